@@ -1,0 +1,1 @@
+"""A cell: its configuration, and the wiring of store, coordinator and worker."""

@@ -1,0 +1,1 @@
+"""Decides runs (`core`), makes the decisions durable (`driver`) and checks them again (`audit`)."""

@@ -1,0 +1,1 @@
+"""The state machine of a run. It does no I/O: time and randomness arrive in records."""

@@ -1,0 +1,1 @@
+"""Leases, commits, mailboxes, timers and takeover around the core."""

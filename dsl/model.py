@@ -1,0 +1,227 @@
+"""A checked workflow, and what a node type tells the loader about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import ClassVar, NewType
+
+from msgspec import Struct
+
+from cellmesh.dsl.expr import Expression, Template
+from cellmesh.dsl.schemas import Schema
+
+Duration = NewType("Duration", int)
+"""Milliseconds. A document writes `30s`, `5m`, `2d`."""
+
+OK = "ok"
+ERROR = "error"
+TIMEOUT = "timeout"
+DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Sees:
+    """`Annotated` on a setting whose expressions, or whose body, may read these extra names."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Concurrent:
+    """`Annotated` on a body or inline node whose passes overlap, so that `set` in it is a fault."""
+
+
+@dataclass(frozen=True)
+class OfType:
+    """`Annotated` on an inline node that is always of this type, and need not say so."""
+
+    name: str
+
+
+class Outcomes(Struct, frozen=True):
+    """What an edge's `case` may name, beside `error` and `timeout`."""
+
+    good: tuple[str, ...] | None = (OK,)
+    """None: any value, and `default` for the rest."""
+    bad: tuple[str, ...] = ()
+    needs_case: bool = False
+
+
+class Merge(Struct, frozen=True):
+    """How a node merges alternatives. A node without one needs every incoming edge taken."""
+
+    count: int | None
+    """Start once this many edges are taken. None: once all are decided, unless one is blocked."""
+    cancel_rest: bool = False
+
+
+class Include(Struct, frozen=True):
+    """Something published or in another file that the loader resolves and pins."""
+
+    key: str
+    """The setting that names it."""
+    name: str
+    contract: bool = False
+    """A contract, found later in `Workflow.contracts`. Otherwise a workflow, in `Workflow.subgraphs`."""
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """The keys of one node type.
+
+    The loader and the JSON Schema are both driven by the fields' annotations: plain JSON types, enums,
+    structs, `Duration`, `Expression`, `Template`, `Schema`, `Graph` (a body) and `Node` (an inline node).
+    """
+
+    takes_input: ClassVar[bool] = False
+    inline: ClassVar[bool] = False
+    """Whether it may serve as `compensate` or as the `do` of `remind`."""
+    waits: ClassVar[bool] = False
+    """Whether it takes `remind`."""
+
+    def faults(self) -> Iterator[tuple[str, str]]:
+        """(key, message) for each rule that spans several settings and is broken."""
+        return iter(())
+
+    def outcomes(self) -> Outcomes:
+        return Outcomes()
+
+    def merge(self) -> Merge | None:
+        return None
+
+    def includes(self) -> tuple[Include, ...]:
+        return ()
+
+    def has_handle(self) -> bool:
+        """Whether other nodes of its graph, or of bodies inside that, may read `handles.ID`."""
+        return False
+
+
+class End(StrEnum):
+    FAILED = "failed"
+    REFUSED = "refused"
+
+
+class OnCrash(StrEnum):
+    RERUN = "rerun"
+    HOLD = "hold"
+
+
+class OnFailure(StrEnum):
+    FAIL = "fail"
+    HOLD = "hold"
+
+
+class Retry(Struct, frozen=True):
+    attempts: int = 1
+    backoff: Duration = Duration(1_000)
+    max_backoff: Duration = Duration(300_000)
+
+
+class Placement(Struct, frozen=True):
+    topology: dict[str, tuple[str, ...]] = {}
+    """Label to the values that are accepted. A document may write one value without the list."""
+    clearance: str | None = None
+    gpu: bool = False
+    model: str | None = None
+    data: tuple[str, ...] = ()
+
+
+class Remind(Struct, frozen=True):
+    after: Duration
+    do: Node
+    every: Duration | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Node:
+    id: str
+    """For an inline node, the key that holds it."""
+    type: str
+    settings: Settings
+    address: tuple[str, ...]
+    """Unique in its workflow: the keys that lead to it from the top of the document."""
+    description: str = ""
+    input: Template | None = None
+    retry: Retry = field(default_factory=Retry)
+    timeout: Duration | None = None
+    delay: Duration | None = None
+    end: End | None = None
+    remind: Remind | None = None
+    placement: Placement = field(default_factory=Placement)
+    declassify: str | None = None
+    set: dict[str, Template] = field(default_factory=dict)
+    on_crash: OnCrash = OnCrash.RERUN
+    on_failure: OnFailure = OnFailure.FAIL
+    compensate: Node | None = None
+    reads: tuple[str, ...] = ()
+    """Sorted ids that it may read from `nodes` or `errors`: in its settings, its bodies and inline nodes
+    (those that resolve outside them), its `set`, and the `when` of its outgoing edges. A computed key, or
+    `nodes` as a whole, counts as every node upstream. An id of its own graph hides an outer one."""
+    handles: tuple[str, ...] = ()
+    """Likewise for `handles`."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Edge:
+    source: str
+    target: str
+    case: str | None = None
+    """As text: see `case_text`."""
+    when: Expression | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Graph:
+    nodes: dict[str, Node]
+    """In document order."""
+    outgoing: dict[str, tuple[Edge, ...]]
+    incoming: dict[str, tuple[Edge, ...]]
+    """Both have a key for every node."""
+    output: Template | None = None
+    reads: tuple[str, ...] = ()
+    """As `Node.reads`, for `output`."""
+    racers: frozenset[str] = frozenset()
+    """Nodes with outgoing edges, all of which lead to a merge with a count or to another racer."""
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Workflow:
+    name: str
+    graph: Graph
+    source: bytes
+    """JSON of the document and of the digests of what it includes: what a run pins."""
+    digest: bytes
+    """SHA-256 of `source`."""
+    description: str = ""
+    inputs: Schema | None = None
+    placement: Placement = field(default_factory=Placement)
+    timeout: Duration | None = None
+    subgraphs: dict[str, Workflow] = field(default_factory=dict)
+    contracts: dict[str, Settings] = field(default_factory=dict)
+    """Both by `Include.name`."""
+    by_address: dict[tuple[str, ...], Node] = field(default_factory=dict)
+    """Every node, in bodies and inline too."""
+
+    def family(self) -> dict[bytes, Workflow]:
+        """This workflow and all that it includes at any depth, by digest."""
+        found = {self.digest: self}
+        pending = [self]
+        while pending:
+            for child in pending.pop().subgraphs.values():
+                if child.digest not in found:
+                    found[child.digest] = child
+                    pending.append(child)
+        return found
+
+
+def case_text(value: str | bool | int | float | None) -> str:
+    """A `case` and an outcome are compared as text, so `1`, `1.0` and `"1"` are one case."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)

@@ -1,0 +1,92 @@
+"""JSON values: the only data that crosses a step, so that it is the same before and after a resume."""
+
+import math
+from typing import Any, TypeAlias
+
+import msgspec
+
+Json: TypeAlias = Any
+
+MAX_BYTES = 16 * 1024 * 1024
+MAX_DEPTH = 128
+MAX_INT_BITS = 4096
+
+
+class NotJson(ValueError):
+    """A value that JSON cannot carry, or that is past a limit."""
+
+
+def plain(value: object) -> Json:
+    """Copy `value` as exact JSON types. Tuples become lists; what would not survive a resume is refused."""
+    return _Copier().copy(value, 0)
+
+
+def encode(value: Json) -> bytes:
+    """The stored form of a value that is already plain."""
+    data = msgspec.json.encode(value)
+    if len(data) > MAX_BYTES:
+        raise NotJson(f"the value is {len(data):,} bytes as JSON, past the limit of {MAX_BYTES:,}")
+    return data
+
+
+def decode(data: bytes | str) -> Json:
+    try:
+        return msgspec.json.decode(data)
+    except (ValueError, RecursionError) as error:
+        raise NotJson(f"not valid JSON: {error}") from None
+
+
+class _Copier:
+    """Counts as it copies, so that a value which shares its parts many times over is refused early."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.trail: list[object] = []
+
+    def copy(self, value: object, depth: int) -> Json:
+        self.size += 2
+        if self.size > MAX_BYTES:
+            raise NotJson(f"the value is past the limit of {MAX_BYTES:,} bytes as JSON")
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, int):
+            if value.bit_length() > MAX_INT_BITS:
+                raise self.refuse(f"an integer of more than {MAX_INT_BITS} bits")
+            return int(value)
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                raise self.refuse("NaN" if math.isnan(value) else "infinity")
+            return float(value)
+        if depth >= MAX_DEPTH:
+            raise NotJson(f"the value is nested more than {MAX_DEPTH} deep, or contains itself")
+        if isinstance(value, dict):
+            return {self.key(key): self.child(key, item, depth) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.child(index, item, depth) for index, item in enumerate(value)]
+        raise self.refuse(f"a {type(value).__name__}")
+
+    def child(self, place: object, value: object, depth: int) -> Json:
+        self.trail.append(place)
+        copied = self.copy(value, depth + 1)
+        self.trail.pop()
+        return copied
+
+    def key(self, key: object) -> str:
+        if not isinstance(key, str):
+            raise self.refuse(f"a map with a key of type {type(key).__name__}")
+        return self.text(key)
+
+    def text(self, value: str) -> str:
+        self.size += len(value)
+        if not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                raise self.refuse("text with a lone surrogate") from None
+        return value if type(value) is str else str.__str__(value)
+
+    def refuse(self, what: str) -> NotJson:
+        place = "".join(f"[{part!r}]" for part in self.trail)
+        return NotJson(f"{what}{f' at {place}' if place else ''} is not a JSON value")

@@ -1,0 +1,1 @@
+"""One module per node type: its settings, outcomes and pure decisions."""

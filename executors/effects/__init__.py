@@ -1,0 +1,1 @@
+"""The I/O behind skills, tools, models and services."""

@@ -1,0 +1,1 @@
+"""Entries, keys, chains and bundles. Only `store` does I/O."""

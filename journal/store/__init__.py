@@ -1,0 +1,1 @@
+"""The key-value and blob contracts and their back ends, which know nothing of entries."""

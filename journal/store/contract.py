@@ -1,0 +1,155 @@
+"""What cellmesh asks of a key-value store and of a blob store."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Sequence
+from typing import Protocol, TypeAlias
+
+from msgspec import Struct
+
+MAX_COMMIT_BYTES = 1024 * 1024
+MAX_COMMIT_OPERATIONS = 100
+"""Conditions plus writes. Every back end refuses a larger commit, so what runs on one runs on all."""
+
+
+class StoreError(Exception):
+    """The message names the store and the cause."""
+
+
+class Unavailable(StoreError):
+    """A retry may help. A commit that raised this may have been applied."""
+
+
+class Full(Unavailable):
+    """The disk or the quota is used up."""
+
+
+class LeaseEnded(StoreError):
+    """A write named a lease that has expired or was revoked. Nothing was written."""
+
+
+class Item(Struct, frozen=True, gc=False):
+    key: str
+    value: bytes
+    created: int
+    modified: int
+    """Revisions. They only grow, and the commits of one group may share one."""
+
+
+class Page(Struct, frozen=True):
+    items: list[Item]
+    revision: int
+    """Of the store when the page was read."""
+    more: bool
+    """A page may be cut short by its size in bytes, but never to nothing."""
+
+
+class Created(Struct, frozen=True, gc=False):
+    """Holds if the key was created at this revision, or is absent and the revision is 0."""
+
+    key: str
+    revision: int
+
+
+class Modified(Struct, frozen=True, gc=False):
+    """Holds if the key was last written at this revision, or is absent and the revision is 0."""
+
+    key: str
+    revision: int
+
+
+class Untouched(Struct, frozen=True, gc=False):
+    """Holds if no key that is now under the prefix was written after this revision."""
+
+    prefix: str
+    since: int
+
+
+class Put(Struct, frozen=True, gc=False):
+    key: str
+    value: bytes
+    lease: int = 0
+    """With a lease, the key is deleted when the lease ends."""
+
+
+class Delete(Struct, frozen=True, gc=False):
+    key: str
+
+
+class DeletePrefix(Struct, frozen=True, gc=False):
+    prefix: str
+
+
+Condition: TypeAlias = Created | Modified | Untouched
+Write: TypeAlias = Put | Delete | DeletePrefix
+
+
+class Changes(Struct, frozen=True):
+    """What a watch saw. States between two of these may be skipped; the latest never is."""
+
+    items: dict[str, Item | None]
+    """None for a deleted key."""
+    whole: bool
+    """The items are everything under the prefix: first of all, and again after a gap in the watch."""
+
+
+class Lease(Protocol):
+    @property
+    def id(self) -> int: ...
+
+    def renew(self, key: str, value: bytes, modified: int) -> int | None:
+        """Keep the lease alive and swap a key on it. Gives the new revision; None if either is lost.
+
+        It blocks, for a third of the lease at most, and needs no event loop: a thread calls it, so that
+        a busy loop cannot cost a cell its lease. After `Unavailable`, calling again with the same
+        arguments is safe, also if the swap had been applied.
+        """
+
+    async def revoke(self) -> None: ...
+
+
+class Store(Protocol):
+    """Reads are linearizable, and a commit is on disk when it is acknowledged."""
+
+    async def get(self, key: str) -> Item | None: ...
+
+    async def range(
+        self, prefix: str, *, after: str | None = None, limit: int = 1000, reverse: bool = False
+    ) -> Page:
+        """Keys in the order of their UTF-8 bytes, going on from `after` in the direction of travel."""
+
+    def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
+        """Apply all of the writes or none. Gives the revision, or None if a condition does not hold.
+
+        No key may be written twice. Commits that gather while one is in flight go to disk together.
+        """
+
+    def watch(self, prefix: str) -> AsyncGenerator[Changes, None]:
+        """Follow a prefix until the generator is closed, through outages and compaction."""
+
+    async def grant(self, seconds: float) -> Lease: ...
+
+    async def close(self) -> None: ...
+
+
+class Blobs(Protocol):
+    """Names are `/`-separated, of letters, digits, `.`, `_` and `-`."""
+
+    async def put(self, name: str, data: bytes) -> None:
+        """Whole or not at all, and durable on return."""
+
+    async def get(self, name: str) -> bytes | None: ...
+
+    async def delete(self, name: str) -> None: ...
+
+    async def delete_folder(self, folder: str) -> None: ...
+
+
+async def scan(store: Store, prefix: str, *, reverse: bool = False) -> AsyncIterator[Item]:
+    """Every item under a prefix, a page at a time. The pages are not one snapshot."""
+    after = None
+    while True:
+        page = await store.range(prefix, after=after, reverse=reverse)
+        for item in page.items:
+            yield item
+        if not page.more:
+            return
+        after = page.items[-1].key

@@ -1,0 +1,1 @@
+"""The ladder that places a step on a cell. Pure."""

@@ -1,0 +1,33 @@
+"""Things from outside that some tests need. Without one a test is skipped, but in CI it fails."""
+
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def missing(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def program(name, how):
+    """The path of a program, from PATH or from the folder that `.ci/servers` installs into."""
+    found = shutil.which(name) or shutil.which(name, path=ROOT / "build/servers/bin")
+    return found or missing(f"{name} is not installed: {how}")
+
+
+def outside_data(name):
+    path = ROOT.parent / "shared/data" / name
+    return path if path.exists() else missing(f"the outside data set {name} is not in ../shared/data")
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
