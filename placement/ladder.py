@@ -1,0 +1,148 @@
+"""Drop the cells that fail a hard rung, then rank the rest."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+
+from msgspec import Struct
+
+DEFAULT_LEVELS = ("public", "internal", "confidential", "secret")
+
+
+class Rung(StrEnum):
+    """From the weightiest down. The first three exclude a cell; the others only order the survivors."""
+
+    OFFER = "offer"
+    TOPOLOGY = "topology"
+    CLEARANCE = "clearance"
+    SLOTS = "slots"
+    GPU = "gpu"
+    MODEL = "model"
+    DATA = "data"
+    COST = "cost"
+
+
+HARD_RUNGS = (Rung.OFFER, Rung.TOPOLOGY, Rung.CLEARANCE)
+PREFERENCES = (Rung.SLOTS, Rung.GPU, Rung.MODEL, Rung.DATA, Rung.COST)
+
+
+class Requirements(Struct, frozen=True):
+    offer: str | None = None
+    """`skill:NAME`, `tool:SERVER.NAME`, `model:NAME` or `service:NAME`. None for coordinating."""
+    topology: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Each label with the values that are accepted. A label with none fits nowhere."""
+    clearance: str | None = None
+    gpu: bool = False
+    model: str | None = None
+    data: tuple[str, ...] = ()
+
+
+class Candidate(Struct, frozen=True):
+    """A live cell. `topology` and `clearance` must come from its certificate, not from its own word."""
+
+    name: str
+    offers: frozenset[str] = frozenset()
+    """`tool:SERVER.*` covers every name under it."""
+    topology: dict[str, str] = {}
+    clearance: str = DEFAULT_LEVELS[0]
+    gpu: bool = False
+    models: frozenset[str] = frozenset()
+    data: frozenset[str] = frozenset()
+    cost: float = 1.0
+    slots: int = 1
+    busy: int = 0
+
+    @property
+    def full(self) -> bool:
+        return self.busy >= self.slots
+
+    @property
+    def loaded_cost(self) -> float:
+        return self.cost * (1 + (self.busy / self.slots if self.slots else 1))
+
+    def has(self, offer: str) -> bool:
+        if offer in self.offers:
+            return True
+        return offer.startswith("tool:") and f"{offer.partition('.')[0]}.*" in self.offers
+
+
+class Choice(Struct, frozen=True):
+    need: Requirements
+    ranked: list[Candidate]
+    """Every survivor, best first."""
+    excluded: dict[str, Rung]
+    """By cell name, the first rung that it failed."""
+    decided_by: Rung | None
+    """What separated the first from the second. None for a tie, or with fewer than two survivors."""
+
+    def summary(self) -> str:
+        """Such as "0 of 5 cells fit: 3 topology, 2 clearance"."""
+        total = len(self.ranked) + len(self.excluded)
+        counts = Counter(self.excluded.values())
+        words = {Rung.OFFER: f"without {_named(self.need.offer or '')}"}
+        text = f"{len(self.ranked)} of {total} {'cell fits' if total == 1 else 'cells fit'}"
+        if counts:
+            text += ": " + ", ".join(f"{counts[r]} {words.get(r, r)}" for r in HARD_RUNGS if counts[r])
+        if self.need.offer is not None and counts[Rung.OFFER] == total:
+            text += f". {_how_to_supply(self.need.offer)}"
+        return text
+
+
+def cleared(held: str, needed: str | None, levels: Sequence[str]) -> bool:
+    """A level that is not in the mesh's list is neither reached nor grants anything."""
+    if needed is None:
+        return True
+    return needed in levels and held in levels and levels.index(held) >= levels.index(needed)
+
+
+def first_failed(need: Requirements, cell: Candidate, levels: Sequence[str]) -> Rung | None:
+    if need.offer is not None and not cell.has(need.offer):
+        return Rung.OFFER
+    for label, accepted in need.topology:
+        if cell.topology.get(label) not in accepted:
+            return Rung.TOPOLOGY
+    if not cleared(cell.clearance, need.clearance, levels):
+        return Rung.CLEARANCE
+    return None
+
+
+def choose(
+    need: Requirements, cells: Iterable[Candidate], levels: Sequence[str], home: str | None = None
+) -> Choice:
+    """Rank the cells that fit. Ties go to `home`, the coordinating cell, and then by name."""
+    ranked = []
+    excluded = {}
+    for cell in cells:
+        if rung := first_failed(need, cell, levels):
+            excluded[cell.name] = rung
+        else:
+            ranked.append(cell)
+    if len(ranked) < 2:
+        return Choice(need, ranked, excluded, None)
+    ranked.sort(key=lambda cell: (_shortfalls(need, cell), cell.name != home, cell.name))
+    pairs = zip(PREFERENCES, _shortfalls(need, ranked[0]), _shortfalls(need, ranked[1]), strict=True)
+    return Choice(need, ranked, excluded, next((rung for rung, best, other in pairs if best != other), None))
+
+
+def _shortfalls(need: Requirements, cell: Candidate) -> tuple[float, ...]:
+    """One number for each of `PREFERENCES`; lower is better. Tuple order is what makes the ladder strict."""
+    return (
+        cell.full,
+        need.gpu and not cell.gpu,
+        need.model is not None and need.model not in cell.models,
+        sum(name not in cell.data for name in need.data) if need.data else 0,
+        cell.loaded_cost,
+    )
+
+
+def _named(offer: str) -> str:
+    kind, _, name = offer.partition(":")
+    return f"the {kind} {name!r}"
+
+
+def _how_to_supply(offer: str) -> str:
+    if offer.startswith("skill:"):
+        return f"Register {_named(offer)} with @cellmesh.skill and pass its file or module with --skills"
+    return f"Declare {_named(offer)} in the config file of a cell"
