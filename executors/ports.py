@@ -1,7 +1,9 @@
 """What an effect is given by its cell, and how it says that it failed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
 from threading import Event
 from typing import Protocol
 
@@ -59,3 +61,43 @@ class Provider(Protocol):
         """The worker checks that the result is JSON, and masks the cell's secrets in it and in errors."""
 
     async def close(self) -> None: ...
+
+
+class CatalogKind(StrEnum):
+    WORKFLOWS = "workflows"
+    SKILLS = "skills"
+    TOOLS = "tools"
+    MODELS = "models"
+    CELLS = "cells"
+    DATA = "data"
+
+
+class Host(Protocol):
+    """What tools, models and services need of their cell."""
+
+    @property
+    def folder(self) -> Path:
+        """The cell's data folder. Services keep their files under `services/` in it."""
+
+    @property
+    def store_file(self) -> Path | None:
+        """The store's SQLite file, which no statement may open."""
+
+    @property
+    def secrets(self) -> Mapping[str, str]: ...
+
+    @property
+    def levels(self) -> Sequence[str]:
+        """The mesh's clearance levels, lowest first."""
+
+    async def send(self, tenant: str, agent: str, message: Json, message_id: str, context: Context) -> None:
+        """Add to an inbox. A repeated id is dropped; one with another body raises `Rejected`."""
+
+    async def catalog(self, tenant: str, kind: CatalogKind) -> list[Json]:
+        """What the tenant may see of one kind. Each item is a map with a `name`."""
+
+    def sign(self, data: bytes) -> tuple[str, bytes]:
+        """The id of the cell's key and its signature, under a label that nothing else is signed with."""
+
+    async def verify(self, key: str, data: bytes, signature: bytes) -> bool:
+        """Whether `sign` gave this, on any cell whose key the mesh trusts."""

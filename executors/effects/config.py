@@ -1,0 +1,230 @@
+"""The sections of a cell's config that declare tools, models, services and secrets."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import quote, quote_plus
+
+import msgspec
+from msgspec import Meta, Struct
+
+from cellmesh.executors.tool import DECLARED_NAME
+
+MASK = "***"
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Positive = Annotated[int, Meta(gt=0)]
+
+_REFERENCE = re.compile(r"\$\{\{\s*secrets\.([\w-]+)\s*\}\}")
+_URL_PASSWORD = re.compile(r"(://[^\s/:@\"]*:)[^\s/\"]+@")
+
+
+class SecretError(ValueError):
+    """A secret that the config needs and the cell does not have."""
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    def _one_of(self, *keys: str) -> None:
+        if sum(getattr(self, key) is not None for key in keys) != 1:
+            raise ValueError(f"give exactly one of {', '.join(f'`{key}`' for key in keys)}")
+
+
+class Secret(Section, frozen=True, kw_only=True):
+    env: str | None = None
+    file: str | None = None
+
+    def __post_init__(self) -> None:
+        self._one_of("env", "file")
+
+
+class Rule(Section, frozen=True, kw_only=True):
+    """Shell-style patterns. A call is allowed if it matches a pattern of each list."""
+
+    tenants: tuple[str, ...]
+    workflows: tuple[str, ...] = ("*",)
+    tools: tuple[str, ...] = ("*",)
+
+
+class Rate(Section, frozen=True, kw_only=True):
+    calls: Positive
+    seconds: Seconds = 1
+
+
+class Governed(Section, frozen=True, kw_only=True):
+    allow: tuple[Rule, ...] = ()
+    clearance: str | None = None
+    """The highest level of data that may be sent there. None: whatever the cell itself is cleared for."""
+    rate: Rate | None = None
+    timeout_seconds: Seconds = 60
+
+
+class Endpoint(Section, frozen=True, kw_only=True):
+    path: str = ""
+    """Added to the server's `url`. `{name}` stands for that argument."""
+    method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"] = "POST"
+    description: str = ""
+    schema: dict[str, Any] = msgspec.field(default_factory=lambda: {"type": "object"})
+
+    def __post_init__(self) -> None:
+        if self.path and (not self.path.startswith("/") or "?" in self.path or "#" in self.path):
+            raise ValueError("`path` must start with `/` and hold no query: put that in the server's `url`")
+
+
+class Server(Governed, frozen=True, kw_only=True):
+    """`command`: MCP over stdio. `url`: MCP over streamable HTTP, or with `endpoints` a plain HTTP API."""
+
+    command: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    env: dict[str, str] = {}
+    cwd: str | None = None
+    url: str | None = None
+    headers: dict[str, str] = {}
+    endpoints: dict[str, Endpoint] = {}
+
+    def __post_init__(self) -> None:
+        self._one_of("command", "url")
+        _check_url(self.url)
+        if self.command and (self.headers or self.endpoints):
+            raise ValueError("`headers` and `endpoints` go with `url`, not with `command`")
+        if self.url and (self.env or self.cwd):
+            raise ValueError("`env` and `cwd` go with `command`, not with `url`")
+
+
+class Model(Governed, frozen=True, kw_only=True):
+    url: str
+    """What comes before `/chat/completions`."""
+    model: str | None = None
+    """The endpoint's name for it, if that differs from ours."""
+    api_key: str | None = None
+    headers: dict[str, str] = {}
+    options: dict[str, Any] = {}
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    allow: tuple[Rule, ...] = (Rule(tenants=("*",)),)
+    timeout_seconds: Seconds = 600
+
+    def __post_init__(self) -> None:
+        _check_url(self.url)
+
+
+class Database(Governed, frozen=True, kw_only=True):
+    sqlite: str | None = None
+    postgres: str | None = None
+    read_only: bool = False
+    max_rows: Positive = 10_000
+    timeout_seconds: Seconds = 30
+
+    def __post_init__(self) -> None:
+        self._one_of("sqlite", "postgres")
+
+
+class Bucket(Governed, frozen=True, kw_only=True):
+    folder: str | None = None
+    s3: Annotated[str, Meta(pattern="^s3://")] | None = None
+    endpoint: str | None = None
+    region: str | None = None
+    access_key_id: str | None = None
+    secret_access_key: str | None = None
+
+    def __post_init__(self) -> None:
+        self._one_of("folder", "s3")
+        _check_url(self.endpoint)
+
+
+class Webhook(Governed, frozen=True, kw_only=True):
+    url: str
+    secret: str
+
+    def __post_init__(self) -> None:
+        _check_url(self.url)
+
+
+class Services(Section, frozen=True, kw_only=True):
+    databases: dict[str, Database] = {}
+    buckets: dict[str, Bucket] = {}
+    webhooks: dict[str, Webhook] = {}
+
+    def __post_init__(self) -> None:
+        _check_names(*self.databases, *self.buckets, *self.webhooks)
+
+
+class EffectsConfig(Section, frozen=True, kw_only=True):
+    """A subclass that has a `__post_init__` must call this one."""
+
+    tools: dict[str, Server] = {}
+    models: dict[str, Model] = {}
+    services: Services = msgspec.field(default_factory=Services)
+    secrets: dict[str, Secret] = {}
+
+    def __post_init__(self) -> None:
+        _check_names(*self.tools, *self.secrets)
+        for name in _REFERENCE.findall(repr((self.tools, self.models, self.services))):
+            if name not in self.secrets:
+                raise ValueError(
+                    f"the secret {name!r} is not declared: add `secrets: {{{name}: {{env: VARIABLE}}}}`"
+                )
+
+
+def _check_names(*names: str) -> None:
+    for name in names:
+        if not DECLARED_NAME.fullmatch(name):
+            raise ValueError(f"{name!r} cannot be a name: use up to 64 letters, digits, `_` and `-`")
+
+
+def _check_url(url: str | None) -> None:
+    if url is not None and not url.startswith(("http://", "https://")) and not _REFERENCE.fullmatch(url):
+        raise ValueError("an address must start with http:// or https://")
+
+
+def load_secrets(config: EffectsConfig) -> Mapping[str, str]:
+    """Every declared secret's value. Raises `SecretError` for the first that is missing."""
+    return {name: _load(name, secret) for name, secret in config.secrets.items()}
+
+
+def _load(name: str, secret: Secret) -> str:
+    if secret.file is None:
+        value, remedy = os.environ.get(secret.env or "", ""), f"set the environment variable {secret.env}"
+    else:
+        remedy = f"put it in the file {secret.file}"
+        try:
+            value = Path(secret.file).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
+            raise SecretError(f"the secret {name!r} cannot be read ({cause}): {remedy}") from None
+    if not value.strip():
+        raise SecretError(f"the secret {name!r} has no value: {remedy}")
+    return value.strip()
+
+
+def inject(text: str, secrets: Mapping[str, str]) -> str:
+    """Fill in `${{ secrets.NAME }}`. For text from the config alone, never for arguments."""
+    return _REFERENCE.sub(lambda found: secrets[found[1]], text)
+
+
+def inject_all(texts: Mapping[str, str], secrets: Mapping[str, str]) -> dict[str, str]:
+    return {key: inject(text, secrets) for key, text in texts.items()}
+
+
+def inject_url(url: str, secrets: Mapping[str, str]) -> str:
+    """As `inject`, but a secret that is only part of the address is escaped."""
+    if "://" not in url or _REFERENCE.fullmatch(url):
+        return inject(url, secrets)
+    return _REFERENCE.sub(lambda found: quote(secrets[found[1]], safe=""), url)
+
+
+def mask(text: str, secrets: Mapping[str, str]) -> str:
+    """Hide each secret, as it is and as URLs, JSON and `repr` escape it, and the password of any URL."""
+    forms = {form for secret in secrets.values() if secret for form in _forms(secret)}
+    # Longest first, so that a secret which contains another is hidden whole.
+    for form in sorted(forms, key=len, reverse=True):
+        text = text.replace(form, MASK)
+    return _URL_PASSWORD.sub(rf"\1{MASK}@", text) if "://" in text else text
+
+
+@lru_cache(maxsize=1024)
+def _forms(secret: str) -> frozenset[str]:
+    escaped = {quote(secret, safe=safe) for safe in ("", "/", "/?:@!$'()*,")} | {quote_plus(secret)}
+    lowered = {re.sub("%..", lambda found: found[0].lower(), form) for form in escaped}
+    quoted = {json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1], repr(secret)[1:-1]}
+    return frozenset({secret} | escaped | lowered | quoted)
