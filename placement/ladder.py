@@ -81,7 +81,7 @@ class Choice(Struct, frozen=True):
         """Such as "0 of 5 cells fit: 3 topology, 2 clearance"."""
         total = len(self.ranked) + len(self.excluded)
         counts = Counter(self.excluded.values())
-        words = {Rung.OFFER: f"without {_named(self.need.offer or '')}"}
+        words = {Rung.OFFER: f"without {describe_offer(self.need.offer or '')}"}
         text = f"{len(self.ranked)} of {total} {'cell fits' if total == 1 else 'cells fit'}"
         if counts:
             text += ": " + ", ".join(f"{counts[r]} {words.get(r, r)}" for r in HARD_RUNGS if counts[r])
@@ -137,12 +137,14 @@ def _shortfalls(need: Requirements, cell: Candidate) -> tuple[float, ...]:
     )
 
 
-def _named(offer: str) -> str:
+def describe_offer(offer: str) -> str:
     kind, _, name = offer.partition(":")
     return f"the {kind} {name!r}"
 
 
 def _how_to_supply(offer: str) -> str:
     if offer.startswith("skill:"):
-        return f"Register {_named(offer)} with @cellmesh.skill and pass its file or module with --skills"
-    return f"Declare {_named(offer)} in the config file of a cell"
+        return (
+            f"Register {describe_offer(offer)} with @cellmesh.skill and pass its file or module with --skills"
+        )
+    return f"Declare {describe_offer(offer)} in the config file of a cell"
