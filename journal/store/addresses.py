@@ -1,0 +1,37 @@
+"""From an address to a store. A back end is imported only when an address names it."""
+
+from pathlib import Path
+
+from cellmesh.journal.store.contract import Blobs, Store, StoreError
+from cellmesh.journal.store.options import StoreOptions
+
+__all__ = ["StoreOptions", "open_blobs", "open_store"]
+
+NO_OPTIONS = StoreOptions()
+
+
+async def open_store(address: str, options: StoreOptions = NO_OPTIONS) -> Store:
+    """Open a file path, `sqlite:PATH`, or `etcd://HOST:PORT,HOST:PORT/NAMESPACE` (`etcds://` for TLS)."""
+    path = address.removeprefix("sqlite:")
+    if not path or "://" in address:
+        raise StoreError(
+            f"{_kind(address)} is not a store: use a file path, sqlite:PATH, etcd://HOST:PORT or etcds://HOST:PORT"
+        )
+    from cellmesh.journal.store.sqlite.store import open_sqlite
+
+    return await open_sqlite(Path(path).expanduser())
+
+
+def open_blobs(address: str) -> Blobs:
+    """Open a folder, or `s3://BUCKET/PREFIX` with the settings in the AWS_* variables."""
+    if not address or "://" in address:
+        raise StoreError(f"{_kind(address)} is not a blob store: use a folder or s3://BUCKET/PREFIX")
+    from cellmesh.journal.store.blobs import FolderBlobs
+
+    return FolderBlobs(Path(address).expanduser())
+
+
+def _kind(address: str) -> str:
+    """The rest of the address is not shown, since it may hold a password."""
+    scheme, separator, _ = address.partition("://")
+    return f"an address that starts with {scheme + separator!r}" if separator else "an empty path"

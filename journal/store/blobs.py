@@ -1,0 +1,104 @@
+"""Blobs in a folder, and the rule for names that every blob store keeps."""
+
+import asyncio
+import errno
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from cellmesh.journal.store.contract import Full, StoreError, Unavailable
+
+MAX_NAME_LENGTH = 900
+NAME_PART = re.compile(r"[A-Za-z0-9._-]{1,255}")
+
+T = TypeVar("T")
+
+
+def checked_name(name: str) -> str:
+    parts = name.split("/")
+    if len(name) > MAX_NAME_LENGTH or not all(
+        NAME_PART.fullmatch(part) and part.strip(".") for part in parts
+    ):
+        raise StoreError(
+            f"{name[:MAX_NAME_LENGTH]!r} is not a blob name: use up to {MAX_NAME_LENGTH} letters, digits, "
+            "'.', '_' and '-', with '/' between parts, and no part that is only dots"
+        )
+    return name
+
+
+class FolderBlobs:
+    def __init__(self, root: Path) -> None:
+        self._root = root.absolute()
+
+    async def put(self, name: str, data: bytes) -> None:
+        await self._run(name, lambda path: self._write(path, data))
+
+    async def get(self, name: str) -> bytes | None:
+        return await self._run(name, _read)
+
+    async def delete(self, name: str) -> None:
+        await self._run(name, _delete)
+
+    async def delete_folder(self, folder: str) -> None:
+        await self._run(folder, _delete_folder)
+
+    async def _run(self, name: str, action: Callable[[Path], T]) -> T:
+        try:
+            return await asyncio.to_thread(action, self._root / checked_name(name))
+        except OSError as error:
+            kind = {errno.ENOSPC: Full, errno.EDQUOT: Full, errno.EIO: Unavailable}.get(error.errno or 0)
+            message = f"the blob folder {self._root} failed on {name}: {error.strerror}"
+            raise (kind or StoreError)(message) from error
+
+    def _write(self, path: Path, data: bytes) -> None:
+        existing = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # No blob's name has a '~', so a draft that a crash leaves behind is never read.
+        draft = path.with_name(f"~{secrets.token_hex(8)}")
+        try:
+            with draft.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        # Also the folders that were there: another writer may have just made them, and not yet synced.
+        for folder in path.parents:
+            _sync(folder)
+            if folder == existing:
+                break
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return None
+
+
+def _delete(path: Path) -> None:
+    with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        path.unlink()
+        _sync(path.parent)
+
+
+def _delete_folder(path: Path) -> None:
+    while path.is_dir():
+        # Another process may be deleting it too.
+        with suppress(FileNotFoundError):
+            shutil.rmtree(path)
+            _sync(path.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,38 @@
+"""How to reach a store, apart from its address."""
+
+import os
+from typing import Self
+
+from msgspec import Struct
+
+
+class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """For etcd. SQLite needs none of them."""
+
+    ca: str | None = None
+    cert: str | None = None
+    key: str | None = None
+    """Paths of PEM files: the authority that signed the servers' certificates, and the client's own pair."""
+    user: str | None = None
+    password: str | None = None
+    compact: bool = True
+    history_seconds: float = 300
+    """Compaction keeps this much history. It acts on the whole etcd, not only on the namespace."""
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        def read(name: str) -> str | None:
+            return os.environ.get(f"CELLMESH_STORE_{name}") or None
+
+        return cls(
+            ca=read("CA"),
+            cert=read("CERT"),
+            key=read("KEY"),
+            user=read("USER"),
+            password=read("PASSWORD"),
+            compact=read("COMPACT") not in ("0", "false", "off"),
+        )
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={getattr(self, name)!r}" for name in self.__struct_fields__ if name != "password")
+        return f"StoreOptions({', '.join(shown)})"

@@ -1,0 +1,123 @@
+"""The file: its schema, its connections and what their errors mean."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from cellmesh.journal.store.contract import Full, StoreError, Unavailable
+
+APPLICATION_ID = int.from_bytes(b"cmsh")
+SCHEMA_VERSION = 1
+LOCK_WAIT_SECONDS = 5
+LOCK_RETRY_SECONDS = 0.0005
+"""SQLite's own wait backs off to 100 ms, which would let one busy process starve the others."""
+
+SCHEMA = (
+    # With a rowid, new values are appended side by side whatever their keys, and dirty few pages.
+    """CREATE TABLE items (
+        key TEXT NOT NULL UNIQUE, created INTEGER NOT NULL, modified INTEGER NOT NULL,
+        lease INTEGER NOT NULL, value BLOB NOT NULL)""",
+    "CREATE INDEX leased ON items (lease) WHERE lease != 0",
+    # `expires` is on the host's monotonic clock. No lease outlives a reboot, since its file lock does not.
+    "CREATE TABLE leases (id INTEGER PRIMARY KEY, expires REAL NOT NULL)",
+    # The keys (a JSON array) that each recent revision changed. The last row is the store's revision.
+    "CREATE TABLE log (revision INTEGER PRIMARY KEY, keys BLOB NOT NULL)",
+    "INSERT INTO log VALUES (1, '[]')",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {SCHEMA_VERSION}",
+)
+REVISION = "SELECT max(revision) FROM log"
+
+
+def under(prefix: str) -> str:
+    """SQL for the keys under a prefix, itself given in SQL. No UTF-8 text holds the byte 0xff."""
+    return f"key >= {prefix} AND key < {prefix} || x'ff'"
+
+
+def is_busy(error: sqlite3.Error) -> bool:
+    return _code(error) == sqlite3.SQLITE_BUSY
+
+
+def _code(error: sqlite3.Error) -> int:
+    # Errors of the Python module, such as the use of a closed connection, have no code.
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def explained(path: Path, error: Exception) -> StoreError:
+    if isinstance(error, StoreError):
+        return error
+    if isinstance(error, sqlite3.Error):
+        match _code(error):
+            case sqlite3.SQLITE_FULL:
+                return Full(f"the store {path} cannot grow: its disk is full; free some space")
+            case sqlite3.SQLITE_BUSY:
+                return Unavailable(
+                    f"the store {path} has been locked for {LOCK_WAIT_SECONDS} s; "
+                    "look for a process that is stopped in the middle of a write"
+                )
+            case sqlite3.SQLITE_IOERR:
+                return Unavailable(f"the store {path} failed: {error}; check the disk and its quota")
+    return StoreError(f"the store {path} cannot be used: {error}")
+
+
+@contextmanager
+def writing(connection: sqlite3.Connection) -> Iterator[None]:
+    _execute_when_free(connection, "BEGIN IMMEDIATE")
+    with connection:
+        yield
+
+
+def _execute_when_free(connection: sqlite3.Connection, statement: str) -> list[tuple[int, ...]]:
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while True:
+        try:
+            return connection.execute(statement).fetchall()
+        except sqlite3.OperationalError as error:
+            if not is_busy(error) or time.monotonic() > deadline:
+                raise
+        time.sleep(LOCK_RETRY_SECONDS)
+
+
+def connect_reader(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, isolation_level=None, timeout=LOCK_WAIT_SECONDS)
+
+
+def connect_writer(path: Path) -> sqlite3.Connection:
+    """Creates the store if it is new. Other processes may be doing the same."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    connection = sqlite3.connect(
+        path, isolation_level=None, timeout=0, check_same_thread=False, cached_statements=256
+    )
+    try:
+        new = _is_new(connection, path)
+        # Without `fullfsync`, macOS leaves a commit in the drive's cache.
+        for setting in ("synchronous = FULL", "fullfsync = ON", "journal_mode = WAL"):
+            _execute_when_free(connection, f"PRAGMA {setting}")
+        if new:
+            with writing(connection):
+                if _is_new(connection, path):
+                    for statement in SCHEMA:
+                        connection.execute(statement)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _is_new(connection: sqlite3.Connection, path: Path) -> bool:
+    [(application, version, tables)] = _execute_when_free(
+        connection,
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version",
+    )
+    if not tables:
+        return True
+    if application != APPLICATION_ID:
+        raise StoreError(f"the store {path} is another program's database; name a different file")
+    if version != SCHEMA_VERSION:
+        raise StoreError(
+            f"the store {path} has format {version}, and this cellmesh reads format {SCHEMA_VERSION}; "
+            "upgrade cellmesh"
+        )
+    return False

@@ -1,0 +1,67 @@
+"""Reads, made on the event loop: in WAL mode they wait for no writer, and cost less than a thread hop."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from cellmesh.journal.store.contract import Item, Page
+from cellmesh.journal.store.sqlite.database import REVISION, connect_reader, explained, under
+
+PAGE_BYTES = 2 * 1024 * 1024
+ITEMS = "SELECT key, value, created, modified FROM items"
+
+
+class Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._connection = connect_reader(path)
+
+    def rows(self, query: str, *values: int | str) -> list[Any]:
+        try:
+            return self._connection.execute(query, values).fetchall()
+        except sqlite3.Error as error:
+            raise explained(self._path, error) from error
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Reads inside see one revision. Nothing inside may await."""
+        try:
+            with self._connection:
+                self._connection.execute("BEGIN")
+                yield
+        except sqlite3.Error as error:
+            raise explained(self._path, error) from error
+
+    def revision(self) -> int:
+        return int(self.rows(REVISION)[0][0])
+
+    def get(self, key: str) -> Item | None:
+        rows = self.rows(f"{ITEMS} WHERE key = ?", key)
+        return Item(*rows[0]) if rows else None
+
+    def everything(self, prefix: str) -> list[Item]:
+        return [Item(*row) for row in self.rows(f"{ITEMS} WHERE {under('?1')} ORDER BY key", prefix)]
+
+    def page(self, prefix: str, after: str | None, limit: int, reverse: bool) -> Page:
+        # One bound on each side, so that the index is entered at `after` and not at the prefix.
+        if after is None or (after < prefix and not reverse):
+            where, values = under("?1"), [prefix]
+        elif reverse:
+            where, values = "key >= ?1 AND key < min(?2, ?1 || x'ff')", [prefix, after]
+        else:
+            where, values = "key > ?2 AND key < ?1 || x'ff'", [prefix, after]
+        query = f"{ITEMS} WHERE {where} ORDER BY key {'DESC' if reverse else 'ASC'}"
+        items: list[Item] = []
+        size = 0
+        with self.snapshot(), closing(self._connection.execute(query, values)) as rows:
+            for row in rows:
+                if items and (len(items) >= limit or size >= PAGE_BYTES):
+                    return Page(items, self.revision(), more=True)
+                items.append(Item(*row))
+                size += len(items[-1].value)
+            return Page(items, self.revision(), more=False)
+
+    def close(self) -> None:
+        self._connection.close()

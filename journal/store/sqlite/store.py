@@ -1,0 +1,224 @@
+"""The SQLite store: reads on the event loop, writes on one thread, and a poll for other processes."""
+
+import asyncio
+import secrets
+import sqlite3
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TypeVar
+
+from cellmesh.journal.store.contract import (
+    Changes,
+    Condition,
+    Item,
+    Page,
+    Put,
+    StoreError,
+    Unavailable,
+    Write,
+)
+from cellmesh.journal.store.groups import Member, Outcome, Waiting
+from cellmesh.journal.store.sqlite import writes
+from cellmesh.journal.store.sqlite.database import connect_writer, explained
+from cellmesh.journal.store.sqlite.locks import LeaseLocks
+from cellmesh.journal.store.sqlite.reads import Reader
+from cellmesh.journal.store.sqlite.watches import Watches
+
+POLL_SECONDS = 0.04
+MAX_GROUP_OPERATIONS = 2000
+MAX_GROUP_BYTES = 8 * 1024 * 1024
+
+T = TypeVar("T")
+
+
+async def open_sqlite(path: Path) -> "SqliteStore":
+    # Resolved, so that every process finds the same lock files.
+    path = path.resolve()
+    try:
+        store = SqliteStore(path, await asyncio.to_thread(connect_writer, path))
+    except (sqlite3.Error, OSError) as error:
+        raise explained(path, error) from error
+    try:
+        await store.reap()
+    except BaseException:
+        await store.close()
+        raise
+    return store
+
+
+def _fits(members: int, widest: int, size: int) -> bool:
+    return members * widest <= MAX_GROUP_OPERATIONS and size <= MAX_GROUP_BYTES
+
+
+class SqliteStore:
+    def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
+        self.name = f"the store {path}"
+        self._path = path
+        self._loop = asyncio.get_running_loop()
+        self._reader = Reader(path)
+        self._watches = Watches(self._reader)
+        self._locks = LeaseLocks(path)
+        self._waiting = Waiting(self.name, _fits)
+        self._connection = connection
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._group_is_due = False
+        self._closed = False
+        self._writer = threading.Thread(target=self._work, name="cellmesh-store", daemon=True)
+        self._writer.start()
+        self._tasks = [self._loop.create_task(self._poll()), self._loop.create_task(self._keep_reaping())]
+
+    async def get(self, key: str) -> Item | None:
+        return self._reader.get(key)
+
+    async def range(
+        self, prefix: str, *, after: str | None = None, limit: int = 1000, reverse: bool = False
+    ) -> Page:
+        if after is not None:
+            # A long scan lets other tasks run between its pages.
+            await asyncio.sleep(0)
+        return self._reader.page(prefix, after, limit, reverse)
+
+    def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
+        self._require_open()
+        outcome = self._waiting.add(writes, conditions)
+        self._ask_for_group()
+        return outcome
+
+    def watch(self, prefix: str) -> AsyncGenerator[Changes, None]:
+        return self._watches.follow(prefix)
+
+    async def grant(self, seconds: float) -> "SqliteLease":
+        self._require_open()
+        lease = secrets.randbits(62) + 1
+        try:
+            # Locked before any peer can see the lease, or it would be taken for a dead process's.
+            self._locks.hold(lease)
+            await asyncio.wrap_future(self.submit(partial(writes.grant, lease=lease, seconds=seconds)))
+        except (sqlite3.Error, OSError, StoreError) as error:
+            self._locks.remove(lease)
+            raise explained(self._path, error) from None
+        return SqliteLease(self, lease, seconds)
+
+    async def close(self) -> None:
+        """Commits that were already asked for are finished first."""
+        if self._closed:
+            return
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+        self._jobs.put(None)
+        await asyncio.wait(self._tasks)
+        await asyncio.to_thread(self._writer.join)
+        self._locks.close()
+        self._reader.close()
+        self._watches.start_over()
+
+    async def reap(self) -> None:
+        """End the leases of dead and frozen peers. Our own are left for a peer to judge."""
+        for lease, expires in self._reader.rows("SELECT id, expires FROM leases"):
+            if self._locks.is_ours(lease):
+                continue
+            abandoned = self._locks.is_abandoned(lease)
+            if abandoned or expires < time.monotonic():
+                await self.end_lease(lease, only_if_expired=not abandoned)
+
+    async def end_lease(self, lease: int, only_if_expired: bool) -> None:
+        job = partial(writes.end_lease, lease=lease, only_if_expired=only_if_expired)
+        if await asyncio.wrap_future(self.submit(job)) or not only_if_expired:
+            self._locks.remove(lease)
+        self._watches.catch_up()
+
+    def submit(self, job: Callable[[sqlite3.Connection], T]) -> "Future[T]":
+        """Run a transaction on the writer thread, after one more group at most. Safe from any thread."""
+        self._require_open()
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job(self._connection))
+                except Exception as error:
+                    future.set_exception(explained(self._path, error))
+
+        self._jobs.put(run)
+        return future
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise StoreError(f"{self.name} is closed")
+
+    def _ask_for_group(self) -> None:
+        if not self._group_is_due:
+            self._group_is_due = True
+            self._jobs.put(self._write_group)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+        while self._waiting:
+            self._write_group()
+        self._connection.close()
+
+    def _write_group(self) -> None:
+        # Cleared before the queue is read: a commit is either in this group or asks for the next.
+        self._group_is_due = False
+        group = self._waiting.take()
+        if not group:
+            return
+        try:
+            outcomes, logged = writes.commit(self._connection, group, self.name)
+        except Exception as error:
+            failure = explained(self._path, error)
+            group += self._waiting.take_doomed(failure)
+            outcomes, logged = [failure] * len(group), writes.Logged(0, [])
+        if self._waiting:
+            self._ask_for_group()
+        # The loop may have ended without closing the store.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._settle, group, outcomes, logged)
+
+    def _settle(self, group: list[Member], outcomes: list[Outcome], logged: writes.Logged) -> None:
+        for member, outcome in zip(group, outcomes, strict=True):
+            member.settle(outcome)
+        with suppress(StoreError):
+            self._watches.committed(logged)
+
+    async def _poll(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            try:
+                self._watches.catch_up()
+            except StoreError:
+                # Each watcher then reads for itself, and waits or raises as the error deserves.
+                self._watches.start_over()
+
+    async def _keep_reaping(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(StoreError):
+                await self.reap()
+
+
+class SqliteLease:
+    def __init__(self, store: SqliteStore, lease: int, seconds: float) -> None:
+        self.id = lease
+        self._store = store
+        self._seconds = seconds
+
+    def renew(self, key: str, value: bytes, modified: int) -> int | None:
+        job = partial(writes.renew, put=Put(key, value, self.id), modified=modified, seconds=self._seconds)
+        renewal = self._store.submit(job)
+        try:
+            return renewal.result(self._seconds / 3)
+        except TimeoutError:
+            renewal.cancel()
+            raise Unavailable(f"{self._store.name} did not renew a lease in time") from None
+
+    async def revoke(self) -> None:
+        await self._store.end_lease(self.id, only_if_expired=False)
