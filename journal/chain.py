@@ -1,0 +1,159 @@
+"""Writing a run's journal: each record becomes a signed entry that names the one before."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import cbor2
+from msgspec import Struct
+
+from cellmesh.journal.certificates import Identity
+from cellmesh.journal.encoding import HASH_SIZE, SALT_SIZE, SIGNATURE_SIZE, Malformed, digest, plain
+from cellmesh.journal.entries import (
+    ENDS_ATTEMPT,
+    MAX_BODY_SIZE,
+    NAMES_COORDINATOR,
+    TAKES_INPUT,
+    VERSION,
+    Head,
+    Intent,
+)
+from cellmesh.journal.frames import LENGTH_SIZE
+from cellmesh.journal.keys import Label
+from cellmesh.journal.records import Kind, Path, Record, Signed
+
+SPILL_SIZE = 32 * 1024
+"""Larger objects belong in the blob store."""
+
+_SALTS_PER_DRAW = 16
+
+
+class Link(Struct, frozen=True, gc=False):
+    seq: int
+    hash: bytes
+    signed: Signed
+    objects: dict[bytes, bytes]
+    """By hash, the objects that must be stored no later than the entry."""
+
+    @property
+    def size(self) -> int:
+        """The most bytes that it adds to a segment from which large objects are spilled."""
+        size = LENGTH_SIZE + len(self.signed[0]) + SIGNATURE_SIZE
+        for data in self.objects.values():
+            size += HASH_SIZE + (LENGTH_SIZE + len(data) if len(data) <= SPILL_SIZE else 0)
+        return size
+
+
+def _salts() -> Iterator[bytes]:
+    while True:
+        drawn = os.urandom(SALT_SIZE * _SALTS_PER_DRAW)
+        for start in range(0, len(drawn), SALT_SIZE):
+            yield drawn[start : start + SALT_SIZE]
+
+
+class Chain:
+    """One coordinator's part of a journal. Given a head, its first record must be a takeover.
+
+    It signs what it is given. Whether the entries are in a lawful order is for a reader to judge.
+    """
+
+    def __init__(self, identity: Identity, run: str, epoch: int, head: Head | None = None) -> None:
+        head = head or Head()
+        self._identity = identity
+        self._run = run
+        self._epoch = epoch
+        self._began = head
+        self._seq = head.seq
+        self._hash = head.hash
+        self._sealed = head.sealed
+        self._intents = dict(head.intents)
+        self._stored: set[bytes] = set()
+        self._salts = _salts()
+
+    @property
+    def head(self) -> Head:
+        """A snapshot, which costs a copy of the open intents."""
+        if self._seq == self._began.seq:
+            return self._began
+        return Head(self._seq, self._hash, self._epoch, self._sealed, dict(self._intents))
+
+    def intent(self, path: Path) -> bytes:
+        """The hash of the path's latest intent entry. KeyError once that attempt has ended."""
+        return self._intents[path].hash
+
+    def append(self, record: Record) -> Link:
+        """Raises `Malformed`, and changes nothing, for a record that cannot be a valid entry."""
+        identity, kind = self._identity, record.kind
+        if not identity.certificate.valid_at(record.time):
+            raise Malformed(
+                f"the certificate of {identity.name!r} is not valid at time {record.time}: "
+                "check the clock, or enrol the cell again"
+            )
+        objects: dict[bytes, bytes] = {}
+        payload_hash = None
+        if record.payload is not None:
+            salt = next(self._salts) if record.salt is None else record.salt
+            if len(salt) != SALT_SIZE:
+                raise Malformed(f"a salt has {SALT_SIZE} bytes, not {len(salt)}")
+            salted = salt + record.payload
+            payload_hash = digest(salted)
+            objects[payload_hash] = salted
+        pinned = [digest(data) for data in record.objects] if record.objects else []
+
+        intent = self._intents.get(record.path)
+        if intent is not None and intent.attempt != record.attempt:
+            intent = None
+        if kind in TAKES_INPUT:
+            body = self._encode(record, payload_hash, None, pinned)
+        else:
+            body = self._encode(record, None if intent is None else intent.input_hash, payload_hash, pinned)
+
+        if pinned or not self._stored:
+            objects.update(self._not_yet_stored(pinned, record.objects))
+        self._seq += 1
+        self._hash = digest(body)
+        self._sealed = kind is Kind.SEAL
+        if kind is Kind.INTENT:
+            self._intents[record.path] = Intent(self._hash, record.attempt, payload_hash)
+        elif intent is not None and kind in ENDS_ATTEMPT:
+            del self._intents[record.path]
+        return Link(self._seq, self._hash, (body, identity.key.sign(Label.ENTRY, body)), objects)
+
+    def _not_yet_stored(self, hashes: list[bytes], objects: tuple[bytes, ...]) -> dict[bytes, bytes]:
+        named = [(self._identity.id, self._identity.certificate_bytes), *zip(hashes, objects, strict=True)]
+        new = {address: data for address, data in named if address not in self._stored}
+        self._stored.update(new)
+        return new
+
+    def _encode(
+        self, record: Record, input_hash: bytes | None, output_hash: bytes | None, pinned: list[bytes]
+    ) -> bytes:
+        # Keys are in deterministic order (shorter first, then by bytes), which spares the encoder a sort.
+        identity = self._identity
+        fields: dict[str, Any] = {
+            "v": VERSION,
+            "key": identity.id,
+            "run": self._run,
+            "seq": self._seq + 1,
+            "cell": record.cell,
+            "kind": str(record.kind),
+            "mesh": identity.certificate.mesh,
+            "path": record.path or None,
+            "prev": self._hash,
+            "time": record.time,
+            "epoch": self._epoch,
+            "input": input_hash,
+            "proof": record.proof,
+            "detail": None if record.detail is None else plain(record.detail),
+            "output": output_hash,
+            "attempt": record.attempt or None,
+            "objects": pinned or None,
+            "outcome": record.outcome,
+            "coordinator": identity.name if record.kind in NAMES_COORDINATOR else None,
+        }
+        body = cbor2.dumps({key: value for key, value in fields.items() if value is not None})
+        if len(body) > MAX_BODY_SIZE:
+            raise Malformed(
+                f"a {record.kind} entry of {len(body):,} bytes is over the limit of {MAX_BODY_SIZE:,}"
+            )
+        return body

@@ -1,0 +1,101 @@
+"""Deterministic CBOR with text keys and no floats or tags: one value, one encoding."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, NoReturn, TypeAlias, TypeVar
+
+import cbor2
+import msgspec
+
+HASH_SIZE = 32
+SALT_SIZE = 16
+SIGNATURE_SIZE = 64
+MAX_DEPTH = 16
+"""Levels of lists and maps in an entry's detail."""
+MAX_INTEGER = 2**63 - 1
+
+Hash: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=HASH_SIZE, max_length=HASH_SIZE)]
+Signature: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=SIGNATURE_SIZE, max_length=SIGNATURE_SIZE)]
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=MAX_INTEGER)]
+
+T = TypeVar("T")
+
+
+class Malformed(ValueError):
+    """Bytes that are not in the format, or a value that the format cannot hold."""
+
+
+class _NoTags(Mapping[int, Any]):
+    """Stands before cbor2's own tag decoders, which would compile patterns and parse mail."""
+
+    def __getitem__(self, tag: int) -> NoReturn:
+        raise Malformed(f"tag {tag} is not allowed")
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
+
+
+_NO_TAGS = _NoTags()
+
+
+def digest(data: bytes) -> bytes:
+    """The address of an object, and the hash of an entry's body."""
+    return hashlib.sha256(data).digest()
+
+
+def _key_order(key: object) -> tuple[int, bytes]:
+    if not isinstance(key, str):
+        raise Malformed(f"a map key must be text, not {type(key).__name__}")
+    encoded = key.encode()
+    return len(encoded), encoded
+
+
+def plain(value: Any, depth: int = MAX_DEPTH) -> Any:
+    """A copy with every map in deterministic order. Refuses what the format does not allow."""
+    if value is None or isinstance(value, (str, bytes)):
+        return value
+    if isinstance(value, int):
+        if not -MAX_INTEGER - 1 <= value <= MAX_INTEGER:
+            raise Malformed("an integer does not fit in 64 bits")
+        return value
+    if depth == 0:
+        raise Malformed(f"lists and maps are nested more than {MAX_DEPTH} deep")
+    if isinstance(value, dict):
+        return {key: plain(value[key], depth - 1) for key in sorted(value, key=_key_order)}
+    if isinstance(value, (list, tuple)):
+        return [plain(item, depth - 1) for item in value]
+    raise Malformed(f"a value of type {type(value).__name__} is not allowed")
+
+
+def encode(fields: Mapping[str, Any]) -> bytes:
+    """A map without the fields that are None."""
+    return cbor2.dumps({key: value for key, value in fields.items() if value is not None}, canonical=True)
+
+
+def decode(data: bytes, shape: type[T], *, version: int, limit: int) -> T:
+    """Read a map with a version `v`. A field that `shape` types as Any still has to pass `plain`."""
+    if len(data) > limit:
+        raise Malformed(f"{len(data):,} bytes is over the limit of {limit:,}")
+    try:
+        fields = cbor2.loads(
+            data, semantic_decoders=_NO_TAGS, max_depth=MAX_DEPTH + 2, strict_hashable_types=True
+        )
+        # One comparison refuses duplicate keys, trailing bytes, wrong order and padded lengths.
+        deterministic = cbor2.dumps(fields, canonical=True) == data
+    except (cbor2.CBORError, Malformed) as error:
+        raise Malformed(f"not valid CBOR: {error.__cause__ or error}") from None
+    if not deterministic:
+        raise Malformed("not deterministic CBOR (a repeated or misplaced key, padding or trailing bytes)")
+    if not isinstance(fields, dict) or None in fields.values():
+        raise Malformed("not a map, or a map with a null field")
+    found = fields.get("v")
+    if type(found) is int and found != version:
+        raise Malformed(f"format version {found} is not known; this cellmesh reads version {version}")
+    try:
+        return msgspec.convert(fields, shape, builtin_types=(bytes,))
+    except msgspec.ValidationError as error:
+        # The message may quote a key from the input.
+        raise Malformed(ascii(str(error)[:200])[1:-1]) from None

@@ -1,0 +1,93 @@
+"""The framing that segments and bundles share: counted lists of entries, objects and hashes.
+
+Every item takes at least 32 bytes, so reading needs memory in proportion to the input.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from itertools import pairwise
+
+from cellmesh.journal.encoding import HASH_SIZE, SIGNATURE_SIZE, Malformed
+from cellmesh.journal.records import Signed
+
+LENGTH_SIZE = 4
+
+
+class FrameWriter:
+    def __init__(self, magic: bytes) -> None:
+        self._parts = [magic]
+
+    def number(self, value: int) -> None:
+        self._parts.append(value.to_bytes(LENGTH_SIZE))
+
+    def sized(self, data: bytes) -> None:
+        self._parts += (len(data).to_bytes(LENGTH_SIZE), data)
+
+    def signed(self, items: Collection[Signed]) -> None:
+        self.number(len(items))
+        for body, signature in items:
+            self._parts += (len(body).to_bytes(LENGTH_SIZE), body, signature)
+
+    def objects(self, objects: Mapping[bytes, bytes]) -> None:
+        self.number(len(objects))
+        for address, data in sorted(objects.items()):
+            self._parts += (address, len(data).to_bytes(LENGTH_SIZE), data)
+
+    def hashes(self, hashes: Collection[bytes]) -> None:
+        self.number(len(hashes))
+        self._parts += sorted(hashes)
+
+    def finish(self) -> bytes:
+        return b"".join(self._parts)
+
+
+class FrameReader:
+    def __init__(self, data: bytes, magic: bytes) -> None:
+        if not data.startswith(magic):
+            name, _, version = magic.strip().decode().rpartition(" ")
+            if data.startswith(name.encode() + b" "):
+                raise Malformed(
+                    f"this {name} is not of format version {version}; a newer cellmesh may read it"
+                )
+            raise Malformed(f"this is not a {name}")
+        self._data = data
+        self._at = len(magic)
+
+    def _take(self, size: int) -> bytes:
+        start, self._at = self._at, self._at + size
+        if self._at > len(self._data):
+            raise Malformed(f"the data is cut short: {size:,} bytes are expected at byte {start:,}")
+        return self._data[start : self._at]
+
+    def number(self) -> int:
+        return int.from_bytes(self._take(LENGTH_SIZE))
+
+    def _each(self) -> Iterator[int]:
+        count = self.number()
+        if count * HASH_SIZE > len(self._data) - self._at:
+            raise Malformed(f"the data is cut short: {count:,} items are expected at byte {self._at:,}")
+        return iter(range(count))
+
+    def sized(self) -> bytes:
+        return self._take(self.number())
+
+    def signed(self) -> list[Signed]:
+        return [(self.sized(), self._take(SIGNATURE_SIZE)) for _ in self._each()]
+
+    def objects(self) -> dict[bytes, bytes]:
+        pairs = [(self._take(HASH_SIZE), self.sized()) for _ in self._each()]
+        _check_order([address for address, _ in pairs])
+        return dict(pairs)
+
+    def hashes(self) -> list[bytes]:
+        hashes = [self._take(HASH_SIZE) for _ in self._each()]
+        _check_order(hashes)
+        return hashes
+
+    def finish(self) -> None:
+        if self._at != len(self._data):
+            raise Malformed(f"{len(self._data) - self._at:,} bytes follow the end")
+
+
+def _check_order(hashes: list[bytes]) -> None:
+    if any(earlier >= later for earlier, later in pairwise(hashes)):
+        raise Malformed("hashes are repeated or out of order")

@@ -1,0 +1,100 @@
+"""Ed25519 keys, the labels they sign under, and the text of key files."""
+
+import base64
+import os
+from enum import Enum
+from typing import Self
+
+from nacl.bindings import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
+from nacl.exceptions import BadSignatureError
+
+from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed
+
+KEY_SIZE = 32
+
+
+class Label(bytes, Enum):
+    """Signed before the body, so that a signature on one kind of object is worthless on another."""
+
+    CERTIFICATE = b"cellmesh certificate 1\0"
+    ENTRY = b"cellmesh entry 1\0"
+    RECEIPT = b"cellmesh receipt 1\0"
+    VOTE = b"cellmesh vote 1\0"
+    REQUEST = b"cellmesh request 1\0"
+    CHECKPOINT = b""
+    """The signed-note format allows no prefix. Only a ledger key signs these, and it signs nothing else."""
+
+
+class Form(Enum):
+    """The first word of a key or certificate file."""
+
+    PRIVATE_KEY = "cellmesh-private-key-1"
+    PUBLIC_KEY = "cellmesh-public-key-1"
+    CERTIFICATE = "cellmesh-certificate-1"
+    ROOT = "cellmesh-root-1"
+
+
+def to_text(form: Form, data: bytes) -> str:
+    return f"{form.value} {base64.b64encode(data).decode()}\n"
+
+
+def from_text(form: Form, text: str | bytes) -> bytes:
+    """Errors never quote the text, which may be a private key."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="replace")
+    first, *rest = text.removeprefix("\ufeff").split() or [""]
+    if first != form.value:
+        found = next((f", but with {other.value}" for other in Form if other.value == first), "")
+        raise Malformed(f"it does not start with {form.value}{found}")
+    try:
+        return base64.b64decode("".join(rest), validate=True)
+    except ValueError:
+        raise Malformed(f"the text after {form.value} is damaged or cut short") from None
+
+
+def _sized(key: bytes) -> bytes:
+    if len(key) != KEY_SIZE:
+        raise Malformed(f"a key has {KEY_SIZE} bytes, not {len(key)}")
+    return key
+
+
+def public_to_text(public: bytes) -> str:
+    return to_text(Form.PUBLIC_KEY, public)
+
+
+def public_from_text(text: str | bytes) -> bytes:
+    return _sized(from_text(Form.PUBLIC_KEY, text))
+
+
+class Key:
+    """A private key."""
+
+    __slots__ = ("_secret", "public")
+
+    def __init__(self, seed: bytes) -> None:
+        self.public, self._secret = crypto_sign_seed_keypair(_sized(seed))
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(os.urandom(KEY_SIZE))
+
+    @classmethod
+    def from_text(cls, text: str | bytes) -> Self:
+        return cls(from_text(Form.PRIVATE_KEY, text))
+
+    def to_text(self) -> str:
+        return to_text(Form.PRIVATE_KEY, self._secret[:KEY_SIZE])
+
+    def sign(self, label: Label, body: bytes) -> bytes:
+        return crypto_sign(label + body, self._secret)[:SIGNATURE_SIZE]
+
+
+def signed_by(public: bytes, label: Label, body: bytes, signature: bytes) -> bool:
+    # libsodium takes signature and message as one string, so a wrong length would move the boundary.
+    if len(signature) != SIGNATURE_SIZE or len(public) != KEY_SIZE:
+        return False
+    try:
+        crypto_sign_open(signature + label + body, public)
+    except BadSignatureError:
+        return False
+    return True
