@@ -1,0 +1,140 @@
+"""One parsed expression."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from cellmesh.dsl.expr import tree as t
+from cellmesh.dsl.expr.errors import ExpressionError, explained
+from cellmesh.dsl.expr.interpreter import prepare
+from cellmesh.dsl.expr.kinds import as_bool, kind_of
+from cellmesh.dsl.expr.limits import Scope
+from cellmesh.dsl.expr.macros import Code
+from cellmesh.dsl.expr.parser import parse
+from cellmesh.dsl.expr.references import Read, References, UnknownFunction
+from cellmesh.dsl.expr.results import finish
+from cellmesh.dsl.values import Json, NotJson, encode, plain
+
+OPEN = "${{"
+
+_JSON_KINDS = frozenset({dict, list, str, int, float, bool, type(None)})
+
+
+class _Stored(msgspec.Struct):
+    version: Literal[1]
+    source: str
+    tree: t.Tree
+
+
+class Embedded:
+    """A tree and the text that its offsets point into. Closures are built when it first runs."""
+
+    __slots__ = ("_code", "selects", "source", "tree")
+
+    def __init__(self, tree: t.Tree, source: str) -> None:
+        self.tree = tree
+        self.source = source
+        self.selects = _only_selects(tree)
+        self._code: Code | None = None
+
+    def run(self, scope: Scope) -> Any:
+        try:
+            if self._code is None:
+                self._code = prepare(self.tree)
+            return self._code(scope)
+        except (ExpressionError, RecursionError, MemoryError) as error:
+            raise explained(error, self.source) from None
+
+    def result(self, scope: Scope) -> Json:
+        """What is only selected from the names is JSON already, and is not walked."""
+        value = self.run(scope)
+        return value if self.selects and type(value) in _JSON_KINDS else finished(value)
+
+
+class Expression:
+    __slots__ = ("_embedded", "source")
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._embedded = Embedded(_parse_whole(source), source)
+
+    @property
+    def reads(self) -> tuple[Read, ...]:
+        return tuple(References(self._embedded.tree, self.source).reads)
+
+    @property
+    def unknown_functions(self) -> tuple[UnknownFunction, ...]:
+        return tuple(References(self._embedded.tree, self.source).unknown_functions)
+
+    def evaluate(self, names: Mapping[str, Any]) -> Json:
+        """`names` holds plain JSON values and timestamps. It is not checked, and the result may alias it."""
+        return self._embedded.result(Scope(names))
+
+    def test(self, names: Mapping[str, Any]) -> bool:
+        return as_bool(self._embedded.run(Scope(names)), "a condition")
+
+    def to_json(self) -> Json:
+        return msgspec.json.decode(
+            msgspec.json.encode(_Stored(1, _printable(self.source), self._embedded.tree))
+        )
+
+    @classmethod
+    def from_json(cls, value: Json) -> Expression:
+        try:
+            stored = msgspec.json.decode(encode(value), type=_Stored)
+        except (ValueError, TypeError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+            raise ExpressionError(f"this is not the JSON of an expression: {str(error)[:200]}") from None
+        t.check_nesting(stored.tree)
+        expression = cls.__new__(cls)
+        expression.source = stored.source
+        expression._embedded = Embedded(stored.tree, stored.source)
+        return expression
+
+    def __repr__(self) -> str:
+        return f"Expression({self.source!r})"
+
+
+def evaluate(expr: str, context: Mapping[str, Any] | None = None) -> Json:
+    """The JSON value of `expr`, whose variables are the JSON values in `context`."""
+    tree = _parse_whole(expr)
+    if context is not None and not isinstance(context, Mapping):
+        raise ExpressionError(f"the context is a map of names to values, not {kind_of(context)}")
+    try:
+        names = plain(dict(context or {}))
+        return finish(prepare(tree, {name for name in names if "." in name})(Scope(names)))
+    except NotJson as error:
+        raise ExpressionError(f"the context cannot be used: {str(error)[:300]}") from None
+    except (ExpressionError, RecursionError, MemoryError) as error:
+        raise explained(error, expr) from None
+
+
+def finished(value: Any) -> Json:
+    try:
+        return finish(value)
+    except (RecursionError, MemoryError) as error:
+        raise explained(error, "") from None
+
+
+def _parse_whole(source: str) -> t.Tree:
+    if not isinstance(source, str):
+        raise ExpressionError(f"an expression is text, not {kind_of(source)}")
+    if not source.lstrip().startswith(OPEN):
+        return parse(source)[0]
+    tree, end = parse(source, source.index(OPEN) + len(OPEN), embedded=True)
+    if source[end:].strip():
+        raise ExpressionError(
+            "text follows the closing }}; put ${{ }} around the whole, or leave it out", end
+        )
+    return tree
+
+
+def _only_selects(tree: t.Tree) -> bool:
+    return isinstance(tree.base if isinstance(tree, t.Path) else tree, t.Name)
+
+
+def _printable(source: str) -> str:
+    """A comment may hold a lone surrogate, which JSON cannot."""
+    return source.encode(errors="replace").decode()

@@ -1,0 +1,111 @@
+"""Timestamps and durations, in whole nanoseconds."""
+
+import re
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from functools import cache
+
+from msgspec import Struct
+
+from cellmesh.dsl.expr.errors import ExpressionError, quoted
+
+SECOND = 10**9
+UNITS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND}
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_FIRST = -62_135_596_800 * SECOND
+_END = 253_402_300_800 * SECOND
+_TIMESTAMP = re.compile(
+    r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9})\d*)?(Z|[+-]\d\d:[0-5]\d)", re.ASCII | re.IGNORECASE
+)
+_PART = r"(?=\.?\d)(\d{0,20})(?:\.(\d{0,20}))?(ns|us|µs|ms|s|m|h)"
+_DURATION = re.compile(rf"[+-]?(?:0|(?:{_PART}){{1,8}})", re.ASCII)
+_OFFSET = re.compile(r"([+-]?)([01]\d|2[0-3]):([0-5]\d)", re.ASCII)
+
+
+class Timestamp(Struct, frozen=True, order=True):
+    nanos: int
+    """Since 1970, in UTC."""
+
+    def __post_init__(self) -> None:
+        if not _FIRST <= self.nanos < _END:
+            raise ExpressionError("the timestamp is out of range: years run from 1 to 9999")
+
+    @classmethod
+    def from_millis(cls, ms: int) -> "Timestamp":
+        return cls(ms * 1_000_000)
+
+    @classmethod
+    def parse(cls, text: str) -> "Timestamp":
+        refusal = f"{quoted(text)} is not a timestamp; write one like '2030-01-31T09:00:00Z'"
+        found = _TIMESTAMP.fullmatch(text)
+        if not found:
+            raise ExpressionError(refusal)
+        try:
+            moment = datetime.fromisoformat((found[1] + found[3]).upper())
+        except ValueError:
+            raise ExpressionError(refusal) from None
+        return cls((moment - _EPOCH) // timedelta(seconds=1) * SECOND + int((found[2] or "").ljust(9, "0")))
+
+    def local(self, zone: str | None = None) -> datetime:
+        """To the second."""
+        moment = _EPOCH + timedelta(seconds=self.nanos // SECOND)
+        try:
+            return moment if zone is None else moment.astimezone(_zone(zone))
+        except OverflowError:
+            raise ExpressionError("in that time zone the timestamp is outside the years 1 to 9999") from None
+
+    def __str__(self) -> str:
+        return f"{self.local().isoformat()[:19]}{_fraction(self.nanos)}Z"
+
+
+class Duration(Struct, frozen=True, order=True):
+    nanos: int
+
+    def __post_init__(self) -> None:
+        if not -(2**63) <= self.nanos < 2**63:
+            raise ExpressionError("the duration is out of range: the longest is about 292 years")
+
+    @classmethod
+    def parse(cls, text: str) -> "Duration":
+        if not _DURATION.fullmatch(text):
+            raise ExpressionError(
+                f"{quoted(text)} is not a duration; write one like '1h30m', in h, m, s, ms, us or ns"
+            )
+        nanos = sum(
+            int(whole + fraction) * UNITS[unit] // 10 ** len(fraction)
+            for whole, fraction, unit in re.findall(_PART, text)
+        )
+        return cls(-nanos if text[0] == "-" else nanos)
+
+    def __str__(self) -> str:
+        return f"{'-' if self.nanos < 0 else ''}{abs(self.nanos) // SECOND}{_fraction(abs(self.nanos))}s"
+
+
+def _fraction(nanos: int) -> str:
+    return f".{nanos % SECOND:09}".rstrip("0").rstrip(".")
+
+
+def _zone(name: str) -> tzinfo:
+    if found := _OFFSET.fullmatch(name):
+        offset = timedelta(hours=int(found[2]), minutes=int(found[3]))
+        return timezone(-offset if found[1] == "-" else offset)
+    if name not in _zone_names():
+        raise ExpressionError(f"{quoted(name)} is not a time zone; write one like 'Europe/Paris' or '+02:00'")
+    return _named_zone(name)
+
+
+# Zones come from the tzdata package, never from the host, whose rules and `localtime` differ between cells.
+@cache
+def _zone_names() -> frozenset[str]:
+    from importlib.resources import files
+
+    return frozenset(files("tzdata").joinpath("zones").read_text("utf-8").split())
+
+
+@cache
+def _named_zone(name: str) -> tzinfo:
+    from importlib.resources import files
+    from zoneinfo import ZoneInfo
+
+    with files("tzdata").joinpath(f"zoneinfo/{name}").open("rb") as file:
+        return ZoneInfo.from_file(file)
