@@ -58,6 +58,19 @@ def failure(error: str, outcome: str = ERROR, output: Json = None) -> Result:
     return Result(output, outcome, Fault.REJECTED, error)
 
 
+def passed_up(inner: Result, output: Json = None) -> Result:
+    """The bad outcome of a body or a child, as that of the node around it."""
+    if inner.outcome in REFUSALS:
+        return Result(output, REFUSED, Fault.REJECTED, inner.error, inner.node)
+    fault = Fault.REJECTED if inner.fault is Fault.REJECTED else Fault.TRANSIENT
+    return Result(None, ERROR, fault, inner.error, inner.node)
+
+
+def described(result: Result) -> Json:
+    """A bad outcome as expressions read it in `errors`."""
+    return {"outcome": result.outcome, "message": result.error, "node": result.node}
+
+
 class EffectKind(StrEnum):
     SKILL = "skill"
     TOOL = "tool"
@@ -71,6 +84,11 @@ class Effect(Struct, frozen=True):
     kind: EffectKind
     name: str
     op: str = ""
+
+    @property
+    def offer(self) -> str:
+        """What a cell must offer to be a candidate."""
+        return f"{self.kind}:{self.name}"
 
 
 class Perform(Struct, frozen=True):
@@ -111,6 +129,10 @@ class Declined(Exception):
     """A record that this step does not accept. Raised before any state changes."""
 
 
+class Stopped(Exception):
+    """Thrown into a machine that timed out or was cancelled. It may return a `Result` for its output."""
+
+
 class Wait(Struct, frozen=True):
     """Wait for votes or messages. Answer: the first `Result` that `take` returns."""
 
@@ -125,8 +147,6 @@ class Wait(Struct, frozen=True):
 class Child(Struct, frozen=True):
     """Start a run and wait for its end. Answer: `Result`."""
 
-    launch: int
-    """0, then one more for each relaunch."""
     workflow: Workflow | None
     """None for a child on another mesh."""
     input: Json
@@ -168,6 +188,9 @@ class Turn(Protocol):
     @property
     def now(self) -> int: ...
 
+    def digest(self, value: Json) -> bytes:
+        """A hash that is fit for an entry's body: it tells nothing to a reader without the payloads."""
+
 
 class Executor(Settings, frozen=True, kw_only=True):
     """A node type. An `ExpressionError` from any method is the outcome `error`."""
@@ -187,6 +210,10 @@ class Executor(Settings, frozen=True, kw_only=True):
         """Every effect that the node itself may ask for."""
         effect = self.effect()
         return () if effect is None else (effect,)
+
+    def outcome_of(self, output: Json) -> str:
+        """The good outcome that goes with an output, also one that an operator supplies."""
+        return OK
 
     def run(self, turn: Turn) -> Result | Machine:
         """For a node that is not one effect."""

@@ -1,0 +1,10 @@
+"""Run ids: 26 lowercase letters and digits, which sort by the time of the start."""
+
+import base64
+import re
+
+RUN_ID = re.compile(r"[0-9a-v]{26}")
+
+
+def run_id(time: int, entropy: bytes) -> str:
+    return base64.b32hexencode((time % 2**48).to_bytes(6) + entropy[:10]).decode().rstrip("=").lower()

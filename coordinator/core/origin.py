@@ -1,0 +1,83 @@
+"""What entry 0 says about a run, and what its seal says."""
+
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from cellmesh.dsl.model import Placement, Workflow
+from cellmesh.dsl.values import Json, encode
+from cellmesh.journal.records import Kind, Path, Record
+
+DEFAULT_TENANT = "default"
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    WAITING = "waiting"
+    HELD = "held"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    REFUSED = "refused"
+    CANCELLED = "cancelled"
+
+    @property
+    def final(self) -> bool:
+        return self not in (Status.RUNNING, Status.WAITING, Status.HELD)
+
+
+class Parent(Struct, frozen=True, omit_defaults=True):
+    """The step that started a child run, and what it wants to hear from it."""
+
+    run: str
+    path: Path
+    attempt: int
+    child_status: str = "ignore"
+    live_variables: tuple[str, ...] = ()
+
+
+class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The detail of a `start` entry. The entry pins the documents too, as its objects."""
+
+    workflow: str
+    digest: bytes
+    tenant: str = DEFAULT_TENANT
+    caller: str | None = None
+    initiator: str | None = None
+    published: bool = False
+    parent: Parent | None = None
+    inherited: Placement | None = None
+    """The placement that a child takes over from its parent."""
+    label: str | None = None
+    correlation: str | None = None
+
+    @staticmethod
+    def of(start: Record) -> "Origin":
+        return msgspec.convert(start.detail, Origin)
+
+    def start(self, workflow: Workflow, given: Json, time: int, salt: bytes) -> Record:
+        """The salt is also the run's secret, from which its handles come."""
+        detail: dict[str, Any] = msgspec.to_builtins(self, builtin_types=(bytes,))
+        sources = tuple(member.source for member in workflow.family().values())
+        return Record(Kind.START, time, detail=detail, payload=encode(given), salt=salt, objects=sources)
+
+
+class Debt(Struct, frozen=True):
+    """A compensation that is owed if the run, or a run above it, does not complete."""
+
+    workflow: str
+    """The digest, in hex, of the workflow that holds the compensating node."""
+    address: tuple[str, ...]
+    path: Path
+    names: dict[str, Json]
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    """The payload of a seal."""
+
+    output: Json = None
+    error: str | None = None
+    tokens: int = 0
+    debts: tuple[Debt, ...] = ()
+    """A completed child is sealed, so it leaves its compensations to its parent."""

@@ -1,0 +1,81 @@
+"""Build a run's state from its journal, checking that each entry follows from those before it."""
+
+from collections import deque
+
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.run import Run
+from cellmesh.dsl.model import Workflow
+from cellmesh.dsl.values import NotJson, decode, encode
+from cellmesh.executors.machine import Declined
+from cellmesh.journal.records import Kind, Record, path_text
+
+
+class Divergence(Exception):
+    """An entry that the document and the entries before it do not lead to."""
+
+
+class Replay:
+    def __init__(self, run: str, workflow: Workflow, start: Record) -> None:
+        if Origin.of(start).digest != workflow.digest:
+            raise Divergence("the start names another document")
+        self.run = Run(run, workflow, start)
+        self.run.state.records.clear()
+        self._derived: deque[Record] = deque()
+
+    def expected(self) -> Record | None:
+        """The record that must come next, or None if the next one comes from outside."""
+        state = self.run.state
+        while not self._derived:
+            more = self.run.advance(1)
+            self._derived.extend(state.records)
+            state.records.clear()
+            state.touched.clear()
+            if not more:
+                break
+        return self._derived[0] if self._derived else None
+
+    def feed(self, record: Record) -> None:
+        """Take the next entry after the start."""
+        if record.kind is Kind.TAKEOVER:
+            return
+        if (expected := self.expected()) is None:
+            try:
+                self.run.apply(record)
+            except Declined as refusal:
+                raise Divergence(f"{_title(record)} cannot be accepted: {refusal}") from None
+            self._derived.extend(self.run.state.records[1:])
+            self.run.state.records.clear()
+        elif difference := _difference(expected, record):
+            raise Divergence(difference)
+        else:
+            self._derived.popleft()
+
+    def resume(self) -> Run:
+        """The run, holding whatever follows from the journal but did not reach it before a crash."""
+        self.run.state.records[:0] = self._derived
+        self._derived.clear()
+        return self.run
+
+
+def _difference(expected: Record, found: Record) -> str | None:
+    if (expected.kind, expected.path, expected.outcome) != (found.kind, found.path, found.outcome):
+        return f"the document leads to {_title(expected)}, not {_title(found)}"
+    for field in ("attempt", "time", "cell", "detail", "proof", "objects"):
+        if (getattr(expected, field) or None) != (getattr(found, field) or None):
+            return f"the {field} of {_title(found)} is not the one that the document leads to"
+    if expected.payload != found.payload and expected.payload != _respelt(found.payload):
+        return f"the payload of {_title(found)} is not the one that the document leads to"
+    return None
+
+
+def _respelt(payload: bytes | None) -> bytes | None:
+    """Another release of the JSON library may spell the same number another way."""
+    try:
+        return payload and encode(decode(payload))
+    except NotJson:
+        return payload
+
+
+def _title(record: Record) -> str:
+    outcome = f" ({record.outcome})" if record.outcome else ""
+    return f"`{record.kind}`{outcome}" + (f" of {path_text(record.path)!r}" if record.path else "")

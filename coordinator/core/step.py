@@ -1,0 +1,236 @@
+"""One node at one path, through its delay, attempts, timeouts and incidents."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.control import Control
+from cellmesh.coordinator.core.origin import Debt, Status
+from cellmesh.coordinator.core.reminders import Reminders
+from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, Frame, Settled, State
+from cellmesh.coordinator.core.waits import Action, Incident, Pause
+from cellmesh.coordinator.core.work import Work, closing
+from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.model import ERROR, TIMEOUT, Node, OnCrash, OnFailure
+from cellmesh.dsl.values import Json, NotJson, encode
+from cellmesh.executors.machine import (
+    CANCELLED,
+    REFUSALS,
+    Arrivals,
+    Executor,
+    Fault,
+    Names,
+    Perform,
+    Result,
+    failure,
+)
+from cellmesh.journal.records import Kind, Path, Record, path_text
+
+MAX_ATTEMPTS = 1_000_000
+"""In one run, over all of its steps."""
+MAX_LOSSES = 100
+"""A step whose cell died this often is held: it may be what kills them."""
+
+PASSED_OVER = Result(outcome="skipped")
+"""An operator's `skip`: the run goes on past the node, which has no output."""
+
+
+class Step:
+    # Defaults live on the class, since most steps never change them.
+    attempt = 0
+    arguments: Json = None
+    arrivals: Arrivals | None = None
+    _payload: bytes | None = None
+    _command: Perform | None = None
+    _frame: Frame | None = None
+    _reminders: Reminders | None = None
+    _failures = 0
+    _losses = 0
+    _stopping = False
+    _in_doubt = False
+
+    def __init__(
+        self,
+        state: State,
+        node: Node,
+        path: Path,
+        scope: Callable[[], Names],
+        settled: Settled | None,
+        done: Done,
+    ) -> None:
+        self.state, self.node, self.path, self.scope, self._done = state, node, path, scope, done
+        self._executor = cast(Executor, node.settings)
+        self.settled = settled
+        self.on_failure = node.on_failure
+
+    def start(self) -> "Step":
+        node = self.node
+        if self.settled is None:
+            if node.retry.attempts > 1 or self.on_failure is OnFailure.HOLD or node.on_crash is OnCrash.HOLD:
+                self.settled = {}
+        elif self.path in self.settled:
+            self.state.later(self._done, self.settled[self.path])
+            return self
+        if node.delay and self._command is None:
+            self._frame = Pause(self.state, self.path, Alarm.DELAY, node.delay, self._try)
+        else:
+            self._try()
+        return self
+
+    def stop(self) -> None:
+        if not self._stopping:
+            self._stopping = True
+            if self._frame is not None:
+                self._frame.stop()
+
+    def perform(self, command: Perform, path: Path, done: Done) -> Frame:
+        """An effect of this node's machine, as a step of its own. Time and incidents stay with the node."""
+        step = Step(self.state, self.node, path, self.scope, self.settled, done)
+        step._command, step.on_failure = command, OnFailure.FAIL
+        return step.start()
+
+    def _try(self) -> None:
+        state = self.state
+        self._frame = None
+        if self._stopping:
+            state.emit(Kind.SKIPPED, self.path, self.attempt, CANCELLED)
+            self._conclude(STOPPED)
+            return
+        self.attempt += 1
+        state.attempts += 1
+        if state.attempts == MAX_ATTEMPTS:
+            state.later(
+                state.host.end, Status.FAILED, f"the run reached the limit of {MAX_ATTEMPTS:,} attempts"
+            )
+        try:
+            intent = Record(Kind.INTENT, state.now, self.path, self.attempt, payload=self._prepare())
+        except (ExpressionError, NotJson) as error:
+            result = failure(str(error))
+            state.emit(Kind.INTENT, self.path, self.attempt, payload=b"null")
+            state.records.append(closing(result, state.now, self.path, self.attempt))
+            state.later(self._ended, result)
+            return
+        state.records.append(intent)
+        effect = self._executor.effect() if self._command is None else self._command.effect
+        if effect is not None:
+            self._frame = Work(state, intent, self.node, effect, self._began, self._ended)
+        else:
+            state.emit(Kind.EXECUTING, self.path, self.attempt)
+            self._began()
+            self._frame = Control(self, self._executor, self._ended)
+
+    def _prepare(self) -> bytes:
+        """Evaluated once: every attempt has the same effect key, so it must have the same arguments."""
+        if self._payload is None:
+            if self._command is not None:
+                self.arguments = self._command.arguments
+            else:
+                names, template = self.scope(), self.node.input
+                given = None if template is None else template.render(names)
+                self.arguments = self._executor.arguments(given, names)
+            self._payload = encode(self.arguments)
+        return self._payload
+
+    def _began(self) -> None:
+        state, node = self.state, self.node
+        if self._command is not None:
+            return
+        if node.timeout is not None:
+            state.timers.arm(self.path, Alarm.TIMEOUT, state.now + node.timeout, self._time_out)
+        if node.remind is not None:
+            sent = 0 if self._reminders is None else self._reminders.sent
+            self._reminders = Reminders(state, self.path, node.remind, self.scope, sent)
+
+    def _time_out(self) -> None:
+        error = f"no result within its timeout of {(self.node.timeout or 0) / 1000:g} s"
+        if isinstance(self._frame, Work):
+            self._frame.cut(Result(None, TIMEOUT, Fault.UNCERTAIN, error))
+        elif isinstance(self._frame, Control):
+            self._frame.cut(Result(None, TIMEOUT, Fault.TRANSIENT, error))
+
+    def _ended(self, result: Result) -> None:
+        self._frame = None
+        if self.node.timeout is not None:
+            self.state.timers.disarm(self.path, Alarm.TIMEOUT)
+        if self._reminders is not None:
+            self._reminders.finish(partial(self._decide, result))
+        else:
+            self._decide(result)
+
+    def _decide(self, result: Result) -> None:
+        """What follows an attempt: the end of the step, another attempt, or an incident."""
+        if result.fault is None:
+            self._conclude(result)
+            return
+        result = replace(result, node=result.node or path_text(self.path))
+        doubtful = result.fault in (Fault.UNCERTAIN, Fault.LOST)
+        self._in_doubt |= doubtful
+        if self._stopping or result.outcome in REFUSALS:
+            self._conclude(result)
+        elif doubtful and self.node.on_crash is OnCrash.HOLD:
+            self._give_up(replace(result, fault=Fault.REJECTED), hold=result.outcome != TIMEOUT)
+        elif result.fault is Fault.LOST:
+            self._losses += 1
+            if self._losses < MAX_LOSSES:
+                self._try()
+            else:
+                self._give_up(result, hold=True)
+        else:
+            self._retry(result)
+
+    def _retry(self, result: Result) -> None:
+        retry = self.node.retry
+        self._failures += 1
+        if result.fault is Fault.REJECTED or result.outcome not in (ERROR, TIMEOUT):
+            self._give_up(result)
+        elif self._failures >= retry.attempts:
+            # An effect of a machine has used the node's attempts, so the node must not use them again.
+            self._give_up(result if self._command is None else replace(result, fault=Fault.REJECTED))
+        else:
+            backoff = min(retry.backoff << min(self._failures - 1, 40), max(retry.max_backoff, retry.backoff))
+            wait = max(backoff, result.retry_after)
+            self._frame = Pause(self.state, self.path, Alarm.BACKOFF, wait, self._try)
+
+    def _give_up(self, result: Result, hold: bool = False) -> None:
+        if not (hold or self.on_failure is OnFailure.HOLD):
+            self._conclude(result)
+            return
+        if self._command is not None:
+            actions: tuple[Action, ...] = (Action.RETRY, Action.FAIL)
+        elif self._executor.overridable:
+            actions = tuple(Action)
+        else:
+            actions = (Action.RETRY, Action.CANCEL_BRANCH, Action.FAIL)
+        then = partial(self._resolved, result)
+        self._frame = Incident(self.state, self.path, self.attempt, result, actions, then)
+
+    def _resolved(self, cause: Result, action: Action, output: Json) -> None:
+        self._frame = None
+        if self._stopping or action is Action.RETRY:
+            self._failures = self._losses = 0
+            if self._executor.effect() is None and self._command is None:
+                self._payload = None  # A decision is made afresh, on the variables as they are now.
+            self._try()
+        elif action is Action.SUPPLY:
+            self._conclude(Result(output, self._executor.outcome_of(output)))
+        elif action is Action.FAIL:
+            self._conclude(replace(cause, fault=Fault.REJECTED))
+        else:
+            self._conclude(PASSED_OVER if action is Action.SKIP else STOPPED)
+
+    def _conclude(self, result: Result) -> None:
+        state, undo = self.state, self.node.compensate
+        succeeded = result.fault is None and result is not PASSED_OVER
+        if undo is not None and self._command is None and (succeeded or self._in_doubt):
+            output = result.output if succeeded else None
+            names = {**self.scope(), "output": output}
+            if succeeded:
+                names["nodes"] = {**names["nodes"], self.node.id: output}
+            del names["now"]
+            state.debts.pop(self.path, None)
+            state.debts[self.path] = Debt(state.workflow.digest.hex(), undo.address, self.path, names)
+        if succeeded and self.settled is not None:
+            self.settled[self.path] = result
+        state.later(self._done, result)

@@ -1,0 +1,65 @@
+"""When a node's incoming edges let it run."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from cellmesh.dsl.model import Merge
+from cellmesh.executors.machine import Result
+
+
+class Closed(Struct, frozen=True):
+    """An edge that was not taken."""
+
+    blocked: bool = False
+    """By a bad outcome upstream, and not by a choice of branch."""
+    absorbed: Result | None = None
+    """The failure behind it, where that has not ended the run because a race may still be won."""
+
+
+DEAD = Closed()
+BLOCKED = Closed(blocked=True)
+
+
+class Call(Enum):
+    WAIT = auto()
+    RUN = auto()
+    SKIP = auto()
+
+
+class Tally:
+    __slots__ = ("closed", "merge", "taken", "undecided")
+
+    def __init__(self, edges: int, merge: Merge | None) -> None:
+        self.undecided = edges
+        self.merge = merge
+        self.taken: set[str] = set()
+        self.closed: Closed | None = None
+        """The gravest of the edges that were not taken."""
+
+    def count(self, source: str, closed: Closed | None) -> Call:
+        self.undecided -= 1
+        if closed is None:
+            self.taken.add(source)
+        elif self.closed is None or _gravity(closed) > _gravity(self.closed):
+            self.closed = closed
+        return self._call()
+
+    def _call(self) -> Call:
+        needed = None if self.merge is None else self.merge.count
+        if needed is not None:
+            out_of_reach = len(self.taken) + self.undecided < needed
+            something_ran = self.taken or (self.closed and self.closed.absorbed)
+            if len(self.taken) >= needed or (out_of_reach and something_ran):
+                return Call.RUN
+        # Even a skip waits for every edge: a late one may be blocked, and that must reach the joins below.
+        if self.undecided:
+            return Call.WAIT
+        if self.closed is None:
+            return Call.RUN
+        merges_all = self.merge is not None and needed is None
+        return Call.RUN if merges_all and self.taken and not self.closed.blocked else Call.SKIP
+
+
+def _gravity(closed: Closed) -> int:
+    return closed.blocked + (closed.absorbed is not None)

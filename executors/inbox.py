@@ -1,0 +1,78 @@
+"""`inbox`: wait for a message."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated, ClassVar
+
+from msgspec import Meta, field
+
+from cellmesh.dsl.expr import Expression, ExpressionError, Template
+from cellmesh.dsl.model import OK, Outcomes, Sees
+from cellmesh.dsl.schemas import Schema
+from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.machine import Declined, Executor, Machine, Names, Result, Turn, Wait, failure
+from cellmesh.journal.records import Kind, Record
+
+MAX_AGENT = 255
+
+
+class Inbox(Executor, frozen=True, kw_only=True):
+    """Take a message from an agent's inbox or, with `link`, one that is sent to this step's handle."""
+
+    waits: ClassVar[bool] = True
+
+    agent: Annotated[Template | None, Meta(description="Whose inbox.")] = None
+    match: Annotated[Expression | None, Sees(("message",))] = None
+    link: bool = False
+    choices: tuple[Annotated[str, Meta(min_length=1, max_length=255)], ...] = field(
+        default=(), name="outcomes"
+    )
+    form: Schema | None = None
+    context: Annotated[Template | None, Meta(description="What a resume must state, key by key.")] = None
+
+    def faults(self) -> Iterator[tuple[str, str]]:
+        if self.link == (self.agent is not None):
+            yield "agent", "an inbox needs exactly one of `agent` and `link: true`"
+        for key, given in (("outcomes", self.choices), ("form", self.form), ("context", self.context)):
+            if given and not self.link:
+                yield key, f"`{key}` goes with `link: true`"
+
+    def outcomes(self) -> Outcomes:
+        return Outcomes(good=self.choices or (OK,))
+
+    def has_handle(self) -> bool:
+        return self.link
+
+    def arguments(self, given: Json, names: Names) -> Json:
+        if self.agent is None:
+            context = None if self.context is None else self.context.render(names)
+            return {
+                "outcomes": list(self.choices),
+                "form": self.form and self.form.source,
+                "context": context,
+            }
+        agent = self.agent.render(names)
+        if not (isinstance(agent, str) and 0 < len(agent) <= MAX_AGENT):
+            raise ExpressionError(f"`agent` must be text of 1 to {MAX_AGENT} characters")
+        return {"agent": agent}
+
+    def run(self, turn: Turn) -> Machine:
+        detail = {"for": "link"} if self.link else {"for": Kind.MESSAGE.value, **turn.arguments}
+        result: Result = yield Wait(detail, partial(self._take, turn.names), turn.arguments)
+        return result
+
+    def _take(self, names: Names, record: Record) -> Result:
+        if record.kind is not Kind.MESSAGE:
+            raise Declined("this step waits for a message")
+        outcome, allowed = record.outcome or OK, self.choices or (OK,)
+        if outcome not in allowed:
+            raise Declined(f"the outcome must be one of: {', '.join(allowed)}")
+        message = decode(record.payload or b"null")
+        if self.form is not None and (faults := self.form.faults(message)):
+            raise Declined(f"the message does not fit the form: {'; '.join(faults)}")
+        try:
+            if self.match is not None and not self.match.test({**names, "message": message}):
+                raise Declined("the message does not satisfy `match`")
+        except ExpressionError as error:
+            return failure(f"`match` failed: {error}")
+        return Result(message, outcome)

@@ -1,0 +1,67 @@
+"""`parallel`: fan out to edges, or run a body for each item of a list."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from msgspec import Meta
+
+from cellmesh.dsl.expr import Expression, ExpressionError
+from cellmesh.dsl.model import Concurrent, Graph, Outcomes, Sees
+from cellmesh.dsl.values import Json
+from cellmesh.executors.machine import (
+    REFUSED,
+    Executor,
+    Machine,
+    Names,
+    Pass,
+    Passes,
+    Result,
+    Turn,
+    described,
+    passed_up,
+)
+
+MAX_ITEMS = 100_000
+MAX_CONCURRENCY = 10_000
+
+
+class Parallel(Executor, frozen=True, kw_only=True):
+    """Alone, start every outgoing edge. With `over` and `body`, run the body once for each item."""
+
+    over: Expression | None = None
+    body: Annotated[Graph | None, Sees(("item", "index")), Concurrent()] = None
+    max_concurrency: Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)] = MAX_CONCURRENCY
+    tolerate: Annotated[int, Meta(ge=0, description="How many items may fail.")] = 0
+
+    def faults(self) -> Iterator[tuple[str, str]]:
+        if (self.over is None) != (self.body is None):
+            yield "over" if self.body is None else "body", "`over` and `body` go together"
+        elif self.over is None and (self.tolerate or self.max_concurrency != MAX_CONCURRENCY):
+            key = "tolerate" if self.tolerate else "max_concurrency"
+            yield key, f"`{key}` applies to the items of `over`, and this node has none"
+
+    def outcomes(self) -> Outcomes:
+        return Outcomes(bad=() if self.body is None else (REFUSED,))
+
+    def arguments(self, given: Json, names: Names) -> Json:
+        items = [] if self.over is None else self.over.evaluate(names)
+        if not isinstance(items, list):
+            raise ExpressionError("`over` must give a list")
+        if len(items) > MAX_ITEMS:
+            raise ExpressionError(f"`over` gives {len(items):,} items, past the limit of {MAX_ITEMS:,}")
+        return items
+
+    def run(self, turn: Turn) -> Machine:
+        if (body := self.body) is None:
+            return Result([])
+        passes = (
+            Pass(index, body, {"item": item, "index": index}) for index, item in enumerate(turn.arguments)
+        )
+        results = yield Passes(passes, self.max_concurrency, self.tolerate)
+        if isinstance(results, Result):
+            return passed_up(results)
+        failed = [
+            {"index": index, **described(result)} for index, result in enumerate(results) if result.fault
+        ]
+        outputs = [None if result.fault else result.output for result in results]
+        return Result(outputs, tolerated=failed if self.tolerate else None)

@@ -1,0 +1,28 @@
+"""`skill`: call a Python function that a cell has registered."""
+
+from typing import Annotated, ClassVar
+
+from msgspec import Meta
+
+from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.values import Json
+from cellmesh.executors.machine import Effect, EffectKind, Executor, Names
+
+
+class Skill(Executor, frozen=True, kw_only=True):
+    """Call a Python function with `input` as its keyword arguments."""
+
+    takes_input: ClassVar[bool] = True
+    inline: ClassVar[bool] = True
+
+    skill: Annotated[str, Meta(min_length=1, max_length=255, description="The name it is registered under.")]
+
+    def arguments(self, given: Json, names: Names) -> Json:
+        if given is None:
+            return {}
+        if not isinstance(given, dict):
+            raise ExpressionError("the input of a skill must be a map of argument names to values")
+        return given
+
+    def effect(self) -> Effect:
+        return Effect(EffectKind.SKILL, self.skill)
