@@ -15,9 +15,12 @@ if TYPE_CHECKING:
 MAX_FAULTS = 100
 MAX_QUOTED = 80
 _MAX_CANDIDATES = 2_000
+_MAX_SEARCHES = 20
 
 Place: TypeAlias = tuple[str | int, ...]
 """The keys and indexes that lead to a value from the top of its file."""
+Spots: TypeAlias = dict[Place, tuple[tuple[int, int], tuple[int, int]]]
+"""The line and column of a place's key, then of its value."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ class Findings(list[Finding]):
         if len(self) >= MAX_FAULTS:
             raise TooManyFaults
         self.append(Finding(place, message, hint, at_key))
+
+    def wants_hints(self) -> bool:
+        """Searching a large graph for a similar id is slow, so only the first faults get that."""
+        return len(self) < _MAX_SEARCHES
 
 
 def quoted(text: str) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import ClassVar, NewType
+from typing import Annotated, ClassVar, NewType
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.schemas import Schema
@@ -38,6 +38,11 @@ class OfType:
     """`Annotated` on an inline node that is always of this type, and need not say so."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class OneOrMany:
+    """`Annotated` on a list of which a single item may be written without the list."""
 
 
 class Outcomes(Struct, frozen=True):
@@ -114,13 +119,13 @@ class OnFailure(StrEnum):
 
 
 class Retry(Struct, frozen=True):
-    attempts: int = 1
+    attempts: Annotated[int, Meta(ge=1, description="In all, counting the first.")] = 1
     backoff: Duration = Duration(1_000)
     max_backoff: Duration = Duration(300_000)
 
 
 class Placement(Struct, frozen=True):
-    topology: dict[str, tuple[str, ...]] = {}
+    topology: dict[str, Annotated[tuple[str, ...], OneOrMany(), Meta(min_length=1)]] = {}
     """Label to the values that are accepted. A document may write one value without the list."""
     clearance: str | None = None
     gpu: bool = False
@@ -131,7 +136,7 @@ class Placement(Struct, frozen=True):
 class Remind(Struct, frozen=True):
     after: Duration
     do: Node
-    every: Duration | None = None
+    every: Annotated[Duration | None, Meta(gt=0)] = None
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

@@ -139,7 +139,10 @@ def _target(reference: str, named: dict[str, Json]) -> Json:
 
 def _check_patterns(parts: list[Json]) -> None:
     for part in parts:
-        for pattern in [*part.get("patternProperties", ()), *([part["pattern"]] if "pattern" in part else ())]:
+        for pattern in [
+            *part.get("patternProperties", ()),
+            *([part["pattern"]] if "pattern" in part else ()),
+        ]:
             _compiled(pattern)
     # The library works out `unevaluatedProperties` with Python's patterns, which can take for ever.
     if all(any(key in part for part in parts) for key in ("unevaluatedProperties", "patternProperties")):
@@ -223,7 +226,9 @@ def _pattern(validator: Any, pattern: str, value: Json, schema: Json) -> Iterato
         yield ValidationError(f"{value!r} does not match {quoted(pattern)}")
 
 
-def _pattern_properties(validator: Any, patterns: Json, value: Json, schema: Json) -> Iterator[ValidationError]:
+def _pattern_properties(
+    validator: Any, patterns: Json, value: Json, schema: Json
+) -> Iterator[ValidationError]:
     for key in value if isinstance(value, dict) else ():
         for pattern, child in patterns.items():
             if _matches(pattern, key):

@@ -1,0 +1,329 @@
+"""A document's data to graphs and nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import asdict
+
+from cellmesh.dsl.convert import BAD, Context, convert, convert_struct, refuse_key
+from cellmesh.dsl.expr import Template
+from cellmesh.dsl.faults import Findings, Place, choices, quoted, suggestion
+from cellmesh.dsl.flow import Flow
+from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, AfterNode, EdgeKeys, Metadata, NodeKeys, NodeTypes
+from cellmesh.dsl.layout import Layout
+from cellmesh.dsl.model import Edge, Graph, Include, Node, Placement, Settings, case_text
+from cellmesh.dsl.scope import BASE_NAMES, Scope, Uses
+from cellmesh.dsl.shapes import Kind, Shape, fields_of, shape_of
+from cellmesh.dsl.values import Json
+
+MAX_NODES = 50_000
+MAX_EDGES = 250_000
+_MAX_CYCLE_SHOWN = 12
+
+_TOP_KEYS = ("cellmesh", "metadata", "nodes", "edges", "$schema")
+_BODY_KEYS = ("nodes", "edges", "output")
+_COMMON_KEYS = ("type", *fields_of(NodeKeys))
+_MAP = shape_of(dict[str, Any])
+_LIST = shape_of(list[Any] | None)
+_TEXT = Shape(Kind.TEXT)
+_ENDS = Shape(Kind.STRUCT, EdgeKeys)
+
+
+class Builder:
+    """Builds one document. What it returns is whole only if `findings` stays empty."""
+
+    def __init__(
+        self, types: NodeTypes, findings: Findings, contract: Callable[[Include, Place], Json]
+    ) -> None:
+        self.types = types
+        self.findings = findings
+        self.fetch_contract = contract
+        self.context = Context(findings)
+        self.placement = Placement()
+        self.by_address: dict[tuple[str, ...], Node] = {}
+        self.contracts: dict[str, Settings] = {}
+        self.workflows: list[tuple[Include, Place]] = []
+        self.handle_reads: list[tuple[Layout, str, Place]] = []
+        self.whole_handle_reads: list[tuple[Scope, Place]] = []
+        self.whole_reads = 0
+        self._uses: list[tuple[Node, Uses]] = []
+        self._node_count = 0
+        self._edge_count = 0
+
+    def document(self, data: Json) -> tuple[Metadata, Graph]:
+        refuse = self.context.refuse
+        if not isinstance(data, dict):
+            return refuse((), "not a workflow", "write a map with 'cellmesh: 1', 'metadata' and 'nodes'"), BAD
+        if "cellmesh" not in data:
+            refuse((), "the format's version is missing", f"add 'cellmesh: {VERSION}' at the top")
+        elif isinstance(data["cellmesh"], bool) or data["cellmesh"] != VERSION:
+            hint = f"this release reads 'cellmesh: {VERSION}'"
+            return refuse(("cellmesh",), "unknown version of the format", hint), BAD
+        self._known_keys(data, _TOP_KEYS, ())
+        written = data.get("metadata")
+        if written is None:
+            refuse(("metadata",), "the workflow needs a name", "add 'metadata: {name: NAME}'")
+        given = (
+            {} if written is None or convert(_MAP, written, ("metadata",), self.context) is BAD else written
+        )
+        fixed = {key: value for key, value in given.items() if key != "output"}
+        metadata = convert_struct(Metadata, fixed, ("metadata",), self.context) if given is written else BAD
+        if metadata is not BAD:
+            self.placement = metadata.placement
+            if not metadata.name.isprintable():
+                refuse(("metadata", "name"), "the name must be printable text on one line")
+        graph = self._graph(data, (), None, given.get("output"), ("metadata", "output"))
+        self._settle_handles()
+        return metadata, graph
+
+    def body(self, data: dict[str, Json], place: Place, outer: Scope) -> Any:
+        self._known_keys(data, _BODY_KEYS, place)
+        return self._graph(data, place, outer, data.get("output"), (*place, "output"))
+
+    def inline(self, data: dict[str, Json], place: Place, holder: Scope) -> Any:
+        scope = replace(holder, uses=(*holder.uses, Uses()), of_type=None)
+        for key in NOT_INLINE:
+            if key in data:
+                hint = "move it to a node of the graph"
+                scope.refuse((*place, key), f"an inline node cannot have {key!r}", hint, at_key=True)
+        data = {key: value for key, value in data.items() if key not in NOT_INLINE}
+        if holder.of_type is not None and data.setdefault("type", holder.of_type) != holder.of_type:
+            return scope.refuse(
+                (*place, "type"), f"this node is always of type {holder.of_type!r}", "remove 'type'"
+            )
+        kind = self._type(data, place)
+        if kind is not BAD and holder.of_type is None and not kind.inline:
+            allowed = ", ".join(name for name, other in self.types.types.items() if other.inline)
+            scope.refuse(
+                (*place, "type"), f"type {data['type']!r} cannot be used inline", f"use one of: {allowed}"
+            )
+        return self._finish(self._node(kind, data, place, scope), scope.uses[-1])
+
+    def _graph(self, data: Json, place: Place, outer: Scope | None, output: Json, output_place: Place) -> Any:
+        written = self._written_nodes(data, place)
+        if written is BAD:
+            return BAD
+        links = self._links(data.get("edges"), (*place, "edges"), written)
+        layout = Layout(written, ((keys.source, keys.target) for keys, _, _ in links))
+        if not layout.acyclic:
+            self._name_cycles(layout, {(keys.source, keys.target): at for keys, _, at in links})
+        names, concurrent = (outer.names, outer.concurrent) if outer else (BASE_NAMES, False)
+        scopes = {
+            name: Scope(self.findings, self, layout, name, (Uses(),), outer, names, concurrent)
+            for name in (*written, None)
+        }
+        places = {self._edge(keys, when, at, scopes[keys.source]): at for keys, when, at in links}
+        nodes = {}
+        for name, item in written.items():
+            at, scope = (*place, "nodes", name), scopes[name]
+            if isinstance(item, dict) or convert(Shape(Kind.NODE), item, at, scope) is not BAD:
+                nodes[name] = self._finish(self._node(self._type(item, at), item, at, scope), scope.uses[0])
+            if nodes.get(name, BAD) is BAD or nodes[name].settings.has_handle():
+                layout.with_handle.add(name)
+        outgoing: dict[str, list[Edge]] = {name: [] for name in written}
+        incoming: dict[str, list[Edge]] = {name: [] for name in written}
+        for edge in places:
+            outgoing[edge.source].append(edge)
+            incoming[edge.target].append(edge)
+        graph = Graph(
+            nodes={name: node for name, node in nodes.items() if node is not BAD},
+            outgoing={name: tuple(edges) for name, edges in outgoing.items()},
+            incoming={name: tuple(edges) for name, edges in incoming.items()},
+            output=None if output is None else scopes[None].formula(Template, output, output_place),
+        )
+        flow = Flow(graph, layout, places, place, self.findings)
+        flow.check({name: scopes[name].uses[0].sets for name in written})
+        return replace(graph, reads=tuple(sorted(scopes[None].uses[0].nodes)), racers=flow.racers())
+
+    def _written_nodes(self, data: Json, place: Place) -> Any:
+        at, written = (*place, "nodes"), data.get("nodes")
+        if not isinstance(written, dict) or not written:
+            return self.context.refuse(
+                at, "'nodes' must be a map of at least one node", "write ID: {type: ...}"
+            )
+        self._node_count += len(written)
+        if self._node_count > MAX_NODES:
+            return self.context.refuse(at, f"more than {MAX_NODES:,} nodes", "move some to a subgraph")
+        for name in written:
+            if not 0 < len(name) <= MAX_ID or not name.isprintable():
+                message = f"the id {quoted(name)} must be 1 to {MAX_ID} printable characters"
+                self.context.refuse((*at, name), message, at_key=True)
+        return written
+
+    def _links(self, data: Json, place: Place, ids: Collection[str]) -> list[tuple[EdgeKeys, Json, Place]]:
+        """Each sound edge, and its `when` as written, which cannot be checked until the order is known."""
+        items = convert(_LIST, data, place, self.context)
+        if items is None or items is BAD:
+            return []
+        self._edge_count += len(items)
+        if self._edge_count > MAX_EDGES:
+            self.context.refuse(place, f"more than {MAX_EDGES:,} edges", "move some nodes to a subgraph")
+            return []
+        links = []
+        for index, item in enumerate(items):
+            at, when = (*place, index), UNSET
+            if isinstance(item, dict) and "when" in item:
+                item = dict(item)
+                when = item.pop("when")
+            keys = convert(_ENDS, item, at, self.context)
+            if keys is BAD:
+                continue
+            if keys.source in ids and keys.target in ids:
+                links.append((keys, when, at))
+                continue
+            for key in ("from", "to"):
+                if item[key] not in ids:
+                    hint = suggestion(item[key], ids) if self.findings.wants_hints() else ""
+                    self.context.refuse((*at, key), f"unknown node {quoted(item[key])}", hint)
+        return links
+
+    def _edge(self, keys: EdgeKeys, when: Json, place: Place, source: Scope) -> Edge:
+        case = None if keys.case is UNSET else case_text(keys.case)
+        if when is UNSET:
+            return Edge(keys.source, keys.target, case)
+        condition = convert(
+            fields_of(EdgeKeys)["when"].shape, when, (*place, "when"), source.marked((AfterNode(),))
+        )
+        return Edge(keys.source, keys.target, case, condition)
+
+    def _name_cycles(self, layout: Layout, places: dict[tuple[str, str], Place]) -> None:
+        for cycle in layout.cycles():
+            shown = [*map(quoted, cycle[:_MAX_CYCLE_SHOWN]), *(["..."] if cycle[_MAX_CYCLE_SHOWN:] else [])]
+            message = f"the edges form a cycle: {' -> '.join([*shown, shown[0]])}"
+            self.context.refuse(
+                places[cycle[-1], cycle[0]], message, "remove one; to repeat work, use a body"
+            )
+
+    def _type(self, data: dict[str, Json], place: Place) -> Any:
+        types, name, at = self.types.types, data.get("type"), (*place, "type")
+        if isinstance(name, str) and name in types:
+            return types[name]
+        if name is None:
+            return self.context.refuse(place, "the node needs a 'type'", choices("", types), at_key=True)
+        if convert(_TEXT, name, at, self.context) is BAD:
+            return BAD
+        if name in self.types.retired:
+            return self.context.refuse(at, f"there is no node type {name!r}", self.types.retired[name])
+        return self.context.refuse(at, f"unknown node type {quoted(name)}", choices(name, types))
+
+    def _node(self, kind: Any, data: dict[str, Json], place: Place, scope: Scope) -> Any:
+        """The fields of a node, except for what it reads."""
+        if kind is BAD:
+            return BAD
+        own = fields_of(kind)
+        settings = self._settings(kind, data, place, scope, _COMMON_KEYS)
+        common = {
+            key: value
+            for key, value in data.items()
+            if key in _COMMON_KEYS and key != "type" and (key not in own or _is_description(key, value))
+        }
+        keys = convert_struct(NodeKeys, common, place, scope)
+        self._check_common(kind, common, place, scope)
+        if settings is BAD:
+            return BAD
+        for include in settings.includes():
+            if include.contract:
+                self._contract(kind, include, (*place, include.key), scope)
+            else:
+                self.workflows.append((include, (*place, include.key)))
+        if keys is BAD:
+            return BAD
+        if "placement" in common:
+            self._check_placement(keys.placement, common["placement"], (*place, "placement"))
+        address = tuple(map(str, place))
+        return dict(asdict(keys), id=address[-1], type=data["type"], settings=settings, address=address)
+
+    def _finish(self, fields: Any, uses: Uses) -> Any:
+        if fields is BAD:
+            return BAD
+        node = Node(**fields, reads=tuple(sorted(uses.nodes)), handles=tuple(sorted(uses.handles)))
+        self.by_address[node.address] = node
+        self._uses.append((node, uses))
+        return node
+
+    def _settings(
+        self, kind: Any, data: Json, place: Place, scope: Scope, others: Collection[str] = ()
+    ) -> Any:
+        settings = convert_struct(kind, data, place, scope, others)
+        if settings is BAD:
+            return BAD
+        faults = list(settings.faults())
+        for key, message in faults:
+            scope.refuse((*place, key) if key in data else place, message, at_key=True)
+        return BAD if faults else settings
+
+    def _contract(self, kind: Any, include: Include, place: Place, scope: Scope) -> None:
+        data = self.fetch_contract(include, place)
+        if data is BAD:
+            return
+        before = len(self.findings)
+        if not isinstance(data, dict):
+            scope.refuse(place, "it must be a map of settings")
+        elif (settings := self._settings(kind, data, place, scope)) is not BAD:
+            self.contracts[include.name] = settings
+            if settings.includes():
+                scope.refuse(place, "a contract cannot name another")
+        self.findings[before:] = [
+            replace(found, place=place, at_key=False, message=f"in {quoted(include.name)}: {found.message}")
+            for found in self.findings[before:]
+        ]
+
+    def _check_common(
+        self, kind: type[Settings], common: dict[str, Json], place: Place, scope: Scope
+    ) -> None:
+        if "input" in common and not kind.takes_input:
+            scope.refuse((*place, "input"), "this type of node takes no 'input'", "remove it", at_key=True)
+        if "remind" in common and not kind.waits:
+            scope.refuse(
+                (*place, "remind"), "'remind' is only for a node that waits", "remove it", at_key=True
+            )
+        if not isinstance(common.get("set"), dict):
+            return
+        if scope.concurrent:
+            message = "'set' is not allowed in a body whose passes run at the same time"
+            scope.refuse((*place, "set"), message, "set it from the output of the body's node", at_key=True)
+            return
+        for variable in common["set"]:
+            for around in scope.outward():
+                around.uses[0].sets.setdefault(variable, (*place, "set", variable))
+
+    def _check_placement(self, own: Placement, written: dict[str, Json], place: Place) -> None:
+        bound = self.placement
+        clashes: list[Place] = [
+            ("topology", label)
+            for label, values in own.topology.items()
+            if label in bound.topology and set(values).isdisjoint(bound.topology[label])
+        ]
+        if own.model and bound.model and own.model != bound.model:
+            clashes.append(("model",))
+        if bound.gpu and written.get("gpu") is False:
+            clashes.append(("gpu",))
+        for clash in clashes:
+            message = f"{quoted(str(clash[-1]))} contradicts the document's placement"
+            self.context.refuse(place + clash, message, "a node can only narrow metadata.placement")
+
+    def _settle_handles(self) -> None:
+        """A handle may be read before its node is built, so these wait for the end."""
+        for layout, name, place in self.handle_reads:
+            if name not in layout.with_handle:
+                self.context.refuse(
+                    place, f"node {quoted(name)} has no handle", "only a node that waits on a link has"
+                )
+        for scope, place in self.whole_handle_reads:
+            scope.note_all(True, place)
+        for node, uses in self._uses if self.whole_handle_reads else ():
+            object.__setattr__(node, "handles", tuple(sorted(uses.handles)))
+
+    def _known_keys(self, data: dict[str, Json], known: Collection[str], place: Place) -> None:
+        for key in data:
+            if key not in known:
+                refuse_key(key, known, place, self.context)
+
+
+def _is_description(key: str, value: Json) -> bool:
+    """A type may give `description` a use of its own, and it still describes the node."""
+    return key == "description" and isinstance(value, str)

@@ -1,0 +1,231 @@
+"""Plain values to typed ones, by their annotations, noting every fault on the way."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Collection
+from typing import Any, Final
+
+from msgspec import Meta, Struct
+
+from cellmesh.dsl.durations import parse_duration
+from cellmesh.dsl.expr import Expression, ExpressionError, Template
+from cellmesh.dsl.faults import Findings, Place, choices, described, quoted
+from cellmesh.dsl.model import OneOrMany, case_text
+from cellmesh.dsl.schemas import Schema
+from cellmesh.dsl.shapes import Kind, Shape, fields_of
+from cellmesh.dsl.values import Json
+
+BAD: Final[Any] = object()
+"""In place of a value whose fault has been noted."""
+
+_TAKES: dict[Kind, tuple[tuple[type, ...], str]] = {
+    Kind.NULL: ((type(None),), "empty"),
+    Kind.BOOL: ((bool,), "true or false"),
+    Kind.INT: ((int,), "a whole number"),
+    Kind.FLOAT: ((int, float), "a number"),
+    Kind.TEXT: ((str,), "text"),
+    Kind.LIST: ((list,), "a list"),
+    Kind.MAP: ((dict,), "a map"),
+    Kind.STRUCT: ((dict,), "a map"),
+    Kind.DURATION: ((str, int, float), "a duration such as 30s"),
+    Kind.EXPRESSION: ((str, bool, int, float), "an expression"),
+    Kind.SCHEMA: ((dict, bool), "a JSON Schema"),
+    Kind.GRAPH: ((dict,), "a map with nodes"),
+    Kind.NODE: ((dict,), "a map with a node's settings"),
+}
+_COMPARISONS = (
+    ("ge", operator.ge, "at least"),
+    ("gt", operator.gt, "more than"),
+    ("le", operator.le, "at most"),
+    ("lt", operator.lt, "less than"),
+)
+
+
+class Context:
+    """Where a value sits. Outside a workflow that is nowhere: there are no names to check, and no nodes."""
+
+    __slots__ = ("findings",)
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+
+    def marked(self, marks: tuple[object, ...]) -> Context:
+        return self
+
+    def formula(self, kind: type[Expression | Template], source: Json, place: Place) -> Any:
+        try:
+            return kind(source)
+        except ExpressionError as error:
+            return self.refuse(place, str(error))
+
+    def nested(self, kind: Kind, value: dict[str, Json], place: Place) -> Any:
+        raise TypeError("only a workflow can hold nodes")
+
+    def refuse(self, place: Place, message: str, hint: str = "", *, at_key: bool = False) -> Any:
+        self.findings.add(place, message, hint, at_key=at_key)
+        return BAD
+
+
+def convert(shape: Shape, value: Json, place: Place, context: Context) -> Any:
+    if shape.marks:
+        context = context.marked(shape.marks)
+        if OneOrMany() in shape.marks and not isinstance(value, list):
+            value = [value]
+    if not _takes(shape, value):
+        return _mismatch(shape, value, place, context)
+    converter = _CONVERTERS.get(shape.kind)
+    result = value if converter is None else converter(shape, value, place, context)
+    for bound in shape.bounds:
+        if result is not BAD and (broken := _broken(bound, result)):
+            unit = "ms" if isinstance(value, str) and isinstance(result, int) else ""
+            return context.refuse(place, f"{subject(place)} must {broken}{unit}")
+    return result
+
+
+def convert_struct(
+    struct: type[Struct], value: dict[str, Json], place: Place, context: Context, others: Collection[str] = ()
+) -> Any:
+    """`others` are keys of the same map that the caller deals with."""
+    fields = fields_of(struct)
+    given = {}
+    for key, item in value.items():
+        if field := fields.get(key):
+            given[field.name] = convert(field.shape, item, (*place, key), context)
+        elif key not in others:
+            refuse_key(key, [*fields, *others], place, context)
+    for key, field in fields.items():
+        if field.required and key not in value:
+            given[field.name] = context.refuse(place, f"{subject(place)} needs {key!r}", at_key=True)
+    if any(item is BAD for item in given.values()):
+        return BAD
+    try:
+        return struct(**given)
+    except ValueError as error:
+        return context.refuse(place, str(error), at_key=True)
+
+
+def refuse_key(key: str, known: Collection[str], place: Place, context: Context) -> None:
+    hint = "put a space after the colon" if key.partition(":")[0] in known else choices(key, known)
+    context.refuse((*place, key), f"unknown key {quoted(key)}", hint, at_key=True)
+
+
+def subject(place: Place) -> str:
+    if not place:
+        return "the file"
+    last = place[-1]
+    return quoted(last) if isinstance(last, str) else f"item {last + 1} of {subject(place[:-1])}"
+
+
+def _takes(shape: Shape, value: Json) -> bool:
+    if taken := _TAKES.get(shape.kind):
+        return type(value) in taken[0] or (shape.kind is Kind.INT and _is_whole(value))
+    if shape.kind is Kind.CHOICE:
+        return any(type(value) is type(choice) and value == choice for choice in shape.target)
+    if shape.kind is Kind.UNION:
+        return _member(shape, value) is not None
+    return True
+
+
+def _is_whole(value: Json) -> bool:
+    return type(value) is float and value.is_integer()
+
+
+def _member(union: Shape, value: Json) -> Shape | None:
+    # A condition that was left blank must not read as "no condition".
+    if value is None and any(part.kind is Kind.EXPRESSION for part in union.parts):
+        return None
+    fitting = [part for part in union.parts if OneOrMany() in part.marks or _takes(part, value)]
+    return min(fitting, key=lambda part: part.kind in (Kind.ANY, Kind.TEMPLATE), default=None)
+
+
+def _mismatch(shape: Shape, value: Json, place: Place, context: Context) -> Any:
+    parts = shape.parts if shape.kind is Kind.UNION else (shape,)
+    words = [case_text(choice) for part in parts if part.kind is Kind.CHOICE for choice in part.target]
+    kinds = [part.kind for part in parts if part.kind in _TAKES and part.kind is not Kind.NULL]
+    wanted = " or ".join(words + [_TAKES[kind][1] for kind in kinds])
+    hint = ""
+    if isinstance(value, str):
+        if "${{" in value:
+            hint = "this setting is fixed, and takes no expression"
+        elif words:
+            hint = choices(value, words)
+        elif Kind.LIST in kinds:
+            hint = "put it in [ ]"
+    elif Kind.TEXT in kinds and isinstance(value, int | float):
+        hint = "put it in quotes"
+    return context.refuse(place, f"{subject(place)} must be {wanted}, but is {described(value)}", hint)
+
+
+def _broken(bound: Meta, value: Any) -> str:
+    if isinstance(value, int | float):
+        for name, holds, words in _COMPARISONS:
+            if (limit := getattr(bound, name)) is not None and not holds(value, limit):
+                return f"be {words} {limit}"
+    elif isinstance(value, Collection):
+        unit = "characters" if isinstance(value, str) else "items"
+        if bound.min_length is not None and len(value) < bound.min_length:
+            return f"have at least {bound.min_length} {unit}" if bound.min_length > 1 else "not be empty"
+        if bound.max_length is not None and len(value) > bound.max_length:
+            return f"have at most {bound.max_length} {unit}"
+        if bound.pattern is not None and isinstance(value, str) and not re.search(bound.pattern, value):
+            return f"match {bound.pattern}"
+    return ""
+
+
+def _list(shape: Shape, value: Json, place: Place, context: Context) -> Any:
+    items = [convert(shape.parts[0], item, (*place, index), context) for index, item in enumerate(value)]
+    return BAD if any(item is BAD for item in items) else shape.target(items)
+
+
+def _map(shape: Shape, value: Json, place: Place, context: Context) -> Any:
+    keys, items = shape.parts
+    result = {
+        convert(keys, key, (*place, key), context): convert(items, item, (*place, key), context)
+        for key, item in value.items()
+    }
+    return BAD if BAD in result or any(item is BAD for item in result.values()) else result
+
+
+def _union(shape: Shape, value: Json, place: Place, context: Context) -> Any:
+    member = _member(shape, value)
+    return BAD if member is None else convert(member, value, place, context)
+
+
+def _expression(shape: Shape, value: Json, place: Place, context: Context) -> Any:
+    return context.formula(Expression, value if isinstance(value, str) else str(value).lower(), place)
+
+
+def _nested(shape: Shape, value: Json, place: Place, context: Context) -> Any:
+    return context.nested(shape.kind, value, place)
+
+
+_Converter = Callable[[Shape, Json, Place, Context], Any]
+
+
+def _calling(function: Callable[[Json], Any]) -> _Converter:
+    def converter(shape: Shape, value: Json, place: Place, context: Context) -> Any:
+        try:
+            return function(value)
+        except (ValueError, OverflowError) as error:
+            return context.refuse(place, f"{subject(place)}: {error}")
+
+    return converter
+
+
+_CONVERTERS: dict[Kind, _Converter] = {
+    Kind.INT: _calling(int),
+    Kind.FLOAT: _calling(float),
+    Kind.CHOICE: lambda shape, value, place, context: shape.target[value],
+    Kind.LIST: _list,
+    Kind.MAP: _map,
+    Kind.STRUCT: lambda shape, value, place, context: convert_struct(shape.target, value, place, context),
+    Kind.UNION: _union,
+    Kind.DURATION: _calling(parse_duration),
+    Kind.EXPRESSION: _expression,
+    Kind.TEMPLATE: lambda shape, value, place, context: context.formula(Template, value, place),
+    Kind.SCHEMA: _calling(Schema),
+    Kind.GRAPH: _nested,
+    Kind.NODE: _nested,
+}

@@ -1,0 +1,30 @@
+"""Lengths of time as people write them: `500ms`, `30s`, `1.5h`, `1h30m`, `2d`."""
+
+import re
+
+from cellmesh.dsl.faults import described
+
+_UNITS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
+_PART = r"([0-9]{1,15})(?:\.([0-9]{1,9}))? ?(ms|s|m|h|d)"
+
+PATTERN = f"^(?:{_PART} ?){{1,5}}$"
+MAX_DAYS = 36_500
+
+
+def parse_duration(value: object) -> int:
+    """Milliseconds. Raises ValueError with the fix."""
+    text = value.strip() if isinstance(value, str) else ""
+    if type(value) in (int, float) or re.fullmatch(r"[0-9.]+", text):
+        number = str(value).strip()[:20].lstrip("-")
+        raise ValueError(f"a duration needs a unit: write {number}s for seconds, or use ms, m, h or d")
+    if not re.fullmatch(PATTERN, text):
+        raise ValueError(f"{described(value)} is not a duration: write one like 500ms, 30s, 1h30m or 2d")
+    total = 0
+    for whole, fraction, unit in re.findall(_PART, text):
+        milliseconds, rest = divmod(int(whole + fraction) * _UNITS[unit], 10 ** len(fraction))
+        if rest:
+            raise ValueError(f"{text} is finer than a millisecond: round it")
+        total += milliseconds
+    if total > MAX_DAYS * _UNITS["d"]:
+        raise ValueError(f"{text} is past the limit of {MAX_DAYS}d")
+    return total

@@ -1,0 +1,196 @@
+"""What an expression may read where it stands, and the record of what it does read."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from cellmesh.dsl.convert import BAD, Context
+from cellmesh.dsl.expr import Expression, ExpressionError, Template
+from cellmesh.dsl.faults import Findings, Place, quoted, suggestion
+from cellmesh.dsl.keys import MAX_ID, AfterNode
+from cellmesh.dsl.layout import Layout
+from cellmesh.dsl.model import Concurrent, OfType, Sees
+from cellmesh.dsl.shapes import Kind
+from cellmesh.dsl.values import Json
+
+if TYPE_CHECKING:
+    from cellmesh.dsl.build import Builder
+
+BASE_NAMES = frozenset({"input", "nodes", "vars", "run", "now", "errors", "handles"})
+MAX_WHOLE_READS = 2_000_000
+"""Over a document: the nodes upstream of each expression that reads `nodes` whole or by a computed key."""
+
+_HYPHENATED = re.compile(r"\b(nodes|errors|handles)\.(\??)(\w++(?:-\w++)++)")
+
+
+@dataclass(slots=True)
+class Uses:
+    """Of one node with all that is inside it, or of one graph's output."""
+
+    nodes: set[str] = field(default_factory=set)
+    handles: set[str] = field(default_factory=set)
+    sets: dict[str, Place] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Scope(Context):
+    findings: Findings
+    builder: Builder
+    layout: Layout
+    node: str | None
+    """None in the graph's output, which sees all of the graph."""
+    uses: tuple[Uses, ...]
+    """The node's, then those of the inline nodes that lead here."""
+    outer: Scope | None
+    """Where this graph stands, if it is a body."""
+    names: frozenset[str]
+    concurrent: bool
+    after: bool = False
+    of_type: str | None = None
+
+    def marked(self, marks: tuple[object, ...]) -> Scope:
+        scope = replace(self)
+        for mark in marks:
+            if isinstance(mark, Sees):
+                scope.names = scope.names.union(mark.names)
+            elif isinstance(mark, AfterNode):
+                scope.names, scope.after = scope.names | {"output"}, True
+            elif isinstance(mark, Concurrent):
+                scope.concurrent = True
+            elif isinstance(mark, OfType):
+                scope.of_type = mark.name
+        return scope
+
+    def nested(self, kind: Kind, value: dict[str, Json], place: Place) -> Any:
+        if kind is Kind.GRAPH:
+            return self.builder.body(value, place, self)
+        return self.builder.inline(value, place, self)
+
+    def formula(self, kind: type[Expression | Template], source: Json, place: Place) -> Any:
+        try:
+            built = kind(source)
+        except ExpressionError as error:
+            built, problems = BAD, [(f"bad expression: {error}", "")]
+        else:
+            problems = list(self._problems(built, place))
+            if not problems and not self._may_be_cut_at_hyphen(built):
+                return built
+        before = len(self.findings)
+        if isinstance(source, str):
+            problems = list(self._hyphens(source)) or problems
+        elif isinstance(source, dict | list):
+            # Only now is each text built alone, to point at the one that is at fault.
+            for inner, text in _texts(source, place):
+                self.formula(Template, text, inner)
+        if len(self.findings) == before:
+            for message, hint in dict.fromkeys(problems):
+                self.refuse(place, message, hint)
+        return built
+
+    def outward(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope is not None:
+            yield scope
+            scope = scope.outer
+
+    def _problems(self, built: Expression | Template, place: Place) -> Iterator[tuple[str, str]]:
+        for function in built.unknown_functions:
+            yield f"unknown function {quoted(str(function))}", ""
+        for name, key in dict.fromkeys((read.name, read.key) for read in built.reads):
+            if name not in self.names:
+                yield f"{quoted(name)} is not a name here", self._name_hint(name)
+            elif name in ("nodes", "errors", "handles"):
+                if key is None:
+                    self._read_all(name == "handles", place)
+                else:
+                    yield from self._read(key, name == "handles", place)
+
+    def _read(self, key: str, handle: bool, place: Place) -> Iterator[tuple[str, str]]:
+        for scope in self.outward():
+            for uses in scope.uses:
+                (uses.handles if handle else uses.nodes).add(key)
+            if key not in scope.layout.position:
+                continue
+            if handle:
+                self.builder.handle_reads.append((scope.layout, key, place))
+            elif key == scope.node:
+                if not scope.after:
+                    yield f"node {quoted(key)} cannot read its own result", "it has none yet at this point"
+            elif scope.node is not None and not scope.layout.is_upstream(key, scope.node):
+                hint = f"add an edge from {quoted(key)} to {quoted(scope.node)}"
+                yield f"node {quoted(key)} is not upstream of {quoted(scope.node)}", hint
+            return
+        yield (
+            f"unknown node {quoted(key)}",
+            suggestion(key, self._ids()) if self.findings.wants_hints() else "",
+        )
+
+    def _read_all(self, handle: bool, place: Place) -> None:
+        if handle:
+            self.builder.whole_handle_reads.append((self, place))
+        else:
+            self.note_all(False, place)
+
+    def note_all(self, handle: bool, place: Place) -> None:
+        inner: list[Scope] = []
+        for scope in self.outward():
+            if self.builder.whole_reads > MAX_WHOLE_READS:
+                return
+            ids = scope.layout.with_handle if handle else scope._visible()
+            for hiding in inner:
+                ids = {name for name in ids if name not in hiding.layout.position}
+            inner.append(scope)
+            for uses in (uses for reader in inner for uses in reader.uses):
+                (uses.handles if handle else uses.nodes).update(ids)
+                self.builder.whole_reads += len(ids)
+            if self.builder.whole_reads > MAX_WHOLE_READS:
+                message = f"reads by a computed key reach more than {MAX_WHOLE_READS:,} nodes in all"
+                self.refuse(place, message, 'name the nodes, as in nodes["ID"]')
+
+    def _visible(self) -> set[str]:
+        if self.node is None:
+            return set(self.layout.order)
+        return {*self.layout.upstream(self.node), *([self.node] if self.after else [])}
+
+    def _ids(self) -> Iterator[str]:
+        return (name for scope in self.outward() for name in scope.layout.order)
+
+    def _is_id(self, name: str) -> bool:
+        return any(name in scope.layout.position for scope in self.outward())
+
+    def _name_hint(self, name: str) -> str:
+        if self._is_id(name):
+            return f"did you mean nodes.{name}?"
+        return (
+            suggestion(name, self.names)
+            or f"text needs quotes; the names are {', '.join(sorted(self.names))}"
+        )
+
+    def _may_be_cut_at_hyphen(self, built: Expression | Template) -> bool:
+        return any(
+            read.key in scope.layout.stems
+            for scope in self.outward()
+            if scope.layout.stems
+            for read in built.reads
+        )
+
+    def _hyphens(self, source: str) -> Iterator[tuple[str, str]]:
+        for root, optional, written in _HYPHENATED.findall(source):
+            name = written[: MAX_ID + 1]
+            while "-" in name and not self._is_id(name):
+                name = name.rpartition("-")[0]
+            if "-" in name:
+                fix = f"write {root}[{optional}{json.dumps(name, ensure_ascii=False)}]"
+                yield f"{root}.{optional}{name} reads as a subtraction", fix
+
+
+def _texts(value: Json, place: Place) -> Iterator[tuple[Place, str]]:
+    if isinstance(value, str) and "${{" in value:
+        yield place, value
+    elif isinstance(value, dict | list):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(item, (*place, step))
