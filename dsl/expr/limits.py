@@ -8,7 +8,7 @@ from msgspec import Struct
 from cellmesh.dsl.expr.errors import LimitError
 
 MAX_LENGTH = 250_000
-MAX_NESTING = 100
+MAX_NESTING = 80
 MAX_STEPS = 5_000_000
 MAX_PATTERN_LENGTH = 10_000
 MAX_PATTERN_MEMORY = 1024 * 1024

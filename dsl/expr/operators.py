@@ -138,7 +138,8 @@ def quotient(left: int, right: int) -> int:
 
 
 def _remainder(left: int, right: int) -> int:
-    return left - right * checked_int(quotient(left, right))
+    whole = quotient(left, right)
+    return left - right * (whole if type(left) is UInt else checked_int(whole))
 
 
 def _ratio(left: float, right: float) -> float:

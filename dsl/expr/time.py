@@ -19,7 +19,7 @@ _TIMESTAMP = re.compile(
 )
 _PART = r"(?=\.?\d)(\d{0,20})(?:\.(\d{0,20}))?(ns|us|µs|ms|s|m|h)"
 _DURATION = re.compile(rf"[+-]?(?:0|(?:{_PART}){{1,8}})", re.ASCII)
-_OFFSET = re.compile(r"([+-]?)([01]\d|2[0-3]):([0-5]\d)", re.ASCII)
+_OFFSET = re.compile(r"([+-]?)([01]?\d|2[0-3]):([0-5]\d)", re.ASCII)
 
 
 class Timestamp(Struct, frozen=True, order=True):

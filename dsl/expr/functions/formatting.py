@@ -51,7 +51,7 @@ def _clause(scope: Scope, verb: str, precision: int, value: Any) -> str:
         digits: str = (value.encode() if kind is str else value).hex()
         return digits.upper() if verb == "X" else digits
     raise ExpressionError(
-        f"format() cannot write {kind_of(value)} as {quoted('%' + verb)}; it has %s %d %f %e %b %o %x %X and %%"
+        f"format() cannot write {kind_of(value)} as {quoted('%' + verb)}; %s takes any value"
     )
 
 
