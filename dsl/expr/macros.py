@@ -19,10 +19,8 @@ def decide(scope: Scope, terms: Iterable[Code], decisive: bool, user: str) -> bo
     failure = None
     for term in terms:
         try:
-            value = term(scope)
-            if value is decisive:
+            if as_bool(term(scope), user) is decisive:
                 return decisive
-            as_bool(value, user)
         except LimitError:
             raise
         except ExpressionError as error:
