@@ -19,7 +19,7 @@ Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Positive = Annotated[int, Meta(gt=0)]
 
 _REFERENCE = re.compile(r"\$\{\{\s*secrets\.([\w-]+)\s*\}\}")
-_URL_PASSWORD = re.compile(r"(://[^\s/:@\"]*:)[^\s/\"]+@")
+_URL_PASSWORD = re.compile(r"(://[^\s/:@\"]*:)[^\s/?#\"]+@")
 
 
 class SecretError(ValueError):

@@ -1,0 +1,181 @@
+"""Tools on an MCP server. One session serves every call, and a new one is opened when it ends."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, cast
+
+import httpx2
+from mcp import Client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
+from mcp.types import INTERNAL_ERROR, CallToolResult, TextContent
+
+from cellmesh.dsl.values import Json, NotJson, decode
+from cellmesh.executors.effects.config import Server, mask
+from cellmesh.executors.effects.http import MAX_EXCERPT, excerpt
+from cellmesh.executors.effects.mcp_transport import Classified, Stderr, over_http, over_stdio
+from cellmesh.executors.ports import Rejected, Transient, Uncertain
+
+EFFECT_KEY = "cellmesh/effect-key"
+MAX_PAGES = 1_000
+MAX_TOOLS = 10_000
+LISTING_SECONDS = 60
+START_SECONDS = 60
+
+# These log addresses and whole messages. What matters of a failure reaches the step's error, masked.
+for _library in ("mcp.client", "httpx2", "httpcore2"):
+    logging.getLogger(_library).setLevel(logging.CRITICAL)
+
+
+class _Session:
+    """The SDK's client must be entered and left by one task, which therefore is none of the callers."""
+
+    def __init__(self, what: str, server: Server, secrets: Mapping[str, str]) -> None:
+        self.stderr = Stderr()
+        self.ended = asyncio.Event()
+        self.settled = asyncio.Event()
+        self.client: Client | None = None
+        self.failure: BaseException = ConnectionError("it was closed")
+        self.tools: dict[str, Json] = {}
+        self.listed = 0.0
+        transport = (
+            over_stdio(server, secrets, self.stderr, self.ended.set)
+            if server.command
+            else over_http(what, server, secrets)
+        )
+        client = Client(
+            transport, read_timeout_seconds=max(server.timeout_seconds, START_SECONDS), cache=None
+        )
+        self.task = asyncio.create_task(self._hold(client))
+
+    async def _hold(self, client: Client) -> None:
+        try:
+            async with client:
+                self.client = client
+                self.settled.set()
+                await self.ended.wait()
+        except Exception as error:
+            self.failure = error
+        finally:
+            self.ended.set()
+            self.settled.set()
+
+    async def close(self) -> None:
+        self.ended.set()
+        if self.client is None:
+            self.task.cancel()
+        await asyncio.wait([self.task])
+
+
+class McpServer:
+    def __init__(self, name: str, server: Server, secrets: Mapping[str, str]) -> None:
+        self._name = name
+        self._what = f"the tool server {name!r}"
+        self._server = server
+        self._secrets = secrets
+        self._session: _Session | None = None
+        self._listing = asyncio.Lock()
+
+    async def _open(self) -> tuple[_Session, Client]:
+        if (old := self._session) is not None and old.ended.is_set():
+            await asyncio.wait([old.task])
+        if self._session is old and (old is None or old.task.done()):
+            self._session = _Session(self._what, self._server, self._secrets)
+        session = cast(_Session, self._session)
+        await session.settled.wait()
+        if session.client is None:
+            raise self._verdict(session, session.failure, called=False)
+        return session, session.client
+
+    async def listing(self, wanted: str) -> Mapping[str, Json]:
+        session, client = await self._open()
+        async with self._listing:
+            if wanted not in session.tools or time.monotonic() - session.listed > LISTING_SECONDS:
+                try:
+                    session.tools, session.listed = await self._list(client), time.monotonic()
+                except (MCPError, ValueError) as error:
+                    raise self._verdict(session, error, called=False) from None
+        return session.tools
+
+    async def _list(self, client: Client) -> dict[str, Json]:
+        tools: dict[str, Json] = {}
+        cursor = None
+        for _ in range(MAX_PAGES):
+            page = await client.list_tools(cursor=cursor)
+            for tool in page.tools:
+                tools[tool.name] = {"description": tool.description or "", "parameters": tool.input_schema}
+            if len(tools) > MAX_TOOLS:
+                break
+            if not (cursor := page.next_cursor):
+                return tools
+        raise Rejected(f"{self._what} lists more than {MAX_TOOLS:,} tools or {MAX_PAGES:,} pages of them")
+
+    async def call(self, tool: str, arguments: dict[str, Json], effect_key: str) -> Json:
+        try:
+            result = await self._call(tool, arguments, effect_key)
+        except _Forgotten:
+            result = await self._call(tool, arguments, effect_key)
+        if result.is_error:
+            text = "\n".join(block.text for block in result.content if isinstance(block, TextContent))
+            raise Rejected(f"tool {f'{self._name}.{tool}'!r} failed: {excerpt(text, self._secrets)}")
+        return _value(result)
+
+    async def _call(self, tool: str, arguments: dict[str, Json], effect_key: str) -> CallToolResult:
+        session, client = await self._open()
+        meta: Any = {EFFECT_KEY: effect_key}
+        try:
+            return await client.call_tool(tool, arguments, self._server.timeout_seconds, meta=meta)
+        except Exception as error:
+            raise self._verdict(session, error, called=True) from None
+
+    def _verdict(self, session: _Session, error: BaseException, *, called: bool) -> Exception:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        doubt = Uncertain if called else Transient
+        cause = error.__cause__ or error
+        detail = excerpt(error.message if isinstance(error, MCPError) else str(error), self._secrets)
+        if isinstance(cause, Classified):
+            return (
+                cause.verdict if called or not isinstance(cause.verdict, Uncertain) else Transient(str(cause))
+            )
+        if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+            return Transient(f"{self._what} cannot be reached: {excerpt(str(cause), self._secrets)}")
+        if isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError):
+            return Rejected(f"{self._what} cannot start ({detail}): install it, or correct its `command`")
+        if isinstance(error, SessionNotFoundError):
+            session.ended.set()
+            return _Forgotten(f"{self._what} has dropped the session")
+        if isinstance(error, RequestTimeoutError):
+            return doubt(f"{self._what} did not answer in time: see its `timeout_seconds`")
+        if isinstance(error, ConnectionClosedError):
+            words = mask(session.stderr.tail.decode(errors="replace"), self._secrets).strip()[-MAX_EXCERPT:]
+            return doubt(
+                f"{self._what} went away before it answered{f'. It last wrote: {words}' if words else ''}"
+            )
+        if isinstance(error, MCPError) and error.code != INTERNAL_ERROR:
+            return Rejected(f"{self._what} refused the request: {detail}")
+        return doubt(f"{self._what} failed: {detail}")
+
+    async def close(self) -> None:
+        if self._session is not None:
+            await self._session.close()
+
+
+class _Forgotten(Transient):
+    """The server restarted and did not take the call, which can go again in a new session."""
+
+
+def _value(result: CallToolResult) -> Json:
+    if result.structured_content is not None:
+        return result.structured_content
+    texts = [block.text for block in result.content if isinstance(block, TextContent)]
+    if len(texts) < len(result.content):
+        return [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content]
+    text = "\n".join(texts)
+    # Servers that predate structured content send their JSON as text.
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(NotJson):
+            return decode(text)
+    return text

@@ -1,0 +1,112 @@
+"""The provider of models: one chat completion on an OpenAI-compatible endpoint."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from cellmesh.dsl.values import Json
+from cellmesh.executors.agent import Call, Reply
+from cellmesh.executors.effects.config import Model, inject, inject_all, inject_url
+from cellmesh.executors.effects.http import Http, excerpt
+from cellmesh.executors.effects.policy import Policy
+from cellmesh.executors.machine import Effect
+from cellmesh.executors.ports import Context, Host, Rejected, Transient
+
+BYTES_PER_TOKEN = 4
+"""An estimate for endpoints that report no usage, so that budgets still run out."""
+
+
+class _Function(Struct):
+    name: str
+    arguments: str = ""
+
+
+class _ToolCall(Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(Struct):
+    content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Choice(Struct):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: Annotated[int, Meta(ge=0, le=2**32)] | None = None
+    completion_tokens: Annotated[int, Meta(ge=0, le=2**32)] | None = None
+
+
+class _Completion(Struct):
+    choices: Annotated[list[_Choice], Meta(min_length=1)]
+    usage: _Usage | None = None
+
+
+class Models:
+    def __init__(self, models: Mapping[str, Model], host: Host) -> None:
+        self._host = host
+        self._policy = Policy("models", models, host)
+        self._http = Http(host.secrets)
+
+    def offers(self) -> Collection[str]:
+        return self._policy.entries.keys()
+
+    async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
+        from yarl import URL
+
+        model = await self._policy.admit(effect.name, context)
+        secrets, what = self._host.secrets, f"model {effect.name!r}"
+        request = {**model.options, **arguments, "model": model.model or effect.name, "stream": False}
+        if "max_tokens" in arguments:
+            limit = request.pop("max_tokens")
+            request[model.max_tokens_field] = min(limit, model.options.get(model.max_tokens_field, limit))
+        headers = inject_all(model.headers, secrets)
+        if model.api_key is not None:
+            headers["Authorization"] = f"Bearer {inject(model.api_key, secrets)}"
+        base = URL(inject_url(model.url, secrets))
+        url = base.with_path(f"{base.raw_path.rstrip('/')}/chat/completions", encoded=True, keep_query=True)
+        body = msgspec.json.encode(request)
+        answer = await self._http.request(
+            what, "POST", url, headers=headers, body=body, seconds=model.timeout_seconds, harmless=True
+        )
+        try:
+            completion = msgspec.json.decode(answer.body, type=_Completion)
+        except (ValueError, RecursionError) as error:
+            start = excerpt(answer.body.decode(errors="replace"), secrets)
+            raise Transient(f"{what} did not answer with a chat completion ({error}): {start}") from None
+        return msgspec.to_builtins(_reply(what, completion, len(body)))
+
+    async def close(self) -> None:
+        await self._http.close()
+
+
+def _reply(what: str, completion: _Completion, request_bytes: int) -> Reply:
+    message, finish = completion.choices[0].message, completion.choices[0].finish_reason
+    if finish in ("length", "model_length"):
+        raise Rejected(f"{what} was cut off at its token limit: raise `max_tokens`, or ask for less")
+    if message.refusal or finish == "content_filter":
+        raise Rejected(f"{what} declined to answer: {message.refusal or 'its content filter stopped it'}")
+    if finish in ("error", "abort"):
+        raise Transient(f"{what} stopped midway with the reason {finish!r}")
+    text = message.content or ""
+    calls = [
+        Call(call.id or f"call_{index}", call.function.name, call.function.arguments)
+        for index, call in enumerate(message.tool_calls or ())
+    ]
+    if not calls and (not text.strip() or finish == "tool_calls"):
+        raise Transient(f"{what} gave neither an answer nor a tool call")
+    usage = completion.usage or _Usage()
+    written = len(text.encode()) + sum(len(call.arguments) for call in calls)
+    return Reply(
+        text,
+        calls,
+        usage.prompt_tokens or request_bytes // BYTES_PER_TOKEN + 1,
+        usage.completion_tokens or written // BYTES_PER_TOKEN + 1,
+    )

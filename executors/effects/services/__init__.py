@@ -1,0 +1,1 @@
+"""The six services of `service_call`."""

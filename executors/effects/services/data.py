@@ -1,0 +1,61 @@
+"""`data`: one SQL statement in a transaction of its own."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+from threading import Event
+
+from cellmesh.dsl.values import Json
+from cellmesh.executors.effects.config import Database, inject_url
+from cellmesh.executors.effects.extras import require
+from cellmesh.executors.effects.policy import Policy
+from cellmesh.executors.effects.services import sqlite
+from cellmesh.executors.effects.services.calls import DEFAULT, Call, tenant_folder
+from cellmesh.executors.effects.services.rows import Statement
+from cellmesh.executors.ports import Host, Rejected
+
+MAX_STATEMENTS_AT_ONCE = 4
+"""For each database of a cell: it bounds the threads and connections that one can take."""
+
+
+class Data:
+    def __init__(self, databases: Mapping[str, Database], host: Host) -> None:
+        self._host = host
+        self._policy = Policy("services.databases", databases, host)
+        self._turns = {name: asyncio.Semaphore(MAX_STATEMENTS_AT_ONCE) for name in (DEFAULT, *databases)}
+
+    async def perform(self, call: Call) -> Json:
+        name, statement, writes = call.target or DEFAULT, call.read(Statement), call.op == "execute"
+        what = f"database {name!r}"
+        built_in = not call.target and DEFAULT not in self._policy.entries
+        database = (
+            self._own(call.context.tenant) if built_in else await self._policy.admit(name, call.context)
+        )
+        if writes and database.read_only:
+            raise Rejected(f"{what} is `read_only` in the cell's config: use the op query")
+        async with self._turns[name]:
+            if database.postgres is not None:
+                await require("psycopg", "postgres", what)
+                from cellmesh.executors.effects.services import postgres
+
+                address = inject_url(database.postgres, self._host.secrets)
+                return await postgres.run(what, address, database, statement, writes)
+            path = self._file(what, database)
+            stop = Event()
+            try:
+                return await asyncio.to_thread(
+                    sqlite.run, what, path, database, statement, writes, built_in, stop
+                )
+            finally:
+                stop.set()
+
+    def _own(self, tenant: str) -> Database:
+        folder = self._host.folder / "services" / "data"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Database(sqlite=str(folder / f"{tenant_folder(tenant)}.sqlite"))
+
+    def _file(self, what: str, database: Database) -> Path:
+        path, store = Path(database.sqlite or "").expanduser().resolve(), self._host.store_file
+        if store is not None and path.exists() and store.exists() and path.samefile(store):
+            raise Rejected(f"{what} is the mesh's own store: point it at another file in the cell's config")
+        return path

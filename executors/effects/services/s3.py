@@ -1,0 +1,76 @@
+"""Objects on an S3 server."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+from obstore import exceptions
+from obstore.store import S3Store
+
+from cellmesh.executors.effects.config import Bucket, inject_all
+from cellmesh.executors.effects.http import excerpt
+from cellmesh.executors.ports import Rejected, Transient
+
+
+class S3:
+    def __init__(self, what: str, bucket: Bucket, secrets: Mapping[str, str]) -> None:
+        self._what = what
+        self._secrets = secrets
+        keys = ("endpoint", "region", "access_key_id", "secret_access_key")
+        settings: Any = inject_all(
+            {key: getattr(bucket, key) for key in keys if getattr(bucket, key)}, secrets
+        )
+        with self._errors():
+            self._store = S3Store.from_url(
+                bucket.s3 or "",
+                config=settings,
+                client_options={
+                    "allow_http": settings.get("endpoint", "").startswith("http://"),
+                    "timeout": timedelta(seconds=bucket.timeout_seconds),
+                },
+                # The node's `retry` decides, and journals each attempt.
+                retry_config={"max_retries": 0},
+            )
+
+    async def put(self, key: str, data: bytes) -> None:
+        with self._errors():
+            await self._store.put_async(key, data, use_multipart=False)
+
+    async def get(self, key: str, limit: int) -> bytes | None:
+        with self._errors(), suppress(FileNotFoundError):
+            data = bytearray()
+            async for chunk in (await self._store.get_async(key)).stream(1024 * 1024):
+                data += chunk
+                if len(data) > limit:
+                    break
+            return bytes(data)
+        return None
+
+    async def size(self, key: str) -> int | None:
+        with self._errors(), suppress(FileNotFoundError):
+            return (await self._store.head_async(key))["size"]
+        return None
+
+    async def page(self, folder: str, after: str, limit: int) -> list[tuple[str, int]]:
+        with self._errors():
+            async for chunk in self._store.list(folder, offset=after or None, chunk_size=limit):
+                return [(item["path"], item["size"]) for item in chunk[:limit]]
+        return []
+
+    async def delete(self, key: str) -> None:
+        with self._errors(), suppress(FileNotFoundError):
+            await self._store.delete_async(key)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        """Every operation can be repeated without harm, so none is uncertain."""
+        try:
+            yield
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            detail = excerpt(str(error).partition("\n\nDebug source")[0], self._secrets)
+            if isinstance(error, exceptions.GenericError):
+                raise Transient(f"{self._what} failed: {detail}") from None
+            raise Rejected(
+                f"{self._what} refused ({detail}): check its name and keys in the cell's config"
+            ) from None

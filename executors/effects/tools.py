@@ -1,0 +1,83 @@
+"""The provider of tools: every call passes policy, schema and rate before it leaves the cell."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+from cellmesh.dsl.schemas import Schema
+from cellmesh.dsl.values import Json
+from cellmesh.executors.effects.config import Server
+from cellmesh.executors.effects.extras import require
+from cellmesh.executors.effects.policy import Policy
+from cellmesh.executors.machine import Effect
+from cellmesh.executors.ports import Context, Denied, Host, Rejected
+from cellmesh.executors.tool import DESCRIBE
+
+MAX_NAMES_SHOWN = 20
+
+
+class Source(Protocol):
+    async def listing(self, wanted: str) -> Mapping[str, Json]:
+        """Each tool's `description` and `parameters`. Not from a cache, if that lacks `wanted`."""
+
+    async def call(self, tool: str, arguments: dict[str, Json], effect_key: str) -> Json: ...
+
+    async def close(self) -> None: ...
+
+
+class Tools:
+    def __init__(self, servers: Mapping[str, Server], host: Host) -> None:
+        self._host = host
+        self._policy = Policy("tools", servers, host, Denied)
+        self._sources: dict[str, Source] = {}
+        self._schemas: dict[str, Schema] = {}
+
+    def offers(self) -> Collection[str]:
+        return [
+            f"{name}.{tool}"
+            for name, server in self._policy.entries.items()
+            for tool in server.endpoints or "*"
+        ]
+
+    async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
+        name, _, tool = effect.name.partition(".")
+        source = await self._source(name, self._policy.check(name, context, tool))
+        listing = await source.listing(tool)
+        if tool not in listing:
+            known = ", ".join(sorted(listing)[:MAX_NAMES_SHOWN]) or "none"
+            raise Rejected(f"the server {name!r} has no tool {tool!r}: it has {known}")
+        if effect.op == DESCRIBE:
+            return listing[tool]
+        if not isinstance(arguments, dict):
+            raise Rejected(f"the arguments of tool {effect.name!r} must be a map of names to values")
+        if faults := self._schema(effect.name, listing[tool]["parameters"]).faults(arguments):
+            raise Rejected(
+                f"the arguments of tool {effect.name!r} do not fit its schema: {'; '.join(faults)}"
+            )
+        await self._policy.pace(name)
+        return await source.call(tool, arguments, context.effect_key)
+
+    async def _source(self, name: str, server: Server) -> Source:
+        if name in self._sources:
+            return self._sources[name]
+        if server.endpoints:
+            from cellmesh.executors.effects.endpoints import Endpoints
+
+            return self._sources.setdefault(name, Endpoints(name, server, self._host.secrets))
+        await require("mcp", "mcp", f"the tool server {name!r}")
+        from cellmesh.executors.effects.mcp_server import McpServer
+
+        return self._sources.setdefault(name, McpServer(name, server, self._host.secrets))
+
+    def _schema(self, name: str, source: Json) -> Schema:
+        if name not in self._schemas or self._schemas[name].source != source:
+            try:
+                self._schemas[name] = Schema(source)
+            except ValueError as error:
+                raise Rejected(
+                    f"tool {name!r} was not called, as its schema cannot be checked: {error}"
+                ) from None
+        return self._schemas[name]
+
+    async def close(self) -> None:
+        await asyncio.gather(*(source.close() for source in self._sources.values()))
