@@ -34,6 +34,7 @@ BACKDATED_DAYS = 1
 MAX_FILE_SIZE = 256 * 1024
 MAX_STEM_LENGTH = 240
 
+_DRAFT = ".draft-"
 _FOLDERS = {Purpose.CELL: "cells", Purpose.PERSON: "people", Purpose.LEDGER: "ledger"}
 
 T = TypeVar("T")
@@ -74,7 +75,9 @@ class Home:
                 root_text(Key.generate(), wanted)
             # A folder with other things in it may be a project, whose files git must go on seeing.
             with _explained(f"cannot use {self.path} as a home"):
-                shared = self.path.is_dir() and any(self.path.iterdir())
+                shared = self.path.is_dir() and any(
+                    not file.name.startswith(_DRAFT) for file in self.path.iterdir()
+                )
             ignored = "/root.key\n/cells/\n/people/\n/ledger/\n/store.db*\n/blobs/\n" if shared else "*\n"
             _write(self.path / ".gitignore", ignored, replace=False)
             # The key comes first, so `root.pub` alone always means that the key is kept elsewhere.
@@ -121,7 +124,7 @@ class Home:
         pool: bool = False,
         days: int = ENROLLED_DAYS,
     ) -> bytes:
-        """Certify `public`, or else a key kept in this home. Writes the `.cert` file and returns its bytes."""
+        """Certify `public`, or else a key kept in this home. Writes the `.cert` and returns its bytes."""
         trust = self.trust()
         root_key = _read(self.root_key_file, Key.from_text)
         if root_key is None:
@@ -279,7 +282,7 @@ def _write(path: Path, text: str, *, replace: bool, mode: int = 0o644) -> None:
     """All of the file or none of it, and durable on return."""
     with _explained(f"cannot write {path}"):
         _make_folder(path.parent)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=_DRAFT)
         try:
             with open(descriptor, "wb") as file:
                 os.chmod(draft, mode)

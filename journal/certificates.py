@@ -29,6 +29,11 @@ CACHED_CERTIFICATES = 4096
 class Untrusted(Exception):
     """A key that the given root did not certify. Not a sign of tampering: the root may be the wrong one."""
 
+    def __init__(self, message: str, seq: int | None = None) -> None:
+        super().__init__(message)
+        self.seq = seq
+        """The entry that uses the key, where that is known."""
+
 
 class Purpose(StrEnum):
     CELL = "cell"

@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import cbor2
 from msgspec import Struct
 
 from cellmesh.journal.certificates import Identity
-from cellmesh.journal.encoding import HASH_SIZE, SALT_SIZE, SIGNATURE_SIZE, Malformed, digest, plain
+from cellmesh.journal.encoding import HASH_SIZE, SALT_SIZE, SIGNATURE_SIZE, Malformed, digest, encode, plain
 from cellmesh.journal.entries import (
     ENDS_ATTEMPT,
     MAX_BODY_SIZE,
@@ -151,7 +150,7 @@ class Chain:
             "outcome": record.outcome,
             "coordinator": identity.name if record.kind in NAMES_COORDINATOR else None,
         }
-        body = cbor2.dumps({key: value for key, value in fields.items() if value is not None})
+        body = encode(fields, ordered=True)
         if len(body) > MAX_BODY_SIZE:
             raise Malformed(
                 f"a {record.kind} entry of {len(body):,} bytes is over the limit of {MAX_BODY_SIZE:,}"

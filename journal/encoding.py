@@ -49,7 +49,7 @@ def digest(data: bytes) -> bytes:
 def _key_order(key: object) -> tuple[int, bytes]:
     if not isinstance(key, str):
         raise Malformed(f"a map key must be text, not {type(key).__name__}")
-    encoded = key.encode()
+    encoded = key.encode(errors="surrogatepass")
     return len(encoded), encoded
 
 
@@ -70,32 +70,42 @@ def plain(value: Any, depth: int = MAX_DEPTH) -> Any:
     raise Malformed(f"a value of type {type(value).__name__} is not allowed")
 
 
-def encode(fields: Mapping[str, Any]) -> bytes:
-    """A map without the fields that are None."""
-    return cbor2.dumps({key: value for key, value in fields.items() if value is not None}, canonical=True)
+def encode(fields: Mapping[str, Any], *, ordered: bool = False) -> bytes:
+    """A map without the fields that are None. `ordered` promises that no map in it needs sorting."""
+    try:
+        return cbor2.dumps(
+            {key: value for key, value in fields.items() if value is not None}, canonical=not ordered
+        )
+    except UnicodeEncodeError:
+        raise Malformed("text holds a lone surrogate, which is not Unicode") from None
 
 
 def decode(data: bytes, shape: type[T], *, version: int, limit: int) -> T:
-    """Read a map with a version `v`. A field that `shape` types as Any still has to pass `plain`."""
+    """Read a map with a version `v`, whose field names are ASCII and which holds no map inside a list."""
     if len(data) > limit:
         raise Malformed(f"{len(data):,} bytes is over the limit of {limit:,}")
     try:
         fields = cbor2.loads(
             data, semantic_decoders=_NO_TAGS, max_depth=MAX_DEPTH + 2, strict_hashable_types=True
         )
-        # One comparison refuses duplicate keys, trailing bytes, wrong order and padded lengths.
-        deterministic = cbor2.dumps(fields, canonical=True) == data
     except (cbor2.CBORError, Malformed) as error:
         raise Malformed(f"not valid CBOR: {error.__cause__ or error}") from None
-    if not deterministic:
-        raise Malformed("not deterministic CBOR (a repeated or misplaced key, padding or trailing bytes)")
-    if not isinstance(fields, dict) or None in fields.values():
-        raise Malformed("not a map, or a map with a null field")
+    if not isinstance(fields, dict):
+        raise Malformed("not a CBOR map")
     found = fields.get("v")
     if type(found) is int and found != version:
         raise Malformed(f"format version {found} is not known; this cellmesh reads version {version}")
+    for name, value in fields.items():
+        if value is None:
+            raise Malformed("a field is null")
+        if type(value) is dict:
+            fields[name] = plain(value)
     try:
-        return msgspec.convert(fields, shape, builtin_types=(bytes,))
+        decoded = msgspec.convert(fields, shape, builtin_types=(bytes,))
     except msgspec.ValidationError as error:
         # The message may quote a key from the input.
         raise Malformed(ascii(str(error)[:200])[1:-1]) from None
+    # Writing it again shows duplicate keys, trailing bytes and padded lengths, which cbor2 lets pass.
+    if list(fields) != sorted(sorted(fields), key=len) or cbor2.dumps(fields) != data:
+        raise Malformed("not deterministic CBOR (a repeated or misplaced key, padding or trailing bytes)")
+    return decoded

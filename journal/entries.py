@@ -47,9 +47,7 @@ class Body(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
 
 def decode(body: bytes) -> Body:
     """Read a body strictly, but verify nothing. Raises `Malformed`."""
-    decoded = encoding.decode(body, Body, version=VERSION, limit=MAX_BODY_SIZE)
-    encoding.plain(decoded.detail)
-    return decoded
+    return encoding.decode(body, Body, version=VERSION, limit=MAX_BODY_SIZE)
 
 
 class Intent(Struct, frozen=True, gc=False):

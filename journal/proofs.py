@@ -31,10 +31,17 @@ class BadProof(Exception):
     """A receipt or vote that does not show what its record claims."""
 
 
-class _Signer(Struct):
-    """Of a statement only the key is read. The rest has to equal what the record implies."""
-
+class _Statement(Struct, forbid_unknown_fields=True):
+    v: int
+    mesh: str
+    run: str
     key: Hash
+    intent: Hash
+    kind: Kind
+    outcome: str | None = None
+    detail: dict[str, Any] | None = None
+    cell: str | None = None
+    output: Hash | None = None
 
 
 def _statement(
@@ -111,7 +118,7 @@ def check_hashed_proof(
         raise BadProof("it carries no receipt or signed vote")
     body, signature = record.proof
     try:
-        key = decode(body, _Signer, version=VERSION, limit=MAX_BODY_SIZE).key
+        key = decode(body, _Statement, version=VERSION, limit=MAX_BODY_SIZE).key
     except Malformed as error:
         raise BadProof(f"its proof cannot be read: {error}") from None
     certificate_bytes = next((data for data in record.objects if digest(data) == key), None)
@@ -202,7 +209,7 @@ def decode_record(data: bytes) -> Record:
         attempt=fields.attempt,
         outcome=fields.outcome,
         cell=fields.cell,
-        detail=plain(fields.detail),
+        detail=fields.detail,
         payload=frames.sized() if fields.payload else None,
         salt=fields.salt,
         proof=fields.proof,

@@ -164,7 +164,7 @@ class Reader:
         if body.mesh != self._trust.mesh:
             if self._seq == 0:
                 raise Untrusted(
-                    f"the run is of mesh {body.mesh[:64]!r}, but the root is that of mesh {self._trust.mesh!r}"
+                    f"the run is of mesh {body.mesh[:64]!r}, but the root is of mesh {self._trust.mesh!r}"
                 )
             raise self._invalid(Rule.MESH, "it is of another mesh")
         if body.run != self._run:

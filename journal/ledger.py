@@ -1,0 +1,149 @@
+"""A Merkle tree over the starts and seals of a mesh's runs, hashed as RFC 9162 says."""
+
+from collections.abc import Callable, Sequence
+from typing import Self, TypeAlias
+
+from msgspec import Struct
+
+from cellmesh.journal.encoding import HASH_SIZE, digest, encode
+from cellmesh.journal.records import Kind
+
+VERSION = 1
+EMPTY_ROOT = digest(b"")
+
+Position: TypeAlias = tuple[int, int]
+"""(level, index): the full subtree over 2**level leaves that begins at leaf index * 2**level."""
+
+Subtrees: TypeAlias = Callable[[Position], bytes]
+"""Gives the stored hashes that `Frontier.append` returned. They never change."""
+
+
+def leaf(run: str, kind: Kind, entry_hash: bytes) -> bytes:
+    """What the ledger holds for a run's start or seal."""
+    return encode({"v": VERSION, "run": run, "kind": str(kind), "entry": entry_hash})
+
+
+def leaf_hash(data: bytes) -> bytes:
+    return digest(b"\0" + data)
+
+
+def _node_hash(left: bytes, right: bytes) -> bytes:
+    return digest(b"\1" + left + right)
+
+
+def _cover(start: int, end: int) -> list[Position]:
+    """The full subtrees that make up a node of the tree, largest first."""
+    positions = []
+    while start < end:
+        level = (end - start).bit_length() - 1
+        positions.append((level, start >> level))
+        start += 1 << level
+    return positions
+
+
+def _fold(hashes: Sequence[bytes]) -> bytes:
+    root = hashes[-1]
+    for left in reversed(hashes[:-1]):
+        root = _node_hash(left, root)
+    return root
+
+
+class Frontier(Struct, frozen=True):
+    """All that appending needs of a tree: one hash for each set bit of its size."""
+
+    size: int = 0
+    hashes: tuple[bytes, ...] = ()
+
+    @classmethod
+    def load(cls, subtrees: Subtrees, size: int) -> Self:
+        return cls(size, tuple(map(subtrees, _cover(0, size))))
+
+    @property
+    def root(self) -> bytes:
+        return _fold(self.hashes) if self.size else EMPTY_ROOT
+
+    def append(self, data: bytes) -> tuple["Frontier", dict[Position, bytes]]:
+        """The tree with one more leaf, and the subtrees that this completes, for storing."""
+        hashes = list(self.hashes)
+        level, index, node = 0, self.size, leaf_hash(data)
+        completed = {(level, index): node}
+        while index & 1:
+            level, index, node = level + 1, index >> 1, _node_hash(hashes.pop(), node)
+            completed[level, index] = node
+        return Frontier(self.size + 1, (*hashes, node)), completed
+
+
+_Span: TypeAlias = tuple[int, int]
+
+
+def _descend(index: int, size: int, *, to_leaf: bool) -> tuple[_Span, list[_Span]]:
+    """Walk from the root towards a leaf. Returns where it stopped and the siblings passed, lowest first.
+
+    Unless `to_leaf`, it stops at the first node that ends with that leaf.
+    """
+    start, end = 0, size
+    siblings = []
+    while end - start > 1 and (to_leaf or end != index + 1):
+        middle = start + (1 << ((end - start - 1).bit_length() - 1))
+        if index < middle:
+            siblings.append((middle, end))
+            end = middle
+        else:
+            siblings.append((start, middle))
+            start = middle
+    return (start, end), siblings[::-1]
+
+
+def _hashes(subtrees: Subtrees, spans: list[_Span]) -> list[bytes]:
+    return [_fold([subtrees(position) for position in _cover(*span)]) for span in spans]
+
+
+def _fits(proof: Sequence[bytes], length: int) -> bool:
+    return len(proof) == length and all(len(node) == HASH_SIZE for node in proof)
+
+
+def inclusion_proof(subtrees: Subtrees, index: int, size: int) -> list[bytes]:
+    if not 0 <= index < size:
+        raise ValueError(f"a tree of {size} leaves has no leaf {index}")
+    return _hashes(subtrees, _descend(index, size, to_leaf=True)[1])
+
+
+def is_included(data: bytes, index: int, size: int, root: bytes, proof: Sequence[bytes]) -> bool:
+    if not 0 <= index < size:
+        return False
+    _, siblings = _descend(index, size, to_leaf=True)
+    if not _fits(proof, len(siblings)):
+        return False
+    node = leaf_hash(data)
+    for (start, _), sibling in zip(siblings, proof, strict=True):
+        node = _node_hash(node, sibling) if start > index else _node_hash(sibling, node)
+    return node == root
+
+
+def consistency_proof(subtrees: Subtrees, old_size: int, size: int) -> list[bytes]:
+    if not 0 <= old_size <= size:
+        raise ValueError(f"a tree of {size} leaves did not grow from one of {old_size}")
+    if old_size == 0:
+        return []
+    shared, siblings = _descend(old_size - 1, size, to_leaf=False)
+    # A shared node that begins at leaf 0 is the old root, which the verifier has.
+    return _hashes(subtrees, siblings if shared[0] == 0 else [shared, *siblings])
+
+
+def is_consistent(old_size: int, old_root: bytes, size: int, root: bytes, proof: Sequence[bytes]) -> bool:
+    """Whether the newer tree is the older one with leaves added and none changed."""
+    if not 0 <= old_size <= size:
+        return False
+    if old_size == 0:
+        return not proof and old_root == EMPTY_ROOT and (size > 0 or root == EMPTY_ROOT)
+    shared, siblings = _descend(old_size - 1, size, to_leaf=False)
+    nodes = [old_root, *proof] if shared[0] == 0 else list(proof)
+    if not _fits(nodes, len(siblings) + 1):
+        return False
+    old = new = nodes[0]
+    for (start, _), sibling in zip(siblings, nodes[1:], strict=True):
+        if start >= old_size:
+            new = _node_hash(new, sibling)
+        else:
+            old, new = _node_hash(sibling, old), _node_hash(sibling, new)
+    return old == old_root and new == root

@@ -1,0 +1,166 @@
+"""The verdict on a bundle, from its bytes and a root's public file alone."""
+
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Protocol
+
+from msgspec import Struct
+
+from cellmesh.journal.bundles import Journal, read_bundle
+from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.checkpoints import Checkpoint
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.entries import TAKES_INPUT
+from cellmesh.journal.ledger import leaf
+from cellmesh.journal.reader import Entry, Invalid, Reader, Rule
+from cellmesh.journal.records import Kind
+
+
+class Verdict(StrEnum):
+    COMPLETE = "complete"
+    VALID_SO_FAR = "valid_so_far"
+    REDACTED = "redacted"
+    INVALID = "invalid"
+    UNTRUSTED_KEY = "untrusted_key"
+
+
+class Problem(Struct, frozen=True):
+    run: str | None
+    seq: int | None
+    """The first bad entry. None where the fault is in the bundle around the entries."""
+    rule: str
+    message: str
+
+
+class RunReport(Struct, frozen=True):
+    run: str
+    entries: int
+    head: str
+    """The hash of the last entry, in hex."""
+    sealed: bool
+    outcome: str | None
+    """Of the seal."""
+    coordinators: tuple[str, ...]
+    """Who signed the start and each takeover."""
+    provers: tuple[str, ...]
+    """The cells and people whose receipts and votes were checked."""
+    redacted: tuple[int, ...]
+    """The entries whose payloads were left out."""
+    children: tuple[str, ...]
+    """The runs that its `child` entries name, whether or not the bundle has them."""
+    checkpoint: Checkpoint | None
+    """None if the run is not anchored in the ledger."""
+
+
+class Report(Struct, frozen=True):
+    verdict: Verdict
+    mesh: str
+    runs: tuple[RunReport, ...]
+    """Those that passed every check, in the bundle's order."""
+    problem: Problem | None = None
+
+
+class Check(Protocol):
+    """A further check of one run, such as replay. Either method refuses by raising `Invalid`."""
+
+    def entry(self, entry: Entry) -> None:
+        """Given each entry in turn, once the reader has accepted it."""
+
+    def end(self) -> None: ...
+
+
+def verify(bundle: bytes, trust: Trust, check_for: Callable[[Journal], Check] | None = None) -> Report:
+    """Check signatures, chain, objects, proofs, seals and anchors. No content of a bundle makes it raise."""
+    runs: list[RunReport] = []
+    children: set[str] = set()
+    run = None
+    try:
+        for journal in read_bundle(bundle):
+            run = journal.run
+            if runs and run not in children:
+                raise Malformed(f"run {run!r} is not a child of any run before it")
+            runs.append(_verify_run(journal, trust, None if check_for is None else check_for(journal)))
+            children.update(runs[-1].children)
+    except Invalid as error:
+        verdict, problem = Verdict.INVALID, Problem(run, error.seq, error.rule, error.message)
+    except Malformed as error:
+        verdict, problem = Verdict.INVALID, Problem(run, None, Rule.BUNDLE, str(error))
+    except Untrusted as error:
+        verdict, problem = Verdict.UNTRUSTED_KEY, Problem(run, error.seq, Rule.CERTIFICATE, str(error))
+    else:
+        return Report(_verdict(runs), trust.mesh, tuple(runs))
+    return Report(verdict, trust.mesh, tuple(runs), problem)
+
+
+def _verdict(runs: list[RunReport]) -> Verdict:
+    if not all(run.sealed for run in runs):
+        return Verdict.VALID_SO_FAR
+    return Verdict.REDACTED if any(run.redacted for run in runs) else Verdict.COMPLETE
+
+
+class _Tally:
+    """What a report says of one run, gathered without keeping its entries."""
+
+    def __init__(self) -> None:
+        self.coordinators: list[str] = []
+        self.provers: set[str] = set()
+        self.redacted: list[int] = []
+        self.children: list[str] = []
+        self.payloads: set[bytes] = set()
+        self.leaf_entry = (Kind.START, b"")
+        self.outcome: str | None = None
+
+    def add(self, entry: Entry, payload_hash: bytes | None) -> None:
+        if payload_hash is not None:
+            self.payloads.add(payload_hash)
+        if entry.redacted:
+            self.redacted.append(entry.seq)
+        if entry.prover is not None:
+            self.provers.add((entry.prover.pool and entry.cell) or entry.prover.name)
+        if entry.kind in (Kind.START, Kind.TAKEOVER):
+            self.coordinators.append(entry.coordinator)
+        if entry.kind in (Kind.START, Kind.SEAL):
+            self.leaf_entry = (entry.kind, entry.hash)
+        if entry.kind is Kind.SEAL:
+            self.outcome = entry.outcome
+        if entry.kind is Kind.CHILD and isinstance(child := (entry.detail or {}).get("run"), str):
+            self.children.append(child)
+
+
+def _verify_run(journal: Journal, trust: Trust, check: Check | None) -> RunReport:
+    reader = Reader(trust, journal.run, journal.objects, allow_redacted=True)
+    tally = _Tally()
+    for seq, signed in enumerate(journal.entries):
+        try:
+            entry = reader.read(signed)
+        except Untrusted as error:
+            raise Untrusted(str(error), seq) from None
+        payload_hash = entry.input_hash if entry.kind in TAKES_INPUT else entry.output_hash
+        if entry.redacted and payload_hash not in journal.redacted:
+            raise Invalid(seq, Rule.OBJECT, "its payload is missing and is not listed as redacted")
+        tally.add(entry, payload_hash)
+        if check is not None:
+            check.entry(entry)
+
+    if stray := journal.objects.keys() - tally.payloads - reader.pinned.keys():
+        raise Malformed(f"no entry names the object {min(stray).hex()}")
+    if wrong := journal.redacted - (tally.payloads - journal.objects.keys()):
+        raise Malformed(f"{min(wrong).hex()} is listed as redacted, but is not an absent payload")
+    checkpoint = None
+    if journal.anchor is not None:
+        checkpoint = journal.anchor.check(trust, leaf(journal.run, *tally.leaf_entry))
+    if check is not None:
+        check.end()
+    head = reader.head
+    return RunReport(
+        run=journal.run,
+        entries=head.seq + 1,
+        head=head.hash.hex(),
+        sealed=head.sealed,
+        outcome=tally.outcome,
+        coordinators=tuple(tally.coordinators),
+        provers=tuple(sorted(tally.provers)),
+        redacted=tuple(tally.redacted),
+        children=tuple(tally.children),
+        checkpoint=checkpoint,
+    )

@@ -1,0 +1,101 @@
+"""A mesh's keys in memory, and journals written with them."""
+
+from cellmesh.journal.bundles import Anchor, Journal
+from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
+from cellmesh.journal.chain import Chain
+from cellmesh.journal.checkpoints import sign_checkpoint
+from cellmesh.journal.encoding import digest
+from cellmesh.journal.keys import Key
+from cellmesh.journal.ledger import Frontier, inclusion_proof, leaf
+from cellmesh.journal.proofs import sign_receipt, sign_vote
+from cellmesh.journal.reader import Reader
+from cellmesh.journal.records import Kind, Record
+
+NOW = 1_700_000_000_000
+STEP = (("pay", None),)
+WAIT = (("items", 2), ("approve", None))
+
+
+class Keys:
+    """Every key follows from the seed and its name."""
+
+    def __init__(self, seed="mesh"):
+        self.seed = seed
+        self.root = Key(digest(seed.encode()))
+        self.public_file = root_text(self.root)
+        self.trust = Trust(self.public_file)
+
+    def identity(self, name, purpose=Purpose.CELL, *, member=None, **fields):
+        key = Key(digest(f"{self.seed}/{name}".encode()))
+        certificate = certify(self.root, purpose=purpose, name=name, public=key.public, **fields)
+        return Identity.of(key, certificate, member)
+
+
+class Writer:
+    """Signs whatever it is told to, honest or not."""
+
+    def __init__(self, identity, run="run-1", epoch=1):
+        self.run = run
+        self.chain = Chain(identity, run, epoch)
+        self.links = []
+
+    def append(self, record):
+        self.links.append(self.chain.append(record))
+        return self
+
+    def add(self, kind, path=(), attempt=0, *, time=NOW, **fields):
+        return self.append(Record(kind, time, path, attempt, **fields))
+
+    def hand_to(self, identity, epoch):
+        self.chain = Chain(identity, self.run, epoch, self.chain.head)
+        return self
+
+    @property
+    def journal(self):
+        objects = {address: data for link in self.links for address, data in link.objects.items()}
+        return Journal(self.run, [link.signed for link in self.links], objects)
+
+    def read(self, trust):
+        reader = Reader(trust, self.run, self.journal.objects)
+        return [reader.read(link.signed) for link in self.links]
+
+
+def result(attempt=1, path=STEP):
+    return Record(Kind.COMPLETED, NOW, path, attempt, "ok", payload=b'{"paid":90}')
+
+
+def vote(**changes):
+    detail = {"voter": "approver", "roles": ["finance"], "shown": digest(b"shown"), "scheme": "signature"}
+    return Record(Kind.VOTE, NOW, WAIT, 1, "approved", detail=detail | changes)
+
+
+def whole_run(keys, run="run-1"):
+    """With a takeover, a receipt from a pool's cell, a signed vote and a child."""
+    writer = Writer(keys.identity("east"), run)
+    writer.add(Kind.START, payload=b'{"order":"A-7"}', objects=(b"name: refund\n",))
+    writer.add(Kind.INTENT, STEP, 1, payload=b'{"amount":90}')
+    writer.add(Kind.EXECUTING, STEP, 1, cell="pool-1")
+    writer.hand_to(keys.identity("west"), 7).add(Kind.TAKEOVER)
+    worker = keys.identity("pool", pool=True, member="pool-1")
+    writer.append(sign_receipt(worker, run, writer.chain.intent(STEP), result()))
+    writer.add(Kind.INTENT, WAIT, 1)
+    approver = keys.identity("approver", Purpose.PERSON, roles=["finance"])
+    writer.append(sign_vote(approver, run, writer.chain.intent(WAIT), vote()))
+    writer.add(Kind.CHILD, WAIT, 1, detail={"run": f"{run}-child"})
+    writer.add(Kind.COMPLETED, WAIT, 1, outcome="approved")
+    return writer.add(Kind.SEAL, outcome="completed", payload=b"true")
+
+
+def short_run(keys, run="run-1-child"):
+    return Writer(keys.identity("east"), run).add(Kind.START).add(Kind.SEAL, outcome="completed")
+
+
+def anchor(keys, writer, kind=Kind.SEAL):
+    entry = writer.links[-1 if kind is Kind.SEAL else 0]
+    tree, stored = Frontier(), {}
+    for data in (b"earlier", leaf(writer.run, kind, entry.hash), b"later"):
+        tree, completed = tree.append(data)
+        stored |= completed
+    ledger = keys.identity("ledger", Purpose.LEDGER)
+    signed = sign_checkpoint(ledger, tree.size, tree.root)
+    return Anchor.of(keys.trust, ledger.certificate_bytes, signed, 1, inclusion_proof(stored.get, 1, 3))
