@@ -1,0 +1,138 @@
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+from aiohttp import web
+
+from cellmesh.executors.ports import Denied, Rejected, Transient, Uncertain
+from tests.support.effects import EVERYONE, bench
+from tests.support.needs import ROOT, free_port
+from tests.support.scripted import scripted
+
+FAULTS = [sys.executable, str(ROOT / "tests/support/mcp_faults.py")]
+
+
+@pytest.fixture
+def cell_with(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "sesame")
+    secrets = {"shop": {"env": "SHOP_KEY"}}
+    return lambda **server: bench(tmp_path, tools={"mcp": {"allow": EVERYONE, **server}}, secrets=secrets)
+
+
+def alive(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@asynccontextmanager
+async def http_server(port):
+    with subprocess.Popen([*FAULTS, str(port)]) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                await asyncio.sleep(0.05)
+            yield
+        finally:
+            process.kill()
+
+
+async def test_the_reference_time_server_is_described_checked_and_called(cell_with):
+    async with cell_with(command=[sys.executable, "-m", "mcp_server_time"]) as cell:
+        assert "time" in (await cell.tool("mcp.convert_time", {}, "describe"))["parameters"]["required"]
+        arguments = {"source_timezone": "UTC", "time": "12:00", "target_timezone": "Asia/Tokyo"}
+        assert (await cell.tool("mcp.convert_time", arguments))["target"]["datetime"].endswith(
+            "T21:00:00+09:00"
+        )
+        with pytest.raises(Rejected, match="do not fit its schema"):
+            await cell.tool("mcp.convert_time", {"time": "12:00"})
+        with pytest.raises(Rejected, match="Nowhere"):
+            await cell.tool("mcp.get_current_time", {"timezone": "Nowhere"})
+
+
+async def test_one_process_serves_all_pages_of_tools_and_sees_only_its_own_secret(cell_with):
+    async with cell_with(command=FAULTS, env={"TOKEN": "${{ secrets.shop }}"}) as cell:
+        reports = await asyncio.gather(*(cell.tool("mcp.report", {}, effect_key=f"k{n}") for n in range(5)))
+        with pytest.raises(Rejected, match="failed: no such order"):
+            await cell.tool("mcp.fail", {})
+    assert [report["key"] for report in reports] == ["k0", "k1", "k2", "k3", "k4"]
+    assert reports[0]["token"] == "sesame"
+    assert "SHOP_KEY" not in reports[0]["variables"]
+    (pid,) = {report["pid"] for report in reports}
+    assert not alive(pid)
+
+
+async def test_a_server_that_dies_in_a_call_or_between_calls_is_restarted(cell_with):
+    async with cell_with(command=FAULTS, env={"TOKEN": "${{ secrets.shop }}"}) as cell:
+        with pytest.raises(Uncertain, match=r"went away.*giving up with \*\*\*"):
+            await cell.tool("mcp.die", {})
+        pid = (await cell.tool("mcp.report", {}))["pid"]
+        os.kill(pid, signal.SIGKILL)
+        while alive(pid):
+            await asyncio.sleep(0.02)
+        assert (await cell.tool("mcp.report", {}))["pid"] != pid
+
+
+async def test_a_call_that_hangs_or_is_cancelled_leaves_the_server_to_others(cell_with):
+    async with cell_with(command=FAULTS, timeout_seconds=1) as cell:
+        pid = (await cell.tool("mcp.report", {}))["pid"]
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(cell.tool("mcp.hang", {}), 0.1)
+        with pytest.raises(Uncertain, match="timeout_seconds"):
+            await cell.tool("mcp.hang", {})
+        assert (await cell.tool("mcp.report", {}))["pid"] == pid
+
+
+async def test_a_denied_server_is_not_even_started(cell_with, tmp_path):
+    async with cell_with(command=["touch", str(tmp_path / "started")], allow=[]) as cell:
+        with pytest.raises(Denied):
+            await cell.tool("mcp.report", {})
+    assert not (tmp_path / "started").exists()
+
+
+async def test_a_server_that_cannot_start_says_why(cell_with, tmp_path):
+    async with cell_with(command=[str(tmp_path / "absent")]) as cell:
+        with pytest.raises(Rejected, match=r"cannot start.*absent"):
+            await cell.tool("mcp.report", {})
+    async with cell_with(command=[sys.executable, "-c", "exit('no licence')"]) as cell:
+        with pytest.raises(Transient, match="no licence"):
+            await cell.tool("mcp.report", {})
+
+
+async def test_a_server_over_http_is_called_again_after_it_was_away(cell_with):
+    port = free_port()
+    headers = {"Authorization": "Bearer ${{ secrets.shop }}"}
+    async with cell_with(url=f"http://127.0.0.1:{port}/mcp", headers=headers) as cell:
+        with pytest.raises(Transient, match="cannot be reached"):
+            await cell.tool("mcp.report", {})
+        async with http_server(port):
+            report = await cell.tool("mcp.report", {})
+            assert (report["key"], report["authorization"]) == ("run-1/step", "Bearer sesame")
+            with pytest.raises(Uncertain, match="more than 16"):
+                await cell.tool("mcp.flood", {})
+            with pytest.raises(Uncertain):
+                await cell.tool("mcp.die", {})
+        with pytest.raises(Transient, match="cannot be reached"):
+            await cell.tool("mcp.report", {})
+        async with http_server(port):
+            assert (await cell.tool("mcp.report", {}))["pid"] != report["pid"]
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"), [(307, Rejected), (401, Rejected), (429, Transient), (502, Transient)]
+)
+async def test_http_statuses_before_any_call_keep_their_meaning(cell_with, status, kind):
+    answers = [web.Response(status=status, headers={"Location": "/elsewhere"}) for _ in range(3)]
+    async with scripted(*answers) as server, cell_with(url=server.url + "/mcp") as cell:
+        with pytest.raises(kind, match=str(status)):
+            await cell.tool("mcp.report", {})
+    assert {request.path for request in server.requests} == {"/mcp"}

@@ -1,0 +1,76 @@
+import pytest
+from aiohttp import web
+
+from cellmesh.executors.machine import Effect, EffectKind
+from cellmesh.executors.ports import Rejected, Transient
+from tests.support.effects import bench
+from tests.support.scripted import asks_for, says, scripted
+
+REQUEST = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50}
+
+
+@pytest.fixture
+def ask(tmp_path, monkeypatch):
+    monkeypatch.setenv("MODEL_KEY", "sesame")
+
+    async def once(answer, **model):
+        async with scripted(answer) as server:
+            models = {"small": {"url": server.url + "/v1/", **model}}
+            async with bench(tmp_path, models=models, secrets={"key": {"env": "MODEL_KEY"}}) as cell:
+                reply = await cell.perform(Effect(EffectKind.MODEL, "small"), REQUEST, clearance="secret")
+        return reply, server.requests[0]
+
+    return once
+
+
+async def test_a_turn_uses_the_configs_name_key_and_options(ask):
+    model = {"model": "vendor/small", "api_key": "${{ secrets.key }}", "options": {"temperature": 0}}
+    reply, request = await ask(says("Hi"), **model, max_tokens_field="max_completion_tokens")
+    assert reply == {"text": "Hi", "calls": [], "input_tokens": 10, "output_tokens": 5}
+    assert (request.path, request.headers["Authorization"]) == ("/v1/chat/completions", "Bearer sesame")
+    assert request.json == {
+        "model": "vendor/small",
+        "messages": REQUEST["messages"],
+        "temperature": 0,
+        "max_completion_tokens": 50,
+        "stream": False,
+    }
+
+
+@pytest.mark.parametrize(
+    ("answer", "kind"),
+    [
+        (says(None), Transient),
+        (says(" \n"), Transient),
+        (says(7), Transient),
+        (says("Calling", "tool_calls"), Transient),
+        (says("Half", "error"), Transient),
+        (says("Half an ans", "length"), Rejected),
+        (
+            says(None, "length", tool_calls=asks_for("a", "{")["choices"][0]["message"]["tool_calls"]),
+            Rejected,
+        ),
+        (says("Well", "content_filter"), Rejected),
+        (says(None, refusal="No"), Rejected),
+        ({"choices": []}, Transient),
+        ({"error": {"message": "overloaded"}}, Transient),
+        (None, Transient),
+        (web.Response(text='{"choices": [{"mess'), Transient),
+        (web.Response(text="<html>"), Transient),
+        (web.Response(status=500), Transient),
+        (web.Response(status=401), Rejected),
+    ],
+)
+async def test_null_cut_off_or_malformed_content_is_never_a_success(ask, answer, kind):
+    with pytest.raises(kind, match="model 'small'"):
+        await ask(answer)
+
+
+async def test_tokens_are_estimated_when_the_endpoint_reports_none(ask):
+    reply, _ = await ask({"choices": says("x" * 400)["choices"]})
+    assert reply["output_tokens"] == 101
+
+
+async def test_data_above_a_models_clearance_is_not_sent_to_it(ask):
+    with pytest.raises(Rejected, match="takes data up to 'internal'"):
+        await ask(says("Hi"), clearance="internal")
