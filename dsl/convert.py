@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from cellmesh.dsl.durations import parse_duration
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
-from cellmesh.dsl.faults import Findings, Place, choices, described, quoted
+from cellmesh.dsl.faults import Findings, Place, choices, described, nearest, quoted
 from cellmesh.dsl.model import OneOrMany, case_text
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.shapes import Kind, Shape, fields_of
@@ -90,15 +90,20 @@ def convert_struct(
     """`others` are keys of the same map that the caller deals with."""
     fields = fields_of(struct)
     given = {}
+    misspelt = set()
     for key, item in value.items():
         if field := fields.get(key):
             given[field.name] = convert(field.shape, item, (*place, key), context)
         elif key not in others:
             refuse_key(key, [*fields, *others], place, context)
+            misspelt.add(nearest(key, [*fields, *others]))
     for key, field in fields.items():
         if field.required and key not in value:
-            given[field.name] = context.refuse(place, f"{subject(place)} needs {key!r}", at_key=True)
-    if any(item is BAD for item in given.values()):
+            given[field.name] = BAD
+            if key not in misspelt:
+                context.refuse(place, f"{subject(place)} needs {key!r}", at_key=True)
+    # Rules across keys would only repeat the fault of one that is misspelt.
+    if not misspelt.isdisjoint(fields) or any(item is BAD for item in given.values()):
         return BAD
     try:
         return struct(**given)

@@ -102,7 +102,7 @@ def described(value: Json) -> str:
     return "empty" if value is None else f"the number {str(value)[:MAX_QUOTED]}"
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def nearest(word: str, known: Iterable[str]) -> str | None:
     from difflib import get_close_matches
 
     word = word[:MAX_QUOTED].lower()
@@ -112,7 +112,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
         names = [name for name in names if name[:2].lower() == word[:2]]
     folded = {name[:MAX_QUOTED].lower(): name for name in islice(names, _MAX_CANDIDATES)}
     close = get_close_matches(word, folded, n=1)
-    return f"did you mean {quoted(folded[close[0]])}?" if close else ""
+    return folded[close[0]] if close else None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    name = nearest(word, known)
+    return "" if name is None else f"did you mean {quoted(name)}?"
 
 
 def choices(word: str, known: Collection[str]) -> str:

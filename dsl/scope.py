@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from cellmesh.dsl.convert import BAD, Context
-from cellmesh.dsl.expr import Expression, ExpressionError, Template
+from cellmesh.dsl.expr import Expression, ExpressionError, Read, Template
 from cellmesh.dsl.faults import Findings, Place, quoted, suggestion
 from cellmesh.dsl.keys import MAX_ID, AfterNode
 from cellmesh.dsl.layout import Layout
@@ -76,8 +76,10 @@ class Scope(Context):
         except ExpressionError as error:
             built, problems = BAD, [(f"bad expression: {error}", "")]
         else:
-            problems = list(self._problems(built, place))
-            if not problems and not self._may_be_cut_at_hyphen(built):
+            reads = built.reads
+            problems = [(f"unknown function {quoted(call.name)}", "") for call in built.unknown_functions]
+            problems += self._problems(reads, place)
+            if not problems and not self._may_be_cut_at_hyphen(reads):
                 return built
         before = len(self.findings)
         if isinstance(source, str):
@@ -97,12 +99,10 @@ class Scope(Context):
             yield scope
             scope = scope.outer
 
-    def _problems(self, built: Expression | Template, place: Place) -> Iterator[tuple[str, str]]:
-        for function in built.unknown_functions:
-            yield f"unknown function {quoted(str(function))}", ""
-        for name, key in dict.fromkeys((read.name, read.key) for read in built.reads):
+    def _problems(self, reads: Sequence[Read], place: Place) -> Iterator[tuple[str, str]]:
+        for (name, key), hint in {(read.name, read.key): read.hint for read in reads}.items():
             if name not in self.names:
-                yield f"{quoted(name)} is not a name here", self._name_hint(name)
+                yield f"{quoted(name)} is not a name here", hint or self._name_hint(name)
             elif name in ("nodes", "errors", "handles"):
                 if key is None:
                     self._read_all(name == "handles", place)
@@ -170,12 +170,9 @@ class Scope(Context):
             or f"text needs quotes; the names are {', '.join(sorted(self.names))}"
         )
 
-    def _may_be_cut_at_hyphen(self, built: Expression | Template) -> bool:
+    def _may_be_cut_at_hyphen(self, reads: Sequence[Read]) -> bool:
         return any(
-            read.key in scope.layout.stems
-            for scope in self.outward()
-            if scope.layout.stems
-            for read in built.reads
+            read.key in scope.layout.stems for scope in self.outward() if scope.layout.stems for read in reads
         )
 
     def _hyphens(self, source: str) -> Iterator[tuple[str, str]]:
