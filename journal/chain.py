@@ -7,10 +7,17 @@ from typing import Any
 from msgspec import Struct
 
 from cellmesh.journal.certificates import Identity
-from cellmesh.journal.encoding import HASH_SIZE, SALT_SIZE, SIGNATURE_SIZE, Malformed, digest, encode, plain
+from cellmesh.journal.encoding import (
+    HASH_SIZE,
+    SALT_SIZE,
+    SIGNATURE_SIZE,
+    Malformed,
+    digest,
+    encode_ordered,
+    plain,
+)
 from cellmesh.journal.entries import (
     ENDS_ATTEMPT,
-    MAX_BODY_SIZE,
     NAMES_COORDINATOR,
     TAKES_INPUT,
     VERSION,
@@ -129,30 +136,30 @@ class Chain:
     ) -> bytes:
         # Keys are in deterministic order (shorter first, then by bytes), which spares the encoder a sort.
         identity = self._identity
-        fields: dict[str, Any] = {
-            "v": VERSION,
-            "key": identity.id,
-            "run": self._run,
-            "seq": self._seq + 1,
-            "cell": record.cell,
-            "kind": str(record.kind),
-            "mesh": identity.certificate.mesh,
-            "path": record.path or None,
-            "prev": self._hash,
-            "time": record.time,
-            "epoch": self._epoch,
-            "input": input_hash,
-            "proof": record.proof,
-            "detail": None if record.detail is None else plain(record.detail),
-            "output": output_hash,
-            "attempt": record.attempt or None,
-            "objects": pinned or None,
-            "outcome": record.outcome,
-            "coordinator": identity.name if record.kind in NAMES_COORDINATOR else None,
-        }
-        body = encode(fields, ordered=True)
-        if len(body) > MAX_BODY_SIZE:
-            raise Malformed(
-                f"a {record.kind} entry of {len(body):,} bytes is over the limit of {MAX_BODY_SIZE:,}"
-            )
-        return body
+        fields: dict[str, Any] = {"v": VERSION, "key": identity.id, "run": self._run, "seq": self._seq + 1}
+        if record.cell is not None:
+            fields["cell"] = record.cell
+        fields["kind"] = str(record.kind)
+        fields["mesh"] = identity.certificate.mesh
+        if record.path:
+            fields["path"] = record.path
+        fields["prev"] = self._hash
+        fields["time"] = record.time
+        fields["epoch"] = self._epoch
+        if input_hash is not None:
+            fields["input"] = input_hash
+        if record.proof is not None:
+            fields["proof"] = record.proof
+        if record.detail is not None:
+            fields["detail"] = plain(record.detail)
+        if output_hash is not None:
+            fields["output"] = output_hash
+        if record.attempt:
+            fields["attempt"] = record.attempt
+        if pinned:
+            fields["objects"] = pinned
+        if record.outcome is not None:
+            fields["outcome"] = record.outcome
+        if record.kind in NAMES_COORDINATOR:
+            fields["coordinator"] = identity.name
+        return encode_ordered(fields)

@@ -13,6 +13,7 @@ SIGNATURE_SIZE = 64
 MAX_DEPTH = 16
 """Levels of lists and maps in an entry's detail."""
 MAX_INTEGER = 2**63 - 1
+MAX_BODY_SIZE = 1024 * 1024
 
 Hash: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=HASH_SIZE, max_length=HASH_SIZE)]
 Signature: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=SIGNATURE_SIZE, max_length=SIGNATURE_SIZE)]
@@ -70,20 +71,30 @@ def plain(value: Any, depth: int = MAX_DEPTH) -> Any:
     raise Malformed(f"a value of type {type(value).__name__} is not allowed")
 
 
-def encode(fields: Mapping[str, Any], *, ordered: bool = False) -> bytes:
-    """A map without the fields that are None. `ordered` promises that no map in it needs sorting."""
+def encode(fields: Mapping[str, Any]) -> bytes:
+    """A map without the fields that are None."""
+    present = {key: value for key, value in fields.items() if value is not None}
+    return encode_ordered(plain(present, MAX_DEPTH + 1))
+
+
+def encode_ordered(fields: dict[str, Any]) -> bytes:
+    """For a map that is in deterministic order throughout."""
     try:
-        return cbor2.dumps(
-            {key: value for key, value in fields.items() if value is not None}, canonical=not ordered
-        )
+        data = cbor2.dumps(fields)
     except UnicodeEncodeError:
         raise Malformed("text holds a lone surrogate, which is not Unicode") from None
+    _check_size(data, MAX_BODY_SIZE)
+    return data
 
 
-def decode(data: bytes, shape: type[T], *, version: int, limit: int) -> T:
-    """Read a map with a version `v`, whose field names are ASCII and which holds no map inside a list."""
+def _check_size(data: bytes, limit: int) -> None:
     if len(data) > limit:
-        raise Malformed(f"{len(data):,} bytes is over the limit of {limit:,}")
+        raise Malformed(f"a body of {len(data):,} bytes is over the limit of {limit:,}")
+
+
+def decode(data: bytes, shape: type[T], *, version: int, limit: int = MAX_BODY_SIZE) -> T:
+    """Read a map with a version `v`, whose field names are ASCII and which holds no map inside a list."""
+    _check_size(data, limit)
     try:
         fields = cbor2.loads(
             data, semantic_decoders=_NO_TAGS, max_depth=MAX_DEPTH + 2, strict_hashable_types=True

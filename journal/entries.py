@@ -9,7 +9,6 @@ from cellmesh.journal.encoding import HASH_SIZE, Count, Hash, Signature
 from cellmesh.journal.records import Kind, Path
 
 VERSION = 1
-MAX_BODY_SIZE = 1024 * 1024
 NO_ENTRY = bytes(HASH_SIZE)
 """The previous hash of entry 0."""
 
@@ -47,7 +46,7 @@ class Body(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
 
 def decode(body: bytes) -> Body:
     """Read a body strictly, but verify nothing. Raises `Malformed`."""
-    return encoding.decode(body, Body, version=VERSION, limit=MAX_BODY_SIZE)
+    return encoding.decode(body, Body, version=VERSION)
 
 
 class Intent(Struct, frozen=True, gc=False):

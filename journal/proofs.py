@@ -15,9 +15,8 @@ from cellmesh.journal.encoding import (
     decode,
     digest,
     encode,
-    plain,
 )
-from cellmesh.journal.entries import ENDS_ATTEMPT, MAX_BODY_SIZE
+from cellmesh.journal.entries import ENDS_ATTEMPT
 from cellmesh.journal.frames import FrameReader, FrameWriter
 from cellmesh.journal.keys import Label, signed_by
 from cellmesh.journal.records import Kind, Path, Record
@@ -56,7 +55,7 @@ def _statement(
             "intent": intent_hash,
             "kind": str(record.kind),
             "outcome": record.outcome,
-            "detail": plain(record.detail),
+            "detail": record.detail,
             "cell": record.cell,
             "output": output_hash,
         }
@@ -118,7 +117,7 @@ def check_hashed_proof(
         raise BadProof("it carries no receipt or signed vote")
     body, signature = record.proof
     try:
-        key = decode(body, _Statement, version=VERSION, limit=MAX_BODY_SIZE).key
+        key = decode(body, _Statement, version=VERSION).key
     except Malformed as error:
         raise BadProof(f"its proof cannot be read: {error}") from None
     certificate_bytes = next((data for data in record.objects if digest(data) == key), None)
@@ -137,7 +136,11 @@ def check_hashed_proof(
         raise BadProof(f"a {record.kind} entry takes no proof")
     if not signed_by(certificate.public, label, body, signature):
         raise BadProof(f"its proof was not signed by {certificate.name!r}")
-    if body != _statement(trust.mesh, run, key, intent_hash, record, output_hash):
+    try:
+        expected = _statement(trust.mesh, run, key, intent_hash, record, output_hash)
+    except Malformed as error:
+        raise BadProof(f"nobody can have signed it: {error}") from None
+    if body != expected:
         raise BadProof(f"{certificate.name!r} signed for another run, attempt or result")
     return certificate
 
@@ -183,7 +186,7 @@ def encode_record(record: Record) -> bytes:
         "attempt": record.attempt or None,
         "outcome": record.outcome,
         "cell": record.cell,
-        "detail": plain(record.detail),
+        "detail": record.detail,
         "salt": record.salt,
         "proof": record.proof,
         "payload": record.payload is not None or None,
@@ -201,7 +204,7 @@ def encode_record(record: Record) -> bytes:
 def decode_record(data: bytes) -> Record:
     """Raises `Malformed`. Whether to believe the record is `check_proof`'s question."""
     frames = FrameReader(data, RECORD_MAGIC)
-    fields = decode(frames.sized(), _Fields, version=VERSION, limit=MAX_BODY_SIZE)
+    fields = decode(frames.sized(), _Fields, version=VERSION)
     record = Record(
         kind=fields.kind,
         time=fields.time,

@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from cellmesh.journal.certificates import Purpose, Untrusted
 from cellmesh.journal.chain import SPILL_SIZE, Chain
-from cellmesh.journal.encoding import MAX_DEPTH, Malformed, digest
-from cellmesh.journal.entries import MAX_BODY_SIZE
+from cellmesh.journal.encoding import MAX_BODY_SIZE, MAX_DEPTH, Malformed, digest
 from cellmesh.journal.keys import Label
 from cellmesh.journal.proofs import decode_record, encode_record
 from cellmesh.journal.reader import Invalid, Reader, Rule, decode
