@@ -1,5 +1,6 @@
 """From an address to a store. A back end is imported only when an address names it."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 from cellmesh.journal.store.contract import Blobs, Store, StoreError
@@ -12,6 +13,10 @@ NO_OPTIONS = StoreOptions()
 
 async def open_store(address: str, options: StoreOptions = NO_OPTIONS) -> Store:
     """Open a file path, `sqlite:PATH`, or `etcd://HOST:PORT,HOST:PORT/NAMESPACE` (`etcds://` for TLS)."""
+    if address.startswith(("etcd://", "etcds://")):
+        from cellmesh.journal.store.etcd.store import open_etcd
+
+        return await open_etcd(address, options)
     path = address.removeprefix("sqlite:")
     if not path or "://" in address:
         raise StoreError(
@@ -24,6 +29,12 @@ async def open_store(address: str, options: StoreOptions = NO_OPTIONS) -> Store:
 
 def open_blobs(address: str) -> Blobs:
     """Open a folder, or `s3://BUCKET/PREFIX` with the settings in the AWS_* variables."""
+    if address.startswith("s3://"):
+        if not find_spec("obstore"):
+            raise StoreError("S3 needs the s3 extra: in a clone of cellmesh, run `pip install '.[s3]'`")
+        from cellmesh.journal.store.s3 import S3Blobs
+
+        return S3Blobs(address)
     if not address or "://" in address:
         raise StoreError(f"{_kind(address)} is not a blob store: use a folder or s3://BUCKET/PREFIX")
     from cellmesh.journal.store.blobs import FolderBlobs

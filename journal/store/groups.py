@@ -60,7 +60,7 @@ class Member(Struct):
     outcome: "asyncio.Future[int | None]"
 
     def settle(self, outcome: Outcome) -> None:
-        if self.outcome.cancelled():
+        if self.outcome.done():
             return
         if isinstance(outcome, StoreError):
             # A copy, because each caller's traceback is added to the exception that it gets.

@@ -16,7 +16,7 @@ class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     user: str | None = None
     password: str | None = None
     compact: bool = True
-    history_seconds: float = 300
+    history_seconds: float = 60
     """Compaction keeps this much history. It acts on the whole etcd, not only on the namespace."""
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import signal
 from contextlib import AsyncExitStack, aclosing
 
 import pytest
@@ -21,13 +22,6 @@ from cellmesh.journal.store.contract import (
     scan,
 )
 from tests.support.stores import Mirror, keys_under
-
-
-@pytest.fixture(params=["sqlite"])
-def address(request, tmp_path):
-    if request.param == "sqlite":
-        return str(tmp_path / "store.db")
-    return f"{request.getfixturevalue('etcd').address}/{tmp_path.name}"
 
 
 @pytest.fixture
@@ -115,7 +109,7 @@ async def test_a_page_says_whether_there_is_more(store):
 
 
 async def test_a_history_far_past_4_mib_is_read_in_pages(store):
-    values = {f"big/{n:02}": bytes([n]) * 900_000 for n in range(12)}
+    values = {f"big/{n:02}": bytes([n]) * 900_000 for n in range(20)}
     await asyncio.gather(*(store.commit([Put(key, value)]) for key, value in values.items()))
     page = await store.range("big/")
     assert page.items and page.more
@@ -270,3 +264,36 @@ async def test_closing_finishes_commits_and_ends_watches(store, peer):
     for call in (lambda: waiting, lambda: store.get("a"), lambda: store.commit([]), lambda: store.grant(2)):
         with pytest.raises(StoreError, match="closed"):
             await call()
+
+
+async def test_a_killed_writer_loses_no_acknowledged_commit_and_leaves_none_in_part(spawn, connect, address):
+    writer = await spawn("append", address, "run")
+    acknowledged = [await writer.stdout.readline() for _ in range(300)]
+    writer.kill()
+    acknowledged += (await writer.stdout.read()).splitlines(keepends=True)
+    keys = await keys_under(await connect(address), "")
+    first, second = ({key[:-2] for key in keys if key.endswith(end)} for end in ("/a", "/b"))
+    assert first == second >= {line.decode().strip() for line in acknowledged if line.endswith(b"\n")}
+    assert len(first) >= 300
+
+
+async def test_processes_that_start_together_on_a_new_store_lose_no_update(spawn, connect, address):
+    for counter in [await spawn("count", address, "total") for _ in range(4)]:
+        assert await counter.communicate() == (b"", b"")
+    assert (await (await connect(address)).get("total")).value == b"100"
+
+
+async def test_a_holder_frozen_past_its_lease_wakes_up_fenced(spawn, store, address):
+    async with Mirror(store, "") as mirror:
+        holder = await spawn("hold", address, "owner")
+        assert await holder.stdout.readline() == b"holding\n"
+        holder.send_signal(signal.SIGSTOP)
+        await mirror.reaches({"owner": b""})
+        await mirror.reaches({})
+    holder.send_signal(signal.SIGCONT)
+    assert await holder.communicate(b"\n") == (b"None None\n", b"")
+
+
+async def test_forking_neither_breaks_the_store_nor_makes_noise(spawn, address):
+    process = await spawn("fork", address, "member")
+    assert await process.communicate() == (b"True\n", b"")

@@ -1,0 +1,263 @@
+"""The etcd store."""
+
+import asyncio
+import logging
+import math
+import re
+import time
+from collections.abc import AsyncGenerator, Awaitable, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+from aetcd import rpc
+
+from cellmesh.journal.store.contract import (
+    Changes,
+    Condition,
+    Item,
+    LeaseEnded,
+    Modified,
+    Page,
+    Put,
+    StoreError,
+    Unavailable,
+    Write,
+)
+from cellmesh.journal.store.etcd.cluster import Cluster
+from cellmesh.journal.store.etcd.endpoint import Endpoint, tls_credentials
+from cellmesh.journal.store.etcd.errors import Compacted, TokenExpired, TooLarge
+from cellmesh.journal.store.etcd.namespace import Namespace
+from cellmesh.journal.store.groups import Member, Waiting
+from cellmesh.journal.store.options import StoreOptions
+
+DEFAULT_NAMESPACE = "cellmesh"
+DEFAULT_PORT = 2379
+TARGET = re.compile(r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\])(:(?P<port>\d{1,5}))?", re.ASCII)
+NAMESPACE = re.compile(r"[\w.-]{1,64}", re.ASCII)
+LISTING_PAGE = 1000
+REWATCH_SECONDS = 0.1
+
+log = logging.getLogger("cellmesh.store")
+
+
+async def open_etcd(address: str, options: StoreOptions) -> "EtcdStore":
+    tls, targets, namespace = _parse(address)
+    name = f"the store {address}"
+    if not tls and (options.ca or options.cert or options.key):
+        raise StoreError(f"{name} does not use TLS, but certificate files are set; write etcds://")
+    if bool(options.user) != bool(options.password):
+        raise StoreError(f"{name}: set both CELLMESH_STORE_USER and CELLMESH_STORE_PASSWORD, or neither")
+    credentials = tls_credentials(name, options) if tls else None
+    cluster = Cluster(name, [Endpoint(target, credentials, options) for target in targets], namespace.probe())
+    try:
+        await cluster.connect()
+    except BaseException:
+        await cluster.close()
+        raise
+    return EtcdStore(cluster, namespace, options)
+
+
+def _parse(address: str) -> tuple[bool, list[str], Namespace]:
+    # The address is not repeated until it is known to hold no password.
+    if "@" in address:
+        raise StoreError("an etcd address takes no user; set CELLMESH_STORE_USER and CELLMESH_STORE_PASSWORD")
+    scheme, _, rest = address.partition("://")
+    hosts, _, namespace = rest.removesuffix("/").partition("/")
+    targets = []
+    for host in hosts.split(","):
+        match = TARGET.fullmatch(host.strip())
+        if not match or not 0 < int(match["port"] or DEFAULT_PORT) < 2**16:
+            raise StoreError(f"an etcd address looks like {scheme}://HOST:PORT,HOST:PORT/NAMESPACE")
+        targets.append(f"{match['host']}:{match['port'] or DEFAULT_PORT}")
+    if namespace and not NAMESPACE.fullmatch(namespace):
+        raise StoreError("the namespace of an etcd address has up to 64 letters, digits, '.', '_' and '-'")
+    return scheme == "etcds", targets, Namespace(namespace or DEFAULT_NAMESPACE)
+
+
+class EtcdStore:
+    def __init__(self, cluster: Cluster, namespace: Namespace, options: StoreOptions) -> None:
+        self._cluster = cluster
+        self._namespace = namespace
+        self._waiting = Waiting(cluster.name, namespace.fits)
+        self._sender: asyncio.Task[None] | None = None
+        self._closing = False
+        self._tasks = [asyncio.create_task(cluster.monitor())]
+        if options.compact:
+            self._tasks.append(asyncio.create_task(self._keep_compacting(options.history_seconds)))
+
+    async def get(self, key: str) -> Item | None:
+        answer = await self._read(rpc.RangeRequest(key=self._namespace.key(key)))
+        return self._namespace.item(answer.kvs[0]) if answer.kvs else None
+
+    async def range(
+        self, prefix: str, *, after: str | None = None, limit: int = 1000, reverse: bool = False
+    ) -> Page:
+        return await self._page(prefix, after, limit, reverse, revision=0)
+
+    def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
+        if self._closing:
+            raise StoreError(f"{self._cluster.name} is closed")
+        outcome = self._waiting.add(writes, conditions)
+        if self._sender is None or self._sender.done():
+            self._sender = asyncio.create_task(self._send_all())
+        return outcome
+
+    async def watch(self, prefix: str) -> AsyncGenerator[Changes, None]:
+        while True:
+            with suppress(Unavailable, Compacted):
+                async with aclosing(self._follow(prefix)) as stream:
+                    async for changes in stream:
+                        yield changes
+            await asyncio.sleep(REWATCH_SECONDS)
+
+    async def grant(self, seconds: float) -> "EtcdLease":
+        # If this is sent twice, the spare lease has no keys and runs out.
+        request = rpc.LeaseGrantRequest(TTL=math.ceil(seconds))
+        answer = await self._cluster.call(lambda stubs: stubs.lease.LeaseGrant, request)
+        return EtcdLease(self._cluster, self._namespace, answer.ID, seconds)
+
+    async def close(self) -> None:
+        """Commits that were already asked for are finished first."""
+        if self._closing:
+            return
+        self._closing = True
+        try:
+            if self._sender:
+                await asyncio.wait([self._sender])
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+            await self._cluster.close()
+
+    async def _read(self, request: Any) -> Any:
+        return await self._cluster.call(lambda stubs: stubs.kv.Range, request)
+
+    async def _page(self, prefix: str, after: str | None, limit: int, reverse: bool, revision: int) -> Page:
+        start, end = self._namespace.span(prefix)
+        if after is not None and reverse:
+            end = min(end, self._namespace.key(after))
+        elif after is not None:
+            start = max(start, self._namespace.key(after) + b"\0")
+        request = rpc.RangeRequest(key=start, range_end=end, limit=max(limit, 1), revision=revision)
+        if start >= end:
+            request = self._namespace.probe()
+        elif reverse:
+            request.sort_order = rpc.RangeRequest.DESCEND
+        while True:
+            try:
+                answer = await self._read(request)
+                return Page(
+                    [self._namespace.item(pair) for pair in answer.kvs], answer.header.revision, answer.more
+                )
+            except TooLarge:
+                # etcd limits a page by count alone.
+                if request.limit <= 1:
+                    raise
+                request.limit = max(request.limit // 8, 1)
+
+    async def _everything(self, prefix: str) -> tuple[dict[str, Item | None], int]:
+        items: dict[str, Item | None] = {}
+        after, revision = None, 0
+        while True:
+            page = await self._page(prefix, after, LISTING_PAGE, False, revision)
+            revision = revision or page.revision
+            items.update((item.key, item) for item in page.items)
+            if not page.more:
+                return items, revision
+            after = page.items[-1].key
+
+    async def _follow(self, prefix: str) -> AsyncGenerator[Changes, None]:
+        """One listing and the changes after it, until etcd cancels the watch or the stream breaks."""
+        # The listing renews an expired token, or raises if that cannot be done.
+        items, revision = await self._everything(prefix)
+        whole = True
+        start, end = self._namespace.span(prefix)
+        create = rpc.WatchCreateRequest(key=start, range_end=end, start_revision=revision + 1, fragment=True)
+        with suppress(TokenExpired):
+            async with aclosing(self._cluster.watch(rpc.WatchRequest(create_request=create))) as answers:
+                # The listing is given with the first answer, which says that the watch is set up. Set up
+                # any later, it would start in the past, and etcd serves such watches only every 100 ms.
+                async for answer in answers:
+                    if answer.canceled or answer.compact_revision:
+                        return
+                    for event in answer.events:
+                        item = self._namespace.item(event.kv)
+                        items[item.key] = item if event.type == rpc.Event.PUT else None
+                    if (items or whole) and not answer.fragment:
+                        yield Changes(items, whole)
+                        items, whole = {}, False
+
+    async def _send_all(self) -> None:
+        while group := self._waiting.take():
+            try:
+                await self._send(group)
+            except Exception as error:
+                failure = (
+                    error if isinstance(error, StoreError) else StoreError(f"{self._cluster.name}: {error}")
+                )
+                for member in group + self._waiting.take_doomed(failure):
+                    member.settle(failure)
+
+    async def _send(self, group: list[Member]) -> None:
+        request = self._namespace.transaction(group)
+        try:
+            answer = await self._cluster.call(lambda stubs: stubs.kv.Txn, request, repeatable=False)
+        except LeaseEnded as error:
+            # etcd applied nothing, and does not say whose lease it was. Halving finds out, in order.
+            if len(group) == 1:
+                group[0].settle(error)
+            else:
+                await self._send(group[: len(group) // 2])
+                await self._send(group[len(group) // 2 :])
+            return
+        for member, response in zip(group, answer.responses, strict=False):
+            member.settle(answer.header.revision if response.response_txn.succeeded else None)
+
+    async def _keep_compacting(self, window: float) -> None:
+        """Each round drops the history from before the previous round. A peer may get there first."""
+        while True:
+            try:
+                revision = (await self._read(self._namespace.probe())).header.revision
+                await asyncio.sleep(window)
+                await self._cluster.call(
+                    lambda stubs: stubs.kv.Compact, rpc.CompactionRequest(revision=revision)
+                )
+            except Compacted:
+                continue
+            except StoreError as error:
+                log.warning("history was not compacted: %s", error)
+                await asyncio.sleep(window)
+
+
+class EtcdLease:
+    def __init__(self, cluster: Cluster, namespace: Namespace, lease: int, seconds: float) -> None:
+        self.id = lease
+        self._cluster = cluster
+        self._namespace = namespace
+        self._seconds = seconds
+
+    def renew(self, key: str, value: bytes, modified: int) -> int | None:
+        deadline = time.monotonic() + self._seconds / 3
+        keep_alive = rpc.LeaseKeepAliveRequest(ID=self.id)
+        swap = rpc.TxnRequest()
+        self._namespace.add_condition(swap, Modified(key, modified))
+        self._namespace.add_write(swap, Put(key, value, self.id))
+        swap.failure.add().request_range.key = self._namespace.key(key)
+        try:
+            if self._cluster.call_blocking(lambda stubs: stubs.keep_alive, keep_alive, deadline).TTL <= 0:
+                return None
+            answer = self._cluster.call_blocking(lambda stubs: stubs.kv.Txn, swap, deadline)
+        except LeaseEnded:
+            return None
+        if answer.succeeded:
+            return int(answer.header.revision)
+        found = answer.responses[0].response_range.kvs
+        already_swapped = found and (found[0].lease, found[0].value) == (self.id, value)
+        return int(found[0].mod_revision) if already_swapped else None
+
+    async def revoke(self) -> None:
+        with suppress(LeaseEnded):
+            await self._cluster.call(
+                lambda stubs: stubs.lease.LeaseRevoke, rpc.LeaseRevokeRequest(ID=self.id)
+            )

@@ -1,0 +1,89 @@
+"""Blobs in an S3 bucket."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
+from obstore.store import S3Store
+
+from cellmesh.journal.store.blobs import checked_name
+from cellmesh.journal.store.contract import Full, StoreError, Unavailable
+
+CONNECT_SECONDS = 3
+REQUEST_SECONDS = 60
+CALL_SECONDS = 600
+ADDRESS = re.compile(r"s3://(?P<bucket>[\w.-]+)(/(?P<prefix>[\w./=+-]*))?", re.ASCII)
+ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
+FULL_CODES = ("QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded")
+
+
+class S3Blobs:
+    def __init__(self, address: str) -> None:
+        match = ADDRESS.fullmatch(address)
+        if not match:
+            raise StoreError("an S3 address looks like s3://BUCKET/PREFIX; keys go in the AWS_* variables")
+        self._name = f"the blob store {address}"
+        try:
+            self._bucket = S3Store(
+                match["bucket"],
+                prefix=(match["prefix"] or "").strip("/") or None,
+                client_options={
+                    # obstore leaves this variable unread once any client option is given.
+                    "allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes", "on"),
+                    "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
+                    "timeout": timedelta(seconds=REQUEST_SECONDS),
+                },
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=CONNECT_SECONDS)},
+            )
+        except (BaseError, ValueError) as error:
+            raise self._explained(error) from None
+
+    async def put(self, name: str, data: bytes) -> None:
+        async with self._request():
+            await self._bucket.put_async(checked_name(name), data)
+
+    async def get(self, name: str) -> bytes | None:
+        async with self._request():
+            return bytes(await (await self._bucket.get_async(checked_name(name))).bytes_async())
+        return None
+
+    async def delete(self, name: str) -> None:
+        async with self._request():
+            await self._bucket.delete_async(checked_name(name))
+
+    async def delete_folder(self, folder: str) -> None:
+        async with self._request():
+            async for batch in self._bucket.list(checked_name(folder), chunk_size=1000):
+                await self._bucket.delete_async([blob["path"] for blob in batch])
+
+    @asynccontextmanager
+    async def _request(self) -> AsyncIterator[None]:
+        """A missing key ends the block quietly. A missing bucket must not look like one."""
+        try:
+            async with asyncio.timeout(CALL_SECONDS):
+                yield
+        except TimeoutError:
+            raise Unavailable(f"{self._name} did not finish a call in {CALL_SECONDS} s") from None
+        except (BaseError, OSError) as error:
+            if "<Code>NoSuchKey</Code>" not in str(error):
+                raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> StoreError:
+        # Only the code of an S3 error is shown: its body may repeat the request, session token and all.
+        found = ERROR_CODE.search(str(error))
+        cause = found[1] if found else str(error).partition("\n")[0]
+        if cause in FULL_CODES:
+            return Full(f"{self._name} is full ({cause}); free some space or raise its quota")
+        if cause == "NoSuchBucket":
+            return StoreError(f"{self._name}: the bucket does not exist; create it")
+        if isinstance(error, PermissionDeniedError | UnauthenticatedError):
+            return StoreError(
+                f"{self._name} refuses access ({cause}); check the AWS_* keys and the bucket's policy"
+            )
+        return Unavailable(
+            f"{self._name} failed: {cause}; check AWS_ENDPOINT_URL, AWS_REGION and AWS_ALLOW_HTTP"
+        )

@@ -1,0 +1,121 @@
+"""What both blob stores must do, and how each fails."""
+
+import asyncio
+import os
+import random
+import sys
+
+import pytest
+
+from cellmesh.journal.store.addresses import open_blobs
+from cellmesh.journal.store.contract import StoreError, Unavailable
+from tests.support.needs import free_port
+from tests.support.s3 import S3
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with S3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(server, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return server
+
+
+@pytest.fixture(params=["folder", "s3"])
+def root(request, tmp_path):
+    if request.param == "folder":
+        return str(tmp_path)
+    return f"{request.getfixturevalue('s3').address}/{tmp_path.name}"
+
+
+@pytest.fixture
+def blobs(root):
+    return open_blobs(f"{root}/mesh")
+
+
+async def test_a_blob_is_put_replaced_and_deleted(blobs):
+    assert await blobs.get("run/a") is None
+    for data in (b"one", b"", random.Random(1).randbytes(12_000_000)):
+        await blobs.put("run/a", data)
+        assert await blobs.get("run/a") == data
+    await blobs.delete("run/a")
+    await blobs.delete("run/a")
+    assert await blobs.get("run/a") is None
+
+
+async def test_deleting_a_folder_spares_its_lookalikes(blobs, root):
+    inside = [f"runs/r1/{n}" for n in range(20)] + ["runs/r1/deep/er"]
+    outside = ["runs/r10/a", "runs/r1.bundle"]
+    neighbour = open_blobs(f"{root}/mesh2")
+    await neighbour.put("runs/r1/0", b"kept")
+    await asyncio.gather(*(blobs.put(name, b"x") for name in inside + outside))
+    await blobs.delete_folder("runs/r1")
+    await blobs.delete_folder("runs/r1")
+    await blobs.delete_folder("runs/r1.bundle")
+    assert [name for name in inside + outside if await blobs.get(name)] == outside
+    assert await neighbour.get("runs/r1/0") == b"kept"
+
+
+async def test_racing_writers_leave_one_whole_blob(blobs):
+    versions = [bytes([n]) * 200_000 for n in range(8)]
+    await asyncio.gather(*(blobs.put("a", version) for version in versions))
+    assert await blobs.get("a") in versions
+
+
+@pytest.mark.parametrize(
+    "name", ["", "..", "../a", "a/../../b", "a//b", "a/", ".", "a\\b", "é", "a\n", "a" * 256]
+)
+async def test_a_bad_name_is_refused(blobs, name):
+    for call in (blobs.put(name, b""), blobs.get(name), blobs.delete(name), blobs.delete_folder(name)):
+        with pytest.raises(StoreError, match="is not a blob name"):
+            await call
+
+
+async def test_an_absolute_name_cannot_leave_the_folder(tmp_path):
+    with pytest.raises(StoreError, match="is not a blob name"):
+        await open_blobs(str(tmp_path / "blobs")).put(str(tmp_path / "outside"), b"")
+    assert list(tmp_path.iterdir()) == []
+
+
+async def test_the_folder_syncs_the_file_and_then_each_directory_above_it(tmp_path, monkeypatch):
+    synced, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: (synced.append(os.fstat(file).st_ino), fsync(file)))
+    await open_blobs(str(tmp_path / "blobs")).put("run/a", b"x")
+    assert synced == [(tmp_path / name).stat().st_ino for name in ("blobs/run/a", "blobs/run", "blobs", ".")]
+
+
+async def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StoreError, match=r"the blob folder .*file failed on run/a: Not a directory"):
+        await open_blobs(str(tmp_path / "file")).put("run/a", b"")
+
+
+async def test_a_wrong_s3_secret_is_named_and_not_shown(s3, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
+    with pytest.raises(StoreError, match=r"refuses access \(SignatureDoesNotMatch\)") as raised:
+        await open_blobs(s3.address).put("a", b"")
+    assert "wrong-secret" not in str(raised.value)
+
+
+async def test_a_missing_bucket_does_not_look_like_a_missing_blob(s3):
+    with pytest.raises(StoreError, match="the bucket does not exist"):
+        await open_blobs("s3://absent").get("a")
+
+
+async def test_an_s3_server_that_is_down_is_unavailable(s3, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(Unavailable, match="check AWS_ENDPOINT_URL"):
+        await open_blobs(s3.address).get("a")
+
+
+def test_a_missing_extra_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    with pytest.raises(StoreError, match=r"pip install '\.\[s3\]'"):
+        open_blobs("s3://bucket")

@@ -1,0 +1,314 @@
+"""The etcd store against real servers that fail, compact, fill up and ask who we are."""
+
+import asyncio
+import itertools
+import ssl
+import time
+from contextlib import aclosing, closing, suppress
+from subprocess import CalledProcessError
+
+import pytest
+import trustme
+
+from cellmesh.journal.store.addresses import StoreOptions
+from cellmesh.journal.store.contract import Created, Full, Put, StoreError, Unavailable
+from tests.support.etcd import Etcd
+from tests.support.needs import free_port
+from tests.support.stores import Mirror, keys_under
+
+
+@pytest.fixture(scope="module")
+def three(tmp_path_factory):
+    with Etcd(tmp_path_factory.mktemp("three"), members=3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(three):
+    yield three
+    three.start()
+
+
+def member_in_use(store, cluster):
+    return next(member for member in cluster.members if member.target == store._cluster._current._target)
+
+
+async def append(store, key):
+    """As a coordinator does: after an error, read back before sending again."""
+    async with asyncio.timeout(60):
+        while True:
+            with suppress(Unavailable):
+                if await store.commit([Put(key, b"")], [Created(key, 0)]) or await store.get(key):
+                    return
+
+
+async def failures(*calls):
+    errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert all(isinstance(error, StoreError) for error in errors), errors
+    return [str(error) for error in errors]
+
+
+@pytest.mark.parametrize("fault", ["kill the leader", "kill ours", "freeze ours"])
+async def test_writes_watches_and_leases_outlive_a_member(connect, cluster, tmp_path, fault):
+    store = await connect(f"{cluster.address}/{tmp_path.name}")
+    lease = await store.grant(15)
+    revision = await store.commit([Put("member", b"", lease.id)])
+    victim = cluster.leader() if fault == "kill the leader" else member_in_use(store, cluster)
+
+    async def run(number):
+        for step in range(20):
+            if (number, step) == (3, 10):
+                victim.freeze() if fault == "freeze ours" else victim.kill()
+            await append(store, f"run/{number}/{step}")
+
+    async with Mirror(store, "run/") as mirror:
+        await asyncio.gather(*map(run, range(20)))
+        await mirror.reaches({f"run/{number}/{step}": b"" for number in range(20) for step in range(20)})
+    assert all(item.created == item.modified for item in (await store.range("run/")).items)
+    assert await asyncio.to_thread(lease.renew, "member", b"", revision)
+
+
+async def test_a_renewal_leaves_a_frozen_member_without_the_event_loop(connect, cluster):
+    store = await connect(cluster.address)
+    lease = await store.grant(4)
+    revision = await store.commit([Put("member", b"", lease.id)])
+    member_in_use(store, cluster).freeze()
+    with pytest.raises(Unavailable):
+        lease.renew("member", b"1", revision)
+    for _ in range(6):
+        with suppress(Unavailable):
+            assert lease.renew("member", b"1", revision)
+            return
+    pytest.fail("no renewal reached a working member")
+
+
+async def test_without_a_majority_calls_fail_and_afterwards_all_goes_on(connect, cluster, tmp_path):
+    store = await connect(f"{cluster.address}/{tmp_path.name}")
+    async with Mirror(store, "") as mirror:
+        watching = asyncio.ensure_future(mirror.reaches({"after": b""}))
+        ours = member_in_use(store, cluster)
+        for member in cluster.members:
+            if member is not ours:
+                member.kill()
+        with pytest.raises(Unavailable):
+            await store.get("a")
+        with pytest.raises(Unavailable, match="no leader"):
+            await connect(cluster.address)
+        await asyncio.to_thread(cluster.start)
+        await append(store, "after")
+        await watching
+
+
+async def test_a_commit_whose_answer_is_lost_is_not_sent_again(connect, etcd):
+    losing = False
+
+    async def relay(client_reader, client_writer):
+        server_reader, server_writer = await asyncio.open_connection(*etcd.members[0].target.split(":"))
+
+        async def pump(reader, writer):
+            with suppress(ConnectionError):
+                while data := await reader.read(65536):
+                    if not (losing and writer is client_writer):
+                        writer.write(data)
+            writer.close()
+
+        writers.append(client_writer)
+        await asyncio.gather(pump(client_reader, server_writer), pump(server_reader, client_writer))
+
+    writers = []
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as proxy:
+        store = await connect(f"etcd://127.0.0.1:{proxy.sockets[0].getsockname()[1]}/lost")
+        async with Mirror(await connect(f"{etcd.address}/lost"), "") as mirror:
+            losing = True
+            commit = store.commit([Put("entry", b"1")])
+            await mirror.reaches({"entry": b"1"})
+        losing = False
+        for writer in writers:
+            writer.close()
+        with pytest.raises(Unavailable):
+            await commit
+        entry = await store.get("entry")
+        assert entry.created == entry.modified
+        await store.close()
+
+
+async def test_a_watch_that_is_cut_and_compacted_misses_nothing(connect, tmp_path):
+    with Etcd(tmp_path) as server:
+        store = await connect(server.address)
+        await store.commit([Put("gone", b"")])
+        async with Mirror(store, "") as mirror:
+            server.kill()
+            server.start()
+            server.control("del", "cellmesh/gone")
+            server.control("put", "cellmesh/new", "1")
+            server.control("compact", str(server.status()["header"]["revision"]))
+            await mirror.reaches({"new": b"1"})
+            server.control("put", "cellmesh/new", "2")
+            await mirror.reaches({"new": b"2"})
+            assert mirror.listings == 2
+
+
+async def test_a_watch_whose_start_is_compacted_lists_again(connect, etcd, monkeypatch):
+    store = await connect(f"{etcd.address}/overtaken")
+    listing = store._everything
+
+    async def list_and_be_overtaken(prefix):
+        listed = await listing(prefix)
+        monkeypatch.undo()
+        await store.commit([Put("a", b"")])
+        etcd.control("compact", str(await store.commit([Put("b", b"")])))
+        return listed
+
+    monkeypatch.setattr(store, "_everything", list_and_be_overtaken)
+    async with Mirror(store, "") as mirror:
+        await mirror.reaches({"a": b"", "b": b""})
+        assert mirror.listings == 2
+
+
+async def test_a_watch_joins_the_fragments_of_a_large_revision(connect, etcd):
+    store = await connect(f"{etcd.address}/fragments")
+    lease = await store.grant(60)
+    keys = [f"{n}/{'k' * 4000}" for n in range(1000)]
+    await asyncio.gather(*(store.commit([Put(key, b"", lease.id)]) for key in keys))
+    async with aclosing(store.watch("")) as watch:
+        await anext(watch)
+        await lease.revoke()
+        assert (await anext(watch)).items == dict.fromkeys(keys)
+
+
+async def test_old_history_is_compacted_unless_that_is_turned_off(connect, tmp_path):
+    def kept(revision):
+        with suppress(CalledProcessError):
+            return bool(server.control("get", "cellmesh/a", f"--rev={revision}"))
+        return False
+
+    with Etcd(tmp_path) as server:
+        store = await connect(server.address, compact=False, history_seconds=0.01)
+        first = await store.commit([Put("a", b"1")])
+        for _ in range(3):
+            await store.commit([Put("a", b"2")])
+            assert await asyncio.to_thread(kept, first)
+        await connect(server.address, history_seconds=0.1)
+        async with asyncio.timeout(20):
+            while await asyncio.to_thread(kept, first):
+                pass
+        assert (await store.get("a")).value == b"2"
+
+
+async def test_a_full_quota_is_named_and_nothing_is_lost(connect, tmp_path):
+    with Etcd(tmp_path, flags=["--quota-backend-bytes=2000000"]) as server:
+        store = await connect(server.address)
+        with pytest.raises(Full, match="space quota is used up"):
+            for count in itertools.count():
+                await store.commit([Put(f"{count:05}", bytes(50_000))])
+        with pytest.raises(Full):
+            await store.commit([Put("small", b"")])
+        store = await connect(server.address)
+        assert (await keys_under(store, ""))[:count] == [f"{n:05}" for n in range(count)]
+        server.kill()
+        server.members[0].command.append("--quota-backend-bytes=500000000")
+        server.start()
+        server.control("alarm", "disarm")
+        await append(store, "small")
+
+
+async def test_every_key_is_under_the_namespace(connect, tmp_path):
+    with Etcd(tmp_path) as server:
+        one, ten = await connect(f"{server.address}/mesh1"), await connect(f"{server.address}/mesh10/")
+        await one.commit([Put("a", b"")])
+        await ten.commit([Put("b", b"")])
+        assert (await keys_under(one, ""), await keys_under(ten, "")) == (["a"], ["b"])
+        stored = server.control("get", "", "--prefix", "--keys-only").split()
+        assert {key.partition("/")[0] for key in stored} == {"mesh1", "mesh10"}
+
+
+async def test_tls_works_and_each_wrong_certificate_is_named(connect, tmp_path, capfd):
+    other = trustme.CA()
+    ca, pair = str(tmp_path / "other-ca.pem"), str(tmp_path / "other-pair.pem")
+    other.cert_pem.write_to_path(ca)
+    other.issue_cert("cell.test").private_key_and_cert_chain_pem.write_to_path(pair)
+    with Etcd(tmp_path, tls=True) as server:
+        address, good = server.address, server.options
+        store = await connect(address, **good)
+        assert (await store.grant(9)).renew("member", b"", 0)
+        cases = {
+            "untrusted; check CELLMESH_STORE_CA": connect(address, **good | {"ca": ca}),
+            "client certificate": connect(address, **good | {"cert": pair, "key": pair}),
+            "CELLMESH_STORE_CERT": connect(address, ca=good["ca"]),
+            "etcds:// if": connect(address.replace("etcds", "etcd")),
+            "write etcds://": connect(address.replace("etcds", "etcd"), **good),
+            "cannot read": connect(address, ca=str(tmp_path / "absent")),
+            "is not a PEM certificate": connect(address, ca=good["key"]),
+            "its unencrypted key": connect(address, **good | {"key": pair}),
+        }
+        for cause, message in zip(cases, await failures(*cases.values()), strict=True):
+            assert cause in message
+    assert capfd.readouterr().err == ""
+
+
+async def test_a_certificate_for_another_host_is_named(connect, tmp_path):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("elsewhere.test").configure_cert(context)
+    context.set_alpn_protocols(["h2"])
+
+    async def listen(reader, writer):
+        with closing(writer), suppress(OSError):
+            await reader.read()
+
+    async with await asyncio.start_server(listen, "127.0.0.1", 0, ssl=context) as server:
+        with pytest.raises(StoreError, match="another host name"):
+            await connect(
+                f"etcds://127.0.0.1:{server.sockets[0].getsockname()[1]}", ca=str(tmp_path / "ca.pem")
+            )
+
+
+async def test_logins_work_across_expired_tokens_and_a_wrong_one_is_named(connect, tmp_path):
+    (tmp_path / "token-key").write_text("only for this test")
+    flags = [
+        f"--auth-token=jwt,priv-key={tmp_path / 'token-key'},sign-method=HS256,ttl=2s",
+        "--bcrypt-cost=4",
+    ]
+    with Etcd(tmp_path, flags=flags) as server:
+        login = {"user": "cell", "password": "right-secret"}
+        early = await connect(server.address, **login)
+        server.require_login(**login)
+        assert await early.commit([Put("a", b"")])
+        reader, writer, renewer, watcher = [await connect(server.address, **login) for _ in range(4)]
+        lease = await renewer.grant(30)
+        async with Mirror(watcher, "a") as mirror:
+            # With the loop held up, no probe renews a token before these calls meet its expiry.
+            time.sleep(3.1)
+            assert lease.renew("member", b"", 0)
+            assert all(await asyncio.gather(writer.commit([Put("a", b"1")]), reader.get("a")))
+            await mirror.reaches({"a": b"1"})
+        cases = {
+            "wrong user or password": connect(server.address, user="cell", password="wrong-secret"),
+            "it needs a user": connect(server.address),
+            "permission denied": connect(f"{server.address}/other", **login),
+            "set both": connect(server.address, user="cell"),
+        }
+        for cause, message in zip(cases, await failures(*cases.values()), strict=True):
+            assert cause in message and "-secret" not in message
+
+
+async def test_an_unreachable_store_is_named_and_one_live_endpoint_is_enough(connect, etcd):
+    dead = f"127.0.0.1:{free_port()}"
+    with pytest.raises(Unavailable, match=f"etcd at {dead}: connection refused"):
+        await connect(f"etcd://{dead}")
+    assert await (await connect(f"etcd://{dead},{etcd.members[0].target}")).commit([Put("a", b"")])
+
+
+async def test_a_bad_address_is_refused_without_being_shown(connect):
+    addresses = ["", "sqlite:", "etcd://", "etcd://127.0.0.1:99999", "etcd://127.0.0.1:1/a/b"]
+    addresses += [f"{scheme}://cell:secret@127.0.0.1:1" for scheme in ("etcd", "postgres")]
+    assert not any("secret" in message for message in await failures(*map(connect, addresses)))
+
+
+def test_options_come_from_the_environment_and_hide_the_password(monkeypatch):
+    values = {"ca": "a.pem", "cert": "b.pem", "key": "c.pem", "user": "cell", "password": "secret"}
+    for name, value in {**values, "compact": "off"}.items():
+        monkeypatch.setenv(f"CELLMESH_STORE_{name.upper()}", value)
+    options = StoreOptions.from_environment()
+    assert options == StoreOptions(**values, compact=False)
+    assert "secret" not in repr(options)
