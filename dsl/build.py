@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from cellmesh.dsl.convert import BAD, Context, convert, convert_struct, refuse_key
 from cellmesh.dsl.expr import Template
-from cellmesh.dsl.faults import Findings, Place, choices, quoted, suggestion
+from cellmesh.dsl.faults import Findings, Place, choices, described, quoted, suggestion
 from cellmesh.dsl.flow import Flow
 from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, AfterNode, EdgeKeys, Metadata, NodeKeys, NodeTypes
 from cellmesh.dsl.layout import Layout
@@ -26,7 +26,8 @@ _MAX_CYCLE_SHOWN = 12
 
 _TOP_KEYS = ("cellmesh", "metadata", "nodes", "edges", "$schema")
 _BODY_KEYS = ("nodes", "edges", "output")
-_COMMON_KEYS = ("type", *fields_of(NodeKeys))
+_NODE_KEYS = fields_of(NodeKeys)
+_COMMON_KEYS = dict.fromkeys(("type", *_NODE_KEYS))
 _MAP = shape_of(dict[str, Any])
 _LIST = shape_of(list[Any] | None)
 _TEXT = Shape(Kind.TEXT)
@@ -62,7 +63,7 @@ class Builder:
             refuse((), "the format's version is missing", f"add 'cellmesh: {VERSION}' at the top")
         elif isinstance(data["cellmesh"], bool) or data["cellmesh"] != VERSION:
             hint = f"this release reads 'cellmesh: {VERSION}'"
-            return refuse(("cellmesh",), "unknown version of the format", hint), BAD
+            return refuse(("cellmesh",), f"the format's version is {described(data['cellmesh'])}", hint), BAD
         self._known_keys(data, _TOP_KEYS, ())
         written = data.get("metadata")
         if written is None:
@@ -219,7 +220,7 @@ class Builder:
         common = {
             key: value
             for key, value in data.items()
-            if key in _COMMON_KEYS and key != "type" and (key not in own or _is_description(key, value))
+            if key in _NODE_KEYS and (key not in own or _is_description(key, value))
         }
         keys = convert_struct(NodeKeys, common, place, scope)
         self._check_common(kind, common, place, scope)

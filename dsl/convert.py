@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Collection
+from functools import cache
 from typing import Any, Final
 
 from msgspec import Meta, Struct
@@ -20,6 +21,7 @@ from cellmesh.dsl.values import Json
 BAD: Final[Any] = object()
 """In place of a value whose fault has been noted."""
 
+_TAKE_ANYTHING = (Kind.ANY, Kind.TEMPLATE)
 _TAKES: dict[Kind, tuple[tuple[type, ...], str]] = {
     Kind.NULL: ((type(None),), "empty"),
     Kind.BOOL: ((bool,), "true or false"),
@@ -97,18 +99,23 @@ def convert_struct(
         elif key not in others:
             refuse_key(key, [*fields, *others], place, context)
             misspelt.add(nearest(key, [*fields, *others]))
-    for key, field in fields.items():
-        if field.required and key not in value:
-            given[field.name] = BAD
+    for key in _required(struct):
+        if key not in value:
+            given[fields[key].name] = BAD
             if key not in misspelt:
                 context.refuse(place, f"{subject(place)} needs {key!r}", at_key=True)
     # Rules across keys would only repeat the fault of one that is misspelt.
-    if not misspelt.isdisjoint(fields) or any(item is BAD for item in given.values()):
+    if BAD in given.values() or (misspelt and not misspelt.isdisjoint(fields)):
         return BAD
     try:
         return struct(**given)
     except ValueError as error:
         return context.refuse(place, str(error), at_key=True)
+
+
+@cache
+def _required(struct: type[Struct]) -> tuple[str, ...]:
+    return tuple(key for key, field in fields_of(struct).items() if field.required)
 
 
 def refuse_key(key: str, known: Collection[str], place: Place, context: Context) -> None:
@@ -126,11 +133,11 @@ def subject(place: Place) -> str:
 def _takes(shape: Shape, value: Json) -> bool:
     if taken := _TAKES.get(shape.kind):
         return type(value) in taken[0] or (shape.kind is Kind.INT and _is_whole(value))
+    if shape.kind in _TAKE_ANYTHING:
+        return True
     if shape.kind is Kind.CHOICE:
         return any(type(value) is type(choice) and value == choice for choice in shape.target)
-    if shape.kind is Kind.UNION:
-        return _member(shape, value) is not None
-    return True
+    return _member(shape, value) is not None
 
 
 def _is_whole(value: Json) -> bool:
@@ -138,11 +145,19 @@ def _is_whole(value: Json) -> bool:
 
 
 def _member(union: Shape, value: Json) -> Shape | None:
+    first = union.parts[0]
+    if (
+        value is not None
+        and len(union.parts) == 2
+        and union.parts[1].kind is Kind.NULL
+        and _takes(first, value)
+    ):
+        return first
     # A condition that was left blank must not read as "no condition".
     if value is None and any(part.kind is Kind.EXPRESSION for part in union.parts):
         return None
     fitting = [part for part in union.parts if OneOrMany() in part.marks or _takes(part, value)]
-    return min(fitting, key=lambda part: part.kind in (Kind.ANY, Kind.TEMPLATE), default=None)
+    return min(fitting, key=lambda part: part.kind in _TAKE_ANYTHING, default=None)
 
 
 def _mismatch(shape: Shape, value: Json, place: Place, context: Context) -> Any:
@@ -164,11 +179,11 @@ def _mismatch(shape: Shape, value: Json, place: Place, context: Context) -> Any:
 
 
 def _broken(bound: Meta, value: Any) -> str:
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         for name, holds, words in _COMPARISONS:
             if (limit := getattr(bound, name)) is not None and not holds(value, limit):
                 return f"be {words} {limit}"
-    elif isinstance(value, Collection):
+    elif isinstance(value, (str, tuple, list, dict, set, frozenset)):
         unit = "characters" if isinstance(value, str) else "items"
         if bound.min_length is not None and len(value) < bound.min_length:
             return f"have at least {bound.min_length} {unit}" if bound.min_length > 1 else "not be empty"

@@ -49,7 +49,8 @@ class Checker:
         parts = dict(_walk(self.root, (), 0))
         error = next(_META.iter_errors(_brief(self.root)), None)
         if error is not None:
-            raise ValueError(f"not a JSON Schema: {_message(best_match([error]))}")
+            # Where the specification has alternatives, the first is the usual way to write it.
+            raise ValueError(f"not a JSON Schema: {_message(error.context[0] if error.context else error)}")
         maps = [part for part in parts.values() if isinstance(part, dict)]
         _check_patterns(maps)
         named = {_pointer(place): part for place, part in parts.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -15,7 +15,7 @@ from cellmesh.dsl.model import Duration, Graph, Node
 from cellmesh.dsl.schemas import Schema
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     ANY = auto()
     NULL = auto()
     BOOL = auto()
@@ -35,7 +35,7 @@ class Kind(Enum):
     NODE = auto()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Shape:
     kind: Kind
     target: Any = None

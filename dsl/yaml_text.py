@@ -223,6 +223,9 @@ def _syntax_fault(error: Any, text: str, origin: str) -> Fault:
     hint = ""
     if "\t" in written[: mark.column + 1]:
         hint = "use spaces, not tabs"
+    elif "\xa0" in text[: start + len(written)]:
+        line = text.count("\n", 0, text.rindex("\xa0", 0, start + len(written))) + 1
+        hint = f"line {line} has a no-break space, which YAML does not take as a space"
     elif error.context_mark is not None and error.context_mark.line != mark.line:
         hint = f"check the indentation, quotes and brackets from line {error.context_mark.line + 1}"
     elif ": " in written:

@@ -45,10 +45,13 @@ def test_scalars_follow_yaml_1_2(saved, written, value, extra):
 
 
 def test_keys_stay_as_written(saved):
-    assert (
-        list(read_data(saved("007: a\n1.10: b\n1.1: c\ntrue: d\nnull: e")))
-        == "007 1.10 1.1 true null".split()
-    )
+    assert list(read_data(saved("007: a\n1.10: b\n1.1: c\ntrue: d\nnull: e"))) == [
+        "007",
+        "1.10",
+        "1.1",
+        "true",
+        "null",
+    ]
 
 
 def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later(saved):
@@ -85,6 +88,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("f.yaml", "%YAML 1.1\n---\na: on", 1, "YAML 1.2"),
         ("f.yaml", "a: &a [*a]", 1, "anchor"),
         ("f.yaml", "a:\n\tb: 1", 2, "tabs"),
+        ("f.yaml", "a:\xa01\nb: 2", 2, "line 1 has a no-break space"),
         ("f.yaml", "a: 1\nb: \x07", 2, "U+0007"),
         ("f.yaml", LAUGHS, 18, "aliases expand"),
         ("f.yaml", "a: " + "[" * 5000, 1, "deep"),

@@ -14,7 +14,7 @@ def doubling(levels, wrap):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ({"type": "strng"}, "type"),
+        ({"type": "strng"}, "type: 'strng' is not one of"),
         (3, "not a JSON Schema"),
         ({"$ref": "other.json"}, "not a part of this schema"),
         ({"$ref": "#/const", "const": {"pattern": "x"}}, "not a part of this schema"),
