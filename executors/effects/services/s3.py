@@ -1,5 +1,6 @@
 """Objects on an S3 server."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -11,6 +12,9 @@ from obstore.store import S3Store
 from cellmesh.executors.effects.config import Bucket, inject_all
 from cellmesh.executors.effects.http import excerpt
 from cellmesh.executors.ports import Rejected, Transient
+
+_REFUSAL = re.compile(r"status code: 40[0134]")
+"""obstore gives every failure of a listing one class, so only its text tells a refusal apart."""
 
 
 class S3:
@@ -69,7 +73,7 @@ class S3:
             yield
         except (exceptions.BaseError, OSError, ValueError) as error:
             detail = excerpt(str(error).partition("\n\nDebug source")[0], self._secrets)
-            if isinstance(error, exceptions.GenericError):
+            if isinstance(error, exceptions.GenericError) and not _REFUSAL.search(detail):
                 raise Transient(f"{self._what} failed: {detail}") from None
             raise Rejected(
                 f"{self._what} refused ({detail}): check its name and keys in the cell's config"

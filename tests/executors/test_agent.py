@@ -1,0 +1,117 @@
+import json
+
+import pytest
+
+from cellmesh.dsl.expr import Template
+from cellmesh.dsl.schemas import Schema
+from cellmesh.executors.agent import MAX_CALLS_PER_TURN, Agent
+from cellmesh.executors.machine import Fault, Result, failure
+from tests.support.documents import document, text_faults
+
+DESCRIBED = Result({"description": "", "parameters": {"type": "object"}})
+RISK = Schema({"type": "object", "required": ["risk"], "properties": {"risk": {"type": "number"}}})
+
+
+def reply(text="", *calls):
+    calls = [
+        {"id": f"c{n}", "name": name, "arguments": arguments} for n, (name, arguments) in enumerate(calls)
+    ]
+    return Result({"text": text, "calls": calls, "input_tokens": 10, "output_tokens": 5})
+
+
+def play(answers, **settings):
+    """Drive the machine with these results, all of which it must ask for. Gives its end and its commands."""
+    agent = Agent(model="small", prompt=Template("Order ${{ input.order }}"), **settings)
+    turn = type("Turn", (), {"arguments": agent.arguments(None, {"input": {"order": "A-7"}})})
+    machine = agent.run(turn)
+    commands = [next(machine)]
+    commands += [machine.send(answer) for answer in answers[:-1]]
+    with pytest.raises(StopIteration) as ended:
+        machine.send(answers[-1])
+    return ended.value.value, commands
+
+
+def told(command):
+    return command.arguments["messages"][-1]["content"]
+
+
+def test_each_turn_and_call_is_a_step_and_tokens_add_up():
+    answers = [DESCRIBED, reply("", ("shop_find", '{"id": 7}')), Result({"paid": True}), reply("Paid")]
+    result, commands = play(answers, tools=("shop.find",), system=Template("Be brief"))
+    assert [(c.index, c.effect.name, c.effect.op) for c in commands] == [
+        (0, "shop.find", "describe"),
+        (1, "small", ""),
+        (2, "shop.find", ""),
+        (3, "small", ""),
+    ]
+    assert [message["content"] for message in commands[1].arguments["messages"]] == ["Be brief", "Order A-7"]
+    assert (commands[2].arguments, told(commands[3])) == ({"id": 7}, '{"paid":true}')
+    usage = {"input_tokens": 20, "output_tokens": 10, "total_tokens": 30, "turns": 2, "tool_calls": 1}
+    assert result == Result({"text": "Paid", "value": None, "usage": usage}, tokens=30)
+
+
+@pytest.mark.parametrize("asked", ["shop_refund", "shop.refund", "bank_pay"])
+def test_a_tool_that_is_denied_or_not_listed_is_neither_offered_nor_called(asked):
+    answers = [DESCRIBED, failure("no", "refused"), reply("", (asked, "{}")), reply("I cannot")]
+    result, commands = play(answers, tools=("shop.find", "shop.refund"))
+    assert [tool["function"]["name"] for tool in commands[2].arguments["tools"]] == ["shop_find"]
+    assert commands[3].effect.name == "small"
+    assert "no tool" in told(commands[3])
+    assert result.output["usage"]["tool_calls"] == 0
+
+
+def test_tools_whose_names_would_collide_stay_apart():
+    answers = [DESCRIBED, DESCRIBED, reply("", ("a_b_c_2", "")), Result(1), reply("Done")]
+    assert play(answers, tools=("a.b_c", "a_b.c"))[1][3].effect.name == "a_b.c"
+
+
+def test_the_model_hears_of_mistakes_that_it_can_mend():
+    answers = [
+        DESCRIBED,
+        reply("", ("a_b", "{")),
+        reply("", ("a_b", "{}")),
+        failure("no such order"),
+        reply("Sorry"),
+    ]
+    result, commands = play(answers, tools=("a.b",))
+    assert "not valid JSON" in told(commands[2])
+    assert told(commands[4]) == "Error: no such order"
+    assert result.output["text"] == "Sorry"
+
+
+@pytest.mark.parametrize("fault", [Fault.UNCERTAIN, Fault.TRANSIENT])
+def test_a_call_that_failed_for_other_reasons_ends_the_node_for_good(fault):
+    answers = [DESCRIBED, reply("", ("a_b", "{}")), Result(None, "error", fault, "it broke off")]
+    assert play(answers, tools=("a.b",))[0] == Result(
+        None, "error", Fault.REJECTED, "it broke off", tokens=15
+    )
+
+
+def test_an_answer_that_breaks_the_schema_is_asked_for_again():
+    answers = [reply("Low"), reply('{"risk": "low"}'), reply('```json\n{"risk": 0.1}\n```')]
+    result, commands = play(answers, output_schema=RISK)
+    assert "risk" in told(commands[2])
+    assert result.output["value"] == {"risk": 0.1}
+    result, _ = play(answers[:2], output_schema=RISK, max_turns=2)
+    assert result.outcome == "error"
+    assert "max_turns (2): the answer does not fit the schema" in result.error
+
+
+@pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_tokens": 10}])
+def test_at_a_limit_no_tool_is_called_whose_result_the_model_could_not_read(limit):
+    again = reply("", ("a_b", "{}"))
+    result, commands = play([DESCRIBED, again, Result(1), again], tools=("a.b",), **limit)
+    assert (result.outcome, result.tokens) == ("error", 30)
+    assert next(iter(limit)) in result.error
+    assert commands[3].arguments.get("max_tokens") == (5 if "max_tokens" in limit else None)
+
+
+def test_a_flood_of_calls_is_refused_before_the_first():
+    flood = reply("", *[("a_b", "{}")] * (MAX_CALLS_PER_TURN + 1))
+    assert "tool calls in one turn" in play([DESCRIBED, flood], tools=("a.b",))[0].error
+
+
+@pytest.mark.parametrize("wrong", [{"max_turns": 0}, {"max_tokens": 0}, {"tools": ["find"]}])
+def test_wrong_settings_are_faults_of_the_document(wrong):
+    text = json.dumps(document({"ask": {"type": "agent", "model": "small", "prompt": "Hi", **wrong}}))
+    assert len(text_faults(text)) == 1
