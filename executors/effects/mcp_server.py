@@ -90,6 +90,12 @@ class McpServer:
         return session, session.client
 
     async def listing(self, wanted: str) -> Mapping[str, Json]:
+        try:
+            return await self._listed(wanted)
+        except _Forgotten:
+            return await self._listed(wanted)
+
+    async def _listed(self, wanted: str) -> Mapping[str, Json]:
         session, client = await self._open()
         async with self._listing:
             if wanted not in session.tools or time.monotonic() - session.listed > LISTING_SECONDS:

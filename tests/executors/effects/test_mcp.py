@@ -33,8 +33,8 @@ def alive(pid):
 
 
 @asynccontextmanager
-async def http_server(port):
-    with subprocess.Popen([*FAULTS, str(port)]) as process:
+async def http_server(port, *options):
+    with subprocess.Popen([*FAULTS, str(port), *options]) as process:
         try:
             while process.poll() is None:
                 with socket.socket() as probe:
@@ -136,3 +136,13 @@ async def test_http_statuses_before_any_call_keep_their_meaning(cell_with, statu
         with pytest.raises(kind, match=str(status)):
             await cell.tool("mcp.report", {})
     assert {request.path for request in server.requests} == {"/mcp"}
+
+
+async def test_a_session_that_the_server_forgot_is_opened_again_within_the_call(cell_with):
+    port = free_port()
+    async with cell_with(url=f"http://127.0.0.1:{port}/mcp") as cell:
+        async with http_server(port, "sessions"):
+            first = await cell.tool("mcp.report", {})
+        async with http_server(port, "sessions"):
+            second = await cell.tool("mcp.report", {})
+    assert len({first["session"], second["session"], None}) == 3
