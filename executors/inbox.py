@@ -10,7 +10,17 @@ from cellmesh.dsl.expr import Expression, ExpressionError, Template
 from cellmesh.dsl.model import OK, Outcomes, Sees
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json, decode
-from cellmesh.executors.machine import Declined, Executor, Machine, Names, Result, Turn, Wait, failure
+from cellmesh.executors.machine import (
+    Declined,
+    Executor,
+    Machine,
+    Names,
+    Result,
+    Subscription,
+    Turn,
+    Wait,
+    failure,
+)
 from cellmesh.journal.records import Kind, Record
 
 MAX_AGENT = 255
@@ -58,10 +68,13 @@ class Inbox(Executor, frozen=True, kw_only=True):
 
     def run(self, turn: Turn) -> Machine:
         detail = {"for": "link"} if self.link else {"for": Kind.MESSAGE.value, **turn.arguments}
-        result: Result = yield Wait(detail, partial(self._take, turn.names), turn.arguments)
+        wanted = Subscription(turn.arguments.get("agent", ""), self.match, turn.names)
+        result: Result = yield Wait(
+            detail, partial(self._take, wanted), turn.arguments, None if self.link else wanted
+        )
         return result
 
-    def _take(self, names: Names, record: Record) -> Result:
+    def _take(self, wanted: Subscription, record: Record) -> Result:
         if record.kind is not Kind.MESSAGE:
             raise Declined("this step waits for a message")
         outcome, allowed = record.outcome or OK, self.choices or (OK,)
@@ -71,7 +84,7 @@ class Inbox(Executor, frozen=True, kw_only=True):
         if self.form is not None and (faults := self.form.faults(message)):
             raise Declined(f"the message does not fit the form: {'; '.join(faults)}")
         try:
-            if self.match is not None and not self.match.test({**names, "message": message}):
+            if not wanted.wants(message):
                 raise Declined("the message does not satisfy `match`")
         except ExpressionError as error:
             return failure(f"`match` failed: {error}")

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 from msgspec import Struct
 
+from cellmesh.dsl.expr import Expression
 from cellmesh.dsl.model import ERROR, OK, Duration, Graph, Node, Settings, Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.journal.records import Record
@@ -133,6 +134,17 @@ class Stopped(Exception):
     """Thrown into a machine that timed out or was cancelled. It may return a `Result` for its output."""
 
 
+class Subscription(Struct, frozen=True):
+    """The messages of an agent's inbox that a step would take."""
+
+    agent: str
+    match: Expression | None
+    names: Names
+
+    def wants(self, message: Json) -> bool:
+        return self.match is None or self.match.test({**self.names, "message": message})
+
+
 class Wait(Struct, frozen=True):
     """Wait for votes or messages. Answer: the first `Result` that `take` returns."""
 
@@ -142,6 +154,7 @@ class Wait(Struct, frozen=True):
     """Given each record that is sent to the step. None waits on; it may raise `Declined`."""
     shown: Json = None
     """The payload of the `waiting` entry."""
+    subscription: Subscription | None = None
 
 
 class Child(Struct, frozen=True):

@@ -75,6 +75,7 @@ class Chain:
         self._intents = dict(head.intents)
         self._stored: set[bytes] = set()
         self._salts = _salts()
+        self._latest = 0
 
     @property
     def head(self) -> Head:
@@ -90,9 +91,10 @@ class Chain:
     def append(self, record: Record) -> Link:
         """Raises `Malformed`, and changes nothing, for a record that cannot be a valid entry."""
         identity, kind = self._identity, record.kind
-        if not identity.certificate.valid_at(record.time):
+        latest = max(self._latest, record.time)
+        if not identity.certificate.valid_at(latest):
             raise Malformed(
-                f"the certificate of {identity.name!r} is not valid at time {record.time}: "
+                f"the certificate of {identity.name!r} is not valid at time {latest}: "
                 "check the clock, or enrol the cell again"
             )
         objects: dict[bytes, bytes] = {}
@@ -117,6 +119,7 @@ class Chain:
         if pinned or not self._stored:
             objects.update(self._not_yet_stored(pinned, record.objects))
         self._seq += 1
+        self._latest = latest
         self._hash = digest(body)
         self._sealed = kind is Kind.SEAL
         if kind is Kind.INTENT:

@@ -91,6 +91,7 @@ class Reader:
         self._seq = 0
         self._hash = NO_ENTRY
         self._epoch = 0
+        self._latest = 0
         self._key = b""
         self._coordinator = ""
         self._sealed = False
@@ -124,8 +125,10 @@ class Reader:
             raise self._invalid(Rule.SIGNATURE, f"it is not what {signer.name!r} signed")
         # 5. The start is first and only, nothing follows the seal, and only a takeover changes the writer.
         self._check_order(body)
-        # 6. The certificate is for a cell of the coordinator's name, at the entry's time.
-        if objection := signer.objection(Purpose.CELL, coordinator, body.time):
+        # 6. The certificate is for a cell of the coordinator's name, at the latest time of its tenure so
+        #    far: mail, and what a crash cut short, keep a time from before the takeover.
+        latest = body.time if body.kind in NAMES_COORDINATOR else max(self._latest, body.time)
+        if objection := signer.objection(Purpose.CELL, coordinator, latest):
             raise self._invalid(Rule.CERTIFICATE, objection)
         # 7. Its objects are present and match their hashes.
         record = self._restore(body)
@@ -136,6 +139,7 @@ class Reader:
         if record.proof is not None or needs_proof(record, coordinator):
             prover = self._check_proof(body, record, intent)
 
+        self._latest = latest
         self._advance(body, digest(data), coordinator, intent)
         return Entry(
             body.seq,

@@ -181,7 +181,8 @@ class Flow:
 
     def _cancel_losers(self, merge: str) -> None:
         """Stop the nodes whose every path leads to a merge that needs them no more."""
-        graph, useless = self._graph, {}
+        graph = self._graph
+        useless: dict[str, int] = {}
         frontier = [merge]
         while frontier:
             for edge in graph.incoming[frontier.pop()]:

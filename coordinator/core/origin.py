@@ -33,7 +33,6 @@ class Parent(Struct, frozen=True, omit_defaults=True):
     run: str
     path: Path
     attempt: int
-    child_status: str = "ignore"
     live_variables: tuple[str, ...] = ()
 
 

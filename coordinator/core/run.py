@@ -118,7 +118,7 @@ class Run:
             return
         _, debt = state.debts.popitem()
         node = state.workflow.family()[bytes.fromhex(debt.workflow)].by_address[debt.address]
-        scope = partial(dict, state.current(debt.names), vars=debt.names["vars"])
+        scope = {**state.current(debt.names), "vars": debt.names["vars"]}.copy
         step = Step(
             state, node, (*debt.path, (node.id, None)), scope, None, partial(self._compensate, tokens)
         )

@@ -1,0 +1,1 @@
+"""The client contract, on a store."""

@@ -1,0 +1,190 @@
+"""Runs, steps and entries as clients see them."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from cellmesh.coordinator.core.origin import Ending, Status
+from cellmesh.coordinator.core.state import Alarm, Opening
+from cellmesh.coordinator.core.waits import Incident, Launched, Waiting
+from cellmesh.coordinator.core.work import Work
+from cellmesh.coordinator.driver.loading import Loaded
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.dsl.values import Json
+from cellmesh.journal.entries import Body
+from cellmesh.journal.records import Kind, Path, path_text
+from cellmesh.placement.ladder import Candidate, choose
+
+MAX_STEPS = 1000
+"""Live steps that a view of a run lists."""
+
+
+class StepState(StrEnum):
+    RUNNING = "running"
+    QUEUED = "queued"
+    """For a slot."""
+    UNPLACED = "unplaced"
+    """No live cell is eligible."""
+    SLEEPING = "sleeping"
+    APPROVAL = "approval"
+    MESSAGE = "message"
+    CHILD = "child"
+    HELD = "held"
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    node: str
+    """Its path, as text."""
+    path: Path
+    attempt: int
+    state: StepState
+    why: str
+    cell: str | None = None
+    deadline: datetime | None = None
+    child: str | None = None
+    actions: tuple[str, ...] = ()
+    """What an operator may do about an incident."""
+    shown: Json = None
+    """What a waiting step presents to whoever answers it."""
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    id: str
+    workflow: str
+    status: Status
+    started: datetime
+    ended: datetime | None = None
+    output: Json = None
+    error: str | None = None
+    label: str | None = None
+    correlation: str | None = None
+    initiator: str | None = None
+    parent: str | None = None
+    steps: tuple[Step, ...] = ()
+    """What is under way. Only `get` fills it in."""
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    seq: int
+    kind: Kind
+    time: datetime
+    node: str | None
+    path: Path
+    attempt: int | None
+    cell: str
+    """Where the step ran; for every other entry, the coordinator."""
+    epoch: int
+    outcome: str | None
+    input_hash: str | None
+    output_hash: str | None
+    detail: dict[str, Any] | None
+
+
+def moment(milliseconds: int) -> datetime:
+    return datetime.fromtimestamp(milliseconds / 1000, UTC)
+
+
+def run_view(summary: Summary, ending: Ending | None = None, steps: Sequence[Step] = ()) -> Run:
+    return Run(
+        id=summary.id,
+        workflow=summary.workflow,
+        status=summary.status,
+        started=moment(summary.started),
+        ended=None if summary.ended is None else moment(summary.ended),
+        output=ending and ending.output,
+        error=summary.hold if ending is None else ending.error,
+        label=summary.label,
+        correlation=summary.correlation,
+        initiator=summary.initiator,
+        parent=summary.parent,
+        steps=tuple(steps),
+    )
+
+
+def entry_view(body: Body, coordinator: str) -> Entry:
+    return Entry(
+        seq=body.seq,
+        kind=body.kind,
+        time=moment(body.time),
+        node=path_text(body.path) or None,
+        path=body.path,
+        attempt=body.attempt or None,
+        cell=body.cell or coordinator,
+        epoch=body.epoch,
+        outcome=body.outcome,
+        input_hash=body.input_hash.hex() if body.input_hash else None,
+        output_hash=body.output_hash.hex() if body.output_hash else None,
+        detail=_textual(body.detail),
+    )
+
+
+def _textual(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _textual(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_textual(item) for item in value]
+    return value.hex() if isinstance(value, bytes) else value
+
+
+def steps_of(loaded: Loaded, cells: Sequence[Candidate], levels: Sequence[str]) -> list[Step]:
+    """Those that need a person come first."""
+    state = loaded.run.state
+    openings = sorted(state.openings.values(), key=lambda opening: isinstance(opening, Work))[:MAX_STEPS]
+    steps = []
+    for opening in openings:
+        timer = state.timers.armed.get((opening.path, Alarm.TIMEOUT))
+        place: dict[str, Any] = {
+            "node": path_text(opening.path),
+            "path": opening.path,
+            "attempt": opening.attempt,
+        }
+        deadline = moment(timer.deadline) if timer else None
+        steps.append(Step(**place, deadline=deadline, **_standing(opening, loaded, cells, levels)))
+    for timer in state.timers.armed.values():
+        if timer.alarm in (Alarm.DELAY, Alarm.BACKOFF, Alarm.SLEEP) and len(steps) < MAX_STEPS:
+            until = moment(timer.deadline)
+            why = f"{timer.alarm} until {until:%Y-%m-%d %H:%M:%S} UTC"
+            node = path_text(timer.path)
+            steps.append(
+                Step(node=node, path=timer.path, attempt=0, state=StepState.SLEEPING, why=why, deadline=until)
+            )
+    return steps
+
+
+def _standing(
+    opening: Opening, loaded: Loaded, cells: Sequence[Candidate], levels: Sequence[str]
+) -> dict[str, Any]:
+    match opening:
+        case Work(placed=None):
+            choice = choose(loaded.plan.need(opening.node, opening.effect), cells, levels)
+            if choice.ranked:
+                return {"state": StepState.QUEUED, "why": "waits for a free slot"}
+            return {"state": StepState.UNPLACED, "why": choice.summary()}
+        case Work(placed=placed) if placed is not None:
+            return {"state": StepState.RUNNING, "why": f"was started on {placed.cell}", "cell": placed.cell}
+        case Launched():
+            return {
+                "state": StepState.CHILD,
+                "why": f"waits for the child run {opening.run}",
+                "child": opening.run,
+            }
+        case Incident():
+            return {
+                "state": StepState.HELD,
+                "why": opening.cause.error,
+                "actions": tuple(map(str, opening.actions)),
+            }
+        case Waiting(wait=wait) if wait.detail["for"] == Kind.VOTE:
+            why = f"waits for {wait.detail['quorum']} of {', '.join(wait.detail['approvers'])} to approve"
+            return {"state": StepState.APPROVAL, "why": why, "shown": wait.shown}
+        case Waiting(wait=wait):
+            why = (
+                f"waits for a message to {wait.subscription.agent}"
+                if wait.subscription
+                else "waits for a signal"
+            )
+            return {"state": StepState.MESSAGE, "why": why, "shown": wait.shown}
+    raise TypeError(opening)

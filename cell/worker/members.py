@@ -1,0 +1,67 @@
+"""What each live cell publishes about itself, and how much of it is believed."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import Struct
+
+from cellmesh.coordinator.driver import clock
+from cellmesh.journal.certificates import Purpose, Trust, Untrusted
+from cellmesh.journal.store.contract import Item, Store, scan
+from cellmesh.placement.ladder import Candidate
+
+MEMBERS = "member/"
+
+
+class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    certificate: bytes
+    lease: int = 0
+    url: str | None = None
+    """None for an embedded cell, which runs only the steps of its own runs."""
+    offers: frozenset[str] = frozenset()
+    gpu: bool = False
+    models: frozenset[str] = frozenset()
+    data: frozenset[str] = frozenset()
+    cost: float = 1.0
+    slots: int = 1
+    busy: int = 0
+    draining: bool = False
+
+    def candidate(self, trust: Trust) -> Candidate:
+        """Topology and clearance come from the certificate alone. Raises `Untrusted`."""
+        certified = trust.check(self.certificate)
+        if objection := certified.objection(Purpose.CELL, self.name, clock.now()):
+            raise Untrusted(objection)
+        return Candidate(
+            self.name,
+            self.offers,
+            certified.topology,
+            certified.clearance,
+            self.gpu,
+            self.models,
+            self.data,
+            self.cost,
+            self.slots,
+            self.busy,
+        )
+
+
+def key(lease: int) -> str:
+    return f"{MEMBERS}{lease}"
+
+
+def believed(items: Iterable[Item], trust: Trust) -> dict[int, tuple[Member, Candidate]]:
+    """By lease, the members whose certificates hold."""
+    members = {}
+    for item in items:
+        try:
+            member = msgspec.json.decode(item.value, type=Member)
+            members[member.lease] = member, member.candidate(trust)
+        except (ValueError, Untrusted):
+            continue
+    return members
+
+
+async def live(store: Store, trust: Trust) -> list[tuple[Member, Candidate]]:
+    return list(believed([item async for item in scan(store, MEMBERS)], trust).values())

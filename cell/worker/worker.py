@@ -1,0 +1,183 @@
+"""The attempts that run on this cell: each once, within its slots, and each ending in one report."""
+
+import asyncio
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+
+from cellmesh.coordinator.core.state import STOPPED
+from cellmesh.coordinator.core.work import closing
+from cellmesh.coordinator.driver import clock, keys
+from cellmesh.coordinator.driver.ports import Job
+from cellmesh.dsl.model import ERROR
+from cellmesh.dsl.values import Json, NotJson, decode, plain
+from cellmesh.executors.effects.config import mask
+from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result, failure
+from cellmesh.executors.ports import Context, Denied, Provider, Rejected, Transient, Uncertain
+from cellmesh.journal.records import Record, path_text
+
+GRACE_SECONDS = 2.0
+"""How long an attempt that was asked to stop may take to say how far it got."""
+MAX_ERROR = 4_000
+
+INTERRUPTED = Result(None, CANCELLED, Fault.UNCERTAIN, "cancelled while it ran, so it may have taken effect")
+
+
+class Attempt:
+    __slots__ = ("_cancelled", "_task", "_worker", "job", "listener", "report")
+
+    def __init__(self, worker: "Worker", job: Job) -> None:
+        self._worker, self.job = worker, job
+        self.report: Record | None = None
+        self.listener: Callable[[Record], None] | None = None
+        """Told of the report, if that is still to come. A later coordinator replaces an earlier one."""
+        self._cancelled = threading.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def begin(self) -> None:
+        self._task = asyncio.create_task(self._run())
+
+    def stop(self) -> None:
+        if self.report is None and not self._cancelled.is_set():
+            self._cancelled.set()
+            if self._task is None:
+                self._end(STOPPED)
+            else:
+                self._task.cancel()
+                self._task.add_done_callback(lambda _: self._end(STOPPED))  # If it never got to run.
+                self._task.get_loop().call_later(GRACE_SECONDS, self._abandon)
+
+    def release(self) -> None:
+        self.listener = None
+        self._worker.attempts.pop(self.job.intent, None)
+        self._abandon()
+
+    def detach(self) -> None:
+        self.listener = None
+
+    def _abandon(self) -> None:
+        if self.report is None:
+            self._cancelled.set()
+            self._end(INTERRUPTED)
+            if self._task is not None:
+                self._task.cancel()
+
+    async def _run(self) -> None:
+        job, worker = self.job, self._worker
+        context = Context(
+            run=job.run,
+            node=job.path[-1][0],
+            attempt=job.attempt,
+            cell=worker.cell,
+            effect_key=f"{job.run}-{keys.tag(job.path)}",
+            tenant=job.tenant,
+            workflow=job.workflow,
+            clearance=job.need.clearance,
+            secrets=worker.secrets,
+            cancelled=self._cancelled,
+        )
+        try:
+            value = await worker.providers[job.effect.kind].perform(
+                job.effect, decode(job.arguments), context
+            )
+        except BaseException as error:  # Also SystemExit: a skill ends its step, never its cell.
+            interrupted = isinstance(error, asyncio.CancelledError) and self._cancelled.is_set()
+            self._end(INTERRUPTED if interrupted else _failed(error, worker.secrets))
+            return
+        try:
+            self._end(Result(_masked(plain(value), worker.secrets) if worker.secrets else plain(value)))
+        except NotJson as error:
+            what = f"the {job.effect.kind} {job.effect.name!r} at {path_text(job.path)}"
+            self._end(failure(mask(f"{what} returned what cannot be kept: {error}", worker.secrets)))
+
+    def _end(self, result: Result) -> None:
+        if self.report is None:
+            job = self.job
+            self.report = closing(result, clock.now(), job.path, job.attempt, self._worker.cell)
+            self._worker.ended(self)
+            if self.listener is not None:
+                self.listener(self.report)
+
+
+class Worker:
+    def __init__(
+        self, cell: str, slots: int, providers: Mapping[EffectKind, Provider], secrets: Mapping[str, str]
+    ) -> None:
+        self.cell, self.slots, self.providers, self.secrets = cell, slots, providers, secrets
+        self.attempts: dict[bytes, Attempt] = {}
+        """By intent, until their reports are journalled."""
+        self.freed: Callable[[], None] = lambda: None
+        self._running: set[Attempt] = set()
+        self._queued: dict[Attempt, None] = {}
+        """Several coordinators can pick the same free slot."""
+
+    @property
+    def busy(self) -> int:
+        return len(self._running) + len(self._queued)
+
+    def start(self, job: Job, report: Callable[[Record], None], stopping: bool = False) -> Attempt:
+        """A job that the cell already has is joined, never run again."""
+        attempt = self.attempts.get(job.intent)
+        if attempt is None:
+            attempt = self.attempts[job.intent] = Attempt(self, job)
+            self._queued[attempt] = None
+        elif attempt.report is not None:
+            report(attempt.report)
+        attempt.listener = report
+        if stopping:
+            attempt.stop()
+        self._fill()
+        return attempt
+
+    def ended(self, attempt: Attempt) -> None:
+        self._running.discard(attempt)
+        self._queued.pop(attempt, None)
+        self._fill()
+        self.freed()
+
+    def abandon_all(self) -> None:
+        self._queued.clear()
+        for attempt in list(self.attempts.values()):
+            attempt.release()
+
+    def _fill(self) -> None:
+        while self._queued and len(self._running) < self.slots:
+            attempt = next(iter(self._queued))
+            del self._queued[attempt]
+            self._running.add(attempt)
+            attempt.begin()
+
+
+def _failed(error: BaseException, secrets: Mapping[str, str]) -> Result:
+    if isinstance(error, Transient | Rejected | Uncertain | Denied):
+        text = str(error) or type(error).__name__
+    else:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        said = traceback.format_exception_only(error)[-1].strip()
+        text = (
+            said
+            if place.name == "perform"
+            else f"{said} ({PurePath(place.filename).name}, line {place.lineno})"
+        )
+    text = mask(text, secrets)[:MAX_ERROR].encode(errors="replace").decode()
+    if isinstance(error, Denied):
+        return failure(text, REFUSED)
+    if isinstance(error, Rejected):
+        return failure(text)
+    if isinstance(error, Uncertain):
+        return Result(None, ERROR, Fault.UNCERTAIN, text)
+    seconds = error.retry_after if isinstance(error, Transient) else 0
+    return Result(
+        None, ERROR, Fault.TRANSIENT, text, retry_after=int(min(seconds, 1e9) * 1000) if seconds > 0 else 0
+    )
+
+
+def _masked(value: Json, secrets: Mapping[str, str]) -> Json:
+    if isinstance(value, str):
+        return mask(value, secrets)
+    if isinstance(value, list):
+        return [_masked(item, secrets) for item in value]
+    if isinstance(value, dict):
+        return {_masked(key, secrets): _masked(item, secrets) for key, item in value.items()}
+    return value

@@ -1,0 +1,37 @@
+"""A cell inside the caller's process."""
+
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+
+from cellmesh.cell.cell import Cell, embedded_identity
+from cellmesh.cell.config import configure
+from cellmesh.cell.connect import connected
+from cellmesh.cell.home import Home
+from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.skills import Source, gather
+
+
+@asynccontextmanager
+async def open(
+    home: str | os.PathLike[str] | None = None,
+    *,
+    skills: Iterable[Source] | Source = (),
+    slots: int | None = None,
+    store: str | None = None,
+    topology: Mapping[str, str] | None = None,
+    config: str | os.PathLike[str] | None = None,
+) -> AsyncIterator[LocalClient]:
+    """Run a cell for as long as the block lasts, and give a client of its mesh.
+
+    The home is made on first use. The cell also resumes every unfinished run whose skills it has.
+    """
+    settings = configure(config, slots=slots, store=store, topology=topology and dict(topology))
+    functions = gather(settings.skills) | gather(skills)
+    place = (Home.default() if home is None else Home(home)).create()
+    identity = embedded_identity(place, settings)
+    async with (
+        connected(place, settings) as storage,
+        Cell(place, settings, storage, identity, functions).running() as cell,
+    ):
+        yield LocalClient(storage, cell)

@@ -1,0 +1,149 @@
+"""Signing a run's records and committing them under its fence."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from cellmesh.coordinator.driver import clock, keys
+from cellmesh.coordinator.driver.ports import Tenure
+from cellmesh.coordinator.driver.storage import FIRST_PAUSE, Storage, patiently
+from cellmesh.journal.chain import Chain, Link
+from cellmesh.journal.entries import Head
+from cellmesh.journal.records import Kind, Record
+from cellmesh.journal.segments import pack
+from cellmesh.journal.store.contract import (
+    Condition,
+    Created,
+    Delete,
+    Full,
+    LeaseEnded,
+    Put,
+    Unavailable,
+    Write,
+)
+
+SEGMENT_BYTES = 256 * 1024
+SEGMENT_WRITES = 32
+"""Writes that ride along with a segment, besides those of its last entry."""
+
+
+class Fenced(Exception):
+    """This coordinator does not own the run."""
+
+
+def ownership(run: str, tenure: Tenure) -> Put:
+    return Put(keys.owner(run), str(tenure.lease).encode(), tenure.lease)
+
+
+class Appender:
+    """Entries are signed as they come and wait here, with the writes that must land together with them."""
+
+    def __init__(self, storage: Storage, tenure: Tenure, run: str, fence: int, head: Head | None) -> None:
+        """With a fence of 0 the run is new, and the first commit both makes and claims it.
+
+        Its owner key does not exist when its first entries are signed, so their epoch is the revision at
+        which the cell joined. That is below the epoch of any later owner, and saves a commit.
+        """
+        self._storage, self._tenure, self._run = storage, tenure, run
+        self.fence = fence
+        self.chain = Chain(tenure.identity, run, fence or tenure.joined, head)
+        self.unless: Sequence[Condition] = ()
+        """Further conditions of the commit that makes a new run."""
+        self.made: Callable[[], None] | None = None
+        """Called when that commit has landed."""
+        self._announced = head is None
+        self._queue: deque[tuple[Link | None, Sequence[Write]]] = deque()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
+
+    def add(self, record: Record, writes: Sequence[Write] = ()) -> Link:
+        if not self._announced:
+            # Only now, so that a run which is woken for nothing leaves no trace in its journal.
+            self._announced = True
+            self.add(Record(Kind.TAKEOVER, clock.now()))
+        link = self.chain.append(record)
+        self._queue.append((link, writes))
+        return link
+
+    def also(self, writes: Sequence[Write]) -> None:
+        """Writes that land with the entries added so far, or after them."""
+        self._queue.append((None, writes))
+
+    async def flush(self) -> None:
+        while self._queue:
+            links: list[Link] = []
+            writes: dict[str, Write] = {}
+            size = 0
+            while self._queue and size < SEGMENT_BYTES and len(writes) < SEGMENT_WRITES:
+                link, more = self._queue.popleft()
+                for write in more:
+                    writes[write.key if isinstance(write, Put | Delete) else write.prefix] = write
+                    size += len(write.value) if isinstance(write, Put) else 0
+                if link is not None:
+                    links.append(link)
+                    size += link.size
+            if links:
+                await self._append(links, list(writes.values()))
+            elif not await self.commit(list(writes.values())):
+                raise Fenced
+
+    async def commit(self, writes: Sequence[Write], *conditions: Condition) -> bool:
+        """Writes that are safe to repeat, as the owner."""
+        fenced = (Created(keys.owner(self._run), self.fence), *conditions)
+        return await patiently(lambda: self._storage.store.commit(writes, fenced)) is not None
+
+    async def check(self) -> None:
+        owner = await patiently(lambda: self._storage.store.get(keys.owner(self._run)))
+        if owner is None or owner.created != self.fence:
+            raise Fenced
+
+    async def _append(self, links: list[Link], writes: list[Write]) -> None:
+        storage, run = self._storage, self._run
+        data, spilled = pack(links)
+        for address, large in spilled.items():
+            await self._patiently_spill(address, large)
+        segment = Put(keys.segment(run, links[0].seq), data)
+        conditions: list[Condition] = [Created(keys.owner(run), self.fence), Created(segment.key, 0)]
+        writes.append(segment)
+        if not self.fence:
+            conditions += self.unless
+            if not any(write == Delete(keys.owner(run)) for write in writes):
+                writes.append(ownership(run, self._tenure))
+        try:
+            revision = await storage.store.commit(writes, conditions)
+        except Unavailable as error:
+            revision = await self._settle(segment, writes, conditions, error)
+        except LeaseEnded:
+            revision = None
+        if revision is None:
+            raise Fenced
+        if not self.fence:
+            self.fence = revision
+            if self.made is not None:
+                self.made()
+
+    async def _patiently_spill(self, address: bytes, data: bytes) -> None:
+        await patiently(lambda: self._storage.blobs.put(keys.blob(self._run, address), data))
+
+    async def _settle(
+        self, segment: Put, writes: list[Write], conditions: list[Condition], error: Unavailable
+    ) -> int | None:
+        """A commit that failed may have landed, or may yet. Send the same bytes until that is known."""
+        store = self._storage.store
+        answered = False
+        while True:
+            found = await patiently(lambda: store.get(segment.key))
+            if found is not None or answered:
+                return found.created if found is not None and found.value == segment.value else None
+            if isinstance(error, Full) and not self.fence:
+                raise error
+            await asyncio.sleep(FIRST_PAUSE)
+            try:
+                await store.commit(writes, conditions)
+                answered = True
+            except Unavailable as again:
+                error = again
+            except LeaseEnded:
+                answered = True

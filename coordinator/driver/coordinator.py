@@ -1,0 +1,234 @@
+"""All the runs that one cell drives under one lease, and how it comes by them."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.origin import Origin, Status
+from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.driver import clock, keys, mail, starts, summaries
+from cellmesh.coordinator.driver.appends import Appender, Fenced, ownership
+from cellmesh.coordinator.driver.driver import Driver
+from cellmesh.coordinator.driver.loading import Damaged, load
+from cellmesh.coordinator.driver.plans import Plan
+from cellmesh.coordinator.driver.ports import Dispatch, Tenure
+from cellmesh.coordinator.driver.starts import NewRun
+from cellmesh.coordinator.driver.storage import Storage, patiently
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.records import Kind
+from cellmesh.journal.store.contract import (
+    Created,
+    Delete,
+    DeletePrefix,
+    LeaseEnded,
+    Modified,
+    Put,
+    StoreError,
+)
+
+MAX_RUNS = 10_000
+"""Driven at once by one cell. Further ones wait in the store for this cell or another."""
+RANK_SECONDS = 0.25
+"""How much later than the cell before it each cell in the line tries to claim a run."""
+LAST_RANK = 4
+LOADS_AT_ONCE = 64
+WAKE_EARLY = 2_000
+"""Milliseconds before its deadline that a parked run is woken, so that its timer fires on time."""
+
+log = logging.getLogger("cellmesh")
+
+
+@dataclass(slots=True)
+class Charge:
+    """A run that this cell drives, or is about to claim."""
+
+    task: asyncio.Task[None] = field(init=False)
+    driver: Driver | None = None
+    again: bool = False
+    """Something happened that a claim under way may have missed."""
+
+
+class Coordinator:
+    def __init__(self, storage: Storage, tenure: Tenure, dispatch: Dispatch) -> None:
+        self.storage, self.tenure, self._dispatch = storage, tenure, dispatch
+        self.charges: dict[str, Charge] = {}
+        self.overflowed = False
+        """A run was passed over for lack of room."""
+        self._loads = asyncio.Semaphore(LOADS_AT_ONCE)
+        self._leaving = False
+
+    async def begin(self, new: NewRun) -> bool:
+        """Make a run, and drive it if this cell may. False if it exists already."""
+        run = new.summary.id
+        if run in self.charges or not self._has_room() or not self.tenure.fits(new.summary):
+            return await starts.submit(self.storage, new)
+        appender = Appender(self.storage, self.tenure, run, 0, None)
+        made: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        appender.unless, appender.made = new.unless, lambda: _settle(made, True)
+        charge = self.charges[run] = Charge(
+            driver=self._driver(new.summary, new.plan, Run(run, new.plan.workflow, new.start), appender)
+        )
+        charge.task = asyncio.create_task(self._make(new, charge))
+        charge.task.add_done_callback(lambda _: _settle(made, False))
+        # Short of success, the plain way tells a taken key from a lost lease or a full store.
+        return await made or await starts.submit(self.storage, new)
+
+    def consider(self, run: str) -> None:
+        """Look at a run that may have mail, be due, or have lost its owner."""
+        if (charge := self.charges.get(run)) is not None:
+            charge.again = True
+            if charge.driver is not None:
+                charge.driver.ring()
+        elif self._has_room():
+            charge = self.charges[run] = Charge()
+            charge.task = asyncio.create_task(self._adopt(run, charge))
+        else:
+            self.overflowed = True
+
+    async def hand_over(self) -> None:
+        """Give every run up in good order, so that peers need not wait for the lease to end."""
+        self._leaving = True
+        while self.charges:
+            for charge in self.charges.values():
+                if charge.driver is not None:
+                    charge.driver.leave()
+            await asyncio.wait([charge.task for charge in self.charges.values()])
+
+    def drop(self) -> Awaitable[object]:
+        """Forget every run at once, as a cell must when its lease may have ended."""
+        self._leaving = True
+        tasks = [charge.task for charge in self.charges.values()]
+        for task in tasks:
+            task.cancel()
+        return asyncio.gather(*tasks, return_exceptions=True)
+
+    def _has_room(self) -> bool:
+        return not self._leaving and len(self.charges) < MAX_RUNS
+
+    def _driver(self, summary: Summary, plan: Plan, run: Run, appender: Appender) -> Driver:
+        driver = Driver(
+            self.storage,
+            self.tenure,
+            self._dispatch,
+            self.begin,
+            summary=summary,
+            plan=plan,
+            run=run,
+            appender=appender,
+        )
+        if self._leaving:
+            driver.leave()
+        return driver
+
+    async def _make(self, new: NewRun, charge: Charge) -> None:
+        try:
+            if (driver := charge.driver) is not None:
+                driver.collect(new.writes)
+                await driver.drive()
+        except Exception as error:
+            if charge.driver is not None and charge.driver.appender.fence:
+                await self._lose(new.summary.id, charge.driver.appender.fence, error)
+        finally:
+            self._release(new.summary.id, charge)
+
+    async def _adopt(self, run: str, charge: Charge) -> None:
+        fence = 0
+        try:
+            if claimed := await patiently(lambda: self._claim(run, charge)):
+                summary, fence = claimed
+                async with self._loads:
+                    charge.driver = await patiently(lambda: self._restore(summary, fence))
+                charge.driver.ring()
+                await charge.driver.drive()
+        except Exception as error:
+            await self._lose(run, fence, error)
+        finally:
+            self._release(run, charge)
+
+    def _release(self, run: str, charge: Charge) -> None:
+        del self.charges[run]
+        if charge.again and not self._leaving:
+            self.consider(run)
+
+    async def _claim(self, run: str, charge: Charge) -> tuple[Summary, int] | None:
+        store, owned, waited = self.storage.store, ownership(run, self.tenure), False
+        while not self._leaving and self.tenure.holds():
+            charge.again = False
+            if (owner := await store.get(keys.owner(run))) is not None:
+                mine = owner.value == owned.value  # An earlier try landed after all.
+                found = await summaries.read(store, run) if mine else None
+                return found and (found[0], owner.created)
+            found = await summaries.read(store, run)
+            if found is None or found[0].status.final:
+                unchanged = Modified(keys.summary(run), found[1] if found else 0)
+                await store.commit([DeletePrefix(keys.mailbox(run)), Delete(keys.live(run))], [unchanged])
+                return None
+            summary, revision = found
+            rank = None if summary.hold else self.tenure.rank(summary)
+            if rank is None:
+                return None
+            if rank and not waited:
+                waited = True
+                await asyncio.sleep(RANK_SECONDS * min(rank, LAST_RANK))
+                continue
+            if not await self._wants_a_coordinator(summary):
+                return None
+            awake = replace(summary, due=None)
+            writes = [owned, Put(keys.live(run), b""), *summaries.writes(summary, awake)]
+            if fence := await store.commit(
+                writes, [Created(owned.key, 0), Modified(keys.summary(run), revision)]
+            ):
+                return awake, fence
+        return None
+
+    async def _wants_a_coordinator(self, summary: Summary) -> bool:
+        store = self.storage.store
+        if summary.due is not None and summary.due <= clock.now() + WAKE_EARLY:
+            return True
+        if await store.get(keys.live(summary.id)) is not None:
+            return True
+        return bool((await store.range(keys.mailbox(summary.id), limit=1)).items)
+
+    async def _restore(self, summary: Summary, fence: int) -> Driver:
+        storage, run = self.storage, summary.id
+        if (loaded := await load(storage, run)) is not None:
+            return self._driver(
+                summary, loaded.plan, loaded.run, Appender(storage, self.tenure, run, fence, loaded.head)
+            )
+        letters, _ = await mail.read(storage, run)
+        letter = next((each for each in letters if each.record and each.record.kind is Kind.START), None)
+        if letter is None or letter.record is None:
+            raise Damaged("it has no journal, and no start waits in its mailbox")
+        start = replace(letter.record, time=clock.now())
+        plan = storage.plans.of(Origin.of(start), start)
+        driver = self._driver(
+            summary, plan, Run(run, plan.workflow, start), Appender(storage, self.tenure, run, fence, None)
+        )
+        driver.collect([Delete(letter.key)])
+        return driver
+
+    async def _lose(self, run: str, fence: int, error: Exception) -> None:
+        """A run that cannot go on is held alone, and the others are not disturbed."""
+        if isinstance(error, Fenced | LeaseEnded):
+            return
+        if isinstance(error, Damaged | Malformed | StoreError):
+            reason = str(error)
+        else:  # Its message may hold a payload, so only its place is told.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            reason = f"a fault in cellmesh: {type(error).__name__} in {place.name}, line {place.lineno}"
+        log.error("run %s is held: %s", run, reason)
+        store = self.storage.store
+        if fence and (found := await patiently(lambda: summaries.read(store, run))):
+            held = replace(found[0], status=Status.HELD, hold=reason)
+            writes = [*summaries.writes(found[0], held), Delete(keys.owner(run)), Delete(keys.live(run))]
+            await patiently(lambda: store.commit(writes, [Created(keys.owner(run), fence)]))
+
+
+def _settle(made: asyncio.Future[bool], value: bool) -> None:
+    if not made.done():
+        made.set_result(value)

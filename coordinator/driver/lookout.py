@@ -1,0 +1,76 @@
+"""Noticing the runs that need a coordinator: those with mail, those that are due, and orphans."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+from cellmesh.coordinator.driver import clock, keys
+from cellmesh.coordinator.driver.coordinator import WAKE_EARLY, Coordinator
+from cellmesh.coordinator.driver.storage import patiently
+from cellmesh.journal.store.contract import scan
+
+DUE_SECONDS = 1.0
+SWEEP_SECONDS = 30.0
+"""Watches and departures bring nearly all the work. The sweep is for what they miss."""
+
+
+class Lookout:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator, self._store = coordinator, coordinator.storage.store
+        self._stirred = asyncio.Event()
+        self._seen_due: str | None = None
+
+    def stir(self) -> None:
+        """Sweep now: a cell has joined or left."""
+        self._stirred.set()
+
+    async def watch(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._follow_mail())
+            group.create_task(self._follow_deadlines())
+            group.create_task(self._sweep_now_and_then())
+
+    async def _follow_mail(self) -> None:
+        async with aclosing(self._store.watch(keys.MAIL)) as watch:
+            async for changes in watch:
+                for run in {
+                    key.split("/")[1]: None for key, item in changes.items.items() if item is not None
+                }:
+                    self._coordinator.consider(run)
+
+    async def _follow_deadlines(self) -> None:
+        while True:
+            await patiently(self._wake_due)
+            if self._coordinator.overflowed:
+                self.stir()
+            await asyncio.sleep(DUE_SECONDS)
+
+    async def _wake_due(self) -> None:
+        """Each deadline is looked at once between sweeps, so those that are another cell's cost nothing."""
+        limit, size = keys.due(clock.now() + WAKE_EARLY, ""), 1
+        while True:
+            page = await self._store.range(keys.DUE, after=self._seen_due, limit=size)
+            for item in page.items:
+                if item.key > limit:
+                    return
+                self._seen_due = item.key
+                self._coordinator.consider(item.key.rpartition("/")[2])
+            if not page.more:
+                return
+            size = 500
+
+    async def _sweep_now_and_then(self) -> None:
+        while True:
+            self._stirred.clear()
+            await patiently(self._sweep)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stirred.wait(), SWEEP_SECONDS)
+
+    async def _sweep(self) -> None:
+        coordinator, store = self._coordinator, self._store
+        coordinator.overflowed, self._seen_due = False, None
+        wanting = {item.key.removeprefix(keys.LIVE): None async for item in scan(store, keys.LIVE)}
+        wanting |= {item.key.split("/")[1]: None async for item in scan(store, keys.MAIL)}
+        owned = {item.key.removeprefix(keys.OWNERS) async for item in scan(store, keys.OWNERS)}
+        for run in wanting:
+            if run not in owned:
+                coordinator.consider(run)

@@ -1,0 +1,92 @@
+"""What the driver needs from its cell."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.executors.machine import Effect
+from cellmesh.journal.certificates import Identity
+from cellmesh.journal.records import Path, Record
+from cellmesh.placement.ladder import Requirements
+
+
+class Job(Struct, frozen=True, gc=False):
+    """An attempt whose `executing` entry is durable."""
+
+    run: str
+    fence: int
+    """The revision at which the sender's owner key was created."""
+    intent: bytes
+    """The hash of the intent entry, which names the attempt across coordinators."""
+    path: Path
+    attempt: int
+    effect: Effect
+    arguments: bytes
+    need: Requirements
+    tenant: str
+    workflow: str
+
+
+class Seat(Struct, frozen=True, gc=False):
+    """The ladder's choice, as the `executing` entry records it."""
+
+    cell: str
+    detail: dict[str, Any]
+    objects: tuple[bytes, ...] = ()
+
+
+class Ticket(Protocol):
+    """An attempt's claim on a slot."""
+
+    @property
+    def seat(self) -> Seat | None:
+        """None while it waits for one."""
+
+    @property
+    def stranded(self) -> bool:
+        """No live cell is eligible."""
+
+    def start(self, job: Job, report: Callable[[Record], None]) -> None:
+        """Run the job, or join it if its cell has it already. `report` gets its closing record, once."""
+
+    def stop(self) -> None:
+        """Ask the job to stop, or not to begin if `start` is still to come. Its report still follows."""
+
+    def release(self) -> None:
+        """The attempt's end is journalled: stop what is left of it and forget it."""
+
+    def detach(self) -> None:
+        """Lose interest, but leave a started job and its receipt for the next coordinator."""
+
+
+class Dispatch(Protocol):
+    def reserve(self, need: Requirements, changed: Callable[[], None]) -> Ticket:
+        """`changed` is called when the ticket later gets its seat, or is stranded or ceases to be."""
+
+    def attach(self, executing: Record) -> Ticket:
+        """For an attempt that an earlier coordinator placed. If that cell is gone it reports a loss."""
+
+
+class Tenure(Protocol):
+    """A cell's place in the mesh, for as long as one lease lasts."""
+
+    @property
+    def identity(self) -> Identity: ...
+
+    @property
+    def lease(self) -> int: ...
+
+    @property
+    def joined(self) -> int:
+        """The revision at which the cell joined."""
+
+    def holds(self) -> bool:
+        """False once the lease may have ended, by the monotonic clock."""
+
+    def fits(self, run: Summary) -> bool:
+        """Whether this cell's certificate lets it coordinate the run."""
+
+    def rank(self, run: Summary) -> int | None:
+        """This cell's place in the line for a run that has no owner. None if it is not to take the run."""

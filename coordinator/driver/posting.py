@@ -1,0 +1,97 @@
+"""Sending a run a vote, a signal, a cancel or an operator's action, and learning whether it counted.
+
+The mailbox puts them in one order. Where the run has a coordinator, its journal gives the answer. Where
+it has none, the next one is bound to read the mailbox first and in that order, so the sender can work the
+answer out with the same core. Either way nothing is acknowledged that may still lose a race.
+"""
+
+import asyncio
+import os
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.run import MovedOn, Run
+from cellmesh.coordinator.core.waits import Expired
+from cellmesh.coordinator.driver import keys, mail
+from cellmesh.coordinator.driver.loading import Damaged, Loaded, load
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.executors.machine import Declined
+from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.entries import Head
+from cellmesh.journal.records import Kind, Record
+
+FIRST_PAUSE = 0.005
+LONGEST_PAUSE = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Outlook(Loaded):
+    """A run as it will be once its coordinator has read the mail that waits for it."""
+
+    declined: dict[bytes | None, Declined]
+    """By salt, the waiting mail that will not count."""
+
+
+async def foresee(storage: Storage, run: str) -> Outlook:
+    letters, _ = await mail.read(storage, run)
+    records = [letter.record for letter in letters if letter.record is not None]
+    loaded = await load(storage, run)
+    if loaded is None:
+        start = next((record for record in records if record.kind is Kind.START), None)
+        if start is None:
+            raise Damaged("it has no journal, and no start waits in its mailbox")
+        plan = storage.plans.of(Origin.of(start), start)
+        loaded = Loaded(Run(run, plan.workflow, start), plan, Head(), "", set())
+    declined = {}
+    await _rest(loaded.run)
+    for record in records:
+        if record.kind in mail.KINDS and (record.salt is None or record.salt not in loaded.delivered):
+            try:
+                await _offer(loaded.run, record)
+                loaded.delivered.add(record.salt)
+            except Declined as refusal:
+                declined[record.salt] = refusal
+    return Outlook(loaded.run, loaded.plan, loaded.head, loaded.coordinator, loaded.delivered, declined)
+
+
+async def post(storage: Storage, outlook: Outlook, record: Record) -> None:
+    """Returns once the record is sure to be journalled. Raises `Declined`. Uses the outlook up."""
+    run, store = outlook.run.state.run, storage.store
+    record = replace(record, payload=record.payload or b"null", salt=record.salt or os.urandom(SALT_SIZE))
+    await _offer(outlook.run, record)
+    letter = await mail.letter(storage, run, record)
+    await store.commit([letter])
+    pause = FIRST_PAUSE
+    while await store.get(keys.owner(run)) is not None and await store.get(letter.key) is not None:
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, LONGEST_PAUSE)
+    outlook = await foresee(storage, run)
+    if record.salt in outlook.delivered:
+        return
+    if record.salt in outlook.declined:
+        raise outlook.declined[record.salt]
+    await _offer(outlook.run, record)
+    raise MovedOn("the run's coordinator did not accept it")
+
+
+async def _offer(run: Run, record: Record) -> None:
+    waited_for = run.state.openings.get(record.path)
+    expired = False
+    while timer := mail.due_before(run, record):
+        expired |= waited_for is not None and timer.path in (record.path, ())
+        run.apply(timer)
+        await _rest(run)
+    try:
+        run.apply(record)
+    except MovedOn:
+        if expired:
+            raise Expired("the wait has timed out") from None
+        raise
+    await _rest(run)
+
+
+async def _rest(run: Run) -> None:
+    while run.advance():
+        await asyncio.sleep(0)

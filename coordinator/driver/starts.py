@@ -1,0 +1,82 @@
+"""Making a new run, with or without a coordinator at hand."""
+
+import os
+from dataclasses import dataclass
+
+import msgspec
+
+from cellmesh.coordinator.core.origin import Origin, Status
+from cellmesh.coordinator.driver import keys, mail, summaries
+from cellmesh.coordinator.driver.plans import Plan
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.dsl.values import Json
+from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.records import Record
+from cellmesh.journal.store.contract import Condition, Created, Put, Write
+
+
+class Keyed(msgspec.Struct, frozen=True):
+    """What an idempotency key stands for."""
+
+    run: str
+    input: str
+
+
+def fingerprint(run: str, given: Json) -> str:
+    return keys.tag(run, msgspec.json.encode(given, order="sorted"))
+
+
+@dataclass(frozen=True, slots=True)
+class NewRun:
+    summary: Summary
+    plan: Plan
+    start: Record
+    writes: list[Write]
+    unless: list[Condition]
+    """They fail if the run, or another with its key, exists."""
+
+
+def prepare(
+    run: str,
+    plan: Plan,
+    origin: Origin,
+    given: Json,
+    time: int,
+    *,
+    key: str | None = None,
+    root: str | None = None,
+) -> NewRun:
+    """Raises `NotJson` for an input past the limit."""
+    summary = Summary(
+        format=1,
+        id=run,
+        workflow=origin.workflow,
+        status=Status.RUNNING,
+        started=time,
+        tenant=origin.tenant,
+        caller=origin.caller,
+        initiator=origin.initiator,
+        label=origin.label,
+        correlation=origin.correlation,
+        start_key=None if key is None else keys.start_key(origin.tenant, origin.caller, origin.workflow, key),
+        parent=origin.parent.run if origin.parent else None,
+        root=root,
+        need=plan.needs.coordinator,
+        offers=plan.offers,
+    )
+    writes = [*summaries.writes(None, summary), Put(keys.live(run), b"")]
+    unless: list[Condition] = [Created(keys.summary(run), 0)]
+    if summary.start_key is not None:
+        writes.append(Put(summary.start_key, msgspec.json.encode(Keyed(run, fingerprint(run, given)))))
+        unless.append(Created(summary.start_key, 0))
+    return NewRun(
+        summary, plan, origin.start(plan.workflow, given, time, os.urandom(SALT_SIZE)), writes, unless
+    )
+
+
+async def submit(storage: Storage, new: NewRun, *more: Record) -> bool:
+    """Leave the run for any eligible cell, its start waiting as mail. False if it exists already."""
+    records = enumerate((new.start, *more))
+    letters = [await mail.letter(storage, new.summary.id, record, str(place)) for place, record in records]
+    return await storage.store.commit([*new.writes, *letters], new.unless) is not None
