@@ -1,12 +1,18 @@
+import asyncio
 import json
+import os
+import time
 
 import pytest
+from aiohttp import web
 
 from cellmesh.dsl.expr import Template
 from cellmesh.dsl.schemas import Schema
 from cellmesh.executors.agent import MAX_CALLS_PER_TURN, Agent
 from cellmesh.executors.machine import Fault, Result, failure
 from tests.support.documents import document, text_faults
+from tests.support.effect_runs import finished, killed_and_resumed
+from tests.support.scripted import asks_for, says, scripted
 
 DESCRIBED = Result({"description": "", "parameters": {"type": "object"}})
 RISK = Schema({"type": "object", "required": ["risk"], "properties": {"risk": {"type": "number"}}})
@@ -115,3 +121,81 @@ def test_a_flood_of_calls_is_refused_before_the_first():
 def test_wrong_settings_are_faults_of_the_document(wrong):
     text = json.dumps(document({"ask": {"type": "agent", "model": "small", "prompt": "Hi", **wrong}}))
     assert len(text_faults(text)) == 1
+
+
+ASK = {"type": "agent", "model": "small", "prompt": "Where is order A-7?"}
+
+
+def cell(model, shop):
+    allow = [{"tenants": ["*"], "tools": ["find"]}]
+    tools = {"shop": {"url": shop.url, "endpoints": {"find": {}, "refund": {}}, "allow": allow}}
+    return {"models": {"small": {"url": model.url}}, "tools": tools}
+
+
+async def test_an_agent_resumed_after_its_third_turn_repeats_none_of_them(tmp_path):
+    flow = document({"ask": ASK | {"tools": ["shop.find"]}})
+    async with scripted() as model, scripted("a", "b", "c") as shop:
+        turns = [asks_for("shop_find", {"page": page}) for page in range(3)]
+        run = await killed_and_resumed(
+            tmp_path, model, turns, [says("In transit")], flow, **cell(model, shop)
+        )
+    assert [len(request.json["messages"]) for request in model.requests] == [1, 3, 5, 7, 7]
+    assert model.requests[3].json == model.requests[4].json
+    assert len({request.headers["Idempotency-Key"] for request in shop.requests}) == len(shop.requests) == 3
+    assert (run.output["ask"]["text"], run.output["ask"]["usage"]["turns"]) == ("In transit", 4)
+
+
+async def test_a_denied_tool_is_never_called_when_the_model_asks_for_it(tmp_path):
+    flow = document({"ask": ASK | {"tools": ["shop.find", "shop.refund"]}})
+    async with scripted(asks_for("shop_refund", {}), says("I cannot")) as model, scripted() as shop:
+        run = await finished(tmp_path, flow, **cell(model, shop))
+    assert (run.output["ask"]["text"], shop.requests) == ("I cannot", [])
+
+
+async def test_a_turn_is_retried_after_the_wait_that_the_endpoint_asked_for(tmp_path):
+    times = []
+
+    def noting(answer):
+        async def note(request):
+            times.append(time.time())
+            return answer
+
+        return note
+
+    script = [
+        noting(web.Response(status=429, headers={"Retry-After": "1"})),
+        noting(says(None)),
+        says("Here"),
+    ]
+    flow = document({"ask": ASK | {"retry": {"attempts": 3, "backoff": "1ms"}}})
+    async with scripted(*script) as model:
+        run = await finished(tmp_path, flow, models={"small": {"url": model.url}})
+    assert run.output["ask"]["text"] == "Here"
+    assert times[1] - times[0] >= 0.99
+
+
+async def test_a_turn_that_keeps_failing_uses_its_retries_once(tmp_path):
+    flow = document({"ask": ASK | {"retry": {"attempts": 2, "backoff": "1ms"}}})
+    async with scripted(*[says(None)] * 4) as model:
+        run = await finished(tmp_path, flow, models={"small": {"url": model.url}})
+    assert (run.status, len(model.requests)) == ("failed", 2)
+
+
+async def test_a_model_that_never_answers_gives_the_outcome_timeout(tmp_path):
+    late = {"type": "service_call", "service": "security", "op": "hash", "input": {"text": ""}}
+    flow = document({"ask": ASK | {"timeout": "300ms"}, "late": late}, "ask>late:timeout")
+    async with scripted(lambda request: asyncio.Event().wait()) as model:
+        run = await finished(tmp_path, flow, models={"small": {"url": model.url}})
+    assert (run.status, list(run.output)) == ("completed", ["late"])
+
+
+@pytest.mark.skipif("CELLMESH_TEST_MODEL_URL" not in os.environ, reason="CELLMESH_TEST_MODEL_URL is not set")
+async def test_a_real_model_answers_and_is_not_believed_when_cut_off(tmp_path):
+    real = {"url": os.environ["CELLMESH_TEST_MODEL_URL"], "model": os.environ["CELLMESH_TEST_MODEL"]}
+    models = {"small": real | {"options": {"temperature": 0}}}
+    ask = ASK | {"prompt": "What is the capital of France? Answer in one sentence."}
+    run = await finished(tmp_path, document({"ask": ask | {"max_tokens": 200}}), models=models)
+    assert "Paris" in run.output["ask"]["text"]
+    run = await finished(tmp_path, document({"ask": ask | {"max_tokens": 2}}), models=models)
+    assert run.status == "failed"
+    assert "cut off" in str(run.error)
