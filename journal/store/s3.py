@@ -16,6 +16,8 @@ from cellmesh.journal.store.contract import Full, StoreError, Unavailable
 CONNECT_SECONDS = 3
 REQUEST_SECONDS = 60
 CALL_SECONDS = 600
+ONE_PUT_BYTES = 32 * 1024 * 1024
+"""Larger blobs go in parts, which a crash leaves behind in the bucket."""
 ADDRESS = re.compile(r"s3://(?P<bucket>[\w.-]+)(/(?P<prefix>[\w./=+-]*))?", re.ASCII)
 ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
 FULL_CODES = ("QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded")
@@ -44,7 +46,7 @@ class S3Blobs:
 
     async def put(self, name: str, data: bytes) -> None:
         async with self._request():
-            await self._bucket.put_async(checked_name(name), data)
+            await self._bucket.put_async(checked_name(name), data, use_multipart=len(data) > ONE_PUT_BYTES)
 
     async def get(self, name: str) -> bytes | None:
         async with self._request():

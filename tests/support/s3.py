@@ -43,13 +43,14 @@ class S3:
         identity = {"name": "cell", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
         (self._folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         command = [self._weed, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
-        command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=32"]
+        command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=32"]
         command += ["-volume.minFreeSpace=0", "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]
         command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
         for part, (http, grpc) in self._ports.items():
             command += [f"-{part}.port={http}", f"-{part}.port.grpc={grpc}"]
         with (self._folder / "weed.log").open("ab") as log:
-            environment = {**os.environ, "TMPDIR": str(self._folder)}
+            # One volume is enough, and a new server is slow to add more.
+            environment = {**os.environ, "TMPDIR": str(self._folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
             self._process = subprocess.Popen(
                 command, cwd=self._folder, env=environment, stdout=log, stderr=log
             )

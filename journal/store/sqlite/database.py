@@ -14,6 +14,13 @@ LOCK_WAIT_SECONDS = 5
 LOCK_RETRY_SECONDS = 0.0005
 """SQLite's own wait backs off to 100 ms, which would let one busy process starve the others."""
 
+SETTINGS = (
+    "synchronous = FULL",
+    # Without this, macOS leaves a commit in the drive's cache.
+    "fullfsync = ON",
+    "journal_mode = WAL",
+    f"journal_size_limit = {32 * 1024 * 1024}",
+)
 SCHEMA = (
     # With a rowid, new values are appended side by side whatever their keys, and dirty few pages.
     """CREATE TABLE items (
@@ -92,8 +99,7 @@ def connect_writer(path: Path) -> sqlite3.Connection:
     )
     try:
         new = _is_new(connection, path)
-        # Without `fullfsync`, macOS leaves a commit in the drive's cache.
-        for setting in ("synchronous = FULL", "fullfsync = ON", "journal_mode = WAL"):
+        for setting in SETTINGS:
             _execute_when_free(connection, f"PRAGMA {setting}")
         if new:
             with writing(connection):

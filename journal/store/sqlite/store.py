@@ -5,7 +5,7 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -71,7 +71,8 @@ class SqliteStore:
         self._closed = False
         self._writer = threading.Thread(target=self._work, name="cellmesh-store", daemon=True)
         self._writer.start()
-        self._tasks = [self._loop.create_task(self._poll()), self._loop.create_task(self._keep_reaping())]
+        self._polling = self._loop.create_task(self._poll())
+        self._reaping: asyncio.Task[None] | None = None
 
     async def get(self, key: str) -> Item | None:
         return self._reader.get(key)
@@ -110,23 +111,17 @@ class SqliteStore:
         if self._closed:
             return
         self._closed = True
-        for task in self._tasks:
-            task.cancel()
+        self._polling.cancel()
         self._jobs.put(None)
-        await asyncio.wait(self._tasks)
+        await asyncio.wait([task for task in (self._polling, self._reaping) if task])
         await asyncio.to_thread(self._writer.join)
         self._locks.close()
         self._reader.close()
         self._watches.start_over()
 
     async def reap(self) -> None:
-        """End the leases of dead and frozen peers. Our own are left for a peer to judge."""
-        for lease, expires in self._reader.rows("SELECT id, expires FROM leases"):
-            if self._locks.is_ours(lease):
-                continue
-            abandoned = self._locks.is_abandoned(lease)
-            if abandoned or expires < time.monotonic():
-                await self.end_lease(lease, only_if_expired=not abandoned)
+        for lease, dead in self._lapsed_leases():
+            await self.end_lease(lease, only_if_expired=not dead)
 
     async def end_lease(self, lease: int, only_if_expired: bool) -> None:
         job = partial(writes.end_lease, lease=lease, only_if_expired=only_if_expired)
@@ -194,15 +189,24 @@ class SqliteStore:
             await asyncio.sleep(POLL_SECONDS)
             try:
                 self._watches.catch_up()
+                # In a task of its own, since it may wait for the write lock and watches must not.
+                if (self._reaping is None or self._reaping.done()) and any(self._lapsed_leases()):
+                    self._reaping = self._loop.create_task(self._try_to_reap())
             except StoreError:
                 # Each watcher then reads for itself, and waits or raises as the error deserves.
                 self._watches.start_over()
 
-    async def _keep_reaping(self) -> None:
-        while True:
-            await asyncio.sleep(POLL_SECONDS)
-            with suppress(StoreError):
-                await self.reap()
+    async def _try_to_reap(self) -> None:
+        with suppress(StoreError):
+            await self.reap()
+
+    def _lapsed_leases(self) -> Iterator[tuple[int, bool]]:
+        """Each lease of a dead or frozen peer, and whether it is dead. Our own are for a peer to judge."""
+        for lease, expires in self._reader.rows("SELECT id, expires FROM leases"):
+            if not self._locks.is_ours(lease):
+                dead = self._locks.is_abandoned(lease)
+                if dead or expires < time.monotonic():
+                    yield lease, dead
 
 
 class SqliteLease:

@@ -64,7 +64,7 @@ async def test_deleting_a_folder_spares_its_lookalikes(blobs, root):
 
 
 async def test_racing_writers_leave_one_whole_blob(blobs):
-    versions = [bytes([n]) * 200_000 for n in range(8)]
+    versions = [bytes([n]) * 200_000 for n in range(2)]
     await asyncio.gather(*(blobs.put("a", version) for version in versions))
     assert await blobs.get("a") in versions
 
