@@ -1,0 +1,3 @@
+from cellmesh.cli import main
+
+main()
