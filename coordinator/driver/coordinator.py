@@ -14,11 +14,11 @@ from cellmesh.coordinator.driver import clock, keys, mail, starts, summaries
 from cellmesh.coordinator.driver.appends import Appender, Fenced, ownership
 from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.coordinator.driver.loading import Damaged, load
-from cellmesh.coordinator.driver.plans import Plan
 from cellmesh.coordinator.driver.ports import Dispatch, Tenure
 from cellmesh.coordinator.driver.starts import NewRun
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.plans import Plan
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind
 from cellmesh.journal.store.contract import (

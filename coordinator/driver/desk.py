@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.driver.appends import Appender
-from cellmesh.coordinator.driver.plans import Plan
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.plans import Plan
 from cellmesh.journal.records import Record
 from cellmesh.journal.store.contract import Write
 

@@ -19,11 +19,11 @@ from cellmesh.coordinator.driver.attempts import Attempts
 from cellmesh.coordinator.driver.children import Children
 from cellmesh.coordinator.driver.inboxes import Inboxes
 from cellmesh.coordinator.driver.mail import Letter
-from cellmesh.coordinator.driver.plans import Plan
 from cellmesh.coordinator.driver.ports import Dispatch, Tenure
 from cellmesh.coordinator.driver.starts import NewRun
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.plans import Plan
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.proofs import BadProof, check_proof, needs_proof

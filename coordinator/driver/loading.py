@@ -9,8 +9,8 @@ from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Divergence, Replay
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.driver import mail
-from cellmesh.coordinator.driver.plans import Plan
 from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.load import DocumentError
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed

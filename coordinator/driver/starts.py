@@ -7,9 +7,9 @@ import msgspec
 
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.driver import keys, mail, summaries
-from cellmesh.coordinator.driver.plans import Plan
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.records import Record

@@ -10,7 +10,7 @@ import msgspec
 
 from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.driver import keys
-from cellmesh.coordinator.driver.plans import Plans
+from cellmesh.coordinator.plans import Plans
 from cellmesh.dsl.values import decode
 from cellmesh.journal import entries
 from cellmesh.journal.certificates import Trust
