@@ -1,38 +1,69 @@
 """Durable workflows with a signed journal. The names in `__all__` are the public Python face."""
 
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 # A wheel has `dsl`, `journal` and the rest inside this package. A checkout has them beside it.
 if not Path(__file__).with_name("dsl").is_dir():
     __path__.append(str(Path(__file__).parent.parent))
 
-from cellmesh.cell.service.errors import ClientError, Conflict, Invalid, NotFound
-from cellmesh.cell.service.views import Run, Step
-from cellmesh.coordinator.core.origin import Status
-from cellmesh.dsl.expr import ExpressionError, evaluate
-from cellmesh.dsl.load import DocumentError
-from cellmesh.embedded import open
-from cellmesh.executors.effects.skills import context, skill
-from cellmesh.executors.ports import Context, Rejected, Transient, Uncertain
-from cellmesh.journal.store.contract import StoreError
+if TYPE_CHECKING:
+    from cellmesh.blocking import BlockingClient as BlockingClient
+    from cellmesh.cell.service.proofs import identity_scheme as identity_scheme
+    from cellmesh.cell.wire.client import Client as Client
+    from cellmesh.cell.wire.errors import ClientError as ClientError
+    from cellmesh.cell.wire.errors import Conflict as Conflict
+    from cellmesh.cell.wire.errors import Forbidden as Forbidden
+    from cellmesh.cell.wire.errors import Invalid as Invalid
+    from cellmesh.cell.wire.errors import Misplaced as Misplaced
+    from cellmesh.cell.wire.errors import NotFound as NotFound
+    from cellmesh.cell.wire.errors import Overloaded as Overloaded
+    from cellmesh.cell.wire.errors import Unauthenticated as Unauthenticated
+    from cellmesh.cell.wire.errors import Unproven as Unproven
+    from cellmesh.cell.wire.views import Reply as Reply
+    from cellmesh.cell.wire.views import Run as Run
+    from cellmesh.cell.wire.views import Step as Step
+    from cellmesh.connected import connect as connect
+    from cellmesh.coordinator.core.origin import Status as Status
+    from cellmesh.dsl.expr import ExpressionError as ExpressionError
+    from cellmesh.dsl.expr import evaluate as evaluate
+    from cellmesh.dsl.faults import DocumentError as DocumentError
+    from cellmesh.embedded import open as open
+    from cellmesh.executors.effects.skills import context as context
+    from cellmesh.executors.effects.skills import skill as skill
+    from cellmesh.executors.ports import Context as Context
+    from cellmesh.executors.ports import Rejected as Rejected
+    from cellmesh.executors.ports import Transient as Transient
+    from cellmesh.executors.ports import Uncertain as Uncertain
+    from cellmesh.journal.store.contract import StoreError as StoreError
+    from cellmesh.journal.store.contract import Unavailable as Unavailable
+else:
+    # Each name is imported when it is first used, so that a command loads only what it needs.
+    _MODULES = {
+        "blocking": "BlockingClient",
+        "cell.service.proofs": "identity_scheme",
+        "cell.wire.client": "Client",
+        "cell.wire.errors": "ClientError Conflict Forbidden Invalid Misplaced NotFound Overloaded "
+        "Unauthenticated Unproven",
+        "cell.wire.views": "Reply Run Step",
+        "connected": "connect",
+        "coordinator.core.origin": "Status",
+        "dsl.expr": "ExpressionError evaluate",
+        "dsl.faults": "DocumentError",
+        "embedded": "open",
+        "executors.effects.skills": "context skill",
+        "executors.ports": "Context Rejected Transient Uncertain",
+        "journal.store.contract": "StoreError Unavailable",
+    }
+    _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
 
-__all__ = [
-    "ClientError",
-    "Conflict",
-    "Context",
-    "DocumentError",
-    "ExpressionError",
-    "Invalid",
-    "NotFound",
-    "Rejected",
-    "Run",
-    "Status",
-    "Step",
-    "StoreError",
-    "Transient",
-    "Uncertain",
-    "context",
-    "evaluate",
-    "open",
-    "skill",
-]
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'cellmesh' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"cellmesh.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,17 +1,5 @@
-"""How the client contract says no. Nothing was written in any of these cases."""
+"""The errors of the client contract, which `cellmesh.cell.wire.errors` defines."""
 
+from cellmesh.cell.wire.errors import ClientError, Conflict, Invalid, NotFound
 
-class ClientError(Exception):
-    """The message names the thing, the cause and the next step."""
-
-
-class Invalid(ClientError):
-    """An argument is wrong."""
-
-
-class NotFound(ClientError):
-    pass
-
-
-class Conflict(ClientError):
-    """The call contradicts an earlier one."""
+__all__ = ["ClientError", "Conflict", "Invalid", "NotFound"]

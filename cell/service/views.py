@@ -2,85 +2,21 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from enum import StrEnum
 from typing import Any
 
-from msgspec import Struct
-
+from cellmesh.cell.wire.views import Entry, Run, Step, StepState
 from cellmesh.coordinator.core.origin import Ending, Status
 from cellmesh.coordinator.core.state import Alarm, Opening
 from cellmesh.coordinator.core.waits import Incident, Launched, Waiting
 from cellmesh.coordinator.core.work import Work
 from cellmesh.coordinator.driver.loading import Loaded
 from cellmesh.coordinator.driver.summaries import Summary
-from cellmesh.dsl.values import Json
 from cellmesh.journal.entries import Body
-from cellmesh.journal.records import Kind, Path, path_text
+from cellmesh.journal.records import Kind, path_text
 from cellmesh.placement.ladder import Candidate, choose
 
 MAX_STEPS = 1000
 """Live steps that a view of a run lists."""
-
-
-class StepState(StrEnum):
-    RUNNING = "running"
-    QUEUED = "queued"
-    """For a slot."""
-    UNPLACED = "unplaced"
-    """No live cell is eligible."""
-    SLEEPING = "sleeping"
-    APPROVAL = "approval"
-    MESSAGE = "message"
-    CHILD = "child"
-    HELD = "held"
-
-
-class Step(Struct, frozen=True, kw_only=True):
-    node: str
-    """Its path, as text."""
-    path: Path
-    attempt: int
-    state: StepState
-    why: str
-    cell: str | None = None
-    deadline: datetime | None = None
-    child: str | None = None
-    actions: tuple[str, ...] = ()
-    """What an operator may do about an incident."""
-    shown: Json = None
-    """What a waiting step presents to whoever answers it."""
-
-
-class Run(Struct, frozen=True, kw_only=True):
-    id: str
-    workflow: str
-    status: Status
-    started: datetime
-    ended: datetime | None = None
-    output: Json = None
-    error: str | None = None
-    label: str | None = None
-    correlation: str | None = None
-    initiator: str | None = None
-    parent: str | None = None
-    steps: tuple[Step, ...] = ()
-    """What is under way. Only `get` fills it in."""
-
-
-class Entry(Struct, frozen=True, kw_only=True):
-    seq: int
-    kind: Kind
-    time: datetime
-    node: str | None
-    path: Path
-    attempt: int | None
-    cell: str
-    """Where the step ran; for every other entry, the coordinator."""
-    epoch: int
-    outcome: str | None
-    input_hash: str | None
-    output_hash: str | None
-    detail: dict[str, Any] | None
 
 
 def moment(milliseconds: int) -> datetime:

@@ -46,6 +46,8 @@ def prepare(
     *,
     key: str | None = None,
     root: str | None = None,
+    notify_status: bool = False,
+    notify_variables: tuple[str, ...] = (),
 ) -> NewRun:
     """Raises `NotJson` for an input past the limit."""
     summary = Summary(
@@ -59,6 +61,8 @@ def prepare(
         initiator=origin.initiator,
         label=origin.label,
         correlation=origin.correlation,
+        notify_status=notify_status,
+        notify_variables=notify_variables,
         start_key=None if key is None else keys.start_key(origin.tenant, origin.caller, origin.workflow, key),
         parent=origin.parent.run if origin.parent else None,
         root=root,

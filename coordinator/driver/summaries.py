@@ -1,5 +1,7 @@
 """The index record of a run: what is needed to list it and to choose its coordinator. No payloads."""
 
+from enum import StrEnum
+from functools import lru_cache
 from typing import Literal
 
 import msgspec
@@ -9,6 +11,10 @@ from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
 from cellmesh.coordinator.driver import keys
 from cellmesh.journal.store.contract import Delete, Put, Store, StoreError, Write
 from cellmesh.placement.ladder import Requirements
+
+INDEXES = "ix/"
+_DIGITS = "0123456789abcdefghijklmnopqrstuv"
+_BACKWARDS = str.maketrans(_DIGITS, _DIGITS[::-1])
 
 
 class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -23,6 +29,9 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     initiator: str | None = None
     label: str | None = None
     correlation: str | None = None
+    notify_status: bool = False
+    notify_variables: tuple[str, ...] = ()
+    """What its caller asked to be told of."""
     start_key: str | None = None
     """The store key that makes its start idempotent."""
     parent: str | None = None
@@ -36,6 +45,34 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The next deadline, while it is parked."""
     hold: str | None = None
     """Why no cell takes the run until an operator resumes it."""
+
+
+class By(StrEnum):
+    """The indexes. Each has a key `ix/VALUE/CALLER/RUN`, with no value, for each run that has the field."""
+
+    TENANT = "tenant"
+    STATUS = "status"
+    WORKFLOW = "workflow"
+    LABEL = "label"
+    CORRELATION = "correlation"
+    INITIATOR = "initiator"
+
+
+@lru_cache(1024)
+def index(tenant: str, by: By, value: str) -> str:
+    """Hashes are cut short to keep a run small, so a reader checks what it finds against the summary."""
+    return f"{INDEXES}{keys.tag(tenant, by, value)[:16]}/"
+
+
+@lru_cache(1024)
+def shelf(caller: str | None) -> str:
+    """The part of an index that holds one caller's runs."""
+    return "-/" if caller is None else f"{keys.tag(caller)[:10]}/"
+
+
+def backwards(run: str) -> str:
+    """Its own inverse. It puts the newest run first, since etcd reads a whole range to reverse it."""
+    return run.translate(_BACKWARDS)
 
 
 def decode(data: bytes) -> Summary:
@@ -54,6 +91,10 @@ async def read(store: Store, run: str) -> tuple[Summary, int] | None:
 def writes(old: Summary | None, new: Summary) -> list[Write]:
     """Every change to a summary goes through here, so that its indexes change in the same commit."""
     changes: list[Write] = [Put(keys.summary(new.id), msgspec.json.encode(new))]
+    if old is None:
+        changes += [Put(key, b"") for key in _indexed(new)]
+    elif old.status != new.status:  # No other indexed field ever changes.
+        changes += [Delete(_key(old, By.STATUS)), Put(_key(new, By.STATUS), b"")]
     before = None if old is None else old.due
     if before != new.due:
         if before is not None:
@@ -61,3 +102,17 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
         if new.due is not None:
             changes.append(Put(keys.due(new.due, new.id), b""))
     return changes
+
+
+def erase(summary: Summary) -> list[Write]:
+    """Deletes a summary, as it is stored now, with its indexes. Its `start_key` is left."""
+    due = [] if summary.due is None else [keys.due(summary.due, summary.id)]
+    return [Delete(key) for key in (keys.summary(summary.id), *_indexed(summary), *due)]
+
+
+def _indexed(summary: Summary) -> list[str]:
+    return [_key(summary, by) for by in By if getattr(summary, by) is not None]
+
+
+def _key(summary: Summary, by: By) -> str:
+    return index(summary.tenant, by, getattr(summary, by)) + shelf(summary.caller) + backwards(summary.id)

@@ -1,0 +1,86 @@
+"""How the client contract says no. Nothing was written in any of these cases."""
+
+from typing import ClassVar
+
+from msgspec import Struct
+
+PROBLEM_TYPE = "urn:cellmesh:problem:"
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
+    """An error, as RFC 9457 describes it."""
+
+    type: str
+    title: str
+    status: int
+    detail: str
+    field: str | None = None
+
+
+class ClientError(Exception):
+    """The message names the thing, the cause and the next step.
+
+    A subclass with a `code` of its own crosses HTTP as itself.
+    """
+
+    status: ClassVar[int] = 400
+    code: ClassVar[str] = "bad_request"
+    by_code: ClassVar[dict[str, type["ClientError"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.by_code.setdefault(cls.code, cls)
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        """The argument at fault, where there is one."""
+
+
+class Invalid(ClientError):
+    """An argument is wrong."""
+
+    code = "invalid"
+
+
+class Unauthenticated(ClientError):
+    """The credentials or the token are missing or no longer good."""
+
+    status, code = 401, "unauthenticated"
+
+
+class Forbidden(ClientError):
+    """The caller lacks a scope."""
+
+    status, code = 403, "forbidden"
+
+
+class Unproven(Forbidden):
+    """The proof of a person is missing, not granted to this caller, or bad."""
+
+    code = "identity_proof_refused"
+
+
+class NotFound(ClientError):
+    status, code = 404, "not_found"
+
+
+class Conflict(ClientError):
+    """The call contradicts an earlier one, or the state of the run."""
+
+    status, code = 409, "conflict"
+
+
+class TooLarge(Invalid):
+    status, code = 413, "too_large"
+
+
+class Misplaced(ClientError):
+    """This cell's certificate does not allow it to serve the run's payloads. Another cell's may."""
+
+    status, code = 421, "misplaced"
+
+
+class Overloaded(ClientError):
+    """Too many calls, or too many runs. The same call may succeed in a moment."""
+
+    status, code = 429, "overloaded"

@@ -1,0 +1,186 @@
+"""What the operations answer."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct
+
+from cellmesh.coordinator.core.origin import Status
+from cellmesh.dsl.values import Json
+from cellmesh.executors.human_approval import Scheme
+from cellmesh.journal.records import Kind, Path
+
+
+class Scope(StrEnum):
+    READ = "read"
+    DRIVE = "drive"
+    ADMIN = "admin"
+
+
+class StepState(StrEnum):
+    RUNNING = "running"
+    QUEUED = "queued"
+    """For a slot."""
+    UNPLACED = "unplaced"
+    """No live cell is eligible."""
+    SLEEPING = "sleeping"
+    APPROVAL = "approval"
+    MESSAGE = "message"
+    CHILD = "child"
+    HELD = "held"
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    """A step that is under way."""
+
+    node: str
+    """Its path, as text."""
+    path: Path
+    attempt: int
+    state: StepState
+    why: str
+    cell: str | None = None
+    deadline: datetime | None = None
+    child: str | None = None
+    child_status: Status | None = None
+    """Where the node says `child_status: show` or `pass`."""
+    actions: tuple[str, ...] = ()
+    """What an operator may do about an incident."""
+    shown: Json = None
+    """What a waiting step presents to whoever answers it."""
+    handle: str | None = None
+    """Of an approval or a link, for a client that may drive the run."""
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    """A run. If `withheld` is set, the cell that answered may not serve its output, error and steps."""
+
+    id: str
+    workflow: str
+    status: Status
+    started: datetime
+    ended: datetime | None = None
+    output: Json = None
+    error: str | None = None
+    label: str | None = None
+    correlation: str | None = None
+    caller: str | None = None
+    initiator: str | None = None
+    parent: str | None = None
+    steps: tuple[Step, ...] = ()
+    withheld: str | None = None
+
+
+class Page(Struct, frozen=True):
+    """Runs, newest first. Only a null `cursor` means that there are no more."""
+
+    runs: list[Run]
+    cursor: str | None
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    """An entry of a journal, without its payload."""
+
+    seq: int
+    kind: Kind
+    time: datetime
+    node: str | None
+    path: Path
+    attempt: int | None
+    cell: str
+    """Where the step ran; for every other entry, the coordinator."""
+    epoch: int
+    outcome: str | None
+    input_hash: str | None
+    output_hash: str | None
+    detail: dict[str, Any] | None
+
+
+class Event(Struct, frozen=True, omit_defaults=True):
+    """A new `entry` or, last of all, the `run` as it ended."""
+
+    entry: Entry | None = None
+    run: Run | None = None
+
+
+class Definition(Struct, frozen=True):
+    """A published workflow."""
+
+    name: str
+    digest: str
+    description: str
+    inputs: Json
+    published: int
+
+
+class Reply(StrEnum):
+    """What a step says to the holder of its handle. Only `resumed` has changed anything."""
+
+    OPEN = "open"
+    RESUMED = "resumed"
+    REFUSED = "refused"
+    MOVED_ON = "moved_on"
+    EXPIRED = "expired"
+
+
+class Ballot(Struct, frozen=True):
+    """What a signed vote binds itself to. The hashes are in hex."""
+
+    run: str
+    path: Path
+    attempt: int
+    intent: str
+    shown: str
+
+
+class Answer(Struct, frozen=True):
+    """A step's reply, with its reasons."""
+
+    reply: Reply
+    messages: tuple[str, ...] = ()
+
+
+class StepView(Answer, frozen=True, kw_only=True):
+    """What to show to whoever answers a step. It is filled in only if the reply is `open`."""
+
+    node: str | None = None
+    title: Json = None
+    description: Json = None
+    show: Json = None
+    form: Json = None
+    outcomes: tuple[str, ...] = ()
+    deadline: datetime | None = None
+    ballot: Ballot | None = None
+
+
+class Sent(Struct, frozen=True):
+    """`fresh` is false if a message with this id was sent before."""
+
+    fresh: bool
+
+
+class Caller(Struct, frozen=True, kw_only=True):
+    """A program that may call the mesh."""
+
+    name: str
+    tenant: str
+    client_id: str
+    scopes: tuple[Scope, ...]
+    proofs: tuple[Scheme, ...]
+    identity_scheme: str | None
+
+
+class Credentials(Struct, frozen=True):
+    """A caller with its secret, which is shown this once."""
+
+    caller: Caller
+    client_secret: str
+
+
+class Person(Struct, frozen=True):
+    """An account in a tenant's directory."""
+
+    name: str
+    roles: tuple[str, ...] = ()
+    blocked: bool = False
