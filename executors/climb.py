@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
 from cellmesh.dsl.model import Duration, Graph, Outcomes, Sees
-from cellmesh.dsl.values import Json
+from cellmesh.dsl.values import Json, plain
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.machine import (
     REFUSED,
@@ -101,7 +101,7 @@ class Climb(Executor, frozen=True, kw_only=True):
             best.iterations = iteration
             if isinstance(results, Result):
                 return passed_up(results, best.output())
-            state, tokens = results[0].output, tokens + results[0].tokens
+            state, tokens = plain(results[0].output), tokens + results[0].tokens
             if ending := self._judge({**turn.names, "state": state, "iteration": iteration}, best):
                 return ending
             if spent := self._spent(iteration, turn.now - began + (self.every or 0), tokens):

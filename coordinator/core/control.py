@@ -12,7 +12,7 @@ from cellmesh.coordinator.core.waits import Launched, Pause, Waiting
 from cellmesh.coordinator.core.work import closing
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import Node, Workflow
-from cellmesh.dsl.values import Json, NotJson
+from cellmesh.dsl.values import Json, NotJson, plain
 from cellmesh.executors.machine import (
     Arrivals,
     Child,
@@ -130,6 +130,7 @@ class Control:
         step, state = self._step, self._state
         self._machine = None
         try:
+            plain(result.output)  # A join or a body wraps what it is given, so depth could grow without end.
             state.records.append(closing(result, state.now, step.path, step.attempt))
         except NotJson as error:
             self._finish(failure(f"its output cannot be kept: {error}"))

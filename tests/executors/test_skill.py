@@ -1,0 +1,141 @@
+import datetime
+import enum
+import math
+import sys
+
+import pytest
+
+import cellmesh
+from cellmesh.cell.skills import SkillError
+from tests.support.runs import opened, run
+
+ONE = "nodes: {a: {type: skill, skill: give}}"
+
+
+def giving(value):
+    return [cellmesh.skill(name="give")(lambda: value)]
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+async def test_a_value_has_the_same_type_live_and_stored(tmp_path):
+    value = [2**80, 1.0, (1, 2), -0.0, Colour.RED, {"b": 1, "a": True}, "\0é😀"]
+    expected = [2**80, 1.0, [1, 2], -0.0, "red", {"b": 1, "a": True}, "\0é😀"]
+    live = await run(tmp_path, ONE, giving(value))
+    async with opened(tmp_path) as bench:
+        stored = await bench.client.get(live.id)
+    assert repr(live.output) == repr(stored.output) == repr({"a": expected})
+
+
+def looped():
+    value = []
+    value.append(value)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ({"x": [math.nan]}, "NaN at ['x'][0]"),
+        (math.inf, "infinity"),
+        (datetime.datetime(2026, 1, 2), "a datetime"),
+        ({1}, "a set"),
+        (b"", "a bytes"),
+        ({1: 2}, "key of type int"),
+        ("\ud800", "lone surrogate"),
+        (looped(), "contains itself"),
+        ("x" * (16 * 2**20 + 1), "limit of 16,777,216"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+async def test_a_result_that_is_not_json_fails_its_step_by_name(tmp_path, value, cause):
+    ended = await run(tmp_path, ONE, giving(value))
+    assert ended.status == "failed"
+    assert ended.error.startswith("a: the skill 'give'") and cause in ended.error
+
+
+async def test_a_five_megabyte_result_goes_to_the_blob_store(tmp_path):
+    text = """
+        nodes:
+          a: {type: skill, skill: give}
+          b: {type: skill, skill: size, input: {text: "${{ nodes.a }}"}}
+        edges: [{from: a, to: b}]
+    """
+    skills = [*giving("x" * 5_000_000), cellmesh.skill(name="size")(lambda text: len(text))]
+    assert (await run(tmp_path, text, skills)).output == {"b": 5_000_000}
+    assert sum(file.stat().st_size for file in (tmp_path / "home/blobs").rglob("*")) > 10_000_000
+    assert (tmp_path / "home/store.db").stat().st_size < 1_000_000
+
+
+async def test_a_skill_that_changes_its_arguments_changes_nothing_else(tmp_path):
+    def spoil(items):
+        items.clear()
+
+    text = """
+        metadata: {name: flow, output: "${{ input }}"}
+        nodes: {a: {type: skill, skill: spoil, input: {items: "${{ input }}"}}}
+    """
+    assert (await run(tmp_path, text, [spoil], [1, 2])).output == [1, 2]
+
+
+async def test_sync_and_async_skills_see_their_context(tmp_path):
+    def plain():
+        step = cellmesh.context()
+        return [step.run, step.node, step.attempt, step.cell, step.cancelled.is_set()]
+
+    async def waiting():
+        return plain()
+
+    text = "nodes: {a: {type: skill, skill: plain}, b: {type: skill, skill: waiting}}"
+    ended = await run(tmp_path, text, [plain, waiting])
+    assert ended.output == {name: [ended.id, name, 1, "local", False] for name in "ab"}
+    with pytest.raises(RuntimeError, match="only inside a skill"):
+        cellmesh.context()
+
+
+def leave():
+    sys.exit(3)
+
+
+async def leave_async():
+    sys.exit(3)
+
+
+def exhausted():
+    return next(iter(()))
+
+
+@pytest.mark.parametrize("function", [leave, leave_async, exhausted])
+async def test_no_exception_of_a_skill_ends_more_than_its_step(tmp_path, function):
+    text = f"nodes: {{a: {{type: skill, skill: {function.__name__}}}}}"
+    assert (await run(tmp_path, text, [function])).status == "failed"
+
+
+async def test_a_wrong_argument_is_named(bench):
+    ended = await bench.run("nodes: {a: {type: skill, skill: echo, input: {valeu: 1}}}")
+    assert "unexpected keyword argument 'valeu'" in ended.error
+
+
+async def test_two_skills_cannot_share_a_name(tmp_path):
+    with pytest.raises(SkillError, match="two skills are named 'give'"):
+        await run(tmp_path, ONE, [*giving(1), *giving(2)])
+
+
+async def test_a_secret_is_masked_in_errors_and_results(tmp_path, monkeypatch):
+    def leak():
+        return {"token": cellmesh.context().secrets["token"]}
+
+    def shout():
+        raise OSError(f"GET /?token={cellmesh.context().secrets['token']}")
+
+    monkeypatch.setenv("TOKEN", "s3cret-value")
+    (tmp_path / "cell.yaml").write_text("secrets: {token: {env: TOKEN}}")
+    async with opened(tmp_path, [leak, shout], config=tmp_path / "cell.yaml") as bench:
+        ended = await bench.run("""
+            nodes: {a: {type: skill, skill: leak}, b: {type: skill, skill: shout}}
+            edges: [{from: a, to: b}]
+        """)
+        assert "token=***" in ended.error
+        assert b"s3cret" not in await bench.client.export(ended.id)
