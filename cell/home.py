@@ -1,14 +1,21 @@
 """The folder that holds a mesh's root, a machine's keys and the default store."""
 
 import os
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 from urllib.parse import quote
 
+from cellmesh.cell.key_files import (
+    DRAFT,
+    HomeError,
+    explained,
+    key_at,
+    read_file,
+    read_revocations,
+    write_file,
+)
 from cellmesh.journal.certificates import (
     DEFAULT_LEVELS,
     FOREVER,
@@ -19,10 +26,13 @@ from cellmesh.journal.certificates import (
     Untrusted,
     certify,
     check_name,
+    parse,
     root_text,
 )
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.keys import Form, Key, from_text, public_to_text, to_text
+
+__all__ = ["Home", "HomeError"]
 
 DAY = 24 * 60 * 60 * 1000
 ENROLLED_DAYS = 365
@@ -31,17 +41,9 @@ SELF_ENROLLED_DAYS = 3650
 RENEW_DAYS = 30
 BACKDATED_DAYS = 1
 """So that a machine whose clock is behind can use a new certificate."""
-MAX_FILE_SIZE = 256 * 1024
 MAX_STEM_LENGTH = 240
 
-_DRAFT = ".draft-"
 _FOLDERS = {Purpose.CELL: "cells", Purpose.PERSON: "people", Purpose.LEDGER: "ledger"}
-
-T = TypeVar("T")
-
-
-class HomeError(Exception):
-    """The message names the file or name, the cause and the next step."""
 
 
 class Home:
@@ -50,6 +52,7 @@ class Home:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.root_key_file = self.path / "root.key"
         self.root_public_file = self.path / "root.pub"
+        self.revocations_folder = self.path / "revoked"
 
     @classmethod
     def default(cls) -> Self:
@@ -71,17 +74,17 @@ class Home:
         """Make a new mesh here unless there is one. Of several processes, all end with the same root."""
         if not self.exists:
             wanted = DEFAULT_LEVELS if levels is None else levels
-            with _explained("cannot use these clearance levels"):
+            with explained("cannot use these clearance levels"):
                 root_text(Key.generate(), wanted)
             # A folder with other things in it may be a project, whose files git must go on seeing.
-            with _explained(f"cannot use {self.path} as a home"):
+            with explained(f"cannot use {self.path} as a home"):
                 shared = self.path.is_dir() and any(
-                    not file.name.startswith(_DRAFT) for file in self.path.iterdir()
+                    not file.name.startswith(DRAFT) for file in self.path.iterdir()
                 )
             ignored = "/root.key\n/cells/\n/people/\n/ledger/\n/store.db*\n/blobs/\n" if shared else "*\n"
-            _write(self.path / ".gitignore", ignored, replace=False)
+            write_file(self.path / ".gitignore", ignored, replace=False)
             # The key comes first, so `root.pub` alone always means that the key is kept elsewhere.
-            _write(self.root_public_file, root_text(_key_at(self.root_key_file), wanted), replace=False)
+            write_file(self.root_public_file, root_text(key_at(self.root_key_file), wanted), replace=False)
         if levels is not None and (found := self.trust().levels) != tuple(levels):
             raise HomeError(
                 f"the mesh in {self.path} already has the clearance levels {', '.join(found)}, "
@@ -90,16 +93,30 @@ class Home:
         return self
 
     def trust(self) -> Trust:
-        trust = _read(self.root_public_file, Trust)
+        trust = read_file(self.root_public_file, Trust)
         if trust is None:
             raise HomeError(
                 f"{self.path} holds no mesh: run `cellmesh init`, or copy your mesh's root.pub into it"
             )
+        for file in sorted(self.revocations_folder.glob("*.revocation")):
+            with explained(f"cannot use {file}"):
+                for signed in read_revocations(file):
+                    trust.revoke(signed)
         return trust
+
+    def root_key(self, wanted_for: str) -> Key:
+        root_key = read_file(self.root_key_file, Key.from_text)
+        if root_key is None:
+            raise HomeError(f"{self.path} has no root.key: {wanted_for} in the home that has it")
+        if root_key.public != self.trust().root.public:
+            raise HomeError(
+                f"root.key and root.pub in {self.path} are of different meshes: restore the right one"
+            )
+        return root_key
 
     def file(self, purpose: Purpose, name: str, suffix: str) -> Path:
         """Where the `.key`, `.pub` or `.cert` of a name is kept."""
-        with _explained(f"cannot name a {purpose}"):
+        with explained(f"cannot name a {purpose}"):
             check_name(name)
         stem = quote(name, safe="@+")
         if len(stem) > MAX_STEM_LENGTH:
@@ -109,7 +126,7 @@ class Home:
     def make_key(self, purpose: Purpose, name: str) -> Path:
         """Make a private key here unless there is one. Returns the public file to take to the root."""
         public_file = self.file(purpose, name, ".pub")
-        _write(public_file, public_to_text(_key_at(self.file(purpose, name, ".key")).public), replace=True)
+        write_file(public_file, public_to_text(key_at(self.file(purpose, name, ".key")).public), replace=True)
         return public_file
 
     def enroll(
@@ -126,25 +143,21 @@ class Home:
     ) -> bytes:
         """Certify `public`, or else a key kept in this home. Writes the `.cert` and returns its bytes."""
         trust = self.trust()
-        root_key = _read(self.root_key_file, Key.from_text)
-        if root_key is None:
-            raise HomeError(f"{self.path} has no root.key: enrol {name!r} in the home that has it")
-        if root_key.public != trust.root.public:
-            raise HomeError(
-                f"root.key and root.pub in {self.path} are of different meshes: restore the right one"
-            )
+        root_key = self.root_key(f"enrol {name!r}")
         if days < 1:
             raise HomeError(f"cannot enrol {name!r} for {days} days: give at least 1")
-        key_file = self.file(purpose, name, ".key")
+        public = key_at(self.file(purpose, name, ".key")).public if public is None else public
+        if trust.is_revoked(public):
+            raise HomeError(f"the key of {name!r} has been revoked: make another with `cellmesh rotate`")
         now = _now()
-        with _explained(f"cannot enrol {name!r}"):
+        with explained(f"cannot enrol {name!r}"):
             data = certify(
                 root_key,
                 mesh=trust.mesh,
                 levels=trust.levels,
                 purpose=purpose,
                 name=name,
-                public=_key_at(key_file).public if public is None else public,
+                public=public,
                 not_before=now - BACKDATED_DAYS * DAY,
                 not_after=min(now + days * DAY, FOREVER),
                 topology=topology,
@@ -152,7 +165,7 @@ class Home:
                 roles=roles,
                 pool=pool,
             )
-        _write(self.file(purpose, name, ".cert"), to_text(Form.CERTIFICATE, data), replace=True)
+        write_file(self.file(purpose, name, ".cert"), to_text(Form.CERTIFICATE, data), replace=True)
         return data
 
     def cell_identity(
@@ -175,7 +188,7 @@ class Home:
         data = self.enroll(
             Purpose.CELL, name, topology=topology, clearance=clearance, days=SELF_ENROLLED_DAYS
         )
-        return Identity.of(_key_at(self.file(Purpose.CELL, name, ".key")), data)
+        return Identity.of(key_at(self.file(Purpose.CELL, name, ".key")), data)
 
     def person_identity(self, name: str) -> Identity:
         """People never enrol themselves: their roles are the root's to give."""
@@ -196,25 +209,27 @@ class Home:
 
         def checked(text: bytes) -> tuple[Certificate, bytes]:
             data = from_text(Form.CERTIFICATE, text)
+            if trust.is_revoked(parse(data).public):
+                raise Untrusted("its key has been revoked: make another with `cellmesh rotate`")
             certificate = trust.check(data)
             if certificate.purpose is not purpose:
                 raise Malformed(f"it is the certificate of a {certificate.purpose}, not of a {purpose}")
             return certificate, data
 
-        return _read(self.file(purpose, holder, ".cert"), checked)
+        return read_file(self.file(purpose, holder, ".cert"), checked)
 
     def _identity(self, purpose: Purpose, holder: str, name: str) -> Identity | None:
         found = self._certificate(purpose, holder)
         if found is None:
             return None
         key_file = self.file(purpose, holder, ".key")
-        key = _read(key_file, Key.from_text)
+        key = read_file(key_file, Key.from_text)
         if key is None:
             raise HomeError(
                 f"{holder!r} is enrolled, but its private key is not at {key_file}: "
                 "work where that key is, or choose another name"
             )
-        with _explained(f"cannot use {self.file(purpose, holder, '.cert')}"):
+        with explained(f"cannot use {self.file(purpose, holder, '.cert')}"):
             return Identity.of(key, found[1], name)
 
     def _pool_identity(self, name: str) -> Identity | None:
@@ -242,74 +257,3 @@ def _unfit(certificate: Certificate, topology: Mapping[str, str] | None, clearan
     if clearance is not None and clearance != certificate.clearance:
         return f"is certified for the clearance {certificate.clearance!r}, not {clearance!r}"
     return None
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise HomeError(
-            f"{what}: {error.strerror}. Fix that, or set CELLMESH_HOME to another folder"
-        ) from None
-    except (Malformed, Untrusted, UnicodeError) as error:
-        raise HomeError(f"{what}: {error}") from None
-
-
-def _read(path: Path, parse: Callable[[bytes], T]) -> T | None:
-    with _explained(f"cannot use {path}"):
-        try:
-            with path.open("rb") as file:
-                text = file.read(MAX_FILE_SIZE + 1)
-        except FileNotFoundError:
-            return None
-        if len(text) > MAX_FILE_SIZE:
-            raise Malformed(f"it is over {MAX_FILE_SIZE:,} bytes, so it is no key or certificate")
-        return parse(text)
-
-
-def _key_at(path: Path) -> Key:
-    """The key in a file, which is made if there is none. Of racing processes the first one's key stays."""
-    if not os.path.lexists(path):
-        _write(path, Key.generate().to_text(), replace=False, mode=0o600)
-    key = _read(path, Key.from_text)
-    if key is None:
-        raise HomeError(f"{path} is a link to a file that does not exist: mend or remove it")
-    return key
-
-
-def _write(path: Path, text: str, *, replace: bool, mode: int = 0o644) -> None:
-    """All of the file or none of it, and durable on return."""
-    with _explained(f"cannot write {path}"):
-        _make_folder(path.parent)
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=_DRAFT)
-        try:
-            with open(descriptor, "wb") as file:
-                os.chmod(draft, mode)
-                file.write(text.encode())
-                file.flush()
-                os.fsync(descriptor)
-            if replace:
-                os.replace(draft, path)
-            else:
-                with suppress(FileExistsError):
-                    os.link(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
-        _sync(path.parent)
-
-
-def _make_folder(path: Path) -> None:
-    if not path.is_dir():
-        _make_folder(path.parent)
-        path.mkdir(mode=0o700, exist_ok=True)
-        _sync(path.parent)
-
-
-def _sync(folder: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

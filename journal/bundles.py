@@ -12,6 +12,7 @@ from cellmesh.journal.encoding import Count, Hash, Malformed, Signature, decode,
 from cellmesh.journal.frames import FrameReader, FrameWriter
 from cellmesh.journal.ledger import is_included
 from cellmesh.journal.records import Signed
+from cellmesh.journal.revocations import MAX_REVOCATIONS
 
 MAGIC = b"cellmesh bundle 1\n"
 ANCHOR_VERSION = 1
@@ -77,7 +78,12 @@ class Journal(Struct, frozen=True):
         return structs.replace(self, objects=kept, redacted=gone)
 
 
-def write_bundle(journals: Sequence[Journal]) -> bytes:
+class Bundle(Struct, frozen=True):
+    journals: list[Journal]
+    revocations: list[Signed]
+
+
+def write_bundle(journals: Sequence[Journal], revocations: Iterable[Signed] = ()) -> bytes:
     """The run first, and each child after its parent. Raises `Malformed` past a limit."""
     _check_count(len(journals))
     frames = FrameWriter(MAGIC)
@@ -88,13 +94,18 @@ def write_bundle(journals: Sequence[Journal]) -> bytes:
         frames.objects(journal.objects)
         frames.hashes(journal.redacted)
         frames.sized(b"" if journal.anchor is None else encode(structs.asdict(journal.anchor)))
-    frames.signed(())  # Revocations.
+    frames.signed(sorted(set(revocations)))
     data = frames.finish()
     _check_size(data)
     return data
 
 
 def read_bundle(data: bytes) -> list[Journal]:
+    """The journals of `open_bundle`."""
+    return open_bundle(data).journals
+
+
+def open_bundle(data: bytes) -> Bundle:
     """The structure only: `verify` says whether to believe it. Raises `Malformed`."""
     _check_size(data)
     frames = FrameReader(data, MAGIC)
@@ -105,11 +116,11 @@ def read_bundle(data: bytes) -> list[Journal]:
         journal = _read_journal(frames)
         if journals.setdefault(journal.run, journal) is not journal:
             raise Malformed(f"run {journal.run!r} is in the bundle twice")
-    # Passing over a revocation would vouch for a key that its root has withdrawn.
-    if frames.signed():
-        raise Malformed("the bundle has revocations, which this cellmesh cannot check")
+    revocations = frames.signed()
+    if len(revocations) > MAX_REVOCATIONS:
+        raise Malformed(f"a bundle holds at most {MAX_REVOCATIONS:,} revocations")
     frames.finish()
-    return list(journals.values())
+    return Bundle(list(journals.values()), revocations)
 
 
 def _read_journal(frames: FrameReader) -> Journal:

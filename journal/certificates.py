@@ -1,12 +1,15 @@
 """What a mesh's root key says about other keys, and who believes it."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from functools import lru_cache
-from typing import Annotated, Self
+from itertools import takewhile
+from typing import Self
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
+from cellmesh.journal import revocations
 from cellmesh.journal.encoding import (
     MAX_INTEGER,
     SIGNATURE_SIZE,
@@ -16,18 +19,21 @@ from cellmesh.journal.encoding import (
     digest,
     encode,
 )
-from cellmesh.journal.keys import KEY_SIZE, Form, Key, Label, from_text, signed_by, to_text
+from cellmesh.journal.keys import Form, Key, Label, Public, all_from_text, signed_by, to_text
+from cellmesh.journal.records import Signed
+from cellmesh.journal.revocations import MAX_REVOCATIONS, Revocation
 
 VERSION = 1
 DEFAULT_LEVELS = ("public", "internal", "confidential", "secret")
 FOREVER = MAX_INTEGER
 MAX_CERTIFICATE_SIZE = 64 * 1024
 MAX_NAME_LENGTH = 128
+MAX_ROOTS = 64
 CACHED_CERTIFICATES = 4096
 
 
 class Untrusted(Exception):
-    """A key that the given root did not certify. Not a sign of tampering: the root may be the wrong one."""
+    """A key that the given root did not certify, or has revoked. Not in itself a sign of tampering."""
 
     def __init__(self, message: str, seq: int | None = None) -> None:
         super().__init__(message)
@@ -47,7 +53,7 @@ class Certificate(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     mesh: str
     purpose: Purpose
     name: str
-    public: Annotated[bytes, Meta(min_length=KEY_SIZE, max_length=KEY_SIZE)]
+    public: Public
     not_before: Count
     not_after: Count
     """Milliseconds since 1970. Both ends are included."""
@@ -148,44 +154,108 @@ def certify(
     return data
 
 
-def root_text(root_key: Key, levels: Sequence[str] = DEFAULT_LEVELS) -> str:
+def root_text(root_key: Key, levels: Sequence[str] = DEFAULT_LEVELS, mesh: str | None = None) -> str:
     """A root's public file: a certificate that it signs for itself."""
-    data = certify(root_key, purpose=Purpose.ROOT, name="root", public=root_key.public, levels=levels)
+    data = certify(
+        root_key, purpose=Purpose.ROOT, name="root", public=root_key.public, levels=levels, mesh=mesh
+    )
     return to_text(Form.ROOT, data)
 
 
 class Trust:
-    """Belief in one root, from the content of its public file. Raises `Malformed` for any other file."""
+    """Belief in a mesh's root, from the content of its public file. Raises `Malformed` for any other file.
+
+    After a rotation the file holds every root key that the mesh has had, the newest first.
+    """
 
     def __init__(self, public_file: str | bytes) -> None:
-        data = from_text(Form.ROOT, public_file)
-        self.root = parse(data)
-        if self.root.purpose is not Purpose.ROOT or not self._signed(data):
-            raise Malformed("it is not a root's certificate signed by that root")
+        found = all_from_text(Form.ROOT, public_file)
+        if len(found) > MAX_ROOTS:
+            raise Malformed(f"it holds more than {MAX_ROOTS} roots")
+        self.roots = tuple(map(parse, found))
+        self.root = self.roots[0]
         self.mesh: str = self.root.mesh
         self.levels: tuple[str, ...] = self.root.levels
+        for root, data in zip(self.roots, found, strict=True):
+            if root.purpose is not Purpose.ROOT or not _issued(root, data):
+                raise Malformed("it is not a root's certificate signed by that root")
+            if (root.mesh, root.levels) != (self.mesh, self.levels):
+                raise Malformed("it holds the roots of different meshes: give each in a file of its own")
         self._cached = lru_cache(CACHED_CERTIFICATES)(self._check)
+        self._revoked: dict[bytes, tuple[Revocation, Signed]] = {}
+        self._sealed_at: int | None = None
 
     def check(self, certificate_bytes: bytes) -> Certificate:
-        """The certificate, if this root issued it. Its purpose and validity are the caller's to judge."""
-        return self._cached(certificate_bytes)
+        """The certificate, if a root issued it and it stands. Purpose and validity are the caller's to judge."""
+        certificate, issuer = self._cached(certificate_bytes)
+        if self._revoked:
+            if self.is_revoked(certificate.public):
+                raise Untrusted(f"the key of {certificate.name!r} has been revoked")
+            if self.is_revoked(issuer.public):
+                raise Untrusted(f"the root key that certified {certificate.name!r} has been revoked")
+        return certificate
 
-    def _signed(self, data: bytes) -> bool:
-        return signed_by(self.root.public, Label.CERTIFICATE, data[:-SIGNATURE_SIZE], data[-SIGNATURE_SIZE:])
+    def is_revoked(self, public: bytes) -> bool:
+        known = self._revoked.get(public)
+        return known is not None and (self._sealed_at is None or self._sealed_at >= known[0].place)
 
-    def _check(self, data: bytes) -> Certificate:
+    @property
+    def revocations(self) -> list[Signed]:
+        """For each revoked key, the revocation with the earliest place."""
+        return [signed for _, signed in self._revoked.values()]
+
+    def revoke(self, signed: Signed) -> Revocation:
+        """Stop believing a key from now on. Raises `Malformed` or `Untrusted`."""
+        revocation = revocations.parse(signed[0])
+        known = self._revoked.get(revocation.public)
+        if known is not None and known[1] == signed:
+            return revocation
+        # Only a later root may revoke a root, or a stolen old key could revoke the one that replaced it.
+        signers = takewhile(lambda root: root.public != revocation.public, self.roots)
+        if revocation.mesh != self.mesh or not any(
+            signed_by(root.public, Label.REVOCATION, *signed) for root in signers
+        ):
+            raise Untrusted(
+                f"a revocation was not issued by the root of mesh {self.mesh}: is root.pub current?"
+            )
+        if known is None and len(self._revoked) >= MAX_REVOCATIONS:
+            raise Malformed(f"a mesh has at most {MAX_REVOCATIONS:,} revocations")
+        if known is None or revocation.place < known[0].place:
+            self._revoked[revocation.public] = revocation, signed
+        return revocation
+
+    def knowing(self, more: Iterable[Signed]) -> Self:
+        """A copy with further revocations."""
+        trust = copy.copy(self)
+        trust._revoked = dict(self._revoked)
+        for signed in more:
+            trust.revoke(signed)
+        return trust
+
+    def for_run_sealed_at(self, place: int | None) -> Self:
+        """A view for a run whose seal is this leaf of the ledger. With None, every revocation counts."""
+        trust = copy.copy(self)
+        trust._sealed_at = place
+        return trust
+
+    def _check(self, data: bytes) -> tuple[Certificate, Certificate]:
         try:
             certificate = parse(data)
         except Malformed as error:
             raise Untrusted(f"a certificate cannot be read: {error}") from None
-        if certificate.mesh != self.mesh or not self._signed(data):
+        issuer = next((root for root in self.roots if _issued(root, data)), None)
+        if certificate.mesh != self.mesh or issuer is None:
             raise Untrusted(
                 f"the certificate of {certificate.name!r} in mesh {certificate.mesh} "
                 f"was not issued by the root of mesh {self.mesh}"
             )
         if certificate.levels != self.levels:
             raise Untrusted(f"the certificate of {certificate.name!r} has other levels than its root")
-        return certificate
+        return certificate, issuer
+
+
+def _issued(root: Certificate, data: bytes) -> bool:
+    return signed_by(root.public, Label.CERTIFICATE, data[:-SIGNATURE_SIZE], data[-SIGNATURE_SIZE:])
 
 
 class Identity(Struct, frozen=True):

@@ -91,6 +91,8 @@ class Chain:
     def append(self, record: Record) -> Link:
         """Raises `Malformed`, and changes nothing, for a record that cannot be a valid entry."""
         identity, kind = self._identity, record.kind
+        if record.time < 0:
+            raise Malformed(f"the time {record.time} is before 1970: check the clock")
         latest = max(self._latest, record.time)
         if not identity.certificate.valid_at(latest):
             raise Malformed(

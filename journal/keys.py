@@ -3,14 +3,17 @@
 import base64
 import os
 from enum import Enum
-from typing import Self
+from typing import Annotated, Self, TypeAlias
 
+from msgspec import Meta
 from nacl.bindings import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
 from nacl.exceptions import BadSignatureError
 
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed
 
 KEY_SIZE = 32
+
+Public: TypeAlias = Annotated[bytes, Meta(min_length=KEY_SIZE, max_length=KEY_SIZE)]
 
 
 class Label(bytes, Enum):
@@ -20,7 +23,10 @@ class Label(bytes, Enum):
     ENTRY = b"cellmesh entry 1\0"
     RECEIPT = b"cellmesh receipt 1\0"
     VOTE = b"cellmesh vote 1\0"
+    REVOCATION = b"cellmesh revocation 1\0"
     REQUEST = b"cellmesh request 1\0"
+    DATA = b"cellmesh data 1\0"
+    """What a workflow has the `security` service sign."""
     CHECKPOINT = b""
     """The signed-note format allows no prefix. Only a ledger key signs these, and it signs nothing else."""
 
@@ -32,6 +38,7 @@ class Form(Enum):
     PUBLIC_KEY = "cellmesh-public-key-1"
     CERTIFICATE = "cellmesh-certificate-1"
     ROOT = "cellmesh-root-1"
+    REVOCATION = "cellmesh-revocation-1"
 
 
 def to_text(form: Form, data: bytes) -> str:
@@ -50,6 +57,16 @@ def from_text(form: Form, text: str | bytes) -> bytes:
         return base64.b64decode("".join(rest), validate=True)
     except ValueError:
         raise Malformed(f"the text after {form.value} is damaged or cut short") from None
+
+
+def all_from_text(form: Form, text: str | bytes) -> list[bytes]:
+    """From a file that holds one or more of a form, one after another."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="replace")
+    before, *items = text.removeprefix("\ufeff").split(form.value)
+    if before.strip() or not items:
+        return [from_text(form, text)]
+    return [from_text(form, form.value + item) for item in items]
 
 
 def _sized(key: bytes) -> bytes:

@@ -6,14 +6,18 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from cellmesh.journal.bundles import Journal, read_bundle
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import Journal, open_bundle
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.checkpoints import Checkpoint
-from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.entries import TAKES_INPUT
 from cellmesh.journal.ledger import leaf
 from cellmesh.journal.reader import Entry, Invalid, Reader, Rule
 from cellmesh.journal.records import Kind
+
+MAX_REREADING = 8
+"""How many times over a run's entries may have its objects read, so that a small bundle is little work."""
 
 
 class Verdict(StrEnum):
@@ -33,6 +37,7 @@ class Problem(Struct, frozen=True):
 
 
 class RunReport(Struct, frozen=True):
+    mesh: str
     run: str
     entries: int
     head: str
@@ -47,7 +52,7 @@ class RunReport(Struct, frozen=True):
     redacted: tuple[int, ...]
     """The entries whose payloads were left out."""
     children: tuple[str, ...]
-    """The runs that its `child` entries name, whether or not the bundle has them."""
+    """The local runs that its `child` entries name, whether or not the bundle has them."""
     checkpoint: Checkpoint | None
     """None if the run is not anchored in the ledger."""
 
@@ -69,17 +74,19 @@ class Check(Protocol):
     def end(self) -> None: ...
 
 
-def verify(bundle: bytes, trust: Trust, check_for: Callable[[Journal], Check] | None = None) -> Report:
+def verify(bundle: bytes, trust: Trust, check_for: Callable[[Journal, Trust], Check] | None = None) -> Report:
     """Check signatures, chain, objects, proofs, seals and anchors. No content of a bundle makes it raise."""
     runs: list[RunReport] = []
     children: set[str] = set()
     run = None
     try:
-        for journal in read_bundle(bundle):
+        opened = open_bundle(bundle)
+        trust = trust.knowing(opened.revocations)
+        for journal in opened.journals:
             run = journal.run
             if runs and run not in children:
                 raise Malformed(f"run {run!r} is not a child of any run before it")
-            runs.append(_verify_run(journal, trust, None if check_for is None else check_for(journal)))
+            runs.append(_verify_run(journal, trust, check_for))
             children.update(runs[-1].children)
     except Invalid as error:
         verdict, problem = Verdict.INVALID, Problem(run, error.seq, error.rule, error.message)
@@ -107,52 +114,84 @@ class _Tally:
         self.redacted: list[int] = []
         self.children: list[str] = []
         self.payloads: set[bytes] = set()
-        self.leaf_entry = (Kind.START, b"")
+        self.read = 0
         self.outcome: str | None = None
 
     def add(self, entry: Entry, payload_hash: bytes | None) -> None:
         if payload_hash is not None:
             self.payloads.add(payload_hash)
+            self.read += len(entry.record.payload or b"")
         if entry.redacted:
             self.redacted.append(entry.seq)
         if entry.prover is not None:
             self.provers.add((entry.prover.pool and entry.cell) or entry.prover.name)
+            if len(entry.record.objects) > 1:
+                self.read += sum(map(len, entry.record.objects))
         if entry.kind in (Kind.START, Kind.TAKEOVER):
             self.coordinators.append(entry.coordinator)
-        if entry.kind in (Kind.START, Kind.SEAL):
-            self.leaf_entry = (entry.kind, entry.hash)
         if entry.kind is Kind.SEAL:
             self.outcome = entry.outcome
-        if entry.kind is Kind.CHILD and isinstance(child := (entry.detail or {}).get("run"), str):
-            self.children.append(child)
+        if entry.kind is Kind.CHILD and "remote" not in (detail := entry.detail or {}):
+            self.children.append(str(detail.get("run")))
 
 
-def _verify_run(journal: Journal, trust: Trust, check: Check | None) -> RunReport:
+def _anchored(journal: Journal, trust: Trust) -> tuple[Checkpoint, int | None] | None:
+    """The run's checkpoint, and the place in it of the run's seal if it has one.
+
+    The entries are not checked yet, but the run passes only if they are.
+    """
+    if (anchor := journal.anchor) is None:
+        return None
+    last = journal.entries[-1][0]
+    sealed = entries.decode(last).kind is Kind.SEAL
+    kind, body = (Kind.SEAL, last) if sealed else (Kind.START, journal.entries[0][0])
+    checkpoint = anchor.check(trust.for_run_sealed_at(-1), leaf(journal.run, kind, digest(body)))
+    try:
+        trust.check(anchor.certificate)
+    except Untrusted:
+        return None  # Whoever holds a revoked ledger key can sign for a ledger of any shape.
+    return checkpoint, anchor.index if sealed else None
+
+
+def _verify_run(
+    journal: Journal, trust: Trust, check_for: Callable[[Journal, Trust], Check] | None
+) -> RunReport:
+    misanchored = None
+    try:
+        checkpoint, place = _anchored(journal, trust) or (None, None)
+    except (Malformed, Untrusted) as error:
+        # Kept for last, since a changed entry is the likelier cause and the better thing to name.
+        checkpoint, place, misanchored = None, None, error
+    trust = trust.for_run_sealed_at(place)
+    check = None if check_for is None else check_for(journal, trust)
     reader = Reader(trust, journal.run, journal.objects, allow_redacted=True)
     tally = _Tally()
+    held = sum(map(len, journal.objects.values())) + sum(len(body) for body, _ in journal.entries)
     for seq, signed in enumerate(journal.entries):
         try:
             entry = reader.read(signed)
+            payload_hash = entry.input_hash if entry.kind in TAKES_INPUT else entry.output_hash
+            if entry.redacted and payload_hash not in journal.redacted:
+                raise Invalid(seq, Rule.OBJECT, "its payload is missing and is not listed as redacted")
+            tally.add(entry, payload_hash)
+            if tally.read > MAX_REREADING * held:
+                raise Invalid(seq, Rule.OBJECT, "entries name the same large object again and again")
+            if check is not None:
+                check.entry(entry)
         except Untrusted as error:
             raise Untrusted(str(error), seq) from None
-        payload_hash = entry.input_hash if entry.kind in TAKES_INPUT else entry.output_hash
-        if entry.redacted and payload_hash not in journal.redacted:
-            raise Invalid(seq, Rule.OBJECT, "its payload is missing and is not listed as redacted")
-        tally.add(entry, payload_hash)
-        if check is not None:
-            check.entry(entry)
 
     if stray := journal.objects.keys() - tally.payloads - reader.pinned.keys():
         raise Malformed(f"no entry names the object {min(stray).hex()}")
     if wrong := journal.redacted - (tally.payloads - journal.objects.keys()):
         raise Malformed(f"{min(wrong).hex()} is listed as redacted, but is not an absent payload")
-    checkpoint = None
-    if journal.anchor is not None:
-        checkpoint = journal.anchor.check(trust, leaf(journal.run, *tally.leaf_entry))
+    if misanchored is not None:
+        raise misanchored
     if check is not None:
         check.end()
     head = reader.head
     return RunReport(
+        mesh=trust.mesh,
         run=journal.run,
         entries=head.seq + 1,
         head=head.hash.hex(),

@@ -138,7 +138,7 @@ def test_nothing_rides_along_unchecked(journals, reason):
         (MAGIC + b"\xff" * 4, "holds 1 to"),
         (MAGIC + b"\0\0\0\1\0\0\0\1r" + b"\xff" * 4, "cut short"),
         (BUNDLE + b"\n", "follow the end"),
-        (BUNDLE[:-4] + b"\0\0\0\1" + bytes(68), "revocations"),
+        (BUNDLE[:-4] + b"\0\0\0\1" + bytes(68), "not valid CBOR"),
         (write_bundle([replace(RUN, entries=[(b"\x81" * 500_000, bytes(64))])]), "not valid CBOR"),
         (write_bundle([replace(RUN, entries=[(bytes(2**20 + 1), bytes(64))])]), "over the limit"),
     ],
@@ -158,7 +158,7 @@ def test_a_further_check_sees_each_entry_and_can_refuse():
     seen = []
 
     class Replay:
-        def __init__(self, journal):
+        def __init__(self, journal, trust):
             self.run = journal.run
 
         def entry(self, entry):

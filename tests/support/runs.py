@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import cellmesh
 from cellmesh.cell.home import Home
-from cellmesh.journal.verify import Verdict, verify
+from cellmesh.coordinator.audit.replay import Verdict, verify
 
 PATIENCE = 60
 

@@ -1,0 +1,183 @@
+"""Bundles for an auditor, and leaving payloads out of them or out of the archive."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import typer
+
+from cellmesh.cell.wire.errors import Conflict, Invalid
+from cellmesh.cli import output
+from cellmesh.cli.client import Target
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.errors import Exit
+from cellmesh.cli.options import AsJson, Place, RunId
+from cellmesh.journal.bundles import open_bundle, write_bundle
+from cellmesh.journal.redaction import Choice, Selection, select
+
+app = typer.Typer()
+
+REDACTING = "Leave payloads out"
+_NODE = "The payloads of this step and of its body. Repeatable."
+_ENTRY = "The payload of this entry; 0 is the run's input. Repeatable."
+_TEXT = "Every payload that holds this text. Repeatable."
+_COPIES = "Also every payload that repeats a value from the chosen ones."
+
+
+@command(app, Panel.AUDIT)
+async def export(
+    target: Target,
+    out: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.")],
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="The id of a run.")] = None,
+    every_run: Annotated[
+        bool, typer.Option("--all", help="The ledger and every run, for `cellmesh audit`.")
+    ] = False,
+    redact_all: Annotated[
+        bool, typer.Option("--redact-all", help="Every payload.", rich_help_panel=REDACTING)
+    ] = False,
+    redact_node: Annotated[
+        list[str] | None, typer.Option(metavar="NODE", help=_NODE, rich_help_panel=REDACTING)
+    ] = None,
+    redact_entry: Annotated[
+        list[int] | None, typer.Option(metavar="SEQ", help=_ENTRY, rich_help_panel=REDACTING)
+    ] = None,
+    redact_text: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help=_TEXT, rich_help_panel=REDACTING)
+    ] = None,
+    copies: Annotated[bool, typer.Option("--copies", help=_COPIES, rich_help_panel=REDACTING)] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run and its children as one bundle, which `cellmesh verify` checks offline."""
+    choice = _choice(redact_all, redact_node, redact_entry, redact_text, copies)
+    if every_run == (run is not None):
+        raise Invalid("give either a run or --all")
+    if run is None:
+        if choice:
+            raise Invalid("--all leaves nothing out: export runs one by one, or use `cellmesh redact` first")
+        await _export_all(target, out, as_json)
+        return
+    async with target.client() as mesh:
+        data = await mesh.export(run)
+    selection = Selection({}, [])
+    if choice:
+        bundle = open_bundle(data)
+        selection = select(bundle.journals, choice)
+        data = write_bundle(list(map(selection.applied, bundle.journals)), bundle.revocations)
+        _advise(selection, choice)
+    with _whole(out) as file:
+        file.write(data)
+    if as_json:
+        output.emit({"run": run, "bundle": str(out), "bytes": len(data), "redacted": selection.entries})
+    else:
+        output.say(f"Wrote {out}: {len(data):,} bytes" + (f", without {_count(selection)}" if choice else ""))
+
+
+async def _export_all(place: Place, out: Path, as_json: bool) -> None:
+    from cellmesh.cell.connect import ledger_identity
+    from cellmesh.coordinator.driver.export import export_all
+
+    if getattr(place, "url", None):
+        raise Invalid("--all reads the store itself: leave out --url and CELLMESH_URL")
+    async with place.storage() as storage:
+        with _whole(out) as file:
+            exported = await export_all(storage, file, ledger_identity(place.home))
+    if as_json:
+        output.emit({"export": str(out), "runs": exported.runs, "unreadable": exported.unreadable})
+    else:
+        output.say(f"Wrote {out}: the ledger and {exported.runs:,} runs")
+    for run, reason in exported.unreadable.items():
+        output.note(f"The run {run} is left out: {reason}")
+    if exported.unreadable:
+        raise typer.Exit(Exit.BAD)
+
+
+@command(app, Panel.AUDIT)
+async def redact(
+    run: RunId,
+    place: Place,
+    node: Annotated[list[str] | None, typer.Option("--node", metavar="NODE", help=_NODE)] = None,
+    entry: Annotated[list[int] | None, typer.Option(metavar="SEQ", help=_ENTRY)] = None,
+    text: Annotated[list[str] | None, typer.Option("--text", metavar="TEXT", help=_TEXT)] = None,
+    copies: Annotated[bool, typer.Option("--copies", help=_COPIES)] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Erase payloads of an ended run and its children for good: those that you choose, or else all."""
+    from cellmesh.coordinator.core.ids import RUN_ID
+    from cellmesh.coordinator.driver import archive, summaries
+    from cellmesh.coordinator.driver.export import export as journals_of
+
+    choice = _choice(not (node or entry or text), node, entry, text, copies)
+    async with place.storage() as storage:
+        found = await summaries.read(storage.store, run) if RUN_ID.fullmatch(run) else None
+        if found is None:
+            raise Invalid(f"there is no run {run[:64]!r}: `cellmesh runs` lists them")
+        if not found[0].status.final:
+            raise Conflict(f"the run {run} has not ended and still needs its payloads: wait, or cancel it")
+        if (parent := found[0].parent) is not None:
+            output.note(f"Its parent {parent} has copies of its input and result: redact that run too.")
+        selection = select(await journals_of(storage, run), choice)
+        if not (dry_run or yes) and selection.entries and sys.stdin.isatty():
+            typer.confirm(f"Erase {_count(selection)} for good?", abort=True, err=True)
+        for member in () if dry_run else selection.entries:
+            await archive.rewrite(storage, member, selection.applied)
+    _advise(selection, choice)
+    if as_json:
+        output.emit({"run": run, "redacted": selection.entries, "dry_run": dry_run})
+    else:
+        output.say(f"{'Would erase' if dry_run else 'Erased'} {_count(selection)}")
+        for member, seqs in selection.entries.items():
+            output.say(f"run {member}: entries {', '.join(map(str, seqs))}")
+
+
+def _choice(
+    everything: bool,
+    nodes: list[str] | None,
+    entries: list[int] | None,
+    texts: list[str] | None,
+    copies: bool,
+) -> Choice:
+    if copies and not (nodes or entries or texts):
+        raise Invalid("--copies adds to a choice: name a node, an entry or a text too")
+    return Choice(
+        everything=everything, nodes=nodes or (), entries=entries or (), texts=texts or (), copies=copies
+    )
+
+
+def _advise(selection: Selection, choice: Choice) -> None:
+    if (choice.nodes or choice.entries) and not (choice.copies or choice.everything):
+        output.note("Other payloads may repeat these values: --copies takes those too.")
+    for run in selection.fixed:
+        output.note(
+            f"In run {run} the text is also in an entry's body or a document, which cannot be redacted."
+        )
+
+
+def _count(selection: Selection) -> str:
+    count = sum(map(len, selection.entries.values()))
+    return "1 payload" if count == 1 else f"{count:,} payloads"
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[BinaryIO]:
+    """An export that fails leaves the earlier file as it was. A pipe or a device is written as it is."""
+    if path.exists() and not path.is_file():
+        with path.open("wb") as file:
+            yield file
+        return
+    if not path.parent.is_dir():
+        raise Invalid(f"cannot write {path}: there is no folder {path.parent}")
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,108 @@
+"""Replacing and withdrawing keys."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cellmesh.cell.connect import LEDGER, ledger_identity
+from cellmesh.cell.key_files import read_file
+from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cli import output
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.options import AsJson, Place
+from cellmesh.journal.certificates import Purpose
+from cellmesh.journal.keys import public_from_text
+
+app = typer.Typer()
+
+Whose = Annotated[Purpose, typer.Argument(metavar="cell|person|ledger|root", help="Whose key.")]
+Name = Annotated[str | None, typer.Argument(metavar="NAME", help="Of the cell, pool or person.")]
+
+
+@command(app, Panel.MESH)
+def rotate(
+    place: Place,
+    purpose: Whose,
+    name: Name = None,
+    public: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A new public key that was made elsewhere.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replace a key. What the old one signed still verifies."""
+    from cellmesh.cell import rotation
+
+    home, name = place.home, _named(purpose, name)
+    if purpose is Purpose.ROOT:
+        if public is not None:
+            raise Invalid("a new root key is made in its home: leave out --public")
+        files = [home.root_public_file, *rotation.rotate_root(home)]
+        advice = "Give the new root.pub to every cell and auditor, then restart the cells."
+    else:
+        key = None if public is None else read_file(public, public_from_text)
+        if public is not None and key is None:
+            raise Invalid(f"there is no file {public}: give the .pub file of the new key")
+        rotation.rotate(home, purpose, name, key)
+        files = [home.file(purpose, name, ".cert")]
+        advice = "The old key still counts until its certificate expires, or you revoke it."
+    if as_json:
+        output.emit({"rotated": name, "purpose": purpose, "files": list(map(str, files))})
+    else:
+        output.say(*(f"Wrote {file}" for file in files), advice)
+
+
+@command(app, Panel.MESH)
+async def revoke(
+    place: Place,
+    purpose: Whose,
+    name: Name = None,
+    retired: Annotated[bool, typer.Option("--retired", help="Only keys that `rotate` has replaced.")] = False,
+    certificate: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The key of this certificate instead.")
+    ] = None,
+    since: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SIZE", min=0, help="The ledger's size when the key was last safe. Default: now."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Withdraw a name's keys, or the earlier root keys. Runs that are already sealed stay good."""
+    from cellmesh.cell import rotation
+    from cellmesh.coordinator.driver import revocations, sequencer
+
+    home, name = place.home, _named(purpose, name)
+    home.root_key(f"revoke the key of {name!r}")
+    if certificate is None:
+        withdrawn = rotation.revocable(home, purpose, name, retired_only=retired)
+    else:
+        withdrawn = rotation.certificates_in(certificate)
+        if any((each.purpose, each.name) != (purpose, name) for each in withdrawn):
+            raise Invalid(f"{certificate} is not a certificate of the {purpose} {name!r}")
+    files = []
+    async with place.storage() as storage:
+        size = (await sequencer.checkpoint(storage, ledger_identity(home))).size
+        if since is not None and since > size:
+            raise Invalid(f"--since {since} lies ahead: the ledger has {size} leaves")
+        size = size if since is None else since
+        for each in withdrawn:
+            signed, file = rotation.revoke(home, each, size)
+            await revocations.publish(storage, signed)
+            files.append(str(file))
+    if as_json:
+        output.emit({"revoked": name, "purpose": purpose, "place": size, "files": files})
+    else:
+        output.say(
+            *(f"Wrote {file}" for file in files),
+            f"Runs that were not sealed in the ledger's first {size:,} leaves cannot rely on it.",
+            "Give the file to your auditors, for `cellmesh verify --revocations`.",
+        )
+
+
+def _named(purpose: Purpose, name: str | None) -> str:
+    name = name or {Purpose.ROOT: "root", Purpose.LEDGER: LEDGER}.get(purpose)
+    if name is None:
+        raise Invalid(f"say which {purpose}: give its name")
+    return name

@@ -1,0 +1,125 @@
+"""The verdict on a bundle."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cellmesh.cell.home import Home
+from cellmesh.cell.key_files import read_revocations, read_trust
+from cellmesh.cli import output
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.errors import Exit
+from cellmesh.cli.options import AsJson
+from cellmesh.journal.bundles import MAX_BUNDLE_SIZE
+from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.revocations import parse
+
+if TYPE_CHECKING:
+    from cellmesh.coordinator.audit.findings import Report
+
+LISTED = 20
+
+app = typer.Typer()
+
+
+@command(app, Panel.AUDIT)
+def verify(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A file from `cellmesh export`.")],
+    root: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The mesh's root.pub. Default: the home's.")
+    ] = None,
+    revocations: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Revocations that you hold. Repeatable.")
+    ] = None,
+    remote: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="BUNDLE", help="The bundle of a child run on another mesh. Repeatable."),
+    ] = None,
+    remote_root: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="The root.pub of another mesh. Repeatable.")
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Also write a page for people.")
+    ] = None,
+    home: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Where root.pub is, if --root is not given.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a bundle offline and give a verdict. Exit status 0 only for `complete`."""
+    from cellmesh.coordinator.audit import replay
+    from cellmesh.coordinator.audit.story import Stories
+
+    trust = read_trust(root) if root else (Home(home) if home else Home.default()).trust()
+    roots = [read_trust(file) for file in remote_root or ()]
+    for file in revocations or ():
+        _learn(file, [*roots, trust])
+    stories = Stories()
+    data = _bundle(bundle)
+    found = replay.verify(
+        data,
+        trust,
+        bundles=[_bundle(file) for file in remote or ()],
+        roots=roots,
+        witness=stories.see if report else None,
+    )
+    if report:
+        from cellmesh.coordinator.audit.page import page
+
+        if report.exists() and report.samefile(bundle):
+            raise typer.BadParameter("The report would overwrite the bundle.", param_hint="--report")
+        report.write_text(page(found, stories, data), encoding="utf-8")
+    if as_json:
+        output.emit(found)
+    else:
+        output.say(*_lines(found))
+    if found.verdict is not replay.Verdict.COMPLETE:
+        raise typer.Exit(Exit.BAD)
+
+
+def _learn(file: Path, trusts: list[Trust]) -> None:
+    by_mesh = {trust.mesh: trust for trust in trusts}
+    for signed in read_revocations(file):
+        if (mesh := parse(signed[0]).mesh) not in by_mesh:
+            raise Untrusted(f"{file} holds a revocation of mesh {mesh}, whose root was not given")
+        by_mesh[mesh].revoke(signed)
+
+
+def _bundle(path: Path) -> bytes:
+    if path.stat().st_size > MAX_BUNDLE_SIZE:
+        raise typer.BadParameter(f"{path} is over the {MAX_BUNDLE_SIZE:,} bytes that a bundle may have.")
+    return path.read_bytes()
+
+
+def _lines(report: "Report") -> Iterator[str]:
+    yield f"{report.verdict}"
+    if (problem := report.problem) is not None:
+        where = [f"run {problem.run}"] * bool(problem.run) + [f"entry {problem.seq}"] * (
+            problem.seq is not None
+        )
+        yield f"{', '.join(where) or 'the file'} breaks the rule `{problem.rule}`: {problem.message}"
+        return
+    for run in report.runs[:LISTED]:
+        ending = f"sealed as {run.outcome}" if run.sealed else "not sealed"
+        redacted = f", {len(run.redacted):,} payloads redacted" if run.redacted else ""
+        yield f"run {run.run}: {run.entries:,} entries, {ending}{redacted}"
+    yield from _more(len(report.runs))
+    yield "Anchored in the ledger." if report.anchored else "Not anchored in the ledger."
+    for child in report.absent[:LISTED]:
+        yield f"The child {child} has not ended and is not in the bundle."
+    for remote in [each for each in report.remotes if not each.followed][:LISTED]:
+        yield f"Not followed: run {remote.run or '?'} on {remote.remote}. Give --remote and --remote-root."
+    if report.unchecked:
+        yield "Decisions that could not be derived again:"
+        for each in report.unchecked[:LISTED]:
+            yield f"  run {each.run}, entry {each.seq}: {each.kind} {each.node} {each.outcome or ''}".rstrip()
+        yield from _more(len(report.unchecked))
+    yield "On the coordinator's word:"
+    yield from (f"  {text}" for text in dict.fromkeys(reliance.text for reliance in report.on_word))
+
+
+def _more(count: int) -> Iterator[str]:
+    if count > LISTED:
+        yield f"  and {count - LISTED:,} more, which --json lists"

@@ -1,0 +1,1 @@
+"""The auditor: replay of a bundle, with no store, network or skill."""

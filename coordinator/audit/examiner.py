@@ -1,0 +1,196 @@
+"""Every check of one run that goes beyond its signatures and chain."""
+
+from collections import defaultdict
+from functools import lru_cache
+
+import msgspec
+from msgspec.structs import replace
+
+from cellmesh.coordinator.audit.deadlines import overdue
+from cellmesh.coordinator.audit.family import Launch, Outside
+from cellmesh.coordinator.audit.findings import Reliance, Rule, Unchecked, Word
+from cellmesh.coordinator.audit.outline import Outline
+from cellmesh.coordinator.audit.seats import Seats
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.replay import Divergence, Replay
+from cellmesh.coordinator.core.waits import Launched, Waiting
+from cellmesh.coordinator.core.work import Work
+from cellmesh.coordinator.plans import Plan, Plans
+from cellmesh.dsl.load import DocumentError
+from cellmesh.dsl.values import decode
+from cellmesh.executors.machine import Effect, EffectKind
+from cellmesh.journal.certificates import Trust
+from cellmesh.journal.entries import ENDS_ATTEMPT
+from cellmesh.journal.reader import Entry, Invalid
+from cellmesh.journal.records import Kind, Path, Record, path_text
+
+_DECISIONS = frozenset(
+    {Kind.INTENT, Kind.SKIPPED, Kind.FAULTED, Kind.CHILD, Kind.HELD, Kind.TIMER, Kind.SEAL}
+)
+_WORDS = {
+    Kind.MESSAGE: Word.MESSAGE,
+    Kind.OPERATOR: Word.OPERATOR,
+    Kind.VARIABLE: Word.VARIABLE,
+    Kind.CANCEL: Word.CANCEL,
+}
+_ANY_EFFECT = Effect(EffectKind.SKILL, "")
+
+_plans = lru_cache(4)(Plans)
+"""By a mesh's levels. The runs of a period mostly share a few documents."""
+
+
+class Examiner:
+    """Made from a run's start, then given each later entry. Both refuse by raising `Invalid`."""
+
+    def __init__(self, run: str, trust: Trust, start: Entry, redacted: bool) -> None:
+        self._run, self._start = run, start
+        self._origin, self.plan = _planned(start, trust)
+        self._seats = Seats(trust, self.plan.needs.coordinator)
+        self._seats.coordinator(start)
+        self._outline = Outline(self.plan.workflow, self._origin) if redacted else None
+        self._replay = None if start.redacted else self._begin(start.record)
+        """None from the first redacted payload that came from outside the run."""
+        self._begun: dict[Path, int] = {}
+        self._awaited: dict[Path, Launch] = {}
+        self._seal: Entry | None = None
+        self._words: dict[Word, list[int]] = defaultdict(list)
+        self._words[Word.CLOCK] = []
+        self.launches: list[Launch] = []
+        self.unchecked: list[Unchecked] = []
+
+    @property
+    def outside(self) -> Outside:
+        given = None if self._start.redacted else self._start.record.payload or b"null"
+        return Outside(self.plan.workflow, self._origin, given, self._seal)
+
+    def stands_alone(self) -> None:
+        """No parent in the bundle vouches for its start."""
+        self.rely(Word.ORIGIN, 0)
+        if self._origin.parent is not None:
+            self.rely(Word.PARENT, 0)
+        if self._origin.published:
+            self.rely(Word.PUBLISHED, 0)
+
+    def rely(self, word: Word, seq: int) -> None:
+        self._words[word].append(seq)
+
+    def reliances(self) -> list[Reliance]:
+        words = (word for word in Word if word in self._words)
+        return [
+            Reliance(self._run, word.name.lower(), word.value, tuple(self._words[word])) for word in words
+        ]
+
+    def take(self, entry: Entry) -> None:
+        kind = entry.kind
+        if kind is Kind.TAKEOVER:
+            self._seats.coordinator(entry)
+            return
+        record = entry.record if self._replay is None else self._derive(self._replay, entry)
+        if self._outline is not None:
+            self._outline.take(entry)
+        if self._replay is None and (kind in _DECISIONS or (kind in ENDS_ATTEMPT and entry.cell is None)):
+            self.unchecked.append(Unchecked(self._run, entry.seq, kind, path_text(entry.path), entry.outcome))
+        if kind is Kind.EXECUTING and entry.cell is not None:
+            self._placed(entry, entry.cell)
+        elif kind in ENDS_ATTEMPT:
+            self._closed(entry)
+        elif kind is not Kind.INTENT:
+            self._follow(entry, record)
+
+    def end(self) -> None:
+        """Let go of the run's state, since a bundle may hold very many runs."""
+        self._replay = self._outline = None
+
+    def _begin(self, start: Record) -> Replay:
+        inputs = self.plan.workflow.inputs
+        if inputs is not None and (faults := inputs.faults(decode(start.payload or b"null"))):
+            raise Invalid(0, Rule.SCHEMA, f"the input does not fit the document: {'; '.join(faults)}")
+        return Replay(self._run, self.plan.workflow, start)
+
+    def _derive(self, replay: Replay, entry: Entry) -> Record:
+        """The entry's record, with its payload put back if that is redacted but follows from the rest."""
+        record, expected, state = entry.record, replay.expected(), replay.run.state
+        if expected is None:
+            if overdue(state.timers, entry, self._begun.get(entry.path, 0)):
+                self.rely(Word.LATE, entry.seq)
+            if entry.redacted:
+                self._replay = None
+                return record
+        elif entry.redacted:
+            record = replace(record, payload=expected.payload)
+        try:
+            replay.feed(record)
+        except Divergence as error:
+            raise Invalid(entry.seq, _rule(entry, state.openings.get(entry.path)), str(error)) from None
+        return record
+
+    def _opening(self, entry: Entry) -> object:
+        return None if self._replay is None else self._replay.run.state.openings.get(entry.path)
+
+    def _placed(self, entry: Entry, cell: str) -> None:
+        if isinstance(work := self._opening(entry), Work):
+            needs = [self.plan.need(work.node, work.effect)]
+        else:
+            nodes = self._outline.nodes(entry.path) if self._outline else []
+            needs = [self.plan.need(node, _ANY_EFFECT) for node in nodes]
+        self._seats.placed(entry, cell, needs)
+        self._begun[entry.path] = entry.time
+
+    def _closed(self, entry: Entry) -> None:
+        self._begun.pop(entry.path, None)
+        self._seats.reported(entry)
+        if entry.cell is not None and entry.prover is None:
+            self.rely(Word.LOSS if (entry.detail or {}).get("unreported") else Word.RESULT, entry.seq)
+
+    def _follow(self, entry: Entry, record: Record) -> None:
+        kind = entry.kind
+        if kind is Kind.CHILD:
+            self._launched(entry, record.payload)
+        elif kind is Kind.CHILD_ENDED:
+            if (launch := self._awaited.pop(entry.path, None)) is None:
+                raise Invalid(entry.seq, Rule.CHILD, "no step waits for a child here")
+            launch.ended = entry
+            self._begun.pop(entry.path, None)
+        elif kind is Kind.WAITING:
+            self._begun[entry.path] = entry.time
+        elif kind is Kind.SEAL:
+            self._seal = entry
+        elif kind is Kind.VOTE and entry.prover is None:
+            self.rely(Word.VOTE, entry.seq)
+        elif kind in _WORDS:
+            self.rely(_WORDS[kind], entry.seq)
+
+    def _launched(self, entry: Entry, given: bytes | None) -> None:
+        if isinstance(launched := self._opening(entry), Launched):
+            nodes = [launched.node]
+        else:
+            nodes = self._outline.nodes(entry.path) if self._outline else []
+        launch = Launch(self._run, self._origin, entry, given, list(map(self.plan.needs.for_child, nodes)))
+        self._awaited[entry.path] = launch
+        self._begun[entry.path] = entry.time
+        self.launches.append(launch)
+
+
+def _planned(start: Entry, trust: Trust) -> tuple[Origin, Plan]:
+    try:
+        origin = Origin.of(start.record)
+        plan = _plans(trust.levels).of(origin, start.record)
+    except (msgspec.ValidationError, DocumentError) as error:
+        raise Invalid(0, Rule.DOCUMENT, f"its document cannot be loaded: {error}") from None
+    # A plan may come from an earlier run, and a bundle must not be judged by what another one held.
+    if not {member.source for member in plan.workflow.family().values()} <= set(start.record.objects):
+        raise Invalid(0, Rule.DOCUMENT, "it does not pin the document that it names")
+    if origin.workflow != plan.workflow.name:
+        raise Invalid(0, Rule.DOCUMENT, f"it names {origin.workflow!r}, but pins {plan.workflow.name!r}")
+    if origin.parent is None and plan.faults:
+        raise Invalid(0, Rule.DOCUMENT, f"its document may not run: {plan.faults[0]}")
+    return origin, plan
+
+
+def _rule(entry: Entry, opening: object) -> Rule:
+    if entry.kind is Kind.VOTE:
+        return Rule.VOTE
+    if entry.kind is Kind.TIMER:
+        return Rule.TIMER
+    voting = isinstance(opening, Waiting) and opening.wait.detail.get("for") == Kind.VOTE
+    return Rule.QUORUM if voting and entry.kind is Kind.COMPLETED else Rule.DECISION

@@ -1,0 +1,156 @@
+"""What entries' bodies and the document still show once a redacted payload has stopped replay."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import msgspec
+
+from cellmesh.coordinator.audit.findings import Rule
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.state import Alarm
+from cellmesh.coordinator.core.waits import Action
+from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Edge, Graph, Node, Workflow
+from cellmesh.dsl.values import decode
+from cellmesh.executors.gate import Gate
+from cellmesh.executors.human_approval import APPROVED, ROLE, HumanApproval, Scheme, Voter
+from cellmesh.executors.machine import EffectKind, Executor
+from cellmesh.journal.reader import Entry, Invalid
+from cellmesh.journal.records import Kind, Path, path_text
+
+_EFFECTS = frozenset(EffectKind)
+_ANY_GOOD = (True, None)
+"""How a step ends when an operator supplies its output or skips it."""
+
+
+class Outline:
+    """Takes every entry of a run. Where a path could mean several nodes, one that allows the entry will do."""
+
+    def __init__(self, workflow: Workflow, origin: Origin) -> None:
+        self._workflow, self._initiator = workflow, origin.initiator
+        self._inner: dict[tuple[Node | Workflow, str], list[Node]] = defaultdict(list)
+        self._included: dict[Node, list[Workflow]] = {}
+        self._incoming: dict[Node, tuple[Edge, ...]] = {}
+        for member in workflow.family().values():
+            self._index(member)
+        self._endings: dict[Path, set[tuple[bool, str | None]]] = defaultdict(set)
+        """Every way in which a path has ended, as (good, outcome): a body may be tried again."""
+        self._arguments: dict[Path, bytes | None] = {}
+        self._waits: dict[Path, Entry] = {}
+        self._votes: dict[Path, dict[str, str | None]] = {}
+
+    def nodes(self, path: Path) -> list[Node]:
+        """Those that the path may mean. An effect of a machine, such as an agent's turn, means that node."""
+        found: list[Node] = []
+        for depth, (name, index) in enumerate(path):
+            owners: list[Node | Workflow] = [*found] if depth else [self._workflow]
+            owners += [included for node in found for included in self._included[node]]
+            inner = [node for owner in owners for node in self._inner.get((owner, name), ())]
+            passing = name in _EFFECTS or (name == Alarm.REMIND and index is not None)
+            found = inner or (found if passing else [])
+        return found
+
+    def take(self, entry: Entry) -> None:
+        if not entry.path:
+            return
+        nodes = self.nodes(entry.path)
+        if not nodes:
+            raise Invalid(entry.seq, Rule.DECISION, f"the document has no step {path_text(entry.path)!r}")
+        refusals = []
+        for node in nodes:
+            try:
+                if node.id == entry.path[-1][0]:
+                    self._judge(node, entry)
+            except Invalid as refusal:
+                refusals.append(refusal)
+        if len(refusals) == len(nodes):
+            raise refusals[0]
+        self._note(entry)
+
+    def _index(self, workflow: Workflow) -> None:
+        graphs = [workflow.graph]
+        for address, node in workflow.by_address.items():
+            outer = (workflow.by_address.get(address[:length]) for length in range(len(address) - 1, 0, -1))
+            self._inner[next(filter(None, outer), workflow), node.id].append(node)
+            names = (include.name for include in node.settings.includes() if not include.contract)
+            self._included[node] = [workflow.subgraphs[name] for name in names if name in workflow.subgraphs]
+            graphs += _bodies(node)
+        for graph in graphs:
+            self._incoming.update((node, graph.incoming[name]) for name, node in graph.nodes.items())
+
+    def _judge(self, node: Node, entry: Entry) -> None:
+        settings = node.settings
+        if entry.kind is Kind.INTENT:
+            self._judge_edges(node, entry)
+        elif entry.kind is Kind.OPERATOR and entry.outcome in (Action.SUPPLY, Action.SKIP):
+            if isinstance(settings, Executor) and not settings.overridable:
+                raise Invalid(entry.seq, Rule.DECISION, f"no operator may {entry.outcome} a {node.type}")
+        elif entry.kind is Kind.VOTE:
+            self._judge_vote(settings if isinstance(settings, HumanApproval) else None, entry)
+        elif entry.kind is Kind.COMPLETED and isinstance(settings, HumanApproval):
+            votes = list(self._votes.get(entry.path, {}).values())
+            if len(votes) < settings.needed or set(votes) != {APPROVED}:
+                raise Invalid(
+                    entry.seq, Rule.QUORUM, f"it needs {settings.needed} approvals and no rejection"
+                )
+        elif entry.kind is Kind.COMPLETED and isinstance(settings, Gate):
+            effects = self._arguments.get(entry.path)
+            if effects is not None and (result := settings.judge(decode(effects))).fault:
+                raise Invalid(entry.seq, Rule.DECISION, f"the gate was passed, but {result.error}")
+
+    def _judge_edges(self, node: Node, entry: Entry) -> None:
+        edges = self._incoming.get(node, ())
+        shut = [edge for edge in edges if not self._open(edge, (*entry.path[:-1], (edge.source, None)))]
+        # A merge with a count also runs, and fails, when too few branches arrive.
+        merge = node.settings.merge()
+        if shut and (merge is None or (merge.count is None and len(shut) == len(edges))):
+            message = f"{path_text(entry.path)!r} began, but the edge from {shut[0].source!r} was not open"
+            raise Invalid(entry.seq, Rule.DECISION, message)
+
+    def _open(self, edge: Edge, source: Path) -> bool:
+        endings = self._endings.get(source, set())
+        if _ANY_GOOD in endings and edge.case not in (ERROR, TIMEOUT):
+            return True
+        return any(
+            edge.case == outcome or (good and edge.case in (None, DEFAULT)) for good, outcome in endings
+        )
+
+    def _judge_vote(self, approval: HumanApproval | None, entry: Entry) -> None:
+        wait = self._waits.get(entry.path)
+        if approval is None or wait is None:
+            raise Invalid(entry.seq, Rule.VOTE, "no approval waits for it")
+        who, asked, strengths = msgspec.convert(entry.detail, Voter), wait.detail or {}, list(Scheme)
+        approvers = asked.get("approvers", ())
+        if all(each.constant for each in approval.approvers):
+            approvers = [each.source for each in approval.approvers]
+        faults = {
+            "is not among the approvers": {who.voter, *(ROLE + role for role in who.roles)}.isdisjoint(
+                approvers
+            ),
+            "gave too weak a proof": strengths.index(who.scheme) < strengths.index(approval.weakest),
+            "started this run": approval.two_person and who.voter == self._initiator,
+            "has already voted": who.voter in self._votes[entry.path],
+            "voted on something else": who.shown != asked.get("shown"),
+        }
+        if fault := next((fault for fault, found in faults.items() if found), None):
+            raise Invalid(entry.seq, Rule.VOTE, f"{who.voter} {fault}")
+
+    def _note(self, entry: Entry) -> None:
+        path = entry.path
+        if entry.kind is Kind.INTENT:
+            self._arguments[path] = entry.record.payload
+            self._waits.pop(path, None)
+            self._votes.pop(path, None)
+        elif entry.kind is Kind.WAITING:
+            self._waits[path], self._votes[path] = entry, {}
+        elif entry.kind is Kind.VOTE:
+            self._votes.setdefault(path, {})[str((entry.detail or {}).get("voter"))] = entry.outcome
+        elif entry.kind in (Kind.COMPLETED, Kind.FAILED, Kind.FAULTED):
+            self._endings[path].add((entry.kind is Kind.COMPLETED, entry.outcome or ""))
+            self._arguments.pop(path, None)
+            self._waits.pop(path, None)
+        elif entry.kind is Kind.OPERATOR and entry.outcome in (Action.SUPPLY, Action.SKIP):
+            self._endings[path].add(_ANY_GOOD)
+
+
+def _bodies(node: Node) -> Iterator[Graph]:
+    return (value for value in msgspec.structs.astuple(node.settings) if isinstance(value, Graph))

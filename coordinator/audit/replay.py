@@ -1,0 +1,163 @@
+"""The verdict on a bundle: who wrote its journals, and whether the runs obeyed their documents."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import TypeAlias
+
+from cellmesh.coordinator.audit import family
+from cellmesh.coordinator.audit.examiner import Examiner
+from cellmesh.coordinator.audit.family import Launch
+from cellmesh.coordinator.audit.findings import Remote, Report, Rule, Word
+from cellmesh.dsl.model import Workflow
+from cellmesh.journal import verify as chains
+from cellmesh.journal.bundles import Journal, read_bundle
+from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.reader import Entry, Invalid
+from cellmesh.journal.verify import Problem, RunReport, Verdict
+
+__all__ = ["Report", "Verdict", "Witness", "verify"]
+
+Witness: TypeAlias = Callable[[str, Workflow, Entry], None]
+"""Is shown each entry that passed, with its run and that run's document."""
+
+_WORST_FIRST = (Verdict.INVALID, Verdict.UNTRUSTED_KEY, Verdict.VALID_SO_FAR, Verdict.REDACTED)
+
+
+def verify(
+    bundle: bytes,
+    trust: Trust,
+    *,
+    bundles: Sequence[bytes] = (),
+    roots: Sequence[Trust] = (),
+    witness: Witness | None = None,
+) -> Report:
+    """No content of a bundle makes it raise. `bundles` and `roots` are those of children on other meshes."""
+    audit = _Audit(witness, bundles, (*roots, trust))
+    audit.examine(bundle, trust)
+    while audit.problem is None and audit.crossings:
+        audit.cross(*audit.crossings.popleft())
+    passed = [audit.examiners[run.mesh, run.run] for run in audit.runs]
+    return Report(
+        verdict=next((verdict for verdict in _WORST_FIRST if verdict in audit.verdicts), Verdict.COMPLETE),
+        mesh=trust.mesh,
+        anchored=audit.problem is None and all(run.checkpoint is not None for run in audit.runs),
+        runs=tuple(audit.runs),
+        problem=audit.problem,
+        on_word=tuple(reliance for examiner in passed for reliance in examiner.reliances()),
+        unchecked=tuple(decision for examiner in passed for decision in examiner.unchecked),
+        remotes=tuple(audit.remotes),
+        absent=tuple(audit.absent),
+    )
+
+
+class _RunCheck:
+    def __init__(self, journal: Journal, trust: Trust, alone: bool, witness: Witness | None) -> None:
+        self._run, self._redacted = journal.run, bool(journal.redacted)
+        self._trust, self._alone, self._witness = trust, alone, witness
+        self.examiner: Examiner | None = None
+
+    def entry(self, entry: Entry) -> None:
+        try:
+            if self.examiner is None:
+                self.examiner = Examiner(self._run, self._trust, entry, self._redacted)
+                if self._alone:
+                    self.examiner.stands_alone()
+            else:
+                self.examiner.take(entry)
+        except (Invalid, Untrusted):
+            raise
+        except Exception as error:
+            # The core trusts the shape of what an honest coordinator wrote, and a dishonest one can sign anything.
+            raise Invalid(entry.seq, Rule.DECISION, f"it cannot be replayed: {error!r:.200}") from None
+        if self._witness is not None:
+            self._witness(self._run, self.examiner.plan.workflow, entry)
+
+    def end(self) -> None:
+        if self.examiner is not None:
+            self.examiner.end()
+
+
+class _Audit:
+    def __init__(self, witness: Witness | None, bundles: Iterable[bytes], roots: Iterable[Trust]) -> None:
+        self._witness = witness
+        self._roots = {trust.mesh: trust for trust in roots}
+        self._further: dict[str, bytes] = {}
+        self.examiners: dict[tuple[str, str], Examiner] = {}
+        self.crossings: deque[tuple[Examiner, Launch]] = deque()
+        self.verdicts: set[Verdict] = set()
+        self.problem: Problem | None = None
+        self.runs: list[RunReport] = []
+        self.remotes: list[Remote] = []
+        self.absent: list[str] = []
+        for number, data in enumerate(bundles, 1):
+            try:
+                self._further[read_bundle(data)[0].run] = data
+            except Malformed as error:
+                self._refuse(Problem(None, None, "bundle", f"further bundle {number}: {error}"))
+
+    def examine(self, bundle: bytes, trust: Trust) -> None:
+        checks: dict[str, _RunCheck] = {}
+
+        def check_for(journal: Journal, trust: Trust) -> _RunCheck:
+            checks[journal.run] = _RunCheck(journal, trust, not checks, self._witness)
+            return checks[journal.run]
+
+        report = chains.verify(bundle, trust, check_for)
+        passed = {run.run: examiner for run in report.runs if (examiner := checks[run.run].examiner)}
+        self.examiners.update(((trust.mesh, run), examiner) for run, examiner in passed.items())
+        self.runs += report.runs
+        self.verdicts.add(report.verdict)
+        self.problem = self.problem or report.problem
+        for examiner in passed.values():
+            for launch in examiner.launches:
+                if launch.remote is not None:
+                    self.crossings.append((examiner, launch))
+                elif self.problem is None:
+                    self._meet(launch, passed.get(_child(launch)))
+
+    def _meet(self, launch: Launch, child: Examiner | None) -> None:
+        if child is not None:
+            self._compare(launch, child, family.start_objection)
+        elif launch.ended is not None:
+            message = (
+                f"it says that the child {_child(launch)} has ended, but the bundle does not hold that run"
+            )
+            self._refuse(Problem(launch.parent, launch.seq, Rule.CHILD, message))
+        else:
+            self.absent.append(_child(launch))
+            self.verdicts.add(Verdict.VALID_SO_FAR)
+
+    def cross(self, parent: Examiner, launch: Launch) -> None:
+        mesh, run = launch.told("mesh"), launch.told("remote_run")
+        child = None
+        if mesh is not None and run is not None:
+            if (mesh, run) not in self.examiners and mesh in self._roots and run in self._further:
+                self.examine(self._further.pop(run), self._roots[mesh])
+            child = self.examiners.get((mesh, run))
+        if child is not None:
+            self._compare(launch, child, family.remote_start_objection)
+        elif launch.ended is not None:
+            parent.rely(Word.REMOTE, launch.seq)
+        self.remotes.append(
+            Remote(launch.parent, launch.seq, launch.remote or "", mesh, run, child is not None)
+        )
+
+    def _compare(
+        self, launch: Launch, child: Examiner, started: Callable[[Launch, family.Outside], str | None]
+    ) -> None:
+        objection: str | None = "what it says of its child is malformed"
+        with suppress(ValueError, TypeError):
+            objection = family.ending_objection(launch, child.outside) or started(launch, child.outside)
+        if objection is not None:
+            self._refuse(Problem(launch.parent, launch.seq, Rule.CHILD, objection))
+
+    def _refuse(self, problem: Problem) -> None:
+        if self.problem is None:
+            self.problem = problem
+            self.verdicts.add(Verdict.INVALID)
+
+
+def _child(launch: Launch) -> str:
+    return str((launch.entry.detail or {}).get("run"))

@@ -1,0 +1,134 @@
+"""Choosing the payloads of a run and its children that are to be left out."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import Journal
+from cellmesh.journal.encoding import SALT_SIZE, Malformed
+from cellmesh.journal.entries import Body
+from cellmesh.journal.records import path_text
+
+MIN_COPY_LENGTH = 4
+"""A shorter text or number would be found by chance in almost any payload."""
+MAX_COPIED_VALUES = 2_000
+
+
+class Choice(Struct, frozen=True, kw_only=True):
+    everything: bool = False
+    entries: Sequence[int] = ()
+    """Of the first run."""
+    nodes: Sequence[str] = ()
+    """Ids or paths, in any of the runs. A node includes its body."""
+    texts: Sequence[str] = ()
+    copies: bool = False
+    """Also every payload that repeats a text or number from the others, as later inputs often do."""
+
+    def __bool__(self) -> bool:
+        return bool(self.everything or self.entries or self.nodes or self.texts)
+
+
+class Selection(Struct, frozen=True):
+    entries: dict[str, list[int]]
+    """By run, the entries whose payloads go."""
+    fixed: list[str]
+    """The runs in which one of the texts is also in an entry's body or a document, and so stays."""
+
+    def applied(self, journal: Journal) -> Journal:
+        return journal.redacting(self.entries.get(journal.run, ()))
+
+
+class _Payload(Struct, frozen=True):
+    run: str
+    body: Body
+    json: bytes
+
+
+def select(journals: Sequence[Journal], choice: Choice) -> Selection:
+    """Raises `Malformed` if a part of the choice names nothing, which is most likely a slip."""
+    payloads = [payload for journal in journals for payload in _payloads(journal)]
+    if "" in choice.texts:
+        raise Malformed("the text to redact is empty: give the text, or choose everything")
+    first = {each.body.seq for each in payloads if each.run == journals[0].run}
+    if missing := set(choice.entries) - first:
+        raise Malformed(
+            f"entry {min(missing)} has no payload to redact: `cellmesh journal` lists the entries"
+        )
+    if missing_nodes := set(choice.nodes) - {name for each in payloads for name in _names(each.body)}:
+        raise Malformed(f"no step {min(missing_nodes)!r} has a payload: `cellmesh journal` lists the steps")
+
+    needles = {_spelt(text) for text in choice.texts}
+    picked = [
+        each
+        for each in payloads
+        if choice.everything
+        or (each.run == journals[0].run and each.body.seq in choice.entries)
+        or not set(choice.nodes).isdisjoint(_names(each.body))
+        or _holds(each.json, needles)
+    ]
+    if choice.copies and not choice.everything:
+        needles |= _values(each.json for each in picked)
+        places = {(each.run, each.body.seq) for each in picked}
+        picked = [
+            each for each in payloads if (each.run, each.body.seq) in places or _holds(each.json, needles)
+        ]
+    chosen: dict[str, list[int]] = {}
+    for each in picked:
+        if each.json:
+            chosen.setdefault(each.run, []).append(each.body.seq)
+    return Selection(chosen, [journal.run for journal in journals if _fixed(journal, choice.texts)])
+
+
+def _payloads(journal: Journal) -> Iterator[_Payload]:
+    """One that is already redacted is empty."""
+    for data, _ in journal.entries:
+        body = entries.decode(data)
+        if body.payload_hash is not None:
+            yield _Payload(journal.run, body, journal.objects.get(body.payload_hash, b"")[SALT_SIZE:])
+
+
+def _names(body: Body) -> Iterator[str]:
+    for depth, (node, _) in enumerate(body.path):
+        yield node
+        yield path_text(body.path[: depth + 1])
+        yield path_text((*body.path[:depth], (node, None)))
+
+
+def _spelt(value: str | float) -> bytes:
+    """As it stands inside a payload."""
+    if isinstance(value, str):
+        return msgspec.json.encode(value.encode(errors="replace").decode())[1:-1]
+    return msgspec.json.encode(value)
+
+
+def _holds(data: bytes, needles: Iterable[bytes]) -> bool:
+    return any(needle in data for needle in needles)
+
+
+def _values(payloads: Iterable[bytes]) -> set[bytes]:
+    found = set()
+    pending: list[Any] = [msgspec.json.decode(payload) for payload in payloads if payload]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+        elif type(value) in (str, int, float) and len(spelt := _spelt(value)) >= MIN_COPY_LENGTH:
+            found.add(spelt)
+    if len(found) > MAX_COPIED_VALUES:
+        raise Malformed(
+            f"the chosen payloads hold {len(found):,} values, and copies are traced for at most "
+            f"{MAX_COPIED_VALUES:,}: name the texts that matter, or redact everything"
+        )
+    return found
+
+
+def _fixed(journal: Journal, texts: Sequence[str]) -> bool:
+    if not texts:
+        return False
+    needles = {form for text in texts for form in (_spelt(text), text.encode(errors="replace"))}
+    pinned = {address for data, _ in journal.entries for address in entries.decode(data).objects}
+    kept = [data for data, _ in journal.entries] + [journal.objects.get(address, b"") for address in pinned]
+    return any(_holds(data, needles) for data in kept)
