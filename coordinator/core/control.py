@@ -41,6 +41,7 @@ class Owner(Protocol):
     arguments: Json
     arrivals: Arrivals | None
     settled: Settled | None
+    in_doubt: bool
     scope: Callable[[], Names]
 
     def perform(self, command: Perform, path: Path, done: Done) -> Frame: ...
@@ -96,6 +97,8 @@ class Control:
             self._frame.stop()
 
     def _answer(self, answer: Any) -> None:
+        # A child that did not complete has undone its own steps.
+        self._step.in_doubt |= isinstance(self._frame, Launched) and answer.fault is None
         machine, self._frame = self._machine, None
         if machine is None:
             return
@@ -113,6 +116,7 @@ class Control:
 
     def _obey(self, command: Command) -> Frame:
         step, state = self._step, self._state
+        step.in_doubt |= isinstance(command, Perform | Passes)
         match command:
             case Perform():
                 path = (*under(step.path, command.index), (command.effect.kind.value, None))

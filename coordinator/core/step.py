@@ -49,7 +49,8 @@ class Step:
     _failures = 0
     _losses = 0
     _stopping = False
-    _in_doubt = False
+    in_doubt = False
+    """It may have taken effect, even if it does not succeed."""
 
     def __init__(
         self,
@@ -166,7 +167,7 @@ class Step:
             return
         result = replace(result, node=result.node or path_text(self.path))
         doubtful = result.fault in (Fault.UNCERTAIN, Fault.LOST)
-        self._in_doubt |= doubtful
+        self.in_doubt |= doubtful
         if self._stopping or result.outcome in REFUSALS:
             self._conclude(result)
         elif doubtful and self.node.on_crash is OnCrash.HOLD:
@@ -223,7 +224,7 @@ class Step:
     def _conclude(self, result: Result) -> None:
         state, undo = self.state, self.node.compensate
         succeeded = result.fault is None and result is not PASSED_OVER
-        if undo is not None and self._command is None and (succeeded or self._in_doubt):
+        if undo is not None and self._command is None and (succeeded or self.in_doubt):
             output = result.output if succeeded else None
             names = {**self.scope(), "output": output}
             if succeeded:

@@ -4,7 +4,22 @@ from cellmesh.dsl.load import DocumentError, load_data
 from cellmesh.executors.registry import NODE_TYPES
 from tests.support.needs import ROOT
 
-FOURTEEN = ["skill", "conditional", "parallel", "join", "gate", "climb", "contract", "subgraph", "human_approval", "inbox", "tool", "agent", "consensus", "service_call"]
+FOURTEEN = [
+    "skill",
+    "conditional",
+    "parallel",
+    "join",
+    "gate",
+    "climb",
+    "contract",
+    "subgraph",
+    "human_approval",
+    "inbox",
+    "tool",
+    "agent",
+    "consensus",
+    "service_call",
+]
 ADVICE = {
     "broadcast": "parallel",
     "team": "consensus",
