@@ -1,20 +1,30 @@
-"""Opening the store and blob store of a home's mesh."""
+"""Opening the store and blob store of a home's mesh, and its ledger key."""
 
+import logging
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import Home
+from cellmesh.cell.home import SELF_ENROLLED_DAYS, Home
+from cellmesh.cell.key_files import explained, read_file
+from cellmesh.coordinator.driver import clock, revocations
+from cellmesh.coordinator.driver.blobs import FOREIGN
 from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.journal.certificates import Identity, Purpose, Untrusted
+from cellmesh.journal.keys import Form, Key, from_text
 from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
-from cellmesh.journal.store.contract import Created, Put, Store, StoreError
+from cellmesh.journal.store.contract import Created, Put, Store, StoreError, Unavailable
 
 MARKER = "mesh"
+LEDGER = "ledger"
+"""The name under which the key that signs checkpoints is enrolled."""
 LAYOUT = 1
 """The version of the keys and values that cellmesh keeps in a store."""
+
+log = logging.getLogger("cellmesh")
 
 
 class _Marker(msgspec.Struct):
@@ -24,6 +34,23 @@ class _Marker(msgspec.Struct):
 
 def store_address(home: Home, config: Config) -> str:
     return config.store or os.environ.get("CELLMESH_STORE") or home.store_address
+
+
+def ledger_identity(home: Home) -> Identity | None:
+    """The key that signs checkpoints. A home with the root's key enrols it; another may have none."""
+    certificate = home.file(Purpose.LEDGER, LEDGER, ".cert")
+    if not certificate.exists():
+        if not home.root_key_file.exists():
+            return None
+        home.enroll(Purpose.LEDGER, LEDGER, days=SELF_ENROLLED_DAYS)
+    # The home that holds the root also keeps the certificates of keys that were made elsewhere.
+    if (key := read_file(home.file(Purpose.LEDGER, LEDGER, ".key"), Key.from_text)) is None:
+        return None
+    with explained(f"cannot use {certificate}"):
+        data = from_text(Form.CERTIFICATE, certificate.read_bytes())
+        if objection := home.trust().check(data).objection(Purpose.LEDGER, LEDGER, clock.now()):
+            raise Untrusted(f"{objection}: enrol it again")
+        return Identity.of(key, data)
 
 
 @asynccontextmanager
@@ -42,7 +69,12 @@ async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
                 f"the store belongs to mesh {marker.mesh}, but {home.root_public_file} is the root of mesh "
                 f"{trust.mesh}: use a home that has that mesh's root.pub, or another store"
             )
-        yield Storage(store, blobs, trust)
+        storage = Storage(store, blobs, trust)
+        await revocations.load(storage)
+        with suppress(Unavailable):  # Much can be done without the blob store.
+            if await storage.blobs.is_foreign():
+                log.warning("%s", FOREIGN)
+        yield storage
     finally:
         await store.close()
 

@@ -1,11 +1,12 @@
 """A Merkle tree over the starts and seals of a mesh's runs, hashed as RFC 9162 says."""
 
 from collections.abc import Callable, Sequence
+from enum import StrEnum
 from typing import Self, TypeAlias
 
 from msgspec import Struct
 
-from cellmesh.journal.encoding import HASH_SIZE, digest, encode
+from cellmesh.journal.encoding import HASH_SIZE, Count, Hash, decode, digest, encode
 from cellmesh.journal.records import Kind
 
 VERSION = 1
@@ -16,6 +17,32 @@ Position: TypeAlias = tuple[int, int]
 
 Subtrees: TypeAlias = Callable[[Position], bytes]
 """Gives the stored hashes that `Frontier.append` returned. They never change."""
+
+
+class LeafKind(StrEnum):
+    START = "start"
+    SEAL = "seal"
+    REMOVAL = "removal"
+
+
+class Leaf(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
+    v: int
+    kind: LeafKind
+    run: str
+    entry: Hash | None = None
+    """The hash of the start or the seal."""
+    time: Count = 0
+    """Of a removal."""
+
+
+def read_leaf(data: bytes) -> Leaf:
+    """Raises `Malformed`."""
+    return decode(data, Leaf, version=VERSION)
+
+
+def removal_leaf(run: str, time: int) -> bytes:
+    """What the ledger holds for a run that retention has deleted."""
+    return encode({"v": VERSION, "run": run, "kind": str(LeafKind.REMOVAL), "time": time})
 
 
 def leaf(run: str, kind: Kind, entry_hash: bytes) -> bytes:
@@ -96,6 +123,18 @@ def _descend(index: int, size: int, *, to_leaf: bool) -> tuple[_Span, list[_Span
 
 def _hashes(subtrees: Subtrees, spans: list[_Span]) -> list[bytes]:
     return [_fold([subtrees(position) for position in _cover(*span)]) for span in spans]
+
+
+def subtree_hash(hashes: Sequence[bytes]) -> bytes:
+    """The root above the nodes of one level of a full subtree."""
+    while len(hashes) > 1:
+        hashes = list(map(_node_hash, hashes[::2], hashes[1::2]))
+    return hashes[0]
+
+
+def proof_positions(index: int, size: int) -> list[Position]:
+    """What `inclusion_proof` will ask for, so that it can be fetched first."""
+    return [position for span in _descend(index, size, to_leaf=True)[1] for position in _cover(*span)]
 
 
 def _fits(proof: Sequence[bytes], length: int) -> bool:

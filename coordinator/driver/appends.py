@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 from cellmesh.coordinator.driver import clock, keys
 from cellmesh.coordinator.driver.ports import Tenure
-from cellmesh.coordinator.driver.storage import FIRST_PAUSE, Storage, patiently
+from cellmesh.coordinator.driver.storage import FIRST_PAUSE, LONGEST_PAUSE, Storage, patiently
 from cellmesh.journal.chain import Chain, Link
 from cellmesh.journal.entries import Head
+from cellmesh.journal.ledger import LeafKind, leaf
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.segments import pack
 from cellmesh.journal.store.contract import (
@@ -53,6 +54,8 @@ class Appender:
         """Called when that commit has landed."""
         self._announced = head is None
         self._queue: deque[tuple[Link | None, Sequence[Write]]] = deque()
+        self._chores: dict[int, list[Write]] = {}
+        """By sequence number, the work that the start and the seal leave for the ledger and the archive."""
 
     @property
     def backlog(self) -> int:
@@ -65,6 +68,11 @@ class Appender:
             self.add(Record(Kind.TAKEOVER, clock.now()))
         link = self.chain.append(record)
         self._queue.append((link, writes))
+        if record.kind in (Kind.START, Kind.SEAL):
+            run, kind = self._run, record.kind
+            self._chores[link.seq] = [Put(keys.leaf(run, LeafKind(kind)), leaf(run, kind, link.hash))]
+            if kind is Kind.SEAL:
+                self._chores[link.seq].append(Put(keys.sealed(run), b""))
         return link
 
     def also(self, writes: Sequence[Write]) -> None:
@@ -78,6 +86,8 @@ class Appender:
             size = 0
             while self._queue and size < SEGMENT_BYTES and len(writes) < SEGMENT_WRITES:
                 link, more = self._queue.popleft()
+                if link is not None and link.seq in self._chores:
+                    more = [*more, *self._chores.pop(link.seq)]
                 for write in more:
                     writes[write.key if isinstance(write, Put | Delete) else write.prefix] = write
                     size += len(write.value) if isinstance(write, Put) else 0
@@ -103,7 +113,7 @@ class Appender:
         storage, run = self._storage, self._run
         data, spilled = pack(links)
         for address, large in spilled.items():
-            await self._patiently_spill(address, large)
+            await self._spill(keys.blob(run, address), large)
         segment = Put(keys.segment(run, links[0].seq), data)
         conditions: list[Condition] = [Created(keys.owner(run), self.fence), Created(segment.key, 0)]
         writes.append(segment)
@@ -124,22 +134,27 @@ class Appender:
             if self.made is not None:
                 self.made()
 
-    async def _patiently_spill(self, address: bytes, data: bytes) -> None:
-        await patiently(lambda: self._storage.blobs.put(keys.blob(self._run, address), data))
+    async def _spill(self, name: str, data: bytes) -> None:
+        """A run that is accepted waits for the blob store. A new one is refused instead."""
+        if self.fence:
+            await patiently(lambda: self._storage.blobs.put(name, data))
+        else:
+            await self._storage.blobs.put(name, data)
 
     async def _settle(
         self, segment: Put, writes: list[Write], conditions: list[Condition], error: Unavailable
     ) -> int | None:
         """A commit that failed may have landed, or may yet. Send the same bytes until that is known."""
         store = self._storage.store
-        answered = False
+        answered, pause = False, FIRST_PAUSE
         while True:
             found = await patiently(lambda: store.get(segment.key))
             if found is not None or answered:
                 return found.created if found is not None and found.value == segment.value else None
             if isinstance(error, Full) and not self.fence:
                 raise error
-            await asyncio.sleep(FIRST_PAUSE)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
             try:
                 await store.commit(writes, conditions)
                 answered = True

@@ -7,6 +7,8 @@ import hashlib
 
 import msgspec
 
+from cellmesh.journal.ledger import LeafKind
+
 RUNS = "run/"
 LIVE = "live/"
 """Runs that are neither parked nor sealed. One that has no owner is an orphan."""
@@ -14,6 +16,14 @@ OWNERS = "owner/"
 MAIL = "mail/"
 DUE = "due/"
 """The next deadline of each parked run, in order of time."""
+START_KEYS = "key/"
+SEALED = "sealed/"
+"""Sealed runs that are still to be archived, or whose old blobs are still to be deleted."""
+LEAVES = "leaf/"
+"""Leaves that wait for the sequencer."""
+TILES = "ledger/tile/"
+LEDGER_HEAD = "ledger/head"
+LEDGER_SIGNERS = "ledger/signer/"
 
 
 def tag(*parts: object) -> str:
@@ -49,8 +59,41 @@ def due(deadline: int, run: str) -> str:
 
 
 def start_key(tenant: str, caller: str | None, workflow: str, key: str) -> str:
-    return f"key/{tag(tenant, caller, workflow, key)}"
+    return START_KEYS + tag(tenant, caller, workflow, key)
 
 
 def blob(run: str, address: bytes) -> str:
-    return f"runs/{run}/{address.hex()}"
+    return f"{blob_folder(run)}/{address.hex()}"
+
+
+def blob_folder(run: str) -> str:
+    return f"runs/{run}"
+
+
+def sealed(run: str) -> str:
+    return SEALED + run
+
+
+def archived(run: str) -> str:
+    """The record that stands for a run's entries once they are in the blob store."""
+    return f"archived/{run}"
+
+
+def bundle(run: str, address: bytes) -> str:
+    """Named by its hash, so that a late archiver cannot write over a redacted one."""
+    return f"archive/{run[:5]}/{run}-{address.hex()}"
+
+
+def leaf(run: str, kind: LeafKind) -> str:
+    """The leaves of one run sort in the order in which they arise."""
+    return f"{LEAVES}{run}/{list(LeafKind).index(kind)}"
+
+
+def placed(run: str) -> str:
+    """Where the latest leaf of a run is in the ledger."""
+    return f"placed/{run}"
+
+
+def tile(height: int, index: int) -> str:
+    """Its key, and later its name in the blob store."""
+    return f"{TILES}{height}/{index // 1000:06d}/{index % 1000:03d}"

@@ -8,7 +8,7 @@ import msgspec
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Divergence, Replay
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.driver import mail
+from cellmesh.coordinator.driver import keys, mail
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.load import DocumentError
@@ -43,6 +43,10 @@ async def load(storage: Storage, run: str) -> Loaded | None:
     delivered = set()
     try:
         async for piece in storage.pieces(run):
+            if piece.missing:
+                raise Damaged(str(storage.blobs.lacks(keys.blob(run, piece.missing[0]))))
+            if piece.redacted:
+                raise Damaged("it has ended and been redacted, so its state cannot be built again")
             objects.update(piece.objects)
             for signed in piece.entries:
                 entry = reader.read(signed)

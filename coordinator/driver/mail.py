@@ -57,7 +57,9 @@ async def _opened(storage: Storage, run: str, data: bytes) -> Record | None:
     if len(data) == HASH_SIZE:
         name = keys.blob(run, data)
         if (spilled := await storage.blobs.get(name)) is None:
-            raise Malformed(f"{name} is not in the blob store: do all cells and clients share one?")
+            if await storage.store.get(keys.archived(run)) is not None:
+                return None  # The run has ended meanwhile, and its blobs went with its entries.
+            raise Malformed(str(storage.blobs.lacks(name)))
         data = spilled
     return decode_record(data) if data else None
 

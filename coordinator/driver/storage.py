@@ -4,20 +4,22 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
 from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver.blobs import MeshBlobs
 from cellmesh.coordinator.plans import Plans
 from cellmesh.dsl.values import decode
 from cellmesh.journal import entries
+from cellmesh.journal.bundles import Journal, read_bundle
 from cellmesh.journal.certificates import Trust
-from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.encoding import SALT_SIZE, Hash, digest
 from cellmesh.journal.records import Signed
 from cellmesh.journal.segments import unpack
-from cellmesh.journal.store.contract import Blobs, Store, Unavailable, scan
+from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable, scan
 
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
@@ -41,36 +43,98 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """Some entries in order, with the objects that they are the first to name. Nothing is checked yet."""
+    """Some entries in order, with at least the objects that they are the first to name. Nothing is checked."""
 
     entries: list[Signed]
     objects: dict[bytes, bytes]
+    missing: tuple[bytes, ...] = ()
+    """Objects that should be in the blob store and are not."""
+    redacted: frozenset[bytes] = frozenset()
+
+
+class Archived(msgspec.Struct, frozen=True):
+    """What the store keeps in place of an archived run's entries."""
+
+    format: Literal[1]
+    bundle: Hash
+
+    @staticmethod
+    def decode(data: bytes) -> "Archived":
+        try:
+            return msgspec.json.decode(data, type=Archived)
+        except ValueError as error:
+            raise StoreError(f"an archive record is damaged, or from a newer cellmesh: {error}") from None
 
 
 class Storage:
+    """A run may be archived at any moment. So every reader looks in the store first and the archive second."""
+
     def __init__(self, store: Store, blobs: Blobs, trust: Trust) -> None:
-        self.store, self.blobs, self.trust = store, blobs, trust
+        self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs), trust
         self.plans = Plans(trust.levels)
 
     async def pieces(self, run: str) -> AsyncIterator[Piece]:
         """The journal from its start. Raises `Malformed`."""
-        async for item in scan(self.store, keys.journal(run)):
-            yield await self.piece(run, item.value)
+        given = 0
+        async for piece in self._live_pieces(run):
+            if piece.missing and await self.store.get(keys.archived(run)) is not None:
+                break
+            yield piece
+            given += len(piece.entries)
+        if (journal := await self.archived(run)) is not None and len(journal.entries) > given:
+            yield Piece(journal.entries[given:], journal.objects, redacted=journal.redacted)
 
-    async def piece(self, run: str, data: bytes) -> Piece:
-        """An object that is missing from the blob store is left out, for a reader to miss by name."""
+    async def journal(self, run: str) -> Journal | None:
+        """All of it at once, without an anchor. None if it has no entry. Raises `Malformed`."""
+        live = Journal(run, [], {})
+        missing: list[bytes] = []
+        async for piece in self._live_pieces(run):
+            live.entries.extend(piece.entries)
+            live.objects.update(piece.objects)
+            missing += piece.missing
+        if (archived := await self.archived(run)) is not None:
+            return archived
+        if missing:
+            raise self.blobs.lacks(keys.blob(run, missing[0]))
+        return live if live.entries else None
+
+    async def _live_pieces(self, run: str) -> AsyncIterator[Piece]:
+        async for item in scan(self.store, keys.journal(run)):
+            yield await self._piece(run, item.value)
+
+    async def archived(self, run: str) -> Journal | None:
+        tried = None
+        while (item := await self.store.get(keys.archived(run))) is not None:
+            address = Archived.decode(item.value).bundle
+            name = keys.bundle(run, address)
+            if address == tried:
+                raise self.blobs.lacks(name)
+            if (data := await self.blobs.get(name)) is not None:
+                if digest(data) != address:
+                    raise StoreError(f"the blob {name} has been changed or damaged: restore it from a backup")
+                return read_bundle(data)[0]
+            tried = address  # A redaction may have replaced it since the record was read.
+        return None
+
+    async def ending(self, run: str) -> Ending:
+        """The output or error of a sealed run."""
+        page = await self.store.range(keys.journal(run), limit=1, reverse=True)
+        last = await self._piece(run, page.items[0].value) if page.items else None
+        if (last is None or last.missing) and (journal := await self.archived(run)) is not None:
+            last = Piece(journal.entries, journal.objects, redacted=journal.redacted)
+        if last is None:
+            return Ending(error="the run's journal has been removed")
+        address = entries.decode(last.entries[-1][0]).output_hash or b""
+        if (salted := last.objects.get(address)) is None:
+            cause = "was redacted" if address in last.redacted else "is not in the blob store"
+            return Ending(error=f"the run's output {cause}")
+        return msgspec.convert(decode(salted[SALT_SIZE:]), Ending)
+
+    async def _piece(self, run: str, data: bytes) -> Piece:
         segment = unpack(data)
         objects = dict(segment.objects)
         for address in segment.spilled:
             if (spilled := await self.blobs.get(keys.blob(run, address))) is not None:
                 objects[address] = spilled
-        return Piece(segment.entries, objects)
-
-    async def ending(self, run: str) -> Ending:
-        """The output or error of a sealed run."""
-        page = await self.store.range(keys.journal(run), limit=1, reverse=True)
-        last = await self.piece(run, page.items[0].value)
-        salted = last.objects.get(entries.decode(last.entries[-1][0]).output_hash or b"")
-        if salted is None:
-            return Ending(error="the run's output is not in the blob store")
-        return msgspec.convert(decode(salted[SALT_SIZE:]), Ending)
+        missing = tuple(address for address in segment.spilled if address not in objects)
+        return Piece(segment.entries, objects, missing)

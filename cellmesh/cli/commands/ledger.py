@@ -1,0 +1,97 @@
+"""Signing the ledger, and auditing a mesh against it."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cellmesh.cell.connect import ledger_identity
+from cellmesh.cell.key_files import read_trust
+from cellmesh.cli import output
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.errors import Exit
+from cellmesh.cli.options import AsJson, Place
+from cellmesh.journal.checkpoints import MAX_NOTE_SIZE
+
+if TYPE_CHECKING:
+    from cellmesh.coordinator.audit.period import Audit
+
+app = typer.Typer()
+
+
+@command(app, Panel.AUDIT)
+async def checkpoint(
+    place: Place,
+    file: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: standard output.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sign the ledger as it stands. An auditor keeps this, to see later that no run has gone or changed."""
+    from cellmesh.coordinator.driver import sequencer
+
+    async with place.storage() as storage:
+        latest = await sequencer.checkpoint(storage, ledger_identity(place.home))
+    if file is not None:
+        file.write_bytes(latest.note.encode())
+    if as_json:
+        output.emit({"size": latest.size, "checkpoint": latest.note})
+    elif file is None:
+        typer.echo(latest.note.encode(), nl=False)  # These very bytes are signed, whatever the locale.
+    else:
+        output.say(f"Wrote a checkpoint of {latest.size:,} leaves to {file}")
+
+
+@command(app, Panel.AUDIT)
+def audit(
+    export: Annotated[Path, typer.Argument(metavar="EXPORT", help="From `cellmesh export --all`.")],
+    root: Annotated[Path, typer.Option(metavar="FILE", help="The mesh's root.pub.")],
+    since: Annotated[
+        Path | None, typer.Option(metavar="CHECKPOINT", help="A checkpoint that you kept from earlier.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Verify every run of an export, offline, and list those that are missing or changed."""
+    from cellmesh.coordinator.audit import period
+
+    trust, kept = read_trust(root), None
+    if since is not None:
+        with since.open("rb") as file:
+            kept = file.read(MAX_NOTE_SIZE + 1).decode(errors="replace")
+    with export.open("rb") as file:
+        found = period.audit(file, trust, kept)
+    if as_json:
+        output.emit(found)
+    else:
+        output.say(*_lines(found))
+    if found.verdict is not period.Outcome.COMPLETE:
+        raise typer.Exit(Exit.BAD)
+
+
+def _lines(found: "Audit") -> list[str]:
+    if found.problem is not None:
+        return [f"{found.verdict}: {found.problem}"]
+    verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in found.bundles.items())
+    lines = [
+        f"{found.verdict}: {found.runs:,} runs of mesh {found.mesh}, against {found.leaves:,} leaves",
+        f"Bundles: {verdicts or 'none'}",
+        "Without --since, a ledger that was rolled back or written anew is not noticed."
+        if found.since is None
+        else f"The ledger continues the {found.since:,} leaves of the checkpoint that you kept.",
+    ]
+    lines += [f"missing     {run}" for run in found.missing]
+    lines += [f"changed     {run}" for run in found.changed]
+    for each in found.invalid:
+        where = "" if each.seq is None else f" entry {each.seq}"
+        lines.append(f"invalid     {each.run or 'a bundle'}{where} ({each.rule}): {each.message}")
+    for gone in found.removed:
+        lines.append(f"removed     {gone.run} by retention, {_day(gone.time)}")
+    return lines + [f"unanchored  {run}" for run in found.unanchored]
+
+
+def _day(time: int) -> str:
+    try:
+        return f"{datetime.fromtimestamp(time / 1000, UTC):%Y-%m-%d}"
+    except (ValueError, OverflowError, OSError):
+        return f"at the impossible time {time}"

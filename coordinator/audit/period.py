@@ -1,0 +1,207 @@
+"""The audit of a whole mesh: its ledger against a checkpoint that the auditor kept, and its runs against both."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from cellmesh.coordinator.audit import replay
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import Journal, read_bundle
+from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.checkpoints import Checkpoint, open_checkpoint
+from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
+from cellmesh.journal.ledger import Frontier, LeafKind, read_leaf
+from cellmesh.journal.periods import Part, read_parts
+from cellmesh.journal.records import Kind
+from cellmesh.journal.verify import Problem
+
+MAX_LEDGER_KEYS = 10_000
+
+
+class Outcome(StrEnum):
+    COMPLETE = "complete"
+    INVALID = "invalid"
+
+
+class Removed(Struct, frozen=True):
+    run: str
+    time: int
+
+
+class Audit(Struct, frozen=True):
+    verdict: Outcome
+    mesh: str
+    problem: str | None
+    """What is wrong with the ledger or the file. The runs are then not judged, or not all."""
+    checkpoint: str | None
+    """The export's own, to keep for the next audit. None unless it follows from the one that was kept."""
+    leaves: int
+    since: int | None
+    """The number of leaves in the checkpoint that the auditor kept."""
+    runs: int
+    bundles: dict[str, int]
+    """How many got each verdict."""
+    missing: list[str]
+    """In the ledger, but not in the export."""
+    changed: list[str]
+    """With another start or seal than the ledger has."""
+    invalid: list[Problem]
+    removed: list[Removed]
+    """Deleted by retention, as the ledger records."""
+    unanchored: list[str]
+    """Their start or seal is not in the ledger. That is natural for what happened during the export."""
+
+
+@dataclass(slots=True)
+class _Expected:
+    """What the ledger says of one run. It is all that an audit keeps of each."""
+
+    start: bytes | None = None
+    seal: bytes | None = None
+    removed: int | None = None
+    seen: bool = False
+
+
+def audit(export: BinaryIO, trust: Trust, since: str | None) -> Audit:
+    """No content of the export makes it raise."""
+    auditor = _Auditor(trust, since)
+    try:
+        for part, data in read_parts(export):
+            auditor.take(part, data)
+        auditor.close_ledger()
+    except (Malformed, Untrusted) as error:
+        return auditor.report(str(error))
+    return auditor.report(None)
+
+
+class _Auditor:
+    def __init__(self, trust: Trust, since: str | None) -> None:
+        self._trust, self._since = trust.knowing(()), since
+        self._signers: list[bytes] = []
+        self._note = ""
+        self._current: Checkpoint | None = None
+        self._kept: Checkpoint | None = None
+        self._frontier = Frontier()
+        self._ledger_holds = False
+        self._expected: dict[str, _Expected] = {}
+        self._runs = 0
+        self._verdicts: Counter[str] = Counter()
+        self._changed: set[str] = set()
+        self._invalid: list[Problem] = []
+        self._unanchored: list[str] = []
+
+    def take(self, part: Part, data: bytes) -> None:
+        if part is Part.REVOCATION:
+            self._trust.revoke((data[:-SIGNATURE_SIZE], data[-SIGNATURE_SIZE:]))
+        elif part is Part.CERTIFICATE:
+            if len(self._signers) == MAX_LEDGER_KEYS:
+                raise Malformed(f"the export has over {MAX_LEDGER_KEYS:,} ledger keys")
+            self._signers.append(data)
+        elif part is Part.CHECKPOINT:
+            self._open_ledger(data.decode(errors="replace"))
+        elif part is Part.LEAF:
+            self._add_leaf(data)
+        else:
+            self.close_ledger()
+            self._check_bundle(data)
+
+    def close_ledger(self) -> None:
+        if self._current is None:
+            raise Malformed("the export has no checkpoint")
+        if not self._ledger_holds:
+            if (self._frontier.size, self._frontier.root) != (self._current.size, self._current.root):
+                raise Malformed("the export's leaves are not those of its checkpoint")
+            self._ledger_holds = True
+
+    def report(self, problem: str | None) -> Audit:
+        absent = [] if problem else [(run, each) for run, each in self._expected.items() if not each.seen]
+        # Retention deletes sealed runs only, so a removal excuses no other.
+        removed = {run: each.removed for run, each in absent if each.removed is not None and each.seal}
+        missing = [run for run, _ in absent if run not in removed]
+        return Audit(
+            verdict=Outcome.INVALID
+            if problem or missing or self._changed or self._invalid
+            else Outcome.COMPLETE,
+            mesh=self._trust.mesh,
+            problem=problem,
+            checkpoint=self._note if self._ledger_holds else None,
+            leaves=self._frontier.size,
+            since=None if self._kept is None else self._kept.size,
+            runs=self._runs,
+            bundles=dict(self._verdicts),
+            missing=missing,
+            changed=sorted(self._changed),
+            invalid=self._invalid,
+            removed=[Removed(*each) for each in removed.items()],
+            unanchored=self._unanchored,
+        )
+
+    def _open_ledger(self, note: str) -> None:
+        if self._current is not None:
+            raise Malformed("the export has two checkpoints")
+        self._note, self._current = note, self._opened(note, self._trust, "the export's checkpoint")
+        if self._since is not None:
+            # The auditor had it before its key was revoked, if that has happened since.
+            self._kept = self._opened(
+                self._since, self._trust.for_run_sealed_at(-1), "the checkpoint that you kept"
+            )
+            if self._kept.size > self._current.size:
+                raise Malformed(
+                    f"the ledger has {self._current.size:,} leaves, but had {self._kept.size:,} at the checkpoint "
+                    "that you kept: the store was rolled back, or this export is older than that checkpoint"
+                )
+
+    def _opened(self, note: str, trust: Trust, what: str) -> Checkpoint:
+        for signer in self._signers:
+            try:
+                with suppress(Untrusted):
+                    return open_checkpoint(note, trust.check(signer))[0]
+            except Malformed as error:
+                raise Malformed(f"{what} cannot be used: {error}") from None
+        raise Untrusted(
+            f"{what} was not signed by any ledger key in the export that the root of mesh {trust.mesh} "
+            "vouches for: one of the files is of another mesh, the key is revoked, or the store was rolled back"
+        )
+
+    def _add_leaf(self, data: bytes) -> None:
+        self._frontier, _ = self._frontier.append(data)
+        if (kept := self._kept) and kept.size == self._frontier.size and kept.root != self._frontier.root:
+            raise Malformed(
+                f"the ledger's first {kept.size:,} leaves are not those of the checkpoint that you kept: "
+                "it was rewritten, or the store was rolled back"
+            )
+        leaf = read_leaf(data)
+        expected = self._expected.setdefault(leaf.run, _Expected())
+        if leaf.kind is LeafKind.REMOVAL:
+            expected.removed = leaf.time
+        elif leaf.entry is None:
+            raise Malformed(f"leaf {self._frontier.size - 1} names no entry")
+        elif (expected.start if leaf.kind is LeafKind.START else expected.seal) not in (None, leaf.entry):
+            self._changed.add(leaf.run)
+        elif leaf.kind is LeafKind.START:
+            expected.start = leaf.entry
+        else:
+            expected.seal = leaf.entry
+
+    def _check_bundle(self, data: bytes) -> None:
+        report = replay.verify(data, self._trust)
+        self._verdicts[report.verdict.value] += 1
+        if report.problem is not None:
+            self._invalid.append(report.problem)
+        with suppress(Malformed):  # The verdict on the bundle has said so.
+            for journal in read_bundle(data):
+                self._compare(journal)
+
+    def _compare(self, journal: Journal) -> None:
+        self._runs += 1
+        expected = self._expected.get(journal.run, _Expected())
+        expected.seen = True
+        first, last = journal.entries[0][0], journal.entries[-1][0]
+        if expected.start not in (None, digest(first)) or expected.seal not in (None, digest(last)):
+            self._changed.add(journal.run)
+        elif expected.seal is None and (expected.start is None or entries.decode(last).kind is Kind.SEAL):
+            self._unanchored.append(journal.run)

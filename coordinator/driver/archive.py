@@ -1,0 +1,203 @@
+"""Moving sealed runs from the store to the blob store.
+
+A run's `sealed/` key is made with its seal, and goes only when nothing is left to do. Its value lists the
+hashes of bundles that are to be deleted. Every step is safe to repeat, so a crash costs only time.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from cellmesh.coordinator.driver import keys, summaries
+from cellmesh.coordinator.driver.chores import repeatedly, turn
+from cellmesh.coordinator.driver.ports import Tenure
+from cellmesh.coordinator.driver.storage import Archived, Storage
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import Journal, write_bundle
+from cellmesh.journal.encoding import HASH_SIZE, Malformed, digest
+from cellmesh.journal.records import Kind
+from cellmesh.journal.store.contract import (
+    Condition,
+    Delete,
+    DeletePrefix,
+    Item,
+    LeaseEnded,
+    Modified,
+    Put,
+    StoreError,
+    Unavailable,
+    Write,
+)
+
+ROUND_SECONDS = 1.0
+ANNOUNCE_SECONDS = 60.0
+RUNS_AT_ONCE = 8
+PASS_OVER_SECONDS = 600.0
+"""How long a cell leaves alone a run that it may not or could not archive."""
+MAX_PASSED_OVER = 100_000
+
+log = logging.getLogger("cellmesh")
+
+
+class NotSealed(Exception):
+    """The message names the run."""
+
+
+async def keep_archiving(storage: Storage, tenure: Tenure) -> None:
+    """The job of every serving cell."""
+    told: str | None = None
+
+    async def announce() -> None:
+        nonlocal told
+        before, told = told, await storage.blobs.announce(tenure.identity.name)
+        if told not in (None, before):
+            log.warning("%s", told)
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(repeatedly("checking the blob store", ANNOUNCE_SECONDS, announce))
+        group.create_task(repeatedly("archiving", ROUND_SECONDS, Archiver(storage, tenure).round))
+
+
+class Archiver:
+    def __init__(self, storage: Storage, tenure: Tenure) -> None:
+        self._storage, self._tenure = storage, tenure
+        self._passed_over: set[str] = set()
+        self._since = time.monotonic()
+
+    async def round(self) -> None:
+        """Go once through the runs that wait."""
+        if time.monotonic() > self._since + PASS_OVER_SECONDS:
+            self._passed_over, self._since = set(), time.monotonic()
+        after = None
+        while (page := await self._storage.store.range(keys.SEALED, after=after)).items:
+            if not await self._storage.blobs.shared():
+                return
+            runs = [item.key.removeprefix(keys.SEALED) for item in page.items]
+            runs = [run for run in runs if run not in self._passed_over]
+            random.shuffle(runs)  # So that cells seldom reach for the same one.
+            hands = (self._work_through(runs) for _ in range(RUNS_AT_ONCE))
+            for failure in await asyncio.gather(*hands, return_exceptions=True):
+                if failure is not None:
+                    raise failure
+            if not page.more:
+                return
+            after = page.items[-1].key
+
+    async def _work_through(self, runs: list[str]) -> None:
+        while runs:
+            run = runs.pop()
+            try:
+                await self._see_to(run)
+            except (Unavailable, LeaseEnded):
+                raise
+            except (StoreError, Malformed, NotSealed) as error:
+                log.warning("run %s stays in the store: %s", run, error)
+                self._pass_over(run)
+
+    async def _see_to(self, run: str) -> None:
+        storage, store = self._storage, self._storage.store
+        if await store.get(keys.sealed(run)) is None:
+            return
+        found = await summaries.read(store, run)
+        if found is not None and not self._tenure.fits(found[0]):  # Archiving reads every payload.
+            self._pass_over(run)
+            return
+        async with turn(store, keys.sealed(run), self._tenure.lease) as ours:
+            if ours is None or (queued := await store.get(keys.sealed(run))) is None:
+                return
+            if found is not None and await store.get(keys.archived(run)) is None:
+                await _swap(storage, await _sealed_journal(storage, run), None, queued, ours)
+            await tidy(storage, run)
+
+    def _pass_over(self, run: str) -> None:
+        if len(self._passed_over) < MAX_PASSED_OVER:
+            self._passed_over.add(run)
+
+
+async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journal]) -> Journal:
+    """Replace a sealed run's journal for good, and delete every other copy that the mesh has of it."""
+    store = storage.store
+    if not await storage.blobs.shared():
+        raise StoreError(f"run {run} cannot be rewritten until the whole mesh shares one blob store")
+    while True:
+        record, queued = await store.get(keys.archived(run)), await store.get(keys.sealed(run))
+        old = await _sealed_journal(storage, run)
+        new = change(old)
+        # An archiver that crashed may have left this bundle behind, though no record names it.
+        replaced = digest(write_bundle([old])) if record is None else Archived.decode(record.value).bundle
+        if await _swap(storage, new, record, queued, replaced=replaced):
+            await tidy(storage, run)
+            return new
+
+
+async def removal(storage: Storage, run: str) -> tuple[list[Write], list[Condition]]:
+    """What deletes a sealed run's journal, wherever it is. `tidy` is to follow."""
+    record, queued = await storage.store.get(keys.archived(run)), await storage.store.get(keys.sealed(run))
+    bundle = b"" if record is None else Archived.decode(record.value).bundle
+    writes = [Delete(keys.archived(run)), DeletePrefix(keys.journal(run)), _doomed(run, queued, bundle)]
+    return writes, _unchanged(run, record, queued)
+
+
+async def tidy(storage: Storage, run: str) -> None:
+    """Delete the blobs that a run no longer needs, if its entries have left the store."""
+    store = storage.store
+    queued = await store.get(keys.sealed(run))
+    if queued is None or (await store.range(keys.journal(run), limit=1)).items:
+        return
+    for start in range(0, len(queued.value), HASH_SIZE):
+        await _discard(storage, run, queued.value[start : start + HASH_SIZE])
+    await storage.blobs.delete_folder(keys.blob_folder(run))
+    await store.commit([Delete(queued.key)], [Modified(queued.key, queued.modified)])
+
+
+async def _sealed_journal(storage: Storage, run: str) -> Journal:
+    journal = await storage.journal(run)
+    if journal is None or entries.decode(journal.entries[-1][0]).kind is not Kind.SEAL:
+        raise NotSealed(f"run {run} has no seal: wait for it to end, or cancel it")
+    return journal
+
+
+async def _swap(
+    storage: Storage,
+    journal: Journal,
+    record: Item | None,
+    queued: Item | None,
+    *conditions: Condition,
+    replaced: bytes = b"",
+) -> bool:
+    """False if another has changed the run since its record and its `sealed/` key were read."""
+    run, data = journal.run, write_bundle([journal])
+    address = digest(data)
+    await storage.blobs.direct.put(keys.bundle(run, address), data)
+    writes = [
+        Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
+        DeletePrefix(keys.journal(run)),
+        _doomed(run, queued, replaced),
+    ]
+    if await storage.store.commit(writes, [*_unchanged(run, record, queued), *conditions]) is not None:
+        return True
+    # While the entries are still in the store, another archiver may be about to name this very bundle.
+    if not (await storage.store.range(keys.journal(run), limit=1)).items:
+        await _discard(storage, run, address)
+    return False
+
+
+async def _discard(storage: Storage, run: str, address: bytes) -> None:
+    record = await storage.store.get(keys.archived(run))
+    if record is None or Archived.decode(record.value).bundle != address:
+        await storage.blobs.delete(keys.bundle(run, address))
+
+
+def _doomed(run: str, queued: Item | None, bundle: bytes) -> Write:
+    return Put(keys.sealed(run), (b"" if queued is None else queued.value) + bundle)
+
+
+def _unchanged(run: str, record: Item | None, queued: Item | None) -> list[Condition]:
+    return [
+        Modified(keys.archived(run), 0 if record is None else record.modified),
+        Modified(keys.sealed(run), 0 if queued is None else queued.modified),
+    ]

@@ -1,0 +1,44 @@
+"""What the background jobs of a mesh have in common: rounds that outlast failures, and taking turns."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+from cellmesh.journal.certificates import Untrusted
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.store.contract import Condition, Created, Delete, Put, Store, StoreError
+
+log = logging.getLogger("cellmesh")
+
+
+async def repeatedly(what: str, seconds: float, round_: Callable[[], Awaitable[object]]) -> None:
+    """Until cancelled. A round that fails leaves its work for the next, and each cause is logged once."""
+    told = None
+    while True:
+        try:
+            await round_()
+            told = None
+        except (StoreError, Malformed, Untrusted) as error:
+            if str(error) != told:
+                told = str(error)
+                log.warning("%s is put off: %s", what, told)
+        await asyncio.sleep(seconds)
+
+
+@asynccontextmanager
+async def turn(store: Store, name: str, lease: int) -> AsyncIterator[Condition | None]:
+    """Gives a condition that holds while the turn is ours, or None if it is another's."""
+    key, mine = f"turn/{name}", str(lease).encode()
+    since = await store.commit([Put(key, mine, lease)], [Created(key, 0)])
+    if since is None and (held := await store.get(key)) is not None and held.value == mine:
+        since = held.created  # An earlier round could not give it back.
+    if since is None:
+        yield None
+        return
+    ours = Created(key, since)
+    try:
+        yield ours
+    finally:
+        with suppress(StoreError):
+            await store.commit([Delete(key)], [ours])

@@ -1,0 +1,147 @@
+"""Deleting what has outlived its window. Nothing of a run goes while it, or a run above it, is alive."""
+
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from cellmesh.coordinator.core.ids import run_id
+from cellmesh.coordinator.driver import archive, clock, keys, summaries
+from cellmesh.coordinator.driver.blobs import STRANGERS
+from cellmesh.coordinator.driver.chores import repeatedly, turn
+from cellmesh.coordinator.driver.inboxes import SENT, Sent
+from cellmesh.coordinator.driver.ports import Tenure
+from cellmesh.coordinator.driver.starts import Keyed
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.journal.ledger import LeafKind, removal_leaf
+from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, Write, scan
+
+MINUTE = 60_000
+DAY = 24 * 60 * MINUTE
+SWEEP_EVERY = 60 * MINUTE
+STRANGER_WINDOW = 60 * MINUTE
+"""How long after a cell with another blob store was last heard of the mesh counts as shared again."""
+ROUND_SECONDS = 60.0
+SWEPT = "swept"
+
+Days = Annotated[float, Meta(gt=0, le=36_500)]
+
+
+class Retention(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Any cell may sweep, so give them all the same settings."""
+
+    start_key_days: Days = 7
+    """From the end of the run."""
+    message_id_days: Days = 7
+    """From the send, and until the message is taken."""
+    finished_run_days: Days | None = None
+    """From the end of the run. None keeps runs for ever."""
+
+
+async def keep_sweeping(storage: Storage, tenure: Tenure, settings: Retention) -> None:
+    """The job of every serving cell. Between them they sweep once an hour."""
+    store = storage.store
+
+    async def is_due() -> bool:
+        last = await store.get(SWEPT)
+        return last is None or abs(clock.now() - int(last.value)) >= SWEEP_EVERY
+
+    async def round_() -> None:
+        if await is_due():
+            async with turn(store, "retention", tenure.lease) as ours:
+                if ours is not None and await is_due():
+                    await sweep(storage, settings, clock.now())
+                    await store.commit([Put(SWEPT, str(clock.now()).encode())])
+
+    await repeatedly("retention", ROUND_SECONDS, round_)
+
+
+async def sweep(storage: Storage, settings: Retention, now: int) -> None:
+    store = storage.store
+    async for item in scan(store, STRANGERS):
+        if int(item.value) < now - STRANGER_WINDOW:
+            await _delete(store, item)
+    async for item in scan(store, "waiter/"):
+        if await _ended_before(store, item.key.split("/")[2], now):
+            await _delete(store, item)
+    await _sweep_start_keys(store, now - round(settings.start_key_days * DAY))
+    await _sweep_message_ids(storage, now - round(settings.message_id_days * DAY))
+    if settings.finished_run_days is not None:
+        await _sweep_runs(storage, now - round(settings.finished_run_days * DAY), now)
+
+
+async def _sweep_start_keys(store: Store, cutoff: int) -> None:
+    young = _first_id_at(cutoff)
+    async for item in scan(store, keys.START_KEYS):
+        run = msgspec.json.decode(item.value, type=Keyed).run
+        if run < young and await _ended_before(store, run, cutoff):
+            await _delete(store, item)
+
+
+async def _sweep_message_ids(storage: Storage, cutoff: int) -> None:
+    store = storage.store
+    began = (await store.range(SENT, limit=1)).revision
+    untaken = {item.key.rpartition("-")[2] async for item in scan(store, "inbox/")}
+    async for item in scan(store, SENT):
+        sent = msgspec.json.decode(item.value, type=Sent)
+        if sent.time >= cutoff or item.created > began or item.key.removeprefix(SENT) in untaken:
+            continue
+        if sent.run is None or await _ended_before(store, sent.run, cutoff):
+            if sent.blob is not None:
+                await storage.blobs.delete(sent.blob)
+            await _delete(store, item)
+
+
+async def _sweep_runs(storage: Storage, cutoff: int, now: int) -> None:
+    """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
+    store, young = storage.store, keys.summary(_first_id_at(cutoff))
+    async for item in scan(store, keys.RUNS):
+        if item.key >= young:
+            return
+        summary = _readable(item)
+        if summary is None or summary.ended is None or summary.ended >= cutoff:
+            continue
+        if summary.parent is None or await store.get(keys.summary(summary.parent)) is None:
+            await _remove(storage, summary, item.modified, now)
+
+
+async def _remove(storage: Storage, summary: Summary, revision: int, now: int) -> None:
+    """The commit that deletes a run queues the leaf that says so."""
+    store, run = storage.store, summary.id
+    writes, conditions = await archive.removal(storage, run)
+    more: list[Write] = [Put(keys.leaf(run, LeafKind.REMOVAL), removal_leaf(run, now))]
+    keyed = None if summary.start_key is None else await store.get(summary.start_key)
+    if keyed is not None and msgspec.json.decode(keyed.value, type=Keyed).run == run:
+        more.append(Delete(keyed.key))
+        conditions.append(Modified(keyed.key, keyed.modified))
+    conditions.append(Modified(keys.summary(run), revision))
+    if await store.commit([*writes, *more, *summaries.erase(summary)], conditions) is not None:
+        await archive.tidy(storage, run)
+
+
+async def _ended_before(store: Store, run: str, cutoff: int) -> bool:
+    """True also of a run that is gone, and never while a run above it is alive."""
+    above: str | None = run
+    while above is not None and (item := await store.get(keys.summary(above))) is not None:
+        summary = _readable(item)
+        if summary is None or summary.ended is None or summary.ended >= cutoff:
+            return False
+        above = summary.parent
+    return True
+
+
+def _readable(item: Item) -> Summary | None:
+    """A damaged record keeps its run, and does not stop the sweep."""
+    with suppress(ValueError):
+        return msgspec.json.decode(item.value, type=Summary)
+    return None
+
+
+def _first_id_at(time: int) -> str:
+    return run_id(max(time, 0), bytes(10))
+
+
+async def _delete(store: Store, item: Item) -> None:
+    await store.commit([Delete(item.key)], [Modified(item.key, item.modified)])
