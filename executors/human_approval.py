@@ -8,15 +8,20 @@ import msgspec
 from msgspec import Meta, Struct
 
 from cellmesh.dsl.expr import ExpressionError, Template
-from cellmesh.dsl.model import Outcomes
+from cellmesh.dsl.model import OneOrMany, Outcomes
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.forms import filled_in
 from cellmesh.executors.machine import Declined, Executor, Machine, Names, Result, Turn, Wait, failure
 from cellmesh.journal.records import Kind, Record
 
 APPROVED = "approved"
 REJECTED = "rejected"
 ROLE = "role:"
+MAX_APPROVERS = 500
+MAX_NAME = 255
+MAX_REMARKS = 256 * 1024
+"""Bytes of one vote's comment and answers."""
 
 
 class Scheme(StrEnum):
@@ -49,7 +54,11 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
     overridable: ClassVar[bool] = False
     waits: ClassVar[bool] = True
 
-    approvers: Annotated[tuple[Template, ...], Meta(min_length=1, description="Names, or `role:NAME`.")]
+    approvers: Annotated[
+        tuple[Template, ...],
+        OneOrMany(),
+        Meta(min_length=1, description="Names, or `role:NAME`. An expression may give a list of them."),
+    ]
     quorum: Annotated[int, Meta(ge=1, le=1000)] = 1
     two_person: bool = False
     proof: Annotated[Scheme, Meta(description="The weakest proof of identity accepted.")] = Scheme.ASSERTED
@@ -67,16 +76,14 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
         return Scheme.PRESENCE if self.two_person and self.proof is Scheme.ASSERTED else self.proof
 
     def faults(self) -> Iterator[tuple[str, str]]:
-        if all(each.constant for each in self.approvers) and (
-            problem := self._unworkable([each.source for each in self.approvers])
-        ):
+        if all(each.constant for each in self.approvers) and (problem := self._unworkable(self._named({}))):
             yield "approvers", problem
 
     def outcomes(self) -> Outcomes:
         return Outcomes(good=(APPROVED,), bad=(REJECTED,))
 
     def arguments(self, given: Json, names: Names) -> Json:
-        approvers = [approver.render(names) for approver in self.approvers]
+        approvers = self._named(names)
         if problem := self._unworkable(approvers):
             raise ExpressionError(problem)
         texts = {"title": self.title, "description": self.description, "show": self.show}
@@ -85,6 +92,9 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
 
     def run(self, turn: Turn) -> Machine:
         ballot = _Ballot(self, turn)
+        others = [each for each in ballot.approvers if each != turn.initiator or each.startswith(ROLE)]
+        if self.two_person and (problem := self._unworkable(others)):
+            return failure(f"{problem} besides {turn.initiator}, who started the run")
         detail = {
             "for": Kind.VOTE.value,
             "approvers": ballot.approvers,
@@ -95,8 +105,16 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
         result: Result = yield Wait(detail, ballot.take, turn.arguments)
         return result
 
+    def _named(self, names: Names) -> list[Json]:
+        rendered = (approver.render(names) for approver in self.approvers)
+        return [each for value in rendered for each in (value if isinstance(value, list) else [value])]
+
     def _unworkable(self, approvers: list[Json]) -> str | None:
-        if not all(isinstance(each, str) and 0 < len(each) <= 255 for each in approvers):
+        if len(approvers) > MAX_APPROVERS:
+            return f"an approval names at most {MAX_APPROVERS} approvers: give them a role instead"
+        if not all(
+            isinstance(each, str) and 0 < len(each.removeprefix(ROLE)) <= MAX_NAME for each in approvers
+        ):
             return "each approver must be a name or `role:NAME`"
         if len(set(approvers)) < self.needed and not any(each.startswith(ROLE) for each in approvers):
             return f"this approval needs {self.needed} different people and names {len(set(approvers))}"
@@ -116,6 +134,8 @@ class _Ballot:
     def take(self, record: Record) -> Result | None:
         if record.kind is not Kind.VOTE or record.outcome not in (APPROVED, REJECTED):
             raise Declined("an approval takes only a person's vote")
+        if len(record.payload or b"") > MAX_REMARKS:
+            raise Declined(f"a vote's comment and answers may take up to {MAX_REMARKS:,} bytes")
         try:
             who = msgspec.convert(record.detail, Voter)
             remarks = msgspec.convert(decode(record.payload or b"{}"), Remarks)
@@ -123,9 +143,9 @@ class _Ballot:
             raise Declined(f"the vote is malformed: {error}") from None
         self._admit(who)
         if record.outcome == APPROVED and (form := self.approval.form):
-            remarks = Remarks(remarks.comment, form.with_defaults(remarks.answers or {}))
-            if faults := form.faults(remarks.answers):
-                raise Declined(f"the answers do not fit the form: {'; '.join(faults)}")
+            remarks = Remarks(
+                remarks.comment, filled_in(form, {} if remarks.answers is None else remarks.answers)
+            )
         self.votes[who.voter] = {
             "voter": who.voter,
             "vote": record.outcome,

@@ -7,9 +7,10 @@ from typing import Annotated, ClassVar
 from msgspec import Meta, field
 
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
-from cellmesh.dsl.model import OK, Outcomes, Sees
+from cellmesh.dsl.model import DEFAULT, ERROR, OK, TIMEOUT, Outcomes, Sees
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.forms import filled_in
 from cellmesh.executors.machine import (
     Declined,
     Executor,
@@ -46,6 +47,9 @@ class Inbox(Executor, frozen=True, kw_only=True):
         for key, given in (("outcomes", self.choices), ("form", self.form), ("context", self.context)):
             if given and not self.link:
                 yield key, f"`{key}` goes with `link: true`"
+        for choice in self.choices:
+            if choice in (ERROR, TIMEOUT, DEFAULT):
+                yield "outcomes", f"`case: {choice}` has a meaning of its own: name this outcome otherwise"
 
     def outcomes(self) -> Outcomes:
         return Outcomes(good=self.choices or (OK,))
@@ -56,14 +60,16 @@ class Inbox(Executor, frozen=True, kw_only=True):
     def arguments(self, given: Json, names: Names) -> Json:
         if self.agent is None:
             context = None if self.context is None else self.context.render(names)
+            if self.context is not None and not isinstance(context, dict):
+                raise ExpressionError("`context` must be a map")
             return {
                 "outcomes": list(self.choices),
                 "form": self.form and self.form.source,
                 "context": context,
             }
         agent = self.agent.render(names)
-        if not (isinstance(agent, str) and 0 < len(agent) <= MAX_AGENT):
-            raise ExpressionError(f"`agent` must be text of 1 to {MAX_AGENT} characters")
+        if not (isinstance(agent, str) and 0 < len(agent) <= MAX_AGENT and agent.isprintable()):
+            raise ExpressionError(f"`agent` must be text of 1 to {MAX_AGENT} printable characters")
         return {"agent": agent}
 
     def run(self, turn: Turn) -> Machine:
@@ -77,12 +83,13 @@ class Inbox(Executor, frozen=True, kw_only=True):
     def _take(self, wanted: Subscription, record: Record) -> Result:
         if record.kind is not Kind.MESSAGE:
             raise Declined("this step waits for a message")
-        outcome, allowed = record.outcome or OK, self.choices or (OK,)
+        allowed = self.choices or (OK,)
+        outcome = record.outcome or (allowed[0] if len(allowed) == 1 else "")
         if outcome not in allowed:
             raise Declined(f"the outcome must be one of: {', '.join(allowed)}")
         message = decode(record.payload or b"null")
-        if self.form is not None and (faults := self.form.faults(message)):
-            raise Declined(f"the message does not fit the form: {'; '.join(faults)}")
+        if self.form is not None:
+            message = filled_in(self.form, message)
         try:
             if not wanted.wants(message):
                 raise Declined("the message does not satisfy `match`")

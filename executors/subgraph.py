@@ -63,7 +63,10 @@ class Subgraph(Executor, frozen=True, kw_only=True):
     def run(self, turn: Turn) -> Machine:
         workflow, given = turn.workflow.subgraphs[self.workflow], turn.arguments
         if workflow.inputs is not None:
-            given = workflow.inputs.with_defaults(given)
+            try:
+                given = workflow.inputs.with_defaults(given)
+            except ValueError as error:
+                return failure(f"the input of {workflow.name} cannot be used: {error}")
             if faults := workflow.inputs.faults(given):
                 return failure(f"the input does not fit {workflow.name}: {'; '.join(faults)}")
         child = Child(workflow, given, self._detail(turn))

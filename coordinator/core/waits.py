@@ -8,6 +8,7 @@ import msgspec
 
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Debt, Ending, Status
+from cellmesh.coordinator.core.passes import under
 from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, State
 from cellmesh.dsl.model import ERROR, Node
 from cellmesh.dsl.values import Json, NotJson, decode, encode
@@ -73,6 +74,8 @@ class Launched:
         self.stopping = False
         payload = encode(child.input)
         launch = state.children[path] = state.children.get(path, 0) + 1
+        # An earlier child of this step may have completed too, and each one's effects are undone apart.
+        self._debts_under = path if launch == 1 else under(path, launch)
         self.run = run_id(state.now, hashlib.sha256(encode([state.run, path, launch])).digest())
         pinned = {} if child.workflow is None else {"digest": child.workflow.digest}
         state.emit(
@@ -107,7 +110,7 @@ class Launched:
         state.accept(record)
         state.close(self)
         for debt in ending.debts:
-            path = (*self.path, *debt.path)
+            path = (*self._debts_under, *debt.path)
             state.debts[path] = msgspec.structs.replace(debt, path=path)
         state.later(self._done, self._result(status, ending))
 

@@ -4,23 +4,29 @@ import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+import msgspec
+
 from cellmesh.coordinator.core.origin import Origin, Parent
 from cellmesh.coordinator.core.waits import Launched
-from cellmesh.coordinator.driver import mail, starts
+from cellmesh.coordinator.driver import keys, mail, starts
 from cellmesh.coordinator.driver.desk import Desk
 from cellmesh.coordinator.driver.starts import NewRun
 from cellmesh.coordinator.driver.storage import patiently
 from cellmesh.dsl.model import Workflow
-from cellmesh.dsl.values import Json, encode
-from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.dsl.values import Json
+from cellmesh.journal.encoding import SALT_SIZE, digest
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.store.contract import Write
+from cellmesh.journal.store.contract import Delete, Put, Write
+
+TOLD = "told/"
+"""By child, the hash of the variables that its parent was last sent."""
 
 
 class Children:
     def __init__(self, desk: Desk, begin: Callable[[NewRun], Awaitable[bool]]) -> None:
         self._desk, self._begin = desk, begin
-        self._told: dict[str, Json] = {}
+        self._seen: dict[str, Json] | None = None
+        self._told: bytes | None = None
 
     def notice(self, launched: Launched) -> None:
         """Starting and cancelling are both safe to repeat, so each coordinator of the parent does them."""
@@ -29,13 +35,17 @@ class Children:
             desk.durably(lambda: desk.spawn(patiently(partial(self._see_to, launched, workflow))))
 
     async def _see_to(self, launched: Launched, workflow: Workflow) -> None:
-        storage, new = self._desk.storage, self._new(launched, workflow)
+        storage = self._desk.storage
+        exists = await storage.store.get(keys.summary(launched.run)) is not None
+        if not self._desk.run.state.is_open(launched):
+            return
         if not launched.stopping:
-            await self._begin(new)
+            if not exists:
+                await self._begin(self._new(launched, workflow))
             return
         # A child that is not yet made is made with its cancel, so a late start finds it taken.
         cancel = Record(Kind.CANCEL, self._desk.now())
-        if not await starts.submit(storage, new, cancel):
+        if exists or not await starts.submit(storage, self._new(launched, workflow), cancel):
             await storage.store.commit([await mail.letter(storage, launched.run, cancel)])
 
     def _new(self, launched: Launched, workflow: Workflow) -> NewRun:
@@ -62,14 +72,23 @@ class Children:
     async def news(self) -> list[Write]:
         """Mail for the parent, if variables that it follows have changed."""
         state = self._desk.run.state
-        parent = state.origin.parent
-        followed = () if parent is None else parent.live_variables
-        values = {name: state.vars[name] for name in followed if name in state.vars}
-        if parent is None or values == self._told:
+        parent, key = state.origin.parent, TOLD + state.run
+        if parent is None or not parent.live_variables or state.vars is self._seen:
             return []
-        self._told = values
+        self._seen = state.vars
+        values = {name: state.vars[name] for name in parent.live_variables if name in state.vars}
+        if not values:
+            return []
+        if self._told is None:
+            # A new coordinator must not send old values again: the parent may have newer ones by now.
+            stored = await patiently(lambda: self._desk.storage.store.get(key))
+            self._told = b"" if stored is None else stored.value
+        payload = msgspec.json.encode(values)
+        if (mark := state.digest("told", digest(payload).hex())) == self._told:
+            return []
+        self._told = mark
         name = f"{state.run}-1-{os.urandom(4).hex()}"  # Before the ending, should both share a commit.
-        return [await self._tell(parent, Kind.VARIABLE, None, {}, encode(values), name)]
+        return [await self._tell(parent, Kind.VARIABLE, None, {}, payload, name), Put(key, mark)]
 
     async def farewell(self, seal: Record, seal_hash: bytes) -> list[Write]:
         """Mail that tells the parent of the ending, for the commit of the seal."""
@@ -80,7 +99,9 @@ class Children:
         ended = await self._tell(
             parent, Kind.CHILD_ENDED, seal.outcome, detail, seal.payload, f"{state.run}-2"
         )
-        return [*await self.news(), ended]
+        if not parent.live_variables:
+            return [ended]
+        return [*(await self.news())[:1], ended, Delete(TOLD + state.run)]
 
     async def _tell(
         self,

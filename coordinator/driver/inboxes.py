@@ -5,27 +5,31 @@ So whichever comes second finds the other.
 """
 
 import asyncio
+import os
+from contextlib import suppress
 from functools import lru_cache, partial
 
 import msgspec
 from msgspec import Struct
 
+from cellmesh.coordinator.core.state import Alarm, Timer
 from cellmesh.coordinator.core.waits import Waiting
 from cellmesh.coordinator.driver import clock, keys, mail
 from cellmesh.coordinator.driver.desk import Desk
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.dsl.expr import Expression, ExpressionError
 from cellmesh.dsl.values import Json, decode, encode
-from cellmesh.executors.machine import Subscription
+from cellmesh.executors.machine import Names, Subscription
 from cellmesh.journal.chain import SPILL_SIZE
-from cellmesh.journal.encoding import digest
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.store.contract import Created, Delete, Item, Put, scan
+from cellmesh.journal.store.contract import Created, Delete, Item, Modified, Put, StoreError, scan
 
 SENT = "sent/"
 MAX_FILTER_BYTES = 8 * 1024
 CALLS_PER_COMMIT = 50
-CLAIM_PAUSE = 0.05
+FIRST_PAUSE = 0.002
+LONGEST_PAUSE = 0.1
 
 
 class Reused(Exception):
@@ -34,6 +38,7 @@ class Reused(Exception):
 
 class Message(Struct, frozen=True, omit_defaults=True):
     id: str
+    time: int
     body: msgspec.Raw = msgspec.Raw(b"null")
     blob: str | None = None
     """Where the body is instead, if it is large."""
@@ -41,9 +46,13 @@ class Message(Struct, frozen=True, omit_defaults=True):
     """Who sent it: a caller, or a run and step."""
 
 
-class Sent(Struct, frozen=True):
+class Sent(Struct, frozen=True, omit_defaults=True):
     time: int
     body: str
+    blob: str | None = None
+    """For retention, in case whoever took the message died before deleting it."""
+    run: str | None = None
+    """The run that sent it, which may send it again for as long as it lives."""
 
 
 class Waiter(Struct, frozen=True, omit_defaults=True):
@@ -60,26 +69,48 @@ async def send(
     """False if the message was sent before. Safe to repeat."""
     store, box = storage.store, keys.tag(tenant, agent)
     name, data = keys.tag(box, message_id), encode(body)
-    sent = Sent(clock.now(), keys.tag(name, msgspec.json.encode(body, order="sorted")))
-    message = Message(message_id, msgspec.Raw(data), cause=cause)
-    if len(data) > SPILL_SIZE:
-        message = Message(message_id, blob=f"messages/{name}-{digest(data).hex()}", cause=cause)
-        await storage.blobs.put(message.blob or "", data)
+    fingerprint = keys.tag(name, msgspec.json.encode(body, order="sorted"))
     # The revision orders the inbox: it is higher than that of every send acknowledged before this one began.
-    revision = (await store.range(SENT + name, limit=1)).revision
-    writes = [
-        Put(f"inbox/{box}/{revision:020d}-{name}", msgspec.json.encode(message)),
-        Put(SENT + name, msgspec.json.encode(sent)),
-    ]
-    fresh = await store.commit(writes, [Created(SENT + name, 0)]) is not None
-    earlier = None if fresh else await store.get(SENT + name)
-    if earlier is not None and msgspec.json.decode(earlier.value, type=Sent).body != sent.body:
-        raise Reused(f"the message id {message_id!r} was already used for another message to {agent!r}")
-    waiters = [msgspec.json.decode(item.value, type=Waiter) async for item in scan(store, f"waiter/{box}/")]
-    runs = list({waiter.run: None for waiter in waiters if _may_want(waiter, body)})
+    before = await store.range(SENT + name, limit=1)
+    runs = await _wanting(storage, box, body)
+    fresh = False
+    if not before.items:
+        message = Message(message_id, clock.now(), msgspec.Raw(data), cause=cause)
+        if len(data) > SPILL_SIZE:
+            blob = f"messages/{name}-{os.urandom(8).hex()}"
+            await storage.blobs.put(blob, data)
+            message = Message(message_id, clock.now(), blob=blob, cause=cause)
+        writes = [
+            Put(f"inbox/{box}/{before.revision:020d}-{name}", msgspec.json.encode(message)),
+            Put(
+                SENT + name,
+                msgspec.json.encode(Sent(message.time, fingerprint, message.blob, cause.get("run"))),
+            ),
+            # In the same commit, so that they hear of it even if this sender dies right afterwards.
+            *map(mail.call, runs[:CALLS_PER_COMMIT]),
+        ]
+        fresh = await store.commit(writes, [Created(SENT + name, 0)]) is not None
+        if not fresh and message.blob is not None:
+            await storage.blobs.delete(message.blob)
+    if fresh:
+        del runs[:CALLS_PER_COMMIT]
+    elif (earlier := await store.get(SENT + name)) and msgspec.json.decode(
+        earlier.value, type=Sent
+    ).body != fingerprint:
+        raise Reused(
+            f"the message id {message_id!r} was already used for another message to {agent!r}: use a new id"
+        )
+    runs += await _wanting(storage, box, body, since=before.revision)
     for first in range(0, len(runs), CALLS_PER_COMMIT):
         await store.commit([mail.call(run) for run in runs[first : first + CALLS_PER_COMMIT]])
     return fresh
+
+
+async def _wanting(storage: Storage, box: str, body: Json, since: int = 0) -> list[str]:
+    """The runs that may take this message, of those that signed up after a revision."""
+    items = [item async for item in scan(storage.store, f"waiter/{box}/") if item.modified > since]
+    waiters = (msgspec.json.decode(item.value, type=Waiter) for item in items)
+    return list({waiter.run: None for waiter in waiters if _may_want(waiter, body)})
 
 
 _parsed = lru_cache(256)(Expression)
@@ -95,12 +126,29 @@ def _may_want(waiter: Waiter, body: Json) -> bool:
 def _waiter(run: str, subscription: Subscription) -> bytes:
     """A `match` that reads too much to be stored is left out, and every message wakes its run."""
     if (match := subscription.match) is not None:
-        read = {each.name for each in match.reads}
-        names = {name: value for name, value in subscription.names.items() if name in read - {"now"}}
+        names = _read_by(match, subscription.names)
         data = msgspec.json.encode(Waiter(run, match.source, names))
         if len(data) <= MAX_FILTER_BYTES:
             return data
     return msgspec.json.encode(Waiter(run))
+
+
+def _read_by(match: Expression, names: Names) -> dict[str, Json]:
+    """`input.order` needs one key, however large the rest. `now` is not JSON, and is left out."""
+    reads: dict[str, set[str | None]] = {}
+    for read in match.reads:
+        if read.name in names and read.name != "now":
+            reads.setdefault(read.name, set()).add(read.key)
+    return {
+        name: {key: value for key, value in names[name].items() if key in wanted}
+        if isinstance(names[name], dict) and None not in wanted
+        else names[name]
+        for name, wanted in reads.items()
+    }
+
+
+def _is_late(waiting: Waiting, time: int) -> bool:
+    return (deadline := waiting.deadline) is not None and time >= deadline
 
 
 class Inboxes:
@@ -109,6 +157,7 @@ class Inboxes:
     def __init__(self, desk: Desk, lease: int) -> None:
         self._desk, self._lease = desk, lease
         self._open: dict[Waiting, Subscription] = {}
+        self._had_last_look: set[Waiting] = set()
         self._looking = False
         self._again = False
 
@@ -130,14 +179,26 @@ class Inboxes:
             self._looking = True
             self._desk.spawn(self._look())
 
+    def holds_back(self, timer: Timer) -> bool:
+        """Whether a timeout that is due must wait for a last look: a message sent in time goes first."""
+        waiting = self._desk.run.state.openings.get(timer.path)
+        if timer.alarm is not Alarm.TIMEOUT or waiting not in self._open or waiting in self._had_last_look:
+            return False
+        if timer.deadline > self._desk.now():
+            return False
+        self.look()
+        return True
+
     def _box(self, subscription: Subscription) -> str:
         return keys.tag(self._desk.summary.tenant, subscription.agent)
 
     async def _look(self) -> None:
         while self._again:
             self._again = False
+            overdue = {waiting for waiting in self._open if _is_late(waiting, self._desk.now())}
             for box in {self._box(subscription) for subscription in self._open.values()}:
                 await patiently(partial(self._search, box))
+            self._had_last_look = overdue
         self._looking = False
 
     async def _search(self, box: str) -> None:
@@ -148,16 +209,27 @@ class Inboxes:
             if not waits:
                 return
             message = msgspec.json.decode(item.value, type=Message)
-            payload = await desk.storage.blobs.get(message.blob) if message.blob else bytes(message.body)
-            body = decode(payload or b"null")
+            if (payload := await self._body(item, message)) is None:
+                continue
+            body = decode(payload)
             for waiting in waits:
-                if (fits := self._fits(waiting, body)) is not False:
+                if not _is_late(waiting, message.time) and (fits := self._fits(waiting, body)) is not False:
                     detail = {"id": message.id, **message.cause}
                     record = Record(
                         Kind.MESSAGE, 0, waiting.path, waiting.attempt, None, None, detail, payload
                     )
-                    if await self._take(item, record, keep=fits is None):
+                    if await self._take(item, message, waiting, record, keep=fits is None):
                         break
+
+    async def _body(self, item: Item, message: Message) -> bytes | None:
+        """None if another run has taken the message since it was listed."""
+        storage = self._desk.storage
+        if message.blob is None:
+            return bytes(message.body)
+        data = await storage.blobs.get(message.blob)
+        if data is None and await storage.store.get(item.key) is not None:
+            raise Malformed(f"{message.blob} is not in the blob store: do all cells and clients share one?")
+        return data
 
     def _fits(self, waiting: Waiting, body: Json) -> bool | None:
         """None if `match` fails on the message, which ends the wait as an error and leaves the message."""
@@ -167,34 +239,54 @@ class Inboxes:
         except ExpressionError:
             return None
 
-    async def _take(self, item: Item, record: Record, keep: bool) -> bool:
+    async def _take(self, item: Item, message: Message, waiting: Waiting, record: Record, keep: bool) -> bool:
         """True once the message is gone. Other runs may want it too, so it is claimed first."""
         desk, claim = self._desk, f"claim/{item.key}"
-        if not keep and not await self._claim(item, claim):
+        if not keep and not await patiently(partial(self._claim, item, claim)):
             return True
         applied: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
         def apply() -> None:
             writes = () if keep else (Delete(item.key), Delete(claim))
-            accepted = desk.apply(msgspec.structs.replace(record, time=desk.now()), writes)
+            now = desk.now()
+            time = message.time if _is_late(waiting, now) else now
+            accepted = desk.apply(msgspec.structs.replace(record, time=time), writes)
             if not accepted and not keep:
                 desk.appender.also([Delete(claim)])
             desk.durably(partial(applied.set_result, accepted))
 
         desk.soon(apply)
-        return await asyncio.shield(applied) and not keep
+        try:
+            return await asyncio.shield(applied) and not keep
+        finally:
+            # Also when the same commit sealed the run, which cancels this task. The journal has its own copy.
+            if applied.done() and applied.result() and not keep and message.blob is not None:
+                with suppress(StoreError):
+                    await desk.storage.blobs.delete(message.blob)
 
     async def _claim(self, item: Item, claim: str) -> bool:
-        """Another's claim soon ends, with the message or without it, so it is waited out."""
-        store, mine = self._desk.storage.store, self._desk.summary.id.encode()
-        conditions = [Created(item.key, item.created), Created(claim, 0)]
-        while await store.commit([Put(claim, mine, self._lease)], conditions) is None:
-            if await store.get(item.key) is None:
-                return False
-            if (held := await store.get(claim)) is not None:
-                if held.value == mine:
+        """False if the message is gone.
+
+        A claim names a run and its fence, and holds for as long as appends under that fence do. Another's
+        soon ends, with the message or without it, so it is waited out: passing it by would break the order.
+        """
+        desk, store, pause = self._desk, self._desk.storage.store, FIRST_PAUSE
+        mine = Put(claim, f"{desk.summary.id} {desk.appender.fence}".encode(), self._lease)
+        revision = 0
+        while (
+            await store.commit([mine], [Created(item.key, item.created), Modified(claim, revision)]) is None
+        ):
+            revision = 0
+            while (held := await store.get(claim)) is not None:
+                if held.value == mine.value:
                     return True
-                left_behind = [Created(claim, held.created), Created(keys.owner(held.value.decode()), 0)]
-                await store.commit([Delete(claim)], left_behind)
-            await asyncio.sleep(CLAIM_PAUSE)
+                run, fence = held.value.decode().split()
+                owner = await store.get(keys.owner(run))
+                if owner is None or owner.created != int(fence):
+                    revision = held.modified
+                    break
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+            if (now := await store.get(item.key)) is None or now.created != item.created:
+                return False
         return True

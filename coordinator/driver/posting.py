@@ -13,13 +13,15 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import MovedOn, Run
-from cellmesh.coordinator.core.waits import Expired
-from cellmesh.coordinator.driver import keys, mail
+from cellmesh.coordinator.core.waits import Expired, Waiting
+from cellmesh.coordinator.driver import clock, keys, mail
 from cellmesh.coordinator.driver.loading import Damaged, Loaded, load
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.executors.machine import Declined
+from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.entries import Head
+from cellmesh.journal.proofs import BadProof, check_proof, needs_proof
 from cellmesh.journal.records import Kind, Record
 
 FIRST_PAUSE = 0.005
@@ -49,7 +51,7 @@ async def foresee(storage: Storage, run: str) -> Outlook:
     for record in records:
         if record.kind in mail.KINDS and (record.salt is None or record.salt not in loaded.delivered):
             try:
-                await _offer(loaded.run, record)
+                await _offer(storage, loaded, record)
                 loaded.delivered.add(record.salt)
             except Declined as refusal:
                 declined[record.salt] = refusal
@@ -60,7 +62,9 @@ async def post(storage: Storage, outlook: Outlook, record: Record) -> None:
     """Returns once the record is sure to be journalled. Raises `Declined`. Uses the outlook up."""
     run, store = outlook.run.state.run, storage.store
     record = replace(record, payload=record.payload or b"null", salt=record.salt or os.urandom(SALT_SIZE))
-    await _offer(outlook.run, record)
+    step = outlook.run.state.openings.get(record.path)
+    deadline = step.deadline if isinstance(step, Waiting) else None
+    await _offer(storage, outlook, record)
     letter = await mail.letter(storage, run, record)
     await store.commit([letter])
     pause = FIRST_PAUSE
@@ -72,11 +76,18 @@ async def post(storage: Storage, outlook: Outlook, record: Record) -> None:
         return
     if record.salt in outlook.declined:
         raise outlook.declined[record.salt]
-    await _offer(outlook.run, record)
+    try:
+        await _offer(storage, outlook, record)
+    except MovedOn:
+        if deadline is not None and deadline <= clock.now():
+            raise Expired("the wait has timed out") from None
+        raise
     raise MovedOn("the run's coordinator did not accept it")
 
 
-async def _offer(run: Run, record: Record) -> None:
+async def _offer(storage: Storage, loaded: Loaded, record: Record) -> None:
+    """What a coordinator does with a letter."""
+    run = loaded.run
     waited_for = run.state.openings.get(record.path)
     expired = False
     while timer := mail.due_before(run, record):
@@ -84,12 +95,25 @@ async def _offer(run: Run, record: Record) -> None:
         run.apply(timer)
         await _rest(run)
     try:
+        _check_proof(storage, loaded, record)
         run.apply(record)
     except MovedOn:
         if expired:
             raise Expired("the wait has timed out") from None
         raise
     await _rest(run)
+
+
+def _check_proof(storage: Storage, loaded: Loaded, record: Record) -> None:
+    if record.proof is None and not needs_proof(record, ""):
+        return
+    intent = loaded.head.intents.get(record.path)
+    if intent is None or intent.attempt != record.attempt:
+        raise MovedOn(f"the step is not waiting for this {record.kind} entry")
+    try:
+        check_proof(storage.trust, loaded.run.state.run, intent.hash, record)
+    except (BadProof, Untrusted) as error:
+        raise Declined(f"the {record.kind} is not proven: {error}") from None
 
 
 async def _rest(run: Run) -> None:
