@@ -15,6 +15,7 @@ from cellmesh.executors.ports import Context
 MARK = "__cellmesh_skill__"
 
 F = TypeVar("F", bound=Callable[..., Any])
+_Ending = tuple[object, BaseException | None]
 _context: contextvars.ContextVar[Context] = contextvars.ContextVar("cellmesh.context")
 
 
@@ -40,6 +41,24 @@ def context() -> Context:
         raise RuntimeError("cellmesh.context() works only inside a skill that a cell is running") from None
 
 
+class _Call:
+    """Unlike a future, it can be waited for again after a wait was cancelled."""
+
+    _ending: _Ending | None = None
+    _waiter: asyncio.Future[_Ending] | None = None
+
+    def end(self, value: object, error: BaseException | None) -> None:
+        self._ending = value, error
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(self._ending)
+
+    def ending(self) -> asyncio.Future[_Ending]:
+        self._waiter = asyncio.get_running_loop().create_future()
+        if self._ending is not None:
+            self._waiter.set_result(self._ending)
+        return self._waiter
+
+
 class Skills:
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         self._functions = {
@@ -55,12 +74,15 @@ class Skills:
         _context.set(context)
         if is_async:
             return await function(**arguments)
-        ended = self._threads.submit(partial(contextvars.copy_context().run, partial(function, **arguments)))
+        call = _Call()
+        self._threads.submit(
+            partial(contextvars.copy_context().run, partial(function, **arguments)), call.end
+        )
         try:
-            value, error = await asyncio.shield(ended)
+            value, error = await call.ending()
         except asyncio.CancelledError:
             # A thread cannot be interrupted. It has been told to stop, and may yet say how far it got.
-            value, error = await ended
+            value, error = await call.ending()
         if error is not None:
             raise (
                 RuntimeError("the skill raised StopIteration") if isinstance(error, StopIteration) else error

@@ -2,6 +2,7 @@ import datetime
 import enum
 import math
 import sys
+import threading
 
 import pytest
 
@@ -139,3 +140,12 @@ async def test_a_secret_is_masked_in_errors_and_results(tmp_path, monkeypatch):
         """)
         assert "token=***" in ended.error
         assert b"s3cret" not in await bench.client.export(ended.id)
+
+
+async def test_sync_skills_that_block_never_hold_up_each_other(tmp_path):
+    barrier = threading.Barrier(40)
+    text = "nodes: {each: {type: parallel, over: input, body: {nodes: {a: {type: skill, skill: meet}}}}}"
+    meet = cellmesh.skill(name="meet")(lambda: barrier.wait(60))
+    async with opened(tmp_path, [meet]) as bench:
+        for _ in range(3):
+            assert (await bench.run(text, [0] * 40)).status == "completed"
