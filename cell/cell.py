@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,9 +11,10 @@ from cellmesh.cell.config import Config
 from cellmesh.cell.connect import store_address
 from cellmesh.cell.home import Home
 from cellmesh.cell.host import CellHost
-from cellmesh.cell.tenure import Term
+from cellmesh.cell.tenure import Duty, Term
 from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.membership import Membership
+from cellmesh.cell.worker.skill_loop import SkillLoop
 from cellmesh.coordinator.driver import starts
 from cellmesh.coordinator.driver.coordinator import Charge
 from cellmesh.coordinator.driver.starts import NewRun
@@ -25,7 +26,6 @@ from cellmesh.executors.effects.skills import Skills
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal.certificates import Identity
 
-HAND_OVER_SECONDS = 5.0
 EMBEDDED = "local"
 
 log = logging.getLogger("cellmesh")
@@ -49,10 +49,18 @@ class Cell:
         skills: Mapping[str, Callable[..., Any]],
         *,
         adopt: bool = True,
+        url: str | None = None,
+        duties: Sequence[Duty] = (),
     ) -> None:
-        """Without `adopt` the cell takes no run but those that it is told to `want`, and their children."""
+        """Without `adopt` the cell takes no run but those that it is told to `want`, and their children.
+
+        With a `url` it serves its peers, and must be given their requests through `term.reception`.
+        """
         self.config, self.storage, self.identity = config, storage, identity
-        self._adopt = adopt
+        self._adopt, self._duties = adopt, duties
+        self._skill_loop = SkillLoop()
+        if url is not None:  # An embedded cell's skills belong on their caller's loop.
+            skills = {name: self._skill_loop.moved(function) for name, function in skills.items()}
         self._wanted: set[str] = set()
         address = store_address(home, config)
         store_file = None if "://" in address else Path(address.removeprefix("sqlite:")).expanduser()
@@ -61,6 +69,7 @@ class Cell:
         self.member = Member(
             name=identity.name,
             certificate=identity.certificate_bytes,
+            url=url,
             offers=frozenset(
                 f"{kind}:{name}" for kind, each in self._providers.items() for name in each.offers()
             ),
@@ -72,23 +81,28 @@ class Cell:
         )
         self.term: Term | None = None
         """None while the cell has no lease."""
+        self.draining = False
+        self.stopped = asyncio.Event()
+        """It will not join again. Leaving `running` raises the cause, if there is one."""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         """On the way out, runs that have not ended are left for any cell to resume."""
         await self.storage.store.commit([self._host.introduction()])
         staying = asyncio.create_task(self._stay(await self._join()))
+        staying.add_done_callback(lambda _: self.stopped.set())
         await asyncio.sleep(0)
         try:
             yield self
         finally:
             try:
+                self.draining = True
                 if self.term is not None:
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(self.term.coordinator.hand_over(), HAND_OVER_SECONDS)
+                    await self.term.drain()
             finally:
                 staying.cancel()
                 await asyncio.wait([staying])
+                self._skill_loop.close()
                 for provider in self._providers.values():
                     await provider.close()
             if not staying.cancelled():
@@ -122,16 +136,33 @@ class Cell:
 
     async def _join(self) -> Term:
         membership = await Membership.join(self.storage.store, self.member, self.config.lease_ttl)
-        self.term = Term(
-            self.storage, self.identity, membership, self._providers, self._host.secrets, self._wants
+        term = Term(
+            self.storage,
+            self.identity,
+            self.config,
+            membership,
+            self._providers,
+            self._host.secrets,
+            self._wants,
         )
-        return self.term
+        try:
+            await term.roster.load()
+        except BaseException:
+            await membership.leave()
+            raise
+        self.term = term
+        return term
 
     async def _stay(self, term: Term) -> None:
         while True:
             try:
-                await term.serve()
+                await term.serve(self._duties)
             finally:
                 self.term = None
+            if self.draining:
+                return
             log.warning("cell %s lost its lease, dropped its runs and is joining again", self.identity.name)
+            # etcd gives every lease a fresh start after an outage, and peers would wait for that to run out.
+            await patiently(term.membership.revoke)
             term = await patiently(self._join)
+            log.warning("cell %s has joined again", self.identity.name)

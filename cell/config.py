@@ -1,19 +1,34 @@
 """A cell's configuration: the keys of its config file, which flags override."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
+from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.dsl.data import read_struct
-from cellmesh.executors.effects.config import EffectsConfig
+from cellmesh.executors.effects.config import EffectsConfig, Section
 
 MAX_SLOTS = 100_000
 
 
 class ConfigError(Exception):
     """A setting that cannot be used."""
+
+
+class Tls(Section, frozen=True, kw_only=True):
+    """Paths of PEM files."""
+
+    cert: str | None = None
+    key: str | None = None
+    ca: str | None = None
+    """The authority that signed the certificates of peers. Default: the system's."""
+
+    def __post_init__(self) -> None:
+        if (self.cert is None) != (self.key is None):
+            raise ValueError("`cert` and `key` go together")
 
 
 class Config(EffectsConfig, frozen=True, kw_only=True):
@@ -32,13 +47,49 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
     cost: Annotated[float, Meta(ge=0, le=1e9)] = 1.0
     slots: Annotated[int, Meta(ge=1, le=MAX_SLOTS)] = 64
     lease_ttl: Annotated[float, Meta(ge=1, le=3600)] = 5.0
+    listen: str = "127.0.0.1:7400"
+    advertise: str | None = None
+    """The URL at which peers reach this cell. Default: made from `listen`."""
+    tls: Tls = msgspec.field(default_factory=Tls)
+    encrypted_elsewhere: bool = False
+    """A service mesh, a tunnel or a proxy encrypts the traffic, so plain HTTP may leave loopback."""
+    drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 25.0
+    """How long a cell that was told to stop waits for its steps."""
+    api: ApiSettings = msgspec.field(default_factory=ApiSettings)
 
 
 def configure(file: str | os.PathLike[str] | None = None, **overrides: Any) -> Config:
     """Overrides that are None are not given. Raises `DocumentError` or `ConfigError`."""
-    base = Config() if file is None else read_struct(file, Config)
+    base = msgspec.to_builtins(Config() if file is None else read_struct(file, Config))
+    if file is not None:
+        _anchor(base, Path(file).absolute().parent)
     given = {key: value for key, value in overrides.items() if value is not None}
     try:
-        return msgspec.convert(msgspec.to_builtins(base) | given, Config)
+        return msgspec.convert(base | given, Config)
     except msgspec.ValidationError as error:
         raise ConfigError(f"a setting is wrong: {error}") from None
+
+
+def _anchor(settings: dict[str, Any], folder: Path) -> None:
+    """Make the paths in a file's settings relative to the folder that it is in."""
+
+    def anchored(path: str) -> str:
+        return str(folder / os.path.expanduser(path))
+
+    services = settings["services"]
+    places = [(settings["tls"], key) for key in ("cert", "key", "ca")]
+    places += [(secret, "file") for secret in settings["secrets"].values()]
+    places += [(database, "sqlite") for database in services["databases"].values()]
+    places += [(bucket, "folder") for bucket in services["buckets"].values()]
+    for section, key in places:
+        if section.get(key):
+            section[key] = anchored(section[key])
+    for key in ("store", "blobs"):
+        if settings[key] and "://" not in settings[key]:
+            settings[key] = anchored(settings[key].removeprefix("sqlite:"))
+    for server in settings["tools"].values():
+        if server.get("command"):
+            server["cwd"] = anchored(server.get("cwd") or ".")
+    settings["skills"] = [
+        anchored(name) if name.endswith(".py") or os.sep in name else name for name in settings["skills"]
+    ]

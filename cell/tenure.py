@@ -1,24 +1,41 @@
 """A cell from joining the mesh until its lease ends. Nothing that it holds outlives the lease."""
 
 import asyncio
-from collections.abc import Callable, Mapping
-from contextlib import aclosing
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import TypeAlias
 
-from cellmesh.cell.worker import members
+from cellmesh.cell.config import Config
+from cellmesh.cell.peers.detour import Detour
+from cellmesh.cell.peers.direct import Direct
+from cellmesh.cell.peers.link import Caller
+from cellmesh.cell.peers.reception import Reception
+from cellmesh.cell.peers.roster import Roster
 from cellmesh.cell.worker.dispatcher import Dispatcher, OwnHand
-from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.membership import Membership
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.driver import keys
 from cellmesh.coordinator.driver.coordinator import Coordinator
 from cellmesh.coordinator.driver.lookout import Lookout
+from cellmesh.coordinator.driver.ports import Tenure
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.executors.machine import EffectKind
 from cellmesh.executors.ports import Provider
 from cellmesh.journal.certificates import Identity
-from cellmesh.journal.store.contract import Item
-from cellmesh.placement.ladder import Candidate, first_failed
+from cellmesh.journal.store.contract import StoreError
+from cellmesh.placement.ladder import first_failed
+
+HAND_OVER_SECONDS = 5.0
+ANNOUNCE_SECONDS = 0.5
+LINGER_SECONDS = 0.25
+"""A draining cell stays at least this long, for a job that was placed on it just before."""
+DUTY_PAUSE_SECONDS = 5.0
+
+Duty: TypeAlias = Callable[[Storage, Tenure], Awaitable[None]]
+
+log = logging.getLogger("cellmesh")
 
 
 class Term:
@@ -28,24 +45,31 @@ class Term:
         self,
         storage: Storage,
         identity: Identity,
+        config: Config,
         membership: Membership,
         providers: Mapping[EffectKind, Provider],
         secrets: Mapping[str, str],
         wants: Callable[[Summary], bool | None],
     ) -> None:
-        self._storage, self._wants = storage, wants
+        self._storage, self._config, self._wants = storage, config, wants
         self.identity, self.membership = identity, membership
         member = membership.member
+        self._serving = member.url is not None
         self.lease, self.joined, self.holds = member.lease, membership.joined, membership.holds
         self.candidate = member.candidate(storage.trust)
-        self.peers: dict[int, tuple[Member, Candidate]] = {}
-        """The other cells that can be reached, by lease."""
-        self.worker = Worker(identity.name, member.slots, providers, secrets)
+        self.worker = Worker(identity.name, member.slots, providers, secrets, self.holds)
         self.dispatcher = Dispatcher(OwnHand(member, self.candidate, self.worker), storage.trust.levels)
         self.worker.freed = self.dispatcher.serve
         membership.busy = lambda: self.worker.busy
         self.coordinator = Coordinator(storage, self, self.dispatcher)
         self.lookout = Lookout(self.coordinator)
+        self.reception = Reception(storage, self, self.candidate, self.worker)
+        self._direct = Direct(config)
+        self._detour = Detour(storage, self.lease, self.reception.answer if self._serving else None)
+        caller = Caller(
+            identity, storage.trust, self.lease, self.holds, self._direct, self._detour, self.dispatcher.serve
+        )
+        self.roster = Roster(storage, caller, self.dispatcher, self.lookout.stir)
 
     def fits(self, run: Summary) -> bool:
         return first_failed(run.need, self.candidate, self._storage.trust.levels) is None
@@ -58,9 +82,9 @@ class Term:
             return None
         if wanted:
             return 0
-        peers = [cell for member, cell in self.peers.values() if not member.draining]
+        peers = self.roster.peers()
         equipped = all(any(cell.has(offer) for cell in (self.candidate, *peers)) for offer in run.offers)
-        if self.membership.member.url is None:
+        if not self._serving:
             return len(peers) if equipped else None
         ours = keys.tag(run.id, self.candidate.name)
         ahead = sum(
@@ -69,30 +93,66 @@ class Term:
         # What the mesh lacks, an embedded cell may have: it gets its chance first.
         return ahead if equipped else ahead + 1
 
-    async def serve(self) -> None:
+    async def serve(self, duties: Sequence[Duty]) -> None:
         """Until the lease is lost or the task is cancelled. Then every run and attempt is dropped."""
         try:
             async with asyncio.TaskGroup() as group:
-                duties = [group.create_task(self._follow_members()), group.create_task(self.lookout.watch())]
+                work = [self.roster.follow(), self.lookout.watch(), self._detour.watch()]
+                work += [self.reception.keep_sweeping(), *map(self._perform, duties)]
+                tasks = [group.create_task(each) for each in work]
                 await self.membership.lost.wait()
-                for duty in duties:
-                    duty.cancel()
+                for task in tasks:
+                    task.cancel()
+        except* StoreError as errors:  # Not an outage, which is waited out: a refused password, say.
+            raise _first(errors) from None
         finally:
             dropped = self.coordinator.drop()
             self.worker.abandon_all()
             await dropped
+            await self._direct.close()
             await self.membership.leave()
 
-    async def _follow_members(self) -> None:
-        items: dict[str, Item] = {}
-        async with aclosing(self._storage.store.watch(members.MEMBERS)) as watch:
-            async for changes in watch:
-                before = set(items)
-                merged = changes.items if changes.whole else {**items, **changes.items}
-                items = {key: item for key, item in merged.items() if item is not None}
-                believed = members.believed(items.values(), self._storage.trust)
-                self.peers = {
-                    lease: each for lease, each in believed.items() if lease != self.lease and each[0].url
-                }
-                if changes.whole or before != set(items):
-                    self.lookout.stir()
+    async def drain(self) -> None:
+        """Give up every run. A serving cell then stays until the receipts of its steps are journalled."""
+        deadline = asyncio.get_running_loop().time() + self._config.drain_seconds
+        if self._serving:
+            self.dispatcher.closed = True
+            self.membership.drain()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.membership.announced.wait(), ANNOUNCE_SECONDS)
+            if not self.roster.peers():  # Nobody else could journal what the running steps return.
+                await self._linger(deadline, self._has_steps)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.coordinator.hand_over(), HAND_OVER_SECONDS)
+        if self._serving:
+            await self._linger(deadline, lambda: bool(self.worker.attempts and self.roster.peers()))
+            if left := len(self.worker.attempts):
+                log.warning("steps given up, which their runs will count as lost: %d", left)
+
+    def _has_steps(self) -> bool:
+        return bool(self.worker.attempts) or any(hand.given for hand in self.dispatcher.hands.values())
+
+    async def _linger(self, deadline: float, busy: Callable[[], bool]) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await asyncio.sleep(LINGER_SECONDS)
+                while busy() and self.holds():
+                    await self.reception.sweep()
+                    await asyncio.sleep(LINGER_SECONDS)
+
+    async def _perform(self, duty: Duty) -> None:
+        while True:
+            try:
+                return await duty(self._storage, self)
+            except Exception as error:
+                # Any other message may hold a payload.
+                cause = str(error) if isinstance(error, StoreError) else type(error).__name__
+                name = getattr(getattr(duty, "func", duty), "__name__", "a duty")
+                log.error("%s failed and will begin again: %s", name, cause)
+                await asyncio.sleep(DUTY_PAUSE_SECONDS)
+
+
+def _first(errors: BaseException) -> BaseException:
+    while isinstance(errors, BaseExceptionGroup):
+        errors = errors.exceptions[0]
+    return errors

@@ -1,5 +1,7 @@
 """Handing out slots by the ladder, in turn, to the attempts of every run that this cell coordinates."""
 
+import asyncio
+import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -18,6 +20,8 @@ from cellmesh.placement.ladder import Candidate, Choice, Requirements, choose
 
 RANKED_IN_JOURNAL = 3
 
+log = logging.getLogger("cellmesh")
+
 
 class Handle(Protocol):
     """A started job. The methods are those of its ticket."""
@@ -35,6 +39,17 @@ class Hand(Protocol):
     @property
     def member(self) -> Member: ...
 
+    @property
+    def reachable(self) -> bool:
+        """False while jobs can get there only through the store."""
+
+    @property
+    def given(self) -> int:
+        """How many of this cell's jobs a peer has."""
+
+    def refuses(self, need: Requirements) -> bool:
+        """It has turned such a job down, whatever its member record says."""
+
     def candidate(self, reserved: int) -> Candidate:
         """With its load as it is known here, counting jobs that have a seat there but are not started."""
 
@@ -42,8 +57,14 @@ class Hand(Protocol):
 
 
 class OwnHand:
+    reachable = True
+    given = 0
+
     def __init__(self, member: Member, candidate: Candidate, worker: Worker) -> None:
         self.member, self._candidate, self._worker = member, candidate, worker
+
+    def refuses(self, need: Requirements) -> bool:
+        return False
 
     def candidate(self, reserved: int) -> Candidate:
         return replace(self._candidate, busy=self._worker.busy + reserved)
@@ -52,9 +73,9 @@ class OwnHand:
         return self._worker.start(job, report, stopping)
 
 
-def lost(job: Job, cell: str) -> Record:
-    """The coordinator's word that an attempt went down with its cell."""
-    result = Result(None, ERROR, Fault.LOST, f"the cell {cell} was lost while it had the step")
+def lost(job: Job, cell: str, how: str = "was lost while it had the step") -> Record:
+    """The coordinator's word that no receipt will come for an attempt."""
+    result = Result(None, ERROR, Fault.LOST, f"the cell {cell} {how}")
     return closing(result, clock.now(), job.path, job.attempt, cell, unreported=True)
 
 
@@ -81,8 +102,10 @@ class Claim:
         if (seat := self.seat) is None:
             return
         self._unreserve()
-        if (hand := self._dispatcher.hands.get(seat.detail["lease"])) is None:
-            report(lost(job, seat.cell))
+        dispatcher, lease = self._dispatcher, seat.detail["lease"]
+        if (hand := dispatcher.hands.get(lease)) is None:
+            dispatcher.sought.setdefault(lease, {})[self] = job, report
+            dispatcher.seeking.set()
         else:
             self._handle = hand.start(job, report, self._stopping)
 
@@ -119,6 +142,11 @@ class Dispatcher:
         self.hands: dict[int, Hand] = {own.member.lease: own}
         """By lease."""
         self.reserved: Counter[int] = Counter()
+        self.sought: dict[int, dict[Claim, tuple[Job, Callable[[Record], None]]]] = {}
+        """By lease, the jobs of cells that are not among the hands. `seeking` is set while there are any."""
+        self.seeking = asyncio.Event()
+        self.closed = False
+        """Nobody is seated any more."""
         self._lines: OrderedDict[Requirements, OrderedDict[Claim, None]] = OrderedDict()
         self._stranded: set[Requirements] = set()
 
@@ -139,8 +167,18 @@ class Dispatcher:
             del line[claim]
             if not line:
                 del self._lines[claim.need]
+                self._stranded.discard(claim.need)
         elif claim.seat is not None:
+            self.sought.get(claim.seat.detail["lease"], {}).pop(claim, None)
             self.serve()
+
+    def settle(self, lease: int) -> None:
+        """A cell that was sought is among the hands now, or else the store says that its lease has ended."""
+        for claim, (job, report) in self.sought.pop(lease).items():
+            if lease in self.hands:
+                claim.start(job, report)
+            elif claim.seat is not None:
+                report(lost(job, claim.seat.cell))
 
     def serve(self) -> None:
         """Seat whoever can be seated now: a slot was freed, or the cells have changed. Lines take turns."""
@@ -157,21 +195,40 @@ class Dispatcher:
                         del self._lines[need]
                     claim.changed()
 
-    def choose(self, need: Requirements) -> tuple[Choice, dict[str, Hand]]:
-        hands = {hand.member.name: hand for hand in self.hands.values() if not hand.member.draining}
+    def _choose(self, need: Requirements) -> tuple[Choice, dict[str, Hand]]:
+        """A cell that cannot be reached gets a job only if no other cell could do it."""
+        home = self._own.member.name
+        willing = (hand for hand in self.hands.values() if not (hand.member.draining or hand.refuses(need)))
+        hands = {hand.member.name: hand for hand in willing} | {home: self._own}
         cells = [hand.candidate(self.reserved[hand.member.lease]) for hand in hands.values()]
-        return choose(need, cells, self._levels, self._own.member.name), hands
+        near = [cell for cell in cells if hands[cell.name].reachable]
+        choice = choose(need, near, self._levels, home)
+        if not choice.ranked and len(near) < len(cells):
+            choice = choose(need, cells, self._levels, home)
+        return choice, hands
+
+    def _taker(self, ranked: list[Hand], full: bool) -> Hand | None:
+        """One job may queue at a full peer. Otherwise a peer that its own runs keep full would starve ours."""
+        if not full:
+            return ranked[0]
+        if self._own in ranked:
+            return None
+        return next((hand for hand in ranked if not hand.given + self.reserved[hand.member.lease]), None)
 
     def _seat(self, claim: Claim, need: Requirements) -> bool:
-        choice, hands = self.choose(need)
+        if self.closed:
+            return False
+        choice, hands = self._choose(need)
         if (not choice.ranked) != (need in self._stranded):
             self._stranded ^= {need}
+            if not choice.ranked:
+                log.warning("a step waits for a cell to join: %s", choice.summary())
             for waiting in self._lines.get(need, ()):
                 waiting.stranded = not choice.ranked
                 waiting.changed()
-        if not choice.ranked or choice.ranked[0].full:
+        ranked = [hands[cell.name] for cell in choice.ranked]
+        if not ranked or (hand := self._taker(ranked, choice.ranked[0].full)) is None:
             return False
-        hand = hands[choice.ranked[0].name]
         # The coordinator's own certificate is in the journal already.
         objects = () if hand is self._own else (hand.member.certificate,)
         claim.sit(Seat(hand.member.name, {"lease": hand.member.lease, **_reasons(choice)}, objects))

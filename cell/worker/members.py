@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
-from cellmesh.coordinator.driver import clock
+from cellmesh.coordinator.driver import clock, keys
 from cellmesh.journal.certificates import Purpose, Trust, Untrusted
 from cellmesh.journal.store.contract import Item, Store, scan
 from cellmesh.placement.ladder import Candidate
@@ -49,6 +49,11 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def key(lease: int) -> str:
     return f"{MEMBERS}{lease}"
+
+
+def name_key(name: str) -> str:
+    """Holds the lease of the serving cell that has this name."""
+    return f"name/{keys.tag(name)}"
 
 
 def believed(items: Iterable[Item], trust: Trust) -> dict[int, tuple[Member, Candidate]]:

@@ -1,6 +1,7 @@
 """Holding a lease and a member record. A thread renews them, so that a busy event loop cannot lose them."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -11,10 +12,16 @@ import msgspec
 
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
-from cellmesh.journal.store.contract import Lease, Put, Store, StoreError, Unavailable
+from cellmesh.journal.store.contract import Created, Lease, LeaseEnded, Put, Store, StoreError, Unavailable
 
 RENEWALS_PER_LEASE = 4
 RETRY_SECONDS = 0.1
+
+log = logging.getLogger("cellmesh")
+
+
+class NameTaken(StoreError):
+    """A live cell has the name."""
 
 
 class Membership:
@@ -23,6 +30,8 @@ class Membership:
         self.member, self.joined = member, joined
         self.busy: Callable[[], int] = int
         self.lost = asyncio.Event()
+        self.announced = asyncio.Event()
+        """The member record says that the cell is draining."""
         self._deadline = since + ttl
         self._poked = threading.Event()
         self._over = False
@@ -32,16 +41,26 @@ class Membership:
 
     @classmethod
     async def join(cls, store: Store, member: Member, ttl: float) -> Self:
-        since = time.monotonic()
-        lease = await store.grant(ttl)
-        member = msgspec.structs.replace(member, lease=lease.id)
-        try:
-            joined = await store.commit([Put(members.key(lease.id), msgspec.json.encode(member), lease.id)])
-        except StoreError:
-            with suppress(StoreError):
-                await lease.revoke()
-            raise
-        return cls(lease, member, joined or 0, ttl, since)
+        """Serving cells have a name each, and embedded ones may share one. Raises `NameTaken`."""
+        names = [] if member.url is None else [members.name_key(member.name)]
+        while True:
+            if names:
+                await _outwait_namesake(store, member.name)
+            since = time.monotonic()
+            lease = await store.grant(ttl)
+            member = msgspec.structs.replace(member, lease=lease.id)
+            writes = [Put(name, str(lease.id).encode(), lease.id) for name in names]
+            writes.append(Put(members.key(lease.id), msgspec.json.encode(member), lease.id))
+            joined = None
+            try:
+                with suppress(LeaseEnded):
+                    joined = await store.commit(writes, [Created(name, 0) for name in names])
+            finally:
+                if joined is None:
+                    with suppress(StoreError):
+                        await lease.revoke()
+            if joined is not None:
+                return cls(lease, member, joined, ttl, since)
 
     def holds(self) -> bool:
         """The deadline counts from before each renewal was sent, so it never outlasts the store's."""
@@ -60,7 +79,10 @@ class Membership:
         self._poked.set()
         await asyncio.to_thread(self._thread.join)
         with suppress(StoreError):  # It expires by itself.
-            await self._lease.revoke()
+            await self.revoke()
+
+    async def revoke(self) -> None:
+        await self._lease.revoke()
 
     def _keep(self) -> None:
         revision: int | None = self.joined
@@ -69,11 +91,11 @@ class Membership:
             self._poked.clear()
             revision = self._renew(revision)
         self._over = True
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self.lost.set)
+        self._tell(self.lost)
 
     def _renew(self, revision: int) -> int | None:
-        value = msgspec.json.encode(msgspec.structs.replace(self.member, busy=self.busy()))
+        member = msgspec.structs.replace(self.member, busy=self.busy())
+        value = msgspec.json.encode(member)
         while not self._over and (sent := time.monotonic()) < self._deadline:
             try:
                 renewed = self._lease.renew(members.key(self._lease.id), value, revision)
@@ -84,5 +106,28 @@ class Membership:
                 return None
             if renewed is not None:
                 self._deadline = sent + self._ttl
+                if member.draining:
+                    self._tell(self.announced)
             return renewed
         return None
+
+    def _tell(self, event: asyncio.Event) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(event.set)
+
+
+async def _outwait_namesake(store: Store, name: str) -> None:
+    """A cell that was killed leaves its name behind until its lease ends. Only a live one renews."""
+    seen: dict[int, int] = {}
+    while (held := await store.get(members.name_key(name))) is not None:
+        lease = int(held.value)
+        if (item := await store.get(members.key(lease))) is not None:
+            other = msgspec.json.decode(item.value, type=Member)
+            if not seen:
+                log.info("waiting to see whether the cell %s at %s is still alive", name, other.url)
+            if seen.setdefault(lease, item.modified) != item.modified and not other.draining:
+                raise NameTaken(
+                    f"a live cell at {other.url} is already named {name!r}: "
+                    "stop that one, or give this one another --name"
+                )
+        await asyncio.sleep(RETRY_SECONDS)

@@ -25,13 +25,15 @@ INTERRUPTED = Result(None, CANCELLED, Fault.UNCERTAIN, "cancelled while it ran, 
 
 
 class Attempt:
-    __slots__ = ("_cancelled", "_task", "_worker", "job", "listener", "report")
+    __slots__ = ("_cancelled", "_task", "_worker", "holder", "job", "listener", "report")
 
     def __init__(self, worker: "Worker", job: Job) -> None:
         self._worker, self.job = worker, job
         self.report: Record | None = None
         self.listener: Callable[[Record], None] | None = None
         """Told of the report, if that is still to come. A later coordinator replaces an earlier one."""
+        self.holder: int | None = None
+        """The lease of the peer that asked for it last. None for this cell's own coordinator."""
         self._cancelled = threading.Event()
         self._task: asyncio.Task[None] | None = None
 
@@ -54,7 +56,8 @@ class Attempt:
         self._abandon()
 
     def detach(self) -> None:
-        self.listener = None
+        if self.holder is None:  # The next coordinator may have come already.
+            self.listener = None
 
     def _abandon(self) -> None:
         if self.report is None:
@@ -65,6 +68,8 @@ class Attempt:
 
     async def _run(self) -> None:
         job, worker = self.job, self._worker
+        if not worker.holds():  # It queued while the cell was frozen, and may be running elsewhere by now.
+            return
         context = Context(
             run=job.run,
             node=job.path[-1][0],
@@ -102,8 +107,14 @@ class Attempt:
 
 class Worker:
     def __init__(
-        self, cell: str, slots: int, providers: Mapping[EffectKind, Provider], secrets: Mapping[str, str]
+        self,
+        cell: str,
+        slots: int,
+        providers: Mapping[EffectKind, Provider],
+        secrets: Mapping[str, str],
+        holds: Callable[[], bool],
     ) -> None:
+        self.holds = holds
         self.cell, self.slots, self.providers, self.secrets = cell, slots, providers, secrets
         self.attempts: dict[bytes, Attempt] = {}
         """By intent, until their reports are journalled."""
@@ -116,15 +127,19 @@ class Worker:
     def busy(self) -> int:
         return len(self._running) + len(self._queued)
 
-    def start(self, job: Job, report: Callable[[Record], None], stopping: bool = False) -> Attempt:
+    def start(
+        self, job: Job, report: Callable[[Record], None], stopping: bool, holder: int | None = None
+    ) -> Attempt:
         """A job that the cell already has is joined, never run again."""
         attempt = self.attempts.get(job.intent)
         if attempt is None:
             attempt = self.attempts[job.intent] = Attempt(self, job)
             self._queued[attempt] = None
+        elif job.fence < attempt.job.fence:
+            return attempt
         elif attempt.report is not None:
             report(attempt.report)
-        attempt.listener = report
+        attempt.job, attempt.listener, attempt.holder = job, report, holder
         if stopping:
             attempt.stop()
         self._fill()

@@ -1,0 +1,1 @@
+"""Calls between cells: jobs go out, and signed receipts come back."""
