@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.core.state import Opening
+from cellmesh.coordinator.core.state import Opening, Timer
 from cellmesh.coordinator.core.waits import Incident, Launched, Waiting
 from cellmesh.coordinator.core.work import Work
 from cellmesh.coordinator.driver import clock, keys, mail, summaries
@@ -154,7 +154,7 @@ class Driver:
         for _ in range(CALLS_PER_COMMIT):
             if self._calls:
                 self._calls.popleft()()
-            elif (timer := self.run.state.timers.first()) is not None and timer.deadline <= self.now():
+            elif (timer := self._next_timer()) is not None and timer.deadline <= self.now():
                 self.apply(timer.record(self.now()))
             else:
                 break
@@ -223,6 +223,10 @@ class Driver:
         old, self.summary = self.summary, summary
         return summaries.writes(old, summary)
 
+    def _next_timer(self) -> Timer | None:
+        timer = self.run.state.timers.first()
+        return None if timer is not None and self._inboxes.holds_back(timer) else timer
+
     def _status(self) -> Status:
         if self._incidents:
             return Status.HELD
@@ -235,7 +239,7 @@ class Driver:
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""
-        timer = self.run.state.timers.first()
+        timer = self._next_timer()
         seconds = None if timer is None else (timer.deadline - clock.now()) / 1000
         alarm: asyncio.TimerHandle | None
         if not (self._attempts.tickets or self._errands) and (seconds is None or seconds > NEAR_SECONDS):

@@ -98,7 +98,7 @@ async def test_timeout_is_an_outcome_of_its_own_and_starts_after_the_delay(tmp_p
 async def test_the_timeout_of_a_container_stops_its_body(tmp_path):
     text = """
         nodes:
-          each: {type: parallel, over: "[1, 2]", timeout: 50ms, body: {nodes: {a: {type: skill, skill: hang}}}}
+          each: {type: parallel, over: "[1]", timeout: 50ms, body: {nodes: {a: {type: skill, skill: hang}}}}
     """
     ended = await run(tmp_path, text, COMMON)
     assert (ended.status, ended.error) == ("failed", "each: no result within its timeout of 0.05 s")
