@@ -5,8 +5,9 @@ import pytest
 
 from cellmesh import Rejected, Transient, Uncertain
 from cellmesh.coordinator.driver import clock
+from tests.support.crashes import stories
 from tests.support.documents import document, graph
-from tests.support.runs import until
+from tests.support.runs import until, write
 from tests.support.waits import site_fixture  # noqa: F401
 
 WAIT = {"type": "inbox", "agent": "desk"}
@@ -143,6 +144,48 @@ async def test_a_subgraphs_own_compensation_comes_before_those_of_its_child(site
     call = await published(site, "child", chain(b=step("b")))
     await site.finish(await start(site, chain(call=call | {"compensate": undo("call")}, stop=STOP)))
     assert (undone(site), site.seen["undo call"]) == (["call", "b"], {"b": "b"})
+
+
+async def test_a_child_that_completes_just_as_its_parent_is_cancelled_is_undone(site, monkeypatch):
+    call = await published(site, "child", chain(b=step("b"), wait=WAIT))
+    run = await start(site, chain(call=call | {"compensate": undo("call")}))
+    child = await site.child(run)
+    await site.down()
+    await site.client.cancel(run)
+    with monkeypatch.context() as patch:
+        patch.setattr("cellmesh.cell.cell.Cell._wants", lambda _, summary: summary.id == child)
+        await site.up()
+        await site.client.send("desk", None)
+        assert (await site.finish(child)).status == "completed"
+        await site.down()
+    await site.up()
+    assert ((await site.finish(run)).status, undone(site)) == ("cancelled", ["call", "b"])
+
+
+def test_a_saga_with_a_child_and_a_message_is_undone_whichever_commit_its_cell_dies_at(tmp_path):
+    def noted(value):
+        return f"type: skill, skill: note, input: {{value: '{value}'}}"
+
+    child = f"""
+    nodes:
+      take: {{type: inbox, agent: desk, set: {{got: "${{{{ output }}}}"}}}}
+      b: {{{noted("b")}, compensate: {{{noted("undo b")}}}}}
+    edges: [{{from: take, to: b}}]
+    """
+    parent = f"""
+    nodes:
+      tell: {{type: service_call, service: messaging, op: send, input: {{agent: desk, message: parcel}}}}
+      call: {{type: subgraph, workflow: child.yaml, live_variables: [got]}}
+      c: {{{noted("c")}, compensate: {{{noted("undo ${{ vars.got }}")}}}, end: failed}}
+    edges: [{{from: tell, to: call}}, {{from: call, to: c}}]
+    """
+    write(tmp_path, child, "child")
+    told = stories(write(tmp_path, parent), "each")
+    assert len(told) > 10
+    for story in told:
+        story.check_nothing_completed_ran_again()
+        effects = list({key: value for key, _, value in story.effects}.values())
+        assert (story.status, effects) == ("failed", ["b", "c", "undo parcel", "undo b"])
 
 
 async def test_two_children_of_one_step_that_both_completed_are_both_undone(site):

@@ -1,5 +1,6 @@
 import asyncio
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -10,8 +11,9 @@ from cellmesh.executors.machine import Declined
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Put, Untouched
 from tests.support.documents import HEAD, text_faults
+from tests.support.etcd import Etcd
 from tests.support.runs import until
-from tests.support.waits import site_fixture  # noqa: F401
+from tests.support.waits import site_fixture, site_in  # noqa: F401
 
 
 def taking(settings="agent: desk"):
@@ -144,13 +146,18 @@ async def test_inboxes_are_apart_by_agent_and_by_tenant(site):
     assert "`agent` must be text" in (await site.run(taking('agent: "${{ input.who }}"'), {"who": 7})).error
 
 
-async def test_each_message_is_taken_once_among_competing_runs_and_cells(site):
-    await site.up()
-    runs = [await waiting(site) for _ in range(8)]
-    early = asyncio.gather(*(site.client.send("desk", number) for number in range(16)))
-    runs += [await site.start(taking()) for _ in range(8)]
-    await early
-    assert sorted([(await site.finish(run)).output for run in runs]) == list(range(16))
+@pytest.mark.parametrize("store", ["sqlite", "etcd"])
+async def test_each_message_is_taken_once_among_competing_runs_while_cells_come_and_go(tmp_path, store):
+    with Etcd(tmp_path) if store == "etcd" else nullcontext() as server:
+        async with site_in(tmp_path, server and server.address) as site:
+            await site.up()
+            runs = [await waiting(site) for _ in range(8)]
+            sending = asyncio.gather(*(site.client.send("desk", number) for number in range(16)))
+            runs += [await site.start(taking()) for _ in range(8)]
+            await site.restart()
+            await site.up()
+            await sending
+            assert sorted([(await site.finish(run)).output for run in runs]) == list(range(16))
 
 
 async def test_waits_of_one_run_do_not_share_a_message(site):

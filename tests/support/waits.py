@@ -19,9 +19,9 @@ from tests.support.runs import Bench, until
 class Site(Bench):
     """One client that outlives the cells of its home. The skill `do` logs its calls and obeys them."""
 
-    def __init__(self, folder, storage):
+    def __init__(self, folder, storage, store):
         super().__init__(folder, LocalClient(storage))
-        self.storage = storage
+        self.storage, self._store = storage, store
         self.calls = []
         """The `name` of each call of `do`."""
         self.seen = {}
@@ -47,7 +47,8 @@ class Site(Bench):
                 await asyncio.Event().wait()
             return name if value is None else value
 
-        await self._cell.enter_async_context(cellmesh.open(self.home.path, skills=[do], **options))
+        cell = cellmesh.open(self.home.path, skills=[do], store=self._store, **options)
+        await self._cell.enter_async_context(cell)
 
     async def down(self):
         await self._cell.aclose()
@@ -86,9 +87,9 @@ class Site(Bench):
 
 
 @asynccontextmanager
-async def site_in(folder):
-    async with connected(Home(folder / "home").create(), Config()) as storage:
-        site = Site(folder, storage)
+async def site_in(folder, store=None):
+    async with connected(Home(folder / "home").create(), Config(store=store)) as storage:
+        site = Site(folder, storage, store)
         await site.up()
         try:
             yield site
