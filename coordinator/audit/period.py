@@ -1,4 +1,4 @@
-"""The audit of a whole mesh: its ledger against a checkpoint that the auditor kept, and its runs against both."""
+"""The audit of a whole mesh: its ledger against an earlier checkpoint, and its runs against the ledger."""
 
 from collections import Counter
 from contextlib import suppress
@@ -151,8 +151,8 @@ class _Auditor:
             )
             if self._kept.size > self._current.size:
                 raise Malformed(
-                    f"the ledger has {self._current.size:,} leaves, but had {self._kept.size:,} at the checkpoint "
-                    "that you kept: the store was rolled back, or this export is older than that checkpoint"
+                    f"the ledger has {self._current.size:,} leaves, but had {self._kept.size:,} at the "
+                    "checkpoint that you kept: the store was rolled back, or this export is older than that"
                 )
 
     def _opened(self, note: str, trust: Trust, what: str) -> Checkpoint:
@@ -164,7 +164,7 @@ class _Auditor:
                 raise Malformed(f"{what} cannot be used: {error}") from None
         raise Untrusted(
             f"{what} was not signed by any ledger key in the export that the root of mesh {trust.mesh} "
-            "vouches for: one of the files is of another mesh, the key is revoked, or the store was rolled back"
+            "vouches for: a file is of another mesh, the key is revoked, or the store was rolled back"
         )
 
     def _add_leaf(self, data: bytes) -> None:

@@ -29,7 +29,7 @@ async def export(storage: Storage, run: str) -> list[Journal]:
 
 
 async def export_all(storage: Storage, file: BinaryIO, identity: Identity | None) -> Exported:
-    """One family of runs is in memory at a time. Without the ledger's key, a cell must sign the checkpoint."""
+    """One family of runs is in memory at a time. Without the ledger's key, a cell must do the signing."""
     store = storage.store
     tree = Tree(storage, await sequencer.checkpoint(storage, identity))
     file.write(periods.MAGIC)

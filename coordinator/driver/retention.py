@@ -1,10 +1,8 @@
 """Deleting what has outlived its window. Nothing of a run goes while it, or a run above it, is alive."""
 
 from contextlib import suppress
-from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
 
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.driver import archive, clock, keys, summaries
@@ -15,40 +13,26 @@ from cellmesh.coordinator.driver.ports import Tenure
 from cellmesh.coordinator.driver.starts import Keyed
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.driver.windows import DAY, Retention
 from cellmesh.journal.ledger import LeafKind, removal_leaf
 from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, Write, scan
 
-MINUTE = 60_000
-DAY = 24 * 60 * MINUTE
-SWEEP_EVERY = 60 * MINUTE
-STRANGER_WINDOW = 60 * MINUTE
+STRANGER_WINDOW = DAY // 24
 """How long after a cell with another blob store was last heard of the mesh counts as shared again."""
 ROUND_SECONDS = 60.0
 SWEPT = "swept"
 
-Days = Annotated[float, Meta(gt=0, le=36_500)]
-
-
-class Retention(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Any cell may sweep, so give them all the same settings."""
-
-    start_key_days: Days = 7
-    """From the end of the run."""
-    message_id_days: Days = 7
-    """From the send, and until the message is taken."""
-    finished_run_days: Days | None = None
-    """From the end of the run. None keeps runs for ever."""
-
 
 async def keep_sweeping(storage: Storage, tenure: Tenure, settings: Retention) -> None:
-    """The job of every serving cell. Between them they sweep once an hour."""
+    """The job of every serving cell. Whichever first finds a sweep due does it."""
     store = storage.store
 
     async def is_due() -> bool:
         last = await store.get(SWEPT)
-        return last is None or abs(clock.now() - int(last.value)) >= SWEEP_EVERY
+        return last is None or abs(clock.now() - int(last.value)) >= settings.sweep_every
 
     async def round_() -> None:
+        await forget_strangers(store, clock.now())
         if await is_due():
             async with turn(store, "retention", tenure.lease) as ours:
                 if ours is not None and await is_due():
@@ -58,11 +42,14 @@ async def keep_sweeping(storage: Storage, tenure: Tenure, settings: Retention) -
     await repeatedly("retention", ROUND_SECONDS, round_)
 
 
-async def sweep(storage: Storage, settings: Retention, now: int) -> None:
-    store = storage.store
+async def forget_strangers(store: Store, now: int) -> None:
     async for item in scan(store, STRANGERS):
         if int(item.value) < now - STRANGER_WINDOW:
             await _delete(store, item)
+
+
+async def sweep(storage: Storage, settings: Retention, now: int) -> None:
+    store = storage.store
     async for item in scan(store, "waiter/"):
         if await _ended_before(store, item.key.split("/")[2], now):
             await _delete(store, item)

@@ -43,7 +43,7 @@ async def patiently(call: Callable[[], Awaitable[T]]) -> T:
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """Some entries in order, with at least the objects that they are the first to name. Nothing is checked."""
+    """Some entries in order, with at least the objects that they are the first to name. None is checked."""
 
     entries: list[Signed]
     objects: dict[bytes, bytes]
@@ -67,7 +67,7 @@ class Archived(msgspec.Struct, frozen=True):
 
 
 class Storage:
-    """A run may be archived at any moment. So every reader looks in the store first and the archive second."""
+    """A run may be archived at any moment, so a reader looks in the store first and the archive second."""
 
     def __init__(self, store: Store, blobs: Blobs, trust: Trust) -> None:
         self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs), trust

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cellmesh.cell.connect import ledger_identity
-from cellmesh.cell.key_files import read_trust
+from cellmesh.cell.key_files import read_revocations, read_trust
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
@@ -50,12 +50,16 @@ def audit(
     since: Annotated[
         Path | None, typer.Option(metavar="CHECKPOINT", help="A checkpoint that you kept from earlier.")
     ] = None,
+    revocations: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Revocations that you hold. Repeatable.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Verify every run of an export, offline, and list those that are missing or changed."""
     from cellmesh.coordinator.audit import period
 
-    trust, kept = read_trust(root), None
+    trust = read_trust(root).knowing(each for path in revocations or () for each in read_revocations(path))
+    kept = None
     if since is not None:
         with since.open("rb") as file:
             kept = file.read(MAX_NOTE_SIZE + 1).decode(errors="replace")

@@ -1,0 +1,74 @@
+"""What a finished run leaves in a real etcd, and how fast runs are sequenced and archived.
+
+python -m bench.footprint [--runs 20000]
+"""
+
+import argparse
+import asyncio
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import uvloop
+
+from cellmesh.coordinator.driver import clock
+from cellmesh.coordinator.driver.retention import sweep
+from cellmesh.coordinator.driver.windows import DAY, Retention
+from cellmesh.journal.store.contract import Store, scan
+from tests.support.etcd import Etcd
+from tests.support.runs import write
+from tests.support.upkeep import ECHO, upkept
+
+AT_ONCE = 50
+NAMESPACE = "cellmesh/"
+
+
+async def stored(store: Store) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    async for item in scan(store, ""):
+        sizes[item.key.partition("/")[0]] += len(NAMESPACE + item.key) + len(item.value)
+    return sizes
+
+
+def file_size(etcd: Etcd) -> int:
+    etcd.control("compact", "--physical", str(etcd.status()["header"]["revision"]))
+    etcd.control("defrag", "--command-timeout=120s")
+    return int(etcd.status()["dbSize"])
+
+
+async def main(runs: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch, Etcd(Path(scratch, "etcd")) as etcd:
+        async with upkept(Path(scratch), etcd.address) as mesh:
+            document, numbers = write(mesh.folder, ECHO), iter(range(runs))
+
+            async def keep_running() -> None:
+                for number in numbers:
+                    run = await mesh.client.start(document, {"value": number}, key=f"order-{number}")
+                    await mesh.client.wait(run.id)
+
+            async def report(stage: str) -> None:
+                sizes = await stored(mesh.store)
+                parts = ", ".join(
+                    f"{name} {size // runs}" for name, size in sizes.most_common() if size >= runs
+                )
+                print(f"{stage}: {sizes.total() // runs:,} bytes of keys and values a run ({parts})")
+                print(
+                    f"  and {await asyncio.to_thread(file_size, etcd) // runs:,} bytes a run of etcd's file"
+                )
+
+            await asyncio.gather(*(keep_running() for _ in range(AT_ONCE)))
+            await report("finished")
+            for what, work, count in ("leaves", mesh.checkpoint, 2 * runs), ("archives", mesh.archive, runs):
+                started = time.perf_counter()
+                await work()
+                print(f"{count / (time.perf_counter() - started):,.0f} {what}/s")
+            await report("archived")
+            await sweep(mesh.storage, Retention(), clock.now() + 8 * DAY)
+            await report("after the start keys' window")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=20_000)
+    uvloop.run(main(**vars(parser.parse_args())))

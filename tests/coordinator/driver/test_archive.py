@@ -1,0 +1,219 @@
+import asyncio
+import itertools
+import logging
+
+import pytest
+
+from cellmesh.cell.config import configure
+from cellmesh.cell.connect import connected
+from cellmesh.coordinator.driver import archive, clock, keys
+from cellmesh.coordinator.driver.archive import Archiver
+from cellmesh.coordinator.driver.loading import load
+from cellmesh.coordinator.driver.retention import forget_strangers
+from cellmesh.coordinator.driver.windows import DAY
+from cellmesh.journal.store.contract import Put, StoreError, Unavailable, scan
+from tests.support.runs import until
+from tests.support.s3 import S3
+from tests.support.upkeep import ECHO, LARGE, WAITS, upkept
+
+
+def without_payloads(journal):
+    return journal.redacting(range(len(journal.entries)))
+
+
+async def test_a_finished_run_leaves_under_a_kilobyte_in_etcd_and_reads_as_before(etcd_mesh):
+    mesh = etcd_mesh
+    run, waiting = await mesh.echo(LARGE, key="once"), await mesh.start(WAITS)
+    await mesh.checkpoint()
+    before = await mesh.client.export(run), await mesh.entries(run), await mesh.client.get(run)
+    await mesh.archive()
+
+    assert (await mesh.client.export(run), await mesh.entries(run), await mesh.client.get(run)) == before
+    assert (await load(mesh.storage, run)).head.sealed
+    assert not await mesh.keys(keys.journal(run))
+    assert await mesh.keys(keys.journal(waiting))
+    assert [name.split("/")[0] for name in mesh.blobs()] == ["archive"]
+    left = [item async for item in scan(mesh.store, "") if run in item.key or item.key.startswith("key/")]
+    assert sum(len(item.key) + len(item.value) for item in left) < 1000
+
+
+async def test_runs_are_archived_and_redacted_on_s3(tmp_path, etcd_address, monkeypatch):
+    with S3(tmp_path / "s3") as s3:
+        for name, value in {**s3.environment, "CELLMESH_BLOBS": f"{s3.address}/mesh"}.items():
+            monkeypatch.setenv(name, value)
+        async with upkept(tmp_path, etcd_address) as mesh:
+            # A new server can take longer over its first volume than a start waits.
+            await mesh.storage.blobs.put("first", b"blob")
+            run = await mesh.echo(LARGE)
+            objects = (await mesh.storage.journal(run)).objects
+            spilled = [keys.blob(run, address) for address, data in objects.items() if len(data) > len(LARGE)]
+            assert spilled and all([await mesh.storage.blobs.get(name) for name in spilled])
+            await mesh.archive()
+            assert not await mesh.keys("journal/") and not mesh.blobs()
+            assert not any([await mesh.storage.blobs.get(name) for name in spilled])
+            assert (await mesh.finish(run)).output == {"say": LARGE}
+            await archive.rewrite(mesh.storage, run, without_payloads)
+            assert b"secret secret" not in await mesh.client.export(run)
+
+
+async def test_a_reader_that_is_half_way_through_gets_every_entry_once(mesh):
+    run = await mesh.echo(LARGE)
+    whole = await mesh.storage.journal(run)
+    pieces = mesh.storage.pieces(run)
+    first = await anext(pieces)
+    assert len(first.entries) < len(whole.entries)
+    await mesh.archive()
+    read = [first, *[piece async for piece in pieces]]
+    assert [signed for piece in read for signed in piece.entries] == whole.entries
+    assert {address for piece in read for address in piece.objects} == set(whole.objects)
+
+
+@pytest.mark.parametrize("landed", [False, True])
+async def test_an_archiver_may_fail_at_any_write(mesh, monkeypatch, landed):
+    def failing(write, left):
+        async def call(*arguments):
+            if (count := next(left)) > 0 or (count == 0 and landed):
+                result = await write(*arguments)
+            if count <= 0:
+                raise Unavailable("cut off")
+            return result
+
+        return call
+
+    for writes in itertools.count():
+        run = await mesh.echo(LARGE)
+        lease, seat, left = await mesh.store.grant(120), await mesh.seat(), itertools.count(writes, -1)
+        seat.lease = lease.id
+        with monkeypatch.context() as patch:
+            direct = mesh.storage.blobs.direct
+            for owner, name in (mesh.store, "commit"), (direct, "put"), (direct, "delete_folder"):
+                patch.setattr(owner, name, failing(getattr(owner, name), left))
+            failure, *_ = await asyncio.gather(Archiver(mesh.storage, seat).round(), return_exceptions=True)
+        assert (await mesh.finish(run)).output == {"say": LARGE}
+        await lease.revoke()
+        await mesh.archive()
+        assert (await mesh.finish(run)).output == {"say": LARGE}
+        assert not await mesh.keys("journal/") and not await mesh.keys(keys.SEALED)
+        assert len(mesh.blobs()) == writes + 1
+        if failure is None:
+            break
+        assert isinstance(failure, Unavailable)
+    assert writes >= 5
+
+
+async def test_cells_share_the_work_and_do_none_twice(etcd_mesh, monkeypatch):
+    mesh, written = etcd_mesh, []
+    runs = await asyncio.gather(*(mesh.echo(n) for n in range(30)))
+    put = mesh.storage.blobs.direct.put
+    monkeypatch.setattr(
+        mesh.storage.blobs.direct, "put", lambda name, data: written.append(name) or put(name, data)
+    )
+    jobs = [asyncio.create_task(archive.keep_archiving(mesh.storage, await mesh.seat())) for _ in range(3)]
+
+    async def done():
+        return not await mesh.keys(keys.SEALED)
+
+    await until(done)
+    for job in jobs:
+        job.cancel()
+    await asyncio.wait(jobs)
+    assert len([name for name in written if name.startswith("archive/")]) == len(runs)
+    assert len(await mesh.keys("archived/")) == len(runs)
+
+
+async def test_a_cell_leaves_alone_what_it_is_not_cleared_for(mesh):
+    run = await mesh.echo()
+    await Archiver(mesh.storage, await mesh.seat(cleared=False)).round()
+    assert await mesh.keys(keys.journal(run))
+
+
+async def test_a_run_that_cannot_be_read_stays_and_the_rest_are_archived(mesh, caplog):
+    lacking, garbled, sound = await mesh.echo(LARGE), await mesh.echo(), await mesh.echo()
+    next(file for name, file in mesh.blobs().items() if lacking in name).unlink()
+    await mesh.store.commit([Put(keys.segment(garbled, 0), b"noise")])
+    await mesh.archive()
+    assert await mesh.keys("archived/") == [keys.archived(sound)]
+    assert await mesh.keys(keys.journal(lacking)) and await mesh.keys(keys.journal(garbled))
+    assert f"run {lacking} stays in the store" in caplog.text
+
+
+async def test_a_changed_or_missing_archive_is_named(mesh):
+    run = await mesh.echo()
+    await mesh.archive()
+    [(name, file)] = mesh.blobs().items()
+    file.write_bytes(file.read_bytes().replace(b"hello", b"jello"))
+    with pytest.raises(StoreError, match=f"{name} has been changed"):
+        await mesh.client.get(run)
+    file.unlink()
+    with pytest.raises(StoreError, match=f"{name} is not in the blob store"):
+        await mesh.client.export(run)
+
+
+@pytest.mark.parametrize("archived", [False, True])
+async def test_a_rewrite_leaves_no_other_copy(mesh, archived):
+    run = await mesh.echo(LARGE)
+    if archived:
+        await mesh.archive()
+    await archive.rewrite(mesh.storage, run, without_payloads)
+    await archive.rewrite(mesh.storage, run, without_payloads)
+    await mesh.archive()
+    [file] = mesh.blobs().values()
+    assert b"secret secret" not in file.read_bytes()
+    assert not await mesh.keys("journal/")
+    assert (await mesh.storage.ending(run)).error == "the run's output was redacted"
+
+
+async def test_a_slow_archiver_does_not_bring_back_what_was_redacted(mesh, monkeypatch):
+    run, direct = await mesh.echo(LARGE), mesh.storage.blobs.direct
+    put = direct.put
+
+    async def overtaken(name, data):
+        monkeypatch.undo()
+        await archive.rewrite(mesh.storage, run, without_payloads)
+        await put(name, data)
+
+    monkeypatch.setattr(direct, "put", overtaken)
+    await mesh.archive()
+    [file] = mesh.blobs().values()
+    assert b"secret secret" not in file.read_bytes()
+
+
+async def test_a_live_run_cannot_be_rewritten(mesh):
+    with pytest.raises(archive.NotSealed, match="wait for it to end"):
+        await archive.rewrite(mesh.storage, await mesh.start(WAITS), without_payloads)
+
+
+async def test_a_mesh_with_two_blob_stores_says_so_and_keeps_everything_readable(mesh, tmp_path, caplog):
+    assert await mesh.storage.blobs.announce("first") is None
+    with caplog.at_level(logging.WARNING):
+        async with connected(mesh.home, configure(blobs=str(tmp_path / "elsewhere"))) as other:
+            assert "not the one that the mesh uses" in caplog.text
+            assert "not the one that the mesh uses" in await other.blobs.announce("second")
+            assert "has another blob store" in await mesh.storage.blobs.announce("first")
+            run = await mesh.echo(LARGE)
+            await mesh.archive()
+            assert not mesh.blobs()
+            assert (await other.ending(run)).output == {"say": LARGE}
+    with pytest.raises(Exception, match="does not share one blob store"):
+        await mesh.start(ECHO, {"value": LARGE * 20})
+    assert len((await mesh.client.runs()).runs) == 1
+
+    assert await mesh.storage.blobs.announce("second") is None
+    await mesh.archive()
+    assert not await mesh.keys("journal/") and not await mesh.keys("blob/")
+    assert (await mesh.finish(run)).output == {"say": LARGE}
+
+
+async def test_a_run_whose_result_cannot_fit_is_held_until_the_blob_store_is_shared(mesh, tmp_path):
+    await mesh.storage.blobs.announce("first")
+    async with connected(mesh.home, configure(blobs=str(tmp_path / "elsewhere"))) as other:
+        await other.blobs.announce("second")
+    run = await mesh.start("nodes: {make: {type: skill, skill: text, input: {size: 2000000}}}")
+
+    async def held():
+        return (await mesh.client.get(run)).status == "held"
+
+    await until(held)
+    await forget_strangers(mesh.store, clock.now() + DAY)
+    await mesh.client.resume(run)
+    assert (await mesh.finish(run)).output == {"make": "x" * 2_000_000}

@@ -1,0 +1,77 @@
+import asyncio
+
+from cellmesh.coordinator.driver import clock, keys, retention
+from cellmesh.coordinator.driver.retention import sweep
+from cellmesh.coordinator.driver.windows import DAY, Retention
+from cellmesh.journal.store.contract import Put
+from tests.support.runs import until
+from tests.support.upkeep import LARGE, WAITS
+
+
+def after(days):
+    return clock.now() + days * DAY
+
+
+async def test_a_start_key_lasts_its_window_from_the_end_of_the_run(mesh):
+    ended, waiting = await mesh.echo(key="a"), await mesh.start(WAITS, key="b")
+    await sweep(mesh.storage, Retention(), after(6))
+    assert await mesh.echo(key="a") == ended
+    await sweep(mesh.storage, Retention(), after(8))
+    assert await mesh.echo(key="a") != ended
+    assert await mesh.start(WAITS, key="b") == waiting
+    assert (await mesh.finish(ended)).output == {"say": "hello"}
+
+
+async def test_a_message_id_and_its_blob_go_only_once_it_is_taken_and_old(mesh):
+    await mesh.client.send("desk", LARGE, id="m")
+    await sweep(mesh.storage, Retention(), after(8))
+    assert not await mesh.client.send("desk", LARGE, id="m")
+    assert LARGE in str((await mesh.run(WAITS)).output)
+    await sweep(mesh.storage, Retention(), after(6))
+    assert not await mesh.client.send("desk", LARGE, id="m")
+    assert any(name.startswith("messages/") for name in mesh.blobs())
+    await sweep(mesh.storage, Retention(), after(8))
+    assert not any(name.startswith("messages/") for name in mesh.blobs())
+    assert await mesh.client.send("desk", "another", id="m")
+
+
+async def test_the_job_clears_waiters_of_runs_that_have_ended_and_no_others(mesh):
+    ended, waiting = await mesh.echo(), await mesh.start(WAITS)
+    real = await until(lambda: mesh.keys("waiter/"))
+    await mesh.store.commit([Put(f"waiter/box/{ended}/step", b"{}")])
+    job = asyncio.create_task(retention.keep_sweeping(mesh.storage, await mesh.seat(), Retention()))
+    await until(lambda: mesh.store.get(retention.SWEPT))
+    job.cancel()
+    await asyncio.wait([job])
+    assert await mesh.keys("waiter/") == real and waiting in real[0]
+
+
+async def test_finished_runs_go_without_a_trace_but_for_the_ledger(etcd_mesh):
+    mesh = etcd_mesh
+    archived = await mesh.echo(LARGE, key="a", label="first")
+    await mesh.archive()
+    unarchived = await mesh.echo(LARGE)
+    kept = await mesh.checkpoint()
+    await sweep(mesh.storage, Retention(), after(10_000))
+    await sweep(mesh.storage, Retention(finished_run_days=30), after(29))
+    assert len((await mesh.client.runs()).runs) == 2
+    await sweep(mesh.storage, Retention(finished_run_days=30, start_key_days=60), after(31))
+
+    found = await mesh.audit(kept)
+    assert (found.verdict, found.missing) == ("complete", [])
+    assert [each.run for each in found.removed] == [archived, unarchived]
+    assert not mesh.blobs()
+    left = {key.split("/")[0] for key in await mesh.keys("")}
+    assert not left & {"run", "ix", "key", "journal", "archived", "sealed", "placed", "leaf"}
+
+
+async def test_nothing_of_a_child_goes_while_its_parent_lives(mesh):
+    parent = await mesh.family("  hear: {type: inbox, agent: desk}\n")
+    await until(lambda: mesh.entries(parent, "child_ended"))
+    await sweep(mesh.storage, Retention(finished_run_days=1), after(100))
+    assert len(await mesh.keys(keys.RUNS)) == 2
+    await mesh.client.send("desk", "go")
+    await mesh.finish(parent)
+    for _ in range(2):  # A child that began in the same millisecond may sort before its parent.
+        await sweep(mesh.storage, Retention(finished_run_days=1), after(100))
+    assert not await mesh.keys(keys.RUNS)

@@ -1,0 +1,93 @@
+"""A mesh whose archive, ledger and retention a test works by hand."""
+
+import io
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import cellmesh
+from cellmesh.cell.config import configure
+from cellmesh.cell.connect import connected, ledger_identity
+from cellmesh.coordinator.audit.period import audit
+from cellmesh.coordinator.driver import export, sequencer
+from cellmesh.coordinator.driver.archive import Archiver
+from cellmesh.journal.certificates import Identity
+from tests.support.runs import Bench, opened, write
+from tests.support.skills import COMMON
+from tests.support.stores import keys_under
+
+ECHO = """
+nodes:
+  say: {type: skill, skill: echo, input: {value: "${{ input.value }}"}}
+"""
+WAITS = """
+nodes:
+  hear: {type: inbox, agent: desk}
+"""
+LARGE = "secret " * 10_000
+
+
+@cellmesh.skill
+def text(size):
+    return "x" * size
+
+
+@dataclass
+class Seat:
+    """What a background job needs of a cell's tenure, on a real lease."""
+
+    identity: Identity
+    lease: int
+    cleared: bool = True
+
+    def fits(self, run):
+        return self.cleared
+
+
+class Upkeep(Bench):
+    def __init__(self, bench, storage):
+        super().__init__(bench.folder, bench.client)
+        self.storage, self.store = storage, storage.store
+
+    async def seat(self, **options):
+        return Seat(self.home.cell_identity("keeper"), (await self.store.grant(120)).id, **options)
+
+    async def echo(self, value="hello", **options):
+        return (await self.run(ECHO, {"value": value}, **options)).id
+
+    async def family(self, rest=""):
+        """Starts a parent whose child ends at once. `rest` adds nodes to the parent."""
+        write(self.folder, ECHO, "child")
+        head = "nodes:\n  ask: {type: subgraph, workflow: child.yaml, input: {value: 1}}\n"
+        return await self.start(head + rest)
+
+    async def archive(self):
+        await Archiver(self.storage, await self.seat()).round()
+
+    async def keys(self, prefix):
+        return await keys_under(self.store, prefix)
+
+    async def checkpoint(self):
+        return (await sequencer.checkpoint(self.storage, ledger_identity(self.home))).note
+
+    async def exported(self):
+        file = io.BytesIO()
+        await export.export_all(self.storage, file, ledger_identity(self.home))
+        return file.getvalue()
+
+    async def audit(self, since=None):
+        return audit(io.BytesIO(await self.exported()), self.home.trust(), since)
+
+    def blobs(self):
+        """The blobs in the home's folder, by name, but for the probe."""
+        root = self.home.path / "blobs"
+        files = {str(file.relative_to(root)): file for file in root.rglob("*") if file.is_file()}
+        return {name: file for name, file in files.items() if not name.startswith("probe/")}
+
+
+@asynccontextmanager
+async def upkept(folder, store=None, skills=(*COMMON, text), **options):
+    async with (
+        opened(folder, skills, store=store, **options) as bench,
+        connected(bench.home, configure(store=store)) as storage,
+    ):
+        yield Upkeep(bench, storage)
