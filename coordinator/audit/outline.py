@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from cellmesh.coordinator.audit.findings import Rule
-from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.core.state import Alarm
 from cellmesh.coordinator.core.waits import Action
 from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Edge, Graph, Node, Workflow
@@ -34,6 +34,8 @@ class Outline:
             self._index(member)
         self._endings: dict[Path, set[tuple[bool, str | None]]] = defaultdict(set)
         """Every way in which a path has ended, as (good, outcome): a body may be tried again."""
+        self._failures = 0
+        self._unsettled = dict.fromkeys(workflow.graph.nodes)
         self._arguments: dict[Path, bytes | None] = {}
         self._waits: dict[Path, Entry] = {}
         self._votes: dict[Path, dict[str, str | None]] = {}
@@ -50,6 +52,9 @@ class Outline:
         return found
 
     def take(self, entry: Entry) -> None:
+        if entry.kind is Kind.SEAL and entry.outcome == Status.COMPLETED and self._unsettled:
+            message = f"the run cannot complete before {next(iter(self._unsettled))!r} has ended"
+            raise Invalid(entry.seq, Rule.DECISION, message)
         if not entry.path:
             return
         nodes = self.nodes(entry.path)
@@ -100,9 +105,10 @@ class Outline:
     def _judge_edges(self, node: Node, entry: Entry) -> None:
         edges = self._incoming.get(node, ())
         shut = [edge for edge in edges if not self._open(edge, (*entry.path[:-1], (edge.source, None)))]
-        # A merge with a count also runs, and fails, when too few branches arrive.
         merge = node.settings.merge()
-        if shut and (merge is None or (merge.count is None and len(shut) == len(edges))):
+        # A merge with a count also runs, in order to fail, when its branches have failed.
+        excused = merge is not None and (len(shut) < len(edges) or (merge.count and self._failures))
+        if shut and not excused:
             message = f"{path_text(entry.path)!r} began, but the edge from {shut[0].source!r} was not open"
             raise Invalid(entry.seq, Rule.DECISION, message)
 
@@ -136,6 +142,9 @@ class Outline:
 
     def _note(self, entry: Entry) -> None:
         path = entry.path
+        self._failures += entry.kind in (Kind.FAILED, Kind.FAULTED)
+        if len(path) == 1 and entry.kind in (Kind.COMPLETED, Kind.FAILED, Kind.SKIPPED):
+            self._unsettled.pop(path[0][0], None)
         if entry.kind is Kind.INTENT:
             self._arguments[path] = entry.record.payload
             self._waits.pop(path, None)

@@ -34,7 +34,6 @@ class Story:
     start: Entry
     last: Entry
     counts: Counter[Kind] = field(default_factory=Counter)
-    receipts: int = 0
     latest: dict[str, Entry] = field(default_factory=dict)
     """For each node of the top graph, the last entry that says how it stands."""
     attempts: list[Attempt] = field(default_factory=list)
@@ -56,7 +55,6 @@ class Story:
         elif kind is Kind.EXECUTING and path in self._open:
             self._open[path].placed = entry
         elif kind in (Kind.COMPLETED, Kind.FAILED):
-            self.receipts += entry.prover is not None
             self._waits.pop(path, None)
             if path in self._open:
                 self._open.pop(path).closed = entry

@@ -12,6 +12,7 @@ from cellmesh.journal.reader import Reader
 from cellmesh.journal.records import Kind
 from cellmesh.journal.segments import pack, unpack
 from cellmesh.journal.verify import verify
+from tests.journal import second_checker
 from tests.support.journals import Keys, Writer, short_run
 
 VECTORS = Path(__file__).parent / "vectors" / "1"
@@ -30,6 +31,27 @@ def test_a_kept_bundle_has_its_verdict(name):
     report = verify((VECTORS / name).read_bytes(), TRUST)
     seq, rule = (report.problem.seq, report.problem.rule) if report.problem else (None, None)
     assert {"verdict": report.verdict, "seq": seq, "rule": rule} == VERDICTS[name]
+
+
+@pytest.mark.parametrize("name", VERDICTS)
+def test_a_second_checker_agrees(name):
+    try:
+        found = (
+            second_checker.check((VECTORS / name).read_bytes(), (VECTORS / "root.pub").read_text()),
+            None,
+            None,
+        )
+    except ValueError as refusal:
+        found = refusal.args
+    assert dict(zip(("verdict", "seq", "rule"), found, strict=True)) == VERDICTS[name]
+
+
+def test_the_second_checker_is_short_and_imports_nothing_of_ours():
+    lines = Path(second_checker.__file__).read_text().splitlines()
+    imported = {
+        line.split()[1].split(".")[0] for line in lines if line.lstrip().startswith(("import ", "from "))
+    }
+    assert len(lines) < 100 and imported == {"base64", "io", "hashlib", "cbor2", "nacl"}
 
 
 def test_a_kept_record_is_the_one_in_the_kept_segment():

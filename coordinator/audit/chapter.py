@@ -1,0 +1,156 @@
+"""The part of the report's page that tells of one run."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from cellmesh.coordinator.audit.drawing import drawing, standing
+from cellmesh.coordinator.audit.markup import Html, facts, join, moment, table, tag
+from cellmesh.coordinator.audit.story import EVENTS, Attempt, Story, Vote
+from cellmesh.dsl.values import Json, NotJson, decode
+from cellmesh.journal.reader import Entry
+from cellmesh.journal.records import Kind, path_text
+
+_HAPPENED = {
+    Kind.TAKEOVER: "The cell {coordinator} took over as coordinator",
+    Kind.MESSAGE: "A message arrived for {step}",
+    Kind.HELD: "{step} was held for an operator",
+    Kind.OPERATOR: "{by} chose “{outcome}” for {step}",
+    Kind.VARIABLE: "Variables were set from outside the run",
+    Kind.CANCEL: "The run was cancelled",
+    Kind.CHILD: "{step} started the child run {run}",
+    Kind.CHILD_ENDED: "The child run of {step} ended as {outcome}",
+}
+
+
+def chapter(story: Story, first: bool, passed: bool) -> Iterator[Html]:
+    origin, last = story.origin, story.last
+    yield tag("h2", "The run: " if first else "Child run: ", origin.workflow)
+    if story.workflow.description:
+        yield tag("p", story.workflow.description)
+    if not passed:
+        yield tag("p", tag("mark", "Not to be relied on", css="bad"), " This is what the record claims.")
+    sealed = last.kind is Kind.SEAL
+    yield facts(
+        {
+            "Result": tag("mark", last.outcome, css="good" if last.outcome == "completed" else "bad")
+            if sealed
+            else passed and tag("mark", "not ended", css="warn"),
+            "Started": join(moment(story.start.time), " UTC"),
+            "Ended": sealed and join(moment(last.time), " UTC"),
+            "Started by": origin.initiator,
+            "Through": origin.caller,
+            "Label": origin.label,
+            "Tenant": origin.tenant,
+            "First coordinator": story.start.coordinator,
+            "Run": tag("code", story.run),
+            "Document fingerprint": tag("code", origin.digest.hex()),
+        }
+    )
+    yield tag("h3", "The path taken")
+    if (picture := drawing(story)) is None:
+        yield tag("p", "This workflow has too many steps to draw.")
+    else:
+        yield tag("small", "Thick arrows were followed. Dashed arrows and boxes were not.")
+        yield tag("div", Html(picture), css="wide")
+    if story.votes:
+        yield tag("h3", "Who approved what")
+        yield table(("Person", "Vote", "On what", "Proof", "When (UTC)"), map(_vote, story.votes))
+        yield from _cut(len(story.votes), story.counts[Kind.VOTE])
+    yield tag("h3", "Where each step ran")
+    yield table(("Step", "Result", "Cell", "Evidence", "Began (UTC)"), map(_attempt, story.attempts))
+    yield from _cut(len(story.attempts), story.counts[Kind.INTENT])
+    yield tag("h3", "Takeovers and other events")
+    if story.events:
+        yield table(
+            ("What happened", "When (UTC)"), ((_event(each), moment(each.time)) for each in story.events)
+        )
+        yield from _cut(len(story.events), sum(story.counts[kind] for kind in EVENTS))
+    else:
+        yield tag("p", "None: one cell coordinated throughout, and no operator stepped in.")
+
+
+def _cut(shown: int, total: int) -> Iterator[Html]:
+    if total > shown:
+        yield tag("p", tag("small", f"These are the first {shown:,} of {total:,}. All were checked."))
+
+
+def _payload(entry: Entry | None) -> dict[str, Json]:
+    try:
+        value = decode((entry and entry.record.payload) or b"null")
+    except NotJson:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _plain(value: Json) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{name}: {_spelt(each)}" for name, each in value.items())
+    return _spelt(value)
+
+
+def _spelt(value: Json) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _vote(vote: Vote) -> tuple[object, ...]:
+    entry, asked, said = vote.entry, _payload(vote.waiting), _payload(vote.entry)
+    detail = entry.detail or {}
+    shown = [_plain(asked[key]) for key in ("description", "show") if asked.get(key) is not None]
+    if vote.waiting is not None and vote.waiting.redacted:
+        shown = ["What was shown is redacted"]
+    remarks = [f"“{_plain(said[key])}”" for key in ("comment", "answers") if said.get(key)]
+    return (
+        join(detail.get("voter"), tag("small", ", ".join(map(str, detail.get("roles", ()))))),
+        join(
+            tag("mark", entry.outcome, css="good" if entry.outcome == "approved" else "bad"), *_small(remarks)
+        ),
+        join(_plain(asked.get("title") or path_text(entry.path)), *_small(shown)),
+        "Their own signature" if entry.prover else "The coordinator's word",
+        moment(entry.time),
+    )
+
+
+def _small(lines: list[str]) -> Iterator[Html]:
+    return (tag("small", line) for line in lines)
+
+
+def _attempt(attempt: Attempt) -> tuple[object, ...]:
+    intent, placed, closed = attempt.intent, attempt.placed, attempt.closed
+    tone, words = standing(closed or intent)
+    if placed is None:
+        cell, evidence = "", ""
+    elif placed.cell is None:
+        cell, evidence = placed.coordinator, "A decision of the workflow"
+    elif closed is None:
+        cell, evidence = placed.cell, ""
+    else:
+        cell, evidence = (
+            placed.cell,
+            "The cell's signed receipt" if closed.prover else "The coordinator's word",
+        )
+    certified = closed and closed.prover
+    if certified is None and placed is not None and cell == placed.coordinator:
+        certified = placed.signer
+    labels = []
+    if certified and cell:
+        held = (f"{label} {value}" for label, value in certified.topology.items())
+        labels = [", ".join((*held, f"cleared for {certified.clearance}"))]
+    return (
+        join(path_text(intent.path), *_small([f"attempt {intent.attempt}"] * (intent.attempt > 1))),
+        tag("mark", words[:40], css=tone),
+        join(cell, *_small(labels)),
+        evidence,
+        moment((placed or intent).time),
+    )
+
+
+def _event(entry: Entry) -> str:
+    detail = entry.detail or {}
+    return _HAPPENED[entry.kind].format(
+        coordinator=entry.coordinator,
+        step=path_text(entry.path),
+        outcome=entry.outcome,
+        by=detail.get("by", "An operator"),
+        run=f"on {detail['remote']}" if "remote" in detail else detail.get("run"),
+    )

@@ -1,0 +1,88 @@
+"""The page for people."""
+
+from html.parser import HTMLParser
+
+import pytest
+
+from cellmesh.coordinator.audit.page import page
+from cellmesh.coordinator.audit.replay import verify
+from cellmesh.coordinator.audit.story import MAX_ROWS, Stories
+from cellmesh.journal.bundles import write_bundle
+from tests.support.plays import KEYS, ORDER, REFUND, Play, awaiting_votes, person, refunded
+
+
+class Page(HTMLParser):
+    def __init__(self, bundle):
+        super().__init__()
+        stories = Stories()
+        self.tags, self.pieces = [], []
+        self.feed(page(verify(bundle, KEYS.trust, witness=stories.see), stories, bundle))
+        self.text = " ".join(" ".join(self.pieces).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.pieces.append(data)
+
+    def groups(self, css):
+        return self.tags.count(("g", {"class": css}))
+
+
+def test_it_tells_who_approved_what_where_steps_ran_and_who_took_over():
+    shown = Page(refunded().bundle())
+    for words in (
+        "ended as completed",
+        "treasurer finance approved “Matches the invoice.” Refund of order A-7 amount: 900",
+        "Their own signature",
+        "pay done vault region eu, cleared for secret The cell's signed receipt",
+        "The cell west took over",
+        "No approval passed with too few votes passed",
+        "a voter who did not sign",
+    ):
+        assert words in shown.text
+
+
+@pytest.mark.parametrize(("amount", "taken", "shut"), [(900, 5, 1), (9, 4, 2)])
+def test_it_draws_the_path_taken(amount, taken, shut):
+    play = (
+        refunded()
+        if amount > 500
+        else Play(REFUND, ORDER | {"amount": amount}).work("assess", {"customer": "c"})
+    )
+    shown = Page(play.bundle())
+    assert (shown.groups("taken"), shown.groups("shut")) == (taken, shut)
+
+
+def test_users_text_stays_text_and_the_page_loads_nothing():
+    evil = "</title></svg><script>alert(1)</script><img src=x>"
+    play = Play(
+        REFUND.replace("sign_off", f"'{evil}'"), ORDER | {"order": evil}, initiator=evil + "!", label="\u202e"
+    )
+    play.work("assess", {"customer": evil}).vote(person(evil), node=evil, comment=evil)
+    shown = Page(play.bundle())
+    assert shown.text.count(evil) >= 6 and "\u202e" not in shown.text
+    assert not [
+        tag for tag, attributes in shown.tags if tag in ("script", "img", "link") or "href" in attributes
+    ]
+
+
+def test_an_invalid_run_shows_the_broken_rule_and_no_check_as_passed():
+    play = awaiting_votes()
+    play.forge(play.ballot(person("clerk")))
+    shown = Page(play.bundle()).text
+    assert (
+        "cannot be relied on" in shown and "clerk started this run" in shown and "counts once failed" in shown
+    )
+    assert ("mark", {"class": "good"}) not in Page(b"no bundle").tags
+
+
+def test_a_redacted_run_lists_what_was_not_checked():
+    shown = Page(write_bundle([refunded().journal.redacting([0])])).text
+    assert "made again passed in part" in shown and "large How it ended true" in shown
+
+
+def test_a_long_run_says_how_much_it_leaves_out():
+    nodes = "".join(f"\n  n{number}: {{type: conditional, if: 'true'}}" for number in range(MAX_ROWS + 1))
+    shown = Page(Play("cellmesh: 1\nmetadata: {name: long}\nnodes:" + nodes).bundle()).text
+    assert f"first {MAX_ROWS} of {MAX_ROWS + 1}" in shown and "too many steps to draw" in shown

@@ -1,0 +1,84 @@
+"""Signatures and chain by docs/journal-format.md, without cellmesh. It passes over anchors."""
+
+import base64
+import io
+from hashlib import sha256
+
+import cbor2
+from nacl.exceptions import BadSignatureError
+from nacl.signing import VerifyKey
+
+PROVEN = ("mesh", "run", "kind", "outcome", "detail", "cell", "output")
+
+
+def need(holds, seq, rule, verdict="invalid"):
+    if not holds:
+        raise ValueError(verdict, seq, rule)
+
+
+def signs(cert, label, body, signature):
+    try:
+        return bool(VerifyKey(cert["public"]).verify(b"cellmesh %s 1\0" % label + body, signature))
+    except BadSignatureError:
+        return False
+
+
+def covers(cert, purpose, name, time):
+    named = name.startswith(cert["name"] + "-") if cert["pool"] else name == cert["name"]
+    return named and cert["purpose"] == purpose and cert["not_before"] <= time <= cert["not_after"]
+
+
+def check_run(roots, run, entries, objects, redacted):
+    def certificate(key):
+        need(sha256(data := objects.get(key, b"")).digest() == key, seq, "object")
+        issued = any(signs(root, b"certificate", data[:-64], data[-64:]) for root in roots)
+        need(issued, seq, "certificate", "untrusted_key")
+        return cbor2.loads(data[:-64])
+
+    prev, last, intents = bytes(32), {}, {}
+    for seq, (body, signature) in enumerate(entries):
+        e = cbor2.loads(body)
+        kind, detail, attempt = e["kind"], e.get("detail", {}), repr((e.get("path"), e.get("attempt")))
+        need(cbor2.dumps(e, canonical=True) == body and e["v"] == 1, seq, "encoding")
+        need(seq or e["mesh"] == roots[0]["mesh"], seq, "certificate", "untrusted_key")
+        need(e["mesh"] == roots[0]["mesh"], seq, "mesh")
+        for rule, field, value in (("run", "run", run), ("sequence", "seq", seq), ("previous", "prev", prev)):
+            need(e[field] == value, seq, rule)
+        need(signs(signer := certificate(e["key"]), b"entry", body, signature), seq, "signature")
+        need((kind == "start") == (seq == 0), seq, "start")
+        need(last.get("kind") != "seal", seq, "seal")
+        if kind in ("start", "takeover"):
+            need("coordinator" in e and e["epoch"] > last.get("epoch", -1), seq, "takeover")
+            name, latest = e["coordinator"], 0
+        else:
+            need("coordinator" not in e and all(e[f] == last[f] for f in ("key", "epoch")), seq, "takeover")
+        need(covers(signer, "cell", name, latest := max(latest, e["time"])), seq, "certificate")
+        payload = e.get("input" if kind in ("start", "intent") else "output")
+        for key in e.get("objects", []) + [payload] * (payload is not None and payload not in redacted):
+            need(sha256(objects.get(key, b"")).digest() == key, seq, "object")
+        away = kind in ("completed", "failed") and e.get("cell", name) != name
+        excused = kind == "failed" and detail.get("unreported") is True
+        if "proof" in e or (away and not excused) or (kind == "vote" and detail.get("scheme") == "signature"):
+            need("proof" in e, seq, "proof")
+            prover = certificate((said := cbor2.loads(e["proof"][0]))["key"])
+            who = ("person", detail.get("voter")) if kind == "vote" else ("cell", e.get("cell"))
+            same = all(said.get(f) == e.get(f) for f in PROVEN) and said["intent"] == intents.get(attempt)
+            need(same and covers(prover, *who, e["time"]), seq, "proof")
+            need(signs(prover, b"vote" if kind == "vote" else b"receipt", *e["proof"]), seq, "proof")
+        prev, last = sha256(body).digest(), e
+        intents |= {attempt: prev} if kind == "intent" else {}
+    return "valid_so_far" if last["kind"] != "seal" else "redacted" if redacted else "complete"
+
+
+def check(bundle, root_file):
+    roots = [cbor2.loads(base64.b64decode(text)[:-64]) for text in root_file.split("cellmesh-root-1")[1:]]
+    read, verdicts = io.BytesIO(bundle).read, []
+    count = lambda: int.from_bytes(read(4))  # noqa: E731
+    need(read(18) == b"cellmesh bundle 1\n", None, "bundle")
+    for _ in range(count()):
+        run, entries = read(count()).decode(), [(read(count()), read(64)) for _ in range(count())]
+        objects = {read(32): read(count()) for _ in range(count())}
+        redacted, _anchor = [read(32) for _ in range(count())], read(count())
+        verdicts.append(check_run(roots, run, entries, objects, redacted))
+    need(read() == bytes(4), None, "bundle")
+    return max(verdicts, key=["complete", "redacted", "valid_so_far"].index)
