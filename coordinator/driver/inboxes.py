@@ -272,21 +272,23 @@ class Inboxes:
         """
         desk, store, pause = self._desk, self._desk.storage.store, FIRST_PAUSE
         mine = Put(claim, f"{desk.summary.id} {desk.appender.fence}".encode(), self._lease)
-        revision = 0
-        while (
-            await store.commit([mine], [Created(item.key, item.created), Modified(claim, revision)]) is None
-        ):
-            revision = 0
-            while (held := await store.get(claim)) is not None:
-                if held.value == mine.value:
-                    return True
-                run, fence = held.value.decode().split()
-                owner = await store.get(keys.owner(run))
-                if owner is None or owner.created != int(fence):
-                    revision = held.modified
-                    break
+        while (now := await store.get(item.key)) is not None and now.created == item.created:
+            held = await store.get(claim)
+            if held is not None and held.value == mine.value:
+                return True
+            if held is not None and await self._is_in_force(held):
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, LONGEST_PAUSE)
-            if (now := await store.get(item.key)) is None or now.created != item.created:
-                return False
-        return True
+                continue
+            unchanged = [
+                Created(item.key, item.created),
+                Modified(claim, 0 if held is None else held.modified),
+            ]
+            if await store.commit([mine], unchanged) is not None:
+                return True
+        return False
+
+    async def _is_in_force(self, claim: Item) -> bool:
+        run, fence = claim.value.decode().split()
+        owner = await self._desk.storage.store.get(keys.owner(run))
+        return owner is not None and owner.created == int(fence)
