@@ -4,16 +4,18 @@ import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 
+from cellmesh.blocking import Session
 from cellmesh.cell.cell import Cell, embedded_identity
 from cellmesh.cell.config import configure
 from cellmesh.cell.connect import connected
 from cellmesh.cell.home import Home
 from cellmesh.cell.service.client import LocalClient
 from cellmesh.cell.skills import Source, gather
+from cellmesh.cell.wire.client import Client
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 
 
-@asynccontextmanager
-async def open(
+def open(
     home: str | os.PathLike[str] | None = None,
     *,
     skills: Iterable[Source] | Source = (),
@@ -21,17 +23,23 @@ async def open(
     store: str | None = None,
     topology: Mapping[str, str] | None = None,
     config: str | os.PathLike[str] | None = None,
-) -> AsyncIterator[LocalClient]:
-    """Run a cell for as long as the block lasts, and give a client of its mesh.
+    tenant: str = DEFAULT_TENANT,
+) -> Session:
+    """Run a cell for as long as the `with` or `async with` block lasts, and give a client of its mesh.
 
     The home is made on first use. The cell also resumes every unfinished run whose skills it has.
     """
-    settings = configure(config, slots=slots, store=store, topology=topology and dict(topology))
-    functions = gather(settings.skills) | gather(skills)
-    place = (Home.default() if home is None else Home(home)).create()
-    identity = embedded_identity(place, settings)
-    async with (
-        connected(place, settings) as storage,
-        Cell(place, settings, storage, identity, functions).running() as cell,
-    ):
-        yield LocalClient(storage, cell)
+
+    @asynccontextmanager
+    async def opening() -> AsyncIterator[Client]:
+        settings = configure(config, slots=slots, store=store, topology=topology and dict(topology))
+        functions = gather(settings.skills) | gather(skills)
+        place = (Home.default() if home is None else Home(home)).create()
+        identity = embedded_identity(place, settings)
+        async with (
+            connected(place, settings) as storage,
+            Cell(place, settings, storage, identity, functions).running() as cell,
+        ):
+            yield LocalClient(storage, cell, tenant)
+
+    return Session(opening())

@@ -1,81 +1,151 @@
-"""What people tell a run that waits for them: votes, and what to do about incidents."""
+"""What is said to a step that is named by its run: votes, signals, and what to do about incidents."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
-from cellmesh.cell.service.errors import Conflict, Invalid
+from cellmesh.cell.service import driving, proofs
+from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.proofs import Proven
+from cellmesh.cell.wire import operations as ops
+from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire.errors import Conflict, Invalid, Unproven
+from cellmesh.cell.wire.people import vote_record
+from cellmesh.cell.wire.views import Ballot
 from cellmesh.coordinator.core.state import Opening
 from cellmesh.coordinator.core.waits import Incident, Waiting
 from cellmesh.coordinator.driver import clock, posting
 from cellmesh.coordinator.driver.posting import Outlook
-from cellmesh.coordinator.driver.storage import Storage
-from cellmesh.dsl.values import Json, NotJson, encode, plain
-from cellmesh.executors.human_approval import APPROVED, REJECTED, Scheme
+from cellmesh.dsl.faults import quoted
+from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.machine import Declined
-from cellmesh.journal.certificates import Identity
-from cellmesh.journal.proofs import sign_vote
 from cellmesh.journal.records import Kind, Record, path_text
 
 T = TypeVar("T", bound=Opening)
 
+NEEDS_PERSON = "an approval needs the vote of a proven person"
 
-async def vote(
-    storage: Storage, run: str, person: Identity, approve: bool, node: str | None, comment: str, answers: Json
-) -> None:
-    """Signed with the person's own key."""
-    outlook = await posting.foresee(storage, run)
-    step = _step(outlook, node, "an approval", Waiting, lambda each: each.wait.detail["for"] == Kind.VOTE)
-    intent = outlook.head.intents.get(step.path)
+
+@handles(ops.BALLOT)
+async def ballot(call: Call, request: q.GetBallot) -> Ballot:
+    outlook = await _outlook(call, request.run)
+    return ballot_of(outlook, _step(outlook, request.node, "an approval", Waiting, is_approval))
+
+
+@handles(ops.VOTE)
+async def vote(call: Call, request: q.Vote) -> None:
+    if request.signed is not None:
+        record = proofs.opened(call.caller, request.signed, request.vote)
+        outlook = await _outlook(call, request.run)
+        step = _step(
+            outlook, None, "this vote", Waiting, lambda each: is_approval(each) and each.path == record.path
+        )
+        await check_signed(call, ballot_of(outlook, step), record)
+    elif call.person is None:
+        raise Unproven(f"{NEEDS_PERSON}: name the person, or sign the vote", "person")
+    else:
+        outlook = await _outlook(call, request.run)
+        step = _step(outlook, request.node, "an approval", Waiting, is_approval)
+        record = vote_of(
+            call.person, ballot_of(outlook, step), request.vote, request.comment, request.answers
+        )
+    await posting.post(call.storage, outlook, record)
+
+
+@handles(ops.SIGNAL)
+async def signal(call: Call, request: q.Signal) -> None:
+    outlook = await _outlook(call, request.run)
+    waits = [each for each in outlook.run.state.openings.values() if isinstance(each, Waiting)]
+    named = [each for each in waits if _is_named(each, request.node)]
+    if any(map(is_approval, named)) and not any(map(is_link, named)):
+        raise Conflict(f"{NEEDS_PERSON}: a signal cannot complete it")
+    step = _step(outlook, request.node, "a signal", Waiting, is_link)
+    check_context(step, request.context, whole=True)
+    await posting.post(call.storage, outlook, message_of(call, step, request.outcome, request.message))
+
+
+@handles(ops.RESOLVE)
+async def resolve(call: Call, request: q.Resolve) -> None:
+    outlook = await _outlook(call, request.run)
+    step = _step(outlook, request.node, "an incident", Incident, lambda _: True)
+    action, output = request.action.value, encode(request.output)
+    record = Record(
+        Kind.OPERATOR, clock.now(), step.path, step.attempt, action, None, driving.by(call), output
+    )
+    await posting.post(call.storage, outlook, record)
+
+
+def is_approval(step: Waiting) -> bool:
+    return bool(step.wait.detail["for"] == Kind.VOTE)
+
+
+def is_link(step: Waiting) -> bool:
+    return bool(step.wait.detail["for"] == "link")
+
+
+def ballot_of(outlook: Outlook, step: Waiting) -> Ballot:
+    run, intent = outlook.run.state.run, outlook.head.intents.get(step.path)
     if intent is None or intent.attempt != step.attempt:
         raise Conflict(f"no cell has taken the run {run} as far as {path_text(step.path)!r} yet: resume it")
-    detail = {
-        "voter": person.name,
-        "roles": list(person.certificate.roles),
-        "scheme": Scheme.SIGNATURE.value,
-        "shown": step.wait.detail["shown"],
-    }
-    remarks = _payload({"comment": comment, "answers": answers})
-    outcome = APPROVED if approve else REJECTED
-    record = Record(Kind.VOTE, clock.now(), step.path, step.attempt, outcome, None, detail, remarks)
-    await _post(storage, outlook, sign_vote(person, run, intent.hash, record))
+    return Ballot(run, step.path, step.attempt, intent.hash.hex(), step.wait.detail["shown"].hex())
 
 
-async def resolve(
-    storage: Storage, run: str, action: str, node: str | None, output: Json, operator: str | None
-) -> None:
-    outlook = await posting.foresee(storage, run)
-    step = _step(outlook, node, "an incident", Incident, lambda _: True)
-    detail = None if operator is None else {"by": operator}
-    record = Record(
-        Kind.OPERATOR, clock.now(), step.path, step.attempt, action, None, detail, _payload(output)
+def vote_of(person: Proven, ballot: Ballot, vote: str, comment: str, answers: Json) -> Record:
+    return vote_record(ballot, person.name, person.roles, person.scheme, vote, comment, answers)
+
+
+async def check_signed(call: Call, ballot: Ballot, record: Record) -> None:
+    if (record.path, record.attempt) != (ballot.path, ballot.attempt):
+        raise Declined("the vote was signed for another step or attempt")
+    await proofs.check_vote(
+        call.storage, call.tenant, call.caller, ballot.run, bytes.fromhex(ballot.intent), record
     )
-    await _post(storage, outlook, record)
+
+
+def message_of(call: Call, step: Waiting, outcome: str | None, message: Json) -> Record:
+    return Record(
+        Kind.MESSAGE, clock.now(), step.path, step.attempt, outcome, None, driving.by(call), encode(message)
+    )
+
+
+def check_context(step: Waiting, stated: Json, *, whole: bool) -> None:
+    """Every stated key must be one that the step can check. With `whole`, a link needs all of its own."""
+    stated = {} if stated is None else stated
+    if not isinstance(stated, dict):
+        raise Invalid("context must be a map", "context")
+    if is_approval(step):
+        known, whole = {"shown": step.wait.detail["shown"].hex()}, False
+    else:
+        known = step.wait.shown["context"] or {}
+    for key, value in stated.items():
+        if key not in known:
+            raise Declined(f"this step cannot check the context {quoted(key)}")
+        if value != known[key] or isinstance(value, bool) != isinstance(known[key], bool):
+            raise Declined(f"the context {quoted(key)} is not this step's")
+    if whole and (missing := [key for key in known if key not in stated]):
+        raise Declined(f"the context must state {', '.join(map(quoted, missing))}")
+
+
+async def _outlook(call: Call, run: str) -> Outlook:
+    await call.summary(run)
+    return await posting.foresee(call.storage, run)
+
+
+def _is_named(step: Opening, node: str | None) -> bool:
+    return node in (None, path_text(step.path), step.path[-1][0])
 
 
 def _step(outlook: Outlook, node: str | None, what: str, kind: type[T], fits: Callable[[T], bool]) -> T:
     state = outlook.run.state
     steps = [each for each in state.openings.values() if isinstance(each, kind) and fits(each)]
-    named = [each for each in steps if node in (None, path_text(each.path), each.path[-1][0])]
+    named = [each for each in steps if path_text(each.path) == node] or [
+        each for each in steps if _is_named(each, node)
+    ]
     if len(named) == 1:
         return named[0]
     choices = ", ".join(path_text(each.path) for each in steps[:20])
     if named:
         raise Invalid(
-            f"the run {state.run} has more than one step that could be meant: name one of {choices}"
+            f"the run {state.run} has more than one step that could be meant: name one of {choices}", "node"
         )
     where = "" if node is None else f" at {node!r}" + (f", but at {choices}" if steps else "")
     raise Conflict(f"the run {state.run} does not wait for {what}{where}")
-
-
-def _payload(value: Json) -> bytes:
-    try:
-        return encode(plain(value))
-    except NotJson as error:
-        raise Invalid(str(error)) from None
-
-
-async def _post(storage: Storage, outlook: Outlook, record: Record) -> None:
-    try:
-        await posting.post(storage, outlook, record)
-    except Declined as refusal:
-        raise Conflict(str(refusal)) from None

@@ -1,9 +1,12 @@
 """Runs, steps and entries as clients see them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from msgspec.structs import replace
+
+from cellmesh.cell.service.calls import Call
 from cellmesh.cell.wire.views import Entry, Run, Step, StepState
 from cellmesh.coordinator.core.origin import Ending, Status
 from cellmesh.coordinator.core.state import Alarm, Opening
@@ -23,7 +26,9 @@ def moment(milliseconds: int) -> datetime:
     return datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
-def run_view(summary: Summary, ending: Ending | None = None, steps: Sequence[Step] = ()) -> Run:
+def run_view(call: Call, summary: Summary, ending: Ending | None = None, steps: Sequence[Step] = ()) -> Run:
+    if withheld := call.withheld(summary):
+        ending, steps = None, ()
     return Run(
         id=summary.id,
         workflow=summary.workflow,
@@ -34,13 +39,18 @@ def run_view(summary: Summary, ending: Ending | None = None, steps: Sequence[Ste
         error=summary.hold if ending is None else ending.error,
         label=summary.label,
         correlation=summary.correlation,
-        initiator=summary.initiator,
+        caller=summary.caller,
+        initiator=call.initiator(summary),
         parent=summary.parent,
         steps=tuple(steps),
+        withheld=withheld,
     )
 
 
-def entry_view(body: Body, coordinator: str) -> Entry:
+def entry_view(body: Body, coordinator: str, initiator: str | None) -> Entry:
+    detail = body.detail
+    if detail and initiator is None:
+        detail = {key: value for key, value in detail.items() if key != "initiator"}
     return Entry(
         seq=body.seq,
         kind=body.kind,
@@ -53,7 +63,7 @@ def entry_view(body: Body, coordinator: str) -> Entry:
         outcome=body.outcome,
         input_hash=body.input_hash.hex() if body.input_hash else None,
         output_hash=body.output_hash.hex() if body.output_hash else None,
-        detail=_textual(body.detail),
+        detail=_textual(detail),
     )
 
 
@@ -65,7 +75,13 @@ def _textual(value: Any) -> Any:
     return value.hex() if isinstance(value, bytes) else value
 
 
-def steps_of(loaded: Loaded, cells: Sequence[Candidate], levels: Sequence[str]) -> list[Step]:
+def steps_of(
+    loaded: Loaded,
+    cells: Sequence[Candidate],
+    levels: Sequence[str],
+    children: Mapping[str, Status],
+    handles: bool,
+) -> list[Step]:
     """Those that need a person come first."""
     state = loaded.run.state
     openings = sorted(state.openings.values(), key=lambda opening: isinstance(opening, Work))[:MAX_STEPS]
@@ -78,7 +94,12 @@ def steps_of(loaded: Loaded, cells: Sequence[Candidate], levels: Sequence[str]) 
             "attempt": opening.attempt,
         }
         deadline = moment(timer.deadline) if timer else None
-        steps.append(Step(**place, deadline=deadline, **_standing(opening, loaded, cells, levels)))
+        step = Step(**place, deadline=deadline, **_standing(opening, loaded, cells, levels))
+        if step.child in children:
+            step = replace(step, child_status=children[step.child])
+        elif handles and isinstance(opening, Waiting) and opening.wait.subscription is None:
+            step = replace(step, handle=state.handle(opening.path))
+        steps.append(step)
     for timer in state.timers.armed.values():
         if timer.alarm in (Alarm.DELAY, Alarm.BACKOFF, Alarm.SLEEP) and len(steps) < MAX_STEPS:
             until = moment(timer.deadline)
@@ -113,14 +134,14 @@ def _standing(
                 "why": opening.cause.error,
                 "actions": tuple(map(str, opening.actions)),
             }
-        case Waiting(wait=wait) if wait.detail["for"] == Kind.VOTE:
-            why = f"waits for {wait.detail['quorum']} of {', '.join(wait.detail['approvers'])} to approve"
-            return {"state": StepState.APPROVAL, "why": why, "shown": wait.shown}
         case Waiting(wait=wait):
-            why = (
-                f"waits for a message to {wait.subscription.agent}"
-                if wait.subscription
-                else "waits for a signal"
-            )
-            return {"state": StepState.MESSAGE, "why": why, "shown": wait.shown}
+            state = StepState.APPROVAL if wait.detail["for"] == Kind.VOTE else StepState.MESSAGE
+            return {"state": state, "why": awaited(opening), "shown": wait.shown}
     raise TypeError(opening)
+
+
+def awaited(step: Waiting) -> str:
+    wait = step.wait
+    if wait.detail["for"] == Kind.VOTE:
+        return f"waits for {wait.detail['quorum']} of {', '.join(wait.detail['approvers'])} to approve"
+    return f"waits for a message to {wait.subscription.agent}" if wait.subscription else "waits for a signal"

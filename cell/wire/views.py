@@ -168,7 +168,7 @@ class Caller(Struct, frozen=True, kw_only=True):
     client_id: str
     scopes: tuple[Scope, ...]
     proofs: tuple[Scheme, ...]
-    identity_scheme: str | None
+    identity_scheme: str
 
 
 class Credentials(Struct, frozen=True):

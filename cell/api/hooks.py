@@ -1,0 +1,44 @@
+"""Posts from other systems, which prove themselves by HMAC and become messages."""
+
+import hashlib
+import hmac
+from collections.abc import Mapping
+
+import standardwebhooks.webhooks as standard
+
+from cellmesh.cell.api.settings import Hook
+from cellmesh.cell.wire.errors import Unauthenticated
+from cellmesh.executors.effects.config import SecretError, inject
+
+
+def unsigned() -> Unauthenticated:
+    """One answer for every cause, an unknown hook among them."""
+    return Unauthenticated("the post is not signed, in time, with the secret of a hook of this name")
+
+
+class Receiver:
+    def __init__(self, name: str, hook: Hook, secrets: Mapping[str, str]) -> None:
+        self.name, self.hook = name, hook
+        try:
+            self._secret = inject(hook.secret, secrets)
+            self._standard = None if hook.header else standard.Webhook(self._secret)
+        except KeyError as error:
+            raise SecretError(f"the hook {name!r} uses the secret {error}: declare it in `secrets`") from None
+        except (ValueError, standard.EmptyWebhookSecretError):
+            raise SecretError(f"the `secret` of hook {name!r} must be `whsec_` followed by base64") from None
+
+    def message_id(self, headers: Mapping[str, str], body: bytes) -> str:
+        """Made of signed bytes alone, so a post that is played again is a repeat. Raises `Unauthenticated`."""
+        if self._standard is None:
+            given = headers.get(self.hook.header or "", "").removeprefix("sha256=").lower()
+            right = hmac.digest(self._secret.encode(), body, "sha256").hex()
+            if not (given.isascii() and hmac.compare_digest(given, right)):
+                raise unsigned()
+            identity = body
+        else:
+            try:
+                self._standard.verify(body, dict(headers), json_parse=False)
+            except (standard.WebhookVerificationError, ValueError, OverflowError):
+                raise unsigned() from None
+            identity = headers["webhook-id"].encode()
+        return f"hook:{self.name}:{hashlib.sha256(identity).hexdigest()}"

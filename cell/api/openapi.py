@@ -1,0 +1,152 @@
+"""The OpenAPI 3.1 document, from the table of operations."""
+
+from importlib.metadata import version
+from types import NoneType
+from typing import Any
+
+import msgspec
+
+from cellmesh.cell.api.tokens import Token, TokenError
+from cellmesh.cell.wire.errors import Problem
+from cellmesh.cell.wire.operations import OPERATIONS, PERSON_HEADER, TOKEN_PATH, Media, Operation
+from cellmesh.cell.wire.views import Scope
+
+PROBLEM = "application/problem+json"
+_SCHEMAS = "#/components/schemas/"
+_PROBLEMS = {
+    "400": "A field is wrong, and `field` names it.",
+    "401": "The token or signature is missing, or no longer good.",
+    "403": "The caller lacks the scope, or the proof of a person is refused.",
+    "404": "There is no such thing, or it is another's.",
+    "409": "The call contradicts an earlier one, or the state of the run.",
+    "413": "The body is too large.",
+    "421": "This cell may not serve the run's payloads.",
+    "429": "Too many calls or runs. Try again after `Retry-After` seconds.",
+    "503": "The store is away. A write may or may not have happened.",
+}
+_SCOPES = {
+    Scope.READ.value: "Read runs and definitions",
+    Scope.DRIVE.value: "Start, answer and cancel runs",
+    Scope.ADMIN.value: "Publish, resolve incidents, and manage the tenant",
+}
+
+
+def document() -> dict[str, Any]:
+    operations = list(OPERATIONS.values())
+    answers, schemas = msgspec.json.schema_components(
+        [*(each.answer for each in operations), Problem, Token, TokenError], ref_template=_SCHEMAS + "{name}"
+    )
+    paths: dict[str, dict[str, Any]] = {TOKEN_PATH: {"post": _token()}, "/hooks/{name}": {"post": _hook()}}
+    for operation, answer in zip(operations, answers, strict=False):
+        paths.setdefault(operation.path, {})[operation.method.lower()] = _operation(
+            operation, answer, schemas
+        )
+    flow = {"clientCredentials": {"tokenUrl": TOKEN_PATH, "scopes": _SCOPES}}
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "cellmesh",
+            "version": version("cellmesh"),
+            "description": "Every cell serves this API.",
+        },
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {"caller": {"type": "oauth2", "flows": flow}},
+            "responses": {
+                status: {"description": text, "content": _content(PROBLEM, "Problem")}
+                for status, text in _PROBLEMS.items()
+            },
+        },
+    }
+
+
+def _operation(
+    operation: Operation[Any, Any], answer: dict[str, Any], schemas: dict[str, Any]
+) -> dict[str, Any]:
+    _, used = msgspec.json.schema_components([operation.request], ref_template=_SCHEMAS + "{name}")
+    request = used.pop(operation.request.__name__)
+    schemas.update(used)
+    fields, required = request["properties"], request["required"]
+    outside = operation.in_path if operation.has_body else list(fields)
+    parameters = [
+        _parameter(name, "path" if name in operation.in_path else "query", name in required, fields.pop(name))
+        for name in outside
+    ]
+    person = {"type": "string", "description": "Whom the call acts for: `asserted NAME`, percent-encoded."}
+    described: dict[str, Any] = {
+        "operationId": operation.name,
+        "description": request.pop("description"),
+        "tags": [operation.scope.value],
+        "security": [{"caller": [operation.scope.value]}],
+        "parameters": [*parameters, _parameter(PERSON_HEADER, "header", False, person)],
+        "responses": {**_success(operation, answer), **_problems(*_PROBLEMS)},
+    }
+    if fields:
+        request["required"] = [name for name in required if name in fields]
+        content = {Media.JSON.value: {"schema": request}}
+        described["requestBody"] = {"required": bool(request["required"]), "content": content}
+    return described
+
+
+def _parameter(name: str, place: str, required: bool, schema: dict[str, Any]) -> dict[str, Any]:
+    """A parameter is left out, never null."""
+    schema = next((each for each in schema.get("anyOf", ()) if each != {"type": "null"}), schema)
+    return {"name": name, "in": place, "required": required, "schema": schema}
+
+
+def _success(operation: Operation[Any, Any], answer: dict[str, Any]) -> dict[str, Any]:
+    if operation.answer is NoneType:
+        return {"204": {"description": "Done."}}
+    if operation.media is Media.JSON:
+        return {"200": {"description": "The answer.", "content": {Media.JSON.value: {"schema": answer}}}}
+    text = (
+        "The bytes."
+        if operation.media is Media.BYTES
+        else f"A stream of `{operation.answer.__name__}` as JSON."
+    )
+    return {"200": {"description": text, "content": {operation.media.value: {}}}}
+
+
+def _content(media: str, schema: str) -> dict[str, Any]:
+    return {media: {"schema": {"$ref": _SCHEMAS + schema}}}
+
+
+def _problems(*statuses: str) -> dict[str, Any]:
+    return {status: {"$ref": f"#/components/responses/{status}"} for status in statuses}
+
+
+def _token() -> dict[str, Any]:
+    fields = {name: {"type": "string"} for name in ("client_id", "client_secret", "scope")}
+    form = {
+        "type": "object",
+        "required": ["grant_type"],
+        "properties": {"grant_type": {"enum": ["client_credentials"]}, **fields},
+    }
+    refused = {"description": "Refused.", "content": _content(Media.JSON.value, "TokenError")}
+    return {
+        "operationId": "token",
+        "description": "Get a token. The id and secret go in the form, or in Basic authentication.",
+        "tags": ["no token"],
+        "requestBody": {"required": True, "content": {"application/x-www-form-urlencoded": {"schema": form}}},
+        "responses": {
+            "200": {"description": "A token for every cell.", "content": _content(Media.JSON.value, "Token")},
+            "400": refused,
+            "401": refused,
+            **_problems("413", "429", "503"),
+        },
+    }
+
+
+def _hook() -> dict[str, Any]:
+    return {
+        "operationId": "hook",
+        "description": "Post JSON, signed with the secret of a hook in the cell's config, to that hook's inbox.",
+        "tags": ["no token"],
+        "parameters": [_parameter("name", "path", True, {"type": "string"})],
+        "requestBody": {"required": True, "content": {Media.JSON.value: {"schema": {}}}},
+        "responses": {
+            "204": {"description": "Kept."},
+            **_problems("400", "401", "404", "409", "413", "429", "503"),
+        },
+    }

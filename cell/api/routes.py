@@ -1,0 +1,264 @@
+"""A route for each operation. These only authenticate, limit and translate: the service does the rest."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from functools import cached_property, partial
+from http import HTTPStatus
+from types import NoneType
+from typing import Any, TypeAlias
+
+import msgspec
+from aiohttp import web
+
+from cellmesh.cell.api import hooks, openapi, reference, tokens
+from cellmesh.cell.api.limits import Limiter, read_body
+from cellmesh.cell.api.settings import ApiSettings
+from cellmesh.cell.cell import Cell
+from cellmesh.cell.service.calls import require
+from cellmesh.cell.service.service import Service
+from cellmesh.cell.wire import operations as ops
+from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire.errors import PROBLEM_TYPE, ClientError, Invalid, Overloaded, Problem, Unauthenticated
+from cellmesh.cell.wire.operations import Media, Operation, Stream
+from cellmesh.cell.wire.people import Proof
+from cellmesh.cell.wire.views import Caller, Event
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.dsl.values import Json, NotJson, decode
+from cellmesh.executors.effects.config import load_secrets
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.store.contract import StoreError, Unavailable
+from cellmesh.placement.ladder import Candidate
+
+HEARTBEAT_SECONDS = 15.0
+_PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+log = logging.getLogger("cellmesh")
+Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class Api:
+    def __init__(self, storage: Storage, cell: Cell, settings: ApiSettings) -> None:
+        self._store, self._cell, self._settings = storage.store, cell, settings
+        certified = cell.identity.certificate
+        serving = Candidate(cell.identity.name, topology=certified.topology, clearance=certified.clearance)
+        self._service = Service(storage, cell, serving)
+        secrets = load_secrets(cell.config)
+        self._hooks = {name: hooks.Receiver(name, hook, secrets) for name, hook in settings.hooks.items()}
+        self._calls = Limiter(settings.rate, "calls")
+        self._refusals = Limiter(settings.refusal_rate, "refused calls from this address")
+        self._waits: Counter[str] = Counter()
+        self._lingering: set[web.Request] = set()
+
+    def mount(self, app: web.Application) -> None:
+        route = app.router.add_route
+        for operation in ops.OPERATIONS.values():
+            route(operation.method, operation.path, partial(self._guarded, partial(self._operate, operation)))
+        route("POST", ops.TOKEN_PATH, partial(self._guarded, self._token))
+        route("POST", "/hooks/{name}", partial(self._guarded, self._hook))
+        route("GET", "/openapi.json", self._openapi)
+        route("GET", "/reference", self._reference)
+        app.middlewares.append(_unrouted)
+        app.on_shutdown.append(self._hang_up)
+
+    async def _guarded(self, handler: Handler, request: web.Request) -> web.StreamResponse:
+        try:
+            try:
+                return await handler(request)
+            except Unauthenticated:
+                self._refusals.take(request.remote or "")
+                raise
+        except ClientError as error:
+            return problem(error.status, error.code, str(error), error.field)
+        except Unavailable as error:
+            log.warning("a call failed: %s", error)
+            return problem(
+                503, "unavailable", "the mesh's store is away or full: try again, with the same key"
+            )
+        except StoreError as error:
+            log.error("a call failed: %s", error)
+            return problem(500, "store", "the mesh's store failed: the cell's log says why")
+
+    async def _operate(self, operation: Operation[Any, Any], request: web.Request) -> web.StreamResponse:
+        caller = await self._caller(operation, request)
+        self._calls.take(caller.client_id)
+        term = self._cell.term
+        if (
+            operation is ops.START
+            and term is not None
+            and len(term.coordinator.charges) >= self._settings.max_runs
+        ):
+            raise Overloaded(f"this cell drives {self._settings.max_runs:,} runs: try later, or another cell")
+        header = request.headers.get(ops.PERSON_HEADER)
+        proof = None if header is None else Proof.from_header(header)
+        asked = await self._asked(operation, request)
+        with self._counted(operation, caller, request):
+            if isinstance(operation, Stream):
+                values = await self._service.stream(operation, asked, caller.tenant, caller, proof)
+                return await self._stream(operation, values, request)
+            answer = await self._service.perform(operation, asked, caller.tenant, caller, proof)
+        if operation.lingers:
+            await self._caller(operation, request)
+        if operation.answer is NoneType:
+            return web.Response(status=204)
+        body = answer if operation.media is Media.BYTES else msgspec.json.encode(answer)
+        return web.Response(body=body, content_type=operation.media.value, headers=_PRIVATE)
+
+    async def _caller(self, operation: Operation[Any, Any], request: web.Request) -> Caller:
+        caller = await tokens.bearer(self._store, request)
+        require(caller, operation.scope, operation.name)
+        return caller
+
+    async def _asked(self, operation: Operation[Any, Any], request: web.Request) -> q.Request:
+        if operation.has_body:
+            if stray := next(iter(request.query), None):
+                raise Invalid(
+                    "this operation takes its fields in the body, not in the query", ascii(stray)[1:-1]
+                )
+            given = _json(await read_body(request, self._settings.max_body_bytes) or b"{}")
+            if not isinstance(given, dict):
+                raise Invalid("the body must be a JSON object", "body")
+        else:
+            given = dict(request.query)
+            if len(given) < len(request.query):
+                twice = ascii(Counter(list(request.query)).most_common(1)[0][0])[1:-1]
+                raise Invalid(f"{twice} is given twice", twice)
+            if operation is ops.FOLLOW and "Last-Event-ID" in request.headers:
+                given["after"] = request.headers["Last-Event-ID"]
+        asked: q.Request = q.parse(
+            operation.request, {**given, **request.match_info}, from_text=not operation.has_body
+        )
+        return asked
+
+    @contextmanager
+    def _counted(
+        self, operation: Operation[Any, Any], caller: Caller, request: web.Request
+    ) -> Iterator[None]:
+        if not operation.lingers:
+            yield
+            return
+        if self._waits[caller.client_id] >= self._settings.max_waits:
+            raise Overloaded(f"this caller holds {self._settings.max_waits:,} waits open: close some first")
+        self._waits[caller.client_id] += 1
+        self._lingering.add(request)
+        try:
+            yield
+        finally:
+            self._waits[caller.client_id] -= 1
+            self._lingering.discard(request)
+
+    async def _stream(
+        self, operation: Stream[Any, Any], values: AsyncGenerator[Any, None], request: web.Request
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers={**_PRIVATE, "Content-Type": operation.media.value})
+        async with aclosing(values):
+            try:
+                await response.prepare(request)
+                if operation.media is Media.EVENTS:
+                    await self._events(operation, values, request, response)
+                else:
+                    async for value in values:
+                        await response.write(msgspec.json.encode(value) + b"\n")
+            except (ClientError, StoreError, Malformed, ConnectionError):
+                _cut(request)
+        return response
+
+    async def _events(
+        self,
+        operation: Stream[Any, Any],
+        events: AsyncGenerator[Event, None],
+        request: web.Request,
+        response: web.StreamResponse,
+    ) -> None:
+        while True:
+            coming = asyncio.ensure_future(anext(events, None))
+            try:
+                while not coming.done():
+                    await asyncio.wait([coming], timeout=HEARTBEAT_SECONDS)
+                    await self._caller(operation, request)
+                    if not coming.done():
+                        await response.write(b":\n\n")
+            finally:
+                if coming.cancel():
+                    await asyncio.wait([coming])
+            if (event := coming.result()) is None:
+                return
+            head = b"event: ended" if event.entry is None else b"event: entry\nid: %d" % event.entry.seq
+            await response.write(head + b"\ndata: " + msgspec.json.encode(event) + b"\n\n")
+
+    async def _token(self, request: web.Request) -> web.Response:
+        body = await read_body(request, tokens.MAX_FORM_BYTES)
+        answer: tokens.Token | tokens.TokenError
+        try:
+            status, answer = 200, await tokens.issue(self._store, request, body, self._settings.token_seconds)
+        except tokens.Refused as refusal:
+            self._refusals.take(request.remote or "")
+            status, answer = refusal.status, refusal.body
+        headers = _PRIVATE | ({"WWW-Authenticate": 'Basic realm="cellmesh"'} if status == 401 else {})
+        return web.Response(
+            status=status, body=msgspec.json.encode(answer), content_type=Media.JSON.value, headers=headers
+        )
+
+    async def _hook(self, request: web.Request) -> web.Response:
+        if (receiver := self._hooks.get(request.match_info["name"])) is None:
+            raise hooks.unsigned()
+        body = await read_body(request, self._settings.max_body_bytes)
+        name = receiver.message_id(request.headers, body)
+        self._calls.take(f"/hooks/{receiver.name}")
+        send = q.checked(q.Send(agent=receiver.hook.agent, message=_json(body), id=name))
+        await self._service.perform(ops.SEND, send, receiver.hook.tenant, None, None)
+        return web.Response(status=204)
+
+    @cached_property
+    def _document(self) -> dict[str, Any]:
+        return openapi.document()
+
+    async def _openapi(self, request: web.Request) -> web.Response:
+        return web.Response(body=msgspec.json.encode(self._document), content_type=Media.JSON.value)
+
+    async def _reference(self, request: web.Request) -> web.Response:
+        policy = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+        return web.Response(text=reference.page(self._document), content_type="text/html", headers=policy)
+
+    async def _hang_up(self, app: web.Application) -> None:
+        for request in list(self._lingering):
+            _cut(request)
+
+
+def problem(status: int, code: str, detail: str, field: str | None = None) -> web.Response:
+    headers = dict(_PRIVATE)
+    if status == 401:
+        headers["WWW-Authenticate"] = 'Bearer realm="cellmesh"'
+    if status in (429, 503):
+        headers["Retry-After"] = "1"
+    detail, field = (text.encode(errors="replace").decode() for text in (detail, field or ""))
+    body = Problem(PROBLEM_TYPE + code, HTTPStatus(status).phrase, status, detail, field or None)
+    return web.Response(
+        status=status, body=msgspec.json.encode(body), content_type=openapi.PROBLEM, headers=headers
+    )
+
+
+@web.middleware
+async def _unrouted(request: web.Request, handler: Handler) -> web.StreamResponse:
+    error = request.match_info.http_exception
+    if error is None or not request.path.startswith(("/v1/", "/oauth/", "/hooks/")):
+        return await handler(request)
+    response = problem(error.status, "no_such_operation", "there is no such operation: see /reference")
+    if "Allow" in error.headers:
+        response.headers["Allow"] = error.headers["Allow"]
+    return response
+
+
+def _cut(request: web.Request) -> None:
+    """So that no client takes half of a stream for all of it."""
+    if request.transport is not None:
+        request.transport.close()
+
+
+def _json(body: bytes) -> Json:
+    try:
+        return decode(body.removeprefix(b"\xef\xbb\xbf"))
+    except NotJson as error:
+        raise Invalid(f"the body is {error}", "body") from None

@@ -1,0 +1,105 @@
+"""OAuth2 client credentials (RFC 6749, section 4.4), and the bearer tokens that they buy.
+
+A token is signed with a key in its caller's account, which each request reads. So it is good on every
+cell, is stored nowhere, and stops when the account goes or its secret changes.
+"""
+
+import base64
+import hmac
+from urllib.parse import parse_qsl, unquote_plus
+
+import msgspec
+from aiohttp import web
+from msgspec import Struct
+
+from cellmesh.cell.service import directory
+from cellmesh.cell.service.directory import Account
+from cellmesh.cell.wire.errors import Unauthenticated
+from cellmesh.cell.wire.operations import TOKEN_PATH
+from cellmesh.cell.wire.views import Caller, Scope
+from cellmesh.coordinator.driver import clock
+from cellmesh.journal.store.contract import Store
+
+PREFIX = "cmt1"
+MAX_FORM_BYTES = 16 * 1024
+
+
+class Token(Struct, frozen=True):
+    access_token: str
+    token_type: str
+    expires_in: int
+    scope: str
+
+
+class TokenError(Struct, frozen=True):
+    """An error of the token endpoint, in OAuth2's own form."""
+
+    error: str
+    error_description: str
+
+
+class Refused(Exception):
+    def __init__(self, error: str, description: str) -> None:
+        self.body = TokenError(error, description)
+        self.status = 401 if error == "invalid_client" else 400
+
+
+class _Claims(Struct, frozen=True, array_like=True):
+    client: str
+    expires: int
+    scopes: tuple[Scope, ...]
+
+
+async def issue(store: Store, request: web.Request, body: bytes, seconds: int) -> Token:
+    """Raises `Refused`."""
+    form = dict(parse_qsl(body.decode(errors="replace")))
+    if "grant_type" not in form:
+        raise Refused("invalid_request", "send the form field grant_type=client_credentials")
+    if form["grant_type"] != "client_credentials":
+        raise Refused("unsupported_grant_type", "grant_type must be client_credentials")
+    client, secret = _credentials(request, form)
+    account = await directory.account(store, client)
+    if account is None or not hmac.compare_digest(account.secret, directory.hashed(secret)):
+        raise Refused("invalid_client", "no caller has this id and secret")
+    granted = account.caller.scopes
+    asked = form.get("scope", "").split() or list(granted)
+    if not set(asked) <= set(granted):
+        raise Refused("invalid_scope", f"this caller has the scopes: {' '.join(granted)}")
+    scopes = tuple(scope for scope in Scope if scope in asked)
+    claims = msgspec.json.encode(_Claims(client, clock.now() + 1000 * seconds, scopes)).hex()
+    return Token(_signed(account, claims), "Bearer", seconds, " ".join(scopes))
+
+
+async def bearer(store: Store, request: web.Request) -> Caller:
+    """The caller, with the scopes that both it and its token have."""
+    kind, _, token = request.headers.get("Authorization", "").partition(" ")
+    if kind.lower() != "bearer":
+        raise Unauthenticated(f"send `Authorization: Bearer TOKEN`, with a token from {TOKEN_PATH}")
+    stale = Unauthenticated(f"the token is not good, or no longer: get one from {TOKEN_PATH}")
+    try:
+        _, text, _ = token.split(".")
+        claims, given = msgspec.json.decode(bytes.fromhex(text), type=_Claims), token.encode()
+    except ValueError:
+        raise stale from None
+    account = await directory.account(store, claims.client)
+    if account is None or not hmac.compare_digest(_signed(account, text).encode(), given):
+        raise stale
+    if claims.expires <= clock.now():
+        raise stale
+    scopes = tuple(scope for scope in account.caller.scopes if scope in claims.scopes)
+    return msgspec.structs.replace(account.caller, scopes=scopes)
+
+
+def _signed(account: Account, claims: str) -> str:
+    return f"{PREFIX}.{claims}.{hmac.digest(account.token_key, claims.encode(), 'sha256').hex()}"
+
+
+def _credentials(request: web.Request, form: dict[str, str]) -> tuple[str, str]:
+    kind, _, encoded = request.headers.get("Authorization", "").partition(" ")
+    if kind.lower() != "basic":
+        return form.get("client_id", ""), form.get("client_secret", "")
+    try:
+        client, _, secret = base64.b64decode(encoded).decode().partition(":")
+    except ValueError:
+        raise Refused("invalid_client", "the Basic credentials cannot be read") from None
+    return unquote_plus(client), unquote_plus(secret)

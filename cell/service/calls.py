@@ -1,0 +1,98 @@
+"""One call of an operation: who makes it, which runs they may see, and the table of handlers."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from cellmesh.cell.service.definitions import Definitions
+from cellmesh.cell.service.proofs import Proven
+from cellmesh.cell.wire.errors import Forbidden, Misplaced
+from cellmesh.cell.wire.operations import A, Operation, Q, Stream
+from cellmesh.cell.wire.requests import no_such_run
+from cellmesh.cell.wire.views import Caller, Scope
+from cellmesh.coordinator.core.ids import RUN_ID
+from cellmesh.coordinator.driver import summaries
+from cellmesh.coordinator.driver.coordinator import Charge
+from cellmesh.coordinator.driver.starts import NewRun
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.placement.ladder import Candidate, first_failed
+
+
+class Embedded(Protocol):
+    """A cell in this process."""
+
+    async def begin(self, new: NewRun) -> bool: ...
+
+    def want(self, run: str) -> None: ...
+
+    def charge(self, run: str) -> Charge | None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    storage: Storage
+    cell: Embedded | None
+    serving: Candidate | None
+    """The cell that answers over HTTP, as it is certified."""
+    definitions: Definitions
+    scope: Scope
+    """Of the operation."""
+    tenant: str
+    caller: Caller | None
+    """None for a process that holds the store itself, and so may do anything in the tenant."""
+    person: Proven | None
+
+    async def summary(self, run: str) -> Summary:
+        """Every operation on a run finds it here, so that another's run is absent from them all."""
+        found = await summaries.read(self.storage.store, run) if RUN_ID.fullmatch(run) else None
+        if found is None or not self.sees(found[0]):
+            raise no_such_run(run)
+        return found[0]
+
+    def owns(self, run: Summary) -> bool:
+        return run.tenant == self.tenant and (self.caller is None or run.caller in (None, self.caller.name))
+
+    def sees(self, run: Summary) -> bool:
+        initiated = self.person is not None and self.person.name == run.initiator
+        return self.owns(run) or (initiated and run.tenant == self.tenant and self.scope is Scope.READ)
+
+    def drives(self, run: Summary) -> bool:
+        return self.owns(run) and (self.caller is None or Scope.DRIVE in self.caller.scopes)
+
+    def initiator(self, run: Summary) -> str | None:
+        """A run that the mesh started for itself reports none to callers."""
+        return None if self.caller is not None and run.caller is None else run.initiator
+
+    def withheld(self, run: Summary) -> str | None:
+        """Why this cell may not serve the run's payloads, if it may not."""
+        if self.serving is None or not (
+            rung := first_failed(run.need, self.serving, self.storage.trust.levels)
+        ):
+            return None
+        return (
+            f"the cell {self.serving.name} lacks the {rung} that the payloads of the run {run.id} need: "
+            "ask a cell that fits the workflow's placement"
+        )
+
+    def may_serve(self, run: Summary) -> None:
+        if reason := self.withheld(run):
+            raise Misplaced(reason)
+
+
+def require(caller: Caller | None, scope: Scope, what: str) -> None:
+    if caller is not None and scope not in caller.scopes:
+        raise Forbidden(f"{what} needs the scope `{scope}`, which {caller.name!r} lacks: ask an admin")
+
+
+Handler: TypeAlias = Callable[[Call, Q], Awaitable[A]]
+HANDLERS: dict[str, Handler[Any, Any]] = {}
+
+
+def handles(operation: Operation[Q, A]) -> Callable[[Handler[Q, A]], Handler[Q, A]]:
+    return lambda handler: HANDLERS.setdefault(operation.name, handler)
+
+
+def streams(operation: Stream[Q, A]) -> Callable[[Handler[Q, AsyncGenerator[A, None]]], object]:
+    """The handler makes its checks and then returns the generator, so a refusal comes before any value."""
+    return lambda handler: HANDLERS.setdefault(operation.name, handler)

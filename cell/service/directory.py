@@ -1,0 +1,70 @@
+"""A tenant's callers and people, as the store keeps them."""
+
+import hashlib
+import secrets
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from cellmesh.cell.wire.views import Caller, Person
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT
+from cellmesh.coordinator.driver import keys
+from cellmesh.journal.store.contract import Store
+
+
+class Account(Struct, frozen=True):
+    format: Literal[1]
+    caller: Caller
+    secret: bytes
+    """Its hash. The secret is 256 random bits, so a slow hash would add nothing."""
+    token_key: bytes
+    """Signs its tokens, which therefore end with the account or its secret."""
+
+    @staticmethod
+    def issue(caller: Caller) -> tuple["Account", str]:
+        secret = f"cms_{secrets.token_urlsafe(32)}"
+        return Account(1, caller, hashed(secret), secrets.token_bytes(32)), secret
+
+
+class Listed(Struct, frozen=True):
+    format: Literal[1]
+    person: Person
+
+
+def hashed(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+def client_id(tenant: str, name: str) -> str:
+    """The tenant is part of a caller's identity, so nothing can move it to another."""
+    return name if tenant == DEFAULT_TENANT else f"{name}@{tenant}"
+
+
+def callers(tenant: str) -> str:
+    return f"caller/{keys.tag(tenant)}/"
+
+
+def caller_key(tenant: str, name: str) -> str:
+    return callers(tenant) + keys.tag(name)
+
+
+def people(tenant: str) -> str:
+    return f"person/{keys.tag(tenant)}/"
+
+
+def person_key(tenant: str, name: str) -> str:
+    return people(tenant) + keys.tag(name)
+
+
+async def account(store: Store, client: str) -> Account | None:
+    if not client.isprintable():
+        return None
+    name, _, tenant = client.partition("@")
+    item = await store.get(caller_key(tenant or DEFAULT_TENANT, name))
+    return None if item is None else msgspec.json.decode(item.value, type=Account)
+
+
+async def person(store: Store, tenant: str, name: str) -> Person | None:
+    item = await store.get(person_key(tenant, name))
+    return None if item is None else msgspec.json.decode(item.value, type=Listed).person

@@ -1,0 +1,145 @@
+"""Viewing and resuming a waiting step by its handle."""
+
+import hmac
+
+from cellmesh.cell.service import answers, proofs, views
+from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.proofs import Proven
+from cellmesh.cell.wire import operations as ops
+from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire.errors import NotFound
+from cellmesh.cell.wire.views import Answer, Reply, StepView
+from cellmesh.coordinator.core.run import MovedOn
+from cellmesh.coordinator.core.state import Alarm, State
+from cellmesh.coordinator.core.waits import Expired, Waiting
+from cellmesh.coordinator.driver import clock, posting
+from cellmesh.coordinator.driver.loading import Damaged
+from cellmesh.coordinator.driver.posting import Outlook
+from cellmesh.executors.human_approval import APPROVED, REJECTED
+from cellmesh.executors.machine import Declined
+from cellmesh.journal import entries
+from cellmesh.journal.records import Kind, Path, path_text
+
+_UNKNOWN = "no step has this handle: check that all of it was copied"
+
+
+@handles(ops.VIEW_STEP)
+async def view(call: Call, request: q.ViewStep) -> StepView:
+    try:
+        outlook, step = await _waiting(call, request.handle)
+        call.may_serve(await call.summary(outlook.run.state.run))
+        answers.check_context(step, request.context, whole=False)
+    except Declined as refusal:
+        return StepView(_reply(refusal), (str(refusal),))
+    shown, approval = step.wait.shown, answers.is_approval(step)
+    return StepView(
+        Reply.OPEN,
+        (views.awaited(step),),
+        node=path_text(step.path),
+        title=shown.get("title"),
+        description=shown.get("description"),
+        show=shown.get("show"),
+        form=shown.get("form"),
+        outcomes=(APPROVED, REJECTED) if approval else tuple(shown["outcomes"]),
+        deadline=None if step.deadline is None else views.moment(step.deadline),
+        ballot=answers.ballot_of(outlook, step) if approval else None,
+    )
+
+
+@handles(ops.ACCESS_STEP)
+async def access(call: Call, request: q.AccessStep) -> Answer:
+    try:
+        outlook, step = await _waiting(call, request.handle)
+        answers.check_context(step, request.context, whole=True)
+        if answers.is_approval(step):
+            # Tried on our own copy of the run. A rejection needs no answers, so only the voter is judged.
+            outlook.run.apply(
+                answers.vote_of(_voter(call), answers.ballot_of(outlook, step), REJECTED, "", None)
+            )
+    except Declined as refusal:
+        return Answer(_reply(refusal), (str(refusal),))
+    return Answer(Reply.OPEN)
+
+
+@handles(ops.RESUME_STEP)
+async def resume(call: Call, request: q.ResumeStep) -> Answer:
+    signed = None if request.signed is None else proofs.opened(call.caller, request.signed, request.outcome)
+    try:
+        outlook, step = await _waiting(call, request.handle)
+        answers.check_context(step, request.context, whole=True)
+        if not answers.is_approval(step):
+            if signed is not None:
+                raise Declined("this step takes a message, not a vote")
+            record = answers.message_of(call, step, request.outcome, request.data)
+        elif request.outcome not in (APPROVED, REJECTED):
+            raise Declined(f"the outcome must be one of: {APPROVED}, {REJECTED}")
+        elif signed is not None:
+            record = signed
+            await answers.check_signed(call, answers.ballot_of(outlook, step), record)
+        else:
+            ballot = answers.ballot_of(outlook, step)
+            record = answers.vote_of(
+                _voter(call), ballot, request.outcome or "", request.comment, request.data
+            )
+        await posting.post(call.storage, outlook, record)
+    except Declined as refusal:
+        return Answer(_reply(refusal), (str(refusal),))
+    return Answer(Reply.RESUMED)
+
+
+def _reply(refusal: Declined) -> Reply:
+    if isinstance(refusal, Expired):
+        return Reply.EXPIRED
+    return Reply.MOVED_ON if isinstance(refusal, MovedOn) else Reply.REFUSED
+
+
+def _voter(call: Call) -> Proven:
+    if call.person is None:
+        raise Declined(answers.NEEDS_PERSON)
+    return call.person
+
+
+def _has(state: State, path: Path, handle: str) -> bool:
+    return hmac.compare_digest(state.handle(path).encode(), handle.encode())
+
+
+async def _waiting(call: Call, handle: str) -> tuple[Outlook, Waiting]:
+    """Raises `Declined` for a step that does not wait now, and `NotFound` for any other handle."""
+    try:
+        summary = await call.summary(handle.partition(".")[0])
+        outlook = await posting.foresee(call.storage, summary.id)
+    except NotFound:
+        raise NotFound(_UNKNOWN, "handle") from None
+    except Damaged:
+        if summary.status.final:  # Redacted, so its handles can no longer be told from others.
+            raise MovedOn("the run has ended") from None
+        raise
+    state = outlook.run.state
+    for step in state.openings.values():
+        if isinstance(step, Waiting) and step.wait.subscription is None and _has(state, step.path, handle):
+            timers = (state.timers.armed.get((path, Alarm.TIMEOUT)) for path in (step.path, ()))
+            if any(timer is not None and timer.deadline <= clock.now() for timer in timers):
+                raise Expired("the wait has timed out")
+            return outlook, step
+    raise await _why_not(call, outlook, handle)
+
+
+async def _why_not(call: Call, outlook: Outlook, handle: str) -> Exception:
+    state = outlook.run.state
+    last: dict[Path, entries.Body] = {}
+    async for piece in call.storage.pieces(state.run):
+        bodies = (entries.decode(data) for data, _ in piece.entries)
+        last.update((body.path, body) for body in bodies if body.path)
+    for path, body in last.items():
+        if _has(state, path, handle):
+            if body.outcome == "timeout" and body.kind in (Kind.COMPLETED, Kind.FAILED):
+                return Expired("the wait has timed out")
+            return MovedOn("the step no longer waits")
+    # A link's handle is sent out by an earlier node, so it may come back before its step has begun.
+    links = {node.id for node in state.workflow.by_address.values() if node.settings.has_handle()}
+    graphs = {path[:-1] for path in last} | {()}
+    if not any(_has(state, (*graph, (link, None)), handle) for graph in graphs for link in links):
+        return NotFound(_UNKNOWN, "handle")
+    if outlook.run.verdict is not None:
+        return MovedOn("the run has ended")
+    return Declined("the step does not wait yet: try again shortly")

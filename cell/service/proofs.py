@@ -1,0 +1,120 @@
+"""From what a call says about a person to who that is. Every proof is checked here."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from msgspec.structs import replace
+
+from cellmesh.cell.service import directory
+from cellmesh.cell.wire.errors import Invalid, Unproven
+from cellmesh.cell.wire.people import Proof
+from cellmesh.cell.wire.requests import ACCOUNT
+from cellmesh.cell.wire.views import Caller, Person
+from cellmesh.coordinator.driver import clock
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.executors.human_approval import Scheme
+from cellmesh.journal.certificates import Untrusted
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.proofs import BadProof, check_proof, decode_record
+from cellmesh.journal.records import Kind, Record
+
+NO_SCHEME = "none"
+
+IdentityScheme: TypeAlias = Callable[[str, str], str | Awaitable[str | None] | None]
+"""From a tenant and the name that a caller gave, to the name of an account."""
+S = TypeVar("S", bound=IdentityScheme)
+
+_SCHEMES: dict[str, IdentityScheme] = {
+    ACCOUNT: lambda tenant, name: name,
+    NO_SCHEME: lambda tenant, name: None,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Proven:
+    name: str
+    roles: tuple[str, ...]
+    scheme: Scheme
+
+
+def identity_scheme(name: str) -> Callable[[S], S]:
+    """Register `function(tenant, name) -> account name or None`, in a module that every cell loads."""
+    if name in (ACCOUNT, NO_SCHEME):
+        raise ValueError(f"the identity scheme {name!r} is built in: choose another name")
+
+    def register(function: S) -> S:
+        _SCHEMES[name] = function
+        return function
+
+    return register
+
+
+async def _asserted(storage: Storage, tenant: str, caller: Caller | None, name: str) -> str | None:
+    if caller is None:
+        return name
+    found = _SCHEMES.get(caller.identity_scheme, _SCHEMES[NO_SCHEME])(tenant, name)
+    return await found if inspect.isawaitable(found) else found
+
+
+CHECKS: dict[Scheme, Callable[[Storage, str, Caller | None, str], Awaitable[str | None]]] = {
+    Scheme.ASSERTED: _asserted
+}
+"""For each proof that travels with a call: from its value to the name of an account."""
+
+
+def granted(caller: Caller | None, scheme: Scheme) -> None:
+    if caller is not None and scheme not in caller.proofs:
+        raise Unproven(
+            f"the caller {caller.name!r} is not granted the proof `{scheme}`: ask an admin", "person"
+        )
+
+
+async def prove(storage: Storage, tenant: str, caller: Caller | None, proof: Proof) -> Proven:
+    granted(caller, proof.scheme)
+    if proof.scheme not in CHECKS:
+        raise Unproven(f"a call cannot carry the proof `{proof.scheme}`: use {' or '.join(CHECKS)}", "person")
+    name = await CHECKS[proof.scheme](storage, tenant, caller, proof.value)
+    person = await admitted(storage, tenant, caller, name)
+    return Proven(person.name, person.roles, proof.scheme)
+
+
+async def admitted(storage: Storage, tenant: str, caller: Caller | None, name: str | None) -> Person:
+    """Whoever holds the store could add anyone, so in process a name need not be in the directory."""
+    person = None if name is None else await directory.person(storage.store, tenant, name)
+    if person is None and name is not None and caller is None:
+        return Person(name)
+    if person is None or person.blocked:
+        raise Unproven(
+            "this person is unknown or blocked: an admin can check `cellmesh admin people`", "person"
+        )
+    return person
+
+
+def opened(caller: Caller | None, signed: bytes, vote: str | None) -> Record:
+    """A signed vote, not yet believed. Nothing but what was signed is kept, and the time is ours."""
+    granted(caller, Scheme.SIGNATURE)
+    try:
+        record = decode_record(signed)
+    except Malformed as error:
+        raise Invalid(f"signed is not a signed vote: {error}", "signed") from None
+    if (record.kind, record.outcome, (record.detail or {}).get("scheme")) != (
+        Kind.VOTE,
+        vote,
+        Scheme.SIGNATURE,
+    ):
+        raise Invalid(f"signed is not a signed vote for {vote!r}", "signed")
+    if record.payload is None or record.cell is not None or len(record.objects) != 1:
+        raise Invalid("signed must hold a vote's remarks and the voter's certificate, and no more", "signed")
+    return replace(record, time=clock.now())
+
+
+async def check_vote(
+    storage: Storage, tenant: str, caller: Caller | None, run: str, intent: bytes, record: Record
+) -> None:
+    try:
+        certificate = check_proof(storage.trust, run, intent, record)
+    except (BadProof, Untrusted) as error:
+        raise Unproven(f"the signed vote is refused: {error}", "signed") from None
+    await admitted(storage, tenant, caller, certificate.name)

@@ -1,0 +1,171 @@
+"""Reading one run: as it stands, as it ends, and its journal."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from msgspec.structs import replace
+
+from cellmesh.cell.service import views
+from cellmesh.cell.service.calls import Call, handles, streams
+from cellmesh.cell.wire import operations as ops
+from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire.errors import Conflict
+from cellmesh.cell.wire.views import Entry, Event, Run
+from cellmesh.cell.worker import members
+from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.core.waits import Launched
+from cellmesh.coordinator.driver import export as exporting
+from cellmesh.coordinator.driver import keys, posting, summaries
+from cellmesh.coordinator.driver.loading import Damaged, Loaded
+from cellmesh.coordinator.driver.storage import patiently
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.dsl.values import Json
+from cellmesh.executors.subgraph import ChildStatus
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import write_bundle
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.records import Kind, Signed
+from cellmesh.journal.segments import unpack
+
+MAX_PASSING = 100
+"""Children, at any depth, that one view loads to find the status which they pass up in turn."""
+_GRAVITY = (Status.WAITING, Status.RUNNING, Status.HELD)
+
+
+@handles(ops.GET)
+async def get(call: Call, request: q.GetRun) -> Run:
+    return await whole(call, await call.summary(request.run))
+
+
+@handles(ops.WAIT)
+async def wait(call: Call, request: q.Wait) -> Run:
+    run = request.run
+    with suppress(TimeoutError):
+        async with asyncio.timeout(request.timeout):
+            charge = None if call.cell is None else call.cell.charge(run)
+            if charge is not None and (driver := charge.driver) is not None and call.sees(driver.summary):
+                await asyncio.wait([charge.task])
+                if driver.sealed:
+                    return views.run_view(call, driver.summary, driver.run.ending)
+            if not (await patiently(lambda: call.summary(run))).status.final:
+                await _until_ended(call, run)
+    return await patiently(lambda: get(call, q.GetRun(run=run)))
+
+
+@handles(ops.VARIABLES)
+async def variables(call: Call, request: q.GetVariables) -> dict[str, Json]:
+    call.may_serve(await call.summary(request.run))
+    return (await posting.foresee(call.storage, request.run)).run.state.vars
+
+
+@handles(ops.EXPORT)
+async def export(call: Call, request: q.Export) -> bytes:
+    call.may_serve(await call.summary(request.run))
+    journals = await exporting.export(call.storage, request.run)
+    if not journals:
+        raise Conflict(f"the run {request.run} has no journal yet, since no cell has taken it")
+    for child in journals[1:] if call.serving is not None else ():
+        call.may_serve(await call.summary(child.run))
+    return write_bundle(journals, call.storage.trust.revocations)
+
+
+@streams(ops.JOURNAL)
+async def journal(call: Call, request: q.GetJournal) -> AsyncGenerator[Entry, None]:
+    return _Reading(call, await call.summary(request.run)).stored()
+
+
+@streams(ops.FOLLOW)
+async def follow(call: Call, request: q.Follow) -> AsyncGenerator[Event, None]:
+    return _Reading(call, await call.summary(request.run)).followed(request.after)
+
+
+async def brief(call: Call, summary: Summary) -> Run:
+    """With its ending, if it has one, and no steps."""
+    ended = summary.status.final and not call.withheld(summary)
+    return views.run_view(call, summary, await call.storage.ending(summary.id) if ended else None)
+
+
+async def whole(call: Call, summary: Summary) -> Run:
+    if summary.status.final or call.withheld(summary):
+        return await brief(call, summary)
+    storage = call.storage
+    try:
+        outlook = await posting.foresee(storage, summary.id)
+    except (Damaged, Malformed) as error:
+        return views.run_view(call, replace(summary, hold=summary.hold or str(error)))
+    cells = [cell for _, cell in await members.live(storage.store, storage.trust)]
+    status, children = await _with_children(call, summary.status, outlook, set())
+    steps = views.steps_of(outlook, cells, storage.trust.levels, children, call.drives(summary))
+    return views.run_view(call, replace(summary, status=status), None, steps)
+
+
+async def _with_children(
+    call: Call, status: Status, run: Loaded, visited: set[str]
+) -> tuple[Status, dict[str, Status]]:
+    """The run's status once its children have passed theirs up, and the statuses that its steps show."""
+    shown = {}
+    for step in list(run.run.state.openings.values())[: views.MAX_STEPS]:
+        if not isinstance(step, Launched):
+            continue
+        how = step.child.detail.get("child_status", ChildStatus.IGNORE)
+        if how == ChildStatus.IGNORE or not (found := await summaries.read(call.storage.store, step.run)):
+            continue
+        child = found[0].status
+        if child is Status.WAITING and len(visited) < MAX_PASSING and not call.withheld(found[0]):
+            visited.add(step.run)
+            with suppress(Damaged, Malformed):
+                below = await posting.foresee(call.storage, step.run)
+                child, _ = await _with_children(call, child, below, visited)
+        shown[step.run] = child
+        if how == ChildStatus.PASS and not child.final:
+            status = max(status, child, key=_GRAVITY.index)
+    return status, shown
+
+
+async def _until_ended(call: Call, run: str) -> None:
+    async with aclosing(call.storage.store.watch(keys.summary(run))) as watch:
+        async for changes in watch:
+            item = changes.items.get(keys.summary(run))
+            if item is None or summaries.decode(item.value).status.final:
+                return
+
+
+class _Reading:
+    """One pass over a journal, which gives each entry once however often it is read."""
+
+    def __init__(self, call: Call, summary: Summary) -> None:
+        self._call, self._summary = call, summary
+        self._seq, self._coordinator, self._sealed = -1, "", False
+
+    async def stored(self) -> AsyncGenerator[Entry, None]:
+        async for piece in self._call.storage.pieces(self._summary.id):
+            for entry in self._new(piece.entries):
+                yield entry
+
+    async def followed(self, after: int) -> AsyncGenerator[Event, None]:
+        call, run = self._call, self._summary.id
+        async with aclosing(call.storage.store.watch(keys.journal(run))) as watch:
+            async for changes in watch:
+                segments = [item for _, item in sorted(changes.items.items()) if item is not None]
+                # Segments that are gone have been archived.
+                if not segments or len(segments) < len(changes.items):
+                    new = [entry async for entry in self.stored()]
+                else:
+                    new = [entry for item in segments for entry in self._new(unpack(item.value).entries)]
+                for entry in new:
+                    if entry.seq > after:
+                        yield Event(entry=entry)
+                if self._sealed:
+                    break
+        yield Event(run=await brief(call, await call.summary(run)))
+
+    def _new(self, signed: list[Signed]) -> list[Entry]:
+        new = []
+        for data, _ in signed:
+            body = entries.decode(data)
+            if body.seq > self._seq:
+                self._seq, self._sealed = body.seq, body.kind is Kind.SEAL
+                self._coordinator = body.coordinator or self._coordinator
+                new.append(views.entry_view(body, self._coordinator, self._call.initiator(self._summary)))
+        return new

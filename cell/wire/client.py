@@ -1,0 +1,329 @@
+"""The one client. A transport takes its requests to a service in this process, or to a cell over HTTP."""
+
+import asyncio
+import copy
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from datetime import datetime
+from typing import Any, Literal, Protocol, Self, cast
+
+from cellmesh.cell.wire import operations as ops
+from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire.documents import Document, published_name
+from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.wire.operations import A, Operation, Q, Stream
+from cellmesh.cell.wire.people import Proof, signed_vote
+from cellmesh.cell.wire.views import (
+    Answer,
+    Caller,
+    Credentials,
+    Definition,
+    Entry,
+    Event,
+    Page,
+    Person,
+    Run,
+    StepView,
+)
+from cellmesh.coordinator.core.origin import Status
+from cellmesh.dsl.values import Json
+from cellmesh.executors.human_approval import Scheme
+from cellmesh.journal.certificates import Identity
+
+WAIT_SECONDS = 25.0
+"""Of each request of a long wait: less than proxies commonly allow."""
+
+Voter = Identity | str | None
+"""A key that signs, a name that is asserted, or whoever the client is `acting_for`."""
+
+
+class Transport(Protocol):
+    async def call(self, operation: Operation[Q, A], request: Q, proof: Proof | None) -> A: ...
+
+    def stream(self, operation: Stream[Q, A], request: Q, proof: Proof | None) -> AsyncGenerator[A, None]: ...
+
+    async def pin(self, document: Document) -> tuple[str, ...]:
+        """The sources of a document and of all that it includes."""
+
+
+class Client:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._proof: Proof | None = None
+
+    def acting_for(self, person: str | Proof | None) -> Self:
+        """A client whose calls carry this proof. A name alone is `asserted`; None changes nothing."""
+        if person is None:
+            return self
+        twin = copy.copy(self)
+        twin._proof = person if isinstance(person, Proof) else Proof(Scheme.ASSERTED, person)
+        return twin
+
+    async def call(self, operation: Operation[Q, A], request: Q) -> A:
+        """Perform any operation of the table."""
+        return await self._transport.call(operation, q.checked(request), self._proof)
+
+    async def start(
+        self,
+        workflow: Document,
+        input: Json = None,
+        *,
+        key: str | None = None,
+        label: str | None = None,
+        correlation: str | None = None,
+        initiator: str | None = None,
+        notify_status: bool = False,
+        notify_variables: Sequence[str] = (),
+    ) -> Run:
+        """Returns once the run is durable. The same `key` again gives the first run."""
+        name = published_name(workflow)
+        request = q.Start(
+            workflow=name,
+            sources=await self._transport.pin(workflow) if name is None else None,
+            input=input,
+            key=key,
+            label=label,
+            correlation=correlation,
+            notify_status=notify_status,
+            notify_variables=_as_given(notify_variables),
+        )
+        return await self.acting_for(initiator).call(ops.START, request)
+
+    async def get(self, run: str) -> Run:
+        """With its output or error once it has ended, and until then with its live steps."""
+        return await self.call(ops.GET, q.GetRun(run=run))
+
+    async def wait(self, run: str, timeout: float | None = None) -> Run:
+        """Until the run has ended. After `timeout` seconds it returns the run as it stands."""
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise Invalid("timeout must be a number of seconds, 0 or more", "timeout")
+        now = asyncio.get_running_loop().time
+        deadline = now() + (float("inf") if timeout is None else timeout)
+        while True:
+            left = max(deadline - now(), 0)
+            found = await self.call(ops.WAIT, q.Wait(run=run, timeout=min(left, WAIT_SECONDS)))
+            if found.status.final or left <= WAIT_SECONDS:
+                return found
+
+    async def follow(self, run: str, *, after: int = -1) -> AsyncGenerator[Event, None]:
+        """Each entry past the `seq` `after`, as it is written, and then the run as it ended."""
+        request = q.checked(q.Follow(run=run, after=after))
+        async with aclosing(self._transport.stream(ops.FOLLOW, request, self._proof)) as events:
+            async for event in events:
+                yield event
+
+    async def runs(
+        self,
+        *,
+        status: Status | str | None = None,
+        live: bool = False,
+        workflow: str | None = None,
+        label: str | None = None,
+        correlation: str | None = None,
+        initiator: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page:
+        """Newest first. A page may be short and still have a cursor."""
+        request = q.ListRuns(
+            status=_as_given(status),
+            live=live,
+            workflow=workflow,
+            label=label,
+            correlation=correlation,
+            initiator=initiator,
+            since=since,
+            until=until,
+            limit=limit,
+            cursor=cursor,
+        )
+        return await self.call(ops.RUNS, request)
+
+    async def incidents(self, *, limit: int = 50, cursor: str | None = None) -> Page:
+        """The runs that need an operator, each with its held steps."""
+        return await self.call(ops.INCIDENTS, q.ListIncidents(limit=limit, cursor=cursor))
+
+    async def variables(self, run: str) -> dict[str, Json]:
+        return await self.call(ops.VARIABLES, q.GetVariables(run=run))
+
+    async def journal(self, run: str) -> AsyncGenerator[Entry, None]:
+        """The entries so far. They are shown as stored: `verify` is what checks them."""
+        async with aclosing(
+            self._transport.stream(ops.JOURNAL, q.GetJournal(run=run), self._proof)
+        ) as entries:
+            async for entry in entries:
+                yield entry
+
+    async def export(self, run: str) -> bytes:
+        """A bundle of the run and of its children."""
+        return await self.call(ops.EXPORT, q.Export(run=run))
+
+    async def definitions(self) -> list[Definition]:
+        return await self.call(ops.DEFINITIONS, q.ListDefinitions())
+
+    async def cancel(self, run: str) -> Run:
+        """Cancels its children too. A run that has ended, or is ending, is left as it is."""
+        return await self.call(ops.CANCEL, q.Cancel(run=run))
+
+    async def set_variable(self, run: str, name: str, value: Json) -> None:
+        await self.call(ops.SET_VARIABLE, q.SetVariable(run=run, name=name, value=value))
+
+    async def signal(
+        self,
+        run: str,
+        message: Json = None,
+        *,
+        node: str | None = None,
+        outcome: str | None = None,
+        context: Json = None,
+    ) -> None:
+        """Give a message to an `inbox` step with `link: true`."""
+        await self.call(
+            ops.SIGNAL, q.Signal(run=run, node=node, message=message, outcome=outcome, context=context)
+        )
+
+    async def send(self, agent: str, message: Json, *, id: str | None = None) -> bool:
+        """Add a message to an agent's inbox. False if one with this id was sent before."""
+        return (await self.call(ops.SEND, q.Send(agent=agent, message=message, id=id))).fresh
+
+    async def approve(
+        self,
+        run: str,
+        person: Voter = None,
+        *,
+        node: str | None = None,
+        comment: str = "",
+        answers: Json = None,
+    ) -> None:
+        await self._vote(run, person, "approved", node, comment, answers)
+
+    async def reject(
+        self, run: str, person: Voter = None, *, node: str | None = None, comment: str = ""
+    ) -> None:
+        await self._vote(run, person, "rejected", node, comment, None)
+
+    async def view_step(self, handle: str, *, context: Json = None) -> StepView:
+        return await self.call(ops.VIEW_STEP, q.ViewStep(handle=handle, context=context))
+
+    async def access_step(self, handle: str, *, context: Json = None, person: str | None = None) -> Answer:
+        """`open` if this person, with this context, could resume the step."""
+        return await self.acting_for(person).call(
+            ops.ACCESS_STEP, q.AccessStep(handle=handle, context=context)
+        )
+
+    async def resume_step(
+        self,
+        handle: str,
+        data: Json = None,
+        *,
+        outcome: str | None = None,
+        context: Json = None,
+        comment: str = "",
+        person: Voter = None,
+    ) -> Answer:
+        """`data` is a link's message, or the answers of a vote."""
+        request = q.ResumeStep(handle=handle, context=context, outcome=outcome, data=data, comment=comment)
+        if not isinstance(person, Identity):
+            return await self.acting_for(person).call(ops.RESUME_STEP, request)
+        q.checked(request)
+        if (ballot := (await self.view_step(handle)).ballot) is not None:
+            signed = signed_vote(ballot, person, outcome or "", comment, data)
+            request = q.ResumeStep(handle=handle, context=context, outcome=outcome, signed=signed)
+        return await self.call(ops.RESUME_STEP, request)
+
+    async def resolve(
+        self,
+        run: str,
+        action: str,
+        *,
+        node: str | None = None,
+        output: Json = None,
+        operator: str | None = None,
+    ) -> None:
+        """Tell an incident to `retry`, `supply`, `skip`, `cancel_branch` or `fail`."""
+        request = q.Resolve(run=run, action=_as_given(action), node=node, output=output)
+        await self.acting_for(operator).call(ops.RESOLVE, request)
+
+    async def resume(self, run: str) -> Run:
+        """Have the cell take a run, and let cells try again one that was held as damaged."""
+        return await self.call(ops.RELEASE, q.Release(run=run))
+
+    async def publish(self, workflow: Document) -> Definition:
+        return await self.call(ops.PUBLISH, q.Publish(sources=await self._transport.pin(workflow)))
+
+    async def publish_contract(self, name: str, terms: Json) -> None:
+        await self.call(ops.PUBLISH_CONTRACT, q.PublishContract(name=name, terms=terms))
+
+    async def callers(self) -> list[Caller]:
+        return await self.call(ops.CALLERS, q.ListCallers())
+
+    async def add_caller(
+        self,
+        name: str,
+        *,
+        scopes: Sequence[str] = ("read", "drive"),
+        proofs: Sequence[str] = (),
+        identity_scheme: str = q.ACCOUNT,
+    ) -> Credentials:
+        request = q.AddCaller(
+            name=name, scopes=_as_given(scopes), proofs=_as_given(proofs), identity_scheme=identity_scheme
+        )
+        return await self.call(ops.ADD_CALLER, request)
+
+    async def change_caller(
+        self,
+        name: str,
+        *,
+        scopes: Sequence[str] | None = None,
+        proofs: Sequence[str] | None = None,
+        identity_scheme: str | None = None,
+    ) -> Caller:
+        request = q.ChangeCaller(
+            name=name, scopes=_as_given(scopes), proofs=_as_given(proofs), identity_scheme=identity_scheme
+        )
+        return await self.call(ops.CHANGE_CALLER, request)
+
+    async def rotate_secret(self, name: str) -> Credentials:
+        return await self.call(ops.ROTATE_SECRET, q.RotateSecret(name=name))
+
+    async def remove_caller(self, name: str) -> None:
+        await self.call(ops.REMOVE_CALLER, q.RemoveCaller(name=name))
+
+    async def people(self) -> list[Person]:
+        return await self.call(ops.PEOPLE, q.ListPeople())
+
+    async def save_person(
+        self, name: str, *, roles: Sequence[str] | None = None, blocked: bool | None = None
+    ) -> Person:
+        """Add a person, or change one. What is None stays."""
+        return await self.call(
+            ops.SAVE_PERSON, q.SavePerson(name=name, roles=_as_given(roles), blocked=blocked)
+        )
+
+    async def remove_person(self, name: str) -> None:
+        await self.call(ops.REMOVE_PERSON, q.RemovePerson(name=name))
+
+    async def _vote(
+        self,
+        run: str,
+        person: Voter,
+        vote: Literal["approved", "rejected"],
+        node: str | None,
+        comment: str,
+        answers: Json,
+    ) -> None:
+        request = q.Vote(run=run, vote=vote, node=node, comment=comment, answers=answers)
+        if isinstance(person, Identity):
+            q.checked(request)
+            ballot = await self.call(ops.BALLOT, q.GetBallot(run=run, node=node))
+            signed = signed_vote(ballot, person, vote, comment, answers)
+            await self.call(ops.VOTE, q.Vote(run=run, vote=vote, signed=signed))
+        else:
+            await self.acting_for(person).call(ops.VOTE, request)
+
+
+def _as_given(value: object) -> Any:
+    """Text where a request has an enum, or a list where it has a tuple: `call` checks and converts it."""
+    return cast(Any, value)
