@@ -1,0 +1,1 @@
+"""cellmesh against other durable workflow engines: `python -m bench.compare --help`."""
