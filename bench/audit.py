@@ -35,9 +35,8 @@ async def prepare(folder: Path, runs: int) -> None:
         started = time.perf_counter()
         with (folder / "period").open("wb") as file:
             await export_all(mesh.storage, file, ledger_identity(mesh.home))
-            print(
-                f"exported {file.tell() / 1e6:,.0f} MB at {runs / (time.perf_counter() - started):,.0f} runs/s"
-            )
+            rate = runs / (time.perf_counter() - started)
+            print(f"exported {file.tell() / 1e6:,.0f} MB at {rate:,.0f} runs/s")
 
 
 def high_water(pid: int) -> int:

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -25,7 +25,6 @@ from cellmesh.journal.store.contract import (
     Delete,
     DeletePrefix,
     Item,
-    LeaseEnded,
     Modified,
     Put,
     StoreError,
@@ -35,7 +34,8 @@ from cellmesh.journal.store.contract import (
 
 ROUND_SECONDS = 1.0
 ANNOUNCE_SECONDS = 60.0
-RUNS_AT_ONCE = 8
+RUNS_AT_ONCE = 16
+RUNS_PER_PAGE = 500
 PASS_OVER_SECONDS = 600.0
 """How long a cell leaves alone a run that it may not or could not archive."""
 MAX_PASSED_OVER = 100_000
@@ -72,50 +72,63 @@ class Archiver:
         """Go once through the runs that wait."""
         if time.monotonic() > self._since + PASS_OVER_SECONDS:
             self._passed_over, self._since = set(), time.monotonic()
+        store = self._storage.store
+        if not (await store.range(keys.SEALED, limit=1)).items:
+            return
+        for share in random.sample(keys.SHARES, len(keys.SHARES)):
+            if await self._next(share, None) and await self._storage.blobs.shared():
+                async with turn(store, share, self._tenure.lease) as ours:
+                    if ours is not None:
+                        await self._work_through(share)
+
+    async def _next(self, share: str, after: str | None) -> list[Item]:
+        while True:
+            page = await self._storage.store.range(share, after=after, limit=RUNS_PER_PAGE)
+            waiting = [item for item in page.items if item.key not in self._passed_over]
+            if waiting or not page.more:
+                return waiting
+            after = page.items[-1].key
+
+    async def _work_through(self, share: str) -> None:
+        """It stops at the first page that is not full, so that a busy share does not starve the others."""
         after = None
-        while (page := await self._storage.store.range(keys.SEALED, after=after)).items:
-            if not await self._storage.blobs.shared():
-                return
-            runs = [item.key.removeprefix(keys.SEALED) for item in page.items]
-            runs = [run for run in runs if run not in self._passed_over]
-            random.shuffle(runs)  # So that cells seldom reach for the same one.
-            hands = (self._work_through(runs) for _ in range(RUNS_AT_ONCE))
+        while waiting := await self._next(share, after):
+            after, last, items = waiting[-1].key, len(waiting) < RUNS_PER_PAGE, iter(waiting)
+            hands = (self._see_to_each(items) for _ in range(RUNS_AT_ONCE))
             for failure in await asyncio.gather(*hands, return_exceptions=True):
                 if failure is not None:
                     raise failure
-            if not page.more:
+            if last or not await self._storage.blobs.shared():
                 return
-            after = page.items[-1].key
 
-    async def _work_through(self, runs: list[str]) -> None:
-        while runs:
-            run = runs.pop()
+    async def _see_to_each(self, items: Iterator[Item]) -> None:
+        for queued in items:
+            run = queued.key.rpartition("/")[2]
             try:
-                await self._see_to(run)
-            except (Unavailable, LeaseEnded):
+                await self._see_to(run, queued)
+            except Unavailable:
                 raise
             except (StoreError, Malformed, NotSealed) as error:
                 log.warning("run %s stays in the store: %s", run, error)
-                self._pass_over(run)
+                self._pass_over(queued)
 
-    async def _see_to(self, run: str) -> None:
-        storage, store = self._storage, self._storage.store
-        if await store.get(keys.sealed(run)) is None:
-            return
-        found = await summaries.read(store, run)
-        if found is not None and not self._tenure.fits(found[0]):  # Archiving reads every payload.
-            self._pass_over(run)
-            return
-        async with turn(store, keys.sealed(run), self._tenure.lease) as ours:
-            if ours is None or (queued := await store.get(keys.sealed(run))) is None:
-                return
-            if found is not None and await store.get(keys.archived(run)) is None:
-                await _swap(storage, await _sealed_journal(storage, run), None, queued, ours)
+    async def _see_to(self, run: str, queued: Item) -> None:
+        storage = self._storage
+        if (
+            queued.value or queued.modified != queued.created
+        ):  # Not as its seal left it: the entries are gone.
             await tidy(storage, run)
+        elif found := await summaries.read(storage.store, run):
+            if not self._tenure.fits(found[0]):  # Archiving reads every payload.
+                self._pass_over(queued)
+            elif revision := await _swap(storage, await _sealed_journal(storage, run), None, queued):
+                await _finish(storage, run, revision)
+        else:
+            self._pass_over(queued)
 
-    def _pass_over(self, run: str) -> None:
+    def _pass_over(self, queued: Item) -> None:
         if len(self._passed_over) < MAX_PASSED_OVER:
-            self._passed_over.add(run)
+            self._passed_over.add(queued.key)
 
 
 async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journal]) -> Journal:
@@ -138,20 +151,27 @@ async def removal(storage: Storage, run: str) -> tuple[list[Write], list[Conditi
     """What deletes a sealed run's journal, wherever it is. `tidy` is to follow."""
     record, queued = await storage.store.get(keys.archived(run)), await storage.store.get(keys.sealed(run))
     bundle = b"" if record is None else Archived.decode(record.value).bundle
-    writes = [Delete(keys.archived(run)), DeletePrefix(keys.journal(run)), _doomed(run, queued, bundle)]
+    writes: list[Write] = [
+        Delete(keys.archived(run)),
+        DeletePrefix(keys.journal(run)),
+        _doomed(run, queued, bundle),
+    ]
     return writes, _unchanged(run, record, queued)
 
 
 async def tidy(storage: Storage, run: str) -> None:
-    """Delete the blobs that a run no longer needs, if its entries have left the store."""
-    store = storage.store
-    queued = await store.get(keys.sealed(run))
-    if queued is None or (await store.range(keys.journal(run), limit=1)).items:
+    """Delete the blobs that a run no longer needs, once its entries have left the store."""
+    queued = await storage.store.get(keys.sealed(run))
+    if queued is None or (await storage.store.range(keys.journal(run), limit=1)).items:
         return
     for start in range(0, len(queued.value), HASH_SIZE):
         await _discard(storage, run, queued.value[start : start + HASH_SIZE])
+    await _finish(storage, run, queued.modified)
+
+
+async def _finish(storage: Storage, run: str, revision: int) -> None:
     await storage.blobs.delete_folder(keys.blob_folder(run))
-    await store.commit([Delete(queued.key)], [Modified(queued.key, queued.modified)])
+    await storage.store.commit([Delete(keys.sealed(run))], [Modified(keys.sealed(run), revision)])
 
 
 async def _sealed_journal(storage: Storage, run: str) -> Journal:
@@ -166,24 +186,23 @@ async def _swap(
     journal: Journal,
     record: Item | None,
     queued: Item | None,
-    *conditions: Condition,
     replaced: bytes = b"",
-) -> bool:
-    """False if another has changed the run since its record and its `sealed/` key were read."""
+) -> int | None:
+    """Gives the revision, or None if the run's record or `sealed/` key has changed since it was read."""
     run, data = journal.run, write_bundle([journal])
     address = digest(data)
     await storage.blobs.direct.put(keys.bundle(run, address), data)
-    writes = [
+    writes: list[Write] = [
         Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
         DeletePrefix(keys.journal(run)),
         _doomed(run, queued, replaced),
     ]
-    if await storage.store.commit(writes, [*_unchanged(run, record, queued), *conditions]) is not None:
-        return True
+    if revision := await storage.store.commit(writes, _unchanged(run, record, queued)):
+        return revision
     # While the entries are still in the store, another archiver may be about to name this very bundle.
     if not (await storage.store.range(keys.journal(run), limit=1)).items:
         await _discard(storage, run, address)
-    return False
+    return None
 
 
 async def _discard(storage: Storage, run: str, address: bytes) -> None:

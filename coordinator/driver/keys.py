@@ -19,6 +19,8 @@ DUE = "due/"
 START_KEYS = "key/"
 SEALED = "sealed/"
 """Sealed runs that are still to be archived, or whose old blobs are still to be deleted."""
+SHARES = tuple(f"{SEALED}{share}/" for share in range(4))
+"""Each is worked through by one cell at a time."""
 LEAVES = "leaf/"
 """Leaves that wait for the sequencer."""
 TILES = "ledger/tile/"
@@ -71,7 +73,8 @@ def blob_folder(run: str) -> str:
 
 
 def sealed(run: str) -> str:
-    return SEALED + run
+    """In one of the `SHARES`, by a random character of its id."""
+    return f"{SHARES[ord(run[-2]) % len(SHARES)]}{run}"
 
 
 def archived(run: str) -> str:

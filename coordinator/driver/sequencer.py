@@ -103,7 +103,8 @@ async def sequence(storage: Storage, identity: Identity, lease: int) -> bool:
                 writes.append(Put(keys.LEDGER_SIGNERS + identity.id.hex(), certificate))
             await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision)])
         with suppress(Unavailable):  # They serve as well from the store, until a later turn.
-            await _move_full_tiles(storage)
+            if head.frontier.size >= TILE_WIDTH and await storage.blobs.shared():
+                await _move_full_tiles(storage)
     return more
 
 
@@ -169,7 +170,5 @@ async def _move_full_tiles(storage: Storage) -> None:
     """They are committed and final, so whoever writes one writes the same bytes."""
     async for item in scan(storage.store, keys.TILES):
         if len(unpack_tile(item.value)) == TILE_WIDTH:
-            if not await storage.blobs.shared():
-                return
             await storage.blobs.direct.put(item.key, item.value)
             await storage.store.commit([Delete(item.key)])

@@ -103,7 +103,7 @@ async def test_an_archiver_may_fail_at_any_write(mesh, monkeypatch, landed):
 
 async def test_cells_share_the_work_and_do_none_twice(etcd_mesh, monkeypatch):
     mesh, written = etcd_mesh, []
-    runs = await asyncio.gather(*(mesh.echo(n) for n in range(30)))
+    runs = [await mesh.echo(n) for n in range(30)]
     put = mesh.storage.blobs.direct.put
     monkeypatch.setattr(
         mesh.storage.blobs.direct, "put", lambda name, data: written.append(name) or put(name, data)

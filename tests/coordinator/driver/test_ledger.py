@@ -213,3 +213,27 @@ async def test_the_commands_work_with_no_cell_running(tmp_path):
         await mesh.store.commit([Delete(keys.summary(run))])
         (tmp_path / "period").write_bytes(await mesh.exported())
     assert f"missing     {run}" in cli(*arguments, status=1).stdout
+
+
+async def test_a_serving_cell_archives_and_sequences_by_itself(tmp_path, etcd_address):
+    async with upkept(tmp_path, etcd_address) as mesh:
+        run = await mesh.echo()
+        cli = Cli(tmp_path, CELLMESH_HOME=mesh.home.path, CELLMESH_STORE=etcd_address)
+        with cli.spawn("cell", "--name", "keeper", "--listen", "127.0.0.1:0"):
+            await until(lambda: mesh.store.get(keys.archived(run)))
+            await until(lambda: tree.Tree.open(mesh.storage))
+            await asyncio.to_thread(cli, "export", "--all", "-o", "period")
+        found = await asyncio.to_thread(cli.json, "audit", "period", "--root", mesh.home.root_public_file)
+        assert (found["verdict"], found["runs"], found["leaves"]) == ("complete", 1, 2)
+
+
+async def test_a_checkpoint_kept_from_before_the_ledger_key_was_replaced_still_serves(tmp_path):
+    async with upkept(tmp_path) as mesh:
+        await mesh.echo()
+        kept = await mesh.checkpoint()
+    cli = Cli(tmp_path, CELLMESH_HOME=mesh.home.path)
+    cli("rotate", "ledger")
+    cli("revoke", "ledger", "--retired")
+    async with upkept(tmp_path) as mesh:
+        found = await mesh.audit(kept)
+    assert (found.verdict, found.since) == ("complete", 2) and found.checkpoint != kept

@@ -26,12 +26,15 @@ async def test_a_message_id_and_its_blob_go_only_once_it_is_taken_and_old(mesh):
     await mesh.client.send("desk", LARGE, id="m")
     await sweep(mesh.storage, Retention(), after(8))
     assert not await mesh.client.send("desk", LARGE, id="m")
+    [name] = mesh.blobs()
     assert LARGE in str((await mesh.run(WAITS)).output)
+    await until(lambda: name not in mesh.blobs())
+    await mesh.storage.blobs.put(name, b"as if its taker had died before deleting it")
     await sweep(mesh.storage, Retention(), after(6))
     assert not await mesh.client.send("desk", LARGE, id="m")
-    assert any(name.startswith("messages/") for name in mesh.blobs())
+    assert name in mesh.blobs()
     await sweep(mesh.storage, Retention(), after(8))
-    assert not any(name.startswith("messages/") for name in mesh.blobs())
+    assert name not in mesh.blobs()
     assert await mesh.client.send("desk", "another", id="m")
 
 
