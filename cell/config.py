@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from cellmesh.cell.api.settings import ApiSettings
+from cellmesh.coordinator.driver.retention import Retention
 from cellmesh.dsl.data import read_struct
 from cellmesh.executors.effects.config import EffectsConfig, Section
 
@@ -55,6 +56,7 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
     """A service mesh, a tunnel or a proxy encrypts the traffic, so plain HTTP may leave loopback."""
     drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 25.0
     """How long a cell that was told to stop waits for its steps."""
+    retention: Retention = msgspec.field(default_factory=Retention)
     api: ApiSettings = msgspec.field(default_factory=ApiSettings)
 
 

@@ -15,7 +15,7 @@ from cellmesh.cell.peers.roster import Roster
 from cellmesh.cell.worker.dispatcher import Dispatcher, OwnHand
 from cellmesh.cell.worker.membership import Membership
 from cellmesh.cell.worker.worker import Worker
-from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver import keys, revocations
 from cellmesh.coordinator.driver.coordinator import Coordinator
 from cellmesh.coordinator.driver.lookout import Lookout
 from cellmesh.coordinator.driver.ports import Tenure
@@ -23,7 +23,7 @@ from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.executors.machine import EffectKind
 from cellmesh.executors.ports import Provider
-from cellmesh.journal.certificates import Identity
+from cellmesh.journal.certificates import Identity, Untrusted
 from cellmesh.journal.store.contract import StoreError
 from cellmesh.placement.ladder import first_failed
 
@@ -99,11 +99,12 @@ class Term:
             async with asyncio.TaskGroup() as group:
                 work = [self.roster.follow(), self.lookout.watch(), self._detour.watch()]
                 work += [self.reception.keep_sweeping(), *map(self._perform, duties)]
+                work.append(revocations.follow(self._storage, self))
                 tasks = [group.create_task(each) for each in work]
                 await self.membership.lost.wait()
                 for task in tasks:
                     task.cancel()
-        except* StoreError as errors:  # Not an outage, which is waited out: a refused password, say.
+        except* (StoreError, Untrusted) as errors:  # No outage, but a refused password or a revoked key.
             raise _first(errors) from None
         finally:
             dropped = self.coordinator.drop()

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
 
+from msgspec.structs import replace
+
 from cellmesh.cell.peers.link import Caller, Link
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.dispatcher import Dispatcher
@@ -73,7 +75,11 @@ class Roster:
             self._reshuffled()
 
     def _meet(self, item: Item) -> None:
-        for lease, (member, candidate) in members.believed([item], self._storage.trust).items():
+        believed = members.believed([item], self._storage.trust)
+        if not believed and item.key in self._links:  # Its certificate has expired, or was revoked.
+            link = self._links[item.key][0]
+            link.update(replace(link.member, draining=True))
+        for lease, (member, candidate) in believed.items():
             if item.key in self._links:
                 self._links[item.key][0].update(member)
             elif member.url is not None and lease != self._caller.lease:

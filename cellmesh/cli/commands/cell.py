@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import signal
-from collections.abc import Coroutine
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +12,8 @@ from cellmesh.cell.skills import gather
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import Place, pairs
+
+ECHO_SECONDS = 2.0
 
 app = typer.Typer()
 
@@ -35,6 +37,7 @@ async def cell(
     cost: Annotated[float | None, _option("NUMBER", "Cheaper cells are preferred. Default: 1.")] = None,
     slots: Annotated[int | None, _option("N", "Steps that it runs at once. Default: 64.")] = None,
     lease_ttl: Annotated[float | None, _option("SECONDS", "Until peers take over. Default: 5.")] = None,
+    until_eof: Annotated[bool, typer.Option("--until-eof", hidden=True)] = False,
 ) -> None:
     """Run a cell of the mesh. SIGTERM or Ctrl-C hands its runs over, and a second one stops it at once."""
     from cellmesh.cell.server import Server
@@ -53,8 +56,16 @@ async def cell(
         slots=slots,
         lease_ttl=lease_ttl,
     )
-    log_to_stderr()
-    await until_signalled(Server(place.home, config, gather(config.skills)).serve())
+    _log_to_stderr()
+    serving = asyncio.create_task(Server(place.home, config, gather(config.skills)).serve())
+    if until_eof:  # `dev` holds the other end, so its cells stop however it ends.
+        asyncio.get_running_loop().add_reader(sys.stdin.fileno(), _on_eof, serving)
+    await until_signalled(serving)
+
+
+def _on_eof(serving: asyncio.Task[None]) -> None:
+    asyncio.get_running_loop().remove_reader(sys.stdin.fileno())
+    serving.cancel()
 
 
 class _Lines(logging.Formatter):
@@ -62,17 +73,33 @@ class _Lines(logging.Formatter):
         return output.printable(super().formatMessage(record))
 
 
-def log_to_stderr() -> None:
+class _Echoes(logging.Filter):
+    """When the store goes away every run says so, and once is enough."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+        self._since = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if abs(record.created - self._since) > ECHO_SECONDS:
+            self._said, self._since = set(), record.created
+        new = (text := record.getMessage()) not in self._said
+        self._said.add(text)
+        return new
+
+
+def _log_to_stderr() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines("%(asctime)s %(levelname)s %(message)s"))
+    handler.addFilter(_Echoes())
     log = logging.getLogger("cellmesh")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
 
 
-async def until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    """Each SIGTERM or SIGINT cancels the work, and work that ends by that has ended well."""
-    task = asyncio.create_task(work)
+async def until_signalled(task: asyncio.Task[None]) -> None:
+    """Each SIGTERM or SIGINT cancels the task, and a task that ends by that has ended well."""
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     await asyncio.wait([task])
