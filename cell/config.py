@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from cellmesh.cell.api.settings import ApiSettings
-from cellmesh.coordinator.driver.retention import Retention
+from cellmesh.coordinator.driver.windows import Retention
 from cellmesh.dsl.data import read_struct
 from cellmesh.executors.effects.config import EffectsConfig, Section
 

@@ -6,7 +6,6 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -57,8 +56,7 @@ class Server:
                 home, config, storage, identity, self._skills, url=listener.url, duties=duties(home, config)
             )
             app = self._application()
-            if find_spec("cellmesh.cell.api.routes"):  # TEMPORARY
-                api.mount(app, storage, cell, config.api)
+            api.mount(app, storage, cell, config.api)
             await stack.enter_async_context(_answering(app, listener))
             await _when_available(lambda: stack.enter_async_context(cell.running()))
             log.info("cell %s of mesh %s is ready at %s", identity.name, storage.trust.mesh, listener.url)

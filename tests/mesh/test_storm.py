@@ -27,13 +27,22 @@ def document():
     return "\n".join(["nodes:", *nodes, "edges:", *edges])
 
 
+def batches(items):
+    return [items[at : at + 50] for at in range(0, len(items), 50)]
+
+
 @pytest.mark.timeout(600)
 async def test_every_run_completes_rightly_and_no_completed_step_runs_again(tmp_path):
     with Etcd(tmp_path / "etcd", members=3) as etcd:
         async with mesh(tmp_path, etcd.address) as cells:
             a, b, c = await cells.several("abc", "--slots", "100", lease=LEASE, relayed=True)
             flow = write(tmp_path, document())
-            runs = [(await cells.client.start(flow, {"n": n})).id for n in range(RUNS)]
+            runs = []
+            for batch in batches(range(RUNS)):
+                runs += [
+                    run.id
+                    for run in await asyncio.gather(*(cells.client.start(flow, {"n": n}) for n in batch))
+                ]
 
             async def under_way(stage):
                 await until(lambda: len(cells.effects(node=stage)) >= 100)
@@ -77,11 +86,15 @@ async def test_every_run_completes_rightly_and_no_completed_step_runs_again(tmp_
             cells.open_gate("no_peers")
 
             completed = {}
-            for n, run in enumerate(runs):
-                ended = await cells.finish(run)
+
+            async def check(n):
+                ended = await cells.finish(run := runs[n])
                 assert (ended.status, ended.output) == (Status.COMPLETED, {"no_peers": n + len(STAGES)})
                 for entry in await cells.entries(run, "completed"):
                     completed[run, entry.node] = entry.attempt
+
+            for batch in batches(range(RUNS)):
+                await asyncio.gather(*map(check, batch))
             effects = Counter((e["run"], e["node"], e["attempt"]) for e in cells.effects())
             assert set(effects.values()) == {1}
             assert all(attempt <= completed[run, node] for run, node, attempt in effects)
