@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.passes import Fan, under
+from cellmesh.coordinator.core.stand_ins import marked
 from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, Frame, Settled, State
 from cellmesh.coordinator.core.waits import Launched, Pause, Waiting
 from cellmesh.coordinator.core.work import closing
@@ -47,6 +48,13 @@ class Owner(Protocol):
     def perform(self, command: Perform, path: Path, done: Done) -> Frame: ...
 
 
+class _Answered:
+    """A command that a stand-in has answered. The answer is on its way, so there is nothing to stop."""
+
+    def stop(self) -> None:
+        pass
+
+
 class Control:
     """Also the `Turn` that its machine sees."""
 
@@ -58,6 +66,7 @@ class Control:
         self._frame: Frame | None = None
         self._cut: Result | None = None
         self._tokens = 0
+        self._mark: dict[str, Any] | None = None
         try:
             begun = executor.run(self)
         except (ExpressionError, NotJson) as error:
@@ -117,6 +126,12 @@ class Control:
     def _obey(self, command: Command) -> Frame:
         step, state = self._step, self._state
         step.in_doubt |= isinstance(command, Perform | Passes)
+        if state.stand_ins is not None and isinstance(command, Wait | Child):
+            result = state.stand_ins.answer(step.path, command)
+            if result is not None:
+                self._mark = state.stand_ins.mark
+                state.later(self._answer, result)
+                return _Answered()
         match command:
             case Perform():
                 path = (*under(step.path, command.index), (command.effect.kind.value, None))
@@ -135,8 +150,9 @@ class Control:
         self._machine = None
         try:
             plain(result.output)  # A join or a body wraps what it is given, so depth could grow without end.
-            state.records.append(closing(result, state.now, step.path, step.attempt))
+            ending = closing(result, state.now, step.path, step.attempt)
         except NotJson as error:
             self._finish(failure(f"its output cannot be kept: {error}"))
         else:
+            state.records.append(ending if self._mark is None else marked(ending, self._mark))
             state.later(self._done, replace(result, tokens=result.tokens or self._tokens))

@@ -17,6 +17,7 @@ class Status(StrEnum):
     RUNNING = "running"
     WAITING = "waiting"
     HELD = "held"
+    PAUSED = "paused"
     COMPLETED = "completed"
     FAILED = "failed"
     REFUSED = "refused"
@@ -24,7 +25,7 @@ class Status(StrEnum):
 
     @property
     def final(self) -> bool:
-        return self not in (Status.RUNNING, Status.WAITING, Status.HELD)
+        return self not in (Status.RUNNING, Status.WAITING, Status.HELD, Status.PAUSED)
 
 
 class Parent(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +35,13 @@ class Parent(Struct, frozen=True, omit_defaults=True):
     path: Path
     attempt: int
     live_variables: tuple[str, ...] = ()
+
+
+class Rerun(Struct, frozen=True, omit_defaults=True):
+    """The run whose results are reused, and the node from which they are not."""
+
+    run: str
+    node: str | None = None
 
 
 class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -50,6 +58,9 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """The placement that a child takes over from its parent."""
     label: str | None = None
     correlation: str | None = None
+    mock: bool = False
+    rerun: Rerun | None = None
+    """A child has the same two as its parent. With either, the entry after the start holds stand-ins."""
 
     @staticmethod
     def of(start: Record) -> "Origin":

@@ -2,8 +2,10 @@
 
 from functools import partial
 
+from cellmesh.coordinator.core import pauses, stand_ins
 from cellmesh.coordinator.core.flow import Flow
 from cellmesh.coordinator.core.origin import Ending, Status
+from cellmesh.coordinator.core.pauses import FROM_PARENT, Switch
 from cellmesh.coordinator.core.state import Alarm, Done, Frame, Settled, State
 from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.core.waits import set_variables
@@ -33,7 +35,18 @@ class Run:
         self.ending: Ending | None = None
         """Set with the seal."""
         self._error: str | None = None
+        self._start = start
+        self._flow: Flow | None = None
+        """None while the run waits for its stand-ins."""
+        self._heard = 0
+        """The number of the last switch that came from its parent."""
         state.records.append(start)
+        if not (state.origin.mock or state.origin.rerun):
+            self._begin()
+
+    def _begin(self) -> None:
+        state, start = self.state, self._start
+        run, workflow = state.run, state.workflow
         if workflow.timeout is not None:
             error = f"the run did not end within its timeout of {workflow.timeout / 1000:g} s"
             state.timers.arm(
@@ -56,7 +69,11 @@ class Run:
         state = self.state
         if self.ending is not None:
             raise MovedOn(f"the run has ended as {self.verdict}")
-        if record.path and record.kind is not Kind.TIMER:
+        if self._flow is None:
+            state.stand_ins = stand_ins.read(state.origin, record)
+            state.accept(record)
+            self._begin()
+        elif record.path and record.kind is not Kind.TIMER:
             opening = state.openings.get(record.path)
             if opening is None or opening.attempt != record.attempt:
                 raise MovedOn(f"the step is not waiting for this {record.kind} entry")
@@ -65,13 +82,12 @@ class Run:
             self._ring(record)
         elif record.kind is Kind.VARIABLE:
             set_variables(state, record)
-        elif record.kind is not Kind.CANCEL:
-            raise Declined(f"a {record.kind} entry cannot come here")
-        elif self.verdict is not None:
-            raise MovedOn(f"the run is already ending as {self.verdict}")
+        elif record.kind is Kind.CANCEL:
+            self._cancel(record)
+        elif record.kind is Kind.OPERATOR and record.outcome in tuple(Switch):
+            self._switch(record)
         else:
-            state.accept(record)
-            self.end(Status.CANCELLED, "the run was cancelled")
+            raise Declined(f"a {record.kind} entry cannot come here")
 
     def launch(
         self, body: Graph | Node, path: Path, names: Names, settled: Settled | None, done: Done
@@ -82,9 +98,35 @@ class Run:
         return Step(self.state, body, (*path, (body.id, None)), scope, settled, done).start()
 
     def end(self, status: Status, error: str) -> None:
-        if self.verdict is None:
+        if self.verdict is None and self._flow is not None:
             self.verdict, self._error = status, error
             self._flow.stop()
+
+    def _cancel(self, record: Record) -> None:
+        """It ends a pause too, or the run could not compensate."""
+        state = self.state
+        if self.verdict is not None and not state.paused:
+            raise MovedOn(f"the run is already ending as {self.verdict}")
+        state.accept(record)
+        if self.verdict is None:
+            state.paused = False  # What was held back is about to be stopped, and must not begin first.
+            self.end(Status.CANCELLED, "the run was cancelled")
+        else:
+            pauses.switch(state, False)
+
+    def _switch(self, record: Record) -> None:
+        state, paused = self.state, record.outcome == Switch.PAUSE
+        number = (record.detail or {}).get(FROM_PARENT)
+        if number is None:
+            if paused == state.paused:
+                raise MovedOn("the run is paused already" if paused else "the run is not paused")
+        elif not isinstance(number, int) or number <= self._heard or (paused and self.verdict is not None):
+            # A late pause must not stop the compensation of a child whose parent has gone on to cancel it.
+            raise MovedOn("its parent has said so before, or too late")
+        else:
+            self._heard = number
+        state.accept(record)
+        pauses.switch(state, paused)
 
     def _ring(self, record: Record) -> None:
         timers = self.state.timers

@@ -10,6 +10,7 @@ from itertools import count
 from typing import Any, Protocol, TypeAlias
 
 from cellmesh.coordinator.core.origin import Debt, Origin, Status
+from cellmesh.coordinator.core.stand_ins import Mock, Reuse
 from cellmesh.dsl.expr import Timestamp
 from cellmesh.dsl.model import Graph, Node, Workflow
 from cellmesh.dsl.values import Json, encode
@@ -112,6 +113,12 @@ class State:
         self.debts: dict[Path, Debt] = {}
         self.children: dict[Path, int] = {}
         self.attempts = 0
+        self.stand_ins: Mock | Reuse | None = None
+        self.paused = False
+        self.switches = 0
+        """How often the run was paused or resumed."""
+        self.deferred: dict[Path, Callable[[], None]] = {}
+        """The steps that a pause holds back, with how each goes on."""
         self._secret = start.salt or b""
 
     def later(self, call: Callable[..., None], *arguments: Any) -> None:

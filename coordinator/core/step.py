@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.control import Control
 from cellmesh.coordinator.core.origin import Debt, Status
+from cellmesh.coordinator.core.pauses import Deferred
 from cellmesh.coordinator.core.reminders import Reminders
+from cellmesh.coordinator.core.stand_ins import Mock, Reuse, marked
 from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, Frame, Settled, State
 from cellmesh.coordinator.core.waits import Action, Incident, Pause
 from cellmesh.coordinator.core.work import Work, closing
@@ -19,6 +21,7 @@ from cellmesh.executors.machine import (
     CANCELLED,
     REFUSALS,
     Arrivals,
+    Effect,
     Executor,
     Fault,
     Names,
@@ -99,6 +102,9 @@ class Step:
             state.emit(Kind.SKIPPED, self.path, self.attempt, CANCELLED)
             self._conclude(STOPPED)
             return
+        if state.paused:
+            self._frame = Deferred(state, self.path, self._try)
+            return
         self.attempt += 1
         state.attempts += 1
         if state.attempts == MAX_ATTEMPTS:
@@ -115,12 +121,28 @@ class Step:
             return
         state.records.append(intent)
         effect = self._executor.effect() if self._command is None else self._command.effect
+        if state.stand_ins is not None and self._stood_in(state.stand_ins, effect):
+            return
         if effect is not None:
             self._frame = Work(state, intent, self.node, effect, self._began, self._ended)
         else:
             state.emit(Kind.EXECUTING, self.path, self.attempt)
             self._began()
             self._frame = Control(self, self._executor, self._ended)
+
+    def _stood_in(self, stand_ins: Mock | Reuse, effect: Effect | None) -> bool:
+        state, node = self.state, self.node if self._command is None else None
+        if (result := stand_ins.attempt(node, self.path, effect, self.arguments)) is None:
+            return False
+        try:
+            ending = closing(result, state.now, self.path, self.attempt)
+        except NotJson as error:
+            result = failure(f"the output of its stand-in cannot be kept: {error}")
+            ending = closing(result, state.now, self.path, self.attempt)
+        state.emit(Kind.EXECUTING, self.path, self.attempt, detail=stand_ins.mark)
+        state.records.append(marked(ending, stand_ins.mark))
+        state.later(self._ended, result)
+        return True
 
     def _prepare(self) -> bytes:
         """Evaluated once: every attempt has the same effect key, so it must have the same arguments."""
@@ -224,7 +246,7 @@ class Step:
     def _conclude(self, result: Result) -> None:
         state, undo = self.state, self.node.compensate
         succeeded = result.fault is None and result is not PASSED_OVER
-        if undo is not None and self._command is None and (succeeded or self.in_doubt):
+        if undo is not None and self._command is None and (succeeded or self.in_doubt) and self._owes():
             output = result.output if succeeded else None
             names = {**self.scope(), "output": output}
             if succeeded:
@@ -235,3 +257,7 @@ class Step:
         if succeeded and self.settled is not None:
             self.settled[self.path] = result
         state.later(self._done, result)
+
+    def _owes(self) -> bool:
+        stand_ins = self.state.stand_ins
+        return stand_ins is None or stand_ins.owes(self.path, self.arguments)

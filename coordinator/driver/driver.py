@@ -230,6 +230,8 @@ class Driver:
     def _status(self) -> Status:
         if self._incidents:
             return Status.HELD
+        if self.run.state.paused:
+            return Status.PAUSED
         busy = self._calls or any(not ticket.stranded for ticket in self._attempts.tickets.values())
         return Status.RUNNING if busy else Status.WAITING
 

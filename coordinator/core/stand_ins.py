@@ -1,0 +1,241 @@
+"""Results that take the place of effects: those of a mock file, or those of the run that is rerun.
+
+A run's origin says which it has. The table is the payload of the entry after the start, and the run begins
+only then, so every coordinator and every auditor derives the same results from it.
+"""
+
+import hashlib
+import os
+from collections import Counter, defaultdict
+from enum import StrEnum
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.dsl.expr import ExpressionError, Template
+from cellmesh.dsl.model import ERROR, OK, TIMEOUT, Node
+from cellmesh.dsl.values import Json, encode
+from cellmesh.executors.machine import REFUSED, Child, Declined, Effect, Fault, Result, Wait, failure
+from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.records import Kind, Path, Record
+
+STAND_INS = "stand_ins"
+"""The outcome of the `operator` entry that holds the table."""
+MOCK = "mock"
+REUSED = "reused"
+"""Keys in the detail of the entries of an attempt that a stand-in answered."""
+
+
+class Trouble(StrEnum):
+    TRANSIENT = "transient"
+    REJECTED = "rejected"
+    UNCERTAIN = "uncertain"
+    REFUSED = "refused"
+    TIMEOUT = "timeout"
+
+
+_ENDINGS = {
+    Trouble.TRANSIENT: (ERROR, Fault.TRANSIENT),
+    Trouble.REJECTED: (ERROR, Fault.REJECTED),
+    Trouble.UNCERTAIN: (ERROR, Fault.UNCERTAIN),
+    Trouble.REFUSED: (REFUSED, Fault.REJECTED),
+    Trouble.TIMEOUT: (TIMEOUT, Fault.UNCERTAIN),
+}
+
+
+class Canned(Struct, frozen=True, omit_defaults=True):
+    output: Json = None
+    """The source of a template."""
+    outcome: str | None = None
+    error: Trouble | None = None
+    message: str = ""
+
+
+_Sequence: TypeAlias = Annotated[tuple[Canned, ...], Meta(min_length=1)]
+
+
+class MockTable(Struct, frozen=True, omit_defaults=True):
+    format: Literal[1]
+    nodes: dict[str, _Sequence] = {}
+    """By the last ids of a step's path, joined with `/`."""
+    effects: dict[str, _Sequence] = {}
+    """By `effect_name`, or by offer for all the ops of one."""
+    under: tuple[str, ...] = ()
+    """The ids that lead from the topmost run to this one."""
+
+
+class Kept(Struct, frozen=True, array_like=True):
+    path: Path
+    """Through children too: the path of the step that starts one, and then the path inside it."""
+    request: str
+    """A `fingerprint`."""
+    output: Json = None
+
+
+class ReuseTable(Struct, frozen=True, omit_defaults=True):
+    format: Literal[1]
+    results: tuple[Kept, ...] = ()
+    standing: tuple[Kept, ...] = ()
+    """Steps with a compensation, of a run that completed. A rerun must not undo what it did not do."""
+
+
+Table: TypeAlias = MockTable | ReuseTable
+
+
+def table_record(table: Table, time: int) -> Record:
+    """Raises `NotJson` for a table past the limit of a payload."""
+    return Record(Kind.OPERATOR, time, outcome=STAND_INS, payload=encode(table), salt=os.urandom(SALT_SIZE))
+
+
+def effect_name(effect: Effect) -> str:
+    return f"{effect.offer} {effect.op}" if effect.op else effect.offer
+
+
+def fingerprint(asked: Effect | Wait | Child | None, arguments: Json) -> str:
+    what: Json = None
+    if isinstance(asked, Effect):
+        what = effect_name(asked)
+    elif isinstance(asked, Wait):
+        what = [asked.subscription and asked.subscription.agent]
+    elif isinstance(asked, Child):
+        what = {key: asked.detail.get(key) for key in ("remote", "workflow")}
+    return hashlib.sha256(msgspec.json.encode([what, arguments], order="sorted")).hexdigest()[:32]
+
+
+def enclosing(path: Path) -> list[Path]:
+    """The paths of a step and of each step around it."""
+    return [(*path[:depth], (name, None)) for depth, (name, _) in enumerate(path)]
+
+
+def can_be_mocked(node: Node) -> bool:
+    """The nodes that only decide are what a mocked run is meant to test."""
+    settings: Any = node.settings
+    return bool(settings.waits or settings.needs())
+
+
+class Mock:
+    """It answers for every effect, so a mocked run never has an attempt for a cell to take."""
+
+    def __init__(self, table: MockTable) -> None:
+        self._table = table
+        self.mark: dict[str, Any] = {MOCK: True}
+        self._uses: Counter[tuple[bool, str]] = Counter()
+        self._templates: dict[int, Template] = {}
+
+    def attempt(self, node: Node | None, path: Path, effect: Effect | None, arguments: Json) -> Result | None:
+        """`node` is None for an effect that a node's machine asks for."""
+        table = self._table
+        ids = [*table.under, *(name for name, _ in path)]
+        if node is not None and can_be_mocked(node):
+            for name in ("/".join(ids[first:]) for first in range(len(ids))):
+                if name in table.nodes:
+                    return self._result(self._next(True, name), node, arguments)
+        if effect is None:
+            return None
+        for name in (effect_name(effect), effect.offer):
+            if name in table.effects:
+                return self._result(self._next(False, name), None, arguments)
+        return failure(
+            f"the mock file has no stand-in for the {effect.kind} {effect.name!r}: "
+            f"add one under `{effect.kind}s`, or one for this node under `nodes`"
+        )
+
+    def answer(self, path: Path, command: Wait | Child) -> Result | None:
+        if isinstance(command, Child) and command.workflow is None:
+            return failure(
+                "the mock file has no stand-in for this run on another mesh: add one under `nodes`"
+            )
+        return None
+
+    def owes(self, path: Path, arguments: Json) -> bool:
+        return True
+
+    def for_child(self, path: Path) -> Table:
+        return replace(self._table, under=(*self._table.under, *(name for name, _ in path)))
+
+    def _next(self, of_node: bool, name: str) -> Canned:
+        sequence = (self._table.nodes if of_node else self._table.effects)[name]
+        self._uses[of_node, name] += 1
+        return sequence[min(self._uses[of_node, name], len(sequence)) - 1]
+
+    def _result(self, canned: Canned, node: Node | None, arguments: Json) -> Result:
+        if canned.error is not None:
+            return Result(None, *_ENDINGS[canned.error], canned.message or f"a mocked error: {canned.error}")
+        try:
+            if id(canned) not in self._templates:
+                self._templates[id(canned)] = Template(canned.output)
+            output = self._templates[id(canned)].render({"arguments": arguments})
+        except ExpressionError as error:
+            return failure(f"its stand-in in the mock file failed: {error}")
+        if node is None:
+            return Result(output)
+        outcomes = node.settings.outcomes()
+        if canned.outcome is not None and canned.outcome in outcomes.bad:
+            return failure(canned.message or f"mocked as {canned.outcome}", canned.outcome, output)
+        return Result(output, canned.outcome or (outcomes.good or (OK,))[0])
+
+
+class Reuse:
+    """Whatever its table holds, it answers only for effects, messages and other meshes: never a vote."""
+
+    def __init__(self, table: ReuseTable, old: str) -> None:
+        self.table = table
+        self.mark: dict[str, Any] = {REUSED: old}
+        self._results = {kept.path: kept for kept in table.results}
+        self._standing = {kept.path: kept.request for kept in table.standing}
+        self._inside = _by_child(table.results), _by_child(table.standing)
+        self._acted: set[Path] = set()
+
+    def attempt(self, node: Node | None, path: Path, effect: Effect | None, arguments: Json) -> Result | None:
+        return None if effect is None else self._kept(path, effect, arguments)
+
+    def answer(self, path: Path, command: Wait | Child) -> Result | None:
+        if isinstance(command, Child):
+            return None if command.workflow is not None else self._kept(path, command, command.input)
+        if command.subscription is None or (kept := self._kept(path, command, None)) is None:
+            return None
+        try:
+            return command.take(Record(Kind.MESSAGE, 0, path, payload=encode(kept.output)))
+        except Declined:
+            return None
+
+    def owes(self, path: Path, arguments: Json) -> bool:
+        return path in self._acted or self._standing.get(path) != fingerprint(None, arguments)
+
+    def for_child(self, path: Path) -> Table:
+        return ReuseTable(1, *(tuple(inside.get(path, ())) for inside in self._inside))
+
+    def _kept(self, path: Path, asked: Effect | Wait | Child, arguments: Json) -> Result | None:
+        kept = self._results.get(path)
+        if kept is not None and kept.request == fingerprint(asked, arguments):
+            return Result(kept.output)
+        self._acted.update(enclosing(path))
+        return None
+
+
+def _by_child(table: tuple[Kept, ...]) -> dict[Path, list[Kept]]:
+    """A path goes on past a step, and not past one of its passes, only where the step starts a child."""
+    inside = defaultdict(list)
+    for kept in table:
+        depth = next((depth for depth, (_, index) in enumerate(kept.path[:-1], 1) if index is None), 0)
+        if depth:
+            inside[kept.path[:depth]].append(replace(kept, path=kept.path[depth:]))
+    return inside
+
+
+def read(origin: Origin, record: Record) -> Mock | Reuse:
+    if record.kind is not Kind.OPERATOR or record.path or record.outcome != STAND_INS:
+        raise Declined("the run waits for its stand-ins")
+    try:
+        if origin.mock or origin.rerun is None:
+            return Mock(msgspec.json.decode(record.payload or b"", type=MockTable))
+        return Reuse(msgspec.json.decode(record.payload or b"", type=ReuseTable), origin.rerun.run)
+    except (ValueError, RecursionError) as error:
+        raise Declined(f"the stand-ins are malformed, or from a newer cellmesh: {error}") from None
+
+
+def marked(record: Record, mark: dict[str, Any]) -> Record:
+    return replace(record, detail={**(record.detail or {}), **mark})

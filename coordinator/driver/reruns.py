@@ -1,0 +1,185 @@
+"""What a rerun may reuse of an ended run and its children, found by replaying their journals."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from itertools import count
+
+import msgspec
+
+from cellmesh.coordinator.core.origin import Ending, Origin, Status
+from cellmesh.coordinator.core.replay import Divergence, Replay
+from cellmesh.coordinator.core.stand_ins import Kept, Reuse, ReuseTable, enclosing, fingerprint
+from cellmesh.coordinator.core.state import Alarm
+from cellmesh.coordinator.core.waits import Action, Launched, Waiting
+from cellmesh.coordinator.core.work import Work
+from cellmesh.coordinator.driver.loading import ENTRIES_AT_ONCE, Damaged
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.nesting import Nesting
+from cellmesh.coordinator.plans import Plan
+from cellmesh.dsl.faults import DocumentError, quoted, suggestion
+from cellmesh.dsl.model import Workflow
+from cellmesh.dsl.values import Json, decode
+from cellmesh.journal.certificates import Untrusted
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.reader import Invalid, Reader
+from cellmesh.journal.records import Kind, Path, Record
+
+_COMPENSATE = "compensate"
+
+
+class NoSuchNode(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Past:
+    origin: Origin
+    plan: Plan
+    input: Json
+    table: ReuseTable
+    """Everything that it did and did not undo."""
+
+    def reusable(self, node: str | None, workflow: Workflow) -> ReuseTable:
+        """Without `node` and what follows it in either document, the old or the one that will run."""
+        if node is None:
+            return self.table
+        again, around = _again(node, workflow)
+        if not again:
+            names = Nesting(workflow).everywhere
+            nested = any(each.id == node for each in names)
+            hint = (
+                "name it from the top, as in OUTER/INNER"
+                if nested
+                else suggestion(node, (n.id for n in names))
+            )
+            raise NoSuchNode(f"{workflow.name} has no node {quoted(node)}" + (f": {hint}" if hint else ""))
+        again |= _again(node, self.plan.workflow)[0]
+
+        def stays(kept: Kept) -> bool:
+            ids = tuple(name for name, _ in kept.path)
+            return ids not in around and not any(ids[:depth] in again for depth in range(1, len(ids) + 1))
+
+        return ReuseTable(
+            1, tuple(filter(stays, self.table.results)), tuple(filter(stays, self.table.standing))
+        )
+
+
+def _again(name: str, workflow: Workflow) -> tuple[set[tuple[str, ...]], set[tuple[str, ...]]]:
+    """As chains of ids: the node with all that is downstream of it, and the nodes that hold it."""
+    nesting = Nesting(workflow)
+    again, around = set(), set()
+    for chain in nesting.find(name, nesting.top):
+        ids = tuple(node.id for node in chain)
+        again.add(ids)
+        for depth, node in enumerate(chain):
+            around.add(ids[:depth])
+            again |= {(*ids[:depth], target) for target in nesting.downstream(node)}
+    return again, around
+
+
+async def recall(storage: Storage, run: str) -> Past:
+    """Raises `Damaged` unless every signature and decision of the run and its children holds."""
+    survey = _Survey(storage)
+    try:
+        start, plan, replay = await survey.read(run, ())
+    except (Divergence, Invalid, Untrusted, Malformed, DocumentError, msgspec.ValidationError) as error:
+        raise Damaged(str(error)) from None
+    return Past(Origin.of(start), plan, decode(start.payload or b"null"), survey.table(replay))
+
+
+class _Survey:
+    """Paths here go through children. What came later wins, be it a result or its compensation."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._clock = count(1)
+        self._results: dict[Path, tuple[int, Kept]] = {}
+        self._undone: dict[Path, int] = {}
+        self._arguments: dict[Path, bytes] = {}
+        self._requests: dict[Path, str] = {}
+        self._launches: set[Path] = set()
+
+    async def read(self, run: str, prefix: Path) -> tuple[Record, Plan, Replay]:
+        records = self._records(run)
+        if (start := await anext(records, None)) is None:
+            raise Damaged(f"the journal of {run} has been removed")
+        plan = self._storage.plans.of(Origin.of(start), start)
+        replay = Replay(run, plan.workflow, start)
+        async for record in records:
+            replay.expected()
+            opening = replay.run.state.openings.get(record.path)
+            replay.feed(record)
+            if record.path and not self._aside(prefix, record):
+                await self._note((*prefix, *record.path), record, opening)
+        return start, plan, replay
+
+    def table(self, top: Replay) -> ReuseTable:
+        state = top.run.state
+        # A rerun hands on what it was given, whether or not it came as far as those steps.
+        given = state.stand_ins.table if isinstance(state.stand_ins, Reuse) else ReuseTable(1)
+        results = {kept.path: (0, kept) for kept in given.results} | self._results
+        standing = {kept.path: (0, kept) for kept in given.standing}
+        for path in map(self._unnumbered, state.debts):
+            if path in self._arguments:
+                request = fingerprint(None, decode(self._arguments[path]))
+                standing[path] = next(self._clock), Kept(path, request)
+        return ReuseTable(1, tuple(self._lasting(results)), tuple(self._lasting(standing)))
+
+    async def _records(self, run: str) -> AsyncIterator[Record]:
+        if (journal := await self._storage.journal(run)) is None:
+            return
+        if journal.redacted:
+            raise Damaged(f"the payloads of {run} have been redacted")
+        reader = Reader(self._storage.trust, run, journal.objects)
+        for seq, signed in enumerate(journal.entries):
+            yield reader.read(signed).record
+            if seq % ENTRIES_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        if not reader.head.sealed:
+            raise Damaged(f"the journal of {run} has no seal")
+
+    def _aside(self, prefix: Path, record: Record) -> bool:
+        """Compensations and reminders belong to the old run alone. Only they go on past a step's path."""
+        path = record.path
+        for depth in range(len(path) - 1, 0, -1):
+            if path[depth - 1][1] is None and path[depth][0] in (_COMPENSATE, Alarm.REMIND):
+                if path[depth][0] == _COMPENSATE:
+                    self._undone[self._unnumbered((*prefix, *path[:depth]))] = next(self._clock)
+                return True
+        return False
+
+    async def _note(self, path: Path, record: Record, opening: object) -> None:
+        kind, payload = record.kind, record.payload or b"null"
+        if kind is Kind.INTENT:
+            self._arguments[path] = payload
+        elif kind is Kind.EXECUTING and isinstance(opening, Work):
+            self._requests[path] = fingerprint(opening.effect, decode(opening.arguments))
+        elif kind is Kind.COMPLETED or (kind is Kind.OPERATOR and record.outcome == Action.SUPPLY):
+            if path in self._requests:
+                self._keep(path, self._requests.pop(path), decode(payload))
+        elif kind is Kind.MESSAGE and isinstance(opening, Waiting) and opening.wait.subscription:
+            self._keep(path, fingerprint(opening.wait, None), decode(payload))
+        elif kind is Kind.CHILD_ENDED and isinstance(opening, Launched):
+            if opening.child.workflow is not None:
+                self._launches.add(path)
+                await self.read(opening.run, path)
+            elif record.outcome == Status.COMPLETED:
+                output = msgspec.convert(decode(payload), Ending).output
+                self._keep(path, fingerprint(opening.child, opening.child.input), output)
+
+    def _keep(self, path: Path, request: str, output: Json) -> None:
+        self._results[path] = next(self._clock), Kept(path, request, output)
+
+    def _unnumbered(self, path: Path) -> Path:
+        """The path of a child's debt says which launch it came from."""
+        plain: Path = ()
+        for name, index in path:
+            step = (*plain, (name, None))
+            plain = step if step in self._launches else (*plain, (name, index))
+        return plain
+
+    def _lasting(self, table: dict[Path, tuple[int, Kept]]) -> Iterator[Kept]:
+        for path, (when, kept) in table.items():
+            if all(self._undone.get(step, 0) <= when for step in enclosing(path)):
+                yield kept

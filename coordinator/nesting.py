@@ -1,0 +1,69 @@
+"""Finding nodes by names such as `each/ship/book`, which go down through bodies and subgraphs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from cellmesh.coordinator.core.state import Alarm
+from cellmesh.dsl.model import Graph, Node, Workflow
+
+MAX_FOUND = 10_000
+
+
+class Nesting:
+    def __init__(self, workflow: Workflow) -> None:
+        self.top = workflow.graph.nodes.values()
+        self.everywhere: list[Node] = []
+        self._inside: dict[Node, list[Node]] = defaultdict(list)
+        self._graphs: dict[Node, Graph] = {}
+        for member in workflow.family().values():
+            self.everywhere += member.by_address.values()
+            self._index(member)
+
+    def find(self, name: str, among: Iterable[Node]) -> list[tuple[Node, ...]]:
+        """Each chain of nodes that the name may mean, from one of `among` inwards. An id may hold `/`."""
+        found = []
+        pending: list[tuple[tuple[Node, ...], str, Iterable[Node]]] = [((), name, among)]
+        while pending and len(found) < MAX_FOUND:
+            chain, rest, nodes = pending.pop()
+            for node in nodes:
+                if rest == node.id:
+                    found.append((*chain, node))
+                elif rest.startswith(f"{node.id}/"):
+                    further = rest[len(node.id) + 1 :]
+                    inner = [
+                        each for each in self._inside[node] if not node.remind or each is not node.remind.do
+                    ]
+                    if node.remind is not None and further == f"{Alarm.REMIND}/{node.remind.do.id}":
+                        found.append((*chain, node, node.remind.do))
+                    pending.append(((*chain, node), further, inner))
+        return found
+
+    def downstream(self, node: Node) -> set[str]:
+        """The ids that edges lead to from a node, in its own graph."""
+        graph = self._graphs.get(node)
+        reached: set[str] = set()
+        pending = [node.id]
+        while graph is not None and pending:
+            targets = {edge.target for edge in graph.outgoing[pending.pop()]} - reached
+            reached |= targets
+            pending += targets
+        return reached
+
+    def _index(self, workflow: Workflow) -> None:
+        graphs = [workflow.graph]
+        for address, node in workflow.by_address.items():
+            outer = (workflow.by_address.get(address[:length]) for length in range(len(address) - 1, 0, -1))
+            if (owner := next(filter(None, outer), None)) is not None:
+                self._inside[owner].append(node)
+            for include in node.settings.includes():
+                if not include.contract and include.name in workflow.subgraphs:
+                    self._inside[node] += workflow.subgraphs[include.name].graph.nodes.values()
+            graphs += _bodies(node)
+        for graph in graphs:
+            self._graphs.update(dict.fromkeys(graph.nodes.values(), graph))
+
+
+def _bodies(node: Node) -> Iterator[Graph]:
+    return (value for value in msgspec.structs.astuple(node.settings) if isinstance(value, Graph))
