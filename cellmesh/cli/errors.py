@@ -10,8 +10,8 @@ import typer
 
 from cellmesh.cell.config import ConfigError
 from cellmesh.cell.home import HomeError
-from cellmesh.cell.service.errors import ClientError
 from cellmesh.cell.skills import SkillError
+from cellmesh.cell.wire.errors import ClientError
 from cellmesh.cli import output
 from cellmesh.coordinator.driver.loading import Damaged
 from cellmesh.dsl.expr import ExpressionError

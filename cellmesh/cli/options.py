@@ -1,5 +1,6 @@
 """Options and arguments that several commands share."""
 
+import os
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import typer
 from cellmesh.cell.config import Config, configure
 from cellmesh.cell.connect import connected
 from cellmesh.cell.home import Home
-from cellmesh.cell.service.errors import Invalid
+from cellmesh.cell.wire.errors import Invalid
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.dsl.data import parse_text, read_data
 from cellmesh.dsl.faults import DocumentError, quoted
@@ -22,6 +23,11 @@ WHERE = "Which mesh"
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The id of a run.")]
+Source = Annotated[str, typer.Argument(metavar="FILE|NAME", help="A document, or a published name.")]
+Input = Annotated[
+    str | None, typer.Option(metavar="JSON|@FILE", help="The run's input. A file may be JSON or YAML.")
+]
+Key = Annotated[str | None, typer.Option(metavar="TEXT", help="The same key again gives the same run.")]
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,8 @@ class Place:
 
     def flags(self) -> list[str]:
         """What another command needs in order to find the same mesh."""
-        given = {"--home": self.folder, "--store": self.store, "--config": self.config}
+        folder = self.folder or os.environ.get("CELLMESH_HOME")
+        given = {"--home": folder, "--store": self.store, "--config": self.config}
         return [word for flag, value in given.items() if value for word in (flag, str(value))]
 
 

@@ -72,3 +72,15 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 def when(moment: datetime) -> str:
     """In the local time zone."""
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def value(result: object, as_json: bool) -> None:
+    """A result that is JSON either way: on one line for programs, indented for people."""
+    if as_json:
+        emit(result)
+    else:
+        say(*pretty(result))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

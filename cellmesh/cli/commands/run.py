@@ -1,0 +1,114 @@
+"""Running workflows in this process."""
+
+from collections.abc import Callable, Collection
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+import typer
+
+from cellmesh.cell.config import Config, ConfigError
+from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.service.driving import checked_input
+from cellmesh.cell.skills import gather
+from cellmesh.cell.wire.requests import MAX_PAGE
+from cellmesh.cell.wire.views import Run
+from cellmesh.cli import fitness, output, workflows
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.embedded import Equipment, session
+from cellmesh.cli.options import AsJson, Input, Key, Place, Source, json_value
+from cellmesh.coordinator.driver import summaries
+from cellmesh.dsl.faults import choices, quoted
+from cellmesh.executors.effects.config import load_secrets
+from cellmesh.executors.machine import EffectKind
+from cellmesh.placement.ladder import DEFAULT_LEVELS, Candidate
+
+app = typer.Typer()
+
+
+@command(app, Panel.RUNS)
+async def run(
+    file: Source,
+    equipment: Equipment,
+    place: Place,
+    input: Input = None,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a workflow here, with no server, and print its output. Ctrl-C leaves it resumable."""
+    settings, where = equipment.settings(place), workflows.source(file)
+    workflow = await workflows.read(place, where)
+    needs = workflows.needs(place, where, workflow)
+    given = checked_input(workflow, json_value(input, "--input"))
+    skills = _skills(settings, equipment)
+    if not place.home.exists:
+        load_secrets(settings)
+        fitness.check(workflow, needs, [_first_cell(settings, skills)], DEFAULT_LEVELS, [EffectKind.SKILL])
+        place.home.create()
+    async with session(place, equipment, settings, skills, as_json) as here:
+        fitness.check(workflow, needs, await here.cells(), here.cell.storage.trust.levels)
+        asked = datetime.now(UTC) - timedelta(milliseconds=1)  # A run's time is in whole milliseconds.
+        found = await here.mesh.start(where if isinstance(where, str) else workflow, given, key=key)
+        await here.add(found, new=found.started >= asked)
+
+
+@command(app, Panel.RUNS)
+async def resume(
+    equipment: Equipment,
+    place: Place,
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Default: every unfinished run.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Go on with runs that were interrupted. No completed step runs again."""
+    settings = equipment.settings(place)
+    if not runs and not place.home.exists:
+        output.note(f"nothing to resume: there is no mesh in {place.home.path}")
+        return
+    place.home.trust()
+    async with session(place, equipment, settings, _skills(settings, equipment), as_json) as here:
+        storage, cells = here.cell.storage, await here.cells()
+        found = (
+            [await here.mesh.get(each) for each in dict.fromkeys(runs)]
+            if runs
+            else await _unfinished(here.mesh)
+        )
+        if not found:
+            output.note("nothing to resume: every run has ended")
+        for each in found:
+            stored = None if each.status.final else await summaries.read(storage.store, each.id)
+            if problem := stored and fitness.misfit(stored[0].need, cells, storage.trust.levels):
+                here.give_up(each, problem)
+            else:
+                await here.add(each, new=False)
+                await here.mesh.resume(each.id)
+
+
+def _skills(settings: Config, equipment: Equipment) -> dict[str, Callable[..., Any]]:
+    output.reserve_stdout()
+    return gather([*settings.skills, *(equipment.skills or ())])
+
+
+def _first_cell(settings: Config, skills: Collection[str]) -> Candidate:
+    """The embedded cell as a new home would certify it."""
+    clearance = settings.clearance or DEFAULT_LEVELS[-1]
+    if clearance not in DEFAULT_LEVELS:
+        raise ConfigError(
+            f"{quoted(clearance)} is not a clearance level: {choices(clearance, DEFAULT_LEVELS)}"
+        )
+    offers = frozenset(f"{EffectKind.SKILL}:{name}" for name in skills)
+    return Candidate("", offers, settings.topology or {}, clearance)
+
+
+async def _unfinished(mesh: LocalClient) -> list[Run]:
+    """Oldest first. A child comes along with its parent."""
+    found: dict[str, Run] = {}
+    cursor = None
+    while True:
+        page = await mesh.runs(live=True, limit=MAX_PAGE, cursor=cursor)
+        found |= {each.id: each for each in page.runs}
+        if (cursor := page.cursor) is None:
+            break
+    return sorted(
+        (each for each in found.values() if each.parent not in found), key=lambda each: each.started
+    )

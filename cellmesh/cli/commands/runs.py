@@ -1,0 +1,213 @@
+"""Starting and looking at runs as a client. A cell elsewhere does the work."""
+
+from collections import Counter, deque
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from cellmesh.cell.service.driving import checked_input
+from cellmesh.cell.wire.requests import MAX_PAGE
+from cellmesh.cell.wire.views import Entry, Run, StepState
+from cellmesh.cli import output, reports, workflows
+from cellmesh.cli.client import Target
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.errors import Exit
+from cellmesh.cli.options import AsJson, Input, Key, RunId, Source, json_value
+from cellmesh.coordinator.core.origin import Status
+from cellmesh.dsl.data import read_data
+from cellmesh.journal.records import Kind
+
+SHOWN_STEPS = 30
+"""The latest steps that `show` lists."""
+ENDINGS = (Kind.COMPLETED, Kind.FAILED, Kind.SKIPPED)
+
+app = typer.Typer()
+
+
+@command(app, Panel.RUNS)
+async def publish(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A workflow, or the terms of a contract.")],
+    target: Target,
+    contract: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Publish the file as the contract of this name.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Publish a workflow under its name, for `start` and for subgraphs. Runs keep what they started with."""
+    if contract is not None:
+        terms = read_data(file)
+        async with target.client(create=True) as mesh:
+            await mesh.publish_contract(contract, terms)
+        if as_json:
+            output.emit({"contract": contract})
+        else:
+            output.say(f"published the contract {contract}")
+        return
+    if not target.exists:
+        workflows.needs(target, file, await workflows.read(target, file), published=True)
+    async with target.client(create=True) as mesh:
+        definition = await mesh.publish(file)
+    if as_json:
+        output.emit(definition)
+    else:
+        output.say(f"published {definition.name} ({definition.digest[:12]})")
+
+
+@command(app, Panel.RUNS)
+async def start(
+    file: Source,
+    target: Target,
+    input: Input = None,
+    key: Key = None,
+    label: Annotated[str | None, typer.Option(metavar="TEXT", help="Shown in lists of runs.")] = None,
+    correlation: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="A key that several runs may share.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Start a run for the mesh's cells to take, and print its id."""
+    where, given = workflows.source(file), json_value(input, "--input")
+    if not target.exists:
+        workflow = await workflows.read(target, where)
+        workflows.needs(target, where, workflow)
+        checked_input(workflow, given)
+    async with target.client(create=True) as mesh:
+        run = await mesh.start(where, given, key=key, label=label, correlation=correlation)
+    if as_json:
+        output.emit(reports.summary(run))
+    else:
+        output.say(run.id)
+    if reports.is_bad(run):
+        output.note(f"this key's run ended as {run.status}: use a new key to try again")
+        raise typer.Exit(Exit.BAD)
+
+
+@command(app, Panel.RUNS)
+async def wait(
+    run: RunId,
+    target: Target,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", min=0, help="Give up after this long, with status 1.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait until a run has ended, and print its output."""
+    async with target.client() as mesh:
+        found = await mesh.wait(run, timeout)
+        waits = await reports.waits(mesh, found)
+    reports.result(found, as_json)
+    if waits:
+        output.note(*reports.describe_all(waits, target.flags()))
+    if found.status is not Status.COMPLETED:
+        raise typer.Exit(Exit.BAD)
+
+
+@command(app, Panel.RUNS)
+async def cancel(run: RunId, target: Target, as_json: AsJson = False) -> None:
+    """Cancel a run and its children. What they did is compensated."""
+    async with target.client() as mesh:
+        found = await mesh.cancel(run)
+    if as_json:
+        output.emit(reports.summary(found))
+    elif found.status is Status.CANCELLED:
+        output.say(f"run {run} is cancelled")
+    elif found.status.final:
+        output.say(f"run {run} had already ended as {found.status}")
+    else:
+        output.say(f"run {run} is being cancelled. A cell ends it: if none is running, use `cellmesh resume`")
+
+
+@command(app, Panel.RUNS)
+async def runs(
+    target: Target,
+    status: Annotated[Status | None, typer.Option(help="Only runs with this status.")] = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=MAX_PAGE, help="How many to list.")] = 50,
+    cursor: Annotated[str | None, typer.Option(metavar="TEXT", help="Go on from an earlier page.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    found: list[Run] = []
+    further = None
+    if target.exists:
+        async with target.client() as mesh:
+            page = await mesh.runs(status=status, limit=limit, cursor=cursor)
+        found, further = page.runs, page.cursor
+    if as_json:
+        output.emit({"runs": [_record(run) for run in found], "cursor": further})
+    elif found:
+        rows = [(run.id, run.workflow, run.status, output.when(run.started), run.label) for run in found]
+        output.table(("run", "workflow", "status", "started", "label"), rows)
+        if further is not None:
+            output.note(f"there are more: add --cursor {further}")
+    else:
+        output.note("no runs" if target.exists else f"no runs: there is no mesh in {target.home.path}")
+
+
+@command(app, Panel.RUNS)
+async def show(run: RunId, target: Target, as_json: AsJson = False) -> None:
+    """Show a run: its steps so far, what it waits for and why, or how it ended."""
+    latest: deque[Entry] = deque(maxlen=SHOWN_STEPS)
+    counts: Counter[str] = Counter()
+    async with target.client() as mesh:
+        found = await mesh.get(run)
+        waits = await reports.waits(mesh, found)
+        async for entry in mesh.journal(run):
+            if entry.kind in ENDINGS:
+                latest.append(entry)
+                counts[entry.kind.value] += 1
+    if as_json:
+        output.emit(_record(found) | {"counts": dict(counts)})
+        return
+    output.say(*_facts(found))
+    if latest:
+        tally = ", ".join(f"{number:,} {kind}" for kind, number in counts.items())
+        cut = f" (the last {len(latest)})" if counts.total() > len(latest) else ""
+        output.say("", f"Steps: {tally}{cut}")
+        rows = [(each.node, each.kind, each.outcome, each.attempt, each.cell) for each in latest]
+        output.table(("node", "ended", "outcome", "attempt", "cell"), rows)
+    busy = [(run, step) for step in found.steps if step.state in (StepState.RUNNING, StepState.QUEUED)]
+    for title, steps in (("Under way:", busy), ("Waiting:", waits)):
+        if steps:
+            output.say("", title, *reports.describe_all(steps, target.flags()))
+    if found.status is Status.COMPLETED:
+        output.say("", "Output:", *output.pretty(found.output))
+
+
+@command(app, Panel.AUDIT)
+async def journal(run: RunId, target: Target, as_json: AsJson = False) -> None:
+    """List the entries of a run's journal. With --json, a line for each."""
+    rows = []
+    async with target.client() as mesh:
+        async for entry in mesh.journal(run):
+            if as_json:
+                output.emit(entry)
+            else:
+                time = f"{output.when(entry.time)}.{entry.time.microsecond // 1000:03}"
+                rows.append(
+                    (entry.seq, time, entry.kind, entry.node, entry.attempt, entry.outcome, entry.cell)
+                )
+    if not as_json:
+        output.table(("seq", "time", "kind", "node", "attempt", "outcome", "cell"), rows)
+
+
+def _record(run: Run) -> dict[str, object]:
+    """`run` is the id's name in every command's JSON."""
+    return {"run": run.id, **msgspec.to_builtins(run)}
+
+
+def _facts(run: Run) -> list[str]:
+    facts = {
+        "run": run.id,
+        "workflow": run.workflow,
+        "status": run.status,
+        "started": output.when(run.started),
+        "ended": run.ended and output.when(run.ended),
+        "label": run.label,
+        "correlation": run.correlation,
+        "initiator": run.initiator,
+        "parent": run.parent,
+        "error": run.error,
+    }
+    return [f"{name:<12} {fact}" for name, fact in facts.items() if fact]

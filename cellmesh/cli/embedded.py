@@ -1,0 +1,178 @@
+"""The cell inside `run` and `resume`, and seeing its runs through."""
+
+import asyncio
+import shlex
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from cellmesh.cell.cell import Cell, embedded_identity
+from cellmesh.cell.config import Config
+from cellmesh.cell.connect import connected
+from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.wire.views import Run
+from cellmesh.cell.worker import members
+from cellmesh.cli import output, reports
+from cellmesh.cli.errors import Exit
+from cellmesh.cli.interrupts import Interrupts
+from cellmesh.cli.options import Place, pairs
+from cellmesh.cli.progress import Display, Follower
+from cellmesh.placement.ladder import Candidate
+
+CELL = "The embedded cell"
+
+
+@dataclass(frozen=True)
+class Equipment:
+    """The options of the embedded cell."""
+
+    skills: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE.py|MODULE", help="Where skills are. Repeatable.", rich_help_panel=CELL),
+    ] = None
+    slots: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Steps at once. Default: 64", rich_help_panel=CELL)
+    ] = None
+    topology: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Where this machine is. Repeatable.", rich_help_panel=CELL),
+    ] = None
+    clearance: Annotated[
+        str | None, typer.Option(metavar="LEVEL", help="Default: the highest.", rich_help_panel=CELL)
+    ] = None
+
+    def settings(self, place: Place) -> Config:
+        return place.settings(
+            slots=self.slots, topology=pairs(self.topology, "--topology"), clearance=self.clearance
+        )
+
+    def flags(self) -> list[str]:
+        given = {
+            "--skills": self.skills,
+            "--slots": [self.slots],
+            "--topology": self.topology,
+            "--clearance": [self.clearance],
+        }
+        return [
+            word
+            for flag, values in given.items()
+            for each in values or ()
+            if each
+            for word in (flag, str(each))
+        ]
+
+
+class Session:
+    """Follows runs until each has ended or cannot go on, or a signal comes."""
+
+    def __init__(self, cell: Cell, place: Place, equipment: Equipment, as_json: bool) -> None:
+        self.cell, self.mesh = cell, LocalClient(cell.storage, cell)
+        self._place, self._equipment, self._as_json = place, equipment, as_json
+        self._display = Display()
+        self._followers: dict[str, Follower] = {}
+        self._unfinished: dict[str, Run] = {}
+        self._leaving: asyncio.Task[None] | None = None
+        self._began = time.monotonic()
+        self.interrupts = Interrupts(self._let_go, self._farewell)
+        self.status = 0
+
+    async def cells(self) -> list[Candidate]:
+        """This one, then those that it can send steps to."""
+        storage = self.cell.storage
+        live = await members.live(storage.store, storage.trust)
+        return [self.cell.member.candidate(storage.trust), *(cell for member, cell in live if member.url)]
+
+    async def add(self, run: Run, *, new: bool) -> None:
+        if run.status.final:
+            self._report(run, " earlier")
+            return
+        self._unfinished[run.id] = run
+        follower = Follower(self.cell.storage, self.mesh, run.id, self._display, self._place.flags())
+        self._followers[run.id] = follower
+        if not new:
+            await follower.skip_history()
+        output.note(f"run {run.id} {'started' if new else 'resumed'}: {run.workflow}")
+
+    def give_up(self, run: Run, reason: str) -> None:
+        output.note(f"cellmesh: run {run.id} cannot go on: {reason}")
+        if self._as_json:
+            output.emit(reports.summary(run) | {"error": reason})
+        self.status = Exit.WRONG
+
+    async def finish(self) -> None:
+        work = [asyncio.create_task(self._see_through(run)) for run in self._followers]
+        everything = asyncio.gather(*work)
+        signalled = asyncio.create_task(self.interrupts.received.wait())
+        try:
+            await asyncio.wait([everything, signalled], return_when=asyncio.FIRST_COMPLETED)
+            if everything.done():
+                everything.result()
+        finally:
+            for task in (signalled, *work):
+                task.cancel()
+            await asyncio.gather(everything, *work, return_exceptions=True)
+            self._display.close()
+
+    async def _see_through(self, run: str) -> None:
+        follower = self._followers[run]
+        ending, following = asyncio.create_task(self.mesh.wait(run)), asyncio.create_task(follower.follow())
+        try:
+            await asyncio.wait([ending, following], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ending.cancel()
+            following.cancel()
+        if ending.done():
+            await follower.catch_up()
+            self._report(ending.result(), f" in {time.monotonic() - self._began:.2f} s")
+        else:
+            self.give_up(await self.mesh.get(run), following.result())
+        del self._unfinished[run]
+
+    def _report(self, run: Run, remark: str) -> None:
+        # The moving line must not be drawn over the output.
+        self._display.hide()
+        reports.result(run, self._as_json, remark)
+        if reports.is_bad(run):
+            self.status = max(self.status, Exit.BAD)
+
+    def _let_go(self) -> None:
+        """At once: Ctrl-C also kills the processes that skills started, which must not fail their steps."""
+        if self.cell.term is not None:
+            self._leaving = asyncio.create_task(self.cell.term.coordinator.hand_over())
+
+    def _farewell(self) -> None:
+        self._display.close()
+        if runs := list(self._unfinished.values()):
+            words = [*(run.id for run in runs), *self._equipment.flags(), *self._place.flags()]
+            command = shlex.join(["cellmesh", "resume", *words])
+            output.note("", "Interrupted. Completed steps are kept. To go on:", f"  {command}")
+            for run in runs if self._as_json else ():
+                output.emit(reports.summary(run) | {"resume": command})
+
+
+@asynccontextmanager
+async def session(
+    place: Place,
+    equipment: Equipment,
+    settings: Config,
+    skills: Mapping[str, Callable[..., Any]],
+    as_json: bool,
+) -> AsyncIterator[Session]:
+    """On the way out it sees through the runs that were added, and exits with the worst status."""
+    home = place.home
+    identity = embedded_identity(home, settings)
+    async with (
+        connected(home, settings) as storage,
+        Cell(home, settings, storage, identity, skills, adopt=False).running() as cell,
+    ):
+        opened = Session(cell, place, equipment, as_json)
+        yield opened
+        await opened.finish()
+    if opened.interrupts.status:
+        opened.interrupts.say_farewell()
+    if status := opened.interrupts.status or opened.status:
+        raise typer.Exit(status)

@@ -1,0 +1,48 @@
+"""Ctrl-C and SIGTERM: stop in good order if that is quick, and stop anyway if it is not."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Callable
+
+GRACE_SECONDS = 4.0
+
+
+class Interrupts:
+    """The handlers stay until the process ends, since a skill's thread can also hold up its exit."""
+
+    def __init__(self, let_go: Callable[[], object], farewell: Callable[[], object]) -> None:
+        """`let_go` is called on the loop at the first signal, and `farewell` once before the exit."""
+        self.status = 0
+        """What to exit with, once a signal has come."""
+        self.received = asyncio.Event()
+        self._let_go, self._farewell = let_go, farewell
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._said = False
+        # Not the loop's own handlers, which would never run while a skill blocks the loop.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def say_farewell(self) -> None:
+        with self._lock:
+            if not self._said:
+                self._said = True
+                self._farewell()
+
+    def _handle(self, number: int, _frame: object) -> None:
+        repeated, self.status = self.status != 0, 128 + number
+        if not (repeated or self._loop.is_closed()):
+            self._loop.call_soon_threadsafe(self._let_go)
+            self._loop.call_soon_threadsafe(self.received.set)
+        timer = threading.Timer(0 if repeated else GRACE_SECONDS, self._force)
+        timer.daemon = True
+        timer.start()
+
+    def _force(self) -> None:
+        """As safe as a crash: whatever was committed stays, and the rest is done again."""
+        try:
+            self.say_farewell()
+        finally:
+            os._exit(self.status)

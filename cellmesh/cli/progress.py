@@ -1,0 +1,194 @@
+"""Following runs on standard error, at a cost and a length that do not grow with their pace."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Sequence
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from cellmesh.cell.wire.views import Step, StepState
+from cellmesh.cli import output, reports
+from cellmesh.cli.client import Client
+from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.driver import keys, summaries
+from cellmesh.coordinator.driver.storage import Storage, patiently
+from cellmesh.journal import entries
+from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.entries import Body
+from cellmesh.journal.records import Kind, Path, path_text
+from cellmesh.journal.segments import unpack
+
+if TYPE_CHECKING:
+    from rich.status import Status as Spinner
+
+MAX_LINES = 50
+"""Each of the steps that went well, the attempts that failed and the waits. Later ones are only counted."""
+MAX_ERROR = 300
+QUICKEST_SECONDS = 0.1
+SLOWEST_SECONDS = 1.0
+FIRST_TALLY_SECONDS = 2.0
+"""Without a terminal. The pause between tallies doubles."""
+LOOK_SHARE = 20
+"""Learning what a run waits for replays its journal, so it gets one part in this many of the time."""
+
+
+class _Failure(msgspec.Struct):
+    error: str = ""
+
+
+class Display:
+    """What all the followed runs have done: lines, and under them on a terminal one line that moves."""
+
+    def __init__(self) -> None:
+        self.running: dict[tuple[str, Path], None] = {}
+        self._done = self._failed = self._waits = self._tallied = 0
+        self._pause = FIRST_TALLY_SECONDS
+        self._next_tally = time.monotonic() + self._pause
+        self._terminal = sys.stderr.isatty()
+        self._spinner: Spinner | None = None
+
+    def ended(self, body: Body) -> None:
+        self._done += 1
+        if self._done <= MAX_LINES:
+            outcome = f": {body.outcome}" if body.outcome not in (None, "ok") else ""
+            output.note(
+                f"  {'done' if body.kind is Kind.COMPLETED else 'skipped':<8} {path_text(body.path)}{outcome}"
+            )
+
+    def failed(self, body: Body, error: str) -> None:
+        self._failed += 1
+        if self._failed <= MAX_LINES:
+            attempt = f" (attempt {body.attempt})" if body.attempt > 1 else ""
+            reason = error if len(error) <= MAX_ERROR else error[:MAX_ERROR] + "..."
+            output.note(f"  {'failed':<8} {path_text(body.path)}{attempt}: {reason or body.outcome}")
+
+    def waiting(self, lines: Sequence[str]) -> None:
+        self._waits += 1
+        if self._waits <= MAX_LINES:
+            output.note(f"  {'waiting':<8} {lines[0]}", *(f"{'':<11}{line}" for line in lines[1:]))
+        elif self._waits == MAX_LINES + 1:
+            output.note("  more steps wait: `cellmesh show` lists them")
+
+    def refresh(self) -> None:
+        if self._terminal:
+            self._spin()
+        elif self._done > max(self._tallied, MAX_LINES) and time.monotonic() >= self._next_tally:
+            self._tallied, self._pause = self._done, 2 * self._pause
+            self._next_tally = time.monotonic() + self._pause
+            output.note(f"  {self._tally()}")
+
+    def hide(self) -> None:
+        """Until the next refresh."""
+        spinner, self._spinner = self._spinner, None
+        if spinner is not None:
+            spinner.stop()
+
+    def close(self) -> None:
+        self._terminal = False
+        self.hide()
+
+    def _tally(self) -> str:
+        text = f"{output.count(self._done, 'step')} ended"
+        if self.running:
+            names = ", ".join(path_text(path) for _, path in islice(self.running, 3))
+            text += f", {len(self.running):,} under way: {names}{', ...' if len(self.running) > 3 else ''}"
+        return output.printable(text)
+
+    def _spin(self) -> None:
+        from rich.console import Console
+        from rich.text import Text
+
+        text = Text(self._tally(), no_wrap=True, overflow="crop")
+        if self._spinner is None:
+            console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+            self._spinner = console.status(text, spinner="line", refresh_per_second=5)
+            self._spinner.start()
+        self._spinner.update(text)
+
+
+class Follower:
+    def __init__(
+        self, storage: Storage, mesh: Client, run: str, display: Display, flags: Sequence[str]
+    ) -> None:
+        self._store, self._mesh, self._run, self._display, self._flags = (
+            storage.store,
+            mesh,
+            run,
+            display,
+            flags,
+        )
+        self._after: str | None = None
+        self._told: set[tuple[str, Path, int, str]] = set()
+        self._saw_wait = self._changed = True
+        self._next_look = 0.0
+
+    async def skip_history(self) -> None:
+        page = await self._store.range(keys.journal(self._run), limit=1, reverse=True)
+        self._after = page.items[0].key if page.items else None
+
+    async def follow(self) -> str:
+        """Until it is cancelled, or the run needs what no live cell has. Then it gives the reason."""
+        pause = QUICKEST_SECONDS
+        while True:
+            await asyncio.sleep(pause)
+            moved = await patiently(self.catch_up)
+            pause = QUICKEST_SECONDS if moved else min(1.5 * pause, SLOWEST_SECONDS)
+            self._display.refresh()
+            if time.monotonic() >= self._next_look and (reason := await patiently(self._look)):
+                return reason
+
+    async def catch_up(self) -> bool:
+        before = self._after
+        while True:
+            page = await self._store.range(keys.journal(self._run), after=self._after)
+            for item in page.items:
+                segment = unpack(item.value)
+                for data, _ in segment.entries:
+                    self._see(entries.decode(data), segment.objects)
+                self._after, self._changed = item.key, True
+            if not page.more:
+                return self._after != before
+
+    def _see(self, body: Body, objects: dict[bytes, bytes]) -> None:
+        display = self._display
+        if body.kind is Kind.EXECUTING:
+            display.running[self._run, body.path] = None
+        elif body.kind in (Kind.COMPLETED, Kind.SKIPPED):
+            display.running.pop((self._run, body.path), None)
+            display.ended(body)
+        elif body.kind in (Kind.FAILED, Kind.FAULTED):
+            display.running.pop((self._run, body.path), None)
+            salted = objects.get(body.output_hash or b"")
+            display.failed(
+                body, msgspec.json.decode(salted[SALT_SIZE:], type=_Failure).error if salted else ""
+            )
+        elif body.kind in (Kind.WAITING, Kind.HELD, Kind.CHILD):
+            self._saw_wait = True
+
+    async def _look(self) -> str | None:
+        found = await summaries.read(self._store, self._run)
+        if found is None or found[0].hold:
+            return found and found[0].hold
+        idle = found[0].status in (Status.WAITING, Status.HELD)
+        if not (self._saw_wait or (idle and self._changed)):
+            return None
+        began = time.monotonic()
+        waits = await reports.waits(self._mesh, await self._mesh.get(self._run))
+        self._next_look = time.monotonic() + LOOK_SHARE * (time.monotonic() - began)
+        # What a child waits for changes with no entry in this journal.
+        self._saw_wait = any(step.state is StepState.CHILD for _, step in waits)
+        self._changed = False
+        return self._tell(waits, idle)
+
+    def _tell(self, waits: Sequence[tuple[str, Step]], idle: bool) -> str | None:
+        steps = {(run, step.path, step.attempt, step.state.value): (run, step) for run, step in waits}
+        for key, (run, step) in steps.items():
+            if step.state is StepState.UNPLACED and idle:
+                return f"{step.node}: {step.why}"
+            if key not in self._told and step.state is not StepState.CHILD:
+                self._display.waiting(reports.describe(run, step, self._flags))
+        self._told = set(steps)
+        return None

@@ -1,0 +1,78 @@
+"""Telling a user how a run ended, or what it waits for and which command answers it."""
+
+import shlex
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+from cellmesh.cell.wire.errors import NotFound
+from cellmesh.cell.wire.views import Run, Step, StepState
+from cellmesh.cli import output
+from cellmesh.cli.client import Client
+from cellmesh.coordinator.core.origin import Status
+
+MAX_FAMILY = 20
+"""Runs of one family that are looked into for what they wait for."""
+MAX_WAITS = 20
+"""Waiting steps that are described."""
+
+
+def summary(run: Run) -> dict[str, object]:
+    return {"run": run.id, "status": run.status, "output": run.output, "error": run.error}
+
+
+def is_bad(run: Run) -> bool:
+    return run.status.final and run.status is not Status.COMPLETED
+
+
+def result(run: Run, as_json: bool, remark: str = "") -> None:
+    """Only the output goes to standard output, so that it can be piped."""
+    output.note(f"run {run.id} {'' if run.status.final else 'is '}{run.status}{remark}")
+    if run.error:
+        output.note(*(f"  {line}" for line in run.error.split("\n")))
+    if as_json:
+        output.emit(summary(run))
+    elif run.status is Status.COMPLETED:
+        output.say(*output.pretty(run.output))
+
+
+async def waits(mesh: Client, run: Run) -> list[tuple[str, Step]]:
+    """The steps of a run and of its children that no cell is working on, each with its run."""
+    found: list[tuple[str, Step]] = []
+    pending, room = deque([run]), MAX_FAMILY
+    while pending:
+        member = pending.popleft()
+        for step in member.steps:
+            if step.state not in (StepState.RUNNING, StepState.QUEUED):
+                found.append((member.id, step))
+            if step.child is not None and room > 0:
+                room -= 1
+                # A child may be on another mesh, or not made yet.
+                with suppress(NotFound):
+                    pending.append(await mesh.get(step.child))
+    return found
+
+
+def describe(run: str, step: Step, flags: Sequence[str]) -> list[str]:
+    timeout = step.deadline is not None and step.state is not StepState.SLEEPING
+    until = f" (times out at {output.when(step.deadline)})" if timeout and step.deadline else ""
+    held = "is held: " if step.state is StepState.HELD else ""
+    lines = [f"{step.node}: {held}{step.why}{until}"]
+    return lines + [f"  {shlex.join(['cellmesh', *words, *flags])}" for words in _answers(run, step)]
+
+
+def describe_all(steps: Sequence[tuple[str, Step]], flags: Sequence[str]) -> list[str]:
+    lines = [line for run, step in steps[:MAX_WAITS] for line in describe(run, step, flags)]
+    return lines + ([f"and {len(steps) - MAX_WAITS:,} more"] if len(steps) > MAX_WAITS else [])
+
+
+def _answers(run: str, step: Step) -> list[list[str]]:
+    match step.state:
+        case StepState.APPROVAL:
+            return [[verb, run, step.node, "--as", "PERSON"] for verb in ("approve", "reject")]
+        case StepState.HELD:
+            more = {"supply": ["--output", "JSON"]}
+            return [["incident", run, act, "--node", step.node, *more.get(act, ())] for act in step.actions]
+        case StepState.MESSAGE if (agent := step.why.removeprefix("waits for a message to ")) != step.why:
+            return [["send", agent, "JSON"]]
+    return []
