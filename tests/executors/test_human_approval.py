@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from cellmesh import Conflict
+from cellmesh import ClientError, Conflict
 from cellmesh.cell.home import Home
 from cellmesh.coordinator.core.run import MovedOn
 from cellmesh.coordinator.core.waits import Expired
@@ -99,7 +99,7 @@ async def test_a_key_of_another_mesh_is_refused(site, tmp_path, cell):
     run = await asked(site, "approvers: [clerk]")
     if cell == "stopped":
         await site.down()
-    with pytest.raises(Conflict, match="not proven"):
+    with pytest.raises(ClientError, match="not issued by the root"):
         await site.client.approve(run, other.person_identity("clerk"))
     assert (await site.step(run, "approval")).node == "ask"
 
@@ -182,8 +182,8 @@ async def test_answers_must_fit_the_form_and_get_its_defaults(site):
         with pytest.raises(Conflict, match="do not fit the form"):
             await site.client.approve(run, clerk, answers=answers)
     with pytest.raises(Conflict, match="may take up to"):
-        await site.client.approve(run, clerk, comment="x" * MAX_REMARKS, answers={"sum": 5})
-    await site.client.approve(run, clerk, comment="x" * 100_000, answers={"sum": 5})
+        await site.client.approve(run, clerk, answers={"sum": 5, "note": "x" * MAX_REMARKS})
+    await site.client.approve(run, clerk, answers={"sum": 5})
     assert (await site.finish(run)).output[0]["answers"] == {"sum": 5, "unit": "EUR"}
 
 
