@@ -43,7 +43,8 @@ def listen(config: Config) -> Listener:
         raise ConfigError(
             f"cannot listen on {config.listen}: {cause}. Choose another with --listen"
         ) from None
-    own = f"{'http' if tls is None else 'https'}://{f'[{bare}]' if ':' in bare else bare}:{bound.getsockname()[1]}"
+    shown = f"[{bare}]" if ":" in bare else bare
+    own = f"{'http' if tls is None else 'https'}://{shown}:{bound.getsockname()[1]}"
     return Listener(bound, tls, (config.advertise or own).rstrip("/"))
 
 

@@ -48,7 +48,7 @@ class Detour:
         awaited = self._awaited[name] = asyncio.get_running_loop().create_future()
         try:
             await self._send(lease, name, "request", message)
-            reply = await asyncio.wait_for(awaited, REPLY_SECONDS)
+            reply: _Parcel = await asyncio.wait_for(awaited, REPLY_SECONDS)
         except (StoreError, TimeoutError) as error:
             raise Undelivered(str(error) or "it does not answer") from None
         finally:

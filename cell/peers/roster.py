@@ -87,7 +87,7 @@ class Roster:
                 self._links[item.key] = link, candidate
 
     async def _seek(self) -> None:
-        """An attempt may be on a cell that the watch has yet to show. Only the store can say that it is gone."""
+        """An attempt's cell may be one that the watch has yet to show. Only the store can call it gone."""
         dispatcher = self._dispatcher
         while await dispatcher.seeking.wait():
             for lease in list(dispatcher.sought):

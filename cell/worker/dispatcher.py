@@ -208,7 +208,7 @@ class Dispatcher:
         return choice, hands
 
     def _taker(self, ranked: list[Hand], full: bool) -> Hand | None:
-        """One job may queue at a full peer. Otherwise a peer that its own runs keep full would starve ours."""
+        """One job may queue at a full peer. Else a peer that its own runs keep full would starve ours."""
         if not full:
             return ranked[0]
         if self._own in ranked:

@@ -179,3 +179,12 @@ async def test_a_cell_that_cannot_be_reached_gets_no_new_work(cells):
 
     assert (await cells.finish(run)).output == {"second": "dearer"}
     assert len(cells.effects()) == 2
+
+
+async def test_a_timeout_stops_a_step_on_another_cell(cells):
+    text = "nodes: {slow: {type: skill, skill: work, input: {gate: never}, timeout: 3s}}"
+    run, _, _ = await driven_by_a(cells, text)
+
+    assert "timeout" in (await cells.finish(run)).error
+    await until(lambda: len(cells.effects("cancelled")) == len(cells.effects()))
+    assert [entry.cell for entry in await cells.entries(run, "failed")] == ["b"]

@@ -19,9 +19,8 @@ def document():
     """Each step waits at the gate of its stage, and passes on a number that grows by one."""
     nodes, edges, value = [], [], "input.n"
     for before, stage in zip((None, *STAGES), STAGES, strict=False):
-        nodes.append(
-            f'  {stage}: {{type: skill, skill: work, input: {{gate: {stage}, value: "${{{{ {value} + 1 }}}}"}}}}'
-        )
+        given = f'{{gate: {stage}, value: "${{{{ {value} + 1 }}}}"}}'
+        nodes.append(f"  {stage}: {{type: skill, skill: work, input: {given}}}")
         edges += [f"  - {{from: {before}, to: {stage}}}"] if before else []
         value = f"nodes.{stage}"
     return "\n".join(["nodes:", *nodes, "edges:", *edges])

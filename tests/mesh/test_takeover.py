@@ -1,5 +1,7 @@
 """A run outlives its coordinator."""
 
+from datetime import UTC, datetime, timedelta
+
 from cellmesh import Status
 from tests.support.runs import until
 
@@ -116,26 +118,25 @@ async def test_a_frozen_coordinator_wakes_to_neither_append_nor_dispatch(etcd_ce
     assert later.output == {"only": "a"}
 
 
-async def test_deadlines_hold_across_a_takeover(cells):
+async def test_a_delay_a_backoff_and_a_timeout_keep_their_deadlines_across_a_takeover(cells):
     a = await cells.add("a")
     run = await cells.start("""
         nodes:
           delayed: {type: skill, skill: work, delay: 4s}
           backing_off: {type: skill, skill: flaky, retry: {attempts: 2, backoff: 4s}}
-          slow: {type: skill, skill: work, input: {gate: never}, timeout: 4s, placement: {topology: {zone: b}}}
+          unanswered: {type: inbox, agent: nobody, timeout: 4s}
           after: {type: skill, skill: work}
-        edges: [{from: slow, to: after, case: timeout}]
+        edges: [{from: unanswered, to: after, case: timeout}]
     """)
     await until(lambda: cells.nodes(run, "failed"))
-    await cells.several(["b"])
-    await cells.effect(node="slow")
-    before = {step.node: step.deadline for step in (await cells.client.get(run)).steps if step.deadline}
     a.kill()
+    began, wait = (await cells.entries(run))[0].time, timedelta(seconds=4)
+    await until(lambda: datetime.now(UTC) > began + wait / 2)
+    await cells.add("b")
     await cells.finish(run)
 
-    fired = {entry.node: entry for entry in await cells.entries(run, "timer")}
-    assert fired.keys() == {"delayed", "backing_off", "slow"}
-    assert "slow" in before
-    assert all(fired[node].time >= deadline for node, deadline in before.items())
-    assert len(cells.effects(node="slow")) == 1
-    await cells.effect("cancelled", node="slow")
+    fired = {entry.node: entry.time for entry in await cells.entries(run, "timer")}
+    takeover = (await cells.entries(run, "takeover"))[0].time
+    assert fired.keys() == {"delayed", "backing_off", "unanswered"}
+    # A wait that began again with the takeover could not have ended before `takeover + wait`.
+    assert all(began + wait <= time < takeover + wait for time in fired.values())

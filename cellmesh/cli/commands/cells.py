@@ -70,7 +70,7 @@ async def explain(
 ) -> None:
     """Say which of the serving cells would get a node now, and why. Exit 1 if none would."""
     async with place.storage() as storage:
-        workflow = await Definitions(storage, DEFAULT_TENANT).from_file(file)
+        workflow = await Definitions(storage, DEFAULT_TENANT).documents.read(file)
         live = await members.live(storage.store, storage.trust)
         levels = storage.trust.levels
     serving = {cell.name: cell for member, cell in live if member.url is not None and not member.draining}
