@@ -186,7 +186,7 @@ class Trust:
         self._sealed_at: int | None = None
 
     def check(self, certificate_bytes: bytes) -> Certificate:
-        """The certificate, if a root issued it and it stands. Purpose and validity are the caller's to judge."""
+        """The certificate, if a root issued it and it stands. The caller judges purpose and validity."""
         certificate, issuer = self._cached(certificate_bytes)
         if self._revoked:
             if self.is_revoked(certificate.public):

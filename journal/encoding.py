@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Annotated, Any, NoReturn, TypeAlias, TypeVar
 
 import cbor2
@@ -92,6 +93,12 @@ def _check_size(data: bytes, limit: int) -> None:
         raise Malformed(f"a body of {len(data):,} bytes is over the limit of {limit:,}")
 
 
+@lru_cache(256)
+def _in_order(names: tuple[str, ...]) -> bool:
+    """Bodies come with the same few sets of fields again and again."""
+    return list(names) == sorted(sorted(names), key=len)
+
+
 def decode(data: bytes, shape: type[T], *, version: int, limit: int = MAX_BODY_SIZE) -> T:
     """Read a map with a version `v`, whose field names are ASCII and which holds no map inside a list."""
     _check_size(data, limit)
@@ -117,6 +124,6 @@ def decode(data: bytes, shape: type[T], *, version: int, limit: int = MAX_BODY_S
         # The message may quote a key from the input.
         raise Malformed(ascii(str(error)[:200])[1:-1]) from None
     # Writing it again shows duplicate keys, trailing bytes and padded lengths, which cbor2 lets pass.
-    if list(fields) != sorted(sorted(fields), key=len) or cbor2.dumps(fields) != data:
+    if not _in_order(tuple(fields)) or cbor2.dumps(fields) != data:
         raise Malformed("not deterministic CBOR (a repeated or misplaced key, padding or trailing bytes)")
     return decoded

@@ -1,7 +1,8 @@
 """Whether a coordinator passed over a timer that was due."""
 
 from cellmesh.coordinator.audit.findings import Rule
-from cellmesh.coordinator.core.state import Timer, Timers
+from cellmesh.coordinator.core.state import State, Timer
+from cellmesh.coordinator.core.waits import Waiting
 from cellmesh.journal.reader import Entry, Invalid
 from cellmesh.journal.records import Kind, path_text
 
@@ -9,13 +10,14 @@ GRACE = 10_000
 """Milliseconds by which a coordinator may lag without that being worth a remark."""
 
 
-def overdue(timers: Timers, entry: Entry, begun: int) -> bool:
+def overdue(state: State, entry: Entry, begun: int) -> bool:
     """Whether an entry from outside comes long after a deadline. `begun` is when its step began to wait.
 
     A busy or frozen coordinator journals the results that it holds before it rings a timer, so being
     late is no fault by itself. But timers ring in order and before any later vote, and a step that begins
     long after a deadline cannot end before the coordinator has seen that deadline.
     """
+    timers = state.timers
     first = timers.first()
     if first is None or entry.time < first.deadline:
         return False
@@ -24,7 +26,10 @@ def overdue(timers: Timers, entry: Entry, begun: int) -> bool:
         if rung is not None and rung.deadline > first.deadline:
             raise _ignored(entry, first)
         return False
-    if entry.kind is Kind.VOTE or begun > first.deadline + GRACE:
+    # The timeout of an inbox waits for a last look at its messages, and other steps go on meanwhile.
+    waiting = state.openings.get(first.path)
+    searching = isinstance(waiting, Waiting) and waiting.wait.subscription is not None
+    if entry.kind is Kind.VOTE or (begun > first.deadline + GRACE and not searching):
         raise _ignored(entry, first)
     return entry.time > first.deadline + GRACE
 

@@ -51,7 +51,8 @@ def drawing(story: Story) -> str | None:
     for name, node in graph.nodes.items():
         (x, y), (tone, words) = places[name], standing(story.latest.get(name))
         parts.append(
-            f'<g class="{tone}" transform="translate({x:.0f} {y})"><title>{escape(name)} ({node.type})</title>'
+            f'<g class="{tone}" transform="translate({x:.0f} {y})">'
+            f"<title>{escape(name)} ({node.type})</title>"
             f'<rect x="{-WIDTH // 2}" width="{WIDTH}" height="{HEIGHT}" rx="8"/>'
             f'<text y="22" class="name">{_label(name)}</text><text y="40">{_label(words)}</text></g>'
         )

@@ -35,7 +35,7 @@ _WORDS = {
 }
 _ANY_EFFECT = Effect(EffectKind.SKILL, "")
 
-_plans = lru_cache(4)(Plans)
+plans_for = lru_cache(4)(Plans)
 """By a mesh's levels. The runs of a period mostly share a few documents."""
 
 
@@ -111,7 +111,7 @@ class Examiner:
         """The entry's record, with its payload put back if that is redacted but follows from the rest."""
         record, expected, state = entry.record, replay.expected(), replay.run.state
         if expected is None:
-            if overdue(state.timers, entry, self._begun.get(entry.path, 0)):
+            if overdue(state, entry, self._begun.get(entry.path, 0)):
                 self.rely(Word.LATE, entry.seq)
             if entry.redacted:
                 self._replay = None
@@ -174,7 +174,7 @@ class Examiner:
 def _planned(start: Entry, trust: Trust) -> tuple[Origin, Plan]:
     try:
         origin = Origin.of(start.record)
-        plan = _plans(trust.levels).of(origin, start.record)
+        plan = plans_for(trust.levels).of(origin, start.record)
     except (msgspec.ValidationError, DocumentError) as error:
         raise Invalid(0, Rule.DOCUMENT, f"its document cannot be loaded: {error}") from None
     # A plan may come from an earlier run, and a bundle must not be judged by what another one held.

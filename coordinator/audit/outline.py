@@ -23,7 +23,7 @@ _ANY_GOOD = (True, None)
 
 
 class Outline:
-    """Takes every entry of a run. Where a path could mean several nodes, one that allows the entry will do."""
+    """Takes every entry of a run. Where a path could mean several nodes, any that allows it will do."""
 
     def __init__(self, workflow: Workflow, origin: Origin) -> None:
         self._workflow, self._initiator = workflow, origin.initiator

@@ -116,7 +116,8 @@ def page(report: Report, stories: Stories, bundle: bytes) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"{tag('title', 'Audit report: ', report.verdict)}<style>{style}</style></head>"
         f"<body>{join(*body)}</body></html>\n"
     )

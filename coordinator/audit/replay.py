@@ -69,7 +69,7 @@ class _RunCheck:
         except (Invalid, Untrusted):
             raise
         except Exception as error:
-            # The core trusts the shape of what an honest coordinator wrote, and a dishonest one can sign anything.
+            # The core trusts the shape of what a coordinator wrote, and a dishonest one can sign anything.
             raise Invalid(entry.seq, Rule.DECISION, f"it cannot be replayed: {error!r:.200}") from None
         if self._witness is not None:
             self._witness(self._run, self.examiner.plan.workflow, entry)

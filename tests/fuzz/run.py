@@ -24,5 +24,7 @@ if __name__ == "__main__":
         "-rss_limit_mb=1024",
         f"-artifact_prefix={corpus}-",
     ]
+    # Honest seeds all take the same path, and would be dropped for the shortest of them.
+    options += ["-keep_seed=1", "-len_control=0"]
     atheris.Setup([sys.argv[0], str(corpus), *options], target)
     atheris.Fuzz()

@@ -1,4 +1,4 @@
-"""Runs played in memory with real keys: honestly through the core, or with entries that it would never give."""
+"""Runs played in memory with real keys: honestly through the core, or with forged entries."""
 
 import os
 import textwrap
@@ -73,7 +73,7 @@ def person(name, roles=("finance",), keys=KEYS):
 
 
 class Play:
-    """`until=(kind, node)` stops signing what the core decides just before that entry, which is `withheld`."""
+    """`until=(kind, node)` stops signing the core's records just before that one, which is `withheld`."""
 
     def __init__(self, workflow, input=None, *, run="run-1", coordinator=EAST, until=None, **origin):
         self.workflow = document(workflow) if isinstance(workflow, str) else workflow
