@@ -28,7 +28,7 @@ class Receiver:
             raise SecretError(f"the `secret` of hook {name!r} must be `whsec_` followed by base64") from None
 
     def message_id(self, headers: Mapping[str, str], body: bytes) -> str:
-        """Made of signed bytes alone, so a post that is played again is a repeat. Raises `Unauthenticated`."""
+        """Made of signed bytes alone, so a replayed post is a repeat. Raises `Unauthenticated`."""
         if self._standard is None:
             given = headers.get(self.hook.header or "", "").removeprefix("sha256=").lower()
             right = hmac.digest(self._secret.encode(), body, "sha256").hex()

@@ -141,7 +141,7 @@ def _token() -> dict[str, Any]:
 def _hook() -> dict[str, Any]:
     return {
         "operationId": "hook",
-        "description": "Post JSON, signed with the secret of a hook in the cell's config, to that hook's inbox.",
+        "description": "Post JSON, signed with the secret of a configured hook, to that hook's inbox.",
         "tags": ["no token"],
         "parameters": [_parameter("name", "path", True, {"type": "string"})],
         "requestBody": {"required": True, "content": {Media.JSON.value: {"schema": {}}}},

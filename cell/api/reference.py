@@ -30,7 +30,7 @@ def page(document: dict[str, Any]) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width"><title>cellmesh HTTP API</title>',
         f"<style>{_STYLE}</style><main><h1>cellmesh HTTP API</h1>",
-        '<p>Every cell serves these operations. <a href="openapi.json">openapi.json</a> describes them too.</p>',
+        '<p>Every cell serves these operations, and <a href="openapi.json">openapi.json</a>.</p>',
         "<nav>",
         *(_link(each["operationId"]) for _, _, each in operations),
         "</nav><h2>Operations</h2>",
@@ -50,7 +50,8 @@ def page(document: dict[str, Any]) -> str:
 
 
 def _operation(method: str, path: str, operation: dict[str, Any]) -> Iterator[str]:
-    yield f'<section id="{escape(operation["operationId"])}"><h3><code>{method.upper()} {escape(path)}</code></h3>'
+    yield f'<section id="{escape(operation["operationId"])}">'
+    yield f"<h3><code>{method.upper()} {escape(path)}</code></h3>"
     yield f"<p>{_prose(operation)} Scope: {escape(operation['tags'][0])}.</p>"
     fields = [
         (each["name"], each["in"], each["required"], each["schema"])

@@ -50,7 +50,7 @@ class Api:
         self._calls = Limiter(settings.rate, "calls")
         self._refusals = Limiter(settings.refusal_rate, "refused calls from this address")
         self._waits: Counter[str] = Counter()
-        self._lingering: set[web.Request] = set()
+        self._lingering: dict[int, web.Request] = {}
 
     def mount(self, app: web.Application) -> None:
         route = app.router.add_route
@@ -142,12 +142,12 @@ class Api:
         if self._waits[caller.client_id] >= self._settings.max_waits:
             raise Overloaded(f"this caller holds {self._settings.max_waits:,} waits open: close some first")
         self._waits[caller.client_id] += 1
-        self._lingering.add(request)
+        self._lingering[id(request)] = request
         try:
             yield
         finally:
             self._waits[caller.client_id] -= 1
-            self._lingering.discard(request)
+            del self._lingering[id(request)]
 
     async def _stream(
         self, operation: Stream[Any, Any], values: AsyncGenerator[Any, None], request: web.Request
@@ -223,7 +223,7 @@ class Api:
         return web.Response(text=reference.page(self._document), content_type="text/html", headers=policy)
 
     async def _hang_up(self, app: web.Application) -> None:
-        for request in list(self._lingering):
+        for request in list(self._lingering.values()):
             _cut(request)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from cellmesh.executors.effects.config import Positive, Rate, Section
 from cellmesh.executors.tool import DECLARED_NAME
@@ -33,7 +33,7 @@ class ApiSettings(Section, frozen=True, kw_only=True):
     max_waits: Positive = 2_000
     """Waits and streams that one caller holds open."""
     token_seconds: Annotated[int, Meta(ge=1, le=86_400)] = 3_600
-    hooks: dict[str, Hook] = {}
+    hooks: dict[str, Hook] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in self.hooks:

@@ -95,7 +95,7 @@ def steps_of(
         }
         deadline = moment(timer.deadline) if timer else None
         step = Step(**place, deadline=deadline, **_standing(opening, loaded, cells, levels))
-        if step.child in children:
+        if step.child is not None and step.child in children:
             step = replace(step, child_status=children[step.child])
         elif handles and isinstance(opening, Waiting) and opening.wait.subscription is None:
             step = replace(step, handle=state.handle(opening.path))

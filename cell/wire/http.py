@@ -50,7 +50,8 @@ def checked_url(url: str, *, allow_http: bool = False) -> URL:
         local = ip_address(address.host).is_loopback
     if address.scheme == "http" and not (local or allow_http):
         raise Invalid(
-            f"{address} would carry the secret in clear: use https, or `allow_http` (CELLMESH_ALLOW_HTTP=1 for commands)",
+            f"{address} would carry the secret in clear: "
+            "use https, or `allow_http` (CELLMESH_ALLOW_HTTP=1 for commands)",
             "url",
         )
     return address
@@ -177,7 +178,7 @@ class HttpTransport:
                 ) as response:
                     if response.status == 401:
                         raise Unauthenticated(
-                            f"{self._url} does not know the caller {self._grant['client_id']!r} with this secret: "
+                            f"{self._url} has no caller {self._grant['client_id']!r} with this secret: "
                             "ask an admin for new credentials"
                         )
                     if response.status != 200:
