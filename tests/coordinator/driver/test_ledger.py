@@ -90,7 +90,10 @@ async def test_rival_sequencers_with_unsure_commits_add_each_leaf_once(etcd_mesh
         asyncio.create_task(sequencer.keep_sequencing(mesh.storage, await mesh.seat(), key)) for _ in range(3)
     ]
     assert (await sequencer.checkpoint(mesh.storage, None)).size == 600
-    await until(mesh.blobs)
+    monkeypatch.setattr(mesh.store, "commit", commit)
+    leaves |= await queue(mesh, [600])  # Tiles that a failed turn left in the store move at the next.
+    await sequencer.checkpoint(mesh.storage, None)
+    await until(lambda: len([name for name in mesh.blobs() if "~" not in name]) == 2)
     for job in jobs:
         job.cancel()
     await asyncio.wait(jobs)
