@@ -13,6 +13,7 @@ from cellmesh.cell.config import Config, configure
 from cellmesh.cell.connect import connected
 from cellmesh.cell.home import Home
 from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.wire.requests import MAX_KEY
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.dsl.data import parse_text, read_data
 from cellmesh.dsl.faults import DocumentError, quoted
@@ -27,7 +28,18 @@ Source = Annotated[str, typer.Argument(metavar="FILE|NAME", help="A document, or
 Input = Annotated[
     str | None, typer.Option(metavar="JSON|@FILE", help="The run's input. A file may be JSON or YAML.")
 ]
-Key = Annotated[str | None, typer.Option(metavar="TEXT", help="The same key again gives the same run.")]
+
+
+def _checked_key(key: str | None) -> str | None:
+    """The mesh checks it too, but by then a home has been made."""
+    if key is not None and not (0 < len(key) <= MAX_KEY and key.isprintable()):
+        raise Invalid(f"--key must be 1 to {MAX_KEY} printable characters")
+    return key
+
+
+Key = Annotated[
+    str | None, typer.Option(metavar="TEXT", callback=_checked_key, help="The same key gives the same run.")
+]
 
 
 @dataclass(frozen=True)
