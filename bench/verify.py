@@ -16,7 +16,7 @@ from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.keys import Label
 
 STEPS = 1_000
-ROUNDS = 7
+ROUNDS = 5
 
 
 @skill

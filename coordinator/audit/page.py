@@ -51,7 +51,7 @@ _CHECKS: dict[str, str] = {
     Rule.TIMER: "No deadline was ignored",
     Rule.CHILD: "Every child run began and ended as its parent says",
 }
-_ARISES_WITH = {Rule.VOTE: Kind.VOTE, Rule.QUORUM: Kind.VOTE, Rule.CHILD: Kind.CHILD}
+_ARISES_WITH: dict[str, Kind] = {Rule.VOTE: Kind.VOTE, Rule.QUORUM: Kind.VOTE, Rule.CHILD: Kind.CHILD}
 _DECIDED: dict[str, str] = {
     Kind.INTENT: "To begin it, and with what",
     Kind.SKIPPED: "To skip it",

@@ -103,7 +103,7 @@ def _lines(report: "Report") -> Iterator[str]:
         return
     for run in report.runs[:LISTED]:
         ending = f"sealed as {run.outcome}" if run.sealed else "not sealed"
-        redacted = f", {len(run.redacted):,} payloads redacted" if run.redacted else ""
+        redacted = f", {len(run.redacted):,} of them redacted" if run.redacted else ""
         yield f"run {run.run}: {run.entries:,} entries, {ending}{redacted}"
     yield from _more(len(report.runs))
     yield "Anchored in the ledger." if report.anchored else "Not anchored in the ledger."
@@ -114,7 +114,8 @@ def _lines(report: "Report") -> Iterator[str]:
     if report.unchecked:
         yield "Decisions that could not be derived again:"
         for each in report.unchecked[:LISTED]:
-            yield f"  run {each.run}, entry {each.seq}: {each.kind} {each.node} {each.outcome or ''}".rstrip()
+            what = " ".join(filter(None, (each.kind, each.node, each.outcome)))
+            yield f"  run {each.run}, entry {each.seq}: {what}"
         yield from _more(len(report.unchecked))
     yield "On the coordinator's word:"
     yield from (f"  {text}" for text in dict.fromkeys(reliance.text for reliance in report.on_word))
