@@ -36,7 +36,7 @@ def _program(wanted: str) -> typer.Typer:
             apps = [app]
             break
         apps.append(app)
-    panels = list(Panel)
+    panels: list[str | None] = [*Panel]
     entries = [each for app in apps for each in app.registered_commands]
     program.registered_commands = sorted(
         entries, key=lambda each: panels.index(each.rich_help_panel) if each.rich_help_panel in panels else 0

@@ -108,7 +108,8 @@ class Session:
         everything = asyncio.gather(*work)
         signalled = asyncio.create_task(self.interrupts.received.wait())
         try:
-            await asyncio.wait([everything, signalled], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [everything, signalled]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if everything.done():
                 everything.result()
         finally:

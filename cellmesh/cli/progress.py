@@ -166,6 +166,7 @@ class Follower:
                 body, msgspec.json.decode(salted[SALT_SIZE:], type=_Failure).error if salted else ""
             )
         elif body.kind in (Kind.WAITING, Kind.HELD, Kind.CHILD):
+            display.running.pop((self._run, body.path), None)
             self._saw_wait = True
 
     async def _look(self) -> str | None:
