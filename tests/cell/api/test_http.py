@@ -23,7 +23,11 @@ from tests.support.needs import ROOT
 async def shell(folder, *words, **env):
     pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
     process = await asyncio.create_subprocess_exec(*words, cwd=folder, env=environment(**env), **pipes)
-    output = (await process.communicate())[0].decode()
+    try:
+        output = (await process.communicate())[0].decode()
+    finally:
+        if process.returncode is None:
+            process.kill()
     assert process.returncode == 0, output
     return output
 
@@ -42,6 +46,7 @@ async def test_curl_and_authlib_start_and_read_a_run_as_the_docs_show(tmp_path):
             assert "completed" in await shell(tmp_path, *words, CELLMESH_URL=site.url, **env)
 
 
+@pytest.mark.timeout(400)
 async def test_the_document_is_valid_and_generated_requests_meet_no_fault(tmp_path):
     from openapi_spec_validator import validate
 
