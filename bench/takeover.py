@@ -21,17 +21,17 @@ from tests.support.cells import mesh
 from tests.support.etcd import Etcd
 
 LEASE = 2
-STEPS = 5000
-CHAIN = "\n".join(
-    [
-        "nodes:",
-        "  chain:",
-        "    type: parallel",
-        "    over: input.items",
-        "    max_concurrency: 1",
-        "    body: {nodes: {step: {type: skill, skill: work, delay: 20ms}}}",
-    ]
-)
+STEPS = 500
+CHAIN = """
+nodes:
+  peer_is_up: {type: skill, skill: work, input: {gate: go}}
+  chain:
+    type: parallel
+    over: input.items
+    max_concurrency: 1
+    body: {nodes: {step: {type: skill, skill: work, delay: 20ms}}}
+edges: [{from: peer_is_up, to: chain}]
+"""
 
 
 async def measure(folder: Path, store: str | None, number: signal.Signals, wait: float) -> float:
@@ -41,6 +41,7 @@ async def measure(folder: Path, store: str | None, number: signal.Signals, wait:
         await cells.start(CHAIN, {"items": list(range(STEPS))})
         await cells.effect(cell="first")
         await cells.add("peer", lease=LEASE)
+        cells.open_gate("go")
         await asyncio.sleep(wait)
         if cells.effects(cell="peer"):
             sys.exit("a cell lost its lease before the signal: run this on a quieter machine")

@@ -64,7 +64,7 @@ async def cells(place: Place, as_json: AsJson = False) -> None:
 @command(app, Panel.MESH)
 async def explain(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A workflow document.")],
-    node: Annotated[str, typer.Argument(metavar="NODE", help="Its id, or OUTER/INNER inside a body.")],
+    node: Annotated[str, typer.Argument(metavar="NODE", help="A node's id.")],
     place: Place,
     as_json: AsJson = False,
 ) -> None:
@@ -122,10 +122,10 @@ def _heading(node: str, choice: Choice) -> list[str]:
 
 
 def _node(workflow: Workflow, name: str) -> Node:
-    nodes = {"/".join(address): node for address, node in workflow.by_address.items()}
+    nodes = {".".join(address): node for address, node in workflow.by_address.items()}
     matches = [name] if name in nodes else [path for path, node in nodes.items() if node.id == name]
     if len(matches) != 1:
-        known = ", ".join(list(matches or nodes)[:LISTED_NODES])
+        known = ", ".join((matches or [node.id for node in nodes.values()])[:LISTED_NODES])
         raise Invalid(
             f"{workflow.name} has {len(matches) or 'no'} nodes named {quoted(name)}: use one of {known}"
         )
