@@ -6,9 +6,10 @@ from enum import Enum
 from typing import Annotated, Self, TypeAlias
 
 from msgspec import Meta
-from nacl.bindings import crypto_sign, crypto_sign_open, crypto_sign_seed_keypair
+from nacl.bindings import crypto_sign_open, crypto_sign_seed_keypair
 from nacl.exceptions import BadSignatureError
 
+from cellmesh.journal import sodium
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed
 
 KEY_SIZE = 32
@@ -103,7 +104,7 @@ class Key:
         return to_text(Form.PRIVATE_KEY, self._secret[:KEY_SIZE])
 
     def sign(self, label: Label, body: bytes) -> bytes:
-        return crypto_sign(label + body, self._secret)[:SIGNATURE_SIZE]
+        return sodium.sign(label + body, self._secret)
 
 
 def signed_by(public: bytes, label: Label, body: bytes, signature: bytes) -> bool:
