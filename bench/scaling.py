@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import multiprocessing
 import os
+import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -181,6 +182,7 @@ TAKEOVERS = [Case(takeover_long, "steps of one run", 10_000), Case(takeover_many
 
 
 def measured(measure: Measure, n: int) -> tuple[float, float]:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the rig is cleared away.
     with Rig() as rig:
         try:
             seconds = asyncio.run(asyncio.wait_for(measure(rig, n), PATIENCE_SECONDS))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from bench.compare.engines import Engine
-from bench.compare.workloads import TARGETS, Workload
+from bench.compare.workloads import TARGETS, TRACED, Workload
 from bench.rig import print_table, verdict
 
 
@@ -20,7 +20,10 @@ class Score:
 
 
 def print_report(scores: Sequence[Score], workloads: Sequence[Workload]) -> None:
-    print("Medians, with the slowest and fastest sample and the number of samples.\n")
+    print(
+        "Medians, with the slowest and fastest sample and the number of samples. Syncs are counted on a "
+        f"chain of {TRACED.steps}, and include those that a server makes by the clock meanwhile.\n"
+    )
     print_table(
         ["engine", *(f"{workload.title}: {workload.unit}" for workload in workloads), "syncs a step"],
         (
