@@ -44,8 +44,11 @@ class Rerun(Struct, frozen=True, omit_defaults=True):
     node: str | None = None
 
 
-class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """The detail of a `start` entry. The entry pins the documents too, as its objects."""
+class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unknown_fields=True):
+    """The detail of a `start` entry. The entry pins the documents too, as its objects.
+
+    A field may change what a run does, as `mock` does, so a cell must refuse one that it does not know.
+    """
 
     workflow: str
     digest: bytes

@@ -72,6 +72,8 @@ class Launched:
         self._state, self._done = state, done
         self.path, self.attempt, self.node, self.child = path, attempt, node, child
         self.stopping = False
+        self.since = state.switches
+        """Pauses and resumes before this one are no concern of the child."""
         payload = encode(child.input)
         launch = state.children[path] = state.children.get(path, 0) + 1
         # An earlier child of this step may have completed too, and each one's effects are undone apart.

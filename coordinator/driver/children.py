@@ -6,7 +6,9 @@ from functools import partial
 
 import msgspec
 
+from cellmesh.coordinator.core import pauses
 from cellmesh.coordinator.core.origin import Origin, Parent
+from cellmesh.coordinator.core.stand_ins import table_record
 from cellmesh.coordinator.core.waits import Launched
 from cellmesh.coordinator.driver import keys, mail, starts
 from cellmesh.coordinator.driver.desk import Desk
@@ -29,7 +31,7 @@ class Children:
         self._told: bytes | None = None
 
     def notice(self, launched: Launched) -> None:
-        """Starting and cancelling are both safe to repeat, so each coordinator of the parent does them."""
+        """Starting, pausing and cancelling are all safe to repeat, so each coordinator of the parent does them."""
         desk = self._desk
         if desk.run.state.is_open(launched) and (workflow := launched.child.workflow) is not None:
             desk.durably(lambda: desk.spawn(patiently(partial(self._see_to, launched, workflow))))
@@ -39,14 +41,17 @@ class Children:
         exists = await storage.store.get(keys.summary(launched.run)) is not None
         if not self._desk.run.state.is_open(launched):
             return
-        if not launched.stopping:
+        state, now = self._desk.run.state, self._desk.now()
+        order = (
+            Record(Kind.CANCEL, now) if launched.stopping else pauses.for_child(state, launched.since, now)
+        )
+        if order is None:
             if not exists:
                 await self._begin(self._new(launched, workflow))
             return
-        # A child that is not yet made is made with its cancel, so a late start finds it taken.
-        cancel = Record(Kind.CANCEL, self._desk.now())
-        if exists or not await starts.submit(storage, self._new(launched, workflow), cancel):
-            await storage.store.commit([await mail.letter(storage, launched.run, cancel)])
+        # A child that is not yet made is made with its cancel or pause, so a late start finds it taken.
+        if exists or not await starts.submit(storage, self._new(launched, workflow), order):
+            await storage.store.commit([await mail.letter(storage, launched.run, order)])
 
     def _new(self, launched: Launched, workflow: Workflow) -> NewRun:
         desk, detail = self._desk, launched.child.detail
@@ -64,10 +69,16 @@ class Children:
             inherited=desk.plan.needs.for_child(launched.node),
             label=detail.get("label"),
             correlation=detail.get("correlation"),
+            mock=ours.mock,
+            rerun=ours.rerun,
         )
         plan = desk.storage.plans.of(origin, workflow)
         root = desk.summary.root or desk.summary.id
-        return starts.prepare(launched.run, plan, origin, launched.child.input, desk.now(), root=root)
+        stand_ins, now = desk.run.state.stand_ins, desk.now()
+        table = None if stand_ins is None else table_record(stand_ins.for_child(launched.path), now)
+        return starts.prepare(
+            launched.run, plan, origin, launched.child.input, now, root=root, stand_ins=table
+        )
 
     async def news(self) -> list[Write]:
         """Mail for the parent, if variables that it follows have changed."""

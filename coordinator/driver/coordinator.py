@@ -65,7 +65,7 @@ class Coordinator:
     async def begin(self, new: NewRun) -> bool:
         """Make a run, and drive it if this cell may. False if it exists already."""
         run = new.summary.id
-        if run in self.charges or not self._has_room() or not self.tenure.fits(new.summary):
+        if new.stand_ins or run in self.charges or not self._has_room() or not self.tenure.fits(new.summary):
             return await starts.submit(self.storage, new)
         appender = Appender(self.storage, self.tenure, run, 0, None)
         made: asyncio.Future[bool] = asyncio.get_running_loop().create_future()

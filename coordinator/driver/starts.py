@@ -35,6 +35,8 @@ class NewRun:
     writes: list[Write]
     unless: list[Condition]
     """They fail if the run, or another with its key, exists."""
+    stand_ins: Record | None = None
+    """Of a mocked run or a rerun. It is mailed with the start, so neither can be stored without the other."""
 
 
 def prepare(
@@ -48,6 +50,7 @@ def prepare(
     root: str | None = None,
     notify_status: bool = False,
     notify_variables: tuple[str, ...] = (),
+    stand_ins: Record | None = None,
 ) -> NewRun:
     """Raises `NotJson` for an input past the limit."""
     summary = Summary(
@@ -67,20 +70,21 @@ def prepare(
         parent=origin.parent.run if origin.parent else None,
         root=root,
         need=plan.needs.coordinator,
-        offers=plan.offers,
+        offers=() if origin.mock else plan.offers,
+        mock=origin.mock,
+        rerun_of=None if origin.rerun is None else origin.rerun.run,
     )
     writes = [*summaries.writes(None, summary), Put(keys.live(run), b"")]
     unless: list[Condition] = [Created(keys.summary(run), 0)]
     if summary.start_key is not None:
         writes.append(Put(summary.start_key, msgspec.json.encode(Keyed(run, fingerprint(run, given)))))
         unless.append(Created(summary.start_key, 0))
-    return NewRun(
-        summary, plan, origin.start(plan.workflow, given, time, os.urandom(SALT_SIZE)), writes, unless
-    )
+    start = origin.start(plan.workflow, given, time, os.urandom(SALT_SIZE))
+    return NewRun(summary, plan, start, writes, unless, stand_ins)
 
 
 async def submit(storage: Storage, new: NewRun, *more: Record) -> bool:
     """Leave the run for any eligible cell, its start waiting as mail. False if it exists already."""
-    records = enumerate((new.start, *more))
+    records = enumerate(filter(None, (new.start, new.stand_ins, *more)))
     letters = [await mail.letter(storage, new.summary.id, record, str(place)) for place, record in records]
     return await storage.store.commit([*new.writes, *letters], new.unless) is not None

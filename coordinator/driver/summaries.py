@@ -37,6 +37,8 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: str | None = None
     root: str | None = None
     """The topmost run above a child."""
+    mock: bool = False
+    rerun_of: str | None = None
     need: Requirements = Requirements()
     """Of its coordinator, and of any cell that serves its payloads."""
     offers: tuple[str, ...] = ()
