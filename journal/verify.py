@@ -24,6 +24,8 @@ class Verdict(StrEnum):
     COMPLETE = "complete"
     VALID_SO_FAR = "valid_so_far"
     REDACTED = "redacted"
+    MOCKED = "mocked"
+    """In order, but a test: stand-ins took the place of its effects. Only replay gives this verdict."""
     INVALID = "invalid"
     UNTRUSTED_KEY = "untrusted_key"
 

@@ -7,6 +7,8 @@ import msgspec
 from cellmesh.coordinator.audit.drawing import drawing, standing
 from cellmesh.coordinator.audit.markup import Html, facts, join, moment, table, tag
 from cellmesh.coordinator.audit.story import EVENTS, Attempt, Story, Vote
+from cellmesh.coordinator.core.pauses import Switch
+from cellmesh.coordinator.core.stand_ins import MOCK, REUSED, STAND_INS
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind, path_text
@@ -21,6 +23,12 @@ _HAPPENED = {
     Kind.CHILD: "{step} started the child run {run}",
     Kind.CHILD_ENDED: "The child run of {step} ended as {outcome}",
 }
+_TO_THE_RUN: dict[str | None, str] = {
+    Switch.PAUSE: "{by} paused the run",
+    Switch.RESUME: "{by} resumed the run",
+    STAND_INS: "The run was given results that stand in for its steps",
+}
+_STOOD_IN = {MOCK: "None: a stand-in from a mock file", REUSED: "Reused from the earlier run"}
 
 
 def chapter(story: Story, first: bool, passed: bool) -> Iterator[Html]:
@@ -38,6 +46,8 @@ def chapter(story: Story, first: bool, passed: bool) -> Iterator[Html]:
             else passed and tag("mark", "not ended", css="warn"),
             "Started": join(moment(story.start.time), " UTC"),
             "Ended": sealed and join(moment(last.time), " UTC"),
+            "Mocked": origin.mock and tag("mark", "no effect was performed", css="warn"),
+            "Rerun of": origin.rerun and tag("code", origin.rerun.run),
             "Started by": origin.initiator,
             "Through": origin.caller,
             "Label": origin.label,
@@ -120,6 +130,8 @@ def _attempt(attempt: Attempt) -> tuple[object, ...]:
     tone, words = standing(closed or intent)
     if placed is None:
         cell, evidence = "", ""
+    elif marks := [text for mark, text in _STOOD_IN.items() if closed and mark in (closed.detail or {})]:
+        cell, evidence = "", marks[0]
     elif placed.cell is None:
         cell, evidence = placed.coordinator, "A decision of the workflow"
     elif closed is None:
@@ -147,7 +159,8 @@ def _attempt(attempt: Attempt) -> tuple[object, ...]:
 
 def _event(entry: Entry) -> str:
     detail = entry.detail or {}
-    return _HAPPENED[entry.kind].format(
+    whole_run = entry.kind is Kind.OPERATOR and not entry.path and _TO_THE_RUN.get(entry.outcome)
+    return (whole_run or _HAPPENED[entry.kind]).format(
         coordinator=entry.coordinator,
         step=path_text(entry.path),
         outcome=entry.outcome,

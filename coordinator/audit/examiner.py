@@ -13,6 +13,7 @@ from cellmesh.coordinator.audit.outline import Outline
 from cellmesh.coordinator.audit.seats import Seats
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Divergence, Replay
+from cellmesh.coordinator.core.stand_ins import STAND_INS
 from cellmesh.coordinator.core.waits import Launched, Waiting
 from cellmesh.coordinator.core.work import Work
 from cellmesh.coordinator.plans import Plan, Plans
@@ -157,6 +158,8 @@ class Examiner:
             self._seal = entry
         elif kind is Kind.VOTE and entry.prover is None:
             self.rely(Word.VOTE, entry.seq)
+        elif kind is Kind.OPERATOR and entry.outcome == STAND_INS:
+            self.rely(Word.MOCK if self._origin.mock else Word.REUSED, entry.seq)
         elif kind in _WORDS:
             self.rely(_WORDS[kind], entry.seq)
 

@@ -59,6 +59,8 @@ def start_objection(launch: Launch, child: Outside) -> str | None:
         "caller": theirs.caller == ours.caller,
         "initiator": theirs.initiator == detail.get("initiator"),
         "claim to be published": theirs.published == ours.published,
+        "mark of a mocked run": theirs.mock == ours.mock,
+        "earlier run": theirs.rerun == ours.rerun,
         "inherited placement": theirs.inherited in launch.inherited,
         "label": theirs.label == detail.get("label"),
         "correlation key": theirs.correlation == detail.get("correlation"),

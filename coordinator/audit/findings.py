@@ -32,10 +32,12 @@ class Word(Enum):
     LOSS = "that an attempt was lost or cut short, with no receipt from its cell"
     VOTE = "the name, roles and proof of identity of a voter who did not sign"
     MESSAGE = "the messages that arrived, and that none was held back"
-    OPERATOR = "what an operator did about an incident"
+    OPERATOR = "what an operator did about an incident, and when the run was paused"
     VARIABLE = "variables that were set from outside"
     CANCEL = "that someone cancelled the run"
     LATE = "that it was too busy to act on a deadline in time"
+    MOCK = "the stand-ins of a mocked run, which performed no effect"
+    REUSED = "that the results which a rerun reused are those of the earlier run"
     REMOTE = "how a child run on another mesh ended"
 
 

@@ -27,6 +27,7 @@ class Outline:
 
     def __init__(self, workflow: Workflow, origin: Origin) -> None:
         self._workflow, self._initiator = workflow, origin.initiator
+        self._mocked = origin.mock
         self._inner: dict[tuple[Node | Workflow, str], list[Node]] = defaultdict(list)
         self._included: dict[Node, list[Workflow]] = {}
         self._incoming: dict[Node, tuple[Edge, ...]] = {}
@@ -91,7 +92,7 @@ class Outline:
                 raise Invalid(entry.seq, Rule.DECISION, f"no operator may {entry.outcome} a {node.type}")
         elif entry.kind is Kind.VOTE:
             self._judge_vote(settings if isinstance(settings, HumanApproval) else None, entry)
-        elif entry.kind is Kind.COMPLETED and isinstance(settings, HumanApproval):
+        elif entry.kind is Kind.COMPLETED and isinstance(settings, HumanApproval) and not self._mocked:
             votes = list(self._votes.get(entry.path, {}).values())
             if len(votes) < settings.needed or set(votes) != {APPROVED}:
                 raise Invalid(

@@ -28,6 +28,11 @@ _VERDICTS = {
         "The record is genuine, but data was removed from it",
         "What remains of its record is in order. Whatever depends on the removed data could not be checked.",
     ),
+    Verdict.MOCKED: (
+        "warn",
+        "This is the record of a test, not of real work",
+        "Stand-ins took the place of its steps, and perhaps of its approvals. Its decisions follow from them.",
+    ),
     Verdict.INVALID: (
         "bad",
         "This record cannot be relied on",

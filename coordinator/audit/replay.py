@@ -22,7 +22,13 @@ __all__ = ["Report", "Verdict", "Witness", "verify"]
 Witness: TypeAlias = Callable[[str, Workflow, Entry], None]
 """Is shown each entry that passed, with its run and that run's document."""
 
-_WORST_FIRST = (Verdict.INVALID, Verdict.UNTRUSTED_KEY, Verdict.VALID_SO_FAR, Verdict.REDACTED)
+_WORST_FIRST = (
+    Verdict.INVALID,
+    Verdict.UNTRUSTED_KEY,
+    Verdict.MOCKED,
+    Verdict.VALID_SO_FAR,
+    Verdict.REDACTED,
+)
 
 
 def verify(
@@ -111,6 +117,8 @@ class _Audit:
         self.verdicts.add(report.verdict)
         self.problem = self.problem or report.problem
         for examiner in passed.values():
+            if examiner.outside.origin.mock:
+                self.verdicts.add(Verdict.MOCKED)
             for launch in examiner.launches:
                 if launch.remote is not None:
                     self.crossings.append((examiner, launch))

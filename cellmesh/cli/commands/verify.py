@@ -15,6 +15,7 @@ from cellmesh.cli.options import AsJson
 from cellmesh.journal.bundles import MAX_BUNDLE_SIZE
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.revocations import parse
+from cellmesh.journal.verify import Verdict
 
 if TYPE_CHECKING:
     from cellmesh.coordinator.audit.findings import Report
@@ -101,6 +102,8 @@ def _lines(report: "Report") -> Iterator[str]:
         )
         yield f"{', '.join(where) or 'the file'} breaks the rule `{problem.rule}`: {problem.message}"
         return
+    if report.verdict is Verdict.MOCKED:
+        yield "This run was a test: stand-ins took the place of its effects, and perhaps of its approvals."
     for run in report.runs[:LISTED]:
         ending = f"sealed as {run.outcome}" if run.sealed else "not sealed"
         redacted = f", {len(run.redacted):,} of them redacted" if run.redacted else ""
