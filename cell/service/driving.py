@@ -14,11 +14,16 @@ from cellmesh.cell.wire.errors import Conflict, Invalid
 from cellmesh.cell.wire.views import Run, Scope, Sent
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin, Status
+from cellmesh.coordinator.core.pauses import Switch
 from cellmesh.coordinator.core.run import MovedOn
+from cellmesh.coordinator.core.stand_ins import table_record
 from cellmesh.coordinator.driver import clock, inboxes, keys, mail, posting, starts, summaries
+from cellmesh.coordinator.driver.loading import Damaged
 from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Modified, Unavailable
 
@@ -27,7 +32,7 @@ START_SECONDS = 15.0
 
 @handles(ops.START)
 async def start(call: Call, request: q.Start) -> Run:
-    workflow = await _workflow(call, request)
+    workflow = await workflow_of(call, request)
     origin = Origin(
         workflow=workflow.name,
         digest=workflow.digest,
@@ -37,11 +42,13 @@ async def start(call: Call, request: q.Start) -> Run:
         published=request.workflow is not None,
         label=request.label,
         correlation=request.correlation,
+        mock=request.mock is not None,
     )
     plan = call.storage.plans.of(origin, workflow)
     if plan.faults:
         raise Invalid("; ".join(plan.faults), "workflow")
     given, now = checked_input(workflow, request.input), clock.now()
+    table = None if request.mock is None else await _mocked(call, request.mock, workflow, now)
     try:
         new = starts.prepare(
             run_id(now, os.urandom(10)),
@@ -52,11 +59,17 @@ async def start(call: Call, request: q.Start) -> Run:
             key=request.key,
             notify_status=request.notify_status,
             notify_variables=request.notify_variables,
+            stand_ins=table,
         )
-        async with asyncio.timeout(START_SECONDS):
-            made = await (starts.submit(call.storage, new) if call.cell is None else call.cell.begin(new))
     except NotJson as error:
         raise Invalid(f"input: {error}", "input") from None
+    return await begin(call, new, given)
+
+
+async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
+    try:
+        async with asyncio.timeout(START_SECONDS):
+            made = await (starts.submit(call.storage, new) if call.cell is None else call.cell.begin(new))
     except TimeoutError:
         raise Unavailable(
             "the store does not answer. The run may yet start: give a key to repeat safely"
@@ -95,17 +108,44 @@ async def send(call: Call, request: q.Send) -> Sent:
         raise Conflict(str(error), "id") from None
 
 
+@handles(ops.PAUSE)
+async def pause(call: Call, request: q.Pause) -> Run:
+    await _switch(call, await call.summary(request.run), Switch.PAUSE)
+    return await reading.whole(call, await call.summary(request.run))
+
+
 @handles(ops.RELEASE)
 async def release(call: Call, request: q.Release) -> Run:
     run, store = request.run, call.storage.store
-    await call.summary(run)
+    summary = await call.summary(run)
+    if not request.keep_paused:
+        with suppress(Damaged, Malformed):
+            await _switch(call, summary, Switch.RESUME)
     if (found := await summaries.read(store, run)) and found[0].hold:
         freed = msgspec.structs.replace(found[0], status=Status.RUNNING, hold=None)
         writes = [*summaries.writes(found[0], freed), mail.call(run)]
         await store.commit(writes, [Modified(keys.summary(run), found[1])])
     if call.cell is not None:
         call.cell.want(run)
-    return await reading.brief(call, await call.summary(run))
+    return await reading.whole(call, await call.summary(run))
+
+
+async def _switch(call: Call, run: Summary, switch: Switch) -> None:
+    """A run that has ended, or is as it is asked to be, is left so."""
+    if not run.status.final:
+        with suppress(MovedOn):
+            record = Record(Kind.OPERATOR, clock.now(), outcome=switch.value, detail=by(call))
+            await posting.post(call.storage, await posting.foresee(call.storage, run.id), record)
+
+
+async def _mocked(call: Call, file: q.MockFile, workflow: Workflow, now: int) -> Record:
+    from cellmesh.coordinator.mocks import mock_table
+
+    require(call.caller, Scope.ADMIN, "starting a mocked run")
+    try:
+        return table_record(await asyncio.to_thread(mock_table, file.text, file.name, workflow), now)
+    except (DocumentError, NotJson) as error:
+        raise Invalid(str(error), "mock") from None
 
 
 def by(call: Call) -> dict[str, str] | None:
@@ -124,13 +164,13 @@ def checked_input(workflow: Workflow, given: Json) -> Json:
     return given
 
 
-async def _workflow(call: Call, request: q.Start) -> Workflow:
+async def workflow_of(call: Call, request: q.Start | q.Rerun) -> Workflow:
     if (request.workflow is None) == (request.document is None and request.sources is None):
         raise Invalid("give either `workflow`, a published name, or a `document`", "workflow")
     if request.workflow is not None:
         return await call.definitions.named(request.workflow)
     require(call.caller, Scope.ADMIN, "starting a document that is not published")
-    return await call.definitions.given(request)
+    return await call.definitions.given(q.OfDocument(document=request.document, sources=request.sources))
 
 
 async def _first(call: Call, repeat: Summary, given: Json) -> Summary:
@@ -143,6 +183,10 @@ async def _first(call: Call, repeat: Summary, given: Json) -> Summary:
         raise Conflict(
             f"this key already started the run {keyed.run}, with other input: use a new key", "key"
         )
+    first = await call.summary(keyed.run)
+    if (first.mock, first.rerun_of) != (repeat.mock, repeat.rerun_of):
+        kind = "a mocked run" if first.mock else "a rerun" if first.rerun_of else "a plain run"
+        raise Conflict(f"this key already started {keyed.run}, {kind}: use a new key", "key")
     if call.cell is not None:
         call.cell.want(keyed.run)
-    return await call.summary(keyed.run)
+    return first

@@ -30,7 +30,7 @@ from cellmesh.journal.segments import unpack
 
 MAX_PASSING = 100
 """Children, at any depth, that one view loads to find the status which they pass up in turn."""
-_GRAVITY = (Status.WAITING, Status.RUNNING, Status.HELD)
+_GRAVITY = (Status.WAITING, Status.RUNNING, Status.PAUSED, Status.HELD)
 
 
 @handles(ops.GET)
@@ -95,7 +95,11 @@ async def whole(call: Call, summary: Summary) -> Run:
     except (Damaged, Malformed) as error:
         return views.run_view(call, replace(summary, hold=summary.hold or str(error)))
     cells = [cell for _, cell in await members.live(storage.store, storage.trust)]
-    status, children = await _with_children(call, summary.status, outlook, set())
+    status = summary.status
+    if status is not Status.HELD and outlook.run.state.paused != (status is Status.PAUSED):
+        # No coordinator has read that mail yet.
+        status = Status.PAUSED if outlook.run.state.paused else Status.RUNNING
+    status, children = await _with_children(call, status, outlook, set())
     steps = views.steps_of(outlook, cells, storage.trust.levels, children, call.drives(summary))
     return views.run_view(call, replace(summary, status=status), None, steps)
 

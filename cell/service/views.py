@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -42,6 +43,8 @@ def run_view(call: Call, summary: Summary, ending: Ending | None = None, steps: 
         caller=summary.caller,
         initiator=call.initiator(summary),
         parent=summary.parent,
+        mock=summary.mock,
+        rerun_of=summary.rerun_of,
         steps=tuple(steps),
         withheld=withheld,
     )
@@ -100,6 +103,9 @@ def steps_of(
         elif handles and isinstance(opening, Waiting) and opening.wait.subscription is None:
             step = replace(step, handle=state.handle(opening.path))
         steps.append(step)
+    for path in islice(state.deferred, MAX_STEPS - len(steps)):
+        why = "waits for the run to be resumed"
+        steps.append(Step(node=path_text(path), path=path, attempt=0, state=StepState.PAUSED, why=why))
     for timer in state.timers.armed.values():
         if timer.alarm in (Alarm.DELAY, Alarm.BACKOFF, Alarm.SLEEP) and len(steps) < MAX_STEPS:
             until = moment(timer.deadline)

@@ -11,6 +11,7 @@ from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.documents import Document, published_name
 from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.wire.mocks import Mock, mock_file
 from cellmesh.cell.wire.operations import A, Operation, Q, Stream
 from cellmesh.cell.wire.people import Proof, signed_vote
 from cellmesh.cell.wire.views import (
@@ -74,6 +75,7 @@ class Client:
         initiator: str | None = None,
         notify_status: bool = False,
         notify_variables: Sequence[str] = (),
+        mock: Mock | None = None,
     ) -> Run:
         """Returns once the run is durable. The same `key` again gives the first run."""
         name = published_name(workflow)
@@ -86,6 +88,7 @@ class Client:
             correlation=correlation,
             notify_status=notify_status,
             notify_variables=_as_given(notify_variables),
+            mock=None if mock is None else mock_file(mock),
         )
         return await self.acting_for(initiator).call(ops.START, request)
 
@@ -246,9 +249,23 @@ class Client:
         request = q.Resolve(run=run, action=_as_given(action), node=node, output=output)
         await self.acting_for(operator).call(ops.RESOLVE, request)
 
-    async def resume(self, run: str) -> Run:
-        """Have the cell take a run, and let cells try again one that was held as damaged."""
-        return await self.call(ops.RELEASE, q.Release(run=run))
+    async def pause(self, run: str) -> Run:
+        """No further step of the run or its children begins. Steps under way finish, and time goes on."""
+        return await self.call(ops.PAUSE, q.Pause(run=run))
+
+    async def resume(self, run: str, *, keep_paused: bool = False) -> Run:
+        """End a pause, have the cell take the run, and let cells try again one that was held as damaged."""
+        return await self.call(ops.RELEASE, q.Release(run=run, keep_paused=keep_paused))
+
+    async def rerun(
+        self, run: str, node: str | None = None, *, workflow: Document | None = None, key: str | None = None
+    ) -> Run:
+        """A new run that reuses an ended one's results, but for `node` and what follows it."""
+        name = None if workflow is None else published_name(workflow)
+        sources = await self._transport.pin(workflow) if workflow is not None and name is None else None
+        return await self.call(
+            ops.RERUN, q.Rerun(run=run, node=node, workflow=name, sources=sources, key=key)
+        )
 
     async def publish(self, workflow: Document) -> Definition:
         return await self.call(ops.PUBLISH, q.Publish(sources=await self._transport.pin(workflow)))

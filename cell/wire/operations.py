@@ -89,6 +89,8 @@ RESUME_STEP = Operation("resume_step", _DRIVE, "POST", "/v1/steps/resume", q.Res
 SEND = Operation("send", _DRIVE, "POST", "/v1/messages", q.Send, a.Sent)
 
 RESOLVE = Operation("resolve", _ADMIN, "POST", f"{_RUN}/resolve", q.Resolve, NoneType)
+PAUSE = Operation("pause", _ADMIN, "POST", f"{_RUN}/pause", q.Pause, a.Run)
+RERUN = Operation("rerun", _ADMIN, "POST", f"{_RUN}/rerun", q.Rerun, a.Run)
 RELEASE = Operation("resume", _ADMIN, "POST", f"{_RUN}/resume", q.Release, a.Run)
 PUBLISH = Operation("publish", _ADMIN, "POST", "/v1/workflows", q.Publish, a.Definition)
 SOURCES = Operation("sources", _ADMIN, "GET", "/v1/workflows/sources", q.GetSources, list[str])

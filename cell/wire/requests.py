@@ -25,6 +25,7 @@ MAX_PAGE = 1000
 MAX_COMMENT = 10_000
 MAX_PATH_TEXT = 4096
 MAX_SIGNED_VOTE = 1024 * 1024
+MAX_MOCK = 1024 * 1024
 MAX_WAIT_SECONDS = 60
 ACCOUNT = "account"
 
@@ -65,6 +66,13 @@ class OfDocument(Request, frozen=True, kw_only=True):
     sources: Sources | None = None
 
 
+class MockFile(Struct, frozen=True, forbid_unknown_fields=True):
+    """Stand-ins for every effect of a run."""
+
+    text: Annotated[str, Meta(max_length=MAX_MOCK, description="YAML or JSON.")]
+    name: Annotated[Tag, Meta(description="For the faults that are found in it.")] = "mock"
+
+
 class Start(OfDocument, frozen=True, kw_only=True):
     """Start a run of a published `workflow`. Only an admin may give a `document` or `sources` instead."""
 
@@ -78,6 +86,21 @@ class Start(OfDocument, frozen=True, kw_only=True):
     correlation: Tag | None = None
     notify_status: bool = False
     notify_variables: Tags = ()
+    mock: Annotated[MockFile | None, Meta(description="Only for an admin.")] = None
+
+
+class Rerun(OfRun, frozen=True, kw_only=True):
+    """Run an ended run again, reusing its results but for `node` and what follows. The document may be new."""
+
+    node: NodeName | None = None
+    workflow: Tag | None = None
+    document: Annotated[Json, Meta(description="A workflow document, as JSON.")] = None
+    sources: Sources | None = None
+    key: Annotated[str, Meta(min_length=1, max_length=MAX_KEY)] | None = None
+
+
+class Pause(OfRun, frozen=True, kw_only=True):
+    """Let no further step of a run or of its children begin, until it is resumed or cancelled."""
 
 
 class GetRun(OfRun, frozen=True, kw_only=True):
@@ -142,7 +165,9 @@ class Cancel(OfRun, frozen=True, kw_only=True):
 
 
 class Release(OfRun, frozen=True, kw_only=True):
-    """Let cells try again a run that was held because it could not be loaded."""
+    """End a pause, and let cells try again a run that was held because it could not be loaded."""
+
+    keep_paused: bool = False
 
 
 class Resolve(OfRun, frozen=True, kw_only=True):

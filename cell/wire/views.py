@@ -29,6 +29,7 @@ class StepState(StrEnum):
     MESSAGE = "message"
     CHILD = "child"
     HELD = "held"
+    PAUSED = "paused"
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -68,6 +69,9 @@ class Run(Struct, frozen=True, kw_only=True):
     caller: str | None = None
     initiator: str | None = None
     parent: str | None = None
+    mock: bool = False
+    """Stand-ins took the place of its effects."""
+    rerun_of: str | None = None
     steps: tuple[Step, ...] = ()
     withheld: str | None = None
 

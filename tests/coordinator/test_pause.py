@@ -1,0 +1,147 @@
+import asyncio
+
+import pytest
+
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.run import Run
+from cellmesh.dsl.load import load_file
+from cellmesh.executors.machine import Declined
+from cellmesh.executors.registry import NODE_TYPES
+from cellmesh.journal.records import Kind, Record
+from tests.support.runs import opened, until, write
+from tests.support.waits import do, site_fixture  # noqa: F401
+
+ASK_THEN_WORK = f"""
+nodes:
+  first: {do("first", "compensate: " + do("undo"))}
+  ask: {{type: human_approval, approvers: [clerk]}}
+  work: {do("work")}
+edges: [{{from: first, to: ask}}, {{from: ask, to: work}}]
+"""
+
+
+async def paused_before_work(site, run, asking=None):
+    asking = asking or run
+    await site.step(asking, "approval")
+    assert (await site.client.pause(run)).status == "paused"
+    await site.reached(asking, "operator")
+    await site.client.approve(asking, site.person("clerk"))
+    assert (await site.step(asking, "paused")).node == "work"
+
+
+async def test_a_paused_run_takes_votes_parks_and_outlives_its_cell(site):
+    run = await site.start(ASK_THEN_WORK)
+    await paused_before_work(site, run)
+    await site.client.pause(run)
+    await site.reached(run, "vote")
+    await site.parked(run)
+    await site.restart()
+    assert [each.id for each in (await site.client.runs(status="paused")).runs] == [run]
+    assert (await site.client.resume(run, keep_paused=True)).status == "paused"
+    assert site.calls == ["first"]
+    await site.client.acting_for("operator").resume(run)
+    assert ((await site.finish(run)).status, site.calls) == ("completed", ["first", "work"])
+    switches = [(entry.outcome, entry.detail) for entry in await site.entries(run, "operator")]
+    assert switches == [("pause", None), ("resume", {"by": "operator"})]
+    assert (await site.client.pause(run)).status == "completed"
+
+
+async def test_an_attempt_under_way_finishes_and_a_queued_one_leaves_its_slot_to_other_runs(tmp_path):
+    go, began = asyncio.Event(), []
+    loop = asyncio.get_running_loop()
+
+    def work(name):
+        began.append(name)
+        if name == "slow":
+            asyncio.run_coroutine_threadsafe(go.wait(), loop).result()
+
+    nodes = {
+        name: f"{{type: skill, skill: work, input: {{name: {name}}}}}" for name in ("slow", "queued", "other")
+    }
+    async with opened(tmp_path, [work], slots=1) as bench:
+        run = await bench.start(f"nodes: {{slow: {nodes['slow']}, queued: {nodes['queued']}}}")
+        await until(lambda: began)
+        await bench.client.pause(run)
+        go.set()
+        await bench.run(f"nodes: {{other: {nodes['other']}}}")
+        await until(lambda: bench.nodes(run, "completed"))
+        assert began == ["slow", "other"]
+        await bench.client.resume(run)
+        assert ((await bench.finish(run)).status, began[2:]) == ("completed", ["queued"])
+
+
+async def test_a_run_that_is_paused_before_any_cell_took_it_begins_nothing_not_even_in_a_child(site):
+    await site.down()
+    write(site.folder, f"nodes: {{work: {do('inner')}}}", "child")
+    run = await site.start(f"nodes: {{work: {do('outer')}, call: {{type: subgraph, workflow: child.yaml}}}}")
+    assert (await site.client.pause(run)).status == "paused"
+    await site.up()
+    child = await site.child(run)
+    await site.parked(run)
+    await site.parked(child)
+    assert ((await site.client.get(child)).status, site.calls) == ("paused", [])
+    await site.client.resume(run)
+    assert ((await site.finish(run)).status, sorted(site.calls)) == ("completed", ["inner", "outer"])
+
+
+@pytest.mark.parametrize(("then", "calls"), [("resume", ["first", "work"]), ("cancel", ["first", "undo"])])
+async def test_a_pause_reaches_grandchildren_and_so_does_its_end(site, then, calls):
+    write(site.folder, ASK_THEN_WORK, "inner")
+    write(site.folder, "nodes: {call: {type: subgraph, workflow: inner.yaml}}", "middle")
+    run = await site.start("nodes: {call: {type: subgraph, workflow: middle.yaml}}")
+    await paused_before_work(site, run, await site.child(await site.child(run)))
+    await getattr(site.client, then)(run)
+    await site.finish(run)
+    assert site.calls == calls
+
+
+async def test_a_child_that_was_paused_by_itself_stays_so_when_its_parent_changes_hands(site):
+    write(site.folder, ASK_THEN_WORK, "inner")
+    run = await site.start("nodes: {call: {type: subgraph, workflow: inner.yaml}}")
+    child = await site.child(run)
+    await site.client.pause(run)
+    await site.reached(child, "operator")
+    await site.client.resume(run)
+    await site.reached(child, "operator", 2)
+    await site.client.pause(child)
+    await site.restart()
+    await site.client.set_variable(run, "woken", True)
+    await site.reached(run, "variable")
+    await site.parked(run)
+    assert (await site.client.get(child)).status == "paused"
+
+
+@pytest.mark.parametrize("then", ["resume", "cancel"])
+async def test_a_run_that_fails_while_paused_compensates_once_the_pause_ends(site, then):
+    run = await site.start(ASK_THEN_WORK)
+    await site.step(run, "approval")
+    await site.client.pause(run)
+    await site.client.reject(run, site.person("clerk"))
+    assert (await site.step(run, "paused")).node == "first/compensate"
+    assert site.calls == ["first"]
+    await getattr(site.client, then)(run)
+    assert ((await site.finish(run)).status, site.calls) == ("refused", ["first", "undo"])
+
+
+async def test_time_goes_on_while_a_run_is_paused(site):
+    await site.down()
+    run = await site.start(f"metadata: {{name: flow, timeout: 200ms}}\nnodes: {{work: {do('work')}}}")
+    await site.client.pause(run)
+    await site.up()
+    assert ((await site.finish(run)).status, site.calls) == ("failed", [])
+
+
+def test_a_journal_cannot_place_an_attempt_of_a_paused_run(tmp_path):
+    workflow = load_file(write(tmp_path, f"nodes: {{work: {do('work')}}}"), NODE_TYPES)
+    run = Run(
+        "r", workflow, Origin(workflow="flow", digest=workflow.digest).start(workflow, {}, 1, bytes(16))
+    )
+    run.advance()
+    executing = Record(Kind.EXECUTING, 3, (("work", None),), 1, cell="a")
+    run.apply(Record(Kind.OPERATOR, 2, outcome="pause"))
+    with pytest.raises(Declined):
+        run.apply(executing)
+    run.apply(Record(Kind.OPERATOR, 2, outcome="resume"))
+    run.advance()
+    run.apply(executing)
+    assert run.state.records[-1] is executing
