@@ -13,6 +13,7 @@ from cellmesh.cell.wire.views import Step, StepState
 from cellmesh.cli import output, reports
 from cellmesh.cli.client import Client
 from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.core.stand_ins import MOCK, REUSED
 from cellmesh.coordinator.driver import keys, summaries
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.journal import entries
@@ -54,6 +55,7 @@ class Display:
         self._done += 1
         if self._done <= MAX_LINES:
             outcome = f": {body.outcome}" if body.outcome not in (None, "ok") else ""
+            outcome += "".join(f" ({mark})" for mark in (MOCK, REUSED) if mark in (body.detail or {}))
             output.note(
                 f"  {'done' if body.kind is Kind.COMPLETED else 'skipped':<8} {path_text(body.path)}{outcome}"
             )
@@ -173,7 +175,7 @@ class Follower:
         found = await summaries.read(self._store, self._run)
         if found is None or found[0].hold:
             return found and found[0].hold
-        idle = found[0].status in (Status.WAITING, Status.HELD)
+        idle = found[0].status in (Status.WAITING, Status.HELD, Status.PAUSED)
         if not (self._saw_wait or (idle and self._changed)):
             return None
         began = time.monotonic()

@@ -18,7 +18,12 @@ MAX_WAITS = 20
 
 
 def summary(run: Run) -> dict[str, object]:
-    return {"run": run.id, "status": run.status, "output": run.output, "error": run.error}
+    marks = {"mock": True} if run.mock else {}
+    return {"run": run.id, "status": run.status, "output": run.output, "error": run.error, **marks}
+
+
+def standing(run: Run) -> str:
+    return f"{run.status} (mocked)" if run.mock else run.status
 
 
 def is_bad(run: Run) -> bool:
@@ -27,7 +32,7 @@ def is_bad(run: Run) -> bool:
 
 def result(run: Run, as_json: bool, remark: str = "") -> None:
     """Only the output goes to standard output, so that it can be piped."""
-    output.note(f"run {run.id} {'' if run.status.final else 'is '}{run.status}{remark}")
+    output.note(f"run {run.id} {'' if run.status.final else 'is '}{standing(run)}{remark}")
     if run.error:
         output.note(*(f"  {line}" for line in run.error.split("\n")))
     if as_json:
@@ -70,6 +75,8 @@ def _answers(run: str, step: Step) -> list[list[str]]:
     match step.state:
         case StepState.APPROVAL:
             return [[verb, run, step.node, "--as", "PERSON"] for verb in ("approve", "reject")]
+        case StepState.PAUSED:
+            return [["pause", run, "--lift"]]
         case StepState.HELD:
             more = {"supply": ["--output", "JSON"]}
             return [["incident", run, act, "--node", step.node, *more.get(act, ())] for act in step.actions]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ from cellmesh.cell.config import Config, ConfigError
 from cellmesh.cell.service.client import LocalClient
 from cellmesh.cell.service.driving import checked_input
 from cellmesh.cell.skills import gather
+from cellmesh.cell.wire.mocks import mock_file
 from cellmesh.cell.wire.requests import MAX_PAGE
 from cellmesh.cell.wire.views import Run
 from cellmesh.cli import fitness, output, workflows
@@ -32,6 +34,9 @@ async def run(
     place: Place,
     input: Input = None,
     key: Key = None,
+    mock: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Stand-ins for every effect, to test the document.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a workflow here, with no server, and print its output. Ctrl-C leaves it resumable."""
@@ -40,14 +45,27 @@ async def run(
     needs = workflows.needs(place, where, workflow)
     given = checked_input(workflow, json_value(input, "--input"))
     skills = _skills(settings, equipment)
+    kinds = [*EffectKind] if mock is None else []
+    if mock is not None:
+        from cellmesh.coordinator.mocks import mock_table
+
+        mock_table(mock_file(mock).text, str(mock), workflow)
     if not place.home.exists:
         load_secrets(settings)
-        fitness.check(workflow, needs, [_first_cell(settings, skills)], DEFAULT_LEVELS, [EffectKind.SKILL])
+        fitness.check(
+            workflow,
+            needs,
+            [_first_cell(settings, skills)],
+            DEFAULT_LEVELS,
+            [EffectKind.SKILL] if kinds else [],
+        )
         place.home.create()
     async with session(place, equipment, settings, skills, as_json) as here:
-        fitness.check(workflow, needs, await here.cells(), here.cell.storage.trust.levels)
+        fitness.check(workflow, needs, await here.cells(), here.cell.storage.trust.levels, kinds)
         asked = datetime.now(UTC) - timedelta(milliseconds=1)  # A run's time is in whole milliseconds.
-        found = await here.mesh.start(where if isinstance(where, str) else workflow, given, key=key)
+        found = await here.mesh.start(
+            where if isinstance(where, str) else workflow, given, key=key, mock=mock
+        )
         await here.add(found, new=found.started >= asked)
 
 
@@ -60,7 +78,7 @@ async def resume(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Go on with runs that were interrupted. No completed step runs again."""
+    """Go on with runs that were interrupted, or are named and paused. No completed step runs again."""
     settings = equipment.settings(place)
     if not runs and not place.home.exists:
         output.note(f"nothing to resume: there is no mesh in {place.home.path}")
@@ -81,7 +99,7 @@ async def resume(
                 here.give_up(each, problem)
             else:
                 await here.add(each, new=False)
-                await here.mesh.resume(each.id)
+                await here.mesh.resume(each.id, keep_paused=not runs)
 
 
 def _skills(settings: Config, equipment: Equipment) -> dict[str, Callable[..., Any]]:

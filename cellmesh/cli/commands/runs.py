@@ -16,6 +16,7 @@ from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Input, Key, RunId, Source, json_value
 from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.core.stand_ins import MOCK, REUSED
 from cellmesh.dsl.data import read_data
 from cellmesh.journal.records import Kind
 
@@ -137,7 +138,10 @@ async def runs(
     if as_json:
         output.emit({"runs": [_record(run) for run in found], "cursor": further})
     elif found:
-        rows = [(run.id, run.workflow, run.status, output.when(run.started), run.label) for run in found]
+        rows = [
+            (run.id, run.workflow, reports.standing(run), output.when(run.started), run.label)
+            for run in found
+        ]
         output.table(("run", "workflow", "status", "started", "label"), rows)
         if further is not None:
             output.note(f"there are more: add --cursor {further}")
@@ -165,7 +169,7 @@ async def show(run: RunId, target: Target, as_json: AsJson = False) -> None:
         tally = ", ".join(f"{number:,} {kind}" for kind, number in counts.items())
         cut = f" (the last {len(latest)})" if counts.total() > len(latest) else ""
         output.say("", f"Steps: {tally}{cut}")
-        rows = [(each.node, each.kind, each.outcome, each.attempt, each.cell) for each in latest]
+        rows = [(each.node, each.kind, each.outcome, each.attempt, _where(each)) for each in latest]
         output.table(("node", "ended", "outcome", "attempt", "cell"), rows)
     busy = [(run, step) for step in found.steps if step.state in (StepState.RUNNING, StepState.QUEUED)]
     for title, steps in (("Under way:", busy), ("Waiting:", waits)):
@@ -186,10 +190,14 @@ async def journal(run: RunId, target: Target, as_json: AsJson = False) -> None:
             else:
                 time = f"{output.when(entry.time)}.{entry.time.microsecond // 1000:03}"
                 rows.append(
-                    (entry.seq, time, entry.kind, entry.node, entry.attempt, entry.outcome, entry.cell)
+                    (entry.seq, time, entry.kind, entry.node, entry.attempt, entry.outcome, _where(entry))
                 )
     if not as_json:
         output.table(("seq", "time", "kind", "node", "attempt", "outcome", "cell"), rows)
+
+
+def _where(entry: Entry) -> str:
+    return next((f"({mark})" for mark in (MOCK, REUSED) if mark in (entry.detail or {})), entry.cell)
 
 
 def _record(run: Run) -> dict[str, object]:
@@ -202,6 +210,8 @@ def _facts(run: Run) -> list[str]:
         "run": run.id,
         "workflow": run.workflow,
         "status": run.status,
+        "mocked": run.mock and "yes: stand-ins took the place of its effects",
+        "rerun of": run.rerun_of,
         "started": output.when(run.started),
         "ended": run.ended and output.when(run.ended),
         "label": run.label,
