@@ -23,7 +23,7 @@ class Nesting:
 
     def find(self, name: str, among: Iterable[Node]) -> list[tuple[Node, ...]]:
         """Each chain of nodes that the name may mean, from one of `among` inwards. An id may hold `/`."""
-        found = []
+        found: list[tuple[Node, ...]] = []
         pending: list[tuple[tuple[Node, ...], str, Iterable[Node]]] = [((), name, among)]
         while pending and len(found) < MAX_FOUND:
             chain, rest, nodes = pending.pop()

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.passes import Fan, under
+from cellmesh.coordinator.core.pauses import Deferred
 from cellmesh.coordinator.core.stand_ins import marked
 from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, Frame, Settled, State
 from cellmesh.coordinator.core.waits import Launched, Pause, Waiting
@@ -126,6 +127,8 @@ class Control:
     def _obey(self, command: Command) -> Frame:
         step, state = self._step, self._state
         step.in_doubt |= isinstance(command, Perform | Passes)
+        if state.paused and isinstance(command, Child):
+            return Deferred(state, step.path, partial(self._launch, command))
         if state.stand_ins is not None and isinstance(command, Wait | Child):
             result = state.stand_ins.answer(step.path, command)
             if result is not None:
@@ -144,6 +147,12 @@ class Control:
                 return Waiting(state, step.path, step.attempt, command, self._answer)
             case Child():
                 return Launched(state, step.path, step.attempt, step.node, command, self._answer)
+
+    def _launch(self, child: Child) -> None:
+        if self._cut is None:
+            self._frame = self._obey(child)
+        else:
+            self._answer(None)
 
     def _finish(self, result: Result) -> None:
         step, state = self._step, self._state

@@ -115,7 +115,7 @@ class Work:
     def cut(self, result: Result) -> None:
         """End now, without waiting for the cell."""
         state = self._state
-        if state.close(self) or state.deferred.pop(self.path, None):
+        if state.close(self) or state.deferred.pop(self.path, None) is not None:
             cell = None if self.placed is None else self.placed.cell
             state.records.append(
                 closing(result, state.now, self.path, self.attempt, cell, unreported=bool(cell))

@@ -123,6 +123,23 @@ async def test_a_run_that_fails_while_paused_compensates_once_the_pause_ends(sit
     assert ((await site.finish(run)).status, site.calls) == ("refused", ["first", "undo"])
 
 
+@pytest.mark.parametrize(
+    ("then", "status", "launches"), [("resume", "completed", 2), ("cancel", "cancelled", 1)]
+)
+async def test_a_child_is_not_launched_again_during_a_pause(site, then, status, launches):
+    write(site.folder, "nodes: {ask: {type: inbox, agent: desk, match: message.ok}}", "child")
+    call = "{type: subgraph, workflow: child.yaml, relaunch: {attempts: 2, backoff: 1ms}}"
+    run = await site.start(f"nodes: {{call: {call}}}")
+    child = await site.child(run)
+    await site.reached(child, "waiting")
+    await site.client.pause(run)
+    await site.client.send("desk", "a message that makes `match` fail")
+    await site.step(run, "paused")
+    await site.client.send("desk", {"ok": True})
+    await getattr(site.client, then)(run)
+    assert ((await site.finish(run)).status, len(await site.entries(run, "child"))) == (status, launches)
+
+
 async def test_time_goes_on_while_a_run_is_paused(site):
     await site.down()
     run = await site.start(f"metadata: {{name: flow, timeout: 200ms}}\nnodes: {{work: {do('work')}}}")
