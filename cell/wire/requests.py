@@ -90,7 +90,7 @@ class Start(OfDocument, frozen=True, kw_only=True):
 
 
 class Rerun(OfRun, frozen=True, kw_only=True):
-    """Run an ended run again, reusing its results but for `node` and what follows. The document may be new."""
+    """Run an ended run again, reusing its results but for `node` and what follows it."""
 
     node: NodeName | None = None
     workflow: Tag | None = None

@@ -31,7 +31,7 @@ _VERDICTS = {
     Verdict.MOCKED: (
         "warn",
         "This is the record of a test, not of real work",
-        "Stand-ins took the place of its steps, and perhaps of its approvals. Its decisions follow from them.",
+        "Stand-ins took the place of its steps, and perhaps of its approvals. The rest is in order.",
     ),
     Verdict.INVALID: (
         "bad",

@@ -31,7 +31,7 @@ class Children:
         self._told: bytes | None = None
 
     def notice(self, launched: Launched) -> None:
-        """Starting, pausing and cancelling are all safe to repeat, so each coordinator of the parent does them."""
+        """A start, pause or cancel is safe to repeat, so each coordinator of the parent sends it."""
         desk = self._desk
         if desk.run.state.is_open(launched) and (workflow := launched.child.workflow) is not None:
             desk.durably(lambda: desk.spawn(patiently(partial(self._see_to, launched, workflow))))

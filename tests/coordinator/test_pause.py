@@ -124,19 +124,22 @@ async def test_a_run_that_fails_while_paused_compensates_once_the_pause_ends(sit
 
 
 @pytest.mark.parametrize(
-    ("then", "status", "launches"), [("resume", "completed", 2), ("cancel", "cancelled", 1)]
+    ("then", "status", "launches"), [("resume", "failed", 2), ("cancel", "cancelled", 1)]
 )
 async def test_a_child_is_not_launched_again_during_a_pause(site, then, status, launches):
-    write(site.folder, "nodes: {ask: {type: inbox, agent: desk, match: message.ok}}", "child")
+    write(site.folder, "nodes: {ask: {type: inbox, link: true, end: failed}}", "child")
     call = "{type: subgraph, workflow: child.yaml, relaunch: {attempts: 2, backoff: 1ms}}"
     run = await site.start(f"nodes: {{call: {call}}}")
     child = await site.child(run)
     await site.reached(child, "waiting")
     await site.client.pause(run)
-    await site.client.send("desk", "a message that makes `match` fail")
+    await site.client.signal(child)
     await site.step(run, "paused")
-    await site.client.send("desk", {"ok": True})
+    assert len(await site.entries(run, "child")) == 1
     await getattr(site.client, then)(run)
+    if then == "resume":
+        await site.reached(second := await site.child(run, 2), "waiting")
+        await site.client.signal(second)
     assert ((await site.finish(run)).status, len(await site.entries(run, "child"))) == (status, launches)
 
 
