@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -47,6 +47,14 @@ class FolderBlobs:
     async def delete_folder(self, folder: str) -> None:
         await self._run(folder, _delete_folder)
 
+    async def names(self, folder: str) -> AsyncIterator[str]:
+        for name, is_folder in await self._run(folder, _list):
+            if is_folder:
+                async for below in self.names(f"{folder}/{name}"):
+                    yield below
+            else:
+                yield f"{folder}/{name}"
+
     async def _run(self, name: str, action: Callable[[Path], T]) -> T:
         try:
             return await asyncio.to_thread(action, self._root / checked_name(name))
@@ -80,6 +88,14 @@ def _read(path: Path) -> bytes | None:
         return path.read_bytes()
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return None
+
+
+def _list(path: Path) -> list[tuple[str, bool]]:
+    try:
+        with os.scandir(path) as found:
+            return [(each.name, each.is_dir()) for each in found if NAME_PART.fullmatch(each.name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def _delete(path: Path) -> None:

@@ -142,6 +142,9 @@ class Blobs(Protocol):
 
     async def delete_folder(self, folder: str) -> None: ...
 
+    def names(self, folder: str) -> AsyncIterator[str]:
+        """Of every blob under a folder, at any depth and in no order."""
+
 
 async def scan(store: Store, prefix: str, *, reverse: bool = False) -> AsyncIterator[Item]:
     """Every item under a prefix, a page at a time. The pages are not one snapshot."""

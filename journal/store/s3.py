@@ -62,6 +62,17 @@ class S3Blobs:
             async for batch in self._bucket.list(checked_name(folder), chunk_size=1000):
                 await self._bucket.delete_async([blob["path"] for blob in batch])
 
+    async def names(self, folder: str) -> AsyncIterator[str]:
+        batches = self._bucket.list(checked_name(folder), chunk_size=1000)
+        while True:
+            batch = None
+            async with self._request():
+                batch = await anext(batches, None)
+            if batch is None:
+                return
+            for blob in batch:
+                yield blob["path"]
+
     @asynccontextmanager
     async def _request(self) -> AsyncIterator[None]:
         """A missing key ends the block quietly. A missing bucket must not look like one."""
