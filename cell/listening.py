@@ -27,7 +27,7 @@ def listen(config: Config) -> Listener:
     bare = host.removeprefix("[").removesuffix("]")
     if not (bare and port.isdecimal() and int(port) < 2**16):
         raise ConfigError(f"--listen takes HOST:PORT, such as 127.0.0.1:7400, not {config.listen!r}")
-    tls = _tls(config)
+    tls = server_tls(config)
     if tls is None and not (config.encrypted_elsewhere or is_loopback(bare)):
         raise ConfigError(f"a cell that listens on {host} needs TLS: {_ENCRYPT}")
     if config.advertise is not None:
@@ -62,7 +62,7 @@ def _check_advertised(url: str, encrypted_elsewhere: bool) -> None:
         raise ConfigError(f"peers will not call {url} without TLS: advertise an https:// URL and {_ENCRYPT}")
 
 
-def _tls(config: Config) -> ssl.SSLContext | None:
+def server_tls(config: Config) -> ssl.SSLContext | None:
     files = config.tls
     try:
         if files.ca is not None:
