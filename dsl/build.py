@@ -10,7 +10,7 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from cellmesh.dsl.convert import BAD, Context, convert, convert_struct, refuse_key
-from cellmesh.dsl.expr import Template
+from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.faults import Findings, Place, choices, described, quoted, suggestion
 from cellmesh.dsl.flow import Flow
 from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, AfterNode, EdgeKeys, Metadata, NodeKeys, NodeTypes
@@ -77,9 +77,17 @@ class Builder:
             self.placement = metadata.placement
             if not metadata.name.isprintable():
                 refuse(("metadata", "name"), "the name must be printable text on one line")
+            if metadata.concurrency is not None and metadata.concurrency.key is not None:
+                self._over_input(metadata.concurrency.key, ("metadata", "concurrency", "key"))
         graph = self._graph(data, (), None, given.get("output"), ("metadata", "output"))
         self._settle_handles()
         return metadata, graph
+
+    def _over_input(self, expression: Expression, place: Place) -> None:
+        for name in sorted({read.name for read in expression.reads} - {"input"}):
+            self.context.refuse(place, f"{quoted(name)} is not a name here", "the only name is input")
+        for call in expression.unknown_functions:
+            self.context.refuse(place, f"unknown function {quoted(call.name)}")
 
     def body(self, data: dict[str, Json], place: Place, outer: Scope) -> Any:
         self._known_keys(data, _BODY_KEYS, place)

@@ -9,6 +9,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.model import (
+    Concurrency,
     Duration,
     End,
     Node,
@@ -45,6 +46,7 @@ class Metadata(Struct, frozen=True):
     output: Annotated[Template | None, Meta(description="The run's output.")] = None
     placement: Annotated[Placement, Meta(description="Binds every node, and the coordinator.")] = Placement()
     timeout: Annotated[Duration | None, Meta(gt=0, description="For the whole run.")] = None
+    concurrency: Annotated[Concurrency | None, Meta(description="Further runs wait their turn.")] = None
 
 
 class NodeKeys(Struct, frozen=True):

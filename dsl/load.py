@@ -109,6 +109,13 @@ class _Assembly:
                     self.findings.add(place, f"the workflow {quoted(include.name)} includes itself")
                 else:
                     self._fetch(include, place)
+            if (
+                metadata is not BAD
+                and metadata.concurrency is not None
+                and self._limits_itself(metadata.name)
+            ):
+                message = "a run would wait for ever for a limited subgraph of its own name"
+                self.findings.add(("metadata", "concurrency"), message, "rename the subgraph")
         if faults := [*self.parsed.all_faults(self.findings), *list(self.inner_faults)[:MAX_FAULTS]]:
             raise DocumentError(faults, self.unresolved)
         subgraphs = {name: found for (contract, name), found in self.fetched.items() if not contract}
@@ -124,10 +131,16 @@ class _Assembly:
             inputs=metadata.inputs,
             placement=metadata.placement,
             timeout=metadata.timeout,
+            concurrency=metadata.concurrency,
             subgraphs=subgraphs,
             contracts=builder.contracts,
             by_address=builder.by_address,
         )
+
+    def _limits_itself(self, name: str) -> bool:
+        included = (found for found in self.fetched.values() if isinstance(found, Workflow))
+        family = (member for found in included for member in found.family().values())
+        return any(member.name == name and member.concurrency is not None for member in family)
 
     def _source(self, subgraphs: dict[str, Workflow]) -> bytes:
         digests = {name: child.digest.hex() for name, child in subgraphs.items()}

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 
 from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.schemas import Schema
+from cellmesh.dsl.values import Json
 
 Duration = NewType("Duration", int)
 """Milliseconds. A document writes `30s`, `5m`, `2d`."""
@@ -19,6 +20,8 @@ OK = "ok"
 ERROR = "error"
 TIMEOUT = "timeout"
 DEFAULT = "default"
+
+MAX_CONCURRENCY = 1000
 
 
 @dataclass(frozen=True)
@@ -133,6 +136,15 @@ class Placement(Struct, frozen=True):
     data: tuple[str, ...] = ()
 
 
+class Concurrency(Struct, frozen=True):
+    limit: Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY, description="Runs under way at once.")]
+    key: Annotated[Expression | None, Meta(description="Over `input`. Each value has its own limit.")] = None
+
+    def key_of(self, given: Json) -> Json:
+        """Raises `ExpressionError`."""
+        return None if self.key is None else self.key.evaluate({"input": given})
+
+
 class Remind(Struct, frozen=True):
     after: Duration
     do: Node
@@ -203,6 +215,7 @@ class Workflow:
     inputs: Schema | None = None
     placement: Placement = field(default_factory=Placement)
     timeout: Duration | None = None
+    concurrency: Concurrency | None = None
     subgraphs: dict[str, Workflow] = field(default_factory=dict)
     contracts: dict[str, Settings] = field(default_factory=dict)
     """Both by `Include.name`."""

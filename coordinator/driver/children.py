@@ -77,7 +77,14 @@ class Children:
         stand_ins, now = desk.run.state.stand_ins, desk.now()
         table = None if stand_ins is None else table_record(stand_ins.for_child(launched.path), now)
         return starts.prepare(
-            launched.run, plan, origin, launched.child.input, now, root=root, stand_ins=table
+            launched.run,
+            plan,
+            origin,
+            launched.child.input,
+            now,
+            root=root,
+            traceparent=desk.summary.traceparent,
+            stand_ins=table,
         )
 
     async def news(self) -> list[Write]:

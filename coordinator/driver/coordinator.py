@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.driver import clock, keys, mail, starts, summaries
+from cellmesh.coordinator.driver import admission, clock, keys, mail, starts, summaries
 from cellmesh.coordinator.driver.appends import Appender, Fenced, ownership
 from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.coordinator.driver.loading import Damaged, load
@@ -65,7 +65,8 @@ class Coordinator:
     async def begin(self, new: NewRun) -> bool:
         """Make a run, and drive it if this cell may. False if it exists already."""
         run = new.summary.id
-        if new.stand_ins or run in self.charges or not self._has_room() or not self.tenure.fits(new.summary):
+        by_mail = new.stand_ins or new.summary.place
+        if by_mail or run in self.charges or not self._has_room() or not self.tenure.fits(new.summary):
             return await starts.submit(self.storage, new)
         appender = Appender(self.storage, self.tenure, run, 0, None)
         made: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
@@ -169,7 +170,9 @@ class Coordinator:
                 await store.commit([DeletePrefix(keys.mailbox(run)), Delete(keys.live(run))], [unchanged])
                 return None
             summary, revision = found
-            rank = None if summary.hold else self.tenure.rank(summary)
+            if summary.place is not None:
+                await admission.release_if_cancelled(self.storage, run)
+            rank = None if summary.hold or summary.place else self.tenure.rank(summary)
             if rank is None:
                 return None
             if rank and not waited:

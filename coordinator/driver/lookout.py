@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import aclosing, suppress
 
-from cellmesh.coordinator.driver import clock, keys
+from cellmesh.coordinator.driver import admission, clock, keys
 from cellmesh.coordinator.driver.coordinator import WAKE_EARLY, Coordinator
 from cellmesh.coordinator.driver.storage import patiently
 from cellmesh.journal.store.contract import scan
@@ -27,6 +27,7 @@ class Lookout:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._follow_mail())
             group.create_task(self._follow_deadlines())
+            group.create_task(admission.keep_admitting(self._store))
             group.create_task(self._sweep_now_and_then())
 
     async def _follow_mail(self) -> None:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver import keys, lines
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.encoding import HASH_SIZE, Malformed, digest
@@ -47,10 +47,18 @@ async def read(storage: Storage, run: str) -> tuple[list[Letter], int]:
     while page.more:
         page = await storage.store.range(prefix, after=items[-1].key)
         items += page.items
+    # What comes with the start is named by one digit. It goes first, however long it was on the shelf.
     items = sorted(
-        (item for item in items if item.modified <= first.revision), key=lambda item: item.modified
+        (item for item in items if item.modified <= first.revision),
+        key=lambda item: (len(item.key) > len(prefix) + 1, item.modified),
     )
     return [Letter(item.key, await _opened(storage, run, item.value)) for item in items], first.revision
+
+
+async def shelved(storage: Storage, run: str) -> list[Letter]:
+    """The start of a run that waits in a line."""
+    page = await storage.store.range(lines.shelf(run))
+    return [Letter(item.key, await _opened(storage, run, item.value)) for item in page.items]
 
 
 async def _opened(storage: Storage, run: str, data: bytes) -> Record | None:

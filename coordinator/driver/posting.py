@@ -36,14 +36,17 @@ class Outlook(Loaded):
     """By salt, the waiting mail that will not count."""
 
 
-async def foresee(storage: Storage, run: str) -> Outlook:
-    letters, _ = await mail.read(storage, run)
+async def foresee(storage: Storage, run: str, shelved: list[mail.Letter] | None = None) -> Outlook:
+    letters = [*(shelved or ()), *(await mail.read(storage, run))[0]]
     records = [letter.record for letter in letters if letter.record is not None]
     loaded = await load(storage, run)
     if loaded is None:
         start = next((record for record in records if record.kind is Kind.START), None)
+        if start is None and shelved is None:
+            return await foresee(storage, run, await mail.shelved(storage, run))
         if start is None:
             raise Damaged("it has no journal, and no start waits in its mailbox")
+        start = replace(start, time=clock.now())  # As its coordinator will.
         plan = storage.plans.of(Origin.of(start), start)
         loaded = Loaded(Run(run, plan.workflow, start), plan, Head(), "", set())
     declined = {}

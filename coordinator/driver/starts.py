@@ -1,19 +1,21 @@
 """Making a new run, with or without a coordinator at hand."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
 
 from cellmesh.coordinator.core.origin import Origin, Status
-from cellmesh.coordinator.driver import keys, mail, summaries
+from cellmesh.coordinator.driver import admission, keys, lines, mail, summaries
+from cellmesh.coordinator.driver.lines import Line
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.records import Record
-from cellmesh.journal.store.contract import Condition, Created, Put, Write
+from cellmesh.journal.store.contract import Condition, Created, Put, StoreError, Write
 
 
 class Keyed(msgspec.Struct, frozen=True):
@@ -51,13 +53,16 @@ def prepare(
     notify_status: bool = False,
     notify_variables: tuple[str, ...] = (),
     stand_ins: Record | None = None,
+    after: tuple[Line, ...] = (),
+    traceparent: str | None = None,
 ) -> NewRun:
-    """Raises `NotJson` for an input past the limit."""
+    """Raises `NotJson` for an input past the limit. It waits in the lines `after`, then in its workflow's."""
+    queues = () if origin.mock else (*after, *lines.of_workflow(origin.tenant, plan.workflow, given))
     summary = Summary(
         format=1,
         id=run,
         workflow=origin.workflow,
-        status=Status.RUNNING,
+        status=Status.WAITING if queues else Status.RUNNING,
         started=time,
         tenant=origin.tenant,
         caller=origin.caller,
@@ -69,12 +74,17 @@ def prepare(
         start_key=None if key is None else keys.start_key(origin.tenant, origin.caller, origin.workflow, key),
         parent=origin.parent.run if origin.parent else None,
         root=root,
+        lines=queues,
+        place=lines.place(queues[0], run) if queues else None,
+        traceparent=traceparent,
         need=plan.needs.coordinator,
         offers=() if origin.mock else plan.offers,
         mock=origin.mock,
         rerun_of=None if origin.rerun is None else origin.rerun.run,
     )
-    writes = [*summaries.writes(None, summary), Put(keys.live(run), b"")]
+    writes = summaries.writes(None, summary)
+    if not queues:
+        writes.append(Put(keys.live(run), b""))
     unless: list[Condition] = [Created(keys.summary(run), 0)]
     if summary.start_key is not None:
         writes.append(Put(summary.start_key, msgspec.json.encode(Keyed(run, fingerprint(run, given)))))
@@ -87,4 +97,12 @@ async def submit(storage: Storage, new: NewRun, *more: Record) -> bool:
     """Leave the run for any eligible cell, its start waiting as mail. False if it exists already."""
     records = enumerate(filter(None, (new.start, new.stand_ins, *more)))
     letters = [await mail.letter(storage, new.summary.id, record, str(place)) for place, record in records]
-    return await storage.store.commit([*new.writes, *letters], new.unless) is not None
+    if (waits_at := new.summary.place) is not None:
+        for index in range(len(letters) - len(more)):
+            letters[index] = Put(f"{lines.shelf(new.summary.id)}{index}", letters[index].value)
+    if await storage.store.commit([*new.writes, *letters], new.unless) is None:
+        return False
+    if waits_at is not None:
+        with suppress(StoreError):  # Only a short cut: the line is stirred, and any cell will see to it.
+            await admission.admit_next(storage.store, lines.name_of(waits_at))
+    return True

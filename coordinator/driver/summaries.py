@@ -8,11 +8,14 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
-from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver import keys, lines
+from cellmesh.coordinator.driver.lines import Line
 from cellmesh.journal.store.contract import Delete, Put, Store, StoreError, Write
 from cellmesh.placement.ladder import Requirements
 
 INDEXES = "ix/"
+HELD = "held/"
+"""The runs of every tenant that need an operator."""
 _DIGITS = "0123456789abcdefghijklmnopqrstuv"
 _BACKWARDS = str.maketrans(_DIGITS, _DIGITS[::-1])
 
@@ -47,6 +50,12 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The next deadline, while it is parked."""
     hold: str | None = None
     """Why no cell takes the run until an operator resumes it."""
+    lines: tuple[Line, ...] = ()
+    """It needs a slot of each, in this order, before it begins."""
+    place: str | None = None
+    """Its key in the line that it waits in."""
+    traceparent: str | None = None
+    """What the start of its root run came with."""
 
 
 class By(StrEnum):
@@ -97,6 +106,10 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
         changes += [Put(key, b"") for key in _indexed(new)]
     elif old.status != new.status:  # No other indexed field ever changes.
         changes += [Delete(_key(old, By.STATUS)), Put(_key(new, By.STATUS), b"")]
+    if (old is not None and old.status is Status.HELD) != (new.status is Status.HELD):
+        changes.append(Put(HELD + new.id, b"") if new.status is Status.HELD else Delete(HELD + new.id))
+    if new.lines:
+        changes += lines.moves(new.id, new.lines, old and old.place, new.place, new.status.final)
     before = None if old is None else old.due
     if before != new.due:
         if before is not None:
