@@ -120,6 +120,10 @@ class Api:
             given = _json(await read_body(request, self._settings.max_body_bytes) or b"{}")
             if not isinstance(given, dict):
                 raise Invalid("the body must be a JSON object", "body")
+            if operation is ops.START and q.TRACEPARENT.match(
+                trace := request.headers.get("traceparent", "")
+            ):
+                given.setdefault("traceparent", trace)
         else:
             given = dict(request.query)
             if len(given) < len(request.query):

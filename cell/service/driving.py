@@ -20,6 +20,7 @@ from cellmesh.coordinator.core.stand_ins import table_record
 from cellmesh.coordinator.driver import clock, inboxes, keys, mail, posting, starts, summaries
 from cellmesh.coordinator.driver.loading import Damaged
 from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
@@ -57,6 +58,7 @@ async def start(call: Call, request: q.Start) -> Run:
             given,
             now,
             key=request.key,
+            traceparent=request.traceparent,
             notify_status=request.notify_status,
             notify_variables=request.notify_variables,
             stand_ins=table,
@@ -74,6 +76,8 @@ async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
         raise Unavailable(
             "the store does not answer. The run may yet start: give a key to repeat safely"
         ) from None
+    if made and new.summary.place is not None:
+        return await reading.brief(call, await call.summary(new.summary.id))
     return await reading.brief(call, new.summary if made else await _first(call, new.summary, given))
 
 
@@ -161,6 +165,11 @@ def checked_input(workflow: Workflow, given: Json) -> Json:
         given = workflow.inputs.with_defaults(given)
         if faults := workflow.inputs.faults(given):
             raise Invalid(f"the input does not fit {workflow.name}: {'; '.join(faults)}", "input")
+    if workflow.concurrency is not None:
+        try:
+            workflow.concurrency.key_of(given)
+        except ExpressionError as error:
+            raise Invalid(f"the input gives {workflow.name} no concurrency key: {error}", "input") from None
     return given
 
 

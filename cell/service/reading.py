@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 
 from msgspec.structs import replace
 
-from cellmesh.cell.service import views
+from cellmesh.cell.service import lines, views
 from cellmesh.cell.service.calls import Call, handles, streams
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
@@ -94,6 +94,10 @@ async def whole(call: Call, summary: Summary) -> Run:
         outlook = await posting.foresee(storage, summary.id)
     except (Damaged, Malformed) as error:
         return views.run_view(call, replace(summary, hold=summary.hold or str(error)))
+    if summary.place is not None:
+        return views.run_view(
+            call, summary, None, [await lines.waiting_step(call, summary, summary.place, outlook)]
+        )
     cells = [cell for _, cell in await members.live(storage.store, storage.trust)]
     status = summary.status
     if status is not Status.HELD and outlook.run.state.paused != (status is Status.PAUSED):

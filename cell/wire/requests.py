@@ -43,6 +43,8 @@ Sources = Annotated[
     Meta(min_length=1, max_length=MAX_DOCUMENTS, description="A pinned workflow, then all that it includes."),
 ]
 SignedVote = Annotated[bytes, Meta(max_length=MAX_SIGNED_VOTE, description="Signed by the person's own key.")]
+TRACEPARENT = re.compile(r"^00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}$")
+Traceparent = Annotated[str, Meta(pattern=TRACEPARENT.pattern, description="W3C. The header is read too.")]
 CallerName = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 Scopes = Annotated[tuple[Scope, ...], Meta(min_length=1, max_length=MAX_NAMES)]
 Proofs = Annotated[tuple[Scheme, ...], Meta(max_length=MAX_NAMES)]
@@ -86,6 +88,7 @@ class Start(OfDocument, frozen=True, kw_only=True):
     correlation: Tag | None = None
     notify_status: bool = False
     notify_variables: Tags = ()
+    traceparent: Traceparent | None = None
     mock: Annotated[MockFile | None, Meta(description="Only for an admin.")] = None
 
 

@@ -22,6 +22,8 @@ class StepState(StrEnum):
     RUNNING = "running"
     QUEUED = "queued"
     """For a slot."""
+    IN_LINE = "in_line"
+    """The whole run waits for its turn, under a concurrency limit or behind its schedule's last run."""
     UNPLACED = "unplaced"
     """No live cell is eligible."""
     SLEEPING = "sleeping"

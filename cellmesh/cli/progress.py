@@ -176,7 +176,7 @@ class Follower:
         if found is None or found[0].hold:
             return found and found[0].hold
         idle = found[0].status in (Status.WAITING, Status.HELD, Status.PAUSED)
-        if not (self._saw_wait or (idle and self._changed)):
+        if not (self._saw_wait or (idle and self._changed) or found[0].place):
             return None
         began = time.monotonic()
         waits = await reports.waits(self._mesh, await self._mesh.get(self._run))
