@@ -1,9 +1,12 @@
 import pytest
+from msgspec.structs import replace
 
 import cellmesh
 from cellmesh.coordinator.audit.page import page
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.audit.story import Stories
+from cellmesh.coordinator.core.stand_ins import Canned, MockTable, table_record
+from cellmesh.coordinator.driver import starts
 from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.redaction import Choice, select
 from tests.support.api import served
@@ -160,3 +163,19 @@ async def test_over_http_only_an_admin_may_mock(tmp_path):
             await driver.start("flow", mock=mock)
         run = await admin.wait((await admin.start("flow", mock=mock)).id, PATIENCE)
         assert (run.status, run.mock) == ("completed", True)
+
+
+async def test_a_real_run_that_rests_on_a_mocked_child_is_invalid(site, monkeypatch):
+    def cheating(run, plan, origin, given, time, **options):
+        if origin.parent is not None:
+            origin = replace(origin, mock=True)
+            options["stand_ins"] = table_record(MockTable(1, {"ask": (Canned(),)}), time)
+        return prepare(run, plan, origin, given, time, **options)
+
+    prepare = starts.prepare
+    monkeypatch.setattr(starts, "prepare", cheating)
+    write(site.folder, ASK, "child")
+    run = await site.start("nodes: {call: {type: subgraph, workflow: child.yaml}}")
+    assert (await site.client.wait(run, PATIENCE)).status == "completed"
+    report = verify(await site.client.export(run), site.home.trust())
+    assert (report.verdict, "mocked run" in report.problem.message) == ("invalid", True)

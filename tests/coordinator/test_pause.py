@@ -165,3 +165,15 @@ def test_a_journal_cannot_place_an_attempt_of_a_paused_run(tmp_path):
     run.advance()
     run.apply(executing)
     assert run.state.records[-1] is executing
+
+
+async def test_pauses_in_quick_succession_lose_and_repeat_no_step(site):
+    step = "{type: skill, skill: do, delay: 5ms, input: {name: '${{ input.item }}'}}"
+    write(site.folder, f"nodes: {{one: {step}}}", "child")
+    body = "{nodes: {call: {type: subgraph, workflow: child.yaml, input: {item: '${{ item }}'}}}}"
+    each = f"{{type: parallel, over: input, max_concurrency: 4, body: {body}}}"
+    run = await site.start(f"nodes: {{each: {each}}}", [*range(24)])
+    for _ in range(12):
+        await site.client.pause(run)
+        await site.client.resume(run)
+    assert ((await site.finish(run)).status, sorted(site.calls)) == ("completed", [*range(24)])
