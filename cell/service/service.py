@@ -4,7 +4,17 @@ from collections.abc import AsyncGenerator
 from functools import lru_cache, partial
 from typing import Any, cast
 
-from cellmesh.cell.service import admin, answers, driving, handles, listing, proofs, reading, reruns
+from cellmesh.cell.service import (
+    admin,
+    answers,
+    driving,
+    handles,
+    listing,
+    proofs,
+    reading,
+    reruns,
+    schedules,
+)
 from cellmesh.cell.service.calls import HANDLERS, Call, Embedded, require
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.wire.errors import Conflict, TooLarge
@@ -18,7 +28,7 @@ from cellmesh.executors.machine import Declined
 from cellmesh.journal.encoding import Malformed
 from cellmesh.placement.ladder import Candidate
 
-PARTS = (admin, answers, driving, handles, listing, reading, reruns)
+PARTS = (admin, answers, driving, handles, listing, reading, reruns, schedules)
 """Importing a part registers its handlers."""
 KEPT_TENANTS = 256
 

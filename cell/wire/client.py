@@ -9,11 +9,13 @@ from typing import Any, Literal, Protocol, Self, cast
 
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire import schedules
 from cellmesh.cell.wire.documents import Document, published_name
 from cellmesh.cell.wire.errors import Invalid
 from cellmesh.cell.wire.mocks import Mock, mock_file
 from cellmesh.cell.wire.operations import A, Operation, Q, Stream
 from cellmesh.cell.wire.people import Proof, signed_vote
+from cellmesh.cell.wire.schedules import CatchUp, Overlap, Schedule
 from cellmesh.cell.wire.views import (
     Answer,
     Caller,
@@ -321,6 +323,35 @@ class Client:
 
     async def remove_person(self, name: str) -> None:
         await self.call(ops.REMOVE_PERSON, q.RemovePerson(name=name))
+
+    async def schedules(self) -> list[Schedule]:
+        return await self.call(schedules.SCHEDULES, schedules.ListSchedules())
+
+    async def save_schedule(
+        self,
+        name: str,
+        workflow: str,
+        cron: str,
+        *,
+        timezone: str = "UTC",
+        input: Json = None,
+        overlap: Overlap | str = Overlap.SKIP,
+        catch_up: CatchUp | str = CatchUp.LAST,
+    ) -> Schedule:
+        """Add a schedule for a published workflow, or replace one. `input` is a template that sees `due`."""
+        request = schedules.SaveSchedule(
+            name=name,
+            workflow=workflow,
+            cron=cron,
+            timezone=timezone,
+            input=input,
+            overlap=_as_given(overlap),
+            catch_up=_as_given(catch_up),
+        )
+        return await self.call(schedules.SAVE_SCHEDULE, request)
+
+    async def remove_schedule(self, name: str) -> None:
+        await self.call(schedules.REMOVE_SCHEDULE, schedules.RemoveSchedule(name=name))
 
     async def _vote(
         self,

@@ -50,7 +50,7 @@ class Timestamp(Struct, frozen=True, order=True):
         """To the second."""
         moment = _EPOCH + timedelta(seconds=self.nanos // SECOND)
         try:
-            return moment if zone is None else moment.astimezone(_zone(zone))
+            return moment if zone is None else moment.astimezone(time_zone(zone))
         except OverflowError:
             raise ExpressionError("in that time zone the timestamp is outside the years 1 to 9999") from None
 
@@ -85,7 +85,7 @@ def _fraction(nanos: int) -> str:
     return f".{nanos % SECOND:09}".rstrip("0").rstrip(".")
 
 
-def _zone(name: str) -> tzinfo:
+def time_zone(name: str) -> tzinfo:
     if found := _OFFSET.fullmatch(name):
         offset = timedelta(hours=int(found[2]), minutes=int(found[3]))
         return timezone(-offset if found[1] == "-" else offset)
