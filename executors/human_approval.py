@@ -102,7 +102,7 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
             "proof": self.weakest.value,
             "shown": ballot.shown,
         }
-        result: Result = yield Wait(detail, ballot.take, turn.arguments)
+        result: Result = yield Wait(detail, ballot.take, turn.arguments, admit=ballot.admit)
         return result
 
     def _named(self, names: Names) -> list[Json]:
@@ -141,7 +141,7 @@ class _Ballot:
             remarks = msgspec.convert(decode(record.payload or b"{}"), Remarks)
         except ValueError as error:
             raise Declined(f"the vote is malformed: {error}") from None
-        self._admit(who)
+        self.admit(who)
         if record.outcome == APPROVED and (form := self.approval.form):
             remarks = Remarks(
                 remarks.comment, filled_in(form, {} if remarks.answers is None else remarks.answers)
@@ -156,7 +156,7 @@ class _Ballot:
             return failure(f"rejected by {who.voter}", REJECTED, output)
         return Result(output, APPROVED) if len(self.votes) >= self.approval.needed else None
 
-    def _admit(self, who: Voter) -> None:
+    def admit(self, who: Voter) -> None:
         listed = who.voter in self.approvers and not who.voter.startswith(ROLE)
         if not (listed or any(ROLE + role in self.approvers for role in who.roles)):
             raise Declined(f"{who.voter} is not among the approvers: {', '.join(self.approvers)}")

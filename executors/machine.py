@@ -155,6 +155,8 @@ class Wait(Struct, frozen=True):
     shown: Json = None
     """The payload of the `waiting` entry."""
     subscription: Subscription | None = None
+    admit: Callable[[Any], None] | None = None
+    """Of an approval: raises `Declined` for a voter whose vote would not count. It changes nothing."""
 
 
 class Child(Struct, frozen=True):

@@ -15,6 +15,7 @@ from cellmesh.coordinator.core.waits import Incident, Launched, Waiting
 from cellmesh.coordinator.core.work import Work
 from cellmesh.coordinator.driver import clock, keys, mail, summaries
 from cellmesh.coordinator.driver.appends import Appender, Fenced
+from cellmesh.coordinator.driver.asking import Asking
 from cellmesh.coordinator.driver.attempts import Attempts
 from cellmesh.coordinator.driver.children import Children
 from cellmesh.coordinator.driver.inboxes import Inboxes
@@ -58,6 +59,7 @@ class Driver:
         self._children = Children(self, begin)
         self._inboxes = Inboxes(self, tenure.lease)
         self._incidents: set[Opening] = set()
+        self._asking = Asking()
         self._calls: deque[Callable[[], object]] = deque()
         self._when_durable: list[Callable[[], object]] = []
         self._errands: set[asyncio.Task[None]] = set()
@@ -111,6 +113,7 @@ class Driver:
                 self._children.notice(opening)
             elif isinstance(opening, Waiting):
                 self._inboxes.notice(opening)
+                self._asking.notice(opening, state.is_open(opening))
             elif isinstance(opening, Incident):
                 (self._incidents.add if state.is_open(opening) else self._incidents.discard)(opening)
         state.touched.clear()
@@ -203,6 +206,8 @@ class Driver:
                 appender.also(news)
             if (status := self._status()) is not self.summary.status:
                 appender.also(self._revise(replace(self.summary, status=status)))
+            if (asks := self._asking.asks()) != self.summary.asks:
+                appender.also(self._revise(replace(self.summary, asks=asks)))
         await appender.flush()
         if self._when_durable:
             if not self._tenure.holds():
@@ -213,7 +218,7 @@ class Driver:
 
     async def _close(self, seal: Record) -> None:
         run = self.summary.id
-        ended = replace(self.summary, status=Status(seal.outcome or ""), ended=seal.time, offers=())
+        ended = replace(self.summary, status=Status(seal.outcome or ""), ended=seal.time, offers=(), asks=())
         writes = [*self._revise(ended), Delete(keys.owner(run)), Delete(keys.live(run))]
         link = self.appender.add(seal, writes)
         # The letter names the seal by its hash, so it joins the seal's writes only now.

@@ -46,6 +46,8 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Of its coordinator, and of any cell that serves its payloads."""
     offers: tuple[str, ...] = ()
     """What its steps may ask for. Dropped at the seal."""
+    asks: tuple[str, ...] = ()
+    """Tags of the approvers whose votes it waits for."""
     due: int | None = None
     """The next deadline, while it is parked."""
     hold: str | None = None
@@ -81,6 +83,11 @@ def shelf(caller: str | None) -> str:
     return "-/" if caller is None else f"{keys.tag(caller)[:10]}/"
 
 
+def asked(tenant: str, tag: str) -> str:
+    """The index of the runs that wait for one approver."""
+    return f"ask/{keys.tag(tenant)[:16]}/{tag}/"
+
+
 def backwards(run: str) -> str:
     """Its own inverse. It puts the newest run first, since etcd reads a whole range to reverse it."""
     return run.translate(_BACKWARDS)
@@ -110,6 +117,9 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
         changes.append(Put(HELD + new.id, b"") if new.status is Status.HELD else Delete(HELD + new.id))
     if new.lines:
         changes += lines.moves(new.id, new.lines, old and old.place, new.place, new.status.final)
+    if new.asks != (old.asks if old else ()):
+        was, now = _asking(old) if old else set(), _asking(new)
+        changes += [*map(Delete, sorted(was - now)), *(Put(key, b"") for key in sorted(now - was))]
     before = None if old is None else old.due
     if before != new.due:
         if before is not None:
@@ -122,7 +132,11 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
 def erase(summary: Summary) -> list[Write]:
     """Deletes a summary, as it is stored now, with its indexes. Its `start_key` is left."""
     due = [] if summary.due is None else [keys.due(summary.due, summary.id)]
-    return [Delete(key) for key in (keys.summary(summary.id), *_indexed(summary), *due)]
+    return [Delete(key) for key in (keys.summary(summary.id), *_indexed(summary), *_asking(summary), *due)]
+
+
+def _asking(summary: Summary) -> set[str]:
+    return {asked(summary.tenant, tag) + backwards(summary.id) for tag in summary.asks}
 
 
 def _indexed(summary: Summary) -> list[str]:
