@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from cellmesh.cell.wire.errors import Misplaced as Misplaced
     from cellmesh.cell.wire.errors import NotFound as NotFound
     from cellmesh.cell.wire.errors import Overloaded as Overloaded
+    from cellmesh.cell.wire.errors import ProofExpired as ProofExpired
     from cellmesh.cell.wire.errors import Unauthenticated as Unauthenticated
     from cellmesh.cell.wire.errors import Unproven as Unproven
+    from cellmesh.cell.wire.people import Proof as Proof
     from cellmesh.cell.wire.views import Reply as Reply
     from cellmesh.cell.wire.views import Run as Run
     from cellmesh.cell.wire.views import Step as Step
@@ -45,7 +47,8 @@ else:
         "cell.service.proofs": "identity_scheme",
         "cell.wire.client": "Client",
         "cell.wire.errors": "ClientError Conflict Forbidden Invalid Misplaced NotFound Overloaded "
-        "Unauthenticated Unproven",
+        "ProofExpired Unauthenticated Unproven",
+        "cell.wire.people": "Proof",
         "cell.wire.views": "Reply Run Step",
         "connected": "connect",
         "coordinator.core.origin": "Status",

@@ -94,6 +94,11 @@ class BlockingClient:
     people = _twin(Client.people)
     save_person = _twin(Client.save_person)
     remove_person = _twin(Client.remove_person)
+    sign_in_link = _twin(Client.sign_in_link)
+    me = _twin(Client.me)
+    approvals = _twin(Client.approvals)
+    redeem_presence = _twin(Client.redeem_presence)
+    presence_status = _twin(Client.presence_status)
 
 
 class Session:

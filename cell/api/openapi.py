@@ -8,11 +8,22 @@ import msgspec
 
 from cellmesh.cell.api.tokens import Token, TokenError
 from cellmesh.cell.wire.errors import Problem
-from cellmesh.cell.wire.operations import OPERATIONS, PERSON_HEADER, TOKEN_PATH, Media, Operation
+from cellmesh.cell.wire.operations import (
+    EXPIRES_HEADER,
+    OPERATIONS,
+    PERSON_HEADER,
+    TOKEN_PATH,
+    Media,
+    Operation,
+)
 from cellmesh.cell.wire.views import Scope
 
 PROBLEM = "application/problem+json"
 _SCHEMAS = "#/components/schemas/"
+_PERSON = (
+    "Whom the call acts for: `asserted NAME`, percent-encoded, or `presence KEY`. "
+    f"The answer's `{EXPIRES_HEADER}` then gives the seconds that the key has left."
+)
 _PROBLEMS = {
     "400": "A field is wrong, and `field` names it.",
     "401": "The token or signature is missing, or no longer good.",
@@ -73,7 +84,7 @@ def _operation(
         _parameter(name, "path" if name in operation.in_path else "query", name in required, fields.pop(name))
         for name in outside
     ]
-    person = {"type": "string", "description": "Whom the call acts for: `asserted NAME`, percent-encoded."}
+    person = {"type": "string", "description": _PERSON}
     described: dict[str, Any] = {
         "operationId": operation.name,
         "description": request.pop("description"),

@@ -13,10 +13,12 @@ from typing import Any, TypeAlias
 import msgspec
 from aiohttp import web
 
-from cellmesh.cell.api import hooks, openapi, reference, tokens
+from cellmesh.cell.api import hooks, openapi, people, reference, tokens
 from cellmesh.cell.api.limits import Limiter, read_body
+from cellmesh.cell.api.sessions import SESSION, Sessions
 from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.cell.cell import Cell
+from cellmesh.cell.service import proofs
 from cellmesh.cell.service.calls import require
 from cellmesh.cell.service.service import Service
 from cellmesh.cell.wire import operations as ops
@@ -33,6 +35,7 @@ from cellmesh.journal.store.contract import StoreError, Unavailable
 from cellmesh.placement.ladder import Candidate
 
 HEARTBEAT_SECONDS = 15.0
+_PROOF: web.RequestKey[Proof | None] = web.RequestKey("proof")
 _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 log = logging.getLogger("cellmesh")
@@ -45,7 +48,8 @@ class Api:
         certified = cell.identity.certificate
         serving = Candidate(cell.identity.name, topology=certified.topology, clearance=certified.clearance)
         self._service = Service(storage, cell, serving)
-        secrets = load_secrets(cell.config)
+        secrets = self._secrets = load_secrets(cell.config)
+        self._storage, self._sessions = storage, Sessions(storage, settings.sign_in)
         self._hooks = {name: hooks.Receiver(name, hook, secrets) for name, hook in settings.hooks.items()}
         self._calls = Limiter(settings.rate, "calls")
         self._refusals = Limiter(settings.refusal_rate, "refused calls from this address")
@@ -60,6 +64,8 @@ class Api:
         route("POST", "/hooks/{name}", partial(self._guarded, self._hook))
         route("GET", "/openapi.json", self._openapi)
         route("GET", "/reference", self._reference)
+        people.mount(app, self._store, self._sessions, self._settings.sign_in, self._secrets)
+        app.on_response_prepare.append(_say_time_left)
         app.middlewares.append(_unrouted)
         app.on_shutdown.append(self._hang_up)
 
@@ -92,7 +98,7 @@ class Api:
         ):
             raise Overloaded(f"this cell drives {self._settings.max_runs:,} runs: try later, or another cell")
         header = request.headers.get(ops.PERSON_HEADER)
-        proof = None if header is None else Proof.from_header(header)
+        proof = request[_PROOF] = None if header is None else Proof.from_header(header)
         asked = await self._asked(operation, request)
         with self._counted(operation, caller, request):
             if isinstance(operation, Stream):
@@ -100,16 +106,25 @@ class Api:
                 return await self._stream(operation, values, request)
             answer = await self._service.perform(operation, asked, caller.tenant, caller, proof)
         if operation.lingers:
-            await self._caller(operation, request)
+            await self._recheck(operation, request)
         if operation.answer is NoneType:
             return web.Response(status=204)
         body = answer if operation.media is Media.BYTES else msgspec.json.encode(answer)
         return web.Response(body=body, content_type=operation.media.value, headers=_PRIVATE)
 
     async def _caller(self, operation: Operation[Any, Any], request: web.Request) -> Caller:
-        caller = await tokens.bearer(self._store, request)
+        caller: Caller
+        if "Authorization" not in request.headers and self._sessions.cookie(request, SESSION):
+            caller = await self._sessions.caller(request)
+        else:
+            caller = await tokens.bearer(self._store, request)
         require(caller, operation.scope, operation.name)
         return caller
+
+    async def _recheck(self, operation: Operation[Any, Any], request: web.Request) -> None:
+        """A call that lingers tells nothing more once its caller, session or proof has ended."""
+        caller = await self._caller(operation, request)
+        await proofs.prove(self._storage, caller.tenant, caller, request[_PROOF])
 
     async def _asked(self, operation: Operation[Any, Any], request: web.Request) -> q.Request:
         if operation.has_body:
@@ -181,7 +196,7 @@ class Api:
             try:
                 while not coming.done():
                     await asyncio.wait([coming], timeout=HEARTBEAT_SECONDS)
-                    await self._caller(operation, request)
+                    await self._recheck(operation, request)
                     if not coming.done():
                         await response.write(b":\n\n")
             finally:
@@ -253,6 +268,11 @@ async def _unrouted(request: web.Request, handler: Handler) -> web.StreamRespons
     if "Allow" in error.headers:
         response.headers["Allow"] = error.headers["Allow"]
     return response
+
+
+async def _say_time_left(request: web.Request, response: web.StreamResponse) -> None:
+    if (proof := request.get(_PROOF)) is not None and proof.expires_in is not None:
+        response.headers[ops.EXPIRES_HEADER] = str(proof.expires_in)
 
 
 def _cut(request: web.Request) -> None:

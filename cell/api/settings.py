@@ -1,9 +1,12 @@
 """The `api:` section of a cell's config."""
 
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 
+from cellmesh.cell.wire.addresses import browser_address
+from cellmesh.cell.wire.errors import Invalid
 from cellmesh.executors.effects.config import Positive, Rate, Section
 from cellmesh.executors.tool import DECLARED_NAME
 
@@ -20,6 +23,47 @@ class Hook(Section, frozen=True, kw_only=True):
     """Holds the hex HMAC-SHA256 of the body. Without it, posts are signed as Standard Webhooks."""
 
 
+class Provider(Section, frozen=True, kw_only=True):
+    """The OpenID provider at which a tenant's people sign in."""
+
+    issuer: str
+    client_id: Name
+    client_secret: str | None = None
+    claim: Name = "sub"
+    """Must be a person's name, exactly."""
+    scopes: tuple[Name, ...] = ()
+    """To ask for besides `openid`, such as the one that releases `claim`."""
+    ca: str | None = None
+    """A PEM file of the authority that signed its certificate. Default: the system's."""
+
+    def __post_init__(self) -> None:
+        _check_address(self.issuer, "`issuer`")
+
+
+class SignIn(Section, frozen=True, kw_only=True):
+    url: str | None = None
+    """At which browsers reach the mesh. Default: the address of each request."""
+    providers: dict[Name, Provider] = field(default_factory=dict)
+    """By tenant."""
+    session_seconds: Annotated[int, Meta(ge=1, le=30 * 86_400)] = 12 * 3_600
+    presence_seconds: Annotated[int, Meta(ge=1, le=366 * 86_400)] = 14 * 86_400
+    rate: Rate = Rate(calls=600, seconds=10)
+    """Of these pages, for one address."""
+
+    def __post_init__(self) -> None:
+        if self.url is not None:
+            _check_address(self.url, "`url`")
+            if urlsplit(self.url).path.strip("/") or "?" in self.url:
+                raise ValueError("`url` must be like https://HOST:PORT, with no path")
+
+
+def _check_address(text: str, key: str) -> None:
+    try:
+        browser_address(text, key)
+    except Invalid as error:
+        raise ValueError(str(error)) from None
+
+
 class ApiSettings(Section, frozen=True, kw_only=True):
     """Each limit is of one cell."""
 
@@ -34,6 +78,7 @@ class ApiSettings(Section, frozen=True, kw_only=True):
     """Waits and streams that one caller holds open."""
     token_seconds: Annotated[int, Meta(ge=1, le=86_400)] = 3_600
     hooks: dict[str, Hook] = field(default_factory=dict)
+    sign_in: SignIn = field(default_factory=SignIn)
 
     def __post_init__(self) -> None:
         for name in self.hooks:

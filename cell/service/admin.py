@@ -60,6 +60,7 @@ async def add_caller(call: Call, request: q.AddCaller) -> Credentials:
         scopes=request.scopes,
         proofs=request.proofs,
         identity_scheme=request.identity_scheme,
+        presence_return=request.presence_return,
     )
     account, secret = Account.issue(caller)
     key = directory.caller_key(call.tenant, caller.name)
@@ -102,10 +103,13 @@ async def save_person(call: Call, request: q.SavePerson) -> Person:
     store, key = call.storage.store, directory.person_key(call.tenant, request.name)
     while True:
         item = await store.get(key)
-        old = Person(request.name) if item is None else msgspec.json.decode(item.value, type=Listed).person
-        person = replace(old, **_given(request))
+        old = (
+            Listed(1, Person(request.name)) if item is None else msgspec.json.decode(item.value, type=Listed)
+        )
+        person = replace(old.person, **_given(request))
+        listed = Listed(1, person, old.blocks + person.blocked)
         unchanged = Modified(key, item.modified if item else 0)
-        if await store.commit([Put(key, msgspec.json.encode(Listed(1, person)))], [unchanged]):
+        if await store.commit([Put(key, msgspec.json.encode(listed))], [unchanged]):
             return person
 
 

@@ -13,10 +13,11 @@ from cellmesh.cell.wire.people import vote_record
 from cellmesh.cell.wire.views import Ballot
 from cellmesh.coordinator.core.state import Opening
 from cellmesh.coordinator.core.waits import Incident, Waiting
-from cellmesh.coordinator.driver import clock, posting
+from cellmesh.coordinator.driver import clock, posting, summaries
 from cellmesh.coordinator.driver.posting import Outlook
 from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.values import Json, encode
+from cellmesh.executors.human_approval import ROLE, Voter
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.records import Kind, Record, path_text
 
@@ -27,7 +28,7 @@ NEEDS_PERSON = "an approval needs the vote of a proven person"
 
 @handles(ops.BALLOT)
 async def ballot(call: Call, request: q.GetBallot) -> Ballot:
-    outlook = await _outlook(call, request.run)
+    outlook = await _voting(call, request.run)
     return ballot_of(outlook, _step(outlook, request.node, "an approval", Waiting, is_approval))
 
 
@@ -35,7 +36,7 @@ async def ballot(call: Call, request: q.GetBallot) -> Ballot:
 async def vote(call: Call, request: q.Vote) -> None:
     if request.signed is not None:
         record = proofs.opened(call.caller, request.signed, request.vote)
-        outlook = await _outlook(call, request.run)
+        outlook = await _voting(call, request.run)
         step = _step(
             outlook, None, "this vote", Waiting, lambda each: is_approval(each) and each.path == record.path
         )
@@ -43,11 +44,13 @@ async def vote(call: Call, request: q.Vote) -> None:
     elif call.person is None:
         raise Unproven(f"{NEEDS_PERSON}: name the person, or sign the vote", "person")
     else:
-        outlook = await _outlook(call, request.run)
+        outlook = await _voting(call, request.run)
         step = _step(outlook, request.node, "an approval", Waiting, is_approval)
         record = vote_of(
             call.person, ballot_of(outlook, step), request.vote, request.comment, request.answers
         )
+    if request.shown not in (None, step.wait.detail["shown"].hex()):
+        raise Conflict("the approval now shows something else: look at it again", "shown")
     await posting.post(call.storage, outlook, record)
 
 
@@ -89,6 +92,10 @@ def ballot_of(outlook: Outlook, step: Waiting) -> Ballot:
     return Ballot(run, step.path, step.attempt, intent.hash.hex(), step.wait.detail["shown"].hex())
 
 
+def voter(person: Proven, step: Waiting) -> Voter:
+    return Voter(person.name, person.scheme, step.wait.detail["shown"], person.roles)
+
+
 def vote_of(person: Proven, ballot: Ballot, vote: str, comment: str, answers: Json) -> Record:
     return vote_record(ballot, person.name, person.roles, person.scheme, vote, comment, answers)
 
@@ -128,6 +135,24 @@ def check_context(step: Waiting, stated: Json, *, whole: bool) -> None:
 async def _outlook(call: Call, run: str) -> Outlook:
     await call.summary(run)
     return await posting.foresee(call.storage, run)
+
+
+async def _voting(call: Call, run: str) -> Outlook:
+    """Without the scope, a signed-in person reaches only a run that they began or that asks for their vote."""
+    if not call.personal or (person := call.person) is None:
+        return await _outlook(call, run)
+    found = await summaries.read(call.storage.store, run)
+    if found is not None and call.may_vote_in(found[0]):
+        outlook = await posting.foresee(call.storage, run)
+        names = {ROLE + role for role in person.roles} | (
+            {person.name} if not person.name.startswith(ROLE) else set()
+        )
+        waits = (each for each in outlook.run.state.openings.values() if isinstance(each, Waiting))
+        if found[0].initiator == person.name or any(
+            names.intersection(each.wait.detail.get("approvers", ())) for each in waits
+        ):
+            return outlook
+    raise q.no_such_run(run)
 
 
 def _is_named(step: Opening, node: str | None) -> bool:

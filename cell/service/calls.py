@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from cellmesh.cell.service.definitions import Definitions
+from cellmesh.cell.service.directory import Visitor
 from cellmesh.cell.service.proofs import Proven
 from cellmesh.cell.wire.errors import Forbidden, Misplaced
-from cellmesh.cell.wire.operations import A, Operation, Q, Stream
+from cellmesh.cell.wire.operations import PERSONAL, A, Operation, Q, Stream
 from cellmesh.cell.wire.requests import no_such_run
 from cellmesh.cell.wire.views import Caller, Scope
 from cellmesh.coordinator.core.ids import RUN_ID
@@ -43,6 +44,15 @@ class Call:
     """None for a process that holds the store itself, and so may do anything in the tenant."""
     person: Proven | None
 
+    @property
+    def visitor(self) -> Visitor | None:
+        return self.caller if isinstance(self.caller, Visitor) else None
+
+    @property
+    def personal(self) -> bool:
+        """A signed-in person makes it without its scope, so it reaches only their runs and approvals."""
+        return self.visitor is not None and self.scope not in self.visitor.scopes
+
     async def summary(self, run: str) -> Summary:
         """Every operation on a run finds it here, so that another's run is absent from them all."""
         found = await summaries.read(self.storage.store, run) if RUN_ID.fullmatch(run) else None
@@ -51,18 +61,24 @@ class Call:
         return found[0]
 
     def owns(self, run: Summary) -> bool:
+        if self.visitor is not None:
+            return run.tenant == self.tenant and not self.personal
         return run.tenant == self.tenant and (self.caller is None or run.caller in (None, self.caller.name))
 
     def sees(self, run: Summary) -> bool:
         initiated = self.person is not None and self.person.name == run.initiator
         return self.owns(run) or (initiated and run.tenant == self.tenant and self.scope is Scope.READ)
 
+    def may_vote_in(self, run: Summary) -> bool:
+        """If the call's person is among its approvers."""
+        return self.owns(run) or (self.visitor is not None and run.tenant == self.tenant)
+
     def drives(self, run: Summary) -> bool:
         return self.owns(run) and (self.caller is None or Scope.DRIVE in self.caller.scopes)
 
     def initiator(self, run: Summary) -> str | None:
         """A run that the mesh started for itself reports none to callers."""
-        return None if self.caller is not None and run.caller is None else run.initiator
+        return None if self.caller and not self.visitor and run.caller is None else run.initiator
 
     def withheld(self, run: Summary) -> str | None:
         """Why this cell may not serve the run's payloads, if it may not."""
@@ -81,6 +97,8 @@ class Call:
 
 
 def require(caller: Caller | None, scope: Scope, what: str) -> None:
+    if isinstance(caller, Visitor) and what in PERSONAL:
+        return
     if caller is not None and scope not in caller.scopes:
         raise Forbidden(f"{what} needs the scope `{scope}`, which {caller.name!r} lacks: ask an admin")
 

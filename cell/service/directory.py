@@ -10,6 +10,7 @@ from msgspec import Struct
 from cellmesh.cell.wire.views import Caller, Person
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.coordinator.driver import keys
+from cellmesh.executors.human_approval import Scheme
 from cellmesh.journal.store.contract import Store
 
 
@@ -30,6 +31,30 @@ class Account(Struct, frozen=True):
 class Listed(Struct, frozen=True):
     format: Literal[1]
     person: Person
+    blocks: int = 0
+    """How often they were blocked. Sessions and keys from before a block do not outlast it."""
+
+
+class Visitor(Caller, frozen=True, kw_only=True):
+    """A person who is signed in at the mesh, and calls it with no program in between."""
+
+    person: Person
+    csrf: str
+
+
+def visitor(tenant: str, person: Person, csrf: str) -> Visitor:
+    """No caller's name has a colon, so the runs that a person starts are no program's."""
+    name = f"person:{person.name}"
+    return Visitor(
+        name=name,
+        tenant=tenant,
+        client_id=f"{name}@{tenant}",
+        scopes=person.scopes,
+        proofs=(Scheme.SIGNATURE,),
+        identity_scheme="none",
+        person=person,
+        csrf=csrf,
+    )
 
 
 def hashed(secret: str) -> bytes:

@@ -84,6 +84,8 @@ async def _candidates(call: Call, request: q.ListRuns) -> AsyncIterator[tuple[st
 def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     """Of the filter that is likely to leave the fewest runs."""
     tenant = call.tenant
+    if call.personal and call.person is not None:
+        return [summaries.index(tenant, By.INITIATOR, call.person.name)]
     for by in (By.CORRELATION, By.LABEL, By.INITIATOR):
         if (value := getattr(request, by)) is not None:
             return [summaries.index(tenant, by, value)]
@@ -97,7 +99,11 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
 
 
 async def _shelves(call: Call, request: q.ListRuns, index: str) -> list[str]:
-    if call.caller is None or (call.person is not None and call.person.name == request.initiator):
+    if (
+        call.caller is None
+        or call.visitor
+        or (call.person is not None and call.person.name == request.initiator)
+    ):
         return await _all_shelves(call.storage.store, index)
     return [index + summaries.shelf(None), index + summaries.shelf(call.caller.name)]
 

@@ -7,8 +7,9 @@ from typing import TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
-from cellmesh.cell.service import directory
-from cellmesh.cell.wire.errors import Invalid, Unproven
+from cellmesh.cell.service import directory, passes
+from cellmesh.cell.service.directory import Visitor
+from cellmesh.cell.wire.errors import Invalid, ProofExpired, Unproven
 from cellmesh.cell.wire.people import Proof
 from cellmesh.cell.wire.requests import ACCOUNT
 from cellmesh.cell.wire.views import Caller, Person
@@ -51,17 +52,11 @@ def identity_scheme(name: str) -> Callable[[S], S]:
     return register
 
 
-async def _asserted(storage: Storage, tenant: str, caller: Caller | None, name: str) -> str | None:
+async def _asserted(tenant: str, caller: Caller | None, name: str) -> str | None:
     if caller is None:
         return name
     found = _SCHEMES.get(caller.identity_scheme, _SCHEMES[NO_SCHEME])(tenant, name)
     return await found if inspect.isawaitable(found) else found
-
-
-CHECKS: dict[Scheme, Callable[[Storage, str, Caller | None, str], Awaitable[str | None]]] = {
-    Scheme.ASSERTED: _asserted
-}
-"""For each proof that travels with a call: from its value to the name of an account."""
 
 
 def granted(caller: Caller | None, scheme: Scheme) -> None:
@@ -71,13 +66,39 @@ def granted(caller: Caller | None, scheme: Scheme) -> None:
         )
 
 
-async def prove(storage: Storage, tenant: str, caller: Caller | None, proof: Proof) -> Proven:
+async def prove(storage: Storage, tenant: str, caller: Caller | None, proof: Proof | None) -> Proven | None:
+    """Whom a call acts for. It notes in a presence proof how long the key has left."""
+    if proof is None:
+        signed_in = caller.person if isinstance(caller, Visitor) else None
+        return None if signed_in is None else Proven(signed_in.name, signed_in.roles, Scheme.PRESENCE)
     granted(caller, proof.scheme)
-    if proof.scheme not in CHECKS:
-        raise Unproven(f"a call cannot carry the proof `{proof.scheme}`: use {' or '.join(CHECKS)}", "person")
-    name = await CHECKS[proof.scheme](storage, tenant, caller, proof.value)
-    person = await admitted(storage, tenant, caller, name)
+    if proof.scheme == Scheme.ASSERTED:
+        person = await admitted(storage, tenant, caller, await _asserted(tenant, caller, proof.value))
+    elif proof.scheme == Scheme.PRESENCE:
+        held = await presence_key(storage, tenant, caller, proof.value, "person")
+        person, key = held.person, held.record
+        if key.expires - clock.now() < 1000 * key.key_seconds / 2:
+            key = await passes.extend(storage.store, held)
+        proof.expires_in = key.seconds_left
+    else:
+        raise Unproven(f"a call cannot carry the proof `{proof.scheme}`: use asserted or presence", "person")
     return Proven(person.name, person.roles, proof.scheme)
+
+
+async def presence_key(
+    storage: Storage, tenant: str, caller: Caller | None, key: str, field: str
+) -> passes.Held:
+    """Nothing is kept of a key that has ended, so it cannot be told from another caller's or a guess."""
+    if not passes.is_kind(key, passes.Kind.KEY):
+        raise Unproven("this is not a presence key: redeem the person's code for one", field)
+    held = await passes.find(storage.store, key, passes.Kind.KEY, tenant, caller)
+    if held is None:
+        raise ProofExpired(
+            "the presence key was withdrawn, has run out or is not this caller's: "
+            "send the person to /presence again",
+            field,
+        )
+    return held
 
 
 async def admitted(storage: Storage, tenant: str, caller: Caller | None, name: str | None) -> Person:
@@ -86,9 +107,7 @@ async def admitted(storage: Storage, tenant: str, caller: Caller | None, name: s
     if person is None and name is not None and caller is None:
         return Person(name)
     if person is None or person.blocked:
-        raise Unproven(
-            "this person is unknown or blocked: an admin can check `cellmesh admin people`", "person"
-        )
+        raise passes.unadmitted()
     return person
 
 

@@ -7,9 +7,11 @@ from typing import Any, cast
 from cellmesh.cell.service import (
     admin,
     answers,
+    approvals,
     driving,
     handles,
     listing,
+    presence,
     proofs,
     reading,
     reruns,
@@ -28,7 +30,7 @@ from cellmesh.executors.machine import Declined
 from cellmesh.journal.encoding import Malformed
 from cellmesh.placement.ladder import Candidate
 
-PARTS = (admin, answers, driving, handles, listing, reading, reruns, schedules)
+PARTS = (admin, answers, approvals, driving, handles, listing, presence, reading, reruns, schedules)
 """Importing a part registers its handlers."""
 KEPT_TENANTS = 256
 
@@ -60,7 +62,7 @@ class Service:
     ) -> object:
         storage, scope = self._storage, operation.scope
         require(caller, scope, operation.name)
-        person = None if proof is None else await proofs.prove(storage, tenant, caller, proof)
+        person = await proofs.prove(storage, tenant, caller, proof)
         call = Call(
             storage, self._cell, self._serving, self.definitions(tenant), scope, tenant, caller, person
         )

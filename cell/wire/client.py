@@ -18,14 +18,19 @@ from cellmesh.cell.wire.people import Proof, signed_vote
 from cellmesh.cell.wire.schedules import CatchUp, Overlap, Schedule
 from cellmesh.cell.wire.views import (
     Answer,
+    Approvals,
     Caller,
     Credentials,
     Definition,
     Entry,
     Event,
+    Me,
     Page,
     Person,
+    Presence,
+    PresenceKey,
     Run,
+    SignInLink,
     StepView,
 )
 from cellmesh.coordinator.core.origin import Status
@@ -285,9 +290,14 @@ class Client:
         scopes: Sequence[str] = ("read", "drive"),
         proofs: Sequence[str] = (),
         identity_scheme: str = q.ACCOUNT,
+        presence_return: str | None = None,
     ) -> Credentials:
         request = q.AddCaller(
-            name=name, scopes=_as_given(scopes), proofs=_as_given(proofs), identity_scheme=identity_scheme
+            name=name,
+            scopes=_as_given(scopes),
+            proofs=_as_given(proofs),
+            identity_scheme=identity_scheme,
+            presence_return=presence_return,
         )
         return await self.call(ops.ADD_CALLER, request)
 
@@ -298,9 +308,14 @@ class Client:
         scopes: Sequence[str] | None = None,
         proofs: Sequence[str] | None = None,
         identity_scheme: str | None = None,
+        presence_return: str | None = None,
     ) -> Caller:
         request = q.ChangeCaller(
-            name=name, scopes=_as_given(scopes), proofs=_as_given(proofs), identity_scheme=identity_scheme
+            name=name,
+            scopes=_as_given(scopes),
+            proofs=_as_given(proofs),
+            identity_scheme=identity_scheme,
+            presence_return=presence_return,
         )
         return await self.call(ops.CHANGE_CALLER, request)
 
@@ -314,11 +329,17 @@ class Client:
         return await self.call(ops.PEOPLE, q.ListPeople())
 
     async def save_person(
-        self, name: str, *, roles: Sequence[str] | None = None, blocked: bool | None = None
+        self,
+        name: str,
+        *,
+        roles: Sequence[str] | None = None,
+        blocked: bool | None = None,
+        scopes: Sequence[str] | None = None,
     ) -> Person:
         """Add a person, or change one. What is None stays."""
         return await self.call(
-            ops.SAVE_PERSON, q.SavePerson(name=name, roles=_as_given(roles), blocked=blocked)
+            ops.SAVE_PERSON,
+            q.SavePerson(name=name, roles=_as_given(roles), blocked=blocked, scopes=_as_given(scopes)),
         )
 
     async def remove_person(self, name: str) -> None:
@@ -352,6 +373,24 @@ class Client:
 
     async def remove_schedule(self, name: str) -> None:
         await self.call(schedules.REMOVE_SCHEDULE, schedules.RemoveSchedule(name=name))
+
+    async def sign_in_link(self, name: str, *, seconds: int = q.LINK_SECONDS) -> SignInLink:
+        return await self.call(ops.SIGN_IN_LINK, q.MakeSignInLink(name=name, seconds=seconds))
+
+    async def me(self) -> Me:
+        return await self.call(ops.ME, q.GetMe())
+
+    async def approvals(self, *, limit: int = 50, cursor: str | None = None) -> Approvals:
+        """Those on which the person whom the client is `acting_for` may vote now."""
+        return await self.call(ops.APPROVALS, q.ListApprovals(limit=limit, cursor=cursor))
+
+    async def redeem_presence(self, code: str) -> PresenceKey:
+        """Use the key with `acting_for(Proof.presence(key))`."""
+        return await self.call(ops.REDEEM_PRESENCE, q.RedeemPresence(code=code))
+
+    async def presence_status(self, key: str) -> Presence:
+        """Raises `ProofExpired` for a key that was withdrawn or has run out."""
+        return await self.call(ops.PRESENCE_STATUS, q.GetPresence(key=key))
 
     async def _vote(
         self,

@@ -60,6 +60,12 @@ class Unproven(Forbidden):
     code = "identity_proof_refused"
 
 
+class ProofExpired(Unproven):
+    """A presence key was withdrawn or has run out. The person must consent again."""
+
+    code = "identity_proof_expired"
+
+
 class NotFound(ClientError):
     status, code = 404, "not_found"
 

@@ -154,6 +154,8 @@ class HttpTransport:
                     allow_redirects=False,
                 ) as response:
                     if response.status < 300:
+                        if proof and (left := response.headers.get(ops.EXPIRES_HEADER, "")).isdecimal():
+                            proof.expires_in = int(left)
                         yield response
                         return
                     if response.status != 401 or last:

@@ -21,6 +21,8 @@ A = TypeVar("A")
 TOKEN_PATH = "/oauth/token"
 PERSON_HEADER = "Cellmesh-Person"
 """`SCHEME VALUE`, the value percent-encoded."""
+EXPIRES_HEADER = "Cellmesh-Person-Expires-In"
+"""In the answer to a call with a presence key: the seconds that the key has left."""
 
 
 class Media(StrEnum):
@@ -76,6 +78,14 @@ JOURNAL = Stream("journal", _READ, "GET", f"{_RUN}/journal", q.GetJournal, a.Ent
 EXPORT = Operation("export", _READ, "GET", f"{_RUN}/bundle", q.Export, bytes, Media.BYTES)
 INCIDENTS = Operation("incidents", _READ, "GET", "/v1/incidents", q.ListIncidents, a.Page)
 DEFINITIONS = Operation("definitions", _READ, "GET", "/v1/workflows", q.ListDefinitions, list[a.Definition])
+ME = Operation("me", _READ, "GET", "/v1/me", q.GetMe, a.Me)
+APPROVALS = Operation("approvals", _READ, "GET", "/v1/approvals", q.ListApprovals, a.Approvals)
+REDEEM_PRESENCE = Operation(
+    "redeem_presence", _READ, "POST", "/v1/presence/redeem", q.RedeemPresence, a.PresenceKey
+)
+PRESENCE_STATUS = Operation(
+    "presence_status", _READ, "POST", "/v1/presence/status", q.GetPresence, a.Presence
+)
 
 START = Operation("start", _DRIVE, "POST", "/v1/runs", q.Start, a.Run)
 CANCEL = Operation("cancel", _DRIVE, "POST", f"{_RUN}/cancel", q.Cancel, a.Run)
@@ -104,3 +114,9 @@ REMOVE_CALLER = Operation("remove_caller", _ADMIN, "DELETE", _CALLER, q.RemoveCa
 PEOPLE = Operation("people", _ADMIN, "GET", "/v1/people", q.ListPeople, list[a.Person])
 SAVE_PERSON = Operation("save_person", _ADMIN, "POST", "/v1/people", q.SavePerson, a.Person)
 REMOVE_PERSON = Operation("remove_person", _ADMIN, "DELETE", "/v1/people", q.RemovePerson, NoneType)
+SIGN_IN_LINK = Operation("sign_in_link", _ADMIN, "POST", "/v1/people/links", q.MakeSignInLink, a.SignInLink)
+
+PERSONAL = frozenset(
+    each.name for each in (ME, APPROVALS, BALLOT, VOTE, GET, RUNS, WAIT, FOLLOW, VARIABLES, JOURNAL, EXPORT)
+)
+"""A person who is signed in needs no scope for these, on their own runs and approvals."""

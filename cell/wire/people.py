@@ -16,10 +16,19 @@ from cellmesh.journal.proofs import BadProof, encode_record, sign_vote
 from cellmesh.journal.records import Kind, Record
 
 
-class Proof(Struct, frozen=True):
+class Proof(Struct):
     scheme: Scheme
     value: str
-    """For `asserted`, the person's name."""
+    """For `asserted`, the person's name. For `presence`, a key."""
+    expires_in: int | None = None
+    """The seconds that a presence key has left. Each answer brings it up to date."""
+
+    @staticmethod
+    def presence(key: str) -> "Proof":
+        return Proof(Scheme.PRESENCE, key)
+
+    def __repr__(self) -> str:
+        return f"Proof({self.scheme}, {self.value if self.scheme == Scheme.ASSERTED else '***'})"
 
     def __post_init__(self) -> None:
         if not (isinstance(self.value, str) and 0 < len(self.value) <= MAX_TAG and self.value.isprintable()):

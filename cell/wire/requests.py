@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from cellmesh.cell.wire.addresses import browser_address
 from cellmesh.cell.wire.errors import Invalid, NotFound
 from cellmesh.cell.wire.views import Scope
 from cellmesh.coordinator.core.ids import RUN_ID
@@ -27,6 +28,8 @@ MAX_PATH_TEXT = 4096
 MAX_SIGNED_VOTE = 1024 * 1024
 MAX_MOCK = 1024 * 1024
 MAX_WAIT_SECONDS = 60
+LINK_SECONDS = 900
+MAX_LINK_SECONDS = 7 * 86_400
 ACCOUNT = "account"
 
 Tag = Annotated[str, Meta(min_length=1, max_length=MAX_TAG)]
@@ -204,6 +207,7 @@ class Vote(OfRun, frozen=True, kw_only=True):
     comment: Comment = ""
     answers: Json = None
     signed: SignedVote | None = None
+    shown: Annotated[Tag | None, Meta(description="Of the approval that the person saw.")] = None
 
 
 class OfHandle(Request, frozen=True, kw_only=True):
@@ -271,7 +275,17 @@ class OfCaller(Request, frozen=True, kw_only=True):
     name: CallerName
 
 
-class AddCaller(OfCaller, frozen=True, kw_only=True):
+class OfReturning(OfCaller, frozen=True, kw_only=True):
+    presence_return: Annotated[str | None, Meta(description="Where people return to after consenting.")] = (
+        None
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.presence_return, str):
+            browser_address(self.presence_return, "presence_return")
+
+
+class AddCaller(OfReturning, frozen=True, kw_only=True):
     """Add a caller to the tenant. Its secret is in this answer and nowhere else."""
 
     scopes: Scopes = (Scope.READ, Scope.DRIVE)
@@ -279,7 +293,7 @@ class AddCaller(OfCaller, frozen=True, kw_only=True):
     identity_scheme: Tag = ACCOUNT
 
 
-class ChangeCaller(OfCaller, frozen=True, kw_only=True):
+class ChangeCaller(OfReturning, frozen=True, kw_only=True):
     """Change what a caller may do, from its next call on. What is left out stays."""
 
     scopes: Scopes | None = None
@@ -305,12 +319,43 @@ class SavePerson(Request, frozen=True, kw_only=True):
     name: Tag
     roles: Tags | None = None
     blocked: bool | None = None
+    scopes: Annotated[tuple[Scope, ...], Meta(max_length=MAX_NAMES)] | None = None
 
 
 class RemovePerson(Request, frozen=True, kw_only=True):
     """Remove a person from the tenant."""
 
     name: Tag
+
+
+class MakeSignInLink(Request, frozen=True, kw_only=True):
+    """Make a link that signs a person in once, where their tenant has no OpenID provider."""
+
+    name: Tag
+    seconds: Annotated[int, Meta(ge=1, le=MAX_LINK_SECONDS)] = LINK_SECONDS
+
+
+class GetMe(Request, frozen=True, kw_only=True):
+    """Ask who makes this call, and for whom."""
+
+
+class ListApprovals(Request, frozen=True, kw_only=True):
+    """List the open approvals on which the proven person may vote. A run's are never split over pages."""
+
+    limit: Annotated[int, Meta(ge=1, le=100)] = 50
+    cursor: Cursor | None = None
+
+
+class RedeemPresence(Request, frozen=True, kw_only=True):
+    """Trade the one-time code with which a person came back from `/presence` for a key."""
+
+    code: Tag
+
+
+class GetPresence(Request, frozen=True, kw_only=True):
+    """Ask whom a presence key proves, and for how long. This does not extend it."""
+
+    key: Tag
 
 
 Q = TypeVar("Q", bound=Request)

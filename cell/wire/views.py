@@ -175,6 +175,8 @@ class Caller(Struct, frozen=True, kw_only=True):
     scopes: tuple[Scope, ...]
     proofs: tuple[Scheme, ...]
     identity_scheme: str
+    presence_return: str | None = None
+    """The one address to which a person who has consented is sent back."""
 
 
 class Credentials(Struct, frozen=True):
@@ -190,3 +192,65 @@ class Person(Struct, frozen=True):
     name: str
     roles: tuple[str, ...] = ()
     blocked: bool = False
+    scopes: tuple[Scope, ...] = ()
+    """What they may do with every run of the tenant, while signed in at the mesh itself."""
+
+
+class Me(Struct, frozen=True, kw_only=True):
+    """Who makes a call. A person who is signed in at the mesh itself needs no `caller`."""
+
+    tenant: str
+    caller: str | None
+    scopes: tuple[Scope, ...]
+    person: str | None
+    roles: tuple[str, ...]
+    proof: Scheme | None
+    csrf: str | None
+    """What a page must send in the header `Cellmesh-CSRF` with each call but a GET."""
+
+
+class SignInLink(Struct, frozen=True):
+    """A `path` on any cell, which signs a person in once."""
+
+    path: str
+    expires_in: int
+
+
+class Presence(Struct, frozen=True):
+    """Whom a presence key proves, and for how many more seconds if it is not used."""
+
+    person: str
+    expires_in: int
+
+
+class PresenceKey(Presence, frozen=True):
+    """A presence key, which is shown this once."""
+
+    key: str
+
+
+class Approval(Struct, frozen=True, kw_only=True):
+    """A step on which a person may vote. With `withheld`, this cell may not serve what it shows."""
+
+    run: str
+    workflow: str
+    label: str | None
+    initiator: str | None
+    started: datetime
+    node: str
+    deadline: datetime | None
+    withheld: str | None
+    why: str | None = None
+    title: Json = None
+    description: Json = None
+    show: Json = None
+    form: Json = None
+    shown: str | None = None
+    """A vote that states this counts only for what is shown here."""
+
+
+class Approvals(Struct, frozen=True):
+    """Approvals, those of the newest run first. Only a null `cursor` means that there are no more."""
+
+    approvals: list[Approval]
+    cursor: str | None

@@ -7,12 +7,29 @@ from cellmesh.cell.wire.operations import OPERATIONS
 from tests.support.api import ALL, LINK, QUICK, served
 
 OPEN = {"/oauth/token", "/hooks/{name}", "/openapi.json", "/reference"}
+# The status for a stranger. None of them takes a token.
+PAGES = {
+    ("GET", "/signin"): 200,
+    ("GET", "/signin/callback"): 400,
+    ("GET", "/signin/link"): 404,
+    ("POST", "/signin/link"): 404,
+    ("GET", "/signout"): 200,
+    ("POST", "/signout"): 303,
+    ("GET", "/presence"): 400,
+    ("POST", "/presence"): 403,
+    ("GET", "/account"): 303,
+    ("POST", "/account/withdraw"): 403,
+}
 RUN, HANDLE = "/v1/runs/{run}", {"handle": "HANDLE"}
 # Scope and fields, then the status for another tenant and for another caller of this one.
 ROWS = {
     ("GET", "/v1/runs"): ("read", {}, 200, 200),
     ("GET", "/v1/incidents"): ("read", {}, 200, 200),
     ("GET", "/v1/workflows"): ("read", {}, 200, 200),
+    ("GET", "/v1/me"): ("read", {}, 200, 200),
+    ("GET", "/v1/approvals"): ("read", {}, 200, 200),
+    ("POST", "/v1/presence/redeem"): ("read", {"code": "none"}, 403, 403),
+    ("POST", "/v1/presence/status"): ("read", {"key": "none"}, 403, 403),
     ("GET", RUN): ("read", {}, 404, 404),
     ("GET", f"{RUN}/wait"): ("read", {}, 404, 404),
     ("GET", f"{RUN}/events"): ("read", {}, 404, 404),
@@ -47,6 +64,7 @@ ROWS = {
     ("DELETE", "/v1/schedules"): ("admin", {"name": "spare"}, 404, 204),
     ("GET", "/v1/people"): ("admin", {}, 200, 200),
     ("POST", "/v1/people"): ("admin", {"name": "new"}, 200, 200),
+    ("POST", "/v1/people/links"): ("admin", {"name": "spare"}, 404, 200),
     ("DELETE", "/v1/people"): ("admin", {"name": "spare"}, 404, 204),
 }
 
@@ -59,7 +77,7 @@ async def site(tmp_path):
 
 async def test_every_route_has_a_row(site):
     routes = {(route.method, route.resource.canonical) for route in site.app.router.routes()}
-    assert {route for route in routes if route[1] not in OPEN} == set(ROWS)
+    assert {route for route in routes if route[1] not in OPEN} == {*ROWS, *PAGES}
     assert len(OPERATIONS) == len(ROWS)
 
 
@@ -91,6 +109,15 @@ async def test_no_route_lets_a_stranger_near_a_run(site):
             assert status >= 400 or run not in body
             assert not (headers is others[0] and status < 400 and ("spare" in body or "link" in body))
     assert [entry.kind async for entry in owner.journal(run)][-1] == "waiting"
+
+
+async def test_no_page_takes_a_stranger_or_a_caller_for_a_person(site):
+    await site.local().save_person("clerk")
+    for headers in ({}, await site.bearer("shop") | {"Cellmesh-Person": "asserted clerk"}):
+        for (method, path), status in PAGES.items():
+            answer = await site.http.request(method, path, headers=headers, allow_redirects=False)
+            assert (answer.status, "clerk" in await answer.text()) == (status, False), (method, path)
+            assert "default-src 'none'" in answer.headers["Content-Security-Policy"]
 
 
 async def test_the_meshs_own_runs_are_the_tenants_and_name_no_initiator(site):

@@ -1,0 +1,87 @@
+"""The open approvals on which a person may vote, from the index that summaries keep."""
+
+import asyncio
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from cellmesh.cell.service import answers, views
+from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.proofs import Proven
+from cellmesh.cell.wire import operations as ops
+from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire.errors import Unproven
+from cellmesh.cell.wire.views import Approval, Approvals
+from cellmesh.coordinator.core.waits import Waiting
+from cellmesh.coordinator.driver import asking, clock, posting, summaries
+from cellmesh.coordinator.driver.loading import Damaged
+from cellmesh.coordinator.driver.summaries import Summary, backwards
+from cellmesh.executors.human_approval import ROLE
+from cellmesh.executors.machine import Declined
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.records import path_text
+
+MAX_EXAMINED = 200
+"""Runs that one page looks at."""
+
+
+@handles(ops.APPROVALS)
+async def approvals(call: Call, request: q.ListApprovals) -> Approvals:
+    if (person := call.person) is None:
+        raise Unproven("approvals are listed for a person: give the call a proof", "person")
+    runs, more = await _asking(call, person, request.cursor)
+    found: list[Approval] = []
+    for number, run in enumerate(runs):
+        if len(found) >= request.limit:
+            return Approvals(found, runs[number - 1])
+        read = await summaries.read(call.storage.store, run)
+        if read is not None and call.may_vote_in(read[0]):
+            with suppress(Damaged, Malformed):
+                found += await _open_to(call, person, read[0])
+    return Approvals(found, runs[-1] if more else None)
+
+
+async def _asking(call: Call, person: Proven, cursor: str | None) -> tuple[list[str], bool]:
+    """The runs that may ask this person, newest first, and whether there are more."""
+    approvers = (person.name, *(ROLE + role for role in person.roles))
+    shelves = [summaries.asked(call.tenant, tag) for tag in (asking.MANY, *map(asking.tag, approvers))]
+    position = "" if cursor is None else backwards(cursor)
+    pages = await asyncio.gather(
+        *(call.storage.store.range(shelf, after=shelf + position, limit=MAX_EXAMINED) for shelf in shelves)
+    )
+    names = sorted({item.key.rpartition("/")[2] for page in pages for item in page.items})
+    more = len(names) > MAX_EXAMINED or any(page.more for page in pages)
+    return [backwards(name) for name in names[:MAX_EXAMINED]], more
+
+
+async def _open_to(call: Call, person: Proven, summary: Summary) -> list[Approval]:
+    state = (await posting.foresee(call.storage, summary.id)).run.state
+    steps = [step for step in state.openings.values() if isinstance(step, Waiting) and _admits(step, person)]
+    return [_view(call, summary, step) for step in steps[: views.MAX_STEPS]]
+
+
+def _admits(step: Waiting, person: Proven) -> bool:
+    if step.wait.admit is None or (step.deadline is not None and step.deadline <= clock.now()):
+        return False
+    try:
+        step.wait.admit(answers.voter(person, step))
+    except Declined:
+        return False
+    return True
+
+
+def _view(call: Call, summary: Summary, step: Waiting) -> Approval:
+    approval = Approval(
+        run=summary.id,
+        workflow=summary.workflow,
+        label=summary.label,
+        initiator=call.initiator(summary),
+        started=views.moment(summary.started),
+        node=path_text(step.path),
+        deadline=None if step.deadline is None else views.moment(step.deadline),
+        withheld=call.withheld(summary),
+    )
+    if approval.withheld:
+        return approval
+    texts = {key: step.wait.shown[key] for key in ("title", "description", "show", "form")}
+    return replace(approval, why=views.awaited(step), shown=step.wait.detail["shown"].hex(), **texts)
