@@ -13,7 +13,7 @@ from cellmesh.cell.home import Home
 from cellmesh.cell.host import CellHost
 from cellmesh.cell.tenure import Duty, Term
 from cellmesh.cell.worker.members import Member
-from cellmesh.cell.worker.membership import Membership
+from cellmesh.cell.worker.membership import LeaseCounts, Membership
 from cellmesh.cell.worker.skill_loop import SkillLoop
 from cellmesh.coordinator.driver import starts
 from cellmesh.coordinator.driver.coordinator import Charge
@@ -65,13 +65,13 @@ class Cell:
         address = store_address(home, config)
         store_file = None if "://" in address else Path(address.removeprefix("sqlite:")).expanduser()
         self._host = CellHost(storage, identity, home.path, store_file, load_secrets(config))
-        self._providers = {EffectKind.SKILL: Skills(skills), **providers(config, self._host)}
+        self.providers = {EffectKind.SKILL: Skills(skills), **providers(config, self._host)}
         self.member = Member(
             name=identity.name,
             certificate=identity.certificate_bytes,
             url=url,
             offers=frozenset(
-                f"{kind}:{name}" for kind, each in self._providers.items() for name in each.offers()
+                f"{kind}:{name}" for kind, each in self.providers.items() for name in each.offers()
             ),
             gpu=config.gpu,
             models=frozenset(config.model),
@@ -81,6 +81,8 @@ class Cell:
         )
         self.term: Term | None = None
         """None while the cell has no lease."""
+        self.leases = LeaseCounts()
+        """Over all of its terms."""
         self.draining = False
         self.stopped = asyncio.Event()
         """It will not join again. Leaving `running` raises the cause, if there is one."""
@@ -103,7 +105,7 @@ class Cell:
                 staying.cancel()
                 await asyncio.wait([staying])
                 self._skill_loop.close()
-                for provider in self._providers.values():
+                for provider in self.providers.values():
                     await provider.close()
             if not staying.cancelled():
                 staying.result()
@@ -136,12 +138,13 @@ class Cell:
 
     async def _join(self) -> Term:
         membership = await Membership.join(self.storage.store, self.member, self.config.lease_ttl)
+        membership.counts = self.leases
         term = Term(
             self.storage,
             self.identity,
             self.config,
             membership,
-            self._providers,
+            self.providers,
             self._host.secrets,
             self._wants,
         )
@@ -161,6 +164,7 @@ class Cell:
                 self.term = None
             if self.draining:
                 return
+            self.leases.lost += 1
             log.warning("cell %s lost its lease, dropped its runs and is joining again", self.identity.name)
             # etcd gives every lease a fresh start after an outage, and peers would wait for that to run out.
             await patiently(term.membership.revoke)

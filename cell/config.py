@@ -1,6 +1,7 @@
 """A cell's configuration: the keys of its config file, which flags override."""
 
 import os
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,11 @@ MAX_SLOTS = 100_000
 
 class ConfigError(Exception):
     """A setting that cannot be used."""
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
 
 class Tls(Section, frozen=True, kw_only=True):
@@ -56,6 +62,9 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
     """A service mesh, a tunnel or a proxy encrypts the traffic, so plain HTTP may leave loopback."""
     drain_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 25.0
     """How long a cell that was told to stop waits for its steps."""
+    log_format: LogFormat = LogFormat.TEXT
+    metrics_token: Annotated[str, Meta(min_length=1)] | None = None
+    """The bearer token that `/metrics` asks for. It may be `${{ secrets.NAME }}`."""
     retention: Retention = msgspec.field(default_factory=Retention)
     api: ApiSettings = msgspec.field(default_factory=ApiSettings)
 

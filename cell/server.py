@@ -18,6 +18,7 @@ from cellmesh.cell.duties import duties
 from cellmesh.cell.home import Home, HomeError
 from cellmesh.cell.listening import Listener, listen
 from cellmesh.cell.peers.messages import MAX_MESSAGE, PATH, Refused
+from cellmesh.cell.telemetry.observer import Observer
 from cellmesh.coordinator.driver import clock
 from cellmesh.journal.certificates import Identity, Purpose
 from cellmesh.journal.store.contract import StoreError, Unavailable
@@ -55,7 +56,10 @@ class Server:
             cell = self._cell = Cell(
                 home, config, storage, identity, self._skills, url=listener.url, duties=duties(home, config)
             )
+            observer = Observer(cell)
+            stack.push_async_callback(observer.close)
             app = self._application()
+            app.router.add_get("/metrics", observer.metrics)
             api.mount(app, storage, cell, config.api)
             await stack.enter_async_context(_answering(app, listener))
             await _when_available(lambda: stack.enter_async_context(cell.running()))

@@ -157,6 +157,11 @@ class Dispatcher:
             self._lines.setdefault(need, OrderedDict())[claim] = None
         return claim
 
+    def waiting(self) -> tuple[int, int]:
+        """How many attempts wait for a free slot, and how many for an eligible cell."""
+        stranded = sum(len(line) for need, line in self._lines.items() if need in self._stranded)
+        return sum(map(len, self._lines.values())) - stranded, stranded
+
     def attach(self, executing: Record) -> Claim:
         claim = Claim(self, None, lambda: None)
         claim.seat = Seat(executing.cell or "", executing.detail or {})

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Self
 
 import msgspec
@@ -24,11 +25,19 @@ class NameTaken(StoreError):
     """A live cell has the name."""
 
 
+@dataclass(slots=True)
+class LeaseCounts:
+    renewed: int = 0
+    retried: int = 0
+    lost: int = 0
+
+
 class Membership:
     def __init__(self, lease: Lease, member: Member, joined: int, ttl: float, since: float) -> None:
         self._lease, self._ttl = lease, ttl
         self.member, self.joined = member, joined
         self.busy: Callable[[], int] = int
+        self.counts = LeaseCounts()
         self.lost = asyncio.Event()
         self.announced = asyncio.Event()
         """The member record says that the cell is draining."""
@@ -100,12 +109,14 @@ class Membership:
             try:
                 renewed = self._lease.renew(members.key(self._lease.id), value, revision)
             except Unavailable:
+                self.counts.retried += 1
                 time.sleep(RETRY_SECONDS)
                 continue
             except StoreError:
                 return None
             if renewed is not None:
                 self._deadline = sent + self._ttl
+                self.counts.renewed += 1
                 if member.draining:
                     self._tell(self.announced)
             return renewed

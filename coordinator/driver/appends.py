@@ -1,12 +1,14 @@
 """Signing a run's records and committing them under its fence."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from cellmesh.coordinator.driver import clock, keys
 from cellmesh.coordinator.driver.ports import Tenure
 from cellmesh.coordinator.driver.storage import FIRST_PAUSE, LONGEST_PAUSE, Storage, patiently
+from cellmesh.coordinator.driver.witness import Witness
 from cellmesh.journal.chain import Chain, Link
 from cellmesh.journal.entries import Head
 from cellmesh.journal.ledger import LeafKind, leaf
@@ -52,6 +54,8 @@ class Appender:
         """Further conditions of the commit that makes a new run."""
         self.made: Callable[[], None] | None = None
         """Called when that commit has landed."""
+        self.witness: Witness | None = None
+        self._unwitnessed: deque[Record] = deque()
         self._announced = head is None
         self._queue: deque[tuple[Link | None, Sequence[Write]]] = deque()
         self._chores: dict[int, list[Write]] = {}
@@ -68,6 +72,8 @@ class Appender:
             self.add(Record(Kind.TAKEOVER, clock.now()))
         link = self.chain.append(record)
         self._queue.append((link, writes))
+        if self.witness is not None:
+            self._unwitnessed.append(record)
         if record.kind in (Kind.START, Kind.SEAL):
             run, kind = self._run, record.kind
             self._chores[link.seq] = [Put(keys.leaf(run, LeafKind(kind)), leaf(run, kind, link.hash))]
@@ -95,7 +101,11 @@ class Appender:
                     links.append(link)
                     size += link.size
             if links:
+                began = time.perf_counter()
                 await self._append(links, list(writes.values()))
+                if self.witness is not None:
+                    records = [self._unwitnessed.popleft() for _ in links]
+                    self.witness.committed(records, time.perf_counter() - began)
             elif not await self.commit(list(writes.values())):
                 raise Fenced
 

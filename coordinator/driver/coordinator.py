@@ -112,6 +112,8 @@ class Coordinator:
         return not self._leaving and len(self.charges) < MAX_RUNS
 
     def _driver(self, summary: Summary, plan: Plan, run: Run, appender: Appender) -> Driver:
+        if self.storage.witness is not None:
+            appender.witness = self.storage.witness(summary)
         driver = Driver(
             self.storage,
             self.tenure,
@@ -200,9 +202,13 @@ class Coordinator:
     async def _restore(self, summary: Summary, fence: int) -> Driver:
         storage, run = self.storage, summary.id
         if (loaded := await load(storage, run)) is not None:
-            return self._driver(
-                summary, loaded.plan, loaded.run, Appender(storage, self.tenure, run, fence, loaded.head)
-            )
+            appender = Appender(storage, self.tenure, run, fence, loaded.head)
+            driver = self._driver(summary, loaded.plan, loaded.run, appender)
+            if appender.witness is not None:
+                await appender.witness.resumed(fence)
+                if self._leaving:
+                    driver.leave()
+            return driver
         letters, _ = await mail.read(storage, run)
         letter = next((each for each in letters if each.record and each.record.kind is Kind.START), None)
         if letter is None or letter.record is None:

@@ -11,6 +11,8 @@ import msgspec
 from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.driver import keys
 from cellmesh.coordinator.driver.blobs import MeshBlobs
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.driver.witness import Witness
 from cellmesh.coordinator.plans import Plans
 from cellmesh.dsl.values import decode
 from cellmesh.journal import entries
@@ -72,6 +74,8 @@ class Storage:
     def __init__(self, store: Store, blobs: Blobs, trust: Trust) -> None:
         self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs), trust
         self.plans = Plans(trust.levels)
+        self.witness: Callable[[Summary], Witness] | None = None
+        """Gives one for each run that is driven from here."""
 
     async def pieces(self, run: str) -> AsyncIterator[Piece]:
         """The journal from its start. Raises `Malformed`."""

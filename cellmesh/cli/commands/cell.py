@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import signal
+import socket
 import sys
 from typing import Annotated, Any
 
 import typer
 
+from cellmesh.cell.config import Config, LogFormat
 from cellmesh.cell.skills import gather
+from cellmesh.cell.telemetry.logs import JsonLines
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import Place, pairs
@@ -37,6 +40,7 @@ async def cell(
     cost: Annotated[float | None, _option("NUMBER", "Cheaper cells are preferred. Default: 1.")] = None,
     slots: Annotated[int | None, _option("N", "Steps that it runs at once. Default: 64.")] = None,
     lease_ttl: Annotated[float | None, _option("SECONDS", "Until peers take over. Default: 5.")] = None,
+    log_format: Annotated[LogFormat | None, typer.Option(help="Default: text.", show_default=False)] = None,
     until_eof: Annotated[bool, typer.Option("--until-eof", hidden=True)] = False,
 ) -> None:
     """Run a cell of the mesh. SIGTERM or Ctrl-C hands its runs over, and a second one stops it at once."""
@@ -55,8 +59,9 @@ async def cell(
         cost=cost,
         slots=slots,
         lease_ttl=lease_ttl,
+        log_format=log_format,
     )
-    _log_to_stderr()
+    _log_to_stderr(config)
     serving = asyncio.create_task(Server(place.home, config, gather(config.skills)).serve())
     if until_eof:  # `dev` holds the other end, so its cells stop however it ends.
         asyncio.get_running_loop().add_reader(sys.stdin.fileno(), _on_eof, serving)
@@ -89,9 +94,14 @@ class _Echoes(logging.Filter):
         return new
 
 
-def _log_to_stderr() -> None:
+def _log_to_stderr(config: Config) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines("%(asctime)s %(levelname)s %(message)s"))
+    if config.log_format is LogFormat.JSON:
+        handler.setFormatter(JsonLines(config.name or socket.gethostname()))
+        logging.getLogger().addHandler(handler)  # For the warnings of libraries and skills.
+        logging.captureWarnings(True)
+    else:
+        handler.setFormatter(_Lines("%(asctime)s %(levelname)s %(message)s"))
     handler.addFilter(_Echoes())
     log = logging.getLogger("cellmesh")
     log.handlers, log.propagate = [handler], False

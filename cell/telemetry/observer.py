@@ -1,0 +1,122 @@
+"""A serving cell's telemetry, put together: the witnesses of its runs, and the answer at `/metrics`."""
+
+import asyncio
+import hmac
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+from aiohttp import web
+from prometheus_client import Metric, generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+
+from cellmesh.cell.cell import Cell
+from cellmesh.cell.telemetry import gauges
+from cellmesh.cell.telemetry.counts import Counts, RunCounts
+from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.executors.effects.config import SecretError, inject, load_secrets
+from cellmesh.executors.effects.services.provider import ServiceProvider
+from cellmesh.executors.machine import EffectKind
+from cellmesh.journal.records import Record
+
+if TYPE_CHECKING:
+    from cellmesh.cell.telemetry.traces import RunTrace, Traces
+
+log = logging.getLogger("cellmesh")
+
+
+class Observer:
+    def __init__(self, cell: Cell) -> None:
+        """From here on, every run that the cell drives has a witness."""
+        self._cell, self._counts = cell, Counts()
+        self._backlogs = gauges.Backlogs(cell.storage.store)
+        self._authorization = _authorization(cell)
+        self._traces = _traces(cell)
+        cell.storage.witness = partial(_Witness, cell.storage, self._counts, self._traces)
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if self._authorization is not None and not hmac.compare_digest(given, self._authorization):
+            return web.Response(
+                status=401,
+                text="give the cell's metrics_token as a bearer token\n",
+                headers={"WWW-Authenticate": 'Bearer realm="cellmesh metrics"'},
+            )
+        services = cast(ServiceProvider, self._cell.providers[EffectKind.SERVICE])
+        families = [*await self._backlogs.read(), *gauges.of_cell(self._cell)]
+        families += [*self._counts.registry.collect(), *services.metrics.collect()]
+        body = await asyncio.to_thread(generate_latest, _Snapshot(families))
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def close(self) -> None:
+        if self._traces is not None:
+            await asyncio.to_thread(self._traces.close)
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        """Without the library's `_created` samples, which would nearly double the series."""
+        for family in self.families:
+            family.samples = [each for each in family.samples if each.name != f"{family.name}_created"]
+        return self.families
+
+
+class _Witness:
+    def __init__(self, storage: Storage, counts: Counts, traces: "Traces | None", run: Summary) -> None:
+        self._storage, self._counts, self._run = storage, counts, run.id
+        self._run_counts = RunCounts(counts, run)
+        self._trace: RunTrace | None = None if traces is None else traces.of(run)
+
+    async def resumed(self, fence: int) -> None:
+        # A parked run has no such key until it is claimed, and waking it is no takeover.
+        live = await self._storage.store.get(keys.live(self._run))
+        taken_over = live is not None and live.created < fence
+        if self._trace is not None:
+            await self._trace.resume(self._storage, taken_over)
+        if taken_over:
+            self._counts.takeovers.inc()
+            log.info("run %s is taken over", self._run)
+
+    def committed(self, records: Sequence[Record], seconds: float) -> None:
+        self._run_counts.committed(records, seconds)
+        if self._trace is not None:
+            self._trace.committed(records)
+
+
+def _authorization(cell: Cell) -> bytes | None:
+    if (token := cell.config.metrics_token) is None:
+        return None
+    try:
+        return f"Bearer {inject(token, load_secrets(cell.config))}".encode()
+    except KeyError as error:
+        raise SecretError(f"`metrics_token` uses the secret {error}: declare it in `secrets`") from None
+
+
+def _traces(cell: Cell) -> "Traces | None":
+    """The variables may be set for a whole cluster, so what this cell cannot do with them does not stop it."""
+
+    def otlp(name: str) -> str:
+        return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(
+            f"OTEL_EXPORTER_OTLP_{name}", ""
+        )
+
+    disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+    if disabled or not otlp("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+        return None
+    if otlp("PROTOCOL") not in ("", "http/protobuf"):
+        log.warning("no traces are sent: set OTEL_EXPORTER_OTLP_PROTOCOL to http/protobuf")
+        return None
+    try:
+        from cellmesh.cell.telemetry.traces import Traces
+    except ImportError:
+        log.warning("no traces are sent: they need the extra 'otel', as in `pip install '.[otel]'`")
+        return None
+    return Traces(cell.identity.name, cell.storage.trust.mesh)
