@@ -11,6 +11,8 @@ from cellmesh.cell.config import Config
 from cellmesh.cell.connect import store_address
 from cellmesh.cell.home import Home
 from cellmesh.cell.host import CellHost
+from cellmesh.cell.remotes.gateway import Gateway
+from cellmesh.cell.remotes.sweep import Sweep
 from cellmesh.cell.tenure import Duty, Term
 from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.membership import LeaseCounts, Membership
@@ -57,7 +59,7 @@ class Cell:
         With a `url` it serves its peers, and must be given their requests through `term.reception`.
         """
         self.config, self.storage, self.identity = config, storage, identity
-        self._adopt, self._duties = adopt, duties
+        self._adopt = adopt
         self._skill_loop = SkillLoop()
         if url is not None:  # An embedded cell's skills belong on their caller's loop.
             skills = {name: self._skill_loop.moved(function) for name, function in skills.items()}
@@ -66,6 +68,9 @@ class Cell:
         store_file = None if "://" in address else Path(address.removeprefix("sqlite:")).expanduser()
         self._host = CellHost(storage, identity, home.path, store_file, load_secrets(config))
         self.providers = {EffectKind.SKILL: Skills(skills), **providers(config, self._host)}
+        self.gateway = Gateway(storage, config.remotes, self._host.secrets)
+        self.sweep = Sweep(storage, self.gateway)
+        self._duties = [*duties, self.sweep.keep_following]
         self.member = Member(
             name=identity.name,
             certificate=identity.certificate_bytes,
@@ -105,6 +110,7 @@ class Cell:
                 staying.cancel()
                 await asyncio.wait([staying])
                 self._skill_loop.close()
+                await self.gateway.aclose()
                 for provider in self.providers.values():
                     await provider.close()
             if not staying.cancelled():
@@ -147,6 +153,7 @@ class Cell:
             self.providers,
             self._host.secrets,
             self._wants,
+            self.gateway,
         )
         try:
             await term.roster.load()

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from cellmesh.cell.api.settings import ApiSettings
+from cellmesh.cell.remotes.settings import RemoteSettings
 from cellmesh.coordinator.driver.windows import Retention
 from cellmesh.dsl.data import read_struct
 from cellmesh.executors.effects.config import EffectsConfig, Section
@@ -66,6 +67,7 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
     metrics_token: Annotated[str, Meta(min_length=1)] | None = None
     """The bearer token that `/metrics` asks for. It may be `${{ secrets.NAME }}`."""
     retention: Retention = msgspec.field(default_factory=Retention)
+    remotes: RemoteSettings = msgspec.field(default_factory=RemoteSettings)
     api: ApiSettings = msgspec.field(default_factory=ApiSettings)
 
 
@@ -89,6 +91,7 @@ def _anchor(settings: dict[str, Any], folder: Path) -> None:
 
     services = settings["services"]
     places = [(settings["tls"], key) for key in ("cert", "key", "ca")]
+    places.append((settings["remotes"], "ca"))
     places += [(secret, "file") for secret in settings["secrets"].values()]
     places += [(database, "sqlite") for database in services["databases"].values()]
     places += [(bucket, "folder") for bucket in services["buckets"].values()]

@@ -17,6 +17,7 @@ from cellmesh.cell.worker.membership import Membership
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.driver import keys, revocations
 from cellmesh.coordinator.driver.coordinator import Coordinator
+from cellmesh.coordinator.driver.links import Remotes
 from cellmesh.coordinator.driver.lookout import Lookout
 from cellmesh.coordinator.driver.ports import Tenure
 from cellmesh.coordinator.driver.storage import Storage
@@ -50,9 +51,10 @@ class Term:
         providers: Mapping[EffectKind, Provider],
         secrets: Mapping[str, str],
         wants: Callable[[Summary], bool | None],
+        remotes: Remotes,
     ) -> None:
         self._storage, self._config, self._wants = storage, config, wants
-        self.identity, self.membership = identity, membership
+        self.identity, self.membership, self.remotes = identity, membership, remotes
         member = membership.member
         self._serving = member.url is not None
         self.lease, self.joined, self.holds = member.lease, membership.joined, membership.holds

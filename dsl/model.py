@@ -101,6 +101,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     def includes(self) -> tuple[Include, ...]:
         return ()
 
+    def writes(self) -> tuple[str, ...]:
+        """Variables that something outside the document may set from what the node was given."""
+        return ()
+
     def has_handle(self) -> bool:
         """Whether other nodes of its graph, or of bodies inside that, may read `handles.ID`."""
         return False

@@ -1,5 +1,6 @@
 """`subgraph`: run another workflow as a child run."""
 
+from collections.abc import Iterator
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -23,6 +24,11 @@ from cellmesh.executors.machine import (
 )
 
 MAX_TAG = 255
+MAX_REMOTE_VARIABLES = 100
+DEFAULT_REMOTE = "default"
+"""As a node's `remote`, whichever remote is the default when the child starts."""
+
+RemoteName = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 
 
 class Relaunch(Struct, frozen=True):
@@ -50,19 +56,32 @@ class Subgraph(Executor, frozen=True, kw_only=True):
     initiator: Literal["none"] | None = None
     child_status: ChildStatus = ChildStatus.IGNORE
     live_variables: tuple[str, ...] = ()
+    remote: RemoteName | None = None
+
+    def faults(self) -> Iterator[tuple[str, str]]:
+        if self.remote is None:
+            return
+        if self.workflow.lower().endswith((".yaml", ".yml", ".json")) or not _is_name(self.workflow):
+            yield "workflow", "with `remote` it is the name of a workflow that the other mesh has published"
+        if len(self.live_variables) > MAX_REMOTE_VARIABLES or not all(map(_is_name, self.live_variables)):
+            yield "live_variables", f"with `remote` it takes up to {MAX_REMOTE_VARIABLES} names of variables"
+
+    def writes(self) -> tuple[str, ...]:
+        return () if self.remote is None else self.live_variables
 
     def outcomes(self) -> Outcomes:
         return Outcomes(bad=(REFUSED,))
 
     def includes(self) -> tuple[Include, ...]:
-        return (Include("workflow", self.workflow),)
+        return (Include("workflow", self.workflow),) if self.remote is None else ()
 
     def arguments(self, given: Json, names: Names) -> Json:
         return {} if given is None else given
 
     def run(self, turn: Turn) -> Machine:
-        workflow, given = turn.workflow.subgraphs[self.workflow], turn.arguments
-        if workflow.inputs is not None:
+        workflow = turn.workflow.subgraphs[self.workflow] if self.remote is None else None
+        given = turn.arguments
+        if workflow is not None and workflow.inputs is not None:
             try:
                 given = workflow.inputs.with_defaults(given)
             except ValueError as error:
@@ -89,8 +108,14 @@ class Subgraph(Executor, frozen=True, kw_only=True):
             "initiator": None if self.initiator else turn.initiator,
             "child_status": self.child_status.value,
             "live_variables": list(self.live_variables),
+            "remote": self.remote,
+            "workflow": self.remote and self.workflow,
         }
         return {key: value for key, value in detail.items() if value}
+
+
+def _is_name(text: str) -> bool:
+    return 0 < len(text) <= MAX_TAG and text.isprintable()
 
 
 def _tag(key: str, template: Template | None, names: Names) -> str | None:

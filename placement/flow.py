@@ -63,7 +63,9 @@ def trace(workflow: Workflow, scale: Scale, published: bool, known: dict[bytes, 
     named = dict.fromkeys(node.placement.clearance for node in workflow.by_address.values())
     highest = max([floor, *map(scale.rank, named), *(child.highest for child in children.values())])
     if highest == floor:
-        names = [name for node in workflow.by_address.values() for name in node.set]
+        names = [
+            name for node in workflow.by_address.values() for name in (*node.set, *node.settings.writes())
+        ]
         names += [name for child in children.values() for name in child.variables]
         flow = Flow(floor, floor, floor, {}, dict.fromkeys(names, floor))
     else:
@@ -238,6 +240,8 @@ class _Network:
 
     def _includes(self, node: Node) -> None:
         site = self._sites[node]
+        for variable in node.settings.writes():
+            self._variables[variable].takes(site.given)
         for include in node.settings.includes():
             if include.contract or include.name not in self._children:
                 continue

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import msgspec
 from aiohttp import web
 
-from cellmesh.cell.api import hooks, openapi, people, reference, tokens
+from cellmesh.cell.api import hooks, notices, openapi, people, reference, tokens
 from cellmesh.cell.api.limits import Limiter, read_body
 from cellmesh.cell.api.sessions import SESSION, Sessions
 from cellmesh.cell.api.settings import ApiSettings
@@ -62,6 +62,8 @@ class Api:
             route(operation.method, operation.path, partial(self._guarded, partial(self._operate, operation)))
         route("POST", ops.TOKEN_PATH, partial(self._guarded, self._token))
         route("POST", "/hooks/{name}", partial(self._guarded, self._hook))
+        inlets = notices.Inlets(self._store, self._cell.sweep, self._cell.config.remotes)
+        route("POST", notices.PATH, partial(self._guarded, inlets.receive))
         route("GET", "/openapi.json", self._openapi)
         route("GET", "/reference", self._reference)
         people.mount(app, self._store, self._sessions, self._settings.sign_in, self._secrets)

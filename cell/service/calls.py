@@ -1,12 +1,13 @@
 """One call of an operation: who makes it, which runs they may see, and the table of handlers."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.directory import Visitor
 from cellmesh.cell.service.proofs import Proven
+from cellmesh.cell.service.remote_records import Border
 from cellmesh.cell.wire.errors import Forbidden, Misplaced
 from cellmesh.cell.wire.operations import PERSONAL, A, Operation, Q, Stream
 from cellmesh.cell.wire.requests import no_such_run
@@ -22,6 +23,9 @@ from cellmesh.placement.ladder import Candidate, first_failed
 
 class Embedded(Protocol):
     """A cell in this process."""
+
+    @property
+    def gateway(self) -> Border: ...
 
     async def begin(self, new: NewRun) -> bool: ...
 
@@ -43,6 +47,12 @@ class Call:
     caller: Caller | None
     """None for a process that holds the store itself, and so may do anything in the tenant."""
     person: Proven | None
+    border: Border | None
+    """None in a process that has no cell's config."""
+
+    @property
+    def plain_hosts(self) -> Collection[str]:
+        return () if self.border is None else self.border.plain_hosts
 
     @property
     def visitor(self) -> Visitor | None:

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from cellmesh.cell.service.calls import Embedded
+from cellmesh.cell.service.remote_records import Border
 from cellmesh.cell.service.service import Service
 from cellmesh.cell.wire.client import Client
 from cellmesh.cell.wire.documents import Document, sources_of
@@ -18,10 +19,16 @@ from cellmesh.coordinator.driver.storage import Storage
 class LocalClient(Client):
     """It has every scope and sees every run of its tenant, since it holds the store."""
 
-    def __init__(self, storage: Storage, cell: Embedded | None = None, tenant: str = DEFAULT_TENANT) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        cell: Embedded | None = None,
+        tenant: str = DEFAULT_TENANT,
+        border: Border | None = None,
+    ) -> None:
         if not (0 < len(tenant) <= MAX_TAG and tenant.isprintable()):
             raise Invalid(f"tenant must be 1 to {MAX_TAG} printable characters", "tenant")
-        super().__init__(_InProcess(Service(storage, cell), tenant))
+        super().__init__(_InProcess(Service(storage, cell, border=border), tenant))
 
 
 class _InProcess:

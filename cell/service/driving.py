@@ -59,6 +59,7 @@ async def start(call: Call, request: q.Start) -> Run:
             now,
             key=request.key,
             traceparent=request.traceparent,
+            hops=request.hops,
             notify_status=request.notify_status,
             notify_variables=request.notify_variables,
             stand_ins=table,
@@ -188,6 +189,8 @@ async def _first(call: Call, repeat: Summary, given: Json) -> Summary:
     if not item:
         return await call.summary(repeat.id)
     keyed = msgspec.json.decode(item.value, type=starts.Keyed)
+    if keyed.input == starts.WITHDRAWN:
+        raise Conflict("this key was withdrawn before it started a run: use a new key", "key")
     if keyed.input != starts.fingerprint(keyed.run, given):
         raise Conflict(
             f"this key already started the run {keyed.run}, with other input: use a new key", "key"

@@ -14,9 +14,10 @@ from cellmesh.cell.wire.errors import Conflict
 from cellmesh.cell.wire.views import Entry, Event, Run
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.core.remote import Abroad
 from cellmesh.coordinator.core.waits import Launched
 from cellmesh.coordinator.driver import export as exporting
-from cellmesh.coordinator.driver import keys, posting, summaries
+from cellmesh.coordinator.driver import keys, links, posting, summaries
 from cellmesh.coordinator.driver.loading import Damaged, Loaded
 from cellmesh.coordinator.driver.storage import patiently
 from cellmesh.coordinator.driver.summaries import Summary
@@ -35,7 +36,10 @@ _GRAVITY = (Status.WAITING, Status.RUNNING, Status.PAUSED, Status.HELD)
 
 @handles(ops.GET)
 async def get(call: Call, request: q.GetRun) -> Run:
-    return await whole(call, await call.summary(request.run))
+    summary = await call.summary(request.run)
+    run = await whole(call, summary)
+    remark = summary.told and await call.storage.store.get(keys.undelivered(run.id))
+    return replace(run, undelivered=remark.value.decode()) if remark else run
 
 
 @handles(ops.WAIT)
@@ -117,18 +121,28 @@ async def _with_children(
         if not isinstance(step, Launched):
             continue
         how = step.child.detail.get("child_status", ChildStatus.IGNORE)
-        if how == ChildStatus.IGNORE or not (found := await summaries.read(call.storage.store, step.run)):
+        if how == ChildStatus.IGNORE or (child := await _status_of(call, step, visited)) is None:
             continue
-        child = found[0].status
-        if child is Status.WAITING and len(visited) < MAX_PASSING and not call.withheld(found[0]):
-            visited.add(step.run)
-            with suppress(Damaged, Malformed):
-                below = await posting.foresee(call.storage, step.run)
-                child, _ = await _with_children(call, child, below, visited)
         shown[step.run] = child
         if how == ChildStatus.PASS and not child.final:
             status = max(status, child, key=_GRAVITY.index)
     return status, shown
+
+
+async def _status_of(call: Call, step: Launched, visited: set[str]) -> Status | None:
+    if isinstance(step, Abroad):
+        link = await links.read(call.storage.store, step.run)
+        return link and link[0].status
+    if not (found := await summaries.read(call.storage.store, step.run)):
+        return None
+    child = found[0].status
+    if child is Status.WAITING and len(visited) < MAX_PASSING and not call.withheld(found[0]):
+        visited.add(step.run)
+        with suppress(Damaged, Malformed):
+            child, _ = await _with_children(
+                call, child, await posting.foresee(call.storage, step.run), visited
+            )
+    return child
 
 
 async def _until_ended(call: Call, run: str) -> None:

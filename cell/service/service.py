@@ -11,14 +11,17 @@ from cellmesh.cell.service import (
     driving,
     handles,
     listing,
+    partners,
     presence,
     proofs,
     reading,
+    remotes,
     reruns,
     schedules,
 )
 from cellmesh.cell.service.calls import HANDLERS, Call, Embedded, require
 from cellmesh.cell.service.definitions import Definitions
+from cellmesh.cell.service.remote_records import Border
 from cellmesh.cell.wire.errors import Conflict, TooLarge
 from cellmesh.cell.wire.operations import A, Operation, Q, Stream
 from cellmesh.cell.wire.people import Proof
@@ -30,16 +33,34 @@ from cellmesh.executors.machine import Declined
 from cellmesh.journal.encoding import Malformed
 from cellmesh.placement.ladder import Candidate
 
-PARTS = (admin, answers, approvals, driving, handles, listing, presence, reading, reruns, schedules)
+PARTS = (
+    admin,
+    answers,
+    approvals,
+    driving,
+    handles,
+    listing,
+    presence,
+    reading,
+    reruns,
+    schedules,
+    partners,
+    remotes,
+)
 """Importing a part registers its handlers."""
 KEPT_TENANTS = 256
 
 
 class Service:
     def __init__(
-        self, storage: Storage, cell: Embedded | None = None, serving: Candidate | None = None
+        self,
+        storage: Storage,
+        cell: Embedded | None = None,
+        serving: Candidate | None = None,
+        border: Border | None = None,
     ) -> None:
         self._storage, self._cell, self._serving = storage, cell, serving
+        self._border = border if cell is None else cell.gateway
         self.definitions = lru_cache(KEPT_TENANTS)(partial(Definitions, storage))
 
     async def perform(
@@ -64,7 +85,15 @@ class Service:
         require(caller, scope, operation.name)
         person = await proofs.prove(storage, tenant, caller, proof)
         call = Call(
-            storage, self._cell, self._serving, self.definitions(tenant), scope, tenant, caller, person
+            storage,
+            self._cell,
+            self._serving,
+            self.definitions(tenant),
+            scope,
+            tenant,
+            caller,
+            person,
+            self._border,
         )
         try:
             return await HANDLERS[operation.name](call, request)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from cellmesh.cell.service.calls import Call
 from cellmesh.cell.wire.views import Entry, Run, Step, StepState
 from cellmesh.coordinator.core.origin import Ending, Status
+from cellmesh.coordinator.core.remote import Abroad
 from cellmesh.coordinator.core.state import Alarm, Opening
 from cellmesh.coordinator.core.waits import Incident, Launched, Waiting
 from cellmesh.coordinator.core.work import Work
@@ -98,8 +99,8 @@ def steps_of(
         }
         deadline = moment(timer.deadline) if timer else None
         step = Step(**place, deadline=deadline, **_standing(opening, loaded, cells, levels))
-        if step.child is not None and step.child in children:
-            step = replace(step, child_status=children[step.child])
+        if isinstance(opening, Launched) and opening.run in children:
+            step = replace(step, child_status=children[opening.run])
         elif handles and isinstance(opening, Waiting) and opening.wait.subscription is None:
             step = replace(step, handle=state.handle(opening.path))
         steps.append(step)
@@ -128,6 +129,10 @@ def _standing(
             return {"state": StepState.UNPLACED, "why": choice.summary()}
         case Work(placed=placed) if placed is not None:
             return {"state": StepState.RUNNING, "why": f"was started on {placed.cell}", "cell": placed.cell}
+        case Abroad():
+            doing = "cancels" if opening.stopping else "waits for"
+            there = {"remote": opening.remote, "remote_run": opening.remote_run}
+            return {"state": StepState.CHILD, "why": f"{doing} {opening}", **there}
         case Launched():
             return {
                 "state": StepState.CHILD,

@@ -5,7 +5,7 @@ import copy
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from datetime import datetime
-from typing import Any, Literal, Protocol, Self, cast
+from typing import Any, Literal, Protocol, Self, Unpack, cast
 
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
@@ -15,6 +15,17 @@ from cellmesh.cell.wire.errors import Invalid
 from cellmesh.cell.wire.mocks import Mock, mock_file
 from cellmesh.cell.wire.operations import A, Operation, Q, Stream
 from cellmesh.cell.wire.people import Proof, signed_vote
+from cellmesh.cell.wire.remotes import (
+    REMOTES,
+    REMOVE_REMOTE,
+    SAVE_REMOTE,
+    ListRemotes,
+    Remote,
+    RemoteChanges,
+    RemoveRemote,
+    Saved,
+    SaveRemote,
+)
 from cellmesh.cell.wire.schedules import CatchUp, Overlap, Schedule
 from cellmesh.cell.wire.views import (
     Answer,
@@ -391,6 +402,16 @@ class Client:
     async def presence_status(self, key: str) -> Presence:
         """Raises `ProofExpired` for a key that was withdrawn or has run out."""
         return await self.call(ops.PRESENCE_STATUS, q.GetPresence(key=key))
+
+    async def remotes(self) -> list[Remote]:
+        return await self.call(REMOTES, ListRemotes())
+
+    async def save_remote(self, name: str, **settings: Unpack[RemoteChanges]) -> Saved:
+        """Add a remote or change one, and shake hands with it. What is left out stays."""
+        return await self.call(SAVE_REMOTE, q.parse(SaveRemote, {"name": name, **settings}))
+
+    async def remove_remote(self, name: str) -> None:
+        await self.call(REMOVE_REMOTE, RemoveRemote(name=name))
 
     async def _vote(
         self,

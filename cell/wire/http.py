@@ -137,7 +137,7 @@ class HttpTransport:
         url = self._url + operation.path.format_map({name: fields.pop(name) for name in operation.in_path})
         body = msgspec.json.encode(fields) if operation.has_body else None
         query = {} if operation.has_body else {name: _text(value) for name, value in fields.items()}
-        headers = {} if proof is None else {ops.PERSON_HEADER: proof.header()}
+        headers = self._headers(request, proof)
         if body is not None:
             headers["Content-Type"] = Media.JSON.value
         silence = self._timeout + (q.MAX_WAIT_SECONDS if operation.lingers else 0)
@@ -168,6 +168,9 @@ class HttpTransport:
             raise Unavailable(f"{self._url} does not answer: {str(error) or 'timed out'}") from None
         except msgspec.DecodeError as error:
             raise StoreError(f"{self._url} does not answer as a cell does: {error}") from None
+
+    def _headers(self, request: q.Request, proof: Proof | None) -> dict[str, str]:
+        return {} if proof is None else {ops.PERSON_HEADER: proof.header()}
 
     async def _bearer(self) -> str:
         async with self._signing_in:

@@ -92,6 +92,7 @@ class Start(OfDocument, frozen=True, kw_only=True):
     notify_status: bool = False
     notify_variables: Tags = ()
     traceparent: Traceparent | None = None
+    hops: Annotated[int, Meta(ge=0, le=1000, description="Meshes that its parents have crossed.")] = 0
     mock: Annotated[MockFile | None, Meta(description="Only for an admin.")] = None
 
 

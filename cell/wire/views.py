@@ -46,6 +46,9 @@ class Step(Struct, frozen=True, kw_only=True):
     cell: str | None = None
     deadline: datetime | None = None
     child: str | None = None
+    remote: str | None = None
+    remote_run: str | None = None
+    """In place of `child`, for one on another mesh."""
     child_status: Status | None = None
     """Where the node says `child_status: show` or `pass`."""
     actions: tuple[str, ...] = ()
@@ -76,6 +79,8 @@ class Run(Struct, frozen=True, kw_only=True):
     rerun_of: str | None = None
     steps: tuple[Step, ...] = ()
     withheld: str | None = None
+    undelivered: str | None = None
+    """Why a notice to its caller was given up."""
 
 
 class Page(Struct, frozen=True):

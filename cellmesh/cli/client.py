@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated
 
 import typer
 
 import cellmesh
+from cellmesh.cell.remotes.gateway import Gateway
 from cellmesh.cell.service.client import LocalClient
 from cellmesh.cell.wire.client import Client as Client
 from cellmesh.cell.wire.errors import Invalid
 from cellmesh.cli.options import WHERE, Place
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
+from cellmesh.executors.effects.config import load_secrets
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class Target(Place):
         return [*super().flags(), *(word for flag, value in given.items() if value for word in (flag, value))]
 
     @asynccontextmanager
-    async def client(self, *, create: bool = False) -> AsyncIterator[Client]:
-        """With `create`, a home that is missing is made."""
+    async def client(self, *, create: bool = False, border: bool = False) -> AsyncIterator[Client]:
+        """With `create`, a home that is missing is made. With `border`, it can call remotes."""
         if (address := self.address) is not None:
             if self.tenant or self.store:
                 raise Invalid("a caller has its own tenant and store: give neither together with a URL")
@@ -63,4 +65,8 @@ class Target(Place):
         if create:
             self.home.create()
         async with self.storage() as storage:
-            yield LocalClient(storage, tenant=self.tenant or DEFAULT_TENANT)
+            config = self.settings()
+            async with aclosing(
+                Gateway(storage, config.remotes, load_secrets(config) if border else {})
+            ) as gateway:
+                yield LocalClient(storage, tenant=self.tenant or DEFAULT_TENANT, border=gateway)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.passes import Fan, under
 from cellmesh.coordinator.core.pauses import Deferred
+from cellmesh.coordinator.core.remote import Abroad
 from cellmesh.coordinator.core.stand_ins import marked
 from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, Frame, Settled, State
 from cellmesh.coordinator.core.waits import Launched, Pause, Waiting
@@ -107,8 +108,7 @@ class Control:
             self._frame.stop()
 
     def _answer(self, answer: Any) -> None:
-        # A child that did not complete has undone its own steps.
-        self._step.in_doubt |= isinstance(self._frame, Launched) and answer.fault is None
+        self._step.in_doubt |= isinstance(self._frame, Launched) and self._frame.in_doubt
         machine, self._frame = self._machine, None
         if machine is None:
             return
@@ -146,7 +146,8 @@ class Control:
             case Wait():
                 return Waiting(state, step.path, step.attempt, command, self._answer)
             case Child():
-                return Launched(state, step.path, step.attempt, step.node, command, self._answer)
+                kind = Abroad if command.workflow is None else Launched
+                return kind(state, step.path, step.attempt, step.node, command, self._answer)
 
     def _launch(self, child: Child) -> None:
         if self._cut is None:

@@ -72,6 +72,8 @@ class Launched:
         self._state, self._done = state, done
         self.path, self.attempt, self.node, self.child = path, attempt, node, child
         self.stopping = False
+        self.in_doubt = False
+        """The child's effects may stand. One that ended without completing has undone its own."""
         self.since = state.switches
         """Pauses and resumes before this one are no concern of the child."""
         payload = encode(child.input)
@@ -114,18 +116,22 @@ class Launched:
         for debt in ending.debts:
             path = (*self._debts_under, *debt.path)
             state.debts[path] = msgspec.structs.replace(debt, path=path)
-        state.later(self._done, self._result(status, ending))
+        self.in_doubt = status is Status.COMPLETED
+        state.later(self._done, self._result(record, status, ending))
+
+    def __str__(self) -> str:
+        return f"the child run {self.run}"
 
     def _can_owe(self, debt: Debt) -> bool:
         family = {} if self.child.workflow is None else self.child.workflow.family()
         owners = (member for digest, member in family.items() if digest.hex() == debt.workflow)
         return any(debt.address in owner.by_address for owner in owners)
 
-    def _result(self, status: Status, ending: Ending) -> Result:
+    def _result(self, record: Record, status: Status, ending: Ending) -> Result:
         if status is Status.COMPLETED:
             return Result(ending.output, tokens=ending.tokens)
         fault = Fault.TRANSIENT if status is Status.FAILED else Fault.REJECTED
-        error = f"the child run {self.run} ended as {status}: {ending.error}"
+        error = f"{self} ended as {status}: {ending.error}"
         return Result(
             None, REFUSED if status is Status.REFUSED else ERROR, fault, error, tokens=ending.tokens
         )

@@ -84,6 +84,7 @@ class Children:
             now,
             root=root,
             traceparent=desk.summary.traceparent,
+            hops=desk.summary.hops,
             stand_ins=table,
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.core.remote import Abroad
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.core.state import Opening, Timer
 from cellmesh.coordinator.core.waits import Incident, Launched, Waiting
@@ -20,7 +21,9 @@ from cellmesh.coordinator.driver.attempts import Attempts
 from cellmesh.coordinator.driver.children import Children
 from cellmesh.coordinator.driver.inboxes import Inboxes
 from cellmesh.coordinator.driver.mail import Letter
+from cellmesh.coordinator.driver.notices import Notices
 from cellmesh.coordinator.driver.ports import Dispatch, Tenure
+from cellmesh.coordinator.driver.remote_children import RemoteChildren
 from cellmesh.coordinator.driver.starts import NewRun
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.coordinator.driver.summaries import Summary
@@ -57,6 +60,8 @@ class Driver:
         self._tenure = tenure
         self._attempts = Attempts(self, dispatch, tenure.identity.name)
         self._children = Children(self, begin)
+        self._abroad = RemoteChildren(self, tenure)
+        self._notices = Notices(storage, run.state)
         self._inboxes = Inboxes(self, tenure.lease)
         self._incidents: set[Opening] = set()
         self._asking = Asking()
@@ -109,6 +114,8 @@ class Driver:
         for opening in state.touched:
             if isinstance(opening, Work):
                 self._attempts.notice(opening)
+            elif isinstance(opening, Abroad):
+                self._abroad.notice(opening)
             elif isinstance(opening, Launched):
                 self._children.notice(opening)
             elif isinstance(opening, Waiting):
@@ -204,8 +211,12 @@ class Driver:
         else:
             if self.run.state.origin.parent is not None and (news := await self._children.news()):
                 appender.also(news)
-            if (status := self._status()) is not self.summary.status:
-                appender.also(self._revise(replace(self.summary, status=status)))
+            revised = self.summary
+            if (status := self._status()) is not revised.status:
+                revised = replace(revised, status=status)
+            revised, notice = await self._notices.on(revised)
+            if revised is not self.summary:
+                appender.also([*self._revise(revised), *notice])
             if (asks := self._asking.asks()) != self.summary.asks:
                 appender.also(self._revise(replace(self.summary, asks=asks)))
         await appender.flush()
@@ -219,7 +230,8 @@ class Driver:
     async def _close(self, seal: Record) -> None:
         run = self.summary.id
         ended = replace(self.summary, status=Status(seal.outcome or ""), ended=seal.time, offers=(), asks=())
-        writes = [*self._revise(ended), Delete(keys.owner(run)), Delete(keys.live(run))]
+        ended, notice = await self._notices.on(ended)
+        writes = [*self._revise(ended), *notice, Delete(keys.owner(run)), Delete(keys.live(run))]
         link = self.appender.add(seal, writes)
         # The letter names the seal by its hash, so it joins the seal's writes only now.
         writes += await self._children.farewell(seal, link.hash)

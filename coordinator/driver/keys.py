@@ -64,6 +64,11 @@ def start_key(tenant: str, caller: str | None, workflow: str, key: str) -> str:
     return START_KEYS + tag(tenant, caller, workflow, key)
 
 
+def undelivered(run: str) -> str:
+    """Why a notice of the run was given up. A sealed journal could not say so."""
+    return f"undelivered/{run}"
+
+
 def blob(run: str, address: bytes) -> str:
     return f"{blob_folder(run)}/{address.hex()}"
 

@@ -12,7 +12,9 @@ from cellmesh.journal.proofs import decode_record, encode_record
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Put
 
-KINDS = frozenset({Kind.VOTE, Kind.MESSAGE, Kind.OPERATOR, Kind.VARIABLE, Kind.CANCEL, Kind.CHILD_ENDED})
+KINDS = frozenset(
+    {Kind.VOTE, Kind.MESSAGE, Kind.OPERATOR, Kind.VARIABLE, Kind.CANCEL, Kind.CHILD_ENDED, Kind.WAITING}
+)
 """What may come by mail, after the start."""
 
 

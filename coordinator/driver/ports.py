@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from cellmesh.coordinator.driver.links import Remotes
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.executors.machine import Effect
 from cellmesh.journal.certificates import Identity
@@ -81,6 +82,9 @@ class Tenure(Protocol):
     @property
     def joined(self) -> int:
         """The revision at which the cell joined."""
+
+    @property
+    def remotes(self) -> Remotes: ...
 
     def holds(self) -> bool:
         """False once the lease may have ended, by the monotonic clock."""

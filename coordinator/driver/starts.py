@@ -17,6 +17,9 @@ from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.records import Record
 from cellmesh.journal.store.contract import Condition, Created, Put, StoreError, Write
 
+WITHDRAWN = "withdrawn"
+"""The `input` of a key that was cancelled before any start came with it."""
+
 
 class Keyed(msgspec.Struct, frozen=True):
     """What an idempotency key stands for."""
@@ -55,6 +58,7 @@ def prepare(
     stand_ins: Record | None = None,
     after: tuple[Line, ...] = (),
     traceparent: str | None = None,
+    hops: int = 0,
 ) -> NewRun:
     """Raises `NotJson` for an input past the limit. It waits in the lines `after`, then in its workflow's."""
     queues = () if origin.mock else (*after, *lines.of_workflow(origin.tenant, plan.workflow, given))
@@ -77,6 +81,7 @@ def prepare(
         lines=queues,
         place=lines.place(queues[0], run) if queues else None,
         traceparent=traceparent,
+        hops=hops,
         need=plan.needs.coordinator,
         offers=() if origin.mock else plan.offers,
         mock=origin.mock,

@@ -20,6 +20,15 @@ _DIGITS = "0123456789abcdefghijklmnopqrstuv"
 _BACKWARDS = str.maketrans(_DIGITS, _DIGITS[::-1])
 
 
+class Told(Struct, frozen=True, array_like=True):
+    """The last change that a run's caller asked to hear of."""
+
+    sequence: int
+    status: Status | None
+    values: str | None
+    """A keyed hash of the chosen variables."""
+
+
 class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: Literal[1]
     id: str
@@ -35,6 +44,9 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     notify_status: bool = False
     notify_variables: tuple[str, ...] = ()
     """What its caller asked to be told of."""
+    told: Told | None = None
+    hops: int = 0
+    """The meshes that its line of parents has crossed."""
     start_key: str | None = None
     """The store key that makes its start idempotent."""
     parent: str | None = None
@@ -131,8 +143,12 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
 
 def erase(summary: Summary) -> list[Write]:
     """Deletes a summary, as it is stored now, with its indexes. Its `start_key` is left."""
+    remark = [] if summary.told is None else [keys.undelivered(summary.id)]
     due = [] if summary.due is None else [keys.due(summary.due, summary.id)]
-    return [Delete(key) for key in (keys.summary(summary.id), *_indexed(summary), *_asking(summary), *due)]
+    return [
+        Delete(key)
+        for key in (keys.summary(summary.id), *_indexed(summary), *remark, *_asking(summary), *due)
+    ]
 
 
 def _asking(summary: Summary) -> set[str]:

@@ -6,7 +6,7 @@ import cellmesh
 from cellmesh.cell.wire.operations import OPERATIONS
 from tests.support.api import ALL, LINK, QUICK, served
 
-OPEN = {"/oauth/token", "/hooks/{name}", "/openapi.json", "/reference"}
+OPEN = {"/oauth/token", "/hooks/{name}", "/notices/{inlet}", "/openapi.json", "/reference"}
 # The status for a stranger. None of them takes a token.
 PAGES = {
     ("GET", "/signin"): 200,
@@ -62,6 +62,12 @@ ROWS = {
     ("POST", "/v1/schedules"): ("admin", {"name": "spare", "workflow": "link", "cron": "@daily"}, 404, 200),
     ("GET", "/v1/schedules"): ("admin", {}, 200, 200),
     ("DELETE", "/v1/schedules"): ("admin", {"name": "spare"}, 404, 204),
+    ("GET", "/v1/remotes"): ("admin", {}, 200, 200),
+    ("POST", "/v1/remotes"): ("admin", {"name": "spare", "timeout": 1}, 400, 200),
+    ("DELETE", "/v1/remotes/{name}"): ("admin", {}, 404, 204),
+    ("POST", "/v1/handshake"): ("drive", {"oldest_wire": 1, "wire": 1}, 200, 200),
+    ("GET", f"{RUN}/standing"): ("read", {}, 404, 404),
+    ("POST", "/v1/withdrawals"): ("drive", {"workflow": "link", "key": "unused"}, 200, 200),
     ("GET", "/v1/people"): ("admin", {}, 200, 200),
     ("POST", "/v1/people"): ("admin", {"name": "new"}, 200, 200),
     ("POST", "/v1/people/links"): ("admin", {"name": "spare"}, 404, 200),
@@ -86,6 +92,7 @@ async def test_no_route_lets_a_stranger_near_a_run(site):
     await owner.publish(LINK)
     await owner.publish_contract("terms", {"clauses": []})
     await owner.add_caller("spare")
+    await owner.save_remote("spare", url=site.url, client_id="none", secret="none", disabled=True)
     for tenant, name in (("default", "spare"), ("default", "clerk"), ("other", "clerk")):
         await site.local(tenant).save_person(name)
     run = (await owner.start("link", key="k")).id

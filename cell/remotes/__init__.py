@@ -1,0 +1,1 @@
+"""Joining meshes: calling remotes, following children there, and sending notices to callers."""

@@ -1,0 +1,166 @@
+"""Every call that this mesh makes to a remote. Each is checked against the remote's record as it is now."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from cellmesh.cell.remotes.settings import RemoteSettings
+from cellmesh.cell.service import remote_records as records
+from cellmesh.cell.service.proofs import NO_SCHEME
+from cellmesh.cell.wire import operations as ops
+from cellmesh.cell.wire import remotes as wire
+from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.wire.people import Proof
+from cellmesh.cell.wire.remotes import Remote, Terms
+from cellmesh.cell.worker import members
+from cellmesh.coordinator.core.ids import RUN_ID
+from cellmesh.coordinator.core.origin import Ending
+from cellmesh.coordinator.driver.links import Absent, Launch, Link, Refusal, Silent, Standing
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.dsl.values import NotJson, decode, encode
+from cellmesh.executors.human_approval import Scheme
+from cellmesh.placement.ladder import Candidate, Requirements, first_failed
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+    from cellmesh.cell.remotes.line import Line
+
+
+class Gateway:
+    """The driver's `Remotes` and the service's `Border`."""
+
+    def __init__(self, storage: Storage, settings: RemoteSettings, secrets: Mapping[str, str]) -> None:
+        self._storage, self._settings, self._secrets = storage, settings, secrets
+        self.plain_hosts, self.poll_seconds = settings.plain_hosts, settings.poll_seconds
+        self.silences = settings.silences
+        self._lines: dict[tuple[str, str], tuple[object, Line]] = {}
+
+    async def aclose(self) -> None:
+        while self._lines:
+            await self._lines.popitem()[1][1].aclose()
+
+    async def choose(self, tenant: str, asked: str) -> str:
+        store = self._storage.store
+        return (await records.usable(store, tenant, await records.resolve(store, tenant, asked))).name
+
+    async def start(self, link: Link, launch: Launch) -> Standing:
+        remote = await records.usable(self._storage.store, link.tenant, link.remote)
+        self._check_cleared(remote, launch.need)
+        request = q.Start(
+            workflow=link.workflow,
+            input=launch.input,
+            key=link.key,
+            label=launch.label,
+            correlation=launch.correlation,
+            notify_status=launch.notify_status,
+            notify_variables=link.variables,
+            hops=launch.hops,
+            traceparent=launch.traceparent,
+        )
+        line = await self._line(link.tenant, remote)
+        run = await line.call(ops.START, request, _proof(remote, launch.initiator))
+        if not RUN_ID.fullmatch(run.id):
+            raise Silent(f"{remote.url} does not answer as a cell does")
+        if run.status.final:
+            return await self.standing(link, run.id)
+        return Standing(run=run.id, status=run.status, sequence=0)
+
+    async def standing(self, link: Link, run: str) -> Standing:
+        """It has a seal if it has ended. Raises `Silent`."""
+        standing = await self._ask(link, wire.STANDING, wire.GetStanding(run=run, after=link.sequence))
+        ended = standing.status.final
+        if (
+            standing.run != run
+            or ended != (standing.seal is not None)
+            or ended != (standing.mesh is not None)
+        ):
+            raise Absent("its answer is not about this run, or lacks the seal")
+        try:
+            decode(encode(Ending(standing.output, standing.error)))
+            decode(encode(standing.variables))
+        except NotJson as error:
+            raise Absent(f"its answer cannot be kept: {error}") from None
+        return standing
+
+    async def withdraw(self, link: Link) -> str | None:
+        """Cancel the child by its key. None if there is none, and now never will be. Raises `Silent`."""
+        return (await self._ask(link, wire.WITHDRAW, wire.Withdraw(workflow=link.workflow, key=link.key))).run
+
+    async def shake_hands(self, tenant: str, remote: Remote) -> Terms:
+        base = await self._own_url() if remote.notices else None
+        request = wire.Handshake(
+            oldest_wire=wire.OLDEST_WIRE,
+            wire=wire.WIRE,
+            notice_url=base and base.rstrip("/") + wire.NOTICE_PATH + records.inlet(tenant, remote.name),
+            presence_url=remote.presence_url,
+            form_url=remote.form_url,
+        )
+        return await (await self._line(tenant, remote)).call(wire.HANDSHAKE, request, None)
+
+    async def _ask(self, link: Link, operation: ops.Operation[ops.Q, ops.A], request: ops.Q) -> ops.A:
+        """The child exists or may, so a refusal is no reason to give it up."""
+        try:
+            remote = await records.usable(self._storage.store, link.tenant, link.remote)
+            return await (await self._line(link.tenant, remote)).call(operation, request, None)
+        except Refusal as refusal:
+            raise Absent(str(refusal)) from None
+
+    async def _line(self, tenant: str, remote: Remote) -> "Line":
+        from cellmesh.cell.remotes.line import Line  # Most runs never need an HTTP client.
+
+        try:
+            wire.checked_address(remote.url, "url", self.plain_hosts)
+        except Invalid as error:
+            raise Refusal(str(error)) from None
+        if remote.secret not in self._secrets or tenant not in self._settings.secrets.get(remote.secret, ()):
+            raise Refusal(
+                f"the cell has no secret {remote.secret!r} for the tenant {tenant!r}: in the file given to "
+                "--config, declare it under `secrets` and list the tenant under `remotes.secrets`"
+            )
+        reach = (remote.url, remote.client_id, remote.secret, remote.timeout)
+        known, old = self._lines.get((tenant, remote.name), (None, None))
+        if old is not None and known == reach:
+            return old
+        line = Line(remote, self._secrets[remote.secret], self._tls)
+        self._lines[tenant, remote.name] = reach, line
+        if old is not None:
+            await old.aclose()
+        return line
+
+    @cached_property
+    def _tls(self) -> "SSLContext | None":
+        return authority(self._settings)
+
+    def _check_cleared(self, remote: Remote, need: Requirements) -> None:
+        levels = self._storage.trust.levels
+        there = Candidate(remote.name, topology=remote.topology, clearance=remote.clearance or levels[0])
+        if rung := first_failed(need, there, levels):
+            raise Refusal(
+                f"the remote {remote.name!r} lacks the {rung} that this step's data needs, so nothing was "
+                f"sent: declassify the data, or record it with `cellmesh admin remotes save --{rung}`"
+            )
+
+    async def _own_url(self) -> str | None:
+        if self._settings.url is not None:
+            return self._settings.url
+        live = await members.live(self._storage.store, self._storage.trust)
+        return next((member.url for member, _ in live if member.url), None)
+
+
+def authority(settings: RemoteSettings) -> "SSLContext | None":
+    """None stands for the system's. Raises `Refusal`."""
+    from ssl import create_default_context
+
+    try:
+        return None if settings.ca is None else create_default_context(cafile=settings.ca)
+    except OSError as error:
+        raise Refusal(f"`remotes.ca` cannot be used as certificates: {error.strerror}") from None
+
+
+def _proof(remote: Remote, initiator: str | None) -> Proof | None:
+    """A remote that takes no names from us gets an anonymous start. Before a handshake, it decides."""
+    partner = remote.partner
+    granted = partner is None or (Scheme.ASSERTED in partner.proofs and partner.identity_scheme != NO_SCHEME)
+    return Proof(Scheme.ASSERTED, initiator) if initiator is not None and granted else None
