@@ -19,6 +19,9 @@ Scopes = Annotated[list[Scope] | None, typer.Option("--scope", help="What it may
 Proofs = Annotated[
     list[Scheme] | None, typer.Option("--proof", help="How it may speak for people. Repeatable.")
 ]
+Return = Annotated[
+    str | None, typer.Option(metavar="URL", help="Where people return to after consenting to `presence`.")
+]
 Naming = Annotated[str | None, typer.Option(help="How its names map to people: account, none, or your own.")]
 
 
@@ -29,6 +32,7 @@ async def add(
     scopes: Scopes = None,
     proofs: Proofs = None,
     identity_scheme: Naming = None,
+    presence_return: Return = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a caller, by default with the scopes read and drive, and print its secret."""
@@ -38,6 +42,7 @@ async def add(
             scopes=scopes or (Scope.READ, Scope.DRIVE),
             proofs=proofs or (),
             identity_scheme=identity_scheme or ACCOUNT,
+            presence_return=presence_return,
         )
     _hand_over(made, as_json)
 
@@ -57,13 +62,18 @@ async def change(
     proofs: Proofs = None,
     no_proofs: Annotated[bool, typer.Option("--no-proofs", help="Withdraw every proof.")] = False,
     identity_scheme: Naming = None,
+    presence_return: Return = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replace a caller's scopes, proofs or identity scheme."""
+    """Replace a caller's scopes, proofs, identity scheme or return address."""
     async with target.client() as mesh:
         granted = proofs or ([] if no_proofs else None)
         changed = await mesh.change_caller(
-            name, scopes=scopes or None, proofs=granted, identity_scheme=identity_scheme
+            name,
+            scopes=scopes or None,
+            proofs=granted,
+            identity_scheme=identity_scheme,
+            presence_return=presence_return,
         )
     _show([changed], as_json)
 

@@ -4,14 +4,18 @@ from typing import Annotated
 
 import typer
 
+from cellmesh.cell.wire.addresses import browser_address
 from cellmesh.cell.wire.errors import NotFound
-from cellmesh.cell.wire.views import Person
+from cellmesh.cell.wire.requests import LINK_SECONDS, MAX_LINK_SECONDS
+from cellmesh.cell.wire.views import Person, Scope
 from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import command
 from cellmesh.cli.options import AsJson
 
-app = typer.Typer(help="The people whom callers may speak for.")
+app = typer.Typer(help="The people who may sign in, and whom callers may speak for.")
+
+LOCAL_CELL = "http://127.0.0.1:7400"
 
 Name = Annotated[str, typer.Argument(help="The person's account name.")]
 
@@ -21,11 +25,39 @@ async def add(
     name: Name,
     target: Target,
     roles: Annotated[list[str] | None, typer.Option("--role", help="Repeatable.")] = None,
+    scopes: Annotated[
+        list[Scope] | None,
+        typer.Option("--scope", help="What they may do with every run, once signed in. Repeatable."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add a person, or replace the roles of one."""
+    """Add a person, or replace the roles and scopes of one."""
     async with target.client(create=True) as mesh:
-        _show([await mesh.save_person(name, roles=roles or ())], as_json)
+        _show([await mesh.save_person(name, roles=roles or (), scopes=scopes or ())], as_json)
+
+
+@command(app)
+async def link(
+    name: Name,
+    target: Target,
+    at: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Where browsers reach the mesh. Default: --url, or a local cell."),
+    ] = None,
+    minutes: Annotated[
+        int, typer.Option(min=1, max=MAX_LINK_SECONDS // 60, help="How long it is good for.")
+    ] = LINK_SECONDS // 60,
+    as_json: AsJson = False,
+) -> None:
+    """Print a link that signs a person in once, where their tenant has no OpenID provider."""
+    base = browser_address(at or target.address or LOCAL_CELL, "--at").rstrip("/")
+    async with target.client() as mesh:
+        made = await mesh.sign_in_link(name, seconds=60 * minutes)
+    if as_json:
+        output.emit({"link": base + made.path, "expires_in": made.expires_in})
+    else:
+        output.say(base + made.path)
+        output.note(f"Give it to {name} alone: it signs in whoever uses it first, within {minutes} min.")
 
 
 @command(app)
@@ -37,7 +69,7 @@ async def list_(target: Target, as_json: AsJson = False) -> None:
 
 @command(app)
 async def block(name: Name, target: Target, as_json: AsJson = False) -> None:
-    """Refuse every proof of this person from now on, signed votes too."""
+    """Refuse every proof of this person, signed votes too, and end their sessions and keys."""
     async with target.client() as mesh:
         _show([await mesh.save_person(name, blocked=True)], as_json)
 
@@ -66,5 +98,8 @@ def _show(people: list[Person], as_json: bool) -> None:
     if as_json:
         output.emit(people)
     else:
-        rows = ((each.name, " ".join(each.roles), "yes" if each.blocked else "no") for each in people)
-        output.table(("name", "roles", "blocked"), rows)
+        rows = (
+            (each.name, " ".join(each.roles), " ".join(each.scopes), "yes" if each.blocked else "no")
+            for each in people
+        )
+        output.table(("name", "roles", "scopes", "blocked"), rows)
