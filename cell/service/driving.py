@@ -84,10 +84,14 @@ async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
 
 @handles(ops.CANCEL)
 async def cancel(call: Call, request: q.Cancel) -> Run:
-    if not (await call.summary(request.run)).status.final:
-        with suppress(MovedOn):
+    summary, record = await call.summary(request.run), Record(Kind.CANCEL, clock.now())
+    try:
+        if not summary.status.final:
             outlook = await posting.foresee(call.storage, request.run)
-            await posting.post(call.storage, outlook, Record(Kind.CANCEL, clock.now()))
+            await posting.post(call.storage, outlook, record)
+    except MovedOn:
+        if summary.place is not None:  # It will end by itself, with no effect, once it is out of its line.
+            await call.storage.store.commit([await mail.letter(call.storage, request.run, record)])
     return await reading.whole(call, await call.summary(request.run))
 
 
