@@ -1,0 +1,64 @@
+"""What follows a restore from a backup."""
+
+from typing import Annotated
+
+import typer
+
+from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cli import output
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.errors import Exit
+from cellmesh.cli.options import AsJson, Place
+
+app = typer.Typer()
+
+
+@command(app, Panel.MESH)
+async def recover(place: Place, as_json: AsJson = False) -> None:
+    """After a restore, before any cell starts: hold unfinished runs, and take back those archived since."""
+    from cellmesh.cell import recovery
+
+    def waiting(cells: list[str]) -> None:
+        output.note(f"Waiting for the leases of {', '.join(cells)} to end.")
+
+    async with place.storage() as storage:
+        done = await recovery.recover(storage, waiting)
+    if as_json:
+        output.emit(done)
+    else:
+        output.say(
+            *(f"held {run}" for run in done.held),
+            *(
+                f"{run} has ended, but {top} will start it anew if released"
+                for run, top in done.detached.items()
+            ),
+            *(f"dropped the message {name}, which a run has taken" for name in done.dropped_messages),
+            *(f"cannot use {name}: {cause}" for name, cause in done.refused.items()),
+            f"Recovered {output.count(len(done.recovered), 'run')} from the archive.",
+            f"Held {output.count(len(done.held), 'unfinished run')}.",
+            "Start the cells. Check what each held run did after the backup, then `cellmesh release RUN`.",
+        )
+    if done.refused:
+        raise typer.Exit(Exit.BAD)
+
+
+@command(app, Panel.MESH)
+async def release(
+    place: Place,
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Each with its children.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every run that `recover` held.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Let cells go on with runs that `recover` held. Steps that the backup lacks run again."""
+    from cellmesh.cell import recovery
+
+    if bool(runs) == everything:
+        raise Invalid("name the runs to release, or give --all")
+    async with place.storage() as storage:
+        released = await recovery.release(storage.store, set(runs) if runs else None)
+    if as_json:
+        output.emit({"released": released})
+    else:
+        output.say(f"Released {output.count(len(released), 'run')}.")
