@@ -6,6 +6,7 @@ from cellmesh.cell.config import Config
 from cellmesh.cell.connect import ledger_identity
 from cellmesh.cell.home import Home
 from cellmesh.cell.remotes.courier import keep_delivering
+from cellmesh.cell.service import passes
 from cellmesh.cell.service.scheduler import keep_scheduling
 from cellmesh.cell.tenure import Duty
 from cellmesh.coordinator.driver import archive, retention, sequencer
@@ -16,6 +17,7 @@ def duties(home: Home, config: Config) -> list[Duty]:
     chosen: list[Duty] = [archive.keep_archiving, partial(retention.keep_sweeping, settings=config.retention)]
     chosen.append(keep_scheduling)
     chosen.append(partial(keep_delivering, settings=config.remotes))
+    chosen.append(passes.keep_sweeping)
     if (key := ledger_identity(home)) is not None:
         chosen.append(partial(sequencer.keep_sequencing, identity=key))
     return chosen

@@ -104,8 +104,10 @@ class RelyingParty:
             claims = await _read(self._tls, found.userinfo_endpoint, dict[str, Any], headers=bearer)
             if claims.get("sub") != subject:
                 raise ProviderError("the provider describes another person than its ID token names")
-        if not isinstance(name := claims.get(claim), str):
-            raise ProviderError(f"the provider gives no claim `{claim}`: check `claim` and `scopes`")
+        if not isinstance(name := claims.get(claim), str) or not name.isprintable():
+            raise ProviderError(
+                f"the provider gives no name in the claim `{claim}`: check `claim` and `scopes`"
+            )
         if claim in _VERIFIED and claims.get(_VERIFIED[claim]) is not True:
             raise ProviderError(f"the provider has not verified this person's `{claim}`")
         return name

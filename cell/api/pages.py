@@ -63,7 +63,7 @@ def redirect(address: str) -> web.Response:
 
 
 def onward(title: str, address: str, visitor: Visitor | None = None) -> web.Response:
-    """After a form. Browsers hold each later redirect to `form-action`, but not the steps after a page."""
+    """Leave the mesh after a form. A redirect, and each one after it, would be held to `form-action`."""
     response = page(title, Markup('<p><a href="{}">Continue</a></p>').format(address), visitor)
     response.headers["Refresh"] = f"0; url={address}"
     return response

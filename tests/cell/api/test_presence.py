@@ -16,6 +16,7 @@ from tests.support.api import LINK, QUICK, served
 from tests.support.cells import mesh
 from tests.support.cli import Cli
 from tests.support.people import RETURN, Visit, approval, asked, signed_in
+from tests.support.runs import until
 
 DAY = 86_400
 PRESENT = {"proofs": ["presence"], "presence_return": RETURN}
@@ -236,6 +237,21 @@ async def test_two_people_approve_through_presence(site, tmp_path):
     root = str(site.home.path / "root.pub")
     report = await asyncio.to_thread(Cli(tmp_path).json, "verify", "bundle", "--root", root)
     assert report["verdict"] == "complete"
+
+
+async def test_a_serving_cell_sweeps(tmp_path, later, monkeypatch):
+    async with mesh(tmp_path) as cells:
+        await cells.client.save_person("clerk")
+        later(-DAY)
+        await cells.client.sign_in_link("clerk")
+        monkeypatch.undo()
+
+        async def swept():
+            return not await stored(cells, passes.PASSES, passes.LAPSES)
+
+        assert not await swept()
+        await cells.add("a")
+        await until(swept)
 
 
 async def test_a_session_and_a_withdrawal_hold_on_another_cell_at_once(tmp_path):
