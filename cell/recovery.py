@@ -7,10 +7,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cellmesh.cell.service import schedules
 from cellmesh.cell.wire.errors import Conflict
 from cellmesh.cell.worker.members import MEMBERS, Member
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.driver import keys, mail, revocations, summaries
+from cellmesh.coordinator.driver import clock, keys, mail, revocations, summaries
 from cellmesh.coordinator.driver.blobs import FOREIGN
 from cellmesh.coordinator.driver.inboxes import Message
 from cellmesh.coordinator.driver.salvage import Salvage
@@ -45,6 +46,7 @@ async def recover(storage: Storage, waiting: Callable[[list[str]], None]) -> Rec
     await _outwait_leases(storage.store, waiting)
     # Before the long part, so that an interruption leaves no run free.
     held, unreadable = await _hold(storage.store)
+    await schedules.skip_to(storage.store, clock.now() // 1000)
     for signed in storage.trust.revocations:
         await revocations.publish(storage, signed)
     salvaged = await Salvage(storage).run()
@@ -71,7 +73,7 @@ async def release(store: Store, runs: Collection[str] | None) -> list[str]:
     for run in filter(is_chosen, held):
         summary, revision = held[run]
         writes = [
-            *summaries.writes(summary, replace(summary, status=Status.RUNNING, hold=None)),
+            *summaries.writes(summary, replace(summary, status=summary.status_when_free, hold=None)),
             mail.call(run),
         ]
         if await store.commit(writes, [Modified(keys.summary(run), revision)]):

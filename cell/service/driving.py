@@ -131,7 +131,7 @@ async def release(call: Call, request: q.Release) -> Run:
         with suppress(Damaged, Malformed):
             await _switch(call, summary, Switch.RESUME)
     if (found := await summaries.read(store, run)) and found[0].hold:
-        freed = msgspec.structs.replace(found[0], status=Status.RUNNING, hold=None)
+        freed = msgspec.structs.replace(found[0], status=found[0].status_when_free, hold=None)
         writes = [*summaries.writes(found[0], freed), mail.call(run)]
         await store.commit(writes, [Modified(keys.summary(run), found[1])])
     if call.cell is not None:

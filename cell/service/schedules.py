@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.driving import checked_input
@@ -41,12 +42,12 @@ def moment(due: int) -> datetime:
 async def read(store: Store, key: str) -> tuple[Stored | None, Modified]:
     """With the condition that nobody has changed it since."""
     item = await store.get(key)
-    return item and _decode(item.value), Modified(key, item.modified if item else 0)
+    return _decode(item.value) if item else None, Modified(key, item.modified if item else 0)
 
 
 def writes(key: str, old: Stored | None, new: Stored | None) -> list[Write]:
     changes: list[Write] = [Delete(key) if new is None else Put(key, msgspec.json.encode(new))]
-    before, after = old and old.schedule.next, new and new.schedule.next
+    before, after = old.schedule.next if old else None, new.schedule.next if new else None
     if before != after:
         if before is not None:
             changes.append(Delete(f"{AGENDA}{seconds(before):012d}/{key}"))
@@ -62,6 +63,19 @@ def input_at(template: Json, due: int, workflow: Workflow) -> Json:
     except ExpressionError as error:
         raise Invalid(f"input: {error}", "input") from None
     return checked_input(workflow, given)
+
+
+async def skip_to(store: Store, now: int) -> None:
+    """After a restore. The times since the backup may have had their runs, so none is caught up on."""
+    from cellmesh.cell.service.cron import Cron
+
+    for key in [item.value.decode() async for item in scan(store, AGENDA)]:
+        old, unchanged = await read(store, key)
+        if old is not None and old.schedule.next is not None and seconds(old.schedule.next) <= now:
+            due = Cron(old.schedule.cron, old.schedule.timezone).after(now)
+            last = wire.Firing(old.schedule.next, skipped="the store was restored from a backup")
+            moved = replace(old.schedule, next=None if due is None else moment(due), last=last)
+            await store.commit(writes(key, old, replace(old, schedule=moved)), [unchanged])
 
 
 @handles(wire.SCHEDULES)
@@ -82,14 +96,14 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
     store, key = call.storage.store, _shelf(call.tenant) + request.name
     while True:
         old, unchanged = await read(store, key)
-        upcoming, last = moment(due) if old is None else old.schedule.next, old and old.schedule.last
+        upcoming, last = (old.schedule.next, old.schedule.last) if old else (moment(due), None)
         if old is None:
             await _check_room(store, call.tenant)
         elif (old.schedule.cron, old.schedule.timezone) != (request.cron, request.timezone):
             # The cell that fired last may have a clock that is ahead of this one.
             later = cron.after(now if last is None else max(now, seconds(last.due)))
             upcoming = None if later is None else moment(later)
-        schedule = Schedule(**msgspec.structs.asdict(request), next=upcoming, last=last)
+        schedule = Schedule(**asdict(request), next=upcoming, last=last)
         if await store.commit(writes(key, old, Stored(1, call.tenant, schedule)), [unchanged]):
             return schedule
 

@@ -101,7 +101,7 @@ def _authorization(cell: Cell) -> bytes | None:
 
 
 def _traces(cell: Cell) -> "Traces | None":
-    """The variables may be set for a whole cluster, so what this cell cannot do with them does not stop it."""
+    """The variables may be set for a whole cluster, so one that this cell cannot obey does not stop it."""
 
     def otlp(name: str) -> str:
         return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(

@@ -14,7 +14,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
-from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
 from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, TraceFlags, set_span_in_context
 
 from cellmesh.coordinator.core.origin import Origin, Parent, Status
@@ -70,7 +70,9 @@ class Traces:
         if run.traceparent is not None:
             _, _, parent, flags = run.traceparent.split("-")
             above = _under(trace, parent, int(flags, 16))
-        sampled = self._sampler.should_sample(above, trace, run.workflow).decision.is_sampled()
+        sampled = (
+            self._sampler.should_sample(above, trace, run.workflow).decision is Decision.RECORD_AND_SAMPLE
+        )
         return RunTrace(self, run, trace) if sampled else None
 
     def send(self, trace: int, span: Span) -> None:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin, Status
-from cellmesh.coordinator.driver import clock, keys, mail, summaries
+from cellmesh.coordinator.driver import clock, keys, lines, mail, summaries
 from cellmesh.coordinator.driver.storage import Archived, Storage
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.dsl.faults import DocumentError
@@ -133,11 +133,13 @@ class Salvage:
             offers=(),
             due=None,
             hold=None,
+            place=None,
         )
         writes: list[Write] = [
             Put(keys.leaf(run, LeafKind.SEAL), leaf(run, Kind.SEAL, seal.hash)),
             Delete(keys.live(run)),
             DeletePrefix(keys.mailbox(run)),
+            DeletePrefix(lines.shelf(run)),
         ]
         if (parent := origin.parent) is not None and await self._is_unsealed(parent.run):
             if run in await self._started_by(parent.run):

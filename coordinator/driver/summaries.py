@@ -71,6 +71,11 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     traceparent: str | None = None
     """What the start of its root run came with."""
 
+    @property
+    def status_when_free(self) -> Status:
+        """Once its hold is lifted."""
+        return Status.RUNNING if self.place is None else Status.WAITING
+
 
 class By(StrEnum):
     """The indexes. Each has a key `ix/VALUE/CALLER/RUN`, with no value, for each run that has the field."""
@@ -128,7 +133,7 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
     if (old is not None and old.status is Status.HELD) != (new.status is Status.HELD):
         changes.append(Put(HELD + new.id, b"") if new.status is Status.HELD else Delete(HELD + new.id))
     if new.lines:
-        changes += lines.moves(new.id, new.lines, old and old.place, new.place, new.status.final)
+        changes += lines.moves(new.id, new.lines, old.place if old else None, new.place, new.status.final)
     if new.asks != (old.asks if old else ()):
         was, now = _asking(old) if old else set(), _asking(new)
         changes += [*map(Delete, sorted(was - now)), *(Put(key, b"") for key in sorted(now - was))]

@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 
 import cellmesh
+from cellmesh.cell import recovery
 from cellmesh.cell.config import configure
 from cellmesh.cell.connect import connected
 from cellmesh.cell.home import Home
@@ -176,6 +177,16 @@ async def test_saving_again_keeps_a_missed_time_unless_the_times_change(past):
     await past.client.remove_schedule("job")
     await past.fire(at("2026-06-02T00:00"))
     assert (await past.started(), await past.client.schedules()) == ([], [])
+
+
+async def test_a_restore_repeats_no_due_time_and_keeps_a_queued_run_in_line(past):
+    await past.save("2020-06-01T00:30", "@yearly", overlap="queue", catch_up="all")
+    await past.fire(at("2022-01-01T00:00"))
+    await recovery.recover(past.storages[0], print)
+    await recovery.release(past.storages[0].store, None)
+    await past.fire(clock.now() // 1000)
+    assert [run.status for run in (await past.client.runs()).runs] == ["waiting", "running"]
+    assert "restored" in (await past.client.schedules())[0].last.skipped
 
 
 async def test_a_schedule_that_cannot_start_says_why_and_holds_up_no_other(past):

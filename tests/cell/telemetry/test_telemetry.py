@@ -21,6 +21,7 @@ from cellmesh.journal.store.contract import Delete, Unavailable
 from tests.support.api import LINK, QUICK, document, served
 from tests.support.cells import mesh
 from tests.support.needs import ROOT, program
+from tests.support.remotes import pair, parent
 from tests.support.runs import until, write
 
 ALERTS = ROOT / "deploy/alerts.yaml"
@@ -226,6 +227,19 @@ async def test_a_broken_traceparent_is_ignored_and_an_unsampled_one_is_obeyed(tm
             await start_with(site, headers, f"00-{TRACE}-{CALLER_SPAN}-00")
         assert {span["cellmesh.run"] for span in spans} == {broken}
         assert [span["name"] for span in spans if not span["parent"]] == ["quick"]
+
+
+async def test_a_child_on_another_mesh_is_in_its_parents_trace(tmp_path, monkeypatch):
+    async with receiver() as (address, spans), pair(tmp_path) as (near, far):
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", address)
+        observers = [Observer(near.cell), Observer(far.cell)]
+        await near.finish(await near.begin(parent("quick")))
+        for observer in observers:
+            await observer.close()
+    names = {span["id"]: span["name"] for span in spans}
+    above = {span["name"]: names.get(span["parent"]) for span in spans}
+    assert above == {"order": None, "child": "order", "quick": "child", "go": "quick"}
+    assert len({span["trace"] for span in spans}) == 1
 
 
 async def test_a_body_that_is_tried_again_repeats_no_span_id(tmp_path, monkeypatch):

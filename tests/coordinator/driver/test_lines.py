@@ -88,7 +88,7 @@ async def test_runs_of_one_key_go_in_order_and_other_keys_pass_them(bench, desk)
     for number, run in enumerate(runs):
         desk.gates[number].set()
         assert (await bench.finish(run)).status == "completed"
-        await until(lambda wanted=min(number + 2, 5): wanted in desk.began)
+        await until(lambda number=number: min(number + 2, 5) in desk.began)
     assert (desk.began[3:], desk.most) == ([2, 3, 4, 5], 2)
     await all_is_given_back(bench.store)
 
