@@ -31,7 +31,7 @@ from cellmesh.journal.records import Kind, Path, Record, Signed
 SPILL_SIZE = 32 * 1024
 """Larger objects belong in the blob store."""
 
-_SALTS_PER_DRAW = 16
+_SALTS_PER_DRAW = 32
 
 
 class Link(Struct, frozen=True, gc=False):

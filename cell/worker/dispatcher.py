@@ -19,6 +19,7 @@ from cellmesh.journal.records import Record
 from cellmesh.placement.ladder import Candidate, Choice, Requirements, choose
 
 RANKED_IN_JOURNAL = 3
+KEPT_NEEDS = 10_000
 
 log = logging.getLogger("cellmesh")
 
@@ -149,6 +150,9 @@ class Dispatcher:
         """Nobody is seated any more."""
         self._lines: OrderedDict[Requirements, OrderedDict[Claim, None]] = OrderedDict()
         self._stranded: set[Requirements] = set()
+        self._fitting: set[Requirements] = set()
+        """Needs that this cell is known to meet."""
+        self._own_seat = Seat(own.member.name, {"lease": own.member.lease})
 
     def reserve(self, need: Requirements, changed: Callable[[], None]) -> Claim:
         claim = Claim(self, need, changed)
@@ -223,7 +227,14 @@ class Dispatcher:
     def _seat(self, claim: Claim, need: Requirements) -> bool:
         if self.closed:
             return False
+        if len(self.hands) == 1 and need in self._fitting:  # Alone, there is nothing to rank.
+            if self._own.candidate(self.reserved[self._own.member.lease]).full:
+                return False
+            claim.sit(self._own_seat)
+            return True
         choice, hands = self._choose(need)
+        if len(self.hands) == 1 and choice.ranked and len(self._fitting) < KEPT_NEEDS:
+            self._fitting.add(need)
         if (not choice.ranked) != (need in self._stranded):
             self._stranded ^= {need}
             if not choice.ranked:

@@ -3,8 +3,10 @@
 import asyncio
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from pathlib import PurePath
+from types import CoroutineType
 
 from cellmesh.coordinator.core.state import STOPPED
 from cellmesh.coordinator.core.work import closing
@@ -13,6 +15,7 @@ from cellmesh.coordinator.driver.ports import Job
 from cellmesh.dsl.model import ERROR
 from cellmesh.dsl.values import Json, NotJson, decode, plain
 from cellmesh.executors.effects.config import mask
+from cellmesh.executors.effects.skills import Skills, awaited
 from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result, failure
 from cellmesh.executors.ports import Context, Denied, Provider, Rejected, Transient, Uncertain
 from cellmesh.journal.records import Record, path_text
@@ -25,7 +28,7 @@ INTERRUPTED = Result(None, CANCELLED, Fault.UNCERTAIN, "cancelled while it ran, 
 
 
 class Attempt:
-    __slots__ = ("_cancelled", "_task", "_worker", "holder", "job", "listener", "report")
+    __slots__ = ("_begun", "_cancelled", "_task", "_worker", "holder", "job", "listener", "report")
 
     def __init__(self, worker: "Worker", job: Job) -> None:
         self._worker, self.job = worker, job
@@ -35,20 +38,33 @@ class Attempt:
         self.holder: int | None = None
         """The lease of the peer that asked for it last. None for this cell's own coordinator."""
         self._cancelled = threading.Event()
+        self._begun = False
         self._task: asyncio.Task[None] | None = None
 
     def begin(self) -> None:
-        self._task = asyncio.create_task(self._run())
+        job, worker = self.job, self._worker
+        if not worker.holds():  # It queued while the cell was frozen, and may be running elsewhere by now.
+            return
+        self._begun = True
+        provider = worker.providers[job.effect.kind]
+        if isinstance(provider, Skills) and provider.is_sync(job.effect.name):
+            provider.call(job.effect.name, decode(job.arguments), self._context(), self._returned)
+        else:
+            self._task = asyncio.create_task(
+                self._run(partial(provider.perform, job.effect, decode(job.arguments)))
+            )
 
     def stop(self) -> None:
+        """A thread cannot be interrupted. It sees the event, and may yet say how far it got."""
         if self.report is None and not self._cancelled.is_set():
             self._cancelled.set()
-            if self._task is None:
+            if not self._begun:
                 self._end(STOPPED)
-            else:
+                return
+            asyncio.get_running_loop().call_later(GRACE_SECONDS, self._abandon)
+            if self._task is not None:
                 self._task.cancel()
                 self._task.add_done_callback(lambda _: self._end(STOPPED))  # If it never got to run.
-                self._task.get_loop().call_later(GRACE_SECONDS, self._abandon)
 
     def release(self) -> None:
         self.listener = None
@@ -66,11 +82,9 @@ class Attempt:
             if self._task is not None:
                 self._task.cancel()
 
-    async def _run(self) -> None:
+    def _context(self) -> Context:
         job, worker = self.job, self._worker
-        if not worker.holds():  # It queued while the cell was frozen, and may be running elsewhere by now.
-            return
-        context = Context(
+        return Context(
             run=job.run,
             node=job.path[-1][0],
             attempt=job.attempt,
@@ -82,19 +96,30 @@ class Attempt:
             secrets=worker.secrets,
             cancelled=self._cancelled,
         )
-        try:
-            value = await worker.providers[job.effect.kind].perform(
-                job.effect, decode(job.arguments), context
-            )
-        except BaseException as error:  # Also SystemExit: a skill ends its step, never its cell.
+
+    async def _run(self, work: Callable[[Context], Awaitable[object]]) -> None:
+        if self._worker.holds():
+            try:
+                value = await work(self._context())
+            except BaseException as error:  # Also SystemExit: a skill ends its step, never its cell.
+                self._returned(None, error)
+            else:
+                self._returned(value, None)
+
+    def _returned(self, value: object, error: BaseException | None) -> None:
+        job, secrets = self.job, self._worker.secrets
+        if error is not None:
             interrupted = isinstance(error, asyncio.CancelledError) and self._cancelled.is_set()
-            self._end(INTERRUPTED if interrupted else _failed(error, worker.secrets))
+            self._end(INTERRUPTED if interrupted else _failed(error, secrets))
+            return
+        if isinstance(value, CoroutineType) and self.report is None:  # An async skill behind a plain wrapper.
+            self._task = asyncio.create_task(self._run(partial(awaited, value)))
             return
         try:
-            self._end(Result(_masked(plain(value), worker.secrets) if worker.secrets else plain(value)))
-        except NotJson as error:
+            self._end(Result(_masked(plain(value), secrets) if secrets else plain(value)))
+        except NotJson as fault:
             what = f"the {job.effect.kind} {job.effect.name!r} at {path_text(job.path)}"
-            self._end(failure(mask(f"{what} returned what cannot be kept: {error}", worker.secrets)))
+            self._end(failure(mask(f"{what} returned what cannot be kept: {fault}", secrets)))
 
     def _end(self, result: Result) -> None:
         if self.report is None:
@@ -172,7 +197,7 @@ def _failed(error: BaseException, secrets: Mapping[str, str]) -> Result:
         said = traceback.format_exception_only(error)[-1].strip()
         text = (
             said
-            if place.name == "perform"
+            if place.name in ("perform", "_invoke")
             else f"{said} ({PurePath(place.filename).name}, line {place.lineno})"
         )
     text = mask(text, secrets)[:MAX_ERROR].encode(errors="replace").decode()

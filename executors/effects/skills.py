@@ -1,21 +1,19 @@
 """Python functions as skills: marking them, and calling them."""
 
-import asyncio
 import contextvars
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import partial
 from typing import Any, TypeVar, overload
 
 from cellmesh.dsl.values import Json
-from cellmesh.executors.effects.threads import Threads
+from cellmesh.executors.effects.threads import Ended, Threads
 from cellmesh.executors.machine import Effect
 from cellmesh.executors.ports import Context
 
 MARK = "__cellmesh_skill__"
 
 F = TypeVar("F", bound=Callable[..., Any])
-_Ending = tuple[object, BaseException | None]
 _context: contextvars.ContextVar[Context] = contextvars.ContextVar("cellmesh.context")
 
 
@@ -41,53 +39,40 @@ def context() -> Context:
         raise RuntimeError("cellmesh.context() works only inside a skill that a cell is running") from None
 
 
-class _Call:
-    """Unlike a future, it can be waited for again after a wait was cancelled."""
-
-    _ending: _Ending | None = None
-    _waiter: asyncio.Future[_Ending] | None = None
-
-    def end(self, value: object, error: BaseException | None) -> None:
-        self._ending = value, error
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(self._ending)
-
-    def ending(self) -> asyncio.Future[_Ending]:
-        self._waiter = asyncio.get_running_loop().create_future()
-        if self._ending is not None:
-            self._waiter.set_result(self._ending)
-        return self._waiter
-
-
 class Skills:
+    """A sync skill goes straight to a thread through `call`, which spares each step a task."""
+
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
-        self._functions = {
-            name: (call, inspect.iscoroutinefunction(call)) for name, call in functions.items()
+        self._functions = functions
+        self._sync = {
+            name for name, function in functions.items() if not inspect.iscoroutinefunction(function)
         }
         self._threads = Threads()
 
     def offers(self) -> Collection[str]:
         return self._functions.keys()
 
-    async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
-        function, is_async = self._functions[effect.name]
-        _context.set(context)
-        if is_async:
-            return await function(**arguments)
-        call = _Call()
+    def is_sync(self, name: str) -> bool:
+        return name in self._sync
+
+    def call(self, name: str, arguments: Json, context: Context, ended: Ended) -> None:
+        variables = contextvars.copy_context()
         self._threads.submit(
-            partial(contextvars.copy_context().run, partial(function, **arguments)), call.end
+            partial(variables.run, _invoke, self._functions[name], arguments, context), ended
         )
-        try:
-            value, error = await call.ending()
-        except asyncio.CancelledError:
-            # A thread cannot be interrupted. It has been told to stop, and may yet say how far it got.
-            value, error = await call.ending()
-        if error is not None:
-            raise (
-                RuntimeError("the skill raised StopIteration") if isinstance(error, StopIteration) else error
-            )
-        return await value if inspect.isawaitable(value) else value
+
+    async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
+        return await awaited(self._functions[effect.name](**arguments), context)
 
     async def close(self) -> None:
         self._threads.close()
+
+
+async def awaited(work: Awaitable[object], context: Context) -> object:
+    _context.set(context)
+    return await work
+
+
+def _invoke(function: Callable[..., Any], arguments: Json, context: Context) -> object:
+    _context.set(context)
+    return function(**arguments)

@@ -35,9 +35,11 @@ class Threads:
         self._busy = 0
 
     def submit(self, call: Callable[[], object], ended: Ended) -> None:
-        if self._busy == MAX_THREADS:
-            raise Transient(f"all {MAX_THREADS} threads of this cell are in skills that have not returned")
         self._loop = loop = asyncio.get_running_loop()
+        if self._busy == MAX_THREADS:
+            full = Transient(f"all {MAX_THREADS} threads of this cell are in skills that have not returned")
+            loop.call_soon(ended, None, full)
+            return
         self._busy += 1
         self._calls.append((call, ended))
         if len(self._calls) == 1:

@@ -149,3 +149,10 @@ async def test_sync_skills_that_block_never_hold_up_each_other(tmp_path):
     async with opened(tmp_path, [meet]) as bench:
         for _ in range(3):
             assert (await bench.run(text, [0] * 40)).status == "completed"
+
+
+async def test_an_async_skill_behind_a_plain_wrapper_is_awaited(tmp_path):
+    async def inner():
+        return cellmesh.context().node
+
+    assert (await run(tmp_path, ONE, [cellmesh.skill(name="give")(lambda: inner())])).output == {"a": "a"}
