@@ -14,6 +14,7 @@ from cellmesh.cell.service import directory, passes, proofs
 from cellmesh.cell.service.directory import Visitor
 from cellmesh.cell.service.passes import Kind, Pass
 from cellmesh.cell.service.presence import CODE_SECONDS
+from cellmesh.cell.wire.addresses import browser_address
 from cellmesh.cell.wire.errors import Forbidden, Invalid
 from cellmesh.cell.wire.views import Caller, Scope
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
@@ -135,7 +136,8 @@ class ConsentPages:
             raise Invalid(
                 f"`redirect_uri` is not the address that {caller.name!r} has announced: start again"
             )
-        return caller, back
+        # A handshake holds addresses to the rule for cells, which is looser than the one for browsers.
+        return caller, browser_address(back, f"the return address of {caller.name!r}")
 
 
 def _asked(given: Mapping[str, str]) -> tuple[str, str]:
@@ -151,7 +153,8 @@ def _row(visitor: Visitor, caller: str, lent: list[Pass]) -> Markup:
     since, until = min(each.issued for each in lent), max(each.expires for each in lent)
     button = Markup('<button aria-label="Withdraw {}">Withdraw</button>').format(caller)
     return Markup(
-        "<li><div><strong>{}</strong><small>Since {}</small><small>Until {}, unless it is used</small></div>{}</li>"
+        "<li><div><strong>{}</strong><small>Since {}</small>"
+        "<small>Until {}, unless it is used</small></div>{}</li>"
     ).format(
         caller,
         _moment(since),

@@ -88,7 +88,7 @@ class Sessions:
         return self.origin(request).startswith("https:")
 
     def _name(self, request: web.Request, what: str) -> str:
-        """Ports share cookies, so the name tells meshes apart. The prefix keeps sibling hosts from setting it."""
+        """Ports share cookies, so the name tells meshes apart. The prefix shuts out sibling hosts."""
         return f"{'__Host-' if self._secure(request) else ''}cellmesh_{self._mesh}_{what}"
 
 

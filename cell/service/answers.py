@@ -138,7 +138,7 @@ async def _outlook(call: Call, run: str) -> Outlook:
 
 
 async def _voting(call: Call, run: str) -> Outlook:
-    """Without the scope, a signed-in person reaches only a run that they began or that asks for their vote."""
+    """Without the scope, a signed-in person reaches only a run that they began or may vote in."""
     if not call.personal or (person := call.person) is None:
         return await _outlook(call, run)
     found = await summaries.read(call.storage.store, run)

@@ -6,7 +6,7 @@ folder in the store, so that all of a person's passes are one range and a withdr
 
 import re
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
@@ -176,8 +176,8 @@ async def sweep(store: Store) -> None:
     """Cells may sweep at once. A key that is extended meanwhile loses its lapse, which fails the commit."""
     while True:
         page, now = await store.range(LAPSES, limit=MAX_COMMIT_OPERATIONS // 3), clock.now()
-        ends = [(item, *item.key.removeprefix(LAPSES).split("/", 1)) for item in page.items]
-        due = [(item, key) for item, expires, key in ends if int(expires) <= now]
+        ends = [(item, item.key.split("/", 2)) for item in page.items]
+        due = [(item, key) for item, (_, expires, key) in ends if int(expires) <= now]
         writes = [Delete(name) for item, key in due for name in (item.key, key)]
         if not due or not await store.commit(writes, [Created(item.key, item.created) for item, _ in due]):
             return

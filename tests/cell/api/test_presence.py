@@ -10,6 +10,7 @@ from yarl import URL
 import cellmesh
 from cellmesh import Proof
 from cellmesh.cell.service import passes
+from cellmesh.cell.wire import remotes
 from cellmesh.coordinator.driver import clock
 from cellmesh.journal.store.contract import scan
 from tests.support.api import LINK, QUICK, served
@@ -141,6 +142,16 @@ async def test_the_browser_returns_only_to_the_announced_address(site, shop, cle
         assert page.status in (400, 403) and "Refresh" not in page.headers
     assert await clerk.consent(answer="deny") == URL(RETURN + "&state=s&error=access_denied")
     assert "No program" in await (await clerk.http.get("/account")).text()
+
+
+async def test_a_handshake_announces_the_address_too(site, clerk):
+    partner = await site.client("partner", proofs=["presence"])
+    versions, back = (
+        {"oldest_wire": remotes.OLDEST_WIRE, "wire": remotes.WIRE},
+        "https://partner.example/back",
+    )
+    await partner.call(remotes.HANDSHAKE, remotes.Handshake(**versions, presence_url=back))
+    assert str(await clerk.consent("partner")).startswith(back + "?state=s&code=")
 
 
 async def test_a_return_address_is_https_or_loopback(site, shop):

@@ -31,7 +31,7 @@ async def landing(request):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def world(tmp_path_factory):
-    """The tenant `default` is matched by `sub`, `acme` by a claim of userinfo, and `plain` has no provider."""
+    """`default` is matched by `sub`, `acme` by a claim of userinfo, and `plain` has no provider."""
     port, app = free_port(), web.Application()
     app.router.add_get("/back", landing)
     providers = {
