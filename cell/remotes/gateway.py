@@ -63,9 +63,10 @@ class Gateway:
         run = await line.call(ops.START, request, _proof(remote, launch.initiator))
         if not RUN_ID.fullmatch(run.id):
             raise Silent(f"{remote.url} does not answer as a cell does")
-        if run.status.final:
+        try:  # A start tells of the run as it was made, and it may have ended in that same commit.
             return await self.standing(link, run.id)
-        return Standing(run=run.id, status=run.status, sequence=0)
+        except Silent:
+            return Standing(run=run.id, status=run.status, sequence=0)
 
     async def standing(self, link: Link, run: str) -> Standing:
         """It has a seal if it has ended. Raises `Silent`."""

@@ -50,8 +50,12 @@ class Line(HttpTransport):
                 return msgspec.json.decode(data, type=operation.answer)
         except TimeoutError:
             raise Silent(f"{self._url} does not answer within {self._timeout:g} s") from None
-        except (UnicodeDecodeError, RecursionError):
+        except (ValueError, RecursionError):
             raise Silent(f"{self._url} does not answer as a cell does") from None
+        except RuntimeError:
+            if self._session.closed:
+                raise Silent("the remote was changed during the call") from None
+            raise
         except (StoreError, Overloaded, Misplaced) as error:
             raise Silent(str(error)[:MAX_CAUSE]) from None
         except ClientError as error:

@@ -15,7 +15,7 @@ from cellmesh.coordinator.driver.links import Absent, Link, Silent, Standing, Wa
 from cellmesh.coordinator.driver.ports import Tenure
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.journal.records import Record
-from cellmesh.journal.store.contract import Modified, Write
+from cellmesh.journal.store.contract import Item, Modified, StoreError, Unavailable, Write
 
 LINKS_PER_SWEEP = 500
 CALLS_AT_ONCE = 16
@@ -47,7 +47,7 @@ class Sweep:
     async def sweep(self, tenure: Tenure) -> None:
         page = await self._storage.store.range(links.LINKS, after=self._cursor, limit=LINKS_PER_SWEEP)
         self._cursor = page.items[-1].key if page.more else None
-        await self._visit_all(tenure, [item.key.removeprefix(links.LINKS) for item in page.items])
+        await self._visit_all(tenure, page.items)
 
     async def hear(self, tenant: str, remote: str, standing: Standing) -> None:
         """Take a notice. An ending, or variables that it leaves out, are then asked for at once."""
@@ -68,16 +68,24 @@ class Sweep:
         await self._stirred.wait()
         self._stirred.clear()
         launches, self._hurried = self._hurried, set()
-        await self._visit_all(tenure, sorted(launches))
+        items = [await self._storage.store.get(links.key(launch)) for launch in launches]
+        await self._visit_all(tenure, filter(None, items))
 
-    async def _visit_all(self, tenure: Tenure, launches: Sequence[str]) -> None:
+    async def _visit_all(self, tenure: Tenure, items: Iterable[Item]) -> None:
+        """A record that cannot be read is reported, and keeps no other child waiting."""
         by_remote: dict[tuple[str, str], list[tuple[Link, int]]] = defaultdict(list)
-        for launch in launches:
-            if (found := await links.read(self._storage.store, launch)) and (
-                link := await self._due(tenure, found[0])
-            ):
-                by_remote[link.tenant, link.remote].append((link, found[1]))
+        damage = None
+        for item in items:
+            try:
+                if link := await self._due(tenure, links.decode(item.value)):
+                    by_remote[link.tenant, link.remote].append((link, item.modified))
+            except Unavailable:
+                raise
+            except StoreError as error:
+                damage = error
         await _together(self._visit_remote(group) for group in by_remote.values())
+        if damage is not None:
+            raise damage
 
     async def _due(self, tenure: Tenure, link: Link) -> Link | None:
         """A child's output and variables pass only through a cell that may coordinate its parent."""

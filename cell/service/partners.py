@@ -14,6 +14,7 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.directory import Account
 from cellmesh.cell.wire import remotes as wire
 from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire.addresses import browser_address
 from cellmesh.cell.wire.errors import Conflict, Forbidden, Invalid
 from cellmesh.cell.wire.remotes import Partner, Terms, Withdrawn
 from cellmesh.coordinator.core.ids import run_id
@@ -52,9 +53,12 @@ async def handshake(call: Call, request: wire.Handshake) -> Terms:
     for field in ("notice_url", "presence_url", "form_url"):
         if (url := getattr(request, field)) is not None:
             wire.checked_address(url, field, call.plain_hosts)
+    if request.presence_url is not None:
+        browser_address(request.presence_url, "presence_url")
     store = call.storage.store
+    key = None if call.caller is None or call.visitor else directory.caller_key(call.tenant, call.caller.name)
     while True:
-        item = call.caller and await store.get(directory.caller_key(call.tenant, call.caller.name))
+        item = None if key is None else await store.get(key)
         if item is None:
             raise Forbidden("only a caller with client credentials can shake hands: connect with a URL")
         account = msgspec.json.decode(item.value, type=Account)

@@ -65,9 +65,9 @@ class Abroad(Launched):
         ):
             raise Declined(f"the step waits for {self}")
         if record.kind is Kind.WAITING and record.outcome == SILENT and not self.stopping:
-            error = _cause(record)
+            cause = _cause(record)
             self._accept(record, told)
-            self._hold(failure(f"nothing is heard of {self}: {error}"))
+            self._hold(failure(f"nothing is heard of {self}: {cause}"))
         elif record.kind is Kind.WAITING and record.outcome is None and self.remote_run is None:
             self._accept(record, told)
             self._state.touched.append(self)

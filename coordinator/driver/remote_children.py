@@ -109,15 +109,18 @@ class RemoteChildren:
         )
         while self._wants[step] is Want.START:
             try:
-                return self._started(link, await patiently(partial(self._remotes.start, link, launch)))
+                self._started(link, await patiently(partial(self._remotes.start, link, launch)))
+                return
             except Refusal as refusal:
                 # An earlier call, whose answer was lost, may have made the child all the same.
                 orphan = links.keep(links.wanting(link, Want.ORPHAN, desk.now()))
-                return self._tell(link.parted(desk.now(), Parting.UNSTARTED, str(refusal)), orphan)
+                self._tell(link.parted(desk.now(), Parting.UNSTARTED, str(refusal)), orphan)
+                return
             except Silent as silence:
                 silences += 1
                 if silences >= self._remotes.silences:
-                    return self._tell(link.silent(desk.now(), str(silence)))
+                    self._tell(link.silent(desk.now(), str(silence)))
+                    return
             await asyncio.sleep(self._remotes.poll_seconds)
 
     def _started(self, link: Link, standing: Standing) -> None:

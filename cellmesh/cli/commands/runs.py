@@ -219,5 +219,6 @@ def _facts(run: Run) -> list[str]:
         "initiator": run.initiator,
         "parent": run.parent,
         "error": run.error,
+        "undelivered": run.undelivered,
     }
     return [f"{name:<12} {fact}" for name, fact in facts.items() if fact]

@@ -4,10 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.replay import Verdict
-from cellmesh.dsl.load import load_file
-from cellmesh.executors.machine import Child
-from cellmesh.executors.registry import NODE_TYPES
-from cellmesh.executors.subgraph import Subgraph
 from tests.support.journals import Keys
 from tests.support.plays import Play
 
@@ -20,20 +16,17 @@ metadata:
   output: ${{ nodes.pack }}
 nodes: {pack: {type: skill, skill: pack}}
 """
-PARENT = "cellmesh: 1\nmetadata: {name: order}\nnodes: {ship: {type: subgraph, workflow: ship.yaml}}"
+PARENT = """
+cellmesh: 1
+metadata: {name: order}
+nodes: {ship: {type: subgraph, remote: partner, workflow: ship, input: {box: 1}}}
+"""
 
 
 @pytest.fixture
-def parent(tmp_path, monkeypatch):
+def parent():
     """Its step asks for a child on another mesh, with no such mesh running."""
-
-    def run(self, turn):
-        return (yield Child(None, {"box": 1}, {"remote": "partner", "workflow": "ship"}))
-
-    monkeypatch.setattr(Subgraph, "run", run)
-    (tmp_path / "ship.yaml").write_text(CHILD)
-    (tmp_path / "order.yaml").write_text(PARENT)
-    return Play(load_file(tmp_path / "order.yaml", NODE_TYPES))
+    return Play(PARENT)
 
 
 def theirs(box=1):
@@ -42,7 +35,9 @@ def theirs(box=1):
 
 
 def verdict(parent, heard, shown, **changes):
-    parent.hear("ship", heard, {"remote_run": "far-1", "mesh": THEIRS.trust.mesh}, **changes)
+    parent.hear(
+        "ship", heard, {"remote": "partner", "remote_run": "far-1", "mesh": THEIRS.trust.mesh}, **changes
+    )
     return parent.verdict(bundles=shown, roots=[THEIRS.trust])
 
 
