@@ -51,7 +51,9 @@ class Server:
             identity = home.create().cell_identity(
                 config.name or socket.gethostname(), config.topology, config.clearance
             )
-            async with _answering(self._application(), listener):
+            early = self._application()
+            early.router.add_route("*", "/{path:.*}", self._starting)
+            async with _answering(early, listener):
                 storage = await _when_available(lambda: stack.enter_async_context(connected(home, config)))
             cell = self._cell = Cell(
                 home, config, storage, identity, self._skills, url=listener.url, duties=duties(home, config)
@@ -87,6 +89,11 @@ class Server:
         app.router.add_get("/readyz", self._readiness)
         app.router.add_post(PATH, self._peer)
         return app
+
+    async def _starting(self, request: web.Request) -> web.Response:
+        detail = "the cell is waiting for its store: try again, or call another cell"
+        problem = {"type": "about:blank", "title": "Service Unavailable", "status": 503, "detail": detail}
+        return web.json_response(problem, status=503, content_type="application/problem+json")
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
