@@ -14,6 +14,7 @@ from cellmesh.cell import api
 from cellmesh.cell.cell import Cell
 from cellmesh.cell.config import Config
 from cellmesh.cell.connect import connected
+from cellmesh.cell.console import files as console
 from cellmesh.cell.duties import duties
 from cellmesh.cell.home import Home, HomeError
 from cellmesh.cell.listening import Listener, listen
@@ -63,6 +64,7 @@ class Server:
             app = self._application()
             app.router.add_get("/metrics", observer.metrics)
             api.mount(app, storage, cell, config.api)
+            console.mount(app)
             await stack.enter_async_context(_answering(app, listener))
             await _when_available(lambda: stack.enter_async_context(cell.running()))
             log.info("cell %s of mesh %s is ready at %s", identity.name, storage.trust.mesh, listener.url)

@@ -27,7 +27,7 @@ from cellmesh.journal.store.contract import Store
 PATH = "/signin"
 CALLBACK_PATH = "/signin/callback"
 SIGN_OUT_PATH = "/signout"
-HOME = pages.ACCOUNT_PATH
+HOME = "/"
 """Where a person goes who came from nowhere in particular."""
 FLOW = "flow"
 FLOW_SECONDS = 900

@@ -7,9 +7,9 @@ from contextlib import aclosing
 from datetime import datetime
 from typing import Any, Literal, Protocol, Self, Unpack, cast
 
+from cellmesh.cell.wire import inspection, schedules
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
-from cellmesh.cell.wire import schedules
 from cellmesh.cell.wire.documents import Document, published_name
 from cellmesh.cell.wire.errors import Invalid
 from cellmesh.cell.wire.mocks import Mock, mock_file
@@ -180,6 +180,24 @@ class Client:
     async def export(self, run: str) -> bytes:
         """A bundle of the run and of its children."""
         return await self.call(ops.EXPORT, q.Export(run=run))
+
+    async def graph(self, run: str) -> inspection.RunGraph:
+        return await self.call(ops.GRAPH, inspection.GetGraph(run=run))
+
+    async def payloads(self, run: str, node: str = "") -> list[inspection.Payload]:
+        """The latest inputs and outputs of a step or, with no `node`, of the run itself."""
+        return await self.call(ops.PAYLOADS, inspection.GetPayloads(run=run, node=node))
+
+    async def verify(self, run: str) -> inspection.Verification:
+        """The verdict of whoever answers the call. An auditor checks the `export` instead."""
+        return await self.call(ops.VERIFY, inspection.Verify(run=run))
+
+    async def explain(self, run: str, address: str) -> list[inspection.Ruling]:
+        """Where the node at this address of the run's `graph` would run now, and why."""
+        return await self.call(ops.EXPLAIN, inspection.Explain(run=run, address=address))
+
+    async def cells(self) -> list[inspection.LiveCell]:
+        return await self.call(ops.CELLS, inspection.ListCells())
 
     async def definitions(self) -> list[Definition]:
         return await self.call(ops.DEFINITIONS, q.ListDefinitions())

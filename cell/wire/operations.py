@@ -10,6 +10,7 @@ from enum import StrEnum
 from types import NoneType
 from typing import Any, Generic, TypeVar
 
+from cellmesh.cell.wire import inspection as i
 from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire import views as a
 from cellmesh.cell.wire.views import Scope
@@ -76,6 +77,9 @@ FOLLOW = Stream("follow", _READ, "GET", f"{_RUN}/events", q.Follow, a.Event, Med
 VARIABLES = Operation("variables", _READ, "GET", f"{_RUN}/variables", q.GetVariables, dict[str, Json])
 JOURNAL = Stream("journal", _READ, "GET", f"{_RUN}/journal", q.GetJournal, a.Entry, Media.LINES)
 EXPORT = Operation("export", _READ, "GET", f"{_RUN}/bundle", q.Export, bytes, Media.BYTES)
+GRAPH = Operation("graph", _READ, "GET", f"{_RUN}/graph", i.GetGraph, i.RunGraph)
+PAYLOADS = Operation("payloads", _READ, "GET", f"{_RUN}/payloads", i.GetPayloads, list[i.Payload])
+VERIFY = Operation("verify", _READ, "GET", f"{_RUN}/verdict", i.Verify, i.Verification)
 INCIDENTS = Operation("incidents", _READ, "GET", "/v1/incidents", q.ListIncidents, a.Page)
 DEFINITIONS = Operation("definitions", _READ, "GET", "/v1/workflows", q.ListDefinitions, list[a.Definition])
 ME = Operation("me", _READ, "GET", "/v1/me", q.GetMe, a.Me)
@@ -102,6 +106,8 @@ RESOLVE = Operation("resolve", _ADMIN, "POST", f"{_RUN}/resolve", q.Resolve, Non
 PAUSE = Operation("pause", _ADMIN, "POST", f"{_RUN}/pause", q.Pause, a.Run)
 RERUN = Operation("rerun", _ADMIN, "POST", f"{_RUN}/rerun", q.Rerun, a.Run)
 RELEASE = Operation("resume", _ADMIN, "POST", f"{_RUN}/resume", q.Release, a.Run)
+EXPLAIN = Operation("explain", _ADMIN, "GET", f"{_RUN}/placement", i.Explain, list[i.Ruling])
+CELLS = Operation("cells", _ADMIN, "GET", "/v1/cells", i.ListCells, list[i.LiveCell])
 PUBLISH = Operation("publish", _ADMIN, "POST", "/v1/workflows", q.Publish, a.Definition)
 SOURCES = Operation("sources", _ADMIN, "GET", "/v1/workflows/sources", q.GetSources, list[str])
 PUBLISH_CONTRACT = Operation("publish_contract", _ADMIN, "POST", "/v1/contracts", q.PublishContract, NoneType)
@@ -117,6 +123,11 @@ REMOVE_PERSON = Operation("remove_person", _ADMIN, "DELETE", "/v1/people", q.Rem
 SIGN_IN_LINK = Operation("sign_in_link", _ADMIN, "POST", "/v1/people/links", q.MakeSignInLink, a.SignInLink)
 
 PERSONAL = frozenset(
-    each.name for each in (ME, APPROVALS, BALLOT, VOTE, GET, RUNS, WAIT, FOLLOW, VARIABLES, JOURNAL, EXPORT)
+    each.name
+    for group in (
+        (ME, APPROVALS, BALLOT, VOTE),
+        (GET, RUNS, WAIT, FOLLOW, VARIABLES, JOURNAL, EXPORT, GRAPH, PAYLOADS, VERIFY),
+    )
+    for each in group
 )
 """A person who is signed in needs no scope for these, on their own runs and approvals."""

@@ -12,17 +12,19 @@ import typer
 
 from cellmesh.cell.config import ConfigError
 from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.wire.views import Scope
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.commands.cell import until_signalled
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import Place, json_value
-from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.dsl.values import Json
 from cellmesh.journal.records import Kind
 
 MAX_CELLS = 32
+DEVELOPER = "developer"
 READY = " is ready at "
 """In the line that a cell logs once it serves, just before its URL."""
 SHOWN = (Kind.START, Kind.COMPLETED, Kind.FAILED, Kind.TAKEOVER, Kind.SEAL)
@@ -58,9 +60,10 @@ async def dev(
     flags = {f"cell-{n + 1}": [*shared, f"--listen=127.0.0.1:{first and first + n}"] for n in range(cells)}
 
     async def serve() -> None:
-        async with _local_mesh(flags) as followers:
+        async with _local_mesh(flags) as (url, followers):
             all_gone = asyncio.create_task(asyncio.wait(followers))
             if run is None:
+                output.say("", await _invitation(place, url))
                 output.say("The mesh is ready. Try `cellmesh cells`; Ctrl-C stops it.")
                 await all_gone
             else:
@@ -78,9 +81,20 @@ async def dev(
     await until_signalled(asyncio.create_task(serve()))
 
 
+async def _invitation(place: Place, url: str) -> str:
+    """Whoever runs `dev` holds the store, so the link gives them nothing that they lack."""
+    if DEFAULT_TENANT in place.settings().api.sign_in.providers:
+        return f"Console: {url}/"
+    async with place.storage() as storage:
+        mesh = LocalClient(storage)
+        await mesh.save_person(DEVELOPER, scopes=list(Scope))
+        link = await mesh.sign_in_link(DEVELOPER)
+    return f"Console, signed in as {DEVELOPER} (works once, for {link.seconds // 60} min): {url}{link.path}"
+
+
 @asynccontextmanager
-async def _local_mesh(flags: dict[str, list[str]]) -> AsyncIterator[list[asyncio.Task[None]]]:
-    """Gives a task for each cell, which ends when the cell does."""
+async def _local_mesh(flags: dict[str, list[str]]) -> AsyncIterator[tuple[str, list[asyncio.Task[None]]]]:
+    """Gives the first cell's URL, and a task for each cell, which ends when the cell does."""
     processes: list[Process] = []
     followers: list[asyncio.Task[None]] = []
     urls: dict[str, asyncio.Future[str | None]] = {}
@@ -95,7 +109,7 @@ async def _local_mesh(flags: dict[str, list[str]]) -> AsyncIterator[list[asyncio
                 raise ConfigError(f"{name} could not start: its reason is above")
             rows.append([name, process.pid, url])
         output.table(["cell", "pid", "url"], rows)
-        yield followers
+        yield str(rows[0][-1]), followers
     finally:
         try:
             for process in processes:

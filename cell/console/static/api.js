@@ -1,0 +1,74 @@
+// Calls of the HTTP API, with the browser's session.
+
+import { queryText } from "./routes.js";
+
+let me = null;
+
+export class ApiError extends Error {
+  /** The status is 0 if the cell did not answer. */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+
+  get passing() {
+    return this.status === 0 || this.status === 429 || this.status >= 500;
+  }
+}
+
+export async function signIn() {
+  me = await get("/v1/me");
+  return me;
+}
+
+/** Only for hiding what would be refused: the cell checks every call itself. */
+export function may(scope) {
+  return me.scopes.includes(scope);
+}
+
+export function ofRun(run, part = "") {
+  return `/v1/runs/${encodeURIComponent(run)}${part && `/${part}`}`;
+}
+
+export async function get(path, fields = {}, signal = null) {
+  return parse(await send(path + queryText(fields), { signal }));
+}
+
+export async function getLines(path, signal) {
+  const lines = (await send(path, { signal })).split("\n");
+  return lines.filter(Boolean).map((line) => JSON.parse(line));
+}
+
+export async function post(path, body = {}) {
+  const headers = { "Content-Type": "application/json", "Cellmesh-CSRF": me.csrf };
+  const text = await send(path, { method: "POST", headers, body: JSON.stringify(body) });
+  return text ? parse(text) : null;
+}
+
+/** An integer past 2^53 keeps its digits: nobody should approve a rounded account number. */
+export function parse(text) {
+  return JSON.parse(text, (key, value, context) => {
+    const rounded = Number.isInteger(value) && !Number.isSafeInteger(value);
+    return rounded && context ? JSON.rawJSON(context.source) : value;
+  });
+}
+
+export function isMap(value) {
+  return value !== null && typeof value === "object" && !Array.isArray(value) && !JSON.isRawJSON?.(value);
+}
+
+async function send(path, options) {
+  let response, text;
+  try {
+    response = await fetch(path, options);
+    text = await response.text();
+  } catch {
+    throw new ApiError(0, "the cell does not answer");
+  }
+  if (response.ok) return text;
+  if (response.status === 401) {
+    location.replace(`/signin${queryText({ next: `/${location.hash}` })}`);
+  }
+  const explained = response.headers.get("Content-Type")?.startsWith("application/problem+json");
+  throw new ApiError(response.status, explained ? JSON.parse(text).detail : `HTTP status ${response.status}`);
+}

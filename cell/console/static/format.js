@@ -1,0 +1,41 @@
+// Values as people read them.
+
+const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
+
+export function moment(time) {
+  return MOMENT.format(new Date(time));
+}
+
+export function clock(time) {
+  return CLOCK.format(new Date(time));
+}
+
+export function duration(milliseconds) {
+  const seconds = Math.floor(milliseconds / 1000);
+  const [minutes, hours, days] = [60, 3600, 86400].map((unit) => Math.floor(seconds / unit));
+  if (seconds < 1) return `${Math.max(Math.round(milliseconds), 0)} ms`;
+  if (minutes < 1) return `${(milliseconds / 1000).toFixed(1)} s`;
+  if (hours < 1) return `${minutes} min ${seconds % 60} s`;
+  return days < 1 ? `${hours} h ${minutes % 60} min` : `${days} d ${hours % 24} h`;
+}
+
+export function count(number, one, many = `${one}s`) {
+  return `${number.toLocaleString()} ${number === 1 ? one : many}`;
+}
+
+export function words(name) {
+  return name.replaceAll("_", " ");
+}
+
+export function capital(text) {
+  return text.charAt(0).toUpperCase() + text.slice(1);
+}
+
+export function asText(value) {
+  return typeof value === "string" ? value : JSON.stringify(value, null, 2);
+}
+
+export function pathText(path) {
+  return path.map(([node, index]) => (index === null ? node : `${node}[${index}]`)).join("/");
+}

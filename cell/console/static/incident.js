@@ -1,0 +1,38 @@
+// What an operator can do about a held step.
+
+import { ask, typedJson } from "./actions.js";
+import * as api from "./api.js";
+import { h } from "./dom.js";
+import { button, field, toast } from "./widgets.js";
+
+const ACTIONS = {
+  retry: { verb: "Retry", text: "The step runs again, with all of its attempts and the same effect key." },
+  supply: { verb: "Supply output", text: "The step completes with this output, which nothing checks." },
+  skip: { verb: "Skip", text: "The run goes on past the step, which gives no output." },
+  cancel_branch: { verb: "Cancel branch", text: "All that depends on the step is skipped.", danger: true },
+  fail: { verb: "Fail", text: "The failure takes its course, which may end the run.", danger: true },
+};
+
+export function incidentButtons(run, step, done) {
+  if (!api.may("admin") || !step.actions.length) return null;
+  const offer = (action) =>
+    button(ACTIONS[action].verb, () => resolve(run, step, action, done), {
+      "data-key": `${action} ${run} ${step.node}`,
+    });
+  return h("div", { class: "buttons" }, step.actions.map(offer));
+}
+
+function resolve(run, step, action, done) {
+  const typed = action === "supply" && h("textarea", { class: "json", rows: 5, required: true });
+  ask({
+    ...ACTIONS[action],
+    title: `${ACTIONS[action].verb}: ${step.node}`,
+    controls: typed && field("Output, as JSON", typed),
+    async act() {
+      const output = typed ? typedJson(typed.value, "the output") : null;
+      await api.post(api.ofRun(run, "resolve"), { action, node: step.node, output });
+      toast(`The incident at ${step.node} is resolved.`);
+      done();
+    },
+  });
+}

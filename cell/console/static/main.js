@@ -1,0 +1,50 @@
+// Signs in, and shows the screen that the address names.
+
+import * as api from "./api.js";
+import { h } from "./dom.js";
+import { current } from "./routes.js";
+import { approvalsScreen } from "./screens/approvals.js";
+import { cellsScreen } from "./screens/cells.js";
+import { incidentsScreen } from "./screens/incidents.js";
+import { runScreen } from "./screens/run.js";
+import { runsScreen } from "./screens/runs.js";
+import { empty, problem } from "./widgets.js";
+
+const SCREENS = new Map([
+  ["runs", runsScreen],
+  ["approvals", approvalsScreen],
+  ["incidents", incidentsScreen],
+  ["cells", cellsScreen],
+]);
+
+const main = document.querySelector("main");
+let visit = new AbortController();
+
+function unknownScreen() {
+  return [h("h1", {}, "No such page"), empty("Choose a screen above.")];
+}
+
+/** A screen gives its elements at once. All that it starts must end with `signal`. */
+function show() {
+  visit.abort();
+  visit = new AbortController();
+  const { screen, id, query } = current();
+  const draw = screen === "runs" && id ? runScreen : (SCREENS.get(screen) ?? unknownScreen);
+  main.replaceChildren(...draw({ id, query, signal: visit.signal }));
+  document.title = `${main.querySelector("h1").textContent} · cellmesh`;
+  for (const link of document.querySelectorAll(".top nav a")) {
+    link.ariaCurrent = link.hash === `#/${screen}` ? "page" : null;
+  }
+  main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+}
+
+try {
+  const me = await api.signIn();
+  document.getElementById("person").textContent =
+    me.tenant === "default" ? me.person : `${me.person} (${me.tenant})`;
+  addEventListener("hashchange", show);
+  show();
+} catch (error) {
+  main.replaceChildren(problem(error));
+}

@@ -1,0 +1,45 @@
+// Asking again and again without becoming a load on the cell.
+
+import { redraw } from "./dom.js";
+import { problem } from "./widgets.js";
+
+const EVERY_MS = 3000;
+const LEAST_REST_MS = 250;
+const MOST_REST_MS = 20_000;
+/** After an answer that took a time, rest for this many times as long. */
+const REST_FACTOR = 4;
+
+export function sleep(milliseconds) {
+  return new Promise((resolve) => setTimeout(resolve, milliseconds));
+}
+
+/**
+ * Call `load` while the page is visible, until `signal` aborts, it gives false or it is refused for good.
+ * Its error is shown in `notice`. Gives a function that asks for the next call to come soon.
+ */
+export function poll(signal, notice, load) {
+  let hurry = () => {};
+  async function loop() {
+    while (!signal.aborted) {
+      const hurried = new Promise((resolve) => (hurry = resolve));
+      const began = performance.now();
+      if (!document.hidden && !(await attempt(notice, load))) return;
+      await sleep(Math.min(Math.max(REST_FACTOR * (performance.now() - began), LEAST_REST_MS), MOST_REST_MS));
+      await Promise.race([hurried, sleep(EVERY_MS)]);
+    }
+  }
+  document.addEventListener("visibilitychange", () => hurry(), { signal });
+  loop();
+  return () => hurry();
+}
+
+async function attempt(notice, load) {
+  try {
+    const again = (await load()) !== false;
+    redraw(notice, null, () => null);
+    return again;
+  } catch (error) {
+    redraw(notice, error.message, () => problem(error, error.passing ? " Trying again…" : ""));
+    return error.passing;
+  }
+}

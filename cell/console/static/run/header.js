@@ -1,0 +1,100 @@
+// What a run is, and what can be done to it.
+
+import { ask } from "../actions.js";
+import * as api from "../api.js";
+import { h, redraw } from "../dom.js";
+import { duration } from "../format.js";
+import { runAddress } from "../routes.js";
+import { badge, button, facts, runLink, time, toast } from "../widgets.js";
+import { showVerdict } from "./verdict.js";
+
+export class Header {
+  #feed;
+  #summary = h("div", { class: "stack" }, h("h1", {}, "Run"));
+  #verdict = h("div", { "aria-live": "polite" });
+  element = h("div", { class: "run-header" }, this.#summary, this.#verdict);
+
+  constructor(feed) {
+    this.#feed = feed;
+  }
+
+  update() {
+    const { run, history } = this.#feed;
+    const coordinator = history.claims.at(-1)?.cell;
+    document.title = `${run.workflow}, ${run.status} · cellmesh`;
+    redraw(this.#summary, [run.status, run.error, coordinator], () => [
+      h("div", { class: "heading" }, h("h1", {}, run.workflow), badge(run.status), this.#buttons(run)),
+      about(run, coordinator),
+      run.mock && notice("wait", "This run is a test: stand-ins took the place of its effects."),
+      run.withheld && notice("wait", `Payloads are withheld: ${run.withheld}.`),
+      run.error && notice("bad", run.error),
+    ]);
+  }
+
+  #buttons(run) {
+    const stopped = run.status === "paused" || (run.status === "held" && run.error !== null);
+    const [action, verb] = stopped ? ["resume", "Resume"] : ["pause", "Pause"];
+    const change = () => this.#post(action).catch((error) => toast(`Could not ${action}: ${error.message}`));
+    return h(
+      "div",
+      { class: "buttons" },
+      !run.ended && api.may("admin") && button(verb, change, { "data-key": "pause" }),
+      !run.ended && api.may("drive") && button("Cancel", () => this.#cancel(), { class: "danger" }),
+      rerunButton(run, null),
+      !run.withheld && button("Verify", () => showVerdict(this.#verdict, run.id)),
+    );
+  }
+
+  #cancel() {
+    ask({
+      title: "Cancel this run?",
+      text: "Its steps and children are stopped, and its compensations run. This cannot be undone.",
+      verb: "Cancel the run",
+      danger: true,
+      act: () => this.#post("cancel"),
+    });
+  }
+
+  async #post(action) {
+    await api.post(api.ofRun(this.#feed.id, action));
+    this.#feed.refresh();
+  }
+}
+
+export function rerunButton(run, node) {
+  if (!run.ended || run.parent || run.mock || run.withheld || !api.may("admin")) return null;
+  const again = node === null ? "What did not complete runs again" : "This node and all that follows it run again";
+  function open() {
+    // The key makes a second press, after an answer that was lost, give the same run.
+    const key = `rerun-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
+    ask({
+      title: node === null ? "Rerun" : `Rerun from ${node}`,
+      text: `A new run reuses the results that still stand. ${again}, and every approval is asked for anew.`,
+      verb: "Start the rerun",
+      async act() {
+        location.hash = runAddress((await api.post(api.ofRun(run.id, "rerun"), { node, key })).id);
+      },
+    });
+  }
+  return button(node === null ? "Rerun" : "Rerun from here", open);
+}
+
+function about(run, coordinator) {
+  const pairs = [
+    ["Run", h("code", {}, run.id)],
+    ["Label", run.label],
+    ["Correlation", run.correlation],
+    ["Started", time(run.started)],
+    ["Took", run.ended && duration(new Date(run.ended) - new Date(run.started))],
+    ["Initiator", run.initiator],
+    ["Caller", run.caller],
+    ["Last coordinator", coordinator],
+    ["Parent", run.parent && runLink(run.parent)],
+    ["Rerun of", run.rerun_of && runLink(run.rerun_of)],
+  ];
+  return facts(pairs, "strip");
+}
+
+function notice(tone, text) {
+  return h("p", { class: "notice", "data-tone": tone }, text);
+}

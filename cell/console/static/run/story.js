@@ -1,0 +1,57 @@
+// The entries of one step, or of the run itself, in words and with their payloads.
+
+import { h } from "../dom.js";
+import { capital, clock, count, words } from "../format.js";
+import { code } from "../widgets.js";
+import { decision } from "./placement.js";
+
+const TOLD = 100;
+const SAYINGS = {
+  start: ({ cell }) => `Started on ${cell}`,
+  takeover: ({ cell, epoch }) => `Taken up by ${cell}, in epoch ${epoch}`,
+  intent: ({ attempt }) => `Attempt ${attempt}`,
+  executing: ({ cell, detail }) => (detail?.mock ? "Mocked" : detail?.reused ? "Reused" : `Began on ${cell}`),
+  completed: ({ outcome }) => (outcome === "ok" ? "Completed" : `Completed: ${outcome}`),
+  failed: ({ outcome, detail }) => `Failed: ${outcome}${detail?.fault ? ` (${detail.fault})` : ""}`,
+  timer: ({ detail }) => `Timer: ${detail.for}`,
+  waiting: ({ detail }) => `Waits for a ${detail.for === "link" ? "signal" : detail.for}`,
+  vote: ({ outcome, detail }) => `${detail.voter} ${outcome} (proof: ${detail.scheme})`,
+  child: ({ detail }) => (detail.remote ? `Child run on the mesh ${detail.remote}` : "Child run"),
+  held: () => "Held for an operator",
+  operator: ({ outcome, detail }) => `${detail?.by ?? "An operator"} chose ${words(outcome)}`,
+  seal: ({ outcome }) => `Sealed: ${outcome}`,
+};
+const TONES = { completed: "good", failed: "bad", faulted: "bad", held: "held", waiting: "wait", vote: "busy" };
+const PAYLOAD_NAMES = { start: "Input", intent: "Input", completed: "Output", failed: "Error", seal: "Result" };
+
+export function story(entries, payloads) {
+  const item = (entry) =>
+    h(
+      "li",
+      { "data-tone": TONES[entry.kind] ?? "idle" },
+      h("div", { class: "line" }, h("strong", {}, saying(entry)), h("time", { title: entry.time }, clock(entry.at))),
+      entry.kind === "executing" && entry.detail?.lease !== undefined && h("small", {}, decision(entry)),
+      payloads.has(entry.seq) && payload(payloads.get(entry.seq)),
+    );
+  const earlier = entries.length - TOLD;
+  return [
+    earlier > 0 && h("small", {}, `The journal has ${count(earlier, "earlier entry", "earlier entries")}.`),
+    h("ol", { class: "story" }, entries.slice(-TOLD).map(item)),
+  ];
+}
+
+function saying(entry) {
+  return SAYINGS[entry.kind]?.(entry) ?? capital(words(entry.kind)) + (entry.outcome ? `: ${entry.outcome}` : "");
+}
+
+function payload({ kind, text, cut }) {
+  const name = PAYLOAD_NAMES[kind] ?? "Payload";
+  if (text === "null") return null;
+  if (text === null) return h("small", {}, `${name}: redacted`);
+  return h(
+    "details",
+    { open: kind !== "waiting" },
+    h("summary", {}, name, cut && " (its beginning: the bundle has it all)"),
+    code(text),
+  );
+}
