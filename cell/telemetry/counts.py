@@ -1,8 +1,14 @@
-"""The metrics that are counted as entries become durable, by the cell that coordinates the run."""
+"""The metrics that are counted as entries become durable, by the cell that coordinates the run.
 
+They are plain numbers, touched only on the event loop: the client library's locks would cost each step more.
+"""
+
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.driver.summaries import Summary
@@ -11,54 +17,79 @@ from cellmesh.journal.records import Kind, Path, Record
 MAX_WORKFLOWS = 200
 """Pairs of tenant and workflow with series of their own. Later ones share `OTHER`."""
 OTHER = "(other)"
-COMMIT_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
-STEP_BUCKETS = (0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 1800)
-RUN_BUCKETS = (0.1, 1, 5, 30, 120, 600, 3600, 6 * 3600, 86_400, 7 * 86_400)
+COMMIT_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
+STEP_BUCKETS = (0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 300.0, 1800.0)
+RUN_BUCKETS = (0.1, 1.0, 5.0, 30.0, 120.0, 600.0, 3600.0, 21_600.0, 86_400.0, 604_800.0)
 
 _EXECUTING, _COMPLETED, _FAILED, _INTENT = Kind.EXECUTING, Kind.COMPLETED, Kind.FAILED, Kind.INTENT
 
 
+class Durations:
+    __slots__ = ("_bounds", "_counts", "_sum")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(self._bounds, seconds)] += 1
+        self._sum += seconds
+
+    def add_to(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
+        buckets = zip((*map(str, self._bounds), "+Inf"), accumulate(self._counts), strict=True)
+        family.add_metric(labels, list(buckets), self._sum)
+
+
+class Series:
+    """Those of one workflow."""
+
+    __slots__ = ("completed", "ended", "failed", "incidents", "run_seconds", "started", "step_seconds")
+
+    def __init__(self) -> None:
+        self.started = self.completed = self.failed = self.incidents = 0
+        self.ended = {status.value: 0 for status in Status if status.final}
+        self.run_seconds, self.step_seconds = Durations(RUN_BUCKETS), Durations(STEP_BUCKETS)
+
+
 class Counts:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        by = ("tenant", "workflow")
-
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(name, about, labels, namespace="cellmesh", registry=registry)
-
-        def histogram(name: str, about: str, buckets: Sequence[float], *labels: str) -> Histogram:
-            return Histogram(name, about, labels, namespace="cellmesh", registry=registry, buckets=buckets)
-
-        self.started = counter("runs_started", "Runs whose first entry this cell wrote", *by)
-        self.ended = counter("runs_ended", "Runs that this cell sealed", *by, "status")
-        self.steps = counter("steps", "Attempts whose end this cell journalled", *by, "result")
-        self.incidents = counter("incidents", "Steps that were held for an operator", *by)
-        self.takeovers = counter("takeovers", "Runs taken from a cell that died, lost its lease or drained")
-        self.run_seconds = histogram("run_seconds", "From a run's acceptance to its seal", RUN_BUCKETS, *by)
-        self.step_seconds = histogram("step_seconds", "From placing an effect to its end", STEP_BUCKETS, *by)
-        self.commit_seconds = histogram("commit_seconds", "Until an append is durable", COMMIT_BUCKETS)
+        self.takeovers = 0
+        self.commit_seconds = Durations(COMMIT_BUCKETS)
         self._series: dict[tuple[str, str], Series] = {}
 
-    def of(self, run: Summary) -> "Series":
+    def of(self, run: Summary) -> Series:
         labels = (run.tenant, run.workflow)
         if labels not in self._series and len(self._series) >= MAX_WORKFLOWS:
             labels = (OTHER, OTHER)
         if labels not in self._series:
-            self._series[labels] = Series(self, labels)
+            self._series[labels] = Series()
         return self._series[labels]
 
+    def collect(self) -> list[Metric]:
+        def counter(name: str, about: str, *more: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"cellmesh_{name}", about, labels=("tenant", "workflow", *more))
 
-class Series:
-    """Those of one workflow. Labels are looked up here, and not at each step."""
+        def histogram(name: str, about: str) -> HistogramMetricFamily:
+            return HistogramMetricFamily(f"cellmesh_{name}", about, labels=("tenant", "workflow"))
 
-    def __init__(self, counts: Counts, labels: tuple[str, str]) -> None:
-        self.started = counts.started.labels(*labels)
-        self.ended = {each.value: counts.ended.labels(*labels, each) for each in Status if each.final}
-        self.completed = counts.steps.labels(*labels, _COMPLETED)
-        self.failed = counts.steps.labels(*labels, _FAILED)
-        self.incidents = counts.incidents.labels(*labels)
-        self.run_seconds = counts.run_seconds.labels(*labels)
-        self.step_seconds = counts.step_seconds.labels(*labels)
+        started = counter("runs_started", "Runs whose first entry this cell wrote")
+        ended = counter("runs_ended", "Runs that this cell sealed", "status")
+        steps = counter("steps", "Attempts whose end this cell journalled", "result")
+        incidents = counter("incidents", "Steps that were held for an operator")
+        run_seconds = histogram("run_seconds", "From a run's acceptance to its seal")
+        step_seconds = histogram("step_seconds", "From placing an effect to its end")
+        for labels, series in self._series.items():
+            started.add_metric(labels, series.started)
+            for status, count in series.ended.items():
+                ended.add_metric((*labels, status), count)
+            steps.add_metric((*labels, _COMPLETED.value), series.completed)
+            steps.add_metric((*labels, _FAILED.value), series.failed)
+            incidents.add_metric(labels, series.incidents)
+            series.run_seconds.add_to(run_seconds, labels)
+            series.step_seconds.add_to(step_seconds, labels)
+        commits = HistogramMetricFamily("cellmesh_commit_seconds", "Until an append is durable")
+        self.commit_seconds.add_to(commits, ())
+        takeovers = CounterMetricFamily("cellmesh_takeovers", "Runs taken from another cell", self.takeovers)
+        return [started, ended, steps, incidents, run_seconds, step_seconds, commits, takeovers]
 
 
 class RunCounts:
@@ -77,13 +108,14 @@ class RunCounts:
                 if record.cell is not None:
                     self._placed[record.path] = record.time
             elif kind is _COMPLETED or kind is _FAILED:
-                (series.completed if kind is _COMPLETED else series.failed).inc()
+                series.completed += kind is _COMPLETED
+                series.failed += kind is _FAILED
                 if (placed := self._placed.pop(record.path, None)) is not None:
                     series.step_seconds.observe((record.time - placed) / 1000)
             elif kind is Kind.START:
-                series.started.inc()
+                series.started += 1
             elif kind is Kind.SEAL:
-                series.ended[record.outcome or ""].inc()
+                series.ended[record.outcome or ""] += 1
                 series.run_seconds.observe(max(record.time - self._started, 0) / 1000)
             elif kind is Kind.HELD:
-                series.incidents.inc()
+                series.incidents += 1

@@ -49,7 +49,7 @@ class Observer:
             )
         services = cast(ServiceProvider, self._cell.providers[EffectKind.SERVICE])
         families = [*await self._backlogs.read(), *gauges.of_cell(self._cell)]
-        families += [*self._counts.registry.collect(), *services.metrics.collect()]
+        families += [*self._counts.collect(), *services.metrics.collect()]
         body = await asyncio.to_thread(generate_latest, _Snapshot(families))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
@@ -63,9 +63,6 @@ class _Snapshot:
     families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
-        """Without the library's `_created` samples, which would nearly double the series."""
-        for family in self.families:
-            family.samples = [each for each in family.samples if each.name != f"{family.name}_created"]
         return self.families
 
 
@@ -82,7 +79,7 @@ class _Witness:
         if self._trace is not None:
             await self._trace.resume(self._storage, taken_over)
         if taken_over:
-            self._counts.takeovers.inc()
+            self._counts.takeovers += 1
             log.info("run %s is taken over", self._run)
 
     def committed(self, records: Sequence[Record], seconds: float) -> None:

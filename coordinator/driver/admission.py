@@ -26,6 +26,8 @@ from cellmesh.journal.store.contract import (
 )
 
 LINES_AT_ONCE = 64
+ADMITTED_IN_A_ROW = 50
+"""Then the other lines have their turn."""
 MAX_COUNTED = 1000
 
 log = logging.getLogger("cellmesh")
@@ -53,9 +55,12 @@ async def _answer(store: Store, stir: Item) -> None:
     """The stir goes last, so that a cell which dies here leaves it for another."""
     name = stir.key.removeprefix(lines.STIRRED)
     try:
-        while await patiently(partial(admit_next, store, name)):
-            pass
-        await patiently(lambda: store.commit([Delete(stir.key)], [Modified(stir.key, stir.modified)]))
+        then: Write = Put(stir.key, b"")
+        for _ in range(ADMITTED_IN_A_ROW):
+            if not await patiently(partial(admit_next, store, name)):
+                then = Delete(stir.key)
+                break
+        await patiently(lambda: store.commit([then], [Modified(stir.key, stir.modified)]))
     except StoreError as error:
         log.error("the line %s is stuck: %s", name, error)
 

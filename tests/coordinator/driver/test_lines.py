@@ -71,7 +71,8 @@ async def all_is_given_back(store):
     return await until(clear)
 
 
-async def test_runs_of_one_key_go_in_order_and_other_keys_pass_them(bench, desk):
+async def test_runs_of_one_key_go_in_order_and_other_keys_pass_them(bench, desk, monkeypatch):
+    monkeypatch.setattr(admission, "ADMITTED_IN_A_ROW", 1)
     runs = [await bench.start(limited(2), {"account": "a", "gate": n}) for n in range(6)]
     await until(lambda: len(desk.began) == 2)
     desk.gates["other"].set()
