@@ -32,7 +32,7 @@ async def stored(store: Store) -> Counter[str]:
 
 
 def file_size(etcd: Etcd) -> int:
-    etcd.control("compact", "--physical", str(etcd.status()["header"]["revision"]))
+    etcd.control("compact", "--physical", "--command-timeout=120s", str(etcd.status()["header"]["revision"]))
     etcd.control("defrag", "--command-timeout=120s")
     return int(etcd.status()["dbSize"])
 
