@@ -1,7 +1,7 @@
 """Making a store that was restored from a backup safe for cells, and releasing the runs that this holds."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import Callable, Collection
 
 import msgspec
 from msgspec import Struct
@@ -61,34 +61,30 @@ async def recover(storage: Storage, waiting: Callable[[list[str]], None]) -> Rec
 
 async def release(store: Store, runs: Collection[str] | None) -> list[str]:
     """Free these runs and those below them, or with None all, of the hold that `recover` put on them."""
-    held = {summary.id: (summary, revision) async for summary, revision in _held(store)}
+    parents = {}
+    async for item in scan(store, summaries.HELD):
+        if found := await _held(store, item.key.removeprefix(summaries.HELD)):
+            parents[found[0].id] = found[0].parent
     for run in runs or ():
-        if run not in held:
+        if run not in parents:
             raise Conflict(f"no run {run} is held after a restore: see `cellmesh runs --status held`")
 
     def is_chosen(run: str | None) -> bool:
-        return runs is None or (run in held and (run in runs or is_chosen(held[run][0].parent)))
+        return runs is None or (run in parents and (run in runs or is_chosen(parents[run])))
 
-    released = []
-    for run in filter(is_chosen, held):
-        summary, revision = held[run]
-        writes = [
-            *summaries.writes(summary, replace(summary, status=summary.status_when_free, hold=None)),
-            mail.call(run),
-        ]
-        if await store.commit(writes, [Modified(keys.summary(run), revision)]):
-            released.append(run)
-    return released
+    chosen = list(filter(is_chosen, parents))
+    for run in chosen:
+        while found := await _held(store, run):  # A cell may move it along its line meanwhile.
+            summary, revision = found
+            writes = summaries.writes(summary, replace(summary, status=summary.status_when_free, hold=None))
+            if await store.commit([*writes, mail.call(run)], [Modified(keys.summary(run), revision)]):
+                break
+    return chosen
 
 
-async def _held(store: Store) -> AsyncIterator[tuple[Summary, int]]:
-    async for item in scan(store, keys.RUNS):
-        try:
-            summary = summaries.decode(item.value)
-        except StoreError:  # `recover` has named it.
-            continue
-        if summary.hold == RESTORED:
-            yield summary, item.modified
+async def _held(store: Store, run: str) -> tuple[Summary, int] | None:
+    found = await summaries.read(store, run)
+    return found if found is not None and found[0].hold == RESTORED else None
 
 
 async def _outwait_leases(store: Store, waiting: Callable[[list[str]], None]) -> None:
