@@ -119,3 +119,11 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(StoreError, match=r"pip install '\.\[s3\]'"):
         open_blobs("s3://bucket")
+
+
+async def test_the_blobs_under_a_folder_are_listed_at_any_depth(blobs):
+    assert [name async for name in blobs.names("archive")] == []
+    for name in ("archive/a/one", "archive/b/two", "archive/three", "archived/other"):
+        await blobs.put(name, b"x")
+    found = sorted([name async for name in blobs.names("archive")])
+    assert found == ["archive/a/one", "archive/b/two", "archive/three"]
