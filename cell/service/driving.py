@@ -13,7 +13,7 @@ from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.errors import Conflict, Invalid
 from cellmesh.cell.wire.views import Run, Scope, Sent
 from cellmesh.coordinator.core.ids import run_id
-from cellmesh.coordinator.core.origin import Origin, Status
+from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.pauses import Switch
 from cellmesh.coordinator.core.run import MovedOn
 from cellmesh.coordinator.core.stand_ins import table_record
