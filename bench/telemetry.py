@@ -23,7 +23,7 @@ from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.coordinator.driver.witness import Witness
 from cellmesh.journal.records import Record
 
-STEPS = 1000
+STEPS = 300
 ROUNDS = 5
 
 
