@@ -112,6 +112,8 @@ class State:
         """Openings that appeared, changed or closed since the driver last looked."""
         self.debts: dict[Path, Debt] = {}
         self.children: dict[Path, int] = {}
+        self.doubts: dict[Path, tuple[int, Result]] = {}
+        """The attempts of `on_crash: hold` steps that may have taken effect, until an operator has spoken."""
         self.attempts = 0
         self.stand_ins: Mock | Reuse | None = None
         self.paused = False

@@ -77,7 +77,12 @@ class Step:
         elif self.path in self.settled:
             self.state.later(self._done, self.settled[self.path])
             return self
-        if node.delay and self._command is None:
+        if (doubt := self.state.doubts.get(self.path)) is not None:
+            # A node around it is being tried again, which must not be a way past the operator.
+            self.attempt, cause = doubt
+            self.in_doubt = True
+            self._give_up(cause, hold=True)
+        elif node.delay and self._command is None:
             self._frame = Pause(self.state, self.path, Alarm.DELAY, node.delay, self._try)
         else:
             self._try()
@@ -190,6 +195,8 @@ class Step:
         result = replace(result, node=result.node or path_text(self.path))
         doubtful = result.fault in (Fault.UNCERTAIN, Fault.LOST)
         self.in_doubt |= doubtful
+        if doubtful and self.node.on_crash is OnCrash.HOLD:
+            self.state.doubts[self.path] = self.attempt, replace(result, outcome=ERROR, fault=Fault.REJECTED)
         if self._stopping or result.outcome in REFUSALS:
             self._conclude(result)
         elif doubtful and self.node.on_crash is OnCrash.HOLD:
@@ -231,6 +238,8 @@ class Step:
 
     def _resolved(self, cause: Result, action: Action, output: Json) -> None:
         self._frame = None
+        if not self._stopping:
+            self.state.doubts.pop(self.path, None)
         if self._stopping or action is Action.RETRY:
             self._failures = self._losses = 0
             if self._executor.effect() is None and self._command is None:
