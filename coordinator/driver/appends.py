@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from cellmesh.coordinator.driver import clock, keys
 from cellmesh.coordinator.driver.ports import Tenure
@@ -20,6 +21,7 @@ from cellmesh.journal.store.contract import (
     Delete,
     Full,
     LeaseEnded,
+    Modified,
     Put,
     Unavailable,
     Write,
@@ -49,6 +51,8 @@ class Appender:
         """
         self._storage, self._tenure, self._run = storage, tenure, run
         self.fence = fence
+        self._rewritten = 0
+        """The revision at which the owner key was last written, once that has been looked up."""
         self.chain = Chain(tenure.identity, run, fence or tenure.joined, head)
         self.unless: Sequence[Condition] = ()
         """Further conditions of the commit that makes a new run."""
@@ -110,14 +114,23 @@ class Appender:
                 raise Fenced
 
     async def commit(self, writes: Sequence[Write], *conditions: Condition) -> bool:
-        """Writes that are safe to repeat, as the owner."""
-        fenced = (Created(keys.owner(self._run), self.fence), *conditions)
-        return await patiently(lambda: self._storage.store.commit(writes, fenced)) is not None
+        """Writes that are safe to repeat, as the owner. None of its tries can land after it has returned."""
+        store = self._storage.store
+        while True:
+            ours = Modified(keys.owner(self._run), self._rewritten or self.fence)
+            try:
+                return await store.commit(writes, (ours, *conditions)) is not None
+            except Unavailable:
+                # It may yet land, on top of later commits. Writing the owner key again rules that out.
+                await asyncio.sleep(FIRST_PAUSE)
+                await patiently(partial(store.commit, [ownership(self._run, self._tenure)], [ours]))
+                await self.check()
 
     async def check(self) -> None:
         owner = await patiently(lambda: self._storage.store.get(keys.owner(self._run)))
         if owner is None or owner.created != self.fence:
             raise Fenced
+        self._rewritten = owner.modified
 
     async def _append(self, links: list[Link], writes: list[Write]) -> None:
         storage, run = self._storage, self._run
