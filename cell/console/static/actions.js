@@ -7,7 +7,13 @@ import { button, problem } from "./widgets.js";
 /** `act` is given the button that was pressed, and is never under way twice at once. */
 export function actionForm(controls, buttons, act) {
   const notice = h("div", {});
-  const form = h("form", { class: "stack", onsubmit }, controls, notice, h("div", { class: "buttons" }, buttons));
+  const form = h(
+    "form",
+    { class: "stack", onsubmit },
+    controls,
+    notice,
+    h("div", { class: "buttons" }, buttons),
+  );
   async function onsubmit(event) {
     event.preventDefault();
     if (form.ariaBusy) return;
@@ -33,7 +39,12 @@ export function ask({ title, text, controls = null, verb, danger = false, act })
     await act();
     dialog.close();
   });
-  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, h("h2", {}, title), form);
+  const dialog = h(
+    "dialog",
+    { "aria-label": title, onclose: () => dialog.remove() },
+    h("h2", {}, title),
+    form,
+  );
   document.querySelector("main").append(dialog);
   dialog.showModal();
 }

@@ -48,7 +48,7 @@ export async function post(path, body = {}) {
 /** An integer past 2^53 keeps its digits: nobody should approve a rounded account number. */
 export function parse(text) {
   return JSON.parse(text, (key, value, context) => {
-    const rounded = Number.isInteger(value) && !Number.isSafeInteger(value);
+    const rounded = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
     return rounded && context ? JSON.rawJSON(context.source) : value;
   });
 }

@@ -28,7 +28,8 @@ function unknownScreen() {
 function show() {
   visit.abort();
   visit = new AbortController();
-  const { screen, id, query } = current();
+  const { screen: named, id, query } = current();
+  const screen = named || (api.may("read") ? "runs" : "approvals");
   const draw = screen === "runs" && id ? runScreen : (SCREENS.get(screen) ?? unknownScreen);
   main.replaceChildren(...draw({ id, query, signal: visit.signal }));
   document.title = `${main.querySelector("h1").textContent} · cellmesh`;
@@ -43,6 +44,7 @@ try {
   const me = await api.signIn();
   document.getElementById("person").textContent =
     me.tenant === "default" ? me.person : `${me.person} (${me.tenant})`;
+  for (const link of document.querySelectorAll("[data-scope]")) link.hidden = !api.may(link.dataset.scope);
   addEventListener("hashchange", show);
   show();
 } catch (error) {

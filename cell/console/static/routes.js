@@ -3,7 +3,7 @@
 export function current() {
   const [, path, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/);
   const [screen, id] = path.split("/");
-  return { screen: screen || "runs", id, query: Object.fromEntries(new URLSearchParams(query)) };
+  return { screen, id, query: Object.fromEntries(new URLSearchParams(query)) };
 }
 
 /** With its `?`. Empty fields are left out. */

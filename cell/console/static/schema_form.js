@@ -16,18 +16,26 @@ const INPUT_TYPES = new Map([
 /** Gives `element`, and `read`, which gives the answers or throws. An empty control reads as undefined. */
 export function schemaForm(schema) {
   const about = { label: "Answers", required: true };
-  return schema.properties ? properties(schema, about) : control(schema, about);
+  return hasFields(schema) ? properties(schema, about) : control(schema, about);
+}
+
+/** Whether controls for its `properties` can give all that it requires. */
+function hasFields({ properties, required = [] }) {
+  return isMap(properties) && required.every((name) => Object.hasOwn(properties, name));
 }
 
 function control(given, about) {
   const schema = isMap(given) ? given : {};
-  const type = [schema.type].flat().filter((each) => each !== "null").join();
+  const type = [schema.type]
+    .flat()
+    .filter((each) => each !== "null")
+    .join();
   if (schema.enum || "const" in schema) return choice(schema, about, schema.enum ?? [schema.const]);
   if (type === "boolean") return boolean(schema, about);
   if (type === "string") return text(schema, about);
   if (type === "number" || type === "integer") return number(schema, about, type === "integer");
   if (type === "array" && schema.items?.enum) return several(schema, about);
-  if (!schema.properties) return json(schema, about);
+  if (!hasFields(schema)) return json(schema, about);
   const { element, read } = properties(schema, about);
   return { element: group(schema, about, element), read };
 }
@@ -38,7 +46,9 @@ function properties(schema, { required }) {
     return [name, control(inner, { label, required: required && Boolean(schema.required?.includes(name)) })];
   });
   function read() {
-    const answers = parts.map(([name, part]) => [name, part.read()]).filter(([, value]) => value !== undefined);
+    const answers = parts
+      .map(([name, part]) => [name, part.read()])
+      .filter(([, value]) => value !== undefined);
     return answers.length || required ? Object.fromEntries(answers) : undefined;
   }
   return { element: parts.map(([, part]) => part.element), read };
@@ -88,12 +98,21 @@ function number(schema, about, whole) {
 
 function several(schema, about) {
   const values = schema.items.enum;
-  const boxes = values.map((value) => h("input", { type: "checkbox", checked: schema.default?.includes?.(value) }));
+  const boxes = values.map((value) =>
+    h("input", { type: "checkbox", checked: schema.default?.includes?.(value) }),
+  );
   function read() {
     const ticked = values.filter((value, at) => boxes[at].checked);
     return ticked.length || about.required || "default" in schema ? ticked : undefined;
   }
-  return { element: group(schema, about, boxes.map((box, at) => tick(box, asText(values[at])))), read };
+  return {
+    element: group(
+      schema,
+      about,
+      boxes.map((box, at) => tick(box, asText(values[at]))),
+    ),
+    read,
+  };
 }
 
 function json(schema, about) {

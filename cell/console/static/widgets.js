@@ -8,11 +8,24 @@ const TOAST_MS = 6000;
 const TONES = {
   good: ["completed", "complete", "ready"],
   busy: ["running", "child", "valid_so_far"],
-  wait: ["waiting", "approval", "message", "sleeping", "queued", "in_line", "paused", "draining", "redacted", "mocked"],
+  wait: [
+    "waiting",
+    "approval",
+    "message",
+    "sleeping",
+    "queued",
+    "in_line",
+    "paused",
+    "draining",
+    "redacted",
+    "mocked",
+  ],
   held: ["held", "unplaced"],
   bad: ["failed", "refused", "lost", "invalid", "untrusted_key"],
 };
-const TONE_OF = new Map(Object.entries(TONES).flatMap(([tone, states]) => states.map((each) => [each, tone])));
+const TONE_OF = new Map(
+  Object.entries(TONES).flatMap(([tone, states]) => states.map((each) => [each, tone])),
+);
 
 let toastTimer = null;
 
@@ -44,13 +57,26 @@ export function field(label, control, hint = null) {
 /** Pairs of a name and a value. Those without a value are left out. */
 export function facts(pairs, kind = "facts") {
   const rows = pairs.filter(([, value]) => value);
-  return h("dl", { class: kind }, rows.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))));
+  return h(
+    "dl",
+    { class: kind },
+    rows.map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value))),
+  );
 }
 
 /** On a narrow screen each row becomes a card, whose cells show their `data-label`. */
 export function table(headings, rows) {
-  const row = (cells) => h("tr", {}, cells.map((cell, at) => h("td", { "data-label": headings[at] }, cell)));
-  const head = h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading)));
+  const row = (cells) =>
+    h(
+      "tr",
+      {},
+      cells.map((cell, at) => h("td", { "data-label": headings[at] }, cell)),
+    );
+  const head = h(
+    "tr",
+    {},
+    headings.map((heading) => h("th", { scope: "col" }, heading)),
+  );
   return h("div", { class: "table" }, h("table", {}, h("thead", {}, head), h("tbody", {}, rows.map(row))));
 }
 

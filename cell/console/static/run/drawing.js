@@ -6,6 +6,7 @@ import { tone } from "../widgets.js";
 
 const HEIGHT = 46;
 const LEAST_WIDTH = 96;
+const ARROW = 7;
 const PADDING = 12;
 const LONGEST_NAME = 30;
 const LONGEST_LABEL = 20;
@@ -16,8 +17,8 @@ const ruler = new OffscreenCanvas(1, 1).getContext("2d");
 const workerAddress = () => new URL("layout.js", import.meta.url).href;
 const policy = globalThis.trustedTypes?.createPolicy("layout", { createScriptURL: workerAddress });
 
-/** Never settles once `signal` has aborted. */
-export function layOut(graph, signal) {
+/** Left to right, or `down` a narrow screen. Never settles once `signal` has aborted. */
+export function layOut(graph, down, signal) {
   const position = new Map(graph.nodes.map((node, at) => [node.id, at]));
   const nodes = graph.nodes.map((node) => {
     const name = measure(shorten(node.id, LONGEST_NAME), NAME_FONT);
@@ -27,11 +28,15 @@ export function layOut(graph, signal) {
   const edges = graph.edges.map((edge) => ({
     source: position.get(edge.source),
     target: position.get(edge.target),
-    ...(label(edge) && { width: measure(shorten(label(edge), LONGEST_LABEL), SMALL_FONT), height: 14, labelpos: "c" }),
+    ...(label(edge) && {
+      width: measure(shorten(label(edge), LONGEST_LABEL), SMALL_FONT),
+      height: 14,
+      labelpos: "c",
+    }),
   }));
   const worker = new Worker(policy?.createScriptURL("") ?? workerAddress(), { type: "module" });
   signal.addEventListener("abort", () => worker.terminate());
-  worker.postMessage({ nodes, edges });
+  worker.postMessage({ nodes, edges, down });
   return new Promise((resolve, reject) => {
     worker.onmessage = ({ data }) => resolve(data);
     worker.onerror = (event) => {
@@ -58,7 +63,11 @@ export class Drawing {
     }));
     // Across folded ranks, every edge at once would be a grey wash.
     const all = placed.folded ? [] : this.#edges.map((edge) => this.#line(edge));
-    const nodes = svg("g", {}, this.boxes.map((each) => each.element));
+    const nodes = svg(
+      "g",
+      {},
+      this.boxes.map((each) => each.element),
+    );
     this.element = svg("g", {}, svg("g", { class: "edges" }, all), nodes, this.#lit);
   }
 
@@ -96,19 +105,25 @@ export class Drawing {
   }
 
   #line({ ends: [source, target], points, text, x, y }) {
-    const start = { x: source.x + source.width / 2, y: source.y };
-    const end = { x: target.x - target.width / 2, y: target.y };
-    const { folded } = this.placed;
-    const stops = [start, ...(folded ? [] : points.slice(1, -1)), { x: end.x - 6, y: end.y }];
+    const { folded, down } = this.placed;
+    // Points are [along the flow, across it], whichever way the graph runs.
+    const turned = (point) => (down ? [point.y, point.x] : [point.x, point.y]);
+    const written = (...all) => all.map((point) => (down ? point.toReversed() : point)).join(" ");
+    const side = (box, sign) => [
+      turned(box)[0] + (sign * (down ? box.height : box.width)) / 2,
+      turned(box)[1],
+    ];
+    const [tip, level] = side(target, -1);
+    const stops = [side(source, 1), ...(folded ? [] : points.slice(1, -1).map(turned)), [tip - ARROW, level]];
     const curves = stops.slice(1).map((to, at) => {
-      const middle = (stops[at].x + to.x) / 2;
-      return `C${middle} ${stops[at].y} ${middle} ${to.y} ${to.x} ${to.y}`;
+      const middle = (stops[at][0] + to[0]) / 2;
+      return `C${written([middle, stops[at][1]], [middle, to[1]], to)}`;
     });
     return svg(
       "g",
       {},
-      svg("path", { d: `M${start.x} ${start.y}${curves.join("")}` }),
-      svg("polygon", { points: `${end.x},${end.y} ${end.x - 7},${end.y - 4} ${end.x - 7},${end.y + 4}` }),
+      svg("path", { d: `M${written(stops[0])}${curves.join("")}` }),
+      svg("polygon", { points: written([tip, level], [tip - ARROW, level - 4], [tip - ARROW, level + 4]) }),
       text && !folded && svg("text", { x, y: y + 4 }, shorten(text, LONGEST_LABEL), svg("title", {}, text)),
     );
   }
@@ -119,7 +134,12 @@ function box(node, place) {
   const caption = svg("text", { class: "caption", x: PADDING, y: 35 });
   const element = svg(
     "g",
-    { class: "node", role: "button", tabindex: -1, transform: `translate(${x - width / 2} ${y - height / 2})` },
+    {
+      class: "node",
+      role: "button",
+      tabindex: -1,
+      transform: `translate(${x - width / 2} ${y - height / 2})`,
+    },
     svg("title", {}, node.id),
     node.body && svg("rect", { x: 4, y: 4, width, height, rx: 7 }),
     svg("rect", { width, height, rx: 7 }),
@@ -136,7 +156,9 @@ function label(edge) {
 /** The middle goes, since generated names differ at their ends. */
 function shorten(text, most) {
   const letters = [...text];
-  return letters.length <= most ? text : `${letters.slice(0, most / 2).join("")}…${letters.slice(1 - most / 2).join("")}`;
+  return letters.length <= most
+    ? text
+    : `${letters.slice(0, most / 2).join("")}…${letters.slice(1 - most / 2).join("")}`;
 }
 
 function measure(text, font) {

@@ -5,6 +5,11 @@ import { poll } from "../polling.js";
 import { History, keyOf } from "./history.js";
 
 const REDRAW_MS = 200;
+const PLAINER = new Map([
+  ["approval", "waiting"],
+  ["message", "waiting"],
+  ["child", "running"],
+]);
 
 export class Feed {
   run = null;
@@ -36,7 +41,8 @@ export class Feed {
   }
 
   state(path) {
-    return this.standing(path)?.state ?? this.history.step(path)?.state ?? (this.run.ended ? "not_run" : "pending");
+    const { state } = this.standing(path) ?? this.history.step(path) ?? {};
+    return PLAINER.get(state) ?? state ?? (this.run.ended ? "not_run" : "pending");
   }
 
   waits() {
@@ -88,7 +94,9 @@ export class Feed {
   /** A stream that breaks is opened again by the next load, which also reports why. */
   #follow() {
     if (this.#stream || this.#signal.aborted) return;
-    this.#stream = new EventSource(`${api.ofRun(this.id, "events")}?after=${this.history.entries.length - 1}`);
+    this.#stream = new EventSource(
+      `${api.ofRun(this.id, "events")}?after=${this.history.entries.length - 1}`,
+    );
     this.#stream.addEventListener("entry", ({ data }) => {
       this.history.add(JSON.parse(data).entry);
       this.refresh();

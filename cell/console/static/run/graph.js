@@ -7,6 +7,7 @@ import { Drawing, layOut } from "./drawing.js";
 import { keyOf, withIndex } from "./history.js";
 import { DIRECTIONS, Viewport, ZOOM_STEP } from "./viewport.js";
 
+const NARROW_PIXELS = 560;
 const KEYS = "Arrows move, Enter opens, Shift+arrows pan, + − 0 zoom";
 
 export class GraphView {
@@ -23,7 +24,12 @@ export class GraphView {
   #stop = null;
   #scene = svg("g", {});
   #cover = h("div", { class: "cover" });
-  #frame = h("div", { class: "canvas" }, svg("svg", { role: "group", "aria-label": "Graph" }, this.#scene), this.#cover);
+  #frame = h(
+    "div",
+    { class: "canvas" },
+    svg("svg", { role: "group", "aria-label": "Graph" }, this.#scene),
+    this.#cover,
+  );
   #viewport = new Viewport(this.#frame, this.#scene);
   #trail = h("nav", { class: "trail", "aria-label": "Bodies" });
   #matches = h("small", { role: "status" });
@@ -60,16 +66,15 @@ export class GraphView {
     fill(this.#scene);
     fill(this.#cover, empty(`Laying out ${count(graph.nodes.length, "node")}…`));
     if (!this.#drawings.has(graph)) {
-      this.#drawings.set(graph, layOut(graph, this.#signal).then((placed) => new Drawing(graph, placed)));
+      const placing = layOut(graph, this.#frame.clientWidth < NARROW_PIXELS, this.#signal);
+      this.#drawings.set(
+        graph,
+        placing.then((placed) => new Drawing(graph, placed)),
+      );
     }
     const drawing = await this.#drawings.get(graph).catch((error) => error);
     if (graph !== this.#graph) return;
     if (drawing instanceof Error) return fill(this.#cover, problem(drawing));
-    if (this.element.hidden) {
-      // It has no size to fit to. The next update draws it.
-      this.#graph = null;
-      return;
-    }
     this.#drawing = drawing;
     fill(this.#cover);
     this.#viewport.fit(drawing.placed);
@@ -86,7 +91,10 @@ export class GraphView {
     const chosen = (here && drawing.boxes.find((box) => box.node.id === this.#step.at(-1)[0])) || null;
     drawing.choose(chosen);
     if (chosen && reveal) this.#goTo(chosen);
-    const tally = [...Map.groupBy(drawing.boxes, (box) => box.state)].map(([state, all]) => [state, all.length]);
+    const tally = [...Map.groupBy(drawing.boxes, (box) => box.state)].map(([state, all]) => [
+      state,
+      all.length,
+    ]);
     const hint = drawing.placed.folded ? "Wide ranks are folded: choose a node to see its edges" : KEYS;
     redraw(this.#legend, [tally, hint], () => [
       tally.map(([state, number]) =>
@@ -126,7 +134,10 @@ export class GraphView {
       this.enter(path);
       this.update(this.#step);
     };
-    const crumb = (label, depth) => [button(label, () => show(scope.slice(0, depth)), { class: "link" }), "›"];
+    const crumb = (label, depth) => [
+      button(label, () => show(scope.slice(0, depth)), { class: "link" }),
+      "›",
+    ];
     const [id, index] = scope.at(-1);
     const options = this.#passes().map((each) => h("option", { selected: each === index }, each));
     const onchange = ({ target }) => show(withIndex(scope, Number(target.value)));
@@ -134,7 +145,8 @@ export class GraphView {
       crumb(this.#feed.run.workflow, 0),
       scope.slice(0, -1).map((part, at) => crumb(pathText([part]), at + 1)),
       h("strong", {}, id),
-      options.length > 0 && h("select", { "aria-label": "Pass or item", "data-key": "pass", onchange }, options),
+      options.length > 0 &&
+        h("select", { "aria-label": "Pass or item", "data-key": "pass", onchange }, options),
     ];
   }
 

@@ -22,17 +22,20 @@ export class Header {
     const { run, history } = this.#feed;
     const coordinator = history.claims.at(-1)?.cell;
     document.title = `${run.workflow}, ${run.status} · cellmesh`;
-    redraw(this.#summary, [run.status, run.error, coordinator], () => [
+    redraw(this.#summary, [run.status, run.error, coordinator, history.paused], () => [
       h("div", { class: "heading" }, h("h1", {}, run.workflow), badge(run.status), this.#buttons(run)),
       about(run, coordinator),
       run.mock && notice("wait", "This run is a test: stand-ins took the place of its effects."),
       run.withheld && notice("wait", `Payloads are withheld: ${run.withheld}.`),
+      run.undelivered && notice("wait", `A notice to its caller was given up: ${run.undelivered}`),
       run.error && notice("bad", run.error),
     ]);
   }
 
   #buttons(run) {
-    const stopped = run.status === "paused" || (run.status === "held" && run.error !== null);
+    // An incident hides a pause, and a run that no cell can load is held with an error.
+    const stopped =
+      run.status === "paused" || (run.status === "held" && (run.error || this.#feed.history.paused));
     const [action, verb] = stopped ? ["resume", "Resume"] : ["pause", "Pause"];
     const change = () => this.#post(action).catch((error) => toast(`Could not ${action}: ${error.message}`));
     return h(
@@ -63,7 +66,8 @@ export class Header {
 
 export function rerunButton(run, node) {
   if (!run.ended || run.parent || run.mock || run.withheld || !api.may("admin")) return null;
-  const again = node === null ? "What did not complete runs again" : "This node and all that follows it run again";
+  const again =
+    node === null ? "What did not complete runs again" : "This node and all that follows it run again";
   function open() {
     // The key makes a second press, after an answer that was lost, give the same run.
     const key = `rerun-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;

@@ -5,7 +5,7 @@ const STATES = new Map([
   ["intent", "queued"],
   ["executing", "running"],
   ["waiting", "waiting"],
-  ["child", "child"],
+  ["child", "running"],
   ["held", "held"],
   ["completed", "completed"],
   ["failed", "failed"],
@@ -37,6 +37,7 @@ export class History {
   attempts = [];
   /** The `start` and each `takeover`. */
   claims = [];
+  paused = false;
 
   step(path) {
     return this.steps.get(keyOf(path));
@@ -55,6 +56,7 @@ export class History {
     if (entry.kind === "start" || entry.kind === "takeover") this.claims.push(entry);
     if (entry.path.length) this.#extend(this.step(entry.path) ?? this.#open(entry), entry);
     else this.own.push(entry);
+    if (entry.kind === "operator" && !entry.path.length) this.paused = entry.outcome === "pause";
   }
 
   #open({ path, node }) {
@@ -78,7 +80,8 @@ export class History {
       this.attempts.push(attempt);
     } else if (open) {
       open.state = step.state;
-      if (entry.kind === "executing") Object.assign(open, { cell: entry.cell, began: entry.at, placed: entry.detail });
+      if (entry.kind === "executing")
+        Object.assign(open, { cell: entry.cell, began: entry.at, placed: entry.detail });
       if (ENDINGS.has(entry.kind)) open.ended = entry.at;
     }
   }

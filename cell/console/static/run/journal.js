@@ -23,21 +23,38 @@ export class JournalView {
     };
     const name = "Node, kind or cell";
     const filter = h("input", { type: "search", placeholder: name, "aria-label": name, oninput });
-    this.element = h("div", { class: "view" }, h("div", { class: "toolbar" }, this.#pager, filter), this.#rows);
+    this.element = h(
+      "div",
+      { class: "view" },
+      h("div", { class: "toolbar" }, this.#pager, filter),
+      this.#rows,
+    );
   }
 
   update() {
-    const fits = (entry) => `${entry.node ?? ""} ${entry.kind} ${entry.cell}`.toLowerCase().includes(this.#wanted);
+    const fits = (entry) =>
+      `${entry.node ?? ""} ${entry.kind} ${entry.cell}`.toLowerCase().includes(this.#wanted);
     const entries = this.#feed.history.entries.filter(fits);
     const [page, last] = [this.#page, Math.ceil(entries.length / PAGE_SIZE) - 1];
     const shown = entries.slice(page * PAGE_SIZE, (page + 1) * PAGE_SIZE);
     redraw(this.#pager, [entries.length, page], () => [
-      h("small", {}, count(entries.length, "entry", "entries"), last > 0 && `, page ${page + 1} of ${last + 1}`),
+      h(
+        "small",
+        {},
+        count(entries.length, "entry", "entries"),
+        last > 0 && `, page ${page + 1} of ${last + 1}`,
+      ),
       page > 0 && button("Earlier", () => this.#turn(page - 1)),
       page < last && [button("Later", () => this.#turn(page + 1)), button("Last", () => this.#turn(last))],
     ]);
-    redraw(this.#rows, shown.map((entry) => entry.seq), () =>
-      table(["Seq", "Time", "Entry", "Node", "Attempt", "Outcome", "Cell"], shown.map((entry) => this.#row(entry))),
+    redraw(
+      this.#rows,
+      shown.map((entry) => entry.seq),
+      () =>
+        table(
+          ["Seq", "Time", "Entry", "Node", "Attempt", "Outcome", "Cell"],
+          shown.map((entry) => this.#row(entry)),
+        ),
     );
   }
 

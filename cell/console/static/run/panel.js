@@ -25,11 +25,13 @@ export class Panel {
   #story = h("div", { class: "stack" });
   #inner = h("div", { class: "stack" });
   #ladder = h("div", {});
-  element = h(
-    "aside",
-    { class: "panel stack", "aria-label": "Details" },
-    [this.#head, this.#notice, this.#story, this.#inner, this.#ladder],
-  );
+  element = h("aside", { class: "panel stack", "aria-label": "Details" }, [
+    this.#head,
+    this.#notice,
+    this.#story,
+    this.#inner,
+    this.#ladder,
+  ]);
 
   constructor(feed, choose, enter) {
     this.#feed = feed;
@@ -46,8 +48,12 @@ export class Panel {
     const entries = path ? (step?.entries ?? []) : feed.history.own;
     const inner = step?.inner.slice(0, LISTED_INNER).map((each) => [each.path, feed.state(each.path)]);
     const standing = path && [feed.state(path), feed.standing(path)];
-    redraw(this.#head, [path, standing, feed.run.ended], () => (path ? this.#heading(path, node, step) : runHeading()));
-    redraw(this.#story, [path, entries.length, [...this.#payloads.keys()]], () => story(entries, this.#payloads));
+    redraw(this.#head, [path, standing, feed.run.ended], () =>
+      path ? this.#heading(path, node, step) : runHeading(),
+    );
+    redraw(this.#story, [path, entries.length, [...this.#payloads.keys()]], () =>
+      story(entries, this.#payloads),
+    );
     redraw(this.#inner, [inner, step?.inner.length], () => inner?.length > 0 && this.#inside(inner, step));
     redraw(this.#ladder, [node?.address], () => node && api.may("admin") && ladder(feed.id, node));
     this.#loadPayloads(path, entries.length);
@@ -60,8 +66,9 @@ export class Panel {
     const enter = () => this.#enter(withIndex(path, feed.history.passes(path)[0] ?? 0));
     const close = button("×", () => this.#choose(null), { class: "close", "aria-label": "Close the step" });
     return [
-      h("div", { class: "heading" }, h("h2", {}, pathText(path)), badge(feed.state(path)), close),
-      node && h("small", {}, node.type, node.description && ` · ${node.description}`),
+      h("div", { class: "heading" }, h("h2", {}, pathText(path)), close),
+      h("div", { class: "buttons" }, badge(feed.state(path)), node && h("small", {}, node.type)),
+      node?.description && h("small", {}, node.description),
       standing && standing.state !== "running" && h("p", {}, reason(standing)),
       h(
         "div",
@@ -75,7 +82,12 @@ export class Panel {
 
   #inside(listed, step) {
     const row = ([path, state]) =>
-      h("li", {}, button(pathText(path), () => this.#choose(path), { class: "link" }), badge(state));
+      h(
+        "li",
+        {},
+        button(pathText(path), () => this.#choose(path), { class: "link" }),
+        badge(state),
+      );
     const more = step.inner.length - listed.length;
     return [
       h("h3", {}, "Steps inside it"),
@@ -93,7 +105,11 @@ export class Panel {
     if (this.#feed.run.withheld || !length) return;
     const { signal } = (this.#request = new AbortController());
     try {
-      const found = await api.get(api.ofRun(this.#feed.id, "payloads"), { node: pathText(path ?? []) }, signal);
+      const found = await api.get(
+        api.ofRun(this.#feed.id, "payloads"),
+        { node: pathText(path ?? []) },
+        signal,
+      );
       this.#payloads = new Map(found.map((payload) => [payload.seq, payload]));
       this.update(this.#path);
     } catch (error) {

@@ -6,7 +6,8 @@ import { problem } from "../widgets.js";
 
 export function decision({ cell, detail: { ranked, decided_by: rung, excluded = {} } }) {
   const dropped = Object.entries(excluded).map(([name, number]) => `${number} by ${name}`);
-  const order = ranked && `Ranked ${ranked.join(", ")}; ${rung ? `the rung ${rung} decided` : "the best were level"}.`;
+  const order =
+    ranked && `Ranked ${ranked.join(", ")}; ${rung ? `the rung ${rung} decided` : "the best were level"}.`;
   return [order ?? `Only ${cell} fitted.`, dropped.length > 0 && ` Excluded: ${dropped.join(", ")}.`];
 }
 
@@ -20,7 +21,12 @@ export function ladder(run, node) {
       fill(body, problem(error));
     }
   }
-  return h("details", { class: "ladder", ontoggle }, h("summary", {}, "Where it would run now, and why"), body);
+  return h(
+    "details",
+    { class: "ladder", ontoggle },
+    h("summary", {}, "Where it would run now, and why"),
+    body,
+  );
 }
 
 function ruling({ offer, summary, decided_by: rung, cells }) {

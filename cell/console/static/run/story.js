@@ -21,15 +21,33 @@ const SAYINGS = {
   operator: ({ outcome, detail }) => `${detail?.by ?? "An operator"} chose ${words(outcome)}`,
   seal: ({ outcome }) => `Sealed: ${outcome}`,
 };
-const TONES = { completed: "good", failed: "bad", faulted: "bad", held: "held", waiting: "wait", vote: "busy" };
-const PAYLOAD_NAMES = { start: "Input", intent: "Input", completed: "Output", failed: "Error", seal: "Result" };
+const TONES = {
+  completed: "good",
+  failed: "bad",
+  faulted: "bad",
+  held: "held",
+  waiting: "wait",
+  vote: "busy",
+};
+const PAYLOAD_NAMES = {
+  start: "Input",
+  intent: "Input",
+  completed: "Output",
+  failed: "Error",
+  seal: "Result",
+};
 
 export function story(entries, payloads) {
   const item = (entry) =>
     h(
       "li",
       { "data-tone": TONES[entry.kind] ?? "idle" },
-      h("div", { class: "line" }, h("strong", {}, saying(entry)), h("time", { title: entry.time }, clock(entry.at))),
+      h(
+        "div",
+        { class: "line" },
+        h("strong", {}, saying(entry)),
+        h("time", { title: entry.time }, clock(entry.at)),
+      ),
       entry.kind === "executing" && entry.detail?.lease !== undefined && h("small", {}, decision(entry)),
       payloads.has(entry.seq) && payload(payloads.get(entry.seq)),
     );
@@ -41,7 +59,9 @@ export function story(entries, payloads) {
 }
 
 function saying(entry) {
-  return SAYINGS[entry.kind]?.(entry) ?? capital(words(entry.kind)) + (entry.outcome ? `: ${entry.outcome}` : "");
+  return (
+    SAYINGS[entry.kind]?.(entry) ?? capital(words(entry.kind)) + (entry.outcome ? `: ${entry.outcome}` : "")
+  );
 }
 
 function payload({ kind, text, cut }) {

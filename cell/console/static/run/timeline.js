@@ -26,7 +26,9 @@ export class TimelineView {
     this.#step = step;
     const now = run.ended ? 0 : Date.now();
     const data = [history.entries.length, step, [...this.#pages], Math.floor(now / 1000)];
-    redraw(this.element, data, () => (history.entries.length ? this.#lanes(now) : empty("No cell has taken it yet.")));
+    redraw(this.element, data, () =>
+      history.entries.length ? this.#lanes(now) : empty("No cell has taken it yet."),
+    );
   }
 
   #lanes(now) {
@@ -38,7 +40,11 @@ export class TimelineView {
     const byCell = Map.groupBy(attempts, (attempt) => attempt.cell);
     const cells = new Set([...claims.map((claim) => claim.cell), ...byCell.keys()]);
     const tick = (share) =>
-      h("span", { style: { left: `${100 * share}%` } }, share ? `+${duration(share * (end - start))}` : clock(start));
+      h(
+        "span",
+        { style: { left: `${100 * share}%` } },
+        share ? `+${duration(share * (end - start))}` : clock(start),
+      );
     return [
       h("div", { class: "row axis" }, h("span", {}), h("span", { class: "track" }, TICKS.map(tick))),
       [...cells].map((cell) => this.#lane(cell, byCell.get(cell) ?? [], span)),
@@ -54,7 +60,9 @@ export class TimelineView {
         this.#pages.set(cell, to);
         this.update(this.#step);
       };
-      return to >= 0 && to * ROWS_AT_ONCE < attempts.length && button(label, show, { "data-key": label + cell });
+      return (
+        to >= 0 && to * ROWS_AT_ONCE < attempts.length && button(label, show, { "data-key": label + cell })
+      );
     };
     const range = `${page * ROWS_AT_ONCE + 1} to ${page * ROWS_AT_ONCE + shown.length} of `;
     const total = (shown.length < attempts.length ? range : "") + count(attempts.length, "attempt");
@@ -69,7 +77,7 @@ export class TimelineView {
 
   #row({ step, number, began, ended, state }, span, isStop) {
     const name = number > 1 ? `${step.node}, attempt ${number}` : step.node;
-    const note = ended === null ? words(state) : duration(ended - began);
+    const note = state === "completed" ? duration(ended - began) : words(state);
     return h(
       "button",
       {
@@ -84,7 +92,7 @@ export class TimelineView {
       },
       h("span", {}, name),
       h("span", { class: "track" }, h("span", { class: "bar", style: span(began, ended) })),
-      h("small", {}, ended === null || state === "completed" ? note : words(state)),
+      h("small", {}, note),
     );
   }
 }

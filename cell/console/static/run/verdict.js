@@ -46,8 +46,20 @@ function report(run, found) {
         "details",
         {},
         h("summary", {}, "What rests on the coordinator's word"),
-        h("ul", {}, found.on_word.map((text) => h("li", {}, text))),
+        h(
+          "ul",
+          {},
+          found.on_word.map((text) => h("li", {}, text)),
+        ),
       ),
-    h("small", {}, "A cell made this check. To trust no cell, ", bundle, " and run ", h("code", {}, "cellmesh verify"), "."),
+    h(
+      "small",
+      {},
+      "A cell made this check. To trust no cell, ",
+      bundle,
+      " and run ",
+      h("code", {}, "cellmesh verify"),
+      ".",
+    ),
   );
 }

@@ -22,6 +22,8 @@ export class Viewport {
   #x = 0;
   #y = 0;
   #zoom = 1;
+  /** Until someone pans or zooms, the graph follows the size of its frame. */
+  #fitted = true;
   #pointers = new Map();
 
   constructor(frame, scene) {
@@ -34,12 +36,14 @@ export class Viewport {
     }
     frame.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
     frame.addEventListener("keydown", (event) => this.#key(event));
+    new ResizeObserver(() => this.#fitted && this.fit()).observe(frame);
   }
 
   fit(size = this.#size) {
     this.#size = size;
     this.#zoom = this.#fitting();
     this.#centre(size.width / 2, size.height / 2);
+    this.#fitted = true;
   }
 
   zoomBy(factor, [x, y] = [this.#frame.clientWidth / 2, this.#frame.clientHeight / 2]) {
@@ -73,6 +77,7 @@ export class Viewport {
   }
 
   #panBy(x, y) {
+    this.#fitted = false;
     this.#x += x;
     this.#y += y;
     this.#scene.setAttribute("transform", `translate(${this.#x} ${this.#y}) scale(${this.#zoom})`);

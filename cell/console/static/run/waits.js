@@ -21,7 +21,8 @@ export function waits(feed, choose) {
       reason(step),
       remedy(feed, step),
     );
-  const more = steps.length > LISTED && h("li", {}, h("small", {}, `and ${count(steps.length - LISTED, "more step")}`));
+  const more =
+    steps.length > LISTED && h("li", {}, h("small", {}, `and ${count(steps.length - LISTED, "more step")}`));
   return h("ul", { class: "card waits", "aria-label": "Waiting for" }, steps.slice(0, LISTED).map(row), more);
 }
 
@@ -32,6 +33,7 @@ export function reason(step) {
 
 function remedy(feed, step) {
   if (step.child) return runLink(step.child, "Open the child run");
-  if (step.state === "approval") return h("a", { href: address("approvals"), "data-key": "vote" }, "Go to my approvals");
+  if (step.state === "approval")
+    return h("a", { href: address("approvals"), "data-key": "vote" }, "Go to my approvals");
   return incidentButtons(feed.id, step, feed.refresh);
 }

@@ -9,7 +9,11 @@ import { schemaForm } from "../schema_form.js";
 import { code, empty, facts, field, pager, runLink, time, toast } from "../widgets.js";
 
 export function approvalsScreen({ query, signal }) {
-  const [notice, list, foot] = [h("div", {}), h("div", { class: "stack column" }), h("div", { class: "column" })];
+  const [notice, list, foot] = [
+    h("div", {}),
+    h("div", { class: "stack column" }),
+    h("div", { class: "column" }),
+  ];
   const cards = new Map();
   const refresh = poll(signal, notice, async () => {
     const { approvals, cursor } = await api.get("/v1/approvals", { cursor: query.cursor }, signal);

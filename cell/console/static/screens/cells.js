@@ -40,5 +40,12 @@ function card(cell) {
 }
 
 function chips(names) {
-  return names.length > 0 && h("div", { class: "chips" }, names.map((name) => h("span", { class: "chip" }, name)));
+  return (
+    names.length > 0 &&
+    h(
+      "div",
+      { class: "chips" },
+      names.map((name) => h("span", { class: "chip" }, name)),
+    )
+  );
 }

@@ -27,7 +27,12 @@ export function runScreen({ id, query, signal }) {
   });
   const place = { view: views.has(query.view) ? query.view : "graph", step: stepFrom(query.step) };
   const [waiting, tabs] = [h("div", {}), h("div", { class: "tabs", role: "group", "aria-label": "View" })];
-  const stage = h("section", { class: "stage" }, tabs, [...views.values()].map((view) => view.element));
+  const stage = h(
+    "section",
+    { class: "stage" },
+    tabs,
+    [...views.values()].map((view) => view.element),
+  );
   const body = h("div", { class: "run", hidden: true }, stage, panel.element);
 
   function choose(step) {

@@ -33,7 +33,11 @@ function request(query) {
 
 function filters(query) {
   const option = (value, label) => h("option", { value, selected: value === query.status }, label);
-  const statuses = [option("", "Any"), option("live", "Not ended"), STATUSES.map((s) => option(s, capital(s)))];
+  const statuses = [
+    option("", "Any"),
+    option("live", "Not ended"),
+    STATUSES.map((s) => option(s, capital(s))),
+  ];
   const input = (type) => (name) => field(capital(name), h("input", { type, name, value: query[name] }));
   function onsubmit(event) {
     event.preventDefault();
@@ -56,9 +60,12 @@ function isFiltered(query) {
 }
 
 function rows({ runs, cursor }, query) {
-  if (runs.length) return table(["Workflow", "Status", "Label", "Started", "Took", "By", "Run"], runs.map(row));
+  if (runs.length)
+    return table(["Workflow", "Status", "Label", "Started", "Took", "By", "Run"], runs.map(row));
   if (cursor) return empty("None of the runs so far fits. There are older ones to look through.");
-  return empty(isFiltered(query) ? "No run fits these filters." : "No runs yet. Start one with cellmesh start.");
+  return empty(
+    isFiltered(query) ? "No run fits these filters." : "No runs yet. Start one with cellmesh start.",
+  );
 }
 
 function row(run) {

@@ -1,0 +1,408 @@
+"""The console in a real Chromium, on real cells. Set CONSOLE_SCREENSHOTS to a folder to keep pictures."""
+
+import json
+import os
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from playwright.async_api import expect
+
+from tests.support.api import ALL, QUICK, document
+from tests.support.browser import chromium, sign_in
+from tests.support.cells import mesh
+from tests.support.cli import Cli
+from tests.support.needs import ROOT, outside_data
+from tests.support.runs import until, write
+
+WIDE, NARROW = {"width": 1360, "height": 820}, {"width": 390, "height": 800}
+MARKUP = "<img src=x onerror=alert(1)><b>\"'&amp;"
+ORDER = """
+metadata: {name: order, output: "${{ nodes.ship }}"}
+nodes:
+  reserve: {type: skill, skill: work, input: {gate: reserve, value: {items: 2, total: 940}}}
+  pack:
+    type: parallel
+    over: "['lamp', 'desk']"
+    body:
+      nodes:
+        wrap: {type: skill, skill: work, input: {value: "${{ item }}"}}
+  large: {type: conditional, if: nodes.reserve.total > 500}
+  sign_off:
+    type: human_approval
+    approvers: [role:finance]
+    two_person: true
+    timeout: 2d
+    title: Ship order A-7
+    description: The total is above the limit for one person.
+    show: {total: "${{ nodes.reserve.total }}", account: 9007199254740993}
+    form:
+      type: object
+      required: [budget, limit]
+      properties:
+        budget: {enum: [sales, support], description: Who pays.}
+        limit: {type: integer, minimum: 1}
+        urgent: {type: boolean, default: false}
+        reference: {type: string, pattern: "^R-"}
+  invoice: {type: subgraph, workflow: ./invoice.yaml}
+  cleared: {type: join, strategy: any}
+  ship: {type: skill, skill: flaky, on_failure: hold}
+edges:
+  - {from: reserve, to: pack}
+  - {from: reserve, to: large}
+  - {from: pack, to: invoice}
+  - {from: large, to: sign_off, case: true}
+  - {from: large, to: cleared, case: false}
+  - {from: sign_off, to: cleared}
+  - {from: cleared, to: ship}
+  - {from: invoice, to: ship}
+"""
+WORK = {"type": "skill", "skill": "work"}
+HELD = {"type": "skill", "skill": "flaky", "on_failure": "hold"}
+
+
+@pytest.fixture
+async def cells(tmp_path):
+    async with mesh(tmp_path) as cells:
+        yield cells
+
+
+@pytest.fixture
+async def visit(cells):
+    async with chromium() as browser:
+
+        async def visit(cell, name="operator", at="", **person):
+            page = await browser.page(viewport=WIDE)
+            await sign_in(page, cell.url, cells.client, name, **person or {"scopes": ALL})
+            await page.goto(f"{cell.url}/#/{at}")
+            return page
+
+        yield visit
+
+
+def node(page, name, state=""):
+    return page.locator(f".node[aria-label^={json.dumps(f'{name}, {state}')}]")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def status(page):
+    return page.locator("h1 + .badge")
+
+
+def details(page):
+    return page.get_by_role("complementary", name="Details")
+
+
+async def look(page, name):
+    """Nothing may stick out of a narrow screen."""
+    folder = os.environ.get("CONSOLE_SCREENSHOTS")
+    for size, scheme in ((WIDE, "light"), (WIDE, "dark"), (NARROW, "light"), (NARROW, "dark")):
+        if folder or (size, scheme) == (NARROW, "light"):
+            await page.set_viewport_size(size)
+            await page.emulate_media(color_scheme=scheme)
+            assert await page.evaluate("document.documentElement.scrollWidth") <= size["width"], name
+        if folder:
+            await page.screenshot(path=Path(folder, f"{name}-{size['width']}-{scheme}.png"), full_page=True)
+    await page.set_viewport_size(WIDE)
+
+
+async def tab_to(page, target):
+    await expect(target).to_be_visible()
+    for _ in range(60):
+        if await target.evaluate("element => element === document.activeElement"):
+            return
+        await page.keyboard.press("Tab")
+    raise AssertionError(f"Tab never reaches {target}")
+
+
+async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(cells, visit):
+    east, _ = await cells.several(["east", "west"])
+    write(cells.folder, "nodes: {send: {type: skill, skill: work}}", "invoice")
+    run = await cells.start(ORDER, {"order": "A-7"}, label="A-7")
+    page = await visit(east)
+    await page.get_by_role("link", name="order").click()
+    await expect(node(page, "reserve", "running")).to_be_visible()
+    await expect(node(page, "ship", "pending")).to_be_visible()
+    cells.open_gate("reserve")
+    await expect(node(page, "invoice", "completed")).to_be_visible()
+    await expect(page.get_by_role("list", name="Waiting for")).to_contain_text("2 of role:finance")
+    await node(page, "reserve", "completed").click()
+    await expect(details(page)).to_contain_text('"total": 940')
+    await expect(details(page)).to_contain_text(re.compile("Ranked (east, west|west, east)"))
+    await look(page, "run")
+
+    for name, budget in (("treasurer", "sales"), ("controller", "support")):
+        theirs = await visit(east, name, roles=["finance"])
+        card = theirs.get_by_role("article", name="Ship order A-7")
+        await expect(card).to_contain_text("9007199254740993")
+        await card.get_by_label("Budget").select_option(label=budget)
+        await card.get_by_label("Limit").fill("1000")
+        await card.get_by_label("Reference").fill("wrong")
+        await button(card, "Approve").click()
+        await expect(card.get_by_role("alert")).to_contain_text("do not fit the form")
+        await look(theirs, "approvals")
+        await card.get_by_label("Reference").fill("")
+        await button(card, "Approve").click()
+        await expect(theirs.get_by_text("Nothing waits for your vote.")).to_be_visible()
+    await node(page, "sign_off", "completed").click()
+    await expect(details(page)).to_contain_text("controller approved (proof: presence)")
+    votes = json.loads((await cells.client.payloads(run, "sign_off"))[-1].text)["votes"]
+    assert [vote["answers"] for vote in votes] == [
+        {"budget": budget, "limit": 1000, "urgent": False} for budget in ("sales", "support")
+    ]
+
+    await expect(node(page, "ship", "held")).to_be_visible()
+    await page.set_viewport_size(NARROW)
+    await page.reload()
+    above, below = [await node(page, name).bounding_box() for name in ("cleared", "ship")]
+    assert above["y"] + above["height"] < below["y"]
+    await look(page, "held")
+    await page.get_by_role("link", name="Incidents").click()
+    await expect(page.get_by_role("article")).to_contain_text("not yet")
+    await button(page, "Supply output").click()
+    dialog = page.get_by_role("dialog")
+    await dialog.get_by_label("Output").fill("{parcel")
+    await button(dialog, "Supply output").click()
+    await expect(dialog.get_by_role("alert")).to_contain_text("not JSON")
+    await look(page, "incidents")
+    await dialog.get_by_label("Output").fill('{"parcel": 9007199254740993}')
+    await button(dialog, "Supply output").click()
+    await expect(page.get_by_text("No run needs an operator.")).to_be_visible()
+    assert (await cells.finish(run)).output == {"parcel": 9007199254740993}
+
+    await page.go_back()
+    await button(page, "Verify").click()
+    verdict = page.get_by_role("region", name="Verdict")
+    await expect(verdict.locator(".badge")).to_have_text("complete")
+    await expect(verdict).to_contain_text("in 2 runs")
+    await node(page, "pack").click()
+    await button(page, "Open its body").click()
+    await page.get_by_label("Pass or item").select_option("1")
+    await node(page, "wrap", "completed").click()
+    await expect(details(page)).to_contain_text('"desk"')
+    await look(page, "body")
+    await button(page, "order").click()
+    await node(page, "invoice").click()
+    await page.get_by_role("link", name="Open the child run").click()
+    await expect(node(page, "send", "completed")).to_be_visible()
+
+
+async def test_a_takeover_the_ladder_and_the_cells_are_shown(cells, visit):
+    pair = await cells.several(["east", "west"], lease=5)
+    far = WORK | {"placement": {"topology": {"zone": "north"}}}
+    flow = document(edges=[{"from": "slow", "to": "far"}], slow=WORK | {"input": {"gate": "go"}}, far=far)
+    run = (await cells.client.start(flow)).id
+    await cells.effect()
+    first = await cells.coordinator(run)
+    [other] = [cell for cell in pair if cell is not first]
+    page = await visit(other, at="cells")
+    await expect(page.get_by_role("article", name=first.name)).to_contain_text("1 run")
+    await look(page, "cells")
+    await page.goto(f"{other.url}/#/runs/{run}?view=timeline")
+    await expect(button(page, "slow: running")).to_be_visible()
+    first.kill()
+    await expect(page.get_by_role("region", name=other.name)).to_contain_text(f"took over from {first.name}")
+    cells.open_gate("go")
+    waits = page.get_by_role("list", name="Waiting for")
+    await expect(waits).to_contain_text("0 of 1 cell fits: 1 topology")
+    await button(waits, "far").click()
+    await page.get_by_text("Where it would run now").click()
+    await expect(details(page)).to_contain_text(f"has zone={other.name}, needs north")
+    await look(page, "timeline")
+    await button(page, "Journal").click()
+    await page.get_by_label("Node, kind or cell").fill("seal")
+    await expect(page.get_by_text("0 entries")).to_be_visible()
+    await page.get_by_label("Node, kind or cell").fill("takeover")
+    await expect(page.get_by_role("row").nth(1)).to_contain_text(other.name)
+    await page.get_by_label("Node, kind or cell").fill("")
+    await look(page, "journal")
+    other.kill()
+    await expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    await other.spawn().ready()
+    await cells.client.cancel(run)
+    await expect(status(page)).to_have_text("cancelled")
+    await expect(page.get_by_role("alert")).to_have_count(0)
+
+
+async def test_runs_are_filtered_paged_paused_cancelled_and_rerun(cells, visit):
+    cell = await cells.add("east")
+    run = (await cells.client.start(document("slow", one=WORK | {"input": {"gate": "go"}}), label="old")).id
+    for _ in range(26):
+        await cells.client.start(QUICK)
+    page = await visit(cell)
+    await expect(page.locator("tbody tr")).to_have_count(25)
+    await page.get_by_role("link", name="Older").click()
+    await expect(page.locator("tbody tr")).to_have_count(2)
+    await look(page, "runs")
+    await page.get_by_label("Label").fill("old")
+    await page.get_by_label("Status").select_option(label="Not ended")
+    await page.get_by_label("Since").fill("2020-01-01T00:00")
+    await button(page, "Filter").click()
+    await expect(page.locator("tbody tr")).to_have_count(1)
+    await page.get_by_role("link", name="slow").click()
+    await button(page, "Pause").click()
+    await expect(status(page)).to_have_text("paused")
+    await button(page, "Resume").click()
+    await expect(status(page)).to_have_text("running")
+    await button(page, "Cancel").click()
+    await button(page, "Cancel the run").click()
+    await expect(status(page)).to_have_text("cancelled")
+    cells.open_gate("go")
+    await node(page, "one").click()
+    await button(page, "Rerun from here").click()
+    await button(page, "Start the rerun").click()
+    await expect(status(page)).to_have_text("completed")
+    await expect(page.get_by_role("link", name=run)).to_be_visible()
+
+    secret = document(metadata={"placement": {"clearance": "secret"}}, one=WORK)
+    await page.goto(f"{cell.url}/#/runs/{(await cells.client.start(secret, 'private')).id}")
+    await expect(page.get_by_text("Payloads are withheld: the cell east lacks the clearance")).to_be_visible()
+    await expect(button(page, "Verify")).to_be_hidden()
+    await look(page, "withheld")
+
+    reader = await visit(cell, "reader", f"runs/{run}", scopes=["read"])
+    await expect(reader.locator(".run-header button")).to_have_text(["Verify"])
+    await expect(reader.get_by_role("link", name="Cells")).to_be_hidden()
+    await reader.goto(f"{cell.url}/#/cells")
+    await expect(reader.get_by_role("alert")).to_contain_text("`admin`")
+    await reader.context.clear_cookies()
+    await reader.get_by_role("link", name="Incidents").click()
+    await reader.wait_for_url("**/signin?next=%2F%23%2Fincidents")
+
+
+async def test_a_keyboard_is_enough(cells, visit):
+    cell = await cells.add("east")
+    form = {"type": "object", "properties": {"note": {"type": "string"}}}
+    ask = {"type": "human_approval", "approvers": ["operator"], "form": form}
+    run = (await cells.client.start(document(edges=[{"from": "ask", "to": "pay"}], ask=ask, pay=HELD))).id
+    page = await visit(cell)
+    keys = page.keyboard
+
+    async def press(target):
+        await tab_to(page, target)
+        await keys.press("Enter")
+
+    await press(page.get_by_role("link", name="flow"))
+    await press(page.get_by_role("link", name="Go to my approvals"))
+    await tab_to(page, page.get_by_label("Note"))
+    await keys.type("fine\n, and Enter did not vote")
+    await press(button(page, "Approve"))
+    await press(page.get_by_role("link", name="Incidents"))
+    await press(button(page, "Retry"))
+    await keys.press("Escape")
+    await expect(button(page, "Retry")).to_be_focused()
+    await keys.press("Enter")
+    await press(button(page.get_by_role("dialog"), "Retry"))
+    await cells.finish(run)
+    await press(page.get_by_role("link", name="Runs"))
+    await press(page.get_by_role("link", name="flow"))
+    await press(node(page, "ask"))
+    await expect(details(page)).to_contain_text("fine, and Enter did not vote")
+    await keys.press("ArrowRight")
+    await keys.press("Enter")
+    await expect(details(page)).to_contain_text("Attempt 2")
+    await press(button(page, "Timeline"))
+    await tab_to(page, button(page, "pay: failed"))
+    await keys.press("ArrowUp")
+    await keys.press("Enter")
+    await expect(details(page).get_by_role("heading", level=2)).to_have_text("ask")
+    await expect(button(page, "ask: completed")).to_be_focused()
+    await press(button(page, "Verify"))
+    await expect(page.get_by_role("region", name="Verdict")).to_contain_text("Every signature holds")
+
+
+async def test_markup_in_any_text_stays_text(cells, visit):
+    cell = await cells.add("east", "--topology", f"zone={MARKUP}")
+    fields = {
+        MARKUP: {"enum": [MARKUP], "description": MARKUP},
+        "__proto__": {"type": "string", "default": "x"},
+    }
+    texts = {"title": MARKUP, "description": MARKUP, "show": {MARKUP: MARKUP}}
+    nodes = {
+        MARKUP: {"type": "human_approval", "approvers": [MARKUP], "form": {"properties": fields}, **texts},
+        "__proto__": WORK | {"input": {"value": MARKUP}, "description": MARKUP},
+        "constructor": HELD,
+        f"{MARKUP}{'long' * 20}": HELD,
+    }
+    edges = [{"from": "__proto__", "to": "constructor", "when": f"{json.dumps(MARKUP)} != ''"}]
+    flow = document(edges=edges, **nodes)
+    run = (await cells.client.start(flow, MARKUP, label=MARKUP, correlation=MARKUP)).id
+    await cells.step(run, "held")
+    page = await visit(cell, MARKUP, scopes=ALL)
+    step = json.dumps([["__proto__", None]])
+    for at, part in (
+        (f"runs?label={MARKUP}".replace("&", "%26"), "tbody"),
+        (f"runs/{run}?step={step}", ".story"),
+        (f"runs/{run}?step={MARKUP}", ".canvas"),
+        (f"runs/{run}?view=timeline", ".timeline"),
+        (f"runs/{run}?view=journal", "tbody"),
+        ("incidents", "article h3 >> text=long"),
+        ("cells", ".cards"),
+        ("approvals", "form"),
+    ):
+        await page.goto(f"{cell.url}/#/{at}")
+        await expect(page.locator(f"main {part}")).to_contain_text(MARKUP.partition('"')[0])
+        assert await page.locator("b, img[src=x]").count() == 0
+        await look(page, "markup-" + re.sub(r"\W", "", part))
+    await expect(page.locator("#person")).to_have_text(MARKUP)
+    await page.get_by_role("combobox").select_option(label=MARKUP)
+    await button(page, "Approve").click()
+    await expect(page.locator("#toast")).to_have_text(f"You approved: {MARKUP}")
+    await until(lambda: cells.entries(run, "vote"))
+    [vote] = [each for each in await cells.client.payloads(run, MARKUP) if each.kind == "vote"]
+    assert json.loads(vote.text)["answers"] == {MARKUP: MARKUP, "__proto__": "x"}
+
+
+async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit):
+    example = ROOT / "examples/task_graph"
+    tasks = json.loads(outside_data("graphs/montage.json").read_bytes())
+    flow = runpy.run_path(example / "convert.py")["convert"](tasks)
+    cell = await cells.add("east", skills=example / "skills.py")
+    page = await visit(cell)
+    run = (await cells.client.start(flow)).id
+    async with page.expect_worker():
+        await page.goto(f"{cell.url}/#/runs/{run}")
+    await expect(button(page, "2,122 completed")).to_be_visible()
+    await expect(page.locator(".node")).to_have_count(2122)
+    await look(page, "large")
+    last = tasks["tasks"][-1]["id"]
+    await page.get_by_label("Find a node").fill(last)
+    await page.keyboard.press("Enter")
+    await expect(details(page)).to_contain_text('"seconds"')
+    await expect(node(page, last)).to_be_in_viewport(ratio=1)
+    before = await node(page, last).bounding_box()
+    assert before["height"] > 40
+    await look(page, "large-found")
+    x, y = before["x"], before["y"] - 30
+    await page.mouse.move(x, y)
+    await page.mouse.down()
+    await page.mouse.move(x - 120, y + 40, steps=3)
+    await page.mouse.up()
+    after = await node(page, last).bounding_box()
+    assert (after["x"] - before["x"], after["y"] - before["y"]) == pytest.approx((-120, 40), abs=2)
+    await page.mouse.wheel(0, 200)
+
+    async def smaller():
+        return (await node(page, last).bounding_box())["height"] < 0.7 * before["height"]
+
+    await until(smaller)
+    await button(page, "Timeline").click()
+    await button(page, "Later").click()
+    await expect(page.get_by_text("101 to 200 of 2,122 attempts")).to_be_visible()
+    await look(page, "large-timeline")
+
+
+async def test_dev_prints_a_link_that_signs_you_in(tmp_path):
+    with Cli(tmp_path).spawn("dev", "--cells", "1", "--port", "0") as dev:
+        dev.wait_for("The mesh is ready")
+        async with chromium() as browser:
+            page = await browser.page()
+            await page.goto(re.search(r"http\S+code=\S+", dev.stdout)[0])
+            await button(page, "Sign in").click()
+            await expect(page.get_by_text("No runs yet")).to_be_visible()
+            await page.get_by_role("link", name="Cells").click()
+            await expect(page.get_by_role("article", name="cell-1")).to_contain_text("ready")
