@@ -5,17 +5,23 @@ from asyncio.subprocess import PIPE
 import pytest
 
 from cellmesh.journal.store.addresses import StoreOptions, open_store
+from tests.simulation.store import Connection, Database, SoundWire
 from tests.support.etcd import Etcd
 from tests.support.needs import ROOT
+
+SIMULATED = "simulated"
 
 
 @pytest.fixture
 async def connect():
     """Opens stores, and closes them after the test."""
-    stores = []
+    stores, simulated = [], Database()
 
     async def opened(address, **options):
-        stores.append(await open_store(str(address), StoreOptions(**options)))
+        if address == SIMULATED:
+            stores.append(Connection(simulated, SoundWire()))
+        else:
+            stores.append(await open_store(str(address), StoreOptions(**options)))
         return stores[-1]
 
     yield opened
@@ -29,8 +35,12 @@ def etcd(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["sqlite", "etcd"])
+@pytest.fixture(params=["sqlite", "etcd", SIMULATED])
 def address(request, tmp_path):
+    if request.param == SIMULATED:
+        if "spawn" in request.fixturenames:
+            pytest.skip("no other process can reach the simulated store")
+        return SIMULATED
     if request.param == "sqlite":
         return str(tmp_path / "store.db")
     return f"{request.getfixturevalue('etcd').address}/{tmp_path.name}"

@@ -1,0 +1,86 @@
+"""What must be so once the faults have stopped and every run has ended."""
+
+from collections import Counter
+
+from cellmesh.coordinator.audit.replay import Verdict, verify
+from cellmesh.coordinator.driver import keys
+from cellmesh.journal.bundles import read_bundle, write_bundle
+from cellmesh.journal.records import Kind
+
+PASSING = (keys.LIVE, keys.OWNERS, keys.MAIL, keys.DUE, keys.SEALED, keys.LEAVES)
+PASSING += ("journal/", "waiter/", "claim/", "parcel/", "told/")
+
+
+def unfinished(world):
+    """Something that a healed mesh must get rid of by itself, if any is left."""
+    for run, journal in world.referee.journals.items():
+        if journal[-1].kind is not Kind.SEAL:
+            return f"the run {run} has not ended"
+    for prefix in PASSING:
+        if left := world.database.under(prefix):
+            return f"the store still holds {left[0]}"
+    for name, host in world.hosts.items():
+        if host.cell is None or (term := host.cell.term) is None:
+            return f"{name} has not joined"
+        if term.worker.attempts or term.worker.busy or term.coordinator.charges:
+            return f"{name} still keeps an attempt or a run"
+        if any(term.dispatcher.reserved.values()) or any(h.given for h in term.dispatcher.hands.values()):
+            return f"{name} still counts a slot as taken"
+    return None
+
+
+def check_answers(world, started):
+    """What was acknowledged counts, and nothing counts twice."""
+    referee = world.referee
+    bodies = [body for journal in referee.journals.values() for body in journal]
+    tops = [body.run for body in bodies if body.kind is Kind.START and "parent" not in body.detail]
+    if sorted(tops) != sorted(started):
+        world.fail(f"the starts gave {started}, and the runs are {tops}")
+    if lost := referee.acknowledged - Counter((body.run, body.path, body.kind) for body in bodies):
+        world.fail(f"acknowledged and not journalled: {list(lost)}")
+    places = Counter((body.detail or {}).get("id") for body in bodies if body.kind is Kind.MESSAGE)
+    waiting = b"".join(world.database.items[key].value for key in world.database.under("inbox/"))
+    for name in {*referee.sent, *places} - {None}:
+        if (found := places[name] + waiting.count(f'"{name}"'.encode())) != 1:
+            world.fail(f"the message {name} is in {found} places")
+
+
+def check_compensation(world):
+    """Each completed step of a run that came to nothing is undone, by that run or one above it."""
+    referee = world.referee
+    tried = {(step.run, step.path[:-1]) for step in referee.steps.values()}
+    for step in referee.steps.values():
+        facts = world.author.facts.get(step.path[-1][0])
+        if facts is None or not (step.completed and facts.compensated):
+            continue
+        run = step.run
+        while (journal := referee.journals[run])[-1].outcome == "completed" and "parent" in journal[0].detail:
+            run = journal[0].detail["parent"]["run"]
+        undone = any(its == run and path[-len(step.path) :] == step.path for its, path in tried)
+        if journal[-1].outcome != "completed" and not undone:
+            world.fail(f"{step} was not compensated")
+
+
+def audit(world, bundle):
+    """The honest bundle passes, and one with an entry changed, dropped, moved or repeated does not."""
+    report = verify(bundle, world.trust)
+    if report.verdict is not Verdict.COMPLETE or not report.anchored:
+        world.fail(
+            f"promise 6: an honest run is {report.verdict}, anchored: {report.anchored}, {report.problem}"
+        )
+    journals = read_bundle(bundle)
+    signed, random = journals[0].entries, world.random
+    at = random.randrange(len(signed) - 1)
+    (body, signature), following = signed[at : at + 2]
+    bit = random.randrange(len(body) * 8)
+    changed = (int.from_bytes(body) ^ 1 << bit).to_bytes(len(body))
+    signed[at : at + 2] = random.choice(
+        (
+            [(changed, signature), following],
+            [following],
+            [following, (body, signature)],
+            [(body, signature), (body, signature), following],
+        )
+    )
+    if verify(write_bundle(journals), world.trust).verdict not in (Verdict.INVALID, Verdict.UNTRUSTED_KEY):
+        world.fail(f"promise 6: tampering with entry {at} of {journals[0].run} went unnoticed")

@@ -1,0 +1,197 @@
+"""Random documents of all fourteen node types, with what the referee needs to know of each node."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from cellmesh.dsl.load import DocumentError, load_data
+from cellmesh.executors.registry import NODE_TYPES
+
+BAIT = "${{ 1 / 0 }}"
+"""Travels as data. If anything evaluated it, it would not arrive."""
+CLASSIFIED = "confidential"
+VOTERS = ("first", "second", "third")
+EFFECTS = ("skill", "tool", "service_call", "agent")
+NESTING = ("parallel", "climb", "subgraph")
+PLAIN = ("conditional", "join", "gate", "contract", "human_approval", "inbox", "consensus")
+
+
+@dataclass
+class Facts:
+    """Of a node, or of a document's coordinator. Worked out apart from `placement/`, to check it."""
+
+    region: str | None = None
+    classified: bool = False
+    holds_on_crash: bool = False
+    compensated: bool = False
+
+
+class Author:
+    """With `steady`, no outcome depends on time or on order, so faults must not change the output."""
+
+    def __init__(self, random, steady):
+        self._random, self.steady = random, steady
+        self._numbers = count()
+        self._workflows = {}
+        self.facts = {}
+        """By the name of a node or a workflow. No name is used twice."""
+
+    def workflow(self, name):
+        return self._workflows.get(name)
+
+    def contract(self, name):
+        return None
+
+    def document(self, depth=0, region=None):
+        while True:
+            try:
+                return self._draft(depth, region)
+            except DocumentError as error:
+                if "can never run" not in str(error):  # Edges are drawn blindly, and may exclude each other.
+                    raise
+
+    def _draft(self, depth, region):
+        name = f"flow{next(self._numbers)}"
+        metadata = {"name": name}
+        if region is None and depth == 0 and self._chance(0.25):
+            region = self._random.choice(("eu", "us"))
+            metadata["placement"] = {"topology": {"region": region}}
+        if not self.steady and self._chance(0.1):
+            metadata["timeout"] = self._duration()
+        whole = self.facts[name] = Facts(region)
+        graph = self._graph(depth, whole, top=True)
+        metadata["output"] = graph.pop("output")
+        self._workflows[name] = load_data({"cellmesh": 1, "metadata": metadata, **graph}, NODE_TYPES, self)
+        return self._workflows[name]
+
+    def _chance(self, share):
+        return self._random.random() < share
+
+    def _duration(self):
+        return self._random.choice(("50ms", "500ms", "2s", "4s", "9s"))
+
+    def _graph(self, depth, whole, top=False):
+        random, nodes, edges = self._random, {}, []
+        setter = top
+        for _ in range(random.randint(1, 3) if depth else random.randint(2, 6)):
+            kind = random.choice(("skill", "skill", *EFFECTS, *PLAIN, *(NESTING if depth < 2 else ())))
+            if kind == "join" and len(nodes) < 2:
+                kind = "skill"
+            wanted = random.randint(2, 3) if kind == "join" else random.choice((0, 1, 1, 1, 2))
+            sources = random.sample(list(nodes), min(wanted, len(nodes)))
+            name = f"{kind}{next(self._numbers)}"
+            into = [self._edge(source, nodes[source], name) for source in sources]
+            self.facts[name] = Facts(whole.region)
+            node = nodes[name] = {"type": kind, **self._settings(kind, name, depth, whole)}
+            if kind == "skill" and into and into[0].get("case") is None and sources[0].startswith("skill"):
+                node["input"]["seen"] = f"${{{{ nodes.?{sources[0]}.orValue(null) }}}}"
+                self.facts[name].classified |= self.facts[sources[0]].classified
+            if kind == "skill" and setter and self._chance(0.5):
+                node["set"], setter = {"latest": "${{ 1 }}"}, False
+            self._policies(name, node, whole)
+            edges += into
+        told = [name for name, node in nodes.items() if node["type"] not in ("human_approval", "join")]
+        output = {name: f"${{{{ nodes.?{name}.orValue(null) }}}}" for name in told}
+        return {"nodes": nodes, "edges": edges, "output": output or "nothing"}
+
+    def _edge(self, source, node, target):
+        edge = {"from": source, "to": target}
+        if node["type"] == "conditional":
+            edge["case"] = self._chance(0.7)
+        elif node.get("input", {}).get("script") == "reject" and self._chance(0.8):
+            edge["case"] = "error"
+        elif "timeout" in node and self._chance(0.5):
+            edge["case"] = "timeout"
+        return edge
+
+    def _effect(self, scripts=("succeed",)):
+        script = self._random.choice(scripts)
+        return {"script": script, "bait": "${{ input.bait }}", "large": self._chance(0.04)}
+
+    def _settings(self, kind, name, depth, whole):
+        random = self._random
+        scripts = ("succeed",) * 6 + ("stumble", "stumble", "reject") + (() if self.steady else ("doubt",))
+        agent = {"model": "scripted", "prompt": name}
+        match kind:
+            case "skill":
+                return {"skill": random.choice(("work", "work", "rare")), "input": self._effect(scripts)}
+            case "tool":
+                return {"tool": "desk.act", "input": self._effect(scripts)}
+            case "service_call":
+                message = {"agent": "desk", "message": {"for": "anyone"}}
+                return {"service": "messaging", "op": "send", "input": message}
+            case "agent":
+                return {**agent, "tools": ["desk.act"] * random.randint(0, 1)}
+            case "consensus":
+                return {"agents": {voter: {"type": "agent", **agent} for voter in VOTERS[:2]}}
+            case "parallel" | "climb" | "subgraph":
+                return self._nested(kind, depth + 1, whole)
+        return self._decision(kind, name)
+
+    def _nested(self, kind, depth, whole):
+        random = self._random
+        if kind == "subgraph":
+            return {
+                "workflow": self.document(depth, whole.region).name,
+                "input": {"bait": "${{ input.bait }}"},
+                "relaunch": {"attempts": random.randint(1, 2), "backoff": self._duration()},
+                "live_variables": ["latest"] * random.randint(0, 1),
+            }
+        body = self._graph(depth, whole)
+        if kind == "parallel":
+            over = str(list(range(random.randint(0, 3))))
+            tolerate = 0 if self.steady else random.randint(0, 1)
+            return {"over": over, "body": body, "max_concurrency": random.randint(1, 3), "tolerate": tolerate}
+        pause = {"every": self._duration()} if self._chance(0.3) else {}
+        body["output"] = "${{ state + 1 }}"
+        return {"state": 0, "until": "state >= 2", "max_iterations": 3, "body": body, **pause}
+
+    def _decision(self, kind, name):
+        random = self._random
+        match kind:
+            case "conditional":
+                return {"if": random.choice(("size(input.bait) > 1",) * 3 + ("input.bait == ''",))}
+            case "join" if self.steady or self._chance(0.3):
+                return {"strategy": "all"}
+            case "join":
+                race = random.choice(({"strategy": "any"}, {"strategy": "quorum", "count": 2}))
+                return {**race, "rest": random.choice(("finish", "cancel"))}
+            case "gate":
+                return {"effects": {"customers": 0.5 if self.steady or self._chance(0.8) else -0.5}}
+            case "contract":
+                check = "has(input.bait)" if self.steady or self._chance(0.8) else "!has(input.bait)"
+                return {"clauses": [{"name": "terms", "check": check}]}
+            case "human_approval":
+                return {"approvers": list(VOTERS), "quorum": random.randint(1, 2)}
+        if self._chance(0.4):
+            return {"link": True}
+        return {"agent": "desk", "match": f"message['for'] == '{name if self.steady else 'anyone'}'"}
+
+    def _policies(self, name, node, whole):
+        random, facts, kind = self._random, self.facts[name], node["type"]
+        acts = kind in EFFECTS
+        if node.get("input", {}).get("script") == "stumble" or self._chance(0.2):
+            node["retry"] = {"attempts": random.randint(2, 3), "backoff": self._duration()}
+        if self._chance(0.1):
+            node["delay"] = self._duration()
+        if self._chance(0.2):
+            node["on_failure"] = "hold"
+        if acts and self._chance(0.3):
+            node["on_crash"], facts.holds_on_crash = "hold", True
+        if acts and self._chance(0.4):
+            undo = self._effect(("succeed", "succeed", "stumble"))
+            node["compensate"], facts.compensated = {"type": "skill", "skill": "work", "input": undo}, True
+        if acts and self._chance(0.35):
+            if facts.region is None and self._chance(0.6):
+                facts.region = random.choice(("eu", "us"))
+                node["placement"] = {"topology": {"region": facts.region}}
+            else:
+                node["placement"], facts.classified, whole.classified = {"clearance": CLASSIFIED}, True, True
+        if not self.steady and kind in NESTING and self._chance(0.4):
+            node["retry"], node["timeout"] = {"attempts": 3, "backoff": "50ms"}, self._duration()
+        if not self.steady and kind not in ("conditional", "join", "gate", "contract") and self._chance(0.25):
+            node["timeout"] = self._duration()
+        if kind in ("human_approval", "inbox") and self._chance(0.2):
+            node["remind"] = {
+                "after": "2s",
+                "do": {"type": "skill", "skill": "work", "input": self._effect()},
+            }

@@ -1,0 +1,77 @@
+"""Skills, tools and models that do what their input says, and tell the referee that they began."""
+
+import asyncio
+
+from cellmesh.executors.effects.providers import providers
+from cellmesh.executors.machine import EffectKind
+from cellmesh.executors.ports import Rejected, Transient, Uncertain
+from cellmesh.executors.tool import DESCRIBE
+from cellmesh.journal.chain import SPILL_SIZE
+from cellmesh.journal.store.contract import Unavailable
+from tests.simulation.loop import PROCESS
+
+WITHOUT_RARE = "eu-2"
+
+
+def scripted_providers(world, config, host):
+    services = providers(config, host)[EffectKind.SERVICE]
+    skills = ["work"] if config.name == WITHOUT_RARE else ["work", "rare"]
+    return {
+        EffectKind.SKILL: _Scripted(world, skills, _act),
+        EffectKind.TOOL: _Scripted(world, ["desk.*"], _act),
+        EffectKind.MODEL: _Scripted(world, ["scripted"], _converse),
+        EffectKind.SERVICE: _Scripted(world, ["messaging"], lambda *call: _send(services, *call)),
+    }
+
+
+class _Scripted:
+    def __init__(self, world, names, answer):
+        self._world, self._names, self._answer = world, names, answer
+
+    def offers(self):
+        return self._names
+
+    async def perform(self, effect, arguments, context):
+        world = self._world
+        world.referee.effect_began(PROCESS.get(), context, arguments)
+        world.weather.at_a_bad_moment(PROCESS.get())
+        try:
+            await asyncio.sleep(world.weather.spread(0.002, 4))
+        except asyncio.CancelledError:
+            if world.random.random() < 0.7:
+                raise
+            await asyncio.sleep(world.weather.spread(0.1, 5))  # As a thread, which cannot be interrupted.
+        return await self._answer(effect, arguments, context)
+
+    async def close(self):
+        pass
+
+
+async def _act(effect, arguments, context):
+    if effect.op == DESCRIBE:
+        return {"description": "", "parameters": {"type": "object"}}
+    match arguments.get("script"):
+        case "reject":
+            raise Rejected("it never works")
+        case "stumble" if context.attempt == 1:
+            raise Transient("it works the second time")
+        case "doubt" if context.attempt == 1:
+            raise Uncertain("it may have worked")
+    return {**arguments, "node": context.node, "filler": "x" * (SPILL_SIZE + 1) * arguments.get("large", 0)}
+
+
+async def _converse(effect, arguments, context):
+    asks = "tools" in arguments and len(arguments["messages"]) == 1
+    calls = [{"id": "1", "name": "desk_act", "arguments": "{}"}] if asks else []
+    return {"text": str(len(arguments["messages"])), "calls": calls, "input_tokens": 2, "output_tokens": 1}
+
+
+async def _send(services, effect, arguments, context):
+    """The real service. It is asked again through an outage, so that a document stays steady."""
+    while True:
+        try:
+            await services.perform(effect, arguments, context)
+        except Unavailable:
+            await asyncio.sleep(1)
+        else:
+            return "sent"

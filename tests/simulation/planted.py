@@ -1,0 +1,98 @@
+"""Bugs that are put in on purpose, to show that the simulation would notice them."""
+
+from unittest.mock import patch
+
+from cellmesh.cell.peers.reception import Reception
+from cellmesh.cell.worker.worker import Worker
+from cellmesh.coordinator.core.step import Step
+from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver.driver import Driver
+from cellmesh.executors.machine import Fault
+from cellmesh.journal.store.contract import Created
+from cellmesh.placement import ladder
+from tests.simulation.store import Connection
+
+
+def removed_fence():
+    """An append no longer depends on the owner key."""
+    commit = Connection.commit
+
+    def unfenced(store, writes, conditions=()):
+        if any(getattr(write, "key", "").startswith("journal/") for write in writes):
+            conditions = [each for each in conditions if not _is_fence(each)]
+        return commit(store, writes, conditions)
+
+    return patch.object(Connection, "commit", unfenced)
+
+
+def _is_fence(condition):
+    return isinstance(condition, Created) and condition.key.startswith(keys.OWNERS) and condition.revision
+
+
+def effect_before_intent():
+    """The driver dispatches while its commit is still on the way."""
+    commit = Driver._commit
+
+    async def hasty(driver):
+        early = [
+            call for call in driver._when_durable if getattr(call, "func", None) == driver._attempts._start
+        ]
+        for call in early:
+            driver._when_durable.remove(call)
+            call()
+        await commit(driver)
+
+    return patch.object(Driver, "_commit", hasty)
+
+
+def skipped_hard_rung():
+    """The ladder forgets clearance, for every cell and for the auditor too."""
+    return patch.object(ladder, "cleared", lambda held, needed, levels: True)
+
+
+def forgotten_attempt():
+    """A cell that is handed an attempt which it has finished runs it again."""
+    start = Worker.start
+
+    def forgetful(worker, job, *more):
+        if job.intent in worker.attempts and worker.attempts[job.intent].report is not None:
+            del worker.attempts[job.intent]
+        return start(worker, job, *more)
+
+    return patch.object(Worker, "start", forgetful)
+
+
+def unchecked_sender():
+    """A peer takes a job without asking the store who coordinates the run."""
+
+    async def trusting(reception, request):
+        return {(order.job.run, order.job.fence) for order in request.orders}
+
+    return patch.object(Reception, "_owned", trusting)
+
+
+def ignored_hold():
+    """A step that was lost runs again, although its author asked for an operator."""
+    decide = Step._decide
+
+    def careless(step, result):
+        if result.fault is Fault.LOST and not step._stopping:
+            step._try()
+        else:
+            decide(step, result)
+
+    return patch.object(Step, "_decide", careless)
+
+
+BUGS = {
+    bug.__name__: bug
+    for bug in (
+        removed_fence,
+        effect_before_intent,
+        skipped_hard_rung,
+        forgotten_attempt,
+        ignored_hold,
+        unchecked_sender,
+    )
+}
+"""Each gives a context in which the bug is there."""

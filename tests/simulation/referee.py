@@ -1,0 +1,150 @@
+"""The promises, checked at every commit and every effect, from outside the cells."""
+
+from collections import Counter
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from cellmesh.coordinator.driver import keys
+from cellmesh.journal import entries
+from cellmesh.journal.encoding import digest
+from cellmesh.journal.records import Kind, path_text
+from cellmesh.journal.segments import unpack
+from cellmesh.journal.store.contract import Put
+from tests.simulation.documents import BAIT, CLASSIFIED
+
+INTENT = ContextVar("intent")
+"""Of the attempt that a task performs."""
+
+
+@dataclass
+class Step:
+    run: str
+    path: tuple
+    intent: bytes = b""
+    """The hash of its latest, which names an attempt. Numbers begin again with a node around the step."""
+    placed: dict = field(default_factory=dict)
+    """By intent, the `executing` entry."""
+    begun: set = field(default_factory=set)
+    timed_out: set = field(default_factory=set)
+    arguments: object = None
+    completed: bool = False
+    fault: str | None = None
+    """Of its last attempt, until an operator has seen to it."""
+    awaits: object = None
+    """Its `waiting` or `held` entry, while that stands."""
+
+    def __str__(self):
+        return f"{path_text(self.path)} of {self.run}"
+
+
+class Referee:
+    def __init__(self, world, facts):
+        self._world, self._database, self._facts = world, world.database, facts
+        self.journals = {}
+        self.steps = {}
+        """By effect key."""
+        self.acknowledged = Counter()
+        self.sent = []
+        self.fingerprint = sha256()
+        self._heads = {}
+
+    def commit(self, writer, writes):
+        for write in writes:
+            if isinstance(write, Put):
+                self.fingerprint.update(f"{self._world.loop.now} {write.key}".encode())
+                if write.key.startswith("journal/"):
+                    self._append(writer, write.key.split("/")[1], write.value)
+
+    def effect_began(self, process, context, arguments):
+        fail, attempt = self._world.fail, INTENT.get()
+        self._world.note(
+            f"effect: {context.node} attempt {context.attempt} of {context.run} on {process.name}"
+        )
+        step = self.steps.get(context.effect_key)
+        if step is None or attempt not in step.placed:
+            fail(f"promise 2: {context.node} of {context.run} began before its intent was durable")
+            return
+        # An attempt that is on its way to a peer when it times out cannot be called back for certain.
+        if step.completed and attempt not in step.timed_out:
+            fail(f"promise 1: {step} began again after it was completed")
+        if attempt in step.begun:
+            fail(f"promise 1: attempt {context.attempt} of {step} began twice")
+        if context.attempt > 1 and step.begun and arguments != step.arguments:
+            fail(f"promise 2: {step} has one effect key and two sets of arguments")
+        step.begun.add(attempt)
+        step.arguments = arguments
+        lease = step.placed[attempt].detail["lease"]
+        if lease not in self._database.deadlines or self._database.holders[lease] is not process:
+            fail(f"promise 3: {step} began on {process.name} without the lease that it was placed on")
+        if not self._fits(process, self.facts_of(step.path)):
+            fail(f"promise 4: {step} ran on {process.name}")
+        if arguments.get("bait", BAIT) != BAIT:
+            fail(f"promise 5: the data of {step} was evaluated")
+
+    def job_taken(self, job, owners):
+        """`owners` are those of the moment when the peer's request arrived."""
+        if owners.get(job.run) != job.fence:
+            self._world.fail(f"promise 3: a peer took a job of {job.run} from a past coordinator")
+
+    def owners(self):
+        under, items = self._database.under(keys.OWNERS), self._database.items
+        return {key.removeprefix(keys.OWNERS): items[key].created for key in under}
+
+    def facts_of(self, path):
+        return next(self._facts[node] for node, _ in reversed(path) if node in self._facts)
+
+    def _fits(self, process, facts):
+        certificate = self._world.hosts[process.name].identity.certificate
+        cleared = certificate.levels.index(certificate.clearance) >= certificate.levels.index(CLASSIFIED)
+        return facts.region in (None, certificate.topology["region"]) and (cleared or not facts.classified)
+
+    def _append(self, writer, run, segment):
+        fail, journal = self._world.fail, self.journals.setdefault(run, [])
+        owner = self._database.items.get(keys.owner(run))
+        if journal and (owner is None or self._database.holders[int(owner.value)] is not writer):
+            fail(f"promise 3: {writer.name} appended to {run}, which it does not own")
+        for data, _ in unpack(segment).entries:
+            body = entries.decode(data)
+            if (body.seq, body.prev) != (len(journal), self._heads.get(run, entries.NO_ENTRY)):
+                fail(f"promise 3: the journal of {run} forks at entry {body.seq}")
+            self._heads[run] = digest(data)
+            journal.append(body)
+            if self._world.verbose:
+                what = f"{body.kind} {path_text(body.path)} {body.attempt} {body.outcome} {body.cell}"
+                self._world.note(f"{writer.name}: {run} {body.seq} {what} {body.detail or ''}"[:220])
+            if body.path:
+                key = f"{run}-{keys.tag(body.path)}"
+                self._follow(self.steps.get(key) or self.steps.setdefault(key, Step(run, body.path)), body)
+        if not self._fits(writer, self._facts[journal[0].detail["workflow"]]):
+            fail(f"promise 4: {writer.name} coordinated {run}")
+
+    def _follow(self, step, body):
+        fail = self._world.fail
+        match body.kind:
+            case Kind.INTENT if step.completed:
+                fail(f"promise 1: {step} has an intent after it was completed")
+            case Kind.INTENT if step.fault in ("lost", "uncertain") and self._holds_on_crash(step):
+                fail(f"promise 2: {step} was tried again without the operator that it asked for")
+            case Kind.INTENT:
+                step.intent = self._heads[body.run]
+            case Kind.EXECUTING if body.cell is not None:
+                step.placed[step.intent] = body
+            case Kind.COMPLETED:
+                step.completed, step.awaits = True, None
+                if step.placed and step.intent not in step.begun:
+                    fail(f"promise 6: {step} is completed by an attempt that never began")
+            case Kind.FAILED:
+                step.fault, step.awaits = body.detail["fault"], None
+                if body.outcome == "timeout":
+                    step.timed_out.add(step.intent)
+            case Kind.OPERATOR:
+                step.fault = step.awaits = None
+            case Kind.SKIPPED:
+                step.awaits = None
+            case Kind.WAITING | Kind.HELD:
+                step.awaits = body
+                self._world.people.see(step, body)
+
+    def _holds_on_crash(self, step):
+        return step.path[-1][0] != "compensate" and self.facts_of(step.path).holds_on_crash
