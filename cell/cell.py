@@ -91,13 +91,15 @@ class Cell:
         self.draining = False
         self.stopped = asyncio.Event()
         """It will not join again. Leaving `running` raises the cause, if there is one."""
+        self._cause: BaseException | None = None
+        self._depending: set[asyncio.Timeout] = set()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         """On the way out, runs that have not ended are left for any cell to resume."""
         await self.storage.store.commit([self._host.introduction()])
         staying = asyncio.create_task(self._stay(await self._join()))
-        staying.add_done_callback(lambda _: self.stopped.set())
+        staying.add_done_callback(self._stop)
         await asyncio.sleep(0)
         try:
             yield self
@@ -115,6 +117,21 @@ class Cell:
                     await provider.close()
             if not staying.cancelled():
                 staying.result()
+
+    @asynccontextmanager
+    async def unless_failed(self) -> AsyncIterator[None]:
+        """Cuts its block short with the cause of the cell's failure, since its runs may then never end."""
+        alarm = asyncio.timeout(None if self._cause is None else 0)
+        try:
+            async with alarm:
+                self._depending.add(alarm)
+                yield
+        except TimeoutError:
+            if self._cause is None or not alarm.expired():
+                raise
+            raise self._cause from None
+        finally:
+            self._depending.discard(alarm)
 
     async def begin(self, new: NewRun) -> bool:
         """Make a run. False if it exists already."""
@@ -135,6 +152,12 @@ class Cell:
 
     def charge(self, run: str) -> Charge | None:
         return None if self.term is None else self.term.coordinator.charges.get(run)
+
+    def _stop(self, staying: asyncio.Task[None]) -> None:
+        self._cause = None if staying.cancelled() else staying.exception()
+        for alarm in self._depending if self._cause is not None else ():
+            alarm.reschedule(0)
+        self.stopped.set()
 
     def _wants(self, run: Summary) -> bool | None:
         """None leaves it to the line of eligible cells."""

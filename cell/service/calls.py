@@ -1,6 +1,7 @@
 """One call of an operation: who makes it, which runs they may see, and the table of handlers."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -28,6 +29,8 @@ class Embedded(Protocol):
     def gateway(self) -> Border: ...
 
     async def begin(self, new: NewRun) -> bool: ...
+
+    def unless_failed(self) -> AbstractAsyncContextManager[None]: ...
 
     def want(self, run: str) -> None: ...
 

@@ -1,7 +1,7 @@
 """The client, straight on the store."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 
 from cellmesh.cell.service.calls import Embedded
 from cellmesh.cell.service.remote_records import Border
@@ -28,15 +28,16 @@ class LocalClient(Client):
     ) -> None:
         if not (0 < len(tenant) <= MAX_TAG and tenant.isprintable()):
             raise Invalid(f"tenant must be 1 to {MAX_TAG} printable characters", "tenant")
-        super().__init__(_InProcess(Service(storage, cell, border=border), tenant))
+        super().__init__(_InProcess(Service(storage, cell, border=border), tenant, cell))
 
 
 class _InProcess:
-    def __init__(self, service: Service, tenant: str) -> None:
-        self._service, self._tenant = service, tenant
+    def __init__(self, service: Service, tenant: str, cell: Embedded | None) -> None:
+        self._service, self._tenant, self._cell = service, tenant, cell
 
     async def call(self, operation: Operation[Q, A], request: Q, proof: Proof | None) -> A:
-        return await self._service.perform(operation, request, self._tenant, None, proof)
+        async with self._guard(operation.lingers):
+            return await self._service.perform(operation, request, self._tenant, None, proof)
 
     async def stream(
         self, operation: Stream[Q, A], request: Q, proof: Proof | None
@@ -44,9 +45,16 @@ class _InProcess:
         async with aclosing(
             await self._service.stream(operation, request, self._tenant, None, proof)
         ) as values:
-            async for value in values:
+            while True:
+                async with self._guard(operation.lingers):
+                    value = await anext(values, None)
+                if value is None:
+                    return
                 yield value
 
     async def pin(self, document: Document) -> tuple[str, ...]:
         definitions = self._service.definitions(self._tenant)
         return sources_of(definitions.keep(await definitions.documents.read(document)))
+
+    def _guard(self, lingers: bool) -> AbstractAsyncContextManager[None]:
+        return self._cell.unless_failed() if lingers and self._cell is not None else nullcontext()
