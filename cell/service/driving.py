@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from cellmesh.cell.service import reading
+from cellmesh.cell.service import reading, views
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
@@ -92,7 +92,10 @@ async def cancel(call: Call, request: q.Cancel) -> Run:
     except MovedOn:
         if summary.place is not None:  # It will end by itself, with no effect, once it is out of its line.
             await call.storage.store.commit([await mail.letter(call.storage, request.run, record)])
-    return await reading.whole(call, await call.summary(request.run))
+    summary = await call.summary(request.run)
+    if call.caller is not None and Scope.READ not in call.caller.scopes:
+        return views.run_view(call, summary)
+    return await reading.whole(call, summary)
 
 
 @handles(ops.SET_VARIABLE)
