@@ -89,7 +89,9 @@ async def _invitation(place: Place, url: str) -> str:
         mesh = LocalClient(storage)
         await mesh.save_person(DEVELOPER, scopes=list(Scope))
         link = await mesh.sign_in_link(DEVELOPER)
-    return f"Console, signed in as {DEVELOPER} (works once, for {link.expires_in // 60} min): {url}{link.path}"
+    return (
+        f"Console, signed in as {DEVELOPER} (works once, for {link.expires_in // 60} min): {url}{link.path}"
+    )
 
 
 @asynccontextmanager

@@ -192,7 +192,7 @@ async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(cel
 
 
 async def test_a_takeover_the_ladder_and_the_cells_are_shown(cells, visit):
-    pair = await cells.several(["east", "west"], lease=5)
+    pair = await cells.several(["east", "west"])
     far = WORK | {"placement": {"topology": {"zone": "north"}}}
     flow = document(edges=[{"from": "slow", "to": "far"}], slow=WORK | {"input": {"gate": "go"}}, far=far)
     run = (await cells.client.start(flow)).id
@@ -366,7 +366,7 @@ async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit)
     run = (await cells.client.start(flow)).id
     async with page.expect_worker():
         await page.goto(f"{cell.url}/#/runs/{run}")
-    await expect(button(page, "2,122 completed")).to_be_visible()
+    await expect(page.locator(".legend button")).to_have_text(["2,122 completed"])
     await expect(page.locator(".node")).to_have_count(2122)
     await look(page, "large")
     last = tasks["tasks"][-1]["id"]
@@ -376,6 +376,8 @@ async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit)
     await expect(node(page, last)).to_be_in_viewport(ratio=1)
     before = await node(page, last).bounding_box()
     assert before["height"] > 40
+    await expect(node(page, last).locator(".caption")).to_be_visible()
+    assert await page.locator(".node.readable").count() < 200
     await look(page, "large-found")
     x, y = before["x"], before["y"] - 30
     await page.mouse.move(x, y)
@@ -390,6 +392,10 @@ async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit)
         return (await node(page, last).bounding_box())["height"] < 0.7 * before["height"]
 
     await until(smaller)
+    parent = tasks["tasks"][-1]["parents"][0]
+    await details(page).get_by_text("Follows 3 nodes").click()
+    await button(details(page), parent).click()
+    await expect(node(page, parent)).to_be_in_viewport(ratio=1)
     await button(page, "Timeline").click()
     await button(page, "Later").click()
     await expect(page.get_by_text("101 to 200 of 2,122 attempts")).to_be_visible()

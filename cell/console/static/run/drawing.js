@@ -10,10 +10,10 @@ const ARROW = 7;
 const PADDING = 12;
 const LONGEST_NAME = 30;
 const LONGEST_LABEL = 20;
-const NAME_FONT = "600 13px system-ui, sans-serif";
-const SMALL_FONT = "11px system-ui, sans-serif";
 
-const ruler = new OffscreenCanvas(1, 1).getContext("2d");
+const [NAME_RULER, SMALL_RULER] = ["600 13px", "11px"].map((font) =>
+  Object.assign(new OffscreenCanvas(1, 1).getContext("2d"), { font: `${font} system-ui, sans-serif` }),
+);
 const workerAddress = () => new URL("layout.js", import.meta.url).href;
 const policy = globalThis.trustedTypes?.createPolicy("layout", { createScriptURL: workerAddress });
 
@@ -21,15 +21,15 @@ const policy = globalThis.trustedTypes?.createPolicy("layout", { createScriptURL
 export function layOut(graph, down, signal) {
   const position = new Map(graph.nodes.map((node, at) => [node.id, at]));
   const nodes = graph.nodes.map((node) => {
-    const name = measure(shorten(node.id, LONGEST_NAME), NAME_FONT);
-    const widest = Math.max(name, measure(`${node.type} · completed`, SMALL_FONT));
+    const name = measure(shorten(node.id, LONGEST_NAME), NAME_RULER);
+    const widest = Math.max(name, measure(`${node.type} · completed`, SMALL_RULER));
     return { width: Math.max(widest + 2 * PADDING, LEAST_WIDTH), height: HEIGHT };
   });
   const edges = graph.edges.map((edge) => ({
     source: position.get(edge.source),
     target: position.get(edge.target),
     ...(label(edge) && {
-      width: measure(shorten(label(edge), LONGEST_LABEL), SMALL_FONT),
+      width: measure(shorten(label(edge), LONGEST_LABEL), SMALL_RULER),
       height: 14,
       labelpos: "c",
     }),
@@ -81,6 +81,11 @@ export class Drawing {
       each.element.ariaLabel = `${each.node.id}, ${words(state)}`;
       each.caption.textContent = `${each.node.type} · ${words(state)}`;
     }
+  }
+
+  /** A browser lays all text out again at each zoom, which for thousands of nodes is a stutter. */
+  showText(readable) {
+    for (const each of this.boxes) each.element.classList.toggle("readable", readable(each));
   }
 
   choose(chosen) {
@@ -161,7 +166,6 @@ function shorten(text, most) {
     : `${letters.slice(0, most / 2).join("")}…${letters.slice(1 - most / 2).join("")}`;
 }
 
-function measure(text, font) {
-  ruler.font = font;
+function measure(text, ruler) {
   return Math.ceil(ruler.measureText(text).width);
 }

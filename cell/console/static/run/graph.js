@@ -30,7 +30,7 @@ export class GraphView {
     svg("svg", { role: "group", "aria-label": "Graph" }, this.#scene),
     this.#cover,
   );
-  #viewport = new Viewport(this.#frame, this.#scene);
+  #viewport = new Viewport(this.#frame, this.#scene, (readable) => this.#drawing?.showText(readable));
   #trail = h("nav", { class: "trail", "aria-label": "Bodies" });
   #matches = h("small", { role: "status" });
   #legend = h("div", { class: "legend" });
@@ -55,7 +55,11 @@ export class GraphView {
     this.#step = step;
     if (moved && step && this.#feed.nodeAt(step)) this.#scope = step.slice(0, -1);
     const graph = this.#feed.graphAt(this.#scope);
-    if (!graph) return fill(this.#cover, problem(this.#feed.graphProblem));
+    if (!graph) {
+      const { run, graphProblem } = this.#feed;
+      const withheld = "The graph is withheld here. The timeline and the journal are not.";
+      return redraw(this.#cover, null, () => (run.withheld ? empty(withheld) : problem(graphProblem)));
+    }
     redraw(this.#trail, [this.#scope, this.#passes()], () => this.#crumbs());
     if (graph !== this.#graph) this.#draw(graph);
     else if (this.#drawing) this.#paint(moved);

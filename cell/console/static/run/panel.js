@@ -24,12 +24,14 @@ export class Panel {
   #notice = h("div", {});
   #story = h("div", { class: "stack" });
   #inner = h("div", { class: "stack" });
+  #edges = h("div", { class: "stack" });
   #ladder = h("div", {});
   element = h("aside", { class: "panel stack", "aria-label": "Details" }, [
     this.#head,
     this.#notice,
     this.#story,
     this.#inner,
+    this.#edges,
     this.#ladder,
   ]);
 
@@ -55,6 +57,7 @@ export class Panel {
       story(entries, this.#payloads),
     );
     redraw(this.#inner, [inner, step?.inner.length], () => inner?.length > 0 && this.#inside(inner, step));
+    redraw(this.#edges, path, () => node && this.#neighbours(path));
     redraw(this.#ladder, [node?.address], () => node && api.may("admin") && ladder(feed.id, node));
     this.#loadPayloads(path, entries.length);
   }
@@ -94,6 +97,24 @@ export class Panel {
       h("ul", { class: "inner" }, listed.map(row)),
       more > 0 && h("small", {}, `and ${count(more, "more step")}, which the timeline and the journal list`),
     ];
+  }
+
+  /** The way along edges where they are out of sight: in a folded graph, or to a screen reader. */
+  #neighbours(path) {
+    const [scope, [id]] = [path.slice(0, -1), path.at(-1)];
+    const { edges } = this.#feed.graphAt(scope);
+    const link = (name) =>
+      h(
+        "li",
+        {},
+        button(name, () => this.#choose([...scope, [name, null]]), { class: "link" }),
+      );
+    const list = (title, near, far) => {
+      const names = [...new Set(edges.filter((edge) => edge[near] === id).map((edge) => edge[far]))];
+      const summary = h("summary", {}, `${title} ${count(names.length, "node")}`);
+      return names.length > 0 && h("details", {}, summary, h("ul", { class: "inner" }, names.map(link)));
+    };
+    return [list("Follows", "target", "source"), list("Leads to", "source", "target")];
   }
 
   async #loadPayloads(path, length) {

@@ -18,6 +18,7 @@ export const DIRECTIONS = new Map([
 export class Viewport {
   #frame;
   #scene;
+  #moved;
   #size = { width: 1, height: 1 };
   #x = 0;
   #y = 0;
@@ -26,7 +27,9 @@ export class Viewport {
   #fitted = true;
   #pointers = new Map();
 
-  constructor(frame, scene) {
+  /** `moved` is given a test of whether a box can now be read. */
+  constructor(frame, scene, moved) {
+    this.#moved = moved;
     this.#frame = frame;
     this.#scene = scene;
     frame.addEventListener("pointerdown", (event) => this.#pointers.set(event.pointerId, this.#point(event)));
@@ -36,7 +39,7 @@ export class Viewport {
     }
     frame.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
     frame.addEventListener("keydown", (event) => this.#key(event));
-    new ResizeObserver(() => this.#fitted && this.fit()).observe(frame);
+    new ResizeObserver(() => (this.#fitted ? this.fit() : this.#panBy(0, 0))).observe(frame);
   }
 
   fit(size = this.#size) {
@@ -80,6 +83,14 @@ export class Viewport {
     this.#fitted = false;
     this.#x += x;
     this.#y += y;
+    const [across, down] = [this.#frame.clientWidth, this.#frame.clientHeight].map(
+      (side) => side / this.#zoom,
+    );
+    const middle = { x: across / 2 - this.#x / this.#zoom, y: down / 2 - this.#y / this.#zoom };
+    const inSight = (box) =>
+      2 * Math.abs(box.x - middle.x) < across + box.width &&
+      2 * Math.abs(box.y - middle.y) < down + box.height;
+    this.#moved((box) => this.#zoom >= TEXT_ZOOM && inSight(box));
     this.#scene.setAttribute("transform", `translate(${this.#x} ${this.#y}) scale(${this.#zoom})`);
     this.#scene.classList.toggle("far", this.#zoom < TEXT_ZOOM);
   }
