@@ -35,6 +35,7 @@ DEFAULT_PORT = 2379
 TARGET = re.compile(r"(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\])(:(?P<port>\d{1,5}))?", re.ASCII)
 NAMESPACE = re.compile(r"[\w.-]{1,64}", re.ASCII)
 LISTING_PAGE = 1000
+MAX_HORIZONS = 1024
 REWATCH_SECONDS = 0.1
 
 log = logging.getLogger("cellmesh.store")
@@ -81,6 +82,8 @@ class EtcdStore:
         self._waiting = Waiting(cluster.name, namespace.fits)
         self._sender: asyncio.Task[None] | None = None
         self._closing = False
+        self._horizons: dict[tuple[str, str | None, int], str] = {}
+        """The key just past each of the latest pages that had more behind them."""
         self._tasks = [asyncio.create_task(cluster.monitor())]
         if options.compact:
             self._tasks.append(asyncio.create_task(self._keep_compacting(options.history_seconds)))
@@ -92,7 +95,24 @@ class EtcdStore:
     async def range(
         self, prefix: str, *, after: str | None = None, limit: int = 1000, reverse: bool = False
     ) -> Page:
-        return await self._page(prefix, after, limit, reverse, revision=0)
+        """etcd counts every key of a range, whatever the limit.
+
+        So a page that was read before is first sought up to the key that followed it then.
+        """
+        if reverse:
+            return await self._page(prefix, after, limit, reverse, revision=0)
+        limit = max(limit, 1)
+        place = prefix, after, limit
+        horizon = self._horizons.pop(place, None)
+        page = await self._page(prefix, after, limit + 1, False, revision=0, last=horizon)
+        if horizon is not None and len(page.items) <= limit and not page.more:
+            page = await self._page(prefix, after, limit + 1, False, revision=0)
+        if len(page.items) <= limit:
+            return page
+        self._horizons[place] = page.items[limit].key
+        if len(self._horizons) > MAX_HORIZONS:
+            del self._horizons[next(iter(self._horizons))]
+        return Page(page.items[:limit], page.revision, more=True)
 
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
         if self._closing:
@@ -133,8 +153,18 @@ class EtcdStore:
     async def _read(self, request: Any) -> Any:
         return await self._cluster.call(lambda stubs: stubs.kv.Range, request)
 
-    async def _page(self, prefix: str, after: str | None, limit: int, reverse: bool, revision: int) -> Page:
+    async def _page(
+        self,
+        prefix: str,
+        after: str | None,
+        limit: int,
+        reverse: bool,
+        revision: int,
+        last: str | None = None,
+    ) -> Page:
         start, end = self._namespace.span(prefix)
+        if last is not None:
+            end = self._namespace.key(last) + b"\0"
         if after is not None and reverse:
             end = min(end, self._namespace.key(after))
         elif after is not None:

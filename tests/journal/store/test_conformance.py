@@ -297,3 +297,15 @@ async def test_a_holder_frozen_past_its_lease_wakes_up_fenced(spawn, store, addr
 async def test_forking_neither_breaks_the_store_nor_makes_noise(spawn, address):
     process = await spawn("fork", address, "member")
     assert await process.communicate() == (b"True\n", b"")
+
+
+async def test_a_page_that_is_read_again_follows_the_keys_that_came_and_went(connect, address):
+    store, chance, present = await connect(address), random.Random(7), set()
+    for _ in range(60):
+        changed = {f"k/{number:02}" for number in chance.sample(range(12), 3)}
+        await store.commit([Delete(key) if key in present else Put(key, b"") for key in changed])
+        present ^= changed
+        for after, limit in ((None, 1), (None, 5), ("k/03", 4)):
+            page = await store.range("k/", after=after, limit=limit)
+            rest = sorted(key for key in present if key > (after or ""))
+            assert ([item.key for item in page.items], page.more) == (rest[:limit], len(rest) > limit)
