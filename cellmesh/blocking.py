@@ -74,6 +74,7 @@ class BlockingClient:
     payloads = _twin(Client.payloads)
     verify = _twin(Client.verify)
     explain = _twin(Client.explain)
+    explain_document = _twin(Client.explain_document)
     cells = _twin(Client.cells)
     definitions = _twin(Client.definitions)
     cancel = _twin(Client.cancel)

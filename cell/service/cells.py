@@ -7,14 +7,19 @@ from typing import cast
 from cellmesh.cell.service import inspection
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.wire import operations as ops
-from cellmesh.cell.wire.errors import NotFound
-from cellmesh.cell.wire.inspection import Explain, ListCells, LiveCell, Ruling, Standing
+from cellmesh.cell.wire.errors import Invalid, NotFound
+from cellmesh.cell.wire.inspection import Explain, ExplainDocument, ListCells, LiveCell, Ruling, Standing
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.driver import keys
+from cellmesh.dsl.faults import quoted
+from cellmesh.dsl.model import Node, Workflow
 from cellmesh.executors.machine import Executor
 from cellmesh.journal.store.contract import scan
 from cellmesh.placement.explain import reasons
 from cellmesh.placement.ladder import Candidate, Requirements, choose
+from cellmesh.placement.needs import Needs
+
+LISTED_NODES = 20
 
 
 @handles(ops.CELLS)
@@ -45,15 +50,27 @@ async def cells(call: Call, request: ListCells) -> list[LiveCell]:
 
 @handles(ops.EXPLAIN)
 async def explain(call: Call, request: Explain) -> list[Ruling]:
-    plan, trust = await inspection.plan_of(call, request.run), call.storage.trust
+    plan = await inspection.plan_of(call, request.run)
     nodes = plan.workflow.by_address.values()
     if (node := next((each for each in nodes if inspection.pointer(each) == request.address), None)) is None:
         raise NotFound("the run has no node at this address: take one from its graph", "address")
+    return await _rulings(call, plan.needs, node)
+
+
+@handles(ops.EXPLAIN_DOCUMENT)
+async def explain_document(call: Call, request: ExplainDocument) -> list[Ruling]:
+    workflow = await call.definitions.given(request)
+    needs = Needs(workflow, call.storage.trust.levels, published=True)
+    return await _rulings(call, needs, _node(workflow, request.node))
+
+
+async def _rulings(call: Call, needs: Needs, node: Node) -> list[Ruling]:
+    trust = call.storage.trust
     live = await members.live(call.storage.store, trust)
     serving = {cell.name: cell for member, cell in live if member.url is not None and not member.draining}
     offers = dict.fromkeys(effect.offer for effect in cast(Executor, node.settings).needs())
-    needs = [plan.needs.step(node, offer) for offer in offers] or [plan.needs.coordinator]
-    return [_ruling(need, serving, trust.levels) for need in needs]
+    wanted = [needs.step(node, offer) for offer in offers] or [needs.coordinator]
+    return [_ruling(need, serving, trust.levels) for need in wanted]
 
 
 def _ruling(need: Requirements, serving: dict[str, Candidate], levels: Sequence[str]) -> Ruling:
@@ -62,4 +79,16 @@ def _ruling(need: Requirements, serving: dict[str, Candidate], levels: Sequence[
         Standing(name, choice.excluded.get(name), reasons(need, serving[name], levels))
         for name in (*(cell.name for cell in choice.ranked), *sorted(choice.excluded))
     ]
-    return Ruling(need.offer, choice.summary(), choice.decided_by, standings)
+    return Ruling(need.offer, need, choice.summary(), choice.decided_by, standings)
+
+
+def _node(workflow: Workflow, name: str) -> Node:
+    nodes = {".".join(address): node for address, node in workflow.by_address.items()}
+    matches = [name] if name in nodes else [path for path, node in nodes.items() if node.id == name]
+    if len(matches) != 1:
+        known = ", ".join((matches or [node.id for node in nodes.values()])[:LISTED_NODES])
+        raise Invalid(
+            f"{workflow.name} has {len(matches) or 'no'} nodes named {quoted(name)}: use one of {known}",
+            "node",
+        )
+    return nodes[matches[0]]

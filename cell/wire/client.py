@@ -196,6 +196,11 @@ class Client:
         """Where the node at this address of the run's `graph` would run now, and why."""
         return await self.call(ops.EXPLAIN, inspection.Explain(run=run, address=address))
 
+    async def explain_document(self, workflow: Document, node: str) -> list[inspection.Ruling]:
+        """Where the node with this id would run now, and why."""
+        sources = await self._transport.pin(workflow)
+        return await self.call(ops.EXPLAIN_DOCUMENT, inspection.ExplainDocument(sources=sources, node=node))
+
     async def cells(self) -> list[inspection.LiveCell]:
         return await self.call(ops.CELLS, inspection.ListCells())
 

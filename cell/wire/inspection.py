@@ -4,10 +4,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from cellmesh.cell.wire.requests import MAX_PATH_TEXT, OfRun, Request
+from cellmesh.cell.wire.requests import MAX_PATH_TEXT, OfDocument, OfRun, Request
 from cellmesh.journal.records import Kind
 from cellmesh.placement.explain import Reason
-from cellmesh.placement.ladder import Rung
+from cellmesh.placement.ladder import Requirements, Rung
 
 
 class GetGraph(OfRun, frozen=True, kw_only=True):
@@ -24,6 +24,12 @@ class Explain(OfRun, frozen=True, kw_only=True):
     """Say which of the live cells would get a node of a run now, and why."""
 
     address: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="From the run's graph.")]
+
+
+class ExplainDocument(OfDocument, frozen=True, kw_only=True):
+    """Say which of the live cells would get a node of a document, if it were published, and why."""
+
+    node: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="A node's id.")]
 
 
 class Verify(OfRun, frozen=True, kw_only=True):
@@ -81,6 +87,7 @@ class Ruling(Struct, frozen=True):
 
     offer: str | None
     """Null for a node that only decides, and so stays on the run's coordinator."""
+    need: Requirements
     summary: str
     decided_by: Rung | None
     cells: list[Standing]

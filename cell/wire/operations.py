@@ -107,6 +107,9 @@ PAUSE = Operation("pause", _ADMIN, "POST", f"{_RUN}/pause", q.Pause, a.Run)
 RERUN = Operation("rerun", _ADMIN, "POST", f"{_RUN}/rerun", q.Rerun, a.Run)
 RELEASE = Operation("resume", _ADMIN, "POST", f"{_RUN}/resume", q.Release, a.Run)
 EXPLAIN = Operation("explain", _ADMIN, "GET", f"{_RUN}/placement", i.Explain, list[i.Ruling])
+EXPLAIN_DOCUMENT = Operation(
+    "explain_document", _ADMIN, "POST", "/v1/placement", i.ExplainDocument, list[i.Ruling]
+)
 CELLS = Operation("cells", _ADMIN, "GET", "/v1/cells", i.ListCells, list[i.LiveCell])
 PUBLISH = Operation("publish", _ADMIN, "POST", "/v1/workflows", q.Publish, a.Definition)
 SOURCES = Operation("sources", _ADMIN, "GET", "/v1/workflows/sources", q.GetSources, list[str])

@@ -154,6 +154,16 @@ async def test_cells_enrolled_offline_join_with_what_the_root_certified_and_no_m
     assert stranded["summary"] == "0 of 2 cells fit: 1 topology, 1 clearance"
     assert "use one of train, nowhere" in cli("explain", flow, "absent", status=2).stderr
 
+    caller = cli.json("admin", "callers", "add", "operator", "--scope", "admin")
+    afar = Cli(
+        tmp_path,
+        CELLMESH_HOME=str(tmp_path / "no-home"),
+        CELLMESH_URL=cli.json("cells")[0]["url"],
+        **{f"CELLMESH_{name.upper()}": value for name, value in caller.items()},
+    )
+    assert [cell["name"] for cell in afar.json("cells")] == ["edge", "gpu-1"]
+    assert afar.json("explain", flow, "nowhere", status=1)["steps"][0] == stranded
+
 
 def test_a_person_is_enrolled_with_roles(tmp_path):
     cli = Cli(tmp_path)

@@ -35,6 +35,7 @@ ROWS = {
     ("GET", f"{RUN}/payloads"): ("read", {}, 404, 404),
     ("GET", f"{RUN}/verdict"): ("read", {}, 404, 404),
     ("GET", f"{RUN}/placement"): ("admin", {"address": "/nodes/ask"}, 404, 404),
+    ("POST", "/v1/placement"): ("admin", {"document": QUICK, "node": "go"}, 200, 200),
     ("GET", "/v1/cells"): ("admin", {}, 200, 200),
     ("GET", f"{RUN}/wait"): ("read", {}, 404, 404),
     ("GET", f"{RUN}/events"): ("read", {}, 404, 404),
