@@ -75,7 +75,8 @@ class Server:
         margin = self._config.drain_seconds + EXPIRY_MARGIN_SECONDS
         while (seconds := (identity.certificate.not_after - clock.now()) / 1000 - margin) > 0:
             try:
-                await asyncio.wait_for(cell.stopped.wait(), min(seconds, EXPIRY_CHECK_SECONDS))
+                async with asyncio.timeout(min(seconds, EXPIRY_CHECK_SECONDS)):
+                    await cell.stopped.wait()
             except TimeoutError:
                 continue
             return

@@ -122,11 +122,13 @@ class Term:
             self.dispatcher.closed = True
             self.membership.drain()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.membership.announced.wait(), ANNOUNCE_SECONDS)
+                async with asyncio.timeout(ANNOUNCE_SECONDS):
+                    await self.membership.announced.wait()
             if not self.roster.peers():  # Nobody else could journal what the running steps return.
                 await self._linger(deadline, self._has_steps)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.coordinator.hand_over(), HAND_OVER_SECONDS)
+            async with asyncio.timeout(HAND_OVER_SECONDS):
+                await self.coordinator.hand_over()
         if self._serving:
             await self._linger(deadline, lambda: bool(self.worker.attempts and self.roster.peers()))
             if left := len(self.worker.attempts):

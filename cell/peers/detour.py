@@ -48,7 +48,8 @@ class Detour:
         awaited = self._awaited[name] = asyncio.get_running_loop().create_future()
         try:
             await self._send(lease, name, "request", message)
-            reply: _Parcel = await asyncio.wait_for(awaited, REPLY_SECONDS)
+            async with asyncio.timeout(REPLY_SECONDS):
+                reply: _Parcel = await awaited
         except (StoreError, TimeoutError) as error:
             raise Undelivered(str(error) or "it does not answer") from None
         finally:

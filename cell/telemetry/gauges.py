@@ -57,7 +57,8 @@ class Backlogs:
         async with self._lock:
             if time.monotonic() >= self._stale_at:
                 try:
-                    found = await asyncio.wait_for(self._gather(), STORE_SECONDS)
+                    async with asyncio.timeout(STORE_SECONDS):
+                        found = await self._gather()
                 except (StoreError, TimeoutError):
                     found = []
                 self._known = [gauge("store_up", "1 if the store answered this scrape", bool(found)), *found]

@@ -64,7 +64,9 @@ class Lookout:
             self._stirred.clear()
             await patiently(self._sweep)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._stirred.wait(), SWEEP_SECONDS)
+                # Not `wait_for`: on Python 3.11 it swallows a cancel that comes together with the result.
+                async with asyncio.timeout(SWEEP_SECONDS):
+                    await self._stirred.wait()
 
     async def _sweep(self) -> None:
         coordinator, store = self._coordinator, self._store
