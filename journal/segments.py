@@ -25,13 +25,12 @@ class Packed(NamedTuple):
     """By hash, the objects that must be durable in the blob store before `data` is committed."""
 
 
-def pack(links: Sequence[Link], *, spill: bool = True) -> Packed:
-    """With `spill` false, for a mesh that has no blob store, every object stays in the segment."""
+def pack(links: Sequence[Link]) -> Packed:
     kept: dict[bytes, bytes] = {}
     spilled: dict[bytes, bytes] = {}
     for link in links:
         for address, data in link.objects.items():
-            (spilled if spill and len(data) > SPILL_SIZE else kept)[address] = data
+            (spilled if len(data) > SPILL_SIZE else kept)[address] = data
     frames = FrameWriter(MAGIC)
     frames.signed([link.signed for link in links])
     frames.objects(kept)

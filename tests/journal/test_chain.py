@@ -219,7 +219,6 @@ def test_a_segment_leaves_large_objects_to_the_blob_store():
     assert spilled == {digest(large): large} and segment.spilled == [digest(large)]
     assert (segment.entries, segment.objects | spilled) == (writer.journal.entries, writer.journal.objects)
     assert len(data) == len(pack([]).data) + sum(link.size for link in writer.links)
-    assert unpack(pack(writer.links, spill=False).data).objects == writer.journal.objects
 
 
 def test_a_cut_padded_or_newer_segment_is_refused():
