@@ -116,8 +116,12 @@ class Builder:
         written = self._written_nodes(data, place)
         if written is BAD:
             return BAD
-        links = self._links(data.get("edges"), (*place, "edges"), written)
+        named = self._links(data.get("edges"), (*place, "edges"), written)
+        links = [link for link in named if link[0].source in written and link[0].target in written]
         layout = Layout(written, ((keys.source, keys.target) for keys, _, _ in links))
+        for keys, _, _ in named:
+            if keys.source not in written or keys.target not in written:
+                layout.note_loose(keys.source, keys.target)
         if not layout.acyclic:
             self._name_cycles(layout, {(keys.source, keys.target): at for keys, _, at in links})
         names, concurrent = (outer.names, outer.concurrent) if outer else (BASE_NAMES, False)
@@ -164,7 +168,7 @@ class Builder:
         return written
 
     def _links(self, data: Json, place: Place, ids: Collection[str]) -> list[tuple[EdgeKeys, Json, Place]]:
-        """Each sound edge, and its `when` as written, which cannot be checked until the order is known."""
+        """Each well-formed edge, and its `when` as written, which is checked once the order is known."""
         items = convert(_LIST, data, place, self.context)
         if items is None or items is BAD:
             return []
@@ -181,9 +185,7 @@ class Builder:
             keys = convert(_ENDS, item, at, self.context)
             if keys is BAD:
                 continue
-            if keys.source in ids and keys.target in ids:
-                links.append((keys, when, at))
-                continue
+            links.append((keys, when, at))
             for key in ("from", "to"):
                 if item[key] not in ids:
                     hint = suggestion(item[key], ids) if self.findings.wants_hints() else ""

@@ -19,6 +19,7 @@ class Layout:
             self.order = list(self.parents)
             self.acyclic = False
         self.position = {name: position for position, name in enumerate(self.order)}
+        self._before_loose = self._after_loose = 0
         self.with_handle: set[str] = set()
         self.stems = {name.partition("-")[0] for name in self.order if "-" in name}
         """What an expression takes for the id when one with a hyphen follows a dot."""
@@ -27,6 +28,19 @@ class Layout:
         if earlier in self.parents[later] or not self.acyclic:
             return True
         return bool(self._upstream[later] >> self.position[earlier] & 1)
+
+    def note_loose(self, source: str, target: str) -> None:
+        """An edge that names an unknown node."""
+        if source in self.position and self.acyclic:
+            self._before_loose |= self._upstream[source] | 1 << self.position[source]
+        if target in self.position:
+            self._after_loose |= 1 << self.position[target]
+
+    def may_be_upstream(self, earlier: str, later: str) -> bool:
+        """It is upstream, or mending a loose edge could make it so."""
+        if self.is_upstream(earlier, later) or self._before_loose >> self.position[earlier] & 1:
+            return True
+        return bool(self._after_loose & (self._upstream[later] | 1 << self.position[later]))
 
     def upstream(self, name: str) -> Iterator[str]:
         return self.members(self._upstream[name] if self.acyclic else 0)

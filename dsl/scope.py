@@ -120,7 +120,7 @@ class Scope(Context):
             elif key == scope.node:
                 if not scope.after:
                     yield f"node {quoted(key)} cannot read its own result", "it has none yet at this point"
-            elif scope.node is not None and not scope.layout.is_upstream(key, scope.node):
+            elif scope.node is not None and not scope.layout.may_be_upstream(key, scope.node):
                 hint = f"add an edge from {quoted(key)} to {quoted(scope.node)}"
                 yield f"node {quoted(key)} is not upstream of {quoted(scope.node)}", hint
             return
