@@ -73,7 +73,9 @@ class Lookout:
         coordinator.overflowed, self._seen_due = False, None
         wanting = {item.key.removeprefix(keys.LIVE): None async for item in scan(store, keys.LIVE)}
         wanting |= {item.key.split("/")[1]: None async for item in scan(store, keys.MAIL)}
-        owned = {item.key.removeprefix(keys.OWNERS) async for item in scan(store, keys.OWNERS)}
+        owners = {item.key.removeprefix(keys.OWNERS): item.value async for item in scan(store, keys.OWNERS)}
+        ours = str(coordinator.tenure.lease).encode()
         for run in wanting:
-            if run not in owned:
+            # A claim that was given up as failed may have landed since, and no other cell would take the run.
+            if run not in owners or (owners[run] == ours and run not in coordinator.charges):
                 coordinator.consider(run)

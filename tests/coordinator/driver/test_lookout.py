@@ -3,7 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from cellmesh.coordinator.driver import keys
 from cellmesh.coordinator.driver.lookout import Lookout
+from cellmesh.journal.store.contract import Put
 from tests.simulation.store import Connection, Database, SoundWire
 
 
@@ -12,11 +14,32 @@ async def turns(number):
         await asyncio.sleep(0)
 
 
+def coordinator_on(store, considered):
+    return SimpleNamespace(
+        storage=SimpleNamespace(store=store),
+        tenure=SimpleNamespace(lease=1),
+        charges={"driven": None},
+        overflowed=False,
+        consider=considered.append,
+    )
+
+
+async def test_the_sweep_finds_orphans_and_runs_that_this_cell_owns_without_knowing():
+    store, considered = Connection(Database(), SoundWire()), []
+    owners = {"driven": b"1", "claimed-late": b"1", "elsewhere": b"2"}
+    await store.commit([Put(keys.owner(run), lease) for run, lease in owners.items()])
+    await store.commit([Put(keys.live(run), b"") for run in (*owners, "orphan")])
+    watching = asyncio.create_task(Lookout(coordinator_on(store, considered)).watch())
+    await turns(50)
+    watching.cancel()
+    await asyncio.wait([watching])
+    assert considered == ["claimed-late", "orphan"]
+
+
 @pytest.mark.parametrize("turns_between", range(4))
 async def test_it_stops_when_cancelled_just_as_it_is_stirred(turns_between):
     """A cell that wakes from a freeze learns both at once, and cannot join again until this has ended."""
-    storage = SimpleNamespace(store=Connection(Database(), SoundWire()))
-    lookout = Lookout(SimpleNamespace(storage=storage, overflowed=False))
+    lookout = Lookout(coordinator_on(Connection(Database(), SoundWire()), []))
     watching = asyncio.create_task(lookout.watch())
     await turns(50)
     lookout.stir()
