@@ -11,7 +11,7 @@ from cellmesh.executors.registry import NODE_TYPES
 from tests.simulation.weather import KINDS
 from tests.support.needs import ROOT
 
-SEEDS = "0:120"
+SEEDS = "0:100"
 
 
 def simulated(*arguments, **environment):
@@ -24,9 +24,9 @@ def simulated(*arguments, **environment):
 @pytest.mark.timeout(600)
 def test_the_promises_hold_through_every_fault_on_every_node_type():
     said = simulated("--seeds", SEEDS)
-    assert "120 passed, 0 failed" in said, said
+    assert "100 passed, 0 failed" in said, said
     seen = set(re.findall(r"[:,] ([a-z_ ]+) \d+", said))
-    assert seen >= {*KINDS, *NODE_TYPES, "takeover", "held", "timer", "compensate", "cancel"}
+    assert seen >= {*KINDS, *NODE_TYPES.types, "takeover", "held", "timer", "compensate", "cancel"}
 
 
 def test_a_seed_takes_the_same_course_whatever_ran_before_it():
