@@ -225,13 +225,17 @@ class Coordinator:
         """A run that cannot go on is held alone, and the others are not disturbed."""
         if isinstance(error, Fenced | LeaseEnded):
             return
+        store = self.storage.store
+        if fence:  # What was read after the run had changed hands says nothing about it.
+            owner = await patiently(lambda: store.get(keys.owner(run)))
+            if owner is None or owner.created != fence:
+                return
         if isinstance(error, Damaged | Malformed | StoreError):
             reason = str(error)
         else:  # Its message may hold a payload, so only its place is told.
             place = traceback.extract_tb(error.__traceback__)[-1]
             reason = f"a fault in cellmesh: {type(error).__name__} in {place.name}, line {place.lineno}"
         log.error("run %s is held: %s", run, reason)
-        store = self.storage.store
         if fence and (found := await patiently(lambda: summaries.read(store, run))):
             held = replace(found[0], status=Status.HELD, hold=reason)
             writes = [*summaries.writes(found[0], held), Delete(keys.owner(run)), Delete(keys.live(run))]
