@@ -126,7 +126,7 @@ async def _local_mesh(flags: dict[str, list[str]]) -> AsyncIterator[tuple[str, l
 
 async def _spawn(name: str, flags: Sequence[str]) -> Process:
     """In a session of its own, so that Ctrl-C reaches it once, through us."""
-    program = [sys.executable, "-P", "-u", "-c", "from cellmesh.cli import main; main()"]
+    program = [sys.executable, "-P", "-u", "-m", "cellmesh"]
     return await asyncio.create_subprocess_exec(
         *[*program, "cell", "--until-eof", "--name", name, *flags],
         stdin=PIPE,
