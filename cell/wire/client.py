@@ -48,9 +48,12 @@ from cellmesh.coordinator.core.origin import Status
 from cellmesh.dsl.values import Json
 from cellmesh.executors.human_approval import Scheme
 from cellmesh.journal.certificates import Identity
+from cellmesh.journal.store.contract import Unavailable
 
 WAIT_SECONDS = 25.0
 """Of each request of a long wait: less than proxies commonly allow."""
+LAST_LOOK_SECONDS = 10.0
+"""How long past its timeout a wait gives the store to say how the run stands."""
 
 Voter = Identity | str | None
 """A key that signs, a name that is asserted, or whoever the client is `acting_for`."""
@@ -118,8 +121,17 @@ class Client:
         """Until the run has ended. After `timeout` seconds it returns the run as it stands."""
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise Invalid("timeout must be a number of seconds, 0 or more", "timeout")
+        if timeout is None:
+            return await self._wait(run, float("inf"))
+        try:
+            async with asyncio.timeout(timeout + LAST_LOOK_SECONDS):
+                return await self._wait(run, timeout)
+        except TimeoutError:
+            raise Unavailable(f"the mesh does not say how the run {run} stands: check its store") from None
+
+    async def _wait(self, run: str, seconds: float) -> Run:
         now = asyncio.get_running_loop().time
-        deadline = now() + (float("inf") if timeout is None else timeout)
+        deadline = now() + seconds
         while True:
             left = max(deadline - now(), 0)
             found = await self.call(ops.WAIT, q.Wait(run=run, timeout=min(left, WAIT_SECONDS)))
