@@ -52,6 +52,8 @@ class Audit(Struct, frozen=True):
     invalid: list[Problem]
     removed: list[Removed]
     """Deleted by retention, as the ledger records."""
+    redacted: list[str]
+    """Some of their payloads are gone, so not all of their decisions could be checked."""
     unanchored: list[str]
     """Their start or seal is not in the ledger. That is natural for what happened during the export."""
 
@@ -92,6 +94,7 @@ class _Auditor:
         self._verdicts: Counter[str] = Counter()
         self._changed: set[str] = set()
         self._invalid: list[Problem] = []
+        self._redacted: list[str] = []
         self._unanchored: list[str] = []
 
     def take(self, part: Part, data: bytes) -> None:
@@ -137,6 +140,7 @@ class _Auditor:
             changed=sorted(self._changed),
             invalid=self._invalid,
             removed=[Removed(*each) for each in removed.items()],
+            redacted=self._redacted,
             unanchored=self._unanchored,
         )
 
@@ -200,6 +204,8 @@ class _Auditor:
         self._runs += 1
         expected = self._expected.get(journal.run, _Expected())
         expected.seen = True
+        if journal.redacted:
+            self._redacted.append(journal.run)
         first, last = journal.entries[0][0], journal.entries[-1][0]
         if expected.start not in (None, digest(first)) or expected.seal not in (None, digest(last)):
             self._changed.add(journal.run)

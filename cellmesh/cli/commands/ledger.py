@@ -91,6 +91,7 @@ def _lines(found: "Audit") -> list[str]:
         lines.append(f"invalid     {each.run or 'a bundle'}{where} ({each.rule}): {each.message}")
     for gone in found.removed:
         lines.append(f"removed     {gone.run} by retention, {_day(gone.time)}")
+    lines += [f"redacted    {run}" for run in found.redacted]
     return lines + [f"unanchored  {run}" for run in found.unanchored]
 
 

@@ -59,6 +59,10 @@ async def test_redaction_in_an_export_leaves_the_store_alone_and_redact_does_not
         data = await bench.client.export(run)
         assert (await bench.client.get(run)).output is None
     assert SECRET.encode() not in data and verify(data, bench.home.trust()).verdict is Verdict.REDACTED
+    await finished(tmp_path)
+    cli("export", "--all", "-o", "all.export")
+    found = cli("audit", "all.export", "--root", "home/root.pub").stdout.splitlines()
+    assert [line.split() for line in found if line.startswith("redacted")] == [["redacted", run]]
 
 
 async def test_old_runs_verify_after_every_key_is_rotated_and_revoked(cli, tmp_path):
