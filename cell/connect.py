@@ -11,7 +11,7 @@ from cellmesh.cell.config import Config
 from cellmesh.cell.home import SELF_ENROLLED_DAYS, Home
 from cellmesh.cell.key_files import explained, read_file
 from cellmesh.coordinator.driver import clock, revocations
-from cellmesh.coordinator.driver.blobs import FOREIGN
+from cellmesh.coordinator.driver.blobs import APART
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Untrusted
 from cellmesh.journal.keys import Form, Key, from_text
@@ -73,7 +73,7 @@ async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
         await revocations.load(storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
             if await storage.blobs.is_foreign():
-                log.warning("%s", FOREIGN)
+                log.warning("%s", APART)
         yield storage
     finally:
         await store.close()

@@ -18,6 +18,8 @@ MAX_KEPT_BYTES = 900 * 1024
 _ADVICE = "give every cell and client the same folder or s3:// address in CELLMESH_BLOBS"
 _COST = f"no run is archived, and a value over {MAX_KEPT_BYTES // 1024} KiB is refused"
 FOREIGN = f"this blob store is not the one that the mesh uses, so {_COST}: {_ADVICE}"
+APART = f"this blob store is not the one that the mesh uses, so archived runs cannot be read: {_ADVICE}"
+"""For a client, whose blob store does not stop the cells from archiving."""
 DIVIDED = f"a cell of this mesh has another blob store, so {_COST}: {_ADVICE}"
 
 
