@@ -10,7 +10,7 @@ import pytest
 
 from cellmesh.cell import recovery
 from cellmesh.coordinator.driver import keys
-from tests.support.cells import mesh
+from tests.support.cells import SKILLS, mesh
 from tests.support.cli import Cli, environment
 from tests.support.etcd import HOW, Etcd
 from tests.support.needs import ROOT, program
@@ -189,6 +189,23 @@ async def test_a_release_frees_a_run_with_its_children_and_no_other(tmp_path):
         with pytest.raises(recovery.Conflict, match=f"no run {parent} is held"):
             await recovery.release(cells.storage.store, {parent, other})
         assert (await cells.client.get(other)).status == "held"
+
+
+async def test_resume_leaves_a_restored_run_held_unless_it_is_named(tmp_path):
+    write(tmp_path, chain(step("released")), "child")
+    cli = Cli(tmp_path, CELLMESH_HOME=tmp_path / "home", TEST_MESH_FOLDER=tmp_path)
+    async with mesh(tmp_path) as cells:
+        cell = await cells.add("a")
+        held = await cells.start(chain(CHILD))
+        await cells.effect()
+        cell.kill()
+        await recovery.recover(cells.storage, print)
+        cells.open_gate("released")
+        fresh = await cells.start(chain(step()))
+        said = cli("resume", "--skills", SKILLS).stderr
+        assert f"run {held} stays held" in said and f"run {fresh} completed" in said
+        assert [(await cells.client.get(held)).status, len(cells.effects())] == ["held", 2]
+        assert cli.json("resume", held, "--skills", SKILLS)["status"] == "completed"
 
 
 async def test_runs_that_waited_in_a_line_come_back_ended_or_in_their_place(tmp_path):

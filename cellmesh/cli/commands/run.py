@@ -74,11 +74,14 @@ async def resume(
     equipment: Equipment,
     place: Place,
     runs: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN]...", help="Default: every unfinished run.")
+        list[str] | None,
+        typer.Argument(metavar="[RUN]...", help="Default: every unfinished run that `recover` has not held."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Go on with runs that were interrupted, or are named and paused. No completed step runs again."""
+    from cellmesh.cell.recovery import RESTORED, release
+
     settings = equipment.settings(place)
     if not runs and not place.home.exists:
         output.note(f"nothing to resume: there is no mesh in {place.home.path}")
@@ -95,9 +98,13 @@ async def resume(
             output.note("nothing to resume: every run has ended")
         for each in found:
             stored = None if each.status.final else await summaries.read(storage.store, each.id)
-            if problem := stored and fitness.misfit(stored[0].need, cells, storage.trust.levels):
+            if not runs and stored and stored[0].hold == RESTORED:
+                output.note(f"run {each.id} stays held: {RESTORED}")
+            elif problem := stored and fitness.misfit(stored[0].need, cells, storage.trust.levels):
                 here.give_up(each, problem)
             else:
+                if stored and stored[0].hold == RESTORED:
+                    await release(storage.store, {each.id})  # With its children, which it would wait for.
                 await here.add(each, new=False)
                 await here.mesh.resume(each.id, keep_paused=not runs)
 
