@@ -67,6 +67,7 @@ class SqliteStore:
         self._waiting = Waiting(self.name, _fits)
         self._connection = connection
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._gathering = False
         self._group_is_due = False
         self._closed = False
         self._writer = threading.Thread(target=self._work, name="cellmesh-store", daemon=True)
@@ -88,7 +89,10 @@ class SqliteStore:
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
         self._require_open()
         outcome = self._waiting.add(writes, conditions)
-        self._ask_for_group()
+        if not self._gathering:
+            # Ready tasks go first. Until they wait, the writer would only fight them for the GIL.
+            self._gathering = True
+            self._loop.call_soon(self._gathered)
         return outcome
 
     def watch(self, prefix: str) -> AsyncGenerator[Changes, None]:
@@ -147,6 +151,10 @@ class SqliteStore:
     def _require_open(self) -> None:
         if self._closed:
             raise StoreError(f"{self.name} is closed")
+
+    def _gathered(self) -> None:
+        self._gathering = False
+        self._ask_for_group()
 
     def _ask_for_group(self) -> None:
         if not self._group_is_due:
