@@ -19,7 +19,11 @@ from cellmesh.cell.wire.addresses import browser_address
 from cellmesh.cell.wire.errors import Invalid
 from cellmesh.executors.effects.config import SecretError, inject
 
-ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "Ed25519")
+ALGORITHMS = (
+    *(f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)),
+    "Ed25519",
+    "EdDSA",
+)
 TIMEOUT_SECONDS = 15
 DISCOVERY_SECONDS = 300
 LEEWAY_SECONDS = 60
@@ -98,7 +102,9 @@ class RelyingParty:
         # Read for each sign-in, so that a key which the provider adds or drops counts at once.
         published = await _read(self._tls, found.jwks_uri, dict[str, Any])
         claims = checked_claims(tokens.id_token, published, self.provider, attempt.nonce)
-        if claim not in claims and found.userinfo_endpoint is not None:
+        # An ID token may hold an address and leave it to userinfo to say whether that is verified.
+        needed = {claim, _VERIFIED.get(claim, claim)}
+        if not needed <= claims.keys() and found.userinfo_endpoint is not None:
             bearer = {"Authorization": f"Bearer {tokens.access_token}"}
             subject = claims["sub"]
             claims = await _read(self._tls, found.userinfo_endpoint, dict[str, Any], headers=bearer)
@@ -171,6 +177,11 @@ def checked_claims(id_token: str, published: Any, provider: Provider, nonce: str
         ).validate(claims)
     except (JoseError, ValueError, LookupError, TypeError) as error:
         raise ProviderError(f"the ID token is refused: {ascii(str(error))[1:-1][:200]}") from None
+    audiences = [claims["aud"]] if isinstance(claims["aud"], str) else claims["aud"]
+    if others := [each for each in audiences if each not in (client, *provider.audiences)]:
+        raise ProviderError(
+            f"the ID token is also meant for {others[0][:200]!a}: if you trust that, add it to `audiences`"
+        )
     return claims
 
 

@@ -6,16 +6,20 @@ from typing import Any
 
 import msgspec
 
-from cellmesh.cell.api.tokens import Token, TokenError
+from cellmesh.cell.api import notices
+from cellmesh.cell.api.tokens import FIELDS, Token, TokenError
 from cellmesh.cell.wire.errors import Problem
 from cellmesh.cell.wire.operations import (
     EXPIRES_HEADER,
+    FOLLOW,
     OPERATIONS,
     PERSON_HEADER,
+    START,
     TOKEN_PATH,
     Media,
     Operation,
 )
+from cellmesh.cell.wire.remotes import Notice
 from cellmesh.cell.wire.views import Scope
 
 PROBLEM = "application/problem+json"
@@ -24,15 +28,24 @@ _PERSON = (
     "Whom the call acts for: `asserted NAME`, percent-encoded, or `presence KEY`. "
     f"The answer's `{EXPIRES_HEADER}` then gives the seconds that the key has left."
 )
+_HEADERS = {
+    START.name: {"traceparent": "A W3C trace context for the run, unless the body has one."},
+    FOLLOW.name: {"Last-Event-ID": "In place of `after`."},
+}
+_SIGNED = {
+    "webhook-id": "The sender's name for the post.",
+    "webhook-timestamp": "Seconds since 1970, within five minutes of now.",
+    "webhook-signature": "As Standard Webhooks defines it, under the secret from the handshake.",
+}
 _PROBLEMS = {
-    "400": "A field is wrong, and `field` names it.",
+    "400": "A field is wrong, and `field` names it. A URL or header over 8,190 bytes gets plain text.",
     "401": "The token or signature is missing, or no longer good.",
     "403": "The caller lacks the scope, or the proof of a person is refused.",
     "404": "There is no such thing, or it is another's.",
     "409": "The call contradicts an earlier one, or the state of the run.",
     "413": "The body is too large.",
     "421": "This cell may not serve the run's payloads.",
-    "429": "Too many calls or runs. Try again after `Retry-After` seconds.",
+    "429": "Too many calls, runs or messages. Try again after `Retry-After` seconds.",
     "503": "The store is away. A write may or may not have happened.",
 }
 _SCOPES = {
@@ -45,13 +58,23 @@ _SCOPES = {
 def document() -> dict[str, Any]:
     operations = list(OPERATIONS.values())
     answers, schemas = msgspec.json.schema_components(
-        [*(each.answer for each in operations), Problem, Token, TokenError], ref_template=_SCHEMAS + "{name}"
+        [*(each.answer for each in operations), Notice, Problem, Token, TokenError],
+        ref_template=_SCHEMAS + "{name}",
     )
-    paths: dict[str, dict[str, Any]] = {TOKEN_PATH: {"post": _token()}, "/hooks/{name}": {"post": _hook()}}
+    paths: dict[str, dict[str, Any]] = {
+        TOKEN_PATH: {"post": _token()},
+        "/hooks/{name}": {"post": _hook()},
+        notices.PATH: {"post": _notice()},
+    }
     for operation, answer in zip(operations, answers, strict=False):
         paths.setdefault(operation.path, {})[operation.method.lower()] = _operation(
             operation, answer, schemas
         )
+    refusals = {
+        status: {"description": text, "content": _content(PROBLEM, "Problem")}
+        for status, text in _PROBLEMS.items()
+    }
+    refusals["400"] |= {"content": {**_content(PROBLEM, "Problem"), "text/plain": {}}}
     flow = {"clientCredentials": {"tokenUrl": TOKEN_PATH, "scopes": _SCOPES}}
     return {
         "openapi": "3.1.0",
@@ -64,10 +87,7 @@ def document() -> dict[str, Any]:
         "components": {
             "schemas": schemas,
             "securitySchemes": {"caller": {"type": "oauth2", "flows": flow}},
-            "responses": {
-                status: {"description": text, "content": _content(PROBLEM, "Problem")}
-                for status, text in _PROBLEMS.items()
-            },
+            "responses": refusals,
         },
     }
 
@@ -84,13 +104,13 @@ def _operation(
         _parameter(name, "path" if name in operation.in_path else "query", name in required, fields.pop(name))
         for name in outside
     ]
-    person = {"type": "string", "description": _PERSON}
+    headers = {PERSON_HEADER: _PERSON, **_HEADERS.get(operation.name, {})}
     described: dict[str, Any] = {
         "operationId": operation.name,
         "description": request.pop("description"),
         "tags": [operation.scope.value],
         "security": [{"caller": [operation.scope.value]}],
-        "parameters": [*parameters, _parameter(PERSON_HEADER, "header", False, person)],
+        "parameters": [*parameters, *_headers(headers, required=False)],
         "responses": {**_success(operation, answer), **_problems(*_PROBLEMS)},
     }
     if fields:
@@ -104,6 +124,13 @@ def _parameter(name: str, place: str, required: bool, schema: dict[str, Any]) ->
     """A parameter is left out, never null."""
     schema = next((each for each in schema.get("anyOf", ()) if each != {"type": "null"}), schema)
     return {"name": name, "in": place, "required": required, "schema": schema}
+
+
+def _headers(meanings: dict[str, str], *, required: bool) -> list[dict[str, Any]]:
+    return [
+        _parameter(name, "header", required, {"type": "string", "description": text})
+        for name, text in meanings.items()
+    ]
 
 
 def _success(operation: Operation[Any, Any], answer: dict[str, Any]) -> dict[str, Any]:
@@ -128,11 +155,11 @@ def _problems(*statuses: str) -> dict[str, Any]:
 
 
 def _token() -> dict[str, Any]:
-    fields = {name: {"type": "string"} for name in ("client_id", "client_secret", "scope")}
+    fields = {name: {"type": "string"} for name in FIELDS}
     form = {
         "type": "object",
         "required": ["grant_type"],
-        "properties": {"grant_type": {"enum": ["client_credentials"]}, **fields},
+        "properties": {**fields, "grant_type": {"enum": ["client_credentials"]}},
     }
     refused = {"description": "Refused.", "content": _content(Media.JSON.value, "TokenError")}
     return {
@@ -146,6 +173,21 @@ def _token() -> dict[str, Any]:
             "401": refused,
             **_problems("413", "429", "503"),
         },
+    }
+
+
+def _notice() -> dict[str, Any]:
+    return {
+        "operationId": "notice",
+        "description": "Post a notice, at the address that this mesh announced in its handshake with you. "
+        "This mesh posts the same to each caller that has announced a `notice_url`.",
+        "tags": ["no token"],
+        "parameters": [
+            _parameter("inlet", "path", True, {"type": "string"}),
+            *_headers(_SIGNED, required=True),
+        ],
+        "requestBody": {"required": True, "content": _content(Media.JSON.value, "Notice")},
+        "responses": {"204": {"description": "Taken."}, **_problems("400", "401", "404", "429", "503")},
     }
 
 

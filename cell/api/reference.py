@@ -58,7 +58,8 @@ def _operation(method: str, path: str, operation: dict[str, Any]) -> Iterator[st
         for each in operation.get("parameters", ())
     ]
     for body in operation.get("requestBody", {}).get("content", {}).values():
-        fields += _properties(body["schema"], "body")
+        schema = body["schema"]
+        fields += [("(all of it)", "body", True, schema)] if "$ref" in schema else _properties(schema, "body")
     yield _fields(fields)
     status, success = next(iter(operation["responses"].items()))
     types = (

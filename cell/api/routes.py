@@ -26,6 +26,7 @@ from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.errors import PROBLEM_TYPE, ClientError, Invalid, Overloaded, Problem, Unauthenticated
 from cellmesh.cell.wire.operations import Media, Operation, Stream
 from cellmesh.cell.wire.people import Proof
+from cellmesh.cell.wire.remotes import NOTICE_PATH
 from cellmesh.cell.wire.views import Caller, Event
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.dsl.values import Json, NotJson, decode
@@ -79,7 +80,10 @@ class Api:
                 self._refusals.take(request.remote or "")
                 raise
         except ClientError as error:
-            return problem(error.status, error.code, str(error), error.field)
+            response = problem(error.status, error.code, str(error), error.field)
+            if challenge := tokens.challenge(error):
+                response.headers["WWW-Authenticate"] = challenge
+            return response
         except Unavailable as error:
             log.warning("a call failed: %s", error)
             return problem(
@@ -217,7 +221,9 @@ class Api:
         except tokens.Refused as refusal:
             self._refusals.take(request.remote or "")
             status, answer = refusal.status, refusal.body
-        headers = _PRIVATE | ({"WWW-Authenticate": 'Basic realm="cellmesh"'} if status == 401 else {})
+        headers = {**_PRIVATE, "Pragma": "no-cache"}
+        if status == 401:
+            headers["WWW-Authenticate"] = f"Basic {tokens.REALM}"
         return web.Response(
             status=status, body=msgspec.json.encode(answer), content_type=Media.JSON.value, headers=headers
         )
@@ -250,8 +256,6 @@ class Api:
 
 def problem(status: int, code: str, detail: str, field: str | None = None) -> web.Response:
     headers = dict(_PRIVATE)
-    if status == 401:
-        headers["WWW-Authenticate"] = 'Bearer realm="cellmesh"'
     if status in (429, 503):
         headers["Retry-After"] = "1"
     detail, field = (text.encode(errors="replace").decode() for text in (detail, field or ""))
@@ -264,7 +268,7 @@ def problem(status: int, code: str, detail: str, field: str | None = None) -> we
 @web.middleware
 async def _unrouted(request: web.Request, handler: Handler) -> web.StreamResponse:
     error = request.match_info.http_exception
-    if error is None or not request.path.startswith(("/v1/", "/oauth/", "/hooks/")):
+    if error is None or not request.path.startswith(("/v1/", "/oauth/", "/hooks/", NOTICE_PATH)):
         return await handler(request)
     response = problem(error.status, "no_such_operation", "there is no such operation: see /reference")
     if "Allow" in error.headers:

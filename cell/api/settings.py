@@ -33,6 +33,8 @@ class Provider(Section, frozen=True, kw_only=True):
     """Must be a person's name, exactly."""
     scopes: tuple[Name, ...] = ()
     """To ask for besides `openid`, such as the one that releases `claim`."""
+    audiences: tuple[Name, ...] = ()
+    """Those that an ID token may name besides `client_id`."""
     ca: str | None = None
     """A PEM file of the authority that signed its certificate. Default: the system's."""
 

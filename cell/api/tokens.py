@@ -14,14 +14,17 @@ from msgspec import Struct
 
 from cellmesh.cell.service import directory
 from cellmesh.cell.service.directory import Account
-from cellmesh.cell.wire.errors import Unauthenticated
+from cellmesh.cell.wire.errors import BadToken, ClientError, MissingScope, Unauthenticated
 from cellmesh.cell.wire.operations import TOKEN_PATH
 from cellmesh.cell.wire.views import Caller, Scope
 from cellmesh.coordinator.driver import clock
 from cellmesh.journal.store.contract import Store
 
 PREFIX = "cmt1"
+REALM = 'realm="cellmesh"'
 MAX_FORM_BYTES = 16 * 1024
+FIELDS = ("grant_type", "client_id", "client_secret", "scope")
+"""Any other is ignored."""
 
 
 class Token(Struct, frozen=True):
@@ -52,7 +55,10 @@ class _Claims(Struct, frozen=True, array_like=True):
 
 async def issue(store: Store, request: web.Request, body: bytes, seconds: int) -> Token:
     """Raises `Refused`."""
-    form = dict(parse_qsl(body.decode(errors="replace")))
+    pairs = parse_qsl(body.decode(errors="replace"))
+    form = dict(pairs)
+    if any(sum(given == name for given, _ in pairs) > 1 for name in FIELDS):
+        raise Refused("invalid_request", f"give each of {', '.join(FIELDS)} at most once")
     if "grant_type" not in form:
         raise Refused("invalid_request", "send the form field grant_type=client_credentials")
     if form["grant_type"] != "client_credentials":
@@ -72,10 +78,9 @@ async def issue(store: Store, request: web.Request, body: bytes, seconds: int) -
 
 async def bearer(store: Store, request: web.Request) -> Caller:
     """The caller, with the scopes that both it and its token have."""
-    kind, _, token = request.headers.get("Authorization", "").partition(" ")
-    if kind.lower() != "bearer":
+    if (token := _authorization(request, "bearer")) is None:
         raise Unauthenticated(f"send `Authorization: Bearer TOKEN`, with a token from {TOKEN_PATH}")
-    stale = Unauthenticated(f"the token is not good, or no longer: get one from {TOKEN_PATH}")
+    stale = BadToken(f"the token is not good, or no longer: get one from {TOKEN_PATH}")
     try:
         _, text, _ = token.split(".")
         claims, given = msgspec.json.decode(bytes.fromhex(text), type=_Claims), token.encode()
@@ -90,14 +95,32 @@ async def bearer(store: Store, request: web.Request) -> Caller:
     return msgspec.structs.replace(account.caller, scopes=scopes)
 
 
+def challenge(error: ClientError) -> str | None:
+    """The `WWW-Authenticate` of a refusal (RFC 6750, section 3). It has no code if no token was tried."""
+    match error:
+        case BadToken():
+            return f'Bearer {REALM}, error="invalid_token"'
+        case MissingScope():
+            return f'Bearer {REALM}, error="insufficient_scope", scope="{error.scope}"'
+        case Unauthenticated():
+            return f"Bearer {REALM}"
+    return None
+
+
 def _signed(account: Account, claims: str) -> str:
     return f"{PREFIX}.{claims}.{hmac.digest(account.token_key, claims.encode(), 'sha256').hex()}"
 
 
+def _authorization(request: web.Request, scheme: str) -> str | None:
+    kind, _, value = request.headers.get("Authorization", "").partition(" ")
+    return value.lstrip(" ") if kind.lower() == scheme else None
+
+
 def _credentials(request: web.Request, form: dict[str, str]) -> tuple[str, str]:
-    kind, _, encoded = request.headers.get("Authorization", "").partition(" ")
-    if kind.lower() != "basic":
+    if (encoded := _authorization(request, "basic")) is None:
         return form.get("client_id", ""), form.get("client_secret", "")
+    if "client_secret" in form:
+        raise Refused("invalid_request", "send the secret by Basic authentication or in the form, not both")
     try:
         client, _, secret = base64.b64decode(encoded).decode().partition(":")
     except ValueError:

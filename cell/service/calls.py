@@ -9,7 +9,7 @@ from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.directory import Visitor
 from cellmesh.cell.service.proofs import Proven
 from cellmesh.cell.service.remote_records import Border
-from cellmesh.cell.wire.errors import Forbidden, Misplaced
+from cellmesh.cell.wire.errors import Misplaced, MissingScope
 from cellmesh.cell.wire.operations import PERSONAL, A, Operation, Q, Stream
 from cellmesh.cell.wire.requests import no_such_run
 from cellmesh.cell.wire.views import Caller, Scope
@@ -113,7 +113,9 @@ def require(caller: Caller | None, scope: Scope, what: str) -> None:
     if isinstance(caller, Visitor) and what in PERSONAL:
         return
     if caller is not None and scope not in caller.scopes:
-        raise Forbidden(f"{what} needs the scope `{scope}`, which {caller.name!r} lacks: ask an admin")
+        raise MissingScope(
+            f"{what} needs the scope `{scope}`, which {caller.name!r} lacks: ask an admin", scope
+        )
 
 
 Handler: TypeAlias = Callable[[Call, Q], Awaitable[A]]

@@ -48,10 +48,20 @@ class Unauthenticated(ClientError):
     status, code = 401, "unauthenticated"
 
 
+class BadToken(Unauthenticated):
+    """A token was given, and a new one may help."""
+
+
 class Forbidden(ClientError):
-    """The caller lacks a scope."""
+    """The caller may not do this."""
 
     status, code = 403, "forbidden"
+
+
+class MissingScope(Forbidden):
+    def __init__(self, message: str, scope: str) -> None:
+        super().__init__(message)
+        self.scope = scope
 
 
 class Unproven(Forbidden):
@@ -87,6 +97,6 @@ class Misplaced(ClientError):
 
 
 class Overloaded(ClientError):
-    """Too many calls, or too many runs. The same call may succeed in a moment."""
+    """Too many calls, runs or messages. The same call may succeed in a moment."""
 
     status, code = 429, "overloaded"

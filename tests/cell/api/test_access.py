@@ -91,6 +91,8 @@ async def test_every_route_has_a_row(site):
     routes = {(route.method, route.resource.canonical) for route in site.app.router.routes()}
     assert {route for route in routes if route[1] not in OPEN} == {*ROWS, *PAGES}
     assert len(OPERATIONS) == len(ROWS)
+    described = (await (await site.http.get("/openapi.json")).json())["paths"]
+    assert described.keys() == {path for _, path in ROWS} | OPEN - {"/openapi.json", "/reference"}
 
 
 async def test_no_route_lets_a_stranger_near_a_run(site):

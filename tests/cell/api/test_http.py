@@ -77,6 +77,8 @@ async def test_a_bad_request_names_its_field(tmp_path):
             problem = await (await site.http.post("/v1/runs", data=body, headers=headers)).json()
             assert (problem["status"], problem.get("field")) == (400 if field else 413, field)
         assert (await (await site.http.get("/v1/runs?limit=0", headers=headers)).json())["field"] == "limit"
+        overlong = await site.http.get("/v1/runs", params={"label": "a" * 8190}, headers=headers)
+        assert (overlong.status, overlong.content_type) == (400, "text/plain")
 
 
 async def test_a_busy_caller_and_a_full_cell_are_told_to_wait(tmp_path):

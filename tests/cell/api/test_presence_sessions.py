@@ -182,7 +182,10 @@ async def test_a_callback_that_this_browser_did_not_begin_is_refused(site):
 
 
 def test_an_id_token_is_believed_only_if_all_of_it_fits():
-    provider, now = Provider(issuer="https://id.example", client_id="mesh"), int(time.time())
+    provider, now = (
+        Provider(issuer="https://id.example", client_id="mesh", audiences=("other",)),
+        int(time.time()),
+    )
     key, stranger = (jwk.ECKey.generate_key("P-256", {"kid": "k"}) for _ in range(2))
     good = {"iss": provider.issuer, "aud": "mesh", "sub": "clerk", "nonce": "n", "iat": now, "exp": now + 600}
     published = {"keys": [key.as_dict(private=False)]}
@@ -194,6 +197,7 @@ def test_an_id_token_is_believed_only_if_all_of_it_fits():
     for fit in (token(), token(aud=["mesh", "other"], azp="mesh")):
         assert checked_claims(fit, published, provider, "n")["sub"] == "clerk"
     changes = [{"iss": "https://id.example/"}, {"aud": "other"}, {"aud": ["mesh", "other"]}, {"azp": "other"}]
+    changes += [{"aud": ["mesh", "other", "stranger"], "azp": "mesh"}]
     changes += [{"nonce": "m"}, {"exp": now - 600}, {"iat": now + 3600}, *({name: None} for name in good)]
     unsigned = f"eyJhbGciOiJub25lIn0.{token().split('.')[1]}."
     shared = token(jwk.OctKey.generate_key(256), "HS256")
