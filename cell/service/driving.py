@@ -10,14 +10,24 @@ from cellmesh.cell.service import reading, views
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
-from cellmesh.cell.wire.errors import Conflict, Invalid
+from cellmesh.cell.wire.errors import Conflict, Invalid, Overloaded
 from cellmesh.cell.wire.views import Run, Scope, Sent
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.pauses import Switch
 from cellmesh.coordinator.core.run import MovedOn
 from cellmesh.coordinator.core.stand_ins import table_record
-from cellmesh.coordinator.driver import clock, inboxes, keys, mail, posting, starts, summaries
+from cellmesh.coordinator.driver import (
+    clock,
+    crowding,
+    inboxes,
+    keys,
+    lines,
+    mail,
+    posting,
+    starts,
+    summaries,
+)
 from cellmesh.coordinator.driver.loading import Damaged
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.dsl.expr import ExpressionError
@@ -72,6 +82,7 @@ async def start(call: Call, request: q.Start) -> Run:
 async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
     try:
         async with asyncio.timeout(START_SECONDS):
+            await _require_room(call, new.summary)
             made = await (starts.submit(call.storage, new) if call.cell is None else call.cell.begin(new))
     except TimeoutError:
         raise Unavailable(
@@ -80,6 +91,19 @@ async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
     if made and new.summary.place is not None:
         return await reading.brief(call, await call.summary(new.summary.id))
     return await reading.brief(call, new.summary if made else await _first(call, new.summary, given))
+
+
+async def _require_room(call: Call, run: Summary) -> None:
+    """A repeat of an earlier start needs none."""
+    store = call.storage.store
+    for line in run.lines:
+        if await crowding.is_full(store, lines.waiting(line.name), run.id) and not (
+            run.start_key and await store.get(run.start_key)
+        ):
+            raise Overloaded(
+                f"{crowding.MAX_WAITING:,} runs of {run.workflow} wait in this line, which is the limit: "
+                "start it again once the line has moved"
+            )
 
 
 @handles(ops.CANCEL)
@@ -118,6 +142,8 @@ async def send(call: Call, request: q.Send) -> Sent:
         )
     except inboxes.Reused as error:
         raise Conflict(str(error), "id") from None
+    except inboxes.Crowded as error:
+        raise Overloaded(str(error), "agent") from None
 
 
 @handles(ops.PAUSE)

@@ -147,7 +147,8 @@ def _standing(
             }
         case Waiting(wait=wait):
             state = StepState.APPROVAL if wait.detail["for"] == Kind.VOTE else StepState.MESSAGE
-            return {"state": state, "why": awaited(opening), "shown": wait.shown}
+            agent = wait.subscription.agent if wait.subscription else None
+            return {"state": state, "why": awaited(opening), "shown": wait.shown, "agent": agent}
     raise TypeError(opening)
 
 

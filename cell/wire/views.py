@@ -45,6 +45,8 @@ class Step(Struct, frozen=True, kw_only=True):
     why: str
     cell: str | None = None
     deadline: datetime | None = None
+    agent: str | None = None
+    """Whose inbox it waits on."""
     child: str | None = None
     remote: str | None = None
     remote_run: str | None = None

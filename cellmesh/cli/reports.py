@@ -80,6 +80,6 @@ def _answers(run: str, step: Step) -> list[list[str]]:
         case StepState.HELD:
             more = {"supply": ["--output", "JSON"]}
             return [["incident", run, act, "--node", step.node, *more.get(act, ())] for act in step.actions]
-        case StepState.MESSAGE if (agent := step.why.removeprefix("waits for a message to ")) != step.why:
-            return [["send", agent, "JSON"]]
+        case StepState.MESSAGE if step.agent is not None:
+            return [["send", step.agent, "JSON"]]
     return []

@@ -8,18 +8,20 @@ import asyncio
 import os
 from contextlib import suppress
 from functools import lru_cache, partial
+from typing import cast
 
 import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.core.state import Alarm, Timer
 from cellmesh.coordinator.core.waits import Waiting
-from cellmesh.coordinator.driver import clock, keys, mail
+from cellmesh.coordinator.driver import clock, crowding, keys, mail
 from cellmesh.coordinator.driver.desk import Desk
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.dsl.expr import Expression, ExpressionError
 from cellmesh.dsl.values import Json, decode, encode
 from cellmesh.executors.machine import Names, Subscription
+from cellmesh.executors.ports import Transient
 from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
@@ -34,6 +36,10 @@ LONGEST_PAUSE = 0.1
 
 class Reused(Exception):
     """A message id that was used before, for another body."""
+
+
+class Crowded(Transient):
+    """The inbox takes no more until some of its messages are taken."""
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -75,6 +81,12 @@ async def send(
     runs = await _wanting(storage, box, body)
     fresh = False
     if not before.items:
+        if await crowding.is_full(store, f"inbox/{box}/", name):
+            raise Crowded(
+                f"the inbox of {agent!r} holds {crowding.MAX_WAITING:,} messages, which is the limit: "
+                "send again once runs have taken some",
+                retry_after=crowding.MARK_SECONDS,
+            )
         message = Message(message_id, clock.now(), msgspec.Raw(data), cause=cause)
         if len(data) > SPILL_SIZE:
             blob = f"messages/{name}-{os.urandom(8).hex()}"
@@ -139,12 +151,13 @@ def _read_by(match: Expression, names: Names) -> dict[str, Json]:
     for read in match.reads:
         if read.name in names and read.name != "now":
             reads.setdefault(read.name, set()).add(read.key)
-    return {
-        name: {key: value for key, value in names[name].items() if key in wanted}
-        if isinstance(names[name], dict) and None not in wanted
-        else names[name]
-        for name, wanted in reads.items()
-    }
+    return {name: _part(names[name], wanted) for name, wanted in reads.items()}
+
+
+def _part(whole: object, wanted: set[str | None]) -> Json:
+    if isinstance(whole, dict) and None not in wanted:
+        return {key: value for key, value in whole.items() if key in wanted}
+    return cast(Json, whole)
 
 
 def _is_late(waiting: Waiting, time: int) -> bool:

@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import cellmesh
-from cellmesh import Conflict, Invalid, NotFound, Unproven
+from cellmesh import Conflict, Invalid, NotFound, Overloaded, Unproven
+from cellmesh.coordinator.driver import crowding
 from cellmesh.journal.certificates import Purpose
 from tests.support.api import LINK, QUICK, document, served
 from tests.support.runs import Bench, until, write
@@ -23,6 +24,12 @@ async def bench(request, tmp_path):
 @pytest.fixture
 def mesh(bench):
     return bench.client
+
+
+@pytest.fixture
+def room_for_two(monkeypatch):
+    for name, value in {"MAX_WAITING": 2, "COUNTED_EVERY": 1, "MARK_SECONDS": 0}.items():
+        monkeypatch.setattr(crowding, name, value)
 
 
 async def test_a_key_names_one_run_and_one_input(bench, mesh):
@@ -127,6 +134,34 @@ async def test_a_handle_may_come_too_early_or_too_late(bench, mesh):
     assert [await mesh.send("desk", 1, id="m") for _ in range(2)] == [True, False]
     await bench.finish(run)
     assert (await mesh.resume_step(handle)).reply == "expired"
+
+
+async def test_a_step_names_the_agent_that_it_waits_for(bench, mesh):
+    for flow, agent in (
+        (document(take={"type": "inbox", "agent": "front desk"}), "front desk"),
+        (LINK, None),
+    ):
+        assert (await bench.step((await mesh.start(flow)).id, "message")).agent == agent
+
+
+async def test_a_full_inbox_refuses_new_messages_until_one_is_taken(bench, mesh, room_for_two):
+    assert [await mesh.send("desk", n, id=str(n)) for n in (1, 2, 2)] == [True, True, False]
+    with pytest.raises(Overloaded, match="holds 2 messages"):
+        await mesh.send("desk", 3, id="3")
+    assert await mesh.send("another", 3)
+    await bench.finish((await mesh.start(document(take={"type": "inbox", "agent": "desk"}))).id)
+    assert await mesh.send("desk", 3, id="3")
+
+
+async def test_a_full_line_refuses_new_starts_until_it_moves(bench, mesh, room_for_two):
+    flow = document(metadata={"concurrency": {"limit": 1}}, **LINK["nodes"])
+    holder, second, third = [(await mesh.start(flow, key=key)).id for key in "abc"]
+    with pytest.raises(Overloaded, match="2 runs of flow wait"):
+        await mesh.start(flow, key="d")
+    assert (await mesh.start(flow, key="c")).id == third and len((await mesh.runs()).runs) == 3
+    await mesh.cancel(holder)
+    await bench.step(second, "message")
+    assert (await mesh.start(flow, key="d")).status == "waiting"
 
 
 async def test_an_approval_needs_a_proven_approver(bench, mesh):
