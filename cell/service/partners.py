@@ -14,7 +14,6 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.directory import Account
 from cellmesh.cell.wire import remotes as wire
 from cellmesh.cell.wire import requests as q
-from cellmesh.cell.wire.addresses import browser_address
 from cellmesh.cell.wire.errors import Conflict, Forbidden, Invalid
 from cellmesh.cell.wire.remotes import Partner, Terms, Withdrawn
 from cellmesh.coordinator.core.ids import run_id
@@ -50,11 +49,7 @@ async def listener(store: Store, tenant: str, caller: str) -> tuple[str, str] | 
 async def handshake(call: Call, request: wire.Handshake) -> Terms:
     if cause := wire.mismatch(request.oldest_wire, request.wire):
         raise Invalid(cause, "wire")
-    for field in ("notice_url", "presence_url", "form_url"):
-        if (url := getattr(request, field)) is not None:
-            wire.checked_address(url, field, call.plain_hosts)
-    if request.presence_url is not None:
-        browser_address(request.presence_url, "presence_url")
+    wire.check_addresses(request, call.plain_hosts)
     store = call.storage.store
     key = None if call.caller is None or call.visitor else directory.caller_key(call.tenant, call.caller.name)
     while True:

@@ -64,9 +64,7 @@ def _check(call: Call, request: wire.SaveRemote) -> None:
         raise Invalid(
             f"in a document `{DEFAULT_REMOTE}` means the default remote: choose another name", "name"
         )
-    for field in ("url", "presence_url", "form_url"):
-        if (url := getattr(request, field)) is not None:
-            wire.checked_address(url, field, call.plain_hosts)
+    wire.check_addresses(request, call.plain_hosts)
     levels = call.storage.trust.levels
     if request.clearance not in (None, *levels):
         raise Invalid(f"clearance must be a level of this mesh: {', '.join(levels)}", "clearance")

@@ -1,4 +1,4 @@
-"""The rule for addresses to which a person's browser, and with it a secret, is sent."""
+"""The rules for addresses to which a secret is sent."""
 
 from contextlib import suppress
 from ipaddress import ip_address
@@ -7,6 +7,12 @@ from urllib.parse import urlsplit
 from cellmesh.cell.wire.errors import Invalid
 
 MAX_ADDRESS = 2048
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def browser_address(text: str, field: str) -> str:
@@ -20,11 +26,7 @@ def browser_address(text: str, field: str) -> str:
             and parts.hostname
             and parts.port != 0
             and parts.scheme in ("http", "https")
-            and (
-                parts.scheme == "https"
-                or parts.hostname == "localhost"
-                or ip_address(parts.hostname).is_loopback
-            )
+            and (parts.scheme == "https" or is_loopback(parts.hostname))
         ):
             return text
     raise Invalid(

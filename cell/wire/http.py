@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from io import BytesIO
-from ipaddress import ip_address
 from types import NoneType
 from typing import Any, cast
 
@@ -16,6 +15,7 @@ from yarl import URL
 
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
+from cellmesh.cell.wire.addresses import is_loopback
 from cellmesh.cell.wire.documents import Document, Documents, from_sources, sources_of
 from cellmesh.cell.wire.errors import PROBLEM_TYPE, ClientError, Invalid, NotFound, Problem, Unauthenticated
 from cellmesh.cell.wire.operations import A, Media, Operation, Q, Stream
@@ -45,10 +45,7 @@ def checked_url(url: str, *, allow_http: bool = False) -> URL:
         address = URL()
     if address.scheme not in ("http", "https") or not address.host or address.user or address.query_string:
         raise Invalid("url must be like https://HOST:PORT, with no password or query", "url")
-    local = address.host == "localhost"
-    with suppress(ValueError):
-        local = ip_address(address.host).is_loopback
-    if address.scheme == "http" and not (local or allow_http):
+    if address.scheme == "http" and not (is_loopback(address.host) or allow_http):
         raise Invalid(
             f"{address} would carry the secret in clear: "
             "use https, or `allow_http` (CELLMESH_ALLOW_HTTP=1 for commands)",

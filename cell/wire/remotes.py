@@ -1,14 +1,13 @@
 """The operations by which meshes are joined: managing remotes, and what one mesh asks of another."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from datetime import datetime
-from ipaddress import ip_address
 from types import NoneType
 from typing import Annotated, TypedDict
 
 from msgspec import Meta, Struct
 
+from cellmesh.cell.wire.addresses import browser_address, is_loopback
 from cellmesh.cell.wire.errors import Invalid
 from cellmesh.cell.wire.operations import Operation
 from cellmesh.cell.wire.requests import MAX_KEY, MAX_NAMES, OfRun, Request, Tag
@@ -174,6 +173,15 @@ def mismatch(oldest: int, current: int) -> str | None:
     )
 
 
+def check_addresses(request: SaveRemote | Handshake, plain_hosts: Collection[str]) -> None:
+    """A browser carries a code to the presence address, over a network that no config vouches for."""
+    for field in ("url", "notice_url", "presence_url", "form_url"):
+        if (url := getattr(request, field, None)) is not None:
+            if field == "presence_url":
+                browser_address(url, field)
+            checked_address(url, field, plain_hosts)
+
+
 def checked_address(url: str, field: str, plain_hosts: Collection[str]) -> str:
     """https, or else loopback or a host that the cell's own config file names. Raises `Invalid`."""
     from yarl import URL  # The parser of the library that will connect. Few commands need it.
@@ -185,10 +193,7 @@ def checked_address(url: str, field: str, plain_hosts: Collection[str]) -> str:
         address, host = URL(), None
     if address.scheme not in ("http", "https") or not host or any(mark in url for mark in "@?# "):
         raise Invalid(f"{field} must be like https://HOST:PORT/PATH, with no password or query", field)
-    local = host == "localhost"
-    with suppress(ValueError):
-        local = ip_address(host).is_loopback
-    if address.scheme == "http" and not (local or host in map(str.lower, plain_hosts)):
+    if address.scheme == "http" and not (is_loopback(host) or host in map(str.lower, plain_hosts)):
         raise Invalid(
             f"{field} must be https: {host} is neither loopback nor in `remotes.plain_hosts` of the config",
             field,

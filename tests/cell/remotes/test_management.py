@@ -127,6 +127,19 @@ async def test_plain_http_needs_the_config_of_the_cell_that_calls(meshes):
         await near.cell.gateway.shake_hands("default", saved.remote)
 
 
+async def test_no_config_lets_a_browser_return_over_plain_http(tmp_path):
+    plain, lenient = "http://partner.invalid/back", {"plain_hosts": ["partner.invalid"]}
+    async with pair(tmp_path, lenient, **lenient) as (near, far):
+        assert (await join(near, far.url, form_url=plain)).warning is None
+        with pytest.raises(cellmesh.Invalid, match="presence_url must be an https"):
+            await join(near, far.url, presence_url=plain)
+        secret = (tmp_path / "secret").read_text()
+        async with cellmesh.connect(far.url, client_id="near", client_secret=secret) as caller:
+            with pytest.raises(cellmesh.Invalid, match="presence_url must be an https"):
+                await caller.call(wire.HANDSHAKE, wire.Handshake(oldest_wire=1, wire=1, presence_url=plain))
+        assert (await far.client.callers())[0].presence_return is None
+
+
 async def test_calls_and_notices_go_under_tls_that_the_config_trusts(tmp_path):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
