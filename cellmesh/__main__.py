@@ -3,12 +3,13 @@
 import gc
 from typing import NoReturn
 
-YOUNG_OBJECTS = 50_000
-"""Between collections. At Python's default of 700 the collector takes a good part of a short command."""
+THRESHOLDS = (10_000, 2, 2)
+"""At Python's 700 young objects the collector takes a good part of a short command. The older generations
+are collected about as often as by default, so that a serving cell's garbage does not pile up."""
 
 
 def main() -> NoReturn:
-    gc.set_threshold(YOUNG_OBJECTS)
+    gc.set_threshold(*THRESHOLDS)
     from cellmesh import cli
 
     try:

@@ -18,6 +18,7 @@ from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.tree import (
     TILE_LEVELS,
     TILE_WIDTH,
+    Head,
     Latest,
     pack_tile,
     read_head,
@@ -50,6 +51,8 @@ WAIT_SECONDS = 30.0
 POLL_SECONDS = 0.1
 LEAVES_PER_COMMIT = 44
 """Each takes two writes. The rest of a commit is for the tiles, the head and two conditions."""
+LEAVES_PER_PAGE = 20 * LEAVES_PER_COMMIT
+"""etcd counts the whole queue for each page that is read."""
 
 
 async def keep_sequencing(storage: Storage, tenure: Tenure, identity: Identity) -> None:
@@ -137,19 +140,26 @@ async def _add(storage: Storage, ours: Condition) -> bool:
     """True if leaves were added and more are waiting."""
     store = storage.store
     head, revision = await read_head(store)
-    page = await store.range(keys.LEAVES, limit=LEAVES_PER_COMMIT)
-    if not page.items:
-        return False
-    queued = sorted(page.items, key=lambda item: item.created)
+    page = await store.range(keys.LEAVES, limit=LEAVES_PER_PAGE)
+    queue = sorted(page.items, key=lambda item: item.created)
+    for first in range(0, len(queue), LEAVES_PER_COMMIT):
+        head, writes = await _place(storage, head, queue[first : first + LEAVES_PER_COMMIT])
+        if (landed := await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision)])) is None:
+            return False
+        revision = landed
+    return page.more
+
+
+async def _place(storage: Storage, head: Head, queued: list[Item]) -> tuple[Head, list[Write]]:
     frontier, tiles = await _grow(storage, head.frontier, queued)
     places: dict[str, Write] = {}
     for index, item in enumerate(queued, head.frontier.size):
         run = item.key.split("/")[1]
         key, removed = keys.placed(run), item.key == keys.leaf(run, LeafKind.REMOVAL)
         places[key] = Delete(key) if removed else Put(key, str(index).encode())
+    head = replace(head, frontier=frontier)
     writes: list[Write] = [*tiles, *places.values(), *(Delete(item.key) for item in queued)]
-    writes.append(Put(keys.LEDGER_HEAD, msgspec.json.encode(replace(head, frontier=frontier))))
-    return await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision)]) is not None and page.more
+    return head, [*writes, Put(keys.LEDGER_HEAD, msgspec.json.encode(head))]
 
 
 async def _grow(storage: Storage, frontier: Frontier, queued: list[Item]) -> tuple[Frontier, list[Put]]:
