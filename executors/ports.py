@@ -94,7 +94,7 @@ class Host(Protocol):
         """Add to an inbox. A repeated id is dropped; one with another body raises `Rejected`."""
 
     async def catalog(self, tenant: str, kind: CatalogKind) -> list[Json]:
-        """What the tenant may see of one kind. Each item is a map with a `name`."""
+        """The tenant's workflows, or what the live cells have. Each item is a map with a `name`."""
 
     def sign(self, data: bytes) -> tuple[str, bytes]:
         """The id of the cell's key and its signature, under a label that nothing else is signed with."""

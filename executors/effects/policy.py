@@ -78,6 +78,13 @@ class Policy(Generic[_G]):
         return entry
 
 
+def open_to(entry: Governed, tenant: str, tool: str | None = None) -> bool:
+    """Whether some workflow of the tenant may use the entry, or that one tool of it."""
+    return any(
+        _fits(tenant, rule.tenants) and (tool is None or _fits(tool, rule.tools)) for rule in entry.allow
+    )
+
+
 def rank(level: str, host: Host) -> int:
     if level not in host.levels:
         raise Rejected(f"{level!r} is not a clearance level: use one of {', '.join(host.levels)}")

@@ -12,5 +12,5 @@ def providers(config: EffectsConfig, host: Host) -> dict[EffectKind, Provider]:
     return {
         EffectKind.TOOL: Tools(config.tools, host),
         EffectKind.MODEL: Models(config.models, host),
-        EffectKind.SERVICE: ServiceProvider(config.services, host),
+        EffectKind.SERVICE: ServiceProvider(config, host),
     }

@@ -3,25 +3,25 @@
 import asyncio
 from collections.abc import Mapping
 from pathlib import Path
-from threading import Event
 
 from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.config import Database, inject_url
 from cellmesh.executors.effects.extras import require
 from cellmesh.executors.effects.policy import Policy
-from cellmesh.executors.effects.services import sqlite
 from cellmesh.executors.effects.services.calls import DEFAULT, Call, tenant_folder
 from cellmesh.executors.effects.services.rows import Statement
+from cellmesh.executors.effects.services.sqlite import Sqlite
 from cellmesh.executors.ports import Host, Rejected
 
 MAX_STATEMENTS_AT_ONCE = 4
-"""For each database of a cell: it bounds the threads and connections that one can take."""
+"""For each database of a cell: it bounds the processes and connections that one can take."""
 
 
 class Data:
     def __init__(self, databases: Mapping[str, Database], host: Host) -> None:
         self._host = host
         self._policy = Policy("services.databases", databases, host)
+        self._sqlite = Sqlite()
         self._turns = {name: asyncio.Semaphore(MAX_STATEMENTS_AT_ONCE) for name in (DEFAULT, *databases)}
 
     async def perform(self, call: Call) -> Json:
@@ -41,13 +41,10 @@ class Data:
                 address = inject_url(database.postgres, self._host.secrets)
                 return await postgres.run(what, address, database, statement, writes)
             path = self._file(what, database)
-            stop = Event()
-            try:
-                return await asyncio.to_thread(
-                    sqlite.run, what, path, database, statement, writes, built_in, stop
-                )
-            finally:
-                stop.set()
+            return await self._sqlite.run(what, path, database, statement, writes, built_in)
+
+    async def close(self) -> None:
+        await self._sqlite.close()
 
     def _own(self, tenant: str) -> Database:
         folder = self._host.folder / "services" / "data"

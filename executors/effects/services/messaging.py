@@ -1,6 +1,7 @@
 """`messaging`: a message to one of the tenant's inboxes, or a webhook signed as Standard Webhooks says."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Annotated
@@ -13,6 +14,9 @@ from cellmesh.executors.effects.http import Http
 from cellmesh.executors.effects.policy import Policy
 from cellmesh.executors.effects.services.calls import Arguments, Call
 from cellmesh.executors.ports import Host, Rejected
+
+_SECRET = re.compile(r"(?:whsec_)?(?=.)(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2,3}={0,2})?")
+"""The library skips what is not base64, and would sign with a key that no receiver has."""
 
 
 class _Send(Arguments, frozen=True, kw_only=True):
@@ -44,15 +48,13 @@ class Messaging:
 
         webhook = await self._policy.admit(call.target, call.context)
         what, secrets = f"webhook {call.target!r}", self._host.secrets
-        try:
-            signer = standard.Webhook(inject(webhook.secret, secrets))
-        except (ValueError, standard.EmptyWebhookSecretError):
-            raise Rejected(f"the `secret` of {what} must be `whsec_` followed by base64") from None
+        if not _SECRET.fullmatch(secret := inject(webhook.secret, secrets)):
+            raise Rejected(f"the `secret` of {what} must be `whsec_` followed by base64")
         body, now = encode(call.arguments), datetime.now(UTC)
         headers = {
             "webhook-id": message_id,
             "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": signer.sign(message_id, now, body.decode()),
+            "webhook-signature": standard.Webhook(secret).sign(message_id, now, body.decode()),
         }
         url = URL(inject_url(webhook.url, secrets))
         answer = await self._http.request(

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from cellmesh.dsl.values import Json
-from cellmesh.executors.effects.config import Services
+from cellmesh.executors.effects.config import EffectsConfig
 from cellmesh.executors.effects.services.calls import Call
 from cellmesh.executors.effects.services.catalog import look_up
 from cellmesh.executors.effects.services.data import Data
@@ -17,8 +17,9 @@ from cellmesh.executors.service_call import Service
 
 
 class ServiceProvider:
-    def __init__(self, config: Services, host: Host) -> None:
-        self._config = config
+    def __init__(self, effects: EffectsConfig, host: Host) -> None:
+        self._effects = effects
+        self._config = config = effects.services
         self._host = host
         self._data = Data(config.databases, host)
         self._storage = Storage(config.buckets, host)
@@ -43,7 +44,7 @@ class ServiceProvider:
             case Service.STORAGE:
                 return await self._storage.perform(call)
             case Service.CATALOG:
-                return await look_up(call, self._host)
+                return await look_up(call, self._effects, self._host)
             case Service.MESSAGING:
                 return await self._messaging.perform(call)
             case Service.SECURITY:
@@ -53,3 +54,4 @@ class ServiceProvider:
 
     async def close(self) -> None:
         await self._messaging.close()
+        await self._data.close()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -42,7 +42,7 @@ class S3:
             await self._store.put_async(key, data, use_multipart=False)
 
     async def get(self, key: str, limit: int) -> bytes | None:
-        with self._errors(), suppress(FileNotFoundError):
+        with self._errors(absent_is_fine=True):
             data = bytearray()
             async for chunk in (await self._store.get_async(key)).stream(1024 * 1024):
                 data += chunk
@@ -52,7 +52,7 @@ class S3:
         return None
 
     async def size(self, key: str) -> int | None:
-        with self._errors(), suppress(FileNotFoundError):
+        with self._errors(absent_is_fine=True):
             return (await self._store.head_async(key))["size"]
         return None
 
@@ -63,15 +63,17 @@ class S3:
         return []
 
     async def delete(self, key: str) -> None:
-        with self._errors(), suppress(FileNotFoundError):
+        with self._errors(absent_is_fine=True):
             await self._store.delete_async(key)
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _errors(self, *, absent_is_fine: bool = False) -> Iterator[None]:
         """Every operation can be repeated without harm, so none is uncertain."""
         try:
             yield
         except (exceptions.BaseError, OSError, ValueError) as error:
+            if absent_is_fine and isinstance(error, FileNotFoundError) and "NoSuchBucket" not in str(error):
+                return
             detail = excerpt(str(error).partition("\n\nDebug source")[0], self._secrets)
             if isinstance(error, exceptions.GenericError) and not _REFUSAL.search(detail):
                 raise Transient(f"{self._what} failed: {detail}") from None

@@ -1,72 +1,108 @@
-"""Statements on SQLite, under an authorizer that keeps them inside one file."""
+"""Statements on SQLite, each in a helper process that is kept for the next."""
 
+import asyncio
+import marshal
+import signal
 import sqlite3
-import time
-from contextlib import closing
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from contextlib import suppress
 from pathlib import Path
-from threading import Event
+from typing import Any
 
 from cellmesh.dsl.values import MAX_BYTES, Json, encode
 from cellmesh.executors.effects.config import Database
+from cellmesh.executors.effects.services import sqlite_process
 from cellmesh.executors.effects.services.rows import Rows, Statement, overdue
-from cellmesh.executors.ports import Rejected, Transient
+from cellmesh.executors.effects.services.sqlite_process import GRACE_SECONDS, LENGTH_BYTES, MAX_MEMORY, framed
+from cellmesh.executors.ports import Rejected, Transient, Uncertain
 
 MAX_BUILT_IN_PAGES = 1024**3 // 4096
-STEPS_BETWEEN_CHECKS = 1_000
-
-_FORBIDDEN = {
-    sqlite3.SQLITE_ATTACH,
-    sqlite3.SQLITE_DETACH,
-    sqlite3.SQLITE_TRANSACTION,
-    sqlite3.SQLITE_SAVEPOINT,
-}
-_PRAGMAS = {
-    "table_info",
-    "table_xinfo",
-    "table_list",
-    "index_list",
-    "index_info",
-    "foreign_key_list",
-    "data_version",
-}
-_MODULES = {"fts5", "rtree"}
-_FORBIDDEN_FUNCTIONS = {"load_extension", "fts3_tokenizer"}
+MAX_IDLE = 4
 
 
-def run(
-    what: str, path: Path, database: Database, statement: Statement, writes: bool, built_in: bool, stop: Event
-) -> Json:
-    seconds = database.timeout_seconds
-    deadline = time.monotonic() + seconds
-    mode = "ro" if database.read_only else "rwc" if writes or built_in else "rw"
-    try:
-        address = f"{path.as_uri()}?mode={mode}"
-        with closing(sqlite3.connect(address, timeout=seconds, isolation_level=None, uri=True)) as connection:
-            connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
-            connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_BYTES)
-            connection.executescript(
-                "PRAGMA foreign_keys=ON; PRAGMA trusted_schema=OFF; PRAGMA synchronous=FULL"
-            )
-            if built_in:
-                connection.execute(f"PRAGMA max_page_count={MAX_BUILT_IN_PAGES}")
-            connection.execute("BEGIN IMMEDIATE" if writes else "PRAGMA query_only=ON")
-            connection.set_progress_handler(
-                lambda: stop.is_set() or time.monotonic() > deadline, STEPS_BETWEEN_CHECKS
-            )
-            connection.set_authorizer(_authorize)
+class Sqlite:
+    def __init__(self) -> None:
+        self._idle: list[Process] = []
+
+    async def run(
+        self, what: str, path: Path, database: Database, statement: Statement, writes: bool, built_in: bool
+    ) -> Json:
+        mode = "ro" if database.read_only else "rwc" if writes or built_in else "rw"
+        request = {
+            "address": f"{path.as_uri()}?mode={mode}",
+            "sql": statement.sql,
+            "params": _bound(statement.params),
+            "writes": writes,
+            "seconds": database.timeout_seconds,
+            "max_pages": MAX_BUILT_IN_PAGES if built_in else 0,
+            "max_rows": database.max_rows,
+            "max_bytes": MAX_BYTES,
+        }
+        helper, doubt = await self._helper(), False
+        try:
+            found = answer = await _exchange(helper, request)
             rows = Rows(what, database)
-            with closing(connection.execute(statement.sql, _bound(statement.params))) as cursor:
-                columns = [column[0] for column in cursor.description or ()]
-                for values in cursor:
-                    rows.add(columns, values)
-            connection.set_authorizer(None)
-            changed = connection.execute("SELECT changes()").fetchone()[0] if writes else None
-            if stop.is_set():
-                raise Transient(f"the statement on {what} was cancelled")
-            connection.commit()
-            return rows.result(changed)
-    except (sqlite3.Error, OverflowError, ValueError, MemoryError) as error:
-        raise _verdict(what, database, error) from None
+            if "error" not in found:
+                for values in found["rows"]:
+                    rows.add(found["columns"], values)
+                doubt = writes
+                answer = await _exchange(helper, True)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            if await helper.wait() == -signal.SIGALRM:
+                raise overdue(what, database) from None
+            kind = Uncertain if doubt else Transient
+            raise kind(f"the process that ran the statement on {what} ended") from None
+        except BaseException:
+            await _dismiss(helper)
+            raise
+        if len(self._idle) < MAX_IDLE:
+            self._idle.append(helper)
+        else:
+            await _dismiss(helper)
+        if "error" in answer:
+            raise _verdict(what, database, answer["code"], answer["error"])
+        return rows.result(found["changed"])
+
+    async def _helper(self) -> Process:
+        while self._idle:
+            if (helper := self._idle.pop()).returncode is None:
+                return helper
+        # In a session of its own, Ctrl-C is for the cell alone.
+        return await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", sqlite_process.__file__),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=DEVNULL,
+            start_new_session=True,
+        )
+
+    async def close(self) -> None:
+        while self._idle:
+            await _dismiss(self._idle.pop())
+
+
+async def _exchange(helper: Process, message: object) -> Any:
+    if helper.stdin is None or helper.stdout is None or helper.stdin.is_closing():
+        raise ConnectionError
+    helper.stdin.write(framed(message))
+    length = int.from_bytes(await helper.stdout.readexactly(LENGTH_BYTES))
+    return marshal.loads(await helper.stdout.readexactly(length))
+
+
+async def _dismiss(helper: Process) -> None:
+    """What it has not committed is rolled back."""
+    if helper.stdin is not None:
+        helper.stdin.close()
+    with suppress(ProcessLookupError):
+        helper.terminate()
+    try:
+        async with asyncio.timeout(GRACE_SECONDS):
+            await helper.communicate()
+    except TimeoutError:
+        with suppress(ProcessLookupError):
+            helper.kill()
+        await helper.communicate()
 
 
 def _bound(params: Json) -> Json:
@@ -78,20 +114,12 @@ def _bound(params: Json) -> Json:
     return [scalar(value) for value in params or ()]
 
 
-def _authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
-    denied = (
-        action in _FORBIDDEN
-        or (action == sqlite3.SQLITE_PRAGMA and str(first).lower() not in _PRAGMAS)
-        or (action == sqlite3.SQLITE_CREATE_VTABLE and str(second).lower() not in _MODULES)
-        or (action == sqlite3.SQLITE_FUNCTION and str(second).lower() in _FORBIDDEN_FUNCTIONS)
-    )
-    return sqlite3.SQLITE_DENY if denied else sqlite3.SQLITE_OK
-
-
-def _verdict(what: str, database: Database, error: Exception) -> Exception:
-    match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+def _verdict(what: str, database: Database, code: int, error: str) -> Exception:
+    match code:
         case sqlite3.SQLITE_INTERRUPT:
             return overdue(what, database)
+        case sqlite3.SQLITE_NOMEM:
+            return Rejected(f"{what} stopped the statement at {MAX_MEMORY >> 20} MiB of memory: ask for less")
         case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
             return Transient(f"{what} is locked by another writer")
         case sqlite3.SQLITE_AUTH:

@@ -158,3 +158,28 @@ async def test_the_stores_file_is_refused_under_any_name(tmp_path):
     async with bench(tmp_path, services={"databases": {"orders": database}}) as cell:
         with pytest.raises(Rejected, match="the mesh's own store"):
             await cell.service("data.orders", "query", {"sql": "select * from kv"})
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("select zeroblob(20000000)", "too big"),
+        ("select " + ", ".join(f"zeroblob(16000000) || {n} as c{n}" for n in range(100)), "MiB of memory"),
+        ("select " + ", ".join(f"zeroblob(16000000) as c{n}" for n in range(100)), "MiB of memory"),
+        ("select " + ", ".join(f"zeroblob(9000000) as c{n}" for n in range(4)), "more than|past"),
+    ],
+    ids=["a value", "many texts", "many blobs", "a row"],
+)
+async def test_a_statement_that_wants_too_much_memory_is_refused_and_the_next_one_runs(tmp_path, text, said):
+    async with bench(tmp_path) as cell:
+        with pytest.raises(Rejected, match=said):
+            await cell.service("data", "query", {"sql": text})
+        assert await cell.service("data", "query", {"sql": "select 1 as n"}) == {"rows": [{"n": 1}]}
+
+
+async def test_the_deadline_holds_inside_one_slow_function(tmp_path):
+    text = "select instr(printf('%.16000000c', 'a'), printf('%.8000000c', 'a') || 'b')"
+    database = {"sqlite": str(tmp_path / "slow.sqlite"), "allow": EVERYONE, "timeout_seconds": 0.1}
+    async with bench(tmp_path, services={"databases": {"default": database}}) as cell:
+        with pytest.raises(Rejected, match="timeout_seconds"):
+            await cell.service("data", "execute", {"sql": text})

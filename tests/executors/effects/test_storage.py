@@ -120,3 +120,9 @@ async def test_a_wrong_key_is_rejected_and_a_server_that_is_away_is_transient(s3
                 await cell.service("storage.wrong", op, arguments)
             with pytest.raises(Transient, match="bucket 'away'"):
                 await cell.service("storage.away", op, arguments)
+
+
+async def test_a_bucket_that_does_not_exist_is_not_taken_for_an_absent_object(s3, tmp_path):
+    async with bench(tmp_path, services={"buckets": {"default": s3 | {"s3": "s3://misspelt"}}}) as cell:
+        with pytest.raises(Rejected, match="check its name"):
+            await cell.service("storage", "get", {"key": "a"})

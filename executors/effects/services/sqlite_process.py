@@ -1,0 +1,131 @@
+"""The process in which statements meet SQLite, under an authorizer that keeps them inside one file.
+
+SQLite can cap the memory of a process but not that of a connection, and the cell's own process holds the
+store. This file runs as a script and imports nothing of ours, so that it starts quickly.
+
+Each statement is two exchanges: a request and its rows, then the word to commit and how that went.
+"""
+
+import marshal
+import signal
+import sqlite3
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+MAX_MEMORY = 256 * 1024**2
+STEPS_BETWEEN_CHECKS = 1_000
+GRACE_SECONDS = 2
+"""Past its deadline. SQLite cannot interrupt a function, such as a search in a long text."""
+LENGTH_BYTES = 4
+
+_FORBIDDEN = {
+    sqlite3.SQLITE_ATTACH,
+    sqlite3.SQLITE_DETACH,
+    sqlite3.SQLITE_TRANSACTION,
+    sqlite3.SQLITE_SAVEPOINT,
+}
+_PRAGMAS = {
+    "table_info",
+    "table_xinfo",
+    "table_list",
+    "index_list",
+    "index_info",
+    "foreign_key_list",
+    "data_version",
+}
+_MODULES = {"fts5", "rtree"}
+_FORBIDDEN_FUNCTIONS = {"load_extension", "fts3_tokenizer"}
+
+
+def framed(message: Any) -> bytes:
+    data = marshal.dumps(message)
+    return len(data).to_bytes(LENGTH_BYTES) + data
+
+
+def _serve() -> None:
+    # Leaving by an exception rolls back. A plain death would leave that to the file's next writer.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    while request := _receive():
+        try:
+            _transact(**request)
+        except MemoryError:
+            _send({"error": "", "code": sqlite3.SQLITE_NOMEM})
+        except (sqlite3.Error, OverflowError, ValueError) as error:
+            _send({"error": str(error), "code": getattr(error, "sqlite_errorcode", 0) & 0xFF})
+
+
+def _transact(
+    address: str,
+    sql: str,
+    params: Any,
+    writes: bool,
+    seconds: float,
+    max_pages: int,
+    max_rows: int,
+    max_bytes: int,
+) -> None:
+    deadline = time.monotonic() + seconds
+    with closing(sqlite3.connect(address, timeout=seconds, isolation_level=None, uri=True)) as connection:
+        connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, max_bytes)
+        connection.executescript(
+            f"PRAGMA hard_heap_limit={MAX_MEMORY}; PRAGMA max_page_count={max_pages};"
+            "PRAGMA foreign_keys=ON; PRAGMA trusted_schema=OFF; PRAGMA synchronous=FULL"
+        )
+        connection.execute("BEGIN IMMEDIATE" if writes else "PRAGMA query_only=ON")
+        connection.set_progress_handler(lambda: time.monotonic() > deadline, STEPS_BETWEEN_CHECKS)
+        connection.set_authorizer(_authorize)
+        signal.setitimer(signal.ITIMER_REAL, seconds + GRACE_SECONDS)
+        try:
+            with closing(connection.execute(sql, params)) as cursor:
+                columns = [column[0] for column in cursor.description or ()]
+                rows = list(_until_too_many(cursor, max_rows, max_bytes))
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        connection.set_authorizer(None)
+        connection.set_progress_handler(None, 0)
+        changed = connection.execute("SELECT changes()").fetchone()[0] if writes else None
+        _send({"columns": columns, "rows": rows, "changed": changed})
+        if _receive():
+            connection.commit()
+            _send({})
+
+
+def _until_too_many(cursor: sqlite3.Cursor, max_rows: int, max_bytes: int) -> Iterator[Any]:
+    """Ends with the first value that is past a limit, for the cell to refuse."""
+    for count, row in enumerate(cursor, 1):
+        kept = []
+        for value in row:
+            kept.append(value if max_bytes >= 0 else None)
+            max_bytes -= len(value) if isinstance(value, str | bytes) else 1
+        yield kept
+        if count > max_rows or max_bytes < 0:
+            return
+
+
+def _authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
+    denied = (
+        action in _FORBIDDEN
+        or (action == sqlite3.SQLITE_PRAGMA and str(first).lower() not in _PRAGMAS)
+        or (action == sqlite3.SQLITE_CREATE_VTABLE and str(second).lower() not in _MODULES)
+        or (action == sqlite3.SQLITE_FUNCTION and str(second).lower() in _FORBIDDEN_FUNCTIONS)
+    )
+    return sqlite3.SQLITE_DENY if denied else sqlite3.SQLITE_OK
+
+
+def _receive() -> Any:
+    """None once the cell has gone."""
+    data = sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(LENGTH_BYTES)))
+    return marshal.loads(data) if data else None
+
+
+def _send(message: Any) -> None:
+    sys.stdout.buffer.write(framed(message))
+    sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    _serve()
