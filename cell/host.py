@@ -1,6 +1,7 @@
 """What a cell lends to its tools, models and services."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from cellmesh.cell.service.definitions import Definitions
@@ -11,9 +12,18 @@ from cellmesh.dsl.values import Json
 from cellmesh.executors.ports import CatalogKind, Context, Rejected
 from cellmesh.journal.certificates import Identity, Untrusted
 from cellmesh.journal.keys import Label, signed_by
-from cellmesh.journal.store.contract import Put
+from cellmesh.journal.store.contract import Put, scan
 
 SIGNERS = "signer/"
+
+
+async def has_had_others(storage: Storage, name: str) -> bool:
+    """Whether a cell of any other name has ever joined the mesh."""
+    async for item in scan(storage.store, SIGNERS):
+        with suppress(Untrusted):
+            if storage.trust.check(item.value).name != name:
+                return True
+    return False
 
 
 class CellHost:

@@ -28,7 +28,8 @@ def _twin(
     method: Callable[Concatenate[Client, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["BlockingClient", P], T]:
     def blocking(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return _finish(method(self._client, *args, **kwargs), self._loop)
+        # By name, since a client may have a version of its own.
+        return _finish(getattr(self._client, method.__name__)(*args, **kwargs), self._loop)
 
     update_wrapper(blocking, method)
     return blocking

@@ -9,10 +9,10 @@ from cellmesh.cell.cell import Cell, embedded_identity
 from cellmesh.cell.config import configure
 from cellmesh.cell.connect import connected
 from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
 from cellmesh.cell.skills import Source, gather
 from cellmesh.cell.wire.client import Client
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
+from cellmesh.embedded_client import EmbeddedClient
 
 
 def open(
@@ -40,6 +40,6 @@ def open(
             connected(place, settings) as storage,
             Cell(place, settings, storage, identity, functions).running() as cell,
         ):
-            yield LocalClient(storage, cell, tenant)
+            yield EmbeddedClient(cell, tenant)
 
     return Session(opening())

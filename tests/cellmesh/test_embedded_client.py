@@ -1,0 +1,52 @@
+import pytest
+
+import cellmesh
+
+
+def workflow(node, **metadata):
+    return {"cellmesh": 1, "metadata": {"name": "lacking", **metadata}, "nodes": {"step": node}}
+
+
+GREET = {"type": "skill", "skill": "greet"}
+
+
+def greet():
+    return "hello"
+
+
+@pytest.mark.parametrize(
+    ("document", "named"),
+    [
+        (workflow(GREET), "step: .*the skill 'greet'"),
+        (workflow({"type": "tool", "tool": "shop.pay"}), "the tool 'shop.pay'"),
+        (workflow({"type": "agent", "model": "small", "prompt": "Hi"}), "the model 'small'"),
+        (workflow({"type": "subgraph", "workflow": "inner"}), "the skill 'greet'"),
+        (workflow(GREET, placement={"topology": {"region": "eu"}}), "no coordinator.*1 topology"),
+    ],
+)
+async def test_a_wait_that_could_never_end_names_what_is_missing(tmp_path, document, named):
+    async with cellmesh.open(tmp_path) as mesh:
+        await mesh.publish(workflow(GREET, name="inner"))
+        run = await mesh.start(document)
+        with pytest.raises(cellmesh.Invalid, match=f"{named}.*skills=, config= or topology="):
+            await mesh.wait(run.id)
+
+
+def test_the_run_is_kept_and_goes_on_once_the_skill_is_given(tmp_path):
+    with cellmesh.open(tmp_path) as mesh:
+        run = mesh.start(workflow(GREET))
+        with pytest.raises(cellmesh.Invalid, match="greet"):
+            mesh.wait(run.id)
+        assert mesh.wait(run.id, timeout=0).steps[0].state == "unplaced"
+    with cellmesh.open(tmp_path, skills=[greet]) as mesh:
+        assert mesh.wait(run.id).output == {"step": "hello"}
+
+
+async def test_where_other_cells_come_and_go_the_step_waits_for_one(tmp_path):
+    config = tmp_path / "cell.yaml"
+    config.write_text("name: other\n")
+    async with cellmesh.open(tmp_path / "home", config=config):
+        pass
+    async with cellmesh.open(tmp_path / "home") as mesh:
+        run = await mesh.start(workflow(GREET, timeout="1s"))
+        assert "timeout" in (await mesh.wait(run.id)).error
