@@ -36,11 +36,18 @@ _Steps: TypeAlias = Generator[Command, Result, _T]
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 
 
-class Call(Struct, frozen=True):
+class Call(Struct, frozen=True, omit_defaults=True):
     id: str
     name: str
     arguments: str
     """As the model wrote them, so perhaps not JSON."""
+    extra_content: dict[str, Json] | None = None
+    """What an endpoint wants back with the call, such as the signature of the model's reasoning."""
+
+    def echoed(self) -> Json:
+        function = {"name": self.name, "arguments": self.arguments}
+        extra = {} if self.extra_content is None else {"extra_content": self.extra_content}
+        return {"id": self.id, "type": "function", "function": function, **extra}
 
 
 class Reply(Struct, frozen=True):
@@ -182,10 +189,7 @@ class _Conversation:
     def call_tools(self, reply: Reply) -> _Steps[None]:
         if len(reply.calls) > MAX_CALLS_PER_TURN:
             raise _Failed(f"the model asked for more than {MAX_CALLS_PER_TURN} tool calls in one turn")
-        calls = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in reply.calls
-        ]
+        calls = [call.echoed() for call in reply.calls]
         self.messages.append({"role": "assistant", "content": reply.text, "tool_calls": calls})
         for call in reply.calls:
             content = yield from self.call_tool(call)

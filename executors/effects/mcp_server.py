@@ -100,23 +100,10 @@ class McpServer:
         async with self._listing:
             if wanted not in session.tools or time.monotonic() - session.listed > LISTING_SECONDS:
                 try:
-                    session.tools, session.listed = await self._list(client), time.monotonic()
+                    session.tools, session.listed = await listed(self._what, client), time.monotonic()
                 except (MCPError, ValueError) as error:
                     raise self._verdict(session, error, called=False) from None
         return session.tools
-
-    async def _list(self, client: Client) -> dict[str, Json]:
-        tools: dict[str, Json] = {}
-        cursor = None
-        for _ in range(MAX_PAGES):
-            page = await client.list_tools(cursor=cursor)
-            for tool in page.tools:
-                tools[tool.name] = {"description": tool.description or "", "parameters": tool.input_schema}
-            if len(tools) > MAX_TOOLS:
-                break
-            if not (cursor := page.next_cursor):
-                return tools
-        raise Rejected(f"{self._what} lists more than {MAX_TOOLS:,} tools or {MAX_PAGES:,} pages of them")
 
     async def call(self, tool: str, arguments: dict[str, Json], effect_key: str) -> Json:
         try:
@@ -171,6 +158,22 @@ class McpServer:
 
 class _Forgotten(Transient):
     """The server restarted and did not take the call, which can go again in a new session."""
+
+
+async def listed(what: str, client: Client) -> dict[str, Json]:
+    tools: dict[str, Json] = {}
+    cursor = None
+    for _ in range(MAX_PAGES):
+        page, known = await client.list_tools(cursor=cursor), len(tools)
+        for tool in page.tools:
+            tools[tool.name] = {"description": tool.description or "", "parameters": tool.input_schema}
+        if len(tools) > MAX_TOOLS:
+            break
+        # An empty cursor is a valid one. Older servers end with it, and answer it with their first page.
+        if page.next_cursor is None or (cursor == "" and len(tools) == known):
+            return tools
+        cursor = page.next_cursor
+    raise Rejected(f"{what} lists more than {MAX_TOOLS:,} tools or {MAX_PAGES:,} pages of them")
 
 
 def _value(result: CallToolResult) -> Json:

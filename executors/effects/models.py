@@ -26,10 +26,17 @@ class _Function(Struct):
 class _ToolCall(Struct):
     function: _Function
     id: str | None = None
+    extra_content: dict[str, Json] | None = None
+
+
+class _Part(Struct):
+    type: str
+    text: str = ""
 
 
 class _Message(Struct):
-    content: str | None = None
+    content: str | list[_Part] | None = None
+    """Some endpoints give a list, in which a model's reasoning is a part of its own."""
     refusal: str | None = None
     tool_calls: list[_ToolCall] | None = None
 
@@ -96,8 +103,10 @@ def _reply(what: str, completion: _Completion, request_bytes: int) -> Reply:
     if finish in ("error", "abort"):
         raise Transient(f"{what} stopped midway with the reason {finish!r}")
     text = message.content or ""
+    if isinstance(text, list):
+        text = "".join(part.text for part in text if part.type == "text")
     calls = [
-        Call(call.id or f"call_{index}", call.function.name, call.function.arguments)
+        Call(call.id or f"call_{index}", call.function.name, call.function.arguments, call.extra_content)
         for index, call in enumerate(message.tool_calls or ())
     ]
     if not calls and (not text.strip() or finish == "tool_calls"):

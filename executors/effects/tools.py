@@ -46,11 +46,13 @@ class Tools:
         if tool not in listing:
             known = ", ".join(sorted(listing)[:MAX_NAMES_SHOWN]) or "none"
             raise Rejected(f"the server {name!r} has no tool {tool!r}: it has {known}")
+        schema = listing[tool]["parameters"]
         if effect.op == DESCRIBE:
-            return listing[tool]
+            # MCP lets a schema leave out `properties`, and chat endpoints refuse one that does.
+            return listing[tool] | {"parameters": {"type": "object", "properties": {}} | schema}
         if not isinstance(arguments, dict):
             raise Rejected(f"the arguments of tool {effect.name!r} must be a map of names to values")
-        if faults := self._schema(effect.name, listing[tool]["parameters"]).faults(arguments):
+        if faults := self._schema(effect.name, schema).faults(arguments):
             raise Rejected(
                 f"the arguments of tool {effect.name!r} do not fit its schema: {'; '.join(faults)}"
             )

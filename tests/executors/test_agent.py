@@ -56,6 +56,13 @@ def test_each_turn_and_call_is_a_step_and_tokens_add_up():
     assert result == Result({"text": "Paid", "value": None, "usage": usage}, tokens=30)
 
 
+def test_what_an_endpoint_attaches_to_a_call_goes_back_with_it():
+    asked, signature = reply("", ("shop_find", "{}")), {"google": {"thought_signature": "abc"}}
+    asked.output["calls"][0]["extra_content"] = signature
+    _, commands = play([DESCRIBED, asked, Result(1), reply("Done")], tools=("shop.find",))
+    assert commands[3].arguments["messages"][-2]["tool_calls"][0]["extra_content"] == signature
+
+
 @pytest.mark.parametrize("asked", ["shop_refund", "shop.refund", "bank_pay"])
 def test_a_tool_that_is_denied_or_not_listed_is_neither_offered_nor_called(asked):
     answers = [DESCRIBED, failure("no", "refused"), reply("", (asked, "{}")), reply("I cannot")]

@@ -8,7 +8,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
+from mcp import Client, types
+from mcp.server import Server
 
+from cellmesh.executors.effects.mcp_server import listed
 from cellmesh.executors.ports import Denied, Rejected, Transient, Uncertain
 from tests.support.effects import EVERYONE, bench
 from tests.support.needs import ROOT, free_port
@@ -146,3 +149,25 @@ async def test_a_session_that_the_server_forgot_is_opened_again_within_the_call(
         async with http_server(port, "sessions"):
             second = await cell.tool("mcp.report", {})
     assert len({first["session"], second["session"], None}) == 3
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [{None: ("a", ""), "": ("b", None)}, {None: ("a", "2"), "2": ("b", ""), "": ("a", "2")}],
+    ids=["to go on", "as an older server's end"],
+)
+async def test_an_empty_cursor_loses_no_tool(pages):
+    async def list_tools(context, params):
+        name, following = pages[params and params.cursor]
+        tool = types.Tool(name=name, input_schema={"type": "object"})
+        return types.ListToolsResult(tools=[tool], next_cursor=following)
+
+    async with Client(Server("paged", on_list_tools=list_tools), cache=None) as client:
+        assert list(await listed("the server", client)) == ["a", "b"]
+
+
+async def test_a_schema_without_properties_is_described_with_them(tmp_path):
+    api = {"url": "http://127.0.0.1:1", "endpoints": {"ping": {}}, "allow": EVERYONE}
+    async with bench(tmp_path, tools={"api": api}) as cell:
+        described = await cell.tool("api.ping", {}, "describe")
+    assert described["parameters"] == {"type": "object", "properties": {}}

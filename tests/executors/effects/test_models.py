@@ -74,3 +74,16 @@ async def test_tokens_are_estimated_when_the_endpoint_reports_none(ask):
 async def test_data_above_a_models_clearance_is_not_sent_to_it(ask):
     with pytest.raises(Rejected, match="takes data up to 'internal'"):
         await ask(says("Hi"), clearance="internal")
+
+
+async def test_of_content_in_parts_only_the_text_is_the_answer(ask):
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Hmm"}]}
+    reply, _ = await ask(says([thinking, {"type": "text", "text": "Hi"}]))
+    assert reply["text"] == "Hi"
+
+
+async def test_what_an_endpoint_attaches_to_a_call_is_kept(ask):
+    answer = asks_for("find", "{}")
+    answer["choices"][0]["message"]["tool_calls"][0]["extra_content"] = {"signature": "abc"}
+    reply, _ = await ask(answer)
+    assert reply["calls"][0]["extra_content"] == {"signature": "abc"}
