@@ -29,7 +29,8 @@ def _twin(
 ) -> Callable[Concatenate["BlockingClient", P], T]:
     def blocking(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
         # By name, since a client may have a version of its own.
-        return _finish(getattr(self._client, method.__name__)(*args, **kwargs), self._loop)
+        work: Coroutine[Any, Any, T] = getattr(self._client, method.__name__)(*args, **kwargs)
+        return _finish(work, self._loop)
 
     update_wrapper(blocking, method)
     return blocking

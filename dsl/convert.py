@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from cellmesh.dsl.durations import parse_duration
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
-from cellmesh.dsl.faults import Findings, Place, choices, described, nearest, quoted
-from cellmesh.dsl.model import OneOrMany, case_text
+from cellmesh.dsl.faults import Findings, Place, TooManyFaults, choices, described, nearest, quoted
+from cellmesh.dsl.model import Computable, OneOrMany, case_text
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.shapes import Kind, Shape, fields_of
 from cellmesh.dsl.values import Json
@@ -21,6 +23,7 @@ from cellmesh.dsl.values import Json
 BAD: Final[Any] = object()
 """In place of a value whose fault has been noted."""
 
+_S = TypeVar("_S", bound=Struct)
 _TAKE_ANYTHING = (Kind.ANY, Kind.TEMPLATE)
 _TAKES: dict[Kind, tuple[tuple[type, ...], str]] = {
     Kind.NULL: ((type(None),), "empty"),
@@ -43,6 +46,12 @@ _COMPARISONS = (
     ("le", operator.le, "at most"),
     ("lt", operator.lt, "less than"),
 )
+
+
+class _Pending(Template):
+    """In place of a `Computable` setting, until its node runs."""
+
+    __slots__ = ()
 
 
 class Context:
@@ -73,6 +82,8 @@ class Context:
 def convert(shape: Shape, value: Json, place: Place, context: Context) -> Any:
     if shape.marks:
         context = context.marked(shape.marks)
+        if Computable() in shape.marks and isinstance(value, str) and "${{" in value:
+            return context.formula(_Pending, value, place)
         if OneOrMany() in shape.marks and not isinstance(value, list):
             value = [value]
     if not _takes(shape, value):
@@ -111,6 +122,21 @@ def convert_struct(
         return struct(**given)
     except ValueError as error:
         return context.refuse(place, str(error), at_key=True)
+
+
+def computed(settings: _S, names: Callable[[], Mapping[str, Any]]) -> _S:
+    """With each `Computable` setting evaluated, and checked as if it had been written."""
+    values, context = {}, Context(Findings())
+    for key, field in fields_of(type(settings)).items():
+        if isinstance(pending := getattr(settings, field.name), _Pending):
+            if (value := pending.render(names())) is None:
+                raise ExpressionError(f"the expression for {key!r} gives null")
+            # Without its marks, a result that holds `${{` stays data.
+            with suppress(TooManyFaults):
+                values[field.name] = convert(replace(field.shape, marks=()), value, (key,), context)
+            if context.findings:
+                raise ExpressionError(context.findings[0].message)
+    return structs.replace(settings, **values) if values else settings
 
 
 @cache

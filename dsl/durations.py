@@ -17,6 +17,8 @@ def parse_duration(value: object) -> int:
     if type(value) in (int, float) or re.fullmatch(r"[0-9.]+", text):
         number = str(value).strip()[:20].lstrip("-")
         raise ValueError(f"a duration needs a unit: write {number}s for seconds, or use ms, m, h or d")
+    if "${{" in text:
+        raise ValueError("this duration is fixed, and takes no expression: write one like 30s")
     if not re.fullmatch(PATTERN, text):
         raise ValueError(f"{described(value)} is not a duration: write one like 500ms, 30s, 1h30m or 2d")
     total = 0

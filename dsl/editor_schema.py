@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from cellmesh.dsl import durations
 from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, EdgeKeys, Metadata, NodeKeys, NodeTypes
-from cellmesh.dsl.model import OfType, OneOrMany, Settings
+from cellmesh.dsl.model import Computable, OfType, OneOrMany, Settings
 from cellmesh.dsl.shapes import Field, Kind, Shape, fields_of
 from cellmesh.dsl.values import Json, plain
 
@@ -117,6 +117,8 @@ class _Writer:
             schema |= {
                 to: getattr(bound, of) for of, to in keywords.items() if getattr(bound, of) is not None
             }
+        if Computable() in shape.marks:
+            return {"anyOf": [schema, {"type": "string", "pattern": r"\$\{\{"}]}
         return {"anyOf": [schema, schema["items"]]} if OneOrMany() in shape.marks else schema
 
     def unbounded(self, shape: Shape, marks: tuple[object, ...]) -> Json:

@@ -48,6 +48,11 @@ class OneOrMany:
     """`Annotated` on a list of which a single item may be written without the list."""
 
 
+@dataclass(frozen=True)
+class Computable:
+    """`Annotated` on a setting that may be written as `${{ }}`. Read it only from `convert.computed`."""
+
+
 class Outcomes(Struct, frozen=True):
     """What an edge's `case` may name, beside `error` and `timeout`."""
 
@@ -137,7 +142,7 @@ class Placement(Struct, frozen=True):
     clearance: str | None = None
     gpu: bool = False
     model: str | None = None
-    data: tuple[str, ...] = ()
+    data: Annotated[tuple[str, ...], OneOrMany()] = ()
 
 
 class Concurrency(Struct, frozen=True):

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from cellmesh.dsl.convert import computed
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
-from cellmesh.dsl.model import Duration, Graph, Outcomes, Sees
+from cellmesh.dsl.model import Computable, Duration, Graph, Outcomes, Sees
 from cellmesh.dsl.values import Json, plain
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.machine import (
@@ -65,13 +66,15 @@ class Climb(Executor, frozen=True, kw_only=True):
     """Repeat a body until a condition holds or a score reaches its target."""
 
     body: Annotated[Graph, IN_A_PASS]
-    max_iterations: Annotated[int, Meta(ge=1, le=MAX_ITERATIONS)]
+    max_iterations: Annotated[int, Meta(ge=1, le=MAX_ITERATIONS), Computable()]
     state: Template | None = None
     until: Annotated[Expression | None, IN_A_PASS] = None
     score: Annotated[Expression | None, IN_A_PASS] = None
-    target: float | None = None
-    patience: Annotated[int, Meta(ge=1, description="Passes in a row with no gain.")] | None = None
-    every: Duration | None = None
+    target: Annotated[float | None, Computable()] = None
+    patience: Annotated[int | None, Meta(ge=1, description="Passes in a row with no gain."), Computable()] = (
+        None
+    )
+    every: Annotated[Duration | None, Computable()] = None
     budget: Budget = Budget()
     gate: Annotated[Gate | None, IN_A_PASS] = None
 
@@ -90,7 +93,7 @@ class Climb(Executor, frozen=True, kw_only=True):
     def run(self, turn: Turn) -> Machine:
         best = _Best(turn.arguments)
         try:
-            return (yield from self._climb(turn, best))
+            return (yield from computed(self, lambda: turn.names)._climb(turn, best))
         except Stopped:
             return Result(best.output())
 

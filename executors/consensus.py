@@ -10,8 +10,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from cellmesh.dsl.convert import computed
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
-from cellmesh.dsl.model import Concurrent, Node, OfType, Outcomes, Sees
+from cellmesh.dsl.model import Computable, Concurrent, Node, OfType, Outcomes, Sees
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.machine import (
     REFUSED,
@@ -47,9 +48,11 @@ class Consensus(Executor, frozen=True, kw_only=True):
     answers: Annotated[Template | None, Meta(description="A list, or a map by agent.")] = None
     agents: dict[str, Annotated[Node, OfType("agent"), Concurrent()]] = {}  # noqa: RUF012
     method: Method = Method.MAJORITY
-    weights: dict[str, Annotated[float, Meta(ge=0, le=1e9)]] = {}  # noqa: RUF012
+    weights: Annotated[dict[str, Annotated[float, Meta(ge=0, le=1e9)]], Computable()] = {}  # noqa: RUF012
     key: Annotated[Expression | None, Sees(("answer",))] = None
-    threshold: Annotated[float, Meta(gt=0, le=1, description="The share that must agree.")] | None = None
+    threshold: Annotated[
+        float | None, Meta(gt=0, le=1, description="The share that must agree."), Computable()
+    ] = None
     judge: Annotated[Node | None, OfType("agent"), Sees(("answers",))] = None
 
     def faults(self) -> Iterator[tuple[str, str]]:
@@ -71,6 +74,9 @@ class Consensus(Executor, frozen=True, kw_only=True):
         return answers
 
     def run(self, turn: Turn) -> Machine:
+        return computed(self, lambda: turn.names)._settle(turn)
+
+    def _settle(self, turn: Turn) -> Machine:
         given = turn.arguments
         answers: dict[Voter, Json] = dict(enumerate(given)) if isinstance(given, list) else given
         if self.agents:

@@ -1,12 +1,14 @@
 """`parallel`: fan out to edges, or run a body for each item of a list."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated
 
 from msgspec import Meta
 
-from cellmesh.dsl.expr import Expression, ExpressionError
-from cellmesh.dsl.model import Concurrent, Graph, Outcomes, Sees
+from cellmesh.dsl.convert import computed
+from cellmesh.dsl.expr import Expression, ExpressionError, Template
+from cellmesh.dsl.model import Computable, Concurrent, Graph, Outcomes, Sees
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import (
     REFUSED,
@@ -24,18 +26,29 @@ from cellmesh.executors.machine import (
 MAX_ITEMS = 100_000
 MAX_CONCURRENCY = 10_000
 
+_BARE_READ = re.compile(r"(?:input|nodes|vars|errors|item|state)[.\[]")
+"""YAML reads `over: [input.a]` as a list of text, which is never what its author meant."""
+
 
 class Parallel(Executor, frozen=True, kw_only=True):
     """Alone, start every outgoing edge. With `over` and `body`, run the body once for each item."""
 
-    over: Expression | None = None
+    over: Expression | Template | None = None
     body: Annotated[Graph | None, Sees(("item", "index")), Concurrent()] = None
-    max_concurrency: Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)] = MAX_CONCURRENCY
-    tolerate: Annotated[int, Meta(ge=0, description="How many items may fail.")] = 0
+    max_concurrency: Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY), Computable()] = MAX_CONCURRENCY
+    tolerate: Annotated[int, Meta(ge=0, description="How many items may fail."), Computable()] = 0
 
     def faults(self) -> Iterator[tuple[str, str]]:
         if (self.over is None) != (self.body is None):
             yield "over" if self.body is None else "body", "`over` and `body` go together"
+        elif isinstance(self.over, Template):
+            if not isinstance(items := self.over.source, list):
+                yield "over", "`over` must be a list, or an expression that gives one"
+            elif any(isinstance(item, str) and _BARE_READ.match(item) for item in items):
+                yield (
+                    "over",
+                    "these items would be text: put the whole list in quotes to make it an expression",
+                )
         elif self.over is None and (self.tolerate or self.max_concurrency != MAX_CONCURRENCY):
             key = "tolerate" if self.tolerate else "max_concurrency"
             yield key, f"`{key}` applies to the items of `over`, and this node has none"
@@ -44,7 +57,10 @@ class Parallel(Executor, frozen=True, kw_only=True):
         return Outcomes(bad=() if self.body is None else (REFUSED,))
 
     def arguments(self, given: Json, names: Names) -> Json:
-        items = [] if self.over is None else self.over.evaluate(names)
+        if isinstance(self.over, Expression):
+            items = self.over.evaluate(names)
+        else:
+            items = [] if self.over is None else self.over.render(names)
         if not isinstance(items, list):
             raise ExpressionError("`over` must give a list")
         if len(items) > MAX_ITEMS:
@@ -57,7 +73,8 @@ class Parallel(Executor, frozen=True, kw_only=True):
         passes = (
             Pass(index, body, {"item": item, "index": index}) for index, item in enumerate(turn.arguments)
         )
-        results = yield Passes(passes, self.max_concurrency, self.tolerate)
+        limits = computed(self, lambda: turn.names)
+        results = yield Passes(passes, limits.max_concurrency, limits.tolerate)
         if isinstance(results, Result):
             return passed_up(results)
         failed = [

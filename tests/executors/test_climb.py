@@ -37,6 +37,24 @@ async def test_how_a_climb_ends(bench, settings, states, outcome, state, score, 
     ]
 
 
+async def test_limits_may_come_from_expressions(bench):
+    settings = """score: state, target: "${{ input[2] }}", max_iterations: "${{ size(input) }}",
+                every: "${{ input[0] }}ms", patience: "${{ 1 + 1 }}" """
+    run = await bench.run(climb(settings), [1, 2, 5, 9])
+    assert run.output == ["ok", {"state": 5, "score": 5, "iterations": 3, "verdict": None}]
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [(0, "at least 1"), (10**6, "at most 100000"), (None, "null"), ("${{ 3 }}", "must be a whole number")],
+)
+async def test_a_computed_limit_is_checked_as_a_written_one_is(bench, given, said):
+    run = await bench.run(climb('until: "true", max_iterations: "${{ input[0] }}"'), [given])
+    assert run.status == "failed"
+    assert "'max_iterations'" in run.error
+    assert said in run.error
+
+
 async def test_a_pass_that_the_gate_refuses_is_not_kept(bench):
     settings = (
         'max_iterations: 9, score: state, target: 7, gate: {effects: {us: "${{ state > 5 ? -1 : 1 }}"}}'

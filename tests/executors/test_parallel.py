@@ -1,6 +1,9 @@
 import asyncio
 from itertools import accumulate
 
+import pytest
+
+from cellmesh import DocumentError
 from tests.support.runs import run
 
 
@@ -19,6 +22,17 @@ ODD_FAILS = '{type: skill, skill: fail, input: {when: "${{ item % 2 == 1 }}", va
 
 async def test_no_items_give_an_empty_list(bench):
     assert (await bench.run(each(ECHO), [])).output == [[], []]
+
+
+async def test_the_items_may_be_written_out_and_the_limits_computed(bench):
+    flow = each(ODD_FAILS, 'tolerate: "${{ input }}", max_concurrency: "${{ input }}",')
+    run = await bench.run(flow.replace("over: input", 'over: [2, "${{ input }}", 4]'), 1)
+    assert run.output == [[2, None, 4], [1]]
+
+
+async def test_an_unquoted_list_of_reads_is_not_taken_for_text(bench):
+    with pytest.raises(DocumentError, match="put the whole list in quotes"):
+        await bench.run(each(ECHO).replace("over: input", "over: [input.a, input.b]"), {})
 
 
 async def test_results_are_in_item_order_however_they_finish(tmp_path):
