@@ -7,7 +7,7 @@ functions, as its Linux wheels do, the same function is called through ctypes, w
 
 import ctypes
 
-from nacl import _sodium  # type: ignore[attr-defined]
+from nacl import _sodium
 from nacl.bindings import crypto_sign, crypto_sign_SECRETKEYBYTES
 
 from cellmesh.journal.encoding import SIGNATURE_SIZE

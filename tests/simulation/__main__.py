@@ -1,6 +1,7 @@
 """python -m tests.simulation --seeds 0:1000"""
 
 import argparse
+import gc
 import os
 import sys
 import time
@@ -25,6 +26,7 @@ def main():
     parser.add_argument("--keep-going", action="store_true", help="do not stop at the first failure")
     parser.add_argument("--plant", choices=BUGS, help="put a bug in first")
     options = parser.parse_args()
+    gc.freeze()  # The collection after each seed need not look at what was imported.
     counts, passed, failed, began = Counter(), 0, 0, time.process_time()
     with BUGS.get(options.plant, nullcontext)():
         for seed in options.seeds:

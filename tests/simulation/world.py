@@ -222,10 +222,10 @@ class World(logging.Handler):
             _OWNERS.set(self.referee.owners())
             return await answer(reception, message)
 
-        def watched_start(worker, job, report, stopping, holder=None):
+        def watched_start(worker, job, report, stopping, holder=None, *more):
             if holder is not None:
                 self.referee.job_taken(job, _OWNERS.get())
-            return start(worker, job, report, stopping, holder)
+            return start(worker, job, report, stopping, holder, *more)
 
         for name, replacement in {
             "time.monotonic": loop.time,
