@@ -1,6 +1,7 @@
 """Taking jobs from other cells, and keeping each receipt until it is journalled."""
 
 import asyncio
+import math
 import time
 from collections import OrderedDict
 from contextlib import suppress
@@ -95,6 +96,7 @@ class Reception:
 
     async def answer(self, message: bytes) -> bytes:
         """Raises `Refused`, or `StoreError` if the sender cannot be looked up."""
+        arrived = time.monotonic()
         envelope, request = unseal(self._storage.trust, message, Request)
         visitor = await self._visitor(envelope, request)
         owned = await self._owned(request)
@@ -118,7 +120,9 @@ class Reception:
             elif job.intent not in self._released:
                 visitor.unanswered.add(job.intent)
                 report = partial(self._report, visitor, job.run, job.intent)
-                self._worker.start(job, report, order.stopping, request.sender)
+                # Both times are the sender's, so it does not matter how far its clock is from ours.
+                left = math.inf if job.deadline is None else (job.deadline - envelope.time) / 1000
+                self._worker.start(job, report, order.stopping, request.sender, arrived + left)
         receipts = (
             () if request.seen is None else await visitor.collect(request.seen, not (deferred or unfit))
         )

@@ -1,7 +1,9 @@
 """The attempts that run on this cell: each once, within its slots, and each ending in one report."""
 
 import asyncio
+import math
 import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
@@ -145,21 +147,29 @@ class Worker:
         """By intent, until their reports are journalled."""
         self.freed: Callable[[], None] = lambda: None
         self._running: set[Attempt] = set()
-        self._queued: dict[Attempt, None] = {}
-        """Several coordinators can pick the same free slot."""
+        self._queued: dict[Attempt, float] = {}
+        """Several coordinators can pick the same free slot. With each attempt, when it expires."""
 
     @property
     def busy(self) -> int:
         return len(self._running) + len(self._queued)
 
     def start(
-        self, job: Job, report: Callable[[Record], None], stopping: bool, holder: int | None = None
+        self,
+        job: Job,
+        report: Callable[[Record], None],
+        stopping: bool,
+        holder: int | None = None,
+        expires: float = math.inf,
     ) -> Attempt:
-        """A job that the cell already has is joined, never run again."""
+        """A job that the cell already has is joined, never run again.
+
+        After `expires`, on the monotonic clock, it does not begin: its coordinator has timed it out.
+        """
         attempt = self.attempts.get(job.intent)
         if attempt is None:
             attempt = self.attempts[job.intent] = Attempt(self, job)
-            self._queued[attempt] = None
+            self._queued[attempt] = expires
         elif job.fence < attempt.job.fence:
             return attempt
         elif attempt.report is not None:
@@ -184,9 +194,9 @@ class Worker:
     def _fill(self) -> None:
         while self._queued and len(self._running) < self.slots:
             attempt = next(iter(self._queued))
-            del self._queued[attempt]
-            self._running.add(attempt)
-            attempt.begin()
+            if time.monotonic() < self._queued.pop(attempt):
+                self._running.add(attempt)
+                attempt.begin()
 
 
 def _failed(error: BaseException, secrets: Mapping[str, str]) -> Result:

@@ -5,6 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core.state import Alarm
 from cellmesh.coordinator.core.work import Work, closing
 from cellmesh.coordinator.driver.desk import Desk
 from cellmesh.coordinator.driver.ports import Dispatch, Job, Ticket
@@ -68,6 +69,7 @@ class Attempts:
         desk = self._desk
         if not desk.run.state.is_open(work):
             return
+        timeout = desk.run.state.timers.armed.get((work.path, Alarm.TIMEOUT))
         job = Job(
             desk.summary.id,
             desk.appender.fence,
@@ -79,6 +81,7 @@ class Attempts:
             desk.plan.need(work.node, work.effect),
             desk.summary.tenant,
             desk.summary.workflow,
+            None if timeout is None else timeout.deadline,
         )
         if work.stopping:
             ticket.stop()

@@ -28,6 +28,8 @@ class Job(Struct, frozen=True, gc=False):
     need: Requirements
     tenant: str
     workflow: str
+    deadline: int | None = None
+    """When the attempt times out, by its coordinator's clock."""
 
 
 class Seat(Struct, frozen=True, gc=False):

@@ -170,3 +170,18 @@ async def test_a_receipt_that_nobody_releases_is_swept_once_its_run_is_gone(send
     cell.terminate()
     assert await cell.exit_status() == 0
     assert "given up" not in cell.log
+
+
+async def test_a_job_whose_timeout_passes_while_it_queues_never_begins(sender, cells):
+    await cells.add("narrow", "--slots", "1")
+    sender.receiver = (await cells.members())["narrow"]
+    ahead = sender.job(arguments=b'{"gate": "ahead"}')
+    skew = -30_000  # Only the sender's own clock says how long is left.
+    sent = clock.now() + skew
+    late, timely = sender.job(attempt=2, deadline=sent + 1), sender.job(attempt=3, deadline=sent + 25_000)
+    status, _ = await sender.post(seal(sender.identity, sender.request(ahead, late, timely, seen=None), sent))
+    assert status == 200
+    cells.open_gate("ahead")
+
+    await cells.effect("ended", attempt=3)
+    assert [effect["attempt"] for effect in cells.effects()] == [1, 3]
