@@ -81,8 +81,9 @@ class Cluster:
             try:
                 return endpoint.call_blocking(method, request, deadline)
             except Unreachable:
-                following = (self._endpoints.index(endpoint) + 1) % len(self._endpoints)
-                self._current_for_threads = self._endpoints[following]
+                if endpoint is self._current_for_threads:  # Else the monitor has found one that works.
+                    following = (self._endpoints.index(endpoint) + 1) % len(self._endpoints)
+                    self._current_for_threads = self._endpoints[following]
                 if time.monotonic() + 2 * RETRY_SECONDS > deadline:
                     raise
             time.sleep(RETRY_SECONDS)

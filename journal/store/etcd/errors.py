@@ -23,6 +23,10 @@ class AuthIsOff(StoreError):
     """A user was given to an etcd that has none."""
 
 
+class Denied(StoreError):
+    """The user's roles do not allow it."""
+
+
 class TooLarge(StoreError):
     """The answer does not fit in a message."""
 
@@ -35,6 +39,10 @@ QUOTA = "its space quota is used up; compact and defragment it or raise the quot
 CLIENT_CERTIFICATE = "check CELLMESH_STORE_CERT and CELLMESH_STORE_KEY"
 LOGIN = "CELLMESH_STORE_USER and CELLMESH_STORE_PASSWORD"
 GRANT = "give the user's role readwrite on the prefix NAMESPACE/"
+NOT_ROOT = (
+    "this etcd lets only the role root compact; "
+    "start it with --auto-compaction-retention, and set CELLMESH_STORE_COMPACT=off"
+)
 UNTRUSTED = "its certificate is expired or untrusted; check CELLMESH_STORE_CA"
 SCHEME = "check that the address has etcds:// if, and only if, the server uses TLS"
 
@@ -51,7 +59,7 @@ CAUSES: tuple[tuple[str, type[StoreError], str], ...] = (
     ("user name is empty", TokenExpired, f"it needs a user; set {LOGIN}"),
     ("authentication is not enabled", AuthIsOff, "it has no users"),
     ("authentication failed", StoreError, f"wrong user or password; check {LOGIN}"),
-    ("etcdserver: permission denied", StoreError, f"permission denied; {GRANT}"),
+    ("etcdserver: permission denied", Denied, f"permission denied; {GRANT}"),
     ("certificate_verify_failed", Unreachable, UNTRUSTED),
     ("hostname verification", Unreachable, "its certificate is for another host name; check the address"),
     ("not in peer certificate", Unreachable, "its certificate is for another host name; check the address"),

@@ -25,7 +25,7 @@ from cellmesh.journal.store.contract import (
 )
 from cellmesh.journal.store.etcd.cluster import Cluster
 from cellmesh.journal.store.etcd.endpoint import Endpoint, tls_credentials
-from cellmesh.journal.store.etcd.errors import Compacted, TokenExpired, TooLarge
+from cellmesh.journal.store.etcd.errors import NOT_ROOT, Compacted, Denied, TokenExpired, TooLarge
 from cellmesh.journal.store.etcd.namespace import Namespace
 from cellmesh.journal.store.groups import Member, Waiting
 from cellmesh.journal.store.options import StoreOptions
@@ -256,7 +256,7 @@ class EtcdStore:
             except Compacted:
                 continue
             except StoreError as error:
-                log.warning("history was not compacted: %s", error)
+                log.warning("history was not compacted: %s", NOT_ROOT if isinstance(error, Denied) else error)
                 await asyncio.sleep(window)
 
 
@@ -275,9 +275,14 @@ class EtcdLease:
         self._namespace.add_write(swap, Put(key, value, self.id))
         swap.failure.add().request_range.key = self._namespace.key(key)
         try:
-            if self._cluster.call_blocking(lambda stubs: stubs.keep_alive, keep_alive, deadline).TTL <= 0:
-                return None
-            answer = self._cluster.call_blocking(lambda stubs: stubs.kv.Txn, swap, deadline)
+            while True:
+                alive = self._cluster.call_blocking(lambda stubs: stubs.keep_alive, keep_alive, deadline)
+                if alive.TTL <= 0:
+                    return None
+                answer = self._cluster.call_blocking(lambda stubs: stubs.kv.Txn, swap, deadline)
+                # A keep-alive needs no majority, so a deposed leader may have granted it. The swap needs one.
+                if alive.header.raft_term == answer.header.raft_term:
+                    break
         except LeaseEnded:
             return None
         if answer.succeeded:

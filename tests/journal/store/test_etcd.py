@@ -9,11 +9,16 @@ from subprocess import CalledProcessError
 
 import pytest
 import trustme
+from aetcd import rpc
+from grpc import StatusCode
+from grpc.aio import AioRpcError
 
 from cellmesh.journal.store.addresses import StoreOptions
 from cellmesh.journal.store.contract import Created, Full, Put, StoreError, Unavailable
+from cellmesh.journal.store.etcd.errors import Unreachable
 from tests.support.etcd import Etcd
 from tests.support.needs import free_port
+from tests.support.runs import until
 from tests.support.stores import Mirror, keys_under
 
 
@@ -312,3 +317,61 @@ def test_options_come_from_the_environment_and_hide_the_password(monkeypatch):
     options = StoreOptions.from_environment()
     assert options == StoreOptions(**values, compact=False)
     assert "secret" not in repr(options)
+
+
+async def test_a_renewal_that_fails_keeps_the_member_that_the_loop_has_moved_to(
+    connect, cluster, monkeypatch
+):
+    store = await connect(cluster.address)
+    lease = await store.grant(15)
+    revision = await store.commit([Put("member", b"", lease.id)])
+    members = store._cluster._endpoints
+    at = members.index(store._cluster._current)
+    silent, following, working = members[at:] + members[:at]
+
+    def time_out(*_):
+        store._cluster._current_for_threads = working
+        raise Unreachable("no answer in time")
+
+    monkeypatch.setattr(silent, "call_blocking", time_out)
+    monkeypatch.setattr(following, "call_blocking", lambda *_: pytest.fail("it left the member that works"))
+    assert lease.renew("member", b"1", revision)
+
+
+async def test_a_keep_alive_that_only_a_former_leader_heard_is_sent_again(connect, cluster, monkeypatch):
+    store = await connect(cluster.address)
+    lease = await store.grant(60)
+    revision = await store.commit([Put("member", b"", lease.id)])
+    call, terms = store._cluster.call_blocking, []
+
+    def depose_after_the_first(method, request, deadline):
+        answer = call(method, request, deadline)
+        if hasattr(answer, "TTL"):
+            terms.append(answer.header.raft_term)
+            if len(terms) == 1:
+                leader = cluster.leader()
+                heir = cluster.status(next(member for member in cluster.members if member is not leader))
+                cluster.control("move-leader", f"{heir['header']['member_id']:x}", member=leader)
+        return answer
+
+    monkeypatch.setattr(store._cluster, "call_blocking", depose_after_the_first)
+    assert lease.renew("member", b"1", revision) == (await store.get("member")).modified
+    assert terms[-1] > terms[0]
+
+
+async def test_an_etcd_that_lets_only_root_compact_is_answered_with_the_way_out(
+    connect, etcd, monkeypatch, caplog
+):
+    """Releases after 3.4.41 refuse. The one that the tests run does not."""
+    store = await connect(etcd.address, history_seconds=0.01)
+    call = store._cluster.call
+
+    async def refuse(method, request, **options):
+        if isinstance(request, rpc.CompactionRequest):
+            error = AioRpcError(StatusCode.PERMISSION_DENIED, None, None, "etcdserver: permission denied")
+            raise store._cluster._current.explained(error)
+        return await call(method, request, **options)
+
+    monkeypatch.setattr(store._cluster, "call", refuse)
+    await until(lambda: "not compacted" in caplog.text)
+    assert "--auto-compaction-retention" in caplog.text and "readwrite" not in caplog.text
