@@ -48,7 +48,9 @@ def faults(evidence: Evidence) -> Finding:
 
 def runs(evidence: Evidence) -> Finding:
     orders = evidence.orders
-    lost = [f"{each.run} is {each.status or 'not over'}" for each in orders if each.status != "completed"]
+    lost = [
+        f"{each.run} is {each.status or 'gone, or not over'}" for each in orders if each.status != "completed"
+    ]
     return _over("every acknowledged run completes", len(orders), "runs", lost)
 
 

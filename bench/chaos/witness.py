@@ -29,7 +29,7 @@ from cellmesh.journal.segments import unpack
 from cellmesh.journal.store.contract import StoreError, Unavailable
 
 ROUND_SECONDS = 3
-READERS = 4
+READERS = 16
 
 
 class Witness:
@@ -80,7 +80,7 @@ class Witness:
     async def _collect(self, order: Order) -> None:
         try:
             found = await summaries.read(self._storage.store, order.run)
-            if found is not None and not found[0].status.final:
+            if found is None or not found[0].status.final:
                 return
             ended, bundle = await self._client.get(order.run), await self._client.export(order.run)
             journals = read_bundle(bundle)
