@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager
 from cellmesh.blocking import Session
 from cellmesh.cell.cell import Cell, embedded_identity
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
+from cellmesh.cell.connect import connected, store_address
 from cellmesh.cell.home import Home
+from cellmesh.cell.service.client import LocalClient
 from cellmesh.cell.skills import Source, gather
 from cellmesh.cell.wire.client import Client
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
@@ -40,6 +41,8 @@ def open(
             connected(place, settings) as storage,
             Cell(place, settings, storage, identity, functions).running() as cell,
         ):
-            yield EmbeddedClient(cell, tenant)
+            # On etcd the cell that has what a step needs may simply not have been deployed yet.
+            alone = "://" not in store_address(place, settings)
+            yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
 
     return Session(opening())

@@ -144,7 +144,6 @@ def describe_offer(offer: str) -> str:
 
 def _how_to_supply(offer: str) -> str:
     if offer.startswith("skill:"):
-        return (
-            f"Register {describe_offer(offer)} with @cellmesh.skill and pass its file or module with --skills"
-        )
+        how = "pass its file or module with --skills, or in skills= of cellmesh.open"
+        return f"Register {describe_offer(offer)} with @cellmesh.skill and {how}"
     return f"Declare {describe_offer(offer)} in the config file of a cell"

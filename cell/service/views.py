@@ -111,10 +111,8 @@ def steps_of(
         if timer.alarm in (Alarm.DELAY, Alarm.BACKOFF, Alarm.SLEEP) and len(steps) < MAX_STEPS:
             until = moment(timer.deadline)
             why = f"{timer.alarm} until {until:%Y-%m-%d %H:%M:%S} UTC"
-            node = path_text(timer.path)
-            steps.append(
-                Step(node=node, path=timer.path, attempt=0, state=StepState.SLEEPING, why=why, deadline=until)
-            )
+            place = {"node": path_text(timer.path), "path": timer.path, "attempt": timer.attempt}
+            steps.append(Step(**place, state=StepState.SLEEPING, why=why, deadline=until))
     return steps
 
 

@@ -56,6 +56,8 @@ class Timer:
     path: Path = field(compare=False)
     alarm: Alarm = field(compare=False)
     fire: Callable[[], None] = field(compare=False)
+    attempt: int = field(default=0, compare=False)
+    """Of a backoff, the attempt that failed."""
 
     def record(self, time: int) -> Record:
         return Record(Kind.TIMER, time, self.path, detail={"for": self.alarm.value})
@@ -67,8 +69,10 @@ class Timers:
         self._heap: list[Timer] = []
         self._order = count()
 
-    def arm(self, path: Path, alarm: Alarm, deadline: int, fire: Callable[[], None]) -> None:
-        timer = self.armed[path, alarm] = Timer(deadline, next(self._order), path, alarm, fire)
+    def arm(
+        self, path: Path, alarm: Alarm, deadline: int, fire: Callable[[], None], attempt: int = 0
+    ) -> None:
+        timer = self.armed[path, alarm] = Timer(deadline, next(self._order), path, alarm, fire, attempt)
         heapq.heappush(self._heap, timer)
 
     def disarm(self, path: Path, alarm: Alarm) -> bool:

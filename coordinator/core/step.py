@@ -221,7 +221,7 @@ class Step:
         else:
             backoff = min(retry.backoff << min(self._failures - 1, 40), max(retry.max_backoff, retry.backoff))
             wait = max(backoff, result.retry_after)
-            self._frame = Pause(self.state, self.path, Alarm.BACKOFF, wait, self._try)
+            self._frame = Pause(self.state, self.path, Alarm.BACKOFF, wait, self._try, self.attempt)
 
     def _give_up(self, result: Result, hold: bool = False) -> None:
         if not (hold or self.on_failure is OnFailure.HOLD):

@@ -22,10 +22,16 @@ class Expired(Declined):
 
 class Pause:
     def __init__(
-        self, state: State, path: Path, alarm: Alarm, duration: int, then: Callable[[], None]
+        self,
+        state: State,
+        path: Path,
+        alarm: Alarm,
+        duration: int,
+        then: Callable[[], None],
+        attempt: int = 0,
     ) -> None:
         self._state, self._path, self._alarm, self._then = state, path, alarm, then
-        state.timers.arm(path, alarm, state.now + duration, then)
+        state.timers.arm(path, alarm, state.now + duration, then, attempt)
 
     def stop(self) -> None:
         if self._state.timers.disarm(self._path, self._alarm):

@@ -1,6 +1,7 @@
 import pytest
 
 import cellmesh
+from tests.support.runs import until
 
 
 def workflow(node, **metadata):
@@ -50,3 +51,16 @@ async def test_where_other_cells_come_and_go_the_step_waits_for_one(tmp_path):
     async with cellmesh.open(tmp_path / "home") as mesh:
         run = await mesh.start(workflow(GREET, timeout="1s"))
         assert "timeout" in (await mesh.wait(run.id)).error
+
+
+async def test_a_step_that_backs_off_shows_the_attempt_that_failed(tmp_path):
+    def greet():
+        raise cellmesh.Transient("not now")
+
+    async with cellmesh.open(tmp_path, skills=[greet]) as mesh:
+        run = await mesh.start(workflow(GREET | {"retry": {"attempts": 2, "backoff": "1h"}}))
+
+        async def sleeping():
+            return [step for step in (await mesh.get(run.id)).steps if step.state == "sleeping"]
+
+        assert (await until(sleeping))[0].attempt == 1
