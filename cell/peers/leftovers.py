@@ -7,7 +7,9 @@ from cellmesh.journal.encoding import digest
 from cellmesh.journal.segments import unpack
 from cellmesh.journal.store.contract import Store
 
-SEGMENTS_AT_ONCE = 16
+FIRST_SEGMENTS = 16
+GROWTH = 4
+"""etcd reads all of a range to give its end, so pages of one size would cost the journal's length squared."""
 
 
 async def has_moved_on(store: Store, job: Job) -> bool:
@@ -15,9 +17,9 @@ async def has_moved_on(store: Store, job: Job) -> bool:
     found = await summaries.read(store, job.run)
     if found is None or found[0].status.final:
         return True
-    after = None
+    after, limit = None, FIRST_SEGMENTS
     while True:
-        page = await store.range(keys.journal(job.run), after=after, limit=SEGMENTS_AT_ONCE, reverse=True)
+        page = await store.range(keys.journal(job.run), after=after, limit=limit, reverse=True)
         for item in page.items:
             for data, _ in reversed(unpack(item.value).entries):
                 if digest(data) == job.intent:
@@ -27,4 +29,4 @@ async def has_moved_on(store: Store, job: Job) -> bool:
                     return True
         if not page.more:
             return False
-        after = page.items[-1].key
+        after, limit = page.items[-1].key, GROWTH * len(page.items)
