@@ -103,14 +103,11 @@ class Frontier(Struct, frozen=True):
 _Span: TypeAlias = tuple[int, int]
 
 
-def _descend(index: int, size: int, *, to_leaf: bool) -> tuple[_Span, list[_Span]]:
-    """Walk from the root towards a leaf. Returns where it stopped and the siblings passed, lowest first.
-
-    Unless `to_leaf`, it stops at the first node that ends with that leaf.
-    """
+def _siblings(index: int, size: int) -> list[_Span]:
+    """Those passed on the way from the root to a leaf, lowest first."""
     start, end = 0, size
     siblings = []
-    while end - start > 1 and (to_leaf or end != index + 1):
+    while end - start > 1:
         middle = start + (1 << ((end - start - 1).bit_length() - 1))
         if index < middle:
             siblings.append((middle, end))
@@ -118,11 +115,7 @@ def _descend(index: int, size: int, *, to_leaf: bool) -> tuple[_Span, list[_Span
         else:
             siblings.append((start, middle))
             start = middle
-    return (start, end), siblings[::-1]
-
-
-def _hashes(subtrees: Subtrees, spans: list[_Span]) -> list[bytes]:
-    return [_fold([subtrees(position) for position in _cover(*span)]) for span in spans]
+    return siblings[::-1]
 
 
 def subtree_hash(hashes: Sequence[bytes]) -> bytes:
@@ -134,55 +127,22 @@ def subtree_hash(hashes: Sequence[bytes]) -> bytes:
 
 def proof_positions(index: int, size: int) -> list[Position]:
     """What `inclusion_proof` will ask for, so that it can be fetched first."""
-    return [position for span in _descend(index, size, to_leaf=True)[1] for position in _cover(*span)]
-
-
-def _fits(proof: Sequence[bytes], length: int) -> bool:
-    return len(proof) == length and all(len(node) == HASH_SIZE for node in proof)
+    return [position for span in _siblings(index, size) for position in _cover(*span)]
 
 
 def inclusion_proof(subtrees: Subtrees, index: int, size: int) -> list[bytes]:
     if not 0 <= index < size:
         raise ValueError(f"a tree of {size} leaves has no leaf {index}")
-    return _hashes(subtrees, _descend(index, size, to_leaf=True)[1])
+    return [_fold([subtrees(position) for position in _cover(*span)]) for span in _siblings(index, size)]
 
 
 def is_included(data: bytes, index: int, size: int, root: bytes, proof: Sequence[bytes]) -> bool:
     if not 0 <= index < size:
         return False
-    _, siblings = _descend(index, size, to_leaf=True)
-    if not _fits(proof, len(siblings)):
+    siblings = _siblings(index, size)
+    if len(proof) != len(siblings) or any(len(node) != HASH_SIZE for node in proof):
         return False
     node = leaf_hash(data)
     for (start, _), sibling in zip(siblings, proof, strict=True):
         node = _node_hash(node, sibling) if start > index else _node_hash(sibling, node)
     return node == root
-
-
-def consistency_proof(subtrees: Subtrees, old_size: int, size: int) -> list[bytes]:
-    if not 0 <= old_size <= size:
-        raise ValueError(f"a tree of {size} leaves did not grow from one of {old_size}")
-    if old_size == 0:
-        return []
-    shared, siblings = _descend(old_size - 1, size, to_leaf=False)
-    # A shared node that begins at leaf 0 is the old root, which the verifier has.
-    return _hashes(subtrees, siblings if shared[0] == 0 else [shared, *siblings])
-
-
-def is_consistent(old_size: int, old_root: bytes, size: int, root: bytes, proof: Sequence[bytes]) -> bool:
-    """Whether the newer tree is the older one with leaves added and none changed."""
-    if not 0 <= old_size <= size:
-        return False
-    if old_size == 0:
-        return not proof and old_root == EMPTY_ROOT and (size > 0 or root == EMPTY_ROOT)
-    shared, siblings = _descend(old_size - 1, size, to_leaf=False)
-    nodes = [old_root, *proof] if shared[0] == 0 else list(proof)
-    if not _fits(nodes, len(siblings) + 1):
-        return False
-    old = new = nodes[0]
-    for (start, _), sibling in zip(siblings, nodes[1:], strict=True):
-        if start >= old_size:
-            new = _node_hash(new, sibling)
-        else:
-            old, new = _node_hash(sibling, old), _node_hash(sibling, new)
-    return old == old_root and new == root

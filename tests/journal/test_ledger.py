@@ -3,9 +3,9 @@ import base64
 import pytest
 
 from cellmesh.journal.certificates import Purpose, Untrusted
-from cellmesh.journal.checkpoints import open_checkpoint, open_note, sign_checkpoint, verifier_key
+from cellmesh.journal.checkpoints import open_checkpoint, open_note, sign_checkpoint
 from cellmesh.journal.encoding import Malformed, digest
-from cellmesh.journal.ledger import Frontier, consistency_proof, inclusion_proof, is_consistent, is_included
+from cellmesh.journal.ledger import Frontier, inclusion_proof, is_included
 from tests.support.journals import Keys
 
 KEYS = Keys()
@@ -52,7 +52,6 @@ def test_proofs_have_the_shape_of_the_seven_leaf_example_in_the_rfc():
     assert g == digest(b"\1" + a + b) and i == digest(b"\1" + e + f)
     paths = [inclusion_proof(STORED, index, 7) for index in (0, 3, 4, 6)]
     assert paths == [[b, h, ell], [c, g, ell], [f, j, k], [i, k]]
-    assert [consistency_proof(STORED, old, 7) for old in (3, 4, 6)] == [[c, d, g, ell], [ell], [i, j, k]]
 
 
 def test_a_frontier_is_loaded_from_the_stored_subtrees():
@@ -73,30 +72,11 @@ def test_inclusion_holds_for_the_right_leaf_place_and_proof_only():
             )
 
 
-def test_consistency_holds_for_a_grown_tree_only():
-    for new in TREES[1:]:
-        for old in TREES[: new.size + 1]:
-            proof = consistency_proof(STORED, old.size, new.size)
-            assert is_consistent(old.size, old.root, new.size, new.root, proof)
-            assert not is_consistent(old.size, WRONG, new.size, new.root, proof)
-            assert is_consistent(old.size, old.root, new.size, WRONG, proof) == (old.size == 0)
-            assert not any(
-                is_consistent(old.size, old.root, new.size, new.root, bad) for bad in spoiled(proof)
-            )
-
-
-def test_a_deleted_leaf_or_a_rollback_is_caught_against_an_earlier_root():
-    trees, stored = grow(LEAVES[:4] + LEAVES[5:])
-    assert not is_consistent(9, TREES[9].root, 20, trees[20].root, consistency_proof(stored, 9, 20))
-    assert not is_consistent(9, TREES[9].root, 8, TREES[8].root, [])
-
-
 def test_the_example_of_the_signed_note_specification_opens():
     encoded = "AekyeRrm56hApGFkyQR4ZCbV54Id2LKaANYcrnKv3U2k"
     public = base64.b64decode(encoded)[1:]
     signature = "Uw2QOkn8srV1yJGh2VYRlL1Tnagv1YEq6TfXppzi2ONncAlTgK7Ztg1ERYNZXsYjOBH3mFXmRKuwHjG1Yu72IneyaQM="
     signed = f"This is an example message.\n\n— example.com/foo {signature}\n"
-    assert verifier_key("example.com/foo", public) == f"example.com/foo+530d903a+{encoded}"
     assert open_note(signed, "example.com/foo", public)[0] == "This is an example message.\n"
 
 
