@@ -41,11 +41,6 @@ def origin(mesh: str) -> str:
     return f"cellmesh/{mesh}"
 
 
-def verifier_key(name: str, public: bytes) -> str:
-    """The form in which other tools for signed notes, such as witnesses, take a key."""
-    return f"{name}+{_key_id(name, public).hex()}+{_base64(_ED25519 + public)}"
-
-
 def note(text: str, name: str, public: bytes, signature: bytes) -> str:
     return f"{text}\n— {name} {_base64(_key_id(name, public) + signature)}\n"
 
@@ -84,14 +79,22 @@ def sign_checkpoint(identity: Identity, size: int, root: bytes) -> str:
     return note(text, name, identity.key.public, identity.key.sign(Label.CHECKPOINT, text.encode()))
 
 
+def _as_signed(kept: str) -> str:
+    """An auditor keeps this text for years, in whatever an editor or a mail program makes of it."""
+    return kept.removeprefix("\ufeff").replace("\r\n", "\n").rstrip() + "\n"
+
+
+def is_checkpoint(kept: str) -> bool:
+    """By its form alone, whoever signed it."""
+    return _CHECKPOINT.match(_as_signed(kept)) is not None
+
+
 def open_checkpoint(signed: str, certificate: Certificate) -> tuple[Checkpoint, bytes]:
     """A checkpoint and its signature, given a certificate from `Trust.check`. Cosignatures are ignored."""
     if certificate.purpose is not Purpose.LEDGER:
         raise Malformed(f"{certificate.name!r} is not certified for the ledger")
     name = origin(certificate.mesh)
-    # An auditor keeps this text for years, in whatever an editor or a mail program makes of it.
-    signed = signed.removeprefix("\ufeff").replace("\r\n", "\n").rstrip() + "\n"
-    text, signature = open_note(signed, name, certificate.public)
+    text, signature = open_note(_as_signed(signed), name, certificate.public)
     match = _CHECKPOINT.fullmatch(text)
     if match is None or match[1] != name:
         raise Malformed(f"the note is not a checkpoint of {name}")

@@ -13,6 +13,7 @@ from cellmesh.cell.wire.errors import Conflict, Invalid
 from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.commands.ledger import own_storage
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Place, RunId
 from cellmesh.journal.bundles import open_bundle, write_bundle
@@ -75,19 +76,19 @@ async def export(
         output.say(f"Wrote {out}: {len(data):,} bytes" + (f", without {_count(selection)}" if choice else ""))
 
 
-async def _export_all(place: Place, out: Path, as_json: bool) -> None:
+async def _export_all(place: Target, out: Path, as_json: bool) -> None:
     from cellmesh.cell.connect import ledger_identity
     from cellmesh.coordinator.driver.export import export_all
 
-    if getattr(place, "url", None):
-        raise Invalid("--all reads the store itself: leave out --url and CELLMESH_URL")
-    async with place.storage() as storage:
+    if place.url:
+        raise Invalid("--all reads the store itself: leave out --url")
+    async with own_storage(place) as storage:
         with _whole(out) as file:
             exported = await export_all(storage, file, ledger_identity(place.home))
     if as_json:
         output.emit({"export": str(out), "runs": exported.runs, "unreadable": exported.unreadable})
     else:
-        output.say(f"Wrote {out}: the ledger and {exported.runs:,} runs")
+        output.say(f"Wrote {out}: the ledger and {output.count(exported.runs, 'run')}")
     for run, reason in exported.unreadable.items():
         output.note(f"The run {run} is left out: {reason}")
     if exported.unreadable:
@@ -112,7 +113,7 @@ async def redact(
     from cellmesh.coordinator.driver.export import export as journals_of
 
     choice = _choice(not (node or entry or text), node, entry, text, copies)
-    async with place.storage() as storage:
+    async with own_storage(place) as storage:
         found = await summaries.read(storage.store, run) if RUN_ID.fullmatch(run) else None
         if found is None:
             raise Invalid(f"there is no run {run[:64]!r}: `cellmesh runs` lists them")
@@ -158,8 +159,7 @@ def _advise(selection: Selection, choice: Choice) -> None:
 
 
 def _count(selection: Selection) -> str:
-    count = sum(map(len, selection.entries.values()))
-    return "1 payload" if count == 1 else f"{count:,} payloads"
+    return output.count(sum(map(len, selection.entries.values())), "payload")
 
 
 @contextmanager

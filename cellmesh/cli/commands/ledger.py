@@ -1,5 +1,7 @@
 """Signing the ledger, and auditing a mesh against it."""
 
+import os
+from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,16 +10,25 @@ import typer
 
 from cellmesh.cell.connect import ledger_identity
 from cellmesh.cell.key_files import read_revocations, read_trust
+from cellmesh.cell.wire.errors import Invalid
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Place
-from cellmesh.journal.checkpoints import MAX_NOTE_SIZE
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.journal.checkpoints import MAX_NOTE_SIZE, is_checkpoint
 
 if TYPE_CHECKING:
     from cellmesh.coordinator.audit.period import Audit
 
 app = typer.Typer()
+
+
+def own_storage(place: Place) -> AbstractAsyncContextManager[Storage]:
+    """For what no cell offers. The mesh here may well be another than the one at CELLMESH_URL."""
+    if os.environ.get("CELLMESH_URL") and not place.store:
+        output.note(f"This goes to the store of the mesh in {place.home.path}, and not to CELLMESH_URL.")
+    return place.storage()
 
 
 @command(app, Panel.AUDIT)
@@ -31,7 +42,7 @@ async def checkpoint(
     """Sign the ledger as it stands. An auditor keeps this, to see later that no run has gone or changed."""
     from cellmesh.coordinator.driver import sequencer
 
-    async with place.storage() as storage:
+    async with own_storage(place) as storage:
         latest = await sequencer.checkpoint(storage, ledger_identity(place.home))
     if file is not None:
         file.write_bytes(latest.note.encode())
@@ -40,7 +51,7 @@ async def checkpoint(
     elif file is None:
         typer.echo(latest.note.encode(), nl=False)  # These very bytes are signed, whatever the locale.
     else:
-        output.say(f"Wrote a checkpoint of {latest.size:,} leaves to {file}")
+        output.say(f"Wrote a checkpoint of {_leaves(latest.size)} to {file}")
 
 
 @command(app, Panel.AUDIT)
@@ -63,6 +74,8 @@ def audit(
     if since is not None:
         with since.open("rb") as file:
             kept = file.read(MAX_NOTE_SIZE + 1).decode(errors="replace")
+        if not is_checkpoint(kept):
+            raise Invalid(f"{since} is not a checkpoint: give a file from `cellmesh checkpoint -o FILE`")
     with export.open("rb") as file:
         found = period.audit(file, trust, kept)
     if as_json:
@@ -77,12 +90,13 @@ def _lines(found: "Audit") -> list[str]:
     if found.problem is not None:
         return [f"{found.verdict}: {found.problem}"]
     verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in found.bundles.items())
+    runs = output.count(found.runs, "run")
     lines = [
-        f"{found.verdict}: {found.runs:,} runs of mesh {found.mesh}, against {found.leaves:,} leaves",
+        f"{found.verdict}: {runs} of mesh {found.mesh}, against {_leaves(found.leaves)}",
         f"Bundles: {verdicts or 'none'}",
         "Without --since, a ledger that was rolled back or written anew is not noticed."
         if found.since is None
-        else f"The ledger continues the {found.since:,} leaves of the checkpoint that you kept.",
+        else f"The ledger continues the {_leaves(found.since)} of the checkpoint that you kept.",
     ]
     lines += [f"missing     {run}" for run in found.missing]
     lines += [f"changed     {run}" for run in found.changed]
@@ -93,6 +107,10 @@ def _lines(found: "Audit") -> list[str]:
         lines.append(f"removed     {gone.run} by retention, {_day(gone.time)}")
     lines += [f"redacted    {run}" for run in found.redacted]
     return lines + [f"unanchored  {run}" for run in found.unanchored]
+
+
+def _leaves(count: int) -> str:
+    return "1 leaf" if count == 1 else f"{count:,} leaves"
 
 
 def _day(time: int) -> str:

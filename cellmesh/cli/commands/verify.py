@@ -113,7 +113,10 @@ def _lines(report: "Report") -> Iterator[str]:
     for child in report.absent[:LISTED]:
         yield f"The child {child} has not ended and is not in the bundle."
     for remote in [each for each in report.remotes if not each.followed][:LISTED]:
-        yield f"Not followed: run {remote.run or '?'} on {remote.remote}. Give --remote and --remote-root."
+        if remote.run is None or remote.mesh is None:
+            yield f"Not followed: a child on {remote.remote}, of which the journal has no seal."
+        else:
+            yield f"Not followed: run {remote.run} on {remote.remote}. Give --remote and --remote-root."
     if report.unchecked:
         yield "Decisions that could not be derived again:"
         for each in report.unchecked[:LISTED]:

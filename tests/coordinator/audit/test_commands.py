@@ -63,6 +63,14 @@ async def test_redaction_in_an_export_leaves_the_store_alone_and_redact_does_not
     cli("export", "--all", "-o", "all.export")
     found = cli("audit", "all.export", "--root", "home/root.pub").stdout.splitlines()
     assert [line.split() for line in found if line.startswith("redacted")] == [["redacted", run]]
+    wrong = cli("audit", "all.export", "--root", "home/root.pub", "--since", "home/root.pub", status=2)
+    assert "is not a checkpoint" in wrong.stderr
+
+
+async def test_a_command_that_no_cell_offers_says_that_it_passes_the_url_by(tmp_path):
+    run = await finished(tmp_path)
+    cli = Cli(tmp_path, CELLMESH_HOME=tmp_path / "home", CELLMESH_URL="unused")
+    assert "not to CELLMESH_URL" in cli("redact", run, "--dry-run").stderr
 
 
 async def test_old_runs_verify_after_every_key_is_rotated_and_revoked(cli, tmp_path):
