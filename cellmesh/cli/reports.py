@@ -62,8 +62,9 @@ def describe(run: str, step: Step, flags: Sequence[str]) -> list[str]:
     timeout = step.deadline is not None and step.state is not StepState.SLEEPING
     until = f" (times out at {output.when(step.deadline)})" if timeout and step.deadline else ""
     held = "is held: " if step.state is StepState.HELD else ""
-    lines = [f"{step.node}: {held}{step.why}{until}"]
-    return lines + [f"  {shlex.join(['cellmesh', *words, *flags])}" for words in _answers(run, step)]
+    child = "" if step.child_status is None else f", whose status is {step.child_status}"
+    lines = [f"{step.node}: {held}{step.why}{child}{until}"]
+    return lines + [f"  {shlex.join(['cellmesh', *words])}" for words in _answers(run, step, flags)]
 
 
 def describe_all(steps: Sequence[tuple[str, Step]], flags: Sequence[str]) -> list[str]:
@@ -71,15 +72,20 @@ def describe_all(steps: Sequence[tuple[str, Step]], flags: Sequence[str]) -> lis
     return lines + ([f"and {len(steps) - MAX_WAITS:,} more"] if len(steps) > MAX_WAITS else [])
 
 
-def _answers(run: str, step: Step) -> list[list[str]]:
+def _answers(run: str, step: Step, flags: Sequence[str]) -> list[list[str]]:
     match step.state:
         case StepState.APPROVAL:
-            return [[verb, run, step.node, "--as", "PERSON"] for verb in ("approve", "reject")]
+            return [[verb, run, step.node, "--as", "PERSON", *flags] for verb in ("approve", "reject")]
         case StepState.PAUSED:
-            return [["pause", run, "--lift"]]
+            return [["pause", run, "--lift", *flags]]
         case StepState.HELD:
             more = {"supply": ["--output", "JSON"]}
-            return [["incident", run, act, "--node", step.node, *more.get(act, ())] for act in step.actions]
+            return [
+                ["incident", run, act, "--node", step.node, *more.get(act, ()), *flags]
+                for act in step.actions
+            ]
+        case StepState.MESSAGE if step.agent is not None and step.agent.startswith("-"):
+            return [["send", *flags, "--", step.agent, "JSON"]]
         case StepState.MESSAGE if step.agent is not None:
-            return [["send", step.agent, "JSON"]]
+            return [["send", step.agent, "JSON", *flags]]
     return []
