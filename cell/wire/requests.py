@@ -55,7 +55,8 @@ Proofs = Annotated[tuple[Scheme, ...], Meta(max_length=MAX_NAMES)]
 
 class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     prose: ClassVar[tuple[str, ...]] = ("comment", "sources")
-    """All other text is a name, and so must be printable."""
+    opaque: ClassVar[tuple[str, ...]] = ("key", "label", "correlation", "id")
+    """One line of any text. All other text is a name, and so must be printable."""
 
 
 class OfRun(Request, frozen=True, kw_only=True):
@@ -360,6 +361,7 @@ class GetPresence(Request, frozen=True, kw_only=True):
 
 
 Q = TypeVar("Q", bound=Request)
+_ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]*")
 _FIELD = re.compile(r"at `\$\.(\w+)|field `(.*)`$")
 
 
@@ -378,7 +380,8 @@ def parse(kind: type[Q], given: Mapping[str, object], *, from_text: bool = False
             raise Invalid(f"{name}: {error}", name) from None
         if name not in free and name not in kind.prose:
             texts = value if isinstance(value, tuple | list) else (value,)
-            if not all(text.isprintable() for text in texts if isinstance(text, str)):
+            fits = _ONE_LINE.fullmatch if name in kind.opaque else str.isprintable
+            if not all(fits(text) for text in texts if isinstance(text, str)):
                 raise Invalid(f"{name[:MAX_TAG]} must be printable text", name[:MAX_TAG])
     try:
         return msgspec.convert(fields, kind, strict=not from_text)
@@ -391,7 +394,6 @@ def parse(kind: type[Q], given: Mapping[str, object], *, from_text: bool = False
 
 def checked(request: Q) -> Q:
     """A struct's constructor checks nothing."""
-
     return parse(type(request), msgspec.structs.asdict(request))
 
 

@@ -2,9 +2,9 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.dsl.values import Json
@@ -124,7 +124,7 @@ class Definition(Struct, frozen=True):
     digest: str
     description: str
     inputs: Json
-    published: int
+    published: Annotated[int, Meta(description="Milliseconds since 1970.")]
 
 
 class Reply(StrEnum):

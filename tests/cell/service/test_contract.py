@@ -57,6 +57,14 @@ async def test_a_wrong_argument_is_named_and_nothing_is_written(mesh):
     assert (await mesh.runs()).runs == []
 
 
+async def test_keys_and_labels_may_have_the_spaces_and_joiners_of_any_script(mesh):
+    text = "\u5c71\u7530\u3000\u0645\u06cc\u200c\u0631\u00a01"
+    run = await mesh.start(QUICK, key=text, label=text, correlation=text)
+    [listed] = (await mesh.runs(label=text, correlation=text)).runs
+    assert (listed.id, listed.label, listed.correlation) == (run.id, text, text)
+    assert await mesh.send("desk", 1, id=text)
+
+
 async def test_a_file_brings_its_includes_from_beside_it_and_from_the_mesh(bench, mesh):
     await mesh.publish(QUICK)
     await mesh.publish_contract("terms", {"clauses": [{"name": "always", "check": "true"}]})
