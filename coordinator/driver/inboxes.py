@@ -25,7 +25,7 @@ from cellmesh.executors.ports import Transient
 from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.store.contract import Created, Delete, Item, Modified, Put, StoreError, scan
+from cellmesh.journal.store.contract import Condition, Created, Delete, Item, Modified, Put, StoreError, scan
 
 SENT = "sent/"
 MAX_FILTER_BYTES = 8 * 1024
@@ -293,7 +293,7 @@ class Inboxes:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, LONGEST_PAUSE)
                 continue
-            unchanged = [
+            unchanged: list[Condition] = [
                 Created(item.key, item.created),
                 Modified(claim, 0 if held is None else held.modified),
             ]
