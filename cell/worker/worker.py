@@ -50,7 +50,7 @@ class Attempt:
         self._begun = True
         provider = worker.providers[job.effect.kind]
         if isinstance(provider, Skills) and provider.is_sync(job.effect.name):
-            provider.call(job.effect.name, decode(job.arguments), self._context(), self._returned)
+            provider.call(job.effect.name, decode(job.arguments), self._context, self._returned)
         else:
             self._task = asyncio.create_task(
                 self._run(partial(provider.perform, job.effect, decode(job.arguments)))

@@ -30,4 +30,6 @@ class Asking:
                 del self._approvers[approver]
 
     def asks(self) -> tuple[str, ...]:
+        if not self._approvers:
+            return ()
         return (MANY,) if len(self._approvers) > MAX_ASKED else tuple(sorted(map(tag, self._approvers)))

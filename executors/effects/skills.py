@@ -14,7 +14,8 @@ from cellmesh.executors.ports import Context
 MARK = "__cellmesh_skill__"
 
 F = TypeVar("F", bound=Callable[..., Any])
-_context: contextvars.ContextVar[Context] = contextvars.ContextVar("cellmesh.context")
+_context: contextvars.ContextVar[Callable[[], Context]] = contextvars.ContextVar("cellmesh.context")
+"""Made on demand, since most skills never ask."""
 
 
 @overload
@@ -34,7 +35,7 @@ def skill(function: F | str | None = None, /, *, name: str | None = None) -> F |
 def context() -> Context:
     """The attempt that the calling skill serves."""
     try:
-        return _context.get()
+        return _context.get()()
     except LookupError:
         raise RuntimeError("cellmesh.context() works only inside a skill that a cell is running") from None
 
@@ -55,7 +56,7 @@ class Skills:
     def is_sync(self, name: str) -> bool:
         return name in self._sync
 
-    def call(self, name: str, arguments: Json, context: Context, ended: Ended) -> None:
+    def call(self, name: str, arguments: Json, context: Callable[[], Context], ended: Ended) -> None:
         variables = contextvars.copy_context()
         self._threads.submit(
             partial(variables.run, _invoke, self._functions[name], arguments, context), ended
@@ -69,10 +70,10 @@ class Skills:
 
 
 async def awaited(work: Awaitable[object], context: Context) -> object:
-    _context.set(context)
+    _context.set(lambda: context)
     return await work
 
 
-def _invoke(function: Callable[..., Any], arguments: Json, context: Context) -> object:
+def _invoke(function: Callable[..., Any], arguments: Json, context: Callable[[], Context]) -> object:
     _context.set(context)
     return function(**arguments)

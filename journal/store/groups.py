@@ -128,8 +128,15 @@ class Waiting:
     def _checked(self, writes: tuple[Write, ...], conditions: tuple[Condition, ...]) -> Member:
         if (operations := len(writes) + len(conditions)) > MAX_COMMIT_OPERATIONS:
             raise self._refusal(f"{operations} operations; the limit is {MAX_COMMIT_OPERATIONS}")
-        keys = [write.key for write in writes if not isinstance(write, DeletePrefix)]
-        written = Span(set(keys), tuple(write.prefix for write in writes if isinstance(write, DeletePrefix)))
+        keys: list[str] = []
+        written, size = Span(), 0
+        for write in writes:
+            if isinstance(write, DeletePrefix):
+                written.prefixes += (write.prefix,)
+            else:
+                keys.append(write.key)
+                size += len(write.value) if isinstance(write, Put) else 0
+        written.keys.update(keys)
         if len(written.keys) < len(keys) or written.prefixes:
             for key in keys:
                 if keys.count(key) > 1 or key.startswith(written.prefixes):
@@ -143,11 +150,10 @@ class Waiting:
             else:
                 touched.keys.add(condition.key)
                 names.append(condition.key)
-        lengths = [len(name.encode()) for name in names]
-        if (longest := max(lengths, default=0)) > MAX_KEY_BYTES:
+        named = len("".join(names).encode())
+        if named > MAX_KEY_BYTES and (longest := max(len(name.encode()) for name in names)) > MAX_KEY_BYTES:
             raise self._refusal(f"a key of {longest} bytes; the limit is {MAX_KEY_BYTES}")
-        size = sum(lengths) + sum(len(write.value) for write in writes if isinstance(write, Put))
-        if size > MAX_COMMIT_BYTES:
+        if (size := size + named) > MAX_COMMIT_BYTES:
             raise self._refusal(f"{size} bytes; the limit is {MAX_COMMIT_BYTES}")
         return Member(writes, conditions, written, touched, size, asyncio.get_running_loop().create_future())
 
