@@ -46,7 +46,7 @@ def test_roots_match_the_certificate_transparency_vectors():
 
 
 def test_proofs_have_the_shape_of_the_seven_leaf_example_in_the_rfc():
-    a, b, c, d, e, f, j = (STORED((0, index)) for index in range(7))
+    a, b, c, _, e, f, j = (STORED((0, index)) for index in range(7))
     g, h, i = (STORED((1, index)) for index in range(3))
     k, ell = STORED((2, 0)), digest(b"\1" + i + j)
     assert g == digest(b"\1" + a + b) and i == digest(b"\1" + e + f)
