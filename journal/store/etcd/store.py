@@ -37,6 +37,7 @@ NAMESPACE = re.compile(r"[\w.-]{1,64}", re.ASCII)
 LISTING_PAGE = 1000
 MAX_HORIZONS = 1024
 REWATCH_SECONDS = 0.1
+RECOMPACT_SECONDS = 0.5
 
 log = logging.getLogger("cellmesh.store")
 
@@ -246,18 +247,20 @@ class EtcdStore:
 
     async def _keep_compacting(self, window: float) -> None:
         """Each round drops the history from before the previous round. A peer may get there first."""
+        revision = 0
         while True:
             try:
+                if revision:
+                    request = rpc.CompactionRequest(revision=revision)
+                    with suppress(Compacted):
+                        await self._cluster.call(lambda stubs: stubs.kv.Compact, request)
                 revision = (await self._read(self._namespace.probe())).header.revision
-                await asyncio.sleep(window)
-                await self._cluster.call(
-                    lambda stubs: stubs.kv.Compact, rpc.CompactionRequest(revision=revision)
-                )
-            except Compacted:
+            except Unavailable:  # A short outage must not leave whole rounds of history behind.
+                await asyncio.sleep(RECOMPACT_SECONDS)
                 continue
             except StoreError as error:
                 log.warning("history was not compacted: %s", NOT_ROOT if isinstance(error, Denied) else error)
-                await asyncio.sleep(window)
+            await asyncio.sleep(window)
 
 
 class EtcdLease:

@@ -375,3 +375,19 @@ async def test_an_etcd_that_lets_only_root_compact_is_answered_with_the_way_out(
     monkeypatch.setattr(store._cluster, "call", refuse)
     await until(lambda: "not compacted" in caplog.text)
     assert "--auto-compaction-retention" in caplog.text and "readwrite" not in caplog.text
+
+
+async def test_a_compaction_that_meets_an_outage_is_made_up_for(connect, etcd, monkeypatch):
+    store = await connect(etcd.address, history_seconds=0.01)
+    call, revisions = store._cluster.call, []
+
+    async def stumble(method, request, **options):
+        if not isinstance(request, rpc.CompactionRequest):
+            return await call(method, request, **options)
+        await store.commit([Put("a", b"")])
+        revisions.append(request.revision)
+        raise Unreachable("no answer in time")
+
+    monkeypatch.setattr(store._cluster, "call", stumble)
+    await until(lambda: len(revisions) >= 2)
+    assert revisions[0] == revisions[1]
