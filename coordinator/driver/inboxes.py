@@ -160,6 +160,10 @@ def _part(whole: object, wanted: set[str | None]) -> Json:
     return cast(Json, whole)
 
 
+def _claim_key(item: Item) -> str:
+    return f"claim/{item.key}"
+
+
 def _is_late(waiting: Waiting, time: int) -> bool:
     return (deadline := waiting.deadline) is not None and time >= deadline
 
@@ -173,6 +177,8 @@ class Inboxes:
         self._had_last_look: set[Waiting] = set()
         self._looking = False
         self._again = False
+        self._claiming: asyncio.Future[int | None] | None = None
+        """The commit of a claim, until the run has been offered its message."""
 
     def notice(self, waiting: Waiting) -> None:
         desk, subscription = self._desk, waiting.wait.subscription
@@ -254,12 +260,23 @@ class Inboxes:
 
     async def _take(self, item: Item, message: Message, waiting: Waiting, record: Record, keep: bool) -> bool:
         """True once the message is gone. Other runs may want it too, so it is claimed first."""
-        desk, claim = self._desk, f"claim/{item.key}"
-        if not keep and not await patiently(partial(self._claim, item, claim)):
-            return True
+        claim, self._claiming = _claim_key(item), None
+        try:
+            if not keep and not await patiently(partial(self._claim, item, claim)):
+                return True
+            return await self._offer(item, message, waiting, record, keep)
+        except asyncio.CancelledError:
+            await self._release(claim)
+            raise
+
+    async def _offer(
+        self, item: Item, message: Message, waiting: Waiting, record: Record, keep: bool
+    ) -> bool:
+        desk, claim = self._desk, _claim_key(item)
         applied: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
         def apply() -> None:
+            self._claiming = None
             writes = () if keep else (Delete(item.key), Delete(claim))
             now = desk.now()
             time = message.time if _is_late(waiting, now) else now
@@ -283,8 +300,8 @@ class Inboxes:
         A claim names a run and its fence, and holds for as long as appends under that fence do. Another's
         soon ends, with the message or without it, so it is waited out: passing it by would break the order.
         """
-        desk, store, pause = self._desk, self._desk.storage.store, FIRST_PAUSE
-        mine = Put(claim, f"{desk.summary.id} {desk.appender.fence}".encode(), self._lease)
+        store, pause = self._desk.storage.store, FIRST_PAUSE
+        mine = Put(claim, self._claimant(), self._lease)
         while (now := await store.get(item.key)) is not None and now.created == item.created:
             held = await store.get(claim)
             if held is not None and held.value == mine.value:
@@ -297,9 +314,22 @@ class Inboxes:
                 Created(item.key, item.created),
                 Modified(claim, 0 if held is None else held.modified),
             ]
-            if await store.commit([mine], unchanged) is not None:
+            self._claiming = asyncio.ensure_future(store.commit([mine], unchanged))
+            if await asyncio.shield(self._claiming) is not None:
                 return True
         return False
+
+    async def _release(self, claim: str) -> None:
+        """The run has ended or moved. Its claim would otherwise stay for as long as this cell does."""
+        store = self._desk.storage.store
+        if self._claiming is not None:
+            with suppress(StoreError):
+                await asyncio.gather(self._claiming, return_exceptions=True)
+                if (held := await store.get(claim)) is not None and held.value == self._claimant():
+                    await store.commit([Delete(claim)], [Modified(claim, held.modified)])
+
+    def _claimant(self) -> bytes:
+        return f"{self._desk.summary.id} {self._desk.appender.fence}".encode()
 
     async def _is_in_force(self, claim: Item) -> bool:
         run, fence = claim.value.decode().split()

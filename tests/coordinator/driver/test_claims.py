@@ -1,38 +1,40 @@
-from types import SimpleNamespace
+"""A run that ends between claiming a message and taking it."""
 
-import pytest
+import asyncio
 
-from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.driver import keys, summaries
-from cellmesh.coordinator.driver.coordinator import Coordinator
-from cellmesh.coordinator.driver.storage import Storage
-from cellmesh.coordinator.driver.summaries import Summary
-from cellmesh.journal.certificates import Trust, root_text
-from cellmesh.journal.keys import Key
 from cellmesh.journal.store.contract import Put
-from tests.simulation.store import Connection, Database, SoundWire
+from tests.support.api import document, served
+from tests.support.runs import until
+from tests.support.stores import keys_under
 
-RUN = "0" * 26
+TAKE = document(take={"type": "inbox", "agent": "desk"})
 
 
-@pytest.mark.parametrize("still_its_own", [True, False])
-async def test_a_run_that_will_not_load_is_called_damaged_only_by_its_owner(caplog, still_its_own):
-    """A cell that freezes between reading the journal and the mailbox may find the start in neither."""
-    database = Database()
-    store = Connection(database, SoundWire())
-    lease, read = await store.grant(600), store.range
-    summary = Summary(format=1, id=RUN, workflow="flow", status=Status.RUNNING, started=0)
-    await store.commit([*summaries.writes(None, summary), Put(keys.live(RUN), b"")])
+async def test_it_leaves_the_message_and_no_claim(tmp_path, monkeypatch):
+    claimed, ended = asyncio.Event(), asyncio.Event()
+    async with served(tmp_path) as site:
+        mesh, store = site.local(), site.storage.store
+        commit = store.commit
 
-    async def read_late(prefix, **options):
-        if prefix == keys.mailbox(RUN) and not still_its_own:
-            await lease.revoke()
-        return await read(prefix, **options)
+        async def late(outcome):
+            revision = await outcome
+            claimed.set()
+            await ended.wait()
+            return revision
 
-    store.range = read_late
-    tenure = SimpleNamespace(lease=lease.id, holds=lambda: True, rank=lambda run: 0)
-    coordinator = Coordinator(Storage(store, None, Trust(root_text(Key(bytes(32))))), tenure, None)
-    coordinator.consider(RUN)
-    await coordinator.charges[RUN].task
-    held = (await summaries.read(store, RUN))[0].status is Status.HELD
-    assert (held, "is held" in caplog.text) == (still_its_own, still_its_own)
+        def slow_to_answer_a_claim(writes, conditions=()):
+            claims = any(isinstance(each, Put) and each.key.startswith("claim/") for each in writes)
+            return late(commit(writes, conditions)) if claims else commit(writes, conditions)
+
+        async def released():
+            return not await keys_under(store, "claim/")
+
+        monkeypatch.setattr(store, "commit", slow_to_answer_a_claim)
+        await mesh.send("desk", "paid")
+        run = (await mesh.start(TAKE)).id
+        await claimed.wait()
+        await mesh.cancel(run)
+        assert (await mesh.wait(run)).status == "cancelled"
+        ended.set()
+        await until(released)
+        assert (await mesh.wait((await mesh.start(TAKE)).id)).output == {"take": "paid"}
