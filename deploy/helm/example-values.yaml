@@ -12,5 +12,7 @@ blobs:
   secret: bucket
 tls:
   secret: eu-tls
+metrics:
+  tokenSecret: scrape
 region: eu-west-1
 clearance: confidential

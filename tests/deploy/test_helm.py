@@ -2,6 +2,7 @@
 
 import json
 import re
+from urllib.request import Request
 
 import pytest
 import trustme
@@ -23,7 +24,7 @@ EVERYTHING = (
 )
 PLAIN = (
     "--set=tls.secret=,tls.encryptedElsewhere=true,store.tlsSecret=,identity.ledgerSecret=,region=",
-    "--set=topology.tier=fast",
+    "--set=topology.tier=fast,metrics.tokenSecret=",
 )
 
 
@@ -72,6 +73,7 @@ def test_the_schema_check_notices_a_misspelt_field():
         ("identity.secret=", "identity.secret"),
         ("store.address=/data/store.db", "store/address"),
         ("config.listen=0.0.0.0:80", "config.listen is set by the chart"),
+        ("config.metrics_token=in-clear", "config.metrics_token is set by the chart"),
         ("replica=2", "replica"),
     ],
 )
@@ -141,6 +143,7 @@ def test_its_pods_run_a_workflow_over_tls_without_the_root_key(stage):
     secrets |= {
         "login": {"username": b"cell", "password": b"test-password"},
         "tokens": {"crm": b"test-token"},
+        "scrape": {"token": b"test-scraper"},
     }
     with Etcd(folder / "etcd", tls=True) as etcd:
         etcd.require_login("cell", "test-password")
@@ -160,6 +163,9 @@ def test_its_pods_run_a_workflow_over_tls_without_the_root_key(stage):
                 probe = pod["containers"][0][f"{kind}Probe"]["httpGet"]
                 url = f"{probe['scheme'].lower()}://{box.address}:7400{probe['path']}"
                 box.wait_until(lambda: answers(url, folder / "eu-0/tls/ca.crt"))  # noqa: B023
+        metrics, ca = f"https://{boxes[0].address}:7400/metrics", folder / "eu-0/tls/ca.crt"
+        assert answers(Request(metrics, headers={"Authorization": "Bearer test-scraper"}), ca)
+        assert not answers(metrics, ca)
         assert not list(folder.glob("eu-?/**/root.key"))
 
         def inside(*words):

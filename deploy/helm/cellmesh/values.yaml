@@ -28,6 +28,9 @@ tls:  # One of secret and encryptedElsewhere is required.
   secret: ""  # Keys: tls.crt, tls.key, ca.crt. For *.PEER_DOMAIN and the names that clients use.
   encryptedElsewhere: false  # A service mesh or the network encrypts traffic between pods.
 
+metrics:
+  tokenSecret: ""  # Key: token. Without it, whoever can reach a cell reads /metrics, for every tenant.
+
 # A cell advertises POD.PEER_DOMAIN. Default: RELEASE-peers.NAMESPACE.svc
 peerDomain: ""
 

@@ -9,6 +9,15 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
+{{- define "cellmesh.secrets" -}}
+{{- $secrets := deepCopy .Values.secrets }}
+{{- with .Values.metrics.tokenSecret }}
+{{- if hasKey $secrets "metrics_token" }}{{ fail "secrets.metrics_token is set by metrics.tokenSecret: give yours another name" }}{{ end }}
+{{- $_ := set $secrets "metrics_token" (dict "secret" . "key" "token") }}
+{{- end }}
+{{- toJson $secrets }}
+{{- end }}
+
 {{- define "cellmesh.config" -}}
 {{- $v := .Values }}
 {{- if eq (empty $v.blobs.address) (empty $v.blobs.claim) }}
@@ -33,8 +42,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- range $name, $_ := $v.skillFiles }}{{ $skills = append $skills (printf "%s.py" $name) }}{{ end }}
 {{- $_ := set $config "skills" $skills }}
 {{- $secrets := dict }}
-{{- range $name, $_ := $v.secrets }}{{ $_ := set $secrets $name (dict "file" (printf "/etc/cellmesh/secrets/%s" $name)) }}{{ end }}
+{{- range $name, $_ := include "cellmesh.secrets" . | fromJson }}{{ $_ := set $secrets $name (dict "file" (printf "/etc/cellmesh/secrets/%s" $name)) }}{{ end }}
 {{- $_ := set $config "secrets" $secrets }}
+{{- if $v.metrics.tokenSecret }}{{ $_ := set $config "metrics_token" "${{ secrets.metrics_token }}" }}{{ end }}
 {{- range $key, $value := $v.config }}
 {{- if hasKey $config $key }}{{ fail (printf "config.%s is set by the chart: use the chart's own value for it" $key) }}{{ end }}
 {{- $_ := set $config $key $value }}

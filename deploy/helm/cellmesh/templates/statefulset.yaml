@@ -1,4 +1,5 @@
 {{- $v := .Values }}
+{{- $secrets := include "cellmesh.secrets" . | fromJson }}
 {{- $scheme := ternary "https" "http" (not (empty $v.tls.secret)) }}
 {{- $domain := $v.peerDomain | default (printf "%s-peers.%s.svc" .Release.Name .Release.Namespace) }}
 # Cells keep no state. They are a StatefulSet for the DNS name that each pod gets, which TLS needs.
@@ -120,7 +121,7 @@ spec:
             {{- if $v.store.tlsSecret }}
             - {name: store, mountPath: /etc/cellmesh/store, readOnly: true}
             {{- end }}
-            {{- if $v.secrets }}
+            {{- if $secrets }}
             - {name: secrets, mountPath: /etc/cellmesh/secrets, readOnly: true}
             {{- end }}
             {{- if $v.blobs.claim }}
@@ -153,7 +154,7 @@ spec:
         {{- with $v.store.tlsSecret }}
         - {name: store, secret: {secretName: {{ . | quote }}, defaultMode: 288}}
         {{- end }}
-        {{- with $v.secrets }}
+        {{- with $secrets }}
         - name: secrets
           projected:
             defaultMode: 288
