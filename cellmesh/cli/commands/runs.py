@@ -124,6 +124,9 @@ async def cancel(run: RunId, target: Target, as_json: AsJson = False) -> None:
 async def runs(
     target: Target,
     status: Annotated[Status | None, typer.Option(help="Only runs with this status.")] = None,
+    workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Only runs of this workflow.")] = None,
+    label: Annotated[str | None, typer.Option(metavar="TEXT", help="Only runs with this label.")] = None,
+    correlation: Annotated[str | None, typer.Option(metavar="TEXT", help="Only runs that share it.")] = None,
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=MAX_PAGE, help="How many to list.")] = 50,
     cursor: Annotated[str | None, typer.Option(metavar="TEXT", help="Go on from an earlier page.")] = None,
     as_json: AsJson = False,
@@ -133,7 +136,14 @@ async def runs(
     further = None
     if target.exists:
         async with target.client() as mesh:
-            page = await mesh.runs(status=status, limit=limit, cursor=cursor)
+            page = await mesh.runs(
+                status=status,
+                workflow=workflow,
+                label=label,
+                correlation=correlation,
+                limit=limit,
+                cursor=cursor,
+            )
         found, further = page.runs, page.cursor
     if as_json:
         output.emit({"runs": [_record(run) for run in found], "cursor": further})
@@ -145,6 +155,8 @@ async def runs(
         output.table(("run", "workflow", "status", "started", "label"), rows)
         if further is not None:
             output.note(f"there are more: add --cursor {further}")
+    elif further is not None:
+        output.note(f"none of the newest runs fits: add --cursor {further} to look further")
     else:
         output.note("no runs" if target.exists else f"no runs: there is no mesh in {target.home.path}")
 

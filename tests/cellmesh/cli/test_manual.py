@@ -1,4 +1,4 @@
-"""The tables of docs/command-line.md have every command, and no other."""
+"""The manual names every command, and no command or option that is not there."""
 
 import re
 
@@ -13,7 +13,10 @@ def commands(group, above=()):
         if hasattr(each, "commands"):
             yield from commands(each, (*above, name))
         else:
-            yield " ".join((*above, name))
+            yield " ".join((*above, name)), {flag for option in each.params for flag in option.opts}
+
+
+OPTIONS = dict(commands(get_command(_program("--help"))))
 
 
 def listed():
@@ -24,4 +27,17 @@ def listed():
 
 
 def test_the_manual_lists_exactly_the_commands():
-    assert sorted(listed()) == sorted(commands(get_command(_program("--help"))))
+    assert sorted(listed()) == sorted(OPTIONS)
+
+
+def test_every_option_that_a_page_gives_to_a_command_exists():
+    call = re.compile(rf"cellmesh ({'|'.join(OPTIONS)})\b([^`|;()\n]*)")
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*/README.md")]
+    given = {
+        (page.name, name, flag)
+        for page in pages
+        for name, rest in call.findall(page.read_text())
+        for flag in re.findall(r" (--[a-z-]+)", re.sub("'.*?'", "", rest))
+    }
+    assert ("schedules.md", "runs", "--label") in given
+    assert [each for each in given if each[2] not in {"--help", *OPTIONS[each[1]]}] == []
