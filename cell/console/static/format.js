@@ -1,7 +1,13 @@
 // Values as people read them.
 
-const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const MOMENT = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
+const FINE_CLOCK = new Intl.DateTimeFormat(undefined, {
+  hour: "numeric",
+  minute: "numeric",
+  second: "numeric",
+  fractionalSecondDigits: 3,
+});
 
 export function moment(time) {
   return MOMENT.format(new Date(time));
@@ -9,6 +15,10 @@ export function moment(time) {
 
 export function clock(time) {
   return CLOCK.format(new Date(time));
+}
+
+export function fineClock(time) {
+  return FINE_CLOCK.format(new Date(time));
 }
 
 export function duration(milliseconds) {

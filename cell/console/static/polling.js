@@ -20,11 +20,12 @@ export function sleep(milliseconds) {
 export function poll(signal, notice, load) {
   let hurry = () => {};
   async function loop() {
-    while (!signal.aborted) {
+    // The first call may load far more than the later ones, so it says nothing of their cost.
+    for (let factor = 0; !signal.aborted; factor = REST_FACTOR) {
       const hurried = new Promise((resolve) => (hurry = resolve));
       const began = performance.now();
       if (!document.hidden && !(await attempt(notice, load))) return;
-      await sleep(Math.min(Math.max(REST_FACTOR * (performance.now() - began), LEAST_REST_MS), MOST_REST_MS));
+      await sleep(Math.min(Math.max(factor * (performance.now() - began), LEAST_REST_MS), MOST_REST_MS));
       await Promise.race([hurried, sleep(EVERY_MS)]);
     }
   }

@@ -1,5 +1,6 @@
 """The console in a real Chromium, on real cells. Set CONSOLE_SCREENSHOTS to a folder to keep pictures."""
 
+import asyncio
 import json
 import os
 import re
@@ -7,8 +8,10 @@ import runpy
 from pathlib import Path
 
 import pytest
+import pytest_asyncio
 from playwright.async_api import expect
 
+from cellmesh.cell import recovery
 from tests.support.api import ALL, QUICK, document
 from tests.support.browser import chromium, sign_in
 from tests.support.cells import mesh
@@ -61,24 +64,45 @@ edges:
 WORK = {"type": "skill", "skill": "work"}
 HELD = {"type": "skill", "skill": "flaky", "on_failure": "hold"}
 
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-@pytest.fixture
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with chromium() as browser:
+        yield browser
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def new_page(browser):
+    pages = []
+
+    async def new_page():
+        pages.append(await browser.page(viewport=WIDE))
+        return pages[-1]
+
+    yield new_page
+    for page in pages:
+        await page.context.close()
+    faults, browser.faults = browser.faults, []
+    assert faults == []
+
+
+@pytest_asyncio.fixture(loop_scope="module")
 async def cells(tmp_path):
     async with mesh(tmp_path) as cells:
         yield cells
 
 
 @pytest.fixture
-async def visit(cells):
-    async with chromium() as browser:
+def visit(cells, new_page):
+    async def visit(cell, name="operator", at="", **person):
+        page = await new_page()
+        await sign_in(page, cell.url, cells.client, name, **person or {"scopes": ALL})
+        await page.goto(f"{cell.url}/#/{at}")
+        return page
 
-        async def visit(cell, name="operator", at="", **person):
-            page = await browser.page(viewport=WIDE)
-            await sign_in(page, cell.url, cells.client, name, **person or {"scopes": ALL})
-            await page.goto(f"{cell.url}/#/{at}")
-            return page
-
-        yield visit
+    return visit
 
 
 def node(page, name, state=""):
@@ -148,6 +172,7 @@ async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(cel
         await card.get_by_label("Reference").fill("")
         await button(card, "Approve").click()
         await expect(theirs.get_by_text("Nothing waits for your vote.")).to_be_visible()
+        await theirs.close()
     await node(page, "sign_off", "completed").click()
     await expect(details(page)).to_contain_text("controller approved (proof: presence)")
     votes = json.loads((await cells.client.payloads(run, "sign_off"))[-1].text)["votes"]
@@ -231,8 +256,7 @@ async def test_a_takeover_the_ladder_and_the_cells_are_shown(cells, visit):
 async def test_runs_are_filtered_paged_paused_cancelled_and_rerun(cells, visit):
     cell = await cells.add("east")
     run = (await cells.client.start(document("slow", one=WORK | {"input": {"gate": "go"}}), label="old")).id
-    for _ in range(26):
-        await cells.client.start(QUICK)
+    await asyncio.gather(*(cells.client.start(QUICK) for _ in range(26)))
     page = await visit(cell)
     await expect(page.locator("tbody tr")).to_have_count(25)
     await page.get_by_role("link", name="Older").click()
@@ -272,6 +296,23 @@ async def test_runs_are_filtered_paged_paused_cancelled_and_rerun(cells, visit):
     await reader.context.clear_cookies()
     await reader.get_by_role("link", name="Incidents").click()
     await reader.wait_for_url("**/signin?next=%2F%23%2Fincidents")
+
+
+async def test_a_restored_run_is_opened_by_its_id_and_released_after_a_warning(cells, visit):
+    run = (await cells.client.start(document(one=HELD))).id
+    await recovery.recover(cells.storage, print)
+    page = await visit(await cells.add("east"))
+    await page.get_by_label("Run id").fill(f" {run} ")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_text("restored from a backup")).to_be_visible()
+    await expect(page.get_by_role("list", name="Waiting for")).to_have_count(0)
+    await button(page, "Release").click()
+    await expect(page.get_by_role("dialog")).to_contain_text("run again")
+    await look(page, "restored")
+    assert (await cells.client.get(run)).error == recovery.RESTORED
+    await button(page, "Release the run").click()
+    await node(page, "one", "held").click()
+    await expect(details(page).locator("pre").last).to_have_text(re.compile("^[^{]*not yet"))
 
 
 async def test_a_keyboard_is_enough(cells, visit):
@@ -362,8 +403,8 @@ async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit)
     tasks = json.loads(outside_data("graphs/montage.json").read_bytes())
     flow = runpy.run_path(example / "convert.py")["convert"](tasks)
     cell = await cells.add("east", skills=example / "skills.py")
-    page = await visit(cell)
-    run = (await cells.client.start(flow)).id
+    page, started = await asyncio.gather(visit(cell), cells.client.start(flow))
+    run = started.id
     async with page.expect_worker():
         await page.goto(f"{cell.url}/#/runs/{run}")
     await expect(page.locator(".legend button")).to_have_text(["2,122 completed"])
@@ -402,13 +443,12 @@ async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit)
     await look(page, "large-timeline")
 
 
-async def test_dev_prints_a_link_that_signs_you_in(tmp_path):
+async def test_dev_prints_a_link_that_signs_you_in(tmp_path, new_page):
     with Cli(tmp_path).spawn("dev", "--cells", "1", "--port", "0") as dev:
         dev.wait_for("The mesh is ready")
-        async with chromium() as browser:
-            page = await browser.page()
-            await page.goto(re.search(r"http\S+code=\S+", dev.stdout)[0])
-            await button(page, "Sign in").click()
-            await expect(page.get_by_text("No runs yet")).to_be_visible()
-            await page.get_by_role("link", name="Cells").click()
-            await expect(page.get_by_role("article", name="cell-1")).to_contain_text("ready")
+        page = await new_page()
+        await page.goto(re.search(r"http\S+code=\S+", dev.stdout)[0])
+        await button(page, "Sign in").click()
+        await expect(page.get_by_text("No runs yet")).to_be_visible()
+        await page.get_by_role("link", name="Cells").click()
+        await expect(page.get_by_role("article", name="cell-1")).to_contain_text("ready")

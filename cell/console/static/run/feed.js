@@ -46,6 +46,8 @@ export class Feed {
   }
 
   waits() {
+    // A run that is held as a whole waits for its release, whatever its steps say.
+    if (this.run.status === "held" && this.run.error) return [];
     return this.run.steps.filter((step) => step.state !== "running" && this.standing(step.path));
   }
 

@@ -33,19 +33,34 @@ export class Header {
   }
 
   #buttons(run) {
-    // An incident hides a pause, and a run that no cell can load is held with an error.
-    const stopped =
-      run.status === "paused" || (run.status === "held" && (run.error || this.#feed.history.paused));
-    const [action, verb] = stopped ? ["resume", "Resume"] : ["pause", "Pause"];
-    const change = () => this.#post(action).catch((error) => toast(`Could not ${action}: ${error.message}`));
     return h(
       "div",
       { class: "buttons" },
-      !run.ended && api.may("admin") && button(verb, change, { "data-key": "pause" }),
+      !run.ended && api.may("admin") && this.#switch(run),
       !run.ended && api.may("drive") && button("Cancel", () => this.#cancel(), { class: "danger" }),
       rerunButton(run, null),
       !run.withheld && button("Verify", () => showVerdict(this.#verdict, run.id)),
     );
+  }
+
+  #switch(run) {
+    // A run that was restored from a backup, or that no cell can load, is held with an error.
+    if (run.status === "held" && run.error) return button("Release", () => this.#release());
+    // An incident hides a pause.
+    const paused = run.status === "paused" || (run.status === "held" && this.#feed.history.paused);
+    const [action, verb] = paused ? ["resume", "Resume"] : ["pause", "Pause"];
+    const change = () => this.#post(action).catch((error) => toast(`Could not ${action}: ${error.message}`));
+    return button(verb, change, { "data-key": "pause" });
+  }
+
+  #release() {
+    ask({
+      title: "Release this run?",
+      text: "Steps that its journal lacks run again, even if they have happened. Held children stay held.",
+      verb: "Release the run",
+      danger: true,
+      act: () => this.#post("resume"),
+    });
   }
 
   #cancel() {

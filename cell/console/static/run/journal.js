@@ -1,7 +1,7 @@
 // The run's entries, as they were written.
 
 import { h, redraw } from "../dom.js";
-import { clock, count, words } from "../format.js";
+import { count, fineClock, moment, words } from "../format.js";
 import { button, table } from "../widgets.js";
 
 const PAGE_SIZE = 100;
@@ -66,6 +66,6 @@ export class JournalView {
 
   #row({ seq, at, kind, node, path, attempt, outcome, cell }) {
     const link = node && button(node, () => this.#choose(path), { class: "link", "data-key": seq });
-    return [seq, h("time", {}, clock(at)), words(kind), link, attempt, outcome, cell];
+    return [seq, h("time", { title: moment(at) }, fineClock(at)), words(kind), link, attempt, outcome, cell];
   }
 }

@@ -72,6 +72,12 @@ function payload({ kind, text, cut }) {
     "details",
     { open: kind !== "waiting" },
     h("summary", {}, name, cut && " (its beginning: the bundle has it all)"),
-    code(text),
+    code(kind === "failed" && !cut ? errorText(text) : text),
   );
+}
+
+/** An error that has only its message is shown without the quotes and escapes of JSON. */
+function errorText(text) {
+  const { error, ...more } = JSON.parse(text);
+  return typeof error === "string" && !Object.keys(more).length ? error : text;
 }

@@ -24,7 +24,8 @@ export class TimelineView {
   update(step) {
     const { run, history } = this.#feed;
     this.#step = step;
-    const now = run.ended ? 0 : Date.now();
+    // While nothing is under way, the time until now would only squeeze what did happen.
+    const now = !run.ended && history.attempts.some(({ ended }) => ended === null) ? Date.now() : 0;
     const data = [history.entries.length, step, [...this.#pages], Math.floor(now / 1000)];
     redraw(this.element, data, () =>
       history.entries.length ? this.#lanes(now) : empty("No cell has taken it yet."),

@@ -34,9 +34,14 @@ function card(cell) {
       ["Cost", String(cell.cost)],
       ["Models", chips(cell.models)],
       ["Data", chips(cell.data)],
-      ["Offers", chips(cell.offers)],
+      ["Offers", chips(cell.offers.toSorted((a, b) => isService(a) - isService(b)))],
     ]),
   );
+}
+
+/** Every cell has the services, so they come after what sets this one apart. */
+function isService(offer) {
+  return offer.startsWith("service:");
 }
 
 function chips(names) {

@@ -4,7 +4,7 @@ import * as api from "../api.js";
 import { h, redraw } from "../dom.js";
 import { capital, duration } from "../format.js";
 import { poll } from "../polling.js";
-import { address } from "../routes.js";
+import { address, runAddress } from "../routes.js";
 import { badge, empty, field, pager, runLink, table, time } from "../widgets.js";
 
 const PAGE_SIZE = 25;
@@ -18,7 +18,17 @@ export function runsScreen({ query, signal }) {
     const page = await api.get("/v1/runs", request(query), signal);
     redraw(list, page, () => [rows(page, query), pager("runs", query, page.cursor)]);
   });
-  return [h("h1", {}, "Runs"), filters(query), notice, list];
+  return [h("div", { class: "heading" }, h("h1", {}, "Runs"), opener()), filters(query), notice, list];
+}
+
+/** For an id from a log or an alert. */
+function opener() {
+  const input = h("input", { placeholder: "Run id", "aria-label": "Run id", required: true, size: 28 });
+  function onsubmit(event) {
+    event.preventDefault();
+    location.hash = runAddress(input.value.trim());
+  }
+  return h("form", { class: "buttons", onsubmit }, input, h("button", {}, "Open"));
 }
 
 function request(query) {
