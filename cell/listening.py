@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from cellmesh.cell.config import Config, ConfigError
-from cellmesh.cell.peers.direct import is_loopback
+from cellmesh.cell.wire.addresses import is_loopback
 
 _ENCRYPT = (
     "set `tls: {cert: FILE, key: FILE, ca: FILE}` in the config file, "

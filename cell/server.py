@@ -9,6 +9,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 
 from cellmesh.cell import api
 from cellmesh.cell.cell import Cell
@@ -121,9 +123,15 @@ class Server:
             return web.Response(status=503, text="the cell cannot reach the store")
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed request with its first bytes, which may be a token or a handle."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
 @asynccontextmanager
 async def _answering(app: web.Application, listener: Listener) -> AsyncIterator[None]:
     """The port stays open afterwards, so no connection is refused between one application and the next."""
+    server_logger.addFilter(_is_our_fault)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS)
     await runner.setup()
     try:

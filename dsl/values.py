@@ -1,6 +1,7 @@
 """JSON values: the only data that crosses a step, so that it is the same before and after a resume."""
 
 import math
+import re
 from typing import Any, TypeAlias
 
 import msgspec
@@ -10,6 +11,8 @@ Json: TypeAlias = Any
 MAX_BYTES = 16 * 1024 * 1024
 MAX_DEPTH = 128
 MAX_INT_BITS = 4096
+
+_ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]*")
 
 
 class NotJson(ValueError):
@@ -34,6 +37,11 @@ def decode(data: bytes | str) -> Json:
         return msgspec.json.decode(data)
     except (ValueError, RecursionError) as error:
         raise NotJson(f"not valid JSON: {error}") from None
+
+
+def is_one_line(text: str) -> bool:
+    """For keys and labels. Unlike `str.isprintable`, it lets ideographic spaces and joiners pass."""
+    return _ONE_LINE.fullmatch(text) is not None
 
 
 class _Copier:

@@ -1,11 +1,11 @@
 """Carrying a message to a peer over HTTP."""
 
-import ipaddress
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from cellmesh.cell.config import Config
 from cellmesh.cell.peers.messages import HOLD_SECONDS, MAX_MESSAGE, PATH
+from cellmesh.cell.wire.addresses import is_loopback
 
 if TYPE_CHECKING:
     import aiohttp
@@ -18,13 +18,6 @@ MAX_REASON = 300
 
 class Undelivered(Exception):
     """No reply came. The message may have arrived all the same."""
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Direct:

@@ -16,7 +16,7 @@ from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.waits import Action
 from cellmesh.dsl.load import MAX_DOCUMENTS
-from cellmesh.dsl.values import Json, NotJson, plain
+from cellmesh.dsl.values import Json, NotJson, is_one_line, plain
 from cellmesh.executors.human_approval import Scheme
 
 MAX_KEY = 128
@@ -361,7 +361,6 @@ class GetPresence(Request, frozen=True, kw_only=True):
 
 
 Q = TypeVar("Q", bound=Request)
-_ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]*")
 _FIELD = re.compile(r"at `\$\.(\w+)|field `(.*)`$")
 
 
@@ -380,7 +379,7 @@ def parse(kind: type[Q], given: Mapping[str, object], *, from_text: bool = False
             raise Invalid(f"{name}: {error}", name) from None
         if name not in free and name not in kind.prose:
             texts = value if isinstance(value, tuple | list) else (value,)
-            fits = _ONE_LINE.fullmatch if name in kind.opaque else str.isprintable
+            fits = is_one_line if name in kind.opaque else str.isprintable
             if not all(fits(text) for text in texts if isinstance(text, str)):
                 raise Invalid(f"{name[:MAX_TAG]} must be printable text", name[:MAX_TAG])
     try:

@@ -17,7 +17,7 @@ from cellmesh.cell.wire.requests import MAX_KEY
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.dsl.data import parse_text, read_data
 from cellmesh.dsl.faults import DocumentError, quoted
-from cellmesh.dsl.values import Json
+from cellmesh.dsl.values import Json, is_one_line
 
 WHERE = "Which mesh"
 """The help panel of the options that find a mesh."""
@@ -32,7 +32,7 @@ Input = Annotated[
 
 def _checked_key(key: str | None) -> str | None:
     """The mesh checks it too, but by then a home has been made."""
-    if key is not None and not (0 < len(key) <= MAX_KEY and key.isprintable()):
+    if key is not None and not (0 < len(key) <= MAX_KEY and is_one_line(key)):
         raise Invalid(f"--key must be 1 to {MAX_KEY} printable characters")
     return key
 

@@ -189,3 +189,10 @@ def test_the_takeover_example_finishes_on_a_peer(tmp_path):
     charged, packed = (re.search(rf"{verb} by (cell-\d)", done.stdout)[1] for verb in ("charged", "packed"))
     assert f"{charged} was killed by signal 9" in done.stderr
     assert f"verifies as complete, signed by {charged} and {packed}" in done.stdout
+
+
+async def test_a_malformed_request_is_refused_and_not_logged(cells):
+    cell = await cells.add("a")
+    assert await cell.status("/v1/handles/hunter2" + "x" * 9000) == 400
+    assert await cell.status("/healthz") == 200
+    assert "hunter2" not in cell.log

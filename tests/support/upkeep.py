@@ -49,7 +49,7 @@ class Upkeep(Bench):
         self.storage, self.store = storage, storage.store
 
     async def seat(self, **options):
-        return Seat(self.home.cell_identity("keeper"), (await self.store.grant(120)).id, **options)
+        return Seat(self.home.cell_identity("keeper"), (await self.store.grant(3600)).id, **options)
 
     async def echo(self, value="hello", **options):
         return (await self.run(ECHO, {"value": value}, **options)).id
