@@ -204,6 +204,7 @@ async def test_resume_leaves_a_restored_run_held_unless_it_is_named(tmp_path):
         fresh = await cells.start(chain(step()))
         said = cli("resume", "--skills", SKILLS).stderr
         assert f"run {held} stays held" in said and f"run {fresh} completed" in said
+        assert "cellmesh release" in cli("pause", held, "--lift", status=2).stderr
         assert [(await cells.client.get(held)).status, len(cells.effects())] == ["held", 2]
         assert cli.json("resume", held, "--skills", SKILLS)["status"] == "completed"
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cellmesh.cell.skills import gather
+from cellmesh.cell.wire.errors import Conflict
 from cellmesh.cli import output, reports, workflows
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
@@ -25,7 +26,11 @@ async def pause(
     as_json: AsJson = False,
 ) -> None:
     """Let no further step of a run or its children begin. Steps under way finish."""
+    from cellmesh.cell.recovery import RESTORED
+
     async with target.client() as mesh:
+        if lift and (await mesh.get(run)).error == RESTORED:
+            raise Conflict(f"run {run} stays held: {RESTORED}")
         found = await (mesh.resume(run) if lift else mesh.pause(run))
     if as_json:
         output.emit(reports.summary(found))
