@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from cellmesh.coordinator.audit import story
 from cellmesh.coordinator.driver.blobs import MAX_KEPT_BYTES, MeshBlobs
 from cellmesh.journal import (
     bundles,
@@ -22,7 +23,7 @@ from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store import blobs, contract, groups
 from cellmesh.journal.store.addresses import open_blobs, open_store
 from cellmesh.journal.store.contract import Put, StoreError
-from tests.limits.stated import async_edge, edge, nested, stated
+from tests.limits.stated import async_edge, edge, elsewhere, nested, stated
 from tests.support.cli import Cli
 from tests.support.journals import NOW, Keys, Writer, short_run
 
@@ -218,3 +219,10 @@ async def test_kept(most, store, tmp_path):
     ours, apart = (MeshBlobs(store, open_blobs(str(tmp_path / name))) for name in "ab")
     assert await ours.shared()
     await async_edge(lambda n: apart.put("value", bytes(n)), most, StoreError, "over the limit")
+
+
+elsewhere(
+    "Rows of a table in a report",
+    story.MAX_ROWS,
+    "coordinator/audit/test_page.py::a_long_run_says_how_much_it_leaves_out",
+)
