@@ -196,7 +196,10 @@ def checked_input(workflow: Workflow, given: Json) -> Json:
     """With the schema's defaults applied."""
     given = {} if given is None else given
     if workflow.inputs is not None:
-        given = workflow.inputs.with_defaults(given)
+        try:
+            given = workflow.inputs.with_defaults(given)
+        except ValueError as error:
+            raise Invalid(f"the input does not fit {workflow.name}: {error}", "input") from None
         if faults := workflow.inputs.faults(given):
             raise Invalid(f"the input does not fit {workflow.name}: {'; '.join(faults)}", "input")
     if workflow.concurrency is not None:

@@ -112,7 +112,7 @@ class Step:
             return
         self.attempt += 1
         state.attempts += 1
-        if state.attempts == MAX_ATTEMPTS:
+        if state.attempts == MAX_ATTEMPTS + 1:
             state.later(
                 state.host.end, Status.FAILED, f"the run reached the limit of {MAX_ATTEMPTS:,} attempts"
             )

@@ -64,3 +64,11 @@ async def test_a_step_that_backs_off_shows_the_attempt_that_failed(tmp_path):
             return [step for step in (await mesh.get(run.id)).steps if step.state == "sleeping"]
 
         assert (await until(sleeping))[0].attempt == 1
+
+
+async def test_an_input_that_defaults_would_blow_up_is_refused_by_field(tmp_path):
+    inputs = {"items": {"properties": {"a": {"default": [0] * 9_999}}}}
+    async with cellmesh.open(tmp_path, skills=[greet]) as mesh:
+        with pytest.raises(cellmesh.Invalid, match="defaults add more") as refusal:
+            await mesh.start(workflow(GREET, inputs=inputs), [{}] * 101)
+    assert refusal.value.field == "input"

@@ -163,7 +163,7 @@ def test_attempts(most, monkeypatch):
         play_out(load_data(document({f"n{n}": {"type": "parallel"} for n in range(count)}), NODE_TYPES))
 
     monkeypatch.setattr(step, "MAX_ATTEMPTS", most)
-    edge(run, most - 1, Failed, "attempts")
+    edge(run, most, Failed, "attempts")
 
 
 @stated("Times that a step is lost with its cell", step.MAX_LOSSES)
