@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from bench.rig import BenchError
 
 SUBNET = "10.77.0"
+BRIDGE = f"{SUBNET}.1"
 NOBODY = "02:00:00:00:00:00"
 """A hardware address that no host has."""
 CLONE_NEWNET = 0x40000000
@@ -30,7 +31,7 @@ class Network:
             _ip("netns", "add", self._namespace(host))
             self._ip(host, "link set dev lo up")
         self._ip("bridge", "link add name switch up type bridge")
-        self._ip("bridge", f"address add {SUBNET}.1/24 dev switch")
+        self._ip("bridge", f"address add {BRIDGE}/24 dev switch")
         for host, address in self.addresses.items():
             self._ip("bridge", f"link add name {host} type veth peer name eth0 netns {self._namespace(host)}")
             self._ip("bridge", f"link set dev {host} master switch up")

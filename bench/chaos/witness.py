@@ -3,6 +3,8 @@
 import asyncio
 import io
 import os
+import socket
+import sys
 import time
 from contextlib import aclosing, suppress
 from functools import partial
@@ -10,6 +12,7 @@ from pathlib import Path
 
 from bench.chaos.evidence import Attempt, Evidence, Order, Sample
 from bench.chaos.hosts import STEADY, Hosts
+from bench.chaos.network import BRIDGE
 from bench.rig import megabytes
 from cellmesh.cell.service.client import LocalClient
 from cellmesh.cell.wire.errors import ClientError
@@ -30,6 +33,7 @@ from cellmesh.journal.store.contract import StoreError, Unavailable
 
 ROUND_SECONDS = 3
 READERS = 16
+ESTABLISHED = "01"
 
 
 class Witness:
@@ -121,8 +125,14 @@ async def keep_sampling(hosts: Hosts, folder: Path, samples: list[Sample]) -> No
 
 
 def _sockets(pid: int) -> int:
-    count = 0
+    """Without the connections that our own caller keeps open, whose number is not the cell's choice."""
+    held = set()
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
-            count += os.readlink(descriptor).startswith("socket:")
-    return count
+            held.add(os.readlink(descriptor))
+    caller = f"{int.from_bytes(socket.inet_aton(BRIDGE), sys.byteorder):08X}:"
+    for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]:
+        _, _, remote, state, _, _, _, _, _, inode, *_ = line.split()
+        if remote.startswith(caller) and state == ESTABLISHED:
+            held.discard(f"socket:[{inode}]")
+    return sum(name.startswith("socket:") for name in held)
