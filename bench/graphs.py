@@ -1,7 +1,8 @@
 """How far past its critical path a recorded task graph ends, when every task has a slot.
 
 A graph is JSON: `tasks`, each with `id`, `parents` and `seconds`. A task sleeps for its scaled duration and
-gives its earliest finish, which is checked. The time includes loading the document.
+gives its earliest finish, which is checked. The run's time counts from its start in the journal; loading and
+checking the document come before that, and are shown beside it.
 """
 
 import argparse
@@ -67,15 +68,13 @@ async def row(file: Path, critical_seconds: float, skill: Callable[..., Any]) ->
     with Rig() as rig:
         path = shapes.saved(document(parents, durations), rig.folder / "graph.json")
         async with cellmesh.open(rig.home, skills=[skill], slots=len(tasks)) as mesh:
-            started = time.perf_counter()
-            run = await mesh.start(path)
-            loading = time.perf_counter() - started
-            run = await mesh.wait(run.id)
-            seconds = time.perf_counter() - started
+            asked = time.time()
+            run = await mesh.wait((await mesh.start(path)).id)
+            seconds, loading = time.time() - run.started.timestamp(), run.started.timestamp() - asked
     if run.output != expected:
         raise BenchError(f"a wrong result for {file.name}: it ended {run.status}, with the error {run.error}")
     overshoot = seconds / critical_seconds - 1
-    figures = [f"{len(tasks):,}", f"{seconds:.2f}", f"{loading:.2f}", f"{overshoot:.1%}"]
+    figures = [f"{len(tasks):,}", f"{loading:.2f}", f"{seconds:.2f}", f"{overshoot:.1%}"]
     return [file.stem, *figures, verdict(overshoot <= ALLOWED)]
 
 
@@ -90,7 +89,7 @@ def main() -> None:
     skill = async_task if options.async_skill else blocking_task
     print(f"{machine()}\n")
     print_table(
-        ["graph", "tasks", "s", "of which `start`", f"past {options.seconds:g} s", f"within {ALLOWED:.0%}"],
+        ["graph", "tasks", "loading, s", "run, s", f"past {options.seconds:g} s", f"within {ALLOWED:.0%}"],
         (asyncio.run(row(file, options.seconds, skill)) for file in files),
     )
 

@@ -10,7 +10,7 @@ from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.driver import admission, keys, lines, mail, summaries
 from cellmesh.coordinator.driver.lines import Line
 from cellmesh.coordinator.driver.storage import Storage
-from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.driver.summaries import ANYWHERE, Summary
 from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import SALT_SIZE
@@ -82,7 +82,7 @@ def prepare(
         place=lines.place(queues[0], run) if queues else None,
         traceparent=traceparent,
         hops=hops,
-        need=plan.needs.coordinator,
+        need=ANYWHERE if plan.needs.coordinator == ANYWHERE else plan.needs.coordinator,
         offers=() if origin.mock else plan.offers,
         mock=origin.mock,
         rerun_of=None if origin.rerun is None else origin.rerun.run,

@@ -16,6 +16,8 @@ from cellmesh.placement.ladder import Requirements
 INDEXES = "ix/"
 HELD = "held/"
 """The runs of every tenant that need an operator."""
+ANYWHERE = Requirements()
+"""A `need` that is this very object is not stored."""
 _DIGITS = "0123456789abcdefghijklmnopqrstuv"
 _BACKWARDS = str.maketrans(_DIGITS, _DIGITS[::-1])
 
@@ -54,7 +56,7 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The topmost run above a child."""
     mock: bool = False
     rerun_of: str | None = None
-    need: Requirements = Requirements()
+    need: Requirements = ANYWHERE
     """Of its coordinator, and of any cell that serves its payloads."""
     offers: tuple[str, ...] = ()
     """What its steps may ask for. Dropped at the seal."""
