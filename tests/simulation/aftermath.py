@@ -11,14 +11,21 @@ PASSING = (keys.LIVE, keys.OWNERS, keys.MAIL, keys.DUE, keys.SEALED, keys.LEAVES
 PASSING += ("journal/", "waiter/", "claim/", "parcel/", "told/")
 
 
-def unfinished(world):
-    """Something that a healed mesh must get rid of by itself, if any is left."""
+def at_stake(world):
+    """Something in the store that is not yet settled for good, if any is left."""
     for run, journal in world.referee.journals.items():
         if journal[-1].kind is not Kind.SEAL:
             return f"the run {run} has not ended"
     for prefix in PASSING:
         if left := world.database.under(prefix):
             return f"the store still holds {left[0]}"
+    return None
+
+
+def unfinished(world):
+    """Something that a healed mesh must get rid of by itself, if any is left."""
+    if left := at_stake(world):
+        return left
     for name, host in world.hosts.items():
         if host.cell is None or (term := host.cell.term) is None:
             return f"{name} has not joined"

@@ -11,7 +11,7 @@ from cellmesh.executors.registry import NODE_TYPES
 from tests.simulation.weather import KINDS
 from tests.support.needs import ROOT
 
-SEEDS = "0:100"
+SEEDS = "0:400"
 
 
 def simulated(*arguments, **environment):
@@ -24,7 +24,7 @@ def simulated(*arguments, **environment):
 @pytest.mark.timeout(600)
 def test_the_promises_hold_through_every_fault_on_every_node_type():
     said = simulated("--seeds", SEEDS)
-    assert "100 passed, 0 failed" in said, said
+    assert "400 passed, 0 failed" in said, said
     seen = set(re.findall(r"[:,] ([a-z_ ]+) \d+", said))
     assert seen >= {*KINDS, *NODE_TYPES.types, "takeover", "held", "timer", "compensate", "cancel"}
 
@@ -46,7 +46,7 @@ def test_a_seed_takes_the_same_course_whatever_ran_before_it():
         ("forgotten_attempt", SEEDS, "promise 1: "),
         ("ignored_hold", SEEDS, "promise 2: .* without the operator"),
         # Few seeds show this one, and which they are changes with the engine.
-        ("unchecked_sender", "0:1000", "promise 3: .* from a past coordinator"),
+        ("unchecked_sender", "0:2000", "promise 3: .* from a past coordinator"),
     ],
 )
 def test_a_planted_bug_is_caught(bug, seeds, complaint):

@@ -29,8 +29,8 @@ class Weather:
         self._kinds = []
         self._cuts = Counter()
 
-    async def storm(self, seconds):
-        """Break things for so long, and then mend them all."""
+    async def storm(self, seconds, at_stake):
+        """Break things for so long, or until nothing is at stake, and then mend them all."""
         random, end = self._random, self._loop.now + seconds
         self._rates = {
             kind: self.spread(0.05, 0.5) if "message" in kind or "late" in kind else self.spread(0.005, 0.1)
@@ -40,7 +40,7 @@ class Weather:
         self._rates[BAD_MOMENT] = self.spread(0.02, 0.25)
         self._kinds = [random.choice(("crash", "freeze")), *random.sample(OF_PROCESSES, random.randint(0, 4))]
         calm = self.spread(2, 15)
-        while self._loop.now < end:
+        while self._loop.now < end and at_stake():
             await asyncio.sleep(min(random.expovariate(1 / calm), end - self._loop.now))
             self._befall(random.choice(list(self._world.hosts.values())).process)
         self.cease()

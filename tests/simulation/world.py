@@ -9,12 +9,10 @@ from collections import Counter
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
-
-from nacl.bindings import crypto_sign_open
 
 from cellmesh.cell.cell import Cell
 from cellmesh.cell.config import Config
@@ -31,6 +29,7 @@ from tests.simulation import aftermath
 from tests.simulation.documents import VOTERS, Author
 from tests.simulation.effects import scripted_providers
 from tests.simulation.loop import PROCESS, Event, Loop, Process, Thread, sleep
+from tests.simulation.memory import remembered
 from tests.simulation.network import Network, Wire
 from tests.simulation.people import People
 from tests.simulation.referee import INTENT, Referee
@@ -173,7 +172,7 @@ class World(logging.Handler):
             for number, workflow in enumerate(workflows)
         ]
         if storm_seconds:
-            await self.weather.storm(storm_seconds)
+            await self.weather.storm(storm_seconds, lambda: self._busy(starts) or aftermath.at_stake(self))
             self.note("the storm is over")
         self.loop.after(STRAGGLER_SECONDS if storm_seconds else 0, self.settled.set)
         deadline = self.loop.now + HEALING_SECONDS
@@ -233,8 +232,7 @@ class World(logging.Handler):
             "time.sleep": sleep,
             "os.urandom": random.Random(f"entropy {self.seed}").randbytes,
             "cellmesh.cell.worker.membership.threading": SimpleNamespace(Thread=Thread, Event=Event),
-            # Every load of a journal checks the same signatures. Each is still checked once.
-            "cellmesh.journal.keys.crypto_sign_open": cache(crypto_sign_open),
+            **remembered(),
             "cellmesh.cell.tenure.Direct": lambda config: network,
             "cellmesh.cell.cell.providers": partial(scripted_providers, self),
             "cellmesh.cell.peers.reception.Reception.answer": watched_answer,
