@@ -42,9 +42,10 @@ async def park(client: LocalClient, store: Store, document: Path, count: int) ->
         await asyncio.gather(*(client.start(document) for _ in range(min(AT_ONCE, count - first))))
         while (await store.range(keys.LIVE, limit=AWAKE)).more:
             await asyncio.sleep(0.1)
-    while (await store.range(keys.LIVE, limit=1)).items:
-        await asyncio.sleep(0.1)
-    await asyncio.sleep(3)  # For the ledger to catch up.
+    for unsettled in keys.LIVE, keys.LEAVES:
+        while (await store.range(unsettled, limit=1)).items:
+            await asyncio.sleep(0.5)
+    await asyncio.sleep(5)  # For the ledger's checkpoint and tiles.
 
 
 async def main(runs: int, idle: float) -> None:

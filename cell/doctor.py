@@ -22,6 +22,7 @@ from cellmesh.cell.listening import server_tls
 from cellmesh.cell.peers.messages import FRESH_SECONDS
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
+from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.driver import clock, keys, summaries
 from cellmesh.coordinator.driver.blobs import DIVIDED, FOREIGN, STRANGERS, MeshBlobs
 from cellmesh.journal.certificates import Purpose, parse
@@ -72,14 +73,20 @@ async def examine(home: Home, config: Config) -> list[Finding]:
             found.append(await _store(opened, home, config))
             if home.exists:
                 cells = [member for member, _ in await members.live(opened, home.trust()) if member.url]
-            last = (await opened.range(keys.RUNS, limit=1, reverse=True)).items
-            store, newest = opened, summaries.decode(last[0].value).started if last else 0
+            store, newest = opened, await _future_start(opened)
         except (StoreError, HomeError) as error:
             found = [Finding(Part.STORE, Health.BAD, str(error))]
         found.append(await _blobs(store, home, config))
     found += _certificates(home, config, cells)
     peers, offsets = await _peers(config, cells)
     return [*found, *peers, _clock(offsets, newest)]
+
+
+async def _future_start(store: Store) -> int:
+    """Of a run from this clock's future, or 0. To find the very newest, etcd would read every run."""
+    ahead = keys.summary(run_id(clock.now() + int(FRESH_SECONDS * 1000), bytes(10)))
+    later = (await store.range(keys.RUNS, after=ahead, limit=1)).items
+    return summaries.decode(later[0].value).started if later else 0
 
 
 async def _open(home: Home, config: Config) -> Store:
@@ -220,7 +227,7 @@ async def _peers(config: Config, cells: list[Member]) -> tuple[list[Finding], di
 
 def _clock(offsets: dict[str, float], newest_start: int) -> Finding:
     if (early := (newest_start - clock.now()) / 1000) > FRESH_SECONDS:
-        offsets = {"the host that started the newest run": -early, **offsets}
+        offsets = {"the host that started a run": -early, **offsets}
     if not offsets:
         return Finding(
             Part.CLOCK, Health.WARNING, "no cell answered to compare with: repeat this once one runs"
