@@ -110,6 +110,8 @@ class Attempt:
 
     def _returned(self, value: object, error: BaseException | None) -> None:
         job, secrets = self.job, self._worker.secrets
+        if error is not None and self._worker.interrupted:
+            return
         if error is not None:
             interrupted = isinstance(error, asyncio.CancelledError) and self._cancelled.is_set()
             self._end(INTERRUPTED if interrupted else _failed(error, secrets))
@@ -146,6 +148,8 @@ class Worker:
         self.attempts: dict[bytes, Attempt] = {}
         """By intent, until their reports are journalled."""
         self.freed: Callable[[], None] = lambda: None
+        self.interrupted = False
+        """A signal may be what makes skills fail now, so they are left in flight for the next cell."""
         self._running: set[Attempt] = set()
         self._queued: dict[Attempt, float] = {}
         """Several coordinators can pick the same free slot. With each attempt, when it expires."""

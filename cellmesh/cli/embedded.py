@@ -75,7 +75,6 @@ class Session:
         self._display = Display()
         self._followers: dict[str, Follower] = {}
         self._unfinished: dict[str, Run] = {}
-        self._leaving: asyncio.Task[None] | None = None
         self._began = time.monotonic()
         self.interrupts = Interrupts(self._let_go, self._farewell)
         self.status = 0
@@ -143,7 +142,7 @@ class Session:
     def _let_go(self) -> None:
         """At once: Ctrl-C also kills the processes that skills started, which must not fail their steps."""
         if self.cell.term is not None:
-            self._leaving = asyncio.create_task(self.cell.term.coordinator.hand_over())
+            self.cell.term.worker.interrupted = True
 
     def _farewell(self) -> None:
         self._display.close()

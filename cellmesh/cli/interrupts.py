@@ -13,7 +13,7 @@ class Interrupts:
     """The handlers stay until the process ends, since a skill's thread can also hold up its exit."""
 
     def __init__(self, let_go: Callable[[], object], farewell: Callable[[], object]) -> None:
-        """`let_go` is called on the loop at the first signal, and `farewell` once before the exit."""
+        """`let_go` is called inside the handler of the first signal, and `farewell` once before the exit."""
         self.status = 0
         """What to exit with, once a signal has come."""
         self.received = asyncio.Event()
@@ -34,7 +34,7 @@ class Interrupts:
     def _handle(self, number: int, _frame: object) -> None:
         repeated, self.status = self.status != 0, 128 + number
         if not (repeated or self._loop.is_closed()):
-            self._loop.call_soon_threadsafe(self._let_go)
+            self._let_go()
             self._loop.call_soon_threadsafe(self.received.set)
         timer = threading.Timer(0 if repeated else GRACE_SECONDS, self._force)
         timer.daemon = True
