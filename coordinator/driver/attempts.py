@@ -22,6 +22,8 @@ class Attempts:
     def __init__(self, desk: Desk, dispatch: Dispatch, cell: str) -> None:
         self._desk, self._dispatch, self._cell = desk, dispatch, cell
         self.tickets: dict[Work, Ticket] = {}
+        self._closed: dict[Ticket, None] = {}
+        """Of attempts whose end is not durable yet."""
         self.paused = False
         """No further attempt is placed: the run is about to change hands."""
 
@@ -31,7 +33,8 @@ class Attempts:
         if not desk.run.state.is_open(work):
             if ticket is not None:
                 del self.tickets[work]
-                desk.durably(ticket.release)
+                self._closed[ticket] = None
+                desk.durably(partial(self._release, ticket))
             return
         if ticket is None and work.placed is None:
             seated = partial(desk.soon, partial(self._seat, work))
@@ -44,9 +47,14 @@ class Attempts:
             desk.durably(ticket.stop)
 
     def detach(self) -> None:
-        for ticket in self.tickets.values():
+        for ticket in (*self.tickets.values(), *self._closed):
             ticket.detach()
         self.tickets.clear()
+        self._closed.clear()
+
+    def _release(self, ticket: Ticket) -> None:
+        del self._closed[ticket]
+        ticket.release()
 
     def _seat(self, work: Work) -> None:
         desk, ticket = self._desk, self.tickets.get(work)
