@@ -3,13 +3,11 @@
 import gc
 from typing import NoReturn
 
-THRESHOLDS = (10_000, 2, 2)
-"""At Python's 700 young objects the collector takes a good part of a short command. The older generations
-are collected about as often as by default, so that a serving cell's garbage does not pile up."""
+from cellmesh.collector import THRESHOLDS
 
 
 def main() -> NoReturn:
-    gc.set_threshold(*THRESHOLDS)
+    gc.set_threshold(*THRESHOLDS)  # Before the imports, which gain from it too.
     from cellmesh import cli
 
     try:

@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 
+from cellmesh import collector
 from cellmesh.blocking import Session
 from cellmesh.cell.cell import Cell, embedded_identity
 from cellmesh.cell.config import configure
@@ -37,12 +38,13 @@ def open(
         functions = gather(settings.skills) | gather(skills)
         place = (Home.default() if home is None else Home(home)).create()
         identity = embedded_identity(place, settings)
-        async with (
-            connected(place, settings) as storage,
-            Cell(place, settings, storage, identity, functions).running() as cell,
-        ):
-            # On etcd the cell that has what a step needs may simply not have been deployed yet.
-            alone = "://" not in store_address(place, settings)
-            yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
+        # On etcd the cell that has what a step needs may simply not have been deployed yet.
+        alone = "://" not in store_address(place, settings)
+        with collector.roomy():
+            async with (
+                connected(place, settings) as storage,
+                Cell(place, settings, storage, identity, functions).running() as cell,
+            ):
+                yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
 
     return Session(opening())
