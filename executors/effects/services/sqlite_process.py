@@ -21,6 +21,14 @@ GRACE_SECONDS = 2
 """Past its deadline. SQLite cannot interrupt a function, such as a search in a long text."""
 LENGTH_BYTES = 4
 
+SETTINGS = (
+    f"hard_heap_limit = {MAX_MEMORY}",
+    "foreign_keys = ON",
+    "trusted_schema = OFF",
+    # Outside WAL mode a commit is the removal of its journal, which FULL does not sync.
+    "synchronous = EXTRA",
+    "fullfsync = ON",
+)
 _FORBIDDEN = {
     sqlite3.SQLITE_ATTACH,
     sqlite3.SQLITE_DETACH,
@@ -71,10 +79,8 @@ def _transact(
     with closing(sqlite3.connect(address, timeout=seconds, isolation_level=None, uri=True)) as connection:
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, max_bytes)
-        connection.executescript(
-            f"PRAGMA hard_heap_limit={MAX_MEMORY}; PRAGMA max_page_count={max_pages};"
-            "PRAGMA foreign_keys=ON; PRAGMA trusted_schema=OFF; PRAGMA synchronous=FULL"
-        )
+        for setting in (*SETTINGS, f"max_page_count = {max_pages}"):
+            connection.execute(f"PRAGMA {setting}").fetchall()
         connection.execute("BEGIN IMMEDIATE" if writes else "PRAGMA query_only=ON")
         connection.set_progress_handler(lambda: time.monotonic() > deadline, STEPS_BETWEEN_CHECKS)
         connection.set_authorizer(_authorize)

@@ -10,6 +10,8 @@ from cellmesh.journal.store.contract import Full, StoreError, Unavailable
 
 APPLICATION_ID = int.from_bytes(b"cmsh")
 SCHEMA_VERSION = 1
+OLDEST_SQLITE = (3, 32)
+"""Before it a statement could have only 999 parameters, too few for a group of commits."""
 LOCK_WAIT_SECONDS = 5
 LOCK_RETRY_SECONDS = 0.0005
 """SQLite's own wait backs off to 100 ms, which would let one busy process starve the others."""
@@ -18,7 +20,6 @@ SETTINGS = (
     "synchronous = FULL",
     # Without this, macOS leaves a commit in the drive's cache.
     "fullfsync = ON",
-    "journal_mode = WAL",
     f"journal_size_limit = {32 * 1024 * 1024}",
 )
 SCHEMA = (
@@ -76,7 +77,7 @@ def writing(connection: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def _execute_when_free(connection: sqlite3.Connection, statement: str) -> list[tuple[int, ...]]:
+def _execute_when_free(connection: sqlite3.Connection, statement: str) -> list[tuple[int | str, ...]]:
     deadline = time.monotonic() + LOCK_WAIT_SECONDS
     while True:
         try:
@@ -93,6 +94,11 @@ def connect_reader(path: Path) -> sqlite3.Connection:
 
 def connect_writer(path: Path) -> sqlite3.Connection:
     """Creates the store if it is new. Other processes may be doing the same."""
+    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+        raise StoreError(
+            f"the store {path} needs SQLite {'.'.join(map(str, OLDEST_SQLITE))} or later, "
+            f"and this Python has {sqlite3.sqlite_version}; use a newer Python, or etcd"
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     connection = sqlite3.connect(
         path, isolation_level=None, timeout=0, check_same_thread=False, cached_statements=256
@@ -101,6 +107,9 @@ def connect_writer(path: Path) -> sqlite3.Connection:
         new = _is_new(connection, path)
         for setting in SETTINGS:
             _execute_when_free(connection, f"PRAGMA {setting}")
+        # Where it cannot switch, SQLite raises nothing and answers with the mode that it keeps.
+        if _execute_when_free(connection, "PRAGMA journal_mode = WAL") != [("wal",)]:
+            raise StoreError(f"the store {path} cannot have a write-ahead log; keep it on a local disk")
         if new:
             with writing(connection):
                 if _is_new(connection, path):

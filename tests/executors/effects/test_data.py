@@ -5,6 +5,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
+from cellmesh.executors.effects.services.sqlite_process import SETTINGS
 from cellmesh.executors.ports import Rejected, Transient
 from tests.support.effects import EVERYONE, bench
 from tests.support.needs import free_port
@@ -183,3 +184,10 @@ async def test_the_deadline_holds_inside_one_slow_function(tmp_path):
     async with bench(tmp_path, services={"databases": {"default": database}}) as cell:
         with pytest.raises(Rejected, match="timeout_seconds"):
             await cell.service("data", "execute", {"sql": text})
+
+
+def test_a_sqlite_commit_is_synced_up_to_the_removal_of_its_journal(tmp_path):
+    """SQLite ignores a setting that it does not know. The cap on memory would bind this whole process."""
+    with closing(sqlite3.connect(tmp_path / "orders.sqlite")) as connection:
+        connection.executescript("".join(f"PRAGMA {text};" for text in SETTINGS if "heap" not in text))
+        assert connection.execute("SELECT * FROM pragma_synchronous, pragma_fullfsync").fetchall() == [(3, 1)]

@@ -36,6 +36,23 @@ async def test_every_commit_is_synced_to_a_write_ahead_log(connect, path):
     assert await on_writer(store, "SELECT * FROM pragma_journal_mode, pragma_synchronous") == [("wal", 2)]
 
 
+async def test_a_place_that_cannot_have_a_write_ahead_log_is_refused(connect, tmp_path, monkeypatch):
+    real = sqlite3.connect
+
+    def without_shared_memory(path, **options):
+        return real(f"{path.as_uri()}?vfs=unix-dotfile", uri=True, **options)
+
+    monkeypatch.setattr(sqlite3, "connect", without_shared_memory)
+    with pytest.raises(StoreError, match="cannot have a write-ahead log"):
+        await connect(tmp_path / "store.db")
+
+
+async def test_a_sqlite_that_is_too_old_is_named(connect, tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 31, 1))
+    with pytest.raises(StoreError, match=r"needs SQLite 3\.32 or later"):
+        await connect(tmp_path / "store.db")
+
+
 async def test_many_may_create_the_file_at_once(connect, tmp_path):
     for attempt in range(10):
         stores = await asyncio.gather(*(connect(tmp_path / f"{attempt}.db") for _ in range(6)))
