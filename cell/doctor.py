@@ -22,7 +22,7 @@ from cellmesh.cell.listening import server_tls
 from cellmesh.cell.peers.messages import FRESH_SECONDS
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
-from cellmesh.coordinator.core.ids import run_id
+from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.driver import clock, keys, summaries
 from cellmesh.coordinator.driver.blobs import DIVIDED, FOREIGN, STRANGERS, MeshBlobs
 from cellmesh.journal.certificates import Purpose, parse
@@ -84,7 +84,7 @@ async def examine(home: Home, config: Config) -> list[Finding]:
 
 async def _future_start(store: Store) -> int:
     """Of a run from this clock's future, or 0. To find the very newest, etcd would read every run."""
-    ahead = keys.summary(run_id(clock.now() + int(FRESH_SECONDS * 1000), bytes(10)))
+    ahead = keys.summary(first_id_at(clock.now() + int(FRESH_SECONDS * 1000)))
     later = (await store.range(keys.RUNS, after=ahead, limit=1)).items
     return summaries.decode(later[0].value).started if later else 0
 

@@ -128,7 +128,7 @@ async def _hold(store: Store) -> tuple[set[str], dict[str, str]]:
 async def _drop_empty_messages(storage: Storage) -> list[str]:
     """Every run that looked into such a message's inbox would be held for the missing body."""
     dropped = []
-    async for item in scan(storage.store, "inbox/"):
+    async for item in scan(storage.store, keys.INBOXES):
         message = msgspec.json.decode(item.value, type=Message)
         if message.blob is not None and await storage.blobs.get(message.blob) is None:
             await storage.store.commit([Delete(item.key)])

@@ -11,7 +11,7 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.views import Page, StepState
-from cellmesh.coordinator.core.ids import run_id
+from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.driver import summaries
 from cellmesh.coordinator.driver.summaries import By, Summary, backwards
@@ -128,4 +128,4 @@ def _fits(call: Call, request: q.ListRuns, run: Summary) -> bool:
 
 
 def _first_id(moment: datetime) -> str:
-    return run_id(max(round(moment.timestamp() * 1000), 0), bytes(10))
+    return first_id_at(round(moment.timestamp() * 1000))

@@ -8,3 +8,8 @@ RUN_ID = re.compile(r"[0-9a-v]{26}")
 
 def run_id(time: int, entropy: bytes) -> str:
     return base64.b32hexencode((time % 2**48).to_bytes(6) + entropy[:10]).decode().rstrip("=").lower()
+
+
+def first_id_at(time: int) -> str:
+    """Sorts after every run that started before this time, and after no other."""
+    return run_id(max(time, 0), bytes(10))

@@ -19,13 +19,13 @@ from cellmesh.coordinator.driver.appends import Appender, Fenced
 from cellmesh.coordinator.driver.asking import Asking
 from cellmesh.coordinator.driver.attempts import Attempts
 from cellmesh.coordinator.driver.children import Children
-from cellmesh.coordinator.driver.inboxes import Inboxes
 from cellmesh.coordinator.driver.mail import Letter
 from cellmesh.coordinator.driver.notices import Notices
 from cellmesh.coordinator.driver.ports import Dispatch, Tenure
 from cellmesh.coordinator.driver.remote_children import RemoteChildren
 from cellmesh.coordinator.driver.starts import NewRun
 from cellmesh.coordinator.driver.storage import Storage, patiently
+from cellmesh.coordinator.driver.subscriptions import Subscriptions
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.coordinator.plans import Plan
 from cellmesh.executors.machine import Declined
@@ -62,7 +62,7 @@ class Driver:
         self._children = Children(self, begin)
         self._abroad = RemoteChildren(self, tenure)
         self._notices = Notices(storage, run.state)
-        self._inboxes = Inboxes(self, tenure.lease)
+        self._subscriptions = Subscriptions(self, tenure.lease)
         self._incidents: set[Opening] = set()
         self._asking = Asking()
         self._calls: deque[Callable[[], object]] = deque()
@@ -119,7 +119,7 @@ class Driver:
             elif isinstance(opening, Launched):
                 self._children.notice(opening)
             elif isinstance(opening, Waiting):
-                self._inboxes.notice(opening)
+                self._subscriptions.notice(opening)
                 self._asking.notice(opening, state.is_open(opening))
             elif isinstance(opening, Incident):
                 (self._incidents.add if state.is_open(opening) else self._incidents.discard)(opening)
@@ -189,7 +189,7 @@ class Driver:
                 self.appender.also([Delete(letter.key)])
             await self._settle()
         if letters:
-            self.durably(self._inboxes.look)
+            self.durably(self._subscriptions.look)
 
     def _deliver(self, letter: Letter) -> bool:
         record = letter.record
@@ -242,7 +242,7 @@ class Driver:
 
     def _next_timer(self) -> Timer | None:
         timer = self.run.state.timers.first()
-        return None if timer is not None and self._inboxes.holds_back(timer) else timer
+        return None if timer is not None and self._subscriptions.holds_back(timer) else timer
 
     def _status(self) -> Status:
         if self._incidents:

@@ -1,37 +1,24 @@
-"""Agents' inboxes: durable, in order, each message taken once.
+"""Sending to agents' inboxes: durable, in order, each message taken once. `subscriptions` takes them.
 
 A sender stores its message and then looks for waiters. A waiter signs up and then looks for messages.
 So whichever comes second finds the other.
 """
 
-import asyncio
 import os
-from contextlib import suppress
-from functools import lru_cache, partial
-from typing import cast
+from functools import lru_cache
 
 import msgspec
 from msgspec import Struct
 
-from cellmesh.coordinator.core.state import Alarm, Timer
-from cellmesh.coordinator.core.waits import Waiting
 from cellmesh.coordinator.driver import clock, crowding, keys, mail
-from cellmesh.coordinator.driver.desk import Desk
-from cellmesh.coordinator.driver.storage import Storage, patiently
+from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.dsl.expr import Expression, ExpressionError
-from cellmesh.dsl.values import Json, decode, encode
-from cellmesh.executors.machine import Names, Subscription
+from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.ports import Transient
 from cellmesh.journal.chain import SPILL_SIZE
-from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.store.contract import Condition, Created, Delete, Item, Modified, Put, StoreError, scan
+from cellmesh.journal.store.contract import Created, Put, scan
 
-SENT = "sent/"
-MAX_FILTER_BYTES = 8 * 1024
 CALLS_PER_COMMIT = 50
-FIRST_PAUSE = 0.002
-LONGEST_PAUSE = 0.1
 
 
 class Reused(Exception):
@@ -73,15 +60,15 @@ async def send(
     storage: Storage, tenant: str, agent: str, message_id: str, body: Json, cause: dict[str, str]
 ) -> bool:
     """False if the message was sent before. Safe to repeat."""
-    store, box = storage.store, keys.tag(tenant, agent)
+    store, box = storage.store, keys.box(tenant, agent)
     name, data = keys.tag(box, message_id), encode(body)
     fingerprint = keys.tag(name, msgspec.json.encode(body, order="sorted"))
     # The revision orders the inbox: it is higher than that of every send acknowledged before this one began.
-    before = await store.range(SENT + name, limit=1)
+    before = await store.range(keys.SENT + name, limit=1)
     runs = await _wanting(storage, box, body)
     fresh = False
     if not before.items:
-        if await crowding.is_full(store, f"inbox/{box}/", name):
+        if await crowding.is_full(store, keys.inbox(box), name):
             raise Crowded(
                 f"the inbox of {agent!r} holds {crowding.MAX_WAITING:,} messages, which is the limit: "
                 "send again once runs have taken some",
@@ -93,20 +80,20 @@ async def send(
             await storage.blobs.put(blob, data)
             message = Message(message_id, clock.now(), blob=blob, cause=cause)
         writes = [
-            Put(f"inbox/{box}/{before.revision:020d}-{name}", msgspec.json.encode(message)),
+            Put(f"{keys.inbox(box)}{before.revision:020d}-{name}", msgspec.json.encode(message)),
             Put(
-                SENT + name,
+                keys.SENT + name,
                 msgspec.json.encode(Sent(message.time, fingerprint, message.blob, cause.get("run"))),
             ),
             # In the same commit, so that they hear of it even if this sender dies right afterwards.
             *map(mail.call, runs[:CALLS_PER_COMMIT]),
         ]
-        fresh = await store.commit(writes, [Created(SENT + name, 0)]) is not None
+        fresh = await store.commit(writes, [Created(keys.SENT + name, 0)]) is not None
         if not fresh and message.blob is not None:
             await storage.blobs.delete(message.blob)
     if fresh:
         del runs[:CALLS_PER_COMMIT]
-    elif (earlier := await store.get(SENT + name)) and msgspec.json.decode(
+    elif (earlier := await store.get(keys.SENT + name)) and msgspec.json.decode(
         earlier.value, type=Sent
     ).body != fingerprint:
         raise Reused(
@@ -120,7 +107,7 @@ async def send(
 
 async def _wanting(storage: Storage, box: str, body: Json, since: int = 0) -> list[str]:
     """The runs that may take this message, of those that signed up after a revision."""
-    items = [item async for item in scan(storage.store, f"waiter/{box}/") if item.modified > since]
+    items = [item async for item in scan(storage.store, keys.waiters(box)) if item.modified > since]
     waiters = (msgspec.json.decode(item.value, type=Waiter) for item in items)
     return list({waiter.run: None for waiter in waiters if _may_want(waiter, body)})
 
@@ -133,205 +120,3 @@ def _may_want(waiter: Waiter, body: Json) -> bool:
         return waiter.match is None or _parsed(waiter.match).test({**waiter.names, "message": body})
     except ExpressionError:
         return True
-
-
-def _waiter(run: str, subscription: Subscription) -> bytes:
-    """A `match` that reads too much to be stored is left out, and every message wakes its run."""
-    if (match := subscription.match) is not None:
-        names = _read_by(match, subscription.names)
-        data = msgspec.json.encode(Waiter(run, match.source, names))
-        if len(data) <= MAX_FILTER_BYTES:
-            return data
-    return msgspec.json.encode(Waiter(run))
-
-
-def _read_by(match: Expression, names: Names) -> dict[str, Json]:
-    """`input.order` needs one key, however large the rest. `now` is not JSON, and is left out."""
-    reads: dict[str, set[str | None]] = {}
-    for read in match.reads:
-        if read.name in names and read.name != "now":
-            reads.setdefault(read.name, set()).add(read.key)
-    return {name: _part(names[name], wanted) for name, wanted in reads.items()}
-
-
-def _part(whole: object, wanted: set[str | None]) -> Json:
-    if isinstance(whole, dict) and None not in wanted:
-        return {key: value for key, value in whole.items() if key in wanted}
-    return cast(Json, whole)
-
-
-def _claim_key(item: Item) -> str:
-    return f"claim/{item.key}"
-
-
-def _is_late(waiting: Waiting, time: int) -> bool:
-    return (deadline := waiting.deadline) is not None and time >= deadline
-
-
-class Inboxes:
-    """The waits of one run."""
-
-    def __init__(self, desk: Desk, lease: int) -> None:
-        self._desk, self._lease = desk, lease
-        self._open: dict[Waiting, Subscription] = {}
-        self._had_last_look: set[Waiting] = set()
-        self._looking = False
-        self._again = False
-        self._claiming: asyncio.Future[int | None] | None = None
-        """The commit of a claim, until the run has been offered its message."""
-
-    def notice(self, waiting: Waiting) -> None:
-        desk, subscription = self._desk, waiting.wait.subscription
-        if subscription is None:
-            return
-        key = f"waiter/{self._box(subscription)}/{desk.summary.id}/{keys.tag(waiting.path)}"
-        if desk.run.state.is_open(waiting):
-            self._open[waiting] = subscription
-            desk.appender.also([Put(key, _waiter(desk.summary.id, subscription))])
-            desk.durably(self.look)
-        elif self._open.pop(waiting, None) is not None:
-            desk.appender.also([Delete(key)])
-
-    def look(self) -> None:
-        self._again = True
-        if self._open and not self._looking:
-            self._looking = True
-            self._desk.spawn(self._look())
-
-    def holds_back(self, timer: Timer) -> bool:
-        """Whether a timeout that is due must wait for a last look: a message sent in time goes first."""
-        waiting = self._desk.run.state.openings.get(timer.path)
-        if timer.alarm is not Alarm.TIMEOUT or waiting not in self._open or waiting in self._had_last_look:
-            return False
-        if timer.deadline > self._desk.now():
-            return False
-        self.look()
-        return True
-
-    def _box(self, subscription: Subscription) -> str:
-        return keys.tag(self._desk.summary.tenant, subscription.agent)
-
-    async def _look(self) -> None:
-        while self._again:
-            self._again = False
-            overdue = {waiting for waiting in self._open if _is_late(waiting, self._desk.now())}
-            for box in {self._box(subscription) for subscription in self._open.values()}:
-                await patiently(partial(self._search, box))
-            self._had_last_look = overdue
-        self._looking = False
-
-    async def _search(self, box: str) -> None:
-        desk = self._desk
-        waits = [waiting for waiting, subscription in self._open.items() if self._box(subscription) == box]
-        async for item in scan(desk.storage.store, f"inbox/{box}/"):
-            waits = [waiting for waiting in waits if desk.run.state.is_open(waiting)]
-            if not waits:
-                return
-            message = msgspec.json.decode(item.value, type=Message)
-            if (payload := await self._body(item, message)) is None:
-                continue
-            body = decode(payload)
-            for waiting in waits:
-                if not _is_late(waiting, message.time) and (fits := self._fits(waiting, body)) is not False:
-                    detail = {"id": message.id, **message.cause}
-                    record = Record(
-                        Kind.MESSAGE, 0, waiting.path, waiting.attempt, None, None, detail, payload
-                    )
-                    if await self._take(item, message, waiting, record, keep=fits is None):
-                        break
-
-    async def _body(self, item: Item, message: Message) -> bytes | None:
-        """None if another run has taken the message since it was listed."""
-        storage = self._desk.storage
-        if message.blob is None:
-            return bytes(message.body)
-        data = await storage.blobs.get(message.blob)
-        if data is None and await storage.store.get(item.key) is not None:
-            raise Malformed(f"{message.blob} is not in the blob store: do all cells and clients share one?")
-        return data
-
-    def _fits(self, waiting: Waiting, body: Json) -> bool | None:
-        """None if `match` fails on the message, which ends the wait as an error and leaves the message."""
-        subscription = self._open.get(waiting)
-        try:
-            return subscription is not None and subscription.wants(body)
-        except ExpressionError:
-            return None
-
-    async def _take(self, item: Item, message: Message, waiting: Waiting, record: Record, keep: bool) -> bool:
-        """True once the message is gone. Other runs may want it too, so it is claimed first."""
-        claim, self._claiming = _claim_key(item), None
-        try:
-            if not keep and not await patiently(partial(self._claim, item, claim)):
-                return True
-            return await self._offer(item, message, waiting, record, keep)
-        except asyncio.CancelledError:
-            await self._release(claim)
-            raise
-
-    async def _offer(
-        self, item: Item, message: Message, waiting: Waiting, record: Record, keep: bool
-    ) -> bool:
-        desk, claim = self._desk, _claim_key(item)
-        applied: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-
-        def apply() -> None:
-            self._claiming = None
-            writes = () if keep else (Delete(item.key), Delete(claim))
-            now = desk.now()
-            time = message.time if _is_late(waiting, now) else now
-            accepted = desk.apply(msgspec.structs.replace(record, time=time), writes)
-            if not accepted and not keep:
-                desk.appender.also([Delete(claim)])
-            desk.durably(partial(applied.set_result, accepted))
-
-        desk.soon(apply)
-        try:
-            return await asyncio.shield(applied) and not keep
-        finally:
-            # Also when the same commit sealed the run, which cancels this task. The journal has its own copy.
-            if applied.done() and applied.result() and not keep and message.blob is not None:
-                with suppress(StoreError):
-                    await desk.storage.blobs.delete(message.blob)
-
-    async def _claim(self, item: Item, claim: str) -> bool:
-        """False if the message is gone.
-
-        A claim names a run and its fence, and holds for as long as appends under that fence do. Another's
-        soon ends, with the message or without it, so it is waited out: passing it by would break the order.
-        """
-        store, pause = self._desk.storage.store, FIRST_PAUSE
-        mine = Put(claim, self._claimant(), self._lease)
-        while (now := await store.get(item.key)) is not None and now.created == item.created:
-            held = await store.get(claim)
-            if held is not None and held.value == mine.value:
-                return True
-            if held is not None and await self._is_in_force(held):
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
-                continue
-            unchanged: list[Condition] = [
-                Created(item.key, item.created),
-                Modified(claim, 0 if held is None else held.modified),
-            ]
-            self._claiming = asyncio.ensure_future(store.commit([mine], unchanged))
-            if await asyncio.shield(self._claiming) is not None:
-                return True
-        return False
-
-    async def _release(self, claim: str) -> None:
-        """The run has ended or moved. Its claim would otherwise stay for as long as this cell does."""
-        store = self._desk.storage.store
-        if self._claiming is not None:
-            with suppress(StoreError):
-                await asyncio.gather(self._claiming, return_exceptions=True)
-                if (held := await store.get(claim)) is not None and held.value == self._claimant():
-                    await store.commit([Delete(claim)], [Modified(claim, held.modified)])
-
-    def _claimant(self) -> bytes:
-        return f"{self._desk.summary.id} {self._desk.appender.fence}".encode()
-
-    async def _is_in_force(self, claim: Item) -> bool:
-        run, fence = claim.value.decode().split()
-        owner = await self._desk.storage.store.get(keys.owner(run))
-        return owner is not None and owner.created == int(fence)

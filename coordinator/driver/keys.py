@@ -17,6 +17,12 @@ MAIL = "mail/"
 DUE = "due/"
 """The next deadline of each parked run, in order of time."""
 START_KEYS = "key/"
+INBOXES = "inbox/"
+"""Messages that no step has taken."""
+WAITERS = "waiter/"
+"""Steps that wait for a message."""
+SENT = "sent/"
+"""The ids of messages, by which a repeated one is known."""
 SEALED = "sealed/"
 """Sealed runs that are still to be archived, or whose old blobs are still to be deleted."""
 SHARES = tuple(f"{SEALED}{share}/" for share in range(4))
@@ -54,6 +60,19 @@ def segment(run: str, seq: int) -> str:
 
 def mailbox(run: str) -> str:
     return f"{MAIL}{run}/"
+
+
+def box(tenant: str, agent: str | None) -> str:
+    """Stands for an agent in the keys of its inbox and of its waiters."""
+    return tag(tenant, agent)
+
+
+def inbox(box: str) -> str:
+    return f"{INBOXES}{box}/"
+
+
+def waiters(box: str) -> str:
+    return f"{WAITERS}{box}/"
 
 
 def due(deadline: int, run: str) -> str:

@@ -4,11 +4,11 @@ from contextlib import suppress
 
 import msgspec
 
-from cellmesh.coordinator.core.ids import run_id
+from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.driver import archive, clock, keys, summaries
 from cellmesh.coordinator.driver.blobs import STRANGERS
 from cellmesh.coordinator.driver.chores import repeatedly, turn
-from cellmesh.coordinator.driver.inboxes import SENT, Sent
+from cellmesh.coordinator.driver.inboxes import Sent
 from cellmesh.coordinator.driver.ports import Tenure
 from cellmesh.coordinator.driver.starts import Keyed
 from cellmesh.coordinator.driver.storage import Storage
@@ -50,7 +50,7 @@ async def forget_strangers(store: Store, now: int) -> None:
 
 async def sweep(storage: Storage, settings: Retention, now: int) -> None:
     store = storage.store
-    async for item in scan(store, "waiter/"):
+    async for item in scan(store, keys.WAITERS):
         if await _ended_before(store, item.key.split("/")[2], now):
             await _delete(store, item)
     await _sweep_start_keys(store, now - round(settings.start_key_days * DAY))
@@ -60,7 +60,7 @@ async def sweep(storage: Storage, settings: Retention, now: int) -> None:
 
 
 async def _sweep_start_keys(store: Store, cutoff: int) -> None:
-    young = _first_id_at(cutoff)
+    young = first_id_at(cutoff)
     async for item in scan(store, keys.START_KEYS):
         run = msgspec.json.decode(item.value, type=Keyed).run
         if run < young and await _ended_before(store, run, cutoff):
@@ -69,11 +69,11 @@ async def _sweep_start_keys(store: Store, cutoff: int) -> None:
 
 async def _sweep_message_ids(storage: Storage, cutoff: int) -> None:
     store = storage.store
-    began = (await store.range(SENT, limit=1)).revision
-    untaken = {item.key.rpartition("-")[2] async for item in scan(store, "inbox/")}
-    async for item in scan(store, SENT):
+    began = (await store.range(keys.SENT, limit=1)).revision
+    untaken = {item.key.rpartition("-")[2] async for item in scan(store, keys.INBOXES)}
+    async for item in scan(store, keys.SENT):
         sent = msgspec.json.decode(item.value, type=Sent)
-        if sent.time >= cutoff or item.created > began or item.key.removeprefix(SENT) in untaken:
+        if sent.time >= cutoff or item.created > began or item.key.removeprefix(keys.SENT) in untaken:
             continue
         if sent.run is None or await _ended_before(store, sent.run, cutoff):
             if sent.blob is not None:
@@ -83,7 +83,7 @@ async def _sweep_message_ids(storage: Storage, cutoff: int) -> None:
 
 async def _sweep_runs(storage: Storage, cutoff: int, now: int) -> None:
     """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
-    store, young = storage.store, keys.summary(_first_id_at(cutoff))
+    store, young = storage.store, keys.summary(first_id_at(cutoff))
     async for item in scan(store, keys.RUNS):
         if item.key >= young:
             return
@@ -124,10 +124,6 @@ def _readable(item: Item) -> Summary | None:
     with suppress(ValueError):
         return msgspec.json.decode(item.value, type=Summary)
     return None
-
-
-def _first_id_at(time: int) -> str:
-    return run_id(max(time, 0), bytes(10))
 
 
 async def _delete(store: Store, item: Item) -> None:

@@ -55,7 +55,9 @@ class Salvage:
                 run, address = match["run"], bytes.fromhex(match["address"])
                 if address != await self._named(run) and address not in await self._doomed(run):
                     self._unknown[run].append(address)
-        self._messages = {item.key.rpartition("-")[2]: item.key async for item in scan(self._store, "inbox/")}
+        self._messages = {
+            item.key.rpartition("-")[2]: item.key async for item in scan(self._store, keys.INBOXES)
+        }
         for run, addresses in sorted(self._unknown.items()):
             for address in addresses:
                 try:
@@ -199,6 +201,6 @@ class Salvage:
             if entry.kind is Kind.WAITING:
                 agents[entry.path] = detail.get("agent")
             elif entry.kind is Kind.MESSAGE and "id" in detail:
-                name = keys.tag(keys.tag(tenant, agents.get(entry.path)), detail["id"])
+                name = keys.tag(keys.box(tenant, agents.get(entry.path)), detail["id"])
                 if key := self._messages.pop(name, None):
                     await self._store.commit([Delete(key)])
