@@ -1,9 +1,7 @@
 """Finding nodes by names such as `each/ship/book`, which go down through bodies and subgraphs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-
-import msgspec
+from collections.abc import Iterable
 
 from cellmesh.coordinator.core.state import Alarm
 from cellmesh.dsl.model import Graph, Node, Workflow
@@ -52,18 +50,11 @@ class Nesting:
         return reached
 
     def _index(self, workflow: Workflow) -> None:
-        graphs = [workflow.graph]
-        for address, node in workflow.by_address.items():
-            outer = (workflow.by_address.get(address[:length]) for length in range(len(address) - 1, 0, -1))
-            if (owner := next(filter(None, outer), None)) is not None:
-                self._inside[owner].append(node)
+        for node in workflow.by_address.values():
+            if (holder := workflow.holder(node)) is not None:
+                self._inside[holder].append(node)
             for include in node.settings.includes():
                 if not include.contract and include.name in workflow.subgraphs:
                     self._inside[node] += workflow.subgraphs[include.name].graph.nodes.values()
-            graphs += _bodies(node)
-        for graph in graphs:
+        for graph in workflow.graphs():
             self._graphs.update(dict.fromkeys(graph.nodes.values(), graph))
-
-
-def _bodies(node: Node) -> Iterator[Graph]:
-    return (value for value in msgspec.structs.astuple(node.settings) if isinstance(value, Graph))

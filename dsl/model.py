@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Annotated, ClassVar, NewType
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.schemas import Schema
@@ -241,6 +242,17 @@ class Workflow:
                     found[child.digest] = child
                     pending.append(child)
         return found
+
+    def graphs(self) -> Iterator[Graph]:
+        """The top graph, and every body at any depth."""
+        yield self.graph
+        for node in self.by_address.values():
+            yield from (value for value in astuple(node.settings) if isinstance(value, Graph))
+
+    def holder(self, node: Node) -> Node | None:
+        """The node that has this one in its body, or inline. None for a node of the top graph."""
+        outer = (node.address[:length] for length in range(len(node.address) - 1, 0, -1))
+        return next((self.by_address[address] for address in outer if address in self.by_address), None)
 
 
 def case_text(value: str | bool | int | float | None) -> str:

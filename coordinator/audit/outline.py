@@ -1,7 +1,6 @@
 """What entries' bodies and the document still show once a redacted payload has stopped replay."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import msgspec
 
@@ -9,7 +8,7 @@ from cellmesh.coordinator.audit.findings import Rule
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.core.state import Alarm
 from cellmesh.coordinator.core.waits import Action
-from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Edge, Graph, Node, Workflow
+from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Edge, Node, Workflow
 from cellmesh.dsl.values import decode
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.human_approval import APPROVED, ROLE, HumanApproval, Scheme, Voter
@@ -73,14 +72,11 @@ class Outline:
         self._note(entry)
 
     def _index(self, workflow: Workflow) -> None:
-        graphs = [workflow.graph]
-        for address, node in workflow.by_address.items():
-            outer = (workflow.by_address.get(address[:length]) for length in range(len(address) - 1, 0, -1))
-            self._inner[next(filter(None, outer), workflow), node.id].append(node)
+        for node in workflow.by_address.values():
+            self._inner[workflow.holder(node) or workflow, node.id].append(node)
             names = (include.name for include in node.settings.includes() if not include.contract)
             self._included[node] = [workflow.subgraphs[name] for name in names if name in workflow.subgraphs]
-            graphs += _bodies(node)
-        for graph in graphs:
+        for graph in workflow.graphs():
             self._incoming.update((node, graph.incoming[name]) for name, node in graph.nodes.items())
 
     def _judge(self, node: Node, entry: Entry) -> None:
@@ -160,7 +156,3 @@ class Outline:
             self._waits.pop(path, None)
         elif entry.kind is Kind.OPERATOR and entry.outcome in (Action.SUPPLY, Action.SKIP):
             self._endings[path].add(_ANY_GOOD)
-
-
-def _bodies(node: Node) -> Iterator[Graph]:
-    return (value for value in msgspec.structs.astuple(node.settings) if isinstance(value, Graph))
