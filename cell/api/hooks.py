@@ -8,7 +8,8 @@ import standardwebhooks.webhooks as standard
 
 from cellmesh.cell.api.settings import Hook
 from cellmesh.cell.wire.errors import Unauthenticated
-from cellmesh.executors.effects.config import SecretError, inject
+from cellmesh.executors.effects.config import SecretError
+from cellmesh.executors.effects.secrets import inject
 
 
 def unsigned() -> Unauthenticated:

@@ -17,7 +17,8 @@ from yarl import URL
 from cellmesh.cell.api.settings import Provider
 from cellmesh.cell.wire.addresses import browser_address
 from cellmesh.cell.wire.errors import Invalid
-from cellmesh.executors.effects.config import SecretError, inject
+from cellmesh.executors.effects.config import SecretError
+from cellmesh.executors.effects.secrets import inject
 
 ALGORITHMS = (
     *(f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)),

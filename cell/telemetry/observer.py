@@ -19,7 +19,8 @@ from cellmesh.cell.telemetry.counts import Counts, RunCounts
 from cellmesh.coordinator.driver import keys
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
-from cellmesh.executors.effects.config import SecretError, inject, load_secrets
+from cellmesh.executors.effects.config import SecretError, load_secrets
+from cellmesh.executors.effects.secrets import inject
 from cellmesh.executors.effects.services.provider import ServiceProvider
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal.records import Record

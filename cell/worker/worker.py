@@ -16,7 +16,7 @@ from cellmesh.coordinator.driver import clock, keys
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.dsl.model import ERROR
 from cellmesh.dsl.values import Json, NotJson, decode, plain
-from cellmesh.executors.effects.config import mask
+from cellmesh.executors.effects.secrets import mask
 from cellmesh.executors.effects.skills import Skills, awaited
 from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result, failure
 from cellmesh.executors.ports import Context, Denied, Provider, Rejected, Transient, Uncertain

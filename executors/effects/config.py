@@ -1,25 +1,18 @@
 """The sections of a cell's config that declare tools, models, services and secrets."""
 
-import json
 import os
-import re
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import quote, quote_plus
 
 import msgspec
 from msgspec import Meta, Struct
 
+from cellmesh.executors.effects.secrets import REFERENCE
 from cellmesh.executors.tool import DECLARED_NAME
 
-MASK = "***"
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Positive = Annotated[int, Meta(gt=0)]
-
-_REFERENCE = re.compile(r"\$\{\{\s*secrets\.([\w-]+)\s*\}\}")
-_URL_PASSWORD = re.compile(r"(://[^\s/:@\"]*:)[^\s/?#\"]+@")
 
 
 class SecretError(ValueError):
@@ -159,7 +152,7 @@ class EffectsConfig(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _check_names(*self.tools, *self.secrets)
-        for name in _REFERENCE.findall(repr((self.tools, self.models, self.services))):
+        for name in REFERENCE.findall(repr((self.tools, self.models, self.services))):
             if name not in self.secrets:
                 raise ValueError(
                     f"the secret {name!r} is not declared: add `secrets: {{{name}: {{env: VARIABLE}}}}`"
@@ -173,7 +166,7 @@ def _check_names(*names: str) -> None:
 
 
 def _check_url(url: str | None) -> None:
-    if url is not None and not url.startswith(("http://", "https://")) and not _REFERENCE.fullmatch(url):
+    if url is not None and not url.startswith(("http://", "https://")) and not REFERENCE.fullmatch(url):
         raise ValueError("an address must start with http:// or https://")
 
 
@@ -195,36 +188,3 @@ def _load(name: str, secret: Secret) -> str:
     if not value.strip():
         raise SecretError(f"the secret {name!r} has no value: {remedy}")
     return value.strip()
-
-
-def inject(text: str, secrets: Mapping[str, str]) -> str:
-    """Fill in `${{ secrets.NAME }}`. For text from the config alone, never for arguments."""
-    return _REFERENCE.sub(lambda found: secrets[found[1]], text)
-
-
-def inject_all(texts: Mapping[str, str], secrets: Mapping[str, str]) -> dict[str, str]:
-    return {key: inject(text, secrets) for key, text in texts.items()}
-
-
-def inject_url(url: str, secrets: Mapping[str, str]) -> str:
-    """As `inject`, but a secret that is only part of the address is escaped."""
-    if "://" not in url or _REFERENCE.fullmatch(url):
-        return inject(url, secrets)
-    return _REFERENCE.sub(lambda found: quote(secrets[found[1]], safe=""), url)
-
-
-def mask(text: str, secrets: Mapping[str, str]) -> str:
-    """Hide each secret, as it is and as URLs, JSON and `repr` escape it, and the password of any URL."""
-    forms = {form for secret in secrets.values() if secret for form in _forms(secret)}
-    # Longest first, so that a secret which contains another is hidden whole.
-    for form in sorted(forms, key=len, reverse=True):
-        text = text.replace(form, MASK)
-    return _URL_PASSWORD.sub(rf"\1{MASK}@", text) if "://" in text else text
-
-
-@lru_cache(maxsize=1024)
-def _forms(secret: str) -> frozenset[str]:
-    escaped = {quote(secret, safe=safe) for safe in ("", "/", "/?:@!$'()*,")} | {quote_plus(secret)}
-    lowered = {re.sub("%..", lambda found: found[0].lower(), form) for form in escaped}
-    quoted = {json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1], repr(secret)[1:-1]}
-    return frozenset({secret} | escaped | lowered | quoted)

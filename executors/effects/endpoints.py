@@ -8,8 +8,9 @@ from urllib.parse import quote
 from yarl import URL
 
 from cellmesh.dsl.values import Json, NotJson, decode, encode
-from cellmesh.executors.effects.config import Endpoint, Server, inject_all, inject_url
+from cellmesh.executors.effects.config import Endpoint, Server
 from cellmesh.executors.effects.http import Http
+from cellmesh.executors.effects.secrets import inject_all, inject_url
 from cellmesh.executors.ports import Rejected, Uncertain
 
 _PLACEHOLDER = re.compile(r"\{([\w-]+)\}")

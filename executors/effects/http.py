@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from cellmesh.executors.effects.config import mask
+from cellmesh.executors.effects.secrets import mask
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
 
 if TYPE_CHECKING:

@@ -13,9 +13,10 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeou
 from mcp.types import INTERNAL_ERROR, CallToolResult, TextContent
 
 from cellmesh.dsl.values import Json, NotJson, decode
-from cellmesh.executors.effects.config import Server, mask
+from cellmesh.executors.effects.config import Server
 from cellmesh.executors.effects.http import MAX_EXCERPT, excerpt
 from cellmesh.executors.effects.mcp_transport import Classified, Stderr, over_http, over_stdio
+from cellmesh.executors.effects.secrets import mask
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
 
 EFFECT_KEY = "cellmesh/effect-key"

@@ -11,7 +11,7 @@ import httpx2
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from cellmesh.executors.effects.config import Server, inject, inject_all, inject_url
+from cellmesh.executors.effects.config import Server
 from cellmesh.executors.effects.http import (
     CONNECT_SECONDS,
     IDLE_SECONDS,
@@ -19,6 +19,7 @@ from cellmesh.executors.effects.http import (
     status_error,
     too_large,
 )
+from cellmesh.executors.effects.secrets import inject, inject_all, inject_url
 from cellmesh.executors.ports import Uncertain
 
 MAX_STDERR_BYTES = 64 * 1024

@@ -8,9 +8,10 @@ from msgspec import Meta, Struct
 
 from cellmesh.dsl.values import Json
 from cellmesh.executors.agent import Call, Reply
-from cellmesh.executors.effects.config import Model, inject, inject_all, inject_url
+from cellmesh.executors.effects.config import Model
 from cellmesh.executors.effects.http import Http, excerpt
 from cellmesh.executors.effects.policy import Policy
+from cellmesh.executors.effects.secrets import inject, inject_all, inject_url
 from cellmesh.executors.machine import Effect
 from cellmesh.executors.ports import Context, Host, Rejected, Transient
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cellmesh.dsl.values import Json
-from cellmesh.executors.effects.config import Database, inject_url
+from cellmesh.executors.effects.config import Database
 from cellmesh.executors.effects.extras import require
 from cellmesh.executors.effects.policy import Policy
+from cellmesh.executors.effects.secrets import inject_url
 from cellmesh.executors.effects.services.calls import DEFAULT, Call, tenant_folder
 from cellmesh.executors.effects.services.rows import Statement
 from cellmesh.executors.effects.services.sqlite import Sqlite

@@ -9,9 +9,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from cellmesh.dsl.values import Json, encode
-from cellmesh.executors.effects.config import Webhook, inject, inject_url
+from cellmesh.executors.effects.config import Webhook
 from cellmesh.executors.effects.http import Http
 from cellmesh.executors.effects.policy import Policy
+from cellmesh.executors.effects.secrets import inject, inject_url
 from cellmesh.executors.effects.services.calls import Arguments, Call
 from cellmesh.executors.ports import Host, Rejected
 

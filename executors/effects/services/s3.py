@@ -9,8 +9,9 @@ from typing import Any
 from obstore import exceptions
 from obstore.store import S3Store
 
-from cellmesh.executors.effects.config import Bucket, inject_all
+from cellmesh.executors.effects.config import Bucket
 from cellmesh.executors.effects.http import excerpt
+from cellmesh.executors.effects.secrets import inject_all
 from cellmesh.executors.ports import Rejected, Transient
 
 _REFUSAL = re.compile(r"status code: 40[0134]")

@@ -6,8 +6,9 @@ from urllib.parse import quote, quote_plus
 import msgspec
 import pytest
 
-from cellmesh.executors.effects.config import EffectsConfig, SecretError, load_secrets, mask
+from cellmesh.executors.effects.config import EffectsConfig, SecretError, load_secrets
 from cellmesh.executors.effects.extras import require
+from cellmesh.executors.effects.secrets import mask
 from cellmesh.executors.machine import EffectKind
 from cellmesh.executors.ports import Rejected
 from tests.support.effects import bench
