@@ -1,4 +1,4 @@
-"""How long a page of runs takes as runs pile up: python bench/listing.py [STORE ADDRESS]"""
+"""How long a page of runs takes as runs pile up: python -m bench.listing [STORE ADDRESS]"""
 
 import asyncio
 import os

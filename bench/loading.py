@@ -1,4 +1,4 @@
-"""Processor time to load a document: `python bench/loading.py`."""
+"""Processor time to load a document: `python -m bench.loading`."""
 
 import io
 import json

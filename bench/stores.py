@@ -1,6 +1,6 @@
 """Commits per second of a store alone, and how soon one SQLite process notices another.
 
-python bench/stores.py [ADDRESS]    # a scratch SQLite file by default
+python -m bench.stores [ADDRESS]    # a scratch SQLite file by default
 """
 
 import asyncio

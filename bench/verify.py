@@ -1,4 +1,4 @@
-"""Entries verified in a second of processor time, against bare Ed25519: `python bench/verify.py`."""
+"""Entries verified in a second of processor time, against bare Ed25519: `python -m bench.verify`."""
 
 import asyncio
 import tempfile
