@@ -9,12 +9,8 @@ from cellmesh.journal.records import Path
 
 
 class Reminders:
-    def __init__(
-        self, state: State, path: Path, remind: Remind, scope: Callable[[], Names], sent: int
-    ) -> None:
+    def __init__(self, state: State, path: Path, remind: Remind, scope: Callable[[], Names]) -> None:
         self._state, self._path, self._remind, self._scope = state, path, remind, scope
-        self.sent = sent
-        """Counted over all attempts of the node, so that each reminder has its own effect key."""
         self._running: Frame | None = None
         self._then: Callable[[], None] | None = None
         self._arm(remind.after)
@@ -31,8 +27,8 @@ class Reminders:
         self._state.timers.arm(self._path, Alarm.REMIND, self._state.now + duration, self._send)
 
     def _send(self) -> None:
-        self.sent += 1
-        path = (*self._path, (Alarm.REMIND.value, self.sent))
+        self._state.reminded[self._path] += 1
+        path = (*self._path, (Alarm.REMIND.value, self._state.reminded[self._path]))
         self._running = self._state.host.launch(self._remind.do, path, self._scope(), None, self._sent)
 
     def _sent(self, _result: Result) -> None:

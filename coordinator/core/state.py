@@ -2,7 +2,7 @@
 
 import heapq
 import hmac
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -116,6 +116,8 @@ class State:
         """Openings that appeared, changed or closed since the driver last looked."""
         self.debts: dict[Path, Debt] = {}
         self.children: dict[Path, int] = {}
+        self.reminded: Counter[Path] = Counter()
+        """Over all attempts of a wait and of the nodes around it, so that each reminder is a new step."""
         self.doubts: dict[Path, tuple[int, Result]] = {}
         """The attempts of `on_crash: hold` steps that may have taken effect, until an operator has spoken."""
         self.attempts = 0

@@ -168,8 +168,7 @@ class Step:
         if node.timeout is not None:
             state.timers.arm(self.path, Alarm.TIMEOUT, state.now + node.timeout, self._time_out)
         if node.remind is not None:
-            sent = 0 if self._reminders is None else self._reminders.sent
-            self._reminders = Reminders(state, self.path, node.remind, self.scope, sent)
+            self._reminders = Reminders(state, self.path, node.remind, self.scope)
 
     def _time_out(self) -> None:
         error = f"no result within its timeout of {(self.node.timeout or 0) / 1000:g} s"

@@ -75,3 +75,11 @@ async def test_a_second_attempt_of_the_wait_counts_its_reminders_on(site):
     node = "type: inbox, agent: desk, timeout: 200ms, retry: {attempts: 2, backoff: 1ms}"
     ended = await site.run(reminding(f"after: 1ms, do: {NUDGE}", node))
     assert await site.nodes(ended.id, "intent") == ["wait", "wait/remind[1]/do", "wait", "wait/remind[2]/do"]
+
+
+async def test_a_second_attempt_of_a_node_around_the_wait_counts_its_reminders_on(site):
+    body = reminding(f"after: 1ms, do: {NUDGE}")
+    around = "type: parallel, over: '[1]', timeout: 1s, retry: {attempts: 2, backoff: 1ms}"
+    ended = await site.run(f"nodes: {{each: {{{around}, body: {{{body}}}}}}}")
+    reminders = [node for node in await site.nodes(ended.id, "intent") if "remind" in node]
+    assert reminders == ["each[0]/wait/remind[1]/do", "each[0]/wait/remind[2]/do"]
