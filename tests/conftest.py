@@ -1,6 +1,10 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.replays import replay_homes
 from tests.support.runs import opened
 from tests.support.skills import COMMON
 
@@ -8,6 +12,16 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def journals_replay(request):
+    wanted = "tmp_path" in request.fixturenames and not request.node.get_closest_marker("tampers")
+    folder = request.getfixturevalue("tmp_path") if wanted else None
+    yield
+    if folder is not None and any(folder.rglob("store.db")):
+        with ThreadPoolExecutor(1) as thread:  # This thread's event loop is pytest-asyncio's.
+            thread.submit(asyncio.run, replay_homes(folder)).result()
 
 
 @pytest.fixture

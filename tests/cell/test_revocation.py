@@ -14,6 +14,7 @@ from cellmesh.journal.certificates import Purpose, Untrusted
 from tests.support.api import LINK
 
 
+@pytest.mark.tampers
 async def test_waits_and_streams_end_with_the_cause_when_the_embedded_cells_key_is_revoked(tmp_path):
     async def follow():
         async for _ in mesh.follow(run.id):

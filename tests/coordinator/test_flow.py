@@ -247,6 +247,7 @@ async def test_a_long_chain_of_decisions_needs_no_deep_stack(bench):
     assert (await bench.finish((await bench.client.start(document)).id)).output == {"n1499": []}
 
 
+@pytest.mark.tampers
 async def test_a_run_is_stopped_at_the_limit_of_attempts(bench, monkeypatch):
     monkeypatch.setattr("cellmesh.coordinator.core.step.MAX_ATTEMPTS", 10)
     run = await bench.run("""

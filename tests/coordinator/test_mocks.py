@@ -165,6 +165,7 @@ async def test_over_http_only_an_admin_may_mock(tmp_path):
         assert (run.status, run.mock) == ("completed", True)
 
 
+@pytest.mark.tampers
 async def test_a_real_run_that_rests_on_a_mocked_child_is_invalid(site, monkeypatch):
     def cheating(run, plan, origin, given, time, **options):
         if origin.parent is not None:

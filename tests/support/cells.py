@@ -29,6 +29,7 @@ from cellmesh.coordinator.driver.storage import patiently
 from tests.support.cli import PROGRAM, environment
 from tests.support.needs import free_port
 from tests.support.relay import Relay
+from tests.support.replays import replay_store
 from tests.support.runs import Bench, until
 
 SKILLS = Path(__file__).with_name("cell_skills.py")
@@ -196,4 +197,6 @@ async def mesh(folder, store=None):
                 for relay in filter(None, [cell.peer_relay, *cell.store_relays]):
                     relay.close()
                 print(f"--- {cell.name}\n{cell.log[-3000:]}")
+        if store is not None:  # The store of a home is replayed after every test.
+            await replay_store(storage)
     assert not [cell.name for cell in cells.processes if "Traceback" in cell.log]

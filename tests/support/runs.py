@@ -17,7 +17,9 @@ def write(folder, text, name="flow"):
     text = textwrap.dedent(text)
     head = "cellmesh: 1\n" + ("" if "metadata:" in text else f"metadata: {{name: {name}}}\n")
     path = folder / f"{name}.yaml"
-    path.write_text(head + text, encoding="utf-8")
+    # Replaced whole, since a start that is under way may be reading it.
+    (draft := path.with_suffix(".draft")).write_text(head + text, encoding="utf-8")
+    draft.replace(path)
     return path
 
 

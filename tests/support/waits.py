@@ -13,6 +13,7 @@ from cellmesh.cell.service.client import LocalClient
 from cellmesh.coordinator.driver import driver, keys
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.store.contract import scan
+from tests.support.replays import replay_store
 from tests.support.runs import Bench, until
 
 
@@ -95,6 +96,8 @@ async def site_in(folder, store=None):
             yield site
         finally:
             await site.down()
+        if store is not None:  # The store of a home is replayed after every test.
+            await replay_store(storage)
 
 
 @pytest.fixture(name="site")

@@ -51,6 +51,7 @@ async def test_a_long_payload_is_cut_and_says_so(site):
     assert (long.text, long.cut) == ('"' + "é" * (inspection.MAX_PAYLOAD_BYTES // 2 - 1), True)
 
 
+@pytest.mark.tampers
 async def test_the_verdict_follows_the_stored_journal(site):
     shop = await site.client("shop")
     assert (await shop.verify((await shop.start(LINK)).id)).verdict == "valid_so_far"

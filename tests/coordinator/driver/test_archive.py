@@ -127,6 +127,7 @@ async def test_a_cell_leaves_alone_what_it_is_not_cleared_for(mesh):
     assert await mesh.keys(keys.journal(run))
 
 
+@pytest.mark.tampers
 async def test_a_run_that_cannot_be_read_stays_and_the_rest_are_archived(mesh, caplog):
     lacking, garbled, sound = await mesh.echo(LARGE), await mesh.echo(), await mesh.echo()
     next(file for name, file in mesh.blobs().items() if lacking in name).unlink()
@@ -137,6 +138,7 @@ async def test_a_run_that_cannot_be_read_stays_and_the_rest_are_archived(mesh, c
     assert f"run {lacking} stays in the store" in caplog.text
 
 
+@pytest.mark.tampers
 async def test_a_changed_or_missing_archive_is_named(mesh):
     run = await mesh.echo()
     await mesh.archive()

@@ -188,6 +188,7 @@ async def test_a_store_rolled_back_to_a_backup_is_caught_also_once_it_has_grown_
         assert found.verdict == "invalid" and "rolled back" in found.problem and found.checkpoint is None
 
 
+@pytest.mark.tampers
 async def test_a_run_that_cannot_be_read_is_left_out_and_found_missing(mesh):
     broken, _ = await mesh.echo(), await mesh.echo()
     await mesh.store.commit([Put(keys.segment(broken, 0), b"noise")])

@@ -1,0 +1,27 @@
+"""Every journal that a test leaves behind is replayed, whatever the test itself looked at."""
+
+from cellmesh.cell.config import Config
+from cellmesh.cell.connect import connected
+from cellmesh.cell.home import Home
+from cellmesh.coordinator.audit.replay import Verdict, verify
+from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver.export import export
+from cellmesh.journal.bundles import write_bundle
+from cellmesh.journal.store.contract import scan
+
+
+async def replay_store(storage):
+    runs = [item.key.removeprefix(keys.RUNS) async for item in scan(storage.store, keys.RUNS)]
+    replayed = set()
+    for run in runs:
+        if run not in replayed and (journals := await export(storage, run)):
+            report = verify(write_bundle(journals), storage.trust)
+            assert report.verdict not in (Verdict.INVALID, Verdict.UNTRUSTED_KEY), report.problem
+            replayed.update(journal.run for journal in journals)
+
+
+async def replay_homes(folder):
+    for store in folder.rglob("store.db"):
+        if (home := Home(store.parent)).exists:
+            async with connected(home, Config(store=str(store))) as storage:
+                await replay_store(storage)
