@@ -26,12 +26,11 @@ def main():
     parser.add_argument("--keep-going", action="store_true", help="do not stop at the first failure")
     parser.add_argument("--plant", choices=BUGS, help="put a bug in first")
     options = parser.parse_args()
-    gc.freeze()  # The collection before each seed need not look at what was imported.
-    gc.set_threshold(0)
+    gc.set_threshold(0)  # One collection a seed, of only what that seed made.
     counts, passed, failed, began = Counter(), 0, 0, time.process_time()
     with BUGS.get(options.plant, nullcontext)():
         for seed in options.seeds:
-            gc.collect()
+            gc.collect(0)
             try:
                 outcome = simulate(seed, options.trace)
             except Broken as failure:
