@@ -53,8 +53,7 @@ class Nesting:
         for node in workflow.by_address.values():
             if (holder := workflow.holder(node)) is not None:
                 self._inside[holder].append(node)
-            for include in node.settings.includes():
-                if not include.contract and include.name in workflow.subgraphs:
-                    self._inside[node] += workflow.subgraphs[include.name].graph.nodes.values()
+            for child in workflow.included(node):
+                self._inside[node] += child.graph.nodes.values()
         for graph in workflow.graphs():
             self._graphs.update(dict.fromkeys(graph.nodes.values(), graph))

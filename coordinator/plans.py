@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from typing import cast
 
 import msgspec
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.dsl.load import restore
-from cellmesh.dsl.model import Node, Placement, Workflow
+from cellmesh.dsl.model import Node, Workflow
 from cellmesh.executors.machine import Effect, Executor
 from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.encoding import digest
-from cellmesh.journal.records import Record
+from cellmesh.journal.records import Path, Record
 from cellmesh.placement.ladder import Requirements
 from cellmesh.placement.needs import Needs
 
@@ -28,17 +29,29 @@ class Plan:
         nodes = (node for member in workflow.family().values() for node in member.by_address.values())
         effects = {effect for node in nodes for effect in cast(Executor, node.settings).needs()}
         self.offers = tuple(sorted({effect.offer for effect in effects}))
+        self._below: dict[tuple[str, ...], Needs] = {}
 
-    def need(self, node: Node, effect: Effect) -> Requirements:
+    def need(self, node: Node, effect: Effect, path: Path) -> Requirements:
         if self.workflow.by_address.get(node.address) is node:
             return self.needs.step(node, effect.offer)
-        # A compensation left by a child. It may have read anything that this run's coordinator may see.
-        child = next(
-            each for each in self.workflow.family().values() if each.by_address.get(node.address) is node
-        )
-        ours = self.needs.coordinator
-        inherited = Placement(dict(ours.topology), ours.clearance)
-        return Needs(child, self._levels, inherited=inherited).step(node, effect.offer)
+        # A compensation left by a child. Its path ends with the step that it undoes, and itself.
+        around = tuple(name for name, _ in path[:-2])
+        if around not in self._below:
+            self._below[around] = self._needs_under(around)
+        return self._below[around].step(node, effect.offer)
+
+    def _needs_under(self, around: tuple[str, ...]) -> Needs:
+        """Of the child inside these nodes, which may have read anything that this run's coordinator may."""
+        workflow, needs, holder = self.workflow, self.needs, None
+        for name in around:
+            undo = holder and holder.compensate
+            namesakes = (node for node in workflow.by_address.values() if node.id == name)
+            holder = next((n for n in namesakes if workflow.holder(n) is holder and n is not undo), None)
+            if holder is not None and (children := workflow.included(holder)):
+                inherited = replace(needs.for_child(holder), clearance=self.needs.coordinator.clearance)
+                workflow, holder = children[0], None
+                needs = Needs(workflow, self._levels, inherited=inherited)
+        return needs
 
 
 class Plans:

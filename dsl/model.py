@@ -249,6 +249,11 @@ class Workflow:
         for node in self.by_address.values():
             yield from (value for value in astuple(node.settings) if isinstance(value, Graph))
 
+    def included(self, node: Node) -> list[Workflow]:
+        """What the node runs as a local child."""
+        names = (include.name for include in node.settings.includes() if not include.contract)
+        return [self.subgraphs[name] for name in names if name in self.subgraphs]
+
     def holder(self, node: Node) -> Node | None:
         """The node that has this one in its body, or inline. None for a node of the top graph."""
         outer = (node.address[:length] for length in range(len(node.address) - 1, 0, -1))

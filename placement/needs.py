@@ -127,16 +127,11 @@ class Needs:
                 if node.placement.topology:
                     outer = self._declared(workflow, base, node.address[:-1])
                     yield from _clashes(prefix + _where(node), outer, node.placement)
-                for child in _children(workflow, node):
+                for child in workflow.included(node):
                     handed = self._declared(workflow, base, node.address)
                     if (key := (child.digest, _labels(handed))) not in seen:
                         seen.add(key)
                         pending.append((child, handed))
-
-
-def _children(workflow: Workflow, node: Node) -> list[Workflow]:
-    names = (include.name for include in node.settings.includes() if not include.contract)
-    return [workflow.subgraphs[name] for name in names if name in workflow.subgraphs]
 
 
 def _clashes(where: str, outer: Placement, inner: Placement) -> Iterator[str]:

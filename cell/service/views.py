@@ -121,7 +121,7 @@ def _standing(
 ) -> dict[str, Any]:
     match opening:
         case Work(placed=None):
-            choice = choose(loaded.plan.need(opening.node, opening.effect), cells, levels)
+            choice = choose(loaded.plan.need(opening.node, opening.effect, opening.path), cells, levels)
             if choice.ranked:
                 return {"state": StepState.QUEUED, "why": "waits for a free slot"}
             return {"state": StepState.UNPLACED, "why": choice.summary()}

@@ -130,10 +130,10 @@ class Examiner:
 
     def _placed(self, entry: Entry, cell: str) -> None:
         if isinstance(work := self._opening(entry), Work):
-            needs = [self.plan.need(work.node, work.effect)]
+            needs = [self.plan.need(work.node, work.effect, work.path)]
         else:
             nodes = self._outline.nodes(entry.path) if self._outline else []
-            needs = [self.plan.need(node, _ANY_EFFECT) for node in nodes]
+            needs = [self.plan.need(node, _ANY_EFFECT, entry.path) for node in nodes]
         self._seats.placed(entry, cell, needs)
         self._begun[entry.path] = entry.time
 

@@ -74,8 +74,7 @@ class Outline:
     def _index(self, workflow: Workflow) -> None:
         for node in workflow.by_address.values():
             self._inner[workflow.holder(node) or workflow, node.id].append(node)
-            names = (include.name for include in node.settings.includes() if not include.contract)
-            self._included[node] = [workflow.subgraphs[name] for name in names if name in workflow.subgraphs]
+            self._included[node] = workflow.included(node)
         for graph in workflow.graphs():
             self._incoming.update((node, graph.incoming[name]) for name, node in graph.nodes.items())
 

@@ -38,7 +38,8 @@ class Attempts:
             return
         if ticket is None and work.placed is None:
             seated = partial(desk.soon, partial(self._seat, work))
-            self.tickets[work] = self._dispatch.reserve(desk.plan.need(work.node, work.effect), seated)
+            need = desk.plan.need(work.node, work.effect, work.path)
+            self.tickets[work] = self._dispatch.reserve(need, seated)
             seated()
         elif ticket is None and work.placed is not None:
             ticket = self.tickets[work] = self._dispatch.attach(work.placed)
@@ -86,7 +87,7 @@ class Attempts:
             work.attempt,
             work.effect,
             work.arguments,
-            desk.plan.need(work.node, work.effect),
+            desk.plan.need(work.node, work.effect, work.path),
             desk.summary.tenant,
             desk.summary.workflow,
             None if timeout is None else timeout.deadline,

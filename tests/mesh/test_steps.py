@@ -210,3 +210,30 @@ async def test_a_job_says_when_its_attempt_times_out(tmp_path, monkeypatch):
     assert deadlines["free"] is None
     assert deadlines["timed"] == pytest.approx(time.time() * 1000 + 3_600_000, abs=60_000)
     assert ended.status is Status.COMPLETED
+
+
+async def test_a_compensation_that_a_child_left_is_bound_by_all_that_bound_its_step(cells):
+    await cells.add("a", "--topology", "zone=a", "--cost", "0")
+    await cells.add("b", "--topology", "zone=b")
+    undone = "{type: skill, skill: work, compensate: {type: skill, skill: work}}"
+    write(cells.folder, f"nodes: {{act: {undone}}}", "leaf")
+    call = "type: subgraph, workflow: leaf.yaml"
+    write(cells.folder, f"nodes: {{inner: {{{call}, {ON_B}}}}}", "middle")
+    text = f"""
+        nodes:
+          free: {{{call}}}
+          direct: {{{call}, {ON_B}}}
+          each: {{type: parallel, over: "[1]", body: {{nodes: {{held: {{{call}}}}}}}, {ON_B}}}
+          outer: {{type: subgraph, workflow: middle.yaml}}
+          stop: {{type: join, strategy: all, end: failed}}
+        edges: [{{from: free, to: stop}}, {{from: direct, to: stop}}, {{from: each, to: stop}},
+                {{from: outer, to: stop}}]
+    """
+    run = await cells.run(text)
+    placed = await cells.entries(run.id, "executing")
+    assert {entry.node: entry.cell for entry in placed if entry.node.endswith("compensate")} == {
+        "free/act/compensate": "a",
+        "direct/act/compensate": "b",
+        "each[0]/held/act/compensate": "b",
+        "outer/inner/act/compensate": "b",
+    }
