@@ -21,6 +21,8 @@ class Facts:
 
     region: str | None = None
     classified: bool = False
+    told_secrets: bool = False
+    """It reads a classified output. Its compensation does not."""
     holds_on_crash: bool = False
     compensated: bool = False
 
@@ -84,7 +86,8 @@ class Author:
             node = nodes[name] = {"type": kind, **self._settings(kind, name, depth, whole)}
             if kind == "skill" and into and into[0].get("case") is None and sources[0].startswith("skill"):
                 node["input"]["seen"] = f"${{{{ nodes.?{sources[0]}.orValue(null) }}}}"
-                self.facts[name].classified |= self.facts[sources[0]].classified
+                source = self.facts[sources[0]]
+                self.facts[name].told_secrets = source.classified or source.told_secrets
             if kind == "skill" and setter and self._chance(0.5):
                 node["set"], setter = {"latest": "${{ 1 }}"}, False
             self._policies(name, node, whole)
@@ -124,8 +127,17 @@ class Author:
             case "consensus":
                 return {"agents": {voter: {"type": "agent", **agent} for voter in VOTERS[:2]}}
             case "parallel" | "climb" | "subgraph":
-                return self._nested(kind, depth + 1, whole)
+                if whole.region is not None or self._chance(0.8):
+                    return self._nested(kind, depth + 1, whole)
+                return self._confined(kind, name, depth + 1, whole)
         return self._decision(kind, name)
+
+    def _confined(self, kind, name, depth, whole):
+        """A container or a child whose region binds all that is inside it."""
+        region = self.facts[name].region = self._random.choice(("eu", "us"))
+        settings = self._nested(kind, depth, inside := Facts(region))
+        whole.classified |= inside.classified
+        return {**settings, "placement": {"topology": {"region": region}}}
 
     def _nested(self, kind, depth, whole):
         random = self._random

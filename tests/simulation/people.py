@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 
 from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.wire.errors import Conflict, NotFound
+from cellmesh.cell.wire.errors import Conflict, NotFound, Unproven
 from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.records import Kind, path_text
 from cellmesh.journal.store.contract import Unavailable
@@ -64,7 +64,10 @@ class People:
     async def _vote(self, step, node, voter):
         rejects = not self._steady and self._random.random() < 0.1
         person = self._world.voters[voter] if voter == VOTERS[0] else voter
-        await (self.client.reject if rejects else self.client.approve)(step.run, person, node=node)
+        try:
+            await (self.client.reject if rejects else self.client.approve)(step.run, person, node=node)
+        except Unproven:  # The wait may have begun again since the ballot was signed.
+            return False
         return True
 
     async def _signal(self, step, node):

@@ -77,7 +77,8 @@ class Referee:
         lease = step.placed[attempt].detail["lease"]
         if lease not in self._database.deadlines or self._database.holders[lease] is not process:
             fail(f"promise 3: {step} began on {process.name} without the lease that it was placed on")
-        if not self._fits(process, self.facts_of(step.path)):
+        facts = self.facts_of(step.path)
+        if not self._fits(process, facts, facts.told_secrets and step.path[-1][0] != "compensate"):
             fail(f"promise 4: {step} ran on {process.name}")
         if arguments.get("bait", BAIT) != BAIT:
             fail(f"promise 5: the data of {step} was evaluated")
@@ -94,10 +95,11 @@ class Referee:
     def facts_of(self, path):
         return next(self._facts[node] for node, _ in reversed(path) if node in self._facts)
 
-    def _fits(self, process, facts):
+    def _fits(self, process, facts, told_secrets=False):
         certificate = self._world.hosts[process.name].identity.certificate
         cleared = certificate.levels.index(certificate.clearance) >= certificate.levels.index(CLASSIFIED)
-        return facts.region in (None, certificate.topology["region"]) and (cleared or not facts.classified)
+        needs_clearance = facts.classified or told_secrets
+        return facts.region in (None, certificate.topology["region"]) and (cleared or not needs_clearance)
 
     def _append(self, writer, run, segment):
         fail, journal = self._world.fail, self.journals.setdefault(run, [])
