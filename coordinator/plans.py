@@ -35,7 +35,8 @@ class Plan:
         if self.workflow.by_address.get(node.address) is node:
             return self.needs.step(node, effect.offer)
         # A compensation left by a child. Its path ends with the step that it undoes, and itself.
-        around = tuple(name for name, _ in path[:-2])
+        own = path if path[-1][0] == node.id else path[:-1]  # An agent's turn or call lies one deeper.
+        around = tuple(name for name, _ in own[:-2])
         if around not in self._below:
             self._below[around] = self._needs_under(around)
         return self._below[around].step(node, effect.offer)

@@ -67,6 +67,8 @@ class Control:
         self._machine: Machine | None = None
         self._frame: Frame | None = None
         self._cut: Result | None = None
+        self._performed: tuple[Path, Result] | None = None
+        """The latest effect. Its result stands, even if it is a failure, once the machine goes on from it."""
         self._tokens = 0
         self._mark: dict[str, Any] | None = None
         try:
@@ -127,6 +129,8 @@ class Control:
     def _obey(self, command: Command) -> Frame:
         step, state = self._step, self._state
         step.in_doubt |= isinstance(command, Perform | Passes)
+        if self._performed is not None and step.settled is not None:
+            step.settled.results.setdefault(*self._performed)
         if state.paused and isinstance(command, Child):
             return Deferred(state, step.path, partial(self._launch, command))
         if state.stand_ins is not None and isinstance(command, Wait | Child):
@@ -138,7 +142,7 @@ class Control:
         match command:
             case Perform():
                 path = (*under(step.path, command.index), (command.effect.kind.value, None))
-                return step.perform(command, path, self._answer)
+                return step.perform(command, path, partial(self._heard, path))
             case Passes():
                 return Fan(state, step.path, command, self.names, step.settled, self._answer)
             case Sleep():
@@ -148,6 +152,10 @@ class Control:
             case Child():
                 kind = Abroad if command.workflow is None else Launched
                 return kind(state, step.path, step.attempt, step.node, command, self._answer)
+
+    def _heard(self, path: Path, result: Result) -> None:
+        self._performed = path, result
+        self._answer(result)
 
     def _launch(self, child: Child) -> None:
         if self._cut is None:

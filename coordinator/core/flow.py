@@ -9,7 +9,7 @@ from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.state import STOPPED, Done, Settled, State
 from cellmesh.coordinator.core.step import PASSED_OVER, Step
 from cellmesh.coordinator.core.tally import BLOCKED, DEAD, Call, Closed, Tally
-from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.expr import ExpressionError, Template
 from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Edge, Graph, Node
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.machine import CANCELLED, Arrivals, Executor, Names, Result, described, failure
@@ -83,8 +83,17 @@ class Flow:
         elif result.fault and result.outcome == CANCELLED:
             # Dropping the branch of a gate must not become a way around it.
             self._leave(node.id, [], DEAD if cast(Executor, node.settings).overridable else BLOCKED)
+        elif self._settled is not None and (route := self._settled.routes.get(self._path_of(node.id))):
+            self._retrace(node, *route)
         else:
             self._route(node, result)
+
+    def _retrace(self, node: Node, result: Result, taken: list[Edge], written: dict[str, Json]) -> None:
+        """Evaluated again, a `set` or a `when` would see the variables and the time of a later moment."""
+        self._keep(node.id, result)
+        if written:
+            self._state.vars = {**self._state.vars, **written}
+        self._leave(node.id, taken, BLOCKED if result.fault else DEAD)
 
     def _route(self, node: Node, result: Result, faulted: bool = False) -> None:
         path = self._path_of(node.id)
@@ -104,7 +113,9 @@ class Flow:
             self.stop()
         elif result.fault is None or taken:
             if self._settled is not None:
-                self._settled.setdefault(path, result)
+                written = {name: self._state.vars[name] for name in _sets(node, result)}
+                self._settled.results.setdefault(path, result)
+                self._settled.routes[path] = result, taken, written
             self._leave(node.id, taken, BLOCKED if result.fault else DEAD)
         elif node.id in self._graph.racers and result.outcome in (ERROR, TIMEOUT):
             self._leave(node.id, [], Closed(True, result))
@@ -131,7 +142,7 @@ class Flow:
             named = result is PASSED_OVER or any(edge.case == result.outcome for edge in edges)
             case = result.outcome if named or node.settings.outcomes().good is not None else DEFAULT
             fitting = [edge for edge in edges if edge.case is None or edge.case == case]
-        sets = node.set if result.fault is None and result is not PASSED_OVER else None
+        sets = _sets(node, result)
         if not sets and all(edge.when is None for edge in fitting):
             return fitting
         names = self._names(node.reads, node.handles)
@@ -219,3 +230,7 @@ class Flow:
             return Result(graph.output.render(self._names(graph.reads)))
         except ExpressionError as error:
             return replace(failure(f"the output failed: {error}"), node=path_text(self._path))
+
+
+def _sets(node: Node, result: Result) -> dict[str, Template]:
+    return node.set if result.fault is None and result is not PASSED_OVER else {}

@@ -94,3 +94,5 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     tokens: int = 0
     debts: tuple[Debt, ...] = ()
     """A completed child is sealed, so it leaves its compensations to its parent."""
+    acted: bool = False
+    """A completed child of a rerun did not reuse everything, so its parent has something new to undo."""

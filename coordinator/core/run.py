@@ -145,8 +145,10 @@ class Run:
             self.end(status, f"{result.node}: {result.error}" if result.node else result.error)
         if self.verdict is None:
             debts = tuple(state.debts.values()) if state.origin.parent else ()
+            reuse = state.stand_ins if state.origin.parent else None
+            acted = isinstance(reuse, stand_ins.Reuse) and bool(reuse.acted)
             try:
-                self._seal(Status.COMPLETED, Ending(result.output, None, result.tokens, debts))
+                self._seal(Status.COMPLETED, Ending(result.output, None, result.tokens, debts, acted))
                 return
             except NotJson as error:
                 self.end(Status.FAILED, f"the run's output cannot be kept: {error}")

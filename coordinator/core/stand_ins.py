@@ -187,7 +187,8 @@ class Reuse:
         self._results = {kept.path: kept for kept in table.results}
         self._standing = {kept.path: kept.request for kept in table.standing}
         self._inside = _by_child(table.results), _by_child(table.standing)
-        self._acted: set[Path] = set()
+        self.acted: set[Path] = set()
+        """The steps that did something anew, themselves or by a step or a child inside them."""
 
     def attempt(self, node: Node | None, path: Path, effect: Effect | None, arguments: Json) -> Result | None:
         return None if effect is None else self._kept(path, effect, arguments)
@@ -203,7 +204,7 @@ class Reuse:
             return None
 
     def owes(self, path: Path, arguments: Json) -> bool:
-        return path in self._acted or self._standing.get(path) != fingerprint(None, arguments)
+        return path in self.acted or self._standing.get(path) != fingerprint(None, arguments)
 
     def for_child(self, path: Path) -> Table:
         return ReuseTable(1, *(tuple(inside.get(path, ())) for inside in self._inside))
@@ -212,7 +213,7 @@ class Reuse:
         kept = self._results.get(path)
         if kept is not None and kept.request == fingerprint(asked, arguments):
             return Result(kept.output)
-        self._acted.update(enclosing(path))
+        self.acted.update(enclosing(path))
         return None
 
 

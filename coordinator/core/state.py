@@ -12,16 +12,26 @@ from typing import Any, Protocol, TypeAlias
 from cellmesh.coordinator.core.origin import Debt, Origin, Status
 from cellmesh.coordinator.core.stand_ins import Mock, Reuse
 from cellmesh.dsl.expr import Timestamp
-from cellmesh.dsl.model import Graph, Node, Workflow
+from cellmesh.dsl.model import Edge, Graph, Node, Workflow
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.machine import CANCELLED, Fault, Names, Result
 from cellmesh.journal.records import Kind, Path, Record
 
 Done: TypeAlias = Callable[[Result], None]
-Settled: TypeAlias = dict[Path, Result]
-"""Results inside a node that may be tried again. They stand, so that no completed step runs twice."""
 
 STOPPED = Result(None, CANCELLED, Fault.STOPPED, "cancelled")
+
+
+@dataclass(slots=True)
+class Settled:
+    """What stands inside a node that may be tried again, whose steps are then all made anew."""
+
+    results: dict[Path, Result] = field(default_factory=dict)
+    """So that no step runs again once it has completed, or the run has gone on from its failure."""
+    routes: dict[Path, tuple[Result, list[Edge], dict[str, Json]]] = field(default_factory=dict)
+    """How a step was left: its result, the edges taken and the variables set."""
+    arguments: dict[Path, Json] = field(default_factory=dict)
+    """Of failed steps that have an effect, or had steps under them: an effect key means one request."""
 
 
 class Frame(Protocol):

@@ -73,9 +73,9 @@ class Step:
         node = self.node
         if self.settled is None:
             if node.retry.attempts > 1 or self.on_failure is OnFailure.HOLD or node.on_crash is OnCrash.HOLD:
-                self.settled = {}
-        elif self.path in self.settled:
-            self.state.later(self._done, self.settled[self.path])
+                self.settled = Settled()
+        elif self.path in self.settled.results:
+            self.state.later(self._done, self.settled.results[self.path])
             return self
         if (doubt := self.state.doubts.get(self.path)) is not None:
             # A node around it is being tried again, which must not be a way past the operator.
@@ -152,7 +152,9 @@ class Step:
     def _prepare(self) -> bytes:
         """Evaluated once: every attempt has the same effect key, so it must have the same arguments."""
         if self._payload is None:
-            if self._command is not None:
+            if self.settled is not None and self.path in self.settled.arguments:
+                self.arguments = self.settled.arguments[self.path]
+            elif self._command is not None:
                 self.arguments = self._command.arguments
             else:
                 names, template = self.scope(), self.node.input
@@ -194,6 +196,9 @@ class Step:
         result = replace(result, node=result.node or path_text(self.path))
         doubtful = result.fault in (Fault.UNCERTAIN, Fault.LOST)
         self.in_doubt |= doubtful
+        acts = self.in_doubt or self._command is not None or self._executor.effect() is not None
+        if acts and self.settled is not None and self._payload is not None:
+            self.settled.arguments[self.path] = self.arguments
         if doubtful and self.node.on_crash is OnCrash.HOLD:
             self.state.doubts[self.path] = self.attempt, replace(result, outcome=ERROR, fault=Fault.REJECTED)
         if self._stopping or result.outcome in REFUSALS:
@@ -212,11 +217,9 @@ class Step:
     def _retry(self, result: Result) -> None:
         retry = self.node.retry
         self._failures += 1
-        if result.fault is Fault.REJECTED or result.outcome not in (ERROR, TIMEOUT):
+        final = result.fault is Fault.REJECTED or result.outcome not in (ERROR, TIMEOUT)
+        if final or self._failures >= retry.attempts:
             self._give_up(result)
-        elif self._failures >= retry.attempts:
-            # An effect of a machine has used the node's attempts, so the node must not use them again.
-            self._give_up(result if self._command is None else replace(result, fault=Fault.REJECTED))
         else:
             backoff = min(retry.backoff << min(self._failures - 1, 40), max(retry.max_backoff, retry.backoff))
             wait = max(backoff, result.retry_after)
@@ -237,7 +240,7 @@ class Step:
 
     def _resolved(self, cause: Result, action: Action, output: Json) -> None:
         self._frame = None
-        if not self._stopping:
+        if not self._stopping and action is not Action.FAIL:  # Giving a step up is no leave to repeat it.
             self.state.doubts.pop(self.path, None)
         if self._stopping or action is Action.RETRY:
             self._failures = self._losses = 0
@@ -249,7 +252,10 @@ class Step:
         elif action is Action.FAIL:
             self._conclude(replace(cause, fault=Fault.REJECTED))
         else:
-            self._conclude(PASSED_OVER if action is Action.SKIP else STOPPED)
+            result = PASSED_OVER if action is Action.SKIP else STOPPED
+            if self.settled is not None:
+                self.settled.results[self.path] = result
+            self._conclude(result)
 
     def _conclude(self, result: Result) -> None:
         state, undo = self.state, self.node.compensate
@@ -263,7 +269,11 @@ class Step:
             state.debts.pop(self.path, None)
             state.debts[self.path] = Debt(state.workflow.digest.hex(), undo.address, self.path, names)
         if succeeded and self.settled is not None:
-            self.settled[self.path] = result
+            self.settled.results[self.path] = result
+        if self._command is not None and self.in_doubt and result.fault is Fault.REJECTED:
+            # Its machine would take a rejection to mean that nothing has happened.
+            outcome = ERROR if result.outcome in REFUSALS else result.outcome
+            result = replace(result, outcome=outcome, fault=Fault.UNCERTAIN)
         state.later(self._done, result)
 
     def _owes(self) -> bool:

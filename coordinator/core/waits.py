@@ -9,6 +9,7 @@ import msgspec
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Debt, Ending, Status
 from cellmesh.coordinator.core.passes import under
+from cellmesh.coordinator.core.stand_ins import Reuse, enclosing
 from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, State
 from cellmesh.dsl.model import ERROR, Node
 from cellmesh.dsl.values import Json, NotJson, decode, encode
@@ -122,6 +123,8 @@ class Launched:
         for debt in ending.debts:
             path = (*self._debts_under, *debt.path)
             state.debts[path] = msgspec.structs.replace(debt, path=path)
+        if ending.acted and isinstance(state.stand_ins, Reuse):
+            state.stand_ins.acted.update(enclosing(self.path))
         self.in_doubt = status is Status.COMPLETED
         state.later(self._done, self._result(record, status, ending))
 

@@ -8,6 +8,7 @@ from cellmesh.coordinator.driver import clock
 from tests.support.crashes import stories
 from tests.support.documents import document, graph
 from tests.support.runs import until, write
+from tests.support.scripted import says, scripted
 from tests.support.waits import site_fixture  # noqa: F401
 
 WAIT = {"type": "inbox", "agent": "desk"}
@@ -241,3 +242,19 @@ async def test_a_compensation_inherits_the_placement_of_its_step(site):
     await site.up(topology={"region": "eu"})
     await site.finish(run)
     assert undone(site) == ["a"]
+
+
+async def test_an_agent_that_undoes_a_childs_subgraph_keeps_its_own_placement(site):
+    agent = {"type": "agent", "model": "small", "prompt": "Undo", "placement": {"topology": {"region": "eu"}}}
+    inner = await published(site, "leaf", chain(a=plain("a")))
+    call = await published(site, "middle", chain(inner=inner | {"compensate": agent}))
+    async with scripted(says("Undone")) as model:
+        (config := site.folder / "cell.yaml").write_text(f"models: {{small: {{url: '{model.url}'}}}}")
+        await site.down()
+        await site.up(config=config, topology={"region": "us"})
+        run = await start(site, chain(call=call, stop=STOP))
+        assert (await site.step(run, "unplaced")).node == "call/inner/compensate[0]/model"
+        await site.down()
+        assert model.requests == []
+        await site.up(config=config, topology={"region": "eu"})
+        assert ((await site.finish(run)).status, len(model.requests)) == ("failed", 1)
