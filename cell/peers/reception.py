@@ -99,7 +99,9 @@ class Reception:
         arrived = time.monotonic()
         envelope, request = unseal(self._storage.trust, message, Request)
         visitor = await self._visitor(envelope, request)
-        owned = await self._owned(request)
+        # While the store's answer is on its way, this cell may take the run over and see the job to its end.
+        with self._worker.watching_releases() as overtaken:
+            owned = await self._owned(request)
         # From here to the last order nothing is awaited, so these checks hold for all of them.
         check_fresh(envelope)
         if not self._tenure.holds():
@@ -115,7 +117,7 @@ class Reception:
                 unfit.append((job.intent, rung.value))
             elif not self._candidate.has(job.effect.offer):
                 unfit.append((job.intent, "offer"))
-            elif (job.run, job.fence) not in owned or not self._has_room(job):
+            elif (job.run, job.fence) not in owned or job.intent in overtaken or not self._has_room(job):
                 deferred.append(job.intent)
             elif job.intent not in self._released:
                 visitor.unanswered.add(job.intent)

@@ -5,7 +5,8 @@ import math
 import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import PurePath
 from types import CoroutineType
@@ -70,7 +71,7 @@ class Attempt:
 
     def release(self) -> None:
         self.listener = None
-        self._worker.attempts.pop(self.job.intent, None)
+        self._worker.forget(self.job.intent)
         self._abandon()
 
     def detach(self) -> None:
@@ -153,6 +154,7 @@ class Worker:
         self._running: set[Attempt] = set()
         self._queued: dict[Attempt, float] = {}
         """Several coordinators can pick the same free slot. With each attempt, when it expires."""
+        self._watches: dict[int, set[bytes]] = {}
 
     @property
     def busy(self) -> int:
@@ -189,6 +191,21 @@ class Worker:
         self._queued.pop(attempt, None)
         self._fill()
         self.freed()
+
+    def forget(self, intent: bytes) -> None:
+        self.attempts.pop(intent, None)
+        for watch in self._watches.values():
+            watch.add(intent)
+
+    @contextmanager
+    def watching_releases(self) -> Iterator[set[bytes]]:
+        """Gathers the intents that are released meanwhile, which `start` would take for new ones."""
+        watch: set[bytes] = set()
+        self._watches[id(watch)] = watch
+        try:
+            yield watch
+        finally:
+            del self._watches[id(watch)]
 
     def abandon_all(self) -> None:
         self._queued.clear()
