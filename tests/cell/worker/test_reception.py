@@ -1,0 +1,65 @@
+"""A peer's request that is overtaken while the store confirms its sender."""
+
+import asyncio
+from types import SimpleNamespace
+
+import msgspec
+
+from cellmesh.cell.home import Home
+from cellmesh.cell.peers.messages import Order, Reply, Request, seal, unseal
+from cellmesh.cell.peers.reception import Reception
+from cellmesh.cell.worker import members
+from cellmesh.cell.worker.members import Member
+from cellmesh.cell.worker.worker import Worker
+from cellmesh.coordinator.driver import clock
+from cellmesh.coordinator.driver.ports import Job
+from cellmesh.executors.machine import Effect, EffectKind
+from cellmesh.placement.ladder import Candidate, Requirements
+
+SENDER, RECEIVER, OLD_FENCE, NEW_FENCE = 1, 2, 10, 11
+
+
+def job_under(fence):
+    effect, need = Effect(EffectKind.SKILL, "work"), Requirements("skill:work")
+    return Job("0" * 26, fence, bytes(32), (("one", None),), 1, effect, b"{}", need, "default", "flow")
+
+
+class SlowStore:
+    """It reads the sender as the owner, and answers when the test lets it."""
+
+    def __init__(self, member):
+        self._member, self.asked, self.answers = member, asyncio.Event(), asyncio.Event()
+
+    async def get(self, key):
+        if key == members.key(SENDER):
+            return SimpleNamespace(value=msgspec.json.encode(self._member))
+        self.asked.set()
+        await self.answers.wait()
+        return SimpleNamespace(value=str(SENDER).encode(), created=OLD_FENCE)
+
+
+async def test_a_job_does_not_begin_again_if_this_cell_took_over_and_ended_it_meanwhile(tmp_path):
+    home, effects = Home(tmp_path).create(), []
+    sender, trust = home.cell_identity("a"), home.trust()
+    store = SlowStore(Member(name="a", certificate=sender.certificate_bytes))
+
+    async def perform(effect, arguments, context):
+        effects.append(context.attempt)
+
+    worker = Worker("b", 1, {EffectKind.SKILL: SimpleNamespace(perform=perform)}, {}, lambda: True)
+    tenure = SimpleNamespace(identity=home.cell_identity("b"), lease=RECEIVER, holds=lambda: True)
+    candidate = Candidate("b", frozenset({"skill:work"}))
+    reception = Reception(SimpleNamespace(store=store, trust=trust), tenure, candidate, worker)
+    stale = job_under(OLD_FENCE)
+    request = Request(sender=SENDER, receiver=RECEIVER, orders=(Order(stale),), seen=None)
+    answer = asyncio.create_task(reception.answer(seal(sender, request, clock.now())))
+    await store.asked.wait()
+
+    reported = asyncio.Event()
+    attempt = worker.start(job_under(NEW_FENCE), lambda _: reported.set(), False)
+    await reported.wait()
+    attempt.release()
+    store.answers.set()
+
+    assert unseal(trust, await answer, Reply)[1].deferred == (stale.intent,)
+    assert (effects, worker.attempts) == ([1], {})
