@@ -68,7 +68,7 @@ class Subscriptions:
         self._looking = False
         self._again = False
         self._claiming: asyncio.Future[int | None] | None = None
-        """The commit of a claim, until the run has been offered its message."""
+        """The commit of a claim, until the run has accepted its message."""
 
     def notice(self, waiting: Waiting) -> None:
         desk, subscription = self._desk, waiting.wait.subscription
@@ -150,29 +150,32 @@ class Subscriptions:
 
     async def _take(self, item: Item, message: Message, waiting: Waiting, record: Record, keep: bool) -> bool:
         """True once the message is gone. Other runs may want it too, so it is claimed first."""
-        claim, self._claiming = _claim_key(item), None
+        self._claiming = None
         try:
-            if not keep and not await patiently(partial(self._claim, item, claim)):
+            if not keep and not await patiently(partial(self._claim, item)):
                 return True
-            return await self._offer(item, message, waiting, record, keep)
+            if await self._offer(item, message, waiting, record, keep):
+                return True
+            await patiently(partial(self._release, item))
+            return False
         except asyncio.CancelledError:
-            await self._release(claim)
+            with suppress(StoreError):
+                await patiently(partial(self._release, item))
             raise
 
     async def _offer(
         self, item: Item, message: Message, waiting: Waiting, record: Record, keep: bool
     ) -> bool:
-        desk, claim = self._desk, _claim_key(item)
+        desk = self._desk
         applied: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
         def apply() -> None:
-            self._claiming = None
-            writes = () if keep else (Delete(item.key), Delete(claim))
+            writes = () if keep else (Delete(item.key), Delete(_claim_key(item)))
             now = desk.now()
             time = message.time if _is_late(waiting, now) else now
             accepted = desk.apply(msgspec.structs.replace(record, time=time), writes)
-            if not accepted and not keep:
-                desk.appender.also([Delete(claim)])
+            if accepted:
+                self._claiming = None
             desk.durably(partial(applied.set_result, accepted))
 
         desk.soon(apply)
@@ -184,13 +187,13 @@ class Subscriptions:
                 with suppress(StoreError):
                     await desk.storage.blobs.delete(message.blob)
 
-    async def _claim(self, item: Item, claim: str) -> bool:
+    async def _claim(self, item: Item) -> bool:
         """False if the message is gone.
 
         A claim names a run and its fence, and holds for as long as appends under that fence do. Another's
         soon ends, with the message or without it, so it is waited out: passing it by would break the order.
         """
-        store, pause = self._desk.storage.store, FIRST_PAUSE
+        store, claim, pause = self._desk.storage.store, _claim_key(item), FIRST_PAUSE
         mine = Put(claim, self._claimant(), self._lease)
         while (now := await store.get(item.key)) is not None and now.created == item.created:
             held = await store.get(claim)
@@ -201,7 +204,7 @@ class Subscriptions:
                 pause = min(2 * pause, LONGEST_PAUSE)
                 continue
             unchanged: list[Condition] = [
-                Created(item.key, item.created),
+                Modified(item.key, now.modified),
                 Modified(claim, 0 if held is None else held.modified),
             ]
             self._claiming = asyncio.ensure_future(store.commit([mine], unchanged))
@@ -209,14 +212,16 @@ class Subscriptions:
                 return True
         return False
 
-    async def _release(self, claim: str) -> None:
-        """The run has ended or moved. Its claim would otherwise stay for as long as this cell does."""
-        store = self._desk.storage.store
-        if self._claiming is not None:
-            with suppress(StoreError):
-                await asyncio.gather(self._claiming, return_exceptions=True)
-                if (held := await store.get(claim)) is not None and held.value == self._claimant():
-                    await store.commit([Delete(claim)], [Modified(claim, held.modified)])
+    async def _release(self, item: Item) -> None:
+        """The wait has ended or the run has moved. Safe to repeat, since it deletes no claim but its own."""
+        if self._claiming is None:
+            return
+        store, claim = self._desk.storage.store, _claim_key(item)
+        await asyncio.gather(self._claiming, return_exceptions=True)
+        # A try that failed may yet land. Writing the message again rules that out.
+        await store.commit([Put(item.key, item.value)], [Created(item.key, item.created)])
+        if (held := await store.get(claim)) is not None and held.value == self._claimant():
+            await store.commit([Delete(claim)], [Modified(claim, held.modified)])
 
     def _claimant(self) -> bytes:
         return f"{self._desk.summary.id} {self._desk.appender.fence}".encode()
