@@ -65,7 +65,10 @@ class Driver:
         self._subscriptions = Subscriptions(self, tenure.lease)
         self._incidents: set[Opening] = set()
         self._asking = Asking()
-        self._calls: deque[Callable[[], object]] = deque()
+        self._calls: deque[tuple[int, Callable[[], object]]] = deque()
+        """Each with the value of `_written` when it came."""
+        self._written = 0
+        """The journal's time in the latest commit that was begun."""
         self._when_durable: list[Callable[[], object]] = []
         self._errands: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
@@ -79,7 +82,7 @@ class Driver:
         run.state.touched[:] = run.state.openings.values()
 
     def soon(self, call: Callable[[], object]) -> None:
-        self._calls.append(call)
+        self._calls.append((self._written, call))
         self._wake()
 
     def durably(self, call: Callable[[], object]) -> None:
@@ -162,10 +165,13 @@ class Driver:
             await self._read_mail()
         self._attempts.paused = self._leaving
         for _ in range(CALLS_PER_COMMIT):
-            if self._calls:
-                self._calls.popleft()()
-            elif (timer := self._next_timer()) is not None and timer.deadline <= self.now():
+            # A result in hand goes before a late timer. What comes after a commit past the deadline does not.
+            reached = self._calls[0][0] if self._calls else self.now()
+            if (timer := self._next_timer()) is not None and timer.deadline <= reached:
                 self.apply(timer.record(self.now()))
+            elif self._calls:
+                _, call = self._calls.popleft()
+                call()
             else:
                 break
             await self._settle()
@@ -175,6 +181,7 @@ class Driver:
         while self.run.advance():
             self.collect()
             if self.appender.backlog > CALLS_PER_COMMIT:
+                self._written = self.run.state.now
                 await self.appender.flush()
         self.collect()
 
@@ -206,6 +213,7 @@ class Driver:
 
     async def _commit(self) -> None:
         appender = self.appender
+        self._written = self.run.state.now
         if self._seal is not None:
             await self._close(self._seal)
         else:
