@@ -75,6 +75,10 @@ async def _opened(storage: Storage, run: str, data: bytes) -> Record | None:
 
 
 def due_before(run: Run, record: Record) -> Record | None:
-    """A timer that fell due before the letter was sent, and so goes first however late both are seen."""
+    """A timer that fell due before the letter was sent, and so goes first however late both are seen.
+
+    It also goes before a queued result and an inbox's last look, since the letter's sender was answered
+    on the footing that it had rung.
+    """
     timer = run.state.timers.first()
     return timer.record(record.time) if timer is not None and timer.deadline <= record.time else None
