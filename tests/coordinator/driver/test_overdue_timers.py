@@ -9,7 +9,7 @@ import cellmesh
 from cellmesh.coordinator.driver import clock
 from cellmesh.coordinator.driver.driver import CALLS_PER_COMMIT, Driver
 from cellmesh.coordinator.driver.subscriptions import Subscriptions
-from tests.support.runs import opened
+from tests.support.runs import opened, until
 from tests.support.skills import echo
 
 
@@ -53,10 +53,9 @@ async def test_a_timer_behind_an_inboxs_last_look_rings_as_soon_as_that_ends(
         return await offer(self, *arguments)
 
     async def decide_with_message_and_report_queued(self):
-        while working.is_set() and not decided and len(self._calls) < 2:
-            await asyncio.sleep(0.01)
         if working.is_set():
-            decided.append(True)
+            monkeypatch.setattr(Driver, "_decide", decide)
+            await until(lambda: len(self._calls) >= 2)
         await decide(self)
 
     @cellmesh.skill
@@ -69,7 +68,6 @@ async def test_a_timer_behind_an_inboxs_last_look_rings_as_soon_as_that_ends(
         working.set()
         await offered.wait()
 
-    decided = []
     monkeypatch.setattr(Subscriptions, "_claim", claim_once_working)
     monkeypatch.setattr(Subscriptions, "_offer", offer_and_tell)
     monkeypatch.setattr(Driver, "_decide", decide_with_message_and_report_queued)
