@@ -1,9 +1,11 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from cellmesh.coordinator.driver import clock
 from tests.support.replays import replay_homes
 from tests.support.runs import opened
 from tests.support.skills import COMMON
@@ -29,3 +31,14 @@ async def bench(tmp_path):
     """An embedded cell with the common skills."""
     async with opened(tmp_path, COMMON) as bench:
         yield bench
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Moves the wall clock ahead, as in `later(hours=2)`. Moves add up."""
+
+    def move(**span):
+        now, ahead = clock.now, timedelta(**span) // timedelta(milliseconds=1)
+        monkeypatch.setattr(clock, "now", lambda: now() + ahead)
+
+    return move

@@ -1,10 +1,8 @@
-import time
 from itertools import pairwise
 
 import pytest
 
 from cellmesh import Rejected, Transient, Uncertain
-from cellmesh.coordinator.driver import clock
 from tests.support.crashes import stories
 from tests.support.documents import document, graph
 from tests.support.runs import until, write
@@ -72,14 +70,14 @@ async def test_steps_that_took_effect_are_undone_in_reverse_order_and_see_their_
 
 
 @pytest.mark.parametrize("how", ["cancel", "timeout"])
-async def test_cancel_and_the_runs_timeout_compensate_after_a_restart(site, monkeypatch, how):
+async def test_cancel_and_the_runs_timeout_compensate_after_a_restart(site, later, how):
     run = await start(site, chain(a=step("a"), b=step("b"), wait=WAIT), timeout="1h")
     await site.reached(run, "waiting")
     await site.down()
     if how == "cancel":
         await site.client.cancel(run)
     else:
-        monkeypatch.setattr(clock, "now", lambda: time.time_ns() // 1_000_000 + 2 * 3_600_000)
+        later(hours=2)
     await site.up()
     assert (await site.finish(run)).status == ("cancelled" if how == "cancel" else "failed")
     assert (undone(site), site.seen["undo a"]) == (["b", "a"], "a")

@@ -1,9 +1,6 @@
-import time
-
 import pytest
 
 from cellmesh import Rejected
-from cellmesh.coordinator.driver import clock
 from tests.support.runs import until, write
 from tests.support.waits import do, site_fixture  # noqa: F401
 
@@ -59,11 +56,11 @@ async def test_a_reminder_that_hangs_is_stopped_with_the_wait(site):
     assert await site.nodes(run, "failed") == ["wait/remind[1]/do"]
 
 
-async def test_reminders_that_fell_due_while_no_cell_ran_are_sent_as_one(site, monkeypatch):
+async def test_reminders_that_fell_due_while_no_cell_ran_are_sent_as_one(site, later):
     run = await site.start(reminding(f"after: 1h, every: 1h, do: {NUDGE}"))
     await site.parked(run)
     await site.down()
-    monkeypatch.setattr(clock, "now", lambda: time.time_ns() // 1_000_000 + 10 * 3_600_000)
+    later(hours=10)
     await site.up()
     await site.reached(run, "completed")
     await site.parked(run)

@@ -196,12 +196,12 @@ async def test_an_approval_that_times_out_is_never_approved(site):
 
 
 @pytest.mark.parametrize("in_time", [True, False])
-async def test_while_no_cell_runs_the_time_of_the_vote_decides(site, monkeypatch, in_time):
+async def test_while_no_cell_runs_the_time_of_the_vote_decides(site, later, in_time):
     run = await asked(site, "approvers: [clerk], timeout: 1h")
     await site.down()
     if in_time:
         await site.client.approve(run, site.person("clerk"))
-    monkeypatch.setattr(clock, "now", lambda: time.time_ns() // 1_000_000 + 2 * 3_600_000)
+    later(hours=2)
     if not in_time:
         with pytest.raises(Expired):
             await posting.post(site.storage, *await ballot(site, run, "clerk"))

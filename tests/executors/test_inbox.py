@@ -1,5 +1,4 @@
 import asyncio
-import time
 from contextlib import nullcontext
 
 import pytest
@@ -215,12 +214,12 @@ async def test_a_wait_that_timed_out_or_was_cancelled_takes_no_later_message(sit
 
 
 @pytest.mark.parametrize("in_time", [True, False])
-async def test_while_no_cell_runs_the_time_of_the_message_decides(site, monkeypatch, in_time):
+async def test_while_no_cell_runs_the_time_of_the_message_decides(site, later, in_time):
     run = await waiting(site, taking("agent: desk, timeout: 1h"))
     await site.down()
     if in_time:
         await site.client.send("desk", "paid")
-    monkeypatch.setattr(clock, "now", lambda: time.time_ns() // 1_000_000 + 2 * 3_600_000)
+    later(hours=2)
     await site.client.send("desk", "late")
     await site.up()
     assert (await site.finish(run)).output == ("paid" if in_time else None)

@@ -12,7 +12,6 @@ from cellmesh.cell import api
 from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.cell.config import configure
 from cellmesh.cell.listening import server_tls
-from cellmesh.coordinator.driver import clock
 from cellmesh.journal.store.contract import StoreError
 from tests.support.api import LINK, QUICK, served
 
@@ -49,13 +48,12 @@ async def test_a_cell_under_tls_is_trusted_only_by_its_own_authority(tmp_path):
             cellmesh.connect(url, ca_file=tmp_path / "absent", **credentials)
 
 
-async def test_a_token_that_has_run_out_is_refused_and_the_client_gets_another(tmp_path, monkeypatch):
+async def test_a_token_that_has_run_out_is_refused_and_the_client_gets_another(tmp_path, later):
     async with served(tmp_path, token_seconds=600) as site:
         headers, mesh = await site.bearer("curl"), await site.client("shop")
         await mesh.runs()
         assert (await site.http.get("/v1/runs", headers=headers)).status == 200
-        now = clock.now
-        monkeypatch.setattr(clock, "now", lambda: now() + 600_000)
+        later(seconds=600)
         assert (await site.http.get("/v1/runs", headers=headers)).status == 401
         assert not (await mesh.runs()).runs
 

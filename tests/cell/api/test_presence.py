@@ -11,7 +11,6 @@ import cellmesh
 from cellmesh import Proof
 from cellmesh.cell.service import passes
 from cellmesh.cell.wire import remotes
-from cellmesh.coordinator.driver import clock
 from cellmesh.journal.store.contract import scan
 from tests.support.api import LINK, QUICK, served
 from tests.support.cells import mesh
@@ -38,15 +37,6 @@ async def shop(site):
 async def clerk(site):
     async with signed_in(site.url, site.local(), "clerk") as visit:
         yield visit
-
-
-@pytest.fixture
-def later(monkeypatch):
-    def move(seconds):
-        now = clock.now
-        monkeypatch.setattr(clock, "now", lambda: now() + 1000 * seconds)
-
-    return move
 
 
 async def key_of(visit, client, name="shop"):
@@ -90,26 +80,26 @@ async def test_a_code_and_a_key_are_for_one_caller(site, shop, clerk):
 
 async def test_a_code_lasts_two_minutes(shop, clerk, later):
     early, late = await clerk.code(), await clerk.code()
-    later(60)
+    later(seconds=60)
     await shop.redeem_presence(early)
-    later(60)
+    later(seconds=60)
     with pytest.raises(cellmesh.Unproven, match="older than 120 s"):
         await shop.redeem_presence(late)
 
 
 async def test_only_use_past_half_its_life_extends_a_key(site, shop, clerk, later):
     proof = Proof.presence(await key_of(clerk, shop))
-    later(6 * DAY)
+    later(days=6)
     await shop.acting_for(proof).runs()
     assert round(proof.expires_in / DAY) == 8
-    later(2 * DAY)
+    later(days=2)
     assert round((await shop.presence_status(proof.value)).expires_in / DAY) == 6
     await shop.acting_for(proof).runs()
     assert round(proof.expires_in / DAY) == 14
-    later(13 * DAY)
+    later(days=13)
     await passes.sweep(site.storage.store)
     assert (await shop.presence_status(proof.value)).person == "clerk"
-    later(DAY)
+    later(days=1)
     with pytest.raises(cellmesh.ProofExpired):
         await shop.acting_for(proof).runs()
 
@@ -188,7 +178,7 @@ async def test_an_extension_that_races_a_withdrawal_loses(site, shop, clerk, lat
     key, store = await key_of(clerk, shop), site.storage.store
     held = await passes.find(store, key, passes.Kind.KEY)
     await clerk.submit("/account")
-    later(8 * DAY)
+    later(days=8)
     await passes.extend(store, held)
     with pytest.raises(cellmesh.ProofExpired):
         await shop.presence_status(key)
@@ -216,7 +206,7 @@ async def test_what_has_run_out_is_swept_and_what_is_held_is_bounded(site, shop,
     links = [await site.local().sign_in_link("clerk", seconds=600 + n) for n in range(passes.MAX_HELD + 1)]
     assert [(await site.http.get(link.path)).status for link in links[:2]] == [404, 200]
     for seconds, left in ((0, passes.MAX_HELD + 3), (1000, 2), (DAY, 1), (14 * DAY, 0)):
-        later(seconds)
+        later(seconds=seconds)
         await passes.sweep(site.storage.store)
         assert len(await stored(site, passes.PASSES)) == len(await stored(site, passes.LAPSES)) == left
 
@@ -253,7 +243,7 @@ async def test_two_people_approve_through_presence(site, tmp_path):
 async def test_a_serving_cell_sweeps(tmp_path, later, monkeypatch):
     async with mesh(tmp_path) as cells:
         await cells.client.save_person("clerk")
-        later(-DAY)
+        later(days=-1)
         await cells.client.sign_in_link("clerk")
         monkeypatch.undo()
 

@@ -12,7 +12,7 @@ from cellmesh.cell.api.settings import Provider, SignIn
 from cellmesh.cell.config import ConfigError, configure
 from cellmesh.cell.service import approvals
 from cellmesh.cell.wire.operations import OPERATIONS, PERSONAL
-from cellmesh.coordinator.driver import asking, clock
+from cellmesh.coordinator.driver import asking
 from tests.support.api import LINK, QUICK, served
 from tests.support.cli import Cli
 from tests.support.needs import free_port
@@ -76,15 +76,14 @@ async def test_next_stays_on_this_mesh(clerk):
     assert answer.headers["Location"] == "/?a=1#/runs"
 
 
-async def test_a_session_ends_by_signing_out_and_by_time(site, clerk, monkeypatch):
+async def test_a_session_ends_by_signing_out_and_by_time(site, clerk, later):
     copy = {"Cookie": "; ".join(f"{each.key}={each.value}" for each in clerk.http.cookie_jar)}
     assert (await clerk.submit("/signout", csrf="0")).status == 403
     assert (await site.http.get("/v1/me", headers=copy)).status == 200
     assert "You are signed out" in await (await clerk.submit("/signout")).text()
     assert (await site.http.get("/v1/me", headers=copy)).status == 401
     async with signed_in(site.url, site.local(), "clerk") as again:
-        now = clock.now
-        monkeypatch.setattr(clock, "now", lambda: now() + 12 * 3_600_000)
+        later(hours=12)
         assert (await again.call("GET", "/v1/me"))[0] == 401
 
 

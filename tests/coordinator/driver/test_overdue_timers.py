@@ -1,27 +1,18 @@
 """A step that begins after a deadline does not end before its timer rings, which an auditor would refuse."""
 
 import asyncio
-import time
-
-import pytest
 
 import cellmesh
-from cellmesh.coordinator.driver import clock
 from cellmesh.coordinator.driver.driver import CALLS_PER_COMMIT, Driver
 from cellmesh.coordinator.driver.subscriptions import Subscriptions
 from tests.support.runs import opened, until
 from tests.support.skills import echo
 
 
-@pytest.fixture
-def skip_two_hours(monkeypatch):
-    return lambda: monkeypatch.setattr(clock, "now", lambda: time.time_ns() // 1_000_000 + 2 * 3_600_000)
-
-
-async def test_a_long_queue_of_calls_does_not_starve_a_timer(tmp_path, skip_two_hours):
+async def test_a_long_queue_of_calls_does_not_starve_a_timer(tmp_path, later):
     @cellmesh.skill
     async def dawdle():
-        skip_two_hours()
+        later(hours=2)
         return list(range(4 * CALLS_PER_COMMIT))
 
     async with opened(tmp_path, [dawdle, echo], slots=4 * CALLS_PER_COMMIT) as bench:
@@ -37,9 +28,7 @@ async def test_a_long_queue_of_calls_does_not_starve_a_timer(tmp_path, skip_two_
         assert [entry.node for entry in ends if entry.seq < timer.seq] == ["items"]
 
 
-async def test_a_timer_behind_an_inboxs_last_look_rings_as_soon_as_that_ends(
-    tmp_path, skip_two_hours, monkeypatch
-):
+async def test_a_timer_behind_an_inboxs_last_look_rings_as_soon_as_that_ends(tmp_path, later, monkeypatch):
     claiming, working, offered = asyncio.Event(), asyncio.Event(), asyncio.Event()
     claim, offer, decide = Subscriptions._claim, Subscriptions._offer, Driver._decide
 
@@ -61,7 +50,7 @@ async def test_a_timer_behind_an_inboxs_last_look_rings_as_soon_as_that_ends(
     @cellmesh.skill
     async def dawdle():
         await claiming.wait()
-        skip_two_hours()
+        later(hours=2)
 
     @cellmesh.skill
     async def work():
