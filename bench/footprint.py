@@ -1,4 +1,4 @@
-"""What a finished run leaves in a real etcd, and how fast runs are sequenced and archived.
+"""What a finished run leaves in a real etcd, and how fast runs are sequenced, archived and deleted.
 
 python -m bench.footprint [--runs 20000]
 """
@@ -8,6 +8,7 @@ import asyncio
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Awaitable
 from pathlib import Path
 
 import uvloop
@@ -57,15 +58,24 @@ async def main(runs: int) -> None:
                     f"  and {await asyncio.to_thread(file_size, etcd) // runs:,} bytes a run of etcd's file"
                 )
 
-            await asyncio.gather(*(keep_running() for _ in range(AT_ONCE)))
-            await report("finished")
-            for what, work, count in ("leaves", mesh.checkpoint, 2 * runs), ("archives", mesh.archive, runs):
+            async def timed(what: str, count: int, work: Awaitable[object]) -> float:
                 started = time.perf_counter()
-                await work()
-                print(f"{count / (time.perf_counter() - started):,.0f} {what}/s")
+                await work
+                print(f"{(rate := count / (time.perf_counter() - started)):,.0f} {what}/s")
+                return rate
+
+            made = await timed("runs", runs, asyncio.gather(*(keep_running() for _ in range(AT_ONCE))))
+            await report("finished")
+            await timed("leaves", 2 * runs, mesh.checkpoint())
+            await timed("archives", runs, mesh.archive())
             await report("archived")
-            await sweep(mesh.storage, Retention(), clock.now() + 8 * DAY)
+            later = clock.now() + 8 * DAY
+            await timed("start keys deleted", runs, sweep(mesh.storage, Retention(), later))
             await report("after the start keys' window")
+            removal = sweep(mesh.storage, Retention(finished_run_days=7), later)
+            print(f"  {await timed('runs deleted', runs, removal) / made:.2f} times as fast as they ran")
+            await mesh.checkpoint()
+            await report("after the runs' window")
 
 
 if __name__ == "__main__":

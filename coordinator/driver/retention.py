@@ -1,6 +1,9 @@
 """Deleting what has outlived its window. Nothing of a run goes while it, or a run above it, is alive."""
 
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 import msgspec
 
@@ -20,7 +23,11 @@ from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, 
 STRANGER_WINDOW = DAY // 24
 """How long after a cell with another blob store was last heard of the mesh counts as shared again."""
 ROUND_SECONDS = 60.0
+KEYS_AT_ONCE = 64
+"""Commits in flight together share a sync. A sweep that took one key at a time would fall far behind."""
 SWEPT = "swept"
+
+T = TypeVar("T")
 
 
 async def keep_sweeping(storage: Storage, tenure: Tenure, settings: Retention) -> None:
@@ -50,48 +57,75 @@ async def forget_strangers(store: Store, now: int) -> None:
 
 async def sweep(storage: Storage, settings: Retention, now: int) -> None:
     store = storage.store
-    async for item in scan(store, keys.WAITERS):
-        if await _ended_before(store, item.key.split("/")[2], now):
-            await _delete(store, item)
+    await _sweep_waiters(store, now)
     await _sweep_start_keys(store, now - round(settings.start_key_days * DAY))
     await _sweep_message_ids(storage, now - round(settings.message_id_days * DAY))
     if settings.finished_run_days is not None:
         await _sweep_runs(storage, now - round(settings.finished_run_days * DAY), now)
 
 
+async def _sweep_waiters(store: Store, now: int) -> None:
+    async def weigh(item: Item) -> None:
+        if await _ended_before(store, item.key.split("/")[2], now):
+            await _delete(store, item)
+
+    async for batch in _batches(scan(store, keys.WAITERS)):
+        await _together(map(weigh, batch))
+
+
 async def _sweep_start_keys(store: Store, cutoff: int) -> None:
     young = first_id_at(cutoff)
-    async for item in scan(store, keys.START_KEYS):
+
+    async def weigh(item: Item) -> None:
         run = msgspec.json.decode(item.value, type=Keyed).run
         if run < young and await _ended_before(store, run, cutoff):
             await _delete(store, item)
+
+    async for batch in _batches(scan(store, keys.START_KEYS)):
+        await _together(map(weigh, batch))
 
 
 async def _sweep_message_ids(storage: Storage, cutoff: int) -> None:
     store = storage.store
     began = (await store.range(keys.SENT, limit=1)).revision
     untaken = {item.key.rpartition("-")[2] async for item in scan(store, keys.INBOXES)}
-    async for item in scan(store, keys.SENT):
+
+    async def weigh(item: Item) -> None:
         sent = msgspec.json.decode(item.value, type=Sent)
         if sent.time >= cutoff or item.created > began or item.key.removeprefix(keys.SENT) in untaken:
-            continue
+            return
         if sent.run is None or await _ended_before(store, sent.run, cutoff):
             if sent.blob is not None:
                 await storage.blobs.delete(sent.blob)
             await _delete(store, item)
 
+    async for batch in _batches(scan(store, keys.SENT)):
+        await _together(map(weigh, batch))
+
 
 async def _sweep_runs(storage: Storage, cutoff: int, now: int) -> None:
     """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
-    store, young = storage.store, keys.summary(first_id_at(cutoff))
+    store = storage.store
+
+    async def weigh(summary: Summary, revision: int) -> None:
+        if summary.parent is None or await store.get(keys.summary(summary.parent)) is None:
+            await _remove(storage, summary, revision, now)
+
+    async for batch in _batches(_outlived(store, cutoff)):
+        left = {summary.id: (summary, revision) for summary, revision in batch}
+        while eldest := [run for run, (summary, _) in left.items() if summary.parent not in left]:
+            await _together(weigh(*left.pop(run)) for run in eldest)
+
+
+async def _outlived(store: Store, cutoff: int) -> AsyncIterator[tuple[Summary, int]]:
+    """The runs that ended before the cutoff, each with the revision of its summary."""
+    young = keys.summary(first_id_at(cutoff))
     async for item in scan(store, keys.RUNS):
         if item.key >= young:
             return
         summary = _readable(item)
-        if summary is None or summary.ended is None or summary.ended >= cutoff:
-            continue
-        if summary.parent is None or await store.get(keys.summary(summary.parent)) is None:
-            await _remove(storage, summary, item.modified, now)
+        if summary is not None and summary.ended is not None and summary.ended < cutoff:
+            yield summary, item.modified
 
 
 async def _remove(storage: Storage, summary: Summary, revision: int, now: int) -> None:
@@ -128,3 +162,20 @@ def _readable(item: Item) -> Summary | None:
 
 async def _delete(store: Store, item: Item) -> None:
     await store.commit([Delete(item.key)], [Modified(item.key, item.modified)])
+
+
+async def _batches(things: AsyncIterator[T]) -> AsyncIterator[list[T]]:
+    batch: list[T] = []
+    async for thing in things:
+        batch.append(thing)
+        if len(batch) == KEYS_AT_ONCE:
+            yield batch
+            batch = []
+    yield batch
+
+
+async def _together(jobs: Iterable[Awaitable[None]]) -> None:
+    """All end before the first failure is raised, so none outlives the cell's turn."""
+    for failure in await asyncio.gather(*jobs, return_exceptions=True):
+        if failure is not None:
+            raise failure

@@ -1,11 +1,13 @@
 import asyncio
 
+import pytest
+
 from cellmesh.coordinator.driver import clock, keys, retention
 from cellmesh.coordinator.driver.retention import sweep
 from cellmesh.coordinator.driver.windows import DAY, Retention
-from cellmesh.journal.store.contract import Put
-from tests.support.runs import until
-from tests.support.upkeep import LARGE, WAITS
+from cellmesh.journal.store.contract import Put, Unavailable
+from tests.support.runs import until, write
+from tests.support.upkeep import ECHO, LARGE, WAITS
 
 
 def after(days):
@@ -78,3 +80,41 @@ async def test_nothing_of_a_child_goes_while_its_parent_lives(mesh):
     for _ in range(2):  # A child that began in the same millisecond may sort before its parent.
         await sweep(mesh.storage, Retention(finished_run_days=1), after(100))
     assert not await mesh.keys(keys.RUNS)
+
+
+async def test_a_sweep_deletes_many_runs_at_once_and_each_child_after_its_parent(mesh, monkeypatch):
+    monkeypatch.setattr(retention, "KEYS_AT_ONCE", 5)
+    write(mesh.folder, ECHO, "child")
+    for _ in range(6):  # The delay makes a child's id sort after its parent's.
+        await mesh.run("nodes: {ask: {type: subgraph, workflow: child.yaml, input: {value: 1}, delay: 5ms}}")
+    remove, busy, widths, parents_left = retention._remove, set(), [], []
+
+    async def watched(storage, summary, *rest):
+        busy.add(summary.id)
+        widths.append(len(busy))
+        if summary.parent is not None:
+            parents_left.append(await mesh.store.get(keys.summary(summary.parent)))
+        await remove(storage, summary, *rest)
+        busy.remove(summary.id)
+
+    monkeypatch.setattr(retention, "_remove", watched)
+    await sweep(mesh.storage, Retention(finished_run_days=1), after(2))
+    assert not await mesh.keys(keys.RUNS)
+    assert (max(widths), parents_left) == (3, [None] * 6)
+
+
+async def test_a_sweep_that_fails_leaves_nothing_running_and_the_next_goes_on(mesh, monkeypatch):
+    first, *_ = sorted([await mesh.echo(number, key=f"key-{number}") for number in range(5)])
+    remove = retention._remove
+
+    async def fail_the_first(storage, summary, *rest):
+        if summary.id == first:
+            raise Unavailable("the store is away")
+        await remove(storage, summary, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(Unavailable):
+        patch.setattr(retention, "_remove", fail_the_first)
+        await sweep(mesh.storage, Retention(finished_run_days=1), after(2))
+    assert await mesh.keys(keys.RUNS) == [keys.summary(first)]
+    await sweep(mesh.storage, Retention(finished_run_days=1), after(2))
+    assert not await mesh.keys(keys.RUNS) and not await mesh.keys(keys.START_KEYS)
