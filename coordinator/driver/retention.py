@@ -1,7 +1,8 @@
 """Deleting what has outlived its window. Nothing of a run goes while it, or a run above it, is alive."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterable
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -18,16 +19,31 @@ from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.coordinator.driver.windows import DAY, Retention
 from cellmesh.journal.ledger import LeafKind, removal_leaf
-from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, Write, scan
+from cellmesh.journal.store.contract import (
+    Delete,
+    Full,
+    Item,
+    Modified,
+    Put,
+    Store,
+    StoreError,
+    Unavailable,
+    Write,
+    scan,
+)
 
 STRANGER_WINDOW = DAY // 24
 """How long after a cell with another blob store was last heard of the mesh counts as shared again."""
 ROUND_SECONDS = 60.0
 KEYS_AT_ONCE = 64
 """Commits in flight together share a sync. A sweep that took one key at a time would fall far behind."""
+BLOBS_AT_ONCE = 16
+"""Fewer, since live runs need the same threads and connections for their blobs."""
 SWEPT = "swept"
 
 T = TypeVar("T")
+
+log = logging.getLogger("cellmesh")
 
 
 async def keep_sweeping(storage: Storage, tenure: Tenure, settings: Retention) -> None:
@@ -40,7 +56,8 @@ async def keep_sweeping(storage: Storage, tenure: Tenure, settings: Retention) -
 
     async def round_() -> None:
         await forget_strangers(store, clock.now())
-        if await is_due():
+        # A cell with another blob store would forget blobs that it has not deleted.
+        if await is_due() and not await storage.blobs.is_foreign():
             async with turn(store, "retention", tenure.lease) as ours:
                 if ours is not None and await is_due():
                     await sweep(storage, settings, clock.now())
@@ -70,7 +87,7 @@ async def _sweep_waiters(store: Store, now: int) -> None:
             await _delete(store, item)
 
     async for batch in _batches(scan(store, keys.WAITERS)):
-        await _together(map(weigh, batch))
+        await _weigh_all(batch, weigh)
 
 
 async def _sweep_start_keys(store: Store, cutoff: int) -> None:
@@ -82,13 +99,14 @@ async def _sweep_start_keys(store: Store, cutoff: int) -> None:
             await _delete(store, item)
 
     async for batch in _batches(scan(store, keys.START_KEYS)):
-        await _together(map(weigh, batch))
+        await _weigh_all(batch, weigh)
 
 
 async def _sweep_message_ids(storage: Storage, cutoff: int) -> None:
     store = storage.store
     began = (await store.range(keys.SENT, limit=1)).revision
     untaken = {item.key.rpartition("-")[2] async for item in scan(store, keys.INBOXES)}
+    room = asyncio.Semaphore(BLOBS_AT_ONCE)
 
     async def weigh(item: Item) -> None:
         sent = msgspec.json.decode(item.value, type=Sent)
@@ -96,39 +114,43 @@ async def _sweep_message_ids(storage: Storage, cutoff: int) -> None:
             return
         if sent.run is None or await _ended_before(store, sent.run, cutoff):
             if sent.blob is not None:
-                await storage.blobs.delete(sent.blob)
+                async with room:
+                    await storage.blobs.delete(sent.blob)
             await _delete(store, item)
 
     async for batch in _batches(scan(store, keys.SENT)):
-        await _together(map(weigh, batch))
+        await _weigh_all(batch, weigh)
 
 
 async def _sweep_runs(storage: Storage, cutoff: int, now: int) -> None:
     """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
-    store = storage.store
+    store, room = storage.store, asyncio.Semaphore(BLOBS_AT_ONCE)
 
-    async def weigh(summary: Summary, revision: int) -> None:
-        if summary.parent is None or await store.get(keys.summary(summary.parent)) is None:
-            await _remove(storage, summary, revision, now)
+    async def weigh(item: Item) -> None:
+        summary = summaries.decode(item.value)
+        if summary.parent is not None and await store.get(keys.summary(summary.parent)) is not None:
+            return
+        if await _remove(storage, summary, item.modified, now):
+            async with room:
+                await archive.tidy(storage, summary.id)
 
     async for batch in _batches(_outlived(store, cutoff)):
-        left = {summary.id: (summary, revision) for summary, revision in batch}
-        while eldest := [run for run, (summary, _) in left.items() if summary.parent not in left]:
-            await _together(weigh(*left.pop(run)) for run in eldest)
+        left = {summary.id: (summary.parent, item) for summary, item in batch}
+        while eldest := [run for run, (parent, _) in left.items() if parent not in left]:
+            await _weigh_all([left.pop(run)[1] for run in eldest], weigh)
 
 
-async def _outlived(store: Store, cutoff: int) -> AsyncIterator[tuple[Summary, int]]:
-    """The runs that ended before the cutoff, each with the revision of its summary."""
+async def _outlived(store: Store, cutoff: int) -> AsyncIterator[tuple[Summary, Item]]:
     young = keys.summary(first_id_at(cutoff))
     async for item in scan(store, keys.RUNS):
         if item.key >= young:
             return
         summary = _readable(item)
         if summary is not None and summary.ended is not None and summary.ended < cutoff:
-            yield summary, item.modified
+            yield summary, item
 
 
-async def _remove(storage: Storage, summary: Summary, revision: int, now: int) -> None:
+async def _remove(storage: Storage, summary: Summary, revision: int, now: int) -> bool:
     """The commit that deletes a run queues the leaf that says so."""
     store, run = storage.store, summary.id
     writes, conditions = await archive.removal(storage, run)
@@ -138,8 +160,7 @@ async def _remove(storage: Storage, summary: Summary, revision: int, now: int) -
         more.append(Delete(keyed.key))
         conditions.append(Modified(keyed.key, keyed.modified))
     conditions.append(Modified(keys.summary(run), revision))
-    if await store.commit([*writes, *more, *summaries.erase(summary)], conditions) is not None:
-        await archive.tidy(storage, run)
+    return await store.commit([*writes, *more, *summaries.erase(summary)], conditions) is not None
 
 
 async def _ended_before(store: Store, run: str, cutoff: int) -> bool:
@@ -174,8 +195,11 @@ async def _batches(things: AsyncIterator[T]) -> AsyncIterator[list[T]]:
     yield batch
 
 
-async def _together(jobs: Iterable[Awaitable[None]]) -> None:
-    """All end before the first failure is raised, so none outlives the cell's turn."""
-    for failure in await asyncio.gather(*jobs, return_exceptions=True):
-        if failure is not None:
+async def _weigh_all(items: list[Item], weigh: Callable[[Item], Awaitable[None]]) -> None:
+    """A damaged record does not stop the sweep. A store that is away or full does, once all have ended."""
+    failures = await asyncio.gather(*map(weigh, items), return_exceptions=True)
+    for item, failure in zip(items, failures, strict=True):
+        if isinstance(failure, StoreError | ValueError) and not isinstance(failure, Unavailable | Full):
+            log.warning("the sweep passes over %s: %s", item.key, failure)
+        elif failure is not None:
             raise failure

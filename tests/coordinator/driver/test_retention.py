@@ -2,6 +2,8 @@ import asyncio
 
 import pytest
 
+from cellmesh.cell.config import configure
+from cellmesh.cell.connect import connected
 from cellmesh.coordinator.driver import clock, keys, retention
 from cellmesh.coordinator.driver.retention import sweep
 from cellmesh.coordinator.driver.windows import DAY, Retention
@@ -77,8 +79,7 @@ async def test_nothing_of_a_child_goes_while_its_parent_lives(mesh):
     assert len(await mesh.keys(keys.RUNS)) == 2
     await mesh.client.send("desk", "go")
     await mesh.finish(parent)
-    for _ in range(2):  # A child that began in the same millisecond may sort before its parent.
-        await sweep(mesh.storage, Retention(finished_run_days=1), after(100))
+    await sweep(mesh.storage, Retention(finished_run_days=1), after(100))
     assert not await mesh.keys(keys.RUNS)
 
 
@@ -94,8 +95,9 @@ async def test_a_sweep_deletes_many_runs_at_once_and_each_child_after_its_parent
         widths.append(len(busy))
         if summary.parent is not None:
             parents_left.append(await mesh.store.get(keys.summary(summary.parent)))
-        await remove(storage, summary, *rest)
+        removed = await remove(storage, summary, *rest)
         busy.remove(summary.id)
+        return removed
 
     monkeypatch.setattr(retention, "_remove", watched)
     await sweep(mesh.storage, Retention(finished_run_days=1), after(2))
@@ -110,7 +112,7 @@ async def test_a_sweep_that_fails_leaves_nothing_running_and_the_next_goes_on(me
     async def fail_the_first(storage, summary, *rest):
         if summary.id == first:
             raise Unavailable("the store is away")
-        await remove(storage, summary, *rest)
+        return await remove(storage, summary, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(Unavailable):
         patch.setattr(retention, "_remove", fail_the_first)
@@ -118,3 +120,46 @@ async def test_a_sweep_that_fails_leaves_nothing_running_and_the_next_goes_on(me
     assert await mesh.keys(keys.RUNS) == [keys.summary(first)]
     await sweep(mesh.storage, Retention(finished_run_days=1), after(2))
     assert not await mesh.keys(keys.RUNS) and not await mesh.keys(keys.START_KEYS)
+
+
+async def test_deleting_a_run_leaves_its_start_key_to_a_newer_run_that_has_it(mesh):
+    old = await mesh.echo(key="a")
+    await sweep(mesh.storage, Retention(), after(8))
+    new = await mesh.start(ECHO + "  hear: {type: inbox, agent: desk}\n", {"value": 1}, key="a")
+    await sweep(mesh.storage, Retention(finished_run_days=1), after(2))
+    assert old != new and await mesh.keys(keys.RUNS) == [keys.summary(new)]
+    assert len(await mesh.keys(keys.START_KEYS)) == 1
+
+
+@pytest.mark.tampers
+@pytest.mark.parametrize("prefix", ["archived/", keys.START_KEYS, keys.SENT])
+async def test_a_damaged_record_is_named_and_does_not_stop_the_sweep(mesh, monkeypatch, caplog, prefix):
+    monkeypatch.setattr(retention, "KEYS_AT_ONCE", 2)
+    for number in range(5):
+        await mesh.client.send("desk", number, id=str(number))
+        await mesh.run(WAITS, key=str(number))
+    await mesh.archive()
+    damaged = (await mesh.keys(prefix))[0]
+    await mesh.store.commit([Put(damaged, b"{}")])
+    await sweep(mesh.storage, Retention(finished_run_days=1), after(8))
+    assert await mesh.keys(prefix) == [damaged]
+    assert "the sweep passes over" in caplog.text and damaged.removeprefix(prefix) in caplog.text
+    assert len(await mesh.keys(keys.RUNS)) == (prefix != keys.SENT)
+
+
+async def test_a_cell_with_another_blob_store_leaves_the_sweep_to_its_peers(
+    mesh, tmp_path, monkeypatch, later
+):
+    await mesh.echo(LARGE)
+    await mesh.archive()
+    later(days=2)
+
+    async def once(what, seconds, round_):
+        await round_()
+
+    monkeypatch.setattr(retention, "repeatedly", once)
+    async with connected(mesh.home, configure(blobs=str(tmp_path / "elsewhere"))) as other:
+        await retention.keep_sweeping(other, await mesh.seat(), Retention(finished_run_days=1))
+    assert await mesh.keys(keys.RUNS)
+    await retention.keep_sweeping(mesh.storage, await mesh.seat(), Retention(finished_run_days=1))
+    assert not await mesh.keys(keys.RUNS) and not mesh.blobs()
