@@ -63,7 +63,7 @@ def _make_importable(folder: Path) -> None:
     An editable install puts our checkout on the path, and the user's `journal` must come before its.
     """
     if str(folder) not in sys.path:
-        checkout = str(Path(__file__).parents[1])
+        checkout = str(Path(__file__).parents[2])
         sys.path.insert(sys.path.index(checkout) if checkout in sys.path else len(sys.path), str(folder))
 
 

@@ -1,12 +1,7 @@
 """Durable workflows with a signed journal. The names in `__all__` are the public Python face."""
 
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
-
-# A wheel has `dsl`, `journal` and the rest inside this package. A checkout has them beside it.
-if not Path(__file__).with_name("dsl").is_dir():
-    __path__.append(str(Path(__file__).parent.parent))
 
 if TYPE_CHECKING:
     from cellmesh.blocking import BlockingClient as BlockingClient
