@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.model import Placement, Workflow
 from cellmesh.dsl.values import Json, encode
 from cellmesh.journal.records import Kind, Path, Record
@@ -52,6 +53,8 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
 
     workflow: str
     digest: bytes
+    format: Format = FORMAT
+    """The rules that the run follows. A child follows those of its parent."""
     tenant: str = DEFAULT_TENANT
     caller: str | None = None
     initiator: str | None = None
@@ -67,11 +70,12 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
 
     @staticmethod
     def of(start: Record) -> "Origin":
-        return msgspec.convert(start.detail, Origin)
+        return msgspec.convert({"format": 1, **(start.detail or {})}, Origin)
 
     def start(self, workflow: Workflow, given: Json, time: int, salt: bytes) -> Record:
         """The salt is also the run's secret, from which its handles come."""
         detail: dict[str, Any] = msgspec.to_builtins(self, builtin_types=(bytes,))
+        detail["format"] = self.format
         sources = tuple(member.source for member in workflow.family().values())
         return Record(Kind.START, time, detail=detail, payload=encode(given), salt=salt, objects=sources)
 

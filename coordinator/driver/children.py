@@ -59,6 +59,7 @@ class Children:
         origin = Origin(
             workflow=workflow.name,
             digest=workflow.digest,
+            format=ours.format,
             tenant=ours.tenant,
             caller=ours.caller,
             initiator=detail.get("initiator"),
