@@ -50,13 +50,21 @@ class Call(Struct, frozen=True, omit_defaults=True):
         return {"id": self.id, "type": "function", "function": function, **extra}
 
 
-class Reply(Struct, frozen=True):
+class Reply(Struct, frozen=True, omit_defaults=True):
     """The output of a model's step. It has text, calls or both."""
 
     text: str
     calls: list[Call]
     input_tokens: int
     output_tokens: int
+    """With the tokens of its reasoning."""
+    send_back: dict[str, Json] | None = None
+    """The fields of the message that hold the model's reasoning. No reply of format 1 has them."""
+
+    def echoed(self) -> Json:
+        """The reply as a message of the next request."""
+        calls = {"tool_calls": [call.echoed() for call in self.calls]} if self.calls else {}
+        return {"role": "assistant", "content": self.text, **calls, **(self.send_back or {})}
 
 
 class Agent(Executor, frozen=True, kw_only=True):
@@ -157,7 +165,7 @@ class _Conversation:
             value, unfinished = self.read(reply.text)
             if not unfinished:
                 return reply.text, value
-            self.messages.append({"role": "assistant", "content": reply.text})
+            self.messages.append(reply.echoed())
             self.messages.append({"role": "user", "content": f"Answer again with JSON alone: {unfinished}"})
         raise _Failed(f"the model gave no answer within max_turns ({self.agent.max_turns}): {unfinished}")
 
@@ -172,7 +180,7 @@ class _Conversation:
         if (left := self.tokens_left()) == 0:
             raise _Failed(f"the model gave no answer within max_tokens ({self.agent.max_tokens})")
         if left is not None:
-            request["max_tokens"] = left
+            request["max_tokens"] = left  # The provider works out the request's own limit from this.
         result = yield Perform(next(self.indexes), Effect(EffectKind.MODEL, self.agent.model), request)
         if result.fault is not None:
             raise _Failed(result.error, result.outcome)
@@ -189,8 +197,7 @@ class _Conversation:
     def call_tools(self, reply: Reply) -> _Steps[None]:
         if len(reply.calls) > MAX_CALLS_PER_TURN:
             raise _Failed(f"the model asked for more than {MAX_CALLS_PER_TURN} tool calls in one turn")
-        calls = [call.echoed() for call in reply.calls]
-        self.messages.append({"role": "assistant", "content": reply.text, "tool_calls": calls})
+        self.messages.append(reply.echoed())
         for call in reply.calls:
             content = yield from self.call_tool(call)
             self.messages.append({"role": "tool", "tool_call_id": call.id, "content": content})

@@ -30,6 +30,10 @@ class Answer(Struct, frozen=True):
     body: bytes
 
 
+class BadRequest(Rejected):
+    """The other side found fault with what the request holds."""
+
+
 class Http:
     def __init__(self, secrets: Mapping[str, str]) -> None:
         self._secrets = secrets
@@ -110,7 +114,10 @@ def status_error(
     message = f"{what} answered {status}{f': {detail}' if detail else ''}"
     if status in (429, 503):
         return Transient(message, retry_after=_retry_after(headers.get("Retry-After", "0")))
-    return Rejected(message) if status < 500 else doubt(message)
+    if status in (400, 413, 422):
+        return BadRequest(message)
+    # Gateways also answer 408 when the server behind them is slow, so the request may have been served.
+    return Rejected(message) if status < 500 and status != 408 else doubt(message)
 
 
 def _retry_after(header: str) -> float:

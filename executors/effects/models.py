@@ -1,5 +1,6 @@
 """The provider of models: one chat completion on an OpenAI-compatible endpoint."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from msgspec import Meta, Struct
 from cellmesh.dsl.values import Json
 from cellmesh.executors.agent import Call, Reply
 from cellmesh.executors.effects.config import Model
-from cellmesh.executors.effects.http import Http, excerpt
+from cellmesh.executors.effects.http import BadRequest, Http, excerpt
 from cellmesh.executors.effects.policy import Policy
 from cellmesh.executors.effects.secrets import inject, inject_all, inject_url
 from cellmesh.executors.machine import Effect
@@ -17,6 +18,12 @@ from cellmesh.executors.ports import Context, Host, Rejected, Transient
 
 BYTES_PER_TOKEN = 4
 """An estimate for endpoints that report no usage, so that budgets still run out."""
+MAX_REQUEST_TOKENS = 8_192
+"""A larger budget is not sent as a limit: endpoints refuse one above the model's own, or charge quota by it."""
+
+_Count = Annotated[int, Meta(ge=0, le=2**32)] | None
+_REASONING = ("reasoning_content", "reasoning_details", "extra_content")
+"""Of DeepSeek, OpenRouter and Gemini. Other endpoints refuse them, so each goes back only if it came."""
 
 
 class _Function(Struct):
@@ -40,6 +47,9 @@ class _Message(Struct):
     """Some endpoints give a list, in which a model's reasoning is a part of its own."""
     refusal: str | None = None
     tool_calls: list[_ToolCall] | None = None
+    reasoning_content: Json = None
+    reasoning_details: Json = None
+    extra_content: Json = None
 
 
 class _Choice(Struct):
@@ -48,8 +58,9 @@ class _Choice(Struct):
 
 
 class _Usage(Struct):
-    prompt_tokens: Annotated[int, Meta(ge=0, le=2**32)] | None = None
-    completion_tokens: Annotated[int, Meta(ge=0, le=2**32)] | None = None
+    prompt_tokens: _Count = None
+    completion_tokens: _Count = None
+    total_tokens: _Count = None
 
 
 class _Completion(Struct):
@@ -67,14 +78,23 @@ class Models:
         return self._policy.entries.keys()
 
     async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
+        model = await self._policy.admit(effect.name, context)
+        what = f"model {effect.name!r}"
+        turn = {key: value for key, value in arguments.items() if key != "max_tokens"}
+        request = {**model.options, **turn, "model": model.model or effect.name, "stream": False}
+        limit = _limit(model, arguments.get("max_tokens"))
+        try:
+            return await self._complete(what, model, request | limit)
+        except BadRequest as error:
+            if not limit or not _is_over_limit(str(error)):
+                raise
+        # The model cannot write as much as is left, so its own limit keeps the budget.
+        return await self._complete(what, model, request)
+
+    async def _complete(self, what: str, model: Model, request: Json) -> object:
         from yarl import URL
 
-        model = await self._policy.admit(effect.name, context)
-        secrets, what = self._host.secrets, f"model {effect.name!r}"
-        request = {**model.options, **arguments, "model": model.model or effect.name, "stream": False}
-        if "max_tokens" in arguments:
-            limit = request.pop("max_tokens")
-            request[model.max_tokens_field] = min(limit, model.options.get(model.max_tokens_field, limit))
+        secrets = self._host.secrets
         headers = inject_all(model.headers, secrets)
         if model.api_key is not None:
             headers["Authorization"] = f"Bearer {inject(model.api_key, secrets)}"
@@ -93,6 +113,22 @@ class Models:
 
     async def close(self) -> None:
         await self._http.close()
+
+
+def _limit(model: Model, budget: int | None) -> dict[str, int]:
+    """The request's limit, if what is left of the conversation's budget is the tighter one."""
+    fields = (model.max_tokens_field, "max_completion_tokens", "max_tokens")
+    field = next((name for name in fields if name in model.options), model.max_tokens_field)
+    most = model.options.get(field)
+    if budget is None or budget > (most - 1 if isinstance(most, int) else MAX_REQUEST_TOKENS):
+        return {}
+    return {field: budget}
+
+
+def _is_over_limit(error: str) -> bool:
+    """An endpoint that does not know the field is not asked again, since nothing would keep the budget."""
+    about_size = re.search(r"too (large|high|long)|at most|less than|exceed|range|maximum|<=", error, re.I)
+    return about_size is not None and "token" in error.lower()
 
 
 def _reply(what: str, completion: _Completion, request_bytes: int) -> Reply:
@@ -114,9 +150,12 @@ def _reply(what: str, completion: _Completion, request_bytes: int) -> Reply:
         raise Transient(f"{what} gave neither an answer nor a tool call")
     usage = completion.usage or _Usage()
     written = len(text.encode()) + sum(len(call.arguments) for call in calls)
+    reasoning = {name: value for name in _REASONING if (value := getattr(message, name)) is not None}
+    if isinstance(message.reasoning_content, str):
+        written += len(message.reasoning_content.encode())
+    input_tokens = usage.prompt_tokens or request_bytes // BYTES_PER_TOKEN + 1
+    # Some endpoints count a model's reasoning in the total alone.
+    output_tokens = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - input_tokens)
     return Reply(
-        text,
-        calls,
-        usage.prompt_tokens or request_bytes // BYTES_PER_TOKEN + 1,
-        usage.completion_tokens or written // BYTES_PER_TOKEN + 1,
+        text, calls, input_tokens, output_tokens or written // BYTES_PER_TOKEN + 1, reasoning or None
     )

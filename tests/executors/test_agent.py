@@ -152,6 +152,27 @@ async def test_an_agent_resumed_after_its_third_turn_repeats_none_of_them(tmp_pa
     assert (run.output["ask"]["text"], run.output["ask"]["usage"]["turns"]) == ("In transit", 4)
 
 
+@pytest.mark.parametrize(
+    "reasoning",
+    [
+        {"reasoning_content": "Look it up."},
+        {"reasoning_content": ""},
+        {"reasoning_details": [{"type": "reasoning.encrypted", "data": "c2ln", "index": 0}]},
+        {},
+    ],
+)
+async def test_a_models_reasoning_goes_back_as_it_came(tmp_path, reasoning):
+    flow = document({"ask": ASK | {"tools": ["shop.find"], "output_schema": {"type": "number"}}})
+    turns = [asks_for("shop_find", {}), says("Seven"), says("7")]
+    for turn in turns:
+        turn["choices"][0]["message"] |= {"reasoning_content": None} | reasoning
+    async with scripted(*turns) as model, scripted("a") as shop:
+        run = await finished(tmp_path, flow, **cell(model, shop))
+    echoed = [message for message in model.requests[2].json["messages"] if message["role"] == "assistant"]
+    assert [{k: v for k, v in each.items() if k.startswith("reason")} for each in echoed] == [reasoning] * 2
+    assert run.output["ask"]["value"] == 7
+
+
 async def test_a_denied_tool_is_never_called_when_the_model_asks_for_it(tmp_path):
     flow = document({"ask": ASK | {"tools": ["shop.find", "shop.refund"]}})
     async with scripted(asks_for("shop_refund", {}), says("I cannot")) as model, scripted() as shop:

@@ -6,19 +6,20 @@ from cellmesh.executors.ports import Rejected, Transient
 from tests.support.effects import bench
 from tests.support.scripted import asks_for, says, scripted
 
-REQUEST = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50}
+REQUEST = {"messages": [{"role": "user", "content": "Hello"}]}
 
 
 @pytest.fixture
 def ask(tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_KEY", "sesame")
 
-    async def once(answer, **model):
-        async with scripted(answer) as server:
+    async def once(*answers, budget=50, **model):
+        async with scripted(*answers) as server:
             models = {"small": {"url": server.url + "/v1/", **model}}
             async with bench(tmp_path, models=models, secrets={"key": {"env": "MODEL_KEY"}}) as cell:
-                reply = await cell.perform(Effect(EffectKind.MODEL, "small"), REQUEST, clearance="secret")
-        return reply, server.requests[0]
+                turn = REQUEST | {"max_tokens": budget}
+                reply = await cell.perform(Effect(EffectKind.MODEL, "small"), turn, clearance="secret")
+        return reply, server.requests[-1]
 
     return once
 
@@ -58,6 +59,7 @@ async def test_a_turn_uses_the_configs_name_key_and_options(ask):
         (web.Response(text='{"choices": [{"mess'), Transient),
         (web.Response(text="<html>"), Transient),
         (web.Response(status=500), Transient),
+        (web.Response(status=408), Transient),
         (web.Response(status=401), Rejected),
     ],
 )
@@ -87,3 +89,34 @@ async def test_what_an_endpoint_attaches_to_a_call_is_kept(ask):
     answer["choices"][0]["message"]["tool_calls"][0]["extra_content"] = {"signature": "abc"}
     reply, _ = await ask(answer)
     assert reply["calls"][0]["extra_content"] == {"signature": "abc"}
+
+
+@pytest.mark.parametrize(("total", "written"), [(915, 905), (15, 5), (0, 5)])
+async def test_reasoning_that_shows_only_in_the_total_counts_as_written(ask, total, written):
+    answer = says("Hi")
+    answer["usage"]["total_tokens"] = total
+    reply, _ = await ask(answer)
+    assert (reply["input_tokens"], reply["output_tokens"]) == (10, written)
+
+
+@pytest.mark.parametrize(
+    ("budget", "options", "sent"),
+    [
+        (200_000, {}, {}),
+        (200_000, {"max_tokens": 30_000}, {"max_tokens": 30_000}),
+        (20_000, {"max_tokens": 30_000}, {"max_tokens": 20_000}),
+        (50, {"max_completion_tokens": 900}, {"max_completion_tokens": 50}),
+        (50, {}, {"max_tokens": 50}),
+    ],
+)
+async def test_a_conversations_budget_limits_a_request_only_where_it_is_tighter(ask, budget, options, sent):
+    _, request = await ask(says("Hi"), budget=budget, options=options)
+    assert {key: value for key, value in request.json.items() if key.startswith("max_")} == sent
+
+
+async def test_a_limit_that_is_above_the_models_own_is_dropped(ask):
+    refusal = web.Response(status=400, text="max_tokens is too large: this model supports at most 4096")
+    reply, request = await ask(refusal, says("Hi"), budget=8000)
+    assert (reply["text"], "max_tokens" in request.json) == ("Hi", False)
+    with pytest.raises(Rejected, match="Unsupported"):
+        await ask(web.Response(status=400, text="Unsupported parameter: 'max_tokens'"), says("Hi"))
