@@ -19,7 +19,7 @@ from cellmesh.executors.ports import Context, Host, Rejected, Transient
 BYTES_PER_TOKEN = 4
 """An estimate for endpoints that report no usage, so that budgets still run out."""
 MAX_REQUEST_TOKENS = 8_192
-"""A larger budget is not sent as a limit: endpoints refuse one above the model's own, or charge quota by it."""
+"""A larger budget is not sent as a limit: endpoints refuse one above their own, or charge quota by it."""
 
 _Count = Annotated[int, Meta(ge=0, le=2**32)] | None
 _REASONING = ("reasoning_content", "reasoning_details", "extra_content")
