@@ -58,17 +58,23 @@ class Plan:
 class Plans:
     def __init__(self, levels: Sequence[str]) -> None:
         self._levels = levels
-        self._kept: OrderedDict[tuple[bytes, bool, bytes], Plan] = OrderedDict()
+        self._kept: OrderedDict[tuple[bytes, int, bool, bytes], Plan] = OrderedDict()
 
     def of(self, origin: Origin, source: Workflow | Record) -> Plan:
         """The source is the workflow, or the start that pins it. Raises `DocumentError`."""
-        key = (origin.digest, origin.published, msgspec.json.encode(origin.inherited))
+        key = (origin.digest, origin.format, origin.published, msgspec.json.encode(origin.inherited))
         plan = self._kept.pop(key, None)
         if plan is None:
             if isinstance(source, Record):
-                source = restore(origin.digest, {digest(data): data for data in source.objects}, NODE_TYPES)
+                source = _restored(origin, source.objects)
+            elif source.format != origin.format:
+                source = _restored(origin, [member.source for member in source.family().values()])
             plan = Plan(source, origin, self._levels)
         self._kept[key] = plan
         if len(self._kept) > KEPT_PLANS:
             self._kept.popitem(last=False)
         return plan
+
+
+def _restored(origin: Origin, sources: Sequence[bytes]) -> Workflow:
+    return restore(origin.digest, {digest(data): data for data in sources}, NODE_TYPES, origin.format)

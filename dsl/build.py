@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from msgspec import UNSET
@@ -11,8 +12,9 @@ from msgspec.structs import asdict
 
 from cellmesh.dsl.convert import BAD, Context, convert, convert_struct, refuse_key
 from cellmesh.dsl.expr import Expression, Template
-from cellmesh.dsl.faults import Findings, Place, choices, described, quoted, suggestion
+from cellmesh.dsl.faults import MAX_FAULTS, Finding, Findings, Place, choices, described, quoted, suggestion
 from cellmesh.dsl.flow import Flow
+from cellmesh.dsl.formats import Format
 from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, AfterNode, EdgeKeys, Metadata, NodeKeys, NodeTypes
 from cellmesh.dsl.layout import Layout
 from cellmesh.dsl.model import Edge, Graph, Include, Node, Placement, Settings, case_text
@@ -38,12 +40,13 @@ class Builder:
     """Builds one document. What it returns is whole only if `findings` stays empty."""
 
     def __init__(
-        self, types: NodeTypes, findings: Findings, contract: Callable[[Include, Place], Json]
+        self, types: NodeTypes, findings: Findings, contract: Callable[[Include, Place], Json], format: Format
     ) -> None:
         self.types = types
         self.findings = findings
         self.fetch_contract = contract
-        self.context = Context(findings)
+        self.context = Context(findings, format)
+        self.warnings: list[Finding] = []
         self.placement = Placement()
         self.by_address: dict[tuple[str, ...], Node] = {}
         self.contracts: dict[str, Settings] = {}
@@ -126,7 +129,9 @@ class Builder:
             self._name_cycles(layout, {(keys.source, keys.target): at for keys, _, at in links})
         names, concurrent = (outer.names, outer.concurrent) if outer else (BASE_NAMES, False)
         scopes = {
-            name: Scope(self.findings, self, layout, name, (Uses(),), outer, names, concurrent)
+            name: Scope(
+                self.findings, self.context.format, self, layout, name, (Uses(),), outer, names, concurrent
+            )
             for name in (*written, None)
         }
         places = {self._edge(keys, when, at, scopes[keys.source]): at for keys, when, at in links}
@@ -150,6 +155,7 @@ class Builder:
         )
         flow = Flow(graph, layout, places, place, self.findings)
         flow.check({name: scopes[name].uses[0].sets for name in written})
+        self.warnings += islice(flow.skippable_handlers(), MAX_FAULTS - len(self.warnings))
         return replace(graph, reads=tuple(sorted(scopes[None].uses[0].nodes)), racers=flow.racers())
 
     def _written_nodes(self, data: Json, place: Place) -> Any:

@@ -7,14 +7,15 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Final, TypeVar
 
 from msgspec import Meta, Struct, structs
 
-from cellmesh.dsl.durations import parse_duration
+from cellmesh.dsl.durations import parse_duration, time_left
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
 from cellmesh.dsl.faults import Findings, Place, TooManyFaults, choices, described, nearest, quoted
+from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.model import Computable, OneOrMany, case_text
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.shapes import Kind, Shape, fields_of
@@ -57,17 +58,18 @@ class _Pending(Template):
 class Context:
     """Where a value sits. Outside a workflow that is nowhere: there are no names to check, and no nodes."""
 
-    __slots__ = ("findings",)
+    __slots__ = ("findings", "format")
 
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self, findings: Findings, format: Format = FORMAT) -> None:
         self.findings = findings
+        self.format = format
 
     def marked(self, marks: tuple[object, ...]) -> Context:
         return self
 
     def formula(self, kind: type[Expression | Template], source: Json, place: Place) -> Any:
         try:
-            return kind(source)
+            return kind(source, self.format)
         except ExpressionError as error:
             return self.refuse(place, str(error))
 
@@ -131,6 +133,8 @@ def computed(settings: _S, names: Callable[[], Mapping[str, Any]]) -> _S:
         if isinstance(pending := getattr(settings, field.name), _Pending):
             if (value := pending.render(names())) is None:
                 raise ExpressionError(f"the expression for {key!r} gives null")
+            if pending.format > 1 and Kind.DURATION in (part.kind for part in field.shape.parts):
+                value = time_left(value)
             # Without its marks, a result that holds `${{` stays data.
             with suppress(TooManyFaults):
                 values[field.name] = convert(replace(field.shape, marks=()), value, (key,), context)
@@ -260,6 +264,10 @@ def _calling(function: Callable[[Json], Any]) -> _Converter:
     return converter
 
 
+def _schema(shape: Shape, value: Json, place: Place, context: Context) -> Any:
+    return _calling(partial(Schema, format=context.format))(shape, value, place, context)
+
+
 _CONVERTERS: dict[Kind, _Converter] = {
     Kind.INT: _calling(int),
     Kind.FLOAT: _calling(float),
@@ -271,7 +279,7 @@ _CONVERTERS: dict[Kind, _Converter] = {
     Kind.DURATION: _calling(parse_duration),
     Kind.EXPRESSION: _expression,
     Kind.TEMPLATE: lambda shape, value, place, context: context.formula(Template, value, place),
-    Kind.SCHEMA: _calling(Schema),
+    Kind.SCHEMA: _schema,
     Kind.GRAPH: _nested,
     Kind.NODE: _nested,
 }

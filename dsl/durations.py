@@ -1,6 +1,8 @@
 """Lengths of time as people write them: `500ms`, `30s`, `1.5h`, `1h30m`, `2d`."""
 
+import math
 import re
+from decimal import Decimal
 
 from cellmesh.dsl.faults import described
 
@@ -30,3 +32,17 @@ def parse_duration(value: object) -> int:
     if total > MAX_DAYS * _UNITS["d"]:
         raise ValueError(f"{text} is past the limit of {MAX_DAYS}d")
     return total
+
+
+def time_left(value: object) -> object:
+    """A computed duration, as one that `parse_duration` takes.
+
+    The time until a moment is negative once that has passed, which means no pause. It may also have a
+    part of a millisecond, which is rounded up so that the pause does not end early.
+    """
+    text = value.strip() if isinstance(value, str) else ""
+    if text.startswith("-") and re.fullmatch(PATTERN, text[1:]):
+        return "0s"
+    if re.fullmatch(r"[0-9]{1,12}\.[0-9]{4,9}s", text):
+        return f"{math.ceil(Decimal(text[:-1]) * 1000)}ms"
+    return value

@@ -1,14 +1,14 @@
 """Faults in how a graph flows: cases that cannot come, nodes that can never run, variables in a race."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import combinations
 from operator import and_, or_
 from typing import NamedTuple
 
-from cellmesh.dsl.faults import Findings, Place, choices, quoted
+from cellmesh.dsl.faults import Finding, Findings, Place, choices, quoted
 from cellmesh.dsl.layout import Layout
-from cellmesh.dsl.model import ERROR, TIMEOUT, Edge, Graph, Merge, Outcomes
+from cellmesh.dsl.model import ERROR, OK, TIMEOUT, Edge, Graph, Merge, Outcomes
 
 MAX_SETTER_PAIRS = 2_000_000
 """Unordered pairs of nodes that set one variable, each of which has to be shown to be exclusive."""
@@ -63,6 +63,29 @@ class Flow:
             if edges and all(edge.target in ends or edge.target in found for edge in edges):
                 found.add(name)
         return frozenset(found)
+
+    def skippable_handlers(self) -> Iterator[Finding]:
+        """Nodes that a bad outcome leads to, and that also need an edge which may not be taken then."""
+        for name, edges in self.graph.incoming.items():
+            if self.findings or len(edges) < 2 or name in self.merges:
+                continue
+            bad = [edge for edge in edges if self._is_bad(edge)]
+            if not bad:
+                continue
+            ways = dict(zip(edges, self._arrivals(name), strict=True))
+            for other in edges:
+                chosen = other.when is not None or other.case not in (None, OK)
+                if other is not bad[0] and (chosen or ways[other].taken & ~ways[bad[0]].taken):
+                    message = (
+                        f"{quoted(name)} is skipped unless the edge from {quoted(other.source)} is taken "
+                        f"too, and then the outcome {bad[0].case!r} of {quoted(bad[0].source)} ends the run"
+                    )
+                    hint = f"lead these edges to a join with 'strategy: any', and that join to {quoted(name)}"
+                    yield Finding((*self.place, "nodes", name), message, hint, at_key=True)
+                    break
+
+    def _is_bad(self, edge: Edge) -> bool:
+        return edge.case in (ERROR, TIMEOUT, *self.graph.nodes[edge.source].settings.outcomes().bad)
 
     def _check_edges(self, name: str, edges: Sequence[Edge], outcomes: Outcomes) -> None:
         possible = dict.fromkeys((*(outcomes.good or ()), *outcomes.bad, ERROR, TIMEOUT))

@@ -15,6 +15,7 @@ from cellmesh.dsl.build import Builder
 from cellmesh.dsl.convert import BAD
 from cellmesh.dsl.data import Parsed, parse_file, parse_text, parse_value
 from cellmesh.dsl.faults import MAX_FAULTS, DocumentError, Fault, Findings, Place, TooManyFaults, quoted
+from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.keys import NodeTypes
 from cellmesh.dsl.model import Include, Workflow
 from cellmesh.dsl.values import MAX_BYTES, Json, NotJson, encode
@@ -74,9 +75,11 @@ def load_data(data: Json, types: NodeTypes, resolver: Resolver | None = None) ->
     return _Loader(types, resolver, []).written(parse_value(data, "<document>"), None)
 
 
-def restore(digest: bytes, sources: Mapping[bytes, bytes], types: NodeTypes) -> Workflow:
+def restore(
+    digest: bytes, sources: Mapping[bytes, bytes], types: NodeTypes, format: Format = FORMAT
+) -> Workflow:
     """Build a pinned workflow again from the `source` of each workflow in its family, by digest."""
-    return _Restorer(types, sources).restore(digest, 0)
+    return _Restorer(types, sources, format).restore(digest, 0)
 
 
 class _Refused(Exception):
@@ -100,8 +103,8 @@ class _Assembly:
         self.unresolved: dict[Include, None] = {}
         self.fetched: dict[tuple[bool, str], Any] = {}
 
-    def workflow(self, types: NodeTypes, source: bytes | None = None) -> Workflow:
-        builder = Builder(types, self.findings, self._fetch)
+    def workflow(self, types: NodeTypes, source: bytes | None = None, format: Format = FORMAT) -> Workflow:
+        builder = Builder(types, self.findings, self._fetch, format)
         with suppress(TooManyFaults):
             metadata, graph = builder.document(self.parsed.data)
             for include, place in builder.workflows:
@@ -127,6 +130,8 @@ class _Assembly:
             graph=graph,
             source=source,
             digest=sha256(source).digest(),
+            format=format,
+            warnings=tuple(self.parsed.all_faults(builder.warnings)),
             description=metadata.description,
             inputs=metadata.inputs,
             placement=metadata.placement,
@@ -259,9 +264,10 @@ class _Neighbours:
 
 
 class _Restorer:
-    def __init__(self, types: NodeTypes, sources: Mapping[bytes, bytes]) -> None:
+    def __init__(self, types: NodeTypes, sources: Mapping[bytes, bytes], format: Format) -> None:
         self.types = types
         self.sources = sources
+        self.format = format
         self.restored: dict[bytes, Workflow] = {}
 
     def restore(self, digest: bytes, depth: int) -> Workflow:
@@ -282,7 +288,7 @@ class _Restorer:
             raise _fault(origin, f"not a source that this release can read: {str(error)[:200]}") from None
         children = {name: self.restore(child, depth + 1) for name, child in digests.items()}
         assembly = _Assembly(parse_value(pinned.document, origin), _Pins(children, pinned.contracts))
-        self.restored[digest] = assembly.workflow(self.types, source)
+        self.restored[digest] = assembly.workflow(self.types, source, self.format)
         return self.restored[digest]
 
 

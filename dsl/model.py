@@ -11,6 +11,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from cellmesh.dsl.expr import Expression, Template
+from cellmesh.dsl.faults import Fault
+from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json
 
@@ -110,6 +112,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     def writes(self) -> tuple[str, ...]:
         """Variables that something outside the document may set from what the node was given."""
         return ()
+
+    def checks(self) -> Settings | None:
+        """The settings by which it decides whether the run may go on, if it is a control."""
+        return None
+
+    def sources(self) -> tuple[object, ...]:
+        """The settings that its output is made from, beside its `input`."""
+        return astuple(self)
 
     def has_handle(self) -> bool:
         """Whether other nodes of its graph, or of bodies inside that, may read `handles.ID`."""
@@ -221,6 +231,10 @@ class Workflow:
     """JSON of the document and of the digests of what it includes: what a run pins."""
     digest: bytes
     """SHA-256 of `source`."""
+    format: Format = FORMAT
+    """The rules by which its expressions and schemas were built."""
+    warnings: tuple[Fault, ...] = ()
+    """Shapes that are allowed, but seldom do what their author meant."""
     description: str = ""
     inputs: Schema | None = None
     placement: Placement = field(default_factory=Placement)
@@ -258,6 +272,17 @@ class Workflow:
         """The node that has this one in its body, or inline. None for a node of the top graph."""
         outer = (node.address[:length] for length in range(len(node.address) - 1, 0, -1))
         return next((self.by_address[address] for address in outer if address in self.by_address), None)
+
+
+def formulas(setting: object) -> Iterator[Expression | Template]:
+    """Those in a setting at any depth, but not in a body."""
+    if isinstance(setting, Expression | Template):
+        yield setting
+    elif isinstance(setting, Node):
+        yield from formulas((setting.input, setting.settings))
+    elif isinstance(setting, Struct | tuple):
+        for part in astuple(setting) if isinstance(setting, Struct) else setting:
+            yield from formulas(part)
 
 
 def case_text(value: str | bool | int | float | None) -> str:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import lru_cache
+from fractions import Fraction
+from functools import cache, lru_cache
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote
@@ -14,6 +15,8 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from cellmesh.dsl.faults import Place, place_text, quoted, suggestion
+from cellmesh.dsl.formats import Format
+from cellmesh.dsl.string_formats import FORMATS, is_possible
 from cellmesh.dsl.values import Json, plain
 
 MAX_VALUES = 50_000
@@ -40,7 +43,7 @@ _UNSUPPORTED = {
 
 
 class Checker:
-    def __init__(self, source: Json) -> None:
+    def __init__(self, source: Json, format: Format, string_formats: bool) -> None:
         if self.size_of(source) > MAX_VALUES:
             raise ValueError(f"the schema is past the limit of {MAX_VALUES:,} values")
         self.root = plain(source)
@@ -59,7 +62,7 @@ class Checker:
         sizes: dict[int, int] = {}
         for part in maps:
             self._expansion(part, sizes, 0)
-        self._validator = _Validator(self.root, registry=Registry())
+        self._validator = _validator(format, string_formats)(self.root, registry=Registry())
 
     @staticmethod
     def size_of(value: Json) -> int:
@@ -263,6 +266,19 @@ def _unique(validator: Any, wanted: bool, value: Json, schema: Json) -> Iterator
         yield ValidationError("the list has repeated items")
 
 
+def _multiple_of(validator: Any, unit: float, value: Json, schema: Json) -> Iterator[ValidationError]:
+    """As the numbers are written in decimal: the double nearest to 19.99 is no multiple of any hundredth."""
+    if type(value) in (int, float) and Fraction(repr(value)) % Fraction(repr(unit)):
+        yield ValidationError(f"{value!r} is not a multiple of {unit!r}")
+
+
+def _format(validator: Any, name: str, value: Json, schema: Json) -> Iterator[ValidationError]:
+    if isinstance(value, str) and name in FORMATS:
+        pattern, example = FORMATS[name]
+        if not (_matches(f"^(?:{pattern})$", value) and is_possible(name, value)):
+            yield ValidationError(f"{value!r} is not in the format {name!r}, as in {example}")
+
+
 def _metered(name: str, keyword: Callable[..., Any]) -> Callable[..., Any]:
     scans = name in _ONE - _IN_PLACE or name == "patternProperties"
 
@@ -283,7 +299,15 @@ _KEYWORDS: dict[str, Callable[..., Any]] = {
     "additionalProperties": _additional,
     "uniqueItems": _unique,
 }
-_Validator = validators.extend(  # type: ignore[no-untyped-call]
-    Draft202012Validator, {name: _metered(name, keyword) for name, keyword in _KEYWORDS.items()}
-)
+
+
+@cache
+def _validator(format: Format, string_formats: bool) -> Any:
+    keywords = _KEYWORDS | ({"multipleOf": _multiple_of} if format > 1 else {})
+    keywords |= {"format": _format} if string_formats else {}
+    return validators.extend(  # type: ignore[no-untyped-call]
+        Draft202012Validator, {name: _metered(name, keyword) for name, keyword in keywords.items()}
+    )
+
+
 _META = Draft202012Validator(Draft202012Validator.META_SCHEMA, registry=Registry())

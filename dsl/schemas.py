@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.values import Json, plain
 
 if TYPE_CHECKING:
@@ -14,13 +15,16 @@ MAX_DEFAULTS = 1_000_000
 
 
 class Schema:
-    """Raises ValueError if `source` is not a schema that can be checked safely."""
+    """Raises ValueError if `source` is not a schema that can be checked safely.
 
-    def __init__(self, source: Json) -> None:
+    Without `string_formats`, the keyword `format` only describes a value, as it does in format 1.
+    """
+
+    def __init__(self, source: Json, format: Format = FORMAT, *, string_formats: bool = True) -> None:
         from cellmesh.dsl.schema_check import Checker
 
         self.source: Json = plain(source)
-        self._checker: Checker = Checker(self.source)
+        self._checker: Checker = Checker(self.source, format, string_formats and format > 1)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schema) and self.source == other.source

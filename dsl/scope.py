@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from cellmesh.dsl.convert import BAD, Context
 from cellmesh.dsl.expr import Expression, ExpressionError, Read, Template
 from cellmesh.dsl.faults import Findings, Place, quoted, suggestion
+from cellmesh.dsl.formats import Format
 from cellmesh.dsl.keys import MAX_ID, AfterNode
 from cellmesh.dsl.layout import Layout
 from cellmesh.dsl.model import Concurrent, OfType, Sees
@@ -39,6 +40,7 @@ class Uses:
 @dataclass(slots=True)
 class Scope(Context):
     findings: Findings
+    format: Format
     builder: Builder
     layout: Layout
     node: str | None
@@ -72,7 +74,7 @@ class Scope(Context):
 
     def formula(self, kind: type[Expression | Template], source: Json, place: Place) -> Any:
         try:
-            built = kind(source)
+            built = kind(source, self.format)
         except ExpressionError as error:
             built, problems = BAD, [(f"bad expression: {error}", "")]
         else:

@@ -16,6 +16,7 @@ from cellmesh.dsl.expr.macros import Code
 from cellmesh.dsl.expr.parser import parse
 from cellmesh.dsl.expr.references import Read, References, UnknownFunction
 from cellmesh.dsl.expr.results import finish
+from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.values import Json, NotJson, encode, plain
 
 OPEN = "${{"
@@ -32,10 +33,11 @@ class _Stored(msgspec.Struct):
 class Embedded:
     """A tree and the text that its offsets point into. Closures are built when it first runs."""
 
-    __slots__ = ("_code", "selects", "source", "tree")
+    __slots__ = ("_code", "format", "selects", "source", "tree")
 
-    def __init__(self, tree: t.Tree, source: str) -> None:
+    def __init__(self, tree: t.Tree, source: str, format: Format = FORMAT) -> None:
         self.tree = tree
+        self.format = format
         self.source = source
         self.selects = _only_selects(tree)
         self._code: Code | None = None
@@ -43,7 +45,7 @@ class Embedded:
     def run(self, scope: Scope) -> Any:
         try:
             if self._code is None:
-                self._code = prepare(self.tree)
+                self._code = prepare(self.tree, format=self.format)
             return self._code(scope)
         except (ExpressionError, RecursionError, MemoryError) as error:
             raise explained(error, self.source) from None
@@ -57,9 +59,9 @@ class Embedded:
 class Expression:
     __slots__ = ("_embedded", "source")
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, format: Format = FORMAT) -> None:
         self.source = source
-        self._embedded = Embedded(_parse_whole(source), source)
+        self._embedded = Embedded(_parse_whole(source), source, format)
 
     @property
     def reads(self) -> tuple[Read, ...]:

@@ -1,28 +1,32 @@
 """A tree to nested closures, each of which takes the scope and returns a value."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from cellmesh.dsl.expr import tree as t
 from cellmesh.dsl.expr.access import insert, present, select
 from cellmesh.dsl.expr.errors import ExpressionError, quoted
 from cellmesh.dsl.expr.functions import resolve
+from cellmesh.dsl.expr.integers import as_integer, binding, is_integer, reads_data
 from cellmesh.dsl.expr.kinds import NOTHING, TYPE_NAMES, UInt, as_bool, as_maybe
 from cellmesh.dsl.expr.limits import CALL_STEPS, CHARS_PER_STEP, Scope
 from cellmesh.dsl.expr.macros import RUN, Code, Loop, decide
-from cellmesh.dsl.expr.operators import BINARY, UNARY
+from cellmesh.dsl.expr.operators import BINARY, ON_DATA, UNARY, WHOLE_DIVISION, Binary
+from cellmesh.dsl.formats import FORMAT, Format
 
 
-def prepare(tree: t.Tree, dotted: Collection[str] = ()) -> Code:
+def prepare(tree: t.Tree, dotted: Collection[str] = (), format: Format = FORMAT) -> Code:
     """`dotted` are names such as `a.b`, which win over selecting `b` from `a`."""
-    return _Builder(dotted).build(tree)
+    return _Builder(dotted, format).build(tree)
 
 
 class _Builder:
     """Outside a macro each node runs at most once, so only the passes of macros pay for their nodes."""
 
-    def __init__(self, dotted: Collection[str]) -> None:
+    def __init__(self, dotted: Collection[str], format: Format) -> None:
         self.dotted = dotted
+        self.format = format
+        self.integers: dict[str, bool] = {}
         self.variables: list[str] = []
         self.steps = 0
 
@@ -119,7 +123,10 @@ class _Builder:
 
     def operation(self, tree: t.Operation) -> Code:
         first = self.build(tree.first)
-        rest = [(BINARY[item.operator], self.build(item.value), item.offset) for item in tree.rest]
+        rest = [
+            (apply, self.build(item.value), item.offset)
+            for apply, item in zip(self.operators(tree), tree.rest, strict=True)
+        ]
         self.steps += len(rest)
 
         def run(scope: Scope) -> Any:
@@ -132,6 +139,22 @@ class _Builder:
             return value
 
         return run
+
+    def operators(self, tree: t.Operation) -> Iterator[Binary]:
+        """In format 1, `/` and `%` go by how the data spelt its numbers."""
+        if self.format == 1 or not any(item.operator in ON_DATA for item in tree.rest):
+            yield from (BINARY[item.operator] for item in tree.rest)
+            return
+        integers, data = is_integer(tree.first, self.integers), reads_data(tree.first)
+        for item in tree.rest:
+            integers = integers and is_integer(item.value, self.integers)
+            data = data or reads_data(item.value)
+            if integers and item.operator == "/":
+                yield WHOLE_DIVISION
+            elif item.operator in ON_DATA and data:
+                yield ON_DATA[item.operator]
+            else:
+                yield BINARY[item.operator]
 
     def logic(self, tree: t.Logic) -> Code:
         terms = [self.build(term) for term in tree.terms]
@@ -179,16 +202,22 @@ class _Builder:
     def call(self, tree: t.Call) -> Code:
         arguments = [self.build(argument) for argument in tree.arguments]
         self.steps += CALL_STEPS
-        return _placed(resolve(tree.function, arguments), tree.offset)
+        lenient = self.format > 1 and reads_data(tree)
+        if lenient and tree.function == "type" and isinstance(tree.arguments[0], t.Name | t.Path):
+            read = arguments[0]
+            arguments[0] = lambda scope: as_integer(read(scope))
+        return _placed(resolve(tree.function, arguments, lenient), tree.offset)
 
     def macro(self, tree: t.Macro) -> Code:
         target, slot, outer = self.build(tree.target), len(self.variables), self.steps
         self.variables += tree.variables
+        around, self.integers = self.integers, binding(tree, self.integers)
         self.steps = 2
         *conditions, body = [self.build(body) for body in tree.bodies]
         condition = conditions[0] if conditions else None
         loop = Loop(f"{tree.name}()", slot, len(tree.variables) == 2, condition, body, self.steps)
         del self.variables[slot:]
+        self.integers = around
         self.steps = outer + 2 * CALL_STEPS
         run = RUN[tree.name]
         return _placed(lambda scope: run(loop, scope, target(scope)), tree.offset)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from cellmesh.dsl.expr.errors import ExpressionError, LimitError
+from cellmesh.dsl.expr.integers import as_integer
 from cellmesh.dsl.expr.kinds import (
     NOTHING,
     NUMBERS,
@@ -146,6 +147,24 @@ def _ratio(left: float, right: float) -> float:
     return left / right if right else left * math.copysign(math.inf, right)
 
 
+def _exact_quotient(left: int, right: int) -> float:
+    """An integer where that is exact, so that it keeps every digit and can still index a list."""
+    whole = quotient(left, right)
+    return checked_int(whole) if whole * right == left else as_double(left) / as_double(right)
+
+
+def _divide_data(scope: Scope, left: Any, right: Any) -> Any:
+    if type(left) is int and type(right) is int:
+        return _exact_quotient(left, right)
+    if type(left) in NUMBERS and type(right) in NUMBERS and not right:
+        raise ExpressionError("division by zero")
+    return BINARY["/"](scope, left, right)
+
+
+def _on_integers(sign: str) -> Binary:
+    return lambda scope, left, right: BINARY[sign](scope, as_integer(left), as_integer(right))
+
+
 def _join_text(scope: Scope, left: Any, right: Any) -> Any:
     scope.spend_text(len(left) + len(right))
     return left + right
@@ -204,3 +223,6 @@ BINARY: dict[str, Binary] = {
     "/": _arithmetic("/", quotient, _ratio, {}),
     "%": _arithmetic("%", _remainder, None, {}),
 }
+WHOLE_DIVISION = _on_integers("/")
+ON_DATA: dict[str, Binary] = {"/": _divide_data, "%": _on_integers("%")}
+"""In place of those above where an operand comes from data, which may spell one number as `7` or `7.0`."""

@@ -6,10 +6,12 @@ from typing import Any
 import msgspec
 
 from cellmesh.dsl.expr.errors import ExpressionError, LimitError
+from cellmesh.dsl.expr.integers import respelt
 from cellmesh.dsl.expr.kinds import Maybe, Type, UInt, from_key, kind_of
 from cellmesh.dsl.expr.limits import Scope
 from cellmesh.dsl.expr.operators import too_deep
 from cellmesh.dsl.expr.time import Duration, Timestamp
+from cellmesh.dsl.formats import Format
 from cellmesh.dsl.values import MAX_BYTES, MAX_DEPTH, Json
 
 _WORST_GROWTH = 32
@@ -31,14 +33,14 @@ def finish(value: Any) -> Json:
     return result
 
 
-def as_text(scope: Scope, value: Any) -> str:
+def as_text(scope: Scope, value: Any, format: Format) -> str:
     """A value inside other text: a string as it is, anything else as JSON."""
     if type(value) is not str:
         value = finish(value)
     if type(value) is str:
         scope.spend_text(len(value))
         return value
-    text = msgspec.json.encode(value).decode()
+    text = msgspec.json.encode(value if format == 1 else respelt(value)).decode()
     scope.spend(len(text) // 2)
     return text
 

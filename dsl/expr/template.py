@@ -11,6 +11,7 @@ from cellmesh.dsl.expr.limits import Scope
 from cellmesh.dsl.expr.parser import parse
 from cellmesh.dsl.expr.references import Read, References, UnknownFunction
 from cellmesh.dsl.expr.results import as_text, finish
+from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.values import Json, NotJson, plain
 
 
@@ -30,9 +31,10 @@ _Part: TypeAlias = Embedded | _Text | _Container
 class Template:
     """Offsets, in errors and in reads, count from the start of the string that holds the expression."""
 
-    __slots__ = ("_expressions", "_root", "_selects", "constant", "source")
+    __slots__ = ("_expressions", "_root", "_selects", "constant", "format", "source")
 
-    def __init__(self, value: Json) -> None:
+    def __init__(self, value: Json, format: Format = FORMAT) -> None:
+        self.format = format
         self._expressions: list[Embedded] = []
         self._selects = True
         try:
@@ -79,7 +81,7 @@ class Template:
         if isinstance(part, _Text):
             return "".join(
                 [
-                    piece if isinstance(piece, str) else as_text(scope, piece.run(scope))
+                    piece if isinstance(piece, str) else as_text(scope, piece.run(scope), self.format)
                     for piece in part.pieces
                 ]
             )
@@ -103,7 +105,7 @@ class Template:
         while (start := text.find(OPEN, end)) >= 0:
             pieces.append(text[end:start])
             tree, end = parse(text, start + len(OPEN), embedded=True)
-            self._expressions.append(Embedded(tree, text))
+            self._expressions.append(Embedded(tree, text, self.format))
             pieces.append(self._expressions[-1])
         if len(pieces) == 2 and not f"{pieces[0]}{text[end:]}".strip():
             return self._expressions[-1]

@@ -26,8 +26,9 @@ async def validate(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Report every fault of each document, with its line and a suggestion."""
+    """Report every fault and doubtful shape of each document, with its line and a suggestion."""
     faults: list[Fault] = []
+    warnings: list[Fault] = []
     for file in files:
         try:
             workflow = await workflows.read(place, file)
@@ -36,12 +37,15 @@ async def validate(
             faults += error.faults
             output.note(*map(str, error.faults))
         else:
+            found = [warning for member in workflow.family().values() for warning in member.warnings]
+            warnings += found
+            output.note(*(f"warning: {warning}" for warning in found))
             if not as_json:
                 output.say(
                     f"{file}: valid ({workflow.name}, {output.count(len(workflow.by_address), 'node')})"
                 )
     if as_json:
-        output.emit({"valid": not faults, "faults": faults})
+        output.emit({"valid": not faults, "faults": faults, **({"warnings": warnings} if warnings else {})})
     if faults:
         raise typer.Exit(Exit.WRONG)
 

@@ -15,7 +15,8 @@ from cellmesh.dsl.expr.functions import (
     strings,
 )
 from cellmesh.dsl.expr.functions.table import Function
-from cellmesh.dsl.expr.kinds import NOTHING, as_maybe, kind_of
+from cellmesh.dsl.expr.integers import as_integer
+from cellmesh.dsl.expr.kinds import NOTHING, as_double, as_maybe, kind_of
 from cellmesh.dsl.expr.limits import Scope
 
 _Code = Callable[[Scope], Any]
@@ -33,8 +34,11 @@ def is_known(name: str) -> bool:
     return name in _OVERLOADS or name in _LAZY
 
 
-def resolve(name: str, arguments: list[_Code]) -> _Code:
-    """The code of a call. An unknown function is an error only when it runs, so `||` can absorb it."""
+def resolve(name: str, arguments: list[_Code], lenient: bool) -> _Code:
+    """The code of a call. An unknown function is an error only when it runs, so `||` can absorb it.
+
+    A `lenient` call takes a whole number as an integer or as a double, whichever the function has.
+    """
     if name in _LAZY and len(arguments) == 2:
         return _fallback(name, *arguments)
     overloads = _OVERLOADS.get(name, {})
@@ -48,7 +52,7 @@ def resolve(name: str, arguments: list[_Code]) -> _Code:
         signature = tuple(map(type, values))
         function = overloads.get(signature)
         if function is None:
-            raise _no_overload(name, values)
+            function, values = _with_other_numbers(name, values, lenient)
         if reads_text and (str in signature or bytes in signature):
             scope.spend_text(sum([len(value) for value in values if type(value) in (str, bytes)]))
         return function(scope, *values)
@@ -59,6 +63,18 @@ def resolve(name: str, arguments: list[_Code]) -> _Code:
         raise ExpressionError(f"unknown function {quoted(name[:100].lstrip('.'))}{advice}")
 
     return run if is_known(name) else unknown
+
+
+def _with_other_numbers(name: str, values: list[Any], lenient: bool) -> tuple[Function, list[Any]]:
+    for convert in (as_integer, _widened):
+        converted = [convert(value) for value in values] if lenient else values
+        if function := _OVERLOADS[name].get(tuple(map(type, converted))):
+            return function, converted
+    raise _no_overload(name, values)
+
+
+def _widened(value: Any) -> Any:
+    return as_double(value) if type(value) is int else value
 
 
 def _fallback(name: str, receiver: _Code, alternative: _Code) -> _Code:
