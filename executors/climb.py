@@ -87,6 +87,12 @@ class Climb(Executor, frozen=True, kw_only=True):
     def outcomes(self) -> Outcomes:
         return Outcomes(bad=(EXHAUSTED, STALLED, REFUSED))
 
+    def checks(self) -> Gate | None:
+        return self.gate
+
+    def sources(self) -> tuple[object, ...]:
+        return self.state, self.body
+
     def arguments(self, given: Json, names: Names) -> Json:
         return None if self.state is None else self.state.render(names)
 

@@ -213,6 +213,9 @@ class Executor(Settings, frozen=True, kw_only=True):
     overridable: ClassVar[bool] = True
     """Whether an operator may `supply` its output or `skip` it."""
 
+    def checks(self) -> Settings | None:
+        return None if self.overridable else self
+
     def arguments(self, given: Json, names: Names) -> Json:
         """The payload of the attempt's `intent`. `given` is the node's evaluated `input`, or None."""
         return given

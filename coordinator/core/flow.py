@@ -29,6 +29,12 @@ class Flow:
         self._called: set[str] = set()
         """Nodes that run or are skipped, whatever their other edges may still bring."""
         self._failed: set[str] = set()
+        self._skipped: set[str] = set()
+        self._handlers: dict[str, tuple[Result, int]] = {}
+        """By node, a bad outcome and how many of the nodes that it led to may still run."""
+        self._handled: dict[str, list[str]] = {}
+        """By node, those whose bad outcomes led to it."""
+        self._absorbed: list[Result] = []
         self._left = len(graph.nodes)
         self._tokens = 0
         self._failure: Result | None = None
@@ -71,9 +77,42 @@ class Flow:
             self._running[node.id] = step.start()
 
     def _skip(self, name: str, closed: Closed) -> None:
-        if self._failure is None:
-            self._state.emit(Kind.SKIPPED, self._path_of(name), outcome="blocked" if closed.blocked else None)
-            self._leave(name, [], closed)
+        if self._failure is not None:
+            return
+        self._state.emit(Kind.SKIPPED, self._path_of(name), outcome="blocked" if closed.blocked else None)
+        self._skipped.add(name)
+        for source in self._handled.pop(name, ()):
+            result, left = self._handlers.pop(source)
+            if left > 1:
+                self._handlers[source] = result, left - 1
+            elif self._absorbs(source, result):
+                closed = Closed(True, result)
+            else:
+                self._unhandled(source, result, name)
+                return
+        self._leave(name, [], closed)
+
+    def _await_handlers(self, name: str, result: Result, taken: list[Edge]) -> bool:
+        """A bad outcome is handled only if a node that it leads to runs. False if none of them can."""
+        if self._state.origin.format == 1:
+            return bool(taken)
+        if targets := {edge.target for edge in taken} - self._skipped:
+            self._handlers[name] = result, len(targets)
+            for target in targets:
+                self._handled.setdefault(target, []).append(name)
+        return bool(targets)
+
+    def _unhandled(self, name: str, result: Result, handler: str) -> None:
+        if self._settled is not None:  # Another attempt of the node around it must try the step again.
+            self._settled.results.pop(self._path_of(name), None)
+            self._settled.routes.pop(self._path_of(name), None)
+        self._abort(replace(result, error=f"{result.error} (its handler {handler!r} was skipped)"))
+
+    def _absorbs(self, name: str, result: Result) -> bool:
+        if absorbs := name in self._graph.racers and result.outcome in (ERROR, TIMEOUT):
+            self._absorbed.append(result)
+            self._state.tolerated.add(result)
+        return absorbs
 
     def _ended(self, node: Node, result: Result) -> None:
         del self._running[node.id]
@@ -93,6 +132,8 @@ class Flow:
         self._keep(node.id, result)
         if written:
             self._state.vars = {**self._state.vars, **written}
+        if result.fault:
+            self._await_handlers(node.id, result, taken)
         self._leave(node.id, taken, BLOCKED if result.fault else DEAD)
 
     def _route(self, node: Node, result: Result, faulted: bool = False) -> None:
@@ -111,13 +152,13 @@ class Flow:
         if result.fault is None and node.end is not None:
             self._state.host.end(Status(node.end.value), f"{path_text(path)} ended the run as {node.end}")
             self.stop()
-        elif result.fault is None or taken:
+        elif result.fault is None or self._await_handlers(node.id, result, taken):
             if self._settled is not None:
                 written = {name: self._state.vars[name] for name in _sets(node, result)}
                 self._settled.results.setdefault(path, result)
                 self._settled.routes[path] = result, taken, written
             self._leave(node.id, taken, BLOCKED if result.fault else DEAD)
-        elif node.id in self._graph.racers and result.outcome in (ERROR, TIMEOUT):
+        elif self._absorbs(node.id, result):
             self._leave(node.id, [], Closed(True, result))
         else:
             self._abort(result)
@@ -212,6 +253,7 @@ class Flow:
     def _abort(self, cause: Result) -> None:
         if self._failure is None:
             self._failure = cause
+            self._state.tolerated.withdraw(self._absorbed)
             for step in self._running.values():
                 self._state.later(step.stop)
             self._finish_if_over()

@@ -90,6 +90,14 @@ class Debt(Struct, frozen=True):
     names: dict[str, Json]
 
 
+class Tolerated(Struct, frozen=True):
+    """A failure that the run went on from with no edge for it: a join absorbed it, or a node tolerated it."""
+
+    node: str
+    outcome: str
+    error: str
+
+
 class Ending(Struct, frozen=True, omit_defaults=True):
     """The payload of a seal."""
 
@@ -100,3 +108,6 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     """A completed child is sealed, so it leaves its compensations to its parent."""
     acted: bool = False
     """A completed child of a rerun did not reuse everything, so its parent has something new to undo."""
+    tolerated: tuple[Tolerated, ...] = ()
+    """The first of them, with those of its children."""
+    tolerated_count: int = 0

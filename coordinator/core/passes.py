@@ -28,6 +28,7 @@ class Fan:
         self._at_once, self._tolerate = command.at_once, command.tolerate
         self._results: list[Result] = []
         self._running: dict[int, Frame] = {}
+        self._tolerated: list[Result] = []
         self._failure: Result | None = None
         self._over = False
         state.later(self._go_on)
@@ -61,10 +62,14 @@ class Fan:
             self._tolerate -= 1
             if self._tolerate < 0 or result.outcome in REFUSALS:
                 self._abort(result)
+            elif self._failure is None:
+                self._tolerated.append(result)
+                self._state.tolerated.add(result)
         self._go_on()
 
     def _abort(self, cause: Result) -> None:
         if self._failure is None:
             self._failure = cause
+            self._state.tolerated.withdraw(self._tolerated)
             for frame in self._running.values():
                 self._state.later(frame.stop)

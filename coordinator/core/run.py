@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from cellmesh.coordinator.core import pauses, stand_ins
 from cellmesh.coordinator.core.flow import Flow
 from cellmesh.coordinator.core.origin import Ending, Status
@@ -170,5 +172,8 @@ class Run:
         step.start()
 
     def _seal(self, status: Status, ending: Ending) -> None:
+        if self.state.origin.format > 1:
+            tolerated = self.state.tolerated
+            ending = replace(ending, tolerated=tuple(tolerated.listed), tolerated_count=tolerated.count)
         self.state.emit(Kind.SEAL, (), outcome=status.value, payload=encode(ending))
         self.verdict, self.ending = status, ending

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeAlias
 
 from cellmesh.coordinator.core.origin import Debt, Origin, Status
 from cellmesh.coordinator.core.stand_ins import Mock, Reuse
+from cellmesh.coordinator.core.tolerated import ToleratedFailures
 from cellmesh.dsl.expr import Timestamp
 from cellmesh.dsl.model import Edge, Graph, Node, Workflow
 from cellmesh.dsl.values import Json, encode
@@ -130,6 +131,9 @@ class State:
         """Over all attempts of a wait and of the nodes around it, so that each reminder is a new step."""
         self.doubts: dict[Path, tuple[int, Result]] = {}
         """The attempts of `on_crash: hold` steps that may have taken effect, until an operator has spoken."""
+        self.controls: Counter[tuple[str, ...]] = Counter()
+        """By address, how many steps of each approval, gate and contract are open or have passed."""
+        self.tolerated = ToleratedFailures()
         self.attempts = 0
         self.stand_ins: Mock | Reuse | None = None
         self.paused = False

@@ -17,6 +17,7 @@ from cellmesh.coordinator.core.work import Work, closing
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import ERROR, TIMEOUT, Node, OnCrash, OnFailure
 from cellmesh.dsl.values import Json, NotJson, encode
+from cellmesh.dsl.variables import may_check
 from cellmesh.executors.machine import (
     CANCELLED,
     REFUSALS,
@@ -52,6 +53,7 @@ class Step:
     _failures = 0
     _losses = 0
     _stopping = False
+    _checking = False
     in_doubt = False
     """It may have taken effect, even if it does not succeed."""
 
@@ -110,6 +112,7 @@ class Step:
         if state.paused:
             self._frame = Deferred(state, self.path, self._try)
             return
+        self._check(self._command is None and may_check(self.node))
         self.attempt += 1
         state.attempts += 1
         if state.attempts == MAX_ATTEMPTS + 1:
@@ -134,6 +137,12 @@ class Step:
             state.emit(Kind.EXECUTING, self.path, self.attempt)
             self._began()
             self._frame = Control(self, self._executor, self._ended)
+
+    def _check(self, checking: bool) -> None:
+        """A control holds the variables that it reads from its first attempt on, unless it fails."""
+        if checking != self._checking:
+            self._checking = checking
+            self.state.controls[self.node.address] += 1 if checking else -1
 
     def _stood_in(self, stand_ins: Mock | Reuse, effect: Effect | None) -> bool:
         state, node = self.state, self.node if self._command is None else None
@@ -235,6 +244,7 @@ class Step:
             actions = tuple(Action)
         else:
             actions = (Action.RETRY, Action.CANCEL_BRANCH, Action.FAIL)
+        self._check(False)
         then = partial(self._resolved, result)
         self._frame = Incident(self.state, self.path, self.attempt, result, actions, then)
 
@@ -268,6 +278,8 @@ class Step:
             del names["now"]
             state.debts.pop(self.path, None)
             state.debts[self.path] = Debt(state.workflow.digest.hex(), undo.address, self.path, names)
+        if not succeeded:
+            self._check(False)
         if succeeded and self.settled is not None:
             self.settled.results[self.path] = result
         if self._command is not None and self.in_doubt and result.fault is Fault.REJECTED:

@@ -1,7 +1,7 @@
 """The ways in which a step stands still: for a time, for mail, for a child run, for an operator."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 
 import msgspec
@@ -11,8 +11,10 @@ from cellmesh.coordinator.core.origin import Debt, Ending, Status
 from cellmesh.coordinator.core.passes import under
 from cellmesh.coordinator.core.stand_ins import Reuse, enclosing
 from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, State
+from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.model import ERROR, Node
 from cellmesh.dsl.values import Json, NotJson, decode, encode
+from cellmesh.dsl.variables import ALL, Variables
 from cellmesh.executors.machine import REFUSED, Child, Declined, Fault, Result, Wait
 from cellmesh.journal.records import Kind, Path, Record
 
@@ -123,6 +125,8 @@ class Launched:
         for debt in ending.debts:
             path = (*self._debts_under, *debt.path)
             state.debts[path] = msgspec.structs.replace(debt, path=path)
+        if status is Status.COMPLETED:
+            state.tolerated.add_child(self.path, ending)
         if ending.acted and isinstance(state.stand_ins, Reuse):
             state.stand_ins.acted.update(enclosing(self.path))
         self.in_doubt = status is Status.COMPLETED
@@ -188,8 +192,28 @@ def set_variables(state: State, record: Record, allowed: list[str] | tuple[str, 
     values = _payload(record)
     if not isinstance(values, dict) or (allowed is not None and not set(values) <= set(allowed)):
         raise Declined("these variables cannot be set from outside the run")
+    changed = [
+        name for name in values if name not in state.vars or encode(state.vars[name]) != encode(values[name])
+    ]
+    for name, control in _checked(state, changed):
+        if allowed is None:
+            raise Declined(
+                f"the variable {quoted(name)} cannot change, because {quoted(control.id)} has based its "
+                "decision on it: cancel the run, and start one with the new value"
+            )
+        values.pop(name, None)  # A child goes on, and so do its other variables.
     state.accept(record)
     state.vars = {**state.vars, **values}
+
+
+def _checked(state: State, names: list[str]) -> Iterator[tuple[str, Node]]:
+    """Those of the variables that an open or passed control has read. In format 1 none is held."""
+    controls = [address for address, steps in state.controls.items() if steps]
+    if state.origin.format > 1 and controls and names:
+        variables = Variables(state.workflow)
+        for control in (state.workflow.by_address[address] for address in controls):
+            read = variables.checked_by(control)
+            yield from ((name, control) for name in names if name in read or ALL in read)
 
 
 def _payload(record: Record) -> Json:

@@ -1,0 +1,34 @@
+"""The failures that a run has gone on from, kept so that they show beside its status."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.origin import Ending, Tolerated
+from cellmesh.executors.machine import Result
+from cellmesh.journal.records import Path, path_text
+
+MAX_LISTED = 100
+MAX_ERROR = 500
+
+
+class ToleratedFailures(Struct):
+    listed: list[Tolerated] = []
+    count: int = 0
+
+    def add(self, result: Result) -> None:
+        self.count += 1
+        if len(self.listed) < MAX_LISTED:
+            self.listed.append(Tolerated(result.node, result.outcome, result.error[:MAX_ERROR]))
+
+    def withdraw(self, results: Collection[Result]) -> None:
+        """What tolerated them has failed after all, and may try them again."""
+        nodes = {result.node for result in results}
+        self.count -= len(results)
+        self.listed = [each for each in self.listed if each.node not in nodes]
+
+    def add_child(self, path: Path, ending: Ending) -> None:
+        self.count += ending.tolerated_count
+        inside = ending.tolerated[: MAX_LISTED - len(self.listed)]
+        self.listed += [replace(each, node=f"{path_text(path)}/{each.node}") for each in inside]
