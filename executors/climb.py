@@ -116,7 +116,7 @@ class Climb(Executor, frozen=True, kw_only=True):
             if spent := self._spent(iteration, turn.now - began + (self.every or 0), tokens):
                 break
             if self.every:
-                yield Sleep(self.every)
+                yield Sleep(self.every, after=iteration)
         return failure(f"the climb used up {spent} before it got there", EXHAUSTED, best.output())
 
     def _judge(self, names: Names, best: _Best) -> Result | None:

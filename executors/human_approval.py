@@ -48,6 +48,11 @@ class Remarks(Struct, frozen=True):
     answers: Json = None
 
 
+def initiators(initiator: str | None, rerun_by: tuple[str, ...]) -> tuple[str, ...]:
+    """Everyone who started or reran a run, and so cannot be one of its two people."""
+    return tuple(dict.fromkeys(name for name in (initiator, *rerun_by) if name is not None))
+
+
 class HumanApproval(Executor, frozen=True, kw_only=True):
     """Ask people. One rejection rejects, and silence never approves."""
 
@@ -92,9 +97,9 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
 
     def run(self, turn: Turn) -> Machine:
         ballot = _Ballot(self, turn)
-        others = [each for each in ballot.approvers if each != turn.initiator or each.startswith(ROLE)]
+        others = [each for each in ballot.approvers if each not in ballot.initiators or each.startswith(ROLE)]
         if self.two_person and (problem := self._unworkable(others)):
-            return failure(f"{problem} besides {turn.initiator}, who started the run")
+            return failure(f"{problem} besides {' and '.join(ballot.initiators)}, who started the run")
         detail = {
             "for": Kind.VOTE.value,
             "approvers": ballot.approvers,
@@ -127,7 +132,7 @@ class _Ballot:
     def __init__(self, approval: HumanApproval, turn: Turn) -> None:
         self.approval = approval
         self.approvers: list[str] = turn.arguments["approvers"]
-        self.initiator = turn.initiator
+        self.initiators = initiators(turn.initiator, turn.rerun_by)
         self.shown = turn.digest(turn.arguments)
         self.votes: dict[str, Json] = {}
 
@@ -163,7 +168,7 @@ class _Ballot:
         strengths = list(Scheme)
         if strengths.index(who.scheme) < strengths.index(self.approval.weakest):
             raise Declined(f"this approval needs the proof `{self.approval.weakest}` or a stronger one")
-        if self.approval.two_person and who.voter == self.initiator:
+        if self.approval.two_person and who.voter in self.initiators:
             raise Declined(f"{who.voter} started this run, and so cannot be one of its two people")
         if who.voter in self.votes:
             raise Declined(f"{who.voter} has already voted")

@@ -124,6 +124,8 @@ class Sleep(Struct, frozen=True):
     """A durable pause. Answer: None."""
 
     duration: Duration
+    after: int | None = None
+    """Between two passes, the index of the earlier. A rerun that reuses the later one does not pause."""
 
 
 class Declined(Exception):
@@ -199,6 +201,9 @@ class Turn(Protocol):
 
     @property
     def initiator(self) -> str | None: ...
+
+    @property
+    def rerun_by(self) -> tuple[str, ...]: ...
 
     @property
     def now(self) -> int: ...

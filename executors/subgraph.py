@@ -106,6 +106,7 @@ class Subgraph(Executor, frozen=True, kw_only=True):
             "label": _tag("label", self.label, turn.names),
             "correlation": _tag("correlation", self.correlation, turn.names),
             "initiator": None if self.initiator else turn.initiator,
+            "rerun_by": None if self.initiator else list(turn.rerun_by),
             "child_status": self.child_status.value,
             "live_variables": list(self.live_variables),
             "remote": self.remote,

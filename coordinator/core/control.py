@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.passes import Fan, under
 from cellmesh.coordinator.core.pauses import Deferred
 from cellmesh.coordinator.core.remote import Abroad
-from cellmesh.coordinator.core.stand_ins import marked
+from cellmesh.coordinator.core.stand_ins import Reuse, marked
 from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, Frame, Settled, State
 from cellmesh.coordinator.core.waits import Launched, Pause, Waiting
 from cellmesh.coordinator.core.work import closing
@@ -94,6 +94,10 @@ class Control:
         return self._state.origin.initiator
 
     @property
+    def rerun_by(self) -> tuple[str, ...]:
+        return self._state.origin.rerun_by
+
+    @property
     def now(self) -> int:
         return self._state.now
 
@@ -139,6 +143,10 @@ class Control:
                 self._mark = state.stand_ins.mark
                 state.later(self._answer, result)
                 return _Answered()
+        reuse = state.stand_ins
+        if isinstance(command, Sleep) and isinstance(reuse, Reuse) and reuse.skips_sleep(step.path, command):
+            state.later(self._answer, None)
+            return _Answered()
         match command:
             case Perform():
                 path = (*under(step.path, command.index), (command.effect.kind.value, None))

@@ -58,6 +58,8 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
     tenant: str = DEFAULT_TENANT
     caller: str | None = None
     initiator: str | None = None
+    rerun_by: tuple[str, ...] = ()
+    """The people who reran it, or a run that it is a rerun of. They count as initiators too."""
     published: bool = False
     parent: Parent | None = None
     inherited: Placement | None = None

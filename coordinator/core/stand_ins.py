@@ -7,6 +7,7 @@ only then, so every coordinator and every auditor derives the same results from 
 import hashlib
 import os
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from enum import StrEnum
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -16,9 +17,10 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.dsl.expr import ExpressionError, Template
+from cellmesh.dsl.formats import Format
 from cellmesh.dsl.model import ERROR, OK, TIMEOUT, Node
 from cellmesh.dsl.values import Json, encode
-from cellmesh.executors.machine import REFUSED, Child, Declined, Effect, Fault, Result, Wait, failure
+from cellmesh.executors.machine import REFUSED, Child, Declined, Effect, Fault, Result, Sleep, Wait, failure
 from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.records import Kind, Path, Record
 
@@ -76,10 +78,19 @@ class Kept(Struct, frozen=True, array_like=True):
 
 
 class ReuseTable(Struct, frozen=True, omit_defaults=True):
-    format: Literal[1]
+    format: Format
+    """With 1, every timer is waited out again."""
     results: tuple[Kept, ...] = ()
     standing: tuple[Kept, ...] = ()
     """Steps with a compensation, of a run that completed. A rerun must not undo what it did not do."""
+    delays: tuple[Kept, ...] = ()
+    """Steps that are not one effect, whose delay has passed and is followed by a reused step."""
+    timeouts: tuple[Kept, ...] = ()
+    """Waits for a message that timed out and are followed by a reused step. The output is the error."""
+
+    @property
+    def parts(self) -> tuple[tuple[Kept, ...], ...]:
+        return self.results, self.standing, self.delays, self.timeouts
 
 
 Table: TypeAlias = MockTable | ReuseTable
@@ -108,6 +119,11 @@ def fingerprint(asked: Effect | Wait | Child | None, arguments: Json) -> str:
 def enclosing(path: Path) -> list[Path]:
     """The paths of a step and of each step around it."""
     return [(*path[:depth], (name, None)) for depth, (name, _) in enumerate(path)]
+
+
+def around(path: Path) -> list[Path]:
+    """The paths of a step and of each step and pass around it."""
+    return [*enclosing(path), *(path[:depth] for depth in range(1, len(path)))]
 
 
 def can_be_mocked(node: Node) -> bool:
@@ -186,9 +202,12 @@ class Reuse:
         self.mark: dict[str, Any] = {REUSED: old}
         self._results = {kept.path: kept for kept in table.results}
         self._standing = {kept.path: kept.request for kept in table.standing}
-        self._inside = _by_child(table.results), _by_child(table.standing)
+        self._delays = {kept.path for kept in table.delays}
+        self._timeouts = {kept.path: kept for kept in table.timeouts}
+        self._holding = {place for kept in table.results for place in around(kept.path)}
+        self._inside = tuple(map(_by_child, table.parts))
         self.acted: set[Path] = set()
-        """The steps that did something anew, themselves or by a step or a child inside them."""
+        """The steps and passes that did something anew, themselves or by a step or a child inside them."""
 
     def attempt(self, node: Node | None, path: Path, effect: Effect | None, arguments: Json) -> Result | None:
         return None if effect is None else self._kept(path, effect, arguments)
@@ -196,6 +215,9 @@ class Reuse:
     def answer(self, path: Path, command: Wait | Child) -> Result | None:
         if isinstance(command, Child):
             return None if command.workflow is not None else self._kept(path, command, command.input)
+        timeout = self._timeouts.get(path) if command.detail["for"] != Kind.VOTE else None
+        if timeout is not None and timeout.request == fingerprint(command, None):
+            return Result(None, TIMEOUT, Fault.TRANSIENT, str(timeout.output))
         if command.subscription is None or (kept := self._kept(path, command, None)) is None:
             return None
         try:
@@ -206,14 +228,27 @@ class Reuse:
     def owes(self, path: Path, arguments: Json) -> bool:
         return path in self.acted or self._standing.get(path) != fingerprint(None, arguments)
 
+    def skips_delay(self, path: Path, effect: Effect | None, arguments: Callable[[], Json]) -> bool:
+        if effect is None:
+            return path in self._delays
+        kept = self._results.get(path)
+        return self.table.format > 1 and kept is not None and kept.request == fingerprint(effect, arguments())
+
+    def skips_sleep(self, path: Path, sleep: Sleep) -> bool:
+        """Not after a pass that acted: a loop whose steps get new arguments must keep its pace."""
+        if self.table.format == 1 or sleep.after is None:
+            return False
+        last, following = ((*path[:-1], (path[-1][0], index)) for index in (sleep.after, sleep.after + 1))
+        return following in self._holding and last not in self.acted
+
     def for_child(self, path: Path) -> Table:
-        return ReuseTable(1, *(tuple(inside.get(path, ())) for inside in self._inside))
+        return ReuseTable(self.table.format, *(tuple(inside.get(path, ())) for inside in self._inside))
 
     def _kept(self, path: Path, asked: Effect | Wait | Child, arguments: Json) -> Result | None:
         kept = self._results.get(path)
         if kept is not None and kept.request == fingerprint(asked, arguments):
             return Result(kept.output)
-        self.acted.update(enclosing(path))
+        self.acted.update(around(path))
         return None
 
 

@@ -84,7 +84,7 @@ class Step:
             self.attempt, cause = doubt
             self.in_doubt = True
             self._give_up(cause, hold=True)
-        elif node.delay and self._command is None:
+        elif node.delay and self._command is None and not self._skips_delay():
             self._frame = Pause(self.state, self.path, Alarm.DELAY, node.delay, self._try)
         else:
             self._try()
@@ -144,6 +144,15 @@ class Step:
             self._checking = checking
             self.state.controls[self.node.address] += 1 if checking else -1
 
+    def _skips_delay(self) -> bool:
+        reuse = self.state.stand_ins
+        try:
+            return isinstance(reuse, Reuse) and reuse.skips_delay(
+                self.path, self._executor.effect(), self._evaluate
+            )
+        except (ExpressionError, NotJson):
+            return False
+
     def _stood_in(self, stand_ins: Mock | Reuse, effect: Effect | None) -> bool:
         state, node = self.state, self.node if self._command is None else None
         if (result := stand_ins.attempt(node, self.path, effect, self.arguments)) is None:
@@ -161,16 +170,17 @@ class Step:
     def _prepare(self) -> bytes:
         """Evaluated once: every attempt has the same effect key, so it must have the same arguments."""
         if self._payload is None:
-            if self.settled is not None and self.path in self.settled.arguments:
-                self.arguments = self.settled.arguments[self.path]
-            elif self._command is not None:
-                self.arguments = self._command.arguments
-            else:
-                names, template = self.scope(), self.node.input
-                given = None if template is None else template.render(names)
-                self.arguments = self._executor.arguments(given, names)
+            self.arguments = self._evaluate()
             self._payload = encode(self.arguments)
         return self._payload
+
+    def _evaluate(self) -> Json:
+        if self.settled is not None and self.path in self.settled.arguments:
+            return self.settled.arguments[self.path]
+        if self._command is not None:
+            return self._command.arguments
+        names, template = self.scope(), self.node.input
+        return self._executor.arguments(None if template is None else template.render(names), names)
 
     def _began(self) -> None:
         state, node = self.state, self.node

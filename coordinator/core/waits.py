@@ -9,7 +9,7 @@ import msgspec
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Debt, Ending, Status
 from cellmesh.coordinator.core.passes import under
-from cellmesh.coordinator.core.stand_ins import Reuse, enclosing
+from cellmesh.coordinator.core.stand_ins import Reuse, around
 from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, State
 from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.model import ERROR, Node
@@ -128,7 +128,7 @@ class Launched:
         if status is Status.COMPLETED:
             state.tolerated.add_child(self.path, ending)
         if ending.acted and isinstance(state.stand_ins, Reuse):
-            state.stand_ins.acted.update(enclosing(self.path))
+            state.stand_ins.acted.update(around(self.path))
         self.in_doubt = status is Status.COMPLETED
         state.later(self._done, self._result(record, status, ending))
 
