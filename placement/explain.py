@@ -38,7 +38,6 @@ def _hard(need: Requirements, cell: Candidate, levels: Sequence[str]) -> Iterato
 
 
 def _preferred(need: Requirements, cell: Candidate) -> Iterator[Reason]:
-    yield Reason(Rung.SLOTS, not cell.full, f"{cell.busy} of {cell.slots} slots busy")
     if need.gpu:
         yield Reason(Rung.GPU, cell.gpu, "has a GPU" if cell.gpu else "has no GPU")
     if need.model is not None:
@@ -48,4 +47,5 @@ def _preferred(need: Requirements, cell: Candidate) -> Iterator[Reason]:
         missing = [name for name in need.data if name not in cell.data]
         text = f"holds {len(need.data) - len(missing)} of {len(need.data)} data sets"
         yield Reason(Rung.DATA, not missing, f"{text}, lacks {', '.join(missing)}" if missing else text)
+    yield Reason(Rung.SLOTS, not cell.full, f"{cell.busy} of {cell.slots} slots busy")
     yield Reason(Rung.COST, True, f"costs {cell.cost:g}, or {cell.loaded_cost:g} at its present load")

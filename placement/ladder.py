@@ -17,15 +17,15 @@ class Rung(StrEnum):
     OFFER = "offer"
     TOPOLOGY = "topology"
     CLEARANCE = "clearance"
-    SLOTS = "slots"
     GPU = "gpu"
     MODEL = "model"
     DATA = "data"
+    SLOTS = "slots"
     COST = "cost"
 
 
 HARD_RUNGS = (Rung.OFFER, Rung.TOPOLOGY, Rung.CLEARANCE)
-PREFERENCES = (Rung.SLOTS, Rung.GPU, Rung.MODEL, Rung.DATA, Rung.COST)
+PREFERENCES = (Rung.GPU, Rung.MODEL, Rung.DATA, Rung.SLOTS, Rung.COST)
 
 
 class Requirements(Struct, frozen=True):
@@ -76,6 +76,11 @@ class Choice(Struct, frozen=True):
     """By cell name, the first rung that it failed."""
     decided_by: Rung | None
     """What separated the first from the second. None for a tie, or with fewer than two survivors."""
+
+    def best_equipped(self) -> list[Candidate]:
+        """Those level with the first on GPU, model and data. A step waits for one of them, however busy."""
+        best = _lacks(self.need, self.ranked[0]) if self.ranked else None
+        return [cell for cell in self.ranked if _lacks(self.need, cell) == best]
 
     def summary(self) -> str:
         """Such as "0 of 5 cells fit: 3 topology, 2 clearance"."""
@@ -128,12 +133,14 @@ def choose(
 
 def _shortfalls(need: Requirements, cell: Candidate) -> tuple[float, ...]:
     """One number for each of `PREFERENCES`; lower is better. Tuple order is what makes the ladder strict."""
+    return (*_lacks(need, cell), cell.full, cell.loaded_cost)
+
+
+def _lacks(need: Requirements, cell: Candidate) -> tuple[int, ...]:
     return (
-        cell.full,
         need.gpu and not cell.gpu,
         need.model is not None and need.model not in cell.models,
         sum(name not in cell.data for name in need.data) if need.data else 0,
-        cell.loaded_cost,
     )
 
 

@@ -205,24 +205,25 @@ class Dispatcher:
                     claim.changed()
 
     def _choose(self, need: Requirements) -> tuple[Choice, dict[str, Hand]]:
-        """A cell that cannot be reached gets a job only if no other cell could do it."""
+        """A cell that only the store can reach gets a job only if no other is as well equipped for it."""
         home = self._own.member.name
         willing = (hand for hand in self.hands.values() if not (hand.member.draining or hand.refuses(need)))
         hands = {hand.member.name: hand for hand in willing} | {home: self._own}
         cells = [hand.candidate(self.reserved[hand.member.lease]) for hand in hands.values()]
+        choice = choose(need, cells, self._levels, home)
         near = [cell for cell in cells if hands[cell.name].reachable]
-        choice = choose(need, near, self._levels, home)
-        if not choice.ranked and len(near) < len(cells):
-            choice = choose(need, cells, self._levels, home)
+        if len(near) < len(cells) and any(hands[cell.name].reachable for cell in choice.best_equipped()):
+            choice = choose(need, near, self._levels, home)
         return choice, hands
 
-    def _taker(self, ranked: list[Hand], full: bool) -> Hand | None:
+    def _taker(self, choice: Choice, hands: dict[str, Hand]) -> Hand | None:
         """One job may queue at a full peer. Else a peer that its own runs keep full would starve ours."""
-        if not full:
-            return ranked[0]
-        if self._own in ranked:
+        if not (first := choice.ranked[0]).full:
+            return hands[first.name]
+        best = [hands[cell.name] for cell in choice.best_equipped()]
+        if self._own in best:
             return None
-        return next((hand for hand in ranked if not hand.given + self.reserved[hand.member.lease]), None)
+        return next((hand for hand in best if not hand.given + self.reserved[hand.member.lease]), None)
 
     def _seat(self, claim: Claim, need: Requirements) -> bool:
         if self.closed:
@@ -242,8 +243,7 @@ class Dispatcher:
             for waiting in self._lines.get(need, ()):
                 waiting.stranded = not choice.ranked
                 waiting.changed()
-        ranked = [hands[cell.name] for cell in choice.ranked]
-        if not ranked or (hand := self._taker(ranked, choice.ranked[0].full)) is None:
+        if not choice.ranked or (hand := self._taker(choice, hands)) is None:
             return False
         # The coordinator's own certificate is in the journal already.
         objects = () if hand is self._own else (hand.member.certificate,)

@@ -60,10 +60,10 @@ DUELS = [
     (Rung.OFFER, {}, {"offers": frozenset()}),
     (Rung.TOPOLOGY, {"topology": {"region": "eu"}}, {"topology": {"region": "us"}}),
     (Rung.CLEARANCE, {"clearance": "confidential"}, {"clearance": "internal"}),
-    (Rung.SLOTS, {"busy": 3}, {"busy": 4}),
     (Rung.GPU, {"gpu": True}, {}),
     (Rung.MODEL, {"models": frozenset({"small"})}, {"models": frozenset({"large"})}),
     (Rung.DATA, {"data": frozenset("ab")}, {"data": frozenset("cxyz")}),
+    (Rung.SLOTS, {"busy": 3}, {"busy": 4}),
     (Rung.COST, {"cost": 0.0}, {"cost": 1e12}),
 ]
 DEMANDING = Requirements(SKILL, EU, "confidential", True, "small", ("a", "b", "c"))
@@ -119,6 +119,12 @@ def test_the_reasons_agree_with_the_ladder(need, candidate):
     assert next(iter(failed), None) == first_failed(need, candidate, LEVELS)
 
 
+@given(needs, cells)
+def test_the_reasons_come_in_the_order_of_the_ladder(need, candidate):
+    rungs = [reason.rung for reason in reasons(need, candidate, LEVELS)]
+    assert rungs == sorted(rungs, key=[rung for rung, _, _ in DUELS].index)
+
+
 def test_load_raises_the_cost():
     choice = choose(Requirements(), [cell("cheap", busy=3), cell("idle", cost=1.5)], LEVELS)
     assert (names(choice), choice.decided_by) == (["idle", "cheap"], Rung.COST)
@@ -167,9 +173,9 @@ def test_reasons_go_on_past_the_first_failure():
         (True, "has the skill 'add_one'"),
         (False, "has region=us, needs eu"),
         (False, "is cleared for public, needs confidential"),
-        (True, "1 of 4 slots busy"),
         (True, "has a GPU"),
         (False, "does not serve small"),
         (False, "holds 1 of 3 data sets, lacks b, c"),
+        (True, "1 of 4 slots busy"),
         (True, "costs 2, or 2.5 at its present load"),
     ]

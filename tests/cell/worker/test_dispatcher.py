@@ -1,5 +1,8 @@
 """Seating, with peers that only record what they are given."""
 
+import pytest
+from msgspec.structs import replace
+
 from cellmesh.cell.worker.dispatcher import Dispatcher
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.driver.ports import Job
@@ -12,9 +15,10 @@ JOB = Job("run", 1, bytes(32), (("one", None),), 1, Effect(EffectKind.SKILL, "wo
 
 
 class Peer:
-    def __init__(self, lease, name, *, offers=("skill:work",), busy=0, cost=1.0):
+    def __init__(self, lease, name, *, offers=("skill:work",), busy=0, cost=1.0, **equipment):
         self.member = Member(name=name, certificate=b"", lease=lease)
         self.offers, self.busy, self.cost = frozenset(offers), busy, cost
+        self.equipment = equipment
         self.reachable, self.given, self.refused = True, 0, set()
 
     def refuses(self, need):
@@ -22,20 +26,20 @@ class Peer:
 
     def candidate(self, reserved):
         busy = self.busy + self.given + reserved
-        return Candidate(self.member.name, self.offers, cost=self.cost, slots=4, busy=busy)
+        return Candidate(self.member.name, self.offers, cost=self.cost, slots=4, busy=busy, **self.equipment)
 
     def start(self, job, report, stopping):
         self.given += 1
 
 
-def dispatcher_of(*peers):
-    dispatcher = Dispatcher(Peer(0, "home", offers=()), DEFAULT_LEVELS)
+def dispatcher_of(*peers, home=None):
+    dispatcher = Dispatcher(home or Peer(0, "home", offers=()), DEFAULT_LEVELS)
     dispatcher.hands |= {peer.member.lease: peer for peer in peers}
     return dispatcher
 
 
-def seat(dispatcher):
-    claim = dispatcher.reserve(NEED, lambda: None)
+def seat(dispatcher, need=NEED):
+    claim = dispatcher.reserve(need, lambda: None)
     return claim.seat and claim.seat.cell
 
 
@@ -56,6 +60,61 @@ def test_a_cell_that_refused_a_job_is_not_given_its_like_again():
 def test_one_job_and_no_more_queues_at_a_peer_that_others_keep_full():
     dispatcher = dispatcher_of(Peer(1, "full", busy=4))
     assert [seat(dispatcher), seat(dispatcher)] == ["full", None]
+
+
+equipped = pytest.mark.parametrize(
+    ("need", "equipment"),
+    [
+        (replace(NEED, gpu=True), {"gpu": True}),
+        (replace(NEED, model="large"), {"models": frozenset({"large"})}),
+        (replace(NEED, data=("payroll",)), {"data": frozenset({"payroll"})}),
+    ],
+    ids=["gpu", "model", "data"],
+)
+
+
+@equipped
+def test_a_step_waits_for_a_busy_peer_that_has_what_it_prefers(need, equipment):
+    busy = Peer(1, "equipped", busy=4, **equipment)
+    dispatcher = dispatcher_of(busy, Peer(2, "idle"), Peer(3, "full", busy=4), home=Peer(0, "home"))
+    assert seat(dispatcher, need) == "equipped"
+    waiting = dispatcher.reserve(need, lambda: None)
+    assert (waiting.seat, waiting.stranded) == (None, False)
+    assert seat(dispatcher) == "home"
+
+    busy.busy = 0
+    dispatcher.serve()
+    assert waiting.seat.cell == "equipped"
+
+
+@equipped
+def test_a_step_that_waits_for_its_own_cell_takes_an_equal_that_joins(need, equipment):
+    dispatcher = dispatcher_of(Peer(1, "idle"), home=Peer(0, "home", busy=4, **equipment))
+    waiting = dispatcher.reserve(need, lambda: None)
+    assert waiting.seat is None
+
+    dispatcher.hands[2] = Peer(2, "equal", cost=9, **equipment)
+    dispatcher.serve()
+    assert (waiting.seat.cell, waiting.seat.detail["decided_by"]) == ("equal", "slots")
+
+
+@equipped
+def test_a_step_stops_waiting_when_the_last_equipped_cell_leaves(need, equipment):
+    dispatcher = dispatcher_of(Peer(1, "equipped", busy=4, **equipment), Peer(2, "idle"))
+    _, waiting = (dispatcher.reserve(need, lambda: None) for _ in range(2))
+    assert waiting.seat is None
+
+    del dispatcher.hands[1]
+    dispatcher.serve()
+    assert waiting.seat.cell == "idle"
+
+
+@equipped
+def test_a_step_goes_through_the_store_to_the_only_cell_that_has_what_it_prefers(need, equipment):
+    far = Peer(1, "far", **equipment)
+    far.reachable = False
+    assert seat(dispatcher_of(far, Peer(2, "near")), need) == "far"
+    assert seat(dispatcher_of(far, Peer(2, "near", cost=9, **equipment)), need) == "near"
 
 
 def test_an_attempt_on_an_unknown_cell_is_lost_only_once_the_store_has_been_asked():
