@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cellmesh.journal.store.contract import Full, StoreError, Unavailable
+from cellmesh.journal.store.sqlite import modes
 
 APPLICATION_ID = int.from_bytes(b"cmsh")
 SCHEMA_VERSION = 1
@@ -15,12 +16,16 @@ OLDEST_SQLITE = (3, 32)
 LOCK_WAIT_SECONDS = 5
 LOCK_RETRY_SECONDS = 0.0005
 """SQLite's own wait backs off to 100 ms, which would let one busy process starve the others."""
+WAL_BYTES = 4 * 1024 * 1024
+"""A longer log is due for a checkpoint. It is cut back to this when it restarts."""
 
 SETTINGS = (
     "synchronous = FULL",
     # Without this, macOS leaves a commit in the drive's cache.
     "fullfsync = ON",
-    f"journal_size_limit = {32 * 1024 * 1024}",
+    f"journal_size_limit = {WAL_BYTES}",
+    # See checkpoints.py.
+    "wal_autocheckpoint = 0",
 )
 SCHEMA = (
     # With a rowid, new values are appended side by side whatever their keys, and dirty few pages.
@@ -89,7 +94,17 @@ def _execute_when_free(connection: sqlite3.Connection, statement: str) -> list[t
 
 
 def connect_reader(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(path, isolation_level=None, timeout=LOCK_WAIT_SECONDS)
+    """It syncs as the writer does, since it may be the one to make a checkpoint."""
+    connection = sqlite3.connect(
+        f"{path.as_uri()}?mode=rw", uri=True, isolation_level=None, timeout=LOCK_WAIT_SECONDS
+    )
+    try:
+        for setting in SETTINGS:
+            connection.execute(f"PRAGMA {setting}").fetchall()
+    except BaseException:
+        connection.close()
+        raise
+    return connection
 
 
 def connect_writer(path: Path) -> sqlite3.Connection:
@@ -99,12 +114,14 @@ def connect_writer(path: Path) -> sqlite3.Connection:
             f"the store {path} needs SQLite {'.'.join(map(str, OLDEST_SQLITE))} or later, "
             f"and this Python has {sqlite3.sqlite_version}; use a newer Python, or etcd"
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    modes.create(path)
     connection = sqlite3.connect(
         path, isolation_level=None, timeout=0, check_same_thread=False, cached_statements=256
     )
     try:
         new = _is_new(connection, path)
+        modes.restrict(path, *(Path(f"{path}-{ending}") for ending in ("wal", "shm", "leases")))
         for setting in SETTINGS:
             _execute_when_free(connection, f"PRAGMA {setting}")
         # Where it cannot switch, SQLite raises nothing and answers with the mode that it keeps.

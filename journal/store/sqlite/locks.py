@@ -5,19 +5,27 @@ process, and are not inherited by a forked child, which would keep a dead parent
 """
 
 import sqlite3
+import stat
 from contextlib import closing, suppress
 from pathlib import Path
 
+from cellmesh.journal.store.sqlite import modes
 from cellmesh.journal.store.sqlite.database import is_busy
 
 
 class LeaseLocks:
     def __init__(self, store: Path) -> None:
+        self._store = store
         self._folder = store.with_name(f"{store.name}-leases")
         self._held: dict[int, sqlite3.Connection] = {}
 
     def hold(self, lease: int) -> None:
-        self._folder.mkdir(exist_ok=True)
+        mode = stat.S_IMODE(self._store.stat().st_mode)
+        with suppress(FileExistsError):
+            self._folder.mkdir(0o700)
+            if mode & stat.S_IWGRP:
+                self._folder.chmod(0o2770)
+        modes.create(self._folder / str(lease), mode)
         self._held[lease] = lock = sqlite3.connect(self._folder / str(lease), isolation_level=None)
         lock.execute("PRAGMA journal_mode = OFF")
         lock.execute("BEGIN EXCLUSIVE")

@@ -25,6 +25,7 @@ from cellmesh.journal.store.contract import (
 )
 from cellmesh.journal.store.groups import Member, Outcome, Waiting
 from cellmesh.journal.store.sqlite import writes
+from cellmesh.journal.store.sqlite.checkpoints import Checkpoints
 from cellmesh.journal.store.sqlite.database import connect_writer, explained
 from cellmesh.journal.store.sqlite.locks import LeaseLocks
 from cellmesh.journal.store.sqlite.reads import Reader
@@ -162,8 +163,10 @@ class SqliteStore:
             self._jobs.put(self._write_group)
 
     def _work(self) -> None:
+        checkpoints = Checkpoints(self._path, self._connection)
         while job := self._jobs.get():
             job()
+            checkpoints.make_if_due()
         while self._waiting:
             self._write_group()
         self._connection.close()

@@ -1,0 +1,30 @@
+"""Copying the write-ahead log into the file, with every writer kept out.
+
+SQLite's own checkpoint runs after a commit has given up the write lock. Before 3.51.3, a commit of another
+connection that restarts the log just then makes later checkpoints skip frames: the WAL-reset bug. So the
+automatic checkpoint is off, and one connection holds the write lock while a second makes the checkpoint.
+
+The checkpoint on close needs no such care. SQLite makes it only under an exclusive lock on the file, which
+it gets only when no other connection is open.
+"""
+
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+
+from cellmesh.journal.store.sqlite.database import WAL_BYTES, connect_reader
+
+
+class Checkpoints:
+    """For the store's writer thread."""
+
+    def __init__(self, path: Path, writer: sqlite3.Connection) -> None:
+        self._path, self._wal, self._writer = path, Path(f"{path}-wal"), writer
+
+    def make_if_due(self) -> None:
+        """One that fails, or finds the lock taken, is tried again after the next write of any process."""
+        with suppress(sqlite3.Error, OSError):
+            if self._wal.stat().st_size > WAL_BYTES:
+                with closing(connect_reader(self._path)) as second, self._writer:
+                    self._writer.execute("BEGIN IMMEDIATE")
+                    second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
