@@ -51,14 +51,16 @@ class Series:
 
 
 class Counts:
-    def __init__(self) -> None:
+    def __init__(self, *, named: bool = True) -> None:
+        """Unless they are `named`, all workflows share one series."""
+        self._named = named
         self.takeovers = 0
         self.commit_seconds = Durations(COMMIT_BUCKETS)
         self._series: dict[tuple[str, str], Series] = {}
 
     def of(self, run: Summary) -> Series:
         labels = (run.tenant, run.workflow)
-        if labels not in self._series and len(self._series) >= MAX_WORKFLOWS:
+        if not self._named or (labels not in self._series and len(self._series) >= MAX_WORKFLOWS):
             labels = (OTHER, OTHER)
         if labels not in self._series:
             self._series[labels] = Series()

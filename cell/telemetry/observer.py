@@ -28,19 +28,22 @@ from cellmesh.journal.records import Record
 if TYPE_CHECKING:
     from cellmesh.cell.telemetry.traces import RunTrace, Traces
 
+WITHHELD = b"# The names of tenants and workflows, and what workflows record, need a metrics_token.\n"
+
 log = logging.getLogger("cellmesh")
 
 
 class Observer:
     def __init__(self, cell: Cell) -> None:
         """From here on, every run that the cell drives has a witness."""
-        self._cell, self._counts = cell, Counts()
+        self._cell, self._authorization = cell, _authorization(cell)
+        self._counts = Counts(named=self._authorization is not None)
         self._backlogs = gauges.Backlogs(cell.storage.store)
-        self._authorization = _authorization(cell)
         self._traces = _traces(cell)
         cell.storage.witness = partial(_Witness, cell.storage, self._counts, self._traces)
 
     async def metrics(self, request: web.Request) -> web.Response:
+        """A cell with no token answers anyone, so it shows nothing that a user has named or recorded."""
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if self._authorization is not None and not hmac.compare_digest(given, self._authorization):
             return web.Response(
@@ -48,10 +51,12 @@ class Observer:
                 text="give the cell's metrics_token as a bearer token\n",
                 headers={"WWW-Authenticate": 'Bearer realm="cellmesh metrics"'},
             )
-        services = cast(ServiceProvider, self._cell.providers[EffectKind.SERVICE])
-        families = [*await self._backlogs.read(), *gauges.of_cell(self._cell)]
-        families += [*self._counts.collect(), *services.metrics.collect()]
+        families = [*await self._backlogs.read(), *gauges.of_cell(self._cell), *self._counts.collect()]
+        if self._authorization is not None:
+            families += cast(ServiceProvider, self._cell.providers[EffectKind.SERVICE]).metrics.collect()
         body = await asyncio.to_thread(generate_latest, _Snapshot(families))
+        if self._authorization is None:
+            body = WITHHELD + body
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def close(self) -> None:

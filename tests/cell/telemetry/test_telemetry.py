@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
+from msgspec import structs
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
@@ -134,6 +135,19 @@ async def test_a_cell_serves_its_metrics_and_every_one_that_the_alerts_and_the_m
             lambda m: (m("lease_losses_total"), m("lease_held"), m("runs_held")) == (1, 1, 0),
             "open-sesame",
         )
+
+
+async def test_without_a_token_a_cell_shows_totals_and_nothing_that_a_user_named(tmp_path):
+    count = {"name": "private_orders", "labels": {"customer": PAYLOAD}}
+    flow = document(
+        PAYLOAD, count={"type": "service_call", "service": "metrics", "op": "count", "input": count}
+    )
+    async with mesh(tmp_path) as cells:
+        cell = await cells.add("a")
+        await cells.client.wait((await cells.client.start(flow)).id)
+        found = await scrape_when(cell, lambda m: m("runs_ended_total", status="completed") == 1)
+    assert "private" not in found.text and "default" not in found.text
+    assert "need a metrics_token" in found.text and found("lease_held") == 1
 
 
 def test_promtool_accepts_the_alerts():
@@ -265,6 +279,7 @@ async def test_a_body_that_is_tried_again_repeats_no_span_id(tmp_path, monkeypat
 async def test_waking_a_parked_run_is_no_takeover_and_labels_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(counts, "MAX_WORKFLOWS", 2)
     async with served(tmp_path) as site:
+        site.cell.config = structs.replace(site.cell.config, metrics_token="open-sesame")
         observer, client = Observer(site.cell), site.local()
         run = (await client.start(LINK)).id
         await until(lambda: site.cell.charge(run) is None)
@@ -278,7 +293,8 @@ async def test_waking_a_parked_run_is_no_takeover_and_labels_are_bounded(tmp_pat
 
         with monkeypatch.context() as patch:
             patch.setattr(site.storage.store, "range", away)
-            found = Scrape((await observer.metrics(make_mocked_request("GET", "/metrics"))).body.decode())
+            request = make_mocked_request("GET", "/metrics", {"Authorization": "Bearer open-sesame"})
+            found = Scrape((await observer.metrics(request)).body.decode())
     started = {
         s.labels["workflow"]: s.value for s in found.samples if s.name == "cellmesh_runs_started_total"
     }
