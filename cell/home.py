@@ -9,11 +9,12 @@ from urllib.parse import quote
 
 from cellmesh.cell.key_files import (
     DRAFT,
+    REVOKED,
     HomeError,
     explained,
     key_at,
     read_file,
-    read_revocations,
+    read_trust,
     write_file,
 )
 from cellmesh.journal.certificates import (
@@ -44,6 +45,7 @@ BACKDATED_DAYS = 1
 MAX_STEM_LENGTH = 240
 
 _FOLDERS = {Purpose.CELL: "cells", Purpose.PERSON: "people", Purpose.LEDGER: "ledger"}
+_PRIVATE = ("root.key", "root.key.next", "cells/", "people/", "ledger/", "store.db*", "blobs/", "services/")
 
 
 class Home:
@@ -52,7 +54,7 @@ class Home:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.root_key_file = self.path / "root.key"
         self.root_public_file = self.path / "root.pub"
-        self.revocations_folder = self.path / "revoked"
+        self.revocations_folder = self.path / REVOKED
 
     @classmethod
     def default(cls) -> Self:
@@ -81,7 +83,7 @@ class Home:
                 shared = self.path.is_dir() and any(
                     not file.name.startswith(DRAFT) for file in self.path.iterdir()
                 )
-            ignored = "/root.key\n/cells/\n/people/\n/ledger/\n/store.db*\n/blobs/\n" if shared else "*\n"
+            ignored = "".join(f"/{name}\n" for name in _PRIVATE) if shared else "*\n"
             write_file(self.path / ".gitignore", ignored, replace=False)
             # The key comes first, so `root.pub` alone always means that the key is kept elsewhere.
             write_file(self.root_public_file, root_text(key_at(self.root_key_file), wanted), replace=False)
@@ -93,16 +95,12 @@ class Home:
         return self
 
     def trust(self) -> Trust:
-        trust = read_file(self.root_public_file, Trust)
-        if trust is None:
-            raise HomeError(
-                f"{self.path} holds no mesh: run `cellmesh init`, or copy your mesh's root.pub into it"
-            )
-        for file in sorted(self.revocations_folder.glob("*.revocation")):
-            with explained(f"cannot use {file}"):
-                for signed in read_revocations(file):
-                    trust.revoke(signed)
-        return trust
+        with explained(f"cannot use {self.root_public_file}"):
+            if not self.root_public_file.exists():
+                raise HomeError(
+                    f"{self.path} holds no mesh: run `cellmesh init`, or copy your mesh's root.pub into it"
+                )
+        return read_trust(self.root_public_file)
 
     def root_key(self, wanted_for: str) -> Key:
         root_key = read_file(self.root_key_file, Key.from_text)

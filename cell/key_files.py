@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from cellmesh.journal import revocations
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed
 from cellmesh.journal.keys import Form, Key, all_from_text
@@ -16,6 +17,7 @@ from cellmesh.journal.records import Signed
 MAX_FILE_SIZE = 256 * 1024
 MAX_REVOCATIONS_FILE_SIZE = 16 * 1024 * 1024
 DRAFT = ".draft-"
+REVOKED = "revoked"
 
 T = TypeVar("T")
 
@@ -25,10 +27,30 @@ class HomeError(Exception):
 
 
 def read_trust(path: Path) -> Trust:
-    """From a root's public file that is kept outside any home."""
+    """A root's public file, with the revocations of its mesh that lie beside it or in `revoked/` there."""
     if (trust := read_file(path, Trust)) is None:
         raise HomeError(f"there is no file {path}: give the root.pub of the mesh")
+    for folder in {path.parent, path.resolve().parent}:
+        for file in (*_revocations_in(folder), *_revocations_in(folder / REVOKED)):
+            with explained(f"cannot use {file}"):
+                for signed in read_revocations(file):
+                    # An auditor may keep the files of several meshes together.
+                    if revocations.parse(signed[0]).mesh == trust.mesh:
+                        trust.revoke(signed)
     return trust
+
+
+def _revocations_in(folder: Path) -> list[Path]:
+    """A folder that cannot be read must not pass for an empty one, as it would with `glob`."""
+    try:
+        return sorted(folder / name for name in os.listdir(folder) if name.endswith(".revocation"))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise HomeError(
+            f"cannot look for revocations in {folder}: {error.strerror}. "
+            "Get access, or copy root.pub and the revocations to a folder of your own"
+        ) from None
 
 
 def read_revocations(path: Path) -> list[Signed]:

@@ -147,9 +147,13 @@ def revoke(home: Home, certificate: Certificate, place: int) -> tuple[Signed, Pa
     signed = next(
         each for each in trust.revocations if revocations.parse(each[0]).public == certificate.public
     )
-    file = home.revocations_folder / f"{certificate.public.hex()[:32]}.revocation"
+    return signed, keep_revocation(home, signed)
+
+
+def keep_revocation(home: Home, signed: Signed) -> Path:
+    file = home.revocations_folder / f"{revocations.parse(signed[0]).public.hex()[:32]}.revocation"
     write_file(file, to_text(Form.REVOCATION, b"".join(signed)), replace=True)
-    return signed, file
+    return file
 
 
 def _held(file: Path) -> list[bytes]:

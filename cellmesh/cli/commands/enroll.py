@@ -8,6 +8,7 @@ import typer
 from cellmesh.cell.connect import LEDGER
 from cellmesh.cell.home import ENROLLED_DAYS, Home
 from cellmesh.cell.key_files import HomeError, read_file, write_file
+from cellmesh.cell.rotation import keep_revocation
 from cellmesh.cell.service.views import moment
 from cellmesh.cell.wire.errors import Invalid
 from cellmesh.cli import output
@@ -101,6 +102,8 @@ def _pack(home: Home, other: Home, purpose: Purpose, name: str, with_key: bool) 
     if other.exists and other.trust().mesh != home.trust().mesh:
         raise HomeError(f"{other.path} is the home of another mesh: give --out an empty folder")
     write_file(other.root_public_file, home.root_public_file.read_text(encoding="utf-8"), replace=True)
+    for signed in other.trust().knowing(home.trust().revocations).revocations:
+        keep_revocation(other, signed)
     for suffix, mode in {".cert": 0o644, **({".key": 0o600} if with_key else {})}.items():
         text = home.file(purpose, name, suffix).read_text(encoding="utf-8")
         write_file(other.file(purpose, name, suffix), text, replace=True, mode=mode)

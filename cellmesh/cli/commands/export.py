@@ -1,11 +1,8 @@
 """Bundles for an auditor, and leaving payloads out of them or out of the archive."""
 
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import typer
 
@@ -15,6 +12,7 @@ from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.commands.ledger import own_storage
 from cellmesh.cli.errors import Exit
+from cellmesh.cli.files import private_file
 from cellmesh.cli.options import AsJson, Place, RunId
 from cellmesh.journal.bundles import open_bundle, write_bundle
 from cellmesh.journal.redaction import Choice, Selection, select
@@ -68,7 +66,7 @@ async def export(
         selection = select(bundle.journals, choice)
         data = write_bundle(list(map(selection.applied, bundle.journals)), bundle.revocations)
         _advise(selection, choice)
-    with _whole(out) as file:
+    with private_file(out) as file:
         file.write(data)
     if as_json:
         output.emit({"run": run, "bundle": str(out), "bytes": len(data), "redacted": selection.entries})
@@ -83,7 +81,7 @@ async def _export_all(place: Target, out: Path, as_json: bool) -> None:
     if place.url:
         raise Invalid("--all reads the store itself: leave out --url")
     async with own_storage(place) as storage:
-        with _whole(out) as file:
+        with private_file(out) as file:
             exported = await export_all(storage, file, ledger_identity(place.home))
     if as_json:
         output.emit({"export": str(out), "runs": exported.runs, "unreadable": exported.unreadable})
@@ -160,24 +158,3 @@ def _advise(selection: Selection, choice: Choice) -> None:
 
 def _count(selection: Selection) -> str:
     return output.count(sum(map(len, selection.entries.values())), "payload")
-
-
-@contextmanager
-def _whole(path: Path) -> Iterator[BinaryIO]:
-    """An export that fails leaves the earlier file as it was. A pipe or a device is written as it is."""
-    if path.exists() and not path.is_file():
-        with path.open("wb") as file:
-            yield file
-        return
-    if not path.parent.is_dir():
-        raise Invalid(f"cannot write {path}: there is no folder {path.parent}")
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

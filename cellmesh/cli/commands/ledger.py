@@ -57,7 +57,9 @@ async def checkpoint(
 @command(app, Panel.AUDIT)
 def audit(
     export: Annotated[Path, typer.Argument(metavar="EXPORT", help="From `cellmesh export --all`.")],
-    root: Annotated[Path, typer.Option(metavar="FILE", help="The mesh's root.pub.")],
+    root: Annotated[
+        Path, typer.Option(metavar="FILE", help="The mesh's root.pub, with revocations beside it.")
+    ],
     since: Annotated[
         Path | None, typer.Option(metavar="CHECKPOINT", help="A checkpoint that you kept from earlier.")
     ] = None,

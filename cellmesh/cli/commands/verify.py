@@ -11,6 +11,7 @@ from cellmesh.cell.key_files import read_revocations, read_trust
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
+from cellmesh.cli.files import private_file
 from cellmesh.cli.options import AsJson
 from cellmesh.journal.bundles import MAX_BUNDLE_SIZE
 from cellmesh.journal.certificates import Trust, Untrusted
@@ -29,7 +30,10 @@ app = typer.Typer()
 def verify(
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A file from `cellmesh export`.")],
     root: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The mesh's root.pub. Default: the home's.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The mesh's root.pub, with revocations beside it. Default: the home's."
+        ),
     ] = None,
     revocations: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Revocations that you hold. Repeatable.")
@@ -71,7 +75,8 @@ def verify(
 
         if report.exists() and report.samefile(bundle):
             raise typer.BadParameter("The report would overwrite the bundle.", param_hint="--report")
-        report.write_text(page(found, stories, data), encoding="utf-8")
+        with private_file(report) as written:
+            written.write(page(found, stories, data).encode())
     if as_json:
         output.emit(found)
     else:

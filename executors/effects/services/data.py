@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from cellmesh.dsl.values import Json
@@ -42,6 +43,8 @@ class Data:
                 address = inject_url(database.postgres, self._host.secrets)
                 return await postgres.run(what, address, database, statement, writes)
             path = self._file(what, database)
+            if writes or built_in:
+                _create(path)
             return await self._sqlite.run(what, path, database, statement, writes, built_in)
 
     async def close(self) -> None:
@@ -57,3 +60,9 @@ class Data:
         if store is not None and path.exists() and store.exists() and path.samefile(store):
             raise Rejected(f"{what} is the mesh's own store: point it at another file in the cell's config")
         return path
+
+
+def _create(path: Path) -> None:
+    """SQLite would make the file readable by all. If this fails, SQLite gives the reason."""
+    with suppress(OSError):
+        path.touch(0o600, exist_ok=False)

@@ -1,9 +1,11 @@
-"""Objects as files. A write is whole and on disk before it is reported."""
+"""Objects as files, closed to other users. A write is whole and on disk before it is reported."""
 
 import asyncio
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -45,6 +47,11 @@ class Folder:
             path, own = self._root / key, self._root / key.partition("/")[0]
             if not path.resolve().is_relative_to(own):
                 raise Rejected(f"that key of {self._what} leads through a link, out of the tenant's folder")
+            # A folder that was left open is closed, unless it is absent or another user's.
+            with suppress(OSError):
+                mode = stat.S_IMODE(own.stat().st_mode)
+                if excess := mode & 0o077 & ~self._folder_mode():
+                    own.chmod(mode & ~excess)
             return act(path)
 
         try:
@@ -56,12 +63,23 @@ class Folder:
         except OSError as error:
             raise Transient(f"{self._what} failed: {error.strerror}") from None
 
+    def _folder_mode(self) -> int:
+        """The setgid bit is how a folder is shared with its group, which then has the same rights below."""
+        mode = self._root.stat().st_mode
+        return 0o700 | (mode & (stat.S_ISGID | stat.S_IRWXG) if mode & stat.S_ISGID else 0)
+
     def _write(self, path: Path, data: bytes) -> None:
         # No tenant's folder starts with a dot, so none can list a half-written file.
         draft = self._root / f".{uuid4().hex}"
-        path.parent.mkdir(parents=True, exist_ok=True)
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        mode = self._folder_mode()
+        for parent in reversed(path.relative_to(self._root).parents[:-1]):
+            with suppress(FileExistsError):
+                (self._root / parent).mkdir(0o700)
+                (self._root / parent).chmod(mode)
         try:
-            with draft.open("xb") as file:
+            with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+                draft.chmod(mode & 0o660)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
