@@ -16,11 +16,17 @@ from cellmesh.journal.store.contract import Full, StoreError, Unavailable
 CONNECT_SECONDS = 3
 REQUEST_SECONDS = 60
 CALL_SECONDS = 600
+DELETES_AT_ONCE = 32
 ONE_PUT_BYTES = 32 * 1024 * 1024
 """Larger blobs go in parts, which a crash leaves behind in the bucket."""
 ADDRESS = re.compile(r"s3://(?P<bucket>[\w.-]+)(/(?P<prefix>[\w./=+-]*))?", re.ASCII)
 ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
 FULL_CODES = ("QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded")
+
+
+def http_allowed() -> bool:
+    """obstore leaves this variable unread once any client option is given."""
+    return os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes", "on")
 
 
 class S3Blobs:
@@ -33,9 +39,10 @@ class S3Blobs:
             self._bucket = S3Store(
                 match["bucket"],
                 prefix=(match["prefix"] or "").strip("/") or None,
+                # Not every provider has the call that deletes many objects.
+                disable_bulk_delete=True,
                 client_options={
-                    # obstore leaves this variable unread once any client option is given.
-                    "allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes", "on"),
+                    "allow_http": http_allowed(),
                     "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
                     "timeout": timedelta(seconds=REQUEST_SECONDS),
                 },
@@ -54,13 +61,19 @@ class S3Blobs:
         return None
 
     async def delete(self, name: str) -> None:
-        async with self._request():
-            await self._bucket.delete_async(checked_name(name))
+        await self._delete(checked_name(name))
 
     async def delete_folder(self, folder: str) -> None:
         async with self._request():
             async for batch in self._bucket.list(checked_name(folder), chunk_size=1000):
-                await self._bucket.delete_async([blob["path"] for blob in batch])
+                for start in range(0, len(batch), DELETES_AT_ONCE):
+                    some = batch[start : start + DELETES_AT_ONCE]
+                    await asyncio.gather(*(self._delete(blob["path"]) for blob in some))
+
+    async def _delete(self, path: str) -> None:
+        """Some providers report an absent key, which must not end the deletion of its folder."""
+        async with self._request():
+            await self._bucket.delete_async(path)
 
     async def names(self, folder: str) -> AsyncIterator[str]:
         batches = self._bucket.list(checked_name(folder), chunk_size=1000)
