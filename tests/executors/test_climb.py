@@ -92,3 +92,21 @@ async def test_a_state_that_nests_ever_deeper_is_stopped(bench):
             body: {output: ["${{ state }}"], nodes: {a: {type: parallel}}}
     """)
     assert run.status == "failed" and "nested more than 128 deep" in run.error
+
+
+@pytest.mark.parametrize(
+    "every", ["timestamp('2020-01-01T00:00:00.000001Z') - now", "'-5m'", "duration('1500us')"]
+)
+async def test_a_computed_pause_may_be_past_or_finer_than_a_millisecond(bench, every):
+    run = await bench.run(
+        f"""
+        nodes:
+          loop:
+            type: climb
+            max_iterations: 3
+            until: iteration == 3
+            every: "${{{{ {every} }}}}"
+            body: {{nodes: {{work: {{type: skill, skill: echo}}}}}}
+        """
+    )
+    assert (run.status, run.output["loop"]["iterations"]) == ("completed", 3)

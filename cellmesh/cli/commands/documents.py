@@ -39,7 +39,8 @@ async def validate(
         else:
             found = [warning for member in workflow.family().values() for warning in member.warnings]
             warnings += found
-            output.note(*(f"warning: {warning}" for warning in found))
+            for warning in found:
+                output.note(f"warning: {warning}")
             if not as_json:
                 output.say(
                     f"{file}: valid ({workflow.name}, {output.count(len(workflow.by_address), 'node')})"
