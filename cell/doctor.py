@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, suppress
 from email.utils import parsedate_to_datetime
 from enum import StrEnum
 from pathlib import Path
+from typing import cast
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -71,6 +72,8 @@ async def examine(home: Home, config: Config) -> list[Finding]:
             opened = await _open(home, config)
             stack.push_async_callback(opened.close)
             found.append(await _store(opened, home, config))
+            if store_address(home, config).startswith(("etcd://", "etcds://")):
+                found += await _etcd_versions(opened)
             if home.exists:
                 cells = [member for member, _ in await members.live(opened, home.trust()) if member.url]
             store, newest = opened, await _future_start(opened)
@@ -113,6 +116,24 @@ async def _store(store: Store, home: Home, config: Config) -> Finding:
         advice = "give the store a faster disk or link, or raise `lease_ttl`"
         return Finding(Part.STORE, Health.WARNING, f"{said}, which endangers leases: {advice}")
     return Finding(Part.STORE, Health.OK, said)
+
+
+async def _etcd_versions(store: Store) -> list[Finding]:
+    # Imported here, so that gRPC is not loaded for SQLite.
+    from cellmesh.journal.store.etcd.store import EtcdStore
+    from cellmesh.journal.store.etcd.versions import ADVICE, is_recent
+
+    found = []
+    for member, version in (await cast(EtcdStore, store).versions()).items():
+        if version is None:
+            text = f"etcd at {member} does not tell its version: start it if it is down, or {ADVICE}"
+            found.append(Finding(Part.STORE, Health.WARNING, text))
+        elif not is_recent(version):
+            text = f"etcd at {member} is {version}, which has faults that affect a mesh: {ADVICE}"
+            found.append(Finding(Part.STORE, Health.WARNING, text))
+        else:
+            found.append(Finding(Part.STORE, Health.OK, f"etcd at {member} is {version}"))
+    return found
 
 
 async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:

@@ -182,8 +182,11 @@ class Reception:
             return set()
         try:
             async with asyncio.timeout(CONFIRM_SECONDS):
-                owners = await asyncio.gather(*(self._storage.store.get(keys.owner(run)) for run in runs))
+                wanted = [members.key(request.sender), *map(keys.owner, runs)]
+                member, *owners = await asyncio.gather(*map(self._storage.store.get, wanted))
         except (StoreError, TimeoutError):
+            return set()
+        if member is None:  # Its owner keys outlast its lease, and no longer count.
             return set()
         sender = str(request.sender).encode()
         return {(run, o.created) for run, o in zip(runs, owners, strict=True) if o and o.value == sender}

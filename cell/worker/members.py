@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
-from cellmesh.coordinator.driver import clock, keys
+from cellmesh.coordinator.driver import clock, keys, owners
 from cellmesh.journal.certificates import Purpose, Trust, Untrusted
 from cellmesh.journal.store.contract import Item, Store, scan
 from cellmesh.placement.ladder import Candidate
 
-MEMBERS = "member/"
+MEMBERS = owners.MEMBERS
 
 
 class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -48,7 +48,7 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def key(lease: int) -> str:
-    return f"{MEMBERS}{lease}"
+    return owners.member_key(lease)
 
 
 def name_key(name: str) -> str:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from cellmesh.coordinator.driver import clock, keys
+from cellmesh.coordinator.driver import clock, keys, owners
 from cellmesh.coordinator.driver.ports import Tenure
 from cellmesh.coordinator.driver.storage import FIRST_PAUSE, LONGEST_PAUSE, Storage, patiently
 from cellmesh.coordinator.driver.witness import Witness
@@ -20,7 +20,6 @@ from cellmesh.journal.store.contract import (
     Created,
     Delete,
     Full,
-    LeaseEnded,
     Modified,
     Put,
     Unavailable,
@@ -36,10 +35,6 @@ class Fenced(Exception):
     """This coordinator does not own the run."""
 
 
-def ownership(run: str, tenure: Tenure) -> Put:
-    return Put(keys.owner(run), str(tenure.lease).encode(), tenure.lease)
-
-
 class Appender:
     """Entries are signed as they come and wait here, with the writes that must land together with them."""
 
@@ -51,6 +46,7 @@ class Appender:
         """
         self._storage, self._tenure, self._run = storage, tenure, run
         self.fence = fence
+        self._lease_holds = owners.lease_holds(tenure)
         self._rewritten = 0
         """The revision at which the owner key was last written, once that has been looked up."""
         self.chain = Chain(tenure.identity, run, fence or tenure.joined, head)
@@ -117,17 +113,17 @@ class Appender:
         """Writes that are safe to repeat, as the owner. None of its tries can land after it has returned."""
         store = self._storage.store
         while True:
-            ours = Modified(keys.owner(self._run), self._rewritten or self.fence)
+            ours = Modified(keys.owner(self._run), self._rewritten or self.fence), self._lease_holds
             try:
-                return await store.commit(writes, (ours, *conditions)) is not None
+                return await store.commit(writes, (*ours, *conditions)) is not None
             except Unavailable:
                 # It may yet land, on top of later commits. Writing the owner key again rules that out.
                 await asyncio.sleep(FIRST_PAUSE)
-                await patiently(partial(store.commit, [ownership(self._run, self._tenure)], [ours]))
+                await patiently(partial(store.commit, [owners.ownership(self._run, self._tenure)], ours))
                 await self.check()
 
     async def check(self) -> None:
-        owner = await patiently(lambda: self._storage.store.get(keys.owner(self._run)))
+        owner = await patiently(lambda: owners.current(self._storage.store, self._run))
         if owner is None or owner.created != self.fence:
             raise Fenced
         self._rewritten = owner.modified
@@ -138,18 +134,20 @@ class Appender:
         for address, large in spilled.items():
             await self._spill(keys.blob(run, address), large)
         segment = Put(keys.segment(run, links[0].seq), data)
-        conditions: list[Condition] = [Created(keys.owner(run), self.fence), Created(segment.key, 0)]
+        conditions: list[Condition] = [
+            Created(keys.owner(run), self.fence),
+            self._lease_holds,
+            Created(segment.key, 0),
+        ]
         writes.append(segment)
         if not self.fence:
             conditions += self.unless
             if not any(write == Delete(keys.owner(run)) for write in writes):
-                writes.append(ownership(run, self._tenure))
+                writes.append(owners.ownership(run, self._tenure))
         try:
             revision = await storage.store.commit(writes, conditions)
         except Unavailable as error:
             revision = await self._settle(segment, writes, conditions, error)
-        except LeaseEnded:
-            revision = None
         if revision is None:
             raise Fenced
         if not self.fence:
@@ -183,5 +181,3 @@ class Appender:
                 answered = True
             except Unavailable as again:
                 error = again
-            except LeaseEnded:
-                answered = True

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.driver import admission, clock, keys, mail, starts, summaries
-from cellmesh.coordinator.driver.appends import Appender, Fenced, ownership
+from cellmesh.coordinator.driver import admission, clock, keys, mail, owners, starts, summaries
+from cellmesh.coordinator.driver.appends import Appender, Fenced
 from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.coordinator.driver.loading import Damaged, load
 from cellmesh.coordinator.driver.ports import Dispatch, Tenure
@@ -25,7 +25,6 @@ from cellmesh.journal.store.contract import (
     Created,
     Delete,
     DeletePrefix,
-    LeaseEnded,
     Modified,
     Put,
     StoreError,
@@ -159,10 +158,14 @@ class Coordinator:
             self.consider(run)
 
     async def _claim(self, run: str, charge: Charge) -> tuple[Summary, int] | None:
-        store, owned, waited = self.storage.store, ownership(run, self.tenure), False
+        store, owned, waited = self.storage.store, owners.ownership(run, self.tenure), False
         while not self._leaving and self.tenure.holds():
             charge.again = False
             if (owner := await store.get(keys.owner(run))) is not None:
+                if not await owners.is_member(store, owner.value.decode()):
+                    # Not overwritten: the next fence is the revision that creates the key anew.
+                    await owners.delete(store, [owner])
+                    continue
                 mine = owner.value == owned.value  # An earlier try landed after all.
                 found = await summaries.read(store, run) if mine else None
                 return found and (found[0], owner.created)
@@ -185,10 +188,13 @@ class Coordinator:
                 return None
             awake = replace(summary, due=None)
             writes = [owned, Put(keys.live(run), b""), *summaries.writes(summary, awake)]
+            unchanged = Modified(keys.summary(run), revision)
             if fence := await store.commit(
-                writes, [Created(owned.key, 0), Modified(keys.summary(run), revision)]
+                writes, [Created(owned.key, 0), unchanged, owners.lease_holds(self.tenure)]
             ):
                 return awake, fence
+            if not await owners.is_member(store, self.tenure.lease):
+                return None
         return None
 
     async def _wants_a_coordinator(self, summary: Summary) -> bool:
@@ -223,11 +229,11 @@ class Coordinator:
 
     async def _lose(self, run: str, fence: int, error: Exception) -> None:
         """A run that cannot go on is held alone, and the others are not disturbed."""
-        if isinstance(error, Fenced | LeaseEnded):
+        if isinstance(error, Fenced):
             return
         store = self.storage.store
         if fence:  # What was read after the run had changed hands says nothing about it.
-            owner = await patiently(lambda: store.get(keys.owner(run)))
+            owner = await patiently(lambda: owners.current(store, run))
             if owner is None or owner.created != fence:
                 return
         if isinstance(error, Damaged | Malformed | StoreError):
@@ -239,7 +245,8 @@ class Coordinator:
         if fence and (found := await patiently(lambda: summaries.read(store, run))):
             held = replace(found[0], status=Status.HELD, hold=reason)
             writes = [*summaries.writes(found[0], held), Delete(keys.owner(run)), Delete(keys.live(run))]
-            await patiently(lambda: store.commit(writes, [Created(keys.owner(run), fence)]))
+            ours = Created(keys.owner(run), fence), owners.lease_holds(self.tenure)
+            await patiently(lambda: store.commit(writes, ours))
 
 
 def _settle(made: asyncio.Future[bool], value: bool) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import aclosing, suppress
 
-from cellmesh.coordinator.driver import admission, clock, keys
+from cellmesh.coordinator.driver import admission, clock, keys, owners
 from cellmesh.coordinator.driver.coordinator import WAKE_EARLY, Coordinator
 from cellmesh.coordinator.driver.storage import patiently
 from cellmesh.journal.store.contract import scan
@@ -73,9 +73,9 @@ class Lookout:
         coordinator.overflowed, self._seen_due = False, None
         wanting = {item.key.removeprefix(keys.LIVE): None async for item in scan(store, keys.LIVE)}
         wanting |= {item.key.split("/")[1]: None async for item in scan(store, keys.MAIL)}
-        owners = {item.key.removeprefix(keys.OWNERS): item.value async for item in scan(store, keys.OWNERS)}
+        owned = await owners.sweep(store)
         ours = str(coordinator.tenure.lease).encode()
         for run in wanting:
             # A claim that was given up as failed may have landed since, and no other cell would take the run.
-            if run not in owners or (owners[run] == ours and run not in coordinator.charges):
+            if run not in owned or (owned[run] == ours and run not in coordinator.charges):
                 coordinator.consider(run)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import MovedOn, Run
 from cellmesh.coordinator.core.waits import Expired, Waiting
-from cellmesh.coordinator.driver import clock, keys, mail
+from cellmesh.coordinator.driver import clock, mail, owners
 from cellmesh.coordinator.driver.loading import Damaged, Loaded, load
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.executors.machine import Declined
@@ -71,7 +71,7 @@ async def post(storage: Storage, outlook: Outlook, record: Record) -> None:
     letter = await mail.letter(storage, run, record)
     await store.commit([letter])
     pause = FIRST_PAUSE
-    while await store.get(keys.owner(run)) is not None and await store.get(letter.key) is not None:
+    while await store.get(letter.key) is not None and await owners.current(store, run) is not None:
         await asyncio.sleep(pause)
         pause = min(2 * pause, LONGEST_PAUSE)
     outlook = await foresee(storage, run)

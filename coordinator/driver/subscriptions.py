@@ -9,7 +9,7 @@ import msgspec
 
 from cellmesh.coordinator.core.state import Alarm, Timer
 from cellmesh.coordinator.core.waits import Waiting
-from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver import keys, owners
 from cellmesh.coordinator.driver.desk import Desk
 from cellmesh.coordinator.driver.inboxes import Message, Waiter
 from cellmesh.coordinator.driver.storage import patiently
@@ -51,7 +51,7 @@ def _part(whole: object, wanted: set[str | None]) -> Json:
 
 
 def _claim_key(item: Item) -> str:
-    return f"claim/{item.key}"
+    return owners.CLAIMS + item.key
 
 
 def _is_late(waiting: Waiting, time: int) -> bool:
@@ -62,7 +62,7 @@ class Subscriptions:
     """The steps of one run that wait for a message."""
 
     def __init__(self, desk: Desk, lease: int) -> None:
-        self._desk, self._lease = desk, lease
+        self._desk = desk
         self._open: dict[Waiting, Subscription] = {}
         self._had_last_look: set[Waiting] = set()
         self._looking = False
@@ -194,12 +194,12 @@ class Subscriptions:
         soon ends, with the message or without it, so it is waited out: passing it by would break the order.
         """
         store, claim, pause = self._desk.storage.store, _claim_key(item), FIRST_PAUSE
-        mine = Put(claim, self._claimant(), self._lease)
+        mine = Put(claim, self._claimant())
         while (now := await store.get(item.key)) is not None and now.created == item.created:
             held = await store.get(claim)
             if held is not None and held.value == mine.value:
                 return True
-            if held is not None and await self._is_in_force(held):
+            if held is not None and await owners.is_in_force(store, held):
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, LONGEST_PAUSE)
                 continue
@@ -224,9 +224,4 @@ class Subscriptions:
             await store.commit([Delete(claim)], [Modified(claim, held.modified)])
 
     def _claimant(self) -> bytes:
-        return f"{self._desk.summary.id} {self._desk.appender.fence}".encode()
-
-    async def _is_in_force(self, claim: Item) -> bool:
-        run, fence = claim.value.decode().split()
-        owner = await self._desk.storage.store.get(keys.owner(run))
-        return owner is not None and owner.created == int(fence)
+        return owners.claimant(self._desk.summary.id, self._desk.appender.fence)

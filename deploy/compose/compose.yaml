@@ -2,7 +2,7 @@
 name: cellmesh
 
 x-etcd: &etcd
-  image: gcr.io/etcd-development/etcd:v3.5.21
+  image: gcr.io/etcd-development/etcd:v3.5.35
   restart: unless-stopped
   networks: [store]
   healthcheck:

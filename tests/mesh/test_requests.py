@@ -36,7 +36,7 @@ class Sender:
     async def own(self):
         store = self.cells.storage.store
         await store.commit([Delete(keys.owner(RUN))])
-        self.fence = await store.commit([Put(keys.owner(RUN), str(self.lease).encode(), self.lease)])
+        self.fence = await store.commit([Put(keys.owner(RUN), str(self.lease).encode())])
 
     def job(self, **changes):
         effect, need = Effect(EffectKind.SKILL, "work"), Requirements("skill:work")

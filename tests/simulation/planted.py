@@ -5,7 +5,7 @@ from unittest.mock import patch
 from cellmesh.cell.peers.reception import Reception
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.core.step import Step
-from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver import keys, owners
 from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.executors.machine import Fault
 from cellmesh.journal.store.contract import Created
@@ -26,7 +26,8 @@ def removed_fence():
 
 
 def _is_fence(condition):
-    return isinstance(condition, Created) and condition.key.startswith(keys.OWNERS) and condition.revision
+    fences = keys.OWNERS, owners.MEMBERS
+    return isinstance(condition, Created) and condition.key.startswith(fences) and condition.revision
 
 
 def effect_before_intent():

@@ -90,7 +90,8 @@ class Referee:
 
     def owners(self):
         under, items = self._database.under(keys.OWNERS), self._database.items
-        return {key.removeprefix(keys.OWNERS): items[key].created for key in under}
+        live = (key for key in under if int(items[key].value) in self._database.deadlines)
+        return {key.removeprefix(keys.OWNERS): items[key].created for key in live}
 
     def facts_of(self, path):
         return next(self._facts[node] for node, _ in reversed(path) if node in self._facts)
@@ -106,6 +107,8 @@ class Referee:
         owner = self._database.items.get(keys.owner(run))
         if journal and (owner is None or self._database.holders[int(owner.value)] is not writer):
             fail(f"promise 3: {writer.name} appended to {run}, which it does not own")
+        if journal and owner is not None and int(owner.value) not in self._database.deadlines:
+            fail(f"promise 3: {writer.name} appended to {run} after its lease had ended")
         for data, _ in unpack(segment).entries:
             body = entries.decode(data)
             if (body.seq, body.prev) != (len(journal), self._heads.get(run, entries.NO_ENTRY)):

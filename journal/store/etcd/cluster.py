@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
+from aetcd import rpc
 
 from cellmesh.journal.store.contract import StoreError, Unavailable
 from cellmesh.journal.store.etcd.endpoint import Endpoint, Method
@@ -103,6 +104,19 @@ class Cluster:
             raise endpoint.explained(error) from None
         finally:
             stream.cancel()
+
+    async def versions(self) -> dict[str, str | None]:
+        async def ask(endpoint: Endpoint) -> str | None:
+            try:
+                status = await endpoint.call(
+                    lambda stubs: stubs.maintenance.Status, rpc.StatusRequest(), SEARCH_SECONDS
+                )
+            except StoreError:
+                return None
+            return str(status.version)
+
+        answers = await asyncio.gather(*map(ask, self._endpoints))
+        return {endpoint.target: answer for endpoint, answer in zip(self._endpoints, answers, strict=True)}
 
     def require_open(self) -> None:
         if self._closed:

@@ -39,6 +39,7 @@ class Stubs:
         self.kv = rpc.KVStub(channel)
         self.lease = rpc.LeaseStub(channel)
         self.auth = rpc.AuthStub(channel)
+        self.maintenance = rpc.MaintenanceStub(channel)
         self.watch = rpc.WatchStub(channel)
         # A stream of one message each way is a plain call on the wire, and needs no thread to feed it.
         self.keep_alive = channel.unary_unary(
@@ -81,7 +82,7 @@ def tls_credentials(name: str, options: StoreOptions) -> Any:
 
 class Endpoint:
     def __init__(self, target: str, credentials: Any, options: StoreOptions) -> None:
-        self._target = target
+        self.target = target
         self._credentials = credentials
         self._login = rpc.AuthenticateRequest(name=options.user, password=options.password)
         self._token: str | None = None
@@ -129,7 +130,7 @@ class Endpoint:
         return self._stubs.watch.Watch(iter([request]), metadata=self._metadata())
 
     def explained(self, error: Any) -> StoreError:
-        return explained(f"etcd at {self._target}", error, tls=self._credentials is not None)
+        return explained(f"etcd at {self.target}", error, tls=self._credentials is not None)
 
     async def close(self) -> None:
         await self._stubs.channel.close()
@@ -137,7 +138,7 @@ class Endpoint:
             self._blocking_stubs.channel.close()
 
     def _connect(self, flavour: Any) -> Stubs:
-        target = f"dns:///{self._target}"
+        target = f"dns:///{self.target}"
         if self._credentials is None:
             return Stubs(flavour.insecure_channel(target, CHANNEL_OPTIONS))
         return Stubs(flavour.secure_channel(target, self._credentials, CHANNEL_OPTIONS))

@@ -137,6 +137,10 @@ class EtcdStore:
         answer = await self._cluster.call(lambda stubs: stubs.lease.LeaseGrant, request)
         return EtcdLease(self._cluster, self._namespace, answer.ID, seconds)
 
+    async def versions(self) -> dict[str, str | None]:
+        """Of each member in the address. None if it is down, or of a release that tells only `root`."""
+        return await self._cluster.versions()
+
     async def close(self) -> None:
         """Commits that were already asked for are finished first."""
         if self._closing:

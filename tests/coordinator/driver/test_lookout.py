@@ -5,6 +5,7 @@ import pytest
 
 from cellmesh.coordinator.driver import keys
 from cellmesh.coordinator.driver.lookout import Lookout
+from cellmesh.coordinator.driver.owners import member_key
 from cellmesh.journal.store.contract import Put
 from tests.simulation.store import Connection, Database, SoundWire
 
@@ -26,14 +27,15 @@ def coordinator_on(store, considered):
 
 async def test_the_sweep_finds_orphans_and_runs_that_this_cell_owns_without_knowing():
     store, considered = Connection(Database(), SoundWire()), []
-    owners = {"driven": b"1", "claimed-late": b"1", "elsewhere": b"2"}
+    owners = {"driven": b"1", "claimed-late": b"1", "elsewhere": b"2", "of-the-dead": b"3"}
+    await store.commit([Put(member_key(lease), b"") for lease in (1, 2)])
     await store.commit([Put(keys.owner(run), lease) for run, lease in owners.items()])
     await store.commit([Put(keys.live(run), b"") for run in (*owners, "orphan")])
     watching = asyncio.create_task(Lookout(coordinator_on(store, considered)).watch())
     await turns(50)
     watching.cancel()
     await asyncio.wait([watching])
-    assert considered == ["claimed-late", "orphan"]
+    assert considered == ["claimed-late", "of-the-dead", "orphan"]
 
 
 @pytest.mark.parametrize("turns_between", range(4))
