@@ -35,6 +35,8 @@ def _hard(need: Requirements, cell: Candidate, levels: Sequence[str]) -> Iterato
             if level not in levels:
                 text += f"; {level} is not a level of this mesh"
         yield Reason(Rung.CLEARANCE, cleared(cell.clearance, need.clearance, levels), text)
+    if not need.allowed_by(cell.access):
+        yield Reason(Rung.ALLOW, False, f"has no `allow` rule for the tenant {need.tenant!r} here")
 
 
 def _preferred(need: Requirements, cell: Candidate) -> Iterator[Reason]:

@@ -6,17 +6,20 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+from cellmesh.placement.access import Access, permits
 
 DEFAULT_LEVELS = ("public", "internal", "confidential", "secret")
 
 
 class Rung(StrEnum):
-    """From the weightiest down. The first three exclude a cell; the others only order the survivors."""
+    """From the weightiest down. The first four exclude a cell; the others only order the survivors."""
 
     OFFER = "offer"
     TOPOLOGY = "topology"
     CLEARANCE = "clearance"
+    ALLOW = "allow"
     GPU = "gpu"
     MODEL = "model"
     DATA = "data"
@@ -24,7 +27,7 @@ class Rung(StrEnum):
     COST = "cost"
 
 
-HARD_RUNGS = (Rung.OFFER, Rung.TOPOLOGY, Rung.CLEARANCE)
+HARD_RUNGS = (Rung.OFFER, Rung.TOPOLOGY, Rung.CLEARANCE, Rung.ALLOW)
 PREFERENCES = (Rung.GPU, Rung.MODEL, Rung.DATA, Rung.SLOTS, Rung.COST)
 
 
@@ -37,6 +40,17 @@ class Requirements(Struct, frozen=True):
     gpu: bool = False
     model: str | None = None
     data: tuple[str, ...] = ()
+    tenant: str | None = None
+    """None leaves the cells' `allow` rules out of account."""
+    workflow: str | None = None
+
+    def asked_by(self, tenant: str | None, workflow: str | None = None) -> Requirements:
+        return structs.replace(self, tenant=tenant, workflow=workflow)
+
+    def allowed_by(self, access: Access) -> bool:
+        if self.offer is None or self.tenant is None:
+            return True
+        return permits(access, self.offer, self.tenant, self.workflow)
 
 
 class Candidate(Struct, frozen=True):
@@ -53,6 +67,7 @@ class Candidate(Struct, frozen=True):
     cost: float = 1.0
     slots: int = 1
     busy: int = 0
+    access: Access = {}
 
     @property
     def full(self) -> bool:
@@ -87,6 +102,7 @@ class Choice(Struct, frozen=True):
         total = len(self.ranked) + len(self.excluded)
         counts = Counter(self.excluded.values())
         words = {Rung.OFFER: f"without {describe_offer(self.need.offer or '')}"}
+        words[Rung.ALLOW] = f"without an `allow` rule for the tenant {self.need.tenant!r}"
         text = f"{len(self.ranked)} of {total} {'cell fits' if total == 1 else 'cells fit'}"
         if counts:
             text += ": " + ", ".join(f"{counts[r]} {words.get(r, r)}" for r in HARD_RUNGS if counts[r])
@@ -122,6 +138,8 @@ def choose(
     for cell in cells:
         if rung := first_failed(need, cell, levels):
             excluded[cell.name] = rung
+        elif not need.allowed_by(cell.access):
+            excluded[cell.name] = Rung.ALLOW
         else:
             ranked.append(cell)
     if len(ranked) < 2:

@@ -69,7 +69,7 @@ async def _rulings(call: Call, needs: Needs, node: Node) -> list[Ruling]:
     live = await members.live(call.storage.store, trust)
     serving = {cell.name: cell for member, cell in live if member.url is not None and not member.draining}
     offers = dict.fromkeys(effect.offer for effect in cast(Executor, node.settings).needs())
-    wanted = [needs.step(node, offer) for offer in offers] or [needs.coordinator]
+    wanted = [needs.step(node, offer).asked_by(call.tenant) for offer in offers] or [needs.coordinator]
     return [_ruling(need, serving, trust.levels) for need in wanted]
 
 

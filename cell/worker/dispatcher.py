@@ -16,7 +16,7 @@ from cellmesh.coordinator.driver.ports import Job, Seat
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
 from cellmesh.journal.records import Record
-from cellmesh.placement.ladder import Candidate, Choice, Requirements, choose
+from cellmesh.placement.ladder import Candidate, Choice, Requirements, Rung, choose
 
 RANKED_IN_JOURNAL = 3
 KEPT_NEEDS = 10_000
@@ -146,6 +146,8 @@ class Dispatcher:
         self.sought: dict[int, dict[Claim, tuple[Job, Callable[[Record], None]]]] = {}
         """By lease, the jobs of cells that are not among the hands. `seeking` is set while there are any."""
         self.seeking = asyncio.Event()
+        self.known: list[Candidate] = []
+        """Every cell as it last joined, live or not."""
         self.closed = False
         """Nobody is seated any more."""
         self._lines: OrderedDict[Requirements, OrderedDict[Claim, None]] = OrderedDict()
@@ -211,6 +213,11 @@ class Dispatcher:
         hands = {hand.member.name: hand for hand in willing} | {home: self._own}
         cells = [hand.candidate(self.reserved[hand.member.lease]) for hand in hands.values()]
         choice = choose(need, cells, self._levels, home)
+        forbidden = not choice.ranked and Rung.ALLOW in choice.excluded.values()
+        if forbidden and not choose(need, self.known, self._levels).ranked:
+            # No cell that allows it is merely away, so one that forbids it gets the job, and refuses it.
+            need = need.asked_by(None)
+            choice = choose(need, cells, self._levels, home)
         near = [cell for cell in cells if hands[cell.name].reachable]
         if len(near) < len(cells) and any(hands[cell.name].reachable for cell in choice.best_equipped()):
             choice = choose(need, near, self._levels, home)
@@ -234,7 +241,7 @@ class Dispatcher:
             claim.sit(self._own_seat)
             return True
         choice, hands = self._choose(need)
-        if len(self.hands) == 1 and choice.ranked and len(self._fitting) < KEPT_NEEDS:
+        if len(self.hands) == 1 and choice.ranked and choice.need is need and len(self._fitting) < KEPT_NEEDS:
             self._fitting.add(need)
         if (not choice.ranked) != (need in self._stranded):
             self._stranded ^= {need}

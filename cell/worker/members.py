@@ -8,6 +8,7 @@ from msgspec import Struct
 from cellmesh.coordinator.driver import clock, keys, owners
 from cellmesh.journal.certificates import Purpose, Trust, Untrusted
 from cellmesh.journal.store.contract import Item, Store, scan
+from cellmesh.placement.access import Access
 from cellmesh.placement.ladder import Candidate
 
 MEMBERS = owners.MEMBERS
@@ -20,6 +21,7 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
     url: str | None = None
     """None for an embedded cell, which runs only the steps of its own runs."""
     offers: frozenset[str] = frozenset()
+    access: Access = {}
     gpu: bool = False
     models: frozenset[str] = frozenset()
     data: frozenset[str] = frozenset()
@@ -44,6 +46,7 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
             self.cost,
             self.slots,
             self.busy,
+            self.access,
         )
 
 
