@@ -23,9 +23,9 @@ def remembered():
         if (message, public) not in signed:
             crypto_sign_open(message, public)
 
-    def restored(name, sources, types):
-        if (key := (name, *sorted(sources))) not in workflows:
-            workflows[key] = restore(name, sources, types)
+    def restored(name, sources, types, format):
+        if (key := (name, format, *sorted(sources))) not in workflows:
+            workflows[key] = restore(name, sources, types, format)
         return workflows[key]
 
     return {
