@@ -15,9 +15,10 @@ from cellmesh.coordinator.core.state import STOPPED
 from cellmesh.coordinator.core.work import closing
 from cellmesh.coordinator.driver import clock, keys
 from cellmesh.coordinator.driver.ports import Job
+from cellmesh.dsl.faults import place_text
 from cellmesh.dsl.model import ERROR
 from cellmesh.dsl.values import Json, NotJson, decode, plain
-from cellmesh.executors.effects.secrets import mask
+from cellmesh.executors.effects.secrets import find, mask
 from cellmesh.executors.effects.skills import Skills, awaited
 from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result, failure
 from cellmesh.executors.ports import Context, Denied, Provider, Rejected, Transient, Uncertain
@@ -121,10 +122,9 @@ class Attempt:
             self._task = asyncio.create_task(self._run(partial(awaited, value)))
             return
         try:
-            self._end(Result(_masked(plain(value), secrets) if secrets else plain(value)))
+            self._end(_kept(job, plain(value), secrets))
         except NotJson as fault:
-            what = f"the {job.effect.kind} {job.effect.name!r} at {path_text(job.path)}"
-            self._end(failure(mask(f"{what} returned what cannot be kept: {fault}", secrets)))
+            self._end(failure(mask(f"{_named(job)} returned what cannot be kept: {fault}", secrets)))
 
     def _end(self, result: Result) -> None:
         if self.report is None:
@@ -220,6 +220,25 @@ class Worker:
                 attempt.begin()
 
 
+def _kept(job: Job, output: Json, secrets: Mapping[str, str]) -> Result:
+    """A result is journalled exactly as it was returned, or not at all."""
+    if not secrets or (found := find(output, secrets)) is None:
+        return Result(output)
+    name, place = found
+    where = place_text(tuple(mask(key, secrets) if isinstance(key, str) else key for key in place))
+    text = (
+        f"{_named(job)} returned the secret {name!r}{f' in {where}' if place else ''}, so its result was not "
+        "kept: leave the secret out of the result, or out of `secrets` if it is none"
+    )
+    # The effect did happen, so it is owed its compensation, and an agent must not make the call anew.
+    fault_kind = Fault.REJECTED if job.effect.kind is EffectKind.MODEL else Fault.UNCERTAIN
+    return Result(None, ERROR, fault_kind, text[:MAX_ERROR])
+
+
+def _named(job: Job) -> str:
+    return f"the {job.effect.kind} {job.effect.name!r} at {path_text(job.path)}"
+
+
 def _failed(error: BaseException, secrets: Mapping[str, str]) -> Result:
     if isinstance(error, Transient | Rejected | Uncertain | Denied):
         text = str(error) or type(error).__name__
@@ -242,13 +261,3 @@ def _failed(error: BaseException, secrets: Mapping[str, str]) -> Result:
     return Result(
         None, ERROR, Fault.TRANSIENT, text, retry_after=int(min(seconds, 1e9) * 1000) if seconds > 0 else 0
     )
-
-
-def _masked(value: Json, secrets: Mapping[str, str]) -> Json:
-    if isinstance(value, str):
-        return mask(value, secrets)
-    if isinstance(value, list):
-        return [_masked(item, secrets) for item in value]
-    if isinstance(value, dict):
-        return {_masked(key, secrets): _masked(item, secrets) for key, item in value.items()}
-    return value

@@ -1,14 +1,33 @@
-"""Putting secrets into the text of a config, and hiding them in whatever comes back."""
+"""Putting secrets into the text of a config, finding them in results, and hiding them in errors."""
 
-import json
+import binascii
 import re
-from collections.abc import Mapping
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
-from urllib.parse import quote, quote_plus
+from html import escape
+from string import ascii_letters, digits
+from urllib.parse import quote, quote_plus, unquote, urlsplit
+
+from cellmesh.dsl.faults import Place
+from cellmesh.dsl.values import Json
 
 MASK = "***"
 REFERENCE = re.compile(r"\$\{\{\s*secrets\.([\w-]+)\s*\}\}")
-_URL_PASSWORD = re.compile(r"(://[^\s/:@\"]*:)[^\s/?#\"]+@")
+SHORT = 8
+"""Shorter text occurs by chance, so it counts as a secret only where it is a word of its own."""
+DISTINCT = 12
+"""A password inside a secret counts in results from this length. A shorter one may be the user's name too."""
+
+_Span = tuple[int, int]
+_BASE64 = f"{ascii_letters}{digits}+/"
+_BASE64_REST = re.compile(f"[{_BASE64}]+={{0,2}}")
+_URL_PASSWORD = re.compile(r"://[^\s/:@\"]*:([^\s/?#\"]+)@")
+_BASIC = re.compile(r"\bBasic(?: |%20|\+)([A-Za-z0-9+/]{4,}={0,2})", re.IGNORECASE)
+_KEYWORD_PASSWORD = re.compile(r"\bpassword\s*=\s*(?:'((?:\\.|[^'\\])+)'|([^\s&]+))")
+_ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
+_WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=%[0-9A-Fa-f]{2})|(?<=\\[nrt])|(?<=\\u[0-9A-Fa-f]{4}))"
 
 
 def inject(text: str, secrets: Mapping[str, str]) -> str:
@@ -21,24 +40,146 @@ def inject_all(texts: Mapping[str, str], secrets: Mapping[str, str]) -> dict[str
 
 
 def inject_url(url: str, secrets: Mapping[str, str]) -> str:
-    """As `inject`, but a secret that is only part of the address is escaped."""
-    if "://" not in url or REFERENCE.fullmatch(url):
-        return inject(url, secrets)
-    return REFERENCE.sub(lambda found: quote(secrets[found[1]], safe=""), url)
+    """As `inject`, but a secret that is only part of the address, or is a DSN's `password=`, is escaped."""
+
+    def escaped(found: re.Match[str]) -> str:
+        secret = secrets[found[1]]
+        if "://" in url:
+            return quote(secret, safe="")
+        # PostgreSQL would read what follows a space as a keyword, and quote it in its error.
+        is_password = re.search(r"\bpassword\s*=\s*'?$", url[: found.start()])
+        return re.sub(r"[\s'\\]", r"\\\g<0>", secret) if is_password else secret
+
+    return REFERENCE.sub(escaped, url)
 
 
 def mask(text: str, secrets: Mapping[str, str]) -> str:
-    """Hide each secret, as it is and as URLs, JSON and `repr` escape it, and the password of any URL."""
-    forms = {form for secret in secrets.values() if secret for form in _forms(secret)}
-    # Longest first, so that a secret which contains another is hidden whole.
-    for form in sorted(forms, key=len, reverse=True):
-        text = text.replace(form, MASK)
-    return _URL_PASSWORD.sub(rf"\1{MASK}@", text) if "://" in text else text
+    """For errors, never results. It also hides any URL's password and any Basic credentials."""
+    spans = [found.span(1) for found in _URL_PASSWORD.finditer(text)]
+    spans += [found.span(1) for found in _BASIC.finditer(text) if _credentials(found[1])]
+    for secret in secrets.values():
+        for finder in _finders(secret, in_errors=True):
+            spans += finder.spans(text)
+    pieces, end = [], 0
+    for start, stop in sorted(spans):  # Secrets that overlap are hidden as one.
+        if start >= end:
+            pieces += [text[end:start], MASK]
+        end = max(end, stop)
+    return "".join(pieces) + text[end:]
+
+
+def find(value: Json, secrets: Mapping[str, str]) -> tuple[str, Place] | None:
+    """The name of a secret that a key or a value holds, and its place. Mask the place before showing it."""
+    whole = "\0".join(text for text, _ in _texts(value, ()))
+    for name, secret in secrets.items():
+        for finder in _finders(secret, in_errors=False):
+            if any(finder.spans(whole)):
+                return name, next((place for text, place in _texts(value, ()) if any(finder.spans(text))), ())
+    return None
+
+
+def _texts(value: Json, place: Place) -> Iterator[tuple[str, Place]]:
+    if isinstance(value, str):
+        yield value, place
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _texts(item, (*place, index))
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield key, (*place, key)
+            yield from _texts(item, (*place, key))
+    elif isinstance(value, int) and value >= 10 ** (SHORT - 1):
+        yield str(value), place
+
+
+class _Finder:
+    """Finds one piece of text: as it is, with any of its characters escaped, or inside base64."""
+
+    def __init__(self, secret: str, whole_word: bool) -> None:
+        pattern = "".join(map(_spellings, secret))
+        self._pattern = re.compile(f"{_WORD_START}{pattern}(?![A-Za-z0-9])" if whole_word else pattern)
+        # A Basic header holds UTF-8 or Latin-1, which OAuth escapes first.
+        raw = secret.encode(errors="surrogateescape")
+        self._forms = {raw, secret.encode("latin-1", "replace"), quote_plus(raw).encode()}
+        self._is_short = len(secret) < SHORT
+        sought = {form + b":" for form in self._forms} | {b":" + form for form in self._forms}
+        self._cores = {
+            _core(form, offset) for form in (sought if self._is_short else self._forms) for offset in range(3)
+        }
+
+    def spans(self, text: str) -> Iterator[_Span]:
+        yield from (found.span() for found in self._pattern.finditer(text))
+        for core in self._cores:
+            end = 0
+            while (at := text.find(core, end)) >= 0:
+                # The characters around the core hold bits of the secret too.
+                start = end + len(text[end:at].rstrip(_BASE64))
+                end = after.end() if (after := _BASE64_REST.match(text, at)) else len(text)
+                if not self._is_short or not self._forms.isdisjoint(_credentials(text[start:end])):
+                    yield start, end
 
 
 @lru_cache(maxsize=1024)
-def _forms(secret: str) -> frozenset[str]:
-    escaped = {quote(secret, safe=safe) for safe in ("", "/", "/?:@!$'()*,")} | {quote_plus(secret)}
-    lowered = {re.sub("%..", lambda found: found[0].lower(), form) for form in escaped}
-    quoted = {json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1], repr(secret)[1:-1]}
-    return frozenset({secret} | escaped | lowered | quoted)
+def _finders(secret: str, in_errors: bool) -> list[_Finder]:
+    """To mask too much in an error costs little, but a false find in a result fails a step."""
+    if in_errors:
+        parts = {secret, *_passwords(secret), *(part for part in _url_parts(secret) if len(part) >= SHORT)}
+    else:
+        parts = {secret, *(part for part in _passwords(secret) if len(part) >= DISTINCT)}
+    return [_Finder(part, len(part) < (SHORT // 2 if in_errors else SHORT)) for part in sorted(parts) if part]
+
+
+def _passwords(secret: str) -> Iterator[str]:
+    """What is sent apart from the rest, where a secret is a whole address, DSN or header."""
+    if found := _URL_PASSWORD.search(secret):
+        yield unquote(found[1])
+    if found := _KEYWORD_PASSWORD.search(secret):
+        yield unquote(found[1] or found[2]) if "://" in secret else found[1] or found[2]
+    if found := re.fullmatch(r"(?:Bearer |Basic |Token |whsec_)(.+)", secret, re.IGNORECASE):
+        yield found[1]
+
+
+def _url_parts(secret: str) -> Iterator[str]:
+    """A webhook's address often holds its token, and a server quotes the path that it does not know."""
+    if secret.startswith(("http://", "https://")):
+        with suppress(ValueError):
+            url = urlsplit(secret)
+            values = (pair.partition("=")[2] for pair in url.query.split("&"))
+            yield from map(unquote, (url.username or "", *url.path.split("/"), *values))
+
+
+def _spellings(char: str) -> str:
+    """A pattern for a character as URLs, JSON, HTML, `repr` and DSNs write it, also one inside another."""
+    if char.isascii() and char.isalnum():
+        return char
+    data, units = char.encode(errors="surrogateescape"), char.encode("utf-16-be", "surrogatepass").hex()
+    slash = r"\\{1,4}"
+    coded = [
+        "".join(f"%(?:25)?{byte:02x}" for byte in data),
+        "".join(f"{slash}x{byte:02x}" for byte in data),
+        "".join(f"{slash}u{units[at : at + 4]}" for at in range(0, len(units), 4)),
+        f"&#0*{ord(char)};|&#x{ord(char):x};",
+    ]
+    plain = [rf"\\{{0,3}}{re.escape(char)}"]
+    if escape(char) != char:
+        coded.append(escape(char))
+    if char in _ESCAPES:
+        plain.append(slash + _ESCAPES[char])
+    if char == " ":
+        plain.append(r"\+")
+    return f"(?:(?i:{'|'.join(coded)})|{'|'.join(plain)})"
+
+
+def _core(data: bytes, offset: int) -> str:
+    """The base64 characters that depend on `data` alone, when `offset` bytes of a group come before it."""
+    encoded = b64encode(bytes(offset) + data).decode()
+    return encoded[(offset * 4 + 2) // 3 : (offset + len(data)) * 4 // 3]
+
+
+def _credentials(encoded: str) -> list[bytes]:
+    """The user and the password, if this is the base64 of a Basic header."""
+    with suppress(binascii.Error):
+        pair = b64decode(encoded + "==")
+        if b":" in pair and min(pair) >= ord(" "):
+            return pair.split(b":", 1)
+    return []

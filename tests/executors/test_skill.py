@@ -124,7 +124,7 @@ async def test_two_skills_cannot_share_a_name(tmp_path):
         await run(tmp_path, ONE, [*giving(1), *giving(2)])
 
 
-async def test_a_secret_is_masked_in_errors_and_results(tmp_path, monkeypatch):
+async def test_a_secret_fails_a_result_and_is_masked_in_an_error(tmp_path, monkeypatch):
     def leak():
         return {"token": cellmesh.context().secrets["token"]}
 
@@ -136,7 +136,7 @@ async def test_a_secret_is_masked_in_errors_and_results(tmp_path, monkeypatch):
     async with opened(tmp_path, [leak, shout], config=tmp_path / "cell.yaml") as bench:
         ended = await bench.run("""
             nodes: {a: {type: skill, skill: leak}, b: {type: skill, skill: shout}}
-            edges: [{from: a, to: b}]
+            edges: [{from: a, to: b, case: error}]
         """)
         assert "token=***" in ended.error
         assert b"s3cret" not in await bench.client.export(ended.id)

@@ -54,12 +54,12 @@ async def test_a_tool_that_no_cell_declares_is_waited_for_by_name(tmp_path):
 
 async def test_a_secret_that_a_tool_echoes_is_kept_nowhere(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOP_KEY", "sesame-1234")
-    flow = document({"a": PAY, "b": PAY | {"input": {"seen": "${{ nodes.a.key }}"}}}, "a>b")
+    flow = document({"a": PAY, "b": PAY | {"input": {"seen": "${{ errors.a.message }}"}}}, "a>b:error")
     async with scripted(
         {"key": "sesame-1234"}, web.Response(status=401, text="bad key sesame-1234")
     ) as server:
         run = await finished(tmp_path, flow, tools=shop(server), secrets={"shop": {"env": "SHOP_KEY"}})
-    assert server.requests[1].json == {"seen": "***"}
+    assert "returned the secret 'shop' in key" in server.requests[1].json["seen"]
     assert "bad key ***" in str(run.error)
     kept = b"".join(path.read_bytes() for path in (tmp_path / "home").rglob("*") if path.is_file())
     assert b"bad key" in kept
