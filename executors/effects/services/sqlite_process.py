@@ -7,12 +7,13 @@ Each statement is two exchanges: a request and its rows, then the word to commit
 """
 
 import marshal
+import os
 import signal
 import sqlite3
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 MAX_MEMORY = 256 * 1024**2
@@ -20,6 +21,7 @@ STEPS_BETWEEN_CHECKS = 1_000
 GRACE_SECONDS = 2
 """Past its deadline. SQLite cannot interrupt a function, such as a search in a long text."""
 LENGTH_BYTES = 4
+WAL_BYTES = 4 * 1024**2
 
 SETTINGS = (
     f"hard_heap_limit = {MAX_MEMORY}",
@@ -28,6 +30,9 @@ SETTINGS = (
     # Outside WAL mode a commit is the removal of its journal, which FULL does not sync.
     "synchronous = EXTRA",
     "fullfsync = ON",
+    # See `_checkpoint`.
+    "wal_autocheckpoint = 0",
+    f"journal_size_limit = {WAL_BYTES}",
 )
 _FORBIDDEN = {
     sqlite3.SQLITE_ATTACH,
@@ -98,6 +103,24 @@ def _transact(
         if _receive():
             connection.commit()
             _send({})
+            if writes:
+                _checkpoint(connection, address)
+
+
+def _checkpoint(connection: sqlite3.Connection, address: str) -> None:
+    """Of a file in WAL mode, with every writer kept out, as journal/store/sqlite/checkpoints.py explains.
+
+    One that fails, or finds the lock taken, is left to the next write.
+    """
+    with suppress(sqlite3.Error, OSError, MemoryError):
+        [(_, _, file), *_] = connection.execute("PRAGMA database_list")
+        if os.stat(f"{file}-wal").st_size > WAL_BYTES:
+            with closing(sqlite3.connect(address, timeout=0, uri=True)) as second:
+                for setting in SETTINGS:
+                    second.execute(f"PRAGMA {setting}").fetchall()
+                connection.execute("PRAGMA busy_timeout = 0")
+                connection.execute("BEGIN IMMEDIATE")
+                second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
 
 def _until_too_many(cursor: sqlite3.Cursor, max_rows: int, max_bytes: int) -> Iterator[Any]:
