@@ -18,7 +18,8 @@ from cellmesh.cell.api.settings import Provider
 from cellmesh.cell.wire.addresses import browser_address
 from cellmesh.cell.wire.errors import Invalid
 from cellmesh.executors.effects.config import SecretError
-from cellmesh.executors.effects.secrets import inject
+from cellmesh.executors.effects.proxies import BadProxy, proxy_for
+from cellmesh.executors.effects.secrets import inject, mask
 
 ALGORITHMS = (
     *(f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)),
@@ -29,7 +30,11 @@ TIMEOUT_SECONDS = 15
 DISCOVERY_SECONDS = 300
 LEEWAY_SECONDS = 60
 MAX_ANSWER_BYTES = 1024 * 1024
-_VERIFIED = {"email": "email_verified", "phone_number": "phone_number_verified"}
+_VERIFIED = {"email": ("email_verified", "xms_edov"), "phone_number": ("phone_number_verified",)}
+"""The first that is present decides. Entra ID sends only `xms_edov`: the address's domain is verified."""
+_ENTRA_ADVICE = (
+    "For Entra ID, add the optional claims `email` and `xms_edov` to the ID token, or set `claim: oid`"
+)
 
 T = TypeVar("T")
 
@@ -104,8 +109,7 @@ class RelyingParty:
         published = await _read(self._tls, found.jwks_uri, dict[str, Any])
         claims = checked_claims(tokens.id_token, published, self.provider, attempt.nonce)
         # An ID token may hold an address and leave it to userinfo to say whether that is verified.
-        needed = {claim, _VERIFIED.get(claim, claim)}
-        if not needed <= claims.keys() and found.userinfo_endpoint is not None:
+        if (claim not in claims or _verified(claim, claims) is None) and found.userinfo_endpoint is not None:
             bearer = {"Authorization": f"Bearer {tokens.access_token}"}
             subject = claims["sub"]
             claims = await _read(self._tls, found.userinfo_endpoint, dict[str, Any], headers=bearer)
@@ -115,8 +119,9 @@ class RelyingParty:
             raise ProviderError(
                 f"the provider gives no name in the claim `{claim}`: check `claim` and `scopes`"
             )
-        if claim in _VERIFIED and claims.get(_VERIFIED[claim]) is not True:
-            raise ProviderError(f"the provider has not verified this person's `{claim}`")
+        if not (verified := _verified(claim, claims)):
+            advice = f". {_ENTRA_ADVICE}" if verified is None and claim == "email" else ""
+            raise ProviderError(f"the provider has not verified this person's `{claim}`{advice}")
         return name
 
     async def _tokens(self, found: _Discovery, attempt: Attempt, code: str) -> _Tokens:
@@ -154,6 +159,14 @@ class RelyingParty:
                 raise ProviderError(f"the provider's {error}") from None
             self._known = found, time.monotonic() + DISCOVERY_SECONDS
         return self._known[0]
+
+
+def _verified(claim: str, claims: Mapping[str, Any]) -> bool | None:
+    """None where the provider does not say. Some providers write the mark as text."""
+    if claim not in _VERIFIED:
+        return True
+    mark = next((claims[name] for name in _VERIFIED[claim] if name in claims), None)
+    return None if mark is None else str(mark).lower() in ("true", "1")
 
 
 def checked_claims(id_token: str, published: Any, provider: Provider, nonce: str) -> dict[str, Any]:
@@ -204,6 +217,7 @@ async def _read(
                 headers={"Accept": "application/json", **(headers or {})},
                 ssl=tls or True,
                 allow_redirects=False,
+                proxy=proxy_for(url),
             ) as response,
         ):
             body = bytearray()
@@ -217,7 +231,7 @@ async def _read(
                 cause = f" {msgspec.json.decode(body, type=_Refusal).error[:100]!r}"
             raise ProviderError(f"{url} answers {response.status}{cause}")
         return msgspec.json.decode(body, type=kind)
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise ProviderError(f"{url} does not answer: {str(error) or 'timed out'}") from None
+    except (aiohttp.ClientError, TimeoutError, BadProxy) as error:
+        raise ProviderError(f"{url} does not answer: {mask(str(error), {}) or 'timed out'}") from None
     except ValueError as error:
         raise ProviderError(f"{url} does not answer as an OpenID provider does: {error}") from None

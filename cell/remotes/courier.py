@@ -19,6 +19,7 @@ from cellmesh.coordinator.driver.chores import turn
 from cellmesh.coordinator.driver.notices import Queued
 from cellmesh.coordinator.driver.ports import Tenure
 from cellmesh.coordinator.driver.storage import Storage, patiently
+from cellmesh.executors.effects.proxies import BadProxy, proxy_for
 from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Write, scan
 
 MAX_QUEUES = 1000
@@ -126,11 +127,12 @@ class _Courier:
         }
         try:
             address = checked_address(url, "the notice address", self._settings.plain_hosts)
+            proxy = proxy_for(address, https_only=True)
             async with self._session.post(
-                address, data=body, headers=headers, allow_redirects=False
+                address, data=body, headers=headers, allow_redirects=False, proxy=proxy
             ) as answer:
                 return None if 200 <= answer.status < 300 else f"the caller answers {answer.status}"
-        except Invalid as error:
+        except (Invalid, BadProxy) as error:
             return str(error)
         except (aiohttp.ClientError, TimeoutError):
             return "the caller does not answer"

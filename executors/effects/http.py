@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from cellmesh.executors.effects.proxies import BadProxy, proxy_for
 from cellmesh.executors.effects.secrets import mask
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
 
@@ -62,11 +63,21 @@ class Http:
             headers = {"Content-Type": "application/json", **headers}
         try:
             async with self._session.request(
-                method, url, headers=headers, data=body, timeout=timeout, allow_redirects=False
+                method,
+                url,
+                headers=headers,
+                data=body,
+                timeout=timeout,
+                allow_redirects=False,
+                proxy=proxy_for(str(url)),
             ) as response:
                 data = await _read(response)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise Transient(f"{what} cannot be reached: {self._excerpt(str(error))}") from None
+        except aiohttp.ClientHttpProxyError as error:
+            raise Transient(f"{what} cannot be reached: the proxy answered {error.status}") from None
+        except BadProxy as error:
+            raise Rejected(f"{what} cannot be reached: {error}") from None
         except TimeoutError:
             raise doubt(f"{what} did not answer within its `timeout_seconds` ({seconds:g})") from None
         except ValueError as error:

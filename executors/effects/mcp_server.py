@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
 
 import httpx2
@@ -16,6 +16,7 @@ from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.effects.config import Server
 from cellmesh.executors.effects.http import MAX_EXCERPT, excerpt
 from cellmesh.executors.effects.mcp_transport import Classified, Stderr, over_http, over_stdio
+from cellmesh.executors.effects.proxies import BadProxy
 from cellmesh.executors.effects.secrets import mask
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
 
@@ -41,13 +42,20 @@ class _Session:
         self.failure: BaseException = ConnectionError("it was closed")
         self.tools: dict[str, Json] = {}
         self.listed = 0.0
+        self.users = 0
+        self.forgotten = False
+        """By the server. It stays open for its users, so that each learns what came of its own request."""
         transport = (
             over_stdio(server, secrets, self.stderr, self.ended.set)
             if server.command
             else over_http(what, server, secrets)
         )
+        # The SDK would check results with Python's patterns, and so fail calls that have taken effect.
         client = Client(
-            transport, read_timeout_seconds=max(server.timeout_seconds, START_SECONDS), cache=None
+            transport,
+            read_timeout_seconds=max(server.timeout_seconds, START_SECONDS),
+            cache=None,
+            validate_tool_results=False,
         )
         self.task = asyncio.create_task(self._hold(client))
 
@@ -77,18 +85,28 @@ class McpServer:
         self._server = server
         self._secrets = secrets
         self._session: _Session | None = None
+        self._unclosed: set[_Session] = set()
         self._listing = asyncio.Lock()
 
-    async def _open(self) -> tuple[_Session, Client]:
+    @asynccontextmanager
+    async def _open(self) -> AsyncIterator[tuple[_Session, Client]]:
         if (old := self._session) is not None and old.ended.is_set():
             await asyncio.wait([old.task])
-        if self._session is old and (old is None or old.task.done()):
-            self._session = _Session(self._what, self._server, self._secrets)
+        if self._session is old and (old is None or old.forgotten or old.task.done()):
+            self._session = new = _Session(self._what, self._server, self._secrets)
+            self._unclosed.add(new)
+            new.task.add_done_callback(lambda _: self._unclosed.discard(new))
         session = cast(_Session, self._session)
         await session.settled.wait()
         if session.client is None:
             raise self._verdict(session, session.failure, called=False)
-        return session, session.client
+        session.users += 1
+        try:
+            yield session, session.client
+        finally:
+            session.users -= 1
+            if session.forgotten and not session.users:
+                session.ended.set()
 
     async def listing(self, wanted: str) -> Mapping[str, Json]:
         try:
@@ -97,8 +115,7 @@ class McpServer:
             return await self._listed(wanted)
 
     async def _listed(self, wanted: str) -> Mapping[str, Json]:
-        session, client = await self._open()
-        async with self._listing:
+        async with self._open() as (session, client), self._listing:
             if wanted not in session.tools or time.monotonic() - session.listed > LISTING_SECONDS:
                 try:
                     session.tools, session.listed = await listed(self._what, client), time.monotonic()
@@ -117,12 +134,12 @@ class McpServer:
         return _value(result)
 
     async def _call(self, tool: str, arguments: dict[str, Json], effect_key: str) -> CallToolResult:
-        session, client = await self._open()
         meta: Any = {EFFECT_KEY: effect_key}
-        try:
-            return await client.call_tool(tool, arguments, self._server.timeout_seconds, meta=meta)
-        except Exception as error:
-            raise self._verdict(session, error, called=True) from None
+        async with self._open() as (session, client):
+            try:
+                return await client.call_tool(tool, arguments, self._server.timeout_seconds, meta=meta)
+            except Exception as error:
+                raise self._verdict(session, error, called=True) from None
 
     def _verdict(self, session: _Session, error: BaseException, *, called: bool) -> Exception:
         while isinstance(error, BaseExceptionGroup):
@@ -134,12 +151,14 @@ class McpServer:
             return (
                 cause.verdict if called or not isinstance(cause.verdict, Uncertain) else Transient(str(cause))
             )
-        if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+        if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
             return Transient(f"{self._what} cannot be reached: {excerpt(str(cause), self._secrets)}")
+        if isinstance(error, BadProxy):
+            return Rejected(f"{self._what} cannot be reached: {error}")
         if isinstance(error, FileNotFoundError | PermissionError | NotADirectoryError):
             return Rejected(f"{self._what} cannot start ({detail}): install it, or correct its `command`")
         if isinstance(error, SessionNotFoundError):
-            session.ended.set()
+            session.forgotten = True
             return _Forgotten(f"{self._what} has dropped the session")
         if isinstance(error, RequestTimeoutError):
             return doubt(f"{self._what} did not answer in time: see its `timeout_seconds`")
@@ -153,8 +172,7 @@ class McpServer:
         return doubt(f"{self._what} failed: {detail}")
 
     async def close(self) -> None:
-        if self._session is not None:
-            await self._session.close()
+        await asyncio.gather(*(session.close() for session in self._unclosed))
 
 
 class _Forgotten(Transient):

@@ -19,12 +19,16 @@ from cellmesh.executors.effects.http import (
     status_error,
     too_large,
 )
+from cellmesh.executors.effects.proxies import inherited, proxy_for
 from cellmesh.executors.effects.secrets import inject, inject_all, inject_url
 from cellmesh.executors.ports import Uncertain
 
 MAX_STDERR_BYTES = 64 * 1024
 _PROTOCOL_STATUSES = frozenset({400, 404, 405, 500})
 """These carry JSON-RPC errors, or tell the SDK which version of the protocol to speak."""
+_NO_SESSION_STATUSES = frozenset({400, 401, 403, 409, 410, 422})
+"""A server may give one of these for a session that it does not know, where the protocol asks for 404."""
+_PING = {"jsonrpc": "2.0", "id": "cellmesh/session", "method": "ping"}
 
 
 class Stderr(asyncio.Protocol):
@@ -43,9 +47,10 @@ async def over_stdio(
 ) -> AsyncIterator[Any]:
     """Calls `ended` when the process goes, so that the next call starts another instead of failing."""
     command, *args = (inject(word, secrets) for word in server.command or ())
-    parameters = StdioServerParameters(
-        command=command, args=args, env=inject_all(server.env, secrets), cwd=server.cwd
-    )
+    own = inject_all(server.env, secrets)
+    overridden = {name.lower() for name in own}
+    env = {name: value for name, value in inherited().items() if name.lower() not in overridden} | own
+    parameters = StdioServerParameters(command=command, args=args, env=env, cwd=server.cwd)
     ours, theirs = os.pipe()
     with open(ours, "rb", buffering=0) as reader, open(theirs, "w") as writer:
         pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: stderr, reader)
@@ -89,15 +94,40 @@ class _Bounded(httpx2.AsyncByteStream):
         await self._stream.aclose()
 
 
+async def _session_is_gone(client: httpx2.AsyncClient, refusal: httpx2.Response) -> bool:
+    """Whether a ping is refused in the same way. If not, the server may have run the call that it refused."""
+    request = refusal.request
+    if request.method != "POST" or "mcp-session-id" not in request.headers:
+        return False
+    copied = ("accept", "mcp-session-id", "mcp-protocol-version")
+    headers = {name: request.headers[name] for name in copied if name in request.headers}
+    with suppress(httpx2.HTTPError):
+        async with client.stream(
+            "POST",
+            request.url,
+            headers=headers,
+            json=_PING,
+            timeout=CONNECT_SECONDS,
+            extensions={"probe": True},
+        ) as answer:
+            return answer.status_code == refusal.status_code
+    return False
+
+
 @asynccontextmanager
 async def over_http(what: str, server: Server, secrets: Mapping[str, str]) -> AsyncIterator[Any]:
     async def inspect(response: httpx2.Response) -> None:
+        if response.request.extensions.get("probe"):
+            return
+        if response.status_code in _NO_SESSION_STATUSES and await _session_is_gone(client, response):
+            response.status_code = 404
         status = response.status_code
         if status >= 300 and status not in _PROTOCOL_STATUSES:
             raise Classified(status_error(what, status, response.headers, "", Uncertain))
         if response.request.method == "POST":
             response.stream = _Bounded(what, cast(httpx2.AsyncByteStream, response.stream))
 
+    url = inject_url(server.url or "", secrets)
     async with (
         httpx2.AsyncClient(
             headers={"Accept-Encoding": "identity", **inject_all(server.headers, secrets)},
@@ -105,9 +135,11 @@ async def over_http(what: str, server: Server, secrets: Mapping[str, str]) -> As
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=IDLE_SECONDS),
             event_hooks={"response": [inspect]},
             trust_env=False,
+            proxy=proxy_for(url),
+            verify=httpx2.create_ssl_context(trust_env=True),  # For SSL_CERT_FILE and SSL_CERT_DIR.
         ) as client,
         streamable_http_client(
-            inject_url(server.url or "", secrets),
+            url,
             http_client=client,
             max_sse_event_size=MAX_ANSWER_BYTES,
             keep_open_on_network_error=True,

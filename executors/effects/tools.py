@@ -8,6 +8,7 @@ from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.config import Server
 from cellmesh.executors.effects.extras import require
+from cellmesh.executors.effects.mcp_schemas import checkable
 from cellmesh.executors.effects.policy import Policy
 from cellmesh.executors.machine import Effect
 from cellmesh.executors.ports import Context, Denied, Host, Rejected
@@ -30,7 +31,8 @@ class Tools:
         self._host = host
         self._policy = Policy("tools", servers, host, Denied)
         self._sources: dict[str, Source] = {}
-        self._schemas: dict[str, Schema] = {}
+        self._schemas: dict[str, tuple[Json, Schema]] = {}
+        """By tool, its schema as listed and as checked."""
 
     def offers(self) -> Collection[str]:
         return [
@@ -41,7 +43,8 @@ class Tools:
 
     async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
         name, _, tool = effect.name.partition(".")
-        source = await self._source(name, self._policy.check(name, context, tool))
+        server = self._policy.check(name, context, tool)
+        source = await self._source(name, server)
         listing = await source.listing(tool)
         if tool not in listing:
             known = ", ".join(sorted(listing)[:MAX_NAMES_SHOWN]) or "none"
@@ -52,7 +55,7 @@ class Tools:
             return listing[tool] | {"parameters": {"type": "object", "properties": {}} | schema}
         if not isinstance(arguments, dict):
             raise Rejected(f"the arguments of tool {effect.name!r} must be a map of names to values")
-        if faults := self._schema(effect.name, schema).faults(arguments):
+        if faults := self._schema(effect.name, server, schema).faults(arguments):
             raise Rejected(
                 f"the arguments of tool {effect.name!r} do not fit its schema: {'; '.join(faults)}"
             )
@@ -71,15 +74,17 @@ class Tools:
 
         return self._sources.setdefault(name, McpServer(name, server, self._host.secrets))
 
-    def _schema(self, name: str, source: Json) -> Schema:
-        if name not in self._schemas or self._schemas[name].source != source:
+    def _schema(self, name: str, server: Server, source: Json) -> Schema:
+        """An endpoint's schema is the config's own guard, which nobody else checks, so all of it counts."""
+        if name not in self._schemas or self._schemas[name][0] != source:
             try:
-                self._schemas[name] = Schema(source)
+                schema = Schema(source, string_formats=False) if server.endpoints else checkable(source)
             except ValueError as error:
                 raise Rejected(
                     f"tool {name!r} was not called, as its schema cannot be checked: {error}"
                 ) from None
-        return self._schemas[name]
+            self._schemas[name] = source, schema
+        return self._schemas[name][1]
 
     async def close(self) -> None:
         await asyncio.gather(*(source.close() for source in self._sources.values()))

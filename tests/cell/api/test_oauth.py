@@ -2,6 +2,7 @@
 
 import base64
 import time
+from contextlib import nullcontext
 
 import pytest
 from aiohttp import web
@@ -51,8 +52,21 @@ async def test_a_challenge_says_whether_another_token_would_help(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:EdDSA is deprecated")
-async def test_userinfo_may_verify_an_address_that_an_eddsa_id_token_holds():
-    """`oidc-provider` never divides the two claims so."""
+@pytest.mark.parametrize(
+    ("in_token", "in_userinfo", "refusal"),
+    [
+        ({}, {"email_verified": True}, None),
+        ({}, {"email_verified": "true"}, None),
+        ({}, {"email_verified": True, "sub": "8"}, "another person"),
+        ({"xms_edov": True}, {}, None),
+        ({"xms_edov": "1"}, {}, None),
+        ({"xms_edov": False}, {}, "has not verified"),
+        ({"xms_edov": True, "email_verified": False}, {}, "has not verified"),
+        ({}, {}, "For Entra ID, add the optional claims"),
+    ],
+)
+async def test_an_address_counts_where_the_token_or_userinfo_verifies_it(in_token, in_userinfo, refusal):
+    """`oidc-provider` never divides the two claims so, nor marks an address as Entra ID does."""
     key, answers = jwk.OKPKey.generate_key("Ed25519"), {}
 
     async def answer(request):
@@ -70,13 +84,11 @@ async def test_userinfo_may_verify_an_address_that_an_eddsa_id_token_holds():
             "/jwks_uri": {"keys": [key.as_dict(private=False)]},
             "/token_endpoint": {
                 "access_token": "a",
-                "id_token": jwt.encode({"alg": "EdDSA"}, claims, key, algorithms=["EdDSA"]),
+                "id_token": jwt.encode({"alg": "EdDSA"}, claims | in_token, key, algorithms=["EdDSA"]),
             },
-            "/userinfo_endpoint": person | {"email_verified": True},
+            "/userinfo_endpoint": person | in_userinfo,
         }
         party = RelyingParty(Provider(issuer=issuer, client_id="mesh", claim="email"), {})
         attempt = Attempt(issuer, "s", "n", "v")
-        assert await party.name(attempt, "code", None) == "clerk@example.org"
-        answers["/userinfo_endpoint"]["sub"] = "8"
-        with pytest.raises(ProviderError, match="another person"):
-            await party.name(attempt, "code", None)
+        with pytest.raises(ProviderError, match=refusal) if refusal else nullcontext():
+            assert await party.name(attempt, "code", None) == "clerk@example.org"

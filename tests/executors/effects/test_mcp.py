@@ -11,10 +11,11 @@ from aiohttp import web
 from mcp import Client, types
 from mcp.server import Server
 
+from cellmesh.executors.effects.mcp_schemas import checkable
 from cellmesh.executors.effects.mcp_server import listed
 from cellmesh.executors.ports import Denied, Rejected, Transient, Uncertain
 from tests.support.effects import EVERYONE, bench
-from tests.support.needs import ROOT, free_port
+from tests.support.needs import ROOT, free_port, missing, program
 from tests.support.scripted import scripted
 
 FAULTS = [sys.executable, str(ROOT / "tests/support/mcp_faults.py")]
@@ -27,6 +28,15 @@ def cell_with(tmp_path, monkeypatch):
     return lambda **server: bench(tmp_path, tools={"mcp": {"allow": EVERYONE, **server}}, secrets=secrets)
 
 
+@pytest.fixture
+def typescript():
+    """The command of the servers that are built on the TypeScript SDK."""
+    if not (ROOT / "build/mcp/node_modules").is_dir():
+        missing("server-everything is not installed: run .ci/servers")
+    script = ROOT / "tests/support/mcp_everything/serve.mjs"
+    return [program("node", "install Node.js"), str(script), str(ROOT / "build/mcp")]
+
+
 def alive(pid):
     try:
         os.kill(pid, 0)
@@ -36,8 +46,8 @@ def alive(pid):
 
 
 @asynccontextmanager
-async def http_server(port, *options):
-    with subprocess.Popen([*FAULTS, str(port), *options]) as process:
+async def http_server(port, *options, command=FAULTS):
+    with subprocess.Popen([*command, str(port), *options]) as process:
         try:
             while process.poll() is None:
                 with socket.socket() as probe:
@@ -171,3 +181,78 @@ async def test_a_schema_without_properties_is_described_with_them(tmp_path):
     async with bench(tmp_path, tools={"api": api}) as cell:
         described = await cell.tool("api.ping", {}, "describe")
     assert described["parameters"] == {"type": "object", "properties": {}}
+
+
+async def test_the_reference_server_serves_every_call_after_its_restart(cell_with, typescript):
+    port = free_port()
+    async with cell_with(url=f"http://127.0.0.1:{port}/mcp") as cell:
+        for _ in range(3):
+            async with http_server(port, command=typescript):
+                echoes = await asyncio.gather(
+                    *(cell.tool("mcp.echo", {"message": f"{n}"}) for n in range(20))
+                )
+                assert echoes == [f"Echo: {n}" for n in range(20)]
+
+
+@pytest.mark.parametrize(("ending", "kind"), [(400, Rejected), (500, Uncertain), ("restart", Uncertain)])
+async def test_a_call_that_the_server_may_have_run_is_not_sent_again(cell_with, ending, kind):
+    calls = []
+
+    async def answer(request):
+        message = await request.json() if request.method == "POST" else {}
+        method, reply = message.get("method"), {"jsonrpc": "2.0", "id": message.get("id")}
+        refusal = reply | {"error": {"code": -32603 if ending == 500 else -32000, "message": "bad session"}}
+        if method == "tools/call":
+            calls.append(message)
+            if ending == "restart":  # The stream can be resumed, but the session is then unknown.
+                return web.Response(text="retry: 1\nid: 1\ndata:\n\n", content_type="text/event-stream")
+            return web.json_response(refusal, status=ending)
+        if method in (None, "server/discover") or (calls and ending == "restart"):
+            return web.json_response(refusal, status=400)
+        hello = {
+            "protocolVersion": "2025-11-25",
+            "capabilities": {},
+            "serverInfo": {"name": "", "version": ""},
+        }
+        results = {
+            "initialize": hello,
+            "tools/list": {"tools": [{"name": "pay", "inputSchema": {"type": "object"}}]},
+        }
+        return web.json_response(reply | {"result": results.get(method, {})}, headers={"Mcp-Session-Id": "1"})
+
+    async with scripted(*[answer] * 30) as server, cell_with(url=server.url) as cell:
+        with pytest.raises(kind):
+            await cell.tool("mcp.pay", {})
+    assert len(calls) == 1
+
+
+async def test_of_zods_schemas_the_cell_checks_what_it_can_and_the_server_the_rest(cell_with, typescript):
+    good = {"point": [1, "a"], "every": "P1D", "host": "example.org", "mood": "🙂", "code": "AB"}
+    async with cell_with(command=typescript) as cell:
+        assert await cell.tool("mcp.echo", good) == good
+        for wrong in ({"point": ["a", 1]}, {"code": "ab"}, {"host": 7}):
+            with pytest.raises(Rejected, match="do not fit its schema"):
+                await cell.tool("mcp.echo", good | wrong)
+        with pytest.raises(Rejected, match=r"failed: .*duration"):
+            await cell.tool("mcp.echo", good | {"every": "daily"})
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 1),
+        ({"type": "string", "nullable": True}, None),
+        ({"type": "string", "required": True}, "a"),
+        ({"type": "string", "format": "date-time"}, "2030-01-01 12:00"),
+        ({"pattern": r"^\w+\s\w+$"}, "é\u00a0é"),
+        ({"not": {"pattern": "(?=a)"}}, "b"),
+        ({"oneOf": [{"pattern": "^(?=a)"}, {"pattern": "^(?!a)"}]}, "b"),
+        ({"patternProperties": {"^(?=a)": {}}, "additionalProperties": False}, {"a": 1}),
+        ({"items": [{"type": "number"}], "additionalItems": {"type": "string"}}, [1, "a"]),
+        ({"$ref": "#/definitions/a", "type": "null", "definitions": {"a": {"type": "number"}}}, 1),
+        ({"$ref": "other.json"}, 1),
+        ({"dependencies": {"a": ["b"]}}, {"a": 1, "b": 2}),
+    ],
+)
+def test_no_argument_is_refused_that_a_server_of_another_dialect_takes(schema, value):
+    assert checkable(schema).faults(value) == []
