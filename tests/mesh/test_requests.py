@@ -31,6 +31,7 @@ class Sender:
     identity: Identity
     lease: int
     receiver: Member
+    membership: Membership
     fence: int = 0
 
     async def own(self):
@@ -77,7 +78,7 @@ async def sender(cells):
     identity = cells.home.cell_identity("a")
     member = Member(name="a", certificate=identity.certificate_bytes)
     membership = await Membership.join(cells.storage.store, member, 120)
-    sender = Sender(cells, identity, membership.member.lease, (await cells.members())["b"])
+    sender = Sender(cells, identity, membership.member.lease, (await cells.members())["b"], membership)
     await sender.own()
     yield sender
     await membership.leave()
@@ -119,6 +120,18 @@ async def test_forged_stale_and_misdirected_requests_are_refused(sender, cells, 
 
     await sender.receipt(sender.job(attempt=2))
     assert [effect["attempt"] for effect in cells.effects()] == [2]
+
+
+async def test_a_job_is_not_taken_from_an_owner_whose_lease_has_ended(sender, cells):
+    await sender.receipt(sender.job())
+    await sender.membership.leave()
+    # Made anew, since the peer's sweep may have deleted the old owner key.
+    await sender.own()
+    late = sender.job(attempt=2)
+    status, body = await sender.post(seal(sender.identity, sender.request(late), clock.now()))
+
+    assert status == 403 or unseal(cells.storage.trust, body, Reply)[1].deferred == (late.intent,)
+    assert [effect["attempt"] for effect in cells.effects()] == [1]
 
 
 async def test_a_job_is_not_taken_from_a_cell_that_does_not_own_the_run_under_that_fence(sender, cells):

@@ -30,6 +30,11 @@ def _is_fence(condition):
     return isinstance(condition, Created) and condition.key.startswith(fences) and condition.revision
 
 
+def ignored_lease():
+    """An owner key counts until it is deleted, although its cell's lease has ended."""
+    return patch.object(owners, "lease_holds", lambda tenure: Created("nothing", 0))
+
+
 def effect_before_intent():
     """The driver dispatches while its commit is still on the way."""
     commit = Driver._commit
@@ -89,6 +94,7 @@ BUGS = {
     bug.__name__: bug
     for bug in (
         removed_fence,
+        ignored_lease,
         effect_before_intent,
         skipped_hard_rung,
         forgotten_attempt,
