@@ -93,7 +93,7 @@ async def test_a_cell_whose_lease_has_ended_claims_no_run_and_stops_trying(tmp_p
 
 
 async def test_a_sender_does_not_wait_for_an_owner_whose_lease_has_ended(site):
-    run = await site.start("nodes: {ask: {type: inbox}}")
+    run = await site.start("nodes: {ask: {type: inbox, link: true}}")
     await site.reached(run, "waiting")
     await site.down()
     await site.storage.store.commit([Put(keys.owner(run), b"404")])
