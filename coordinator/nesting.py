@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from cellmesh.coordinator.core.state import Alarm
-from cellmesh.dsl.model import Graph, Node, Workflow
+from cellmesh.dsl.model import Edge, Graph, Node, Workflow
 
 MAX_FOUND = 10_000
 
@@ -37,6 +37,10 @@ class Nesting:
                         found.append((*chain, node, node.remind.do))
                     pending.append(((*chain, node), further, inner))
         return found
+
+    def outgoing(self, node: Node) -> tuple[Edge, ...]:
+        graph = self._graphs.get(node)
+        return () if graph is None else graph.outgoing[node.id]
 
     def downstream(self, node: Node) -> set[str]:
         """The ids that edges lead to from a node, in its own graph."""

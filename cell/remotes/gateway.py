@@ -19,7 +19,7 @@ from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.driver.links import Absent, Launch, Link, Refusal, Silent, Standing
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.dsl.values import NotJson, decode, encode
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.human_approval import Scheme, initiators
 from cellmesh.placement.ladder import Candidate, Requirements, first_failed
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ class Gateway:
     async def start(self, link: Link, launch: Launch) -> Standing:
         remote = await records.usable(self._storage.store, link.tenant, link.remote)
         self._check_cleared(remote, launch.need)
+        first, *others = initiators(launch.initiator, launch.rerun_by) or (None,)
+        proof = _proof(remote, first)
         request = q.Start(
             workflow=link.workflow,
             input=launch.input,
@@ -58,9 +60,10 @@ class Gateway:
             notify_variables=link.variables,
             hops=launch.hops,
             traceparent=launch.traceparent,
+            rerun_by=tuple(filter(None, others)) if proof else (),
         )
         line = await self._line(link.tenant, remote)
-        run = await line.call(ops.START, request, _proof(remote, launch.initiator))
+        run = await line.call(ops.START, request, proof)
         if not RUN_ID.fullmatch(run.id):
             raise Silent(f"{remote.url} does not answer as a cell does")
         try:  # A start tells of the run as it was made, and it may have ended in that same commit.

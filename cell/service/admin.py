@@ -101,15 +101,16 @@ async def people(call: Call, request: q.ListPeople) -> list[Person]:
 @handles(ops.SAVE_PERSON)
 async def save_person(call: Call, request: q.SavePerson) -> Person:
     store, key = call.storage.store, directory.person_key(call.tenant, request.name)
+    removed = directory.removed_key(call.tenant, request.name)
     while True:
-        item = await store.get(key)
-        old = (
-            Listed(1, Person(request.name)) if item is None else msgspec.json.decode(item.value, type=Listed)
-        )
+        if (item := await store.get(key)) is not None:
+            old = msgspec.json.decode(item.value, type=Listed)
+        else:  # A removal took every role.
+            old = Listed(1, Person(request.name), roles_set=await store.get(removed) is not None)
         person = replace(old.person, **_given(request))
-        listed = Listed(1, person, old.blocks + person.blocked)
+        listed = Listed(1, person, old.blocks + person.blocked, old.roles_set or request.roles is not None)
         unchanged = Modified(key, item.modified if item else 0)
-        if await store.commit([Put(key, msgspec.json.encode(listed))], [unchanged]):
+        if await store.commit([Put(key, msgspec.json.encode(listed)), Delete(removed)], [unchanged]):
             return person
 
 
@@ -119,7 +120,8 @@ async def remove_person(call: Call, request: q.RemovePerson) -> None:
         raise NotFound(
             f"there is no person {request.name!r}: `cellmesh admin people list` lists them", "name"
         )
-    await call.storage.store.commit([Delete(directory.person_key(call.tenant, request.name))])
+    removed = Put(directory.removed_key(call.tenant, request.name), b"")
+    await call.storage.store.commit([Delete(directory.person_key(call.tenant, request.name)), removed])
 
 
 def _given(request: q.Request) -> dict[str, object]:

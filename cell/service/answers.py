@@ -40,7 +40,7 @@ async def vote(call: Call, request: q.Vote) -> None:
         step = _step(
             outlook, None, "this vote", Waiting, lambda each: is_approval(each) and each.path == record.path
         )
-        await check_signed(call, ballot_of(outlook, step), record)
+        await check_signed(call, outlook, step, record)
     elif call.person is None:
         raise Unproven(f"{NEEDS_PERSON}: name the person, or sign the vote", "person")
     else:
@@ -100,12 +100,22 @@ def vote_of(person: Proven, ballot: Ballot, vote: str, comment: str, answers: Js
     return vote_record(ballot, person.name, person.roles, person.scheme, vote, comment, answers)
 
 
-async def check_signed(call: Call, ballot: Ballot, record: Record) -> None:
+async def check_signed(call: Call, outlook: Outlook, step: Waiting, record: Record) -> None:
+    """The core and the auditor go by the certificate alone, so a role that was lost since is caught here."""
+    ballot = ballot_of(outlook, step)
     if (record.path, record.attempt) != (ballot.path, ballot.attempt):
         raise Declined("the vote was signed for another step or attempt")
-    await proofs.check_vote(
+    held = await proofs.check_vote(
         call.storage, call.tenant, call.caller, ballot.run, bytes.fromhex(ballot.intent), record
     )
+    detail, approvers = record.detail or {}, step.wait.detail["approvers"]
+    name, asked = detail["voter"], [role for role in detail["roles"] if ROLE + role in approvers]
+    named = name in approvers and not name.startswith(ROLE)
+    if asked and not named and held.isdisjoint(asked):
+        raise Declined(
+            f"{name} does not have the role {quoted(asked[0])} now, although their certificate names it: "
+            "an admin gives roles with `cellmesh admin people add` and `cellmesh enroll`"
+        )
 
 
 def message_of(call: Call, step: Waiting, outcome: str | None, message: Json) -> Record:
@@ -148,7 +158,7 @@ async def _voting(call: Call, run: str) -> Outlook:
             {person.name} if not person.name.startswith(ROLE) else set()
         )
         waits = (each for each in outlook.run.state.openings.values() if isinstance(each, Waiting))
-        if found[0].initiator == person.name or any(
+        if person.name in found[0].initiators or any(
             names.intersection(each.wait.detail.get("approvers", ())) for each in waits
         ):
             return outlook

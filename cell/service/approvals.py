@@ -71,11 +71,13 @@ def _admits(step: Waiting, person: Proven) -> bool:
 
 
 def _view(call: Call, summary: Summary, step: Waiting) -> Approval:
+    initiator, rerun_by = call.people(summary)
     approval = Approval(
         run=summary.id,
         workflow=summary.workflow,
         label=summary.label,
-        initiator=call.initiator(summary),
+        initiator=initiator,
+        rerun_by=rerun_by,
         started=views.moment(summary.started),
         node=path_text(step.path),
         deadline=None if step.deadline is None else views.moment(step.deadline),

@@ -79,7 +79,7 @@ class Call:
         return run.tenant == self.tenant and (self.caller is None or run.caller in (None, self.caller.name))
 
     def sees(self, run: Summary) -> bool:
-        initiated = self.person is not None and self.person.name == run.initiator
+        initiated = self.person is not None and self.person.name in run.initiators
         return self.owns(run) or (initiated and run.tenant == self.tenant and self.scope is Scope.READ)
 
     def may_vote_in(self, run: Summary) -> bool:
@@ -89,9 +89,13 @@ class Call:
     def drives(self, run: Summary) -> bool:
         return self.owns(run) and (self.caller is None or Scope.DRIVE in self.caller.scopes)
 
-    def initiator(self, run: Summary) -> str | None:
+    def told_of_initiators(self, run: Summary) -> bool:
         """A run that the mesh started for itself reports none to callers."""
-        return None if self.caller and not self.visitor and run.caller is None else run.initiator
+        return not self.caller or self.visitor is not None or run.caller is not None
+
+    def people(self, run: Summary) -> tuple[str | None, tuple[str, ...]]:
+        """Its initiator and who reran it, as far as this call is told."""
+        return (run.initiator, run.rerun_by) if self.told_of_initiators(run) else (None, ())
 
     def withheld(self, run: Summary) -> str | None:
         """Why this cell may not serve the run's payloads, if it may not."""

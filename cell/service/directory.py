@@ -11,7 +11,8 @@ from cellmesh.cell.wire.views import Caller, Person
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.coordinator.driver import keys
 from cellmesh.executors.human_approval import Scheme
-from cellmesh.journal.store.contract import Store
+from cellmesh.journal.certificates import Certificate
+from cellmesh.journal.store.contract import Put, Store
 
 
 class Account(Struct, frozen=True):
@@ -33,6 +34,17 @@ class Listed(Struct, frozen=True):
     person: Person
     blocks: int = 0
     """How often they were blocked. Sessions and keys from before a block do not outlast it."""
+    roles_set: bool = True
+    """Until an admin sets their roles, a signed vote has those of its certificate."""
+
+
+class Recertified(Struct, frozen=True):
+    """A person was enrolled again with fewer roles. Their older certificates prove only the roles kept."""
+
+    format: Literal[1]
+    not_before: int
+    """Of the new certificate."""
+    roles: tuple[str, ...]
 
 
 class Visitor(Caller, frozen=True, kw_only=True):
@@ -82,6 +94,30 @@ def person_key(tenant: str, name: str) -> str:
     return people(tenant) + keys.tag(name)
 
 
+def removed_key(tenant: str, name: str) -> str:
+    """Present from a person's removal until they are added again."""
+    return f"removed/{keys.tag(tenant, name)}"
+
+
+def recertified_key(name: str) -> str:
+    """A certificate is the whole mesh's, not a tenant's."""
+    return f"recertified/{keys.tag(name)}"
+
+
+async def recertify(store: Store, certificate: Certificate) -> None:
+    record = Recertified(1, certificate.not_before, certificate.roles)
+    await store.commit([Put(recertified_key(certificate.name), msgspec.json.encode(record))])
+
+
+async def certified_roles(store: Store, certificate: Certificate) -> tuple[str, ...]:
+    """Those of its roles that no later certificate has taken away."""
+    item = await store.get(recertified_key(certificate.name))
+    later = item and msgspec.json.decode(item.value, type=Recertified)
+    if not later or later.not_before < certificate.not_before:
+        return certificate.roles
+    return tuple(role for role in certificate.roles if role in later.roles)
+
+
 async def account(store: Store, client: str) -> Account | None:
     if not client.isprintable():
         return None
@@ -90,6 +126,11 @@ async def account(store: Store, client: str) -> Account | None:
     return None if item is None else msgspec.json.decode(item.value, type=Account)
 
 
-async def person(store: Store, tenant: str, name: str) -> Person | None:
+async def listed(store: Store, tenant: str, name: str) -> Listed | None:
     item = await store.get(person_key(tenant, name))
-    return None if item is None else msgspec.json.decode(item.value, type=Listed).person
+    return None if item is None else msgspec.json.decode(item.value, type=Listed)
+
+
+async def person(store: Store, tenant: str, name: str) -> Person | None:
+    found = await listed(store, tenant, name)
+    return None if found is None else found.person

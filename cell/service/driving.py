@@ -6,11 +6,12 @@ from contextlib import suppress
 
 import msgspec
 
-from cellmesh.cell.service import reading, views
+from cellmesh.cell.service import proofs, reading, views
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.errors import Conflict, Invalid, Overloaded
+from cellmesh.cell.wire.people import Proof
 from cellmesh.cell.wire.views import Run, Scope, Sent
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin
@@ -34,6 +35,7 @@ from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
+from cellmesh.executors.human_approval import HumanApproval, Scheme
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Modified, Unavailable
@@ -44,12 +46,15 @@ START_SECONDS = 15.0
 @handles(ops.START)
 async def start(call: Call, request: q.Start) -> Run:
     workflow = await workflow_of(call, request)
+    if not request.anonymous and call.person is None and request.mock is None:
+        refuse_two_person(workflow)
     origin = Origin(
         workflow=workflow.name,
         digest=workflow.digest,
         tenant=call.tenant,
         caller=None if call.caller is None else call.caller.name,
         initiator=None if call.person is None else call.person.name,
+        rerun_by=tuple(dict.fromkeys([await _asserted(call, name) for name in request.rerun_by])),
         published=request.workflow is not None,
         label=request.label,
         correlation=request.correlation,
@@ -77,6 +82,21 @@ async def start(call: Call, request: q.Start) -> Run:
     except NotJson as error:
         raise Invalid(f"input: {error}", "input") from None
     return await begin(call, new, given)
+
+
+async def _asserted(call: Call, name: str) -> str:
+    person = await proofs.prove(call.storage, call.tenant, call.caller, Proof(Scheme.ASSERTED, name))
+    return name if person is None else person.name
+
+
+def refuse_two_person(workflow: Workflow) -> None:
+    """For a start that names no person, and does not say that there is none."""
+    nodes = (node for member in workflow.family().values() for node in member.by_address.values())
+    if any(isinstance(node.settings, HumanApproval) and node.settings.two_person for node in nodes):
+        raise Invalid(
+            f"{workflow.name} has a `two_person` approval: name the person who starts it, or set `anonymous`",
+            "anonymous",
+        )
 
 
 async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:

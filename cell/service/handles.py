@@ -75,7 +75,7 @@ async def resume(call: Call, request: q.ResumeStep) -> Answer:
             raise Declined(f"the outcome must be one of: {APPROVED}, {REJECTED}")
         elif signed is not None:
             record = signed
-            await answers.check_signed(call, answers.ballot_of(outlook, step), record)
+            await answers.check_signed(call, outlook, step, record)
         else:
             ballot = answers.ballot_of(outlook, step)
             record = answers.vote_of(

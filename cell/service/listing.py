@@ -15,6 +15,7 @@ from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.driver import summaries
 from cellmesh.coordinator.driver.summaries import By, Summary, backwards
+from cellmesh.executors.human_approval import initiators
 from cellmesh.journal.store.contract import Store
 
 MAX_EXAMINED = 2_000
@@ -123,7 +124,7 @@ def _fits(call: Call, request: q.ListRuns, run: Summary) -> bool:
         and request.workflow in (None, run.workflow)
         and request.label in (None, run.label)
         and request.correlation in (None, run.correlation)
-        and request.initiator in (None, call.initiator(run))
+        and (request.initiator is None or request.initiator in initiators(*call.people(run)))
     )
 
 

@@ -101,14 +101,21 @@ async def presence_key(
     return held
 
 
-async def admitted(storage: Storage, tenant: str, caller: Caller | None, name: str | None) -> Person:
-    """Whoever holds the store could add anyone, so in process a name need not be in the directory."""
-    person = None if name is None else await directory.person(storage.store, tenant, name)
-    if person is None and name is not None and caller is None:
-        return Person(name)
-    if person is None or person.blocked:
+async def admitted(
+    storage: Storage, tenant: str, caller: Caller | None, name: str | None, certified: tuple[str, ...] = ()
+) -> Person:
+    """They have the `certified` roles unless an admin has set theirs.
+
+    Whoever holds the store could add anyone, so in process a name that was never listed is admitted too.
+    """
+    if name is None:
         raise passes.unadmitted()
-    return person
+    listed = await directory.listed(storage.store, tenant, name)
+    if listed is None and caller is None and not await storage.store.get(directory.removed_key(tenant, name)):
+        return Person(name, roles=certified)
+    if listed is None or listed.person.blocked:
+        raise passes.unadmitted()
+    return listed.person if listed.roles_set else replace(listed.person, roles=certified)
 
 
 def opened(caller: Caller | None, signed: bytes, vote: str | None) -> Record:
@@ -131,9 +138,12 @@ def opened(caller: Caller | None, signed: bytes, vote: str | None) -> Record:
 
 async def check_vote(
     storage: Storage, tenant: str, caller: Caller | None, run: str, intent: bytes, record: Record
-) -> None:
+) -> set[str]:
+    """Gives the roles of the voter's certificate that they still have."""
     try:
         certificate = check_proof(storage.trust, run, intent, record)
     except (BadProof, Untrusted) as error:
         raise Unproven(f"the signed vote is refused: {error}", "signed") from None
-    await admitted(storage, tenant, caller, certificate.name)
+    certified = await directory.certified_roles(storage.store, certificate)
+    person = await admitted(storage, tenant, caller, certificate.name, certified)
+    return set(certified) & set(person.roles)

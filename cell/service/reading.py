@@ -17,7 +17,7 @@ from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.remote import Abroad
 from cellmesh.coordinator.core.waits import Launched
 from cellmesh.coordinator.driver import export as exporting
-from cellmesh.coordinator.driver import keys, links, posting, summaries
+from cellmesh.coordinator.driver import keys, links, posting, rerun_index, summaries
 from cellmesh.coordinator.driver.loading import Damaged, Loaded
 from cellmesh.coordinator.driver.storage import patiently
 from cellmesh.coordinator.driver.summaries import Summary
@@ -38,6 +38,8 @@ _GRAVITY = (Status.WAITING, Status.RUNNING, Status.PAUSED, Status.HELD)
 async def get(call: Call, request: q.GetRun) -> Run:
     summary = await call.summary(request.run)
     run = await whole(call, summary)
+    if summary.status.final and summary.parent is None:
+        run = replace(run, reruns=tuple(await rerun_index.reruns_of(call.storage.store, summary)))
     remark = summary.told and await call.storage.store.get(keys.undelivered(run.id))
     return replace(run, undelivered=remark.value.decode()) if remark else run
 
@@ -109,7 +111,9 @@ async def whole(call: Call, summary: Summary) -> Run:
         status = Status.PAUSED if outlook.run.state.paused else Status.RUNNING
     status, children = await _with_children(call, status, outlook, set())
     steps = views.steps_of(outlook, cells, storage.trust.levels, children, call.drives(summary))
-    return views.run_view(call, replace(summary, status=status), None, steps)
+    run = views.run_view(call, replace(summary, status=status), None, steps)
+    tolerated = outlook.run.state.tolerated
+    return replace(run, tolerated=tuple(tolerated.listed), tolerated_count=tolerated.count)
 
 
 async def _with_children(
@@ -189,5 +193,6 @@ class _Reading:
             if body.seq > self._seq:
                 self._seq, self._sealed = body.seq, body.kind is Kind.SEAL
                 self._coordinator = body.coordinator or self._coordinator
-                new.append(views.entry_view(body, self._coordinator, self._call.initiator(self._summary)))
+                told = self._call.told_of_initiators(self._summary)
+                new.append(views.entry_view(body, self._coordinator, told))
         return new

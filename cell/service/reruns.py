@@ -5,32 +5,41 @@ import os
 from msgspec.structs import replace
 
 from cellmesh.cell.service import driving
-from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
-from cellmesh.cell.wire.errors import Conflict, Invalid, TooLarge
-from cellmesh.cell.wire.views import Run
+from cellmesh.cell.wire.errors import Conflict, Invalid, NotFound, TooLarge
+from cellmesh.cell.wire.views import Run, Scope
 from cellmesh.coordinator.core.ids import run_id
-from cellmesh.coordinator.core.origin import Rerun
+from cellmesh.coordinator.core.origin import Origin, Rerun
 from cellmesh.coordinator.core.stand_ins import table_record
-from cellmesh.coordinator.driver import clock, reruns, starts
+from cellmesh.coordinator.driver import clock, rerun_index, reruns, reuse, starts
 from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.dsl.formats import FORMAT
 from cellmesh.dsl.values import NotJson
 from cellmesh.placement.ladder import Requirements
 
 
 @handles(ops.RERUN)
 async def rerun(call: Call, request: q.Rerun) -> Run:
+    require(call.caller, Scope.DRIVE, "rerunning a run")
     old = await call.summary(request.run)
     _check(old)
     call.may_serve(old)
+    if not request.again and request.key is None:  # A key may be that of the earlier rerun.
+        await _refuse_second(call, old)
     past = await reruns.recall(call.storage, old.id)
     # The initiator stays: the input is theirs, so they must not become one of its two approvers.
-    origin, workflow = replace(past.origin, rerun=Rerun(old.id, request.node)), past.plan.workflow
+    origin = replace(
+        past.origin, format=FORMAT, rerun=Rerun(old.id, request.node), rerun_by=_rerun_by(call, past.origin)
+    )
+    workflow = past.history.workflow
     if (request.workflow, request.document, request.sources) != (None, None, None):
         workflow = await driving.workflow_of(call, request)
         published = request.workflow is not None
         origin = replace(origin, workflow=workflow.name, digest=workflow.digest, published=published)
+    if not request.anonymous and call.person is None:
+        driving.refuse_two_person(workflow)
     plan = call.storage.plans.of(origin, workflow)
     if plan.faults:
         raise Invalid("; ".join(plan.faults), "workflow")
@@ -42,8 +51,9 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
         )
     given, now = driving.checked_input(workflow, past.input), clock.now()
     try:
-        table = replace(table_record(past.reusable(request.node, workflow), now), detail=driving.by(call))
-    except reruns.NoSuchNode as error:
+        kept = reuse.reusable(past.history, request.node, workflow)
+        table = replace(table_record(kept, now), detail=driving.by(call))
+    except reuse.NoSuchNode as error:
         raise Invalid(str(error), "node") from None
     except NotJson as error:
         raise TooLarge(f"the results to reuse are too large: {error}. Rerun from an earlier node") from None
@@ -58,7 +68,35 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
         notify_variables=old.notify_variables,
         stand_ins=table,
     )
-    return await driving.begin(call, new, given)
+    if request.again:
+        return await driving.begin(call, new, given)
+    await rerun_index.reruns_of(call.storage.store, old)  # So that the index has those of format 1.
+    new.unless.append(rerun_index.never_rerun(old.id))
+    try:
+        return await driving.begin(call, new, given)
+    except NotFound:  # The run was not made, and no key stands for one.
+        await _refuse_second(call, old)
+        raise
+
+
+async def _refuse_second(call: Call, old: Summary) -> None:
+    if earlier := await rerun_index.reruns_of(call.storage.store, old):
+        raise Conflict(
+            f"the run {old.id} has been rerun already, as {earlier[0]}, and a second rerun would repeat "
+            "what that one did: rerun that one, or give --again (`again` in a request)",
+            "again",
+        )
+
+
+def _rerun_by(call: Call, old: Origin) -> tuple[str, ...]:
+    if call.person is None or call.person.name in old.rerun_by:
+        return old.rerun_by
+    if len(old.rerun_by) >= q.MAX_RERUN_BY:
+        raise Conflict(
+            f"{q.MAX_RERUN_BY} people have rerun this run and those before it, which is the limit: "
+            "have one of them rerun it, or start a new run"
+        )
+    return (*old.rerun_by, call.person.name)
 
 
 def _check(old: Summary) -> None:

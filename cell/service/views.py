@@ -31,6 +31,7 @@ def moment(milliseconds: int) -> datetime:
 def run_view(call: Call, summary: Summary, ending: Ending | None = None, steps: Sequence[Step] = ()) -> Run:
     if withheld := call.withheld(summary):
         ending, steps = None, ()
+    initiator, rerun_by = call.people(summary)
     return Run(
         id=summary.id,
         workflow=summary.workflow,
@@ -42,19 +43,22 @@ def run_view(call: Call, summary: Summary, ending: Ending | None = None, steps: 
         label=summary.label,
         correlation=summary.correlation,
         caller=summary.caller,
-        initiator=call.initiator(summary),
+        initiator=initiator,
         parent=summary.parent,
         mock=summary.mock,
         rerun_of=summary.rerun_of,
+        rerun_by=rerun_by,
         steps=tuple(steps),
+        tolerated=ending.tolerated if ending else (),
+        tolerated_count=ending.tolerated_count if ending else 0,
         withheld=withheld,
     )
 
 
-def entry_view(body: Body, coordinator: str, initiator: str | None) -> Entry:
+def entry_view(body: Body, coordinator: str, with_initiators: bool) -> Entry:
     detail = body.detail
-    if detail and initiator is None:
-        detail = {key: value for key, value in detail.items() if key != "initiator"}
+    if detail and not with_initiators:
+        detail = {key: value for key, value in detail.items() if key not in ("initiator", "rerun_by")}
     return Entry(
         seq=body.seq,
         kind=body.kind,

@@ -94,11 +94,15 @@ class Client:
         label: str | None = None,
         correlation: str | None = None,
         initiator: str | None = None,
+        anonymous: bool = True,
         notify_status: bool = False,
         notify_variables: Sequence[str] = (),
         mock: Mock | None = None,
     ) -> Run:
-        """Returns once the run is durable. The same `key` again gives the first run."""
+        """Returns once the run is durable. The same `key` again gives the first run.
+
+        With `anonymous=False`, a document with a `two_person` approval is refused unless a person starts it.
+        """
         name = published_name(workflow)
         request = q.Start(
             workflow=name,
@@ -110,6 +114,7 @@ class Client:
             notify_status=notify_status,
             notify_variables=_as_given(notify_variables),
             mock=None if mock is None else mock_file(mock),
+            anonymous=anonymous,
         )
         return await self.acting_for(initiator).call(ops.START, request)
 
@@ -311,14 +316,26 @@ class Client:
         return await self.call(ops.RELEASE, q.Release(run=run, keep_paused=keep_paused))
 
     async def rerun(
-        self, run: str, node: str | None = None, *, workflow: Document | None = None, key: str | None = None
+        self,
+        run: str,
+        node: str | None = None,
+        *,
+        workflow: Document | None = None,
+        key: str | None = None,
+        again: bool = False,
+        initiator: str | None = None,
+        anonymous: bool = True,
     ) -> Run:
-        """A new run that reuses an ended one's results, but for `node` and what follows it."""
+        """A new run that reuses an ended one's results, but for `node` and what follows it.
+
+        A run that has been rerun before is refused unless `again`. The `initiator` joins the old run's.
+        """
         name = None if workflow is None else published_name(workflow)
         sources = await self._transport.pin(workflow) if workflow is not None and name is None else None
-        return await self.call(
-            ops.RERUN, q.Rerun(run=run, node=node, workflow=name, sources=sources, key=key)
+        request = q.Rerun(
+            run=run, node=node, workflow=name, sources=sources, key=key, again=again, anonymous=anonymous
         )
+        return await self.acting_for(initiator).call(ops.RERUN, request)
 
     async def publish(self, workflow: Document) -> Definition:
         return await self.call(ops.PUBLISH, q.Publish(sources=await self._transport.pin(workflow)))

@@ -28,6 +28,7 @@ MAX_PATH_TEXT = 4096
 MAX_SIGNED_VOTE = 1024 * 1024
 MAX_MOCK = 1024 * 1024
 MAX_WAIT_SECONDS = 60
+MAX_RERUN_BY = 20
 LINK_SECONDS = 900
 MAX_LINK_SECONDS = 7 * 86_400
 ACCOUNT = "account"
@@ -48,6 +49,9 @@ Sources = Annotated[
 SignedVote = Annotated[bytes, Meta(max_length=MAX_SIGNED_VOTE, description="Signed by the person's own key.")]
 TRACEPARENT = re.compile(r"^00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}$")
 Traceparent = Annotated[str, Meta(pattern=TRACEPARENT.pattern, description="W3C. The header is read too.")]
+Anonymous = Annotated[
+    bool, Meta(description="If false, a document with a `two_person` approval is refused without a person.")
+]
 CallerName = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 Scopes = Annotated[tuple[Scope, ...], Meta(min_length=1, max_length=MAX_NAMES)]
 Proofs = Annotated[tuple[Scheme, ...], Meta(max_length=MAX_NAMES)]
@@ -95,16 +99,23 @@ class Start(OfDocument, frozen=True, kw_only=True):
     traceparent: Traceparent | None = None
     hops: Annotated[int, Meta(ge=0, le=1000, description="Meshes that its parents have crossed.")] = 0
     mock: Annotated[MockFile | None, Meta(description="Only for an admin.")] = None
+    anonymous: Anonymous = True
+    rerun_by: Annotated[
+        tuple[Tag, ...],
+        Meta(max_length=MAX_RERUN_BY, description="Asserted names of who reran its parent on another mesh."),
+    ] = ()
 
 
 class Rerun(OfRun, frozen=True, kw_only=True):
-    """Run an ended run again, reusing its results but for `node` and what follows it."""
+    """Run an ended run again, reusing its results but for `node` and what follows it. Needs `drive` too."""
 
     node: NodeName | None = None
     workflow: Tag | None = None
     document: Annotated[Json, Meta(description="A workflow document, as JSON.")] = None
     sources: Sources | None = None
     key: Annotated[str, Meta(min_length=1, max_length=MAX_KEY)] | None = None
+    again: Annotated[bool, Meta(description="Even if the run has been rerun before.")] = False
+    anonymous: Anonymous = True
 
 
 class Pause(OfRun, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.core.origin import Status, Tolerated
 from cellmesh.dsl.values import Json
 from cellmesh.executors.human_approval import Scheme
 from cellmesh.journal.records import Kind, Path
@@ -79,7 +79,14 @@ class Run(Struct, frozen=True, kw_only=True):
     mock: bool = False
     """Stand-ins took the place of its effects."""
     rerun_of: str | None = None
+    rerun_by: tuple[str, ...] = ()
+    """The people who reran it, or a run that it is a rerun of. They count as initiators too."""
+    reruns: tuple[str, ...] = ()
+    """The ids of its reruns, oldest first. Lists of runs leave them out."""
     steps: tuple[Step, ...] = ()
+    tolerated: tuple[Tolerated, ...] = ()
+    """The first of the failures that a join absorbed or a node tolerated, with those of its children."""
+    tolerated_count: int = 0
     withheld: str | None = None
     undelivered: str | None = None
     """Why a notice to its caller was given up."""
@@ -243,6 +250,7 @@ class Approval(Struct, frozen=True, kw_only=True):
     workflow: str
     label: str | None
     initiator: str | None
+    rerun_by: tuple[str, ...] = ()
     started: datetime
     node: str
     deadline: datetime | None

@@ -35,6 +35,9 @@ def result(run: Run, as_json: bool, remark: str = "") -> None:
     output.note(f"run {run.id} {'' if run.status.final else 'is '}{standing(run)}{remark}")
     if run.error:
         output.note(*(f"  {line}" for line in run.error.split("\n")))
+    if count := run.tolerated_count:
+        failures = "1 failure was" if count == 1 else f"{count:,} failures were"
+        output.note(f"  {failures} tolerated: see `cellmesh show {run.id}`")
     if as_json:
         output.emit(summary(run))
     elif run.status is Status.COMPLETED:

@@ -38,6 +38,8 @@ def chapter(story: Story, first: bool, passed: bool) -> Iterator[Html]:
         yield tag("p", story.workflow.description)
     if not passed:
         yield tag("p", tag("mark", "Not to be relied on", css="bad"), " This is what the record claims.")
+    table_entry = next((each for each in story.events if each.outcome == STAND_INS), None)
+    asked = (table_entry.detail or {}) if table_entry and origin.rerun else {}
     sealed = last.kind is Kind.SEAL
     yield facts(
         {
@@ -50,6 +52,8 @@ def chapter(story: Story, first: bool, passed: bool) -> Iterator[Html]:
             "Rerun of": origin.rerun and tag("code", origin.rerun.run),
             "Started by": origin.initiator,
             "Through": origin.caller,
+            "Rerun by": ", ".join(origin.rerun_by) or asked.get("by"),
+            "Rerun through": asked.get("caller"),
             "Label": origin.label,
             "Tenant": origin.tenant,
             "First coordinator": story.start.coordinator,

@@ -58,6 +58,7 @@ def start_objection(launch: Launch, child: Outside) -> str | None:
         "tenant": theirs.tenant == ours.tenant,
         "caller": theirs.caller == ours.caller,
         "initiator": theirs.initiator == detail.get("initiator"),
+        "list of who reran it": theirs.rerun_by == tuple(detail.get("rerun_by", ())),
         "claim to be published": theirs.published == ours.published,
         "mark of a mocked run": theirs.mock == ours.mock,
         "earlier run": theirs.rerun == ours.rerun,

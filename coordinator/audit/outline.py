@@ -11,7 +11,7 @@ from cellmesh.coordinator.core.waits import Action
 from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Edge, Node, Workflow
 from cellmesh.dsl.values import decode
 from cellmesh.executors.gate import Gate
-from cellmesh.executors.human_approval import APPROVED, ROLE, HumanApproval, Scheme, Voter
+from cellmesh.executors.human_approval import APPROVED, ROLE, HumanApproval, Scheme, Voter, initiators
 from cellmesh.executors.machine import EffectKind, Executor
 from cellmesh.journal.reader import Entry, Invalid
 from cellmesh.journal.records import Kind, Path, path_text
@@ -25,7 +25,7 @@ class Outline:
     """Takes every entry of a run. Where a path could mean several nodes, any that allows it will do."""
 
     def __init__(self, workflow: Workflow, origin: Origin) -> None:
-        self._workflow, self._initiator = workflow, origin.initiator
+        self._workflow, self._initiators = workflow, initiators(origin.initiator, origin.rerun_by)
         self._mocked = origin.mock
         self._inner: dict[tuple[Node | Workflow, str], list[Node]] = defaultdict(list)
         self._included: dict[Node, list[Workflow]] = {}
@@ -129,7 +129,7 @@ class Outline:
                 approvers
             ),
             "gave too weak a proof": strengths.index(who.scheme) < strengths.index(approval.weakest),
-            "started this run": approval.two_person and who.voter == self._initiator,
+            "started this run": approval.two_person and who.voter in self._initiators,
             "has already voted": who.voter in self._votes[entry.path],
             "voted on something else": who.shown != asked.get("shown"),
         }

@@ -63,6 +63,7 @@ class Children:
             tenant=ours.tenant,
             caller=ours.caller,
             initiator=detail.get("initiator"),
+            rerun_by=tuple(detail.get("rerun_by", ())),
             published=ours.published,
             parent=Parent(
                 desk.summary.id, launched.path, launched.attempt, tuple(detail.get("live_variables", ()))

@@ -17,6 +17,8 @@ MAIL = "mail/"
 DUE = "due/"
 """The next deadline of each parked run, in order of time."""
 START_KEYS = "key/"
+RERUNS_INDEXED = "reruns-indexed"
+"""Present once the reruns of format 1 are in the index of reruns."""
 INBOXES = "inbox/"
 """Messages that no step has taken."""
 WAITERS = "waiter/"
@@ -81,6 +83,11 @@ def due(deadline: int, run: str) -> str:
 
 def start_key(tenant: str, caller: str | None, workflow: str, key: str) -> str:
     return START_KEYS + tag(tenant, caller, workflow, key)
+
+
+def reruns(run: str) -> str:
+    """Has a key, with no value, for each rerun of the run."""
+    return f"rerun/{run}/"
 
 
 def undelivered(run: str) -> str:

@@ -137,6 +137,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     label: str | None
     correlation: str | None
     initiator: str | None
+    rerun_by: tuple[str, ...] = ()
     notify_status: bool
     hops: int
     traceparent: str

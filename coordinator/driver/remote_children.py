@@ -103,6 +103,7 @@ class RemoteChildren:
             label=detail.get("label"),
             correlation=detail.get("correlation"),
             initiator=detail.get("initiator"),
+            rerun_by=tuple(detail.get("rerun_by", ())),
             notify_status=detail.get("child_status", "ignore") != "ignore",
             hops=desk.summary.hops + 1,
             traceparent=trace_ids.traceparent(desk.summary, step.path, step.attempt),

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 from itertools import count
 
 import msgspec
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Ending, Origin, Status
 from cellmesh.coordinator.core.replay import Divergence, Replay
-from cellmesh.coordinator.core.stand_ins import Kept, Reuse, ReuseTable, enclosing, fingerprint
+from cellmesh.coordinator.core.stand_ins import Kept, Reuse, ReuseTable, around, enclosing, fingerprint
 from cellmesh.coordinator.core.state import Alarm
 from cellmesh.coordinator.core.waits import Action, Launched, Waiting
-from cellmesh.coordinator.core.work import Work
+from cellmesh.coordinator.core.work import Work, reported
 from cellmesh.coordinator.driver.loading import ENTRIES_AT_ONCE, Damaged
+from cellmesh.coordinator.driver.reuse import History
 from cellmesh.coordinator.driver.storage import Storage
-from cellmesh.coordinator.nesting import Nesting
 from cellmesh.coordinator.plans import Plan
-from cellmesh.dsl.faults import DocumentError, quoted, suggestion
-from cellmesh.dsl.model import Workflow
+from cellmesh.dsl.faults import DocumentError
+from cellmesh.dsl.formats import FORMAT
+from cellmesh.dsl.model import TIMEOUT, Workflow
 from cellmesh.dsl.values import Json, decode
+from cellmesh.journal import entries
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.reader import Invalid, Reader
@@ -28,54 +31,11 @@ from cellmesh.journal.records import Kind, Path, Record
 _COMPENSATE = "compensate"
 
 
-class NoSuchNode(Exception):
-    pass
-
-
 @dataclass(frozen=True, slots=True)
 class Past:
     origin: Origin
-    plan: Plan
     input: Json
-    table: ReuseTable
-    """Everything that it did and did not undo."""
-
-    def reusable(self, node: str | None, workflow: Workflow) -> ReuseTable:
-        """Without `node` and what follows it in either document, the old or the one that will run."""
-        if node is None:
-            return self.table
-        again, around = _again(node, workflow)
-        if not again:
-            names = Nesting(workflow).everywhere
-            nested = any(each.id == node for each in names)
-            hint = (
-                "name it from the top, as in OUTER/INNER"
-                if nested
-                else suggestion(node, (n.id for n in names))
-            )
-            raise NoSuchNode(f"{workflow.name} has no node {quoted(node)}" + (f": {hint}" if hint else ""))
-        again |= _again(node, self.plan.workflow)[0]
-
-        def stays(kept: Kept) -> bool:
-            ids = tuple(name for name, _ in kept.path)
-            return ids not in around and not any(ids[:depth] in again for depth in range(1, len(ids) + 1))
-
-        return ReuseTable(
-            1, tuple(filter(stays, self.table.results)), tuple(filter(stays, self.table.standing))
-        )
-
-
-def _again(name: str, workflow: Workflow) -> tuple[set[tuple[str, ...]], set[tuple[str, ...]]]:
-    """As chains of ids: the node with all that is downstream of it, and the nodes that hold it."""
-    nesting = Nesting(workflow)
-    again, around = set(), set()
-    for chain in nesting.find(name, nesting.top):
-        ids = tuple(node.id for node in chain)
-        again.add(ids)
-        for depth, node in enumerate(chain):
-            around.add(ids[:depth])
-            again |= {(*ids[:depth], target) for target in nesting.downstream(node)}
-    return again, around
+    history: History
 
 
 async def recall(storage: Storage, run: str) -> Past:
@@ -85,7 +45,20 @@ async def recall(storage: Storage, run: str) -> Past:
         start, plan, replay = await survey.read(run, ())
     except (Divergence, Invalid, Untrusted, Malformed, DocumentError, msgspec.ValidationError) as error:
         raise Damaged(str(error)) from None
-    return Past(Origin.of(start), plan, decode(start.payload or b"null"), survey.table(replay))
+    origin = Origin.of(start)
+    if origin.format == 1 and origin.rerun is not None:
+        origin = replace(origin, rerun_by=await _rerun_by_format_1(storage, run))
+    return Past(origin, decode(start.payload or b"null"), survey.history(plan.workflow, replay))
+
+
+async def _rerun_by_format_1(storage: Storage, run: str | None) -> tuple[str, ...]:
+    """Such a rerun names its person only in the entry after its start, and no earlier one's at all."""
+    people: list[str] = []
+    while run is not None and (journal := await storage.journal(run)) is not None:
+        start, *rest = (entries.decode(data).detail or {} for data, _ in journal.entries[:2])
+        run = start.get("rerun", {}).get("run")
+        people += [detail["by"] for detail in rest if run is not None and "by" in detail]
+    return tuple(dict.fromkeys(reversed(people)))
 
 
 class _Survey:
@@ -99,6 +72,11 @@ class _Survey:
         self._arguments: dict[Path, bytes] = {}
         self._requests: dict[Path, str] = {}
         self._launches: set[Path] = set()
+        self._asked: set[Path] = set()
+        self._waits: dict[Path, str] = {}
+        """The requests of waits for a message."""
+        self._delays: dict[Path, Kept] = {}
+        self._timeouts: dict[Path, Kept] = {}
 
     async def read(self, run: str, prefix: Path) -> tuple[Record, Plan, Replay]:
         records = self._records(run)
@@ -112,19 +90,32 @@ class _Survey:
             replay.feed(record)
             if record.path and not self._aside(prefix, record):
                 await self._note((*prefix, *record.path), record, opening)
+                self._note_timers((*prefix, *record.path), record, opening)
         return start, plan, replay
 
-    def table(self, top: Replay) -> ReuseTable:
+    def history(self, workflow: Workflow, top: Replay) -> History:
         state = top.run.state
         # A rerun hands on what it was given, whether or not it came as far as those steps.
-        given = state.stand_ins.table if isinstance(state.stand_ins, Reuse) else ReuseTable(1)
+        given = state.stand_ins.table if isinstance(state.stand_ins, Reuse) else ReuseTable(FORMAT)
         results = {kept.path: (0, kept) for kept in given.results} | self._results
         standing = {kept.path: (0, kept) for kept in given.standing}
         for path in map(self._unnumbered, state.debts):
             if path in self._arguments:
                 request = fingerprint(None, decode(self._arguments[path]))
                 standing[path] = next(self._clock), Kept(path, request)
-        return ReuseTable(1, tuple(self._lasting(results)), tuple(self._lasting(standing)))
+        delays = {kept.path: kept for kept in given.delays} | self._delays
+        timeouts = {kept.path: kept for kept in given.timeouts if kept.path not in self._waits}
+        timeouts |= self._timeouts
+        table = ReuseTable(
+            FORMAT,
+            tuple(self._lasting(results)),
+            tuple(self._lasting(standing)),
+            tuple(delays.values()),
+            tuple(timeouts.values()),
+        )
+        asked = {place for path in (*self._asked, *results) for place in around(path)}
+        begun = {place for path in (*self._arguments, *delays, *timeouts) for place in around(path)}
+        return History(workflow, table, begun | asked, asked)
 
     async def _records(self, run: str) -> AsyncIterator[Record]:
         if (journal := await self._storage.journal(run)) is None:
@@ -155,6 +146,7 @@ class _Survey:
             self._arguments[path] = payload
         elif kind is Kind.EXECUTING and isinstance(opening, Work):
             self._requests[path] = fingerprint(opening.effect, decode(opening.arguments))
+            self._asked.add(path)
         elif kind is Kind.COMPLETED or (kind is Kind.OPERATOR and record.outcome == Action.SUPPLY):
             if path in self._requests:
                 self._keep(path, self._requests.pop(path), decode(payload))
@@ -167,6 +159,20 @@ class _Survey:
             elif record.outcome == Status.COMPLETED:
                 output = msgspec.convert(decode(payload), Ending).output
                 self._keep(path, fingerprint(opening.child, opening.child.input), output)
+            else:
+                self._asked.add(path)
+
+    def _note_timers(self, path: Path, record: Record, opening: object) -> None:
+        kind = record.kind
+        if kind is Kind.TIMER and (record.detail or {}).get("for") == Alarm.DELAY:
+            self._delays[path] = Kept(path, "")
+        elif isinstance(opening, Work):
+            self._delays.pop(path, None)  # The rerun sees for itself whether it reuses an effect.
+        elif isinstance(opening, Waiting) and opening.wait.detail["for"] != Kind.VOTE:
+            self._waits[path] = fingerprint(opening.wait, None)
+            self._timeouts.pop(path, None)
+        elif kind is Kind.FAILED and record.outcome == TIMEOUT and path in self._waits:
+            self._timeouts[path] = Kept(path, self._waits[path], reported(record).error)
 
     def _keep(self, path: Path, request: str, output: Json) -> None:
         self._results[path] = next(self._clock), Kept(path, request, output)

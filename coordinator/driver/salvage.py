@@ -160,7 +160,7 @@ class Salvage:
         parent = origin.parent.run if origin.parent else None
         above = await summaries.read(self._store, parent) if parent else None
         return Summary(
-            format=1,
+            format=origin.format,
             id=run,
             workflow=origin.workflow,
             status=Status.RUNNING,
@@ -168,6 +168,7 @@ class Salvage:
             tenant=origin.tenant,
             caller=origin.caller,
             initiator=origin.initiator,
+            rerun_by=origin.rerun_by,
             label=origin.label,
             correlation=origin.correlation,
             mock=origin.mock,

@@ -63,7 +63,7 @@ def prepare(
     """Raises `NotJson` for an input past the limit. It waits in the lines `after`, then in its workflow's."""
     queues = () if origin.mock else (*after, *lines.of_workflow(origin.tenant, plan.workflow, given))
     summary = Summary(
-        format=1,
+        format=origin.format,
         id=run,
         workflow=origin.workflow,
         status=Status.WAITING if queues else Status.RUNNING,
@@ -71,6 +71,7 @@ def prepare(
         tenant=origin.tenant,
         caller=origin.caller,
         initiator=origin.initiator,
+        rerun_by=origin.rerun_by,
         label=origin.label,
         correlation=origin.correlation,
         notify_status=notify_status,

@@ -2,7 +2,6 @@
 
 from enum import StrEnum
 from functools import lru_cache
-from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +9,9 @@ from msgspec import Struct
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
 from cellmesh.coordinator.driver import keys, lines
 from cellmesh.coordinator.driver.lines import Line
-from cellmesh.journal.store.contract import Delete, Put, Store, StoreError, Write
+from cellmesh.dsl.formats import Format
+from cellmesh.executors.human_approval import initiators
+from cellmesh.journal.store.contract import Delete, DeletePrefix, Put, Store, StoreError, Write
 from cellmesh.placement.ladder import Requirements
 
 INDEXES = "ix/"
@@ -32,7 +33,7 @@ class Told(Struct, frozen=True, array_like=True):
 
 
 class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    format: Literal[1]
+    format: Format
     id: str
     workflow: str
     status: Status
@@ -41,6 +42,7 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tenant: str = DEFAULT_TENANT
     caller: str | None = None
     initiator: str | None = None
+    rerun_by: tuple[str, ...] = ()
     label: str | None = None
     correlation: str | None = None
     notify_status: bool = False
@@ -72,6 +74,10 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its key in the line that it waits in."""
     traceparent: str | None = None
     """What the start of its root run came with."""
+
+    @property
+    def initiators(self) -> tuple[str, ...]:
+        return initiators(self.initiator, self.rerun_by)
 
     @property
     def status_when_free(self) -> Status:
@@ -130,6 +136,8 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
     changes: list[Write] = [Put(keys.summary(new.id), msgspec.json.encode(new))]
     if old is None:
         changes += [Put(key, b"") for key in _indexed(new)]
+        if new.rerun_of is not None and new.parent is None:
+            changes.append(Put(keys.reruns(new.rerun_of) + new.id, b""))
     elif old.status != new.status:  # No other indexed field ever changes.
         changes += [Delete(_key(old, By.STATUS)), Put(_key(new, By.STATUS), b"")]
     if (old is not None and old.status is Status.HELD) != (new.status is Status.HELD):
@@ -152,10 +160,8 @@ def erase(summary: Summary) -> list[Write]:
     """Deletes a summary, as it is stored now, with its indexes. Its `start_key` is left."""
     remark = [] if summary.told is None else [keys.undelivered(summary.id)]
     due = [] if summary.due is None else [keys.due(summary.due, summary.id)]
-    return [
-        Delete(key)
-        for key in (keys.summary(summary.id), *_indexed(summary), *remark, *_asking(summary), *due)
-    ]
+    own = (keys.summary(summary.id), *_indexed(summary), *remark, *_asking(summary), *due)
+    return [*map(Delete, own), DeletePrefix(keys.reruns(summary.id))]
 
 
 def _asking(summary: Summary) -> set[str]:
@@ -163,8 +169,10 @@ def _asking(summary: Summary) -> set[str]:
 
 
 def _indexed(summary: Summary) -> list[str]:
-    return [_key(summary, by) for by in By if getattr(summary, by) is not None]
+    own = [_key(summary, by) for by in By if getattr(summary, by) is not None]
+    return own + [_key(summary, By.INITIATOR, name) for name in summary.rerun_by if name != summary.initiator]
 
 
-def _key(summary: Summary, by: By) -> str:
-    return index(summary.tenant, by, getattr(summary, by)) + shelf(summary.caller) + backwards(summary.id)
+def _key(summary: Summary, by: By, value: str | None = None) -> str:
+    prefix = index(summary.tenant, by, value or getattr(summary, by))
+    return prefix + shelf(summary.caller) + backwards(summary.id)

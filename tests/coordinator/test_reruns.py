@@ -70,7 +70,7 @@ async def test_only_the_items_that_failed_run_again(site):
     )
     await again(site, old)
     assert site.calls == ["y"]
-    await again(site, old, "each/one")
+    await again(site, old, "each/one", again=True)
     assert sorted(site.calls) == [*"xyz"]
 
 
@@ -89,7 +89,7 @@ async def test_an_approval_in_a_child_is_asked_again_and_the_effects_around_it_a
     old = await approved(await site.start(chain(call=CALL, last=None)))
     for node, calls in (("last", ["last"]), ("call/after", ["after", "last"])):
         site.calls.clear()
-        await approved((await site.client.rerun(old.id, node)).id)
+        await approved((await site.client.rerun(old.id, node, again=True)).id)
         assert site.calls == calls
 
 

@@ -18,11 +18,12 @@ export function actionForm(controls, buttons, act) {
     event.preventDefault();
     if (form.ariaBusy) return;
     form.ariaBusy = "true";
-    fill(notice);
+    notice.style.visibility = "hidden"; // Emptying it would move what is below.
     try {
       await act(event.submitter);
     } catch (error) {
       fill(notice, problem(error));
+      notice.style.visibility = "";
     } finally {
       form.ariaBusy = null;
     }
@@ -47,6 +48,26 @@ export function ask({ title, text, controls = null, verb, danger = false, act })
   );
   document.querySelector("main").append(dialog);
   dialog.showModal();
+}
+
+/** The second click of a double click never presses another button than the first, whatever came between. */
+export function guardDoubleClicks() {
+  let first = null;
+  function onclick(event) {
+    const pressed = event.target.closest("button");
+    if (event.detail <= 1) first = pressed;
+    else if (pressed && !isSame(pressed, first)) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  }
+  document.addEventListener("click", onclick, { capture: true });
+}
+
+/** A button that was drawn again keeps its `data-key` and its words. */
+function isSame(one, other) {
+  const { key } = one.dataset;
+  return one === other || (key && key === other?.dataset.key && one.textContent === other.textContent);
 }
 
 export function typedJson(text, name) {

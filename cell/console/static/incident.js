@@ -32,7 +32,7 @@ function resolve(run, step, action, done) {
       const output = typed ? typedJson(typed.value, "the output") : null;
       await api.post(api.ofRun(run, "resolve"), { action, node: step.node, output });
       toast(`The incident at ${step.node} is resolved.`);
-      done();
+      done(ACTIONS[action].verb);
     },
   });
 }

@@ -1,5 +1,6 @@
 // Signs in, and shows the screen that the address names.
 
+import { guardDoubleClicks } from "./actions.js";
 import * as api from "./api.js";
 import { h } from "./dom.js";
 import { current } from "./routes.js";
@@ -45,6 +46,7 @@ try {
   document.getElementById("person").textContent =
     me.tenant === "default" ? me.person : `${me.person} (${me.tenant})`;
   for (const link of document.querySelectorAll("[data-scope]")) link.hidden = !api.may(link.dataset.scope);
+  guardDoubleClicks();
   addEventListener("hashchange", show);
   show();
 } catch (error) {

@@ -7,10 +7,12 @@ import typer
 
 from cellmesh.cell.skills import gather
 from cellmesh.cell.wire.errors import Conflict
+from cellmesh.cell.wire.views import Run
 from cellmesh.cli import output, reports, workflows
-from cellmesh.cli.client import Target
+from cellmesh.cli.client import Client, Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.embedded import Equipment, session
+from cellmesh.cli.initiators import As, stated
 from cellmesh.cli.options import AsJson, Key, RunId
 
 app = typer.Typer()
@@ -50,13 +52,18 @@ async def rerun(
     node: Annotated[
         str | None,
         typer.Option(
-            "--from", metavar="NODE", help="Run this node and all after it, even if they completed."
+            "--from", metavar="NODE", help="Run this node and all after it anew. One item: each[66]/bill."
         ),
     ] = None,
     document: Annotated[
         str | None, typer.Option(metavar="FILE|NAME", help="A mended document. Default: the old run's.")
     ] = None,
     key: Key = None,
+    again: Annotated[
+        bool,
+        typer.Option("--again", help="Even if it was rerun before. That repeats effects."),
+    ] = False,
+    person: As = None,
     detach: Annotated[
         bool, typer.Option("--detach", help="Leave it to the mesh's cells and print its id, as with --url.")
     ] = False,
@@ -64,9 +71,14 @@ async def rerun(
 ) -> None:
     """Run an ended run again, reusing the results that still stand. Approvals are asked again."""
     where = None if document is None else workflows.source(document)
+
+    async def begin(mesh: Client) -> Run:
+        with stated(person) as initiator:
+            return await mesh.rerun(run, node, workflow=where, key=key, again=again, **initiator)
+
     if detach or target.address is not None or target.tenant is not None:
         async with target.client() as mesh:
-            found = await mesh.rerun(run, node, workflow=where, key=key)
+            found = await begin(mesh)
         if as_json:
             output.emit(reports.summary(found))
         else:
@@ -78,5 +90,5 @@ async def rerun(
     skills = gather([*settings.skills, *(equipment.skills or ())])
     async with session(target, equipment, settings, skills, as_json) as here:
         asked = datetime.now(UTC).replace(microsecond=0)
-        found = await here.mesh.rerun(run, node, workflow=where, key=key)
+        found = await begin(here.mesh)
         await here.add(found, new=found.started >= asked)

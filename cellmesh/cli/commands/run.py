@@ -9,7 +9,7 @@ import typer
 
 from cellmesh.cell.config import Config, ConfigError
 from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.service.driving import checked_input
+from cellmesh.cell.service.driving import checked_input, refuse_two_person
 from cellmesh.cell.skills import gather
 from cellmesh.cell.wire.mocks import mock_file
 from cellmesh.cell.wire.requests import MAX_PAGE
@@ -17,6 +17,7 @@ from cellmesh.cell.wire.views import Run
 from cellmesh.cli import fitness, output, workflows
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.embedded import Equipment, session
+from cellmesh.cli.initiators import As, stated
 from cellmesh.cli.options import AsJson, Input, Key, Place, Source, json_value
 from cellmesh.coordinator.driver import summaries
 from cellmesh.dsl.faults import choices, quoted
@@ -34,6 +35,7 @@ async def run(
     place: Place,
     input: Input = None,
     key: Key = None,
+    person: As = None,
     mock: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Stand-ins for every effect, to test the document.")
     ] = None,
@@ -44,6 +46,9 @@ async def run(
     workflow = await workflows.read(place, where)
     needs = workflows.needs(place, where, workflow)
     given = checked_input(workflow, json_value(input, "--input"))
+    with stated(person) as initiator:
+        if person is None and mock is None:
+            refuse_two_person(workflow)
     skills = _skills(settings, equipment)
     kinds = [*EffectKind] if mock is None else []
     if mock is not None:
@@ -64,7 +69,7 @@ async def run(
         fitness.check(workflow, needs, await here.cells(), here.cell.storage.trust.levels, kinds)
         asked = datetime.now(UTC) - timedelta(milliseconds=1)  # A run's time is in whole milliseconds.
         found = await here.mesh.start(
-            where if isinstance(where, str) else workflow, given, key=key, mock=mock
+            where if isinstance(where, str) else workflow, given, key=key, mock=mock, **initiator
         )
         await here.add(found, new=found.started >= asked)
 

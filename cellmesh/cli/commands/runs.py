@@ -7,13 +7,14 @@ from typing import Annotated
 import msgspec
 import typer
 
-from cellmesh.cell.service.driving import checked_input
+from cellmesh.cell.service.driving import checked_input, refuse_two_person
 from cellmesh.cell.wire.requests import MAX_PAGE
 from cellmesh.cell.wire.views import Entry, Run, StepState
 from cellmesh.cli import output, reports, workflows
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
+from cellmesh.cli.initiators import As, stated
 from cellmesh.cli.options import AsJson, Input, Key, RunId, Source, json_value
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.stand_ins import MOCK, REUSED
@@ -62,6 +63,7 @@ async def start(
     target: Target,
     input: Input = None,
     key: Key = None,
+    person: As = None,
     label: Annotated[str | None, typer.Option(metavar="TEXT", help="Shown in lists of runs.")] = None,
     correlation: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A key that several runs may share.")
@@ -70,12 +72,15 @@ async def start(
 ) -> None:
     """Start a run for the mesh's cells to take, and print its id."""
     where, given = workflows.source(file), json_value(input, "--input")
-    if not target.exists:
-        workflow = await workflows.read(target, where)
-        workflows.needs(target, where, workflow)
-        checked_input(workflow, given)
-    async with target.client(create=True) as mesh:
-        run = await mesh.start(where, given, key=key, label=label, correlation=correlation)
+    with stated(person) as initiator:
+        if not target.exists:
+            workflow = await workflows.read(target, where)
+            workflows.needs(target, where, workflow)
+            checked_input(workflow, given)
+            if person is None:
+                refuse_two_person(workflow)
+        async with target.client(create=True) as mesh:
+            run = await mesh.start(where, given, key=key, label=label, correlation=correlation, **initiator)
     if as_json:
         output.emit(reports.summary(run))
     else:
@@ -183,6 +188,12 @@ async def show(run: RunId, target: Target, as_json: AsJson = False) -> None:
         output.say("", f"Steps: {tally}{cut}")
         rows = [(each.node, each.kind, each.outcome, each.attempt, _where(each)) for each in latest]
         output.table(("node", "ended", "outcome", "attempt", "cell"), rows)
+    if found.tolerated_count:
+        output.say("", "Tolerated failures:")
+        failures = [(each.node, each.outcome, each.error) for each in found.tolerated]
+        output.table(("node", "outcome", "error"), failures)
+        if more := found.tolerated_count - len(failures):
+            output.say(f"and {more:,} more")
     busy = [(run, step) for step in found.steps if step.state in (StepState.RUNNING, StepState.QUEUED)]
     for title, steps in (("Under way:", busy), ("Waiting:", waits)):
         if steps:
@@ -224,11 +235,13 @@ def _facts(run: Run) -> list[str]:
         "status": run.status,
         "mocked": run.mock and "yes: stand-ins took the place of its effects",
         "rerun of": run.rerun_of,
+        "reruns": ", ".join(run.reruns),
         "started": output.when(run.started),
         "ended": run.ended and output.when(run.ended),
         "label": run.label,
         "correlation": run.correlation,
         "initiator": run.initiator,
+        "rerun by": ", ".join(run.rerun_by),
         "parent": run.parent,
         "error": run.error,
         "undelivered": run.undelivered,

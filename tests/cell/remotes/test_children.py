@@ -244,6 +244,19 @@ async def test_the_initiator_crosses_only_by_a_granted_proof(tmp_path):
         assert await initiator_there() is None
 
 
+async def test_whoever_reran_the_parent_crosses_with_its_initiator(tmp_path):
+    async with pair(tmp_path) as (near, far):
+        await far.client.save_person("clerk")
+        old = await near.finish(await near.begin(parent("quick"), initiator="clerk"))
+        [node] = (await near.client.graph(old.id)).nodes
+        old = await near.finish((await near.client.rerun(old.id, node.id, initiator="operator")).id)
+        assert "unknown or blocked" in old.error
+        await far.client.save_person("operator")
+        await near.finish((await near.client.rerun(old.id)).id)
+        there = (await far.all_runs())[-1]
+        assert (there.initiator, there.rerun_by) == ("clerk", ("operator",))
+
+
 @pytest.mark.parametrize(
     ("placement", "cleared"),
     [

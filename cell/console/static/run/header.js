@@ -3,7 +3,7 @@
 import { ask } from "../actions.js";
 import * as api from "../api.js";
 import { h, redraw } from "../dom.js";
-import { duration } from "../format.js";
+import { count, duration } from "../format.js";
 import { runAddress } from "../routes.js";
 import { badge, button, facts, runLink, time, toast } from "../widgets.js";
 import { showVerdict } from "./verdict.js";
@@ -22,13 +22,15 @@ export class Header {
     const { run, history } = this.#feed;
     const coordinator = history.claims.at(-1)?.cell;
     document.title = `${run.workflow}, ${run.status} · cellmesh`;
-    redraw(this.#summary, [run.status, run.error, coordinator, history.paused], () => [
+    const shown = [run.status, run.error, run.reruns, run.tolerated_count, coordinator, history.paused];
+    redraw(this.#summary, shown, () => [
       h("div", { class: "heading" }, h("h1", {}, run.workflow), badge(run.status), this.#buttons(run)),
       about(run, coordinator),
       run.mock && notice("wait", "This run is a test: stand-ins took the place of its effects."),
       run.withheld && notice("wait", `Payloads are withheld: ${run.withheld}.`),
       run.undelivered && notice("wait", `A notice to its caller was given up: ${run.undelivered}`),
       run.error && notice("bad", run.error),
+      run.tolerated_count > 0 && tolerated(run),
     ]);
   }
 
@@ -80,18 +82,24 @@ export class Header {
 }
 
 export function rerunButton(run, node) {
-  if (!run.ended || run.parent || run.mock || run.withheld || !api.may("admin")) return null;
-  const again =
+  if (!run.ended || run.parent || run.mock || run.withheld) return null;
+  if (!api.may("admin") || !api.may("drive")) return null;
+  const again = run.reruns.length > 0;
+  const anew =
     node === null ? "What did not complete runs again" : "This node and all that follows it run again";
   function open() {
     // The key makes a second press, after an answer that was lost, give the same run.
     const key = `rerun-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
     ask({
       title: node === null ? "Rerun" : `Rerun from ${node}`,
-      text: `A new run reuses the results that still stand. ${again}, and every approval is asked for anew.`,
-      verb: "Start the rerun",
+      text: `A new run reuses the results that still stand. ${anew}, and every approval is asked for anew.`,
+      controls:
+        again &&
+        notice("bad", `This run was rerun already, as ${run.reruns[0]}. What that did will be done again.`),
+      verb: again ? "Rerun a second time" : "Start the rerun",
+      danger: again,
       async act() {
-        location.hash = runAddress((await api.post(api.ofRun(run.id, "rerun"), { node, key })).id);
+        location.hash = runAddress((await api.post(api.ofRun(run.id, "rerun"), { node, key, again })).id);
       },
     });
   }
@@ -106,12 +114,20 @@ function about(run, coordinator) {
     ["Started", time(run.started)],
     ["Took", run.ended && duration(new Date(run.ended) - new Date(run.started))],
     ["Initiator", run.initiator],
+    ["Rerun by", run.rerun_by.join(", ")],
     ["Caller", run.caller],
     ["Last coordinator", coordinator],
     ["Parent", run.parent && runLink(run.parent)],
     ["Rerun of", run.rerun_of && runLink(run.rerun_of)],
+    ["Reruns", run.reruns.length > 0 && run.reruns.map((id) => [runLink(id), " "])],
   ];
   return facts(pairs, "strip");
+}
+
+function tolerated({ tolerated: listed, tolerated_count: total }) {
+  const lines = listed.map(({ node, error }) => `${node}: ${error}`);
+  if (total > listed.length) lines.push(`and ${count(total - listed.length, "more failure")}`);
+  return notice("wait", [`The run went on from ${count(total, "failure")}:`, ...lines].join("\n"));
 }
 
 function notice(tone, text) {

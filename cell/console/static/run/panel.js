@@ -50,7 +50,7 @@ export class Panel {
     const entries = path ? (step?.entries ?? []) : feed.history.own;
     const inner = step?.inner.slice(0, LISTED_INNER).map((each) => [each.path, feed.state(each.path)]);
     const standing = path && [feed.state(path), feed.standing(path)];
-    redraw(this.#head, [path, standing, feed.run.ended], () =>
+    redraw(this.#head, [path, standing, feed.run.ended, feed.run.reruns], () =>
       path ? this.#heading(path, node, step) : runHeading(),
     );
     redraw(this.#story, [path, entries.length, [...this.#payloads.keys()]], () =>
@@ -78,7 +78,7 @@ export class Panel {
         { class: "buttons" },
         node?.body && button("Open its body", enter),
         child && !child.remote && runLink(child.run, "Open the child run"),
-        node && rerunButton(feed.run, path.map(([id]) => id).join("/")),
+        node && rerunButton(feed.run, pathText(path)),
       ),
     ];
   }

@@ -35,5 +35,5 @@ function remedy(feed, step) {
   if (step.child) return runLink(step.child, "Open the child run");
   if (step.state === "approval")
     return h("a", { href: address("approvals"), "data-key": "vote" }, "Go to my approvals");
-  return incidentButtons(feed.id, step, feed.refresh);
+  return incidentButtons(feed.id, step, () => feed.refresh());
 }

@@ -2,6 +2,7 @@
 
 import { actionForm } from "../actions.js";
 import * as api from "../api.js";
+import { Cards } from "../cards.js";
 import { h, redraw } from "../dom.js";
 import { asText, capital } from "../format.js";
 import { poll } from "../polling.js";
@@ -9,55 +10,50 @@ import { schemaForm } from "../schema_form.js";
 import { code, empty, facts, field, pager, runLink, time, toast } from "../widgets.js";
 
 export function approvalsScreen({ query, signal }) {
-  const [notice, list, foot] = [
-    h("div", {}),
-    h("div", { class: "stack column" }),
-    h("div", { class: "column" }),
-  ];
-  const cards = new Map();
-  const refresh = poll(signal, notice, async () => {
+  const [notice, foot] = [h("div", { class: "pinned" }), h("div", { class: "column" })];
+  const cards = new Cards(
+    (approval, settle) => card(approval, settle, refresh),
+    "This no longer waits for your vote.",
+  );
+  async function load() {
     const { approvals, cursor } = await api.get("/v1/approvals", { cursor: query.cursor }, signal);
-    const open = new Map(approvals.map((each) => [JSON.stringify([each.run, each.node, each.shown]), each]));
-    // A card stays while its approval is open, and new ones go last: nothing moves under a person's hand.
-    for (const [key, element] of cards) {
-      if (open.has(key)) continue;
-      element.remove();
-      cards.delete(key);
-    }
-    for (const [key, approval] of open) {
-      if (!cards.has(key)) cards.set(key, list.appendChild(card(approval, refresh)));
-    }
-    redraw(foot, [open.size, cursor], () => [
-      open.size === 0 && empty("Nothing waits for your vote."),
+    const items = new Map(approvals.map((each) => [JSON.stringify([each.run, each.node, each.shown]), each]));
+    return { items, cursor };
+  }
+  const refresh = poll(signal, notice, async () => {
+    const { items, cursor } = await cards.update(load);
+    redraw(foot, [items.size, cursor], () => [
+      items.size === 0 && empty("Nothing waits for your vote."),
       pager("approvals", query, cursor),
     ]);
   });
-  return [h("h1", {}, "My approvals"), notice, list, foot];
+  return [h("h1", {}, "My approvals"), cards.element, foot, notice];
 }
 
-function card(approval, refresh) {
+function card(approval, settle, refresh) {
   const title = asText(approval.title ?? approval.node);
   const about = [
     ["Workflow", api.may("read") ? runLink(approval.run, approval.workflow) : approval.workflow],
     ["Label", approval.label],
     ["Started by", approval.initiator],
+    ["Rerun by", approval.rerun_by.join(", ")],
     ["Started", time(approval.started)],
     ["Open until", approval.deadline && time(approval.deadline)],
   ];
   function voted(vote) {
-    element.remove();
-    document.querySelector("main").focus({ preventScroll: true });
+    settle(vote === "approved" ? "good" : "bad", `You ${vote} this.`);
     toast(`You ${vote}: ${title}`);
     refresh();
   }
-  const element = h(
+  return h(
     "article",
     { class: "card stack", "aria-label": title },
     h("h2", {}, title),
     facts(about, "strip"),
-    approval.withheld ? code(approval.withheld) : [subject(approval), ballot(approval, voted)],
+    approval.withheld
+      ? [code(approval.withheld), h("div", { class: "buttons" })]
+      : [subject(approval), ballot(approval, voted)],
   );
-  return element;
 }
 
 function subject({ description, show, why }) {

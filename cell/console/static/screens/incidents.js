@@ -1,6 +1,7 @@
 // The runs that need an operator.
 
 import * as api from "../api.js";
+import { Cards } from "../cards.js";
 import { h, redraw } from "../dom.js";
 import { incidentButtons } from "../incident.js";
 import { poll } from "../polling.js";
@@ -9,34 +10,54 @@ import { badge, code, empty, facts, pager, runLink, time } from "../widgets.js";
 const PAGE_SIZE = 20;
 
 export function incidentsScreen({ query, signal }) {
-  const [notice, list] = [h("div", {}), h("div", { class: "stack column" })];
+  const [notice, foot] = [h("div", { class: "pinned" }), h("div", { class: "column" })];
+  const cards = new Cards(
+    (incident, settle) => card(incident, settle, refresh),
+    "This no longer needs an operator.",
+  );
+  async function load() {
+    const page = { cursor: query.cursor, limit: PAGE_SIZE };
+    const { runs, cursor } = await api.get("/v1/incidents", page, signal);
+    return { items: new Map(runs.flatMap(incidents)), cursor };
+  }
   const refresh = poll(signal, notice, async () => {
-    const page = await api.get("/v1/incidents", { cursor: query.cursor, limit: PAGE_SIZE }, signal);
-    redraw(list, page, () => [
-      page.runs.length ? page.runs.map((run) => card(run, refresh)) : empty("No run needs an operator."),
-      pager("incidents", query, page.cursor),
+    const { items, cursor } = await cards.update(load);
+    redraw(foot, [items.size, cursor], () => [
+      items.size === 0 && empty("No run needs an operator."),
+      pager("incidents", query, cursor),
     ]);
   });
-  return [h("h1", {}, "Incidents"), notice, list];
+  return [h("h1", {}, "Incidents"), cards.element, foot, notice];
 }
 
-function card(run, refresh) {
+/** By key: one for each held step, or one for a run that is held as a whole. */
+function incidents(view) {
+  return (view.steps.length ? view.steps : [null]).map((step) => [
+    JSON.stringify([view.id, step?.path, step?.attempt, view.error]),
+    { run: view.id, view, step },
+  ]);
+}
+
+function card({ view: run, step }, settle, refresh) {
   const about = [
     ["Run", runLink(run.id)],
     ["Label", run.label],
     ["Started", time(run.started)],
   ];
-  const held = (step) => [
-    h("h3", {}, runLink(run.id, step.node, { step: step.path }), h("small", {}, `attempt ${step.attempt}`)),
-    code(step.why),
-    incidentButtons(run.id, step, refresh),
-  ];
+  function resolved(verb) {
+    settle("good", `You chose: ${verb}.`);
+    refresh();
+  }
   return h(
     "article",
     { class: "card stack" },
     h("div", { class: "heading" }, h("h2", {}, run.workflow), badge(run.status)),
     facts(about, "strip"),
     (run.withheld ?? run.error) && code(run.withheld ?? run.error),
-    run.steps.map(held),
+    step && [
+      h("h3", {}, runLink(run.id, step.node, { step: step.path }), h("small", {}, `attempt ${step.attempt}`)),
+      code(step.why),
+    ],
+    (step && incidentButtons(run.id, step, resolved)) ?? h("div", { class: "buttons" }),
   );
 }

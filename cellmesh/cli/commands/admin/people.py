@@ -85,7 +85,7 @@ async def unblock(name: Name, target: Target, as_json: AsJson = False) -> None:
 
 @command(app)
 async def remove(name: Name, target: Target, as_json: AsJson = False) -> None:
-    """Remove a person. The votes that they have cast stand."""
+    """Remove a person, and refuse their key. The votes that they have cast stand."""
     async with target.client() as mesh:
         await mesh.remove_person(name)
     if as_json:

@@ -1,0 +1,28 @@
+"""`--as`, `--again`, and roles that are taken away, on the command line."""
+
+from tests.support.cli import Cli
+from tests.support.runs import write
+
+TWO = "nodes: {ask: {type: human_approval, approvers: [role:finance], two_person: true, timeout: 1ms}}"
+
+
+def test_a_two_person_document_needs_a_person_or_an_explicit_nobody(tmp_path):
+    cli = Cli(tmp_path)
+    write(tmp_path, TWO, "child")
+    flow = write(tmp_path, "nodes: {call: {type: subgraph, workflow: child.yaml}}")
+    for command in ("run", "start"):
+        assert "--as nobody" in cli(command, flow, status=2).stderr
+    assert not cli.home.exists()
+    old = cli.json("run", flow, "--as", "clerk", status=1)["run"]
+    assert "--as NAME" in cli("start", flow, status=2).stderr
+    assert cli.json("show", cli.json("start", flow, "--as", "nobody")["run"])["initiator"] is None
+    assert "--as NAME" in cli("rerun", old, status=2).stderr
+    new = cli.json("rerun", old, "--as", "operator", status=1)["run"]
+    assert new in cli("rerun", old, "--as", "operator", status=2).stderr
+    other = cli.json("rerun", old, "--as", "nobody", "--again", "--detach")["run"]
+    assert f"reruns       {new}, {other}" in cli("show", old).stdout
+    assert "initiator    clerk\nrerun by     operator" in cli("show", new).stdout
+    cli("export", new, "--output", "run.bundle")
+    cli("verify", "run.bundle", "--root", cli.home / "root.pub", "--report", "report.html")
+    report = (tmp_path / "report.html").read_text()
+    assert "operator" in report.partition("Rerun by")[2][:40]
