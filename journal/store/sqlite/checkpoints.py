@@ -14,17 +14,28 @@ from pathlib import Path
 
 from cellmesh.journal.store.sqlite.database import WAL_BYTES, connect_reader
 
+LOOK_EVERY_BYTES = WAL_BYTES // 8
+"""Looking at the log's size after every commit would cost a lone run 5% of its speed."""
+TRANSACTION_BYTES = 32 * 1024
+"""Roughly what a transaction adds to the log besides its values."""
+
 
 class Checkpoints:
     """For the store's writer thread."""
 
     def __init__(self, path: Path, writer: sqlite3.Connection) -> None:
         self._path, self._wal, self._writer = path, Path(f"{path}-wal"), writer
+        self.written = LOOK_EVERY_BYTES
+        """Bytes since the last look. The first is due at once, since a command may write only once."""
 
     def make_if_due(self) -> None:
-        """One that fails, or finds the lock taken, is tried again after the next write of any process."""
+        """Call it after each transaction. A checkpoint that fails or finds the lock taken is tried again."""
+        self.written += TRANSACTION_BYTES
+        if self.written < LOOK_EVERY_BYTES:
+            return
         with suppress(sqlite3.Error, OSError):
             if self._wal.stat().st_size > WAL_BYTES:
                 with closing(connect_reader(self._path)) as second, self._writer:
                     self._writer.execute("BEGIN IMMEDIATE")
                     second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            self.written = 0

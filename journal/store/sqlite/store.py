@@ -67,6 +67,7 @@ class SqliteStore:
         self._locks = LeaseLocks(path)
         self._waiting = Waiting(self.name, _fits)
         self._connection = connection
+        self._checkpoints = Checkpoints(path, connection)
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._gathering = False
         self._group_is_due = False
@@ -163,10 +164,9 @@ class SqliteStore:
             self._jobs.put(self._write_group)
 
     def _work(self) -> None:
-        checkpoints = Checkpoints(self._path, self._connection)
         while job := self._jobs.get():
             job()
-            checkpoints.make_if_due()
+            self._checkpoints.make_if_due()
         while self._waiting:
             self._write_group()
         self._connection.close()
@@ -177,6 +177,7 @@ class SqliteStore:
         group = self._waiting.take()
         if not group:
             return
+        self._checkpoints.written += sum(member.size for member in group)
         try:
             outcomes, logged = writes.commit(self._connection, group, self.name)
         except Exception as error:

@@ -60,3 +60,12 @@ async def test_the_log_stays_short_while_two_stores_write(tmp_path, connect):
         await stores[number % 2].commit([Put("key", bytes([number]) * LARGE)])
         longest = max(longest, (tmp_path / "store.db-wal").stat().st_size)
     assert longest < 20 * LARGE
+
+
+async def test_the_log_stays_short_when_every_process_writes_only_once(tmp_path, connect):
+    await connect(tmp_path / "store.db")
+    for number in range(30):
+        store = await connect(tmp_path / "store.db")
+        await store.commit([Put("key", bytes([number]) * (LARGE // 3))])
+        await store.close()
+    assert (tmp_path / "store.db-wal").stat().st_size < 6 * LARGE
