@@ -125,7 +125,11 @@ def _standing(
 ) -> dict[str, Any]:
     match opening:
         case Work(placed=None):
-            choice = choose(loaded.plan.need(opening.node, opening.effect, opening.path), cells, levels)
+            need, origin = (
+                loaded.plan.need(opening.node, opening.effect, opening.path),
+                loaded.run.state.origin,
+            )
+            choice = choose(need.asked_by(origin.tenant, origin.workflow), cells, levels)
             if choice.ranked:
                 return {"state": StepState.QUEUED, "why": "waits for a free slot"}
             return {"state": StepState.UNPLACED, "why": choice.summary()}

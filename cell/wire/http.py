@@ -23,6 +23,7 @@ from cellmesh.cell.wire.people import Proof
 from cellmesh.cell.wire.views import Event
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import MAX_BYTES, Json
+from cellmesh.executors.effects.proxies import BadProxy, proxy_for
 from cellmesh.journal.store.contract import StoreError, Unavailable
 
 PAUSES = (0.1, 0.4, 1.5)
@@ -149,6 +150,7 @@ class HttpTransport:
                     headers={**headers, "Authorization": f"Bearer {token}"},
                     timeout=aiohttp.ClientTimeout(connect=self._timeout, sock_read=silence),
                     allow_redirects=False,
+                    proxy=proxy_for(self._url, https_only=True),
                 ) as response:
                     if response.status < 300:
                         if proof and (left := response.headers.get(ops.EXPIRES_HEADER, "")).isdecimal():
@@ -161,6 +163,10 @@ class HttpTransport:
                         self._renew_at = 0.0
         except aiohttp.ClientSSLError as error:
             raise StoreError(f"{self._url} is not trusted: {error}. Name the file of its authority") from None
+        except aiohttp.ClientHttpProxyError as error:  # Its own text may hold the proxy's password.
+            raise Unavailable(f"{self._url} cannot be reached: the proxy answers {error.status}") from None
+        except BadProxy as error:
+            raise Unavailable(f"{self._url} cannot be reached: {error}") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Unavailable(f"{self._url} does not answer: {str(error) or 'timed out'}") from None
         except msgspec.DecodeError as error:
@@ -177,6 +183,7 @@ class HttpTransport:
                     data=self._grant,
                     timeout=aiohttp.ClientTimeout(total=self._timeout),
                     allow_redirects=False,
+                    proxy=proxy_for(self._url, https_only=True),
                 ) as response:
                     if response.status == 401:
                         raise Unauthenticated(
