@@ -87,7 +87,8 @@ def _cuts_in_both(history: History, name: str, workflow: Workflow) -> list[_Cut]
     nesting = Nesting(workflow)
     if not (cuts := _cuts(name, nesting)):
         ids, plain = [node.id for node in nesting.everywhere], re.sub(_INDEX, "", name)
-        hint = "name it from the top, as in OUTER/INNER" if plain in ids else suggestion(plain, ids)
+        inner = plain.rpartition("/")[2]
+        hint = "name it from the top, as in OUTER/INNER" if plain in ids else suggestion(inner, ids)
         raise NoSuchNode(f"{workflow.name} has no node {quoted(name)}" + (f": {hint}" if hint else ""))
     if not any(cut.reached(history.begun) for cut in cuts):
         raise NoSuchNode(

@@ -1,6 +1,7 @@
 """What a rerun repeats: not another rerun, other items, or the timers before what it reuses."""
 
 import asyncio
+from contextlib import nullcontext
 
 import msgspec
 import pytest
@@ -12,8 +13,9 @@ from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.driver import keys, summaries
 from cellmesh.journal.store.contract import DeletePrefix, Put
 from tests.coordinator.test_reruns import CALL, again, chain
+from tests.support.etcd import Etcd
 from tests.support.runs import write
-from tests.support.waits import do, site_fixture  # noqa: F401
+from tests.support.waits import do, site_fixture, site_in  # noqa: F401
 
 
 def named(expression):
@@ -55,14 +57,17 @@ async def test_a_second_rerun_is_refused_by_the_name_of_the_first_unless_it_is_m
     assert (await site.client.get(first.id)).reruns == (third.id,)
 
 
-async def test_reruns_that_race_give_one_run(site):
-    old = await site.run(chain(pay=None))
-    tries = [site.client.rerun(old.id, "pay", key=key) for key in (None, None, None, "a", "b")]
-    answers = await asyncio.gather(*tries, return_exceptions=True)
-    [made] = [each for each in answers if not isinstance(each, Exception)]
-    assert all(made.id in str(each) for each in answers)
-    await site.finish(made.id)
-    assert site.calls == ["pay", "pay"]
+@pytest.mark.parametrize("etcd", [False, True])
+async def test_reruns_that_race_give_one_run(tmp_path, etcd):
+    with Etcd(tmp_path / "etcd") if etcd else nullcontext() as server:
+        async with site_in(tmp_path, server and server.address) as site:
+            old = await site.run(chain(pay=None))
+            tries = [site.client.rerun(old.id, "pay", key=key) for key in (None, None, None, "a", "b")]
+            answers = await asyncio.gather(*tries, return_exceptions=True)
+            [made] = [each for each in answers if not isinstance(each, Exception)]
+            assert all(made.id in str(each) for each in answers)
+            await site.finish(made.id)
+            assert site.calls == ["pay", "pay"]
 
 
 async def test_a_rerun_counts_after_it_is_deleted_and_goes_with_the_run_that_it_repeated(site):
