@@ -58,7 +58,7 @@ class Provider(Protocol):
         """The names that it serves. `SERVER.*` stands for every name that starts with `SERVER.`."""
 
     async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
-        """The worker checks that the result is JSON, and masks the cell's secrets in it and in errors."""
+        """The worker checks that the result is JSON and holds no secret, and masks secrets in errors."""
 
     async def close(self) -> None: ...
 
