@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from cellmesh.cell import access
 from cellmesh.cell.config import Config
 from cellmesh.cell.connect import store_address
 from cellmesh.cell.home import Home
@@ -17,6 +18,7 @@ from cellmesh.cell.tenure import Duty, Term
 from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.membership import LeaseCounts, Membership
 from cellmesh.cell.worker.skill_loop import SkillLoop
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.coordinator.driver import starts
 from cellmesh.coordinator.driver.coordinator import Charge
 from cellmesh.coordinator.driver.starts import NewRun
@@ -53,13 +55,16 @@ class Cell:
         adopt: bool = True,
         url: str | None = None,
         duties: Sequence[Duty] = (),
+        tenant: str = DEFAULT_TENANT,
     ) -> None:
         """Without `adopt` the cell takes no run but those that it is told to `want`, and their children.
 
         With a `url` it serves its peers, and must be given their requests through `term.reception`.
+        Skills and models that have no `allow` rules serve `tenant` alone.
         """
+        config = config.brought_by(tenant)
         self.config, self.storage, self.identity = config, storage, identity
-        self._adopt = adopt
+        self._adopt, self._tenant = adopt, tenant
         self._skill_loop = SkillLoop()
         if url is not None:  # An embedded cell's skills belong on their caller's loop.
             skills = {name: self._skill_loop.moved(function) for name, function in skills.items()}
@@ -78,6 +83,7 @@ class Cell:
             offers=frozenset(
                 f"{kind}:{name}" for kind, each in self.providers.items() for name in each.offers()
             ),
+            access=access.published(config, skills, tenant),
             gpu=config.gpu,
             models=frozenset(config.model),
             data=frozenset(config.data),
@@ -97,7 +103,7 @@ class Cell:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         """On the way out, runs that have not ended are left for any cell to resume."""
-        await self.storage.store.commit([self._host.introduction()])
+        await self.storage.store.commit([self._host.introduction(), access.record(self.member, self._tenant)])
         staying = asyncio.create_task(self._stay(await self._join()))
         staying.add_done_callback(self._stop)
         await asyncio.sleep(0)
@@ -179,6 +185,7 @@ class Cell:
             self.gateway,
         )
         try:
+            await access.load(self.storage, term.dispatcher)
             await term.roster.load()
         except BaseException:
             await membership.leave()

@@ -13,6 +13,7 @@ from cellmesh.executors.ports import CatalogKind, Context, Rejected
 from cellmesh.journal.certificates import Identity, Untrusted
 from cellmesh.journal.keys import Label, signed_by
 from cellmesh.journal.store.contract import Put, scan
+from cellmesh.placement.access import permits
 
 SIGNERS = "signer/"
 
@@ -68,7 +69,8 @@ class CellHost:
         prefix = kind.removesuffix("s") + ":"
         holders: dict[str, list[str]] = {}
         for cell in cells:
-            offered = (offer.removeprefix(prefix) for offer in cell.offers if offer.startswith(prefix))
+            usable = (offer for offer in cell.offers if permits(cell.access, offer, tenant, None))
+            offered = (offer.removeprefix(prefix) for offer in usable if offer.startswith(prefix))
             for name in cell.data if kind is CatalogKind.DATA else offered:
                 holders.setdefault(name, []).append(cell.name)
         return [{"name": name, "cells": holders[name]} for name in sorted(holders)]

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
+from cellmesh.cell import access
 from cellmesh.cell.config import Config
 from cellmesh.cell.peers.detour import Detour
 from cellmesh.cell.peers.direct import Direct
@@ -26,7 +27,8 @@ from cellmesh.executors.machine import EffectKind
 from cellmesh.executors.ports import Provider
 from cellmesh.journal.certificates import Identity, Untrusted
 from cellmesh.journal.store.contract import StoreError
-from cellmesh.placement.ladder import first_failed
+from cellmesh.placement.access import permits
+from cellmesh.placement.ladder import Candidate, first_failed
 
 HAND_OVER_SECONDS = 5.0
 ANNOUNCE_SECONDS = 0.5
@@ -59,7 +61,7 @@ class Term:
         self._serving = member.url is not None
         self.lease, self.joined, self.holds = member.lease, membership.joined, membership.holds
         self.candidate = member.candidate(storage.trust)
-        self.worker = Worker(identity.name, member.slots, providers, secrets, self.holds)
+        self.worker = Worker(identity.name, member.slots, providers, secrets, self.holds, member.access)
         self.dispatcher = Dispatcher(OwnHand(member, self.candidate, self.worker), storage.trust.levels)
         self.worker.freed = self.dispatcher.serve
         membership.busy = lambda: self.worker.busy
@@ -85,7 +87,7 @@ class Term:
         if wanted:
             return 0
         peers = self.roster.peers()
-        equipped = all(any(cell.has(offer) for cell in (self.candidate, *peers)) for offer in run.offers)
+        equipped = all(self._can_place(offer, run.tenant, (self.candidate, *peers)) for offer in run.offers)
         if not self._serving:
             return len(peers) if equipped else None
         ours = keys.tag(run.id, self.candidate.name)
@@ -95,13 +97,24 @@ class Term:
         # What the mesh lacks, an embedded cell may have: it gets its chance first.
         return ahead if equipped else ahead + 1
 
+    def _can_place(self, offer: str, tenant: str, cells: Sequence[Candidate]) -> bool:
+        """A step that no known cell allows is placed too, to be refused."""
+        holders = [cell for cell in cells if cell.has(offer)]
+        if not holders or any(permits(cell.access, offer, tenant, None) for cell in holders):
+            return bool(holders)
+        known = self.dispatcher.known
+        return not any(cell.has(offer) and permits(cell.access, offer, tenant, None) for cell in known)
+
     async def serve(self, duties: Sequence[Duty]) -> None:
         """Until the lease is lost or the task is cancelled. Then every run and attempt is dropped."""
         try:
             async with asyncio.TaskGroup() as group:
                 work = [self.roster.follow(), self.lookout.watch(), self._detour.watch()]
                 work += [self.reception.keep_sweeping(), *map(self._perform, duties)]
-                work.append(revocations.follow(self._storage, self))
+                work += [
+                    revocations.follow(self._storage, self),
+                    access.follow(self._storage, self.dispatcher),
+                ]
                 tasks = [group.create_task(each) for each in work]
                 await self.membership.lost.wait()
                 for task in tasks:

@@ -30,6 +30,7 @@ def open(
     """Run a cell for as long as the `with` or `async with` block lasts, and give a client of its mesh.
 
     The home is made on first use. The cell also resumes every unfinished run whose skills it has.
+    Its skills and models serve `tenant` alone, unless the config has `allow` rules for them.
     """
 
     @asynccontextmanager
@@ -43,7 +44,7 @@ def open(
         with collector.roomy():
             async with (
                 connected(place, settings) as storage,
-                Cell(place, settings, storage, identity, functions).running() as cell,
+                Cell(place, settings, storage, identity, functions, tenant=tenant).running() as cell,
             ):
                 yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
 

@@ -23,6 +23,7 @@ from cellmesh.executors.effects.skills import Skills, awaited
 from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result, failure
 from cellmesh.executors.ports import Context, Denied, Provider, Rejected, Transient, Uncertain
 from cellmesh.journal.records import Record, path_text
+from cellmesh.placement.access import Access, permits
 
 GRACE_SECONDS = 2.0
 """How long an attempt that was asked to stop may take to say how far it got."""
@@ -51,7 +52,11 @@ class Attempt:
             return
         self._begun = True
         provider = worker.providers[job.effect.kind]
-        if isinstance(provider, Skills) and provider.is_sync(job.effect.name):
+        if job.effect.kind is EffectKind.SKILL and not permits(
+            worker.access, job.effect.offer, job.tenant, job.workflow
+        ):
+            self._task = asyncio.create_task(self._run(partial(_deny, job.effect.name)))
+        elif isinstance(provider, Skills) and provider.is_sync(job.effect.name):
             provider.call(job.effect.name, decode(job.arguments), self._context, self._returned)
         else:
             self._task = asyncio.create_task(
@@ -143,8 +148,10 @@ class Worker:
         providers: Mapping[EffectKind, Provider],
         secrets: Mapping[str, str],
         holds: Callable[[], bool],
+        access: Access | None = None,
     ) -> None:
-        self.holds = holds
+        """`access` guards the skills. Every other provider applies its own rules."""
+        self.holds, self.access = holds, access or {}
         self.cell, self.slots, self.providers, self.secrets = cell, slots, providers, secrets
         self.attempts: dict[bytes, Attempt] = {}
         """By intent, until their reports are journalled."""
@@ -218,6 +225,13 @@ class Worker:
             if time.monotonic() < self._queued.pop(attempt):
                 self._running.add(attempt)
                 attempt.begin()
+
+
+async def _deny(skill: str, context: Context) -> None:
+    raise Denied(
+        f"the skill {skill!r} is not allowed for tenant {context.tenant!r} in workflow {context.workflow!r}: "
+        "add a rule to `skill_policy.allow` in the cell's config"
+    )
 
 
 def _kept(job: Job, output: Json, secrets: Mapping[str, str]) -> Result:

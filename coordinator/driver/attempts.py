@@ -14,6 +14,7 @@ from cellmesh.executors.machine import Fault, Result
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.proofs import BadProof, check_proof, needs_proof
 from cellmesh.journal.records import Kind, Record
+from cellmesh.placement.ladder import Requirements
 
 log = logging.getLogger("cellmesh")
 
@@ -38,8 +39,7 @@ class Attempts:
             return
         if ticket is None and work.placed is None:
             seated = partial(desk.soon, partial(self._seat, work))
-            need = desk.plan.need(work.node, work.effect, work.path)
-            self.tickets[work] = self._dispatch.reserve(need, seated)
+            self.tickets[work] = self._dispatch.reserve(self._need(work), seated)
             seated()
         elif ticket is None and work.placed is not None:
             ticket = self.tickets[work] = self._dispatch.attach(work.placed)
@@ -52,6 +52,10 @@ class Attempts:
             ticket.detach()
         self.tickets.clear()
         self._closed.clear()
+
+    def _need(self, work: Work) -> Requirements:
+        plan, run = self._desk.plan, self._desk.summary
+        return plan.need(work.node, work.effect, work.path).asked_by(run.tenant, run.workflow)
 
     def _release(self, ticket: Ticket) -> None:
         del self._closed[ticket]
@@ -87,7 +91,7 @@ class Attempts:
             work.attempt,
             work.effect,
             work.arguments,
-            desk.plan.need(work.node, work.effect, work.path),
+            self._need(work),
             desk.summary.tenant,
             desk.summary.workflow,
             None if timeout is None else timeout.deadline,

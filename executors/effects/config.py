@@ -1,12 +1,14 @@
 """The sections of a cell's config that declare tools, models, services and secrets."""
 
+import glob
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from cellmesh.executors.effects.secrets import REFERENCE
 from cellmesh.executors.tool import DECLARED_NAME
@@ -41,13 +43,27 @@ class Rule(Section, frozen=True, kw_only=True):
     tools: tuple[str, ...] = ("*",)
 
 
+def only(tenant: str) -> tuple[Rule, ...]:
+    return (Rule(tenants=(glob.escape(tenant),)),)
+
+
+class SkillRule(Section, frozen=True, kw_only=True):
+    tenants: tuple[str, ...]
+    workflows: tuple[str, ...] = ("*",)
+    skills: tuple[str, ...] = ("*",)
+
+
+class SkillPolicy(Section, frozen=True, kw_only=True):
+    allow: tuple[SkillRule, ...] = ()
+
+
 class Rate(Section, frozen=True, kw_only=True):
     calls: Positive
     seconds: Seconds = 1
 
 
 class Governed(Section, frozen=True, kw_only=True):
-    allow: tuple[Rule, ...] = ()
+    allow: tuple[Rule, ...] | None = None
     clearance: str | None = None
     """The highest level of data that may be sent there. None: whatever the cell itself is cleared for."""
     rate: Rate | None = None
@@ -94,7 +110,6 @@ class Model(Governed, frozen=True, kw_only=True):
     headers: dict[str, str] = {}
     options: dict[str, Any] = {}
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
-    allow: tuple[Rule, ...] = (Rule(tenants=("*",)),)
     timeout_seconds: Seconds = 600
 
     def __post_init__(self) -> None:
@@ -148,6 +163,7 @@ class EffectsConfig(Section, frozen=True, kw_only=True):
     tools: dict[str, Server] = {}
     models: dict[str, Model] = {}
     services: Services = msgspec.field(default_factory=Services)
+    skill_policy: SkillPolicy = msgspec.field(default_factory=SkillPolicy)
     secrets: dict[str, Secret] = {}
 
     def __post_init__(self) -> None:
@@ -157,6 +173,14 @@ class EffectsConfig(Section, frozen=True, kw_only=True):
                 raise ValueError(
                     f"the secret {name!r} is not declared: add `secrets: {{{name}: {{env: VARIABLE}}}}`"
                 )
+
+    def brought_by(self, tenant: str) -> Self:
+        """With the models that have no `allow` open to this tenant alone."""
+        models = {
+            name: replace(model, allow=only(tenant)) if model.allow is None else model
+            for name, model in self.models.items()
+        }
+        return replace(self, models=models)
 
 
 def _check_names(*names: str) -> None:

@@ -41,7 +41,7 @@ class Policy(Generic[_G]):
             _fits(context.tenant, rule.tenants)
             and _fits(context.workflow, rule.workflows)
             and _fits(tool, rule.tools)
-            for rule in entry.allow
+            for rule in entry.allow or ()
         ):
             raise self._refusal(
                 f"{what!r} is not allowed for tenant {context.tenant!r} in workflow {context.workflow!r}: "
@@ -76,13 +76,6 @@ class Policy(Generic[_G]):
         entry = self.check(name, context)
         await self.pace(name)
         return entry
-
-
-def open_to(entry: Governed, tenant: str, tool: str | None = None) -> bool:
-    """Whether some workflow of the tenant may use the entry, or that one tool of it."""
-    return any(
-        _fits(tenant, rule.tenants) and (tool is None or _fits(tool, rule.tools)) for rule in entry.allow
-    )
 
 
 def rank(level: str, host: Host) -> int:

@@ -60,7 +60,7 @@ class Bench:
 
 @asynccontextmanager
 async def bench(folder, **config):
-    made = Bench(folder, msgspec.convert(config, EffectsConfig))
+    made = Bench(folder, msgspec.convert(config, EffectsConfig).brought_by("acme"))
     try:
         yield made
     finally:

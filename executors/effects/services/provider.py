@@ -18,7 +18,6 @@ from cellmesh.executors.service_call import Service
 
 class ServiceProvider:
     def __init__(self, effects: EffectsConfig, host: Host) -> None:
-        self._effects = effects
         self._config = config = effects.services
         self._host = host
         self._data = Data(config.databases, host)
@@ -44,7 +43,7 @@ class ServiceProvider:
             case Service.STORAGE:
                 return await self._storage.perform(call)
             case Service.CATALOG:
-                return await look_up(call, self._effects, self._host)
+                return await look_up(call, self._host)
             case Service.MESSAGING:
                 return await self._messaging.perform(call)
             case Service.SECURITY:

@@ -127,25 +127,6 @@ async def test_a_tenant_that_fills_its_series_keeps_those_and_harms_no_other(cel
     assert await count(0) == await count(-1, tenant="other") == {"metric": "cellmesh_count_orders_total"}
 
 
-async def test_the_catalog_hides_the_tools_and_models_that_a_tenant_may_not_use(tmp_path):
-    url, only_acme = "http://127.0.0.1:1", [{"tenants": ["acme"], "tools": ["find"]}]
-    tools = {"shop": {"url": url, "endpoints": {"find": {}, "pay": {}}, "allow": only_acme}}
-    tools["git"] = {"command": ["git-tools"], "allow": only_acme}
-    models = {"open": {"url": url}, "private": {"url": url, "allow": [{"tenants": ["acme"]}]}}
-    offered = {"tools": ["git.*", "shop.find", "shop.pay", "far.*"], "models": ["open", "private", "far"]}
-    async with bench(tmp_path, tools=tools, models=models) as cell:
-
-        async def names(tenant, kind):
-            cell.listed[tenant, kind] = [{"name": name} for name in offered[kind]]
-            found = await cell.service("catalog", "list", {"kind": kind}, tenant=tenant)
-            return [item["name"] for item in found]
-
-        assert await names("acme", "tools") == ["git.*", "shop.find"]
-        assert await names("other", "tools") == []
-        assert await names("acme", "models") == ["open", "private"]
-        assert await names("other", "models") == ["open"]
-
-
 @pytest.mark.parametrize("secret", ["whsec_", "whsk_a2V5", "my-own-secret", "whsec_a2V5a"])
 async def test_a_webhook_secret_that_is_not_base64_signs_nothing(tmp_path, secret):
     async with scripted() as server:
