@@ -97,6 +97,7 @@ class _Finder:
 
     def __init__(self, secret: str, whole_word: bool) -> None:
         pattern = "".join(map(_spellings, secret))
+        self._anywhere = re.compile(pattern)
         self._pattern = re.compile(f"{_WORD_START}{pattern}(?![A-Za-z0-9])" if whole_word else pattern)
         # A Basic header holds UTF-8 or Latin-1, which OAuth escapes first.
         raw = secret.encode(errors="surrogateescape")
@@ -108,7 +109,8 @@ class _Finder:
         }
 
     def spans(self, text: str) -> Iterator[_Span]:
-        yield from (found.span() for found in self._pattern.finditer(text))
+        if first := self._anywhere.search(text):  # Far quicker than a search that begins by looking behind.
+            yield from (found.span() for found in self._pattern.finditer(text, first.start()))
         for core in self._cores:
             end = 0
             while (at := text.find(core, end)) >= 0:

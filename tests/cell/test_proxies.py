@@ -8,7 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 import trustme
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
+import cellmesh
 from cellmesh.cell.api.oidc import Attempt, RelyingParty
 from cellmesh.cell.api.settings import Provider
 from cellmesh.executors.effects.proxies import proxy_for
@@ -113,6 +116,16 @@ async def test_sign_in_goes_through_the_proxy(proxy):
     async with scripted(found) as server, proxy(port_of(server)) as seen:
         party = RelyingParty(Provider(issuer=issuer, client_id="mesh", ca=seen.ca), {})
         assert (await party.address(Attempt(issuer, "s", "n", "v"))).startswith(issuer)
+
+
+async def test_the_client_goes_through_the_proxy(proxy):
+    async def answer(request):
+        return web.json_response({"access_token": "t", "expires_in": 60} if request.method == "POST" else [])
+
+    async with RawTestServer(answer) as server, proxy(server.port) as seen:
+        login = {"client_id": "shop", "client_secret": "s", "ca_file": seen.ca}
+        async with cellmesh.connect("https://api.invalid", **login) as client:
+            assert await client.callers() == []
 
 
 @pytest.mark.parametrize("tool", ["api.pay", "mcp.pay"])
