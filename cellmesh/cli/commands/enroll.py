@@ -1,5 +1,6 @@
-"""Certifying the keys of cells, pools and people. No store and no network is needed."""
+"""Certifying the keys of cells, pools and people. Only taking a role away needs the store."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,19 +10,21 @@ from cellmesh.cell.connect import LEDGER
 from cellmesh.cell.home import ENROLLED_DAYS, Home
 from cellmesh.cell.key_files import HomeError, read_file, write_file
 from cellmesh.cell.rotation import keep_revocation
+from cellmesh.cell.service import directory
 from cellmesh.cell.service.views import moment
 from cellmesh.cell.wire.errors import Invalid
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import AsJson, Place, pairs
-from cellmesh.journal.certificates import Purpose, parse
-from cellmesh.journal.keys import public_from_text
+from cellmesh.journal.certificates import Certificate, Purpose, parse
+from cellmesh.journal.keys import Form, all_from_text, public_from_text
+from cellmesh.journal.store.contract import StoreError
 
 app = typer.Typer()
 
 
 @command(app, Panel.MESH)
-def enroll(
+async def enroll(
     place: Place,
     cell: Annotated[str | None, typer.Option(metavar="NAME", help="Enrol one cell.")] = None,
     pool: Annotated[
@@ -59,6 +62,7 @@ def enroll(
             raise Invalid("--request only makes a key: give the other options where the root's key is")
         return _request(home, purpose, name, as_json)
 
+    former = _roles(home, name) if purpose is Purpose.PERSON else set()
     data = home.create().enroll(
         purpose,
         name,
@@ -70,6 +74,8 @@ def enroll(
         days=days,
     )
     file, until = home.file(purpose, name, ".cert"), moment(parse(data).not_after)
+    if lost := former - set(role or ()):
+        await _withdraw(place, parse(data), lost)
     if out is not None:
         _pack(home, Home(out), purpose, name, with_key=public is None)
     if as_json:
@@ -78,6 +84,25 @@ def enroll(
     if out is not None:
         output.say(f"Copy what is in {out} into the holder's home." + " It has a private key." * (not public))
     return None
+
+
+def _roles(home: Home, name: str) -> set[str]:
+    held = read_file(home.file(Purpose.PERSON, name, ".cert"), partial(all_from_text, Form.CERTIFICATE))
+    return set(parse(held[0]).roles) if held else set()
+
+
+async def _withdraw(place: Place, certificate: Certificate, lost: set[str]) -> None:
+    """The person may have kept the older certificate, so only the store can take a role away."""
+    name, roles = certificate.name, ", ".join(sorted(lost))
+    otherwise = f"run `cellmesh admin people add {name}` there, with a --role for each role that they keep"
+    try:
+        async with place.storage() as storage:
+            await directory.recertify(storage.store, certificate)
+    except StoreError as error:
+        raise StoreError(
+            f"{name} is enrolled, but the mesh was not told that they lost {roles} ({error}): {otherwise}"
+        ) from None
+    output.note(f"{name} lost {roles} in this home's store. If the mesh uses another store, {otherwise}.")
 
 
 def _request(home: Home, purpose: Purpose, name: str, as_json: bool) -> None:
