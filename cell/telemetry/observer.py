@@ -122,4 +122,4 @@ def _traces(cell: Cell) -> "Traces | None":
     except ImportError:
         log.warning("no traces are sent: they need the extra 'otel', as in `pip install '.[otel]'`")
         return None
-    return Traces(cell.identity.name, cell.storage.trust.mesh)
+    return Traces(cell.identity.name, cell.storage.trust.mesh, otlp("ENDPOINT"))

@@ -6,8 +6,11 @@ A span is sent whole by whichever cell journals its end, so no open span dies wi
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from urllib.request import getproxies
 
+import requests
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -22,6 +25,7 @@ from cellmesh.coordinator.driver import clock
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.coordinator.driver.trace_ids import span_id, trace_id
+from cellmesh.executors.effects.proxies import proxy_for
 from cellmesh.journal import entries
 from cellmesh.journal.entries import ENDS_ATTEMPT
 from cellmesh.journal.records import Kind, Path, Record, path_text
@@ -51,7 +55,7 @@ class _GivenIds(IdGenerator):
 
 
 class Traces:
-    def __init__(self, cell: str, mesh: str) -> None:
+    def __init__(self, cell: str, mesh: str, endpoint: str) -> None:
         self.cell, self._ids = cell, _GivenIds()
         resource = Resource.create({"service.instance.id": cell, "cellmesh.mesh": mesh})
         if "OTEL_SERVICE_NAME" not in os.environ and "service.name" not in os.environ.get(
@@ -61,7 +65,7 @@ class Traces:
         # The configured sampler decides once for each run, and not for each span.
         self._sampler = TracerProvider(resource=resource, shutdown_on_exit=False).sampler
         self._provider = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False, id_generator=self._ids)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(session=_session(endpoint))))
         self._tracer = self._provider.get_tracer("cellmesh")
 
     def of(self, run: Summary) -> "RunTrace | None":
@@ -174,3 +178,13 @@ def _outward(path: Path) -> Iterator[Path]:
         name, index = path[depth - 1]
         if index is not None:
             yield (*path[: depth - 1], (name, None))
+
+
+def _session(endpoint: str) -> requests.Session | None:
+    """Left to itself, the exporter would reach even a collector on this host through the proxy."""
+    with suppress(ValueError):
+        if getproxies() and proxy_for(endpoint) is None:
+            session = requests.Session()
+            session.trust_env = False
+            return session
+    return None

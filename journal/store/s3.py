@@ -6,12 +6,16 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
 from cellmesh.journal.store.blobs import checked_name
 from cellmesh.journal.store.contract import Full, StoreError, Unavailable
+
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig
 
 CONNECT_SECONDS = 3
 REQUEST_SECONDS = 60
@@ -20,13 +24,24 @@ DELETES_AT_ONCE = 32
 ONE_PUT_BYTES = 32 * 1024 * 1024
 """Larger blobs go in parts, which a crash leaves behind in the bucket."""
 ADDRESS = re.compile(r"s3://(?P<bucket>[\w.-]+)(/(?P<prefix>[\w./=+-]*))?", re.ASCII)
+ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+LOOPBACK = re.compile(r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?(/|$)", re.IGNORECASE)
 ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
 FULL_CODES = ("QuotaExceeded", "XMinioStorageFull", "XMinioAdminBucketQuotaExceeded")
 
 
-def http_allowed() -> bool:
-    """obstore leaves this variable unread once any client option is given."""
-    return os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes", "on")
+def client_options(endpoint: str | None, *, timeout: float) -> "ClientConfig":
+    """For a declared endpoint, or with None for the one that the AWS_* variables name."""
+    # obstore leaves this variable unread once any client option is given.
+    allowed = os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes", "on")
+    options: ClientConfig = {
+        "allow_http": endpoint.startswith("http://") if endpoint else allowed,
+        "timeout": timedelta(seconds=timeout),
+    }
+    if LOOPBACK.match(endpoint or next(filter(None, map(os.getenv, ENDPOINT_VARIABLES)), "")):
+        # Only a proxy of our own, from which every host is excepted, turns the proxy variables off.
+        options |= {"proxy_url": "http://localhost", "proxy_excludes": "*,0.0.0.0/0,::/0"}
+    return options
 
 
 class S3Blobs:
@@ -41,11 +56,8 @@ class S3Blobs:
                 prefix=(match["prefix"] or "").strip("/") or None,
                 # Not every provider has the call that deletes many objects.
                 disable_bulk_delete=True,
-                client_options={
-                    "allow_http": http_allowed(),
-                    "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
-                    "timeout": timedelta(seconds=REQUEST_SECONDS),
-                },
+                client_options=client_options(None, timeout=REQUEST_SECONDS)
+                | {"connect_timeout": timedelta(seconds=CONNECT_SECONDS)},
                 retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=CONNECT_SECONDS)},
             )
         except (BaseError, ValueError) as error:

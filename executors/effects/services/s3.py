@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -15,7 +14,7 @@ from cellmesh.executors.effects.config import Bucket
 from cellmesh.executors.effects.http import excerpt
 from cellmesh.executors.effects.secrets import inject_all
 from cellmesh.executors.ports import Rejected, Transient
-from cellmesh.journal.store.s3 import http_allowed
+from cellmesh.journal.store.s3 import client_options
 
 _REFUSAL = re.compile(r"status code: 40[0134]")
 """obstore gives every failure of a listing one class, so only its text tells a refusal apart."""
@@ -33,7 +32,6 @@ class S3:
         if len(credential) == 1:
             raise Rejected(f"{what} has half a key: give it both `access_key_id` and `secret_access_key`")
         config = _config(what, declared, own_keys=bool(credential))
-        plain = config["endpoint"].startswith("http://") if "endpoint" in config else http_allowed()
         with self._errors():
             address = urlsplit(bucket.s3 or "")  # `from_url` cannot pass on `aws_endpoint_url_s3`.
             self._store = S3Store(
@@ -42,7 +40,7 @@ class S3:
                 config=config,
                 # Keys that are given as settings would be joined by the host's AWS_SESSION_TOKEN.
                 credential_provider=(lambda: credential | {"expires_at": None}) if credential else None,
-                client_options={"allow_http": plain, "timeout": timedelta(seconds=bucket.timeout_seconds)},
+                client_options=client_options(config.get("endpoint"), timeout=bucket.timeout_seconds),
                 # The node's `retry` decides, and journals each attempt.
                 retry_config={"max_retries": 0},
             )

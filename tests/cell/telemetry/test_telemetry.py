@@ -233,6 +233,15 @@ async def start_with(site, headers, traceparent):
     return (await site.local().wait((await answer.json())["id"])).id
 
 
+async def test_a_collector_on_this_host_is_not_reached_through_the_proxy(tmp_path, monkeypatch):
+    async with receiver() as (proxy, proxied), receiver() as (address, spans):
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        async with observed(tmp_path, monkeypatch, address) as site:
+            await site.local().wait((await site.local().start(QUICK)).id)
+    assert spans and not proxied
+
+
 async def test_a_broken_traceparent_is_ignored_and_an_unsampled_one_is_obeyed(tmp_path, monkeypatch):
     async with receiver() as (address, spans):
         async with observed(tmp_path, monkeypatch, address) as site:

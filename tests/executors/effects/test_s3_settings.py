@@ -100,6 +100,17 @@ async def test_a_buckets_keys_are_never_mixed_with_the_hosts(hosts, tmp_path, mo
     assert seen == hosts == []
 
 
+async def test_a_server_on_this_host_is_not_reached_through_the_proxy(hosts, tmp_path, monkeypatch):
+    async with server() as (proxy, proxied), server() as (url, seen):
+        for name in ("http_proxy", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("HTTP_PROXY", proxy)
+        monkeypatch.setenv("NO_PROXY", "")
+        await put_and_delete(tmp_path, endpoint=url, **KEYS)
+        await open_blobs("s3://blobs").put("a", b"x")
+    assert (len(proxied), len(seen), len(hosts)) == (0, 2, 1)
+
+
 async def test_blobs_are_deleted_without_the_bulk_call_and_past_one_that_is_gone(hosts):
     blobs = open_blobs("s3://blobs")
     await blobs.delete("one")
