@@ -1,4 +1,4 @@
-"""Things from outside that some tests need. Without one a test is skipped, but in CI it fails."""
+"""What some tests need from outside. Without it a test is skipped, but in CI a missing program fails it."""
 
 import os
 import shutil
@@ -23,8 +23,9 @@ def program(name, how):
 
 
 def outside_data(name):
+    """These data sets are not part of the project, so even CI may lack them."""
     path = ROOT.parent / "shared/data" / name
-    return path if path.exists() else missing(f"the outside data set {name} is not in ../shared/data")
+    return path if path.exists() else pytest.skip(f"the outside data set {name} is not in ../shared/data")
 
 
 def free_port():

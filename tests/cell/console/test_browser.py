@@ -16,7 +16,8 @@ from tests.support.api import ALL, QUICK, document
 from tests.support.browser import chromium, sign_in
 from tests.support.cells import mesh
 from tests.support.cli import Cli
-from tests.support.needs import ROOT, outside_data
+from tests.support.graphs import layers
+from tests.support.needs import ROOT
 from tests.support.runs import until, write
 
 WIDE, NARROW = {"width": 1360, "height": 820}, {"width": 390, "height": 800}
@@ -281,6 +282,14 @@ async def test_runs_are_filtered_paged_paused_cancelled_and_rerun(cells, visit):
     await button(page, "Start the rerun").click()
     await expect(status(page)).to_have_text("completed")
     await expect(page.get_by_role("link", name=run)).to_be_visible()
+    await page.get_by_role("link", name=run).click()
+    [first] = (await cells.client.get(run)).reruns
+    await expect(page.get_by_role("link", name=first)).to_be_visible()
+    await button(page, "Rerun").click()
+    await expect(page.get_by_role("dialog")).to_contain_text(f"rerun already, as {first}")
+    await look(page, "second-rerun")
+    await button(page, "Rerun a second time").click()
+    await expect(status(page)).to_have_text("completed")
 
     secret = document(metadata={"placement": {"clearance": "secret"}}, one=WORK)
     await page.goto(f"{cell.url}/#/runs/{(await cells.client.start(secret, 'private')).id}")
@@ -313,6 +322,71 @@ async def test_a_restored_run_is_opened_by_its_id_and_released_after_a_warning(c
     await button(page, "Release the run").click()
     await node(page, "one", "held").click()
     await expect(details(page).locator("pre").last).to_have_text(re.compile("^[^{]*not yet"))
+
+
+async def places(page):
+    return [await card.bounding_box() for card in await page.get_by_role("article").all()]
+
+
+async def middle(target):
+    box = await target.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+async def test_a_settled_approval_stays_in_place_and_says_what_happened(cells, visit):
+    cell, runs = await cells.add("east"), []
+    for amount in (300, 200, 100):
+        ask = {"type": "human_approval", "approvers": ["operator"], "title": f"Pay {amount}"}
+        runs.append((await cells.client.start(document(ask=ask))).id)
+        await until(lambda: cells.entries(runs[-1], "waiting"))
+    page = await visit(cell, at="approvals")
+    cards = page.get_by_role("article")
+    await expect(cards).to_have_count(3)
+    before, pointer = await places(page), await middle(button(cards.first, "Approve"))
+    await page.mouse.click(*pointer)
+    await expect(page.locator("#toast")).to_have_text("You approved: Pay 100")
+    await page.mouse.click(*pointer)
+    await expect(cards.first).to_contain_text("You approved this.")
+    await cells.client.cancel(runs[1])
+    await expect(cards.nth(1)).to_contain_text("This no longer waits for your vote.")
+    assert await places(page) == before
+    await expect(button(page, "Approve")).to_have_count(1)
+    assert [len(await cells.entries(run, "vote")) for run in runs] == [0, 0, 1]
+    await look(page, "settled")
+
+
+async def test_a_resolved_incident_stays_in_place_and_a_double_click_presses_one_button(cells, visit):
+    cell = await cells.add("east")
+    for _ in range(2):
+        run = (await cells.client.start(document(one=HELD))).id
+        await cells.step(run, "held")
+    page = await visit(cell, at="incidents")
+    cards = page.get_by_role("article")
+    await expect(cards).to_have_count(2)
+    before = await places(page)
+    await button(cards.first, "Skip").click()
+    await button(page.get_by_role("dialog"), "Skip").click()
+    await expect(cards.first).to_contain_text("You chose: Skip.")
+    await cells.finish(run)
+    assert await places(page) == before
+    await look(page, "resolved")
+
+    run = (await cells.client.start(document(one=WORK | {"input": {"gate": "go"}}))).id
+    await page.goto(f"{cell.url}/#/runs/{run}")
+    await button(page, "Pause").click()
+    await page.mouse.move(*await middle(button(page, "Resume")))
+    await page.evaluate("addEventListener('click', (event) => (window.pressed = event.target.textContent))")
+    await page.mouse.down(click_count=2)
+    await page.mouse.up(click_count=2)
+    assert await page.evaluate("window.pressed") is None
+    await expect(status(page)).to_have_text("paused")
+
+
+async def test_a_tolerated_failure_is_shown(cells, visit):
+    body = {"nodes": {"divide": {"type": "conditional", "if": "1 / item > 0"}}}
+    flow = document(each={"type": "parallel", "over": [1, 0], "tolerate": 1, "body": body})
+    page = await visit(await cells.add("east"), at=f"runs/{(await cells.client.start(flow)).id}")
+    await expect(page.get_by_text("went on from 1 failure")).to_contain_text("each[1]/divide")
 
 
 async def test_a_keyboard_is_enough(cells, visit):
@@ -400,7 +474,7 @@ async def test_markup_in_any_text_stays_text(cells, visit):
 
 async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit):
     example = ROOT / "examples/task_graph"
-    tasks = json.loads(outside_data("graphs/montage.json").read_bytes())
+    tasks = layers(600, 1200, 18, 300, 3, 1)
     flow = runpy.run_path(example / "convert.py")["convert"](tasks)
     cell = await cells.add("east", skills=example / "skills.py")
     page, started = await asyncio.gather(visit(cell), cells.client.start(flow))

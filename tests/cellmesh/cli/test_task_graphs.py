@@ -1,4 +1,4 @@
-"""Recorded scientific workflows, through the example's converter and the command line."""
+"""Task graphs, generated and recorded, through the example's converter and the command line."""
 
 import json
 import runpy
@@ -7,14 +7,15 @@ import networkx
 import pytest
 
 from tests.support.cli import Cli
+from tests.support.graphs import SHAPES
 from tests.support.needs import ROOT, outside_data
 
 EXAMPLE = ROOT / "examples/task_graph"
 
 
-@pytest.mark.parametrize("name", ["blast", "rnaseq", "seismology", "montage"])
+@pytest.mark.parametrize("name", [*SHAPES, "blast", "rnaseq", "seismology", "montage"])
 def test_each_task_finishes_when_networkx_says_and_the_bundle_verifies(name, tmp_path):
-    graph = json.loads(outside_data(f"graphs/{name}.json").read_bytes())
+    graph = SHAPES[name]() if name in SHAPES else json.loads(outside_data(f"graphs/{name}.json").read_bytes())
     convert = runpy.run_path(str(EXAMPLE / "convert.py"))["convert"]
     (tmp_path / "flow.json").write_text(json.dumps(convert(graph)))
     cli = Cli(tmp_path)

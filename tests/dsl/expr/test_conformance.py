@@ -1,12 +1,41 @@
+"""Expressions against expected results: the project's own cases, and a sample of CEL's conformance suite."""
+
 import json
+from pathlib import Path
+
+import pytest
 
 from cellmesh.dsl.expr import Expression, ExpressionError, evaluate
 from tests.support.needs import outside_data
 
+CONTEXT = {
+    "order": {
+        "net": 199,
+        "paid": False,
+        "coupon": None,
+        "ship-to": {"city": "Köln"},
+        "lines": [{"sku": "bolt", "count": 12}, {"sku": "nut", "count": 4}, {"sku": "washer", "count": 0}],
+    },
+    "tags": ["b", "a", "b"],
+    "due": "2028-02-28T23:30:00Z",
+}
 
-def cases():
-    with outside_data("cel.jsonl").open(encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines]
+
+def own_cases():
+    for line in Path(__file__).with_name("cases.txt").read_text(encoding="utf-8").splitlines():
+        if line and not line.startswith("#"):
+            source, result = line.split(" => ")
+            expected = {"error": True} if result == "error" else {"value": json.loads(result)}
+            yield {"name": source, "expr": source, "context": CONTEXT, **expected}
+
+
+def cel_cases():
+    return map(json.loads, outside_data("cel.jsonl").read_bytes().splitlines())
+
+
+def reloaded(source, context):
+    """After its tree has been through JSON."""
+    return Expression.from_json(json.loads(json.dumps(Expression(source).to_json()))).evaluate(context)
 
 
 def outcome(run, *arguments):
@@ -17,22 +46,14 @@ def outcome(run, *arguments):
         return "error"
 
 
-def wrong(run):
-    return [
+@pytest.mark.parametrize("run", [evaluate, reloaded])
+@pytest.mark.parametrize(("read", "at_least"), [(own_cases, 100), (cel_cases, 500)])
+def test_every_case_gives_its_result(run, read, at_least):
+    cases = list(read())
+    assert len(cases) > at_least
+    assert [
         case["name"]
-        for case in cases()
+        for case in cases
         if outcome(run, case["expr"], case.get("context", {}))
         != ("error" if case.get("error") else json.dumps(case["value"], sort_keys=True))
-    ]
-
-
-def test_every_sampled_case_of_the_cel_suite_passes():
-    assert len(cases()) > 500
-    assert wrong(evaluate) == []
-
-
-def test_every_case_passes_after_its_tree_went_through_json():
-    def reloaded(source, context):
-        return Expression.from_json(json.loads(json.dumps(Expression(source).to_json()))).evaluate(context)
-
-    assert wrong(reloaded) == []
+    ] == []
