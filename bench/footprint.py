@@ -15,7 +15,7 @@ import uvloop
 
 from cellmesh.coordinator.driver import clock
 from cellmesh.coordinator.driver.retention import sweep
-from cellmesh.coordinator.driver.windows import DAY, Retention
+from cellmesh.coordinator.driver.retention_policy import DAY, Retention
 from cellmesh.journal.store.contract import Store, scan
 from tests.support.etcd import Etcd
 from tests.support.runs import write

@@ -82,7 +82,8 @@ class Rig(ExitStack):
         """Start serving cells that have the benchmarks' skills, each with the label `zone=NAME`."""
         self.run(CELLMESH, "init", "--home", self.home)
         flags = ["--home", self.home, "--listen", "127.0.0.1:0", "--skills", ROOT / "bench/shapes.py"]
-        flags += ["--store", store] if store else []
+        (self.folder / "blobs.yaml").write_text("blobs: home/blobs")
+        flags += ["--store", store, "--config", "blobs.yaml"] if store else []
         cells = [
             self.spawn(CELLMESH, "cell", "--name", name, "--topology", f"zone={name}", *flags)
             for name in names

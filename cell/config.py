@@ -10,7 +10,6 @@ from msgspec import Meta
 
 from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.cell.remotes.settings import RemoteSettings
-from cellmesh.coordinator.driver.windows import Retention
 from cellmesh.dsl.data import read_struct
 from cellmesh.executors.effects.config import EffectsConfig, Section
 
@@ -44,7 +43,7 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
     store: str | None = None
     """Default: CELLMESH_STORE, else the SQLite file in the home."""
     blobs: str | None = None
-    """Default: CELLMESH_BLOBS, else a folder in the home."""
+    """Default: CELLMESH_BLOBS, else with SQLite a folder in the home, and with etcd none."""
     skills: tuple[str, ...] = ()
     topology: dict[str, str] | None = None
     clearance: str | None = None
@@ -66,9 +65,18 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
     log_format: LogFormat = LogFormat.TEXT
     metrics_token: Annotated[str, Meta(min_length=1)] | None = None
     """The bearer token that `/metrics` asks for. It may be `${{ secrets.NAME }}`."""
-    retention: Retention = msgspec.field(default_factory=Retention)
+    retention: dict[str, Any] | None = None
+    """Refused with the next step. To ignore it would shorten a window that someone relies on."""
     remotes: RemoteSettings = msgspec.field(default_factory=RemoteSettings)
     api: ApiSettings = msgspec.field(default_factory=ApiSettings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.retention is not None:
+            raise ValueError(
+                "`retention` is a policy of the mesh, not a setting of a cell: give these windows to "
+                "`cellmesh retention set` in the home that has root.key, and remove them here"
+            )
 
 
 def configure(file: str | os.PathLike[str] | None = None, **overrides: Any) -> Config:

@@ -36,6 +36,12 @@ def store_address(home: Home, config: Config) -> str:
     return config.store or os.environ.get("CELLMESH_STORE") or home.store_address
 
 
+def blobs_address(home: Home, config: Config) -> tuple[str, bool]:
+    """And whether to write there: a folder in the home is no place for a mesh of several hosts."""
+    named = config.blobs or os.environ.get("CELLMESH_BLOBS")
+    return named or home.blobs_address, bool(named) or "://" not in store_address(home, config)
+
+
 def ledger_identity(home: Home) -> Identity | None:
     """The key that signs checkpoints. A home with the root's key enrols it; another may have none."""
     certificate = home.file(Purpose.LEDGER, LEDGER, ".cert")
@@ -56,7 +62,8 @@ def ledger_identity(home: Home) -> Identity | None:
 @asynccontextmanager
 async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
     trust = home.trust()
-    blobs = open_blobs(config.blobs or os.environ.get("CELLMESH_BLOBS") or home.blobs_address)
+    address, named = blobs_address(home, config)
+    blobs = open_blobs(address)
     store = await open_store(store_address(home, config), StoreOptions.from_environment())
     try:
         marker = await _marker(store, trust.mesh)
@@ -69,7 +76,7 @@ async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
                 f"the store belongs to mesh {marker.mesh}, but {home.root_public_file} is the root of mesh "
                 f"{trust.mesh}: use a home that has that mesh's root.pub, or another store"
             )
-        storage = Storage(store, blobs, trust)
+        storage = Storage(store, blobs, trust, named=named)
         await revocations.load(storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
             if await storage.blobs.is_foreign():

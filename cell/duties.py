@@ -14,7 +14,7 @@ from cellmesh.coordinator.driver import archive, retention, sequencer
 
 def duties(home: Home, config: Config) -> list[Duty]:
     """Each is cancelled when the lease ends and begun again under the next, or after it raises."""
-    chosen: list[Duty] = [archive.keep_archiving, partial(retention.keep_sweeping, settings=config.retention)]
+    chosen: list[Duty] = [archive.keep_archiving, retention.keep_sweeping]
     chosen.append(keep_scheduling)
     chosen.append(partial(keep_delivering, settings=config.remotes))
     chosen.append(passes.keep_sweeping)

@@ -43,7 +43,7 @@ async def recover(storage: Storage, waiting: Callable[[list[str]], None]) -> Rec
     """Safe to repeat until a cell starts. `waiting` is told of the leases that the backup still has."""
     if await storage.blobs.is_foreign():
         raise StoreError(FOREIGN)
-    await _outwait_leases(storage.store, waiting)
+    await outwait_cells(storage.store, waiting)
     # Before the long part, so that an interruption leaves no run free.
     held, unreadable = await _hold(storage.store)
     await schedules.skip_to(storage.store, clock.now() // 1000)
@@ -87,7 +87,7 @@ async def _held(store: Store, run: str) -> tuple[Summary, int] | None:
     return found if found is not None and found[0].hold == RESTORED else None
 
 
-async def _outwait_leases(store: Store, waiting: Callable[[list[str]], None]) -> None:
+async def outwait_cells(store: Store, waiting: Callable[[list[str]], None]) -> None:
     """Owner keys, turns and claims go with the leases in the backup. Only a live cell writes its record."""
     first = None
     while members := {item.key: item async for item in scan(store, MEMBERS)}:
@@ -99,7 +99,7 @@ async def _outwait_leases(store: Store, waiting: Callable[[list[str]], None]) ->
             if item != first.get(key):
                 raise Conflict(
                     f"the cell {names[key]!r} is running on this store, and nothing was changed. "
-                    "If the store was just restored, stop every cell and repeat this"
+                    "Stop every cell, and repeat this"
                 )
         await asyncio.sleep(POLL_SECONDS)
 

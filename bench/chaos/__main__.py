@@ -27,11 +27,14 @@ from bench.rig import BUILD, BenchError, Rig, launch, machine, print_table, verd
 from cellmesh.cell.connect import ledger_identity
 from cellmesh.cell.home import Home
 from cellmesh.cell.service.client import LocalClient
+from cellmesh.coordinator.driver import retention_policy
+from cellmesh.coordinator.driver.retention_policy import Retention
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
 from cellmesh.journal.store.contract import StoreError
 
 CALL_SECONDS = 3
+RETENTION_SECONDS = 120
 SETTLE_SECONDS = 90
 """How long the healed mesh has to end its runs."""
 AUDIT_SECONDS = 90
@@ -74,6 +77,9 @@ class Trial:
         store = await patiently(partial(open_store, hosts.store, StoreOptions(compact=False)))
         stack.push_async_callback(store.close)
         storage = Storage(store, open_blobs(home.blobs_address), home.trust())
+        days = RETENTION_SECONDS / 86_400
+        windows = Retention(start_key_days=days, message_id_days=days, finished_run_days=days)
+        await retention_policy.publish(storage, home.root_key("set the retention policy"), windows)
         self._witness = Witness(storage, self._evidence, self._kept / "bundles")
         await load.publish(LocalClient(storage))
         given = await LocalClient(storage).add_caller("chaos")

@@ -23,7 +23,6 @@ LEASE_SECONDS = 3
 DRAIN_SECONDS = 5
 STOP_SECONDS = 45
 """Beyond the drain, a cell may have to wait out several calls to a store that is away."""
-RETENTION_SECONDS = 120
 ASK_SECONDS = 1
 
 
@@ -124,7 +123,6 @@ class Hosts:
         ]
 
     def _cell(self, name: str, rig: Rig) -> list[object]:
-        windows = ("start_key_days", "message_id_days", "finished_run_days")
         config = {
             "name": name,
             "listen": self.url(name).removeprefix("http://"),
@@ -134,7 +132,7 @@ class Hosts:
             "lease_ttl": LEASE_SECONDS,
             "drain_seconds": DRAIN_SECONDS,
             "encrypted_elsewhere": True,
-            "retention": dict.fromkeys(windows, RETENTION_SECONDS / 86_400),
+            "blobs": str(rig.home / "blobs"),
         }
         (rig.folder / f"{name}.json").write_text(json.dumps(config))
         return [CELLMESH, "cell", "--home", rig.home, "--config", f"{name}.json"]

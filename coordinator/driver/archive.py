@@ -73,10 +73,10 @@ class Archiver:
         if time.monotonic() > self._since + PASS_OVER_SECONDS:
             self._passed_over, self._since = set(), time.monotonic()
         store = self._storage.store
-        if not (await store.range(keys.SEALED, limit=1)).items:
+        if not (await store.range(keys.SEALED, limit=1)).items or not await self._storage.blobs.shared():
             return
         for share in random.sample(keys.SHARES, len(keys.SHARES)):
-            if await self._next(share, None) and await self._storage.blobs.shared():
+            if await self._next(share, None):
                 async with turn(store, share, self._tenure.lease) as ours:
                     if ours is not None:
                         await self._work_through(share)
@@ -114,9 +114,7 @@ class Archiver:
 
     async def _see_to(self, run: str, queued: Item) -> None:
         storage = self._storage
-        if (
-            queued.value or queued.modified != queued.created
-        ):  # Not as its seal left it: the entries are gone.
+        if needs_tidying(queued):
             await tidy(storage, run)
         elif found := await summaries.read(storage.store, run):
             if not self._tenure.fits(found[0]):  # Archiving reads every payload.
@@ -134,7 +132,7 @@ class Archiver:
 async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journal]) -> Journal:
     """Replace a sealed run's journal for good, and delete every other copy that the mesh has of it."""
     store = storage.store
-    if not await storage.blobs.shared():
+    if await storage.blobs.is_foreign() or (storage.blobs.named and not await storage.blobs.shared()):
         raise StoreError(f"run {run} cannot be rewritten until the whole mesh shares one blob store")
     while True:
         record, queued = await store.get(keys.archived(run)), await store.get(keys.sealed(run))
@@ -157,6 +155,11 @@ async def removal(storage: Storage, run: str) -> tuple[list[Write], list[Conditi
         _doomed(run, queued, bundle),
     ]
     return writes, _unchanged(run, record, queued)
+
+
+def needs_tidying(queued: Item) -> bool:
+    """A `sealed/` key that is not as the seal left it says that the run's entries are gone."""
+    return bool(queued.value) or queued.modified != queued.created
 
 
 async def tidy(storage: Storage, run: str) -> None:
@@ -191,7 +194,9 @@ async def _swap(
     """Gives the revision, or None if the run's record or `sealed/` key has changed since it was read."""
     run, data = journal.run, write_bundle([journal])
     address = digest(data)
-    await storage.blobs.direct.put(keys.bundle(run, address), data)
+    # With no blob store named, only a rewrite comes here, and its bundle stays in the store.
+    put = storage.blobs.deposit if storage.blobs.named else storage.blobs.put
+    await put(keys.bundle(run, address), data)
     writes: list[Write] = [
         Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
         DeletePrefix(keys.journal(run)),

@@ -180,5 +180,5 @@ async def _move_full_tiles(storage: Storage) -> None:
     """They are committed and final, so whoever writes one writes the same bytes."""
     async for item in scan(storage.store, keys.TILES):
         if len(unpack_tile(item.value)) == TILE_WIDTH:
-            await storage.blobs.direct.put(item.key, item.value)
+            await storage.blobs.deposit(item.key, item.value)
             await storage.store.commit([Delete(item.key)])

@@ -71,11 +71,13 @@ class Archived(msgspec.Struct, frozen=True):
 class Storage:
     """A run may be archived at any moment, so a reader looks in the store first and the archive second."""
 
-    def __init__(self, store: Store, blobs: Blobs, trust: Trust) -> None:
-        self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs), trust
+    def __init__(self, store: Store, blobs: Blobs, trust: Trust, *, named: bool = True) -> None:
+        self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs, named=named), trust
         self.plans = Plans(trust.levels)
         self.witness: Callable[[Summary], Witness] | None = None
         """Gives one for each run that is driven from here."""
+        self.newest_policy = 0
+        """When the latest retention policy that this process has seen was signed."""
 
     async def pieces(self, run: str) -> AsyncIterator[Piece]:
         """The journal from its start. Raises `Malformed`."""

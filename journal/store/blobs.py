@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import stat
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,12 @@ from cellmesh.journal.store.contract import Full, StoreError, Unavailable
 
 MAX_NAME_LENGTH = 900
 NAME_PART = re.compile(r"[A-Za-z0-9._-]{1,255}")
+
+FULL = (errno.ENOSPC, errno.EDQUOT)
+AWAY = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ETIMEDOUT, errno.ENODEV)
+"""What a failing disk or a network mount answers."""
+GROUP_FOLDER = stat.S_ISGID | stat.S_IWGRP
+"""How an operator marks a folder that the users of one group share."""
 
 T = TypeVar("T")
 
@@ -59,17 +66,18 @@ class FolderBlobs:
         try:
             return await asyncio.to_thread(action, self._root / checked_name(name))
         except OSError as error:
-            kind = {errno.ENOSPC: Full, errno.EDQUOT: Full, errno.EIO: Unavailable}.get(error.errno or 0)
+            kind = Full if error.errno in FULL else Unavailable if error.errno in AWAY else StoreError
             message = f"the blob folder {self._root} failed on {name}: {error.strerror}"
-            raise (kind or StoreError)(message) from error
+            raise kind(message) from error
 
     def _write(self, path: Path, data: bytes) -> None:
         existing = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
-        path.parent.mkdir(parents=True, exist_ok=True)
+        mode = self._make_folders(path.parent)
         # No blob's name has a '~', so a draft that a crash leaves behind is never read.
         draft = path.with_name(f"~{secrets.token_hex(8)}")
         try:
-            with draft.open("xb") as file:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                _set_mode(draft, mode & 0o666)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -81,6 +89,25 @@ class FolderBlobs:
             _sync(folder)
             if folder == existing:
                 break
+
+    def _make_folders(self, last: Path) -> int:
+        """Gives their mode. One that an earlier release left open to other users is closed on the way."""
+        folder = self._root
+        if not folder.exists():
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        mode = stat.S_ISGID | 0o770 if folder.stat().st_mode & GROUP_FOLDER == GROUP_FOLDER else 0o700
+        for part in last.relative_to(folder).parts:
+            folder /= part
+            folder.mkdir(0o700, exist_ok=True)
+            _set_mode(folder, mode)
+        return mode
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    if stat.S_IMODE(path.stat().st_mode) != mode:
+        # It may be another user's, or on a mount that fixes the modes itself.
+        with suppress(OSError):
+            path.chmod(mode)
 
 
 def _read(path: Path) -> bytes | None:

@@ -38,6 +38,7 @@ class Site:
     def __init__(self, folder, etcd):
         self.folder, self.etcd, self.address = folder, etcd, etcd and etcd.address
         self.env = {"CELLMESH_HOME": folder / "home", "STORE": folder / "home/store.db"}
+        self.env["CELLMESH_BLOBS"] = folder / "home/blobs"
         if etcd is None:
             program("sqlite3", "apt-get install sqlite3")
         else:

@@ -6,7 +6,6 @@ import pytest
 from msgspec.structs import replace
 
 from cellmesh.coordinator.audit import story
-from cellmesh.coordinator.driver.blobs import MAX_KEPT_BYTES, MeshBlobs
 from cellmesh.journal import (
     bundles,
     certificates,
@@ -212,13 +211,6 @@ async def test_blob_name(most, tmp_path):
         return open_blobs(str(tmp_path)).put(("b" * 199 + "/") * (size // 200) + "b" * (size % 200), b"")
 
     await async_edge(put, most, StoreError, "not a blob name")
-
-
-@stated("A value, while cells share no blob store", MAX_KEPT_BYTES)
-async def test_kept(most, store, tmp_path):
-    ours, apart = (MeshBlobs(store, open_blobs(str(tmp_path / name))) for name in "ab")
-    assert await ours.shared()
-    await async_edge(lambda n: apart.put("value", bytes(n)), most, StoreError, "over the limit")
 
 
 elsewhere(

@@ -134,12 +134,15 @@ class Cells(Bench):
             store_relays = [Relay(int(target.rpartition(":")[2])) for target in targets.split(",")]
             store = f"etcd://{','.join(f'127.0.0.1:{each.port}' for each in store_relays)}{slash}{namespace}"
         arguments += [*(["--store", store] if store else []), *flags]
+        env = {"CELLMESH_BLOBS": self.home.blobs_address, **(env or {})}
         cell = CellProcess(
             self.folder,
             name,
             list(map(str, arguments)),
             f"http://127.0.0.1:{port}",
-            environment(TEST_MESH_FOLDER=self.folder, **env or {}),
+            environment(
+                TEST_MESH_FOLDER=self.folder, **env
+            ),
         )
         cell.peer_relay, cell.store_relays = peer_relay, store_relays
         self.processes.append(cell.spawn())
@@ -187,7 +190,7 @@ class Cells(Bench):
 async def mesh(folder, store=None):
     """Kills its cells on the way out. None of them may have logged a traceback."""
     home = Home(folder / "home").create()
-    async with connected(home, configure(store=store)) as storage:
+    async with connected(home, configure(store=store, blobs=home.blobs_address)) as storage:
         cells = Cells(folder, storage, store)
         try:
             yield cells

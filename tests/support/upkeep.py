@@ -1,6 +1,7 @@
 """A mesh whose archive, ledger and retention a test works by hand."""
 
 import io
+import json
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -78,16 +79,19 @@ class Upkeep(Bench):
         return audit(io.BytesIO(await self.exported()), self.home.trust(), since)
 
     def blobs(self):
-        """The blobs in the home's folder, by name, but for the probe."""
+        """The blobs in the home's folder, by name, but for the probe and the marks."""
         root = self.home.path / "blobs"
         files = {str(file.relative_to(root)): file for file in root.rglob("*") if file.is_file()}
-        return {name: file for name, file in files.items() if not name.startswith("probe/")}
+        return {name: file for name, file in files.items() if not name.startswith(("probe/", "marks/"))}
 
 
 @asynccontextmanager
-async def upkept(folder, store=None, skills=(*COMMON, text), **options):
+async def upkept(folder, store=None, skills=(*COMMON, text), blobs="home/blobs", **options):
+    """`blobs` is the blob store that it names, if any."""
+    config = folder / "upkept.json"
+    config.write_text(json.dumps({"store": store, "blobs": blobs}))
     async with (
-        opened(folder, skills, store=store, **options) as bench,
-        connected(bench.home, configure(store=store)) as storage,
+        opened(folder, skills, config=config, **options) as bench,
+        connected(bench.home, configure(config)) as storage,
     ):
         yield Upkeep(bench, storage)

@@ -13,16 +13,17 @@ from cellmesh.cli.options import AsJson, Place
 app = typer.Typer()
 
 
+def note_leases(cells: list[str]) -> None:
+    output.note(f"Waiting for the leases of {', '.join(cells)} to end.")
+
+
 @command(app, Panel.MESH)
 async def recover(place: Place, as_json: AsJson = False) -> None:
     """After a restore, before any cell starts: hold unfinished runs, and take back those archived since."""
     from cellmesh.cell import recovery
 
-    def waiting(cells: list[str]) -> None:
-        output.note(f"Waiting for the leases of {', '.join(cells)} to end.")
-
     async with place.storage() as storage:
-        done = await recovery.recover(storage, waiting)
+        done = await recovery.recover(storage, note_leases)
     if as_json:
         output.emit(done)
     else:

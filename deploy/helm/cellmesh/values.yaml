@@ -51,7 +51,7 @@ preStopSeconds: 5
 skills: []  # Modules in the image.
 skillFiles: {}  # By name without .py: --set-file skillFiles.billing=billing.py
 secrets: {}  # NAME: {secret: SECRET, key: KEY} gives the config's ${{ secrets.NAME }}.
-config: {}  # Further keys of a cell's config: tools, services, retention, api...
+config: {}  # Further keys of a cell's config: tools, services, api...
 env: []
 
 service:

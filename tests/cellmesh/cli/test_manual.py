@@ -23,7 +23,8 @@ def listed():
     page = (ROOT / "docs/command-line.md").read_text()
     for first, rest in re.findall(r"^\| (`[a-z].*?) \| (.*)", page, re.MULTILINE):
         for name in re.findall(r"`([a-z]+(?: [a-z]+)?)\b[^`]*`", first):
-            yield from [f"{name} {verb}" for verb in re.findall(r"`(\w+)`", rest)] if " " in name else [name]
+            verbs = re.findall(r"`(\w+)`", rest)
+            yield from [f"{name} {verb}" for verb in verbs] if name.startswith("admin ") else [name]
 
 
 def test_the_manual_lists_exactly_the_commands():

@@ -10,11 +10,11 @@ from cellmesh.coordinator.driver import archive, clock, keys
 from cellmesh.coordinator.driver.archive import Archiver
 from cellmesh.coordinator.driver.loading import load
 from cellmesh.coordinator.driver.retention import forget_strangers
-from cellmesh.coordinator.driver.windows import DAY
+from cellmesh.coordinator.driver.retention_policy import DAY
 from cellmesh.journal.store.contract import Put, StoreError, Unavailable, scan
 from tests.support.runs import until
 from tests.support.s3 import S3
-from tests.support.upkeep import ECHO, LARGE, WAITS, upkept
+from tests.support.upkeep import LARGE, WAITS, upkept
 
 
 def without_payloads(journal):
@@ -39,9 +39,9 @@ async def test_a_finished_run_leaves_under_a_kilobyte_in_etcd_and_reads_as_befor
 
 async def test_runs_are_archived_and_redacted_on_s3(tmp_path, etcd_address, monkeypatch):
     with S3(tmp_path / "s3") as s3:
-        for name, value in {**s3.environment, "CELLMESH_BLOBS": f"{s3.address}/mesh"}.items():
+        for name, value in s3.environment.items():
             monkeypatch.setenv(name, value)
-        async with upkept(tmp_path, etcd_address) as mesh:
+        async with upkept(tmp_path, etcd_address, blobs=f"{s3.address}/mesh") as mesh:
             # A new server can take longer over its first volume than a start waits.
             await mesh.storage.blobs.put("first", b"blob")
             run = await mesh.echo(LARGE)
@@ -196,9 +196,6 @@ async def test_a_mesh_with_two_blob_stores_says_so_and_keeps_everything_readable
             await mesh.archive()
             assert not mesh.blobs()
             assert (await other.ending(run)).output == {"say": LARGE}
-    with pytest.raises(Exception, match="does not share one blob store"):
-        await mesh.start(ECHO, {"value": LARGE * 20})
-    assert len((await mesh.client.runs()).runs) == 1
 
     assert await mesh.storage.blobs.announce("second") is None
     await mesh.archive()
@@ -206,16 +203,14 @@ async def test_a_mesh_with_two_blob_stores_says_so_and_keeps_everything_readable
     assert (await mesh.finish(run)).output == {"say": LARGE}
 
 
-async def test_a_run_whose_result_cannot_fit_is_held_until_the_blob_store_is_shared(mesh, tmp_path):
+async def test_a_result_of_any_size_is_kept_in_the_store_until_the_blob_store_is_shared(mesh, tmp_path):
     await mesh.storage.blobs.announce("first")
     async with connected(mesh.home, configure(blobs=str(tmp_path / "elsewhere"))) as other:
         await other.blobs.announce("second")
     run = await mesh.start("nodes: {make: {type: skill, skill: text, input: {size: 2000000}}}")
-
-    async def held():
-        return (await mesh.client.get(run)).status == "held"
-
-    await until(held)
+    assert (await mesh.finish(run)).output == {"make": "x" * 2_000_000}
+    assert not mesh.blobs()
     await forget_strangers(mesh.store, clock.now() + DAY)
-    await mesh.client.resume(run)
+    await mesh.archive()
+    assert not await mesh.keys("journal/") and not await mesh.keys("blob/")
     assert (await mesh.finish(run)).output == {"make": "x" * 2_000_000}

@@ -4,9 +4,9 @@ import pytest
 
 from cellmesh.cell.config import configure
 from cellmesh.cell.connect import connected
-from cellmesh.coordinator.driver import clock, keys, retention
+from cellmesh.coordinator.driver import clock, keys, retention, retention_policy
 from cellmesh.coordinator.driver.retention import sweep
-from cellmesh.coordinator.driver.windows import DAY, Retention
+from cellmesh.coordinator.driver.retention_policy import DAY, Retention
 from cellmesh.journal.store.contract import Put, Unavailable
 from tests.support.runs import until, write
 from tests.support.upkeep import ECHO, LARGE, WAITS
@@ -46,7 +46,7 @@ async def test_the_job_clears_waiters_of_runs_that_have_ended_and_no_others(mesh
     ended, waiting = await mesh.echo(), await mesh.start(WAITS)
     real = await until(lambda: mesh.keys("waiter/"))
     await mesh.store.commit([Put(f"waiter/box/{ended}/step", b"{}")])
-    job = asyncio.create_task(retention.keep_sweeping(mesh.storage, await mesh.seat(), Retention()))
+    job = asyncio.create_task(retention.keep_sweeping(mesh.storage, await mesh.seat()))
     await until(lambda: mesh.store.get(retention.SWEPT))
     job.cancel()
     await asyncio.wait([job])
@@ -152,6 +152,7 @@ async def test_a_cell_with_another_blob_store_leaves_the_sweep_to_its_peers(
 ):
     await mesh.echo(LARGE)
     await mesh.archive()
+    await retention_policy.publish(mesh.storage, mesh.home.root_key("test"), Retention(finished_run_days=1))
     later(days=2)
 
     async def once(what, seconds, round_):
@@ -159,7 +160,7 @@ async def test_a_cell_with_another_blob_store_leaves_the_sweep_to_its_peers(
 
     monkeypatch.setattr(retention, "repeatedly", once)
     async with connected(mesh.home, configure(blobs=str(tmp_path / "elsewhere"))) as other:
-        await retention.keep_sweeping(other, await mesh.seat(), Retention(finished_run_days=1))
+        await retention.keep_sweeping(other, await mesh.seat())
     assert await mesh.keys(keys.RUNS)
-    await retention.keep_sweeping(mesh.storage, await mesh.seat(), Retention(finished_run_days=1))
+    await retention.keep_sweeping(mesh.storage, await mesh.seat())
     assert not await mesh.keys(keys.RUNS) and not mesh.blobs()

@@ -1,0 +1,48 @@
+"""`cellmesh blobs`."""
+
+from typing import Annotated
+
+import typer
+
+from cellmesh.cli import output
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.commands.recover import note_leases
+from cellmesh.cli.options import AsJson, Place
+from cellmesh.journal.store.addresses import open_blobs
+
+app = typer.Typer()
+_group = typer.Typer(help="Change where the mesh keeps archived runs and large values.")
+app.add_typer(_group, name="blobs", rich_help_panel=Panel.MESH)
+
+
+@command(_group)
+async def move(
+    address: Annotated[str, typer.Argument(metavar="FOLDER|s3://BUCKET/PREFIX", help="The new blob store.")],
+    place: Place,
+    others: Annotated[
+        list[str] | None,
+        typer.Option("--from", metavar="ADDRESS", help="Another place with blobs of the mesh. Repeatable."),
+    ] = None,
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Move although blobs cannot be found.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """With the cells stopped: copy every blob to another blob store, and make that the mesh's."""
+    from cellmesh.cell.recovery import outwait_cells
+    from cellmesh.coordinator.driver import relocation
+
+    target, sources = open_blobs(address), [open_blobs(each) for each in others or ()]
+    async with place.storage() as storage:
+        await outwait_cells(storage.store, note_leases)
+        sources.insert(0, storage.blobs.direct)
+        moved = await relocation.move(storage.store, sources, target, accept_loss=accept_loss)
+    if as_json:
+        output.emit(moved)
+    else:
+        output.say(
+            *(f"run {run} has no bundle, and cannot be read" for run in moved.lost),
+            f"Copied {output.count(moved.copied, 'blob')}. The mesh's blob store is now {address}.",
+            "Give that address to every cell and client, in CELLMESH_BLOBS or `blobs`, and start the cells.",
+            "The old copies are still there, out of reach of retention and redaction: delete them.",
+        )
