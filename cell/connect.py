@@ -4,14 +4,17 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import msgspec
 
 from cellmesh.cell.config import Config
 from cellmesh.cell.home import SELF_ENROLLED_DAYS, Home
 from cellmesh.cell.key_files import explained, read_file
-from cellmesh.coordinator.driver import clock, revocations
+from cellmesh.coordinator.driver import clock, keys, revocations
 from cellmesh.coordinator.driver.blobs import APART
+from cellmesh.coordinator.driver.mark_copies import MarkCopies
+from cellmesh.coordinator.driver.marks import Marks
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Untrusted
 from cellmesh.journal.keys import Form, Key, from_text
@@ -30,6 +33,8 @@ log = logging.getLogger("cellmesh")
 class _Marker(msgspec.Struct):
     layout: int
     mesh: str
+    id: str | None = None
+    """Tells the stores of one mesh apart, for their high-water marks."""
 
 
 def store_address(home: Home, config: Config) -> str:
@@ -38,7 +43,7 @@ def store_address(home: Home, config: Config) -> str:
 
 def blobs_address(home: Home, config: Config) -> tuple[str, bool]:
     """And whether to write there: a folder in the home is no place for a mesh of several hosts."""
-    named = config.blobs or os.environ.get("CELLMESH_BLOBS")
+    named = _named_blobs(config)
     return named or home.blobs_address, bool(named) or "://" not in store_address(home, config)
 
 
@@ -77,16 +82,39 @@ async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
                 f"{trust.mesh}: use a home that has that mesh's root.pub, or another store"
             )
         storage = Storage(store, blobs, trust, named=named)
+        storage.marks = Marks(store, _mark_copies(home, config, storage, marker))
         await revocations.load(storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
             if await storage.blobs.is_foreign():
                 log.warning("%s", APART)
-        yield storage
+        try:
+            yield storage
+        finally:
+            await storage.marks.close()
     finally:
         await store.close()
 
 
+def _mark_copies(home: Home, config: Config, storage: Storage, marker: _Marker) -> MarkCopies:
+    address, folders = store_address(home, config), [home.path / "marks"]
+    if "://" in address:
+        place = address.partition("://")[2].partition("/")[2]
+    else:
+        file = Path(address.removeprefix("sqlite:")).expanduser().resolve()
+        place = str(file)
+        if file.parent != home.path.resolve():  # Its processes may have other homes, or read-only ones.
+            folders.append(file.with_name(f"{file.name}-marks"))
+    blobs = storage.blobs if _named_blobs(config) else None
+    # An earlier release gave a store no id. To write one now would leave it out of the earlier backups.
+    return MarkCopies(blobs, marker.id or keys.tag(place), folders)
+
+
+def _named_blobs(config: Config) -> str | None:
+    return config.blobs or os.environ.get("CELLMESH_BLOBS")
+
+
 async def _marker(store: Store, mesh: str) -> _Marker:
     while (item := await store.get(MARKER)) is None:
-        await store.commit([Put(MARKER, msgspec.json.encode(_Marker(LAYOUT, mesh)))], [Created(MARKER, 0)])
+        marker = _Marker(LAYOUT, mesh, os.urandom(16).hex())
+        await store.commit([Put(MARKER, msgspec.json.encode(marker))], [Created(MARKER, 0)])
     return msgspec.json.decode(item.value, type=_Marker)

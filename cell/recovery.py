@@ -1,6 +1,7 @@
 """Making a store that was restored from a backup safe for cells, and releasing the runs that this holds."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Collection
 
 import msgspec
@@ -11,20 +12,20 @@ from cellmesh.cell.service import schedules
 from cellmesh.cell.wire.errors import Conflict
 from cellmesh.cell.worker.members import MEMBERS, Member
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.driver import clock, keys, mail, revocations, summaries
-from cellmesh.coordinator.driver.blobs import FOREIGN
+from cellmesh.coordinator.driver import clock, keys, mail, marks, revocations, summaries
+from cellmesh.coordinator.driver.blobs import APART, FOREIGN
 from cellmesh.coordinator.driver.inboxes import Message
-from cellmesh.coordinator.driver.salvage import Salvage
+from cellmesh.coordinator.driver.marks import Restore
+from cellmesh.coordinator.driver.salvage import Salvage, Salvaged
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.coordinator.driver.summaries import Summary
-from cellmesh.journal.store.contract import Delete, Modified, Store, StoreError, scan
+from cellmesh.journal.store.contract import Delete, Modified, Store, StoreError, Unavailable, scan
 
-RESTORED = (
-    "the store was restored from a backup, so steps that the journal lacks may have happened: "
-    "check them, then use `cellmesh release`"
-)
+RESTORED = marks.RESTORED
 POLL_SECONDS = 0.1
 COMMITS_AT_ONCE = 200
+
+log = logging.getLogger("cellmesh")
 
 
 class Recovery(Struct, frozen=True):
@@ -38,25 +39,67 @@ class Recovery(Struct, frozen=True):
     dropped_messages: list[str]
     """Ids of large messages that some run took after the backup, which deleted their bodies."""
 
+    def remarks(self) -> list[str]:
+        return [
+            *(
+                f"{run} has ended, but {top} will start it anew if released"
+                for run, top in self.detached.items()
+            ),
+            *(f"dropped the message {name}, which a run has taken" for name in self.dropped_messages),
+            *(f"cannot use {name}: {cause}" for name, cause in self.refused.items()),
+        ]
+
 
 async def recover(storage: Storage, waiting: Callable[[list[str]], None]) -> Recovery:
     """Safe to repeat until a cell starts. `waiting` is told of the leases that the backup still has."""
     if await storage.blobs.is_foreign():
         raise StoreError(FOREIGN)
     await outwait_cells(storage.store, waiting)
+    await storage.marks.declare()
+    return await _recover(storage, *await marks.read_restore(storage.store))
+
+
+async def before_joining(storage: Storage, cell: str) -> None:
+    """Recover if the store was restored and nobody has. Any number of cells may do this at once."""
+    await storage.marks.inspect()
+    while True:
+        restore, unchanged = await marks.read_restore(storage.store)
+        if restore.recovered:
+            storage.marks.open(cell, restore.generation)
+            return
+        storage.marks.noticed = True
+        done = await _recover(storage, restore, unchanged)
+        for line in done.remarks():
+            log.warning("%s", line)
+        log.warning(
+            "the store was restored from a backup. Runs taken back from the archive: %d. Runs held: %d. "
+            "Check what each in `cellmesh runs --status held` did since, then use `cellmesh release`",
+            len(done.recovered),
+            len(done.held),
+        )
+
+
+async def _recover(storage: Storage, restore: Restore, unchanged: Modified) -> Recovery:
+    """Runs are changed only while the restore is `unchanged`, so a slow cell undoes no operator's release."""
+    store = storage.store
     # Before the long part, so that an interruption leaves no run free.
-    held, unreadable = await _hold(storage.store)
-    await schedules.skip_to(storage.store, clock.now() // 1000)
+    held, refused = await _hold(store, unchanged)
+    await schedules.skip_to(store, clock.now() // 1000)
     for signed in storage.trust.revocations:
         await revocations.publish(storage, signed)
-    salvaged = await Salvage(storage).run()
-    return Recovery(
-        sorted(held.difference(salvaged.recovered)),
-        salvaged.recovered,
-        salvaged.detached,
-        unreadable | salvaged.refused,
-        await _drop_empty_messages(storage),
-    )
+    salvaged, dropped = Salvaged(), []
+    try:
+        if await storage.blobs.is_foreign():
+            raise StoreError(APART)
+        salvaged = await Salvage(storage).run()
+        dropped = await _drop_empty_messages(storage)
+    except Unavailable:
+        raise
+    except StoreError as error:
+        refused["the archive"] = f"{error}. Then stop the cells and run `cellmesh recover`"
+    await marks.write_restore(store, replace(restore, recovered=True), unchanged)
+    held.difference_update(salvaged.recovered)
+    return Recovery(sorted(held), salvaged.recovered, salvaged.detached, refused | salvaged.refused, dropped)
 
 
 async def release(store: Store, runs: Collection[str] | None) -> list[str]:
@@ -88,7 +131,7 @@ async def _held(store: Store, run: str) -> tuple[Summary, int] | None:
 
 
 async def outwait_cells(store: Store, waiting: Callable[[list[str]], None]) -> None:
-    """Owner keys, turns and claims go with the leases in the backup. Only a live cell writes its record."""
+    """Until the leases in the store have ended. Raises `Conflict` if a cell still renews its record."""
     first = None
     while members := {item.key: item async for item in scan(store, MEMBERS)}:
         names = {key: msgspec.json.decode(item.value, type=Member).name for key, item in members.items()}
@@ -104,24 +147,32 @@ async def outwait_cells(store: Store, waiting: Callable[[list[str]], None]) -> N
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _hold(store: Store) -> tuple[set[str], dict[str, str]]:
-    held, unreadable, commits = set(), {}, []
+async def _hold(store: Store, unchanged: Modified) -> tuple[set[str], dict[str, str]]:
+    held, unreadable = set(), {}
+
+    async def hold(found: tuple[Summary, int] | None) -> None:
+        while found is not None and not (summary := found[0]).status.final:
+            run = summary.id
+            writes = summaries.writes(summary, replace(summary, status=Status.HELD, hold=RESTORED))
+            writes += [Delete(keys.owner(run)), Delete(keys.live(run))]
+            done = summary.hold == RESTORED
+            if done or await store.commit(writes, [unchanged, Modified(keys.summary(run), found[1])]):
+                held.add(run)
+                return
+            if (await marks.read_restore(store))[1] != unchanged:
+                return
+            found = await summaries.read(store, run)
+
+    batch = []
     async for item in scan(store, keys.RUNS):
         try:
-            summary = summaries.decode(item.value)
+            batch.append((summaries.decode(item.value), item.modified))
         except StoreError as error:
             unreadable[item.key] = str(error)
-            continue
-        if not summary.status.final:
-            held.add(summary.id)
-            writes = summaries.writes(summary, replace(summary, status=Status.HELD, hold=RESTORED))
-            commits.append(
-                store.commit([*writes, Delete(keys.owner(summary.id)), Delete(keys.live(summary.id))])
-            )
-        if len(commits) == COMMITS_AT_ONCE:
-            await asyncio.gather(*commits)
-            commits.clear()
-    await asyncio.gather(*commits)
+        if len(batch) == COMMITS_AT_ONCE:
+            await asyncio.gather(*map(hold, batch))
+            batch.clear()
+    await asyncio.gather(*map(hold, batch))
     return held, unreadable
 
 

@@ -141,6 +141,9 @@ class Driver:
     async def drive(self) -> None:
         """Raises `Fenced` if the run is another's now."""
         try:
+            # A run that was taken over may send out its open steps before it appends anything.
+            if self.appender.fence and not await patiently(self.storage.marks.intact):
+                raise Fenced
             while True:
                 await self._decide()
                 await self._commit()

@@ -13,6 +13,7 @@ from cellmesh.coordinator.driver import archive, clock, keys, retention_policy, 
 from cellmesh.coordinator.driver.blobs import STRANGERS
 from cellmesh.coordinator.driver.chores import repeatedly, turn
 from cellmesh.coordinator.driver.inboxes import Sent
+from cellmesh.coordinator.driver.marks import DELETED_BEFORE
 from cellmesh.coordinator.driver.ports import Tenure
 from cellmesh.coordinator.driver.retention_policy import DAY, SET_AGAIN, Retention
 from cellmesh.coordinator.driver.starts import Keyed
@@ -160,9 +161,18 @@ async def _sweep_runs(storage: Storage, days: float, now: int, policy: Sequence[
     async for batch in _batches(_outlived(store, cutoff)):
         if policy and await store.commit([], policy) is None:
             raise _PolicyChanged
+        if batch:
+            await _note_deletions(store, first_id_at(cutoff))
         left = {summary.id: (summary.parent, item) for summary, item in batch}
         while eldest := [run for run, (parent, _) in left.items() if parent not in left]:
             await _weigh_all([left.pop(run)[1] for run in eldest], weigh)
+
+
+async def _note_deletions(store: Store, before: str) -> None:
+    """So that a high-water mark on a deleted run is not taken for a restore."""
+    while (item := await store.get(DELETED_BEFORE)) is None or item.value.decode() < before:
+        unchanged = Modified(DELETED_BEFORE, item.modified if item else 0)
+        await store.commit([Put(DELETED_BEFORE, before.encode())], [unchanged])
 
 
 async def _outlived(store: Store, cutoff: int) -> AsyncIterator[tuple[Summary, Item]]:

@@ -11,6 +11,8 @@ import msgspec
 from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.driver import keys
 from cellmesh.coordinator.driver.blobs import MeshBlobs
+from cellmesh.coordinator.driver.mark_copies import MarkCopies
+from cellmesh.coordinator.driver.marks import Marks
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.coordinator.driver.witness import Witness
 from cellmesh.coordinator.plans import Plans
@@ -73,6 +75,7 @@ class Storage:
 
     def __init__(self, store: Store, blobs: Blobs, trust: Trust, *, named: bool = True) -> None:
         self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs, named=named), trust
+        self.marks = Marks(store, MarkCopies(self.blobs))
         self.plans = Plans(trust.levels)
         self.witness: Callable[[Summary], Witness] | None = None
         """Gives one for each run that is driven from here."""

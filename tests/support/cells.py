@@ -140,9 +140,7 @@ class Cells(Bench):
             name,
             list(map(str, arguments)),
             f"http://127.0.0.1:{port}",
-            environment(
-                TEST_MESH_FOLDER=self.folder, **env
-            ),
+            environment(TEST_MESH_FOLDER=self.folder, **env),
         )
         cell.peer_relay, cell.store_relays = peer_relay, store_relays
         self.processes.append(cell.spawn())

@@ -29,12 +29,7 @@ async def recover(place: Place, as_json: AsJson = False) -> None:
     else:
         output.say(
             *(f"held {run}" for run in done.held),
-            *(
-                f"{run} has ended, but {top} will start it anew if released"
-                for run, top in done.detached.items()
-            ),
-            *(f"dropped the message {name}, which a run has taken" for name in done.dropped_messages),
-            *(f"cannot use {name}: {cause}" for name, cause in done.refused.items()),
+            *done.remarks(),
             f"Recovered {output.count(len(done.recovered), 'run')} from the archive.",
             f"Held {output.count(len(done.held), 'unfinished run')}.",
             "Start the cells. Check what each held run did after the backup, then `cellmesh release RUN`.",

@@ -29,7 +29,7 @@ tls:  # One of secret and encryptedElsewhere is required.
   encryptedElsewhere: false  # A service mesh or the network encrypts traffic between pods.
 
 metrics:
-  tokenSecret: ""  # Key: token. Without it, whoever can reach a cell reads /metrics, for every tenant.
+  tokenSecret: ""  # Key: token. Without it, /metrics is open and shows only totals.
 
 # A cell advertises POD.PEER_DOMAIN. Default: RELEASE-peers.NAMESPACE.svc
 peerDomain: ""

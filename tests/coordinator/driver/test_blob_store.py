@@ -91,9 +91,7 @@ async def test_a_deletion_while_the_mount_is_away_is_finished_when_it_is_back(me
     assert not mesh.blobs()
 
 
-async def test_etcd_with_no_blob_store_keeps_everything_until_it_gets_one(
-    tmp_path, etcd_address
-):
+async def test_etcd_with_no_blob_store_keeps_everything_until_it_gets_one(tmp_path, etcd_address):
     async with upkept(tmp_path, etcd_address, blobs=None) as mesh:
         huge, redacted, deleted = (await mesh.run(HUGE)).id, await mesh.echo(LARGE), await mesh.echo(LARGE)
         assert "no blob store is named" in await mesh.storage.blobs.announce("first")
@@ -155,9 +153,7 @@ async def test_a_mesh_whose_blob_store_is_gone_can_take_another(tmp_path):
 
 
 @pytest.mark.parametrize(("root", "folders", "files"), [(0o755, 0o700, 0o600), (0o2770, 0o2770, 0o660)])
-async def test_blobs_are_private_unless_a_group_shares_their_folder(
-    tmp_path, root, folders, files
-):
+async def test_blobs_are_private_unless_a_group_shares_their_folder(tmp_path, root, folders, files):
     umask = os.umask(0)
     try:
         await open_blobs(str(tmp_path / "new")).put("blob", b"")

@@ -223,6 +223,7 @@ async def test_a_serving_cell_archives_and_sequences_by_itself(tmp_path, etcd_ad
     async with upkept(tmp_path, etcd_address) as mesh:
         run = await mesh.echo()
         cli = Cli(tmp_path, CELLMESH_HOME=mesh.home.path, CELLMESH_STORE=etcd_address)
+        cli.env["CELLMESH_BLOBS"] = mesh.home.blobs_address
         with cli.spawn("cell", "--name", "keeper", "--listen", "127.0.0.1:0"):
             await until(lambda: mesh.store.get(keys.archived(run)))
             await until(lambda: tree.Tree.open(mesh.storage))
