@@ -40,7 +40,7 @@ def test_a_seed_takes_the_same_course_whatever_ran_before_it():
 @pytest.mark.parametrize(
     ("bug", "seeds", "complaint"),
     [
-        ("removed_fence", SEEDS, "promise 3: .* which it does not own"),
+        ("removed_fence", SEEDS, "promise 3: .* appended to "),
         ("ignored_lease", SEEDS, "promise 3: .* after its lease had ended"),
         ("effect_before_intent", SEEDS, "promise 2: .* before its intent was durable"),
         ("skipped_hard_rung", SEEDS, "promise 4: "),

@@ -12,12 +12,14 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
-from cellmesh.journal.store.sqlite.database import WAL_BYTES, connect_reader
+from cellmesh.journal.store.sqlite.database import WAL_BYTES, connect_reader, writing
 
 LOOK_EVERY_BYTES = WAL_BYTES // 8
 """Looking at the log's size after every commit would cost a lone run 5% of its speed."""
 TRANSACTION_BYTES = 32 * 1024
 """Roughly what a transaction adds to the log besides its values."""
+WAIT_SECONDS = 0.5
+"""For the write lock. With no wait, busy peers could keep every checkpoint out."""
 
 
 class Checkpoints:
@@ -29,13 +31,12 @@ class Checkpoints:
         """Bytes since the last look. The first is due at once, since a command may write only once."""
 
     def make_if_due(self) -> None:
-        """Call it after each transaction. A checkpoint that fails or finds the lock taken is tried again."""
+        """Call it after each transaction. A checkpoint that fails is tried again."""
         self.written += TRANSACTION_BYTES
         if self.written < LOOK_EVERY_BYTES:
             return
         with suppress(sqlite3.Error, OSError):
             if self._wal.stat().st_size > WAL_BYTES:
-                with closing(connect_reader(self._path)) as second, self._writer:
-                    self._writer.execute("BEGIN IMMEDIATE")
+                with closing(connect_reader(self._path)) as second, writing(self._writer, WAIT_SECONDS):
                     second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
             self.written = 0

@@ -76,14 +76,17 @@ def explained(path: Path, error: Exception) -> StoreError:
 
 
 @contextmanager
-def writing(connection: sqlite3.Connection) -> Iterator[None]:
-    _execute_when_free(connection, "BEGIN IMMEDIATE")
+def writing(connection: sqlite3.Connection, seconds: float | None = None) -> Iterator[None]:
+    """Waits `seconds` for the write lock, or else the usual time."""
+    _execute_when_free(connection, "BEGIN IMMEDIATE", seconds)
     with connection:
         yield
 
 
-def _execute_when_free(connection: sqlite3.Connection, statement: str) -> list[tuple[int | str, ...]]:
-    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+def _execute_when_free(
+    connection: sqlite3.Connection, statement: str, seconds: float | None = None
+) -> list[tuple[int | str, ...]]:
+    deadline = time.monotonic() + (seconds or LOCK_WAIT_SECONDS)
     while True:
         try:
             return connection.execute(statement).fetchall()
