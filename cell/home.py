@@ -45,7 +45,17 @@ BACKDATED_DAYS = 1
 MAX_STEM_LENGTH = 240
 
 _FOLDERS = {Purpose.CELL: "cells", Purpose.PERSON: "people", Purpose.LEDGER: "ledger"}
-_PRIVATE = ("root.key", "root.key.next", "cells/", "people/", "ledger/", "store.db*", "blobs/", "services/")
+_PRIVATE = (
+    "root.key",
+    "root.key.next",
+    "cells/",
+    "people/",
+    "ledger/",
+    "store.db*",
+    "blobs/",
+    "marks/",
+    "services/",
+)
 
 
 class Home:
