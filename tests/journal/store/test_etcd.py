@@ -35,7 +35,7 @@ def cluster(three):
 
 
 def member_in_use(store, cluster):
-    return next(member for member in cluster.members if member.target == store._cluster._current._target)
+    return next(member for member in cluster.members if member.target == store._cluster._current.target)
 
 
 async def append(store, key):
