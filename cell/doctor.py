@@ -17,7 +17,7 @@ import aiohttp
 from msgspec import Struct
 
 from cellmesh.cell.config import Config, ConfigError
-from cellmesh.cell.connect import LEDGER, MARKER, connected, ledger_identity, store_address
+from cellmesh.cell.connect import LEDGER, MARKER, blobs_address, connected, ledger_identity, store_address
 from cellmesh.cell.home import DAY, RENEW_DAYS, Home, HomeError
 from cellmesh.cell.listening import server_tls
 from cellmesh.cell.peers.messages import FRESH_SECONDS
@@ -25,7 +25,7 @@ from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.driver import clock, keys, summaries
-from cellmesh.coordinator.driver.blobs import DIVIDED, FOREIGN, STRANGERS, MeshBlobs
+from cellmesh.coordinator.driver.blobs import DIVIDED, FOREIGN, STRANGERS, UNNAMED, MeshBlobs
 from cellmesh.journal.certificates import Purpose, parse
 from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
 from cellmesh.journal.store.contract import Delete, Put, Store, StoreError
@@ -142,9 +142,12 @@ async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:
             Part.BLOBS, Health.WARNING, "not checked, since the store names it: mend the store first"
         )
     try:
-        blobs = open_blobs(config.blobs or os.environ.get("CELLMESH_BLOBS") or home.blobs_address)
+        address, named = blobs_address(home, config)
+        blobs = open_blobs(address)
         if await MeshBlobs(store, blobs).is_foreign():
             raise StoreError(FOREIGN)
+        if not named:
+            return Finding(Part.BLOBS, Health.WARNING, UNNAMED)
         name, data = f"doctor-{os.urandom(8).hex()}", os.urandom(32)
         await blobs.put(name, data)
         read = await blobs.get(name)

@@ -145,11 +145,12 @@ class Appender:
             if not any(write == Delete(keys.owner(run)) for write in writes):
                 writes.append(owners.ownership(run, self._tenure))
         try:
-            revision = await storage.store.commit(writes, conditions)
+            revision = await storage.marks.commit(writes, conditions)
         except Unavailable as error:
             revision = await self._settle(segment, writes, conditions, error)
         if revision is None:
             raise Fenced
+        storage.marks.reached(run, segment.key, revision)
         if not self.fence:
             self.fence = revision
             if self.made is not None:
@@ -177,7 +178,7 @@ class Appender:
             await asyncio.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
             try:
-                await store.commit(writes, conditions)
+                await self._storage.marks.commit(writes, conditions)
                 answered = True
             except Unavailable as again:
                 error = again
