@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from cellmesh.cell import access
+from cellmesh.cell import access, recovery
 from cellmesh.cell.config import Config
 from cellmesh.cell.connect import store_address
 from cellmesh.cell.home import Home
@@ -75,7 +75,7 @@ class Cell:
         self.providers = {EffectKind.SKILL: Skills(skills), **providers(config, self._host)}
         self.gateway = Gateway(storage, config.remotes, self._host.secrets)
         self.sweep = Sweep(storage, self.gateway)
-        self._duties = [*duties, self.sweep.keep_following]
+        self._duties = [*duties, self.sweep.keep_following, self._follow_marks]
         self.member = Member(
             name=identity.name,
             certificate=identity.certificate_bytes,
@@ -171,7 +171,14 @@ class Cell:
             return True
         return None if self._adopt else False
 
+    async def _follow_marks(self, storage: Storage, _: object) -> None:
+        """What the cell knows of its runs is wrong after a restore, so it drops them and joins again."""
+        await storage.marks.follow()
+        if self.term is not None:
+            self.term.membership.lost.set()
+
     async def _join(self) -> Term:
+        await recovery.before_joining(self.storage, self.identity.name)
         membership = await Membership.join(self.storage.store, self.member, self.config.lease_ttl)
         membership.counts = self.leases
         term = Term(

@@ -30,6 +30,7 @@ from cellmesh.coordinator.driver import (
     summaries,
 )
 from cellmesh.coordinator.driver.loading import Damaged
+from cellmesh.coordinator.driver.marks import RESTORED
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import DocumentError
@@ -176,6 +177,9 @@ async def pause(call: Call, request: q.Pause) -> Run:
 async def release(call: Call, request: q.Release) -> Run:
     run, store = request.run, call.storage.store
     summary = await call.summary(run)
+    if summary.hold == RESTORED and call.serving is None and call.storage.marks.noticed:
+        # A program that resumes its runs as it starts knows nothing of the restore.
+        raise Conflict(f"run {run} stays held: {RESTORED}", "run")
     if not request.keep_paused:
         with suppress(Damaged, Malformed):
             await _switch(call, summary, Switch.RESUME)

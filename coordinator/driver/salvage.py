@@ -24,7 +24,7 @@ from cellmesh.journal.ledger import LeafKind, leaf
 from cellmesh.journal.reader import Entry, Invalid, Reader
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.segments import unpack
-from cellmesh.journal.store.contract import Delete, DeletePrefix, Put, Write, scan
+from cellmesh.journal.store.contract import Delete, DeletePrefix, Modified, Put, Write, scan
 
 BUNDLE = re.compile(r"archive/\w{5}/(?P<run>\w{26})-(?P<address>[0-9a-f]{64})")
 
@@ -40,10 +40,10 @@ class Salvaged:
 
 
 class Salvage:
-    """No cell may run meanwhile, so nothing here is conditional."""
+    """Cells wait until it is done. `unchanged` fails once another process has done it."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage, self._store = storage, storage.store
+    def __init__(self, storage: Storage, *unchanged: Modified) -> None:
+        self._storage, self._store, self._unchanged = storage, storage.store, unchanged
         self._unknown: dict[str, list[bytes]] = defaultdict(list)
         self._messages: dict[str, str] = {}
         self._children: dict[str, set[str]] = {}
@@ -110,8 +110,7 @@ class Salvage:
             writes += await self._ending(run, old, read)
             if not begun:
                 writes.append(Put(keys.leaf(run, LeafKind.START), leaf(run, Kind.START, read[0].hash)))
-        await self._store.commit(writes)
-        if not was_sealed:
+        if await self._store.commit(writes, self._unchanged) and not was_sealed:
             self._result.recovered.append(run)
 
     async def _continues(self, journal: Journal) -> bool:

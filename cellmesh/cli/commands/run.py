@@ -105,6 +105,8 @@ async def resume(
             stored = None if each.status.final else await summaries.read(storage.store, each.id)
             if not runs and stored and stored[0].hold == RESTORED:
                 output.note(f"run {each.id} stays held: {RESTORED}")
+            elif storage.marks.noticed and stored and stored[0].hold == RESTORED:
+                here.give_up(each, RESTORED)  # Whoever named it did not know of the restore.
             elif problem := stored and fitness.misfit(stored[0].need, cells, storage.trust.levels):
                 here.give_up(each, problem)
             else:

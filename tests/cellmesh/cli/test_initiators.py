@@ -1,5 +1,7 @@
 """`--as`, `--again`, and roles that are taken away, on the command line."""
 
+import shutil
+
 from tests.support.cli import Cli
 from tests.support.runs import write
 
@@ -26,3 +28,20 @@ def test_a_two_person_document_needs_a_person_or_an_explicit_nobody(tmp_path):
     cli("verify", "run.bundle", "--root", cli.home / "root.pub", "--report", "report.html")
     report = (tmp_path / "report.html").read_text()
     assert "operator" in report.partition("Rerun by")[2][:40]
+
+
+def test_a_certificate_from_before_a_role_was_taken_does_not_prove_it(tmp_path):
+    cli = Cli(tmp_path)
+    flow = write(tmp_path, "nodes: {ask: {type: human_approval, approvers: [role:finance]}}")
+    cli("enroll", "--person", "clerk", "--role", "finance")
+    [certificate] = cli.home.rglob("clerk.cert")
+    kept = shutil.copy(certificate, tmp_path / "kept")
+    with cli.spawn("run", flow) as process:
+        process.wait_for("to approve")
+        [run] = [each["run"] for each in cli.json("runs")["runs"]]
+        cli("enroll", "--person", "clerk", "--role", "audit")
+        shutil.copy(kept, certificate)
+        assert "does not have the role 'finance' now" in cli("approve", run, status=2).stderr
+        cli("enroll", "--person", "clerk", "--role", "finance")
+        cli("approve", run)
+        assert process.wait() == 0
