@@ -44,5 +44,5 @@ async def move(
             *(f"run {run} has no bundle, and cannot be read" for run in moved.lost),
             f"Copied {output.count(moved.copied, 'blob')}. The mesh's blob store is now {address}.",
             "Give that address to every cell and client, in CELLMESH_BLOBS or `blobs`, and start the cells.",
-            "The old copies are still there, out of reach of retention and redaction: delete them.",
+            "Nothing was deleted. Retention and redaction do not reach copies at any other address.",
         )
