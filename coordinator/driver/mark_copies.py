@@ -87,9 +87,9 @@ class MarkCopies:
 
     def local(self) -> list[Mark]:
         found = []
-        for folder in self._folders:
-            with suppress(OSError):
-                found += [_unpack(file.read_bytes()) for file in folder.iterdir()]
+        for file in [file for folder in self._folders for file in folder.glob("*")]:
+            with suppress(OSError):  # It may be another user's.
+                found.append(_unpack(file.read_bytes()))
         return [mark for mark in found if mark is not None]
 
     async def shared(self) -> list[Mark]:
