@@ -91,7 +91,7 @@ async def _recover(storage: Storage, restore: Restore, unchanged: Modified) -> R
     try:
         if await storage.blobs.is_foreign():
             raise StoreError(APART)
-        salvaged = await Salvage(storage).run()
+        salvaged = await Salvage(storage, unchanged).run()
         dropped = await _drop_empty_messages(storage)
     except Unavailable:
         raise
