@@ -62,7 +62,7 @@ class Driver:
         self._children = Children(self, begin)
         self._abroad = RemoteChildren(self, tenure)
         self._notices = Notices(storage, run.state)
-        self._subscriptions = Subscriptions(self, tenure.lease)
+        self._subscriptions = Subscriptions(self)
         self._incidents: set[Opening] = set()
         self._asking = Asking()
         self._calls: deque[tuple[int, Callable[[], object]]] = deque()

@@ -61,7 +61,7 @@ def _is_late(waiting: Waiting, time: int) -> bool:
 class Subscriptions:
     """The steps of one run that wait for a message."""
 
-    def __init__(self, desk: Desk, lease: int) -> None:
+    def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self._open: dict[Waiting, Subscription] = {}
         self._had_last_look: set[Waiting] = set()
