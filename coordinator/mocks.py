@@ -7,7 +7,7 @@ from typing import Annotated, TypeAlias, cast
 import msgspec
 from msgspec import Meta, Struct
 
-from cellmesh.coordinator.core.stand_ins import Canned, MockTable, Trouble, can_be_mocked, effect_name
+from cellmesh.coordinator.core.substitutes import Canned, MockTable, Trouble, can_be_mocked, effect_name
 from cellmesh.coordinator.nesting import Nesting
 from cellmesh.dsl.convert import Context, convert
 from cellmesh.dsl.data import parse_text

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cellmesh.coordinator.core.state import Alarm
+from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.dsl.model import Edge, Graph, Node, Workflow
 
 MAX_FOUND = 10_000
@@ -33,7 +33,7 @@ class Nesting:
                     inner = [
                         each for each in self._inside[node] if not node.remind or each is not node.remind.do
                     ]
-                    if node.remind is not None and further == f"{Alarm.REMIND}/{node.remind.do.id}":
+                    if node.remind is not None and further == f"{TimerKind.REMIND}/{node.remind.do.id}":
                         found.append((*chain, node, node.remind.do))
                     pending.append(((*chain, node), further, inner))
         return found
@@ -59,5 +59,5 @@ class Nesting:
                 self._inside[holder].append(node)
             for child in workflow.included(node):
                 self._inside[node] += child.graph.nodes.values()
-        for graph in workflow.graphs():
+        for graph in workflow.graphs.values():
             self._graphs.update(dict.fromkeys(graph.nodes.values(), graph))

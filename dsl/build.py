@@ -49,6 +49,7 @@ class Builder:
         self.warnings: list[Finding] = []
         self.placement = Placement()
         self.by_address: dict[tuple[str, ...], Node] = {}
+        self.graphs: dict[tuple[str, ...], Graph] = {}
         self.contracts: dict[str, Settings] = {}
         self.workflows: list[tuple[Include, Place]] = []
         self.handle_reads: list[tuple[Layout, str, Place]] = []
@@ -148,6 +149,7 @@ class Builder:
             outgoing[edge.source].append(edge)
             incoming[edge.target].append(edge)
         graph = Graph(
+            address=tuple(map(str, place)),
             nodes={name: node for name, node in nodes.items() if node is not BAD},
             outgoing={name: tuple(edges) for name, edges in outgoing.items()},
             incoming={name: tuple(edges) for name, edges in incoming.items()},
@@ -156,7 +158,9 @@ class Builder:
         flow = Flow(graph, layout, places, place, self.findings)
         flow.check({name: scopes[name].uses[0].sets for name in written})
         self.warnings += islice(flow.skippable_handlers(), MAX_FAULTS - len(self.warnings))
-        return replace(graph, reads=tuple(sorted(scopes[None].uses[0].nodes)), racers=flow.racers())
+        graph = replace(graph, reads=tuple(sorted(scopes[None].uses[0].nodes)), racers=flow.racers())
+        self.graphs[graph.address] = graph
+        return graph
 
     def _written_nodes(self, data: Json, place: Place) -> Any:
         at, written = (*place, "nodes"), data.get("nodes")

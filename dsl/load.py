@@ -140,6 +140,7 @@ class _Assembly:
             subgraphs=subgraphs,
             contracts=builder.contracts,
             by_address=builder.by_address,
+            graphs={(): graph, **builder.graphs},
         )
 
     def _limits_itself(self, name: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Annotated, ClassVar, NewType
+from typing import Annotated, ClassVar, NewType, TypeAlias
 
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
@@ -18,6 +18,9 @@ from cellmesh.dsl.values import Json
 
 Duration = NewType("Duration", int)
 """Milliseconds. A document writes `30s`, `5m`, `2d`."""
+
+Address: TypeAlias = tuple[str, ...]
+"""Of a node or a body, and unique in its workflow: the keys that lead to it from the top of the document."""
 
 OK = "ok"
 ERROR = "error"
@@ -177,8 +180,7 @@ class Node:
     """For an inline node, the key that holds it."""
     type: str
     settings: Settings
-    address: tuple[str, ...]
-    """Unique in its workflow: the keys that lead to it from the top of the document."""
+    address: Address
     description: str = ""
     input: Template | None = None
     retry: Retry = field(default_factory=Retry)
@@ -211,6 +213,7 @@ class Edge:
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
 class Graph:
+    address: Address
     nodes: dict[str, Node]
     """In document order."""
     outgoing: dict[str, tuple[Edge, ...]]
@@ -243,8 +246,10 @@ class Workflow:
     subgraphs: dict[str, Workflow] = field(default_factory=dict)
     contracts: dict[str, Settings] = field(default_factory=dict)
     """Both by `Include.name`."""
-    by_address: dict[tuple[str, ...], Node] = field(default_factory=dict)
+    by_address: dict[Address, Node] = field(default_factory=dict)
     """Every node, in bodies and inline too."""
+    graphs: dict[Address, Graph] = field(default_factory=dict)
+    """The top graph, and every body at any depth."""
 
     def family(self) -> dict[bytes, Workflow]:
         """This workflow and all that it includes at any depth, by digest."""
@@ -256,12 +261,6 @@ class Workflow:
                     found[child.digest] = child
                     pending.append(child)
         return found
-
-    def graphs(self) -> Iterator[Graph]:
-        """The top graph, and every body at any depth."""
-        yield self.graph
-        for node in self.by_address.values():
-            yield from (value for value in astuple(node.settings) if isinstance(value, Graph))
 
     def included(self, node: Node) -> list[Workflow]:
         """What the node runs as a local child."""

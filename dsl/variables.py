@@ -14,7 +14,7 @@ class Variables:
 
     def __init__(self, workflow: Workflow) -> None:
         self._workflow = workflow
-        self._graphs = {node: graph for graph in workflow.graphs() for node in graph.nodes.values()}
+        self._graphs = {node: graph for graph in workflow.graphs.values() for node in graph.nodes.values()}
 
     def checked_by(self, control: Node) -> set[str | None]:
         found: set[str | None] = set()

@@ -1,12 +1,13 @@
 """`agent`: a model that may call tools. Each turn and each call is a step of its own."""
 
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Container, Iterator
 from itertools import count
-from typing import ClassVar, TypeAlias, TypeVar
+from typing import ClassVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from cellmesh.dsl.expr import Template
 from cellmesh.dsl.model import ERROR, TIMEOUT
@@ -14,13 +15,13 @@ from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json, NotJson, decode, plain
 from cellmesh.executors.machine import (
     REFUSED,
-    Command,
     Effect,
     EffectKind,
     Executor,
     Fault,
-    Machine,
+    MachineState,
     Names,
+    Next,
     Perform,
     Result,
     Turn,
@@ -31,8 +32,6 @@ MAX_TURNS = 200
 MAX_TOOLS = 128
 MAX_CALLS_PER_TURN = 64
 
-_T = TypeVar("_T")
-_Steps: TypeAlias = Generator[Command, Result, _T]
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 
 
@@ -67,6 +66,42 @@ class Reply(Struct, frozen=True, omit_defaults=True):
         return {"role": "assistant", "content": self.text, **calls, **(self.send_back or {})}
 
 
+class Usage(Struct, frozen=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+    turns: int = 0
+    tool_calls: int = 0
+
+
+class Conversation(MachineState, frozen=True):
+    messages: tuple[Json, ...]
+    undescribed: tuple[str, ...]
+    """Tools whose descriptions are still to come. The first is being asked for."""
+    tools: dict[str, str] = {}
+    """By the name that the model knows. Nothing else is ever called."""
+    functions: tuple[Json, ...] = ()
+    calls: tuple[Call, ...] = ()
+    """Those of the last turn that have no answer yet. The first is being made."""
+    usage: Usage = Usage()
+    steps: int = 0
+
+    def performing(self, effect: Effect, arguments: Json) -> Next:
+        return Next(replace(self, steps=self.steps + 1), Perform(self.steps, effect, arguments))
+
+    def saying(self, *messages: Json) -> "Conversation":
+        return replace(self, messages=(*self.messages, *messages))
+
+    def answering(self, content: str) -> "Conversation":
+        told = self.saying({"role": "tool", "tool_call_id": self.calls[0].id, "content": content})
+        return replace(told, calls=self.calls[1:])
+
+    def failing(self, error: str, outcome: str = ERROR) -> Result:
+        """The step that failed has used its retries, so the node as a whole must not be tried again."""
+        outcome = TIMEOUT if outcome == TIMEOUT else ERROR
+        return Result(None, outcome, Fault.REJECTED, error, tokens=self.usage.total_tokens)
+
+
 class Agent(Executor, frozen=True, kw_only=True):
     inline: ClassVar[bool] = True
 
@@ -96,142 +131,118 @@ class Agent(Executor, frozen=True, kw_only=True):
         system = None if self.system is None else self.system.render(names)
         return {"system": system, "prompt": self.prompt.render(names)}
 
-    def run(self, turn: Turn) -> Machine:
-        return _Conversation(self, turn.arguments).run()
-
-
-class _Failed(Exception):
-    def __init__(self, error: str, outcome: str = ERROR) -> None:
-        super().__init__(error)
-        self.outcome = TIMEOUT if outcome == TIMEOUT else ERROR
-
-
-class _Conversation:
-    def __init__(self, agent: Agent, opening: Json) -> None:
-        self.agent = agent
-        self.indexes = count()
-        self.tools: dict[str, str] = {}
-        """By the name that the model knows. Nothing else is ever called."""
-        self.functions: list[Json] = []
-        self.usage = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0, "turns": 0, "tool_calls": 0}
-        system = [] if opening["system"] is None else [_text(opening["system"])]
-        if agent.output_schema is not None:
+    def start(self, turn: Turn) -> Result | Next:
+        system = [] if turn.arguments["system"] is None else [_text(turn.arguments["system"])]
+        if self.output_schema is not None:
             system.append(
-                f"Give your final answer as JSON alone, to this schema: {_text(agent.output_schema.source)}"
+                f"Give your final answer as JSON alone, to this schema: {_text(self.output_schema.source)}"
             )
-        self.messages: list[Json] = [{"role": "system", "content": "\n\n".join(system)}] if system else []
-        self.messages.append({"role": "user", "content": _text(opening["prompt"])})
+        messages = [{"role": "system", "content": "\n\n".join(system)}] if system else []
+        messages.append({"role": "user", "content": _text(turn.arguments["prompt"])})
+        return self._next(Conversation(tuple(messages), tuple(dict.fromkeys(self.tools))))
 
-    def run(self) -> Machine:
-        try:
-            yield from self.describe_tools()
-            text, value = yield from self.converse()
-        except _Failed as failed:
-            # The step that failed has used its retries, so the node as a whole must not be tried again.
-            return Result(
-                None, failed.outcome, Fault.REJECTED, str(failed), tokens=self.usage["total_tokens"]
-            )
-        return Result({"text": text, "value": value, "usage": self.usage}, tokens=self.usage["total_tokens"])
+    def resume(self, turn: Turn, state: Conversation, answer: Result) -> Result | Next:
+        if state.undescribed:
+            return self._described(state, answer)
+        return self._called(state, answer) if state.calls else self._replied(state, answer)
 
-    def describe_tools(self) -> _Steps[None]:
-        for name in dict.fromkeys(self.agent.tools):
-            result = yield Perform(next(self.indexes), Effect(EffectKind.TOOL, name, DESCRIBE), {})
-            if result.outcome == REFUSED:
+    def _next(self, state: Conversation) -> Result | Next:
+        """Ask for a tool's description, make a call, or else give the model its turn."""
+        if state.undescribed:
+            return state.performing(Effect(EffectKind.TOOL, state.undescribed[0], DESCRIBE), {})
+        while state.calls:  # The model hears of mistakes that it can mend, and of no others.
+            call = state.calls[0]
+            if call.name not in state.tools:
+                state = state.answering(f"Error: there is no tool {call.name!r} that you may use.")
                 continue
-            if result.fault is not None:
-                raise _Failed(result.error, result.outcome)
-            alias = self.alias(name)
-            self.tools[alias] = name
-            self.functions.append({"type": "function", "function": {"name": alias, **result.output}})
-
-    def alias(self, name: str) -> str:
-        """Endpoints accept up to 64 ASCII letters, digits, `_` and `-` as a function's name."""
-        stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:60]
-        alias, suffixes = stem, count(2)
-        while alias in self.tools:
-            alias = f"{stem}_{next(suffixes)}"
-        return alias
-
-    def converse(self) -> _Steps[tuple[str, Json]]:
-        unfinished = ""
-        for turns_left in reversed(range(self.agent.max_turns)):
-            reply = yield from self.ask()
-            if reply.calls:
-                unfinished = "it still asked for tools"
-                # A call whose result no turn will read would be an effect for nothing.
-                if turns_left and self.tokens_left() != 0:
-                    yield from self.call_tools(reply)
-                continue
-            value, unfinished = self.read(reply.text)
-            if not unfinished:
-                return reply.text, value
-            self.messages.append(reply.echoed())
-            self.messages.append({"role": "user", "content": f"Answer again with JSON alone: {unfinished}"})
-        raise _Failed(f"the model gave no answer within max_turns ({self.agent.max_turns}): {unfinished}")
-
-    def tokens_left(self) -> int | None:
-        limit = self.agent.max_tokens
-        return None if limit is None else max(0, limit - self.usage["output_tokens"])
-
-    def ask(self) -> _Steps[Reply]:
-        request: dict[str, Json] = {"messages": list(self.messages)}
-        if self.functions:
-            request["tools"] = self.functions
-        if (left := self.tokens_left()) == 0:
-            raise _Failed(f"the model gave no answer within max_tokens ({self.agent.max_tokens})")
+            try:
+                arguments = plain(decode(call.arguments or "{}"))
+                return state.performing(Effect(EffectKind.TOOL, state.tools[call.name]), arguments)
+            except NotJson as error:
+                state = state.answering(f"Error in the arguments: {error}")
+        request: dict[str, Json] = {"messages": list(state.messages)}
+        if state.functions:
+            request["tools"] = list(state.functions)
+        if (left := self._tokens_left(state)) == 0:
+            return state.failing(f"the model gave no answer within max_tokens ({self.max_tokens})")
         if left is not None:
             request["max_tokens"] = left  # The provider works out the request's own limit from this.
-        result = yield Perform(next(self.indexes), Effect(EffectKind.MODEL, self.agent.model), request)
+        return state.performing(Effect(EffectKind.MODEL, self.model), request)
+
+    def _described(self, state: Conversation, result: Result) -> Result | Next:
+        name, state = state.undescribed[0], replace(state, undescribed=state.undescribed[1:])
+        if result.outcome == REFUSED:
+            return self._next(state)
         if result.fault is not None:
-            raise _Failed(result.error, result.outcome)
+            return state.failing(result.error, result.outcome)
+        alias = _alias(name, state.tools)
+        function = {"type": "function", "function": {"name": alias, **result.output}}
+        return self._next(
+            replace(state, tools={**state.tools, alias: name}, functions=(*state.functions, function))
+        )
+
+    def _called(self, state: Conversation, result: Result) -> Result | Next:
+        state = replace(state, usage=replace(state.usage, tool_calls=state.usage.tool_calls + 1))
+        if result.fault is None:
+            return self._next(state.answering(_text(result.output)))
+        if result.outcome == REFUSED:
+            return self._next(state.answering("Error: policy forbids this call."))
+        if result.fault == Fault.REJECTED and result.outcome == ERROR:
+            return self._next(state.answering(f"Error: {result.error}"))
+        # Told of a call that may have happened, the model would repeat it under a new effect key.
+        return state.failing(result.error, result.outcome)
+
+    def _replied(self, state: Conversation, result: Result) -> Result | Next:
+        if result.fault is not None:
+            return state.failing(result.error, result.outcome)
         try:
             reply = msgspec.convert(result.output, Reply)
         except msgspec.ValidationError as error:
-            raise _Failed(f"the output of a model's turn is not a reply: {error}") from None
-        self.usage["turns"] += 1
-        self.usage["input_tokens"] += reply.input_tokens
-        self.usage["output_tokens"] += reply.output_tokens
-        self.usage["total_tokens"] += reply.input_tokens + reply.output_tokens
-        return reply
-
-    def call_tools(self, reply: Reply) -> _Steps[None]:
+            return state.failing(f"the output of a model's turn is not a reply: {error}")
+        read = state.usage.input_tokens + reply.input_tokens
+        written = state.usage.output_tokens + reply.output_tokens
+        usage = Usage(read, written, read + written, state.usage.turns + 1, state.usage.tool_calls)
+        state = replace(state, usage=usage)
+        value, unfinished = (None, "it still asked for tools") if reply.calls else self._read(reply.text)
+        if not unfinished:
+            output = {"text": reply.text, "value": value, "usage": asdict(usage)}
+            return Result(output, tokens=usage.total_tokens)
+        if usage.turns == self.max_turns:
+            return state.failing(
+                f"the model gave no answer within max_turns ({self.max_turns}): {unfinished}"
+            )
+        if not reply.calls:
+            again = {"role": "user", "content": f"Answer again with JSON alone: {unfinished}"}
+            return self._next(state.saying(reply.echoed(), again))
+        if self._tokens_left(state) == 0:  # A call whose result no turn will read is an effect for nothing.
+            return self._next(state)
         if len(reply.calls) > MAX_CALLS_PER_TURN:
-            raise _Failed(f"the model asked for more than {MAX_CALLS_PER_TURN} tool calls in one turn")
-        self.messages.append(reply.echoed())
-        for call in reply.calls:
-            content = yield from self.call_tool(call)
-            self.messages.append({"role": "tool", "tool_call_id": call.id, "content": content})
+            return state.failing(f"the model asked for more than {MAX_CALLS_PER_TURN} tool calls in one turn")
+        return self._next(replace(state.saying(reply.echoed()), calls=tuple(reply.calls)))
 
-    def call_tool(self, call: Call) -> _Steps[str]:
-        """What the model is told. It hears of mistakes that it can mend, and of no others."""
-        if call.name not in self.tools:
-            return f"Error: there is no tool {call.name!r} that you may use."
-        try:
-            arguments = plain(decode(call.arguments or "{}"))
-        except NotJson as error:
-            return f"Error in the arguments: {error}"
-        result = yield Perform(next(self.indexes), Effect(EffectKind.TOOL, self.tools[call.name]), arguments)
-        self.usage["tool_calls"] += 1
-        if result.fault is None:
-            return _text(result.output)
-        if result.outcome == REFUSED:
-            return "Error: policy forbids this call."
-        if result.fault == Fault.REJECTED and result.outcome == ERROR:
-            return f"Error: {result.error}"
-        # Told of a call that may have happened, the model would repeat it under a new effect key.
-        raise _Failed(result.error, result.outcome)
+    def _tokens_left(self, state: Conversation) -> int | None:
+        return None if self.max_tokens is None else max(0, self.max_tokens - state.usage.output_tokens)
 
-    def read(self, text: str) -> tuple[Json, str]:
+    def _read(self, text: str) -> tuple[Json, str]:
         """The answer's value, and what is wrong with it."""
-        if self.agent.output_schema is None:
+        if self.output_schema is None:
             return None, ""
         fenced = _FENCED.fullmatch(text.strip())
         try:
             value = plain(decode(fenced[1] if fenced else text))
         except NotJson as error:
             return None, f"the answer is {error}"
-        faults = "; ".join(self.agent.output_schema.faults(value))
+        faults = "; ".join(self.output_schema.faults(value))
         return value, faults and f"the answer does not fit the schema: {faults}"
+
+
+def _alias(name: str, taken: Container[str]) -> str:
+    """Endpoints accept up to 64 ASCII letters, digits, `_` and `-` as a function's name."""
+    stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:60]
+    alias, suffixes = stem, count(2)
+    while alias in taken:
+        alias = f"{stem}_{next(suffixes)}"
+    return alias
 
 
 def _text(value: Json) -> str:

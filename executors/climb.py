@@ -1,10 +1,10 @@
 """`climb`: the only loop. It runs a body again and again, each pass on the state of the last."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from cellmesh.dsl.convert import computed
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
@@ -13,14 +13,15 @@ from cellmesh.dsl.values import Json, plain
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.machine import (
     REFUSED,
+    Answer,
     Executor,
-    Machine,
+    Iterate,
+    Iteration,
+    MachineState,
     Names,
-    Pass,
-    Passes,
+    Next,
     Result,
     Sleep,
-    Stopped,
     Turn,
     failure,
     passed_up,
@@ -39,23 +40,36 @@ class Budget(Struct, frozen=True):
     tokens: Annotated[int, Meta(ge=1)] | None = None
 
 
-@dataclass(slots=True)
-class _Best:
-    state: Json
-    score: float | None = None
+class Limits(Struct, frozen=True):
+    """The settings that may be computed, as they were when the attempt began."""
+
+    max_iterations: int
+    target: float | None
+    patience: int | None
+    every: Duration | None
+
+
+class ClimbState(MachineState, frozen=True):
+    limits: Limits
+    began: int
+    latest: Json
+    best: Json
+    score: float | int | None = None
     iterations: int = 0
     verdict: str | None = None
-    passes_since: int = 0
+    without_gain: int = 0
+    tokens: int = 0
+    sleeping: bool = False
 
-    def offer(self, state: Json, score: float | None) -> None:
-        better = state != self.state if score is None else self.score is None or score > self.score
-        self.passes_since = 0 if better else self.passes_since + 1
-        if better or score is None:
-            self.state, self.score = state, score
+    def keeping(self, score: float | None) -> "ClimbState":
+        """With the latest state as the best, if it is better. Without a score, any other state is."""
+        better = self.latest != self.best if score is None else self.score is None or score > self.score
+        kept = replace(self, best=self.latest, score=score) if better or score is None else self
+        return replace(kept, without_gain=0 if better else self.without_gain + 1)
 
     def output(self) -> Json:
         return {
-            "state": self.state,
+            "state": self.best,
             "score": self.score,
             "iterations": self.iterations,
             "verdict": self.verdict,
@@ -96,52 +110,56 @@ class Climb(Executor, frozen=True, kw_only=True):
     def arguments(self, given: Json, names: Names) -> Json:
         return None if self.state is None else self.state.render(names)
 
-    def run(self, turn: Turn) -> Machine:
-        best = _Best(turn.arguments)
-        try:
-            return (yield from computed(self, lambda: turn.names)._climb(turn, best))
-        except Stopped:
-            return Result(best.output())
+    def start(self, turn: Turn) -> Next:
+        settings = computed(self, lambda: turn.names)
+        limits = Limits(settings.max_iterations, settings.target, settings.patience, settings.every)
+        return Next(ClimbState(limits, turn.now, turn.arguments, turn.arguments), Iterate(1))
 
-    def _climb(self, turn: Turn, best: _Best) -> Machine:
-        state, began, tokens = best.state, turn.now, 0
-        for iteration in range(1, self.max_iterations + 1):
-            results = yield Passes([Pass(iteration, self.body, {"state": state, "iteration": iteration})])
-            best.iterations = iteration
-            if isinstance(results, Result):
-                return passed_up(results, best.output())
-            state, tokens = plain(results[0].output), tokens + results[0].tokens
-            if ending := self._judge({**turn.names, "state": state, "iteration": iteration}, best):
-                return ending
-            if spent := self._spent(iteration, turn.now - began + (self.every or 0), tokens):
-                break
-            if self.every:
-                yield Sleep(self.every, after=iteration)
-        return failure(f"the climb used up {spent} before it got there", EXHAUSTED, best.output())
+    def iteration(self, turn: Turn, state: ClimbState, index: int) -> Iteration:
+        return Iteration(self.body, {"state": state.latest, "iteration": index})
 
-    def _judge(self, names: Names, best: _Best) -> Result | None:
-        """Keep the pass if the gate lets it through, and say whether the climb ends with it."""
+    def output_so_far(self, state: ClimbState) -> Json:
+        return state.output()
+
+    def resume(self, turn: Turn, state: ClimbState, answer: Answer) -> Result | Next:
+        if state.sleeping:
+            return Next(replace(state, sleeping=False), Iterate(state.iterations + 1))
+        state = replace(state, iterations=state.iterations + 1)
+        if isinstance(answer, Result):
+            return passed_up(answer, state.output())
+        state = replace(state, latest=plain(answer[0].output), tokens=state.tokens + answer[0].tokens)
+        judged = self._judge({**turn.names, "state": state.latest, "iteration": state.iterations}, state)
+        if isinstance(judged, Result):
+            return judged
+        if spent := self._spent(judged, turn.now):
+            return failure(f"the climb used up {spent} before it got there", EXHAUSTED, judged.output())
+        if every := state.limits.every:
+            return Next(replace(judged, sleeping=True), Sleep(every, after=state.iterations))
+        return Next(judged, Iterate(state.iterations + 1))
+
+    def _judge(self, names: Names, state: ClimbState) -> Result | ClimbState:
+        """Keep the latest state if the gate lets it through, and say whether the climb ends with it."""
         if self.gate is not None:
             judged = self.gate.judge(self.gate.effects.render(names))
-            best.verdict = judged.output and judged.output["verdict"]
+            state = replace(state, verdict=judged.output and judged.output["verdict"])
             if judged.fault:
-                return passed_up(judged, best.output())
+                return passed_up(judged, state.output())
         score = None if self.score is None else self.score.evaluate(names)
         if self.score is not None and type(score) not in (int, float):
             raise ExpressionError("`score` must give a number")
-        best.offer(names["state"], score)
-        on_target = score is not None and self.target is not None and score >= self.target
+        state, target, patience = state.keeping(score), state.limits.target, state.limits.patience
+        on_target = score is not None and target is not None and score >= target
         if on_target or (self.until is not None and self.until.test(names)):
-            return Result(best.output())
-        if self.patience is not None and best.passes_since >= self.patience:
-            return failure(f"the climb gained nothing in {self.patience} passes", STALLED, best.output())
-        return None
+            return Result(state.output())
+        if patience is not None and state.without_gain >= patience:
+            return failure(f"the climb gained nothing in {patience} passes", STALLED, state.output())
+        return state
 
-    def _spent(self, iterations: int, time: int, tokens: int) -> str | None:
-        if iterations == self.max_iterations:
-            return f"its {iterations} iterations"
-        if self.budget.time is not None and time >= self.budget.time:
+    def _spent(self, state: ClimbState, now: int) -> str | None:
+        if state.iterations == state.limits.max_iterations:
+            return f"its {state.iterations} iterations"
+        if self.budget.time is not None and now - state.began + (state.limits.every or 0) >= self.budget.time:
             return "its time budget"
-        if self.budget.tokens is not None and tokens >= self.budget.tokens:
+        if self.budget.tokens is not None and state.tokens >= self.budget.tokens:
             return "its token budget"
         return None

@@ -34,7 +34,7 @@ class Conditional(Executor, frozen=True, kw_only=True):
         text = case_text(output)
         return text if len(text) <= MAX_CASE else DEFAULT
 
-    def run(self, turn: Turn) -> Result:
+    def start(self, turn: Turn) -> Result:
         value = turn.arguments
         if isinstance(value, list | dict):
             return failure("`switch` must give text, a number, a bool or null, not a list or a map")

@@ -4,11 +4,12 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, cast
 
-from msgspec import Meta
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from cellmesh.dsl.convert import computed
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
@@ -16,11 +17,14 @@ from cellmesh.dsl.model import Computable, Concurrent, Node, OfType, Outcomes, S
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.machine import (
     REFUSED,
+    Answer,
+    Captured,
     Executor,
-    Machine,
+    Iterate,
+    Iteration,
+    MachineState,
     Names,
-    Pass,
-    Passes,
+    Next,
     Result,
     Turn,
     failure,
@@ -42,13 +46,29 @@ class Method(StrEnum):
     MEDIAN = "median"
 
 
+class Tie(Struct, frozen=True):
+    """What the judge is asked to settle."""
+
+    answers: list[tuple[Voter, Json]]
+    tied: list[Json]
+    names: Captured
+    """For `key`, which reads the judge's answer as it read the others."""
+
+
+class ConsensusState(MachineState, frozen=True):
+    weights: dict[str, float]
+    threshold: float | None
+    """Both as they were computed when the attempt began."""
+    tie: Tie | None = None
+
+
 class Consensus(Executor, frozen=True, kw_only=True):
     """Find the answer that enough voters give."""
 
     answers: Annotated[Template | None, Meta(description="A list, or a map by agent.")] = None
-    agents: dict[str, Annotated[Node, OfType("agent"), Concurrent()]] = {}  # noqa: RUF012
+    agents: dict[str, Annotated[Node, OfType("agent"), Concurrent()]] = {}
     method: Method = Method.MAJORITY
-    weights: Annotated[dict[str, Annotated[float, Meta(ge=0, le=1e9)]], Computable()] = {}  # noqa: RUF012
+    weights: Annotated[dict[str, Annotated[float, Meta(ge=0, le=1e9)]], Computable()] = {}
     key: Annotated[Expression | None, Sees(("answer",))] = None
     threshold: Annotated[
         float | None, Meta(gt=0, le=1, description="The share that must agree."), Computable()
@@ -73,44 +93,54 @@ class Consensus(Executor, frozen=True, kw_only=True):
             raise ExpressionError(f"`answers` must be a list or a map of up to {MAX_ANSWERS:,} answers")
         return answers
 
-    def run(self, turn: Turn) -> Machine:
-        return computed(self, lambda: turn.names)._settle(turn)
+    def start(self, turn: Turn) -> Result | Next:
+        settings = computed(self, lambda: turn.names)
+        state, given, asked = (
+            ConsensusState(settings.weights, settings.threshold),
+            turn.arguments,
+            len(self.agents),
+        )
+        if asked:
+            return Next(state, Iterate(0, asked, at_once=asked, tolerate=asked - 1))
+        return self._settle(state, dict(enumerate(given)) if isinstance(given, list) else given, turn.names)
 
-    def _settle(self, turn: Turn) -> Machine:
-        given = turn.arguments
-        answers: dict[Voter, Json] = dict(enumerate(given)) if isinstance(given, list) else given
-        if self.agents:
-            asked = [Pass(index, agent, {}) for index, agent in enumerate(self.agents.values())]
-            results = yield Passes(asked, at_once=len(asked), tolerate=len(asked) - 1)
-            if isinstance(results, Result):
-                return passed_up(results)
-            answers = {name: _said(result) for name, result in zip(self.agents, results, strict=True)}
-        if strangers := [name for name in self.weights if name not in map(str, answers)]:
+    def iteration(self, turn: Turn, state: ConsensusState, index: int) -> Iteration:
+        if state.tie is None:
+            return Iteration(list(self.agents.values())[index], {})
+        return Iteration(cast(Node, self.judge), {"answers": state.tie.tied})
+
+    def resume(self, turn: Turn, state: ConsensusState, answer: Answer) -> Result | Next:
+        if isinstance(answer, Result):
+            return passed_up(answer)
+        if state.tie is None:
+            return self._settle(state, dict(zip(self.agents, map(_said, answer), strict=True)), turn.names)
+        names = state.tie.names.names
+        return self._settle(state, dict(state.tie.answers), names, self._key(_said(answer[0]), names))
+
+    def _settle(
+        self, state: ConsensusState, answers: dict[Voter, Json], names: Names, ruling: str | None = None
+    ) -> Result | Next:
+        """`ruling` is the key of the judge's answer, once it has given one."""
+        if strangers := [name for name in state.weights if name not in map(str, answers)]:
             return failure(f"`weights` names {strangers[0]!r}, who is not among the voters")
-        names = turn.names
         keys = {voter: self._key(answer, names) for voter, answer in answers.items() if answer is not None}
         if not keys:
             return failure("nobody answered", NO_CONSENSUS, _output(None, 0.0, list(answers)))
         if self.method is Method.MEDIAN:
             return _median(answers, keys)
-        return (yield from self._count(answers, keys, names))
-
-    def _count(self, answers: dict[Voter, Json], keys: dict[Voter, str], names: Names) -> Machine:
         camps: dict[str, list[Voter]] = defaultdict(list)
         for voter in sorted(keys):
             camps[keys[voter]].append(voter)
-        total = self._weight(list(answers)) or 1
-        shares = {key: round(self._weight(voters) / total, DIGITS) for key, voters in camps.items()}
+        total = _weight(state, answers) or 1
+        shares = {key: round(_weight(state, voters) / total, DIGITS) for key, voters in camps.items()}
         support = max(shares.values())
         leaders = sorted(key for key, share in shares.items() if share == support)
-        winner = leaders[0] if len(leaders) == 1 and self._enough(support) else None
-        if len(leaders) > 1 and self.judge is not None and support >= (self.threshold or 0):
-            tied = [answers[camps[key][0]] for key in leaders]
-            results = yield Passes([Pass(len(self.agents), self.judge, {"answers": tied})])
-            if isinstance(results, Result):
-                return passed_up(results)
-            ruling = self._key(_said(results[0]), names)
+        winner = leaders[0] if len(leaders) == 1 and self._enough(support, state.threshold) else None
+        if ruling is not None:
             winner = ruling if ruling in leaders else None
+        elif len(leaders) > 1 and self.judge is not None and support >= (state.threshold or 0):
+            tie = Tie(list(answers.items()), [answers[camps[key][0]] for key in leaders], Captured(names))
+            return Next(replace(state, tie=tie), Iterate(len(self.agents)))
         if winner is None:
             why = "is tied" if len(leaders) > 1 else "is not enough"
             output = _output(None, support, list(answers))
@@ -123,13 +153,14 @@ class Consensus(Executor, frozen=True, kw_only=True):
         value = answer if self.key is None else self.key.evaluate({**names, "answer": answer})
         return json.dumps(json.loads(json.dumps(value), parse_float=_number), sort_keys=True)
 
-    def _weight(self, voters: list[Voter]) -> float:
-        return math.fsum(self.weights.get(str(voter), 1) for voter in voters)
-
-    def _enough(self, support: float) -> bool:
+    def _enough(self, support: float, threshold: float | None) -> bool:
         if self.method is Method.UNANIMOUS:
             return support == 1
-        return support > 0.5 if self.threshold is None else support >= self.threshold
+        return support > 0.5 if threshold is None else support >= threshold
+
+
+def _weight(state: ConsensusState, voters: Iterable[Voter]) -> float:
+    return math.fsum(state.weights.get(str(voter), 1) for voter in voters)
 
 
 def _said(result: Result) -> Json:

@@ -52,7 +52,7 @@ class Contract(Executor, frozen=True, kw_only=True):
     def includes(self) -> tuple[Include, ...]:
         return () if self.contract is None else (Include("contract", self.contract, contract=True),)
 
-    def run(self, turn: Turn) -> Result:
+    def start(self, turn: Turn) -> Result:
         terms = turn.workflow.contracts.get(self.contract or "")
         reports = list((terms if isinstance(terms, Contract) else self)._reports(turn.names))
         broken = [report["name"] for report in reports if not report["satisfied"]]

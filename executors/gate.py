@@ -43,7 +43,7 @@ class Gate(Executor, frozen=True, kw_only=True):
     def arguments(self, given: Json, names: Names) -> Json:
         return self.effects.render(names)
 
-    def run(self, turn: Turn) -> Result:
+    def start(self, turn: Turn) -> Result:
         return self.judge(turn.arguments)
 
     def judge(self, effects: Json) -> Result:

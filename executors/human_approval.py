@@ -1,7 +1,6 @@
 """`human_approval`: wait until enough of the right people say yes."""
 
 from collections.abc import Iterator
-from enum import StrEnum
 from typing import Annotated, ClassVar
 
 import msgspec
@@ -11,8 +10,19 @@ from cellmesh.dsl.expr import ExpressionError, Template
 from cellmesh.dsl.model import OneOrMany, Outcomes
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.details import ApprovalWait, Scheme, VoteDetail
 from cellmesh.executors.forms import filled_in
-from cellmesh.executors.machine import Declined, Executor, Machine, Names, Result, Turn, Wait, failure
+from cellmesh.executors.machine import (
+    Declined,
+    Executor,
+    MachineState,
+    Names,
+    Next,
+    Result,
+    Turn,
+    Wait,
+    failure,
+)
 from cellmesh.journal.records import Kind, Record
 
 APPROVED = "approved"
@@ -24,28 +34,16 @@ MAX_REMARKS = 256 * 1024
 """Bytes of one vote's comment and answers."""
 
 
-class Scheme(StrEnum):
-    """How a voter was proven to be that person, weakest first."""
-
-    ASSERTED = "asserted"
-    PRESENCE = "presence"
-    SIGNATURE = "signature"
-
-
-class Voter(Struct, frozen=True):
-    """The detail of a `vote` entry."""
-
-    voter: str
-    scheme: Scheme
-    shown: bytes
-    roles: tuple[str, ...] = ()
-
-
 class Remarks(Struct, frozen=True):
     """The payload of a `vote` entry."""
 
     comment: str = ""
     answers: Json = None
+
+
+class ApprovalState(MachineState, frozen=True):
+    shown: bytes
+    votes: dict[str, Json] = {}
 
 
 def initiators(initiator: str | None, rerun_by: tuple[str, ...]) -> tuple[str, ...]:
@@ -95,20 +93,49 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
         shown = {key: template and template.render(names) for key, template in texts.items()}
         return {"approvers": approvers, **shown, "form": self.form and self.form.source}
 
-    def run(self, turn: Turn) -> Machine:
-        ballot = _Ballot(self, turn)
-        others = [each for each in ballot.approvers if each not in ballot.initiators or each.startswith(ROLE)]
+    def start(self, turn: Turn) -> Result | Next:
+        approvers, started = turn.arguments["approvers"], initiators(turn.initiator, turn.rerun_by)
+        others = [each for each in approvers if each not in started or each.startswith(ROLE)]
         if self.two_person and (problem := self._unworkable(others)):
-            return failure(f"{problem} besides {' and '.join(ballot.initiators)}, who started the run")
-        detail = {
-            "for": Kind.VOTE.value,
-            "approvers": ballot.approvers,
-            "quorum": self.needed,
-            "proof": self.weakest.value,
-            "shown": ballot.shown,
-        }
-        result: Result = yield Wait(detail, ballot.take, turn.arguments, admit=ballot.admit)
-        return result
+            return failure(f"{problem} besides {' and '.join(started)}, who started the run")
+        shown = turn.digest(turn.arguments)
+        return Next(ApprovalState(shown), Wait(ApprovalWait(approvers, self.needed, self.weakest, shown)))
+
+    def take(self, turn: Turn, state: ApprovalState, record: Record) -> Result | ApprovalState:
+        if record.kind is not Kind.VOTE or record.outcome not in (APPROVED, REJECTED):
+            raise Declined("an approval takes only a person's vote")
+        if len(record.payload or b"") > MAX_REMARKS:
+            raise Declined(f"a vote's comment and answers may take up to {MAX_REMARKS:,} bytes")
+        try:
+            who = msgspec.convert(record.detail, VoteDetail)
+            remarks = msgspec.convert(decode(record.payload or b"{}"), Remarks)
+        except ValueError as error:
+            raise Declined(f"the vote is malformed: {error}") from None
+        self.admit(turn, state, who)
+        answers = remarks.answers
+        if record.outcome == APPROVED and self.form:
+            answers = filled_in(self.form, {} if answers is None else answers)
+        vote = {"voter": who.voter, "vote": record.outcome, "comment": remarks.comment, "answers": answers}
+        votes = {**state.votes, who.voter: vote}
+        output = {"votes": list(votes.values())}
+        if record.outcome == REJECTED:
+            return failure(f"rejected by {who.voter}", REJECTED, output)
+        return Result(output, APPROVED) if len(votes) >= self.needed else ApprovalState(state.shown, votes)
+
+    def admit(self, turn: Turn, state: ApprovalState, voter: VoteDetail) -> None:
+        name, approvers = voter.voter, turn.arguments["approvers"]
+        listed = name in approvers and not name.startswith(ROLE)
+        if not (listed or any(ROLE + role in approvers for role in voter.roles)):
+            raise Declined(f"{name} is not among the approvers: {', '.join(approvers)}")
+        strengths = list(Scheme)
+        if strengths.index(voter.scheme) < strengths.index(self.weakest):
+            raise Declined(f"this approval needs the proof `{self.weakest}` or a stronger one")
+        if self.two_person and name in initiators(turn.initiator, turn.rerun_by):
+            raise Declined(f"{name} started this run, and so cannot be one of its two people")
+        if name in state.votes:
+            raise Declined(f"{name} has already voted")
+        if voter.shown != state.shown:
+            raise Declined("the vote is for something other than what this approval shows")
 
     def _named(self, names: Names) -> list[Json]:
         rendered = (approver.render(names) for approver in self.approvers)
@@ -124,53 +151,3 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
         if len(set(approvers)) < self.needed and not any(each.startswith(ROLE) for each in approvers):
             return f"this approval needs {self.needed} different people and names {len(set(approvers))}"
         return None
-
-
-class _Ballot:
-    """The votes of one wait."""
-
-    def __init__(self, approval: HumanApproval, turn: Turn) -> None:
-        self.approval = approval
-        self.approvers: list[str] = turn.arguments["approvers"]
-        self.initiators = initiators(turn.initiator, turn.rerun_by)
-        self.shown = turn.digest(turn.arguments)
-        self.votes: dict[str, Json] = {}
-
-    def take(self, record: Record) -> Result | None:
-        if record.kind is not Kind.VOTE or record.outcome not in (APPROVED, REJECTED):
-            raise Declined("an approval takes only a person's vote")
-        if len(record.payload or b"") > MAX_REMARKS:
-            raise Declined(f"a vote's comment and answers may take up to {MAX_REMARKS:,} bytes")
-        try:
-            who = msgspec.convert(record.detail, Voter)
-            remarks = msgspec.convert(decode(record.payload or b"{}"), Remarks)
-        except ValueError as error:
-            raise Declined(f"the vote is malformed: {error}") from None
-        self.admit(who)
-        if record.outcome == APPROVED and (form := self.approval.form):
-            remarks = Remarks(
-                remarks.comment, filled_in(form, {} if remarks.answers is None else remarks.answers)
-            )
-        self.votes[who.voter] = {
-            "voter": who.voter,
-            "vote": record.outcome,
-            **msgspec.structs.asdict(remarks),
-        }
-        output = {"votes": list(self.votes.values())}
-        if record.outcome == REJECTED:
-            return failure(f"rejected by {who.voter}", REJECTED, output)
-        return Result(output, APPROVED) if len(self.votes) >= self.approval.needed else None
-
-    def admit(self, who: Voter) -> None:
-        listed = who.voter in self.approvers and not who.voter.startswith(ROLE)
-        if not (listed or any(ROLE + role in self.approvers for role in who.roles)):
-            raise Declined(f"{who.voter} is not among the approvers: {', '.join(self.approvers)}")
-        strengths = list(Scheme)
-        if strengths.index(who.scheme) < strengths.index(self.approval.weakest):
-            raise Declined(f"this approval needs the proof `{self.approval.weakest}` or a stronger one")
-        if self.approval.two_person and who.voter in self.initiators:
-            raise Declined(f"{who.voter} started this run, and so cannot be one of its two people")
-        if who.voter in self.votes:
-            raise Declined(f"{who.voter} has already voted")
-        if who.shown != self.shown:
-            raise Declined("the vote is for something other than what this approval shows")

@@ -1,7 +1,6 @@
 """`inbox`: wait for a message."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Annotated, ClassVar
 
 from msgspec import Meta, field
@@ -10,12 +9,15 @@ from cellmesh.dsl.expr import Expression, ExpressionError, Template
 from cellmesh.dsl.model import DEFAULT, ERROR, OK, TIMEOUT, Outcomes, Sees
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.details import InboxWait, LinkWait
 from cellmesh.executors.forms import filled_in
 from cellmesh.executors.machine import (
+    Captured,
     Declined,
     Executor,
-    Machine,
+    MachineState,
     Names,
+    Next,
     Result,
     Subscription,
     Turn,
@@ -25,6 +27,11 @@ from cellmesh.executors.machine import (
 from cellmesh.journal.records import Kind, Record
 
 MAX_AGENT = 255
+
+
+class InboxState(MachineState, frozen=True):
+    names: Captured
+    """What `match` reads, as it was when the wait began."""
 
 
 class Inbox(Executor, frozen=True, kw_only=True):
@@ -72,15 +79,14 @@ class Inbox(Executor, frozen=True, kw_only=True):
             raise ExpressionError(f"`agent` must be text of 1 to {MAX_AGENT} printable characters")
         return {"agent": agent}
 
-    def run(self, turn: Turn) -> Machine:
-        detail = {"for": "link"} if self.link else {"for": Kind.MESSAGE.value, **turn.arguments}
-        wanted = Subscription(turn.arguments.get("agent", ""), self.match, turn.names)
-        result: Result = yield Wait(
-            detail, partial(self._take, wanted), turn.arguments, None if self.link else wanted
-        )
-        return result
+    def start(self, turn: Turn) -> Next:
+        state = InboxState(Captured({} if self.match is None else turn.names))
+        return Next(state, Wait(LinkWait() if self.link else InboxWait(turn.arguments["agent"])))
 
-    def _take(self, wanted: Subscription, record: Record) -> Result:
+    def subscription(self, turn: Turn, state: InboxState) -> Subscription | None:
+        return None if self.link else Subscription(turn.arguments["agent"], self.match, state.names.names)
+
+    def take(self, turn: Turn, state: InboxState, record: Record) -> Result:
         if record.kind is not Kind.MESSAGE:
             raise Declined("this step waits for a message")
         allowed = self.choices or (OK,)
@@ -91,7 +97,7 @@ class Inbox(Executor, frozen=True, kw_only=True):
         if self.form is not None:
             message = filled_in(self.form, message)
         try:
-            if not wanted.wants(message):
+            if not Subscription("", self.match, state.names.names).wants(message):
                 raise Declined("the message does not satisfy `match`")
         except ExpressionError as error:
             return failure(f"`match` failed: {error}")

@@ -39,7 +39,7 @@ class Join(Executor, frozen=True, kw_only=True):
     def merge(self) -> Merge:
         return Merge(1 if self.strategy is Strategy.ANY else self.count, self.rest is Rest.CANCEL)
 
-    def run(self, turn: Turn) -> Result:
+    def start(self, turn: Turn) -> Result:
         arrivals = turn.arrivals or Arrivals({}, None)
         needed = self.merge().count or 1
         if len(arrivals.outputs) < needed:

@@ -1,22 +1,33 @@
-"""What an executor is: settings, plus either one effect or a pure machine that yields commands.
+"""What an executor is: settings, plus either one effect or a pure state machine.
 
-A machine is a generator. It is never stored: replaying the journal builds it again, so it may use
-nothing but what its `Turn` and the answers to its commands give it.
+A machine gives its next state together with a command. The core carries the command out, and resumes the
+machine with the answer. States and commands are plain data, so that a run can be stored and loaded.
 """
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Mapping
 from enum import StrEnum
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias, cast
 
 from msgspec import Struct
 
 from cellmesh.dsl.expr import Expression
 from cellmesh.dsl.model import ERROR, OK, Duration, Graph, Node, Settings, Workflow
 from cellmesh.dsl.values import Json
+from cellmesh.executors.details import ChildDetail, VoteDetail, WaitDetail
 from cellmesh.journal.records import Record
 
 Names: TypeAlias = Mapping[str, Any]
 """What expressions can read."""
+
+
+class Captured:
+    """Names as they were at some moment. Many of these hold the same values, which a snapshot stores once."""
+
+    __slots__ = ("names",)
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+
 
 REFUSED = "refused"
 REFUSALS = frozenset({REFUSED, "rejected", "breached"})
@@ -31,13 +42,19 @@ class Fault(StrEnum):
     REJECTED = "rejected"
     UNCERTAIN = "uncertain"
     """The effect may have happened."""
+    UNUSABLE = "unusable"
+    """The effect happened, but its result cannot be kept. It is compensated, and never repeated."""
     LOST = "lost"
     """Its cell died. Uncertain too, but no fault of the step, so it uses up no retry."""
     STOPPED = "stopped"
     """It was asked to stop before it had any effect."""
 
 
-class Result(Struct, frozen=True, gc=False):
+FINAL = frozenset({Fault.REJECTED, Fault.UNUSABLE})
+"""Faults that another attempt would not mend."""
+
+
+class Result(Struct, frozen=True, gc=False, array_like=True):
     """How a step, a body or a run ended."""
 
     output: Json = None
@@ -52,6 +69,8 @@ class Result(Struct, frozen=True, gc=False):
     tokens: int = 0
     tolerated: Json = None
     """Failures inside a good outcome, which become `errors.ID`."""
+    skipped: bool = False
+    """By an operator: the run goes on past the node, which has no output."""
 
 
 def failure(error: str, outcome: str = ERROR, output: Json = None) -> Result:
@@ -63,7 +82,7 @@ def passed_up(inner: Result, output: Json = None) -> Result:
     """The bad outcome of a body or a child, as that of the node around it."""
     if inner.outcome in REFUSALS:
         return Result(output, REFUSED, Fault.REJECTED, inner.error, inner.node)
-    fault = Fault.REJECTED if inner.fault is Fault.REJECTED else Fault.TRANSIENT
+    fault = Fault.REJECTED if inner.fault in FINAL else Fault.TRANSIENT
     return Result(None, ERROR, fault, inner.error, inner.node)
 
 
@@ -101,39 +120,65 @@ class Perform(Struct, frozen=True):
     arguments: Json
 
 
-class Pass(Struct, frozen=True):
-    index: int
+class Iteration(Struct, frozen=True):
+    """One pass of a loop, one item of a list, or one of several inline nodes."""
+
     body: Graph | Node
     names: Names
     """Added to the names of the node."""
 
 
-class Passes(Struct, frozen=True):
-    """Run bodies or inline nodes. Answer: `list[Result]` in the order given.
+class Iterate(Struct, frozen=True):
+    """Run what `Executor.iteration` gives for `count` indexes from `first`. Answer: `list[Result]`.
 
     After a refusal, or more failures than are tolerated, the rest is stopped and the answer is that one
     `Result`, not a list.
     """
 
-    passes: Iterable[Pass]
+    first: int
+    count: int = 1
     at_once: int = 1
     tolerate: int = 0
 
 
 class Sleep(Struct, frozen=True):
-    """A durable pause. Answer: None."""
+    """A durable pause. Answer: an empty `Result`."""
 
     duration: Duration
     after: int | None = None
-    """Between two passes, the index of the earlier. A rerun that reuses the later one does not pause."""
+    """Between two iterations, the index of the earlier. A rerun that reuses the later one does not pause."""
+
+
+class Wait(Struct, frozen=True):
+    """Show the arguments, and wait for votes or messages. Answer: the first `Result` of `Executor.take`."""
+
+    detail: WaitDetail
+
+
+class Child(Struct, frozen=True):
+    """Start a run and wait for its end. Answer: `Result`."""
+
+    workflow: str
+    """A key of `Workflow.subgraphs`, or a name that the remote has published."""
+    input: Json
+    detail: ChildDetail
+
+
+Command: TypeAlias = Perform | Iterate | Sleep | Wait | Child
+Answer: TypeAlias = Result | list[Result]
+
+
+class MachineState(Struct, frozen=True, tag=True, omit_defaults=True):
+    """What a machine keeps between two commands. Every field must be JSON, or a struct of it."""
+
+
+class Next(Struct, frozen=True):
+    state: MachineState | None
+    command: Command
 
 
 class Declined(Exception):
     """A record that this step does not accept. Raised before any state changes."""
-
-
-class Stopped(Exception):
-    """Thrown into a machine that timed out or was cancelled. It may return a `Result` for its output."""
 
 
 class Subscription(Struct, frozen=True):
@@ -145,34 +190,6 @@ class Subscription(Struct, frozen=True):
 
     def wants(self, message: Json) -> bool:
         return self.match is None or self.match.test({**self.names, "message": message})
-
-
-class Wait(Struct, frozen=True):
-    """Wait for votes or messages. Answer: the first `Result` that `take` returns."""
-
-    detail: dict[str, Any]
-    """What is awaited, for the `waiting` entry."""
-    take: Callable[[Record], Result | None]
-    """Given each record that is sent to the step. None waits on; it may raise `Declined`."""
-    shown: Json = None
-    """The payload of the `waiting` entry."""
-    subscription: Subscription | None = None
-    admit: Callable[[Any], None] | None = None
-    """Of an approval: raises `Declined` for a voter whose vote would not count. It changes nothing."""
-
-
-class Child(Struct, frozen=True):
-    """Start a run and wait for its end. Answer: `Result`."""
-
-    workflow: Workflow | None
-    """None for a child on another mesh."""
-    input: Json
-    detail: dict[str, Any]
-    """For the `child` entry."""
-
-
-Command: TypeAlias = Perform | Passes | Sleep | Wait | Child
-Machine: TypeAlias = Generator[Command, Any, Result]
 
 
 class Arrivals(Struct, frozen=True):
@@ -238,6 +255,30 @@ class Executor(Settings, frozen=True, kw_only=True):
         """The good outcome that goes with an output, also one that an operator supplies."""
         return OK
 
-    def run(self, turn: Turn) -> Result | Machine:
-        """For a node that is not one effect."""
+    def start(self, turn: Turn) -> Result | Next:
+        """Begin an attempt of a node that is not one effect."""
         raise NotImplementedError
+
+    def resume(self, turn: Turn, state: Any, answer: Any) -> Result | Next:
+        """Go on with the `Answer` to the last command. By default a `Result` is the node's own."""
+        return cast(Result, answer)
+
+    def output_so_far(self, state: Any) -> Json:
+        """The output of an attempt that timed out or was cancelled."""
+        return None
+
+    def iteration(self, turn: Turn, state: Any, index: int) -> Iteration:
+        """For a node that asks to `Iterate`."""
+        raise NotImplementedError
+
+    def take(self, turn: Turn, state: Any, record: Record) -> Result | MachineState:
+        """For a node that asks to `Wait`: a record for it. A state waits on. Raises `Declined`."""
+        raise NotImplementedError
+
+    def subscription(self, turn: Turn, state: Any) -> Subscription | None:
+        """For a node that waits on an inbox."""
+        return None
+
+    def admit(self, turn: Turn, state: Any, voter: VoteDetail) -> None:
+        """Raises `Declined` for a person whose vote would not count."""
+        raise Declined("this step takes no vote")

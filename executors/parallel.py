@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, cast
 
 from msgspec import Meta
 
@@ -12,11 +12,12 @@ from cellmesh.dsl.model import Computable, Concurrent, Graph, Outcomes, Sees
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import (
     REFUSED,
+    Answer,
     Executor,
-    Machine,
+    Iterate,
+    Iteration,
     Names,
-    Pass,
-    Passes,
+    Next,
     Result,
     Turn,
     described,
@@ -67,18 +68,20 @@ class Parallel(Executor, frozen=True, kw_only=True):
             raise ExpressionError(f"`over` gives {len(items):,} items, past the limit of {MAX_ITEMS:,}")
         return items
 
-    def run(self, turn: Turn) -> Machine:
-        if (body := self.body) is None:
+    def start(self, turn: Turn) -> Result | Next:
+        if self.body is None:
             return Result([])
-        passes = (
-            Pass(index, body, {"item": item, "index": index}) for index, item in enumerate(turn.arguments)
-        )
         limits = computed(self, lambda: turn.names)
-        results = yield Passes(passes, limits.max_concurrency, limits.tolerate)
-        if isinstance(results, Result):
-            return passed_up(results)
+        return Next(None, Iterate(0, len(turn.arguments), limits.max_concurrency, limits.tolerate))
+
+    def iteration(self, turn: Turn, state: None, index: int) -> Iteration:
+        return Iteration(cast(Graph, self.body), {"item": turn.arguments[index], "index": index})
+
+    def resume(self, turn: Turn, state: None, answer: Answer) -> Result:
+        if isinstance(answer, Result):
+            return passed_up(answer)
         failed = [
-            {"index": index, **described(result)} for index, result in enumerate(results) if result.fault
+            {"index": index, **described(result)} for index, result in enumerate(answer) if result.fault
         ]
-        outputs = [None if result.fault else result.output for result in results]
+        outputs = [None if result.fault else result.output for result in answer]
         return Result(outputs, tolerated=failed if self.tolerate else None)

@@ -1,20 +1,27 @@
 """The fourteen node types, and what to use in place of the names that are not among them."""
 
+from typing import TypeAlias
+
 from cellmesh.dsl.load import NodeTypes
-from cellmesh.executors.agent import Agent
-from cellmesh.executors.climb import Climb
+from cellmesh.executors.agent import Agent, Conversation
+from cellmesh.executors.climb import Climb, ClimbState
 from cellmesh.executors.conditional import Conditional
-from cellmesh.executors.consensus import Consensus
+from cellmesh.executors.consensus import Consensus, ConsensusState
 from cellmesh.executors.contract import Contract
 from cellmesh.executors.gate import Gate
-from cellmesh.executors.human_approval import HumanApproval
-from cellmesh.executors.inbox import Inbox
+from cellmesh.executors.human_approval import ApprovalState, HumanApproval
+from cellmesh.executors.inbox import Inbox, InboxState
 from cellmesh.executors.join import Join
 from cellmesh.executors.parallel import Parallel
 from cellmesh.executors.service_call import ServiceCall
 from cellmesh.executors.skill import Skill
-from cellmesh.executors.subgraph import Subgraph
+from cellmesh.executors.subgraph import Subgraph, SubgraphState
 from cellmesh.executors.tool import Tool
+
+AnyMachineState: TypeAlias = (
+    ApprovalState | ClimbState | ConsensusState | Conversation | InboxState | SubgraphState
+)
+"""The states that a snapshot can hold."""
 
 NODE_TYPES = NodeTypes(
     types={

@@ -1,21 +1,22 @@
 """`subgraph`: run another workflow as a child run."""
 
 from collections.abc import Iterator
-from enum import StrEnum
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
 from cellmesh.dsl.expr import ExpressionError, Template
 from cellmesh.dsl.model import Duration, Include, Outcomes, Sees
 from cellmesh.dsl.values import Json
+from cellmesh.executors.details import ChildDetail, ChildStatus
 from cellmesh.executors.machine import (
     REFUSED,
     Child,
     Executor,
     Fault,
-    Machine,
+    MachineState,
     Names,
+    Next,
     Result,
     Sleep,
     Turn,
@@ -36,10 +37,10 @@ class Relaunch(Struct, frozen=True):
     backoff: Duration = Duration(1_000)
 
 
-class ChildStatus(StrEnum):
-    IGNORE = "ignore"
-    SHOW = "show"
-    PASS = "pass"
+class SubgraphState(MachineState, frozen=True):
+    child: Child
+    launches: int = 1
+    sleeping: bool = False
 
 
 class Subgraph(Executor, frozen=True, kw_only=True):
@@ -78,7 +79,7 @@ class Subgraph(Executor, frozen=True, kw_only=True):
     def arguments(self, given: Json, names: Names) -> Json:
         return {} if given is None else given
 
-    def run(self, turn: Turn) -> Machine:
+    def start(self, turn: Turn) -> Result | Next:
         workflow = turn.workflow.subgraphs[self.workflow] if self.remote is None else None
         given = turn.arguments
         if workflow is not None and workflow.inputs is not None:
@@ -88,31 +89,31 @@ class Subgraph(Executor, frozen=True, kw_only=True):
                 return failure(f"the input of {workflow.name} cannot be used: {error}")
             if faults := workflow.inputs.faults(given):
                 return failure(f"the input does not fit {workflow.name}: {'; '.join(faults)}")
-        child = Child(workflow, given, self._detail(turn))
-        result: Result = yield child
-        for _ in range(1, self.relaunch.attempts):
-            if result.fault is not Fault.TRANSIENT:
-                break
-            yield Sleep(self.relaunch.backoff)
-            result = yield child
-        if result.fault:
-            return passed_up(result)
-        if self.output is None:
-            return Result(result.output)
-        return Result(self.output.render({**turn.names, "output": result.output}))
+        child = Child(self.workflow, given, self._detail(turn))
+        return Next(SubgraphState(child), child)
 
-    def _detail(self, turn: Turn) -> dict[str, Any]:
-        detail = {
-            "label": _tag("label", self.label, turn.names),
-            "correlation": _tag("correlation", self.correlation, turn.names),
-            "initiator": None if self.initiator else turn.initiator,
-            "rerun_by": None if self.initiator else list(turn.rerun_by),
-            "child_status": self.child_status.value,
-            "live_variables": list(self.live_variables),
-            "remote": self.remote,
-            "workflow": self.remote and self.workflow,
-        }
-        return {key: value for key, value in detail.items() if value}
+    def resume(self, turn: Turn, state: SubgraphState, answer: Result) -> Result | Next:
+        if state.sleeping:
+            return Next(SubgraphState(state.child, state.launches + 1), state.child)
+        if answer.fault is Fault.TRANSIENT and state.launches < self.relaunch.attempts:
+            return Next(SubgraphState(state.child, state.launches, True), Sleep(self.relaunch.backoff))
+        if answer.fault:
+            return passed_up(answer)
+        if self.output is None:
+            return Result(answer.output)
+        return Result(self.output.render({**turn.names, "output": answer.output}))
+
+    def _detail(self, turn: Turn) -> ChildDetail:
+        return ChildDetail(
+            self.child_status,
+            label=_tag("label", self.label, turn.names) or None,
+            correlation=_tag("correlation", self.correlation, turn.names) or None,
+            initiator=None if self.initiator else turn.initiator or None,
+            rerun_by=[] if self.initiator else list(turn.rerun_by),
+            live_variables=list(self.live_variables),
+            remote=self.remote,
+            workflow=self.remote and self.workflow,
+        )
 
 
 def _is_name(text: str) -> bool:

@@ -79,10 +79,23 @@ class Chain:
 
     @property
     def head(self) -> Head:
-        """A snapshot, which costs a copy of the open intents."""
+        """It costs a copy of the open intents."""
         if self._seq == self._began.seq:
             return self._began
         return Head(self._seq, self._hash, self._epoch, self._sealed, dict(self._intents))
+
+    @property
+    def seq(self) -> int:
+        return self._seq
+
+    @property
+    def latest(self) -> int:
+        """The latest time in this coordinator's entries."""
+        return self._latest
+
+    def repeat_objects(self) -> None:
+        """Store certificates again with the next entries that name them, for a reader that begins here."""
+        self._stored.clear()
 
     def intent(self, path: Path) -> bytes:
         """The hash of the path's latest intent entry. KeyError once that attempt has ended."""

@@ -3,9 +3,11 @@
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from cellmesh.journal import encoding
 from cellmesh.journal.encoding import HASH_SIZE, Count, Hash, Signature
+from cellmesh.journal.format1 import renamed_kind
 from cellmesh.journal.records import Kind, Path
 
 VERSION = 1
@@ -46,7 +48,9 @@ class Body(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
 
 def decode(body: bytes) -> Body:
     """Read a body strictly, but verify nothing. Raises `Malformed`."""
-    return encoding.decode(body, Body, version=VERSION)
+    read = encoding.decode(body, Body, version=VERSION)
+    kind = renamed_kind(read.kind, read.path, read.outcome)
+    return read if kind is None else replace(read, kind=kind, outcome=None)
 
 
 class Intent(Struct, frozen=True, gc=False):

@@ -27,6 +27,7 @@ class Label(bytes, Enum):
     REVOCATION = b"cellmesh revocation 1\0"
     REQUEST = b"cellmesh request 1\0"
     RETENTION = b"cellmesh retention 1\0"
+    SNAPSHOT = b"cellmesh snapshot 1\0"
     DATA = b"cellmesh data 1\0"
     """What a workflow has the `security` service sign."""
     CHECKPOINT = b""

@@ -17,6 +17,7 @@ from cellmesh.journal.encoding import (
     encode,
 )
 from cellmesh.journal.entries import ENDS_ATTEMPT
+from cellmesh.journal.format1 import renamed_kind
 from cellmesh.journal.frames import FrameReader, FrameWriter
 from cellmesh.journal.keys import Label, signed_by
 from cellmesh.journal.records import Kind, Path, Record
@@ -205,12 +206,13 @@ def decode_record(data: bytes) -> Record:
     """Raises `Malformed`. Whether to believe the record is `check_proof`'s question."""
     frames = FrameReader(data, RECORD_MAGIC)
     fields = decode(frames.sized(), _Fields, version=VERSION)
+    renamed = renamed_kind(fields.kind, fields.path, fields.outcome)
     record = Record(
-        kind=fields.kind,
+        kind=renamed or fields.kind,
         time=fields.time,
         path=fields.path,
         attempt=fields.attempt,
-        outcome=fields.outcome,
+        outcome=None if renamed else fields.outcome,
         cell=fields.cell,
         detail=fields.detail,
         payload=frames.sized() if fields.payload else None,

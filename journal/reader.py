@@ -107,6 +107,21 @@ class Reader:
         """By hash, the certificates and other objects, but for payloads, that entries have named."""
         return self._pinned
 
+    @property
+    def coordinator(self) -> str:
+        """The cell that signed the last entry."""
+        return self._coordinator
+
+    def skip_to(self, head: Head, key: bytes, coordinator: str, latest: int) -> None:
+        """Go on after an entry that is vouched for, given its signer and the latest time of their entries."""
+        self._seq, self._hash, self._epoch, self._intents = (
+            head.seq + 1,
+            head.hash,
+            head.epoch,
+            dict(head.intents),
+        )
+        self._key, self._coordinator, self._latest = key, coordinator, latest
+
     def read(self, signed: Signed) -> Entry:
         """Check the next entry. Raises `Invalid` or `Untrusted`."""
         data, signature = signed

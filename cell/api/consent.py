@@ -18,7 +18,7 @@ from cellmesh.cell.wire.addresses import browser_address
 from cellmesh.cell.wire.errors import Forbidden, Invalid
 from cellmesh.cell.wire.views import Caller, Scope
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.details import Scheme
 from cellmesh.journal.store.contract import Store
 
 PATH = "/presence"

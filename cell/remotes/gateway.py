@@ -19,7 +19,8 @@ from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.driver.links import Absent, Launch, Link, Refusal, Silent, Standing
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.dsl.values import NotJson, decode, encode
-from cellmesh.executors.human_approval import Scheme, initiators
+from cellmesh.executors.details import Scheme
+from cellmesh.executors.human_approval import initiators
 from cellmesh.placement.ladder import Candidate, Requirements, first_failed
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from cellmesh.cell.remotes.gateway import Gateway
-from cellmesh.coordinator.core.remote import Parting
+from cellmesh.coordinator.core.remote_children import Parting
 from cellmesh.coordinator.driver import clock, links, mail, summaries
 from cellmesh.coordinator.driver.chores import repeatedly
 from cellmesh.coordinator.driver.links import Absent, Link, Silent, Standing, Want

@@ -1,7 +1,7 @@
 """What is said to a step that is named by its run: votes, signals, and what to do about incidents."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from cellmesh.cell.service import driving, proofs
 from cellmesh.cell.service.calls import Call, handles
@@ -11,17 +11,18 @@ from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.errors import Conflict, Invalid, Unproven
 from cellmesh.cell.wire.people import vote_record
 from cellmesh.cell.wire.views import Ballot
-from cellmesh.coordinator.core.state import Opening
-from cellmesh.coordinator.core.waits import Incident, Waiting
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.requests import Incident, Request, WaitRequest
 from cellmesh.coordinator.driver import clock, posting, summaries
 from cellmesh.coordinator.driver.posting import Outlook
 from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.values import Json, encode
-from cellmesh.executors.human_approval import ROLE, Voter
+from cellmesh.executors.details import ApprovalWait, LinkWait, VoteDetail
+from cellmesh.executors.human_approval import ROLE
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.records import Kind, Record, path_text
 
-T = TypeVar("T", bound=Opening)
+T = TypeVar("T", bound=Request)
 
 NEEDS_PERSON = "an approval needs the vote of a proven person"
 
@@ -29,7 +30,7 @@ NEEDS_PERSON = "an approval needs the vote of a proven person"
 @handles(ops.BALLOT)
 async def ballot(call: Call, request: q.GetBallot) -> Ballot:
     outlook = await _voting(call, request.run)
-    return ballot_of(outlook, _step(outlook, request.node, "an approval", Waiting, is_approval))
+    return ballot_of(outlook, _step(outlook, request.node, "an approval", WaitRequest, is_approval))
 
 
 @handles(ops.VOTE)
@@ -38,18 +39,22 @@ async def vote(call: Call, request: q.Vote) -> None:
         record = proofs.opened(call.caller, request.signed, request.vote)
         outlook = await _voting(call, request.run)
         step = _step(
-            outlook, None, "this vote", Waiting, lambda each: is_approval(each) and each.path == record.path
+            outlook,
+            None,
+            "this vote",
+            WaitRequest,
+            lambda each: is_approval(each) and each.path == record.path,
         )
         await check_signed(call, outlook, step, record)
     elif call.person is None:
         raise Unproven(f"{NEEDS_PERSON}: name the person, or sign the vote", "person")
     else:
         outlook = await _voting(call, request.run)
-        step = _step(outlook, request.node, "an approval", Waiting, is_approval)
+        step = _step(outlook, request.node, "an approval", WaitRequest, is_approval)
         record = vote_of(
             call.person, ballot_of(outlook, step), request.vote, request.comment, request.answers
         )
-    if request.shown not in (None, step.wait.detail["shown"].hex()):
+    if request.shown not in (None, asked(step).shown.hex()):
         raise Conflict("the approval now shows something else: look at it again", "shown")
     await posting.post(call.storage, outlook, record)
 
@@ -57,11 +62,11 @@ async def vote(call: Call, request: q.Vote) -> None:
 @handles(ops.SIGNAL)
 async def signal(call: Call, request: q.Signal) -> None:
     outlook = await _outlook(call, request.run)
-    waits = [each for each in outlook.run.state.openings.values() if isinstance(each, Waiting)]
+    waits = [each for each in outlook.run.requests() if isinstance(each, WaitRequest)]
     named = [each for each in waits if _is_named(each, request.node)]
     if any(map(is_approval, named)) and not any(map(is_link, named)):
         raise Conflict(f"{NEEDS_PERSON}: a signal cannot complete it")
-    step = _step(outlook, request.node, "a signal", Waiting, is_link)
+    step = _step(outlook, request.node, "a signal", WaitRequest, is_link)
     check_context(step, request.context, whole=True)
     await posting.post(call.storage, outlook, message_of(call, step, request.outcome, request.message))
 
@@ -77,30 +82,34 @@ async def resolve(call: Call, request: q.Resolve) -> None:
     await posting.post(call.storage, outlook, record)
 
 
-def is_approval(step: Waiting) -> bool:
-    return bool(step.wait.detail["for"] == Kind.VOTE)
+def is_approval(step: WaitRequest) -> bool:
+    return isinstance(step.detail, ApprovalWait)
 
 
-def is_link(step: Waiting) -> bool:
-    return bool(step.wait.detail["for"] == "link")
+def asked(approval: WaitRequest) -> ApprovalWait:
+    return cast(ApprovalWait, approval.detail)
 
 
-def ballot_of(outlook: Outlook, step: Waiting) -> Ballot:
-    run, intent = outlook.run.state.run, outlook.head.intents.get(step.path)
+def is_link(step: WaitRequest) -> bool:
+    return isinstance(step.detail, LinkWait)
+
+
+def ballot_of(outlook: Outlook, step: WaitRequest) -> Ballot:
+    run, intent = outlook.run.id, outlook.head.intents.get(step.path)
     if intent is None or intent.attempt != step.attempt:
         raise Conflict(f"no cell has taken the run {run} as far as {path_text(step.path)!r} yet: resume it")
-    return Ballot(run, step.path, step.attempt, intent.hash.hex(), step.wait.detail["shown"].hex())
+    return Ballot(run, step.path, step.attempt, intent.hash.hex(), asked(step).shown.hex())
 
 
-def voter(person: Proven, step: Waiting) -> Voter:
-    return Voter(person.name, person.scheme, step.wait.detail["shown"], person.roles)
+def voter(person: Proven, step: WaitRequest) -> VoteDetail:
+    return VoteDetail(person.name, person.scheme, asked(step).shown, person.roles)
 
 
 def vote_of(person: Proven, ballot: Ballot, vote: str, comment: str, answers: Json) -> Record:
     return vote_record(ballot, person.name, person.roles, person.scheme, vote, comment, answers)
 
 
-async def check_signed(call: Call, outlook: Outlook, step: Waiting, record: Record) -> None:
+async def check_signed(call: Call, outlook: Outlook, step: WaitRequest, record: Record) -> None:
     """The core and the auditor go by the certificate alone, so a role that was lost since is caught here."""
     ballot = ballot_of(outlook, step)
     if (record.path, record.attempt) != (ballot.path, ballot.attempt):
@@ -108,31 +117,31 @@ async def check_signed(call: Call, outlook: Outlook, step: Waiting, record: Reco
     held = await proofs.check_vote(
         call.storage, call.tenant, call.caller, ballot.run, bytes.fromhex(ballot.intent), record
     )
-    detail, approvers = record.detail or {}, step.wait.detail["approvers"]
-    name, asked = detail["voter"], [role for role in detail["roles"] if ROLE + role in approvers]
+    detail, approvers = details.read(record, VoteDetail), asked(step).approvers
+    name, roles = detail.voter, [role for role in detail.roles if ROLE + role in approvers]
     named = name in approvers and not name.startswith(ROLE)
-    if asked and not named and held.isdisjoint(asked):
+    if roles and not named and held.isdisjoint(roles):
         raise Declined(
-            f"{name} does not have the role {quoted(asked[0])} now, although their certificate names it: "
+            f"{name} does not have the role {quoted(roles[0])} now, although their certificate names it: "
             "an admin gives roles with `cellmesh admin people add` and `cellmesh enroll`"
         )
 
 
-def message_of(call: Call, step: Waiting, outcome: str | None, message: Json) -> Record:
+def message_of(call: Call, step: WaitRequest, outcome: str | None, message: Json) -> Record:
     return Record(
         Kind.MESSAGE, clock.now(), step.path, step.attempt, outcome, None, driving.by(call), encode(message)
     )
 
 
-def check_context(step: Waiting, stated: Json, *, whole: bool) -> None:
+def check_context(step: WaitRequest, stated: Json, *, whole: bool) -> None:
     """Every stated key must be one that the step can check. With `whole`, a link needs all of its own."""
     stated = {} if stated is None else stated
     if not isinstance(stated, dict):
         raise Invalid("context must be a map", "context")
     if is_approval(step):
-        known, whole = {"shown": step.wait.detail["shown"].hex()}, False
+        known, whole = {"shown": asked(step).shown.hex()}, False
     else:
-        known = step.wait.shown["context"] or {}
+        known = step.shown["context"] or {}
     for key, value in stated.items():
         if key not in known:
             raise Declined(f"this step cannot check the context {quoted(key)}")
@@ -157,21 +166,21 @@ async def _voting(call: Call, run: str) -> Outlook:
         names = {ROLE + role for role in person.roles} | (
             {person.name} if not person.name.startswith(ROLE) else set()
         )
-        waits = (each for each in outlook.run.state.openings.values() if isinstance(each, Waiting))
+        waits = (each for each in outlook.run.requests() if isinstance(each, WaitRequest))
         if person.name in found[0].initiators or any(
-            names.intersection(each.wait.detail.get("approvers", ())) for each in waits
+            names.intersection(asked(each).approvers) for each in waits if is_approval(each)
         ):
             return outlook
     raise q.no_such_run(run)
 
 
-def _is_named(step: Opening, node: str | None) -> bool:
+def _is_named(step: Request, node: str | None) -> bool:
     return node in (None, path_text(step.path), step.path[-1][0])
 
 
 def _step(outlook: Outlook, node: str | None, what: str, kind: type[T], fits: Callable[[T], bool]) -> T:
-    state = outlook.run.state
-    steps = [each for each in state.openings.values() if isinstance(each, kind) and fits(each)]
+    run = outlook.run
+    steps = [each for each in run.requests() if isinstance(each, kind) and fits(each)]
     named = [each for each in steps if path_text(each.path) == node] or [
         each for each in steps if _is_named(each, node)
     ]
@@ -180,7 +189,7 @@ def _step(outlook: Outlook, node: str | None, what: str, kind: type[T], fits: Ca
     choices = ", ".join(path_text(each.path) for each in steps[:20])
     if named:
         raise Invalid(
-            f"the run {state.run} has more than one step that could be meant: name one of {choices}", "node"
+            f"the run {run.id} has more than one step that could be meant: name one of {choices}", "node"
         )
     where = "" if node is None else f" at {node!r}" + (f", but at {choices}" if steps else "")
-    raise Conflict(f"the run {state.run} does not wait for {what}{where}")
+    raise Conflict(f"the run {run.id} does not wait for {what}{where}")

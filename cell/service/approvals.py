@@ -12,7 +12,8 @@ from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.errors import Unproven
 from cellmesh.cell.wire.views import Approval, Approvals
-from cellmesh.coordinator.core.waits import Waiting
+from cellmesh.coordinator.core.requests import WaitRequest
+from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.driver import asking, clock, posting, summaries
 from cellmesh.coordinator.driver.loading import Damaged
 from cellmesh.coordinator.driver.summaries import Summary, backwards
@@ -55,22 +56,22 @@ async def _asking(call: Call, person: Proven, cursor: str | None) -> tuple[list[
 
 
 async def _open_to(call: Call, person: Proven, summary: Summary) -> list[Approval]:
-    state = (await posting.foresee(call.storage, summary.id)).run.state
-    steps = [step for step in state.openings.values() if isinstance(step, Waiting) and _admits(step, person)]
+    run = (await posting.foresee(call.storage, summary.id)).run
+    steps = [step for step in run.requests() if isinstance(step, WaitRequest) and _admits(run, step, person)]
     return [_view(call, summary, step) for step in steps[: views.MAX_STEPS]]
 
 
-def _admits(step: Waiting, person: Proven) -> bool:
-    if step.wait.admit is None or (step.deadline is not None and step.deadline <= clock.now()):
+def _admits(run: Run, step: WaitRequest, person: Proven) -> bool:
+    if not answers.is_approval(step) or (step.deadline is not None and step.deadline <= clock.now()):
         return False
     try:
-        step.wait.admit(answers.voter(person, step))
+        run.admit(step, answers.voter(person, step))
     except Declined:
         return False
     return True
 
 
-def _view(call: Call, summary: Summary, step: Waiting) -> Approval:
+def _view(call: Call, summary: Summary, step: WaitRequest) -> Approval:
     initiator, rerun_by = call.people(summary)
     approval = Approval(
         run=summary.id,
@@ -85,5 +86,5 @@ def _view(call: Call, summary: Summary, step: Waiting) -> Approval:
     )
     if approval.withheld:
         return approval
-    texts = {key: step.wait.shown[key] for key in ("title", "description", "show", "form")}
-    return replace(approval, why=views.awaited(step), shown=step.wait.detail["shown"].hex(), **texts)
+    texts = {key: step.shown[key] for key in ("title", "description", "show", "form")}
+    return replace(approval, why=views.awaited(step), shown=answers.asked(step).shown.hex(), **texts)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from cellmesh.cell.wire.views import Caller, Person
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.coordinator.driver import keys
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.details import Scheme
 from cellmesh.journal.certificates import Certificate
 from cellmesh.journal.store.contract import Put, Store
 

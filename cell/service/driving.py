@@ -15,9 +15,8 @@ from cellmesh.cell.wire.people import Proof
 from cellmesh.cell.wire.views import Run, Scope, Sent
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin
-from cellmesh.coordinator.core.pauses import Switch
 from cellmesh.coordinator.core.run import MovedOn
-from cellmesh.coordinator.core.stand_ins import table_record
+from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.driver import (
     clock,
     crowding,
@@ -36,7 +35,8 @@ from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
-from cellmesh.executors.human_approval import HumanApproval, Scheme
+from cellmesh.executors.details import Scheme
+from cellmesh.executors.human_approval import HumanApproval
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Modified, Unavailable
@@ -169,7 +169,7 @@ async def send(call: Call, request: q.Send) -> Sent:
 
 @handles(ops.PAUSE)
 async def pause(call: Call, request: q.Pause) -> Run:
-    await _switch(call, await call.summary(request.run), Switch.PAUSE)
+    await _switch(call, await call.summary(request.run), Kind.PAUSE)
     return await reading.whole(call, await call.summary(request.run))
 
 
@@ -182,7 +182,7 @@ async def release(call: Call, request: q.Release) -> Run:
         raise Conflict(f"run {run} stays held: {RESTORED}", "run")
     if not request.keep_paused:
         with suppress(Damaged, Malformed):
-            await _switch(call, summary, Switch.RESUME)
+            await _switch(call, summary, Kind.RESUME)
     if (found := await summaries.read(store, run)) and found[0].hold:
         freed = msgspec.structs.replace(found[0], status=found[0].status_when_free, hold=None)
         writes = [*summaries.writes(found[0], freed), mail.call(run)]
@@ -192,11 +192,11 @@ async def release(call: Call, request: q.Release) -> Run:
     return await reading.whole(call, await call.summary(run))
 
 
-async def _switch(call: Call, run: Summary, switch: Switch) -> None:
+async def _switch(call: Call, run: Summary, kind: Kind) -> None:
     """A run that has ended, or is as it is asked to be, is left so."""
     if not run.status.final:
         with suppress(MovedOn):
-            record = Record(Kind.OPERATOR, clock.now(), outcome=switch.value, detail=by(call))
+            record = Record(kind, clock.now(), detail=by(call))
             await posting.post(call.storage, await posting.foresee(call.storage, run.id), record)
 
 

@@ -9,9 +9,9 @@ from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.errors import NotFound
 from cellmesh.cell.wire.views import Answer, Reply, StepView
-from cellmesh.coordinator.core.run import MovedOn
-from cellmesh.coordinator.core.state import Alarm, State
-from cellmesh.coordinator.core.waits import Expired, Waiting
+from cellmesh.coordinator.core.requests import WaitRequest
+from cellmesh.coordinator.core.run import MovedOn, Run
+from cellmesh.coordinator.core.waits import Expired
 from cellmesh.coordinator.driver import clock, posting
 from cellmesh.coordinator.driver.loading import Damaged
 from cellmesh.coordinator.driver.posting import Outlook
@@ -27,11 +27,11 @@ _UNKNOWN = "no step has this handle: check that all of it was copied"
 async def view(call: Call, request: q.ViewStep) -> StepView:
     try:
         outlook, step = await _waiting(call, request.handle)
-        call.may_serve(await call.summary(outlook.run.state.run))
+        call.may_serve(await call.summary(outlook.run.id))
         answers.check_context(step, request.context, whole=False)
     except Declined as refusal:
         return StepView(_reply(refusal), (str(refusal),))
-    shown, approval = step.wait.shown, answers.is_approval(step)
+    shown, approval = step.shown, answers.is_approval(step)
     return StepView(
         Reply.OPEN,
         (views.awaited(step),),
@@ -99,11 +99,11 @@ def _voter(call: Call) -> Proven:
     return call.person
 
 
-def _has(state: State, path: Path, handle: str) -> bool:
-    return hmac.compare_digest(state.handle(path).encode(), handle.encode())
+def _has(run: Run, path: Path, handle: str) -> bool:
+    return hmac.compare_digest(run.handle(path).encode(), handle.encode())
 
 
-async def _waiting(call: Call, handle: str) -> tuple[Outlook, Waiting]:
+async def _waiting(call: Call, handle: str) -> tuple[Outlook, WaitRequest]:
     """Raises `Declined` for a step that does not wait now, and `NotFound` for any other handle."""
     try:
         summary = await call.summary(handle.partition(".")[0])
@@ -114,31 +114,31 @@ async def _waiting(call: Call, handle: str) -> tuple[Outlook, Waiting]:
         if summary.status.final:  # Redacted, so its handles can no longer be told from others.
             raise MovedOn("the run has ended") from None
         raise
-    state = outlook.run.state
-    for step in state.openings.values():
-        if isinstance(step, Waiting) and step.wait.subscription is None and _has(state, step.path, handle):
-            timers = (state.timers.armed.get((path, Alarm.TIMEOUT)) for path in (step.path, ()))
-            if any(timer is not None and timer.deadline <= clock.now() for timer in timers):
+    run = outlook.run
+    for step in run.requests():
+        if isinstance(step, WaitRequest) and step.subscription is None and _has(run, step.path, handle):
+            deadlines = step.deadline, run.deadline(())
+            if any(deadline is not None and deadline <= clock.now() for deadline in deadlines):
                 raise Expired("the wait has timed out")
             return outlook, step
     raise await _why_not(call, outlook, handle)
 
 
 async def _why_not(call: Call, outlook: Outlook, handle: str) -> Exception:
-    state = outlook.run.state
+    run = outlook.run
     last: dict[Path, entries.Body] = {}
-    async for piece in call.storage.pieces(state.run):
+    async for piece in call.storage.pieces(run.id):
         bodies = (entries.decode(data) for data, _ in piece.entries)
         last.update((body.path, body) for body in bodies if body.path)
     for path, body in last.items():
-        if _has(state, path, handle):
+        if _has(run, path, handle):
             if body.outcome == "timeout" and body.kind in (Kind.COMPLETED, Kind.FAILED):
                 return Expired("the wait has timed out")
             return MovedOn("the step no longer waits")
     # A link's handle is sent out by an earlier node, so it may come back before its step has begun.
-    links = {node.id for node in state.workflow.by_address.values() if node.settings.has_handle()}
+    links = {node.id for node in run.workflow.by_address.values() if node.settings.has_handle()}
     graphs = {path[:-1] for path in last} | {()}
-    if not any(_has(state, (*graph, (link, None)), handle) for graph in graphs for link in links):
+    if not any(_has(run, (*graph, (link, None)), handle) for graph in graphs for link in links):
         return NotFound(_UNKNOWN, "handle")
     if outlook.run.verdict is not None:
         return MovedOn("the run has ended")

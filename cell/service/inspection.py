@@ -69,7 +69,7 @@ async def plan_of(call: Call, run: str) -> Plan:
     """From the start entry alone, so a run that is redacted, or damaged further on, still has one."""
     storage = call.storage
     call.may_serve(await call.summary(run))
-    if (piece := await anext(storage.pieces(run), None)) is None:
+    if (piece := await storage.first_piece(run)) is None:
         return (await posting.foresee(storage, run)).plan
     body = entries.decode(piece.entries[0][0])
     pinned = tuple(piece.objects[address] for address in body.objects if address in piece.objects)

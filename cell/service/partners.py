@@ -17,7 +17,7 @@ from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.errors import Conflict, Forbidden, Invalid
 from cellmesh.cell.wire.remotes import Partner, Terms, Withdrawn
 from cellmesh.coordinator.core.ids import run_id
-from cellmesh.coordinator.driver import clock, keys, notices, summaries
+from cellmesh.coordinator.driver import clock, keys, notices, snapshots, summaries
 from cellmesh.coordinator.driver.links import Standing
 from cellmesh.coordinator.driver.loading import load
 from cellmesh.coordinator.driver.starts import WITHDRAWN, Keyed
@@ -85,9 +85,11 @@ async def standing(call: Call, request: wire.GetStanding) -> Standing:
     if not (summary.status.final or (summary.notify_variables and brief.sequence > request.after)):
         return brief
     call.may_serve(summary)
-    if (loaded := await load(call.storage, summary.id)) is None:
+    if (
+        loaded := await load(call.storage, summary.id, await snapshots.read(call.storage, summary.id))
+    ) is None:
         raise Conflict(f"the journal of the run {summary.id} has been removed")
-    variables = notices.chosen(summary, loaded.run.state.vars)
+    variables = notices.chosen(summary, loaded.run.variables)
     if not summary.status.final or (ending := loaded.run.ending) is None:
         # Values that were read across a change belong to neither sequence.
         steady = _sequence(await call.summary(request.run)) == brief.sequence

@@ -7,7 +7,7 @@ from cellmesh.cell.wire import operations as ops
 from cellmesh.cell.wire import requests as q
 from cellmesh.cell.wire.errors import NotFound, Unproven
 from cellmesh.cell.wire.views import Me, Presence, PresenceKey, Scope, SignInLink
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.details import Scheme
 
 CODE_SECONDS = 120
 LINK_PATH = "/signin/link"

@@ -15,7 +15,7 @@ from cellmesh.cell.wire.requests import ACCOUNT
 from cellmesh.cell.wire.views import Caller, Person
 from cellmesh.coordinator.driver import clock
 from cellmesh.coordinator.driver.storage import Storage
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.details import Scheme
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.proofs import BadProof, check_proof, decode_record

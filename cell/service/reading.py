@@ -14,15 +14,14 @@ from cellmesh.cell.wire.errors import Conflict
 from cellmesh.cell.wire.views import Entry, Event, Run
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.core.remote import Abroad
-from cellmesh.coordinator.core.waits import Launched
+from cellmesh.coordinator.core.requests import ChildRequest, RemoteChildRequest
 from cellmesh.coordinator.driver import export as exporting
 from cellmesh.coordinator.driver import keys, links, posting, rerun_index, summaries
 from cellmesh.coordinator.driver.loading import Damaged, Loaded
 from cellmesh.coordinator.driver.storage import patiently
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.dsl.values import Json
-from cellmesh.executors.subgraph import ChildStatus
+from cellmesh.executors.details import ChildStatus
 from cellmesh.journal import entries
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.encoding import Malformed
@@ -62,7 +61,7 @@ async def wait(call: Call, request: q.Wait) -> Run:
 @handles(ops.VARIABLES)
 async def variables(call: Call, request: q.GetVariables) -> dict[str, Json]:
     call.may_serve(await call.summary(request.run))
-    return (await posting.foresee(call.storage, request.run)).run.state.vars
+    return dict((await posting.foresee(call.storage, request.run)).run.variables)
 
 
 @handles(ops.EXPORT)
@@ -106,14 +105,14 @@ async def whole(call: Call, summary: Summary) -> Run:
         )
     cells = [cell for _, cell in await members.live(storage.store, storage.trust)]
     status = summary.status
-    if status is not Status.HELD and outlook.run.state.paused != (status is Status.PAUSED):
+    if status is not Status.HELD and outlook.run.paused != (status is Status.PAUSED):
         # No coordinator has read that mail yet.
-        status = Status.PAUSED if outlook.run.state.paused else Status.RUNNING
+        status = Status.PAUSED if outlook.run.paused else Status.RUNNING
     status, children = await _with_children(call, status, outlook, set())
     steps = views.steps_of(outlook, cells, storage.trust.levels, children, call.drives(summary))
     run = views.run_view(call, replace(summary, status=status), None, steps)
-    tolerated = outlook.run.state.tolerated
-    return replace(run, tolerated=tuple(tolerated.listed), tolerated_count=tolerated.count)
+    tolerated, count = outlook.run.tolerated
+    return replace(run, tolerated=tolerated, tolerated_count=count)
 
 
 async def _with_children(
@@ -121,30 +120,30 @@ async def _with_children(
 ) -> tuple[Status, dict[str, Status]]:
     """The run's status once its children have passed theirs up, and the statuses that its steps show."""
     shown = {}
-    for step in list(run.run.state.openings.values())[: views.MAX_STEPS]:
-        if not isinstance(step, Launched):
+    for step in list(run.run.requests())[: views.MAX_STEPS]:
+        if not isinstance(step, ChildRequest | RemoteChildRequest):
             continue
-        how = step.child.detail.get("child_status", ChildStatus.IGNORE)
+        how = step.detail.child_status
         if how == ChildStatus.IGNORE or (child := await _status_of(call, step, visited)) is None:
             continue
-        shown[step.run] = child
+        shown[step.detail.run] = child
         if how == ChildStatus.PASS and not child.final:
             status = max(status, child, key=_GRAVITY.index)
     return status, shown
 
 
-async def _status_of(call: Call, step: Launched, visited: set[str]) -> Status | None:
-    if isinstance(step, Abroad):
-        link = await links.read(call.storage.store, step.run)
+async def _status_of(call: Call, step: ChildRequest | RemoteChildRequest, visited: set[str]) -> Status | None:
+    if isinstance(step, RemoteChildRequest):
+        link = await links.read(call.storage.store, step.detail.run)
         return link and link[0].status
-    if not (found := await summaries.read(call.storage.store, step.run)):
+    if not (found := await summaries.read(call.storage.store, step.detail.run)):
         return None
     child = found[0].status
     if child is Status.WAITING and len(visited) < MAX_PASSING and not call.withheld(found[0]):
-        visited.add(step.run)
+        visited.add(step.detail.run)
         with suppress(Damaged, Malformed):
             child, _ = await _with_children(
-                call, child, await posting.foresee(call.storage, step.run), visited
+                call, child, await posting.foresee(call.storage, step.detail.run), visited
             )
     return child
 

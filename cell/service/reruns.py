@@ -12,7 +12,7 @@ from cellmesh.cell.wire.errors import Conflict, Invalid, NotFound, TooLarge
 from cellmesh.cell.wire.views import Run, Scope
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin, Rerun
-from cellmesh.coordinator.core.stand_ins import table_record
+from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.driver import clock, rerun_index, reruns, reuse, starts
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.dsl.formats import FORMAT

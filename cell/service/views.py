@@ -3,21 +3,28 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
+from typing import Any, assert_never
 
 from msgspec.structs import replace
 
 from cellmesh.cell.service.calls import Call
 from cellmesh.cell.wire.views import Entry, Run, Step, StepState
+from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.origin import Ending, Status
-from cellmesh.coordinator.core.remote import Abroad
-from cellmesh.coordinator.core.state import Alarm, Opening
-from cellmesh.coordinator.core.waits import Incident, Launched, Waiting
-from cellmesh.coordinator.core.work import Work
+from cellmesh.coordinator.core.requests import (
+    ChildRequest,
+    EffectRequest,
+    Incident,
+    RemoteChildRequest,
+    Request,
+    WaitRequest,
+    remote_child_text,
+)
 from cellmesh.coordinator.driver.loading import Loaded
 from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.executors.details import ApprovalWait
 from cellmesh.journal.entries import Body
-from cellmesh.journal.records import Kind, path_text
+from cellmesh.journal.records import path_text
 from cellmesh.placement.ladder import Candidate, choose
 
 MAX_STEPS = 1000
@@ -91,75 +98,80 @@ def steps_of(
     handles: bool,
 ) -> list[Step]:
     """Those that need a person come first."""
-    state = loaded.run.state
-    openings = sorted(state.openings.values(), key=lambda opening: isinstance(opening, Work))[:MAX_STEPS]
+    run = loaded.run
+    requests = sorted(run.requests(), key=lambda request: isinstance(request, EffectRequest))[:MAX_STEPS]
     steps = []
-    for opening in openings:
-        timer = state.timers.armed.get((opening.path, Alarm.TIMEOUT))
+    for request in requests:
+        due = run.deadline(request.path)
         place: dict[str, Any] = {
-            "node": path_text(opening.path),
-            "path": opening.path,
-            "attempt": opening.attempt,
+            "node": path_text(request.path),
+            "path": request.path,
+            "attempt": request.attempt,
         }
-        deadline = moment(timer.deadline) if timer else None
-        step = Step(**place, deadline=deadline, **_standing(opening, loaded, cells, levels))
-        if isinstance(opening, Launched) and opening.run in children:
-            step = replace(step, child_status=children[opening.run])
-        elif handles and isinstance(opening, Waiting) and opening.wait.subscription is None:
-            step = replace(step, handle=state.handle(opening.path))
+        deadline = None if due is None else moment(due)
+        step = Step(**place, deadline=deadline, **_standing(request, loaded, cells, levels))
+        if isinstance(request, ChildRequest | RemoteChildRequest) and request.detail.run in children:
+            step = replace(step, child_status=children[request.detail.run])
+        elif handles and isinstance(request, WaitRequest) and request.subscription is None:
+            step = replace(step, handle=run.handle(request.path))
         steps.append(step)
-    for path in islice(state.deferred, MAX_STEPS - len(steps)):
+    for path in islice(run.deferred(), MAX_STEPS - len(steps)):
         why = "waits for the run to be resumed"
         steps.append(Step(node=path_text(path), path=path, attempt=0, state=StepState.PAUSED, why=why))
-    for timer in state.timers.armed.values():
-        if timer.alarm in (Alarm.DELAY, Alarm.BACKOFF, Alarm.SLEEP) and len(steps) < MAX_STEPS:
+    for timer in run.timers():
+        if timer.kind in (TimerKind.DELAY, TimerKind.BACKOFF, TimerKind.SLEEP) and len(steps) < MAX_STEPS:
             until = moment(timer.deadline)
-            why = f"{timer.alarm} until {until:%Y-%m-%d %H:%M:%S} UTC"
+            why = f"{timer.kind} until {until:%Y-%m-%d %H:%M:%S} UTC"
             place = {"node": path_text(timer.path), "path": timer.path, "attempt": timer.attempt}
             steps.append(Step(**place, state=StepState.SLEEPING, why=why, deadline=until))
     return steps
 
 
 def _standing(
-    opening: Opening, loaded: Loaded, cells: Sequence[Candidate], levels: Sequence[str]
+    request: Request, loaded: Loaded, cells: Sequence[Candidate], levels: Sequence[str]
 ) -> dict[str, Any]:
-    match opening:
-        case Work(placed=None):
+    match request:
+        case EffectRequest():
+            if (placed := request.placed) is not None:
+                return {
+                    "state": StepState.RUNNING,
+                    "why": f"was started on {placed.cell}",
+                    "cell": placed.cell,
+                }
             need, origin = (
-                loaded.plan.need(opening.node, opening.effect, opening.path),
-                loaded.run.state.origin,
+                loaded.plan.need(request.node, request.effect, request.path),
+                loaded.run.origin,
             )
             choice = choose(need.asked_by(origin.tenant, origin.workflow), cells, levels)
             if choice.ranked:
                 return {"state": StepState.QUEUED, "why": "waits for a free slot"}
             return {"state": StepState.UNPLACED, "why": choice.summary()}
-        case Work(placed=placed) if placed is not None:
-            return {"state": StepState.RUNNING, "why": f"was started on {placed.cell}", "cell": placed.cell}
-        case Abroad():
-            doing = "cancels" if opening.stopping else "waits for"
-            there = {"remote": opening.remote, "remote_run": opening.remote_run}
-            return {"state": StepState.CHILD, "why": f"{doing} {opening}", **there}
-        case Launched():
+        case RemoteChildRequest():
+            doing = "cancels" if request.stopping else "waits for"
+            there = {"remote": request.remote, "remote_run": request.remote_run}
+            child = remote_child_text(request.detail, request.remote, request.remote_run)
+            return {"state": StepState.CHILD, "why": f"{doing} {child}", **there}
+        case ChildRequest():
             return {
                 "state": StepState.CHILD,
-                "why": f"waits for the child run {opening.run}",
-                "child": opening.run,
+                "why": f"waits for the child run {request.detail.run}",
+                "child": request.detail.run,
             }
         case Incident():
             return {
                 "state": StepState.HELD,
-                "why": opening.cause.error,
-                "actions": tuple(map(str, opening.actions)),
+                "why": request.cause.error,
+                "actions": tuple(map(str, request.actions)),
             }
-        case Waiting(wait=wait):
-            state = StepState.APPROVAL if wait.detail["for"] == Kind.VOTE else StepState.MESSAGE
+        case WaitRequest() as wait:
+            state = StepState.APPROVAL if isinstance(wait.detail, ApprovalWait) else StepState.MESSAGE
             agent = wait.subscription.agent if wait.subscription else None
-            return {"state": state, "why": awaited(opening), "shown": wait.shown, "agent": agent}
-    raise TypeError(opening)
+            return {"state": state, "why": awaited(request), "shown": wait.shown, "agent": agent}
+        case _:
+            assert_never(request)
 
 
-def awaited(step: Waiting) -> str:
-    wait = step.wait
-    if wait.detail["for"] == Kind.VOTE:
-        return f"waits for {wait.detail['quorum']} of {', '.join(wait.detail['approvers'])} to approve"
+def awaited(wait: WaitRequest) -> str:
+    if isinstance(wait.detail, ApprovalWait):
+        return f"waits for {wait.detail.quorum} of {', '.join(wait.detail.approvers)} to approve"
     return f"waits for a message to {wait.subscription.agent}" if wait.subscription else "waits for a signal"

@@ -46,7 +46,7 @@ from cellmesh.cell.wire.views import (
 )
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.dsl.values import Json
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.details import Scheme
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.store.contract import Unavailable
 

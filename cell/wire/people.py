@@ -10,7 +10,7 @@ from cellmesh.cell.wire.requests import MAX_TAG
 from cellmesh.cell.wire.views import Ballot
 from cellmesh.coordinator.driver import clock
 from cellmesh.dsl.values import Json, NotJson, encode, plain
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.details import Scheme
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.proofs import BadProof, encode_record, sign_vote
 from cellmesh.journal.records import Kind, Record

@@ -14,10 +14,10 @@ from cellmesh.cell.wire.errors import Invalid, NotFound
 from cellmesh.cell.wire.views import Scope
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.core.waits import Action
+from cellmesh.coordinator.core.requests import Action
 from cellmesh.dsl.load import MAX_DOCUMENTS
 from cellmesh.dsl.values import Json, NotJson, is_one_line, plain
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.details import Scheme
 
 MAX_KEY = 128
 MAX_TAG = 255

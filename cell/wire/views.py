@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from cellmesh.coordinator.core.origin import Status, Tolerated
 from cellmesh.dsl.values import Json
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.details import Scheme
 from cellmesh.journal.records import Kind, Path
 
 

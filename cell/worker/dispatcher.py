@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.worker import Worker
-from cellmesh.coordinator.core.work import closing
+from cellmesh.coordinator.core.reports import closing
+from cellmesh.coordinator.core.requests import Placed
 from cellmesh.coordinator.driver import clock
 from cellmesh.coordinator.driver.ports import Job, Seat
 from cellmesh.dsl.model import ERROR
@@ -168,9 +169,9 @@ class Dispatcher:
         stranded = sum(len(line) for need, line in self._lines.items() if need in self._stranded)
         return sum(map(len, self._lines.values())) - stranded, stranded
 
-    def attach(self, executing: Record) -> Claim:
+    def attach(self, placed: Placed) -> Claim:
         claim = Claim(self, None, lambda: None)
-        claim.seat = Seat(executing.cell or "", executing.detail or {})
+        claim.seat = Seat(placed.cell, {"lease": placed.lease})
         return claim
 
     def withdraw(self, claim: Claim) -> None:

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import PurePath
 from types import CoroutineType
 
+from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.state import STOPPED
-from cellmesh.coordinator.core.work import closing
 from cellmesh.coordinator.driver import clock, keys
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.dsl.faults import place_text
@@ -129,7 +129,7 @@ class Attempt:
         try:
             self._end(_kept(job, plain(value), secrets))
         except NotJson as fault:
-            self._end(failure(mask(f"{_named(job)} returned what cannot be kept: {fault}", secrets)))
+            self._end(_unusable(mask(f"{_named(job)} returned what cannot be kept: {fault}", secrets)))
 
     def _end(self, result: Result) -> None:
         if self.report is None:
@@ -244,9 +244,11 @@ def _kept(job: Job, output: Json, secrets: Mapping[str, str]) -> Result:
         f"{_named(job)} returned the secret {name!r}{f' in {where}' if place else ''}, so its result was not "
         "kept: leave the secret out of the result, or out of `secrets` if it is none"
     )
-    # The effect did happen, so it is owed its compensation, and an agent must not make the call anew.
-    fault_kind = Fault.REJECTED if job.effect.kind is EffectKind.MODEL else Fault.UNCERTAIN
-    return Result(None, ERROR, fault_kind, text[:MAX_ERROR])
+    return _unusable(text)
+
+
+def _unusable(error: str) -> Result:
+    return Result(None, ERROR, Fault.UNUSABLE, error[:MAX_ERROR])
 
 
 def _named(job: Job) -> str:

@@ -12,8 +12,9 @@ import msgspec
 from cellmesh.cell.wire.views import Step, StepState
 from cellmesh.cli import output, reports
 from cellmesh.cli.client import Client
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import AttemptDetail
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.core.stand_ins import MOCK, REUSED
 from cellmesh.coordinator.driver import keys, summaries
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.journal import entries
@@ -55,7 +56,8 @@ class Display:
         self._done += 1
         if self._done <= MAX_LINES:
             outcome = f": {body.outcome}" if body.outcome not in (None, "ok") else ""
-            outcome += "".join(f" ({mark})" for mark in (MOCK, REUSED) if mark in (body.detail or {}))
+            if substitute := details.read(body, AttemptDetail).substitute:
+                outcome += f" ({substitute})"
             output.note(
                 f"  {'done' if body.kind is Kind.COMPLETED else 'skipped':<8} {path_text(body.path)}{outcome}"
             )

@@ -7,9 +7,10 @@ import msgspec
 from cellmesh.coordinator.audit.drawing import drawing, standing
 from cellmesh.coordinator.audit.markup import Html, facts, join, moment, table, tag
 from cellmesh.coordinator.audit.story import EVENTS, Attempt, Story, Vote
-from cellmesh.coordinator.core.pauses import Switch
-from cellmesh.coordinator.core.stand_ins import MOCK, REUSED, STAND_INS
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import Actor, AttemptDetail
 from cellmesh.dsl.values import Json, NotJson, decode
+from cellmesh.executors.details import ChildDetail, VoteDetail
 from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind, path_text
 
@@ -22,13 +23,11 @@ _HAPPENED = {
     Kind.CANCEL: "The run was cancelled",
     Kind.CHILD: "{step} started the child run {run}",
     Kind.CHILD_ENDED: "The child run of {step} ended as {outcome}",
+    Kind.PAUSE: "{by} paused the run",
+    Kind.RESUME: "{by} resumed the run",
+    Kind.SUBSTITUTES: "The run was given results that take the place of its steps",
 }
-_TO_THE_RUN: dict[str | None, str] = {
-    Switch.PAUSE: "{by} paused the run",
-    Switch.RESUME: "{by} resumed the run",
-    STAND_INS: "The run was given results that stand in for its steps",
-}
-_STOOD_IN = {MOCK: "None: a stand-in from a mock file", REUSED: "Reused from the earlier run"}
+_SUBSTITUTED = {"mock": "None: a stand-in from a mock file", "reused": "Reused from the earlier run"}
 
 
 def chapter(story: Story, first: bool, passed: bool) -> Iterator[Html]:
@@ -38,8 +37,8 @@ def chapter(story: Story, first: bool, passed: bool) -> Iterator[Html]:
         yield tag("p", story.workflow.description)
     if not passed:
         yield tag("p", tag("mark", "Not to be relied on", css="bad"), " This is what the record claims.")
-    table_entry = next((each for each in story.events if each.outcome == STAND_INS), None)
-    asked = (table_entry.detail or {}) if table_entry and origin.rerun else {}
+    table_entry = next((each for each in story.events if each.kind is Kind.SUBSTITUTES), None)
+    asked = details.read(table_entry, Actor) if table_entry and origin.rerun else Actor()
     sealed = last.kind is Kind.SEAL
     yield facts(
         {
@@ -52,8 +51,8 @@ def chapter(story: Story, first: bool, passed: bool) -> Iterator[Html]:
             "Rerun of": origin.rerun and tag("code", origin.rerun.run),
             "Started by": origin.initiator,
             "Through": origin.caller,
-            "Rerun by": ", ".join(origin.rerun_by) or asked.get("by"),
-            "Rerun through": asked.get("caller"),
+            "Rerun by": ", ".join(origin.rerun_by) or asked.by,
+            "Rerun through": asked.caller,
             "Label": origin.label,
             "Tenant": origin.tenant,
             "First coordinator": story.start.coordinator,
@@ -109,13 +108,13 @@ def _spelt(value: Json) -> str:
 
 def _vote(vote: Vote) -> tuple[object, ...]:
     entry, asked, said = vote.entry, _payload(vote.waiting), _payload(vote.entry)
-    detail = entry.detail or {}
+    detail = details.read(entry, VoteDetail)
     shown = [_plain(asked[key]) for key in ("description", "show") if asked.get(key) is not None]
     if vote.waiting is not None and vote.waiting.redacted:
         shown = ["What was shown is redacted"]
     remarks = [f"“{_plain(said[key])}”" for key in ("comment", "answers") if said.get(key)]
     return (
-        join(detail.get("voter"), tag("small", ", ".join(map(str, detail.get("roles", ()))))),
+        join(detail.voter, tag("small", ", ".join(detail.roles))),
         join(
             tag("mark", entry.outcome, css="good" if entry.outcome == "approved" else "bad"), *_small(remarks)
         ),
@@ -134,8 +133,8 @@ def _attempt(attempt: Attempt) -> tuple[object, ...]:
     tone, words = standing(closed or intent)
     if placed is None:
         cell, evidence = "", ""
-    elif marks := [text for mark, text in _STOOD_IN.items() if closed and mark in (closed.detail or {})]:
-        cell, evidence = "", marks[0]
+    elif closed and (substitute := details.read(closed, AttemptDetail).substitute):
+        cell, evidence = "", _SUBSTITUTED[substitute]
     elif placed.cell is None:
         cell, evidence = placed.coordinator, "A decision of the workflow"
     elif closed is None:
@@ -162,12 +161,11 @@ def _attempt(attempt: Attempt) -> tuple[object, ...]:
 
 
 def _event(entry: Entry) -> str:
-    detail = entry.detail or {}
-    whole_run = entry.kind is Kind.OPERATOR and not entry.path and _TO_THE_RUN.get(entry.outcome)
-    return (whole_run or _HAPPENED[entry.kind]).format(
+    child = details.read(entry, ChildDetail) if entry.kind is Kind.CHILD else None
+    return _HAPPENED[entry.kind].format(
         coordinator=entry.coordinator,
         step=path_text(entry.path),
         outcome=entry.outcome,
-        by=detail.get("by", "An operator"),
-        run=f"on {detail['remote']}" if "remote" in detail else detail.get("run"),
+        by=details.read(entry, Actor).by or "An operator",
+        run=child and (f"on {child.remote}" if child.remote else child.run),
     )

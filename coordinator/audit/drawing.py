@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import TypeAlias
 
 from cellmesh.coordinator.audit.story import Story
-from cellmesh.coordinator.core.waits import Action
+from cellmesh.coordinator.core.requests import Action
 from cellmesh.dsl.model import DEFAULT, OK, Edge, Graph
 from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind

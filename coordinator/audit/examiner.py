@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import lru_cache
+from typing import assert_never
 
 import msgspec
 from msgspec.structs import replace
@@ -11,15 +12,22 @@ from cellmesh.coordinator.audit.family import Launch, Outside
 from cellmesh.coordinator.audit.findings import Reliance, Rule, Unchecked, Word
 from cellmesh.coordinator.audit.outline import Outline
 from cellmesh.coordinator.audit.seats import Seats
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import FailedDetail
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Divergence, Replay
-from cellmesh.coordinator.core.stand_ins import STAND_INS
-from cellmesh.coordinator.core.waits import Launched, Waiting
-from cellmesh.coordinator.core.work import Work
+from cellmesh.coordinator.core.requests import (
+    ChildRequest,
+    EffectRequest,
+    RemoteChildRequest,
+    Request,
+    WaitRequest,
+)
 from cellmesh.coordinator.plans import Plan, Plans
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.values import decode
-from cellmesh.executors.machine import Effect, EffectKind
+from cellmesh.executors.details import ApprovalWait
+from cellmesh.executors.machine import Declined, Effect, EffectKind
 from cellmesh.journal.certificates import Trust
 from cellmesh.journal.entries import ENDS_ATTEMPT
 from cellmesh.journal.reader import Entry, Invalid
@@ -28,12 +36,6 @@ from cellmesh.journal.records import Kind, Path, Record, path_text
 _DECISIONS = frozenset(
     {Kind.INTENT, Kind.SKIPPED, Kind.FAULTED, Kind.CHILD, Kind.HELD, Kind.TIMER, Kind.SEAL}
 )
-_WORDS = {
-    Kind.MESSAGE: Word.MESSAGE,
-    Kind.OPERATOR: Word.OPERATOR,
-    Kind.VARIABLE: Word.VARIABLE,
-    Kind.CANCEL: Word.CANCEL,
-}
 _ANY_EFFECT = Effect(EffectKind.SKILL, "")
 
 plans_for = lru_cache(4)(Plans)
@@ -82,6 +84,17 @@ class Examiner:
         ]
 
     def take(self, entry: Entry) -> None:
+        try:
+            details.read(entry, details.shape_of(entry))
+            self._examine(entry)
+        except Declined as error:
+            raise Invalid(entry.seq, Rule.DETAIL, str(error)) from None
+
+    def end(self) -> None:
+        """Let go of the run's state, since a bundle may hold very many runs."""
+        self._replay = self._outline = None
+
+    def _examine(self, entry: Entry) -> None:
         kind = entry.kind
         if kind is Kind.TAKEOVER:
             self._seats.coordinator(entry)
@@ -91,16 +104,7 @@ class Examiner:
             self._outline.take(entry)
         if self._replay is None and (kind in _DECISIONS or (kind in ENDS_ATTEMPT and entry.cell is None)):
             self.unchecked.append(Unchecked(self._run, entry.seq, kind, path_text(entry.path), entry.outcome))
-        if kind is Kind.EXECUTING and entry.cell is not None:
-            self._placed(entry, entry.cell)
-        elif kind in ENDS_ATTEMPT:
-            self._closed(entry)
-        elif kind is not Kind.INTENT:
-            self._follow(entry, record)
-
-    def end(self) -> None:
-        """Let go of the run's state, since a bundle may hold very many runs."""
-        self._replay = self._outline = None
+        self._follow(entry, record)
 
     def _begin(self, start: Record) -> Replay:
         inputs = self.plan.workflow.inputs
@@ -110,9 +114,9 @@ class Examiner:
 
     def _derive(self, replay: Replay, entry: Entry) -> Record:
         """The entry's record, with its payload put back if that is redacted but follows from the rest."""
-        record, expected, state = entry.record, replay.expected(), replay.run.state
+        record, expected, run = entry.record, replay.expected(), replay.run
         if expected is None:
-            if overdue(state, entry, self._begun.get(entry.path, 0)):
+            if overdue(run, entry, self._begun.get(entry.path, 0)):
                 self.rely(Word.LATE, entry.seq)
             if entry.redacted:
                 self._replay = None
@@ -122,14 +126,14 @@ class Examiner:
         try:
             replay.feed(record)
         except Divergence as error:
-            raise Invalid(entry.seq, _rule(entry, state.openings.get(entry.path)), str(error)) from None
+            raise Invalid(entry.seq, _rule(entry, run.request_at(entry.path)), str(error)) from None
         return record
 
-    def _opening(self, entry: Entry) -> object:
-        return None if self._replay is None else self._replay.run.state.openings.get(entry.path)
+    def _request(self, entry: Entry) -> Request | None:
+        return None if self._replay is None else self._replay.run.request_at(entry.path)
 
     def _placed(self, entry: Entry, cell: str) -> None:
-        if isinstance(work := self._opening(entry), Work):
+        if isinstance(work := self._request(entry), EffectRequest):
             needs = [self.plan.need(work.node, work.effect, work.path)]
         else:
             nodes = self._outline.nodes(entry.path) if self._outline else []
@@ -141,30 +145,51 @@ class Examiner:
         self._begun.pop(entry.path, None)
         self._seats.reported(entry)
         if entry.cell is not None and entry.prover is None:
-            self.rely(Word.LOSS if (entry.detail or {}).get("unreported") else Word.RESULT, entry.seq)
+            lost = entry.kind is Kind.FAILED and details.read(entry, FailedDetail).unreported
+            self.rely(Word.LOSS if lost else Word.RESULT, entry.seq)
 
-    def _follow(self, entry: Entry, record: Record) -> None:
-        kind = entry.kind
-        if kind is Kind.CHILD:
-            self._launched(entry, record.payload)
-        elif kind is Kind.CHILD_ENDED:
-            if (launch := self._awaited.pop(entry.path, None)) is None:
-                raise Invalid(entry.seq, Rule.CHILD, "no step waits for a child here")
-            launch.ended = entry
-            self._begun.pop(entry.path, None)
-        elif kind is Kind.WAITING:
-            self._begun[entry.path] = entry.time
-        elif kind is Kind.SEAL:
-            self._seal = entry
-        elif kind is Kind.VOTE and entry.prover is None:
-            self.rely(Word.VOTE, entry.seq)
-        elif kind is Kind.OPERATOR and entry.outcome == STAND_INS:
-            self.rely(Word.MOCK if self._origin.mock else Word.REUSED, entry.seq)
-        elif kind in _WORDS:
-            self.rely(_WORDS[kind], entry.seq)
+    def _follow(self, entry: Entry, record: Record) -> None:  # noqa: C901
+        match entry.kind:
+            case (
+                Kind.START
+                | Kind.TAKEOVER
+                | Kind.INTENT
+                | Kind.SKIPPED
+                | Kind.FAULTED
+                | Kind.TIMER
+                | Kind.HELD
+            ):
+                pass
+            case Kind.EXECUTING:
+                if entry.cell is not None:
+                    self._placed(entry, entry.cell)
+            case Kind.COMPLETED | Kind.FAILED:
+                self._closed(entry)
+            case Kind.CHILD:
+                self._launched(entry, record.payload)
+            case Kind.CHILD_ENDED:
+                if (launch := self._awaited.pop(entry.path, None)) is None:
+                    raise Invalid(entry.seq, Rule.CHILD, "no step waits for a child here")
+                launch.ended = entry
+                self._begun.pop(entry.path, None)
+            case Kind.WAITING:
+                self._begun[entry.path] = entry.time
+            case Kind.SEAL:
+                self._seal = entry
+            case Kind.VOTE:
+                if entry.prover is None:
+                    self.rely(Word.VOTE, entry.seq)
+            case Kind.SUBSTITUTES:
+                self.rely(Word.MOCK if self._origin.mock else Word.REUSED, entry.seq)
+            case Kind.OPERATOR | Kind.PAUSE | Kind.RESUME:
+                self.rely(Word.OPERATOR, entry.seq)
+            case Kind.MESSAGE | Kind.VARIABLE | Kind.CANCEL:
+                self.rely(Word[entry.kind.name], entry.seq)
+            case _:
+                assert_never(entry.kind)
 
     def _launched(self, entry: Entry, given: bytes | None) -> None:
-        if isinstance(launched := self._opening(entry), Launched):
+        if isinstance(launched := self._request(entry), ChildRequest | RemoteChildRequest):
             nodes = [launched.node]
         else:
             nodes = self._outline.nodes(entry.path) if self._outline else []
@@ -190,10 +215,10 @@ def _planned(start: Entry, trust: Trust) -> tuple[Origin, Plan]:
     return origin, plan
 
 
-def _rule(entry: Entry, opening: object) -> Rule:
+def _rule(entry: Entry, request: Request | None) -> Rule:
     if entry.kind is Kind.VOTE:
         return Rule.VOTE
     if entry.kind is Kind.TIMER:
         return Rule.TIMER
-    voting = isinstance(opening, Waiting) and opening.wait.detail.get("for") == Kind.VOTE
+    voting = isinstance(request, WaitRequest) and isinstance(request.detail, ApprovalWait)
     return Rule.QUORUM if voting and entry.kind is Kind.COMPLETED else Rule.DECISION

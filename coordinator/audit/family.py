@@ -4,9 +4,12 @@ from dataclasses import dataclass
 
 import msgspec
 
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import ChildNews
 from cellmesh.coordinator.core.origin import Ending, Origin, Parent
 from cellmesh.dsl.model import Placement, Workflow
 from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.details import ChildDetail
 from cellmesh.journal.reader import Entry
 
 
@@ -35,36 +38,36 @@ class Launch:
     ended: Entry | None = None
 
     @property
-    def remote(self) -> str | None:
-        detail = self.entry.detail or {}
-        return str(detail["remote"]) if "remote" in detail else None
+    def detail(self) -> ChildDetail:
+        return details.read(self.entry, ChildDetail)
 
     @property
     def seq(self) -> int:
         return (self.ended or self.entry).seq
 
-    def told(self, key: str) -> str | None:
-        """A fact that the parent recorded with the child's ending."""
-        value = (self.ended.detail or {}).get(key) if self.ended else None
-        return value if isinstance(value, str) else None
+    @property
+    def news(self) -> ChildNews:
+        """What the parent recorded with the child's ending."""
+        return ChildNews() if self.ended is None else details.read(self.ended, ChildNews)
 
 
 def start_objection(launch: Launch, child: Outside) -> str | None:
-    detail, ours, theirs = launch.entry.detail or {}, launch.origin, child.origin
-    followed = tuple(detail.get("live_variables", ()))
+    detail, ours, theirs = launch.detail, launch.origin, child.origin
+    followed = tuple(detail.live_variables)
     agreed = {
-        "document": theirs.digest == detail.get("digest"),
+        "document": theirs.digest == detail.digest,
         "parent": theirs.parent == Parent(launch.parent, launch.entry.path, launch.entry.attempt, followed),
+        "format": theirs.format == ours.format,
         "tenant": theirs.tenant == ours.tenant,
         "caller": theirs.caller == ours.caller,
-        "initiator": theirs.initiator == detail.get("initiator"),
-        "list of who reran it": theirs.rerun_by == tuple(detail.get("rerun_by", ())),
+        "initiator": theirs.initiator == detail.initiator,
+        "list of who reran it": theirs.rerun_by == tuple(detail.rerun_by),
         "claim to be published": theirs.published == ours.published,
         "mark of a mocked run": theirs.mock == ours.mock,
         "earlier run": theirs.rerun == ours.rerun,
         "inherited placement": theirs.inherited in launch.inherited,
-        "label": theirs.label == detail.get("label"),
-        "correlation key": theirs.correlation == detail.get("correlation"),
+        "label": theirs.label == detail.label,
+        "correlation key": theirs.correlation == detail.correlation,
         "input": launch.input is None or child.input is None or _same(launch.input, child.input),
     }
     wrong = next((name for name, holds in agreed.items() if not holds), None)
@@ -76,22 +79,22 @@ def ending_objection(launch: Launch, child: Outside) -> str | None:
         return None
     if (seal := child.seal) is None:
         return "it says that its child has ended, but the child's journal has no seal"
-    if (ended.detail or {}).get("seal") not in (seal.hash, seal.hash.hex()):
+    if launch.news.seal != seal.hash:
         return "the child's seal is not the one that it recorded"
     if ended.outcome != seal.outcome:
         return f"it says that its child ended as {ended.outcome}, but the child ended as {seal.outcome}"
     told, sealed = ended.record.payload, seal.record.payload
     if told is None or sealed is None:
         return None
-    if launch.remote is not None:
-        # Only the output crosses from another mesh: its debts and error text are its own.
+    if launch.detail.remote is not None:
+        # Only the output crosses from another mesh: its compensations and error text are its own.
         told, sealed = _output(told), _output(sealed)
     return None if _same(told, sealed) else "the child's result is not the one that it recorded"
 
 
 def remote_start_objection(launch: Launch, child: Outside) -> str | None:
     """The other mesh chooses the tenant and the version of the document, and fills in defaults."""
-    named = (launch.entry.detail or {}).get("workflow", child.origin.workflow)
+    named = launch.detail.workflow or child.origin.workflow
     if named != child.origin.workflow:
         return f"it asked for the workflow {named!r}, but the child ran {child.origin.workflow!r}"
     if launch.input is None or child.input is None:

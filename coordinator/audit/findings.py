@@ -12,6 +12,7 @@ class Rule(StrEnum):
 
     DOCUMENT = "document"
     SCHEMA = "schema"
+    DETAIL = "detail"
     DECISION = "decision"
     VOTE = "vote"
     QUORUM = "quorum"

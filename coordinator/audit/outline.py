@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 
-import msgspec
-
 from cellmesh.coordinator.audit.findings import Rule
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.origin import Origin, Status
-from cellmesh.coordinator.core.state import Alarm
-from cellmesh.coordinator.core.waits import Action
+from cellmesh.coordinator.core.requests import Action
 from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Edge, Node, Workflow
 from cellmesh.dsl.values import decode
+from cellmesh.executors.details import ApprovalWait, Scheme, VoteDetail
 from cellmesh.executors.gate import Gate
-from cellmesh.executors.human_approval import APPROVED, ROLE, HumanApproval, Scheme, Voter, initiators
+from cellmesh.executors.human_approval import APPROVED, ROLE, HumanApproval, initiators
 from cellmesh.executors.machine import EffectKind, Executor
 from cellmesh.journal.reader import Entry, Invalid
 from cellmesh.journal.records import Kind, Path, path_text
@@ -47,7 +47,7 @@ class Outline:
             owners: list[Node | Workflow] = [*found] if depth else [self._workflow]
             owners += [included for node in found for included in self._included[node]]
             inner = [node for owner in owners for node in self._inner.get((owner, name), ())]
-            passing = name in _EFFECTS or (name == Alarm.REMIND and index is not None)
+            passing = name in _EFFECTS or (name == TimerKind.REMIND and index is not None)
             found = inner or (found if passing else [])
         return found
 
@@ -75,7 +75,7 @@ class Outline:
         for node in workflow.by_address.values():
             self._inner[workflow.holder(node) or workflow, node.id].append(node)
             self._included[node] = workflow.included(node)
-        for graph in workflow.graphs():
+        for graph in workflow.graphs.values():
             self._incoming.update((node, graph.incoming[name]) for name, node in graph.nodes.items())
 
     def _judge(self, node: Node, entry: Entry) -> None:
@@ -120,8 +120,12 @@ class Outline:
         wait = self._waits.get(entry.path)
         if approval is None or wait is None:
             raise Invalid(entry.seq, Rule.VOTE, "no approval waits for it")
-        who, asked, strengths = msgspec.convert(entry.detail, Voter), wait.detail or {}, list(Scheme)
-        approvers = asked.get("approvers", ())
+        who, asked, strengths = (
+            details.read(entry, VoteDetail),
+            details.read(wait, ApprovalWait),
+            list(Scheme),
+        )
+        approvers = asked.approvers
         if all(each.constant for each in approval.approvers):
             approvers = [each.source for each in approval.approvers]
         faults = {
@@ -131,7 +135,7 @@ class Outline:
             "gave too weak a proof": strengths.index(who.scheme) < strengths.index(approval.weakest),
             "started this run": approval.two_person and who.voter in self._initiators,
             "has already voted": who.voter in self._votes[entry.path],
-            "voted on something else": who.shown != asked.get("shown"),
+            "voted on something else": who.shown != asked.shown,
         }
         if fault := next((fault for fault, found in faults.items() if found), None):
             raise Invalid(entry.seq, Rule.VOTE, f"{who.voter} {fault}")
@@ -148,7 +152,7 @@ class Outline:
         elif entry.kind is Kind.WAITING:
             self._waits[path], self._votes[path] = entry, {}
         elif entry.kind is Kind.VOTE:
-            self._votes.setdefault(path, {})[str((entry.detail or {}).get("voter"))] = entry.outcome
+            self._votes.setdefault(path, {})[details.read(entry, VoteDetail).voter] = entry.outcome
         elif entry.kind in (Kind.COMPLETED, Kind.FAILED, Kind.FAULTED):
             self._endings[path].add((entry.kind is Kind.COMPLETED, entry.outcome or ""))
             self._arguments.pop(path, None)

@@ -120,7 +120,7 @@ class _Audit:
             if examiner.outside.origin.mock:
                 self.verdicts.add(Verdict.MOCKED)
             for launch in examiner.launches:
-                if launch.remote is not None:
+                if launch.detail.remote is not None:
                     self.crossings.append((examiner, launch))
                 elif self.problem is None:
                     self._meet(launch, passed.get(_child(launch)))
@@ -138,7 +138,7 @@ class _Audit:
             self.verdicts.add(Verdict.VALID_SO_FAR)
 
     def cross(self, parent: Examiner, launch: Launch) -> None:
-        mesh, run = launch.told("mesh"), launch.told("remote_run")
+        mesh, run = launch.news.mesh, launch.news.remote_run
         child = None
         if mesh is not None and run is not None:
             if (mesh, run) not in self.examiners and mesh in self._roots and run in self._further:
@@ -149,7 +149,7 @@ class _Audit:
         elif launch.ended is not None:
             parent.rely(Word.REMOTE, launch.seq)
         self.remotes.append(
-            Remote(launch.parent, launch.seq, launch.remote or "", mesh, run, child is not None)
+            Remote(launch.parent, launch.seq, launch.detail.remote or "", mesh, run, child is not None)
         )
 
     def _compare(
@@ -168,4 +168,4 @@ class _Audit:
 
 
 def _child(launch: Launch) -> str:
-    return str((launch.entry.detail or {}).get("run"))
+    return launch.detail.run

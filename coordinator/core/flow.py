@@ -1,57 +1,88 @@
 """One pass through a graph: which nodes run, which are skipped, and how the pass ends."""
 
-from functools import partial
 from typing import Any, cast
 
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.core.state import STOPPED, Done, Settled, State
-from cellmesh.coordinator.core.step import PASSED_OVER, Step
+from cellmesh.coordinator.core.state import STOPPED, Frame, Route, State
+from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.core.tally import BLOCKED, DEAD, Call, Closed, Tally
 from cellmesh.dsl.expr import ExpressionError, Template
-from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Edge, Graph, Node
+from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Address, Edge, Graph, Node
 from cellmesh.dsl.values import Json, encode
-from cellmesh.executors.machine import CANCELLED, Arrivals, Executor, Names, Result, described, failure
+from cellmesh.executors.machine import (
+    CANCELLED,
+    Arrivals,
+    Captured,
+    Executor,
+    Names,
+    Result,
+    described,
+    failure,
+)
 from cellmesh.journal.records import Kind, Path, path_text
 
 
-class Flow:
-    def __init__(
-        self, state: State, graph: Graph, path: Path, outer: Names, settled: Settled | None, done: Done
-    ) -> None:
-        self._state, self._graph, self._path, self._outer = state, graph, path, outer
-        self._settled, self._done = settled, done
-        self._outputs: dict[str, Json] = {}
-        self._errors: dict[str, Json] = {}
-        self._tallies: dict[str, Tally] = {}
-        self._running: dict[str, Step] = {}
-        self._called: set[str] = set()
-        """Nodes that run or are skipped, whatever their other edges may still bring."""
-        self._failed: set[str] = set()
-        self._skipped: set[str] = set()
-        self._handlers: dict[str, tuple[Result, int]] = {}
-        """By node, a bad outcome and how many of the nodes that it led to may still run."""
-        self._handled: dict[str, list[str]] = {}
-        """By node, those whose bad outcomes led to it."""
-        self._absorbed: list[Result] = []
-        self._left = len(graph.nodes)
-        self._tokens = 0
-        self._failure: Result | None = None
-        self._over = False
+class Flow(Frame):
+    address: Address
+    outer: Captured
+    memory: int
+    left: int
+    """Nodes that have not ended or been skipped."""
+    outputs: dict[str, Json] = {}
+    errors: dict[str, Json] = {}
+    tallies: dict[str, Tally] = {}
+    running: dict[str, int] = {}
+    called: dict[str, bool] = {}
+    """Nodes that run or are skipped, whatever their other edges may still bring. True once it is skipped."""
+    failed: list[str] = []
+    handlers: dict[str, tuple[Result, int]] = {}
+    """By node, a bad outcome and how many of the nodes that it led to may still run."""
+    handled: dict[str, list[str]] = {}
+    """By node, those whose bad outcomes led to it."""
+    absorbed: list[str] = []
+    tokens: int = 0
+    failure: Result | None = None
+    over: bool = False
+
+    @staticmethod
+    def start(state: State, graph: Graph, parent: int, path: Path, outer: Names, memory: int) -> "Flow":
+        flow = Flow(state.next_id(), parent, path, graph.address, Captured(outer), memory, len(graph.nodes))
         for name, edges in graph.incoming.items():
             if not edges:
-                self._called.add(name)
-                state.later(self._start, graph.nodes[name], None)
+                flow.called[name] = False
+                state.later(flow._start, graph.nodes[name], None)
+        return state.add(flow)
 
-    def stop(self) -> None:
-        self._abort(STOPPED)
+    def stop(self, state: State) -> None:
+        self._abort(state, STOPPED)
 
-    def _names(self, reads: tuple[str, ...], handles: tuple[str, ...] = ()) -> dict[str, Any]:
+    def names(self, state: State, node: Node) -> dict[str, Any]:
+        return self._names(state, node.reads, node.handles)
+
+    def resume(self, state: State, child: Frame, result: Result) -> None:
+        node, memory = self._graph(state).nodes[child.path[-1][0]], state.memories.get(self.memory)
+        del self.running[node.id]
+        self.tokens += result.tokens
+        if self.failure is not None:
+            self._finish_if_over(state)
+        elif result.fault and result.outcome == CANCELLED:
+            # Dropping the branch of a gate must not become a way around it.
+            self._leave(state, node.id, [], DEAD if cast(Executor, node.settings).overridable else BLOCKED)
+        elif memory is not None and child.path in memory.routes:
+            self._retrace(state, node, memory.routes[child.path])
+        else:
+            self._route(state, node, result)
+
+    def _graph(self, state: State) -> Graph:
+        return state.workflow.graphs[self.address]
+
+    def _names(self, state: State, reads: tuple[str, ...], handles: tuple[str, ...] = ()) -> dict[str, Any]:
         """Only what is read is gathered, so a step costs the same in a graph of any size."""
-        own, outer = self._graph.nodes, self._outer
-        names = self._state.current(outer)
-        for key, local in (("nodes", self._outputs), ("errors", self._errors)):
+        own, outer = self._graph(state).nodes, self.outer.names
+        names = state.current(outer)
+        for key, local in (("nodes", self.outputs), ("errors", self.errors)):
             picked = names[key] = {}
             for name in reads:
                 source = local if name in own else outer[key]
@@ -59,181 +90,166 @@ class Flow:
                     picked[name] = source[name]
         if handles:
             names["handles"] = {
-                name: self._state.handle(self._path_of(name)) if name in own else outer["handles"][name]
+                name: state.handle(self._path_of(name)) if name in own else outer["handles"][name]
                 for name in handles
             }
         return names
 
     def _path_of(self, name: str) -> Path:
-        return (*self._path, (name, None))
+        return (*self.path, (name, None))
 
-    def _start(self, node: Node, arrivals: Arrivals | None) -> None:
-        if self._failure is None:
-            scope = partial(self._names, node.reads, node.handles)
+    def _start(self, state: State, node: Node, arrivals: Arrivals | None) -> None:
+        if self.failure is None:
             step = Step(
-                self._state, node, self._path_of(node.id), scope, self._settled, partial(self._ended, node)
+                state.next_id(), self.id, self._path_of(node.id), node.address, self.memory, arrivals=arrivals
             )
-            step.arrivals = arrivals
-            self._running[node.id] = step.start()
+            self.running[node.id] = step.start(state).id
 
-    def _skip(self, name: str, closed: Closed) -> None:
-        if self._failure is not None:
+    def _skip(self, state: State, name: str, closed: Closed) -> None:
+        if self.failure is not None:
             return
-        self._state.emit(Kind.SKIPPED, self._path_of(name), outcome="blocked" if closed.blocked else None)
-        self._skipped.add(name)
-        for source in self._handled.pop(name, ()):
-            result, left = self._handlers.pop(source)
+        state.emit(Kind.SKIPPED, self._path_of(name), outcome="blocked" if closed.blocked else None)
+        self.called[name] = True
+        for source in self.handled.pop(name, ()):
+            result, left = self.handlers.pop(source)
             if left > 1:
-                self._handlers[source] = result, left - 1
-            elif self._absorbs(source, result):
+                self.handlers[source] = result, left - 1
+            elif self._absorbs(state, source, result):
                 closed = Closed(True, result)
             else:
-                self._unhandled(source, result, name)
+                self._unhandled(state, source, result, name)
                 return
-        self._leave(name, [], closed)
+        self._leave(state, name, [], closed)
 
-    def _await_handlers(self, name: str, result: Result, taken: list[Edge]) -> bool:
+    def _await_handlers(self, state: State, name: str, result: Result, taken: list[Edge]) -> bool:
         """A bad outcome is handled only if a node that it leads to runs. False if none of them can."""
-        if self._state.origin.format == 1:
+        if state.origin.format == 1:
             return bool(taken)
-        if targets := {edge.target for edge in taken} - self._skipped:
-            self._handlers[name] = result, len(targets)
+        if targets := dict.fromkeys(edge.target for edge in taken if not self.called.get(edge.target)):
+            self.handlers[name] = result, len(targets)
             for target in targets:
-                self._handled.setdefault(target, []).append(name)
+                self.handled.setdefault(target, []).append(name)
         return bool(targets)
 
-    def _unhandled(self, name: str, result: Result, handler: str) -> None:
-        if self._settled is not None:  # Another attempt of the node around it must try the step again.
-            self._settled.results.pop(self._path_of(name), None)
-            self._settled.routes.pop(self._path_of(name), None)
-        self._abort(replace(result, error=f"{result.error} (its handler {handler!r} was skipped)"))
+    def _unhandled(self, state: State, name: str, result: Result, handler: str) -> None:
+        if (memory := state.memories.get(self.memory)) is not None:
+            # Another attempt of the node around it must try the step again.
+            memory.results.pop(self._path_of(name), None)
+            memory.routes.pop(self._path_of(name), None)
+        self._abort(state, replace(result, error=f"{result.error} (its handler {handler!r} was skipped)"))
 
-    def _absorbs(self, name: str, result: Result) -> bool:
-        if absorbs := name in self._graph.racers and result.outcome in (ERROR, TIMEOUT):
-            self._absorbed.append(result)
-            self._state.tolerated.add(result)
+    def _absorbs(self, state: State, name: str, result: Result) -> bool:
+        if absorbs := name in self._graph(state).racers and result.outcome in (ERROR, TIMEOUT):
+            self.absorbed.append(result.node)
+            state.tolerated.add(result)
         return absorbs
 
-    def _ended(self, node: Node, result: Result) -> None:
-        del self._running[node.id]
-        self._tokens += result.tokens
-        if self._failure is not None:
-            self._finish_if_over()
-        elif result.fault and result.outcome == CANCELLED:
-            # Dropping the branch of a gate must not become a way around it.
-            self._leave(node.id, [], DEAD if cast(Executor, node.settings).overridable else BLOCKED)
-        elif self._settled is not None and (route := self._settled.routes.get(self._path_of(node.id))):
-            self._retrace(node, *route)
-        else:
-            self._route(node, result)
-
-    def _retrace(self, node: Node, result: Result, taken: list[Edge], written: dict[str, Json]) -> None:
+    def _retrace(self, state: State, node: Node, route: Route) -> None:
         """Evaluated again, a `set` or a `when` would see the variables and the time of a later moment."""
+        result, edges = route.result, self._graph(state).outgoing[node.id]
+        taken = [edges[place] for place in route.taken]
         self._keep(node.id, result)
-        if written:
-            self._state.vars = {**self._state.vars, **written}
+        if route.variables:
+            state.vars = {**state.vars, **route.variables}
         if result.fault:
-            self._await_handlers(node.id, result, taken)
-        self._leave(node.id, taken, BLOCKED if result.fault else DEAD)
+            self._await_handlers(state, node.id, result, taken)
+        self._leave(state, node.id, taken, BLOCKED if result.fault else DEAD)
 
-    def _route(self, node: Node, result: Result, faulted: bool = False) -> None:
-        path = self._path_of(node.id)
+    def _route(self, state: State, node: Node, result: Result, faulted: bool = False) -> None:
+        path, edges = self._path_of(node.id), self._graph(state).outgoing[node.id]
         self._keep(node.id, result)
         try:
-            taken = self._follow(node, result)
+            taken = self._follow(state, node, edges, result)
         except ExpressionError as error:
             cause = replace(failure(str(error)), node=path_text(path))
-            self._state.emit(Kind.FAULTED, path, outcome=ERROR, payload=encode({"error": cause.error}))
+            state.emit(Kind.FAULTED, path, outcome=ERROR, payload=encode({"error": cause.error}))
             if faulted:
-                self._abort(cause)
+                self._abort(state, cause)
             else:
-                self._route(node, cause, faulted=True)
+                self._route(state, node, cause, faulted=True)
             return
         if result.fault is None and node.end is not None:
-            self._state.host.end(Status(node.end.value), f"{path_text(path)} ended the run as {node.end}")
-            self.stop()
-        elif result.fault is None or self._await_handlers(node.id, result, taken):
-            if self._settled is not None:
-                written = {name: self._state.vars[name] for name in _sets(node, result)}
-                self._settled.results.setdefault(path, result)
-                self._settled.routes[path] = result, taken, written
-            self._leave(node.id, taken, BLOCKED if result.fault else DEAD)
-        elif self._absorbs(node.id, result):
-            self._leave(node.id, [], Closed(True, result))
+            state.end(Status(node.end.value), f"{path_text(path)} ended the run as {node.end}")
+            self.stop(state)
+        elif result.fault is None or self._await_handlers(state, node.id, result, taken):
+            if (memory := state.memories.get(self.memory)) is not None:
+                written, chosen = {name: state.vars[name] for name in _sets(node, result)}, set(taken)
+                memory.results.setdefault(path, result)
+                memory.routes[path] = Route(
+                    result, [at for at, edge in enumerate(edges) if edge in chosen], written
+                )
+            self._leave(state, node.id, taken, BLOCKED if result.fault else DEAD)
+        elif self._absorbs(state, node.id, result):
+            self._leave(state, node.id, [], Closed(True, result))
         else:
-            self._abort(result)
+            self._abort(state, result)
 
     def _keep(self, name: str, result: Result) -> None:
-        if result is PASSED_OVER or (result.fault and result.output is None):
-            self._outputs.pop(name, None)
+        if result.skipped or (result.fault and result.output is None):
+            self.outputs.pop(name, None)
         else:
-            self._outputs[name] = result.output
+            self.outputs[name] = result.output
         if result.fault:
-            self._failed.add(name)
-            self._errors[name] = described(result)
+            self.failed.append(name)
+            self.errors[name] = described(result)
         elif result.tolerated is not None:
-            self._errors[name] = result.tolerated
+            self.errors[name] = result.tolerated
 
-    def _follow(self, node: Node, result: Result) -> list[Edge]:
+    def _follow(self, state: State, node: Node, edges: tuple[Edge, ...], result: Result) -> list[Edge]:
         """Write the node's variables and say which of its edges are taken."""
-        edges = self._graph.outgoing[node.id]
         if result.fault:
             fitting = [edge for edge in edges if edge.case == result.outcome]
         else:
-            named = result is PASSED_OVER or any(edge.case == result.outcome for edge in edges)
+            named = result.skipped or any(edge.case == result.outcome for edge in edges)
             case = result.outcome if named or node.settings.outcomes().good is not None else DEFAULT
             fitting = [edge for edge in edges if edge.case is None or edge.case == case]
         sets = _sets(node, result)
         if not sets and all(edge.when is None for edge in fitting):
             return fitting
-        names = self._names(node.reads, node.handles)
+        names = self.names(state, node)
         names["output"] = result.output
         if sets:
-            names["vars"] = {
-                **self._state.vars,
-                **{name: value.render(names) for name, value in sets.items()},
-            }
+            names["vars"] = {**state.vars, **{name: value.render(names) for name, value in sets.items()}}
         taken = [edge for edge in fitting if edge.when is None or edge.when.test(names)]
-        self._state.vars = names["vars"]
+        state.vars = names["vars"]
         return taken
 
-    def _leave(self, name: str, taken: list[Edge], closed: Closed) -> None:
-        self._left -= 1
-        chosen = set(taken)
+    def _leave(self, state: State, name: str, taken: list[Edge], closed: Closed) -> None:
+        self.left -= 1
+        graph, chosen = self._graph(state), set(taken)
         # Two edges from one node to a merge are alternatives: the one not taken must not block the other.
         reached = {edge.target for edge in taken}
-        for edge in self._graph.outgoing[name]:
-            self._arrive(edge, None if edge in chosen else DEAD if edge.target in reached else closed)
-        self._finish_if_over()
+        for edge in graph.outgoing[name]:
+            self._arrive(
+                state, graph, edge, None if edge in chosen else DEAD if edge.target in reached else closed
+            )
+        self._finish_if_over(state)
 
-    def _arrive(self, edge: Edge, closed: Closed | None) -> None:
+    def _arrive(self, state: State, graph: Graph, edge: Edge, closed: Closed | None) -> None:
         name = edge.target
-        if name in self._called:
+        if name in self.called:
             return
-        node, edges = self._graph.nodes[name], self._graph.incoming[name]
-        tally = self._tallies.pop(name, None) or Tally(len(edges), node.settings.merge())
-        call = tally.count(edge.source, closed)
+        node, edges = graph.nodes[name], graph.incoming[name]
+        tally, merge = self.tallies.pop(name, None) or Tally(len(edges)), node.settings.merge()
+        call = tally.count(edge.source, closed, merge)
         if call is Call.WAIT:
-            self._tallies[name] = tally
+            self.tallies[name] = tally
             return
-        self._called.add(name)
+        self.called[name] = False
         if call is Call.SKIP:
-            self._state.later(self._skip, name, tally.closed)
-        elif tally.merge is None:
-            self._state.later(self._start, node, None)
+            state.later(self._skip, name, tally.closed)
+        elif merge is None:
+            state.later(self._start, node, None)
         else:
             outputs = {
-                each.source: self._outputs.get(each.source) for each in edges if each.source in tally.taken
+                each.source: self.outputs.get(each.source) for each in edges if each.source in tally.taken
             }
-            self._state.later(
-                self._start, node, Arrivals(outputs, tally.closed.absorbed if tally.closed else None)
-            )
-            if tally.merge.cancel_rest:
-                self._state.later(self._cancel_losers, name)
+            state.later(self._start, node, Arrivals(outputs, tally.closed.absorbed if tally.closed else None))
+            if merge.cancel_rest:
+                state.later(self._cancel_losers, graph, name)
 
-    def _cancel_losers(self, merge: str) -> None:
+    def _cancel_losers(self, state: State, graph: Graph, merge: str) -> None:
         """Stop the nodes whose every path leads to a merge that needs them no more."""
-        graph = self._graph
         useless: dict[str, int] = {}
         frontier = [merge]
         while frontier:
@@ -242,37 +258,38 @@ class Flow:
                 useless[name] = useless.get(name, 0) + 1
                 if useless[name] < len(graph.outgoing[name]):
                     continue
-                if name not in self._called:
-                    self._called.add(name)
-                    self._state.later(self._skip, name, DEAD)
+                if name not in self.called:
+                    self.called[name] = False
+                    state.later(self._skip, name, DEAD)
                     frontier.append(name)
-                elif name in self._running:
-                    self._running[name].stop()
+                elif name in self.running:
+                    state.stop(self.running[name])
                     frontier.append(name)
 
-    def _abort(self, cause: Result) -> None:
-        if self._failure is None:
-            self._failure = cause
-            self._state.tolerated.withdraw(self._absorbed)
-            for step in self._running.values():
-                self._state.later(step.stop)
-            self._finish_if_over()
+    def _abort(self, state: State, cause: Result) -> None:
+        if self.failure is None:
+            self.failure = cause
+            state.tolerated.withdraw(self.absorbed)
+            for step in self.running.values():
+                state.later(State.stop, step)
+            self._finish_if_over(state)
 
-    def _finish_if_over(self) -> None:
-        if not self._over and not (self._running if self._failure else self._left):
-            self._over = True
-            self._state.later(self._done, replace(self._failure or self._output(), tokens=self._tokens))
+    def _finish_if_over(self, state: State) -> None:
+        if not self.over and not (self.running if self.failure else self.left):
+            self.over = True
+            state.finish(self, replace(self.failure or self._output(state), tokens=self.tokens))
 
-    def _output(self) -> Result:
-        graph = self._graph
+    def _output(self, state: State) -> Result:
+        graph = self._graph(state)
         if graph.output is None:
-            ends = (name for name, edges in graph.outgoing.items() if not edges and name not in self._failed)
-            return Result({name: self._outputs[name] for name in ends if name in self._outputs})
+            failed = set(self.failed)
+            ends = (name for name, edges in graph.outgoing.items() if not edges and name not in failed)
+            return Result({name: self.outputs[name] for name in ends if name in self.outputs})
         try:
-            return Result(graph.output.render(self._names(graph.reads)))
+            return Result(graph.output.render(self._names(state, graph.reads)))
         except ExpressionError as error:
-            return replace(failure(f"the output failed: {error}"), node=path_text(self._path))
+            return replace(failure(f"the output failed: {error}"), node=path_text(self.path))
 
 
 def _sets(node: Node, result: Result) -> dict[str, Template]:
-    return node.set if result.fault is None and result is not PASSED_OVER else {}
+    return node.set if result.fault is None and not result.skipped else {}

@@ -68,7 +68,7 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
     correlation: str | None = None
     mock: bool = False
     rerun: Rerun | None = None
-    """A child has the same two as its parent. With either, the entry after the start holds stand-ins."""
+    """A child has the same two as its parent. With either, the second entry holds the substitutes."""
 
     @staticmethod
     def of(start: Record) -> "Origin":
@@ -82,8 +82,8 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
         return Record(Kind.START, time, detail=detail, payload=encode(given), salt=salt, objects=sources)
 
 
-class Debt(Struct, frozen=True):
-    """A compensation that is owed if the run, or a run above it, does not complete."""
+class Compensation(Struct, frozen=True):
+    """One that is to run if the run, or a run above it, does not complete."""
 
     workflow: str
     """The digest, in hex, of the workflow that holds the compensating node."""
@@ -106,7 +106,7 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     output: Json = None
     error: str | None = None
     tokens: int = 0
-    debts: tuple[Debt, ...] = ()
+    compensations: tuple[Compensation, ...] = msgspec.field(default=(), name="debts")
     """A completed child is sealed, so it leaves its compensations to its parent."""
     acted: bool = False
     """A completed child of a rerun did not reuse everything, so its parent has something new to undo."""

@@ -4,6 +4,7 @@ from collections import deque
 
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import Run
+from cellmesh.dsl.formats import Format
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import NotJson, decode, encode
 from cellmesh.executors.machine import Declined
@@ -15,21 +16,19 @@ class Divergence(Exception):
 
 
 class Replay:
-    def __init__(self, run: str, workflow: Workflow, start: Record) -> None:
+    def __init__(self, run: str, workflow: Workflow, start: Record, saved: bytes | None = None) -> None:
+        """With `saved` it goes on from the entries that led to that state."""
         if Origin.of(start).digest != workflow.digest:
             raise Divergence("the start names another document")
-        self.run = Run(run, workflow, start)
-        self.run.state.records.clear()
+        self.run = Run(run, workflow, start, saved)
+        self.run.take_records()
         self._derived: deque[Record] = deque()
 
     def expected(self) -> Record | None:
         """The record that must come next, or None if the next one comes from outside."""
-        state = self.run.state
         while not self._derived:
             more = self.run.advance(1)
-            self._derived.extend(state.records)
-            state.records.clear()
-            state.touched.clear()
+            self._derived.extend(self.run.take_records())
             if not more:
                 break
         return self._derived[0] if self._derived else None
@@ -43,33 +42,32 @@ class Replay:
                 self.run.apply(record)
             except Declined as refusal:
                 raise Divergence(f"{_title(record)} cannot be accepted: {refusal}") from None
-            self._derived.extend(self.run.state.records[1:])
-            self.run.state.records.clear()
-        elif difference := _difference(expected, record):
+            self._derived.extend(self.run.take_records()[1:])
+        elif difference := _difference(expected, record, self.run.origin.format):
             raise Divergence(difference)
         else:
             self._derived.popleft()
 
     def resume(self) -> Run:
         """The run, holding whatever follows from the journal but did not reach it before a crash."""
-        self.run.state.records[:0] = self._derived
+        self.run.hand_over(self._derived)
         self._derived.clear()
         return self.run
 
 
-def _difference(expected: Record, found: Record) -> str | None:
+def _difference(expected: Record, found: Record, format: Format) -> str | None:
     if (expected.kind, expected.path, expected.outcome) != (found.kind, found.path, found.outcome):
         return f"the document leads to {_title(expected)}, not {_title(found)}"
     for field in ("attempt", "time", "cell", "detail", "proof", "objects"):
         if (getattr(expected, field) or None) != (getattr(found, field) or None):
             return f"the {field} of {_title(found)} is not the one that the document leads to"
-    if expected.payload != found.payload and expected.payload != _respelt(found.payload):
+    if expected.payload != found.payload and (format > 1 or expected.payload != _respelt(found.payload)):
         return f"the payload of {_title(found)} is not the one that the document leads to"
     return None
 
 
 def _respelt(payload: bytes | None) -> bytes | None:
-    """Another release of the JSON library may spell the same number another way."""
+    """Format 1 allowed releases of the JSON library that spell some numbers in another way."""
     try:
         return payload and encode(decode(payload))
     except NotJson:

@@ -1,22 +1,24 @@
-"""A run: records from outside go in, and every record that follows from them comes out."""
+"""A run: records from outside go in, and every record and request that follows from them comes out."""
 
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
+from typing import assert_never
 
-from msgspec.structs import replace
-
-from cellmesh.coordinator.core import pauses, stand_ins
-from cellmesh.coordinator.core.flow import Flow
-from cellmesh.coordinator.core.origin import Ending, Status
-from cellmesh.coordinator.core.pauses import FROM_PARENT, Switch
-from cellmesh.coordinator.core.state import Alarm, Done, Frame, Settled, State
-from cellmesh.coordinator.core.step import Step
-from cellmesh.coordinator.core.waits import set_variables
-from cellmesh.dsl.model import Graph, Node, OnFailure, Workflow
-from cellmesh.dsl.values import NotJson, decode, encode
-from cellmesh.executors.machine import REFUSALS, Declined, Names, Result
+from cellmesh.coordinator.core import details, serialization, substitutes
+from cellmesh.coordinator.core.children import LocalChild
+from cellmesh.coordinator.core.details import PauseDetail, TimerDetail, TimerKind
+from cellmesh.coordinator.core.effects import EffectAttempt
+from cellmesh.coordinator.core.origin import Ending, Origin, Status, Tolerated
+from cellmesh.coordinator.core.requests import Batch, ChildRequest, Request, Timer, WaitRequest
+from cellmesh.coordinator.core.root import Root, launch
+from cellmesh.coordinator.core.state import ROOT, RequestFrame, State
+from cellmesh.coordinator.core.substitutes import Table
+from cellmesh.coordinator.core.turn import MachineBase
+from cellmesh.coordinator.core.variables import set_variables
+from cellmesh.dsl.model import Workflow
+from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.details import VoteDetail
+from cellmesh.executors.machine import Declined
 from cellmesh.journal.records import Kind, Path, Record
-
-MAX_ERROR = 8_000
 
 
 class MovedOn(Declined):
@@ -24,156 +26,246 @@ class MovedOn(Declined):
 
 
 class Run:
-    """After `apply`, call `advance` until it says that nothing is left; then take `state.records`.
+    """After `apply`, call `advance` until it says that the run is at rest; `take` gives what it decided.
 
-    The same start and the same records always give the same records back. That is how a peer takes a run
-    over and how an auditor checks one: there is no other way to build this state.
+    The same start and the same records always give the same records back, which is how an auditor checks a
+    run. A run at rest can also be saved, and goes on from there as it would have.
     """
 
-    def __init__(self, run: str, workflow: Workflow, start: Record) -> None:
-        self.state = state = State(run, workflow, start, self)
-        self.verdict: Status | None = None
-        """How the run is going to end, once that is known. It may still have to compensate."""
-        self.ending: Ending | None = None
-        """Set with the seal."""
-        self._error: str | None = None
-        self._start = start
-        self._flow: Flow | None = None
-        """None while the run waits for its stand-ins."""
-        self._heard = 0
-        """The number of the last switch that came from its parent."""
-        state.records.append(start)
-        if not (state.origin.mock or state.origin.rerun):
-            self._begin()
-
-    def _begin(self) -> None:
-        state, start = self.state, self._start
-        run, workflow = state.run, state.workflow
-        if workflow.timeout is not None:
-            error = f"the run did not end within its timeout of {workflow.timeout / 1000:g} s"
-            state.timers.arm(
-                (), Alarm.TIMEOUT, start.time + workflow.timeout, partial(self.end, Status.FAILED, error)
-            )
-        names = {"input": decode(start.payload or b"null"), "run": {"id": run}, "nodes": {}, "errors": {}}
-        self._flow = Flow(state, workflow.graph, (), names, None, self._flowed)
-
-    def advance(self, limit: int = 200) -> bool:
-        """Do a bounded amount of what follows from the last record. True if there is more."""
-        pending = self.state.pending
-        while pending and limit:
-            call, arguments = pending.popleft()
-            call(*arguments)
-            limit -= 1
-        return bool(pending)
+    def __init__(self, run: str, workflow: Workflow, start: Record, saved: bytes | None = None) -> None:
+        """`saved` is what `save` gave. Raises `Malformed` if that cannot be read."""
+        self.id, self.workflow, self.origin, self._started = run, workflow, Origin.of(start), start.time
+        self._state = State(
+            now=start.time,
+            run=run,
+            workflow=workflow,
+            origin=self.origin,
+            input=decode(start.payload or b"null"),
+            secret=start.salt or b"",
+            launch=launch,
+        )
+        if saved is not None:
+            self._state = serialization.restored(self._state, saved)
+            return
+        self._state.records.append(start)
+        if not (self.origin.mock or self.origin.rerun):  # Those begin with their substitutes.
+            Root.start(self._state, start.time)
 
     def apply(self, record: Record) -> None:
         """Raises `Declined`, and changes nothing, if the run cannot take this record now."""
-        state = self.state
-        if self.ending is not None:
-            raise MovedOn(f"the run has ended as {self.verdict}")
-        if self._flow is None:
-            state.stand_ins = stand_ins.read(state.origin, record)
+        state = self._state
+        if ROOT not in state.frames:
+            state.substitutes = substitutes.read(self.origin, record)
             state.accept(record)
-            self._begin()
+            Root.start(state, self._started)
+        elif self.ending is not None:
+            raise MovedOn(f"the run has ended as {state.verdict}")
         elif record.path and record.kind is not Kind.TIMER:
-            opening = state.openings.get(record.path)
-            if opening is None or opening.attempt != record.attempt:
+            frame = state.frames.get(state.requests.get(record.path, 0))
+            if not isinstance(frame, RequestFrame) or frame.attempt != record.attempt:
                 raise MovedOn(f"the step is not waiting for this {record.kind} entry")
-            opening.take(record)
-        elif record.kind is Kind.TIMER:
-            self._ring(record)
-        elif record.kind is Kind.VARIABLE:
-            set_variables(state, record)
-        elif record.kind is Kind.CANCEL:
-            self._cancel(record)
-        elif record.kind is Kind.OPERATOR and record.outcome in tuple(Switch):
-            self._switch(record)
+            frame.take(state, record)
         else:
-            raise Declined(f"a {record.kind} entry cannot come here")
+            self._apply_to_run(record)
 
-    def launch(
-        self, body: Graph | Node, path: Path, names: Names, settled: Settled | None, done: Done
-    ) -> Frame:
-        if isinstance(body, Graph):
-            return Flow(self.state, body, path, names, settled, done)
-        scope = partial(self.state.current, names)
-        return Step(self.state, body, (*path, (body.id, None)), scope, settled, done).start()
+    def advance(self, limit: int = 200) -> bool:
+        """Do a bounded amount of what follows from the last record. True if there is more."""
+        state = self._state
+        queue = state.queue
+        while queue and limit:
+            call, arguments = queue.popleft()
+            call(state, *arguments)
+            limit -= 1
+        return bool(queue)
 
-    def end(self, status: Status, error: str) -> None:
-        if self.verdict is None and self._flow is not None:
-            self.verdict, self._error = status, error
-            self._flow.stop()
+    def take(self) -> Batch:
+        state = self._state
+        batch = Batch(state.records, [(frame.id, frame.view(state)) for frame in state.changed])
+        state.records, state.changed = [], []
+        return batch
+
+    def take_records(self) -> list[Record]:
+        """For a reader of a journal, which acts on no request."""
+        state = self._state
+        records, state.records = state.records, []
+        state.changed.clear()
+        return records
+
+    def hand_over(self, unwritten: Collection[Record]) -> None:
+        """Put these records, and every pending request, into the next batch: a new driver has seen none."""
+        state = self._state
+        state.records[:0] = unwritten
+        state.changed = [state.frame(id, RequestFrame) for id in state.requests.values()]
+
+    def save(self) -> bytes:
+        """The state, once the run is at rest and its last batch has been taken."""
+        if self._state.queue or self._state.records:
+            raise RuntimeError("only a run at rest can be saved")
+        return serialization.dump(self._state)
+
+    @property
+    def size(self) -> int:
+        """How many things are under way, which is a rough measure of what `save` costs."""
+        return len(self._state.frames)
+
+    @property
+    def now(self) -> int:
+        """The latest time in its records."""
+        return self._state.now
+
+    @property
+    def variables(self) -> Mapping[str, Json]:
+        """A new map after each change."""
+        return self._state.vars
+
+    @property
+    def paused(self) -> bool:
+        return self._state.paused
+
+    @property
+    def verdict(self) -> Status | None:
+        """How the run is going to end, once that is known. It may still have to compensate."""
+        return self._state.verdict
+
+    @property
+    def ending(self) -> Ending | None:
+        """Set with the seal."""
+        root = self._state.frames.get(ROOT)
+        return root.ending if isinstance(root, Root) else None
+
+    @property
+    def tolerated(self) -> tuple[tuple[Tolerated, ...], int]:
+        """The first of the failures that it has gone on from, and how many there are."""
+        return tuple(self._state.tolerated.listed), self._state.tolerated.count
+
+    def request(self, id: int) -> Request | None:
+        """As it is now. None once it is over."""
+        frame = self._state.frames.get(id)
+        return frame.view(self._state) if isinstance(frame, RequestFrame) else None
+
+    def request_at(self, path: Path) -> Request | None:
+        return self.request(self._state.requests.get(path, 0))
+
+    def requests(self) -> Iterator[Request]:
+        return filter(None, map(self.request, list(self._state.requests.values())))
+
+    def deferred(self) -> Collection[Path]:
+        """The steps that a pause holds back."""
+        return self._state.deferred.keys()
+
+    def compensations(self) -> Collection[Path]:
+        """The steps that it would undo."""
+        return self._state.compensations.keys()
+
+    def timers(self) -> Collection[Timer]:
+        return self._state.timers.values()
+
+    def first_timer(self) -> Timer | None:
+        return self._state.first_timer()
+
+    def timer(self, path: Path, kind: TimerKind) -> Timer | None:
+        return self._state.timers.get((path, kind))
+
+    def deadline(self, path: Path) -> int | None:
+        """When the step, or with no path the run, times out."""
+        return self._state.deadline(path)
+
+    def handle(self, path: Path) -> str:
+        return self._state.handle(path)
+
+    def digest(self, *parts: Json) -> bytes:
+        """Keyed by the run's secret, so it tells nothing to a reader without the payloads."""
+        return self._state.digest(*parts)
+
+    def admit(self, wait: WaitRequest, voter: VoteDetail) -> None:
+        """Raises `Declined` for a person whose vote would not count. It changes nothing."""
+        state = self._state
+        machine = state.frame(state.frames[wait.id].parent, MachineBase)
+        turn = machine.turn(state)
+        turn.executor.admit(turn, machine.data, voter)
+
+    def substitutes(self, child: Path = ()) -> Table | None:
+        """Its table of mocks or reused results, or that of the child which this step starts."""
+        given = self._state.substitutes
+        return None if given is None else given.for_child(child) if child else given.table
+
+    def order_for(self, child: ChildRequest, time: int) -> Record | None:
+        """What a child must be told, if anything: to stop, to pause or to resume."""
+        state = self._state
+        if child.stopping:
+            return Record(Kind.CANCEL, time)
+        if child.since == state.switches and not state.paused:
+            return None
+        detail = details.written(PauseDetail(switches=state.switches))
+        return Record(Kind.PAUSE if state.paused else Kind.RESUME, time, detail=detail)
+
+    def _apply_to_run(self, record: Record) -> None:
+        match record.kind:
+            case Kind.TIMER:
+                self._fire(record)
+            case Kind.VARIABLE:
+                set_variables(self._state, record)
+            case Kind.CANCEL:
+                self._cancel(record)
+            case Kind.PAUSE | Kind.RESUME:
+                self._pause(record)
+            case (
+                Kind.START | Kind.SUBSTITUTES | Kind.TAKEOVER | Kind.SEAL | Kind.INTENT | Kind.EXECUTING
+                | Kind.COMPLETED | Kind.FAILED | Kind.SKIPPED | Kind.FAULTED | Kind.WAITING | Kind.VOTE
+                | Kind.MESSAGE | Kind.CHILD | Kind.CHILD_ENDED | Kind.HELD | Kind.OPERATOR
+            ):  # fmt: skip
+                raise Declined(f"a {record.kind} entry cannot come here")
+            case _:
+                assert_never(record.kind)
+
+    def _fire(self, record: Record) -> None:
+        state = self._state
+        timer = state.timers.get((record.path, details.read(record, TimerDetail).kind))
+        if timer is None or record.time < timer.deadline:
+            raise Declined("no such timer is due")
+        state.accept(record)
+        state.disarm(timer.path, timer.kind)
+        state.frames[timer.frame].fire(state, timer.kind)
 
     def _cancel(self, record: Record) -> None:
         """It ends a pause too, or the run could not compensate."""
-        state = self.state
-        if self.verdict is not None and not state.paused:
-            raise MovedOn(f"the run is already ending as {self.verdict}")
+        state = self._state
+        if state.verdict is not None and not state.paused:
+            raise MovedOn(f"the run is already ending as {state.verdict}")
         state.accept(record)
-        if self.verdict is None:
+        if state.verdict is None:
             state.paused = False  # What was held back is about to be stopped, and must not begin first.
-            self.end(Status.CANCELLED, "the run was cancelled")
+            state.end(Status.CANCELLED, "the run was cancelled")
         else:
-            pauses.switch(state, False)
+            self._switch(False)
 
-    def _switch(self, record: Record) -> None:
-        state, paused = self.state, record.outcome == Switch.PAUSE
-        number = (record.detail or {}).get(FROM_PARENT)
+    def _pause(self, record: Record) -> None:
+        state, paused = self._state, record.kind is Kind.PAUSE
+        number = details.read(record, PauseDetail).switches
         if number is None:
             if paused == state.paused:
                 raise MovedOn("the run is paused already" if paused else "the run is not paused")
-        elif not isinstance(number, int) or number <= self._heard or (paused and self.verdict is not None):
+        elif number <= state.parent_switches or (paused and state.verdict is not None):
             # A late pause must not stop the compensation of a child whose parent has gone on to cancel it.
             raise MovedOn("its parent has said so before, or too late")
         else:
-            self._heard = number
+            state.parent_switches = number
         state.accept(record)
-        pauses.switch(state, paused)
+        if paused != state.paused:
+            self._switch(paused)
 
-    def _ring(self, record: Record) -> None:
-        timers = self.state.timers
-        timer = timers.armed.get((record.path, str((record.detail or {}).get("for"))))
-        if timer is None or record.time < timer.deadline:
-            raise Declined("no such timer is due")
-        self.state.accept(record)
-        timers.disarm(timer.path, timer.alarm)
-        timer.fire()
-
-    def _flowed(self, result: Result) -> None:
-        state = self.state
-        state.timers.disarm((), Alarm.TIMEOUT)
-        if result.fault:
-            status = Status.REFUSED if result.outcome in REFUSALS else Status.FAILED
-            self.end(status, f"{result.node}: {result.error}" if result.node else result.error)
-        if self.verdict is None:
-            debts = tuple(state.debts.values()) if state.origin.parent else ()
-            reuse = state.stand_ins if state.origin.parent else None
-            acted = isinstance(reuse, stand_ins.Reuse) and bool(reuse.acted)
-            try:
-                self._seal(Status.COMPLETED, Ending(result.output, None, result.tokens, debts, acted))
-                return
-            except NotJson as error:
-                self.end(Status.FAILED, f"the run's output cannot be kept: {error}")
-        self._compensate(result.tokens)
-
-    def _compensate(self, tokens: int, _last: Result | None = None) -> None:
-        """Pay the debts one at a time, the latest first, and then seal."""
-        state = self.state
-        if not state.debts:
-            self._seal(self.verdict or Status.FAILED, Ending(None, (self._error or "")[:MAX_ERROR], tokens))
-            return
-        _, debt = state.debts.popitem()
-        node = state.workflow.family()[bytes.fromhex(debt.workflow)].by_address[debt.address]
-        scope = {**state.current(debt.names), "vars": debt.names["vars"]}.copy
-        step = Step(
-            state, node, (*debt.path, (node.id, None)), scope, None, partial(self._compensate, tokens)
-        )
-        step.on_failure = OnFailure.HOLD
-        step.start()
-
-    def _seal(self, status: Status, ending: Ending) -> None:
-        if self.state.origin.format > 1:
-            tolerated = self.state.tolerated
-            ending = replace(ending, tolerated=tuple(tolerated.listed), tolerated_count=tolerated.count)
-        self.state.emit(Kind.SEAL, (), outcome=status.value, payload=encode(ending))
-        self.verdict, self.ending = status, ending
+    def _switch(self, paused: bool) -> None:
+        """An attempt that has no cell yet is no request while the run is paused, so nothing can place it."""
+        state = self._state
+        state.paused = paused
+        state.switches += 1
+        for frame in [state.frames[id] for id in state.requests.values()]:
+            if isinstance(frame, LocalChild):
+                state.changed.append(frame)
+            elif paused and isinstance(frame, EffectAttempt) and frame.placed is None:
+                state.close(frame)
+                state.deferred[frame.path] = frame.id
+        if not paused:
+            for id in state.deferred.values():
+                state.later(state.frames[id].unpause)
+            state.deferred.clear()

@@ -1,151 +1,181 @@
-"""What all the steps of one run share."""
+"""A run's state: a tree of frames, one for each thing that is under way, and what they all share.
+
+Frames and `Stored` are plain data, and refer to each other by id. Work between them goes through a queue,
+which is empty whenever the run takes a record from outside or is saved.
+"""
 
 import heapq
 import hmac
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from enum import StrEnum
-from itertools import count
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
-from cellmesh.coordinator.core.origin import Debt, Origin, Status
-from cellmesh.coordinator.core.stand_ins import Mock, Reuse
+from msgspec import Struct, field
+
+from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.origin import Compensation, Origin, Status
+from cellmesh.coordinator.core.requests import Request, Timer
+from cellmesh.coordinator.core.substitutes import Mocks, Reuse
 from cellmesh.coordinator.core.tolerated import ToleratedFailures
 from cellmesh.dsl.expr import Timestamp
-from cellmesh.dsl.model import Edge, Graph, Node, Workflow
+from cellmesh.dsl.model import Address, Graph, Node, Workflow
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.machine import CANCELLED, Fault, Names, Result
 from cellmesh.journal.records import Kind, Path, Record
 
-Done: TypeAlias = Callable[[Result], None]
-
 STOPPED = Result(None, CANCELLED, Fault.STOPPED, "cancelled")
+NO_FRAME = 0
+ROOT = 1
+
+_F = TypeVar("_F", bound="Frame")
 
 
-@dataclass(slots=True)
-class Settled:
-    """What stands inside a node that may be tried again, whose steps are then all made anew."""
+class Frame(Struct, tag=True, omit_defaults=True, gc=False):
+    """Something under way. It reports its end to its parent through `State.finish`, and only once."""
 
-    results: dict[Path, Result] = field(default_factory=dict)
-    """So that no step runs again once it has completed, or the run has gone on from its failure."""
-    routes: dict[Path, tuple[Result, list[Edge], dict[str, Json]]] = field(default_factory=dict)
-    """How a step was left: its result, the edges taken and the variables set."""
-    arguments: dict[Path, Json] = field(default_factory=dict)
-    """Of failed steps that have an effect, or had steps under them: an effect key means one request."""
+    id: int
+    parent: int
+    path: Path
 
-
-class Frame(Protocol):
-    """Something under way. It always reports its end through `State.later`, and only once."""
-
-    def stop(self) -> None:
+    def stop(self, state: "State") -> None:
         """Ask it to end soon. Asking again, or after its end, does nothing."""
 
+    def resume(self, state: "State", child: "Frame", result: Result) -> None:
+        """A frame that it started has ended."""
+        raise NotImplementedError
 
-class Opening(Protocol):
-    """A place where the run needs something from outside: a cell, a result, a vote, an operator."""
+    def fire(self, state: "State", kind: TimerKind) -> None:
+        """A timer of its own is due."""
+        raise NotImplementedError
 
-    path: Path
+    def unpause(self, state: "State") -> None:
+        """The pause that held it back is over."""
+        raise NotImplementedError
+
+    def names(self, state: "State", node: Node) -> Names:
+        """What the step of this node, which it started, can read now."""
+        raise NotImplementedError
+
+
+class RequestFrame(Frame):
+    """A frame that waits for something from outside."""
+
     attempt: int
 
-    def take(self, record: Record) -> None:
+    def take(self, state: "State", record: Record) -> None:
         """Raise `Declined` before changing anything, or else emit the record before any other."""
+        raise NotImplementedError
+
+    def view(self, state: "State") -> Request | None:
+        """None unless the driver has something to do for it."""
+        raise NotImplementedError
 
 
-class Alarm(StrEnum):
-    DELAY = "delay"
-    BACKOFF = "backoff"
-    TIMEOUT = "timeout"
-    SLEEP = "sleep"
-    REMIND = "remind"
+class Route(Struct, frozen=True):
+    """How a step was left."""
+
+    result: Result
+    taken: list[int]
+    """Places among the node's outgoing edges."""
+    variables: dict[str, Json]
 
 
-@dataclass(order=True, slots=True)
-class Timer:
-    deadline: int
-    order: int
-    path: Path = field(compare=False)
-    alarm: Alarm = field(compare=False)
-    fire: Callable[[], None] = field(compare=False)
-    attempt: int = field(default=0, compare=False)
-    """Of a backoff, the attempt that failed."""
+class Memory(Struct, omit_defaults=True):
+    """What outlasts the attempts of a node, for it and the steps inside it, which each attempt makes anew."""
 
-    def record(self, time: int) -> Record:
-        return Record(Kind.TIMER, time, self.path, detail={"for": self.alarm.value})
-
-
-class Timers:
-    def __init__(self) -> None:
-        self.armed: dict[tuple[Path, str], Timer] = {}
-        self._heap: list[Timer] = []
-        self._order = count()
-
-    def arm(
-        self, path: Path, alarm: Alarm, deadline: int, fire: Callable[[], None], attempt: int = 0
-    ) -> None:
-        timer = self.armed[path, alarm] = Timer(deadline, next(self._order), path, alarm, fire, attempt)
-        heapq.heappush(self._heap, timer)
-
-    def disarm(self, path: Path, alarm: Alarm) -> bool:
-        return self.armed.pop((path, alarm), None) is not None
-
-    def first(self) -> Timer | None:
-        while self._heap:
-            timer = self._heap[0]
-            if self.armed.get((timer.path, timer.alarm)) is timer:
-                return timer
-            heapq.heappop(self._heap)
-        return None
+    results: dict[Path, Result] = {}
+    """So that no step runs again once it has completed, or the run has gone on from its failure."""
+    routes: dict[Path, Route] = {}
+    arguments: dict[Path, Json] = {}
+    """Of failed steps that have an effect, or had steps under them: an effect key means one request."""
+    unknown: dict[Path, tuple[int, Result]] = {}
+    """The attempts of `on_crash: hold` steps that may have taken effect, until an operator has spoken."""
+    launches: dict[Path, int] = {}
+    reminders: dict[Path, int] = {}
+    """How many children and reminders a step has had, so that the next is a new one."""
 
 
-class Host(Protocol):
-    """What steps ask of the run around them."""
+Launch: TypeAlias = Callable[["State", Graph | Node, int, Path, Names, int], Frame]
+"""Starts a body or an inline node, given its parent, path, names and memory."""
 
-    def launch(
-        self, body: Graph | Node, path: Path, names: Names, settled: Settled | None, done: Done
-    ) -> Frame:
-        """Start a body, or an inline node, under a path."""
+
+class Stored(Struct, kw_only=True, omit_defaults=True):
+    """Beside the frames, all of a run's state that its start does not give."""
+
+    now: int
+    vars: dict[str, Json] = {}
+    """Replaced, never changed, so that a value which holds it stays as it was."""
+    last_id: int = 0
+    """Of frames and timers."""
+    timers: dict[tuple[Path, TimerKind], Timer] = {}
+    requests: dict[Path, int] = {}
+    memories: dict[int, Memory] = {}
+    """By the step that may be tried again."""
+    compensations: dict[Path, Compensation] = {}
+    controls: dict[Address, int] = {}
+    """How many steps of each approval, gate and contract are open or have passed."""
+    tolerated: ToleratedFailures = field(default_factory=ToleratedFailures)
+    attempts: int = 0
+    substitutes: Mocks | Reuse | None = None
+    paused: bool = False
+    switches: int = 0
+    """How often the run was paused or resumed."""
+    parent_switches: int = 0
+    """The number of the last pause or resume that came from its parent."""
+    deferred: dict[Path, int] = {}
+    """The frames that a pause holds back."""
+    verdict: Status | None = None
+    """How the run is going to end, once that is known. It may still have to compensate."""
+    error: str = ""
+
+
+class State(Stored, kw_only=True):
+    run: str
+    workflow: Workflow
+    origin: Origin
+    input: Json
+    secret: bytes
+    launch: Launch
+    frames: dict[int, Frame] = {}
+    queue: deque[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=deque)
+    records: list[Record] = []
+    changed: list[RequestFrame] = []
+    """Requests that appeared, changed or closed since the last batch."""
+    heap: list[Timer] = []
+    """The timers in order, among some that are disarmed."""
+
+    def next_id(self) -> int:
+        self.last_id += 1
+        return self.last_id
+
+    def add(self, frame: _F) -> _F:
+        self.frames[frame.id] = frame
+        return frame
+
+    def frame(self, id: int, kind: type[_F]) -> _F:
+        return cast(_F, self.frames[id])
+
+    def stop(self, id: int) -> None:
+        if (frame := self.frames.get(id)) is not None:
+            frame.stop(self)
+
+    def later(self, call: Callable[..., None], *arguments: Any) -> None:
+        """Queue `call(state, *arguments)` rather than make it, so that a long chain needs no deep stack."""
+        self.queue.append((call, arguments))
+
+    def finish(self, frame: Frame, result: Result) -> None:
+        self.queue.append((State.deliver, (frame, result)))
+
+    def deliver(self, frame: Frame, result: Result) -> None:
+        del self.frames[frame.id]
+        self.memories.pop(frame.id, None)
+        self.frames[frame.parent].resume(self, frame, result)
 
     def end(self, status: Status, error: str) -> None:
         """Stop everything, compensate and seal. The first reason stands."""
-
-
-class State:
-    def __init__(self, run: str, workflow: Workflow, start: Record, host: Host) -> None:
-        self.run = run
-        self.workflow = workflow
-        self.origin = Origin.of(start)
-        self.host = host
-        self.now = start.time
-        self.vars: dict[str, Json] = {}
-        """Replaced, never changed, so that a value which holds it stays as it was."""
-        self.records: list[Record] = []
-        self.pending: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self.timers = Timers()
-        self.openings: dict[Path, Opening] = {}
-        self.touched: list[Opening] = []
-        """Openings that appeared, changed or closed since the driver last looked."""
-        self.debts: dict[Path, Debt] = {}
-        self.children: dict[Path, int] = {}
-        self.reminded: Counter[Path] = Counter()
-        """Over all attempts of a wait and of the nodes around it, so that each reminder is a new step."""
-        self.doubts: dict[Path, tuple[int, Result]] = {}
-        """The attempts of `on_crash: hold` steps that may have taken effect, until an operator has spoken."""
-        self.controls: Counter[tuple[str, ...]] = Counter()
-        """By address, how many steps of each approval, gate and contract are open or have passed."""
-        self.tolerated = ToleratedFailures()
-        self.attempts = 0
-        self.stand_ins: Mock | Reuse | None = None
-        self.paused = False
-        self.switches = 0
-        """How often the run was paused or resumed."""
-        self.deferred: dict[Path, Callable[[], None]] = {}
-        """The steps that a pause holds back, with how each goes on."""
-        self._secret = start.salt or b""
-
-    def later(self, call: Callable[..., None], *arguments: Any) -> None:
-        """Work is queued rather than called, so that a long chain needs no deep stack."""
-        self.pending.append((call, arguments))
+        if self.verdict is None:
+            self.verdict, self.error = status, error
+            self.stop(ROOT)
 
     def emit(
         self, kind: Kind, path: Path, attempt: int = 0, outcome: str | None = None, **fields: Any
@@ -156,27 +186,47 @@ class State:
         self.now = max(self.now, record.time)
         self.records.append(record)
 
-    def open(self, opening: Opening) -> None:
-        self.openings[opening.path] = opening
-        self.touched.append(opening)
+    def open(self, request: RequestFrame) -> None:
+        self.requests[request.path] = request.id
+        self.changed.append(request)
 
-    def close(self, opening: Opening) -> bool:
+    def close(self, request: RequestFrame) -> bool:
         """False if it was closed before."""
-        if not self.is_open(opening):
+        if not self.is_open(request):
             return False
-        del self.openings[opening.path]
-        self.touched.append(opening)
+        del self.requests[request.path]
+        self.changed.append(request)
         return True
 
-    def is_open(self, opening: Opening) -> bool:
-        return self.openings.get(opening.path) is opening
+    def is_open(self, request: RequestFrame) -> bool:
+        return self.requests.get(request.path) == request.id
+
+    def arm(self, frame: Frame, kind: TimerKind, deadline: int, attempt: int = 0) -> None:
+        timer = Timer(deadline, self.next_id(), frame.path, kind, frame.id, attempt)
+        self.timers[frame.path, kind] = timer
+        heapq.heappush(self.heap, timer)
+
+    def disarm(self, path: Path, kind: TimerKind) -> Timer | None:
+        return self.timers.pop((path, kind), None)
+
+    def first_timer(self) -> Timer | None:
+        while self.heap:
+            timer = self.heap[0]
+            if self.timers.get((timer.path, timer.kind)) is timer:
+                return timer
+            heapq.heappop(self.heap)
+        return None
+
+    def deadline(self, path: Path) -> int | None:
+        timer = self.timers.get((path, TimerKind.TIMEOUT))
+        return None if timer is None else timer.deadline
 
     def current(self, names: Names) -> dict[str, Any]:
         """The names, with those that change as the run goes on brought up to date."""
         return {**names, "vars": self.vars, "now": Timestamp.from_millis(self.now)}
 
     def digest(self, *parts: Json) -> bytes:
-        return hmac.digest(self._secret, encode(parts), "sha256")
+        return hmac.digest(self.secret, encode(parts), "sha256")
 
     def handle(self, path: Path) -> str:
         return f"{self.run}.{self.digest('handle', path).hex()[:32]}"

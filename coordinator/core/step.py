@@ -1,303 +1,316 @@
-"""One node at one path, through its delay, attempts, timeouts and incidents."""
+"""One node at one path, through its delay, attempts, timeouts, reminders and incidents."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import cast
 
 from msgspec.structs import replace
 
-from cellmesh.coordinator.core.control import Control
-from cellmesh.coordinator.core.origin import Debt, Status
-from cellmesh.coordinator.core.pauses import Deferred
-from cellmesh.coordinator.core.reminders import Reminders
-from cellmesh.coordinator.core.stand_ins import Mock, Reuse, marked
-from cellmesh.coordinator.core.state import STOPPED, Alarm, Done, Frame, Settled, State
-from cellmesh.coordinator.core.waits import Action, Incident, Pause
-from cellmesh.coordinator.core.work import Work, closing
+from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.effects import EffectAttempt
+from cellmesh.coordinator.core.iterations import under
+from cellmesh.coordinator.core.machine import MachineAttempt
+from cellmesh.coordinator.core.origin import Compensation, Status
+from cellmesh.coordinator.core.reports import closing
+from cellmesh.coordinator.core.requests import Action
+from cellmesh.coordinator.core.state import NO_FRAME, STOPPED, Frame, Memory, State
+from cellmesh.coordinator.core.step_base import StepBase
+from cellmesh.coordinator.core.substitutes import Mocks, Reuse, marked
+from cellmesh.coordinator.core.waits import Deferred, Held, Sleeping
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import ERROR, TIMEOUT, Node, OnCrash, OnFailure
 from cellmesh.dsl.values import Json, NotJson, encode
 from cellmesh.dsl.variables import may_check
 from cellmesh.executors.machine import (
     CANCELLED,
+    FINAL,
     REFUSALS,
-    Arrivals,
     Effect,
     Executor,
     Fault,
-    Names,
     Perform,
     Result,
     failure,
 )
-from cellmesh.journal.records import Kind, Path, Record, path_text
+from cellmesh.journal.records import Kind, Record, path_text
 
 MAX_ATTEMPTS = 1_000_000
 """In one run, over all of its steps."""
 MAX_LOSSES = 100
 """A step whose cell died this often is held: it may be what kills them."""
 
-PASSED_OVER = Result(outcome="skipped")
-"""An operator's `skip`: the run goes on past the node, which has no output."""
+SKIPPED = Result(outcome="skipped", skipped=True)
 
 
-class Step:
-    # Defaults live on the class, since most steps never change them.
-    attempt = 0
-    arguments: Json = None
-    arrivals: Arrivals | None = None
-    _payload: bytes | None = None
-    _command: Perform | None = None
-    _frame: Frame | None = None
-    _reminders: Reminders | None = None
-    _failures = 0
-    _losses = 0
-    _stopping = False
-    _checking = False
-    in_doubt = False
-    """It may have taken effect, even if it does not succeed."""
+class Step(StepBase):
+    child: int = NO_FRAME
+    """What it waits for: a timer, the end of a pause, an attempt or an operator."""
+    reminder: int = NO_FRAME
+    ended: Result | None = None
+    """The result of an attempt, until its last reminder has stopped."""
+    evaluated: bool = False
+    """Every attempt has the same effect key, so the arguments are evaluated once."""
+    failures: int = 0
+    losses: int = 0
+    stopping: bool = False
+    checking: bool = False
 
-    def __init__(
-        self,
-        state: State,
-        node: Node,
-        path: Path,
-        scope: Callable[[], Names],
-        settled: Settled | None,
-        done: Done,
-    ) -> None:
-        self.state, self.node, self.path, self.scope, self._done = state, node, path, scope, done
-        self._executor = cast(Executor, node.settings)
-        self.settled = settled
-        self.on_failure = node.on_failure
-
-    def start(self) -> "Step":
-        node = self.node
-        if self.settled is None:
-            if node.retry.attempts > 1 or self.on_failure is OnFailure.HOLD or node.on_crash is OnCrash.HOLD:
-                self.settled = Settled()
-        elif self.path in self.settled.results:
-            self.state.later(self._done, self.settled.results[self.path])
-            return self
-        if (doubt := self.state.doubts.get(self.path)) is not None:
+    def start(self, state: State) -> "Step":
+        node = state.add(self).node(state)
+        if not self.memory and (
+            node.retry.attempts > 1 or self._holds(node) or node.on_crash is OnCrash.HOLD
+        ):
+            self.memory = self.id
+            state.memories[self.id] = Memory()
+        memory = state.memories.get(self.memory)
+        if memory is not None and self.path in memory.results:
+            state.finish(self, memory.results[self.path])
+        elif memory is not None and self.path in memory.unknown:
             # A node around it is being tried again, which must not be a way past the operator.
-            self.attempt, cause = doubt
-            self.in_doubt = True
-            self._give_up(cause, hold=True)
-        elif node.delay and self._command is None and not self._skips_delay():
-            self._frame = Pause(self.state, self.path, Alarm.DELAY, node.delay, self._try)
+            self.attempt, cause = memory.unknown[self.path]
+            self.may_have_acted = True
+            self._give_up(state, cause, hold=True)
+        elif node.delay and self.effect is None and not self._skips_delay(state, node):
+            self.child = Sleeping.start(state, self, TimerKind.DELAY, node.delay).id
         else:
-            self._try()
+            self._try(state)
         return self
 
-    def stop(self) -> None:
-        if not self._stopping:
-            self._stopping = True
-            if self._frame is not None:
-                self._frame.stop()
+    def perform(self, state: State, parent: Frame, command: Perform) -> Frame:
+        path = (*under(self.path, command.index), (command.effect.kind.value, None))
+        step = Step(state.next_id(), parent.id, path, self.address, self.memory, self.document)
+        step.effect, step.arguments = command.effect, command.arguments
+        return step.start(state)
 
-    def perform(self, command: Perform, path: Path, done: Done) -> Frame:
-        """An effect of this node's machine, as a step of its own. Time and incidents stay with the node."""
-        step = Step(self.state, self.node, path, self.scope, self.settled, done)
-        step._command, step.on_failure = command, OnFailure.FAIL
-        return step.start()
+    def stop(self, state: State) -> None:
+        if not self.stopping:
+            self.stopping = True
+            state.stop(self.child)
 
-    def _try(self) -> None:
-        state = self.state
-        self._frame = None
-        if self._stopping:
+    def resume(self, state: State, child: Frame, result: Result) -> None:
+        if child.id == self.reminder:
+            self._reminded(state)
+        elif isinstance(child, Sleeping | Deferred):
+            self._try(state)
+        elif isinstance(child, Held):
+            self._resolved(state, child.cause, child.action, result.output)
+        else:
+            self._attempt_ended(state, result)
+
+    def fire(self, state: State, kind: TimerKind) -> None:
+        node = self.node(state)
+        if kind is TimerKind.REMIND and node.remind is not None:
+            sent = self.remembered(state).reminders
+            sent[self.path] = sent.get(self.path, 0) + 1
+            path = (*self.path, (TimerKind.REMIND.value, sent[self.path]))
+            self.reminder = state.launch(
+                state, node.remind.do, self.id, path, self.own_names(state), NO_FRAME
+            ).id
+            return
+        error = f"no result within its timeout of {(node.timeout or 0) / 1000:g} s"
+        attempt = state.frames.get(self.child)
+        if isinstance(attempt, EffectAttempt):
+            attempt.cut(state, Result(None, TIMEOUT, Fault.UNCERTAIN, error))
+        elif isinstance(attempt, MachineAttempt):
+            attempt.cut(state, Result(None, TIMEOUT, Fault.TRANSIENT, error))
+
+    def _holds(self, node: Node) -> bool:
+        """Whether its failure is an incident. That of a compensation always is."""
+        return self.effect is None and (node.on_failure is OnFailure.HOLD or bool(self.document))
+
+    def _own_effect(self, node: Node) -> Effect | None:
+        return self.effect or cast(Executor, node.settings).effect()
+
+    def _try(self, state: State) -> None:
+        self.child = NO_FRAME
+        if self.stopping:
             state.emit(Kind.SKIPPED, self.path, self.attempt, CANCELLED)
-            self._conclude(STOPPED)
+            self._conclude(state, STOPPED)
             return
         if state.paused:
-            self._frame = Deferred(state, self.path, self._try)
+            self.child = Deferred.start(state, self).id
             return
-        self._check(self._command is None and may_check(self.node))
+        node = self.node(state)
+        effect = self._own_effect(node)
+        self._check(state, effect is None and may_check(node))
         self.attempt += 1
         state.attempts += 1
         if state.attempts == MAX_ATTEMPTS + 1:
-            state.later(
-                state.host.end, Status.FAILED, f"the run reached the limit of {MAX_ATTEMPTS:,} attempts"
-            )
+            state.later(State.end, Status.FAILED, f"the run reached the limit of {MAX_ATTEMPTS:,} attempts")
         try:
-            intent = Record(Kind.INTENT, state.now, self.path, self.attempt, payload=self._prepare())
+            if not self.evaluated:
+                self.arguments = self._evaluate(state, node)
+            payload = encode(self.arguments)
         except (ExpressionError, NotJson) as error:
-            result = failure(str(error))
             state.emit(Kind.INTENT, self.path, self.attempt, payload=b"null")
-            state.records.append(closing(result, state.now, self.path, self.attempt))
-            state.later(self._ended, result)
+            state.records.append(closing(result := failure(str(error)), state.now, self.path, self.attempt))
+            state.later(self._attempt_ended, result)
             return
-        state.records.append(intent)
-        effect = self._executor.effect() if self._command is None else self._command.effect
-        if state.stand_ins is not None and self._stood_in(state.stand_ins, effect):
+        self.evaluated = True
+        state.records.append(Record(Kind.INTENT, state.now, self.path, self.attempt, payload=payload))
+        if state.substitutes is not None and self._substituted(state, state.substitutes, node, effect):
             return
+        self.child = state.next_id()
         if effect is not None:
-            self._frame = Work(state, intent, self.node, effect, self._began, self._ended)
+            state.open(
+                state.add(EffectAttempt(self.child, self.id, self.path, self.attempt, effect, payload))
+            )
         else:
             state.emit(Kind.EXECUTING, self.path, self.attempt)
-            self._began()
-            self._frame = Control(self, self._executor, self._ended)
+            self.began(state)
+            state.add(MachineAttempt(self.child, self.id, self.path)).start(state)
 
-    def _check(self, checking: bool) -> None:
+    def _evaluate(self, state: State, node: Node) -> Json:
+        memory = state.memories.get(self.memory)
+        if memory is not None and self.path in memory.arguments:
+            return memory.arguments[self.path]
+        if self.effect is not None:
+            return self.arguments
+        names = self.own_names(state)
+        given = None if node.input is None else node.input.render(names)
+        return cast(Executor, node.settings).arguments(given, names)
+
+    def _check(self, state: State, checking: bool) -> None:
         """A control holds the variables that it reads from its first attempt on, unless it fails."""
-        if checking != self._checking:
-            self._checking = checking
-            self.state.controls[self.node.address] += 1 if checking else -1
+        if checking != self.checking:
+            self.checking = checking
+            state.controls[self.address] = state.controls.get(self.address, 0) + (1 if checking else -1)
 
-    def _skips_delay(self) -> bool:
-        reuse = self.state.stand_ins
+    def _skips_delay(self, state: State, node: Node) -> bool:
+        reuse = state.substitutes
         try:
             return isinstance(reuse, Reuse) and reuse.skips_delay(
-                self.path, self._executor.effect(), self._evaluate
+                self.path, self._own_effect(node), lambda: self._evaluate(state, node)
             )
         except (ExpressionError, NotJson):
             return False
 
-    def _stood_in(self, stand_ins: Mock | Reuse, effect: Effect | None) -> bool:
-        state, node = self.state, self.node if self._command is None else None
-        if (result := stand_ins.attempt(node, self.path, effect, self.arguments)) is None:
+    def _substituted(
+        self, state: State, substitutes: Mocks | Reuse, node: Node, effect: Effect | None
+    ) -> bool:
+        result = substitutes.attempt(None if self.effect else node, self.path, effect, self.arguments)
+        if result is None:
             return False
         try:
             ending = closing(result, state.now, self.path, self.attempt)
         except NotJson as error:
             result = failure(f"the output of its stand-in cannot be kept: {error}")
             ending = closing(result, state.now, self.path, self.attempt)
-        state.emit(Kind.EXECUTING, self.path, self.attempt, detail=stand_ins.mark)
-        state.records.append(marked(ending, stand_ins.mark))
-        state.later(self._ended, result)
+        state.records.append(marked(Record(Kind.EXECUTING, state.now, self.path, self.attempt), substitutes))
+        state.records.append(marked(ending, substitutes))
+        state.later(self._attempt_ended, result)
         return True
 
-    def _prepare(self) -> bytes:
-        """Evaluated once: every attempt has the same effect key, so it must have the same arguments."""
-        if self._payload is None:
-            self.arguments = self._evaluate()
-            self._payload = encode(self.arguments)
-        return self._payload
-
-    def _evaluate(self) -> Json:
-        if self.settled is not None and self.path in self.settled.arguments:
-            return self.settled.arguments[self.path]
-        if self._command is not None:
-            return self._command.arguments
-        names, template = self.scope(), self.node.input
-        return self._executor.arguments(None if template is None else template.render(names), names)
-
-    def _began(self) -> None:
-        state, node = self.state, self.node
-        if self._command is not None:
-            return
-        if node.timeout is not None:
-            state.timers.arm(self.path, Alarm.TIMEOUT, state.now + node.timeout, self._time_out)
-        if node.remind is not None:
-            self._reminders = Reminders(state, self.path, node.remind, self.scope)
-
-    def _time_out(self) -> None:
-        error = f"no result within its timeout of {(self.node.timeout or 0) / 1000:g} s"
-        if isinstance(self._frame, Work):
-            self._frame.cut(Result(None, TIMEOUT, Fault.UNCERTAIN, error))
-        elif isinstance(self._frame, Control):
-            self._frame.cut(Result(None, TIMEOUT, Fault.TRANSIENT, error))
-
-    def _ended(self, result: Result) -> None:
-        self._frame = None
-        if self.node.timeout is not None:
-            self.state.timers.disarm(self.path, Alarm.TIMEOUT)
-        if self._reminders is not None:
-            self._reminders.finish(partial(self._decide, result))
+    def _attempt_ended(self, state: State, result: Result) -> None:
+        self.child = NO_FRAME
+        if state.timers:
+            state.disarm(self.path, TimerKind.TIMEOUT)
+            state.disarm(self.path, TimerKind.REMIND)
+        if self.reminder:
+            self.ended = result
+            state.stop(self.reminder)
         else:
-            self._decide(result)
+            self._decide(state, result)
 
-    def _decide(self, result: Result) -> None:
+    def _reminded(self, state: State) -> None:
+        remind, ended = self.node(state).remind, self.ended
+        self.reminder, self.ended = NO_FRAME, None
+        if ended is not None:
+            self._decide(state, ended)
+        elif remind is not None and remind.every:
+            state.arm(self, TimerKind.REMIND, state.now + remind.every)
+
+    def _decide(self, state: State, result: Result) -> None:
         """What follows an attempt: the end of the step, another attempt, or an incident."""
         if result.fault is None:
-            self._conclude(result)
+            self._conclude(state, result)
             return
+        node, memory = self.node(state), state.memories.get(self.memory)
         result = replace(result, node=result.node or path_text(self.path))
-        doubtful = result.fault in (Fault.UNCERTAIN, Fault.LOST)
-        self.in_doubt |= doubtful
-        acts = self.in_doubt or self._command is not None or self._executor.effect() is not None
-        if acts and self.settled is not None and self._payload is not None:
-            self.settled.arguments[self.path] = self.arguments
-        if doubtful and self.node.on_crash is OnCrash.HOLD:
-            self.state.doubts[self.path] = self.attempt, replace(result, outcome=ERROR, fault=Fault.REJECTED)
-        if self._stopping or result.outcome in REFUSALS:
-            self._conclude(result)
-        elif doubtful and self.node.on_crash is OnCrash.HOLD:
-            self._give_up(replace(result, fault=Fault.REJECTED), hold=result.outcome != TIMEOUT)
+        unknown = result.fault in (Fault.UNCERTAIN, Fault.LOST)
+        needs_operator = unknown and node.on_crash is OnCrash.HOLD
+        self.may_have_acted |= unknown or result.fault is Fault.UNUSABLE
+        if memory is not None and self.evaluated and (self.may_have_acted or self._own_effect(node)):
+            memory.arguments[self.path] = self.arguments
+        if memory is not None and needs_operator:
+            memory.unknown[self.path] = self.attempt, replace(result, outcome=ERROR, fault=Fault.REJECTED)
+        if self.stopping or result.outcome in REFUSALS:
+            self._conclude(state, result)
+        elif needs_operator:
+            self._give_up(state, replace(result, fault=Fault.REJECTED), hold=result.outcome != TIMEOUT)
         elif result.fault is Fault.LOST:
-            self._losses += 1
-            if self._losses < MAX_LOSSES:
-                self._try()
+            self.losses += 1
+            if self.losses < MAX_LOSSES:
+                self._try(state)
             else:
-                self._give_up(result, hold=True)
+                self._give_up(state, result, hold=True)
         else:
-            self._retry(result)
+            self._retry(state, node, result)
 
-    def _retry(self, result: Result) -> None:
-        retry = self.node.retry
-        self._failures += 1
-        final = result.fault is Fault.REJECTED or result.outcome not in (ERROR, TIMEOUT)
-        if final or self._failures >= retry.attempts:
-            self._give_up(result)
+    def _retry(self, state: State, node: Node, result: Result) -> None:
+        retry = node.retry
+        self.failures += 1
+        final = result.fault in FINAL or result.outcome not in (ERROR, TIMEOUT)
+        if final or self.failures >= retry.attempts:
+            self._give_up(state, result)
         else:
-            backoff = min(retry.backoff << min(self._failures - 1, 40), max(retry.max_backoff, retry.backoff))
+            backoff = min(retry.backoff << min(self.failures - 1, 40), max(retry.max_backoff, retry.backoff))
             wait = max(backoff, result.retry_after)
-            self._frame = Pause(self.state, self.path, Alarm.BACKOFF, wait, self._try, self.attempt)
+            self.child = Sleeping.start(state, self, TimerKind.BACKOFF, wait, self.attempt).id
 
-    def _give_up(self, result: Result, hold: bool = False) -> None:
-        if not (hold or self.on_failure is OnFailure.HOLD):
-            self._conclude(result)
+    def _give_up(self, state: State, result: Result, hold: bool = False) -> None:
+        node = self.node(state)
+        if not (hold or self._holds(node)):
+            self._conclude(state, result)
             return
-        if self._command is not None:
+        if self.effect is not None:
             actions: tuple[Action, ...] = (Action.RETRY, Action.FAIL)
-        elif self._executor.overridable:
+        elif cast(Executor, node.settings).overridable:
             actions = tuple(Action)
         else:
             actions = (Action.RETRY, Action.CANCEL_BRANCH, Action.FAIL)
-        self._check(False)
-        then = partial(self._resolved, result)
-        self._frame = Incident(self.state, self.path, self.attempt, result, actions, then)
+        self._check(state, False)
+        self.child = Held.start(state, self, self.attempt, result, actions).id
 
-    def _resolved(self, cause: Result, action: Action, output: Json) -> None:
-        self._frame = None
-        if not self._stopping and action is not Action.FAIL:  # Giving a step up is no leave to repeat it.
-            self.state.doubts.pop(self.path, None)
-        if self._stopping or action is Action.RETRY:
-            self._failures = self._losses = 0
-            if self._executor.effect() is None and self._command is None:
-                self._payload = None  # A decision is made afresh, on the variables as they are now.
-            self._try()
+    def _resolved(self, state: State, cause: Result, action: Action, output: Json) -> None:
+        self.child = NO_FRAME
+        node, memory = self.node(state), state.memories.get(self.memory)
+        if memory is not None and not self.stopping and action is not Action.FAIL:
+            memory.unknown.pop(self.path, None)  # Giving a step up is no leave to repeat it.
+        if self.stopping or action is Action.RETRY:
+            self.failures = self.losses = 0
+            if self._own_effect(node) is None:
+                self.evaluated = False  # A decision is made afresh, on the variables as they are now.
+            self._try(state)
         elif action is Action.SUPPLY:
-            self._conclude(Result(output, self._executor.outcome_of(output)))
+            self._conclude(state, Result(output, cast(Executor, node.settings).outcome_of(output)))
         elif action is Action.FAIL:
-            self._conclude(replace(cause, fault=Fault.REJECTED))
+            self._conclude(state, replace(cause, fault=Fault.REJECTED))
         else:
-            result = PASSED_OVER if action is Action.SKIP else STOPPED
-            if self.settled is not None:
-                self.settled.results[self.path] = result
-            self._conclude(result)
+            result = SKIPPED if action is Action.SKIP else STOPPED
+            if memory is not None:
+                memory.results[self.path] = result
+            self._conclude(state, result)
 
-    def _conclude(self, result: Result) -> None:
-        state, undo = self.state, self.node.compensate
-        succeeded = result.fault is None and result is not PASSED_OVER
-        if undo is not None and self._command is None and (succeeded or self.in_doubt) and self._owes():
-            output = result.output if succeeded else None
-            names = {**self.scope(), "output": output}
-            if succeeded:
-                names["nodes"] = {**names["nodes"], self.node.id: output}
-            del names["now"]
-            state.debts.pop(self.path, None)
-            state.debts[self.path] = Debt(state.workflow.digest.hex(), undo.address, self.path, names)
+    def _conclude(self, state: State, result: Result) -> None:
+        node, succeeded = self.node(state), result.fault is None and not result.skipped
+        if node.compensate is not None and self.effect is None and (succeeded or self.may_have_acted):
+            self._owe(state, node, node.compensate, result if succeeded else None)
         if not succeeded:
-            self._check(False)
-        if succeeded and self.settled is not None:
-            self.settled.results[self.path] = result
-        if self._command is not None and self.in_doubt and result.fault is Fault.REJECTED:
+            self._check(state, False)
+        elif self.memory:
+            state.memories[self.memory].results[self.path] = result
+        if self.effect is not None and self.may_have_acted and result.fault is Fault.REJECTED:
             # Its machine would take a rejection to mean that nothing has happened.
             outcome = ERROR if result.outcome in REFUSALS else result.outcome
             result = replace(result, outcome=outcome, fault=Fault.UNCERTAIN)
-        state.later(self._done, result)
+        state.finish(self, result)
 
-    def _owes(self) -> bool:
-        stand_ins = self.state.stand_ins
-        return stand_ins is None or stand_ins.owes(self.path, self.arguments)
+    def _owe(self, state: State, node: Node, undo: Node, success: Result | None) -> None:
+        if isinstance(state.substitutes, Reuse) and not state.substitutes.owes(self.path, self.arguments):
+            return
+        names = {**self.own_names(state), "output": None if success is None else success.output}
+        if success is not None:
+            names["nodes"] = {**names["nodes"], node.id: success.output}
+        del names["now"]
+        state.compensations.pop(self.path, None)
+        digest = state.workflow.digest.hex()
+        state.compensations[self.path] = Compensation(digest, undo.address, self.path, names)

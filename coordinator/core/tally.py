@@ -27,26 +27,19 @@ class Call(Enum):
     SKIP = auto()
 
 
-class Tally:
-    __slots__ = ("closed", "merge", "taken", "undecided")
+class Tally(Struct, gc=False):
+    undecided: int
+    taken: dict[str, None] = {}
+    closed: Closed | None = None
+    """The gravest of the edges that were not taken."""
 
-    def __init__(self, edges: int, merge: Merge | None) -> None:
-        self.undecided = edges
-        self.merge = merge
-        self.taken: set[str] = set()
-        self.closed: Closed | None = None
-        """The gravest of the edges that were not taken."""
-
-    def count(self, source: str, closed: Closed | None) -> Call:
+    def count(self, source: str, closed: Closed | None, merge: Merge | None) -> Call:
         self.undecided -= 1
         if closed is None:
-            self.taken.add(source)
+            self.taken[source] = None
         elif self.closed is None or _gravity(closed) > _gravity(self.closed):
             self.closed = closed
-        return self._call()
-
-    def _call(self) -> Call:
-        needed = None if self.merge is None else self.merge.count
+        needed = None if merge is None else merge.count
         if needed is not None:
             out_of_reach = len(self.taken) + self.undecided < needed
             something_ran = self.taken or (self.closed and self.closed.absorbed)
@@ -57,7 +50,7 @@ class Tally:
             return Call.WAIT
         if self.closed is None:
             return Call.RUN
-        merges_all = self.merge is not None and needed is None
+        merges_all = merge is not None and needed is None
         return Call.RUN if merges_all and self.taken and not self.closed.blocked else Call.SKIP
 
 

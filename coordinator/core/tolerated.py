@@ -22,11 +22,11 @@ class ToleratedFailures(Struct):
         if len(self.listed) < MAX_LISTED:
             self.listed.append(Tolerated(result.node, result.outcome, result.error[:MAX_ERROR]))
 
-    def withdraw(self, results: Collection[Result]) -> None:
-        """What tolerated them has failed after all, and may try them again."""
-        nodes = {result.node for result in results}
-        self.count -= len(results)
-        self.listed = [each for each in self.listed if each.node not in nodes]
+    def withdraw(self, nodes: Collection[str]) -> None:
+        """What tolerated the failures of these nodes has failed after all, and may try them again."""
+        gone = set(nodes)
+        self.count -= len(nodes)
+        self.listed = [each for each in self.listed if each.node not in gone]
 
     def add_child(self, path: Path, ending: Ending) -> None:
         self.count += ending.tolerated_count

@@ -56,6 +56,8 @@ class Appender:
         """Called when that commit has landed."""
         self.witness: Witness | None = None
         self._unwitnessed: deque[Record] = deque()
+        self.appended = 0
+        """Bytes of entries and their objects, by this coordinator."""
         self._announced = head is None
         self._queue: deque[tuple[Link | None, Sequence[Write]]] = deque()
         self._chores: dict[int, list[Write]] = {}
@@ -72,6 +74,7 @@ class Appender:
             self.add(Record(Kind.TAKEOVER, clock.now()))
         link = self.chain.append(record)
         self._queue.append((link, writes))
+        self.appended += len(link.signed[0]) + len(record.payload or b"")
         if self.witness is not None:
             self._unwitnessed.append(record)
         if record.kind in (Kind.START, Kind.SEAL):

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from cellmesh.coordinator.core.waits import Waiting
+from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.driver import keys
+from cellmesh.executors.details import ApprovalWait
 
 MAX_ASKED = 16
 """Names and roles under which one run is indexed."""
@@ -17,15 +18,17 @@ def tag(approver: str) -> str:
 
 class Asking:
     def __init__(self) -> None:
-        self._open: set[Waiting] = set()
+        self._open: dict[int, list[str]] = {}
         self._approvers: Counter[str] = Counter()
 
-    def notice(self, step: Waiting, is_open: bool) -> None:
-        if is_open == (step in self._open):
-            return
-        (self._open.add if is_open else self._open.remove)(step)
-        for approver in step.wait.detail.get("approvers", ()):
-            self._approvers[approver] += 1 if is_open else -1
+    def add(self, wait: WaitRequest) -> None:
+        if isinstance(wait.detail, ApprovalWait) and wait.id not in self._open:
+            self._open[wait.id] = wait.detail.approvers
+            self._approvers.update(wait.detail.approvers)
+
+    def forget(self, id: int) -> None:
+        for approver in self._open.pop(id, ()):
+            self._approvers[approver] -= 1
             if not self._approvers[approver]:
                 del self._approvers[approver]
 

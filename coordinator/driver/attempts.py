@@ -5,9 +5,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from cellmesh.coordinator.core.state import Alarm
-from cellmesh.coordinator.core.work import Work, closing
-from cellmesh.coordinator.driver.desk import Desk
+from cellmesh.coordinator.core.reports import closing
+from cellmesh.coordinator.core.requests import EffectRequest
+from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.driver.ports import Dispatch, Job, Ticket
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
@@ -20,32 +20,38 @@ log = logging.getLogger("cellmesh")
 
 
 class Attempts:
-    def __init__(self, desk: Desk, dispatch: Dispatch, cell: str) -> None:
-        self._desk, self._dispatch, self._cell = desk, dispatch, cell
-        self.tickets: dict[Work, Ticket] = {}
+    def __init__(self, context: RunContext, dispatch: Dispatch, cell: str) -> None:
+        self._context, self._dispatch, self._cell = context, dispatch, cell
+        self.tickets: dict[int, Ticket] = {}
+        """By the id of their request."""
+        self._requests: dict[int, EffectRequest] = {}
         self._closed: dict[Ticket, None] = {}
         """Of attempts whose end is not durable yet."""
         self.paused = False
         """No further attempt is placed: the run is about to change hands."""
 
-    def notice(self, work: Work) -> None:
-        """Bring the world into line with an attempt that appeared, changed or closed."""
-        desk, ticket = self._desk, self.tickets.get(work)
-        if not desk.run.state.is_open(work):
-            if ticket is not None:
-                del self.tickets[work]
-                self._closed[ticket] = None
-                desk.durably(partial(self._release, ticket))
-            return
-        if ticket is None and work.placed is None:
-            seated = partial(desk.soon, partial(self._seat, work))
-            self.tickets[work] = self._dispatch.reserve(self._need(work), seated)
-            seated()
-        elif ticket is None and work.placed is not None:
-            ticket = self.tickets[work] = self._dispatch.attach(work.placed)
-            desk.durably(partial(self._start, work, ticket))
-        elif ticket is not None and work.stopping:
-            desk.durably(ticket.stop)
+    def see_to(self, request: EffectRequest) -> None:
+        """Bring the world into line with an attempt that appeared or changed."""
+        agenda, id, ticket = self._context.agenda, request.id, self.tickets.get(request.id)
+        self._requests[id] = request
+        if ticket is None and request.placed is None:
+            assigned = partial(agenda.soon, partial(self._place, id))
+            self.tickets[id] = self._dispatch.reserve(self._need(request), assigned)
+            assigned()
+        elif ticket is None and request.placed is not None:
+            ticket = self.tickets[id] = self._dispatch.attach(request.placed)
+            agenda.durably(partial(self._start, id, ticket))
+        elif ticket is not None and request.stopping:
+            agenda.durably(ticket.stop)
+
+    def forget(self, id: int) -> bool:
+        """False if the request was not an attempt's."""
+        if (ticket := self.tickets.pop(id, None)) is None:
+            return False
+        del self._requests[id]
+        self._closed[ticket] = None
+        self._context.agenda.durably(partial(self._release, ticket))
+        return True
 
     def detach(self) -> None:
         for ticket in (*self.tickets.values(), *self._closed):
@@ -53,72 +59,76 @@ class Attempts:
         self.tickets.clear()
         self._closed.clear()
 
-    def _need(self, work: Work) -> Requirements:
-        plan, run = self._desk.plan, self._desk.summary
-        return plan.need(work.node, work.effect, work.path).asked_by(run.tenant, run.workflow)
+    def _need(self, request: EffectRequest) -> Requirements:
+        plan, run = self._context.plan, self._context.summary
+        return plan.need(request.node, request.effect, request.path).asked_by(run.tenant, run.workflow)
 
     def _release(self, ticket: Ticket) -> None:
         del self._closed[ticket]
         ticket.release()
 
-    def _seat(self, work: Work) -> None:
-        desk, ticket = self._desk, self.tickets.get(work)
-        if self.paused or ticket is None or work.placed is not None or (seat := ticket.seat) is None:
+    def _place(self, id: int) -> None:
+        context, ticket = self._context, self.tickets.get(id)
+        if (
+            self.paused
+            or ticket is None
+            or (seat := ticket.seat) is None
+            or (request := self._requests[id]).placed
+        ):
             return
         executing = Record(
             Kind.EXECUTING,
-            desk.now(),
-            work.path,
-            work.attempt,
+            context.now(),
+            request.path,
+            request.attempt,
             None,
             seat.cell,
             seat.detail,
             objects=seat.objects,
         )
-        if desk.apply(executing):
-            desk.durably(partial(self._start, work, ticket))
+        if context.apply(executing):
+            context.agenda.durably(partial(self._start, id, ticket))
 
-    def _start(self, work: Work, ticket: Ticket) -> None:
-        desk = self._desk
-        if not desk.run.state.is_open(work):
+    def _start(self, id: int, ticket: Ticket) -> None:
+        context = self._context
+        if (request := self._requests.get(id)) is None:
             return
-        timeout = desk.run.state.timers.armed.get((work.path, Alarm.TIMEOUT))
         job = Job(
-            desk.summary.id,
-            desk.appender.fence,
-            desk.appender.chain.intent(work.path),
-            work.path,
-            work.attempt,
-            work.effect,
-            work.arguments,
-            self._need(work),
-            desk.summary.tenant,
-            desk.summary.workflow,
-            None if timeout is None else timeout.deadline,
+            context.run.id,
+            context.appender.fence,
+            context.appender.chain.intent(request.path),
+            request.path,
+            request.attempt,
+            request.effect,
+            request.arguments,
+            self._need(request),
+            context.summary.tenant,
+            context.summary.workflow,
+            context.run.deadline(request.path),
         )
-        if work.stopping:
+        if request.stopping:
             ticket.stop()
-        ticket.start(job, lambda report: desk.soon(partial(self._reported, work, job, report)))
+        ticket.start(job, lambda report: context.agenda.soon(partial(self._reported, id, job, report)))
 
-    def _reported(self, work: Work, job: Job, report: Record) -> None:
-        desk = self._desk
-        if not desk.run.state.is_open(work):
+    def _reported(self, id: int, job: Job, report: Record) -> None:
+        context = self._context
+        if (request := self._requests.get(id)) is None:
             return
-        report = replace(report, time=desk.now())
-        if self._proven(job, report) and desk.apply(report):
+        report = replace(report, time=context.now())
+        if self._proven(job, report) and context.apply(report):
             return
         lost = Result(
             None, ERROR, Fault.LOST, "the cell that had the step sent a report that cannot be accepted"
         )
-        cell = work.placed.cell if work.placed else None
-        desk.apply(closing(lost, desk.now(), work.path, work.attempt, cell, unreported=True))
+        cell = request.placed.cell if request.placed else None
+        context.apply(closing(lost, context.now(), job.path, job.attempt, cell, unreported=True))
 
     def _proven(self, job: Job, report: Record) -> bool:
         if (report.path, report.attempt) != (job.path, job.attempt):
             return False
         if report.proof is not None or needs_proof(report, self._cell):
             try:
-                check_proof(self._desk.storage.trust, job.run, job.intent, report)
+                check_proof(self._context.storage.trust, job.run, job.intent, report)
             except (BadProof, Untrusted) as error:
                 log.warning("run %s: a receipt from %s was refused: %s", job.run, report.cell, error)
                 return False

@@ -1,20 +1,20 @@
 """Both ends of the link between a parent run and its children."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 import msgspec
 
-from cellmesh.coordinator.core import pauses
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import ChildNews
 from cellmesh.coordinator.core.origin import Origin, Parent
-from cellmesh.coordinator.core.stand_ins import table_record
-from cellmesh.coordinator.core.waits import Launched
+from cellmesh.coordinator.core.requests import ChildRequest
+from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.driver import keys, mail, starts
-from cellmesh.coordinator.driver.desk import Desk
+from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.driver.starts import NewRun
 from cellmesh.coordinator.driver.storage import patiently
-from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import SALT_SIZE, digest
 from cellmesh.journal.records import Kind, Record
@@ -25,117 +25,115 @@ TOLD = "told/"
 
 
 class Children:
-    def __init__(self, desk: Desk, begin: Callable[[NewRun], Awaitable[bool]]) -> None:
-        self._desk, self._begin = desk, begin
-        self._seen: dict[str, Json] | None = None
+    def __init__(self, context: RunContext, begin: Callable[[NewRun], Awaitable[bool]]) -> None:
+        self._context, self._begin = context, begin
+        self._seen: Mapping[str, Json] | None = None
         self._told: bytes | None = None
 
-    def notice(self, launched: Launched) -> None:
+    def see_to(self, child: ChildRequest) -> None:
         """A start, pause or cancel is safe to repeat, so each coordinator of the parent sends it."""
-        desk = self._desk
-        if desk.run.state.is_open(launched) and (workflow := launched.child.workflow) is not None:
-            desk.durably(lambda: desk.spawn(patiently(partial(self._see_to, launched, workflow))))
+        agenda = self._context.agenda
+        agenda.durably(lambda: agenda.spawn(patiently(partial(self._send, child.id, child.detail.run))))
 
-    async def _see_to(self, launched: Launched, workflow: Workflow) -> None:
-        storage = self._desk.storage
-        exists = await storage.store.get(keys.summary(launched.run)) is not None
-        if not self._desk.run.state.is_open(launched):
+    async def _send(self, id: int, run: str) -> None:
+        context, storage = self._context, self._context.storage
+        exists = await storage.store.get(keys.summary(run)) is not None
+        if not isinstance(child := context.run.request(id), ChildRequest):
             return
-        state, now = self._desk.run.state, self._desk.now()
-        order = (
-            Record(Kind.CANCEL, now) if launched.stopping else pauses.for_child(state, launched.since, now)
-        )
-        if order is None:
+        if (order := context.run.order_for(child, context.now())) is None:
             if not exists:
-                await self._begin(self._new(launched, workflow))
-            return
+                await self._begin(self._new(child))
         # A child that is not yet made is made with its cancel or pause, so a late start finds it taken.
-        if exists or not await starts.submit(storage, self._new(launched, workflow), order):
-            await storage.store.commit([await mail.letter(storage, launched.run, order)])
+        elif exists or not await starts.submit(storage, self._new(child), order):
+            await storage.store.commit([await mail.letter(storage, run, order)])
 
-    def _new(self, launched: Launched, workflow: Workflow) -> NewRun:
-        desk, detail = self._desk, launched.child.detail
-        ours = desk.run.state.origin
+    def _new(self, child: ChildRequest) -> NewRun:
+        context, detail, workflow = self._context, child.detail, child.workflow
+        ours = context.run.origin
         origin = Origin(
             workflow=workflow.name,
             digest=workflow.digest,
             format=ours.format,
             tenant=ours.tenant,
             caller=ours.caller,
-            initiator=detail.get("initiator"),
-            rerun_by=tuple(detail.get("rerun_by", ())),
+            initiator=detail.initiator,
+            rerun_by=tuple(detail.rerun_by),
             published=ours.published,
-            parent=Parent(
-                desk.summary.id, launched.path, launched.attempt, tuple(detail.get("live_variables", ()))
-            ),
-            inherited=desk.plan.needs.for_child(launched.node),
-            label=detail.get("label"),
-            correlation=detail.get("correlation"),
+            parent=Parent(context.summary.id, child.path, child.attempt, tuple(detail.live_variables)),
+            inherited=context.plan.needs.for_child(child.node),
+            label=detail.label,
+            correlation=detail.correlation,
             mock=ours.mock,
             rerun=ours.rerun,
         )
-        plan = desk.storage.plans.of(origin, workflow)
-        root = desk.summary.root or desk.summary.id
-        stand_ins, now = desk.run.state.stand_ins, desk.now()
-        table = None if stand_ins is None else table_record(stand_ins.for_child(launched.path), now)
+        plan = context.storage.plans.of(origin, workflow)
+        root = context.summary.root or context.summary.id
+        table, now = context.run.substitutes(child.path), context.now()
         return starts.prepare(
-            launched.run,
+            detail.run,
             plan,
             origin,
-            launched.child.input,
+            child.input,
             now,
             root=root,
-            traceparent=desk.summary.traceparent,
-            hops=desk.summary.hops,
-            stand_ins=table,
+            traceparent=context.summary.traceparent,
+            hops=context.summary.hops,
+            stand_ins=None if table is None else table_record(table, now),
         )
 
     async def news(self) -> list[Write]:
         """Mail for the parent, if variables that it follows have changed."""
-        state = self._desk.run.state
-        parent, key = state.origin.parent, TOLD + state.run
-        if parent is None or not parent.live_variables or state.vars is self._seen:
+        run = self._context.run
+        parent, key = run.origin.parent, TOLD + run.id
+        if parent is None or not parent.live_variables or run.variables is self._seen:
             return []
-        self._seen = state.vars
-        values = {name: state.vars[name] for name in parent.live_variables if name in state.vars}
+        self._seen = run.variables
+        values = {name: run.variables[name] for name in parent.live_variables if name in run.variables}
         if not values:
             return []
         if self._told is None:
             # A new coordinator must not send old values again: the parent may have newer ones by now.
-            stored = await patiently(lambda: self._desk.storage.store.get(key))
+            stored = await patiently(lambda: self._context.storage.store.get(key))
             self._told = b"" if stored is None else stored.value
         payload = msgspec.json.encode(values)
-        if (mark := state.digest("told", digest(payload).hex())) == self._told:
+        if (mark := run.digest("told", digest(payload).hex())) == self._told:
             return []
         self._told = mark
-        name = f"{state.run}-1-{os.urandom(4).hex()}"  # Before the ending, should both share a commit.
-        return [await self._tell(parent, Kind.VARIABLE, None, {}, payload, name), Put(key, mark)]
+        name = f"{run.id}-1-{os.urandom(4).hex()}"  # Before the ending, should both share a commit.
+        return [await self._tell(parent, Kind.VARIABLE, None, None, payload, name), Put(key, mark)]
 
     async def farewell(self, seal: Record, seal_hash: bytes) -> list[Write]:
         """Mail that tells the parent of the ending, for the commit of the seal."""
-        state = self._desk.run.state
-        if (parent := state.origin.parent) is None:
+        run = self._context.run
+        if (parent := run.origin.parent) is None:
             return []
-        detail = {"seal": seal_hash}
         ended = await self._tell(
-            parent, Kind.CHILD_ENDED, seal.outcome, detail, seal.payload, f"{state.run}-2"
+            parent, Kind.CHILD_ENDED, seal.outcome, seal_hash, seal.payload, f"{run.id}-2"
         )
         if not parent.live_variables:
             return [ended]
-        return [*(await self.news())[:1], ended, Delete(TOLD + state.run)]
+        return [*(await self.news())[:1], ended, Delete(TOLD + run.id)]
 
     async def _tell(
         self,
         parent: Parent,
         kind: Kind,
         outcome: str | None,
-        detail: dict[str, bytes],
+        seal: bytes | None,
         payload: bytes | None,
         name: str,
     ) -> Write:
-        desk = self._desk
-        told = {"run": desk.summary.id, **detail}
+        context = self._context
+        told = details.written(ChildNews(run=context.run.id, seal=seal))
         record = Record(
-            kind, desk.now(), parent.path, parent.attempt, outcome, None, told, payload, os.urandom(SALT_SIZE)
+            kind,
+            context.now(),
+            parent.path,
+            parent.attempt,
+            outcome,
+            None,
+            told,
+            payload,
+            os.urandom(SALT_SIZE),
         )
-        return await patiently(lambda: mail.letter(desk.storage, parent.run, record, name))
+        return await patiently(lambda: mail.letter(context.storage, parent.run, record, name))

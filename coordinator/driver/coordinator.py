@@ -9,16 +9,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin, Status
-from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.driver import admission, clock, keys, mail, owners, starts, summaries
+from cellmesh.coordinator.driver import admission, clock, keys, mail, owners, snapshots, starts, summaries
 from cellmesh.coordinator.driver.appends import Appender, Fenced
 from cellmesh.coordinator.driver.driver import Driver
-from cellmesh.coordinator.driver.loading import Damaged, load
+from cellmesh.coordinator.driver.loading import Damaged, Loaded, load
 from cellmesh.coordinator.driver.ports import Dispatch, Tenure
 from cellmesh.coordinator.driver.starts import NewRun
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.coordinator.driver.summaries import Summary
-from cellmesh.coordinator.plans import Plan
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind
 from cellmesh.journal.store.contract import (
@@ -71,7 +69,7 @@ class Coordinator:
         made: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         appender.unless, appender.made = new.unless, lambda: _settle(made, True)
         charge = self.charges[run] = Charge(
-            driver=self._driver(new.summary, new.plan, Run(run, new.plan.workflow, new.start), appender)
+            driver=self._driver(new.summary, Loaded.new(run, new.plan, new.start), appender)
         )
         charge.task = asyncio.create_task(self._make(new, charge))
         charge.task.add_done_callback(lambda _: _settle(made, False))
@@ -110,7 +108,7 @@ class Coordinator:
     def _has_room(self) -> bool:
         return not self._leaving and len(self.charges) < MAX_RUNS
 
-    def _driver(self, summary: Summary, plan: Plan, run: Run, appender: Appender) -> Driver:
+    def _driver(self, summary: Summary, loaded: Loaded, appender: Appender) -> Driver:
         if self.storage.witness is not None:
             appender.witness = self.storage.witness(summary)
         driver = Driver(
@@ -119,8 +117,7 @@ class Coordinator:
             self._dispatch,
             self.begin,
             summary=summary,
-            plan=plan,
-            run=run,
+            loaded=loaded,
             appender=appender,
         )
         if self._leaving:
@@ -207,9 +204,9 @@ class Coordinator:
 
     async def _restore(self, summary: Summary, fence: int) -> Driver:
         storage, run = self.storage, summary.id
-        if (loaded := await load(storage, run)) is not None:
+        if (loaded := await load(storage, run, await snapshots.read(storage, run))) is not None:
             appender = Appender(storage, self.tenure, run, fence, loaded.head)
-            driver = self._driver(summary, loaded.plan, loaded.run, appender)
+            driver = self._driver(summary, loaded, appender)
             if appender.witness is not None:
                 await appender.witness.resumed(fence)
                 if self._leaving:
@@ -222,7 +219,7 @@ class Coordinator:
         start = replace(letter.record, time=clock.now())
         plan = storage.plans.of(Origin.of(start), start)
         driver = self._driver(
-            summary, plan, Run(run, plan.workflow, start), Appender(storage, self.tenure, run, fence, None)
+            summary, Loaded.new(run, plan, start), Appender(storage, self.tenure, run, fence, None)
         )
         driver.collect([Delete(letter.key)])
         return driver

@@ -1,33 +1,36 @@
 """Driving one run: decide, commit, dispatch, and again, until it is sealed or parked."""
 
-import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import assert_never
 
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.core.remote import Abroad
-from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.core.state import Opening, Timer
-from cellmesh.coordinator.core.waits import Incident, Launched, Waiting
-from cellmesh.coordinator.core.work import Work
+from cellmesh.coordinator.core.requests import (
+    ChildRequest,
+    EffectRequest,
+    Incident,
+    RemoteChildRequest,
+    Request,
+    Timer,
+    WaitRequest,
+)
 from cellmesh.coordinator.driver import clock, keys, mail, summaries
 from cellmesh.coordinator.driver.appends import Appender, Fenced
 from cellmesh.coordinator.driver.asking import Asking
 from cellmesh.coordinator.driver.attempts import Attempts
 from cellmesh.coordinator.driver.children import Children
+from cellmesh.coordinator.driver.context import Agenda, RunContext
+from cellmesh.coordinator.driver.loading import Loaded
 from cellmesh.coordinator.driver.mail import Letter
 from cellmesh.coordinator.driver.notices import Notices
 from cellmesh.coordinator.driver.ports import Dispatch, Tenure
 from cellmesh.coordinator.driver.remote_children import RemoteChildren
+from cellmesh.coordinator.driver.snapshots import Snapshots
 from cellmesh.coordinator.driver.starts import NewRun
 from cellmesh.coordinator.driver.storage import Storage, patiently
 from cellmesh.coordinator.driver.subscriptions import Subscriptions
 from cellmesh.coordinator.driver.summaries import Summary
-from cellmesh.coordinator.plans import Plan
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.proofs import BadProof, check_proof, needs_proof
@@ -42,8 +45,6 @@ CALLS_PER_COMMIT = 256
 
 
 class Driver:
-    """Also the `Desk` of its parts."""
-
     def __init__(
         self,
         storage: Storage,
@@ -52,91 +53,53 @@ class Driver:
         begin: Callable[[NewRun], Awaitable[bool]],
         *,
         summary: Summary,
-        plan: Plan,
-        run: Run,
+        loaded: Loaded,
         appender: Appender,
     ) -> None:
-        self.storage, self.summary, self.plan, self.run, self.appender = storage, summary, plan, run, appender
-        self._tenure = tenure
-        self._attempts = Attempts(self, dispatch, tenure.identity.name)
-        self._children = Children(self, begin)
-        self._abroad = RemoteChildren(self, tenure)
-        self._notices = Notices(storage, run.state)
-        self._subscriptions = Subscriptions(self)
-        self._incidents: set[Opening] = set()
+        self.storage, self.summary, self.run, self.appender = storage, summary, loaded.run, appender
+        self._tenure, self._agenda = tenure, Agenda()
+        self._context = context = RunContext(
+            storage, self.run, loaded.plan, summary, appender, self._agenda, self._apply
+        )
+        self._attempts = Attempts(context, dispatch, tenure.identity.name)
+        self._children = Children(context, begin)
+        self._remote_children = RemoteChildren(context, tenure.remotes)
+        self._subscriptions = Subscriptions(context)
+        self._notices = Notices(storage, self.run)
+        self._snapshots = Snapshots(storage, tenure.identity, appender, loaded.snapshot, loaded.tail_bytes)
         self._asking = Asking()
-        self._calls: deque[tuple[int, Callable[[], object]]] = deque()
-        """Each with the value of `_written` when it came."""
-        self._written = 0
-        """The journal's time in the latest commit that was begun."""
-        self._when_durable: list[Callable[[], object]] = []
-        self._errands: set[asyncio.Task[None]] = set()
-        self._loop = asyncio.get_running_loop()
-        self._nudge: asyncio.Future[bool] | None = None
+        self._incidents: set[int] = set()
         self._seal: Record | None = None
         self._has_mail = False
         self._mail_revision = 0
         self._leaving = False
         self.sealed = False
         """The seal is durable."""
-        run.state.touched[:] = run.state.openings.values()
-
-    def soon(self, call: Callable[[], object]) -> None:
-        self._calls.append((self._written, call))
-        self._wake()
-
-    def durably(self, call: Callable[[], object]) -> None:
-        self._when_durable.append(call)
-
-    def spawn(self, errand: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(errand)
-        self._errands.add(task)
-        task.add_done_callback(lambda _: self.soon(partial(self._errand_done, task)))
-
-    def now(self) -> int:
-        return max(clock.now(), self.run.state.now)
-
-    def apply(self, record: Record, writes: Sequence[Write] = ()) -> bool:
-        try:
-            self.run.apply(record)
-        except Declined:
-            return False
-        self.collect(writes)
-        return True
 
     def collect(self, writes: Sequence[Write] = ()) -> None:
-        """Sign what the core has decided, with writes for the first entry, and see to its openings."""
-        state = self.run.state
-        for record in state.records:
+        """Sign what the core has decided, with writes for the first entry, and see to its requests."""
+        batch = self.run.take()
+        for record in batch.records:
             if record.kind is Kind.SEAL:
                 self._seal = record
             else:
                 self.appender.add(record, writes)
                 writes = ()
-        state.records.clear()
-        for opening in state.touched:
-            if isinstance(opening, Work):
-                self._attempts.notice(opening)
-            elif isinstance(opening, Abroad):
-                self._abroad.notice(opening)
-            elif isinstance(opening, Launched):
-                self._children.notice(opening)
-            elif isinstance(opening, Waiting):
-                self._subscriptions.notice(opening)
-                self._asking.notice(opening, state.is_open(opening))
-            elif isinstance(opening, Incident):
-                (self._incidents.add if state.is_open(opening) else self._incidents.discard)(opening)
-        state.touched.clear()
+        for id, request in batch.requests:
+            if request is None:
+                self._forget(id)
+            else:
+                self._see_to(request)
 
     def ring(self) -> None:
         """The mailbox has changed."""
         self._has_mail = True
-        self._wake()
+        self._agenda.wake()
 
     def leave(self) -> None:
         """Commit what is known, start nothing more, and give the run up."""
         self._leaving = True
-        self._wake()
+        self._agenda.wake()
 
     async def drive(self) -> None:
         """Raises `Fenced` if the run is another's now."""
@@ -151,29 +114,60 @@ class Driver:
                     self.sealed = True
                     return
                 if self._leaving:
-                    await self.appender.commit(
-                        [Delete(keys.owner(self.summary.id)), mail.call(self.summary.id)]
-                    )
+                    leaving: list[Write] = [Delete(keys.owner(self.run.id)), mail.call(self.run.id)]
+                    await self.appender.commit([*leaving, *await self._parting_snapshot()])
                     return
-                if not (self._calls or self._has_mail or await self._sleep()) and await self._park():
+                if not (self._agenda.calls or self._has_mail or await self._sleep()) and await self._park():
                     return
         finally:
             self._attempts.detach()
-            for errand in self._errands:
-                errand.cancel()
+            for task in self._agenda.tasks:
+                task.cancel()
+
+    def _apply(self, record: Record, writes: Sequence[Write] = ()) -> bool:
+        try:
+            self.run.apply(record)
+        except Declined:
+            return False
+        self.collect(writes)
+        return True
+
+    def _see_to(self, request: Request) -> None:
+        match request:
+            case EffectRequest():
+                self._attempts.see_to(request)
+            case WaitRequest():
+                self._subscriptions.see_to(request)
+                self._asking.add(request)
+            case ChildRequest():
+                self._children.see_to(request)
+            case RemoteChildRequest():
+                self._remote_children.see_to(request)
+            case Incident():
+                self._incidents.add(request.id)
+            case _:
+                assert_never(request)
+
+    def _forget(self, request: int) -> None:
+        if not self._attempts.forget(request):
+            self._subscriptions.forget(request)
+            self._asking.forget(request)
+            self._incidents.discard(request)
 
     async def _decide(self) -> None:
+        calls, now = self._agenda.calls, self._context.now
         await self._settle()
         if self._has_mail:
             await self._read_mail()
         self._attempts.paused = self._leaving
         for _ in range(CALLS_PER_COMMIT):
             # A result in hand goes before a late timer. What comes after a commit past the deadline does not.
-            reached = self._calls[0][0] if self._calls else self.now()
-            if (timer := self._next_timer()) is not None and timer.deadline <= reached:
-                self.apply(timer.record(self.now()))
-            elif self._calls:
-                _, call = self._calls.popleft()
+            if (timer := self._next_timer()) is not None and timer.deadline <= (
+                calls[0][0] if calls else now()
+            ):
+                self._apply(timer.record(now()))
+            elif calls:
+                _, call = calls.popleft()
                 call()
             else:
                 break
@@ -184,22 +178,22 @@ class Driver:
         while self.run.advance():
             self.collect()
             if self.appender.backlog > CALLS_PER_COMMIT:
-                self._written = self.run.state.now
+                self._agenda.written = self.run.now
                 await self.appender.flush()
         self.collect()
 
     async def _read_mail(self) -> None:
         self._has_mail = False
-        letters, self._mail_revision = await patiently(lambda: mail.read(self.storage, self.summary.id))
+        letters, self._mail_revision = await patiently(lambda: mail.read(self.storage, self.run.id))
         for letter in letters:
             while letter.record is not None and (timer := mail.due_before(self.run, letter.record)):
-                self.apply(timer)
+                self._apply(timer)
                 await self._settle()
             if not self._deliver(letter):
                 self.appender.also([Delete(letter.key)])
             await self._settle()
         if letters:
-            self.durably(self._subscriptions.look)
+            self._agenda.durably(self._subscriptions.look)
 
     def _deliver(self, letter: Letter) -> bool:
         record = letter.record
@@ -207,20 +201,18 @@ class Driver:
             return False
         if record.proof is not None or needs_proof(record, ""):
             try:
-                check_proof(
-                    self.storage.trust, self.summary.id, self.appender.chain.intent(record.path), record
-                )
+                check_proof(self.storage.trust, self.run.id, self.appender.chain.intent(record.path), record)
             except (BadProof, Untrusted, KeyError):
                 return False
-        return self.apply(record, [Delete(letter.key)])
+        return self._apply(record, [Delete(letter.key)])
 
     async def _commit(self) -> None:
-        appender = self.appender
-        self._written = self.run.state.now
+        appender, agenda = self.appender, self._agenda
+        agenda.written = self.run.now
         if self._seal is not None:
             await self._close(self._seal)
         else:
-            if self.run.state.origin.parent is not None and (news := await self._children.news()):
+            if self.run.origin.parent is not None and (news := await self._children.news()):
                 appender.also(news)
             revised = self.summary
             if (status := self._status()) is not revised.status:
@@ -230,19 +222,22 @@ class Driver:
                 appender.also([*self._revise(revised), *notice])
             if (asks := self._asking.asks()) != self.summary.asks:
                 appender.also(self._revise(replace(self.summary, asks=asks)))
+            if self._snapshots.is_due(self.run) and (snapshot := await self._snapshots.take(self.run)):
+                appender.also(snapshot)
         await appender.flush()
-        if self._when_durable:
+        if agenda.when_durable:
             if not self._tenure.holds():
                 raise Fenced
-            calls, self._when_durable = self._when_durable, []
+            calls, agenda.when_durable = agenda.when_durable, []
             for call in calls:
                 call()
 
     async def _close(self, seal: Record) -> None:
-        run = self.summary.id
+        run = self.run.id
         ended = replace(self.summary, status=Status(seal.outcome or ""), ended=seal.time, offers=(), asks=())
         ended, notice = await self._notices.on(ended)
         writes = [*self._revise(ended), *notice, Delete(keys.owner(run)), Delete(keys.live(run))]
+        writes += self._snapshots.removal(run)
         link = self.appender.add(seal, writes)
         # The letter names the seal by its hash, so it joins the seal's writes only now.
         writes += await self._children.farewell(seal, link.hash)
@@ -252,48 +247,41 @@ class Driver:
         return summaries.writes(old, summary)
 
     def _next_timer(self) -> Timer | None:
-        timer = self.run.state.timers.first()
+        timer = self.run.first_timer()
         return None if timer is not None and self._subscriptions.holds_back(timer) else timer
 
     def _status(self) -> Status:
         if self._incidents:
             return Status.HELD
-        if self.run.state.paused:
+        if self.run.paused:
             return Status.PAUSED
-        busy = self._calls or any(not ticket.stranded for ticket in self._attempts.tickets.values())
+        busy = self._agenda.calls or any(not ticket.stranded for ticket in self._attempts.tickets.values())
         return Status.RUNNING if busy else Status.WAITING
-
-    def _wake(self, nudged: bool = True) -> None:
-        if self._nudge is not None and not self._nudge.done():
-            self._nudge.set_result(nudged)
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""
-        timer = self._next_timer()
+        agenda, timer = self._agenda, self._next_timer()
         seconds = None if timer is None else (timer.deadline - clock.now()) / 1000
-        alarm: asyncio.TimerHandle | None
-        if not (self._attempts.tickets or self._errands) and (seconds is None or seconds > NEAR_SECONDS):
-            alarm = self._loop.call_later(IDLE_SECONDS, self._wake, False)
-        else:
-            # The wall clock may jump, so a far deadline is approached in stretches.
-            alarm = None if seconds is None else self._loop.call_later(min(seconds, 60), self._wake)
-        self._nudge = self._loop.create_future()
-        try:
-            return await self._nudge or bool(self._calls) or self._has_mail or self._leaving
-        finally:
-            if alarm is not None:
-                alarm.cancel()
+        if not (self._attempts.tickets or agenda.tasks) and (seconds is None or seconds > NEAR_SECONDS):
+            return await agenda.sleep(IDLE_SECONDS) or bool(agenda.calls) or self._has_mail or self._leaving
+        # The wall clock may jump, so a far deadline is approached in stretches.
+        await agenda.sleep(None if seconds is None else min(seconds, 60))
+        return True
+
+    async def _parting_snapshot(self) -> list[Write]:
+        return await self._snapshots.take(self.run) if self._snapshots.is_due(self.run, parking=True) else []
 
     async def _park(self) -> bool:
-        run, timer = self.summary.id, self.run.state.timers.first()
+        run, timer = self.run.id, self.run.first_timer()
         parked = replace(self.summary, due=None if timer is None else timer.deadline)
         writes = [*summaries.writes(self.summary, parked), Delete(keys.owner(run)), Delete(keys.live(run))]
-        if await self.appender.commit(writes, Untouched(keys.mailbox(run), self._mail_revision)):
+        snapshot = await self._parting_snapshot()
+        if await self.appender.commit(
+            [*writes, *snapshot], Untouched(keys.mailbox(run), self._mail_revision)
+        ):
             return True
         await self.appender.check()
+        if snapshot:
+            self.appender.also(snapshot)
         self._has_mail = True
         return False
-
-    def _errand_done(self, errand: asyncio.Task[None]) -> None:
-        self._errands.discard(errand)
-        errand.result()

@@ -60,6 +60,14 @@ def segment(run: str, seq: int) -> str:
     return f"journal/{run}/{seq:010d}"
 
 
+def snapshot(run: str) -> str:
+    return f"snapshot/{run}"
+
+
+def snapshot_blob(run: str, slot: int) -> str:
+    return f"{blob_folder(run)}/snapshot-{slot}"
+
+
 def mailbox(run: str) -> str:
     return f"{MAIL}{run}/"
 

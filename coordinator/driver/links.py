@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.core.origin import Ending, Status
-from cellmesh.coordinator.core.remote import SILENT, Parting
+from cellmesh.coordinator.core.remote_children import SILENT, Parting
 from cellmesh.coordinator.driver import keys
 from cellmesh.dsl.values import Json, encode
 from cellmesh.journal.encoding import SALT_SIZE

@@ -14,6 +14,7 @@ from cellmesh.journal.store.contract import Put
 
 KINDS = frozenset(
     {Kind.VOTE, Kind.MESSAGE, Kind.OPERATOR, Kind.VARIABLE, Kind.CANCEL, Kind.CHILD_ENDED, Kind.WAITING}
+    | {Kind.PAUSE, Kind.RESUME, Kind.SUBSTITUTES}
 )
 """What may come by mail, after the start."""
 
@@ -80,5 +81,5 @@ def due_before(run: Run, record: Record) -> Record | None:
     It also goes before a queued result and an inbox's last look, since the letter's sender was answered
     on the footing that it had rung.
     """
-    timer = run.state.timers.first()
+    timer = run.first_timer()
     return timer.record(record.time) if timer is not None and timer.deadline <= record.time else None

@@ -1,12 +1,13 @@
 """Queueing word for a run's caller, in the commit that makes it true."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cellmesh.coordinator.core.state import State
+from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.driver import keys
 from cellmesh.coordinator.driver.links import Standing
 from cellmesh.coordinator.driver.storage import Storage, patiently
@@ -37,14 +38,14 @@ def announcement_key(tenant: str, caller: str) -> str:
     return f"announced/{keys.tag(tenant, caller)}"
 
 
-def chosen(summary: Summary, variables: dict[str, Json]) -> dict[str, Json]:
+def chosen(summary: Summary, variables: Mapping[str, Json]) -> dict[str, Json]:
     return {name: variables[name] for name in summary.notify_variables if name in variables}
 
 
 class Notices:
-    def __init__(self, storage: Storage, state: State) -> None:
-        self._storage, self._state = storage, state
-        self._seen: dict[str, Json] | None = None
+    def __init__(self, storage: Storage, run: Run) -> None:
+        self._storage, self._run = storage, run
+        self._seen: Mapping[str, Json] | None = None
         self._values: str | None = None
         self._fit = True
 
@@ -63,7 +64,7 @@ class Notices:
             return summary, []
         # The sequence grows with nobody listening too, since it also orders the answers to polls.
         told = Told(told.sequence + 1, status, self._values)
-        variables = chosen(summary, self._state.vars) if self._fit else None
+        variables = chosen(summary, self._run.variables) if self._fit else None
         standing = Standing(
             run=summary.id, status=summary.status, sequence=told.sequence, variables=variables
         )
@@ -72,9 +73,9 @@ class Notices:
         return replace(summary, told=told), [Put(place, queued), Put(BELL, b"")] if listens else []
 
     def _look(self, summary: Summary) -> None:
-        state = self._state
-        if state.vars is not self._seen and (values := chosen(summary, state.vars)):
+        run = self._run
+        if run.variables is not self._seen and (values := chosen(summary, run.variables)):
             data = msgspec.json.encode(values)
-            self._values = state.digest("told", digest(data).hex()).hex()[:32]
+            self._values = run.digest("told", digest(data).hex()).hex()[:32]
             self._fit = len(data) <= MAX_VARIABLE_BYTES
-        self._seen = state.vars
+        self._seen = run.variables

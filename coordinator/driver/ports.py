@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from cellmesh.coordinator.core.requests import Placed
 from cellmesh.coordinator.driver.links import Remotes
 from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.executors.machine import Effect
@@ -68,7 +69,7 @@ class Dispatch(Protocol):
     def reserve(self, need: Requirements, changed: Callable[[], None]) -> Ticket:
         """`changed` is called when the ticket later gets its seat, or is stranded or ceases to be."""
 
-    def attach(self, executing: Record) -> Ticket:
+    def attach(self, placed: Placed) -> Ticket:
         """For an attempt that an earlier coordinator placed. If that cell is gone it reports a loss."""
 
 

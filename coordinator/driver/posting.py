@@ -7,20 +7,21 @@ answer out with the same core. Either way nothing is acknowledged that may still
 
 import asyncio
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.core.run import MovedOn, Run
-from cellmesh.coordinator.core.waits import Expired, Waiting
-from cellmesh.coordinator.driver import clock, mail, owners
+from cellmesh.coordinator.core.waits import Expired
+from cellmesh.coordinator.driver import clock, mail, owners, snapshots
 from cellmesh.coordinator.driver.loading import Damaged, Loaded, load
+from cellmesh.coordinator.driver.snapshots import Snapshot
 from cellmesh.coordinator.driver.storage import Storage
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import SALT_SIZE
-from cellmesh.journal.entries import Head
 from cellmesh.journal.proofs import BadProof, check_proof, needs_proof
 from cellmesh.journal.records import Kind, Record
 
@@ -32,23 +33,30 @@ LONGEST_PAUSE = 0.1
 class Outlook(Loaded):
     """A run as it will be once its coordinator has read the mail that waits for it."""
 
-    declined: dict[bytes | None, Declined]
+    declined: dict[bytes | None, Declined] = field(default_factory=dict)
     """By salt, the waiting mail that will not count."""
 
 
-async def foresee(storage: Storage, run: str, shelved: list[mail.Letter] | None = None) -> Outlook:
+async def foresee(storage: Storage, run: str) -> Outlook:
+    return await _foresee(storage, run, await snapshots.read(storage, run))
+
+
+async def _foresee(
+    storage: Storage, run: str, snapshot: Snapshot | None, shelved: list[mail.Letter] | None = None
+) -> Outlook:
+    """The snapshot must be older than any mail that is asked about, or it could hide its delivery."""
     letters = [*(shelved or ()), *(await mail.read(storage, run))[0]]
     records = [letter.record for letter in letters if letter.record is not None]
-    loaded = await load(storage, run)
+    loaded = await load(storage, run, snapshot)
     if loaded is None:
         start = next((record for record in records if record.kind is Kind.START), None)
         if start is None and shelved is None:
-            return await foresee(storage, run, await mail.shelved(storage, run))
+            return await _foresee(storage, run, None, await mail.shelved(storage, run))
         if start is None:
             raise Damaged("it has no journal, and no start waits in its mailbox")
         start = replace(start, time=clock.now())  # As its coordinator will.
         plan = storage.plans.of(Origin.of(start), start)
-        loaded = Loaded(Run(run, plan.workflow, start), plan, Head(), "", set())
+        loaded = Loaded.new(run, plan, start)
     declined = {}
     await _rest(loaded.run)
     for record in records:
@@ -58,15 +66,23 @@ async def foresee(storage: Storage, run: str, shelved: list[mail.Letter] | None 
                 loaded.delivered.add(record.salt)
             except Declined as refusal:
                 declined[record.salt] = refusal
-    return Outlook(loaded.run, loaded.plan, loaded.head, loaded.coordinator, loaded.delivered, declined)
+    return Outlook(
+        loaded.run,
+        loaded.plan,
+        loaded.head,
+        loaded.coordinator,
+        loaded.delivered,
+        loaded.snapshot,
+        declined=declined,
+    )
 
 
 async def post(storage: Storage, outlook: Outlook, record: Record) -> None:
     """Returns once the record is sure to be journalled. Raises `Declined`. Uses the outlook up."""
-    run, store = outlook.run.state.run, storage.store
+    run, store = outlook.run.id, storage.store
     record = replace(record, payload=record.payload or b"null", salt=record.salt or os.urandom(SALT_SIZE))
-    step = outlook.run.state.openings.get(record.path)
-    deadline = step.deadline if isinstance(step, Waiting) else None
+    step = outlook.run.request_at(record.path)
+    deadline = step.deadline if isinstance(step, WaitRequest) else None
     await _offer(storage, outlook, record)
     letter = await mail.letter(storage, run, record)
     await store.commit([letter])
@@ -74,7 +90,7 @@ async def post(storage: Storage, outlook: Outlook, record: Record) -> None:
     while await store.get(letter.key) is not None and await owners.current(store, run) is not None:
         await asyncio.sleep(pause)
         pause = min(2 * pause, LONGEST_PAUSE)
-    outlook = await foresee(storage, run)
+    outlook = await _foresee(storage, run, outlook.snapshot)
     if record.salt in outlook.delivered:
         return
     if record.salt in outlook.declined:
@@ -91,7 +107,7 @@ async def post(storage: Storage, outlook: Outlook, record: Record) -> None:
 async def _offer(storage: Storage, loaded: Loaded, record: Record) -> None:
     """What a coordinator does with a letter."""
     run = loaded.run
-    waited_for = run.state.openings.get(record.path)
+    waited_for = run.request_at(record.path)
     expired = False
     while timer := mail.due_before(run, record):
         expired |= waited_for is not None and timer.path in (record.path, ())
@@ -114,7 +130,7 @@ def _check_proof(storage: Storage, loaded: Loaded, record: Record) -> None:
     if intent is None or intent.attempt != record.attempt:
         raise MovedOn(f"the step is not waiting for this {record.kind} entry")
     try:
-        check_proof(storage.trust, loaded.run.state.run, intent.hash, record)
+        check_proof(storage.trust, loaded.run.id, intent.hash, record)
     except (BadProof, Untrusted) as error:
         raise Declined(f"the {record.kind} is not proven: {error}") from None
 

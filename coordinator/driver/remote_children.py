@@ -6,12 +6,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from cellmesh.coordinator.core.remote import Abroad, Parting
+from cellmesh.coordinator.core.remote_children import Parting
+from cellmesh.coordinator.core.requests import RemoteChildRequest
 from cellmesh.coordinator.driver import links, trace_ids
-from cellmesh.coordinator.driver.desk import Desk
-from cellmesh.coordinator.driver.links import MAX_HOPS, Launch, Link, Refusal, Silent, Standing, Want
-from cellmesh.coordinator.driver.ports import Tenure
+from cellmesh.coordinator.driver.context import RunContext
+from cellmesh.coordinator.driver.links import MAX_HOPS, Launch, Link, Refusal, Remotes, Silent, Standing, Want
 from cellmesh.coordinator.driver.storage import patiently
+from cellmesh.executors.details import ChildStatus
 from cellmesh.journal.records import Record
 from cellmesh.journal.store.contract import Modified, Write
 
@@ -19,113 +20,113 @@ from cellmesh.journal.store.contract import Modified, Write
 class RemoteChildren:
     """All of it is safe to repeat, so each coordinator of the parent does it."""
 
-    def __init__(self, desk: Desk, tenure: Tenure) -> None:
-        self._desk, self._remotes = desk, tenure.remotes
-        self._wants: dict[Abroad, Want] = {}
-        """For each step that has an errand, what the durable journal asks for."""
+    def __init__(self, context: RunContext, remotes: Remotes) -> None:
+        self._context, self._remotes = context, remotes
+        self._wants: dict[int, tuple[Want, RemoteChildRequest]] = {}
+        """For each request that has a task, what the durable journal asks for."""
 
-    def notice(self, step: Abroad) -> None:
-        self._desk.durably(partial(self._want, step))
+    def see_to(self, step: RemoteChildRequest) -> None:
+        self._context.agenda.durably(partial(self._want, step.id))
 
-    def _want(self, step: Abroad) -> None:
-        if step.incident is not None:
-            want = Want.HOLD
-        elif not self._desk.run.state.is_open(step):
+    def _want(self, id: int) -> None:
+        if not isinstance(step := self._context.run.request(id), RemoteChildRequest):
             return
+        if step.held:
+            want = Want.HOLD
         elif step.stopping:
             want = Want.CANCEL
         else:
             want = Want.START if step.remote_run is None else Want.FOLLOW
-        if step not in self._wants:
-            self._desk.spawn(self._see_to(step))
-        self._wants[step] = want
+        if id not in self._wants:
+            self._context.agenda.spawn(self._follow(id))
+        self._wants[id] = want, step
 
-    async def _see_to(self, step: Abroad) -> None:
+    async def _follow(self, id: int) -> None:
         want = None
-        while want is not self._wants[step]:
-            want = self._wants[step]
+        while want is not self._wants[id][0]:
+            want, step = self._wants[id]
             link = await patiently(partial(self._linked, step, want))
             if link is not None and want is Want.START:
                 await self._start(step, link)
-        del self._wants[step]
+        del self._wants[id]
 
-    async def _linked(self, step: Abroad, want: Want) -> Link | None:
+    async def _linked(self, step: RemoteChildRequest, want: Want) -> Link | None:
         """The link is stored before the first call, so a repeat goes to the same remote."""
-        desk = self._desk
+        context = self._context
         while True:
-            found = await links.read(desk.storage.store, step.run)
+            found = await links.read(context.storage.store, step.detail.run)
             old, revision = found or (self._new(step), 0)
             link = replace(old, remote_run=step.remote_run or old.remote_run)
             if found is None and step.remote is None:
                 try:
                     link = replace(link, remote=await self._choose(link, want))
                 except Refusal as refusal:
-                    self._tell(link.parted(desk.now(), Parting.UNSTARTED, str(refusal)))
+                    self._tell(link.parted(context.now(), Parting.UNSTARTED, str(refusal)))
                     return None
             if link.want is not want:
-                link = links.wanting(link, want, desk.now())
+                link = links.wanting(link, want, context.now())
             if found is not None and link == old:
                 return link
-            if await desk.appender.commit(links.keep(link), Modified(links.key(link.id), revision)):
+            if await context.appender.commit(links.keep(link), Modified(links.key(link.id), revision)):
                 return link
-            await desk.appender.check()
+            await context.appender.check()
 
     async def _choose(self, link: Link, want: Want) -> str:
         if want is not Want.START:
             raise Refusal("it was stopped before the remote was called")
-        if self._desk.summary.hops >= MAX_HOPS:
+        if self._context.summary.hops >= MAX_HOPS:
             raise Refusal(f"its parents have crossed {MAX_HOPS} meshes: do the workflows start each other?")
         return await self._remotes.choose(link.tenant, link.remote)
 
-    def _new(self, step: Abroad) -> Link:
-        desk, detail = self._desk, step.child.detail
+    def _new(self, step: RemoteChildRequest) -> Link:
+        context, detail = self._context, step.detail
         return Link(
             format=1,
-            id=step.run,
-            parent=desk.summary.id,
+            id=step.detail.run,
+            parent=context.summary.id,
             path=step.path,
             attempt=step.attempt,
-            tenant=desk.summary.tenant,
-            remote=step.remote or detail["remote"],
-            workflow=detail["workflow"],
-            key=step.key,
+            tenant=context.summary.tenant,
+            remote=step.remote or detail.remote or "",
+            workflow=detail.workflow or "",
+            key=detail.key or "",
             want=Want.START,
-            since=desk.now(),
-            variables=tuple(detail.get("live_variables", ())),
+            since=context.now(),
+            variables=tuple(detail.live_variables),
             sequence=step.heard,
         )
 
-    async def _start(self, step: Abroad, link: Link) -> None:
-        desk, detail, silences = self._desk, step.child.detail, 0
+    async def _start(self, step: RemoteChildRequest, link: Link) -> None:
+        context, detail, silences = self._context, step.detail, 0
         launch = Launch(
-            input=step.child.input,
-            need=desk.plan.needs.step(step.node, None),
-            label=detail.get("label"),
-            correlation=detail.get("correlation"),
-            initiator=detail.get("initiator"),
-            rerun_by=tuple(detail.get("rerun_by", ())),
-            notify_status=detail.get("child_status", "ignore") != "ignore",
-            hops=desk.summary.hops + 1,
-            traceparent=trace_ids.traceparent(desk.summary, step.path, step.attempt),
+            input=step.input,
+            need=context.plan.needs.step(step.node, None),
+            label=detail.label,
+            correlation=detail.correlation,
+            initiator=detail.initiator,
+            rerun_by=tuple(detail.rerun_by),
+            notify_status=detail.child_status is not ChildStatus.IGNORE,
+            hops=context.summary.hops + 1,
+            traceparent=trace_ids.traceparent(context.summary, step.path, step.attempt),
         )
-        while self._wants[step] is Want.START:
+        while self._wants[step.id][0] is Want.START:
             try:
                 self._started(link, await patiently(partial(self._remotes.start, link, launch)))
                 return
             except Refusal as refusal:
                 # An earlier call, whose answer was lost, may have made the child all the same.
-                orphan = links.keep(links.wanting(link, Want.ORPHAN, desk.now()))
-                self._tell(link.parted(desk.now(), Parting.UNSTARTED, str(refusal)), orphan)
+                orphan = links.keep(links.wanting(link, Want.ORPHAN, context.now()))
+                self._tell(link.parted(context.now(), Parting.UNSTARTED, str(refusal)), orphan)
                 return
             except Silent as silence:
                 silences += 1
                 if silences >= self._remotes.silences:
-                    self._tell(link.silent(desk.now(), str(silence)))
+                    self._tell(link.silent(context.now(), str(silence)))
                     return
             await asyncio.sleep(self._remotes.poll_seconds)
 
     def _started(self, link: Link, standing: Standing) -> None:
-        now = self._desk.now()
+        now = self._context.now()
         link, variables = link.hearing(now, standing)
         if standing.seal is None:
             self._tell(link.attached(now))
@@ -135,4 +136,4 @@ class RemoteChildren:
         self._tell(link.ended(now, standing), links.drop(link))
 
     def _tell(self, record: Record, writes: Sequence[Write] = ()) -> None:
-        self._desk.soon(partial(self._desk.apply, record, writes))
+        self._context.agenda.soon(partial(self._context.apply, record, writes))

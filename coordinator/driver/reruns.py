@@ -8,12 +8,19 @@ from itertools import count
 import msgspec
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.origin import Ending, Origin, Status
 from cellmesh.coordinator.core.replay import Divergence, Replay
-from cellmesh.coordinator.core.stand_ins import Kept, Reuse, ReuseTable, around, enclosing, fingerprint
-from cellmesh.coordinator.core.state import Alarm
-from cellmesh.coordinator.core.waits import Action, Launched, Waiting
-from cellmesh.coordinator.core.work import Work, reported
+from cellmesh.coordinator.core.reports import reported
+from cellmesh.coordinator.core.requests import (
+    Action,
+    ChildRequest,
+    EffectRequest,
+    RemoteChildRequest,
+    Request,
+    WaitRequest,
+)
+from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, around, enclosing, fingerprint
 from cellmesh.coordinator.driver.loading import ENTRIES_AT_ONCE, Damaged
 from cellmesh.coordinator.driver.reuse import History
 from cellmesh.coordinator.driver.storage import Storage
@@ -22,6 +29,8 @@ from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.formats import FORMAT
 from cellmesh.dsl.model import TIMEOUT, Workflow
 from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.details import ApprovalWait
+from cellmesh.executors.machine import Wait
 from cellmesh.journal import entries
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
@@ -86,23 +95,22 @@ class _Survey:
         replay = Replay(run, plan.workflow, start)
         async for record in records:
             replay.expected()
-            opening = replay.run.state.openings.get(record.path)
+            request = replay.run.request_at(record.path)
             replay.feed(record)
             if record.path and not self._aside(prefix, record):
-                await self._note((*prefix, *record.path), record, opening)
-                self._note_timers((*prefix, *record.path), record, opening)
+                await self._note((*prefix, *record.path), record, request)
+                self._note_timers((*prefix, *record.path), record, request)
         return start, plan, replay
 
     def history(self, workflow: Workflow, top: Replay) -> History:
-        state = top.run.state
         # A rerun hands on what it was given, whether or not it came as far as those steps.
-        given = state.stand_ins.table if isinstance(state.stand_ins, Reuse) else ReuseTable(FORMAT)
+        given = table if isinstance(table := top.run.substitutes(), ReuseTable) else ReuseTable(FORMAT)
         results = {kept.path: (0, kept) for kept in given.results} | self._results
         standing = {kept.path: (0, kept) for kept in given.standing}
-        for path in map(self._unnumbered, state.debts):
+        for path in map(self._unnumbered, top.run.compensations()):
             if path in self._arguments:
-                request = fingerprint(None, decode(self._arguments[path]))
-                standing[path] = next(self._clock), Kept(path, request)
+                asked_for = fingerprint(None, decode(self._arguments[path]))
+                standing[path] = next(self._clock), Kept(path, asked_for)
         delays = {kept.path: kept for kept in given.delays} | self._delays
         timeouts = {kept.path: kept for kept in given.timeouts if kept.path not in self._waits}
         timeouts |= self._timeouts
@@ -134,42 +142,42 @@ class _Survey:
         """Compensations and reminders belong to the old run alone. Only they go on past a step's path."""
         path = record.path
         for depth in range(len(path) - 1, 0, -1):
-            if path[depth - 1][1] is None and path[depth][0] in (_COMPENSATE, Alarm.REMIND):
+            if path[depth - 1][1] is None and path[depth][0] in (_COMPENSATE, TimerKind.REMIND):
                 if path[depth][0] == _COMPENSATE:
                     self._undone[self._unnumbered((*prefix, *path[:depth]))] = next(self._clock)
                 return True
         return False
 
-    async def _note(self, path: Path, record: Record, opening: object) -> None:
+    async def _note(self, path: Path, record: Record, request: Request | None) -> None:
         kind, payload = record.kind, record.payload or b"null"
         if kind is Kind.INTENT:
             self._arguments[path] = payload
-        elif kind is Kind.EXECUTING and isinstance(opening, Work):
-            self._requests[path] = fingerprint(opening.effect, decode(opening.arguments))
+        elif kind is Kind.EXECUTING and isinstance(request, EffectRequest):
+            self._requests[path] = fingerprint(request.effect, decode(request.arguments))
             self._asked.add(path)
         elif kind is Kind.COMPLETED or (kind is Kind.OPERATOR and record.outcome == Action.SUPPLY):
             if path in self._requests:
                 self._keep(path, self._requests.pop(path), decode(payload))
-        elif kind is Kind.MESSAGE and isinstance(opening, Waiting) and opening.wait.subscription:
-            self._keep(path, fingerprint(opening.wait, None), decode(payload))
-        elif kind is Kind.CHILD_ENDED and isinstance(opening, Launched):
-            if opening.child.workflow is not None:
-                self._launches.add(path)
-                await self.read(opening.run, path)
-            elif record.outcome == Status.COMPLETED:
+        elif kind is Kind.MESSAGE and isinstance(request, WaitRequest) and request.subscription:
+            self._keep(path, fingerprint(Wait(request.detail), None), decode(payload))
+        elif kind is Kind.CHILD_ENDED and isinstance(request, ChildRequest):
+            self._launches.add(path)
+            await self.read(request.detail.run, path)
+        elif kind is Kind.CHILD_ENDED and isinstance(request, RemoteChildRequest):
+            if record.outcome == Status.COMPLETED:
                 output = msgspec.convert(decode(payload), Ending).output
-                self._keep(path, fingerprint(opening.child, opening.child.input), output)
+                self._keep(path, fingerprint(request.detail, request.input), output)
             else:
                 self._asked.add(path)
 
-    def _note_timers(self, path: Path, record: Record, opening: object) -> None:
+    def _note_timers(self, path: Path, record: Record, request: Request | None) -> None:
         kind = record.kind
-        if kind is Kind.TIMER and (record.detail or {}).get("for") == Alarm.DELAY:
+        if kind is Kind.TIMER and (record.detail or {}).get("for") == TimerKind.DELAY:
             self._delays[path] = Kept(path, "")
-        elif isinstance(opening, Work):
+        elif isinstance(request, EffectRequest):
             self._delays.pop(path, None)  # The rerun sees for itself whether it reuses an effect.
-        elif isinstance(opening, Waiting) and opening.wait.detail["for"] != Kind.VOTE:
-            self._waits[path] = fingerprint(opening.wait, None)
+        elif isinstance(request, WaitRequest) and not isinstance(request.detail, ApprovalWait):
+            self._waits[path] = fingerprint(Wait(request.detail), None)
             self._timeouts.pop(path, None)
         elif kind is Kind.FAILED and record.outcome == TIMEOUT and path in self._waits:
             self._timeouts[path] = Kept(path, self._waits[path], reported(record).error)

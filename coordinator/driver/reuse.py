@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from cellmesh.coordinator.core.stand_ins import Kept, ReuseTable, around
+from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, around
 from cellmesh.coordinator.nesting import Nesting
 from cellmesh.dsl.faults import quoted, suggestion
 from cellmesh.dsl.model import TIMEOUT, Node, Workflow

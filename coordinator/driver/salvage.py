@@ -104,6 +104,7 @@ class Salvage:
         writes: list[Write] = [
             Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
             DeletePrefix(keys.journal(run)),
+            Delete(keys.snapshot(run)),
             Put(keys.sealed(run), b"".join(doomed)),
         ]
         if not was_sealed:

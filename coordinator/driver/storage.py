@@ -82,16 +82,22 @@ class Storage:
         self.newest_policy = 0
         """When the latest retention policy that this process has seen was signed."""
 
-    async def pieces(self, run: str) -> AsyncIterator[Piece]:
-        """The journal from its start. Raises `Malformed`."""
-        given = 0
-        async for piece in self._live_pieces(run):
+    async def pieces(self, run: str, first: int = 0) -> AsyncIterator[Piece]:
+        """The journal from the entry `first`, which must begin a commit. Raises `Malformed`."""
+        given = first
+        async for piece in self._live_pieces(run, first):
             if piece.missing and await self.store.get(keys.archived(run)) is not None:
                 break
             yield piece
             given += len(piece.entries)
         if (journal := await self.archived(run)) is not None and len(journal.entries) > given:
             yield Piece(journal.entries[given:], journal.objects, redacted=journal.redacted)
+
+    async def first_piece(self, run: str) -> Piece | None:
+        """One that begins with the start."""
+        item = await self.store.get(keys.segment(run, 0))
+        piece = item and await self._piece(run, item.value)
+        return piece if piece and not piece.missing else await anext(self.pieces(run), None)
 
     async def journal(self, run: str) -> Journal | None:
         """All of it at once, without an anchor. None if it has no entry. Raises `Malformed`."""
@@ -107,8 +113,9 @@ class Storage:
             raise self.blobs.lacks(keys.blob(run, missing[0]))
         return live if live.entries else None
 
-    async def _live_pieces(self, run: str) -> AsyncIterator[Piece]:
-        async for item in scan(self.store, keys.journal(run)):
+    async def _live_pieces(self, run: str, first: int = 0) -> AsyncIterator[Piece]:
+        after = keys.segment(run, first - 1) if first else None
+        async for item in scan(self.store, keys.journal(run), after=after):
             yield await self._piece(run, item.value)
 
     async def archived(self, run: str) -> Journal | None:

@@ -7,10 +7,10 @@ from typing import cast
 
 import msgspec
 
-from cellmesh.coordinator.core.state import Alarm, Timer
-from cellmesh.coordinator.core.waits import Waiting
+from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.requests import Timer, WaitRequest
 from cellmesh.coordinator.driver import keys, owners
-from cellmesh.coordinator.driver.desk import Desk
+from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.driver.inboxes import Message, Waiter
 from cellmesh.coordinator.driver.storage import patiently
 from cellmesh.dsl.expr import Expression, ExpressionError
@@ -54,67 +54,73 @@ def _claim_key(item: Item) -> str:
     return owners.CLAIMS + item.key
 
 
-def _is_late(waiting: Waiting, time: int) -> bool:
+def _is_late(waiting: WaitRequest, time: int) -> bool:
     return (deadline := waiting.deadline) is not None and time >= deadline
 
 
 class Subscriptions:
     """The steps of one run that wait for a message."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-        self._open: dict[Waiting, Subscription] = {}
-        self._had_last_look: set[Waiting] = set()
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._open: dict[int, tuple[WaitRequest, Subscription]] = {}
+        self._had_last_look: set[int] = set()
         self._looking = False
         self._again = False
         self._claiming: asyncio.Future[int | None] | None = None
         """The commit of a claim, until the run has accepted its message."""
 
-    def notice(self, waiting: Waiting) -> None:
-        desk, subscription = self._desk, waiting.wait.subscription
-        if subscription is None:
-            return
-        key = f"{keys.waiters(self._box(subscription))}{desk.summary.id}/{keys.tag(waiting.path)}"
-        if desk.run.state.is_open(waiting):
-            self._open[waiting] = subscription
-            desk.appender.also([Put(key, _waiter(desk.summary.id, subscription))])
-            desk.durably(self.look)
-        elif self._open.pop(waiting, None) is not None:
-            desk.appender.also([Delete(key)])
+    def see_to(self, waiting: WaitRequest) -> None:
+        context = self._context
+        if (subscription := waiting.subscription) is not None:
+            self._open[waiting.id] = waiting, subscription
+            context.appender.also(
+                [Put(self._key(waiting, subscription), _waiter(context.run.id, subscription))]
+            )
+            context.agenda.durably(self.look)
+
+    def forget(self, id: int) -> None:
+        if (found := self._open.pop(id, None)) is not None:
+            self._context.appender.also([Delete(self._key(*found))])
 
     def look(self) -> None:
         self._again = True
         if self._open and not self._looking:
             self._looking = True
-            self._desk.spawn(self._look())
+            self._context.agenda.spawn(self._look())
 
     def holds_back(self, timer: Timer) -> bool:
         """Whether a timeout that is due must wait for a last look: a message sent in time goes first."""
-        waiting = self._desk.run.state.openings.get(timer.path)
-        if timer.alarm is not Alarm.TIMEOUT or waiting not in self._open or waiting in self._had_last_look:
+        if timer.kind is not TimerKind.TIMEOUT or timer.deadline > self._context.now():
             return False
-        if timer.deadline > self._desk.now():
+        waiting = self._context.run.request_at(timer.path)
+        if waiting is None or waiting.id not in self._open or waiting.id in self._had_last_look:
             return False
         self.look()
         return True
 
+    def _key(self, waiting: WaitRequest, subscription: Subscription) -> str:
+        return f"{keys.waiters(self._box(subscription))}{self._context.run.id}/{keys.tag(waiting.path)}"
+
     def _box(self, subscription: Subscription) -> str:
-        return keys.box(self._desk.summary.tenant, subscription.agent)
+        return keys.box(self._context.summary.tenant, subscription.agent)
 
     async def _look(self) -> None:
         while self._again:
             self._again = False
-            overdue = {waiting for waiting in self._open if _is_late(waiting, self._desk.now())}
-            for box in {self._box(subscription) for subscription in self._open.values()}:
+            overdue = {
+                id for id, (waiting, _) in self._open.items() if _is_late(waiting, self._context.now())
+            }
+            for box in {self._box(subscription) for _, subscription in self._open.values()}:
                 await patiently(partial(self._search, box))
             self._had_last_look = overdue
         self._looking = False
 
     async def _search(self, box: str) -> None:
-        desk = self._desk
-        waits = [waiting for waiting, subscription in self._open.items() if self._box(subscription) == box]
-        async for item in scan(desk.storage.store, keys.inbox(box)):
-            waits = [waiting for waiting in waits if desk.run.state.is_open(waiting)]
+        context = self._context
+        waits = [waiting for waiting, subscription in self._open.values() if self._box(subscription) == box]
+        async for item in scan(context.storage.store, keys.inbox(box)):
+            waits = [waiting for waiting in waits if waiting.id in self._open]
             if not waits:
                 return
             message = msgspec.json.decode(item.value, type=Message)
@@ -132,7 +138,7 @@ class Subscriptions:
 
     async def _body(self, item: Item, message: Message) -> bytes | None:
         """None if another run has taken the message since it was listed."""
-        storage = self._desk.storage
+        storage = self._context.storage
         if message.blob is None:
             return bytes(message.body)
         data = await storage.blobs.get(message.blob)
@@ -140,15 +146,16 @@ class Subscriptions:
             raise Malformed(f"{message.blob} is not in the blob store: do all cells and clients share one?")
         return data
 
-    def _fits(self, waiting: Waiting, body: Json) -> bool | None:
+    def _fits(self, waiting: WaitRequest, body: Json) -> bool | None:
         """None if `match` fails on the message, which ends the wait as an error and leaves the message."""
-        subscription = self._open.get(waiting)
         try:
-            return subscription is not None and subscription.wants(body)
+            return waiting.id in self._open and self._open[waiting.id][1].wants(body)
         except ExpressionError:
             return None
 
-    async def _take(self, item: Item, message: Message, waiting: Waiting, record: Record, keep: bool) -> bool:
+    async def _take(
+        self, item: Item, message: Message, waiting: WaitRequest, record: Record, keep: bool
+    ) -> bool:
         """True once the message is gone. Other runs may want it too, so it is claimed first."""
         self._claiming = None
         try:
@@ -164,28 +171,28 @@ class Subscriptions:
             raise
 
     async def _offer(
-        self, item: Item, message: Message, waiting: Waiting, record: Record, keep: bool
+        self, item: Item, message: Message, waiting: WaitRequest, record: Record, keep: bool
     ) -> bool:
-        desk = self._desk
+        context = self._context
         applied: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
         def apply() -> None:
             writes = () if keep else (Delete(item.key), Delete(_claim_key(item)))
-            now = desk.now()
+            now = context.now()
             time = message.time if _is_late(waiting, now) else now
-            accepted = desk.apply(msgspec.structs.replace(record, time=time), writes)
+            accepted = context.apply(msgspec.structs.replace(record, time=time), writes)
             if accepted:
                 self._claiming = None
-            desk.durably(partial(applied.set_result, accepted))
+            context.agenda.durably(partial(applied.set_result, accepted))
 
-        desk.soon(apply)
+        context.agenda.soon(apply)
         try:
             return await asyncio.shield(applied) and not keep
         finally:
             # Also when the same commit sealed the run, which cancels this task. The journal has its own copy.
             if applied.done() and applied.result() and not keep and message.blob is not None:
                 with suppress(StoreError):
-                    await desk.storage.blobs.delete(message.blob)
+                    await context.storage.blobs.delete(message.blob)
 
     async def _claim(self, item: Item) -> bool:
         """False if the message is gone.
@@ -193,7 +200,7 @@ class Subscriptions:
         A claim names a run and its fence, and holds for as long as appends under that fence do. Another's
         soon ends, with the message or without it, so it is waited out: passing it by would break the order.
         """
-        store, claim, pause = self._desk.storage.store, _claim_key(item), FIRST_PAUSE
+        store, claim, pause = self._context.storage.store, _claim_key(item), FIRST_PAUSE
         mine = Put(claim, self._claimant())
         while (now := await store.get(item.key)) is not None and now.created == item.created:
             held = await store.get(claim)
@@ -216,7 +223,7 @@ class Subscriptions:
         """The wait has ended or the run has moved. Safe to repeat, since it deletes no claim but its own."""
         if self._claiming is None:
             return
-        store, claim = self._desk.storage.store, _claim_key(item)
+        store, claim = self._context.storage.store, _claim_key(item)
         await asyncio.gather(self._claiming, return_exceptions=True)
         # A try that failed may yet land. Writing the message again rules that out.
         await store.commit([Put(item.key, item.value)], [Created(item.key, item.created)])
@@ -224,4 +231,4 @@ class Subscriptions:
             await store.commit([Delete(claim)], [Modified(claim, held.modified)])
 
     def _claimant(self) -> bytes:
-        return owners.claimant(self._desk.summary.id, self._desk.appender.fence)
+        return owners.claimant(self._context.summary.id, self._context.appender.fence)

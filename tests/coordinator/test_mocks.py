@@ -5,7 +5,7 @@ import cellmesh
 from cellmesh.coordinator.audit.page import page
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.audit.story import Stories
-from cellmesh.coordinator.core.stand_ins import Canned, MockTable, table_record
+from cellmesh.coordinator.core.substitutes import Canned, MockTable, table_record
 from cellmesh.coordinator.driver import starts
 from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.redaction import Choice, select

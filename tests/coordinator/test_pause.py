@@ -24,7 +24,7 @@ async def paused_before_work(site, run, asking=None):
     asking = asking or run
     await site.step(asking, "approval")
     assert (await site.client.pause(run)).status == "paused"
-    await site.reached(asking, "operator")
+    await site.reached(asking, "pause")
     await site.client.approve(asking, site.person("clerk"))
     assert (await site.step(asking, "paused")).node == "work"
 
@@ -41,7 +41,9 @@ async def test_a_paused_run_takes_votes_parks_and_outlives_its_cell(site):
     assert site.calls == ["first"]
     await site.client.acting_for("operator").resume(run)
     assert ((await site.finish(run)).status, site.calls) == ("completed", ["first", "work"])
-    switches = [(entry.outcome, entry.detail) for entry in await site.entries(run, "operator")]
+    switches = [
+        (entry.kind, entry.detail) for entry in await site.entries(run) if entry.kind in ("pause", "resume")
+    ]
     assert switches == [("pause", None), ("resume", {"by": "operator"})]
     assert (await site.client.pause(run)).status == "completed"
 
@@ -100,9 +102,9 @@ async def test_a_child_that_was_paused_by_itself_stays_so_when_its_parent_change
     run = await site.start("nodes: {call: {type: subgraph, workflow: inner.yaml}}")
     child = await site.child(run)
     await site.client.pause(run)
-    await site.reached(child, "operator")
+    await site.reached(child, "pause")
     await site.client.resume(run)
-    await site.reached(child, "operator", 2)
+    await site.reached(child, "resume")
     await site.client.pause(child)
     await site.restart()
     await site.client.set_variable(run, "woken", True)
@@ -158,13 +160,13 @@ def test_a_journal_cannot_place_an_attempt_of_a_paused_run(tmp_path):
     )
     run.advance()
     executing = Record(Kind.EXECUTING, 3, (("work", None),), 1, cell="a")
-    run.apply(Record(Kind.OPERATOR, 2, outcome="pause"))
+    run.apply(Record(Kind.PAUSE, 2))
     with pytest.raises(Declined):
         run.apply(executing)
-    run.apply(Record(Kind.OPERATOR, 2, outcome="resume"))
+    run.apply(Record(Kind.RESUME, 2))
     run.advance()
     run.apply(executing)
-    assert run.state.records[-1] is executing
+    assert run.take().records[-1] is executing
 
 
 async def test_pauses_in_quick_succession_lose_and_repeat_no_step(site):

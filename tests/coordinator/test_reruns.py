@@ -8,8 +8,9 @@ from cellmesh import Rejected
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.core.origin import Origin, Rerun
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.core.stand_ins import Kept, ReuseTable, fingerprint, table_record
+from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, fingerprint, table_record
 from cellmesh.dsl.load import load_file
+from cellmesh.executors.machine import Wait
 from cellmesh.executors.registry import NODE_TYPES
 from tests.support.api import served
 from tests.support.runs import PATIENCE, write
@@ -153,11 +154,11 @@ def test_no_table_of_a_rerun_can_answer_an_approval(tmp_path):
         run = Run("r", workflow, origin.start(workflow, {}, 1, bytes(16)))
         run.apply(table_record(ReuseTable(1, results), 1))
         run.advance()
-        return run.state.openings[path].wait
+        return run.request_at(path)
 
     wait = wait_given()
-    for request in (fingerprint(wait, None), fingerprint(None, wait.shown)):
-        assert wait_given(Kept(path, request, {"votes": []})).detail["for"] == "vote"
+    for request in (fingerprint(Wait(wait.detail), None), fingerprint(None, wait.shown)):
+        assert wait_given(Kept(path, request, {"votes": []})).detail == wait.detail
 
 
 async def test_over_http_a_rerun_keeps_its_initiator_and_names_its_operator(tmp_path):
@@ -177,7 +178,7 @@ async def test_over_http_a_rerun_keeps_its_initiator_and_names_its_operator(tmp_
         new = await admin.wait(new.id, PATIENCE)
         assert (new.status, new.initiator, new.rerun_of) == ("completed", "clerk", old.id)
         table = [entry async for entry in admin.journal(new.id)][1]
-        assert (table.outcome, table.detail["by"]) == ("stand_ins", "operator")
+        assert (table.kind, table.detail["by"]) == ("substitutes", "operator")
 
 
 @pytest.mark.parametrize(("value", "calls"), [("1", []), ("'${{ run.id }}'", ["act", "undo-call"])])

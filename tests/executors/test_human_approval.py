@@ -37,8 +37,8 @@ async def asked(site, settings, input=None, **options):
 async def ballot(site, run, voter, scheme="presence", **changes):
     """A vote on the mesh's word, and the outlook that it was made from."""
     outlook = await posting.foresee(site.storage, run)
-    (step,) = outlook.run.state.openings.values()
-    detail = {"voter": voter, "scheme": scheme, "shown": step.wait.detail["shown"], **changes}
+    (step,) = outlook.run.requests()
+    detail = {"voter": voter, "scheme": scheme, "shown": step.detail.shown, **changes}
     return outlook, Record(Kind.VOTE, clock.now(), step.path, step.attempt, "approved", None, detail, b"{}")
 
 

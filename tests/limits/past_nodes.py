@@ -7,7 +7,7 @@ import pytest
 import cellmesh
 from cellmesh.cell.wire import requests
 from cellmesh.coordinator.core import step
-from cellmesh.coordinator.core.work import closing
+from cellmesh.coordinator.core.reports import closing
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.load import load_data
 from cellmesh.dsl.values import MAX_BYTES

@@ -6,9 +6,10 @@ from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.coordinator.driver import keys
 from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.records import Kind
+from tests.support.saved_states import check_saved_states
 
 PASSING = (keys.LIVE, keys.OWNERS, keys.MAIL, keys.DUE, keys.SEALED, keys.LEAVES)
-PASSING += ("journal/", "waiter/", "claim/", "parcel/", "told/")
+PASSING += ("journal/", "waiter/", "claim/", "parcel/", "told/", "snapshot/")
 
 
 def at_stake(world):
@@ -76,6 +77,11 @@ def audit(world, bundle):
             f"promise 6: an honest run is {report.verdict}, anchored: {report.anchored}, {report.problem}"
         )
     journals = read_bundle(bundle)
+    for journal in journals:
+        try:
+            check_saved_states(world.storage(world.clients), journal, world.referee.snapshots[journal.run], 7)
+        except Exception as error:
+            world.fail(f"snapshots: {error!r:.300}")
     signed, random = journals[0].entries, world.random
     at = random.randrange(len(signed) - 1)
     (body, signature), following = signed[at : at + 2]

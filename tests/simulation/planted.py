@@ -2,8 +2,11 @@
 
 from unittest.mock import patch
 
+from msgspec.structs import replace
+
 from cellmesh.cell.peers.reception import Reception
 from cellmesh.cell.worker.worker import Worker
+from cellmesh.coordinator.core import serialization
 from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.driver import keys, owners
 from cellmesh.coordinator.driver.driver import Driver
@@ -41,10 +44,12 @@ def effect_before_intent():
 
     async def hasty(driver):
         early = [
-            call for call in driver._when_durable if getattr(call, "func", None) == driver._attempts._start
+            call
+            for call in driver._agenda.when_durable
+            if getattr(call, "func", None) == driver._attempts._start
         ]
         for call in early:
-            driver._when_durable.remove(call)
+            driver._agenda.when_durable.remove(call)
             call()
         await commit(driver)
 
@@ -81,13 +86,19 @@ def ignored_hold():
     """A step that was lost runs again, although its author asked for an operator."""
     decide = Step._decide
 
-    def careless(step, result):
-        if result.fault is Fault.LOST and not step._stopping:
-            step._try()
+    def careless(step, state, result):
+        if result.fault is Fault.LOST and not step.stopping:
+            step._try(state)
         else:
-            decide(step, result)
+            decide(step, state, result)
 
     return patch.object(Step, "_decide", careless)
+
+
+def forgetful_snapshot():
+    """A saved run loses what its retries remember."""
+    dump = serialization.dump
+    return patch.object(serialization, "dump", lambda state: dump(replace(state, memories={})))
 
 
 BUGS = {
@@ -100,6 +111,7 @@ BUGS = {
         forgotten_attempt,
         ignored_hold,
         unchecked_sender,
+        forgetful_snapshot,
     )
 }
 """Each gives a context in which the bug is there."""

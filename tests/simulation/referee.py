@@ -1,11 +1,12 @@
 """The promises, checked at every commit and every effect, from outside the cells."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.driver import keys, snapshots
 from cellmesh.journal import entries
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.records import Kind, path_text
@@ -46,6 +47,8 @@ class Referee:
         """By effect key."""
         self.acknowledged = Counter()
         self.sent = []
+        self.snapshots = defaultdict(list)
+        """By run, (seq, state) of each that was stored."""
         self.fingerprint = sha256()
         self._heads = {}
 
@@ -55,6 +58,16 @@ class Referee:
                 self.fingerprint.update(f"{self._world.loop.now} {write.key}".encode())
                 if write.key.startswith("journal/"):
                     self._append(writer, write.key.split("/")[1], write.value)
+                elif write.key.startswith("snapshot/") and writer is not None:
+                    self._snapshot(write.key.removeprefix("snapshot/"), write.value)
+
+    def _snapshot(self, run, data):
+        if len(data) == 1:
+            data = self._world.files.get(keys.snapshot_blob(run, int(data)), b"")
+        with suppress(ValueError):  # The weather may have damaged its blob already.
+            if snapshot := snapshots.opened(self._world.trust, run, data, 0):
+                self.snapshots[run].append((snapshot.head.seq, snapshot.state))
+                self._world.weather.counts["snapshot"] += 1
 
     def effect_began(self, process, context, arguments):
         fail, attempt = self._world.fail, INTENT.get()

@@ -26,7 +26,16 @@ def test_the_promises_hold_through_every_fault_on_every_node_type():
     said = simulated("--seeds", SEEDS)
     assert "400 passed, 0 failed" in said, said
     seen = set(re.findall(r"[:,] ([a-z_ ]+) \d+", said))
-    assert seen >= {*KINDS, *NODE_TYPES.types, "takeover", "held", "timer", "compensate", "cancel"}
+    assert seen >= {
+        *KINDS,
+        *NODE_TYPES.types,
+        "takeover",
+        "held",
+        "timer",
+        "compensate",
+        "cancel",
+        "snapshot",
+    }
 
 
 def test_a_seed_takes_the_same_course_whatever_ran_before_it():
@@ -46,6 +55,7 @@ def test_a_seed_takes_the_same_course_whatever_ran_before_it():
         ("skipped_hard_rung", SEEDS, "promise 4: "),
         ("forgotten_attempt", SEEDS, "promise 1: "),
         ("ignored_hold", SEEDS, "promise 2: .* without the operator"),
+        ("forgetful_snapshot", SEEDS, "KeyError|not its replay's"),
         # Few seeds show this one, and which they are changes with the engine.
         ("unchecked_sender", "0:2000", "promise 3: .* from a past coordinator"),
     ],

@@ -4,6 +4,8 @@ import asyncio
 from collections import Counter
 from functools import partial
 
+from msgspec.structs import replace
+
 from tests.simulation.network import STALL_SECONDS, STORE
 
 OF_MESSAGES = (
@@ -18,7 +20,8 @@ OF_MESSAGES = (
 )
 OF_PROCESSES = ("crash", "freeze", "drain", "partition", "cut from store", "outage", "compaction", "skew")
 BAD_MOMENT = "bad moment"
-KINDS = (*OF_MESSAGES, *OF_PROCESSES, BAD_MOMENT)
+DAMAGE = "damaged snapshot"
+KINDS = (*OF_MESSAGES, *OF_PROCESSES, BAD_MOMENT, DAMAGE)
 
 
 class Weather:
@@ -38,6 +41,7 @@ class Weather:
             if random.random() < (0.7 if "message" in kind else 0.4)
         }
         self._rates[BAD_MOMENT] = self.spread(0.02, 0.25)
+        self._rates[DAMAGE] = random.choice((0, 0.1, 0.5))
         self._kinds = [random.choice(("crash", "freeze")), *random.sample(OF_PROCESSES, random.randint(0, 4))]
         calm = self.spread(2, 15)
         while self._loop.now < end and at_stake():
@@ -92,6 +96,7 @@ class Weather:
         )
         self.counts[kind] += 1
         world.note(f"{kind}: {name}, {seconds:.1f} s")
+        self._damage_snapshots()
         match kind:
             case "crash":
                 world.hosts[name].restart(seconds)
@@ -114,6 +119,23 @@ class Weather:
                 world.database.compact()
             case "skew":
                 random.choice([process, world.clients]).skew = random.choice((-1, 1)) * self.spread(0.1, 90)
+
+    def _damage_snapshots(self):
+        """At the time of another fault, since that is when they are read."""
+        world, random = self._world, self._random
+        items = world.database.items
+        for key in world.database.under("snapshot/"):
+            if self.strikes(DAMAGE):
+                other = items[random.choice(world.database.under("snapshot/"))].value
+                items[key] = replace(items[key], value=random.choice((self._spoilt(items[key].value), other)))
+        for name in [name for name in world.files if "/snapshot-" in name]:
+            if self.strikes(DAMAGE):
+                world.files[name] = self._spoilt(world.files[name])
+
+    def _spoilt(self, data):
+        at = self._random.randrange(len(data) or 1)
+        flipped = data[:at] + bytes(byte ^ 1 for byte in data[at : at + 1]) + data[at + 1 :]
+        return self._random.choice((flipped, data[:at], b""))
 
     def _cut(self, ways, seconds):
         self._cuts.update(ways)

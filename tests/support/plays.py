@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.core.origin import Origin, Parent
+from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.core.work import closing
 from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.load import load_text
 from cellmesh.dsl.values import encode
@@ -87,12 +87,11 @@ class Play:
     def _sign(self):
         while self.core.advance():
             pass
-        for record in self.core.state.records:
+        for record in self.core.take_records():
             if self.until == (record.kind, record.path[-1][0] if record.path else None):
                 self.withheld = self.withheld or record
             if self.withheld is None:
                 self.writer.append(record)
-        self.core.state.records.clear()
 
     def apply(self, record):
         self.core.apply(record)
@@ -120,7 +119,7 @@ class Play:
         return self.apply(self.placing(node, cell)).apply(self.report(node, output, cell))
 
     def ballot(self, who, node="sign_off", outcome="approved", comment="", signed=True):
-        shown = self.core.state.openings[at(node)].wait.detail["shown"]
+        shown = self.core.request_at(at(node)).detail.shown
         detail = {"voter": who.name, "roles": list(who.certificate.roles), "shown": shown}
         detail["scheme"] = "signature" if signed else "presence"
         record = Record(Kind.VOTE, self.now, at(node), 1, outcome, None, detail, encode({"comment": comment}))
@@ -139,7 +138,7 @@ class Play:
 
     def child(self, node, input=None, **changes):
         """The child run that a step waits for, begun as the driver would begin it."""
-        launched = self.core.state.openings[at(node)]
+        launched = self.core.request_at(at(node))
         origin = {
             "parent": Parent(self.writer.run, at(node), 1),
             "inherited": Plan(self.workflow, self.origin, KEYS.trust.levels).needs.for_child(launched.node),
@@ -157,7 +156,7 @@ class Play:
             child.core.verdict.value,
             payload=encode(child.core.ending),
         )
-        detail = {"run": self.core.state.openings[at(node)].run, "seal": child.writer.links[-1].hash}
+        detail = {"run": self.core.request_at(at(node)).detail.run, "seal": child.writer.links[-1].hash}
         return self.apply(replace(ended, detail=detail | (told or {}), **changes))
 
     @property

@@ -8,15 +8,25 @@ from cellmesh.coordinator.driver import keys
 from cellmesh.coordinator.driver.export import export
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.store.contract import scan
+from tests.support.saved_states import check_saved_states
+
+MOST_RELOADED = 10
+"""Journals of one store that are also saved and loaded along the way."""
 
 
 async def replay_store(storage):
     runs = [item.key.removeprefix(keys.RUNS) async for item in scan(storage.store, keys.RUNS)]
-    replayed = set()
+    replayed, reloaded = set(), []
     for run in runs:
         if run not in replayed and (journals := await export(storage, run)):
             report = verify(write_bundle(journals), storage.trust)
             assert report.verdict not in (Verdict.INVALID, Verdict.UNTRUSTED_KEY), report.problem
+            if report.verdict in (Verdict.COMPLETE, Verdict.VALID_SO_FAR, Verdict.MOCKED):
+                for journal in journals[:MOST_RELOADED]:
+                    if len(journal.entries) < 1000 and len(reloaded) < MOST_RELOADED:
+                        reloaded.append(
+                            check_saved_states(storage, journal, every=1 + len(journal.entries) // 50)
+                        )
             replayed.update(journal.run for journal in journals)
 
 

@@ -17,7 +17,7 @@ from cellmesh.cli.client import Client, Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import AsJson, RunId, json_value
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.core.waits import Action
+from cellmesh.coordinator.core.requests import Action
 from cellmesh.dsl.values import Json
 from cellmesh.journal.certificates import Identity, Purpose
 

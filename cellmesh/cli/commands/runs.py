@@ -16,8 +16,9 @@ from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.initiators import As, stated
 from cellmesh.cli.options import AsJson, Input, Key, RunId, Source, json_value
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import AttemptDetail
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.core.stand_ins import MOCK, REUSED
 from cellmesh.dsl.data import read_data
 from cellmesh.journal.records import Kind
 
@@ -220,7 +221,8 @@ async def journal(run: RunId, target: Target, as_json: AsJson = False) -> None:
 
 
 def _where(entry: Entry) -> str:
-    return next((f"({mark})" for mark in (MOCK, REUSED) if mark in (entry.detail or {})), entry.cell)
+    substitute = details.read(entry, AttemptDetail).substitute
+    return f"({substitute})" if substitute else entry.cell
 
 
 def _record(run: Run) -> dict[str, object]:

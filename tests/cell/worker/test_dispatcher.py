@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from cellmesh.cell.worker.dispatcher import Dispatcher
 from cellmesh.cell.worker.members import Member
+from cellmesh.coordinator.core.requests import Placed
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.executors.machine import Effect, EffectKind
-from cellmesh.journal.records import Kind, Record
 from cellmesh.placement.ladder import DEFAULT_LEVELS, Candidate, Requirements
 
 NEED = Requirements("skill:work")
@@ -120,8 +120,7 @@ def test_a_step_goes_through_the_store_to_the_only_cell_that_has_what_it_prefers
 def test_an_attempt_on_an_unknown_cell_is_lost_only_once_the_store_has_been_asked():
     dispatcher, reports = dispatcher_of(), []
     for lease in (7, 8):
-        executing = Record(Kind.EXECUTING, 0, JOB.path, 1, cell=f"cell-{lease}", detail={"lease": lease})
-        dispatcher.attach(executing).start(JOB, reports.append)
+        dispatcher.attach(Placed(f"cell-{lease}", lease)).start(JOB, reports.append)
     assert reports == []
 
     late = dispatcher.hands[7] = Peer(7, "cell-7")

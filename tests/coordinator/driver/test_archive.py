@@ -29,7 +29,7 @@ async def test_a_finished_run_leaves_under_a_kilobyte_in_etcd_and_reads_as_befor
     await mesh.archive()
 
     assert (await mesh.client.export(run), await mesh.entries(run), await mesh.client.get(run)) == before
-    assert (await load(mesh.storage, run)).head.sealed
+    assert (await load(mesh.storage, run, None)).head.sealed
     assert not await mesh.keys(keys.journal(run))
     assert await mesh.keys(keys.journal(waiting))
     assert [name.split("/")[0] for name in mesh.blobs()] == ["archive"]

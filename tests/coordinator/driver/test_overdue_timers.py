@@ -44,7 +44,7 @@ async def test_a_timer_behind_an_inboxs_last_look_rings_as_soon_as_that_ends(tmp
     async def decide_with_message_and_report_queued(self):
         if working.is_set():
             monkeypatch.setattr(Driver, "_decide", decide)
-            await until(lambda: len(self._calls) >= 2)
+            await until(lambda: len(self._agenda.calls) >= 2)
         await decide(self)
 
     @cellmesh.skill

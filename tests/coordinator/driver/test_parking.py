@@ -31,7 +31,7 @@ async def test_nothing_of_a_parked_run_stays_in_memory(etcd_mesh):
 
     def forgotten():
         gc.collect()
-        return not any(type(each) is Run and each.state.run in runs for each in gc.get_objects())
+        return not any(type(each) is Run and each.id in runs for each in gc.get_objects())
 
     await until(forgotten)
     for number in range(len(runs)):

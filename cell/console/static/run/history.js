@@ -56,7 +56,7 @@ export class History {
     if (entry.kind === "start" || entry.kind === "takeover") this.claims.push(entry);
     if (entry.path.length) this.#extend(this.step(entry.path) ?? this.#open(entry), entry);
     else this.own.push(entry);
-    if (entry.kind === "operator" && !entry.path.length) this.paused = entry.outcome === "pause";
+    if (entry.kind === "pause" || entry.kind === "resume") this.paused = entry.kind === "pause";
   }
 
   #open({ path, node }) {

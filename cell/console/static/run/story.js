@@ -19,6 +19,9 @@ const SAYINGS = {
   child: ({ detail }) => (detail.remote ? `Child run on the mesh ${detail.remote}` : "Child run"),
   held: () => "Held for an operator",
   operator: ({ outcome, detail }) => `${detail?.by ?? "An operator"} chose ${words(outcome)}`,
+  pause: ({ detail }) => `${detail?.by ?? "An operator"} paused the run`,
+  resume: ({ detail }) => `${detail?.by ?? "An operator"} resumed the run`,
+  substitutes: () => "Given results that take the place of steps",
   seal: ({ outcome }) => `Sealed: ${outcome}`,
 };
 const TONES = {

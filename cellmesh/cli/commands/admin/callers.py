@@ -10,7 +10,7 @@ from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import command
 from cellmesh.cli.options import AsJson
-from cellmesh.executors.human_approval import Scheme
+from cellmesh.executors.details import Scheme
 
 app = typer.Typer(help="The programs that may call the mesh over HTTP.")
 

@@ -6,29 +6,27 @@ only then, so every coordinator and every auditor derives the same results from 
 
 import hashlib
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from enum import StrEnum
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import AttemptDetail
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.dsl.expr import ExpressionError, Template
 from cellmesh.dsl.formats import Format
 from cellmesh.dsl.model import ERROR, OK, TIMEOUT, Node
 from cellmesh.dsl.values import Json, encode
+from cellmesh.executors.details import ApprovalWait, ChildDetail, InboxWait
 from cellmesh.executors.machine import REFUSED, Child, Declined, Effect, Fault, Result, Sleep, Wait, failure
 from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.records import Kind, Path, Record
-
-STAND_INS = "stand_ins"
-"""The outcome of the `operator` entry that holds the table."""
-MOCK = "mock"
-REUSED = "reused"
-"""Keys in the detail of the entries of an attempt that a stand-in answered."""
 
 
 class Trouble(StrEnum):
@@ -98,21 +96,21 @@ Table: TypeAlias = MockTable | ReuseTable
 
 def table_record(table: Table, time: int) -> Record:
     """Raises `NotJson` for a table past the limit of a payload."""
-    return Record(Kind.OPERATOR, time, outcome=STAND_INS, payload=encode(table), salt=os.urandom(SALT_SIZE))
+    return Record(Kind.SUBSTITUTES, time, payload=encode(table), salt=os.urandom(SALT_SIZE))
 
 
 def effect_name(effect: Effect) -> str:
     return f"{effect.offer} {effect.op}" if effect.op else effect.offer
 
 
-def fingerprint(asked: Effect | Wait | Child | None, arguments: Json) -> str:
+def fingerprint(asked: Effect | Wait | ChildDetail | None, arguments: Json) -> str:
     what: Json = None
     if isinstance(asked, Effect):
         what = effect_name(asked)
     elif isinstance(asked, Wait):
-        what = [asked.subscription and asked.subscription.agent]
-    elif isinstance(asked, Child):
-        what = {key: asked.detail.get(key) for key in ("remote", "workflow")}
+        what = [asked.detail.agent if isinstance(asked.detail, InboxWait) else None]
+    elif isinstance(asked, ChildDetail):
+        what = {"remote": asked.remote, "workflow": asked.workflow}
     return hashlib.sha256(msgspec.json.encode([what, arguments], order="sorted")).hexdigest()[:32]
 
 
@@ -132,18 +130,23 @@ def can_be_mocked(node: Node) -> bool:
     return bool(settings.waits or settings.needs())
 
 
-class Mock:
+Take: TypeAlias = Callable[[Record], object]
+"""Offers a record to a step that waits. It gives the step's `Result`, if that ends the wait."""
+
+
+class Mocks(Struct, tag=True, dict=True):
     """It answers for every effect, so a mocked run never has an attempt for a cell to take."""
 
-    def __init__(self, table: MockTable) -> None:
-        self._table = table
-        self.mark: dict[str, Any] = {MOCK: True}
-        self._uses: Counter[tuple[bool, str]] = Counter()
-        self._templates: dict[int, Template] = {}
+    table: MockTable
+    uses: dict[tuple[bool, str], int] = {}
+
+    @cached_property
+    def _templates(self) -> dict[int, Template]:
+        return {}
 
     def attempt(self, node: Node | None, path: Path, effect: Effect | None, arguments: Json) -> Result | None:
         """`node` is None for an effect that a node's machine asks for."""
-        table = self._table
+        table = self.table
         ids = [*table.under, *(name for name, _ in path)]
         if node is not None and can_be_mocked(node):
             for name in ("/".join(ids[first:]) for first in range(len(ids))):
@@ -159,23 +162,20 @@ class Mock:
             f"add one under `{effect.kind}s`, or one for this node under `nodes`"
         )
 
-    def answer(self, path: Path, command: Wait | Child) -> Result | None:
-        if isinstance(command, Child) and command.workflow is None:
+    def answer(self, path: Path, command: Wait | Child, take: Take) -> Result | None:
+        if isinstance(command, Child) and command.detail.remote:
             return failure(
                 "the mock file has no stand-in for this run on another mesh: add one under `nodes`"
             )
         return None
 
-    def owes(self, path: Path, arguments: Json) -> bool:
-        return True
-
     def for_child(self, path: Path) -> Table:
-        return replace(self._table, under=(*self._table.under, *(name for name, _ in path)))
+        return replace(self.table, under=(*self.table.under, *(name for name, _ in path)))
 
     def _next(self, of_node: bool, name: str) -> Canned:
-        sequence = (self._table.nodes if of_node else self._table.effects)[name]
-        self._uses[of_node, name] += 1
-        return sequence[min(self._uses[of_node, name], len(sequence)) - 1]
+        sequence = (self.table.nodes if of_node else self.table.effects)[name]
+        self.uses[of_node, name] = self.uses.get((of_node, name), 0) + 1
+        return sequence[min(self.uses[of_node, name], len(sequence)) - 1]
 
     def _result(self, canned: Canned, node: Node | None, arguments: Json) -> Result:
         if canned.error is not None:
@@ -194,44 +194,57 @@ class Mock:
         return Result(output, canned.outcome or (outcomes.good or (OK,))[0])
 
 
-class Reuse:
+class _Index:
+    """A reuse table, by path."""
+
+    def __init__(self, table: ReuseTable) -> None:
+        self.results = {kept.path: kept for kept in table.results}
+        self.standing = {kept.path: kept.request for kept in table.standing}
+        self.delays = {kept.path for kept in table.delays}
+        self.timeouts = {kept.path: kept for kept in table.timeouts}
+        self.holding = {place for kept in table.results for place in around(kept.path)}
+        self.inside = tuple(map(_by_child, table.parts))
+
+
+class Reuse(Struct, tag=True, dict=True):
     """Whatever its table holds, it answers only for effects, messages and other meshes: never a vote."""
 
-    def __init__(self, table: ReuseTable, old: str) -> None:
-        self.table = table
-        self.mark: dict[str, Any] = {REUSED: old}
-        self._results = {kept.path: kept for kept in table.results}
-        self._standing = {kept.path: kept.request for kept in table.standing}
-        self._delays = {kept.path for kept in table.delays}
-        self._timeouts = {kept.path: kept for kept in table.timeouts}
-        self._holding = {place for kept in table.results for place in around(kept.path)}
-        self._inside = tuple(map(_by_child, table.parts))
-        self.acted: set[Path] = set()
-        """The steps and passes that did something anew, themselves or by a step or a child inside them."""
+    table: ReuseTable
+    old: str
+    acted: dict[Path, None] = {}
+    """The steps and iterations that did something anew, themselves or by a step or a child inside them."""
+
+    @cached_property
+    def _index(self) -> _Index:
+        return _Index(self.table)
+
+    def note_action(self, path: Path) -> None:
+        self.acted.update(dict.fromkeys(around(path)))
 
     def attempt(self, node: Node | None, path: Path, effect: Effect | None, arguments: Json) -> Result | None:
         return None if effect is None else self._kept(path, effect, arguments)
 
-    def answer(self, path: Path, command: Wait | Child) -> Result | None:
+    def answer(self, path: Path, command: Wait | Child, take: Take) -> Result | None:
         if isinstance(command, Child):
-            return None if command.workflow is not None else self._kept(path, command, command.input)
-        timeout = self._timeouts.get(path) if command.detail["for"] != Kind.VOTE else None
+            return self._kept(path, command.detail, command.input) if command.detail.remote else None
+        timeout = None if isinstance(command.detail, ApprovalWait) else self._index.timeouts.get(path)
         if timeout is not None and timeout.request == fingerprint(command, None):
             return Result(None, TIMEOUT, Fault.TRANSIENT, str(timeout.output))
-        if command.subscription is None or (kept := self._kept(path, command, None)) is None:
+        if not isinstance(command.detail, InboxWait) or (kept := self._kept(path, command, None)) is None:
             return None
         try:
-            return command.take(Record(Kind.MESSAGE, 0, path, payload=encode(kept.output)))
+            taken = take(Record(Kind.MESSAGE, 0, path, payload=encode(kept.output)))
         except Declined:
             return None
+        return taken if isinstance(taken, Result) else None
 
     def owes(self, path: Path, arguments: Json) -> bool:
-        return path in self.acted or self._standing.get(path) != fingerprint(None, arguments)
+        return path in self.acted or self._index.standing.get(path) != fingerprint(None, arguments)
 
     def skips_delay(self, path: Path, effect: Effect | None, arguments: Callable[[], Json]) -> bool:
         if effect is None:
-            return path in self._delays
-        kept = self._results.get(path)
+            return path in self._index.delays
+        kept = self._index.results.get(path)
         return self.table.format > 1 and kept is not None and kept.request == fingerprint(effect, arguments())
 
     def skips_sleep(self, path: Path, sleep: Sleep) -> bool:
@@ -239,16 +252,16 @@ class Reuse:
         if self.table.format == 1 or sleep.after is None:
             return False
         last, following = ((*path[:-1], (path[-1][0], index)) for index in (sleep.after, sleep.after + 1))
-        return following in self._holding and last not in self.acted
+        return following in self._index.holding and last not in self.acted
 
     def for_child(self, path: Path) -> Table:
-        return ReuseTable(self.table.format, *(tuple(inside.get(path, ())) for inside in self._inside))
+        return ReuseTable(self.table.format, *(tuple(inside.get(path, ())) for inside in self._index.inside))
 
-    def _kept(self, path: Path, asked: Effect | Wait | Child, arguments: Json) -> Result | None:
-        kept = self._results.get(path)
+    def _kept(self, path: Path, asked: Effect | Wait | ChildDetail, arguments: Json) -> Result | None:
+        kept = self._index.results.get(path)
         if kept is not None and kept.request == fingerprint(asked, arguments):
             return Result(kept.output)
-        self.acted.update(around(path))
+        self.note_action(path)
         return None
 
 
@@ -262,16 +275,20 @@ def _by_child(table: tuple[Kept, ...]) -> dict[Path, list[Kept]]:
     return inside
 
 
-def read(origin: Origin, record: Record) -> Mock | Reuse:
-    if record.kind is not Kind.OPERATOR or record.path or record.outcome != STAND_INS:
-        raise Declined("the run waits for its stand-ins")
+def read(origin: Origin, record: Record) -> Mocks | Reuse:
+    if record.kind is not Kind.SUBSTITUTES or record.path:
+        raise Declined("the run waits for its mocks or reused results")
     try:
         if origin.mock or origin.rerun is None:
-            return Mock(msgspec.json.decode(record.payload or b"", type=MockTable))
+            return Mocks(msgspec.json.decode(record.payload or b"", type=MockTable))
         return Reuse(msgspec.json.decode(record.payload or b"", type=ReuseTable), origin.rerun.run)
     except (ValueError, RecursionError) as error:
-        raise Declined(f"the stand-ins are malformed, or from a newer cellmesh: {error}") from None
+        raise Declined(
+            f"the mocks or reused results are malformed, or from a newer cellmesh: {error}"
+        ) from None
 
 
-def marked(record: Record, mark: dict[str, Any]) -> Record:
-    return replace(record, detail={**(record.detail or {}), **mark})
+def marked(record: Record, by: Mocks | Reuse | None) -> Record:
+    """An attempt's record, saying that a substitute answered it."""
+    mark = AttemptDetail(reused=by.old) if isinstance(by, Reuse) else AttemptDetail(mock=True)
+    return replace(record, detail={**(record.detail or {}), **(details.written(mark) or {})})

@@ -1,0 +1,66 @@
+"""One attempt at an effect, from its intent to the report of its cell."""
+
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import ExecutingDetail
+from cellmesh.coordinator.core.reports import closing, reported
+from cellmesh.coordinator.core.requests import EffectRequest, Placed
+from cellmesh.coordinator.core.state import STOPPED, RequestFrame, State
+from cellmesh.coordinator.core.step_base import StepBase
+from cellmesh.dsl.model import ERROR, OK
+from cellmesh.executors.machine import CANCELLED, REFUSED, Declined, Effect, Result
+from cellmesh.journal.records import Kind, Record
+
+
+class EffectAttempt(RequestFrame):
+    effect: Effect
+    arguments: bytes
+    placed: Placed | None = None
+    stopping: bool = False
+
+    def view(self, state: State) -> EffectRequest | None:
+        if not state.is_open(self):
+            return None
+        node = state.frame(self.parent, StepBase).node(state)
+        return EffectRequest(
+            self.id, self.path, self.attempt, node, self.effect, self.arguments, self.placed, self.stopping
+        )
+
+    def take(self, state: State, record: Record) -> None:
+        if self.placed is None:
+            if record.kind is not Kind.EXECUTING or record.cell is None:
+                raise Declined("the step has not been placed on a cell")
+            self.placed = Placed(record.cell, details.read(record, ExecutingDetail).lease)
+            state.accept(record)
+            state.changed.append(self)
+            state.frame(self.parent, StepBase).began(state)
+            return
+        if record.kind not in (Kind.COMPLETED, Kind.FAILED) or record.cell != self.placed.cell:
+            raise Declined(f"the step waits for the report of cell {self.placed.cell}")
+        result = reported(record)
+        if result.outcome not in ((ERROR, REFUSED, CANCELLED) if result.fault else (OK,)):
+            raise Declined(f"an effect cannot end as {result.outcome!r}")
+        if result.outcome == CANCELLED and not self.stopping:
+            raise Declined("nobody cancelled the step")
+        state.accept(record)
+        state.close(self)
+        state.finish(self, result)
+
+    def stop(self, state: State) -> None:
+        """An effect that has begun is asked to stop, and its cell says how far it got."""
+        if self.placed is None:
+            self.cut(state, STOPPED)
+        elif not self.stopping:
+            self.stopping = True
+            state.changed.append(self)
+
+    def cut(self, state: State, result: Result) -> None:
+        """End now, without waiting for the cell."""
+        if state.close(self) or state.deferred.pop(self.path, None) is not None:
+            cell = None if self.placed is None else self.placed.cell
+            state.records.append(
+                closing(result, state.now, self.path, self.attempt, cell, unreported=bool(cell))
+            )
+            state.finish(self, result)
+
+    def unpause(self, state: State) -> None:
+        state.open(self)

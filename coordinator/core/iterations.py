@@ -1,0 +1,68 @@
+"""Bodies that run side by side, or one after another, under one step."""
+
+from cellmesh.coordinator.core.state import STOPPED, Frame, State
+from cellmesh.coordinator.core.turn import MachineBase
+from cellmesh.executors.machine import REFUSALS, Captured, Iterate, Result
+from cellmesh.journal.records import Path
+
+
+def under(path: Path, index: int) -> Path:
+    """The path of a step's pass or item."""
+    return (*path[:-1], (path[-1][0], index))
+
+
+class Iterations(Frame):
+    """It ends with its failure. Without one, its answer is `results`."""
+
+    command: Iterate
+    scope: Captured
+    results: list[Result] = []
+    running: dict[int, int] = {}
+    """By frame, its place in `results`."""
+    tolerated: list[str] = []
+    failure: Result | None = None
+    over: bool = False
+
+    @staticmethod
+    def start(state: State, machine: MachineBase, command: Iterate) -> "Iterations":
+        scope = Captured(machine.step(state).own_names(state))
+        iterations = state.add(Iterations(state.next_id(), machine.id, machine.path, command, scope))
+        state.later(iterations._go_on)
+        return iterations
+
+    def stop(self, state: State) -> None:
+        self._abort(state, STOPPED)
+
+    def resume(self, state: State, child: Frame, result: Result) -> None:
+        self.results[self.running.pop(child.id)] = result
+        if result.fault and (len(self.tolerated) >= self.command.tolerate or result.outcome in REFUSALS):
+            self._abort(state, result)
+        elif result.fault and self.failure is None:
+            self.tolerated.append(result.node)
+            state.tolerated.add(result)
+        self._go_on(state)
+
+    def _go_on(self, state: State) -> None:
+        """Start one at a time, so that a wide fan-out is many small pieces of work."""
+        command, place = self.command, len(self.results)
+        if self.over or len(self.running) >= command.at_once:
+            return
+        if self.failure is None and place < command.count:
+            machine, index = state.frame(self.parent, MachineBase), command.first + place
+            turn = machine.turn(state)
+            following = turn.executor.iteration(turn, machine.data, index)
+            names, memory = {**self.scope.names, **following.names}, machine.step(state).memory
+            self.results.append(STOPPED)
+            frame = state.launch(state, following.body, self.id, under(self.path, index), names, memory)
+            self.running[frame.id] = place
+            state.later(self._go_on)
+        elif not self.running:
+            self.over = True
+            state.finish(self, self.failure or Result())
+
+    def _abort(self, state: State, cause: Result) -> None:
+        if self.failure is None:
+            self.failure = cause
+            state.tolerated.withdraw(self.tolerated)
+            for frame in self.running:
+                state.later(State.stop, frame)

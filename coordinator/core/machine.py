@@ -1,0 +1,140 @@
+"""One attempt of a node that is not one effect: its machine, and carrying out the machine's commands."""
+
+from functools import partial
+from typing import assert_never
+
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.children import LocalChild
+from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.iterations import Iterations
+from cellmesh.coordinator.core.remote_children import RemoteChild
+from cellmesh.coordinator.core.reports import closing
+from cellmesh.coordinator.core.state import NO_FRAME, STOPPED, Frame, State
+from cellmesh.coordinator.core.step_base import StepBase
+from cellmesh.coordinator.core.substitutes import Reuse, marked
+from cellmesh.coordinator.core.turn import MachineBase
+from cellmesh.coordinator.core.waits import Deferred, Sleeping, Waiting
+from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.values import NotJson, plain
+from cellmesh.executors.machine import (
+    Answer,
+    Child,
+    Command,
+    Iterate,
+    Next,
+    Perform,
+    Result,
+    Sleep,
+    Wait,
+    failure,
+)
+from cellmesh.journal.records import Path
+
+
+class MachineAttempt(MachineBase):
+    child: int = NO_FRAME
+    over: bool = False
+    cut_by: Result | None = None
+    performed: tuple[Path, Result] | None = None
+    """The latest effect. Its result stands, even if it is a failure, once the machine goes on from it."""
+    tokens: int = 0
+    substituted: bool = False
+
+    def start(self, state: State) -> None:
+        self._advance(state, None)
+
+    def stop(self, state: State) -> None:
+        self.cut(state, STOPPED)
+
+    def cut(self, state: State, result: Result) -> None:
+        """End with this result as soon as what the machine started has stopped."""
+        if not self.over and self.cut_by is None:
+            self.cut_by = result
+            state.stop(self.child)
+
+    def resume(self, state: State, child: Frame, result: Result) -> None:
+        if isinstance(child, Deferred) and child.launch is not None and self.cut_by is None:
+            self._advance(state, Next(self.data, child.launch))
+            return
+        if isinstance(child, StepBase):
+            self.performed = child.path, result
+        elif isinstance(child, LocalChild):
+            self.step(state).may_have_acted |= child.may_have_acted
+        self._answer(state, child.results if isinstance(child, Iterations) and not result.fault else result)
+
+    def _answer(self, state: State, answer: Answer) -> None:
+        self.child = NO_FRAME
+        self.tokens += sum(each.tokens for each in (answer if isinstance(answer, list) else [answer]))
+        if self.cut_by is None:
+            self._advance(state, answer)
+        else:
+            output = self.turn(state).executor.output_so_far(self.data)
+            self._finish(state, replace(self.cut_by, output=output))
+
+    def _advance(self, state: State, event: Answer | Next | None) -> None:
+        """Begin, go on with an answer, or give again a command that a pause held back."""
+        turn = self.turn(state)
+        try:
+            if event is None:
+                moved = turn.executor.start(turn)
+            else:
+                moved = event if isinstance(event, Next) else turn.executor.resume(turn, self.data, event)
+            if isinstance(moved, Next):
+                self.keep(moved.state)
+                self._obey(state, moved.command)
+                return
+        except (ExpressionError, NotJson) as error:
+            moved = failure(str(error))
+        self._finish(state, moved)
+
+    def _obey(self, state: State, command: Command) -> None:
+        step = self.step(state)
+        step.may_have_acted |= isinstance(command, Perform | Iterate)
+        if self.performed is not None and step.memory:
+            state.memories[step.memory].results.setdefault(*self.performed)
+        if state.paused and isinstance(command, Child):
+            self.child = Deferred.start(state, self, command).id
+        elif (result := self._substitute(state, command)) is not None:
+            state.later(self._answer, result)
+        else:
+            self.child = self._start(state, step, command).id
+
+    def _substitute(self, state: State, command: Command) -> Result | None:
+        substitutes = state.substitutes
+        if isinstance(substitutes, Reuse) and isinstance(command, Sleep):
+            return Result() if substitutes.skips_sleep(self.path, command) else None
+        if substitutes is None or not isinstance(command, Wait | Child):
+            return None
+        turn = self.turn(state)
+        result = substitutes.answer(self.path, command, partial(turn.executor.take, turn, self.data))
+        self.substituted |= result is not None
+        return result
+
+    def _start(self, state: State, step: StepBase, command: Command) -> Frame:
+        match command:
+            case Perform():
+                return step.perform(state, self, command)
+            case Iterate():
+                return Iterations.start(state, self, command)
+            case Sleep():
+                return Sleeping.start(state, self, TimerKind.SLEEP, command.duration)
+            case Wait():
+                return Waiting.start(state, self, command.detail)
+            case Child():
+                return (LocalChild if command.detail.remote is None else RemoteChild).start(
+                    state, self, command
+                )
+            case _:
+                assert_never(command)
+
+    def _finish(self, state: State, result: Result) -> None:
+        self.over = True
+        try:
+            plain(result.output)  # A join or a body wraps what it is given, so depth could grow without end.
+            ending = closing(result, state.now, self.path, self.step(state).attempt)
+        except NotJson as error:
+            self._finish(state, failure(f"its output cannot be kept: {error}"))
+        else:
+            state.records.append(marked(ending, state.substitutes) if self.substituted else ending)
+            state.finish(self, replace(result, tokens=result.tokens or self.tokens))

@@ -1,0 +1,51 @@
+"""A step's data, and what the frames of its attempts ask of it."""
+
+from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.state import NO_FRAME, Frame, Memory, State
+from cellmesh.dsl.model import Address, Node
+from cellmesh.dsl.values import Json
+from cellmesh.executors.machine import Arrivals, Captured, Effect, Names, Perform
+
+
+class StepBase(Frame):
+    address: Address
+    memory: int = NO_FRAME
+    """The outermost step around it, or itself, that may be tried again."""
+    document: str = ""
+    """For a compensation, the digest in hex of the workflow that holds its node, which may be a child's."""
+    scope: Captured | None = None
+    """The names of an inline node. Any other step asks its parent."""
+    effect: Effect | None = None
+    """Set if it is only an effect that its node's machine asked for. Timeouts stay with the node."""
+    arrivals: Arrivals | None = None
+    attempt: int = 0
+    arguments: Json = None
+    may_have_acted: bool = False
+    """It may have taken effect, even if it does not succeed."""
+
+    def node(self, state: State) -> Node:
+        workflow = state.workflow.family()[bytes.fromhex(self.document)] if self.document else state.workflow
+        return workflow.by_address[self.address]
+
+    def own_names(self, state: State) -> Names:
+        if self.scope is None:
+            return state.frames[self.parent].names(state, self.node(state))
+        # A compensation reads the variables as its step did, and the time at which it began.
+        return self.scope.names if self.document else state.current(self.scope.names)
+
+    def remembered(self, state: State) -> Memory:
+        """For counts, which a step that is never tried again keeps by itself."""
+        return state.memories.setdefault(self.memory or self.id, Memory())
+
+    def began(self, state: State) -> None:
+        """An attempt is executing."""
+        if self.effect is None:
+            node = self.node(state)
+            if node.timeout is not None:
+                state.arm(self, TimerKind.TIMEOUT, state.now + node.timeout)
+            if node.remind is not None:
+                state.arm(self, TimerKind.REMIND, state.now + node.remind.after)
+
+    def perform(self, state: State, parent: Frame, command: Perform) -> Frame:
+        """Start an effect of this node's machine, as a step of its own."""
+        raise NotImplementedError

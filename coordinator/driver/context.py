@@ -1,0 +1,84 @@
+"""What the parts of one run's driver share: the run, its journal, and the order in which they act."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.driver import clock
+from cellmesh.coordinator.driver.appends import Appender
+from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.plans import Plan
+from cellmesh.journal.records import Record
+from cellmesh.journal.store.contract import Write
+
+
+class Agenda:
+    """Calls that wait for the core to be at rest or for a commit, and the tasks that keep a run awake."""
+
+    def __init__(self) -> None:
+        self.calls: deque[tuple[int, Callable[[], object]]] = deque()
+        """Each with the value of `written` when it came."""
+        self.written = 0
+        """The journal's time in the latest commit that was begun."""
+        self.when_durable: list[Callable[[], object]] = []
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
+        self._woken: asyncio.Future[bool] | None = None
+
+    def soon(self, call: Callable[[], object]) -> None:
+        """Make a call while the core is at rest, which is when a record may be applied."""
+        self.calls.append((self.written, call))
+        self.wake()
+
+    def durably(self, call: Callable[[], object]) -> None:
+        """Make a call once all that is decided so far is durable, and only while the lease holds."""
+        self.when_durable.append(call)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run a task that keeps the run from parking and ends with the driver."""
+        task = self._loop.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(lambda _: self.soon(partial(self._reap, task)))
+
+    def wake(self, woken: bool = True) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(woken)
+
+    async def sleep(self, seconds: float | None) -> bool:
+        """True if `wake` ends it first."""
+        timer = None if seconds is None else self._loop.call_later(seconds, self.wake, False)
+        self._woken = self._loop.create_future()
+        try:
+            return await self._woken
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self.tasks.discard(task)
+        task.result()
+
+
+class Apply(Protocol):
+    def __call__(self, record: Record, writes: Sequence[Write] = ()) -> bool:
+        """Give the core a record. If it is accepted, the writes land in the commit that journals it."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunContext:
+    storage: Storage
+    run: Run
+    plan: Plan
+    summary: Summary
+    """As it was when this coordinator took the run, so only for what never changes."""
+    appender: Appender
+    agenda: Agenda
+    apply: Apply
+
+    def now(self) -> int:
+        return max(clock.now(), self.run.now)
