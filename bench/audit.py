@@ -12,8 +12,8 @@ from pathlib import Path
 
 import uvloop
 
-from cellmesh.cell.connect import ledger_identity
-from cellmesh.coordinator.driver.export import export_all
+from cellmesh.cell.home.connect import ledger_identity
+from cellmesh.coordinator.ledger.export import export_all
 from tests.support.cli import Cli
 from tests.support.runs import write
 from tests.support.upkeep import ECHO, upkept

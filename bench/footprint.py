@@ -13,9 +13,9 @@ from pathlib import Path
 
 import uvloop
 
-from cellmesh.coordinator.driver import clock
-from cellmesh.coordinator.driver.retention import sweep
-from cellmesh.coordinator.driver.retention_policy import DAY, Retention
+from cellmesh.coordinator.lifecycle.retention import sweep
+from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.store.contract import Store, scan
 from tests.support.etcd import Etcd
 from tests.support.runs import write

@@ -9,13 +9,13 @@ import time
 from typing import Any
 
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.driver import summaries
-from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.runs import summaries
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.store.contract import Put, Write
 
 EPOCH = 1_800_000_000_000

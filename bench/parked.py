@@ -12,10 +12,10 @@ from pathlib import Path
 import uvloop
 
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import keys
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.contract import Store, scan
 from tests.support.cli import Cli
 from tests.support.etcd import Etcd

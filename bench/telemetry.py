@@ -13,14 +13,14 @@ from aiohttp import web
 
 from bench import shapes
 from bench.rig import BenchError, Rig, launch, machine, print_table
-from cellmesh.cell.cell import Cell, embedded_identity
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.telemetry.observer import Observer
-from cellmesh.coordinator.driver.summaries import Summary
-from cellmesh.coordinator.driver.witness import Witness
+from cellmesh.coordinator.runs.observer import RunObserver
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.records import Record
 
 STEPS = 300
@@ -28,7 +28,7 @@ ROUNDS = 5
 
 
 class Timed:
-    def __init__(self, witness: Witness) -> None:
+    def __init__(self, witness: RunObserver) -> None:
         self._witness, self.resumed, self.seconds = witness, witness.resumed, []
 
     def committed(self, records: Sequence[Record], seconds: float) -> None:
@@ -45,7 +45,7 @@ async def microseconds(rig: Rig) -> tuple[str, str]:
         cell = Cell(home, config, storage, embedded_identity(home, config), {"add_one": shapes.add_one})
         observer, make = Observer(cell), storage.witness
 
-        def timed(run: Summary) -> Witness:
+        def timed(run: Summary) -> RunObserver:
             timers.append(Timed(make(run)))
             return timers[-1]
 

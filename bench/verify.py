@@ -9,7 +9,7 @@ from nacl.signing import VerifyKey
 
 from cellmesh import open as open_mesh
 from cellmesh import skill
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.audit import examiner, replay
 from cellmesh.journal import verify as chains
 from cellmesh.journal.bundles import read_bundle

@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cellmesh.blocking import BlockingClient as BlockingClient
-    from cellmesh.cell.service.proofs import identity_scheme as identity_scheme
-    from cellmesh.cell.wire.client import Client as Client
-    from cellmesh.cell.wire.errors import ClientError as ClientError
-    from cellmesh.cell.wire.errors import Conflict as Conflict
-    from cellmesh.cell.wire.errors import Forbidden as Forbidden
-    from cellmesh.cell.wire.errors import Invalid as Invalid
-    from cellmesh.cell.wire.errors import Misplaced as Misplaced
-    from cellmesh.cell.wire.errors import NotFound as NotFound
-    from cellmesh.cell.wire.errors import Overloaded as Overloaded
-    from cellmesh.cell.wire.errors import ProofExpired as ProofExpired
-    from cellmesh.cell.wire.errors import Unauthenticated as Unauthenticated
-    from cellmesh.cell.wire.errors import Unproven as Unproven
-    from cellmesh.cell.wire.people import Proof as Proof
-    from cellmesh.cell.wire.views import Reply as Reply
-    from cellmesh.cell.wire.views import Run as Run
-    from cellmesh.cell.wire.views import Step as Step
+    from cellmesh.cell.client.client import Client as Client
+    from cellmesh.cell.client.errors import ClientError as ClientError
+    from cellmesh.cell.client.errors import Conflict as Conflict
+    from cellmesh.cell.client.errors import Forbidden as Forbidden
+    from cellmesh.cell.client.errors import Invalid as Invalid
+    from cellmesh.cell.client.errors import Misplaced as Misplaced
+    from cellmesh.cell.client.errors import NotFound as NotFound
+    from cellmesh.cell.client.errors import Overloaded as Overloaded
+    from cellmesh.cell.client.errors import ProofExpired as ProofExpired
+    from cellmesh.cell.client.errors import Unauthenticated as Unauthenticated
+    from cellmesh.cell.client.errors import Unproven as Unproven
+    from cellmesh.cell.client.people import Proof as Proof
+    from cellmesh.cell.client.views import Reply as Reply
+    from cellmesh.cell.client.views import Run as Run
+    from cellmesh.cell.client.views import Step as Step
+    from cellmesh.cell.service.identity.proofs import identity_scheme as identity_scheme
     from cellmesh.connected import connect as connect
     from cellmesh.coordinator.core.origin import Status as Status
     from cellmesh.dsl.expr import ExpressionError as ExpressionError
@@ -39,12 +39,12 @@ else:
     # Each name is imported when it is first used, so that a command loads only what it needs.
     _MODULES = {
         "blocking": "BlockingClient",
-        "cell.service.proofs": "identity_scheme",
-        "cell.wire.client": "Client",
-        "cell.wire.errors": "ClientError Conflict Forbidden Invalid Misplaced NotFound Overloaded "
+        "cell.service.identity.proofs": "identity_scheme",
+        "cell.client.client": "Client",
+        "cell.client.errors": "ClientError Conflict Forbidden Invalid Misplaced NotFound Overloaded "
         "ProofExpired Unauthenticated Unproven",
-        "cell.wire.people": "Proof",
-        "cell.wire.views": "Reply Run Step",
+        "cell.client.people": "Proof",
+        "cell.client.views": "Reply Run Step",
         "connected": "connect",
         "coordinator.core.origin": "Status",
         "dsl.expr": "ExpressionError evaluate",

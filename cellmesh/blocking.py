@@ -9,8 +9,8 @@ from functools import update_wrapper
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from cellmesh.cell.wire.client import Client
-from cellmesh.cell.wire.people import Proof
+from cellmesh.cell.client.client import Client
+from cellmesh.cell.client.people import Proof
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from cellmesh.blocking import Session
-from cellmesh.cell.wire.client import Client
-from cellmesh.cell.wire.errors import Invalid
-from cellmesh.cell.wire.http import HttpTransport, checked_url
+from cellmesh.cell.client.client import Client
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.client.http import HttpTransport, checked_url
 
 
 def connect(

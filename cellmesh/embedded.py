@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 
 from cellmesh import collector
 from cellmesh.blocking import Session
-from cellmesh.cell.cell import Cell, embedded_identity
+from cellmesh.cell.client.client import Client
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected, store_address
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.skills import Source, gather
-from cellmesh.cell.wire.client import Client
+from cellmesh.cell.home.connect import connected, store_address
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.worker.loading import Source, gather
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.embedded_client import EmbeddedClient
 

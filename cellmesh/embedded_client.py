@@ -3,13 +3,13 @@
 import asyncio
 from contextlib import suppress
 
-from cellmesh.cell.cell import Cell
-from cellmesh.cell.host import has_had_others
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.wire.client import WAIT_SECONDS
-from cellmesh.cell.wire.errors import Invalid
-from cellmesh.cell.wire.views import Run, StepState
-from cellmesh.coordinator.driver import summaries
+from cellmesh.cell.client.client import WAIT_SECONDS
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.client.views import Run, StepState
+from cellmesh.cell.runtime.cell import Cell
+from cellmesh.cell.runtime.host import has_had_others
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.runs import summaries
 from cellmesh.journal.store.contract import StoreError
 from cellmesh.placement.ladder import choose
 
@@ -41,7 +41,9 @@ class EmbeddedClient(LocalClient):
     async def _lack_for_good(self, run: str) -> str | None:
         cell = self._cell
         # Reading the steps replays the journal, which a busy run should be spared.
-        if cell.term is None or (cell.charge(run) is not None and not cell.term.dispatcher.waiting()[1]):
+        if cell.session is None or (
+            cell.owned_run(run) is not None and not cell.session.dispatcher.waiting()[1]
+        ):
             return None
         with suppress(StoreError):  # The wait itself outlasts an outage.
             if not await has_had_others(cell.storage, cell.identity.name):

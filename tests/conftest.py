@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cellmesh.coordinator.driver import clock
+from cellmesh.coordinator.runs import clock
 from tests.support.replays import replay_homes
 from tests.support.runs import opened
 from tests.support.skills import COMMON

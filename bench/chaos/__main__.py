@@ -22,14 +22,14 @@ from bench.chaos.evidence import Effect, Evidence, Fault
 from bench.chaos.hosts import CELLS, MEMBERS, ZONES, Hosts
 from bench.chaos.judge import Finding, judge
 from bench.chaos.network import Network
-from bench.chaos.witness import Witness, keep_sampling
+from bench.chaos.witness import RunObserver, keep_sampling
 from bench.rig import BUILD, BenchError, Rig, launch, machine, print_table, verdict
-from cellmesh.cell.connect import ledger_identity
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import retention_policy
-from cellmesh.coordinator.driver.retention_policy import Retention
-from cellmesh.coordinator.driver.storage import Storage, patiently
+from cellmesh.cell.home.connect import ledger_identity
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.lifecycle import retention_policy
+from cellmesh.coordinator.lifecycle.retention_policy import Retention
+from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
 from cellmesh.journal.store.contract import StoreError
 
@@ -74,13 +74,13 @@ class Trial:
         hosts = self._hosts = Hosts(self._rig, self._network, http, self._kept, self._evidence.mishaps)
         await hosts.ready()
         # Compacting is left to the cells, since etcd's size is theirs to keep level.
-        store = await patiently(partial(open_store, hosts.store, StoreOptions(compact=False)))
+        store = await retrying(partial(open_store, hosts.store, StoreOptions(compact=False)))
         stack.push_async_callback(store.close)
         storage = Storage(store, open_blobs(home.blobs_address), home.trust())
         days = RETENTION_SECONDS / 86_400
         windows = Retention(start_key_days=days, message_id_days=days, finished_run_days=days)
         await retention_policy.publish(storage, home.root_key("set the retention policy"), windows)
-        self._witness = Witness(storage, self._evidence, self._kept / "bundles")
+        self._witness = RunObserver(storage, self._evidence, self._kept / "bundles")
         await load.publish(LocalClient(storage))
         given = await LocalClient(storage).add_caller("chaos")
         connect = partial(
@@ -123,7 +123,7 @@ class Trial:
         evidence.effects = msgspec.json.Decoder(Effect).decode_lines(effects)
         try:
             async with asyncio.timeout(AUDIT_SECONDS):
-                await patiently(partial(self._witness.audit, self._ledger_key))
+                await retrying(partial(self._witness.audit, self._ledger_key))
         except (StoreError, TimeoutError) as error:
             evidence.mishaps.append(f"the mesh could not be exported: {error!r}")
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 from bench.chaos.evidence import Fault
 from bench.chaos.hosts import CELLS, LEASE_SECONDS, MEMBERS, STEADY, Hosts
 from bench.chaos.network import Network
-from cellmesh.coordinator.driver import clock
+from cellmesh.coordinator.runs import clock
 
 FREEZE_A_CELL = "freeze a cell"
 ANY_LENGTH = 0.5, 2.5 * LEASE_SECONDS

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from bench.chaos.evidence import Evidence, Order
-from cellmesh.cell.wire.client import Client
-from cellmesh.cell.wire.errors import ClientError, Overloaded
+from cellmesh.cell.client.client import Client
+from cellmesh.cell.client.errors import ClientError, Overloaded
 from cellmesh.dsl.values import Json
 from cellmesh.journal.store.contract import StoreError, Unavailable
 

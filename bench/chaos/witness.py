@@ -14,13 +14,13 @@ from bench.chaos.evidence import Attempt, Evidence, Order, Sample
 from bench.chaos.hosts import STEADY, Hosts
 from bench.chaos.network import BRIDGE
 from bench.rig import megabytes
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.wire.errors import ClientError
+from cellmesh.cell.client.errors import ClientError
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.audit import period, replay
-from cellmesh.coordinator.driver import keys, summaries
-from cellmesh.coordinator.driver.export import export_all
-from cellmesh.coordinator.driver.storage import Storage, patiently
-from cellmesh.coordinator.driver.tree import read_head
+from cellmesh.coordinator.ledger.export import export_all
+from cellmesh.coordinator.ledger.tiles import read_head
+from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.journal import entries
 from cellmesh.journal.bundles import Journal, read_bundle
 from cellmesh.journal.certificates import Identity
@@ -36,7 +36,7 @@ READERS = 16
 ESTABLISHED = "01"
 
 
-class Witness:
+class RunObserver:
     def __init__(self, storage: Storage, evidence: Evidence, folder: Path) -> None:
         """Every bundle goes to the folder, for whoever has to explain a failure."""
         self._storage, self._evidence, self._folder = storage, evidence, folder
@@ -67,7 +67,7 @@ class Witness:
 
     async def keep_checkpoint(self, after: float) -> None:
         await asyncio.sleep(after)
-        head, _ = await patiently(partial(read_head, self._storage.store))
+        head, _ = await retrying(partial(read_head, self._storage.store))
         self._checkpoint = head.latest and head.latest.note
 
     async def audit(self, ledger_key: Identity | None) -> None:

@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from aiohttp import web
 
     from cellmesh.cell.api.settings import ApiSettings
-    from cellmesh.cell.cell import Cell
-    from cellmesh.coordinator.driver.storage import Storage
+    from cellmesh.cell.runtime.cell import Cell
+    from cellmesh.coordinator.runs.storage import Storage
 
 
 def mount(app: web.Application, storage: Storage, cell: Cell, settings: ApiSettings) -> None:

@@ -10,13 +10,13 @@ from markupsafe import Markup
 from cellmesh.cell.api import pages, signin
 from cellmesh.cell.api.sessions import Sessions
 from cellmesh.cell.api.settings import SignIn
-from cellmesh.cell.service import directory, passes, proofs
-from cellmesh.cell.service.directory import Visitor
-from cellmesh.cell.service.passes import Kind, Pass
-from cellmesh.cell.service.presence import CODE_SECONDS
-from cellmesh.cell.wire.addresses import browser_address
-from cellmesh.cell.wire.errors import Forbidden, Invalid
-from cellmesh.cell.wire.views import Caller, Scope
+from cellmesh.cell.client.addresses import browser_address
+from cellmesh.cell.client.errors import Forbidden, Invalid
+from cellmesh.cell.client.views import Caller, Scope
+from cellmesh.cell.service.identity import credentials, directory, proofs
+from cellmesh.cell.service.identity.credentials import Kind, Pass
+from cellmesh.cell.service.identity.directory import Visitor
+from cellmesh.cell.service.identity.presence import CODE_SECONDS
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.store.contract import Store
@@ -75,7 +75,7 @@ class ConsentPages:
         caller, back = await self._caller(visitor, form)
         result = {"error": "access_denied"}
         if form.get("answer") == "allow":
-            code = await passes.issue(
+            code = await credentials.issue(
                 self._store,
                 Kind.CODE,
                 visitor.tenant,
@@ -92,7 +92,7 @@ class ConsentPages:
         if (visitor := await self._sessions.visitor(request)) is None:
             return pages.redirect(signin.address(pages.ACCOUNT_PATH))
         lent: dict[str, list[Pass]] = {}
-        async for each in passes.lent(self._store, visitor.tenant, visitor.person.name):
+        async for each in credentials.lent(self._store, visitor.tenant, visitor.person.name):
             lent.setdefault(each.caller or "", []).append(each)
         rows = Markup().join(_row(visitor, caller, lent[caller]) for caller in sorted(lent))
         body = Markup(
@@ -113,7 +113,7 @@ class ConsentPages:
 
     async def withdraw(self, request: web.Request) -> web.Response:
         visitor, form = await self._submitted(request)
-        await passes.withdraw(self._store, visitor.tenant, visitor.person.name, form.get("caller", ""))
+        await credentials.withdraw(self._store, visitor.tenant, visitor.person.name, form.get("caller", ""))
         return pages.redirect(pages.ACCOUNT_PATH)
 
     async def _submitted(self, request: web.Request) -> tuple[Visitor, dict[str, str]]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import standardwebhooks.webhooks as standard
 
 from cellmesh.cell.api.settings import Hook
-from cellmesh.cell.wire.errors import Unauthenticated
+from cellmesh.cell.client.errors import Unauthenticated
 from cellmesh.executors.effects.config import SecretError
 from cellmesh.executors.effects.secrets import inject
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 from aiohttp import web
 
-from cellmesh.cell.wire.errors import Invalid, Overloaded, TooLarge
+from cellmesh.cell.client.errors import Invalid, Overloaded, TooLarge
 from cellmesh.executors.effects.config import Rate
 
 MAX_PARTIES = 10_000

@@ -8,12 +8,12 @@ import standardwebhooks.webhooks as standard
 from aiohttp import web
 
 from cellmesh.cell.api.limits import Limiter, read_body
+from cellmesh.cell.client.errors import ClientError, Unauthenticated
+from cellmesh.cell.client.remotes import NOTICE_PATH, Notice
 from cellmesh.cell.remotes.settings import RemoteSettings
 from cellmesh.cell.remotes.sweep import Sweep
-from cellmesh.cell.service import remote_records as records
-from cellmesh.cell.wire.errors import ClientError, Unauthenticated
-from cellmesh.cell.wire.remotes import NOTICE_PATH, Notice
-from cellmesh.coordinator.driver import clock, keys, notices
+from cellmesh.cell.service.remotes import records as records
+from cellmesh.coordinator.runs import clock, keys, notices
 from cellmesh.dsl.values import decode
 from cellmesh.executors.effects.config import Rate
 from cellmesh.journal.store.contract import Created, Delete, Put, Store

@@ -15,8 +15,8 @@ from msgspec import Struct
 from yarl import URL
 
 from cellmesh.cell.api.settings import Provider
-from cellmesh.cell.wire.addresses import browser_address
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client.addresses import browser_address
+from cellmesh.cell.client.errors import Invalid
 from cellmesh.executors.effects.config import SecretError
 from cellmesh.executors.effects.proxies import BadProxy, proxy_for
 from cellmesh.executors.effects.secrets import inject, mask

@@ -8,8 +8,8 @@ import msgspec
 
 from cellmesh.cell.api import notices
 from cellmesh.cell.api.tokens import FIELDS, Token, TokenError
-from cellmesh.cell.wire.errors import Problem
-from cellmesh.cell.wire.operations import (
+from cellmesh.cell.client.errors import Problem
+from cellmesh.cell.client.operations import (
     EXPIRES_HEADER,
     FOLLOW,
     OPERATIONS,
@@ -19,8 +19,8 @@ from cellmesh.cell.wire.operations import (
     Media,
     Operation,
 )
-from cellmesh.cell.wire.remotes import Notice
-from cellmesh.cell.wire.views import Scope
+from cellmesh.cell.client.remotes import Notice
+from cellmesh.cell.client.views import Scope
 
 PROBLEM = "application/problem+json"
 _SCHEMAS = "#/components/schemas/"

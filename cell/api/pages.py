@@ -10,7 +10,7 @@ from aiohttp import web
 from markupsafe import Markup
 
 from cellmesh.cell.api.limits import read_body
-from cellmesh.cell.service.directory import Visitor
+from cellmesh.cell.service.identity.directory import Visitor
 
 MAX_FORM_BYTES = 32 * 1024
 ACCOUNT_PATH = "/account"

@@ -10,8 +10,8 @@ from cellmesh.cell.api import consent, pages, signin
 from cellmesh.cell.api.limits import Limiter
 from cellmesh.cell.api.sessions import Sessions
 from cellmesh.cell.api.settings import SignIn
-from cellmesh.cell.service.presence import LINK_PATH
-from cellmesh.cell.wire.errors import ClientError
+from cellmesh.cell.client.errors import ClientError
+from cellmesh.cell.service.identity.presence import LINK_PATH
 from cellmesh.journal.store.contract import Store, StoreError
 
 log = logging.getLogger("cellmesh")

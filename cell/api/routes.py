@@ -17,18 +17,25 @@ from cellmesh.cell.api import hooks, notices, openapi, people, reference, tokens
 from cellmesh.cell.api.limits import Limiter, read_body
 from cellmesh.cell.api.sessions import SESSION, Sessions
 from cellmesh.cell.api.settings import ApiSettings
-from cellmesh.cell.cell import Cell
-from cellmesh.cell.service import proofs
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client import requests as q
+from cellmesh.cell.client.errors import (
+    PROBLEM_TYPE,
+    ClientError,
+    Invalid,
+    Overloaded,
+    Problem,
+    Unauthenticated,
+)
+from cellmesh.cell.client.operations import Media, Operation, Stream
+from cellmesh.cell.client.people import Proof
+from cellmesh.cell.client.remotes import NOTICE_PATH
+from cellmesh.cell.client.views import Caller, Event
+from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.service.calls import require
+from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.service import Service
-from cellmesh.cell.wire import operations as ops
-from cellmesh.cell.wire import requests as q
-from cellmesh.cell.wire.errors import PROBLEM_TYPE, ClientError, Invalid, Overloaded, Problem, Unauthenticated
-from cellmesh.cell.wire.operations import Media, Operation, Stream
-from cellmesh.cell.wire.people import Proof
-from cellmesh.cell.wire.remotes import NOTICE_PATH
-from cellmesh.cell.wire.views import Caller, Event
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.effects.config import load_secrets
 from cellmesh.journal.encoding import Malformed
@@ -96,11 +103,11 @@ class Api:
     async def _operate(self, operation: Operation[Any, Any], request: web.Request) -> web.StreamResponse:
         caller = await self._caller(operation, request)
         self._calls.take(caller.client_id)
-        term = self._cell.term
+        session = self._cell.session
         if (
             operation is ops.START
-            and term is not None
-            and len(term.coordinator.charges) >= self._settings.max_runs
+            and session is not None
+            and len(session.coordinator.owned_runs) >= self._settings.max_runs
         ):
             raise Overloaded(f"this cell drives {self._settings.max_runs:,} runs: try later, or another cell")
         header = request.headers.get(ops.PERSON_HEADER)

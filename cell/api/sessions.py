@@ -5,12 +5,12 @@ import hmac
 from aiohttp import web
 
 from cellmesh.cell.api.settings import SignIn
-from cellmesh.cell.service import directory, passes
-from cellmesh.cell.service.directory import Visitor
-from cellmesh.cell.service.passes import Held, Kind
-from cellmesh.cell.wire.errors import Forbidden, Unauthenticated, Unproven
-from cellmesh.coordinator.driver import keys
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.cell.client.errors import Forbidden, Unauthenticated, Unproven
+from cellmesh.cell.service.identity import credentials, directory
+from cellmesh.cell.service.identity.credentials import Held, Kind
+from cellmesh.cell.service.identity.directory import Visitor
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.storage import Storage
 
 CSRF_HEADER = "Cellmesh-CSRF"
 SESSION = "session"
@@ -75,12 +75,12 @@ class Sessions:
 
     async def end(self, request: web.Request, response: web.Response) -> None:
         if (held := await self._held(request)) is not None:
-            await passes.end(self._store, held)
+            await credentials.end(self._store, held)
         self.set_cookie(request, response, SESSION, "", 0)
 
     async def _held(self, request: web.Request) -> Held | None:
         try:
-            return await passes.find(self._store, self.cookie(request, SESSION), Kind.SESSION)
+            return await credentials.find(self._store, self.cookie(request, SESSION), Kind.SESSION)
         except Unproven:
             return None
 

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 
-from cellmesh.cell.wire.addresses import browser_address
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client.addresses import browser_address
+from cellmesh.cell.client.errors import Invalid
 from cellmesh.executors.effects.config import Positive, Rate, Section
 from cellmesh.executors.tool import DECLARED_NAME
 

@@ -17,11 +17,11 @@ from cellmesh.cell.api import pages
 from cellmesh.cell.api.oidc import Attempt, ProviderError, RelyingParty
 from cellmesh.cell.api.sessions import Sessions
 from cellmesh.cell.api.settings import SignIn
-from cellmesh.cell.service import passes
-from cellmesh.cell.service.passes import Held, Kind
-from cellmesh.cell.service.presence import LINK_PATH
-from cellmesh.cell.wire.errors import Forbidden, Invalid, NotFound, Unproven
-from cellmesh.coordinator.driver import clock
+from cellmesh.cell.client.errors import Forbidden, Invalid, NotFound, Unproven
+from cellmesh.cell.service.identity import credentials
+from cellmesh.cell.service.identity.credentials import Held, Kind
+from cellmesh.cell.service.identity.presence import LINK_PATH
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.store.contract import Store
 
 PATH = "/signin"
@@ -83,7 +83,7 @@ class SignInPages:
         except ProviderError as error:
             return _failed(error)
         try:
-            secret = await passes.issue(self._store, Kind.SESSION, flow.tenant, name, self._seconds)
+            secret = await credentials.issue(self._store, Kind.SESSION, flow.tenant, name, self._seconds)
         except Unproven:
             raise Forbidden(
                 f"your provider calls you {name[:255]!r}, who is unknown or blocked here: ask an admin"
@@ -106,7 +106,7 @@ class SignInPages:
         form = await pages.submitted(request)
         target = _next(form)
         held = await self._link(form.get("code", "").strip().rpartition("code=")[2])
-        if (secret := await passes.exchange(self._store, held, Kind.SESSION, self._seconds)) is None:
+        if (secret := await credentials.exchange(self._store, held, Kind.SESSION, self._seconds)) is None:
             raise _spent()
         response = pages.redirect(target)
         await self._sessions.begin(request, response, secret)
@@ -175,7 +175,7 @@ class SignInPages:
         return flow, attempt
 
     async def _link(self, code: str) -> Held:
-        if (held := await passes.find(self._store, code, Kind.LINK)) is None:
+        if (held := await credentials.find(self._store, code, Kind.LINK)) is None:
             raise _spent()
         if held.record.tenant in self._parties:
             raise Forbidden(

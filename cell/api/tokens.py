@@ -12,12 +12,12 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from cellmesh.cell.service import directory
-from cellmesh.cell.service.directory import Account
-from cellmesh.cell.wire.errors import BadToken, ClientError, MissingScope, Unauthenticated
-from cellmesh.cell.wire.operations import TOKEN_PATH
-from cellmesh.cell.wire.views import Caller, Scope
-from cellmesh.coordinator.driver import clock
+from cellmesh.cell.client.errors import BadToken, ClientError, MissingScope, Unauthenticated
+from cellmesh.cell.client.operations import TOKEN_PATH
+from cellmesh.cell.client.views import Caller, Scope
+from cellmesh.cell.service.identity import directory
+from cellmesh.cell.service.identity.directory import Account
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.store.contract import Store
 
 PREFIX = "cmt1"

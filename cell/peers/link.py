@@ -12,7 +12,6 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from cellmesh.cell.peers.detour import Detour
 from cellmesh.cell.peers.direct import Direct, Undelivered
 from cellmesh.cell.peers.messages import (
     BATCH_BYTES,
@@ -25,10 +24,11 @@ from cellmesh.cell.peers.messages import (
     seal,
     unseal,
 )
+from cellmesh.cell.peers.relay import StoreRelay
 from cellmesh.cell.worker.dispatcher import lost
 from cellmesh.cell.worker.members import Member
-from cellmesh.coordinator.driver import clock
 from cellmesh.coordinator.driver.ports import Job
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.certificates import Identity, Trust
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.proofs import decode_record
@@ -53,7 +53,7 @@ class Caller:
     lease: int
     holds: Callable[[], bool]
     direct: Direct
-    detour: Detour
+    relay: StoreRelay
     changed: Callable[[], None]
     """A peer may have a free slot, or be reachable again."""
 
@@ -203,7 +203,7 @@ class Link:
         caller, member = self._caller, self.member
         sent = seal(caller.identity, request, clock.now())
         answer = await (
-            caller.direct.carry(member.url or "", sent) if direct else caller.detour.carry(member.lease, sent)
+            caller.direct.carry(member.url or "", sent) if direct else caller.relay.carry(member.lease, sent)
         )
         try:
             envelope, reply = unseal(caller.trust, answer, Reply)

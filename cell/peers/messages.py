@@ -5,8 +5,8 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from cellmesh.coordinator.driver import clock
 from cellmesh.coordinator.driver.ports import Job
+from cellmesh.coordinator.runs import clock
 from cellmesh.dsl.values import MAX_BYTES
 from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted
 from cellmesh.journal.encoding import Hash, digest

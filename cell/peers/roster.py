@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cellmesh.cell.peers.link import Caller, Link
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.dispatcher import Dispatcher
-from cellmesh.coordinator.driver.storage import Storage, patiently
+from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.journal.store.contract import Changes, Item, scan
 from cellmesh.placement.ladder import Candidate
 
@@ -54,7 +54,7 @@ class Roster:
             self._serving[key] = group.create_task(self._links[key][0].serve())
         for key in self._serving.keys() - self._links.keys():
             self._serving.pop(key).cancel()
-            group.create_task(self._caller.detour.clear(int(key.removeprefix(members.MEMBERS))))
+            group.create_task(self._caller.relay.clear(int(key.removeprefix(members.MEMBERS))))
 
     def _apply(self, changes: Changes) -> None:
         gone: dict[str, Item | None] = dict.fromkeys(self._present) if changes.whole else {}
@@ -68,7 +68,7 @@ class Roster:
             self._present.discard(key)
             if key in self._links:
                 link, _ = self._links.pop(key)
-                del self._dispatcher.hands[link.member.lease]
+                del self._dispatcher.worker_handles[link.member.lease]
                 link.lose()
         self._dispatcher.serve()
         if reshuffled:
@@ -83,7 +83,7 @@ class Roster:
             if item.key in self._links:
                 self._links[item.key][0].update(member)
             elif member.url is not None and lease != self._caller.lease:
-                link = self._dispatcher.hands[lease] = Link(self._caller, member, candidate)
+                link = self._dispatcher.worker_handles[lease] = Link(self._caller, member, candidate)
                 self._links[item.key] = link, candidate
 
     async def _seek(self) -> None:
@@ -92,7 +92,7 @@ class Roster:
         while await dispatcher.seeking.wait():
             for lease in list(dispatcher.sought):
                 ask = partial(self._storage.store.get, members.key(lease))
-                if lease in dispatcher.hands or await patiently(ask) is None:
+                if lease in dispatcher.worker_handles or await retrying(ask) is None:
                     dispatcher.settle(lease)
             if dispatcher.sought:
                 await asyncio.sleep(SEEK_SECONDS)

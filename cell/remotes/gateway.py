@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client import remotes as wire
+from cellmesh.cell.client import requests as q
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.client.people import Proof
+from cellmesh.cell.client.remotes import Remote, Terms
 from cellmesh.cell.remotes.settings import RemoteSettings
-from cellmesh.cell.service import remote_records as records
-from cellmesh.cell.service.proofs import NO_SCHEME
-from cellmesh.cell.wire import operations as ops
-from cellmesh.cell.wire import remotes as wire
-from cellmesh.cell.wire import requests as q
-from cellmesh.cell.wire.errors import Invalid
-from cellmesh.cell.wire.people import Proof
-from cellmesh.cell.wire.remotes import Remote, Terms
+from cellmesh.cell.service.identity.proofs import NO_SCHEME
+from cellmesh.cell.service.remotes import records as records
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.core.origin import Ending
-from cellmesh.coordinator.driver.links import Absent, Launch, Link, Refusal, Silent, Standing
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.runs.remote_links import Absent, Launch, Link, Refusal, Silent, Standing
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import NotJson, decode, encode
 from cellmesh.executors.details import Scheme
 from cellmesh.executors.human_approval import initiators
@@ -26,7 +26,7 @@ from cellmesh.placement.ladder import Candidate, Requirements, first_failed
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-    from cellmesh.cell.remotes.line import Line
+    from cellmesh.cell.remotes.http_client import Line
 
 
 class Gateway:
@@ -113,7 +113,7 @@ class Gateway:
             raise Absent(str(refusal)) from None
 
     async def _line(self, tenant: str, remote: Remote) -> "Line":
-        from cellmesh.cell.remotes.line import Line  # Most runs never need an HTTP client.
+        from cellmesh.cell.remotes.http_client import Line  # Most runs never need an HTTP client.
 
         try:
             wire.checked_address(remote.url, "url", self.plain_hosts)

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from cellmesh.cell.remotes.gateway import Gateway
 from cellmesh.coordinator.core.remote_children import Parting
-from cellmesh.coordinator.driver import clock, links, mail, summaries
-from cellmesh.coordinator.driver.chores import repeatedly
-from cellmesh.coordinator.driver.links import Absent, Link, Silent, Standing, Want
-from cellmesh.coordinator.driver.ports import Tenure
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.runs import clock, mail, remote_links, summaries
+from cellmesh.coordinator.runs.background import repeatedly
+from cellmesh.coordinator.runs.remote_links import Absent, Link, Silent, Standing, Want
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.records import Record
 from cellmesh.journal.store.contract import Item, Modified, StoreError, Unavailable, Write
 
@@ -38,46 +38,46 @@ class Sweep:
         self._hurried: set[str] = set()
         self._stirred = asyncio.Event()
 
-    async def keep_following(self, storage: Storage, tenure: Tenure) -> None:
+    async def keep_following(self, storage: Storage, session: CellSession) -> None:
         async with asyncio.TaskGroup() as group:
             pause = self._gateway.poll_seconds / 2
-            group.create_task(repeatedly("polling remotes", pause, lambda: self.sweep(tenure)))
-            group.create_task(repeatedly("polling remotes", 0, lambda: self._sweep_hurried(tenure)))
+            group.create_task(repeatedly("polling remotes", pause, lambda: self.sweep(session)))
+            group.create_task(repeatedly("polling remotes", 0, lambda: self._sweep_hurried(session)))
 
-    async def sweep(self, tenure: Tenure) -> None:
-        page = await self._storage.store.range(links.LINKS, after=self._cursor, limit=LINKS_PER_SWEEP)
+    async def sweep(self, session: CellSession) -> None:
+        page = await self._storage.store.range(remote_links.LINKS, after=self._cursor, limit=LINKS_PER_SWEEP)
         self._cursor = page.items[-1].key if page.more else None
-        await self._visit_all(tenure, page.items)
+        await self._visit_all(session, page.items)
 
     async def hear(self, tenant: str, remote: str, standing: Standing) -> None:
         """Take a notice. An ending, or variables that it leaves out, are then asked for at once."""
-        while found := await links.find(self._storage.store, tenant, remote, standing.run):
+        while found := await remote_links.find(self._storage.store, tenant, remote, standing.run):
             old, revision = found
             if old.want not in (Want.FOLLOW, Want.CANCEL) or standing.sequence <= old.sequence:
                 return
             link, records = old.hearing(clock.now(), standing)
             if ask := standing.status.final or link.sequence < standing.sequence:
                 link = replace(link, polled=0)
-            if await self._settle(link, revision, links.keep(link), records):
+            if await self._settle(link, revision, remote_links.keep(link), records):
                 if ask and len(self._hurried) < MAX_HURRIED:
                     self._hurried.add(link.id)
                     self._stirred.set()
                 return
 
-    async def _sweep_hurried(self, tenure: Tenure) -> None:
+    async def _sweep_hurried(self, session: CellSession) -> None:
         await self._stirred.wait()
         self._stirred.clear()
         launches, self._hurried = self._hurried, set()
-        items = [await self._storage.store.get(links.key(launch)) for launch in launches]
-        await self._visit_all(tenure, filter(None, items))
+        items = [await self._storage.store.get(remote_links.key(launch)) for launch in launches]
+        await self._visit_all(session, filter(None, items))
 
-    async def _visit_all(self, tenure: Tenure, items: Iterable[Item]) -> None:
+    async def _visit_all(self, session: CellSession, items: Iterable[Item]) -> None:
         """A record that cannot be read is reported, and keeps no other child waiting."""
         by_remote: dict[tuple[str, str], list[tuple[Link, int]]] = defaultdict(list)
         damage = None
         for item in items:
             try:
-                if link := await self._due(tenure, links.decode(item.value)):
+                if link := await self._due(session, remote_links.decode(item.value)):
                     by_remote[link.tenant, link.remote].append((link, item.modified))
             except Unavailable:
                 raise
@@ -87,7 +87,7 @@ class Sweep:
         if damage is not None:
             raise damage
 
-    async def _due(self, tenure: Tenure, link: Link) -> Link | None:
+    async def _due(self, session: CellSession, link: Link) -> Link | None:
         """A child's output and variables pass only through a cell that may coordinate its parent."""
         now, pause = clock.now(), self._gateway.poll_seconds * 1000
         if abs(now - link.polled) < pause * (ORPHAN_POLLS if link.want is Want.ORPHAN else 1):
@@ -96,8 +96,8 @@ class Sweep:
             return link
         parent = await summaries.read(self._storage.store, link.parent)
         if parent is None or parent[0].status.final:
-            return links.wanting(link, Want.ORPHAN, now)
-        ours = link.want in (Want.FOLLOW, Want.CANCEL) and tenure.rank(parent[0]) is not None
+            return remote_links.wanting(link, Want.ORPHAN, now)
+        ours = link.want in (Want.FOLLOW, Want.CANCEL) and session.rank(parent[0]) is not None
         return link if ours else None
 
     async def _visit_remote(self, due: list[tuple[Link, int]]) -> None:
@@ -124,35 +124,37 @@ class Sweep:
         if link.want is not Want.FOLLOW:
             run = await self._gateway.withdraw(link) or run
         if link.want is Want.ORPHAN:
-            await self._settle(link, revision, links.drop(link))
+            await self._settle(link, revision, remote_links.drop(link))
         elif run is None:
             never = link.parted(clock.now(), Parting.UNSTARTED, "it was stopped before the remote began it")
-            await self._settle(link, revision, links.drop(link), [never])
+            await self._settle(link, revision, remote_links.drop(link), [never])
         else:
             standing = await self._gateway.standing(link, run)
             link, records = link.hearing(clock.now(), standing)
             if standing.seal is None:
-                await self._settle(link, revision, links.keep(link), records)
+                await self._settle(link, revision, remote_links.keep(link), records)
             else:
                 await self._settle(
-                    link, revision, links.drop(link), [*records, link.ended(clock.now(), standing)]
+                    link, revision, remote_links.drop(link), [*records, link.ended(clock.now(), standing)]
                 )
 
     async def _count(self, link: Link, revision: int, cause: str) -> None:
         now = clock.now()
         if link.want is Want.ORPHAN:
             await self._settle(
-                link, revision, (links.drop if now - link.since > ORPHAN_TIME else links.keep)(link)
+                link,
+                revision,
+                (remote_links.drop if now - link.since > ORPHAN_TIME else remote_links.keep)(link),
             )
         elif link.silences < self._gateway.silences:
-            await self._settle(link, revision, links.keep(link))
+            await self._settle(link, revision, remote_links.keep(link))
         elif link.want is Want.FOLLOW:
-            held = links.wanting(link, Want.HOLD, now)
-            await self._settle(link, revision, links.keep(held), [link.silent(now, cause)])
+            held = remote_links.wanting(link, Want.HOLD, now)
+            await self._settle(link, revision, remote_links.keep(held), [link.silent(now, cause)])
         else:
-            orphan = links.wanting(link, Want.ORPHAN, now)
+            orphan = remote_links.wanting(link, Want.ORPHAN, now)
             await self._settle(
-                link, revision, links.keep(orphan), [link.parted(now, Parting.UNREACHABLE, cause)]
+                link, revision, remote_links.keep(orphan), [link.parted(now, Parting.UNREACHABLE, cause)]
             )
 
     async def _settle(
@@ -160,9 +162,11 @@ class Sweep:
     ) -> bool:
         """The letters and the link change together, and not at all if someone else changed the link first."""
         names = (f"{link.id}-{revision}-{place}" for place in range(len(records)))
-        letters = [await mail.letter(self._storage, link.parent, record, next(names)) for record in records]
-        unchanged = Modified(links.key(link.id), revision)
-        return await self._storage.store.commit([*writes, *letters], [unchanged]) is not None
+        mail_items = [
+            await mail.delivery(self._storage, link.parent, record, next(names)) for record in records
+        ]
+        unchanged = Modified(remote_links.key(link.id), revision)
+        return await self._storage.store.commit([*writes, *mail_items], [unchanged]) is not None
 
 
 async def _together(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

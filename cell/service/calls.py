@@ -5,20 +5,20 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+from cellmesh.cell.client.errors import Misplaced, MissingScope
+from cellmesh.cell.client.operations import PERSONAL, A, Operation, Q, Stream
+from cellmesh.cell.client.requests import no_such_run
+from cellmesh.cell.client.views import Caller, Scope
 from cellmesh.cell.service.definitions import Definitions
-from cellmesh.cell.service.directory import Visitor
-from cellmesh.cell.service.proofs import Proven
-from cellmesh.cell.service.remote_records import Border
-from cellmesh.cell.wire.errors import Misplaced, MissingScope
-from cellmesh.cell.wire.operations import PERSONAL, A, Operation, Q, Stream
-from cellmesh.cell.wire.requests import no_such_run
-from cellmesh.cell.wire.views import Caller, Scope
+from cellmesh.cell.service.identity.directory import Visitor
+from cellmesh.cell.service.identity.proofs import Proven
+from cellmesh.cell.service.remotes.records import Border
 from cellmesh.coordinator.core.ids import RUN_ID
-from cellmesh.coordinator.driver import summaries
-from cellmesh.coordinator.driver.coordinator import Charge
-from cellmesh.coordinator.driver.starts import NewRun
-from cellmesh.coordinator.driver.storage import Storage
-from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.driver.coordinator import OwnedRun
+from cellmesh.coordinator.runs import summaries
+from cellmesh.coordinator.runs.starts import NewRun
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.placement.ladder import Candidate, first_failed
 
 
@@ -34,7 +34,7 @@ class Embedded(Protocol):
 
     def want(self, run: str) -> None: ...
 
-    def charge(self, run: str) -> Charge | None: ...
+    def owned_run(self, run: str) -> OwnedRun | None: ...
 
 
 @dataclass(frozen=True, slots=True)

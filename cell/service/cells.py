@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import cast
 
-from cellmesh.cell.service import inspection
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client.errors import Invalid, NotFound
+from cellmesh.cell.client.inspection import Explain, ExplainDocument, ListCells, LiveCell, Ruling, Standing
 from cellmesh.cell.service.calls import Call, handles
-from cellmesh.cell.wire import operations as ops
-from cellmesh.cell.wire.errors import Invalid, NotFound
-from cellmesh.cell.wire.inspection import Explain, ExplainDocument, ListCells, LiveCell, Ruling, Standing
+from cellmesh.cell.service.runs import inspection
 from cellmesh.cell.worker import members
-from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.runs import keys
 from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.model import Node, Workflow
 from cellmesh.executors.machine import Executor

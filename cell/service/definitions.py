@@ -6,12 +6,12 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from cellmesh.cell.wire.documents import KEPT_WORKFLOWS, Documents, from_sources, sources_of
-from cellmesh.cell.wire.errors import Invalid, NotFound
-from cellmesh.cell.wire.requests import OfDocument
-from cellmesh.cell.wire.views import Definition
-from cellmesh.coordinator.driver import clock, keys
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.cell.client.documents import KEPT_WORKFLOWS, Documents, from_sources, sources_of
+from cellmesh.cell.client.errors import Invalid, NotFound
+from cellmesh.cell.client.requests import OfDocument
+from cellmesh.cell.client.views import Definition
+from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json

@@ -4,32 +4,22 @@ from collections.abc import AsyncGenerator
 from functools import lru_cache, partial
 from typing import Any, cast
 
-from cellmesh.cell.service import (
-    admin,
-    answers,
-    approvals,
-    cells,
-    driving,
-    handles,
-    inspection,
-    listing,
-    partners,
-    presence,
-    proofs,
-    reading,
-    remotes,
-    reruns,
-    schedules,
-)
+from cellmesh.cell.client.errors import Conflict, TooLarge
+from cellmesh.cell.client.operations import A, Operation, Q, Stream
+from cellmesh.cell.client.people import Proof
+from cellmesh.cell.client.views import Caller
+from cellmesh.cell.service import cells
 from cellmesh.cell.service.calls import HANDLERS, Call, Embedded, require
 from cellmesh.cell.service.definitions import Definitions
-from cellmesh.cell.service.remote_records import Border
-from cellmesh.cell.wire.errors import Conflict, TooLarge
-from cellmesh.cell.wire.operations import A, Operation, Q, Stream
-from cellmesh.cell.wire.people import Proof
-from cellmesh.cell.wire.views import Caller
-from cellmesh.coordinator.driver.loading import Damaged
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.cell.service.identity import admin, presence, proofs
+from cellmesh.cell.service.remotes import management as remotes
+from cellmesh.cell.service.remotes import partners
+from cellmesh.cell.service.remotes.records import Border
+from cellmesh.cell.service.runs import driving, inspection, listing, reading, reruns
+from cellmesh.cell.service.schedules import management as schedules
+from cellmesh.cell.service.steps import answers, approvals, handles
+from cellmesh.coordinator.runs.loading import Damaged
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import NotJson
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.encoding import Malformed

@@ -11,7 +11,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.records import Kind, Path, Record
 
 MAX_WORKFLOWS = 200

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from cellmesh.cell.cell import Cell
-from cellmesh.cell.service.schedules import AGENDA
-from cellmesh.coordinator.driver import clock, keys, lines, summaries
+from cellmesh.cell.runtime.cell import Cell
+from cellmesh.cell.service.schedules.management import AGENDA
+from cellmesh.coordinator.runs import admission_queues, clock, keys, summaries
 from cellmesh.journal.store.contract import Store, StoreError, scan
 
 MAX_COUNTED = 10_000
@@ -21,7 +21,7 @@ _BACKLOGS = (
     ("archive_backlog", "Sealed runs of the mesh that wait to be archived", keys.SEALED),
     ("ledger_backlog", "Leaves of the mesh that wait for the sequencer", keys.LEAVES),
     ("runs_held", "Runs of the mesh that need an operator", summaries.HELD),
-    ("runs_in_line", "Runs of the mesh that wait under a concurrency limit", lines.WAITING),
+    ("runs_in_line", "Runs of the mesh that wait under a concurrency limit", admission_queues.WAITING),
 )
 
 
@@ -30,13 +30,15 @@ def gauge(name: str, about: str, value: float) -> Metric:
 
 
 def of_cell(cell: Cell) -> Iterator[Metric]:
-    term, leases = cell.term, cell.leases
-    queued, stranded = (0, 0) if term is None else term.dispatcher.waiting()
-    yield gauge("lease_held", "1 while the cell holds its lease", term is not None and term.holds())
+    session, leases = cell.session, cell.leases
+    queued, stranded = (0, 0) if session is None else session.dispatcher.waiting()
+    yield gauge("lease_held", "1 while the cell holds its lease", session is not None and session.holds())
     yield gauge("draining", "1 once the cell has been told to stop", cell.draining)
     yield gauge("slots", "Steps that the cell may run at once", cell.member.slots)
-    yield gauge("slots_busy", "Steps that the cell has been given", term.worker.busy if term else 0)
-    yield gauge("runs_driven", "Runs that the cell coordinates", len(term.coordinator.charges) if term else 0)
+    yield gauge("slots_busy", "Steps that the cell has been given", session.worker.busy if session else 0)
+    yield gauge(
+        "runs_driven", "Runs that the cell coordinates", len(session.coordinator.owned_runs) if session else 0
+    )
     yield gauge("steps_queued", "Steps of its runs that wait for a free slot", queued)
     yield gauge("steps_stranded", "Steps of its runs that no live cell is eligible for", stranded)
     expiry = cell.identity.certificate.not_after / 1000

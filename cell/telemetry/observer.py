@@ -13,12 +13,12 @@ from aiohttp import web
 from prometheus_client import Metric, generate_latest
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
-from cellmesh.cell.cell import Cell
+from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.telemetry import gauges
 from cellmesh.cell.telemetry.counts import Counts, RunCounts
-from cellmesh.coordinator.driver import keys
-from cellmesh.coordinator.driver.storage import Storage
-from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.effects.config import SecretError, load_secrets
 from cellmesh.executors.effects.secrets import inject
 from cellmesh.executors.effects.services.provider import ServiceProvider
@@ -40,7 +40,7 @@ class Observer:
         self._counts = Counts(named=self._authorization is not None)
         self._backlogs = gauges.Backlogs(cell.storage.store)
         self._traces = _traces(cell)
-        cell.storage.witness = partial(_Witness, cell.storage, self._counts, self._traces)
+        cell.storage.observer = partial(_RunObserver, cell.storage, self._counts, self._traces)
 
     async def metrics(self, request: web.Request) -> web.Response:
         """A cell with no token answers anyone, so it shows nothing that a user has named or recorded."""
@@ -72,7 +72,7 @@ class _Snapshot:
         return self.families
 
 
-class _Witness:
+class _RunObserver:
     def __init__(self, storage: Storage, counts: Counts, traces: "Traces | None", run: Summary) -> None:
         self._storage, self._counts, self._run = storage, counts, run.id
         self._run_counts = RunCounts(counts, run)

@@ -21,10 +21,10 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
 from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, TraceFlags, set_span_in_context
 
 from cellmesh.coordinator.core.origin import Origin, Parent, Status
-from cellmesh.coordinator.driver import clock
-from cellmesh.coordinator.driver.storage import Storage
-from cellmesh.coordinator.driver.summaries import Summary
-from cellmesh.coordinator.driver.trace_ids import span_id, trace_id
+from cellmesh.coordinator.runs import clock
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.coordinator.runs.trace_ids import span_id, trace_id
 from cellmesh.executors.effects.proxies import proxy_for
 from cellmesh.journal import entries
 from cellmesh.journal.entries import ENDS_ATTEMPT

@@ -1,1 +1,1 @@
-"""A cell as a member of the mesh: its lease, its slots and the attempts that it runs."""
+"""Handing attempts to cells, and running those of this cell."""

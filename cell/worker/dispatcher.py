@@ -12,8 +12,8 @@ from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import Placed
-from cellmesh.coordinator.driver import clock
-from cellmesh.coordinator.driver.ports import Job, Seat
+from cellmesh.coordinator.driver.ports import Assignment, Job
+from cellmesh.coordinator.runs import clock
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
 from cellmesh.journal.records import Record
@@ -35,7 +35,7 @@ class Handle(Protocol):
     def detach(self) -> None: ...
 
 
-class Hand(Protocol):
+class WorkerHandle(Protocol):
     """A cell that this one can give jobs to."""
 
     @property
@@ -58,7 +58,7 @@ class Hand(Protocol):
     def start(self, job: Job, report: Callable[[Record], None], stopping: bool) -> Handle: ...
 
 
-class OwnHand:
+class LocalHandle:
     reachable = True
     given = 0
 
@@ -84,32 +84,41 @@ def lost(job: Job, cell: str, how: str = "was lost while it had the step") -> Re
 class Claim:
     """A `Ticket`."""
 
-    __slots__ = ("_dispatcher", "_handle", "_reserved", "_stopping", "changed", "need", "seat", "stranded")
+    __slots__ = (
+        "_dispatcher",
+        "_handle",
+        "_reserved",
+        "_stopping",
+        "assignment",
+        "changed",
+        "need",
+        "stranded",
+    )
 
     def __init__(
         self, dispatcher: "Dispatcher", need: Requirements | None, changed: Callable[[], None]
     ) -> None:
         self._dispatcher, self.need, self.changed = dispatcher, need, changed
-        self.seat: Seat | None = None
+        self.assignment: Assignment | None = None
         self.stranded = False
         self._handle: Handle | None = None
         self._reserved = False
         self._stopping = False
 
-    def sit(self, seat: Seat) -> None:
-        self.seat, self.stranded, self._reserved = seat, False, True
-        self._dispatcher.reserved[seat.detail["lease"]] += 1
+    def sit(self, assignment: Assignment) -> None:
+        self.assignment, self.stranded, self._reserved = assignment, False, True
+        self._dispatcher.reserved[assignment.detail["lease"]] += 1
 
     def start(self, job: Job, report: Callable[[Record], None]) -> None:
-        if (seat := self.seat) is None:
+        if (assignment := self.assignment) is None:
             return
         self._unreserve()
-        dispatcher, lease = self._dispatcher, seat.detail["lease"]
-        if (hand := dispatcher.hands.get(lease)) is None:
+        dispatcher, lease = self._dispatcher, assignment.detail["lease"]
+        if (worker_handle := dispatcher.worker_handles.get(lease)) is None:
             dispatcher.sought.setdefault(lease, {})[self] = job, report
             dispatcher.seeking.set()
         else:
-            self._handle = hand.start(job, report, self._stopping)
+            self._handle = worker_handle.start(job, report, self._stopping)
 
     def stop(self) -> None:
         self._stopping = True
@@ -129,9 +138,9 @@ class Claim:
             self._handle.detach()
 
     def _unreserve(self) -> None:
-        if self._reserved and self.seat is not None:
+        if self._reserved and self.assignment is not None:
             self._reserved = False
-            self._dispatcher.reserved[self.seat.detail["lease"]] -= 1
+            self._dispatcher.reserved[self.assignment.detail["lease"]] -= 1
 
     def _withdraw(self) -> None:
         self._unreserve()
@@ -139,9 +148,9 @@ class Claim:
 
 
 class Dispatcher:
-    def __init__(self, own: Hand, levels: Sequence[str]) -> None:
+    def __init__(self, own: WorkerHandle, levels: Sequence[str]) -> None:
         self._own, self._levels = own, levels
-        self.hands: dict[int, Hand] = {own.member.lease: own}
+        self.worker_handles: dict[int, WorkerHandle] = {own.member.lease: own}
         """By lease."""
         self.reserved: Counter[int] = Counter()
         self.sought: dict[int, dict[Claim, tuple[Job, Callable[[Record], None]]]] = {}
@@ -155,11 +164,11 @@ class Dispatcher:
         self._stranded: set[Requirements] = set()
         self._fitting: set[Requirements] = set()
         """Needs that this cell is known to meet."""
-        self._own_seat = Seat(own.member.name, {"lease": own.member.lease})
+        self._own_assignment = Assignment(own.member.name, {"lease": own.member.lease})
 
     def reserve(self, need: Requirements, changed: Callable[[], None]) -> Claim:
         claim = Claim(self, need, changed)
-        if need in self._lines or not self._seat(claim, need):
+        if need in self._lines or not self._assignment(claim, need):
             claim.stranded = need in self._stranded
             self._lines.setdefault(need, OrderedDict())[claim] = None
         return claim
@@ -171,7 +180,7 @@ class Dispatcher:
 
     def attach(self, placed: Placed) -> Claim:
         claim = Claim(self, None, lambda: None)
-        claim.seat = Seat(placed.cell, {"lease": placed.lease})
+        claim.assignment = Assignment(placed.cell, {"lease": placed.lease})
         return claim
 
     def withdraw(self, claim: Claim) -> None:
@@ -180,69 +189,92 @@ class Dispatcher:
             if not line:
                 del self._lines[claim.need]
                 self._stranded.discard(claim.need)
-        elif claim.seat is not None:
-            self.sought.get(claim.seat.detail["lease"], {}).pop(claim, None)
+        elif claim.assignment is not None:
+            self.sought.get(claim.assignment.detail["lease"], {}).pop(claim, None)
             self.serve()
 
     def settle(self, lease: int) -> None:
         """A cell that was sought is among the hands now, or else the store says that its lease has ended."""
         for claim, (job, report) in self.sought.pop(lease).items():
-            if lease in self.hands:
+            if lease in self.worker_handles:
                 claim.start(job, report)
-            elif claim.seat is not None:
-                report(lost(job, claim.seat.cell))
+            elif claim.assignment is not None:
+                report(lost(job, claim.assignment.cell))
 
     def serve(self) -> None:
         """Seat whoever can be seated now: a slot was freed, or the cells have changed. Lines take turns."""
-        seated = True
-        while seated and self._lines:
-            seated = False
+        assigned = True
+        while assigned and self._lines:
+            assigned = False
             for need, line in list(self._lines.items()):
                 claim = next(iter(line))
-                if self._seat(claim, need):
-                    seated = True
+                if self._assignment(claim, need):
+                    assigned = True
                     del line[claim]
                     self._lines.move_to_end(need)
                     if not line:
                         del self._lines[need]
                     claim.changed()
 
-    def _choose(self, need: Requirements) -> tuple[Choice, dict[str, Hand]]:
+    def _choose(self, need: Requirements) -> tuple[Choice, dict[str, WorkerHandle]]:
         """A cell that only the store can reach gets a job only if no other is as well equipped for it."""
         home = self._own.member.name
-        willing = (hand for hand in self.hands.values() if not (hand.member.draining or hand.refuses(need)))
-        hands = {hand.member.name: hand for hand in willing} | {home: self._own}
-        cells = [hand.candidate(self.reserved[hand.member.lease]) for hand in hands.values()]
+        willing = (
+            worker_handle
+            for worker_handle in self.worker_handles.values()
+            if not (worker_handle.member.draining or worker_handle.refuses(need))
+        )
+        worker_handles = {worker_handle.member.name: worker_handle for worker_handle in willing} | {
+            home: self._own
+        }
+        cells = [
+            worker_handle.candidate(self.reserved[worker_handle.member.lease])
+            for worker_handle in worker_handles.values()
+        ]
         choice = choose(need, cells, self._levels, home)
         forbidden = not choice.ranked and Rung.ALLOW in choice.excluded.values()
         if forbidden and not choose(need, self.known, self._levels).ranked:
             # No cell that allows it is merely away, so one that forbids it gets the job, and refuses it.
             need = need.asked_by(None)
             choice = choose(need, cells, self._levels, home)
-        near = [cell for cell in cells if hands[cell.name].reachable]
-        if len(near) < len(cells) and any(hands[cell.name].reachable for cell in choice.best_equipped()):
+        near = [cell for cell in cells if worker_handles[cell.name].reachable]
+        if len(near) < len(cells) and any(
+            worker_handles[cell.name].reachable for cell in choice.best_equipped()
+        ):
             choice = choose(need, near, self._levels, home)
-        return choice, hands
+        return choice, worker_handles
 
-    def _taker(self, choice: Choice, hands: dict[str, Hand]) -> Hand | None:
+    def _taker(self, choice: Choice, worker_handles: dict[str, WorkerHandle]) -> WorkerHandle | None:
         """One job may queue at a full peer. Else a peer that its own runs keep full would starve ours."""
         if not (first := choice.ranked[0]).full:
-            return hands[first.name]
-        best = [hands[cell.name] for cell in choice.best_equipped()]
+            return worker_handles[first.name]
+        best = [worker_handles[cell.name] for cell in choice.best_equipped()]
         if self._own in best:
             return None
-        return next((hand for hand in best if not hand.given + self.reserved[hand.member.lease]), None)
+        return next(
+            (
+                worker_handle
+                for worker_handle in best
+                if not worker_handle.given + self.reserved[worker_handle.member.lease]
+            ),
+            None,
+        )
 
-    def _seat(self, claim: Claim, need: Requirements) -> bool:
+    def _assignment(self, claim: Claim, need: Requirements) -> bool:
         if self.closed:
             return False
-        if len(self.hands) == 1 and need in self._fitting:  # Alone, there is nothing to rank.
+        if len(self.worker_handles) == 1 and need in self._fitting:  # Alone, there is nothing to rank.
             if self._own.candidate(self.reserved[self._own.member.lease]).full:
                 return False
-            claim.sit(self._own_seat)
+            claim.sit(self._own_assignment)
             return True
-        choice, hands = self._choose(need)
-        if len(self.hands) == 1 and choice.ranked and choice.need is need and len(self._fitting) < KEPT_NEEDS:
+        choice, worker_handles = self._choose(need)
+        if (
+            len(self.worker_handles) == 1
+            and choice.ranked
+            and choice.need is need
+            and len(self._fitting) < KEPT_NEEDS
+        ):
             self._fitting.add(need)
         if (not choice.ranked) != (need in self._stranded):
             self._stranded ^= {need}
@@ -251,11 +283,15 @@ class Dispatcher:
             for waiting in self._lines.get(need, ()):
                 waiting.stranded = not choice.ranked
                 waiting.changed()
-        if not choice.ranked or (hand := self._taker(choice, hands)) is None:
+        if not choice.ranked or (worker_handle := self._taker(choice, worker_handles)) is None:
             return False
         # The coordinator's own certificate is in the journal already.
-        objects = () if hand is self._own else (hand.member.certificate,)
-        claim.sit(Seat(hand.member.name, {"lease": hand.member.lease, **_reasons(choice)}, objects))
+        objects = () if worker_handle is self._own else (worker_handle.member.certificate,)
+        claim.sit(
+            Assignment(
+                worker_handle.member.name, {"lease": worker_handle.member.lease, **_reasons(choice)}, objects
+            )
+        )
         return True
 
 

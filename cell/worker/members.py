@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
-from cellmesh.coordinator.driver import clock, keys, owners
+from cellmesh.coordinator.runs import clock, keys, owners
 from cellmesh.journal.certificates import Purpose, Trust, Untrusted
 from cellmesh.journal.store.contract import Item, Store, scan
 from cellmesh.placement.access import Access

@@ -13,8 +13,8 @@ from types import CoroutineType
 
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.state import STOPPED
-from cellmesh.coordinator.driver import clock, keys
 from cellmesh.coordinator.driver.ports import Job
+from cellmesh.coordinator.runs import clock, keys
 from cellmesh.dsl.faults import place_text
 from cellmesh.dsl.model import ERROR
 from cellmesh.dsl.values import Json, NotJson, decode, plain

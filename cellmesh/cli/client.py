@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 
 import cellmesh
+from cellmesh.cell.client.client import Client as Client
+from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.remotes.gateway import Gateway
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.wire.client import Client as Client
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cli.options import WHERE, Place
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.executors.effects.config import load_secrets

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 import typer
 
-from cellmesh.cell.cell import Cell, embedded_identity
+from cellmesh.cell.client.views import Run
 from cellmesh.cell.config import Config
-from cellmesh.cell.connect import connected
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.wire.views import Run
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.worker import members
 from cellmesh.cli import output, reports
 from cellmesh.cli.errors import Exit
@@ -141,8 +141,8 @@ class Session:
 
     def _let_go(self) -> None:
         """At once: Ctrl-C also kills the processes that skills started, which must not fail their steps."""
-        if self.cell.term is not None:
-            self.cell.term.worker.interrupted = True
+        if self.cell.session is not None:
+            self.cell.session.worker.interrupted = True
 
     def _farewell(self) -> None:
         self._display.close()

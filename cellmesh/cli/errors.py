@@ -8,12 +8,12 @@ from enum import IntEnum
 
 import typer
 
+from cellmesh.cell.client.errors import ClientError
 from cellmesh.cell.config import ConfigError
-from cellmesh.cell.home import HomeError
-from cellmesh.cell.skills import SkillError
-from cellmesh.cell.wire.errors import ClientError
+from cellmesh.cell.home.folder import HomeError
+from cellmesh.cell.worker.loading import SkillError
 from cellmesh.cli import output
-from cellmesh.coordinator.driver.loading import Damaged
+from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.executors.effects.config import SecretError

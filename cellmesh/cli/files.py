@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client.errors import Invalid
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import cast
 
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client.errors import Invalid
 from cellmesh.dsl.faults import suggestion
 from cellmesh.dsl.model import Workflow
 from cellmesh.executors.machine import EffectKind, Executor

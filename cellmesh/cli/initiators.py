@@ -6,8 +6,8 @@ from typing import Annotated, TypedDict
 
 import typer
 
-from cellmesh.cell.wire.errors import Invalid
-from cellmesh.cell.wire.requests import MAX_TAG
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.client.requests import MAX_TAG
 
 NOBODY = "nobody"
 

@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.client.requests import MAX_KEY
 from cellmesh.cell.config import Config, configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.wire.errors import Invalid
-from cellmesh.cell.wire.requests import MAX_KEY
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.data import parse_text, read_data
 from cellmesh.dsl.faults import DocumentError, quoted
 from cellmesh.dsl.values import Json, is_one_line

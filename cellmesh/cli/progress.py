@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from cellmesh.cell.wire.views import Step, StepState
+from cellmesh.cell.client.views import Step, StepState
 from cellmesh.cli import output, reports
 from cellmesh.cli.client import Client
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import AttemptDetail
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.driver import keys, summaries
-from cellmesh.coordinator.driver.storage import Storage, patiently
+from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.journal import entries
 from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.entries import Body
@@ -138,10 +138,10 @@ class Follower:
         pause = QUICKEST_SECONDS
         while True:
             await asyncio.sleep(pause)
-            moved = await patiently(self.catch_up)
+            moved = await retrying(self.catch_up)
             pause = QUICKEST_SECONDS if moved else min(1.5 * pause, SLOWEST_SECONDS)
             self._display.refresh()
-            if time.monotonic() >= self._next_look and (reason := await patiently(self._look)):
+            if time.monotonic() >= self._next_look and (reason := await retrying(self._look)):
                 return reason
 
     async def catch_up(self) -> bool:

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from cellmesh.cell.wire.errors import NotFound
-from cellmesh.cell.wire.views import Run, Step, StepState
+from cellmesh.cell.client.errors import NotFound
+from cellmesh.cell.client.views import Run, Step, StepState
 from cellmesh.cli import output
 from cellmesh.cli.client import Client
 from cellmesh.coordinator.core.origin import Status

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from cellmesh.cell.client.errors import NotFound
 from cellmesh.cell.service.definitions import Definitions
-from cellmesh.cell.wire.errors import NotFound
 from cellmesh.cli.options import Place
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.dsl.faults import DocumentError, Fault, quoted

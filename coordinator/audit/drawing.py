@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import TypeAlias
 
-from cellmesh.coordinator.audit.story import Story
+from cellmesh.coordinator.audit.timeline import Timeline
 from cellmesh.coordinator.core.requests import Action
 from cellmesh.dsl.model import DEFAULT, OK, Edge, Graph
 from cellmesh.journal.reader import Entry
@@ -40,16 +40,16 @@ def standing(entry: Entry | None) -> tuple[str, str]:
     return "warn", "held" if entry.kind is Kind.HELD else "not finished"
 
 
-def drawing(story: Story) -> str | None:
+def drawing(timeline: Timeline) -> str | None:
     """None for a graph that is too large to take in as a picture."""
-    graph = story.workflow.graph
+    graph = timeline.workflow.graph
     edges = [edge for leaving in graph.outgoing.values() for edge in leaving]
     if not 0 < len(graph.nodes) <= MAX_NODES or len(edges) > MAX_EDGES:
         return None
     places, routes, width, height = _layout(graph, edges)
-    parts = [_edge(edge, [places[spot] for spot in routes[edge]], _use(story, edge)) for edge in edges]
+    parts = [_edge(edge, [places[spot] for spot in routes[edge]], _use(timeline, edge)) for edge in edges]
     for name, node in graph.nodes.items():
-        (x, y), (tone, words) = places[name], standing(story.latest.get(name))
+        (x, y), (tone, words) = places[name], standing(timeline.latest.get(name))
         parts.append(
             f'<g class="{tone}" transform="translate({x:.0f} {y})">'
             f"<title>{escape(name)} ({node.type})</title>"
@@ -94,27 +94,27 @@ def _layout(
     return places, routes, widest + 2 * MARGIN, len(rows) * (HEIGHT + GAP_Y) - GAP_Y + 2 * MARGIN
 
 
-def _use(story: Story, edge: Edge) -> str:
+def _use(timeline: Timeline, edge: Edge) -> str:
     """Entries show which nodes ran. Of several conditional edges into one merge, they do not show which."""
-    graph, target = story.workflow.graph, story.latest.get(edge.target)
+    graph, target = timeline.workflow.graph, timeline.latest.get(edge.target)
     if target is None or target.kind is Kind.SKIPPED:
         return "shut"
     if graph.nodes[edge.target].settings.merge() is None:
         return "taken"
-    fitting = [each for each in graph.incoming[edge.target] if _fits(story, each)]
+    fitting = [each for each in graph.incoming[edge.target] if _fits(timeline, each)]
     if edge not in fitting:
         return "shut"
     return "taken" if edge.when is None or len(fitting) == 1 else "maybe"
 
 
-def _fits(story: Story, edge: Edge) -> bool:
-    if (ended := story.latest.get(edge.source)) is None:
+def _fits(timeline: Timeline, edge: Edge) -> bool:
+    if (ended := timeline.latest.get(edge.source)) is None:
         return False
     if ended.kind is Kind.OPERATOR:
         return ended.outcome in (Action.SUPPLY, Action.SKIP) and edge.case is None
     if ended.kind is not Kind.COMPLETED:
         return ended.kind in (Kind.FAILED, Kind.FAULTED) and edge.case == ended.outcome
-    named = any(each.case == ended.outcome for each in story.workflow.graph.outgoing[edge.source])
+    named = any(each.case == ended.outcome for each in timeline.workflow.graph.outgoing[edge.source])
     return edge.case in (None, ended.outcome if named else DEFAULT)
 
 

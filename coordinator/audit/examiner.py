@@ -11,7 +11,7 @@ from cellmesh.coordinator.audit.deadlines import overdue
 from cellmesh.coordinator.audit.family import Launch, Outside
 from cellmesh.coordinator.audit.findings import Reliance, Rule, Unchecked, Word
 from cellmesh.coordinator.audit.outline import Outline
-from cellmesh.coordinator.audit.seats import Seats
+from cellmesh.coordinator.audit.placements import Placements
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import FailedDetail
 from cellmesh.coordinator.core.origin import Origin
@@ -48,8 +48,8 @@ class Examiner:
     def __init__(self, run: str, trust: Trust, start: Entry, redacted: bool) -> None:
         self._run, self._start = run, start
         self._origin, self.plan = _planned(start, trust)
-        self._seats = Seats(trust, self.plan.needs.coordinator)
-        self._seats.coordinator(start)
+        self._placements = Placements(trust, self.plan.needs.coordinator)
+        self._placements.coordinator(start)
         self._outline = Outline(self.plan.workflow, self._origin) if redacted else None
         self._replay = None if start.redacted else self._begin(start.record)
         """None from the first redacted payload that came from outside the run."""
@@ -97,7 +97,7 @@ class Examiner:
     def _examine(self, entry: Entry) -> None:
         kind = entry.kind
         if kind is Kind.TAKEOVER:
-            self._seats.coordinator(entry)
+            self._placements.coordinator(entry)
             return
         record = entry.record if self._replay is None else self._derive(self._replay, entry)
         if self._outline is not None:
@@ -138,12 +138,12 @@ class Examiner:
         else:
             nodes = self._outline.nodes(entry.path) if self._outline else []
             needs = [self.plan.need(node, _ANY_EFFECT, entry.path) for node in nodes]
-        self._seats.placed(entry, cell, needs)
+        self._placements.placed(entry, cell, needs)
         self._begun[entry.path] = entry.time
 
     def _closed(self, entry: Entry) -> None:
         self._begun.pop(entry.path, None)
-        self._seats.reported(entry)
+        self._placements.reported(entry)
         if entry.cell is not None and entry.prover is None:
             lost = entry.kind is Kind.FAILED and details.read(entry, FailedDetail).unreported
             self.rely(Word.LOSS if lost else Word.RESULT, entry.seq)

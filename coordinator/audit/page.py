@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib.resources import files
 
-from cellmesh.coordinator.audit.chapter import chapter
 from cellmesh.coordinator.audit.findings import Report, Rule
 from cellmesh.coordinator.audit.markup import Html, counted, join, table, tag
-from cellmesh.coordinator.audit.story import MAX_ROWS, Stories
+from cellmesh.coordinator.audit.report_section import section
+from cellmesh.coordinator.audit.timeline import MAX_ROWS, Timelines
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.records import Kind
 from cellmesh.journal.verify import Problem, Verdict
@@ -75,7 +75,7 @@ _GLOSSARY = (
 )
 
 
-def page(report: Report, stories: Stories, bundle: bytes) -> str:
+def page(report: Report, timelines: Timelines, bundle: bytes) -> str:
     tone, headline, meaning = _VERDICTS[report.verdict]
     passed = {run.run for run in report.runs} if report.problem is None else set()
     body = [
@@ -83,19 +83,19 @@ def page(report: Report, stories: Stories, bundle: bytes) -> str:
             "header",
             tag("small", "Audit report. Verdict: ", tag("code", report.verdict)),
             tag("h1", headline),
-            tag("p", *_gist(report, stories), meaning),
+            tag("p", *_gist(report, timelines), meaning),
             *_problem(report.problem),
             css=tone,
         ),
         tag("p", tag("small", _GLOSSARY)),
     ]
-    for number, story in enumerate(stories.by_run.values()):
-        body += chapter(story, number == 0, story.run in passed)
-    if (more := stories.counts[Kind.START] - len(stories.by_run)) > 0:
+    for number, timeline in enumerate(timelines.by_run.values()):
+        body += section(timeline, number == 0, timeline.run in passed)
+    if (more := timelines.counts[Kind.START] - len(timelines.by_run)) > 0:
         body.append(
             tag("p", f"Not shown, but checked in the same way: {counted(more, 'further child run')}.")
         )
-    body += [tag("h2", "The checks made"), table(("Check", "Result"), _checks(report, stories))]
+    body += [tag("h2", "The checks made"), table(("Check", "Result"), _checks(report, timelines))]
     if report.problem is None:
         body += _limits(report)
     fingerprint = tag("code", digest(bundle).hex())
@@ -128,10 +128,10 @@ def page(report: Report, stories: Stories, bundle: bytes) -> str:
     )
 
 
-def _gist(report: Report, stories: Stories) -> Iterator[str]:
+def _gist(report: Report, timelines: Timelines) -> Iterator[str]:
     """A good verdict on a run that failed must not read as a run that went well."""
     if report.problem is None and (run := report.runs[0]).sealed:
-        yield f"This run of “{stories.by_run[run.run].origin.workflow}” ended as {run.outcome}. "
+        yield f"This run of “{timelines.by_run[run.run].origin.workflow}” ended as {run.outcome}. "
 
 
 def _problem(problem: Problem | None) -> Iterator[Html]:
@@ -141,7 +141,7 @@ def _problem(problem: Problem | None) -> Iterator[Html]:
         yield tag("p", tag("strong", where, ": "), problem.message)
 
 
-def _checks(report: Report, stories: Stories) -> Iterator[tuple[str, Html]]:
+def _checks(report: Report, timelines: Timelines) -> Iterator[tuple[str, Html]]:
     failed = None if report.problem is None else _CHECKS.get(report.problem.rule, _AUTHENTIC)
     partial = any(run.redacted for run in report.runs)
 
@@ -158,7 +158,7 @@ def _checks(report: Report, stories: Stories) -> Iterator[tuple[str, Html]]:
     unfollowed = report.absent or not all(remote.followed for remote in report.remotes)
     for rule, check in _CHECKS.items():
         whole = (rule in _NEED_NO_PAYLOAD or not partial) and not (rule is Rule.CHILD and unfollowed)
-        yield result(check, stories.counts[_ARISES_WITH.get(rule, Kind.START)] > 0, whole)
+        yield result(check, timelines.counts[_ARISES_WITH.get(rule, Kind.START)] > 0, whole)
     anchored = "The run is entered in the mesh's ledger, where deleting or rewriting it would show"
     if failed is None and not report.anchored:
         yield anchored, tag("mark", "not shown", css="warn")

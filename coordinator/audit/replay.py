@@ -17,9 +17,9 @@ from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.reader import Entry, Invalid
 from cellmesh.journal.verify import Problem, RunReport, Verdict
 
-__all__ = ["Report", "Verdict", "Witness", "verify"]
+__all__ = ["Report", "RunObserver", "Verdict", "verify"]
 
-Witness: TypeAlias = Callable[[str, Workflow, Entry], None]
+RunObserver: TypeAlias = Callable[[str, Workflow, Entry], None]
 """Is shown each entry that passed, with its run and that run's document."""
 
 _WORST_FIRST = (
@@ -37,10 +37,10 @@ def verify(
     *,
     bundles: Sequence[bytes] = (),
     roots: Sequence[Trust] = (),
-    witness: Witness | None = None,
+    observer: RunObserver | None = None,
 ) -> Report:
     """No content of a bundle makes it raise. `bundles` and `roots` are those of children on other meshes."""
-    audit = _Audit(witness, bundles, (*roots, trust))
+    audit = _Audit(observer, bundles, (*roots, trust))
     audit.examine(bundle, trust)
     while audit.problem is None and audit.crossings:
         audit.cross(*audit.crossings.popleft())
@@ -59,9 +59,9 @@ def verify(
 
 
 class _RunCheck:
-    def __init__(self, journal: Journal, trust: Trust, alone: bool, witness: Witness | None) -> None:
+    def __init__(self, journal: Journal, trust: Trust, alone: bool, observer: RunObserver | None) -> None:
         self._run, self._redacted = journal.run, bool(journal.redacted)
-        self._trust, self._alone, self._witness = trust, alone, witness
+        self._trust, self._alone, self._observer = trust, alone, observer
         self.examiner: Examiner | None = None
 
     def entry(self, entry: Entry) -> None:
@@ -77,8 +77,8 @@ class _RunCheck:
         except Exception as error:
             # The core trusts the shape of what a coordinator wrote, and a dishonest one can sign anything.
             raise Invalid(entry.seq, Rule.DECISION, f"it cannot be replayed: {error!r:.200}") from None
-        if self._witness is not None:
-            self._witness(self._run, self.examiner.plan.workflow, entry)
+        if self._observer is not None:
+            self._observer(self._run, self.examiner.plan.workflow, entry)
 
     def end(self) -> None:
         if self.examiner is not None:
@@ -86,8 +86,10 @@ class _RunCheck:
 
 
 class _Audit:
-    def __init__(self, witness: Witness | None, bundles: Iterable[bytes], roots: Iterable[Trust]) -> None:
-        self._witness = witness
+    def __init__(
+        self, observer: RunObserver | None, bundles: Iterable[bytes], roots: Iterable[Trust]
+    ) -> None:
+        self._observer = observer
         self._roots = {trust.mesh: trust for trust in roots}
         self._further: dict[str, bytes] = {}
         self.examiners: dict[tuple[str, str], Examiner] = {}
@@ -107,7 +109,7 @@ class _Audit:
         checks: dict[str, _RunCheck] = {}
 
         def check_for(journal: Journal, trust: Trust) -> _RunCheck:
-            checks[journal.run] = _RunCheck(journal, trust, not checks, self._witness)
+            checks[journal.run] = _RunCheck(journal, trust, not checks, self._observer)
             return checks[journal.run]
 
         report = chains.verify(bundle, trust, check_for)

@@ -1,1 +1,1 @@
-"""Leases, commits, mailboxes, timers and takeover around the core."""
+"""Driving one run, and finding runs to drive."""

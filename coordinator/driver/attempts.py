@@ -72,7 +72,7 @@ class Attempts:
         if (
             self.paused
             or ticket is None
-            or (seat := ticket.seat) is None
+            or (assignment := ticket.assignment) is None
             or (request := self._requests[id]).placed
         ):
             return
@@ -82,9 +82,9 @@ class Attempts:
             request.path,
             request.attempt,
             None,
-            seat.cell,
-            seat.detail,
-            objects=seat.objects,
+            assignment.cell,
+            assignment.detail,
+            objects=assignment.objects,
         )
         if context.apply(executing):
             context.agenda.durably(partial(self._start, id, ticket))

@@ -11,10 +11,10 @@ from cellmesh.coordinator.core.details import ChildNews
 from cellmesh.coordinator.core.origin import Origin, Parent
 from cellmesh.coordinator.core.requests import ChildRequest
 from cellmesh.coordinator.core.substitutes import table_record
-from cellmesh.coordinator.driver import keys, mail, starts
 from cellmesh.coordinator.driver.context import RunContext
-from cellmesh.coordinator.driver.starts import NewRun
-from cellmesh.coordinator.driver.storage import patiently
+from cellmesh.coordinator.runs import keys, mail, starts
+from cellmesh.coordinator.runs.starts import NewRun
+from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import SALT_SIZE, digest
 from cellmesh.journal.records import Kind, Record
@@ -33,7 +33,7 @@ class Children:
     def see_to(self, child: ChildRequest) -> None:
         """A start, pause or cancel is safe to repeat, so each coordinator of the parent sends it."""
         agenda = self._context.agenda
-        agenda.durably(lambda: agenda.spawn(patiently(partial(self._send, child.id, child.detail.run))))
+        agenda.durably(lambda: agenda.spawn(retrying(partial(self._send, child.id, child.detail.run))))
 
     async def _send(self, id: int, run: str) -> None:
         context, storage = self._context, self._context.storage
@@ -45,7 +45,7 @@ class Children:
                 await self._begin(self._new(child))
         # A child that is not yet made is made with its cancel or pause, so a late start finds it taken.
         elif exists or not await starts.submit(storage, self._new(child), order):
-            await storage.store.commit([await mail.letter(storage, run, order)])
+            await storage.store.commit([await mail.delivery(storage, run, order)])
 
     def _new(self, child: ChildRequest) -> NewRun:
         context, detail, workflow = self._context, child.detail, child.workflow
@@ -78,7 +78,7 @@ class Children:
             root=root,
             traceparent=context.summary.traceparent,
             hops=context.summary.hops,
-            stand_ins=None if table is None else table_record(table, now),
+            substitutes=None if table is None else table_record(table, now),
         )
 
     async def news(self) -> list[Write]:
@@ -93,7 +93,7 @@ class Children:
             return []
         if self._told is None:
             # A new coordinator must not send old values again: the parent may have newer ones by now.
-            stored = await patiently(lambda: self._context.storage.store.get(key))
+            stored = await retrying(lambda: self._context.storage.store.get(key))
             self._told = b"" if stored is None else stored.value
         payload = msgspec.json.encode(values)
         if (mark := run.digest("told", digest(payload).hex())) == self._told:
@@ -136,4 +136,4 @@ class Children:
             payload,
             os.urandom(SALT_SIZE),
         )
-        return await patiently(lambda: mail.letter(context.storage, parent.run, record, name))
+        return await retrying(lambda: mail.delivery(context.storage, parent.run, record, name))

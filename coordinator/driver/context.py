@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.driver import clock
-from cellmesh.coordinator.driver.appends import Appender
-from cellmesh.coordinator.driver.storage import Storage
-from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.driver.appender import Appender
 from cellmesh.coordinator.plans import Plan
+from cellmesh.coordinator.runs import clock
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.records import Record
 from cellmesh.journal.store.contract import Write
 

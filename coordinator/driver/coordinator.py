@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin, Status
-from cellmesh.coordinator.driver import admission, clock, keys, mail, owners, snapshots, starts, summaries
-from cellmesh.coordinator.driver.appends import Appender, Fenced
+from cellmesh.coordinator.driver.appender import Appender, Fenced
 from cellmesh.coordinator.driver.driver import Driver
-from cellmesh.coordinator.driver.loading import Damaged, Loaded, load
-from cellmesh.coordinator.driver.ports import Dispatch, Tenure
-from cellmesh.coordinator.driver.starts import NewRun
-from cellmesh.coordinator.driver.storage import Storage, patiently
-from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.driver.ports import Dispatch
+from cellmesh.coordinator.runs import admission, clock, keys, mail, owners, snapshots, starts, summaries
+from cellmesh.coordinator.runs.loading import Damaged, Loaded, load
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.starts import NewRun
+from cellmesh.coordinator.runs.storage import Storage, retrying
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind
 from cellmesh.journal.store.contract import (
@@ -41,7 +42,7 @@ log = logging.getLogger("cellmesh")
 
 
 @dataclass(slots=True)
-class Charge:
+class OwnedRun:
     """A run that this cell drives, or is about to claim."""
 
     task: asyncio.Task[None] = field(init=False)
@@ -51,9 +52,9 @@ class Charge:
 
 
 class Coordinator:
-    def __init__(self, storage: Storage, tenure: Tenure, dispatch: Dispatch) -> None:
-        self.storage, self.tenure, self._dispatch = storage, tenure, dispatch
-        self.charges: dict[str, Charge] = {}
+    def __init__(self, storage: Storage, session: CellSession, dispatch: Dispatch) -> None:
+        self.storage, self.session, self._dispatch = storage, session, dispatch
+        self.owned_runs: dict[str, OwnedRun] = {}
         self.overflowed = False
         """A run was passed over for lack of room."""
         self._loads = asyncio.Semaphore(LOADS_AT_ONCE)
@@ -62,58 +63,58 @@ class Coordinator:
     async def begin(self, new: NewRun) -> bool:
         """Make a run, and drive it if this cell may. False if it exists already."""
         run = new.summary.id
-        by_mail = new.stand_ins or new.summary.place
-        if by_mail or run in self.charges or not self._has_room() or not self.tenure.fits(new.summary):
+        by_mail = new.substitutes or new.summary.place
+        if by_mail or run in self.owned_runs or not self._has_room() or not self.session.fits(new.summary):
             return await starts.submit(self.storage, new)
-        appender = Appender(self.storage, self.tenure, run, 0, None)
+        appender = Appender(self.storage, self.session, run, 0, None)
         made: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         appender.unless, appender.made = new.unless, lambda: _settle(made, True)
-        charge = self.charges[run] = Charge(
+        owned_run = self.owned_runs[run] = OwnedRun(
             driver=self._driver(new.summary, Loaded.new(run, new.plan, new.start), appender)
         )
-        charge.task = asyncio.create_task(self._make(new, charge))
-        charge.task.add_done_callback(lambda _: _settle(made, False))
+        owned_run.task = asyncio.create_task(self._make(new, owned_run))
+        owned_run.task.add_done_callback(lambda _: _settle(made, False))
         # Short of success, the plain way tells a taken key from a lost lease or a full store.
         return await made or await starts.submit(self.storage, new)
 
     def consider(self, run: str) -> None:
         """Look at a run that may have mail, be due, or have lost its owner."""
-        if (charge := self.charges.get(run)) is not None:
-            charge.again = True
-            if charge.driver is not None:
-                charge.driver.ring()
+        if (owned_run := self.owned_runs.get(run)) is not None:
+            owned_run.again = True
+            if owned_run.driver is not None:
+                owned_run.driver.notify_mail()
         elif self._has_room():
-            charge = self.charges[run] = Charge()
-            charge.task = asyncio.create_task(self._adopt(run, charge))
+            owned_run = self.owned_runs[run] = OwnedRun()
+            owned_run.task = asyncio.create_task(self._adopt(run, owned_run))
         else:
             self.overflowed = True
 
     async def hand_over(self) -> None:
         """Give every run up in good order, so that peers need not wait for the lease to end."""
         self._leaving = True
-        while self.charges:
-            for charge in self.charges.values():
-                if charge.driver is not None:
-                    charge.driver.leave()
-            await asyncio.wait([charge.task for charge in self.charges.values()])
+        while self.owned_runs:
+            for owned_run in self.owned_runs.values():
+                if owned_run.driver is not None:
+                    owned_run.driver.leave()
+            await asyncio.wait([owned_run.task for owned_run in self.owned_runs.values()])
 
     def drop(self) -> Awaitable[object]:
         """Forget every run at once, as a cell must when its lease may have ended."""
         self._leaving = True
-        tasks = [charge.task for charge in self.charges.values()]
+        tasks = [owned_run.task for owned_run in self.owned_runs.values()]
         for task in tasks:
             task.cancel()
         return asyncio.gather(*tasks, return_exceptions=True)
 
     def _has_room(self) -> bool:
-        return not self._leaving and len(self.charges) < MAX_RUNS
+        return not self._leaving and len(self.owned_runs) < MAX_RUNS
 
     def _driver(self, summary: Summary, loaded: Loaded, appender: Appender) -> Driver:
-        if self.storage.witness is not None:
-            appender.witness = self.storage.witness(summary)
+        if self.storage.observer is not None:
+            appender.observer = self.storage.observer(summary)
         driver = Driver(
             self.storage,
-            self.tenure,
+            self.session,
             self._dispatch,
             self.begin,
             summary=summary,
@@ -124,40 +125,40 @@ class Coordinator:
             driver.leave()
         return driver
 
-    async def _make(self, new: NewRun, charge: Charge) -> None:
+    async def _make(self, new: NewRun, owned_run: OwnedRun) -> None:
         try:
-            if (driver := charge.driver) is not None:
+            if (driver := owned_run.driver) is not None:
                 driver.collect(new.writes)
                 await driver.drive()
         except Exception as error:
-            if charge.driver is not None and charge.driver.appender.fence:
-                await self._lose(new.summary.id, charge.driver.appender.fence, error)
+            if owned_run.driver is not None and owned_run.driver.appender.fence:
+                await self._lose(new.summary.id, owned_run.driver.appender.fence, error)
         finally:
-            self._release(new.summary.id, charge)
+            self._release(new.summary.id, owned_run)
 
-    async def _adopt(self, run: str, charge: Charge) -> None:
+    async def _adopt(self, run: str, owned_run: OwnedRun) -> None:
         fence = 0
         try:
-            if claimed := await patiently(lambda: self._claim(run, charge)):
+            if claimed := await retrying(lambda: self._claim(run, owned_run)):
                 summary, fence = claimed
                 async with self._loads:
-                    charge.driver = await patiently(lambda: self._restore(summary, fence))
-                charge.driver.ring()
-                await charge.driver.drive()
+                    owned_run.driver = await retrying(lambda: self._restore(summary, fence))
+                owned_run.driver.notify_mail()
+                await owned_run.driver.drive()
         except Exception as error:
             await self._lose(run, fence, error)
         finally:
-            self._release(run, charge)
+            self._release(run, owned_run)
 
-    def _release(self, run: str, charge: Charge) -> None:
-        del self.charges[run]
-        if charge.again and not self._leaving:
+    def _release(self, run: str, owned_run: OwnedRun) -> None:
+        del self.owned_runs[run]
+        if owned_run.again and not self._leaving:
             self.consider(run)
 
-    async def _claim(self, run: str, charge: Charge) -> tuple[Summary, int] | None:
-        store, owned, waited = self.storage.store, owners.ownership(run, self.tenure), False
-        while not self._leaving and self.tenure.holds():
-            charge.again = False
+    async def _claim(self, run: str, owned_run: OwnedRun) -> tuple[Summary, int] | None:
+        store, owned, waited = self.storage.store, owners.ownership(run, self.session), False
+        while not self._leaving and self.session.holds():
+            owned_run.again = False
             if (owner := await store.get(keys.owner(run))) is not None:
                 if not await owners.is_member(store, owner.value.decode()):
                     # Not overwritten: the next fence is the revision that creates the key anew.
@@ -174,7 +175,7 @@ class Coordinator:
             summary, revision = found
             if summary.place is not None:
                 await admission.release_if_cancelled(self.storage, run)
-            rank = None if summary.hold or summary.place else self.tenure.rank(summary)
+            rank = None if summary.hold or summary.place else self.session.rank(summary)
             if rank is None:
                 return None
             if rank and not waited:
@@ -187,10 +188,10 @@ class Coordinator:
             writes = [owned, Put(keys.live(run), b""), *summaries.writes(summary, awake)]
             unchanged = Modified(keys.summary(run), revision)
             if fence := await store.commit(
-                writes, [Created(owned.key, 0), unchanged, owners.lease_holds(self.tenure)]
+                writes, [Created(owned.key, 0), unchanged, owners.lease_holds(self.session)]
             ):
                 return awake, fence
-            if not await owners.is_member(store, self.tenure.lease):
+            if not await owners.is_member(store, self.session.lease):
                 return None
         return None
 
@@ -205,23 +206,25 @@ class Coordinator:
     async def _restore(self, summary: Summary, fence: int) -> Driver:
         storage, run = self.storage, summary.id
         if (loaded := await load(storage, run, await snapshots.read(storage, run))) is not None:
-            appender = Appender(storage, self.tenure, run, fence, loaded.head)
+            appender = Appender(storage, self.session, run, fence, loaded.head)
             driver = self._driver(summary, loaded, appender)
-            if appender.witness is not None:
-                await appender.witness.resumed(fence)
+            if appender.observer is not None:
+                await appender.observer.resumed(fence)
                 if self._leaving:
                     driver.leave()
             return driver
-        letters, _ = await mail.read(storage, run)
-        letter = next((each for each in letters if each.record and each.record.kind is Kind.START), None)
-        if letter is None or letter.record is None:
+        mail_items, _ = await mail.read(storage, run)
+        mail_item = next(
+            (each for each in mail_items if each.record and each.record.kind is Kind.START), None
+        )
+        if mail_item is None or mail_item.record is None:
             raise Damaged("it has no journal, and no start waits in its mailbox")
-        start = replace(letter.record, time=clock.now())
+        start = replace(mail_item.record, time=clock.now())
         plan = storage.plans.of(Origin.of(start), start)
         driver = self._driver(
-            summary, Loaded.new(run, plan, start), Appender(storage, self.tenure, run, fence, None)
+            summary, Loaded.new(run, plan, start), Appender(storage, self.session, run, fence, None)
         )
-        driver.collect([Delete(letter.key)])
+        driver.collect([Delete(mail_item.key)])
         return driver
 
     async def _lose(self, run: str, fence: int, error: Exception) -> None:
@@ -230,7 +233,7 @@ class Coordinator:
             return
         store = self.storage.store
         if fence:  # What was read after the run had changed hands says nothing about it.
-            owner = await patiently(lambda: owners.current(store, run))
+            owner = await retrying(lambda: owners.current(store, run))
             if owner is None or owner.created != fence:
                 return
         if isinstance(error, Damaged | Malformed | StoreError):
@@ -239,11 +242,11 @@ class Coordinator:
             place = traceback.extract_tb(error.__traceback__)[-1]
             reason = f"a fault in cellmesh: {type(error).__name__} in {place.name}, line {place.lineno}"
         log.error("run %s is held: %s", run, reason)
-        if fence and (found := await patiently(lambda: summaries.read(store, run))):
+        if fence and (found := await retrying(lambda: summaries.read(store, run))):
             held = replace(found[0], status=Status.HELD, hold=reason)
             writes = [*summaries.writes(found[0], held), Delete(keys.owner(run)), Delete(keys.live(run))]
-            ours = Created(keys.owner(run), fence), owners.lease_holds(self.tenure)
-            await patiently(lambda: store.commit(writes, ours))
+            ours = Created(keys.owner(run), fence), owners.lease_holds(self.session)
+            await retrying(lambda: store.commit(writes, ours))
 
 
 def _settle(made: asyncio.Future[bool], value: bool) -> None:

@@ -15,22 +15,23 @@ from cellmesh.coordinator.core.requests import (
     Timer,
     WaitRequest,
 )
-from cellmesh.coordinator.driver import clock, keys, mail, summaries
-from cellmesh.coordinator.driver.appends import Appender, Fenced
-from cellmesh.coordinator.driver.asking import Asking
+from cellmesh.coordinator.driver.appender import Appender, Fenced
 from cellmesh.coordinator.driver.attempts import Attempts
 from cellmesh.coordinator.driver.children import Children
 from cellmesh.coordinator.driver.context import Agenda, RunContext
-from cellmesh.coordinator.driver.loading import Loaded
-from cellmesh.coordinator.driver.mail import Letter
-from cellmesh.coordinator.driver.notices import Notices
-from cellmesh.coordinator.driver.ports import Dispatch, Tenure
+from cellmesh.coordinator.driver.ports import Dispatch
 from cellmesh.coordinator.driver.remote_children import RemoteChildren
-from cellmesh.coordinator.driver.snapshots import Snapshots
-from cellmesh.coordinator.driver.starts import NewRun
-from cellmesh.coordinator.driver.storage import Storage, patiently
+from cellmesh.coordinator.driver.snapshotter import Snapshotter
 from cellmesh.coordinator.driver.subscriptions import Subscriptions
-from cellmesh.coordinator.driver.summaries import Summary
+from cellmesh.coordinator.runs import clock, keys, mail, summaries
+from cellmesh.coordinator.runs.approvers import Approvers
+from cellmesh.coordinator.runs.loading import Loaded
+from cellmesh.coordinator.runs.mail import MailItem
+from cellmesh.coordinator.runs.notices import Notices
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.starts import NewRun
+from cellmesh.coordinator.runs.storage import Storage, retrying
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.proofs import BadProof, check_proof, needs_proof
@@ -48,7 +49,7 @@ class Driver:
     def __init__(
         self,
         storage: Storage,
-        tenure: Tenure,
+        session: CellSession,
         dispatch: Dispatch,
         begin: Callable[[NewRun], Awaitable[bool]],
         *,
@@ -57,17 +58,17 @@ class Driver:
         appender: Appender,
     ) -> None:
         self.storage, self.summary, self.run, self.appender = storage, summary, loaded.run, appender
-        self._tenure, self._agenda = tenure, Agenda()
+        self._session, self._agenda = session, Agenda()
         self._context = context = RunContext(
             storage, self.run, loaded.plan, summary, appender, self._agenda, self._apply
         )
-        self._attempts = Attempts(context, dispatch, tenure.identity.name)
+        self._attempts = Attempts(context, dispatch, session.identity.name)
         self._children = Children(context, begin)
-        self._remote_children = RemoteChildren(context, tenure.remotes)
+        self._remote_children = RemoteChildren(context, session.remotes)
         self._subscriptions = Subscriptions(context)
         self._notices = Notices(storage, self.run)
-        self._snapshots = Snapshots(storage, tenure.identity, appender, loaded.snapshot, loaded.tail_bytes)
-        self._asking = Asking()
+        self._snapshots = Snapshotter(storage, session.identity, appender, loaded.snapshot, loaded.tail_bytes)
+        self._approvers = Approvers()
         self._incidents: set[int] = set()
         self._seal: Record | None = None
         self._has_mail = False
@@ -91,7 +92,7 @@ class Driver:
             else:
                 self._see_to(request)
 
-    def ring(self) -> None:
+    def notify_mail(self) -> None:
         """The mailbox has changed."""
         self._has_mail = True
         self._agenda.wake()
@@ -105,7 +106,7 @@ class Driver:
         """Raises `Fenced` if the run is another's now."""
         try:
             # A run that was taken over may send out its open steps before it appends anything.
-            if self.appender.fence and not await patiently(self.storage.marks.intact):
+            if self.appender.fence and not await retrying(self.storage.marks.intact):
                 raise Fenced
             while True:
                 await self._decide()
@@ -138,7 +139,7 @@ class Driver:
                 self._attempts.see_to(request)
             case WaitRequest():
                 self._subscriptions.see_to(request)
-                self._asking.add(request)
+                self._approvers.add(request)
             case ChildRequest():
                 self._children.see_to(request)
             case RemoteChildRequest():
@@ -151,7 +152,7 @@ class Driver:
     def _forget(self, request: int) -> None:
         if not self._attempts.forget(request):
             self._subscriptions.forget(request)
-            self._asking.forget(request)
+            self._approvers.forget(request)
             self._incidents.discard(request)
 
     async def _decide(self) -> None:
@@ -184,19 +185,19 @@ class Driver:
 
     async def _read_mail(self) -> None:
         self._has_mail = False
-        letters, self._mail_revision = await patiently(lambda: mail.read(self.storage, self.run.id))
-        for letter in letters:
-            while letter.record is not None and (timer := mail.due_before(self.run, letter.record)):
+        mail_items, self._mail_revision = await retrying(lambda: mail.read(self.storage, self.run.id))
+        for mail_item in mail_items:
+            while mail_item.record is not None and (timer := mail.due_before(self.run, mail_item.record)):
                 self._apply(timer)
                 await self._settle()
-            if not self._deliver(letter):
-                self.appender.also([Delete(letter.key)])
+            if not self._deliver(mail_item):
+                self.appender.also([Delete(mail_item.key)])
             await self._settle()
-        if letters:
+        if mail_items:
             self._agenda.durably(self._subscriptions.look)
 
-    def _deliver(self, letter: Letter) -> bool:
-        record = letter.record
+    def _deliver(self, mail_item: MailItem) -> bool:
+        record = mail_item.record
         if record is None or record.kind not in mail.KINDS:
             return False
         if record.proof is not None or needs_proof(record, ""):
@@ -204,7 +205,7 @@ class Driver:
                 check_proof(self.storage.trust, self.run.id, self.appender.chain.intent(record.path), record)
             except (BadProof, Untrusted, KeyError):
                 return False
-        return self._apply(record, [Delete(letter.key)])
+        return self._apply(record, [Delete(mail_item.key)])
 
     async def _commit(self) -> None:
         appender, agenda = self.appender, self._agenda
@@ -220,13 +221,13 @@ class Driver:
             revised, notice = await self._notices.on(revised)
             if revised is not self.summary:
                 appender.also([*self._revise(revised), *notice])
-            if (asks := self._asking.asks()) != self.summary.asks:
+            if (asks := self._approvers.asks()) != self.summary.asks:
                 appender.also(self._revise(replace(self.summary, asks=asks)))
             if self._snapshots.is_due(self.run) and (snapshot := await self._snapshots.take(self.run)):
                 appender.also(snapshot)
         await appender.flush()
         if agenda.when_durable:
-            if not self._tenure.holds():
+            if not self._session.holds():
                 raise Fenced
             calls, agenda.when_durable = agenda.when_durable, []
             for call in calls:

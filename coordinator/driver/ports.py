@@ -6,10 +6,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from cellmesh.coordinator.core.requests import Placed
-from cellmesh.coordinator.driver.links import Remotes
-from cellmesh.coordinator.driver.summaries import Summary
 from cellmesh.executors.machine import Effect
-from cellmesh.journal.certificates import Identity
 from cellmesh.journal.records import Path, Record
 from cellmesh.placement.ladder import Requirements
 
@@ -33,7 +30,7 @@ class Job(Struct, frozen=True, gc=False):
     """When the attempt times out, by its coordinator's clock."""
 
 
-class Seat(Struct, frozen=True, gc=False):
+class Assignment(Struct, frozen=True, gc=False):
     """The ladder's choice, as the `executing` entry records it."""
 
     cell: str
@@ -45,7 +42,7 @@ class Ticket(Protocol):
     """An attempt's claim on a slot."""
 
     @property
-    def seat(self) -> Seat | None:
+    def assignment(self) -> Assignment | None:
         """None while it waits for one."""
 
     @property
@@ -71,29 +68,3 @@ class Dispatch(Protocol):
 
     def attach(self, placed: Placed) -> Ticket:
         """For an attempt that an earlier coordinator placed. If that cell is gone it reports a loss."""
-
-
-class Tenure(Protocol):
-    """A cell's place in the mesh, for as long as one lease lasts."""
-
-    @property
-    def identity(self) -> Identity: ...
-
-    @property
-    def lease(self) -> int: ...
-
-    @property
-    def joined(self) -> int:
-        """The revision at which the cell joined."""
-
-    @property
-    def remotes(self) -> Remotes: ...
-
-    def holds(self) -> bool:
-        """False once the lease may have ended, by the monotonic clock."""
-
-    def fits(self, run: Summary) -> bool:
-        """Whether this cell's certificate lets it coordinate the run."""
-
-    def rank(self, run: Summary) -> int | None:
-        """This cell's place in the line for a run that has no owner. None if it is not to take the run."""

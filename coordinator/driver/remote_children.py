@@ -8,10 +8,19 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.remote_children import Parting
 from cellmesh.coordinator.core.requests import RemoteChildRequest
-from cellmesh.coordinator.driver import links, trace_ids
 from cellmesh.coordinator.driver.context import RunContext
-from cellmesh.coordinator.driver.links import MAX_HOPS, Launch, Link, Refusal, Remotes, Silent, Standing, Want
-from cellmesh.coordinator.driver.storage import patiently
+from cellmesh.coordinator.runs import remote_links, trace_ids
+from cellmesh.coordinator.runs.remote_links import (
+    MAX_HOPS,
+    Launch,
+    Link,
+    Refusal,
+    Remotes,
+    Silent,
+    Standing,
+    Want,
+)
+from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.executors.details import ChildStatus
 from cellmesh.journal.records import Record
 from cellmesh.journal.store.contract import Modified, Write
@@ -45,7 +54,7 @@ class RemoteChildren:
         want = None
         while want is not self._wants[id][0]:
             want, step = self._wants[id]
-            link = await patiently(partial(self._linked, step, want))
+            link = await retrying(partial(self._linked, step, want))
             if link is not None and want is Want.START:
                 await self._start(step, link)
         del self._wants[id]
@@ -54,7 +63,7 @@ class RemoteChildren:
         """The link is stored before the first call, so a repeat goes to the same remote."""
         context = self._context
         while True:
-            found = await links.read(context.storage.store, step.detail.run)
+            found = await remote_links.read(context.storage.store, step.detail.run)
             old, revision = found or (self._new(step), 0)
             link = replace(old, remote_run=step.remote_run or old.remote_run)
             if found is None and step.remote is None:
@@ -64,10 +73,12 @@ class RemoteChildren:
                     self._tell(link.parted(context.now(), Parting.UNSTARTED, str(refusal)))
                     return None
             if link.want is not want:
-                link = links.wanting(link, want, context.now())
+                link = remote_links.wanting(link, want, context.now())
             if found is not None and link == old:
                 return link
-            if await context.appender.commit(links.keep(link), Modified(links.key(link.id), revision)):
+            if await context.appender.commit(
+                remote_links.keep(link), Modified(remote_links.key(link.id), revision)
+            ):
                 return link
             await context.appender.check()
 
@@ -111,11 +122,11 @@ class RemoteChildren:
         )
         while self._wants[step.id][0] is Want.START:
             try:
-                self._started(link, await patiently(partial(self._remotes.start, link, launch)))
+                self._started(link, await retrying(partial(self._remotes.start, link, launch)))
                 return
             except Refusal as refusal:
                 # An earlier call, whose answer was lost, may have made the child all the same.
-                orphan = links.keep(links.wanting(link, Want.ORPHAN, context.now()))
+                orphan = remote_links.keep(remote_links.wanting(link, Want.ORPHAN, context.now()))
                 self._tell(link.parted(context.now(), Parting.UNSTARTED, str(refusal)), orphan)
                 return
             except Silent as silence:
@@ -133,7 +144,7 @@ class RemoteChildren:
             return
         for record in variables:
             self._tell(record)
-        self._tell(link.ended(now, standing), links.drop(link))
+        self._tell(link.ended(now, standing), remote_links.drop(link))
 
     def _tell(self, record: Record, writes: Sequence[Write] = ()) -> None:
         self._context.agenda.soon(partial(self._context.apply, record, writes))

@@ -9,10 +9,10 @@ import msgspec
 
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.requests import Timer, WaitRequest
-from cellmesh.coordinator.driver import keys, owners
 from cellmesh.coordinator.driver.context import RunContext
-from cellmesh.coordinator.driver.inboxes import Message, Waiter
-from cellmesh.coordinator.driver.storage import patiently
+from cellmesh.coordinator.runs import keys, owners
+from cellmesh.coordinator.runs.inboxes import Message, Waiter
+from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.dsl.expr import Expression, ExpressionError
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.machine import Names, Subscription
@@ -112,7 +112,7 @@ class Subscriptions:
                 id for id, (waiting, _) in self._open.items() if _is_late(waiting, self._context.now())
             }
             for box in {self._box(subscription) for _, subscription in self._open.values()}:
-                await patiently(partial(self._search, box))
+                await retrying(partial(self._search, box))
             self._had_last_look = overdue
         self._looking = False
 
@@ -159,15 +159,15 @@ class Subscriptions:
         """True once the message is gone. Other runs may want it too, so it is claimed first."""
         self._claiming = None
         try:
-            if not keep and not await patiently(partial(self._claim, item)):
+            if not keep and not await retrying(partial(self._claim, item)):
                 return True
             if await self._offer(item, message, waiting, record, keep):
                 return True
-            await patiently(partial(self._release, item))
+            await retrying(partial(self._release, item))
             return False
         except asyncio.CancelledError:
             with suppress(StoreError):
-                await patiently(partial(self._release, item))
+                await retrying(partial(self._release, item))
             raise
 
     async def _offer(

@@ -16,7 +16,7 @@ from bench.chaos.network import Network
 from bench.chaos.witness import read_journal
 from bench.rig import BenchError
 from cellmesh.coordinator.audit.period import Outcome, audit
-from cellmesh.coordinator.driver import clock
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.bundles import read_bundle
 from tests.support.runs import opened
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from cellmesh.cell import home as home_module
-from cellmesh.cell.home import DAY, SELF_ENROLLED_DAYS, Home, HomeError
+from cellmesh.cell.home import folder as home_module
+from cellmesh.cell.home.folder import DAY, SELF_ENROLLED_DAYS, Home, HomeError
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.keys import public_from_text
 
@@ -56,7 +56,7 @@ def test_a_home_in_a_project_folder_hides_only_its_own_files(tmp_path):
 
 def test_racing_processes_agree_on_the_root_and_the_cells_key(tmp_path):
     script = (
-        "import sys; from cellmesh.cell.home import Home; print(flush=True); input();"
+        "import sys; from cellmesh.cell.home.folder import Home; print(flush=True); input();"
         "cell = Home(sys.argv[1]).create().cell_identity('east'); print(cell.mesh, cell.key.public.hex())"
     )
     command = [sys.executable, "-c", script, tmp_path / "home"]

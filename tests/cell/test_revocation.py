@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 import cellmesh
-from cellmesh.cell import rotation
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.coordinator.driver import revocations
+from cellmesh.cell.home import rotation
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.journal.certificates import Purpose, Untrusted
 from tests.support.api import LINK
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import cellmesh
-from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.service.local_client import LocalClient
 from tests.support.cells import mesh
 from tests.support.runs import Bench, opened, until
 from tests.support.scripted import says, scripted

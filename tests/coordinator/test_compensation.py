@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 
 from cellmesh import Rejected, Transient, Uncertain
-from tests.support.crashes import stories
+from tests.support.crashes import timelines
 from tests.support.documents import document, graph
 from tests.support.runs import until, write
 from tests.support.scripted import says, scripted
@@ -152,7 +152,7 @@ async def test_a_child_that_completes_just_as_its_parent_is_cancelled_is_undone(
     await site.down()
     await site.client.cancel(run)
     with monkeypatch.context() as patch:
-        patch.setattr("cellmesh.cell.cell.Cell._wants", lambda _, summary: summary.id == child)
+        patch.setattr("cellmesh.cell.runtime.cell.Cell._wants", lambda _, summary: summary.id == child)
         await site.up()
         await site.client.send("desk", None)
         assert (await site.finish(child)).status == "completed"
@@ -179,12 +179,12 @@ def test_a_saga_with_a_child_and_a_message_is_undone_whichever_commit_its_cell_d
     edges: [{{from: tell, to: call}}, {{from: call, to: c}}]
     """
     write(tmp_path, child, "child")
-    told = stories(write(tmp_path, parent), "each")
+    told = timelines(write(tmp_path, parent), "each")
     assert len(told) > 10
-    for story in told:
-        story.check_nothing_completed_ran_again()
-        effects = list({key: value for key, _, value in story.effects}.values())
-        assert (story.status, effects) == ("failed", ["b", "c", "undo parcel", "undo b"])
+    for timeline in told:
+        timeline.check_nothing_completed_ran_again()
+        effects = list({key: value for key, _, value in timeline.effects}.values())
+        assert (timeline.status, effects) == ("failed", ["b", "c", "undo parcel", "undo b"])
 
 
 async def test_two_children_of_one_step_that_both_completed_are_both_undone(site):

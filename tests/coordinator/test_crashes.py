@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 
 import cellmesh
-from tests.support.crashes import stories
+from tests.support.crashes import timelines
 from tests.support.runs import opened, write
 
 BRANCHING = """
@@ -39,13 +39,13 @@ edges:
 
 
 def test_a_crash_at_any_commit_boundary_ends_in_the_same_output(tmp_path):
-    told = stories(write(tmp_path, BRANCHING), "each")
-    assert sum(story.deaths for story in told) >= 10
+    told = timelines(write(tmp_path, BRANCHING), "each")
+    assert sum(timeline.deaths for timeline in told) >= 10
     expected = [{"each": [{"twice": 2}, {"twice": 4}, {"twice": 6}], "late": 12345678901234567890123}, 1.0]
-    for story in told:
-        assert (story.status, repr(story.output)) == ("completed", repr(expected))
-        assert "never" not in [value for _, _, value in story.effects]
-        story.check_nothing_completed_ran_again()
+    for timeline in told:
+        assert (timeline.status, repr(timeline.output)) == ("completed", repr(expected))
+        assert "never" not in [value for _, _, value in timeline.effects]
+        timeline.check_nothing_completed_ran_again()
 
 
 DECIDING = {
@@ -76,11 +76,11 @@ def test_a_deciding_node_survives_a_crash_at_any_point(tmp_path, kind):
           after: {{type: skill, skill: note, input: {{value: "${{{{ nodes.middle }}}}"}}}}
         edges: [{{from: before, to: middle}}, {{from: middle, to: after}}]
     """
-    told = stories(write(tmp_path, text), "each")
+    told = timelines(write(tmp_path, text), "each")
     assert len(told) > 4
-    for story in told:
-        assert story.output == {"after": expected}
-        story.check_nothing_completed_ran_again()
+    for timeline in told:
+        assert timeline.output == {"after": expected}
+        timeline.check_nothing_completed_ran_again()
 
 
 class Nesting:
@@ -153,10 +153,10 @@ KINDS = ("climb", "parallel", "join", "subgraph")
 @pytest.mark.parametrize("inner", KINDS)
 def test_every_nesting_is_right_on_a_later_pass_through_many_crashes(tmp_path, outer, inner):
     nesting, kinds = Nesting(tmp_path), ("climb", outer, inner)
-    (story,) = stories(nesting.file(kinds), "often", {"x": 2})
-    assert (story.status, story.output) == ("completed", nesting.value(kinds, 2))
-    assert story.deaths > 0
-    story.check_nothing_completed_ran_again()
+    (timeline,) = timelines(nesting.file(kinds), "often", {"x": 2})
+    assert (timeline.status, timeline.output) == ("completed", nesting.value(kinds, 2))
+    assert timeline.deaths > 0
+    timeline.check_nothing_completed_ran_again()
 
 
 async def test_every_nesting_is_right_without_a_crash(tmp_path):

@@ -4,9 +4,9 @@ from msgspec.structs import replace
 import cellmesh
 from cellmesh.coordinator.audit.page import page
 from cellmesh.coordinator.audit.replay import verify
-from cellmesh.coordinator.audit.story import Stories
+from cellmesh.coordinator.audit.timeline import Timelines
 from cellmesh.coordinator.core.substitutes import Canned, MockTable, table_record
-from cellmesh.coordinator.driver import starts
+from cellmesh.coordinator.runs import starts
 from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.redaction import Choice, select
 from tests.support.api import served
@@ -112,8 +112,8 @@ async def test_an_agent_talks_to_a_mocked_model_and_its_mocked_tools(site):
 async def test_a_mocked_approval_never_passes_for_a_real_one(site, answer, status):
     run = await mocked(site, ASK, nodes={"ask": answer})
     assert run.status == status
-    bundle, stories = await site.client.export(run.id), Stories()
-    html = page(verify(bundle, site.home.trust(), witness=stories.see), stories, bundle)
+    bundle, timelines = await site.client.export(run.id), Timelines()
+    html = page(verify(bundle, site.home.trust(), witness=timelines.see), timelines, bundle)
     assert "the record of a test" in html
     assert "a stand-in from a mock file" in html
     journals = read_bundle(bundle)

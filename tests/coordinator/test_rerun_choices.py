@@ -10,7 +10,7 @@ from msgspec.structs import replace
 import cellmesh
 from cellmesh import Rejected
 from cellmesh.coordinator.audit.replay import verify
-from cellmesh.coordinator.driver import keys, summaries
+from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.journal.store.contract import DeletePrefix, Put
 from tests.coordinator.test_reruns import CALL, again, chain
 from tests.support.etcd import Etcd

@@ -8,7 +8,7 @@ from collections import Counter
 from functools import partial
 
 import cellmesh
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from tests.support.cells import SKILLS
 from tests.support.etcd import HOW

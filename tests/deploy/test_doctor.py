@@ -6,10 +6,10 @@ import pytest
 import trustme
 
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.doctor import Health, Part, examine
-from cellmesh.cell.home import Home
-from cellmesh.coordinator.driver import clock
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.doctor import Health, Part, examine
+from cellmesh.cell.home.folder import Home
+from cellmesh.coordinator.runs import clock
 from tests.support.cells import mesh
 from tests.support.cli import Cli
 from tests.support.needs import free_port

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from cellmesh.cell.config import configure
-from cellmesh.cell.doctor import Health, examine
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.doctor import Health, examine
+from cellmesh.cell.home.folder import Home
 from cellmesh.journal.store.etcd.versions import ADVICE, is_recent
 from tests.support.etcd import Etcd
 from tests.support.needs import ROOT, free_port

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from cellmesh.cell import recovery
-from cellmesh.coordinator.driver import keys
+from cellmesh.cell.runtime import recovery
+from cellmesh.coordinator.runs import keys
 from tests.support.cells import SKILLS, mesh
 from tests.support.cli import Cli, environment
 from tests.support.etcd import HOW, Etcd

@@ -8,14 +8,14 @@ from contextlib import closing
 import pytest
 
 import cellmesh
-from cellmesh.cell import recovery
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import clock, marks
-from cellmesh.coordinator.driver.retention import sweep
-from cellmesh.coordinator.driver.retention_policy import DAY, Retention
-from cellmesh.coordinator.driver.storage import patiently
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.runtime import recovery
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.lifecycle.retention import sweep
+from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
+from cellmesh.coordinator.runs import clock, marks
+from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import Put, StoreError
 from tests.deploy.test_restore import Site, archived, chain, step
@@ -153,7 +153,7 @@ async def test_a_snapshot_of_etcd_is_noticed(tmp_path, cells_are):
                 restore, _ = await marks.read_restore(cells.storage.store)
                 return restore.generation and restore.recovered
 
-            await until(lambda: patiently(recovered))
+            await until(lambda: retrying(recovered))
             assert await is_held(cells, goes_on)
             assert (await cells.client.get(ends)).status == "completed"
             fresh = (await cells.run(chain(step()))).id

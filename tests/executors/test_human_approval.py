@@ -5,10 +5,10 @@ from contextlib import suppress
 import pytest
 
 from cellmesh import ClientError, Conflict
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.core.run import MovedOn
 from cellmesh.coordinator.core.waits import Expired
-from cellmesh.coordinator.driver import clock, posting
+from cellmesh.coordinator.runs import clock, posting
 from cellmesh.executors.human_approval import MAX_APPROVERS, MAX_REMARKS
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.certificates import Purpose
@@ -36,10 +36,10 @@ async def asked(site, settings, input=None, **options):
 
 async def ballot(site, run, voter, scheme="presence", **changes):
     """A vote on the mesh's word, and the outlook that it was made from."""
-    outlook = await posting.foresee(site.storage, run)
-    (step,) = outlook.run.requests()
+    projected = await posting.load_state(site.storage, run)
+    (step,) = projected.run.requests()
     detail = {"voter": voter, "scheme": scheme, "shown": step.detail.shown, **changes}
-    return outlook, Record(Kind.VOTE, clock.now(), step.path, step.attempt, "approved", None, detail, b"{}")
+    return projected, Record(Kind.VOTE, clock.now(), step.path, step.attempt, "approved", None, detail, b"{}")
 
 
 async def test_a_signed_vote_wakes_a_parked_run_and_is_in_the_output(site):
@@ -170,9 +170,9 @@ async def test_a_vote_is_bound_to_what_was_shown_and_a_message_is_no_vote(site):
     }
     with pytest.raises(Declined, match="something other than"):
         await posting.post(site.storage, *await ballot(site, run, "clerk", shown=bytes(32)))
-    outlook, vote = await ballot(site, run, "clerk")
+    projected, vote = await ballot(site, run, "clerk")
     with pytest.raises(Declined, match="only a person's vote"):
-        await posting.post(site.storage, outlook, Record(Kind.MESSAGE, vote.time, vote.path, 1, "approved"))
+        await posting.post(site.storage, projected, Record(Kind.MESSAGE, vote.time, vote.path, 1, "approved"))
 
 
 async def test_answers_must_fit_the_form_and_get_its_defaults(site):

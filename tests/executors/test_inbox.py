@@ -4,8 +4,9 @@ from contextlib import nullcontext
 import pytest
 
 from cellmesh import Conflict
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import clock, driver, keys, posting
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.driver import driver
+from cellmesh.coordinator.runs import clock, keys, posting
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Put, Untouched
@@ -260,7 +261,7 @@ async def test_a_link_takes_one_of_its_outcomes_with_answers_that_fit_its_form(s
 
     async def answer(outcome, payload):
         record = Record(Kind.MESSAGE, clock.now(), (("offer", None),), 1, outcome, payload=payload)
-        await posting.post(site.storage, await posting.foresee(site.storage, run), record)
+        await posting.post(site.storage, await posting.load_state(site.storage, run), record)
 
     for outcome, payload, why in [
         (None, b"{}", "one of"),

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import cellmesh
-from cellmesh.cell.skills import SkillError
+from cellmesh.cell.worker.loading import SkillError
 from tests.support.runs import opened, run
 
 ONE = "nodes: {a: {type: skill, skill: give}}"

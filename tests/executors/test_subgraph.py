@@ -105,7 +105,7 @@ async def test_a_child_that_ends_while_its_parent_has_no_cell_gives_its_outcome_
     child = await site.child(run)
     await site.parked(run)
     with monkeypatch.context() as patch:
-        patch.setattr("cellmesh.cell.cell.Cell._wants", lambda _, summary: summary.id == child)
+        patch.setattr("cellmesh.cell.runtime.cell.Cell._wants", lambda _, summary: summary.id == child)
         await site.restart()
         await site.client.send("desk", "done")
         await site.finish(child)

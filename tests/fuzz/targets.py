@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from cellmesh.coordinator.audit.page import page
 from cellmesh.coordinator.audit.replay import Verdict, verify
-from cellmesh.coordinator.audit.story import Stories
+from cellmesh.coordinator.audit.timeline import Timelines
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.encoding import Malformed, digest
@@ -32,9 +32,9 @@ EXPRESSIONS = [
 
 
 def _judge(data):
-    stories = Stories()
-    report = verify(data, KEYS.trust, witness=stories.see)
-    json.dumps(page(report, stories, data)).encode()
+    timelines = Timelines()
+    report = verify(data, KEYS.trust, witness=timelines.see)
+    json.dumps(page(report, timelines, data)).encode()
     return report
 
 

@@ -5,8 +5,8 @@ import resource
 
 import pytest
 
-from cellmesh.cell.wire import mocks
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client import mocks
+from cellmesh.cell.client.errors import Invalid
 from cellmesh.dsl import (
     build,
     durations,

@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from cellmesh.coordinator.audit import story
+from cellmesh.coordinator.audit import timeline
 from cellmesh.journal import (
     bundles,
     certificates,
@@ -215,6 +215,6 @@ async def test_blob_name(most, tmp_path):
 
 elsewhere(
     "Rows of a table in a report",
-    story.MAX_ROWS,
+    timeline.MAX_ROWS,
     "coordinator/audit/test_page.py::a_long_run_says_how_much_it_leaves_out",
 )

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import cellmesh
-from cellmesh.cell.wire import requests
+from cellmesh.cell.client import requests
 from cellmesh.coordinator.core import step
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.dsl.faults import DocumentError

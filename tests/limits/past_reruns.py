@@ -3,8 +3,8 @@
 import pytest
 
 import cellmesh
-from cellmesh.cell.wire import requests
-from cellmesh.coordinator.driver import rerun_index
+from cellmesh.cell.client import requests
+from cellmesh.coordinator.runs import rerun_index
 from tests.limits.stated import stated
 from tests.support.runs import opened
 

@@ -8,12 +8,17 @@ import pytest
 import cellmesh
 from cellmesh.cell.api import consent, limits
 from cellmesh.cell.api.settings import ApiSettings
-from cellmesh.cell.peers import reception
+from cellmesh.cell.client import requests
+from cellmesh.cell.peers import server as peer_server
 from cellmesh.cell.remotes.settings import RemoteSettings
-from cellmesh.cell.service import definitions, inspection, listing, passes, remotes, scheduler, schedules
+from cellmesh.cell.service import definitions
+from cellmesh.cell.service.identity import credentials
+from cellmesh.cell.service.remotes import management as remotes
+from cellmesh.cell.service.runs import inspection, listing
+from cellmesh.cell.service.schedules import management as schedules
+from cellmesh.cell.service.schedules import scheduler
 from cellmesh.cell.telemetry import counts, gauges
-from cellmesh.cell.wire import requests
-from cellmesh.coordinator.driver import crowding, links, notices, summaries
+from cellmesh.coordinator.runs import notices, queue_limit, remote_links, summaries
 from cellmesh.journal.store.contract import Put
 from tests.limits.stated import async_edge, edge, elsewhere, stated
 from tests.support.api import LINK, QUICK, document, served
@@ -206,11 +211,11 @@ async def test_gauge(most, site, monkeypatch):
     assert found["cellmesh_runs_held"] == most
 
 
-@stated("Steps that a cell keeps beyond its slots", reception.SPARE_ATTEMPTS)
+@stated("Steps that a cell keeps beyond its slots", peer_server.SPARE_ATTEMPTS)
 def test_spare_attempts(most):
     def has_room(kept):
         worker = SimpleNamespace(slots=2, attempts=dict.fromkeys(range(2 + kept - 1)))
-        return reception.Reception(None, None, None, worker)._has_room(SimpleNamespace(intent=b"new"))
+        return peer_server.PeerServer(None, None, None, worker)._has_room(SimpleNamespace(intent=b"new"))
 
     assert has_room(most) and not has_room(most + 1)
 
@@ -223,7 +228,7 @@ elsewhere(
 )
 elsewhere(
     "Runs in a line, or messages in an inbox",
-    crowding.MAX_WAITING,
+    queue_limit.MAX_WAITING,
     "cell/service/test_contract.py::a_full_line_refuses_new_starts_until_it_moves",
     lowered=True,
 )
@@ -234,7 +239,7 @@ elsewhere(
 )
 elsewhere(
     "A person's sessions, links, codes or keys",
-    passes.MAX_HELD,
+    credentials.MAX_HELD,
     "cell/api/test_presence.py::what_has_run_out_is_swept_and_what_is_held_is_bounded",
 )
 elsewhere(
@@ -252,7 +257,7 @@ elsewhere(
 )
 elsewhere(
     "Meshes that a line of children crosses",
-    links.MAX_HOPS,
+    remote_links.MAX_HOPS,
     "cell/remotes/test_children.py::workflows_that_start_each_other_come_to_an_end",
 )
 for row, rate in (

@@ -10,10 +10,10 @@ import pytest
 import trustme
 
 from cellmesh.cell.config import ConfigError, configure
-from cellmesh.cell.home import Home
-from cellmesh.cell.key_files import key_at, write_file
-from cellmesh.cell.listening import listen
-from cellmesh.coordinator.driver import clock
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.home.key_files import key_at, write_file
+from cellmesh.cell.runtime.listening import listen
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.certificates import Purpose, certify
 from cellmesh.journal.keys import Form, to_text
 from tests.support.cells import mesh

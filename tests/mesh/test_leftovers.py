@@ -2,8 +2,8 @@ import asyncio
 from types import SimpleNamespace
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.connect import connected
-from cellmesh.cell.peers.leftovers import has_moved_on
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.peers.finished_attempts import has_moved_on
 from cellmesh.journal import entries
 from cellmesh.journal.encoding import digest
 from tests.support.runs import opened

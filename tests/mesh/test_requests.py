@@ -8,13 +8,13 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.folder import Home
 from cellmesh.cell.peers.messages import PATH, Envelope, Order, Reply, Request, seal, unseal
+from cellmesh.cell.runtime.membership import Membership
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
-from cellmesh.cell.worker.membership import Membership
-from cellmesh.coordinator.driver import clock, keys
 from cellmesh.coordinator.driver.ports import Job
+from cellmesh.coordinator.runs import clock, keys
 from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.journal.certificates import Identity, Purpose
 from cellmesh.journal.proofs import check_proof, decode_record

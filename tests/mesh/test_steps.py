@@ -6,7 +6,7 @@ import time
 import pytest
 
 from cellmesh import Conflict, Status
-from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.worker.worker import Worker
 from tests.support.runs import opened, until, write
 

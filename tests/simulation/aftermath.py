@@ -3,7 +3,7 @@
 from collections import Counter
 
 from cellmesh.coordinator.audit.replay import Verdict, verify
-from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.records import Kind
 from tests.support.saved_states import check_saved_states
@@ -28,11 +28,13 @@ def unfinished(world):
     if left := at_stake(world):
         return left
     for name, host in world.hosts.items():
-        if host.cell is None or (term := host.cell.term) is None:
+        if host.cell is None or (term := host.cell.session) is None:
             return f"{name} has not joined"
-        if term.worker.attempts or term.worker.busy or term.coordinator.charges:
+        if term.worker.attempts or term.worker.busy or term.coordinator.owned_runs:
             return f"{name} still keeps an attempt or a run"
-        if any(term.dispatcher.reserved.values()) or any(h.given for h in term.dispatcher.hands.values()):
+        if any(term.dispatcher.reserved.values()) or any(
+            h.given for h in term.dispatcher.worker_handles.values()
+        ):
             return f"{name} still counts a slot as taken"
     return None
 

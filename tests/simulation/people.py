@@ -4,8 +4,8 @@ import asyncio
 import re
 from contextlib import suppress
 
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.wire.errors import Conflict, NotFound, Unproven
+from cellmesh.cell.client.errors import Conflict, NotFound, Unproven
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.records import Kind, path_text
 from cellmesh.journal.store.contract import Unavailable

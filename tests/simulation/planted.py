@@ -4,12 +4,12 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from cellmesh.cell.peers.reception import Reception
+from cellmesh.cell.peers.server import PeerServer
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.core import serialization
 from cellmesh.coordinator.core.step import Step
-from cellmesh.coordinator.driver import keys, owners
 from cellmesh.coordinator.driver.driver import Driver
+from cellmesh.coordinator.runs import keys, owners
 from cellmesh.executors.machine import Fault
 from cellmesh.journal.store.contract import Created
 from cellmesh.placement import ladder
@@ -35,7 +35,7 @@ def _is_fence(condition):
 
 def ignored_lease():
     """An owner key counts until it is deleted, although its cell's lease has ended."""
-    return patch.object(owners, "lease_holds", lambda tenure: Created("nothing", 0))
+    return patch.object(owners, "lease_holds", lambda session: Created("nothing", 0))
 
 
 def effect_before_intent():
@@ -76,10 +76,10 @@ def forgotten_attempt():
 def unchecked_sender():
     """A peer takes a job without asking the store who coordinates the run."""
 
-    async def trusting(reception, request):
+    async def trusting(peer_server, request):
         return {(order.job.run, order.job.fence) for order in request.orders}
 
-    return patch.object(Reception, "_owned", trusting)
+    return patch.object(PeerServer, "_owned", trusting)
 
 
 def ignored_hold():

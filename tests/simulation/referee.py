@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from cellmesh.coordinator.driver import keys, snapshots
+from cellmesh.coordinator.runs import keys, snapshots
 from cellmesh.journal import entries
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.records import Kind, path_text

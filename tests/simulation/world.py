@@ -14,14 +14,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from cellmesh.cell.cell import Cell
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import Home
-from cellmesh.cell.peers.reception import Reception
-from cellmesh.cell.worker.membership import NameTaken
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.peers.server import PeerServer
+from cellmesh.cell.runtime.cell import Cell
+from cellmesh.cell.runtime.membership import NameTaken
 from cellmesh.cell.worker.worker import Attempt, Worker
-from cellmesh.coordinator.driver import archive, sequencer
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.ledger import sequencer
+from cellmesh.coordinator.lifecycle import archive
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
 from cellmesh.journal.keys import Key
 from cellmesh.journal.store.contract import Unavailable
@@ -102,9 +103,11 @@ class Host:
 
     async def _serve(self):
         world = self._world
-        duties = [archive.keep_archiving, partial(sequencer.keep_sequencing, identity=world.ledger)]
+        background_tasks = [archive.keep_archiving, partial(sequencer.keep_sequencing, identity=world.ledger)]
         home, storage = Home(Path("unused")), world.storage(self.process)
-        cell = Cell(home, self._config, storage, self.identity, {}, url=self._name, duties=duties)
+        cell = Cell(
+            home, self._config, storage, self.identity, {}, url=self._name, background_tasks=background_tasks
+        )
         try:
             async with cell.running():
                 self.cell = cell
@@ -211,15 +214,15 @@ class World(logging.Handler):
     def _inhabited(self):
         """Clocks, randomness, threads, sockets and effects are replaced. All else is the product's own."""
         stack, loop, network = ExitStack(), self.loop, Network(self)
-        answer, start, context = Reception.answer, Worker.start, Attempt._context
+        answer, start, context = PeerServer.answer, Worker.start, Attempt._context
 
         def watched_context(attempt):
             INTENT.set(attempt.job.intent)
             return context(attempt)
 
-        async def watched_answer(reception, message):
+        async def watched_answer(peer_server, message):
             _OWNERS.set(self.referee.owners())
-            return await answer(reception, message)
+            return await answer(peer_server, message)
 
         def watched_start(worker, job, report, stopping, holder=None, *more):
             if holder is not None:
@@ -231,14 +234,16 @@ class World(logging.Handler):
             "time.time_ns": loop.wall_ns,
             "time.sleep": sleep,
             "os.urandom": random.Random(f"entropy {self.seed}").randbytes,
-            "cellmesh.cell.worker.membership.threading": SimpleNamespace(Thread=Thread, Event=Event),
-            "cellmesh.coordinator.driver.snapshots.EVERY": self.random.choice((-10, 4, 64)),
-            "cellmesh.coordinator.driver.snapshots.WHEN_PARKING": self.random.choice((1, 12)),
-            "cellmesh.coordinator.driver.snapshots.SPILL_SIZE": self.random.choice((0, 32 * 1024, 32 * 1024)),
+            "cellmesh.cell.runtime.membership.threading": SimpleNamespace(Thread=Thread, Event=Event),
+            "cellmesh.coordinator.driver.snapshotter.EVERY": self.random.choice((-10, 4, 64)),
+            "cellmesh.coordinator.driver.snapshotter.WHEN_PARKING": self.random.choice((1, 12)),
+            "cellmesh.coordinator.driver.snapshotter.SPILL_SIZE": self.random.choice(
+                (0, 32 * 1024, 32 * 1024)
+            ),
             **remembered(),
-            "cellmesh.cell.tenure.Direct": lambda config: network,
-            "cellmesh.cell.cell.providers": partial(scripted_providers, self),
-            "cellmesh.cell.peers.reception.Reception.answer": watched_answer,
+            "cellmesh.cell.runtime.lease_session.Direct": lambda config: network,
+            "cellmesh.cell.runtime.cell.providers": partial(scripted_providers, self),
+            "cellmesh.cell.peers.server.PeerServer.answer": watched_answer,
             "cellmesh.cell.worker.worker.Worker.start": watched_start,
             "cellmesh.cell.worker.worker.Attempt._context": watched_context,
         }.items():

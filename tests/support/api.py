@@ -8,11 +8,11 @@ from aiohttp import web
 import cellmesh
 from cellmesh.cell import api
 from cellmesh.cell.api.settings import ApiSettings
-from cellmesh.cell.cell import Cell, embedded_identity
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.service.local_client import LocalClient
 
 ALL = ("read", "drive", "admin")
 

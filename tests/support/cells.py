@@ -20,12 +20,12 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.worker import members
-from cellmesh.coordinator.driver import keys
-from cellmesh.coordinator.driver.storage import patiently
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.storage import retrying
 from tests.support.cli import PROGRAM, environment
 from tests.support.needs import free_port
 from tests.support.relay import Relay
@@ -155,14 +155,14 @@ class Cells(Bench):
         return [await cell.ready() for cell in started]
 
     async def members(self):
-        live = await patiently(lambda: members.live(self.storage.store, self.storage.trust))
+        live = await retrying(lambda: members.live(self.storage.store, self.storage.trust))
         return {member.name: member for member, _ in live}
 
     async def coordinator(self, run, *, other_than=None):
         """Wait until a cell owns the run."""
 
         async def owner():
-            item = await patiently(lambda: self.storage.store.get(keys.owner(run)))
+            item = await retrying(lambda: self.storage.store.get(keys.owner(run)))
             names = [
                 name for name, m in (await self.members()).items() if item and m.lease == int(item.value)
             ]

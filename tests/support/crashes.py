@@ -16,7 +16,7 @@ from itertools import count
 from pathlib import Path
 
 import cellmesh
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.journal.store.sqlite.store import SqliteStore
 
@@ -24,7 +24,7 @@ DIED = 9
 
 
 @dataclass
-class Story:
+class Timeline:
     """What became of one run."""
 
     status: str
@@ -45,12 +45,12 @@ class Story:
         assert not Counter(last.values()) - Counter(attempt for _, _, attempt in self.completed)
 
 
-def stories(document, mode, input=None):
+def timelines(document, mode, input=None):
     """`never`: no crash. `each`: a story for every commit boundary. `often`: one story of many deaths."""
     command = [sys.executable, __file__, str(document), mode, json.dumps(input)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stderr
-    return [Story(**json.loads(line)) for line in done.stdout.splitlines()]
+    return [Timeline(**json.loads(line)) for line in done.stdout.splitlines()]
 
 
 def _die_at(boundary):
@@ -88,8 +88,8 @@ async def _live(folder, document, given, deaths):
         ]
         verdict = verify(await mesh.export(run.id), Home(folder / "home").trust()).verdict
     effects = [json.loads(line) for line in (folder / "effects").read_text().splitlines()]
-    story = Story(run.status, run.output, verdict, deaths, effects, completed)
-    print(json.dumps(vars(story)), flush=True)
+    timeline = Timeline(run.status, run.output, verdict, deaths, effects, completed)
+    print(json.dumps(vars(timeline)), flush=True)
 
 
 def _dies(folder, document, given, boundary, deaths):

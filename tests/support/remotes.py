@@ -7,13 +7,13 @@ import aiohttp
 from aiohttp import web
 
 from cellmesh.cell import api
-from cellmesh.cell.cell import Cell, embedded_identity
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.remotes.courier import keep_delivering
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import keys, links
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.remotes.notice_sender import keep_delivering
+from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.runs import keys, remote_links
 from tests.support.api import QUICK, document
 from tests.support.needs import free_port
 from tests.support.runs import Bench, until
@@ -55,7 +55,10 @@ class Side(Bench):
         return (await self.client.runs()).runs[::-1]
 
     async def links(self):
-        return [links.decode(item.value) for item in (await self.storage.store.range(links.LINKS)).items]
+        return [
+            remote_links.decode(item.value)
+            for item in (await self.storage.store.range(remote_links.LINKS)).items
+        ]
 
     async def attached(self, run, other_than=None):
         """The id of the run's remote child, once its link has it too."""
@@ -97,10 +100,12 @@ async def side(folder, settings, tls=None):
     async with AsyncExitStack() as stack:
         storage = await stack.enter_async_context(connected(home, config))
 
-        async def deliver(storage, tenure):
-            await keep_delivering(storage, tenure, settings=config.remotes)
+        async def deliver(storage, session):
+            await keep_delivering(storage, session, settings=config.remotes)
 
-        cell = Cell(home, config, storage, embedded_identity(home, config), {}, url=url, duties=[deliver])
+        cell = Cell(
+            home, config, storage, embedded_identity(home, config), {}, url=url, background_tasks=[deliver]
+        )
         made = Side(folder, LocalClient(storage, cell))
         made.storage, made.cell, made.url, made.seen = storage, cell, url, []
 

@@ -1,11 +1,11 @@
 """Every journal that a test leaves behind is replayed, whatever the test itself looked at."""
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.audit.replay import Verdict, verify
-from cellmesh.coordinator.driver import keys
-from cellmesh.coordinator.driver.export import export
+from cellmesh.coordinator.ledger.export import export
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.store.contract import scan
 from tests.support.saved_states import check_saved_states

@@ -6,7 +6,7 @@ import time
 from contextlib import asynccontextmanager
 
 import cellmesh
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.audit.replay import Verdict, verify
 
 PATIENCE = 60

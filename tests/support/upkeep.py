@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import cellmesh
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected, ledger_identity
+from cellmesh.cell.home.connect import connected, ledger_identity
 from cellmesh.coordinator.audit.period import audit
-from cellmesh.coordinator.driver import export, sequencer
-from cellmesh.coordinator.driver.archive import Archiver
+from cellmesh.coordinator.ledger import export, sequencer
+from cellmesh.coordinator.lifecycle.archive import Archiver
 from cellmesh.journal.certificates import Identity
 from tests.support.runs import Bench, opened, write
 from tests.support.skills import COMMON

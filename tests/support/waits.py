@@ -7,10 +7,11 @@ import pytest
 
 import cellmesh
 from cellmesh.cell.config import Config
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import driver, keys
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.driver import driver
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.store.contract import scan
 from tests.support.replays import replay_store

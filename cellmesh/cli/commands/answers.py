@@ -9,9 +9,9 @@ from urllib.parse import unquote
 
 import typer
 
-from cellmesh.cell.home import Home
-from cellmesh.cell.wire.errors import Conflict, Invalid, NotFound
-from cellmesh.cell.wire.views import Run, Step, StepState
+from cellmesh.cell.client.errors import Conflict, Invalid, NotFound
+from cellmesh.cell.client.views import Run, Step, StepState
+from cellmesh.cell.home.folder import Home
 from cellmesh.cli import output
 from cellmesh.cli.client import Client, Target
 from cellmesh.cli.commands import Panel, command

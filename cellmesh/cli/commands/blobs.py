@@ -29,8 +29,8 @@ async def move(
     as_json: AsJson = False,
 ) -> None:
     """With the cells stopped: copy every blob to another blob store, and make that the mesh's."""
-    from cellmesh.cell.recovery import outwait_cells
-    from cellmesh.coordinator.driver import relocation
+    from cellmesh.cell.runtime.recovery import outwait_cells
+    from cellmesh.coordinator.lifecycle import relocation
 
     target, sources = open_blobs(address), [open_blobs(each) for each in others or ()]
     async with place.storage() as storage:

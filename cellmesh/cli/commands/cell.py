@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from cellmesh.cell.config import Config, LogFormat
-from cellmesh.cell.skills import gather
 from cellmesh.cell.telemetry.logs import JsonLines
+from cellmesh.cell.worker.loading import gather
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import Place, pairs
@@ -44,7 +44,7 @@ async def cell(
     until_eof: Annotated[bool, typer.Option("--until-eof", hidden=True)] = False,
 ) -> None:
     """Run a cell of the mesh. SIGTERM or Ctrl-C hands its runs over, and a second one stops it at once."""
-    from cellmesh.cell.server import Server
+    from cellmesh.cell.runtime.server import Server
 
     config = place.settings(
         name=name,

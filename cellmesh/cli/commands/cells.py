@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from cellmesh.cell.wire.inspection import LiveCell, Ruling
+from cellmesh.cell.client.inspection import LiveCell, Ruling
 from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command

@@ -10,16 +10,16 @@ from typing import Annotated
 
 import typer
 
+from cellmesh.cell.client.views import Scope
 from cellmesh.cell.config import ConfigError
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.wire.views import Scope
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.commands.cell import until_signalled
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import Place, json_value
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import Json
 from cellmesh.journal.records import Kind
 

@@ -19,7 +19,7 @@ async def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check the store, the blob store, certificates, peers and the clock. Exit status 1 if any is bad."""
-    from cellmesh.cell.doctor import Health, examine
+    from cellmesh.cell.home.doctor import Health, examine
 
     findings = await examine(place.home, place.settings(name=name))
     if as_json:

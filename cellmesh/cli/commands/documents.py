@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client.errors import Invalid
 from cellmesh.cli import output, workflows
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.connect import LEDGER
-from cellmesh.cell.home import ENROLLED_DAYS, Home
-from cellmesh.cell.key_files import HomeError, read_file, write_file
-from cellmesh.cell.rotation import keep_revocation
-from cellmesh.cell.service import directory
-from cellmesh.cell.service.views import moment
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.home.connect import LEDGER
+from cellmesh.cell.home.folder import ENROLLED_DAYS, Home
+from cellmesh.cell.home.key_files import HomeError, read_file, write_file
+from cellmesh.cell.home.rotation import keep_revocation
+from cellmesh.cell.service.identity import directory
+from cellmesh.cell.service.runs.views import moment
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import AsJson, Place, pairs

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.wire.errors import Conflict, Invalid
+from cellmesh.cell.client.errors import Conflict, Invalid
 from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
@@ -75,8 +75,8 @@ async def export(
 
 
 async def _export_all(place: Target, out: Path, as_json: bool) -> None:
-    from cellmesh.cell.connect import ledger_identity
-    from cellmesh.coordinator.driver.export import export_all
+    from cellmesh.cell.home.connect import ledger_identity
+    from cellmesh.coordinator.ledger.export import export_all
 
     if place.url:
         raise Invalid("--all reads the store itself: leave out --url")
@@ -107,8 +107,9 @@ async def redact(
 ) -> None:
     """Erase payloads of an ended run and its children for good: those that you choose, or else all."""
     from cellmesh.coordinator.core.ids import RUN_ID
-    from cellmesh.coordinator.driver import archive, summaries
-    from cellmesh.coordinator.driver.export import export as journals_of
+    from cellmesh.coordinator.ledger.export import export as journals_of
+    from cellmesh.coordinator.lifecycle import archive
+    from cellmesh.coordinator.runs import summaries
 
     choice = _choice(not (node or entry or text), node, entry, text, copies)
     async with own_storage(place) as storage:

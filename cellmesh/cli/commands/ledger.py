@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cellmesh.cell.connect import ledger_identity
-from cellmesh.cell.key_files import read_revocations, read_trust
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.home.connect import ledger_identity
+from cellmesh.cell.home.key_files import read_revocations, read_trust
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Place
-from cellmesh.coordinator.driver.storage import Storage
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.checkpoints import MAX_NOTE_SIZE, is_checkpoint
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ async def checkpoint(
     as_json: AsJson = False,
 ) -> None:
     """Sign the ledger as it stands. An auditor keeps this, to see later that no run has gone or changed."""
-    from cellmesh.coordinator.driver import sequencer
+    from cellmesh.coordinator.ledger import sequencer
 
     async with own_storage(place) as storage:
         latest = await sequencer.checkpoint(storage, ledger_identity(place.home))

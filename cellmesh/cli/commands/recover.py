@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client.errors import Invalid
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
@@ -20,7 +20,7 @@ def note_leases(cells: list[str]) -> None:
 @command(app, Panel.MESH)
 async def recover(place: Place, as_json: AsJson = False) -> None:
     """After a restore, before any cell starts: hold unfinished runs, and take back those archived since."""
-    from cellmesh.cell import recovery
+    from cellmesh.cell.runtime import recovery
 
     async with place.storage() as storage:
         done = await recovery.recover(storage, note_leases)
@@ -48,7 +48,7 @@ async def release(
     as_json: AsJson = False,
 ) -> None:
     """Let cells go on with runs that `recover` held. Steps that the backup lacks run again."""
-    from cellmesh.cell import recovery
+    from cellmesh.cell.runtime import recovery
 
     if bool(runs) == everything:
         raise Invalid("name the runs to release, or give --all")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.skills import gather
-from cellmesh.cell.wire.errors import Conflict
-from cellmesh.cell.wire.views import Run
+from cellmesh.cell.client.errors import Conflict
+from cellmesh.cell.client.views import Run
+from cellmesh.cell.worker.loading import gather
 from cellmesh.cli import output, reports, workflows
 from cellmesh.cli.client import Client, Target
 from cellmesh.cli.commands import Panel, command
@@ -28,7 +28,7 @@ async def pause(
     as_json: AsJson = False,
 ) -> None:
     """Let no further step of a run or its children begin. Steps under way finish."""
-    from cellmesh.cell.recovery import RESTORED
+    from cellmesh.cell.runtime.recovery import RESTORED
 
     async with target.client() as mesh:
         if lift and (await mesh.get(run)).error == RESTORED:

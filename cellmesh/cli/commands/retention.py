@@ -6,12 +6,13 @@ from typing import Annotated
 import msgspec
 import typer
 
-from cellmesh.cell.wire.errors import Conflict, Invalid
+from cellmesh.cell.client.errors import Conflict, Invalid
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import AsJson, Place
-from cellmesh.coordinator.driver import clock, retention_policy
-from cellmesh.coordinator.driver.retention_policy import MAX_DAYS, Policy, Retention
+from cellmesh.coordinator.lifecycle import retention_policy
+from cellmesh.coordinator.lifecycle.retention_policy import MAX_DAYS, Policy, Retention
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.certificates import Untrusted
 
 app = typer.Typer()
@@ -45,7 +46,7 @@ async def set_(
     as_json: AsJson = False,
 ) -> None:
     """Sign the policy with the root's key, for all cells and tenants. Windows that are not given stay."""
-    from cellmesh.coordinator.driver.retention import count_outlived
+    from cellmesh.coordinator.lifecycle.retention import count_outlived
 
     given = {
         "finished_run_days": finished_run_days,

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.connect import LEDGER, ledger_identity
-from cellmesh.cell.key_files import read_file
-from cellmesh.cell.wire.errors import Invalid
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.home.connect import LEDGER, ledger_identity
+from cellmesh.cell.home.key_files import read_file
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import AsJson, Place
@@ -31,7 +31,7 @@ def rotate(
     as_json: AsJson = False,
 ) -> None:
     """Replace a key. What the old one signed still verifies."""
-    from cellmesh.cell import rotation
+    from cellmesh.cell.home import rotation
 
     home, name = place.home, _named(purpose, name)
     if purpose is Purpose.ROOT:
@@ -70,8 +70,9 @@ async def revoke(
     as_json: AsJson = False,
 ) -> None:
     """Withdraw a name's keys, or the earlier root keys. Runs that are already sealed stay good."""
-    from cellmesh.cell import rotation
-    from cellmesh.coordinator.driver import revocations, sequencer
+    from cellmesh.cell.home import rotation
+    from cellmesh.coordinator.ledger import sequencer
+    from cellmesh.coordinator.lifecycle import revocations
 
     home, name = place.home, _named(purpose, name)
     home.root_key(f"revoke the key of {name!r}")

@@ -7,19 +7,19 @@ from typing import Annotated, Any
 
 import typer
 
+from cellmesh.cell.client.mocks import mock_file
+from cellmesh.cell.client.requests import MAX_PAGE
+from cellmesh.cell.client.views import Run
 from cellmesh.cell.config import Config, ConfigError
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.service.driving import checked_input, refuse_two_person
-from cellmesh.cell.skills import gather
-from cellmesh.cell.wire.mocks import mock_file
-from cellmesh.cell.wire.requests import MAX_PAGE
-from cellmesh.cell.wire.views import Run
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.service.runs.driving import checked_input, refuse_two_person
+from cellmesh.cell.worker.loading import gather
 from cellmesh.cli import fitness, output, workflows
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.embedded import Equipment, session
 from cellmesh.cli.initiators import As, stated
 from cellmesh.cli.options import AsJson, Input, Key, Place, Source, json_value
-from cellmesh.coordinator.driver import summaries
+from cellmesh.coordinator.runs import summaries
 from cellmesh.dsl.faults import choices, quoted
 from cellmesh.executors.effects.config import load_secrets
 from cellmesh.executors.machine import EffectKind
@@ -85,7 +85,7 @@ async def resume(
     as_json: AsJson = False,
 ) -> None:
     """Go on with runs that were interrupted, or are named and paused. No completed step runs again."""
-    from cellmesh.cell.recovery import RESTORED, release
+    from cellmesh.cell.runtime.recovery import RESTORED, release
 
     settings = equipment.settings(place)
     if not runs and not place.home.exists:

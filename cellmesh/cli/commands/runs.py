@@ -7,9 +7,9 @@ from typing import Annotated
 import msgspec
 import typer
 
-from cellmesh.cell.service.driving import checked_input, refuse_two_person
-from cellmesh.cell.wire.requests import MAX_PAGE
-from cellmesh.cell.wire.views import Entry, Run, StepState
+from cellmesh.cell.client.requests import MAX_PAGE
+from cellmesh.cell.client.views import Entry, Run, StepState
+from cellmesh.cell.service.runs.driving import checked_input, refuse_two_person
 from cellmesh.cli import output, reports, workflows
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command

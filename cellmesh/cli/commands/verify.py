@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cellmesh.cell.home import Home
-from cellmesh.cell.key_files import read_revocations, read_trust
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.home.key_files import read_revocations, read_trust
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
@@ -55,20 +55,20 @@ def verify(
 ) -> None:
     """Replay a bundle offline and give a verdict. Exit status 0 only for `complete`."""
     from cellmesh.coordinator.audit import replay
-    from cellmesh.coordinator.audit.story import Stories
+    from cellmesh.coordinator.audit.timeline import Timelines
 
     trust = read_trust(root) if root else (Home(home) if home else Home.default()).trust()
     roots = [read_trust(file) for file in remote_root or ()]
     for file in revocations or ():
         _learn(file, [*roots, trust])
-    stories = Stories()
+    timelines = Timelines()
     data = _bundle(bundle)
     found = replay.verify(
         data,
         trust,
         bundles=[_bundle(file) for file in remote or ()],
         roots=roots,
-        witness=stories.see if report else None,
+        observer=timelines.see if report else None,
     )
     if report:
         from cellmesh.coordinator.audit.page import page
@@ -76,7 +76,7 @@ def verify(
         if report.exists() and report.samefile(bundle):
             raise typer.BadParameter("The report would overwrite the bundle.", param_hint="--report")
         with private_file(report) as written:
-            written.write(page(found, stories, data).encode())
+            written.write(page(found, timelines, data).encode())
     if as_json:
         output.emit(found)
     else:

@@ -3,7 +3,7 @@
 import pytest
 
 import cellmesh
-from cellmesh.cell.wire.operations import OPERATIONS
+from cellmesh.cell.client.operations import OPERATIONS
 from tests.support.api import ALL, LINK, QUICK, served
 
 OPEN = {"/oauth/token", "/hooks/{name}", "/notices/{inlet}", "/openapi.json", "/reference"}

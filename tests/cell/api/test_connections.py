@@ -11,7 +11,7 @@ import cellmesh
 from cellmesh.cell import api
 from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.cell.config import configure
-from cellmesh.cell.listening import server_tls
+from cellmesh.cell.runtime.listening import server_tls
 from cellmesh.journal.store.contract import StoreError
 from tests.support.api import LINK, QUICK, served
 

@@ -9,8 +9,8 @@ from yarl import URL
 
 import cellmesh
 from cellmesh import Proof
-from cellmesh.cell.service import passes
-from cellmesh.cell.wire import remotes
+from cellmesh.cell.client import remotes
+from cellmesh.cell.service.identity import credentials
 from cellmesh.journal.store.contract import scan
 from tests.support.api import LINK, QUICK, served
 from tests.support.cells import mesh
@@ -62,7 +62,7 @@ async def test_a_code_buys_one_key_that_proves_the_person(site, shop, clerk, ove
     assert (me.person, me.proof) == ("clerk", "presence") and 13 * DAY < proof.expires_in <= 14 * DAY
     assert (await client.acting_for(proof).start(QUICK)).initiator == "clerk"
     secrets = [made.key, back.query["code"], *(cookie.value for cookie in clerk.http.cookie_jar)]
-    kept = repr(await stored(site, passes.PASSES, passes.LAPSES)) + repr(proof)
+    kept = repr(await stored(site, credentials.PASSES, credentials.LAPSES)) + repr(proof)
     assert "clerk" in kept and not any(secret[-64:] in kept for secret in secrets)
 
 
@@ -97,7 +97,7 @@ async def test_only_use_past_half_its_life_extends_a_key(site, shop, clerk, late
     await shop.acting_for(proof).runs()
     assert round(proof.expires_in / DAY) == 14
     later(days=13)
-    await passes.sweep(site.storage.store)
+    await credentials.sweep(site.storage.store)
     assert (await shop.presence_status(proof.value)).person == "clerk"
     later(days=1)
     with pytest.raises(cellmesh.ProofExpired):
@@ -107,7 +107,7 @@ async def test_only_use_past_half_its_life_extends_a_key(site, shop, clerk, late
 async def test_a_bad_proof_writes_nothing(site, shop, clerk):
     key, session = await key_of(clerk, shop), next(iter(clerk.http.cookie_jar)).value
     wrong = ["clerk", key[:-1] + "x", key[:-1], await clerk.code(), session, "cmp" + session[3:]]
-    before = await stored(site, passes.PASSES, "run/", "key/")
+    before = await stored(site, credentials.PASSES, "run/", "key/")
     for value in wrong:
         with pytest.raises(cellmesh.Unproven):
             await shop.acting_for(Proof.presence(value)).start(QUICK, key="k")
@@ -115,7 +115,7 @@ async def test_a_bad_proof_writes_nothing(site, shop, clerk):
     for call in (shop.acting_for(Proof.presence(key)).start(QUICK), shop.presence_status(key)):
         with pytest.raises(cellmesh.Unproven, match="not granted"):
             await call
-    assert await stored(site, passes.PASSES, "run/", "key/") == before
+    assert await stored(site, credentials.PASSES, "run/", "key/") == before
 
 
 async def test_the_browser_returns_only_to_the_announced_address(site, shop, clerk):
@@ -176,10 +176,10 @@ async def test_withdrawing_ends_one_callers_keys_codes_and_streams(site, shop, c
 
 async def test_an_extension_that_races_a_withdrawal_loses(site, shop, clerk, later):
     key, store = await key_of(clerk, shop), site.storage.store
-    held = await passes.find(store, key, passes.Kind.KEY)
+    held = await credentials.find(store, key, credentials.Kind.KEY)
     await clerk.submit("/account")
     later(days=8)
-    await passes.extend(store, held)
+    await credentials.extend(store, held)
     with pytest.raises(cellmesh.ProofExpired):
         await shop.presence_status(key)
 
@@ -203,12 +203,16 @@ async def test_a_key_does_not_outlive_a_block_or_a_removal(site, shop, clerk, wh
 async def test_what_has_run_out_is_swept_and_what_is_held_is_bounded(site, shop, clerk, later):
     await key_of(clerk, shop)
     await clerk.code()
-    links = [await site.local().sign_in_link("clerk", seconds=600 + n) for n in range(passes.MAX_HELD + 1)]
+    links = [
+        await site.local().sign_in_link("clerk", seconds=600 + n) for n in range(credentials.MAX_HELD + 1)
+    ]
     assert [(await site.http.get(link.path)).status for link in links[:2]] == [404, 200]
-    for seconds, left in ((0, passes.MAX_HELD + 3), (1000, 2), (DAY, 1), (14 * DAY, 0)):
+    for seconds, left in ((0, credentials.MAX_HELD + 3), (1000, 2), (DAY, 1), (14 * DAY, 0)):
         later(seconds=seconds)
-        await passes.sweep(site.storage.store)
-        assert len(await stored(site, passes.PASSES)) == len(await stored(site, passes.LAPSES)) == left
+        await credentials.sweep(site.storage.store)
+        assert (
+            len(await stored(site, credentials.PASSES)) == len(await stored(site, credentials.LAPSES)) == left
+        )
 
 
 async def test_two_people_approve_through_presence(site, tmp_path):
@@ -248,7 +252,7 @@ async def test_a_serving_cell_sweeps(tmp_path, later, monkeypatch):
         monkeypatch.undo()
 
         async def swept():
-            return not await stored(cells, passes.PASSES, passes.LAPSES)
+            return not await stored(cells, credentials.PASSES, credentials.LAPSES)
 
         assert not await swept()
         await cells.add("a")

@@ -9,10 +9,10 @@ from joserfc import jwk, jwt
 import cellmesh
 from cellmesh.cell.api.oidc import ProviderError, checked_claims
 from cellmesh.cell.api.settings import Provider, SignIn
+from cellmesh.cell.client.operations import OPERATIONS, PERSONAL
 from cellmesh.cell.config import ConfigError, configure
-from cellmesh.cell.service import approvals
-from cellmesh.cell.wire.operations import OPERATIONS, PERSONAL
-from cellmesh.coordinator.driver import asking
+from cellmesh.cell.service.steps import approvals
+from cellmesh.coordinator.runs import approvers as asking
 from tests.support.api import LINK, QUICK, served
 from tests.support.cli import Cli
 from tests.support.needs import free_port

@@ -11,7 +11,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
-from cellmesh.cell import recovery
+from cellmesh.cell.runtime import recovery
 from tests.support.api import ALL, QUICK, document
 from tests.support.browser import chromium, sign_in
 from tests.support.cells import mesh

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 import cellmesh
 from cellmesh.cell.console import files
-from cellmesh.cell.service import inspection
+from cellmesh.cell.service.runs import inspection
 from cellmesh.coordinator.audit import replay
-from cellmesh.coordinator.driver import archive
+from cellmesh.coordinator.lifecycle import archive
 from tests.support.api import LINK, QUICK, document, served
 from tests.support.runs import until
 

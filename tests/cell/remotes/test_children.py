@@ -6,8 +6,8 @@ import pytest
 from aiohttp import web
 
 import cellmesh
-from cellmesh.cell.wire import remotes as wire
-from cellmesh.coordinator.driver.links import MAX_HOPS
+from cellmesh.cell.client import remotes as wire
+from cellmesh.coordinator.runs.remote_links import MAX_HOPS
 from cellmesh.journal.store.contract import Put
 from tests.support.api import document
 from tests.support.remotes import admit, away, join, lending, pair, parent, side
@@ -190,7 +190,7 @@ async def test_a_sweep_takes_a_page_and_calls_a_silent_remote_once(tmp_path, mon
         far.fault, far.seen = away, []
         counts = []
         for _ in range(2):
-            await near.cell.sweep.sweep(near.cell.term)
+            await near.cell.sweep.sweep(near.cell.session)
             counts.append((len(far.seen), [link.silences for link in await near.links()]))
         assert counts == [(1, [1, 1, 1, 0, 0]), (2, [1, 1, 1, 1, 1])]
 

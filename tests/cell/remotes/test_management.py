@@ -7,12 +7,13 @@ import trustme
 from aiohttp import web
 
 import cellmesh
+from cellmesh.cell.client import remotes as wire
 from cellmesh.cell.remotes.gateway import Gateway
 from cellmesh.cell.remotes.settings import RemoteSettings
-from cellmesh.cell.service import partners, remote_records
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.wire import remotes as wire
-from cellmesh.coordinator.driver.links import Refusal
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.service.remotes import partners
+from cellmesh.cell.service.remotes import records as remote_records
+from cellmesh.coordinator.runs.remote_links import Refusal
 from tests.support.remotes import NEVER, admit, away, join, lending, pair, parent, side
 
 

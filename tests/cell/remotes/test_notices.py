@@ -10,9 +10,9 @@ from aiohttp import web
 from standardwebhooks.webhooks import Webhook
 
 import cellmesh
-from cellmesh.cell.service import partners
-from cellmesh.cell.wire import remotes as wire
-from cellmesh.coordinator.driver import notices
+from cellmesh.cell.client import remotes as wire
+from cellmesh.cell.service.remotes import partners
+from cellmesh.coordinator.runs import notices
 from tests.support.remotes import NEVER, away, join, pair, parent
 from tests.support.runs import until
 

@@ -6,7 +6,7 @@ import pytest
 
 import cellmesh
 from cellmesh import Conflict, Invalid, NotFound, Overloaded, Unproven
-from cellmesh.coordinator.driver import crowding
+from cellmesh.coordinator.runs import queue_limit
 from cellmesh.journal.certificates import Purpose
 from tests.support.api import LINK, QUICK, document, served
 from tests.support.runs import Bench, until, write
@@ -29,7 +29,7 @@ def mesh(bench):
 @pytest.fixture
 def room_for_two(monkeypatch):
     for name, value in {"MAX_WAITING": 2, "COUNTED_EVERY": 1, "MARK_SECONDS": 0}.items():
-        monkeypatch.setattr(crowding, name, value)
+        monkeypatch.setattr(queue_limit, name, value)
 
 
 async def test_a_key_names_one_run_and_one_input(bench, mesh):

@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 import cellmesh
+from cellmesh.cell.client import client
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.wire import client
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.service.local_client import LocalClient
 from tests.support.api import LINK
 from tests.support.etcd import Etcd
 

@@ -8,15 +8,15 @@ from itertools import pairwise
 import pytest
 
 import cellmesh
-from cellmesh.cell import recovery
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service import scheduler
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.cell.service.cron import Cron
-from cellmesh.cell.service.scheduler import Scheduler
-from cellmesh.coordinator.driver import clock
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.runtime import recovery
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.service.schedules import scheduler
+from cellmesh.cell.service.schedules.cron import Cron
+from cellmesh.cell.service.schedules.scheduler import Scheduler
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.store.contract import Put, StoreError, Unavailable
 from tests.support.api import LINK, QUICK, document, served
 from tests.support.cells import mesh

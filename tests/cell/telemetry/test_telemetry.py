@@ -291,7 +291,7 @@ async def test_waking_a_parked_run_is_no_takeover_and_labels_are_bounded(tmp_pat
         site.cell.config = structs.replace(site.cell.config, metrics_token="open-sesame")
         observer, client = Observer(site.cell), site.local()
         run = (await client.start(LINK)).id
-        await until(lambda: site.cell.charge(run) is None)
+        await until(lambda: site.cell.owned_run(run) is None)
         await client.signal(run)
         await client.wait(run)
         for number in range(4):

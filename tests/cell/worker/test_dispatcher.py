@@ -34,7 +34,7 @@ class Peer:
 
 def dispatcher_of(*peers, home=None):
     dispatcher = Dispatcher(home or Peer(0, "home", offers=()), DEFAULT_LEVELS)
-    dispatcher.hands |= {peer.member.lease: peer for peer in peers}
+    dispatcher.worker_handles |= {peer.member.lease: peer for peer in peers}
     return dispatcher
 
 
@@ -93,7 +93,7 @@ def test_a_step_that_waits_for_its_own_cell_takes_an_equal_that_joins(need, equi
     waiting = dispatcher.reserve(need, lambda: None)
     assert waiting.seat is None
 
-    dispatcher.hands[2] = Peer(2, "equal", cost=9, **equipment)
+    dispatcher.worker_handles[2] = Peer(2, "equal", cost=9, **equipment)
     dispatcher.serve()
     assert (waiting.seat.cell, waiting.seat.detail["decided_by"]) == ("equal", "slots")
 
@@ -104,7 +104,7 @@ def test_a_step_stops_waiting_when_the_last_equipped_cell_leaves(need, equipment
     _, waiting = (dispatcher.reserve(need, lambda: None) for _ in range(2))
     assert waiting.seat is None
 
-    del dispatcher.hands[1]
+    del dispatcher.worker_handles[1]
     dispatcher.serve()
     assert waiting.seat.cell == "idle"
 
@@ -123,7 +123,7 @@ def test_an_attempt_on_an_unknown_cell_is_lost_only_once_the_store_has_been_aske
         dispatcher.attach(Placed(f"cell-{lease}", lease)).start(JOB, reports.append)
     assert reports == []
 
-    late = dispatcher.hands[7] = Peer(7, "cell-7")
+    late = dispatcher.worker_handles[7] = Peer(7, "cell-7")
     dispatcher.settle(7)
     dispatcher.settle(8)
     assert late.given == 1

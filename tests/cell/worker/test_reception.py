@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import msgspec
 
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.folder import Home
 from cellmesh.cell.peers.messages import Order, Reply, Request, seal, unseal
-from cellmesh.cell.peers.reception import Reception
+from cellmesh.cell.peers.server import PeerServer
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.worker import Worker
-from cellmesh.coordinator.driver import clock
 from cellmesh.coordinator.driver.ports import Job
+from cellmesh.coordinator.runs import clock
 from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.placement.ladder import Candidate, Requirements
 
@@ -47,12 +47,12 @@ async def test_a_job_does_not_begin_again_if_this_cell_took_over_and_ended_it_me
         effects.append(context.attempt)
 
     worker = Worker("b", 1, {EffectKind.SKILL: SimpleNamespace(perform=perform)}, {}, lambda: True)
-    tenure = SimpleNamespace(identity=home.cell_identity("b"), lease=RECEIVER, holds=lambda: True)
+    session = SimpleNamespace(identity=home.cell_identity("b"), lease=RECEIVER, holds=lambda: True)
     candidate = Candidate("b", frozenset({"skill:work"}))
-    reception = Reception(SimpleNamespace(store=store, trust=trust), tenure, candidate, worker)
+    peer_server = PeerServer(SimpleNamespace(store=store, trust=trust), session, candidate, worker)
     stale = job_under(OLD_FENCE)
     request = Request(sender=SENDER, receiver=RECEIVER, orders=(Order(stale),), seen=None)
-    answer = asyncio.create_task(reception.answer(seal(sender, request, clock.now())))
+    answer = asyncio.create_task(peer_server.answer(seal(sender, request, clock.now())))
     await store.asked.wait()
 
     reported = asyncio.Event()

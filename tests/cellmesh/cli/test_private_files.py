@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from cellmesh.cell.home import Home
+from cellmesh.cell.home.folder import Home
 from tests.support.cli import Cli
 from tests.support.effects import EVERYONE, bench
 

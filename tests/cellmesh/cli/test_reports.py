@@ -1,6 +1,6 @@
 import shlex
 
-from cellmesh.cell.wire.views import Step, StepState
+from cellmesh.cell.client.views import Step, StepState
 from cellmesh.cli.reports import describe
 from cellmesh.coordinator.core.origin import Status
 from tests.support.cli import Cli

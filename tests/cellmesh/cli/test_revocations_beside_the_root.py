@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from cellmesh.cell.home import Home, HomeError
-from cellmesh.cell.key_files import read_trust
+from cellmesh.cell.home.folder import Home, HomeError
+from cellmesh.cell.home.key_files import read_trust
 from tests.support.cli import Cli
 
 pytestmark = pytest.mark.tampers

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from cellmesh.cell.home import Home, HomeError
-from cellmesh.cell.wire.errors import ClientError
+from cellmesh.cell.client.errors import ClientError
+from cellmesh.cell.home.folder import Home, HomeError
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.journal.certificates import Purpose
 from tests.support.cli import Cli

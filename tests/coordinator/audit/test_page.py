@@ -6,7 +6,7 @@ import pytest
 
 from cellmesh.coordinator.audit.page import page
 from cellmesh.coordinator.audit.replay import verify
-from cellmesh.coordinator.audit.story import MAX_ROWS, Stories
+from cellmesh.coordinator.audit.timeline import MAX_ROWS, Timelines
 from cellmesh.journal.bundles import write_bundle
 from tests.support.plays import KEYS, ORDER, REFUND, Play, awaiting_votes, person, refunded
 
@@ -14,9 +14,9 @@ from tests.support.plays import KEYS, ORDER, REFUND, Play, awaiting_votes, perso
 class Page(HTMLParser):
     def __init__(self, bundle):
         super().__init__()
-        stories = Stories()
+        timelines = Timelines()
         self.tags, self.pieces = [], []
-        self.feed(page(verify(bundle, KEYS.trust, witness=stories.see), stories, bundle))
+        self.feed(page(verify(bundle, KEYS.trust, witness=timelines.see), timelines, bundle))
         self.text = " ".join(" ".join(self.pieces).split())
 
     def handle_starttag(self, tag, attributes):

@@ -5,12 +5,13 @@ import logging
 import pytest
 
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.coordinator.driver import archive, clock, keys
-from cellmesh.coordinator.driver.archive import Archiver
-from cellmesh.coordinator.driver.loading import load
-from cellmesh.coordinator.driver.retention import forget_strangers
-from cellmesh.coordinator.driver.retention_policy import DAY
+from cellmesh.cell.home.connect import connected
+from cellmesh.coordinator.lifecycle import archive
+from cellmesh.coordinator.lifecycle.archive import Archiver
+from cellmesh.coordinator.lifecycle.retention import forget_strangers
+from cellmesh.coordinator.lifecycle.retention_policy import DAY
+from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs.loading import load
 from cellmesh.journal.store.contract import Put, StoreError, Unavailable, scan
 from tests.support.runs import until
 from tests.support.s3 import S3

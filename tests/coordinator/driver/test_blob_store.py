@@ -8,12 +8,13 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import archive, clock, keys
-from cellmesh.coordinator.driver.retention import sweep
-from cellmesh.coordinator.driver.retention_policy import DAY, Retention
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.lifecycle import archive
+from cellmesh.coordinator.lifecycle.retention import sweep
+from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
+from cellmesh.coordinator.runs import clock, keys
 from cellmesh.journal.store.addresses import open_blobs
 from cellmesh.journal.store.contract import Unavailable
 from tests.support.cli import Cli

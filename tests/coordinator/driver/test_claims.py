@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from cellmesh.coordinator.driver import keys
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.contract import Delete, Put, Unavailable
 from tests.support.api import document, served
 from tests.support.runs import until

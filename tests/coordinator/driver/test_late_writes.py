@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 import cellmesh
-from cellmesh.cell import connect
-from cellmesh.coordinator.driver import keys
+from cellmesh.cell.home import connect
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.contract import Delete, Unavailable
 from tests.support.runs import opened, until
 

@@ -5,11 +5,13 @@ from contextlib import closing
 
 import pytest
 
-from cellmesh.cell.connect import ledger_identity
+from cellmesh.cell.home.connect import ledger_identity
 from cellmesh.coordinator.audit.period import audit
 from cellmesh.coordinator.audit.replay import verify
-from cellmesh.coordinator.driver import archive, export, keys, sequencer, summaries, tree
-from cellmesh.coordinator.driver.chores import turn
+from cellmesh.coordinator.ledger import export, sequencer, tiles
+from cellmesh.coordinator.lifecycle import archive
+from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.background import turn
 from cellmesh.journal import ledger
 from cellmesh.journal.bundles import Journal, write_bundle
 from cellmesh.journal.chain import Chain
@@ -33,7 +35,7 @@ async def queue(mesh, numbers):
 
 
 async def stored_leaves(mesh):
-    return [leaf async for leaves in (await tree.Tree.open(mesh.storage)).leaves() for leaf in leaves]
+    return [leaf async for leaves in (await tiles.Tree.open(mesh.storage)).leaves() for leaf in leaves]
 
 
 async def test_runs_and_children_are_anchored_once_there_is_a_checkpoint(mesh):
@@ -56,7 +58,7 @@ async def test_runs_and_children_are_anchored_once_there_is_a_checkpoint(mesh):
 
 
 async def test_every_leaf_is_proven_across_tiles_of_every_height(mesh, monkeypatch):
-    for module in tree, sequencer:
+    for module in tiles, sequencer:
         monkeypatch.setattr(module, "TILE_LEVELS", 2)
         monkeypatch.setattr(module, "TILE_WIDTH", 4)
     monkeypatch.setattr(sequencer, "LEAVES_PER_COMMIT", 30)
@@ -64,7 +66,7 @@ async def test_every_leaf_is_proven_across_tiles_of_every_height(mesh, monkeypat
     for first, last in (0, 1), (1, 16), (16, 17), (17, 64), (64, 150):
         leaves |= await queue(mesh, range(first, last))
         await mesh.checkpoint()
-        current = await tree.Tree.open(mesh.storage)
+        current = await tiles.Tree.open(mesh.storage)
         for run, leaf in leaves.items():
             anchor = await current._prove(run, leaf)
             assert anchor.check(mesh.storage.trust, leaf).size == last
@@ -226,7 +228,7 @@ async def test_a_serving_cell_archives_and_sequences_by_itself(tmp_path, etcd_ad
         cli.env["CELLMESH_BLOBS"] = mesh.home.blobs_address
         with cli.spawn("cell", "--name", "keeper", "--listen", "127.0.0.1:0"):
             await until(lambda: mesh.store.get(keys.archived(run)))
-            await until(lambda: tree.Tree.open(mesh.storage))
+            await until(lambda: tiles.Tree.open(mesh.storage))
             await asyncio.to_thread(cli, "export", "--all", "-o", "period")
         found = await asyncio.to_thread(cli.json, "audit", "period", "--root", mesh.home.root_public_file)
         assert (found["verdict"], found["runs"], found["leaves"]) == ("complete", 1, 2)

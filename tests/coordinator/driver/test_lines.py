@@ -8,10 +8,10 @@ import pytest
 
 import cellmesh
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import admission, keys, lines
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.runs import admission, admission_queues, keys
 from cellmesh.journal.store.contract import scan
 from tests.support.cells import mesh
 from tests.support.cli import Cli
@@ -66,7 +66,9 @@ async def keys_under(store, *prefixes):
 
 async def all_is_given_back(store):
     async def clear():
-        return not await keys_under(store, lines.WAITING, lines.SLOTS, lines.STIRRED, "shelf/")
+        return not await keys_under(
+            store, admission_queues.WAITING, admission_queues.SLOTS, admission_queues.STIRRED, "shelf/"
+        )
 
     return await until(clear)
 
@@ -151,7 +153,7 @@ async def test_children_wait_too_and_are_cancelled_with_their_parent(bench, desk
     write(bench.folder, limited(2), "pay")
 
     async def three_wait():
-        return len(await keys_under(bench.store, lines.WAITING)) == 3 and desk.busy == 2
+        return len(await keys_under(bench.store, admission_queues.WAITING)) == 3 and desk.busy == 2
 
     cancelled = await bench.start(FAN, {"accounts": [1] * 5})
     await until(three_wait)
@@ -172,11 +174,11 @@ async def test_admitters_that_race_fill_only_the_free_slots(tmp_path):
     async with connected(home, configure()) as storage:
         path, client = write(tmp_path, limited(3)), LocalClient(storage)
         await asyncio.gather(*(client.start(path, {"account": 1, "gate": n}) for n in range(20)))
-        name = lines.name_of((await keys_under(storage.store, lines.WAITING))[0])
+        name = admission_queues.name_of((await keys_under(storage.store, admission_queues.WAITING))[0])
         while any(await asyncio.gather(*(admission.admit_next(storage.store, name) for _ in range(5)))):
             pass
-        assert len(await keys_under(storage.store, lines.SLOTS)) == 3
-        assert len(await keys_under(storage.store, lines.WAITING)) == 17
+        assert len(await keys_under(storage.store, admission_queues.SLOTS)) == 3
+        assert len(await keys_under(storage.store, admission_queues.WAITING)) == 17
         other = await LocalClient(storage, tenant="other").start(path, {"account": 1, "gate": 0})
         assert other.status == "running"
 

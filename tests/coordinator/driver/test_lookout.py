@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cellmesh.coordinator.driver import keys
-from cellmesh.coordinator.driver.lookout import Lookout
-from cellmesh.coordinator.driver.owners import member_key
+from cellmesh.coordinator.driver.scanner import RunScanner
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.owners import member_key
 from cellmesh.journal.store.contract import Put
 from tests.simulation.store import Connection, Database, SoundWire
 
@@ -18,7 +18,7 @@ async def turns(number):
 def coordinator_on(store, considered):
     return SimpleNamespace(
         storage=SimpleNamespace(store=store),
-        tenure=SimpleNamespace(lease=1),
+        session=SimpleNamespace(lease=1),
         charges={"driven": None},
         overflowed=False,
         consider=considered.append,
@@ -31,7 +31,7 @@ async def test_the_sweep_finds_orphans_and_runs_that_this_cell_owns_without_know
     await store.commit([Put(member_key(lease), b"") for lease in (1, 2)])
     await store.commit([Put(keys.owner(run), lease) for run, lease in owners.items()])
     await store.commit([Put(keys.live(run), b"") for run in (*owners, "orphan")])
-    watching = asyncio.create_task(Lookout(coordinator_on(store, considered)).watch())
+    watching = asyncio.create_task(RunScanner(coordinator_on(store, considered)).watch())
     await turns(50)
     watching.cancel()
     await asyncio.wait([watching])
@@ -41,10 +41,10 @@ async def test_the_sweep_finds_orphans_and_runs_that_this_cell_owns_without_know
 @pytest.mark.parametrize("turns_between", range(4))
 async def test_it_stops_when_cancelled_just_as_it_is_stirred(turns_between):
     """A cell that wakes from a freeze learns both at once, and cannot join again until this has ended."""
-    lookout = Lookout(coordinator_on(Connection(Database(), SoundWire()), []))
-    watching = asyncio.create_task(lookout.watch())
+    scanner = RunScanner(coordinator_on(Connection(Database(), SoundWire()), []))
+    watching = asyncio.create_task(scanner.watch())
     await turns(50)
-    lookout.stir()
+    scanner.stir()
     await turns(turns_between)
     watching.cancel()
     await turns(50)

@@ -5,12 +5,12 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from cellmesh.cell.cell import Cell, embedded_identity
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import keys, owners
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.runs import keys, owners
 from cellmesh.journal.store.contract import Put
 from tests.support.runs import Bench, until
 from tests.support.stores import keys_under
@@ -44,7 +44,7 @@ async def running(folder, address):
 async def end_lease(bench, run):
     """Once the run's step has begun."""
     await until(lambda: bench.entries(run, "executing"))
-    await bench.cell.term.membership.revoke()
+    await bench.cell.session.membership.revoke()
 
 
 async def test_runs_and_their_messages_put_nothing_on_a_lease(tmp_path, address, monkeypatch):
@@ -69,12 +69,12 @@ async def test_runs_and_their_messages_put_nothing_on_a_lease(tmp_path, address,
 
 async def test_the_end_of_a_lease_fences_a_run_whose_owner_key_is_still_there(tmp_path, address, monkeypatch):
     async with running(tmp_path, address) as bench:
-        monkeypatch.setattr(bench.cell.term.lookout, "_sweep", lambda: asyncio.sleep(0))
+        monkeypatch.setattr(bench.cell.session.scanner, "_sweep", lambda: asyncio.sleep(0))
         run = await bench.start(STEP)
         await end_lease(bench, run)
         before = await keys_under(bench.store, keys.journal(run))
         bench.gate.set()
-        await until(lambda: bench.cell.charge(run) is None)
+        await until(lambda: bench.cell.owned_run(run) is None)
 
         assert await bench.store.get(keys.owner(run)) is not None
         assert await keys_under(bench.store, keys.journal(run)) == before
@@ -83,10 +83,10 @@ async def test_the_end_of_a_lease_fences_a_run_whose_owner_key_is_still_there(tm
 async def test_a_cell_whose_lease_has_ended_claims_no_run_and_stops_trying(tmp_path, address):
     async with running(tmp_path, address) as bench:
         bench.gate.set()
-        await bench.cell.term.membership.revoke()
+        await bench.cell.session.membership.revoke()
         run = await bench.start(STEP)
-        bench.cell.term.coordinator.consider(run)
-        await until(lambda: bench.cell.charge(run) is None)
+        bench.cell.session.coordinator.consider(run)
+        await until(lambda: bench.cell.owned_run(run) is None)
 
         assert await keys_under(bench.store, keys.OWNERS) == []
         assert await keys_under(bench.store, keys.journal(run)) == []

@@ -3,9 +3,10 @@ import gc
 import pytest
 
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.driver import driver, keys
-from cellmesh.coordinator.driver.appends import Appender
+from cellmesh.coordinator.driver import driver
+from cellmesh.coordinator.driver.appender import Appender
 from cellmesh.coordinator.driver.coordinator import WAKE_EARLY
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal import entries
 from cellmesh.journal.records import Kind
 from cellmesh.journal.store.contract import Untouched

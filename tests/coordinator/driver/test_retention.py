@@ -3,10 +3,11 @@ import asyncio
 import pytest
 
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.coordinator.driver import clock, keys, retention, retention_policy
-from cellmesh.coordinator.driver.retention import sweep
-from cellmesh.coordinator.driver.retention_policy import DAY, Retention
+from cellmesh.cell.home.connect import connected
+from cellmesh.coordinator.lifecycle import retention, retention_policy
+from cellmesh.coordinator.lifecycle.retention import sweep
+from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
+from cellmesh.coordinator.runs import clock, keys
 from cellmesh.journal.store.contract import Put, Unavailable
 from tests.support.runs import until, write
 from tests.support.upkeep import ECHO, LARGE, WAITS

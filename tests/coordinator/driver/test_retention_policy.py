@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 
-from cellmesh.cell import rotation
-from cellmesh.coordinator.driver import keys, retention, retention_policy, revocations
-from cellmesh.coordinator.driver.retention_policy import POLICY, Retention
+from cellmesh.cell.home import rotation
+from cellmesh.coordinator.lifecycle import retention, retention_policy, revocations
+from cellmesh.coordinator.lifecycle.retention_policy import POLICY, Retention
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.keys import Key
 from cellmesh.journal.store.contract import Delete, Put

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from cellmesh.cell.cell import Cell, embedded_identity
 from cellmesh.cell.config import configure
-from cellmesh.cell.connect import connected
-from cellmesh.cell.home import Home
-from cellmesh.cell.service.client import LocalClient
-from cellmesh.coordinator.driver import keys
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.contract import Delete, Put
 from tests.support.api import document
 from tests.support.runs import until
@@ -32,5 +32,5 @@ async def test_a_run_that_is_lost_as_its_step_is_cancelled_keeps_no_slot(tmp_pat
         cell = Cell(home, config, storage, embedded_identity(home, config), {"work": lambda: 1})
         async with cell.running():
             await lost.wait()
-            await until(lambda: cell.charge(run) is None)
-            assert not any(cell.term.dispatcher.reserved.values())
+            await until(lambda: cell.owned_run(run) is None)
+            assert not any(cell.session.dispatcher.reserved.values())

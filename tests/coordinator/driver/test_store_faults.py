@@ -9,8 +9,8 @@ from contextlib import suppress
 import pytest
 
 import cellmesh
-from cellmesh.cell import connect
-from cellmesh.coordinator.driver import keys
+from cellmesh.cell.home import connect
+from cellmesh.coordinator.runs import keys
 from cellmesh.dsl.values import MAX_BYTES
 from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import Full, Put, Unavailable, scan

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.wire.requests import ACCOUNT
-from cellmesh.cell.wire.views import Caller, Credentials, Scope
+from cellmesh.cell.client.requests import ACCOUNT
+from cellmesh.cell.client.views import Caller, Credentials, Scope
 from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import command

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.wire.addresses import browser_address
-from cellmesh.cell.wire.errors import NotFound
-from cellmesh.cell.wire.requests import LINK_SECONDS, MAX_LINK_SECONDS
-from cellmesh.cell.wire.views import Person, Scope
+from cellmesh.cell.client.addresses import browser_address
+from cellmesh.cell.client.errors import NotFound
+from cellmesh.cell.client.requests import LINK_SECONDS, MAX_LINK_SECONDS
+from cellmesh.cell.client.views import Person, Scope
 from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import command

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.wire.remotes import Remote
+from cellmesh.cell.client.remotes import Remote
 from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import command

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.wire.schedules import CatchUp, Firing, Overlap, Schedule
+from cellmesh.cell.client.schedules import CatchUp, Firing, Overlap, Schedule
 from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import command

@@ -1,0 +1,131 @@
+"""Requests and answers for looking into a run, and at the cells that could run it."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from cellmesh.cell.client.requests import MAX_PATH_TEXT, OfDocument, OfRun, Request
+from cellmesh.journal.records import Kind
+from cellmesh.placement.explain import Reason
+from cellmesh.placement.ladder import Requirements, Rung
+
+
+class GetGraph(OfRun, frozen=True, kw_only=True):
+    """Get the nodes and edges of the document that a run pinned, with their bodies."""
+
+
+class GetPayloads(OfRun, frozen=True, kw_only=True):
+    """Get the latest payloads of one step or, with no `node`, those of the run itself."""
+
+    node: Annotated[str, Meta(max_length=MAX_PATH_TEXT, description="As in the step's entries.")] = ""
+
+
+class Explain(OfRun, frozen=True, kw_only=True):
+    """Say which of the live cells would get a node of a run now, and why."""
+
+    address: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="From the run's graph.")]
+
+
+class ExplainDocument(OfDocument, frozen=True, kw_only=True):
+    """Say which of the live cells would get a node of a document, if it were published, and why."""
+
+    node: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="A node's id.")]
+
+
+class Verify(OfRun, frozen=True, kw_only=True):
+    """Have this cell replay a run and its children. An auditor checks the bundle itself instead."""
+
+
+class ListCells(Request, frozen=True, kw_only=True):
+    """List the live cells, with their load and leases. They serve every tenant."""
+
+
+class GraphEdge(Struct, frozen=True, omit_defaults=True):
+    source: str
+    target: str
+    case: str | None = None
+    when: str | None = None
+
+
+class GraphNode(Struct, frozen=True, omit_defaults=True):
+    id: str
+    type: str
+    address: str
+    """A JSON Pointer to it in the document."""
+    description: str = ""
+    body: "RunGraph | None" = None
+
+
+class RunGraph(Struct, frozen=True):
+    """A workflow, or the body of one of its nodes."""
+
+    nodes: list[GraphNode]
+    edges: list[GraphEdge]
+
+
+class Payload(Struct, frozen=True):
+    """The input or output of an entry."""
+
+    seq: int
+    kind: Kind
+    text: str | None
+    """Indented JSON. Null if it was redacted."""
+    cut: bool = False
+    """The text is only its beginning. The bundle has all of it."""
+
+
+class Standing(Struct, frozen=True):
+    """How one cell does on each rung."""
+
+    name: str
+    excluded: Rung | None
+    reasons: list[Reason]
+
+
+class Ruling(Struct, frozen=True):
+    """The ladder's choice for one thing that a node needs. The best cell is first."""
+
+    offer: str | None
+    """Null for a node that only decides, and so stays on the run's coordinator."""
+    need: Requirements
+    summary: str
+    decided_by: Rung | None
+    cells: list[Standing]
+
+
+class Verification(Struct, frozen=True, kw_only=True):
+    """What replay made of a run."""
+
+    verdict: str
+    problem: str | None
+    anchored: bool
+    runs: int
+    entries: int
+    signers: list[str]
+    provers: list[str]
+    """The cells and people whose receipts and votes were checked."""
+    unchecked: int
+    """Decisions that follow a redacted payload."""
+    on_word: list[str]
+    """What only a coordinator signed."""
+
+
+class LiveCell(Struct, frozen=True, kw_only=True):
+    """A cell that holds a lease. Its topology and clearance are those of its certificate."""
+
+    name: str
+    url: str | None
+    """Null for an embedded cell."""
+    draining: bool
+    lease: str
+    runs: int
+    """That it coordinates under this lease."""
+    busy: int
+    slots: int
+    topology: dict[str, str]
+    clearance: str
+    gpu: bool
+    cost: float
+    models: list[str]
+    data: list[str]
+    offers: list[str]

@@ -1,0 +1,274 @@
+"""Checking what a cell depends on. It makes no mesh, enrols nothing, and deletes what it writes."""
+
+import asyncio
+import os
+import socket
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, suppress
+from email.utils import parsedate_to_datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import cast
+from urllib.parse import urlsplit
+
+import aiohttp
+from msgspec import Struct
+
+from cellmesh.cell.config import Config, ConfigError
+from cellmesh.cell.home.connect import (
+    LEDGER,
+    MARKER,
+    blobs_address,
+    connected,
+    ledger_identity,
+    store_address,
+)
+from cellmesh.cell.home.folder import DAY, RENEW_DAYS, Home, HomeError
+from cellmesh.cell.peers.messages import FRESH_SECONDS
+from cellmesh.cell.runtime.listening import server_tls
+from cellmesh.cell.worker import members
+from cellmesh.cell.worker.members import Member
+from cellmesh.coordinator.core.ids import first_id_at
+from cellmesh.coordinator.runs import clock, keys, summaries
+from cellmesh.coordinator.runs.blobs import DIVIDED, FOREIGN, STRANGERS, UNNAMED, MeshBlobs
+from cellmesh.journal.certificates import Purpose, parse
+from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
+from cellmesh.journal.store.contract import Delete, Put, Store, StoreError
+
+SLOW_COMMIT_SHARE = 0.1
+"""Of the lease. A renewal is a commit, so a store this slow soon costs cells their leases."""
+DRIFT_SECONDS = 2
+"""An HTTP date has whole seconds, so less than this cannot be told."""
+PEER_SECONDS = 5
+PEERS_AT_ONCE = 32
+HANDSHAKE_ROUNDS = 4
+
+_SYNCHRONISE = "synchronise every host by NTP"
+
+
+class Health(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    BAD = "bad"
+
+
+class Part(StrEnum):
+    STORE = "store"
+    BLOBS = "blob store"
+    CERTIFICATES = "certificates"
+    PEERS = "peers"
+    CLOCK = "clock"
+
+
+class Finding(Struct, frozen=True):
+    part: Part
+    health: Health
+    text: str
+    """Unless all is well, the cause and the next step."""
+
+
+async def examine(home: Home, config: Config) -> list[Finding]:
+    """In the order of `Part`. A part that fails does not keep the others from being checked."""
+    found: list[Finding] = []
+    cells: list[Member] = []
+    async with AsyncExitStack() as stack:
+        store, newest = None, 0
+        try:
+            opened = await _open(home, config)
+            stack.push_async_callback(opened.close)
+            found.append(await _store(opened, home, config))
+            if store_address(home, config).startswith(("etcd://", "etcds://")):
+                found += await _etcd_versions(opened)
+            if home.exists:
+                cells = [member for member, _ in await members.live(opened, home.trust()) if member.url]
+            store, newest = opened, await _future_start(opened)
+        except (StoreError, HomeError) as error:
+            found = [Finding(Part.STORE, Health.BAD, str(error))]
+        found.append(await _blobs(store, home, config))
+    found += _certificates(home, config, cells)
+    peers, offsets = await _peers(config, cells)
+    return [*found, *peers, _clock(offsets, newest)]
+
+
+async def _future_start(store: Store) -> int:
+    """Of a run from this clock's future, or 0. To find the very newest, etcd would read every run."""
+    ahead = keys.summary(first_id_at(clock.now() + int(FRESH_SECONDS * 1000)))
+    later = (await store.range(keys.RUNS, after=ahead, limit=1)).items
+    return summaries.decode(later[0].value).started if later else 0
+
+
+async def _open(home: Home, config: Config) -> Store:
+    address = store_address(home, config)
+    if "://" not in address and not Path(address.removeprefix("sqlite:")).expanduser().exists():
+        raise StoreError(f"there is no store at {address}: check CELLMESH_STORE, or run `cellmesh init`")
+    return await open_store(address, StoreOptions.from_environment())
+
+
+async def _store(store: Store, home: Home, config: Config) -> Finding:
+    used = await store.get(MARKER) is not None
+    if used:
+        async with connected(home, config):  # It refuses another mesh's store, and a newer layout.
+            pass
+    key, began = f"doctor/{os.urandom(8).hex()}", time.monotonic()
+    await store.commit([Put(key, b"")])
+    seconds = time.monotonic() - began
+    await store.commit([Delete(key)])
+    said = f"a commit took {seconds * 1000:.0f} ms"
+    if not used:
+        advice = "if the mesh is not new, check the address and its namespace"
+        return Finding(Part.STORE, Health.WARNING, f"{said}, but no mesh has used this store: {advice}")
+    if seconds > config.lease_ttl * SLOW_COMMIT_SHARE:
+        advice = "give the store a faster disk or link, or raise `lease_ttl`"
+        return Finding(Part.STORE, Health.WARNING, f"{said}, which endangers leases: {advice}")
+    return Finding(Part.STORE, Health.OK, said)
+
+
+async def _etcd_versions(store: Store) -> list[Finding]:
+    # Imported here, so that gRPC is not loaded for SQLite.
+    from cellmesh.journal.store.etcd.store import EtcdStore
+    from cellmesh.journal.store.etcd.versions import ADVICE, is_recent
+
+    found = []
+    for member, version in (await cast(EtcdStore, store).versions()).items():
+        if version is None:
+            text = f"etcd at {member} does not tell its version: start it if it is down, or {ADVICE}"
+            found.append(Finding(Part.STORE, Health.WARNING, text))
+        elif not is_recent(version):
+            text = f"etcd at {member} is {version}, which has faults that affect a mesh: {ADVICE}"
+            found.append(Finding(Part.STORE, Health.WARNING, text))
+        else:
+            found.append(Finding(Part.STORE, Health.OK, f"etcd at {member} is {version}"))
+    return found
+
+
+async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:
+    if store is None:
+        return Finding(
+            Part.BLOBS, Health.WARNING, "not checked, since the store names it: mend the store first"
+        )
+    try:
+        address, named = blobs_address(home, config)
+        blobs = open_blobs(address)
+        if await MeshBlobs(store, blobs).is_foreign():
+            raise StoreError(FOREIGN)
+        if not named:
+            return Finding(Part.BLOBS, Health.WARNING, UNNAMED)
+        name, data = f"doctor-{os.urandom(8).hex()}", os.urandom(32)
+        await blobs.put(name, data)
+        read = await blobs.get(name)
+        await blobs.delete(name)
+        if read != data:
+            raise StoreError(
+                "a blob did not read back as it was written: use a store without a cache before it"
+            )
+        if (await store.range(STRANGERS, limit=1)).items:
+            raise StoreError(DIVIDED)
+    except StoreError as error:
+        return Finding(Part.BLOBS, Health.BAD, str(error))
+    return Finding(Part.BLOBS, Health.OK, "a blob was written, read back and deleted")
+
+
+def _certificates(home: Home, config: Config, cells: list[Member]) -> Iterator[Finding]:
+    name = config.name or socket.gethostname()
+    try:
+        yield Finding(Part.CERTIFICATES, Health.OK, f"root.pub is the root of mesh {home.trust().mesh}")
+        if home.root_key_file.exists():
+            home.root_key("work")
+            yield Finding(
+                Part.CERTIFICATES, Health.OK, "this home has root.key, so its cells enrol themselves"
+            )
+        else:
+            own = home.cell_identity(name, config.topology, config.clearance).certificate
+            yield _expiry(f"the certificate of {name}", own.not_after, "`cellmesh enroll`")
+            if home.file(Purpose.LEDGER, LEDGER, ".cert").exists() and (ledger := ledger_identity(home)):
+                yield _expiry("the ledger's certificate", ledger.certificate.not_after, "`cellmesh enroll`")
+    except HomeError as error:
+        yield Finding(Part.CERTIFICATES, Health.BAD, str(error))
+    for cell in cells:
+        theirs = _expiry(
+            f"the certificate of {cell.name}", parse(cell.certificate).not_after, "`cellmesh enroll`"
+        )
+        if theirs.health is not Health.OK and cell.name != name:
+            yield theirs
+    url = config.advertise or next((cell.url for cell in cells if cell.name == name), None)
+    try:
+        if (server := server_tls(config)) is not None:
+            until = _handshake(server, config.tls.ca, urlsplit(url or f"//{config.listen}").hostname)
+            yield _expiry("the TLS certificate", until, "its authority")
+    except (ConfigError, ValueError, ssl.SSLError) as error:
+        cause = getattr(error, "verify_message", None)
+        advice = "check `tls.ca`, or issue a current one for the host in `advertise`"
+        text = f"peers will refuse the TLS certificate ({cause}): {advice}" if cause else str(error)
+        yield Finding(Part.CERTIFICATES, Health.BAD, text)
+
+
+def _expiry(what: str, until: int, issuer: str) -> Finding:
+    days = (until - clock.now()) // DAY
+    if days < RENEW_DAYS:
+        text = f"{what} expires in {days} days: renew it with {issuer}, and restart the cell"
+        return Finding(Part.CERTIFICATES, Health.WARNING, text)
+    return Finding(Part.CERTIFICATES, Health.OK, f"{what} is valid for {days} more days")
+
+
+def _handshake(server: ssl.SSLContext, authority: str | None, host: str | None) -> int:
+    """Meet the cell's certificate in memory, as a peer would. Gives the time at which it expires."""
+    client = ssl.create_default_context(cafile=authority)
+    client.check_hostname = host not in (None, "0.0.0.0", "::")
+    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+    caller = client.wrap_bio(back, there, server_hostname=host if client.check_hostname else None)
+    for end in (caller, server.wrap_bio(there, back, server_side=True)) * HANDSHAKE_ROUNDS:
+        with suppress(ssl.SSLWantReadError):
+            end.do_handshake()
+    return ssl.cert_time_to_seconds(str((caller.getpeercert() or {})["notAfter"])) * 1000
+
+
+async def _peers(config: Config, cells: list[Member]) -> tuple[list[Finding], dict[str, float]]:
+    """With the seconds by which this host's clock is surely ahead of each cell's, or behind it."""
+    offsets: dict[str, float] = {}
+    found: list[Finding] = []
+    turns = asyncio.Semaphore(PEERS_AT_ONCE)
+
+    async def ask(session: aiohttp.ClientSession, cell: Member) -> None:
+        try:
+            async with turns:
+                context, sent = ssl.create_default_context(cafile=config.tls.ca), clock.now() / 1000
+                async with session.get(f"{cell.url}/healthz", ssl=context, allow_redirects=False) as answer:
+                    theirs = parsedate_to_datetime(answer.headers.get("Date", "")).timestamp()
+            offsets[cell.name] = max(sent - theirs - 1, 0) + min(clock.now() / 1000 - theirs, 0)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            cause, advice = str(error) or "no answer", "check its `advertise`, `tls.ca` and the network"
+            found.append(
+                Finding(
+                    Part.PEERS, Health.WARNING, f"cannot reach {cell.name} at {cell.url} ({cause}): {advice}"
+                )
+            )
+
+    async with aiohttp.ClientSession(
+        timeout=aiohttp.ClientTimeout(PEER_SECONDS), raise_for_status=True
+    ) as session:
+        await asyncio.gather(*(ask(session, cell) for cell in cells))
+    if not cells:
+        found.append(
+            Finding(Part.PEERS, Health.WARNING, "no serving cell is known: start one with `cellmesh cell`")
+        )
+    return found or [Finding(Part.PEERS, Health.OK, f"reached {', '.join(sorted(offsets))}")], offsets
+
+
+def _clock(offsets: dict[str, float], newest_start: int) -> Finding:
+    if (early := (newest_start - clock.now()) / 1000) > FRESH_SECONDS:
+        offsets = {"the host that started a run": -early, **offsets}
+    if not offsets:
+        return Finding(
+            Part.CLOCK, Health.WARNING, "no cell answered to compare with: repeat this once one runs"
+        )
+    name, offset = max(offsets.items(), key=lambda pair: abs(pair[1]))
+    if abs(offset) <= DRIFT_SECONDS:
+        return Finding(Part.CLOCK, Health.OK, f"within {DRIFT_SECONDS + 1} s of every cell that answered")
+    said = f"this host is {abs(offset):.0f} s {'ahead of' if offset > 0 else 'behind'} {name}"
+    if abs(offset) > FRESH_SECONDS:
+        return Finding(
+            Part.CLOCK, Health.BAD, f"{said}, so cells refuse each other's requests: {_SYNCHRONISE}"
+        )
+    return Finding(Part.CLOCK, Health.WARNING, f"{said}, which shifts deadlines: {_SYNCHRONISE}")

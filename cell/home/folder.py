@@ -1,0 +1,267 @@
+"""The folder that holds a mesh's root, a machine's keys and the default store."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote
+
+from cellmesh.cell.home.key_files import (
+    DRAFT,
+    REVOKED,
+    HomeError,
+    explained,
+    key_at,
+    read_file,
+    read_trust,
+    write_file,
+)
+from cellmesh.journal.certificates import (
+    DEFAULT_LEVELS,
+    FOREVER,
+    Certificate,
+    Identity,
+    Purpose,
+    Trust,
+    Untrusted,
+    certify,
+    check_name,
+    parse,
+    root_text,
+)
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.keys import Form, Key, from_text, public_to_text, to_text
+
+__all__ = ["Home", "HomeError"]
+
+DAY = 24 * 60 * 60 * 1000
+ENROLLED_DAYS = 365
+SELF_ENROLLED_DAYS = 3650
+"""Long, since a running cell cannot write past it, and the root's key lies beside this one anyway."""
+RENEW_DAYS = 30
+BACKDATED_DAYS = 1
+"""So that a machine whose clock is behind can use a new certificate."""
+MAX_STEM_LENGTH = 240
+
+_FOLDERS = {Purpose.CELL: "cells", Purpose.PERSON: "people", Purpose.LEDGER: "ledger"}
+_PRIVATE = (
+    "root.key",
+    "root.key.next",
+    "cells/",
+    "people/",
+    "ledger/",
+    "store.db*",
+    "blobs/",
+    "marks/",
+    "services/",
+)
+
+
+class Home:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        # Absolute, so that a skill which changes directory does not move the store.
+        self.path = Path(os.path.expanduser(path)).absolute()
+        self.root_key_file = self.path / "root.key"
+        self.root_public_file = self.path / "root.pub"
+        self.revocations_folder = self.path / REVOKED
+
+    @classmethod
+    def default(cls) -> Self:
+        return cls(os.environ.get("CELLMESH_HOME") or ".cellmesh")
+
+    @property
+    def exists(self) -> bool:
+        return os.path.exists(self.root_public_file)
+
+    @property
+    def store_address(self) -> str:
+        return str(self.path / "store.db")
+
+    @property
+    def blobs_address(self) -> str:
+        return str(self.path / "blobs")
+
+    def create(self, levels: Sequence[str] | None = None) -> Self:
+        """Make a new mesh here unless there is one. Of several processes, all end with the same root."""
+        if not self.exists:
+            wanted = DEFAULT_LEVELS if levels is None else levels
+            with explained("cannot use these clearance levels"):
+                root_text(Key.generate(), wanted)
+            # A folder with other things in it may be a project, whose files git must go on seeing.
+            with explained(f"cannot use {self.path} as a home"):
+                shared = self.path.is_dir() and any(
+                    not file.name.startswith(DRAFT) for file in self.path.iterdir()
+                )
+            ignored = "".join(f"/{name}\n" for name in _PRIVATE) if shared else "*\n"
+            write_file(self.path / ".gitignore", ignored, replace=False)
+            # The key comes first, so `root.pub` alone always means that the key is kept elsewhere.
+            write_file(self.root_public_file, root_text(key_at(self.root_key_file), wanted), replace=False)
+        if levels is not None and (found := self.trust().levels) != tuple(levels):
+            raise HomeError(
+                f"the mesh in {self.path} already has the clearance levels {', '.join(found)}, "
+                "and they cannot change: use another home for a new mesh"
+            )
+        return self
+
+    def trust(self) -> Trust:
+        with explained(f"cannot use {self.root_public_file}"):
+            if not self.root_public_file.exists():
+                raise HomeError(
+                    f"{self.path} holds no mesh: run `cellmesh init`, or copy your mesh's root.pub into it"
+                )
+        return read_trust(self.root_public_file)
+
+    def root_key(self, wanted_for: str) -> Key:
+        root_key = read_file(self.root_key_file, Key.from_text)
+        if root_key is None:
+            raise HomeError(f"{self.path} has no root.key: {wanted_for} in the home that has it")
+        if root_key.public != self.trust().root.public:
+            raise HomeError(
+                f"root.key and root.pub in {self.path} are of different meshes: restore the right one"
+            )
+        return root_key
+
+    def file(self, purpose: Purpose, name: str, suffix: str) -> Path:
+        """Where the `.key`, `.pub` or `.cert` of a name is kept."""
+        with explained(f"cannot name a {purpose}"):
+            check_name(name)
+        stem = quote(name, safe="@+")
+        if len(stem) > MAX_STEM_LENGTH:
+            raise HomeError(f"the name {name!r} is too long for a file: choose a shorter one")
+        return self.path / _FOLDERS[purpose] / (stem + suffix)
+
+    def make_key(self, purpose: Purpose, name: str) -> Path:
+        """Make a private key here unless there is one. Returns the public file to take to the root."""
+        public_file = self.file(purpose, name, ".pub")
+        write_file(public_file, public_to_text(key_at(self.file(purpose, name, ".key")).public), replace=True)
+        return public_file
+
+    def enroll(
+        self,
+        purpose: Purpose,
+        name: str,
+        *,
+        public: bytes | None = None,
+        topology: Mapping[str, str] | None = None,
+        clearance: str | None = None,
+        roles: Sequence[str] = (),
+        pool: bool = False,
+        days: int = ENROLLED_DAYS,
+    ) -> bytes:
+        """Certify `public`, or else a key kept in this home. Writes the `.cert` and returns its bytes."""
+        trust = self.trust()
+        root_key = self.root_key(f"enrol {name!r}")
+        if days < 1:
+            raise HomeError(f"cannot enrol {name!r} for {days} days: give at least 1")
+        public = key_at(self.file(purpose, name, ".key")).public if public is None else public
+        if trust.is_revoked(public):
+            raise HomeError(f"the key of {name!r} has been revoked: make another with `cellmesh rotate`")
+        now = _now()
+        with explained(f"cannot enrol {name!r}"):
+            data = certify(
+                root_key,
+                mesh=trust.mesh,
+                levels=trust.levels,
+                purpose=purpose,
+                name=name,
+                public=public,
+                not_before=now - BACKDATED_DAYS * DAY,
+                not_after=min(now + days * DAY, FOREVER),
+                topology=topology,
+                clearance=clearance,
+                roles=roles,
+                pool=pool,
+            )
+        write_file(self.file(purpose, name, ".cert"), to_text(Form.CERTIFICATE, data), replace=True)
+        return data
+
+    def cell_identity(
+        self, name: str, topology: Mapping[str, str] | None = None, clearance: str | None = None
+    ) -> Identity:
+        """The cell's own key or its pool's. A topology or clearance that is not given stays as certified."""
+        identity = self._identity(Purpose.CELL, name, name) or self._pool_identity(name)
+        can_enroll = os.path.exists(self.root_key_file)
+        if identity is None:
+            problem: str | None = "has no certificate"
+        else:
+            old = identity.certificate
+            problem = _unfit(old, topology, clearance)
+            if problem is None and not (can_enroll and old.not_after < _now() + RENEW_DAYS * DAY):
+                return identity
+            topology = old.topology if topology is None else topology
+            clearance = old.clearance if clearance is None else clearance
+        if not can_enroll:
+            raise HomeError(f"cell {name!r} {problem}: {self._how_to_enroll(Purpose.CELL, name)}")
+        data = self.enroll(
+            Purpose.CELL, name, topology=topology, clearance=clearance, days=SELF_ENROLLED_DAYS
+        )
+        return Identity.of(key_at(self.file(Purpose.CELL, name, ".key")), data)
+
+    def person_identity(self, name: str) -> Identity:
+        """People never enrol themselves: their roles are the root's to give."""
+        identity = self._identity(Purpose.PERSON, name, name)
+        problem = "has no certificate" if identity is None else _unfit(identity.certificate, None, None)
+        if identity is None or problem:
+            raise HomeError(f"person {name!r} {problem}: {self._how_to_enroll(Purpose.PERSON, name)}")
+        return identity
+
+    def _how_to_enroll(self, purpose: Purpose, name: str) -> str:
+        return (
+            "run `cellmesh enroll` in the home that has the mesh's root.key, and put the certificate "
+            f"at {self.file(purpose, name, '.cert')}, beside its private key"
+        )
+
+    def _certificate(self, purpose: Purpose, holder: str) -> tuple[Certificate, bytes] | None:
+        trust = self.trust()
+
+        def checked(text: bytes) -> tuple[Certificate, bytes]:
+            data = from_text(Form.CERTIFICATE, text)
+            if trust.is_revoked(parse(data).public):
+                raise Untrusted("its key has been revoked: make another with `cellmesh rotate`")
+            certificate = trust.check(data)
+            if certificate.purpose is not purpose:
+                raise Malformed(f"it is the certificate of a {certificate.purpose}, not of a {purpose}")
+            return certificate, data
+
+        return read_file(self.file(purpose, holder, ".cert"), checked)
+
+    def _identity(self, purpose: Purpose, holder: str, name: str) -> Identity | None:
+        found = self._certificate(purpose, holder)
+        if found is None:
+            return None
+        key_file = self.file(purpose, holder, ".key")
+        key = read_file(key_file, Key.from_text)
+        if key is None:
+            raise HomeError(
+                f"{holder!r} is enrolled, but its private key is not at {key_file}: "
+                "work where that key is, or choose another name"
+            )
+        with explained(f"cannot use {self.file(purpose, holder, '.cert')}"):
+            return Identity.of(key, found[1], name)
+
+    def _pool_identity(self, name: str) -> Identity | None:
+        """From the pool with the longest name that covers this one."""
+        pool = name
+        while pool := pool.rpartition("-")[0]:
+            found = self._certificate(Purpose.CELL, pool) if pool == pool.strip() else None
+            if found is not None and found[0].covers(name):
+                return self._identity(Purpose.CELL, pool, name)
+        return None
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def _unfit(certificate: Certificate, topology: Mapping[str, str] | None, clearance: str | None) -> str | None:
+    now = _now()
+    if now > certificate.not_after:
+        return "has a certificate that has expired"
+    if now < certificate.not_before:
+        return "has a certificate that is not valid yet (is the clock right?)"
+    if topology is not None and dict(topology) != certificate.topology:
+        return f"is certified for the topology {certificate.topology}, not {dict(topology)}"
+    if clearance is not None and clearance != certificate.clearance:
+        return f"is certified for the clearance {certificate.clearance!r}, not {clearance!r}"
+    return None

@@ -1,0 +1,160 @@
+"""Replacing and withdrawing the keys of a home's mesh."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+from cellmesh.cell.home.folder import DAY, Home
+from cellmesh.cell.home.key_files import HomeError, key_at, read_file, write_file
+from cellmesh.journal import revocations
+from cellmesh.journal.certificates import (
+    MAX_ROOTS,
+    Certificate,
+    Purpose,
+    Trust,
+    Untrusted,
+    parse,
+    root_text,
+)
+from cellmesh.journal.encoding import SIGNATURE_SIZE
+from cellmesh.journal.keys import (
+    Form,
+    Key,
+    Label,
+    all_from_text,
+    public_to_text,
+    to_text,
+)
+from cellmesh.journal.records import Signed
+from cellmesh.journal.revocations import Revocation
+
+RETIRED = ".retired"
+"""Beside a certificate, those that it replaced, so that their keys can be revoked later."""
+
+
+def rotate(home: Home, purpose: Purpose, name: str, public: bytes | None = None) -> Certificate:
+    """Certify a new key for all that the old one had, and for as long. `public` is one made elsewhere."""
+    home.root_key(f"rotate the key of {name!r}")
+    held = _held(home.file(purpose, name, ".cert"))
+    if not held:
+        raise HomeError(f"{home.path} has no certificate of the {purpose} {name!r}: enrol it first")
+    old, key_file = parse(held[0]), home.file(purpose, name, ".key")
+    if public is None and not key_file.exists():
+        raise HomeError(
+            f"the key of {name!r} is kept elsewhere: make a new one there, and give its .pub file"
+        )
+    if public == old.public:
+        raise HomeError(f"that is the key which {name!r} already has: make a new one")
+    retired = home.file(purpose, name, RETIRED)
+    texts = (to_text(Form.CERTIFICATE, data) for data in dict.fromkeys(_held(retired) + held))
+    write_file(retired, "".join(texts), replace=True)
+    if public is None:
+        key = Key.generate()
+        write_file(key_file, key.to_text(), replace=True, mode=0o600)
+        write_file(home.file(purpose, name, ".pub"), public_to_text(public := key.public), replace=True)
+    days = max(1, (old.not_after - old.not_before) // DAY - 1)
+    return parse(
+        home.enroll(
+            purpose,
+            name,
+            public=public,
+            topology=old.topology,
+            clearance=old.clearance,
+            roles=old.roles,
+            pool=old.pool,
+            days=days,
+        )
+    )
+
+
+def rotate_root(home: Home) -> list[Path]:
+    """Replace the root key, keep the old public keys in `root.pub`, and sign the home's certificates anew.
+
+    Returns those certificates. If it is cut short, calling it again finishes the work.
+    """
+    trust, pending = home.trust(), home.path / "root.key.next"
+    if not pending.exists():
+        home.root_key("rotate the root")
+        if len(trust.roots) >= MAX_ROOTS:
+            raise HomeError(f"a mesh can have had at most {MAX_ROOTS} root keys")
+    key = key_at(pending)
+    if key.public != trust.root.public:
+        earlier = read_file(home.root_public_file, partial(all_from_text, Form.ROOT)) or []
+        text = root_text(key, trust.levels, trust.mesh) + "".join(
+            to_text(Form.ROOT, data) for data in earlier
+        )
+        write_file(home.root_public_file, text, replace=True)
+    write_file(home.root_key_file, key.to_text(), replace=True, mode=0o600)
+    renewed = [file for file in sorted(home.path.glob("*/*.cert")) if _sign_anew(file, trust, key)]
+    pending.unlink()
+    return renewed
+
+
+def _sign_anew(file: Path, trust: Trust, root_key: Key) -> bool:
+    """Only what a root that still stands has signed: a file in the home is no proof by itself."""
+    data = _held(file)[0]
+    try:
+        trust.check(data)
+    except Untrusted:
+        return False
+    body = data[:-SIGNATURE_SIZE]
+    write_file(file, to_text(Form.CERTIFICATE, body + root_key.sign(Label.CERTIFICATE, body)), replace=True)
+    return True
+
+
+def revocable(home: Home, purpose: Purpose, name: str, *, retired_only: bool) -> list[Certificate]:
+    """The certificates, one for each key, that the name has had. Of the root, the earlier ones."""
+    trust = home.trust()
+    if purpose is Purpose.ROOT:
+        found = list(trust.roots[1:])
+    else:
+        suffixes = (RETIRED,) if retired_only else (RETIRED, ".cert")
+        found = [parse(data) for suffix in suffixes for data in _held(home.file(purpose, name, suffix))]
+    if not found and (retired_only or purpose is Purpose.ROOT):
+        raise HomeError(
+            f"{name!r} has no earlier key in {home.path}: `cellmesh rotate` replaces its key first"
+        )
+    if not found:
+        raise HomeError(
+            f"{home.path} has no certificate of the {purpose} {name!r}: give it with --certificate"
+        )
+    return list({certificate.public: certificate for certificate in found}.values())
+
+
+def certificates_in(file: Path) -> list[Certificate]:
+    if not (held := _held(file)):
+        raise HomeError(f"there is no file {file}: give the certificate of the key to revoke")
+    return list(map(parse, held))
+
+
+def revoke(home: Home, certificate: Certificate, place: int) -> tuple[Signed, Path]:
+    """Withdraw a key from the runs that are not among the first `place` leaves, and keep that in the home."""
+    trust, root_key = home.trust(), home.root_key(f"revoke the key of {certificate.name!r}")
+    if certificate.mesh != trust.mesh:
+        raise HomeError(f"the certificate of {certificate.name!r} is of another mesh, {certificate.mesh}")
+    if certificate.public == root_key.public:
+        raise HomeError("the current root cannot revoke itself: run `cellmesh rotate root` first")
+    revocation = Revocation(
+        v=revocations.VERSION,
+        mesh=trust.mesh,
+        public=certificate.public,
+        name=certificate.name,
+        place=place,
+        time=time.time_ns() // 1_000_000,
+    )
+    trust.revoke(revocation.signed(root_key))
+    # Revoking again must not move an earlier place forward.
+    signed = next(
+        each for each in trust.revocations if revocations.parse(each[0]).public == certificate.public
+    )
+    return signed, keep_revocation(home, signed)
+
+
+def keep_revocation(home: Home, signed: Signed) -> Path:
+    file = home.revocations_folder / f"{revocations.parse(signed[0]).public.hex()[:32]}.revocation"
+    write_file(file, to_text(Form.REVOCATION, b"".join(signed)), replace=True)
+    return file
+
+
+def _held(file: Path) -> list[bytes]:
+    return read_file(file, partial(all_from_text, Form.CERTIFICATE)) or []

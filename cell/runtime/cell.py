@@ -1,0 +1,216 @@
+"""A running cell: it joins the mesh, and joins again whenever its lease is lost."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from cellmesh.cell.config import Config
+from cellmesh.cell.home.connect import store_address
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.remotes.gateway import Gateway
+from cellmesh.cell.remotes.sweep import Sweep
+from cellmesh.cell.runtime import access, recovery
+from cellmesh.cell.runtime.host import CellHost
+from cellmesh.cell.runtime.lease_session import BackgroundTask, LeaseSession
+from cellmesh.cell.runtime.membership import LeaseCounts, Membership
+from cellmesh.cell.worker.members import Member
+from cellmesh.cell.worker.skill_loop import SkillLoop
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT
+from cellmesh.coordinator.driver.coordinator import OwnedRun
+from cellmesh.coordinator.runs import starts
+from cellmesh.coordinator.runs.starts import NewRun
+from cellmesh.coordinator.runs.storage import Storage, retrying
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.executors.effects.config import load_secrets
+from cellmesh.executors.effects.providers import providers
+from cellmesh.executors.effects.skills import Skills
+from cellmesh.executors.machine import EffectKind
+from cellmesh.journal.certificates import Identity
+
+EMBEDDED = "local"
+
+log = logging.getLogger("cellmesh")
+
+
+def embedded_identity(home: Home, config: Config) -> Identity:
+    """A process that holds the root key can read and certify anything, so it clears itself for everything."""
+    if not home.root_key_file.exists():
+        return home.cell_identity(config.name or EMBEDDED, config.topology, config.clearance)
+    clearance = config.clearance or home.trust().levels[-1]
+    return home.cell_identity(config.name or EMBEDDED, config.topology or {}, clearance)
+
+
+class Cell:
+    def __init__(
+        self,
+        home: Home,
+        config: Config,
+        storage: Storage,
+        identity: Identity,
+        skills: Mapping[str, Callable[..., Any]],
+        *,
+        adopt: bool = True,
+        url: str | None = None,
+        background_tasks: Sequence[BackgroundTask] = (),
+        tenant: str = DEFAULT_TENANT,
+    ) -> None:
+        """Without `adopt` the cell takes no run but those that it is told to `want`, and their children.
+
+        With a `url` it serves its peers, and must be given their requests through `term.reception`.
+        Skills and models that have no `allow` rules serve `tenant` alone.
+        """
+        config = config.brought_by(tenant)
+        self.config, self.storage, self.identity = config, storage, identity
+        self._adopt, self._tenant = adopt, tenant
+        self._skill_loop = SkillLoop()
+        if url is not None:  # An embedded cell's skills belong on their caller's loop.
+            skills = {name: self._skill_loop.moved(function) for name, function in skills.items()}
+        self._wanted: set[str] = set()
+        address = store_address(home, config)
+        store_file = None if "://" in address else Path(address.removeprefix("sqlite:")).expanduser()
+        self._host = CellHost(storage, identity, home.path, store_file, load_secrets(config))
+        self.providers = {EffectKind.SKILL: Skills(skills), **providers(config, self._host)}
+        self.gateway = Gateway(storage, config.remotes, self._host.secrets)
+        self.sweep = Sweep(storage, self.gateway)
+        self._background_tasks = [*background_tasks, self.sweep.keep_following, self._follow_marks]
+        self.member = Member(
+            name=identity.name,
+            certificate=identity.certificate_bytes,
+            url=url,
+            offers=frozenset(
+                f"{kind}:{name}" for kind, each in self.providers.items() for name in each.offers()
+            ),
+            access=access.published(config, skills, tenant),
+            gpu=config.gpu,
+            models=frozenset(config.model),
+            data=frozenset(config.data),
+            cost=config.cost,
+            slots=config.slots,
+        )
+        self.session: LeaseSession | None = None
+        """None while the cell has no lease."""
+        self.leases = LeaseCounts()
+        """Over all of its terms."""
+        self.draining = False
+        self.stopped = asyncio.Event()
+        """It will not join again. Leaving `running` raises the cause, if there is one."""
+        self._cause: BaseException | None = None
+        self._depending: set[asyncio.Timeout] = set()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        """On the way out, runs that have not ended are left for any cell to resume."""
+        await self.storage.store.commit([self._host.introduction(), access.record(self.member, self._tenant)])
+        staying = asyncio.create_task(self._stay(await self._join()))
+        staying.add_done_callback(self._stop)
+        await asyncio.sleep(0)
+        try:
+            yield self
+        finally:
+            try:
+                self.draining = True
+                if self.session is not None:
+                    await self.session.drain()
+            finally:
+                staying.cancel()
+                await asyncio.wait([staying])
+                self._skill_loop.close()
+                await self.gateway.aclose()
+                for provider in self.providers.values():
+                    await provider.close()
+            if not staying.cancelled():
+                staying.result()
+
+    @asynccontextmanager
+    async def unless_failed(self) -> AsyncIterator[None]:
+        """Cuts its block short with the cause of the cell's failure, since its runs may then never end."""
+        alarm = asyncio.timeout(None if self._cause is None else 0)
+        try:
+            async with alarm:
+                self._depending.add(alarm)
+                yield
+        except TimeoutError:
+            if self._cause is None or not alarm.expired():
+                raise
+            raise self._cause from None
+        finally:
+            self._depending.discard(alarm)
+
+    async def begin(self, new: NewRun) -> bool:
+        """Make a run. False if it exists already."""
+        if not self._adopt:
+            self._wanted.add(new.summary.id)
+        if self.session is None:
+            return await starts.submit(self.storage, new)
+        return await self.session.coordinator.begin(new)
+
+    def want(self, run: str) -> None:
+        """Take this run and its children whenever they have no coordinator."""
+        if not self._adopt:
+            self._wanted.add(run)
+        if self.session is not None:
+            self.session.coordinator.consider(run)
+            if not self._adopt:
+                self.session.scanner.stir()
+
+    def owned_run(self, run: str) -> OwnedRun | None:
+        return None if self.session is None else self.session.coordinator.owned_runs.get(run)
+
+    def _stop(self, staying: asyncio.Task[None]) -> None:
+        self._cause = None if staying.cancelled() else staying.exception()
+        for alarm in self._depending if self._cause is not None else ():
+            alarm.reschedule(0)
+        self.stopped.set()
+
+    def _wants(self, run: Summary) -> bool | None:
+        """None leaves it to the line of eligible cells."""
+        if run.id in self._wanted or run.root in self._wanted:
+            return True
+        return None if self._adopt else False
+
+    async def _follow_marks(self, storage: Storage, _: object) -> None:
+        """What the cell knows of its runs is wrong after a restore, so it drops them and joins again."""
+        await storage.marks.follow()
+        if self.session is not None:
+            self.session.membership.lost.set()
+
+    async def _join(self) -> LeaseSession:
+        await recovery.before_joining(self.storage, self.identity.name)
+        membership = await Membership.join(self.storage.store, self.member, self.config.lease_ttl)
+        membership.counts = self.leases
+        session = LeaseSession(
+            self.storage,
+            self.identity,
+            self.config,
+            membership,
+            self.providers,
+            self._host.secrets,
+            self._wants,
+            self.gateway,
+        )
+        try:
+            await access.load(self.storage, session.dispatcher)
+            await session.roster.load()
+        except BaseException:
+            await membership.leave()
+            raise
+        self.session = session
+        return session
+
+    async def _stay(self, session: LeaseSession) -> None:
+        while True:
+            try:
+                await session.serve(self._background_tasks)
+            finally:
+                self.session = None
+            if self.draining:
+                return
+            self.leases.lost += 1
+            log.warning("cell %s lost its lease, dropped its runs and is joining again", self.identity.name)
+            # etcd gives every lease a fresh start after an outage, and peers would wait for that to run out.
+            await retrying(session.membership.revoke)
+            session = await retrying(self._join)
+            log.warning("cell %s has joined again", self.identity.name)

@@ -1,0 +1,188 @@
+"""Making a store that was restored from a backup safe for cells, and releasing the runs that this holds."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cellmesh.cell.client.errors import Conflict
+from cellmesh.cell.service.schedules import management as schedules
+from cellmesh.cell.worker.members import MEMBERS, Member
+from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.lifecycle import revocations
+from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, Salvaged
+from cellmesh.coordinator.runs import clock, keys, mail, marks, summaries
+from cellmesh.coordinator.runs.blobs import APART, FOREIGN
+from cellmesh.coordinator.runs.inboxes import Message
+from cellmesh.coordinator.runs.marks import Restore
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal.store.contract import Delete, Modified, Store, StoreError, Unavailable, scan
+
+RESTORED = marks.RESTORED
+POLL_SECONDS = 0.1
+COMMITS_AT_ONCE = 200
+
+log = logging.getLogger("cellmesh")
+
+
+class Recovery(Struct, frozen=True):
+    held: list[str]
+    recovered: list[str]
+    """Runs that ended after the backup, and came back from the archive."""
+    detached: dict[str, str]
+    """Recovered children, each with a held parent that will start it anew."""
+    refused: dict[str, str]
+    """Bundles and records that could not be used, each with the cause."""
+    dropped_messages: list[str]
+    """Ids of large messages that some run took after the backup, which deleted their bodies."""
+
+    def remarks(self) -> list[str]:
+        return [
+            *(
+                f"{run} has ended, but {top} will start it anew if released"
+                for run, top in self.detached.items()
+            ),
+            *(f"dropped the message {name}, which a run has taken" for name in self.dropped_messages),
+            *(f"cannot use {name}: {cause}" for name, cause in self.refused.items()),
+        ]
+
+
+async def recover(storage: Storage, waiting: Callable[[list[str]], None]) -> Recovery:
+    """Safe to repeat until a cell starts. `waiting` is told of the leases that the backup still has."""
+    if await storage.blobs.is_foreign():
+        raise StoreError(FOREIGN)
+    await outwait_cells(storage.store, waiting)
+    await storage.marks.declare()
+    return await _recover(storage, *await marks.read_restore(storage.store))
+
+
+async def before_joining(storage: Storage, cell: str) -> None:
+    """Recover if the store was restored and nobody has. Any number of cells may do this at once."""
+    await storage.marks.inspect()
+    while True:
+        restore, unchanged = await marks.read_restore(storage.store)
+        if restore.recovered:
+            storage.marks.open(cell, restore.generation)
+            return
+        storage.marks.noticed = True
+        done = await _recover(storage, restore, unchanged)
+        for line in done.remarks():
+            log.warning("%s", line)
+        log.warning(
+            "the store was restored from a backup. Runs taken back from the archive: %d. Runs held: %d. "
+            "Check what each in `cellmesh runs --status held` did since, then use `cellmesh release`",
+            len(done.recovered),
+            len(done.held),
+        )
+
+
+async def _recover(storage: Storage, restore: Restore, unchanged: Modified) -> Recovery:
+    """Runs are changed only while the restore is `unchanged`, so a slow cell undoes no operator's release."""
+    store = storage.store
+    # Before the long part, so that an interruption leaves no run free.
+    held, refused = await _hold(store, unchanged)
+    await schedules.skip_to(store, clock.now() // 1000)
+    for signed in storage.trust.revocations:
+        await revocations.publish(storage, signed)
+    salvaged, dropped = Salvaged(), []
+    try:
+        if await storage.blobs.is_foreign():
+            raise StoreError(APART)
+        salvaged = await ArchiveRecovery(storage, unchanged).run()
+        dropped = await _drop_empty_messages(storage)
+    except Unavailable:
+        raise
+    except StoreError as error:
+        refused["the archive"] = f"{error}. Then stop the cells and run `cellmesh recover`"
+    await marks.write_restore(store, replace(restore, recovered=True), unchanged)
+    held.difference_update(salvaged.recovered)
+    return Recovery(sorted(held), salvaged.recovered, salvaged.detached, refused | salvaged.refused, dropped)
+
+
+async def release(store: Store, runs: Collection[str] | None) -> list[str]:
+    """Free these runs and those below them, or with None all, of the hold that `recover` put on them."""
+    parents = {}
+    async for item in scan(store, summaries.HELD):
+        if found := await _held(store, item.key.removeprefix(summaries.HELD)):
+            parents[found[0].id] = found[0].parent
+    for run in runs or ():
+        if run not in parents:
+            raise Conflict(f"no run {run} is held after a restore: see `cellmesh runs --status held`")
+
+    def is_chosen(run: str | None) -> bool:
+        return runs is None or (run in parents and (run in runs or is_chosen(parents[run])))
+
+    chosen = list(filter(is_chosen, parents))
+    for run in chosen:
+        while found := await _held(store, run):  # A cell may move it along its line meanwhile.
+            summary, revision = found
+            writes = summaries.writes(summary, replace(summary, status=summary.status_when_free, hold=None))
+            if await store.commit([*writes, mail.call(run)], [Modified(keys.summary(run), revision)]):
+                break
+    return chosen
+
+
+async def _held(store: Store, run: str) -> tuple[Summary, int] | None:
+    found = await summaries.read(store, run)
+    return found if found is not None and found[0].hold == RESTORED else None
+
+
+async def outwait_cells(store: Store, waiting: Callable[[list[str]], None]) -> None:
+    """Until the leases in the store have ended. Raises `Conflict` if a cell still renews its record."""
+    first = None
+    while members := {item.key: item async for item in scan(store, MEMBERS)}:
+        names = {key: msgspec.json.decode(item.value, type=Member).name for key, item in members.items()}
+        if first is None:
+            first = members
+            waiting(sorted(names.values()))
+        for key, item in members.items():
+            if item != first.get(key):
+                raise Conflict(
+                    f"the cell {names[key]!r} is running on this store, and nothing was changed. "
+                    "Stop every cell, and repeat this"
+                )
+        await asyncio.sleep(POLL_SECONDS)
+
+
+async def _hold(store: Store, unchanged: Modified) -> tuple[set[str], dict[str, str]]:
+    held, unreadable = set(), {}
+
+    async def hold(found: tuple[Summary, int] | None) -> None:
+        while found is not None and not (summary := found[0]).status.final:
+            run = summary.id
+            writes = summaries.writes(summary, replace(summary, status=Status.HELD, hold=RESTORED))
+            writes += [Delete(keys.owner(run)), Delete(keys.live(run))]
+            done = summary.hold == RESTORED
+            if done or await store.commit(writes, [unchanged, Modified(keys.summary(run), found[1])]):
+                held.add(run)
+                return
+            if (await marks.read_restore(store))[1] != unchanged:
+                return
+            found = await summaries.read(store, run)
+
+    batch = []
+    async for item in scan(store, keys.RUNS):
+        try:
+            batch.append((summaries.decode(item.value), item.modified))
+        except StoreError as error:
+            unreadable[item.key] = str(error)
+        if len(batch) == COMMITS_AT_ONCE:
+            await asyncio.gather(*map(hold, batch))
+            batch.clear()
+    await asyncio.gather(*map(hold, batch))
+    return held, unreadable
+
+
+async def _drop_empty_messages(storage: Storage) -> list[str]:
+    """Every run that looked into such a message's inbox would be held for the missing body."""
+    dropped = []
+    async for item in scan(storage.store, keys.INBOXES):
+        message = msgspec.json.decode(item.value, type=Message)
+        if message.blob is not None and await storage.blobs.get(message.blob) is None:
+            await storage.store.commit([Delete(item.key)])
+            dropped.append(message.id)
+    return dropped

@@ -1,0 +1,1 @@
+"""Callers and people, and how they prove who they are."""

@@ -1,0 +1,251 @@
+"""Secrets that stand for a person for a time: sign-in links, sessions, presence codes and presence keys.
+
+A pass is stored under its hash. It begins with the tags of its person and its caller, which are also its
+folder in the store, so that all of a person's passes are one range and a withdrawal is one delete.
+"""
+
+import re
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cellmesh.cell.client.errors import Unproven
+from cellmesh.cell.client.views import Caller, Person
+from cellmesh.cell.service.identity import directory
+from cellmesh.cell.service.identity.directory import Listed
+from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs.background import repeatedly
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.store.contract import (
+    MAX_COMMIT_OPERATIONS,
+    Created,
+    Delete,
+    DeletePrefix,
+    Item,
+    Modified,
+    Put,
+    Store,
+    Write,
+    scan,
+)
+
+PASSES = "pass/"
+LAPSES = "lapse/"
+"""An empty key for each pass, in the order of their ends."""
+MAX_HELD = 50
+"""Passes of one kind, person and caller. One more ends the one that has least time left."""
+SWEEP_SECONDS = 60.0
+_TAG = 20
+_SECRET = re.compile(
+    rf"(?P<kind>cm[a-z])_(?P<whose>[0-9a-f]{{{_TAG}}})(?P<holder>[0-9a-f]{{{_TAG}}})\w{{64}}", re.A
+)
+
+
+class Kind(StrEnum):
+    """Each value is the prefix of its secrets."""
+
+    LINK = "cml"
+    SESSION = "cmb"
+    CODE = "cmc"
+    KEY = "cmp"
+
+
+class Pass(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    format: Literal[1]
+    kind: Kind
+    tenant: str
+    person: str
+    caller: str | None = None
+    standing: tuple[int, int, int]
+    """When the person was added, how often blocked, and when the caller was added. A change ends the pass."""
+    issued: int
+    expires: int
+    key_seconds: int = 0
+    """The life of a presence key, which its code hands on to it."""
+
+    @property
+    def seconds_left(self) -> int:
+        return max(self.expires - clock.now(), 0) // 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """A pass that is good now."""
+
+    item: Item
+    record: Pass
+    person: Person
+
+
+def unadmitted() -> Unproven:
+    return Unproven("this person is unknown or blocked: an admin can check `cellmesh admin people`", "person")
+
+
+def is_kind(secret: str, kind: Kind) -> bool:
+    return _key(secret, kind) is not None
+
+
+async def issue(
+    store: Store,
+    kind: Kind,
+    tenant: str,
+    name: str,
+    seconds: int,
+    *,
+    caller: str | None = None,
+    key_seconds: int = 0,
+) -> str:
+    """Raises `Unproven` for a person who is unknown or blocked."""
+    person, standing = await _standing(store, tenant, name, caller)
+    if person is None or person.blocked:
+        raise unadmitted()
+    now = clock.now()
+    record = Pass(
+        format=1,
+        kind=kind,
+        tenant=tenant,
+        person=name,
+        caller=caller,
+        standing=standing,
+        issued=now,
+        expires=now + 1000 * seconds,
+        key_seconds=key_seconds,
+    )
+    secret, writes = await _made(store, record)
+    await store.commit(writes)
+    return secret
+
+
+async def exchange(store: Store, held: Held, kind: Kind, seconds: int) -> str | None:
+    """Use a pass up for one of another kind. None if it was used or withdrawn meanwhile."""
+    now = clock.now()
+    secret, writes = await _made(
+        store, replace(held.record, kind=kind, issued=now, expires=now + 1000 * seconds)
+    )
+    spent = await store.commit([*writes, *_removal(held.item)], [Modified(held.item.key, held.item.modified)])
+    return None if spent is None else secret
+
+
+async def find(
+    store: Store, secret: str, kind: Kind, tenant: str | None = None, caller: Caller | None = None
+) -> Held | None:
+    """None for one that is unknown, used, withdrawn, past its time, or not of this tenant and caller.
+
+    Raises `Unproven` if its person has been removed or is blocked.
+    """
+    key = _key(secret, kind)
+    if key is None or (item := await store.get(key)) is None:
+        return None
+    record = _decode(item)
+    if tenant not in (None, record.tenant) or (caller is not None and caller.name != record.caller):
+        return None
+    return await _held(store, item)
+
+
+async def extend(store: Store, held: Held) -> Pass:
+    """The condition keeps this from bringing back a key that was withdrawn meanwhile."""
+    item, old = held.item, held.record
+    new = replace(old, expires=clock.now() + 1000 * old.key_seconds)
+    writes = [*_entry(item.key, new), Delete(_lapse(item.key, old))]
+    return new if await store.commit(writes, [Modified(item.key, item.modified)]) else old
+
+
+async def end(store: Store, held: Held) -> None:
+    await store.commit(_removal(held.item))
+
+
+async def lent(store: Store, tenant: str, name: str) -> AsyncIterator[Pass]:
+    """The good codes and keys with which callers can act for a person."""
+    async for item in scan(store, f"{PASSES}{_tag(tenant, name)}/"):
+        if _decode(item).caller is not None and (held := await _held(store, item)) is not None:
+            yield held.record
+
+
+async def withdraw(store: Store, tenant: str, name: str, caller: str) -> None:
+    await store.commit([DeletePrefix(f"{PASSES}{_tag(tenant, name)}/{_tag(caller)}/")])
+
+
+async def sweep(store: Store) -> None:
+    """Cells may sweep at once. A key that is extended meanwhile loses its lapse, which fails the commit."""
+    while True:
+        page, now = await store.range(LAPSES, limit=MAX_COMMIT_OPERATIONS // 3), clock.now()
+        ends = [(item, item.key.split("/", 2)) for item in page.items]
+        due = [(item, key) for item, (_, expires, key) in ends if int(expires) <= now]
+        writes = [Delete(name) for item, key in due for name in (item.key, key)]
+        if not due or not await store.commit(writes, [Created(item.key, item.created) for item, _ in due]):
+            return
+
+
+async def keep_sweeping(storage: Storage, session: CellSession) -> None:
+    await repeatedly("the sweep of expired sessions and keys", SWEEP_SECONDS, lambda: sweep(storage.store))
+
+
+async def _held(store: Store, item: Item) -> Held | None:
+    record = _decode(item)
+    if record.expires <= clock.now():
+        return None
+    person, standing = await _standing(store, record.tenant, record.person, record.caller)
+    if person is None or person.blocked:
+        raise unadmitted()
+    return Held(item, record, person) if standing == record.standing else None
+
+
+async def _standing(
+    store: Store, tenant: str, name: str, caller: str | None
+) -> tuple[Person | None, tuple[int, int, int]]:
+    if (item := await store.get(directory.person_key(tenant, name))) is None:
+        return None, (0, 0, 0)
+    listed = msgspec.json.decode(item.value, type=Listed)
+    account = None if caller is None else await store.get(directory.caller_key(tenant, caller))
+    return listed.person, (item.created, listed.blocks, account.created if account else 0)
+
+
+async def _made(store: Store, record: Pass) -> tuple[str, list[Write]]:
+    whose, holder = _tag(record.tenant, record.person), _tag(record.caller)
+    secret, folder = (
+        f"{record.kind}_{whose}{holder}{secrets.token_hex(32)}",
+        _folder(whose, holder, record.kind),
+    )
+    writes = _entry(folder + directory.hashed(secret).hex(), record)
+    others = sorted((await store.range(folder)).items, key=lambda item: -_decode(item).expires)
+    # Two at most, so that a surplus left by racing requests shrinks and the commit stays small.
+    for item in others[MAX_HELD - 1 :][-2:]:
+        writes += _removal(item)
+    return secret, writes
+
+
+def _tag(*names: str | None) -> str:
+    return keys.tag(*names)[:_TAG]
+
+
+def _folder(whose: str, holder: str, kind: Kind) -> str:
+    return f"{PASSES}{whose}/{holder}/{kind}/"
+
+
+def _key(secret: str, kind: Kind) -> str | None:
+    if (parts := _SECRET.fullmatch(secret)) is None or parts["kind"] != kind:
+        return None
+    return _folder(parts["whose"], parts["holder"], kind) + directory.hashed(secret).hex()
+
+
+def _lapse(key: str, record: Pass) -> str:
+    return f"{LAPSES}{record.expires:016d}/{key}"
+
+
+def _entry(key: str, record: Pass) -> list[Write]:
+    return [Put(key, msgspec.json.encode(record)), Put(_lapse(key, record), b"")]
+
+
+def _removal(item: Item) -> list[Write]:
+    return [Delete(item.key), Delete(_lapse(item.key, _decode(item)))]
+
+
+def _decode(item: Item) -> Pass:
+    return msgspec.json.decode(item.value, type=Pass)

@@ -1,0 +1,136 @@
+"""A tenant's callers and people, as the store keeps them."""
+
+import hashlib
+import secrets
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from cellmesh.cell.client.views import Caller, Person
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT
+from cellmesh.coordinator.runs import keys
+from cellmesh.executors.details import Scheme
+from cellmesh.journal.certificates import Certificate
+from cellmesh.journal.store.contract import Put, Store
+
+
+class Account(Struct, frozen=True):
+    format: Literal[1]
+    caller: Caller
+    secret: bytes
+    """Its hash. The secret is 256 random bits, so a slow hash would add nothing."""
+    token_key: bytes
+    """Signs its tokens, which therefore end with the account or its secret."""
+
+    @staticmethod
+    def issue(caller: Caller) -> tuple["Account", str]:
+        secret = f"cms_{secrets.token_urlsafe(32)}"
+        return Account(1, caller, hashed(secret), secrets.token_bytes(32)), secret
+
+
+class Listed(Struct, frozen=True):
+    format: Literal[1]
+    person: Person
+    blocks: int = 0
+    """How often they were blocked. Sessions and keys from before a block do not outlast it."""
+    roles_set: bool = True
+    """Until an admin sets their roles, a signed vote has those of its certificate."""
+
+
+class Recertified(Struct, frozen=True):
+    """A person was enrolled again with fewer roles. Their older certificates prove only the roles kept."""
+
+    format: Literal[1]
+    not_before: int
+    """Of the new certificate."""
+    roles: tuple[str, ...]
+
+
+class Visitor(Caller, frozen=True, kw_only=True):
+    """A person who is signed in at the mesh, and calls it with no program in between."""
+
+    person: Person
+    csrf: str
+
+
+def visitor(tenant: str, person: Person, csrf: str) -> Visitor:
+    """No caller's name has a colon, so the runs that a person starts are no program's."""
+    name = f"person:{person.name}"
+    return Visitor(
+        name=name,
+        tenant=tenant,
+        client_id=f"{name}@{tenant}",
+        scopes=person.scopes,
+        proofs=(Scheme.SIGNATURE,),
+        identity_scheme="none",
+        person=person,
+        csrf=csrf,
+    )
+
+
+def hashed(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()
+
+
+def client_id(tenant: str, name: str) -> str:
+    """The tenant is part of a caller's identity, so nothing can move it to another."""
+    return name if tenant == DEFAULT_TENANT else f"{name}@{tenant}"
+
+
+def callers(tenant: str) -> str:
+    return f"caller/{keys.tag(tenant)}/"
+
+
+def caller_key(tenant: str, name: str) -> str:
+    return callers(tenant) + keys.tag(name)
+
+
+def people(tenant: str) -> str:
+    return f"person/{keys.tag(tenant)}/"
+
+
+def person_key(tenant: str, name: str) -> str:
+    return people(tenant) + keys.tag(name)
+
+
+def removed_key(tenant: str, name: str) -> str:
+    """Present from a person's removal until they are added again."""
+    return f"removed/{keys.tag(tenant, name)}"
+
+
+def recertified_key(name: str) -> str:
+    """A certificate is the whole mesh's, not a tenant's."""
+    return f"recertified/{keys.tag(name)}"
+
+
+async def recertify(store: Store, certificate: Certificate) -> None:
+    record = Recertified(1, certificate.not_before, certificate.roles)
+    await store.commit([Put(recertified_key(certificate.name), msgspec.json.encode(record))])
+
+
+async def certified_roles(store: Store, certificate: Certificate) -> tuple[str, ...]:
+    """Those of its roles that no later certificate has taken away."""
+    item = await store.get(recertified_key(certificate.name))
+    later = item and msgspec.json.decode(item.value, type=Recertified)
+    if not later or later.not_before < certificate.not_before:
+        return certificate.roles
+    return tuple(role for role in certificate.roles if role in later.roles)
+
+
+async def account(store: Store, client: str) -> Account | None:
+    if not client.isprintable():
+        return None
+    name, _, tenant = client.partition("@")
+    item = await store.get(caller_key(tenant or DEFAULT_TENANT, name))
+    return None if item is None else msgspec.json.decode(item.value, type=Account)
+
+
+async def listed(store: Store, tenant: str, name: str) -> Listed | None:
+    item = await store.get(person_key(tenant, name))
+    return None if item is None else msgspec.json.decode(item.value, type=Listed)
+
+
+async def person(store: Store, tenant: str, name: str) -> Person | None:
+    found = await listed(store, tenant, name)
+    return None if found is None else found.person

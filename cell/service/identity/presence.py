@@ -1,0 +1,59 @@
+"""The operations around signing in: who is calling, an admin's link, and a caller's presence key."""
+
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client import requests as q
+from cellmesh.cell.client.errors import NotFound, Unproven
+from cellmesh.cell.client.views import Me, Presence, PresenceKey, Scope, SignInLink
+from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.identity import credentials, directory, proofs
+from cellmesh.cell.service.identity.credentials import Kind
+from cellmesh.executors.details import Scheme
+
+CODE_SECONDS = 120
+LINK_PATH = "/signin/link"
+
+
+@handles(ops.ME)
+async def me(call: Call, request: q.GetMe) -> Me:
+    caller, visitor, person = call.caller, call.visitor, call.person
+    return Me(
+        tenant=call.tenant,
+        caller=None if caller is None or visitor is not None else caller.name,
+        scopes=tuple(Scope) if caller is None else caller.scopes,
+        person=None if person is None else person.name,
+        roles=() if person is None else person.roles,
+        proof=None if person is None else person.scheme,
+        csrf=None if visitor is None else visitor.csrf,
+    )
+
+
+@handles(ops.SIGN_IN_LINK)
+async def sign_in_link(call: Call, request: q.MakeSignInLink) -> SignInLink:
+    store = call.storage.store
+    if await directory.person(store, call.tenant, request.name) is None:
+        raise NotFound(f"there is no person {request.name!r}: `cellmesh admin people add` adds one", "name")
+    code = await credentials.issue(store, Kind.LINK, call.tenant, request.name, request.seconds)
+    return SignInLink(f"{LINK_PATH}?code={code}", request.seconds)
+
+
+@handles(ops.REDEEM_PRESENCE)
+async def redeem(call: Call, request: q.RedeemPresence) -> PresenceKey:
+    proofs.granted(call.caller, Scheme.PRESENCE)
+    store = call.storage.store
+    held = await credentials.find(store, request.code, Kind.CODE, call.tenant, call.caller)
+    if held is not None:
+        seconds = held.record.key_seconds
+        if key := await credentials.exchange(store, held, Kind.KEY, seconds):
+            return PresenceKey(held.person.name, seconds, key)
+    raise Unproven(
+        f"the code is used, older than {CODE_SECONDS} s, or not for this caller: "
+        "send the person to /presence again",
+        "code",
+    )
+
+
+@handles(ops.PRESENCE_STATUS)
+async def status(call: Call, request: q.GetPresence) -> Presence:
+    proofs.granted(call.caller, Scheme.PRESENCE)
+    held = await proofs.presence_key(call.storage, call.tenant, call.caller, request.key, "key")
+    return Presence(held.person.name, held.record.seconds_left)

@@ -1,0 +1,60 @@
+"""The client, straight on the store."""
+
+from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+
+from cellmesh.cell.client.client import Client
+from cellmesh.cell.client.documents import Document, sources_of
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.client.operations import A, Operation, Q, Stream
+from cellmesh.cell.client.people import Proof
+from cellmesh.cell.client.requests import MAX_TAG
+from cellmesh.cell.service.calls import Embedded
+from cellmesh.cell.service.remotes.records import Border
+from cellmesh.cell.service.service import Service
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT
+from cellmesh.coordinator.runs.storage import Storage
+
+
+class LocalClient(Client):
+    """It has every scope and sees every run of its tenant, since it holds the store."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        cell: Embedded | None = None,
+        tenant: str = DEFAULT_TENANT,
+        border: Border | None = None,
+    ) -> None:
+        if not (0 < len(tenant) <= MAX_TAG and tenant.isprintable()):
+            raise Invalid(f"tenant must be 1 to {MAX_TAG} printable characters", "tenant")
+        super().__init__(_InProcess(Service(storage, cell, border=border), tenant, cell))
+
+
+class _InProcess:
+    def __init__(self, service: Service, tenant: str, cell: Embedded | None) -> None:
+        self._service, self._tenant, self._cell = service, tenant, cell
+
+    async def call(self, operation: Operation[Q, A], request: Q, proof: Proof | None) -> A:
+        async with self._guard(operation.lingers):
+            return await self._service.perform(operation, request, self._tenant, None, proof)
+
+    async def stream(
+        self, operation: Stream[Q, A], request: Q, proof: Proof | None
+    ) -> AsyncGenerator[A, None]:
+        async with aclosing(
+            await self._service.stream(operation, request, self._tenant, None, proof)
+        ) as values:
+            while True:
+                async with self._guard(operation.lingers):
+                    value = await anext(values, None)
+                if value is None:
+                    return
+                yield value
+
+    async def pin(self, document: Document) -> tuple[str, ...]:
+        definitions = self._service.definitions(self._tenant)
+        return sources_of(definitions.keep(await definitions.documents.read(document)))
+
+    def _guard(self, lingers: bool) -> AbstractAsyncContextManager[None]:
+        return self._cell.unless_failed() if lingers and self._cell is not None else nullcontext()

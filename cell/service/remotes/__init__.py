@@ -1,0 +1,1 @@
+"""Other meshes: those that this one calls, and those that call it."""

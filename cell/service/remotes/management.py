@@ -1,0 +1,128 @@
+"""Managing a tenant's remotes."""
+
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from cellmesh.cell.client import remotes as wire
+from cellmesh.cell.client.errors import Conflict, Invalid, NotFound
+from cellmesh.cell.client.remotes import Remote, Saved
+from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.remotes import records as records
+from cellmesh.cell.service.remotes.records import Kept
+from cellmesh.coordinator.runs import remote_links
+from cellmesh.coordinator.runs.remote_links import Refusal, Silent, Want
+from cellmesh.executors.subgraph import DEFAULT_REMOTE, Subgraph
+from cellmesh.journal.store.contract import Delete, Modified, Put, Write, scan
+
+MAX_REMOTES = 1000
+"""Of one tenant."""
+_REACH = ("url", "client_id", "secret")
+"""Which mesh it is, and who we are there."""
+
+
+@handles(wire.REMOTES)
+async def remotes(call: Call, request: wire.ListRemotes) -> list[Remote]:
+    return await records.listed(call.storage.store, call.tenant)
+
+
+@handles(wire.SAVE_REMOTE)
+async def save(call: Call, request: wire.SaveRemote) -> Saved:
+    store, key = call.storage.store, records.key(call.tenant, request.name)
+    _check(call, request)
+    revision = None
+    while revision is None:
+        old, since = await records.at(store, records.inlet(call.tenant, request.name)) or (None, 0)
+        kept = await _changed(call, old, request)
+        writes = [Put(key, msgspec.json.encode(kept)), *await _marking(call, request.name, request.default)]
+        revision = await store.commit(writes, [Modified(key, since)])
+    warning = None
+    try:
+        if not kept.remote.disabled:
+            kept = await _shake_hands(call, kept, revision)
+    except (Refusal, Silent) as cause:
+        warning = (
+            f"the remote {request.name!r} is saved, but the handshake failed: {cause}. Save it again to retry"
+        )
+    default = await records.marked(store, call.tenant) == request.name
+    return Saved(replace(kept.remote, default=default), warning)
+
+
+@handles(wire.REMOVE_REMOTE)
+async def remove(call: Call, request: wire.RemoveRemote) -> None:
+    store, name = call.storage.store, request.name
+    if await records.at(store, records.inlet(call.tenant, name)) is None:
+        raise NotFound(f"there is no remote {name!r}: `cellmesh admin remotes list` lists them", "name")
+    if user := await _user(call, name):
+        raise Conflict(f"the remote {name!r} cannot be removed, since {user}: disable it instead", "name")
+    await store.commit([Delete(records.key(call.tenant, name)), *await _marking(call, name, False)])
+
+
+def _check(call: Call, request: wire.SaveRemote) -> None:
+    if request.name == DEFAULT_REMOTE:
+        raise Invalid(
+            f"in a document `{DEFAULT_REMOTE}` means the default remote: choose another name", "name"
+        )
+    wire.check_addresses(request, call.plain_hosts)
+    levels = call.storage.trust.levels
+    if request.clearance not in (None, *levels):
+        raise Invalid(f"clearance must be a level of this mesh: {', '.join(levels)}", "clearance")
+    if not all(text.isprintable() for pair in (request.topology or {}).items() for text in pair):
+        raise Invalid("topology must be printable text", "topology")
+
+
+async def _changed(call: Call, old: Kept | None, request: wire.SaveRemote) -> Kept:
+    fields = msgspec.structs.asdict(request)
+    given = {name: value for name, value in fields.items() if value is not None and name != "default"}
+    if old is None:
+        if missing := next((field for field in _REACH if field not in given), None):
+            raise Invalid(f"there is no remote {request.name!r} yet, and a new one needs {missing}", missing)
+        if len(await records.listed(call.storage.store, call.tenant)) >= MAX_REMOTES:
+            raise Conflict(f"the tenant has {MAX_REMOTES:,} remotes, which is the limit: remove one", "name")
+        return Kept(1, call.tenant, Remote(**given))
+    remote = replace(old.remote, **given)
+    if all(getattr(remote, field) == getattr(old.remote, field) for field in _REACH):
+        return replace(old, remote=remote)
+    return Kept(1, call.tenant, replace(remote, partner=None))
+
+
+async def _marking(call: Call, name: str, default: bool | None) -> list[Write]:
+    key = records.mark_key(call.tenant)
+    if default:
+        return [Put(key, name.encode())]
+    unmark = default is False and await records.marked(call.storage.store, call.tenant) == name
+    return [Delete(key)] if unmark else []
+
+
+async def _shake_hands(call: Call, kept: Kept, revision: int) -> Kept:
+    if call.border is None:
+        raise Refusal("this client has no cell's config, and so no secret")
+    terms = await call.border.shake_hands(call.tenant, kept.remote)
+    if cause := wire.mismatch(terms.partner.oldest_wire, terms.partner.wire):
+        raise Refusal(cause)
+    shaken = Kept(1, call.tenant, replace(kept.remote, partner=terms.partner), terms.notice_secret)
+    key = records.key(call.tenant, kept.remote.name)
+    if not await call.storage.store.commit(
+        [Put(key, msgspec.json.encode(shaken))], [Modified(key, revision)]
+    ):
+        raise Refusal("the remote was changed meanwhile")
+    return shaken
+
+
+async def _user(call: Call, name: str) -> str | None:
+    """What still needs the remote."""
+    store, names = call.storage.store, {name}
+    with suppress(Refusal):
+        if await records.resolve(store, call.tenant, DEFAULT_REMOTE) == name:
+            names.add(DEFAULT_REMOTE)
+    for definition in await call.definitions.listed():
+        family = (await call.definitions.named(definition.name)).family().values()
+        settings = (node.settings for member in family for node in member.by_address.values())
+        if any(isinstance(each, Subgraph) and each.remote in names for each in settings):
+            return f"the workflow {definition.name!r} names it"
+    async for item in scan(store, remote_links.LINKS):
+        link = remote_links.decode(item.value)
+        if (link.tenant, link.remote) == (call.tenant, name) and link.want is not Want.ORPHAN:
+            return "a run waits for a child there"
+    return None

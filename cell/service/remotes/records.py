@@ -1,0 +1,91 @@
+"""A tenant's remotes, as the store keeps them."""
+
+from collections.abc import Collection
+from typing import Literal, Protocol
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cellmesh.cell.client.remotes import Remote, Terms
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.remote_links import Refusal
+from cellmesh.executors.subgraph import DEFAULT_REMOTE
+from cellmesh.journal.store.contract import Store, scan
+
+_REMOTES = "remote/"
+
+
+class Kept(Struct, frozen=True):
+    format: Literal[1]
+    tenant: str
+    remote: Remote
+    notice_secret: str | None = None
+    """It comes and goes with `remote.partner`, and no operation gives it out."""
+
+
+class Border(Protocol):
+    """What managing remotes needs from a cell's config and from the network."""
+
+    @property
+    def plain_hosts(self) -> Collection[str]: ...
+
+    async def shake_hands(self, tenant: str, remote: Remote) -> Terms:
+        """Raises `Refusal` or `Silent`."""
+
+
+def inlet(tenant: str, name: str) -> str:
+    """The last part of the address to which this remote posts its notices."""
+    return keys.tag(tenant) + keys.tag(name)
+
+
+def key(tenant: str, name: str) -> str:
+    return _REMOTES + inlet(tenant, name)
+
+
+def mark_key(tenant: str) -> str:
+    """Holds the name of the default, so that two cannot be marked."""
+    return f"remote-mark/{keys.tag(tenant)}"
+
+
+async def at(store: Store, inlet: str) -> tuple[Kept, int] | None:
+    """With the revision of its last change."""
+    item = await store.get(_REMOTES + inlet)
+    return None if item is None else (msgspec.json.decode(item.value, type=Kept), item.modified)
+
+
+async def marked(store: Store, tenant: str) -> str | None:
+    item = await store.get(mark_key(tenant))
+    return None if item is None else item.value.decode()
+
+
+async def listed(store: Store, tenant: str) -> list[Remote]:
+    mark = await marked(store, tenant)
+    items = scan(store, _REMOTES + keys.tag(tenant))
+    found = [msgspec.json.decode(item.value, type=Kept).remote async for item in items]
+    return [replace(each, default=each.name == mark) for each in sorted(found, key=lambda each: each.name)]
+
+
+async def resolve(store: Store, tenant: str, asked: str) -> str:
+    """Being disabled makes no difference: data must not go elsewhere because its remote is switched off."""
+    if asked != DEFAULT_REMOTE:
+        return asked
+    if (mark := await marked(store, tenant)) is not None:
+        return mark
+    names = [remote.name for remote in await listed(store, tenant)]
+    if not names:
+        raise Refusal("the tenant has no remote: add one with `cellmesh admin remotes save`")
+    if len(names) > 1:
+        raise Refusal(
+            f"none of the remotes {', '.join(names)} is the default: "
+            "mark one with `cellmesh admin remotes save NAME --default`"
+        )
+    return names[0]
+
+
+async def usable(store: Store, tenant: str, name: str) -> Remote:
+    if (found := await at(store, inlet(tenant, name))) is None:
+        raise Refusal(f"there is no remote {name!r}: add it with `cellmesh admin remotes save`")
+    if found[0].remote.disabled:
+        raise Refusal(f"the remote {name!r} is disabled: `cellmesh admin remotes save {name} --enable`")
+    return found[0].remote

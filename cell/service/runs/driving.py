@@ -1,0 +1,265 @@
+"""Starting, changing and stopping runs."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+import msgspec
+
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client import requests as q
+from cellmesh.cell.client.errors import Conflict, Invalid, Overloaded
+from cellmesh.cell.client.people import Proof
+from cellmesh.cell.client.views import Run, Scope, Sent
+from cellmesh.cell.service.calls import Call, handles, require
+from cellmesh.cell.service.identity import proofs
+from cellmesh.cell.service.runs import reading, views
+from cellmesh.coordinator.core.ids import run_id
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.run import MovedOn
+from cellmesh.coordinator.core.substitutes import table_record
+from cellmesh.coordinator.runs import (
+    admission_queues,
+    clock,
+    inboxes,
+    keys,
+    mail,
+    posting,
+    queue_limit,
+    starts,
+    summaries,
+)
+from cellmesh.coordinator.runs.loading import Damaged
+from cellmesh.coordinator.runs.marks import RESTORED
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.faults import DocumentError
+from cellmesh.dsl.model import Workflow
+from cellmesh.dsl.values import Json, NotJson, encode
+from cellmesh.executors.details import Scheme
+from cellmesh.executors.human_approval import HumanApproval
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.records import Kind, Record
+from cellmesh.journal.store.contract import Modified, Unavailable
+
+START_SECONDS = 15.0
+
+
+@handles(ops.START)
+async def start(call: Call, request: q.Start) -> Run:
+    workflow = await workflow_of(call, request)
+    if not request.anonymous and call.person is None and request.mock is None:
+        refuse_two_person(workflow)
+    origin = Origin(
+        workflow=workflow.name,
+        digest=workflow.digest,
+        tenant=call.tenant,
+        caller=None if call.caller is None else call.caller.name,
+        initiator=None if call.person is None else call.person.name,
+        rerun_by=tuple(dict.fromkeys([await _asserted(call, name) for name in request.rerun_by])),
+        published=request.workflow is not None,
+        label=request.label,
+        correlation=request.correlation,
+        mock=request.mock is not None,
+    )
+    plan = call.storage.plans.of(origin, workflow)
+    if plan.faults:
+        raise Invalid("; ".join(plan.faults), "workflow")
+    given, now = checked_input(workflow, request.input), clock.now()
+    table = None if request.mock is None else await _mocked(call, request.mock, workflow, now)
+    try:
+        new = starts.prepare(
+            run_id(now, os.urandom(10)),
+            plan,
+            origin,
+            given,
+            now,
+            key=request.key,
+            traceparent=request.traceparent,
+            hops=request.hops,
+            notify_status=request.notify_status,
+            notify_variables=request.notify_variables,
+            substitutes=table,
+        )
+    except NotJson as error:
+        raise Invalid(f"input: {error}", "input") from None
+    return await begin(call, new, given)
+
+
+async def _asserted(call: Call, name: str) -> str:
+    person = await proofs.prove(call.storage, call.tenant, call.caller, Proof(Scheme.ASSERTED, name))
+    return name if person is None else person.name
+
+
+def refuse_two_person(workflow: Workflow) -> None:
+    """For a start that names no person, and does not say that there is none."""
+    nodes = (node for member in workflow.family().values() for node in member.by_address.values())
+    if any(isinstance(node.settings, HumanApproval) and node.settings.two_person for node in nodes):
+        raise Invalid(
+            f"{workflow.name} has a `two_person` approval: name the person who starts it, or set `anonymous`",
+            "anonymous",
+        )
+
+
+async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
+    try:
+        async with asyncio.timeout(START_SECONDS):
+            await _require_room(call, new.summary)
+            made = await (starts.submit(call.storage, new) if call.cell is None else call.cell.begin(new))
+    except TimeoutError:
+        raise Unavailable(
+            "the store does not answer. The run may yet start: give a key to repeat safely"
+        ) from None
+    if made and new.summary.place is not None:
+        return await reading.brief(call, await call.summary(new.summary.id))
+    return await reading.brief(call, new.summary if made else await _first(call, new.summary, given))
+
+
+async def _require_room(call: Call, run: Summary) -> None:
+    """A repeat of an earlier start needs none."""
+    store = call.storage.store
+    for line in run.lines:
+        if await queue_limit.is_full(store, admission_queues.waiting(line.name), run.id) and not (
+            run.start_key and await store.get(run.start_key)
+        ):
+            raise Overloaded(
+                f"{queue_limit.MAX_WAITING:,} runs of {run.workflow} wait in this line, which is the limit: "
+                "start it again once the line has moved"
+            )
+
+
+@handles(ops.CANCEL)
+async def cancel(call: Call, request: q.Cancel) -> Run:
+    summary, record = await call.summary(request.run), Record(Kind.CANCEL, clock.now())
+    try:
+        if not summary.status.final:
+            projected = await posting.load_state(call.storage, request.run)
+            await posting.post(call.storage, projected, record)
+    except MovedOn:
+        if summary.place is not None:  # It will end by itself, with no effect, once it is out of its line.
+            await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
+    summary = await call.summary(request.run)
+    if call.caller is not None and Scope.READ not in call.caller.scopes:
+        return views.run_view(call, summary)
+    return await reading.whole(call, summary)
+
+
+@handles(ops.SET_VARIABLE)
+async def set_variable(call: Call, request: q.SetVariable) -> None:
+    await call.summary(request.run)
+    projected = await posting.load_state(call.storage, request.run)
+    values = encode({request.name: request.value})
+    await posting.post(
+        call.storage, projected, Record(Kind.VARIABLE, clock.now(), detail=by(call), payload=values)
+    )
+
+
+@handles(ops.SEND)
+async def send(call: Call, request: q.Send) -> Sent:
+    cause = {} if call.caller is None else {"caller": call.caller.name}
+    name = request.id or os.urandom(12).hex()
+    try:
+        return Sent(
+            await inboxes.send(call.storage, call.tenant, request.agent, name, request.message, cause)
+        )
+    except inboxes.Reused as error:
+        raise Conflict(str(error), "id") from None
+    except inboxes.InboxFull as error:
+        raise Overloaded(str(error), "agent") from None
+
+
+@handles(ops.PAUSE)
+async def pause(call: Call, request: q.Pause) -> Run:
+    await _switch(call, await call.summary(request.run), Kind.PAUSE)
+    return await reading.whole(call, await call.summary(request.run))
+
+
+@handles(ops.RELEASE)
+async def release(call: Call, request: q.Release) -> Run:
+    run, store = request.run, call.storage.store
+    summary = await call.summary(run)
+    if summary.hold == RESTORED and call.serving is None and call.storage.marks.noticed:
+        # A program that resumes its runs as it starts knows nothing of the restore.
+        raise Conflict(f"run {run} stays held: {RESTORED}", "run")
+    if not request.keep_paused:
+        with suppress(Damaged, Malformed):
+            await _switch(call, summary, Kind.RESUME)
+    if (found := await summaries.read(store, run)) and found[0].hold:
+        freed = msgspec.structs.replace(found[0], status=found[0].status_when_free, hold=None)
+        writes = [*summaries.writes(found[0], freed), mail.call(run)]
+        await store.commit(writes, [Modified(keys.summary(run), found[1])])
+    if call.cell is not None:
+        call.cell.want(run)
+    return await reading.whole(call, await call.summary(run))
+
+
+async def _switch(call: Call, run: Summary, kind: Kind) -> None:
+    """A run that has ended, or is as it is asked to be, is left so."""
+    if not run.status.final:
+        with suppress(MovedOn):
+            record = Record(kind, clock.now(), detail=by(call))
+            await posting.post(call.storage, await posting.load_state(call.storage, run.id), record)
+
+
+async def _mocked(call: Call, file: q.MockFile, workflow: Workflow, now: int) -> Record:
+    from cellmesh.coordinator.mocks import mock_table
+
+    require(call.caller, Scope.ADMIN, "starting a mocked run")
+    try:
+        return table_record(await asyncio.to_thread(mock_table, file.text, file.name, workflow), now)
+    except (DocumentError, NotJson) as error:
+        raise Invalid(str(error), "mock") from None
+
+
+def by(call: Call) -> dict[str, str] | None:
+    """Who acted, for the detail of an entry."""
+    detail = {} if call.person is None else {"by": call.person.name}
+    return detail | ({} if call.caller is None else {"caller": call.caller.name}) or None
+
+
+def checked_input(workflow: Workflow, given: Json) -> Json:
+    """With the schema's defaults applied."""
+    given = {} if given is None else given
+    if workflow.inputs is not None:
+        try:
+            given = workflow.inputs.with_defaults(given)
+        except ValueError as error:
+            raise Invalid(f"the input does not fit {workflow.name}: {error}", "input") from None
+        if faults := workflow.inputs.faults(given):
+            raise Invalid(f"the input does not fit {workflow.name}: {'; '.join(faults)}", "input")
+    if workflow.concurrency is not None:
+        try:
+            workflow.concurrency.key_of(given)
+        except ExpressionError as error:
+            raise Invalid(f"the input gives {workflow.name} no concurrency key: {error}", "input") from None
+    return given
+
+
+async def workflow_of(call: Call, request: q.Start | q.Rerun) -> Workflow:
+    if (request.workflow is None) == (request.document is None and request.sources is None):
+        raise Invalid("give either `workflow`, a published name, or a `document`", "workflow")
+    if request.workflow is not None:
+        return await call.definitions.named(request.workflow)
+    require(call.caller, Scope.ADMIN, "starting a document that is not published")
+    return await call.definitions.given(q.OfDocument(document=request.document, sources=request.sources))
+
+
+async def _first(call: Call, repeat: Summary, given: Json) -> Summary:
+    """The run that an earlier start with this key made, or that this start made after all."""
+    item = repeat.start_key and await call.storage.store.get(repeat.start_key)
+    if not item:
+        return await call.summary(repeat.id)
+    keyed = msgspec.json.decode(item.value, type=starts.Keyed)
+    if keyed.input == starts.WITHDRAWN:
+        raise Conflict("this key was withdrawn before it started a run: use a new key", "key")
+    if keyed.input != starts.fingerprint(keyed.run, given):
+        raise Conflict(
+            f"this key already started the run {keyed.run}, with other input: use a new key", "key"
+        )
+    first = await call.summary(keyed.run)
+    if (first.mock, first.rerun_of) != (repeat.mock, repeat.rerun_of):
+        kind = "a mocked run" if first.mock else "a rerun" if first.rerun_of else "a plain run"
+        raise Conflict(f"this key already started {keyed.run}, {kind}: use a new key", "key")
+    if call.cell is not None:
+        call.cell.want(keyed.run)
+    return first

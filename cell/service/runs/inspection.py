@@ -1,0 +1,137 @@
+"""Looking into a run: its graph, its payloads, and whether it verifies."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client.errors import Overloaded
+from cellmesh.cell.client.inspection import (
+    GetGraph,
+    GetPayloads,
+    GraphEdge,
+    GraphNode,
+    Payload,
+    RunGraph,
+    Verification,
+    Verify,
+)
+from cellmesh.cell.client.requests import Export
+from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.runs import reading
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.plans import Plan
+from cellmesh.coordinator.runs import posting
+from cellmesh.coordinator.runs.loading import Damaged
+from cellmesh.dsl.load import DocumentError
+from cellmesh.dsl.model import Graph, Node
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import Journal
+from cellmesh.journal.certificates import Trust
+from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.records import Kind, Record, path_text
+
+MAX_PAYLOADS = 100
+MAX_PAYLOAD_BYTES = 64 * 1024
+MAX_VERIFICATIONS = 4
+"""That one process has under way. Each holds a bundle in memory."""
+
+_verifier = ThreadPoolExecutor(1, "verify")
+_places = threading.BoundedSemaphore(MAX_VERIFICATIONS)
+
+
+@handles(ops.GRAPH)
+async def graph(call: Call, request: GetGraph) -> RunGraph:
+    return _graph((await plan_of(call, request.run)).workflow.graph)
+
+
+@handles(ops.PAYLOADS)
+async def payloads(call: Call, request: GetPayloads) -> list[Payload]:
+    call.may_serve(await call.summary(request.run))
+    journal = await call.storage.journal(request.run)
+    return [] if journal is None else await asyncio.to_thread(_payloads, journal, request.node)
+
+
+@handles(ops.VERIFY)
+async def verify(call: Call, request: Verify) -> Verification:
+    if not _places.acquire(blocking=False):
+        raise Overloaded(f"this cell is verifying {MAX_VERIFICATIONS} runs: try again shortly")
+    try:
+        bundle = await reading.export(call, Export(run=request.run))
+        return await asyncio.wrap_future(_verifier.submit(_verification, bundle, call.storage.trust))
+    finally:
+        _places.release()
+
+
+async def plan_of(call: Call, run: str) -> Plan:
+    """From the start entry alone, so a run that is redacted, or damaged further on, still has one."""
+    storage = call.storage
+    call.may_serve(await call.summary(run))
+    if (piece := await storage.first_piece(run)) is None:
+        return (await posting.load_state(storage, run)).plan
+    body = entries.decode(piece.entries[0][0])
+    pinned = tuple(piece.objects[address] for address in body.objects if address in piece.objects)
+    start = Record(Kind.START, body.time, detail=body.detail, objects=pinned)
+    try:
+        return storage.plans.of(Origin.of(start), start)
+    except (DocumentError, msgspec.ValidationError) as error:
+        raise Damaged(str(error)) from None
+
+
+def pointer(node: Node) -> str:
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in node.address)
+
+
+def _graph(graph: Graph) -> RunGraph:
+    nodes = []
+    for node in graph.nodes.values():
+        bodies = (_graph(each) for each in msgspec.structs.astuple(node.settings) if isinstance(each, Graph))
+        nodes.append(GraphNode(node.id, node.type, pointer(node), node.description, next(bodies, None)))
+    edges = [
+        GraphEdge(edge.source, edge.target, edge.case, None if edge.when is None else edge.when.source)
+        for outgoing in graph.outgoing.values()
+        for edge in outgoing
+    ]
+    return RunGraph(nodes, edges)
+
+
+def _payloads(journal: Journal, node: str) -> list[Payload]:
+    found: list[Payload] = []
+    for data, _ in reversed(journal.entries):
+        body = entries.decode(data)
+        if body.payload_hash is not None and path_text(body.path) == node:
+            found.append(_payload(body, journal.objects.get(body.payload_hash)))
+            if len(found) == MAX_PAYLOADS:
+                break
+    return found[::-1]
+
+
+def _payload(body: entries.Body, salted: bytes | None) -> Payload:
+    if salted is None:
+        return Payload(body.seq, body.kind, None)
+    text = msgspec.json.format(salted[SALT_SIZE:])
+    shown = text[:MAX_PAYLOAD_BYTES].decode(errors="ignore")
+    return Payload(body.seq, body.kind, shown, len(text) > MAX_PAYLOAD_BYTES)
+
+
+def _verification(bundle: bytes, trust: Trust) -> Verification:
+    from cellmesh.coordinator.audit import replay
+
+    report = replay.verify(bundle, trust)
+    problem = None
+    if (fault := report.problem) is not None:
+        where = "" if fault.seq is None else f"entry {fault.seq} of {fault.run} "
+        problem = f"{where}breaks the rule `{fault.rule}`: {fault.message}"
+    return Verification(
+        verdict=report.verdict.value,
+        problem=problem,
+        anchored=report.anchored,
+        runs=len(report.runs),
+        entries=sum(run.entries for run in report.runs),
+        signers=sorted({name for run in report.runs for name in run.coordinators}),
+        provers=sorted({name for run in report.runs for name in run.provers}),
+        unchecked=len(report.unchecked),
+        on_word=list(dict.fromkeys(reliance.text for reliance in report.on_word)),
+    )

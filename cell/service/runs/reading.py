@@ -1,0 +1,201 @@
+"""Reading one run: as it stands, as it ends, and its journal."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from msgspec.structs import replace
+
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client import requests as q
+from cellmesh.cell.client.errors import Conflict
+from cellmesh.cell.client.views import Entry, Event, Run
+from cellmesh.cell.service.calls import Call, handles, streams
+from cellmesh.cell.service.runs import queued, views
+from cellmesh.cell.worker import members
+from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.core.requests import ChildRequest, RemoteChildRequest
+from cellmesh.coordinator.ledger import export as exporting
+from cellmesh.coordinator.runs import keys, posting, remote_links, rerun_index, summaries
+from cellmesh.coordinator.runs.loading import Damaged, Loaded
+from cellmesh.coordinator.runs.storage import retrying
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.dsl.values import Json
+from cellmesh.executors.details import ChildStatus
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import write_bundle
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.records import Kind, Signed
+from cellmesh.journal.segments import unpack
+
+MAX_PASSING = 100
+"""Children, at any depth, that one view loads to find the status which they pass up in turn."""
+_GRAVITY = (Status.WAITING, Status.RUNNING, Status.PAUSED, Status.HELD)
+
+
+@handles(ops.GET)
+async def get(call: Call, request: q.GetRun) -> Run:
+    summary = await call.summary(request.run)
+    run = await whole(call, summary)
+    if summary.status.final and summary.parent is None:
+        run = replace(run, reruns=tuple(await rerun_index.reruns_of(call.storage.store, summary)))
+    remark = summary.told and await call.storage.store.get(keys.undelivered(run.id))
+    return replace(run, undelivered=remark.value.decode()) if remark else run
+
+
+@handles(ops.WAIT)
+async def wait(call: Call, request: q.Wait) -> Run:
+    run = request.run
+    with suppress(TimeoutError):
+        async with asyncio.timeout(request.timeout):
+            owned_run = None if call.cell is None else call.cell.owned_run(run)
+            if (
+                owned_run is not None
+                and (driver := owned_run.driver) is not None
+                and call.sees(driver.summary)
+            ):
+                await asyncio.wait([owned_run.task])
+                if driver.sealed:
+                    return views.run_view(call, driver.summary, driver.run.ending)
+            if not (await retrying(lambda: call.summary(run))).status.final:
+                await _until_ended(call, run)
+    return await retrying(lambda: get(call, q.GetRun(run=run)))
+
+
+@handles(ops.VARIABLES)
+async def variables(call: Call, request: q.GetVariables) -> dict[str, Json]:
+    call.may_serve(await call.summary(request.run))
+    return dict((await posting.load_state(call.storage, request.run)).run.variables)
+
+
+@handles(ops.EXPORT)
+async def export(call: Call, request: q.Export) -> bytes:
+    call.may_serve(await call.summary(request.run))
+    journals = await exporting.export(call.storage, request.run)
+    if not journals:
+        raise Conflict(f"the run {request.run} has no journal yet, since no cell has taken it")
+    for child in journals[1:] if call.serving is not None else ():
+        call.may_serve(await call.summary(child.run))
+    return write_bundle(journals, call.storage.trust.revocations)
+
+
+@streams(ops.JOURNAL)
+async def journal(call: Call, request: q.GetJournal) -> AsyncGenerator[Entry, None]:
+    return _Reading(call, await call.summary(request.run)).stored()
+
+
+@streams(ops.FOLLOW)
+async def follow(call: Call, request: q.Follow) -> AsyncGenerator[Event, None]:
+    return _Reading(call, await call.summary(request.run)).followed(request.after)
+
+
+async def brief(call: Call, summary: Summary) -> Run:
+    """With its ending, if it has one, and no steps."""
+    ended = summary.status.final and not call.withheld(summary)
+    return views.run_view(call, summary, await call.storage.ending(summary.id) if ended else None)
+
+
+async def whole(call: Call, summary: Summary) -> Run:
+    if summary.status.final or call.withheld(summary):
+        return await brief(call, summary)
+    storage = call.storage
+    try:
+        projected = await posting.load_state(storage, summary.id)
+    except (Damaged, Malformed) as error:
+        return views.run_view(call, replace(summary, hold=summary.hold or str(error)))
+    if summary.place is not None:
+        return views.run_view(
+            call, summary, None, [await queued.waiting_step(call, summary, summary.place, projected)]
+        )
+    cells = [cell for _, cell in await members.live(storage.store, storage.trust)]
+    status = summary.status
+    if status is not Status.HELD and projected.run.paused != (status is Status.PAUSED):
+        # No coordinator has read that mail yet.
+        status = Status.PAUSED if projected.run.paused else Status.RUNNING
+    status, children = await _with_children(call, status, projected, set())
+    steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary))
+    run = views.run_view(call, replace(summary, status=status), None, steps)
+    tolerated, count = projected.run.tolerated
+    return replace(run, tolerated=tolerated, tolerated_count=count)
+
+
+async def _with_children(
+    call: Call, status: Status, run: Loaded, visited: set[str]
+) -> tuple[Status, dict[str, Status]]:
+    """The run's status once its children have passed theirs up, and the statuses that its steps show."""
+    shown = {}
+    for step in list(run.run.requests())[: views.MAX_STEPS]:
+        if not isinstance(step, ChildRequest | RemoteChildRequest):
+            continue
+        how = step.detail.child_status
+        if how == ChildStatus.IGNORE or (child := await _status_of(call, step, visited)) is None:
+            continue
+        shown[step.detail.run] = child
+        if how == ChildStatus.PASS and not child.final:
+            status = max(status, child, key=_GRAVITY.index)
+    return status, shown
+
+
+async def _status_of(call: Call, step: ChildRequest | RemoteChildRequest, visited: set[str]) -> Status | None:
+    if isinstance(step, RemoteChildRequest):
+        link = await remote_links.read(call.storage.store, step.detail.run)
+        return link and link[0].status
+    if not (found := await summaries.read(call.storage.store, step.detail.run)):
+        return None
+    child = found[0].status
+    if child is Status.WAITING and len(visited) < MAX_PASSING and not call.withheld(found[0]):
+        visited.add(step.detail.run)
+        with suppress(Damaged, Malformed):
+            child, _ = await _with_children(
+                call, child, await posting.load_state(call.storage, step.detail.run), visited
+            )
+    return child
+
+
+async def _until_ended(call: Call, run: str) -> None:
+    async with aclosing(call.storage.store.watch(keys.summary(run))) as watch:
+        async for changes in watch:
+            item = changes.items.get(keys.summary(run))
+            if item is None or summaries.decode(item.value).status.final:
+                return
+
+
+class _Reading:
+    """One pass over a journal, which gives each entry once however often it is read."""
+
+    def __init__(self, call: Call, summary: Summary) -> None:
+        self._call, self._summary = call, summary
+        self._seq, self._coordinator, self._sealed = -1, "", False
+
+    async def stored(self) -> AsyncGenerator[Entry, None]:
+        async for piece in self._call.storage.pieces(self._summary.id):
+            for entry in self._new(piece.entries):
+                yield entry
+
+    async def followed(self, after: int) -> AsyncGenerator[Event, None]:
+        call, run = self._call, self._summary.id
+        async with aclosing(call.storage.store.watch(keys.journal(run))) as watch:
+            async for changes in watch:
+                segments = [item for _, item in sorted(changes.items.items()) if item is not None]
+                # Segments that are gone have been archived.
+                if not segments or len(segments) < len(changes.items):
+                    new = [entry async for entry in self.stored()]
+                else:
+                    new = [entry for item in segments for entry in self._new(unpack(item.value).entries)]
+                for entry in new:
+                    if entry.seq > after:
+                        yield Event(entry=entry)
+                if self._sealed:
+                    break
+        yield Event(run=await brief(call, await call.summary(run)))
+
+    def _new(self, signed: list[Signed]) -> list[Entry]:
+        new = []
+        for data, _ in signed:
+            body = entries.decode(data)
+            if body.seq > self._seq:
+                self._seq, self._sealed = body.seq, body.kind is Kind.SEAL
+                self._coordinator = body.coordinator or self._coordinator
+                told = self._call.told_of_initiators(self._summary)
+                new.append(views.entry_view(body, self._coordinator, told))
+        return new

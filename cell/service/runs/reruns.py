@@ -1,0 +1,120 @@
+"""Running an ended run again, with the results that still stand."""
+
+import os
+
+from msgspec.structs import replace
+
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client import requests as q
+from cellmesh.cell.client.errors import Conflict, Invalid, NotFound, TooLarge
+from cellmesh.cell.client.views import Run, Scope
+from cellmesh.cell.service.calls import Call, handles, require
+from cellmesh.cell.service.runs import driving
+from cellmesh.coordinator.core.ids import run_id
+from cellmesh.coordinator.core.origin import Origin, Rerun
+from cellmesh.coordinator.core.substitutes import table_record
+from cellmesh.coordinator.reruns import history as reruns
+from cellmesh.coordinator.reruns import reuse
+from cellmesh.coordinator.runs import clock, rerun_index, starts
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.dsl.formats import FORMAT
+from cellmesh.dsl.values import NotJson
+from cellmesh.placement.ladder import Requirements
+
+
+@handles(ops.RERUN)
+async def rerun(call: Call, request: q.Rerun) -> Run:
+    require(call.caller, Scope.DRIVE, "rerunning a run")
+    old = await call.summary(request.run)
+    _check(old)
+    call.may_serve(old)
+    if not request.again and request.key is None:  # A key may be that of the earlier rerun.
+        await _refuse_second(call, old)
+    past = await reruns.recall(call.storage, old.id)
+    # The initiator stays: the input is theirs, so they must not become one of its two approvers.
+    origin = replace(
+        past.origin, format=FORMAT, rerun=Rerun(old.id, request.node), rerun_by=_rerun_by(call, past.origin)
+    )
+    workflow = past.history.workflow
+    if (request.workflow, request.document, request.sources) != (None, None, None):
+        workflow = await driving.workflow_of(call, request)
+        published = request.workflow is not None
+        origin = replace(origin, workflow=workflow.name, digest=workflow.digest, published=published)
+    if not request.anonymous and call.person is None:
+        driving.refuse_two_person(workflow)
+    plan = call.storage.plans.of(origin, workflow)
+    if plan.faults:
+        raise Invalid("; ".join(plan.faults), "workflow")
+    if _looser(plan.needs.coordinator, old.need, call.storage.trust.levels):
+        raise Invalid(
+            f"{workflow.name} could run on cells that may not see the data of {old.id}: "
+            "keep the old document's clearance and `metadata.placement`, or start a new run",
+            "workflow",
+        )
+    given, now = driving.checked_input(workflow, past.input), clock.now()
+    try:
+        kept = reuse.reusable(past.history, request.node, workflow)
+        table = replace(table_record(kept, now), detail=driving.by(call))
+    except reuse.NoSuchNode as error:
+        raise Invalid(str(error), "node") from None
+    except NotJson as error:
+        raise TooLarge(f"the results to reuse are too large: {error}. Rerun from an earlier node") from None
+    new = starts.prepare(
+        run_id(now, os.urandom(10)),
+        plan,
+        origin,
+        given,
+        now,
+        key=request.key,
+        notify_status=old.notify_status,
+        notify_variables=old.notify_variables,
+        substitutes=table,
+    )
+    if request.again:
+        return await driving.begin(call, new, given)
+    await rerun_index.reruns_of(call.storage.store, old)  # So that the index has those of format 1.
+    new.unless.append(rerun_index.never_rerun(old.id))
+    try:
+        return await driving.begin(call, new, given)
+    except NotFound:  # The run was not made, and no key stands for one.
+        await _refuse_second(call, old)
+        raise
+
+
+async def _refuse_second(call: Call, old: Summary) -> None:
+    if earlier := await rerun_index.reruns_of(call.storage.store, old):
+        raise Conflict(
+            f"the run {old.id} has been rerun already, as {earlier[0]}, and a second rerun would repeat "
+            "what that one did: rerun that one, or give --again (`again` in a request)",
+            "again",
+        )
+
+
+def _rerun_by(call: Call, old: Origin) -> tuple[str, ...]:
+    if call.person is None or call.person.name in old.rerun_by:
+        return old.rerun_by
+    if len(old.rerun_by) >= q.MAX_RERUN_BY:
+        raise Conflict(
+            f"{q.MAX_RERUN_BY} people have rerun this run and those before it, which is the limit: "
+            "have one of them rerun it, or start a new run"
+        )
+    return (*old.rerun_by, call.person.name)
+
+
+def _check(old: Summary) -> None:
+    if old.parent is not None:
+        raise Conflict(
+            f"{old.id} is a child run: rerun {old.root or old.parent}, from OUTER/INNER if need be"
+        )
+    if not old.status.final:
+        raise Conflict(f"the run {old.id} is {old.status}: wait for its end, or cancel it, and then rerun it")
+    if old.mock:
+        raise Conflict(f"the run {old.id} was mocked, so it has no result to reuse: start a new run")
+
+
+def _looser(new: Requirements, old: Requirements, levels: tuple[str, ...]) -> bool:
+    labels = dict(new.topology)
+    if any(label not in labels or not set(labels[label]) <= set(values) for label, values in old.topology):
+        return True
+    ranks = {level: rank for rank, level in enumerate(levels)}
+    return ranks.get(new.clearance or "", 0) < ranks.get(old.clearance or "", 0)

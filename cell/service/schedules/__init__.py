@@ -1,0 +1,1 @@
+"""Schedules, and starting the runs that they call for."""

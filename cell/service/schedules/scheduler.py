@@ -1,0 +1,141 @@
+"""Starting the runs that schedules call for.
+
+One commit both makes the run and moves its schedule on, on the condition that the schedule has not
+changed. So a due time starts one run, however many cells try and wherever one of them dies.
+"""
+
+import asyncio
+import logging
+import os
+from dataclasses import replace as with_fields
+from functools import lru_cache, partial
+
+from msgspec.structs import replace
+
+from cellmesh.cell.client.errors import ClientError
+from cellmesh.cell.client.schedules import CatchUp, Firing, Overlap, Schedule
+from cellmesh.cell.service.definitions import Definitions
+from cellmesh.cell.service.schedules import management as schedules
+from cellmesh.cell.service.schedules.cron import Cron
+from cellmesh.cell.service.schedules.management import AGENDA, Stored, moment, seconds
+from cellmesh.cell.service.service import KEPT_TENANTS
+from cellmesh.coordinator.core.ids import run_id
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.runs import admission, admission_queues, clock, keys, starts
+from cellmesh.coordinator.runs.admission_queues import Line
+from cellmesh.coordinator.runs.background import repeatedly
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.starts import NewRun
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.dsl.faults import DocumentError
+from cellmesh.dsl.values import NotJson
+
+ROUND_SECONDS = 0.5
+GRACE_SECONDS = 60
+"""A due time that no cell has seen to for longer is missed, and `catch_up` decides."""
+MAX_CATCH_UP = 100
+MAX_QUEUED = 1000
+"""Runs of one schedule that wait for its earlier ones."""
+SCHEDULES_AT_ONCE = 64
+MAX_REASON = 1000
+
+log = logging.getLogger("cellmesh")
+
+
+async def keep_scheduling(storage: Storage, session: CellSession) -> None:
+    scheduler = Scheduler(storage)
+    await repeatedly("starting scheduled runs", ROUND_SECONDS, lambda: scheduler.fire(clock.now() // 1000))
+
+
+class Scheduler:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._definitions = lru_cache(KEPT_TENANTS)(partial(Definitions, storage))
+
+    async def fire(self, now: int) -> None:
+        """See to every due time up to `now`. A schedule that cannot be read holds up no other."""
+        after, failure, horizon = None, None, f"{AGENDA}{now + 1:012d}"
+        while True:
+            page = await self._storage.store.range(AGENDA, after=after, limit=SCHEDULES_AT_ONCE)
+            due = [item for item in page.items if item.key < horizon]
+            rounds = (self._bring_up_to_date(item.value.decode(), now) for item in due)
+            for error in await asyncio.gather(*rounds, return_exceptions=True):
+                failure = failure or error
+            if not page.more or len(due) < len(page.items):
+                break
+            after = due[-1].key
+        if failure is not None:
+            raise failure
+
+    async def _bring_up_to_date(self, key: str, now: int) -> None:
+        store = self._storage.store
+        while True:
+            old, unchanged = await schedules.read(store, key)
+            if old is None or old.schedule.next is None or (first := seconds(old.schedule.next)) > now:
+                return
+            cron = Cron(old.schedule.cron, old.schedule.timezone)
+            made, last, upcoming = await self._consider(old, cron, first, now)
+            moved = replace(old.schedule, next=None if upcoming is None else moment(upcoming), last=last)
+            writes = schedules.writes(key, old, replace(old, schedule=moved))
+            if made is not None:
+                both = with_fields(made, writes=[*made.writes, *writes], unless=[*made.unless, unchanged])
+                await starts.submit(self._storage, both)
+            elif await store.commit(writes, [unchanged]):
+                # The reason may quote the input, so it is kept with the schedule and out of the log.
+                log.info("schedule %s started no run for %s", moved.name, last.due.isoformat())
+
+    async def _consider(
+        self, stored: Stored, cron: Cron, due: int, now: int
+    ) -> tuple[NewRun | None, Firing, int | None]:
+        """The run to start, what to say of it, and the next due time."""
+        schedule = stored.schedule
+        if _is_missed(due, now):
+            if schedule.catch_up is CatchUp.NONE:
+                since = now - GRACE_SECONDS - 1
+                latest = moment(cron.earliest_of_last(1, due, since))
+                return None, Firing(latest, skipped="no cell was up at the time"), cron.after(since)
+            due = cron.earliest_of_last(MAX_CATCH_UP if schedule.catch_up is CatchUp.ALL else 1, due, now)
+        line = Line(keys.tag("schedule", stored.tenant, schedule.name), 1)
+        outcome = await self._overlaps(schedule, line, _is_missed(due, now))
+        made = outcome or await self._prepare(stored, line, due)
+        if isinstance(made, str):
+            return None, Firing(moment(due), skipped=made[:MAX_REASON]), cron.after(due)
+        return made, Firing(moment(due), run=made.summary.id), cron.after(due)
+
+    async def _overlaps(self, schedule: Schedule, line: Line, missed: bool) -> str | None:
+        """Runs that are all caught up on at once could only skip each other, so they queue."""
+        store = self._storage.store
+        if schedule.overlap is Overlap.ALLOW:
+            return None
+        if schedule.overlap is Overlap.SKIP and not (missed and schedule.catch_up is CatchUp.ALL):
+            return "an earlier run had not ended" if await admission.is_busy(store, line.name) else None
+        waiting = await store.range(admission_queues.waiting(line.name), limit=MAX_QUEUED)
+        return f"{MAX_QUEUED:,} runs were queued already" if len(waiting.items) >= MAX_QUEUED else None
+
+    async def _prepare(self, stored: Stored, line: Line, due: int) -> NewRun | str:
+        """Or why it cannot start: the workflow may have been published anew since the schedule was saved."""
+        schedule, now = stored.schedule, clock.now()
+        try:
+            workflow = await self._definitions(stored.tenant).named(schedule.workflow)
+            origin = Origin(
+                workflow=workflow.name,
+                digest=workflow.digest,
+                tenant=stored.tenant,
+                published=True,
+                label=f"schedule:{schedule.name}",
+                correlation=f"{moment(due):%Y-%m-%dT%H:%M:%SZ}",
+            )
+            return starts.prepare(
+                run_id(now, os.urandom(10)),
+                self._storage.plans.of(origin, workflow),
+                origin,
+                schedules.input_at(schedule.input, due, workflow),
+                now,
+                after=() if schedule.overlap is Overlap.ALLOW else (line,),
+            )
+        except (ClientError, DocumentError, NotJson) as error:
+            return str(error)
+
+
+def _is_missed(due: int, now: int) -> bool:
+    return now - due > GRACE_SECONDS

@@ -1,0 +1,198 @@
+"""What is said to a step that is named by its run: votes, signals, and what to do about incidents."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client import requests as q
+from cellmesh.cell.client.errors import Conflict, Invalid, Unproven
+from cellmesh.cell.client.people import vote_record
+from cellmesh.cell.client.views import Ballot
+from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.identity import proofs
+from cellmesh.cell.service.identity.proofs import Proven
+from cellmesh.cell.service.runs import driving
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.requests import Incident, Request, WaitRequest
+from cellmesh.coordinator.runs import clock, posting, summaries
+from cellmesh.coordinator.runs.posting import ProjectedRun
+from cellmesh.dsl.faults import quoted
+from cellmesh.dsl.values import Json, encode
+from cellmesh.executors.details import ApprovalWait, LinkWait, VoteDetail
+from cellmesh.executors.human_approval import ROLE
+from cellmesh.executors.machine import Declined
+from cellmesh.journal.records import Kind, Record, path_text
+
+T = TypeVar("T", bound=Request)
+
+NEEDS_PERSON = "an approval needs the vote of a proven person"
+
+
+@handles(ops.BALLOT)
+async def ballot(call: Call, request: q.GetBallot) -> Ballot:
+    projected = await _voting(call, request.run)
+    return ballot_of(projected, _step(projected, request.node, "an approval", WaitRequest, is_approval))
+
+
+@handles(ops.VOTE)
+async def vote(call: Call, request: q.Vote) -> None:
+    if request.signed is not None:
+        record = proofs.opened(call.caller, request.signed, request.vote)
+        projected = await _voting(call, request.run)
+        step = _step(
+            projected,
+            None,
+            "this vote",
+            WaitRequest,
+            lambda each: is_approval(each) and each.path == record.path,
+        )
+        await check_signed(call, projected, step, record)
+    elif call.person is None:
+        raise Unproven(f"{NEEDS_PERSON}: name the person, or sign the vote", "person")
+    else:
+        projected = await _voting(call, request.run)
+        step = _step(projected, request.node, "an approval", WaitRequest, is_approval)
+        record = vote_of(
+            call.person, ballot_of(projected, step), request.vote, request.comment, request.answers
+        )
+    if request.shown not in (None, asked(step).shown.hex()):
+        raise Conflict("the approval now shows something else: look at it again", "shown")
+    await posting.post(call.storage, projected, record)
+
+
+@handles(ops.SIGNAL)
+async def signal(call: Call, request: q.Signal) -> None:
+    projected = await _projected(call, request.run)
+    waits = [each for each in projected.run.requests() if isinstance(each, WaitRequest)]
+    named = [each for each in waits if _is_named(each, request.node)]
+    if any(map(is_approval, named)) and not any(map(is_link, named)):
+        raise Conflict(f"{NEEDS_PERSON}: a signal cannot complete it")
+    step = _step(projected, request.node, "a signal", WaitRequest, is_link)
+    check_context(step, request.context, whole=True)
+    await posting.post(call.storage, projected, message_of(call, step, request.outcome, request.message))
+
+
+@handles(ops.RESOLVE)
+async def resolve(call: Call, request: q.Resolve) -> None:
+    projected = await _projected(call, request.run)
+    step = _step(projected, request.node, "an incident", Incident, lambda _: True)
+    action, output = request.action.value, encode(request.output)
+    record = Record(
+        Kind.OPERATOR, clock.now(), step.path, step.attempt, action, None, driving.by(call), output
+    )
+    await posting.post(call.storage, projected, record)
+
+
+def is_approval(step: WaitRequest) -> bool:
+    return isinstance(step.detail, ApprovalWait)
+
+
+def asked(approval: WaitRequest) -> ApprovalWait:
+    return cast(ApprovalWait, approval.detail)
+
+
+def is_link(step: WaitRequest) -> bool:
+    return isinstance(step.detail, LinkWait)
+
+
+def ballot_of(projected: ProjectedRun, step: WaitRequest) -> Ballot:
+    run, intent = projected.run.id, projected.head.intents.get(step.path)
+    if intent is None or intent.attempt != step.attempt:
+        raise Conflict(f"no cell has taken the run {run} as far as {path_text(step.path)!r} yet: resume it")
+    return Ballot(run, step.path, step.attempt, intent.hash.hex(), asked(step).shown.hex())
+
+
+def voter(person: Proven, step: WaitRequest) -> VoteDetail:
+    return VoteDetail(person.name, person.scheme, asked(step).shown, person.roles)
+
+
+def vote_of(person: Proven, ballot: Ballot, vote: str, comment: str, answers: Json) -> Record:
+    return vote_record(ballot, person.name, person.roles, person.scheme, vote, comment, answers)
+
+
+async def check_signed(call: Call, projected: ProjectedRun, step: WaitRequest, record: Record) -> None:
+    """The core and the auditor go by the certificate alone, so a role that was lost since is caught here."""
+    ballot = ballot_of(projected, step)
+    if (record.path, record.attempt) != (ballot.path, ballot.attempt):
+        raise Declined("the vote was signed for another step or attempt")
+    held = await proofs.check_vote(
+        call.storage, call.tenant, call.caller, ballot.run, bytes.fromhex(ballot.intent), record
+    )
+    detail, approvers = details.read(record, VoteDetail), asked(step).approvers
+    name, roles = detail.voter, [role for role in detail.roles if ROLE + role in approvers]
+    named = name in approvers and not name.startswith(ROLE)
+    if roles and not named and held.isdisjoint(roles):
+        raise Declined(
+            f"{name} does not have the role {quoted(roles[0])} now, although their certificate names it: "
+            "an admin gives roles with `cellmesh admin people add` and `cellmesh enroll`"
+        )
+
+
+def message_of(call: Call, step: WaitRequest, outcome: str | None, message: Json) -> Record:
+    return Record(
+        Kind.MESSAGE, clock.now(), step.path, step.attempt, outcome, None, driving.by(call), encode(message)
+    )
+
+
+def check_context(step: WaitRequest, stated: Json, *, whole: bool) -> None:
+    """Every stated key must be one that the step can check. With `whole`, a link needs all of its own."""
+    stated = {} if stated is None else stated
+    if not isinstance(stated, dict):
+        raise Invalid("context must be a map", "context")
+    if is_approval(step):
+        known, whole = {"shown": asked(step).shown.hex()}, False
+    else:
+        known = step.shown["context"] or {}
+    for key, value in stated.items():
+        if key not in known:
+            raise Declined(f"this step cannot check the context {quoted(key)}")
+        if value != known[key] or isinstance(value, bool) != isinstance(known[key], bool):
+            raise Declined(f"the context {quoted(key)} is not this step's")
+    if whole and (missing := [key for key in known if key not in stated]):
+        raise Declined(f"the context must state {', '.join(map(quoted, missing))}")
+
+
+async def _projected(call: Call, run: str) -> ProjectedRun:
+    await call.summary(run)
+    return await posting.load_state(call.storage, run)
+
+
+async def _voting(call: Call, run: str) -> ProjectedRun:
+    """Without the scope, a signed-in person reaches only a run that they began or may vote in."""
+    if not call.personal or (person := call.person) is None:
+        return await _projected(call, run)
+    found = await summaries.read(call.storage.store, run)
+    if found is not None and call.may_vote_in(found[0]):
+        projected = await posting.load_state(call.storage, run)
+        names = {ROLE + role for role in person.roles} | (
+            {person.name} if not person.name.startswith(ROLE) else set()
+        )
+        waits = (each for each in projected.run.requests() if isinstance(each, WaitRequest))
+        if person.name in found[0].initiators or any(
+            names.intersection(asked(each).approvers) for each in waits if is_approval(each)
+        ):
+            return projected
+    raise q.no_such_run(run)
+
+
+def _is_named(step: Request, node: str | None) -> bool:
+    return node in (None, path_text(step.path), step.path[-1][0])
+
+
+def _step(
+    projected: ProjectedRun, node: str | None, what: str, kind: type[T], fits: Callable[[T], bool]
+) -> T:
+    run = projected.run
+    steps = [each for each in run.requests() if isinstance(each, kind) and fits(each)]
+    named = [each for each in steps if path_text(each.path) == node] or [
+        each for each in steps if _is_named(each, node)
+    ]
+    if len(named) == 1:
+        return named[0]
+    choices = ", ".join(path_text(each.path) for each in steps[:20])
+    if named:
+        raise Invalid(
+            f"the run {run.id} has more than one step that could be meant: name one of {choices}", "node"
+        )
+    where = "" if node is None else f" at {node!r}" + (f", but at {choices}" if steps else "")
+    raise Conflict(f"the run {run.id} does not wait for {what}{where}")

@@ -1,0 +1,92 @@
+"""The open approvals on which a person may vote, from the index that summaries keep."""
+
+import asyncio
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from cellmesh.cell.client import operations as ops
+from cellmesh.cell.client import requests as q
+from cellmesh.cell.client.errors import Unproven
+from cellmesh.cell.client.views import Approval, Approvals
+from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.identity.proofs import Proven
+from cellmesh.cell.service.runs import views
+from cellmesh.cell.service.steps import answers
+from cellmesh.coordinator.core.requests import WaitRequest
+from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.runs import approvers as asking
+from cellmesh.coordinator.runs import clock, posting, summaries
+from cellmesh.coordinator.runs.loading import Damaged
+from cellmesh.coordinator.runs.summaries import Summary, backwards
+from cellmesh.executors.human_approval import ROLE
+from cellmesh.executors.machine import Declined
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.records import path_text
+
+MAX_EXAMINED = 200
+"""Runs that one page looks at."""
+
+
+@handles(ops.APPROVALS)
+async def approvals(call: Call, request: q.ListApprovals) -> Approvals:
+    if (person := call.person) is None:
+        raise Unproven("approvals are listed for a person: give the call a proof", "person")
+    runs, more = await _approvers(call, person, request.cursor)
+    found: list[Approval] = []
+    for number, run in enumerate(runs):
+        if len(found) >= request.limit:
+            return Approvals(found, runs[number - 1])
+        read = await summaries.read(call.storage.store, run)
+        if read is not None and call.may_vote_in(read[0]):
+            with suppress(Damaged, Malformed):
+                found += await _open_to(call, person, read[0])
+    return Approvals(found, runs[-1] if more else None)
+
+
+async def _approvers(call: Call, person: Proven, cursor: str | None) -> tuple[list[str], bool]:
+    """The runs that may ask this person, newest first, and whether there are more."""
+    approvers = (person.name, *(ROLE + role for role in person.roles))
+    shelves = [summaries.asked(call.tenant, tag) for tag in (asking.MANY, *map(asking.tag, approvers))]
+    position = "" if cursor is None else backwards(cursor)
+    pages = await asyncio.gather(
+        *(call.storage.store.range(shelf, after=shelf + position, limit=MAX_EXAMINED) for shelf in shelves)
+    )
+    names = sorted({item.key.rpartition("/")[2] for page in pages for item in page.items})
+    more = len(names) > MAX_EXAMINED or any(page.more for page in pages)
+    return [backwards(name) for name in names[:MAX_EXAMINED]], more
+
+
+async def _open_to(call: Call, person: Proven, summary: Summary) -> list[Approval]:
+    run = (await posting.load_state(call.storage, summary.id)).run
+    steps = [step for step in run.requests() if isinstance(step, WaitRequest) and _admits(run, step, person)]
+    return [_view(call, summary, step) for step in steps[: views.MAX_STEPS]]
+
+
+def _admits(run: Run, step: WaitRequest, person: Proven) -> bool:
+    if not answers.is_approval(step) or (step.deadline is not None and step.deadline <= clock.now()):
+        return False
+    try:
+        run.admit(step, answers.voter(person, step))
+    except Declined:
+        return False
+    return True
+
+
+def _view(call: Call, summary: Summary, step: WaitRequest) -> Approval:
+    initiator, rerun_by = call.people(summary)
+    approval = Approval(
+        run=summary.id,
+        workflow=summary.workflow,
+        label=summary.label,
+        initiator=initiator,
+        rerun_by=rerun_by,
+        started=views.moment(summary.started),
+        node=path_text(step.path),
+        deadline=None if step.deadline is None else views.moment(step.deadline),
+        withheld=call.withheld(summary),
+    )
+    if approval.withheld:
+        return approval
+    texts = {key: step.shown[key] for key in ("title", "description", "show", "form")}
+    return replace(approval, why=views.awaited(step), shown=answers.asked(step).shown.hex(), **texts)

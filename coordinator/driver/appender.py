@@ -1,0 +1,189 @@
+"""Signing a run's records and committing them under its fence."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from cellmesh.coordinator.runs import clock, keys, owners
+from cellmesh.coordinator.runs.observer import RunObserver
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.storage import FIRST_PAUSE, LONGEST_PAUSE, Storage, retrying
+from cellmesh.journal.chain import Chain, Link
+from cellmesh.journal.entries import Head
+from cellmesh.journal.ledger import LeafKind, leaf
+from cellmesh.journal.records import Kind, Record
+from cellmesh.journal.segments import pack
+from cellmesh.journal.store.contract import (
+    Condition,
+    Created,
+    Delete,
+    Full,
+    Modified,
+    Put,
+    Unavailable,
+    Write,
+)
+
+SEGMENT_BYTES = 256 * 1024
+SEGMENT_WRITES = 32
+"""Writes that ride along with a segment, besides those of its last entry."""
+
+
+class Fenced(Exception):
+    """This coordinator does not own the run."""
+
+
+class Appender:
+    """Entries are signed as they come and wait here, with the writes that must land together with them."""
+
+    def __init__(
+        self, storage: Storage, session: CellSession, run: str, fence: int, head: Head | None
+    ) -> None:
+        """With a fence of 0 the run is new, and the first commit both makes and claims it.
+
+        Its owner key does not exist when its first entries are signed, so their epoch is the revision at
+        which the cell joined. That is below the epoch of any later owner, and saves a commit.
+        """
+        self._storage, self._session, self._run = storage, session, run
+        self.fence = fence
+        self._lease_holds = owners.lease_holds(session)
+        self._rewritten = 0
+        """The revision at which the owner key was last written, once that has been looked up."""
+        self.chain = Chain(session.identity, run, fence or session.joined, head)
+        self.unless: Sequence[Condition] = ()
+        """Further conditions of the commit that makes a new run."""
+        self.made: Callable[[], None] | None = None
+        """Called when that commit has landed."""
+        self.observer: RunObserver | None = None
+        self._unobserved: deque[Record] = deque()
+        self.appended = 0
+        """Bytes of entries and their objects, by this coordinator."""
+        self._announced = head is None
+        self._queue: deque[tuple[Link | None, Sequence[Write]]] = deque()
+        self._follow_ups: dict[int, list[Write]] = {}
+        """By sequence number, the work that the start and the seal leave for the ledger and the archive."""
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
+
+    def add(self, record: Record, writes: Sequence[Write] = ()) -> Link:
+        if not self._announced:
+            # Only now, so that a run which is woken for nothing leaves no trace in its journal.
+            self._announced = True
+            self.add(Record(Kind.TAKEOVER, clock.now()))
+        link = self.chain.append(record)
+        self._queue.append((link, writes))
+        self.appended += len(link.signed[0]) + len(record.payload or b"")
+        if self.observer is not None:
+            self._unobserved.append(record)
+        if record.kind in (Kind.START, Kind.SEAL):
+            run, kind = self._run, record.kind
+            self._follow_ups[link.seq] = [Put(keys.leaf(run, LeafKind(kind)), leaf(run, kind, link.hash))]
+            if kind is Kind.SEAL:
+                self._follow_ups[link.seq].append(Put(keys.sealed(run), b""))
+        return link
+
+    def also(self, writes: Sequence[Write]) -> None:
+        """Writes that land with the entries added so far, or after them."""
+        self._queue.append((None, writes))
+
+    async def flush(self) -> None:
+        while self._queue:
+            links: list[Link] = []
+            writes: dict[str, Write] = {}
+            size = 0
+            while self._queue and size < SEGMENT_BYTES and len(writes) < SEGMENT_WRITES:
+                link, more = self._queue.popleft()
+                if link is not None and link.seq in self._follow_ups:
+                    more = [*more, *self._follow_ups.pop(link.seq)]
+                for write in more:
+                    writes[write.key if isinstance(write, Put | Delete) else write.prefix] = write
+                    size += len(write.value) if isinstance(write, Put) else 0
+                if link is not None:
+                    links.append(link)
+                    size += link.size
+            if links:
+                began = time.perf_counter()
+                await self._append(links, list(writes.values()))
+                if self.observer is not None:
+                    records = [self._unobserved.popleft() for _ in links]
+                    self.observer.committed(records, time.perf_counter() - began)
+            elif not await self.commit(list(writes.values())):
+                raise Fenced
+
+    async def commit(self, writes: Sequence[Write], *conditions: Condition) -> bool:
+        """Writes that are safe to repeat, as the owner. None of its tries can land after it has returned."""
+        store = self._storage.store
+        while True:
+            ours = Modified(keys.owner(self._run), self._rewritten or self.fence), self._lease_holds
+            try:
+                return await store.commit(writes, (*ours, *conditions)) is not None
+            except Unavailable:
+                # It may yet land, on top of later commits. Writing the owner key again rules that out.
+                await asyncio.sleep(FIRST_PAUSE)
+                await retrying(partial(store.commit, [owners.ownership(self._run, self._session)], ours))
+                await self.check()
+
+    async def check(self) -> None:
+        owner = await retrying(lambda: owners.current(self._storage.store, self._run))
+        if owner is None or owner.created != self.fence:
+            raise Fenced
+        self._rewritten = owner.modified
+
+    async def _append(self, links: list[Link], writes: list[Write]) -> None:
+        storage, run = self._storage, self._run
+        data, spilled = pack(links)
+        for address, large in spilled.items():
+            await self._spill(keys.blob(run, address), large)
+        segment = Put(keys.segment(run, links[0].seq), data)
+        conditions: list[Condition] = [
+            Created(keys.owner(run), self.fence),
+            self._lease_holds,
+            Created(segment.key, 0),
+        ]
+        writes.append(segment)
+        if not self.fence:
+            conditions += self.unless
+            if not any(write == Delete(keys.owner(run)) for write in writes):
+                writes.append(owners.ownership(run, self._session))
+        try:
+            revision = await storage.marks.commit(writes, conditions)
+        except Unavailable as error:
+            revision = await self._settle(segment, writes, conditions, error)
+        if revision is None:
+            raise Fenced
+        storage.marks.reached(run, segment.key, revision)
+        if not self.fence:
+            self.fence = revision
+            if self.made is not None:
+                self.made()
+
+    async def _spill(self, name: str, data: bytes) -> None:
+        """A run that is accepted waits for the blob store. A new one is refused instead."""
+        if self.fence:
+            await retrying(lambda: self._storage.blobs.put(name, data))
+        else:
+            await self._storage.blobs.put(name, data)
+
+    async def _settle(
+        self, segment: Put, writes: list[Write], conditions: list[Condition], error: Unavailable
+    ) -> int | None:
+        """A commit that failed may have landed, or may yet. Send the same bytes until that is known."""
+        store = self._storage.store
+        answered, pause = False, FIRST_PAUSE
+        while True:
+            found = await retrying(lambda: store.get(segment.key))
+            if found is not None or answered:
+                return found.created if found is not None and found.value == segment.value else None
+            if isinstance(error, Full) and not self.fence:
+                raise error
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+            try:
+                await self._storage.marks.commit(writes, conditions)
+                answered = True
+            except Unavailable as again:
+                error = again

@@ -1,0 +1,1 @@
+"""The ledger of all runs: its sequencer, its tiles and its export."""

@@ -1,0 +1,184 @@
+"""Giving queued leaves their places in the ledger, and signing checkpoints.
+
+One sequencer has the turn at a time. Each commit also swaps the head, and only a committed head is
+signed, so no crash and no late sequencer can sign two histories.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from cellmesh.coordinator.ledger.tiles import (
+    TILE_LEVELS,
+    TILE_WIDTH,
+    Head,
+    Latest,
+    pack_tile,
+    read_head,
+    read_tile,
+    unpack_tile,
+)
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.background import repeatedly, turn
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.certificates import Identity
+from cellmesh.journal.checkpoints import sign_checkpoint
+from cellmesh.journal.ledger import Frontier, LeafKind
+from cellmesh.journal.store.contract import (
+    Condition,
+    Delete,
+    Item,
+    LeaseEnded,
+    Modified,
+    Put,
+    StoreError,
+    Unavailable,
+    Write,
+    scan,
+)
+
+ROUND_SECONDS = 1.0
+TURN_SECONDS = 5.0
+"""However long the queue is, a checkpoint is signed this often."""
+LEASE_SECONDS = 20.0
+"""Of a process that is no cell. It takes a new lease for each turn."""
+WAIT_SECONDS = 30.0
+"""How long `checkpoint` waits while the ledger does not grow."""
+POLL_SECONDS = 0.1
+LEAVES_PER_COMMIT = 44
+"""Each takes two writes. The rest of a commit is for the tiles, the head and two conditions."""
+LEAVES_PER_PAGE = 20 * LEAVES_PER_COMMIT
+"""etcd counts the whole queue for each page that is read."""
+
+
+async def keep_sequencing(storage: Storage, session: CellSession, identity: Identity) -> None:
+    """The job of every serving cell that has a ledger key."""
+
+    async def round_() -> None:
+        while not await _is_idle(storage) and await sequence(storage, identity, session.lease):
+            pass
+
+    await repeatedly("the ledger", ROUND_SECONDS, round_)
+
+
+async def checkpoint(storage: Storage, identity: Identity | None) -> Latest:
+    """A checkpoint over all that was queued before the call. Without a key, a cell must sign it."""
+    store = storage.store
+    began = (await store.range(keys.LEAVES, limit=1)).revision
+    wanted, size, deadline = None, -1, 0.0
+    while True:
+        if wanted is None and not await _has_leaves_from(storage, began):
+            wanted = (await read_head(store))[0].frontier.size
+        head, _ = await read_head(store)
+        if wanted is not None and (latest := head.covering(wanted, storage.trust)):
+            return latest
+        if head.frontier.size > size:
+            size, deadline = head.frontier.size, time.monotonic() + WAIT_SECONDS
+        elif time.monotonic() > deadline:
+            raise StoreError(
+                f"no cell has added to the ledger in {WAIT_SECONDS:.0f} s: "
+                "run this in a home that has the ledger's key or root.key, or start a cell that has one"
+            )
+        if identity is None or not await _sequence_alone(storage, identity):
+            await asyncio.sleep(POLL_SECONDS)
+
+
+async def sequence(storage: Storage, identity: Identity, lease: int) -> bool:
+    """Take one turn, if it is free. True if that ended before the queue did. Raises `Untrusted`."""
+    storage.trust.check(identity.certificate_bytes)
+    store, more = storage.store, True
+    async with turn(store, "ledger", lease) as ours:
+        if ours is None:
+            return False
+        until = time.monotonic() + TURN_SECONDS
+        while more and time.monotonic() < until:
+            more = await _add(storage, ours)
+        head, revision = await read_head(store)
+        if not head.covering(head.frontier.size, storage.trust):
+            size, certificate = head.frontier.size, identity.certificate_bytes
+            latest = Latest(size, sign_checkpoint(identity, size, head.frontier.root), certificate)
+            writes = [Put(keys.LEDGER_HEAD, msgspec.json.encode(replace(head, latest=latest)))]
+            if head.latest is None or head.latest.certificate != certificate:
+                writes.append(Put(keys.LEDGER_SIGNERS + identity.id.hex(), certificate))
+            await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision)])
+        with suppress(Unavailable):  # They serve as well from the store, until a later turn.
+            if head.frontier.size >= TILE_WIDTH and await storage.blobs.shared():
+                await _move_full_tiles(storage)
+    return more
+
+
+async def _is_idle(storage: Storage) -> bool:
+    if (await storage.store.range(keys.LEAVES, limit=1)).items:
+        return False
+    head, _ = await read_head(storage.store)
+    return head.covering(head.frontier.size, storage.trust) is not None
+
+
+async def _has_leaves_from(storage: Storage, revision: int) -> bool:
+    async for item in scan(storage.store, keys.LEAVES):
+        if item.created <= revision:
+            return True
+    return False
+
+
+async def _sequence_alone(storage: Storage, identity: Identity) -> bool:
+    lease = await storage.store.grant(LEASE_SECONDS)
+    try:
+        return await sequence(storage, identity, lease.id)
+    except LeaseEnded:
+        return False
+    finally:
+        with suppress(StoreError):  # It expires by itself.
+            await lease.revoke()
+
+
+async def _add(storage: Storage, ours: Condition) -> bool:
+    """True if leaves were added and more are waiting."""
+    store = storage.store
+    head, revision = await read_head(store)
+    page = await store.range(keys.LEAVES, limit=LEAVES_PER_PAGE)
+    queue = sorted(page.items, key=lambda item: item.created)
+    for first in range(0, len(queue), LEAVES_PER_COMMIT):
+        head, writes = await _place(storage, head, queue[first : first + LEAVES_PER_COMMIT])
+        if (landed := await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision)])) is None:
+            return False
+        revision = landed
+    return page.more
+
+
+async def _place(storage: Storage, head: Head, queued: list[Item]) -> tuple[Head, list[Write]]:
+    frontier, tiles = await _grow(storage, head.frontier, queued)
+    places: dict[str, Write] = {}
+    for index, item in enumerate(queued, head.frontier.size):
+        run = item.key.split("/")[1]
+        key, removed = keys.placed(run), item.key == keys.leaf(run, LeafKind.REMOVAL)
+        places[key] = Delete(key) if removed else Put(key, str(index).encode())
+    head = replace(head, frontier=frontier)
+    writes: list[Write] = [*tiles, *places.values(), *(Delete(item.key) for item in queued)]
+    return head, [*writes, Put(keys.LEDGER_HEAD, msgspec.json.encode(head))]
+
+
+async def _grow(storage: Storage, frontier: Frontier, queued: list[Item]) -> tuple[Frontier, list[Put]]:
+    tiles: dict[tuple[int, int], list[bytes]] = {}
+    for item in queued:
+        frontier, completed = frontier.append(item.value)
+        for (level, number), node in completed.items():
+            if level % TILE_LEVELS == 0:
+                index, before = divmod(number, TILE_WIDTH)
+                tile = level // TILE_LEVELS, index
+                if tile not in tiles:
+                    tiles[tile] = await read_tile(storage, *tile, before) if before else []
+                tiles[tile].append(node if level else item.value)
+    return frontier, [Put(keys.tile(*tile), pack_tile(items)) for tile, items in tiles.items()]
+
+
+async def _move_full_tiles(storage: Storage) -> None:
+    """They are committed and final, so whoever writes one writes the same bytes."""
+    async for item in scan(storage.store, keys.TILES):
+        if len(unpack_tile(item.value)) == TILE_WIDTH:
+            await storage.blobs.deposit(item.key, item.value)
+            await storage.store.commit([Delete(item.key)])

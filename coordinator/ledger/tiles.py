@@ -1,0 +1,150 @@
+"""The ledger as it is stored: a head, and tiles of up to 256 items.
+
+A tile of height 0 holds leaves. One of height h holds the hashes of subtrees over 256**h leaves. A tile
+only grows. It lives in the store until it is full, and then moves to the blob store.
+"""
+
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Literal, Self
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal import entries, ledger
+from cellmesh.journal.bundles import Anchor, Journal
+from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.encoding import digest
+from cellmesh.journal.frames import FrameReader, FrameWriter
+from cellmesh.journal.ledger import Frontier, Position
+from cellmesh.journal.records import Kind
+from cellmesh.journal.store.contract import Store, StoreError
+
+TILE_LEVELS = 8
+TILE_WIDTH = 1 << TILE_LEVELS
+TILE_MAGIC = b"cellmesh tile 1\n"
+KEPT_TILES = 64
+KEPT_NODES = 8192
+
+
+class Latest(Struct, frozen=True):
+    """The newest checkpoint."""
+
+    size: int
+    note: str
+    certificate: bytes
+
+
+class Head(Struct, frozen=True):
+    format: Literal[1] = 1
+    frontier: Frontier = Frontier()
+    latest: Latest | None = None
+
+    def covering(self, size: int, trust: Trust) -> Latest | None:
+        """The newest checkpoint, if it has this many leaves and its key is not revoked."""
+        if self.latest is not None and self.latest.size >= size:
+            with suppress(Untrusted):
+                trust.check(self.latest.certificate)
+                return self.latest
+        return None
+
+
+async def read_head(store: Store) -> tuple[Head, int]:
+    """With the revision of its last change."""
+    if (item := await store.get(keys.LEDGER_HEAD)) is None:
+        return Head(), 0
+    try:
+        return msgspec.json.decode(item.value, type=Head), item.modified
+    except ValueError as error:
+        raise StoreError(f"the ledger's head is damaged, or from a newer cellmesh: {error}") from None
+
+
+def pack_tile(items: list[bytes]) -> bytes:
+    frames = FrameWriter(TILE_MAGIC)
+    frames.number(len(items))
+    for item in items:
+        frames.sized(item)
+    return frames.finish()
+
+
+def unpack_tile(data: bytes) -> list[bytes]:
+    frames = FrameReader(data, TILE_MAGIC)
+    items = [frames.sized() for _ in range(frames.number())]
+    frames.finish()
+    return items
+
+
+async def read_tile(storage: Storage, height: int, index: int, at_least: int) -> list[bytes]:
+    name = keys.tile(height, index)
+    item = await storage.store.get(name)
+    data = await storage.blobs.get(name) if item is None else item.value
+    if data is None:
+        raise storage.blobs.lacks(name)
+    if len(items := unpack_tile(data)) < at_least:
+        raise StoreError(f"{name} is cut short: restore it from a backup")
+    return items
+
+
+class Tree:
+    """The ledger as of one checkpoint."""
+
+    def __init__(self, storage: Storage, latest: Latest) -> None:
+        self._storage, self.latest = storage, latest
+        # Whether its key has been revoked since is for a verifier to weigh.
+        self._anchor = Anchor.of(storage.trust.for_run_sealed_at(-1), latest.certificate, latest.note, 0, ())
+        self._tiles: OrderedDict[tuple[int, int], list[bytes]] = OrderedDict()
+        self._nodes: dict[Position, bytes] = {}
+
+    @classmethod
+    async def open(cls, storage: Storage) -> Self | None:
+        """None before the first checkpoint."""
+        latest = (await read_head(storage.store))[0].latest
+        return None if latest is None else cls(storage, latest)
+
+    async def leaves(self) -> AsyncIterator[list[bytes]]:
+        for first in range(0, self.latest.size, TILE_WIDTH):
+            count = min(TILE_WIDTH, self.latest.size - first)
+            yield (await read_tile(self._storage, 0, first // TILE_WIDTH, count))[:count]
+
+    async def anchored(self, journal: Journal) -> Journal:
+        """With a proof for its seal, or for its start if it has none, where the checkpoint has that."""
+        last = journal.entries[-1][0]
+        if entries.decode(last).kind is Kind.SEAL:
+            leaf = ledger.leaf(journal.run, Kind.SEAL, digest(last))
+        else:
+            leaf = ledger.leaf(journal.run, Kind.START, digest(journal.entries[0][0]))
+        return replace(journal, anchor=await self._prove(journal.run, leaf))
+
+    async def _prove(self, run: str, leaf: bytes) -> Anchor | None:
+        placed, size = await self._storage.store.get(keys.placed(run)), self.latest.size
+        if placed is None or (index := int(placed.value)) >= size:
+            return None
+        if await self._node((0, index)) != ledger.leaf_hash(leaf):
+            return None
+        nodes = {position: await self._node(position) for position in ledger.proof_positions(index, size)}
+        proof = ledger.inclusion_proof(nodes.__getitem__, index, size)
+        return replace(self._anchor, index=index, proof=tuple(proof))
+
+    async def _node(self, position: Position) -> bytes:
+        if position not in self._nodes:
+            height, level = divmod(position[0], TILE_LEVELS)
+            index, first = divmod(position[1] << level, TILE_WIDTH)
+            hashes = await self._hashes(height, index)
+            if len(self._nodes) >= KEPT_NODES:
+                self._nodes.clear()
+            self._nodes[position] = ledger.subtree_hash(hashes[first : first + (1 << level)])
+        return self._nodes[position]
+
+    async def _hashes(self, height: int, index: int) -> list[bytes]:
+        if (hashes := self._tiles.pop((height, index), None)) is None:
+            count = min(TILE_WIDTH, (self.latest.size >> height * TILE_LEVELS) - index * TILE_WIDTH)
+            items = await read_tile(self._storage, height, index, count)
+            hashes = items if height else list(map(ledger.leaf_hash, items))
+        self._tiles[height, index] = hashes
+        if len(self._tiles) > KEPT_TILES:
+            self._tiles.popitem(last=False)
+        return hashes

@@ -1,0 +1,227 @@
+"""Moving sealed runs from the store to the blob store.
+
+A run's `sealed/` key is made with its seal, and goes only when nothing is left to do. Its value lists the
+hashes of bundles that are to be deleted. Every step is safe to repeat, so a crash costs only time.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.background import repeatedly, turn
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.storage import Archived, Storage
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import Journal, write_bundle
+from cellmesh.journal.encoding import HASH_SIZE, Malformed, digest
+from cellmesh.journal.records import Kind
+from cellmesh.journal.store.contract import (
+    Condition,
+    Delete,
+    DeletePrefix,
+    Item,
+    Modified,
+    Put,
+    StoreError,
+    Unavailable,
+    Write,
+)
+
+ROUND_SECONDS = 1.0
+ANNOUNCE_SECONDS = 60.0
+RUNS_AT_ONCE = 16
+RUNS_PER_PAGE = 500
+PASS_OVER_SECONDS = 600.0
+"""How long a cell leaves alone a run that it may not or could not archive."""
+MAX_PASSED_OVER = 100_000
+
+log = logging.getLogger("cellmesh")
+
+
+class NotSealed(Exception):
+    """The message names the run."""
+
+
+async def keep_archiving(storage: Storage, session: CellSession) -> None:
+    """The job of every serving cell."""
+    told: str | None = None
+
+    async def announce() -> None:
+        nonlocal told
+        before, told = told, await storage.blobs.announce(session.identity.name)
+        if told not in (None, before):
+            log.warning("%s", told)
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(repeatedly("checking the blob store", ANNOUNCE_SECONDS, announce))
+        group.create_task(repeatedly("archiving", ROUND_SECONDS, Archiver(storage, session).round))
+
+
+class Archiver:
+    def __init__(self, storage: Storage, session: CellSession) -> None:
+        self._storage, self._session = storage, session
+        self._passed_over: set[str] = set()
+        self._since = time.monotonic()
+
+    async def round(self) -> None:
+        """Go once through the runs that wait."""
+        if time.monotonic() > self._since + PASS_OVER_SECONDS:
+            self._passed_over, self._since = set(), time.monotonic()
+        store = self._storage.store
+        if not (await store.range(keys.SEALED, limit=1)).items or not await self._storage.blobs.shared():
+            return
+        for share in random.sample(keys.SHARES, len(keys.SHARES)):
+            if await self._next(share, None):
+                async with turn(store, share, self._session.lease) as ours:
+                    if ours is not None:
+                        await self._work_through(share)
+
+    async def _next(self, share: str, after: str | None) -> list[Item]:
+        while True:
+            page = await self._storage.store.range(share, after=after, limit=RUNS_PER_PAGE)
+            waiting = [item for item in page.items if item.key not in self._passed_over]
+            if waiting or not page.more:
+                return waiting
+            after = page.items[-1].key
+
+    async def _work_through(self, share: str) -> None:
+        """It stops at the first page that is not full, so that a busy share does not starve the others."""
+        after = None
+        while waiting := await self._next(share, after):
+            after, last, items = waiting[-1].key, len(waiting) < RUNS_PER_PAGE, iter(waiting)
+            hands = (self._see_to_each(items) for _ in range(RUNS_AT_ONCE))
+            for failure in await asyncio.gather(*hands, return_exceptions=True):
+                if failure is not None:
+                    raise failure
+            if last or not await self._storage.blobs.shared():
+                return
+
+    async def _see_to_each(self, items: Iterator[Item]) -> None:
+        for queued in items:
+            run = queued.key.rpartition("/")[2]
+            try:
+                await self._see_to(run, queued)
+            except Unavailable:
+                raise
+            except (StoreError, Malformed, NotSealed) as error:
+                log.warning("run %s stays in the store: %s", run, error)
+                self._pass_over(queued)
+
+    async def _see_to(self, run: str, queued: Item) -> None:
+        storage = self._storage
+        if needs_tidying(queued):
+            await tidy(storage, run)
+        elif found := await summaries.read(storage.store, run):
+            if not self._session.fits(found[0]):  # Archiving reads every payload.
+                self._pass_over(queued)
+            elif revision := await _swap(storage, await _sealed_journal(storage, run), None, queued):
+                await _finish(storage, run, revision)
+        else:
+            self._pass_over(queued)
+
+    def _pass_over(self, queued: Item) -> None:
+        if len(self._passed_over) < MAX_PASSED_OVER:
+            self._passed_over.add(queued.key)
+
+
+async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journal]) -> Journal:
+    """Replace a sealed run's journal for good, and delete every other copy that the mesh has of it."""
+    store = storage.store
+    if await storage.blobs.is_foreign() or (storage.blobs.named and not await storage.blobs.shared()):
+        raise StoreError(f"run {run} cannot be rewritten until the whole mesh shares one blob store")
+    while True:
+        record, queued = await store.get(keys.archived(run)), await store.get(keys.sealed(run))
+        old = await _sealed_journal(storage, run)
+        new = change(old)
+        # An archiver that crashed may have left this bundle behind, though no record names it.
+        replaced = digest(write_bundle([old])) if record is None else Archived.decode(record.value).bundle
+        if await _swap(storage, new, record, queued, replaced=replaced):
+            await tidy(storage, run)
+            return new
+
+
+async def removal(storage: Storage, run: str) -> tuple[list[Write], list[Condition]]:
+    """What deletes a sealed run's journal, wherever it is. `tidy` is to follow."""
+    record, queued = await storage.store.get(keys.archived(run)), await storage.store.get(keys.sealed(run))
+    bundle = b"" if record is None else Archived.decode(record.value).bundle
+    writes: list[Write] = [
+        Delete(keys.archived(run)),
+        DeletePrefix(keys.journal(run)),
+        _doomed(run, queued, bundle),
+    ]
+    return writes, _unchanged(run, record, queued)
+
+
+def needs_tidying(queued: Item) -> bool:
+    """A `sealed/` key that is not as the seal left it says that the run's entries are gone."""
+    return bool(queued.value) or queued.modified != queued.created
+
+
+async def tidy(storage: Storage, run: str) -> None:
+    """Delete the blobs that a run no longer needs, once its entries have left the store."""
+    queued = await storage.store.get(keys.sealed(run))
+    if queued is None or (await storage.store.range(keys.journal(run), limit=1)).items:
+        return
+    for start in range(0, len(queued.value), HASH_SIZE):
+        await _discard(storage, run, queued.value[start : start + HASH_SIZE])
+    await _finish(storage, run, queued.modified)
+
+
+async def _finish(storage: Storage, run: str, revision: int) -> None:
+    await storage.blobs.delete_folder(keys.blob_folder(run))
+    await storage.store.commit([Delete(keys.sealed(run))], [Modified(keys.sealed(run), revision)])
+
+
+async def _sealed_journal(storage: Storage, run: str) -> Journal:
+    journal = await storage.journal(run)
+    if journal is None or entries.decode(journal.entries[-1][0]).kind is not Kind.SEAL:
+        raise NotSealed(f"run {run} has no seal: wait for it to end, or cancel it")
+    return journal
+
+
+async def _swap(
+    storage: Storage,
+    journal: Journal,
+    record: Item | None,
+    queued: Item | None,
+    replaced: bytes = b"",
+) -> int | None:
+    """Gives the revision, or None if the run's record or `sealed/` key has changed since it was read."""
+    run, data = journal.run, write_bundle([journal])
+    address = digest(data)
+    # With no blob store named, only a rewrite comes here, and its bundle stays in the store.
+    put = storage.blobs.deposit if storage.blobs.named else storage.blobs.put
+    await put(keys.bundle(run, address), data)
+    writes: list[Write] = [
+        Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
+        DeletePrefix(keys.journal(run)),
+        _doomed(run, queued, replaced),
+    ]
+    if revision := await storage.store.commit(writes, _unchanged(run, record, queued)):
+        return revision
+    # While the entries are still in the store, another archiver may be about to name this very bundle.
+    if not (await storage.store.range(keys.journal(run), limit=1)).items:
+        await _discard(storage, run, address)
+    return None
+
+
+async def _discard(storage: Storage, run: str, address: bytes) -> None:
+    record = await storage.store.get(keys.archived(run))
+    if record is None or Archived.decode(record.value).bundle != address:
+        await storage.blobs.delete(keys.bundle(run, address))
+
+
+def _doomed(run: str, queued: Item | None, bundle: bytes) -> Write:
+    return Put(keys.sealed(run), (b"" if queued is None else queued.value) + bundle)
+
+
+def _unchanged(run: str, record: Item | None, queued: Item | None) -> list[Condition]:
+    return [
+        Modified(keys.archived(run), 0 if record is None else record.modified),
+        Modified(keys.sealed(run), 0 if queued is None else queued.modified),
+    ]

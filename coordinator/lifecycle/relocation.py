@@ -1,0 +1,88 @@
+"""Moving a mesh to another blob store. Nothing is deleted, and one commit makes the change."""
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.blobs import PROBE, STRANGERS, MeshBlobs, new_probe
+from cellmesh.coordinator.runs.storage import Archived
+from cellmesh.journal.store.contract import Blobs, DeletePrefix, Modified, Put, Store, StoreError, scan
+
+FOLDERS = ("archive", "runs", "messages", "workflows", "ledger", "marks", "probe")
+"""With the earlier probes, by which a store that is restored from before the move knows its blobs."""
+COPIES_AT_ONCE = 16
+
+
+class Moved(Struct, frozen=True):
+    copied: int
+    lost: list[str]
+    """Archived runs whose bundles were found nowhere."""
+
+
+async def move(store: Store, sources: Sequence[Blobs], target: Blobs, *, accept_loss: bool) -> Moved:
+    """Copy what the sources hold, and make the target the mesh's. No cell may run. Safe to repeat."""
+    probe = await store.get(PROBE)
+    if probe is not None and not accept_loss:
+        found = [await each.get(probe.value.decode()) for each in (*sources, target)]
+        if all(each is None for each in found):
+            raise StoreError(
+                "the mesh's present blob store is not here, and nothing was changed: run this where it is, "
+                "or name it with --from. If it is gone for good, give --accept-loss"
+            )
+    name = new_probe()
+    await target.put(name, b"")
+    try:
+        copied = await _copy_all(sources, target)
+        lost = await _lost(store, target)
+        if lost and not accept_loss:
+            raise StoreError(
+                f"the bundles of archived runs were found nowhere ({len(lost):,}, such as {lost[0]}), so "
+                "the mesh keeps its blob store. Look in the blob folder on each cell's own disk, also "
+                "beneath a mount, and add it with --from. If they are gone for good, give --accept-loss"
+            )
+        if await target.get(name) is None:
+            raise StoreError("the new blob store went away during the copy: check its mount, and repeat this")
+    except StoreError:
+        await target.delete(name)
+        raise
+    writes = Put(PROBE, name.encode()), DeletePrefix(STRANGERS)
+    if await store.commit(writes, [Modified(PROBE, probe.modified if probe else 0)]) is None:
+        raise StoreError("the mesh's blob store was changed during the copy: repeat this")
+    return Moved(copied, lost)
+
+
+async def _copy_all(sources: Sequence[Blobs], target: Blobs) -> int:
+    copied = 0
+    for source in sources:
+        names = [name for folder in FOLDERS async for name in source.names(folder)]
+        for start in range(0, len(names), COPIES_AT_ONCE):
+            batch = names[start : start + COPIES_AT_ONCE]
+            copied += sum(await asyncio.gather(*(_copy(name, source, target) for name in batch)))
+    return copied
+
+
+async def _copy(name: str, source: Blobs, target: Blobs) -> bool:
+    data, there = await source.get(name), await target.get(name)
+    if data is None or data == there:
+        return False
+    if there is not None and not name.startswith("marks/"):
+        raise StoreError(
+            f"the new blob store already has another {name}, so the mesh keeps its blob store: "
+            "name an empty folder or prefix"
+        )
+    await target.put(name, data)
+    if await target.get(name) != data:
+        raise StoreError(f"{name} did not read back as it was written: check the new blob store")
+    return True
+
+
+async def _lost(store: Store, target: Blobs) -> list[str]:
+    bundles, blobs, lost = {name async for name in target.names("archive")}, MeshBlobs(store, target), []
+    async for item in scan(store, prefix := keys.archived("")):
+        run = item.key.removeprefix(prefix)
+        name = keys.bundle(run, Archived.decode(item.value).bundle)
+        if name not in bundles and await blobs.get(name) is None:
+            lost.append(run)
+    return lost

@@ -1,0 +1,1 @@
+"""What a rerun reuses of an ended run."""

@@ -1,0 +1,199 @@
+"""What a rerun may reuse of an ended run and its children, found by replaying their journals."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from itertools import count
+
+import msgspec
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.origin import Ending, Origin, Status
+from cellmesh.coordinator.core.replay import Divergence, Replay
+from cellmesh.coordinator.core.reports import reported
+from cellmesh.coordinator.core.requests import (
+    Action,
+    ChildRequest,
+    EffectRequest,
+    RemoteChildRequest,
+    Request,
+    WaitRequest,
+)
+from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, around, enclosing, fingerprint
+from cellmesh.coordinator.plans import Plan
+from cellmesh.coordinator.reruns.reuse import History
+from cellmesh.coordinator.runs.loading import ENTRIES_AT_ONCE, Damaged
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.dsl.faults import DocumentError
+from cellmesh.dsl.formats import FORMAT
+from cellmesh.dsl.model import TIMEOUT, Workflow
+from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.details import ApprovalWait
+from cellmesh.executors.machine import Wait
+from cellmesh.journal import entries
+from cellmesh.journal.certificates import Untrusted
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.reader import Invalid, Reader
+from cellmesh.journal.records import Kind, Path, Record
+
+_COMPENSATE = "compensate"
+
+
+@dataclass(frozen=True, slots=True)
+class Past:
+    origin: Origin
+    input: Json
+    history: History
+
+
+async def recall(storage: Storage, run: str) -> Past:
+    """Raises `Damaged` unless every signature and decision of the run and its children holds."""
+    survey = _Survey(storage)
+    try:
+        start, plan, replay = await survey.read(run, ())
+    except (Divergence, Invalid, Untrusted, Malformed, DocumentError, msgspec.ValidationError) as error:
+        raise Damaged(str(error)) from None
+    origin = Origin.of(start)
+    if origin.format == 1 and origin.rerun is not None:
+        origin = replace(origin, rerun_by=await _rerun_by_format_1(storage, run))
+    return Past(origin, decode(start.payload or b"null"), survey.history(plan.workflow, replay))
+
+
+async def _rerun_by_format_1(storage: Storage, run: str | None) -> tuple[str, ...]:
+    """Such a rerun names its person only in the entry after its start, and no earlier one's at all."""
+    people: list[str] = []
+    while run is not None and (journal := await storage.journal(run)) is not None:
+        start, *rest = (entries.decode(data).detail or {} for data, _ in journal.entries[:2])
+        run = start.get("rerun", {}).get("run")
+        people += [detail["by"] for detail in rest if run is not None and "by" in detail]
+    return tuple(dict.fromkeys(reversed(people)))
+
+
+class _Survey:
+    """Paths here go through children. What came later wins, be it a result or its compensation."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._clock = count(1)
+        self._results: dict[Path, tuple[int, Kept]] = {}
+        self._undone: dict[Path, int] = {}
+        self._arguments: dict[Path, bytes] = {}
+        self._requests: dict[Path, str] = {}
+        self._launches: set[Path] = set()
+        self._asked: set[Path] = set()
+        self._waits: dict[Path, str] = {}
+        """The requests of waits for a message."""
+        self._delays: dict[Path, Kept] = {}
+        self._timeouts: dict[Path, Kept] = {}
+
+    async def read(self, run: str, prefix: Path) -> tuple[Record, Plan, Replay]:
+        records = self._records(run)
+        if (start := await anext(records, None)) is None:
+            raise Damaged(f"the journal of {run} has been removed")
+        plan = self._storage.plans.of(Origin.of(start), start)
+        replay = Replay(run, plan.workflow, start)
+        async for record in records:
+            replay.expected()
+            request = replay.run.request_at(record.path)
+            replay.feed(record)
+            if record.path and not self._aside(prefix, record):
+                await self._note((*prefix, *record.path), record, request)
+                self._note_timers((*prefix, *record.path), record, request)
+        return start, plan, replay
+
+    def history(self, workflow: Workflow, top: Replay) -> History:
+        # A rerun hands on what it was given, whether or not it came as far as those steps.
+        given = table if isinstance(table := top.run.substitutes(), ReuseTable) else ReuseTable(FORMAT)
+        results = {kept.path: (0, kept) for kept in given.results} | self._results
+        standing = {kept.path: (0, kept) for kept in given.standing}
+        for path in map(self._unnumbered, top.run.compensations()):
+            if path in self._arguments:
+                asked_for = fingerprint(None, decode(self._arguments[path]))
+                standing[path] = next(self._clock), Kept(path, asked_for)
+        delays = {kept.path: kept for kept in given.delays} | self._delays
+        timeouts = {kept.path: kept for kept in given.timeouts if kept.path not in self._waits}
+        timeouts |= self._timeouts
+        table = ReuseTable(
+            FORMAT,
+            tuple(self._lasting(results)),
+            tuple(self._lasting(standing)),
+            tuple(delays.values()),
+            tuple(timeouts.values()),
+        )
+        asked = {place for path in (*self._asked, *results) for place in around(path)}
+        begun = {place for path in (*self._arguments, *delays, *timeouts) for place in around(path)}
+        return History(workflow, table, begun | asked, asked)
+
+    async def _records(self, run: str) -> AsyncIterator[Record]:
+        if (journal := await self._storage.journal(run)) is None:
+            return
+        if journal.redacted:
+            raise Damaged(f"the payloads of {run} have been redacted")
+        reader = Reader(self._storage.trust, run, journal.objects)
+        for seq, signed in enumerate(journal.entries):
+            yield reader.read(signed).record
+            if seq % ENTRIES_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        if not reader.head.sealed:
+            raise Damaged(f"the journal of {run} has no seal")
+
+    def _aside(self, prefix: Path, record: Record) -> bool:
+        """Compensations and reminders belong to the old run alone. Only they go on past a step's path."""
+        path = record.path
+        for depth in range(len(path) - 1, 0, -1):
+            if path[depth - 1][1] is None and path[depth][0] in (_COMPENSATE, TimerKind.REMIND):
+                if path[depth][0] == _COMPENSATE:
+                    self._undone[self._unnumbered((*prefix, *path[:depth]))] = next(self._clock)
+                return True
+        return False
+
+    async def _note(self, path: Path, record: Record, request: Request | None) -> None:
+        kind, payload = record.kind, record.payload or b"null"
+        if kind is Kind.INTENT:
+            self._arguments[path] = payload
+        elif kind is Kind.EXECUTING and isinstance(request, EffectRequest):
+            self._requests[path] = fingerprint(request.effect, decode(request.arguments))
+            self._asked.add(path)
+        elif kind is Kind.COMPLETED or (kind is Kind.OPERATOR and record.outcome == Action.SUPPLY):
+            if path in self._requests:
+                self._keep(path, self._requests.pop(path), decode(payload))
+        elif kind is Kind.MESSAGE and isinstance(request, WaitRequest) and request.subscription:
+            self._keep(path, fingerprint(Wait(request.detail), None), decode(payload))
+        elif kind is Kind.CHILD_ENDED and isinstance(request, ChildRequest):
+            self._launches.add(path)
+            await self.read(request.detail.run, path)
+        elif kind is Kind.CHILD_ENDED and isinstance(request, RemoteChildRequest):
+            if record.outcome == Status.COMPLETED:
+                output = msgspec.convert(decode(payload), Ending).output
+                self._keep(path, fingerprint(request.detail, request.input), output)
+            else:
+                self._asked.add(path)
+
+    def _note_timers(self, path: Path, record: Record, request: Request | None) -> None:
+        kind = record.kind
+        if kind is Kind.TIMER and (record.detail or {}).get("for") == TimerKind.DELAY:
+            self._delays[path] = Kept(path, "")
+        elif isinstance(request, EffectRequest):
+            self._delays.pop(path, None)  # The rerun sees for itself whether it reuses an effect.
+        elif isinstance(request, WaitRequest) and not isinstance(request.detail, ApprovalWait):
+            self._waits[path] = fingerprint(Wait(request.detail), None)
+            self._timeouts.pop(path, None)
+        elif kind is Kind.FAILED and record.outcome == TIMEOUT and path in self._waits:
+            self._timeouts[path] = Kept(path, self._waits[path], reported(record).error)
+
+    def _keep(self, path: Path, request: str, output: Json) -> None:
+        self._results[path] = next(self._clock), Kept(path, request, output)
+
+    def _unnumbered(self, path: Path) -> Path:
+        """The path of a child's debt says which launch it came from."""
+        plain: Path = ()
+        for name, index in path:
+            step = (*plain, (name, None))
+            plain = step if step in self._launches else (*plain, (name, index))
+        return plain
+
+    def _lasting(self, table: dict[Path, tuple[int, Kept]]) -> Iterator[Kept]:
+        for path, (when, kept) in table.items():
+            if all(self._undone.get(step, 0) <= when for step in enclosing(path)):
+                yield kept

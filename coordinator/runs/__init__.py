@@ -1,0 +1,1 @@
+"""What the store holds of runs: keys, summaries, starts, state, mailboxes, inboxes and admission."""

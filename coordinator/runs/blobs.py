@@ -1,0 +1,152 @@
+"""The blob store as a mesh uses it: nothing is put where another cell could not read it.
+
+The store names a probe blob. A process that cannot see the probe has another blob store than the mesh's, or
+has lost its mount. That can change at any moment, so the probe is read before and after every write.
+"""
+
+import os
+
+from cellmesh.coordinator.runs import clock, keys
+from cellmesh.journal.encoding import digest
+from cellmesh.journal.store.contract import (
+    Blobs,
+    Created,
+    Delete,
+    DeletePrefix,
+    Item,
+    Put,
+    Store,
+    StoreError,
+    Unavailable,
+    scan,
+)
+
+PROBE = "probe"
+STRANGERS = "stranger/"
+"""Serving cells that cannot see the probe, each with the time at which it last said so."""
+KEPT = "blob/"
+"""Blobs that the store holds itself, since the mesh had no shared blob store when they were written."""
+PART_BYTES = 900 * 1024
+"""A larger blob is kept in parts, `NAME~HASH/NUMBER`. `NAME~` is written last, and holds the hash."""
+
+_ADVICE = (
+    "check its mount, and give every cell and client the same folder or s3:// address in CELLMESH_BLOBS. "
+    "`cellmesh blobs move` changes the mesh's blob store"
+)
+_COST = "finished runs and large values stay in the store"
+FOREIGN = f"this blob store is not the one that the mesh uses, so {_COST}: {_ADVICE}"
+APART = f"this blob store is not the one that the mesh uses, so archived runs cannot be read: {_ADVICE}"
+"""For a client, whose blob store does not stop the cells from archiving."""
+DIVIDED = f"a cell of this mesh has another blob store, so {_COST}: {_ADVICE}"
+LOST = f"the mesh's blob store is no longer at this address: {_ADVICE}"
+UNNAMED = (
+    f"no blob store is named, so {_COST}, which grows: "
+    "give every cell and client the same folder or s3:// address in CELLMESH_BLOBS"
+)
+
+
+def new_probe() -> str:
+    return f"probe/{os.urandom(16).hex()}"
+
+
+class MeshBlobs:
+    def __init__(self, store: Store, blobs: Blobs, *, named: bool = True) -> None:
+        """Nothing is added to a blob store that is not `named`, but what it holds is read and deleted."""
+        self._store, self.direct, self.named = store, blobs, named
+        self._seen = False
+
+    async def is_foreign(self) -> bool:
+        return (probe := await self._store.get(PROBE)) is not None and not await self._sees(probe)
+
+    async def writable(self) -> bool:
+        """Whether this is the mesh's blob store. The first to ask makes its own the mesh's."""
+        if not self.named:
+            return False
+        while (probe := await self._store.get(PROBE)) is None:
+            name = new_probe()
+            await self.direct.put(name, b"")
+            await self._store.commit([Put(PROBE, name.encode())], [Created(PROBE, 0)])
+        return await self._sees(probe)
+
+    async def shared(self) -> bool:
+        """Whether every cell can read what is put here."""
+        return await self.writable() and not (await self._store.range(STRANGERS, limit=1)).items
+
+    async def announce(self, cell: str) -> str | None:
+        """Tell the mesh whether this cell shares its blob store. Gives what is wrong, if anything is."""
+        if await self.shared():
+            return None
+        key = STRANGERS + keys.tag(cell)
+        if await self.is_foreign():
+            await self._store.commit([Put(key, str(clock.now()).encode())])
+            return FOREIGN
+        await self._store.commit([Delete(key)])
+        return None if await self.shared() else DIVIDED if self.named else UNNAMED
+
+    def lacks(self, name: str) -> StoreError:
+        return StoreError(f"{name} is not in the blob store: restore it, or {_ADVICE}")
+
+    async def put(self, name: str, data: bytes) -> None:
+        """Into the blob store if the mesh shares it, else into the store."""
+        if await self.shared():
+            await self.direct.put(name, data)
+            if not await self.is_foreign():
+                return
+            await self.direct.delete(name)
+        await self._keep(name, data)
+
+    async def deposit(self, name: str, data: bytes) -> None:
+        """For what is then deleted from the store. It returns only if the mesh's blob store has the data."""
+        if not await self.writable():
+            raise Unavailable(LOST)
+        await self.direct.put(name, data)
+        await self._require_seen()
+        if await self.direct.get(name) != data:
+            raise Unavailable(f"{name} did not read back as it was written: check the blob store")
+
+    async def get(self, name: str) -> bytes | None:
+        """While a mount is away it raises `Unavailable`, so that nobody takes its blobs for lost."""
+        if (data := await self.direct.get(name)) is not None or (data := await self._kept(name)) is not None:
+            return data
+        await self._require_seen()
+        return await self.direct.get(name)
+
+    async def delete(self, name: str) -> None:
+        await self.direct.delete(name)
+        await self._require_seen()
+        if (await self._store.range(KEPT + name, limit=1)).items:
+            await self._store.commit([Delete(KEPT + name), DeletePrefix(f"{KEPT}{name}~")])
+
+    async def delete_folder(self, folder: str) -> None:
+        await self.direct.delete_folder(folder)
+        await self._require_seen()
+        if (await self._store.range(f"{KEPT}{folder}/", limit=1)).items:
+            await self._store.commit([DeletePrefix(f"{KEPT}{folder}/")])
+
+    async def _sees(self, probe: Item) -> bool:
+        found = await self.direct.get(probe.value.decode()) is not None
+        self._seen |= found
+        return found
+
+    async def _require_seen(self) -> None:
+        if self._seen and await self.is_foreign():
+            raise Unavailable(LOST)
+
+    async def _keep(self, name: str, data: bytes) -> None:
+        if len(data) <= PART_BYTES:
+            await self._store.commit([Put(KEPT + name, data)])
+            return
+        address = digest(data).hex()
+        for number, start in enumerate(range(0, len(data), PART_BYTES)):
+            part = Put(f"{KEPT}{name}~{address}/{number:06d}", data[start : start + PART_BYTES])
+            await self._store.commit([part])
+        await self._store.commit([Put(f"{KEPT}{name}~", address.encode())])
+
+    async def _kept(self, name: str) -> bytes | None:
+        if (whole := await self._store.get(KEPT + name)) is not None:
+            return whole.value
+        if (head := await self._store.get(f"{KEPT}{name}~")) is None:
+            return None
+        address = head.value.decode()
+        data = b"".join([part.value async for part in scan(self._store, f"{head.key}{address}/")])
+        return data if digest(data).hex() == address else None  # Else it was deleted meanwhile.

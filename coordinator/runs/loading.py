@@ -1,0 +1,124 @@
+"""From a snapshot and the entries after it to the state of a run, with each of those entries checked."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.replay import Divergence, Replay
+from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.plans import Plan
+from cellmesh.coordinator.runs import keys, mail
+from cellmesh.coordinator.runs.snapshots import Snapshot
+from cellmesh.coordinator.runs.storage import Piece, Storage
+from cellmesh.dsl.load import DocumentError
+from cellmesh.journal import entries
+from cellmesh.journal.certificates import Untrusted
+from cellmesh.journal.encoding import Malformed, digest
+from cellmesh.journal.entries import Head
+from cellmesh.journal.reader import Invalid, Reader
+from cellmesh.journal.records import Record
+from cellmesh.journal.segments import unpack
+from cellmesh.placement.ladder import Candidate, first_failed
+
+ENTRIES_AT_ONCE = 200
+
+
+class Damaged(Exception):
+    """A run that cannot be loaded. The message holds no payload."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    run: Run
+    plan: Plan
+    head: Head
+    coordinator: str
+    """The cell that wrote last."""
+    delivered: set[bytes | None]
+    """The salts of the records that came by mail after the snapshot, by which a sender finds its own."""
+    snapshot: Snapshot | None = None
+    """The one that it was loaded from."""
+    tail_bytes: int = 0
+
+    @staticmethod
+    def new(run: str, plan: Plan, start: Record) -> "Loaded":
+        """A run that has no journal yet."""
+        return Loaded(Run(run, plan.workflow, start), plan, Head(), "", set())
+
+
+async def load(storage: Storage, run: str, snapshot: Snapshot | None) -> Loaded | None:
+    """None if the journal has no entry yet. A snapshot that does not fit the journal is passed over."""
+    if snapshot is not None:
+        with suppress(Damaged):
+            return await _Loader(storage, run).load(snapshot)
+    return await _Loader(storage, run).load(None)
+
+
+class _Loader:
+    def __init__(self, storage: Storage, run: str) -> None:
+        self._storage, self._run = storage, run
+        self._objects: dict[bytes, bytes] = {}
+        self._reader = Reader(storage.trust, run, self._objects)
+        self._delivered: set[bytes | None] = set()
+        self._begun: tuple[Replay, Plan] | None = None
+
+    async def load(self, snapshot: Snapshot | None) -> Loaded | None:
+        reader, size = self._reader, 0
+        try:
+            if snapshot is not None:
+                await self._resume(snapshot)
+            async for piece in self._storage.pieces(self._run, reader.head.seq + 1):
+                await self._replay(piece)
+                size += sum(map(len, piece.objects.values())) + sum(len(body) for body, _ in piece.entries)
+        except Divergence as error:
+            raise Damaged(f"entry {reader.head.seq} is invalid (replay): {error}") from None
+        except (Invalid, Untrusted, Malformed, DocumentError, msgspec.ValidationError) as error:
+            raise Damaged(str(error)) from None
+        if self._begun is None:
+            return None
+        replay, plan = self._begun
+        return Loaded(replay.resume(), plan, reader.head, reader.coordinator, self._delivered, snapshot, size)
+
+    async def _resume(self, snapshot: Snapshot) -> None:
+        storage, run, head = self._storage, self._run, snapshot.head
+        page = await storage.store.range(
+            keys.journal(run), after=keys.segment(run, head.seq + 1), limit=1, reverse=True
+        )
+        last = unpack(page.items[0].value).entries[-1][0] if page.items else b""
+        if digest(last) != head.hash or (first := await storage.first_piece(run)) is None:
+            raise Damaged("the snapshot is not of this journal")
+        self._take_objects(first)
+        start = self._reader.read(first.entries[0]).record
+        plan = storage.plans.of(Origin.of(start), start)
+        signer = Candidate(
+            snapshot.coordinator, topology=snapshot.signer.topology, clearance=snapshot.signer.clearance
+        )
+        if first_failed(plan.needs.coordinator, signer, storage.trust.levels):
+            raise Damaged("the snapshot is of a cell that may not coordinate the run")
+        self._begun = Replay(run, plan.workflow, start, snapshot.state), plan
+        self._reader.skip_to(head, entries.decode(last).key, snapshot.coordinator, snapshot.latest)
+
+    async def _replay(self, piece: Piece) -> None:
+        self._take_objects(piece)
+        for signed in piece.entries:
+            entry = self._reader.read(signed)
+            if self._begun is None:
+                plan = self._storage.plans.of(Origin.of(entry.record), entry.record)
+                self._begun = Replay(self._run, plan.workflow, entry.record), plan
+            else:
+                self._begun[0].feed(entry.record)
+            if entry.kind in mail.KINDS:
+                self._delivered.add(entry.record.salt)
+            if entry.seq % ENTRIES_AT_ONCE == ENTRIES_AT_ONCE - 1:
+                await asyncio.sleep(0)
+
+    def _take_objects(self, piece: Piece) -> None:
+        if piece.missing:
+            raise Damaged(str(self._storage.blobs.lacks(keys.blob(self._run, piece.missing[0]))))
+        if piece.redacted:
+            raise Damaged("it has ended and been redacted, so its state cannot be built again")
+        self._objects.clear()
+        self._objects.update(piece.objects)

@@ -1,0 +1,85 @@
+"""A run's durable mailbox: records that wait for its coordinator, or a bare call to look at the run."""
+
+import os
+from dataclasses import dataclass
+
+from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.runs import admission_queues, keys
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.chain import SPILL_SIZE
+from cellmesh.journal.encoding import HASH_SIZE, Malformed, digest
+from cellmesh.journal.proofs import decode_record, encode_record
+from cellmesh.journal.records import Kind, Record
+from cellmesh.journal.store.contract import Put
+
+KINDS = frozenset(
+    {Kind.VOTE, Kind.MESSAGE, Kind.OPERATOR, Kind.VARIABLE, Kind.CANCEL, Kind.CHILD_ENDED, Kind.WAITING}
+    | {Kind.PAUSE, Kind.RESUME, Kind.SUBSTITUTES}
+)
+"""What may come by mail, after the start."""
+
+
+@dataclass(frozen=True, slots=True)
+class MailItem:
+    key: str
+    record: Record | None
+    """None for a bare call."""
+
+
+def call(run: str) -> Put:
+    return Put(keys.mailbox(run) + os.urandom(8).hex(), b"")
+
+
+async def delivery(storage: Storage, run: str, record: Record, name: str | None = None) -> Put:
+    """The write that delivers a record. A large one goes to the blob store first, and its hash is mailed.
+
+    Letters of one commit are read in the order of their names.
+    """
+    data = encode_record(record)
+    if len(data) > SPILL_SIZE:
+        await storage.blobs.put(keys.blob(run, digest(data)), data)
+        data = digest(data)
+    return Put(keys.mailbox(run) + (name or os.urandom(8).hex()), data)
+
+
+async def read(storage: Storage, run: str) -> tuple[list[MailItem], int]:
+    """Every letter in the order of arrival, and a revision up to which none is missing."""
+    prefix = keys.mailbox(run)
+    page = first = await storage.store.range(prefix)
+    items = list(page.items)
+    while page.more:
+        page = await storage.store.range(prefix, after=items[-1].key)
+        items += page.items
+    # What comes with the start is named by one digit. It goes first, however long it was on the shelf.
+    items = sorted(
+        (item for item in items if item.modified <= first.revision),
+        key=lambda item: (len(item.key) > len(prefix) + 1, item.modified),
+    )
+    return [MailItem(item.key, await _opened(storage, run, item.value)) for item in items], first.revision
+
+
+async def shelved(storage: Storage, run: str) -> list[MailItem]:
+    """The start of a run that waits in a line."""
+    page = await storage.store.range(admission_queues.shelf(run))
+    return [MailItem(item.key, await _opened(storage, run, item.value)) for item in page.items]
+
+
+async def _opened(storage: Storage, run: str, data: bytes) -> Record | None:
+    if len(data) == HASH_SIZE:
+        name = keys.blob(run, data)
+        if (spilled := await storage.blobs.get(name)) is None:
+            if await storage.store.get(keys.archived(run)) is not None:
+                return None  # The run has ended meanwhile, and its blobs went with its entries.
+            raise Malformed(str(storage.blobs.lacks(name)))
+        data = spilled
+    return decode_record(data) if data else None
+
+
+def due_before(run: Run, record: Record) -> Record | None:
+    """A timer that fell due before the letter was sent, and so goes first however late both are seen.
+
+    It also goes before a queued result and an inbox's last look, since the letter's sender was answered
+    on the footing that it had rung.
+    """
+    timer = run.first_timer()
+    return timer.record(record.time) if timer is not None and timer.deadline <= record.time else None

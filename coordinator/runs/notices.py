@@ -1,0 +1,81 @@
+"""Queueing word for a run's caller, in the commit that makes it true."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.remote_links import Standing
+from cellmesh.coordinator.runs.storage import Storage, retrying
+from cellmesh.coordinator.runs.summaries import Summary, Told
+from cellmesh.dsl.values import Json
+from cellmesh.journal.encoding import digest
+from cellmesh.journal.store.contract import Put, Write
+
+QUEUES = "notice/"
+"""One for each caller. It holds the latest notice of each run, which says all that the earlier ones did."""
+TRIGGER = "notice-bell"
+"""Written with every notice, so that senders need not watch the queues themselves."""
+MAX_VARIABLE_BYTES = 64 * 1024
+"""Larger ones are left out of a notice, and its receiver asks for them."""
+
+
+class Queued(Struct, frozen=True, omit_defaults=True):
+    format: Literal[1]
+    tenant: str
+    caller: str
+    standing: Standing
+    tries: int = 0
+    due: int = 0
+
+
+def announcement_key(tenant: str, caller: str) -> str:
+    """Exists if the caller has shaken hands."""
+    return f"announced/{keys.tag(tenant, caller)}"
+
+
+def chosen(summary: Summary, variables: Mapping[str, Json]) -> dict[str, Json]:
+    return {name: variables[name] for name in summary.notify_variables if name in variables}
+
+
+class Notices:
+    def __init__(self, storage: Storage, run: Run) -> None:
+        self._storage, self._run = storage, run
+        self._seen: Mapping[str, Json] | None = None
+        self._values: str | None = None
+        self._fit = True
+
+    async def on(self, summary: Summary) -> tuple[Summary, list[Write]]:
+        """The summary as it is to be stored, and a notice if there is a change to tell of."""
+        if summary.caller is None or summary.parent is not None:
+            return summary, []
+        told = summary.told or Told(0, None, None)
+        status = summary.status if summary.notify_status or summary.status.final else None
+        self._look(summary)
+        if (status, self._values) == (told.status, told.values):
+            return summary, []
+        key = announcement_key(summary.tenant, summary.caller)
+        listens = await retrying(lambda: self._storage.store.get(key)) is not None
+        if not (listens or summary.notify_status or summary.notify_variables):
+            return summary, []
+        # The sequence grows with nobody listening too, since it also orders the answers to polls.
+        told = Told(told.sequence + 1, status, self._values)
+        variables = chosen(summary, self._run.variables) if self._fit else None
+        standing = Standing(
+            run=summary.id, status=summary.status, sequence=told.sequence, variables=variables
+        )
+        queued = msgspec.json.encode(Queued(1, summary.tenant, summary.caller, standing))
+        place = f"{QUEUES}{keys.tag(summary.tenant, summary.caller)}/{summary.id}"
+        return replace(summary, told=told), [Put(place, queued), Put(TRIGGER, b"")] if listens else []
+
+    def _look(self, summary: Summary) -> None:
+        run = self._run
+        if run.variables is not self._seen and (values := chosen(summary, run.variables)):
+            data = msgspec.json.encode(values)
+            self._values = run.digest("told", digest(data).hex()).hex()[:32]
+            self._fit = len(data) <= MAX_VARIABLE_BYTES
+        self._seen = run.variables

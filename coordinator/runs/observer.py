@@ -1,0 +1,16 @@
+"""What the driver tells a cell's telemetry. A cell without any has no witnesses, and pays nothing."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from cellmesh.journal.records import Record
+
+
+class RunObserver(Protocol):
+    """Of one run, for as long as one cell drives it."""
+
+    async def resumed(self, fence: int) -> None:
+        """The run has a journal already, and this cell is about to go on with it."""
+
+    def committed(self, records: Sequence[Record], seconds: float) -> None:
+        """These are durable now, by a commit that took so long."""

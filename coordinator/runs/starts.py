@@ -1,0 +1,120 @@
+"""Making a new run, with or without a coordinator at hand."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from cellmesh.coordinator.core.origin import Origin, Status
+from cellmesh.coordinator.plans import Plan
+from cellmesh.coordinator.runs import admission, admission_queues, keys, mail, summaries
+from cellmesh.coordinator.runs.admission_queues import Line
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import ANYWHERE, Summary
+from cellmesh.dsl.values import Json
+from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.records import Record
+from cellmesh.journal.store.contract import Condition, Created, Put, StoreError, Write
+
+WITHDRAWN = "withdrawn"
+"""The `input` of a key that was cancelled before any start came with it."""
+
+
+class Keyed(msgspec.Struct, frozen=True):
+    """What an idempotency key stands for."""
+
+    run: str
+    input: str
+
+
+def fingerprint(run: str, given: Json) -> str:
+    return keys.tag(run, msgspec.json.encode(given, order="sorted"))
+
+
+@dataclass(frozen=True, slots=True)
+class NewRun:
+    summary: Summary
+    plan: Plan
+    start: Record
+    writes: list[Write]
+    unless: list[Condition]
+    """They fail if the run, or another with its key, exists."""
+    substitutes: Record | None = None
+    """Of a mocked run or a rerun. It is mailed with the start, so neither can be stored without the other."""
+
+
+def prepare(
+    run: str,
+    plan: Plan,
+    origin: Origin,
+    given: Json,
+    time: int,
+    *,
+    key: str | None = None,
+    root: str | None = None,
+    notify_status: bool = False,
+    notify_variables: tuple[str, ...] = (),
+    substitutes: Record | None = None,
+    after: tuple[Line, ...] = (),
+    traceparent: str | None = None,
+    hops: int = 0,
+) -> NewRun:
+    """Raises `NotJson` for an input past the limit. It waits in the lines `after`, then in its workflow's."""
+    queues = (
+        () if origin.mock else (*after, *admission_queues.of_workflow(origin.tenant, plan.workflow, given))
+    )
+    summary = Summary(
+        format=origin.format,
+        id=run,
+        workflow=origin.workflow,
+        status=Status.WAITING if queues else Status.RUNNING,
+        started=time,
+        tenant=origin.tenant,
+        caller=origin.caller,
+        initiator=origin.initiator,
+        rerun_by=origin.rerun_by,
+        label=origin.label,
+        correlation=origin.correlation,
+        notify_status=notify_status,
+        notify_variables=notify_variables,
+        start_key=None if key is None else keys.start_key(origin.tenant, origin.caller, origin.workflow, key),
+        parent=origin.parent.run if origin.parent else None,
+        root=root,
+        lines=queues,
+        place=admission_queues.place(queues[0], run) if queues else None,
+        traceparent=traceparent,
+        hops=hops,
+        need=ANYWHERE if plan.needs.coordinator == ANYWHERE else plan.needs.coordinator,
+        offers=() if origin.mock else plan.offers,
+        mock=origin.mock,
+        rerun_of=None if origin.rerun is None else origin.rerun.run,
+    )
+    writes = summaries.writes(None, summary)
+    if not queues:
+        writes.append(Put(keys.live(run), b""))
+    unless: list[Condition] = [Created(keys.summary(run), 0)]
+    if summary.start_key is not None:
+        writes.append(Put(summary.start_key, msgspec.json.encode(Keyed(run, fingerprint(run, given)))))
+        unless.append(Created(summary.start_key, 0))
+    start = origin.start(plan.workflow, given, time, os.urandom(SALT_SIZE))
+    return NewRun(summary, plan, start, writes, unless, substitutes)
+
+
+async def submit(storage: Storage, new: NewRun, *more: Record) -> bool:
+    """Leave the run for any eligible cell, its start waiting as mail. False if it exists already."""
+    records = enumerate(filter(None, (new.start, new.substitutes, *more)))
+    mail_items = [
+        await mail.delivery(storage, new.summary.id, record, str(place)) for place, record in records
+    ]
+    if (waits_at := new.summary.place) is not None:
+        for index in range(len(mail_items) - len(more)):
+            mail_items[index] = Put(
+                f"{admission_queues.shelf(new.summary.id)}{index}", mail_items[index].value
+            )
+    if await storage.store.commit([*new.writes, *mail_items], new.unless) is None:
+        return False
+    if waits_at is not None:
+        with suppress(StoreError):  # Only a short cut: the line is stirred, and any cell will see to it.
+            await admission.admit_next(storage.store, admission_queues.name_of(waits_at))
+    return True

@@ -1,0 +1,156 @@
+"""One mesh's store and blob store, and the journals in them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import msgspec
+
+from cellmesh.coordinator.core.origin import Ending
+from cellmesh.coordinator.plans import Plans
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.blobs import MeshBlobs
+from cellmesh.coordinator.runs.mark_copies import MarkCopies
+from cellmesh.coordinator.runs.marks import Marks
+from cellmesh.coordinator.runs.observer import RunObserver
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.dsl.values import decode
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import Journal, read_bundle
+from cellmesh.journal.certificates import Trust
+from cellmesh.journal.encoding import SALT_SIZE, Hash, digest
+from cellmesh.journal.records import Signed
+from cellmesh.journal.segments import unpack
+from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable, scan
+
+FIRST_PAUSE = 0.05
+LONGEST_PAUSE = 1.0
+
+log = logging.getLogger("cellmesh")
+T = TypeVar("T")
+
+
+async def retrying(call: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a call that is safe to repeat, until the store answers or the task is cancelled."""
+    pause = FIRST_PAUSE
+    while True:
+        try:
+            return await call()
+        except Unavailable as error:
+            if pause == FIRST_PAUSE:
+                log.info("waiting for the store: %s", error)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Some entries in order, with at least the objects that they are the first to name. None is checked."""
+
+    entries: list[Signed]
+    objects: dict[bytes, bytes]
+    missing: tuple[bytes, ...] = ()
+    """Objects that should be in the blob store and are not."""
+    redacted: frozenset[bytes] = frozenset()
+
+
+class Archived(msgspec.Struct, frozen=True):
+    """What the store keeps in place of an archived run's entries."""
+
+    format: Literal[1]
+    bundle: Hash
+
+    @staticmethod
+    def decode(data: bytes) -> "Archived":
+        try:
+            return msgspec.json.decode(data, type=Archived)
+        except ValueError as error:
+            raise StoreError(f"an archive record is damaged, or from a newer cellmesh: {error}") from None
+
+
+class Storage:
+    """A run may be archived at any moment, so a reader looks in the store first and the archive second."""
+
+    def __init__(self, store: Store, blobs: Blobs, trust: Trust, *, named: bool = True) -> None:
+        self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs, named=named), trust
+        self.marks = Marks(store, MarkCopies(self.blobs))
+        self.plans = Plans(trust.levels)
+        self.observer: Callable[[Summary], RunObserver] | None = None
+        """Gives one for each run that is driven from here."""
+        self.newest_policy = 0
+        """When the latest retention policy that this process has seen was signed."""
+
+    async def pieces(self, run: str, first: int = 0) -> AsyncIterator[Piece]:
+        """The journal from the entry `first`, which must begin a commit. Raises `Malformed`."""
+        given = first
+        async for piece in self._live_pieces(run, first):
+            if piece.missing and await self.store.get(keys.archived(run)) is not None:
+                break
+            yield piece
+            given += len(piece.entries)
+        if (journal := await self.archived(run)) is not None and len(journal.entries) > given:
+            yield Piece(journal.entries[given:], journal.objects, redacted=journal.redacted)
+
+    async def first_piece(self, run: str) -> Piece | None:
+        """One that begins with the start."""
+        item = await self.store.get(keys.segment(run, 0))
+        piece = item and await self._piece(run, item.value)
+        return piece if piece and not piece.missing else await anext(self.pieces(run), None)
+
+    async def journal(self, run: str) -> Journal | None:
+        """All of it at once, without an anchor. None if it has no entry. Raises `Malformed`."""
+        live = Journal(run, [], {})
+        missing: list[bytes] = []
+        async for piece in self._live_pieces(run):
+            live.entries.extend(piece.entries)
+            live.objects.update(piece.objects)
+            missing += piece.missing
+        if (archived := await self.archived(run)) is not None:
+            return archived
+        if missing:
+            raise self.blobs.lacks(keys.blob(run, missing[0]))
+        return live if live.entries else None
+
+    async def _live_pieces(self, run: str, first: int = 0) -> AsyncIterator[Piece]:
+        after = keys.segment(run, first - 1) if first else None
+        async for item in scan(self.store, keys.journal(run), after=after):
+            yield await self._piece(run, item.value)
+
+    async def archived(self, run: str) -> Journal | None:
+        tried = None
+        while (item := await self.store.get(keys.archived(run))) is not None:
+            address = Archived.decode(item.value).bundle
+            name = keys.bundle(run, address)
+            if address == tried:
+                raise self.blobs.lacks(name)
+            if (data := await self.blobs.get(name)) is not None:
+                if digest(data) != address:
+                    raise StoreError(f"the blob {name} has been changed or damaged: restore it from a backup")
+                return read_bundle(data)[0]
+            tried = address  # A redaction may have replaced it since the record was read.
+        return None
+
+    async def ending(self, run: str) -> Ending:
+        """The output or error of a sealed run."""
+        page = await self.store.range(keys.journal(run), limit=1, reverse=True)
+        last = await self._piece(run, page.items[0].value) if page.items else None
+        if (last is None or last.missing) and (journal := await self.archived(run)) is not None:
+            last = Piece(journal.entries, journal.objects, redacted=journal.redacted)
+        if last is None:
+            return Ending(error="the run's journal has been removed")
+        address = entries.decode(last.entries[-1][0]).output_hash or b""
+        if (salted := last.objects.get(address)) is None:
+            cause = "was redacted" if address in last.redacted else "is not in the blob store"
+            return Ending(error=f"the run's output {cause}")
+        return msgspec.convert(decode(salted[SALT_SIZE:]), Ending)
+
+    async def _piece(self, run: str, data: bytes) -> Piece:
+        segment = unpack(data)
+        objects = dict(segment.objects)
+        for address in segment.spilled:
+            if (spilled := await self.blobs.get(keys.blob(run, address))) is not None:
+                objects[address] = spilled
+        missing = tuple(address for address in segment.spilled if address not in objects)
+        return Piece(segment.entries, objects, missing)

@@ -1,0 +1,180 @@
+"""The index record of a run: what is needed to list it and to choose its coordinator. No payloads."""
+
+from enum import StrEnum
+from functools import lru_cache
+
+import msgspec
+from msgspec import Struct
+
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
+from cellmesh.coordinator.runs import admission_queues, keys
+from cellmesh.coordinator.runs.admission_queues import Line
+from cellmesh.dsl.formats import Format
+from cellmesh.executors.human_approval import initiators
+from cellmesh.journal.store.contract import Delete, DeletePrefix, Put, Store, StoreError, Write
+from cellmesh.placement.ladder import Requirements
+
+INDEXES = "ix/"
+HELD = "held/"
+"""The runs of every tenant that need an operator."""
+ANYWHERE = Requirements()
+"""A `need` that is this very object is not stored."""
+_DIGITS = "0123456789abcdefghijklmnopqrstuv"
+_BACKWARDS = str.maketrans(_DIGITS, _DIGITS[::-1])
+
+
+class Told(Struct, frozen=True, array_like=True):
+    """The last change that a run's caller asked to hear of."""
+
+    sequence: int
+    status: Status | None
+    values: str | None
+    """A keyed hash of the chosen variables."""
+
+
+class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    format: Format
+    id: str
+    workflow: str
+    status: Status
+    started: int
+    ended: int | None = None
+    tenant: str = DEFAULT_TENANT
+    caller: str | None = None
+    initiator: str | None = None
+    rerun_by: tuple[str, ...] = ()
+    label: str | None = None
+    correlation: str | None = None
+    notify_status: bool = False
+    notify_variables: tuple[str, ...] = ()
+    """What its caller asked to be told of."""
+    told: Told | None = None
+    hops: int = 0
+    """The meshes that its line of parents has crossed."""
+    start_key: str | None = None
+    """The store key that makes its start idempotent."""
+    parent: str | None = None
+    root: str | None = None
+    """The topmost run above a child."""
+    mock: bool = False
+    rerun_of: str | None = None
+    need: Requirements = ANYWHERE
+    """Of its coordinator, and of any cell that serves its payloads."""
+    offers: tuple[str, ...] = ()
+    """What its steps may ask for. Dropped at the seal."""
+    asks: tuple[str, ...] = ()
+    """Tags of the approvers whose votes it waits for."""
+    due: int | None = None
+    """The next deadline, while it is parked."""
+    hold: str | None = None
+    """Why no cell takes the run until an operator resumes it."""
+    lines: tuple[Line, ...] = ()
+    """It needs a slot of each, in this order, before it begins."""
+    place: str | None = None
+    """Its key in the line that it waits in."""
+    traceparent: str | None = None
+    """What the start of its root run came with."""
+
+    @property
+    def initiators(self) -> tuple[str, ...]:
+        return initiators(self.initiator, self.rerun_by)
+
+    @property
+    def status_when_free(self) -> Status:
+        """Once its hold is lifted."""
+        return Status.RUNNING if self.place is None else Status.WAITING
+
+
+class By(StrEnum):
+    """The indexes. Each has a key `ix/VALUE/CALLER/RUN`, with no value, for each run that has the field."""
+
+    TENANT = "tenant"
+    STATUS = "status"
+    WORKFLOW = "workflow"
+    LABEL = "label"
+    CORRELATION = "correlation"
+    INITIATOR = "initiator"
+
+
+@lru_cache(1024)
+def index(tenant: str, by: By, value: str) -> str:
+    """Hashes are cut short to keep a run small, so a reader checks what it finds against the summary."""
+    return f"{INDEXES}{keys.tag(tenant, by, value)[:16]}/"
+
+
+@lru_cache(1024)
+def shelf(caller: str | None) -> str:
+    """The part of an index that holds one caller's runs."""
+    return "-/" if caller is None else f"{keys.tag(caller)[:10]}/"
+
+
+def asked(tenant: str, tag: str) -> str:
+    """The index of the runs that wait for one approver."""
+    return f"ask/{keys.tag(tenant)[:16]}/{tag}/"
+
+
+def backwards(run: str) -> str:
+    """Its own inverse. It puts the newest run first, since etcd reads a whole range to reverse it."""
+    return run.translate(_BACKWARDS)
+
+
+def decode(data: bytes) -> Summary:
+    try:
+        return msgspec.json.decode(data, type=Summary)
+    except ValueError as error:
+        raise StoreError(f"the record of a run is damaged, or from a newer cellmesh: {error}") from None
+
+
+async def read(store: Store, run: str) -> tuple[Summary, int] | None:
+    """With the revision of its last change."""
+    item = await store.get(keys.summary(run))
+    return None if item is None else (decode(item.value), item.modified)
+
+
+def writes(old: Summary | None, new: Summary) -> list[Write]:
+    """Every change to a summary goes through here, so that its indexes change in the same commit."""
+    changes: list[Write] = [Put(keys.summary(new.id), msgspec.json.encode(new))]
+    if old is None:
+        changes += [Put(key, b"") for key in _indexed(new)]
+        if new.rerun_of is not None and new.parent is None:
+            changes.append(Put(keys.reruns(new.rerun_of) + new.id, b""))
+    elif old.status != new.status:  # No other indexed field ever changes.
+        changes += [Delete(_key(old, By.STATUS)), Put(_key(new, By.STATUS), b"")]
+    if (old is not None and old.status is Status.HELD) != (new.status is Status.HELD):
+        changes.append(Put(HELD + new.id, b"") if new.status is Status.HELD else Delete(HELD + new.id))
+    if new.lines:
+        changes += admission_queues.moves(
+            new.id, new.lines, old.place if old else None, new.place, new.status.final
+        )
+    if new.asks != (old.asks if old else ()):
+        was, now = _approvers(old) if old else set(), _approvers(new)
+        changes += [*map(Delete, sorted(was - now)), *(Put(key, b"") for key in sorted(now - was))]
+    before = None if old is None else old.due
+    if before != new.due:
+        if before is not None:
+            changes.append(Delete(keys.due(before, new.id)))
+        if new.due is not None:
+            changes.append(Put(keys.due(new.due, new.id), b""))
+    return changes
+
+
+def erase(summary: Summary) -> list[Write]:
+    """Deletes a summary, as it is stored now, with its indexes. Its `start_key` is left."""
+    remark = [] if summary.told is None else [keys.undelivered(summary.id)]
+    due = [] if summary.due is None else [keys.due(summary.due, summary.id)]
+    own = (keys.summary(summary.id), *_indexed(summary), *remark, *_approvers(summary), *due)
+    return [*map(Delete, own), DeletePrefix(keys.reruns(summary.id))]
+
+
+def _approvers(summary: Summary) -> set[str]:
+    return {asked(summary.tenant, tag) + backwards(summary.id) for tag in summary.asks}
+
+
+def _indexed(summary: Summary) -> list[str]:
+    own = [_key(summary, by) for by in By if getattr(summary, by) is not None]
+    return own + [_key(summary, By.INITIATOR, name) for name in summary.rerun_by if name != summary.initiator]
+
+
+def _key(summary: Summary, by: By, value: str | None = None) -> str:
+    prefix = index(summary.tenant, by, value or getattr(summary, by))
+    return prefix + shelf(summary.caller) + backwards(summary.id)
