@@ -8,16 +8,16 @@ from itertools import islice
 from typing import Any
 
 from msgspec import UNSET
-from msgspec.structs import asdict
+from msgspec.structs import asdict, force_setattr
 
 from cellmesh.dsl.convert import BAD, Context, convert, convert_struct, refuse_key
 from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.faults import MAX_FAULTS, Finding, Findings, Place, choices, described, quoted, suggestion
 from cellmesh.dsl.flow import Flow
 from cellmesh.dsl.formats import Format
-from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, AfterNode, EdgeKeys, Metadata, NodeKeys, NodeTypes
+from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, EdgeKeys, Metadata, NodeTypes
 from cellmesh.dsl.layout import Layout
-from cellmesh.dsl.model import Edge, Graph, Include, Node, Placement, Settings, case_text
+from cellmesh.dsl.model import AfterNode, Edge, Graph, Include, Node, NodeKeys, Placement, Settings, case_text
 from cellmesh.dsl.scope import BASE_NAMES, Scope, Uses
 from cellmesh.dsl.shapes import Kind, Shape, fields_of, shape_of
 from cellmesh.dsl.values import Json
@@ -337,7 +337,7 @@ class Builder:
         for scope, place in self.whole_handle_reads:
             scope.note_all(True, place)
         for node, uses in self._uses if self.whole_handle_reads else ():
-            object.__setattr__(node, "handles", tuple(sorted(uses.handles)))
+            force_setattr(node, "handles", tuple(sorted(uses.handles)))
 
     def _known_keys(self, data: dict[str, Json], known: Collection[str], place: Place) -> None:
         for key in data:

@@ -5,8 +5,8 @@ from enum import Enum
 from msgspec import Struct
 
 from cellmesh.dsl import durations
-from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, EdgeKeys, Metadata, NodeKeys, NodeTypes
-from cellmesh.dsl.model import Computable, OfType, OneOrMany, Settings
+from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, EdgeKeys, Metadata, NodeTypes
+from cellmesh.dsl.model import Computable, NodeKeys, OfType, OneOrMany, Settings
 from cellmesh.dsl.shapes import Field, Kind, Shape, fields_of
 from cellmesh.dsl.values import Json, plain
 

@@ -8,18 +8,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from cellmesh.dsl.expr import Expression, Template
-from cellmesh.dsl.model import (
-    Concurrency,
-    Duration,
-    End,
-    Node,
-    OnCrash,
-    OnFailure,
-    Placement,
-    Remind,
-    Retry,
-    Settings,
-)
+from cellmesh.dsl.model import Concurrency, Duration, Placement, Settings
 from cellmesh.dsl.schemas import Schema
 
 VERSION = 1
@@ -34,11 +23,6 @@ class NodeTypes:
     """A name that is refused, and what to use instead."""
 
 
-@dataclass(frozen=True)
-class AfterNode:
-    """`Annotated` on what is evaluated once its node has ended, and so sees that node and `output`."""
-
-
 class Metadata(Struct, frozen=True):
     name: Annotated[str, Meta(min_length=1, max_length=MAX_ID)]
     description: str = ""
@@ -47,22 +31,6 @@ class Metadata(Struct, frozen=True):
     placement: Annotated[Placement, Meta(description="Binds every node, and the coordinator.")] = Placement()
     timeout: Annotated[Duration | None, Meta(gt=0, description="For the whole run.")] = None
     concurrency: Annotated[Concurrency | None, Meta(description="Further runs wait their turn.")] = None
-
-
-class NodeKeys(Struct, frozen=True):
-    description: str = ""
-    input: Annotated[Template | None, Meta(description="The node's arguments.")] = None
-    retry: Retry = Retry()
-    timeout: Annotated[Duration | None, Meta(gt=0, description="For each attempt.")] = None
-    delay: Annotated[Duration | None, Meta(description="A durable pause before the node starts.")] = None
-    end: Annotated[End | None, Meta(description="End the run this way when the node finishes.")] = None
-    remind: Remind | None = None
-    placement: Annotated[Placement, Meta(description="Adds to the document's placement.")] = Placement()
-    declassify: Annotated[str | None, Meta(description="The clearance that the output needs.")] = None
-    set: Annotated[dict[str, Template], AfterNode(), Meta(description="Run variables to write.")] = {}
-    on_crash: OnCrash = OnCrash.RERUN
-    on_failure: OnFailure = OnFailure.FAIL
-    compensate: Annotated[Node | None, AfterNode(), Meta(description="Undoes this node.")] = None
 
 
 class EdgeKeys(Struct, frozen=True):

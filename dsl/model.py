@@ -55,6 +55,11 @@ class OneOrMany:
 
 
 @dataclass(frozen=True)
+class AfterNode:
+    """`Annotated` on what is evaluated once its node has ended, and so sees that node and `output`."""
+
+
+@dataclass(frozen=True)
 class Computable:
     """`Annotated` on a setting that may be written as `${{ }}`. Read it only from `convert.computed`."""
 
@@ -174,26 +179,32 @@ class Remind(Struct, frozen=True):
     every: Annotated[Duration | None, Meta(gt=0)] = None
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
-class Node:
+class NodeKeys(Struct, frozen=True, kw_only=True):
+    """The keys that a document may write on a node of any type. The loader reads the annotations."""
+
+    description: str = ""
+    input: Annotated[Template | None, Meta(description="The node's arguments.")] = None
+    retry: Retry = Retry()
+    timeout: Annotated[Duration | None, Meta(gt=0, description="For each attempt.")] = None
+    delay: Annotated[Duration | None, Meta(description="A durable pause before the node starts.")] = None
+    end: Annotated[End | None, Meta(description="End the run this way when the node finishes.")] = None
+    remind: Remind | None = None
+    placement: Annotated[Placement, Meta(description="Adds to the document's placement.")] = Placement()
+    declassify: Annotated[str | None, Meta(description="The clearance that the output needs.")] = None
+    set: Annotated[dict[str, Template], AfterNode(), Meta(description="Run variables to write.")] = {}
+    on_crash: OnCrash = OnCrash.RERUN
+    on_failure: OnFailure = OnFailure.FAIL
+    compensate: Annotated[Node | None, AfterNode(), Meta(description="Undoes this node.")] = None
+
+
+class Node(NodeKeys, frozen=True, eq=False, kw_only=True):
+    """A checked node: its keys, and what the loader worked out. Nodes compare and hash by identity."""
+
     id: str
     """For an inline node, the key that holds it."""
     type: str
     settings: Settings
     address: Address
-    description: str = ""
-    input: Template | None = None
-    retry: Retry = field(default_factory=Retry)
-    timeout: Duration | None = None
-    delay: Duration | None = None
-    end: End | None = None
-    remind: Remind | None = None
-    placement: Placement = field(default_factory=Placement)
-    declassify: str | None = None
-    set: dict[str, Template] = field(default_factory=dict)
-    on_crash: OnCrash = OnCrash.RERUN
-    on_failure: OnFailure = OnFailure.FAIL
-    compensate: Node | None = None
     reads: tuple[str, ...] = ()
     """Sorted ids that it may read from `nodes` or `errors`: in its settings, its bodies and inline nodes
     (those that resolve outside them), its `set`, and the `when` of its outgoing edges. A computed key, or

@@ -12,9 +12,9 @@ from cellmesh.dsl.convert import BAD, Context
 from cellmesh.dsl.expr import Expression, ExpressionError, Read, Template
 from cellmesh.dsl.faults import Findings, Place, quoted, suggestion
 from cellmesh.dsl.formats import Format
-from cellmesh.dsl.keys import MAX_ID, AfterNode
+from cellmesh.dsl.keys import MAX_ID
 from cellmesh.dsl.layout import Layout
-from cellmesh.dsl.model import Concurrent, OfType, Sees
+from cellmesh.dsl.model import AfterNode, Concurrent, OfType, Sees
 from cellmesh.dsl.shapes import Kind
 from cellmesh.dsl.values import Json
 
