@@ -144,8 +144,8 @@ class Play:
             "inherited": Plan(self.workflow, self.origin, KEYS.trust.levels).needs.for_child(launched.node),
             "initiator": self.origin.initiator,
         }
-        workflow = changes.pop("document", launched.child.workflow)
-        return Play(workflow, input or launched.child.input, run=launched.run, **origin | changes)
+        workflow = changes.pop("document", launched.workflow)
+        return Play(workflow, input or launched.input, run=launched.detail.run, **origin | changes)
 
     def hear(self, node, child, told=None, **changes):
         ended = Record(

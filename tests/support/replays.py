@@ -21,7 +21,8 @@ async def replay_store(storage):
         if run not in replayed and (journals := await export(storage, run)):
             report = verify(write_bundle(journals), storage.trust)
             assert report.verdict not in (Verdict.INVALID, Verdict.UNTRUSTED_KEY), report.problem
-            if report.verdict in (Verdict.COMPLETE, Verdict.VALID_SO_FAR, Verdict.MOCKED):
+            whole = report.verdict in (Verdict.COMPLETE, Verdict.VALID_SO_FAR, Verdict.MOCKED)
+            if whole and not storage.trust.revocations:
                 for journal in journals[:MOST_RELOADED]:
                     if len(journal.entries) < 1000 and len(reloaded) < MOST_RELOADED:
                         reloaded.append(
