@@ -10,6 +10,7 @@ from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.runtime.host import has_had_others
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.runs import summaries
+from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.journal.store.contract import StoreError
 from cellmesh.placement.ladder import choose
 
@@ -25,10 +26,9 @@ class EmbeddedClient(LocalClient):
         """With no `timeout`, raises `Invalid` if the run needs what the mesh's only cell lacks."""
         if timeout is not None:
             return await super().wait(run, timeout)
-        waiting, pause = asyncio.ensure_future(super().wait(run)), FIRST_LOOK_SECONDS
+        waiting, pauses = asyncio.ensure_future(super().wait(run)), backoff(FIRST_LOOK_SECONDS, WAIT_SECONDS)
         try:
-            while not (await asyncio.wait([waiting], timeout=pause))[0]:
-                pause = min(2 * pause, WAIT_SECONDS)
+            while not (await asyncio.wait([waiting], timeout=next(pauses)))[0]:
                 if lack := await self._lack_for_good(run):
                     raise Invalid(
                         f"{lack}. The run {run} is kept, and goes on when cellmesh.open is given what it "

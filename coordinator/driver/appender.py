@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from cellmesh.coordinator.runs import clock, keys, owners
+from cellmesh.coordinator.runs.backoff import FIRST_PAUSE, backoff
 from cellmesh.coordinator.runs.observer import RunObserver
 from cellmesh.coordinator.runs.session import CellSession
-from cellmesh.coordinator.runs.storage import FIRST_PAUSE, LONGEST_PAUSE, Storage, retrying
+from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.journal.chain import Chain, Link
 from cellmesh.journal.entries import Head
 from cellmesh.journal.ledger import LeafKind, leaf
@@ -173,15 +174,14 @@ class Appender:
     ) -> int | None:
         """A commit that failed may have landed, or may yet. Send the same bytes until that is known."""
         store = self._storage.store
-        answered, pause = False, FIRST_PAUSE
+        answered, pauses = False, backoff()
         while True:
             found = await retrying(lambda: store.get(segment.key))
             if found is not None or answered:
                 return found.created if found is not None and found.value == segment.value else None
             if isinstance(error, Full) and not self.fence:
                 raise error
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
+            await asyncio.sleep(next(pauses))
             try:
                 await self._storage.marks.commit(writes, conditions)
                 answered = True

@@ -11,6 +11,7 @@ from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.requests import Timer, WaitRequest
 from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.runs import keys, owners
+from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.inboxes import Message, Waiter
 from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.dsl.expr import Expression, ExpressionError
@@ -200,15 +201,14 @@ class Subscriptions:
         A claim names a run and its fence, and holds for as long as appends under that fence do. Another's
         soon ends, with the message or without it, so it is waited out: passing it by would break the order.
         """
-        store, claim, pause = self._context.storage.store, _claim_key(item), FIRST_PAUSE
-        mine = Put(claim, self._claimant())
+        store, claim = self._context.storage.store, _claim_key(item)
+        mine, pauses = Put(claim, self._claimant()), backoff(FIRST_PAUSE, LONGEST_PAUSE)
         while (now := await store.get(item.key)) is not None and now.created == item.created:
             held = await store.get(claim)
             if held is not None and held.value == mine.value:
                 return True
             if held is not None and await owners.is_in_force(store, held):
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
+                await asyncio.sleep(next(pauses))
                 continue
             unchanged: list[Condition] = [
                 Modified(item.key, now.modified),

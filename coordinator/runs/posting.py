@@ -16,6 +16,7 @@ from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.core.run import MovedOn, Run
 from cellmesh.coordinator.core.waits import Expired
 from cellmesh.coordinator.runs import clock, mail, owners, snapshots
+from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.loading import Damaged, Loaded, load
 from cellmesh.coordinator.runs.snapshots import Snapshot
 from cellmesh.coordinator.runs.storage import Storage
@@ -86,10 +87,9 @@ async def post(storage: Storage, projected: ProjectedRun, record: Record) -> Non
     await _offer(storage, projected, record)
     mail_item = await mail.delivery(storage, run, record)
     await store.commit([mail_item])
-    pause = FIRST_PAUSE
+    pauses = backoff(FIRST_PAUSE, LONGEST_PAUSE)
     while await store.get(mail_item.key) is not None and await owners.current(store, run) is not None:
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, LONGEST_PAUSE)
+        await asyncio.sleep(next(pauses))
     projected = await _load_state(storage, run, projected.snapshot)
     if record.salt in projected.delivered:
         return
