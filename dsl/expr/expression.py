@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
-
-import msgspec
+from typing import Any
 
 from cellmesh.dsl.expr import tree as t
 from cellmesh.dsl.expr.errors import ExpressionError, explained
@@ -17,17 +15,11 @@ from cellmesh.dsl.expr.parser import parse
 from cellmesh.dsl.expr.references import Read, References, UnknownFunction
 from cellmesh.dsl.expr.results import finish
 from cellmesh.dsl.formats import FORMAT, Format
-from cellmesh.dsl.values import Json, NotJson, encode, plain
+from cellmesh.dsl.values import Json, NotJson, plain
 
 OPEN = "${{"
 
 _JSON_KINDS = frozenset({dict, list, str, int, float, bool, type(None)})
-
-
-class _Stored(msgspec.Struct):
-    version: Literal[1]
-    source: str
-    tree: t.Tree
 
 
 class Embedded:
@@ -78,23 +70,6 @@ class Expression:
     def test(self, names: Mapping[str, Any]) -> bool:
         return as_bool(self._embedded.run(Scope(names)), "a condition")
 
-    def to_json(self) -> Json:
-        return msgspec.json.decode(
-            msgspec.json.encode(_Stored(1, _printable(self.source), self._embedded.tree))
-        )
-
-    @classmethod
-    def from_json(cls, value: Json) -> Expression:
-        try:
-            stored = msgspec.json.decode(encode(value), type=_Stored)
-        except (ValueError, TypeError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
-            raise ExpressionError(f"this is not the JSON of an expression: {str(error)[:200]}") from None
-        t.check_nesting(stored.tree)
-        expression = cls.__new__(cls)
-        expression.source = stored.source
-        expression._embedded = Embedded(stored.tree, stored.source)
-        return expression
-
     def __repr__(self) -> str:
         return f"Expression({self.source!r})"
 
@@ -135,8 +110,3 @@ def _parse_whole(source: str) -> t.Tree:
 
 def _only_selects(tree: t.Tree) -> bool:
     return isinstance(tree.base if isinstance(tree, t.Path) else tree, t.Name)
-
-
-def _printable(source: str) -> str:
-    """A comment may hold a lone surrogate, which JSON cannot."""
-    return source.encode(errors="replace").decode()

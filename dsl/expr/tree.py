@@ -27,7 +27,7 @@ MACROS: dict[str, dict[int, int]] = {
 """For each macro: its number of arguments, to how many of them name variables."""
 
 
-class _Node(Struct, frozen=True, tag=str.lower, tag_field="node", omit_defaults=True):
+class _Node(Struct, frozen=True):
     offset: int
 
     def children(self) -> tuple[Tree, ...]:
@@ -52,7 +52,7 @@ class Name(_Node, frozen=True):
     """Written `.name`: no macro's variable hides it."""
 
 
-class Step(Struct, frozen=True, omit_defaults=True):
+class Step(Struct, frozen=True):
     offset: int
     key: str | Tree
     """A field's name, or the expression in brackets."""
@@ -68,10 +68,6 @@ class Path(_Node, frozen=True):
     steps: tuple[Step, ...]
     presence: bool = False
     """Inside `has()`."""
-
-    def __post_init__(self) -> None:
-        if not self.steps:
-            raise ValueError("a path needs a step")
 
     def children(self) -> tuple[Tree, ...]:
         return (self.base, *(step.key for step in self.steps if not isinstance(step.key, str)))
@@ -118,7 +114,7 @@ class Choice(_Node, frozen=True):
         return (self.condition, self.then, self.otherwise)
 
 
-class Item(Struct, frozen=True, omit_defaults=True):
+class Item(Struct, frozen=True):
     value: Tree
     optional: bool = False
 
@@ -151,10 +147,6 @@ class Macro(_Node, frozen=True):
     target: Tree
     variables: tuple[str, ...]
     bodies: tuple[Tree, ...]
-
-    def __post_init__(self) -> None:
-        if MACROS.get(self.name, {}).get(len(self.variables) + len(self.bodies)) != len(self.variables):
-            raise ValueError("no macro has this name and these arguments")
 
     def children(self) -> tuple[Tree, ...]:
         return (self.target, *self.bodies)

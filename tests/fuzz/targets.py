@@ -80,7 +80,7 @@ def expression(data):
         parsed = Expression(source)
     except ExpressionError:
         return
-    assert Expression.from_json(json.loads(json.dumps(parsed.to_json()))).reads == parsed.reads
+    assert all(0 <= read.offset < len(source) for read in parsed.reads)
     with suppress(ExpressionError):
         json.dumps(parsed.evaluate(NAMES), allow_nan=False)
 

@@ -33,9 +33,9 @@ def cel_cases():
     return map(json.loads, outside_data("cel.jsonl").read_bytes().splitlines())
 
 
-def reloaded(source, context):
-    """After its tree has been through JSON."""
-    return Expression.from_json(json.loads(json.dumps(Expression(source).to_json()))).evaluate(context)
+def compiled(source, context):
+    """As a document's expressions are run."""
+    return Expression(source).evaluate(context)
 
 
 def outcome(run, *arguments):
@@ -46,7 +46,7 @@ def outcome(run, *arguments):
         return "error"
 
 
-@pytest.mark.parametrize("run", [evaluate, reloaded])
+@pytest.mark.parametrize("run", [evaluate, compiled])
 @pytest.mark.parametrize(("read", "at_least"), [(own_cases, 100), (cel_cases, 500)])
 def test_every_case_gives_its_result(run, read, at_least):
     cases = list(read())

@@ -172,12 +172,5 @@ def test_unknown_functions_are_listed():
 
 
 @pytest.mark.parametrize("source", [source for source, _ in VALUES if source != "a.b.c"])
-def test_the_tree_survives_json(source):
-    stored = json.loads(json.dumps(Expression(source).to_json()))
-    assert Expression.from_json(stored).evaluate(CONTEXT) == evaluate(source, CONTEXT)
-
-
-@pytest.mark.parametrize("change", [{"version": 2}, {"tree": {"node": "import"}}, {"tree": object()}])
-def test_a_foreign_tree_is_refused(change):
-    with pytest.raises(ExpressionError, match="not the JSON of an expression"):
-        Expression.from_json(Expression("1").to_json() | change)
+def test_a_compiled_expression_gives_the_same_value(source):
+    assert Expression(source).evaluate(CONTEXT) == evaluate(source, CONTEXT)
