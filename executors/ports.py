@@ -1,14 +1,20 @@
 """What an effect is given by its cell, and how it says that it failed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from threading import Event
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-from cellmesh.dsl.values import Json
-from cellmesh.executors.machine import Effect
+from msgspec import Struct
+
+from cellmesh.dsl.values import Json, encode, plain
+
+if TYPE_CHECKING:
+    from cellmesh.executors.machine import Effect
+
+MAX_HEARTBEAT_BYTES = 16 * 1024
 
 
 class Transient(Exception):
@@ -32,6 +38,27 @@ class Denied(Exception):
     """Policy forbids the effect, which was not started. The outcome is `refused`."""
 
 
+class Output(Struct, frozen=True, tag=True, array_like=True):
+    """Text for the attempt's log. It need not be a whole line, and is not masked yet."""
+
+    source: str
+    """`stdout`, `stderr`, `traceback`, or the level of a log record in lower case."""
+    text: str
+
+
+class Heartbeat(Struct, frozen=True, tag=True, array_like=True):
+    details: bytes | None
+    """JSON. None leaves the earlier details as they are."""
+
+
+class FolderUsed(Struct, frozen=True, tag=True, array_like=True):
+    """The attempt's folder exists, so the cell must remove it."""
+
+
+Note: TypeAlias = Output | Heartbeat | FolderUsed
+"""What a running attempt tells its cell. Notes arrive in order, and before the attempt's result."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Context:
     """The attempt that an effect belongs to."""
@@ -49,6 +76,31 @@ class Context:
     secrets: Mapping[str, str] = field(repr=False)
     cancelled: Event = field(repr=False)
     """Set when the attempt should stop. A sync skill polls it or waits on it; an async one is cancelled."""
+    last_heartbeat: Json = field(default=None, repr=False)
+    """The latest details that an earlier attempt of this step gave to `heartbeat`, on any cell."""
+    scratch: str = field(default="", repr=False)
+    """The path of `folder`, which may not exist yet."""
+    send: Callable[[Note], None] = field(default=lambda note: None, repr=False)
+    """Safe to call from any thread."""
+
+    def heartbeat(self, details: Json = None) -> None:
+        """Say that the attempt is alive and, with `details`, how far it has got. It does not wait."""
+        data = None if details is None else encode(plain(details))
+        if data is not None and len(data) > MAX_HEARTBEAT_BYTES:
+            raise Rejected(
+                f"the details of a heartbeat are {len(data):,} bytes as JSON, past the limit of "
+                f"{MAX_HEARTBEAT_BYTES:,}: give a position, and keep the data elsewhere"
+            )
+        self.send(Heartbeat(data))
+
+    @property
+    def folder(self) -> Path:
+        """A private folder on the cell's disk, which is removed when the attempt ends."""
+        self.send(FolderUsed())
+        folder = Path(self.scratch)
+        for each in (folder.parent, folder):
+            each.mkdir(0o700, parents=True, exist_ok=True)
+        return folder
 
 
 class Provider(Protocol):
@@ -57,7 +109,7 @@ class Provider(Protocol):
     def offers(self) -> Collection[str]:
         """The names that it serves. `SERVER.*` stands for every name that starts with `SERVER.`."""
 
-    async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
+    async def perform(self, effect: "Effect", arguments: Json, context: Context) -> object:
         """The worker checks that the result is JSON and holds no secret, and masks secrets in errors."""
 
     async def close(self) -> None: ...
