@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import msgspec
@@ -19,9 +20,13 @@ class NotJson(ValueError):
     """A value that JSON cannot carry, or that is past a limit."""
 
 
-def plain(value: object) -> Json:
-    """Copy `value` as exact JSON types. Tuples become lists; what would not survive a resume is refused."""
-    return _Copier().copy(value, 0)
+def plain(value: object, simpler: Callable[[Any], object] | None = None) -> Json:
+    """Copy `value` as exact JSON types. Tuples become lists; what would not survive a resume is refused.
+
+    `simpler` gives a replacement for a value of another type, or that same value if it has none. With it,
+    keys that are not text are written as text.
+    """
+    return _Copier(simpler).copy(value, 0)
 
 
 def encode(value: Json) -> bytes:
@@ -47,7 +52,8 @@ def is_one_line(text: str) -> bool:
 class _Copier:
     """Counts as it copies, so that a value which shares its parts many times over is refused early."""
 
-    def __init__(self) -> None:
+    def __init__(self, simpler: Callable[[Any], object] | None) -> None:
+        self.simpler = simpler
         self.size = 0
         self.trail: list[object] = []
 
@@ -67,12 +73,20 @@ class _Copier:
             if not math.isfinite(value):
                 raise self.refuse("NaN" if math.isnan(value) else "infinity")
             return float(value)
+        return self.compound(value, depth)
+
+    def compound(self, value: object, depth: int) -> Json:
         if depth >= MAX_DEPTH:
             raise NotJson(f"the value is nested more than {MAX_DEPTH} deep, or contains itself")
         if isinstance(value, dict):
-            return {self.key(key): self.child(key, item, depth) for key, item in value.items()}
+            copied = {self.key(key, depth): self.child(key, item, depth) for key, item in value.items()}
+            if len(copied) < len(value):
+                raise self.refuse("a map with two keys that are the same as text")
+            return copied
         if isinstance(value, list | tuple):
             return [self.child(index, item, depth) for index, item in enumerate(value)]
+        if self.simpler is not None and (other := self.simpler(value)) is not value:
+            return self.copy(other, depth + (not isinstance(other, dict | list)))
         raise self.refuse(f"a {type(value).__name__}")
 
     def child(self, place: object, value: object, depth: int) -> Json:
@@ -81,10 +95,12 @@ class _Copier:
         self.trail.pop()
         return copied
 
-    def key(self, key: object) -> str:
-        if not isinstance(key, str):
+    def key(self, key: object, depth: int) -> str:
+        if isinstance(key, str):
+            return self.text(key)
+        if self.simpler is None or isinstance(written := self.copy(key, depth + 1), dict | list):
             raise self.refuse(f"a map with a key of type {type(key).__name__}")
-        return self.text(key)
+        return written if isinstance(written, str) else encode(written).decode()
 
     def text(self, value: str) -> str:
         self.size += len(value)

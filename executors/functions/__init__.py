@@ -1,0 +1,1 @@
+"""Python functions as skills. This runs in whichever process hosts them, so it imports little."""
