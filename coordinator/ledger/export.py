@@ -1,13 +1,18 @@
 """Runs as an auditor gets them: one with its children, or the whole mesh with its ledger."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 from msgspec import Struct
 
+from cellmesh.coordinator.core import details
 from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.ledger.tiles import Tree
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.executors.details import ChildDetail
+from cellmesh.executors.machine import Declined
 from cellmesh.journal import entries, periods
 from cellmesh.journal.bundles import Journal, write_bundle
 from cellmesh.journal.certificates import Identity
@@ -65,13 +70,15 @@ async def _family(storage: Storage, top: str, tree: Tree | None) -> list[Journal
     for run in pending:
         if (journal := await storage.journal(run)) is not None:
             journals.append(journal if tree is None else await tree.anchored(journal))
-            pending += [child for child in _children(journal) if child not in known]
+            pending += [child for child in dict.fromkeys(_children(journal)) if child not in known]
             known.update(pending[len(known) :])
     return journals
 
 
-def _children(journal: Journal) -> dict[str, None]:
-    # Few entries are of this kind, and decoding the rest would be most of the cost of an export.
-    bodies = (entries.decode(data) for data, _ in journal.entries if Kind.CHILD.encode() in data)
-    details = (body.detail or {} for body in bodies if body.kind is Kind.CHILD)
-    return {str(detail.get("run")): None for detail in details if "remote" not in detail}
+def _children(journal: Journal) -> Iterator[str]:
+    for data, _ in journal.entries:
+        # Few entries are of this kind, and decoding the rest would be most of the cost of an export.
+        if Kind.CHILD.encode() in data and (body := entries.decode(data)).kind is Kind.CHILD:
+            with suppress(Declined):  # A malformed entry is exported too, for the auditor to find.
+                if (child := details.read(body, ChildDetail)).remote is None:
+                    yield child.run

@@ -8,7 +8,8 @@ from itertools import count
 import msgspec
 from msgspec.structs import replace
 
-from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import Actor, TimerDetail, TimerKind
 from cellmesh.coordinator.core.origin import Ending, Origin, Status
 from cellmesh.coordinator.core.replay import Divergence, Replay
 from cellmesh.coordinator.core.reports import reported
@@ -60,13 +61,15 @@ async def recall(storage: Storage, run: str) -> Past:
     return Past(origin, decode(start.payload or b"null"), survey.history(plan.workflow, replay))
 
 
-async def _rerun_by_format_1(storage: Storage, run: str | None) -> tuple[str, ...]:
+async def _rerun_by_format_1(storage: Storage, run: str) -> tuple[str, ...]:
     """Such a rerun names its person only in the entry after its start, and no earlier one's at all."""
     people: list[str] = []
-    while run is not None and (journal := await storage.journal(run)) is not None:
-        start, *rest = (entries.decode(data).detail or {} for data, _ in journal.entries[:2])
-        run = start.get("rerun", {}).get("run")
-        people += [detail["by"] for detail in rest if run is not None and "by" in detail]
+    while (journal := await storage.journal(run)) is not None:
+        start, *rest = (entries.decode(data) for data, _ in journal.entries[:2])
+        if (rerun := details.read(start, Origin).rerun) is None:
+            break
+        run = rerun.run
+        people += filter(None, (details.read(body, Actor).by for body in rest))
     return tuple(dict.fromkeys(reversed(people)))
 
 
@@ -172,7 +175,7 @@ class _Survey:
 
     def _note_timers(self, path: Path, record: Record, request: Request | None) -> None:
         kind = record.kind
-        if kind is Kind.TIMER and (record.detail or {}).get("for") == TimerKind.DELAY:
+        if kind is Kind.TIMER and details.read(record, TimerDetail).kind is TimerKind.DELAY:
             self._delays[path] = Kept(path, "")
         elif isinstance(request, EffectRequest):
             self._delays.pop(path, None)  # The rerun sees for itself whether it reuses an effect.

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import assert_never
 
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.runs import admission_queues, keys
@@ -12,10 +13,22 @@ from cellmesh.journal.proofs import decode_record, encode_record
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Put
 
-KINDS = frozenset(
-    {Kind.VOTE, Kind.MESSAGE, Kind.OPERATOR, Kind.VARIABLE, Kind.CANCEL, Kind.CHILD_ENDED, Kind.WAITING}
-    | {Kind.PAUSE, Kind.RESUME, Kind.SUBSTITUTES}
-)
+
+def _comes_by_mail(kind: Kind) -> bool:
+    match kind:
+        case Kind.VOTE | Kind.MESSAGE | Kind.OPERATOR | Kind.CANCEL | Kind.PAUSE | Kind.RESUME:
+            return True
+        case Kind.VARIABLE | Kind.CHILD_ENDED | Kind.WAITING | Kind.SUBSTITUTES:
+            return True
+        case Kind.INTENT | Kind.EXECUTING | Kind.COMPLETED | Kind.FAILED | Kind.SKIPPED | Kind.FAULTED:
+            return False
+        case Kind.START | Kind.TIMER | Kind.CHILD | Kind.HELD | Kind.TAKEOVER | Kind.SEAL:
+            return False
+        case _:
+            assert_never(kind)
+
+
+KINDS = frozenset(filter(_comes_by_mail, Kind))
 """What may come by mail, after the start."""
 
 

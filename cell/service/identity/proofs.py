@@ -13,9 +13,11 @@ from cellmesh.cell.client.requests import ACCOUNT
 from cellmesh.cell.client.views import Caller, Person
 from cellmesh.cell.service.identity import credentials, directory
 from cellmesh.cell.service.identity.directory import Visitor
+from cellmesh.coordinator.core import details
 from cellmesh.coordinator.runs import clock
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.executors.details import Scheme
+from cellmesh.executors.details import Scheme, VoteDetail
+from cellmesh.executors.machine import Declined
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.proofs import BadProof, check_proof, decode_record
@@ -123,13 +125,10 @@ def opened(caller: Caller | None, signed: bytes, vote: str | None) -> Record:
     granted(caller, Scheme.SIGNATURE)
     try:
         record = decode_record(signed)
-    except Malformed as error:
+        scheme = details.read(record, VoteDetail).scheme if record.kind is Kind.VOTE else None
+    except (Malformed, Declined) as error:
         raise Invalid(f"signed is not a signed vote: {error}", "signed") from None
-    if (record.kind, record.outcome, (record.detail or {}).get("scheme")) != (
-        Kind.VOTE,
-        vote,
-        Scheme.SIGNATURE,
-    ):
+    if scheme is not Scheme.SIGNATURE or record.outcome != vote:
         raise Invalid(f"signed is not a signed vote for {vote!r}", "signed")
     if record.payload is None or record.cell is not None or len(record.objects) != 1:
         raise Invalid("signed must hold a vote's remarks and the voter's certificate, and no more", "signed")
