@@ -1,6 +1,6 @@
 """What metrics and traces add to a step: python -m bench.telemetry
 
-It times a serving cell's witness on the entries of a real chain, one commit to a step.
+It times a serving cell's observer on the entries of a real chain, one commit to a step.
 """
 
 import asyncio
@@ -28,28 +28,28 @@ ROUNDS = 5
 
 
 class Timed:
-    def __init__(self, witness: RunObserver) -> None:
-        self._witness, self.resumed, self.seconds = witness, witness.resumed, []
+    def __init__(self, observer: RunObserver) -> None:
+        self._observer, self.resumed, self.seconds = observer, observer.resumed, []
 
     def committed(self, records: Sequence[Record], seconds: float) -> None:
         began = time.perf_counter()
-        self._witness.committed(records, seconds)
+        self._observer.committed(records, seconds)
         self.seconds.append(time.perf_counter() - began)
 
 
 async def microseconds(rig: Rig) -> tuple[str, str]:
-    """Of the event loop's time for a step: the witness's, and all of it."""
+    """Of the event loop's time for a step: the observer's, and all of it."""
     home, config = Home(rig.home).create(), configure()
     path, timers, totals = shapes.saved(shapes.chain(STEPS), rig.folder / "chain.json"), [], []
     async with connected(home, config) as storage:
         cell = Cell(home, config, storage, embedded_identity(home, config), {"add_one": shapes.add_one})
-        observer, make = Observer(cell), storage.witness
+        observer, make = Observer(cell), storage.observer
 
         def timed(run: Summary) -> RunObserver:
             timers.append(Timed(make(run)))
             return timers[-1]
 
-        storage.witness = timed
+        storage.observer = timed
         async with cell.running():
             client = LocalClient(storage, cell)
             for _ in range(ROUNDS):

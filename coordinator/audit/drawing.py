@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from graphlib import TopologicalSorter
-from html import escape
 from itertools import pairwise
 from statistics import fmean
 from typing import TypeAlias
 
-from cellmesh.coordinator.audit.timeline import Timeline
+from markupsafe import Markup, escape
+
+from cellmesh.coordinator.audit.timeline import AuditedRun
 from cellmesh.coordinator.core.requests import Action
 from cellmesh.dsl.model import DEFAULT, OK, Edge, Graph
 from cellmesh.journal.reader import Entry
@@ -22,7 +23,7 @@ _Spot: TypeAlias = str | tuple[Edge, int]
 """A node, or the place where a long edge crosses a row."""
 
 
-def standing(entry: Entry | None) -> tuple[str, str]:
+def step_state(entry: Entry | None) -> tuple[str, str]:
     """A class for the style sheet, and words for the reader."""
     if entry is None:
         return "idle", "not reached"
@@ -40,7 +41,7 @@ def standing(entry: Entry | None) -> tuple[str, str]:
     return "warn", "held" if entry.kind is Kind.HELD else "not finished"
 
 
-def drawing(timeline: Timeline) -> str | None:
+def drawing(timeline: AuditedRun) -> Markup | None:
     """None for a graph that is too large to take in as a picture."""
     graph = timeline.workflow.graph
     edges = [edge for leaving in graph.outgoing.values() for edge in leaving]
@@ -49,14 +50,14 @@ def drawing(timeline: Timeline) -> str | None:
     places, routes, width, height = _layout(graph, edges)
     parts = [_edge(edge, [places[spot] for spot in routes[edge]], _use(timeline, edge)) for edge in edges]
     for name, node in graph.nodes.items():
-        (x, y), (tone, words) = places[name], standing(timeline.latest.get(name))
+        (x, y), (tone, words) = places[name], step_state(timeline.latest.get(name))
         parts.append(
             f'<g class="{tone}" transform="translate({x:.0f} {y})">'
             f"<title>{escape(name)} ({node.type})</title>"
             f'<rect x="{-WIDTH // 2}" width="{WIDTH}" height="{HEIGHT}" rx="8"/>'
             f'<text y="22" class="name">{_label(name)}</text><text y="40">{_label(words)}</text></g>'
         )
-    return (
+    return Markup(
         f'<svg role="img" aria-label="The steps of the workflow and the path taken" width="{width}" '
         f'height="{height}" viewBox="{-width / 2} {-MARGIN} {width} {height}">{"".join(parts)}</svg>'
     )
@@ -94,7 +95,7 @@ def _layout(
     return places, routes, widest + 2 * MARGIN, len(rows) * (HEIGHT + GAP_Y) - GAP_Y + 2 * MARGIN
 
 
-def _use(timeline: Timeline, edge: Edge) -> str:
+def _use(timeline: AuditedRun, edge: Edge) -> str:
     """Entries show which nodes ran. Of several conditional edges into one merge, they do not show which."""
     graph, target = timeline.workflow.graph, timeline.latest.get(edge.target)
     if target is None or target.kind is Kind.SKIPPED:
@@ -107,7 +108,7 @@ def _use(timeline: Timeline, edge: Edge) -> str:
     return "taken" if edge.when is None or len(fitting) == 1 else "maybe"
 
 
-def _fits(timeline: Timeline, edge: Edge) -> bool:
+def _fits(timeline: AuditedRun, edge: Edge) -> bool:
     if (ended := timeline.latest.get(edge.source)) is None:
         return False
     if ended.kind is Kind.OPERATOR:

@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib.resources import files
 
+from markupsafe import Markup
+
+from cellmesh.coordinator.audit.elements import join, table, tag
 from cellmesh.coordinator.audit.findings import Report, Rule
-from cellmesh.coordinator.audit.markup import Html, counted, join, table, tag
 from cellmesh.coordinator.audit.report_section import section
 from cellmesh.coordinator.audit.timeline import MAX_ROWS, Timelines
 from cellmesh.journal.encoding import digest
@@ -31,7 +33,7 @@ _VERDICTS = {
     Verdict.MOCKED: (
         "warn",
         "This is the record of a test, not of real work",
-        "Stand-ins took the place of its steps, and perhaps of its approvals. The rest is in order.",
+        "Mocks took the place of its steps, and perhaps of its approvals. The rest is in order.",
     ),
     Verdict.INVALID: (
         "bad",
@@ -73,6 +75,16 @@ _GLOSSARY = (
     "A mesh is a group of computers, called cells, that run workflows together. The cell in charge of a run "
     "is its coordinator. It signs each thing that happens as an entry of the run's record."
 )
+_PAGE = Markup("""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Audit report: {verdict}</title><style>{style}</style></head>
+<body>{body}<footer>
+<p>Mesh <code>{mesh}</code>. SHA-256 of the file that was checked: <code>{sha}</code></p>
+<p>This page is not signed. To be sure of it, run <code>cellmesh verify</code> yourself.</p>
+</footer></body></html>
+""")
 
 
 def page(report: Report, timelines: Timelines, bundle: bytes) -> str:
@@ -92,40 +104,14 @@ def page(report: Report, timelines: Timelines, bundle: bytes) -> str:
     for number, timeline in enumerate(timelines.by_run.values()):
         body += section(timeline, number == 0, timeline.run in passed)
     if (more := timelines.counts[Kind.START] - len(timelines.by_run)) > 0:
-        body.append(
-            tag("p", f"Not shown, but checked in the same way: {counted(more, 'further child run')}.")
-        )
+        further = f"{more:,} further child {'run' if more == 1 else 'runs'}"
+        body.append(tag("p", f"Not shown, but checked in the same way: {further}."))
     body += [tag("h2", "The checks made"), table(("Check", "Result"), _checks(report, timelines))]
     if report.problem is None:
         body += _limits(report)
-    fingerprint = tag("code", digest(bundle).hex())
-    body.append(
-        tag(
-            "footer",
-            tag(
-                "p",
-                "Mesh ",
-                tag("code", report.mesh),
-                ". SHA-256 of the file that was checked: ",
-                fingerprint,
-            ),
-            tag(
-                "p",
-                "This page is not signed. To be sure of it, run ",
-                tag("code", "cellmesh verify"),
-                " yourself.",
-            ),
-        )
-    )
-    style = files("cellmesh.coordinator.audit").joinpath("page.css").read_text(encoding="utf-8")
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        '<meta http-equiv="Content-Security-Policy" '
-        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"{tag('title', 'Audit report: ', report.verdict)}<style>{style}</style></head>"
-        f"<body>{join(*body)}</body></html>\n"
-    )
+    style = Markup(files("cellmesh.coordinator.audit").joinpath("page.css").read_text(encoding="utf-8"))
+    mesh, sha = join(report.mesh), digest(bundle).hex()
+    return _PAGE.format(verdict=report.verdict, style=style, body=join(*body), mesh=mesh, sha=sha)
 
 
 def _gist(report: Report, timelines: Timelines) -> Iterator[str]:
@@ -134,18 +120,18 @@ def _gist(report: Report, timelines: Timelines) -> Iterator[str]:
         yield f"This run of “{timelines.by_run[run.run].origin.workflow}” ended as {run.outcome}. "
 
 
-def _problem(problem: Problem | None) -> Iterator[Html]:
+def _problem(problem: Problem | None) -> Iterator[Markup]:
     if problem is not None:
         where = "The file" if problem.run is None else f"Run {problem.run}"
         where += "" if problem.seq is None else f", entry {problem.seq}"
         yield tag("p", tag("strong", where, ": "), problem.message)
 
 
-def _checks(report: Report, timelines: Timelines) -> Iterator[tuple[str, Html]]:
+def _checks(report: Report, timelines: Timelines) -> Iterator[tuple[str, Markup]]:
     failed = None if report.problem is None else _CHECKS.get(report.problem.rule, _AUTHENTIC)
     partial = any(run.redacted for run in report.runs)
 
-    def result(check: str, applies: bool, whole: bool) -> tuple[str, Html]:
+    def result(check: str, applies: bool, whole: bool) -> tuple[str, Markup]:
         if failed is not None:
             tone, words = ("bad", "failed") if check == failed else ("idle", "not finished")
         elif not applies:
@@ -166,7 +152,7 @@ def _checks(report: Report, timelines: Timelines) -> Iterator[tuple[str, Html]]:
         yield result(anchored, True, True)
 
 
-def _limits(report: Report) -> Iterator[Html]:
+def _limits(report: Report) -> Iterator[Markup]:
     yield tag("h2", "What rests on the coordinator's word")
     yield tag("p", "The coordinator signed these things, and nothing else in the record can confirm them.")
     entries: dict[str, int] = defaultdict(int)
@@ -181,9 +167,8 @@ def _limits(report: Report) -> Iterator[Html]:
         yield tag("ul", *(tag("li", line) for line in missing[:MAX_ROWS]))
     if report.unchecked:
         yield tag("h2", "Decisions that could not be made again")
-        yield tag(
-            "p", f"These follow data that was removed: {counted(len(report.unchecked), 'entry', 'entries')}."
-        )
+        count = "1 entry" if len(report.unchecked) == 1 else f"{len(report.unchecked):,} entries"
+        yield tag("p", f"These follow data that was removed: {count}.")
         rows = (
             (
                 each.node or "The run",

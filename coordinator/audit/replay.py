@@ -17,9 +17,9 @@ from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.reader import Entry, Invalid
 from cellmesh.journal.verify import Problem, RunReport, Verdict
 
-__all__ = ["Report", "RunObserver", "Verdict", "verify"]
+__all__ = ["EntryObserver", "Report", "Verdict", "verify"]
 
-RunObserver: TypeAlias = Callable[[str, Workflow, Entry], None]
+EntryObserver: TypeAlias = Callable[[str, Workflow, Entry], None]
 """Is shown each entry that passed, with its run and that run's document."""
 
 _WORST_FIRST = (
@@ -37,7 +37,7 @@ def verify(
     *,
     bundles: Sequence[bytes] = (),
     roots: Sequence[Trust] = (),
-    observer: RunObserver | None = None,
+    observer: EntryObserver | None = None,
 ) -> Report:
     """No content of a bundle makes it raise. `bundles` and `roots` are those of children on other meshes."""
     audit = _Audit(observer, bundles, (*roots, trust))
@@ -59,7 +59,7 @@ def verify(
 
 
 class _RunCheck:
-    def __init__(self, journal: Journal, trust: Trust, alone: bool, observer: RunObserver | None) -> None:
+    def __init__(self, journal: Journal, trust: Trust, alone: bool, observer: EntryObserver | None) -> None:
         self._run, self._redacted = journal.run, bool(journal.redacted)
         self._trust, self._alone, self._observer = trust, alone, observer
         self.examiner: Examiner | None = None
@@ -87,7 +87,7 @@ class _RunCheck:
 
 class _Audit:
     def __init__(
-        self, observer: RunObserver | None, bundles: Iterable[bytes], roots: Iterable[Trust]
+        self, observer: EntryObserver | None, bundles: Iterable[bytes], roots: Iterable[Trust]
     ) -> None:
         self._observer = observer
         self._roots = {trust.mesh: trust for trust in roots}

@@ -1,12 +1,14 @@
 """The part of the report's page that tells of one run."""
 
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 import msgspec
+from markupsafe import Markup
 
-from cellmesh.coordinator.audit.drawing import drawing, standing
-from cellmesh.coordinator.audit.markup import Html, facts, join, moment, table, tag
-from cellmesh.coordinator.audit.timeline import EVENTS, Attempt, Timeline, Vote
+from cellmesh.coordinator.audit.drawing import drawing, step_state
+from cellmesh.coordinator.audit.elements import join, table, tag
+from cellmesh.coordinator.audit.timeline import EVENTS, Attempt, AuditedRun, Vote
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import Actor, AttemptDetail
 from cellmesh.dsl.values import Json, NotJson, decode
@@ -14,23 +16,10 @@ from cellmesh.executors.details import ChildDetail, VoteDetail
 from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind, path_text
 
-_HAPPENED = {
-    Kind.TAKEOVER: "The cell {coordinator} took over as coordinator",
-    Kind.MESSAGE: "A message arrived for {step}",
-    Kind.HELD: "{step} was held for an operator",
-    Kind.OPERATOR: "{by} chose “{outcome}” for {step}",
-    Kind.VARIABLE: "Variables were set from outside the run",
-    Kind.CANCEL: "The run was cancelled",
-    Kind.CHILD: "{step} started the child run {run}",
-    Kind.CHILD_ENDED: "The child run of {step} ended as {outcome}",
-    Kind.PAUSE: "{by} paused the run",
-    Kind.RESUME: "{by} resumed the run",
-    Kind.SUBSTITUTES: "The run was given results that take the place of its steps",
-}
-_SUBSTITUTED = {"mock": "None: a stand-in from a mock file", "reused": "Reused from the earlier run"}
+_SUBSTITUTED = {"mock": "None: a result from a mock file", "reused": "Reused from the earlier run"}
 
 
-def section(timeline: Timeline, first: bool, passed: bool) -> Iterator[Html]:
+def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]:
     origin, last = timeline.origin, timeline.last
     yield tag("h2", "The run: " if first else "Child run: ", origin.workflow)
     if timeline.workflow.description:
@@ -40,13 +29,13 @@ def section(timeline: Timeline, first: bool, passed: bool) -> Iterator[Html]:
     table_entry = next((each for each in timeline.events if each.kind is Kind.SUBSTITUTES), None)
     asked = details.read(table_entry, Actor) if table_entry and origin.rerun else Actor()
     sealed = last.kind is Kind.SEAL
-    yield facts(
+    yield _facts(
         {
             "Result": tag("mark", last.outcome, css="good" if last.outcome == "completed" else "bad")
             if sealed
             else passed and tag("mark", "not ended", css="warn"),
-            "Started": join(moment(timeline.start.time), " UTC"),
-            "Ended": sealed and join(moment(last.time), " UTC"),
+            "Started": join(_time(timeline.start.time), " UTC"),
+            "Ended": sealed and join(_time(last.time), " UTC"),
             "Mocked": origin.mock and tag("mark", "no effect was performed", css="warn"),
             "Rerun of": origin.rerun and tag("code", origin.rerun.run),
             "Started by": origin.initiator,
@@ -65,7 +54,7 @@ def section(timeline: Timeline, first: bool, passed: bool) -> Iterator[Html]:
         yield tag("p", "This workflow has too many steps to draw.")
     else:
         yield tag("small", "Thick arrows were followed. Dashed arrows and boxes were not.")
-        yield tag("div", Html(picture), css="wide")
+        yield tag("div", picture, css="wide")
     if timeline.votes:
         yield tag("h3", "Who approved what")
         yield table(("Person", "Vote", "On what", "Proof", "When (UTC)"), map(_vote, timeline.votes))
@@ -76,14 +65,25 @@ def section(timeline: Timeline, first: bool, passed: bool) -> Iterator[Html]:
     yield tag("h3", "Takeovers and other events")
     if timeline.events:
         yield table(
-            ("What happened", "When (UTC)"), ((_event(each), moment(each.time)) for each in timeline.events)
+            ("What happened", "When (UTC)"), ((_event(each), _time(each.time)) for each in timeline.events)
         )
         yield from _cut(len(timeline.events), sum(timeline.counts[kind] for kind in EVENTS))
     else:
         yield tag("p", "None: one cell coordinated throughout, and no operator stepped in.")
 
 
-def _cut(shown: int, total: int) -> Iterator[Html]:
+def _facts(pairs: dict[str, object]) -> Markup:
+    return tag("dl", *(join(tag("dt", name), tag("dd", value)) for name, value in pairs.items() if value))
+
+
+def _time(milliseconds: int) -> str:
+    try:
+        return tag("time", f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%d %H:%M:%S}")
+    except (ValueError, OverflowError, OSError):
+        return "after the year 9999"
+
+
+def _cut(shown: int, total: int) -> Iterator[Markup]:
     if total > shown:
         yield tag("p", tag("small", f"These are the first {shown:,} of {total:,}. All were checked."))
 
@@ -98,15 +98,15 @@ def _payload(entry: Entry | None) -> dict[str, Json]:
 
 def _plain(value: Json) -> str:
     if isinstance(value, dict):
-        return "; ".join(f"{name}: {_spelt(each)}" for name, each in value.items())
-    return _spelt(value)
+        return "; ".join(f"{name}: {_as_text(each)}" for name, each in value.items())
+    return _as_text(value)
 
 
-def _spelt(value: Json) -> str:
+def _as_text(value: Json) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def _vote(vote: Vote) -> tuple[object, ...]:
+def _vote(vote: Vote[Entry]) -> tuple[object, ...]:
     entry, asked, said = vote.entry, _payload(vote.waiting), _payload(vote.entry)
     detail = details.read(entry, VoteDetail)
     shown = [_plain(asked[key]) for key in ("description", "show") if asked.get(key) is not None]
@@ -120,17 +120,17 @@ def _vote(vote: Vote) -> tuple[object, ...]:
         ),
         join(_plain(asked.get("title") or path_text(entry.path)), *_small(shown)),
         "Their own signature" if entry.prover else "The coordinator's word",
-        moment(entry.time),
+        _time(entry.time),
     )
 
 
-def _small(lines: list[str]) -> Iterator[Html]:
+def _small(lines: list[str]) -> Iterator[Markup]:
     return (tag("small", line) for line in lines)
 
 
-def _attempt(attempt: Attempt) -> tuple[object, ...]:
+def _attempt(attempt: Attempt[Entry]) -> tuple[object, ...]:
     intent, placed, closed = attempt.intent, attempt.placed, attempt.closed
-    tone, words = standing(closed or intent)
+    tone, words = step_state(closed or intent)
     if placed is None:
         cell, evidence = "", ""
     elif closed and (substitute := details.read(closed, AttemptDetail).substitute):
@@ -156,13 +156,13 @@ def _attempt(attempt: Attempt) -> tuple[object, ...]:
         tag("mark", words[:40], css=tone),
         join(cell, *_small(labels)),
         evidence,
-        moment((placed or intent).time),
+        _time((placed or intent).time),
     )
 
 
 def _event(entry: Entry) -> str:
     child = details.read(entry, ChildDetail) if entry.kind is Kind.CHILD else None
-    return _HAPPENED[entry.kind].format(
+    return EVENTS[entry.kind].format(
         coordinator=entry.coordinator,
         step=path_text(entry.path),
         outcome=entry.outcome,

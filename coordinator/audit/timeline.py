@@ -1,7 +1,9 @@
-"""What happened in a run, gathered entry by entry for the page that people read."""
+"""A journal folded into a timeline: what the audit report, `cellmesh show` and live progress all read."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from typing import Generic, Protocol, TypeVar, assert_never
+
+from msgspec import Struct
 
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.dsl.model import Workflow
@@ -12,91 +14,141 @@ MAX_RUNS = 50
 MAX_ROWS = 500
 """Of each table. A longer run is checked in full, and the page says how much it leaves out."""
 
-
-@dataclass(slots=True)
-class Attempt:
-    intent: Entry
-    placed: Entry | None = None
-    closed: Entry | None = None
+ENDINGS = (Kind.COMPLETED, Kind.FAILED, Kind.SKIPPED)
+_STEP_STATES = frozenset({*ENDINGS, Kind.INTENT, Kind.FAULTED, Kind.HELD, Kind.OPERATOR})
+_STOPS_RUNNING = frozenset({*ENDINGS, Kind.FAULTED, Kind.WAITING, Kind.HELD, Kind.CHILD})
 
 
-@dataclass(frozen=True, slots=True)
-class Vote:
-    entry: Entry
-    waiting: Entry | None
+class AnyEntry(Protocol):
+    """A verified entry, the body of a stored one, or a client's view of one."""
+
+    @property
+    def kind(self) -> Kind: ...
+
+    @property
+    def path(self) -> Path: ...
 
 
-@dataclass(slots=True)
-class Timeline:
-    run: str
-    workflow: Workflow
-    origin: Origin
-    start: Entry
-    last: Entry
-    counts: Counter[Kind] = field(default_factory=Counter)
-    latest: dict[str, Entry] = field(default_factory=dict)
-    """For each node of the top graph, the last entry that says how it stands."""
-    attempts: list[Attempt] = field(default_factory=list)
-    votes: list[Vote] = field(default_factory=list)
-    events: list[Entry] = field(default_factory=list)
-    """Takeovers, and what people and other runs did to this one."""
-    _open: dict[Path, Attempt] = field(default_factory=dict)
-    _waits: dict[Path, Entry] = field(default_factory=dict)
+E = TypeVar("E", bound=AnyEntry)
 
-    def see(self, entry: Entry) -> None:
+
+class Attempt(Struct, Generic[E]):
+    intent: E
+    placed: E | None = None
+    closed: E | None = None
+
+
+class Vote(Struct, Generic[E], frozen=True):
+    entry: E
+    waiting: E | None
+
+
+class Timeline(Generic[E]):
+    """Give `see` the entries of one run in order. Each list keeps at most `rows` of them."""
+
+    def __init__(self, rows: int = MAX_ROWS) -> None:
+        self._rows = rows
+        self.counts: Counter[Kind] = Counter()
+        self.latest: dict[str, E] = {}
+        """For each node of the top graph, the last entry that changed its state."""
+        self.running: dict[Path, None] = {}
+        self.endings: deque[E] = deque(maxlen=rows)
+        """The last steps that ended. The other lists keep their first rows."""
+        self.attempts: list[Attempt[E]] = []
+        self.votes: list[Vote[E]] = []
+        self.events: list[E] = []
+        self._open: dict[Path, Attempt[E]] = {}
+        self._waits: dict[Path, E] = {}
+
+    def see(self, entry: E) -> None:
         kind, path = entry.kind, entry.path
-        self.last = entry
         self.counts[kind] += 1
-        if len(path) == 1 and kind in _STANDINGS:
+        if len(path) == 1 and kind in _STEP_STATES:
             self.latest[path[0][0]] = entry
-        if kind is Kind.INTENT and len(self.attempts) < MAX_ROWS:
+        if kind in _STOPS_RUNNING:
+            self.running.pop(path, None)
+        if kind in ENDINGS:
+            self.endings.append(entry)
+        if kind in EVENTS and len(self.events) < self._rows:
+            self.events.append(entry)
+        self._follow_attempt(entry)
+
+    def _follow_attempt(self, entry: E) -> None:
+        kind, path = entry.kind, entry.path
+        if kind is Kind.INTENT and len(self.attempts) < self._rows:
             self._open[path] = Attempt(entry)
             self.attempts.append(self._open[path])
-        elif kind is Kind.EXECUTING and path in self._open:
-            self._open[path].placed = entry
+        elif kind is Kind.EXECUTING:
+            self.running[path] = None
+            if path in self._open:
+                self._open[path].placed = entry
         elif kind in (Kind.COMPLETED, Kind.FAILED):
             self._waits.pop(path, None)
             if path in self._open:
                 self._open.pop(path).closed = entry
         elif kind is Kind.WAITING:
             self._waits[path] = entry
-        elif kind is Kind.VOTE and len(self.votes) < MAX_ROWS:
+        elif kind is Kind.VOTE and len(self.votes) < self._rows:
             self.votes.append(Vote(entry, self._waits.get(path)))
-        elif kind in EVENTS and len(self.events) < MAX_ROWS:
-            self.events.append(entry)
 
 
-EVENTS = frozenset(
-    {
-        Kind.TAKEOVER,
-        Kind.MESSAGE,
-        Kind.HELD,
-        Kind.OPERATOR,
-        Kind.PAUSE,
-        Kind.RESUME,
-        Kind.SUBSTITUTES,
-        Kind.VARIABLE,
-        Kind.CANCEL,
-        Kind.CHILD,
-        Kind.CHILD_ENDED,
-    }
-)
-_STANDINGS = frozenset(
-    {Kind.INTENT, Kind.COMPLETED, Kind.FAILED, Kind.SKIPPED, Kind.FAULTED, Kind.HELD, Kind.OPERATOR}
-)
+def event_text(kind: Kind) -> str | None:  # noqa: C901
+    """The report's sentence for a takeover, or for what a person or another run did. None for the rest."""
+    match kind:
+        case Kind.TAKEOVER:
+            return "The cell {coordinator} took over as coordinator"
+        case Kind.MESSAGE:
+            return "A message arrived for {step}"
+        case Kind.HELD:
+            return "{step} was held for an operator"
+        case Kind.OPERATOR:
+            return "{by} chose “{outcome}” for {step}"
+        case Kind.VARIABLE:
+            return "Variables were set from outside the run"
+        case Kind.CANCEL:
+            return "The run was cancelled"
+        case Kind.CHILD:
+            return "{step} started the child run {run}"
+        case Kind.CHILD_ENDED:
+            return "The child run of {step} ended as {outcome}"
+        case Kind.PAUSE:
+            return "{by} paused the run"
+        case Kind.RESUME:
+            return "{by} resumed the run"
+        case Kind.SUBSTITUTES:
+            return "The run was given results that take the place of its steps"
+        case Kind.INTENT | Kind.EXECUTING | Kind.COMPLETED | Kind.FAILED | Kind.SKIPPED | Kind.FAULTED:
+            return None
+        case Kind.START | Kind.SEAL | Kind.TIMER | Kind.WAITING | Kind.VOTE:
+            return None
+        case _:
+            assert_never(kind)
+
+
+EVENTS = {kind: text for kind in Kind if (text := event_text(kind))}
+
+
+class AuditedRun(Timeline[Entry]):
+    """The timeline of a run in a bundle, with the document that it followed."""
+
+    def __init__(self, run: str, workflow: Workflow, start: Entry) -> None:
+        super().__init__()
+        self.run, self.workflow, self.origin = run, workflow, Origin.of(start.record)
+        self.start = self.last = start
 
 
 class Timelines:
-    """`see` is a witness for `verify`."""
+    """Those of a bundle's runs. Pass `see` to `verify` as its `observer`."""
 
     def __init__(self) -> None:
-        self.by_run: dict[str, Timeline] = {}
+        self.by_run: dict[str, AuditedRun] = {}
         self.counts: Counter[Kind] = Counter()
         """Over all runs, also those past `MAX_RUNS`."""
 
     def see(self, run: str, workflow: Workflow, entry: Entry) -> None:
         self.counts[entry.kind] += 1
         if entry.kind is Kind.START and len(self.by_run) < MAX_RUNS:
-            self.by_run[run] = Timeline(run, workflow, Origin.of(entry.record), entry, entry)
-        if run in self.by_run:
-            self.by_run[run].see(entry)
+            self.by_run[run] = AuditedRun(run, workflow, entry)
+        if timeline := self.by_run.get(run):
+            timeline.last = entry
+            timeline.see(entry)

@@ -113,9 +113,9 @@ async def test_a_mocked_approval_never_passes_for_a_real_one(site, answer, statu
     run = await mocked(site, ASK, nodes={"ask": answer})
     assert run.status == status
     bundle, timelines = await site.client.export(run.id), Timelines()
-    html = page(verify(bundle, site.home.trust(), witness=timelines.see), timelines, bundle)
+    html = page(verify(bundle, site.home.trust(), observer=timelines.see), timelines, bundle)
     assert "the record of a test" in html
-    assert "a stand-in from a mock file" in html
+    assert "a result from a mock file" in html
     journals = read_bundle(bundle)
     redacted = write_bundle(list(map(select(journals, Choice(everything=True)).applied, journals)))
     assert verify(redacted, site.home.trust()).verdict == "mocked"
@@ -170,7 +170,7 @@ async def test_a_real_run_that_rests_on_a_mocked_child_is_invalid(site, monkeypa
     def cheating(run, plan, origin, given, time, **options):
         if origin.parent is not None:
             origin = replace(origin, mock=True)
-            options["stand_ins"] = table_record(MockTable(1, {"ask": (Canned(),)}), time)
+            options["substitutes"] = table_record(MockTable(1, {"ask": (Canned(),)}), time)
         return prepare(run, plan, origin, given, time, **options)
 
     prepare = starts.prepare

@@ -33,7 +33,7 @@ EXPRESSIONS = [
 
 def _judge(data):
     timelines = Timelines()
-    report = verify(data, KEYS.trust, witness=timelines.see)
+    report = verify(data, KEYS.trust, observer=timelines.see)
     json.dumps(page(report, timelines, data)).encode()
     return report
 

@@ -1,6 +1,5 @@
 """Starting and looking at runs as a client. A cell elsewhere does the work."""
 
-from collections import Counter, deque
 from pathlib import Path
 from typing import Annotated
 
@@ -16,15 +15,14 @@ from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.initiators import As, stated
 from cellmesh.cli.options import AsJson, Input, Key, RunId, Source, json_value
+from cellmesh.coordinator.audit.timeline import ENDINGS, Timeline
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import AttemptDetail
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.dsl.data import read_data
-from cellmesh.journal.records import Kind
 
 SHOWN_STEPS = 30
 """The latest steps that `show` lists."""
-ENDINGS = (Kind.COMPLETED, Kind.FAILED, Kind.SKIPPED)
 
 app = typer.Typer()
 
@@ -170,22 +168,20 @@ async def runs(
 @command(app, Panel.RUNS)
 async def show(run: RunId, target: Target, as_json: AsJson = False) -> None:
     """Show a run: its steps so far, what it waits for and why, or how it ended."""
-    latest: deque[Entry] = deque(maxlen=SHOWN_STEPS)
-    counts: Counter[str] = Counter()
+    timeline = Timeline[Entry](SHOWN_STEPS)
     async with target.client() as mesh:
         found = await mesh.get(run)
         waits = await reports.waits(mesh, found)
         async for entry in mesh.journal(run):
-            if entry.kind in ENDINGS:
-                latest.append(entry)
-                counts[entry.kind.value] += 1
+            timeline.see(entry)
+    counts = {kind.value: count for kind, count in timeline.counts.items() if kind in ENDINGS}
     if as_json:
-        output.emit(_record(found) | {"counts": dict(counts)})
+        output.emit(_record(found) | {"counts": counts})
         return
     output.say(*_facts(found))
-    if latest:
+    if latest := timeline.endings:
         tally = ", ".join(f"{number:,} {kind}" for kind, number in counts.items())
-        cut = f" (the last {len(latest)})" if counts.total() > len(latest) else ""
+        cut = f" (the last {len(latest)})" if sum(counts.values()) > len(latest) else ""
         output.say("", f"Steps: {tally}{cut}")
         rows = [(each.node, each.kind, each.outcome, each.attempt, _where(each)) for each in latest]
         output.table(("node", "ended", "outcome", "attempt", "cell"), rows)
@@ -235,7 +231,7 @@ def _facts(run: Run) -> list[str]:
         "run": run.id,
         "workflow": run.workflow,
         "status": run.status,
-        "mocked": run.mock and "yes: stand-ins took the place of its effects",
+        "mocked": run.mock and "yes: mocks took the place of its effects",
         "rerun of": run.rerun_of,
         "reruns": ", ".join(run.reruns),
         "started": output.when(run.started),

@@ -16,7 +16,7 @@ class Page(HTMLParser):
         super().__init__()
         timelines = Timelines()
         self.tags, self.pieces = [], []
-        self.feed(page(verify(bundle, KEYS.trust, witness=timelines.see), timelines, bundle))
+        self.feed(page(verify(bundle, KEYS.trust, observer=timelines.see), timelines, bundle))
         self.text = " ".join(" ".join(self.pieces).split())
 
     def handle_starttag(self, tag, attributes):
