@@ -302,6 +302,8 @@ class Builder:
             scope.refuse(
                 (*place, "remind"), "'remind' is only for a node that waits", "remove it", at_key=True
             )
+        if "heartbeat" in common and not kind.heartbeats:
+            scope.refuse((*place, "heartbeat"), "only a skill sends heartbeats", "use 'timeout'", at_key=True)
         if not isinstance(common.get("set"), dict):
             return
         if scope.concurrent:

@@ -79,7 +79,7 @@ class _Writer:
         }
 
     def node(self, name: str, kind: type[Settings]) -> Json:
-        allowed = {"input": kind.takes_input, "remind": kind.waits}
+        allowed = {"input": kind.takes_input, "remind": kind.waits, "heartbeat": kind.heartbeats}
         common = {key: field for key, field in fields_of(NodeKeys).items() if allowed.get(key, True)}
         schema = self.fields(common | fields_of(kind))
         schema["properties"] = {"type": {"const": name}, **schema["properties"]}

@@ -101,6 +101,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     takes_input: ClassVar[bool] = False
     inline: ClassVar[bool] = False
     """Whether it may serve as `compensate` or as the `do` of `remind`."""
+    heartbeats: ClassVar[bool] = False
+    """Whether it takes `heartbeat`."""
     waits: ClassVar[bool] = False
     """Whether it takes `remind`."""
 
@@ -186,6 +188,9 @@ class NodeKeys(Struct, frozen=True, kw_only=True):
     input: Annotated[Template | None, Meta(description="The node's arguments.")] = None
     retry: Retry = Retry()
     timeout: Annotated[Duration | None, Meta(gt=0, description="For each attempt.")] = None
+    heartbeat: Annotated[
+        Duration | None, Meta(gt=0, description="For a skill: the longest silence between its heartbeats.")
+    ] = None
     delay: Annotated[Duration | None, Meta(description="A durable pause before the node starts.")] = None
     end: Annotated[End | None, Meta(description="End the run this way when the node finishes.")] = None
     remind: Remind | None = None

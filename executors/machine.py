@@ -46,6 +46,10 @@ class Fault(StrEnum):
     """The effect happened, but its result cannot be kept. It is compensated, and never repeated."""
     LOST = "lost"
     """Its cell died. Uncertain too, but no fault of the step, so it uses up no retry."""
+    CRASHED = "crashed"
+    """Its worker process died. As `LOST`, but the step may be the cause."""
+    STUCK = "stuck"
+    """It was asked to stop, cannot be killed and is still running, so nothing may follow it."""
     STOPPED = "stopped"
     """It was asked to stop before it had any effect."""
 

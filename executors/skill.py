@@ -13,6 +13,7 @@ class Skill(Executor, frozen=True, kw_only=True):
     """Call a Python function with `input` as its keyword arguments."""
 
     takes_input: ClassVar[bool] = True
+    heartbeats: ClassVar[bool] = True
     inline: ClassVar[bool] = True
 
     skill: Annotated[str, Meta(min_length=1, max_length=255, description="The name it is registered under.")]

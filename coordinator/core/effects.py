@@ -6,7 +6,7 @@ from cellmesh.coordinator.core.reports import closing, reported
 from cellmesh.coordinator.core.requests import EffectRequest, Placed
 from cellmesh.coordinator.core.state import STOPPED, RequestFrame, State
 from cellmesh.coordinator.core.step_base import StepBase
-from cellmesh.dsl.model import ERROR, OK
+from cellmesh.dsl.model import ERROR, OK, TIMEOUT
 from cellmesh.executors.machine import CANCELLED, REFUSED, Declined, Effect, Result
 from cellmesh.journal.records import Kind, Record
 
@@ -20,9 +20,17 @@ class EffectAttempt(RequestFrame):
     def view(self, state: State) -> EffectRequest | None:
         if not state.is_open(self):
             return None
-        node = state.frame(self.parent, StepBase).node(state)
+        step = state.frame(self.parent, StepBase)
         return EffectRequest(
-            self.id, self.path, self.attempt, node, self.effect, self.arguments, self.placed, self.stopping
+            self.id,
+            self.path,
+            self.attempt,
+            step.node(state),
+            self.effect,
+            self.arguments,
+            self.placed,
+            self.stopping,
+            step.supervision(state),
         )
 
     def take(self, state: State, record: Record) -> None:
@@ -32,12 +40,16 @@ class EffectAttempt(RequestFrame):
             self.placed = Placed(record.cell, details.read(record, ExecutingDetail).lease)
             state.accept(record)
             state.changed.append(self)
-            state.frame(self.parent, StepBase).began(state)
+            state.frame(self.parent, StepBase).began(state, on_a_cell=True)
             return
         if record.kind not in (Kind.COMPLETED, Kind.FAILED) or record.cell != self.placed.cell:
             raise Declined(f"the step waits for the report of cell {self.placed.cell}")
         result = reported(record)
-        if result.outcome not in ((ERROR, REFUSED, CANCELLED) if result.fault else (OK,)):
+        if result.outcome == TIMEOUT and result.fault:
+            given = state.frame(self.parent, StepBase).supervision(state)
+            if given.timeout is None and given.heartbeat is None:
+                raise Declined("the step has no timeout")
+        elif result.outcome not in ((ERROR, REFUSED, CANCELLED) if result.fault else (OK,)):
             raise Declined(f"an effect cannot end as {result.outcome!r}")
         if result.outcome == CANCELLED and not self.stopping:
             raise Declined("nobody cancelled the step")

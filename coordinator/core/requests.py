@@ -30,12 +30,27 @@ class Placed(Struct, frozen=True, gc=False):
     lease: int
 
 
+class Supervision(Struct, frozen=True, gc=False, omit_defaults=True):
+    """How the cell that runs an attempt must watch it, and end it."""
+
+    timeout: int | None = None
+    heartbeat: int | None = None
+    """Milliseconds, from when the effect begins: for all of it, and from one heartbeat to the next."""
+    alone: bool = False
+    """It must not share a worker process with another attempt."""
+    retried: bool = False
+    """If it times out, the step may be tried again."""
+    followed: bool = False
+    """However it is stopped, a compensation or a retry of a node around it may follow."""
+
+
 class EffectRequest(_Request, frozen=True):
     node: Node
     effect: Effect
     arguments: bytes
     placed: Placed | None
     stopping: bool
+    supervision: Supervision
 
 
 class WaitRequest(_Request, frozen=True):

@@ -1,5 +1,6 @@
 """One node at one path, through its delay, attempts, timeouts, reminders and incidents."""
 
+from functools import lru_cache
 from typing import cast
 
 from msgspec.structs import replace
@@ -10,13 +11,13 @@ from cellmesh.coordinator.core.iterations import under
 from cellmesh.coordinator.core.machine import MachineAttempt
 from cellmesh.coordinator.core.origin import Compensation, Status
 from cellmesh.coordinator.core.reports import closing
-from cellmesh.coordinator.core.requests import Action
+from cellmesh.coordinator.core.requests import Action, Supervision
 from cellmesh.coordinator.core.state import NO_FRAME, STOPPED, Frame, Memory, State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.coordinator.core.substitutes import Mocks, Reuse, marked
 from cellmesh.coordinator.core.waits import Deferred, Held, Sleeping
 from cellmesh.dsl.expr import ExpressionError
-from cellmesh.dsl.model import ERROR, TIMEOUT, Node, OnCrash, OnFailure
+from cellmesh.dsl.model import ERROR, TIMEOUT, Node, OnCrash, OnFailure, Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
 from cellmesh.dsl.variables import may_check
 from cellmesh.executors.machine import (
@@ -36,7 +37,13 @@ MAX_ATTEMPTS = 1_000_000
 """In one run, over all of its steps."""
 MAX_LOSSES = 100
 """A step whose cell died this often is held: it may be what kills them."""
+LOSS_BACKOFF = 250
+MAX_LOSS_BACKOFF = 60_000
+"""Milliseconds, doubling. The first loss has none: nearly always the step had no part in it."""
+MAX_CRASHES = 3
+CRASH_BACKOFF = 500
 
+_UNKNOWN = (Fault.UNCERTAIN, Fault.LOST, Fault.CRASHED, Fault.STUCK)
 SKIPPED = Result(outcome="skipped", skipped=True)
 
 
@@ -50,6 +57,8 @@ class Step(StepBase):
     """Every attempt has the same effect key, so the arguments are evaluated once."""
     failures: int = 0
     losses: int = 0
+    crashes: int = 0
+    """Never reset, so that an operator's retry does not put it back beside other steps."""
     stopping: bool = False
     checking: bool = False
 
@@ -80,10 +89,20 @@ class Step(StepBase):
         step.effect, step.arguments = command.effect, command.arguments
         return step.start(state)
 
+    def supervision(self, state: State) -> Supervision:
+        node, own = self.node(state), self.effect is None
+        timeout = node.timeout if own and state.origin.format > 1 else None
+        # A neighbour's crash would make an incident of a step that asks for `hold`.
+        alone = self.crashes > 0 or node.on_crash is OnCrash.HOLD
+        retried = self.failures + 1 < node.retry.attempts or self._holds(node)
+        return Supervision(timeout, node.heartbeat if own else None, alone, retried, self._followed(state))
+
     def stop(self, state: State) -> None:
         if not self.stopping:
             self.stopping = True
-            state.stop(self.child)
+            child = state.frames.get(self.child)
+            if not (isinstance(child, Held) and child.cause.fault is Fault.STUCK and self._followed(state)):
+                state.stop(self.child)
 
     def resume(self, state: State, child: Frame, result: Result) -> None:
         if child.id == self.reminder:
@@ -115,6 +134,10 @@ class Step(StepBase):
     def _holds(self, node: Node) -> bool:
         """Whether its failure is an incident. That of a compensation always is."""
         return self.effect is None and (node.on_failure is OnFailure.HOLD or bool(self.document))
+
+    def _followed(self, state: State) -> bool:
+        retried_around = self.memory not in (NO_FRAME, self.id)
+        return retried_around or state.origin.parent is not None or _compensates(state.workflow)
 
     def _own_effect(self, node: Node) -> Effect | None:
         return self.effect or cast(Executor, node.settings).effect()
@@ -225,25 +248,44 @@ class Step(StepBase):
             return
         node, memory = self.node(state), state.memories.get(self.memory)
         result = replace(result, node=result.node or path_text(self.path))
-        unknown = result.fault in (Fault.UNCERTAIN, Fault.LOST)
+        unknown = result.fault in _UNKNOWN
         needs_operator = unknown and node.on_crash is OnCrash.HOLD
         self.may_have_acted |= unknown or result.fault is Fault.UNUSABLE
         if memory is not None and self.evaluated and (self.may_have_acted or self._own_effect(node)):
             memory.arguments[self.path] = self.arguments
         if memory is not None and needs_operator:
             memory.unknown[self.path] = self.attempt, replace(result, outcome=ERROR, fault=Fault.REJECTED)
-        if self.stopping or result.outcome in REFUSALS:
+        if result.fault is Fault.STUCK:
+            self._give_up(state, result, hold=True)
+        elif self.stopping or result.outcome in REFUSALS:
             self._conclude(state, result)
         elif needs_operator:
             self._give_up(state, replace(result, fault=Fault.REJECTED), hold=result.outcome != TIMEOUT)
         elif result.fault is Fault.LOST:
-            self.losses += 1
-            if self.losses < MAX_LOSSES:
-                self._try(state)
-            else:
-                self._give_up(state, result, hold=True)
+            self._lost(state, result)
+        elif result.fault is Fault.CRASHED:
+            self._crashed(state, result)
         else:
             self._retry(state, node, result)
+
+    def _lost(self, state: State, result: Result) -> None:
+        self.losses += 1
+        if self.losses >= MAX_LOSSES:
+            self._give_up(state, result, hold=True)
+        elif self.losses == 1 or state.origin.format == 1:
+            self._try(state)
+        else:
+            self._back_off(state, min(LOSS_BACKOFF << (self.losses - 2), MAX_LOSS_BACKOFF))
+
+    def _crashed(self, state: State, result: Result) -> None:
+        self.crashes += 1
+        if in_a_row := self.crashes % MAX_CRASHES:
+            self._back_off(state, CRASH_BACKOFF << (in_a_row - 1))
+        else:
+            self._give_up(state, result, hold=True)
+
+    def _back_off(self, state: State, wait: int) -> None:
+        self.child = Sleeping.start(state, self, TimerKind.BACKOFF, wait, self.attempt).id
 
     def _retry(self, state: State, node: Node, result: Result) -> None:
         retry = node.retry
@@ -253,8 +295,7 @@ class Step(StepBase):
             self._give_up(state, result)
         else:
             backoff = min(retry.backoff << min(self.failures - 1, 40), max(retry.max_backoff, retry.backoff))
-            wait = max(backoff, result.retry_after)
-            self.child = Sleeping.start(state, self, TimerKind.BACKOFF, wait, self.attempt).id
+            self._back_off(state, max(backoff, result.retry_after))
 
     def _give_up(self, state: State, result: Result, hold: bool = False) -> None:
         node = self.node(state)
@@ -314,3 +355,9 @@ class Step(StepBase):
         state.compensations.pop(self.path, None)
         digest = state.workflow.digest.hex()
         state.compensations[self.path] = Compensation(digest, undo.address, self.path, names)
+
+
+@lru_cache(maxsize=64)
+def _compensates(workflow: Workflow) -> bool:
+    family = workflow.family().values()
+    return any(node.compensate is not None for each in family for node in each.by_address.values())

@@ -1,6 +1,7 @@
 """A step's data, and what the frames of its attempts ask of it."""
 
 from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.requests import Supervision
 from cellmesh.coordinator.core.state import NO_FRAME, Frame, Memory, State
 from cellmesh.dsl.model import Address, Node
 from cellmesh.dsl.values import Json
@@ -37,7 +38,11 @@ class StepBase(Frame):
         """For counts, which a step that is never tried again keeps by itself."""
         return state.memories.setdefault(self.memory or self.id, Memory())
 
-    def began(self, state: State) -> None:
+    def supervision(self, state: State) -> Supervision:
+        """For an attempt at its effect."""
+        raise NotImplementedError
+
+    def began(self, state: State, on_a_cell: bool = False) -> None:
         """An attempt is executing."""
         if self.effect is None:
             node = self.node(state)

@@ -105,6 +105,7 @@ class Attempts:
             context.summary.tenant,
             context.summary.workflow,
             context.run.deadline(request.path),
+            request.supervision,
         )
         if request.stopping:
             ticket.stop()

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from cellmesh.coordinator.core.requests import Placed
+from cellmesh.coordinator.core.requests import Placed, Supervision
 from cellmesh.executors.machine import Effect
 from cellmesh.journal.records import Path, Record
 from cellmesh.placement.ladder import Requirements
@@ -27,7 +27,8 @@ class Job(Struct, frozen=True, gc=False):
     tenant: str
     workflow: str
     deadline: int | None = None
-    """When the attempt times out, by its coordinator's clock."""
+    """In a format 1 run, when its coordinator times the attempt out, by that one's clock."""
+    supervision: Supervision = Supervision()
 
 
 class Assignment(Struct, frozen=True, gc=False):

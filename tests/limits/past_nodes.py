@@ -172,6 +172,9 @@ def test_losses(most):
     for attempt in range(1, most + 1):
         play.apply(Record(Kind.EXECUTING, play.now, at("a"), attempt, cell="east"))
         play.apply(closing(lost, play.now, at("a"), attempt, "east"))
+        if timer := play.core.first_timer():
+            play.now = timer.deadline
+            play.apply(timer.record(play.now))
     held = [each.record for each in play.writer.read(KEYS.trust) if each.kind is Kind.HELD]
     assert [each.attempt for each in held] == [most]
 
