@@ -132,10 +132,10 @@ def _instance(cls: Any, parts: tuple[Any, ...], scope: Scope) -> Converter:
     if (numpy := sys.modules.get("numpy")) and cls is numpy.ndarray:
         item = next(iter(get_args(parts[1])), None) if len(parts) == 2 else None
         return partial(_array, numpy, item if item in numpy.sctypeDict.values() else None)
-    base = next((each for each in cls.__mro__ if is_scalar(each)), None)
+    base: Any = next((each for each in cls.__mro__ if is_scalar(each)), None)
     if base is cls:
         return partial(_scalar, cls)
-    if base is not None and base in (str, int, float):
+    if base in (str, int, float):
         return lambda value: _made(cls, _scalar(base, value))
     return unchanged if base is None else partial(_scalar, base)
 
