@@ -2,59 +2,21 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
-from functools import update_wrapper
+from functools import wraps
+from inspect import isasyncgenfunction, iscoroutinefunction
 from types import TracebackType
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
-from cellmesh.cell.client.client import Client
+from cellmesh.cell.client.client import Client, Methods
+from cellmesh.cell.client.methods import Blocking
 from cellmesh.cell.client.people import Proof
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def _finish(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
-    future = asyncio.run_coroutine_threadsafe(work, loop)
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # After an interrupt, the call must not go on behind the caller's back.
-
-
-def _twin(
-    method: Callable[Concatenate[Client, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate["BlockingClient", P], T]:
-    def blocking(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        # By name, since a client may have a version of its own.
-        work: Coroutine[Any, Any, T] = getattr(self._client, method.__name__)(*args, **kwargs)
-        return _finish(work, self._loop)
-
-    update_wrapper(blocking, method)
-    return blocking
-
-
-def _stream_twin(
-    method: Callable[Concatenate[Client, P], AsyncGenerator[T, None]],
-) -> Callable[Concatenate["BlockingClient", P], Iterator[T]]:
-    def blocking(self: "BlockingClient", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        # The loop closes a generator that is dropped half way.
-        values = method(self._client, *args, **kwargs)
-
-        async def following() -> T | None:
-            return await anext(values, None)
-
-        while (value := _finish(following(), self._loop)) is not None:
-            yield value
-
-    update_wrapper(blocking, method)
-    return blocking
-
-
-class BlockingClient:
-    """`Client`, with every call made on a loop in another thread. Threads may share it."""
+class BlockingClient(Methods, Blocking):
+    """What `with` gives: the methods of `Client`, each of which blocks. Threads may share it."""
 
     def __init__(self, client: Client, loop: asyncio.AbstractEventLoop) -> None:
         self._client, self._loop = client, loop
@@ -62,61 +24,37 @@ class BlockingClient:
     def acting_for(self, person: str | Proof | None) -> "BlockingClient":
         return BlockingClient(self._client.acting_for(person), self._loop)
 
-    follow = _stream_twin(Client.follow)
-    journal = _stream_twin(Client.journal)
-    call = _twin(Client.call)
-    start = _twin(Client.start)
-    get = _twin(Client.get)
-    wait = _twin(Client.wait)
-    runs = _twin(Client.runs)
-    incidents = _twin(Client.incidents)
-    variables = _twin(Client.variables)
-    export = _twin(Client.export)
-    graph = _twin(Client.graph)
-    payloads = _twin(Client.payloads)
-    verify = _twin(Client.verify)
-    explain = _twin(Client.explain)
-    explain_document = _twin(Client.explain_document)
-    cells = _twin(Client.cells)
-    definitions = _twin(Client.definitions)
-    cancel = _twin(Client.cancel)
-    set_variable = _twin(Client.set_variable)
-    signal = _twin(Client.signal)
-    send = _twin(Client.send)
-    approve = _twin(Client.approve)
-    reject = _twin(Client.reject)
-    view_step = _twin(Client.view_step)
-    access_step = _twin(Client.access_step)
-    resume_step = _twin(Client.resume_step)
-    resolve = _twin(Client.resolve)
-    pause = _twin(Client.pause)
-    resume = _twin(Client.resume)
-    rerun = _twin(Client.rerun)
-    publish = _twin(Client.publish)
-    publish_contract = _twin(Client.publish_contract)
-    callers = _twin(Client.callers)
-    add_caller = _twin(Client.add_caller)
-    change_caller = _twin(Client.change_caller)
-    rotate_secret = _twin(Client.rotate_secret)
-    remove_caller = _twin(Client.remove_caller)
-    people = _twin(Client.people)
-    save_person = _twin(Client.save_person)
-    remove_person = _twin(Client.remove_person)
-    schedules = _twin(Client.schedules)
-    save_schedule = _twin(Client.save_schedule)
-    remove_schedule = _twin(Client.remove_schedule)
-    remotes = _twin(Client.remotes)
-    save_remote = _twin(Client.save_remote)
-    remove_remote = _twin(Client.remove_remote)
-    sign_in_link = _twin(Client.sign_in_link)
-    me = _twin(Client.me)
-    approvals = _twin(Client.approvals)
-    redeem_presence = _twin(Client.redeem_presence)
-    presence_status = _twin(Client.presence_status)
+    def _finish(self, work: Coroutine[Any, Any, Any]) -> Any:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After an interrupt, the call must not go on behind the caller's back.
+
+
+def _blocking(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(self: BlockingClient, /, *args: Any, **kwargs: Any) -> Any:
+        return self._finish(getattr(self._client, name)(*args, **kwargs))
+
+    def stream(self: BlockingClient, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        values = getattr(self._client, name)(*args, **kwargs)  # The loop closes one that is dropped half way.
+
+        async def following() -> Any:
+            return await anext(values, None)
+
+        while (value := self._finish(following())) is not None:
+            yield value
+
+    return wraps(method)(call if iscoroutinefunction(method) else stream)
+
+
+for _name, _method in vars(Methods).items():
+    if not _name.startswith("_") and (iscoroutinefunction(_method) or isasyncgenfunction(_method)):
+        setattr(BlockingClient, _name, _blocking(_name, _method))
 
 
 class Session:
-    """`async with` gives a `Client`, and `with` its blocking twin."""
+    """`async with` gives a `Client`, and `with` a `BlockingClient`."""
 
     def __init__(self, opening: AbstractAsyncContextManager[Client]) -> None:
         self._opening = opening

@@ -11,10 +11,8 @@ from cellmesh.cell.api.tokens import FIELDS, Token, TokenError
 from cellmesh.cell.client.errors import Problem
 from cellmesh.cell.client.operations import (
     EXPIRES_HEADER,
-    FOLLOW,
     OPERATIONS,
     PERSON_HEADER,
-    START,
     TOKEN_PATH,
     Media,
     Operation,
@@ -29,8 +27,8 @@ _PERSON = (
     f"The answer's `{EXPIRES_HEADER}` then gives the seconds that the key has left."
 )
 _HEADERS = {
-    START.name: {"traceparent": "A W3C trace context for the run, unless the body has one."},
-    FOLLOW.name: {"Last-Event-ID": "In place of `after`."},
+    "start": {"traceparent": "A W3C trace context for the run, unless the body has one."},
+    "follow": {"Last-Event-ID": "In place of `after`."},
 }
 _SIGNED = {
     "webhook-id": "The sender's name for the post.",
@@ -92,9 +90,7 @@ def document() -> dict[str, Any]:
     }
 
 
-def _operation(
-    operation: Operation[Any, Any], answer: dict[str, Any], schemas: dict[str, Any]
-) -> dict[str, Any]:
+def _operation(operation: Operation, answer: dict[str, Any], schemas: dict[str, Any]) -> dict[str, Any]:
     _, used = msgspec.json.schema_components([operation.request], ref_template=_SCHEMAS + "{name}")
     request = used.pop(operation.request.__name__)
     schemas.update(used)
@@ -133,7 +129,7 @@ def _headers(meanings: dict[str, str], *, required: bool) -> list[dict[str, Any]
     ]
 
 
-def _success(operation: Operation[Any, Any], answer: dict[str, Any]) -> dict[str, Any]:
+def _success(operation: Operation, answer: dict[str, Any]) -> dict[str, Any]:
     if operation.answer is NoneType:
         return {"204": {"description": "Done."}}
     if operation.media is Media.JSON:

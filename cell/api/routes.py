@@ -27,12 +27,12 @@ from cellmesh.cell.client.errors import (
     Problem,
     Unauthenticated,
 )
-from cellmesh.cell.client.operations import Media, Operation, Stream
+from cellmesh.cell.client.operations import Media, Operation
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.remotes import NOTICE_PATH
 from cellmesh.cell.client.views import Caller, Event
 from cellmesh.cell.runtime.cell import Cell
-from cellmesh.cell.service.calls import require
+from cellmesh.cell.service.calls import authorize
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.service import Service
 from cellmesh.coordinator.runs.storage import Storage
@@ -100,12 +100,12 @@ class Api:
             log.error("a call failed: %s", error)
             return problem(500, "store", "the mesh's store failed: the cell's log says why")
 
-    async def _operate(self, operation: Operation[Any, Any], request: web.Request) -> web.StreamResponse:
+    async def _operate(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         caller = await self._caller(operation, request)
         self._calls.take(caller.client_id)
         session = self._cell.session
         if (
-            operation is ops.START
+            operation.request is q.Start
             and session is not None
             and len(session.coordinator.owned_runs) >= self._settings.max_runs
         ):
@@ -114,10 +114,9 @@ class Api:
         proof = request[_PROOF] = None if header is None else Proof.from_header(header)
         asked = await self._asked(operation, request)
         with self._counted(operation, caller, request):
-            if isinstance(operation, Stream):
-                values = await self._service.stream(operation, asked, caller.tenant, caller, proof)
-                return await self._stream(operation, values, request)
-            answer = await self._service.perform(operation, asked, caller.tenant, caller, proof)
+            answer = await self._service.perform(asked, caller.tenant, caller, proof)
+            if operation.media in ops.STREAMED:
+                return await self._stream(operation, answer, request)
         if operation.lingers:
             await self._recheck(operation, request)
         if operation.answer is NoneType:
@@ -125,21 +124,21 @@ class Api:
         body = answer if operation.media is Media.BYTES else msgspec.json.encode(answer)
         return web.Response(body=body, content_type=operation.media.value, headers=_PRIVATE)
 
-    async def _caller(self, operation: Operation[Any, Any], request: web.Request) -> Caller:
+    async def _caller(self, operation: Operation, request: web.Request) -> Caller:
         caller: Caller
         if "Authorization" not in request.headers and self._sessions.cookie(request, SESSION):
             caller = await self._sessions.caller(request)
         else:
             caller = await tokens.bearer(self._store, request)
-        require(caller, operation.scope, operation.name)
+        authorize(caller, operation)
         return caller
 
-    async def _recheck(self, operation: Operation[Any, Any], request: web.Request) -> None:
+    async def _recheck(self, operation: Operation, request: web.Request) -> None:
         """A call that lingers tells nothing more once its caller, session or proof has ended."""
         caller = await self._caller(operation, request)
         await proofs.prove(self._storage, caller.tenant, caller, request[_PROOF])
 
-    async def _asked(self, operation: Operation[Any, Any], request: web.Request) -> q.Request:
+    async def _asked(self, operation: Operation, request: web.Request) -> ops.Request[Any]:
         if operation.has_body:
             if stray := next(iter(request.query), None):
                 raise Invalid(
@@ -148,7 +147,7 @@ class Api:
             given = _json(await read_body(request, self._settings.max_body_bytes) or b"{}")
             if not isinstance(given, dict):
                 raise Invalid("the body must be a JSON object", "body")
-            if operation is ops.START and q.TRACEPARENT.match(
+            if operation.request is q.Start and q.TRACEPARENT.match(
                 trace := request.headers.get("traceparent", "")
             ):
                 given.setdefault("traceparent", trace)
@@ -157,17 +156,12 @@ class Api:
             if len(given) < len(request.query):
                 twice = ascii(Counter(list(request.query)).most_common(1)[0][0])[1:-1]
                 raise Invalid(f"{twice} is given twice", twice)
-            if operation is ops.FOLLOW and "Last-Event-ID" in request.headers:
+            if operation.request is q.Follow and "Last-Event-ID" in request.headers:
                 given["after"] = request.headers["Last-Event-ID"]
-        asked: q.Request = q.parse(
-            operation.request, {**given, **request.match_info}, from_text=not operation.has_body
-        )
-        return asked
+        return ops.parse(operation.request, {**given, **request.match_info}, from_text=not operation.has_body)
 
     @contextmanager
-    def _counted(
-        self, operation: Operation[Any, Any], caller: Caller, request: web.Request
-    ) -> Iterator[None]:
+    def _counted(self, operation: Operation, caller: Caller, request: web.Request) -> Iterator[None]:
         if not operation.lingers:
             yield
             return
@@ -182,7 +176,7 @@ class Api:
             del self._lingering[id(request)]
 
     async def _stream(
-        self, operation: Stream[Any, Any], values: AsyncGenerator[Any, None], request: web.Request
+        self, operation: Operation, values: AsyncGenerator[Any, None], request: web.Request
     ) -> web.StreamResponse:
         response = web.StreamResponse(headers={**_PRIVATE, "Content-Type": operation.media.value})
         async with aclosing(values):
@@ -199,7 +193,7 @@ class Api:
 
     async def _events(
         self,
-        operation: Stream[Any, Any],
+        operation: Operation,
         events: AsyncGenerator[Event, None],
         request: web.Request,
         response: web.StreamResponse,
@@ -241,8 +235,8 @@ class Api:
         body = await read_body(request, self._settings.max_body_bytes)
         name = receiver.message_id(request.headers, body)
         self._calls.take(f"/hooks/{receiver.name}")
-        send = q.checked(q.Send(agent=receiver.hook.agent, message=_json(body), id=name))
-        await self._service.perform(ops.SEND, send, receiver.hook.tenant, None, None)
+        send = ops.checked(q.Send(agent=receiver.hook.agent, message=_json(body), id=name))
+        await self._service.perform(send, receiver.hook.tenant, None, None)
         return web.Response(status=204)
 
     @cached_property

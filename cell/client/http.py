@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from io import BytesIO
 from types import NoneType
@@ -18,7 +18,7 @@ from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.addresses import is_loopback
 from cellmesh.cell.client.documents import Document, Documents, from_sources, sources_of
 from cellmesh.cell.client.errors import PROBLEM_TYPE, ClientError, Invalid, NotFound, Problem, Unauthenticated
-from cellmesh.cell.client.operations import A, Media, Operation, Q, Stream
+from cellmesh.cell.client.operations import STREAMED, A, Media, Request, Stream
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Event
 from cellmesh.dsl.model import Workflow
@@ -77,23 +77,24 @@ class HttpTransport:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def call(self, operation: Operation[Q, A], request: Q, proof: Proof | None) -> A:
+    async def call(self, request: Request[A], proof: Proof | None) -> A:
+        operation = request.operation
+        if operation.media in STREAMED:
+            return cast(A, self._stream(request, proof))
         repeatable = operation.method == "GET" or (isinstance(request, q.Start) and request.key is not None)
         for pause in PAUSES if repeatable else ():
             try:
-                return await self._call(operation, request, proof)
+                return await self._call(request, proof)
             except Unavailable:
                 await asyncio.sleep(pause)
-        return await self._call(operation, request, proof)
+        return await self._call(request, proof)
 
-    async def stream(
-        self, operation: Stream[Q, A], request: Q, proof: Proof | None
-    ) -> AsyncGenerator[A, None]:
+    async def _stream(self, request: Request[Any], proof: Proof | None) -> Stream[Any]:
         """A stream of events that is cut goes on from the last one."""
-        pauses = iter(PAUSES)
+        operation, pauses = request.operation, iter(PAUSES)
         while True:
             try:
-                async with self._request(operation, request, proof) as response:
+                async with self._request(request, proof) as response:
                     async for line in _lines(response):
                         pauses = iter(PAUSES)
                         if operation.media is Media.LINES or line.startswith(b"data:"):
@@ -112,26 +113,26 @@ class HttpTransport:
 
     async def workflow(self, name: str) -> Workflow | None:
         with suppress(NotFound, Invalid):
-            return await from_sources(await self.call(ops.SOURCES, q.GetSources(name=name), None))
+            return await from_sources(await self.call(q.GetSources(name=name), None))
         return None
 
     async def contract(self, name: str) -> Json:
         with suppress(NotFound, Invalid):
-            return await self.call(ops.CONTRACT, q.GetContract(name=name), None)
+            return await self.call(q.GetContract(name=name), None)
         return None
 
-    async def _call(self, operation: Operation[Q, A], request: Q, proof: Proof | None) -> A:
-        async with self._request(operation, request, proof) as response:
-            data = await response.read()
+    async def _call(self, request: Request[A], proof: Proof | None) -> A:
+        async with self._request(request, proof) as response:
+            operation, data = request.operation, await response.read()
             if operation.media is Media.BYTES or operation.answer is NoneType:
                 return cast(A, data or None)
-            return msgspec.json.decode(data, type=operation.answer)
+            return cast(A, msgspec.json.decode(data, type=operation.answer))
 
     @asynccontextmanager
     async def _request(
-        self, operation: Operation[Q, A], request: Q, proof: Proof | None
+        self, request: Request[A], proof: Proof | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        fields: dict[str, Any] = msgspec.to_builtins(request)
+        operation, fields = request.operation, msgspec.to_builtins(request)
         url = self._url + operation.path.format_map({name: fields.pop(name) for name in operation.in_path})
         body = msgspec.json.encode(fields) if operation.has_body else None
         query = {} if operation.has_body else {name: _text(value) for name, value in fields.items()}
@@ -172,7 +173,7 @@ class HttpTransport:
         except msgspec.DecodeError as error:
             raise StoreError(f"{self._url} does not answer as a cell does: {error}") from None
 
-    def _headers(self, request: q.Request, proof: Proof | None) -> dict[str, str]:
+    def _headers(self, request: Request[Any], proof: Proof | None) -> dict[str, str]:
         return {} if proof is None else {ops.PERSON_HEADER: proof.header()}
 
     async def _bearer(self) -> str:

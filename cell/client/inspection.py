@@ -4,40 +4,12 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from cellmesh.cell.client.requests import MAX_PATH_TEXT, OfDocument, OfRun, Request
+from cellmesh.cell.client.operations import Request, operation
+from cellmesh.cell.client.requests import MAX_PATH_TEXT, OfDocument, OfRun
+from cellmesh.cell.client.views import Scope
 from cellmesh.journal.records import Kind
 from cellmesh.placement.explain import Reason
 from cellmesh.placement.ladder import Requirements, Rung
-
-
-class GetGraph(OfRun, frozen=True, kw_only=True):
-    """Get the nodes and edges of the document that a run pinned, with their bodies."""
-
-
-class GetPayloads(OfRun, frozen=True, kw_only=True):
-    """Get the latest payloads of one step or, with no `node`, those of the run itself."""
-
-    node: Annotated[str, Meta(max_length=MAX_PATH_TEXT, description="As in the step's entries.")] = ""
-
-
-class Explain(OfRun, frozen=True, kw_only=True):
-    """Say which of the live cells would get a node of a run now, and why."""
-
-    address: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="From the run's graph.")]
-
-
-class ExplainDocument(OfDocument, frozen=True, kw_only=True):
-    """Say which of the live cells would get a node of a document, if it were published, and why."""
-
-    node: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="A node's id.")]
-
-
-class Verify(OfRun, frozen=True, kw_only=True):
-    """Have this cell replay a run and its children. An auditor checks the bundle itself instead."""
-
-
-class ListCells(Request, frozen=True, kw_only=True):
-    """List the live cells, with their load and leases. They serve every tenant."""
 
 
 class GraphEdge(Struct, frozen=True, omit_defaults=True):
@@ -129,3 +101,39 @@ class LiveCell(Struct, frozen=True, kw_only=True):
     models: list[str]
     data: list[str]
     offers: list[str]
+
+
+@operation("graph", Scope.READ, "GET /v1/runs/{run}/graph", personal=True)
+class GetGraph(OfRun[RunGraph], frozen=True):
+    """Get the nodes and edges of the document that a `run` pinned, with their bodies. Raises `NotFound`."""
+
+
+@operation("payloads", Scope.READ, "GET /v1/runs/{run}/payloads", personal=True)
+class GetPayloads(OfRun[list[Payload]], frozen=True):
+    """Get the latest payloads of a `node` of a `run`, or else of the run itself. Raises `NotFound`."""
+
+    node: Annotated[str, Meta(max_length=MAX_PATH_TEXT, description="As in the step's entries.")] = ""
+
+
+@operation("explain", Scope.ADMIN, "GET /v1/runs/{run}/placement")
+class Explain(OfRun[list[Ruling]], frozen=True):
+    """Say which live cell would now get the node at an `address` of a `run`, and why. Raises `NotFound`."""
+
+    address: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="From the run's graph.")]
+
+
+@operation("explain_document", Scope.ADMIN, "POST /v1/placement")
+class ExplainDocument(OfDocument[list[Ruling]], frozen=True, kw_only=True):
+    """Say which of the live cells would get a node of a document, if it were published, and why."""
+
+    node: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="A node's id.")]
+
+
+@operation("verify", Scope.READ, "GET /v1/runs/{run}/verdict", personal=True)
+class Verify(OfRun[Verification], frozen=True):
+    """Get this cell's verdict on a `run`. An auditor checks the bundle instead. Raises `NotFound`."""
+
+
+@operation("cells", Scope.ADMIN, "GET /v1/cells")
+class ListCells(Request[list[LiveCell]], frozen=True):
+    """List the live cells, with their load and leases. They serve every tenant."""

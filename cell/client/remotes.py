@@ -2,15 +2,14 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from types import NoneType
-from typing import Annotated, TypedDict
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from cellmesh.cell.client.addresses import browser_address, is_loopback
 from cellmesh.cell.client.errors import Invalid
-from cellmesh.cell.client.operations import Operation
-from cellmesh.cell.client.requests import MAX_KEY, MAX_NAMES, OfRun, Request, Tag
+from cellmesh.cell.client.operations import Request, operation
+from cellmesh.cell.client.requests import MAX_KEY, MAX_NAMES, OfRun, Tag
 from cellmesh.cell.client.views import Scope
 from cellmesh.coordinator.runs.remote_links import RunId, Sequence, Standing
 from cellmesh.executors.subgraph import RemoteName
@@ -83,12 +82,18 @@ class Withdrawn(Struct, frozen=True):
     run: RunId | None
 
 
-class ListRemotes(Request, frozen=True, kw_only=True):
+@operation("remotes", Scope.ADMIN, "GET /v1/remotes")
+class ListRemotes(Request[list[Remote]], frozen=True):
     """List the tenant's remotes."""
 
 
-class SaveRemote(Request, frozen=True, kw_only=True):
-    """Add a remote or change one, and shake hands with it. What is left out stays."""
+@operation("save_remote", Scope.ADMIN, "POST /v1/remotes")
+class SaveRemote(Request[Saved], frozen=True):
+    """Add or change the remote `name`, shake hands with it, and get it. What is left out stays.
+
+    A new one needs `url`, `client_id` and `secret`, or raises `Invalid`. docs/remotes.md explains `timeout`,
+    `default`, `disabled`, `clearance`, `topology`, `notices`, `notice_rate`, `presence_url` and `form_url`.
+    """
 
     name: RemoteName
     url: Address | None = None
@@ -107,30 +112,15 @@ class SaveRemote(Request, frozen=True, kw_only=True):
     form_url: Address | None = None
 
 
-class RemoteChanges(TypedDict, total=False):
-    """The keywords of `Client.save_remote`."""
-
-    url: str | None
-    client_id: str | None
-    secret: str | None
-    timeout: float | None
-    default: bool | None
-    disabled: bool | None
-    clearance: str | None
-    topology: dict[str, str] | None
-    notices: bool | None
-    notice_rate: int | None
-    presence_url: str | None
-    form_url: str | None
-
-
-class RemoveRemote(Request, frozen=True, kw_only=True):
-    """Remove a remote that no published workflow names and no step waits for."""
+@operation("remove_remote", Scope.ADMIN, "DELETE /v1/remotes/{name}")
+class RemoveRemote(Request[None], frozen=True):
+    """Remove the remote `name`. Raises `NotFound`, or `Conflict` while a workflow or a step needs it."""
 
     name: RemoteName
 
 
-class Handshake(Request, frozen=True, kw_only=True):
+@operation("handshake", Scope.DRIVE, "POST /v1/handshake")
+class Handshake(Request[Terms], frozen=True, kw_only=True):
     """Agree on the wire version and announce your addresses, in place of any earlier ones."""
 
     oldest_wire: Version
@@ -140,27 +130,19 @@ class Handshake(Request, frozen=True, kw_only=True):
     form_url: Address | None = None
 
 
-class GetStanding(OfRun, frozen=True, kw_only=True):
+@operation("standing", Scope.READ, "GET /v1/runs/{run}/standing")
+class GetStanding(OfRun[Standing], frozen=True, kw_only=True):
     """Get a run's status and chosen variables and, once it has ended, its result and seal."""
 
     after: Annotated[Sequence, Meta(description="The `sequence` of the variables that you have.")] = 0
 
 
-class Withdraw(Request, frozen=True, kw_only=True):
+@operation("withdraw", Scope.DRIVE, "POST /v1/withdrawals")
+class Withdraw(Request[Withdrawn], frozen=True, kw_only=True):
     """Cancel the run that a key started. If it has started none, it never will."""
 
     workflow: Tag
     key: Annotated[str, Meta(min_length=1, max_length=MAX_KEY)]
-
-
-REMOTES = Operation("remotes", Scope.ADMIN, "GET", "/v1/remotes", ListRemotes, list[Remote])
-SAVE_REMOTE = Operation("save_remote", Scope.ADMIN, "POST", "/v1/remotes", SaveRemote, Saved)
-REMOVE_REMOTE = Operation(
-    "remove_remote", Scope.ADMIN, "DELETE", "/v1/remotes/{name}", RemoveRemote, NoneType
-)
-HANDSHAKE = Operation("handshake", Scope.DRIVE, "POST", "/v1/handshake", Handshake, Terms)
-STANDING = Operation("standing", Scope.READ, "GET", "/v1/runs/{run}/standing", GetStanding, Standing)
-WITHDRAW = Operation("withdraw", Scope.DRIVE, "POST", "/v1/withdrawals", Withdraw, Withdrawn)
 
 
 def mismatch(oldest: int, current: int) -> str | None:

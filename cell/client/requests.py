@@ -1,26 +1,25 @@
-"""What the operations take. A request's docstring describes its operation in the OpenAPI document."""
+"""What the operations take. A request's docstring is also that of its method and of its OpenAPI operation."""
 
 import re
-from collections.abc import Mapping
 from datetime import datetime
-from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
+from cellmesh.cell.client import views
 from cellmesh.cell.client.addresses import browser_address
-from cellmesh.cell.client.errors import Invalid, NotFound
-from cellmesh.cell.client.views import Scope
+from cellmesh.cell.client.errors import NotFound
+from cellmesh.cell.client.operations import MAX_TAG as MAX_TAG
+from cellmesh.cell.client.operations import A, Many, Media, OrText, Request, Stream, operation
+from cellmesh.cell.client.views import Run, Scope
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.requests import Action
 from cellmesh.dsl.load import MAX_DOCUMENTS
-from cellmesh.dsl.values import Json, NotJson, is_one_line, plain
+from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
 
 MAX_KEY = 128
-MAX_TAG = 255
 MAX_NAMES = 100
 MAX_PAGE = 1000
 MAX_COMMENT = 10_000
@@ -34,7 +33,7 @@ MAX_LINK_SECONDS = 7 * 86_400
 ACCOUNT = "account"
 
 Tag = Annotated[str, Meta(min_length=1, max_length=MAX_TAG)]
-Tags = Annotated[tuple[Tag, ...], Meta(max_length=MAX_NAMES)]
+Tags = Annotated[Many[Tag], Meta(max_length=MAX_NAMES)]
 NodeName = Annotated[
     str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="A node's id, or its path.")
 ]
@@ -53,17 +52,11 @@ Anonymous = Annotated[
     bool, Meta(description="If false, a document with a `two_person` approval is refused without a person.")
 ]
 CallerName = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
-Scopes = Annotated[tuple[Scope, ...], Meta(min_length=1, max_length=MAX_NAMES)]
-Proofs = Annotated[tuple[Scheme, ...], Meta(max_length=MAX_NAMES)]
+Scopes = Annotated[Many[OrText[Scope]], Meta(min_length=1, max_length=MAX_NAMES)]
+Proofs = Annotated[Many[OrText[Scheme]], Meta(max_length=MAX_NAMES)]
 
 
-class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    prose: ClassVar[tuple[str, ...]] = ("comment", "sources")
-    opaque: ClassVar[tuple[str, ...]] = ("key", "label", "correlation", "id")
-    """One line of any text. All other text is a name, and so must be printable."""
-
-
-class OfRun(Request, frozen=True, kw_only=True):
+class OfRun(Request[A], frozen=True):
     run: str
 
     def __post_init__(self) -> None:
@@ -71,19 +64,20 @@ class OfRun(Request, frozen=True, kw_only=True):
             raise no_such_run(str(self.run))
 
 
-class OfDocument(Request, frozen=True, kw_only=True):
+class OfDocument(Request[A], frozen=True, kw_only=True):
     document: Annotated[Json, Meta(description="A workflow document, as JSON.")] = None
     sources: Sources | None = None
 
 
 class MockFile(Struct, frozen=True, forbid_unknown_fields=True):
-    """Stand-ins for every effect of a run."""
+    """Mocks for every effect of a run."""
 
     text: Annotated[str, Meta(max_length=MAX_MOCK, description="YAML or JSON.")]
     name: Annotated[Tag, Meta(description="For the faults that are found in it.")] = "mock"
 
 
-class Start(OfDocument, frozen=True, kw_only=True):
+@operation("start", Scope.DRIVE, "POST /v1/runs")
+class Start(OfDocument[Run], frozen=True, kw_only=True):
     """Start a run of a published `workflow`. Only an admin may give a `document` or `sources` instead."""
 
     workflow: Tag | None = None
@@ -106,7 +100,8 @@ class Start(OfDocument, frozen=True, kw_only=True):
     ] = ()
 
 
-class Rerun(OfRun, frozen=True, kw_only=True):
+@operation("rerun", Scope.ADMIN, "POST /v1/runs/{run}/rerun")
+class Rerun(OfRun[Run], frozen=True, kw_only=True):
     """Run an ended run again, reusing its results but for `node` and what follows it. Needs `drive` too."""
 
     node: NodeName | None = None
@@ -118,30 +113,45 @@ class Rerun(OfRun, frozen=True, kw_only=True):
     anonymous: Anonymous = True
 
 
-class Pause(OfRun, frozen=True, kw_only=True):
-    """Let no further step of a run or of its children begin, until it is resumed or cancelled."""
+@operation("pause", Scope.ADMIN, "POST /v1/runs/{run}/pause")
+class Pause(OfRun[Run], frozen=True):
+    """Let no further step of a `run` or of its children begin, and get it. Raises `NotFound`."""
 
 
-class GetRun(OfRun, frozen=True, kw_only=True):
-    """Get a run, with its live steps or, once it has ended, its output or error."""
+@operation("get", Scope.READ, "GET /v1/runs/{run}", personal=True)
+class GetRun(OfRun[Run], frozen=True):
+    """Get a `run`, with its live steps or, once it has ended, its output or error.
+
+    Raises `NotFound`.
+    """
 
 
-class Wait(OfRun, frozen=True, kw_only=True):
+@operation("wait", Scope.READ, "GET /v1/runs/{run}/wait", lingers=True, personal=True)
+class Wait(OfRun[Run], frozen=True, kw_only=True):
     """Wait for a run to end. After `timeout` seconds, get it as it stands."""
 
     timeout: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 30
 
 
-class Follow(OfRun, frozen=True, kw_only=True):
-    """Follow a run: each entry of its journal as it is written, and then the run as it ended."""
+@operation("follow", Scope.READ, "GET /v1/runs/{run}/events", Media.EVENTS, lingers=True, personal=True)
+class Follow(OfRun[Stream[views.Event]], frozen=True, kw_only=True):
+    """Follow a `run`: each entry past the `seq` `after` as it is written, then the run as it ended.
+
+    Raises `NotFound`.
+    """
 
     after: Annotated[int, Meta(ge=-1, description="The last `seq` that you have.")] = -1
 
 
-class ListRuns(Request, frozen=True, kw_only=True):
-    """List runs, newest first. A page may be short, or empty, and still have a cursor."""
+@operation("runs", Scope.READ, "GET /v1/runs", personal=True)
+class ListRuns(Request[views.Page], frozen=True, kw_only=True):
+    """Get a page of up to `limit` runs that pass every filter, newest first, going on from a `cursor`.
 
-    status: Status | None = None
+    The filters are `status`, `live`, `workflow`, `label`, `correlation`, `initiator`, `since` and `until`. A
+    page may be short, or empty, and still have a cursor.
+    """
+
+    status: OrText[Status] | None = None
     live: Annotated[bool, Meta(description="Only runs that have not ended.")] = False
     workflow: Tag | None = None
     label: Tag | None = None
@@ -153,66 +163,87 @@ class ListRuns(Request, frozen=True, kw_only=True):
     cursor: Cursor | None = None
 
 
-class ListIncidents(Request, frozen=True, kw_only=True):
-    """List the runs that need an operator, each with its held steps."""
+@operation("incidents", Scope.READ, "GET /v1/incidents")
+class ListIncidents(Request[views.Page], frozen=True, kw_only=True):
+    """Get up to `limit` runs that need an operator, with their held steps, going on from a `cursor`."""
 
     limit: Annotated[int, Meta(ge=1, le=100)] = 50
     cursor: Cursor | None = None
 
 
-class GetVariables(OfRun, frozen=True, kw_only=True):
-    """Get a run's variables."""
+@operation("variables", Scope.READ, "GET /v1/runs/{run}/variables", personal=True)
+class GetVariables(OfRun[dict[str, Json]], frozen=True):
+    """Get the variables of a `run`, by name. Raises `NotFound`."""
 
 
-class SetVariable(OfRun, frozen=True, kw_only=True):
-    """Set a variable of a live run."""
+@operation("set_variable", Scope.DRIVE, "POST /v1/runs/{run}/variables")
+class SetVariable(OfRun[None], frozen=True):
+    """Set the variable `name` of a `run` to `value`. Raises `NotFound`, or `Conflict` if it has ended."""
 
     name: Tag
     value: Json
 
 
-class GetJournal(OfRun, frozen=True, kw_only=True):
-    """Get a run's entries so far, one to a line. They are shown as stored: `verify` checks them."""
+@operation("journal", Scope.READ, "GET /v1/runs/{run}/journal", Media.LINES, personal=True)
+class GetJournal(OfRun[Stream[views.Entry]], frozen=True):
+    """Get the entries of a `run` so far, as stored: `verify` checks them. Raises `NotFound`."""
 
 
-class Export(OfRun, frozen=True, kw_only=True):
-    """Get a bundle of a run and its children, for `cellmesh verify`."""
+@operation("export", Scope.READ, "GET /v1/runs/{run}/bundle", Media.BYTES, personal=True)
+class Export(OfRun[bytes], frozen=True):
+    """Get the bytes of a bundle of a `run` and its children, for `cellmesh verify`.
+
+    Raises `NotFound`, or `Conflict` if no cell has taken the run yet.
+    """
 
 
-class Cancel(OfRun, frozen=True, kw_only=True):
-    """Cancel a run and its children. A run that has ended, or is ending, is left as it is."""
+@operation("cancel", Scope.DRIVE, "POST /v1/runs/{run}/cancel")
+class Cancel(OfRun[Run], frozen=True):
+    """Cancel a `run` and its children, and get it. One that is ending is left alone. Raises `NotFound`."""
 
 
-class Release(OfRun, frozen=True, kw_only=True):
-    """End a pause, and let cells try again a run that was held because it could not be loaded."""
+@operation("resume", Scope.ADMIN, "POST /v1/runs/{run}/resume")
+class Release(OfRun[Run], frozen=True, kw_only=True):
+    """Resume a `run`, and get it: end its pause unless `keep_paused`, and have cells try again to load it.
+
+    Raises `NotFound`.
+    """
 
     keep_paused: bool = False
 
 
-class Resolve(OfRun, frozen=True, kw_only=True):
+@operation("resolve", Scope.ADMIN, "POST /v1/runs/{run}/resolve")
+class Resolve(OfRun[None], frozen=True, kw_only=True):
     """Say what to do about an incident."""
 
-    action: Action
+    action: OrText[Action]
     node: NodeName | None = None
     output: Json = None
 
 
-class Signal(OfRun, frozen=True, kw_only=True):
-    """Give a message to an `inbox` step with `link: true`."""
+@operation("signal", Scope.DRIVE, "POST /v1/runs/{run}/signals")
+class Signal(OfRun[None], frozen=True):
+    """Give a `message` and an `outcome` to the `inbox` step of a `run` that has `link: true`.
 
-    node: NodeName | None = None
+    `node` chooses among several, and `context` must match the step's. Raises `NotFound`, or `Conflict` if no
+    such step waits.
+    """
+
     message: Json = None
+    node: NodeName | None = None
     outcome: Tag | None = None
     context: Json = None
 
 
-class GetBallot(OfRun, frozen=True, kw_only=True):
+@operation("ballot", Scope.DRIVE, "GET /v1/runs/{run}/ballot", personal=True)
+class GetBallot(OfRun[views.Ballot], frozen=True, kw_only=True):
     """Get what a person must sign to vote on an approval."""
 
     node: NodeName | None = None
 
 
-class Vote(OfRun, frozen=True, kw_only=True):
+@operation("vote", Scope.DRIVE, "POST /v1/runs/{run}/votes", personal=True)
+class Vote(OfRun[None], frozen=True, kw_only=True):
     """Vote on an approval, as the person whom the call proves. A `signed` vote holds its own remarks."""
 
     vote: Literal["approved", "rejected"]
@@ -223,20 +254,23 @@ class Vote(OfRun, frozen=True, kw_only=True):
     shown: Annotated[Tag | None, Meta(description="Of the approval that the person saw.")] = None
 
 
-class OfHandle(Request, frozen=True, kw_only=True):
+class OfHandle(Request[A], frozen=True):
     handle: Tag
     context: Annotated[Json, Meta(description="What you take the step to be about, key by key.")] = None
 
 
-class ViewStep(OfHandle, frozen=True, kw_only=True):
-    """View a waiting step."""
+@operation("view_step", Scope.DRIVE, "POST /v1/steps/view")
+class ViewStep(OfHandle[views.StepView], frozen=True):
+    """Get what to show for the step with this `handle`, if `context` fits it. Raises `NotFound`."""
 
 
-class AccessStep(OfHandle, frozen=True, kw_only=True):
+@operation("access_step", Scope.DRIVE, "POST /v1/steps/access")
+class AccessStep(OfHandle[views.Answer], frozen=True):
     """Ask whether this person, with this context, could resume a step. Nothing changes."""
 
 
-class ResumeStep(OfHandle, frozen=True, kw_only=True):
+@operation("resume_step", Scope.DRIVE, "POST /v1/steps/resume")
+class ResumeStep(OfHandle[views.Answer], frozen=True, kw_only=True):
     """Resume a waiting step. `data` is a link's message, or the answers of a vote."""
 
     outcome: Tag | None = None
@@ -245,7 +279,8 @@ class ResumeStep(OfHandle, frozen=True, kw_only=True):
     signed: SignedVote | None = None
 
 
-class Send(Request, frozen=True, kw_only=True):
+@operation("send", Scope.DRIVE, "POST /v1/messages")
+class Send(Request[views.Sent], frozen=True, kw_only=True):
     """Add a message to an agent's inbox. One with the `id` of an earlier one is dropped."""
 
     agent: Tag
@@ -253,42 +288,48 @@ class Send(Request, frozen=True, kw_only=True):
     id: Tag | None = None
 
 
-class ListDefinitions(Request, frozen=True, kw_only=True):
+@operation("definitions", Scope.READ, "GET /v1/workflows")
+class ListDefinitions(Request[list[views.Definition]], frozen=True):
     """List the workflows that a start would accept now, with their inputs."""
 
 
-class Publish(OfDocument, frozen=True, kw_only=True):
+@operation("publish", Scope.ADMIN, "POST /v1/workflows")
+class Publish(OfDocument[views.Definition], frozen=True):
     """Publish a workflow under its name. Runs that have started keep what they started with."""
 
 
-class GetSources(Request, frozen=True, kw_only=True):
+@operation("sources", Scope.ADMIN, "GET /v1/workflows/sources")
+class GetSources(Request[list[str]], frozen=True, kw_only=True):
     """Get a published workflow as it is pinned, then all that it includes."""
 
     name: Tag
 
 
-class PublishContract(Request, frozen=True, kw_only=True):
-    """Publish a contract: the settings of a `contract` node."""
+@operation("publish_contract", Scope.ADMIN, "POST /v1/contracts")
+class PublishContract(Request[None], frozen=True):
+    """Publish `terms`, the settings of a `contract` node, under a `name`. Raises `Invalid`."""
 
     name: Tag
     terms: Json
 
 
-class GetContract(Request, frozen=True, kw_only=True):
+@operation("contract", Scope.ADMIN, "GET /v1/contracts")
+class GetContract(Request[dict[str, Json]], frozen=True, kw_only=True):
     """Get the terms of a published contract."""
 
     name: Tag
 
 
-class ListCallers(Request, frozen=True, kw_only=True):
-    """List the tenant's callers."""
+@operation("callers", Scope.ADMIN, "GET /v1/callers")
+class ListCallers(Request[list[views.Caller]], frozen=True):
+    """List the tenant's callers, by name."""
 
 
-class OfCaller(Request, frozen=True, kw_only=True):
+class OfCaller(Request[A], frozen=True):
     name: CallerName
 
 
-class OfReturning(OfCaller, frozen=True, kw_only=True):
+class OfReturning(OfCaller[A], frozen=True, kw_only=True):
     presence_return: Annotated[str | None, Meta(description="Where people return to after consenting.")] = (
         None
     )
@@ -298,118 +339,104 @@ class OfReturning(OfCaller, frozen=True, kw_only=True):
             browser_address(self.presence_return, "presence_return")
 
 
-class AddCaller(OfReturning, frozen=True, kw_only=True):
-    """Add a caller to the tenant. Its secret is in this answer and nowhere else."""
+@operation("add_caller", Scope.ADMIN, "POST /v1/callers")
+class AddCaller(OfReturning[views.Credentials], frozen=True, kw_only=True):
+    """Add a caller by `name`, and get its secret, which is shown only here. Raises `Conflict` if it exists.
+
+    `scopes` say what it may do, `proofs` how it may speak for people, `identity_scheme` what their names
+    mean, and `presence_return` where they return to after consenting.
+    """
 
     scopes: Scopes = (Scope.READ, Scope.DRIVE)
     proofs: Proofs = ()
     identity_scheme: Tag = ACCOUNT
 
 
-class ChangeCaller(OfReturning, frozen=True, kw_only=True):
-    """Change what a caller may do, from its next call on. What is left out stays."""
+@operation("change_caller", Scope.ADMIN, "PATCH /v1/callers/{name}")
+class ChangeCaller(OfReturning[views.Caller], frozen=True, kw_only=True):
+    """Change the caller `name`, from its next call on, and get it. Raises `NotFound`.
+
+    `scopes`, `proofs`, `identity_scheme` and `presence_return` are as in `add_caller`. What is left out
+    stays.
+    """
 
     scopes: Scopes | None = None
     proofs: Proofs | None = None
     identity_scheme: Tag | None = None
 
 
-class RotateSecret(OfCaller, frozen=True, kw_only=True):
-    """Give a caller a new secret. The old one and its tokens stop at once."""
+@operation("rotate_secret", Scope.ADMIN, "POST /v1/callers/{name}/secret")
+class RotateSecret(OfCaller[views.Credentials], frozen=True):
+    """Get a new secret for the caller `name`. The old one and its tokens stop at once. Raises `NotFound`."""
 
 
-class RemoveCaller(OfCaller, frozen=True, kw_only=True):
-    """Remove a caller. Its tokens stop at once, and its runs go on."""
+@operation("remove_caller", Scope.ADMIN, "DELETE /v1/callers/{name}")
+class RemoveCaller(OfCaller[None], frozen=True):
+    """Remove the caller `name`. Its tokens stop at once, and its runs go on. Raises `NotFound`."""
 
 
-class ListPeople(Request, frozen=True, kw_only=True):
+class OfPerson(Request[A], frozen=True):
+    name: Tag
+
+
+@operation("people", Scope.ADMIN, "GET /v1/people")
+class ListPeople(Request[list[views.Person]], frozen=True):
     """List the tenant's people."""
 
 
-class SavePerson(Request, frozen=True, kw_only=True):
-    """Add a person to the tenant, or change one. What is left out stays."""
+@operation("save_person", Scope.ADMIN, "POST /v1/people")
+class SavePerson(OfPerson[views.Person], frozen=True, kw_only=True):
+    """Add the person `name` or change their `roles`, `blocked` or `scopes`, and get them. The rest stays."""
 
-    name: Tag
     roles: Tags | None = None
     blocked: bool | None = None
-    scopes: Annotated[tuple[Scope, ...], Meta(max_length=MAX_NAMES)] | None = None
+    scopes: Annotated[Many[OrText[Scope]], Meta(max_length=MAX_NAMES)] | None = None
 
 
-class RemovePerson(Request, frozen=True, kw_only=True):
-    """Remove a person from the tenant."""
+@operation("remove_person", Scope.ADMIN, "DELETE /v1/people")
+class RemovePerson(OfPerson[None], frozen=True):
+    """Remove the person `name` from the tenant. Raises `NotFound`."""
 
-    name: Tag
 
+@operation("sign_in_link", Scope.ADMIN, "POST /v1/people/links")
+class MakeSignInLink(OfPerson[views.SignInLink], frozen=True, kw_only=True):
+    """Get a link that signs the person `name` in once within `seconds`. Raises `NotFound`."""
 
-class MakeSignInLink(Request, frozen=True, kw_only=True):
-    """Make a link that signs a person in once, where their tenant has no OpenID provider."""
-
-    name: Tag
     seconds: Annotated[int, Meta(ge=1, le=MAX_LINK_SECONDS)] = LINK_SECONDS
 
 
-class GetMe(Request, frozen=True, kw_only=True):
+@operation("me", Scope.READ, "GET /v1/me", personal=True)
+class GetMe(Request[views.Me], frozen=True):
     """Ask who makes this call, and for whom."""
 
 
-class ListApprovals(Request, frozen=True, kw_only=True):
-    """List the open approvals on which the proven person may vote. A run's are never split over pages."""
+@operation("approvals", Scope.READ, "GET /v1/approvals", personal=True)
+class ListApprovals(Request[views.Approvals], frozen=True, kw_only=True):
+    """Get about `limit` open approvals on which the proven person may vote, going on from a `cursor`.
+
+    A run's are never split over pages. Raises `Unproven` if the call is for nobody.
+    """
 
     limit: Annotated[int, Meta(ge=1, le=100)] = 50
     cursor: Cursor | None = None
 
 
-class RedeemPresence(Request, frozen=True, kw_only=True):
-    """Trade the one-time code with which a person came back from `/presence` for a key."""
+@operation("redeem_presence", Scope.READ, "POST /v1/presence/redeem")
+class RedeemPresence(Request[views.PresenceKey], frozen=True):
+    """Trade the one-time `code` with which a person came back from `/presence` for a key.
+
+    Use it with `acting_for(Proof.presence(key))`. Raises `Unproven` for a used or old code.
+    """
 
     code: Tag
 
 
-class GetPresence(Request, frozen=True, kw_only=True):
-    """Ask whom a presence key proves, and for how long. This does not extend it."""
+@operation("presence_status", Scope.READ, "POST /v1/presence/status")
+class GetPresence(Request[views.Presence], frozen=True):
+    """Ask whom a presence `key` proves, and for how long, without extending it. Raises `ProofExpired`."""
 
     key: Tag
 
 
-Q = TypeVar("Q", bound=Request)
-_FIELD = re.compile(r"at `\$\.(\w+)|field `(.*)`$")
-
-
 def no_such_run(run: str) -> NotFound:
     return NotFound(f"there is no run {run[:64]!r}: `cellmesh runs` lists them", "run")
-
-
-def parse(kind: type[Q], given: Mapping[str, object], *, from_text: bool = False) -> Q:
-    """The one check of every request, from Python, from JSON or from a query. Raises `Invalid`."""
-    free = _json_fields(kind)
-    fields: dict[str, object] = {}
-    for name, value in given.items():
-        try:
-            fields[name] = plain(value) if name in free or isinstance(value, str | tuple | list) else value
-        except NotJson as error:
-            raise Invalid(f"{name}: {error}", name) from None
-        if name not in free and name not in kind.prose:
-            texts = value if isinstance(value, tuple | list) else (value,)
-            fits = is_one_line if name in kind.opaque else str.isprintable
-            if not all(fits(text) for text in texts if isinstance(text, str)):
-                raise Invalid(f"{name[:MAX_TAG]} must be printable text", name[:MAX_TAG])
-    try:
-        return msgspec.convert(fields, kind, strict=not from_text)
-    except msgspec.ValidationError as error:
-        found = _FIELD.search(str(error))
-        field = (found and (found[1] or found[2])[:MAX_TAG]) or None
-        cause = str(error).partition(" - at `")[0][:500]
-        raise Invalid(f"{field}: {cause}" if field else cause, field) from None
-
-
-def checked(request: Q) -> Q:
-    """A struct's constructor checks nothing."""
-    return parse(type(request), msgspec.structs.asdict(request))
-
-
-@cache
-def _json_fields(kind: type[Request]) -> frozenset[str]:
-    def bare(annotation: Any) -> Any:
-        return annotation.__origin__ if hasattr(annotation, "__metadata__") else annotation
-
-    return frozenset(field.name for field in msgspec.structs.fields(kind) if bare(field.type) is Any)

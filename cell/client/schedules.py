@@ -2,13 +2,12 @@
 
 from datetime import datetime
 from enum import StrEnum
-from types import NoneType
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from cellmesh.cell.client.operations import Operation
-from cellmesh.cell.client.requests import CallerName, Request, Tag
+from cellmesh.cell.client.operations import OrText, Request, operation
+from cellmesh.cell.client.requests import CallerName, Tag
 from cellmesh.cell.client.views import Scope
 from cellmesh.dsl.values import Json
 
@@ -27,28 +26,6 @@ class CatchUp(StrEnum):
     NONE = "none"
     LAST = "last"
     ALL = "all"
-
-
-class SaveSchedule(Request, frozen=True, kw_only=True):
-    """Add a schedule, or replace the one of this name."""
-
-    name: CallerName
-    workflow: Annotated[Tag, Meta(description="Published. Each run uses the version of its day.")]
-    cron: Annotated[Tag, Meta(description="Five fields, or six with the seconds first.")]
-    timezone: Tag = "UTC"
-    input: Annotated[Json, Meta(description="A template that sees `due`.")] = None
-    overlap: Overlap = Overlap.SKIP
-    catch_up: CatchUp = CatchUp.LAST
-
-
-class ListSchedules(Request, frozen=True, kw_only=True):
-    """List the tenant's schedules."""
-
-
-class RemoveSchedule(Request, frozen=True, kw_only=True):
-    """Remove a schedule. The runs that it has started go on."""
-
-    name: CallerName
 
 
 class Firing(Struct, frozen=True):
@@ -73,8 +50,30 @@ class Schedule(Struct, frozen=True, kw_only=True):
     last: Firing | None = None
 
 
-_ALL = "/v1/schedules"
+@operation("save_schedule", Scope.ADMIN, "POST /v1/schedules")
+class SaveSchedule(Request[Schedule], frozen=True):
+    """Add or replace the schedule `name`, and get it. Raises `NotFound` if `workflow` is not published.
 
-SCHEDULES = Operation("schedules", Scope.ADMIN, "GET", _ALL, ListSchedules, list[Schedule])
-SAVE_SCHEDULE = Operation("save_schedule", Scope.ADMIN, "POST", _ALL, SaveSchedule, Schedule)
-REMOVE_SCHEDULE = Operation("remove_schedule", Scope.ADMIN, "DELETE", _ALL, RemoveSchedule, NoneType)
+    It is due by `cron` in a `timezone`, and `input` is a template that sees `due`. `overlap` and `catch_up`
+    say what becomes of a due time while an earlier run goes on, or while no cell is up.
+    """
+
+    name: CallerName
+    workflow: Annotated[Tag, Meta(description="Published. Each run uses the version of its day.")]
+    cron: Annotated[Tag, Meta(description="Five fields, or six with the seconds first.")]
+    timezone: Tag = "UTC"
+    input: Annotated[Json, Meta(description="A template that sees `due`.")] = None
+    overlap: OrText[Overlap] = Overlap.SKIP
+    catch_up: OrText[CatchUp] = CatchUp.LAST
+
+
+@operation("schedules", Scope.ADMIN, "GET /v1/schedules")
+class ListSchedules(Request[list[Schedule]], frozen=True):
+    """List the tenant's schedules."""
+
+
+@operation("remove_schedule", Scope.ADMIN, "DELETE /v1/schedules")
+class RemoveSchedule(Request[None], frozen=True):
+    """Remove the schedule `name`. The runs that it has started go on. Raises `NotFound`."""
+
+    name: CallerName

@@ -64,7 +64,7 @@ class Gateway:
             rerun_by=tuple(filter(None, others)) if proof else (),
         )
         line = await self._line(link.tenant, remote)
-        run = await line.call(ops.START, request, proof)
+        run = await line.call(request, proof)
         if not RUN_ID.fullmatch(run.id):
             raise Silent(f"{remote.url} does not answer as a cell does")
         try:  # A start tells of the run as it was made, and it may have ended in that same commit.
@@ -74,7 +74,7 @@ class Gateway:
 
     async def standing(self, link: Link, run: str) -> Standing:
         """It has a seal if it has ended. Raises `Silent`."""
-        standing = await self._ask(link, wire.STANDING, wire.GetStanding(run=run, after=link.sequence))
+        standing = await self._ask(link, wire.GetStanding(run=run, after=link.sequence))
         ended = standing.status.final
         if (
             standing.run != run
@@ -91,7 +91,7 @@ class Gateway:
 
     async def withdraw(self, link: Link) -> str | None:
         """Cancel the child by its key. None if there is none, and now never will be. Raises `Silent`."""
-        return (await self._ask(link, wire.WITHDRAW, wire.Withdraw(workflow=link.workflow, key=link.key))).run
+        return (await self._ask(link, wire.Withdraw(workflow=link.workflow, key=link.key))).run
 
     async def shake_hands(self, tenant: str, remote: Remote) -> Terms:
         base = await self._own_url() if remote.notices else None
@@ -102,13 +102,13 @@ class Gateway:
             presence_url=remote.presence_url,
             form_url=remote.form_url,
         )
-        return await (await self._line(tenant, remote)).call(wire.HANDSHAKE, request, None)
+        return await (await self._line(tenant, remote)).call(request, None)
 
-    async def _ask(self, link: Link, operation: ops.Operation[ops.Q, ops.A], request: ops.Q) -> ops.A:
+    async def _ask(self, link: Link, request: ops.Request[ops.A]) -> ops.A:
         """The child exists or may, so a refusal is no reason to give it up."""
         try:
             remote = await records.usable(self._storage.store, link.tenant, link.remote)
-            return await (await self._line(link.tenant, remote)).call(operation, request, None)
+            return await (await self._line(link.tenant, remote)).call(request, None)
         except Refusal as refusal:
             raise Absent(str(refusal)) from None
 

@@ -2,20 +2,17 @@
 
 import asyncio
 import ssl
+from typing import Any, cast
 
 import msgspec
 from yarl import URL
 
-from cellmesh.cell.client.errors import (
-    ClientError,
-    Misplaced,
-    Overloaded,
-)
+from cellmesh.cell.client.errors import ClientError, Misplaced, Overloaded
 from cellmesh.cell.client.http import HttpTransport
-from cellmesh.cell.client.operations import A, Operation, Q
+from cellmesh.cell.client.operations import A, Request
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.remotes import Remote
-from cellmesh.cell.client.requests import Request, Start
+from cellmesh.cell.client.requests import Start
 from cellmesh.coordinator.runs.remote_links import Refusal, Silent
 from cellmesh.dsl.values import MAX_BYTES
 from cellmesh.journal.store.contract import StoreError
@@ -32,22 +29,22 @@ class Line(HttpTransport):
     def __init__(self, remote: Remote, secret: str, tls: ssl.SSLContext | None) -> None:
         super().__init__(URL(remote.url), remote.client_id, secret, tls=tls, timeout=remote.timeout)
 
-    def _headers(self, request: Request, proof: Proof | None) -> dict[str, str]:
+    def _headers(self, request: Request[Any], proof: Proof | None) -> dict[str, str]:
         headers = super()._headers(request, proof)
         if isinstance(request, Start) and request.traceparent is not None:
             headers["traceparent"] = request.traceparent  # For the proxies on the way, which read no body.
         return headers
 
-    async def call(self, operation: Operation[Q, A], request: Q, proof: Proof | None) -> A:
+    async def call(self, request: Request[A], proof: Proof | None) -> A:
         """Raises `Refusal` or `Silent`."""
         try:
-            async with asyncio.timeout(self._timeout), self._request(operation, request, proof) as response:
+            async with asyncio.timeout(self._timeout), self._request(request, proof) as response:
                 data = bytearray()
                 async for chunk in response.content.iter_any():
                     data += chunk
                     if len(data) > MAX_ANSWER_BYTES:
                         raise Silent(f"{self._url} answers with more than {MAX_ANSWER_BYTES:,} bytes")
-                return msgspec.json.decode(data, type=operation.answer)
+                return cast(A, msgspec.json.decode(data, type=request.operation.answer))
         except TimeoutError:
             raise Silent(f"{self._url} does not answer within {self._timeout:g} s") from None
         except (ValueError, RecursionError):

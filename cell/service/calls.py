@@ -1,12 +1,12 @@
 """One call of an operation: who makes it, which runs they may see, and the table of handlers."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeVar, get_type_hints
 
 from cellmesh.cell.client.errors import Misplaced, MissingScope
-from cellmesh.cell.client.operations import PERSONAL, A, Operation, Q, Stream
+from cellmesh.cell.client.operations import Operation, Request, answer_of
 from cellmesh.cell.client.requests import no_such_run
 from cellmesh.cell.client.views import Caller, Scope
 from cellmesh.cell.service.definitions import Definitions
@@ -114,22 +114,28 @@ class Call:
 
 
 def require(caller: Caller | None, scope: Scope, what: str) -> None:
-    if isinstance(caller, Visitor) and what in PERSONAL:
-        return
     if caller is not None and scope not in caller.scopes:
         raise MissingScope(
             f"{what} needs the scope `{scope}`, which {caller.name!r} lacks: ask an admin", scope
         )
 
 
-Handler: TypeAlias = Callable[[Call, Q], Awaitable[A]]
-HANDLERS: dict[str, Handler[Any, Any]] = {}
+def authorize(caller: Caller | None, operation: Operation) -> None:
+    if not (operation.personal and isinstance(caller, Visitor)):
+        require(caller, operation.scope, operation.name)
 
 
-def handles(operation: Operation[Q, A]) -> Callable[[Handler[Q, A]], Handler[Q, A]]:
-    return lambda handler: HANDLERS.setdefault(operation.name, handler)
+Handler = TypeVar("Handler", bound=Callable[[Call, Any], Awaitable[Any]])
+HANDLERS: dict[type[Request[Any]], Callable[[Call, Any], Awaitable[Any]]] = {}
 
 
-def streams(operation: Stream[Q, A]) -> Callable[[Handler[Q, AsyncGenerator[A, None]]], object]:
-    """The handler makes its checks and then returns the generator, so a refusal comes before any value."""
-    return lambda handler: HANDLERS.setdefault(operation.name, handler)
+def handles(handler: Handler) -> Handler:
+    """Make a function the handler of the request that it takes.
+
+    That of a stream makes its checks and then returns the generator, so a refusal comes before any value.
+    """
+    hints = get_type_hints(handler)
+    if hints["return"] != (answer := answer_of(hints["request"])):
+        raise TypeError(f"{handler.__name__} must return {answer}, as its request declares")
+    HANDLERS[hints["request"]] = handler
+    return handler

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import cast
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client.errors import Invalid, NotFound
 from cellmesh.cell.client.inspection import Explain, ExplainDocument, ListCells, LiveCell, Ruling, Standing
 from cellmesh.cell.service.calls import Call, handles
@@ -22,7 +21,7 @@ from cellmesh.placement.needs import Needs
 LISTED_NODES = 20
 
 
-@handles(ops.CELLS)
+@handles
 async def cells(call: Call, request: ListCells) -> list[LiveCell]:
     store = call.storage.store
     live = await members.live(store, call.storage.trust)
@@ -48,7 +47,7 @@ async def cells(call: Call, request: ListCells) -> list[LiveCell]:
     ]
 
 
-@handles(ops.EXPLAIN)
+@handles
 async def explain(call: Call, request: Explain) -> list[Ruling]:
     plan = await inspection.plan_of(call, request.run)
     nodes = plan.workflow.by_address.values()
@@ -57,7 +56,7 @@ async def explain(call: Call, request: Explain) -> list[Ruling]:
     return await _rulings(call, plan.needs, node)
 
 
-@handles(ops.EXPLAIN_DOCUMENT)
+@handles
 async def explain_document(call: Call, request: ExplainDocument) -> list[Ruling]:
     workflow = await call.definitions.given(request)
     needs = Needs(workflow, call.storage.trust.levels, published=True)

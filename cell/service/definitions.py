@@ -1,7 +1,7 @@
 """The workflows and contracts that a tenant has published, and those that come with a request."""
 
 from collections import OrderedDict
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -43,7 +43,7 @@ class Definitions:
             self._kept.popitem(last=False)
         return workflow
 
-    async def given(self, request: OfDocument) -> Workflow:
+    async def given(self, request: OfDocument[Any]) -> Workflow:
         if (request.document is None) == (request.sources is None):
             raise Invalid("give exactly one of `document` and `sources`", "document")
         try:

@@ -1,12 +1,12 @@
 """The client, straight on the store."""
 
-from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from typing import Any, cast
 
 from cellmesh.cell.client.client import Client
 from cellmesh.cell.client.documents import Document, sources_of
 from cellmesh.cell.client.errors import Invalid
-from cellmesh.cell.client.operations import A, Operation, Q, Stream
+from cellmesh.cell.client.operations import STREAMED, A, Request, Stream
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.requests import MAX_TAG
 from cellmesh.cell.service.calls import Embedded
@@ -35,18 +35,17 @@ class _InProcess:
     def __init__(self, service: Service, tenant: str, cell: Embedded | None) -> None:
         self._service, self._tenant, self._cell = service, tenant, cell
 
-    async def call(self, operation: Operation[Q, A], request: Q, proof: Proof | None) -> A:
-        async with self._guard(operation.lingers):
-            return await self._service.perform(operation, request, self._tenant, None, proof)
+    async def call(self, request: Request[A], proof: Proof | None) -> A:
+        async with self._guard(request.operation.lingers):
+            answer: Any = await self._service.perform(request, self._tenant, None, proof)
+        if request.operation.media in STREAMED and request.operation.lingers:
+            answer = self._guarded(answer)
+        return cast(A, answer)
 
-    async def stream(
-        self, operation: Stream[Q, A], request: Q, proof: Proof | None
-    ) -> AsyncGenerator[A, None]:
-        async with aclosing(
-            await self._service.stream(operation, request, self._tenant, None, proof)
-        ) as values:
+    async def _guarded(self, values: Stream[A]) -> Stream[A]:
+        async with aclosing(values):
             while True:
-                async with self._guard(operation.lingers):
+                async with self._guard(lingers=True):
                     value = await anext(values, None)
                 if value is None:
                     return

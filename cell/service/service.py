@@ -1,23 +1,19 @@
 """The way into every operation, for a client in this process and for one over HTTP alike."""
 
-from collections.abc import AsyncGenerator
-from functools import lru_cache, partial
-from typing import Any, cast
+from functools import cache, lru_cache, partial
+from importlib import import_module
+from pkgutil import walk_packages
+from typing import cast
 
+from cellmesh.cell import service
 from cellmesh.cell.client.errors import Conflict, TooLarge
-from cellmesh.cell.client.operations import A, Operation, Q, Stream
+from cellmesh.cell.client.operations import A, Request
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Caller
-from cellmesh.cell.service import cells
-from cellmesh.cell.service.calls import HANDLERS, Call, Embedded, require
+from cellmesh.cell.service.calls import HANDLERS, Call, Embedded, authorize
 from cellmesh.cell.service.definitions import Definitions
-from cellmesh.cell.service.identity import admin, presence, proofs
-from cellmesh.cell.service.remotes import management as remotes
-from cellmesh.cell.service.remotes import partners
+from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.remotes.records import Border
-from cellmesh.cell.service.runs import driving, inspection, listing, reading, reruns
-from cellmesh.cell.service.schedules import management as schedules
-from cellmesh.cell.service.steps import answers, approvals, handles
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import NotJson
@@ -25,24 +21,13 @@ from cellmesh.executors.machine import Declined
 from cellmesh.journal.encoding import Malformed
 from cellmesh.placement.ladder import Candidate
 
-PARTS = (
-    admin,
-    answers,
-    approvals,
-    cells,
-    driving,
-    handles,
-    inspection,
-    listing,
-    presence,
-    reading,
-    reruns,
-    schedules,
-    partners,
-    remotes,
-)
-"""Importing a part registers its handlers."""
 KEPT_TENANTS = 256
+
+
+@cache
+def _find_handlers() -> None:
+    for module in walk_packages(service.__path__, f"{service.__name__}."):
+        import_module(module.name)
 
 
 class Service:
@@ -53,30 +38,16 @@ class Service:
         serving: Candidate | None = None,
         border: Border | None = None,
     ) -> None:
+        _find_handlers()
         self._storage, self._cell, self._serving = storage, cell, serving
         self._border = border if cell is None else cell.gateway
         self.definitions = lru_cache(KEPT_TENANTS)(partial(Definitions, storage))
 
     async def perform(
-        self, operation: Operation[Q, A], request: Q, tenant: str, caller: Caller | None, proof: Proof | None
+        self, request: Request[A], tenant: str, caller: Caller | None, proof: Proof | None
     ) -> A:
-        return cast(A, await self._handle(operation, request, tenant, caller, proof))
-
-    async def stream(
-        self, operation: Stream[Q, A], request: Q, tenant: str, caller: Caller | None, proof: Proof | None
-    ) -> AsyncGenerator[A, None]:
-        return cast(AsyncGenerator[A, None], await self._handle(operation, request, tenant, caller, proof))
-
-    async def _handle(
-        self,
-        operation: Operation[Q, Any],
-        request: Q,
-        tenant: str,
-        caller: Caller | None,
-        proof: Proof | None,
-    ) -> object:
-        storage, scope = self._storage, operation.scope
-        require(caller, scope, operation.name)
+        storage, scope = self._storage, request.operation.scope
+        authorize(caller, request.operation)
         person = await proofs.prove(storage, tenant, caller, proof)
         call = Call(
             storage,
@@ -90,7 +61,7 @@ class Service:
             self._border,
         )
         try:
-            return await HANDLERS[operation.name](call, request)
+            return cast(A, await HANDLERS[type(request)](call, request))
         except Declined as refusal:
             raise Conflict(str(refusal)) from None
         except (Damaged, Malformed) as error:

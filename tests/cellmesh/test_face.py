@@ -1,10 +1,14 @@
 import asyncio
+import inspect
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 import cellmesh
+from cellmesh.cell.client.requests import GetRun
+from cellmesh.cell.service.calls import handles
 from tests.support.api import QUICK, served
 
 
@@ -14,11 +18,24 @@ def test_every_public_name_is_there_but_none_is_loaded_before_it_is_used():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_blocking_twin_has_every_method():
-    def public(kind):
-        return {name for name in vars(kind) if not name.startswith("_")}
+def test_the_blocking_client_has_every_method_and_none_is_a_coroutine():
+    names = [name for name in dir(cellmesh.Client) if not name.startswith("_")]
+    for method in (getattr(cellmesh.BlockingClient, name) for name in names):
+        assert not (inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method)), method
 
-    assert public(cellmesh.BlockingClient) == public(cellmesh.Client)
+
+def test_a_method_shows_its_real_signature_and_can_be_mocked_by_it():
+    mesh = mock.create_autospec(cellmesh.BlockingClient, instance=True)
+    mesh.save_person("ada", roles=["clerk"])
+    with pytest.raises(TypeError):
+        mesh.save_person("ada", role="clerk")
+
+
+def test_a_handler_that_gives_another_answer_than_its_request_declares_is_refused():
+    async def get(call, request: GetRun) -> str: ...
+
+    with pytest.raises(TypeError, match="must return"):
+        handles(get)
 
 
 def use(session):
@@ -29,7 +46,7 @@ def use(session):
             mesh.get("absent")
 
 
-async def test_with_gives_the_blocking_twin_of_either_client(tmp_path):
+async def test_with_gives_the_blocking_form_of_either_client(tmp_path):
     await asyncio.to_thread(use, cellmesh.open(tmp_path / "own"))
     async with served(tmp_path) as site:
         await asyncio.to_thread(use, cellmesh.connect(site.url, **await site.credentials("shop")))

@@ -5,60 +5,60 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.documents import sources_of
 from cellmesh.cell.client.errors import Conflict, NotFound
-from cellmesh.cell.client.views import Caller, Credentials, Definition, Person
+from cellmesh.cell.client.views import Caller, Credentials, Definition, Person, Scope
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.identity.directory import Account, Listed
 from cellmesh.dsl.values import Json
+from cellmesh.executors.details import Scheme
 from cellmesh.journal.store.contract import Created, Delete, Modified, Put, scan
 
 
-@handles(ops.DEFINITIONS)
+@handles
 async def definitions(call: Call, request: q.ListDefinitions) -> list[Definition]:
     return await call.definitions.listed()
 
 
-@handles(ops.PUBLISH)
+@handles
 async def publish(call: Call, request: q.Publish) -> Definition:
     return await call.definitions.publish(await call.definitions.given(request))
 
 
-@handles(ops.SOURCES)
+@handles
 async def sources(call: Call, request: q.GetSources) -> list[str]:
     return list(sources_of(await call.definitions.named(request.name)))
 
 
-@handles(ops.PUBLISH_CONTRACT)
+@handles
 async def publish_contract(call: Call, request: q.PublishContract) -> None:
     await call.definitions.publish_contract(request.name, request.terms)
 
 
-@handles(ops.CONTRACT)
+@handles
 async def contract(call: Call, request: q.GetContract) -> dict[str, Json]:
     if (terms := await call.definitions.contract(request.name)) is None:
         raise NotFound(f"no contract named {request.name!r} is published", "name")
     return dict(terms)
 
 
-@handles(ops.CALLERS)
+@handles
 async def callers(call: Call, request: q.ListCallers) -> list[Caller]:
     items = scan(call.storage.store, directory.callers(call.tenant))
     found = [msgspec.json.decode(item.value, type=Account).caller async for item in items]
     return sorted(found, key=lambda caller: caller.name)
 
 
-@handles(ops.ADD_CALLER)
+@handles
 async def add_caller(call: Call, request: q.AddCaller) -> Credentials:
     caller = Caller(
         name=request.name,
         tenant=call.tenant,
         client_id=directory.client_id(call.tenant, request.name),
-        scopes=request.scopes,
-        proofs=request.proofs,
+        scopes=tuple(map(Scope, request.scopes)),
+        proofs=tuple(map(Scheme, request.proofs)),
         identity_scheme=request.identity_scheme,
         presence_return=request.presence_return,
     )
@@ -69,7 +69,7 @@ async def add_caller(call: Call, request: q.AddCaller) -> Credentials:
     return Credentials(caller, secret)
 
 
-@handles(ops.CHANGE_CALLER)
+@handles
 async def change_caller(call: Call, request: q.ChangeCaller) -> Caller:
     changes = _given(request)
     changed = await _revise(
@@ -78,27 +78,27 @@ async def change_caller(call: Call, request: q.ChangeCaller) -> Caller:
     return changed.caller
 
 
-@handles(ops.ROTATE_SECRET)
+@handles
 async def rotate_secret(call: Call, request: q.RotateSecret) -> Credentials:
     fresh, secret = Account.issue((await _account(call, request.name))[0].caller)
     changed = await _revise(call, request.name, lambda old: replace(fresh, caller=old.caller))
     return Credentials(changed.caller, secret)
 
 
-@handles(ops.REMOVE_CALLER)
+@handles
 async def remove_caller(call: Call, request: q.RemoveCaller) -> None:
     await _account(call, request.name)
     await call.storage.store.commit([Delete(directory.caller_key(call.tenant, request.name))])
 
 
-@handles(ops.PEOPLE)
+@handles
 async def people(call: Call, request: q.ListPeople) -> list[Person]:
     items = scan(call.storage.store, directory.people(call.tenant))
     found = [msgspec.json.decode(item.value, type=Listed).person async for item in items]
     return sorted(found, key=lambda person: person.name)
 
 
-@handles(ops.SAVE_PERSON)
+@handles
 async def save_person(call: Call, request: q.SavePerson) -> Person:
     store, key = call.storage.store, directory.person_key(call.tenant, request.name)
     removed = directory.removed_key(call.tenant, request.name)
@@ -114,7 +114,7 @@ async def save_person(call: Call, request: q.SavePerson) -> Person:
             return person
 
 
-@handles(ops.REMOVE_PERSON)
+@handles
 async def remove_person(call: Call, request: q.RemovePerson) -> None:
     if await directory.person(call.storage.store, call.tenant, request.name) is None:
         raise NotFound(
@@ -124,7 +124,7 @@ async def remove_person(call: Call, request: q.RemovePerson) -> None:
     await call.storage.store.commit([Delete(directory.person_key(call.tenant, request.name)), removed])
 
 
-def _given(request: q.Request) -> dict[str, object]:
+def _given(request: q.ChangeCaller | q.SavePerson) -> dict[str, object]:
     return {name: value for name, value in msgspec.structs.asdict(request).items() if value is not None}
 
 

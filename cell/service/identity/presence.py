@@ -1,6 +1,5 @@
 """The operations around signing in: who is calling, an admin's link, and a caller's presence key."""
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import NotFound, Unproven
 from cellmesh.cell.client.views import Me, Presence, PresenceKey, Scope, SignInLink
@@ -13,7 +12,7 @@ CODE_SECONDS = 120
 LINK_PATH = "/signin/link"
 
 
-@handles(ops.ME)
+@handles
 async def me(call: Call, request: q.GetMe) -> Me:
     caller, visitor, person = call.caller, call.visitor, call.person
     return Me(
@@ -27,7 +26,7 @@ async def me(call: Call, request: q.GetMe) -> Me:
     )
 
 
-@handles(ops.SIGN_IN_LINK)
+@handles
 async def sign_in_link(call: Call, request: q.MakeSignInLink) -> SignInLink:
     store = call.storage.store
     if await directory.person(store, call.tenant, request.name) is None:
@@ -36,7 +35,7 @@ async def sign_in_link(call: Call, request: q.MakeSignInLink) -> SignInLink:
     return SignInLink(f"{LINK_PATH}?code={code}", request.seconds)
 
 
-@handles(ops.REDEEM_PRESENCE)
+@handles
 async def redeem(call: Call, request: q.RedeemPresence) -> PresenceKey:
     proofs.granted(call.caller, Scheme.PRESENCE)
     store = call.storage.store
@@ -52,7 +51,7 @@ async def redeem(call: Call, request: q.RedeemPresence) -> PresenceKey:
     )
 
 
-@handles(ops.PRESENCE_STATUS)
+@handles
 async def status(call: Call, request: q.GetPresence) -> Presence:
     proofs.granted(call.caller, Scheme.PRESENCE)
     held = await proofs.presence_key(call.storage, call.tenant, call.caller, request.key, "key")

@@ -22,12 +22,12 @@ _REACH = ("url", "client_id", "secret")
 """Which mesh it is, and who we are there."""
 
 
-@handles(wire.REMOTES)
+@handles
 async def remotes(call: Call, request: wire.ListRemotes) -> list[Remote]:
     return await records.listed(call.storage.store, call.tenant)
 
 
-@handles(wire.SAVE_REMOTE)
+@handles
 async def save(call: Call, request: wire.SaveRemote) -> Saved:
     store, key = call.storage.store, records.key(call.tenant, request.name)
     _check(call, request)
@@ -49,7 +49,7 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
     return Saved(replace(kept.remote, default=default), warning)
 
 
-@handles(wire.REMOVE_REMOTE)
+@handles
 async def remove(call: Call, request: wire.RemoveRemote) -> None:
     store, name = call.storage.store, request.name
     if await records.at(store, records.inlet(call.tenant, name)) is None:

@@ -46,7 +46,7 @@ async def listener(store: Store, tenant: str, caller: str) -> tuple[str, str] | 
     return announced.notice_url, _notice_secret(account)
 
 
-@handles(wire.HANDSHAKE)
+@handles
 async def handshake(call: Call, request: wire.Handshake) -> Terms:
     if cause := wire.mismatch(request.oldest_wire, request.wire):
         raise Invalid(cause, "wire")
@@ -79,7 +79,7 @@ async def handshake(call: Call, request: wire.Handshake) -> Terms:
     return Terms(partner, _notice_secret(account))
 
 
-@handles(wire.STANDING)
+@handles
 async def standing(call: Call, request: wire.GetStanding) -> Standing:
     summary = await call.summary(request.run)
     brief = Standing(run=summary.id, status=summary.status, sequence=_sequence(summary))
@@ -105,7 +105,7 @@ async def standing(call: Call, request: wire.GetStanding) -> Standing:
     )
 
 
-@handles(wire.WITHDRAW)
+@handles
 async def withdraw(call: Call, request: wire.Withdraw) -> Withdrawn:
     store, caller = call.storage.store, None if call.caller is None else call.caller.name
     key = keys.start_key(call.tenant, caller, request.workflow, request.key)

@@ -6,7 +6,6 @@ from contextlib import suppress
 
 import msgspec
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict, Invalid, Overloaded
 from cellmesh.cell.client.people import Proof
@@ -45,7 +44,7 @@ from cellmesh.journal.store.contract import Modified, Unavailable
 START_SECONDS = 15.0
 
 
-@handles(ops.START)
+@handles
 async def start(call: Call, request: q.Start) -> Run:
     workflow = await workflow_of(call, request)
     if not request.anonymous and call.person is None and request.mock is None:
@@ -78,7 +77,7 @@ async def start(call: Call, request: q.Start) -> Run:
             traceparent=request.traceparent,
             hops=request.hops,
             notify_status=request.notify_status,
-            notify_variables=request.notify_variables,
+            notify_variables=tuple(request.notify_variables),
             substitutes=table,
         )
     except NotJson as error:
@@ -128,7 +127,7 @@ async def _require_room(call: Call, run: Summary) -> None:
             )
 
 
-@handles(ops.CANCEL)
+@handles
 async def cancel(call: Call, request: q.Cancel) -> Run:
     summary, record = await call.summary(request.run), Record(Kind.CANCEL, clock.now())
     try:
@@ -144,7 +143,7 @@ async def cancel(call: Call, request: q.Cancel) -> Run:
     return await reading.whole(call, summary)
 
 
-@handles(ops.SET_VARIABLE)
+@handles
 async def set_variable(call: Call, request: q.SetVariable) -> None:
     await call.summary(request.run)
     projected = await posting.load_state(call.storage, request.run)
@@ -154,7 +153,7 @@ async def set_variable(call: Call, request: q.SetVariable) -> None:
     )
 
 
-@handles(ops.SEND)
+@handles
 async def send(call: Call, request: q.Send) -> Sent:
     cause = {} if call.caller is None else {"caller": call.caller.name}
     name = request.id or os.urandom(12).hex()
@@ -168,13 +167,13 @@ async def send(call: Call, request: q.Send) -> Sent:
         raise Overloaded(str(error), "agent") from None
 
 
-@handles(ops.PAUSE)
+@handles
 async def pause(call: Call, request: q.Pause) -> Run:
     await _switch(call, await call.summary(request.run), Kind.PAUSE)
     return await reading.whole(call, await call.summary(request.run))
 
 
-@handles(ops.RELEASE)
+@handles
 async def release(call: Call, request: q.Release) -> Run:
     run, store = request.run, call.storage.store
     summary = await call.summary(run)

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client.errors import Overloaded
 from cellmesh.cell.client.inspection import (
     GetGraph,
@@ -42,19 +41,19 @@ _verifier = ThreadPoolExecutor(1, "verify")
 _places = threading.BoundedSemaphore(MAX_VERIFICATIONS)
 
 
-@handles(ops.GRAPH)
+@handles
 async def graph(call: Call, request: GetGraph) -> RunGraph:
     return _graph((await plan_of(call, request.run)).workflow.graph)
 
 
-@handles(ops.PAYLOADS)
+@handles
 async def payloads(call: Call, request: GetPayloads) -> list[Payload]:
     call.may_serve(await call.summary(request.run))
     journal = await call.storage.journal(request.run)
     return [] if journal is None else await asyncio.to_thread(_payloads, journal, request.node)
 
 
-@handles(ops.VERIFY)
+@handles
 async def verify(call: Call, request: Verify) -> Verification:
     if not _places.acquire(blocking=False):
         raise Overloaded(f"this cell is verifying {MAX_VERIFICATIONS} runs: try again shortly")

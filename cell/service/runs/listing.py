@@ -6,7 +6,6 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.views import Page, StepState
 from cellmesh.cell.service.calls import Call, handles
@@ -24,13 +23,13 @@ _LAST = "~"
 """Sorts after every character of a run's id."""
 
 
-@handles(ops.RUNS)
+@handles
 async def runs(call: Call, request: q.ListRuns) -> Page:
     found, cursor = await _page(call, request)
     return Page([views.run_view(call, summary) for summary in found], cursor)
 
 
-@handles(ops.INCIDENTS)
+@handles
 async def incidents(call: Call, request: q.ListIncidents) -> Page:
     found, cursor = await _page(
         call, q.ListRuns(status=Status.HELD, limit=request.limit, cursor=request.cursor)
@@ -90,7 +89,7 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     for by in (By.CORRELATION, By.LABEL, By.INITIATOR):
         if (value := getattr(request, by)) is not None:
             return [summaries.index(tenant, by, value)]
-    if request.status is not None and not (request.status is Status.COMPLETED and request.workflow):
+    if request.status is not None and not (request.status == Status.COMPLETED and request.workflow):
         return [summaries.index(tenant, By.STATUS, request.status)]
     if request.live:
         return [summaries.index(tenant, By.STATUS, status) for status in Status if not status.final]

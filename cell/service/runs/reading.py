@@ -6,11 +6,10 @@ from contextlib import aclosing, suppress
 
 from msgspec.structs import replace
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.client.views import Entry, Event, Run
-from cellmesh.cell.service.calls import Call, handles, streams
+from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import queued, views
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Status
@@ -33,7 +32,7 @@ MAX_PASSING = 100
 _GRAVITY = (Status.WAITING, Status.RUNNING, Status.PAUSED, Status.HELD)
 
 
-@handles(ops.GET)
+@handles
 async def get(call: Call, request: q.GetRun) -> Run:
     summary = await call.summary(request.run)
     run = await whole(call, summary)
@@ -43,7 +42,7 @@ async def get(call: Call, request: q.GetRun) -> Run:
     return replace(run, undelivered=remark.value.decode()) if remark else run
 
 
-@handles(ops.WAIT)
+@handles
 async def wait(call: Call, request: q.Wait) -> Run:
     run = request.run
     with suppress(TimeoutError):
@@ -62,13 +61,13 @@ async def wait(call: Call, request: q.Wait) -> Run:
     return await retrying(lambda: get(call, q.GetRun(run=run)))
 
 
-@handles(ops.VARIABLES)
+@handles
 async def variables(call: Call, request: q.GetVariables) -> dict[str, Json]:
     call.may_serve(await call.summary(request.run))
     return dict((await posting.load_state(call.storage, request.run)).run.variables)
 
 
-@handles(ops.EXPORT)
+@handles
 async def export(call: Call, request: q.Export) -> bytes:
     call.may_serve(await call.summary(request.run))
     journals = await exporting.export(call.storage, request.run)
@@ -79,12 +78,12 @@ async def export(call: Call, request: q.Export) -> bytes:
     return write_bundle(journals, call.storage.trust.revocations)
 
 
-@streams(ops.JOURNAL)
+@handles
 async def journal(call: Call, request: q.GetJournal) -> AsyncGenerator[Entry, None]:
     return _Reading(call, await call.summary(request.run)).stored()
 
 
-@streams(ops.FOLLOW)
+@handles
 async def follow(call: Call, request: q.Follow) -> AsyncGenerator[Event, None]:
     return _Reading(call, await call.summary(request.run)).followed(request.after)
 

@@ -4,7 +4,6 @@ import os
 
 from msgspec.structs import replace
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict, Invalid, NotFound, TooLarge
 from cellmesh.cell.client.views import Run, Scope
@@ -22,7 +21,7 @@ from cellmesh.dsl.values import NotJson
 from cellmesh.placement.ladder import Requirements
 
 
-@handles(ops.RERUN)
+@handles
 async def rerun(call: Call, request: q.Rerun) -> Run:
     require(call.caller, Scope.DRIVE, "rerunning a run")
     old = await call.summary(request.run)

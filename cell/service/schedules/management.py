@@ -78,12 +78,12 @@ async def skip_to(store: Store, now: int) -> None:
             await store.commit(writes(key, old, replace(old, schedule=moved)), [unchanged])
 
 
-@handles(wire.SCHEDULES)
+@handles
 async def schedules(call: Call, request: wire.ListSchedules) -> list[Schedule]:
     return [_decode(item.value).schedule async for item in scan(call.storage.store, _shelf(call.tenant))]
 
 
-@handles(wire.SAVE_SCHEDULE)
+@handles
 async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
     from cellmesh.cell.service.schedules.cron import Cron
 
@@ -108,7 +108,7 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
             return schedule
 
 
-@handles(wire.REMOVE_SCHEDULE)
+@handles
 async def remove(call: Call, request: wire.RemoveSchedule) -> None:
     store, key = call.storage.store, _shelf(call.tenant) + request.name
     while True:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import TypeVar, cast
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict, Invalid, Unproven
 from cellmesh.cell.client.people import vote_record
@@ -28,13 +27,13 @@ T = TypeVar("T", bound=Request)
 NEEDS_PERSON = "an approval needs the vote of a proven person"
 
 
-@handles(ops.BALLOT)
+@handles
 async def ballot(call: Call, request: q.GetBallot) -> Ballot:
     projected = await _voting(call, request.run)
     return ballot_of(projected, _step(projected, request.node, "an approval", WaitRequest, is_approval))
 
 
-@handles(ops.VOTE)
+@handles
 async def vote(call: Call, request: q.Vote) -> None:
     if request.signed is not None:
         record = proofs.opened(call.caller, request.signed, request.vote)
@@ -60,7 +59,7 @@ async def vote(call: Call, request: q.Vote) -> None:
     await posting.post(call.storage, projected, record)
 
 
-@handles(ops.SIGNAL)
+@handles
 async def signal(call: Call, request: q.Signal) -> None:
     projected = await _projected(call, request.run)
     waits = [each for each in projected.run.requests() if isinstance(each, WaitRequest)]
@@ -72,11 +71,11 @@ async def signal(call: Call, request: q.Signal) -> None:
     await posting.post(call.storage, projected, message_of(call, step, request.outcome, request.message))
 
 
-@handles(ops.RESOLVE)
+@handles
 async def resolve(call: Call, request: q.Resolve) -> None:
     projected = await _projected(call, request.run)
     step = _step(projected, request.node, "an incident", Incident, lambda _: True)
-    action, output = request.action.value, encode(request.output)
+    action, output = str(request.action), encode(request.output)
     record = Record(
         Kind.OPERATOR, clock.now(), step.path, step.attempt, action, None, driving.by(call), output
     )

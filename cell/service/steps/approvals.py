@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Unproven
 from cellmesh.cell.client.views import Approval, Approvals
@@ -28,7 +27,7 @@ MAX_EXAMINED = 200
 """Runs that one page looks at."""
 
 
-@handles(ops.APPROVALS)
+@handles
 async def approvals(call: Call, request: q.ListApprovals) -> Approvals:
     if (person := call.person) is None:
         raise Unproven("approvals are listed for a person: give the call a proof", "person")

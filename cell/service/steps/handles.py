@@ -2,7 +2,6 @@
 
 import hmac
 
-from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import NotFound
 from cellmesh.cell.client.views import Answer, Reply, StepView
@@ -25,7 +24,7 @@ from cellmesh.journal.records import Kind, Path, path_text
 _UNKNOWN = "no step has this handle: check that all of it was copied"
 
 
-@handles(ops.VIEW_STEP)
+@handles
 async def view(call: Call, request: q.ViewStep) -> StepView:
     try:
         projected, step = await _waiting(call, request.handle)
@@ -48,7 +47,7 @@ async def view(call: Call, request: q.ViewStep) -> StepView:
     )
 
 
-@handles(ops.ACCESS_STEP)
+@handles
 async def access(call: Call, request: q.AccessStep) -> Answer:
     try:
         projected, step = await _waiting(call, request.handle)
@@ -63,7 +62,7 @@ async def access(call: Call, request: q.AccessStep) -> Answer:
     return Answer(Reply.OPEN)
 
 
-@handles(ops.RESUME_STEP)
+@handles
 async def resume(call: Call, request: q.ResumeStep) -> Answer:
     signed = None if request.signed is None else proofs.opened(call.caller, request.signed, request.outcome)
     try:

@@ -140,7 +140,7 @@ async def test_a_handshake_announces_the_address_too(site, clerk):
         {"oldest_wire": remotes.OLDEST_WIRE, "wire": remotes.WIRE},
         "https://partner.example/back",
     )
-    await partner.call(remotes.HANDSHAKE, remotes.Handshake(**versions, presence_url=back))
+    await partner.call(remotes.Handshake(**versions, presence_url=back))
     assert str(await clerk.consent("partner")).startswith(back + "?state=s&code=")
 
 

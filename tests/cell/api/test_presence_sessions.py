@@ -9,7 +9,7 @@ from joserfc import jwk, jwt
 import cellmesh
 from cellmesh.cell.api.oidc import ProviderError, checked_claims
 from cellmesh.cell.api.settings import Provider, SignIn
-from cellmesh.cell.client.operations import OPERATIONS, PERSONAL
+from cellmesh.cell.client.operations import OPERATIONS
 from cellmesh.cell.config import ConfigError, configure
 from cellmesh.cell.service.steps import approvals
 from cellmesh.coordinator.runs import approvers as asking
@@ -107,7 +107,7 @@ async def test_without_scopes_a_person_reaches_no_run_of_another(site, clerk):
         path = operation.path.format_map(dict.fromkeys(operation.in_path, run))
         fields = {"vote": "approved"} if operation.name == "vote" else {}
         status, body = await clerk.call(operation.method, path, **fields)
-        assert status == (403 if operation.name not in PERSONAL else 404 if run in path else 200), path
+        assert status == (403 if not operation.personal else 404 if run in path else 200), path
         assert status != 200 or run not in repr(body)
 
 

@@ -82,7 +82,7 @@ async def test_the_receiver_checks_versions_and_announced_addresses(meshes, tmp_
     async with cellmesh.connect(far.url, client_id="near", client_secret=secret) as caller:
         for field, given in {"wire": {"oldest_wire": 2, "wire": 3}, **plain}.items():
             with pytest.raises(cellmesh.Invalid) as refusal:
-                await caller.call(wire.HANDSHAKE, wire.Handshake(**{"oldest_wire": 1, "wire": 1} | given))
+                await caller.call(wire.Handshake(**{"oldest_wire": 1, "wire": 1} | given))
             assert refusal.value.field == field
     assert await partners.listener(far.storage.store, "default", "near") == before
 
@@ -137,7 +137,7 @@ async def test_no_config_lets_a_browser_return_over_plain_http(tmp_path):
         secret = (tmp_path / "secret").read_text()
         async with cellmesh.connect(far.url, client_id="near", client_secret=secret) as caller:
             with pytest.raises(cellmesh.Invalid, match="presence_url must be an https"):
-                await caller.call(wire.HANDSHAKE, wire.Handshake(oldest_wire=1, wire=1, presence_url=plain))
+                await caller.call(wire.Handshake(oldest_wire=1, wire=1, presence_url=plain))
         assert (await far.client.callers())[0].presence_return is None
 
 

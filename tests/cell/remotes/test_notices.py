@@ -111,9 +111,7 @@ async def test_a_caller_that_hangs_delays_no_other(tmp_path):
         near.fault = hanging
         secret = (await far.client.add_caller("slow")).client_secret
         async with cellmesh.connect(far.url, client_id="slow", client_secret=secret) as slow:
-            await slow.call(
-                wire.HANDSHAKE, wire.Handshake(oldest_wire=1, wire=1, notice_url=f"{near.url}/stuck")
-            )
+            await slow.call(wire.Handshake(oldest_wire=1, wire=1, notice_url=f"{near.url}/stuck"))
             for _ in range(10):
                 await slow.start("quick")
         await until(lambda: stuck)
