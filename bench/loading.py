@@ -1,10 +1,9 @@
 """Processor time to load a document: `python -m bench.loading`."""
 
-import io
 import json
 import time
 
-from ruamel.yaml import YAML
+import yaml
 
 from cellmesh.dsl.load import load_text
 from cellmesh.executors.registry import NODE_TYPES
@@ -21,9 +20,7 @@ def document(size: int, chain: bool) -> dict:
 
 
 def as_yaml(data: dict) -> str:
-    text = io.StringIO()
-    YAML(typ="safe").dump(data, text)
-    return text.getvalue()
+    return yaml.dump(data, Dumper=yaml.CSafeDumper, default_flow_style=None)
 
 
 def seconds(text: str) -> float:

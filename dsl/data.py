@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TypeVar, cast
@@ -91,25 +92,19 @@ def parse_file(path: Path) -> Parsed:
 
 
 def parse_text(text: str, origin: str) -> Parsed:
-    """JSON if `origin` ends in .json or the text is a JSON map or list, and otherwise YAML."""
+    """Raises `DocumentError`. A file named .json must be JSON, and any other text may be YAML too."""
     _check_size(len(text), origin)
     text = text.removeprefix("\ufeff")
-    named_json = origin.lower().endswith(".json")
-    if named_json or text.lstrip().startswith(("{", "[")):
-        try:
-            return Parsed(
-                origin, *json_text.parse(text, origin), lambda wanted: json_text.locate(text, wanted)
-            )
-        except json_text.NotJsonText:
-            if named_json:
-                raise
+    try:
+        return Parsed(origin, *json_text.parse(text, origin), partial(json_text.locate, text))
+    except json_text.NotJsonText:
+        if origin.lower().endswith(".json"):
+            raise
 
     from cellmesh.dsl import yaml_text
 
     data, faults = yaml_text.parse(text, origin)
-    return Parsed(
-        origin, parse_value(data, origin).data, faults, lambda wanted: yaml_text.locate(text, wanted)
-    )
+    return Parsed(origin, parse_value(data, origin).data, faults, partial(yaml_text.locate, text))
 
 
 def parse_value(value: object, origin: str) -> Parsed:

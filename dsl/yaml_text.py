@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from ruamel.yaml import YAML, events
-from ruamel.yaml.error import YAMLError
+import yaml
+from yaml import events
 
 from cellmesh.dsl.faults import MAX_FAULTS, DocumentError, Fault, Place, Spots, quoted
 from cellmesh.dsl.values import MAX_DEPTH, MAX_INT_BITS, Json
@@ -29,48 +29,34 @@ _STARTS = (events.MappingStartEvent, events.SequenceStartEvent)
 _ENDS = (events.MappingEndEvent, events.SequenceEndEvent)
 _QUOTE = "put it in quotes if it is text"
 
-T = TypeVar("T")
-
 
 def parse(text: str, origin: str) -> tuple[Json, list[Fault]]:
     """The data, and the faults that did not stop it from being read."""
     try:
-        return _consume(text, lambda stream: _Reader(stream, origin).read())
-    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
-        # The parser raises the last three for an escape past Unicode and for an unknown %YAML version.
+        return _Reader(yaml.parse(text, yaml.CBaseLoader), origin).read()
+    except (yaml.YAMLError, UnicodeEncodeError) as error:
         raise DocumentError([_syntax_fault(error, text, origin)]) from None
 
 
 def locate(text: str, wanted: Set[Place]) -> Spots:
-    def find(stream: Iterator[Any]) -> Spots:
-        spots: Spots = {}
+    """The line and column of the key and of the value at each place, in a text that `parse` has read."""
+    stream = yaml.parse(text, yaml.CBaseLoader)
+    spots: Spots = {}
 
-        def visit(event: Any, place: Place, key: Any) -> None:
-            if place in wanted:
-                empty = isinstance(event, events.ScalarEvent) and not event.value
-                spots[place] = (_spot(key), _spot(key if empty else event))
-            if isinstance(event, _STARTS):
-                for index, child in enumerate(_until_end(stream)):
-                    if isinstance(event, events.MappingStartEvent):
-                        visit(next(stream), (*place, getattr(child, "value", "")), child)
-                    else:
-                        visit(child, (*place, index), child)
+    def visit(event: Any, place: Place, key: Any) -> None:
+        if place in wanted:
+            empty = isinstance(event, events.ScalarEvent) and not event.value
+            spots[place] = (_spot(key), _spot(key if empty else event))
+        if isinstance(event, _STARTS):
+            for index, child in enumerate(_until_end(stream)):
+                if isinstance(event, events.MappingStartEvent):
+                    visit(next(stream), (*place, getattr(child, "value", "")), child)
+                else:
+                    visit(child, (*place, index), child)
 
-        for event in stream:
-            if isinstance(event, events.NodeEvent):
-                visit(event, (), event)
-                break
-        return spots
-
-    return _consume(text, find)
-
-
-def _consume(text: str, use: Callable[[Iterator[Any]], T]) -> T:
-    # The C parser is over ten times faster, but refuses some of YAML 1.2, such as `[role:finance]`.
-    try:
-        return use(YAML(typ="safe").parse(text))
-    except YAMLError:
-        return use(YAML(typ="safe", pure=True).parse(text))
+    if top := next((event for event in stream if isinstance(event, events.NodeEvent)), None):
+        visit(top, (), top)
+    return spots
 
 
 def _until_end(stream: Iterator[Any]) -> Iterator[Any]:
@@ -203,15 +189,17 @@ class _Reader:
 
 def _syntax_fault(error: Any, text: str, origin: str) -> Fault:
     if hasattr(error, "character"):
-        before = text[: error.position]
+        before = text.partition(chr(error.character))[0]
         line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
         message = f"the control character U+{error.character:04X} is not allowed"
         return Fault(origin, line, column, message, "remove it, and save the file as UTF-8")
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         return Fault(origin, 0, 0, f"not valid YAML: {str(error)[:200]}")
-    start = mark.index - mark.column
-    written = text[start : mark.index + 200].partition("\n")[0]
+    if "nesting depth" in error.problem:  # The parser looks ahead, and can meet its own limit before ours.
+        return Fault(origin, mark.line + 1, mark.column + 1, f"nested more than {MAX_DEPTH} deep")
+    lines = [*text.splitlines(), "", ""][: mark.line + 1]
+    written = lines[-1][: mark.column + 200]
     opening = written.rfind("${{", 0, mark.column + 3)
     if opening >= 0 and not re.search("[\"']", written[:opening].rpartition(": ")[2]):
         inner, closed, _ = written[opening:].partition("}}")
@@ -223,11 +211,13 @@ def _syntax_fault(error: Any, text: str, origin: str) -> Fault:
     hint = ""
     if "\t" in written[: mark.column + 1]:
         hint = "use spaces, not tabs"
-    elif "\xa0" in text[: start + len(written)]:
-        line = text.count("\n", 0, text.rindex("\xa0", 0, start + len(written))) + 1
-        hint = f"line {line} has a no-break space, which YAML does not take as a space"
+    elif spaced := [number for number, each in enumerate(lines, 1) if "\xa0" in each]:
+        hint = f"line {spaced[-1]} has a no-break space, which YAML does not take as a space"
+    elif error.context in ("while scanning an anchor", "while scanning an alias"):
+        hint = "a name after & or * has only the letters A to Z, digits, - and _; put text in quotes"
     elif error.context_mark is not None and error.context_mark.line != mark.line:
         hint = f"check the indentation, quotes and brackets from line {error.context_mark.line + 1}"
-    elif ": " in written:
-        hint = "put a value in quotes if it holds ': ' or starts with punctuation"
-    return Fault(origin, mark.line + 1, mark.column + 1, f"not valid YAML: {str(error.problem)[:200]}", hint)
+    elif ":" in written:
+        hint = "put a value in quotes if it holds ': ', ends in ':' or starts with punctuation"
+    problem = error.problem.replace("character that", f"the character {written[mark.column :][:1]!r} that")
+    return Fault(origin, mark.line + 1, mark.column + 1, f"not valid YAML: {problem}", hint)

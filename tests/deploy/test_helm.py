@@ -6,8 +6,8 @@ from urllib.request import Request
 
 import pytest
 import trustme
+import yaml
 from kubernetes_validate import ValidationError, validate
-from ruamel.yaml import YAML
 
 from cellmesh.cell.config import configure
 from tests.support.cli import environment
@@ -35,7 +35,7 @@ def template(*flags, status=0):
 
 
 def render(*flags):
-    documents = filter(None, YAML(typ="safe").load_all(template(*flags).stdout))
+    documents = filter(None, yaml.safe_load_all(template(*flags).stdout))
     return {(each["kind"], each["metadata"]["name"]): each for each in documents}
 
 

@@ -21,12 +21,11 @@ def saved(tmp_path):
     return save
 
 
-# The second value is one that only the slower of the two YAML parsers accepts.
-@pytest.mark.parametrize("extra", ["plain", "[role:finance]"])
 @pytest.mark.parametrize(
     ("written", "value"),
     [
         *((text, text) for text in ["on", "no", "NO", "10:30", "2026-01-02", "1_000", "0b1", "=", "é"]),
+        ("[role:finance, http://host/a?b=1]", ["role:finance", "http://host/a?b=1"]),
         ("~", None),
         ("True", True),
         ("-12", -12),
@@ -39,8 +38,8 @@ def saved(tmp_path):
         ("123456789012345678901234567890", 123456789012345678901234567890),
     ],
 )
-def test_scalars_follow_yaml_1_2(saved, written, value, extra):
-    found = read_data(saved(f"\ufeffa: {written}\r\nb: {extra}  \r\n"))["a"]
+def test_scalars_follow_yaml_1_2(saved, written, value):
+    found = read_data(saved(f"\ufeffa: {written}\r\nb: plain  \r\n"))["a"]
     assert (found, type(found)) == (value, type(value))
 
 
@@ -87,6 +86,9 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" fo
         ("f.yaml", "a: 1\n---\nb: 2", 3, "second YAML document"),
         ("f.yaml", "%YAML 1.1\n---\na: on", 1, "YAML 1.2"),
         ("f.yaml", "a: &a [*a]", 1, "anchor"),
+        ("f.yaml", "a: é\nb: &x.y 1", 2, "digits, - and _"),
+        ("f.yaml", "a: é\nb: {c:, d: 1}", 2, "ends in ':'"),
+        ("f.yaml", "```yaml\na: 1", 1, "'`'"),
         ("f.yaml", "a:\n\tb: 1", 2, "tabs"),
         ("f.yaml", "a:\xa01\nb: 2", 2, "line 1 has a no-break space"),
         ("f.yaml", "a: 1\nb: \x07", 2, "U+0007"),

@@ -7,12 +7,12 @@ import subprocess
 from contextlib import asynccontextmanager
 
 import aiohttp
+import yaml
 from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
 from msgspec import structs
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
-from ruamel.yaml import YAML
 
 from cellmesh.cell.telemetry import counts
 from cellmesh.cell.telemetry.logs import JsonLines
@@ -122,7 +122,7 @@ async def test_a_cell_serves_its_metrics_and_every_one_that_the_alerts_and_the_m
         assert PAYLOAD not in found.text and held not in found.text
 
         names = {sample.name for sample in found.samples}
-        rules = YAML(typ="safe").load(ALERTS)["groups"][0]["rules"]
+        rules = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
         assert {name for rule in rules for name in re.findall(r"cellmesh_\w+", rule["expr"])} <= names
         listed = set(re.findall(r"`(cellmesh_[a-z_]+)`", (ROOT / "docs/telemetry.md").read_text()))
         assert listed == {re.sub("_(bucket|sum|count)$", "", name) for name in names if "orders" not in name}
