@@ -68,7 +68,7 @@ class LocalChild(RequestFrame):
         if details.read(record, ChildNews).run != run:
             raise Declined(f"the step waits for the child {run}")
         if record.kind is Kind.VARIABLE:
-            set_variables(state, record, self.child.detail.live_variables)
+            set_variables(state, record, self._node(state), self.child.detail.live_variables)
         elif record.kind is Kind.CHILD_ENDED:
             self._ended(state, record)
         else:

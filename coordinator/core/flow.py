@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.state import STOPPED, Frame, Route, State
 from cellmesh.coordinator.core.step import Step
-from cellmesh.coordinator.core.tally import BLOCKED, DEAD, Call, Closed, Tally
+from cellmesh.coordinator.core.tally import BLOCKED, DEAD, Call, Closed, GraphProgress, Tally
 from cellmesh.dsl.expr import ExpressionError, Template
-from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Address, Edge, Graph, Node
+from cellmesh.dsl.model import DEFAULT, ERROR, OK, TIMEOUT, Edge, Graph, Node
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.machine import (
     CANCELLED,
@@ -24,8 +24,7 @@ from cellmesh.executors.machine import (
 from cellmesh.journal.records import Kind, Path, path_text
 
 
-class Flow(Frame):
-    address: Address
+class Flow(GraphProgress):
     outer: Captured
     memory: int
     left: int
@@ -34,13 +33,12 @@ class Flow(Frame):
     errors: dict[str, Json] = {}
     tallies: dict[str, Tally] = {}
     running: dict[str, int] = {}
-    called: dict[str, bool] = {}
-    """Nodes that run or are skipped, whatever their other edges may still bring. True once it is skipped."""
-    failed: list[str] = []
     handlers: dict[str, tuple[Result, int]] = {}
     """By node, a bad outcome and how many of the nodes that it led to may still run."""
     handled: dict[str, list[str]] = {}
     """By node, those whose bad outcomes led to it."""
+    led_to: dict[str, list[str]] = {}
+    """By merge that has ended, the nodes that it led to, which handle what it was to handle."""
     absorbed: list[str] = []
     tokens: int = 0
     failure: Result | None = None
@@ -48,7 +46,9 @@ class Flow(Frame):
 
     @staticmethod
     def start(state: State, graph: Graph, parent: int, path: Path, outer: Names, memory: int) -> "Flow":
-        flow = Flow(state.next_id(), parent, path, graph.address, Captured(outer), memory, len(graph.nodes))
+        flow = Flow(
+            state.next_id(), parent, path, graph.address, {}, [], Captured(outer), memory, len(graph.nodes)
+        )
         for name, edges in graph.incoming.items():
             if not edges:
                 flow.called[name] = False
@@ -69,7 +69,10 @@ class Flow(Frame):
             self._finish_if_over(state)
         elif result.fault and result.outcome == CANCELLED:
             # Dropping the branch of a gate must not become a way around it.
-            self._leave(state, node.id, [], DEAD if cast(Executor, node.settings).overridable else BLOCKED)
+            closed = DEAD if cast(Executor, node.settings).overridable else BLOCKED
+            tried = cast(Step, child).attempt and node.id not in self._graph(state).racers
+            if dropped := closed if tried else self._drop_handler(state, node.id, closed):
+                self._leave(state, node.id, [], dropped)
         elif memory is not None and child.path in memory.routes:
             self._retrace(state, node, memory.routes[child.path])
         else:
@@ -110,33 +113,66 @@ class Flow(Frame):
             return
         state.emit(Kind.SKIPPED, self._path_of(name), outcome="blocked" if closed.blocked else None)
         self.called[name] = True
-        for source in self.handled.pop(name, ()):
-            result, left = self.handlers.pop(source)
-            if left > 1:
-                self.handlers[source] = result, left - 1
-            elif self._absorbs(state, source, result):
-                closed = Closed(True, result)
-            else:
-                self._unhandled(state, source, result, name)
-                return
-        self._leave(state, name, [], closed)
+        if dropped := self._drop_handler(state, name, closed):
+            self._leave(state, name, [], dropped)
 
     def _await_handlers(self, state: State, name: str, result: Result, taken: list[Edge]) -> bool:
         """A bad outcome is handled only if a node that it leads to runs. False if none of them can."""
         if state.origin.format == 1:
             return bool(taken)
-        if targets := dict.fromkeys(edge.target for edge in taken if not self.called.get(edge.target)):
-            self.handlers[name] = result, len(targets)
-            for target in targets:
-                self.handled.setdefault(target, []).append(name)
-        return bool(targets)
+        usual = {edge.target for edge in self._graph(state).outgoing[name] if edge.case in (None, OK)}
+        if any(edge.target in usual for edge in taken):  # The run goes the same way whatever the outcome.
+            return True
+        self.handlers[name] = result, 0
+        return self._add_handlers(name, [edge.target for edge in taken]) > 0
+
+    def _add_handlers(self, source: str, targets: list[str]) -> int:
+        """Gives how many there now are."""
+        result, count = self.handlers[source]
+        pending, seen = list(targets), set()
+        while pending:
+            if (target := pending.pop()) in seen or self.called.get(target):
+                continue
+            seen.add(target)
+            if target in self.led_to:
+                pending += self.led_to[target]
+            else:
+                self.handled.setdefault(target, []).append(source)
+                count += 1
+        self.handlers[source] = result, count
+        return count
+
+    def _drop_handler(self, state: State, name: str, closed: Closed) -> Closed | None:
+        """The node handles nothing. Gives how its edges close, or None if that ends the pass."""
+        for source in self.handled.pop(name, ()):
+            result, left = self.handlers[source]
+            self.handlers[source] = result, left - 1
+            if left > 1:
+                continue
+            if name not in self._graph(state).racers or not self._absorbs(state, source, result):
+                self._unhandled(state, source, result, name)
+                return None
+            closed = Closed(True, result)
+        return closed
+
+    def _depart(self, state: State, node: Node, result: Result, taken: list[Edge]) -> None:
+        """A merge with edges handles nothing itself, but passes that on to the nodes that it leads to."""
+        closed: Closed | None = BLOCKED if result.fault else DEAD
+        if closed is DEAD and node.settings.merge() and self._graph(state).outgoing[node.id]:
+            self.led_to[node.id] = targets = [edge.target for edge in taken]
+            for source in self.handled.get(node.id, ()):
+                self._add_handlers(source, targets)
+            closed = self._drop_handler(state, node.id, DEAD)
+        if closed is not None:
+            self._leave(state, node.id, taken, closed)
 
     def _unhandled(self, state: State, name: str, result: Result, handler: str) -> None:
         if (memory := state.memories.get(self.memory)) is not None:
             # Another attempt of the node around it must try the step again.
             memory.results.pop(self._path_of(name), None)
             memory.routes.pop(self._path_of(name), None)
-        self._abort(state, replace(result, error=f"{result.error} (its handler {handler!r} was skipped)"))
+        missed = "led to no other node" if handler in self.led_to else "was skipped"
+        self._abort(state, replace(result, error=f"{result.error} (its handler {handler!r} {missed})"))
 
     def _absorbs(self, state: State, name: str, result: Result) -> bool:
         if absorbs := name in self._graph(state).racers and result.outcome in (ERROR, TIMEOUT):
@@ -153,7 +189,7 @@ class Flow(Frame):
             state.vars = {**state.vars, **route.variables}
         if result.fault:
             self._await_handlers(state, node.id, result, taken)
-        self._leave(state, node.id, taken, BLOCKED if result.fault else DEAD)
+        self._depart(state, node, result, taken)
 
     def _route(self, state: State, node: Node, result: Result, faulted: bool = False) -> None:
         path, edges = self._path_of(node.id), self._graph(state).outgoing[node.id]
@@ -178,7 +214,7 @@ class Flow(Frame):
                 memory.routes[path] = Route(
                     result, [at for at, edge in enumerate(edges) if edge in chosen], written
                 )
-            self._leave(state, node.id, taken, BLOCKED if result.fault else DEAD)
+            self._depart(state, node, result, taken)
         elif self._absorbs(state, node.id, result):
             self._leave(state, node.id, [], Closed(True, result))
         else:

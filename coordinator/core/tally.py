@@ -1,11 +1,19 @@
-"""When a node's incoming edges let it run."""
+"""Which nodes of a graph have been called on, and when a node's incoming edges let it run."""
 
 from enum import Enum, auto
 
 from msgspec import Struct
 
-from cellmesh.dsl.model import Merge
+from cellmesh.coordinator.core.state import Frame
+from cellmesh.dsl.model import Address, Merge
 from cellmesh.executors.machine import Result
+
+
+class GraphProgress(Frame):
+    address: Address
+    called: dict[str, bool]
+    """Nodes that run or are skipped, whatever their other edges may still bring. True once it is skipped."""
+    failed: list[str]
 
 
 class Closed(Struct, frozen=True):

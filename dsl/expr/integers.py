@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cellmesh.dsl.expr import tree as t
-
-MAX_EXACT = 2**53
-"""Up to here a double holds every integer."""
+from cellmesh.dsl.expr.kinds import INT_MAX
 
 _COUNTERS = frozenset({"index", "iteration"})
 _GIVE_INTEGERS = ("int", "uint", "size", ".size", ".indexOf", ".lastIndexOf", "lists.range")
@@ -47,7 +45,7 @@ def reads_data(tree: t.Tree) -> bool:
 
 def as_integer(value: Any) -> Any:
     """A whole double as the integer that it equals. Any other value is left alone."""
-    return int(value) if type(value) is float and value.is_integer() and abs(value) <= MAX_EXACT else value
+    return int(value) if type(value) is float and value.is_integer() and abs(value) <= INT_MAX else value
 
 
 def respelt(value: Any) -> Any:

@@ -91,3 +91,33 @@ def test_validate_names_the_shape_and_its_fix(tmp_path):
 def test_a_handler_may_also_wait_for_a_step_that_always_comes(tmp_path):
     text = STEPS + "edges: [{from: b, to: a}, {from: b, to: alert}, {from: a, to: alert, case: error}]"
     assert load_file(write(tmp_path, text), NODE_TYPES).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("last", "status"),
+    [
+        ("{from: either, to: alert, when: 'false'}", "failed"),
+        ("{from: either, to: alert}\n  - {from: b, to: alert, case: timeout}", "failed"),
+        ("{from: either, to: alert, when: 'false'}\n  - {from: a, to: either}", "completed"),
+    ],
+)
+async def test_a_join_leaves_a_failure_to_what_follows_unless_it_is_ignored_on_purpose(bench, last, status):
+    run = await bench.run(JOINED.replace("{from: either, to: alert}", last), {"a": True, "b": False})
+    assert run.status == status
+
+
+async def test_a_failure_whose_handler_loses_a_race_is_listed_as_absorbed(bench):
+    run = await bench.run(
+        """
+        nodes:
+          a: {type: skill, skill: fail}
+          alert: {type: skill, skill: echo, delay: 1h}
+          b: {type: inbox, agent: desk, timeout: 1s}
+          first: {type: join, strategy: any, rest: cancel}
+        edges:
+          - {from: a, to: alert, case: error}
+          - {from: alert, to: first}
+          - {from: b, to: first, case: timeout}
+        """
+    )
+    assert (run.status, [each.node for each in run.tolerated]) == ("completed", ["a"])

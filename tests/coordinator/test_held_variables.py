@@ -98,3 +98,55 @@ def test_replay_refuses_a_journal_that_has_such_a_write(tmp_path):
         replay.feed(record)
     with pytest.raises(Divergence, match="'amount' cannot change"):
         replay.feed(Record(Kind.VARIABLE, 2, payload=b'{"amount": 60000}'))
+
+
+SHOWS_INPUT = 'type: human_approval, approvers: [ann], title: "Refund ${{ input.amount }}"'
+COPY = '{amount: "${{ input.amount }}", note: none}'
+WAYS_ROUND = {
+    "the control sets it": f"first: {{type: parallel}}\n  then: {{{SHOWS_INPUT}, set: {{amount: 600}}}}",
+    "it is a copy of what is shown": f"first: {{type: parallel, set: {COPY}}}\n  then: {{{SHOWS_INPUT}}}",
+    "it mirrors a child's": "first: {type: parallel}\n"
+    "  then: {type: subgraph, workflow: child.yaml, live_variables: [amount]}",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_ROUND)
+async def test_a_copy_of_what_is_approved_is_held_too(bench, way):
+    write(bench.folder, "nodes: {review: {type: human_approval, approvers: [ann]}}", "child")
+    run = await bench.start(
+        f"nodes:\n  {WAYS_ROUND[way]}\nedges: [{{from: first, to: then}}]", {"amount": 600}
+    )
+    await bench.step(run, "child" if "child" in way else "approval")
+    with pytest.raises(cellmesh.Conflict, match="'amount' cannot change"):
+        await bench.client.set_variable(run, "amount", 60000)
+    await bench.client.set_variable(run, "note", "called them")
+
+
+async def test_a_variable_is_held_from_when_a_step_reads_it_for_a_later_control(bench):
+    text = AROUND.replace("CONTROL", PASSING["through a node"].replace("gate,", "gate, delay: 1h,"))
+    run = await bench.start(text)
+    await bench.step(run, "sleeping")
+    with pytest.raises(cellmesh.Conflict, match="'amount' cannot change"):
+        await bench.client.set_variable(run, "amount", 60000)
+
+
+async def test_a_variable_that_led_the_run_past_an_approval_is_held(bench):
+    run = await bench.start(
+        """
+        nodes:
+          quote: {type: parallel, set: {amount: 600}}
+          large: {type: conditional, if: vars.amount > 1000}
+          review: {type: human_approval, approvers: [ann]}
+          routed: {type: join, strategy: any}
+          pay: {type: inbox, agent: desk}
+        edges:
+          - {from: quote, to: large}
+          - {from: large, to: review, case: true}
+          - {from: large, to: routed, case: false}
+          - {from: review, to: routed}
+          - {from: routed, to: pay}
+        """
+    )
+    await bench.step(run, "message")
+    with pytest.raises(cellmesh.Conflict, match="'amount' cannot change"):
+        await bench.client.set_variable(run, "amount", 60000)

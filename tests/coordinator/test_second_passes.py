@@ -101,8 +101,8 @@ async def test_a_step_in_doubt_that_an_operator_failed_is_held_again(site):
     run = await site.start(in_doubt_then_retried(1))
     await site.reached(run, "held")
     await site.client.resolve(run, "fail")
-    await site.reached(run, "timer")
-    assert ((await site.client.wait(run, PATIENCE)).status, site.calls) == ("held", ["pay", "other"])
+    await site.reached(run, "held", 2)
+    assert ((await site.client.get(run)).status, site.calls) == ("held", ["pay", "other"])
 
 
 PAY = {"output": {"calls": [{"name": "bank_pay", "arguments": {}}]}}

@@ -103,7 +103,11 @@ async def test_its_mesh_runs_a_workflow_and_loses_no_run_in_a_rolling_restart(st
     services, folder = rendered(), stage.folder
     boxes = up(stage, services)
     first = boxes["cell-1"]
-    keys = {file: file.read_bytes() for file in (folder / "home").rglob("*") if file.is_file()}
+    keys = {
+        file: file.read_bytes()
+        for file in (folder / "home").rglob("*")
+        if file.is_file() and "marks" not in file.parts
+    }
     assert folder / "home/root.key" not in keys
     started = first.run(["cellmesh", "start", "/etc/cellmesh/hello.yaml", "--json"]).stdout
     assert "Hello, mesh, from cell-" in first.run(["cellmesh", "wait", json.loads(started)["run"]]).stdout
@@ -161,4 +165,8 @@ async def test_its_mesh_runs_a_workflow_and_loses_no_run_in_a_rolling_restart(st
     ran = Counter((effect["run"], effect["node"]) for effect in effects())
     assert ran == {(run, node): 1 for run in load.runs for node in ("one", "two", "three")}
     # The cells' home is mounted read-only.
-    assert keys == {file: file.read_bytes() for file in (folder / "home").rglob("*") if file.is_file()}
+    assert keys == {
+        file: file.read_bytes()
+        for file in (folder / "home").rglob("*")
+        if file.is_file() and "marks" not in file.parts
+    }

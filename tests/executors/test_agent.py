@@ -29,12 +29,12 @@ def play(answers, **settings):
     """Drive the machine with these results, all of which it must ask for. Gives its end and its commands."""
     agent = Agent(model="small", prompt=Template("Order ${{ input.order }}"), **settings)
     turn = type("Turn", (), {"arguments": agent.arguments(None, {"input": {"order": "A-7"}})})
-    machine = agent.run(turn)
-    commands = [next(machine)]
-    commands += [machine.send(answer) for answer in answers[:-1]]
-    with pytest.raises(StopIteration) as ended:
-        machine.send(answers[-1])
-    return ended.value.value, commands
+    moved, commands = agent.start(turn), []
+    for answer in answers:
+        commands.append(moved.command)
+        moved = agent.resume(turn, moved.state, answer)
+    assert isinstance(moved, Result)
+    return moved, commands
 
 
 def told(command):
