@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from functools import cache
 from itertools import islice
-from typing import Any
+from typing import Any, TypeGuard
 
 from msgspec import Struct
 
@@ -68,7 +68,7 @@ def classify(error: BaseException, package: str = "") -> Failure:
                 wait = max((_retry_after(each) for each in found), default=0) if cls is Transient else 0
                 return Failure(kind, _bounded(text), wait, formatted(error))
         asyncio = sys.modules.get("asyncio")
-        cancelled = asyncio is not None and isinstance(error, asyncio.CancelledError)
+        cancelled = asyncio is not None and issubclass(type(error), asyncio.CancelledError)
         kind = FailureKind.CANCELLED if cancelled else FailureKind.TRANSIENT
         return Failure(kind, summary(error, package), 0, formatted(error))
     except BaseException:
@@ -87,7 +87,7 @@ def summary(error: BaseException, package: str = "") -> str:
     with suppress(Exception):
         notes: Any = shown.__notes__
         said += "".join(f"; {_text(note)}" for note in islice([notes] if type(notes) is str else notes, 10))
-    if isinstance(error, BaseExceptionGroup) and len(error.exceptions) > 1:
+    if _is_group(error) and len(error.exceptions) > 1:
         said += f"; and {len(error.exceptions) - 1} more"
     return _bounded(said)
 
@@ -121,7 +121,7 @@ def _stated(error: BaseException) -> Iterator[BaseException]:
             if is_wrapped or issubclass(type(each), Uncertain):
                 yield each
             continue
-        members = each.exceptions if isinstance(each, BaseExceptionGroup) else _slot(each, "args")
+        members = each.exceptions if _is_group(each) else _slot(each, "args")
         inner = [_slot(each, "__cause__"), *(m for m in members if issubclass(type(m), BaseException))]
         pending.append((_slot(each, "__context__"), False))
         pending += [(member, is_wrapped) for member in reversed(inner)]
@@ -132,12 +132,13 @@ def _slot(error: BaseException, name: str) -> Any:
     return getattr(BaseException, name).__get__(error)
 
 
-def _is_group(error: BaseException) -> bool:
+def _is_group(error: BaseException) -> TypeGuard[BaseExceptionGroup[BaseException]]:
+    """`isinstance` would read an attribute, which an odd exception may refuse."""
     return issubclass(type(error), BaseExceptionGroup)
 
 
 def _first(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
+    while _is_group(error):
         error = error.exceptions[0]
     return error
 
@@ -161,9 +162,10 @@ def _place(error: BaseException, package: str) -> str:
     place, is_users = "", False
     for frame, line in traceback.walk_tb(_slot(error, "__traceback__")):
         file = frame.f_code.co_filename
-        if file.startswith((_OURS, "<")):
+        top = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if file.startswith((_OURS, "<frozen", "<string")) or top == "importlib":
             continue
-        own = str(frame.f_globals.get("__name__")).partition(".")[0] == package or not is_library(file)
+        own = top == package or not (file.startswith("<") or is_library(file))
         if own or not is_users:
             place, is_users = f"{os.path.basename(file)}, line {line}", own
     return place

@@ -39,24 +39,22 @@ def load(sources: Iterable[Source] | Source) -> SkillSet:
     names = [os.fspath(each) for each in given if is_name(each)]
     modules = iter(imported(names))
     roots = [next(modules) if is_name(each) else each for each in given]
-    found: list[_Found] = []
+    found: dict[str, list[_Found]] = {}
     for source, root in zip(given, roots, strict=True):
         own = _in_module(root) if isinstance(root, ModuleType) else list(_skills(root))
         if not own and callable(root):
             own = [(root, Mark(own_name(root)))]
         if not own and not _lifespans([root]):
             raise SkillError(f"{source} has no skills: {_remedy(root)}")
-        found += [each for each in own if not any(_is_same(each, other) for other in found)]
-    skills = SkillSet(found)
+        for function, mark in own:
+            if all(function != other for other, _ in found.setdefault(mark.name, [])):
+                found[mark.name].append((function, mark))
+    skills = SkillSet([each for namesakes in found.values() for each in namesakes])
     for skill in skills.values():
         roots += [each.__self__ for each in skill.signature.layers if isinstance(each, MethodType)]
         roots += [*skill.signature.layers, sys.modules.get(skill.module)]
     skills.lifespans = _lifespans(roots)
     return skills
-
-
-def _is_same(one: _Found, other: _Found) -> bool:
-    return one[1].name == other[1].name and one[0] == other[0]
 
 
 def _in_module(module: ModuleType) -> list[_Found]:

@@ -31,9 +31,9 @@ def imported(names: Sequence[str]) -> list[ModuleType]:
     for folder in [*folders, Path.cwd()] if targets else ():
         _make_importable(folder)
     importlib.invalidate_caches()
+    targets = [each if each.file is None else _freely_named(each, each.file) for each in targets]
     for target in targets:
         if target.file is not None:
-            _refuse_taken_name(target, target.file)
             _refuse_hidden_neighbours(target, target.file)
     modules = [_import(target) for target in targets]
     for target, module in zip(targets, modules, strict=True):
@@ -86,14 +86,20 @@ def _import(target: _Target) -> ModuleType:
         raise SkillError(f"cannot load the skills in {target.given}: {cause}") from error
 
 
-def _refuse_taken_name(target: _Target, file: Path) -> None:
+def _freely_named(target: _Target, file: Path) -> _Target:
+    """If `steps` is taken, billing/steps.py is still `billing.steps` from the working folder."""
     name = target.module.partition(".")[0]
     own = target.root / file.relative_to(target.root).parts[0]
-    if other := _rival(name, own):
-        raise SkillError(
-            f"cannot load the skills in {target.given}: the module name {name!r} is taken by {other}. "
-            f"Rename {own.name}, or put it in a package (a folder with an __init__.py) of another name"
-        )
+    if (other := _rival(name, own)) is None:
+        return target
+    folders = file.parent.relative_to(Path.cwd()).parts if file.is_relative_to(Path.cwd()) else ()
+    is_free = folders and "." not in "".join(folders) and _rival(folders[0], Path(folders[0])) is None
+    if own == file and is_free:
+        return target._replace(module=".".join([*folders, name]))
+    raise SkillError(
+        f"cannot load the skills in {target.given}: the module name {name!r} is taken by {other}. "
+        f"Rename {own.name}, or put it in a package (a folder with an __init__.py) of another name"
+    )
 
 
 def _refuse_hidden_neighbours(target: _Target, file: Path) -> None:
@@ -103,7 +109,8 @@ def _refuse_hidden_neighbours(target: _Target, file: Path) -> None:
         importer = pending.pop()
         for level, name in _imports(importer):
             top = name.partition(".")[0]
-            for folder in importer.parents[level - 1 : level] if level else {target.root, file.parent}:
+            nearest = target.root if _module_file(target.root, top) else file.parent
+            for folder in importer.parents[level - 1 : level] if level else [nearest]:
                 own = _module_file(folder, top)
                 other = None if level or own is None or own == importer else _rival(top, own)
                 # Inside a package, `import json` means the library even beside a json.py.
