@@ -95,12 +95,16 @@ class MeshBlobs:
             await self.direct.delete(name)
         await self._keep(name, data)
 
-    async def deposit(self, name: str, data: bytes) -> None:
-        """For what is then deleted from the store. It returns only if the mesh's blob store has the data."""
+    async def place(self, name: str, data: bytes) -> None:
+        """Into the mesh's blob store, and never into the store."""
         if not await self.writable():
             raise Unavailable(LOST)
         await self.direct.put(name, data)
         await self._require_seen()
+
+    async def deposit(self, name: str, data: bytes) -> None:
+        """For what is then deleted from the store. It returns only if the mesh's blob store has the data."""
+        await self.place(name, data)
         if await self.direct.get(name) != data:
             raise Unavailable(f"{name} did not read back as it was written: check the blob store")
 
