@@ -10,7 +10,7 @@ from cellmesh.journal import entries
 from cellmesh.journal.bundles import Journal
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.entries import Body
-from cellmesh.journal.records import path_text
+from cellmesh.journal.records import Path, path_text
 
 MIN_COPY_LENGTH = 4
 """A shorter text or number would be found by chance in almost any payload."""
@@ -36,6 +36,12 @@ class Selection(Struct, frozen=True):
     """By run, the entries whose payloads go."""
     fixed: list[str]
     """The runs in which one of the texts is also in an entry's body or a document, and so stays."""
+    needles: frozenset[bytes] = frozenset()
+    """The texts and copies that were looked for, as JSON spells them."""
+
+    def matches(self, text: str) -> bool:
+        """For what is kept beside the payloads, such as a log. It may quote JSON, or have the plain text."""
+        return _holds(_spelt(text), self.needles) or _holds(text.encode(errors="replace"), self.needles)
 
     def applied(self, journal: Journal) -> Journal:
         return journal.redacting(self.entries.get(journal.run, ()))
@@ -57,7 +63,9 @@ def select(journals: Sequence[Journal], choice: Choice) -> Selection:
         raise Malformed(
             f"entry {min(missing)} has no payload to redact: `cellmesh journal` lists the entries"
         )
-    if missing_nodes := set(choice.nodes) - {name for each in payloads for name in _names(each.body)}:
+    if missing_nodes := set(choice.nodes) - {
+        name for each in payloads for name in step_names(each.body.path)
+    }:
         raise Malformed(f"no step {min(missing_nodes)!r} has a payload: `cellmesh journal` lists the steps")
 
     needles = {_spelt(text) for text in choice.texts}
@@ -66,7 +74,7 @@ def select(journals: Sequence[Journal], choice: Choice) -> Selection:
         for each in payloads
         if choice.everything
         or (each.run == journals[0].run and each.body.seq in choice.entries)
-        or not set(choice.nodes).isdisjoint(_names(each.body))
+        or not set(choice.nodes).isdisjoint(step_names(each.body.path))
         or _holds(each.json, needles)
     ]
     if choice.copies and not choice.everything:
@@ -79,7 +87,8 @@ def select(journals: Sequence[Journal], choice: Choice) -> Selection:
     for each in picked:
         if each.json:
             chosen.setdefault(each.run, []).append(each.body.seq)
-    return Selection(chosen, [journal.run for journal in journals if _fixed(journal, choice.texts)])
+    fixed = [journal.run for journal in journals if _fixed(journal, choice.texts)]
+    return Selection(chosen, fixed, frozenset(needles))
 
 
 def _payloads(journal: Journal) -> Iterator[_Payload]:
@@ -90,11 +99,12 @@ def _payloads(journal: Journal) -> Iterator[_Payload]:
             yield _Payload(journal.run, body, journal.objects.get(body.payload_hash, b"")[SALT_SIZE:])
 
 
-def _names(body: Body) -> Iterator[str]:
-    for depth, (node, _) in enumerate(body.path):
+def step_names(path: Path) -> Iterator[str]:
+    """What a user may call a step: the ids and paths of its node and of those around it."""
+    for depth, (node, _) in enumerate(path):
         yield node
-        yield path_text(body.path[: depth + 1])
-        yield path_text((*body.path[:depth], (node, None)))
+        yield path_text(path[: depth + 1])
+        yield path_text((*path[:depth], (node, None)))
 
 
 def _spelt(value: str | float) -> bytes:

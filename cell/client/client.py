@@ -2,9 +2,12 @@
 
 import asyncio
 import copy
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol, Self
 
+from cellmesh.cell.client import attachments
 from cellmesh.cell.client import inspection as i
 from cellmesh.cell.client import remotes as r
 from cellmesh.cell.client import requests as q
@@ -54,6 +57,7 @@ class Methods:
     export = performs(q.Export)
     graph = performs(i.GetGraph)
     payloads = performs(i.GetPayloads)
+    logs = streams(attachments.GetLogs)
     verify = performs(i.Verify)
     explain = performs(i.Explain)
     cancel = performs(q.Cancel)
@@ -134,6 +138,14 @@ class Methods:
             anonymous=anonymous,
         )
         return await self.acting_for(initiator).call(request)
+
+    @method
+    async def download(self, run: str, file: Json, to: str | os.PathLike[str] = ".") -> Path:
+        """Save a `file` from the output of a `run`, or of one of its steps, and get its path.
+
+        `to` is a folder or a file. Raises `NotFound`, or `Conflict` if the content has another hash.
+        """
+        return await attachments.download(self.call, run, file, Path(to))
 
     @method
     async def wait(self, run: str, timeout: float | None = None) -> Run:

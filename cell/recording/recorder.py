@@ -234,5 +234,5 @@ def _masked_details(details: bytes | None, secrets: Mapping[str, str]) -> bytes 
 
 
 async def _remove(folder: Path) -> None:
-    if folder.exists():  # noqa: ASYNC240
+    if folder.exists():
         await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)

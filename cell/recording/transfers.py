@@ -1,4 +1,4 @@
-"""Moving files between an attempt's folder and the blob store. Only the cell holds the store's credentials."""
+"""Moving files between an attempt's folder and the blob store, whose credentials only the cell has."""
 
 import asyncio
 import hashlib

@@ -7,7 +7,7 @@ the records become one blob, the pack, and the heartbeats go. No record is writt
 
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -114,7 +114,7 @@ async def write_beat(storage: Storage, run: str, path: Path, beat: Beat | None, 
 
 async def read_beat(storage: Storage, run: str, path: Path) -> Beat | None:
     item = await storage.store.get(_beats(run) + keys.tag(path))
-    return item and _decoded(item.value, Beat)
+    return None if item is None else _decoded(item.value, Beat)
 
 
 async def read_beats(storage: Storage, run: str) -> dict[str, Beat]:
@@ -147,14 +147,14 @@ async def read_lines(storage: Storage, run: str, log: AttemptLog) -> list[Line]:
     return [] if data is None else _decoded(data, list[Line], packed=True)
 
 
-async def pack(storage: Storage, run: str, erase: Callable[[AttemptLog], bool] | None = None) -> None:
-    """Move the records of an ended run to the blob store, without those to `erase`. Safe to repeat."""
+async def pack(storage: Storage, run: str, erase: Collection[str] | None = None) -> None:
+    """Move the records of an ended run to the blob store, but for the ids to `erase`. Safe to repeat."""
     store, blobs = storage.store, storage.blobs
     while (first := await store.range(prefix(run), limit=1)).items or erase is not None:
         old = await store.get(_pack(run))
         if old is not None and erase is None:
             return
-        kept = [log for log in await read_logs(storage, run) if erase is None or not erase(log)]
+        kept = [log for log in await read_logs(storage, run) if log.id not in (erase or ())]
         # Listed before the commit, so a rival's pack is among them only if that rival is about to lose.
         unwanted = set() if erase is None else await _blobs_but(storage, run, old, kept)
         name = f"pack-{os.urandom(8).hex()}" if kept else ""

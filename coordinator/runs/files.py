@@ -13,13 +13,14 @@ from pathlib import Path
 
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage, retrying
-from cellmesh.executors.file_references import Reference
+from cellmesh.executors.file_references import Reference, ids_in
 from cellmesh.journal.store.contract import Created, Delete, Put, Untouched, Write, scan
 
 FOLDER = "files"
 PART_BYTES = 4 * 1024 * 1024
 MAX_FILE_BYTES = 1024**4
 PARTS_AT_ONCE = 3
+HOLDS_AT_ONCE = 64
 
 
 class FileError(Exception):
@@ -58,7 +59,7 @@ async def upload(storage: Storage, tenant: str, runs: Collection[str], path: Pat
     with await asyncio.to_thread(lambda: path.open("rb")) as source:
         if (length := os.fstat(source.fileno()).st_size) > MAX_FILE_BYTES:
             raise FileError(f"the file is {length:,} bytes, past the limit of {MAX_FILE_BYTES:,}: split it")
-        await retrying(lambda: restore(storage, tenant, runs, file))
+        await retrying(lambda: register(storage, tenant, runs, file))
 
         def read() -> bytes:
             hashed.update(data := source.read(PART_BYTES))
@@ -80,13 +81,13 @@ async def upload(storage: Storage, tenant: str, runs: Collection[str], path: Pat
             for task in puts:
                 task.cancel()
             await asyncio.gather(*puts, return_exceptions=True)
-    if await retrying(lambda: storage.store.get(_record(file))) is None:
+    if not await retrying(lambda: is_known(storage, file)):
         await storage.blobs.delete_folder(f"{FOLDER}/{file}")
         raise FileError("its run ended while the file was being stored")
     return Reference(file, path.name, size, hashed.hexdigest())
 
 
-async def restore(storage: Storage, tenant: str, runs: Collection[str], file: str) -> None:
+async def register(storage: Storage, tenant: str, runs: Collection[str], file: str) -> None:
     """Write the record of a file, which is new or which a restored store does not know."""
     await storage.store.commit([Put(_record(file), keys.tag(tenant).encode()), *_holding(file, runs)])
 
@@ -99,6 +100,18 @@ async def hold(storage: Storage, tenant: str, runs: Collection[str], file: str) 
         return False
     new = [run for run in runs if not await is_held(storage, run, file)]
     return not new or bool(await store.commit(_holding(file, new), [Created(record.key, record.created)]))
+
+
+async def hold_named(storage: Storage, tenant: str, run: str, payloads: Iterable[bytes]) -> None:
+    """For a new run whose input, or whose results to reuse, name the files of other runs."""
+    named = sorted({file for payload in payloads for file in ids_in(payload)})
+    for start in range(0, len(named), HOLDS_AT_ONCE):
+        some = named[start : start + HOLDS_AT_ONCE]
+        await asyncio.gather(*(hold(storage, tenant, [run], file) for file in some))
+
+
+async def is_known(storage: Storage, file: str) -> bool:
+    return await storage.store.get(_record(file)) is not None
 
 
 async def is_held(storage: Storage, run: str, file: str) -> bool:

@@ -105,10 +105,10 @@ async def redact(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Erase payloads of an ended run and its children for good: those that you choose, or else all."""
+    """Erase payloads of an ended run and its children, with their logs and files: those chosen, or all."""
     from cellmesh.coordinator.core.ids import RUN_ID
     from cellmesh.coordinator.ledger.export import export as journals_of
-    from cellmesh.coordinator.lifecycle import archive
+    from cellmesh.coordinator.lifecycle import archive, attachments
     from cellmesh.coordinator.runs import summaries
 
     choice = _choice(not (node or entry or text), node, entry, text, copies)
@@ -120,16 +120,23 @@ async def redact(
             raise Conflict(f"the run {run} has not ended and still needs its payloads: wait, or cancel it")
         if (parent := found[0].parent) is not None:
             output.note(f"Its parent {parent} has copies of its input and result: redact that run too.")
-        selection = select(await journals_of(storage, run), choice)
-        if not (dry_run or yes) and selection.entries and sys.stdin.isatty():
-            typer.confirm(f"Erase {_count(selection)} for good?", abort=True, err=True)
-        for member in () if dry_run else selection.entries:
-            await archive.rewrite(storage, member, selection.applied)
+        journals = await journals_of(storage, run)
+        selection = select(journals, choice)
+        erasure = await attachments.chosen(storage, journals, selection)
+        beside = {"log": sum(map(len, erasure.logs.values())), "file": len(erasure.files)}
+        what = ", ".join([_count(selection), *(output.count(n, noun) for noun, n in beside.items() if n)])
+        if not (dry_run or yes) and (selection.entries or beside["log"]) and sys.stdin.isatty():
+            typer.confirm(f"Erase {what} for good?", abort=True, err=True)
+        if not dry_run:
+            await attachments.erase(storage, erasure)
+            for member in selection.entries:
+                await archive.rewrite(storage, member, selection.applied)
     _advise(selection, choice)
     if as_json:
-        output.emit({"run": run, "redacted": selection.entries, "dry_run": dry_run})
+        counts = {"logs": beside["log"], "files": beside["file"]}
+        output.emit({"run": run, "redacted": selection.entries, **counts, "dry_run": dry_run})
     else:
-        output.say(f"{'Would erase' if dry_run else 'Erased'} {_count(selection)}")
+        output.say(f"{'Would erase' if dry_run else 'Erased'} {what}")
         for member, seqs in selection.entries.items():
             output.say(f"run {member}: entries {', '.join(map(str, seqs))}")
 

@@ -41,6 +41,8 @@ ROWS = {
     ("GET", f"{RUN}/events"): ("read", {}, 404, 404),
     ("GET", f"{RUN}/variables"): ("read", {}, 404, 404),
     ("GET", f"{RUN}/journal"): ("read", {}, 404, 404),
+    ("GET", f"{RUN}/logs"): ("read", {}, 404, 404),
+    ("GET", f"{RUN}/files/{{file}}"): ("read", {}, 404, 404),
     ("GET", f"{RUN}/bundle"): ("read", {}, 404, 404),
     ("POST", "/v1/runs"): ("drive", {"workflow": "link", "key": "k"}, 404, 200),
     ("POST", f"{RUN}/cancel"): ("drive", {}, 404, 404),
@@ -116,7 +118,7 @@ async def test_no_route_lets_a_stranger_near_a_run(site):
         }
         for headers, status in zip([{}, lacking[scope], *others], [401, 403, *statuses], strict=True):
             answer = await site.http.request(
-                method, path.format(run=run, name="spare"), headers=headers, **given
+                method, path.format(run=run, name="spare", file="0" * 32), headers=headers, **given
             )
             body = await answer.text()
             assert answer.status == status, (method, path, body)

@@ -1,0 +1,82 @@
+"""The logs and files of a run follow its payloads: into the archive, and out by redaction or retention."""
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from cellmesh.coordinator.runs import attempt_logs, files, keys
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.executors.file_references import ids_in
+from cellmesh.journal import entries
+from cellmesh.journal.bundles import Journal
+from cellmesh.journal.redaction import Selection
+from cellmesh.journal.store.contract import StoreError
+
+
+class Erasure(Struct, frozen=True):
+    """What goes with the payloads that a redaction has chosen."""
+
+    logs: dict[str, set[str]]
+    """For each run, the ids of its attempts' logs."""
+    files: set[str]
+
+
+async def settle(storage: Storage, run: str) -> None:
+    """For a run whose entries have left the store, by archiving, redaction or retention. Safe to repeat."""
+    summary, held = await asyncio.gather(storage.store.get(keys.summary(run)), files.held_by(storage, run))
+    await (attempt_logs.remove(storage, run) if summary is None else attempt_logs.pack(storage, run))
+    if held:
+        journal = None if summary is None else await storage.journal(run)
+        for file in held - (set() if journal is None else _named(journal)):
+            await files.release(storage, run, file)
+
+
+async def recover(storage: Storage, tenant: str, journal: Journal) -> None:
+    """For a run that was archived after the backup from which the store was restored."""
+    await attempt_logs.restore(storage, journal.run)
+    for file in _named(journal):
+        if not await files.is_known(storage, file):
+            await files.register(storage, tenant, [], file)
+        await files.hold(storage, tenant, [journal.run], file)
+
+
+async def chosen(storage: Storage, journals: Sequence[Journal], selection: Selection) -> Erasure:
+    """A log goes with any payload of its attempt, or if it holds a chosen text. A file goes with the payload
+    that is the first in its run to name it."""
+    erasure = Erasure({}, set())
+    for journal in journals:
+        run, seqs = journal.run, set(selection.entries.get(journal.run, ()))
+        attempts, seen, held = set(), set[str](), await files.held_by(storage, run)
+        for data, _ in journal.entries:
+            body = entries.decode(data)
+            payload = journal.objects.get(body.payload_hash or b"")
+            new = ids_in(payload) - seen if payload and held else set()
+            seen |= new
+            if body.seq in seqs or (body.payload_hash and payload is None):
+                attempts.add((body.path, body.attempt))
+                erasure.files.update(new & held)
+        erasure.logs[run] = set()
+        for log in await attempt_logs.read_logs(storage, run):
+            if (log.path, log.attempt) in attempts or (
+                selection.needles
+                and selection.matches(
+                    "\n".join(line.text for line in await attempt_logs.read_lines(storage, run, log))
+                )
+            ):
+                erasure.logs[run].add(log.id)
+    return erasure
+
+
+async def erase(storage: Storage, erasure: Erasure) -> None:
+    """Before the payloads, by which `chosen` would find the same things again after a crash."""
+    if await storage.blobs.is_foreign() or (storage.blobs.named and not await storage.blobs.shared()):
+        raise StoreError("a run cannot be redacted until the whole mesh shares one blob store")
+    for run, logs in erasure.logs.items():
+        await attempt_logs.pack(storage, run, logs)
+        for file in erasure.files & await files.held_by(storage, run):
+            await files.release(storage, run, file)
+
+
+def _named(journal: Journal) -> set[str]:
+    return {file for payload in journal.objects.values() for file in ids_in(payload)}
