@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.runs import attempt_logs, files, keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.file_references import ids_in
 from cellmesh.journal import entries
 from cellmesh.journal.bundles import Journal
+from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.redaction import Selection
 from cellmesh.journal.store.contract import StoreError
 
@@ -32,9 +34,11 @@ async def settle(storage: Storage, run: str) -> None:
             await files.release(storage, run, file)
 
 
-async def recover(storage: Storage, tenant: str, journal: Journal) -> None:
+async def recover(storage: Storage, journal: Journal) -> None:
     """For a run that was archived after the backup from which the store was restored."""
     await attempt_logs.restore(storage, journal.run)
+    start = entries.decode(journal.entries[0][0])
+    tenant = Origin.of(Record(Kind.START, start.time, detail=start.detail)).tenant
     for file in _named(journal):
         if not await files.is_known(storage, file):
             await files.register(storage, tenant, [], file)

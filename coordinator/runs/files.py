@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, Collection, Iterable
 from pathlib import Path
 
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.starts import NewRun
 from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.executors.file_references import Reference, ids_in
 from cellmesh.journal.store.contract import Created, Delete, Put, Untouched, Write, scan
@@ -102,12 +103,13 @@ async def hold(storage: Storage, tenant: str, runs: Collection[str], file: str) 
     return not new or bool(await store.commit(_holding(file, new), [Created(record.key, record.created)]))
 
 
-async def hold_named(storage: Storage, tenant: str, run: str, payloads: Iterable[bytes]) -> None:
+async def hold_named(storage: Storage, new: NewRun) -> None:
     """For a new run whose input, or whose results to reuse, name the files of other runs."""
-    named = sorted({file for payload in payloads for file in ids_in(payload)})
+    records, run = filter(None, (new.start, new.substitutes)), new.summary
+    named = sorted({file for record in records for file in ids_in(record.payload or b"")})
     for start in range(0, len(named), HOLDS_AT_ONCE):
         some = named[start : start + HOLDS_AT_ONCE]
-        await asyncio.gather(*(hold(storage, tenant, [run], file) for file in some))
+        await asyncio.gather(*(hold(storage, run.tenant, [run.id], file) for file in some))
 
 
 async def is_known(storage: Storage, file: str) -> bool:
