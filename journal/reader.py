@@ -140,7 +140,7 @@ class Reader:
             raise self._invalid(Rule.SIGNATURE, f"it is not what {signer.name!r} signed")
         # 5. The start is first and only, nothing follows the seal, and only a takeover changes the writer.
         self._check_order(body)
-        # 6. The certificate is for a cell of the coordinator's name, at the latest time of its tenure so
+        # 6. The certificate is for a cell of the coordinator's name, at the latest time of its epoch so
         #    far: mail, and what a crash cut short, keep a time from before the takeover.
         latest = body.time if body.kind in NAMES_COORDINATOR else max(self._latest, body.time)
         if objection := signer.objection(Purpose.CELL, coordinator, latest):

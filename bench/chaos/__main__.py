@@ -22,7 +22,7 @@ from bench.chaos.evidence import Effect, Evidence, Fault
 from bench.chaos.hosts import CELLS, MEMBERS, ZONES, Hosts
 from bench.chaos.judge import Finding, judge
 from bench.chaos.network import Network
-from bench.chaos.witness import RunObserver, keep_sampling
+from bench.chaos.observer import MeshObserver, keep_sampling
 from bench.rig import BUILD, BenchError, Rig, launch, machine, print_table, verdict
 from cellmesh.cell.home.connect import ledger_identity
 from cellmesh.cell.home.folder import Home
@@ -48,9 +48,13 @@ class Trial:
     async def run(self, seed: int, rate: float) -> None:
         async with AsyncExitStack() as stack:
             await self._start(stack)
-            witness, evidence = self._witness, self._evidence
+            observer, evidence = self._observer, self._evidence
             async with asyncio.TaskGroup() as group:
-                watching = [witness.watch(), witness.collect(), witness.keep_checkpoint(evidence.seconds / 2)]
+                watching = [
+                    observer.watch(),
+                    observer.collect(),
+                    observer.keep_checkpoint(evidence.seconds / 2),
+                ]
                 watching.append(keep_sampling(self._hosts, self._rig.folder, evidence.samples))
                 tasks = [group.create_task(each) for each in watching]
                 healed = asyncio.Event()
@@ -58,7 +62,7 @@ class Trial:
                 await self._break(seed)
                 healed.set()
                 deadline = time.monotonic() + SETTLE_SECONDS
-                while (witness.unended() or not offering.done()) and time.monotonic() < deadline:
+                while (observer.unended() or not offering.done()) and time.monotonic() < deadline:
                     await asyncio.sleep(0.5)
                 if not offering.done():
                     evidence.mishaps.append("the healed mesh does not answer its callers")
@@ -80,7 +84,7 @@ class Trial:
         days = RETENTION_SECONDS / 86_400
         windows = Retention(start_key_days=days, message_id_days=days, finished_run_days=days)
         await retention_policy.publish(storage, home.root_key("set the retention policy"), windows)
-        self._witness = RunObserver(storage, self._evidence, self._kept / "bundles")
+        self._observer = MeshObserver(storage, self._evidence, self._kept / "bundles")
         await load.publish(LocalClient(storage))
         given = await LocalClient(storage).add_caller("chaos")
         connect = partial(
@@ -102,7 +106,7 @@ class Trial:
             print(
                 f"{time.strftime('%X', time.localtime(fault.began / 1000))} {fault.kind} "
                 f"({', '.join(fault.hosts)}) for {(fault.ended - fault.began) / 1000:.1f} s; "
-                f"{len(evidence.orders):,} runs, {len(self._witness.unended()):,} under way",
+                f"{len(evidence.orders):,} runs, {len(self._observer.unended()):,} under way",
                 file=sys.stderr,
             )
 
@@ -123,7 +127,7 @@ class Trial:
         evidence.effects = msgspec.json.Decoder(Effect).decode_lines(effects)
         try:
             async with asyncio.timeout(AUDIT_SECONDS):
-                await retrying(partial(self._witness.audit, self._ledger_key))
+                await retrying(partial(self._observer.audit, self._ledger_key))
         except (StoreError, TimeoutError) as error:
             evidence.mishaps.append(f"the mesh could not be exported: {error!r}")
 

@@ -14,7 +14,7 @@ from cellmesh.cell.client.addresses import browser_address
 from cellmesh.cell.client.errors import Forbidden, Invalid
 from cellmesh.cell.client.views import Caller, Scope
 from cellmesh.cell.service.identity import credentials, directory, proofs
-from cellmesh.cell.service.identity.credentials import Kind, Pass
+from cellmesh.cell.service.identity.credentials import Credential, Kind
 from cellmesh.cell.service.identity.directory import Visitor
 from cellmesh.cell.service.identity.presence import CODE_SECONDS
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
@@ -91,7 +91,7 @@ class ConsentPages:
     async def account(self, request: web.Request) -> web.Response:
         if (visitor := await self._sessions.visitor(request)) is None:
             return pages.redirect(signin.address(pages.ACCOUNT_PATH))
-        lent: dict[str, list[Pass]] = {}
+        lent: dict[str, list[Credential]] = {}
         async for each in credentials.lent(self._store, visitor.tenant, visitor.person.name):
             lent.setdefault(each.caller or "", []).append(each)
         rows = Markup().join(_row(visitor, caller, lent[caller]) for caller in sorted(lent))
@@ -149,7 +149,7 @@ def _asked(given: Mapping[str, str]) -> tuple[str, str]:
     return given["client_id"], given["state"]
 
 
-def _row(visitor: Visitor, caller: str, lent: list[Pass]) -> Markup:
+def _row(visitor: Visitor, caller: str, lent: list[Credential]) -> Markup:
     since, until = min(each.issued for each in lent), max(each.expires for each in lent)
     button = Markup('<button aria-label="Withdraw {}">Withdraw</button>').format(caller)
     return Markup(

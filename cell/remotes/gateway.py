@@ -26,7 +26,7 @@ from cellmesh.placement.ladder import Candidate, Requirements, first_failed
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-    from cellmesh.cell.remotes.http_client import Line
+    from cellmesh.cell.remotes.http_client import RemoteClient
 
 
 class Gateway:
@@ -36,11 +36,11 @@ class Gateway:
         self._storage, self._settings, self._secrets = storage, settings, secrets
         self.plain_hosts, self.poll_seconds = settings.plain_hosts, settings.poll_seconds
         self.silences = settings.silences
-        self._lines: dict[tuple[str, str], tuple[object, Line]] = {}
+        self._clients: dict[tuple[str, str], tuple[object, RemoteClient]] = {}
 
     async def aclose(self) -> None:
-        while self._lines:
-            await self._lines.popitem()[1][1].aclose()
+        while self._clients:
+            await self._clients.popitem()[1][1].aclose()
 
     async def choose(self, tenant: str, asked: str) -> str:
         store = self._storage.store
@@ -63,8 +63,8 @@ class Gateway:
             traceparent=launch.traceparent,
             rerun_by=tuple(filter(None, others)) if proof else (),
         )
-        line = await self._line(link.tenant, remote)
-        run = await line.call(request, proof)
+        client = await self._client(link.tenant, remote)
+        run = await client.call(request, proof)
         if not RUN_ID.fullmatch(run.id):
             raise Silent(f"{remote.url} does not answer as a cell does")
         try:  # A start tells of the run as it was made, and it may have ended in that same commit.
@@ -102,18 +102,18 @@ class Gateway:
             presence_url=remote.presence_url,
             form_url=remote.form_url,
         )
-        return await (await self._line(tenant, remote)).call(request, None)
+        return await (await self._client(tenant, remote)).call(request, None)
 
     async def _ask(self, link: Link, request: ops.Request[ops.A]) -> ops.A:
         """The child exists or may, so a refusal is no reason to give it up."""
         try:
             remote = await records.usable(self._storage.store, link.tenant, link.remote)
-            return await (await self._line(link.tenant, remote)).call(request, None)
+            return await (await self._client(link.tenant, remote)).call(request, None)
         except Refusal as refusal:
             raise Absent(str(refusal)) from None
 
-    async def _line(self, tenant: str, remote: Remote) -> "Line":
-        from cellmesh.cell.remotes.http_client import Line  # Most runs never need an HTTP client.
+    async def _client(self, tenant: str, remote: Remote) -> "RemoteClient":
+        from cellmesh.cell.remotes.http_client import RemoteClient  # Most runs never need an HTTP client.
 
         try:
             wire.checked_address(remote.url, "url", self.plain_hosts)
@@ -125,14 +125,14 @@ class Gateway:
                 "--config, declare it under `secrets` and list the tenant under `remotes.secrets`"
             )
         reach = (remote.url, remote.client_id, remote.secret, remote.timeout)
-        known, old = self._lines.get((tenant, remote.name), (None, None))
+        known, old = self._clients.get((tenant, remote.name), (None, None))
         if old is not None and known == reach:
             return old
-        line = Line(remote, self._secrets[remote.secret], self._tls)
-        self._lines[tenant, remote.name] = reach, line
+        client = RemoteClient(remote, self._secrets[remote.secret], self._tls)
+        self._clients[tenant, remote.name] = reach, client
         if old is not None:
             await old.aclose()
-        return line
+        return client
 
     @cached_property
     def _tls(self) -> "SSLContext | None":

@@ -23,7 +23,7 @@ MAX_CAUSE = 500
 """Characters of another mesh's error that are kept."""
 
 
-class Line(HttpTransport):
+class RemoteClient(HttpTransport):
     """One remote, with its own token. It calls once: whoever counts silences decides about another try."""
 
     def __init__(self, remote: Remote, secret: str, tls: ssl.SSLContext | None) -> None:

@@ -26,7 +26,7 @@ MAX_QUEUES = 1000
 """Worked at once by one cell."""
 POST_SECONDS = 10
 LOOK_SECONDS = 5.0
-"""The bell brings nearly all the work. Looking finds the queues that a dead cell held."""
+"""A watch triggers most sends. A scan at this interval finds the queues that a dead cell held."""
 
 
 async def keep_delivering(storage: Storage, session: CellSession, *, settings: RemoteSettings) -> None:
@@ -74,23 +74,23 @@ class _NoticeSender:
         return queues
 
     async def _work_off(self, queue: str) -> None:
-        stirred = self._queues[queue]
+        changed = self._queues[queue]
         while True:
-            stirred.clear()
+            changed.clear()
             await retrying(lambda: self._take_turn(queue))
-            if not stirred.is_set():
+            if not changed.is_set():
                 del self._queues[queue]
                 return
 
     async def _take_turn(self, queue: str) -> None:
-        stirred = self._queues[queue]
+        changed = self._queues[queue]
         async with turn(self._store, queue, self._session.lease) as ours:
             while ours is not None:
-                stirred.clear()
+                changed.clear()
                 dues = [due async for item in scan(self._store, queue) if (due := await self._see_to(item))]
                 if not dues:
                     return
-                await _until(stirred, min((min(dues) - clock.now()) / 1000, LOOK_SECONDS))
+                await _until(changed, min((min(dues) - clock.now()) / 1000, LOOK_SECONDS))
 
     async def _see_to(self, item: Item) -> int | None:
         """Gives the time of its next try, if it is to have one."""

@@ -160,7 +160,7 @@ class Sweep:
     async def _settle(
         self, link: Link, revision: int, writes: list[Write], records: Sequence[Record] = ()
     ) -> bool:
-        """The letters and the link change together, and not at all if someone else changed the link first."""
+        """The mail and the link change together, and not at all if someone else changed the link first."""
         names = (f"{link.id}-{revision}-{place}" for place in range(len(records)))
         mail_items = [
             await mail.delivery(self._storage, link.parent, record, next(names)) for record in records

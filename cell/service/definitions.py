@@ -32,7 +32,7 @@ class _Stored(Struct, frozen=True):
 
 class Definitions:
     def __init__(self, storage: Storage, tenant: str) -> None:
-        self._storage, self._shelf = storage, keys.tag(tenant)
+        self._storage, self._tenant_tag = storage, keys.tag(tenant)
         self._kept: OrderedDict[str, Workflow] = OrderedDict()
         self.documents = Documents(self)
 
@@ -82,7 +82,7 @@ class Definitions:
         return item and msgspec.json.decode(item.value)
 
     async def listed(self) -> list[Definition]:
-        items = scan(self._storage.store, f"workflow/{self._shelf}/")
+        items = scan(self._storage.store, f"workflow/{self._tenant_tag}/")
         found = [msgspec.json.decode(item.value, type=_Stored).definition async for item in items]
         return sorted(found, key=lambda definition: definition.name)
 
@@ -114,4 +114,4 @@ class Definitions:
         await self._storage.store.commit([Put(self._key("contract", name), data)])
 
     def _key(self, kind: str, name: str) -> str:
-        return f"{kind}/{self._shelf}/{keys.tag(name)}"
+        return f"{kind}/{self._tenant_tag}/{keys.tag(name)}"

@@ -15,8 +15,8 @@ GRACE = 10_000
 def overdue(run: Run, entry: Entry, begun: int) -> bool:
     """Whether an entry from outside comes long after a deadline. `begun` is when its step began to wait.
 
-    A busy or frozen coordinator journals the results that it holds before it rings a timer, so being
-    late is no fault by itself. But timers ring in order and before any later vote, and a step that begins
+    A busy or frozen coordinator journals the results that it holds before it fires a timer, so being
+    late is no fault by itself. But timers fire in order and before any later vote, and a step that begins
     long after a deadline cannot end before the coordinator has seen that deadline.
     """
     first = run.first_timer()

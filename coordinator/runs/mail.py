@@ -46,7 +46,7 @@ def call(run: str) -> Put:
 async def delivery(storage: Storage, run: str, record: Record, name: str | None = None) -> Put:
     """The write that delivers a record. A large one goes to the blob store first, and its hash is mailed.
 
-    Letters of one commit are read in the order of their names.
+    Items of one commit are read in the order of their names.
     """
     data = encode_record(record)
     if len(data) > SPILL_SIZE:
@@ -56,14 +56,14 @@ async def delivery(storage: Storage, run: str, record: Record, name: str | None 
 
 
 async def read(storage: Storage, run: str) -> tuple[list[MailItem], int]:
-    """Every letter in the order of arrival, and a revision up to which none is missing."""
+    """Every item in the order of arrival, and a revision up to which none is missing."""
     prefix = keys.mailbox(run)
     page = first = await storage.store.range(prefix)
     items = list(page.items)
     while page.more:
         page = await storage.store.range(prefix, after=items[-1].key)
         items += page.items
-    # What comes with the start is named by one digit. It goes first, however long it was on the shelf.
+    # What comes with the start is named by one digit. It goes first, however long the run was queued.
     items = sorted(
         (item for item in items if item.modified <= first.revision),
         key=lambda item: (len(item.key) > len(prefix) + 1, item.modified),
@@ -72,7 +72,7 @@ async def read(storage: Storage, run: str) -> tuple[list[MailItem], int]:
 
 
 async def shelved(storage: Storage, run: str) -> list[MailItem]:
-    """The start of a run that waits in a line."""
+    """The start of a run that waits in an admission queue."""
     page = await storage.store.range(admission_queues.shelf(run))
     return [MailItem(item.key, await _opened(storage, run, item.value)) for item in page.items]
 
@@ -89,10 +89,10 @@ async def _opened(storage: Storage, run: str, data: bytes) -> Record | None:
 
 
 def due_before(run: Run, record: Record) -> Record | None:
-    """A timer that fell due before the letter was sent, and so goes first however late both are seen.
+    """A timer that fell due before the record was sent, and so goes first however late both are seen.
 
-    It also goes before a queued result and an inbox's last look, since the letter's sender was answered
-    on the footing that it had rung.
+    It also goes before a queued result and an inbox's last look, since the answer to the record's
+    sender assumed that it had fired.
     """
     timer = run.first_timer()
     return timer.record(record.time) if timer is not None and timer.deadline <= record.time else None

@@ -79,7 +79,7 @@ async def _load_state(
 
 
 async def post(storage: Storage, projected: ProjectedRun, record: Record) -> None:
-    """Returns once the record is sure to be journalled. Raises `Declined`. Uses the outlook up."""
+    """Returns once the record is sure to be journalled. Raises `Declined`. It changes `projected`."""
     run, store = projected.run.id, storage.store
     record = replace(record, payload=record.payload or b"null", salt=record.salt or os.urandom(SALT_SIZE))
     step = projected.run.request_at(record.path)
@@ -105,7 +105,7 @@ async def post(storage: Storage, projected: ProjectedRun, record: Record) -> Non
 
 
 async def _offer(storage: Storage, loaded: Loaded, record: Record) -> None:
-    """What a coordinator does with a letter."""
+    """What a coordinator does with an item of its mailbox."""
     run = loaded.run
     waited_for = run.request_at(record.path)
     expired = False

@@ -20,7 +20,7 @@ from cellmesh.placement.ladder import Requirements
 LINKS = "link/"
 _BY_RUN = "linked/"
 MAX_HOPS = 16
-"""Meshes that a line of parents and children may cross. It ends workflows that start each other."""
+"""Meshes that a chain of parents and children may cross. It ends workflows that start each other."""
 
 RunId = Annotated[str, Meta(pattern=f"^{RUN_ID.pattern}$", max_length=26)]
 Sequence = Annotated[int, Meta(ge=0, le=2**53)]

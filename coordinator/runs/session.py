@@ -30,4 +30,4 @@ class CellSession(Protocol):
         """Whether this cell's certificate lets it coordinate the run."""
 
     def rank(self, run: Summary) -> int | None:
-        """This cell's place in the line for a run that has no owner. None if it is not to take the run."""
+        """This cell's rank among those that may claim an unowned run. None if it is not one of them."""

@@ -103,7 +103,7 @@ def index(tenant: str, by: By, value: str) -> str:
 
 
 @lru_cache(1024)
-def shelf(caller: str | None) -> str:
+def partition(caller: str | None) -> str:
     """The part of an index that holds one caller's runs."""
     return "-/" if caller is None else f"{keys.tag(caller)[:10]}/"
 
@@ -177,4 +177,4 @@ def _indexed(summary: Summary) -> list[str]:
 
 def _key(summary: Summary, by: By, value: str | None = None) -> str:
     prefix = index(summary.tenant, by, value or getattr(summary, by))
-    return prefix + shelf(summary.caller) + backwards(summary.id)
+    return prefix + partition(summary.caller) + backwards(summary.id)

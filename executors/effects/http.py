@@ -57,7 +57,7 @@ class Http:
         if self._session is None:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS)
             self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
-        doubt = Transient if harmless else Uncertain
+        error_type = Transient if harmless else Uncertain
         timeout = aiohttp.ClientTimeout(total=seconds, connect=CONNECT_SECONDS)
         if body is not None:
             headers = {"Content-Type": "application/json", **headers}
@@ -79,14 +79,14 @@ class Http:
         except BadProxy as error:
             raise Rejected(f"{what} cannot be reached: {error}") from None
         except TimeoutError:
-            raise doubt(f"{what} did not answer within its `timeout_seconds` ({seconds:g})") from None
+            raise error_type(f"{what} did not answer within its `timeout_seconds` ({seconds:g})") from None
         except ValueError as error:
             raise Rejected(f"{what} has a bad address or header: {self._excerpt(str(error))}") from None
         except aiohttp.ClientError as error:
-            raise doubt(f"{what} broke off: {self._excerpt(str(error))}") from None
+            raise error_type(f"{what} broke off: {self._excerpt(str(error))}") from None
         if response.status >= 300:
             detail = self._excerpt(data.decode(errors="replace"))
-            raise status_error(what, response.status, response.headers, detail, doubt)
+            raise status_error(what, response.status, response.headers, detail, error_type)
         if len(data) > MAX_ANSWER_BYTES:
             raise too_large(what, Rejected if harmless else Uncertain)
         return Answer(response.status, response.content_type.endswith(("/json", "+json")), data)
@@ -118,7 +118,7 @@ def too_large(what: str, kind: type[Exception]) -> Exception:
 
 
 def status_error(
-    what: str, status: int, headers: Mapping[str, str], detail: str, doubt: type[Exception]
+    what: str, status: int, headers: Mapping[str, str], detail: str, error_type: type[Exception]
 ) -> Exception:
     if status < 400:
         return Rejected(f"{what} answered {status}, a redirect: put the final address in the cell's config")
@@ -128,7 +128,7 @@ def status_error(
     if status in (400, 413, 422):
         return BadRequest(message)
     # Gateways also answer 408 when the server behind them is slow, so the request may have been served.
-    return Rejected(message) if status < 500 and status != 408 else doubt(message)
+    return Rejected(message) if status < 500 and status != 408 else error_type(message)
 
 
 def _retry_after(header: str) -> float:

@@ -13,7 +13,7 @@ from bench.chaos.evidence import Attempt, Effect, Evidence, Fault, Order, Sample
 from bench.chaos.hosts import STEADY
 from bench.chaos.judge import judge
 from bench.chaos.network import Network
-from bench.chaos.witness import read_journal
+from bench.chaos.observer import read_journal
 from bench.rig import BenchError
 from cellmesh.coordinator.audit.period import Outcome, audit
 from cellmesh.coordinator.runs import clock

@@ -19,7 +19,7 @@ nodes:
 """
 
 
-async def test_retrying_a_container_does_not_repeat_a_step_in_doubt_without_an_operator(tmp_path):
+async def test_retrying_a_container_does_not_repeat_a_step_of_unknown_outcome_without_an_operator(tmp_path):
     payments, checks, paying = [], [], asyncio.Event()
 
     @cellmesh.skill

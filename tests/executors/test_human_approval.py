@@ -35,7 +35,7 @@ async def asked(site, settings, input=None, **options):
 
 
 async def ballot(site, run, voter, scheme="presence", **changes):
-    """A vote on the mesh's word, and the outlook that it was made from."""
+    """A vote on the mesh's word, and the projected run that it was made from."""
     projected = await posting.load_state(site.storage, run)
     (step,) = projected.run.requests()
     detail = {"voter": voter, "scheme": scheme, "shown": step.detail.shown, **changes}

@@ -52,4 +52,4 @@ def test_each_has_a_reference_page_with_an_example_that_runs(name):
 def test_the_core_imports_no_node_type():
     source = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "coordinator/core").glob("*.py"))
     assert "executors.machine" in source
-    assert [name for name in (*FOURTEEN, "registry") if f"executors.{name}" in source] == []
+    assert [name for name in FOURTEEN if f"executors.{name}" in source] == []

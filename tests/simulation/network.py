@@ -97,8 +97,8 @@ class Network:
         weather, here = self._weather, PROCESS.get()
         weather.at_a_bad_moment(here)
         try:
-            term = cell.session
-            reply = Undelivered("no lease") if term is None else await term.peer_server.answer(message)
+            session = cell.session
+            reply = Undelivered("no lease") if session is None else await session.peer_server.answer(message)
         except (Refused, StoreError) as error:
             reply = Undelivered(str(error))
         if not (weather.is_cut(here.name, sender.name) or weather.strikes("lost message")):

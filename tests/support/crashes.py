@@ -46,7 +46,7 @@ class Timeline:
 
 
 def timelines(document, mode, input=None):
-    """`never`: no crash. `each`: a story for every commit boundary. `often`: one story of many deaths."""
+    """`never`: no crash. `each`: a timeline for every commit boundary. `often`: one with many crashes."""
     command = [sys.executable, __file__, str(document), mode, json.dumps(input)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stderr

@@ -33,8 +33,8 @@ def text(size):
 
 
 @dataclass
-class Seat:
-    """What a background job needs of a cell's tenure, on a real lease."""
+class FakeSession:
+    """What a background job needs of a cell's lease session, on a real lease."""
 
     identity: Identity
     lease: int
@@ -49,8 +49,8 @@ class Upkeep(Bench):
         super().__init__(bench.folder, bench.client)
         self.storage, self.store = storage, storage.store
 
-    async def seat(self, **options):
-        return Seat(self.home.cell_identity("keeper"), (await self.store.grant(3600)).id, **options)
+    async def session(self, **options):
+        return FakeSession(self.home.cell_identity("keeper"), (await self.store.grant(3600)).id, **options)
 
     async def echo(self, value="hello", **options):
         return (await self.run(ECHO, {"value": value}, **options)).id
@@ -62,7 +62,7 @@ class Upkeep(Bench):
         return await self.start(head + rest)
 
     async def archive(self):
-        await Archiver(self.storage, await self.seat()).round()
+        await Archiver(self.storage, await self.session()).round()
 
     async def keys(self, prefix):
         return await keys_under(self.store, prefix)

@@ -1,7 +1,7 @@
 """Secrets that stand for a person for a time: sign-in links, sessions, presence codes and presence keys.
 
-A pass is stored under its hash. It begins with the tags of its person and its caller, which are also its
-folder in the store, so that all of a person's passes are one range and a withdrawal is one delete.
+Each is stored under its hash. It begins with the tags of its person and its caller, which are also its
+folder in the store, so that a person's credentials are one range and a withdrawal is one delete.
 """
 
 import re
@@ -36,11 +36,11 @@ from cellmesh.journal.store.contract import (
     scan,
 )
 
-PASSES = "pass/"
-LAPSES = "lapse/"
-"""An empty key for each pass, in the order of their ends."""
+CREDENTIALS = "pass/"
+EXPIRIES = "lapse/"
+"""An empty key for each credential, in order of expiry."""
 MAX_HELD = 50
-"""Passes of one kind, person and caller. One more ends the one that has least time left."""
+"""Credentials of one kind, person and caller. A further one revokes the one that expires first."""
 SWEEP_SECONDS = 60.0
 _TAG = 20
 _SECRET = re.compile(
@@ -57,14 +57,14 @@ class Kind(StrEnum):
     KEY = "cmp"
 
 
-class Pass(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Credential(Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: Literal[1]
     kind: Kind
     tenant: str
     person: str
     caller: str | None = None
     standing: tuple[int, int, int]
-    """When the person was added, how often blocked, and when the caller was added. A change ends the pass."""
+    """When the person was added, how often blocked, and when the caller was added. A change revokes it."""
     issued: int
     expires: int
     key_seconds: int = 0
@@ -77,10 +77,10 @@ class Pass(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 @dataclass(frozen=True, slots=True)
 class Held:
-    """A pass that is good now."""
+    """A credential that is valid now."""
 
     item: Item
-    record: Pass
+    record: Credential
     person: Person
 
 
@@ -107,7 +107,7 @@ async def issue(
     if person is None or person.blocked:
         raise unadmitted()
     now = clock.now()
-    record = Pass(
+    record = Credential(
         format=1,
         kind=kind,
         tenant=tenant,
@@ -124,7 +124,7 @@ async def issue(
 
 
 async def exchange(store: Store, held: Held, kind: Kind, seconds: int) -> str | None:
-    """Use a pass up for one of another kind. None if it was used or withdrawn meanwhile."""
+    """Use a credential up for one of another kind. None if it was used or withdrawn meanwhile."""
     now = clock.now()
     secret, writes = await _made(
         store, replace(held.record, kind=kind, issued=now, expires=now + 1000 * seconds)
@@ -149,11 +149,11 @@ async def find(
     return await _held(store, item)
 
 
-async def extend(store: Store, held: Held) -> Pass:
+async def extend(store: Store, held: Held) -> Credential:
     """The condition keeps this from bringing back a key that was withdrawn meanwhile."""
     item, old = held.item, held.record
     new = replace(old, expires=clock.now() + 1000 * old.key_seconds)
-    writes = [*_entry(item.key, new), Delete(_lapse(item.key, old))]
+    writes = [*_entry(item.key, new), Delete(_expiry_key(item.key, old))]
     return new if await store.commit(writes, [Modified(item.key, item.modified)]) else old
 
 
@@ -161,21 +161,21 @@ async def end(store: Store, held: Held) -> None:
     await store.commit(_removal(held.item))
 
 
-async def lent(store: Store, tenant: str, name: str) -> AsyncIterator[Pass]:
+async def lent(store: Store, tenant: str, name: str) -> AsyncIterator[Credential]:
     """The good codes and keys with which callers can act for a person."""
-    async for item in scan(store, f"{PASSES}{_tag(tenant, name)}/"):
+    async for item in scan(store, f"{CREDENTIALS}{_tag(tenant, name)}/"):
         if _decode(item).caller is not None and (held := await _held(store, item)) is not None:
             yield held.record
 
 
 async def withdraw(store: Store, tenant: str, name: str, caller: str) -> None:
-    await store.commit([DeletePrefix(f"{PASSES}{_tag(tenant, name)}/{_tag(caller)}/")])
+    await store.commit([DeletePrefix(f"{CREDENTIALS}{_tag(tenant, name)}/{_tag(caller)}/")])
 
 
 async def sweep(store: Store) -> None:
     """Cells may sweep at once. A key that is extended meanwhile loses its lapse, which fails the commit."""
     while True:
-        page, now = await store.range(LAPSES, limit=MAX_COMMIT_OPERATIONS // 3), clock.now()
+        page, now = await store.range(EXPIRIES, limit=MAX_COMMIT_OPERATIONS // 3), clock.now()
         ends = [(item, item.key.split("/", 2)) for item in page.items]
         due = [(item, key) for item, (_, expires, key) in ends if int(expires) <= now]
         writes = [Delete(name) for item, key in due for name in (item.key, key)]
@@ -207,7 +207,7 @@ async def _standing(
     return listed.person, (item.created, listed.blocks, account.created if account else 0)
 
 
-async def _made(store: Store, record: Pass) -> tuple[str, list[Write]]:
+async def _made(store: Store, record: Credential) -> tuple[str, list[Write]]:
     whose, holder = _tag(record.tenant, record.person), _tag(record.caller)
     secret, folder = (
         f"{record.kind}_{whose}{holder}{secrets.token_hex(32)}",
@@ -226,7 +226,7 @@ def _tag(*names: str | None) -> str:
 
 
 def _folder(whose: str, holder: str, kind: Kind) -> str:
-    return f"{PASSES}{whose}/{holder}/{kind}/"
+    return f"{CREDENTIALS}{whose}/{holder}/{kind}/"
 
 
 def _key(secret: str, kind: Kind) -> str | None:
@@ -235,17 +235,17 @@ def _key(secret: str, kind: Kind) -> str | None:
     return _folder(parts["whose"], parts["holder"], kind) + directory.hashed(secret).hex()
 
 
-def _lapse(key: str, record: Pass) -> str:
-    return f"{LAPSES}{record.expires:016d}/{key}"
+def _expiry_key(key: str, record: Credential) -> str:
+    return f"{EXPIRIES}{record.expires:016d}/{key}"
 
 
-def _entry(key: str, record: Pass) -> list[Write]:
-    return [Put(key, msgspec.json.encode(record)), Put(_lapse(key, record), b"")]
+def _entry(key: str, record: Credential) -> list[Write]:
+    return [Put(key, msgspec.json.encode(record)), Put(_expiry_key(key, record), b"")]
 
 
 def _removal(item: Item) -> list[Write]:
-    return [Delete(item.key), Delete(_lapse(item.key, _decode(item)))]
+    return [Delete(item.key), Delete(_expiry_key(item.key, _decode(item)))]
 
 
-def _decode(item: Item) -> Pass:
-    return msgspec.json.decode(item.value, type=Pass)
+def _decode(item: Item) -> Credential:
+    return msgspec.json.decode(item.value, type=Credential)

@@ -58,15 +58,17 @@ async def _page(call: Call, request: q.ListRuns) -> tuple[list[Summary], str | N
 
 
 async def _candidates(call: Call, request: q.ListRuns) -> AsyncIterator[tuple[str, Summary | None]]:
-    """The shelves of one index, merged, newest first. A run's id begins with the time of its start."""
+    """The partitions of one index, merged, newest first. A run's id begins with the time of its start."""
     store, size = call.storage.store, request.limit + 1
-    shelves = [shelf for index in _indexes(call, request) for shelf in await _shelves(call, request, index)]
+    partitions = [
+        part for index in _indexes(call, request) for part in await _partitions(call, request, index)
+    ]
     before = min(request.cursor or _LAST, _first_id(request.until) if request.until else _LAST)
     oldest = _first_id(request.since) if request.since else ""
     position = "" if before == _LAST else backwards(before)
-    while shelves:
+    while partitions:
         pages = await asyncio.gather(
-            *(store.range(shelf, after=shelf + position, limit=size) for shelf in shelves)
+            *(store.range(part, after=part + position, limit=size) for part in partitions)
         )
         known = min((page.items[-1].key.rpartition("/")[2] for page in pages if page.more), default=_LAST)
         seen = sorted({item.key.rpartition("/")[2] for page in pages for item in page.items})
@@ -98,17 +100,17 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     return [summaries.index(tenant, By.TENANT, tenant)]
 
 
-async def _shelves(call: Call, request: q.ListRuns, index: str) -> list[str]:
+async def _partitions(call: Call, request: q.ListRuns, index: str) -> list[str]:
     if (
         call.caller is None
         or call.visitor
         or (call.person is not None and call.person.name == request.initiator)
     ):
-        return await _all_shelves(call.storage.store, index)
-    return [index + summaries.shelf(None), index + summaries.shelf(call.caller.name)]
+        return await _all_partitions(call.storage.store, index)
+    return [index + summaries.partition(None), index + summaries.partition(call.caller.name)]
 
 
-async def _all_shelves(store: Store, index: str) -> list[str]:
+async def _all_partitions(store: Store, index: str) -> list[str]:
     found: list[str] = []
     while items := (await store.range(index, after=found[-1] + _LAST if found else None, limit=1)).items:
         found.append(items[0].key.rpartition("/")[0] + "/")

@@ -46,10 +46,10 @@ async def approvals(call: Call, request: q.ListApprovals) -> Approvals:
 async def _approvers(call: Call, person: Proven, cursor: str | None) -> tuple[list[str], bool]:
     """The runs that may ask this person, newest first, and whether there are more."""
     approvers = (person.name, *(ROLE + role for role in person.roles))
-    shelves = [summaries.asked(call.tenant, tag) for tag in (asking.MANY, *map(asking.tag, approvers))]
+    indexes = [summaries.asked(call.tenant, tag) for tag in (asking.MANY, *map(asking.tag, approvers))]
     position = "" if cursor is None else backwards(cursor)
     pages = await asyncio.gather(
-        *(call.storage.store.range(shelf, after=shelf + position, limit=MAX_EXAMINED) for shelf in shelves)
+        *(call.storage.store.range(index, after=index + position, limit=MAX_EXAMINED) for index in indexes)
     )
     names = sorted({item.key.rpartition("/")[2] for page in pages for item in page.items})
     more = len(names) > MAX_EXAMINED or any(page.more for page in pages)

@@ -39,19 +39,19 @@ class Sqlite:
             "max_rows": database.max_rows,
             "max_bytes": MAX_BYTES,
         }
-        helper, doubt = await self._helper(), False
+        helper, may_have_written = await self._helper(), False
         try:
             found = answer = await _exchange(helper, request)
             rows = Rows(what, database)
             if "error" not in found:
                 for values in found["rows"]:
                     rows.add(found["columns"], values)
-                doubt = writes
+                may_have_written = writes
                 answer = await _exchange(helper, True)
         except (asyncio.IncompleteReadError, ConnectionError):
             if await helper.wait() == -signal.SIGALRM:
                 raise overdue(what, database) from None
-            kind = Uncertain if doubt else Transient
+            kind = Uncertain if may_have_written else Transient
             raise kind(f"the process that ran the statement on {what} ended") from None
         except BaseException:
             await _dismiss(helper)

@@ -55,7 +55,7 @@ class Cluster:
             try:
                 self._use(*await self._probe(self._current, PROBE_SECONDS))
             except StoreError as error:
-                self._doubt(error)
+                self._note_failure(error)
                 while not await self._search():
                     await asyncio.sleep(2 * RETRY_SECONDS)
 
@@ -69,7 +69,7 @@ class Cluster:
                     return await endpoint.call(method, request, CALL_SECONDS)
             except Unreachable as error:
                 if endpoint is self._current:
-                    self._doubt(error)
+                    self._note_failure(error)
                 if time.monotonic() > deadline or not (repeatable or isinstance(error, TurnedAway)):
                     raise
             await asyncio.sleep(RETRY_SECONDS)
@@ -190,7 +190,7 @@ class Cluster:
         self._suspect.clear()
         self._healthy.set()
 
-    def _doubt(self, error: StoreError) -> None:
+    def _note_failure(self, error: StoreError) -> None:
         if self._healthy.is_set() and not self._closed:
             self._trouble = error
             self._healthy.clear()

@@ -62,7 +62,7 @@ async def test_a_code_buys_one_key_that_proves_the_person(site, shop, clerk, ove
     assert (me.person, me.proof) == ("clerk", "presence") and 13 * DAY < proof.expires_in <= 14 * DAY
     assert (await client.acting_for(proof).start(QUICK)).initiator == "clerk"
     secrets = [made.key, back.query["code"], *(cookie.value for cookie in clerk.http.cookie_jar)]
-    kept = repr(await stored(site, credentials.PASSES, credentials.LAPSES)) + repr(proof)
+    kept = repr(await stored(site, credentials.CREDENTIALS, credentials.EXPIRIES)) + repr(proof)
     assert "clerk" in kept and not any(secret[-64:] in kept for secret in secrets)
 
 
@@ -107,7 +107,7 @@ async def test_only_use_past_half_its_life_extends_a_key(site, shop, clerk, late
 async def test_a_bad_proof_writes_nothing(site, shop, clerk):
     key, session = await key_of(clerk, shop), next(iter(clerk.http.cookie_jar)).value
     wrong = ["clerk", key[:-1] + "x", key[:-1], await clerk.code(), session, "cmp" + session[3:]]
-    before = await stored(site, credentials.PASSES, "run/", "key/")
+    before = await stored(site, credentials.CREDENTIALS, "run/", "key/")
     for value in wrong:
         with pytest.raises(cellmesh.Unproven):
             await shop.acting_for(Proof.presence(value)).start(QUICK, key="k")
@@ -115,7 +115,7 @@ async def test_a_bad_proof_writes_nothing(site, shop, clerk):
     for call in (shop.acting_for(Proof.presence(key)).start(QUICK), shop.presence_status(key)):
         with pytest.raises(cellmesh.Unproven, match="not granted"):
             await call
-    assert await stored(site, credentials.PASSES, "run/", "key/") == before
+    assert await stored(site, credentials.CREDENTIALS, "run/", "key/") == before
 
 
 async def test_the_browser_returns_only_to_the_announced_address(site, shop, clerk):
@@ -211,7 +211,9 @@ async def test_what_has_run_out_is_swept_and_what_is_held_is_bounded(site, shop,
         later(seconds=seconds)
         await credentials.sweep(site.storage.store)
         assert (
-            len(await stored(site, credentials.PASSES)) == len(await stored(site, credentials.LAPSES)) == left
+            len(await stored(site, credentials.CREDENTIALS))
+            == len(await stored(site, credentials.EXPIRIES))
+            == left
         )
 
 
@@ -252,7 +254,7 @@ async def test_a_serving_cell_sweeps(tmp_path, later, monkeypatch):
         monkeypatch.undo()
 
         async def swept():
-            return not await stored(cells, credentials.PASSES, credentials.LAPSES)
+            return not await stored(cells, credentials.CREDENTIALS, credentials.EXPIRIES)
 
         assert not await swept()
         await cells.add("a")

@@ -451,7 +451,7 @@ async def test_markup_in_any_text_stays_text(cells, visit):
     step = json.dumps([["__proto__", None]])
     for at, part in (
         (f"runs?label={MARKUP}".replace("&", "%26"), "tbody"),
-        (f"runs/{run}?step={step}", ".story"),
+        (f"runs/{run}?step={step}", ".step-history"),
         (f"runs/{run}?step={MARKUP}", ".canvas"),
         (f"runs/{run}?view=timeline", ".timeline"),
         (f"runs/{run}?view=journal", "tbody"),

@@ -83,13 +83,15 @@ async def test_an_archiver_may_fail_at_any_write(mesh, monkeypatch, landed):
 
     for writes in itertools.count():
         run = await mesh.echo(LARGE)
-        lease, seat, left = await mesh.store.grant(120), await mesh.seat(), itertools.count(writes, -1)
-        seat.lease = lease.id
+        lease, session, left = await mesh.store.grant(120), await mesh.session(), itertools.count(writes, -1)
+        session.lease = lease.id
         with monkeypatch.context() as patch:
             direct = mesh.storage.blobs.direct
             for owner, name in (mesh.store, "commit"), (direct, "put"), (direct, "delete_folder"):
                 patch.setattr(owner, name, failing(getattr(owner, name), left))
-            failure, *_ = await asyncio.gather(Archiver(mesh.storage, seat).round(), return_exceptions=True)
+            failure, *_ = await asyncio.gather(
+                Archiver(mesh.storage, session).round(), return_exceptions=True
+            )
         assert (await mesh.finish(run)).output == {"say": LARGE}
         await lease.revoke()
         await mesh.archive()
@@ -109,7 +111,7 @@ async def test_cells_share_the_work_and_do_none_twice(etcd_mesh, monkeypatch):
     monkeypatch.setattr(
         mesh.storage.blobs.direct, "put", lambda name, data: written.append(name) or put(name, data)
     )
-    jobs = [asyncio.create_task(archive.keep_archiving(mesh.storage, await mesh.seat())) for _ in range(3)]
+    jobs = [asyncio.create_task(archive.keep_archiving(mesh.storage, await mesh.session())) for _ in range(3)]
 
     async def done():
         return not await mesh.keys(keys.SEALED)
@@ -124,7 +126,7 @@ async def test_cells_share_the_work_and_do_none_twice(etcd_mesh, monkeypatch):
 
 async def test_a_cell_leaves_alone_what_it_is_not_cleared_for(mesh):
     run = await mesh.echo()
-    await Archiver(mesh.storage, await mesh.seat(cleared=False)).round()
+    await Archiver(mesh.storage, await mesh.session(cleared=False)).round()
     assert await mesh.keys(keys.journal(run))
 
 

@@ -89,7 +89,8 @@ async def test_rival_sequencers_with_unsure_commits_add_each_leaf_once(etcd_mesh
     monkeypatch.setattr(mesh.store, "commit", unsure)
     key = ledger_identity(mesh.home)
     jobs = [
-        asyncio.create_task(sequencer.keep_sequencing(mesh.storage, await mesh.seat(), key)) for _ in range(3)
+        asyncio.create_task(sequencer.keep_sequencing(mesh.storage, await mesh.session(), key))
+        for _ in range(3)
     ]
     assert (await sequencer.checkpoint(mesh.storage, None)).size == 600
     monkeypatch.setattr(mesh.store, "commit", commit)
@@ -107,7 +108,7 @@ async def test_a_checkpoint_says_when_no_one_can_sign(mesh, monkeypatch):
     await mesh.echo()
     with pytest.raises(StoreError, match="a home that has the ledger's key"):
         await sequencer.checkpoint(mesh.storage, None)
-    async with turn(mesh.store, "ledger", (await mesh.seat()).lease):
+    async with turn(mesh.store, "ledger", (await mesh.session()).lease):
         with pytest.raises(StoreError, match="no cell has added"):
             await mesh.checkpoint()
     assert await mesh.checkpoint()

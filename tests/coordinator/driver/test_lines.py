@@ -27,7 +27,7 @@ nodes:
 """
 
 
-class Desk:
+class Workload:
     """A skill that ends when it is told to, and notes who is at it."""
 
     def __init__(self):
@@ -49,13 +49,13 @@ class Desk:
 
 
 @pytest.fixture
-def desk():
-    return Desk()
+def work():
+    return Workload()
 
 
 @pytest.fixture
-async def bench(tmp_path, desk):
-    async with opened(tmp_path, [desk.skill]) as bench, connected(bench.home, configure()) as storage:
+async def bench(tmp_path, work):
+    async with opened(tmp_path, [work.skill]) as bench, connected(bench.home, configure()) as storage:
         bench.store = storage.store
         yield bench
 
@@ -73,11 +73,11 @@ async def all_is_given_back(store):
     return await until(clear)
 
 
-async def test_runs_of_one_key_go_in_order_and_other_keys_pass_them(bench, desk, monkeypatch):
+async def test_runs_of_one_key_go_in_order_and_other_keys_pass_them(bench, work, monkeypatch):
     monkeypatch.setattr(admission, "ADMITTED_IN_A_ROW", 1)
     runs = [await bench.start(limited(2), {"account": "a", "gate": n}) for n in range(6)]
-    await until(lambda: len(desk.began) == 2)
-    desk.gates["other"].set()
+    await until(lambda: len(work.began) == 2)
+    work.gates["other"].set()
     await bench.run(limited(2), {"account": "b", "gate": "other"})
 
     waiting = await bench.client.get(runs[4])
@@ -87,33 +87,33 @@ async def test_runs_of_one_key_go_in_order_and_other_keys_pass_them(bench, desk,
     held = await keys_under(bench.store, keys.LIVE, keys.OWNERS, keys.MAIL, keys.DUE, "journal/")
     assert not [key for key in held for run in runs[2:] if run in key]
 
-    desk.most = 0
+    work.most = 0
     for number, run in enumerate(runs):
-        desk.gates[number].set()
+        work.gates[number].set()
         assert (await bench.finish(run)).status == "completed"
-        await until(lambda number=number: min(number + 2, 5) in desk.began)
-    assert (desk.began[3:], desk.most) == ([2, 3, 4, 5], 2)
+        await until(lambda number=number: min(number + 2, 5) in work.began)
+    assert (work.began[3:], work.most) == ([2, 3, 4, 5], 2)
     await all_is_given_back(bench.store)
 
 
-async def test_a_waiting_run_is_cancelled_without_a_slot_and_any_ending_frees_one(bench, desk):
+async def test_a_waiting_run_is_cancelled_without_a_slot_and_any_ending_frees_one(bench, work):
     gates = ("bad", "never", "stopped", "last")
     bad, never, stopped, last = [await bench.start(limited(), {"account": 1, "gate": each}) for each in gates]
     await bench.client.cancel(never)
     assert (await bench.finish(never)).status == "cancelled"
     assert await bench.nodes(never, "executing") == []
     assert (await bench.client.get(stopped)).status == "waiting"
-    desk.gates["bad"].set()
+    work.gates["bad"].set()
     assert (await bench.finish(bad)).status == "failed"
-    await until(lambda: "stopped" in desk.began)
+    await until(lambda: "stopped" in work.began)
     await bench.client.cancel(stopped)
-    desk.gates["last"].set()
+    work.gates["last"].set()
     await bench.finish(last)
-    assert desk.began == ["bad", "stopped", "last"]
+    assert work.began == ["bad", "stopped", "last"]
     await all_is_given_back(bench.store)
 
 
-async def test_a_timeout_counts_from_admission_and_mail_waits_with_the_run(bench, desk):
+async def test_a_timeout_counts_from_admission_and_mail_waits_with_the_run(bench, work):
     first = await bench.start(limited(), {"account": 1, "gate": "first"})
     hasty = await bench.start(limited(more="timeout: 50ms"), {"account": 1.0, "gate": "hasty"})
     patient = await bench.start(limited(more="output: '${{ vars.x }}'"), {"account": 1, "gate": "first"})
@@ -121,21 +121,21 @@ async def test_a_timeout_counts_from_admission_and_mail_waits_with_the_run(bench
     await bench.client.set_variable(patient, "x", "set early")
     await bench.client.cancel(hasty)
     assert (await bench.finish(hasty)).status == "cancelled"
-    desk.gates["first"].set()
+    work.gates["first"].set()
     await bench.finish(first)
     assert (await bench.finish(patient)).output == "set early"
 
 
-async def test_a_rerun_waits_too_and_keeps_its_stand_ins_ahead_of_its_mail(bench, desk):
-    desk.gates["done"].set()
+async def test_a_rerun_waits_too_and_keeps_its_reused_results_ahead_of_its_mail(bench, work):
+    work.gates["done"].set()
     old = await bench.run(limited(), {"account": 1, "gate": "done"})
     await bench.start(limited(), {"account": 1, "gate": "busy"})
     again = await bench.client.rerun(old.id, "one")
     assert again.status == "waiting"
     await bench.client.set_variable(again.id, "x", 1)
-    desk.gates["busy"].set()
+    work.gates["busy"].set()
     assert (await bench.finish(again.id)).status == "completed"
-    assert desk.began == ["done", "busy", "done"]
+    assert work.began == ["done", "busy", "done"]
 
 
 FAN = """
@@ -149,11 +149,11 @@ nodes:
 """
 
 
-async def test_children_wait_too_and_are_cancelled_with_their_parent(bench, desk):
+async def test_children_wait_too_and_are_cancelled_with_their_parent(bench, work):
     write(bench.folder, limited(2), "pay")
 
     async def three_wait():
-        return len(await keys_under(bench.store, admission_queues.WAITING)) == 3 and desk.busy == 2
+        return len(await keys_under(bench.store, admission_queues.WAITING)) == 3 and work.busy == 2
 
     cancelled = await bench.start(FAN, {"accounts": [1] * 5})
     await until(three_wait)
@@ -161,12 +161,12 @@ async def test_children_wait_too_and_are_cancelled_with_their_parent(bench, desk
     assert (await bench.finish(cancelled)).status == "cancelled"
     await all_is_given_back(bench.store)
 
-    desk.began.clear()
+    work.began.clear()
     run = await bench.start(FAN, {"accounts": [1] * 5})
     await until(three_wait)
-    desk.gates["go"].set()
+    work.gates["go"].set()
     assert (await bench.finish(run)).status == "completed"
-    assert (len(desk.began), desk.most) == (5, 2)
+    assert (len(work.began), work.most) == (5, 2)
 
 
 async def test_admitters_that_race_fill_only_the_free_slots(tmp_path):

@@ -19,7 +19,7 @@ def coordinator_on(store, considered):
     return SimpleNamespace(
         storage=SimpleNamespace(store=store),
         session=SimpleNamespace(lease=1),
-        charges={"driven": None},
+        owned_runs={"driven": None},
         overflowed=False,
         consider=considered.append,
     )

@@ -1,4 +1,4 @@
-"""A step that begins after a deadline does not end before its timer rings, which an auditor would refuse."""
+"""A step that begins after a deadline does not end before its timer fires, which an auditor would refuse."""
 
 import asyncio
 

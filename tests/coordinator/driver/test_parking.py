@@ -40,14 +40,14 @@ async def test_nothing_of_a_parked_run_stays_in_memory(etcd_mesh):
     assert {(await etcd_mesh.finish(run)).status for run in runs} == {"completed"}
 
 
-@pytest.mark.parametrize("first", ["letter", "parking"])
-async def test_a_letter_that_lands_while_a_run_is_being_parked_wakes_it(etcd_mesh, monkeypatch, first):
+@pytest.mark.parametrize("first", ["message", "parking"])
+async def test_a_message_that_lands_while_a_run_is_being_parked_wakes_it(etcd_mesh, monkeypatch, first):
     commit, outcomes = Appender.commit, []
 
     async def racing(self, writes, *conditions):
         if outcomes or not any(isinstance(each, Untouched) for each in conditions):
             return await commit(self, writes, *conditions)
-        if first == "letter":
+        if first == "message":
             await etcd_mesh.client.send("desk", "just in time")
         outcomes.append(await commit(self, writes, *conditions))
         if first == "parking":

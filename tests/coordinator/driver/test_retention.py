@@ -47,7 +47,7 @@ async def test_the_job_clears_waiters_of_runs_that_have_ended_and_no_others(mesh
     ended, waiting = await mesh.echo(), await mesh.start(WAITS)
     real = await until(lambda: mesh.keys("waiter/"))
     await mesh.store.commit([Put(f"waiter/box/{ended}/step", b"{}")])
-    job = asyncio.create_task(retention.keep_sweeping(mesh.storage, await mesh.seat()))
+    job = asyncio.create_task(retention.keep_sweeping(mesh.storage, await mesh.session()))
     await until(lambda: mesh.store.get(retention.SWEPT))
     job.cancel()
     await asyncio.wait([job])
@@ -161,7 +161,7 @@ async def test_a_cell_with_another_blob_store_leaves_the_sweep_to_its_peers(
 
     monkeypatch.setattr(retention, "repeatedly", once)
     async with connected(mesh.home, configure(blobs=str(tmp_path / "elsewhere"))) as other:
-        await retention.keep_sweeping(other, await mesh.seat())
+        await retention.keep_sweeping(other, await mesh.session())
     assert await mesh.keys(keys.RUNS)
-    await retention.keep_sweeping(mesh.storage, await mesh.seat())
+    await retention.keep_sweeping(mesh.storage, await mesh.session())
     assert not await mesh.keys(keys.RUNS) and not mesh.blobs()

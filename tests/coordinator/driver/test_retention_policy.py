@@ -22,7 +22,7 @@ def one_round(mesh, monkeypatch):
     monkeypatch.setattr(retention, "repeatedly", lambda what, seconds, round_: round_())
 
     async def go():
-        await retention.keep_sweeping(mesh.storage, await mesh.seat())
+        await retention.keep_sweeping(mesh.storage, await mesh.session())
 
     return go
 

@@ -7,7 +7,7 @@ import { badge, button, problem, runLink } from "../widgets.js";
 import { rerunButton } from "./header.js";
 import { keyOf, withIndex } from "./history.js";
 import { ladder } from "./placement.js";
-import { story } from "./story.js";
+import { stepHistory } from "./step_history.js";
 import { reason } from "./waits.js";
 
 const LISTED_INNER = 50;
@@ -22,14 +22,14 @@ export class Panel {
   #request = new AbortController();
   #head = h("div", { class: "stack" });
   #notice = h("div", {});
-  #story = h("div", { class: "stack" });
+  #history = h("div", { class: "stack" });
   #inner = h("div", { class: "stack" });
   #edges = h("div", { class: "stack" });
   #ladder = h("div", {});
   element = h("aside", { class: "panel stack", "aria-label": "Details" }, [
     this.#head,
     this.#notice,
-    this.#story,
+    this.#history,
     this.#inner,
     this.#edges,
     this.#ladder,
@@ -53,8 +53,8 @@ export class Panel {
     redraw(this.#head, [path, standing, feed.run.ended, feed.run.reruns], () =>
       path ? this.#heading(path, node, step) : runHeading(),
     );
-    redraw(this.#story, [path, entries.length, [...this.#payloads.keys()]], () =>
-      story(entries, this.#payloads),
+    redraw(this.#history, [path, entries.length, [...this.#payloads.keys()]], () =>
+      stepHistory(entries, this.#payloads),
     );
     redraw(this.#inner, [inner, step?.inner.length], () => inner?.length > 0 && this.#inside(inner, step));
     redraw(this.#edges, path, () => node && this.#neighbours(path));

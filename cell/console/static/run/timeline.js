@@ -71,7 +71,7 @@ export class TimelineView {
       "section",
       { "aria-label": cell },
       h("h3", {}, cell, h("small", {}, total), turn("Earlier", page - 1), turn("Later", page + 1)),
-      tenures(this.#feed.history.claims, cell, span),
+      coordinatorBars(this.#feed.history.claims, cell, span),
       shown.map((attempt) => this.#row(attempt, span, attempt === stop)),
     );
   }
@@ -99,7 +99,7 @@ export class TimelineView {
 }
 
 /** A cell that only takes up again a run which it had parked has not taken it over. */
-function tenures(claims, cell, span) {
+function coordinatorBars(claims, cell, span) {
   const changes = claims.filter((claim, at) => claim.cell !== claims[at - 1]?.cell);
   const rows = changes.map((claim, at) => {
     if (claim.cell !== cell) return null;
@@ -107,7 +107,7 @@ function tenures(claims, cell, span) {
     const bar = h("span", { class: "bar", style: span(claim.at, changes[at + 1]?.at) });
     return h(
       "div",
-      { class: at ? "row tenure takeover" : "row tenure", title: `${name} at ${clock(claim.at)}` },
+      { class: at ? "row coordinator-bar takeover" : "row coordinator-bar", title: `${name} at ${clock(claim.at)}` },
       h("span", {}, name),
       h("span", { class: "track" }, bar),
       h("small", {}, `epoch ${claim.epoch}`),

@@ -40,7 +40,7 @@ const PAYLOAD_NAMES = {
   seal: "Result",
 };
 
-export function story(entries, payloads) {
+export function stepHistory(entries, payloads) {
   const item = (entry) =>
     h(
       "li",
@@ -57,7 +57,7 @@ export function story(entries, payloads) {
   const earlier = entries.length - TOLD;
   return [
     earlier > 0 && h("small", {}, `The journal has ${count(earlier, "earlier entry", "earlier entries")}.`),
-    h("ol", { class: "story" }, entries.slice(-TOLD).map(item)),
+    h("ol", { class: "step-history" }, entries.slice(-TOLD).map(item)),
   ];
 }
 

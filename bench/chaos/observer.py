@@ -36,7 +36,7 @@ READERS = 16
 ESTABLISHED = "01"
 
 
-class RunObserver:
+class MeshObserver:
     def __init__(self, storage: Storage, evidence: Evidence, folder: Path) -> None:
         """Every bundle goes to the folder, for whoever has to explain a failure."""
         self._storage, self._evidence, self._folder = storage, evidence, folder
