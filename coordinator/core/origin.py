@@ -15,6 +15,8 @@ DEFAULT_TENANT = "default"
 
 
 class Status(StrEnum):
+    """How a run stands. Each member equals its text, such as "completed"."""
+
     RUNNING = "running"
     WAITING = "waiting"
     HELD = "held"
@@ -26,6 +28,7 @@ class Status(StrEnum):
 
     @property
     def final(self) -> bool:
+        """Whether the run has ended."""
         return self not in (Status.RUNNING, Status.WAITING, Status.HELD, Status.PAUSED)
 
 
