@@ -73,6 +73,8 @@ class Remote(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
+    """What `verify` found: its `verdict`, the first `problem`, and what it could not check."""
+
     verdict: Verdict
     mesh: str
     anchored: bool

@@ -39,7 +39,10 @@ def verify(
     roots: Sequence[Trust] = (),
     observer: EntryObserver | None = None,
 ) -> Report:
-    """No content of a bundle makes it raise. `bundles` and `roots` are those of children on other meshes."""
+    """Check a `bundle` offline against the root in `trust`, and give a report. No content makes it raise.
+
+    `bundles` and `roots` are those of children on other meshes. `observer` is shown each entry that passed.
+    """
     audit = _Audit(observer, bundles, (*roots, trust))
     audit.examine(bundle, trust)
     while audit.problem is None and audit.crossings:
