@@ -52,6 +52,14 @@ def emit(value: object) -> None:
     say(json.dumps(msgspec.to_builtins(value)))
 
 
+def answer(as_json: bool, value: object, *lines: str) -> None:
+    """The result of a command: `value` under --json, and otherwise `lines`."""
+    if as_json:
+        emit(value)
+    else:
+        say(*lines)
+
+
 def pretty(value: object) -> list[str]:
     """Indented JSON for people. It is still JSON after `printable`, and in any locale."""
     plain = msgspec.to_builtins(value)

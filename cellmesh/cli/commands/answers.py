@@ -121,10 +121,11 @@ async def incident(
             return
         held, step = await _the_step(mesh, run, node, StepState.HELD)
         await mesh.resolve(held.id, action, node=step.node, output=given, operator=operator)
-    if as_json:
-        output.emit({"run": held.id, "node": step.node, "action": action})
-    else:
-        output.say(f"Resolved {step.node} of run {held.id} with {action}")
+    output.answer(
+        as_json,
+        {"run": held.id, "node": step.node, "action": action},
+        f"Resolved {step.node} of run {held.id} with {action}",
+    )
 
 
 def _person(home: Home, name: str | None) -> Identity:

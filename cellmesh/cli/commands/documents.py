@@ -57,10 +57,7 @@ async def graph(file: Source, place: Place, as_json: AsJson = False) -> None:
     from cellmesh.dsl.mermaid import mermaid
 
     text = mermaid(await workflows.read(place, workflows.source(file)))
-    if as_json:
-        output.emit({"mermaid": text})
-    else:
-        output.say(*text.splitlines())
+    output.answer(as_json, {"mermaid": text}, *text.splitlines())
 
 
 @command(app, Panel.DOCUMENTS)

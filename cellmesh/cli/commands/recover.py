@@ -54,7 +54,4 @@ async def release(
         raise Invalid("name the runs to release, or give --all")
     async with place.storage() as storage:
         released = await recovery.release(storage.store, set(runs) if runs else None)
-    if as_json:
-        output.emit({"released": released})
-    else:
-        output.say(f"Released {output.count(len(released), 'run')}.")
+    output.answer(as_json, {"released": released}, f"Released {output.count(len(released), 'run')}.")

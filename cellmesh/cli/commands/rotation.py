@@ -46,10 +46,12 @@ def rotate(
         rotation.rotate(home, purpose, name, key)
         files = [home.file(purpose, name, ".cert")]
         advice = "The old key still counts until its certificate expires, or you revoke it."
-    if as_json:
-        output.emit({"rotated": name, "purpose": purpose, "files": list(map(str, files))})
-    else:
-        output.say(*(f"Wrote {file}" for file in files), advice)
+    output.answer(
+        as_json,
+        {"rotated": name, "purpose": purpose, "files": list(map(str, files))},
+        *(f"Wrote {file}" for file in files),
+        advice,
+    )
 
 
 @command(app, Panel.MESH)

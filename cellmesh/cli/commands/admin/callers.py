@@ -90,10 +90,7 @@ async def remove(name: Name, target: Target, as_json: AsJson = False) -> None:
     """Remove a caller. Its tokens stop at once, and its runs go on."""
     async with target.client() as mesh:
         await mesh.remove_caller(name)
-    if as_json:
-        output.emit({"removed": name})
-    else:
-        output.say(f"removed the caller {name}")
+    output.answer(as_json, {"removed": name}, f"removed the caller {name}")
 
 
 def _hand_over(made: Credentials, as_json: bool) -> None:

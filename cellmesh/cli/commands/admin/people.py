@@ -88,10 +88,7 @@ async def remove(name: Name, target: Target, as_json: AsJson = False) -> None:
     """Remove a person, and refuse their key. The votes that they have cast stand."""
     async with target.client() as mesh:
         await mesh.remove_person(name)
-    if as_json:
-        output.emit({"removed": name})
-    else:
-        output.say(f"removed the person {name}")
+    output.answer(as_json, {"removed": name}, f"removed the person {name}")
 
 
 def _show(people: list[Person], as_json: bool) -> None:

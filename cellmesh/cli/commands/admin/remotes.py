@@ -88,10 +88,7 @@ async def remove(name: Name, target: Target, as_json: AsJson = False) -> None:
     """Remove a remote that no published workflow names and no step waits for."""
     async with target.client() as mesh:
         await mesh.remove_remote(name)
-    if as_json:
-        output.emit({"removed": name})
-    else:
-        output.say(f"removed the remote {name}")
+    output.answer(as_json, {"removed": name}, f"removed the remote {name}")
 
 
 def _table(remotes: list[Remote]) -> None:

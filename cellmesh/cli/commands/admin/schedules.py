@@ -50,10 +50,7 @@ async def remove(name: Name, target: Target, as_json: AsJson = False) -> None:
     """Remove a schedule. The runs that it has started go on."""
     async with target.client() as mesh:
         await mesh.remove_schedule(name)
-    if as_json:
-        output.emit({"removed": name})
-    else:
-        output.say(f"removed the schedule {name}")
+    output.answer(as_json, {"removed": name}, f"removed the schedule {name}")
 
 
 def _show(schedules: list[Schedule], as_json: bool) -> None:
