@@ -8,7 +8,7 @@ and drops unknown fields.
 import dataclasses
 import inspect
 import sys
-from collections import Counter, OrderedDict, abc, deque
+from collections import Counter, OrderedDict, abc, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -32,11 +32,13 @@ _SEQUENCES: dict[object, Callable[[list[Any]], object]] = {
     **dict.fromkeys([set, abc.Set, abc.MutableSet], set),
     frozenset: frozenset,
     deque: deque,
+    abc.Iterator: iter,
 }
 _MAPPINGS: dict[object, Callable[[dict[Any, Any]], object]] = {
     **dict.fromkeys([dict, abc.Mapping, abc.MutableMapping], dict),
     OrderedDict: OrderedDict,
     Counter: Counter,
+    defaultdict: partial(defaultdict, None),
 }
 _JSON_NAMES = {NoneType: "null", dict: "a map", list: "a list", str: "text"}
 
@@ -161,7 +163,7 @@ def _made(make: Callable[..., Any], /, *values: Any, **fields: Any) -> Any:
         raise Mismatch(str(error) or type(error).__name__) from error
 
 
-def _scalar(cls: type, value: Json) -> Any:
+def _scalar(cls: Any, value: Json) -> Any:
     if type(value) is cls:
         return value
     if cls is int and type(value) is float and value.is_integer():  # JSON has one kind of number.
@@ -169,6 +171,10 @@ def _scalar(cls: type, value: Json) -> Any:
     try:
         made: Any = msgspec.convert(value, cls)
     except (ValueError, ArithmeticError, msgspec.ValidationError) as error:
+        with suppress(
+            AttributeError, TypeError, ValueError
+        ):  # ISO 8601 may leave out the seconds, or the time.
+            return cls.fromisoformat(value)
         if str(error).startswith("Expected"):
             raise _expected("null" if cls is NoneType else cls.__name__, value) from None
         raise Mismatch(f"expected {cls.__name__}: {error}") from None
@@ -345,6 +351,8 @@ def _pydantic(hint: Any, scope: Scope, strict: bool | None = None) -> Converter:
     if not getattr(hint, "__pydantic_complete__", True) and hasattr(hint, "model_rebuild"):
         hint.model_rebuild(_types_namespace={**scope.module, **scope.local_types})
     adapter = TypeAdapter(hint)
+    if not getattr(adapter, "pydantic_complete", True):
+        raise NameError("pydantic cannot resolve a name in the hint")
 
     def convert(value: Json) -> Any:
         try:

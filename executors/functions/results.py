@@ -1,6 +1,7 @@
 """From what a skill returned to JSON, by the type of each value."""
 
 import dataclasses
+import math
 import sys
 from collections import deque
 from collections.abc import Mapping, MappingView, Set
@@ -64,6 +65,8 @@ def _simpler(value: Any) -> object:
 def _scalar(value: Any) -> object:
     if hasattr(value, "is_finite") and not value.is_finite():
         return float(value)  # So that it is refused as a float would be.
+    if value != value:  # NaT, the missing time of pandas.
+        return math.nan
     with suppress(TypeError):
         return msgspec.to_builtins(value)
     return value.isoformat() if hasattr(value, "isoformat") else value  # A subclass, such as pandas has.
@@ -90,6 +93,8 @@ def _fields(value: Any) -> object:
 
 def _from_numpy(numpy: Any, value: Any) -> object:
     """`tolist` alone would give a time in nanoseconds as a bare number."""
+    if value.dtype.kind in "Mm" and numpy.isnat(value).any():
+        return math.nan
     if value.dtype.kind == "M":
         return numpy.asarray(numpy.datetime_as_string(value)).tolist()
     if value.dtype.kind == "m":

@@ -34,6 +34,8 @@ class Signature:
         # A decorator may supply, drop or rename arguments. Then only its own signature can be relied on.
         is_plain = all(_passes_on(each) for each in self.layers if hasattr(each, "__wrapped__"))
         taken = inner if is_plain else _parameters(function, follow_wrapped=False)
+        if any(isinstance(each, FunctionType) and type(each) is not FunctionType for each in self.layers):
+            taken = _ANY  # A proxy, as wrapt makes, shows only the signature of what it wraps.
         kinds = {each.kind: each for each in taken}
         others, spread = kinds.get(Parameter.VAR_KEYWORD), kinds.get(Parameter.VAR_POSITIONAL)
         named = [each for each in taken if each is not others and each is not spread]
@@ -116,9 +118,11 @@ def _parameters(function: Callable[..., Any], follow_wrapped: bool) -> list[Para
 
 def _passes_on(wrapper: Any) -> bool:
     """Whether a decorator's wrapper is sure to give its arguments, and no others, to what it wraps."""
-    if isinstance(wrapper, MethodType) or hasattr(wrapper, "cache_info"):
+    if type(wrapper) is MethodType or hasattr(type(wrapper), "cache_info"):
         return True
-    if not isinstance(wrapper, FunctionType):
+    if getattr(wrapper, "raw_function", None) is wrapper.__wrapped__:  # pydantic's `validate_call`
+        return True
+    if type(wrapper) is not FunctionType:
         return False
     with suppress(OSError, SyntaxError, ValueError):
         cells = zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)
