@@ -20,6 +20,7 @@ from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.runs import (
     admission_queues,
     clock,
+    files,
     inboxes,
     keys,
     mail,
@@ -105,6 +106,8 @@ async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
         async with asyncio.timeout(START_SECONDS):
             await _require_room(call, new.summary)
             made = await (starts.submit(call.storage, new) if call.cell is None else call.cell.begin(new))
+            if made:
+                await files.hold_named(call.storage, new)
     except TimeoutError:
         raise Unavailable(
             "the store does not answer. The run may yet start: give a key to repeat safely"
