@@ -7,7 +7,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import copy_context
-from types import CoroutineType
+from types import CoroutineType, MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from cellmesh.dsl.values import Json, NotJson
@@ -114,39 +114,44 @@ class SkillSet(Mapping[str, Skill]):
         return [each.description for each in self._skills.values()]
 
     @asynccontextmanager
-    async def opened(self) -> AsyncIterator[None]:
+    async def opened(self, secrets: Mapping[str, str] = MappingProxyType({})) -> AsyncIterator[None]:
         """Opens the lifespans in order and closes them in reverse. Raises `SkillError` if one cannot open."""
         marks.opened.append(self._shared)
         try:
             async with AsyncExitStack() as stack:
                 for each in self.lifespans:
-                    await self._open(each, stack)
+                    await self._open(each, secrets, stack)
                 yield
         finally:
             marks.opened[:] = [each for each in marks.opened if each is not self._shared]
 
-    async def _open(self, lifespan: Lifespan[Any], stack: AsyncExitStack) -> None:
+    async def _open(self, lifespan: Lifespan[Any], secrets: Mapping[str, str], stack: AsyncExitStack) -> None:
+        def problem(verb: str, error: BaseException) -> str:
+            from cellmesh.executors.effects.secrets import mask
+
+            return mask(f"cannot {verb} the lifespan {lifespan.name!r}: {summary(error)}", secrets)
+
         try:
-            manager = _manager(lifespan.function)
+            manager = _manager(lifespan.function, secrets)
             self._shared[lifespan.function] = await manager.__aenter__()
         except (Exception, SystemExit) as error:
-            raise SkillError(f"cannot open the lifespan {lifespan.name!r}: {summary(error)}") from error
+            raise SkillError(problem("open", error)) from error
 
         async def close() -> None:
             """It is told of no exception, so the code after a bare `yield` always runs."""
             try:
                 await manager.__aexit__(None, None, None)
             except (Exception, SystemExit) as error:
-                # Its message may hold a secret, and the secrets are not known here.
-                log.error("the lifespan %r raised %s as it closed", lifespan.name, type(error).__name__)
+                log.error("%s", problem("close", error))
             finally:
                 del self._shared[lifespan.function]
 
         stack.push_async_callback(close)
 
 
-def _manager(function: Callable[[], Any]) -> Any:
-    made = function()
+def _manager(function: Callable[..., Any], secrets: Mapping[str, str]) -> Any:
+    asks = "secrets" in Signature(function, {}).names
+    made = function(secrets=secrets) if asks else function()
     if inspect.isasyncgen(made):
         return asynccontextmanager(lambda: made)()
     if inspect.isgenerator(made):

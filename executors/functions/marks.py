@@ -116,7 +116,8 @@ def lifespan(
     """Mark a generator, sync or async, that opens something, yields once, and closes it.
 
     It runs up to its `yield` before the first step, and on from there after the last. A function that
-    returns a context manager does too. Gives an object whose `value` is what was yielded.
+    returns a context manager does too. A parameter named `secrets` gets those of the cell. Gives an object
+    whose `value` is what was yielded.
     """
     return Lifespan(function, next(_definitions))
 

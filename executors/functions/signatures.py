@@ -31,6 +31,7 @@ class Signature:
         variables = {each.__name__: each for each in getattr(innermost, "__type_params__", ())}
         scope = Scope(getattr(innermost, "__globals__", module), {**local_types, **variables})
         inner = _parameters(function, follow_wrapped=True)
+        self.names = {each.name for each in inner}
         # A decorator may supply, drop or rename arguments. Then only its own signature can be relied on.
         is_plain = all(_passes_on(each) for each in self.layers if hasattr(each, "__wrapped__"))
         taken = inner if is_plain else _parameters(function, follow_wrapped=False)
