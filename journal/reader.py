@@ -1,7 +1,9 @@
 """Reading a run's journal, one checked entry after another."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct
@@ -122,22 +124,45 @@ class Reader:
         )
         self._key, self._coordinator, self._latest = key, coordinator, latest
 
+    def entries(self, signed: Iterable[Signed]) -> Iterator[Entry]:
+        """Check the next entries, which must end with a whole commit. Raises `Invalid` or `Untrusted`.
+
+        The entries of a commit share the signature of its last one, which covers the others through their
+        hashes. None of them is given before that has been checked.
+        """
+        for signature, group in groupby(signed, itemgetter(1)):
+            commit = self._chained([data for data, _ in group])
+            # 3. The root certified its key.
+            signer = self._trust.check(self._pin(commit[0][0].key))
+            # 4. That key signed the stored bytes.
+            if not signed_by(signer.public, Label.ENTRY, commit[-1][1], signature):
+                raise Invalid(commit[-1][0].seq, Rule.SIGNATURE, f"it is not what {signer.name!r} signed")
+            for body, _, entry_hash in commit:
+                yield self._read(body, entry_hash, signer)
+
     def read(self, signed: Signed) -> Entry:
-        """Check the next entry. Raises `Invalid` or `Untrusted`."""
-        data, signature = signed
-        # 1. The body is strict CBOR of a known version, with known fields of the right types.
-        try:
-            body = decode(data)
-        except Malformed as error:
-            raise self._invalid(Rule.ENCODING, str(error)) from None
-        # 2. It belongs here: mesh, run, sequence number and previous hash.
-        self._check_place(body)
-        # 3. The root certified its key.
+        """For an entry that is a commit by itself."""
+        return next(self.entries([signed]))
+
+    def _chained(self, bodies: list[bytes]) -> list[tuple[Body, bytes, bytes]]:
+        """Each body as it is read, as it is stored, and its hash."""
+        commit: list[tuple[Body, bytes, bytes]] = []
+        previous = self._hash
+        for seq, data in enumerate(bodies, self._seq):
+            # 1. The body is strict CBOR of a known version, with known fields of the right types.
+            try:
+                body = decode(data)
+            except Malformed as error:
+                raise Invalid(seq, Rule.ENCODING, str(error)) from None
+            # 2. It belongs here: mesh, run, sequence number and previous hash.
+            self._check_place(body, seq, previous)
+            if commit and body.key != commit[0][0].key:
+                raise Invalid(seq, Rule.SIGNATURE, "it shares its signature with an entry of another key")
+            commit.append((body, data, previous := digest(data)))
+        return commit
+
+    def _read(self, body: Body, entry_hash: bytes, signer: Certificate) -> Entry:
         coordinator = self._coordinator if body.coordinator is None else body.coordinator
-        signer = self._trust.check(self._pin(body.key))
-        # 4. That key signed the stored bytes.
-        if not signed_by(signer.public, Label.ENTRY, data, signature):
-            raise self._invalid(Rule.SIGNATURE, f"it is not what {signer.name!r} signed")
         # 5. The start is first and only, nothing follows the seal, and only a takeover changes the writer.
         self._check_order(body)
         # 6. The certificate is for a cell of the coordinator's name, at the latest time of its epoch so
@@ -155,7 +180,7 @@ class Reader:
             prover = self._check_proof(body, record, intent)
 
         self._latest = latest
-        self._advance(body, digest(data), coordinator, intent)
+        self._advance(body, entry_hash, coordinator, intent)
         return Entry(
             body.seq,
             self._hash,
@@ -179,19 +204,19 @@ class Reader:
     def _invalid(self, rule: Rule, message: str) -> Invalid:
         return Invalid(self._seq, rule, message)
 
-    def _check_place(self, body: Body) -> None:
+    def _check_place(self, body: Body, seq: int, previous: bytes) -> None:
         if body.mesh != self._trust.mesh:
-            if self._seq == 0:
+            if seq == 0:
                 raise Untrusted(
                     f"the run is of mesh {body.mesh[:64]!r}, but the root is of mesh {self._trust.mesh!r}"
                 )
-            raise self._invalid(Rule.MESH, "it is of another mesh")
+            raise Invalid(seq, Rule.MESH, "it is of another mesh")
         if body.run != self._run:
-            raise self._invalid(Rule.RUN, f"it is of another run, {body.run[:200]!r}")
-        if body.seq != self._seq:
-            raise self._invalid(Rule.SEQUENCE, f"entry {body.seq} stands in its place")
-        if body.prev != self._hash:
-            raise self._invalid(Rule.PREVIOUS, "it does not follow from the entry before it")
+            raise Invalid(seq, Rule.RUN, f"it is of another run, {body.run[:200]!r}")
+        if body.seq != seq:
+            raise Invalid(seq, Rule.SEQUENCE, f"entry {body.seq} stands in its place")
+        if body.prev != previous:
+            raise Invalid(seq, Rule.PREVIOUS, "it does not follow from the entry before it")
 
     def _check_order(self, body: Body) -> None:
         if (body.kind is Kind.START) != (self._seq == 0):

@@ -44,7 +44,11 @@ def check_run(roots, run, entries, objects, redacted):
         need(e["mesh"] == roots[0]["mesh"], seq, "mesh")
         for rule, field, value in (("run", "run", run), ("sequence", "seq", seq), ("previous", "prev", prev)):
             need(e[field] == value, seq, rule)
-        need(signs(signer := certificate(e["key"]), b"entry", body, signature), seq, "signature")
+        signer, shared = certificate(e["key"]), seq + 1 < len(entries) and entries[seq + 1][1] == signature
+        if shared:  # The last entry of the commit is signed, and covers this one if it has the same key.
+            need(cbor2.loads(entries[seq + 1][0])["key"] == e["key"], seq + 1, "signature")
+        else:
+            need(signs(signer, b"entry", body, signature), seq, "signature")
         need((kind == "start") == (seq == 0), seq, "start")
         need(last.get("kind") != "seal", seq, "seal")
         if kind in ("start", "takeover"):

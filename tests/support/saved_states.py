@@ -19,7 +19,7 @@ def check_saved_states(storage, journal, snapshots=(), every=1):
     `snapshots` are (seq, saved state) pairs, each of which must be the state of the first at that entry.
     """
     reader, snapshots = Reader(storage.trust, journal.run, journal.objects), list(snapshots)
-    start, *records = (reader.read(signed).record for signed in journal.entries)
+    start, *records = (entry.record for entry in reader.entries(journal.entries))
     workflow = storage.plans.of(Origin.of(start), start).workflow
     plain, reloaded = Replay(journal.run, workflow, start), Replay(journal.run, workflow, start)
     rests = 0
