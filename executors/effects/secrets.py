@@ -19,6 +19,10 @@ SHORT = 8
 """Shorter text occurs by chance, so it counts as a secret only where it is a word of its own."""
 DISTINCT = 12
 """A password inside a secret counts in results from this length. A shorter one may be the user's name too."""
+AT_A_CUT = 3
+"""A piece of a secret is hidden from this length where a text was cut short, and elsewhere from `SHORT`."""
+MAX_SEARCHED = 200_000
+"""Characters of an error that are searched for such pieces. Far fewer of them are kept."""
 
 _Span = tuple[int, int]
 _BASE64 = f"{ascii_letters}{digits}+/"
@@ -26,6 +30,7 @@ _BASE64_REST = re.compile(f"[{_BASE64}]+={{0,2}}")
 _URL_PASSWORD = re.compile(r"://[^\s/:@\"]*:([^\s/?#\"]+)@")
 _BASIC = re.compile(r"\bBasic(?: |%20|\+)([A-Za-z0-9+/]{4,}={0,2})", re.IGNORECASE)
 _KEYWORD_PASSWORD = re.compile(r"\bpassword\s*=\s*(?:'((?:\\.|[^'\\])+)'|([^\s&]+))")
+_CUT = re.compile(r"\.\.\.|\u2026|$", re.MULTILINE)
 _ESCAPES = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
 _WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=%[0-9A-Fa-f]{2})|(?<=\\[nrt])|(?<=\\u[0-9A-Fa-f]{4}))"
 
@@ -60,6 +65,7 @@ def mask(text: str, secrets: Mapping[str, str]) -> str:
     for secret in secrets.values():
         for finder in _finders(secret, in_errors=True):
             spans += finder.spans(text)
+    spans += _pieces(text[:MAX_SEARCHED], tuple(secrets.values()))
     pieces, end = [], 0
     for start, stop in sorted(spans):  # Secrets that overlap are hidden as one.
         if start >= end:
@@ -131,6 +137,37 @@ def _finders(secret: str, in_errors: bool) -> list[_Finder]:
     return [_Finder(part, len(part) < (SHORT // 2 if in_errors else SHORT)) for part in sorted(parts) if part]
 
 
+def _pieces(text: str, secrets: tuple[str, ...]) -> Iterator[_Span]:
+    """Python and servers cut long values short in their messages, also in the middle of a secret."""
+    windows, heads, tails = _parts_of(secrets)
+    if not windows:
+        return
+    yield from ((at, at + SHORT) for at in range(len(text) - SHORT + 1) if text[at : at + SHORT] in windows)
+    for cut in _CUT.finditer(text):
+        for size in range(AT_A_CUT, SHORT):
+            if cut.start() >= size and text[cut.start() - size : cut.start()] in heads:
+                yield cut.start() - size, cut.start()
+            if text[cut.end() : cut.end() + size] in tails:
+                yield cut.end(), cut.end() + size
+
+
+@lru_cache(maxsize=64)
+def _parts_of(secrets: tuple[str, ...]) -> tuple[set[str], set[str], set[str]]:
+    """Their pieces, beginnings and ends. Of an address only the credentials count: errors name its host."""
+    forms = set()
+    for secret in secrets:
+        parts = {*_passwords(secret), *_url_parts(secret)} or {secret}
+        for part in (part for part in parts if len(part) >= SHORT and "://" not in part):
+            data = part.encode(errors="surrogateescape")
+            forms |= {part, repr(part)[1:-1], ascii(part)[1:-1], repr(data)[2:-1], quote(data, safe="")}
+    sizes = range(AT_A_CUT, SHORT)
+    return (
+        {form[at : at + SHORT] for form in forms for at in range(len(form) - SHORT + 1)},
+        {form[:size] for form in forms for size in sizes},
+        {form[-size:] for form in forms for size in sizes},
+    )
+
+
 def _passwords(secret: str) -> Iterator[str]:
     """What is sent apart from the rest, where a secret is a whole address, DSN or header."""
     if found := _URL_PASSWORD.search(secret):
@@ -151,7 +188,7 @@ def _url_parts(secret: str) -> Iterator[str]:
 
 
 def _spellings(char: str) -> str:
-    """A pattern for a character as URLs, JSON, HTML, `repr` and DSNs write it, also one inside another."""
+    """A pattern for a character as URLs, JSON, HTML, Python and DSNs write it, also one inside another."""
     if char.isascii() and char.isalnum():
         return char
     data, units = char.encode(errors="surrogateescape"), char.encode("utf-16-be", "surrogatepass").hex()
@@ -160,6 +197,7 @@ def _spellings(char: str) -> str:
         "".join(f"%(?:25)?{byte:02x}" for byte in data),
         "".join(f"{slash}x{byte:02x}" for byte in data),
         "".join(f"{slash}u{units[at : at + 4]}" for at in range(0, len(units), 4)),
+        f"{slash}x{ord(char):02x}|{slash}U{ord(char):08x}",
         f"&#0*{ord(char)};|&#x{ord(char):x};",
     ]
     plain = [rf"\\{{0,3}}{re.escape(char)}"]

@@ -122,6 +122,8 @@ def bound(value: Json, wanted: Type) -> tuple[int, bytes | None]:
         oid = _BUILT_IN["jsonb"].oid if wanted.name == "text" else wanted.oid
     elif isinstance(value, float) and wanted.name in ("numeric", "float4"):
         oid = wanted.oid  # By way of float8, an amount would keep only 15 digits.
+    elif isinstance(value, float) and wanted.name == "money":
+        oid = _BUILT_IN["numeric"].oid  # The text of `money` depends on the server's locale.
     else:
         oid = own_type(value)  # The server takes the 1.2 in `quantity * 1.2` for an integer.
     return oid, text.encode()
