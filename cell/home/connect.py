@@ -69,7 +69,7 @@ def ledger_identity(home: Home) -> Identity | None:
 async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
     trust = home.trust()
     address, named = blobs_address(home, config)
-    blobs = open_blobs(address)
+    blobs = open_blobs(address, home.path)
     store = await open_store(store_address(home, config), StoreOptions.from_environment())
     try:
         marker = await _marker(store, trust.mesh)

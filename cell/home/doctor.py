@@ -150,7 +150,7 @@ async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:
         )
     try:
         address, named = blobs_address(home, config)
-        blobs = open_blobs(address)
+        blobs = open_blobs(address, home.path)
         if await MeshBlobs(store, blobs).is_foreign():
             raise StoreError(FOREIGN)
         if not named:

@@ -27,7 +27,7 @@ async def open_store(address: str, options: StoreOptions = NO_OPTIONS) -> Store:
     return await open_sqlite(Path(path).expanduser())
 
 
-def open_blobs(address: str) -> Blobs:
+def open_blobs(address: str, home: Path | None = None) -> Blobs:
     """Open a folder, or `s3://BUCKET/PREFIX` with the settings in the AWS_* variables."""
     if address.startswith("s3://"):
         if not find_spec("obstore"):
@@ -39,7 +39,7 @@ def open_blobs(address: str) -> Blobs:
         raise StoreError(f"{_kind(address)} is not a blob store: use a folder or s3://BUCKET/PREFIX")
     from cellmesh.journal.store.blobs import FolderBlobs
 
-    return FolderBlobs(Path(address).expanduser())
+    return FolderBlobs(Path(address).expanduser(), home)
 
 
 def _kind(address: str) -> str:

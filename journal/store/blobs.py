@@ -39,8 +39,15 @@ def checked_name(name: str) -> str:
 
 
 class FolderBlobs:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, home: Path | None = None) -> None:
+        """A folder in `home` keeps its address when the home is moved."""
         self._root = root.absolute()
+        self.address = os.path.abspath(root)
+        if home is not None:
+            self.address = self.address.removeprefix(os.path.abspath(home) + os.sep)
+
+    async def inode(self, folder: str) -> int | None:
+        return await self._run(folder, _inode)
 
     async def put(self, name: str, data: bytes) -> None:
         await self._run(name, lambda path: self._write(path, data))
@@ -108,6 +115,13 @@ def _set_mode(path: Path, mode: int) -> None:
         # It may be another user's, or on a mount that fixes the modes itself.
         with suppress(OSError):
             path.chmod(mode)
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino or None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def _read(path: Path) -> bytes | None:

@@ -133,6 +133,12 @@ class Store(Protocol):
 class Blobs(Protocol):
     """Names are `/`-separated, of letters, digits, `.`, `_` and `-`."""
 
+    address: str
+    """Where it is, as this process names it."""
+
+    async def inode(self, folder: str) -> int | None:
+        """A number that a folder has at every mount point and a copy of it lacks, if there is one."""
+
     async def put(self, name: str, data: bytes) -> None:
         """Whole or not at all, and durable on return."""
 

@@ -49,7 +49,7 @@ class S3Blobs:
         match = ADDRESS.fullmatch(address)
         if not match:
             raise StoreError("an S3 address looks like s3://BUCKET/PREFIX; keys go in the AWS_* variables")
-        self._name = f"the blob store {address}"
+        self.address, self._name = address.rstrip("/"), f"the blob store {address}"
         try:
             self._bucket = S3Store(
                 match["bucket"],
@@ -62,6 +62,9 @@ class S3Blobs:
             )
         except (BaseError, ValueError) as error:
             raise self._explained(error) from None
+
+    async def inode(self, folder: str) -> None:
+        return None
 
     async def put(self, name: str, data: bytes) -> None:
         async with self._request():

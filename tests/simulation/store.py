@@ -254,8 +254,13 @@ class _Lease:
 
 
 class Blobs:
+    address = "blobs"
+
     def __init__(self, files, wire):
         self._files, self._wire = files, wire
+
+    async def inode(self, folder):
+        return None
 
     async def put(self, name, data):
         await self._wire.ask(lambda: self._files.update({name: data}), writes=True)

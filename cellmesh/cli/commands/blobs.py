@@ -32,7 +32,7 @@ async def move(
     from cellmesh.cell.runtime.recovery import outwait_cells
     from cellmesh.coordinator.lifecycle import relocation
 
-    target, sources = open_blobs(address), [open_blobs(each) for each in others or ()]
+    target, sources = open_blobs(address, place.home.path), [open_blobs(each) for each in others or ()]
     async with place.storage() as storage:
         await outwait_cells(storage.store, note_leases)
         sources.insert(0, storage.blobs.direct)
