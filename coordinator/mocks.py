@@ -63,13 +63,13 @@ class _Reply(Struct, forbid_unknown_fields=True):
 
 def mock_table(text: str, origin: str, workflow: Workflow) -> MockTable:
     """`origin` names the file in faults. Raises `DocumentError`."""
-    parsed, findings, table = parse_text(text, origin), Findings(), MockTable(1)
+    parsed, findings, table = parse_text(text, origin), Findings(), MockTable(2)
     with suppress(TooManyFaults):
         file = convert(shape_of(MockFile), {} if parsed.data is None else parsed.data, (), Context(findings))
         if not findings:
             nesting = Nesting(workflow)
             table = MockTable(
-                1, dict(_nodes(file, nesting, findings)), dict(_effects(file, nesting, findings))
+                2, dict(_nodes(file, nesting, findings)), dict(_effects(file, nesting, findings))
             )
     if faults := parsed.all_faults(findings):
         raise DocumentError(faults)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from cellmesh.cell.home.key_files import (
     DRAFT,
@@ -130,6 +130,10 @@ class Home:
         if len(stem) > MAX_STEM_LENGTH:
             raise HomeError(f"the name {name!r} is too long for a file: choose a shorter one")
         return self.path / _FOLDERS[purpose] / (stem + suffix)
+
+    def people(self) -> list[str]:
+        """Those whose certificates are here."""
+        return sorted(unquote(file.stem) for file in (self.path / _FOLDERS[Purpose.PERSON]).glob("*.cert"))
 
     def make_key(self, purpose: Purpose, name: str) -> Path:
         """Make a private key here unless there is one. Returns the public file to take to the root."""

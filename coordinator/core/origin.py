@@ -69,6 +69,8 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
     """The placement that a child takes over from its parent."""
     label: str | None = None
     correlation: str | None = None
+    start_key: str | None = None
+    """The store key, a hash, that makes its start idempotent. A restored store gets it back from here."""
     mock: bool = False
     rerun: Rerun | None = None
     """A child has the same two as its parent. With either, the second entry holds the substitutes."""

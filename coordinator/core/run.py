@@ -1,6 +1,6 @@
 """A run: records from outside go in, and every record and request that follows from them comes out."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import assert_never
 
 from cellmesh.coordinator.core import details, serialization, substitutes
@@ -11,7 +11,8 @@ from cellmesh.coordinator.core.origin import Ending, Origin, Status, Tolerated
 from cellmesh.coordinator.core.requests import Batch, ChildRequest, Request, Timer, WaitRequest
 from cellmesh.coordinator.core.root import Root, launch
 from cellmesh.coordinator.core.state import ROOT, RequestFrame, State
-from cellmesh.coordinator.core.substitutes import Table
+from cellmesh.coordinator.core.step_base import StepBase
+from cellmesh.coordinator.core.substitutes import Reuse, Table
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.coordinator.core.variables import set_variables
 from cellmesh.dsl.model import Workflow
@@ -189,6 +190,10 @@ class Run:
         given = self._state.substitutes
         return None if given is None else given.for_child(child) if child else given.table
 
+    def watch_intents(self, observer: Callable[[State, StepBase], None]) -> None:
+        """For a reader that needs what a step's arguments were made from. It must change nothing."""
+        self._state.on_intent = observer
+
     def order_for(self, child: ChildRequest, time: int) -> Record | None:
         """What a child must be told, if anything: to stop, to pause or to resume."""
         state = self._state
@@ -205,6 +210,8 @@ class Run:
                 self._fire(record)
             case Kind.VARIABLE:
                 set_variables(self._state, record)
+                if isinstance(reuse := self._state.substitutes, Reuse):
+                    reuse.note_write(decode(record.payload or b"{}"))
             case Kind.CANCEL:
                 self._cancel(record)
             case Kind.PAUSE | Kind.RESUME:

@@ -136,6 +136,8 @@ class State(Stored, kw_only=True):
     input: Json
     secret: bytes
     launch: Launch
+    on_intent: Callable[["State", Any], None] | None = None
+    """Told of each step whose attempt has its arguments."""
     frames: dict[int, Frame] = {}
     queue: deque[tuple[Callable[..., None], tuple[Any, ...]]] = field(default_factory=deque)
     records: list[Record] = []

@@ -5,6 +5,7 @@ from typing import cast
 
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core import reruns
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.effects import EffectAttempt
 from cellmesh.coordinator.core.iterations import under
@@ -14,7 +15,7 @@ from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import Action, Supervision
 from cellmesh.coordinator.core.state import NO_FRAME, STOPPED, Frame, Memory, State
 from cellmesh.coordinator.core.step_base import StepBase
-from cellmesh.coordinator.core.substitutes import Mocks, Reuse, marked
+from cellmesh.coordinator.core.substitutes import Mocks, Moment, Reuse, marked
 from cellmesh.coordinator.core.waits import Deferred, Held, Sleeping
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import ERROR, TIMEOUT, Node, OnCrash, OnFailure, Workflow
@@ -153,6 +154,7 @@ class Step(StepBase):
             return
         node = self.node(state)
         effect = self._own_effect(node)
+        reruns.carry_variables(state, self, Moment.BEFORE)
         self._check(state, effect is None and may_check(node))
         self.attempt += 1
         state.attempts += 1
@@ -169,6 +171,10 @@ class Step(StepBase):
             return
         self.evaluated = True
         state.records.append(Record(Kind.INTENT, state.now, self.path, self.attempt, payload=payload))
+        if (doubt := reruns.review(state, self, effect)) is not None:
+            state.records.append(closing(doubt.cause, state.now, self.path, self.attempt))
+            self.child = Held.start(state, self, self.attempt, doubt.cause, doubt.actions).id
+            return
         if state.substitutes is not None and self._substituted(state, state.substitutes, node, effect):
             return
         self.child = state.next_id()
@@ -198,10 +204,13 @@ class Step(StepBase):
             state.controls[self.address] = state.controls.get(self.address, 0) + (1 if checking else -1)
 
     def _skips_delay(self, state: State, node: Node) -> bool:
-        reuse = state.substitutes
+        reuse, effect = state.substitutes, self._own_effect(node)
+        reruns.carry_variables(state, self, Moment.BEFORE)
         try:
             return isinstance(reuse, Reuse) and reuse.skips_delay(
-                self.path, self._own_effect(node), lambda: self._evaluate(state, node)
+                self.path,
+                effect,
+                lambda asked: reruns.stands(state, self, asked, self._evaluate(state, node)),
             )
         except (ExpressionError, NotJson):
             return False
@@ -316,7 +325,7 @@ class Step(StepBase):
         node, memory = self.node(state), state.memories.get(self.memory)
         if memory is not None and not self.stopping and action is not Action.FAIL:
             memory.unknown.pop(self.path, None)  # Giving a step up is no leave to repeat it.
-        if self.stopping or action is Action.RETRY:
+        if reruns.settle(state, self, action) or self.stopping or action is Action.RETRY:
             self.failures = self.losses = 0
             if self._own_effect(node) is None:
                 self.evaluated = False  # A decision is made afresh, on the variables as they are now.

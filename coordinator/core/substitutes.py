@@ -4,13 +4,13 @@ A run's origin says which it has. The table is the payload of the entry after th
 only then, so every coordinator and every auditor derives the same results from it.
 """
 
-import hashlib
 import os
+import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Final, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,9 +18,9 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import AttemptDetail
+from cellmesh.coordinator.core.fingerprints import Fingerprints, canonical, hashed
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.dsl.expr import ExpressionError, Template
-from cellmesh.dsl.formats import Format
 from cellmesh.dsl.model import ERROR, OK, TIMEOUT, Node
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.details import ApprovalWait, ChildDetail, InboxWait
@@ -58,7 +58,8 @@ _Sequence: TypeAlias = Annotated[tuple[Canned, ...], Meta(min_length=1)]
 
 
 class MockTable(Struct, frozen=True, omit_defaults=True):
-    format: Literal[1]
+    format: Literal[1, 2]
+    """With 1, an inbox that has no stand-in takes a real message."""
     nodes: dict[str, _Sequence] = {}
     """By the last ids of a step's path, joined with `/`."""
     effects: dict[str, _Sequence] = {}
@@ -73,10 +74,37 @@ class Kept(Struct, frozen=True, array_like=True):
     request: str
     """A `fingerprint`."""
     output: Json = None
+    definition: str = ""
+    data: str = ""
+    """The `Fingerprints` of what its arguments were made from, if they are known."""
+
+
+class Moment(StrEnum):
+    """When a variable from outside is set again: before or after a step evaluates its arguments."""
+
+    BEFORE = "before"
+    AFTER = "after"
+
+
+class Carried(Struct, frozen=True, array_like=True):
+    """Variables that were set from outside, and one of the steps or passes that the run then waited at."""
+
+    path: Path
+    """Empty for the start of the run."""
+    moment: Moment
+    number: int
+    """A later write has a higher one."""
+    values: dict[str, Json]
+    remote: bool = False
+    """They came from the step's child on another mesh."""
+
+
+GUARDED: Final = 3
+"""The format of a reuse table from which other arguments alone do not make a completed step run again."""
 
 
 class ReuseTable(Struct, frozen=True, omit_defaults=True):
-    format: Format
+    format: Literal[1, 2, 3]
     """With 1, every timer is waited out again."""
     results: tuple[Kept, ...] = ()
     standing: tuple[Kept, ...] = ()
@@ -85,10 +113,9 @@ class ReuseTable(Struct, frozen=True, omit_defaults=True):
     """Steps that are not one effect, whose delay has passed and is followed by a reused step."""
     timeouts: tuple[Kept, ...] = ()
     """Waits for a message that timed out and are followed by a reused step. The output is the error."""
-
-    @property
-    def parts(self) -> tuple[tuple[Kept, ...], ...]:
-        return self.results, self.standing, self.delays, self.timeouts
+    items: tuple[Kept, ...] = ()
+    """The lists of `parallel` steps that have results inside. The output is the length."""
+    variables: tuple[Carried, ...] = ()
 
 
 Table: TypeAlias = MockTable | ReuseTable
@@ -111,7 +138,7 @@ def fingerprint(asked: Effect | Wait | ChildDetail | None, arguments: Json) -> s
         what = [asked.detail.agent if isinstance(asked.detail, InboxWait) else None]
     elif isinstance(asked, ChildDetail):
         what = {"remote": asked.remote, "workflow": asked.workflow}
-    return hashlib.sha256(msgspec.json.encode([what, arguments], order="sorted")).hexdigest()[:32]
+    return hashed([what, arguments])
 
 
 def enclosing(path: Path) -> list[Path]:
@@ -167,6 +194,11 @@ class Mocks(Struct, tag=True, dict=True):
             return failure(
                 "the mock file has no stand-in for this run on another mesh: add one under `nodes`"
             )
+        if isinstance(command, Wait) and isinstance(command.detail, InboxWait) and self.table.format > 1:
+            return failure(
+                "the mock file has no stand-in for this inbox, and a mocked run takes no real message: "
+                "add one under `nodes`"
+            )
         return None
 
     def for_child(self, path: Path) -> Table:
@@ -203,7 +235,11 @@ class _Index:
         self.delays = {kept.path for kept in table.delays}
         self.timeouts = {kept.path: kept for kept in table.timeouts}
         self.holding = {place for kept in table.results for place in around(kept.path)}
-        self.inside = tuple(map(_by_child, table.parts))
+        self.items = {kept.path: kept for kept in table.items}
+        self.variables: dict[tuple[Path, Moment], list[int]] = defaultdict(list)
+        for place, carried in enumerate(table.variables):
+            self.variables[carried.path, carried.moment].append(place)
+        self.inside = {part: _by_child(getattr(table, part)) for part in table.__struct_fields__[1:]}
 
 
 class Reuse(Struct, tag=True, dict=True):
@@ -213,6 +249,16 @@ class Reuse(Struct, tag=True, dict=True):
     old: str
     acted: dict[Path, None] = {}
     """The steps and iterations that did something anew, themselves or by a step or a child inside them."""
+    rulings: dict[Path, bool | None] = {}
+    """Whether a step with other arguments takes the old result. None until an operator has said."""
+    carried: dict[int, None] = {}
+    """The places in the table of the variables that have been dealt with."""
+    newest: dict[str, int] = {}
+    """By variable, the number of its latest write from outside."""
+
+    @cached_property
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints()
 
     @cached_property
     def _index(self) -> _Index:
@@ -220,6 +266,36 @@ class Reuse(Struct, tag=True, dict=True):
 
     def note_action(self, path: Path) -> None:
         self.acted.update(dict.fromkeys(around(path)))
+
+    def note_write(self, names: Iterable[str]) -> None:
+        """What is set in this run outweighs what was set in the old one."""
+        self.newest.update(dict.fromkeys(names, sys.maxsize))
+
+    def variables_due(self, path: Path, moment: Moment) -> Iterator[dict[str, Json]]:
+        """What was set while the old run waited at this step, or before a pass that it is in."""
+        if not self.table.variables:
+            return
+        for anchor in (path[:depth] for depth in range(len(path) + 1)):
+            for place in self._index.variables.get((anchor, moment), ()):
+                if place not in self.carried:
+                    self.carried[place], write = None, self.table.variables[place]
+                    names = [name for name in write.values if self.newest.get(name, 0) <= write.number]
+                    self.newest.update(dict.fromkeys(names, write.number))
+                    yield {name: write.values[name] for name in names}
+
+    def result(self, path: Path) -> Kept | None:
+        return self._index.results.get(path)
+
+    def matches(self, kept: Kept, asked: Effect | Wait | ChildDetail, arguments: Json) -> bool:
+        """A result that an older table handed on has its numbers as they were spelt."""
+        return kept.request == fingerprint(asked, arguments) or (
+            self.table.format >= GUARDED and kept.request == fingerprint(asked, canonical(arguments))
+        )
+
+    def has_other_items(self, path: Path, items: list[Json]) -> bool:
+        """More items at the end move none of the old ones."""
+        kept = self._index.items.get(path)
+        return kept is not None and kept.request != fingerprint(None, canonical(items[: kept.output]))
 
     def attempt(self, node: Node | None, path: Path, effect: Effect | None, arguments: Json) -> Result | None:
         return None if effect is None else self._kept(path, effect, arguments)
@@ -239,13 +315,14 @@ class Reuse(Struct, tag=True, dict=True):
         return taken if isinstance(taken, Result) else None
 
     def owes(self, path: Path, arguments: Json) -> bool:
-        return path in self.acted or self._index.standing.get(path) != fingerprint(None, arguments)
+        if path in self.acted or path not in self._index.standing:
+            return True
+        return self.table.format < GUARDED and self._index.standing[path] != fingerprint(None, arguments)
 
-    def skips_delay(self, path: Path, effect: Effect | None, arguments: Callable[[], Json]) -> bool:
+    def skips_delay(self, path: Path, effect: Effect | None, is_reused: Callable[[Effect], bool]) -> bool:
         if effect is None:
             return path in self._index.delays
-        kept = self._index.results.get(path)
-        return self.table.format > 1 and kept is not None and kept.request == fingerprint(effect, arguments())
+        return self.table.format > 1 and path in self._index.results and is_reused(effect)
 
     def skips_sleep(self, path: Path, sleep: Sleep) -> bool:
         """Not after a pass that acted: a loop whose steps get new arguments must keep its pace."""
@@ -255,17 +332,18 @@ class Reuse(Struct, tag=True, dict=True):
         return following in self._index.holding and last not in self.acted
 
     def for_child(self, path: Path) -> Table:
-        return ReuseTable(self.table.format, *(tuple(inside.get(path, ())) for inside in self._index.inside))
+        parts = {part: tuple(inside.get(path, ())) for part, inside in self._index.inside.items()}
+        return ReuseTable(self.table.format, **parts)
 
     def _kept(self, path: Path, asked: Effect | Wait | ChildDetail, arguments: Json) -> Result | None:
         kept = self._index.results.get(path)
-        if kept is not None and kept.request == fingerprint(asked, arguments):
+        if kept is not None and (self.rulings.get(path) or self.matches(kept, asked, arguments)):
             return Result(kept.output)
         self.note_action(path)
         return None
 
 
-def _by_child(table: tuple[Kept, ...]) -> dict[Path, list[Kept]]:
+def _by_child(table: Iterable[Kept | Carried]) -> dict[Path, list[Any]]:
     """A path goes on past a step, and not past one of its passes, only where the step starts a child."""
     inside = defaultdict(list)
     for kept in table:

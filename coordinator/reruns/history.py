@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import msgspec
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import Actor, TimerDetail, TimerKind
+from cellmesh.coordinator.core.fingerprints import Fingerprints, canonical
 from cellmesh.coordinator.core.origin import Ending, Origin, Status
 from cellmesh.coordinator.core.replay import Divergence, Replay
 from cellmesh.coordinator.core.reports import reported
@@ -21,17 +23,21 @@ from cellmesh.coordinator.core.requests import (
     Request,
     WaitRequest,
 )
-from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, around, enclosing, fingerprint
+from cellmesh.coordinator.core.reruns import made_from
+from cellmesh.coordinator.core.state import State
+from cellmesh.coordinator.core.step_base import StepBase
+from cellmesh.coordinator.core.substitutes import GUARDED, Kept, ReuseTable, around, enclosing, fingerprint
 from cellmesh.coordinator.plans import Plan
+from cellmesh.coordinator.reruns.outside_writes import OutsideWrites
 from cellmesh.coordinator.reruns.reuse import History
 from cellmesh.coordinator.runs.loading import ENTRIES_AT_ONCE, Damaged
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.faults import DocumentError
-from cellmesh.dsl.formats import FORMAT
 from cellmesh.dsl.model import TIMEOUT, Workflow
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import ApprovalWait
 from cellmesh.executors.machine import Wait
+from cellmesh.executors.parallel import Parallel
 from cellmesh.journal import entries
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
@@ -89,6 +95,11 @@ class _Survey:
         """The requests of waits for a message."""
         self._delays: dict[Path, Kept] = {}
         self._timeouts: dict[Path, Kept] = {}
+        self._items: dict[Path, Kept] = {}
+        self._prints = Fingerprints()
+        self._made_from: dict[Path, tuple[Json, tuple[str, str]]] = {}
+        """By step, its latest arguments and what they were made from."""
+        self._writes = OutsideWrites()
 
     async def read(self, run: str, prefix: Path) -> tuple[Record, Plan, Replay]:
         records = self._records(run)
@@ -96,8 +107,12 @@ class _Survey:
             raise Damaged(f"the journal of {run} has been removed")
         plan = self._storage.plans.of(Origin.of(start), start)
         replay = Replay(run, plan.workflow, start)
+        replay.run.watch_intents(partial(self._note_intent, prefix))
         async for record in records:
-            replay.expected()
+            if replay.expected() is None and record.kind is Kind.VARIABLE:
+                self._writes.note(prefix, record, replay.run)
+            elif record.kind is Kind.INTENT:
+                self._writes.note_step((*prefix, *record.path))
             request = replay.run.request_at(record.path)
             replay.feed(record)
             if record.path and not self._aside(prefix, record):
@@ -107,7 +122,7 @@ class _Survey:
 
     def history(self, workflow: Workflow, top: Replay) -> History:
         # A rerun hands on what it was given, whether or not it came as far as those steps.
-        given = table if isinstance(table := top.run.substitutes(), ReuseTable) else ReuseTable(FORMAT)
+        given = table if isinstance(table := top.run.substitutes(), ReuseTable) else ReuseTable(GUARDED)
         results = {kept.path: (0, kept) for kept in given.results} | self._results
         standing = {kept.path: (0, kept) for kept in given.standing}
         for path in map(self._unnumbered, top.run.compensations()):
@@ -118,11 +133,13 @@ class _Survey:
         timeouts = {kept.path: kept for kept in given.timeouts if kept.path not in self._waits}
         timeouts |= self._timeouts
         table = ReuseTable(
-            FORMAT,
+            GUARDED,
             tuple(self._lasting(results)),
             tuple(self._lasting(standing)),
             tuple(delays.values()),
             tuple(timeouts.values()),
+            tuple(({kept.path: kept for kept in given.items} | self._items).values()),
+            self._writes.after(given.variables),
         )
         asked = {place for path in (*self._asked, *results) for place in around(path)}
         begun = {place for path in (*self._arguments, *delays, *timeouts) for place in around(path)}
@@ -151,13 +168,23 @@ class _Survey:
                 return True
         return False
 
+    def _note_intent(self, prefix: Path, state: State, step: StepBase) -> None:
+        path = (*prefix, *step.path)
+        if step.document:
+            return
+        if isinstance(step.node(state).settings, Parallel):
+            self._items[path] = Kept(path, fingerprint(None, canonical(step.arguments)), len(step.arguments))
+        elif path not in self._made_from or self._made_from[path][0] != step.arguments:
+            self._made_from[path] = step.arguments, made_from(state, step, self._prints)
+
     async def _note(self, path: Path, record: Record, request: Request | None) -> None:
         kind, payload = record.kind, record.payload or b"null"
         if kind is Kind.INTENT:
             self._arguments[path] = payload
         elif kind is Kind.EXECUTING and isinstance(request, EffectRequest):
-            self._requests[path] = fingerprint(request.effect, decode(request.arguments))
+            self._requests[path] = fingerprint(request.effect, canonical(decode(request.arguments)))
             self._asked.add(path)
+            self._writes.note_effect(path)
         elif kind is Kind.COMPLETED or (kind is Kind.OPERATOR and record.outcome == Action.SUPPLY):
             if path in self._requests:
                 self._keep(path, self._requests.pop(path), decode(payload))
@@ -169,7 +196,7 @@ class _Survey:
         elif kind is Kind.CHILD_ENDED and isinstance(request, RemoteChildRequest):
             if record.outcome == Status.COMPLETED:
                 output = msgspec.convert(decode(payload), Ending).output
-                self._keep(path, fingerprint(request.detail, request.input), output)
+                self._keep(path, fingerprint(request.detail, canonical(request.input)), output)
             else:
                 self._asked.add(path)
 
@@ -186,7 +213,7 @@ class _Survey:
             self._timeouts[path] = Kept(path, self._waits[path], reported(record).error)
 
     def _keep(self, path: Path, request: str, output: Json) -> None:
-        self._results[path] = next(self._clock), Kept(path, request, output)
+        self._results[path] = next(self._clock), Kept(path, request, output, *self._made_from[path][1])
 
     def _unnumbered(self, path: Path) -> Path:
         """The path of a child's debt says which launch it came from."""

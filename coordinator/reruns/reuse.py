@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
-from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, around
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.substitutes import Kept, Moment, ReuseTable, around
 from cellmesh.coordinator.nesting import Nesting
 from cellmesh.dsl.faults import quoted, suggestion
 from cellmesh.dsl.model import TIMEOUT, Node, Workflow
@@ -43,7 +45,16 @@ def reusable(history: History, node: str | None, workflow: Workflow) -> ReuseTab
     following = _Following(history, results)
     delays = tuple(kept for kept in table.delays if following.reused(kept.path))
     timeouts = tuple(kept for kept in table.timeouts if following.reused(kept.path, case=TIMEOUT))
-    return ReuseTable(table.format, results, standing, delays, timeouts)
+    items = tuple(kept for kept in table.items if kept.path in following.holding)
+    # A step that a changed document lacks would never come, so its variables are set at the start.
+    variables = tuple(
+        write
+        if write.path and write.path[0][0] in workflow.graph.nodes
+        else replace(write, path=(), moment=Moment.BEFORE)
+        for write in table.variables
+        if not write.remote or write.path in following.holding
+    )
+    return ReuseTable(table.format, results, standing, delays, timeouts, items, variables)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +127,7 @@ class _Following:
 
     def __init__(self, history: History, results: Iterable[Kept]) -> None:
         self._history, self._nesting = history, Nesting(history.workflow)
-        self._reused = {place for kept in results for place in around(kept.path)}
+        self.holding = {place for kept in results for place in around(kept.path)}
         self._chain = cache(self._find)
 
     def reused(self, step: Path, case: str | None = None) -> bool:
@@ -135,7 +146,7 @@ class _Following:
             if isinstance(node.settings, Climb) and index is not None:
                 found = {(*outer, (name, index + 1))} & self._history.asked
             found = found or self._approvers(self._after((*outer, (name, None)), node))
-        return bool(found) and found <= self._reused
+        return bool(found) and found <= self.holding
 
     def _approvers(self, steps: list[Path]) -> set[Path]:
         found, seen = set(), set(steps)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from cellmesh.coordinator.core.fingerprints import canonical
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import admission, admission_queues, keys, mail, summaries
@@ -26,6 +27,15 @@ class Keyed(msgspec.Struct, frozen=True):
 
     run: str
     input: str
+    """A hash. Empty if the key was recovered from a run whose input is redacted."""
+
+    @staticmethod
+    def of(run: str, given: Json) -> "Keyed":
+        return Keyed(run, fingerprint(run, canonical(given)))
+
+    def is_for(self, given: Json) -> bool:
+        """A key of format 1 has the numbers as they were spelt."""
+        return self.input in ("", fingerprint(self.run, given), Keyed.of(self.run, given).input)
 
 
 def fingerprint(run: str, given: Json) -> str:
@@ -95,8 +105,9 @@ def prepare(
         writes.append(Put(keys.live(run), b""))
     unless: list[Condition] = [Created(keys.summary(run), 0)]
     if summary.start_key is not None:
-        writes.append(Put(summary.start_key, msgspec.json.encode(Keyed(run, fingerprint(run, given)))))
+        writes.append(Put(summary.start_key, msgspec.json.encode(Keyed.of(run, given))))
         unless.append(Created(summary.start_key, 0))
+    origin = msgspec.structs.replace(origin, start_key=summary.start_key)
     start = origin.start(plan.workflow, given, time, os.urandom(SALT_SIZE))
     return NewRun(summary, plan, start, writes, unless, substitutes)
 

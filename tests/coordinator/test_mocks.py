@@ -180,3 +180,11 @@ async def test_a_real_run_that_rests_on_a_mocked_child_is_invalid(site, monkeypa
     assert (await site.client.wait(run, PATIENCE)).status == "completed"
     report = verify(await site.client.export(run), site.home.trust())
     assert (report.verdict, "mocked run" in report.problem.message) == ("invalid", True)
+
+
+async def test_a_mocked_run_takes_no_real_message(site):
+    text = "nodes: {mail: {type: inbox, agent: desk}}"
+    await site.client.send("desk", "real")
+    mocked = await site.client.wait(await site.start(text, mock={}), 10)
+    assert "no stand-in for this inbox" in mocked.error
+    assert (await site.run(text)).output == {"mail": "real"}

@@ -140,10 +140,14 @@ async def test_a_delay_at_the_end_of_a_child_is_followed_by_its_parents_next_ste
         assert await site.nodes(await site.child(new.id), "timer") == rung
 
 
-async def test_steps_that_get_new_arguments_keep_their_pace(site):
-    fresh = named("run.id")
-    old = await site.run(chain(wait=fresh[:-1] + ", delay: 20ms}", loop=loop(fresh)))
-    assert await timers(site, await again(site, old)) == ["wait", "loop", "loop"]
+async def test_only_steps_that_run_again_keep_their_pace(site):
+    def paced(step):
+        return chain(wait=step[:-1] + ", delay: 20ms}", loop=loop(step))
+
+    old = await site.run(paced(named("run.id")))
+    assert await timers(site, new := await again(site, old)) == []
+    mended = write(site.folder, paced(do("mended")), "mended")
+    assert await timers(site, await again(site, new, workflow=mended)) == ["wait", "loop", "loop"]
 
 
 @pytest.mark.parametrize(

@@ -181,12 +181,17 @@ async def test_over_http_a_rerun_keeps_its_initiator_and_names_its_operator(tmp_
         assert (table.kind, table.detail["by"]) == ("substitutes", "operator")
 
 
-@pytest.mark.parametrize(("value", "calls"), [("1", []), ("'${{ run.id }}'", ["act", "undo-call"])])
+@pytest.mark.parametrize(("value", "calls"), [("'${{ run.id }}'", []), ("mended", ["act", "undo-call"])])
 async def test_a_subgraphs_own_compensation_runs_only_if_its_child_did_something_anew(site, value, calls):
-    write(site.folder, chain(act=f"{{type: skill, skill: do, input: {{name: act, value: {value}}}}}"), "leaf")
+    def leaf(value):
+        write(site.folder, chain(act=do(f"act, value: {value}")), "leaf")
+
+    leaf("'${{ run.id }}'")
     write(site.folder, chain(inner="{type: subgraph, workflow: leaf.yaml}"), "child")
     call = f"{{type: subgraph, workflow: child.yaml, compensate: {do('undo-call')}}}"
     old = await site.run(chain(call=call, last=None))
     site.faults["last"] = [Rejected()]
-    assert (await again(site, old, "last")).status == "failed"
+    leaf(value)
+    mended = write(site.folder, chain(call=call, last=None), "mended")
+    assert (await again(site, old, "last", workflow=mended)).status == "failed"
     assert [name for name in site.calls if name != "last"] == calls

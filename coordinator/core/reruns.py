@@ -1,0 +1,118 @@
+"""What a rerun does as a step begins: set the old run's outside variables, and guard against a repeat.
+
+A step that the old run completed may get other arguments. If its node is unchanged and has read the same
+data, only the run's id, the time or the rules for numbers differ, and the old result stands. If it has read
+other data, either choice may be wrong, so an operator makes it.
+"""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from cellmesh.coordinator.core.fingerprints import Fingerprints
+from cellmesh.coordinator.core.requests import Action
+from cellmesh.coordinator.core.state import State
+from cellmesh.coordinator.core.step_base import StepBase
+from cellmesh.coordinator.core.substitutes import GUARDED, Kept, Moment, Reuse
+from cellmesh.coordinator.core.variables import set_variables
+from cellmesh.dsl.values import Json, encode
+from cellmesh.executors.details import ChildDetail
+from cellmesh.executors.machine import Declined, Effect, Result, failure
+from cellmesh.executors.parallel import Parallel
+from cellmesh.executors.subgraph import Subgraph
+from cellmesh.journal.records import Kind, Record, path_text
+
+
+class Doubt(NamedTuple):
+    """An incident in place of an attempt that may repeat an effect."""
+
+    cause: Result
+    actions: tuple[Action, ...]
+
+
+def carry_variables(state: State, step: StepBase, moment: Moment) -> None:
+    if isinstance(reuse := state.substitutes, Reuse):
+        for values in reuse.variables_due(step.path, moment):
+            if any(name not in state.vars or state.vars[name] != values[name] for name in values):
+                with suppress(Declined):  # A control of this run has read it.
+                    set_variables(state, Record(Kind.VARIABLE, state.now, payload=encode(values)))
+
+
+def made_from(state: State, step: StepBase, prints: Fingerprints) -> tuple[str, str]:
+    """The fingerprints of a step's definition, and of the data that it reads."""
+    owner = _owner(state, step)
+    node = owner.node(state)
+    return prints.definition(state.workflow, node), prints.data(node, owner.own_names(state))
+
+
+def stands(state: State, step: StepBase, asked: Effect | ChildDetail, arguments: Json) -> bool:
+    """Whether the old result answers the step."""
+    reuse = state.substitutes
+    if not isinstance(reuse, Reuse) or (kept := reuse.result(step.path)) is None:
+        return False
+    if reuse.matches(kept, asked, arguments):
+        return True
+    return (
+        reuse.table.format >= GUARDED
+        and _owner(state, step).path not in reuse.acted  # Else an agent's conversation has taken a new turn.
+        and made_from(state, step, reuse.fingerprints) == (kept.definition, kept.data)
+    )
+
+
+def review(state: State, step: StepBase, effect: Effect | None) -> Doubt | None:
+    """For an attempt whose arguments are known."""
+    if state.on_intent is not None:
+        state.on_intent(state, step)
+    reuse = state.substitutes
+    if not isinstance(reuse, Reuse) or reuse.table.format < GUARDED:
+        return None
+    carry_variables(state, step, Moment.AFTER)
+    if reuse.rulings.get(step.path) is not None:
+        return None
+    settings = step.node(state).settings
+    if isinstance(settings, Parallel) and reuse.has_other_items(step.path, step.arguments):
+        error = (
+            f"the run {reuse.old} went over other items here. Results are matched by position, so an item "
+            "that has moved may be done twice: `retry` goes on all the same"
+        )
+        return _doubt(reuse, step, error, (Action.RETRY, Action.FAIL))
+    asked: Effect | ChildDetail | None = effect
+    if isinstance(settings, Subgraph) and settings.remote is not None:
+        asked = ChildDetail(settings.child_status, remote=settings.remote, workflow=settings.workflow)
+    if asked is None or (kept := reuse.result(step.path)) is None:
+        return None
+    if reuse.matches(kept, asked, step.arguments) or _was_changed(state, step, reuse, kept):
+        return None
+    if stands(state, step, asked, step.arguments):
+        reuse.rulings[step.path] = True
+        return None
+    error = (
+        f"the run {reuse.old} completed this step with other arguments: "
+        "`skip` takes its result, and `retry` does the step again with the new arguments"
+    )
+    return _doubt(reuse, step, error, (Action.RETRY, Action.SKIP, Action.FAIL))
+
+
+def settle(state: State, step: StepBase, action: Action) -> bool:
+    """True if the operator's action answers a `Doubt`, and the step is to go on."""
+    reuse = state.substitutes
+    if not isinstance(reuse, Reuse) or reuse.rulings.get(step.path, False) is not None:
+        return False
+    if action is not Action.FAIL:
+        reuse.rulings[step.path] = action is Action.SKIP
+    return action is not Action.FAIL
+
+
+def _doubt(reuse: Reuse, step: StepBase, error: str, actions: tuple[Action, ...]) -> Doubt:
+    reuse.rulings[step.path] = None
+    return Doubt(replace(failure(error), node=path_text(step.path)), actions)
+
+
+def _was_changed(state: State, step: StepBase, reuse: Reuse, kept: Kept) -> bool:
+    return kept.definition not in ("", reuse.fingerprints.definition(state.workflow, step.node(state)))
+
+
+def _owner(state: State, step: StepBase) -> StepBase:
+    """The step itself, or for an effect of a machine the step of that machine."""
+    return step if step.effect is None else state.frame(state.frames[step.parent].parent, StepBase)
