@@ -20,8 +20,13 @@ if TYPE_CHECKING:
     from cellmesh.cell.client.views import Reply as Reply
     from cellmesh.cell.client.views import Run as Run
     from cellmesh.cell.client.views import Step as Step
+    from cellmesh.cell.config import ConfigError as ConfigError
+    from cellmesh.cell.home.key_files import HomeError as HomeError
+    from cellmesh.cell.home.key_files import read_trust as read_trust
     from cellmesh.cell.service.identity.proofs import identity_scheme as identity_scheme
     from cellmesh.connected import connect as connect
+    from cellmesh.coordinator.audit.findings import Report as Report
+    from cellmesh.coordinator.audit.replay import verify as verify
     from cellmesh.coordinator.core.origin import Status as Status
     from cellmesh.dsl.expr import ExpressionError as ExpressionError
     from cellmesh.dsl.expr import evaluate as evaluate
@@ -33,8 +38,10 @@ if TYPE_CHECKING:
     from cellmesh.executors.ports import Rejected as Rejected
     from cellmesh.executors.ports import Transient as Transient
     from cellmesh.executors.ports import Uncertain as Uncertain
+    from cellmesh.journal.certificates import Trust as Trust
     from cellmesh.journal.store.contract import StoreError as StoreError
     from cellmesh.journal.store.contract import Unavailable as Unavailable
+    from cellmesh.journal.verify import Verdict as Verdict
 else:
     # Each name is imported when it is first used, so that a command loads only what it needs.
     _MODULES = {
@@ -45,7 +52,11 @@ else:
         "ProofExpired Unauthenticated Unproven",
         "cell.client.people": "Proof",
         "cell.client.views": "Reply Run Step",
+        "cell.config": "ConfigError",
+        "cell.home.key_files": "HomeError read_trust",
         "connected": "connect",
+        "coordinator.audit.findings": "Report",
+        "coordinator.audit.replay": "verify",
         "coordinator.core.origin": "Status",
         "dsl.expr": "ExpressionError evaluate",
         "dsl.faults": "DocumentError",
@@ -53,6 +64,8 @@ else:
         "executors.effects.skills": "context skill",
         "executors.ports": "Context Rejected Transient Uncertain",
         "journal.store.contract": "StoreError Unavailable",
+        "journal.certificates": "Trust",
+        "journal.verify": "Verdict",
     }
     _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
     __all__ = sorted(_HOMES)

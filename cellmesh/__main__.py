@@ -1,13 +1,16 @@
 """The entry point of the `cellmesh` command."""
 
 import gc
+import os
 from typing import NoReturn
 
-from cellmesh.collector import THRESHOLDS
+THRESHOLDS = (10_000, 2, 2)
+"""A commit of fifty runs holds more young objects than Python's garbage collector allows by default."""
 
 
 def main() -> NoReturn:
     gc.set_threshold(*THRESHOLDS)  # Before the imports, which gain from it too.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log repeats, on stderr, what our errors say.
     from cellmesh import cli
 
     try:

@@ -22,6 +22,7 @@ class BlockingClient(Methods, Blocking):
         self._client, self._loop = client, loop
 
     def acting_for(self, person: str | Proof | None) -> "BlockingClient":
+        """Get a client whose calls carry a proof of `person`, as `Client.acting_for` does."""
         return BlockingClient(self._client.acting_for(person), self._loop)
 
     def _finish(self, work: Coroutine[Any, Any, Any]) -> Any:

@@ -20,9 +20,11 @@ def connect(
     allow_http: bool = False,
     timeout: float = 30.0,
 ) -> Session:
-    """Call any cell of a mesh over HTTP, for as long as the `with` or `async with` block lasts.
+    """Give a client of the cell at `url`, for as long as the `with` or `async with` block lasts.
 
-    What is not given comes from CELLMESH_CLIENT_ID, CELLMESH_CLIENT_SECRET and CELLMESH_CA_FILE.
+    `client_id`, `client_secret` and `ca_file` (the authority of the cell's certificate) default to
+    CELLMESH_CLIENT_ID, CELLMESH_CLIENT_SECRET and CELLMESH_CA_FILE. `timeout` is the seconds that a cell may
+    be silent. Raises `Invalid` without credentials, or for plain HTTP beyond loopback unless `allow_http`.
     """
     address = checked_url(url, allow_http=allow_http)
     name = client_id or os.environ.get("CELLMESH_CLIENT_ID", "").strip()

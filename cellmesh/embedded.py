@@ -4,7 +4,6 @@ import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 
-from cellmesh import collector
 from cellmesh.blocking import Session
 from cellmesh.cell.client.client import Client
 from cellmesh.cell.config import configure
@@ -29,8 +28,10 @@ def open(
 ) -> Session:
     """Run a cell for as long as the `with` or `async with` block lasts, and give a client of its mesh.
 
-    The home is made on first use. The cell also resumes every unfinished run whose skills it has.
-    Its skills and models serve `tenant` alone, unless the config has `allow` rules for them.
+    `home` is the folder of its keys and store, made on first use. `skills` are functions, modules or files,
+    which serve `tenant` alone unless the config has rules for them. `config` is a cell's config file, and
+    `slots`, `store` and `topology` override its keys. The cell resumes every run whose skills it has.
+    Entering raises `DocumentError` or `ConfigError` for a wrong config, `HomeError` or `StoreError`.
     """
 
     @asynccontextmanager
@@ -41,11 +42,10 @@ def open(
         identity = embedded_identity(place, settings)
         # On etcd the cell that has what a step needs may simply not have been deployed yet.
         alone = "://" not in store_address(place, settings)
-        with collector.roomy():
-            async with (
-                connected(place, settings) as storage,
-                Cell(place, settings, storage, identity, functions, tenant=tenant).running() as cell,
-            ):
-                yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
+        async with (
+            connected(place, settings) as storage,
+            Cell(place, settings, storage, identity, functions, tenant=tenant).running() as cell,
+        ):
+            yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
 
     return Session(opening())

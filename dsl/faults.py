@@ -39,6 +39,8 @@ class Fault:
 
 
 class DocumentError(Exception):
+    """A workflow document or a config file is wrong. Each of its `faults` says where, and why."""
+
     def __init__(self, faults: Iterable[Fault], unresolved: Iterable[Include] = ()) -> None:
         self.faults = list(faults)
         self.unresolved = list(unresolved)

@@ -163,7 +163,7 @@ def root_text(root_key: Key, levels: Sequence[str] = DEFAULT_LEVELS, mesh: str |
 
 
 class Trust:
-    """Belief in a mesh's root, from the content of its public file. Raises `Malformed` for any other file.
+    """Belief in a mesh's root, from the content of its `public_file`. Raises `ValueError` for any other.
 
     After a rotation the file holds every root key that the mesh has had, the newest first.
     """
@@ -186,7 +186,7 @@ class Trust:
         self._sealed_at: int | None = None
 
     def check(self, certificate_bytes: bytes) -> Certificate:
-        """The certificate, if a root issued it and it stands. The caller judges purpose and validity."""
+        """Give the certificate in `certificate_bytes`, of any purpose and dates. Raises `Untrusted`."""
         certificate, issuer = self._cached(certificate_bytes)
         if self._revoked:
             if self.is_revoked(certificate.public):
@@ -196,6 +196,7 @@ class Trust:
         return certificate
 
     def is_revoked(self, public: bytes) -> bool:
+        """Whether this `public` key has been revoked."""
         known = self._revoked.get(public)
         return known is not None and (self._sealed_at is None or self._sealed_at >= known[0].place)
 
@@ -205,7 +206,7 @@ class Trust:
         return [signed for _, signed in self._revoked.values()]
 
     def revoke(self, signed: Signed) -> Revocation:
-        """Stop believing a key from now on. Raises `Malformed` or `Untrusted`."""
+        """Accept a `signed` revocation, and give it parsed. Raises `Malformed` or `Untrusted`."""
         revocation = revocations.parse(signed[0])
         known = self._revoked.get(revocation.public)
         if known is not None and known[1] == signed:
@@ -225,7 +226,7 @@ class Trust:
         return revocation
 
     def knowing(self, more: Iterable[Signed]) -> Self:
-        """A copy with further revocations."""
+        """Give a copy that knows `more` revocations. Raises as `revoke` does."""
         trust = copy.copy(self)
         trust._revoked = dict(self._revoked)
         for signed in more:
@@ -233,7 +234,7 @@ class Trust:
         return trust
 
     def for_run_sealed_at(self, place: int | None) -> Self:
-        """A view for a run whose seal is this leaf of the ledger. With None, every revocation counts."""
+        """Give a view for a run sealed at this `place` of the ledger. With None, every revocation counts."""
         trust = copy.copy(self)
         trust._sealed_at = place
         return trust

@@ -21,6 +21,8 @@ MAX_REREADING = 8
 
 
 class Verdict(StrEnum):
+    """What verification makes of a bundle. Only `complete` says that all was checked and is in order."""
+
     COMPLETE = "complete"
     VALID_SO_FAR = "valid_so_far"
     REDACTED = "redacted"

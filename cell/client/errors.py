@@ -18,7 +18,7 @@ class Problem(Struct, frozen=True, omit_defaults=True):
 
 
 class ClientError(Exception):
-    """The message names the thing, the cause and the next step.
+    """A call was refused, and nothing was written. `field` names the argument at fault, if one is.
 
     A subclass with a `code` of its own crosses HTTP as itself.
     """
@@ -77,6 +77,8 @@ class ProofExpired(Unproven):
 
 
 class NotFound(ClientError):
+    """There is no such run, step, workflow or name, or it is not the caller's to see."""
+
     status, code = 404, "not_found"
 
 

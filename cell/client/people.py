@@ -17,6 +17,8 @@ from cellmesh.journal.records import Kind, Record
 
 
 class Proof(Struct):
+    """Shows for whom a call is made: give it to `acting_for`. Raises `Invalid` for an unprintable value."""
+
     scheme: Scheme
     value: str
     """For `asserted`, the person's name. For `presence`, a key."""
@@ -25,6 +27,7 @@ class Proof(Struct):
 
     @staticmethod
     def presence(key: str) -> "Proof":
+        """Give the proof for a `key` from `redeem_presence`."""
         return Proof(Scheme.PRESENCE, key)
 
     def __repr__(self) -> str:
@@ -35,10 +38,12 @@ class Proof(Struct):
             raise Invalid(f"person must be 1 to {MAX_TAG} printable characters", "person")
 
     def header(self) -> str:
+        """Give the value of the HTTP header that carries it."""
         return f"{self.scheme} {quote(self.value, safe='')}"
 
     @staticmethod
     def from_header(text: str) -> "Proof":
+        """Give the proof in the `text` of that header. Raises `Invalid`."""
         scheme, _, value = text.partition(" ")
         try:
             return Proof(Scheme(scheme), unquote(value, errors="strict"))

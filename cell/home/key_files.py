@@ -23,11 +23,12 @@ T = TypeVar("T")
 
 
 class HomeError(Exception):
-    """The message names the file or name, the cause and the next step."""
+    """A home, or a file of keys or certificates, cannot be used. The message says which, and why."""
 
 
-def read_trust(path: Path) -> Trust:
-    """A root's public file, with the revocations of its mesh that lie beside it or in `revoked/` there."""
+def read_trust(path: str | os.PathLike[str]) -> Trust:
+    """Give the root at `path`, with its revocations from beside it and `revoked/`. Raises `HomeError`."""
+    path = Path(path)
     if (trust := read_file(path, Trust)) is None:
         raise HomeError(f"there is no file {path}: give the root.pub of the mesh")
     for folder in {path.parent, path.resolve().parent}:

@@ -14,7 +14,7 @@ class ExpressionError(Exception):
         self.offset = offset
 
     def at(self, offset: int) -> "ExpressionError":
-        """The innermost position wins."""
+        """Give the error back, placed at `offset` unless it has a position already."""
         if self.offset is None:
             self.offset = offset
         return self

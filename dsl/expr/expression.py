@@ -75,7 +75,7 @@ class Expression:
 
 
 def evaluate(expr: str, context: Mapping[str, Any] | None = None) -> Json:
-    """The JSON value of `expr`, whose variables are the JSON values in `context`."""
+    """Give the JSON value of `expr`, whose variables are those in `context`. Raises `ExpressionError`."""
     tree = _parse_whole(expr)
     if context is not None and not isinstance(context, Mapping):
         raise ExpressionError(f"the context is a map of names to values, not {kind_of(context)}")

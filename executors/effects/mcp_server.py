@@ -1,7 +1,6 @@
 """Tools on an MCP server. One session serves every call, and a new one is opened when it ends."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -15,6 +14,7 @@ from mcp.types import INTERNAL_ERROR, CallToolResult, TextContent
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.effects.config import Server
 from cellmesh.executors.effects.http import MAX_EXCERPT, excerpt
+from cellmesh.executors.effects.mcp_logs import ours, unlogged
 from cellmesh.executors.effects.mcp_transport import Classified, Stderr, over_http, over_stdio
 from cellmesh.executors.effects.proxies import BadProxy
 from cellmesh.executors.effects.secrets import mask
@@ -25,10 +25,6 @@ MAX_PAGES = 1_000
 MAX_TOOLS = 10_000
 LISTING_SECONDS = 60
 START_SECONDS = 60
-
-# These log addresses and whole messages. What matters of a failure reaches the step's error, masked.
-for _library in ("mcp.client", "httpx2", "httpcore2"):
-    logging.getLogger(_library).setLevel(logging.CRITICAL)
 
 
 class _Session:
@@ -61,10 +57,11 @@ class _Session:
 
     async def _hold(self, client: Client) -> None:
         try:
-            async with client:
-                self.client = client
-                self.settled.set()
-                await self.ended.wait()
+            with unlogged():
+                async with client:
+                    self.client = client
+                    self.settled.set()
+                    await self.ended.wait()
         except Exception as error:
             self.failure = error
         finally:
@@ -102,7 +99,8 @@ class McpServer:
             raise self._verdict(session, session.failure, called=False)
         session.users += 1
         try:
-            yield session, session.client
+            with ours():
+                yield session, session.client
         finally:
             session.users -= 1
             if session.forgotten and not session.users:

@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 import cellmesh
@@ -74,15 +72,3 @@ async def test_an_input_that_defaults_would_blow_up_is_refused_by_field(tmp_path
         with pytest.raises(cellmesh.Invalid, match="defaults add more") as refusal:
             await mesh.start(workflow(GREET, inputs=inputs), [{}] * 101)
     assert refusal.value.field == "input"
-
-
-@pytest.mark.parametrize(("own", "inside"), [(700, 10_000), (1234, 1234)])
-def test_the_collector_is_left_as_it_was_found(tmp_path, own, inside):
-    before = gc.get_threshold()
-    gc.set_threshold(own)
-    try:
-        with cellmesh.open(tmp_path):
-            assert gc.get_threshold()[0] == inside
-        assert gc.get_threshold() == (own, *before[1:])
-    finally:
-        gc.set_threshold(*before)

@@ -1,7 +1,11 @@
 import asyncio
 import inspect
+import re
 import subprocess
 import sys
+from importlib import import_module
+from pathlib import Path
+from types import FunctionType
 from unittest import mock
 
 import pytest
@@ -16,6 +20,47 @@ def test_every_public_name_is_there_but_none_is_loaded_before_it_is_used():
     assert all(getattr(cellmesh, name) for name in cellmesh.__all__)
     code = "import cellmesh, sys; cellmesh.evaluate('1', {}); sys.exit('cellmesh.coordinator' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def public_things():
+    for name in cellmesh.__all__:
+        yield name, (thing := getattr(cellmesh, name))
+        for kind in thing.__mro__ if inspect.isclass(thing) else ():
+            members = vars(kind) if kind.__module__.startswith("cellmesh") else {}
+            for member, value in members.items():
+                if member[0] != "_" and isinstance(
+                    value, FunctionType | property | staticmethod | classmethod
+                ):
+                    yield f"{name}.{member}", getattr(thing, member)
+
+
+def test_every_public_name_has_a_docstring_that_names_what_it_takes():
+    lacking = {}
+    for name, thing in public_things():
+        words = re.findall(r"\w+", thing.__doc__ or "")
+        takes = inspect.signature(thing).parameters if inspect.isroutine(thing) else ()
+        if (absent := set(takes) - {"self", *words}) or not words:
+            lacking[name] = absent or "no docstring"
+    assert lacking == {}
+
+
+def test_type_checkers_are_shown_every_public_name():
+    source = Path(cellmesh.__file__).read_text()
+    shown = {name: module for module, name in re.findall(r"from (\S+) import (\w+) as \2", source)}
+    assert sorted(shown) == cellmesh.__all__
+    assert all(getattr(import_module(shown[name]), name) is getattr(cellmesh, name) for name in shown)
+
+
+def test_the_names_that_the_released_docs_show_are_still_there():
+    names = (
+        "BlockingClient Client ClientError Conflict Context DocumentError ExpressionError Forbidden Invalid "
+        "Misplaced NotFound Overloaded Proof ProofExpired Rejected Reply Run Status Step StoreError "
+        "Transient Unauthenticated Unavailable Uncertain Unproven connect context evaluate identity_scheme "
+        "open skill"
+    )
+    assert set(names.split()) <= set(cellmesh.__all__)
+    assert import_module("cellmesh.coordinator.audit.replay").verify is cellmesh.verify
+    assert import_module("cellmesh.journal.certificates").Trust is cellmesh.Trust
 
 
 def test_the_blocking_client_has_every_method_and_none_is_a_coroutine():

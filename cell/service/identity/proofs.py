@@ -43,7 +43,10 @@ class Proven:
 
 
 def identity_scheme(name: str) -> Callable[[S], S]:
-    """Register `function(tenant, name) -> account name or None`, in a module that every cell loads."""
+    """Give a decorator that makes `function(tenant, name) -> account name or None` the scheme `name`.
+
+    Use it in a module that every cell loads. Raises `ValueError` for the name of a built-in scheme.
+    """
     if name in (ACCOUNT, NO_SCHEME):
         raise ValueError(f"the identity scheme {name!r} is built in: choose another name")
 

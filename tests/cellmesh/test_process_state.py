@@ -1,0 +1,37 @@
+"""A program that embeds a cell keeps its process as it set it up."""
+
+import asyncio
+import json
+import sys
+
+from tests.cell.telemetry.test_telemetry import receiver
+from tests.executors.effects.test_mcp import http_server
+from tests.support.cli import environment
+from tests.support.etcd import Etcd
+from tests.support.needs import ROOT, free_port
+from tests.support.s3 import S3
+
+
+async def test_a_cell_with_etcd_mcp_s3_and_otlp_changes_nothing_and_logs_no_secret(tmp_path):
+    port = free_port()
+    shop = {"url": f"http://127.0.0.1:{port}/mcp?key=${{{{ secrets.shop }}}}", "allow": [{"tenants": ["*"]}]}
+    with Etcd(tmp_path / "etcd") as etcd, S3(tmp_path / "s3") as s3:
+        config = {"tools": {"shop": shop}, "secrets": {"shop": {"env": "SHOP_KEY"}}, "blobs": s3.address}
+        (tmp_path / "cell.json").write_text(json.dumps(config))
+        async with http_server(port), receiver() as (collector, spans):
+            env = environment(SHOP_KEY="sesame", OTEL_EXPORTER_OTLP_ENDPOINT=collector, **s3.environment)
+            program = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", ROOT / "tests/support/process_state.py", etcd.address, "cell.json"),
+                cwd=tmp_path,
+                env={name: value for name, value in env.items() if not name.startswith("GRPC_")},
+                stdout=asyncio.subprocess.PIPE,
+            )
+            printed, _ = await program.communicate()
+    assert program.returncode == 0 and spans
+    report = json.loads(printed)
+    assert report["after"] == []
+    # While an MCP session is open, a filter drops the records of the cell's own calls, and no others.
+    sdk = ("filters mcp", "filters client", "filters httpx2", "filters httpcore2")
+    assert [name for name in report["during"] if not name.startswith(sdk)] == []
+    assert "the program's own request" in report["log"]
+    assert "sesame" not in report["log"] and "payload-4711" not in report["log"]
