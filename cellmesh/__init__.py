@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from cellmesh.embedded import open as open
     from cellmesh.executors.effects.skills import context as context
     from cellmesh.executors.effects.skills import skill as skill
+    from cellmesh.executors.functions.files import File as File
     from cellmesh.executors.ports import Context as Context
     from cellmesh.executors.ports import Rejected as Rejected
     from cellmesh.executors.ports import Transient as Transient
@@ -62,6 +63,7 @@ else:
         "dsl.faults": "DocumentError",
         "embedded": "open",
         "executors.effects.skills": "context skill",
+        "executors.functions.files": "File",
         "executors.ports": "Context Rejected Transient Uncertain",
         "journal.store.contract": "StoreError Unavailable",
         "journal.certificates": "Trust",

@@ -34,6 +34,14 @@ class StepState(StrEnum):
     PAUSED = "paused"
 
 
+class Progress(Struct, frozen=True):
+    """The latest heartbeat of a step, which may be that of an earlier attempt."""
+
+    time: datetime
+    attempt: int
+    details: Json
+
+
 class Step(Struct, frozen=True, kw_only=True):
     """A step that is under way."""
 
@@ -59,6 +67,7 @@ class Step(Struct, frozen=True, kw_only=True):
     """What a waiting step presents to whoever answers it."""
     handle: str | None = None
     """Of an approval or a link, for a client that may drive the run."""
+    heartbeat: Progress | None = None
 
 
 class Run(Struct, frozen=True, kw_only=True):

@@ -29,7 +29,7 @@ async def test_a_cell_with_etcd_mcp_s3_and_otlp_changes_nothing_and_logs_no_secr
             printed, _ = await program.communicate()
     assert program.returncode == 0 and spans
     report = json.loads(printed)
-    assert report["after"] == []
+    assert set(report["after"]) <= {"filters opentelemetry.sdk._shared_internal"}  # The SDK adds its own.
     # While an MCP session is open, a filter drops the records of the cell's own calls, and no others.
     sdk = ("filters mcp", "filters client", "filters httpx2", "filters httpcore2")
     assert [name for name in report["during"] if not name.startswith(sdk)] == []
