@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.deadlines import overdue
 from cellmesh.coordinator.audit.family import Launch, Outside
-from cellmesh.coordinator.audit.findings import Reliance, Rule, Unchecked, Word
+from cellmesh.coordinator.audit.findings import Reliance, Rule, Unchecked, Word, decision_text
 from cellmesh.coordinator.audit.outline import Outline
 from cellmesh.coordinator.audit.placements import Placements
 from cellmesh.coordinator.core import details
@@ -33,9 +33,6 @@ from cellmesh.journal.entries import ENDS_ATTEMPT
 from cellmesh.journal.reader import Entry, Invalid
 from cellmesh.journal.records import Kind, Path, Record, path_text
 
-_DECISIONS = frozenset(
-    {Kind.INTENT, Kind.SKIPPED, Kind.FAULTED, Kind.CHILD, Kind.HELD, Kind.TIMER, Kind.SEAL}
-)
 _ANY_EFFECT = Effect(EffectKind.SKILL, "")
 
 plans_for = lru_cache(4)(Plans)
@@ -102,7 +99,7 @@ class Examiner:
         record = entry.record if self._replay is None else self._derive(self._replay, entry)
         if self._outline is not None:
             self._outline.take(entry)
-        if self._replay is None and (kind in _DECISIONS or (kind in ENDS_ATTEMPT and entry.cell is None)):
+        if self._replay is None and decision_text(kind) and (kind not in ENDS_ATTEMPT or entry.cell is None):
             self.unchecked.append(Unchecked(self._run, entry.seq, kind, path_text(entry.path), entry.outcome))
         self._follow(entry, record)
 

@@ -1,9 +1,11 @@
 """What an audit reports."""
 
 from enum import Enum, StrEnum
+from typing import assert_never
 
 from msgspec import Struct
 
+from cellmesh.journal.records import Kind
 from cellmesh.journal.verify import Problem, RunReport, Verdict
 
 
@@ -55,7 +57,7 @@ class Unchecked(Struct, frozen=True):
 
     run: str
     seq: int
-    kind: str
+    kind: Kind
     node: str
     outcome: str | None
 
@@ -87,3 +89,30 @@ class Report(Struct, frozen=True):
     remotes: tuple[Remote, ...]
     absent: tuple[str, ...]
     """Local children that have not ended and are not in the bundle."""
+
+
+def decision_text(kind: Kind) -> str | None:
+    """What the core decided in an entry of this kind. None for a kind that records no decision."""
+    match kind:
+        case Kind.INTENT:
+            return "To begin it, and with what"
+        case Kind.SKIPPED:
+            return "To skip it"
+        case Kind.COMPLETED | Kind.FAILED | Kind.SEAL:
+            return "How it ended"
+        case Kind.FAULTED:
+            return "That a formula after it failed"
+        case Kind.CHILD:
+            return "To start a child run"
+        case Kind.HELD:
+            return "To hold it"
+        case Kind.TIMER:
+            return "That its time was up"
+        case (
+            Kind.START | Kind.EXECUTING | Kind.WAITING | Kind.VOTE | Kind.MESSAGE | Kind.CHILD_ENDED
+            | Kind.OPERATOR | Kind.PAUSE | Kind.RESUME | Kind.SUBSTITUTES | Kind.VARIABLE | Kind.CANCEL
+            | Kind.TAKEOVER
+        ):  # fmt: skip
+            return None
+        case _:
+            assert_never(kind)

@@ -7,7 +7,7 @@ from importlib.resources import files
 from markupsafe import Markup
 
 from cellmesh.coordinator.audit.elements import join, table, tag
-from cellmesh.coordinator.audit.findings import Report, Rule
+from cellmesh.coordinator.audit.findings import Report, Rule, decision_text
 from cellmesh.coordinator.audit.report_section import section
 from cellmesh.coordinator.audit.timeline import MAX_ROWS, Timelines
 from cellmesh.journal.encoding import digest
@@ -59,17 +59,6 @@ _CHECKS: dict[str, str] = {
     Rule.CHILD: "Every child run began and ended as its parent says",
 }
 _ARISES_WITH: dict[str, Kind] = {Rule.VOTE: Kind.VOTE, Rule.QUORUM: Kind.VOTE, Rule.CHILD: Kind.CHILD}
-_DECIDED: dict[str, str] = {
-    Kind.INTENT: "To begin it, and with what",
-    Kind.SKIPPED: "To skip it",
-    Kind.COMPLETED: "How it ended",
-    Kind.FAILED: "How it ended",
-    Kind.FAULTED: "That a formula after it failed",
-    Kind.CHILD: "To start a child run",
-    Kind.HELD: "To hold it",
-    Kind.TIMER: "That its time was up",
-    Kind.SEAL: "How it ended",
-}
 _NEED_NO_PAYLOAD = (Rule.DOCUMENT, Rule.PLACEMENT, Rule.COORDINATOR)
 _GLOSSARY = (
     "A mesh is a group of computers, called cells, that run workflows together. The cell in charge of a run "
@@ -172,7 +161,7 @@ def _limits(report: Report) -> Iterator[Markup]:
         rows = (
             (
                 each.node or "The run",
-                _DECIDED.get(each.kind, each.kind),
+                decision_text(each.kind),
                 each.outcome,
                 each.seq,
                 tag("code", each.run),
