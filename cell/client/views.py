@@ -86,7 +86,7 @@ class Run(Struct, frozen=True, kw_only=True):
     initiator: str | None = None
     parent: str | None = None
     mock: bool = False
-    """Stand-ins took the place of its effects."""
+    """Mocks took the place of its effects."""
     rerun_of: str | None = None
     rerun_by: tuple[str, ...] = ()
     """The people who reran it, or a run that it is a rerun of. They count as initiators too."""

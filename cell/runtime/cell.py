@@ -59,7 +59,7 @@ class Cell:
     ) -> None:
         """Without `adopt` the cell takes no run but those that it is told to `want`, and their children.
 
-        With a `url` it serves its peers, and must be given their requests through `term.reception`.
+        With a `url` it serves its peers, and must be given their requests through `session.peer_server`.
         Skills and models that have no `allow` rules serve `tenant` alone.
         """
         config = config.brought_by(tenant)
@@ -154,7 +154,7 @@ class Cell:
         if self.session is not None:
             self.session.coordinator.consider(run)
             if not self._adopt:
-                self.session.scanner.stir()
+                self.session.scanner.sweep_soon()
 
     def owned_run(self, run: str) -> OwnedRun | None:
         return None if self.session is None else self.session.coordinator.owned_runs.get(run)
@@ -166,7 +166,7 @@ class Cell:
         self.stopped.set()
 
     def _wants(self, run: Summary) -> bool | None:
-        """None leaves it to the line of eligible cells."""
+        """None leaves it to the ranking of eligible cells."""
         if run.id in self._wanted or run.root in self._wanted:
             return True
         return None if self._adopt else False

@@ -43,7 +43,7 @@ log = logging.getLogger("cellmesh")
 
 
 class LeaseSession:
-    """The driver's `Tenure`."""
+    """The driver's `CellSession`."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class LeaseSession:
         caller = Caller(
             identity, storage.trust, self.lease, self.holds, self._direct, self._relay, self.dispatcher.serve
         )
-        self.roster = Roster(storage, caller, self.dispatcher, self.scanner.stir)
+        self.roster = Roster(storage, caller, self.dispatcher, self.scanner.sweep_soon)
 
     def fits(self, run: Summary) -> bool:
         return first_failed(run.need, self.candidate, self._storage.trust.levels) is None
@@ -168,7 +168,7 @@ class LeaseSession:
             except Exception as error:
                 # Any other message may hold a payload.
                 cause = str(error) if isinstance(error, StoreError) else type(error).__name__
-                name = getattr(getattr(task, "func", task), "__name__", "a duty")
+                name = getattr(getattr(task, "func", task), "__name__", "a background task")
                 log.error("%s failed and will begin again: %s", name, cause)
                 await asyncio.sleep(TASK_PAUSE_SECONDS)
 

@@ -16,12 +16,12 @@ SWEEP_SECONDS = 30.0
 class RunScanner:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator, self._store = coordinator, coordinator.storage.store
-        self._stirred = asyncio.Event()
+        self._sweep_wanted = asyncio.Event()
         self._seen_due: str | None = None
 
-    def stir(self) -> None:
+    def sweep_soon(self) -> None:
         """Sweep now: a cell has joined or left."""
-        self._stirred.set()
+        self._sweep_wanted.set()
 
     async def watch(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -42,7 +42,7 @@ class RunScanner:
         while True:
             await retrying(self._wake_due)
             if self._coordinator.overflowed:
-                self.stir()
+                self.sweep_soon()
             await asyncio.sleep(DUE_SECONDS)
 
     async def _wake_due(self) -> None:
@@ -61,12 +61,12 @@ class RunScanner:
 
     async def _sweep_now_and_then(self) -> None:
         while True:
-            self._stirred.clear()
+            self._sweep_wanted.clear()
             await retrying(self._sweep)
             with suppress(TimeoutError):
                 # Not `wait_for`: on Python 3.11 it swallows a cancel that comes together with the result.
                 async with asyncio.timeout(SWEEP_SECONDS):
-                    await self._stirred.wait()
+                    await self._sweep_wanted.wait()
 
     async def _sweep(self) -> None:
         coordinator, store = self._coordinator, self._store

@@ -142,7 +142,7 @@ class McpServer:
     def _verdict(self, session: _Session, error: BaseException, *, called: bool) -> Exception:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        doubt = Uncertain if called else Transient
+        error_type = Uncertain if called else Transient
         cause = error.__cause__ or error
         detail = excerpt(error.message if isinstance(error, MCPError) else str(error), self._secrets)
         if isinstance(cause, Classified):
@@ -159,15 +159,15 @@ class McpServer:
             session.forgotten = True
             return _Forgotten(f"{self._what} has dropped the session")
         if isinstance(error, RequestTimeoutError):
-            return doubt(f"{self._what} did not answer in time: see its `timeout_seconds`")
+            return error_type(f"{self._what} did not answer in time: see its `timeout_seconds`")
         if isinstance(error, ConnectionClosedError):
             words = mask(session.stderr.tail.decode(errors="replace"), self._secrets).strip()[-MAX_EXCERPT:]
-            return doubt(
+            return error_type(
                 f"{self._what} went away before it answered{f'. It last wrote: {words}' if words else ''}"
             )
         if isinstance(error, MCPError) and error.code != INTERNAL_ERROR:
             return Rejected(f"{self._what} refused the request: {detail}")
-        return doubt(f"{self._what} failed: {detail}")
+        return error_type(f"{self._what} failed: {detail}")
 
     async def close(self) -> None:
         await asyncio.gather(*(session.close() for session in self._unclosed))

@@ -39,12 +39,12 @@ async def test_the_sweep_finds_orphans_and_runs_that_this_cell_owns_without_know
 
 
 @pytest.mark.parametrize("turns_between", range(4))
-async def test_it_stops_when_cancelled_just_as_it_is_stirred(turns_between):
+async def test_it_stops_when_cancelled_just_as_a_sweep_is_asked_for(turns_between):
     """A cell that wakes from a freeze learns both at once, and cannot join again until this has ended."""
     scanner = RunScanner(coordinator_on(Connection(Database(), SoundWire()), []))
     watching = asyncio.create_task(scanner.watch())
     await turns(50)
-    scanner.stir()
+    scanner.sweep_soon()
     await turns(turns_between)
     watching.cancel()
     await turns(50)
