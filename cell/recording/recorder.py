@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import os
 import shutil
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +16,7 @@ from cellmesh.cell.recording.log_buffer import LogBuffer, Masker
 from cellmesh.cell.recording.transfers import Transfers
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.driver.ports import Job
-from cellmesh.coordinator.runs import attempt_logs, clock, summaries
+from cellmesh.coordinator.runs import attempt_logs, clock, keys, summaries
 from cellmesh.coordinator.runs.attempt_logs import INLINE_BYTES, AttemptLog, Beat, Line, compressed
 from cellmesh.coordinator.runs.background import repeatedly
 from cellmesh.coordinator.runs.files import FileError
@@ -51,31 +53,39 @@ class Recorder:
         self.storage, self.cell, self.secrets = storage, cell, secrets
         self.masker, self.fence = Masker(secrets), Created(members.key(lease), joined)
         self.writers: set[asyncio.Task[None]] = set()
-        self._folder = home.absolute() / SCRATCH / str(lease)
+        # A container's home is often read-only, and elsewhere the temporary folder is often in memory.
+        self._base = home.absolute() / SCRATCH if os.access(home, os.W_OK) else Path(tempfile.gettempdir())
+        self._mesh = f"cellmesh-{keys.tag(storage.trust.mesh, str(home.absolute()))[:8]}-"
+        self._lease, self._prefix = lease, f"{self._base}/{self._mesh}{lease}-"
 
     def scratch(self, job: Job) -> str:
-        return f"{self._folder}/{job.intent[:8].hex()}"
+        return self._prefix + job.intent[:8].hex()
 
     def must_prepare(self, job: Job) -> bool:
         return job.effect.kind is EffectKind.SKILL and (job.attempt > 1 or MARK in job.arguments)
 
     async def keep_sweeping(self) -> None:
-        """Remove the folders that killed cells have left in this home."""
+        """Remove the folders that killed cells have left."""
 
         async def sweep() -> None:
-            with suppress(OSError):
-                for folder in list(self._folder.parent.iterdir()):
-                    if folder.name.isdecimal() and not await store.get(members.key(int(folder.name))):
-                        await _remove(folder)
+            for lease, folder in self._folders():
+                if await self.storage.store.get(members.key(lease)) is None:
+                    await _remove(folder)
 
-        store = self.storage.store
         await repeatedly("removing the folders of lost attempts", SWEEP_SECONDS, sweep)
 
     async def close(self) -> None:
         for task in self.writers:
             task.cancel()
         await asyncio.gather(*self.writers, return_exceptions=True)
-        await _remove(self._folder)
+        for lease, folder in self._folders():
+            if lease == self._lease:
+                await _remove(folder)
+
+    def _folders(self) -> list[tuple[int, Path]]:
+        """Those of this home's attempts, each with the lease of its cell."""
+        found = ((each.name.split("-")[2], each) for each in self._base.glob(f"{self._mesh}*-*"))
+        return [(int(lease), folder) for lease, folder in found if lease.isdecimal()]
 
 
 class Recording:

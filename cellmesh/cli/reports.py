@@ -1,5 +1,6 @@
 """Telling a user how a run ended, or what it waits for and which command answers it."""
 
+import json
 import shlex
 from collections import deque
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from cellmesh.coordinator.core.origin import Status
 
 MAX_FAMILY = 20
 """Runs of one family that are looked into for what they wait for."""
+MAX_DETAILS = 300
 MAX_WAITS = 20
 """Waiting steps that are described."""
 
@@ -67,6 +69,10 @@ def describe(run: str, step: Step, flags: Sequence[str]) -> list[str]:
     held = "is held: " if step.state is StepState.HELD else ""
     child = "" if step.child_status is None else f", whose status is {step.child_status}"
     lines = [f"{step.node}: {held}{step.why}{child}{until}"]
+    if (beat := step.heartbeat) is not None:
+        details = "" if beat.details is None else f": {json.dumps(beat.details, ensure_ascii=False)}"
+        shown = details if len(details) <= MAX_DETAILS else f"{details[:MAX_DETAILS]}..."
+        lines.append(f"  last heartbeat at {output.when(beat.time)}, in attempt {beat.attempt}{shown}")
     return lines + [f"  {shlex.join(['cellmesh', *words])}" for words in _answers(run, step, flags)]
 
 

@@ -11,6 +11,7 @@ from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.client.views import Entry, Event, Run
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import queued, views
+from cellmesh.cell.service.runs.heartbeats import with_heartbeats
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.requests import ChildRequest, RemoteChildRequest
@@ -113,6 +114,7 @@ async def whole(call: Call, summary: Summary) -> Run:
         status = Status.PAUSED if projected.run.paused else Status.RUNNING
     status, children = await _with_children(call, status, projected, set())
     steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary))
+    steps = await with_heartbeats(storage, summary.id, steps)
     run = views.run_view(call, replace(summary, status=status), None, steps)
     tolerated, count = projected.run.tolerated
     return replace(run, tolerated=tolerated, tolerated_count=count)
