@@ -151,9 +151,9 @@ class _Survey:
         if journal.redacted:
             raise Damaged(f"the payloads of {run} have been redacted")
         reader = Reader(self._storage.trust, run, journal.objects)
-        for seq, signed in enumerate(journal.entries):
-            yield reader.read(signed).record
-            if seq % ENTRIES_AT_ONCE == 0:
+        for entry in reader.entries(journal.entries):
+            yield entry.record
+            if entry.seq % ENTRIES_AT_ONCE == 0:
                 await asyncio.sleep(0)
         if not reader.head.sealed:
             raise Damaged(f"the journal of {run} has no seal")
