@@ -99,9 +99,11 @@ def settle(state: State, step: StepBase, action: Action) -> bool:
     reuse = state.substitutes
     if not isinstance(reuse, Reuse) or reuse.rulings.get(step.path, False) is not None:
         return False
-    if action is not Action.FAIL:
-        reuse.rulings[step.path] = action is Action.SKIP
-    return action is not Action.FAIL
+    if action is Action.FAIL:
+        del reuse.rulings[step.path]
+        return False
+    reuse.rulings[step.path] = action is Action.SKIP
+    return True
 
 
 def _doubt(reuse: Reuse, step: StepBase, error: str, actions: tuple[Action, ...]) -> Doubt:

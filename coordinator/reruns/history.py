@@ -95,7 +95,9 @@ class _Survey:
         """The requests of waits for a message."""
         self._delays: dict[Path, Kept] = {}
         self._timeouts: dict[Path, Kept] = {}
+        self._listed: dict[Path, Kept] = {}
         self._items: dict[Path, Kept] = {}
+        """The lists of `parallel` steps: as evaluated, and of those that then began."""
         self._prints = Fingerprints()
         self._made_from: dict[Path, tuple[Json, tuple[str, str]]] = {}
         """By step, its latest arguments and what they were made from."""
@@ -173,7 +175,7 @@ class _Survey:
         if step.document:
             return
         if isinstance(step.node(state).settings, Parallel):
-            self._items[path] = Kept(path, fingerprint(None, canonical(step.arguments)), len(step.arguments))
+            self._listed[path] = Kept(path, fingerprint(None, canonical(step.arguments)), len(step.arguments))
         elif path not in self._made_from or self._made_from[path][0] != step.arguments:
             self._made_from[path] = step.arguments, made_from(state, step, self._prints)
 
@@ -181,6 +183,8 @@ class _Survey:
         kind, payload = record.kind, record.payload or b"null"
         if kind is Kind.INTENT:
             self._arguments[path] = payload
+        elif kind is Kind.EXECUTING and path in self._listed:
+            self._items[path] = self._listed[path]
         elif kind is Kind.EXECUTING and isinstance(request, EffectRequest):
             self._requests[path] = fingerprint(request.effect, canonical(decode(request.arguments)))
             self._asked.add(path)

@@ -75,6 +75,9 @@ async def test_items_that_have_moved_wait_for_an_operator_and_added_ones_do_not(
     longer = await again(site, old, workflow=write(site.folder, each([1, 2, 3]), "longer"))
     moved = await site.client.rerun(longer.id, workflow=write(site.folder, each([0, 1, 2, 3]), "moved"))
     await site.step(moved.id, "held")
+    await site.client.cancel(moved.id)
+    still = await site.client.rerun((await site.finish(moved.id)).id)
+    assert [entry.node for entry in await site.reached(still.id, "held")] == ["each"]
     assert site.calls == ["pay"]
 
 
