@@ -1,6 +1,7 @@
 """cellmesh installed outside the checkout runs a user's own files."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,18 +12,26 @@ from tests.support.cli import environment
 from tests.support.needs import ROOT, missing, program
 
 TYPED = """
+# pyright: reportUnnecessaryTypeIgnoreComment=true
+from typing import assert_type
+
 import cellmesh
 
 async def status(client: cellmesh.Client) -> None:
-    reveal_type((await client.get("run")).status)
+    assert_type((await client.get("run")).status, cellmesh.Status)
+
+with cellmesh.open() as mesh:
+    assert_type(mesh.acting_for("ada").start("order"), cellmesh.Run)
+    assert_type(mesh.runs(status="failed").runs, list[cellmesh.Run])
+    assert_type(next(mesh.follow("run")).run, cellmesh.Run | None)
+    mesh.get(rum="run")  # type: ignore
 """
 
 
 def call(folder, *words):
-    done = subprocess.run(
-        list(map(str, words)), cwd=folder, env=environment(), capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    env = environment(PYRIGHT_PYTHON_IGNORE_WARNINGS=1)  # Or it would ask PyPI for a newer version.
+    done = subprocess.run(list(map(str, words)), cwd=folder, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
@@ -49,5 +58,27 @@ def test_an_installed_cellmesh_runs_a_users_files(origin, tmp_path, tmp_path_fac
 
     (project / "typed.py").write_text(TYPED)
     mypy = [sys.executable, "-m", "mypy", "--python-executable", tmp_path / "venv/bin/python"]
-    printed = call(project, *mypy, "--cache-dir", tmp_path_factory.getbasetemp() / "mypy", "typed.py")
-    assert "Status" in printed
+    cache = tmp_path_factory.getbasetemp() / "mypy"
+    call(project, *mypy, "--warn-unused-ignores", "--cache-dir", cache, "typed.py")
+    if origin in ("sdist", "editable"):  # The other two install the same files as the first.
+        call(
+            project, sys.executable, "-m", "pyright", "--pythonpath", tmp_path / "venv/bin/python", "typed.py"
+        )
+
+
+def test_pyright_finds_every_module_that_the_source_imports(tmp_path):
+    """One file with all the imports, since pyright takes a minute over the source itself."""
+    source = "".join(
+        file.read_text() for part in (ROOT / "cellmesh").iterdir() for file in python_files(part)
+    )
+    modules = set(
+        re.findall(r"^ *(?:from (?=\S+ import )|import (?=[\w.]+(?: as \w+)?$))([\w.]+)", source, re.M)
+    )
+    modules.discard("annotationlib")  # Imported only on Python 3.14 and later.
+    assert "cellmesh.dsl.values" in modules
+    (tmp_path / "imports.py").write_text("".join(f"import {name}\n" for name in sorted(modules)))
+    call(ROOT, sys.executable, "-m", "pyright", "--project", ROOT, tmp_path / "imports.py")
+
+
+def python_files(path):
+    return [path] if path.suffix == ".py" else path.rglob("*.py")

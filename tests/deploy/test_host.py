@@ -22,7 +22,10 @@ def test_the_images_install_step_works_on_what_its_build_is_given(tmp_path):
     source = tmp_path / "src"
     source.mkdir()
     for name in re.findall(r"^!(.*)$", (DEPLOY / "Dockerfile.dockerignore").read_text(), re.MULTILINE):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, source / name, symlinks=True)  # As COPY does.
+        else:
+            shutil.copy(ROOT / name, source / name)
     (step,) = re.findall(r"^RUN (.*uv sync.*)$", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
     # Compiling every dependency would take most of the time, and can break nothing.
     step = step.replace("/opt/cellmesh", str(tmp_path / "opt")).replace("--compile-bytecode", "")
