@@ -171,9 +171,9 @@ def _verify_run(
     reader = Reader(trust, journal.run, journal.objects, allow_redacted=True)
     tally = _Tally()
     held = sum(map(len, journal.objects.values())) + sum(len(body) for body, _ in journal.entries)
-    for seq, signed in enumerate(journal.entries):
-        try:
-            entry = reader.read(signed)
+    seq = 0
+    try:
+        for entry in reader.entries(journal.entries):
             payload_hash = entry.input_hash if entry.kind in TAKES_INPUT else entry.output_hash
             if entry.redacted and payload_hash not in journal.redacted:
                 raise Invalid(seq, Rule.OBJECT, "its payload is missing and is not listed as redacted")
@@ -182,8 +182,9 @@ def _verify_run(
                 raise Invalid(seq, Rule.OBJECT, "entries name the same large object again and again")
             if check is not None:
                 check.entry(entry)
-        except Untrusted as error:
-            raise Untrusted(str(error), seq) from None
+            seq += 1
+    except Untrusted as error:
+        raise Untrusted(str(error), seq) from None
 
     if stray := journal.objects.keys() - tally.payloads - reader.pinned.keys():
         raise Malformed(f"no entry names the object {min(stray).hex()}")
