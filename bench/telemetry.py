@@ -19,8 +19,10 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.telemetry.observer import Observer
+from cellmesh.cell.worker.skills import Skills
 from cellmesh.coordinator.runs.observer import RunObserver
 from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.executors.functions.loading import load
 from cellmesh.journal.records import Record
 
 STEPS = 300
@@ -42,7 +44,7 @@ async def microseconds(rig: Rig) -> tuple[str, str]:
     home, config = Home(rig.home).create(), configure()
     path, timers, totals = shapes.saved(shapes.chain(STEPS), rig.folder / "chain.json"), [], []
     async with connected(home, config) as storage:
-        cell = Cell(home, config, storage, embedded_identity(home, config), {"add_one": shapes.add_one})
+        cell = Cell(home, config, storage, embedded_identity(home, config), Skills(load(shapes.add_one)))
         observer, make = Observer(cell), storage.observer
 
         def timed(run: Summary) -> RunObserver:

@@ -14,6 +14,7 @@ from cellmesh.dsl.data import read_struct
 from cellmesh.executors.effects.config import EffectsConfig, Section
 
 MAX_SLOTS = 100_000
+MAX_WORKERS = 256
 
 
 class ConfigError(Exception):
@@ -45,6 +46,8 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
     blobs: str | None = None
     """Default: CELLMESH_BLOBS, else with SQLite a folder in the home, and with etcd none."""
     skills: tuple[str, ...] = ()
+    workers: Annotated[int, Meta(ge=1, le=MAX_WORKERS)] = 1
+    """How many worker processes share the steps of those skills."""
     topology: dict[str, str] | None = None
     clearance: str | None = None
     gpu: bool = False

@@ -32,9 +32,11 @@ if TYPE_CHECKING:
     from cellmesh.dsl.expr import evaluate as evaluate
     from cellmesh.dsl.faults import DocumentError as DocumentError
     from cellmesh.embedded import open as open
-    from cellmesh.executors.effects.skills import context as context
-    from cellmesh.executors.effects.skills import skill as skill
+    from cellmesh.executors.functions.descriptions import SkillError as SkillError
     from cellmesh.executors.functions.files import File as File
+    from cellmesh.executors.functions.marks import context as context
+    from cellmesh.executors.functions.marks import lifespan as lifespan
+    from cellmesh.executors.functions.marks import skill as skill
     from cellmesh.executors.ports import Context as Context
     from cellmesh.executors.ports import Rejected as Rejected
     from cellmesh.executors.ports import Transient as Transient
@@ -62,8 +64,9 @@ else:
         "dsl.expr": "ExpressionError evaluate",
         "dsl.faults": "DocumentError",
         "embedded": "open",
-        "executors.effects.skills": "context skill",
         "executors.functions.files": "File",
+        "executors.functions.descriptions": "SkillError",
+        "executors.functions.marks": "context lifespan skill",
         "executors.ports": "Context Rejected Transient Uncertain",
         "journal.store.contract": "StoreError Unavailable",
         "journal.certificates": "Trust",

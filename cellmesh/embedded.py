@@ -10,16 +10,18 @@ from cellmesh.cell.config import configure
 from cellmesh.cell.home.connect import connected, store_address
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.runtime.skill_hosts import started
 from cellmesh.cell.service.local_client import LocalClient
-from cellmesh.cell.worker.loading import Source, gather
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.embedded_client import EmbeddedClient
+from cellmesh.executors.functions.loading import Source, listed
 
 
 def open(
     home: str | os.PathLike[str] | None = None,
     *,
     skills: Iterable[Source] | Source = (),
+    workers: int | None = None,
     slots: int | None = None,
     store: str | None = None,
     topology: Mapping[str, str] | None = None,
@@ -28,23 +30,27 @@ def open(
 ) -> Session:
     """Run a cell for as long as the `with` or `async with` block lasts, and give a client of its mesh.
 
-    `home` is the folder of its keys and store, made on first use. `skills` are functions, modules or files,
-    which serve `tenant` alone unless the config has rules for them. `config` is a cell's config file, and
+    `home` is the folder of its keys and store, made on first use. `skills` are functions, objects or modules,
+    which run in this process, and names of files or modules, which run in worker processes. They serve
+    `tenant` alone unless the config has rules for them. `config` is a cell's config file, and `workers`,
     `slots`, `store` and `topology` override its keys. The cell resumes every run whose skills it has.
-    Entering raises `DocumentError` or `ConfigError` for a wrong config, `HomeError` or `StoreError`.
+    Entering raises `DocumentError` or `ConfigError` for a wrong config, `SkillError`, `HomeError` or
+    `StoreError`.
     """
 
     @asynccontextmanager
     async def opening() -> AsyncIterator[Client]:
-        settings = configure(config, slots=slots, store=store, topology=topology and dict(topology))
-        functions = gather(settings.skills) | gather(skills)
+        settings = configure(
+            config, workers=workers, slots=slots, store=store, topology=topology and dict(topology)
+        )
         place = (Home.default() if home is None else Home(home)).create()
         identity = embedded_identity(place, settings)
         # On etcd the cell that has what a step needs may simply not have been deployed yet.
         alone = "://" not in store_address(place, settings)
         async with (
+            started(settings, listed(skills)) as hosted,
             connected(place, settings) as storage,
-            Cell(place, settings, storage, identity, functions, tenant=tenant).running() as cell,
+            Cell(place, settings, storage, identity, hosted, tenant=tenant).running() as cell,
         ):
             yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
 

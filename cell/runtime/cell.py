@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+
+from msgspec.structs import replace
 
 from cellmesh.cell.config import Config
 from cellmesh.cell.home.connect import store_address
@@ -17,7 +19,7 @@ from cellmesh.cell.runtime.host import CellHost
 from cellmesh.cell.runtime.lease_session import BackgroundTask, LeaseSession
 from cellmesh.cell.runtime.membership import LeaseCounts, Membership
 from cellmesh.cell.worker.members import Member
-from cellmesh.cell.worker.skill_loop import SkillLoop
+from cellmesh.cell.worker.skills import Skills
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.coordinator.driver.coordinator import OwnedRun
 from cellmesh.coordinator.runs import starts
@@ -26,7 +28,7 @@ from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.effects.config import load_secrets
 from cellmesh.executors.effects.providers import providers
-from cellmesh.executors.effects.skills import Skills
+from cellmesh.executors.functions.descriptions import Description
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal.certificates import Identity
 
@@ -50,7 +52,7 @@ class Cell:
         config: Config,
         storage: Storage,
         identity: Identity,
-        skills: Mapping[str, Callable[..., Any]],
+        skills: Skills | None = None,
         *,
         adopt: bool = True,
         url: str | None = None,
@@ -65,14 +67,12 @@ class Cell:
         config = config.brought_by(tenant)
         self.config, self.storage, self.identity = config, storage, identity
         self._adopt, self._tenant = adopt, tenant
-        self._skill_loop = SkillLoop()
-        if url is not None:  # An embedded cell's skills belong on their caller's loop.
-            skills = {name: self._skill_loop.moved(function) for name, function in skills.items()}
+        self.skills = skills or Skills()
         self._wanted: set[str] = set()
         address = store_address(home, config)
         store_file = None if "://" in address else Path(address.removeprefix("sqlite:")).expanduser()
         self._host = CellHost(storage, identity, home.path, store_file, load_secrets(config))
-        self.providers = {EffectKind.SKILL: Skills(skills), **providers(config, self._host)}
+        self.providers = providers(config, self._host)
         self.gateway = Gateway(storage, config.remotes, self._host.secrets)
         self.sweep = Sweep(storage, self.gateway)
         self._background_tasks = [*background_tasks, self.sweep.keep_following, self._follow_marks]
@@ -80,10 +80,6 @@ class Cell:
             name=identity.name,
             certificate=identity.certificate_bytes,
             url=url,
-            offers=frozenset(
-                f"{kind}:{name}" for kind, each in self.providers.items() for name in each.offers()
-            ),
-            access=access.published(config, skills, tenant),
             gpu=config.gpu,
             models=frozenset(config.model),
             data=frozenset(config.data),
@@ -103,6 +99,7 @@ class Cell:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         """On the way out, runs that have not ended are left for any cell to resume."""
+        self._offer(await self.skills.loaded())
         await self.storage.store.commit([self._host.introduction(), access.record(self.member, self._tenant)])
         staying = asyncio.create_task(self._stay(await self._join()))
         staying.add_done_callback(self._stop)
@@ -117,7 +114,6 @@ class Cell:
             finally:
                 staying.cancel()
                 await asyncio.wait([staying])
-                self._skill_loop.close()
                 await self.gateway.aclose()
                 for provider in self.providers.values():
                     await provider.close()
@@ -159,6 +155,15 @@ class Cell:
     def owned_run(self, run: str) -> OwnedRun | None:
         return None if self.session is None else self.session.coordinator.owned_runs.get(run)
 
+    def _offer(self, skills: Mapping[str, Description]) -> None:
+        offers = [f"{kind}:{name}" for kind, each in self.providers.items() for name in each.offers()]
+        self.member = replace(
+            self.member,
+            offers=frozenset([*offers, *(f"{EffectKind.SKILL}:{name}" for name in skills)]),
+            parameters={name: each.parameters for name, each in skills.items()},
+            access=access.published(self.config, skills, self._tenant),
+        )
+
     def _stop(self, staying: asyncio.Task[None]) -> None:
         self._cause = None if staying.cancelled() else staying.exception()
         for alarm in self._depending if self._cause is not None else ():
@@ -187,6 +192,7 @@ class Cell:
             self.config,
             membership,
             self.providers,
+            self.skills,
             self._host.secrets,
             self._wants,
             self.gateway,

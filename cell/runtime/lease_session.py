@@ -15,6 +15,7 @@ from cellmesh.cell.peers.server import PeerServer
 from cellmesh.cell.runtime import access
 from cellmesh.cell.runtime.membership import Membership
 from cellmesh.cell.worker.dispatcher import Dispatcher, LocalHandle
+from cellmesh.cell.worker.skills import Skills
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.driver.coordinator import Coordinator
 from cellmesh.coordinator.driver.scanner import RunScanner
@@ -52,6 +53,7 @@ class LeaseSession:
         config: Config,
         membership: Membership,
         providers: Mapping[EffectKind, Provider],
+        skills: Skills,
         secrets: Mapping[str, str],
         wants: Callable[[Summary], bool | None],
         remotes: Remotes,
@@ -62,7 +64,11 @@ class LeaseSession:
         self._serving = member.url is not None
         self.lease, self.joined, self.holds = member.lease, membership.joined, membership.holds
         self.candidate = member.candidate(storage.trust)
-        self.worker = Worker(identity.name, member.slots, providers, secrets, self.holds, member.access)
+        self.worker = Worker(
+            identity.name, member.slots, providers, secrets, self.holds, member.access, skills
+        )
+        if skills.pool is not None:
+            membership.publish_deadline(skills.pool.lease_until)
         self.dispatcher = Dispatcher(LocalHandle(member, self.candidate, self.worker), storage.trust.levels)
         self.worker.freed = self.dispatcher.serve
         membership.busy = lambda: self.worker.busy
@@ -126,6 +132,7 @@ class LeaseSession:
             dropped = self.coordinator.drop()
             self.worker.abandon_all()
             await dropped
+            await self.worker.close()
             await self._direct.close()
             await self.membership.leave()
 

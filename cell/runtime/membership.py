@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -42,6 +43,7 @@ class Membership:
         self.announced = asyncio.Event()
         """The member record says that the cell is draining."""
         self._deadline = since + ttl
+        self._publish: Callable[[float], None] = lambda _: None
         self._poked = threading.Event()
         self._over = False
         self._loop = asyncio.get_running_loop()
@@ -78,6 +80,11 @@ class Membership:
             self.lost.set()
         return not self._over
 
+    def publish_deadline(self, publish: Callable[[float], None]) -> None:
+        """It gets the lease's end now and after each renewal, and infinity once the cell has left."""
+        self._publish = publish
+        publish(self._deadline)
+
     def drain(self) -> None:
         """Tell the other cells to send no more work."""
         self.member = msgspec.structs.replace(self.member, draining=True)
@@ -87,6 +94,7 @@ class Membership:
         self._over = True
         self._poked.set()
         await asyncio.to_thread(self._thread.join)
+        self._publish(math.inf)
         with suppress(StoreError):  # It expires by itself.
             await self.revoke()
 
@@ -116,6 +124,7 @@ class Membership:
                 return None
             if renewed is not None:
                 self._deadline = sent + self._ttl
+                self._publish(self._deadline)
                 self.counts.renewed += 1
                 if member.draining:
                     self._tell(self.announced)

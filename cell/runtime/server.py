@@ -3,10 +3,9 @@
 import asyncio
 import logging
 import socket
-import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -21,6 +20,7 @@ from cellmesh.cell.peers.messages import MAX_MESSAGE, PATH, Refused
 from cellmesh.cell.runtime.background import background_tasks
 from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.runtime.listening import Listener, listen
+from cellmesh.cell.runtime.skill_hosts import started
 from cellmesh.cell.telemetry.observer import Observer
 from cellmesh.coordinator.runs import clock
 from cellmesh.journal.certificates import Identity, Purpose
@@ -32,23 +32,21 @@ BACKLOG = 1024
 EXPIRY_MARGIN_SECONDS = 10
 """With the drain limit, how long before its certificate expires a cell stops."""
 EXPIRY_CHECK_SECONDS = 60
-SWITCH_SECONDS = 0.001
-"""How long a skill that computes may keep the interpreter from the thread that renews the lease."""
 
 log = logging.getLogger("cellmesh")
 T = TypeVar("T")
 
 
 class Server:
-    def __init__(self, home: Home, config: Config, skills: Mapping[str, Callable[..., Any]]) -> None:
-        self._home, self._config, self._skills = home, config, skills
+    def __init__(self, home: Home, config: Config) -> None:
+        self._home, self._config = home, config
         self._cell: Cell | None = None
 
     async def serve(self) -> None:
         """Until it is cancelled. Then it drains, unless it is cancelled again."""
         home, config = self._home, self._config
-        sys.setswitchinterval(SWITCH_SECONDS)
         async with AsyncExitStack() as stack:
+            skills = await stack.enter_async_context(started(config))
             listener = listen(config)
             stack.enter_context(listener.socket)
             identity = home.create().cell_identity(
@@ -57,13 +55,17 @@ class Server:
             early = self._application()
             early.router.add_route("*", "/{path:.*}", self._starting)
             async with _answering(early, listener):
-                storage = await _when_available(lambda: stack.enter_async_context(connected(home, config)))
+                # A mistake in the skills must not wait for a store that is away.
+                storage = await _when_available(
+                    lambda: stack.enter_async_context(connected(home, config)), skills.loaded
+                )
+                await skills.loaded()
             cell = self._cell = Cell(
                 home,
                 config,
                 storage,
                 identity,
-                self._skills,
+                skills,
                 url=listener.url,
                 background_tasks=background_tasks(home, config),
             )
@@ -74,7 +76,7 @@ class Server:
             api.mount(app, storage, cell, config.api)
             console.mount(app)
             await stack.enter_async_context(_answering(app, listener))
-            await _when_available(lambda: stack.enter_async_context(cell.running()))
+            await _when_available(lambda: stack.enter_async_context(cell.running()), skills.loaded)
             log.info("cell %s of mesh %s is ready at %s", identity.name, storage.trust.mesh, listener.url)
             stack.callback(log.info, "cell %s is draining", identity.name)
             await self._until_stopped(cell, identity)
@@ -147,7 +149,7 @@ async def _answering(app: web.Application, listener: Listener) -> AsyncIterator[
         await runner.cleanup()
 
 
-async def _when_available(call: Callable[[], Awaitable[T]]) -> T:
+async def _when_available(call: Callable[[], Awaitable[T]], meanwhile: Callable[[], Awaitable[object]]) -> T:
     said = None
     while True:
         try:
@@ -155,4 +157,5 @@ async def _when_available(call: Callable[[], Awaitable[T]]) -> T:
         except Unavailable as error:
             if str(error) != said:
                 log.warning("waiting for the store: %s", said := str(error))
+            await meanwhile()
             await asyncio.sleep(STORE_RETRY_SECONDS)

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import clock, keys, owners
+from cellmesh.executors.functions.descriptions import Parameters
 from cellmesh.journal.certificates import Purpose, Trust, Untrusted
 from cellmesh.journal.store.contract import Item, Store, scan
 from cellmesh.placement.access import Access
@@ -21,6 +22,8 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
     url: str | None = None
     """None for an embedded cell, which runs only the steps of its own runs."""
     offers: frozenset[str] = frozenset()
+    parameters: dict[str, Parameters] = {}
+    """Of its skills, by name."""
     access: Access = {}
     gpu: bool = False
     models: frozenset[str] = frozenset()

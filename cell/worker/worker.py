@@ -2,38 +2,58 @@
 
 import asyncio
 import math
-import threading
 import time
-import traceback
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from pathlib import PurePath
-from types import CoroutineType
 
+from msgspec.structs import replace
+
+from cellmesh.cell.worker.calls import Unbegun
+from cellmesh.cell.worker.executions import Execution
+from cellmesh.cell.worker.in_process import InProcess
+from cellmesh.cell.worker.protocol import Facts
+from cellmesh.cell.worker.skills import Skills
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.state import STOPPED
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.dsl.faults import place_text
-from cellmesh.dsl.model import ERROR
-from cellmesh.dsl.values import Json, NotJson, decode, plain
+from cellmesh.dsl.model import ERROR, TIMEOUT
+from cellmesh.dsl.values import Json, NotJson
 from cellmesh.executors.effects.secrets import find, mask
-from cellmesh.executors.effects.skills import Skills, awaited
+from cellmesh.executors.functions.failures import Failure, FailureKind
 from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result, failure
-from cellmesh.executors.ports import Context, Denied, Provider, Rejected, Transient, Uncertain
+from cellmesh.executors.ports import Context, Denied, Heartbeat, Note, Provider
 from cellmesh.journal.records import Record, path_text
 from cellmesh.placement.access import Access, permits
 
 GRACE_SECONDS = 2.0
-"""How long an attempt that was asked to stop may take to say how far it got."""
+"""How long an attempt that was asked to stop may take to end by itself."""
+STUCK_SECONDS = 30.0
+"""How long after that a retry or a compensation waits for one that cannot be killed."""
+LAST_LOOK_SECONDS = 0.05
+"""If the cell itself was held up, a heartbeat may be waiting to be read when its time is over."""
 MAX_ERROR = 4_000
 
 INTERRUPTED = Result(None, CANCELLED, Fault.UNCERTAIN, "cancelled while it ran, so it may have taken effect")
 
 
 class Attempt:
-    __slots__ = ("_begun", "_cancelled", "_task", "_worker", "holder", "job", "listener", "report")
+    """A `Caller`. It keeps its slot until nothing of it runs, and as a rule reports only then."""
+
+    __slots__ = (
+        "_beat",
+        "_execution",
+        "_overdue",
+        "_stopping",
+        "_timers",
+        "_worker",
+        "holder",
+        "job",
+        "listener",
+        "report",
+    )
 
     def __init__(self, worker: "Worker", job: Job) -> None:
         self._worker, self.job = worker, job
@@ -42,100 +62,163 @@ class Attempt:
         """Told of the report, if that is still to come. A later coordinator replaces an earlier one."""
         self.holder: int | None = None
         """The lease of the peer that asked for it last. None for this cell's own coordinator."""
-        self._cancelled = threading.Event()
-        self._begun = False
-        self._task: asyncio.Task[None] | None = None
+        self._execution: Execution | None = None
+        self._stopping = False
+        self._overdue: Result | None = None
+        """Its result, whatever it does, once its time is over."""
+        self._beat = 0.0
+        self._timers: dict[Callable[[], None], asyncio.TimerHandle] = {}
 
     def begin(self) -> None:
         job, worker = self.job, self._worker
         if not worker.holds():  # It queued while the cell was frozen, and may be running elsewhere by now.
             return
-        self._begun = True
-        provider = worker.providers[job.effect.kind]
-        if job.effect.kind is EffectKind.SKILL and not permits(
-            worker.access, job.effect.offer, job.tenant, job.workflow
-        ):
-            self._task = asyncio.create_task(self._run(partial(_deny, job.effect.name)))
-        elif isinstance(provider, Skills) and provider.is_sync(job.effect.name):
-            provider.call(job.effect.name, decode(job.arguments), self._context, self._returned)
+        name, skills, is_skill = job.effect.name, worker.skills, job.effect.kind is EffectKind.SKILL
+        if is_skill and not permits(worker.access, job.effect.offer, job.tenant, job.workflow):
+            self._execution = worker.in_process.perform(self, partial(_deny, name))
+        elif is_skill and name in skills.own:
+            self._execution = worker.in_process.call(self, skills.own[name])
+        elif is_skill and skills.pool is not None:
+            self._execution = skills.pool.call(self, skills.descriptions[name])
         else:
-            self._task = asyncio.create_task(
-                self._run(partial(provider.perform, job.effect, decode(job.arguments)))
-            )
+            work = partial(worker.providers[job.effect.kind].perform, job.effect)
+            self._execution = worker.in_process.perform(self, work)
 
     def stop(self) -> None:
-        """A thread cannot be interrupted. It sees the event, and may yet say how far it got."""
-        if self.report is None and not self._cancelled.is_set():
-            self._cancelled.set()
-            if not self._begun:
-                self._end(STOPPED)
-                return
-            asyncio.get_running_loop().call_later(GRACE_SECONDS, self._abandon)
-            if self._task is not None:
-                self._task.cancel()
-                self._task.add_done_callback(lambda _: self._end(STOPPED))  # If it never got to run.
+        if self.report is not None or self._stopping:
+            return
+        self._stopping = True
+        self._disarm()
+        if self._execution is None:
+            self._end(STOPPED)
+        else:
+            self._arm(GRACE_SECONDS, self._kill)
+            self._execution.stop()
 
     def release(self) -> None:
+        """Nobody wants its report, so it has no reason to run on."""
         self.listener = None
         self._worker.forget(self.job.intent)
-        self._abandon()
+        if self.report is None:
+            self._overdue = self._overdue or INTERRUPTED
+            self.stop()
 
     def detach(self) -> None:
         if self.holder is None:  # The next coordinator may have come already.
             self.listener = None
 
-    def _abandon(self) -> None:
-        if self.report is None:
-            self._cancelled.set()
-            self._end(INTERRUPTED)
-            if self._task is not None:
-                self._task.cancel()
+    def facts(self) -> Facts:
+        return self._context()
 
-    def _context(self) -> Context:
-        job, worker = self.job, self._worker
-        return Context(
-            run=job.run,
-            node=job.path[-1][0],
-            attempt=job.attempt,
-            cell=worker.cell,
-            effect_key=f"{job.run}-{keys.tag(job.path)}",
-            tenant=job.tenant,
-            workflow=job.workflow,
-            clearance=job.need.clearance,
-            secrets=worker.secrets,
-            cancelled=self._cancelled,
+    def _context(self) -> Facts:
+        job = self.job
+        key = f"{job.run}-{keys.tag(job.path)}"
+        node, cell = job.path[-1][0], self._worker.cell
+        return Facts(job.run, node, job.attempt, cell, key, job.tenant, job.workflow, job.need.clearance)
+
+    def may_begin(self) -> bool:
+        return self._worker.holds()
+
+    def began(self) -> None:
+        """Its time counts from here, so the start of a worker process takes none of it."""
+        given = self.job.supervision
+        if given.timeout is not None:
+            self._arm(given.timeout / 1000, self._time_out)
+        if given.heartbeat is not None:
+            self._beat = time.monotonic()
+            self._check_heartbeat()
+
+    def noted(self, note: Note) -> None:
+        if self.report is None and isinstance(note, Heartbeat):
+            self._beat = time.monotonic()
+
+    def unaware(self) -> None:
+        if self._overdue is not None:  # After a cancel it keeps its grace, since a result would still count.
+            self._kill()
+
+    def returned(self, outcome: object) -> None:
+        if outcome is Unbegun.UNBEGUN and not self._stopping:
+            self.crashed(None)
+        else:
+            self._end(self._overdue or self._result(outcome))
+
+    def crashed(self, error: str | None) -> None:
+        if self._stopping:
+            self._end(self._overdue or INTERRUPTED)
+        elif error is None:
+            self._end(Result(None, ERROR, Fault.LOST, f"the cell {self._worker.cell} lost its lease"))
+        else:
+            self._end(Result(None, ERROR, Fault.CRASHED, error[:MAX_ERROR]))
+
+    def _arm(self, seconds: float, call: Callable[[], None]) -> None:
+        self._timers[call] = asyncio.get_running_loop().call_later(seconds, call)
+
+    def _disarm(self) -> None:
+        while self._timers:
+            self._timers.popitem()[1].cancel()
+
+    def _time_out(self) -> None:
+        self._expire(f"no result within its timeout of {(self.job.supervision.timeout or 0) / 1000:g} s")
+
+    def _check_heartbeat(self, last_look: bool = False) -> None:
+        seconds = (self.job.supervision.heartbeat or 0) / 1000
+        if (left := self._beat + seconds - time.monotonic()) > 0:
+            self._arm(left, self._check_heartbeat)
+        elif last_look:
+            self._expire(f"no heartbeat for {seconds:g} s")
+        else:
+            self._arm(LAST_LOOK_SECONDS, self._last_look)
+
+    def _last_look(self) -> None:
+        self._check_heartbeat(last_look=True)
+
+    def _expire(self, error: str) -> None:
+        self._overdue = Result(None, TIMEOUT, Fault.UNCERTAIN, error)
+        self.stop()
+
+    def _kill(self) -> None:
+        self._disarm()
+        if self._execution is None or self._execution.kill():
+            self._overdue = self._overdue or INTERRUPTED  # An error that the kill causes is not its own.
+            return
+        given = self.job.supervision
+        if given.followed or (given.retried and self._overdue is not None):
+            self._arm(STUCK_SECONDS, self._give_up)
+        else:
+            self._report(self._overdue or INTERRUPTED)
+
+    def _give_up(self) -> None:
+        result = self._overdue or INTERRUPTED
+        error = (
+            f"{result.error}, and {STUCK_SECONDS:g} s later it was still running in the process of the cell "
+            f"{self._worker.cell}, where it cannot be killed: see that it has ended before you go on"
         )
+        self._report(replace(result, fault=Fault.STUCK, error=error))
 
-    async def _run(self, work: Callable[[Context], Awaitable[object]]) -> None:
-        if self._worker.holds():
-            try:
-                value = await work(self._context())
-            except BaseException as error:  # Also SystemExit: a skill ends its step, never its cell.
-                self._returned(None, error)
-            else:
-                self._returned(value, None)
-
-    def _returned(self, value: object, error: BaseException | None) -> None:
-        job, secrets = self.job, self._worker.secrets
-        if error is not None and self._worker.interrupted:
-            return
-        if error is not None:
-            interrupted = isinstance(error, asyncio.CancelledError) and self._cancelled.is_set()
-            self._end(INTERRUPTED if interrupted else _failed(error, secrets))
-            return
-        if isinstance(value, CoroutineType) and self.report is None:  # An async skill behind a plain wrapper.
-            self._task = asyncio.create_task(self._run(partial(awaited, value)))
-            return
-        try:
-            self._end(_kept(job, plain(value), secrets))
-        except NotJson as fault:
-            self._end(_unusable(mask(f"{_named(job)} returned what cannot be kept: {fault}", secrets)))
+    def _result(self, outcome: object) -> Result:
+        if outcome is Unbegun.UNBEGUN:
+            return STOPPED
+        if not isinstance(outcome, Failure):
+            return _kept(self.job, outcome, self._worker.secrets)
+        if outcome.kind is FailureKind.CANCELLED and self._stopping:
+            return INTERRUPTED
+        return _failed(self.job, outcome, self._worker.secrets)
 
     def _end(self, result: Result) -> None:
+        """Nothing of it runs any more."""
+        self._disarm()
+        self._execution = None
+        self._worker.ended(self)
+        self._report(result)
+
+    def _report(self, result: Result) -> None:
         if self.report is None:
             job = self.job
-            self.report = closing(result, clock.now(), job.path, job.attempt, self._worker.cell)
-            self._worker.ended(self)
+            try:
+                self.report = closing(result, clock.now(), job.path, job.attempt, self._worker.cell)
+            except NotJson as fault:
+                self._report(self._result(Failure(FailureKind.UNUSABLE, str(fault))))
+                return
             if self.listener is not None:
                 self.listener(self.report)
 
@@ -149,15 +232,15 @@ class Worker:
         secrets: Mapping[str, str],
         holds: Callable[[], bool],
         access: Access | None = None,
+        skills: Skills | None = None,
     ) -> None:
         """`access` guards the skills. Every other provider applies its own rules."""
         self.holds, self.access = holds, access or {}
         self.cell, self.slots, self.providers, self.secrets = cell, slots, providers, secrets
+        self.skills, self.in_process = skills or Skills(), InProcess(secrets)
         self.attempts: dict[bytes, Attempt] = {}
         """By intent, until their reports are journalled."""
         self.freed: Callable[[], None] = lambda: None
-        self.interrupted = False
-        """A signal may be what makes skills fail now, so they are left in flight for the next cell."""
         self._running: set[Attempt] = set()
         self._queued: dict[Attempt, float] = {}
         """Several coordinators can pick the same free slot. With each attempt, when it expires."""
@@ -219,6 +302,12 @@ class Worker:
         for attempt in list(self.attempts.values()):
             attempt.release()
 
+    async def close(self) -> None:
+        """After `abandon_all`, and before the lease is given up, which lets others repeat the attempts."""
+        self.in_process.close()
+        if self.skills.pool is not None:
+            await self.skills.pool.vacate(GRACE_SECONDS if self.holds() else 0)
+
     def _fill(self) -> None:
         while self._queued and len(self._running) < self.slots:
             attempt = next(iter(self._queued))
@@ -227,7 +316,7 @@ class Worker:
                 attempt.begin()
 
 
-async def _deny(skill: str, context: Context) -> None:
+async def _deny(skill: str, _: Json, context: Context) -> None:
     raise Denied(
         f"the skill {skill!r} is not allowed for tenant {context.tenant!r} in workflow {context.workflow!r}: "
         "add a rule to `skill_policy.allow` in the cell's config"
@@ -255,25 +344,16 @@ def _named(job: Job) -> str:
     return f"the {job.effect.kind} {job.effect.name!r} at {path_text(job.path)}"
 
 
-def _failed(error: BaseException, secrets: Mapping[str, str]) -> Result:
-    if isinstance(error, Transient | Rejected | Uncertain | Denied):
-        text = str(error) or type(error).__name__
-    else:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        said = traceback.format_exception_only(error)[-1].strip()
-        text = (
-            said
-            if place.name in ("perform", "_invoke")
-            else f"{said} ({PurePath(place.filename).name}, line {place.lineno})"
-        )
-    text = mask(text, secrets)[:MAX_ERROR].encode(errors="replace").decode()
-    if isinstance(error, Denied):
-        return failure(text, REFUSED)
-    if isinstance(error, Rejected):
-        return failure(text)
-    if isinstance(error, Uncertain):
-        return Result(None, ERROR, Fault.UNCERTAIN, text)
-    seconds = error.retry_after if isinstance(error, Transient) else 0
-    return Result(
-        None, ERROR, Fault.TRANSIENT, text, retry_after=int(min(seconds, 1e9) * 1000) if seconds > 0 else 0
-    )
+def _failed(job: Job, failed: Failure, secrets: Mapping[str, str]) -> Result:
+    text = mask(failed.message, secrets)[:MAX_ERROR]
+    match failed.kind:
+        case FailureKind.DENIED:
+            return failure(text, REFUSED)
+        case FailureKind.REJECTED:
+            return failure(text)
+        case FailureKind.UNCERTAIN:
+            return Result(None, ERROR, Fault.UNCERTAIN, text)
+        case FailureKind.UNUSABLE:
+            return _unusable(f"{_named(job)} returned what cannot be kept: {text}")
+        case FailureKind.TRANSIENT | FailureKind.CANCELLED:
+            return Result(None, ERROR, Fault.TRANSIENT, text, retry_after=failed.retry_after)

@@ -3,8 +3,8 @@
 import asyncio
 import shlex
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -14,8 +14,10 @@ from cellmesh.cell.client.views import Run
 from cellmesh.cell.config import Config
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.runtime.skill_hosts import started
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.worker import members
+from cellmesh.cell.worker.skills import Skills
 from cellmesh.cli import output, reports
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.interrupts import Interrupts
@@ -34,6 +36,10 @@ class Equipment:
         list[str] | None,
         typer.Option(metavar="FILE.py|MODULE", help="Where skills are. Repeatable.", rich_help_panel=CELL),
     ] = None
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Processes for the skills. Default: 1", rich_help_panel=CELL),
+    ] = None
     slots: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Steps at once. Default: 64", rich_help_panel=CELL)
     ] = None
@@ -47,12 +53,20 @@ class Equipment:
 
     def settings(self, place: Place) -> Config:
         return place.settings(
-            slots=self.slots, topology=pairs(self.topology, "--topology"), clearance=self.clearance
+            workers=self.workers,
+            slots=self.slots,
+            topology=pairs(self.topology, "--topology"),
+            clearance=self.clearance,
         )
+
+    def started(self, settings: Config) -> AbstractAsyncContextManager[Skills]:
+        output.reserve_stdout()
+        return started(settings, self.skills or ())
 
     def flags(self) -> list[str]:
         given = {
             "--skills": self.skills,
+            "--workers": [self.workers],
             "--slots": [self.slots],
             "--topology": self.topology,
             "--clearance": [self.clearance],
@@ -76,7 +90,7 @@ class Session:
         self._followers: dict[str, Follower] = {}
         self._unfinished: dict[str, Run] = {}
         self._began = time.monotonic()
-        self.interrupts = Interrupts(self._let_go, self._farewell)
+        self.interrupts = Interrupts(self._farewell)
         self.status = 0
 
     async def cells(self) -> list[Candidate]:
@@ -139,11 +153,6 @@ class Session:
         if reports.is_bad(run):
             self.status = max(self.status, Exit.BAD)
 
-    def _let_go(self) -> None:
-        """At once: Ctrl-C also kills the processes that skills started, which must not fail their steps."""
-        if self.cell.session is not None:
-            self.cell.session.worker.interrupted = True
-
     def _farewell(self) -> None:
         self._display.close()
         if runs := list(self._unfinished.values()):
@@ -159,7 +168,7 @@ async def session(
     place: Place,
     equipment: Equipment,
     settings: Config,
-    skills: Mapping[str, Callable[..., Any]],
+    skills: Skills,
     as_json: bool,
 ) -> AsyncIterator[Session]:
     """On the way out it sees through the runs that were added, and exits with the worst status."""

@@ -11,12 +11,12 @@ import typer
 from cellmesh.cell.client.errors import ClientError
 from cellmesh.cell.config import ConfigError
 from cellmesh.cell.home.folder import HomeError
-from cellmesh.cell.worker.loading import SkillError
 from cellmesh.cli import output
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.executors.effects.config import SecretError
+from cellmesh.executors.functions.descriptions import SkillError
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import StoreError

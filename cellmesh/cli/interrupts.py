@@ -10,18 +10,18 @@ GRACE_SECONDS = 4.0
 
 
 class Interrupts:
-    """The handlers stay until the process ends, since a skill's thread can also hold up its exit."""
+    """The handlers stay until the process ends, since closing the workers can also hold up its exit."""
 
-    def __init__(self, let_go: Callable[[], object], farewell: Callable[[], object]) -> None:
-        """`let_go` is called inside the handler of the first signal, and `farewell` once before the exit."""
+    def __init__(self, farewell: Callable[[], object]) -> None:
+        """`farewell` is called once before the exit."""
         self.status = 0
         """What to exit with, once a signal has come."""
         self.received = asyncio.Event()
-        self._let_go, self._farewell = let_go, farewell
+        self._farewell = farewell
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._said = False
-        # Not the loop's own handlers, which would never run while a skill blocks the loop.
+        # Not the loop's own handlers, which would never run while something blocks the loop.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)
 
@@ -34,7 +34,6 @@ class Interrupts:
     def _handle(self, number: int, _frame: object) -> None:
         repeated, self.status = self.status != 0, 128 + number
         if not (repeated or self._loop.is_closed()):
-            self._let_go()
             self._loop.call_soon_threadsafe(self.received.set)
         timer = threading.Timer(0 if repeated else GRACE_SECONDS, self._force)
         timer.daemon = True

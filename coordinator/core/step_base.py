@@ -43,10 +43,10 @@ class StepBase(Frame):
         raise NotImplementedError
 
     def began(self, state: State, on_a_cell: bool = False) -> None:
-        """An attempt is executing."""
+        """An attempt is executing. Since format 2, the cell that runs one times it, and ends it."""
         if self.effect is None:
             node = self.node(state)
-            if node.timeout is not None:
+            if node.timeout is not None and not (on_a_cell and state.origin.format > 1):
                 state.arm(self, TimerKind.TIMEOUT, state.now + node.timeout)
             if node.remind is not None:
                 state.arm(self, TimerKind.REMIND, state.now + node.remind.after)

@@ -13,7 +13,8 @@ def charge():
 def pack():
     step = cellmesh.context()
     if step.attempt == 1:
-        os.kill(os.getpid(), signal.SIGKILL)  # kill -9: this cell also coordinates the run
+        # kill -9 of the cell that this worker belongs to, which also coordinates the run
+        os.kill(int(os.environ["CELLMESH_CELL_PID"]), signal.SIGKILL)
     return f"packed by {step.cell}"
 
 

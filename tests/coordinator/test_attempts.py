@@ -1,7 +1,6 @@
 """Retries, timeouts and delays."""
 
 import asyncio
-import threading
 import time
 from datetime import timedelta
 
@@ -65,20 +64,6 @@ async def test_backoff_doubles_up_to_its_limit_and_yields_to_retry_after(tmp_pat
         for failed, timer in zip(failures, timers, strict=True)
     ]
     assert all(wait >= least for wait, least in zip(waits, [20, 40, 80, 80, 200], strict=True))
-
-
-async def test_a_timeout_ends_a_skill_that_will_not_return_and_frees_its_slot(tmp_path):
-    release = threading.Event()
-
-    def stuck():
-        if cellmesh.context().attempt == 1:
-            release.wait()
-        return cellmesh.context().attempt
-
-    text = "nodes: {a: {type: skill, skill: stuck, timeout: 500ms, retry: {attempts: 9, backoff: 1ms}}}"
-    ended = await run(tmp_path, text, [stuck], slots=1)
-    release.set()
-    assert ended.output["a"] > 1
 
 
 async def test_timeout_is_an_outcome_of_its_own_and_starts_after_the_delay(tmp_path):

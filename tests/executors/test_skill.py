@@ -1,4 +1,3 @@
-import datetime
 import enum
 import math
 import sys
@@ -7,7 +6,7 @@ import threading
 import pytest
 
 import cellmesh
-from cellmesh.cell.worker.loading import SkillError
+from cellmesh.executors.functions.loading import SkillError
 from tests.support.runs import opened, run
 
 ONE = "nodes: {a: {type: skill, skill: give}}"
@@ -41,10 +40,7 @@ def looped():
     [
         ({"x": [math.nan]}, "NaN at ['x'][0]"),
         (math.inf, "infinity"),
-        (datetime.datetime(2026, 1, 2), "a datetime"),
-        ({1}, "a set"),
-        (b"", "a bytes"),
-        ({1: 2}, "key of type int"),
+        (object(), "object"),
         ("\ud800", "lone surrogate"),
         (looped(), "contains itself"),
         ("x" * (16 * 2**20 + 1), "limit of 16,777,216"),
@@ -116,7 +112,7 @@ async def test_no_exception_of_a_skill_ends_more_than_its_step(tmp_path, functio
 
 async def test_a_wrong_argument_is_named(bench):
     ended = await bench.run("nodes: {a: {type: skill, skill: echo, input: {valeu: 1}}}")
-    assert "unexpected keyword argument 'valeu'" in ended.error
+    assert "has no argument 'valeu'" in ended.error
 
 
 async def test_two_skills_cannot_share_a_name(tmp_path):

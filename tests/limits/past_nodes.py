@@ -1,7 +1,5 @@
 """The settings of nodes, and what a run may do."""
 
-import asyncio
-
 import pytest
 
 import cellmesh
@@ -12,7 +10,6 @@ from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.load import load_data
 from cellmesh.dsl.values import MAX_BYTES
 from cellmesh.executors import agent, climb, conditional, consensus, human_approval, inbox, parallel, subgraph
-from cellmesh.executors.effects import threads
 from cellmesh.executors.machine import ERROR, Fault, Result
 from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.certificates import Purpose
@@ -192,13 +189,3 @@ async def test_rerun(most, tmp_path):
         run = await bench.client.wait(await bench.start(text))
         with pytest.raises(cellmesh.ClientError, match="results to reuse are too large"):
             await bench.client.rerun(run.id)
-
-
-@stated("Sync skills at once on a cell", threads.MAX_THREADS)
-async def test_threads(most):
-    pool, endings = threads.Threads(), asyncio.Queue()
-    for _ in range(most + 1):
-        pool.submit(int, lambda _, error: endings.put_nowait(error))
-    [refusal] = filter(None, [await endings.get() for _ in range(most + 1)])
-    pool.close()
-    assert isinstance(refusal, cellmesh.Transient)

@@ -1,13 +1,11 @@
 """Steps on other cells, placed by the ladder."""
 
 import asyncio
-import time
 
 import pytest
 
 from cellmesh import Conflict, Status
 from cellmesh.cell.service.local_client import LocalClient
-from cellmesh.cell.worker.worker import Worker
 from tests.support.runs import opened, until, write
 
 ON_B = "placement: {topology: {zone: b}}"
@@ -190,26 +188,6 @@ async def test_a_timeout_stops_a_step_on_another_cell(cells):
     assert "timeout" in (await cells.finish(run)).error
     await until(lambda: len(cells.effects("cancelled")) == len(cells.effects()))
     assert [entry.cell for entry in await cells.entries(run, "failed")] == ["b"]
-
-
-async def test_a_job_says_when_its_attempt_times_out(tmp_path, monkeypatch):
-    deadlines, start = {}, Worker.start
-
-    def noted(worker, job, *more):
-        deadlines[job.path[-1][0]] = job.deadline
-        return start(worker, job, *more)
-
-    def work():
-        return None
-
-    monkeypatch.setattr(Worker, "start", noted)
-    async with opened(tmp_path, [work]) as mesh:
-        ended = await mesh.run(
-            "nodes: {timed: {type: skill, skill: work, timeout: 1h}, free: {type: skill, skill: work}}"
-        )
-    assert deadlines["free"] is None
-    assert deadlines["timed"] == pytest.approx(time.time() * 1000 + 3_600_000, abs=60_000)
-    assert ended.status is Status.COMPLETED
 
 
 async def test_a_compensation_that_a_child_left_is_bound_by_all_that_bound_its_step(cells):

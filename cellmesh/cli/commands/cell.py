@@ -11,7 +11,6 @@ import typer
 
 from cellmesh.cell.config import Config, LogFormat
 from cellmesh.cell.telemetry.logs import JsonLines
-from cellmesh.cell.worker.loading import gather
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import Place, pairs
@@ -32,6 +31,9 @@ async def cell(
     listen: Annotated[str | None, _option("HOST:PORT", "Default: 127.0.0.1:7400. Port 0 picks one.")] = None,
     advertise: Annotated[str | None, _option("URL", "Where peers reach it. Default: --listen.")] = None,
     skills: Annotated[list[str] | None, _option("FILE.py|MODULE", "Skills to serve. Repeatable.")] = None,
+    workers: Annotated[
+        int | None, _option("N", "Processes that share the skills' steps. Default: 1.")
+    ] = None,
     topology: Annotated[list[str] | None, _option("KEY=VALUE", "A certified label. Repeatable.")] = None,
     clearance: Annotated[str | None, _option("LEVEL", "Its certified level. Default: the lowest.")] = None,
     gpu: Annotated[bool | None, typer.Option("--gpu/--no-gpu", help="It has a GPU.")] = None,
@@ -51,6 +53,7 @@ async def cell(
         listen=listen,
         advertise=advertise,
         skills=skills or None,
+        workers=workers,
         topology=pairs(topology, "--topology"),
         clearance=clearance,
         gpu=gpu,
@@ -62,7 +65,7 @@ async def cell(
         log_format=log_format,
     )
     _log_to_stderr(config)
-    serving = asyncio.create_task(Server(place.home, config, gather(config.skills)).serve())
+    serving = asyncio.create_task(Server(place.home, config).serve())
     if until_eof:  # `dev` holds the other end, so its cells stop however it ends.
         asyncio.get_running_loop().add_reader(sys.stdin.fileno(), _on_eof, serving)
     await until_signalled(serving)
@@ -98,7 +101,7 @@ def _log_to_stderr(config: Config) -> None:
     handler = logging.StreamHandler()
     if config.log_format is LogFormat.JSON:
         handler.setFormatter(JsonLines(config.name or socket.gethostname()))
-        logging.getLogger().addHandler(handler)  # For the warnings of libraries and skills.
+        logging.getLogger().addHandler(handler)  # For the warnings of libraries.
         logging.captureWarnings(True)
     else:
         handler.setFormatter(_Lines("%(asctime)s %(levelname)s %(message)s"))

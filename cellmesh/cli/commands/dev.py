@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from cellmesh.cell.client.views import Scope
-from cellmesh.cell.config import ConfigError
+from cellmesh.cell.config import MAX_WORKERS, ConfigError
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
@@ -37,6 +37,9 @@ async def dev(
     place: Place,
     cells: Annotated[int, typer.Option(metavar="N", min=1, max=MAX_CELLS, help="How many cells.")] = 3,
     skills: Annotated[list[str] | None, typer.Option(metavar="FILE.py|MODULE", help="Repeatable.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=MAX_WORKERS, help="Of each cell. Default: 1.")
+    ] = None,
     port: Annotated[
         int | None,
         typer.Option(
@@ -57,6 +60,7 @@ async def dev(
     clearance = config.clearance or place.home.create().trust().levels[-1]
     first = port if port is not None else 0 if run else 7400
     shared = [*place.flags(), "--clearance", clearance, *(f"--skills={each}" for each in skills or ())]
+    shared += [f"--workers={workers}"] if workers else []
     flags = {f"cell-{n + 1}": [*shared, f"--listen=127.0.0.1:{first and first + n}"] for n in range(cells)}
 
     async def serve() -> None:

@@ -7,7 +7,6 @@ import typer
 
 from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.client.views import Run
-from cellmesh.cell.worker.loading import gather
 from cellmesh.cli import output, reports, workflows
 from cellmesh.cli.client import Client, Target
 from cellmesh.cli.commands import Panel, command
@@ -86,9 +85,10 @@ async def rerun(
         return
     settings = equipment.settings(target)
     target.home.trust()
-    output.reserve_stdout()
-    skills = gather([*settings.skills, *(equipment.skills or ())])
-    async with session(target, equipment, settings, skills, as_json) as here:
+    async with (
+        equipment.started(settings) as skills,
+        session(target, equipment, settings, skills, as_json) as here,
+    ):
         asked = datetime.now(UTC).replace(microsecond=0)
         found = await begin(here.mesh)
         await here.add(found, new=found.started >= asked)

@@ -1,9 +1,9 @@
 """Running workflows in this process."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -13,7 +13,6 @@ from cellmesh.cell.client.views import Run
 from cellmesh.cell.config import Config, ConfigError
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.runs.driving import checked_input, refuse_two_person
-from cellmesh.cell.worker.loading import gather
 from cellmesh.cli import fitness, output, workflows
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.embedded import Equipment, session
@@ -49,29 +48,29 @@ async def run(
     with stated(person) as initiator:
         if person is None and mock is None:
             refuse_two_person(workflow)
-    skills = _skills(settings, equipment)
     kinds = [*EffectKind] if mock is None else []
     if mock is not None:
         from cellmesh.coordinator.mocks import mock_table
 
         mock_table(mock_file(mock).text, str(mock), workflow)
-    if not place.home.exists:
-        load_secrets(settings)
-        fitness.check(
-            workflow,
-            needs,
-            [_first_cell(settings, skills)],
-            DEFAULT_LEVELS,
-            [EffectKind.SKILL] if kinds else [],
-        )
-        place.home.create()
-    async with session(place, equipment, settings, skills, as_json) as here:
-        fitness.check(workflow, needs, await here.cells(), here.cell.storage.trust.levels, kinds)
-        asked = datetime.now(UTC) - timedelta(milliseconds=1)  # A run's time is in whole milliseconds.
-        found = await here.mesh.start(
-            where if isinstance(where, str) else workflow, given, key=key, mock=mock, **initiator
-        )
-        await here.add(found, new=found.started >= asked)
+    async with equipment.started(settings) as skills:
+        if not place.home.exists:
+            load_secrets(settings)
+            fitness.check(
+                workflow,
+                needs,
+                [_first_cell(settings, await skills.loaded())],
+                DEFAULT_LEVELS,
+                [EffectKind.SKILL] if kinds else [],
+            )
+            place.home.create()
+        async with session(place, equipment, settings, skills, as_json) as here:
+            fitness.check(workflow, needs, await here.cells(), here.cell.storage.trust.levels, kinds)
+            asked = datetime.now(UTC) - timedelta(milliseconds=1)  # A run's time is in whole milliseconds.
+            found = await here.mesh.start(
+                where if isinstance(where, str) else workflow, given, key=key, mock=mock, **initiator
+            )
+            await here.add(found, new=found.started >= asked)
 
 
 @command(app, Panel.RUNS)
@@ -92,7 +91,10 @@ async def resume(
         output.note(f"nothing to resume: there is no mesh in {place.home.path}")
         return
     place.home.trust()
-    async with session(place, equipment, settings, _skills(settings, equipment), as_json) as here:
+    async with (
+        equipment.started(settings) as skills,
+        session(place, equipment, settings, skills, as_json) as here,
+    ):
         storage, cells = here.cell.storage, await here.cells()
         found = (
             [await here.mesh.get(each) for each in dict.fromkeys(runs)]
@@ -114,11 +116,6 @@ async def resume(
                     await release(storage.store, {each.id})  # With its children, which it would wait for.
                 await here.add(each, new=False)
                 await here.mesh.resume(each.id, keep_paused=not runs)
-
-
-def _skills(settings: Config, equipment: Equipment) -> dict[str, Callable[..., Any]]:
-    output.reserve_stdout()
-    return gather([*settings.skills, *(equipment.skills or ())])
 
 
 def _first_cell(settings: Config, skills: Collection[str]) -> Candidate:

@@ -36,13 +36,6 @@ async def blocking(to):
     return sync(to)
 
 @cellmesh.skill
-async def struck(to):
-    if not os.path.exists("go"):
-        signal.raise_signal(signal.SIGINT)
-        raise OSError("its child process got the same signal")
-    return to
-
-@cellmesh.skill
 def child(to):
     subprocess.run("echo pause >> calls; [ -e go ] || exec sleep 600", shell=True, check=True)
     return to
@@ -102,13 +95,6 @@ def test_an_interrupted_run_exits_though_a_skill_hangs_and_says_how_to_resume(cl
     (cli.folder / "go").touch()
     assert cli.json(*shlex.split(advice)[1:])["output"] == {"last": 2}
     assert calls(cli) == ["first", "pause", "pause", "last"]
-
-
-def test_a_failure_in_the_same_instant_as_ctrl_c_does_not_count(cli):
-    write(cli.folder, CHAIN.replace("PAUSE", "struck"))
-    cli(*RUN, "--key", "k", status=128 + signal.SIGINT)
-    (cli.folder / "go").touch()
-    assert cli.json(*RUN, "--key", "k")["output"] == {"last": 2}
 
 
 def test_two_processes_with_one_key_share_one_run(cli):

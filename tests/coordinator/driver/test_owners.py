@@ -10,7 +10,9 @@ from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.worker.skills import Skills
 from cellmesh.coordinator.runs import keys, owners
+from cellmesh.executors.functions.loading import load
 from cellmesh.journal.store.contract import Put
 from tests.support.runs import Bench, until
 from tests.support.stores import keys_under
@@ -36,7 +38,7 @@ async def running(folder, address):
         async def work():
             await bench.gate.wait()
 
-        bench.cell = Cell(home, config, storage, embedded_identity(home, config), {"work": work})
+        bench.cell = Cell(home, config, storage, embedded_identity(home, config), Skills(load(work)))
         async with bench.cell.running():
             yield bench
 

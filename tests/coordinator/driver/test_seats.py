@@ -2,12 +2,15 @@
 
 import asyncio
 
+from cellmesh import skill
 from cellmesh.cell.config import configure
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.worker.skills import Skills
 from cellmesh.coordinator.runs import keys
+from cellmesh.executors.functions.loading import load
 from cellmesh.journal.store.contract import Delete, Put
 from tests.support.api import document
 from tests.support.runs import until
@@ -29,7 +32,13 @@ async def test_a_run_that_is_lost_as_its_step_is_cancelled_keeps_no_slot(tmp_pat
             return await commit(writes, conditions)
 
         monkeypatch.setattr(storage.store, "commit", loses_the_run_first)
-        cell = Cell(home, config, storage, embedded_identity(home, config), {"work": lambda: 1})
+        cell = Cell(
+            home,
+            config,
+            storage,
+            embedded_identity(home, config),
+            Skills(load(skill(lambda: 1, name="work"))),
+        )
         async with cell.running():
             await lost.wait()
             await until(lambda: cell.owned_run(run) is None)

@@ -1,0 +1,98 @@
+"""One call in this process, on a thread or an event loop. A worker and a cell both make theirs this way."""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+from collections.abc import Awaitable, Callable
+from enum import Enum
+from types import CoroutineType
+from typing import TYPE_CHECKING
+
+from cellmesh.dsl.values import decode
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop, Task
+
+    from cellmesh.executors.functions.hosting import Skill
+    from cellmesh.executors.ports import Context
+
+
+class Unbegun(Enum):
+    """The outcome of a call that was stopped before it began. Any other is JSON or a `Failure`."""
+
+    UNBEGUN = "unbegun"
+
+
+class _Cancelled(threading.Event):
+    watched = False
+
+    def is_set(self) -> bool:
+        self.watched = True
+        return super().is_set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self.watched = True
+        return super().wait(timeout)
+
+
+class Call:
+    """A subclass says what its context is, where its loop is, and who hears of its end."""
+
+    def __init__(self, variables: contextvars.Context) -> None:
+        self.cancelled = _Cancelled()
+        self.stopped = False
+        self.variables = variables.copy()
+        self._task: Task[None] | None = None
+        self._awaiting = False
+
+    def context(self) -> Context:
+        raise NotImplementedError
+
+    def loop(self) -> AbstractEventLoop:
+        raise NotImplementedError
+
+    def ended(self, outcome: object) -> None:
+        """Called once, on the call's thread or loop."""
+        raise NotImplementedError
+
+    def may_begin(self) -> bool:
+        return not self.stopped
+
+    def run(self, skill: Skill, arguments: bytes) -> None:
+        """Call a sync skill on this thread."""
+        if not self.may_begin():
+            self.ended(Unbegun.UNBEGUN)
+            return
+        outcome = self.variables.run(skill.call, decode(arguments), self.context)
+        if type(outcome) is CoroutineType:  # An async skill behind a plain wrapper.
+            self.loop().call_soon_threadsafe(self.spawn, lambda: outcome, True)
+        else:
+            self.ended(outcome)
+
+    def spawn(self, work: Callable[[], Awaitable[object]], begun: bool = False) -> None:
+        """On the loop. `work` must not raise."""
+        self._task = self.variables.run(self.loop().create_task, self._drive(work, begun))
+
+    def stop(self) -> bool:
+        """From any thread. False if the call is not likely to notice."""
+        self.stopped = True
+        self.cancelled.set()
+        if self._task is not None:
+            self.loop().call_soon_threadsafe(self._cancel)
+        return self._task is not None or self.cancelled.watched
+
+    def _cancel(self) -> None:
+        if self._awaiting and self._task is not None:
+            self._task.cancel()
+
+    async def _drive(self, work: Callable[[], Awaitable[object]], begun: bool) -> None:
+        if not (begun or self.may_begin()):
+            self.ended(Unbegun.UNBEGUN)
+            return
+        self._awaiting = True
+        if self.stopped:
+            self._cancel()
+        outcome = await work()
+        self._awaiting = False
+        self.ended(outcome)

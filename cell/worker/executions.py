@@ -1,0 +1,38 @@
+"""What an attempt and the place where it runs ask of each other. All of it happens on the cell's loop."""
+
+from typing import Protocol
+
+from cellmesh.cell.worker.protocol import Facts
+from cellmesh.coordinator.driver.ports import Job
+from cellmesh.executors.ports import Note
+
+
+class Caller(Protocol):
+    """An attempt. Its execution ends with one call of `returned` or `crashed`, once nothing of it runs."""
+
+    job: Job
+
+    def facts(self) -> Facts: ...
+
+    def may_begin(self) -> bool: ...
+
+    def began(self) -> None: ...
+
+    def noted(self, note: Note) -> None: ...
+
+    def unaware(self) -> None:
+        """It was asked to stop, and is not likely to notice."""
+
+    def returned(self, outcome: object) -> None:
+        """With JSON, a `Failure` or `Unbegun`."""
+
+    def crashed(self, error: str | None) -> None:
+        """Its worker process has ended. None: because the cell's lease ran out."""
+
+
+class Execution(Protocol):
+    def stop(self) -> object:
+        """Ask it to end."""
+
+    def kill(self) -> bool:
+        """End it by force, as soon as no other attempt is harmed by that. False if that cannot be done."""

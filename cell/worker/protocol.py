@@ -1,0 +1,130 @@
+"""What a cell and a worker process say to each other. A frame is a length and one message in MessagePack."""
+
+from collections.abc import Callable, Iterator, Mapping
+from threading import Event
+from typing import Generic, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from cellmesh.dsl.values import MAX_BYTES, decode
+from cellmesh.executors.functions.descriptions import Description
+from cellmesh.executors.functions.failures import Failure
+from cellmesh.executors.ports import Context, Note
+
+MAX_FRAME = 2 * MAX_BYTES
+READ_BYTES = 64 * 1024
+_HEAD = 4
+
+M = TypeVar("M")
+
+
+class Facts(Struct, frozen=True, array_like=True, gc=False):
+    """The fields of a `Context` that are data."""
+
+    run: str
+    node: str
+    attempt: int
+    cell: str
+    effect_key: str
+    tenant: str
+    workflow: str
+    clearance: str | None
+    last_heartbeat: bytes = b"null"
+    scratch: str = ""
+
+    def context(self, secrets: Mapping[str, str], cancelled: Event, send: Callable[[Note], None]) -> Context:
+        fields = msgspec.structs.asdict(self) | {"last_heartbeat": decode(self.last_heartbeat)}
+        return Context(**fields, secrets=secrets, cancelled=cancelled, send=send)
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Load(Message, frozen=True):
+    """The cell's first message. The answer is `Ready` or `Unloadable`."""
+
+    sources: list[bytes]
+    secrets: dict[str, str]
+    alone: bool
+    """It will be given one call at a time."""
+
+
+class Begin(Message, frozen=True):
+    id: int
+    skill: str
+    arguments: bytes
+    facts: Facts
+
+
+class Stop(Message, frozen=True):
+    id: int
+
+
+class Kill(Message, frozen=True):
+    """Kill the processes of a call, and let it start no more."""
+
+    id: int
+
+
+class Close(Message, frozen=True):
+    """Close the lifespans and exit."""
+
+
+class Ready(Message, frozen=True):
+    skills: list[Description]
+
+
+class Unloadable(Message, frozen=True):
+    error: str
+
+
+class Noted(Message, frozen=True):
+    id: int
+    note: Note
+
+
+class Unaware(Message, frozen=True):
+    """An answer to `Stop`: the skill is sync and has never looked at `cancelled`."""
+
+    id: int
+
+
+class Ended(Message, frozen=True):
+    id: int
+    outcome: bytes | Failure | None
+    """The result as JSON. None if it was stopped before it began."""
+    retire: bool = False
+    """The worker should be given no further call."""
+    lingers: bool = False
+    """Something that the call started may still be running. If that ends, `Ended` comes again."""
+
+
+ToWorker: TypeAlias = Load | Begin | Stop | Kill | Close
+ToCell: TypeAlias = Ready | Unloadable | Noted | Unaware | Ended
+
+
+def framed(message: Message) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return len(data).to_bytes(_HEAD) + data
+
+
+class Frames(Generic[M]):
+    """The messages in a stream of bytes."""
+
+    def __init__(self, decoder: "msgspec.msgpack.Decoder[M]") -> None:
+        self._decode, self._buffer = decoder.decode, bytearray()
+
+    def feed(self, data: bytes) -> Iterator[M]:
+        """Raises `ValueError` or `msgspec.DecodeError` for what is no frame."""
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _HEAD:
+            if (end := _HEAD + int.from_bytes(buffer[:_HEAD])) > MAX_FRAME:
+                raise ValueError("the frame is too long")
+            if end > len(buffer):
+                return
+            frame = buffer[_HEAD:end]
+            del buffer[:end]
+            yield self._decode(frame)
