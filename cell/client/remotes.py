@@ -89,7 +89,7 @@ class ListRemotes(Request[list[Remote]], frozen=True):
 
 @operation("save_remote", Scope.ADMIN, "POST /v1/remotes")
 class SaveRemote(Request[Saved], frozen=True):
-    """Add or change the remote `name`, shake hands with it, and get it. What is left out stays.
+    """Add or change the remote `name`, do the handshake, and get it. What is left out stays.
 
     A new one needs `url`, `client_id` and `secret`, or raises `Invalid`. docs/remotes.md explains `timeout`,
     `default`, `disabled`, `clearance`, `topology`, `notices`, `notice_rate`, `presence_url` and `form_url`.

@@ -90,7 +90,7 @@ class Session:
         self._followers: dict[str, Follower] = {}
         self._unfinished: dict[str, Run] = {}
         self._began = time.monotonic()
-        self.interrupts = Interrupts(self._farewell)
+        self.interrupts = Interrupts(self._on_exit)
         self.status = 0
 
     async def cells(self) -> list[Candidate]:
@@ -153,7 +153,7 @@ class Session:
         if reports.is_bad(run):
             self.status = max(self.status, Exit.BAD)
 
-    def _farewell(self) -> None:
+    def _on_exit(self) -> None:
         self._display.close()
         if runs := list(self._unfinished.values()):
             words = [*(run.id for run in runs), *self._equipment.flags(), *self._place.flags()]
@@ -182,6 +182,6 @@ async def session(
         yield opened
         await opened.finish()
     if opened.interrupts.status:
-        opened.interrupts.say_farewell()
+        opened.interrupts.report_exit()
     if status := opened.interrupts.status or opened.status:
         raise typer.Exit(status)

@@ -12,12 +12,12 @@ GRACE_SECONDS = 4.0
 class Interrupts:
     """The handlers stay until the process ends, since closing the workers can also hold up its exit."""
 
-    def __init__(self, farewell: Callable[[], object]) -> None:
-        """`farewell` is called once before the exit."""
+    def __init__(self, on_exit: Callable[[], object]) -> None:
+        """`on_exit` is called once before the exit."""
         self.status = 0
         """What to exit with, once a signal has come."""
         self.received = asyncio.Event()
-        self._farewell = farewell
+        self._on_exit = on_exit
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._said = False
@@ -25,11 +25,11 @@ class Interrupts:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)
 
-    def say_farewell(self) -> None:
+    def report_exit(self) -> None:
         with self._lock:
             if not self._said:
                 self._said = True
-                self._farewell()
+                self._on_exit()
 
     def _handle(self, number: int, _frame: object) -> None:
         repeated, self.status = self.status != 0, 128 + number
@@ -42,6 +42,6 @@ class Interrupts:
     def _force(self) -> None:
         """As safe as a crash: whatever was committed stays, and the rest is done again."""
         try:
-            self.say_farewell()
+            self.report_exit()
         finally:
             os._exit(self.status)

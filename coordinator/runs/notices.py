@@ -34,7 +34,7 @@ class Queued(Struct, frozen=True, omit_defaults=True):
 
 
 def announcement_key(tenant: str, caller: str) -> str:
-    """Exists if the caller has shaken hands."""
+    """Exists if the caller has done a handshake."""
     return f"announced/{keys.tag(tenant, caller)}"
 
 

@@ -210,7 +210,7 @@ async def test_resume_leaves_a_restored_run_held_unless_it_is_named(tmp_path):
         assert cli.json("resume", held, "--skills", SKILLS)["status"] == "completed"
 
 
-async def test_runs_that_waited_in_a_line_come_back_ended_or_in_their_place(tmp_path):
+async def test_runs_that_waited_in_a_queue_come_back_ended_or_in_their_place(tmp_path):
     site, head = Site(tmp_path, None), "metadata: {name: flow, concurrency: {limit: 1}}\n"
     async with mesh(tmp_path) as cells:
         await cells.add("a")

@@ -56,7 +56,7 @@ async def handshake(call: Call, request: wire.Handshake) -> Terms:
     while True:
         item = None if key is None else await store.get(key)
         if item is None:
-            raise Forbidden("only a caller with client credentials can shake hands: connect with a URL")
+            raise Forbidden("only a caller with client credentials can do a handshake: connect with a URL")
         account = msgspec.json.decode(item.value, type=Account)
         caller = replace(
             account.caller, presence_return=request.presence_url or account.caller.presence_return

@@ -36,7 +36,7 @@ async def run(
     key: Key = None,
     person: As = None,
     mock: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Stand-ins for every effect, to test the document.")
+        Path | None, typer.Option(metavar="FILE", help="Mocks for every effect, to test the document.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

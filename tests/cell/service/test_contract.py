@@ -161,7 +161,7 @@ async def test_a_full_inbox_refuses_new_messages_until_one_is_taken(bench, mesh,
     assert await mesh.send("desk", 3, id="3")
 
 
-async def test_a_full_line_refuses_new_starts_until_it_moves(bench, mesh, room_for_two):
+async def test_a_full_queue_refuses_new_starts_until_it_moves(bench, mesh, room_for_two):
     flow = document(metadata={"concurrency": {"limit": 1}}, **LINK["nodes"])
     holder, second, third = [(await mesh.start(flow, key=key)).id for key in "abc"]
     with pytest.raises(Overloaded, match="2 runs of flow wait"):

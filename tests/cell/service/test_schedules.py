@@ -179,7 +179,7 @@ async def test_saving_again_keeps_a_missed_time_unless_the_times_change(past):
     assert (await past.started(), await past.client.schedules()) == ([], [])
 
 
-async def test_a_restore_repeats_no_due_time_and_keeps_a_queued_run_in_line(past):
+async def test_a_restore_repeats_no_due_time_and_keeps_a_queued_run_queued(past):
     await past.save("2020-06-01T00:30", "@yearly", overlap="queue", catch_up="all")
     await past.fire(at("2022-01-01T00:00"))
     await recovery.recover(past.storages[0], print)

@@ -97,7 +97,7 @@ async def test_a_pause_reaches_grandchildren_and_so_does_its_end(site, then, cal
     assert site.calls == calls
 
 
-async def test_a_child_that_was_paused_by_itself_stays_so_when_its_parent_changes_hands(site):
+async def test_a_child_that_was_paused_by_itself_stays_so_when_its_parent_is_taken_over(site):
     write(site.folder, ASK_THEN_WORK, "inner")
     run = await site.start("nodes: {call: {type: subgraph, workflow: inner.yaml}}")
     child = await site.child(run)

@@ -28,7 +28,7 @@ async def test_a_long_queue_of_calls_does_not_starve_a_timer(tmp_path, later):
         assert [entry.node for entry in ends if entry.seq < timer.seq] == ["items"]
 
 
-async def test_a_timer_behind_an_inboxs_last_look_rings_as_soon_as_that_ends(tmp_path, later, monkeypatch):
+async def test_a_timer_behind_an_inboxs_last_look_fires_as_soon_as_that_ends(tmp_path, later, monkeypatch):
     claiming, working, offered = asyncio.Event(), asyncio.Event(), asyncio.Event()
     claim, offer, decide = Subscriptions._claim, Subscriptions._offer, Driver._decide
 

@@ -232,7 +232,7 @@ async def test_the_limit_holds_across_cells_and_a_kill(tmp_path):
             await all_is_given_back(cells.storage.store)
 
 
-async def test_a_cancel_also_takes_a_run_with_nothing_to_do_out_of_its_line(bench):
+async def test_a_cancel_also_takes_a_run_with_nothing_to_do_out_of_its_queue(bench):
     await bench.start(limited(key="'1'"), {"gate": "shut"})
     idle = await bench.start(
         "metadata: {name: pay, concurrency: {limit: 1, key: '1'}}\nnodes: {a: {type: parallel}}"

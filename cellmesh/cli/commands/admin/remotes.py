@@ -47,7 +47,7 @@ async def save(
     form_url: Annotated[str | None, typer.Option(metavar="URL", help="Where you show its forms.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add a remote or change one, and shake hands with it. What is left out stays."""
+    """Add a remote or change one, and do the handshake. What is left out stays."""
     async with target.client(create=True, border=True) as mesh:
         saved = await mesh.save_remote(
             name,
