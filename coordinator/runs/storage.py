@@ -11,6 +11,7 @@ import msgspec
 from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.plans import Plans
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.backoff import FIRST_PAUSE, backoff
 from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
 from cellmesh.coordinator.runs.marks import Marks
@@ -25,24 +26,20 @@ from cellmesh.journal.records import Signed
 from cellmesh.journal.segments import unpack
 from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable, scan
 
-FIRST_PAUSE = 0.05
-LONGEST_PAUSE = 1.0
-
 log = logging.getLogger("cellmesh")
 T = TypeVar("T")
 
 
 async def retrying(call: Callable[[], Awaitable[T]]) -> T:
     """Repeat a call that is safe to repeat, until the store answers or the task is cancelled."""
-    pause = FIRST_PAUSE
+    pauses = backoff()
     while True:
         try:
             return await call()
         except Unavailable as error:
-            if pause == FIRST_PAUSE:
+            if (pause := next(pauses)) == FIRST_PAUSE:
                 log.info("waiting for the store: %s", error)
             await asyncio.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE)
 
 
 @dataclass(frozen=True, slots=True)
