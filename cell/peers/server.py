@@ -160,7 +160,7 @@ class PeerServer:
                 if attended and attempt.listener is not None and attempt.report is None:
                     continue
                 with suppress(Malformed):
-                    if await has_moved_on(store, attempt.job):
+                    if await has_moved_on(self._storage, attempt.job):
                         self._release(attempt.job.intent)
         self._expire_released()
 

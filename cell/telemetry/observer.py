@@ -5,6 +5,7 @@ import hmac
 import logging
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -23,6 +24,7 @@ from cellmesh.executors.effects.config import SecretError, load_secrets
 from cellmesh.executors.effects.secrets import inject
 from cellmesh.executors.effects.services.provider import ServiceProvider
 from cellmesh.executors.machine import EffectKind
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Record
 
 if TYPE_CHECKING:
@@ -78,15 +80,19 @@ class _RunObserver:
         self._run_counts = RunCounts(counts, run)
         self._trace: RunTrace | None = None if traces is None else traces.of(run)
 
-    async def resumed(self, fence: int) -> None:
+    async def resumed(self, fence: int, saved: bytes) -> None:
         # A parked run has no such key until it is claimed, and waking it is no takeover.
         live = await self._storage.store.get(keys.live(self._run))
         taken_over = live is not None and live.created < fence
         if self._trace is not None:
-            await self._trace.resume(self._storage, taken_over)
+            with suppress(Malformed):  # Lost entries spoil the trace, but must not hold the run.
+                await self._trace.resume(self._storage, saved, taken_over)
         if taken_over:
             self._counts.takeovers += 1
             log.info("run %s is taken over", self._run)
+
+    def save(self) -> bytes:
+        return b"" if self._trace is None else self._trace.save()
 
     def committed(self, records: Sequence[Record], seconds: float) -> None:
         self._run_counts.committed(records, seconds)

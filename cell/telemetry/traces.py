@@ -4,12 +4,12 @@ A span is sent whole by whichever cell journals its end, so no open span dies wi
 """
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.request import getproxies
 
+import msgspec
 import requests
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -30,6 +30,8 @@ from cellmesh.journal import entries
 from cellmesh.journal.entries import ENDS_ATTEMPT
 from cellmesh.journal.records import Kind, Path, Record, path_text
 
+KEPT_FAILURES = 1000
+"""How many steps of a run, and attempts of a step, have their failures remembered."""
 _NANOS = 1_000_000
 
 
@@ -99,21 +101,32 @@ def _under(trace: int, span: str, flags: int) -> Context:
     return set_span_in_context(NonRecordingSpan(parent), Context())
 
 
+class _Progress(msgspec.Struct):
+    entries: int = 0
+    parent: Parent | None = None
+    open: dict[Path, tuple[str, str, int]] = {}
+    """Of each attempt under way: its span, the span above that, and when it began."""
+    failures: dict[Path, list[int]] = {}
+    """The attempts that failed, of the steps that have not completed."""
+
+
 class RunTrace:
     def __init__(self, traces: Traces, run: Summary, trace: int) -> None:
         self._traces, self._run, self._trace = traces, run, trace
         self._id = span_id(run.id)
-        self._parent: Parent | None = None
-        self._open: dict[Path, tuple[str, str, int]] = {}
-        """Of each attempt under way: its span, the span above that, and when it began."""
-        self._failures: Counter[tuple[Path, int]] = Counter()
+        self._seen = _Progress()
         self._common = {"cellmesh.run": run.id, "cellmesh.tenant": run.tenant}
 
-    async def resume(self, storage: Storage, taken_over: bool) -> None:
+    def save(self) -> bytes:
+        return msgspec.msgpack.encode(self._seen)
+
+    async def resume(self, storage: Storage, saved: bytes, taken_over: bool) -> None:
         """Learn which spans earlier coordinators left open."""
-        self._open.clear()
-        self._failures.clear()
-        async for piece in storage.pieces(self._run.id):
+        try:
+            self._seen = msgspec.msgpack.decode(saved, type=_Progress)
+        except ValueError:
+            self._seen = _Progress()
+        async for piece in storage.pieces(self._run.id, self._seen.entries):
             for data, _ in piece.entries:
                 body = entries.decode(data)
                 self._follow(Record(body.kind, body.time, body.path, body.attempt, detail=body.detail))
@@ -130,38 +143,42 @@ class RunTrace:
 
     def _follow(self, record: Record) -> Span | None:
         """The span that the record ends, if any."""
-        run, path = self._run.id, record.path
+        run, path, seen = self._run.id, record.path, self._seen
+        seen.entries += 1
         if record.kind is Kind.INTENT:
             own = span_id(run, path, record.attempt)
             # When a body is tried again, its steps count their attempts from 1 again.
-            if repeat := self._failures[path, record.attempt]:
+            if repeat := seen.failures.get(path, []).count(record.attempt):
                 own = span_id(own, attempt=repeat)
-            above = next((self._open[outer][0] for outer in _outward(path) if outer in self._open), self._id)
-            self._open[path] = own, above, record.time
-        elif record.kind in ENDS_ATTEMPT and path in self._open:
+            above = next((seen.open[outer][0] for outer in _outward(path) if outer in seen.open), self._id)
+            seen.open[path] = own, above, record.time
+        elif record.kind in ENDS_ATTEMPT and path in seen.open:
             return self._of_attempt(record)
         elif record.kind is Kind.START:
-            self._parent = Origin.of(record).parent
+            seen.parent = Origin.of(record).parent
         elif record.kind is Kind.SEAL:
             return self._of_run(record)
         return None
 
     def _of_attempt(self, end: Record) -> Span:
-        own, above, start = self._open.pop(end.path)
+        own, above, start = self._seen.open.pop(end.path)
         attributes: dict[str, str | int] = {
             **self._common,
             "cellmesh.path": path_text(end.path),
             "cellmesh.attempt": end.attempt,
             "cellmesh.cell": end.cell or self._traces.cell,
         }
-        failure = None
+        failure, failures = None, self._seen.failures
+        earlier = failures.pop(end.path, [])
         if end.kind is Kind.FAILED:
-            self._failures[end.path, end.attempt] += 1
+            failures[end.path] = [*earlier, end.attempt][-KEPT_FAILURES:]
+            if len(failures) > KEPT_FAILURES:
+                del failures[next(iter(failures))]
             failure = str((end.detail or {}).get("fault", Kind.FAILED))
         return Span(end.path[-1][0], own, above, start, end.time, attributes, failure)
 
     def _of_run(self, seal: Record) -> Span:
-        run, parent, status = self._run, self._parent, seal.outcome or ""
+        run, parent, status = self._run, self._seen.parent, seal.outcome or ""
         above = run.traceparent and run.traceparent.split("-")[2]
         if parent is not None:
             above = span_id(parent.run, parent.path, parent.attempt)

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -15,13 +16,12 @@ from cellmesh.cli.client import Client
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import AttemptDetail
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs import summaries
 from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.journal import entries
-from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.entries import Body
 from cellmesh.journal.records import Kind, Path, path_text
-from cellmesh.journal.segments import unpack
 
 if TYPE_CHECKING:
     from rich.status import Status as Spinner
@@ -117,21 +117,15 @@ class Follower:
     def __init__(
         self, storage: Storage, mesh: Client, run: str, display: Display, flags: Sequence[str]
     ) -> None:
-        self._store, self._mesh, self._run, self._display, self._flags = (
-            storage.store,
-            mesh,
-            run,
-            display,
-            flags,
-        )
-        self._after: str | None = None
+        self._storage, self._mesh, self._run, self._display, self._flags = storage, mesh, run, display, flags
+        self._next = 0
         self._told: set[tuple[str, Path, int, str]] = set()
         self._saw_wait = self._changed = True
         self._next_look = 0.0
 
     async def skip_history(self) -> None:
-        page = await self._store.range(keys.journal(self._run), limit=1, reverse=True)
-        self._after = page.items[0].key if page.items else None
+        if last := await anext(self._storage.segments.backward(self._run), None):
+            self._next = entries.decode(last.entries[-1][0]).seq + 1
 
     async def follow(self) -> str:
         """Until it is cancelled, or the run needs what no live cell has. Then it gives the reason."""
@@ -145,16 +139,13 @@ class Follower:
                 return reason
 
     async def catch_up(self) -> bool:
-        before = self._after
-        while True:
-            page = await self._store.range(keys.journal(self._run), after=self._after)
-            for item in page.items:
-                segment = unpack(item.value)
+        before = self._next
+        with suppress(Malformed):  # Archived meanwhile, or damaged, which the run's status will tell.
+            async for segment in self._storage.segments.forward(self._run, before):
                 for data, _ in segment.entries:
                     self._see(entries.decode(data), segment.objects)
-                self._after, self._changed = item.key, True
-            if not page.more:
-                return self._after != before
+                self._next, self._changed = self._next + len(segment.entries), True
+        return self._next != before
 
     def _see(self, body: Body, objects: dict[bytes, bytes]) -> None:
         display = self._display
@@ -174,7 +165,7 @@ class Follower:
             self._saw_wait = True
 
     async def _look(self) -> str | None:
-        found = await summaries.read(self._store, self._run)
+        found = await summaries.read(self._storage.store, self._run)
         if found is None or found[0].hold:
             return found and found[0].hold
         idle = found[0].status in (Status.WAITING, Status.HELD, Status.PAUSED)

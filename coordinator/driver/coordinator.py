@@ -209,7 +209,7 @@ class Coordinator:
             appender = Appender(storage, self.session, run, fence, loaded.head)
             driver = self._driver(summary, loaded, appender)
             if appender.observer is not None:
-                await appender.observer.resumed(fence)
+                await appender.observer.resumed(fence, loaded.snapshot.observed if loaded.snapshot else b"")
                 if self._leaving:
                     driver.leave()
             return driver

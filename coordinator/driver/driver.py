@@ -67,7 +67,7 @@ class Driver:
         self._remote_children = RemoteChildren(context, session.remotes)
         self._subscriptions = Subscriptions(context)
         self._notices = Notices(storage, self.run)
-        self._snapshots = Snapshotter(storage, session.identity, appender, loaded.snapshot, loaded.tail_bytes)
+        self._snapshots = Snapshotter(context, session.identity, loaded)
         self._approvers = Approvers()
         self._incidents: set[int] = set()
         self._seal: Record | None = None
@@ -86,6 +86,8 @@ class Driver:
             else:
                 self.appender.add(record, writes)
                 writes = ()
+                if record.proof is not None:
+                    self._snapshots.signers.update(record.objects)
         for id, request in batch.requests:
             if request is None:
                 self._forget(id)
@@ -223,9 +225,10 @@ class Driver:
                 appender.also([*self._revise(revised), *notice])
             if (asks := self._approvers.asks()) != self.summary.asks:
                 appender.also(self._revise(replace(self.summary, asks=asks)))
-            if self._snapshots.is_due(self.run) and (snapshot := await self._snapshots.take(self.run)):
+            if self._snapshots.is_due() and (snapshot := await self._snapshots.take()):
                 appender.also(snapshot)
         await appender.flush()
+        self._snapshots.trim()
         if agenda.when_durable:
             if not self._session.holds():
                 raise Fenced
@@ -238,7 +241,7 @@ class Driver:
         ended = replace(self.summary, status=Status(seal.outcome or ""), ended=seal.time, offers=(), asks=())
         ended, notice = await self._notices.on(ended)
         writes = [*self._revise(ended), *notice, Delete(keys.owner(run)), Delete(keys.live(run))]
-        writes += self._snapshots.removal(run)
+        writes += await self._snapshots.close()
         link = self.appender.add(seal, writes)
         # The letter names the seal by its hash, so it joins the seal's writes only now.
         writes += await self._children.farewell(seal, link.hash)
@@ -270,7 +273,7 @@ class Driver:
         return True
 
     async def _parting_snapshot(self) -> list[Write]:
-        return await self._snapshots.take(self.run) if self._snapshots.is_due(self.run, parking=True) else []
+        return await self._snapshots.take() if self._snapshots.is_due(parking=True) else []
 
     async def _park(self) -> bool:
         run, timer = self.run.id, self.run.first_timer()

@@ -1,14 +1,15 @@
-"""Deciding when a run is due a snapshot, and storing it."""
+"""Deciding when a run is due a snapshot, storing it, and trimming the journal behind it."""
 
+import asyncio
 import logging
 
-from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.driver.appender import Appender
-from cellmesh.coordinator.runs import keys
-from cellmesh.coordinator.runs.snapshots import Snapshot, signed
-from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.driver.context import RunContext
+from cellmesh.coordinator.runs import keys, segments
+from cellmesh.coordinator.runs.loading import Loaded
+from cellmesh.coordinator.runs.snapshots import Snapshot
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.chain import SPILL_SIZE
+from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.store.contract import Delete, Put, StoreError, Write
 
 EVERY = 64
@@ -24,35 +25,71 @@ class Snapshotter:
     way. So all snapshots together cost no more than the journal, however large the state is.
     """
 
-    def __init__(
-        self, storage: Storage, identity: Identity, appender: Appender, last: Snapshot | None, tail_bytes: int
-    ) -> None:
-        self._storage, self._identity, self._appender = storage, identity, appender
+    def __init__(self, context: RunContext, identity: Identity, loaded: Loaded) -> None:
+        self._context, self._identity, last = context, identity, loaded.snapshot
+        self._run, self._storage, self._appender = context.run, context.storage, context.appender
+        self.signers = {*loaded.signers, identity.certificate_bytes}
         self._seq, self._slot = (-1, 0) if last is None else (last.head.seq, last.slot)
-        self._due_bytes = (0 if last is None else len(last.state)) - tail_bytes
-        self._may_exist = appender.chain.seq >= 0
+        self._due_bytes = (0 if last is None else _size(last)) - loaded.tail_bytes
+        self._observed = b"" if last is None else last.observed
+        self._may_exist = self._appender.chain.seq >= 0
+        self._trimmed_for, self._trimming = 0, asyncio.Lock()
 
-    def is_due(self, run: Run, parking: bool = False) -> bool:
-        appender, fewest = self._appender, WHEN_PARKING if parking else EVERY + 2 * run.size
+    def is_due(self, parking: bool = False) -> bool:
+        appender, fewest = self._appender, WHEN_PARKING if parking else EVERY + 2 * self._run.size
         return appender.chain.seq - self._seq >= fewest and appender.appended > max(self._due_bytes, 0)
 
-    async def take(self, run: Run) -> list[Write]:
+    async def take(self) -> list[Write]:
         """The write that stores one, which must land with the entries so far or after them."""
-        chain, state = self._appender.chain, run.save()
-        data = signed(self._storage, self._identity, run.id, chain.head, chain.latest, state)
-        self._seq, self._due_bytes = chain.seq, self._appender.appended + len(state)
+        run, identity, appender, chain = self._run, self._identity, self._appender, self._appender.chain
+        snapshot = Snapshot(
+            run=run.id,
+            head=chain.head,
+            coordinator=identity.name,
+            certificate=identity.certificate_bytes,
+            latest=chain.latest,
+            signers=sorted(self.signers),
+            state=run.save(),
+            observed=(appender.observer and appender.observer.save()) or self._observed,
+            slot=1 - self._slot,
+        )
+        data = snapshot.signed(identity)
+        self._seq, self._due_bytes = chain.seq, appender.appended + _size(snapshot)
         chain.repeat_objects()
         if len(data) > SPILL_SIZE:
             try:
-                await self._storage.blobs.put(keys.snapshot_blob(run.id, 1 - self._slot), data)
+                await self._storage.blobs.put(keys.snapshot_blob(run.id, snapshot.slot), data)
             except StoreError as error:
                 log.info("run %s goes on without a new snapshot: %s", run.id, error)
                 return []
-            self._slot = 1 - self._slot
-            data = b"%d" % self._slot
-        self._may_exist = True
+            data = bytes([snapshot.slot]) + digest(data)
+        self._slot, self._may_exist = snapshot.slot, True
         return [Put(keys.snapshot(run.id), data)]
 
-    def removal(self, run: str) -> list[Write]:
-        """For the commit of the seal. One in the blob store goes with the run's other blobs."""
-        return [Delete(keys.snapshot(run))] if self._may_exist else []
+    def trim(self) -> None:
+        """Move old entries to the blob store in the background, once for each durable snapshot.
+
+        Never those of format 1, which a cell of the previous release may archive without its packs.
+        """
+        due = self._seq >= segments.TRIM_ENTRIES and self._seq > self._trimmed_for
+        if due and self._run.origin.format > 1 and not self._trimming.locked():
+            self._trimmed_for = self._seq
+            self._context.agenda.spawn(self._trim())
+
+    async def close(self) -> list[Write]:
+        """The writes for the commit of the seal. No pack is written after this, so none outlives the run."""
+        await self._trimming.acquire()
+        return [Delete(keys.snapshot(self._run.id))] if self._may_exist else []
+
+    async def _trim(self) -> None:
+        try:
+            while True:
+                async with self._trimming:
+                    if not await self._storage.segments.trim(self._run.id, self._trimmed_for):
+                        return
+        except (StoreError, Malformed) as error:
+            log.info("run %s keeps its old entries in the store for now: %s", self._run.id, error)
+
+
+def _size(snapshot: Snapshot) -> int:
+    return len(snapshot.state) + len(snapshot.observed) + sum(map(len, snapshot.signers))

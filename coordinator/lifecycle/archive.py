@@ -152,6 +152,7 @@ async def removal(storage: Storage, run: str) -> tuple[list[Write], list[Conditi
     writes: list[Write] = [
         Delete(keys.archived(run)),
         DeletePrefix(keys.journal(run)),
+        Delete(keys.trimmed(run)),
         _doomed(run, queued, bundle),
     ]
     return writes, _unchanged(run, record, queued)
@@ -200,6 +201,7 @@ async def _swap(
     writes: list[Write] = [
         Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
         DeletePrefix(keys.journal(run)),
+        Delete(keys.trimmed(run)),
         _doomed(run, queued, replaced),
     ]
     if revision := await storage.store.commit(writes, _unchanged(run, record, queued)):

@@ -23,7 +23,6 @@ from cellmesh.journal.encoding import HASH_SIZE, SALT_SIZE, Malformed, digest
 from cellmesh.journal.ledger import LeafKind, leaf
 from cellmesh.journal.reader import Entry, Invalid, Reader
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.segments import unpack
 from cellmesh.journal.store.contract import Delete, DeletePrefix, Modified, Put, Write, scan
 
 BUNDLE = re.compile(r"archive/\w{5}/(?P<run>\w{26})-(?P<address>[0-9a-f]{64})")
@@ -104,6 +103,7 @@ class ArchiveRecovery:
         writes: list[Write] = [
             Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
             DeletePrefix(keys.journal(run)),
+            Delete(keys.trimmed(run)),
             Delete(keys.snapshot(run)),
             Put(keys.sealed(run), b"".join(doomed)),
         ]
@@ -116,10 +116,9 @@ class ArchiveRecovery:
 
     async def _continues(self, journal: Journal) -> bool:
         """Whether the store has entries of the run. Raises `Malformed` if the bundle has others."""
-        page = await self._store.range(keys.journal(journal.run), limit=1, reverse=True)
-        if not page.items:
+        if (segment := await anext(self._storage.segments.backward(journal.run), None)) is None:
             return False
-        last = unpack(page.items[0].value).entries[-1][0]
+        last = segment.entries[-1][0]
         seq = entries.decode(last).seq
         if seq >= len(journal.entries) or journal.entries[seq][0] != last:
             raise Malformed("it does not continue the entries that the store has")
@@ -186,8 +185,8 @@ class ArchiveRecovery:
         if run not in self._children:
             bodies = [
                 entries.decode(data)
-                async for item in scan(self._store, keys.journal(run))
-                for data, _ in unpack(item.value).entries
+                async for segment in self._storage.segments.forward(run)
+                for data, _ in segment.entries
             ]
             self._children[run] = {
                 body.detail["run"] for body in bodies if body.kind is Kind.CHILD and body.detail

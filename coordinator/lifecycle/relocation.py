@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.blobs import PROBE, STRANGERS, MeshBlobs, new_probe
+from cellmesh.coordinator.runs.segments import Trimmed
 from cellmesh.coordinator.runs.storage import Archived
 from cellmesh.journal.store.contract import Blobs, DeletePrefix, Modified, Put, Store, StoreError, scan
 
@@ -18,7 +19,7 @@ COPIES_AT_ONCE = 16
 class Moved(Struct, frozen=True):
     copied: int
     lost: list[str]
-    """Archived runs whose bundles were found nowhere."""
+    """Runs whose bundles or old entries were found nowhere."""
 
 
 async def move(store: Store, sources: Sequence[Blobs], target: Blobs, *, accept_loss: bool) -> Moved:
@@ -38,7 +39,7 @@ async def move(store: Store, sources: Sequence[Blobs], target: Blobs, *, accept_
         lost = await _lost(store, target)
         if lost and not accept_loss:
             raise StoreError(
-                f"the bundles of archived runs were found nowhere ({len(lost):,}, such as {lost[0]}), so "
+                f"the journals of runs were found nowhere ({len(lost):,}, such as {lost[0]}), so "
                 "the mesh keeps its blob store. Look in the blob folder on each cell's own disk, also "
                 "beneath a mount, and add it with --from. If they are gone for good, give --accept-loss"
             )
@@ -84,5 +85,9 @@ async def _lost(store: Store, target: Blobs) -> list[str]:
         run = item.key.removeprefix(prefix)
         name = keys.bundle(run, Archived.decode(item.value).bundle)
         if name not in bundles and await blobs.get(name) is None:
+            lost.append(run)
+    async for item in scan(store, prefix := keys.trimmed("")):
+        run = item.key.removeprefix(prefix)
+        if await blobs.get(keys.blob(run, Trimmed.of(item).pack)) is None:
             lost.append(run)
     return lost

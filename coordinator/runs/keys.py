@@ -60,6 +60,11 @@ def segment(run: str, seq: int) -> str:
     return f"journal/{run}/{seq:010d}"
 
 
+def trimmed(run: str) -> str:
+    """Names the blobs that hold the old segments of a run that is not archived."""
+    return f"trimmed/{run}"
+
+
 def snapshot(run: str) -> str:
     return f"snapshot/{run}"
 

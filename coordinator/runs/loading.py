@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -20,7 +20,6 @@ from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.entries import Head
 from cellmesh.journal.reader import Invalid, Reader
 from cellmesh.journal.records import Record
-from cellmesh.journal.segments import unpack
 from cellmesh.placement.ladder import Candidate, first_failed
 
 ENTRIES_AT_ONCE = 200
@@ -42,6 +41,8 @@ class Loaded:
     snapshot: Snapshot | None = None
     """The one that it was loaded from."""
     tail_bytes: int = 0
+    signers: set[bytes] = field(default_factory=set)
+    """The certificates behind all its entries, receipts and votes."""
 
     @staticmethod
     def new(run: str, plan: Plan, start: Record) -> "Loaded":
@@ -63,6 +64,7 @@ class _Loader:
         self._objects: dict[bytes, bytes] = {}
         self._reader = Reader(storage.trust, run, self._objects)
         self._delivered: set[bytes | None] = set()
+        self._signers: set[bytes] = set()
         self._begun: tuple[Replay, Plan] | None = None
 
     async def load(self, snapshot: Snapshot | None) -> Loaded | None:
@@ -80,25 +82,26 @@ class _Loader:
         if self._begun is None:
             return None
         replay, plan = self._begun
-        return Loaded(replay.resume(), plan, reader.head, reader.coordinator, self._delivered, snapshot, size)
+        head, coordinator = reader.head, reader.coordinator
+        return Loaded(
+            replay.resume(), plan, head, coordinator, self._delivered, snapshot, size, self._signers
+        )
 
     async def _resume(self, snapshot: Snapshot) -> None:
         storage, run, head = self._storage, self._run, snapshot.head
-        page = await storage.store.range(
-            keys.journal(run), after=keys.segment(run, head.seq + 1), limit=1, reverse=True
-        )
-        last = unpack(page.items[0].value).entries[-1][0] if page.items else b""
+        segment = await anext(storage.segments.backward(run, head.seq + 1), None)
+        last = segment.entries[-1][0] if segment else b""
         if digest(last) != head.hash or (first := await storage.first_piece(run)) is None:
             raise Damaged("the snapshot is not of this journal")
         self._take_objects(first)
         start = self._reader.read(first.entries[0]).record
         plan = storage.plans.of(Origin.of(start), start)
-        signer = Candidate(
-            snapshot.coordinator, topology=snapshot.signer.topology, clearance=snapshot.signer.clearance
-        )
+        cell = storage.trust.check(snapshot.certificate)
+        signer = Candidate(snapshot.coordinator, topology=cell.topology, clearance=cell.clearance)
         if first_failed(plan.needs.coordinator, signer, storage.trust.levels):
             raise Damaged("the snapshot is of a cell that may not coordinate the run")
         self._begun = Replay(run, plan.workflow, start, snapshot.state), plan
+        self._signers.update(snapshot.signers)
         self._reader.skip_to(head, entries.decode(last).key, snapshot.coordinator, snapshot.latest)
 
     async def _replay(self, piece: Piece) -> None:
@@ -110,6 +113,10 @@ class _Loader:
                 self._begun = Replay(self._run, plan.workflow, entry.record), plan
             else:
                 self._begun[0].feed(entry.record)
+            if entry.kind in entries.NAMES_COORDINATOR:
+                self._signers.add(self._reader.pinned[entries.decode(signed[0]).key])
+            elif entry.prover is not None:
+                self._signers.update(entry.record.objects)
             if entry.kind in mail.KINDS:
                 self._delivered.add(entry.record.salt)
             if entry.seq % ENTRIES_AT_ONCE == ENTRIES_AT_ONCE - 1:

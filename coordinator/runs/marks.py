@@ -17,9 +17,10 @@ from msgspec import Struct
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.coordinator.runs.background import repeatedly
 from cellmesh.coordinator.runs.mark_copies import Mark, MarkCopies
+from cellmesh.coordinator.runs.segments import Trimmed
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import (
     Condition,
-    Created,
     Item,
     Modified,
     Put,
@@ -74,15 +75,15 @@ class Marks:
         self._latest: Mark | None = None
         self._inspected: list[Mark] = []
         self._revision = 0
-        self._guard: tuple[Created, ...] = ()
-        """Holds while the store has the key that last proved the latest mark."""
+        self._guard: tuple[Modified, ...] = ()
+        """Holds while the store has the key that last proved the latest mark, as it was then."""
         self._advanced = asyncio.Event()
 
     def reached(self, run: str, segment: str, revision: int) -> None:
         """An append is durable. The appends of one group share a revision, and so one mark."""
         if revision > self._revision:
             self._latest = Mark(self._generation, run, segment, clock.now())
-            self._revision, self._guard = revision, (Created(segment, revision),)
+            self._revision, self._guard = revision, (Modified(segment, revision),)
             self._copies.write(self._latest)
             self._advanced.set()
 
@@ -93,7 +94,7 @@ class Marks:
             revision = await self._store.commit(writes, (*conditions, *guard))
             if revision is not None or not guard or await self._store.commit((), guard) is not None:
                 return revision
-            if not await self.intact():  # Else the guard's key has only been archived.
+            if not await self.intact():  # Else the guard's key has only been trimmed or archived.
                 return None
 
     async def intact(self) -> bool:
@@ -101,7 +102,7 @@ class Marks:
         if (mark := self._latest) is None:
             return (await read_restore(self._store))[0].generation <= self._generation
         if (proof := await self._prove(mark)) is not None and mark is self._latest:
-            self._guard = (Created(proof.key, proof.created),)
+            self._guard = (Modified(proof.key, proof.modified),)
         return proof is not None
 
     async def inspect(self) -> None:
@@ -198,16 +199,22 @@ class Marks:
                 return None
             as_read: list[Condition] = [unchanged]
             # In the order in which they replace one another.
-            for key in (mark.segment, keys.archived(mark.run), DELETED_BEFORE):
+            for key in (mark.segment, keys.trimmed(mark.run), keys.archived(mark.run), DELETED_BEFORE):
                 item = await store.get(key)
-                proves = item is not None and (key != DELETED_BEFORE or mark.run < item.value.decode())
-                if proves and mark.generation == restore.generation:
+                if item is not None and _covers(item, mark) and mark.generation == restore.generation:
                     return item
                 as_read.append(Modified(key, item.modified if item else 0))
             # A member of etcd may answer a read with old data, but it judges a commit on the newest.
             if await write_restore(store, _after(mark.generation), *as_read):
                 log.error("the store lacks commits that a cell has made, so it was restored from a backup")
                 return None
+
+
+def _covers(item: Item, mark: Mark) -> bool:
+    if item.key == keys.trimmed(mark.run):
+        with suppress(Malformed):  # A damaged record must stop no other run.
+            return mark.segment < keys.segment(mark.run, Trimmed.of(item).end)
+    return item.key != DELETED_BEFORE or mark.run < item.value.decode()
 
 
 def _after(generation: int) -> Restore:

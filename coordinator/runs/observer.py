@@ -9,8 +9,11 @@ from cellmesh.journal.records import Record
 class RunObserver(Protocol):
     """Of one run, for as long as one cell drives it."""
 
-    async def resumed(self, fence: int) -> None:
+    async def resumed(self, fence: int, saved: bytes) -> None:
         """The run has a journal already, and this cell is about to go on with it."""
+
+    def save(self) -> bytes:
+        """What it has learnt from the entries so far. A snapshot keeps it for the next `resumed`."""
 
     def committed(self, records: Sequence[Record], seconds: float) -> None:
         """These are durable now, by a commit that took so long."""

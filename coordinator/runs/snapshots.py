@@ -2,81 +2,64 @@
 
 A snapshot is a cache. One that is missing, damaged, of another version or not believed means a replay, and
 the auditor never reads one. A large one is in the blob store, under one of two names that are used in turn,
-so that the one which the store names is never being written.
+and the store holds the number of that name and the blob's hash.
 """
-
-from dataclasses import dataclass
 
 import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.journal.certificates import Certificate, Identity, Purpose, Trust, Untrusted
-from cellmesh.journal.encoding import digest
+from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted
+from cellmesh.journal.encoding import HASH_SIZE, SIGNATURE_SIZE, digest
 from cellmesh.journal.entries import Head
 from cellmesh.journal.keys import Label, signed_by
 from cellmesh.journal.store.contract import StoreError
 
 
-class _Body(Struct, frozen=True):
+class Snapshot(Struct, frozen=True):
     run: str
     head: Head
     coordinator: str
+    certificate: bytes
     latest: int
     """The latest time in its coordinator's entries."""
-    revocations: int
-    """How many its coordinator knew. A later one may withdraw the key of an entry that it stands for."""
+    signers: list[bytes]
+    """The certificates behind its entries, receipts and votes. It is believed only while they all are."""
     state: bytes
-
-
-class _Signed(Struct, frozen=True):
-    body: bytes
-    signature: bytes
-    certificate: bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Snapshot:
-    head: Head
-    coordinator: str
-    latest: int
-    state: bytes
-    signer: Certificate
+    observed: bytes
+    """What the run's observer saved, if it had one."""
     slot: int
     """Which name it has in the blob store, if it is there."""
+
+    def signed(self, identity: Identity) -> bytes:
+        body = msgspec.msgpack.encode(self)
+        return identity.key.sign(Label.SNAPSHOT, digest(body)) + body
 
 
 async def read(storage: Storage, run: str) -> Snapshot | None:
     """The run's snapshot, if a cell of the mesh signed it. It may still not fit the journal."""
     if (item := await storage.store.get(keys.snapshot(run))) is None:
         return None
-    data, slot = item.value, 0
+    data = item.value
     try:
-        if data in (b"0", b"1"):
-            slot = int(data)
-            data = await storage.blobs.get(keys.snapshot_blob(run, slot)) or b""
-        return opened(storage.trust, run, data, slot)
+        if len(data) == 1 + HASH_SIZE:
+            data = await storage.blobs.get(keys.snapshot_blob(run, data[0])) or b""
+            if digest(data) != item.value[1:]:  # Damaged, or one that is not committed yet.
+                return None
+        return opened(storage.trust, run, data)
     except (ValueError, Untrusted, StoreError):
         return None
 
 
-def opened(trust: Trust, run: str, data: bytes, slot: int) -> Snapshot | None:
-    found = msgspec.msgpack.decode(data, type=_Signed)
+def opened(trust: Trust, run: str, data: bytes) -> Snapshot | None:
+    signature, body = data[:SIGNATURE_SIZE], data[SIGNATURE_SIZE:]
+    found = msgspec.msgpack.decode(body, type=Snapshot)
     signer = trust.check(found.certificate)
-    if not signed_by(signer.public, Label.SNAPSHOT, digest(found.body), found.signature):
+    if not signed_by(signer.public, Label.SNAPSHOT, digest(body), signature):
         return None
-    body = msgspec.msgpack.decode(found.body, type=_Body)
-    if body.run != run or body.revocations < len(trust.revocations):
+    for certificate in found.signers:
+        trust.check(certificate)
+    if found.run != run or signer.objection(Purpose.CELL, found.coordinator, found.latest):
         return None
-    if signer.objection(Purpose.CELL, body.coordinator, body.latest):
-        return None
-    return Snapshot(body.head, body.coordinator, body.latest, body.state, signer, slot)
-
-
-def signed(storage: Storage, identity: Identity, run: str, head: Head, latest: int, state: bytes) -> bytes:
-    body = msgspec.msgpack.encode(
-        _Body(run, head, identity.name, latest, len(storage.trust.revocations), state)
-    )
-    signature = identity.key.sign(Label.SNAPSHOT, digest(body))
-    return msgspec.msgpack.encode(_Signed(body, signature, identity.certificate_bytes))
+    return found

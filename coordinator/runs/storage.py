@@ -16,15 +16,16 @@ from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
 from cellmesh.coordinator.runs.marks import Marks
 from cellmesh.coordinator.runs.observer import RunObserver
+from cellmesh.coordinator.runs.segments import Segments
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.values import decode
 from cellmesh.journal import entries
 from cellmesh.journal.bundles import Journal, read_bundle
 from cellmesh.journal.certificates import Trust
-from cellmesh.journal.encoding import SALT_SIZE, Hash, digest
+from cellmesh.journal.encoding import SALT_SIZE, Hash, Malformed, digest
 from cellmesh.journal.records import Signed
-from cellmesh.journal.segments import unpack
-from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable, scan
+from cellmesh.journal.segments import Segment, unpack
+from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
 
 log = logging.getLogger("cellmesh")
 T = TypeVar("T")
@@ -73,6 +74,7 @@ class Storage:
     def __init__(self, store: Store, blobs: Blobs, trust: Trust, *, named: bool = True) -> None:
         self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs, named=named), trust
         self.marks = Marks(store, MarkCopies(self.blobs))
+        self.segments = Segments(store, self.blobs)
         self.plans = Plans(trust.levels)
         self.observer: Callable[[Summary], RunObserver] | None = None
         """Gives one for each run that is driven from here."""
@@ -93,7 +95,7 @@ class Storage:
     async def first_piece(self, run: str) -> Piece | None:
         """One that begins with the start."""
         item = await self.store.get(keys.segment(run, 0))
-        piece = item and await self._piece(run, item.value)
+        piece = item and await self._piece(run, unpack(item.value))
         return piece if piece and not piece.missing else await anext(self.pieces(run), None)
 
     async def journal(self, run: str) -> Journal | None:
@@ -111,9 +113,12 @@ class Storage:
         return live if live.entries else None
 
     async def _live_pieces(self, run: str, first: int = 0) -> AsyncIterator[Piece]:
-        after = keys.segment(run, first - 1) if first else None
-        async for item in scan(self.store, keys.journal(run), after=after):
-            yield await self._piece(run, item.value)
+        try:
+            async for segment in self.segments.forward(run, first):
+                yield await self._piece(run, segment)
+        except Malformed:
+            if await self.store.get(keys.archived(run)) is None:
+                raise
 
     async def archived(self, run: str) -> Journal | None:
         tried = None
@@ -131,8 +136,8 @@ class Storage:
 
     async def ending(self, run: str) -> Ending:
         """The output or error of a sealed run."""
-        page = await self.store.range(keys.journal(run), limit=1, reverse=True)
-        last = await self._piece(run, page.items[0].value) if page.items else None
+        segment = await anext(self.segments.backward(run), None)
+        last = segment and await self._piece(run, segment)
         if (last is None or last.missing) and (journal := await self.archived(run)) is not None:
             last = Piece(journal.entries, journal.objects, redacted=journal.redacted)
         if last is None:
@@ -143,8 +148,7 @@ class Storage:
             return Ending(error=f"the run's output {cause}")
         return msgspec.convert(decode(salted[SALT_SIZE:]), Ending)
 
-    async def _piece(self, run: str, data: bytes) -> Piece:
-        segment = unpack(data)
+    async def _piece(self, run: str, segment: Segment) -> Piece:
         objects = dict(segment.objects)
         for address in segment.spilled:
             if (spilled := await self.blobs.get(keys.blob(run, address))) is not None:

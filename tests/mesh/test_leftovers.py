@@ -29,7 +29,7 @@ async def test_a_live_run_has_moved_on_from_an_attempt_only_when_its_end_is_jour
         for data in [data async for piece in storage.pieces(run) for data, _ in piece.entries]:
             if (body := entries.decode(data)).kind == "intent":
                 job = SimpleNamespace(run=run, intent=digest(data), path=body.path, attempt=body.attempt)
-                verdicts[body.path[0][0]] = await has_moved_on(storage.store, job)
+                verdicts[body.path[0][0]] = await has_moved_on(storage, job)
     assert verdicts == {"ended": True, "running": False}
 
 
@@ -55,5 +55,5 @@ async def test_a_long_journal_is_read_back_in_few_pages(tmp_path, monkeypatch):
         pages, read = [], storage.store.range
         monkeypatch.setattr(storage.store, "range", lambda *a, **k: pages.append(k) or read(*a, **k))
         first = SimpleNamespace(run=run, intent=b"", path=(("each", 0), ("one", None)), attempt=1)
-        assert await has_moved_on(storage.store, first)
+        assert await has_moved_on(storage, first)
     assert len(pages) == 3

@@ -9,7 +9,7 @@ from cellmesh.journal.records import Kind
 from tests.support.saved_states import check_saved_states
 
 PASSING = (keys.LIVE, keys.OWNERS, keys.MAIL, keys.DUE, keys.SEALED, keys.LEAVES)
-PASSING += ("journal/", "waiter/", "claim/", "parcel/", "told/", "snapshot/")
+PASSING += ("journal/", "waiter/", "claim/", "parcel/", "told/", "snapshot/", "trimmed/")
 
 
 def at_stake(world):

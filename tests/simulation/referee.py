@@ -60,12 +60,14 @@ class Referee:
                     self._append(writer, write.key.split("/")[1], write.value)
                 elif write.key.startswith("snapshot/") and writer is not None:
                     self._snapshot(write.key.removeprefix("snapshot/"), write.value)
+                elif write.key.startswith("trimmed/"):
+                    self._world.weather.counts["trim"] += 1
 
     def _snapshot(self, run, data):
-        if len(data) == 1:
-            data = self._world.files.get(keys.snapshot_blob(run, int(data)), b"")
+        if len(data) == 33:
+            data = self._world.files.get(keys.snapshot_blob(run, data[0]), b"")
         with suppress(ValueError):  # The weather may have damaged its blob already.
-            if snapshot := snapshots.opened(self._world.trust, run, data, 0):
+            if snapshot := snapshots.opened(self._world.trust, run, data):
                 self.snapshots[run].append((snapshot.head.seq, snapshot.state))
                 self._world.weather.counts["snapshot"] += 1
 

@@ -240,6 +240,8 @@ class World(logging.Handler):
             "cellmesh.coordinator.driver.snapshotter.SPILL_SIZE": self.random.choice(
                 (0, 32 * 1024, 32 * 1024)
             ),
+            "cellmesh.coordinator.runs.segments.TRIM_ENTRIES": self.random.choice((1, 8, 512)),
+            "cellmesh.coordinator.runs.segments.PACK_SEGMENTS": self.random.choice((2, 90)),
             **remembered(),
             "cellmesh.cell.runtime.lease_session.Direct": lambda config: network,
             "cellmesh.cell.runtime.cell.providers": partial(scripted_providers, self),
