@@ -91,7 +91,8 @@ class _Loader:
         storage, run, head = self._storage, self._run, snapshot.head
         segment = await anext(storage.segments.backward(run, head.seq + 1), None)
         last = segment.entries[-1][0] if segment else b""
-        if digest(last) != head.hash or (first := await storage.first_piece(run)) is None:
+        fits = digest(last) == head.hash and entries.decode(last).seq == head.seq
+        if not fits or (first := await storage.first_piece(run)) is None:
             raise Damaged("the snapshot is not of this journal")
         self._take_objects(first)
         start = self._reader.read(first.entries[0]).record
