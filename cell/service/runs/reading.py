@@ -170,9 +170,12 @@ class _Reading:
         self._seq, self._coordinator, self._sealed = -1, "", False
 
     async def stored(self) -> AsyncGenerator[Entry, None]:
-        async for piece in self._call.storage.pieces(self._summary.id, self._seq + 1):
-            for entry in self._new(piece.entries):
-                yield entry
+        try:
+            async for piece in self._call.storage.pieces(self._summary.id, self._seq + 1):
+                for entry in self._new(piece.entries):
+                    yield entry
+        except Malformed as error:
+            raise Conflict(f"the journal cannot be read: {error}") from None
 
     async def followed(self, after: int) -> AsyncGenerator[Event, None]:
         call, run = self._call, self._summary.id
