@@ -137,7 +137,7 @@ class Storage:
     async def ending(self, run: str) -> Ending:
         """The output or error of a sealed run."""
         segment = await anext(self.segments.backward(run), None)
-        last = segment and await self._piece(run, segment)
+        last = None if segment is None else await self._piece(run, segment)
         if (last is None or last.missing) and (journal := await self.archived(run)) is not None:
             last = Piece(journal.entries, journal.objects, redacted=journal.redacted)
         if last is None:
