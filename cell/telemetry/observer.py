@@ -17,6 +17,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.telemetry import gauges
 from cellmesh.cell.telemetry.counts import Counts, RunCounts
+from cellmesh.cell.telemetry.failure_line import FailureLine
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
@@ -77,7 +78,7 @@ class _Snapshot:
 class _RunObserver:
     def __init__(self, storage: Storage, counts: Counts, traces: "Traces | None", run: Summary) -> None:
         self._storage, self._counts, self._run = storage, counts, run.id
-        self._run_counts = RunCounts(counts, run)
+        self._run_counts, self._failure = RunCounts(counts, run), FailureLine(run)
         self._trace: RunTrace | None = None if traces is None else traces.of(run)
 
     async def resumed(self, fence: int, saved: bytes) -> None:
@@ -96,6 +97,7 @@ class _RunObserver:
 
     def committed(self, records: Sequence[Record], seconds: float) -> None:
         self._run_counts.committed(records, seconds)
+        self._failure.committed(records)
         if self._trace is not None:
             self._trace.committed(records)
 

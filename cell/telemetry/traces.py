@@ -20,6 +20,8 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
 from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, TraceFlags, set_span_in_context
 
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import FailedDetail
 from cellmesh.coordinator.core.origin import Origin, Parent, Status
 from cellmesh.coordinator.runs import clock
 from cellmesh.coordinator.runs.storage import Storage
@@ -174,7 +176,7 @@ class RunTrace:
             failures[end.path] = [*earlier, end.attempt][-KEPT_FAILURES:]
             if len(failures) > KEPT_FAILURES:
                 del failures[next(iter(failures))]
-            failure = str((end.detail or {}).get("fault", Kind.FAILED))
+            failure = details.read(end, FailedDetail).fault.value
         return Span(end.path[-1][0], own, above, start, end.time, attributes, failure)
 
     def _of_run(self, seal: Record) -> Span:

@@ -13,6 +13,7 @@ import msgspec
 from cellmesh.cell.client.views import Step, StepState
 from cellmesh.cli import output, reports
 from cellmesh.cli.client import Client
+from cellmesh.coordinator.audit.timeline import Timeline
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import AttemptDetail
 from cellmesh.coordinator.core.origin import Status
@@ -45,7 +46,8 @@ class Display:
     """What all the followed runs have done: lines, and under them on a terminal one line that moves."""
 
     def __init__(self) -> None:
-        self.running: dict[tuple[str, Path], None] = {}
+        self.busy: dict[Timeline[Body], None] = {}
+        """The timelines of the runs that have a step under way."""
         self._done = self._failed = self._waits = self._tallied = 0
         self._pause = FIRST_TALLY_SECONDS
         self._next_tally = time.monotonic() + self._pause
@@ -96,9 +98,9 @@ class Display:
 
     def _tally(self) -> str:
         text = f"{output.count(self._done, 'step')} ended"
-        if self.running:
-            names = ", ".join(path_text(path) for _, path in islice(self.running, 3))
-            text += f", {len(self.running):,} under way: {names}{', ...' if len(self.running) > 3 else ''}"
+        if count := sum(len(timeline.running) for timeline in self.busy):
+            names = ", ".join(islice((path_text(path) for each in self.busy for path in each.running), 3))
+            text += f", {count:,} under way: {names}{', ...' if count > 3 else ''}"
         return output.printable(text)
 
     def _spin(self) -> None:
@@ -119,6 +121,7 @@ class Follower:
     ) -> None:
         self._storage, self._mesh, self._run, self._display, self._flags = storage, mesh, run, display, flags
         self._next = 0
+        self._timeline = Timeline[Body](rows=0)
         self._told: set[tuple[str, Path, int, str]] = set()
         self._saw_wait = self._changed = True
         self._next_look = 0.0
@@ -148,20 +151,20 @@ class Follower:
         return self._next != before
 
     def _see(self, body: Body, objects: dict[bytes, bytes]) -> None:
-        display = self._display
-        if body.kind is Kind.EXECUTING:
-            display.running[self._run, body.path] = None
-        elif body.kind in (Kind.COMPLETED, Kind.SKIPPED):
-            display.running.pop((self._run, body.path), None)
+        display, timeline = self._display, self._timeline
+        timeline.see(body)
+        if timeline.running:
+            display.busy[timeline] = None
+        else:
+            display.busy.pop(timeline, None)
+        if body.kind in (Kind.COMPLETED, Kind.SKIPPED):
             display.ended(body)
         elif body.kind in (Kind.FAILED, Kind.FAULTED):
-            display.running.pop((self._run, body.path), None)
             salted = objects.get(body.output_hash or b"")
             display.failed(
                 body, msgspec.json.decode(salted[SALT_SIZE:], type=_Failure).error if salted else ""
             )
         elif body.kind in (Kind.WAITING, Kind.HELD, Kind.CHILD):
-            display.running.pop((self._run, body.path), None)
             self._saw_wait = True
 
     async def _look(self) -> str | None:

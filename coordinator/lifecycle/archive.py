@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
+from cellmesh.coordinator.lifecycle import attachments
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.background import repeatedly, turn
 from cellmesh.coordinator.runs.session import CellSession
@@ -174,6 +175,7 @@ async def tidy(storage: Storage, run: str) -> None:
 
 
 async def _finish(storage: Storage, run: str, revision: int) -> None:
+    await attachments.settle(storage, run)
     await storage.blobs.delete_folder(keys.blob_folder(run))
     await storage.store.commit([Delete(keys.sealed(run))], [Modified(keys.sealed(run), revision)])
 

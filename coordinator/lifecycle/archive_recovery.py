@@ -9,13 +9,21 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec import ValidationError
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import ChildNews, MessageDetail
 from cellmesh.coordinator.core.origin import Origin, Status
-from cellmesh.coordinator.runs import admission_queues, clock, keys, mail, summaries
+from cellmesh.coordinator.lifecycle import attachments
+from cellmesh.coordinator.runs import admission_queues, clock, keys, mail, rerun_index, summaries
+from cellmesh.coordinator.runs.starts import Keyed
 from cellmesh.coordinator.runs.storage import Archived, Storage
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.faults import DocumentError
+from cellmesh.dsl.values import decode
+from cellmesh.executors.details import ChildDetail, InboxWait
+from cellmesh.executors.machine import Declined
 from cellmesh.journal import entries
 from cellmesh.journal.bundles import Journal, read_bundle
 from cellmesh.journal.certificates import Untrusted
@@ -61,7 +69,7 @@ class ArchiveRecovery:
             for address in addresses:
                 try:
                     await self._take(run, address)
-                except (Malformed, Invalid, Untrusted, DocumentError, msgspec.ValidationError) as error:
+                except (Malformed, Invalid, Untrusted, Declined, DocumentError, ValidationError) as error:
                     self._result.refused[keys.bundle(run, address)] = str(error)
         return self._result
 
@@ -96,10 +104,11 @@ class ArchiveRecovery:
         # A seal that the store already has keeps its place in the ledger, whatever was revoked since.
         trust = self._storage.trust.for_run_sealed_at(-1 if was_sealed else None)
         reader = Reader(trust, run, journal.objects, allow_redacted=True)
-        read = [reader.read(signed) for signed in journal.entries]
+        read = list(reader.entries(journal.entries))
         if not reader.head.sealed:
             raise Malformed("it has no seal")
         begun = await self._continues(journal)
+        await attachments.recover(self._storage, journal)
         writes: list[Write] = [
             Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
             DeletePrefix(keys.journal(run)),
@@ -145,7 +154,7 @@ class ArchiveRecovery:
         ]
         if (parent := origin.parent) is not None and await self._is_unsealed(parent.run):
             if run in await self._started_by(parent.run):
-                detail, payload = {"run": run, "seal": seal.hash}, seal.record.payload
+                detail, payload = details.written(ChildNews(run=run, seal=seal.hash)), seal.record.payload
                 news = Record(Kind.CHILD_ENDED, clock.now(), parent.path, parent.attempt, seal.outcome)
                 news = replace(news, detail=detail, payload=payload, salt=os.urandom(SALT_SIZE))
                 writes.append(await mail.delivery(self._storage, parent.run, news, f"{run}-2"))
@@ -153,7 +162,23 @@ class ArchiveRecovery:
                 ended = replace(ended, parent=None, root=None)
                 self._result.detached[run] = parent.run
         await self._drop_taken_messages(origin.tenant, read)
+        if old is None:
+            writes += await self._beginning(ended, origin, read[0].record)
         return [*writes, *summaries.writes(old, ended)]
+
+    async def _beginning(self, run: Summary, origin: Origin, start: Record) -> list[Put]:
+        """What the commit of its start wrote to keep the work from being done twice."""
+        store, writes = self._store, []
+        if run.rerun_of and origin.parent is None and (earlier := await summaries.read(store, run.rerun_of)):
+            writes += await rerun_index.supersede(store, await rerun_index.latest(store, earlier[0]), run)
+        if run.start_key is not None:
+            held = await store.get(run.start_key)
+            if held is None or msgspec.json.decode(held.value, type=Keyed).run < run.id:
+                keyed = (
+                    Keyed(run.id, "") if start.payload is None else Keyed.of(run.id, decode(start.payload))
+                )
+                writes.append(Put(run.start_key, msgspec.json.encode(keyed)))
+        return writes
 
     async def _summary(self, run: str, origin: Origin, start: Entry) -> Summary:
         parent = origin.parent.run if origin.parent else None
@@ -170,6 +195,7 @@ class ArchiveRecovery:
             rerun_by=origin.rerun_by,
             label=origin.label,
             correlation=origin.correlation,
+            start_key=origin.start_key,
             mock=origin.mock,
             rerun_of=origin.rerun.run if origin.rerun else None,
             parent=parent,
@@ -189,7 +215,7 @@ class ArchiveRecovery:
                 for data, _ in segment.entries
             ]
             self._children[run] = {
-                body.detail["run"] for body in bodies if body.kind is Kind.CHILD and body.detail
+                details.read(body, ChildDetail).run for body in bodies if body.kind is Kind.CHILD
             }
         return self._children[run]
 
@@ -197,10 +223,10 @@ class ArchiveRecovery:
         """The backup has them still in their inboxes, where a second run would take them."""
         agents = {}
         for entry in read:
-            detail = entry.detail or {}
             if entry.kind is Kind.WAITING:
-                agents[entry.path] = detail.get("agent")
-            elif entry.kind is Kind.MESSAGE and "id" in detail:
-                name = keys.tag(keys.box(tenant, agents.get(entry.path)), detail["id"])
+                wait = details.read(entry, details.shape_of(entry))
+                agents[entry.path] = wait.agent if isinstance(wait, InboxWait) else None
+            elif entry.kind is Kind.MESSAGE and (id := details.read(entry, MessageDetail).id) is not None:
+                name = keys.tag(keys.box(tenant, agents.get(entry.path)), id)
                 if key := self._messages.pop(name, None):
                     await self._store.commit([Delete(key)])

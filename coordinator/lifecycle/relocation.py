@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from cellmesh.coordinator.runs import keys
-from cellmesh.coordinator.runs.blobs import PROBE, STRANGERS, MeshBlobs, new_probe
+from cellmesh.coordinator.runs import keys, probes
+from cellmesh.coordinator.runs.blobs import PROBE, STRANGERS, MeshBlobs
 from cellmesh.coordinator.runs.segments import Trimmed
 from cellmesh.coordinator.runs.storage import Archived
 from cellmesh.journal.store.contract import Blobs, DeletePrefix, Modified, Put, Store, StoreError, scan
 
-FOLDERS = ("archive", "runs", "messages", "workflows", "ledger", "marks", "probe")
+FOLDERS = ("archive", "runs", "messages", "workflows", "files", "logs", "ledger", "marks", "probe")
 """With the earlier probes, by which a store that is restored from before the move knows its blobs."""
 COPIES_AT_ONCE = 16
 
@@ -32,8 +32,7 @@ async def move(store: Store, sources: Sequence[Blobs], target: Blobs, *, accept_
                 "the mesh's present blob store is not here, and nothing was changed: run this where it is, "
                 "or name it with --from. If it is gone for good, give --accept-loss"
             )
-    name = new_probe()
-    await target.put(name, b"")
+    name = await probes.write(target)
     try:
         copied = await _copy_all(sources, target)
         lost = await _lost(store, target)
@@ -48,6 +47,7 @@ async def move(store: Store, sources: Sequence[Blobs], target: Blobs, *, accept_
     except StoreError:
         await target.delete(name)
         raise
+    await probes.adopt(target)
     writes = Put(PROBE, name.encode()), DeletePrefix(STRANGERS)
     if await store.commit(writes, [Modified(PROBE, probe.modified if probe else 0)]) is None:
         raise StoreError("the mesh's blob store was changed during the copy: repeat this")
@@ -66,7 +66,7 @@ async def _copy_all(sources: Sequence[Blobs], target: Blobs) -> int:
 
 async def _copy(name: str, source: Blobs, target: Blobs) -> bool:
     data, there = await source.get(name), await target.get(name)
-    if data is None or data == there:
+    if data is None or data == there or (there is not None and name.startswith("probe/")):
         return False
     if there is not None and not name.startswith("marks/"):
         raise StoreError(

@@ -95,7 +95,7 @@ class _Loader:
         if not fits or (first := await storage.first_piece(run)) is None:
             raise Damaged("the snapshot is not of this journal")
         self._take_objects(first)
-        start = self._reader.read(first.entries[0]).record
+        start = next(self._reader.entries(first.entries)).record
         plan = storage.plans.of(Origin.of(start), start)
         cell = storage.trust.check(snapshot.certificate)
         signer = Candidate(snapshot.coordinator, topology=cell.topology, clearance=cell.clearance)
@@ -107,15 +107,14 @@ class _Loader:
 
     async def _replay(self, piece: Piece) -> None:
         self._take_objects(piece)
-        for signed in piece.entries:
-            entry = self._reader.read(signed)
+        for entry, (data, _) in zip(self._reader.entries(piece.entries), piece.entries, strict=True):
             if self._begun is None:
                 plan = self._storage.plans.of(Origin.of(entry.record), entry.record)
                 self._begun = Replay(self._run, plan.workflow, entry.record), plan
             else:
                 self._begun[0].feed(entry.record)
             if entry.kind in entries.NAMES_COORDINATOR:
-                self._signers.add(self._reader.pinned[entries.decode(signed[0]).key])
+                self._signers.add(self._reader.pinned[entries.decode(data).key])
             elif entry.prover is not None:
                 self._signers.update(entry.record.objects)
             if entry.kind in mail.KINDS:

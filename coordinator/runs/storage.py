@@ -75,6 +75,8 @@ class Storage:
         self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs, named=named), trust
         self.marks = Marks(store, MarkCopies(self.blobs))
         self.segments = Segments(store, self.blobs)
+        self.enrolled: Callable[[], list[str]] = list
+        """The people whose certificates this process has at hand."""
         self.plans = Plans(trust.levels)
         self.observer: Callable[[Summary], RunObserver] | None = None
         """Gives one for each run that is driven from here."""
