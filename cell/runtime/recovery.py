@@ -13,7 +13,7 @@ from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.worker.members import MEMBERS, Member
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.lifecycle import revocations
-from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, Salvaged
+from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, RecoveredArchives
 from cellmesh.coordinator.runs import clock, keys, mail, marks, summaries
 from cellmesh.coordinator.runs.blobs import APART, FOREIGN
 from cellmesh.coordinator.runs.inboxes import Message
@@ -88,19 +88,19 @@ async def _recover(storage: Storage, restore: Restore, unchanged: Modified) -> R
     await schedules.skip_to(store, clock.now() // 1000)
     for signed in storage.trust.revocations:
         await revocations.publish(storage, signed)
-    salvaged, dropped = Salvaged(), []
+    archives, dropped = RecoveredArchives(), []
     try:
         if await storage.blobs.is_foreign():
             raise StoreError(APART)
-        salvaged = await ArchiveRecovery(storage, unchanged).run()
+        archives = await ArchiveRecovery(storage, unchanged).run()
         dropped = await _drop_empty_messages(storage)
     except Unavailable:
         raise
     except StoreError as error:
         refused["the archive"] = f"{error}. Then stop the cells and run `cellmesh recover`"
     await marks.write_restore(store, replace(restore, recovered=True), unchanged)
-    held.difference_update(salvaged.recovered)
-    return Recovery(sorted(held), salvaged.recovered, salvaged.detached, refused | salvaged.refused, dropped)
+    held.difference_update(archives.recovered)
+    return Recovery(sorted(held), archives.recovered, archives.detached, refused | archives.refused, dropped)
 
 
 async def release(store: Store, runs: Collection[str] | None) -> list[str]:

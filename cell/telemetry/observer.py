@@ -1,4 +1,4 @@
-"""A serving cell's telemetry, put together: the witnesses of its runs, and the answer at `/metrics`."""
+"""A serving cell's telemetry, put together: the observers of its runs, and the answer at `/metrics`."""
 
 import asyncio
 import hmac
@@ -38,7 +38,7 @@ log = logging.getLogger("cellmesh")
 
 class Observer:
     def __init__(self, cell: Cell) -> None:
-        """From here on, every run that the cell drives has a witness."""
+        """From here on, every run that the cell drives has an observer."""
         self._cell, self._authorization = cell, _authorization(cell)
         self._counts = Counts(named=self._authorization is not None)
         self._backlogs = gauges.Backlogs(cell.storage.store)

@@ -102,7 +102,7 @@ class Children:
         name = f"{run.id}-1-{os.urandom(4).hex()}"  # Before the ending, should both share a commit.
         return [await self._tell(parent, Kind.VARIABLE, None, None, payload, name), Put(key, mark)]
 
-    async def farewell(self, seal: Record, seal_hash: bytes) -> list[Write]:
+    async def ending_mail(self, seal: Record, seal_hash: bytes) -> list[Write]:
         """Mail that tells the parent of the ending, for the commit of the seal."""
         run = self._context.run
         if (parent := run.origin.parent) is None:

@@ -32,7 +32,7 @@ from cellmesh.journal.store.contract import (
 MAX_RUNS = 10_000
 """Driven at once by one cell. Further ones wait in the store for this cell or another."""
 RANK_SECONDS = 0.25
-"""How much later than the cell before it each cell in the line tries to claim a run."""
+"""How much later than the cell before it each cell in the ranking tries to claim a run."""
 LAST_RANK = 4
 LOADS_AT_ONCE = 64
 WAKE_EARLY = 2_000
@@ -232,7 +232,7 @@ class Coordinator:
         if isinstance(error, Fenced):
             return
         store = self.storage.store
-        if fence:  # What was read after the run had changed hands says nothing about it.
+        if fence:  # What was read after the run had a new owner says nothing about it.
             owner = await retrying(lambda: owners.current(store, run))
             if owner is None or owner.created != fence:
                 return

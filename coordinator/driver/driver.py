@@ -243,8 +243,8 @@ class Driver:
         writes = [*self._revise(ended), *notice, Delete(keys.owner(run)), Delete(keys.live(run))]
         writes += await self._snapshots.close()
         link = self.appender.add(seal, writes)
-        # The letter names the seal by its hash, so it joins the seal's writes only now.
-        writes += await self._children.farewell(seal, link.hash)
+        # The mail names the seal by its hash, so it joins the seal's writes only now.
+        writes += await self._children.ending_mail(seal, link.hash)
 
     def _revise(self, summary: Summary) -> list[Write]:
         old, self.summary = self.summary, summary

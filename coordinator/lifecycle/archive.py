@@ -95,25 +95,25 @@ class Archiver:
         after = None
         while waiting := await self._next(share, after):
             after, last, items = waiting[-1].key, len(waiting) < RUNS_PER_PAGE, iter(waiting)
-            hands = (self._see_to_each(items) for _ in range(RUNS_AT_ONCE))
-            for failure in await asyncio.gather(*hands, return_exceptions=True):
+            tasks = (self._process_each(items) for _ in range(RUNS_AT_ONCE))
+            for failure in await asyncio.gather(*tasks, return_exceptions=True):
                 if failure is not None:
                     raise failure
             if last or not await self._storage.blobs.shared():
                 return
 
-    async def _see_to_each(self, items: Iterator[Item]) -> None:
+    async def _process_each(self, items: Iterator[Item]) -> None:
         for queued in items:
             run = queued.key.rpartition("/")[2]
             try:
-                await self._see_to(run, queued)
+                await self._process(run, queued)
             except Unavailable:
                 raise
             except (StoreError, Malformed, NotSealed) as error:
                 log.warning("run %s stays in the store: %s", run, error)
                 self._pass_over(queued)
 
-    async def _see_to(self, run: str, queued: Item) -> None:
+    async def _process(self, run: str, queued: Item) -> None:
         storage = self._storage
         if needs_tidying(queued):
             await tidy(storage, run)

@@ -37,7 +37,7 @@ BUNDLE = re.compile(r"archive/\w{5}/(?P<run>\w{26})-(?P<address>[0-9a-f]{64})")
 
 
 @dataclass(slots=True)
-class Salvaged:
+class RecoveredArchives:
     recovered: list[str] = field(default_factory=list)
     """Runs that ended after the backup."""
     detached: dict[str, str] = field(default_factory=dict)
@@ -54,9 +54,9 @@ class ArchiveRecovery:
         self._unknown: dict[str, list[bytes]] = defaultdict(list)
         self._messages: dict[str, str] = {}
         self._children: dict[str, set[str]] = {}
-        self._result = Salvaged()
+        self._result = RecoveredArchives()
 
-    async def run(self) -> Salvaged:
+    async def run(self) -> RecoveredArchives:
         async for name in self._storage.blobs.direct.names("archive"):
             if match := BUNDLE.fullmatch(name):
                 run, address = match["run"], bytes.fromhex(match["address"])

@@ -1,4 +1,4 @@
-"""What the driver tells a cell's telemetry. A cell without any has no witnesses, and pays nothing."""
+"""What the driver tells a cell's telemetry. A cell without any has no observers, and pays nothing."""
 
 from collections.abc import Sequence
 from typing import Protocol

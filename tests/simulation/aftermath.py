@@ -28,12 +28,12 @@ def unfinished(world):
     if left := at_stake(world):
         return left
     for name, host in world.hosts.items():
-        if host.cell is None or (term := host.cell.session) is None:
+        if host.cell is None or (session := host.cell.session) is None:
             return f"{name} has not joined"
-        if term.worker.attempts or term.worker.busy or term.coordinator.owned_runs:
+        if session.worker.attempts or session.worker.busy or session.coordinator.owned_runs:
             return f"{name} still keeps an attempt or a run"
-        if any(term.dispatcher.reserved.values()) or any(
-            h.given for h in term.dispatcher.worker_handles.values()
+        if any(session.dispatcher.reserved.values()) or any(
+            h.given for h in session.dispatcher.worker_handles.values()
         ):
             return f"{name} still counts a slot as taken"
     return None
