@@ -1,4 +1,4 @@
-"""One peer as a `Hand`: the jobs that this cell has there, and the exchanges that carry them.
+"""One peer as a `WorkerHandle`: the jobs that this cell has there, and the exchanges that carry them.
 
 Every order can be sent again, by either route, since the peer runs an intent once. So a failed exchange
 decides nothing about a job: only its receipt does, or the end of the peer's lease.
@@ -25,6 +25,8 @@ from cellmesh.cell.peers.messages import (
     unseal,
 )
 from cellmesh.cell.peers.relay import StoreRelay
+from cellmesh.cell.sharing.fair_queue import Holdings
+from cellmesh.cell.sharing.peer_demand import Demand
 from cellmesh.cell.worker.dispatcher import lost
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.driver.ports import Job
@@ -40,6 +42,8 @@ RETRY_SECONDS = 0.5
 PROBE_SECONDS = 1.0
 RELEASE_SECONDS = 0.1
 """A release waits this long for a request to ride on."""
+ASK_SECONDS = 0.1
+"""And so does a change to the runs that wait for the peer, once it knows that some do."""
 
 log = logging.getLogger("cellmesh")
 
@@ -56,6 +60,7 @@ class Caller:
     relay: StoreRelay
     changed: Callable[[], None]
     """A peer may have a free slot, or be reachable again."""
+    demand: Callable[["Link"], Demand]
 
 
 @dataclass(slots=True, eq=False)
@@ -81,6 +86,11 @@ class Link:
     def __init__(self, caller: Caller, member: Member, candidate: Candidate) -> None:
         self._caller, self.member, self._candidate = caller, member, candidate
         self._others = member.busy
+        self.held = Holdings()
+        self._asking = False
+        """The last request said that runs wait for the peer, so another must follow it."""
+        self._ask_now = False
+        self._ask_later: asyncio.TimerHandle | None = None
         self._open: dict[bytes, _Call] = {}
         """By intent, the jobs that have no report yet."""
         self._unsent: dict[bytes, _Call] = {}
@@ -106,6 +116,12 @@ class Link:
 
     def candidate(self, reserved: int) -> Candidate:
         return replace(self._candidate, busy=self._others + len(self._open) + reserved)
+
+    def ask(self) -> None:
+        if not self._asking:
+            self._hurry_demand()
+        elif self._ask_later is None:
+            self._ask_later = asyncio.get_running_loop().call_later(ASK_SECONDS, self._hurry_demand)
 
     def update(self, member: Member) -> None:
         self.member = member
@@ -157,8 +173,13 @@ class Link:
         self._releasing = bool(self._releases)
         self._due.set()
 
+    def _hurry_demand(self) -> None:
+        self._ask_now = True
+        self._due.set()
+
     def _has_business(self) -> bool:
-        return bool(self._unsent or self._releasing or (self._open and not self._exchanges))
+        awaited = (self._open or self._asking) and not self._exchanges
+        return bool(self._unsent or self._releasing or self._ask_now or awaited)
 
     def _next_request(self) -> Request:
         orders, size = [], 0
@@ -169,12 +190,18 @@ class Link:
                 break
         releases, self._releases = self._releases[:MAX_RELEASES], self._releases[MAX_RELEASES:]
         self._releasing = bool(self._releases)
+        demand = self._caller.demand(self)
+        self._asking, self._ask_now = bool(demand.waiting), False
+        if self._ask_later is not None:
+            self._ask_later.cancel()
+            self._ask_later = None
         return Request(
             sender=self._caller.lease,
             receiver=self.member.lease,
             orders=tuple(orders),
             releases=tuple(releases),
-            seen=self._seen if self._open else None,
+            seen=self._seen if self._open or self._asking else None,
+            demand=replace(demand, placed=demand.placed + len(self._unsent)),
         )
 
     async def _exchange(self, request: Request) -> None:
@@ -214,7 +241,7 @@ class Link:
         return reply
 
     def _take(self, reply: Reply) -> None:
-        self._others = reply.others
+        self._others, self.held.elsewhere = reply.others, dict(reply.held)
         for receipt in reply.receipts:
             self._seen = max(self._seen, receipt.number)
             if (call := self._open.get(receipt.intent)) is not None:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from cellmesh.cell.sharing.fair_queue import Party
+from cellmesh.cell.sharing.peer_demand import Demand
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.coordinator.runs import clock
 from cellmesh.dsl.values import MAX_BYTES
@@ -41,6 +43,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
     releases: Annotated[tuple[Hash, ...], Meta(max_length=MAX_RELEASES)] = ()
     seen: int | None = None
     """The number of the last receipt that arrived. None asks for no receipts, and is answered at once."""
+    demand: Demand = Demand()
 
 
 class Receipt(Struct, frozen=True):
@@ -52,7 +55,9 @@ class Receipt(Struct, frozen=True):
 class Reply(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
     request: Hash
     others: int
-    """Slots that are busy with the jobs of other coordinators."""
+    """Slots that are busy with the jobs of other coordinators, or set aside for them."""
+    held: tuple[tuple[Party, int], ...] = ()
+    """How many of those belong to the runs that the request listed, and to their tenants."""
     receipts: tuple[Receipt, ...] = ()
     deferred: tuple[Hash, ...] = ()
     """Orders that were not taken this time: there is no room, or the store did not confirm the sender."""

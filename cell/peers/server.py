@@ -24,7 +24,9 @@ from cellmesh.cell.peers.messages import (
     seal,
     unseal,
 )
+from cellmesh.cell.sharing.peer_demand import PeerDemand
 from cellmesh.cell.worker import members
+from cellmesh.cell.worker.dispatcher import Dispatcher
 from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.driver.ports import Job
@@ -44,15 +46,22 @@ CONFIRM_SECONDS = 2.0
 
 
 class _Visitor:
-    """A coordinator that has jobs here."""
+    """A coordinator that has jobs here, or waits for slots."""
 
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: Member, dispatcher: Dispatcher) -> None:
         self.member = member
+        self.demand = PeerDemand(dispatcher, self._slot_set_aside)
+        self._has_news = False
+        """A slot was set aside since the last reply."""
         self.unanswered: set[bytes] = set()
         self._receipts: dict[bytes, Receipt] = {}
         """In the order of their numbers, until the visitor says that it has seen them."""
         self._count = 0
         self._waiter: asyncio.Future[None] | None = None
+
+    def expect(self, job: Job) -> None:
+        self.unanswered.add(job.intent)
+        self.demand.job_came(job.intent, (job.tenant, job.root or job.run))
 
     def add(self, intent: bytes, record: bytes) -> None:
         self.forget(intent)
@@ -62,19 +71,21 @@ class _Visitor:
 
     def forget(self, intent: bytes) -> None:
         self.unanswered.discard(intent)
+        self.demand.job_ended(intent)
         self._receipts.pop(intent, None)
 
     async def collect(self, seen: int, wait: bool) -> tuple[Receipt, ...]:
         """A later request ends the wait of an earlier one, so one connection serves all of its long jobs."""
         self._wake()
         self._receipts = {intent: each for intent, each in self._receipts.items() if each.number > seen}
-        if wait and not self._receipts:
+        if wait and not (self._receipts or self._has_news):
             waiter = self._waiter = asyncio.get_running_loop().create_future()
             with suppress(TimeoutError):
                 async with asyncio.timeout(HOLD_SECONDS):
                     await waiter
             if self._waiter is not waiter:
                 return ()
+        self._has_news = False
         batch, size = [], 0
         for receipt in self._receipts.values():
             batch.append(receipt)
@@ -82,13 +93,25 @@ class _Visitor:
                 break
         return tuple(batch)
 
+    def _slot_set_aside(self) -> None:
+        self._has_news = True
+        self._wake()
+
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
 
 class PeerServer:
-    def __init__(self, storage: Storage, session: CellSession, candidate: Candidate, worker: Worker) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        session: CellSession,
+        candidate: Candidate,
+        worker: Worker,
+        dispatcher: Dispatcher,
+    ) -> None:
+        self._dispatcher = dispatcher
         self._storage, self._session, self._candidate, self._worker = storage, session, candidate, worker
         self._visitors: dict[int, _Visitor] = {}
         self._released: OrderedDict[bytes, float] = OrderedDict()
@@ -121,17 +144,20 @@ class PeerServer:
             elif (job.run, job.fence) not in owned or job.intent in overtaken or not self._has_room(job):
                 deferred.append(job.intent)
             elif job.intent not in self._released:
-                visitor.unanswered.add(job.intent)
+                visitor.expect(job)
                 report = partial(self._report, visitor, job.run, job.intent)
                 # Both times are the sender's, so it does not matter how far its clock is from ours.
                 left = math.inf if job.deadline is None else (job.deadline - envelope.time) / 1000
                 self._worker.start(job, report, order.stopping, request.sender, arrived + left)
+        visitor.demand.update(request.demand)
         receipts = (
             () if request.seen is None else await visitor.collect(request.seen, not (deferred or unfit))
         )
+        taken = self._worker.busy + self._dispatcher.reserved[self._session.lease]
         reply = Reply(
             request=digest(message),
-            others=max(self._worker.busy - len(visitor.unanswered), 0),
+            others=max(taken - len(visitor.unanswered) - len(visitor.demand.set_aside), 0),
+            held=visitor.demand.held_by_others(party for party, _ in request.demand.waiting),
             receipts=receipts,
             deferred=tuple(deferred),
             unfit=tuple(unfit),
@@ -152,9 +178,12 @@ class PeerServer:
             set(attempts),
         )
         with suppress(StoreError):
-            for lease in list(self._visitors):
+            for lease, visitor in list(self._visitors.items()):
+                for intent in visitor.unanswered - attempts.keys():  # This cell took their runs over.
+                    visitor.forget(intent)
                 if await store.get(members.key(lease)) is None:
                     self._visitors.pop(lease, None)
+                    visitor.demand.close()
             for attempt in suspects:
                 attended = attempt.holder in self._visitors or attempt.holder is None
                 if attended and attempt.listener is not None and attempt.report is None:
@@ -170,7 +199,8 @@ class PeerServer:
         if request.sender not in self._visitors:
             if (item := await self._storage.store.get(members.key(request.sender))) is None:
                 raise Refused("the sender's lease has ended")
-            self._visitors.setdefault(request.sender, _Visitor(msgspec.json.decode(item.value, type=Member)))
+            member = msgspec.json.decode(item.value, type=Member)
+            self._visitors.setdefault(request.sender, _Visitor(member, self._dispatcher))
         visitor = self._visitors[request.sender]
         if (visitor.member.name, visitor.member.certificate) != (envelope.name, envelope.certificate):
             raise Refused("the sender names the lease of another cell")

@@ -10,7 +10,7 @@ from cellmesh.cell.worker.dispatcher import Dispatcher
 from cellmesh.cell.worker.members import Member, believed
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.executors.effects.config import EffectsConfig, Governed, Rule, only
+from cellmesh.executors.effects.config import EffectsConfig, Rule, only
 from cellmesh.journal.store.contract import Item, Put, scan
 from cellmesh.placement.access import Access, Grant
 
@@ -20,19 +20,7 @@ KNOWN = "known/"
 
 def published(config: EffectsConfig, skills: Collection[str], tenant: str) -> Access:
     """A skill that no rule names serves `tenant`."""
-    services = config.services
-    sections: dict[str, Iterable[tuple[str, Governed]]] = {
-        "tool:": config.tools.items(),
-        "model:": config.models.items(),
-        "service:data.": services.databases.items(),
-        "service:storage.": services.buckets.items(),
-        "service:messaging.": services.webhooks.items(),
-    }
-    access = {
-        prefix + name: _grants(entry.allow or ())
-        for prefix, entries in sections.items()
-        for name, entry in entries
-    }
+    access = {offer: _grants(entry.allow or ()) for offer, entry in config.governed().items()}
     access["skill"] = _grants(only(tenant))
     for name in skills:
         rules = [r for r in config.skill_policy.allow if any(fnmatchcase(name, each) for each in r.skills)]

@@ -80,6 +80,7 @@ class Cell:
             name=identity.name,
             certificate=identity.certificate_bytes,
             url=url,
+            limits=config.limits(),
             gpu=config.gpu,
             models=frozenset(config.model),
             data=frozenset(config.data),
@@ -163,6 +164,8 @@ class Cell:
             parameters={name: each.parameters for name, each in skills.items()},
             access=access.published(self.config, skills, self._tenant),
         )
+        for name in sorted(self.config.skill_policy.limits.keys() - skills):
+            log.warning("`skill_policy.limits` names %r, but this cell has no such skill", name)
 
     def _stop(self, staying: asyncio.Task[None]) -> None:
         self._cause = None if staying.cancelled() else staying.exception()

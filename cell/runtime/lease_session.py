@@ -14,6 +14,7 @@ from cellmesh.cell.peers.roster import Roster
 from cellmesh.cell.peers.server import PeerServer
 from cellmesh.cell.runtime import access
 from cellmesh.cell.runtime.membership import Membership
+from cellmesh.cell.sharing.limiter import Limits
 from cellmesh.cell.worker.dispatcher import Dispatcher, LocalHandle
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.cell.worker.worker import Worker
@@ -69,16 +70,24 @@ class LeaseSession:
         )
         if skills.pool is not None:
             membership.publish_deadline(skills.pool.lease_until)
-        self.dispatcher = Dispatcher(LocalHandle(member, self.candidate, self.worker), storage.trust.levels)
-        self.worker.freed = self.dispatcher.serve
+        own = LocalHandle(member, self.candidate, self.worker)
+        self.dispatcher = Dispatcher(own, storage.trust.levels, Limits(storage, self.lease))
+        self.worker.freed = self.dispatcher.freed
         membership.busy = lambda: self.worker.busy
         self.coordinator = Coordinator(storage, self, self.dispatcher)
         self.scanner = RunScanner(self.coordinator)
-        self.peer_server = PeerServer(storage, self, self.candidate, self.worker)
+        self.peer_server = PeerServer(storage, self, self.candidate, self.worker, self.dispatcher)
         self._direct = Direct(config)
         self._relay = StoreRelay(storage, self.lease, self.peer_server.answer if self._serving else None)
         caller = Caller(
-            identity, storage.trust, self.lease, self.holds, self._direct, self._relay, self.dispatcher.serve
+            identity,
+            storage.trust,
+            self.lease,
+            self.holds,
+            self._direct,
+            self._relay,
+            self.dispatcher.serve,
+            self.dispatcher.demand,
         )
         self.roster = Roster(storage, caller, self.dispatcher, self.scanner.sweep_soon)
 
@@ -121,6 +130,7 @@ class LeaseSession:
                 work += [
                     revocations.follow(self._storage, self),
                     access.follow(self._storage, self.dispatcher),
+                    self.dispatcher.limits.serve(),
                 ]
                 tasks = [group.create_task(each) for each in work]
                 await self.membership.lost.wait()

@@ -40,6 +40,8 @@ def of_cell(cell: Cell) -> Iterator[Metric]:
         "runs_driven", "Runs that the cell coordinates", len(session.coordinator.owned_runs) if session else 0
     )
     yield gauge("steps_queued", "Steps of its runs that wait for a free slot", queued)
+    limited = session.dispatcher.limits.waiting() if session else 0
+    yield gauge("steps_limited", "Steps of its runs that wait for a rate or concurrency limit", limited)
     yield gauge("steps_stranded", "Steps of its runs that no live cell is eligible for", stranded)
     expiry = cell.identity.certificate.not_after / 1000
     yield gauge("certificate_expiry_timestamp_seconds", "When the cell's certificate expires", expiry)

@@ -1,18 +1,26 @@
-"""Handing out slots by the ladder, in turn, to the attempts of every run that this cell coordinates."""
+"""Handing out slots: the ladder chooses the cell, and a fair queue chooses the attempt.
+
+An attempt under a limit gets its permit first. The runs of peers compete for this cell's slots here too.
+"""
 
 import asyncio
+import heapq
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from cellmesh.cell.sharing.fair_queue import FairQueue, Holdings, Party, Rank
+from cellmesh.cell.sharing.limiter import Limits, Permit
+from cellmesh.cell.sharing.peer_demand import MAX_LISTED_RUNS, Demand, PeerDemand
 from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import Placed
-from cellmesh.coordinator.driver.ports import Assignment, Job
+from cellmesh.coordinator.driver.ports import Assignment, Claimant, Job
 from cellmesh.coordinator.runs import clock
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
@@ -49,11 +57,18 @@ class WorkerHandle(Protocol):
     def given(self) -> int:
         """How many of this cell's jobs a peer has."""
 
+    @property
+    def held(self) -> Holdings:
+        """Who has its slots."""
+
+    def ask(self) -> None:
+        """More runs wait for its slots than it was last told of."""
+
     def refuses(self, need: Requirements) -> bool:
         """It has turned such a job down, whatever its member record says."""
 
     def candidate(self, reserved: int) -> Candidate:
-        """With its load as it is known here, counting jobs that have a seat there but are not started."""
+        """With its load as it is known here, counting jobs that have a slot there but are not started."""
 
     def start(self, job: Job, report: Callable[[Record], None], stopping: bool) -> Handle: ...
 
@@ -64,6 +79,10 @@ class LocalHandle:
 
     def __init__(self, member: Member, candidate: Candidate, worker: Worker) -> None:
         self.member, self._candidate, self._worker = member, candidate, worker
+        self.held = Holdings()
+
+    def ask(self) -> None:
+        pass
 
     def refuses(self, need: Requirements) -> bool:
         return False
@@ -87,38 +106,50 @@ class Claim:
     __slots__ = (
         "_dispatcher",
         "_handle",
+        "_held",
         "_reserved",
         "_stopping",
         "assignment",
         "changed",
         "need",
+        "permit",
+        "step",
         "stranded",
     )
 
     def __init__(
-        self, dispatcher: "Dispatcher", need: Requirements | None, changed: Callable[[], None]
+        self, dispatcher: "Dispatcher", need: Requirements, step: Claimant, changed: Callable[[], None]
     ) -> None:
-        self._dispatcher, self.need, self.changed = dispatcher, need, changed
+        self._dispatcher, self.need, self.step, self.changed = dispatcher, need, step, changed
         self.assignment: Assignment | None = None
+        self.permit: Permit | None = None
         self.stranded = False
         self._handle: Handle | None = None
+        self._held: Holdings | None = None
+        """Where its slot is counted."""
         self._reserved = False
         self._stopping = False
 
-    def sit(self, assignment: Assignment) -> None:
-        self.assignment, self.stranded, self._reserved = assignment, False, True
-        self._dispatcher.reserved[assignment.detail["lease"]] += 1
+    def assign(self, slot: "_Slot") -> None:
+        self.assignment, self.stranded, self._reserved = slot.assignment, False, True
+        self._dispatcher.reserved[slot.cell.member.lease] += 1
+        self._count(slot.cell)
 
     def start(self, job: Job, report: Callable[[Record], None]) -> None:
         if (assignment := self.assignment) is None:
             return
         self._unreserve()
-        dispatcher, lease = self._dispatcher, assignment.detail["lease"]
+        dispatcher, lease = self._dispatcher, assignment.lease
         if (worker_handle := dispatcher.worker_handles.get(lease)) is None:
             dispatcher.sought.setdefault(lease, {})[self] = job, report
             dispatcher.seeking.set()
-        else:
-            self._handle = worker_handle.start(job, report, self._stopping)
+            return
+        if self._held is None:  # An earlier coordinator placed it.
+            self._count(worker_handle)
+            self.permit = dispatcher.limits.adopt(self.step)
+        elif self.permit is not None:
+            self.permit.start()
+        self._handle = worker_handle.start(job, partial(self._reported, report), self._stopping)
 
     def stop(self) -> None:
         self._stopping = True
@@ -126,106 +157,248 @@ class Claim:
             self._handle.stop()
 
     def release(self) -> None:
+        self.release_permit()
+        self._uncount()
         if self._handle is None:
             self._withdraw()
         else:
             self._handle.release()
 
     def detach(self) -> None:
+        if self.permit is not None and self.assignment is not None:
+            self.permit.abandon()
+        self.release_permit()
+        self._uncount()
         if self._handle is None:
             self._withdraw()
         else:
             self._handle.detach()
 
+    def release_permit(self) -> None:
+        if self.permit is not None:
+            self.permit.release()
+            self.permit = None
+
+    def _reported(self, report: Callable[[Record], None], record: Record) -> None:
+        self._uncount()
+        report(record)
+
+    def _count(self, cell: WorkerHandle) -> None:
+        self._held = cell.held
+        self._held.add(self.step.party)
+
+    def _uncount(self) -> None:
+        if self._held is not None:
+            self._held.add(self.step.party, -1)
+            self._held = None
+
     def _unreserve(self) -> None:
         if self._reserved and self.assignment is not None:
             self._reserved = False
-            self._dispatcher.reserved[self.assignment.detail["lease"]] -= 1
+            self._dispatcher.reserved[self.assignment.lease] -= 1
 
     def _withdraw(self) -> None:
         self._unreserve()
         self._dispatcher.withdraw(self)
 
 
+class _Slot(NamedTuple):
+    """A free slot that the ladder has chosen."""
+
+    cell: WorkerHandle
+    assignment: Assignment
+    allowed: bool = True
+    """False if the cell gets the job only to refuse it."""
+
+
+class _Line:
+    """The attempts that wait with the same requirements."""
+
+    def __init__(self, need: Requirements, served: dict[str, int]) -> None:
+        self.need = need
+        self.queue: FairQueue[Claim] = FairQueue(served)
+        self.stranded = False
+        self.cells: list[WorkerHandle] = []
+        """The full cells that it waits for."""
+
+
 class Dispatcher:
-    def __init__(self, own: WorkerHandle, levels: Sequence[str]) -> None:
-        self._own, self._levels = own, levels
+    def __init__(self, own: WorkerHandle, levels: Sequence[str], limits: Limits) -> None:
+        self.own, self._levels, self.limits = own, levels, limits
         self.worker_handles: dict[int, WorkerHandle] = {own.member.lease: own}
-        """By lease."""
+        """By lease. `serve` must be called after a change."""
         self.reserved: Counter[int] = Counter()
         self.sought: dict[int, dict[Claim, tuple[Job, Callable[[Record], None]]]] = {}
-        """By lease, the jobs of cells that are not among the hands. `seeking` is set while there are any."""
+        """By lease, the jobs of cells that have no worker handle. `seeking` is set while there are any."""
         self.seeking = asyncio.Event()
         self.known: list[Candidate] = []
         """Every cell as it last joined, live or not."""
         self.closed = False
-        """Nobody is seated any more."""
-        self._lines: OrderedDict[Requirements, OrderedDict[Claim, None]] = OrderedDict()
-        self._stranded: set[Requirements] = set()
+        """No more slots are given out."""
+        self.served: dict[str, int] = {}
+        """Each tenant's last turn."""
+        self.peer_demands: dict[PeerDemand, None] = {}
+        """Of the coordinators that wait for this cell's slots."""
+        self._lines: OrderedDict[Requirements, _Line] = OrderedDict()
         self._fitting: set[Requirements] = set()
         """Needs that this cell is known to meet."""
-        self._own_assignment = Assignment(own.member.name, {"lease": own.member.lease})
+        self._own_slot = _Slot(
+            own, Assignment(own.member.name, own.member.lease, {"lease": own.member.lease})
+        )
+        self._serving_soon = False
+        self._leases: set[int] = set()
+        self._declare_limits()
 
-    def reserve(self, need: Requirements, changed: Callable[[], None]) -> Claim:
-        claim = Claim(self, need, changed)
-        if need in self._lines or not self._assignment(claim, need):
-            claim.stranded = need in self._stranded
-            self._lines.setdefault(need, OrderedDict())[claim] = None
+    def reserve(self, need: Requirements, step: Claimant, changed: Callable[[], None]) -> Claim:
+        claim = Claim(self, need, step, changed)
+        if self._lacks_permit(claim) and (choice := self._choose(need)[0]).ranked and choice.need is need:
+            self._await_permit(claim)
+        else:
+            self._enqueue(claim)
         return claim
 
     def waiting(self) -> tuple[int, int]:
         """How many attempts wait for a free slot, and how many for an eligible cell."""
-        stranded = sum(len(line) for need, line in self._lines.items() if need in self._stranded)
-        return sum(map(len, self._lines.values())) - stranded, stranded
+        stranded = sum(len(line.queue) for line in self._lines.values() if line.stranded)
+        return sum(len(line.queue) for line in self._lines.values()) - stranded, stranded
 
-    def attach(self, placed: Placed) -> Claim:
-        claim = Claim(self, None, lambda: None)
-        claim.assignment = Assignment(placed.cell, {"lease": placed.lease})
+    def demand(self, peer: WorkerHandle) -> Demand:
+        """What this cell's runs want of a peer."""
+        lines = [line for line in self._lines.values() if peer in line.cells][:MAX_LISTED_RUNS]
+        waiting: Counter[Party] = Counter()
+        for line in () if self.closed else lines:
+            waiting.update(line.queue.front(MAX_LISTED_RUNS // len(lines)))
+        return Demand(tuple(waiting.items()), self.reserved[peer.member.lease])
+
+    @property
+    def held(self) -> Holdings:
+        return self.own.held
+
+    def set_aside(self, number: int) -> None:
+        """Keep slots of this cell for a peer, or with a negative number give them back."""
+        self.reserved[self.own.member.lease] += number
+
+    def attach(self, placed: Placed, step: Claimant) -> Claim:
+        claim = Claim(self, Requirements(), step, lambda: None)
+        claim.assignment = Assignment(placed.cell, placed.lease, {"lease": placed.lease})
         return claim
 
     def withdraw(self, claim: Claim) -> None:
-        if claim.need is not None and claim in (line := self._lines.get(claim.need, OrderedDict())):
-            del line[claim]
-            if not line:
-                del self._lines[claim.need]
-                self._stranded.discard(claim.need)
-        elif claim.assignment is not None:
-            self.sought.get(claim.assignment.detail["lease"], {}).pop(claim, None)
+        if claim.assignment is not None:
+            self.sought.get(claim.assignment.lease, {}).pop(claim, None)
             self.serve()
+        elif (line := self._lines.get(claim.need)) is not None:
+            self._dequeue(line, claim)
 
     def settle(self, lease: int) -> None:
-        """A cell that was sought is among the hands now, or else the store says that its lease has ended."""
+        """A cell that was sought has a worker handle now, or else the store says that its lease has ended."""
         for claim, (job, report) in self.sought.pop(lease).items():
             if lease in self.worker_handles:
                 claim.start(job, report)
             elif claim.assignment is not None:
                 report(lost(job, claim.assignment.cell))
 
+    def freed(self) -> None:
+        """An attempt here has ended. Its slot is given out once its run no longer counts as the holder."""
+        if (self._lines or self.peer_demands) and not self._serving_soon:
+            self._serving_soon = True
+            asyncio.get_running_loop().call_soon(self.serve)
+
     def serve(self) -> None:
-        """Seat whoever can be seated now: a slot was freed, or the cells have changed. Lines take turns."""
-        assigned = True
-        while assigned and self._lines:
-            assigned = False
-            for need, line in list(self._lines.items()):
-                claim = next(iter(line))
-                if self._assignment(claim, need):
-                    assigned = True
-                    del line[claim]
-                    self._lines.move_to_end(need)
-                    if not line:
-                        del self._lines[need]
-                    claim.changed()
+        """Give out every slot that somebody waits for: one was freed, or the cells have changed."""
+        self._serving_soon = False
+        if self.worker_handles.keys() != self._leases:
+            self._declare_limits()
+        if not (self._lines or self.peer_demands):
+            return
+        queues: list[_Line | PeerDemand] = [*self._lines.values(), *self.peer_demands]
+        # Each slot that is given out makes the other bids stale. One is made again when it reaches the top.
+        bids = [(bid[0], at, 0, bid[1]) for at, each in enumerate(queues) if (bid := self._bid(each))]
+        heapq.heapify(bids)
+        given = 0
+        while bids:
+            _, at, made_at, take = heapq.heappop(bids)
+            if made_at == given:
+                take()
+                given += 1
+            if bid := self._bid(queues[at]):
+                heapq.heappush(bids, (bid[0], at, given, bid[1]))
+
+    def _bid(self, waiting: _Line | PeerDemand) -> tuple[Rank, Callable[[], None]] | None:
+        """If there is a slot for the first in a queue: its rank on that cell, and how it takes the slot."""
+        if not waiting.queue:
+            return None
+        if isinstance(waiting, PeerDemand):
+            if self.closed or self._is_full():
+                return None
+            rank, party = waiting.queue.first(self.own.held)
+            return rank, partial(waiting.grant, party)
+        if (slot := self._free_slot(waiting.need)) is None:
+            return None
+        rank, claim = waiting.queue.first(slot.cell.held)
+        return rank, partial(self._take, waiting, claim, slot)
+
+    def _take(self, line: _Line, claim: Claim, slot: _Slot) -> None:
+        self._lines.move_to_end(line.need)
+        self._dequeue(line, claim)
+        if slot.allowed and self._lacks_permit(claim):  # Its limit came with a cell that joined later.
+            self._await_permit(claim)
+        else:
+            line.queue.count_turn(claim.step.party)
+            claim.assign(slot)
+        claim.changed()
+
+    def _enqueue(self, claim: Claim) -> None:
+        others_first = self._serving_soon or claim.need in self._lines
+        if not others_first and (slot := self._free_slot(claim.need)) is not None:
+            claim.assign(slot)
+            return
+        line = self._line(claim.need)
+        if line.stranded:
+            claim.stranded = True
+            claim.release_permit()
+        if line.queue.add(claim.step.party, claim):
+            for cell in line.cells:
+                cell.ask()
+
+    def _dequeue(self, line: _Line, claim: Claim) -> None:
+        if line.queue.remove(claim.step.party, claim) and not line.queue:
+            del self._lines[line.need]
+
+    def _line(self, need: Requirements) -> _Line:
+        if (line := self._lines.get(need)) is None:
+            line = self._lines[need] = _Line(need, self.served)
+        return line
+
+    def _declare_limits(self) -> None:
+        self._leases = set(self.worker_handles)
+        self.limits.declare(worker_handle.member.limits for worker_handle in self.worker_handles.values())
+
+    def _lacks_permit(self, claim: Claim) -> bool:
+        return bool(self.limits.declared) and claim.permit is None and self.limits.covers(claim.step)
+
+    def _await_permit(self, claim: Claim) -> None:
+        def granted() -> None:
+            if not self.limits.covers(claim.step):  # The limit was lifted, and may come back.
+                claim.release_permit()
+            self._enqueue(claim)
+            claim.changed()
+
+        claim.permit = self.limits.request(claim.step, granted)
+
+    def _is_full(self) -> bool:
+        return self.own.candidate(self.reserved[self.own.member.lease]).full
 
     def _choose(self, need: Requirements) -> tuple[Choice, dict[str, WorkerHandle]]:
         """A cell that only the store can reach gets a job only if no other is as well equipped for it."""
-        home = self._own.member.name
+        home = self.own.member.name
         willing = (
             worker_handle
             for worker_handle in self.worker_handles.values()
             if not (worker_handle.member.draining or worker_handle.refuses(need))
         )
         worker_handles = {worker_handle.member.name: worker_handle for worker_handle in willing} | {
-            home: self._own
+            home: self.own
         }
         cells = [
             worker_handle.candidate(self.reserved[worker_handle.member.lease])
@@ -244,55 +417,44 @@ class Dispatcher:
             choice = choose(need, near, self._levels, home)
         return choice, worker_handles
 
-    def _taker(self, choice: Choice, worker_handles: dict[str, WorkerHandle]) -> WorkerHandle | None:
-        """One job may queue at a full peer. Else a peer that its own runs keep full would starve ours."""
-        if not (first := choice.ranked[0]).full:
-            return worker_handles[first.name]
-        best = [worker_handles[cell.name] for cell in choice.best_equipped()]
-        if self._own in best:
-            return None
-        return next(
-            (
-                worker_handle
-                for worker_handle in best
-                if not worker_handle.given + self.reserved[worker_handle.member.lease]
-            ),
-            None,
-        )
-
-    def _assignment(self, claim: Claim, need: Requirements) -> bool:
+    def _free_slot(self, need: Requirements) -> _Slot | None:
+        """Also notes in the need's line what it waits for."""
         if self.closed:
-            return False
-        if len(self.worker_handles) == 1 and need in self._fitting:  # Alone, there is nothing to rank.
-            if self._own.candidate(self.reserved[self._own.member.lease]).full:
-                return False
-            claim.sit(self._own_assignment)
-            return True
+            return None
+        alone = len(self.worker_handles) == 1
+        if alone and need in self._fitting:  # There is nothing to rank.
+            return None if self._is_full() else self._own_slot
         choice, worker_handles = self._choose(need)
-        if (
-            len(self.worker_handles) == 1
-            and choice.ranked
-            and choice.need is need
-            and len(self._fitting) < KEPT_NEEDS
-        ):
+        if alone and choice.ranked and choice.need is need and len(self._fitting) < KEPT_NEEDS:
             self._fitting.add(need)
-        if (not choice.ranked) != (need in self._stranded):
-            self._stranded ^= {need}
-            if not choice.ranked:
-                log.warning("a step waits for a cell to join: %s", choice.summary())
-            for waiting in self._lines.get(need, ()):
-                waiting.stranded = not choice.ranked
-                waiting.changed()
-        if not choice.ranked or (worker_handle := self._taker(choice, worker_handles)) is None:
-            return False
+        free = bool(choice.ranked) and not choice.ranked[0].full
+        if not free or need in self._lines:
+            self._note(self._line(need), choice, [] if free else choice.best_equipped(), worker_handles)
+        if not free:
+            return None
+        cell = worker_handles[choice.ranked[0].name]
         # The coordinator's own certificate is in the journal already.
-        objects = () if worker_handle is self._own else (worker_handle.member.certificate,)
-        claim.sit(
-            Assignment(
-                worker_handle.member.name, {"lease": worker_handle.member.lease, **_reasons(choice)}, objects
-            )
-        )
-        return True
+        objects = () if cell is self.own else (cell.member.certificate,)
+        detail = {"lease": cell.member.lease, **_reasons(choice)}
+        assignment = Assignment(cell.member.name, cell.member.lease, detail, objects)
+        return _Slot(cell, assignment, choice.need is need)
+
+    def _note(
+        self, line: _Line, choice: Choice, full: list[Candidate], worker_handles: dict[str, WorkerHandle]
+    ) -> None:
+        if line.stranded != (not choice.ranked):
+            line.stranded = not choice.ranked
+            if line.stranded:
+                log.warning("a step waits for a cell to join: %s", choice.summary())
+            for claim in line.queue:
+                claim.stranded = line.stranded
+                claim.release_permit()  # Steps that can run have a better use for it.
+                claim.changed()
+        if full or line.stranded:
+            before, line.cells = line.cells, [worker_handles[cell.name] for cell in full]
+            for cell in line.cells:
+                if cell not in before:
+                    cell.ask()
 
 
 def _reasons(choice: Choice) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import clock, keys, owners
+from cellmesh.executors.effects.config import Limit
 from cellmesh.executors.functions.descriptions import Parameters
 from cellmesh.journal.certificates import Purpose, Trust, Untrusted
 from cellmesh.journal.store.contract import Item, Store, scan
@@ -25,6 +26,7 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parameters: dict[str, Parameters] = {}
     """Of its skills, by name."""
     access: Access = {}
+    limits: dict[str, Limit] = {}
     gpu: bool = False
     models: frozenset[str] = frozenset()
     data: frozenset[str] = frozenset()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import EffectRequest
 from cellmesh.coordinator.driver.context import RunContext
-from cellmesh.coordinator.driver.ports import Dispatch, Job, Ticket
+from cellmesh.coordinator.driver.ports import Claimant, Dispatch, Job, Ticket
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
 from cellmesh.journal.certificates import Untrusted
@@ -36,10 +36,10 @@ class Attempts:
         self._requests[id] = request
         if ticket is None and request.placed is None:
             assigned = partial(agenda.soon, partial(self._place, id))
-            self.tickets[id] = self._dispatch.reserve(self._need(request), assigned)
+            self.tickets[id] = self._dispatch.reserve(self._need(request), self._claimant(request), assigned)
             assigned()
         elif ticket is None and request.placed is not None:
-            ticket = self.tickets[id] = self._dispatch.attach(request.placed)
+            ticket = self.tickets[id] = self._dispatch.attach(request.placed, self._claimant(request))
             agenda.durably(partial(self._start, id, ticket))
         elif ticket is not None and request.stopping:
             agenda.durably(ticket.stop)
@@ -62,6 +62,11 @@ class Attempts:
     def _need(self, request: EffectRequest) -> Requirements:
         plan, run = self._context.plan, self._context.summary
         return plan.need(request.node, request.effect, request.path).asked_by(run.tenant, run.workflow)
+
+    def _claimant(self, request: EffectRequest) -> Claimant:
+        run = self._context.summary
+        party = run.tenant, run.root or run.id
+        return Claimant(party, run.id, request.path, request.attempt, request.effect)
 
     def _release(self, ticket: Ticket) -> None:
         del self._closed[ticket]
@@ -106,6 +111,7 @@ class Attempts:
             context.summary.workflow,
             context.run.deadline(request.path),
             request.supervision,
+            root=context.summary.root,
         )
         if request.stopping:
             ticket.stop()

@@ -29,12 +29,26 @@ class Job(Struct, frozen=True, gc=False):
     deadline: int | None = None
     """In a format 1 run, when its coordinator times the attempt out, by that one's clock."""
     supervision: Supervision = Supervision()
+    root: str | None = None
+    """The topmost run above a child."""
+
+
+class Claimant(Struct, frozen=True, gc=False):
+    """The attempt that a ticket is for."""
+
+    party: tuple[str, str]
+    """Its tenant and its topmost run, whose share of the slots it uses."""
+    run: str
+    path: Path
+    attempt: int
+    effect: Effect
 
 
 class Assignment(Struct, frozen=True, gc=False):
     """The ladder's choice, as the `executing` entry records it."""
 
     cell: str
+    lease: int
     detail: dict[str, Any]
     objects: tuple[bytes, ...] = ()
 
@@ -64,8 +78,8 @@ class Ticket(Protocol):
 
 
 class Dispatch(Protocol):
-    def reserve(self, need: Requirements, changed: Callable[[], None]) -> Ticket:
-        """`changed` is called when the ticket later gets its seat, or is stranded or ceases to be."""
+    def reserve(self, need: Requirements, step: Claimant, changed: Callable[[], None]) -> Ticket:
+        """`changed` is called when the ticket later gets its slot, or is stranded or ceases to be."""
 
-    def attach(self, placed: Placed) -> Ticket:
+    def attach(self, placed: Placed, step: Claimant) -> Ticket:
         """For an attempt that an earlier coordinator placed. If that cell is gone it reports a loss."""

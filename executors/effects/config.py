@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from cellmesh.executors.effects.secrets import REFERENCE
 from cellmesh.executors.tool import DECLARED_NAME
 
+MAX_CONCURRENCY = 1_000
+
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Positive = Annotated[int, Meta(gt=0)]
 
@@ -53,20 +55,35 @@ class SkillRule(Section, frozen=True, kw_only=True):
     skills: tuple[str, ...] = ("*",)
 
 
-class SkillPolicy(Section, frozen=True, kw_only=True):
-    allow: tuple[SkillRule, ...] = ()
-
-
 class Rate(Section, frozen=True, kw_only=True):
     calls: Positive
     seconds: Seconds = 1
 
 
-class Governed(Section, frozen=True, kw_only=True):
+class Limit(Section, frozen=True, kw_only=True):
+    """Both hold across the mesh."""
+
+    rate: Rate | None = None
+    concurrency: Annotated[int, Meta(gt=0, le=MAX_CONCURRENCY)] | None = None
+
+
+class SkillPolicy(Section, frozen=True, kw_only=True):
+    allow: tuple[SkillRule, ...] = ()
+    limits: dict[str, Limit] = {}
+    """By the name of a skill."""
+
+    def __post_init__(self) -> None:
+        for name, limit in self.limits.items():
+            if limit == Limit():
+                raise ValueError(f"the limit of {name!r} is empty: give it `rate`, `concurrency` or both")
+            if glob.escape(name) != name:
+                raise ValueError(f"{name!r} is a pattern, and `limits` takes names: list each skill")
+
+
+class Governed(Limit, frozen=True, kw_only=True):
     allow: tuple[Rule, ...] | None = None
     clearance: str | None = None
     """The highest level of data that may be sent there. None: whatever the cell itself is cleared for."""
-    rate: Rate | None = None
     timeout_seconds: Seconds = 60
 
 
@@ -173,6 +190,25 @@ class EffectsConfig(Section, frozen=True, kw_only=True):
                 raise ValueError(
                     f"the secret {name!r} is not declared: add `secrets: {{{name}: {{env: VARIABLE}}}}`"
                 )
+
+    def governed(self) -> dict[str, Governed]:
+        """Every entry that has a policy, by its offer. That of a tool server is `tool:SERVER`."""
+        sections: dict[str, Mapping[str, Governed]] = {
+            "tool:": self.tools,
+            "model:": self.models,
+            "service:data.": self.services.databases,
+            "service:storage.": self.services.buckets,
+            "service:messaging.": self.services.webhooks,
+        }
+        return {prefix + name: entry for prefix, each in sections.items() for name, entry in each.items()}
+
+    def limits(self) -> dict[str, Limit]:
+        """By offer, as in `governed`."""
+        limits = {f"skill:{name}": limit for name, limit in self.skill_policy.limits.items()}
+        for offer, entry in self.governed().items():
+            if entry.rate or entry.concurrency:
+                limits[offer] = Limit(rate=entry.rate, concurrency=entry.concurrency)
+        return limits
 
     def brought_by(self, tenant: str) -> Self:
         """With the models that have no `allow` open to this tenant alone."""

@@ -78,7 +78,7 @@ class Models:
         return self._policy.entries.keys()
 
     async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
-        model = await self._policy.admit(effect.name, context)
+        model = self._policy.check(effect.name, context)
         what = f"model {effect.name!r}"
         turn = {key: value for key, value in arguments.items() if key != "max_tokens"}
         request = {**model.options, **turn, "model": model.model or effect.name, "stream": False}

@@ -1,15 +1,11 @@
-"""Who may use what a config declares, with which data, and how often."""
+"""Who may use what a config declares, and with which data."""
 
-import asyncio
-import time
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Generic, TypeVar
 
 from cellmesh.executors.effects.config import Governed
-from cellmesh.executors.ports import Context, Host, Rejected, Transient
-
-MAX_RATE_WAIT_SECONDS = 60
+from cellmesh.executors.ports import Context, Host, Rejected
 
 _G = TypeVar("_G", bound=Governed)
 
@@ -24,8 +20,6 @@ class Policy(Generic[_G]):
         self.entries = entries
         self._host = host
         self._refusal = refusal
-        self._refilled: dict[str, float] = {}
-        """When each entry's allowance of calls will be whole again."""
 
     def check(self, name: str, context: Context, tool: str = "") -> _G:
         """The entry, if this step may use it."""
@@ -54,27 +48,6 @@ class Policy(Generic[_G]):
                     f"{what!r} takes data up to {entry.clearance!r} and this step is {context.clearance!r}: "
                     f"declassify what it reads, or raise `{self.section}.{name}.clearance`"
                 )
-        return entry
-
-    async def pace(self, name: str) -> None:
-        """Wait for a turn under the entry's rate, which allows a burst of its `calls`."""
-        rate = self.entries[name].rate
-        if rate is None:
-            return
-        now = time.monotonic()
-        refilled = max(self._refilled.get(name, now), now) + rate.seconds / rate.calls
-        wait = refilled - rate.seconds - now
-        if wait > MAX_RATE_WAIT_SECONDS:
-            raise Transient(
-                f"{name!r} is past its rate of {rate.calls} in {rate.seconds:g} s: give the node a `retry`",
-                retry_after=wait,
-            )
-        self._refilled[name] = refilled
-        await asyncio.sleep(max(wait, 0))
-
-    async def admit(self, name: str, context: Context) -> _G:
-        entry = self.check(name, context)
-        await self.pace(name)
         return entry
 
 

@@ -1,4 +1,4 @@
-"""The provider of tools: every call passes policy, schema and rate before it leaves the cell."""
+"""The provider of tools: every call passes policy and schema before it leaves the cell."""
 
 import asyncio
 from collections.abc import Collection, Mapping
@@ -59,7 +59,6 @@ class Tools:
             raise Rejected(
                 f"the arguments of tool {effect.name!r} do not fit its schema: {'; '.join(faults)}"
             )
-        await self._policy.pace(name)
         return await source.call(tool, arguments, context.effect_key)
 
     async def _source(self, name: str, server: Server) -> Source:

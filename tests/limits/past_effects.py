@@ -1,19 +1,19 @@
 """Tools and services."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 from mcp import Client, types
 from mcp.server import Server
 
+from cellmesh.cell.config import ConfigError, configure
 from cellmesh.dsl.values import MAX_BYTES
-from cellmesh.executors.effects import http, mcp_server, policy
-from cellmesh.executors.effects.config import Database
+from cellmesh.executors.effects import http, mcp_server
+from cellmesh.executors.effects.config import MAX_CONCURRENCY, Database
 from cellmesh.executors.effects.services import metrics, sqlite, sqlite_process, storage
-from cellmesh.executors.ports import Rejected, Transient, Uncertain
-from tests.limits.stated import async_edge, stated
+from cellmesh.executors.ports import Rejected, Uncertain
+from tests.limits.stated import async_edge, edge, stated
 from tests.support.effects import EVERYONE, bench
 from tests.support.scripted import scripted
 
@@ -35,12 +35,11 @@ async def test_answer(most, tmp_path):
         await async_edge(lambda _: cell.tool("shop.find", {}), most, Uncertain, "ask it for less")
 
 
-@stated("Waiting for a tool's `rate`", policy.MAX_RATE_WAIT_SECONDS)
-async def test_rate_wait(most, tmp_path, monkeypatch):
-    monkeypatch.setattr(policy, "time", SimpleNamespace(monotonic=lambda: 0.0))
-    rate = {"calls": 1, "seconds": most + 1}
-    async with scripted(1) as server, bench(tmp_path, tools=shop(server, rate=rate)) as cell:
-        await async_edge(lambda _: cell.tool("shop.find", {}), most, Transient, "past its rate")
+@stated("`concurrency` of a skill, tool, model or service", MAX_CONCURRENCY)
+def test_concurrency(most):
+    edge(
+        lambda n: configure(skill_policy={"limits": {"a": {"concurrency": n}}}), most, ConfigError, "<= 1000"
+    )
 
 
 async def listing(pages, tools):

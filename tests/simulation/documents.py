@@ -51,6 +51,13 @@ class Author:
                 if "can never run" not in str(error):  # Edges are drawn blindly, and may exclude each other.
                     raise
 
+    def crowd(self, skill):
+        """Several calls of one skill at once."""
+        name, node = "crowd", {"type": "skill", "skill": skill, "input": {"script": "succeed"}}
+        nodes = {f"skill{1000 + number}": node for number in range(4)}
+        self.facts |= {each: Facts() for each in (name, *nodes)}
+        return load_data({"cellmesh": 1, "metadata": {"name": name}, "nodes": nodes}, NODE_TYPES, self)
+
     def _draft(self, depth, region):
         name = f"flow{next(self._numbers)}"
         metadata = {"name": name}

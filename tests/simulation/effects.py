@@ -34,6 +34,11 @@ class _Scripted:
     async def perform(self, effect, arguments, context):
         world = self._world
         world.referee.effect_began(PROCESS.get(), context, arguments)
+        with world.limits.calling(effect, context):
+            return await self._perform(effect, arguments, context)
+
+    async def _perform(self, effect, arguments, context):
+        world = self._world
         world.weather.at_a_bad_moment(PROCESS.get())
         try:
             await asyncio.sleep(world.weather.spread(0.002, 4))

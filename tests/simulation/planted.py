@@ -5,6 +5,7 @@ from unittest.mock import patch
 from msgspec.structs import replace
 
 from cellmesh.cell.peers.server import PeerServer
+from cellmesh.cell.sharing import usage
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.core import serialization
 from cellmesh.coordinator.core.step import Step
@@ -101,6 +102,17 @@ def forgetful_snapshot():
     return patch.object(serialization, "dump", lambda state: dump(replace(state, memories={})))
 
 
+def unconditional_permits():
+    """A cell writes a limit's record without checking that it is as the cell read it."""
+    commit = Connection.commit
+
+    def blind(store, writes, conditions=()):
+        limited = any(getattr(write, "key", "").startswith(usage.USAGE) for write in writes)
+        return commit(store, writes, () if limited else conditions)
+
+    return patch.object(Connection, "commit", blind)
+
+
 BUGS = {
     bug.__name__: bug
     for bug in (
@@ -112,6 +124,7 @@ BUGS = {
         ignored_hold,
         unchecked_sender,
         forgetful_snapshot,
+        unconditional_permits,
     )
 }
 """Each gives a context in which the bug is there."""

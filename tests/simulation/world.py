@@ -29,6 +29,7 @@ from cellmesh.journal.store.contract import Unavailable
 from tests.simulation import aftermath
 from tests.simulation.documents import VOTERS, Author
 from tests.simulation.effects import scripted_providers
+from tests.simulation.limits import Limits
 from tests.simulation.loop import PROCESS, Event, Loop, Process, Thread, sleep
 from tests.simulation.memory import remembered
 from tests.simulation.network import Network, Wire
@@ -86,6 +87,7 @@ class Host:
             cost=world.random.choice((1.0, 2.0, 3.0)),
             lease_ttl=world.random.choice((2.0, 5.0, 5.0)),
             drain_seconds=world.random.choice((1.0, 25.0)),
+            skill_policy=world.limits.policy,
         )
         self._start()
 
@@ -126,6 +128,7 @@ class World(logging.Handler):
         self.random = random.Random(f"world {seed}")
         self.loop = Loop()
         self.weather = Weather(self, random.Random(f"weather {seed}"))
+        self.limits = Limits(self, random.Random(f"limits {seed}"))
         self.processes, self.hosts, self.files = [], {}, {}
         self.settled = asyncio.Event()
         self._failure = None
@@ -133,6 +136,7 @@ class World(logging.Handler):
 
     def run(self, workflows, storm_seconds):
         """For each workflow, whether its run completed, and the output."""
+        workflows = [*workflows, *self.limits.crowds()]
         with self._inhabited():
             main = self.loop.create_task(self._play(workflows, storm_seconds))
             main.add_done_callback(lambda _: self.loop.stop())
@@ -179,7 +183,7 @@ class World(logging.Handler):
             self.note("the storm is over")
         self.loop.after(STRAGGLER_SECONDS if storm_seconds else 0, self.settled.set)
         deadline = self.loop.now + HEALING_SECONDS
-        while left := aftermath.unfinished(self) or self._busy(starts):
+        while left := aftermath.unfinished(self) or self.limits.leftover() or self._busy(starts):
             if self.loop.now > deadline:
                 raise Broken(f"{HEALING_SECONDS} s after the last fault, {left}")
             await asyncio.sleep(1)

@@ -12,6 +12,7 @@ from cellmesh.cell.client.views import Entry, Event, Run
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import queued, views
 from cellmesh.cell.service.runs.heartbeats import with_heartbeats
+from cellmesh.cell.sharing import reasons
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.requests import ChildRequest, RemoteChildRequest
@@ -107,13 +108,15 @@ async def whole(call: Call, summary: Summary) -> Run:
         return views.run_view(
             call, summary, None, [await queued.waiting_step(call, summary, summary.place, projected)]
         )
-    cells = [cell for _, cell in await members.live(storage.store, storage.trust)]
+    live = await members.live(storage.store, storage.trust)
+    cells = [cell for _, cell in live]
+    limited = await reasons.of_run(storage.store, projected.run, [member.limits for member, _ in live])
     status = summary.status
     if status is not Status.HELD and projected.run.paused != (status is Status.PAUSED):
         # No coordinator has read that mail yet.
         status = Status.PAUSED if projected.run.paused else Status.RUNNING
     status, children = await _with_children(call, status, projected, set())
-    steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary))
+    steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary), limited)
     steps = await with_heartbeats(storage, summary.id, steps)
     run = views.run_view(call, replace(summary, status=status), None, steps)
     tolerated, count = projected.run.tolerated

@@ -96,8 +96,9 @@ def steps_of(
     levels: Sequence[str],
     children: Mapping[str, Status],
     handles: bool,
+    limited: Mapping[int, str],
 ) -> list[Step]:
-    """Those that need a person come first."""
+    """Those that need a person come first. `limited` says, by request, which limit a step waits for."""
     run = loaded.run
     requests = sorted(run.requests(), key=lambda request: isinstance(request, EffectRequest))[:MAX_STEPS]
     steps = []
@@ -110,7 +111,9 @@ def steps_of(
         }
         deadline = None if due is None else moment(due)
         step = Step(**place, deadline=deadline, **_standing(request, loaded, cells, levels))
-        if isinstance(request, ChildRequest | RemoteChildRequest) and request.detail.run in children:
+        if step.state is StepState.QUEUED:
+            step = replace(step, why=limited.get(request.id, step.why))
+        elif isinstance(request, ChildRequest | RemoteChildRequest) and request.detail.run in children:
             step = replace(step, child_status=children[request.detail.run])
         elif handles and isinstance(request, WaitRequest) and request.subscription is None:
             step = replace(step, handle=run.handle(request.path))

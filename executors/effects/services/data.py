@@ -30,9 +30,7 @@ class Data:
         name, statement, writes = call.target or DEFAULT, call.read(Statement), call.op == "execute"
         what = f"database {name!r}"
         built_in = not call.target and DEFAULT not in self._policy.entries
-        database = (
-            self._own(call.context.tenant) if built_in else await self._policy.admit(name, call.context)
-        )
+        database = self._own(call.context.tenant) if built_in else self._policy.check(name, call.context)
         if writes and database.read_only:
             raise Rejected(f"{what} is `read_only` in the cell's config: use the op query")
         async with self._turns[name]:

@@ -47,7 +47,7 @@ class Messaging:
         import standardwebhooks.webhooks as standard
         from yarl import URL
 
-        webhook = await self._policy.admit(call.target, call.context)
+        webhook = self._policy.check(call.target, call.context)
         what, secrets = f"webhook {call.target!r}", self._host.secrets
         if not _SECRET.fullmatch(secret := inject(webhook.secret, secrets)):
             raise Rejected(f"the `secret` of {what} must be `whsec_` followed by base64")

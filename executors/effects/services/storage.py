@@ -83,7 +83,7 @@ class Storage:
         what = f"bucket {name!r}"
         if not target and DEFAULT not in self._policy.entries:
             return Folder(what, self._host.folder / "services" / "storage")
-        bucket = await self._policy.admit(name, context)
+        bucket = self._policy.check(name, context)
         if bucket.folder is not None:
             return Folder(what, Path(bucket.folder).expanduser())
         if name not in self._remote:

@@ -1,17 +1,20 @@
-"""Seating, with peers that only record what they are given."""
+"""Choosing a cell, with peers that only record what they are given."""
 
 import pytest
 from msgspec.structs import replace
 
+from cellmesh.cell.sharing.fair_queue import Holdings
+from cellmesh.cell.sharing.limiter import Limits
 from cellmesh.cell.worker.dispatcher import Dispatcher
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.requests import Placed
-from cellmesh.coordinator.driver.ports import Job
+from cellmesh.coordinator.driver.ports import Claimant, Job
 from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.placement.ladder import DEFAULT_LEVELS, Candidate, Requirements
 
 NEED = Requirements("skill:work")
 JOB = Job("run", 1, bytes(32), (("one", None),), 1, Effect(EffectKind.SKILL, "work"), b"{}", NEED, "t", "w")
+STEP = Claimant(("t", "run"), "run", JOB.path, 1, JOB.effect)
 
 
 class Peer:
@@ -20,6 +23,10 @@ class Peer:
         self.offers, self.busy, self.cost = frozenset(offers), busy, cost
         self.equipment = equipment
         self.reachable, self.given, self.refused = True, 0, set()
+        self.held, self.asked = Holdings(), 0
+
+    def ask(self):
+        self.asked += 1
 
     def refuses(self, need):
         return need in self.refused
@@ -33,33 +40,36 @@ class Peer:
 
 
 def dispatcher_of(*peers, home=None):
-    dispatcher = Dispatcher(home or Peer(0, "home", offers=()), DEFAULT_LEVELS)
+    dispatcher = Dispatcher(home or Peer(0, "home", offers=()), DEFAULT_LEVELS, Limits(None, 0))
     dispatcher.worker_handles |= {peer.member.lease: peer for peer in peers}
     return dispatcher
 
 
-def seat(dispatcher, need=NEED):
-    claim = dispatcher.reserve(need, lambda: None)
-    return claim.seat and claim.seat.cell
+def place(dispatcher, need=NEED):
+    claim = dispatcher.reserve(need, STEP, lambda: None)
+    return claim.assignment and claim.assignment.cell
 
 
 def test_an_unreachable_cell_is_used_only_when_no_other_fits():
     cheap, dear = Peer(1, "cheap", cost=0), Peer(2, "dear")
     cheap.reachable = False
-    assert seat(dispatcher_of(cheap, dear)) == "dear"
-    assert seat(dispatcher_of(cheap)) == "cheap"
+    assert place(dispatcher_of(cheap, dear)) == "dear"
+    assert place(dispatcher_of(cheap)) == "cheap"
 
 
 def test_a_cell_that_refused_a_job_is_not_given_its_like_again():
     cheap, dear = Peer(1, "cheap", cost=0), Peer(2, "dear")
     cheap.refused.add(NEED)
-    assert seat(dispatcher_of(cheap, dear)) == "dear"
-    assert dispatcher_of(cheap).reserve(NEED, lambda: None).stranded
+    assert place(dispatcher_of(cheap, dear)) == "dear"
+    assert dispatcher_of(cheap).reserve(NEED, STEP, lambda: None).stranded
 
 
-def test_one_job_and_no_more_queues_at_a_peer_that_others_keep_full():
-    dispatcher = dispatcher_of(Peer(1, "full", busy=4))
-    assert [seat(dispatcher), seat(dispatcher)] == ["full", None]
+def test_a_step_waits_at_its_coordinator_for_a_full_peer_which_is_told_so():
+    full, unfit = Peer(1, "full", busy=4), Peer(2, "unfit", offers=())
+    dispatcher = dispatcher_of(full, unfit)
+    assert [place(dispatcher), place(dispatcher)] == [None, None]
+    assert full.asked and dispatcher.demand(full).waiting == ((STEP.party, 2),)
+    assert not unfit.asked and not dispatcher.demand(unfit).waiting
 
 
 equipped = pytest.mark.parametrize(
@@ -75,52 +85,52 @@ equipped = pytest.mark.parametrize(
 
 @equipped
 def test_a_step_waits_for_a_busy_peer_that_has_what_it_prefers(need, equipment):
-    busy = Peer(1, "equipped", busy=4, **equipment)
+    busy = Peer(1, "equipped", busy=3, **equipment)
     dispatcher = dispatcher_of(busy, Peer(2, "idle"), Peer(3, "full", busy=4), home=Peer(0, "home"))
-    assert seat(dispatcher, need) == "equipped"
-    waiting = dispatcher.reserve(need, lambda: None)
-    assert (waiting.seat, waiting.stranded) == (None, False)
-    assert seat(dispatcher) == "home"
+    assert place(dispatcher, need) == "equipped"
+    waiting = dispatcher.reserve(need, STEP, lambda: None)
+    assert (waiting.assignment, waiting.stranded) == (None, False)
+    assert place(dispatcher) == "home"
 
     busy.busy = 0
     dispatcher.serve()
-    assert waiting.seat.cell == "equipped"
+    assert waiting.assignment.cell == "equipped"
 
 
 @equipped
 def test_a_step_that_waits_for_its_own_cell_takes_an_equal_that_joins(need, equipment):
     dispatcher = dispatcher_of(Peer(1, "idle"), home=Peer(0, "home", busy=4, **equipment))
-    waiting = dispatcher.reserve(need, lambda: None)
-    assert waiting.seat is None
+    waiting = dispatcher.reserve(need, STEP, lambda: None)
+    assert waiting.assignment is None
 
     dispatcher.worker_handles[2] = Peer(2, "equal", cost=9, **equipment)
     dispatcher.serve()
-    assert (waiting.seat.cell, waiting.seat.detail["decided_by"]) == ("equal", "slots")
+    assert (waiting.assignment.cell, waiting.assignment.detail["decided_by"]) == ("equal", "slots")
 
 
 @equipped
 def test_a_step_stops_waiting_when_the_last_equipped_cell_leaves(need, equipment):
-    dispatcher = dispatcher_of(Peer(1, "equipped", busy=4, **equipment), Peer(2, "idle"))
-    _, waiting = (dispatcher.reserve(need, lambda: None) for _ in range(2))
-    assert waiting.seat is None
+    dispatcher = dispatcher_of(Peer(1, "equipped", busy=3, **equipment), Peer(2, "idle"))
+    _, waiting = (dispatcher.reserve(need, STEP, lambda: None) for _ in range(2))
+    assert waiting.assignment is None
 
     del dispatcher.worker_handles[1]
     dispatcher.serve()
-    assert waiting.seat.cell == "idle"
+    assert waiting.assignment.cell == "idle"
 
 
 @equipped
 def test_a_step_goes_through_the_store_to_the_only_cell_that_has_what_it_prefers(need, equipment):
     far = Peer(1, "far", **equipment)
     far.reachable = False
-    assert seat(dispatcher_of(far, Peer(2, "near")), need) == "far"
-    assert seat(dispatcher_of(far, Peer(2, "near", cost=9, **equipment)), need) == "near"
+    assert place(dispatcher_of(far, Peer(2, "near")), need) == "far"
+    assert place(dispatcher_of(far, Peer(2, "near", cost=9, **equipment)), need) == "near"
 
 
 def test_an_attempt_on_an_unknown_cell_is_lost_only_once_the_store_has_been_asked():
     dispatcher, reports = dispatcher_of(), []
     for lease in (7, 8):
-        dispatcher.attach(Placed(f"cell-{lease}", lease)).start(JOB, reports.append)
+        dispatcher.attach(Placed(f"cell-{lease}", lease), STEP).start(JOB, reports.append)
     assert reports == []
 
     late = dispatcher.worker_handles[7] = Peer(7, "cell-7")

@@ -8,7 +8,9 @@ import msgspec
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.peers.messages import Order, Reply, Request, seal, unseal
 from cellmesh.cell.peers.server import PeerServer
+from cellmesh.cell.sharing.limiter import Limits
 from cellmesh.cell.worker import members
+from cellmesh.cell.worker.dispatcher import Dispatcher, LocalHandle
 from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.driver.ports import Job
@@ -49,7 +51,11 @@ async def test_a_job_does_not_begin_again_if_this_cell_took_over_and_ended_it_me
     worker = Worker("b", 1, {EffectKind.SKILL: SimpleNamespace(perform=perform)}, {}, lambda: True)
     session = SimpleNamespace(identity=home.cell_identity("b"), lease=RECEIVER, holds=lambda: True)
     candidate = Candidate("b", frozenset({"skill:work"}))
-    peer_server = PeerServer(SimpleNamespace(store=store, trust=trust), session, candidate, worker)
+    own = LocalHandle(Member(name="b", certificate=b"", lease=RECEIVER), candidate, worker)
+    dispatcher = Dispatcher(own, trust.levels, Limits(None, RECEIVER))
+    peer_server = PeerServer(
+        SimpleNamespace(store=store, trust=trust), session, candidate, worker, dispatcher
+    )
     stale = job_under(OLD_FENCE)
     request = Request(sender=SENDER, receiver=RECEIVER, orders=(Order(stale),), seen=None)
     answer = asyncio.create_task(peer_server.answer(seal(sender, request, clock.now())))

@@ -98,20 +98,6 @@ async def test_a_matching_rule_and_enough_clearance_let_a_call_through(shop, ser
         assert await cell.tool("shop.refund", {"order": 1}, clearance="internal") is None
 
 
-async def test_calls_past_the_rate_wait_their_turn_or_say_when_to_return(shop, server):
-    server.script = [1] * 5
-    async with shop(rate={"calls": 1, "seconds": 0.1}) as cell:
-        started = time.monotonic()
-        await asyncio.gather(*(cell.tool("shop.find", {}) for _ in range(4)))
-        assert time.monotonic() - started >= 0.29
-    async with shop(rate={"calls": 1, "seconds": 3600}) as cell:
-        await cell.tool("shop.find", {})
-        with pytest.raises(Transient) as caught:
-            await cell.tool("shop.find", {})
-    assert caught.value.retry_after == pytest.approx(3600, abs=60)
-    assert len(server.requests) == 5
-
-
 @pytest.mark.parametrize(
     ("status", "kind"),
     [(302, Rejected), (307, Rejected), (404, Rejected), (429, Transient), (503, Transient), (500, Uncertain)],
