@@ -17,7 +17,7 @@ from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.requests import ChildRequest, RemoteChildRequest
 from cellmesh.coordinator.ledger import export as exporting
-from cellmesh.coordinator.runs import keys, posting, remote_links, rerun_index, summaries
+from cellmesh.coordinator.runs import keys, posting, remote_links, rerun_index, snapshots, summaries
 from cellmesh.coordinator.runs.loading import Damaged, Loaded
 from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.coordinator.runs.summaries import Summary
@@ -28,6 +28,7 @@ from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Signed
 from cellmesh.journal.segments import unpack
+from cellmesh.journal.store.contract import Changes
 
 MAX_PASSING = 100
 """Children, at any depth, that one view loads to find the status which they pass up in turn."""
@@ -172,26 +173,47 @@ class _Reading:
         self._seq, self._coordinator, self._sealed = -1, "", False
 
     async def stored(self) -> AsyncGenerator[Entry, None]:
-        async for piece in self._call.storage.pieces(self._summary.id):
-            for entry in self._new(piece.entries):
-                yield entry
+        try:
+            async for piece in self._call.storage.pieces(self._summary.id, self._seq + 1):
+                for entry in self._new(piece.entries):
+                    yield entry
+        except Malformed as error:
+            raise Conflict(f"the journal cannot be read: {error}") from None
 
     async def followed(self, after: int) -> AsyncGenerator[Event, None]:
         call, run = self._call, self._summary.id
+        if after >= 0:
+            await self._skip_to(after)
         async with aclosing(call.storage.store.watch(keys.journal(run))) as watch:
             async for changes in watch:
-                segments = [item for _, item in sorted(changes.items.items()) if item is not None]
-                # Segments that are gone have been archived.
-                if not segments or len(segments) < len(changes.items):
-                    new = [entry async for entry in self.stored()]
-                else:
-                    new = [entry for item in segments for entry in self._new(unpack(item.value).entries)]
-                for entry in new:
+                async for entry in self._changed(changes):
                     if entry.seq > after:
                         yield Event(entry=entry)
                 if self._sealed:
                     break
         yield Event(run=await brief(call, await call.summary(run)))
+
+    async def _skip_to(self, after: int) -> None:
+        """Begin at the latest commit up to that entry whose coordinator is known."""
+        storage, run = self._call.storage, self._summary.id
+        snapshot = await snapshots.read(storage, run)
+        with suppress(Malformed):  # Archived meanwhile, or damaged, which the reading will tell.
+            async for segment in storage.segments.backward(run, after + 1):
+                first = entries.decode(segment.entries[0][0])
+                known = snapshot.coordinator if snapshot and snapshot.head.epoch == first.epoch else None
+                if coordinator := first.coordinator or known:
+                    self._seq, self._coordinator = first.seq - 1, coordinator
+                    return
+
+    async def _changed(self, changes: Changes) -> AsyncGenerator[Entry, None]:
+        """From the watch as far as it goes on without a gap. Segments that are gone are in the blob store."""
+        run = self._summary.id
+        while item := changes.items.get(keys.segment(run, self._seq + 1)):
+            for entry in self._new(unpack(item.value).entries):
+                yield entry
+        if changes.whole or max(changes.items, default="") > keys.segment(run, self._seq):
+            async for entry in self.stored():
+                yield entry
 
     def _new(self, signed: list[Signed]) -> list[Entry]:
         new = []
