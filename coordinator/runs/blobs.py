@@ -4,9 +4,7 @@ The store names a probe blob. A process that cannot see the probe has another bl
 has lost its mount. That can change at any moment, so the probe is read before and after every write.
 """
 
-import os
-
-from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs import clock, keys, probes
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.store.contract import (
     Blobs,
@@ -14,6 +12,7 @@ from cellmesh.journal.store.contract import (
     Delete,
     DeletePrefix,
     Item,
+    Modified,
     Put,
     Store,
     StoreError,
@@ -31,7 +30,7 @@ PART_BYTES = 900 * 1024
 
 _ADVICE = (
     "check its mount, and give every cell and client the same folder or s3:// address in CELLMESH_BLOBS. "
-    "`cellmesh blobs move` changes the mesh's blob store"
+    "A copy does not count until `cellmesh blobs move` has made it the mesh's blob store"
 )
 _COST = "finished runs and large values stay in the store"
 FOREIGN = f"this blob store is not the one that the mesh uses, so {_COST}: {_ADVICE}"
@@ -45,15 +44,11 @@ UNNAMED = (
 )
 
 
-def new_probe() -> str:
-    return f"probe/{os.urandom(16).hex()}"
-
-
 class MeshBlobs:
     def __init__(self, store: Store, blobs: Blobs, *, named: bool = True) -> None:
         """Nothing is added to a blob store that is not `named`, but what it holds is read and deleted."""
         self._store, self.direct, self.named = store, blobs, named
-        self._seen = False
+        self._seen = self._renewed = False
 
     async def is_foreign(self) -> bool:
         return (probe := await self._store.get(PROBE)) is not None and not await self._sees(probe)
@@ -63,8 +58,7 @@ class MeshBlobs:
         if not self.named:
             return False
         while (probe := await self._store.get(PROBE)) is None:
-            name = new_probe()
-            await self.direct.put(name, b"")
+            name = await probes.write(self.direct)
             await self._store.commit([Put(PROBE, name.encode())], [Created(PROBE, 0)])
         return await self._sees(probe)
 
@@ -74,6 +68,8 @@ class MeshBlobs:
 
     async def announce(self, cell: str) -> str | None:
         """Tell the mesh whether this cell shares its blob store. Gives what is wrong, if anything is."""
+        if not self._renewed:
+            await self._renew_probe()
         if await self.shared():
             return None
         key = STRANGERS + keys.tag(cell)
@@ -127,8 +123,17 @@ class MeshBlobs:
         if (await self._store.range(f"{KEPT}{folder}/", limit=1)).items:
             await self._store.commit([DeletePrefix(f"{KEPT}{folder}/")])
 
+    async def _renew_probe(self) -> None:
+        """As a cell starts, so that no earlier copy passes, even at the same path of another host."""
+        if not self.named or (probe := await self._store.get(PROBE)) is None or not await self._sees(probe):
+            return
+        name = await probes.write(self.direct)
+        if await self._sees(probe):  # Else the mount has dropped meanwhile.
+            await self._store.commit([Put(PROBE, name.encode())], [Modified(PROBE, probe.modified)])
+            self._renewed = True
+
     async def _sees(self, probe: Item) -> bool:
-        found = await self.direct.get(probe.value.decode()) is not None
+        found = await probes.is_original(self.direct, probe.value.decode())
         self._seen |= found
         return found
 
