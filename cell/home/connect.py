@@ -84,6 +84,7 @@ async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
             )
         storage = Storage(store, blobs, trust, named=named)
         storage.marks = Marks(store, _mark_copies(home, config, storage, marker))
+        storage.enrolled = home.people
         await revocations.load(storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
             if await storage.blobs.is_foreign():

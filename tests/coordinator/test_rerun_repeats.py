@@ -2,6 +2,7 @@
 
 import pytest
 
+import cellmesh
 from cellmesh import Rejected
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.core.origin import Origin, Rerun
@@ -10,7 +11,7 @@ from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, table_record
 from cellmesh.dsl.load import load_file
 from cellmesh.executors.registry import NODE_TYPES
-from tests.coordinator.test_reruns import ASK, CALL, again, chain
+from tests.coordinator.test_reruns import ASK, CALL, again, chain, undone
 from tests.support.runs import write
 from tests.support.waits import do, site_fixture  # noqa: F401
 
@@ -125,3 +126,15 @@ def test_an_older_table_keeps_its_rules(tmp_path, format, request_type):
     run.apply(table_record(ReuseTable(format, (Kept(path, "other arguments"),)), 1))
     run.advance()
     assert isinstance(run.request_at(path), request_type)
+
+
+async def test_only_the_latest_of_a_family_is_rerun_without_again(site):
+    site.faults["pay"] = [Rejected(), Rejected()]
+    old = await site.run(chain(pay=undone("pay")))
+    failed = await again(site, old)
+    paid = await again(site, old, again=True)
+    latest = await again(site, paid)
+    for run in old, failed, paid:
+        with pytest.raises(cellmesh.Conflict, match=f"as {latest.id}"):
+            await site.client.rerun(run.id)
+    assert (site.calls, (await site.client.get(failed.id)).reruns) == ([], ())

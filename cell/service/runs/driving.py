@@ -12,7 +12,7 @@ from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Run, Scope, Sent
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.identity import proofs
-from cellmesh.cell.service.runs import reading, views
+from cellmesh.cell.service.runs import reading, two_person, views
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import MovedOn
@@ -30,14 +30,13 @@ from cellmesh.coordinator.runs import (
     summaries,
 )
 from cellmesh.coordinator.runs.loading import Damaged
-from cellmesh.coordinator.runs.marks import RESTORED
+from cellmesh.coordinator.runs.marks import RESTORED, read_restore
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
 from cellmesh.executors.details import Scheme
-from cellmesh.executors.human_approval import HumanApproval
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Modified, Unavailable
@@ -48,8 +47,8 @@ START_SECONDS = 15.0
 @handles
 async def start(call: Call, request: q.Start) -> Run:
     workflow = await workflow_of(call, request)
-    if not request.anonymous and call.person is None and request.mock is None:
-        refuse_two_person(workflow)
+    if request.mock is None:
+        await check_initiator(call, workflow, anonymous=request.anonymous)
     origin = Origin(
         workflow=workflow.name,
         digest=workflow.digest,
@@ -91,10 +90,15 @@ async def _asserted(call: Call, name: str) -> str:
     return name if person is None else person.name
 
 
+async def check_initiator(call: Call, workflow: Workflow, *, anonymous: bool) -> None:
+    if call.person is None and not anonymous:
+        refuse_two_person(workflow)
+    await two_person.check_name(call, workflow, anonymous=anonymous)
+
+
 def refuse_two_person(workflow: Workflow) -> None:
     """For a start that names no person, and does not say that there is none."""
-    nodes = (node for member in workflow.family().values() for node in member.by_address.values())
-    if any(isinstance(node.settings, HumanApproval) and node.settings.two_person for node in nodes):
+    if two_person.approvals_of(workflow):
         raise Invalid(
             f"{workflow.name} has a `two_person` approval: name the person who starts it, or set `anonymous`",
             "anonymous",
@@ -104,6 +108,7 @@ def refuse_two_person(workflow: Workflow) -> None:
 async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
     try:
         async with asyncio.timeout(START_SECONDS):
+            await _refuse_after_restore(call, new.summary)
             await _require_room(call, new.summary)
             made = await (starts.submit(call.storage, new) if call.cell is None else call.cell.begin(new))
             if made:
@@ -115,6 +120,23 @@ async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
     if made and new.summary.place is not None:
         return await reading.brief(call, await call.summary(new.summary.id))
     return await reading.brief(call, new.summary if made else await _first(call, new.summary, given))
+
+
+async def _refuse_after_restore(call: Call, run: Summary) -> None:
+    """A restored store may have forgotten that this very start was made. One that it knows is no risk."""
+    store = call.storage.store
+    if call.serving is None and call.storage.marks.noticed:
+        if not (run.start_key and await store.get(run.start_key)):
+            raise Conflict(
+                "nothing was started: the store was restored from a backup, and may have forgotten an "
+                "earlier run of this work. Check whether it was done. If not, repeat the command or open "
+                "the mesh again"
+            )
+    elif run.start_key and not (await read_restore(store))[0].recovered:
+        raise Unavailable(
+            "the store was restored from a backup, and its start keys are not back yet: "
+            "repeat this once a cell has started, or `cellmesh recover` has ended"
+        )
 
 
 async def _require_room(call: Call, run: Summary) -> None:
@@ -254,7 +276,7 @@ async def _first(call: Call, repeat: Summary, given: Json) -> Summary:
     keyed = msgspec.json.decode(item.value, type=starts.Keyed)
     if keyed.input == starts.WITHDRAWN:
         raise Conflict("this key was withdrawn before it started a run: use a new key", "key")
-    if keyed.input != starts.fingerprint(keyed.run, given):
+    if not keyed.is_for(given):
         raise Conflict(
             f"this key already started the run {keyed.run}, with other input: use a new key", "key"
         )

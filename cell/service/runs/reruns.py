@@ -1,5 +1,6 @@
 """Running an ended run again, with the results that still stand."""
 
+import dataclasses
 import os
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from cellmesh.coordinator.reruns import reuse
 from cellmesh.coordinator.runs import clock, rerun_index, starts
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.formats import FORMAT
-from cellmesh.dsl.values import NotJson
+from cellmesh.dsl.values import Json, NotJson
 from cellmesh.placement.ladder import Requirements
 
 
@@ -39,8 +40,7 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
         workflow = await driving.workflow_of(call, request)
         published = request.workflow is not None
         origin = replace(origin, workflow=workflow.name, digest=workflow.digest, published=published)
-    if not request.anonymous and call.person is None:
-        driving.refuse_two_person(workflow)
+    await driving.check_initiator(call, workflow, anonymous=request.anonymous)
     plan = call.storage.plans.of(origin, workflow)
     if plan.faults:
         raise Invalid("; ".join(plan.faults), "workflow")
@@ -69,22 +69,32 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
         notify_variables=old.notify_variables,
         substitutes=table,
     )
-    if request.again:
-        return await driving.begin(call, new, given)
-    await rerun_index.reruns_of(call.storage.store, old)  # So that the index has those of format 1.
-    new.unless.append(rerun_index.never_rerun(old.id))
-    try:
-        return await driving.begin(call, new, given)
-    except NotFound:  # The run was not made, and no key stands for one.
-        await _refuse_second(call, old)
-        raise
+    return await _begin_as_latest(call, old, new, given, request.again)
+
+
+async def _begin_as_latest(call: Call, old: Summary, new: starts.NewRun, given: Json, again: bool) -> Run:
+    store = call.storage.store
+    while True:
+        last = await rerun_index.latest(store, old)
+        follows = last if again else old.id
+        writes = [*new.writes, *await rerun_index.supersede(store, follows, new.summary)]
+        guarded = dataclasses.replace(
+            new, writes=writes, unless=[*new.unless, rerun_index.never_rerun(follows)]
+        )
+        try:
+            return await driving.begin(call, guarded, given)
+        except NotFound:  # The run was not made, and no key stands for one.
+            if not again:
+                await _refuse_second(call, old)
+            if await rerun_index.latest(store, old) == last:
+                raise
 
 
 async def _refuse_second(call: Call, old: Summary) -> None:
-    if earlier := await rerun_index.reruns_of(call.storage.store, old):
+    if (last := await rerun_index.latest(call.storage.store, old)) != old.id:
         raise Conflict(
-            f"the run {old.id} has been rerun already, as {earlier[0]}, and a second rerun would repeat "
-            "what that one did: rerun that one, or give --again (`again` in a request)",
+            f"the work of {old.id} has been rerun already, as {last}, and this would repeat what later runs "
+            "did: rerun that one, which is the latest, or give --again (`again` in a request)",
             "again",
         )
 

@@ -15,6 +15,9 @@ def test_a_two_person_document_needs_a_person_or_an_explicit_nobody(tmp_path):
     for command in ("run", "start"):
         assert "--as nobody" in cli(command, flow, status=2).stderr
     assert not cli.home.exists()
+    cli("enroll", "--person", "clerk")
+    cli("admin", "people", "add", "operator")
+    assert "did you mean 'clerk'?" in cli("start", flow, "--as", "Clerk", status=2).stderr
     old = cli.json("run", flow, "--as", "clerk", status=1)["run"]
     assert "--as NAME" in cli("start", flow, status=2).stderr
     assert cli.json("show", cli.json("start", flow, "--as", "nobody")["run"])["initiator"] is None

@@ -1,0 +1,52 @@
+"""Who starts a document with a `two_person` approval. A missing or misspelt name would let them vote."""
+
+import msgspec
+
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.service.calls import Call
+from cellmesh.cell.service.identity import directory
+from cellmesh.dsl.faults import quoted, suggestion
+from cellmesh.dsl.model import Workflow
+from cellmesh.executors.human_approval import ROLE, HumanApproval
+from cellmesh.executors.subgraph import Subgraph
+from cellmesh.journal.store.contract import scan
+
+
+async def check_name(call: Call, workflow: Workflow, *, anonymous: bool) -> None:
+    """A caller's person is in the directory. A process that holds the store may give any name.
+
+    If it need not give one at all, a stranger's is refused only as another spelling of a known one.
+    """
+    if call.person is None or call.caller is not None or not (approvals := approvals_of(workflow)):
+        return
+    name, store = call.person.name, call.storage.store
+    named = (each.source for approval in approvals for each in approval.approvers if each.constant)
+    known = {each for each in named if isinstance(each, str) and not each.startswith(ROLE)}
+    known.update(call.storage.enrolled())
+    if name in known or await directory.listed(store, call.tenant, name):
+        return
+    async for item in scan(store, directory.people(call.tenant)):
+        known.add(msgspec.json.decode(item.value, type=directory.Listed).person.name)
+    if not anonymous or name.strip().casefold() in {each.casefold() for each in known}:
+        hint = suggestion(name, sorted(known))
+        raise Invalid(
+            f"{workflow.name} has a `two_person` approval, and the mesh knows nobody named {quoted(name)}: "
+            + (f"{hint} If not, add" if hint else "add")
+            + " them with `cellmesh enroll --person` or `cellmesh admin people add`",
+            "initiator",
+        )
+
+
+def approvals_of(workflow: Workflow) -> list[HumanApproval]:
+    """Those that the initiator is kept from: none under a subgraph with `initiator: none`."""
+    found, pending, seen = [], [workflow], {workflow.digest}
+    while pending:
+        member = pending.pop()
+        for node in member.by_address.values():
+            if isinstance(node.settings, HumanApproval) and node.settings.two_person:
+                found.append(node.settings)
+            elif isinstance(node.settings, Subgraph) and node.settings.initiator is None:
+                children = [child for child in member.included(node) if child.digest not in seen]
+                seen.update(child.digest for child in children)
+                pending += children
+    return found

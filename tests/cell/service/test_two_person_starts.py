@@ -1,0 +1,23 @@
+import pytest
+
+import cellmesh
+from tests.support.runs import opened, write
+
+TWO = "nodes: {ask: {type: human_approval, approvers: [ann, role:finance], two_person: true}}"
+
+
+async def test_a_name_that_the_mesh_does_not_know_is_refused(tmp_path):
+    async with opened(tmp_path, []) as bench:
+        for options in {"initiator": "Ann"}, {"initiator": "anne", "anonymous": False}:
+            with pytest.raises(cellmesh.Invalid, match="did you mean 'ann'"):
+                await bench.start(TWO, **options)
+        assert (await bench.client.get(await bench.start(TWO, initiator="clerk"))).initiator == "clerk"
+
+
+async def test_a_child_without_an_initiator_does_not_insist_on_one(tmp_path):
+    write(tmp_path, TWO, "child")
+    text = "nodes: {call: {type: subgraph, workflow: child.yaml, initiator: none}}"
+    async with opened(tmp_path, []) as bench:
+        assert (await bench.client.get(await bench.start(text, anonymous=False))).initiator is None
+        with pytest.raises(cellmesh.Invalid, match="name the person"):
+            await bench.start(text.replace(", initiator: none", ""), anonymous=False)
