@@ -34,7 +34,7 @@ log = logging.getLogger("cellmesh")
 
 
 class Handle(Protocol):
-    """A started job. The methods are those of its ticket."""
+    """A started job. The methods are those of its reservation."""
 
     def stop(self) -> None: ...
 
@@ -101,7 +101,7 @@ def lost(job: Job, cell: str, how: str = "was lost while it had the step") -> Re
 
 
 class Claim:
-    """A `Ticket`."""
+    """A `Reservation`."""
 
     __slots__ = (
         "_dispatcher",

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import EffectRequest
 from cellmesh.coordinator.driver.context import RunContext
-from cellmesh.coordinator.driver.ports import Claimant, Dispatch, Job, Ticket
+from cellmesh.coordinator.driver.ports import Claimant, Dispatch, Job, Reservation
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
 from cellmesh.journal.certificates import Untrusted
@@ -22,41 +22,45 @@ log = logging.getLogger("cellmesh")
 class Attempts:
     def __init__(self, context: RunContext, dispatch: Dispatch, cell: str) -> None:
         self._context, self._dispatch, self._cell = context, dispatch, cell
-        self.tickets: dict[int, Ticket] = {}
+        self.reservations: dict[int, Reservation] = {}
         """By the id of their request."""
         self._requests: dict[int, EffectRequest] = {}
-        self._closed: dict[Ticket, None] = {}
+        self._closed: dict[Reservation, None] = {}
         """Of attempts whose end is not durable yet."""
         self.paused = False
-        """No further attempt is placed: the run is about to change hands."""
+        """No further attempt is placed: the run is about to get a new owner."""
 
     def see_to(self, request: EffectRequest) -> None:
         """Bring the world into line with an attempt that appeared or changed."""
-        agenda, id, ticket = self._context.agenda, request.id, self.tickets.get(request.id)
+        agenda, id, reservation = self._context.agenda, request.id, self.reservations.get(request.id)
         self._requests[id] = request
-        if ticket is None and request.placed is None:
+        if reservation is None and request.placed is None:
             assigned = partial(agenda.soon, partial(self._place, id))
-            self.tickets[id] = self._dispatch.reserve(self._need(request), self._claimant(request), assigned)
+            self.reservations[id] = self._dispatch.reserve(
+                self._need(request), self._claimant(request), assigned
+            )
             assigned()
-        elif ticket is None and request.placed is not None:
-            ticket = self.tickets[id] = self._dispatch.attach(request.placed, self._claimant(request))
-            agenda.durably(partial(self._start, id, ticket))
-        elif ticket is not None and request.stopping:
-            agenda.durably(ticket.stop)
+        elif reservation is None and request.placed is not None:
+            reservation = self.reservations[id] = self._dispatch.attach(
+                request.placed, self._claimant(request)
+            )
+            agenda.durably(partial(self._start, id, reservation))
+        elif reservation is not None and request.stopping:
+            agenda.durably(reservation.stop)
 
     def forget(self, id: int) -> bool:
         """False if the request was not an attempt's."""
-        if (ticket := self.tickets.pop(id, None)) is None:
+        if (reservation := self.reservations.pop(id, None)) is None:
             return False
         del self._requests[id]
-        self._closed[ticket] = None
-        self._context.agenda.durably(partial(self._release, ticket))
+        self._closed[reservation] = None
+        self._context.agenda.durably(partial(self._release, reservation))
         return True
 
     def detach(self) -> None:
-        for ticket in (*self.tickets.values(), *self._closed):
-            ticket.detach()
-        self.tickets.clear()
+        for reservation in (*self.reservations.values(), *self._closed):
+            reservation.detach()
+        self.reservations.clear()
         self._closed.clear()
 
     def _need(self, request: EffectRequest) -> Requirements:
@@ -68,16 +72,16 @@ class Attempts:
         party = run.tenant, run.root or run.id
         return Claimant(party, run.id, request.path, request.attempt, request.effect)
 
-    def _release(self, ticket: Ticket) -> None:
-        del self._closed[ticket]
-        ticket.release()
+    def _release(self, reservation: Reservation) -> None:
+        del self._closed[reservation]
+        reservation.release()
 
     def _place(self, id: int) -> None:
-        context, ticket = self._context, self.tickets.get(id)
+        context, reservation = self._context, self.reservations.get(id)
         if (
             self.paused
-            or ticket is None
-            or (assignment := ticket.assignment) is None
+            or reservation is None
+            or (assignment := reservation.assignment) is None
             or (request := self._requests[id]).placed
         ):
             return
@@ -92,9 +96,9 @@ class Attempts:
             objects=assignment.objects,
         )
         if context.apply(executing):
-            context.agenda.durably(partial(self._start, id, ticket))
+            context.agenda.durably(partial(self._start, id, reservation))
 
-    def _start(self, id: int, ticket: Ticket) -> None:
+    def _start(self, id: int, reservation: Reservation) -> None:
         context = self._context
         if (request := self._requests.get(id)) is None:
             return
@@ -114,8 +118,8 @@ class Attempts:
             root=context.summary.root,
         )
         if request.stopping:
-            ticket.stop()
-        ticket.start(job, lambda report: context.agenda.soon(partial(self._reported, id, job, report)))
+            reservation.stop()
+        reservation.start(job, lambda report: context.agenda.soon(partial(self._reported, id, job, report)))
 
     def _reported(self, id: int, job: Job, report: Record) -> None:
         context = self._context

@@ -259,14 +259,16 @@ class Driver:
             return Status.HELD
         if self.run.paused:
             return Status.PAUSED
-        busy = self._agenda.calls or any(not ticket.stranded for ticket in self._attempts.tickets.values())
+        busy = self._agenda.calls or any(
+            not reservation.stranded for reservation in self._attempts.reservations.values()
+        )
         return Status.RUNNING if busy else Status.WAITING
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""
         agenda, timer = self._agenda, self._next_timer()
         seconds = None if timer is None else (timer.deadline - clock.now()) / 1000
-        if not (self._attempts.tickets or agenda.tasks) and (seconds is None or seconds > NEAR_SECONDS):
+        if not (self._attempts.reservations or agenda.tasks) and (seconds is None or seconds > NEAR_SECONDS):
             return await agenda.sleep(IDLE_SECONDS) or bool(agenda.calls) or self._has_mail or self._leaving
         # The wall clock may jump, so a far deadline is approached in stretches.
         await agenda.sleep(None if seconds is None else min(seconds, 60))

@@ -34,7 +34,7 @@ class Job(Struct, frozen=True, gc=False):
 
 
 class Claimant(Struct, frozen=True, gc=False):
-    """The attempt that a ticket is for."""
+    """The attempt that a reservation is for."""
 
     party: tuple[str, str]
     """Its tenant and its topmost run, whose share of the slots it uses."""
@@ -53,7 +53,7 @@ class Assignment(Struct, frozen=True, gc=False):
     objects: tuple[bytes, ...] = ()
 
 
-class Ticket(Protocol):
+class Reservation(Protocol):
     """An attempt's claim on a slot."""
 
     @property
@@ -78,8 +78,8 @@ class Ticket(Protocol):
 
 
 class Dispatch(Protocol):
-    def reserve(self, need: Requirements, step: Claimant, changed: Callable[[], None]) -> Ticket:
-        """`changed` is called when the ticket later gets its slot, or is stranded or ceases to be."""
+    def reserve(self, need: Requirements, step: Claimant, changed: Callable[[], None]) -> Reservation:
+        """`changed` is called when the reservation later gets its slot, or is stranded or ceases to be."""
 
-    def attach(self, placed: Placed, step: Claimant) -> Ticket:
+    def attach(self, placed: Placed, step: Claimant) -> Reservation:
         """For an attempt that an earlier coordinator placed. If that cell is gone it reports a loss."""

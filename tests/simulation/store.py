@@ -32,7 +32,7 @@ class Database:
         self.holders = {}
         """By lease, who asked for it."""
         self.feeds = {}
-        self.witness = lambda writer, writes: None
+        self.observer = lambda writer, writes: None
         """Is shown each commit whose conditions hold, just before it is applied."""
         self.largest_page = 1000
         self._keys = []
@@ -109,7 +109,7 @@ class Database:
     def _write(self, writer, writes):
         if any(isinstance(each, Put) and each.lease and each.lease not in self.deadlines for each in writes):
             return LeaseEnded("the simulated store has no such lease")
-        self.witness(writer, writes)
+        self.observer(writer, writes)
         for write in writes:
             if isinstance(write, Put):
                 self._set(write.key, write.value, write.lease)

@@ -155,7 +155,7 @@ class World(logging.Handler):
             print(f"{self.loop.now:9.4f} {text}")
 
     def emit(self, record):
-        """A cell logs an error when it holds a run as damaged, or when a duty raises."""
+        """A cell logs an error when it holds a run as damaged, or when a background task raises."""
         self.note(f"{PROCESS.get().name} logs: {record.getMessage()}")
         if record.levelno >= logging.ERROR:
             self.fail(f"{PROCESS.get().name} logged: {record.getMessage()}")
@@ -209,7 +209,7 @@ class World(logging.Handler):
         self.database = Database()
         self.database.largest_page = self.random.choice((2, 1000, 1000))
         self.referee = Referee(self, self.author.facts)
-        self.database.witness = self.referee.commit
+        self.database.observer = self.referee.commit
         self.clients = self.process("clients")
         self.people = People(self, self.author.steady)
         for name in list(CELLS)[: self.random.randint(2, 4)]:
@@ -269,7 +269,7 @@ class World(logging.Handler):
             self.fail("an exception escaped:\n" + "".join(traceback.format_exception(error)))
 
     def _tear_down(self):
-        """Every task and thread is brought to its end now, so that none stirs during a later seed."""
+        """Every task and thread is brought to its end now, so that none runs during a later seed."""
         self.over = True
         self.weather.cease()
         for process in self.processes:
