@@ -42,7 +42,8 @@ class Output(Struct, frozen=True, tag=True, array_like=True):
     """Text for the attempt's log. It need not be a whole line, and is not masked yet."""
 
     source: str
-    """`stdout`, `stderr`, `traceback`, or the level of a log record in lower case."""
+    """`stdout`, `stderr`, `traceback`, or the level of a log record in lower case. `handler` is what a
+    logging handler wrote of such a record: it is shown at a terminal, and not kept."""
     text: str
 
 

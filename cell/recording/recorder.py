@@ -4,11 +4,12 @@ import asyncio
 import logging
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import assert_never
+from typing import Any, TypeVar, assert_never
 
 from msgspec.structs import replace
 
@@ -36,10 +37,14 @@ STORE_BYTES_PER_SECOND = 2048
 """etcd keeps every old value until it is compacted, so a large record is rewritten less often."""
 FINISH_SECONDS = 5.0
 """How long the end of an attempt waits for its log."""
+CLOSE_SECONDS = 1.0
 SWEEP_SECONDS = 60.0
 SCRATCH = "scratch"
+ON_DISK = "/var/tmp"
 SMALL_LOG = 64
 """More lines than this are masked and compressed on a thread."""
+
+T = TypeVar("T")
 
 log = logging.getLogger("cellmesh")
 
@@ -48,13 +53,21 @@ class Recorder:
     """One for each lease session."""
 
     def __init__(
-        self, storage: Storage, cell: str, lease: int, joined: int, home: Path, secrets: Mapping[str, str]
+        self,
+        storage: Storage,
+        cell: str,
+        lease: int,
+        joined: int,
+        home: Path,
+        secrets: Mapping[str, str],
+        echo: bool,
     ) -> None:
+        """With `echo`, what skills print is also written to this process's own streams."""
         self.storage, self.cell, self.secrets = storage, cell, secrets
         self.masker, self.fence = Masker(secrets), Created(members.key(lease), joined)
-        self.writers: set[asyncio.Task[None]] = set()
-        # A container's home is often read-only, and elsewhere the temporary folder is often in memory.
-        self._base = home.absolute() / SCRATCH if os.access(home, os.W_OK) else Path(tempfile.gettempdir())
+        self._echo = echo
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._base = _scratch_base(home)
         self._mesh = f"cellmesh-{keys.tag(storage.trust.mesh, str(home.absolute()))[:8]}-"
         self._lease, self._prefix = lease, f"{self._base}/{self._mesh}{lease}-"
 
@@ -74,10 +87,29 @@ class Recorder:
 
         await repeatedly("removing the folders of lost attempts", SWEEP_SECONDS, sweep)
 
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def echo(self, output: Output) -> None:
+        if self._echo and output.source in ("stdout", "stderr", "handler"):
+            with suppress(OSError, ValueError):  # The stream is closed, or cannot write this text.
+                print(
+                    output.text,
+                    end="",
+                    file=sys.stdout if output.source == "stdout" else sys.stderr,
+                    flush=True,
+                )
+
     async def close(self) -> None:
-        for task in self.writers:
-            task.cancel()
-        await asyncio.gather(*self.writers, return_exceptions=True)
+        """Attempts that have just been stopped get a moment to store their last heartbeats."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=CLOSE_SECONDS)
+        while self._tasks:  # The end of one may begin another.
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
         for lease, folder in self._folders():
             if lease == self._lease:
                 await _remove(folder)
@@ -102,7 +134,11 @@ class Recording:
         self._writer: asyncio.Task[None] | None = None
         self._ending = asyncio.Event()
 
-    async def prepare(self) -> Json:
+    @property
+    def has_folder(self) -> bool:
+        return self._folder is not None
+
+    async def prepare(self) -> bytes:
         """Fetch the files in the arguments, and give the last heartbeat. Raises `Rejected` or `Transient`."""
         job = self._job
         try:
@@ -115,14 +151,16 @@ class Recording:
             raise Rejected(str(error)) from None
         except (StoreError, OSError) as error:
             raise Transient(f"the cell {self._recorder.cell} could not prepare the step: {error}") from None
-        return decode(self._beat.details) if self._beat and self._beat.details else None
+        return (self._beat and self._beat.details) or b"null"
 
     def note(self, note: Note) -> None:
         if self._ending.is_set():
             return
         match note:
             case Output():
-                self._buffer.write(note.source, note.text)
+                self._recorder.echo(note)
+                if note.source != "handler":
+                    self._buffer.write(note.source, note.text)
             case Heartbeat():
                 details = note.details or (self._beat.details if self._beat else None)
                 self._beat = Beat(self._job.attempt, clock.now(), details)
@@ -134,21 +172,23 @@ class Recording:
 
     async def store_files(self, result: Result) -> Result:
         """The result as it may be journalled: each new file in it is durable, and named by its hash."""
-        if result.fault is None and self._folder is not None:
-            try:
-                await (await self._transfers()).store(result.output)
-            except (FileError, StoreError, OSError) as error:
-                text = f"the skill {self._job.effect.name!r} returned a file that cannot be kept: {error}"
-                return Result(None, ERROR, Fault.UNUSABLE, mask(text, self._recorder.secrets))
+        try:
+            await (await self._transfers()).store(result.output)
+        except (FileError, StoreError, OSError) as error:
+            text = f"the skill {self._job.effect.name!r} returned a file that cannot be kept: {error}"
+            return Result(None, ERROR, Fault.UNUSABLE, mask(text, self._recorder.secrets))
         return result
 
-    async def finish(self, completed: bool) -> None:
+    def finish(self, completed: bool) -> asyncio.Task[None]:
         """Write what is left, so that whoever sees the attempt's end finds its log and its heartbeat."""
         self._buffer.end_lines()
         if completed:
             self._beat = None
         self._ending.set()
         self._write_soon()
+        return self._recorder.spawn(self._finish())
+
+    async def _finish(self) -> None:
         if self._writer is not None:
             await asyncio.wait([self._writer], timeout=FINISH_SECONDS)
             self._writer.cancel()
@@ -167,9 +207,7 @@ class Recording:
 
     def _write_soon(self) -> None:
         if (self._writer is None or self._writer.done()) and self._has_news():
-            self._writer = asyncio.create_task(self._keep_writing())
-            self._recorder.writers.add(self._writer)
-            self._writer.add_done_callback(self._recorder.writers.discard)
+            self._writer = self._recorder.spawn(self._keep_writing())
 
     async def _keep_writing(self) -> None:
         await self._pause(FIRST_WRITE_SECONDS)
@@ -215,6 +253,16 @@ class Recording:
                     return await attempt_logs.write_log(storage, job.run, record, data)
             data = _shortened(lines)
         return await attempt_logs.write_log(storage, job.run, replace(record, lines=data))
+
+
+def _scratch_base(home: Path) -> Path:
+    """A container's home is often read-only, and /tmp is often in memory."""
+    if os.access(home, os.W_OK):
+        return home.absolute() / SCRATCH
+    with suppress(FileNotFoundError):  # A cell that can write nowhere still runs steps that use no file.
+        if (temporary := tempfile.gettempdir()) != "/tmp" or not os.access(ON_DISK, os.W_OK):
+            return Path(temporary)
+    return Path(ON_DISK)
 
 
 def _shortened(lines: list[Line]) -> bytes:

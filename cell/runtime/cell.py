@@ -199,6 +199,7 @@ class Cell:
             self._host.secrets,
             self._wants,
             self.gateway,
+            self._host.folder,
         )
         try:
             await access.load(self.storage, session.dispatcher)

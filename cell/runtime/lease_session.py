@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeAlias
 
 from cellmesh.cell.config import Config
@@ -12,6 +14,7 @@ from cellmesh.cell.peers.link import Caller
 from cellmesh.cell.peers.relay import StoreRelay
 from cellmesh.cell.peers.roster import Roster
 from cellmesh.cell.peers.server import PeerServer
+from cellmesh.cell.recording.recorder import Recorder
 from cellmesh.cell.runtime import access
 from cellmesh.cell.runtime.membership import Membership
 from cellmesh.cell.sharing.limiter import Limits
@@ -58,6 +61,7 @@ class LeaseSession:
         secrets: Mapping[str, str],
         wants: Callable[[Summary], bool | None],
         remotes: Remotes,
+        home: Path,
     ) -> None:
         self._storage, self._config, self._wants = storage, config, wants
         self.identity, self.membership, self.remotes = identity, membership, remotes
@@ -65,8 +69,11 @@ class LeaseSession:
         self._serving = member.url is not None
         self.lease, self.joined, self.holds = member.lease, membership.joined, membership.holds
         self.candidate = member.candidate(storage.trust)
+        # A serving cell's own log holds no payloads, unless a person is watching it at a terminal.
+        echo = not self._serving or os.isatty(2)
+        recorder = Recorder(storage, identity.name, self.lease, self.joined, home, secrets, echo)
         self.worker = Worker(
-            identity.name, member.slots, providers, secrets, self.holds, member.access, skills
+            identity.name, member.slots, providers, secrets, self.holds, recorder, member.access, skills
         )
         if skills.pool is not None:
             membership.publish_deadline(skills.pool.lease_until)
@@ -128,6 +135,7 @@ class LeaseSession:
                 work = [self.roster.follow(), self.scanner.watch(), self._relay.watch()]
                 work += [self.peer_server.keep_sweeping(), *map(self._perform, background_tasks)]
                 work += [
+                    self.worker.recorder.keep_sweeping(),
                     revocations.follow(self._storage, self),
                     access.follow(self._storage, self.dispatcher),
                     self.dispatcher.limits.serve(),

@@ -122,9 +122,11 @@ class _Worker:
                 self._error = error
                 self.process.kill()
 
-    def printed(self, output: Output) -> None:
-        if len(self.calls) == 1:
+    def printed(self, output: Output) -> bool:
+        """In a shared worker it may come from a thread or a process that another run has left."""
+        if is_its := self._group.load.alone and len(self.calls) == 1:
             next(iter(self.calls.values())).caller.noted(output)
+        return is_its
 
     def exited(self, how: str | None) -> None:
         self._timer.cancel()
@@ -144,7 +146,7 @@ class _Worker:
         self.gone.set()
 
     def _ended(self, execution: _Execution, message: Ended) -> None:
-        if len(self.calls) == 1:
+        if self._group.load.alone:
             self.process.drain_output()
         outcome = Unbegun.UNBEGUN if message.outcome is None else message.outcome
         execution.outcome = decode(outcome) if isinstance(outcome, bytes) else outcome

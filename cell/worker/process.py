@@ -41,7 +41,8 @@ class Launch:
 class Listener(Protocol):
     def heard(self, message: ToCell) -> None: ...
 
-    def printed(self, output: Output) -> None: ...
+    def printed(self, output: Output) -> bool:
+        """False if it belongs to no attempt."""
 
     def exited(self, how: str | None) -> None:
         """It and all that it started have ended. None: because the cell's lease ran out."""
@@ -95,7 +96,7 @@ class WorkerProcess:
             self._lifeline.shutdown(socket.SHUT_WR)
 
     def drain_output(self) -> None:
-        """Copy what it wrote on its standard output and error to ours."""
+        """Give what it wrote on its standard output and error to its attempt, or else copy it to ours."""
         for _ in range(_DRAIN_READS):
             if not (ready := self._poll.poll(0)):
                 return
@@ -104,7 +105,8 @@ class WorkerProcess:
                     self._forget_output(pipe)
                     continue
                 own, source, decoder = self._outputs[pipe]
-                self._listener.printed(Output(source, decoder.decode(data)))
+                if self._listener.printed(Output(source, decoder.decode(data))):
+                    continue
                 with suppress(OSError):
                     while data:
                         data = data[os.write(own, data) :]

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from cellmesh.cell.worker import offspring, threads
+from cellmesh.cell.worker import capture, child_output, offspring, threads
 from cellmesh.cell.worker.calls import Call, Unbegun
 from cellmesh.cell.worker.protocol import (
     READ_BYTES,
@@ -55,10 +55,13 @@ def serve(channel: int) -> None:
     os.set_inheritable(channel, False)
     faulthandler.enable()
     offspring.track()
+    capture.track()
     frames: Frames[ToWorker] = Frames(msgspec.msgpack.Decoder(ToWorker))
     while data := os.read(channel, READ_BYTES):
         for message in frames.feed(data):
             if isinstance(message, Load):
+                if not message.alone:  # A dedicated worker's own output is its attempt's.
+                    child_output.track()
                 _Server(channel, frames, message).run()
                 return
 
@@ -98,6 +101,8 @@ class _Call(Call):
         retire = (bad or server.alone) and started.kill()
         if threading.active_count() > MAX_LEAKED_THREADS:
             retire = retire or len(_foreign_threads()) > MAX_LEAKED_THREADS
+        if started.pids:
+            child_output.drain(self.context)
         started.forget()
         del server.calls[self._id]
         if bad and self._earlier_threads is not None:

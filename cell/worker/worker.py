@@ -9,11 +9,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from cellmesh.cell.recording.recorder import Recorder, Recording
 from cellmesh.cell.worker.calls import Unbegun
 from cellmesh.cell.worker.executions import Execution
 from cellmesh.cell.worker.in_process import InProcess
 from cellmesh.cell.worker.protocol import Facts
 from cellmesh.cell.worker.skills import Skills
+from cellmesh.cell.worker.transfer import Transfer
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.state import STOPPED
 from cellmesh.coordinator.driver.ports import Job
@@ -24,7 +26,7 @@ from cellmesh.dsl.values import Json, NotJson
 from cellmesh.executors.effects.secrets import find, mask
 from cellmesh.executors.functions.failures import Failure, FailureKind
 from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result, failure
-from cellmesh.executors.ports import Context, Denied, Heartbeat, Note, Provider
+from cellmesh.executors.ports import Context, Denied, Heartbeat, Note, Output, Provider
 from cellmesh.journal.records import Record, path_text
 from cellmesh.placement.access import Access, permits
 
@@ -45,7 +47,9 @@ class Attempt:
     __slots__ = (
         "_beat",
         "_execution",
+        "_last_heartbeat",
         "_overdue",
+        "_recording",
         "_stopping",
         "_timers",
         "_worker",
@@ -67,15 +71,19 @@ class Attempt:
         self._overdue: Result | None = None
         """Its result, whatever it does, once its time is over."""
         self._beat = 0.0
+        self._recording: Recording | None = None
+        self._last_heartbeat = b"null"
         self._timers: dict[Callable[[], None], asyncio.TimerHandle] = {}
 
-    def begin(self) -> None:
+    def begin(self, prepared: bool = False) -> None:
         job, worker = self.job, self._worker
         if not worker.holds():  # It queued while the cell was frozen, and may be running elsewhere by now.
             return
         name, skills, is_skill = job.effect.name, worker.skills, job.effect.kind is EffectKind.SKILL
         if is_skill and not permits(worker.access, job.effect.offer, job.tenant, job.workflow):
             self._execution = worker.in_process.perform(self, partial(_deny, name))
+        elif not prepared and worker.recorder.must_prepare(job):
+            self._execution = Transfer(worker.recorder.spawn(self._recorded().prepare()), self._prepared)
         elif is_skill and name in skills.own:
             self._execution = worker.in_process.call(self, skills.own[name])
         elif is_skill and skills.pool is not None:
@@ -114,7 +122,8 @@ class Attempt:
         job = self.job
         key = f"{job.run}-{keys.tag(job.path)}"
         node, cell = job.path[-1][0], self._worker.cell
-        return Facts(job.run, node, job.attempt, cell, key, job.tenant, job.workflow, job.need.clearance)
+        own = job.need.clearance, self._last_heartbeat, self._worker.recorder.scratch(job)
+        return Facts(job.run, node, job.attempt, cell, key, job.tenant, job.workflow, *own)
 
     def may_begin(self) -> bool:
         return self._worker.holds()
@@ -129,14 +138,18 @@ class Attempt:
             self._check_heartbeat()
 
     def noted(self, note: Note) -> None:
-        if self.report is None and isinstance(note, Heartbeat):
-            self._beat = time.monotonic()
+        if self.report is None:
+            if isinstance(note, Heartbeat):
+                self._beat = time.monotonic()
+            self._recorded().note(note)
 
     def unaware(self) -> None:
         if self._overdue is not None:  # After a cancel it keeps its grace, since a result would still count.
             self._kill()
 
     def returned(self, outcome: object) -> None:
+        if isinstance(outcome, Failure) and outcome.traceback and self.job.effect.kind is EffectKind.SKILL:
+            self.noted(Output("traceback", outcome.traceback))
         if outcome is Unbegun.UNBEGUN and not self._stopping:
             self.crashed(None)
         else:
@@ -149,6 +162,27 @@ class Attempt:
             self._end(Result(None, ERROR, Fault.LOST, f"the cell {self._worker.cell} lost its lease"))
         else:
             self._end(Result(None, ERROR, Fault.CRASHED, error[:MAX_ERROR]))
+
+    def _recorded(self) -> Recording:
+        self._recording = self._recording or Recording(self._worker.recorder, self.job)
+        return self._recording
+
+    def _prepared(self, outcome: object) -> None:
+        if self._stopping or not self.may_begin():
+            self.returned(Unbegun.UNBEGUN)
+        elif isinstance(outcome, bytes):
+            self._last_heartbeat = outcome
+            self.begin(prepared=True)
+        else:
+            self._end(self._result(outcome))
+
+    def _stored(self, outcome: Result | Failure) -> None:
+        """The skill has acted, so a result whose files were not stored is no reason to call it again."""
+        if isinstance(outcome, Failure):
+            error = mask(outcome.message, self._worker.secrets)
+            outcome = INTERRUPTED if self._stopping else _unusable(error)
+        self._stopping = True  # Nothing is left to stop.
+        self._recorded().finish(outcome.fault is None).add_done_callback(lambda _: self._free(outcome))
 
     def _arm(self, seconds: float, call: Callable[[], None]) -> None:
         self._timers[call] = asyncio.get_running_loop().call_later(seconds, call)
@@ -207,6 +241,16 @@ class Attempt:
     def _end(self, result: Result) -> None:
         """Nothing of it runs any more."""
         self._disarm()
+        if self._recording is None:
+            self._free(result)
+        elif result.fault is None and self.report is None and self._recording.has_folder:
+            storing = self._worker.recorder.spawn(self._recording.store_files(result))
+            self._execution = Transfer(storing, self._stored)
+        else:
+            self._stored(result)
+
+    def _free(self, result: Result) -> None:
+        self._disarm()
         self._execution = None
         self._worker.ended(self)
         self._report(result)
@@ -231,11 +275,12 @@ class Worker:
         providers: Mapping[EffectKind, Provider],
         secrets: Mapping[str, str],
         holds: Callable[[], bool],
+        recorder: Recorder,
         access: Access | None = None,
         skills: Skills | None = None,
     ) -> None:
         """`access` guards the skills. Every other provider applies its own rules."""
-        self.holds, self.access = holds, access or {}
+        self.holds, self.recorder, self.access = holds, recorder, access or {}
         self.cell, self.slots, self.providers, self.secrets = cell, slots, providers, secrets
         self.skills, self.in_process = skills or Skills(), InProcess(secrets)
         self.attempts: dict[bytes, Attempt] = {}
@@ -307,6 +352,7 @@ class Worker:
         self.in_process.close()
         if self.skills.pool is not None:
             await self.skills.pool.vacate(GRACE_SECONDS if self.holds() else 0)
+        await self.recorder.close()
 
     def _fill(self) -> None:
         while self._queued and len(self._running) < self.slots:

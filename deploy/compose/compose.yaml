@@ -36,6 +36,8 @@ x-cell: &cell
   volumes:
     - home:/var/lib/cellmesh/home:ro
     - blobs:/var/lib/cellmesh/blobs
+    # For the files of running steps, since /tmp is in memory.
+    - scratch:/var/tmp
     - ./config:/etc/cellmesh:ro
   depends_on:
     enroll: {condition: service_completed_successfully}
@@ -108,3 +110,4 @@ volumes:
   root:
   home:
   blobs:
+  scratch:

@@ -33,7 +33,7 @@ class File:
 
     @classmethod
     def create(cls, name: str) -> Self:
-        """Give a new empty file, to be written through `open` or `path` and then returned."""
+        """Give a new empty file with this `name`, to write through `open` or `path` and then return."""
         file = cls.__new__(cls)
         file._allot(name)
         file._path.touch()
@@ -63,7 +63,7 @@ class File:
             return hashlib.file_digest(content, "sha256").hexdigest()
 
     def open(self, mode: str = "r", **options: Any) -> IO[Any]:
-        """As the built-in `open`, but text is UTF-8 unless `encoding` says otherwise."""
+        """Open it in a `mode`, with the `options` of the built-in `open`. Text is UTF-8 by default."""
         return self._path.open(mode, **(options if "b" in mode else {"encoding": "utf-8", **options}))
 
     def __fspath__(self) -> str:

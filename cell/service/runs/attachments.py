@@ -13,10 +13,8 @@ from cellmesh.cell.client.views import Entry
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import reading
 from cellmesh.cell.service.runs.views import moment
-from cellmesh.coordinator.core import details
 from cellmesh.coordinator.runs import attempt_logs, files, summaries
 from cellmesh.coordinator.runs.attempt_logs import AttemptLog
-from cellmesh.executors.details import ChildDetail
 from cellmesh.journal.records import Kind, Path, path_text
 from cellmesh.journal.redaction import step_names
 
@@ -160,8 +158,9 @@ class _Reader:
 
     def _child_in(self, entry: Entry, above: Path) -> str | None:
         self.found_node = self.found_node or self._is_chosen((*above, *entry.path))
-        child = details.read(entry, ChildDetail) if entry.kind is Kind.CHILD else None
-        return child.run if child and child.key is None else None  # A child on another mesh has a key.
+        # The view has its bytes as text, so it does not fit `ChildDetail`. A remote child has no digest.
+        detail = (entry.detail if entry.kind is Kind.CHILD else None) or {}
+        return detail.get("run") if "digest" in detail else None
 
     async def _may_read(self, child: str) -> bool:
         """A child may not have been made. Raises `Misplaced`."""

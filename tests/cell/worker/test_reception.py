@@ -8,6 +8,7 @@ import msgspec
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.peers.messages import Order, Reply, Request, seal, unseal
 from cellmesh.cell.peers.server import PeerServer
+from cellmesh.cell.recording.recorder import Recorder
 from cellmesh.cell.sharing.limiter import Limits
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.dispatcher import Dispatcher, LocalHandle
@@ -48,7 +49,8 @@ async def test_a_job_does_not_begin_again_if_this_cell_took_over_and_ended_it_me
     async def perform(effect, arguments, context):
         effects.append(context.attempt)
 
-    worker = Worker("b", 1, {EffectKind.SKILL: SimpleNamespace(perform=perform)}, {}, lambda: True)
+    recorder = Recorder(SimpleNamespace(trust=trust), "b", RECEIVER, 1, tmp_path, {}, echo=False)
+    worker = Worker("b", 1, {EffectKind.SKILL: SimpleNamespace(perform=perform)}, {}, lambda: True, recorder)
     session = SimpleNamespace(identity=home.cell_identity("b"), lease=RECEIVER, holds=lambda: True)
     candidate = Candidate("b", frozenset({"skill:work"}))
     own = LocalHandle(Member(name="b", certificate=b"", lease=RECEIVER), candidate, worker)

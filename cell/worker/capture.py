@@ -5,10 +5,10 @@ It changes the whole process, so only a worker does it.
 
 import codecs
 import logging
+import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 from cellmesh.executors.functions.marks import current
@@ -25,44 +25,37 @@ LEVELS = (
 
 _formatter = logging.Formatter("%(name)s: %(message)s")
 _call_handlers = logging.Logger.callHandlers
+_worker = os.getpid()
 
 
 class _Thread(threading.local):
     in_handlers = False
-    """A record that a handler writes to standard error has been sent already."""
+    """A record that a handler writes to standard error is in the log already."""
 
 
 _thread = _Thread()
 
 
-@contextmanager
-def capturing(echo: bool) -> Iterator[None]:
-    """With `echo`, a skill's output also goes where it would have gone. All other output always does.
+def track() -> None:
+    """Replace the standard streams. What no skill writes still goes to them, as does all of a forked child's.
 
     A handler on the root logger would turn `basicConfig` and Python's default handler off, and would miss
     loggers that do not propagate. So records are taken on their way to the handlers.
     """
-    streams = sys.stdout, sys.stderr
-    sys.stdout, sys.stderr = _Stream(sys.stdout, "stdout", echo), _Stream(sys.stderr, "stderr", echo)
+    sys.stdout, sys.stderr = _Stream(sys.stdout, "stdout"), _Stream(sys.stderr, "stderr")
     logging.Logger.callHandlers = _capture_record  # type: ignore[method-assign, assignment]
     logging.getLogger().setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        sys.stdout, sys.stderr = streams
-        logging.Logger.callHandlers = _call_handlers  # type: ignore[method-assign]
 
 
 def _send(source: str, text: str) -> bool:
     """False outside a skill."""
-    if (attempt := current.get(None)) is None:
+    if (attempt := current.get(None)) is None or os.getpid() != _worker:
         return False
-    if not _thread.in_handlers:
-        send = attempt[0]().send
-        if not text.isascii():
-            text = text.encode(errors="backslashreplace").decode()
-        for start in range(0, len(text), PIECE):
-            send(Output(source, text[start : start + PIECE]))
+    send = attempt[0]().send
+    if not text.isascii():
+        text = text.encode(errors="backslashreplace").decode()
+    for start in range(0, len(text), PIECE):
+        send(Output("handler" if _thread.in_handlers else source, text[start : start + PIECE]))
     return True
 
 
@@ -85,15 +78,15 @@ def _capture_record(logger: logging.Logger, record: logging.LogRecord) -> None:
 class _Stream:
     """Stands in for `sys.stdout` or `sys.stderr`, or for the `buffer` of one."""
 
-    def __init__(self, inner: Any, source: str, echo: bool, takes: type[str | bytes] = str) -> None:
-        self._inner, self._source, self._echo, self._takes = inner, source, echo, takes
+    def __init__(self, inner: Any, source: str, takes: type[str | bytes] = str) -> None:
+        self._inner, self._source, self._takes = inner, source, takes
 
     def write(self, data: Any) -> int:
         if self._takes is bytes:
             sent = _send(self._source, codecs.decode(data, errors="backslashreplace"))
         else:
             sent = isinstance(data, str) and _send(self._source, data)
-        return len(data) if sent and not self._echo else int(self._inner.write(data) or 0)
+        return len(data) if sent else int(self._inner.write(data) or 0)
 
     def writelines(self, lines: Iterable[Any]) -> None:
         for line in lines:
@@ -101,4 +94,4 @@ class _Stream:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._inner, name)
-        return _Stream(found, self._source, self._echo, bytes) if name == "buffer" else found
+        return _Stream(found, self._source, bytes) if name == "buffer" else found

@@ -1,0 +1,57 @@
+"""Skills that print, log and fail, for worker processes."""
+
+import asyncio
+import ctypes
+import logging
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import cellmesh
+
+
+@cellmesh.skill
+def say(text, gate=None):
+    subprocess.run(["echo", text], check=True)
+    while gate and not Path(gate).exists():
+        time.sleep(0.01)
+    print("done with", text, end="", file=sys.stderr)
+
+
+@cellmesh.skill
+async def say_async(text):
+    for _ in range(3):
+        print(text)
+        await asyncio.sleep(0.01)
+
+
+@cellmesh.skill
+def leak():
+    secrets = cellmesh.context().secrets
+    for char in secrets["token"]:
+        sys.stdout.write(char)
+    print("", secrets["pem"], "x" * 8190 + secrets["token"] * 500, sep="\n")
+    logging.getLogger("shop").warning("using %s", secrets["token"])
+    try:
+        raise KeyError(secrets["token"])
+    except KeyError as error:
+        raise cellmesh.Rejected("no luck") from error
+
+
+@cellmesh.skill
+def flood(count):
+    for number in range(count):
+        print(number, os.urandom(40).hex())
+
+
+@cellmesh.skill(process=True)
+def crash_once():
+    context = cellmesh.context()
+    if context.attempt == 1:
+        subprocess.run(["echo", "from a child"], check=True)
+        context.heartbeat("the very last")
+        print("about to crash")
+        ctypes.string_at(0)
+    return context.last_heartbeat
