@@ -1,12 +1,13 @@
 import asyncio
 import hashlib
-import shutil
 from dataclasses import dataclass
 
 import pytest
 
 import cellmesh
 from cellmesh import File
+from cellmesh.cell.config import configure
+from cellmesh.cell.home.connect import connected
 from cellmesh.cell.recording import transfers
 from cellmesh.coordinator.lifecycle import relocation
 from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery
@@ -86,13 +87,12 @@ async def test_a_file_passes_by_reference_outlasts_archiving_and_goes_with_its_r
     assert (run.output["read"], file["sha256"]) == (TEXT, hashlib.sha256(TEXT.encode()).hexdigest())
     await mesh.archive()
     assert (await mesh.client.download(run.id, file, mesh.folder)).read_text() == TEXT
-    await relocation.move(
-        mesh.store, [mesh.storage.blobs.direct], FolderBlobs(mesh.folder / "new"), accept_loss=False
-    )
-    assert len(list(mesh.folder.glob("new/files/*/*"))) == 6
-    shutil.copytree(mesh.folder / "new/probe", mesh.home.path / "blobs/probe", dirs_exist_ok=True)
-    await sweep(mesh.storage, Retention(finished_run_days=1), clock.now() + 2 * DAY)
-    assert (stored(mesh), await mesh.keys("file"), await mesh.keys("run-file/")) == (set(), [], [])
+    new = mesh.folder / "new"
+    await relocation.move(mesh.store, [mesh.storage.blobs.direct], FolderBlobs(new), accept_loss=False)
+    assert len(list(new.glob("files/*/*"))) == 6
+    async with connected(mesh.home, configure(blobs=str(new))) as moved:
+        await sweep(moved, Retention(finished_run_days=1), clock.now() + 2 * DAY)
+    assert (list(new.glob("files/*")), await mesh.keys("file"), await mesh.keys("run-file/")) == ([], [], [])
 
 
 async def test_a_file_is_a_copy_and_only_a_changed_one_is_stored_again(mesh):
