@@ -5,6 +5,7 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import FunctionType
 from unittest import mock
 
 import pytest
@@ -19,6 +20,28 @@ def test_every_public_name_is_there_but_none_is_loaded_before_it_is_used():
     assert all(getattr(cellmesh, name) for name in cellmesh.__all__)
     code = "import cellmesh, sys; cellmesh.evaluate('1', {}); sys.exit('cellmesh.coordinator' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def public_things():
+    for name in cellmesh.__all__:
+        yield name, (thing := getattr(cellmesh, name))
+        for kind in thing.__mro__ if inspect.isclass(thing) else ():
+            members = vars(kind) if kind.__module__.startswith("cellmesh") else {}
+            for member, value in members.items():
+                if member[0] != "_" and isinstance(
+                    value, FunctionType | property | staticmethod | classmethod
+                ):
+                    yield f"{name}.{member}", getattr(thing, member)
+
+
+def test_every_public_name_has_a_docstring_that_names_what_it_takes():
+    lacking = {}
+    for name, thing in public_things():
+        words = re.findall(r"\w+", thing.__doc__ or "")
+        takes = inspect.signature(thing).parameters if inspect.isroutine(thing) else ()
+        if (absent := set(takes) - {"self", *words}) or not words:
+            lacking[name] = absent or "no docstring"
+    assert lacking == {}
 
 
 def test_type_checkers_are_shown_every_public_name():
