@@ -46,7 +46,7 @@ class Payload(Struct, frozen=True):
     """The text is only its beginning. The bundle has all of it."""
 
 
-class Standing(Struct, frozen=True):
+class CellFit(Struct, frozen=True):
     """How one cell does on each rung."""
 
     name: str
@@ -62,7 +62,7 @@ class Ruling(Struct, frozen=True):
     need: Requirements
     summary: str
     decided_by: Rung | None
-    cells: list[Standing]
+    cells: list[CellFit]
 
 
 class Verification(Struct, frozen=True, kw_only=True):

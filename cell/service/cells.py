@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from cellmesh.cell.client.errors import Invalid, NotFound
-from cellmesh.cell.client.inspection import Explain, ExplainDocument, ListCells, LiveCell, Ruling, Standing
+from cellmesh.cell.client.inspection import CellFit, Explain, ExplainDocument, ListCells, LiveCell, Ruling
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import inspection
 from cellmesh.cell.worker import members
@@ -75,7 +75,7 @@ async def _rulings(call: Call, needs: Needs, node: Node) -> list[Ruling]:
 def _ruling(need: Requirements, serving: dict[str, Candidate], levels: Sequence[str]) -> Ruling:
     choice = choose(need, serving.values(), levels)
     standings = [
-        Standing(name, choice.excluded.get(name), reasons(need, serving[name], levels))
+        CellFit(name, choice.excluded.get(name), reasons(need, serving[name], levels))
         for name in (*(cell.name for cell in choice.ranked), *sorted(choice.excluded))
     ]
     return Ruling(need.offer, need, choice.summary(), choice.decided_by, standings)
