@@ -41,7 +41,7 @@ def test_the_configuration_page_has_every_key():
         under = re.search(r"^Under ((?:`[\w.]+`(?:, | and )?)+)", section, re.MULTILINE)
         prefixes = [f"{name}." for name in quoted(under[1])] if under else [""]
         documented |= {prefix + key for prefix in prefixes for key in first_column(section)}
-    assert keys(inspect.type_info(Config)) - documented == set()
+    assert keys(inspect.type_info(Config)) == documented
 
 
 def test_the_configuration_page_has_every_variable():
