@@ -13,6 +13,7 @@ from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.identity.directory import Visitor
 from cellmesh.cell.service.identity.proofs import Proven
 from cellmesh.cell.service.remotes.records import Border
+from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.driver.coordinator import OwnedRun
 from cellmesh.coordinator.runs import summaries
@@ -27,6 +28,9 @@ class Embedded(Protocol):
 
     @property
     def gateway(self) -> Border: ...
+
+    @property
+    def member(self) -> Member: ...
 
     async def begin(self, new: NewRun) -> bool: ...
 

@@ -11,6 +11,7 @@ from cellmesh.cell.client import schedules as wire
 from cellmesh.cell.client.errors import Conflict, Invalid, NotFound, TooLarge
 from cellmesh.cell.client.schedules import Schedule
 from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.runs import arguments
 from cellmesh.cell.service.runs.driving import checked_input
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.dsl.expr import ExpressionError, Template, Timestamp
@@ -92,7 +93,8 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
         raise Invalid(f"cron {request.cron!r} is never due: check its day and month", "cron")
     if (size := len(encode(request.input))) > MAX_INPUT_BYTES:
         raise TooLarge(f"the input is {size:,} bytes, past the limit of {MAX_INPUT_BYTES:,}", "input")
-    input_at(request.input, due, await call.definitions.named(request.workflow))
+    workflow = await call.definitions.named(request.workflow)
+    await arguments.check(call, workflow, input_at(request.input, due, workflow))
     store, key = call.storage.store, _shelf(call.tenant) + request.name
     while True:
         old, unchanged = await read(store, key)
