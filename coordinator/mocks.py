@@ -22,7 +22,7 @@ from cellmesh.executors.tool import DESCRIBE
 _DESCRIPTION = Canned({"description": "", "parameters": {"type": "object"}})
 
 
-class StandIn(Struct, frozen=True):
+class Mock(Struct, frozen=True):
     output: Template | None = None
     outcome: str | None = None
     error: Trouble | None = None
@@ -30,10 +30,10 @@ class StandIn(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         if self.error is not None and (self.output is not None or self.outcome is not None):
-            raise ValueError("a stand-in with `error` has no `output` or `outcome`: write a list for several")
+            raise ValueError("a mock with `error` has no `output` or `outcome`: write a list for several")
 
 
-_Section: TypeAlias = dict[str, Annotated[tuple[StandIn, ...], OneOrMany(), Meta(min_length=1)]]
+_Section: TypeAlias = dict[str, Annotated[tuple[Mock, ...], OneOrMany(), Meta(min_length=1)]]
 
 
 class MockFile(Struct, frozen=True):
@@ -88,7 +88,7 @@ def _nodes(file: MockFile, nesting: Nesting, findings: Findings) -> Iterator[tup
             findings.add(place, f"the workflow has no node {quoted(name)}", hint, at_key=True)
         elif not (nodes := [node for node in named if can_be_mocked(node)]):
             message = f"{quoted(name)} is a {named[0].type}, which has no effect and waits for nothing"
-            findings.add(place, message, "stand in for the nodes before it or inside it", at_key=True)
+            findings.add(place, message, "mock the nodes before it or inside it", at_key=True)
         else:
             each = [{*(it.good or ()), *it.bad} for it in (node.settings.outcomes() for node in nodes)]
             yield name, _canned(sequence, place, sorted(set.intersection(*each)), findings)
@@ -115,7 +115,7 @@ def _effects(
 
 
 def _canned(
-    sequence: tuple[StandIn, ...], place: Place, outcomes: list[str], findings: Findings
+    sequence: tuple[Mock, ...], place: Place, outcomes: list[str], findings: Findings
 ) -> tuple[Canned, ...]:
     for index, each in enumerate(sequence):
         if each.outcome is not None and each.outcome not in outcomes:
@@ -123,7 +123,7 @@ def _canned(
             findings.add((*place, index), f"it cannot end as {quoted(each.outcome)}", hint)
         for read in each.output.reads if each.output else ():
             if read.name != "arguments":
-                hint = "a stand-in can read only `arguments`"
+                hint = "a mock can read only `arguments`"
                 findings.add((*place, index), f"unknown name {quoted(read.name)}", hint)
         for call in each.output.unknown_functions if each.output else ():
             findings.add((*place, index), f"unknown function {quoted(call.name)}")

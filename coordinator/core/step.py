@@ -224,7 +224,7 @@ class Step(StepBase):
         try:
             ending = closing(result, state.now, self.path, self.attempt)
         except NotJson as error:
-            result = failure(f"the output of its stand-in cannot be kept: {error}")
+            result = failure(f"the output of its mock cannot be kept: {error}")
             ending = closing(result, state.now, self.path, self.attempt)
         state.records.append(marked(Record(Kind.EXECUTING, state.now, self.path, self.attempt), substitutes))
         state.records.append(marked(ending, substitutes))

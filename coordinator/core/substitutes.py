@@ -59,7 +59,7 @@ _Sequence: TypeAlias = Annotated[tuple[Canned, ...], Meta(min_length=1)]
 
 class MockTable(Struct, frozen=True, omit_defaults=True):
     format: Literal[1, 2]
-    """With 1, an inbox that has no stand-in takes a real message."""
+    """With 1, an inbox that has no mock takes a real message."""
     nodes: dict[str, _Sequence] = {}
     """By the last ids of a step's path, joined with `/`."""
     effects: dict[str, _Sequence] = {}
@@ -185,18 +185,16 @@ class Mocks(Struct, tag=True, dict=True):
             if name in table.effects:
                 return self._result(self._next(False, name), None, arguments)
         return failure(
-            f"the mock file has no stand-in for the {effect.kind} {effect.name!r}: "
+            f"the mock file has no mock for the {effect.kind} {effect.name!r}: "
             f"add one under `{effect.kind}s`, or one for this node under `nodes`"
         )
 
     def answer(self, path: Path, command: Wait | Child, take: Take) -> Result | None:
         if isinstance(command, Child) and command.detail.remote:
-            return failure(
-                "the mock file has no stand-in for this run on another mesh: add one under `nodes`"
-            )
+            return failure("the mock file has no mock for this run on another mesh: add one under `nodes`")
         if isinstance(command, Wait) and isinstance(command.detail, InboxWait) and self.table.format > 1:
             return failure(
-                "the mock file has no stand-in for this inbox, and a mocked run takes no real message: "
+                "the mock file has no mock for this inbox, and a mocked run takes no real message: "
                 "add one under `nodes`"
             )
         return None
@@ -217,7 +215,7 @@ class Mocks(Struct, tag=True, dict=True):
                 self._templates[id(canned)] = Template(canned.output)
             output = self._templates[id(canned)].render({"arguments": arguments})
         except ExpressionError as error:
-            return failure(f"its stand-in in the mock file failed: {error}")
+            return failure(f"its entry in the mock file failed: {error}")
         if node is None:
             return Result(output)
         outcomes = node.settings.outcomes()

@@ -150,7 +150,7 @@ class ArchiveRecovery:
             Put(keys.leaf(run, LeafKind.SEAL), leaf(run, Kind.SEAL, seal.hash)),
             Delete(keys.live(run)),
             DeletePrefix(keys.mailbox(run)),
-            DeletePrefix(admission_queues.shelf(run)),
+            DeletePrefix(admission_queues.queued_start(run)),
         ]
         if (parent := origin.parent) is not None and await self._is_unsealed(parent.run):
             if run in await self._started_by(parent.run):

@@ -220,7 +220,7 @@ class _Survey:
         self._results[path] = next(self._clock), Kept(path, request, output, *self._made_from[path][1])
 
     def _unnumbered(self, path: Path) -> Path:
-        """The path of a child's debt says which launch it came from."""
+        """The path of a child's compensation says which launch it came from."""
         plain: Path = ()
         for name, index in path:
             step = (*plain, (name, None))

@@ -1,7 +1,7 @@
-"""Lines: where runs wait for one of a limited number of slots, and the keys that hold them.
+"""Admission queues: where runs wait for one of a limited number of slots, and the keys that hold them.
 
-A run joins a line in the commit that makes it, and gives its slots back in the commit that seals it.
-Either commit stirs the line, and whichever cell sees that admits whoever is next.
+A run joins a queue in the commit that makes it, and gives its slots back in the commit that seals it.
+Either commit marks the queue as changed, and any cell that sees the mark admits the next run.
 """
 
 import time
@@ -16,22 +16,22 @@ from cellmesh.journal.store.contract import Delete, Put, Write
 
 WAITING = "line/"
 SLOTS = "slot/"
-STIRRED = "stirred/"
+CHANGED = "stirred/"
 
 
-class Line(Struct, frozen=True, array_like=True):
+class Queue(Struct, frozen=True, array_like=True):
     name: str
     limit: int
 
 
-def of_workflow(tenant: str, workflow: Workflow, given: Json) -> tuple[Line, ...]:
+def of_workflow(tenant: str, workflow: Workflow, given: Json) -> tuple[Queue, ...]:
     if (concurrency := workflow.concurrency) is None:
         return ()
     try:
         key = [concurrency.key_of(given)]
     except ExpressionError:  # A client's start is refused for this. A child's cannot be, and stays limited.
         key = []
-    return (Line(keys.tag(tenant, workflow.name, _ordered(key)), concurrency.limit),)
+    return (Queue(keys.tag(tenant, workflow.name, _ordered(key)), concurrency.limit),)
 
 
 def _ordered(value: Json) -> Json:
@@ -43,22 +43,22 @@ def _ordered(value: Json) -> Json:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def waiting(line: str) -> str:
-    return f"{WAITING}{line}/"
+def waiting(queue: str) -> str:
+    return f"{WAITING}{queue}/"
 
 
-def slots(line: str) -> str:
-    return f"{SLOTS}{line}/"
+def slots(queue: str) -> str:
+    return f"{SLOTS}{queue}/"
 
 
-def shelf(run: str) -> str:
+def queued_start(run: str) -> str:
     """Where the start of a waiting run is kept. In its mailbox, every sweep would come across it."""
     return f"shelf/{run}/"
 
 
-def place(line: Line, run: str) -> str:
-    """The key of a run that joins a line now."""
-    return f"{waiting(line.name)}{time.time_ns():020d}/{run}"
+def place(queue: Queue, run: str) -> str:
+    """The key of a run that joins a queue now."""
+    return f"{waiting(queue.name)}{time.time_ns():020d}/{run}"
 
 
 def name_of(place: str) -> str:
@@ -70,18 +70,18 @@ def run_of(key: str) -> str:
 
 
 def moves(
-    run: str, lines: tuple[Line, ...], before: str | None, after: str | None, ended: bool
+    run: str, queues: tuple[Queue, ...], before: str | None, after: str | None, ended: bool
 ) -> list[Write]:
     """What follows from a change to the run's place, or from its end."""
     writes: list[Write] = []
-    stirred = set()
+    changed = set()
     if before != after:
         if before is not None:
             writes.append(Delete(before))
         if after is not None:
             writes.append(Put(after, b""))
-            stirred.add(name_of(after))
+            changed.add(name_of(after))
     if ended:
-        writes += [Delete(slots(line.name) + run) for line in lines]
-        stirred.update(line.name for line in lines)
-    return [*writes, *(Put(STIRRED + name, b"") for name in sorted(stirred))]
+        writes += [Delete(slots(queue.name) + run) for queue in queues]
+        changed.update(queue.name for queue in queues)
+    return [*writes, *(Put(CHANGED + name, b"") for name in sorted(changed))]

@@ -71,9 +71,9 @@ async def read(storage: Storage, run: str) -> tuple[list[MailItem], int]:
     return [MailItem(item.key, await _opened(storage, run, item.value)) for item in items], first.revision
 
 
-async def shelved(storage: Storage, run: str) -> list[MailItem]:
+async def queued_start(storage: Storage, run: str) -> list[MailItem]:
     """The start of a run that waits in an admission queue."""
-    page = await storage.store.range(admission_queues.shelf(run))
+    page = await storage.store.range(admission_queues.queued_start(run))
     return [MailItem(item.key, await _opened(storage, run, item.value)) for item in page.items]
 
 

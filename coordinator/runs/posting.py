@@ -43,16 +43,16 @@ async def load_state(storage: Storage, run: str) -> ProjectedRun:
 
 
 async def _load_state(
-    storage: Storage, run: str, snapshot: Snapshot | None, shelved: list[mail.MailItem] | None = None
+    storage: Storage, run: str, snapshot: Snapshot | None, queued: list[mail.MailItem] | None = None
 ) -> ProjectedRun:
     """The snapshot must be older than any mail that is asked about, or it could hide its delivery."""
-    mail_items = [*(shelved or ()), *(await mail.read(storage, run))[0]]
+    mail_items = [*(queued or ()), *(await mail.read(storage, run))[0]]
     records = [mail_item.record for mail_item in mail_items if mail_item.record is not None]
     loaded = await load(storage, run, snapshot)
     if loaded is None:
         start = next((record for record in records if record.kind is Kind.START), None)
-        if start is None and shelved is None:
-            return await _load_state(storage, run, None, await mail.shelved(storage, run))
+        if start is None and queued is None:
+            return await _load_state(storage, run, None, await mail.queued_start(storage, run))
         if start is None:
             raise Damaged("it has no journal, and no start waits in its mailbox")
         start = replace(start, time=clock.now())  # As its coordinator will.

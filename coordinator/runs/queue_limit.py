@@ -1,4 +1,4 @@
-"""The bound on an inbox and on a line.
+"""The bound on an inbox and on a queue.
 
 Counting either takes a scan, so one newcomer in many does it, and leaves a mark that turns the others away.
 """

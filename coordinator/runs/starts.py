@@ -10,7 +10,7 @@ from cellmesh.coordinator.core.fingerprints import canonical
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import admission, admission_queues, keys, mail, summaries
-from cellmesh.coordinator.runs.admission_queues import Line
+from cellmesh.coordinator.runs.admission_queues import Queue
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import ANYWHERE, Summary
 from cellmesh.dsl.values import Json
@@ -66,11 +66,11 @@ def prepare(
     notify_status: bool = False,
     notify_variables: tuple[str, ...] = (),
     substitutes: Record | None = None,
-    after: tuple[Line, ...] = (),
+    after: tuple[Queue, ...] = (),
     traceparent: str | None = None,
     hops: int = 0,
 ) -> NewRun:
-    """Raises `NotJson` for an input past the limit. It waits in the lines `after`, then in its workflow's."""
+    """Raises `NotJson` for an input past the limit. It waits in queues `after`, then in its workflow's."""
     queues = (
         () if origin.mock else (*after, *admission_queues.of_workflow(origin.tenant, plan.workflow, given))
     )
@@ -91,7 +91,7 @@ def prepare(
         start_key=None if key is None else keys.start_key(origin.tenant, origin.caller, origin.workflow, key),
         parent=origin.parent.run if origin.parent else None,
         root=root,
-        lines=queues,
+        queues=queues,
         place=admission_queues.place(queues[0], run) if queues else None,
         traceparent=traceparent,
         hops=hops,
@@ -121,11 +121,11 @@ async def submit(storage: Storage, new: NewRun, *more: Record) -> bool:
     if (waits_at := new.summary.place) is not None:
         for index in range(len(mail_items) - len(more)):
             mail_items[index] = Put(
-                f"{admission_queues.shelf(new.summary.id)}{index}", mail_items[index].value
+                f"{admission_queues.queued_start(new.summary.id)}{index}", mail_items[index].value
             )
     if await storage.store.commit([*new.writes, *mail_items], new.unless) is None:
         return False
     if waits_at is not None:
-        with suppress(StoreError):  # Only a short cut: the line is stirred, and any cell will see to it.
+        with suppress(StoreError):  # Only a short cut: any cell admits from a queue that is marked.
             await admission.admit_next(storage.store, admission_queues.name_of(waits_at))
     return True

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
 from cellmesh.coordinator.runs import admission_queues, keys
-from cellmesh.coordinator.runs.admission_queues import Line
+from cellmesh.coordinator.runs.admission_queues import Queue
 from cellmesh.dsl.formats import Format
 from cellmesh.executors.human_approval import initiators
 from cellmesh.journal.store.contract import Delete, DeletePrefix, Put, Store, StoreError, Write
@@ -50,7 +50,7 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What its caller asked to be told of."""
     told: Told | None = None
     hops: int = 0
-    """The meshes that its line of parents has crossed."""
+    """The meshes that its chain of parents has crossed."""
     start_key: str | None = None
     """The store key that makes its start idempotent."""
     parent: str | None = None
@@ -68,10 +68,10 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The next deadline, while it is parked."""
     hold: str | None = None
     """Why no cell takes the run until an operator resumes it."""
-    lines: tuple[Line, ...] = ()
+    queues: tuple[Queue, ...] = msgspec.field(default=(), name="lines")
     """It needs a slot of each, in this order, before it begins."""
     place: str | None = None
-    """Its key in the line that it waits in."""
+    """Its key in the queue that it waits in."""
     traceparent: str | None = None
     """What the start of its root run came with."""
 
@@ -142,9 +142,9 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
         changes += [Delete(_key(old, By.STATUS)), Put(_key(new, By.STATUS), b"")]
     if (old is not None and old.status is Status.HELD) != (new.status is Status.HELD):
         changes.append(Put(HELD + new.id, b"") if new.status is Status.HELD else Delete(HELD + new.id))
-    if new.lines:
+    if new.queues:
         changes += admission_queues.moves(
-            new.id, new.lines, old.place if old else None, new.place, new.status.final
+            new.id, new.queues, old.place if old else None, new.place, new.status.final
         )
     if new.asks != (old.asks if old else ()):
         was, now = _approvers(old) if old else set(), _approvers(new)

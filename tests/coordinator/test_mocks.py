@@ -54,10 +54,10 @@ async def test_nothing_has_to_offer_what_is_mocked_and_any_cell_may_take_the_run
     assert (await ended(site, run)).output == {"a": None, "b": 2, "c": [3]}
 
 
-async def test_an_effect_with_no_stand_in_fails_by_name(site):
+async def test_an_effect_with_no_mock_fails_by_name(site):
     run = await mocked(site, f"nodes: {{a: {do('a')}}}")
     assert run.status == "failed"
-    assert run.error.startswith("a: the mock file has no stand-in for the skill 'do'")
+    assert run.error.startswith("a: the mock file has no mock for the skill 'do'")
 
 
 @pytest.mark.parametrize(
@@ -135,9 +135,9 @@ async def test_every_fault_of_a_mock_file_has_its_place_and_nothing_starts(site)
     assert [line.removeprefix(f"{file}:") for line in str(refused.value).splitlines()] == [
         "2:3: the workflow has no node 'wrok' (did you mean 'work'?)",
         "3:3: 'fork' is a parallel, which has no effect and waits for nothing"
-        " (stand in for the nodes before it or inside it)",
+        " (mock the nodes before it or inside it)",
         "4:8: it cannot end as 'aproved' (did you mean 'approved'?)",
-        "5:9: unknown name 'input' (a stand-in can read only `arguments`)",
+        "5:9: unknown name 'input' (a mock can read only `arguments`)",
         "7:3: the workflow uses no skill 'od'",
     ]
     with pytest.raises(cellmesh.Invalid, match="cannot be read"):
@@ -186,5 +186,5 @@ async def test_a_mocked_run_takes_no_real_message(site):
     text = "nodes: {mail: {type: inbox, agent: desk}}"
     await site.client.send("desk", "real")
     mocked = await site.client.wait(await site.start(text, mock={}), 10)
-    assert "no stand-in for this inbox" in mocked.error
+    assert "no mock for this inbox" in mocked.error
     assert (await site.run(text)).output == {"mail": "real"}

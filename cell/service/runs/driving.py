@@ -142,13 +142,13 @@ async def _refuse_after_restore(call: Call, run: Summary) -> None:
 async def _require_room(call: Call, run: Summary) -> None:
     """A repeat of an earlier start needs none."""
     store = call.storage.store
-    for line in run.lines:
-        if await queue_limit.is_full(store, admission_queues.waiting(line.name), run.id) and not (
+    for queue in run.queues:
+        if await queue_limit.is_full(store, admission_queues.waiting(queue.name), run.id) and not (
             run.start_key and await store.get(run.start_key)
         ):
             raise Overloaded(
-                f"{queue_limit.MAX_WAITING:,} runs of {run.workflow} wait in this line, which is the limit: "
-                "start it again once the line has moved"
+                f"{queue_limit.MAX_WAITING:,} runs of {run.workflow} wait in this queue, which is the limit: "
+                "start it again once the queue has moved"
             )
 
 
@@ -160,7 +160,7 @@ async def cancel(call: Call, request: q.Cancel) -> Run:
             projected = await posting.load_state(call.storage, request.run)
             await posting.post(call.storage, projected, record)
     except MovedOn:
-        if summary.place is not None:  # It will end by itself, with no effect, once it is out of its line.
+        if summary.place is not None:  # It will end by itself, with no effect, once it is out of its queue.
             await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
     summary = await call.summary(request.run)
     if call.caller is not None and Scope.READ not in call.caller.scopes:

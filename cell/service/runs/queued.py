@@ -1,4 +1,4 @@
-"""What a client is told of a run that waits in a line."""
+"""What a client is told of a run that waits in a queue."""
 
 from cellmesh.cell.client.views import Step, StepState
 from cellmesh.cell.service.calls import Call
@@ -14,7 +14,7 @@ async def waiting_step(call: Call, summary: Summary, place: str, projected: Load
     store = call.storage.store
     standing = await admission.standing(store, summary, place)
     concurrency = projected.plan.workflow.concurrency
-    if concurrency is None or standing.line != summary.lines[-1]:
+    if concurrency is None or standing.queue != summary.queues[-1]:
         rule = "its schedule runs 1 at a time"
     else:
         each = "" if concurrency.key is None else f" for each {concurrency.key.source}"

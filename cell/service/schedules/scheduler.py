@@ -22,7 +22,7 @@ from cellmesh.cell.service.service import KEPT_TENANTS
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.runs import admission, admission_queues, clock, keys, starts
-from cellmesh.coordinator.runs.admission_queues import Line
+from cellmesh.coordinator.runs.admission_queues import Queue
 from cellmesh.coordinator.runs.background import repeatedly
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.starts import NewRun
@@ -95,24 +95,24 @@ class Scheduler:
                 latest = moment(cron.earliest_of_last(1, due, since))
                 return None, Firing(latest, skipped="no cell was up at the time"), cron.after(since)
             due = cron.earliest_of_last(MAX_CATCH_UP if schedule.catch_up is CatchUp.ALL else 1, due, now)
-        line = Line(keys.tag("schedule", stored.tenant, schedule.name), 1)
-        outcome = await self._overlaps(schedule, line, _is_missed(due, now))
-        made = outcome or await self._prepare(stored, line, due)
+        queue = Queue(keys.tag("schedule", stored.tenant, schedule.name), 1)
+        outcome = await self._overlaps(schedule, queue, _is_missed(due, now))
+        made = outcome or await self._prepare(stored, queue, due)
         if isinstance(made, str):
             return None, Firing(moment(due), skipped=made[:MAX_REASON]), cron.after(due)
         return made, Firing(moment(due), run=made.summary.id), cron.after(due)
 
-    async def _overlaps(self, schedule: Schedule, line: Line, missed: bool) -> str | None:
+    async def _overlaps(self, schedule: Schedule, queue: Queue, missed: bool) -> str | None:
         """Runs that are all caught up on at once could only skip each other, so they queue."""
         store = self._storage.store
         if schedule.overlap is Overlap.ALLOW:
             return None
         if schedule.overlap is Overlap.SKIP and not (missed and schedule.catch_up is CatchUp.ALL):
-            return "an earlier run had not ended" if await admission.is_busy(store, line.name) else None
-        waiting = await store.range(admission_queues.waiting(line.name), limit=MAX_QUEUED)
+            return "an earlier run had not ended" if await admission.is_busy(store, queue.name) else None
+        waiting = await store.range(admission_queues.waiting(queue.name), limit=MAX_QUEUED)
         return f"{MAX_QUEUED:,} runs were queued already" if len(waiting.items) >= MAX_QUEUED else None
 
-    async def _prepare(self, stored: Stored, line: Line, due: int) -> NewRun | str:
+    async def _prepare(self, stored: Stored, queue: Queue, due: int) -> NewRun | str:
         """Or why it cannot start: the workflow may have been published anew since the schedule was saved."""
         schedule, now = stored.schedule, clock.now()
         try:
@@ -131,7 +131,7 @@ class Scheduler:
                 origin,
                 schedules.input_at(schedule.input, due, workflow),
                 now,
-                after=() if schedule.overlap is Overlap.ALLOW else (line,),
+                after=() if schedule.overlap is Overlap.ALLOW else (queue,),
             )
         except (ClientError, DocumentError, NotJson) as error:
             return str(error)

@@ -67,7 +67,7 @@ async def keys_under(store, *prefixes):
 async def all_is_given_back(store):
     async def clear():
         return not await keys_under(
-            store, admission_queues.WAITING, admission_queues.SLOTS, admission_queues.STIRRED, "shelf/"
+            store, admission_queues.WAITING, admission_queues.SLOTS, admission_queues.CHANGED, "shelf/"
         )
 
     return await until(clear)
