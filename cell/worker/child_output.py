@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import Any
 
+from cellmesh.cell.worker.offspring import executor_is_forking
 from cellmesh.executors.functions.marks import current
 from cellmesh.executors.ports import Context, Output
 
@@ -61,9 +62,9 @@ def drain(attempt: Callable[[], Context]) -> None:
 
 
 def track() -> None:
-    """Wrap `Popen`. Only a worker may, as it is process-wide."""
+    """Wrap `Popen` and `fork`. Only a worker may, as it is process-wide."""
     popen: Callable[..., None] = subprocess.Popen.__init__
-    worker = os.getpid()
+    fork, worker = os.fork, os.getpid()
 
     @wraps(popen)
     def piped_popen(process: subprocess.Popen[Any], /, *places: Any, **names: Any) -> None:
@@ -75,4 +76,19 @@ def track() -> None:
                         stack.callback(os.close, names[source])
             popen(process, *places, **names)
 
+    @wraps(fork)
+    def piped_fork() -> int:
+        if (attempt := current.get(None)) is None or os.getpid() != worker or executor_is_forking():
+            return fork()
+        with ExitStack() as stack:
+            ends = [_Pipe(attempt[0], source).theirs for source in _PLACES]
+            for end in ends:
+                stack.callback(os.close, end)
+            if not (pid := fork()):
+                _pipes.clear()  # They are the worker's to read, and another thread may have held their locks.
+                for descriptor, end in enumerate(ends, 1):
+                    os.dup2(end, descriptor)
+            return pid
+
+    os.fork = piped_fork
     subprocess.Popen.__init__ = piped_popen  # type: ignore[assignment,method-assign]

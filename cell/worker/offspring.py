@@ -79,6 +79,12 @@ def _starter() -> Offspring | None:
     return None if offspring.over else offspring
 
 
+def executor_is_forking() -> bool:
+    """An executor forks at its first task, and then serves every step."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
+    return "concurrent.futures.process" in modules
+
+
 def _environment(pid: int) -> list[bytes]:
     with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
         return file.read().split(b"\0")
@@ -101,9 +107,7 @@ def track() -> None:
 
     @wraps(fork)
     def tracked_fork() -> int:
-        # An executor forks at its first task, and then serves every step.
-        modules = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
-        offspring = None if "concurrent.futures.process" in modules else _starter()
+        offspring = None if executor_is_forking() else _starter()
         if (pid := fork()) and offspring is not None:
             offspring.add(pid)
         return pid

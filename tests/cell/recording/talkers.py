@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import logging
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -25,6 +26,12 @@ async def say_async(text):
     for _ in range(3):
         print(text)
         await asyncio.sleep(0.01)
+
+
+@cellmesh.skill
+def say_forked(text):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(print, [text])
 
 
 @cellmesh.skill
