@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Gateway:
-    """The driver's `Remotes` and the service's `Border`."""
+    """The driver's `Remotes` and the service's `RemoteGateway`."""
 
     def __init__(self, storage: Storage, settings: RemoteSettings, secrets: Mapping[str, str]) -> None:
         self._storage, self._settings, self._secrets = storage, settings, secrets
@@ -93,7 +93,7 @@ class Gateway:
         """Cancel the child by its key. None if there is none, and now never will be. Raises `Silent`."""
         return (await self._ask(link, wire.Withdraw(workflow=link.workflow, key=link.key))).run
 
-    async def shake_hands(self, tenant: str, remote: Remote) -> Terms:
+    async def handshake(self, tenant: str, remote: Remote) -> Terms:
         base = await self._own_url() if remote.notices else None
         request = wire.Handshake(
             oldest_wire=wire.OLDEST_WIRE,

@@ -12,7 +12,7 @@ from cellmesh.cell.client.views import Caller, Scope
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.identity.directory import Visitor
 from cellmesh.cell.service.identity.proofs import Proven
-from cellmesh.cell.service.remotes.records import Border
+from cellmesh.cell.service.remotes.records import RemoteGateway
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.driver.coordinator import OwnedRun
@@ -27,7 +27,7 @@ class Embedded(Protocol):
     """A cell in this process."""
 
     @property
-    def gateway(self) -> Border: ...
+    def gateway(self) -> RemoteGateway: ...
 
     @property
     def member(self) -> Member: ...
@@ -54,12 +54,12 @@ class Call:
     caller: Caller | None
     """None for a process that holds the store itself, and so may do anything in the tenant."""
     person: Proven | None
-    border: Border | None
+    gateway: RemoteGateway | None
     """None in a process that has no cell's config."""
 
     @property
     def plain_hosts(self) -> Collection[str]:
-        return () if self.border is None else self.border.plain_hosts
+        return () if self.gateway is None else self.gateway.plain_hosts
 
     @property
     def visitor(self) -> Visitor | None:

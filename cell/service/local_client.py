@@ -10,7 +10,7 @@ from cellmesh.cell.client.operations import STREAMED, A, Request, Stream
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.requests import MAX_TAG
 from cellmesh.cell.service.calls import Embedded
-from cellmesh.cell.service.remotes.records import Border
+from cellmesh.cell.service.remotes.records import RemoteGateway
 from cellmesh.cell.service.service import Service
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.coordinator.runs.storage import Storage
@@ -24,11 +24,11 @@ class LocalClient(Client):
         storage: Storage,
         cell: Embedded | None = None,
         tenant: str = DEFAULT_TENANT,
-        border: Border | None = None,
+        gateway: RemoteGateway | None = None,
     ) -> None:
         if not (0 < len(tenant) <= MAX_TAG and tenant.isprintable()):
             raise Invalid(f"tenant must be 1 to {MAX_TAG} printable characters", "tenant")
-        super().__init__(_InProcess(Service(storage, cell, border=border), tenant, cell))
+        super().__init__(_InProcess(Service(storage, cell, gateway=gateway), tenant, cell))
 
 
 class _InProcess:

@@ -13,7 +13,7 @@ from cellmesh.cell.client.views import Caller
 from cellmesh.cell.service.calls import HANDLERS, Call, Embedded, authorize
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.identity import proofs
-from cellmesh.cell.service.remotes.records import Border
+from cellmesh.cell.service.remotes.records import RemoteGateway
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import NotJson
@@ -36,11 +36,11 @@ class Service:
         storage: Storage,
         cell: Embedded | None = None,
         serving: Candidate | None = None,
-        border: Border | None = None,
+        gateway: RemoteGateway | None = None,
     ) -> None:
         _find_handlers()
         self._storage, self._cell, self._serving = storage, cell, serving
-        self._border = border if cell is None else cell.gateway
+        self._gateway = gateway if cell is None else cell.gateway
         self.definitions = lru_cache(KEPT_TENANTS)(partial(Definitions, storage))
 
     async def perform(
@@ -58,7 +58,7 @@ class Service:
             tenant,
             caller,
             person,
-            self._border,
+            self._gateway,
         )
         try:
             return cast(A, await HANDLERS[type(request)](call, request))

@@ -53,8 +53,8 @@ class Target(Place):
         return [*super().flags(), *(word for flag, value in given.items() if value for word in (flag, value))]
 
     @asynccontextmanager
-    async def client(self, *, create: bool = False, border: bool = False) -> AsyncIterator[Client]:
-        """With `create`, a home that is missing is made. With `border`, it can call remotes."""
+    async def client(self, *, create: bool = False, call_remotes: bool = False) -> AsyncIterator[Client]:
+        """With `create`, a home that is missing is made. With `call_remotes`, it loads their secrets."""
         if (address := self.address) is not None:
             if self.tenant or self.store:
                 raise Invalid("a caller has its own tenant and store: give neither together with a URL")
@@ -67,6 +67,6 @@ class Target(Place):
         async with self.storage() as storage:
             config = self.settings()
             async with aclosing(
-                Gateway(storage, config.remotes, load_secrets(config) if border else {})
+                Gateway(storage, config.remotes, load_secrets(config) if call_remotes else {})
             ) as gateway:
-                yield LocalClient(storage, tenant=self.tenant or DEFAULT_TENANT, border=gateway)
+                yield LocalClient(storage, tenant=self.tenant or DEFAULT_TENANT, gateway=gateway)

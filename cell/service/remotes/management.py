@@ -40,7 +40,7 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
     warning = None
     try:
         if not kept.remote.disabled:
-            kept = await _shake_hands(call, kept, revision)
+            kept = await _handshake(call, kept, revision)
     except (Refusal, Silent) as cause:
         warning = (
             f"the remote {request.name!r} is saved, but the handshake failed: {cause}. Save it again to retry"
@@ -95,10 +95,10 @@ async def _marking(call: Call, name: str, default: bool | None) -> list[Write]:
     return [Delete(key)] if unmark else []
 
 
-async def _shake_hands(call: Call, kept: Kept, revision: int) -> Kept:
-    if call.border is None:
+async def _handshake(call: Call, kept: Kept, revision: int) -> Kept:
+    if call.gateway is None:
         raise Refusal("this client has no cell's config, and so no secret")
-    terms = await call.border.shake_hands(call.tenant, kept.remote)
+    terms = await call.gateway.handshake(call.tenant, kept.remote)
     if cause := wire.mismatch(terms.partner.oldest_wire, terms.partner.wire):
         raise Refusal(cause)
     shaken = Kept(1, call.tenant, replace(kept.remote, partner=terms.partner), terms.notice_secret)

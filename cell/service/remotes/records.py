@@ -24,13 +24,13 @@ class Kept(Struct, frozen=True):
     """It comes and goes with `remote.partner`, and no operation gives it out."""
 
 
-class Border(Protocol):
+class RemoteGateway(Protocol):
     """What managing remotes needs from a cell's config and from the network."""
 
     @property
     def plain_hosts(self) -> Collection[str]: ...
 
-    async def shake_hands(self, tenant: str, remote: Remote) -> Terms:
+    async def handshake(self, tenant: str, remote: Remote) -> Terms:
         """Raises `Refusal` or `Silent`."""
 
 

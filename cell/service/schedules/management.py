@@ -81,7 +81,7 @@ async def skip_to(store: Store, now: int) -> None:
 
 @handles
 async def schedules(call: Call, request: wire.ListSchedules) -> list[Schedule]:
-    return [_decode(item.value).schedule async for item in scan(call.storage.store, _shelf(call.tenant))]
+    return [_decode(item.value).schedule async for item in scan(call.storage.store, _prefix(call.tenant))]
 
 
 @handles
@@ -95,7 +95,7 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
         raise TooLarge(f"the input is {size:,} bytes, past the limit of {MAX_INPUT_BYTES:,}", "input")
     workflow = await call.definitions.named(request.workflow)
     await arguments.check(call, workflow, input_at(request.input, due, workflow))
-    store, key = call.storage.store, _shelf(call.tenant) + request.name
+    store, key = call.storage.store, _prefix(call.tenant) + request.name
     while True:
         old, unchanged = await read(store, key)
         upcoming, last = (old.schedule.next, old.schedule.last) if old else (moment(due), None)
@@ -112,7 +112,7 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
 
 @handles
 async def remove(call: Call, request: wire.RemoveSchedule) -> None:
-    store, key = call.storage.store, _shelf(call.tenant) + request.name
+    store, key = call.storage.store, _prefix(call.tenant) + request.name
     while True:
         old, unchanged = await read(store, key)
         if old is None:
@@ -124,11 +124,11 @@ async def remove(call: Call, request: wire.RemoveSchedule) -> None:
 
 
 async def _check_room(store: Store, tenant: str) -> None:
-    if len([None async for _ in scan(store, _shelf(tenant))]) >= MAX_SCHEDULES:
+    if len([None async for _ in scan(store, _prefix(tenant))]) >= MAX_SCHEDULES:
         raise Conflict(f"the tenant has reached {MAX_SCHEDULES:,} schedules: remove one first", "name")
 
 
-def _shelf(tenant: str) -> str:
+def _prefix(tenant: str) -> str:
     return f"schedule/{keys.tag(tenant)}/"
 
 

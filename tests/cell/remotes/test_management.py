@@ -121,11 +121,11 @@ async def test_bad_settings_name_their_field_and_save_nothing(meshes):
 async def test_plain_http_needs_the_config_of_the_cell_that_calls(meshes):
     near, _ = meshes
     lenient = Gateway(near.storage, RemoteSettings(plain_hosts=("partner.invalid",)), {})
-    saved = await LocalClient(near.storage, border=lenient).save_remote(
+    saved = await LocalClient(near.storage, gateway=lenient).save_remote(
         "far", url="http://partner.invalid", secret="absent", disabled=True
     )
     with pytest.raises(Refusal, match="must be https"):
-        await near.cell.gateway.shake_hands("default", saved.remote)
+        await near.cell.gateway.handshake("default", saved.remote)
 
 
 async def test_no_config_lets_a_browser_return_over_plain_http(tmp_path):

@@ -48,7 +48,7 @@ async def save(
     as_json: AsJson = False,
 ) -> None:
     """Add a remote or change one, and do the handshake. What is left out stays."""
-    async with target.client(create=True, border=True) as mesh:
+    async with target.client(create=True, call_remotes=True) as mesh:
         saved = await mesh.save_remote(
             name,
             url=address,
