@@ -110,11 +110,6 @@ async def test_no_exception_of_a_skill_ends_more_than_its_step(tmp_path, functio
     assert (await run(tmp_path, text, [function])).status == "failed"
 
 
-async def test_a_wrong_argument_is_named(bench):
-    ended = await bench.run("nodes: {a: {type: skill, skill: echo, input: {valeu: 1}}}")
-    assert "has no argument 'valeu'" in ended.error
-
-
 async def test_two_skills_cannot_share_a_name(tmp_path):
     with pytest.raises(SkillError, match="two skills are named 'give'"):
         await run(tmp_path, ONE, [*giving(1), *giving(2)])

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Collection
 from contextlib import suppress
 
 import msgspec
@@ -12,7 +13,7 @@ from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Run, Scope, Sent
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.identity import proofs
-from cellmesh.cell.service.runs import reading, two_person, views
+from cellmesh.cell.service.runs import arguments, reading, two_person, views
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import MovedOn
@@ -105,10 +106,12 @@ def refuse_two_person(workflow: Workflow) -> None:
         )
 
 
-async def begin(call: Call, new: starts.NewRun, given: Json) -> Run:
+async def begin(call: Call, new: starts.NewRun, given: Json, reused: Collection[str] = ()) -> Run:
+    """`reused` are the ids of the nodes whose results a rerun keeps."""
     try:
         async with asyncio.timeout(START_SECONDS):
             await _refuse_after_restore(call, new.summary)
+            await _require_arguments(call, new, given, reused)
             await _require_room(call, new.summary)
             made = await (starts.submit(call.storage, new) if call.cell is None else call.cell.begin(new))
             if made:
@@ -137,6 +140,17 @@ async def _refuse_after_restore(call: Call, run: Summary) -> None:
             "the store was restored from a backup, and its start keys are not back yet: "
             "repeat this once a cell has started, or `cellmesh recover` has ended"
         )
+
+
+async def _require_arguments(call: Call, new: starts.NewRun, given: Json, reused: Collection[str]) -> None:
+    """A repeat of an earlier start gives that run, even if the skills have changed since."""
+    run = new.summary
+    try:
+        if not run.mock:
+            await arguments.check(call, new.plan.workflow, given, reused)
+    except Invalid:
+        if not (run.start_key and await call.storage.store.get(run.start_key)):
+            raise
 
 
 async def _require_room(call: Call, run: Summary) -> None:

@@ -69,10 +69,13 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
         notify_variables=old.notify_variables,
         substitutes=table,
     )
-    return await _begin_as_latest(call, old, new, given, request.again)
+    reused = {name for each in kept.results for name, _ in each.path}
+    return await _begin_as_latest(call, old, new, given, request.again, reused)
 
 
-async def _begin_as_latest(call: Call, old: Summary, new: starts.NewRun, given: Json, again: bool) -> Run:
+async def _begin_as_latest(
+    call: Call, old: Summary, new: starts.NewRun, given: Json, again: bool, reused: set[str]
+) -> Run:
     store = call.storage.store
     while True:
         last = await rerun_index.latest(store, old)
@@ -82,7 +85,7 @@ async def _begin_as_latest(call: Call, old: Summary, new: starts.NewRun, given: 
             new, writes=writes, unless=[*new.unless, rerun_index.never_rerun(follows)]
         )
         try:
-            return await driving.begin(call, guarded, given)
+            return await driving.begin(call, guarded, given, reused)
         except NotFound:  # The run was not made, and no key stands for one.
             if not again:
                 await _refuse_second(call, old)
