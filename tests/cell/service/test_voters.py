@@ -4,7 +4,7 @@ import pytest
 
 import cellmesh
 from cellmesh.journal.certificates import Purpose
-from tests.coordinator.test_reruns import chain
+from tests.coordinator.reruns.test_reruns import chain
 from tests.support.api import QUICK, document, served
 from tests.support.runs import PATIENCE, until, write
 from tests.support.waits import site_fixture  # noqa: F401

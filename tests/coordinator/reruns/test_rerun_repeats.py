@@ -11,7 +11,7 @@ from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, table_record
 from cellmesh.dsl.load import load_file
 from cellmesh.executors.registry import NODE_TYPES
-from tests.coordinator.test_reruns import ASK, CALL, again, chain, undone
+from tests.coordinator.reruns.test_reruns import ASK, CALL, again, chain, undone
 from tests.support.runs import write
 from tests.support.waits import do, site_fixture  # noqa: F401
 

@@ -12,7 +12,7 @@ from cellmesh import Rejected
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.journal.store.contract import DeletePrefix, Put
-from tests.coordinator.test_reruns import CALL, again, chain
+from tests.coordinator.reruns.test_reruns import CALL, again, chain
 from tests.support.etcd import Etcd
 from tests.support.runs import write
 from tests.support.waits import do, site_fixture, site_in  # noqa: F401
