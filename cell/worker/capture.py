@@ -8,7 +8,8 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from cellmesh.executors.functions.marks import current
@@ -25,6 +26,7 @@ LEVELS = (
 
 _formatter = logging.Formatter("%(name)s: %(message)s")
 _call_handlers = logging.Logger.callHandlers
+_submit = ThreadPoolExecutor.submit
 _worker = os.getpid()
 
 
@@ -45,6 +47,24 @@ def track() -> None:
     sys.stdout, sys.stderr = _Stream(sys.stdout, "stdout"), _Stream(sys.stderr, "stderr")
     logging.Logger.callHandlers = _capture_record  # type: ignore[method-assign, assignment]
     logging.getLogger().setLevel(logging.INFO)
+    ThreadPoolExecutor.submit = _submit_for_attempt  # type: ignore[method-assign, assignment]
+
+
+def _submit_for_attempt(
+    executor: ThreadPoolExecutor, function: Callable[..., Any], /, *places: Any, **names: Any
+) -> Future[Any]:
+    """A task belongs to the attempt that submits it, whichever attempt started the pool's thread."""
+    if (attempt := current.get(None)) is None:
+        return _submit(executor, function, *places, **names)
+
+    def task() -> Any:
+        token = current.set(attempt)
+        try:
+            return function(*places, **names)
+        finally:
+            current.reset(token)
+
+    return _submit(executor, task)
 
 
 def _send(source: str, text: str) -> bool:

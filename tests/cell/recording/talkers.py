@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cellmesh
@@ -32,6 +33,8 @@ async def say_async(text):
 def say_forked(text):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.apply(print, [text])
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(print, text, file=sys.stderr)
 
 
 @cellmesh.skill

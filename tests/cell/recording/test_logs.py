@@ -50,7 +50,7 @@ async def test_steps_side_by_side_keep_their_own_lines_and_can_be_followed_into_
             ["C", "done with C"],
         ]
         forked = await bench.run(f"nodes: {{a: {node('say_forked', text='F')}}}")
-        assert await texts(bench, forked.id) == ["F"]
+        assert await texts(bench, forked.id) == ["F", "F"]
         with pytest.raises(cellmesh.NotFound, match="no step 'd'"):
             await lines(bench, run, "d")
 
