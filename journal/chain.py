@@ -1,10 +1,11 @@
-"""Writing a run's journal: each record becomes a signed entry that names the one before."""
+"""Writing a run's journal: each record becomes an entry that names the one before."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.encoding import (
@@ -38,6 +39,7 @@ class Link(Struct, frozen=True, gc=False):
     seq: int
     hash: bytes
     signed: Signed
+    """With an empty signature until its commit is signed."""
     objects: dict[bytes, bytes]
     """By hash, the objects that must be stored no later than the entry."""
 
@@ -102,6 +104,16 @@ class Chain:
         return self._intents[path].hash
 
     def append(self, record: Record) -> Link:
+        """An entry that is a commit by itself."""
+        link = self.link(record)
+        return replace(link, signed=self.sign([link])[0])
+
+    def sign(self, commit: Sequence[Link]) -> list[Signed]:
+        """One signature, of the last entry, covers those before it through their hashes."""
+        signature = self._identity.key.sign(Label.ENTRY, commit[-1].signed[0])
+        return [(link.signed[0], signature) for link in commit]
+
+    def link(self, record: Record) -> Link:
         """Raises `Malformed`, and changes nothing, for a record that cannot be a valid entry."""
         identity, kind = self._identity, record.kind
         if record.time < 0:
@@ -141,7 +153,7 @@ class Chain:
             self._intents[record.path] = Intent(self._hash, record.attempt, payload_hash)
         elif intent is not None and kind in ENDS_ATTEMPT:
             del self._intents[record.path]
-        return Link(self._seq, self._hash, (body, identity.key.sign(Label.ENTRY, body)), objects)
+        return Link(self._seq, self._hash, (body, b""), objects)
 
     def _not_yet_stored(self, hashes: list[bytes], objects: tuple[bytes, ...]) -> dict[bytes, bytes]:
         named = [(self._identity.id, self._identity.certificate_bytes), *zip(hashes, objects, strict=True)]

@@ -25,14 +25,15 @@ class Packed(NamedTuple):
     """By hash, the objects that must be durable in the blob store before `data` is committed."""
 
 
-def pack(links: Sequence[Link]) -> Packed:
+def pack(links: Sequence[Link], signed: Sequence[Signed] = ()) -> Packed:
+    """`signed` are the links' entries, unless each has a signature of its own."""
     kept: dict[bytes, bytes] = {}
     spilled: dict[bytes, bytes] = {}
     for link in links:
         for address, data in link.objects.items():
             (spilled if len(data) > SPILL_SIZE else kept)[address] = data
     frames = FrameWriter(MAGIC)
-    frames.signed([link.signed for link in links])
+    frames.signed(signed or [link.signed for link in links])
     frames.objects(kept)
     frames.hashes(spilled)
     return Packed(frames.finish(), spilled)

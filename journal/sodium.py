@@ -1,7 +1,7 @@
 """Ed25519 signing by PyNaCl's libsodium, without giving up the interpreter lock.
 
 PyNaCl releases the lock for the 30 µs that a signature takes. With skills and the store on other threads,
-getting it back costs more than the signature, three times a step. Where PyNaCl's build exports libsodium's
+getting it back costs more than the signature. Where PyNaCl's build exports libsodium's
 functions, as its Linux wheels do, the same function is called through ctypes, which can keep the lock.
 """
 

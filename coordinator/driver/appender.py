@@ -37,7 +37,7 @@ class Fenced(Exception):
 
 
 class Appender:
-    """Entries are signed as they come and wait here, with the writes that must land together with them."""
+    """Entries are chained as they come and wait here, with the writes that must land together with them."""
 
     def __init__(
         self, storage: Storage, session: CellSession, run: str, fence: int, head: Head | None
@@ -75,7 +75,7 @@ class Appender:
             # Only now, so that a run which is woken for nothing leaves no trace in its journal.
             self._announced = True
             self.add(Record(Kind.TAKEOVER, clock.now()))
-        link = self.chain.append(record)
+        link = self.chain.link(record)
         self._queue.append((link, writes))
         self.appended += len(link.signed[0]) + len(record.payload or b"")
         if self.observer is not None:
@@ -136,7 +136,7 @@ class Appender:
 
     async def _append(self, links: list[Link], writes: list[Write]) -> None:
         storage, run = self._storage, self._run
-        data, spilled = pack(links)
+        data, spilled = pack(links, self.chain.sign(links))
         for address, large in spilled.items():
             await self._spill(keys.blob(run, address), large)
         segment = Put(keys.segment(run, links[0].seq), data)

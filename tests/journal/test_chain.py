@@ -228,3 +228,40 @@ def test_a_cut_padded_or_newer_segment_is_refused():
             unpack(damaged)
     with pytest.raises(Malformed, match="newer cellmesh"):
         unpack(data.replace(b"segment 1", b"segment 2"))
+
+
+def one_commit():
+    """The journal of a run whose entries share a signature, and a reader for it."""
+    chain = Chain(EAST, "run", 1)
+    records = [Record(Kind.START, NOW), *(Record(Kind.SKIPPED, NOW, ((name, None),)) for name in "abc")]
+    links = [chain.link(record) for record in records]
+    return chain.sign(links), Reader(KEYS.trust, "run", links[0].objects)
+
+
+def test_one_signature_covers_a_commit():
+    signed, reader = one_commit()
+    assert len({signature for _, signature in signed}) == 1
+    assert [entry.seq for entry in reader.entries(signed)] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("change", "seq", "rule"),
+    [
+        (lambda signed: signed[:-1], 2, "signature"),
+        (
+            lambda signed: [
+                signed[0],
+                (signed[1][0].replace(b"\x61a\xf6", b"\x61z\xf6"), signed[1][1]),
+                *signed[2:],
+            ],
+            2,
+            "previous",
+        ),
+        (lambda signed: [(signed[0][0], bytes(64)), *signed[1:]], 0, "signature"),
+    ],
+)
+def test_no_entry_of_a_changed_commit_is_given(change, seq, rule):
+    signed, reader = one_commit()
+    with pytest.raises(Invalid) as caught:
+        next(reader.entries(change(signed)))
+    assert (caught.value.seq, caught.value.rule) == (seq, rule)

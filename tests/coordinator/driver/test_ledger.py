@@ -149,7 +149,7 @@ async def test_a_run_signed_anew_is_caught_whatever_is_done_to_the_ledger(mesh):
     def signed_anew(journal):
         reader = Reader(mesh.storage.trust, run, journal.objects)
         chain = Chain(mesh.home.cell_identity("local"), run, 999)
-        links = [chain.append(reader.read(signed).record) for signed in journal.entries]
+        links = [chain.append(entry.record) for entry in reader.entries(journal.entries)]
         objects = {address: data for link in links for address, data in link.objects.items()}
         return Journal(run, [link.signed for link in links], objects)
 
