@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from cellmesh.dsl.data import read_data
 from tests.support.released import run_released
 from tests.support.runs import opened, write
 from tests.support.skills import COMMON
@@ -62,7 +63,9 @@ edges:
 
 async def test_finished_archived_and_waiting_runs_go_on_and_verify(tmp_path):
     for name, text in (("old_rules", OLD_RULES), ("child", CHILD), ("waiting", WAITING)):
-        write(tmp_path, text, name)
+        # As JSON, since the release's YAML library is not installed.
+        data = read_data(write(tmp_path, text, name))
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(data))
     runs = json.loads(run_released(1, tmp_path, Path(__file__).with_name("make_format_1.py")))
     assert list((tmp_path / "home/blobs").rglob(f"*{runs['archived']}*"))
 

@@ -91,7 +91,7 @@ async def test_a_corrupt_run_is_held_alone_and_goes_on_once_mended(tmp_path, etc
         first = await mesh.store.get(keys.segment(corrupt, 0))
         await mesh.store.commit([Put(first.key, first.value.replace(b"flow", b"flaw", 1))])
         await mesh.client.send("desk", 1), await mesh.client.send("other", 2)
-        assert "entry 0 is invalid (signature)" in str(await until(held))
+        assert "entry 1 is invalid (previous)" in str(await until(held))
         assert (await mesh.finish(sound)).status == "completed"
         await mesh.store.commit([Put(first.key, first.value)])
         await mesh.client.resume(corrupt)
