@@ -16,13 +16,15 @@ EVERY = 64
 """The fewest entries between two snapshots of a run that goes on."""
 WHEN_PARKING = 12
 """Fewer entries than this are replayed about as quickly as a snapshot is read."""
+PARKING_GAIN = 8
+"""A run that parks needs this many times fewer bytes of journal, since every read would replay them."""
 
 log = logging.getLogger("cellmesh")
 
 
 class Snapshotter:
     """It waits for as many bytes of journal as the last snapshot had, and for more entries if much is under
-    way. So all snapshots together cost no more than the journal, however large the state is.
+    way. So all snapshots together cost in proportion to the journal, however large the state is.
     """
 
     def __init__(self, context: RunContext, identity: Identity, loaded: Loaded) -> None:
@@ -30,14 +32,15 @@ class Snapshotter:
         self._run, self._storage, self._appender = context.run, context.storage, context.appender
         self.signers = {*loaded.signers, identity.certificate_bytes}
         self._seq, self._slot = (-1, 0) if last is None else (last.head.seq, last.slot)
-        self._due_bytes = (0 if last is None else _size(last)) - loaded.tail_bytes
+        self._size, self._appended = 0 if last is None else _size(last), -loaded.tail_bytes
         self._observed = b"" if last is None else last.observed
         self._may_exist = self._appender.chain.seq >= 0
         self._trimmed_for, self._trimming = 0, asyncio.Lock()
 
     def is_due(self, parking: bool = False) -> bool:
         appender, fewest = self._appender, WHEN_PARKING if parking else EVERY + 2 * self._run.size
-        return appender.chain.seq - self._seq >= fewest and appender.appended > max(self._due_bytes, 0)
+        tail = (appender.appended - self._appended) * (PARKING_GAIN if parking else 1)
+        return appender.chain.seq - self._seq >= fewest and appender.appended > 0 and tail > self._size
 
     async def take(self) -> list[Write]:
         """The write that stores one, which must land with the entries so far or after them."""
@@ -54,7 +57,7 @@ class Snapshotter:
             slot=1 - self._slot,
         )
         data = snapshot.signed(identity)
-        self._seq, self._due_bytes = chain.seq, appender.appended + _size(snapshot)
+        self._seq, self._size, self._appended = chain.seq, _size(snapshot), appender.appended
         chain.repeat_objects()
         if len(data) > SPILL_SIZE:
             try:

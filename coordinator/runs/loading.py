@@ -22,7 +22,8 @@ from cellmesh.journal.reader import Invalid, Reader
 from cellmesh.journal.records import Record
 from cellmesh.placement.ladder import Candidate, first_failed
 
-ENTRIES_AT_ONCE = 200
+ENTRIES_AT_ONCE = 20
+"""Replayed before other tasks get a turn."""
 
 
 class Damaged(Exception):

@@ -59,6 +59,7 @@ class Template:
         return tuple(
             call
             for each in self._expressions
+            if "(" in each.source
             for call in References(each.tree, each.source).unknown_functions
         )
 
