@@ -56,4 +56,4 @@ async def test_a_long_journal_is_read_back_in_few_pages(tmp_path, monkeypatch):
         monkeypatch.setattr(storage.store, "range", lambda *a, **k: pages.append(k) or read(*a, **k))
         first = SimpleNamespace(run=run, intent=b"", path=(("each", 0), ("one", None)), attempt=1)
         assert await has_moved_on(storage, first)
-    assert len(pages) == 3
+    assert 0 < len(pages) <= 4

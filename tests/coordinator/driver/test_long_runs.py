@@ -125,12 +125,12 @@ async def test_a_wake_a_get_a_vote_and_a_follower_read_no_old_entry(mesh):
     last = (await mesh.entries(run))[-1]
     for file in await packs(mesh, run):
         file.unlink()
-    await passes(mesh, run, 1)
-    await mesh.client.approve(run, "ann")
-    assert {step.state for step in (await mesh.client.get(run)).steps} >= {"approval"}
     events = mesh.client.follow(run, after=last.seq - 1)
     assert (await anext(events)).entry == last
     await events.aclose()
+    await passes(mesh, run, 1)
+    await mesh.client.approve(run, "ann")
+    assert {step.state for step in (await mesh.client.get(run)).steps} >= {"approval"}
     with pytest.raises(cellmesh.ClientError, match="is not in the blob store"):
         await mesh.entries(run)
 
