@@ -26,6 +26,13 @@ def add_one_on(x: int, cell: str) -> int:
 
 
 @cellmesh.skill
+def grind(x: int) -> int:
+    """Some tens of milliseconds with the interpreter lock held."""
+    sum(n * n for n in range(1_000_000))
+    return x + 1
+
+
+@cellmesh.skill
 def total(values: list[int]) -> int:
     return sum(values)
 

@@ -12,7 +12,7 @@ from bench import shapes
 from bench.rig import CELLMESH, BenchError, Rig, launch, machine, megabytes, print_table, verdict
 
 STEPS = 3
-RUN_SECONDS = 0.5
+RUN_SECONDS = 0.6
 IDLE_MEGABYTES = 80
 SETTLE_SECONDS = 3
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any
 import aiohttp
 
 from bench.chaos.network import Network
-from bench.rig import CELLMESH, START_SECONDS, BenchError, Rig, etcd_program
+from bench.rig import START_SECONDS, BenchError, Rig, etcd_program
 
 STEADY = "steady"
 """The cell that is never killed."""
@@ -135,4 +136,13 @@ class Hosts:
             "blobs": str(rig.home / "blobs"),
         }
         (rig.folder / f"{name}.json").write_text(json.dumps(config))
-        return [CELLMESH, "cell", "--home", rig.home, "--config", f"{name}.json"]
+        return [
+            sys.executable,
+            "-P",
+            Path(__file__).with_name("cell.py"),
+            "cell",
+            "--home",
+            rig.home,
+            "--config",
+            f"{name}.json",
+        ]

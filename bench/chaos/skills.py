@@ -1,10 +1,9 @@
-"""Loaded by each cell, in the run's folder. It writes down every effect, and how many tasks the cell has."""
+"""Loaded by each cell, in the run's folder. It writes down every effect."""
 
 import asyncio
 import json
 import os
 import time
-from pathlib import Path
 
 import cellmesh
 
@@ -12,8 +11,6 @@ STEP_SECONDS = 0.25
 """Long enough for most faults to meet some steps in flight."""
 
 _effects = os.open("effects.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-_loops = {asyncio.get_running_loop()}
-"""The cell's own, and the one that its async skills run on."""
 
 
 def _begin() -> int:
@@ -27,7 +24,6 @@ def _begin() -> int:
 @cellmesh.skill
 async def add(value: int, more: int) -> int:
     _begin()
-    _loops.add(asyncio.get_running_loop())
     await asyncio.sleep(STEP_SECONDS)
     return value + more
 
@@ -44,13 +40,3 @@ async def add_at_the_second_try(value: int, more: int) -> int:
     if _begin() == 1:
         raise cellmesh.Transient("not yet")
     return value + more
-
-
-def _count_tasks() -> None:
-    draft = Path(f"tasks-{os.getpid()}.new")
-    draft.write_text(str(sum(len(asyncio.all_tasks(loop)) for loop in _loops.copy())))
-    draft.replace(draft.with_suffix(""))
-    asyncio.get_running_loop().call_later(1, _count_tasks)
-
-
-_count_tasks()

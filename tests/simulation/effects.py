@@ -10,14 +10,16 @@ from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.store.contract import Unavailable
 from tests.simulation.loop import PROCESS
 
-WITHOUT_RARE = "eu-2"
+KILLED = "killed"
+
+
+def scripted_skills(world):
+    return _Scripted(world, [], _act)
 
 
 def scripted_providers(world, config, host):
     services = providers(config, host)[EffectKind.SERVICE]
-    skills = ["work"] if config.name == WITHOUT_RARE else ["work", "rare"]
     return {
-        EffectKind.SKILL: _Scripted(world, skills, _act),
         EffectKind.TOOL: _Scripted(world, ["desk.*"], _act),
         EffectKind.MODEL: _Scripted(world, ["scripted"], _converse),
         EffectKind.SERVICE: _Scripted(world, ["messaging"], lambda *call: _send(services, *call)),
@@ -42,8 +44,8 @@ class _Scripted:
         world.weather.at_a_bad_moment(PROCESS.get())
         try:
             await asyncio.sleep(world.weather.spread(0.002, 4))
-        except asyncio.CancelledError:
-            if world.random.random() < 0.7:
+        except asyncio.CancelledError as error:
+            if KILLED in error.args or world.random.random() < 0.7:
                 raise
             await asyncio.sleep(world.weather.spread(0.1, 5))  # As a thread, which cannot be interrupted.
         return await self._answer(effect, arguments, context)

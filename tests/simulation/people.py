@@ -78,7 +78,7 @@ class People:
         if not self._steady:
             action = self._random.choice(("retry", "retry", "supply", "skip", "cancel_branch", "fail"))
         else:
-            hopeful = step.fault in ("lost", "uncertain") or step.path[-1][0] == "compensate"
+            hopeful = step.fault in ("lost", "uncertain", "crashed") or step.path[-1][0] == "compensate"
             action = "retry" if hopeful else "fail"
         await self.client.resolve(
             step.run, action, node=node, output="supplied" if action == "supply" else None

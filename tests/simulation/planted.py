@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from cellmesh.cell.peers.server import PeerServer
 from cellmesh.cell.sharing import usage
-from cellmesh.cell.worker.worker import Worker
+from cellmesh.cell.worker.worker import INTERRUPTED, Attempt, Worker
 from cellmesh.coordinator.core import serialization
 from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.driver.driver import Driver
@@ -96,6 +96,15 @@ def ignored_hold():
     return patch.object(Step, "_decide", careless)
 
 
+def hasty_report():
+    """An attempt that is to be killed is reported before it has ended."""
+
+    def hasty(attempt):
+        attempt._report(attempt._overdue or INTERRUPTED)
+
+    return patch.object(Attempt, "_kill", hasty)
+
+
 def forgetful_snapshot():
     """A saved run loses what its retries remember."""
     dump = serialization.dump
@@ -124,6 +133,7 @@ BUGS = {
         ignored_hold,
         unchecked_sender,
         forgetful_snapshot,
+        hasty_report,
         unconditional_permits,
     )
 }

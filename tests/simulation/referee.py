@@ -144,7 +144,7 @@ class Referee:
         match body.kind:
             case Kind.INTENT if step.completed:
                 fail(f"promise 1: {step} has an intent after it was completed")
-            case Kind.INTENT if step.fault in ("lost", "uncertain") and self._holds_on_crash(step):
+            case Kind.INTENT if step.fault in ("lost", "uncertain", "crashed") and self._holds_on_crash(step):
                 fail(f"promise 2: {step} was tried again without the operator that it asked for")
             case Kind.INTENT:
                 step.intent = self._heads[body.run]

@@ -21,7 +21,8 @@ OF_MESSAGES = (
 OF_PROCESSES = ("crash", "freeze", "drain", "partition", "cut from store", "outage", "compaction", "skew")
 BAD_MOMENT = "bad moment"
 DAMAGE = "damaged snapshot"
-KINDS = (*OF_MESSAGES, *OF_PROCESSES, BAD_MOMENT, DAMAGE)
+WORKER_DEATH = "worker death"
+KINDS = (*OF_MESSAGES, *OF_PROCESSES, BAD_MOMENT, DAMAGE, WORKER_DEATH)
 
 
 class Weather:
@@ -42,6 +43,7 @@ class Weather:
         }
         self._rates[BAD_MOMENT] = self.spread(0.02, 0.25)
         self._rates[DAMAGE] = random.choice((0, 0.1, 0.5))
+        self._rates[WORKER_DEATH] = random.choice((0, 0.1, 0.7))
         self._kinds = [random.choice(("crash", "freeze")), *random.sample(OF_PROCESSES, random.randint(0, 4))]
         calm = self.spread(2, 15)
         while self._loop.now < end and at_stake():

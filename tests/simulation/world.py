@@ -37,6 +37,7 @@ from tests.simulation.people import People
 from tests.simulation.referee import INTENT, Referee
 from tests.simulation.store import Blobs, Connection, Database
 from tests.simulation.weather import Weather
+from tests.simulation.workers import SimulatedProcess, skills_of
 
 CELLS = {"eu-1": "secret", "us-1": "secret", "eu-2": "internal", "us-2": "confidential"}
 STRAGGLER_SECONDS = 15
@@ -107,8 +108,15 @@ class Host:
         world = self._world
         background_tasks = [archive.keep_archiving, partial(sequencer.keep_sequencing, identity=world.ledger)]
         home, storage = Home(Path("unused")), world.storage(self.process)
+        skills = skills_of(world, self._name)
         cell = Cell(
-            home, self._config, storage, self.identity, {}, url=self._name, background_tasks=background_tasks
+            home,
+            self._config,
+            storage,
+            self.identity,
+            skills,
+            url=self._name,
+            background_tasks=background_tasks,
         )
         try:
             async with cell.running():
@@ -118,6 +126,7 @@ class Host:
         except (Unavailable, NameTaken) as error:
             if self.cell is not None:
                 world.fail(f"{self._name} gave up: {error}")
+        await skills.pool.close()
         self.restart(world.weather.spread(0.1, 3))
 
 
@@ -248,6 +257,8 @@ class World(logging.Handler):
             "cellmesh.coordinator.runs.segments.PACK_SEGMENTS": self.random.choice((2, 90)),
             **remembered(),
             "cellmesh.cell.runtime.lease_session.Direct": lambda config: network,
+            "os.cpu_count": lambda: 2,
+            "cellmesh.cell.worker.pool.WorkerProcess": partial(SimulatedProcess, self, []),
             "cellmesh.cell.runtime.cell.providers": partial(scripted_providers, self),
             "cellmesh.cell.peers.server.PeerServer.answer": watched_answer,
             "cellmesh.cell.worker.worker.Worker.start": watched_start,

@@ -86,7 +86,7 @@ def die(how, times=99, gate="."):
         assert Path("/proc/self/oom_score_adj").read_text().strip() == "1000"
         held = b"x" * 2**27
         os.kill(os.getpid(), signal.SIGKILL if held else 0)
-    time.sleep(600)
+    return time.sleep(600)
 
 
 def _scribble(descriptor):
@@ -106,7 +106,7 @@ def hang(how="sleep", times=99):
     Path("hanging").touch()
     if how == "lock":
         ctypes.PyDLL(None).sleep(60)
-    time.sleep(600)
+    return time.sleep(600)
 
 
 @cellmesh.skill

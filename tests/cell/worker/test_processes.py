@@ -77,7 +77,9 @@ def test_a_worker_imports_neither_the_engine_nor_asyncio():
 
 async def test_a_step_that_kills_its_worker_is_an_incident_and_its_neighbour_loses_no_attempt(unruly, here):
     neighbour = await unruly.start("nodes: {a: {type: skill, skill: pid, input: {gate: go}}}")
-    poison = await unruly.start("nodes: {p: {type: skill, skill: die, input: {how: segfault, gate: began-a}}}")
+    poison = await unruly.start(
+        "nodes: {p: {type: skill, skill: die, input: {how: segfault, gate: began-a}}}"
+    )
     held = await unruly.step(poison, "held")
     assert "signal 11 (SIGSEGV)" in held.why
     assert await faults(unruly, poison) == [("p", "crashed")] * 3
@@ -106,7 +108,10 @@ async def test_skills_that_no_longer_load_hold_their_step_and_say_why(unruly, he
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [("import os; os._exit(7)", "exited with status 7"), ("import time; time.sleep(600)", "not loaded within")],
+    [
+        ("import os; os._exit(7)", "exited with status 7"),
+        ("import time; time.sleep(600)", "not loaded within"),
+    ],
 )
 async def test_skills_that_end_or_hang_as_they_load_are_refused(here, monkeypatch, source, cause):
     monkeypatch.setattr(pool, "START_SECONDS", 0.1 if "sleep" in source else 600)

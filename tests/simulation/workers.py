@@ -1,0 +1,110 @@
+"""Worker processes under the real pool: they start slowly, die, and have threads that will not stop."""
+
+import asyncio
+import os
+import time
+
+from cellmesh.cell.worker.pool import Pool
+from cellmesh.cell.worker.protocol import Begin, Close, Ended, Ready, Stop, Unaware
+from cellmesh.cell.worker.skills import Skills
+from cellmesh.cell.worker.supervisor import DEADLINE
+from cellmesh.dsl.values import decode, encode
+from cellmesh.executors.functions.descriptions import Description, Parameters
+from cellmesh.executors.functions.failures import classify
+from cellmesh.executors.machine import Effect, EffectKind
+from cellmesh.executors.ports import Rejected, Transient, Uncertain
+from tests.simulation.effects import KILLED, scripted_skills
+from tests.simulation.loop import PROCESS
+from tests.simulation.referee import INTENT
+from tests.simulation.weather import WORKER_DEATH
+
+WITHOUT_RARE = "eu-2"
+
+
+def skills_of(world, cell):
+    names = ["work"] if cell == WITHOUT_RARE else ["work", "rare"]
+    return Skills(pool=Pool(names, {}, {}, world.random.choice((1, 2))))
+
+
+class SimulatedProcess:
+    """A `WorkerProcess`. It stands still with its cell, and finds on waking whether the lease ran out."""
+
+    def __init__(self, world, everyone, launch, load, listener):
+        self._world, self._everyone, self._launch, self._listener = world, everyone, launch, listener
+        self._cell, self._skills = PROCESS.get(), scripted_skills(world)
+        self._calls, self._steps = {}, {}
+        self._dead = self.exiting = False
+        everyone.append(self)
+        anything = Parameters(others=True)
+        skills = [
+            Description(name=os.fsdecode(each), origin="", parameters=anything) for each in load.sources
+        ]
+        world.loop.call_later(world.weather.spread(0.05, 1), self._say, Ready(skills))
+
+    def send(self, message):
+        match message:
+            case Begin(id):
+                self._calls[id] = self._cell.spawn(self._run(message, INTENT.get()))
+            case Stop(id) if self._world.random.random() < 0.5:
+                self._world.loop.call_soon(self._say, Unaware(id))
+            case Stop(id):
+                self._world.loop.call_soon(self._calls[id].cancel)
+            case Close():
+                self._die("exited with status 0")
+
+    def kill(self):
+        self._die("was killed by signal 9")
+
+    def drain_output(self):
+        """It prints nothing."""
+
+    def _has_lease(self):
+        return time.monotonic() < DEADLINE.unpack(os.pread(self._launch.lease_file, DEADLINE.size, 0))[0]
+
+    def _lives(self):
+        if not (self._dead or self._world.over or self._has_lease()):
+            self._die(None)
+        return not self._dead
+
+    def _say(self, message):
+        if self._lives():
+            self._listener.heard(message)
+
+    def _die(self, how):
+        if not self._dead:
+            self._dead = True
+            self._world.loop.call_later(self._world.weather.spread(0.001, 0.3), self._exit, how)
+
+    def _exit(self, how):
+        for call in self._calls.values():
+            call.cancel(KILLED)
+        self._everyone.remove(self)
+        self._listener.exited(how)
+
+    async def _run(self, begin, intent):
+        if not self._lives():
+            return
+        world, context = self._world, begin.facts.context({}, None, None)
+        INTENT.set(intent)
+        self._check_alone(context.effect_key)
+        self._steps[begin.id] = context.effect_key
+        if world.weather.strikes(WORKER_DEATH):
+            world.loop.call_later(world.weather.spread(0.001, 1), self._die, "was killed by signal 11")
+        try:
+            effect = Effect(EffectKind.SKILL, begin.skill)
+            outcome = encode(await self._skills.perform(effect, decode(begin.arguments), context))
+        except (Transient, Rejected, Uncertain, asyncio.CancelledError) as error:
+            outcome = classify(error)
+        del self._steps[begin.id]
+        self._say(Ended(begin.id, outcome))
+
+    def _check_alone(self, key):
+        """Neither an earlier attempt of the step may be running, nor one of the step that it undoes."""
+        steps = self._world.referee.steps
+        step = steps.get(key)
+        for other in self._everyone:
+            for running in (steps[each] for each in other._steps.values()):
+                undoes = step is not None and step.path == (*running.path, ("compensate", None))
+                follows = step is running or (undoes and step.run == running.run)
+                if follows and not other._cell.dead and other._has_lease():
+                    self._world.fail(f"stop means stop: {step} began while {running} still ran")
