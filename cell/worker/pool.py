@@ -15,6 +15,7 @@ from cellmesh.cell.worker.calls import Unbegun
 from cellmesh.cell.worker.executions import Caller, Execution
 from cellmesh.cell.worker.process import Launch, WorkerProcess
 from cellmesh.cell.worker.protocol import (
+    Alive,
     Begin,
     Close,
     Ended,
@@ -40,6 +41,7 @@ IDLE_SECONDS = 60.0
 """How long a dedicated worker is kept for another step."""
 START_SECONDS = 600.0
 CLOSE_SECONDS = 10.0
+SILENCE_SECONDS = 30.0
 RESTART_SECONDS = 1.0
 
 _KILLED = Failure(FailureKind.CANCELLED, "it was killed")
@@ -67,8 +69,7 @@ class _Execution:
     def kill(self) -> bool:
         if self.worker is not None and not self.doomed:
             self.doomed = True
-            self.worker.process.send(Kill(self.id))
-            self.worker.retire()
+            self.worker.doom(self.id)
         return True
 
 
@@ -79,7 +80,7 @@ class _Worker:
         self.calls: dict[int, _Execution] = {}
         self.skills: list[Description] | None = None
         """None until it is ready."""
-        self.retired = False
+        self.retired = self.has_served = False
         self.gone = asyncio.Event()
         self._error = ""
         self._timer = asyncio.get_running_loop().call_later(START_SECONDS, self._too_slow)
@@ -89,9 +90,16 @@ class _Worker:
         if not caller.may_begin():
             caller.returned(Unbegun.UNBEGUN)
             return
+        self.has_served = True
         execution.worker, self.calls[execution.id] = self, execution
         self.process.send(Begin(execution.id, caller.job.effect.name, caller.job.arguments, caller.facts()))
         caller.began()
+
+    def doom(self, id: int) -> None:
+        """If the worker is blocked, its other steps would never end, so they are not waited for."""
+        self.process.send(Kill(id))
+        self._kill_after(SILENCE_SECONDS)
+        self.retire()
 
     def retire(self) -> None:
         """It takes no further step, and ends once it has none that is still wanted."""
@@ -103,8 +111,7 @@ class _Worker:
         elif not self.calls and not self.process.exiting:
             self.process.exiting = True
             self.process.send(Close())
-            self._timer.cancel()
-            self._timer = asyncio.get_running_loop().call_later(CLOSE_SECONDS, self.process.kill)
+            self._kill_after(CLOSE_SECONDS)
 
     def heard(self, message: ToCell) -> None:
         match message:
@@ -114,6 +121,8 @@ class _Worker:
                 self.calls[id].caller.noted(note)
             case Unaware(id) if id in self.calls:
                 self.calls[id].caller.unaware()
+            case Alive() if not self.process.exiting:
+                self._timer.cancel()
             case Ready(skills) if not self.retired:
                 self.skills = skills
                 self._rest()
@@ -161,6 +170,10 @@ class _Worker:
             self._rest()
             self._group.serve()
         execution.caller.returned(execution.outcome)
+
+    def _kill_after(self, seconds: float) -> None:
+        self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.process.kill)
 
     def _rest(self) -> None:
         self._timer.cancel()
@@ -213,6 +226,7 @@ class _Group:
     def ready(self, worker: _Worker) -> None:
         self.starting.remove(worker)
         self.usable.append(worker)
+        self.error = None
         self.changed.set()
         self.serve()
 
@@ -226,8 +240,8 @@ class _Group:
         self.workers.remove(worker)
         if error is not None:
             self._failed(mask(error, self.load.secrets))
-        elif worker in self.starting or (worker in self.usable and not self.waiting and not self.load.alone):
-            self._wait(RESTART_SECONDS if worker in self.starting else RESTART_SECONDS / 10)
+        elif not worker.has_served and not worker.process.exiting:  # The next may well end as soon.
+            self._wait()
         self.withdraw(worker)
 
     def _taker(self) -> _Worker | None:
@@ -238,19 +252,19 @@ class _Group:
     def _failed(self, error: str) -> None:
         self.error = error
         self.changed.set()
-        self._wait(RESTART_SECONDS)
+        self._wait()
         if not self.usable:
             waiting, self.waiting = self.waiting, deque()
             for each in waiting:
                 each.caller.crashed(error)
 
-    def _wait(self, seconds: float) -> None:
+    def _wait(self) -> None:
         def go_on() -> None:
             self._pause = None
             if self.waiting or self.error is None:  # Skills that do not load are tried when they are needed.
                 self.serve()
 
-        self._pause = self._pause or asyncio.get_running_loop().call_later(seconds, go_on)
+        self._pause = self._pause or asyncio.get_running_loop().call_later(RESTART_SECONDS, go_on)
 
 
 class Pool:
@@ -288,7 +302,8 @@ class Pool:
 
     def lease_until(self, deadline: float) -> None:
         """From any thread. At this monotonic time every worker is killed, whatever the cell does."""
-        os.pwrite(self._lease.fileno(), DEADLINE.pack(deadline), 0)
+        with suppress(ValueError):  # The pool has closed.
+            os.pwrite(self._lease.fileno(), DEADLINE.pack(deadline), 0)
 
     async def vacate(self, seconds: float) -> None:
         """Give the attempts that are left, which have been asked to stop, so long, and then kill them."""

@@ -63,7 +63,7 @@ class Stop(Message, frozen=True):
 
 
 class Kill(Message, frozen=True):
-    """Kill the processes of a call, and let it start no more."""
+    """Kill the processes of a call, and let it start no more. The answer is `Alive`."""
 
     id: int
 
@@ -91,6 +91,10 @@ class Unaware(Message, frozen=True):
     id: int
 
 
+class Alive(Message, frozen=True):
+    """Neither the interpreter nor the event loop is blocked."""
+
+
 class Ended(Message, frozen=True):
     id: int
     outcome: bytes | Failure | None
@@ -102,7 +106,7 @@ class Ended(Message, frozen=True):
 
 
 ToWorker: TypeAlias = Load | Begin | Stop | Kill | Close
-ToCell: TypeAlias = Ready | Unloadable | Noted | Unaware | Ended
+ToCell: TypeAlias = Ready | Unloadable | Noted | Unaware | Alive | Ended
 
 
 def framed(message: Message) -> bytes:

@@ -24,6 +24,7 @@ from cellmesh.cell.worker import capture, child_output, offspring, threads
 from cellmesh.cell.worker.calls import Call, Unbegun
 from cellmesh.cell.worker.protocol import (
     READ_BYTES,
+    Alive,
     Begin,
     Close,
     Ended,
@@ -254,13 +255,21 @@ class _Server:
                 self._begin(message)
             case Stop(id) if (call := self.calls.get(id)) is not None and not call.stop():
                 self.send(Unaware(id))
-            case Kill(id) if (call := self.calls.get(id)) is not None:
-                call.offspring.barred = True
-                self._threads.tasks.append(call.offspring.kill)
+            case Kill(id):
+                self._kill(id)
             case Close() if self._skills.lifespans:
                 self._closing.set_result(None)
             case Close():
                 self._finish()
+
+    def _kill(self, id: int) -> None:
+        if (call := self.calls.get(id)) is not None:
+            call.offspring.barred = True
+            self._threads.tasks.append(call.offspring.kill)
+        if self._loop is None:
+            self.send(Alive())
+        else:
+            self._loop.call_soon_threadsafe(self.send, Alive())
 
     def _begin(self, begin: Begin) -> None:
         call = self.calls[begin.id] = _Call(self, begin)

@@ -116,9 +116,6 @@ class Attempt:
             self.listener = None
 
     def facts(self) -> Facts:
-        return self._context()
-
-    def _context(self) -> Facts:
         job = self.job
         key = f"{job.run}-{keys.tag(job.path)}"
         node, cell = job.path[-1][0], self._worker.cell

@@ -37,7 +37,7 @@ class EffectAttempt(RequestFrame):
         if self.placed is None:
             if record.kind is not Kind.EXECUTING or record.cell is None:
                 raise Declined("the step has not been placed on a cell")
-            self.placed = Placed(record.cell, details.read(record, ExecutingDetail).lease)
+            self.placed = Placed(record.cell, details.read(record, ExecutingDetail).lease, record.time)
             state.accept(record)
             state.changed.append(self)
             state.frame(self.parent, StepBase).began(state, on_a_cell=True)

@@ -28,6 +28,7 @@ class Placed(Struct, frozen=True, gc=False):
 
     cell: str
     lease: int
+    time: int = 0
 
 
 class Supervision(Struct, frozen=True, gc=False, omit_defaults=True):

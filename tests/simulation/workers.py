@@ -3,9 +3,11 @@
 import asyncio
 import os
 import time
+from collections import defaultdict
+from threading import Event
 
 from cellmesh.cell.worker.pool import Pool
-from cellmesh.cell.worker.protocol import Begin, Close, Ended, Ready, Stop, Unaware
+from cellmesh.cell.worker.protocol import Alive, Begin, Close, Ended, Kill, Noted, Ready, Stop, Unaware
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.cell.worker.supervisor import DEADLINE
 from cellmesh.dsl.values import decode, encode
@@ -32,7 +34,7 @@ class SimulatedProcess:
     def __init__(self, world, everyone, launch, load, listener):
         self._world, self._everyone, self._launch, self._listener = world, everyone, launch, listener
         self._cell, self._skills = PROCESS.get(), scripted_skills(world)
-        self._calls, self._steps = {}, {}
+        self._calls, self._steps, self._cancelled = {}, {}, defaultdict(Event)
         self._dead = self.exiting = False
         everyone.append(self)
         anything = Parameters(others=True)
@@ -49,6 +51,8 @@ class SimulatedProcess:
                 self._world.loop.call_soon(self._say, Unaware(id))
             case Stop(id):
                 self._world.loop.call_soon(self._calls[id].cancel)
+            case Kill():
+                self._world.loop.call_soon(self._say, Alive())
             case Close():
                 self._die("exited with status 0")
 
@@ -84,7 +88,10 @@ class SimulatedProcess:
     async def _run(self, begin, intent):
         if not self._lives():
             return
-        world, context = self._world, begin.facts.context({}, None, None)
+        world, context = (
+            self._world,
+            begin.facts.context({}, self._cancelled[begin.id], lambda note: self._say(Noted(begin.id, note))),
+        )
         INTENT.set(intent)
         self._check_alone(context.effect_key)
         self._steps[begin.id] = context.effect_key

@@ -227,7 +227,7 @@ class World(logging.Handler):
     def _inhabited(self):
         """Clocks, randomness, threads, sockets and effects are replaced. All else is the product's own."""
         stack, loop, network = ExitStack(), self.loop, Network(self)
-        answer, start, context = PeerServer.answer, Worker.start, Attempt._context
+        answer, start, context = PeerServer.answer, Worker.start, Attempt.facts
 
         def watched_context(attempt):
             INTENT.set(attempt.job.intent)
@@ -262,7 +262,7 @@ class World(logging.Handler):
             "cellmesh.cell.runtime.cell.providers": partial(scripted_providers, self),
             "cellmesh.cell.peers.server.PeerServer.answer": watched_answer,
             "cellmesh.cell.worker.worker.Worker.start": watched_start,
-            "cellmesh.cell.worker.worker.Attempt._context": watched_context,
+            "cellmesh.cell.worker.worker.Attempt.facts": watched_context,
         }.items():
             stack.enter_context(patch(name, replacement))
         random.seed(self.seed)

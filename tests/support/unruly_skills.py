@@ -110,6 +110,11 @@ def hang(how="sleep", times=99):
 
 
 @cellmesh.skill
+async def block_the_loop():
+    hang()
+
+
+@cellmesh.skill
 def shell():
     subprocess.run(f"{DAEMON}; echo $$ >> pids; touch hanging; sleep 600", shell=True, check=True)
 

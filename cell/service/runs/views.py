@@ -104,6 +104,8 @@ def steps_of(
     steps = []
     for request in requests:
         due = run.deadline(request.path)
+        if isinstance(request, EffectRequest) and request.placed and request.supervision.timeout:
+            due = request.placed.time + request.supervision.timeout  # At the earliest: its cell times it.
         place: dict[str, Any] = {
             "node": path_text(request.path),
             "path": request.path,

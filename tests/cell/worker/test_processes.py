@@ -14,11 +14,6 @@ from tests.support.runs import opened, run, until
 from tests.support.workers import UNRULY, faults, survivors
 
 
-async def all_began(folder, nodes):
-    await until(lambda: all((folder / f"began-{node}").exists() for node in nodes))
-    (folder / "go").touch()
-
-
 async def test_steps_share_workers_unless_they_ask_for_their_own_or_may_have_to_be_killed(here):
     async with opened(here, [UNRULY], workers=2) as bench:
         started = await bench.start("""
@@ -30,7 +25,9 @@ async def test_steps_share_workers_unless_they_ask_for_their_own_or_may_have_to_
               e: {type: skill, skill: pid, input: {gate: go}, timeout: 1h}
               f: {type: skill, skill: pid, input: {gate: go}, on_crash: hold}
         """)
-        await all_began(here, "abcdef")
+        await until(lambda: all((here / f"began-{node}").exists() for node in "abcdef"))
+        assert [step.node for step in (await bench.client.get(started)).steps if step.deadline] == ["e"]
+        (here / "go").touch()
         pids = (await bench.finish(started)).output
         again = await bench.run("nodes: {a: {type: skill, skill: own_pid}}")
     assert len({pids[node] for node in "abc"}) == 2

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import cellmesh
-from cellmesh.cell.worker import worker
+from cellmesh.cell.worker import pool, worker
 from tests.support.cli import Cli
 from tests.support.runs import opened, until, write
 from tests.support.workers import UNRULY, faults, survivors
@@ -76,6 +76,17 @@ async def test_a_compensation_waits_for_a_thread_in_a_shared_worker(unruly, here
     assert (here / "survivors").read_text() == ""
     (here / "go").touch()
     assert await faults(unruly, (await unruly.finish(neighbour)).id) == []
+
+
+async def test_a_cancel_does_not_wait_for_neighbours_that_the_step_itself_blocks(unruly, here, monkeypatch):
+    monkeypatch.setattr(pool, "SILENCE_SECONDS", 0.1)
+    started = await unruly.start("nodes: {a: {type: skill, skill: block_the_loop}}")
+    await until((here / "hanging").exists)
+    neighbour = await unruly.start("nodes: {b: {type: skill, skill: echo}}")
+    await until(lambda: unruly.entries(neighbour, "executing"))
+    await unruly.client.cancel(started)
+    assert ((await unruly.finish(started)).status, survivors(here)) == ("cancelled", [])
+    assert (await unruly.finish(neighbour)).status == "completed"
 
 
 async def test_a_failed_attempt_takes_its_processes_with_it_but_not_a_shared_executor(unruly, here):
