@@ -4,7 +4,7 @@ import asyncio
 
 from cellmesh.executors.effects.providers import providers
 from cellmesh.executors.machine import EffectKind
-from cellmesh.executors.ports import Rejected, Transient, Uncertain
+from cellmesh.executors.ports import Output, Rejected, Transient, Uncertain
 from cellmesh.executors.tool import DESCRIBE
 from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.store.contract import Unavailable
@@ -42,6 +42,11 @@ class _Scripted:
     async def _perform(self, effect, arguments, context):
         world = self._world
         world.weather.at_a_bad_moment(PROCESS.get())
+        if context.last_heartbeat not in (None, context.effect_key):
+            world.fail(f"{context.node} of {context.run} was given the heartbeat of another step")
+        if effect.kind is EffectKind.SKILL and world.random.random() < 0.2:
+            context.heartbeat(context.effect_key)
+            context.send(Output("stdout", "at work\n"))
         try:
             await asyncio.sleep(world.weather.spread(0.002, 4))
         except asyncio.CancelledError as error:

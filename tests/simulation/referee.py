@@ -27,7 +27,6 @@ class Step:
     placed: dict = field(default_factory=dict)
     """By intent, the `executing` entry."""
     begun: set = field(default_factory=set)
-    timed_out: set = field(default_factory=set)
     arguments: object = None
     completed: bool = False
     fault: str | None = None
@@ -80,8 +79,7 @@ class Referee:
         if step is None or attempt not in step.placed:
             fail(f"promise 2: {context.node} of {context.run} began before its intent was durable")
             return
-        # An attempt that is on its way to a peer when it times out cannot be called back for certain.
-        if step.completed and attempt not in step.timed_out:
+        if step.completed:
             fail(f"promise 1: {step} began again after it was completed")
         if attempt in step.begun:
             fail(f"promise 1: attempt {context.attempt} of {step} began twice")
@@ -156,8 +154,6 @@ class Referee:
                     fail(f"promise 6: {step} is completed by an attempt that never began")
             case Kind.FAILED:
                 step.fault, step.awaits = body.detail["fault"], None
-                if body.outcome == "timeout":
-                    step.timed_out.add(step.intent)
             case Kind.OPERATOR:
                 step.fault = step.awaits = None
             case Kind.SKIPPED:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import time
-from collections import defaultdict
 from threading import Event
 
 from cellmesh.cell.worker.pool import Pool
@@ -34,7 +33,7 @@ class SimulatedProcess:
     def __init__(self, world, everyone, launch, load, listener):
         self._world, self._everyone, self._launch, self._listener = world, everyone, launch, listener
         self._cell, self._skills = PROCESS.get(), scripted_skills(world)
-        self._calls, self._steps, self._cancelled = {}, {}, defaultdict(Event)
+        self._calls, self._steps = {}, {}
         self._dead = self.exiting = False
         everyone.append(self)
         anything = Parameters(others=True)
@@ -90,7 +89,7 @@ class SimulatedProcess:
             return
         world, context = (
             self._world,
-            begin.facts.context({}, self._cancelled[begin.id], lambda note: self._say(Noted(begin.id, note))),
+            begin.facts.context({}, Event(), lambda note: self._say(Noted(begin.id, note))),
         )
         INTENT.set(intent)
         self._check_alone(context.effect_key)
