@@ -117,16 +117,13 @@ class Appender:
 
     async def commit(self, writes: Sequence[Write], *conditions: Condition) -> bool:
         """Writes that are safe to repeat, as the owner. None of its tries can land after it has returned."""
-        store = self._storage.store
         while True:
-            ours = Modified(keys.owner(self._run), self._rewritten or self.fence), self._lease_holds
+            ours = self._ours()
             try:
-                return await store.commit(writes, (*ours, *conditions)) is not None
+                return await self._storage.store.commit(writes, (*ours, *conditions)) is not None
             except Unavailable:
-                # It may yet land, on top of later commits. Writing the owner key again rules that out.
                 await asyncio.sleep(FIRST_PAUSE)
-                await retrying(partial(store.commit, [owners.ownership(self._run, self._session)], ours))
-                await self.check()
+                await self._void_late_tries(ours)
 
     async def check(self) -> None:
         owner = await retrying(lambda: owners.current(self._storage.store, self._run))
@@ -134,28 +131,42 @@ class Appender:
             raise Fenced
         self._rewritten = owner.modified
 
+    def _ours(self) -> tuple[Condition, ...]:
+        return Modified(keys.owner(self._run), self._rewritten or self.fence), self._lease_holds
+
+    async def _void_late_tries(self, ours: Sequence[Condition]) -> None:
+        """A commit that failed may yet land on top of later ones, unless the owner key is written again."""
+        await retrying(
+            partial(self._storage.store.commit, [owners.ownership(self._run, self._session)], ours)
+        )
+        await self.check()
+
     async def _append(self, links: list[Link], writes: list[Write]) -> None:
         storage, run = self._storage, self._run
         data, spilled = pack(links, self.chain.sign(links))
         for address, large in spilled.items():
             await self._spill(keys.blob(run, address), large)
         segment = Put(keys.segment(run, links[0].seq), data)
-        conditions: list[Condition] = [
-            Created(keys.owner(run), self.fence),
-            self._lease_holds,
-            Created(segment.key, 0),
-        ]
         writes.append(segment)
-        if not self.fence:
-            conditions += self.unless
-            if not any(write == Delete(keys.owner(run)) for write in writes):
-                writes.append(owners.ownership(run, self._session))
-        try:
-            revision = await storage.marks.commit(writes, conditions)
-        except Unavailable as error:
-            revision = await self._settle(segment, writes, conditions, error)
-        if revision is None:
-            raise Fenced
+        keeps_run = not any(write == Delete(keys.owner(run)) for write in writes)
+        if keeps_run and not self.fence:
+            writes.append(owners.ownership(run, self._session))
+        while True:
+            ours = self._ours()
+            conditions = [*ours, Created(segment.key, 0), *(() if self.fence else self.unless)]
+            try:
+                revision = await storage.marks.commit(writes, conditions)
+            except Unavailable as error:
+                revision = await self._settle(segment, writes, conditions, error)
+                if revision is not None and self.fence and keeps_run:
+                    # The segment itself keeps a late try out only until it is trimmed.
+                    await self._void_late_tries(ours)
+            if revision is not None:
+                break
+            if self.fence:
+                await self.check()
+            if self._ours() == ours:  # Else another task of this run had written the owner key again.
+                raise Fenced
         storage.marks.reached(run, segment.key, revision)
         if not self.fence:
             self.fence = revision

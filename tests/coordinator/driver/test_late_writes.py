@@ -7,7 +7,7 @@ import pytest
 import cellmesh
 from cellmesh.cell.home import connect
 from cellmesh.coordinator.runs import keys
-from cellmesh.journal.store.contract import Delete, Unavailable
+from cellmesh.journal.store.contract import Delete, Put, Unavailable
 from tests.support.runs import opened, until
 
 WAITS_THEN_WORKS = """
@@ -78,3 +78,27 @@ async def test_a_late_park_does_not_strand_a_run_that_has_gone_on(tmp_path, stor
         finish.set()
         assert landed is None
         assert (await bench.finish(run)).status == "completed"
+
+
+async def test_a_late_append_does_not_land_again_once_its_segment_has_left_the_store(tmp_path, store):
+    working, finish = asyncio.Event(), asyncio.Event()
+
+    @cellmesh.skill
+    async def work():
+        working.set()
+        await finish.wait()
+
+    def segments(writes):
+        return [write.key for write in writes if getattr(write, "key", "").startswith("journal/")]
+
+    async with opened(tmp_path, [work]) as bench:
+        run = await bench.start(WAITS_THEN_WORKS)
+        store.picks = segments
+        store.fail.set()
+        await asyncio.gather(bench.client.signal(run), working.wait())
+        segment = await store.get(*segments(store.delayed[0]))
+        await store.commit([Delete(segment.key)])
+        landed = await store.land()
+        await store.commit([Put(segment.key, segment.value)])
+        finish.set()
+        assert landed is None

@@ -122,7 +122,11 @@ async def test_a_large_result_goes_to_the_blob_store_and_one_past_the_limit_fail
     assert failed.status == "failed" and "make" in failed.error and "limit" in failed.error
 
 
-async def test_five_thousand_steps_ready_at_once_make_a_history_that_is_read_in_pages(tmp_path, etcd_address):
+async def test_five_thousand_steps_ready_at_once_make_a_history_that_is_read_in_pages(
+    tmp_path, etcd_address, monkeypatch
+):
+    monkeypatch.setattr("cellmesh.coordinator.runs.segments.TRIM_ENTRIES", 10**9)
+
     @cellmesh.skill
     async def same(value):
         return value
