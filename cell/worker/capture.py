@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from cellmesh.cell.worker import child_output
 from cellmesh.executors.functions.marks import current
 from cellmesh.executors.ports import Output
 
@@ -63,6 +64,7 @@ def _submit_for_attempt(
             return function(*places, **names)
         finally:
             current.reset(token)
+            child_output.drain(attempt[0])
 
     return _submit(executor, task)
 
