@@ -18,7 +18,7 @@ from cellmesh.dsl.faults import MAX_FAULTS, DocumentError, Fault, Findings, Plac
 from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.keys import NodeTypes
 from cellmesh.dsl.model import Include, Workflow
-from cellmesh.dsl.values import MAX_BYTES, Json, NotJson, encode
+from cellmesh.dsl.values import MAX_BYTES, MAX_DEPTH, Json, NotJson, encode
 
 __all__ = [
     "DocumentError",
@@ -288,7 +288,9 @@ class _Restorer:
         except (ValueError, RecursionError) as error:
             raise _fault(origin, f"not a source that this release can read: {str(error)[:200]}") from None
         children = {name: self.restore(child, depth + 1) for name, child in digests.items()}
-        assembly = _Assembly(parse_value(pinned.document, origin), _Pins(children, pinned.contracts))
+        if _is_too_deep(pinned.document):
+            raise _fault(origin, f"it is nested more than {MAX_DEPTH} deep")
+        assembly = _Assembly(Parsed(origin, pinned.document), _Pins(children, pinned.contracts))
         self.restored[digest] = assembly.workflow(self.types, source, self.format)
         return self.restored[digest]
 
@@ -307,6 +309,18 @@ class _Pins:
         if include.name not in self.contracts:
             raise _Refused(f"the contract {quoted(include.name)} is not pinned")
         return parse_value(self.contracts[include.name], include.name).data
+
+
+def _is_too_deep(value: Json) -> bool:
+    """Decoded JSON is plain already, and copying it would take a fifth of the time of a takeover."""
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        parts = (
+            each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)
+        )
+        if not (level := [inner for part in parts for inner in part if type(inner) in (dict, list)]):
+            return False
+    return True
 
 
 def _is_file(include: Include) -> bool:
