@@ -10,6 +10,7 @@ import tempfile
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import BinaryIO
 
 from cellmesh.cell.worker.calls import Unbegun
 from cellmesh.cell.worker.executions import Caller, Execution
@@ -272,7 +273,7 @@ class Pool:
         self, sources: Sequence[str], secrets: Mapping[str, str], environment: Mapping[str, str], shared: int
     ) -> None:
         """Starts the shared workers at once."""
-        self._lease = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._lease = _nameless_file()
         self.lease_until(math.inf)
         launch = Launch(environment, os.getcwd(), tuple(map(str, sys.path)), self._lease.fileno())
         names = [os.fsencode(each) for each in sources]
@@ -316,6 +317,13 @@ class Pool:
             await _end([*self._shared.workers, *self._dedicated.workers], CLOSE_SECONDS)
         finally:
             self._lease.close()
+
+
+def _nameless_file() -> BinaryIO:
+    """In memory where the system can, since a container may have no folder to write to."""
+    if sys.platform == "linux":
+        return open(os.memfd_create("cellmesh-lease"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 async def _end(workers: Sequence[_Worker], seconds: float) -> None:

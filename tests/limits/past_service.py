@@ -231,7 +231,7 @@ elsewhere(
 elsewhere(
     "Runs in a line, or messages in an inbox",
     queue_limit.MAX_WAITING,
-    "cell/service/test_contract.py::a_full_line_refuses_new_starts_until_it_moves",
+    "cell/service/test_contract.py::a_full_queue_refuses_new_starts_until_it_moves",
     lowered=True,
 )
 elsewhere(

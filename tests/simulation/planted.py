@@ -12,7 +12,7 @@ from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.coordinator.runs import keys, owners
 from cellmesh.executors.machine import Fault
-from cellmesh.journal.store.contract import Created
+from cellmesh.journal.store.contract import Created, Modified
 from cellmesh.placement import ladder
 from tests.simulation.store import Connection
 
@@ -31,7 +31,9 @@ def removed_fence():
 
 def _is_fence(condition):
     fences = keys.OWNERS, owners.MEMBERS
-    return isinstance(condition, Created) and condition.key.startswith(fences) and condition.revision
+    return (
+        isinstance(condition, Created | Modified) and condition.key.startswith(fences) and condition.revision
+    )
 
 
 def ignored_lease():
