@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import wraps
+from multiprocessing.process import BaseProcess
 from traceback import walk_stack
 from typing import Any
 
@@ -42,10 +43,10 @@ class Offspring:
         """False if none of its processes was left."""
         if not self.pids:
             return False
-        worker, entry = os.getpid(), f"{VARIABLE}={self.mark}".encode()
+        parents, entry = (os.getpid(), _fork_server()), f"{VARIABLE}={self.mark}".encode()
 
         def is_its(pid: int, parent: int) -> bool:
-            if parent == worker:
+            if parent in parents:
                 return _owners.get(pid) is self
             return parent == os.getppid() and entry in _environment(pid)
 
@@ -85,6 +86,12 @@ def executor_is_forking() -> bool:
     return "concurrent.futures.process" in modules
 
 
+def _fork_server() -> int | None:
+    """The process that forks for `multiprocessing`, if that start method is in use."""
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    return getattr(server, "_forkserver_pid", None)
+
+
 def _environment(pid: int) -> list[bytes]:
     with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
         return file.read().split(b"\0")
@@ -94,7 +101,7 @@ def _environment(pid: int) -> list[bytes]:
 def track() -> None:
     """Wrap the standard library's ways to start a process. Only a worker may, as it is process-wide."""
     popen: Callable[..., None] = subprocess.Popen.__init__
-    fork = os.fork
+    fork, start = os.fork, BaseProcess.start
 
     @wraps(popen)
     def tracked_popen(process: subprocess.Popen[Any], /, *places: Any, **names: Any) -> None:
@@ -112,10 +119,18 @@ def track() -> None:
             offspring.add(pid)
         return pid
 
+    @wraps(start)
+    def tracked_start(process: BaseProcess) -> None:
+        offspring = None if executor_is_forking() else _starter()
+        start(process)
+        if offspring is not None and process.pid is not None:
+            offspring.add(process.pid)
+
     @wraps(os.system)
     def tracked_system(command: Any) -> int:
         code = subprocess.call(os.fspath(command), shell=True, close_fds=False)
         return -code if code < 0 else code << 8
 
     subprocess.Popen.__init__ = tracked_popen  # type: ignore[assignment,method-assign]
+    BaseProcess.start = tracked_start  # type: ignore[assignment,method-assign]
     os.fork, os.system = tracked_fork, tracked_system

@@ -136,8 +136,9 @@ def fail_and_leave():
     if cellmesh.context().attempt > 1:
         return survivors()
     os.system(DAEMON)
-    (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))).start()
-    note(child.pid)
+    for method in ("fork", "forkserver", "spawn"):
+        (child := multiprocessing.get_context(method).Process(target=time.sleep, args=(600,))).start()
+        note(child.pid)
     raise cellmesh.Transient("not yet")
 
 

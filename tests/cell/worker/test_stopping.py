@@ -91,7 +91,7 @@ async def test_a_cancel_does_not_wait_for_neighbours_that_the_step_itself_blocks
 
 async def test_a_failed_attempt_takes_its_processes_with_it_but_not_a_shared_executor(unruly, here):
     ended = await unruly.run(f"nodes: {{a: {{type: skill, skill: fail_and_leave, {TWICE}}}}}")
-    assert (ended.output, len((here / "pids").read_text().split())) == ({"a": []}, 2)
+    assert (ended.output, len((here / "pids").read_text().split())) == ({"a": []}, 4)
     (here / "pids").unlink()
     assert (await unruly.run(f"nodes: {{a: {{type: skill, skill: use_executor, {TWICE}}}}}")).output["a"]
 
