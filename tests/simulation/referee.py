@@ -8,6 +8,7 @@ from hashlib import sha256
 
 from cellmesh.coordinator.runs import keys, snapshots
 from cellmesh.journal import entries
+from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.records import Kind, path_text
 from cellmesh.journal.segments import unpack
@@ -65,7 +66,7 @@ class Referee:
     def _snapshot(self, run, data):
         if len(data) == 33:
             data = self._world.files.get(keys.snapshot_blob(run, data[0]), b"")
-        with suppress(ValueError):  # The weather may have damaged its blob already.
+        with suppress(ValueError, Untrusted):  # The weather may have damaged its blob already.
             if snapshot := snapshots.opened(self._world.trust, run, data):
                 self.snapshots[run].append((snapshot.head.seq, snapshot.state))
                 self._world.weather.counts["snapshot"] += 1
