@@ -238,6 +238,8 @@ class Executor(Settings, frozen=True, kw_only=True):
 
     overridable: ClassVar[bool] = True
     """Whether an operator may `supply` its output or `skip` it."""
+    takes_items: ClassVar[bool] = False
+    """Whether its arguments are a list, whose positions name the steps inside it."""
 
     def checks(self) -> Settings | None:
         return None if self.overridable else self
@@ -254,6 +256,10 @@ class Executor(Settings, frozen=True, kw_only=True):
         """Every effect that the node itself may ask for."""
         effect = self.effect()
         return () if effect is None else (effect,)
+
+    def remote_child(self) -> ChildDetail | None:
+        """The remote and the workflow, if it starts a run on another mesh."""
+        return None
 
     def outcome_of(self, output: Json) -> str:
         """The good outcome that goes with an output, also one that an operator supplies."""

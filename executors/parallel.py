@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, cast
+from typing import Annotated, ClassVar, cast
 
 from msgspec import Meta
 
@@ -33,6 +33,8 @@ _BARE_READ = re.compile(r"(?:input|nodes|vars|errors|item|state)[.\[]")
 
 class Parallel(Executor, frozen=True, kw_only=True):
     """Alone, start every outgoing edge. With `over` and `body`, run the body once for each item."""
+
+    takes_items: ClassVar[bool] = True
 
     over: Expression | Template | None = None
     body: Annotated[Graph | None, Sees(("item", "index")), Concurrent()] = None

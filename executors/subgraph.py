@@ -76,6 +76,11 @@ class Subgraph(Executor, frozen=True, kw_only=True):
     def includes(self) -> tuple[Include, ...]:
         return (Include("workflow", self.workflow),) if self.remote is None else ()
 
+    def remote_child(self) -> ChildDetail | None:
+        if self.remote is None:
+            return None
+        return ChildDetail(self.child_status, remote=self.remote, workflow=self.workflow)
+
     def arguments(self, given: Json, names: Names) -> Json:
         return {} if given is None else given
 

@@ -6,7 +6,7 @@ other data, either choice may be wrong, so an operator makes it.
 """
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -18,13 +18,11 @@ from cellmesh.coordinator.core.substitutes import GUARDED, Kept, Moment, Reuse
 from cellmesh.coordinator.core.variables import set_variables
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.details import ChildDetail
-from cellmesh.executors.machine import Declined, Effect, Result, failure
-from cellmesh.executors.parallel import Parallel
-from cellmesh.executors.subgraph import Subgraph
+from cellmesh.executors.machine import Declined, Effect, Executor, Result, failure
 from cellmesh.journal.records import Kind, Record, path_text
 
 
-class Doubt(NamedTuple):
+class Mismatch(NamedTuple):
     """An incident in place of an attempt that may repeat an effect."""
 
     cause: Result
@@ -60,7 +58,7 @@ def stands(state: State, step: StepBase, asked: Effect | ChildDetail, arguments:
     )
 
 
-def review(state: State, step: StepBase, effect: Effect | None) -> Doubt | None:
+def review(state: State, step: StepBase, effect: Effect | None) -> Mismatch | None:
     """For an attempt whose arguments are known."""
     if state.on_intent is not None:
         state.on_intent(state, step)
@@ -70,16 +68,14 @@ def review(state: State, step: StepBase, effect: Effect | None) -> Doubt | None:
     carry_variables(state, step, Moment.AFTER)
     if reuse.rulings.get(step.path) is not None:
         return None
-    settings = step.node(state).settings
-    if isinstance(settings, Parallel) and reuse.has_other_items(step.path, step.arguments):
+    executor = cast(Executor, step.node(state).settings)
+    if executor.takes_items and reuse.has_other_items(step.path, step.arguments):
         error = (
             f"the run {reuse.old} went over other items here. Results are matched by position, so an item "
             "that has moved may be done twice: `retry` goes on all the same"
         )
-        return _doubt(reuse, step, error, (Action.RETRY, Action.FAIL))
-    asked: Effect | ChildDetail | None = effect
-    if isinstance(settings, Subgraph) and settings.remote is not None:
-        asked = ChildDetail(settings.child_status, remote=settings.remote, workflow=settings.workflow)
+        return _mismatch(reuse, step, error, (Action.RETRY, Action.FAIL))
+    asked = effect or executor.remote_child()
     if asked is None or (kept := reuse.result(step.path)) is None:
         return None
     if reuse.matches(kept, asked, step.arguments) or _was_changed(state, step, reuse, kept):
@@ -91,11 +87,11 @@ def review(state: State, step: StepBase, effect: Effect | None) -> Doubt | None:
         f"the run {reuse.old} completed this step with other arguments: "
         "`skip` takes its result, and `retry` does the step again with the new arguments"
     )
-    return _doubt(reuse, step, error, (Action.RETRY, Action.SKIP, Action.FAIL))
+    return _mismatch(reuse, step, error, (Action.RETRY, Action.SKIP, Action.FAIL))
 
 
 def settle(state: State, step: StepBase, action: Action) -> bool:
-    """True if the operator's action answers a `Doubt`, and the step is to go on."""
+    """True if the operator's action answers a `Mismatch`, and the step is to go on."""
     reuse = state.substitutes
     if not isinstance(reuse, Reuse) or reuse.rulings.get(step.path, False) is not None:
         return False
@@ -106,9 +102,9 @@ def settle(state: State, step: StepBase, action: Action) -> bool:
     return True
 
 
-def _doubt(reuse: Reuse, step: StepBase, error: str, actions: tuple[Action, ...]) -> Doubt:
+def _mismatch(reuse: Reuse, step: StepBase, error: str, actions: tuple[Action, ...]) -> Mismatch:
     reuse.rulings[step.path] = None
-    return Doubt(replace(failure(error), node=path_text(step.path)), actions)
+    return Mismatch(replace(failure(error), node=path_text(step.path)), actions)
 
 
 def _was_changed(state: State, step: StepBase, reuse: Reuse, kept: Kept) -> bool:

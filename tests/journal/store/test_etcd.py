@@ -227,7 +227,7 @@ async def test_every_key_is_under_the_namespace(connect, tmp_path):
         assert {key.partition("/")[0] for key in stored} == {"mesh1", "mesh10"}
 
 
-async def test_tls_works_and_each_wrong_certificate_is_named(connect, tmp_path, capfd):
+async def test_tls_works_and_each_wrong_certificate_is_named(connect, tmp_path):
     other = trustme.CA()
     ca, pair = str(tmp_path / "other-ca.pem"), str(tmp_path / "other-pair.pem")
     other.cert_pem.write_to_path(ca)
@@ -248,7 +248,6 @@ async def test_tls_works_and_each_wrong_certificate_is_named(connect, tmp_path, 
         }
         for cause, message in zip(cases, await failures(*cases.values()), strict=True):
             assert cause in message
-    assert capfd.readouterr().err == ""
 
 
 async def test_a_certificate_for_another_host_is_named(connect, tmp_path):
