@@ -29,8 +29,11 @@ class Masker:
         self.margin = 1024 + 6 * max(map(len, self._pieces.values()), default=0)
         """How far back from the place where a line was cut a part of a secret, escaped, may reach."""
 
+    def text(self, text: str) -> str:
+        return mask(text, self._pieces)
+
     def masked(self, lines: Sequence[Line]) -> list[Line]:
-        texts = mask("\n".join(line.text for line in lines), self._pieces).split("\n")
+        texts = self.text("\n".join(line.text for line in lines)).split("\n")
         return [
             Line(line.number, line.time, line.source, self._within_limit(line.text, text))
             for line, text in zip(lines, texts, strict=False)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Coroutine, Mapping
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import Any, TypeVar, assert_never
 
 from msgspec.structs import replace
 
+from cellmesh.cell.recording.echo import Echo
 from cellmesh.cell.recording.log_buffer import LogBuffer, Masker
 from cellmesh.cell.recording.transfers import Transfers
 from cellmesh.cell.worker import members
@@ -65,7 +65,7 @@ class Recorder:
         """With `echo`, what skills print is also written to this process's own streams."""
         self.storage, self.cell, self.secrets = storage, cell, secrets
         self.masker, self.fence = Masker(secrets), Created(members.key(lease), joined)
-        self._echo = echo
+        self.echoes = echo
         self._tasks: set[asyncio.Task[Any]] = set()
         self._base = _scratch_base(home)
         self._mesh = f"cellmesh-{keys.tag(storage.trust.mesh, str(home.absolute()))[:8]}-"
@@ -92,16 +92,6 @@ class Recorder:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def echo(self, output: Output) -> None:
-        if self._echo and output.source in ("stdout", "stderr", "handler"):
-            with suppress(OSError, ValueError):  # The stream is closed, or cannot write this text.
-                print(
-                    output.text,
-                    end="",
-                    file=sys.stdout if output.source == "stdout" else sys.stderr,
-                    flush=True,
-                )
-
     async def close(self) -> None:
         """Attempts that have just been stopped get a moment to store their last heartbeats."""
         if self._tasks:
@@ -126,6 +116,7 @@ class Recording:
     def __init__(self, recorder: Recorder, job: Job) -> None:
         self._recorder, self._storage, self._job = recorder, recorder.storage, job
         self._buffer = LogBuffer(recorder.masker.margin)
+        self._echo = Echo(recorder.masker) if recorder.echoes else None
         self._written = 0
         """How many lines the buffer had when the log was last written."""
         self._beat: Beat | None = None
@@ -158,7 +149,8 @@ class Recording:
             return
         match note:
             case Output():
-                self._recorder.echo(note)
+                if self._echo is not None:
+                    self._echo.write(note)
                 if note.source != "handler":
                     self._buffer.write(note.source, note.text)
             case Heartbeat():
@@ -182,6 +174,8 @@ class Recording:
     def finish(self, completed: bool) -> asyncio.Task[None]:
         """Write what is left, so that whoever sees the attempt's end finds its log and its heartbeat."""
         self._buffer.end_lines()
+        if self._echo is not None:
+            self._echo.end_lines()
         if completed:
             self._beat = None
         self._ending.set()

@@ -14,7 +14,7 @@ from typing import Any
 
 from cellmesh.cell.worker import child_output
 from cellmesh.executors.functions.marks import current
-from cellmesh.executors.ports import Output
+from cellmesh.executors.ports import Context, Output
 
 PIECE = 64 * 1024
 """A longer write is sent in pieces."""
@@ -25,9 +25,12 @@ LEVELS = (
     (logging.INFO, "info"),
 )
 
+_STARTER = "_cellmesh_attempt"
+
 _formatter = logging.Formatter("%(name)s: %(message)s")
 _call_handlers = logging.Logger.callHandlers
 _submit = ThreadPoolExecutor.submit
+_start = threading.Thread.start
 _worker = os.getpid()
 
 
@@ -49,6 +52,21 @@ def track() -> None:
     logging.Logger.callHandlers = _capture_record  # type: ignore[method-assign, assignment]
     logging.getLogger().setLevel(logging.INFO)
     ThreadPoolExecutor.submit = _submit_for_attempt  # type: ignore[method-assign, assignment]
+    threading.Thread.start = _start_for_attempt  # type: ignore[method-assign, assignment]
+
+
+def _attempt() -> Callable[[], Context] | None:
+    """Whose output this thread writes."""
+    if (attempt := current.get(None)) is not None:
+        return attempt[0]
+    return getattr(threading.current_thread(), _STARTER, None)
+
+
+def _start_for_attempt(thread: threading.Thread) -> None:
+    """What a thread prints after its attempt has ended must not reach another run's log, or the cell's."""
+    if (attempt := _attempt()) is not None:
+        setattr(thread, _STARTER, attempt)
+    _start(thread)
 
 
 def _submit_for_attempt(
@@ -71,9 +89,9 @@ def _submit_for_attempt(
 
 def _send(source: str, text: str) -> bool:
     """False outside a skill."""
-    if (attempt := current.get(None)) is None or os.getpid() != _worker:
+    if (attempt := _attempt()) is None or os.getpid() != _worker:
         return False
-    send = attempt[0]().send
+    send = attempt().send
     if not text.isascii():
         text = text.encode(errors="backslashreplace").decode()
     for start in range(0, len(text), PIECE):
@@ -82,7 +100,7 @@ def _send(source: str, text: str) -> bool:
 
 
 def _capture_record(logger: logging.Logger, record: logging.LogRecord) -> None:
-    if current.get(None) is None or _thread.in_handlers:
+    if _attempt() is None or _thread.in_handlers:
         _call_handlers(logger, record)
         return
     try:
