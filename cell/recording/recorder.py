@@ -164,8 +164,9 @@ class Recording:
 
     async def store_files(self, result: Result) -> Result:
         """The result as it may be journalled: each new file in it is durable, and named by its hash."""
+        arguments = decode(self._job.arguments) if MARK in self._job.arguments else None
         try:
-            await (await self._transfers()).store(result.output)
+            await (await self._transfers()).store(result.output, arguments)
         except (FileError, StoreError, OSError) as error:
             text = f"the skill {self._job.effect.name!r} returned a file that cannot be kept: {error}"
             return Result(None, ERROR, Fault.UNUSABLE, mask(text, self._recorder.secrets))

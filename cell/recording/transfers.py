@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import os
 from collections.abc import Collection
 from contextlib import aclosing
 from pathlib import Path
@@ -29,10 +28,13 @@ class Transfers:
         for file in _named(arguments, stored=True):
             await self._download(file)
 
-    async def store(self, output: Json) -> None:
-        """Upload each new file that the output names, and complete its reference in place."""
+    async def store(self, output: Json, arguments: Json) -> None:
+        """Upload each new or changed file that the output names, and complete its reference in place."""
+        given = {file.place: file for file in _named(arguments, stored=True)}
         for file, maps in _named(output, stored=False).items():
-            stored = await files.upload(self._storage, self._tenant, self._runs, self._folder / file.place)
+            path, stored = self._folder / file.place, given.get(file.place)
+            if stored is None or not await asyncio.to_thread(_has_content, path, stored):
+                stored = await files.upload(self._storage, self._tenant, self._runs, path)
             for each in maps:
                 each.update(msgspec.to_builtins(stored))
 
@@ -59,7 +61,14 @@ class Transfers:
                 f"the file {file.name!r} does not have the hash that the journal holds: restore "
                 f"{files.FOLDER}/{file.id} in the blob store from a backup"
             )
-        os.utime(path, (0, 0))  # By this `File` knows whether the skill has changed it.
+
+
+def _has_content(path: Path, file: Reference) -> bool:
+    """A size and a time would not tell: `cp -p` and many other tools keep both."""
+    if path.stat().st_size != file.size:
+        return False
+    with path.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest() == file.sha256
 
 
 def _named(value: Json, *, stored: bool) -> dict[Reference, list[dict[str, Any]]]:

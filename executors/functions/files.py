@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
+from weakref import WeakSet
 
 import msgspec
 
@@ -21,7 +22,7 @@ class File:
     The journal holds only its name, size and hash. It can be given to whatever takes a path.
     """
 
-    __slots__ = ("_path", "_reference")
+    __slots__ = ("_opened", "_path", "_reference")
 
     def __init__(self, path: str | os.PathLike[str], *, name: str | None = None) -> None:
         """Take a copy of a file as it is now. `name` is what later steps see, by default its own.
@@ -52,19 +53,21 @@ class File:
     @property
     def size(self) -> int:
         """In bytes."""
-        return self._reference.size if self._is_stored() else self._path.stat().st_size
+        return self._reference.size if self._is_gone() else self._flushed().stat().st_size
 
     @property
     def sha256(self) -> str:
-        """In hexadecimal. For a file that this step has written, it reads the whole file."""
-        if self._reference.sha256 is not None and self._is_stored():
+        """In hexadecimal. It reads the whole file."""
+        if self._reference.sha256 is not None and self._is_gone():
             return self._reference.sha256
-        with self._path.open("rb") as content:
+        with self._flushed().open("rb") as content:
             return hashlib.file_digest(content, "sha256").hexdigest()
 
     def open(self, mode: str = "r", **options: Any) -> IO[Any]:
         """Open it in a `mode`, with the `options` of the built-in `open`. Text is UTF-8 by default."""
-        return self._path.open(mode, **(options if "b" in mode else {"encoding": "utf-8", **options}))
+        opened = self._path.open(mode, **(options if "b" in mode else {"encoding": "utf-8", **options}))
+        self._opened.add(opened)
+        return opened
 
     def __fspath__(self) -> str:
         return str(self._path)
@@ -75,20 +78,37 @@ class File:
         return f"<cellmesh.File {self.name!r}>"
 
     def __cellmesh_to_json__(self) -> Json:
-        if self._is_stored():
+        """It has no hash: the cell finds out from the content whether a file is one that it has."""
+        if self._is_gone():
             return msgspec.to_builtins(self._reference)
         # One that was made on another thread, or for an earlier attempt, is not in this attempt's folder.
         here = self._path == context().folder / self._reference.place
-        file = self if here else File(self._path)
+        file = self if here else File(self._flushed())
         return msgspec.to_builtins(Reference(file._reference.id, self.name, file.size))
 
     @classmethod
     def __cellmesh_from_json__(cls, value: Json) -> Self:
-        if (found := reference(value)) is None or found.sha256 is None:
+        found = reference(value)
+        if found is None or not (found.sha256 or Path(context().scratch, found.place).exists()):
             raise ValueError("expected a File that an earlier step returned")
         file = cls.__new__(cls)
-        file._reference, file._path = found, Path(context().scratch, found.place)
+        file._reference, file._path, file._opened = found, Path(context().scratch, found.place), WeakSet()
         return file
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_plain_validator_function(
+            lambda value: value if isinstance(value, cls) else cls.__cellmesh_from_json__(value),
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                cls.__cellmesh_to_json__, when_used="json"
+            ),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or a process that it is sent to, has the same path and none of its open files."""
+        return _restored, (type(self), self._path, self._reference)
 
     def _allot(self, name: str) -> None:
         if not isinstance(name, str) or not is_file_name(name):
@@ -97,13 +117,23 @@ class File:
             )
         folder = context().folder if current.get(None) else Path(tempfile.mkdtemp(prefix="cellmesh-"))
         self._reference = Reference(os.urandom(16).hex(), name, 0)
+        self._opened: WeakSet[IO[Any]] = WeakSet()
         self._path = folder / self._reference.place
         self._path.parent.mkdir(0o700, parents=True)
 
-    def _is_stored(self) -> bool:
-        """It came from the blob store and is unchanged: the cell sets the time of such a file to 0."""
-        if self._reference.sha256 is None:
-            return False
-        with suppress(FileNotFoundError):
-            return self._path.stat().st_mtime_ns == 0
-        return True
+    def _flushed(self) -> Path:
+        """What was written through `open` counts, also if the skill has not closed it."""
+        for each in list(self._opened):
+            with suppress(ValueError):  # It is closed.
+                each.flush()
+        return self._path
+
+    def _is_gone(self) -> bool:
+        """It came from the blob store, and its local copy is no longer there."""
+        return self._reference.sha256 is not None and not self._path.exists()
+
+
+def _restored(cls: type[File], path: Path, found: Reference) -> File:
+    file = cls.__new__(cls)
+    file._path, file._reference, file._opened = path, found, WeakSet()
+    return file

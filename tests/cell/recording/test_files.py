@@ -1,7 +1,10 @@
 import asyncio
 import hashlib
+import os
+import pickle
 from dataclasses import dataclass
 
+import pydantic
 import pytest
 
 import cellmesh
@@ -61,6 +64,26 @@ def change_one(pair: Pair):
     return {"texts": texts, "changed": pair.first, "same": pair.rest[0]}
 
 
+class Report(pydantic.BaseModel):
+    file: File
+    other: int | File | None = 3
+
+
+def report() -> Report:
+    file = File.create("r.txt")
+    report.unclosed = file.open("w")
+    report.unclosed.write("OLD")
+    return Report(file=file)
+
+
+def edit_unseen(given: Report) -> Report:
+    report.unclosed.close()
+    before = os.stat(file := pickle.loads(pickle.dumps(given.file)))
+    file.path.write_text(file.path.read_text().lower())
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    return Report(file=file, other=file)
+
+
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
     monkeypatch.setattr(files, "PART_BYTES", 500)
@@ -68,7 +91,7 @@ def small_parts(monkeypatch):
 
 @pytest.fixture
 async def mesh(tmp_path):
-    async with upkept(tmp_path, skills=[make, read, reuse_a_path, change_one]) as mesh:
+    async with upkept(tmp_path, skills=[make, read, reuse_a_path, change_one, report, edit_unseen]) as mesh:
         yield mesh
         assert not list(mesh.home.path.glob("scratch/*"))
 
@@ -93,6 +116,18 @@ async def test_a_file_passes_by_reference_outlasts_archiving_and_goes_with_its_r
     async with connected(mesh.home, configure(blobs=str(new))) as moved:
         await sweep(moved, Retention(finished_run_days=1), clock.now() + 2 * DAY)
     assert (list(new.glob("files/*")), await mesh.keys("file"), await mesh.keys("run-file/")) == ([], [], [])
+
+
+async def test_a_file_in_a_model_is_stored_again_when_only_its_content_has_changed(mesh):
+    run = await mesh.run("""
+        metadata: {name: edits, output: "${{ [nodes.a.other, nodes.c] }}"}
+        nodes:
+          a: {type: skill, skill: report}
+          b: {type: skill, skill: edit_unseen, input: {given: "${{ nodes.a }}"}}
+          c: {type: skill, skill: read, input: {file: "${{ nodes.b.other }}"}}
+        edges: [{from: a, to: b}, {from: b, to: c}]
+    """)
+    assert run.output == [3, "old"]
 
 
 async def test_a_file_is_a_copy_and_only_a_changed_one_is_stored_again(mesh):
