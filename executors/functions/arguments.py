@@ -21,9 +21,10 @@ import msgspec
 
 from cellmesh.dsl.faults import Place, choices, place_text
 from cellmesh.dsl.values import Json
-from cellmesh.executors.functions import hints
+from cellmesh.executors.file_references import KEY
+from cellmesh.executors.functions import hints, models
 from cellmesh.executors.functions.hints import Hint, Scope
-from cellmesh.executors.functions.results import is_scalar, is_text
+from cellmesh.executors.functions.results import is_scalar, is_text, to_json
 
 Converter: TypeAlias = Callable[[Json], Any]
 
@@ -42,8 +43,8 @@ _MAPPINGS: dict[object, Callable[[dict[Any, Any]], object]] = {
 }
 _JSON_NAMES = {NoneType: "null", dict: "a map", list: "a list", str: "text"}
 
-_refused: ContextVar[dict[tuple[int, str], tuple[str, Place]]] = ContextVar("cellmesh.refused")
-"""What fitted no member of a union in this call. Without it, a recursive union takes exponential time."""
+_tried: ContextVar[dict[tuple[int, str], tuple[Json, Any]]] = ContextVar("cellmesh.tried")
+"""What each union made of each value in this call. Without it, a recursive union takes exponential time."""
 
 
 class Mismatch(Exception):
@@ -56,13 +57,17 @@ class Mismatch(Exception):
         return f"{place_text(self.place)}: {self.problem}"
 
 
+class _Ambiguous(Mismatch):
+    """A value that could have been written by either of two classes."""
+
+
 def converted(arguments: dict[str, Json], converters: Mapping[str, Converter], others: Converter) -> Any:
     """Raises `Mismatch`."""
-    token = _refused.set({})
+    token = _tried.set({})
     try:
         return {name: _at(name, converters.get(name, others), value) for name, value in arguments.items()}
     finally:
-        _refused.reset(token)
+        _tried.reset(token)
 
 
 def converter(hint: Hint, default: object = ...) -> Converter:
@@ -72,6 +77,8 @@ def converter(hint: Hint, default: object = ...) -> Converter:
     def built() -> Converter:
         try:
             return _built(*hint.resolved())
+        except RecursionError:  # The value is deep, which says nothing about the hint.
+            raise
         except Exception:
             return unchanged
 
@@ -267,15 +274,15 @@ def _typed_dict(cls: Any, scope: Scope) -> Converter:
 def _record(cls: Any, scope: Scope) -> Converter:
     """A class that is made from its fields by name."""
     declared = hints.fields(cls, scope)
-    derived: set[str] = set()  # Its results have them, but its constructor does not take them.
+    derived: dict[str, str] = {}  # Its results have these attributes, but its constructor does not take them.
     written: dict[str, str] = {}
     if dataclasses.is_dataclass(cls):
-        derived = {each.name for each in dataclasses.fields(cls) if not each.init}
+        derived = {each.name: each.name for each in dataclasses.fields(cls) if not each.init}
     for each in getattr(cls, "__attrs_attrs__", ()):
         alias = getattr(each, "alias", None) or each.name.lstrip("_")
-        derived |= set() if each.init else {alias}
+        derived |= {} if each.init else {alias: each.name}
         own = declared.get(each.name) or Hint(each.type or Any, scope)
-        declared[alias] = Hint(Any, scope) if each.converter else own
+        declared[alias] = Hint(Any, scope) if each.converter and each.init else own
     if issubclass(cls, msgspec.Struct):
         written = dict(zip(cls.__struct_fields__, cls.__struct_encode_fields__, strict=True))
     taken = inspect.signature(cls, **hints.LAZY).parameters.values()
@@ -288,23 +295,35 @@ def _record(cls: Any, scope: Scope) -> Converter:
     required = [key for key, each in named.items() if each.default is each.empty]
     config = getattr(cls, "__struct_config__", None)
     if config is not None and config.tag is not None:
-        derived.add(config.tag_field)
         converters[config.tag_field] = partial(_choice, [(config.tag, config.tag)])
 
     def convert(value: Json) -> Any:
         for key in value if type(value) is dict and not others else ():
-            if key not in named and key not in derived:
+            if key not in converters and key not in derived:
                 raise Mismatch(
                     f"{cls.__name__} has no such field ({choices(key, named) or 'it has none'})", (key,)
                 )
         given = _fields(converters, required, value).items()
-        return _made(cls, **{named[k].name if k in named else k: v for k, v in given if k not in derived})
+        kept = ((k, v) for k, v in given if k in named or not (k in derived or k in converters))
+        made = _made(cls, **{named[k].name if k in named else k: v for k, v in kept})
+        for key, name in derived.items():
+            if key in value and key not in named and not _holds(made, name, value[key]):
+                item = _at(key, converter(declared[key], None), value[key])
+                _made(object.__setattr__, made, name, item)
+        return made
 
     return convert
 
 
+def _holds(record: object, name: str, value: Json) -> bool:
+    """What a constructor has worked out again is kept, since a hint may not say how to read it."""
+    with suppress(Exception):
+        return bool(to_json(getattr(record, name)) == value)
+    return False
+
+
 def _union(members: list[Hint]) -> Converter:
-    """A value that is of one of the types already stays as it is. Otherwise the first that fits wins."""
+    """A value that is of one of the types already stays as it is. Otherwise see `_best`."""
     exact = {each.type for each in members if each.type in (NoneType, bool, int, float, str)}
     members = [each for each in members if each.type is not NoneType]
     members.sort(key=lambda each: each.type in (Any, object, hints.Unknown))
@@ -314,22 +333,63 @@ def _union(members: list[Hint]) -> Converter:
     def convert(value: Json) -> Any:
         if type(value) in exact:
             return value
-        refused, found = _refused.get(), []
-        if (key := (id(value), identity)) in refused:
-            raise Mismatch(*refused[key])
-        for each in converters:
-            try:
-                return each(value)
-            except Mismatch as mismatch:
-                found.append(mismatch)
-        closest = max(found, key=lambda each: len(each.place))
-        if len(found) > 1 and not closest.place:
-            closest = _expected(names, value)
-        if type(value) in (dict, list):
-            refused[key] = closest.problem, closest.place
-        raise closest
+        tried, key = _tried.get() if type(value) in (dict, list) else {}, (id(value), identity)
+        if key not in tried:
+            fits, found = [], []
+            for each in converters:
+                try:
+                    fits.append(each(value))
+                except Mismatch as mismatch:
+                    found.append(mismatch)
+                except Exception:  # From the constructor of a class that is not needed.
+                    if not fits:
+                        raise
+            tried[key] = value, _verdict(fits, found, names, value)
+        if isinstance(made := tried[key][1], Mismatch):
+            raise type(made)(made.problem, made.place)
+        return made
 
     return convert
+
+
+def _verdict(fits: list[Any], found: list[Mismatch], names: str, value: Json) -> Any:
+    """What a union makes of a value, or the `Mismatch`."""
+    if ambiguous := next((each for each in found if isinstance(each, _Ambiguous)), None):
+        return ambiguous
+    if fits:
+        return fits[0] if len(fits) == 1 or fits[0] is value else _best(fits, value)
+    closest = max(found, key=lambda each: len(each.place))
+    return _expected(names, value) if len(found) > 1 and not closest.place else closest
+
+
+def _best(fits: list[Any], value: Json) -> Any:
+    """The first that is written like the value, or else the first. It refuses two classes that fit alike."""
+
+    def is_its_form(made: object) -> bool:
+        if made is value:  # From a member that takes anything.
+            return False
+        with suppress(Exception):
+            written = to_json(made)
+            return _same_keys(written, value) if type(value) in (dict, list) else bool(written == value)
+        return False
+
+    first, *rest = [*filter(is_its_form, fits)] or fits[:1]
+    own = models.classes(first) if rest else {}
+    for other in rest:
+        for place, cls in models.classes(other).items():
+            if own.get(place, cls) is not cls:
+                return _Ambiguous(
+                    f"it could be a {own[place].__name__} or a {cls.__name__}, which are written alike: "
+                    "tell them apart, as by a Literal field with another value in each",
+                    place,
+                )
+    return first
+
+
+def _same_keys(one: Json, other: Json) -> bool:
+    if type(one) is dict and type(other) is dict:
+        return KEY in one or (one.keys() == other.keys() and all(_same_keys(one[k], other[k]) for k in one))
+    return type(one) is not list or type(other) is not list or all(map(_same_keys, one, other))
 
 
 def _annotated(base: Hint, notes: tuple[Any, ...]) -> Converter:
@@ -353,10 +413,11 @@ def _pydantic(hint: Any, scope: Scope, strict: bool | None = None) -> Converter:
     adapter = TypeAdapter(hint)
     if not getattr(adapter, "pydantic_complete", True):
         raise NameError("pydantic cannot resolve a name in the hint")
+    renamer = models.Renamer(adapter.core_schema)
 
     def convert(value: Json) -> Any:
         try:
-            return adapter.validate_json(msgspec.json.encode(value), strict=strict)
+            return adapter.validate_json(msgspec.json.encode(renamer.readable(value)), strict=strict)
         except ValidationError as error:
             first, *rest = error.errors()
             more = f" (and {len(rest)} more)" if rest else ""

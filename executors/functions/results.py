@@ -7,11 +7,14 @@ from collections import deque
 from collections.abc import Mapping, MappingView, Set
 from contextlib import suppress
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from cellmesh.dsl.values import Json, plain
+from cellmesh.dsl.faults import Place, place_text
+from cellmesh.dsl.values import Json, NotJson, plain
+from cellmesh.executors.functions import models
 
 # By name, so that a worker need not import them all.
 _SCALARS = {
@@ -75,9 +78,9 @@ def _scalar(value: Any) -> object:
 def _fields(value: Any) -> object:
     cls = type(value)
     if hasattr(cls, "__pydantic_serializer__"):
-        return cls.__pydantic_serializer__.to_python(value, mode="json", by_alias=True)
+        return _checked(value, cls.__pydantic_serializer__.to_python(value, mode="json", by_alias=True))
     if hasattr(cls, "__get_validators__") and hasattr(cls, "parse_obj"):  # pydantic 1
-        return msgspec.json.decode(value.json(by_alias=True))
+        return _checked(value, msgspec.json.decode(value.json(by_alias=True)))
     if dataclasses.is_dataclass(cls):
         return {each.name: getattr(value, each.name) for each in dataclasses.fields(cls)}
     if hasattr(cls, "__attrs_attrs__"):
@@ -89,6 +92,33 @@ def _fields(value: Any) -> object:
         tag = {} if config.tag is None else {config.tag_field: config.tag}
         return tag | {name: each for name, each in pairs if each is not msgspec.UNSET}
     return value
+
+
+def _checked(model: Any, written: Json) -> Json:
+    """What a pydantic model wrote, unless a later step would read something else from it and not notice."""
+    cls: Any = type(model)
+
+    def refused(place: Place, problem: str) -> NotJson:
+        return NotJson(f"{place_text((cls.__name__, *place))}: {problem}")
+
+    if (place := models.hidden_secret(model, written)) is not None:
+        raise refused(
+            place,
+            "a secret field would arrive as asterisks: put it in the cell's `secrets`, or make it a str",
+        )
+    found = None
+    if dataclasses.is_dataclass(cls) or len(models.classes(model)) > 1:
+        with suppress(Exception):  # What its own class cannot read is refused by the step that takes it.
+            data = msgspec.json.encode(_renamer(cls).readable(written))
+            found = models.change(model, cls.__pydantic_validator__.validate_json(data))
+    if found is not None:
+        raise refused(*found)
+    return written
+
+
+@lru_cache(maxsize=256)
+def _renamer(cls: Any) -> models.Renamer:
+    return models.Renamer(cls.__pydantic_core_schema__)
 
 
 def _from_numpy(numpy: Any, value: Any) -> object:
