@@ -9,7 +9,9 @@ from enum import Enum
 from types import CoroutineType
 from typing import TYPE_CHECKING
 
+from cellmesh.cell.worker import leftovers
 from cellmesh.dsl.values import decode
+from cellmesh.executors.functions.failures import Failure
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Task
@@ -39,12 +41,14 @@ class _Cancelled(threading.Event):
 class Call:
     """A subclass says what its context is, where its loop is, and who hears of its end."""
 
-    def __init__(self, variables: contextvars.Context) -> None:
+    def __init__(self, variables: contextvars.Context, package: str | None = None) -> None:
         self.cancelled = _Cancelled()
         self.stopped = False
         self.variables = variables.copy()
         self._task: Task[None] | None = None
         self._awaiting = False
+        self.leftovers = leftovers.Leftovers(package)
+        self.variables.run(leftovers.current.set, self.leftovers)
 
     def context(self) -> Context:
         raise NotImplementedError
@@ -59,11 +63,20 @@ class Call:
     def may_begin(self) -> bool:
         return not self.stopped
 
+    def lingers(self, outcome: object) -> bool:
+        """Whether it has failed or was stopped, and has left something running that must end first."""
+        if (self.stopped or isinstance(outcome, Failure)) and self.leftovers.running():
+            self.leftovers.cancel()
+            return True
+        self.leftovers.close()
+        return False
+
     def run(self, skill: Skill, arguments: bytes) -> None:
         """Call a sync skill on this thread."""
         if not self.may_begin():
             self.ended(Unbegun.UNBEGUN)
             return
+        self.leftovers.private.add(threading.current_thread())
         outcome = self.variables.run(skill.call, decode(arguments), self.context)
         if type(outcome) is CoroutineType:  # An async skill behind a plain wrapper.
             self.loop().call_soon_threadsafe(self.spawn, lambda: outcome, True)
@@ -91,6 +104,7 @@ class Call:
             self.ended(Unbegun.UNBEGUN)
             return
         self._awaiting = True
+        self.leftovers.private.add(self._task)
         if self.stopped:
             self._cancel()
         outcome = await work()

@@ -23,6 +23,9 @@ class Caller(Protocol):
     def unaware(self) -> None:
         """It was asked to stop, and is not likely to notice."""
 
+    def lingers(self, outcome: object) -> None:
+        """The skill has ended badly, and something that it started still runs."""
+
     def returned(self, outcome: object) -> None:
         """With JSON, a `Failure` or `Unbegun`."""
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from cellmesh.cell.worker import leftovers
 from cellmesh.cell.worker.calls import Call
 from cellmesh.cell.worker.executions import Caller, Execution
 from cellmesh.cell.worker.threads import Threads
@@ -28,7 +29,9 @@ class InProcess:
         self._delivering = False
 
     def call(self, caller: Caller, skill: Skill) -> Execution:
-        call = _Call(self, caller)
+        leftovers.track()
+        leftovers.track_tasks(self.loop)
+        call = _Call(self, caller, skill.module.partition(".")[0])
         if skill.description.is_async:
             call.spawn(partial(skill.call_async, decode(caller.job.arguments), call.context))
         else:
@@ -50,6 +53,7 @@ class InProcess:
                 return Failure(FailureKind.UNUSABLE, str(fault))
 
         call = _Call(self, caller)
+        call.leftovers.close()  # A provider ends its own work, and keeps its connections.
         call.spawn(performed)
         caller.began()
         return call
@@ -75,8 +79,8 @@ class InProcess:
 
 
 class _Call(Call):
-    def __init__(self, host: InProcess, caller: Caller) -> None:
-        super().__init__(host.variables)
+    def __init__(self, host: InProcess, caller: Caller, package: str | None = None) -> None:
+        super().__init__(host.variables, package)
         self._host, self.caller = host, caller
 
     def context(self) -> Context:
@@ -90,7 +94,11 @@ class _Call(Call):
         return not self.stopped and self.caller.may_begin()
 
     def ended(self, outcome: object) -> None:
-        self._host.post(self.caller.returned, outcome)
+        if self.lingers(outcome):
+            self._host.post(self.caller.lingers, outcome)
+            self.leftovers.then(partial(self._host.post, self.caller.returned, outcome))
+        else:
+            self._host.post(self.caller.returned, outcome)
 
     def stop(self) -> bool:
         if not (aware := super().stop()):

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import wraps
@@ -30,8 +29,6 @@ class Offspring:
     def __init__(self, call: int) -> None:
         self._call = call
         self.pids: set[int] = set()
-        self.threads: set[Future[Any]] = set()
-        """What it handed to `asyncio.to_thread` and has not ended."""
         self.barred = False
         self.over = False
 

@@ -161,8 +161,10 @@ class _Worker:
         outcome = Unbegun.UNBEGUN if message.outcome is None else message.outcome
         execution.outcome = decode(outcome) if isinstance(outcome, bytes) else outcome
         if message.lingers:
-            execution.doomed = True
-            self.retire()
+            execution.doomed = execution.doomed or self._group.load.alone
+            if execution.doomed or message.retire:
+                self.retire()
+            execution.caller.lingers(execution.outcome)
             return
         del self.calls[execution.id]
         if self.retired or message.retire:

@@ -11,16 +11,15 @@ import faulthandler
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from cellmesh.cell.worker import capture, child_output, offspring, threads
+from cellmesh.cell.worker import capture, child_output, leftovers, offspring, threads
 from cellmesh.cell.worker.calls import Call, Unbegun
 from cellmesh.cell.worker.protocol import (
     READ_BYTES,
@@ -56,6 +55,7 @@ def serve(channel: int) -> None:
     os.set_inheritable(channel, False)
     faulthandler.enable()
     offspring.track()
+    leftovers.track()
     capture.track()
     frames: Frames[ToWorker] = Frames(msgspec.msgpack.Decoder(ToWorker))
     while data := os.read(channel, READ_BYTES):
@@ -65,17 +65,6 @@ def serve(channel: int) -> None:
                     child_output.track()
                 _Server(channel, frames, message).run()
                 return
-
-
-class _Executor(ThreadPoolExecutor):
-    """Behind `asyncio.to_thread`, whose thread goes on when the skill that waits for it is cancelled."""
-
-    def submit(self, function: Callable[..., Any], /, *places: Any, **names: Any) -> Future[Any]:
-        future = super().submit(function, *places, **names)
-        if (started := offspring.current.get(None)) is not None:
-            started.threads.add(future)
-            future.add_done_callback(started.threads.discard)
-        return future
 
 
 class _Call(Call):
@@ -102,24 +91,23 @@ class _Call(Call):
         retire = (bad or server.alone) and started.kill()
         if threading.active_count() > MAX_LEAKED_THREADS:
             retire = retire or len(_foreign_threads()) > MAX_LEAKED_THREADS
-        if started.pids:
-            child_output.drain(self.context)
-        started.forget()
-        del server.calls[self._id]
+        lingers = self.lingers(encoded)
         if bad and self._earlier_threads is not None:
-            lingers = self.stopped or bool(started.threads or _foreign_threads() - self._earlier_threads)
-            server.send(Ended(self._id, encoded, retire, lingers))
-        elif bad and (waited := [*started.threads]):
-            server.send(Ended(self._id, encoded, retire, lingers=True))
-            self._after(waited, Ended(self._id, encoded))
-        else:
-            server.send(Ended(self._id, encoded, retire))
+            lingers = lingers or self.stopped or bool(_foreign_threads() - self._earlier_threads)
+        if not lingers:
+            self._leave(Ended(self._id, encoded, retire))
+            return
+        child_output.drain(self.context)
+        server.send(Ended(self._id, encoded, retire, lingers))
+        if not server.alone:
+            self.leftovers.then(lambda: self._leave(Ended(self._id, encoded, started.kill())))
 
-    def _after(self, futures: list[Future[Any]], message: Ended) -> None:
-        if futures := [each for each in futures if not each.done()]:
-            futures[0].add_done_callback(lambda _: self._after(futures, message))
-        else:
-            self._server.send(message)
+    def _leave(self, message: Ended) -> None:
+        if self.offspring.pids:
+            child_output.drain(self.context)
+        self.offspring.forget()
+        del self._server.calls[self._id]
+        self._server.send(message)
 
     def _note(self, note: Note) -> None:
         self._server.send(Noted(self._id, note), now=True)
@@ -186,7 +174,7 @@ class _Server:
                 import asyncio
 
                 self._loop = asyncio.new_event_loop()
-                self._loop.set_default_executor(_Executor(thread_name_prefix="asyncio"))
+                leftovers.track_tasks(self._loop)
                 self._for_main.put(self._loop)
             return self._loop
 

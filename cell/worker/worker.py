@@ -52,6 +52,7 @@ class Attempt:
         "_recording",
         "_stopping",
         "_timers",
+        "_traced",
         "_worker",
         "holder",
         "job",
@@ -67,7 +68,7 @@ class Attempt:
         self.holder: int | None = None
         """The lease of the peer that asked for it last. None for this cell's own coordinator."""
         self._execution: Execution | None = None
-        self._stopping = False
+        self._stopping = self._traced = False
         self._overdue: Result | None = None
         """Its result, whatever it does, once its time is over."""
         self._beat = 0.0
@@ -144,9 +145,16 @@ class Attempt:
         if self._overdue is not None:  # After a cancel it keeps its grace, since a result would still count.
             self._kill()
 
+    def lingers(self, outcome: object) -> None:
+        self._trace(outcome)
+        if not self._stopping:
+            self._overdue = self._result(outcome)
+            self._stopping = True
+            self._disarm()
+            self._arm(GRACE_SECONDS, self._kill)
+
     def returned(self, outcome: object) -> None:
-        if isinstance(outcome, Failure) and outcome.traceback and self.job.effect.kind is EffectKind.SKILL:
-            self.noted(Output("traceback", outcome.traceback))
+        self._trace(outcome)
         if outcome is Unbegun.UNBEGUN and not self._stopping:
             self.crashed(None)
         else:
@@ -159,6 +167,12 @@ class Attempt:
             self._end(Result(None, ERROR, Fault.LOST, f"the cell {self._worker.cell} lost its lease"))
         else:
             self._end(Result(None, ERROR, Fault.CRASHED, error[:MAX_ERROR]))
+
+    def _trace(self, outcome: object) -> None:
+        is_skill = self.job.effect.kind is EffectKind.SKILL
+        if isinstance(outcome, Failure) and outcome.traceback and is_skill and not self._traced:
+            self._traced = True
+            self.noted(Output("traceback", outcome.traceback))
 
     def _recorded(self) -> Recording:
         self._recording = self._recording or Recording(self._worker.recorder, self.job)
