@@ -11,6 +11,9 @@ from cellmesh.executors.effects.config import load_secrets
 from cellmesh.executors.functions.loading import Source, is_name, load
 
 CELL_PID = "CELLMESH_CELL_PID"
+_TRACE_HEADERS = ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS")
+_CREDENTIALS = ("CELLMESH_STORE", "CELLMESH_BLOBS", "CELLMESH_CLIENT_", *_TRACE_HEADERS)
+"""How their names begin."""
 _S3_CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
@@ -29,8 +32,8 @@ async def started(config: Config, sources: Iterable[Source] = ()) -> AsyncIterat
 
 
 def _environment(blobs: str | None) -> dict[str, str]:
-    """The cell's own, without what opens its store."""
+    """The cell's own, without its credentials."""
     on_s3 = (blobs or os.environ.get("CELLMESH_BLOBS", "")).startswith("s3://")
-    hidden = ("CELLMESH_STORE", "CELLMESH_BLOBS", *(_S3_CREDENTIALS if on_s3 else ()))
+    hidden = (*_CREDENTIALS, *(_S3_CREDENTIALS if on_s3 else ()))
     kept = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
     return kept | {CELL_PID: str(os.getpid())}

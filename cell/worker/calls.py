@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import os
 import threading
 from collections.abc import Awaitable, Callable
 from enum import Enum
@@ -12,12 +13,16 @@ from typing import TYPE_CHECKING
 from cellmesh.cell.worker import leftovers
 from cellmesh.dsl.values import decode
 from cellmesh.executors.functions.failures import Failure
+from cellmesh.executors.ports import Heartbeat, Rejected
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Task
 
     from cellmesh.executors.functions.hosting import Skill
-    from cellmesh.executors.ports import Context
+    from cellmesh.executors.ports import Context, Note
+
+loading = threading.Event()
+"""Set while this process is a worker that imports its skills and opens their lifespans."""
 
 
 class Unbegun(Enum):
@@ -39,11 +44,12 @@ class _Cancelled(threading.Event):
 
 
 class Call:
-    """A subclass says what its context is, where its loop is, and who hears of its end."""
+    """A subclass says what its context is, where its loop is, and who hears of its notes and its end."""
 
     def __init__(self, variables: contextvars.Context, package: str | None = None) -> None:
         self.cancelled = _Cancelled()
         self.stopped = False
+        self._pid = os.getpid()
         self.variables = variables.copy()
         self._task: Task[None] | None = None
         self._awaiting = False
@@ -59,6 +65,18 @@ class Call:
     def ended(self, outcome: object) -> None:
         """Called once, on the call's thread or loop."""
         raise NotImplementedError
+
+    def noted(self, note: Note) -> None:
+        raise NotImplementedError
+
+    def note(self, note: Note) -> None:
+        if os.getpid() == self._pid:
+            self.noted(note)
+        elif isinstance(note, Heartbeat):
+            raise Rejected(
+                "heartbeat() was called in a process that the skill forked, which cannot reach the cell: "
+                "call it in the skill itself, for example as each result of the pool arrives"
+            )
 
     def may_begin(self) -> bool:
         return not self.stopped

@@ -16,7 +16,7 @@ from cellmesh.cell.worker.threads import Threads
 from cellmesh.dsl.values import Json, NotJson, decode, plain
 from cellmesh.executors.functions.failures import Failure, FailureKind, classify
 from cellmesh.executors.functions.hosting import Skill
-from cellmesh.executors.ports import Context
+from cellmesh.executors.ports import Context, Note
 
 
 class InProcess:
@@ -84,8 +84,10 @@ class _Call(Call):
         self._host, self.caller = host, caller
 
     def context(self) -> Context:
-        send = partial(self._host.post, self.caller.noted)
-        return self.caller.facts().context(self._host.secrets, self.cancelled, send)
+        return self.caller.facts().context(self._host.secrets, self.cancelled, self.note)
+
+    def noted(self, note: Note) -> None:
+        self._host.post(self.caller.noted, note)
 
     def loop(self) -> asyncio.AbstractEventLoop:
         return self._host.loop

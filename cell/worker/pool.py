@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
-from cellmesh.cell.worker.calls import Unbegun
+from cellmesh.cell.worker.calls import Unbegun, loading
 from cellmesh.cell.worker.executions import Caller, Execution
 from cellmesh.cell.worker.process import Launch, WorkerProcess
 from cellmesh.cell.worker.protocol import (
@@ -23,6 +23,7 @@ from cellmesh.cell.worker.protocol import (
     Kill,
     Load,
     Noted,
+    Opening,
     Ready,
     Stop,
     ToCell,
@@ -41,6 +42,8 @@ MAX_DEDICATED = 64
 IDLE_SECONDS = 60.0
 """How long a dedicated worker is kept for another step."""
 START_SECONDS = 600.0
+SLOW_SECONDS = 10.0
+"""After this the log says what a starting worker waits for, and again each time that the wait has doubled."""
 CLOSE_SECONDS = 10.0
 SILENCE_SECONDS = 30.0
 RESTART_SECONDS = 1.0
@@ -84,7 +87,9 @@ class _Worker:
         self.retired = self.has_served = False
         self.gone = asyncio.Event()
         self._error = ""
-        self._timer = asyncio.get_running_loop().call_later(START_SECONDS, self._too_slow)
+        self._lifespan: str | None = None
+        self._timer: asyncio.TimerHandle
+        self._await_start(0)
 
     def begin(self, execution: _Execution) -> None:
         caller = execution.caller
@@ -124,6 +129,8 @@ class _Worker:
                 self.calls[id].caller.unaware()
             case Alive() if not self.process.exiting:
                 self._timer.cancel()
+            case Opening(lifespan):
+                self._lifespan = lifespan
             case Ready(skills) if not self.retired:
                 self.skills = skills
                 self._rest()
@@ -187,8 +194,20 @@ class _Worker:
         if not self.calls:
             self.retire()
 
-    def _too_slow(self) -> None:
-        self.heard(Unloadable(f"the skills and their lifespans were not loaded within {START_SECONDS:g} s"))
+    def _await_start(self, waited: float) -> None:
+        until = min(max(SLOW_SECONDS, 2 * waited), START_SECONDS)
+        self._timer = asyncio.get_running_loop().call_later(until - waited, self._slow, until)
+
+    def _slow(self, waited: float) -> None:
+        what, hint = "the skills to be imported", ""
+        if self._lifespan is not None:
+            what = f"the lifespan {self._lifespan!r} to open"
+            hint = ": every worker opens its own, so it must not wait for what another one holds"
+        if waited < START_SECONDS:
+            log.warning("a new worker has waited %g s of %g for %s%s", waited, START_SECONDS, what, hint)
+            self._await_start(waited)
+        else:
+            self.heard(Unloadable(f"a worker was not loaded within {waited:g} s, waiting for {what}{hint}"))
 
 
 class _Group:
@@ -274,7 +293,12 @@ class Pool:
     def __init__(
         self, sources: Sequence[str], secrets: Mapping[str, str], environment: Mapping[str, str], shared: int
     ) -> None:
-        """Starts the shared workers at once."""
+        """Starts the shared workers at once. Raises `SkillError`."""
+        if loading.is_set():
+            raise SkillError(
+                "a cell was opened while a worker loaded its skills, which would start workers without end: "
+                'put `cellmesh.open` under `if __name__ == "__main__":`, or move the skills to another file'
+            )
         self._lease = _nameless_file()
         self.lease_until(math.inf)
         launch = Launch(environment, os.getcwd(), tuple(map(str, sys.path)), self._lease.fileno())

@@ -72,6 +72,10 @@ class Close(Message, frozen=True):
     """Close the lifespans and exit."""
 
 
+class Opening(Message, frozen=True):
+    lifespan: str
+
+
 class Ready(Message, frozen=True):
     skills: list[Description]
 
@@ -106,7 +110,7 @@ class Ended(Message, frozen=True):
 
 
 ToWorker: TypeAlias = Load | Begin | Stop | Kill | Close
-ToCell: TypeAlias = Ready | Unloadable | Noted | Unaware | Alive | Ended
+ToCell: TypeAlias = Opening | Ready | Unloadable | Noted | Unaware | Alive | Ended
 
 
 def framed(message: Message) -> bytes:

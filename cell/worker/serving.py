@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from cellmesh.cell.worker import capture, child_output, leftovers, offspring, threads
-from cellmesh.cell.worker.calls import Call, Unbegun
+from cellmesh.cell.worker.calls import Call, Unbegun, loading
 from cellmesh.cell.worker.protocol import (
     READ_BYTES,
     Alive,
@@ -32,6 +32,7 @@ from cellmesh.cell.worker.protocol import (
     Load,
     Message,
     Noted,
+    Opening,
     Ready,
     Stop,
     ToWorker,
@@ -76,7 +77,7 @@ class _Call(Call):
         self._earlier_threads = _foreign_threads() if server.alone else None
 
     def context(self) -> Context:
-        return self._facts.context(self._server.secrets, self.cancelled, self._note)
+        return self._facts.context(self._server.secrets, self.cancelled, self.note)
 
     def loop(self) -> AbstractEventLoop:
         return self._server.loop()
@@ -109,7 +110,7 @@ class _Call(Call):
         del self._server.calls[self._id]
         self._server.send(message)
 
-    def _note(self, note: Note) -> None:
+    def noted(self, note: Note) -> None:
         self._server.send(Noted(self._id, note), now=True)
 
 
@@ -150,6 +151,7 @@ class _Server:
         os.register_at_fork(after_in_child=self._in_child)
 
     def run(self) -> None:
+        loading.set()
         try:
             self._skills = load([os.fsdecode(each) for each in self._sources])
         except SkillError as error:
@@ -199,6 +201,7 @@ class _Server:
         self.send(Unloadable(str(error).encode(errors="replace").decode()))
 
     def _ready(self) -> None:
+        loading.clear()
         self.variables = contextvars.copy_context()  # With what the user's modules set, as for `decimal`.
         self.send(Ready(self._skills.descriptions()))
         self._threads.tasks.append(self._read)
@@ -208,7 +211,7 @@ class _Server:
         import asyncio
 
         try:
-            async with self._skills.opened(self.secrets):
+            async with self._skills.opened(self.secrets, lambda name: self.send(Opening(name))):
                 self._ready()
                 await asyncio.wrap_future(self._closing)
         except SkillError as error:

@@ -114,12 +114,18 @@ class SkillSet(Mapping[str, Skill]):
         return [each.description for each in self._skills.values()]
 
     @asynccontextmanager
-    async def opened(self, secrets: Mapping[str, str] = MappingProxyType({})) -> AsyncIterator[None]:
-        """Opens the lifespans in order and closes them in reverse. Raises `SkillError` if one cannot open."""
+    async def opened(
+        self, secrets: Mapping[str, str] = MappingProxyType({}), opening: Callable[[str], object] = str
+    ) -> AsyncIterator[None]:
+        """Opens the lifespans in order and closes them in reverse. Raises `SkillError` if one cannot open.
+
+        `opening` is told the name of each before it is opened.
+        """
         marks.opened.append(self._shared)
         try:
             async with AsyncExitStack() as stack:
                 for each in self.lifespans:
+                    opening(each.name)
                     await self._open(each, secrets, stack)
                 yield
         finally:
