@@ -42,7 +42,7 @@ class Leftovers:
 
     def running(self) -> bool:
         with self._lock:  # So nothing can start a successor and end while we look.
-            threads = any(each.is_alive() or each.ident is None for each in self._threads)
+            threads = any(each.is_alive() for each in self._threads)
             return threads or any(not each.done() for each in [*self._pending])
 
     def cancel(self) -> None:
@@ -79,14 +79,11 @@ class Leftovers:
             self.private.add(work)
         work.add_done_callback(self._discard)
 
-    def add_thread(self, thread: threading.Thread) -> None:
-        with self._lock:
-            self._threads.add(thread)
+    def start(self, thread: threading.Thread, start: Callable[[threading.Thread], None]) -> None:
         _owners[thread] = self
-
-    def discard_thread(self, thread: threading.Thread) -> None:
-        with self._lock:
-            self._threads.discard(thread)
+        with self._lock:  # A thread that is still starting does not count as alive.
+            start(thread)
+            self._threads.add(thread)
 
     def _discard(self, work: Any) -> None:
         self._pending.discard(work)
@@ -126,16 +123,11 @@ def track() -> None:
 
     @wraps(start)
     def tracked_start(thread: threading.Thread) -> None:
-        if (owner := _owner()) is None:
-            return start(thread)
-        starter = _callers("threading")[-1]
-        if owner.counts(starter) and not _module(starter).startswith(_PLUMBING):
-            owner.add_thread(thread)
-        try:
-            return start(thread)
-        except BaseException:
-            owner.discard_thread(thread)
-            raise
+        if (owner := _owner()) is not None:
+            starter = _callers("threading")[-1]
+            if owner.counts(starter) and not _module(starter).startswith(_PLUMBING):
+                return owner.start(thread, start)
+        return start(thread)
 
     @wraps(create)
     def tracked_future(future: Future[Any]) -> None:
