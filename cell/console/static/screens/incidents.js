@@ -32,7 +32,8 @@ export function incidentsScreen({ query, signal }) {
 
 /** By key: one for each held step, or one for a run that is held as a whole. */
 function incidents(view) {
-  return (view.steps.length ? view.steps : [null]).map((step) => [
+  const whole = (view.error ?? view.withheld) ? [null] : []; // A summary can trail an incident's end.
+  return (view.steps.length ? view.steps : whole).map((step) => [
     JSON.stringify([view.id, step?.path, step?.attempt, view.error]),
     { run: view.id, view, step },
   ]);
