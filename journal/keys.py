@@ -6,8 +6,14 @@ from enum import Enum
 from typing import Annotated, Self, TypeAlias
 
 from msgspec import Meta
-from nacl.bindings import crypto_sign_open, crypto_sign_seed_keypair
-from nacl.exceptions import BadSignatureError
+from nacl.bindings import (
+    crypto_sign_ed25519_pk_to_curve25519,
+    crypto_sign_ed25519_sk_to_curve25519,
+    crypto_sign_open,
+    crypto_sign_seed_keypair,
+)
+from nacl.exceptions import BadSignatureError, CryptoError
+from nacl.public import PrivateKey, PublicKey
 
 from cellmesh.journal import sodium
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed
@@ -27,6 +33,7 @@ class Label(bytes, Enum):
     REVOCATION = b"cellmesh revocation 1\0"
     REQUEST = b"cellmesh request 1\0"
     RETENTION = b"cellmesh retention 1\0"
+    LEVELS = b"cellmesh levels 1\0"
     SNAPSHOT = b"cellmesh snapshot 1\0"
     DATA = b"cellmesh data 1\0"
     """What a workflow has the `security` service sign."""
@@ -42,6 +49,8 @@ class Form(Enum):
     CERTIFICATE = "cellmesh-certificate-1"
     ROOT = "cellmesh-root-1"
     REVOCATION = "cellmesh-revocation-1"
+    LEVEL_KEYS = "cellmesh-level-keys-1"
+    SEALED_LEVEL_KEYS = "cellmesh-sealed-level-keys-1"
 
 
 def to_text(form: Form, data: bytes) -> str:
@@ -70,6 +79,12 @@ def all_from_text(form: Form, text: str | bytes) -> list[bytes]:
     if before.strip() or not items:
         return [from_text(form, text)]
     return [from_text(form, form.value + item) for item in items]
+
+
+def split_text(form: Form, text: bytes) -> tuple[bytes, bytes | None]:
+    """From a file that may end with an item of this form: the text before the item, and its content."""
+    before, word, rest = text.partition(form.value.encode())
+    return before, from_text(form, word + rest) if word else None
 
 
 def _sized(key: bytes) -> bytes:
@@ -107,6 +122,18 @@ class Key:
 
     def sign(self, label: Label, body: bytes) -> bytes:
         return sodium.sign(label + body, self._secret)
+
+    def for_boxes(self) -> PrivateKey:
+        """Its X25519 form, which opens what was encrypted to `for_boxes(self.public)`."""
+        return PrivateKey(crypto_sign_ed25519_sk_to_curve25519(self._secret))
+
+
+def for_boxes(public: bytes) -> PublicKey:
+    """The X25519 form of a public key."""
+    try:
+        return PublicKey(crypto_sign_ed25519_pk_to_curve25519(public))
+    except CryptoError:
+        raise Malformed("it is not an Ed25519 public key") from None
 
 
 def signed_by(public: bytes, label: Label, body: bytes, signature: bytes) -> bool:

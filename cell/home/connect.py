@@ -10,15 +10,17 @@ import msgspec
 
 from cellmesh.cell.config import Config
 from cellmesh.cell.home.folder import SELF_ENROLLED_DAYS, Home
-from cellmesh.cell.home.key_files import explained, read_file
+from cellmesh.cell.home.key_files import HomeError, explained, read_file
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.coordinator.runs.blobs import APART
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
 from cellmesh.coordinator.runs.marks import Marks
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.journal.certificates import Identity, Purpose, Untrusted
+from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted
+from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.keys import Form, Key, from_text
+from cellmesh.journal.levels import Levels, keys_of
 from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
 from cellmesh.journal.store.contract import Created, Put, Store, StoreError, Unavailable
 
@@ -66,7 +68,8 @@ def ledger_identity(home: Home) -> Identity | None:
 
 
 @asynccontextmanager
-async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
+async def connected(home: Home, config: Config, clearance: str | None = None) -> AsyncIterator[Storage]:
+    """With a `clearance`, the keys of higher levels are left unused even if the home has them."""
     trust = home.trust()
     address, named = blobs_address(home, config)
     blobs = open_blobs(address, home.path)
@@ -82,7 +85,7 @@ async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
                 f"the store belongs to mesh {marker.mesh}, but {home.root_public_file} is the root of mesh "
                 f"{trust.mesh}: use a home that has that mesh's root.pub, or another store"
             )
-        storage = Storage(store, blobs, trust, named=named)
+        storage = Storage(store, blobs, trust, await _keyring(home, trust, store, clearance), named=named)
         storage.marks = Marks(store, _mark_copies(home, config, storage, marker))
         storage.enrolled = home.people
         await revocations.load(storage)
@@ -95,6 +98,24 @@ async def connected(home: Home, config: Config) -> AsyncIterator[Storage]:
             await storage.marks.close()
     finally:
         await store.close()
+
+
+async def _keyring(home: Home, trust: Trust, store: Store, clearance: str | None) -> Keyring:
+    """The first process that has the mesh's public level keys leaves them in the store, for all others."""
+    grants = home.grants()
+    while (item := await store.get(keys.LEVELS)) is None:
+        if not grants:
+            raise HomeError(
+                f"neither {home.path} nor the store has the mesh's level keys: start a cell first, or use "
+                "a home that is enrolled"
+            )
+        newest = max(
+            (grant.levels for grant in grants), key=lambda each: Levels.checked(trust, each).generation
+        )
+        await store.commit([Put(keys.LEVELS, newest)], [Created(keys.LEVELS, 0)])
+    if clearance is not None:
+        grants = [grant.up_to(trust.levels.index(clearance)) for grant in grants]
+    return Keyring(trust.levels, Levels.checked(trust, item.value), keys_of(grants))
 
 
 def _mark_copies(home: Home, config: Config, storage: Storage, marker: _Marker) -> MarkCopies:

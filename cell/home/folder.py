@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote
@@ -11,6 +12,7 @@ from cellmesh.cell.home.key_files import (
     DRAFT,
     REVOKED,
     HomeError,
+    certificates_in_text,
     explained,
     key_at,
     read_file,
@@ -31,7 +33,8 @@ from cellmesh.journal.certificates import (
     root_text,
 )
 from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.keys import Form, Key, from_text, public_to_text, to_text
+from cellmesh.journal.keys import Form, Key, from_text, public_to_text, split_text, to_text
+from cellmesh.journal.levels import Grant
 
 __all__ = ["Home", "HomeError"]
 
@@ -48,6 +51,7 @@ _FOLDERS = {Purpose.CELL: "cells", Purpose.PERSON: "people", Purpose.LEDGER: "le
 _PRIVATE = (
     "root.key",
     "root.key.next",
+    "levels.key*",
     "cells/",
     "people/",
     "ledger/",
@@ -64,6 +68,7 @@ class Home:
         self.path = Path(os.path.expanduser(path)).absolute()
         self.root_key_file = self.path / "root.key"
         self.root_public_file = self.path / "root.pub"
+        self.level_keys_file = self.path / "levels.key"
         self.revocations_folder = self.path / REVOKED
 
     @classmethod
@@ -95,8 +100,10 @@ class Home:
                 )
             ignored = "".join(f"/{name}\n" for name in _PRIVATE) if shared else "*\n"
             write_file(self.path / ".gitignore", ignored, replace=False)
-            # The key comes first, so `root.pub` alone always means that the key is kept elsewhere.
-            write_file(self.root_public_file, root_text(key_at(self.root_key_file), wanted), replace=False)
+            # The keys come first, so `root.pub` alone always means that they are kept elsewhere.
+            root_key = key_at(self.root_key_file)
+            self.make_level_keys(Trust(public := root_text(root_key, wanted)), root_key)
+            write_file(self.root_public_file, public, replace=False)
         if levels is not None and (found := self.trust().levels) != tuple(levels):
             raise HomeError(
                 f"the mesh in {self.path} already has the clearance levels {', '.join(found)}, "
@@ -121,6 +128,42 @@ class Home:
                 f"root.key and root.pub in {self.path} are of different meshes: restore the right one"
             )
         return root_key
+
+    def make_level_keys(self, trust: Trust, root_key: Key) -> None:
+        """Unless the home has them."""
+        text = to_text(Form.LEVEL_KEYS, Grant.generate(trust, root_key).encode())
+        write_file(self.level_keys_file, text, replace=False, mode=0o600)
+
+    def level_keys(self) -> Grant | None:
+        """The private keys of all levels, which the root's home has."""
+        return read_file(self.level_keys_file, lambda text: Grant.decode(from_text(Form.LEVEL_KEYS, text)))
+
+    def grants(self) -> list[Grant]:
+        """All level keys that this home can open: the root's, or else those that came with certificates."""
+        if (everything := self.level_keys()) is not None:
+            return [everything]
+        found = []
+        for purpose in (Purpose.CELL, Purpose.PERSON):
+            for file in sorted((self.path / _FOLDERS[purpose]).glob("*.cert")):
+                _, sealed = read_file(file, partial(split_text, Form.SEALED_LEVEL_KEYS)) or (b"", None)
+                if sealed and (key := read_file(file.with_suffix(".key"), Key.from_text)):
+                    with explained(f"cannot use {file}"):
+                        found.append(Grant.unsealed(sealed, key))
+        return found
+
+    def write_certificate(self, file: Path, data: bytes) -> None:
+        """With the keys of its level and those below, which only its own key can open."""
+        certificate, text = parse(data), to_text(Form.CERTIFICATE, data)
+        if certificate.purpose is not Purpose.LEDGER:
+            if (keys := self.level_keys()) is None:
+                raise HomeError(
+                    f"{self.level_keys_file} is missing: restore it from the backup of the root's home, or "
+                    "run `cellmesh upgrade` if an earlier release made this mesh"
+                )
+            grant = keys.up_to(certificate.levels.index(certificate.clearance))
+            with explained(f"cannot enrol {certificate.name!r}"):
+                text += to_text(Form.SEALED_LEVEL_KEYS, grant.sealed_to(certificate.public))
+        write_file(file, text, replace=True)
 
     def file(self, purpose: Purpose, name: str, suffix: str) -> Path:
         """Where the `.key`, `.pub` or `.cert` of a name is kept."""
@@ -177,7 +220,7 @@ class Home:
                 roles=roles,
                 pool=pool,
             )
-        write_file(self.file(purpose, name, ".cert"), to_text(Form.CERTIFICATE, data), replace=True)
+        self.write_certificate(self.file(purpose, name, ".cert"), data)
         return data
 
     def cell_identity(
@@ -220,7 +263,7 @@ class Home:
         trust = self.trust()
 
         def checked(text: bytes) -> tuple[Certificate, bytes]:
-            data = from_text(Form.CERTIFICATE, text)
+            data = certificates_in_text(text)[0]
             if trust.is_revoked(parse(data).public):
                 raise Untrusted("its key has been revoked: make another with `cellmesh rotate`")
             certificate = trust.check(data)

@@ -11,7 +11,7 @@ from typing import TypeVar
 from cellmesh.journal import revocations
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed
-from cellmesh.journal.keys import Form, Key, all_from_text
+from cellmesh.journal.keys import Form, Key, all_from_text, split_text
 from cellmesh.journal.records import Signed
 
 MAX_FILE_SIZE = 256 * 1024
@@ -52,6 +52,11 @@ def _revocations_in(folder: Path) -> list[Path]:
             f"cannot look for revocations in {folder}: {error.strerror}. "
             "Get access, or copy root.pub and the revocations to a folder of your own"
         ) from None
+
+
+def certificates_in_text(text: bytes) -> list[bytes]:
+    """A `.cert` file may end with its holder's level keys."""
+    return all_from_text(Form.CERTIFICATE, split_text(Form.SEALED_LEVEL_KEYS, text)[0])
 
 
 def read_revocations(path: Path) -> list[Signed]:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from cellmesh.cell.home.folder import DAY, Home
-from cellmesh.cell.home.key_files import HomeError, key_at, read_file, write_file
+from cellmesh.cell.home.key_files import HomeError, certificates_in_text, key_at, read_file, write_file
 from cellmesh.journal import revocations
 from cellmesh.journal.certificates import (
     MAX_ROOTS,
@@ -85,12 +85,12 @@ def rotate_root(home: Home) -> list[Path]:
         )
         write_file(home.root_public_file, text, replace=True)
     write_file(home.root_key_file, key.to_text(), replace=True, mode=0o600)
-    renewed = [file for file in sorted(home.path.glob("*/*.cert")) if _sign_anew(file, trust, key)]
+    renewed = [file for file in sorted(home.path.glob("*/*.cert")) if _sign_anew(home, file, trust, key)]
     pending.unlink()
     return renewed
 
 
-def _sign_anew(file: Path, trust: Trust, root_key: Key) -> bool:
+def _sign_anew(home: Home, file: Path, trust: Trust, root_key: Key) -> bool:
     """Only what a root that still stands has signed: a file in the home is no proof by itself."""
     data = _held(file)[0]
     try:
@@ -98,7 +98,7 @@ def _sign_anew(file: Path, trust: Trust, root_key: Key) -> bool:
     except Untrusted:
         return False
     body = data[:-SIGNATURE_SIZE]
-    write_file(file, to_text(Form.CERTIFICATE, body + root_key.sign(Label.CERTIFICATE, body)), replace=True)
+    home.write_certificate(file, body + root_key.sign(Label.CERTIFICATE, body))
     return True
 
 
@@ -157,4 +157,4 @@ def keep_revocation(home: Home, signed: Signed) -> Path:
 
 
 def _held(file: Path) -> list[bytes]:
-    return read_file(file, partial(all_from_text, Form.CERTIFICATE)) or []
+    return read_file(file, certificates_in_text) or []

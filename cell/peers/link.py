@@ -228,12 +228,12 @@ class Link:
 
     async def _ask(self, request: Request, direct: bool) -> Reply:
         caller, member = self._caller, self.member
-        sent = seal(caller.identity, request, clock.now())
+        sent = seal(caller.identity, member.certificate, request, clock.now())
         answer = await (
             caller.direct.carry(member.url or "", sent) if direct else caller.relay.carry(member.lease, sent)
         )
         try:
-            envelope, reply = unseal(caller.trust, answer, Reply)
+            envelope, reply = unseal(caller.trust, caller.identity, answer, Reply)
         except Refused as refusal:
             raise Undelivered(f"its reply was refused: {refusal}") from None
         if envelope.certificate != member.certificate or reply.request != digest(sent):

@@ -1,24 +1,28 @@
-"""What cells say to each other, and how each knows who said it."""
+"""What cells say to each other, how each knows who said it, and that only the other can read it."""
 
+from functools import lru_cache
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from nacl.exceptions import CryptoError
+from nacl.public import Box
 
 from cellmesh.cell.sharing.fair_queue import Party
 from cellmesh.cell.sharing.peer_demand import Demand
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.coordinator.runs import clock
 from cellmesh.dsl.values import MAX_BYTES
-from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted
+from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted, parse
 from cellmesh.journal.encoding import Hash, digest
-from cellmesh.journal.keys import Label, signed_by
+from cellmesh.journal.keys import Key, Label, for_boxes, signed_by
 
 PATH = "/peer/1"
 FRESH_SECONDS = 60
 """How far a message's time may be from the reader's clock."""
 HOLD_SECONDS = 2.0
 """How long a request waits for a receipt before it is answered without one."""
+CACHED_PEERS = 1024
 MAX_ORDERS = 256
 MAX_RELEASES = 4096
 BATCH_BYTES = 4 * 1024 * 1024
@@ -66,7 +70,7 @@ class Reply(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
 
 
 class Envelope(Struct, frozen=True):
-    v: Literal[1]
+    v: Literal[2]
     name: str
     certificate: bytes
     time: int
@@ -81,13 +85,20 @@ def _statement(name: str, certificate: bytes, time: int, body: bytes) -> bytes:
     return msgspec.msgpack.encode((name, digest(certificate), time, digest(body)))
 
 
-def seal(identity: Identity, message: Request | Reply, time: int) -> bytes:
-    name, certificate, body = identity.name, identity.certificate_bytes, msgspec.msgpack.encode(message)
+@lru_cache(CACHED_PEERS)
+def _box(key: Key, peer: bytes) -> Box:
+    return Box(key.for_boxes(), for_boxes(parse(peer).public))
+
+
+def seal(identity: Identity, reader: bytes, message: Request | Reply, time: int) -> bytes:
+    """For the holder of the certificate `reader`. Whoever carries it cannot read it."""
+    name, certificate = identity.name, identity.certificate_bytes
+    body = bytes(_box(identity.key, reader).encrypt(msgspec.msgpack.encode(message)))
     signature = identity.key.sign(Label.REQUEST, _statement(name, certificate, time, body))
-    return msgspec.msgpack.encode(Envelope(1, name, certificate, time, body, signature))
+    return msgspec.msgpack.encode(Envelope(2, name, certificate, time, body, signature))
 
 
-def unseal(trust: Trust, data: bytes, kind: type[M]) -> tuple[Envelope, M]:
+def unseal(trust: Trust, identity: Identity, data: bytes, kind: type[M]) -> tuple[Envelope, M]:
     """Raises `Refused` unless a cell that the root certified signed it a moment ago."""
     try:
         envelope = msgspec.msgpack.decode(data, type=Envelope)
@@ -98,11 +109,14 @@ def unseal(trust: Trust, data: bytes, kind: type[M]) -> tuple[Envelope, M]:
         if not signed_by(certificate.public, Label.REQUEST, signed, envelope.signature):
             raise Refused("the message was not signed by the key in its certificate")
         check_fresh(envelope)
-        return envelope, msgspec.msgpack.decode(envelope.body, type=kind)
+        body = _box(identity.key, envelope.certificate).decrypt(envelope.body)
+        return envelope, msgspec.msgpack.decode(body, type=kind)
     except Untrusted as error:
         raise Refused(str(error)) from None
-    except (ValueError, RecursionError):
-        raise Refused("the message is damaged, or from another version of cellmesh") from None
+    except (ValueError, RecursionError, CryptoError):
+        raise Refused(
+            "the message is damaged, for another cell, or from another version of cellmesh"
+        ) from None
 
 
 def check_fresh(envelope: Envelope) -> None:

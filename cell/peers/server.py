@@ -121,7 +121,7 @@ class PeerServer:
     async def answer(self, message: bytes) -> bytes:
         """Raises `Refused`, or `StoreError` if the sender cannot be looked up."""
         arrived = time.monotonic()
-        envelope, request = unseal(self._storage.trust, message, Request)
+        envelope, request = unseal(self._storage.trust, self._session.identity, message, Request)
         visitor = await self._visitor(envelope, request)
         # While the store's answer is on its way, this cell may take the run over and see the job to its end.
         with self._worker.watching_releases() as overtaken:
@@ -162,7 +162,7 @@ class PeerServer:
             deferred=tuple(deferred),
             unfit=tuple(unfit),
         )
-        return seal(self._session.identity, reply, clock.now())
+        return seal(self._session.identity, envelope.certificate, reply, clock.now())
 
     async def keep_sweeping(self) -> None:
         while True:

@@ -28,6 +28,8 @@ from cellmesh.executors.effects.secrets import find, mask
 from cellmesh.executors.file_references import MARK
 from cellmesh.executors.machine import EffectKind, Fault, Result
 from cellmesh.executors.ports import FolderUsed, Heartbeat, Note, Output, Rejected, Transient
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.keys import KEY_SIZE
 from cellmesh.journal.store.contract import Created, StoreError, Unavailable
 
 FIRST_WRITE_SECONDS = 0.1
@@ -117,7 +119,7 @@ class Recording:
         self._recorder, self._storage, self._job = recorder, recorder.storage, job
         self._buffer = LogBuffer(recorder.masker.margin)
         self._echo = Echo(recorder.masker) if recorder.echoes else None
-        self._written = 0
+        self._key, self._written = os.urandom(KEY_SIZE), 0
         """How many lines the buffer had when the log was last written."""
         self._beat: Beat | None = None
         self._stored_beat: Beat | None = None
@@ -140,7 +142,7 @@ class Recording:
                 self._beat = self._stored_beat = beat
         except FileError as error:
             raise Rejected(str(error)) from None
-        except (StoreError, OSError) as error:
+        except (StoreError, Malformed, OSError) as error:
             raise Transient(f"the cell {self._recorder.cell} could not prepare the step: {error}") from None
         return (self._beat and self._beat.details) or b"null"
 
@@ -224,7 +226,9 @@ class Recording:
         job, recorder, size = self._job, self._recorder, 0
         if (beat := self._beat) is not self._stored_beat:
             masked = beat and replace(beat, details=_masked_details(beat.details, recorder.secrets))
-            size += await attempt_logs.write_beat(self._storage, job.run, job.path, masked, recorder.fence)
+            size += await attempt_logs.write_beat(
+                self._storage, job.run, job.need.clearance, job.path, masked, recorder.fence
+            )
             self._stored_beat = beat
         if (count := self._buffer.count) != self._written:
             size += await self._write_log(self._buffer.lines(), count)
@@ -245,9 +249,11 @@ class Recording:
         if len(data) > INLINE_BYTES:
             with suppress(Unavailable):
                 if await storage.blobs.shared():
-                    return await attempt_logs.write_log(storage, job.run, record, data)
+                    return await attempt_logs.write_log(
+                        storage, job.run, job.need.clearance, replace(record, key=self._key), data
+                    )
             data = _shortened(lines)
-        return await attempt_logs.write_log(storage, job.run, replace(record, lines=data))
+        return await attempt_logs.write_log(storage, job.run, job.need.clearance, replace(record, lines=data))
 
 
 def _scratch_base(home: Path) -> Path:

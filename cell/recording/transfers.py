@@ -39,7 +39,9 @@ class Transfers:
                 each.update(msgspec.to_builtins(stored))
 
     async def _download(self, file: Reference) -> None:
-        if not await retrying(lambda: files.hold(self._storage, self._tenant, self._runs, file.id)):
+        if not await retrying(
+            lambda: files.hold(self._storage, self._tenant, self._runs, files.name_of(file.id))
+        ):
             raise FileError(
                 f"the file {file.name!r} is not in this mesh: it was erased or deleted with its run, or it "
                 "belongs to another tenant or mesh. Run the step that made it again"
@@ -59,7 +61,7 @@ class Transfers:
         if hashed.hexdigest() != file.sha256:
             raise FileError(
                 f"the file {file.name!r} does not have the hash that the journal holds: restore "
-                f"{files.FOLDER}/{file.id} in the blob store from a backup"
+                f"{files.FOLDER}/{files.name_of(file.id)} in the blob store from a backup"
             )
 
 

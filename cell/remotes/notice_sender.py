@@ -43,7 +43,7 @@ class _NoticeSender:
         self, storage: Storage, session: CellSession, settings: RemoteSettings, http: aiohttp.ClientSession
     ) -> None:
         self._store, self._session, self._settings, self._http = storage.store, session, settings, http
-        self._rung = asyncio.Event()
+        self._keyring, self._rung = storage.keyring, asyncio.Event()
         self._queues: dict[str, asyncio.Event] = {}
 
     async def work(self) -> None:
@@ -94,7 +94,7 @@ class _NoticeSender:
 
     async def _see_to(self, item: Item) -> int | None:
         """Gives the time of its next try, if it is to have one."""
-        queued = msgspec.json.decode(item.value, type=Queued)
+        queued = Queued.read(self._keyring, item)
         if queued.due > clock.now():
             return queued.due
         found = await summaries.read(self._store, queued.standing.run)
@@ -109,7 +109,9 @@ class _NoticeSender:
             tries = queued.tries + 1
             if tries < self._settings.notice_tries:
                 due = clock.now() + round(self._settings.notice_seconds * 1000 * 2**queued.tries)
-                writes = [Put(item.key, msgspec.json.encode(replace(queued, tries=tries, due=due)))]
+                writes = [
+                    replace(queued, tries=tries, due=due).write(self._keyring, found[0].level, item.key)
+                ]
             else:
                 remark = f"notice {queued.standing.sequence} was given up after {tries} tries: {cause}"
                 writes.append(Put(keys.undelivered(queued.standing.run), remark.encode()))

@@ -55,7 +55,7 @@ class Sweep:
             old, revision = found
             if old.want not in (Want.FOLLOW, Want.CANCEL) or standing.sequence <= old.sequence:
                 return
-            link, records = old.hearing(clock.now(), standing)
+            link, records = old.hearing(self._storage.keyring, clock.now(), standing)
             if ask := standing.status.final or link.sequence < standing.sequence:
                 link = replace(link, polled=0)
             if await self._settle(link, revision, remote_links.keep(link), records):
@@ -130,7 +130,7 @@ class Sweep:
             await self._settle(link, revision, remote_links.drop(link), [never])
         else:
             standing = await self._gateway.standing(link, run)
-            link, records = link.hearing(clock.now(), standing)
+            link, records = link.hearing(self._storage.keyring, clock.now(), standing)
             if standing.seal is None:
                 await self._settle(link, revision, remote_links.keep(link), records)
             else:

@@ -64,6 +64,8 @@ class Cell:
         With a `url` it serves its peers, and must be given their requests through `session.peer_server`.
         Skills and models that have no `allow` rules serve `tenant` alone.
         """
+        for level in storage.trust.levels[: storage.keyring.rank(identity.certificate.clearance) + 1]:
+            storage.keyring.require(level)
         config = config.brought_by(tenant)
         self.config, self.storage, self.identity = config, storage, identity
         self._adopt, self._tenant = adopt, tenant

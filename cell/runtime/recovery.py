@@ -14,9 +14,8 @@ from cellmesh.cell.worker.members import MEMBERS, Member
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, RecoveredArchives
-from cellmesh.coordinator.runs import clock, keys, mail, marks, summaries
+from cellmesh.coordinator.runs import clock, envelopes, keys, mail, marks, summaries
 from cellmesh.coordinator.runs.blobs import APART, FOREIGN
-from cellmesh.coordinator.runs.inboxes import Message
 from cellmesh.coordinator.runs.marks import Restore
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
@@ -38,7 +37,7 @@ class Recovery(Struct, frozen=True):
     refused: dict[str, str]
     """Bundles and records that could not be used, each with the cause."""
     dropped_messages: list[str]
-    """Ids of large messages that some run took after the backup, which deleted their bodies."""
+    """The blobs of large messages that some run took after the backup, which deleted them."""
 
     def remarks(self) -> list[str]:
         return [
@@ -181,8 +180,7 @@ async def _drop_empty_messages(storage: Storage) -> list[str]:
     """Every run that looked into such a message's inbox would be held for the missing body."""
     dropped = []
     async for item in scan(storage.store, keys.INBOXES):
-        message = msgspec.json.decode(item.value, type=Message)
-        if message.blob is not None and await storage.blobs.get(message.blob) is None:
+        if (blob := envelopes.blob_of(item.key, item.value)) and await storage.blobs.get(blob) is None:
             await storage.store.commit([Delete(item.key)])
-            dropped.append(message.id)
+            dropped.append(blob)
     return dropped

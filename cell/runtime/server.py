@@ -57,7 +57,10 @@ class Server:
             async with _answering(early, listener):
                 # A mistake in the skills must not wait for a store that is away.
                 storage = await _when_available(
-                    lambda: stack.enter_async_context(connected(home, config)), skills.loaded
+                    lambda: stack.enter_async_context(
+                        connected(home, config, identity.certificate.clearance)
+                    ),
+                    skills.loaded,
                 )
                 await skills.loaded()
             cell = self._cell = Cell(

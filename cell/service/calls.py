@@ -1,7 +1,7 @@
 """One call of an operation: who makes it, which runs they may see, and the table of handlers."""
 
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, get_type_hints
 
@@ -16,10 +16,13 @@ from cellmesh.cell.service.remotes.records import RemoteGateway
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.driver.coordinator import OwnedRun
-from cellmesh.coordinator.runs import summaries
+from cellmesh.coordinator.runs import data_keys, summaries
+from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.starts import NewRun
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import Locked
 from cellmesh.placement.ladder import Candidate, first_failed
 
 
@@ -102,15 +105,26 @@ class Call:
         return (run.initiator, run.rerun_by) if self.told_of_initiators(run) else (None, ())
 
     def withheld(self, run: Summary) -> str | None:
-        """Why this cell may not serve the run's payloads, if it may not."""
+        """Why this process may not serve the run's payloads, if it may not."""
         if self.serving is None or not (
             rung := first_failed(run.need, self.serving, self.storage.trust.levels)
         ):
+            try:
+                self.storage.keyring.require(run.level)
+            except Locked as error:
+                return f"the payloads of the run {run.id} are encrypted: {error}"
             return None
         return (
             f"the cell {self.serving.name} lacks the {rung} that the payloads of the run {run.id} need: "
             "ask a cell that fits the workflow's placement"
         )
+
+    async def labels(self, run: Summary) -> Labels:
+        """None of a run whose payloads are withheld, or whose key is damaged."""
+        if run.indexes and not self.withheld(run):
+            with suppress(Locked, Malformed):
+                return await data_keys.labels(self.storage.store, self.storage.keyring, run)
+        return Labels()
 
     def may_serve(self, run: Summary) -> None:
         if reason := self.withheld(run):

@@ -1,7 +1,8 @@
 """The workflows and contracts that a tenant has published, and those that come with a request."""
 
 from collections import OrderedDict
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -10,30 +11,39 @@ from cellmesh.cell.client.documents import KEPT_WORKFLOWS, Documents, from_sourc
 from cellmesh.cell.client.errors import Invalid, NotFound
 from cellmesh.cell.client.requests import OfDocument
 from cellmesh.cell.client.views import Definition
-from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs import clock, envelopes, keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
-from cellmesh.journal.chain import SPILL_SIZE
-from cellmesh.journal.encoding import digest
-from cellmesh.journal.store.contract import Put, StoreError, scan
+from cellmesh.journal.encoding import Malformed, digest
+from cellmesh.journal.encryption import Keyring, Locked
+from cellmesh.journal.store.contract import Item, Put, StoreError, scan
 from cellmesh.placement.needs import Needs
 
 MAX_CONTRACT_BYTES = 256 * 1024
+FOLDER = "workflows"
+
+
+def level_of(keyring: Keyring, workflow: Workflow) -> str | None:
+    """The highest that the `metadata` of the document, or of one that it includes, names."""
+    return max((member.placement.clearance for member in workflow.family().values()), key=keyring.rank)
 
 
 class _Stored(Struct, frozen=True):
-    format: Literal[1]
+    """In an envelope at the level of the document's `metadata`, which is that of its input."""
+
     definition: Definition
-    sources: tuple[str, ...] | None
-    """Of the workflow and all that it includes. None if they are in the blob store."""
+    sources: tuple[str, ...]
+    """Of the workflow and all that it includes."""
 
 
 class Definitions:
     def __init__(self, storage: Storage, tenant: str) -> None:
         self._storage, self._tenant_tag = storage, keys.tag(tenant)
         self._kept: OrderedDict[str, Workflow] = OrderedDict()
+        self._published: OrderedDict[bytes, Workflow] = OrderedDict()
+        """By their stored value."""
         self.documents = Documents(self)
 
     def keep(self, workflow: Workflow) -> Workflow:
@@ -65,25 +75,26 @@ class Definitions:
     async def workflow(self, name: str) -> Workflow | None:
         if (item := await self._storage.store.get(self._key("workflow", name))) is None:
             return None
-        stored = msgspec.json.decode(item.value, type=_Stored)
-        pinned, texts = stored.definition.digest, stored.sources
-        if (workflow := self._kept.get(pinned)) is not None:
-            return workflow
-        if texts is None:
-            if (data := await self._storage.blobs.get(f"workflows/{pinned}")) is None:
-                raise StoreError(f"the workflow {name!r} is not in the blob store: publish it again")
-            texts = msgspec.json.decode(data, type=tuple[str, ...])
-        if not texts or digest(texts[0].encode()).hex() != pinned:
-            raise StoreError(f"the stored workflow {name!r} is damaged: publish it again")
-        return self.keep(await from_sources(texts))
+        if (workflow := self._published.get(item.value)) is None:
+            stored = await self._opened(item)
+            workflow = self._kept.get(stored.definition.digest) or self.keep(
+                await from_sources(stored.sources)
+            )
+            self._published[item.value] = workflow
+            if len(self._published) > KEPT_WORKFLOWS:
+                self._published.popitem(last=False)
+        return workflow
 
     async def contract(self, name: str) -> Json:
         item = await self._storage.store.get(self._key("contract", name))
-        return item and msgspec.json.decode(item.value)
+        return item and msgspec.json.decode(self._storage.keyring.decrypt(item.key, item.value))
 
     async def listed(self) -> list[Definition]:
-        items = scan(self._storage.store, f"workflow/{self._tenant_tag}/")
-        found = [msgspec.json.decode(item.value, type=_Stored).definition async for item in items]
+        """Without those that this process is not cleared for."""
+        found = []
+        async for item in scan(self._storage.store, f"workflow/{self._tenant_tag}/"):
+            with suppress(Locked):
+                found.append((await self._opened(item)).definition)
         return sorted(found, key=lambda definition: definition.name)
 
     async def publish(self, workflow: Workflow) -> Definition:
@@ -94,12 +105,14 @@ class Definitions:
         definition = Definition(
             workflow.name, workflow.digest.hex(), workflow.description, inputs, clock.now()
         )
-        sources = sources_of(workflow)
-        large = sum(map(len, sources)) > SPILL_SIZE
-        if large:
-            await self._storage.blobs.put(f"workflows/{definition.digest}", msgspec.json.encode(sources))
-        stored = msgspec.json.encode(_Stored(1, definition, None if large else sources))
-        await self._storage.store.commit([Put(self._key("workflow", workflow.name), stored)])
+        storage, key = self._storage, self._key("workflow", workflow.name)
+        data = msgspec.json.encode(_Stored(definition, sources_of(workflow)))
+        value = await envelopes.write(storage, level_of(storage.keyring, workflow), key, data, FOLDER)
+        old = await storage.store.get(key)
+        await storage.store.commit([Put(key, value)])
+        with suppress(StoreError, Malformed):
+            if old is not None and (replaced := envelopes.blob_of(key, old.value)):
+                await storage.blobs.delete(replaced)
         return definition
 
     async def publish_contract(self, name: str, terms: Json) -> None:
@@ -111,7 +124,15 @@ class Definitions:
             raise Invalid(
                 f"the contract is {len(data):,} bytes, past the limit of {MAX_CONTRACT_BYTES:,}", "terms"
             )
-        await self._storage.store.commit([Put(self._key("contract", name), data)])
+        key = self._key("contract", name)
+        await self._storage.store.commit([Put(key, self._storage.keyring.encrypt(None, key, data))])
+
+    async def _opened(self, item: Item) -> _Stored:
+        while (data := await envelopes.read(self._storage, item.key, item.value)) is None:
+            if (newer := await self._storage.store.get(item.key)) is None or newer == item:
+                raise StoreError("a published workflow is not in the blob store: publish it again")
+            item = newer
+        return msgspec.json.decode(data, type=_Stored)
 
     def _key(self, kind: str, name: str) -> str:
         return f"{kind}/{self._tenant_tag}/{keys.tag(name)}"

@@ -6,7 +6,7 @@ from pkgutil import walk_packages
 from typing import cast
 
 from cellmesh.cell import service
-from cellmesh.cell.client.errors import Conflict, TooLarge
+from cellmesh.cell.client.errors import Conflict, Misplaced, TooLarge
 from cellmesh.cell.client.operations import A, Request
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Caller
@@ -19,6 +19,7 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import NotJson
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import Locked
 from cellmesh.placement.ladder import Candidate
 
 KEPT_TENANTS = 256
@@ -66,5 +67,7 @@ class Service:
             raise Conflict(str(refusal)) from None
         except (Damaged, Malformed) as error:
             raise Conflict(f"the run cannot be loaded: {error}") from None
+        except Locked as error:
+            raise Misplaced(str(error)) from None
         except NotJson as error:
             raise TooLarge(str(error)) from None

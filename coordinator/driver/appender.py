@@ -12,6 +12,7 @@ from cellmesh.coordinator.runs.observer import RunObserver
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.journal.chain import Chain, Link
+from cellmesh.journal.encryption import DataKey
 from cellmesh.journal.entries import Head
 from cellmesh.journal.ledger import LeafKind, leaf
 from cellmesh.journal.records import Kind, Record
@@ -40,7 +41,7 @@ class Appender:
     """Entries are chained as they come and wait here, with the writes that must land together with them."""
 
     def __init__(
-        self, storage: Storage, session: CellSession, run: str, fence: int, head: Head | None
+        self, storage: Storage, session: CellSession, run: str, key: DataKey, fence: int, head: Head | None
     ) -> None:
         """With a fence of 0 the run is new, and the first commit both makes and claims it.
 
@@ -48,7 +49,7 @@ class Appender:
         which the cell joined. That is below the epoch of any later owner, and saves a commit.
         """
         self._storage, self._session, self._run = storage, session, run
-        self.fence = fence
+        self.key, self.fence = key, fence
         self._lease_holds = owners.lease_holds(session)
         self._rewritten = 0
         """The revision at which the owner key was last written, once that has been looked up."""
@@ -145,8 +146,9 @@ class Appender:
         storage, run = self._storage, self._run
         data, spilled = pack(links, self.chain.sign(links))
         for address, large in spilled.items():
-            await self._spill(keys.blob(run, address), large)
-        segment = Put(keys.segment(run, links[0].seq), data)
+            name = keys.blob(run, self.key.tag(address))
+            await self._spill(name, self.key.encrypt(name, large))
+        segment = Put(name := keys.segment(run, links[0].seq), self.key.encrypt(name, data))
         writes.append(segment)
         keeps_run = not any(write == Delete(keys.owner(run)) for write in writes)
         if keeps_run and not self.fence:

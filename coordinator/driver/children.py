@@ -70,6 +70,7 @@ class Children:
         root = context.summary.root or context.summary.id
         table, now = context.run.substitutes(child.path), context.now()
         return starts.prepare(
+            context.storage.keyring,
             detail.run,
             plan,
             origin,

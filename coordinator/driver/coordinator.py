@@ -12,7 +12,17 @@ from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.driver.appender import Appender, Fenced
 from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.coordinator.driver.ports import Dispatch
-from cellmesh.coordinator.runs import admission, clock, keys, mail, owners, snapshots, starts, summaries
+from cellmesh.coordinator.runs import (
+    admission,
+    clock,
+    data_keys,
+    keys,
+    mail,
+    owners,
+    snapshots,
+    starts,
+    summaries,
+)
 from cellmesh.coordinator.runs.loading import Damaged, Loaded, load
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.starts import NewRun
@@ -66,7 +76,7 @@ class Coordinator:
         by_mail = new.substitutes or new.summary.place
         if by_mail or run in self.owned_runs or not self._has_room() or not self.session.fits(new.summary):
             return await starts.submit(self.storage, new)
-        appender = Appender(self.storage, self.session, run, 0, None)
+        appender = Appender(self.storage, self.session, run, new.key, 0, None)
         made: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         appender.unless, appender.made = new.unless, lambda: _settle(made, True)
         owned_run = self.owned_runs[run] = OwnedRun(
@@ -206,7 +216,7 @@ class Coordinator:
     async def _restore(self, summary: Summary, fence: int) -> Driver:
         storage, run = self.storage, summary.id
         if (loaded := await load(storage, run, await snapshots.read(storage, run))) is not None:
-            appender = Appender(storage, self.session, run, fence, loaded.head)
+            appender = Appender(storage, self.session, run, await storage.run_key(run), fence, loaded.head)
             driver = self._driver(summary, loaded, appender)
             if appender.observer is not None:
                 await appender.observer.resumed(fence, loaded.snapshot.observed if loaded.snapshot else b"")
@@ -221,10 +231,14 @@ class Coordinator:
             raise Damaged("it has no journal, and no start waits in its mailbox")
         start = replace(mail_item.record, time=clock.now())
         plan = storage.plans.of(Origin.of(start), start)
-        driver = self._driver(
-            summary, Loaded.new(run, plan, start), Appender(storage, self.session, run, fence, None)
+        labels = await data_keys.labels(storage.store, storage.keyring, summary)
+        key, stored_key = data_keys.make(
+            storage.keyring, replace(summary, need=plan.needs.coordinator), labels
         )
-        driver.collect([Delete(mail_item.key)])
+        driver = self._driver(
+            summary, Loaded.new(run, plan, start), Appender(storage, self.session, run, key, fence, None)
+        )
+        driver.collect([Delete(mail_item.key), stored_key])
         return driver
 
     async def _lose(self, run: str, fence: int, error: Exception) -> None:

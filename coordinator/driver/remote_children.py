@@ -138,7 +138,7 @@ class RemoteChildren:
 
     def _started(self, link: Link, standing: Standing) -> None:
         now = self._context.now()
-        link, variables = link.hearing(now, standing)
+        link, variables = link.hearing(self._context.storage.keyring, now, standing)
         if standing.seal is None:
             self._tell(link.attached(now))
             return

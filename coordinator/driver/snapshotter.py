@@ -56,7 +56,7 @@ class Snapshotter:
             observed=(appender.observer and appender.observer.save()) or self._observed,
             slot=1 - self._slot,
         )
-        data = snapshot.signed(identity)
+        data = appender.key.encrypt(keys.snapshot(run.id), snapshot.signed(identity))
         self._seq, self._size, self._appended = chain.seq, _size(snapshot), appender.appended
         chain.repeat_objects()
         if len(data) > SPILL_SIZE:

@@ -10,14 +10,14 @@ import msgspec
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.requests import Timer, WaitRequest
 from cellmesh.coordinator.driver.context import RunContext
-from cellmesh.coordinator.runs import keys, owners
+from cellmesh.coordinator.runs import envelopes, inboxes, keys, owners
 from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.inboxes import Message, Waiter
 from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.dsl.expr import Expression, ExpressionError
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.machine import Names, Subscription
-from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import Envelope
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Condition, Created, Delete, Item, Modified, Put, StoreError, scan
 
@@ -26,14 +26,12 @@ FIRST_PAUSE = 0.002
 LONGEST_PAUSE = 0.1
 
 
-def _waiter(run: str, subscription: Subscription) -> bytes:
+def _filter(subscription: Subscription) -> bytes | None:
     """A `match` that reads too much to be stored is left out, and every message wakes its run."""
-    if (match := subscription.match) is not None:
-        names = _read_by(match, subscription.names)
-        data = msgspec.json.encode(Waiter(run, match.source, names))
-        if len(data) <= MAX_FILTER_BYTES:
-            return data
-    return msgspec.json.encode(Waiter(run))
+    if (match := subscription.match) is None:
+        return None
+    data = msgspec.json.encode(Waiter(match.source, _read_by(match, subscription.names)))
+    return data if len(data) <= MAX_FILTER_BYTES else None
 
 
 def _read_by(match: Expression, names: Names) -> dict[str, Json]:
@@ -75,9 +73,9 @@ class Subscriptions:
         context = self._context
         if (subscription := waiting.subscription) is not None:
             self._open[waiting.id] = waiting, subscription
-            context.appender.also(
-                [Put(self._key(waiting, subscription), _waiter(context.run.id, subscription))]
-            )
+            key, data = self._key(waiting, subscription), _filter(subscription)
+            value = context.storage.keyring.encrypt(context.summary.level, key, data) if data else b""
+            context.appender.also([Put(key, value)])
             context.agenda.durably(self.look)
 
     def forget(self, id: int) -> None:
@@ -104,7 +102,7 @@ class Subscriptions:
         return f"{keys.waiters(self._box(subscription))}{self._context.run.id}/{keys.tag(waiting.path)}"
 
     def _box(self, subscription: Subscription) -> str:
-        return keys.box(self._context.summary.tenant, subscription.agent)
+        return keys.box(self._context.storage.keyring, self._context.summary.tenant, subscription.agent)
 
     async def _look(self) -> None:
         while self._again:
@@ -124,10 +122,13 @@ class Subscriptions:
             waits = [waiting for waiting in waits if waiting.id in self._open]
             if not waits:
                 return
-            message = msgspec.json.decode(item.value, type=Message)
-            if (payload := await self._body(item, message)) is None:
+            if Envelope.decode(item.value, item.key).rank > context.storage.keyring.rank(
+                context.summary.level
+            ):
                 continue
-            body = decode(payload)
+            if (message := await inboxes.read(context.storage, item)) is None:
+                continue
+            body = decode(payload := bytes(message.body))
             for waiting in waits:
                 if not _is_late(waiting, message.time) and (fits := self._fits(waiting, body)) is not False:
                     detail = {"id": message.id, **message.cause}
@@ -136,16 +137,6 @@ class Subscriptions:
                     )
                     if await self._take(item, message, waiting, record, keep=fits is None):
                         break
-
-    async def _body(self, item: Item, message: Message) -> bytes | None:
-        """None if another run has taken the message since it was listed."""
-        storage = self._context.storage
-        if message.blob is None:
-            return bytes(message.body)
-        data = await storage.blobs.get(message.blob)
-        if data is None and await storage.store.get(item.key) is not None:
-            raise Malformed(f"{message.blob} is not in the blob store: do all cells and clients share one?")
-        return data
 
     def _fits(self, waiting: WaitRequest, body: Json) -> bool | None:
         """None if `match` fails on the message, which ends the wait as an error and leaves the message."""
@@ -191,9 +182,10 @@ class Subscriptions:
             return await asyncio.shield(applied) and not keep
         finally:
             # Also when the same commit sealed the run, which cancels this task. The journal has its own copy.
-            if applied.done() and applied.result() and not keep and message.blob is not None:
+            blob = envelopes.blob_of(item.key, item.value)
+            if applied.done() and applied.result() and not keep and blob is not None:
                 with suppress(StoreError):
-                    await context.storage.blobs.delete(message.blob)
+                    await context.storage.blobs.delete(blob)
 
     async def _claim(self, item: Item) -> bool:
         """False if the message is gone.

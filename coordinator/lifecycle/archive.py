@@ -139,8 +139,7 @@ async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journa
         record, queued = await store.get(keys.archived(run)), await store.get(keys.sealed(run))
         old = await _sealed_journal(storage, run)
         new = change(old)
-        # An archiver that crashed may have left this bundle behind, though no record names it.
-        replaced = digest(write_bundle([old])) if record is None else Archived.decode(record.value).bundle
+        replaced = b"" if record is None else Archived.decode(record.value).bundle
         if await _swap(storage, new, record, queued, replaced=replaced):
             await tidy(storage, run)
             return new
@@ -195,7 +194,10 @@ async def _swap(
     replaced: bytes = b"",
 ) -> int | None:
     """Gives the revision, or None if the run's record or `sealed/` key has changed since it was read."""
-    run, data = journal.run, write_bundle([journal])
+    run = journal.run
+    if (found := await summaries.read(storage.store, run)) is None:
+        return None
+    data = storage.keyring.encrypt(found[0].level, keys.archived(run), write_bundle([journal]))
     address = digest(data)
     # With no blob store named, only a rewrite comes here, and its bundle stays in the store.
     put = storage.blobs.deposit if storage.blobs.named else storage.blobs.put

@@ -16,7 +16,8 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import ChildNews, MessageDetail
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.lifecycle import attachments
-from cellmesh.coordinator.runs import admission_queues, clock, keys, mail, rerun_index, summaries
+from cellmesh.coordinator.runs import admission_queues, clock, data_keys, keys, mail, rerun_index, summaries
+from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.starts import Keyed
 from cellmesh.coordinator.runs.storage import Archived, Storage
 from cellmesh.coordinator.runs.summaries import Summary
@@ -28,6 +29,7 @@ from cellmesh.journal import entries
 from cellmesh.journal.bundles import Journal, read_bundle
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import HASH_SIZE, SALT_SIZE, Malformed, digest
+from cellmesh.journal.encryption import Locked
 from cellmesh.journal.ledger import LeafKind, leaf
 from cellmesh.journal.reader import Entry, Invalid, Reader
 from cellmesh.journal.records import Kind, Record
@@ -69,7 +71,15 @@ class ArchiveRecovery:
             for address in addresses:
                 try:
                     await self._take(run, address)
-                except (Malformed, Invalid, Untrusted, Declined, DocumentError, ValidationError) as error:
+                except (
+                    Malformed,
+                    Invalid,
+                    Untrusted,
+                    Declined,
+                    DocumentError,
+                    ValidationError,
+                    Locked,
+                ) as error:
                     self._result.refused[keys.bundle(run, address)] = str(error)
         return self._result
 
@@ -88,7 +98,7 @@ class ArchiveRecovery:
             return None
         if digest(data) != address:
             raise Malformed("it has been changed or damaged")
-        return read_bundle(data)[0]
+        return read_bundle(self._storage.keyring.decrypt(keys.archived(run), data))[0]
 
     async def _take(self, run: str, address: bytes) -> None:
         if (journal := await self._bundle(run, address)) is None:
@@ -168,14 +178,17 @@ class ArchiveRecovery:
 
     async def _beginning(self, run: Summary, origin: Origin, start: Record) -> list[Put]:
         """What the commit of its start wrote to keep the work from being done twice."""
-        store, writes = self._store, []
+        store, keyring = self._store, self._storage.keyring
+        writes = [data_keys.make(keyring, run, Labels(origin.label, origin.correlation))[1]]
         if run.rerun_of and origin.parent is None and (earlier := await summaries.read(store, run.rerun_of)):
             writes += await rerun_index.supersede(store, await rerun_index.latest(store, earlier[0]), run)
         if run.start_key is not None:
             held = await store.get(run.start_key)
             if held is None or msgspec.json.decode(held.value, type=Keyed).run < run.id:
                 keyed = (
-                    Keyed(run.id, "") if start.payload is None else Keyed.of(run.id, decode(start.payload))
+                    Keyed(run.id, "")
+                    if start.payload is None
+                    else Keyed.of(keyring, run, decode(start.payload))
                 )
                 writes.append(Put(run.start_key, msgspec.json.encode(keyed)))
         return writes
@@ -183,6 +196,7 @@ class ArchiveRecovery:
     async def _summary(self, run: str, origin: Origin, start: Entry) -> Summary:
         parent = origin.parent.run if origin.parent else None
         above = await summaries.read(self._store, parent) if parent else None
+        need = self._storage.plans.of(origin, start.record).needs.coordinator
         return Summary(
             format=origin.format,
             id=run,
@@ -193,14 +207,15 @@ class ArchiveRecovery:
             caller=origin.caller,
             initiator=origin.initiator,
             rerun_by=origin.rerun_by,
-            label=origin.label,
-            correlation=origin.correlation,
+            indexes=Labels(origin.label, origin.correlation).indexes(
+                self._storage.keyring, origin.tenant, need.clearance
+            ),
             start_key=origin.start_key,
             mock=origin.mock,
             rerun_of=origin.rerun.run if origin.rerun else None,
             parent=parent,
             root=(above and above[0].root) or parent,
-            need=self._storage.plans.of(origin, start.record).needs.coordinator,
+            need=need,
         )
 
     async def _is_unsealed(self, run: str) -> bool:
@@ -227,6 +242,6 @@ class ArchiveRecovery:
                 wait = details.read(entry, details.shape_of(entry))
                 agents[entry.path] = wait.agent if isinstance(wait, InboxWait) else None
             elif entry.kind is Kind.MESSAGE and (id := details.read(entry, MessageDetail).id) is not None:
-                name = keys.tag(keys.box(tenant, agents.get(entry.path)), id)
+                name = keys.message(self._storage.keyring, tenant, agents.get(entry.path), id)
                 if key := self._messages.pop(name, None):
                     await self._store.commit([Delete(key)])

@@ -55,7 +55,7 @@ async def chosen(storage: Storage, journals: Sequence[Journal], selection: Selec
         for data, _ in journal.entries:
             body = entries.decode(data)
             payload = journal.objects.get(body.payload_hash or b"")
-            new = ids_in(payload) - seen if payload and held else set()
+            new = set(map(files.name_of, ids_in(payload))) - seen if payload and held else set()
             seen |= new
             if body.seq in seqs or (body.payload_hash and payload is None):
                 attempts.add((body.path, body.attempt))
@@ -83,4 +83,4 @@ async def erase(storage: Storage, erasure: Erasure) -> None:
 
 
 def _named(journal: Journal) -> set[str]:
-    return {file for payload in journal.objects.values() for file in ids_in(payload)}
+    return {files.name_of(id) for payload in journal.objects.values() for id in ids_in(payload)}

@@ -12,6 +12,7 @@ from cellmesh.coordinator.runs import keys
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
+from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.store.contract import Delete, Put, Write
 
 WAITING = "line/"
@@ -24,14 +25,14 @@ class Queue(Struct, frozen=True, array_like=True):
     limit: int
 
 
-def of_workflow(tenant: str, workflow: Workflow, given: Json) -> tuple[Queue, ...]:
+def of_workflow(keyring: Keyring, tenant: str, workflow: Workflow, given: Json) -> tuple[Queue, ...]:
     if (concurrency := workflow.concurrency) is None:
         return ()
     try:
         key = [concurrency.key_of(given)]
     except ExpressionError:  # A client's start is refused for this. A child's cannot be, and stays limited.
         key = []
-    return (Queue(keys.tag(tenant, workflow.name, _ordered(key)), concurrency.limit),)
+    return (Queue(keyring.tag(keys.tag(tenant, workflow.name, _ordered(key))), concurrency.limit),)
 
 
 def _ordered(value: Json) -> Json:

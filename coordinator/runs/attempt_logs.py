@@ -3,6 +3,8 @@
 While a run's journal is in the store, so is a small record for each attempt that has a log, and for each
 step that has sent a heartbeat. A long log is a blob that its record names. When the journal leaves the store
 the records become one blob, the pack, and the heartbeats go. No record is written after that.
+
+A record is an envelope at its step's level, and the pack is one at its run's.
 """
 
 import os
@@ -13,8 +15,9 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.encryption import Cipher
 from cellmesh.journal.records import Path
 from cellmesh.journal.store.contract import (
     Condition,
@@ -57,6 +60,8 @@ class AttemptLog(Struct, frozen=True, omit_defaults=True):
     """Of its lines, with those that were left out."""
     lines: bytes | None = None
     """Compressed. None if they are in the blob store."""
+    key: bytes = b""
+    """Of that blob."""
 
 
 class Beat(Struct, frozen=True):
@@ -95,55 +100,66 @@ def compressed(value: object) -> bytes:
     return zlib.compress(msgspec.msgpack.encode(value), 3)
 
 
-async def write_log(storage: Storage, run: str, log: AttemptLog, spill: bytes | None = None) -> int:
+async def write_log(
+    storage: Storage, run: str, level: str | None, log: AttemptLog, spill: bytes | None = None
+) -> int:
     """Replace the record of an attempt. Gives the bytes that went to the store itself."""
     if spill is not None:
-        await storage.blobs.place(_blob(run, log.id), spill)
-    record = Put(_attempts(run) + log.id, msgspec.msgpack.encode(log))
+        await storage.blobs.place(name := _blob(run, log.id), Cipher(log.key).encrypt(name, spill))
+    record = Put(
+        key := _attempts(run) + log.id, storage.keyring.encrypt(level, key, msgspec.msgpack.encode(log))
+    )
     if await storage.store.commit([record], _not_archived(run)) is None and spill is not None:
         await storage.blobs.delete(_blob(run, log.id))
     return len(record.value)
 
 
-async def write_beat(storage: Storage, run: str, path: Path, beat: Beat | None, fence: Condition) -> int:
+async def write_beat(
+    storage: Storage, run: str, level: str | None, path: Path, beat: Beat | None, fence: Condition
+) -> int:
     """None deletes it. `fence` stops a cell that has lost its lease from writing over a later attempt."""
-    key, value = _beats(run) + keys.tag(path), msgspec.msgpack.encode(beat)
+    key = _beats(run) + keys.tag(path)
+    value = storage.keyring.encrypt(level, key, msgspec.msgpack.encode(beat))
     await storage.store.commit([Put(key, value) if beat else Delete(key)], [fence, *_not_archived(run)])
     return len(value)
 
 
 async def read_beat(storage: Storage, run: str, path: Path) -> Beat | None:
     item = await storage.store.get(_beats(run) + keys.tag(path))
-    return None if item is None else _decoded(item.value, Beat)
+    return None if item is None else _opened(storage, item, Beat)
 
 
 async def read_beats(storage: Storage, run: str) -> dict[str, Beat]:
     """By the tag of each step's path."""
     found = scan(storage.store, _beats(run))
-    return {item.key.removeprefix(_beats(run)): _decoded(item.value, Beat) async for item in found}
+    return {item.key.removeprefix(_beats(run)): _opened(storage, item, Beat) async for item in found}
 
 
 async def read_logs(storage: Storage, run: str) -> list[AttemptLog]:
     """In the order in which they began. The pack is read last, since the records may be moving into it."""
     items = [item async for item in scan(storage.store, _attempts(run))]
-    logs = {log.id: log for item in items if (log := log_in(run, item))}
+    logs = {log.id: log for item in items if (log := log_in(storage, run, item))}
     while (pack := await storage.store.get(_pack(run))) is not None:
         name = _blob(run, pack.value.decode())
-        if (data := await storage.blobs.get(name) if pack.value else compressed([])) is not None:
-            return _decoded(data, list[AttemptLog], packed=True)
+        if not pack.value:
+            return []
+        if (data := await storage.blobs.get(name)) is not None:
+            return _decoded(storage.keyring.decrypt(name, data), list[AttemptLog], packed=True)
         if await storage.store.get(_pack(run)) == pack:
             raise storage.blobs.lacks(name)
     return sorted(logs.values(), key=lambda log: log.began)
 
 
-def log_in(run: str, item: Item) -> AttemptLog | None:
+def log_in(storage: Storage, run: str, item: Item) -> AttemptLog | None:
     """Of a key under `prefix`, which may hold something else."""
-    return _decoded(item.value, AttemptLog) if item.key.startswith(_attempts(run)) else None
+    return _opened(storage, item, AttemptLog) if item.key.startswith(_attempts(run)) else None
 
 
 async def read_lines(storage: Storage, run: str, log: AttemptLog) -> list[Line]:
     """Empty if they were erased meanwhile."""
-    data = log.lines or await storage.blobs.get(_blob(run, log.id))
+    data = log.lines
+    if data is None and (spilled := await storage.blobs.get(name := _blob(run, log.id))) is not None:
+        data = Cipher(log.key).decrypt(name, spilled)
     return [] if data is None else _decoded(data, list[Line], packed=True)
 
 
@@ -159,7 +175,10 @@ async def pack(storage: Storage, run: str, erase: Collection[str] | None = None)
         unwanted = set() if erase is None else await _blobs_but(storage, run, old, kept)
         name = f"pack-{os.urandom(8).hex()}" if kept else ""
         if kept:
-            await (blobs.deposit if blobs.named else blobs.put)(_blob(run, name), compressed(kept))
+            found = await summaries.read(store, run)
+            level = found[0].level if found else storage.trust.levels[-1]
+            data = storage.keyring.encrypt(level, _blob(run, name), compressed(kept))
+            await (blobs.deposit if blobs.named else blobs.put)(_blob(run, name), data)
         writes: list[Write] = [DeletePrefix(_attempts(run)), DeletePrefix(_beats(run))]
         if kept or (first.items and erase is not None):
             writes.append(Put(_pack(run), name.encode()))
@@ -193,6 +212,10 @@ async def _blobs_but(storage: Storage, run: str, pack: Item | None, kept: Sequen
     if pack is not None and pack.value:
         found.add(_blob(run, pack.value.decode()))  # With no blob store named, the store has it.
     return found - {_blob(run, log.id) for log in kept if log.lines is None}
+
+
+def _opened(storage: Storage, item: Item, kind: type[T]) -> T:
+    return _decoded(storage.keyring.decrypt(item.key, item.value), kind)
 
 
 def _decoded(data: bytes, kind: type[T], *, packed: bool = False) -> T:

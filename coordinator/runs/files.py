@@ -2,10 +2,14 @@
 
 A file is kept in parts of one size, so no process needs more than a few of them in memory. Its record and
 first holder are written before its first part, so whatever a crash leaves behind belongs to some run.
+
+A file's id is a secret that only payloads hold. Its key derives from the id, and the stores know it by a
+hash of the id, its name. So whoever may read a reference may read the file, and nobody else.
 """
 
 import asyncio
 import hashlib
+import hmac
 import os
 from collections import deque
 from collections.abc import AsyncGenerator, Collection, Iterable
@@ -15,6 +19,8 @@ from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.starts import NewRun
 from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.executors.file_references import Reference, ids_in
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import Cipher
 from cellmesh.journal.store.contract import Created, Delete, Put, Untouched, Write, scan
 
 FOLDER = "files"
@@ -26,6 +32,14 @@ HOLDS_AT_ONCE = 64
 
 class FileError(Exception):
     """A file cannot be stored or read, and trying again would not help."""
+
+
+def name_of(id: str) -> str:
+    return keys.tag("file name", id)
+
+
+def _cipher(id: str) -> Cipher:
+    return Cipher(hmac.digest(id.encode(), b"file key", "sha256"))
 
 
 def _record(file: str) -> str:
@@ -56,7 +70,8 @@ async def upload(storage: Storage, tenant: str, runs: Collection[str], path: Pat
             "a File needs a blob store that the whole mesh shares: "
             "give every cell the same folder or s3:// address in CELLMESH_BLOBS"
         )
-    file, hashed, size = os.urandom(16).hex(), hashlib.sha256(), 0
+    id, hashed, size = os.urandom(16).hex(), hashlib.sha256(), 0
+    file, cipher = name_of(id), _cipher(id)
     with await asyncio.to_thread(lambda: path.open("rb")) as source:
         if (length := os.fstat(source.fileno()).st_size) > MAX_FILE_BYTES:
             raise FileError(f"the file is {length:,} bytes, past the limit of {MAX_FILE_BYTES:,}: split it")
@@ -67,6 +82,7 @@ async def upload(storage: Storage, tenant: str, runs: Collection[str], path: Pat
             return data
 
         async def put(name: str, data: bytes) -> None:
+            data = cipher.encrypt(name, data)
             await retrying(lambda: storage.blobs.place(name, data))
 
         puts: deque[asyncio.Task[None]] = deque()
@@ -85,7 +101,7 @@ async def upload(storage: Storage, tenant: str, runs: Collection[str], path: Pat
     if not await retrying(lambda: is_known(storage, file)):
         await storage.blobs.delete_folder(f"{FOLDER}/{file}")
         raise FileError("its run ended while the file was being stored")
-    return Reference(file, path.name, size, hashed.hexdigest())
+    return Reference(id, path.name, size, hashed.hexdigest())
 
 
 async def register(storage: Storage, tenant: str, runs: Collection[str], file: str) -> None:
@@ -106,7 +122,7 @@ async def hold(storage: Storage, tenant: str, runs: Collection[str], file: str) 
 async def hold_named(storage: Storage, new: NewRun) -> None:
     """For a new run whose input, or whose results to reuse, name the files of other runs."""
     records, run = filter(None, (new.start, new.substitutes)), new.summary
-    named = sorted({file for record in records for file in ids_in(record.payload or b"")})
+    named = sorted({name_of(id) for record in records for id in ids_in(record.payload or b"")})
     for start in range(0, len(named), HOLDS_AT_ONCE):
         some = named[start : start + HOLDS_AT_ONCE]
         await asyncio.gather(*(hold(storage, run.tenant, [run.id], file) for file in some))
@@ -135,17 +151,22 @@ async def release(storage: Storage, run: str, file: str) -> None:
     await store.commit([Delete(_held(run) + file)])
 
 
-async def read_part(storage: Storage, file: str, number: int) -> bytes | None:
-    """None past the end."""
-    return await storage.blobs.get(_part(file, number))
+async def read_part(storage: Storage, id: str, number: int) -> bytes | None:
+    """None past the end. Raises `Malformed`."""
+    data = await storage.blobs.get(name := _part(name_of(id), number))
+    return None if data is None else _cipher(id).decrypt(name, data)
 
 
 async def parts(storage: Storage, file: Reference) -> AsyncGenerator[bytes, None]:
-    """The content, unchecked. It waits out an outage, and reads ahead."""
+    """The content. It waits out an outage, and reads ahead."""
 
     async def get(number: int) -> bytes:
-        if (data := await retrying(lambda: read_part(storage, file.id, number))) is None:
-            raise storage.blobs.lacks(_part(file.id, number))
+        try:
+            data = await retrying(lambda: read_part(storage, file.id, number))
+        except Malformed as error:
+            raise FileError(f"the file {file.name!r} cannot be read: {error}") from None
+        if data is None:
+            raise storage.blobs.lacks(_part(name_of(file.id), number))
         return data
 
     gets: deque[asyncio.Task[bytes]] = deque()

@@ -1,12 +1,14 @@
 """Where everything lives in the store and the blob store.
 
-Run ids have one length and users' text appears only as a hash, so no key is a prefix of another's.
+Run ids have one length and names appear only as hashes, so no key is a prefix of another's. The hash of
+users' data is keyed, so the store alone does not confirm a guess.
 """
 
 import hashlib
 
 import msgspec
 
+from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.ledger import LeafKind
 
 RUNS = "run/"
@@ -32,6 +34,8 @@ SHARES = tuple(f"{SEALED}{share}/" for share in range(4))
 LEAVES = "leaf/"
 """Leaves that wait for the sequencer."""
 TILES = "ledger/tile/"
+LEVELS = "levels"
+"""The public keys of the clearance levels."""
 LEDGER_HEAD = "ledger/head"
 LEDGER_SIGNERS = "ledger/signer/"
 
@@ -42,6 +46,10 @@ def tag(*parts: object) -> str:
 
 def summary(run: str) -> str:
     return RUNS + run
+
+
+def data_key(run: str) -> str:
+    return f"data-key/{run}"
 
 
 def live(run: str) -> str:
@@ -77,9 +85,14 @@ def mailbox(run: str) -> str:
     return f"{MAIL}{run}/"
 
 
-def box(tenant: str, agent: str | None) -> str:
+def box(keyring: Keyring, tenant: str, agent: str | None) -> str:
     """Stands for an agent in the keys of its inbox and of its waiters."""
-    return tag(tenant, agent)
+    return keyring.tag(tag(tenant, agent))
+
+
+def message(keyring: Keyring, tenant: str, agent: str | None, id: str) -> str:
+    """Stands for a message in its inbox and under `SENT`."""
+    return keyring.tag(tag(tag(tenant, agent), id))
 
 
 def inbox(box: str) -> str:
@@ -94,8 +107,8 @@ def due(deadline: int, run: str) -> str:
     return f"{DUE}{deadline:016d}/{run}"
 
 
-def start_key(tenant: str, caller: str | None, workflow: str, key: str) -> str:
-    return START_KEYS + tag(tenant, caller, workflow, key)
+def start_key(keyring: Keyring, tenant: str, caller: str | None, workflow: str, key: str) -> str:
+    return START_KEYS + keyring.tag(tag(tenant, caller, workflow, key))
 
 
 def reruns(run: str) -> str:

@@ -10,7 +10,7 @@ from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Divergence, Replay
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.plans import Plan
-from cellmesh.coordinator.runs import keys, mail
+from cellmesh.coordinator.runs import mail
 from cellmesh.coordinator.runs.snapshots import Snapshot
 from cellmesh.coordinator.runs.storage import Piece, Storage
 from cellmesh.dsl.load import DocumentError
@@ -125,7 +125,7 @@ class _Loader:
 
     def _take_objects(self, piece: Piece) -> None:
         if piece.missing:
-            raise Damaged(str(self._storage.blobs.lacks(keys.blob(self._run, piece.missing[0]))))
+            raise Damaged(str(self._storage.blobs.lacks(piece.missing[0])))
         if piece.redacted:
             raise Damaged("it has ended and been redacted, so its state cannot be built again")
         self._objects.clear()

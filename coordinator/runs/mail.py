@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.runs import admission_queues, keys
+from cellmesh.coordinator.runs import admission_queues, envelopes, keys, summaries
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.journal.chain import SPILL_SIZE
-from cellmesh.journal.encoding import HASH_SIZE, Malformed, digest
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.proofs import decode_record, encode_record
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Put
@@ -43,16 +43,20 @@ def call(run: str) -> Put:
     return Put(keys.mailbox(run) + os.urandom(8).hex(), b"")
 
 
-async def delivery(storage: Storage, run: str, record: Record, name: str | None = None) -> Put:
-    """The write that delivers a record. A large one goes to the blob store first, and its hash is mailed.
+async def delivery(
+    storage: Storage, run: str, record: Record, name: str | None = None, summary: Summary | None = None
+) -> Put:
+    """The write that delivers a record, encrypted to the run's level. The sender need not be cleared for it.
 
     Items of one commit are read in the order of their names.
     """
-    data = encode_record(record)
-    if len(data) > SPILL_SIZE:
-        await storage.blobs.put(keys.blob(run, digest(data)), data)
-        data = digest(data)
-    return Put(keys.mailbox(run) + (name or os.urandom(8).hex()), data)
+    if summary is None and (found := await summaries.read(storage.store, run)):
+        summary = found[0]
+    level = storage.trust.levels[-1] if summary is None else summary.level
+    value = await envelopes.write(
+        storage, level, keys.mailbox(run), encode_record(record), keys.blob_folder(run)
+    )
+    return Put(keys.mailbox(run) + (name or os.urandom(8).hex()), value)
 
 
 async def read(storage: Storage, run: str) -> tuple[list[MailItem], int]:
@@ -65,8 +69,8 @@ async def read(storage: Storage, run: str) -> tuple[list[MailItem], int]:
         items += page.items
     # What comes with the start is named by one digit. It goes first, however long the run was queued.
     items = sorted(
-        (item for item in items if item.modified <= first.revision),
-        key=lambda item: (len(item.key) > len(prefix) + 1, item.modified),
+        (item for item in items if item.created <= first.revision),
+        key=lambda item: (len(item.key) > len(prefix) + 1, item.created),
     )
     return [MailItem(item.key, await _opened(storage, run, item.value)) for item in items], first.revision
 
@@ -77,15 +81,14 @@ async def queued_start(storage: Storage, run: str) -> list[MailItem]:
     return [MailItem(item.key, await _opened(storage, run, item.value)) for item in page.items]
 
 
-async def _opened(storage: Storage, run: str, data: bytes) -> Record | None:
-    if len(data) == HASH_SIZE:
-        name = keys.blob(run, data)
-        if (spilled := await storage.blobs.get(name)) is None:
-            if await storage.store.get(keys.archived(run)) is not None:
-                return None  # The run has ended meanwhile, and its blobs went with its entries.
-            raise Malformed(str(storage.blobs.lacks(name)))
-        data = spilled
-    return decode_record(data) if data else None
+async def _opened(storage: Storage, run: str, value: bytes) -> Record | None:
+    if not value:
+        return None
+    if (data := await envelopes.read(storage, keys.mailbox(run), value)) is not None:
+        return decode_record(data)
+    if await storage.store.get(keys.archived(run)) is not None:
+        return None  # The run has ended meanwhile, and its blobs went with its entries.
+    raise Malformed(str(storage.blobs.lacks(envelopes.blob_of(keys.mailbox(run), value) or run)))
 
 
 def due_before(run: Run, record: Record) -> Record | None:

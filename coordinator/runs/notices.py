@@ -14,7 +14,8 @@ from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.coordinator.runs.summaries import Summary, Told
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import digest
-from cellmesh.journal.store.contract import Put, Write
+from cellmesh.journal.encryption import Envelope, Keyring, Locked
+from cellmesh.journal.store.contract import Item, Put, Write
 
 QUEUES = "notice/"
 """One for each caller. It holds the latest notice of each run, which says all that the earlier ones did."""
@@ -25,12 +26,26 @@ MAX_VARIABLE_BYTES = 64 * 1024
 
 
 class Queued(Struct, frozen=True, omit_defaults=True):
+    """Stored in an envelope with all but the variables in clear, so that any cell can send the rest."""
+
     format: Literal[1]
     tenant: str
     caller: str
     standing: Standing
     tries: int = 0
     due: int = 0
+
+    def write(self, keyring: Keyring, level: str | None, key: str) -> Put:
+        clear = msgspec.json.encode(replace(self, standing=replace(self.standing, variables=None)))
+        return Put(key, keyring.encrypt(level, key, msgspec.json.encode(self), clear))
+
+    @staticmethod
+    def read(keyring: Keyring, item: Item) -> "Queued":
+        try:
+            data = keyring.decrypt(item.key, item.value)
+        except Locked:
+            data = Envelope.decode(item.value, item.key).clear
+        return msgspec.json.decode(data, type=Queued)
 
 
 def announcement_key(tenant: str, caller: str) -> str:
@@ -68,9 +83,12 @@ class Notices:
         standing = Standing(
             run=summary.id, status=summary.status, sequence=told.sequence, variables=variables
         )
-        queued = msgspec.json.encode(Queued(1, summary.tenant, summary.caller, standing))
+        queued, keyring = Queued(1, summary.tenant, summary.caller, standing), self._storage.keyring
         place = f"{QUEUES}{keys.tag(summary.tenant, summary.caller)}/{summary.id}"
-        return replace(summary, told=told), [Put(place, queued), Put(TRIGGER, b"")] if listens else []
+        writes: list[Write] = (
+            [queued.write(keyring, summary.level, place), Put(TRIGGER, b"")] if listens else []
+        )
+        return replace(summary, told=told), writes
 
     def _look(self, summary: Summary) -> None:
         run = self._run

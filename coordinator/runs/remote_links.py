@@ -13,6 +13,7 @@ from cellmesh.coordinator.core.remote_children import SILENT, Parting
 from cellmesh.coordinator.runs import keys
 from cellmesh.dsl.values import Json, encode
 from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.records import Kind, Path, Record
 from cellmesh.journal.store.contract import Delete, Put, Store, StoreError, Write
 from cellmesh.placement.ladder import Requirements
@@ -86,7 +87,7 @@ class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
     status: Status | None = None
     sequence: int = 0
     values: str | None = None
-    """The hash of the variables that the parent was last sent."""
+    """A keyed hash of the variables that the parent was last sent."""
     silences: int = 0
     polled: int = 0
 
@@ -104,7 +105,7 @@ class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
         ending = Ending(standing.output, standing.error)
         return self._record(Kind.CHILD_ENDED, time, standing.status.value, detail, ending)
 
-    def hearing(self, time: int, standing: Standing) -> tuple["Link", list[Record]]:
+    def hearing(self, keyring: Keyring, time: int, standing: Standing) -> tuple["Link", list[Record]]:
         """The link once it has this news, and a record if a variable that the step names has changed."""
         if standing.sequence < self.sequence:
             return self, []
@@ -113,7 +114,9 @@ class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return link, []
         given = standing.variables or {}
         values = {name: given[name] for name in self.variables if name in given}
-        link = msgspec.structs.replace(link, sequence=standing.sequence, values=keys.tag(self.id, values))
+        link = msgspec.structs.replace(
+            link, sequence=standing.sequence, values=keyring.tag(keys.tag(self.id, values))
+        )
         if not values or link.values == self.values:
             return link, []
         return link, [link._record(Kind.VARIABLE, time, None, {"sequence": standing.sequence}, values)]

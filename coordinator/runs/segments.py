@@ -9,9 +9,10 @@ from collections.abc import AsyncIterator
 import msgspec
 from msgspec import Struct
 
-from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs import data_keys, keys
 from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.journal.encoding import Malformed, digest
+from cellmesh.journal.encryption import DataKey, Keyring
 from cellmesh.journal.segments import Segment, unpack
 from cellmesh.journal.store.contract import Created, Delete, Item, Modified, Put, Store, scan
 
@@ -43,14 +44,34 @@ class _Pack(Struct, frozen=True):
     """By the number of their first entry, in order."""
 
 
+class Opener:
+    """Decrypts for one reading of a journal. The key is read after a segment, since the first brings it."""
+
+    def __init__(self, store: Store, keyring: Keyring, run: str) -> None:
+        self._store, self._keyring, self._run = store, keyring, run
+        self._key: DataKey | None = None
+
+    async def key(self) -> DataKey:
+        if self._key is None:
+            self._key = await data_keys.read(self._store, self._keyring, self._run)
+        return self._key
+
+    async def segment(self, seq: int, data: bytes) -> Segment:
+        return unpack((await self.key()).decrypt(keys.segment(self._run, seq), data))
+
+
 class Segments:
     """Its readers raise `Malformed` for entries that are nowhere, as when the run is archived meanwhile."""
 
-    def __init__(self, store: Store, blobs: MeshBlobs) -> None:
-        self._store, self._blobs = store, blobs
+    def __init__(self, store: Store, blobs: MeshBlobs, keyring: Keyring) -> None:
+        self._store, self._blobs, self._keyring = store, blobs, keyring
 
-    async def forward(self, run: str, first: int = 0) -> AsyncIterator[Segment]:
+    def opener(self, run: str) -> Opener:
+        return Opener(self._store, self._keyring, run)
+
+    async def forward(self, run: str, first: int = 0, opener: Opener | None = None) -> AsyncIterator[Segment]:
         """From the entry `first`, which must begin a commit."""
+        opener = opener or self.opener(run)
         after = keys.segment(run, first - 1) if first else None
         async for item in scan(self._store, keys.journal(run), after=after):
             if _seq(item) > first:
@@ -58,27 +79,29 @@ class Segments:
                 for trimmed in reversed([trimmed async for trimmed, _ in self._packs(run, first)]):
                     packed = (await self._pack(run, trimmed)).segments
                     while first in packed:
-                        yield (segment := unpack(packed[first]))
+                        yield (segment := await opener.segment(first, packed[first]))
                         first += len(segment.entries)
             if _seq(item) > first:
                 raise Malformed(f"entry {first} of the run {run} is not in the store")
             if _seq(item) == first:
-                yield (segment := unpack(item.value))
+                yield (segment := await opener.segment(first, item.value))
                 first += len(segment.entries)
 
-    async def backward(self, run: str, end: int | None = None) -> AsyncIterator[Segment]:
+    async def backward(
+        self, run: str, end: int | None = None, opener: Opener | None = None
+    ) -> AsyncIterator[Segment]:
         """Those that begin before the entry `end`, the newest first."""
-        limit, more = 1, True
+        limit, more, opener = 1, True, opener or self.opener(run)
         while more:
             after = None if end is None else keys.segment(run, end)
             page = await self._store.range(keys.journal(run), after=after, limit=limit, reverse=True)
             for item in page.items:
-                segment = unpack(item.value)
+                segment = await opener.segment(_seq(item), item.value)
                 if end is not None and _seq(item) + len(segment.entries) < end:
                     async for _, pack in self._packs(run, _seq(item) + len(segment.entries)):
                         for seq in reversed(pack.segments):
                             if seq < end:
-                                yield unpack(pack.segments[seq])
+                                yield await opener.segment(seq, pack.segments[seq])
                 yield segment
                 end = _seq(item)
             limit, more = GROWTH * len(page.items), page.more

@@ -47,7 +47,7 @@ async def read(storage: Storage, run: str) -> Snapshot | None:
             data = await storage.blobs.get(keys.snapshot_blob(run, data[0])) or b""
             if digest(data) != item.value[1:]:  # Damaged, or one that is not committed yet.
                 return None
-        return opened(storage.trust, run, data)
+        return opened(storage.trust, run, (await storage.run_key(run)).decrypt(keys.snapshot(run), data))
     except (ValueError, Untrusted, StoreError):
         return None
 

@@ -9,12 +9,14 @@ import msgspec
 from cellmesh.coordinator.core.fingerprints import canonical
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.plans import Plan
-from cellmesh.coordinator.runs import admission, admission_queues, keys, mail, summaries
+from cellmesh.coordinator.runs import admission, admission_queues, data_keys, keys, mail, summaries
 from cellmesh.coordinator.runs.admission_queues import Queue
+from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import ANYWHERE, Summary
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.encryption import DataKey, Keyring
 from cellmesh.journal.records import Record
 from cellmesh.journal.store.contract import Condition, Created, Put, StoreError, Write
 
@@ -27,18 +29,20 @@ class Keyed(msgspec.Struct, frozen=True):
 
     run: str
     input: str
-    """A hash. Empty if the key was recovered from a run whose input is redacted."""
+    """A fingerprint. Empty if the run's input is redacted."""
 
     @staticmethod
-    def of(run: str, given: Json) -> "Keyed":
-        return Keyed(run, fingerprint(run, canonical(given)))
+    def of(keyring: Keyring, run: Summary, given: Json) -> "Keyed":
+        return Keyed(run.id, keyring.fingerprint(_hashed(run.id, canonical(given)), run.level))
 
-    def is_for(self, given: Json) -> bool:
+    def is_for(self, keyring: Keyring, given: Json) -> bool:
         """A key of format 1 has the numbers as they were spelt."""
-        return self.input in ("", fingerprint(self.run, given), Keyed.of(self.run, given).input)
+        return any(
+            keyring.may_match(self.input, _hashed(self.run, each)) for each in (canonical(given), given)
+        )
 
 
-def fingerprint(run: str, given: Json) -> str:
+def _hashed(run: str, given: Json) -> str:
     return keys.tag(run, msgspec.json.encode(given, order="sorted"))
 
 
@@ -47,6 +51,7 @@ class NewRun:
     summary: Summary
     plan: Plan
     start: Record
+    key: DataKey
     writes: list[Write]
     unless: list[Condition]
     """They fail if the run, or another with its key, exists."""
@@ -55,6 +60,7 @@ class NewRun:
 
 
 def prepare(
+    keyring: Keyring,
     run: str,
     plan: Plan,
     origin: Origin,
@@ -72,8 +78,11 @@ def prepare(
 ) -> NewRun:
     """Raises `NotJson` for an input past the limit. It waits in queues `after`, then in its workflow's."""
     queues = (
-        () if origin.mock else (*after, *admission_queues.of_workflow(origin.tenant, plan.workflow, given))
+        ()
+        if origin.mock
+        else (*after, *admission_queues.of_workflow(keyring, origin.tenant, plan.workflow, given))
     )
+    labels, need = Labels(origin.label, origin.correlation), plan.needs.coordinator
     summary = Summary(
         format=origin.format,
         id=run,
@@ -84,39 +93,42 @@ def prepare(
         caller=origin.caller,
         initiator=origin.initiator,
         rerun_by=origin.rerun_by,
-        label=origin.label,
-        correlation=origin.correlation,
+        indexes=labels.indexes(keyring, origin.tenant, keyring.nearest(need.clearance)),
         notify_status=notify_status,
         notify_variables=notify_variables,
-        start_key=None if key is None else keys.start_key(origin.tenant, origin.caller, origin.workflow, key),
+        start_key=None
+        if key is None
+        else keys.start_key(keyring, origin.tenant, origin.caller, origin.workflow, key),
         parent=origin.parent.run if origin.parent else None,
         root=root,
         queues=queues,
         place=admission_queues.place(queues[0], run) if queues else None,
         traceparent=traceparent,
         hops=hops,
-        need=ANYWHERE if plan.needs.coordinator == ANYWHERE else plan.needs.coordinator,
+        need=ANYWHERE if need == ANYWHERE else need,
         offers=() if origin.mock else plan.offers,
         mock=origin.mock,
         rerun_of=None if origin.rerun is None else origin.rerun.run,
     )
-    writes = summaries.writes(None, summary)
+    data_key, stored_key = data_keys.make(keyring, summary, labels)
+    writes = [*summaries.writes(None, summary), stored_key]
     if not queues:
         writes.append(Put(keys.live(run), b""))
     unless: list[Condition] = [Created(keys.summary(run), 0)]
     if summary.start_key is not None:
-        writes.append(Put(summary.start_key, msgspec.json.encode(Keyed.of(run, given))))
+        writes.append(Put(summary.start_key, msgspec.json.encode(Keyed.of(keyring, summary, given))))
         unless.append(Created(summary.start_key, 0))
     origin = msgspec.structs.replace(origin, start_key=summary.start_key)
     start = origin.start(plan.workflow, given, time, os.urandom(SALT_SIZE))
-    return NewRun(summary, plan, start, writes, unless, substitutes)
+    return NewRun(summary, plan, start, data_key, writes, unless, substitutes)
 
 
 async def submit(storage: Storage, new: NewRun, *more: Record) -> bool:
     """Leave the run for any eligible cell, its start waiting as mail. False if it exists already."""
     records = enumerate(filter(None, (new.start, new.substitutes, *more)))
     mail_items = [
-        await mail.delivery(storage, new.summary.id, record, str(place)) for place, record in records
+        await mail.delivery(storage, new.summary.id, record, str(place), new.summary)
+        for place, record in records
     ]
     if (waits_at := new.summary.place) is not None:
         for index in range(len(mail_items) - len(more)):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -10,21 +11,22 @@ import msgspec
 
 from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.plans import Plans
-from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs import data_keys, keys
 from cellmesh.coordinator.runs.backoff import FIRST_PAUSE, backoff
 from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
 from cellmesh.coordinator.runs.marks import Marks
 from cellmesh.coordinator.runs.observer import RunObserver
-from cellmesh.coordinator.runs.segments import Segments
+from cellmesh.coordinator.runs.segments import Opener, Segments
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.values import decode
 from cellmesh.journal import entries
 from cellmesh.journal.bundles import Journal, read_bundle
 from cellmesh.journal.certificates import Trust
 from cellmesh.journal.encoding import SALT_SIZE, Hash, Malformed, digest
+from cellmesh.journal.encryption import DataKey, Keyring
 from cellmesh.journal.records import Signed
-from cellmesh.journal.segments import Segment, unpack
+from cellmesh.journal.segments import Segment
 from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
 
 log = logging.getLogger("cellmesh")
@@ -49,8 +51,8 @@ class Piece:
 
     entries: list[Signed]
     objects: dict[bytes, bytes]
-    missing: tuple[bytes, ...] = ()
-    """Objects that should be in the blob store and are not."""
+    missing: tuple[str, ...] = ()
+    """The blobs of objects that should be in the blob store and are not."""
     redacted: frozenset[bytes] = frozenset()
 
 
@@ -71,10 +73,12 @@ class Archived(msgspec.Struct, frozen=True):
 class Storage:
     """A run may be archived at any moment, so a reader looks in the store first and the archive second."""
 
-    def __init__(self, store: Store, blobs: Blobs, trust: Trust, *, named: bool = True) -> None:
+    def __init__(
+        self, store: Store, blobs: Blobs, trust: Trust, keyring: Keyring, *, named: bool = True
+    ) -> None:
         self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs, named=named), trust
         self.marks = Marks(store, MarkCopies(self.blobs))
-        self.segments = Segments(store, self.blobs)
+        self.keyring, self.segments = keyring, Segments(store, self.blobs, keyring)
         self.enrolled: Callable[[], list[str]] = list
         """The people whose certificates this process has at hand."""
         self.plans = Plans(trust.levels)
@@ -82,6 +86,10 @@ class Storage:
         """Gives one for each run that is driven from here."""
         self.newest_policy = 0
         """When the latest retention policy that this process has seen was signed."""
+
+    async def run_key(self, run: str) -> DataKey:
+        """Raises `Locked` or `Malformed`."""
+        return await data_keys.read(self.store, self.keyring, run)
 
     async def pieces(self, run: str, first: int = 0) -> AsyncIterator[Piece]:
         """The journal from the entry `first`, which must begin a commit. Raises `Malformed`."""
@@ -96,14 +104,16 @@ class Storage:
 
     async def first_piece(self, run: str) -> Piece | None:
         """One that begins with the start."""
-        item = await self.store.get(keys.segment(run, 0))
-        piece = item and await self._piece(run, unpack(item.value))
+        item, opener = await self.store.get(keys.segment(run, 0)), self.segments.opener(run)
+        piece = None
+        with suppress(Malformed):  # The full reading tells damage from a run that was redacted meanwhile.
+            piece = item and await self._piece(run, await opener.segment(0, item.value), opener)
         return piece if piece and not piece.missing else await anext(self.pieces(run), None)
 
     async def journal(self, run: str) -> Journal | None:
         """All of it at once, without an anchor. None if it has no entry. Raises `Malformed`."""
         live = Journal(run, [], {})
-        missing: list[bytes] = []
+        missing: list[str] = []
         async for piece in self._live_pieces(run):
             live.entries.extend(piece.entries)
             live.objects.update(piece.objects)
@@ -111,13 +121,14 @@ class Storage:
         if (archived := await self.archived(run)) is not None:
             return archived
         if missing:
-            raise self.blobs.lacks(keys.blob(run, missing[0]))
+            raise self.blobs.lacks(missing[0])
         return live if live.entries else None
 
     async def _live_pieces(self, run: str, first: int = 0) -> AsyncIterator[Piece]:
+        opener = self.segments.opener(run)
         try:
-            async for segment in self.segments.forward(run, first):
-                yield await self._piece(run, segment)
+            async for segment in self.segments.forward(run, first, opener):
+                yield await self._piece(run, segment, opener)
         except Malformed:
             if await self.store.get(keys.archived(run)) is None:
                 raise
@@ -132,14 +143,19 @@ class Storage:
             if (data := await self.blobs.get(name)) is not None:
                 if digest(data) != address:
                     raise StoreError(f"the blob {name} has been changed or damaged: restore it from a backup")
-                return read_bundle(data)[0]
+                return read_bundle(self.keyring.decrypt(keys.archived(run), data))[0]
             tried = address  # A redaction may have replaced it since the record was read.
         return None
 
     async def ending(self, run: str) -> Ending:
         """The output or error of a sealed run."""
-        segment = await anext(self.segments.backward(run), None)
-        last = None if segment is None else await self._piece(run, segment)
+        last, opener = None, self.segments.opener(run)
+        try:
+            if segment := await anext(self.segments.backward(run, None, opener), None):
+                last = await self._piece(run, segment, opener)
+        except Malformed:
+            if await self.store.get(keys.segment(run, 0)) is not None:
+                raise
         if (last is None or last.missing) and (journal := await self.archived(run)) is not None:
             last = Piece(journal.entries, journal.objects, redacted=journal.redacted)
         if last is None:
@@ -150,10 +166,11 @@ class Storage:
             return Ending(error=f"the run's output {cause}")
         return msgspec.convert(decode(salted[SALT_SIZE:]), Ending)
 
-    async def _piece(self, run: str, segment: Segment) -> Piece:
-        objects = dict(segment.objects)
+    async def _piece(self, run: str, segment: Segment, opener: Opener) -> Piece:
+        objects, missing, key = dict(segment.objects), [], await opener.key()
         for address in segment.spilled:
-            if (spilled := await self.blobs.get(keys.blob(run, address))) is not None:
-                objects[address] = spilled
-        missing = tuple(address for address in segment.spilled if address not in objects)
-        return Piece(segment.entries, objects, missing)
+            if (spilled := await self.blobs.get(name := keys.blob(run, key.tag(address)))) is None:
+                missing.append(name)
+            else:
+                objects[address] = key.decrypt(name, spilled)
+        return Piece(segment.entries, objects, tuple(missing))

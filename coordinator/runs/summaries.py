@@ -11,6 +11,7 @@ from cellmesh.coordinator.runs import admission_queues, keys
 from cellmesh.coordinator.runs.admission_queues import Queue
 from cellmesh.dsl.formats import Format
 from cellmesh.executors.human_approval import initiators
+from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.store.contract import Delete, DeletePrefix, Put, Store, StoreError, Write
 from cellmesh.placement.ladder import Requirements
 
@@ -43,8 +44,8 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     caller: str | None = None
     initiator: str | None = None
     rerun_by: tuple[str, ...] = ()
-    label: str | None = None
-    correlation: str | None = None
+    indexes: tuple[str, ...] = ()
+    """Those that it is in by its labels, which are stored with its data key."""
     notify_status: bool = False
     notify_variables: tuple[str, ...] = ()
     """What its caller asked to be told of."""
@@ -76,6 +77,11 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the start of its root run came with."""
 
     @property
+    def level(self) -> str | None:
+        """What its data is encrypted to. None is the lowest."""
+        return self.need.clearance
+
+    @property
     def initiators(self) -> tuple[str, ...]:
         return initiators(self.initiator, self.rerun_by)
 
@@ -96,10 +102,18 @@ class By(StrEnum):
     INITIATOR = "initiator"
 
 
+_IN_CLEAR = (By.TENANT, By.STATUS, By.WORKFLOW, By.INITIATOR)
+
+
 @lru_cache(1024)
 def index(tenant: str, by: By, value: str) -> str:
     """Hashes are cut short to keep a run small, so a reader checks what it finds against the summary."""
     return f"{INDEXES}{keys.tag(tenant, by, value)[:16]}/"
+
+
+def keyed_index(keyring: Keyring, level: str | None, tenant: str, by: By, value: str) -> str:
+    """For a value that is users' data."""
+    return f"{INDEXES}{keyring.tag(keys.tag(tenant, by, value), level)[:16]}/"
 
 
 @lru_cache(1024)
@@ -138,8 +152,11 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
         changes += [Put(key, b"") for key in _indexed(new)]
         if new.rerun_of is not None and new.parent is None:
             changes.append(Put(keys.reruns(new.rerun_of) + new.id, b""))
-    elif old.status != new.status:  # No other indexed field ever changes.
+    elif old.status != new.status:
         changes += [Delete(_key(old, By.STATUS)), Put(_key(new, By.STATUS), b"")]
+    if old is not None and old.indexes != new.indexes:  # No other indexed field ever changes.
+        changes += [Delete(_entry(old, each)) for each in old.indexes if each not in new.indexes]
+        changes += [Put(_entry(new, each), b"") for each in new.indexes if each not in old.indexes]
     if (old is not None and old.status is Status.HELD) != (new.status is Status.HELD):
         changes.append(Put(HELD + new.id, b"") if new.status is Status.HELD else Delete(HELD + new.id))
     if new.queues:
@@ -162,7 +179,14 @@ def erase(summary: Summary) -> list[Write]:
     """Deletes a summary, as it is stored now, with its indexes. Its `start_key` is left."""
     remark = [] if summary.told is None else [keys.undelivered(summary.id)]
     due = [] if summary.due is None else [keys.due(summary.due, summary.id)]
-    own = (keys.summary(summary.id), *_indexed(summary), *remark, *_approvers(summary), *due)
+    own = (
+        keys.summary(summary.id),
+        keys.data_key(summary.id),
+        *_indexed(summary),
+        *remark,
+        *_approvers(summary),
+        *due,
+    )
     return [*map(Delete, own), DeletePrefix(keys.reruns(summary.id))]
 
 
@@ -171,10 +195,14 @@ def _approvers(summary: Summary) -> set[str]:
 
 
 def _indexed(summary: Summary) -> list[str]:
-    own = [_key(summary, by) for by in By if getattr(summary, by) is not None]
+    own = [_key(summary, by) for by in _IN_CLEAR if getattr(summary, by) is not None]
+    own += [_entry(summary, each) for each in summary.indexes]
     return own + [_key(summary, By.INITIATOR, name) for name in summary.rerun_by if name != summary.initiator]
 
 
 def _key(summary: Summary, by: By, value: str | None = None) -> str:
-    prefix = index(summary.tenant, by, value or getattr(summary, by))
+    return _entry(summary, index(summary.tenant, by, value or getattr(summary, by)))
+
+
+def _entry(summary: Summary, prefix: str) -> str:
     return prefix + partition(summary.caller) + backwards(summary.id)

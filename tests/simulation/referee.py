@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from cellmesh.coordinator.runs import keys, snapshots
+from cellmesh.coordinator.runs import data_keys, keys, snapshots, summaries
 from cellmesh.journal import entries
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import digest
@@ -51,23 +51,31 @@ class Referee:
         """By run, (seq, state) of each that was stored."""
         self.fingerprint = sha256()
         self._heads = {}
+        self.keyring = world.keyring()
 
     def commit(self, writer, writes):
         for write in writes:
             if isinstance(write, Put):
                 self.fingerprint.update(f"{self._world.loop.now} {write.key}".encode())
                 if write.key.startswith("journal/"):
-                    self._append(writer, write.key.split("/")[1], write.value)
+                    self._append(writer, write.key.split("/")[1], self._decrypted(write.key, write.value))
                 elif write.key.startswith("snapshot/") and writer is not None:
                     self._snapshot(write.key.removeprefix("snapshot/"), write.value)
                 elif write.key.startswith("trimmed/"):
                     self._world.weather.counts["trim"] += 1
 
+    def _decrypted(self, key, data):
+        run, items = key.split("/")[1], self._database.items
+        summary = summaries.decode(items[keys.summary(run)].value)
+        return data_keys.opened(self.keyring, summary, items[keys.data_key(run)])[0].decrypt(key, data)
+
     def _snapshot(self, run, data):
         if len(data) == 33:
             data = self._world.files.get(keys.snapshot_blob(run, data[0]), b"")
         with suppress(ValueError, Untrusted):  # The weather may have damaged its blob already.
-            if snapshot := snapshots.opened(self._world.trust, run, data):
+            if snapshot := snapshots.opened(
+                self._world.trust, run, self._decrypted(keys.snapshot(run), data)
+            ):
                 self.snapshots[run].append((snapshot.head.seq, snapshot.state))
                 self._world.weather.counts["snapshot"] += 1
 

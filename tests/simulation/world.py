@@ -24,7 +24,9 @@ from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
+from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.keys import Key
+from cellmesh.journal.levels import Grant, Levels
 from cellmesh.journal.store.contract import Unavailable
 from tests.simulation import aftermath
 from tests.simulation.documents import VOTERS, Author
@@ -107,7 +109,7 @@ class Host:
     async def _serve(self):
         world = self._world
         background_tasks = [archive.keep_archiving, partial(sequencer.keep_sequencing, identity=world.ledger)]
-        home, storage = Home(Path("unused")), world.storage(self.process)
+        home, storage = Home(Path("unused")), world.storage(self.process, self.identity.certificate.clearance)
         skills = skills_of(world, self._name)
         cell = Cell(
             home,
@@ -173,9 +175,15 @@ class World(logging.Handler):
         self.processes.append(Process(self.loop, name))
         return self.processes[-1]
 
-    def storage(self, process):
+    def keyring(self, clearance=None):
+        grant = self._grant.up_to(self.trust.levels.index(clearance)) if clearance else self._grant
+        return Keyring(self.trust.levels, Levels.checked(self.trust, grant.levels), grant.keys)
+
+    def storage(self, process, clearance=None):
         wire = Wire(self, process)
-        return Storage(Connection(self.database, wire), Blobs(self.files, wire), self.trust)
+        return Storage(
+            Connection(self.database, wire), Blobs(self.files, wire), self.trust, self.keyring(clearance)
+        )
 
     def enroll(self, purpose, name, **claims):
         key = Key(self.random.randbytes(32))
@@ -213,6 +221,7 @@ class World(logging.Handler):
     def _found(self):
         self._root = Key(self.random.randbytes(32))
         self.trust = Trust(root_text(self._root))
+        self._grant = Grant.generate(self.trust, self._root)
         self.ledger = self.enroll(Purpose.LEDGER, "ledger")
         self.voters = {VOTERS[0]: self.enroll(Purpose.PERSON, VOTERS[0])}
         self.database = Database()

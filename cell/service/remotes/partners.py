@@ -108,7 +108,7 @@ async def standing(call: Call, request: wire.GetStanding) -> Standing:
 @handles
 async def withdraw(call: Call, request: wire.Withdraw) -> Withdrawn:
     store, caller = call.storage.store, None if call.caller is None else call.caller.name
-    key = keys.start_key(call.tenant, caller, request.workflow, request.key)
+    key = keys.start_key(call.storage.keyring, call.tenant, caller, request.workflow, request.key)
     while (item := await store.get(key)) is None:
         # It names a run that is never made, so that retention lets go of it as of any other key.
         spent = Keyed(run_id(clock.now(), os.urandom(10)), WITHDRAWN)

@@ -25,7 +25,7 @@ CHILD_SECONDS = 0.5
 @handles
 async def read_file(call: Call, request: ReadFile) -> bytes:
     call.may_serve(await call.summary(request.run))
-    held = await files.is_held(call.storage, request.run, request.file)
+    held = await files.is_held(call.storage, request.run, files.name_of(request.file))
     if not held or (data := await files.read_part(call.storage, request.file, request.part)) is None:
         what = f"part {request.part} of the file" if held else "file"
         raise NotFound(f"the run {request.run} has no {what} {request.file}: it may have been redacted")
@@ -116,7 +116,11 @@ class _Reader:
     async def _watch(self, run: str, above: Path) -> None:
         async with aclosing(self._call.storage.store.watch(attempt_logs.prefix(run))) as watch:
             async for changes in watch:
-                logs = (attempt_logs.log_in(run, item) for item in changes.items.values() if item is not None)
+                logs = (
+                    attempt_logs.log_in(self._call.storage, run, item)
+                    for item in changes.items.values()
+                    if item is not None
+                )
                 for log in sorted(filter(None, logs), key=lambda log: log.began):
                     await self._offer(run, above, log)
 

@@ -69,6 +69,7 @@ async def start(call: Call, request: q.Start) -> Run:
     table = None if request.mock is None else await _mocked(call, request.mock, workflow, now)
     try:
         new = starts.prepare(
+            call.storage.keyring,
             run_id(now, os.urandom(10)),
             plan,
             origin,
@@ -170,7 +171,9 @@ async def _require_room(call: Call, run: Summary) -> None:
 async def cancel(call: Call, request: q.Cancel) -> Run:
     summary, record = await call.summary(request.run), Record(Kind.CANCEL, clock.now())
     try:
-        if not summary.status.final:
+        if not summary.status.final and not call.storage.keyring.holds(summary.level):
+            await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
+        elif not summary.status.final:
             projected = await posting.load_state(call.storage, request.run)
             await posting.post(call.storage, projected, record)
     except MovedOn:
@@ -178,7 +181,7 @@ async def cancel(call: Call, request: q.Cancel) -> Run:
             await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
     summary = await call.summary(request.run)
     if call.caller is not None and Scope.READ not in call.caller.scopes:
-        return views.run_view(call, summary)
+        return await views.run_view(call, summary)
     return await reading.whole(call, summary)
 
 
@@ -290,7 +293,7 @@ async def _first(call: Call, repeat: Summary, given: Json) -> Summary:
     keyed = msgspec.json.decode(item.value, type=starts.Keyed)
     if keyed.input == starts.WITHDRAWN:
         raise Conflict("this key was withdrawn before it started a run: use a new key", "key")
-    if not keyed.is_for(given):
+    if not keyed.is_for(call.storage.keyring, given):
         raise Conflict(
             f"this key already started the run {keyed.run}, with other input: use a new key", "key"
         )

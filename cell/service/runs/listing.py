@@ -26,7 +26,7 @@ _LAST = "~"
 @handles
 async def runs(call: Call, request: q.ListRuns) -> Page:
     found, cursor = await _page(call, request)
-    return Page([views.run_view(call, summary) for summary in found], cursor)
+    return Page(await asyncio.gather(*(views.run_view(call, summary) for summary in found)), cursor)
 
 
 @handles
@@ -88,9 +88,10 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     tenant = call.tenant
     if call.personal and call.person is not None:
         return [summaries.index(tenant, By.INITIATOR, call.person.name)]
-    for by in (By.CORRELATION, By.LABEL, By.INITIATOR):
-        if (value := getattr(request, by)) is not None:
-            return [summaries.index(tenant, by, value)]
+    if by_labels := _label_indexes(call, request):
+        return by_labels[0]
+    if request.initiator is not None:
+        return [summaries.index(tenant, By.INITIATOR, request.initiator)]
     if request.status is not None and not (request.status == Status.COMPLETED and request.workflow):
         return [summaries.index(tenant, By.STATUS, request.status)]
     if request.live:
@@ -98,6 +99,19 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     if request.workflow is not None:
         return [summaries.index(tenant, By.WORKFLOW, request.workflow)]
     return [summaries.index(tenant, By.TENANT, tenant)]
+
+
+def _label_indexes(call: Call, request: q.ListRuns) -> list[list[str]]:
+    """For each label that is asked for, its index at every level that this process can read."""
+    keyring = call.storage.keyring
+    return [
+        [
+            summaries.keyed_index(keyring, level, call.tenant, by, value)
+            for level in keyring.held or keyring.names
+        ]
+        for by in (By.CORRELATION, By.LABEL)
+        if (value := getattr(request, by)) is not None
+    ]
 
 
 async def _partitions(call: Call, request: q.ListRuns, index: str) -> list[str]:
@@ -123,8 +137,7 @@ def _fits(call: Call, request: q.ListRuns, run: Summary) -> bool:
         and not (request.live and run.status.final)
         and request.status in (None, run.status)
         and request.workflow in (None, run.workflow)
-        and request.label in (None, run.label)
-        and request.correlation in (None, run.correlation)
+        and all(not set(run.indexes).isdisjoint(indexes) for indexes in _label_indexes(call, request))
         and (request.initiator is None or request.initiator in initiators(*call.people(run)))
     )
 

@@ -27,7 +27,6 @@ from cellmesh.journal import entries
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Signed
-from cellmesh.journal.segments import unpack
 from cellmesh.journal.store.contract import Changes
 
 MAX_PASSING = 100
@@ -58,7 +57,7 @@ async def wait(call: Call, request: q.Wait) -> Run:
             ):
                 await asyncio.wait([owned_run.task])
                 if driver.sealed:
-                    return views.run_view(call, driver.summary, driver.run.ending)
+                    return await views.run_view(call, driver.summary, driver.run.ending)
             if not (await retrying(lambda: call.summary(run))).status.final:
                 await _until_ended(call, run)
     return await retrying(lambda: get(call, q.GetRun(run=run)))
@@ -94,7 +93,7 @@ async def follow(call: Call, request: q.Follow) -> AsyncGenerator[Event, None]:
 async def brief(call: Call, summary: Summary) -> Run:
     """With its ending, if it has one, and no steps."""
     ended = summary.status.final and not call.withheld(summary)
-    return views.run_view(call, summary, await call.storage.ending(summary.id) if ended else None)
+    return await views.run_view(call, summary, await call.storage.ending(summary.id) if ended else None)
 
 
 async def whole(call: Call, summary: Summary) -> Run:
@@ -104,9 +103,9 @@ async def whole(call: Call, summary: Summary) -> Run:
     try:
         projected = await posting.load_state(storage, summary.id)
     except (Damaged, Malformed) as error:
-        return views.run_view(call, replace(summary, hold=summary.hold or str(error)))
+        return await views.run_view(call, replace(summary, hold=summary.hold or str(error)))
     if summary.place is not None:
-        return views.run_view(
+        return await views.run_view(
             call, summary, None, [await queued.waiting_step(call, summary, summary.place, projected)]
         )
     live = await members.live(storage.store, storage.trust)
@@ -119,7 +118,7 @@ async def whole(call: Call, summary: Summary) -> Run:
     status, children = await _with_children(call, status, projected, set())
     steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary), limited)
     steps = await with_heartbeats(storage, summary.id, steps)
-    run = views.run_view(call, replace(summary, status=status), None, steps)
+    run = await views.run_view(call, replace(summary, status=status), None, steps)
     tolerated, count = projected.run.tolerated
     return replace(run, tolerated=tolerated, tolerated_count=count)
 
@@ -169,7 +168,8 @@ class _Reading:
     """One pass over a journal, which gives each entry once however often it is read."""
 
     def __init__(self, call: Call, summary: Summary) -> None:
-        self._call, self._summary = call, summary
+        call.may_serve(summary)
+        self._call, self._summary, self._opener = call, summary, call.storage.segments.opener(summary.id)
         self._seq, self._coordinator, self._sealed = -1, "", False
 
     async def stored(self) -> AsyncGenerator[Entry, None]:
@@ -209,7 +209,11 @@ class _Reading:
         """From the watch as far as it goes on without a gap. Segments that are gone are in the blob store."""
         run = self._summary.id
         while item := changes.items.get(keys.segment(run, self._seq + 1)):
-            for entry in self._new(unpack(item.value).entries):
+            try:
+                segment = await self._opener.segment(self._seq + 1, item.value)
+            except Malformed:  # Redacted meanwhile, or damaged, which the reading will tell.
+                break
+            for entry in self._new(segment.entries):
                 yield entry
         if changes.whole or max(changes.items, default="") > keys.segment(run, self._seq):
             async for entry in self.stored():

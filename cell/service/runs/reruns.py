@@ -59,6 +59,7 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
     except NotJson as error:
         raise TooLarge(f"the results to reuse are too large: {error}. Rerun from an earlier node") from None
     new = starts.prepare(
+        call.storage.keyring,
         run_id(now, os.urandom(10)),
         plan,
         origin,

@@ -35,10 +35,12 @@ def moment(milliseconds: int) -> datetime:
     return datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 
-def run_view(call: Call, summary: Summary, ending: Ending | None = None, steps: Sequence[Step] = ()) -> Run:
+async def run_view(
+    call: Call, summary: Summary, ending: Ending | None = None, steps: Sequence[Step] = ()
+) -> Run:
     if withheld := call.withheld(summary):
         ending, steps = None, ()
-    initiator, rerun_by = call.people(summary)
+    (initiator, rerun_by), labels = call.people(summary), await call.labels(summary)
     return Run(
         id=summary.id,
         workflow=summary.workflow,
@@ -47,8 +49,8 @@ def run_view(call: Call, summary: Summary, ending: Ending | None = None, steps: 
         ended=None if summary.ended is None else moment(summary.ended),
         output=ending and ending.output,
         error=summary.hold if ending is None else ending.error,
-        label=summary.label,
-        correlation=summary.correlation,
+        label=labels.label,
+        correlation=labels.correlation,
         caller=summary.caller,
         initiator=initiator,
         parent=summary.parent,

@@ -126,6 +126,7 @@ class Scheduler:
                 correlation=f"{moment(due):%Y-%m-%dT%H:%M:%SZ}",
             )
             return starts.prepare(
+                self._storage.keyring,
                 run_id(now, os.urandom(10)),
                 self._storage.plans.of(origin, workflow),
                 origin,

@@ -59,7 +59,8 @@ async def _approvers(call: Call, person: Proven, cursor: str | None) -> tuple[li
 async def _open_to(call: Call, person: Proven, summary: Summary) -> list[Approval]:
     run = (await posting.load_state(call.storage, summary.id)).run
     steps = [step for step in run.requests() if isinstance(step, WaitRequest) and _admits(run, step, person)]
-    return [_view(call, summary, step) for step in steps[: views.MAX_STEPS]]
+    label = (await call.labels(summary)).label
+    return [_view(call, summary, label, step) for step in steps[: views.MAX_STEPS]]
 
 
 def _admits(run: Run, step: WaitRequest, person: Proven) -> bool:
@@ -72,12 +73,12 @@ def _admits(run: Run, step: WaitRequest, person: Proven) -> bool:
     return True
 
 
-def _view(call: Call, summary: Summary, step: WaitRequest) -> Approval:
+def _view(call: Call, summary: Summary, label: str | None, step: WaitRequest) -> Approval:
     initiator, rerun_by = call.people(summary)
     approval = Approval(
         run=summary.id,
         workflow=summary.workflow,
-        label=summary.label,
+        label=label,
         initiator=initiator,
         rerun_by=rerun_by,
         started=views.moment(summary.started),

@@ -1,6 +1,5 @@
 """Certifying the keys of cells, pools and people. Only taking a role away needs the store."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.home.connect import LEDGER
 from cellmesh.cell.home.folder import ENROLLED_DAYS, Home
-from cellmesh.cell.home.key_files import HomeError, read_file, write_file
+from cellmesh.cell.home.key_files import HomeError, certificates_in_text, read_file, write_file
 from cellmesh.cell.home.rotation import keep_revocation
 from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.runs.views import moment
@@ -17,7 +16,7 @@ from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import AsJson, Place, pairs
 from cellmesh.journal.certificates import Certificate, Purpose, parse
-from cellmesh.journal.keys import Form, all_from_text, public_from_text
+from cellmesh.journal.keys import public_from_text
 from cellmesh.journal.store.contract import StoreError
 
 app = typer.Typer()
@@ -87,7 +86,7 @@ async def enroll(
 
 
 def _roles(home: Home, name: str) -> set[str]:
-    held = read_file(home.file(Purpose.PERSON, name, ".cert"), partial(all_from_text, Form.CERTIFICATE))
+    held = read_file(home.file(Purpose.PERSON, name, ".cert"), certificates_in_text)
     return set(parse(held[0]).roles) if held else set()
 
 

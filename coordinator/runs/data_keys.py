@@ -1,0 +1,62 @@
+"""A run's data key, and the labels that are stored with it. It encrypts the run's segments and snapshots.
+
+Whoever writes a run's first entry makes the key. One that came with a mailed start is replaced then, since
+its maker need not be cleared for the run.
+"""
+
+import asyncio
+
+import msgspec
+from msgspec import Struct
+
+from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.summaries import By, Summary
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import DataKey, Envelope, Keyring
+from cellmesh.journal.store.contract import Item, Put, Store
+
+
+class Labels(Struct, frozen=True, omit_defaults=True):
+    """Users' data by which a run is found."""
+
+    label: str | None = None
+    correlation: str | None = None
+
+    def indexes(self, keyring: Keyring, tenant: str, level: str | None) -> tuple[str, ...]:
+        """Under the index key of a level. A writer uses the highest that it holds, up to the run's."""
+        found = (By.LABEL, self.label), (By.CORRELATION, self.correlation)
+        return tuple(
+            summaries.keyed_index(keyring, level, tenant, by, value)
+            for by, value in found
+            if value is not None
+        )
+
+
+def make(keyring: Keyring, run: Summary, labels: Labels) -> tuple[DataKey, Put]:
+    """A new key, and the write that stores it."""
+    key = keyring.new_key(run.level, _owner(run))
+    return key, Put(keys.data_key(run.id), key.envelope(msgspec.json.encode(labels)))
+
+
+def opened(keyring: Keyring, run: Summary, item: Item) -> tuple[DataKey, Labels]:
+    envelope = Envelope.decode(item.value, item.key)
+    key = keyring.unwrap(envelope.wrapped, _owner(run))
+    return key, msgspec.json.decode(key.opened(envelope), type=Labels)
+
+
+async def read(store: Store, keyring: Keyring, run: str) -> DataKey:
+    """Raises `Locked` or `Malformed`."""
+    found, item = await asyncio.gather(summaries.read(store, run), store.get(keys.data_key(run)))
+    if found is None or item is None:
+        raise Malformed(f"the data key of the run {run} is not in the store")
+    return opened(keyring, found[0], item)[0]
+
+
+async def labels(store: Store, keyring: Keyring, run: Summary) -> Labels:
+    """Raises `Locked` or `Malformed`."""
+    item = await store.get(keys.data_key(run.id)) if run.indexes else None
+    return Labels() if item is None else opened(keyring, run, item)[1]
+
+
+def _owner(run: Summary) -> str:
+    return f"the key of the run {run.id} of {run.tenant!r}"

@@ -1,0 +1,123 @@
+"""The keys of a mesh's clearance levels, and how they reach those who are cleared for them.
+
+Each level has an X25519 key pair, to which data keys are wrapped, and an index key for keyed hashes. The
+index key never changes, so it travels wrapped to the level's current key.
+"""
+
+import os
+from collections.abc import Iterable
+from typing import Literal, Self, TypeVar
+
+import msgspec
+from msgspec import Struct
+from nacl.exceptions import CryptoError
+from nacl.public import PrivateKey, PublicKey, SealedBox
+
+from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
+from cellmesh.journal.keys import KEY_SIZE, Key, Label, Public, for_boxes, signed_by
+
+KEY_ID_SIZE = 8
+
+T = TypeVar("T")
+
+
+def key_id(public: bytes) -> bytes:
+    return digest(public)[:KEY_ID_SIZE]
+
+
+class Level(Struct, frozen=True):
+    public: Public
+    index_key: bytes
+    """In a sealed box to `public`."""
+
+
+class Levels(Struct, frozen=True):
+    """The keys to encrypt to, lowest level first. The root signs it, and the store holds it."""
+
+    v: Literal[1]
+    mesh: str
+    generation: int
+    """Counts the rotations."""
+    levels: tuple[Level, ...]
+
+    def signed(self, root_key: Key) -> bytes:
+        body = msgspec.msgpack.encode(self)
+        return body + root_key.sign(Label.LEVELS, body)
+
+    @classmethod
+    def checked(cls, trust: Trust, signed: bytes) -> Self:
+        """Raises `Untrusted` or `Malformed`."""
+        body, signature = signed[:-SIGNATURE_SIZE], signed[-SIGNATURE_SIZE:]
+        roots = (root.public for root in trust.roots if not trust.is_revoked(root.public))
+        if not any(signed_by(root, Label.LEVELS, body, signature) for root in roots):
+            raise Untrusted(
+                f"the root of mesh {trust.mesh} did not sign the level keys: is root.pub current?"
+            )
+        found = _decoded(body, cls)
+        if found.mesh != trust.mesh or len(found.levels) != len(trust.levels):
+            raise Untrusted(f"the level keys are of another mesh, {found.mesh}")
+        return found
+
+
+class LevelKey(Struct, frozen=True):
+    rank: int
+    """Of its level, from 0."""
+    private: Public
+
+    @classmethod
+    def generate(cls, rank: int) -> Self:
+        return cls(rank, os.urandom(KEY_SIZE))
+
+    @property
+    def public(self) -> bytes:
+        return bytes(PrivateKey(self.private).public_key)
+
+    def level(self, index_key: bytes) -> Level:
+        return Level(public := self.public, SealedBox(PublicKey(public)).encrypt(index_key))
+
+
+class Grant(Struct, frozen=True):
+    """Private keys of levels. The root's home keeps them all, and enrolment hands on some."""
+
+    levels: bytes
+    """`Levels` as the root signed it, for a store that does not have it yet."""
+    keys: tuple[LevelKey, ...]
+
+    @classmethod
+    def generate(cls, trust: Trust, root_key: Key) -> Self:
+        keys = tuple(map(LevelKey.generate, range(len(trust.levels))))
+        levels = Levels(1, trust.mesh, 0, tuple(key.level(os.urandom(KEY_SIZE)) for key in keys))
+        return cls(levels.signed(root_key), keys)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        return _decoded(data, cls)
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    def up_to(self, rank: int) -> "Grant":
+        return Grant(self.levels, tuple(key for key in self.keys if key.rank <= rank))
+
+    def sealed_to(self, public: bytes) -> bytes:
+        """For the holder of a certified key."""
+        return SealedBox(for_boxes(public)).encrypt(self.encode())
+
+    @classmethod
+    def unsealed(cls, sealed: bytes, key: Key) -> Self:
+        try:
+            return cls.decode(SealedBox(key.for_boxes()).decrypt(sealed))
+        except CryptoError:
+            raise Malformed("its level keys are damaged, or were sealed to another key") from None
+
+
+def keys_of(grants: Iterable[Grant]) -> list[LevelKey]:
+    return list(dict.fromkeys(key for grant in grants for key in grant.keys))
+
+
+def _decoded(data: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.msgpack.decode(data, type=kind)
+    except ValueError:
+        raise Malformed("the level keys are damaged, or from a newer cellmesh") from None
