@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing, suppress
+from functools import partial
 from itertools import islice
 
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from cellmesh.journal.store.contract import Modified, Put
 
 INSPECT_SECONDS = 1.0
 """How often a cell whose steps wait looks for what other cells have left behind."""
+INSPECT_FOR_OTHERS_SECONDS = 5.0
 BATCHES_PER_PERIOD = 64
 """Calls that start within this part of a rate's period are recorded as one entry, at the time of the last."""
 
@@ -206,7 +208,7 @@ class Limiter:
 
 
 class Limits:
-    """A limiter for each limit that this cell's steps have met. An idle one does not touch the store."""
+    """A limiter for each limit that this cell's steps have met."""
 
     def __init__(self, storage: Storage, lease: int) -> None:
         self._storage, self._lease = storage, lease
@@ -246,12 +248,20 @@ class Limits:
     async def serve(self) -> None:
         tasks: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
+            if len(self._storage.keyring.held) > 1:
+                group.create_task(self._free_orphans())
             while await self._activated.wait():
                 self._activated.clear()
                 for name, limiter in self._limiters.items():
                     if limiter.due.is_set() and (name not in tasks or tasks[name].done()):
                         tasks[name] = group.create_task(limiter.serve())
                         tasks[name].add_done_callback(lambda _: self._activated.set())
+
+    async def _free_orphans(self) -> None:
+        while True:
+            await asyncio.sleep(INSPECT_FOR_OTHERS_SECONDS)
+            for name in list(self.declared):
+                await retrying(partial(orphans.free_for_others, self._storage, name, self._lease))
 
     def _limiter(self, step: Claimant) -> Limiter:
         name = declared.name_of(step.effect) or ""

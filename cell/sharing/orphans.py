@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from cellmesh.cell.sharing.usage import NO_LEASE, Calls, Holder, Usage, attempt_id
+from cellmesh.cell.sharing.usage import NO_LEASE, Calls, Holder, Usage, attempt_id, encode, key, read
 from cellmesh.coordinator.core.requests import EffectRequest, Placed
 from cellmesh.coordinator.runs import clock, owners, posting, summaries
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.store.contract import Modified, Put
 
 
 @dataclass(slots=True)
@@ -39,19 +40,24 @@ class Findings:
 
 
 async def inspect(storage: Storage, usage: Usage, own_lease: int) -> Findings:
-    """An orphan keeps its permit for as long as its journal has it running on a live cell."""
+    """An orphan keeps its permit for as long as its journal has it running on a live cell.
+
+    One whose journal this cell is not cleared to read is left to a cell that is.
+    """
     store, findings = storage.store, Findings()
     leases = {each.lease for part in (usage.holders, usage.calls, usage.waiters) for each in part}
     for lease in sorted(leases - {own_lease, NO_LEASE}):
         if not await owners.is_member(store, lease):
             findings.ended_leases.add(lease)
-    attempts: dict[str, dict[str, Placed | None]] = {}
+    attempts: dict[str, dict[str, Placed | None] | None] = {}
     for holder in usage.holders:
         if not holder.orphan and holder.lease not in findings.ended_leases:
             continue
         if holder.run not in attempts:
             attempts[holder.run] = await _open_attempts(storage, holder.run)
         orphan, still_open = replace(holder, orphan=True), attempts[holder.run]
+        if still_open is None:
+            continue
         if holder.attempt not in still_open:
             findings.over.add(orphan)
         elif (placed := still_open[holder.attempt]) is None:
@@ -61,10 +67,22 @@ async def inspect(storage: Storage, usage: Usage, own_lease: int) -> Findings:
     return findings
 
 
-async def _open_attempts(storage: Storage, run: str) -> dict[str, Placed | None]:
+async def free_for_others(storage: Storage, name: str, own_lease: int) -> None:
+    """For the cells that wait under a limit, and may not be cleared to judge its orphans."""
+    record, revision = await read(storage.store, name)
+    if record.waiters and any(holder.orphan for holder in record.holders):
+        before = encode(record)
+        (await inspect(storage, record, own_lease)).apply(record)
+        if (after := encode(record)) != before:
+            await storage.store.commit([Put(key(name), after)], [Modified(key(name), revision)])
+
+
+async def _open_attempts(storage: Storage, run: str) -> dict[str, Placed | None] | None:
     found = await summaries.read(storage.store, run)
     if found is None or found[0].status.final:
         return {}
+    if not storage.keyring.holds(found[0].level):
+        return None
     try:
         loaded = await posting.load_state(storage, run)
     except (Damaged, Malformed):

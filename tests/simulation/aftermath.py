@@ -49,7 +49,8 @@ def check_answers(world, started):
     if lost := referee.acknowledged - Counter((body.run, body.path, body.kind) for body in bodies):
         world.fail(f"acknowledged and not journalled: {list(lost)}")
     places = Counter((body.detail or {}).get("id") for body in bodies if body.kind is Kind.MESSAGE)
-    waiting = b"".join(world.database.items[key].value for key in world.database.under("inbox/"))
+    stored = (world.database.items[key] for key in world.database.under("inbox/"))
+    waiting = b"".join(referee.keyring.decrypt(item.key, item.value) for item in stored)
     for name in {*referee.sent, *places} - {None}:
         if (found := places[name] + waiting.count(f'"{name}"'.encode())) != 1:
             world.fail(f"the message {name} is in {found} places")

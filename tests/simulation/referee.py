@@ -1,6 +1,6 @@
 """The promises, checked at every commit and every effect, from outside the cells."""
 
-from collections import Counter, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -51,9 +51,11 @@ class Referee:
         """By run, (seq, state) of each that was stored."""
         self.fingerprint = sha256()
         self._heads = {}
+        self._writing = {}
         self.keyring = world.keyring()
 
     def commit(self, writer, writes):
+        self._writing = {write.key: write for write in writes if isinstance(write, Put)}
         for write in writes:
             if isinstance(write, Put):
                 self.fingerprint.update(f"{self._world.loop.now} {write.key}".encode())
@@ -65,7 +67,7 @@ class Referee:
                     self._world.weather.counts["trim"] += 1
 
     def _decrypted(self, key, data):
-        run, items = key.split("/")[1], self._database.items
+        run, items = key.split("/")[1], ChainMap(self._writing, self._database.items)
         summary = summaries.decode(items[keys.summary(run)].value)
         return data_keys.opened(self.keyring, summary, items[keys.data_key(run)])[0].decrypt(key, data)
 
