@@ -22,15 +22,16 @@ class VoteDetail(Struct, frozen=True):
 
 
 class ApprovalWait(Struct, frozen=True, tag="vote", tag_field="for"):
-    approvers: list[str]
     quorum: int
     proof: Scheme
     shown: bytes
     """A keyed hash of what the approval shows, which each vote repeats."""
+    approvers: list[str] = []
+    """Empty once it is redacted, as an inbox's agent is."""
 
 
 class InboxWait(Struct, frozen=True, tag="message", tag_field="for"):
-    agent: str
+    agent: str = ""
 
 
 class LinkWait(Struct, frozen=True, tag="link", tag_field="for"):

@@ -99,7 +99,7 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
         if self.two_person and (problem := self._unworkable(others)):
             return failure(f"{problem} besides {' and '.join(started)}, who started the run")
         shown = turn.digest(turn.arguments)
-        return Next(ApprovalState(shown), Wait(ApprovalWait(approvers, self.needed, self.weakest, shown)))
+        return Next(ApprovalState(shown), Wait(ApprovalWait(self.needed, self.weakest, shown, approvers)))
 
     def take(self, turn: Turn, state: ApprovalState, record: Record) -> Result | ApprovalState:
         if record.kind is not Kind.VOTE or record.outcome not in (APPROVED, REJECTED):

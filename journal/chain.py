@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cellmesh.journal import private_details
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.encoding import (
     HASH_SIZE,
@@ -131,6 +132,9 @@ class Chain:
             if len(salt) != SALT_SIZE:
                 raise Malformed(f"a salt has {SALT_SIZE} bytes, not {len(salt)}")
             salted = salt + record.payload
+            if kind in private_details.FIELDS and (private := private_details.suffix(kind, record.detail)):
+                salted += private
+                record = replace(record, detail=private_details.public(kind, record.detail))
             payload_hash = digest(salted)
             objects[payload_hash] = salted
         pinned = [digest(data) for data in record.objects] if record.objects else []

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from cellmesh.journal import private_details
 from cellmesh.journal.certificates import Certificate, Purpose, Trust, Untrusted
 from cellmesh.journal.encoding import SALT_SIZE, Malformed, digest
 from cellmesh.journal.entries import (
@@ -191,7 +192,7 @@ class Reader:
             body.attempt,
             body.cell,
             body.outcome,
-            body.detail,
+            record.detail,
             body.input_hash,
             body.output_hash,
             signer,
@@ -249,12 +250,15 @@ class Reader:
 
     def _restore(self, body: Body) -> Record:
         payload = salt = None
-        address = body.payload_hash
+        address, detail = body.payload_hash, body.detail
         if address is not None and (not self._allow_redacted or address in self._objects):
             salted = self._object(address)
             if len(salted) < SALT_SIZE:
                 raise self._invalid(Rule.OBJECT, "its payload has no salt")
-            salt, payload = salted[:SALT_SIZE], salted[SALT_SIZE:]
+            try:
+                salt, (detail, payload) = salted[:SALT_SIZE], private_details.split(body.kind, detail, salted)
+            except Malformed as error:
+                raise self._invalid(Rule.OBJECT, str(error)) from None
         return Record(
             body.kind,
             body.time,
@@ -262,7 +266,7 @@ class Reader:
             body.attempt,
             body.outcome,
             body.cell,
-            body.detail,
+            detail,
             payload,
             salt,
             body.proof,

@@ -10,6 +10,7 @@ from cellmesh.journal import entries
 from cellmesh.journal.bundles import Journal
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.entries import Body
+from cellmesh.journal.private_details import SEPARATOR
 from cellmesh.journal.records import Path, path_text
 
 MIN_COPY_LENGTH = 4
@@ -120,7 +121,9 @@ def _holds(data: bytes, needles: Iterable[bytes]) -> bool:
 
 def _values(payloads: Iterable[bytes]) -> set[bytes]:
     found = set()
-    pending: list[Any] = [msgspec.json.decode(payload) for payload in payloads if payload]
+    pending: list[Any] = [
+        msgspec.json.decode(part) for payload in payloads if payload for part in payload.split(SEPARATOR)
+    ]
     while pending:
         value = pending.pop()
         if isinstance(value, dict | list):

@@ -28,6 +28,7 @@ from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.values import decode
 from cellmesh.executors.details import ApprovalWait
 from cellmesh.executors.machine import Declined, Effect, EffectKind
+from cellmesh.journal import private_details
 from cellmesh.journal.certificates import Trust
 from cellmesh.journal.entries import ENDS_ATTEMPT
 from cellmesh.journal.reader import Entry, Invalid
@@ -120,6 +121,8 @@ class Examiner:
                 return record
         elif entry.redacted:
             record = replace(record, payload=expected.payload)
+            if record.detail == private_details.public(entry.kind, expected.detail):
+                record = replace(record, detail=expected.detail)
         try:
             replay.feed(record)
         except Divergence as error:
@@ -163,7 +166,7 @@ class Examiner:
             case Kind.COMPLETED | Kind.FAILED:
                 self._closed(entry)
             case Kind.CHILD:
-                self._launched(entry, record.payload)
+                self._launched(replace(entry, detail=record.detail), record.payload)
             case Kind.CHILD_ENDED:
                 if (launch := self._awaited.pop(entry.path, None)) is None:
                     raise Invalid(entry.seq, Rule.CHILD, "no step waits for a child here")

@@ -53,7 +53,7 @@ class Launch:
 
 def start_objection(launch: Launch, child: Outside) -> str | None:
     detail, ours, theirs = launch.detail, launch.origin, child.origin
-    followed = tuple(detail.live_variables)
+    followed, redacted = tuple(detail.live_variables), launch.input is None or child.input is None
     agreed = {
         "document": theirs.digest == detail.digest,
         "parent": theirs.parent == Parent(launch.parent, launch.entry.path, launch.entry.attempt, followed),
@@ -66,9 +66,9 @@ def start_objection(launch: Launch, child: Outside) -> str | None:
         "mark of a mocked run": theirs.mock == ours.mock,
         "earlier run": theirs.rerun == ours.rerun,
         "inherited placement": theirs.inherited in launch.inherited,
-        "label": theirs.label == detail.label,
-        "correlation key": theirs.correlation == detail.correlation,
-        "input": launch.input is None or child.input is None or _same(launch.input, child.input),
+        "label": redacted or theirs.label == detail.label,
+        "correlation key": redacted or theirs.correlation == detail.correlation,
+        "input": redacted or _same(launch.input or b"", child.input or b""),
     }
     wrong = next((name for name, holds in agreed.items() if not holds), None)
     return wrong and f"the child's {wrong} is not the one that entry {launch.entry.seq} gave it"

@@ -128,10 +128,9 @@ class Outline:
         approvers = asked.approvers
         if all(each.constant for each in approval.approvers):
             approvers = [each.source for each in approval.approvers]
+        known, names = bool(approvers) or not wait.redacted, {who.voter, *(ROLE + each for each in who.roles)}
         faults = {
-            "is not among the approvers": {who.voter, *(ROLE + role for role in who.roles)}.isdisjoint(
-                approvers
-            ),
+            "is not among the approvers": known and names.isdisjoint(approvers),
             "gave too weak a proof": strengths.index(who.scheme) < strengths.index(approval.weakest),
             "started this run": approval.two_person and who.voter in self._initiators,
             "has already voted": who.voter in self._votes[entry.path],

@@ -16,6 +16,7 @@ from cellmesh.coordinator.core.substitutes import Reuse, marked
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.coordinator.core.waits import Deferred, Sleeping, Waiting
 from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.model import DEFAULT
 from cellmesh.dsl.values import NotJson, plain
 from cellmesh.executors.machine import (
     Answer,
@@ -128,8 +129,19 @@ class MachineAttempt(MachineBase):
             case _:
                 assert_never(command)
 
+    def _as_a_case(self, state: State, result: Result) -> Result:
+        """An outcome outlasts redaction, so one that is computed from data must be a word of the document."""
+        node = self.step(state).node(state)
+        if node.settings.outcomes().good is not None:
+            return result
+        graph = state.workflow.graphs.get(node.address[:-2])
+        named = graph and any(edge.case == result.outcome for edge in graph.outgoing.get(node.id, ()))
+        return result if named else replace(result, outcome=DEFAULT)
+
     def _finish(self, state: State, result: Result) -> None:
         self.over = True
+        if result.fault is None and state.origin.format > 1:
+            result = self._as_a_case(state, result)
         try:
             plain(result.output)  # A join or a body wraps what it is given, so depth could grow without end.
             ending = closing(result, state.now, self.path, self.step(state).attempt)

@@ -26,10 +26,9 @@ from cellmesh.coordinator.runs import posting
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.model import Graph, Node
-from cellmesh.journal import entries
+from cellmesh.journal import entries, private_details
 from cellmesh.journal.bundles import Journal
 from cellmesh.journal.certificates import Trust
-from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.records import Kind, Record, path_text
 
 MAX_PAYLOADS = 100
@@ -110,7 +109,7 @@ def _payloads(journal: Journal, node: str) -> list[Payload]:
 def _payload(body: entries.Body, salted: bytes | None) -> Payload:
     if salted is None:
         return Payload(body.seq, body.kind, None)
-    text = msgspec.json.format(salted[SALT_SIZE:])
+    text = msgspec.json.format(private_details.split(body.kind, body.detail, salted)[1])
     shown = text[:MAX_PAYLOAD_BYTES].decode(errors="ignore")
     return Payload(body.seq, body.kind, shown, len(text) > MAX_PAYLOAD_BYTES)
 

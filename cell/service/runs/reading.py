@@ -1,7 +1,7 @@
 """Reading one run: as it stands, as it ends, and its journal."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 
 from msgspec.structs import replace
@@ -23,7 +23,7 @@ from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import ChildStatus
-from cellmesh.journal import entries
+from cellmesh.journal import entries, private_details
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Signed
@@ -175,7 +175,7 @@ class _Reading:
     async def stored(self) -> AsyncGenerator[Entry, None]:
         try:
             async for piece in self._call.storage.pieces(self._summary.id, self._seq + 1):
-                for entry in self._new(piece.entries):
+                for entry in self._new(piece.entries, piece.objects):
                     yield entry
         except Malformed as error:
             raise Conflict(f"the journal cannot be read: {error}") from None
@@ -213,19 +213,23 @@ class _Reading:
                 segment = await self._opener.segment(self._seq + 1, item.value)
             except Malformed:  # Redacted meanwhile, or damaged, which the reading will tell.
                 break
-            for entry in self._new(segment.entries):
+            if segment.spilled:  # Part of an entry's detail may be with a payload in the blob store.
+                break
+            for entry in self._new(segment.entries, segment.objects):
                 yield entry
         if changes.whole or max(changes.items, default="") > keys.segment(run, self._seq):
             async for entry in self.stored():
                 yield entry
 
-    def _new(self, signed: list[Signed]) -> list[Entry]:
+    def _new(self, signed: list[Signed], objects: Mapping[bytes, bytes]) -> list[Entry]:
         new = []
         for data, _ in signed:
             body = entries.decode(data)
             if body.seq > self._seq:
                 self._seq, self._sealed = body.seq, body.kind is Kind.SEAL
                 self._coordinator = body.coordinator or self._coordinator
+                if body.kind in private_details.FIELDS and (salted := objects.get(body.payload_hash or b"")):
+                    body = replace(body, detail=private_details.split(body.kind, body.detail, salted)[0])
                 told = self._call.told_of_initiators(self._summary)
                 new.append(views.entry_view(body, self._coordinator, told))
         return new
