@@ -14,9 +14,10 @@ from cellmesh.cell.remotes.settings import RemoteSettings
 from cellmesh.cell.remotes.sweep import Sweep
 from cellmesh.cell.service.remotes import records as records
 from cellmesh.coordinator.runs import clock, keys, notices
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import decode
 from cellmesh.executors.effects.config import Rate
-from cellmesh.journal.store.contract import Created, Delete, Put, Store
+from cellmesh.journal.store.contract import Created, Delete, Put
 
 PATH = NOTICE_PATH + "{inlet}"
 MAX_BODY_BYTES = 2 * notices.MAX_VARIABLE_BYTES
@@ -28,8 +29,9 @@ _FORGOTTEN_AT_ONCE = 20
 
 
 class Inlets:
-    def __init__(self, store: Store, sweep: Sweep, settings: RemoteSettings) -> None:
-        self._store, self._sweep, self._settings = store, sweep, settings
+    def __init__(self, storage: Storage, sweep: Sweep, settings: RemoteSettings) -> None:
+        self._store, self._keyring = storage.store, storage.keyring
+        self._sweep, self._settings = sweep, settings
         self._total = Limiter(Rate(calls=settings.total_notice_rate), "notices")
         self._limiter = lru_cache(1024)(lambda calls: Limiter(Rate(calls=calls), "notices"))
 
@@ -50,7 +52,7 @@ class Inlets:
         standard.Webhook(kept.notice_secret).verify(body, dict(request.headers), json_parse=False)
         # Only signed bytes name a post, and a sender's own retry has a new time in its body.
         sent = int(float(request.headers["webhook-timestamp"]))
-        mark = f"{_TAKEN}{sent:012d}/{keys.tag(inlet, body)}"
+        mark = f"{_TAKEN}{sent:012d}/{self._keyring.tag(keys.tag(inlet, body))}"
         if await self._store.get(mark) is not None:
             raise _refused()
         # Neither forgeries nor replays use up the remote's own allowance.

@@ -70,7 +70,7 @@ class Api:
             route(operation.method, operation.path, partial(self._guarded, partial(self._operate, operation)))
         route("POST", ops.TOKEN_PATH, partial(self._guarded, self._token))
         route("POST", "/hooks/{name}", partial(self._guarded, self._hook))
-        inlets = notices.Inlets(self._store, self._cell.sweep, self._cell.config.remotes)
+        inlets = notices.Inlets(self._storage, self._cell.sweep, self._cell.config.remotes)
         route("POST", notices.PATH, partial(self._guarded, inlets.receive))
         route("GET", "/openapi.json", self._openapi)
         route("GET", "/reference", self._reference)

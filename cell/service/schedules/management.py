@@ -1,35 +1,45 @@
 """A tenant's schedules: how they are stored, and the operations that manage them."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from cellmesh.cell.client import schedules as wire
 from cellmesh.cell.client.errors import Conflict, Invalid, NotFound, TooLarge
 from cellmesh.cell.client.schedules import Schedule
 from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.definitions import level_of
 from cellmesh.cell.service.runs import arguments
 from cellmesh.cell.service.runs.driving import checked_input
 from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.expr import ExpressionError, Template, Timestamp
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, encode
-from cellmesh.journal.store.contract import Delete, Modified, Put, Store, StoreError, Write, scan
+from cellmesh.journal.encryption import Keyring, Locked
+from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, StoreError, Write, scan
 
 MAX_SCHEDULES = 1000
 """Of one tenant."""
 MAX_INPUT_BYTES = 32 * 1024
 AGENDA = "agenda/"
 """The next due time of every schedule, in order. The value is the schedule's key."""
+SKIPPED_TO = "agenda-skipped-to"
+"""When the store was last restored. It is kept apart, since its writer may not be cleared for a schedule."""
 
 
 class Stored(Struct, frozen=True):
+    """In an envelope at `level`."""
+
     format: Literal[1]
     tenant: str
     schedule: Schedule
+    level: str | None = None
+    """That of the workflow's input when the schedule was saved."""
 
 
 def seconds(moment: datetime) -> int:
@@ -40,14 +50,16 @@ def moment(due: int) -> datetime:
     return datetime.fromtimestamp(due, UTC)
 
 
-async def read(store: Store, key: str) -> tuple[Stored | None, Modified]:
-    """With the condition that nobody has changed it since."""
-    item = await store.get(key)
-    return _decode(item.value) if item else None, Modified(key, item.modified if item else 0)
+async def read(storage: Storage, key: str) -> tuple[Stored | None, Modified]:
+    """With the condition that nobody has changed it since. Raises `Locked`."""
+    item = await storage.store.get(key)
+    return _decode(storage.keyring, item) if item else None, Modified(key, item.modified if item else 0)
 
 
-def writes(key: str, old: Stored | None, new: Stored | None) -> list[Write]:
-    changes: list[Write] = [Delete(key) if new is None else Put(key, msgspec.json.encode(new))]
+def writes(keyring: Keyring, key: str, old: Stored | None, new: Stored | None) -> list[Write]:
+    changes: list[Write] = [
+        Delete(key) if new is None else Put(key, keyring.encrypt(new.level, key, msgspec.json.encode(new)))
+    ]
     before, after = old.schedule.next if old else None, new.schedule.next if new else None
     if before != after:
         if before is not None:
@@ -68,20 +80,17 @@ def input_at(template: Json, due: int, workflow: Workflow) -> Json:
 
 async def skip_to(store: Store, now: int) -> None:
     """After a restore. The times since the backup may have had their runs, so none is caught up on."""
-    from cellmesh.cell.service.schedules.cron import Cron
-
-    for key in [item.value.decode() async for item in scan(store, AGENDA)]:
-        old, unchanged = await read(store, key)
-        if old is not None and old.schedule.next is not None and seconds(old.schedule.next) <= now:
-            due = Cron(old.schedule.cron, old.schedule.timezone).after(now)
-            last = wire.Firing(old.schedule.next, skipped="the store was restored from a backup")
-            moved = replace(old.schedule, next=None if due is None else moment(due), last=last)
-            await store.commit(writes(key, old, replace(old, schedule=moved)), [unchanged])
+    await store.commit([Put(SKIPPED_TO, b"%d" % now)])
 
 
 @handles
 async def schedules(call: Call, request: wire.ListSchedules) -> list[Schedule]:
-    return [_decode(item.value).schedule async for item in scan(call.storage.store, _prefix(call.tenant))]
+    """Without those that this process is not cleared for."""
+    found = []
+    async for item in scan(call.storage.store, _prefix(call.tenant)):
+        with suppress(Locked):
+            found.append(_decode(call.storage.keyring, item).schedule)
+    return found
 
 
 @handles
@@ -95,9 +104,9 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
         raise TooLarge(f"the input is {size:,} bytes, past the limit of {MAX_INPUT_BYTES:,}", "input")
     workflow = await call.definitions.named(request.workflow)
     await arguments.check(call, workflow, input_at(request.input, due, workflow))
-    store, key = call.storage.store, _prefix(call.tenant) + request.name
+    store, keyring, key = call.storage.store, call.storage.keyring, _prefix(call.tenant) + request.name
     while True:
-        old, unchanged = await read(store, key)
+        old, unchanged = await read(call.storage, key)
         upcoming, last = (old.schedule.next, old.schedule.last) if old else (moment(due), None)
         if old is None:
             await _check_room(store, call.tenant)
@@ -106,7 +115,8 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
             later = cron.after(now if last is None else max(now, seconds(last.due)))
             upcoming = None if later is None else moment(later)
         schedule = Schedule(**asdict(request), next=upcoming, last=last)
-        if await store.commit(writes(key, old, Stored(1, call.tenant, schedule)), [unchanged]):
+        new = Stored(1, call.tenant, schedule, level_of(keyring, workflow))
+        if await store.commit(writes(keyring, key, old, new), [unchanged]):
             return schedule
 
 
@@ -114,12 +124,12 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
 async def remove(call: Call, request: wire.RemoveSchedule) -> None:
     store, key = call.storage.store, _prefix(call.tenant) + request.name
     while True:
-        old, unchanged = await read(store, key)
+        old, unchanged = await read(call.storage, key)
         if old is None:
             raise NotFound(
                 f"there is no schedule {request.name!r}: `cellmesh admin schedules list` lists them", "name"
             )
-        if await store.commit(writes(key, old, None), [unchanged]):
+        if await store.commit(writes(call.storage.keyring, key, old, None), [unchanged]):
             return
 
 
@@ -132,8 +142,8 @@ def _prefix(tenant: str) -> str:
     return f"schedule/{keys.tag(tenant)}/"
 
 
-def _decode(data: bytes) -> Stored:
+def _decode(keyring: Keyring, item: Item) -> Stored:
     try:
-        return msgspec.json.decode(data, type=Stored)
+        return msgspec.json.decode(keyring.decrypt(item.key, item.value), type=Stored)
     except ValueError as error:
         raise StoreError(f"a schedule is damaged, or from a newer cellmesh: {error}") from None

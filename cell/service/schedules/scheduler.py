@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import ClientError
 from cellmesh.cell.client.schedules import CatchUp, Firing, Overlap, Schedule
-from cellmesh.cell.service.definitions import Definitions
+from cellmesh.cell.service.definitions import Definitions, level_of
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.service.schedules.cron import Cron
-from cellmesh.cell.service.schedules.management import AGENDA, Stored, moment, seconds
+from cellmesh.cell.service.schedules.management import AGENDA, SKIPPED_TO, Stored, moment, seconds
 from cellmesh.cell.service.service import KEPT_TENANTS
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin
@@ -29,6 +29,7 @@ from cellmesh.coordinator.runs.starts import NewRun
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.values import NotJson
+from cellmesh.journal.encryption import Locked
 
 ROUND_SECONDS = 0.5
 GRACE_SECONDS = 60
@@ -53,14 +54,17 @@ class Scheduler:
         self._definitions = lru_cache(KEPT_TENANTS)(partial(Definitions, storage))
 
     async def fire(self, now: int) -> None:
-        """See to every due time up to `now`. A schedule that cannot be read holds up no other."""
+        """See to every due time up to `now`. A schedule that cannot be read holds up no other.
+
+        One that this cell is not cleared for is left to a cell that is.
+        """
         after, failure, horizon = None, None, f"{AGENDA}{now + 1:012d}"
         while True:
             page = await self._storage.store.range(AGENDA, after=after, limit=SCHEDULES_AT_ONCE)
             due = [item for item in page.items if item.key < horizon]
             rounds = (self._bring_up_to_date(item.value.decode(), now) for item in due)
             for error in await asyncio.gather(*rounds, return_exceptions=True):
-                failure = failure or error
+                failure = failure or (None if isinstance(error, Locked) else error)
             if not page.more or len(due) < len(page.items):
                 break
             after = due[-1].key
@@ -70,13 +74,13 @@ class Scheduler:
     async def _bring_up_to_date(self, key: str, now: int) -> None:
         store = self._storage.store
         while True:
-            old, unchanged = await schedules.read(store, key)
+            old, unchanged = await schedules.read(self._storage, key)
             if old is None or old.schedule.next is None or (first := seconds(old.schedule.next)) > now:
                 return
             cron = Cron(old.schedule.cron, old.schedule.timezone)
             made, last, upcoming = await self._consider(old, cron, first, now)
             moved = replace(old.schedule, next=None if upcoming is None else moment(upcoming), last=last)
-            writes = schedules.writes(key, old, replace(old, schedule=moved))
+            writes = schedules.writes(self._storage.keyring, key, old, replace(old, schedule=moved))
             if made is not None:
                 both = with_fields(made, writes=[*made.writes, *writes], unless=[*made.unless, unchanged])
                 await starts.submit(self._storage, both)
@@ -89,6 +93,9 @@ class Scheduler:
     ) -> tuple[NewRun | None, Firing, int | None]:
         """The run to start, what to say of it, and the next due time."""
         schedule = stored.schedule
+        if (restore := await self._storage.store.get(SKIPPED_TO)) and due <= (restored := int(restore.value)):
+            last = Firing(moment(due), skipped="the store was restored from a backup")
+            return None, last, cron.after(restored)
         if _is_missed(due, now):
             if schedule.catch_up is CatchUp.NONE:
                 since = now - GRACE_SECONDS - 1
@@ -117,6 +124,12 @@ class Scheduler:
         schedule, now = stored.schedule, clock.now()
         try:
             workflow = await self._definitions(stored.tenant).named(schedule.workflow)
+            keyring = self._storage.keyring
+            if (rank := keyring.rank(level_of(keyring, workflow))) < keyring.rank(stored.level):
+                return (
+                    f"{workflow.name} now takes its input at the level {keyring.names[rank]!r}, below "
+                    "the level that the schedule was saved at: save the schedule again"
+                )
             origin = Origin(
                 workflow=workflow.name,
                 digest=workflow.digest,
@@ -126,7 +139,7 @@ class Scheduler:
                 correlation=f"{moment(due):%Y-%m-%dT%H:%M:%SZ}",
             )
             return starts.prepare(
-                self._storage.keyring,
+                keyring,
                 run_id(now, os.urandom(10)),
                 self._storage.plans.of(origin, workflow),
                 origin,
