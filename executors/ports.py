@@ -81,6 +81,8 @@ class Context:
     """The latest details that an earlier attempt of this step gave to `heartbeat`, on any cell."""
     scratch: str = field(default="", repr=False)
     """The path of `folder`, which may not exist yet."""
+    constant: bool = field(default=False, repr=False)
+    """The node's `input` holds no expression, so it carries none of the run's data."""
     send: Callable[[Note], None] = field(default=lambda note: None, repr=False)
     """Safe to call from any thread."""
 
@@ -144,10 +146,10 @@ class Host(Protocol):
         """The mesh's clearance levels, lowest first."""
 
     async def send(self, tenant: str, agent: str, message: Json, message_id: str, context: Context) -> None:
-        """Add to an inbox. A repeated id is dropped; one with another body raises `Rejected`."""
+        """Add to an inbox, at the step's level. A repeated id is dropped, or with another body `Rejected`."""
 
-    async def catalog(self, tenant: str, kind: CatalogKind) -> list[Json]:
-        """The tenant's workflows, or what the live cells have. Each item is a map with a `name`."""
+    async def catalog(self, context: Context, kind: CatalogKind) -> list[Json]:
+        """The tenant's workflows up to the step's level, or what the live cells have. Each has a `name`."""
 
     def sign(self, data: bytes) -> tuple[str, bytes]:
         """The id of the cell's key and its signature, under a label that nothing else is signed with."""

@@ -47,14 +47,14 @@ class CellHost:
     async def send(self, tenant: str, agent: str, message: Json, message_id: str, context: Context) -> None:
         cause = {"run": context.run, "step": context.effect_key}
         try:
-            await inboxes.send(self._storage, tenant, agent, message_id, message, cause)
+            await inboxes.send(self._storage, tenant, agent, message_id, message, cause, context.clearance)
         except inboxes.Reused as error:
             raise Rejected(str(error)) from None
 
-    async def catalog(self, tenant: str, kind: CatalogKind) -> list[Json]:
-        storage = self._storage
+    async def catalog(self, context: Context, kind: CatalogKind) -> list[Json]:
+        storage, tenant = self._storage, context.tenant
         if kind is CatalogKind.WORKFLOWS:
-            listed = await Definitions(storage, tenant).listed()
+            listed = await Definitions(storage, tenant).listed(context.clearance or self.levels[0])
             return [
                 {"name": each.name, "description": each.description, "inputs": each.inputs} for each in listed
             ]

@@ -17,7 +17,7 @@ from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import Malformed, digest
-from cellmesh.journal.encryption import Keyring, Locked
+from cellmesh.journal.encryption import Envelope, Keyring, Locked
 from cellmesh.journal.store.contract import Item, Put, StoreError, scan
 from cellmesh.placement.needs import Needs
 
@@ -89,10 +89,12 @@ class Definitions:
         item = await self._storage.store.get(self._key("contract", name))
         return item and msgspec.json.decode(self._storage.keyring.decrypt(item.key, item.value))
 
-    async def listed(self) -> list[Definition]:
-        """Without those that this process is not cleared for."""
-        found = []
+    async def listed(self, level: str | None = None) -> list[Definition]:
+        """Without those that this process is not cleared for, or that are above the level."""
+        found, keyring = [], self._storage.keyring
         async for item in scan(self._storage.store, f"workflow/{self._tenant_tag}/"):
+            if level is not None and Envelope.decode(item.value, item.key).rank > keyring.rank(level):
+                continue
             with suppress(Locked):
                 found.append((await self._opened(item)).definition)
         return sorted(found, key=lambda definition: definition.name)

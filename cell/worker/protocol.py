@@ -32,6 +32,7 @@ class Facts(Struct, frozen=True, array_like=True, gc=False):
     clearance: str | None
     last_heartbeat: bytes = b"null"
     scratch: str = ""
+    constant: bool = False
 
     def context(self, secrets: Mapping[str, str], cancelled: Event, send: Callable[[Note], None]) -> Context:
         fields = msgspec.structs.asdict(self) | {"last_heartbeat": decode(self.last_heartbeat)}

@@ -116,6 +116,7 @@ class Attempts:
             context.run.deadline(request.path),
             request.supervision,
             root=context.summary.root,
+            constant=request.node.input is not None and request.node.input.constant,
         )
         if request.stopping:
             reservation.stop()

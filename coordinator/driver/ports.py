@@ -31,6 +31,8 @@ class Job(Struct, frozen=True, gc=False):
     supervision: Supervision = Supervision()
     root: str | None = None
     """The topmost run above a child."""
+    constant: bool = False
+    """The node's `input` holds no expression."""
 
 
 class Claimant(Struct, frozen=True, gc=False):

@@ -105,6 +105,7 @@ class RemoteChildren:
             since=context.now(),
             variables=tuple(detail.live_variables),
             sequence=step.heard,
+            level=context.summary.level,
         )
 
     async def _start(self, step: RemoteChildRequest, link: Link) -> None:

@@ -79,7 +79,9 @@ class Notices:
             return summary, []
         # The sequence grows with nobody listening too, since it also orders the answers to polls.
         told = Told(told.sequence + 1, status, self._values)
-        variables = chosen(summary, self._run.variables) if self._fit else None
+        # Any cell of the caller's mesh may take the post, and only a cleared one asks.
+        is_open = self._storage.keyring.rank(summary.level) == 0
+        variables = chosen(summary, self._run.variables) if self._fit and is_open else None
         standing = Standing(
             run=summary.id, status=summary.status, sequence=told.sequence, variables=variables
         )

@@ -90,6 +90,8 @@ class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A keyed hash of the variables that the parent was last sent."""
     silences: int = 0
     polled: int = 0
+    level: str | None = None
+    """Of the parent."""
 
     def attached(self, time: int) -> Record:
         return self._record(Kind.WAITING, time, None, {"for": "child"}, None)
@@ -114,9 +116,8 @@ class Link(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return link, []
         given = standing.variables or {}
         values = {name: given[name] for name in self.variables if name in given}
-        link = msgspec.structs.replace(
-            link, sequence=standing.sequence, values=keyring.tag(keys.tag(self.id, values))
-        )
+        hashed = keyring.fingerprint(keys.tag(self.id, values), self.level)
+        link = msgspec.structs.replace(link, sequence=standing.sequence, values=hashed)
         if not values or link.values == self.values:
             return link, []
         return link, [link._record(Kind.VARIABLE, time, None, {"sequence": standing.sequence}, values)]

@@ -83,7 +83,7 @@ class SkillPolicy(Section, frozen=True, kw_only=True):
 class Governed(Limit, frozen=True, kw_only=True):
     allow: tuple[Rule, ...] | None = None
     clearance: str | None = None
-    """The highest level of data that may be sent there. None: whatever the cell itself is cleared for."""
+    """The highest level of data that may be sent there. None: the mesh's lowest."""
     timeout_seconds: Seconds = 60
 
 

@@ -41,17 +41,19 @@ class Policy(Generic[_G]):
                 f"{what!r} is not allowed for tenant {context.tenant!r} in workflow {context.workflow!r}: "
                 f"add a rule to `{self.section}.{name}.allow` in the cell's config"
             )
-        if entry.clearance is not None:
-            limit = rank(entry.clearance, self._host)
-            if context.clearance is not None and rank(context.clearance, self._host) > limit:
-                raise self._refusal(
-                    f"{what!r} takes data up to {entry.clearance!r} and this step is {context.clearance!r}: "
-                    f"declassify what it reads, or raise `{self.section}.{name}.clearance`"
-                )
+        if rank(context.clearance, self._host) > (limit := rank(entry.clearance, self._host)):
+            raise self._refusal(
+                f"{what!r} takes data up to {self._host.levels[limit]!r} and this step is "
+                f"{context.clearance!r}: if it may have such data, set `{self.section}.{name}.clearance` in "
+                "the cell's config. If not, declassify what the step reads"
+            )
         return entry
 
 
-def rank(level: str, host: Host) -> int:
+def rank(level: str | None, host: Host) -> int:
+    """None is the lowest."""
+    if level is None:
+        return 0
     if level not in host.levels:
         raise Rejected(f"{level!r} is not a clearance level: use one of {', '.join(host.levels)}")
     return host.levels.index(level)

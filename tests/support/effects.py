@@ -33,8 +33,8 @@ class Bench:
     async def send(self, tenant, agent, message, message_id, context):
         self.sent.append((tenant, agent, message, message_id))
 
-    async def catalog(self, tenant, kind):
-        return self.listed.get((tenant, kind), [])
+    async def catalog(self, context, kind):
+        return self.listed.get((context.tenant, kind), [])
 
     def sign(self, data):
         return "key-1", self.key.sign(data).signature

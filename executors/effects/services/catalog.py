@@ -17,7 +17,7 @@ async def look_up(call: Call, host: Host) -> Json:
     asked = call.read(_Get if call.op == "get" else _List)
     if asked.kind not in list(CatalogKind):
         raise Rejected(f"the catalog has no kind {asked.kind!r}: use one of {', '.join(CatalogKind)}")
-    items = await host.catalog(call.context.tenant, CatalogKind(asked.kind))
+    items = await host.catalog(call.context, CatalogKind(asked.kind))
     if isinstance(asked, _Get):
         return next((item for item in items if item["name"] == asked.name), None)
     return sorted(items, key=lambda item: item["name"])

@@ -8,7 +8,7 @@ from pathlib import Path
 from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.config import Database
 from cellmesh.executors.effects.extras import require
-from cellmesh.executors.effects.policy import Policy
+from cellmesh.executors.effects.policy import Policy, rank
 from cellmesh.executors.effects.secrets import inject_url
 from cellmesh.executors.effects.services.calls import DEFAULT, Call, tenant_folder
 from cellmesh.executors.effects.services.rows import Statement
@@ -33,6 +33,7 @@ class Data:
         database = self._own(call.context.tenant) if built_in else self._policy.check(name, call.context)
         if writes and database.read_only:
             raise Rejected(f"{what} is `read_only` in the cell's config: use the op query")
+        self._check_level(name, database, call, changes=writes)
         async with self._turns[name]:
             if database.postgres is not None:
                 await require("psycopg", "postgres", what)
@@ -47,6 +48,21 @@ class Data:
 
     async def close(self) -> None:
         await self._sqlite.close()
+
+    def _check_level(self, name: str, database: Database, call: Call, changes: bool) -> None:
+        """Rows have no level of their own, so all that a database holds is at its `clearance`."""
+        levels = self._host.levels
+        step, held = rank(call.context.clearance, self._host), rank(database.clearance, self._host)
+        if step < held and not database.read_only:
+            raise Rejected(
+                f"database {name!r} holds {levels[held]!r} data and this step is {levels[step]!r}: "
+                f"give the node `placement: {{clearance: {levels[held]}}}`"
+            )
+        if step > held and changes:  # The policy has refused it already for any that is declared.
+            raise Rejected(
+                f"the built-in database holds only {levels[0]!r} data and this step is {levels[step]!r}: "
+                f"declare one with `clearance: {levels[step]}` in the config's `services.databases`"
+            )
 
     def _own(self, tenant: str) -> Database:
         folder = self._host.folder / "services" / "data"

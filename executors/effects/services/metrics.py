@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec import field
 
 from cellmesh.dsl.values import Json
+from cellmesh.executors.effects.policy import rank
 from cellmesh.executors.effects.services.calls import Arguments, Call
-from cellmesh.executors.ports import Rejected
+from cellmesh.executors.ports import Host, Rejected
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -53,7 +54,12 @@ class Metrics:
         self._instruments: dict[tuple[str, str], tuple[list[str], Any]] = {}
         self._series: defaultdict[str, set[tuple[str, ...]]] = defaultdict(set)
 
-    def record(self, call: Call) -> Json:
+    def record(self, call: Call, host: Host) -> Json:
+        if rank(call.context.clearance, host) and not call.context.constant:
+            raise Rejected(
+                f"metrics take only {host.levels[0]!r} data and this step is {call.context.clearance!r}: "
+                "give it an `input` without expressions, or declassify what it reads"
+            )
         sample = call.read(_Count if call.op == "count" else _Sample)
         if call.op == "count" and sample.value < 0:
             raise Rejected(f"the count {sample.name!r} cannot go down: use the op gauge")

@@ -49,7 +49,7 @@ class ServiceProvider:
             case Service.SECURITY:
                 return await secure(call, self._host)
             case Service.METRICS:
-                return self.metrics.record(call)
+                return self.metrics.record(call, self._host)
 
     async def close(self) -> None:
         await self._messaging.close()

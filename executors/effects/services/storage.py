@@ -1,8 +1,12 @@
-"""`storage`: objects under a prefix that is the tenant's alone."""
+"""`storage`: objects under prefixes that are the tenant's alone, one for each clearance level.
+
+A step sees the prefixes up to its own level. A put removes the key from those below, so the lowest copy that
+a step finds is the newest.
+"""
 
 import hashlib
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Protocol
 
@@ -11,7 +15,7 @@ from msgspec import Meta, field
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.effects.config import Bucket
 from cellmesh.executors.effects.extras import require
-from cellmesh.executors.effects.policy import Policy
+from cellmesh.executors.effects.policy import Policy, rank
 from cellmesh.executors.effects.services.calls import DEFAULT, Arguments, Call, Content, tenant_folder
 from cellmesh.executors.effects.services.folder import Folder
 from cellmesh.executors.ports import Context, Host, Rejected
@@ -63,20 +67,28 @@ class Storage:
         self._remote: dict[str, Objects] = {}
 
     async def perform(self, call: Call) -> Json:
-        objects, tenant = await self._open(call.target, call.context), tenant_folder(call.context.tenant)
+        objects, roots = await self._open(call.target, call.context), self._roots(call.context)
         match call.op:
             case "put":
-                return await _put(objects, tenant, call.read(_Put))
+                return await _put(objects, roots, call.read(_Put))
             case "get":
-                return await _get(objects, tenant, call.read(_Get))
+                return await _get(objects, roots, call.read(_Get))
             case "list":
-                return await _list(objects, tenant, call.read(_List))
+                return await _list(objects, roots, call.read(_List))
         key = call.read(_Key).key
         if call.op == "delete":
-            await objects.delete(_scoped(tenant, key))
+            await _delete(objects, roots, key)
             return {"key": key}
-        size = await objects.size(_scoped(tenant, key))
-        return {"key": key, "exists": size is not None, "size": size}
+        for root in roots:
+            if (size := await objects.size(_scoped(root, key))) is not None:
+                return {"key": key, "exists": True, "size": size}
+        return {"key": key, "exists": False, "size": None}
+
+    def _roots(self, context: Context) -> list[str]:
+        """The prefixes that the step sees, its own last."""
+        tenant, levels = tenant_folder(context.tenant), self._host.levels
+        higher = levels[1 : rank(context.clearance, self._host) + 1]
+        return [tenant, *(f"{tenant}@{tenant_folder(level)}" for level in higher)]
 
     async def _open(self, target: str, context: Context) -> Objects:
         name = target or DEFAULT
@@ -94,7 +106,7 @@ class Storage:
         return self._remote[name]
 
 
-def _scoped(tenant: str, key: str) -> str:
+def _scoped(root: str, key: str) -> str:
     segments = key.split("/")
     if len(key.encode()) > MAX_KEY_BYTES or any(len(part.encode()) > MAX_SEGMENT_BYTES for part in segments):
         raise Rejected(f"a key is at most {MAX_KEY_BYTES} bytes, and {MAX_SEGMENT_BYTES} between slashes")
@@ -103,21 +115,33 @@ def _scoped(tenant: str, key: str) -> str:
             f"{key!r} is not a key: write names joined by `/`, none of them empty, `.` or `..`, "
             "without backslashes or control characters"
         )
-    return f"{tenant}/{key}"
+    return f"{root}/{key}"
 
 
-async def _put(objects: Objects, tenant: str, put: _Put) -> Json:
+async def _put(objects: Objects, roots: Sequence[str], put: _Put) -> Json:
     data = put.data()
     if len(data) > MAX_OBJECT_BYTES:
         raise _too_large(put.key)
-    await objects.put(_scoped(tenant, put.key), data)
+    await objects.put(_scoped(roots[-1], put.key), data)
+    await _delete(objects, roots[:-1], put.key)
     return {"key": put.key, "size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
 
 
-async def _get(objects: Objects, tenant: str, get: _Get) -> Json:
-    data = await objects.get(_scoped(tenant, get.key), MAX_OBJECT_BYTES)
-    if data is None:
-        raise Rejected(f"there is no object {get.key!r}: the op stat tells whether one exists")
+async def _delete(objects: Objects, roots: Sequence[str], key: str) -> None:
+    """The oldest copy first, so that none shows again."""
+    for root in reversed(roots):
+        await objects.delete(_scoped(root, key))
+
+
+async def _get(objects: Objects, roots: Sequence[str], get: _Get) -> Json:
+    for root in roots:
+        if (data := await objects.get(_scoped(root, get.key), MAX_OBJECT_BYTES)) is not None:
+            break
+    else:
+        raise Rejected(
+            f"there is no object {get.key!r} at this step's level or below: the op stat tells whether one "
+            "exists, and one that a higher step has put needs that `placement.clearance`"
+        )
     if len(data) > MAX_OBJECT_BYTES:
         raise _too_large(get.key)
     try:
@@ -129,11 +153,15 @@ async def _get(objects: Objects, tenant: str, get: _Get) -> Json:
         ) from None
 
 
-async def _list(objects: Objects, tenant: str, asked: _List) -> Json:
-    folder = _scoped(tenant, asked.prefix.removesuffix("/")) if asked.prefix else tenant
-    found = await objects.page(folder, _scoped(tenant, asked.after) if asked.after else "", asked.limit + 1)
-    page = [{"key": key.removeprefix(f"{tenant}/"), "size": size} for key, size in found[: asked.limit]]
-    return {"objects": page, "next": page[-1]["key"] if len(found) > asked.limit else None}
+async def _list(objects: Objects, roots: Sequence[str], asked: _List) -> Json:
+    sizes: dict[str, int] = {}
+    for root in roots:
+        folder = _scoped(root, asked.prefix.removesuffix("/")) if asked.prefix else root
+        after = _scoped(root, asked.after) if asked.after else ""
+        for key, size in await objects.page(folder, after, asked.limit + 1):
+            sizes.setdefault(key.removeprefix(f"{root}/"), size)
+    page = [{"key": key, "size": sizes[key]} for key in sorted(sizes)[: asked.limit]]
+    return {"objects": page, "next": page[-1]["key"] if len(sizes) > asked.limit else None}
 
 
 def _too_large(key: str) -> Rejected:
