@@ -15,7 +15,7 @@ from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.coordinator.core.substitutes import Reuse, Table
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.coordinator.core.variables import set_variables
-from cellmesh.dsl.model import Workflow
+from cellmesh.dsl.model import Node, Workflow
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import VoteDetail
 from cellmesh.executors.machine import Declined
@@ -177,6 +177,10 @@ class Run:
     def digest(self, *parts: Json) -> bytes:
         """Keyed by the run's secret, so it tells nothing to a reader without the payloads."""
         return self._state.digest(*parts)
+
+    def node_of(self, wait: WaitRequest) -> Node:
+        state = self._state
+        return state.frame(state.frames[wait.id].parent, MachineBase).step(state).node(state)
 
     def admit(self, wait: WaitRequest, voter: VoteDetail) -> None:
         """Raises `Declined` for a person whose vote would not count. It changes nothing."""

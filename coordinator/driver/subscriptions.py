@@ -1,6 +1,7 @@
 """The receiving end of `inboxes`: a run signs up as a waiter, looks for messages and claims each one."""
 
 import asyncio
+import logging
 from contextlib import suppress
 from functools import partial
 from typing import cast
@@ -18,12 +19,14 @@ from cellmesh.dsl.expr import Expression, ExpressionError
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.machine import Names, Subscription
 from cellmesh.journal.encryption import Envelope
-from cellmesh.journal.records import Kind, Record
+from cellmesh.journal.records import Kind, Record, path_text
 from cellmesh.journal.store.contract import Condition, Created, Delete, Item, Modified, Put, StoreError, scan
 
 MAX_FILTER_BYTES = 8 * 1024
 FIRST_PAUSE = 0.002
 LONGEST_PAUSE = 0.1
+
+log = logging.getLogger("cellmesh")
 
 
 def _filter(subscription: Subscription) -> bytes | None:
@@ -63,6 +66,9 @@ class Subscriptions:
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._open: dict[int, tuple[WaitRequest, Subscription]] = {}
+        self._ranks: dict[int, int] = {}
+        """Of each step's level. Its output has that level, so it takes no message of a higher one."""
+        self._passing_over: set[int] = set()
         self._had_last_look: set[int] = set()
         self._looking = False
         self._again = False
@@ -73,6 +79,8 @@ class Subscriptions:
         context = self._context
         if (subscription := waiting.subscription) is not None:
             self._open[waiting.id] = waiting, subscription
+            need = context.plan.needs.step(context.run.node_of(waiting), None)
+            self._ranks[waiting.id] = context.storage.keyring.rank(need.clearance)
             key, data = self._key(waiting, subscription), _filter(subscription)
             value = context.storage.keyring.encrypt(context.summary.level, key, data) if data else b""
             context.appender.also([Put(key, value)])
@@ -80,6 +88,8 @@ class Subscriptions:
 
     def forget(self, id: int) -> None:
         if (found := self._open.pop(id, None)) is not None:
+            del self._ranks[id]
+            self._passing_over.discard(id)
             self._context.appender.also([Delete(self._key(*found))])
 
     def look(self) -> None:
@@ -122,14 +132,12 @@ class Subscriptions:
             waits = [waiting for waiting in waits if waiting.id in self._open]
             if not waits:
                 return
-            if Envelope.decode(item.value, item.key).rank > context.storage.keyring.rank(
-                context.summary.level
-            ):
-                continue
-            if (message := await inboxes.read(context.storage, item)) is None:
+            rank = Envelope.decode(item.value, item.key).rank
+            cleared = [waiting for waiting in waits if self._is_cleared(waiting, rank)]
+            if not cleared or (message := await inboxes.read(context.storage, item)) is None:
                 continue
             body = decode(payload := bytes(message.body))
-            for waiting in waits:
+            for waiting in cleared:
                 if not _is_late(waiting, message.time) and (fits := self._fits(waiting, body)) is not False:
                     detail = {"id": message.id, **message.cause}
                     record = Record(
@@ -137,6 +145,19 @@ class Subscriptions:
                     )
                     if await self._take(item, message, waiting, record, keep=fits is None):
                         break
+
+    def _is_cleared(self, waiting: WaitRequest, rank: int) -> bool:
+        if rank <= self._ranks[waiting.id]:
+            return True
+        if waiting.id not in self._passing_over:
+            self._passing_over.add(waiting.id)
+            log.warning(
+                "run %s: %r passes over a message above its level, which stays in the inbox: to take such "
+                "messages, give the node a higher `placement.clearance`",
+                self._context.run.id,
+                path_text(waiting.path),
+            )
+        return False
 
     def _fits(self, waiting: WaitRequest, body: Json) -> bool | None:
         """None if `match` fails on the message, which ends the wait as an error and leaves the message."""

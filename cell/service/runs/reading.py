@@ -12,6 +12,7 @@ from cellmesh.cell.client.views import Entry, Event, Run
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import queued, views
 from cellmesh.cell.service.runs.heartbeats import with_heartbeats
+from cellmesh.cell.service.runs.higher_messages import with_higher_messages
 from cellmesh.cell.sharing import reasons
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Status
@@ -117,7 +118,7 @@ async def whole(call: Call, summary: Summary) -> Run:
         status = Status.PAUSED if projected.run.paused else Status.RUNNING
     status, children = await _with_children(call, status, projected, set())
     steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary), limited)
-    steps = await with_heartbeats(storage, summary.id, steps)
+    steps = await with_heartbeats(storage, summary.id, await with_higher_messages(storage, projected, steps))
     run = await views.run_view(call, replace(summary, status=status), None, steps)
     tolerated, count = projected.run.tolerated
     return replace(run, tolerated=tolerated, tolerated_count=count)
