@@ -4,6 +4,7 @@ Data is encrypted with AES-256-GCM under a data key, which is wrapped to a level
 carries its wrapped key at its start, so rotating a level's key changes those bytes and no others.
 """
 
+import hashlib
 import hmac
 import os
 from collections.abc import Iterable
@@ -127,6 +128,10 @@ class Keyring:
     def require(self, level: str | None) -> None:
         self._pair(rank := self.rank(level), self._ids[rank])
 
+    def require_up_to(self, level: str | None) -> None:
+        for name in self.names[: self.rank(level) + 1]:
+            self.require(name)
+
     def new_key(self, level: str | None, owner: str) -> DataKey:
         """It can be unwrapped only in the name of this owner."""
         secret = os.urandom(KEY_SIZE)
@@ -191,6 +196,12 @@ class Keyring:
                 "cell or a home that is enrolled for that level. `cellmesh doctor` lists a home's keys"
             )
         return pair
+
+
+def stable_hash(data: bytes) -> bytes:
+    """The SHA-256 of stored data, less the wrapped key of an envelope, which a rotation changes."""
+    skipped = len(MAGIC) + WRAPPED_SIZE if data.startswith(MAGIC) else 0
+    return hashlib.sha256(memoryview(data)[skipped:]).digest()
 
 
 def _rank(wrapped: bytes) -> int:

@@ -6,38 +6,30 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-import msgspec
-
 from cellmesh.cell.config import Config
+from cellmesh.cell.home import level_keys, marker
 from cellmesh.cell.home.folder import SELF_ENROLLED_DAYS, Home
-from cellmesh.cell.home.key_files import HomeError, explained, read_file
+from cellmesh.cell.home.key_files import explained, read_file
+from cellmesh.cell.home.marker import Marker
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.coordinator.runs.blobs import APART
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
 from cellmesh.coordinator.runs.marks import Marks
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted
-from cellmesh.journal.encryption import Keyring
+from cellmesh.journal.certificates import Identity, Purpose, Untrusted
 from cellmesh.journal.keys import Form, Key, from_text
-from cellmesh.journal.levels import Levels, keys_of
 from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
-from cellmesh.journal.store.contract import Created, Put, Store, StoreError, Unavailable
+from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
 
-MARKER = "mesh"
 LEDGER = "ledger"
 """The name under which the key that signs checkpoints is enrolled."""
-LAYOUT = 1
-"""The version of the keys and values that cellmesh keeps in a store."""
+OUTDATED = (
+    "the store is of format 1, or its upgrade was cut short: stop every cell, run `cellmesh upgrade` in the "
+    "home that has root.key, and give each other home its .cert file from there again"
+)
 
 log = logging.getLogger("cellmesh")
-
-
-class _Marker(msgspec.Struct):
-    layout: int
-    mesh: str
-    id: str | None = None
-    """Tells the stores of one mesh apart, for their high-water marks."""
 
 
 def store_address(home: Home, config: Config) -> str:
@@ -75,18 +67,12 @@ async def connected(home: Home, config: Config, clearance: str | None = None) ->
     blobs = open_blobs(address, home.path)
     store = await open_store(store_address(home, config), StoreOptions.from_environment())
     try:
-        marker = await _marker(store, trust.mesh)
-        if marker.layout != LAYOUT:
-            raise StoreError(
-                f"the store was written by a newer cellmesh (layout {marker.layout}): upgrade this one"
-            )
-        if marker.mesh != trust.mesh:
-            raise StoreError(
-                f"the store belongs to mesh {marker.mesh}, but {home.root_public_file} is the root of mesh "
-                f"{trust.mesh}: use a home that has that mesh's root.pub, or another store"
-            )
-        storage = Storage(store, blobs, trust, await _keyring(home, trust, store, clearance), named=named)
-        storage.marks = Marks(store, _mark_copies(home, config, storage, marker))
+        found, _ = await marker.read(store, home, trust.mesh)
+        if not found.is_current:
+            await _upgrade(home, store, blobs, named)
+        keyring = await level_keys.keyring(home, trust, store, clearance)
+        storage = Storage(store, blobs, trust, keyring, named=named)
+        storage.marks = Marks(store, _mark_copies(home, config, storage, found))
         storage.enrolled = home.people
         await revocations.load(storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
@@ -100,25 +86,35 @@ async def connected(home: Home, config: Config, clearance: str | None = None) ->
         await store.close()
 
 
-async def _keyring(home: Home, trust: Trust, store: Store, clearance: str | None) -> Keyring:
-    """The first process that has the mesh's public level keys leaves them in the store, for all others."""
-    grants = home.grants()
-    while (item := await store.get(keys.LEVELS)) is None:
-        if not grants:
-            raise HomeError(
-                f"neither {home.path} nor the store has the mesh's level keys: start a cell first, or use "
-                "a home that is enrolled"
-            )
-        newest = max(
-            (grant.levels for grant in grants), key=lambda each: Levels.checked(trust, each).generation
+@asynccontextmanager
+async def existing_store(home: Home, config: Config) -> AsyncIterator[Store]:
+    """The store alone, in whatever format. A file that is not there is not made."""
+    address = store_address(home, config)
+    if "://" not in address and not Path(address.removeprefix("sqlite:")).expanduser().exists():
+        raise StoreError(f"there is no store at {address}: check CELLMESH_STORE, or run `cellmesh init`")
+    store = await open_store(address, StoreOptions.from_environment())
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+async def _upgrade(home: Home, store: Store, blobs: Blobs, named: bool) -> None:
+    if not home.root_key_file.exists():
+        raise StoreError(OUTDATED)
+    from cellmesh.cell.upgrade.upgrade import upgrade
+
+    def waiting(cells: list[str]) -> None:
+        log.warning("the store is of format 1, and is upgraded once these have left: %s", ", ".join(cells))
+
+    if (await upgrade(home, store, blobs, waiting, named=named)).upgraded:
+        log.warning(
+            "the mesh was upgraded from format 1. Back up %s, and give every other home its .cert file again",
+            home.level_keys_file,
         )
-        await store.commit([Put(keys.LEVELS, newest)], [Created(keys.LEVELS, 0)])
-    if clearance is not None:
-        grants = [grant.up_to(trust.levels.index(clearance)) for grant in grants]
-    return Keyring(trust.levels, Levels.checked(trust, item.value), keys_of(grants))
 
 
-def _mark_copies(home: Home, config: Config, storage: Storage, marker: _Marker) -> MarkCopies:
+def _mark_copies(home: Home, config: Config, storage: Storage, found: Marker) -> MarkCopies:
     address, folders = store_address(home, config), [home.path / "marks"]
     if "://" in address:
         place = address.partition("://")[2].partition("/")[2]
@@ -129,15 +125,8 @@ def _mark_copies(home: Home, config: Config, storage: Storage, marker: _Marker) 
             folders.append(file.with_name(f"{file.name}-marks"))
     blobs = storage.blobs if _named_blobs(config) else None
     # An earlier release gave a store no id. To write one now would leave it out of the earlier backups.
-    return MarkCopies(blobs, marker.id or keys.tag(place), folders)
+    return MarkCopies(blobs, found.id or keys.tag(place), folders)
 
 
 def _named_blobs(config: Config) -> str | None:
     return config.blobs or os.environ.get("CELLMESH_BLOBS")
-
-
-async def _marker(store: Store, mesh: str) -> _Marker:
-    while (item := await store.get(MARKER)) is None:
-        marker = _Marker(LAYOUT, mesh, os.urandom(16).hex())
-        await store.commit([Put(MARKER, msgspec.json.encode(marker))], [Created(MARKER, 0)])
-    return msgspec.json.decode(item.value, type=_Marker)

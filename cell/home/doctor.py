@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
 from email.utils import parsedate_to_datetime
 from enum import StrEnum
-from pathlib import Path
 from typing import cast
 from urllib.parse import urlsplit
 
@@ -17,11 +16,12 @@ import aiohttp
 from msgspec import Struct
 
 from cellmesh.cell.config import Config, ConfigError
+from cellmesh.cell.home import marker
 from cellmesh.cell.home.connect import (
     LEDGER,
-    MARKER,
+    OUTDATED,
     blobs_address,
-    connected,
+    existing_store,
     ledger_identity,
     store_address,
 )
@@ -34,7 +34,7 @@ from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.runs import clock, keys, summaries
 from cellmesh.coordinator.runs.blobs import DIVIDED, FOREIGN, STRANGERS, UNNAMED, MeshBlobs
 from cellmesh.journal.certificates import Purpose, parse
-from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
+from cellmesh.journal.store.addresses import open_blobs
 from cellmesh.journal.store.contract import Delete, Put, Store, StoreError
 
 SLOW_COMMIT_SHARE = 0.1
@@ -76,8 +76,7 @@ async def examine(home: Home, config: Config) -> list[Finding]:
     async with AsyncExitStack() as stack:
         store, newest = None, 0
         try:
-            opened = await _open(home, config)
-            stack.push_async_callback(opened.close)
+            opened = await stack.enter_async_context(existing_store(home, config))
             found.append(await _store(opened, home, config))
             if store_address(home, config).startswith(("etcd://", "etcds://")):
                 found += await _etcd_versions(opened)
@@ -99,18 +98,10 @@ async def _future_start(store: Store) -> int:
     return summaries.decode(later[0].value).started if later else 0
 
 
-async def _open(home: Home, config: Config) -> Store:
-    address = store_address(home, config)
-    if "://" not in address and not Path(address.removeprefix("sqlite:")).expanduser().exists():
-        raise StoreError(f"there is no store at {address}: check CELLMESH_STORE, or run `cellmesh init`")
-    return await open_store(address, StoreOptions.from_environment())
-
-
 async def _store(store: Store, home: Home, config: Config) -> Finding:
-    used = await store.get(MARKER) is not None
-    if used:
-        async with connected(home, config):  # It refuses another mesh's store, and a newer layout.
-            pass
+    used = await store.get(marker.MARKER) is not None
+    if used and not (await marker.read(store, home, home.trust().mesh))[0].is_current:
+        raise StoreError(OUTDATED)
     key, began = f"doctor/{os.urandom(8).hex()}", time.monotonic()
     await store.commit([Put(key, b"")])
     seconds = time.monotonic() - began

@@ -1,8 +1,11 @@
 """The folder that holds a mesh's root, a machine's keys and the default store."""
 
+import asyncio
+import fcntl
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -46,6 +49,7 @@ RENEW_DAYS = 30
 BACKDATED_DAYS = 1
 """So that a machine whose clock is behind can use a new certificate."""
 MAX_STEM_LENGTH = 240
+LOCK_POLL_SECONDS = 0.05
 
 _FOLDERS = {Purpose.CELL: "cells", Purpose.PERSON: "people", Purpose.LEDGER: "ledger"}
 _PRIVATE = (
@@ -143,23 +147,64 @@ class Home:
         if (everything := self.level_keys()) is not None:
             return [everything]
         found = []
-        for purpose in (Purpose.CELL, Purpose.PERSON):
-            for file in sorted((self.path / _FOLDERS[purpose]).glob("*.cert")):
-                _, sealed = read_file(file, partial(split_text, Form.SEALED_LEVEL_KEYS)) or (b"", None)
-                if sealed and (key := read_file(file.with_suffix(".key"), Key.from_text)):
-                    with explained(f"cannot use {file}"):
-                        found.append(Grant.unsealed(sealed, key))
+        for file in self._certificate_files():
+            if (sealed := _sealed_keys(file)) and (key := read_file(file.with_suffix(".key"), Key.from_text)):
+                with explained(f"cannot use {file}"):
+                    found.append(Grant.unsealed(sealed, key))
         return found
 
-    def write_certificate(self, file: Path, data: bytes) -> None:
-        """With the keys of its level and those below, which only its own key can open."""
+    def all_level_keys(self) -> Grant:
+        if (keys := self.level_keys()) is None:
+            raise HomeError(
+                f"{self.level_keys_file} is missing: restore it from the backup of the root's home, or "
+                "run `cellmesh upgrade` if an earlier release made this mesh"
+            )
+        return keys
+
+    def has_granted(self) -> bool:
+        """Whether a certificate here carries level keys. If not, the home may be of format 1."""
+        return any(map(_sealed_keys, self._certificate_files()))
+
+    def renew_grants(self, trust: Trust) -> list[Path]:
+        """Give the certificates here the level keys as they are now, but for revoked and expired ones."""
+        renewed = []
+        for file in self._certificate_files():
+            # A file in the home is no proof by itself.
+            with suppress(Untrusted):
+                data = (read_file(file, certificates_in_text) or [b""])[0]
+                if trust.check(data).not_after >= _now():
+                    self.write_certificate(file, data)
+                    renewed.append(file)
+        return renewed
+
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        """Keeps other processes from changing the mesh's level keys meanwhile."""
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            while True:
+                try:
+                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    await asyncio.sleep(LOCK_POLL_SECONDS)
+            yield
+        finally:
+            os.close(folder)
+
+    def _certificate_files(self) -> list[Path]:
+        folders = (self.path / _FOLDERS[purpose] for purpose in (Purpose.CELL, Purpose.PERSON))
+        return [file for folder in folders for file in sorted(folder.glob("*.cert"))]
+
+    def write_certificate(self, file: Path, data: bytes, *, stays_here: bool = False) -> None:
+        """With the keys of its level and those below, which only its own key can open.
+
+        One that `stays_here` can do without, as it must in a home that has yet to be upgraded.
+        """
         certificate, text = parse(data), to_text(Form.CERTIFICATE, data)
-        if certificate.purpose is not Purpose.LEDGER:
-            if (keys := self.level_keys()) is None:
-                raise HomeError(
-                    f"{self.level_keys_file} is missing: restore it from the backup of the root's home, or "
-                    "run `cellmesh upgrade` if an earlier release made this mesh"
-                )
+        bare = stays_here and not self.level_keys_file.exists() and _sealed_keys(file) is None
+        if certificate.purpose is not Purpose.LEDGER and not bare:
+            keys = self.all_level_keys()
             grant = keys.up_to(certificate.levels.index(certificate.clearance))
             with explained(f"cannot enrol {certificate.name!r}"):
                 text += to_text(Form.SEALED_LEVEL_KEYS, grant.sealed_to(certificate.public))
@@ -195,6 +240,7 @@ class Home:
         roles: Sequence[str] = (),
         pool: bool = False,
         days: int = ENROLLED_DAYS,
+        stays_here: bool = False,
     ) -> bytes:
         """Certify `public`, or else a key kept in this home. Writes the `.cert` and returns its bytes."""
         trust = self.trust()
@@ -220,7 +266,7 @@ class Home:
                 roles=roles,
                 pool=pool,
             )
-        self.write_certificate(self.file(purpose, name, ".cert"), data)
+        self.write_certificate(self.file(purpose, name, ".cert"), data, stays_here=stays_here)
         return data
 
     def cell_identity(
@@ -241,7 +287,12 @@ class Home:
         if not can_enroll:
             raise HomeError(f"cell {name!r} {problem}: {self._how_to_enroll(Purpose.CELL, name)}")
         data = self.enroll(
-            Purpose.CELL, name, topology=topology, clearance=clearance, days=SELF_ENROLLED_DAYS
+            Purpose.CELL,
+            name,
+            topology=topology,
+            clearance=clearance,
+            days=SELF_ENROLLED_DAYS,
+            stays_here=True,
         )
         return Identity.of(key_at(self.file(Purpose.CELL, name, ".key")), data)
 
@@ -295,6 +346,10 @@ class Home:
             if found is not None and found[0].covers(name):
                 return self._identity(Purpose.CELL, pool, name)
         return None
+
+
+def _sealed_keys(file: Path) -> bytes | None:
+    return (read_file(file, partial(split_text, Form.SEALED_LEVEL_KEYS)) or (b"", None))[1]
 
 
 def _now() -> int:

@@ -4,8 +4,10 @@ The store names a probe blob. A process that cannot see the probe has another bl
 has lost its mount. That can change at any moment, so the probe is read before and after every write.
 """
 
+from collections.abc import AsyncIterator
+
 from cellmesh.coordinator.runs import clock, keys, probes
-from cellmesh.journal.encoding import digest
+from cellmesh.journal.encryption import stable_hash
 from cellmesh.journal.store.contract import (
     Blobs,
     Created,
@@ -111,6 +113,15 @@ class MeshBlobs:
         await self._require_seen()
         return await self.direct.get(name)
 
+    async def names(self, folder: str) -> AsyncIterator[str]:
+        """Of every blob under a folder, with those that the store holds. One may come twice."""
+        async for name in self.direct.names(folder):
+            yield name
+        async for item in scan(self._store, f"{KEPT}{folder}/"):
+            name, _, part = item.key.removeprefix(KEPT).partition("~")
+            if not part:
+                yield name
+
     async def delete(self, name: str) -> None:
         await self.direct.delete(name)
         await self._require_seen()
@@ -145,7 +156,7 @@ class MeshBlobs:
         if len(data) <= PART_BYTES:
             await self._store.commit([Put(KEPT + name, data)])
             return
-        address = digest(data).hex()
+        address = stable_hash(data).hex()
         for number, start in enumerate(range(0, len(data), PART_BYTES)):
             part = Put(f"{KEPT}{name}~{address}/{number:06d}", data[start : start + PART_BYTES])
             await self._store.commit([part])
@@ -158,4 +169,4 @@ class MeshBlobs:
             return None
         address = head.value.decode()
         data = b"".join([part.value async for part in scan(self._store, f"{head.key}{address}/")])
-        return data if digest(data).hex() == address else None  # Else it was deleted meanwhile.
+        return data if stable_hash(data).hex() == address else None  # Else it was deleted meanwhile.

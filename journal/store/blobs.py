@@ -69,6 +69,10 @@ class FolderBlobs:
             else:
                 yield f"{folder}/{name}"
 
+    async def delete_drafts(self) -> None:
+        """Those that crashes have left behind. No other process may be writing."""
+        await asyncio.to_thread(lambda: [_delete(draft) for draft in self._root.rglob("~" + "[0-9a-f]" * 16)])
+
     async def _run(self, name: str, action: Callable[[Path], T]) -> T:
         try:
             return await asyncio.to_thread(action, self._root / checked_name(name))

@@ -127,6 +127,9 @@ class Store(Protocol):
 
     async def grant(self, seconds: float) -> Lease: ...
 
+    async def forget_history(self) -> bool:
+        """Drop what is left of replaced and deleted values. False if that is up to the store's operator."""
+
     async def close(self) -> None: ...
 
 

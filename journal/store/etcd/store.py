@@ -82,7 +82,7 @@ class EtcdStore:
         self._namespace = namespace
         self._waiting = Waiting(cluster.name, namespace.fits)
         self._sender: asyncio.Task[None] | None = None
-        self._closing = False
+        self._closing, self._compacts = False, options.compact
         self._horizons: dict[tuple[str, str | None, int], str] = {}
         """The key just past each of the latest pages that had more behind them."""
         self._tasks = [asyncio.create_task(cluster.monitor())]
@@ -130,6 +130,16 @@ class EtcdStore:
                     async for changes in stream:
                         yield changes
             await asyncio.sleep(REWATCH_SECONDS)
+
+    async def forget_history(self) -> bool:
+        """etcd's files keep the old bytes until it is defragmented."""
+        if not self._compacts:
+            return False
+        try:
+            await self._compact((await self._read(self._namespace.probe())).header.revision)
+        except Denied:
+            return False
+        return True
 
     async def grant(self, seconds: float) -> "EtcdLease":
         # If this is sent twice, the spare lease has no keys and runs out.
@@ -249,15 +259,17 @@ class EtcdStore:
         for member, response in zip(group, answer.responses, strict=False):
             member.settle(answer.header.revision if response.response_txn.succeeded else None)
 
+    async def _compact(self, revision: int) -> None:
+        with suppress(Compacted):
+            await self._cluster.call(lambda stubs: stubs.kv.Compact, rpc.CompactionRequest(revision=revision))
+
     async def _keep_compacting(self, window: float) -> None:
         """Each round drops the history from before the previous round. A peer may get there first."""
         revision = 0
         while True:
             try:
                 if revision:
-                    request = rpc.CompactionRequest(revision=revision)
-                    with suppress(Compacted):
-                        await self._cluster.call(lambda stubs: stubs.kv.Compact, request)
+                    await self._compact(revision)
                 revision = (await self._read(self._namespace.probe())).header.revision
             except Unavailable:  # A short outage must not leave whole rounds of history behind.
                 await asyncio.sleep(RECOMPACT_SECONDS)

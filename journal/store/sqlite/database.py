@@ -78,12 +78,12 @@ def explained(path: Path, error: Exception) -> StoreError:
 @contextmanager
 def writing(connection: sqlite3.Connection, seconds: float | None = None) -> Iterator[None]:
     """Waits `seconds` for the write lock, or else the usual time."""
-    _execute_when_free(connection, "BEGIN IMMEDIATE", seconds)
+    execute_when_free(connection, "BEGIN IMMEDIATE", seconds)
     with connection:
         yield
 
 
-def _execute_when_free(
+def execute_when_free(
     connection: sqlite3.Connection, statement: str, seconds: float | None = None
 ) -> list[tuple[int | str, ...]]:
     deadline = time.monotonic() + (seconds or LOCK_WAIT_SECONDS)
@@ -126,9 +126,9 @@ def connect_writer(path: Path) -> sqlite3.Connection:
         new = _is_new(connection, path)
         modes.restrict(path, *(Path(f"{path}-{ending}") for ending in ("wal", "shm", "leases")))
         for setting in SETTINGS:
-            _execute_when_free(connection, f"PRAGMA {setting}")
+            execute_when_free(connection, f"PRAGMA {setting}")
         # Where it cannot switch, SQLite raises nothing and answers with the mode that it keeps.
-        if _execute_when_free(connection, "PRAGMA journal_mode = WAL") != [("wal",)]:
+        if execute_when_free(connection, "PRAGMA journal_mode = WAL") != [("wal",)]:
             raise StoreError(f"the store {path} cannot have a write-ahead log; keep it on a local disk")
         if new:
             with writing(connection):
@@ -142,7 +142,7 @@ def connect_writer(path: Path) -> sqlite3.Connection:
 
 
 def _is_new(connection: sqlite3.Connection, path: Path) -> bool:
-    [(application, version, tables)] = _execute_when_free(
+    [(application, version, tables)] = execute_when_free(
         connection,
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version",
     )

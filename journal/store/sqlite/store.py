@@ -112,6 +112,10 @@ class SqliteStore:
             raise explained(self._path, error) from None
         return SqliteLease(self, lease, seconds)
 
+    async def forget_history(self) -> bool:
+        await asyncio.wrap_future(self.submit(writes.forget_history))
+        return True
+
     async def close(self) -> None:
         """Commits that were already asked for are finished first."""
         if self._closed:

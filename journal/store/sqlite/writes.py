@@ -9,9 +9,25 @@ from collections.abc import Sequence
 
 from msgspec import Struct, json
 
-from cellmesh.journal.store.contract import Created, Delete, LeaseEnded, Modified, Put, Untouched, Write
+from cellmesh.journal.store.contract import (
+    Created,
+    Delete,
+    LeaseEnded,
+    Modified,
+    Put,
+    Unavailable,
+    Untouched,
+    Write,
+)
 from cellmesh.journal.store.groups import Member, Outcome
-from cellmesh.journal.store.sqlite.database import REVISION, under, writing
+from cellmesh.journal.store.sqlite.database import (
+    LOCK_RETRY_SECONDS,
+    LOCK_WAIT_SECONDS,
+    REVISION,
+    execute_when_free,
+    under,
+    writing,
+)
 
 LOG_REVISIONS = 2000
 """A process that falls further behind than this lists its watched prefixes again."""
@@ -82,6 +98,20 @@ def end_lease(connection: sqlite3.Connection, lease: int, only_if_expired: bool)
             [(revision,)] = connection.execute(REVISION)
             _log(connection, revision + 1, keys)
         return True
+
+
+def forget_history(connection: sqlite3.Connection) -> None:
+    """Empty the log of keys, the free pages and the write-ahead log. It keeps other writers out meanwhile."""
+    with writing(connection):
+        [(revision,)] = connection.execute(REVISION)
+        connection.execute("DELETE FROM log")
+        _log(connection, revision + 1, [])
+    execute_when_free(connection, "VACUUM")
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while execute_when_free(connection, "PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+        if time.monotonic() > deadline:
+            raise Unavailable("a long read of another process keeps the store's old values: repeat this")
+        time.sleep(LOCK_RETRY_SECONDS)
 
 
 def _judge(connection: sqlite3.Connection, group: list[Member], store: str) -> tuple[int, dict[int, Outcome]]:

@@ -3,15 +3,12 @@
 import asyncio
 from contextlib import nullcontext
 
-import msgspec
 import pytest
-from msgspec.structs import replace
 
 import cellmesh
 from cellmesh import Rejected
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.runs import keys, summaries
-from cellmesh.journal.store.contract import DeletePrefix, Put
 from tests.coordinator.reruns.test_reruns import CALL, again, chain
 from tests.support.etcd import Etcd
 from tests.support.runs import write
@@ -79,19 +76,6 @@ async def test_a_rerun_counts_after_it_is_deleted_and_goes_with_the_run_that_it_
         await site.client.rerun(old.id)
     await store.commit(summaries.erase(kept[1]))
     assert await site.stored(keys.reruns(old.id)) == []
-
-
-@pytest.mark.parametrize("key", [None, "a"])
-async def test_a_rerun_of_format_1_counts(site, key):
-    write(site.folder, chain(pay=None), "child")
-    old, store = await site.run(chain(call=CALL)), site.storage.store
-    first = await again(site, old)
-    summary = replace((await summaries.read(store, old.id))[0], format=1)
-    unindexed = [Put(keys.summary(old.id), msgspec.json.encode(summary)), DeletePrefix(keys.reruns(old.id))]
-    await store.commit(unindexed)
-    with pytest.raises(cellmesh.ClientError, match=first.id):
-        await site.client.rerun(old.id, key=key)
-    assert (await site.client.get(old.id)).reruns == (first.id,)
 
 
 @pytest.mark.parametrize(

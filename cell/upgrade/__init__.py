@@ -1,0 +1,1 @@
+"""Bringing a store of an earlier format up to this one."""
