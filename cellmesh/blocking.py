@@ -8,11 +8,14 @@ from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from functools import wraps
 from inspect import isasyncgenfunction, iscoroutinefunction
 from types import TracebackType
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 from cellmesh.cell.client.client import Client, Methods
 from cellmesh.cell.client.methods import Blocking
 from cellmesh.cell.client.people import Proof
+
+C = TypeVar("C", bound=Client)
+B = TypeVar("B", bound="BlockingClient")
 
 
 class BlockingClient(Methods, Blocking):
@@ -21,9 +24,9 @@ class BlockingClient(Methods, Blocking):
     def __init__(self, client: Client, loop: asyncio.AbstractEventLoop) -> None:
         self._client, self._loop = client, loop
 
-    def acting_for(self, person: str | Proof | None) -> "BlockingClient":
+    def acting_for(self, person: str | Proof | None) -> Self:
         """Get a client whose calls carry a proof of `person`, as `Client.acting_for` does."""
-        return BlockingClient(self._client.acting_for(person), self._loop)
+        return type(self)(self._client.acting_for(person), self._loop)
 
     def _finish(self, work: Coroutine[Any, Any, Any]) -> Any:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -49,19 +52,23 @@ def _blocking(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     return wraps(method)(call if iscoroutinefunction(method) else stream)
 
 
-for _name, _method in vars(Methods).items():
-    if not _name.startswith("_") and (iscoroutinefunction(_method) or isasyncgenfunction(_method)):
-        setattr(BlockingClient, _name, _blocking(_name, _method))
+def add_blocking(blocking: type[BlockingClient], methods: type) -> None:
+    for name, method in vars(methods).items():
+        if not name.startswith("_") and (iscoroutinefunction(method) or isasyncgenfunction(method)):
+            setattr(blocking, name, _blocking(name, method))
 
 
-class Session:
+add_blocking(BlockingClient, Methods)
+
+
+class Session(Generic[C, B]):
     """`async with` gives a `Client`, and `with` a `BlockingClient`."""
 
-    def __init__(self, opening: AbstractAsyncContextManager[Client]) -> None:
-        self._opening = opening
+    def __init__(self, opening: AbstractAsyncContextManager[C], blocking: type[B]) -> None:
+        self._opening, self._blocking = opening, blocking
         self._stack = ExitStack()
 
-    async def __aenter__(self) -> Client:
+    async def __aenter__(self) -> C:
         return await self._opening.__aenter__()
 
     async def __aexit__(
@@ -69,22 +76,22 @@ class Session:
     ) -> None:
         await self._opening.__aexit__(kind, error, trace)
 
-    def __enter__(self) -> BlockingClient:
-        return self._stack.enter_context(_on_a_thread(self._opening))
+    def __enter__(self) -> B:
+        return self._stack.enter_context(_on_a_thread(self._opening, self._blocking))
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
 
 @contextmanager
-def _on_a_thread(opening: AbstractAsyncContextManager[Client]) -> Iterator[BlockingClient]:
-    opened: Future[BlockingClient] = Future()
+def _on_a_thread(opening: AbstractAsyncContextManager[Client], blocking: type[B]) -> Iterator[B]:
+    opened: Future[B] = Future()
     leave: Future[None] = Future()
     left: Future[None] = Future()
 
     async def hold() -> None:
         async with opening as client:
-            opened.set_result(BlockingClient(client, asyncio.get_running_loop()))
+            opened.set_result(blocking(client, asyncio.get_running_loop()))
             await asyncio.wrap_future(leave)
 
     def serve() -> None:

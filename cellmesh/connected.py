@@ -5,7 +5,7 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-from cellmesh.blocking import Session
+from cellmesh.blocking import BlockingClient, Session
 from cellmesh.cell.client.client import Client
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.http import HttpTransport, checked_url
@@ -19,7 +19,7 @@ def connect(
     ca_file: str | os.PathLike[str] | None = None,
     allow_http: bool = False,
     timeout: float = 30.0,
-) -> Session:
+) -> Session[Client, BlockingClient]:
     """Give a client of the cell at `url`, for as long as the `with` or `async with` block lasts.
 
     `client_id`, `client_secret` and `ca_file` (the authority of the cell's certificate) default to
@@ -46,4 +46,4 @@ def connect(
         async with aclosing(HttpTransport(address, name, secret, tls=tls, timeout=timeout)) as transport:
             yield Client(transport)
 
-    return Session(opening())
+    return Session(opening(), BlockingClient)

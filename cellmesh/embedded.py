@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 
-from cellmesh.blocking import Session
+from cellmesh.blocking import BlockingClient, Session
 from cellmesh.cell.client.client import Client
 from cellmesh.cell.config import configure
 from cellmesh.cell.home.connect import connected, store_address
@@ -27,7 +27,7 @@ def open(
     topology: Mapping[str, str] | None = None,
     config: str | os.PathLike[str] | None = None,
     tenant: str = DEFAULT_TENANT,
-) -> Session:
+) -> Session[Client, BlockingClient]:
     """Run a cell for as long as the `with` or `async with` block lasts, and give a client of its mesh.
 
     `home` is the folder of its keys and store, made on first use. `skills` are functions, objects or modules,
@@ -54,4 +54,4 @@ def open(
         ):
             yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
 
-    return Session(opening())
+    return Session(opening(), BlockingClient)

@@ -61,16 +61,15 @@ class _Reply(Struct, forbid_unknown_fields=True):
     output_tokens: int = 0
 
 
-def mock_table(text: str, origin: str, workflow: Workflow) -> MockTable:
-    """`origin` names the file in faults. Raises `DocumentError`."""
+def mock_table(text: str, origin: str, workflow: Workflow, real: tuple[EffectKind, ...] = ()) -> MockTable:
+    """`origin` names the file in faults. What is `real` needs no mock. Raises `DocumentError`."""
     parsed, findings, table = parse_text(text, origin), Findings(), MockTable(2)
     with suppress(TooManyFaults):
         file = convert(shape_of(MockFile), {} if parsed.data is None else parsed.data, (), Context(findings))
         if not findings:
             nesting = Nesting(workflow)
-            table = MockTable(
-                2, dict(_nodes(file, nesting, findings)), dict(_effects(file, nesting, findings))
-            )
+            nodes, effects = _nodes(file, nesting, findings), _effects(file, nesting, findings, real)
+            table = MockTable(2, dict(nodes), dict(effects), real=real)
     if faults := parsed.all_faults(findings):
         raise DocumentError(faults)
     return table
@@ -95,13 +94,14 @@ def _nodes(file: MockFile, nesting: Nesting, findings: Findings) -> Iterator[tup
 
 
 def _effects(
-    file: MockFile, nesting: Nesting, findings: Findings
+    file: MockFile, nesting: Nesting, findings: Findings, real: tuple[EffectKind, ...]
 ) -> Iterator[tuple[str, tuple[Canned, ...]]]:
     used = {effect for node in nesting.everywhere for effect in cast(Executor, node.settings).needs()}
     for kind in EffectKind:
         known = dict.fromkeys(sorted(effect.name for effect in used if effect.kind is kind))
         if kind is EffectKind.TOOL:
-            yield from ((effect_name(Effect(kind, name, DESCRIBE)), (_DESCRIPTION,)) for name in known)
+            mocked = file.tools if kind in real else known
+            yield from ((effect_name(Effect(kind, name, DESCRIBE)), (_DESCRIPTION,)) for name in mocked)
         for name, sequence in file.of(kind).items():
             place = (f"{kind}s", name)
             if name not in known:

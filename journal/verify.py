@@ -27,7 +27,7 @@ class Verdict(StrEnum):
     VALID_SO_FAR = "valid_so_far"
     REDACTED = "redacted"
     MOCKED = "mocked"
-    """In order, but a test: mocks took the place of its effects. Only replay gives this verdict."""
+    """In order, but a test: it had mocks or a moved clock. Only replay gives this verdict."""
     INVALID = "invalid"
     UNTRUSTED_KEY = "untrusted_key"
 

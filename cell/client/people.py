@@ -53,7 +53,14 @@ class Proof(Struct):
 
 
 def vote_record(
-    ballot: Ballot, voter: str, roles: tuple[str, ...], scheme: Scheme, vote: str, comment: str, answers: Json
+    ballot: Ballot,
+    voter: str,
+    roles: tuple[str, ...],
+    scheme: Scheme,
+    vote: str,
+    comment: str,
+    answers: Json,
+    time: int,
 ) -> Record:
     detail = {
         "voter": voter,
@@ -65,13 +72,13 @@ def vote_record(
         remarks = encode({"comment": plain(comment), "answers": plain(answers)})
     except NotJson as error:
         raise Invalid(f"answers: {error}", "answers") from None
-    return Record(Kind.VOTE, clock.now(), ballot.path, ballot.attempt, vote, None, detail, remarks)
+    return Record(Kind.VOTE, time, ballot.path, ballot.attempt, vote, None, detail, remarks)
 
 
 def signed_vote(ballot: Ballot, person: Identity, vote: str, comment: str, answers: Json) -> bytes:
     """The private key never leaves the client."""
     record = vote_record(
-        ballot, person.name, person.certificate.roles, Scheme.SIGNATURE, vote, comment, answers
+        ballot, person.name, person.certificate.roles, Scheme.SIGNATURE, vote, comment, answers, clock.now()
     )
     try:
         return encode_record(sign_vote(person, ballot.run, bytes.fromhex(ballot.intent), record))

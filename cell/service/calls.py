@@ -73,6 +73,9 @@ class Call:
         """A signed-in person makes it without its scope, so it reaches only their runs and approvals."""
         return self.visitor is not None and self.scope not in self.visitor.scopes
 
+    def now(self) -> int:
+        return self.storage.clock.now()
+
     async def summary(self, run: str) -> Summary:
         """Every operation on a run finds it here, so that another's run is absent from them all."""
         found = await summaries.read(self.storage.store, run) if RUN_ID.fullmatch(run) else None

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
+from cellmesh.cell.client.errors import Conflict, Invalid
 from cellmesh.cell.client.views import Run
 from cellmesh.cell.config import Config
-from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.connect import connected, store_address
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.cell.runtime.skill_hosts import started
 from cellmesh.cell.service.local_client import LocalClient
@@ -23,9 +24,13 @@ from cellmesh.cli.errors import Exit
 from cellmesh.cli.interrupts import Interrupts
 from cellmesh.cli.options import Place, pairs
 from cellmesh.cli.progress import Display, Follower
+from cellmesh.coordinator.runs import clock, summaries
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.executors.machine import EffectKind
 from cellmesh.placement.ladder import Candidate
 
 CELL = "The embedded cell"
+IDLE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -130,21 +135,48 @@ class Session:
                 task.cancel()
             await asyncio.gather(everything, *work, return_exceptions=True)
             self._display.close()
+        if self.cell.storage.has_moved_clock:  # Nothing could go on from the time that it has reached.
+            while self._unfinished:
+                run = await self.mesh.cancel(self._unfinished.popitem()[0])
+                output.note(f"run {run.id} was a test, so it is cancelled")
 
     async def _see_through(self, run: str) -> None:
         follower = self._followers[run]
         ending, following = asyncio.create_task(self.mesh.wait(run)), asyncio.create_task(follower.follow())
+        obstacles = [following]
+        if isinstance(moved := self.cell.storage.clock, clock.MovedClock):
+            obstacles.append(asyncio.create_task(self._skip_time(moved, run)))
         try:
-            await asyncio.wait([ending, following], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([ending, *obstacles], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            ending.cancel()
-            following.cancel()
+            for task in (ending, *obstacles):
+                task.cancel()
         if ending.done():
             await follower.catch_up()
             self._report(ending.result(), f" in {time.monotonic() - self._began:.2f} s")
         else:
-            self.give_up(await self.mesh.get(run), following.result())
+            reason = next(task for task in obstacles if task.done()).result()
+            await follower.catch_up()
+            self.give_up(await self.mesh.get(run), reason)
+            if self.cell.storage.has_moved_clock:
+                return
         del self._unfinished[run]
+
+    async def _skip_time(self, moved: clock.MovedClock, run: str) -> str:
+        """Until it is cancelled, or the clock can go no further. Then it gives the reason."""
+        from cellmesh.cell.runtime.timekeeper import Timekeeper
+
+        async def ended() -> bool:
+            found = await summaries.read(self.cell.storage.store, run)
+            return found is None or found[0].status.final
+
+        timekeeper = Timekeeper(self.cell, moved)
+        try:
+            while True:
+                await timekeeper.skip_until(ended)
+                await asyncio.sleep(IDLE_SECONDS)  # An answer may come from another terminal.
+        except Invalid as limit:
+            return str(limit)
 
     def _report(self, run: Run, remark: str) -> None:
         # The moving line must not be drawn over the output.
@@ -170,18 +202,30 @@ async def session(
     settings: Config,
     skills: Skills,
     as_json: bool,
+    *,
+    skip_time: bool = False,
 ) -> AsyncIterator[Session]:
     """On the way out it sees through the runs that were added, and exits with the worst status."""
     home = place.home
     identity = embedded_identity(home, settings)
-    async with (
-        connected(home, settings) as storage,
-        Cell(home, settings, storage, identity, skills, adopt=False).running() as cell,
-    ):
-        opened = Session(cell, place, equipment, as_json)
-        yield opened
-        await opened.finish()
+    async with connected(home, settings) as storage:
+        if skip_time:
+            await _require_alone(storage, store_address(home, settings))
+            storage.clock, storage.unmocked = clock.MovedClock(clock.now()), (EffectKind.SKILL,)
+        async with Cell(home, settings, storage, identity, skills, adopt=False).running() as cell:
+            opened = Session(cell, place, equipment, as_json)
+            yield opened
+            await opened.finish()
     if opened.interrupts.status:
         opened.interrupts.report_exit()
     if status := opened.interrupts.status or opened.status:
         raise typer.Exit(status)
+
+
+async def _require_alone(storage: Storage, store: str) -> None:
+    """Other cells would take the run's steps and children, and go by the real time."""
+    if "://" in store or await members.live(storage.store, storage.trust):
+        raise Conflict(
+            "--skip-time needs a mesh to itself, and other cells use this one: "
+            "give --home a new folder, and no store"
+        )

@@ -63,7 +63,7 @@ def start_objection(launch: Launch, child: Outside) -> str | None:
         "initiator": theirs.initiator == detail.initiator,
         "list of who reran it": theirs.rerun_by == tuple(detail.rerun_by),
         "claim to be published": theirs.published == ours.published,
-        "mark of a mocked run": theirs.mock == ours.mock,
+        "mark of a mocked run": (theirs.mock, theirs.moved_clock) == (ours.mock, ours.moved_clock),
         "earlier run": theirs.rerun == ours.rerun,
         "inherited placement": theirs.inherited in launch.inherited,
         "label": redacted or theirs.label == detail.label,

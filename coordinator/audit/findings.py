@@ -39,7 +39,7 @@ class Word(Enum):
     VARIABLE = "variables that were set from outside"
     CANCEL = "that someone cancelled the run"
     LATE = "that it was too busy to act on a deadline in time"
-    MOCK = "the mocks of a mocked run, which performed no effect"
+    MOCK = "the mocks that took the place of effects"
     REUSED = "that the results which a rerun reused are those of the earlier run"
     REMOTE = "how a child run on another mesh ended"
 

@@ -122,7 +122,7 @@ class _Audit:
         self.verdicts.add(report.verdict)
         self.problem = self.problem or report.problem
         for examiner in passed.values():
-            if examiner.outside.origin.mock:
+            if examiner.outside.origin.is_test:
                 self.verdicts.add(Verdict.MOCKED)
             for launch in examiner.launches:
                 if launch.detail.remote is not None:

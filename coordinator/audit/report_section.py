@@ -36,7 +36,7 @@ def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]
             else passed and tag("mark", "not ended", css="warn"),
             "Started": join(_time(timeline.start.time), " UTC"),
             "Ended": sealed and join(_time(last.time), " UTC"),
-            "Mocked": origin.mock and tag("mark", "no effect was performed", css="warn"),
+            "Mocked": origin.is_test and tag("mark", "a test, with mocks or a moved clock", css="warn"),
             "Rerun of": origin.rerun and tag("code", origin.rerun.run),
             "Started by": origin.initiator,
             "Through": origin.caller,

@@ -74,6 +74,12 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
     mock: bool = False
     rerun: Rerun | None = None
     """A child has the same two as its parent. With either, the second entry holds the substitutes."""
+    moved_clock: bool = False
+    """A test set the times of its entries."""
+
+    @property
+    def is_test(self) -> bool:
+        return self.mock or self.moved_clock
 
     @staticmethod
     def of(start: Record) -> "Origin":

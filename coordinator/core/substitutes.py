@@ -24,7 +24,18 @@ from cellmesh.dsl.expr import ExpressionError, Template
 from cellmesh.dsl.model import ERROR, OK, TIMEOUT, Node
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.details import ApprovalWait, ChildDetail, InboxWait
-from cellmesh.executors.machine import REFUSED, Child, Declined, Effect, Fault, Result, Sleep, Wait, failure
+from cellmesh.executors.machine import (
+    REFUSED,
+    Child,
+    Declined,
+    Effect,
+    EffectKind,
+    Fault,
+    Result,
+    Sleep,
+    Wait,
+    failure,
+)
 from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.records import Kind, Path, Record
 
@@ -66,6 +77,8 @@ class MockTable(Struct, frozen=True, omit_defaults=True):
     """By `effect_name`, or by offer for all the ops of one."""
     under: tuple[str, ...] = ()
     """The ids that lead from the topmost run to this one."""
+    real: tuple[EffectKind, ...] = ()
+    """What is performed if it has no mock. Messages and other meshes count as services."""
 
 
 class Kept(Struct, frozen=True, array_like=True):
@@ -162,7 +175,7 @@ Take: TypeAlias = Callable[[Record], object]
 
 
 class Mocks(Struct, tag=True, dict=True):
-    """It answers for every effect, so a mocked run never has an attempt for a cell to take."""
+    """It answers for every effect that its table does not call real, so no cell is given an attempt."""
 
     table: MockTable
     uses: dict[tuple[bool, str], int] = {}
@@ -184,12 +197,16 @@ class Mocks(Struct, tag=True, dict=True):
         for name in (effect_name(effect), effect.offer):
             if name in table.effects:
                 return self._result(self._next(False, name), None, arguments)
+        if effect.kind in table.real:
+            return None
         return failure(
             f"the mock file has no mock for the {effect.kind} {effect.name!r}: "
             f"add one under `{effect.kind}s`, or one for this node under `nodes`"
         )
 
     def answer(self, path: Path, command: Wait | Child, take: Take) -> Result | None:
+        if EffectKind.SERVICE in self.table.real:
+            return None
         if isinstance(command, Child) and command.detail.remote:
             return failure("the mock file has no mock for this run on another mesh: add one under `nodes`")
         if isinstance(command, Wait) and isinstance(command.detail, InboxWait) and self.table.format > 1:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from cellmesh.coordinator.runs import clock, keys, owners
+from cellmesh.coordinator.runs import keys, owners
 from cellmesh.coordinator.runs.backoff import FIRST_PAUSE, backoff
 from cellmesh.coordinator.runs.observer import RunObserver
 from cellmesh.coordinator.runs.session import CellSession
@@ -75,7 +75,7 @@ class Appender:
         if not self._announced:
             # Only now, so that a run which is woken for nothing leaves no trace in its journal.
             self._announced = True
-            self.add(Record(Kind.TAKEOVER, clock.now()))
+            self.add(Record(Kind.TAKEOVER, self._storage.clock.now()))
         link = self.chain.link(record)
         self._queue.append((link, writes))
         self.appended += len(link.signed[0]) + len(record.payload or b"")

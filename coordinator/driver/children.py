@@ -65,12 +65,13 @@ class Children:
             correlation=detail.correlation,
             mock=ours.mock,
             rerun=ours.rerun,
+            moved_clock=ours.moved_clock,
         )
         plan = context.storage.plans.of(origin, workflow)
         root = context.summary.root or context.summary.id
         table, now = context.run.substitutes(child.path), context.now()
         return starts.prepare(
-            context.storage.keyring,
+            context.storage,
             detail.run,
             plan,
             origin,

@@ -10,7 +10,6 @@ from typing import Any, Protocol
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.driver.appender import Appender
 from cellmesh.coordinator.plans import Plan
-from cellmesh.coordinator.runs import clock
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.records import Record
@@ -49,6 +48,10 @@ class Agenda:
         if self._woken is not None and not self._woken.done():
             self._woken.set_result(woken)
 
+    @property
+    def asleep(self) -> bool:
+        return self._woken is not None and not self._woken.done()
+
     async def sleep(self, seconds: float | None) -> bool:
         """True if `wake` ends it first."""
         timer = None if seconds is None else self._loop.call_later(seconds, self.wake, False)
@@ -81,4 +84,4 @@ class RunContext:
     apply: Apply
 
     def now(self) -> int:
-        return max(clock.now(), self.run.now)
+        return max(self.storage.clock.now(), self.run.now)

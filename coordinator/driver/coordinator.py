@@ -14,7 +14,6 @@ from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.coordinator.driver.ports import Dispatch
 from cellmesh.coordinator.runs import (
     admission,
-    clock,
     data_keys,
     keys,
     mail,
@@ -120,6 +119,8 @@ class Coordinator:
         return not self._leaving and len(self.owned_runs) < MAX_RUNS
 
     def _driver(self, summary: Summary, loaded: Loaded, appender: Appender) -> Driver:
+        if self.storage.has_moved_clock and not loaded.run.origin.moved_clock:
+            raise Damaged("it is a real run, and the cell that took it has a test's clock: resume it")
         if self.storage.observer is not None:
             appender.observer = self.storage.observer(summary)
         driver = Driver(
@@ -207,7 +208,7 @@ class Coordinator:
 
     async def _wants_a_coordinator(self, summary: Summary) -> bool:
         store = self.storage.store
-        if summary.due is not None and summary.due <= clock.now() + WAKE_EARLY:
+        if summary.due is not None and summary.due <= self.storage.clock.now() + WAKE_EARLY:
             return True
         if await store.get(keys.live(summary.id)) is not None:
             return True
@@ -229,7 +230,7 @@ class Coordinator:
         )
         if mail_item is None or mail_item.record is None:
             raise Damaged("it has no journal, and no start waits in its mailbox")
-        start = replace(mail_item.record, time=clock.now())
+        start = replace(mail_item.record, time=storage.clock.now())
         plan = storage.plans.of(Origin.of(start), start)
         labels = await data_keys.labels(storage.store, storage.keyring, summary)
         key, stored_key = data_keys.make(

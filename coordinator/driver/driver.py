@@ -23,7 +23,7 @@ from cellmesh.coordinator.driver.ports import Dispatch
 from cellmesh.coordinator.driver.remote_children import RemoteChildren
 from cellmesh.coordinator.driver.snapshotter import Snapshotter
 from cellmesh.coordinator.driver.subscriptions import Subscriptions
-from cellmesh.coordinator.runs import clock, keys, mail, summaries
+from cellmesh.coordinator.runs import keys, mail, summaries
 from cellmesh.coordinator.runs.approvers import Approvers
 from cellmesh.coordinator.runs.loading import Loaded
 from cellmesh.coordinator.runs.mail import MailItem
@@ -98,6 +98,19 @@ class Driver:
         """The mailbox has changed."""
         self._has_mail = True
         self._agenda.wake()
+
+    def wake(self) -> None:
+        """The clock has been moved."""
+        self._agenda.wake()
+
+    @property
+    def at_rest(self) -> bool:
+        """Only mail, a timer or a new cell can make the run go on."""
+        return self._agenda.asleep and not (self._agenda.tasks or self._agenda.calls or self.is_performing)
+
+    @property
+    def is_performing(self) -> bool:
+        return any(not reservation.stranded for reservation in self._attempts.reservations.values())
 
     def leave(self) -> None:
         """Commit what is known, start nothing more, and give the run up."""
@@ -259,15 +272,14 @@ class Driver:
             return Status.HELD
         if self.run.paused:
             return Status.PAUSED
-        busy = self._agenda.calls or any(
-            not reservation.stranded for reservation in self._attempts.reservations.values()
-        )
-        return Status.RUNNING if busy else Status.WAITING
+        return Status.RUNNING if self._agenda.calls or self.is_performing else Status.WAITING
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""
         agenda, timer = self._agenda, self._next_timer()
-        seconds = None if timer is None else (timer.deadline - clock.now()) / 1000
+        if self.storage.has_moved_clock:  # Whoever moves it wakes the run, which so never needs to park.
+            return await agenda.sleep(None)
+        seconds = None if timer is None else (timer.deadline - self.storage.clock.now()) / 1000
         if not (self._attempts.reservations or agenda.tasks) and (seconds is None or seconds > NEAR_SECONDS):
             return await agenda.sleep(IDLE_SECONDS) or bool(agenda.calls) or self._has_mail or self._leaving
         # The wall clock may jump, so a far deadline is approached in stretches.

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing, suppress
 
 from cellmesh.coordinator.driver.coordinator import WAKE_EARLY, Coordinator
-from cellmesh.coordinator.runs import admission, clock, keys, owners
+from cellmesh.coordinator.runs import admission, keys, owners
 from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.journal.store.contract import scan
 
@@ -47,7 +47,7 @@ class RunScanner:
 
     async def _wake_due(self) -> None:
         """Each deadline is looked at once between sweeps, so those that are another cell's cost nothing."""
-        limit, size = keys.due(clock.now() + WAKE_EARLY, ""), 1
+        limit, size = keys.due(self._coordinator.storage.clock.now() + WAKE_EARLY, ""), 1
         while True:
             page = await self._store.range(keys.DUE, after=self._seen_due, limit=size)
             for item in page.items:

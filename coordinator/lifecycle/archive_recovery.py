@@ -211,7 +211,7 @@ class ArchiveRecovery:
                 self._storage.keyring, origin.tenant, need.clearance
             ),
             start_key=origin.start_key,
-            mock=origin.mock,
+            mock=origin.is_test,
             rerun_of=origin.rerun.run if origin.rerun else None,
             parent=parent,
             root=(above and above[0].root) or parent,

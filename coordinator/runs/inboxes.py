@@ -9,7 +9,7 @@ from functools import lru_cache
 import msgspec
 from msgspec import Struct
 
-from cellmesh.coordinator.runs import clock, envelopes, keys, mail, queue_limit
+from cellmesh.coordinator.runs import envelopes, keys, mail, queue_limit
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.expr import Expression, ExpressionError
 from cellmesh.dsl.values import Json, encode
@@ -86,7 +86,7 @@ async def send(
                 "send again once runs have taken some",
                 retry_after=queue_limit.MARK_SECONDS,
             )
-        message = Message(message_id, clock.now(), msgspec.Raw(data), cause=cause)
+        message = Message(message_id, storage.clock.now(), msgspec.Raw(data), cause=cause)
         key = f"{keys.inbox(box)}{before.revision:020d}-{name}"
         value = await envelopes.write(storage, level, key, msgspec.json.encode(message), FOLDER)
         blob = envelopes.blob_of(key, value)

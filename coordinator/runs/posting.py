@@ -15,7 +15,7 @@ from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.core.run import MovedOn, Run
 from cellmesh.coordinator.core.waits import Expired
-from cellmesh.coordinator.runs import clock, mail, owners, snapshots
+from cellmesh.coordinator.runs import mail, owners, snapshots
 from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.loading import Damaged, Loaded, load
 from cellmesh.coordinator.runs.snapshots import Snapshot
@@ -55,7 +55,7 @@ async def _load_state(
             return await _load_state(storage, run, None, await mail.queued_start(storage, run))
         if start is None:
             raise Damaged("it has no journal, and no start waits in its mailbox")
-        start = replace(start, time=clock.now())  # As its coordinator will.
+        start = replace(start, time=storage.clock.now())  # As its coordinator will.
         plan = storage.plans.of(Origin.of(start), start)
         loaded = Loaded.new(run, plan, start)
     declined = {}
@@ -98,7 +98,7 @@ async def post(storage: Storage, projected: ProjectedRun, record: Record) -> Non
     try:
         await _offer(storage, projected, record)
     except MovedOn:
-        if deadline is not None and deadline <= clock.now():
+        if deadline is not None and deadline <= storage.clock.now():
             raise Expired("the wait has timed out") from None
         raise
     raise MovedOn("the run's coordinator did not accept it")

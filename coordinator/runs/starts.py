@@ -60,7 +60,7 @@ class NewRun:
 
 
 def prepare(
-    keyring: Keyring,
+    storage: Storage,
     run: str,
     plan: Plan,
     origin: Origin,
@@ -77,9 +77,12 @@ def prepare(
     hops: int = 0,
 ) -> NewRun:
     """Raises `NotJson` for an input past the limit. It waits in queues `after`, then in its workflow's."""
+    keyring = storage.keyring
+    if storage.has_moved_clock:
+        origin = msgspec.structs.replace(origin, moved_clock=True)
     queues = (
         ()
-        if origin.mock
+        if origin.mock and not origin.moved_clock
         else (*after, *admission_queues.of_workflow(keyring, origin.tenant, plan.workflow, given))
     )
     labels, need = Labels(origin.label, origin.correlation), plan.needs.coordinator
@@ -107,7 +110,7 @@ def prepare(
         hops=hops,
         need=ANYWHERE if need == ANYWHERE else need,
         offers=() if origin.mock else plan.offers,
-        mock=origin.mock,
+        mock=origin.is_test,
         rerun_of=None if origin.rerun is None else origin.rerun.run,
     )
     data_key, stored_key = data_keys.make(keyring, summary, labels)

@@ -14,12 +14,14 @@ from cellmesh.coordinator.plans import Plans
 from cellmesh.coordinator.runs import data_keys, keys
 from cellmesh.coordinator.runs.backoff import FIRST_PAUSE, backoff
 from cellmesh.coordinator.runs.blobs import MeshBlobs
+from cellmesh.coordinator.runs.clock import Clock, MovedClock
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
 from cellmesh.coordinator.runs.marks import Marks
 from cellmesh.coordinator.runs.observer import RunObserver
 from cellmesh.coordinator.runs.segments import Opener, Segments
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.values import decode
+from cellmesh.executors.machine import EffectKind
 from cellmesh.journal import entries
 from cellmesh.journal.bundles import Journal, read_bundle
 from cellmesh.journal.certificates import Trust
@@ -86,6 +88,13 @@ class Storage:
         """Gives one for each run that is driven from here."""
         self.newest_policy = 0
         """When the latest retention policy that this process has seen was signed."""
+        self.clock = Clock()
+        self.unmocked: tuple[EffectKind, ...] = ()
+        """In a test, the kinds of effect that are really performed where a run has no mock for them."""
+
+    @property
+    def has_moved_clock(self) -> bool:
+        return isinstance(self.clock, MovedClock)
 
     async def run_key(self, run: str) -> DataKey:
         """Raises `Locked` or `Malformed`."""

@@ -123,7 +123,7 @@ async def admitted(
     return listed.person if listed.roles_set else replace(listed.person, roles=certified)
 
 
-def opened(caller: Caller | None, signed: bytes, vote: str | None) -> Record:
+def opened(caller: Caller | None, signed: bytes, vote: str | None, now: int) -> Record:
     """A signed vote, not yet believed. Nothing but what was signed is kept, and the time is ours."""
     granted(caller, Scheme.SIGNATURE)
     try:
@@ -135,7 +135,7 @@ def opened(caller: Caller | None, signed: bytes, vote: str | None) -> Record:
         raise Invalid(f"signed is not a signed vote for {vote!r}", "signed")
     if record.payload is None or record.cell is not None or len(record.objects) != 1:
         raise Invalid("signed must hold a vote's remarks and the voter's certificate, and no more", "signed")
-    return replace(record, time=clock.now())
+    return replace(record, time=now)
 
 
 async def check_vote(

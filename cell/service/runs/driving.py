@@ -14,13 +14,11 @@ from cellmesh.cell.client.views import Run, Scope, Sent
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.runs import arguments, reading, two_person, views
-from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import MovedOn
 from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.runs import (
     admission_queues,
-    clock,
     files,
     inboxes,
     keys,
@@ -65,12 +63,12 @@ async def start(call: Call, request: q.Start) -> Run:
     plan = call.storage.plans.of(origin, workflow)
     if plan.faults:
         raise Invalid("; ".join(plan.faults), "workflow")
-    given, now = checked_input(workflow, request.input), clock.now()
+    given, now = checked_input(workflow, request.input), call.now()
     table = None if request.mock is None else await _mocked(call, request.mock, workflow, now)
     try:
         new = starts.prepare(
-            call.storage.keyring,
-            run_id(now, os.urandom(10)),
+            call.storage,
+            call.storage.clock.run_id(now),
             plan,
             origin,
             given,
@@ -147,7 +145,7 @@ async def _require_arguments(call: Call, new: starts.NewRun, given: Json, reused
     """A repeat of an earlier start gives that run, even if the skills have changed since."""
     run = new.summary
     try:
-        if not run.mock:
+        if not (run.mock and Origin.of(new.start).mock):
             await arguments.check(call, new.plan.workflow, given, reused)
     except Invalid:
         if not (run.start_key and await call.storage.store.get(run.start_key)):
@@ -169,7 +167,7 @@ async def _require_room(call: Call, run: Summary) -> None:
 
 @handles
 async def cancel(call: Call, request: q.Cancel) -> Run:
-    summary, record = await call.summary(request.run), Record(Kind.CANCEL, clock.now())
+    summary, record = await call.summary(request.run), Record(Kind.CANCEL, call.now())
     try:
         if not summary.status.final and not call.storage.keyring.holds(summary.level):
             await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
@@ -191,7 +189,7 @@ async def set_variable(call: Call, request: q.SetVariable) -> None:
     projected = await posting.load_state(call.storage, request.run)
     values = encode({request.name: request.value})
     await posting.post(
-        call.storage, projected, Record(Kind.VARIABLE, clock.now(), detail=by(call), payload=values)
+        call.storage, projected, Record(Kind.VARIABLE, call.now(), detail=by(call), payload=values)
     )
 
 
@@ -238,7 +236,7 @@ async def _switch(call: Call, run: Summary, kind: Kind) -> None:
     """A run that has ended, or is as it is asked to be, is left so."""
     if not run.status.final:
         with suppress(MovedOn):
-            record = Record(kind, clock.now(), detail=by(call))
+            record = Record(kind, call.now(), detail=by(call))
             await posting.post(call.storage, await posting.load_state(call.storage, run.id), record)
 
 
@@ -247,7 +245,8 @@ async def _mocked(call: Call, file: q.MockFile, workflow: Workflow, now: int) ->
 
     require(call.caller, Scope.ADMIN, "starting a mocked run")
     try:
-        return table_record(await asyncio.to_thread(mock_table, file.text, file.name, workflow), now)
+        table = await asyncio.to_thread(mock_table, file.text, file.name, workflow, call.storage.unmocked)
+        return table_record(table, now)
     except (DocumentError, NotJson) as error:
         raise Invalid(str(error), "mock") from None
 

@@ -1,7 +1,6 @@
 """Running an ended run again, with the results that still stand."""
 
 import dataclasses
-import os
 
 from msgspec.structs import replace
 
@@ -10,12 +9,11 @@ from cellmesh.cell.client.errors import Conflict, Invalid, NotFound, TooLarge
 from cellmesh.cell.client.views import Run, Scope
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.runs import driving
-from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin, Rerun
 from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.reruns import history as reruns
 from cellmesh.coordinator.reruns import reuse
-from cellmesh.coordinator.runs import clock, rerun_index, starts
+from cellmesh.coordinator.runs import rerun_index, starts
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.formats import FORMAT
 from cellmesh.dsl.values import Json, NotJson
@@ -31,6 +29,8 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
     if not request.again and request.key is None:  # A key may be that of the earlier rerun.
         await _refuse_second(call, old)
     past = await reruns.recall(call.storage, old.id)
+    if past.origin.mock or (past.origin.moved_clock and not call.storage.has_moved_clock):
+        raise Conflict(f"the run {old.id} was mocked, so it has no result to reuse: start a new run")
     # The initiator stays: the input is theirs, so they must not become one of its two approvers.
     origin = replace(
         past.origin, format=FORMAT, rerun=Rerun(old.id, request.node), rerun_by=_rerun_by(call, past.origin)
@@ -50,7 +50,7 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
             "keep the old document's clearance and `metadata.placement`, or start a new run",
             "workflow",
         )
-    given, now = driving.checked_input(workflow, past.input), clock.now()
+    given, now = driving.checked_input(workflow, past.input), call.now()
     try:
         kept = reuse.reusable(past.history, request.node, workflow)
         table = replace(table_record(kept, now), detail=driving.by(call))
@@ -59,8 +59,8 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
     except NotJson as error:
         raise TooLarge(f"the results to reuse are too large: {error}. Rerun from an earlier node") from None
     new = starts.prepare(
-        call.storage.keyring,
-        run_id(now, os.urandom(10)),
+        call.storage,
+        call.storage.clock.run_id(now),
         plan,
         origin,
         given,
@@ -121,8 +121,6 @@ def _check(old: Summary) -> None:
         )
     if not old.status.final:
         raise Conflict(f"the run {old.id} is {old.status}: wait for its end, or cancel it, and then rerun it")
-    if old.mock:
-        raise Conflict(f"the run {old.id} was mocked, so it has no result to reuse: start a new run")
 
 
 def _looser(new: Requirements, old: Requirements, levels: tuple[str, ...]) -> bool:

@@ -15,7 +15,7 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.definitions import level_of
 from cellmesh.cell.service.runs import arguments
 from cellmesh.cell.service.runs.driving import checked_input
-from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.expr import ExpressionError, Template, Timestamp
 from cellmesh.dsl.model import Workflow
@@ -97,7 +97,7 @@ async def schedules(call: Call, request: wire.ListSchedules) -> list[Schedule]:
 async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
     from cellmesh.cell.service.schedules.cron import Cron
 
-    cron, now = Cron(request.cron, request.timezone), clock.now() // 1000
+    cron, now = Cron(request.cron, request.timezone), call.now() // 1000
     if (due := cron.after(now)) is None:
         raise Invalid(f"cron {request.cron!r} is never due: check its day and month", "cron")
     if (size := len(encode(request.input))) > MAX_INPUT_BYTES:

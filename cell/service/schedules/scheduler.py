@@ -6,7 +6,6 @@ changed. So a due time starts one run, however many cells try and wherever one o
 
 import asyncio
 import logging
-import os
 from dataclasses import replace as with_fields
 from functools import lru_cache, partial
 
@@ -19,9 +18,8 @@ from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.service.schedules.cron import Cron
 from cellmesh.cell.service.schedules.management import AGENDA, SKIPPED_TO, Stored, moment, seconds
 from cellmesh.cell.service.service import KEPT_TENANTS
-from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Origin
-from cellmesh.coordinator.runs import admission, admission_queues, clock, keys, starts
+from cellmesh.coordinator.runs import admission, admission_queues, keys, starts
 from cellmesh.coordinator.runs.admission_queues import Queue
 from cellmesh.coordinator.runs.background import repeatedly
 from cellmesh.coordinator.runs.session import CellSession
@@ -45,7 +43,9 @@ log = logging.getLogger("cellmesh")
 
 async def keep_scheduling(storage: Storage, session: CellSession) -> None:
     scheduler = Scheduler(storage)
-    await repeatedly("starting scheduled runs", ROUND_SECONDS, lambda: scheduler.fire(clock.now() // 1000))
+    await repeatedly(
+        "starting scheduled runs", ROUND_SECONDS, lambda: scheduler.fire(storage.clock.now() // 1000)
+    )
 
 
 class Scheduler:
@@ -121,7 +121,7 @@ class Scheduler:
 
     async def _prepare(self, stored: Stored, queue: Queue, due: int) -> NewRun | str:
         """Or why it cannot start: the workflow may have been published anew since the schedule was saved."""
-        schedule, now = stored.schedule, clock.now()
+        schedule, now = stored.schedule, self._storage.clock.now()
         try:
             workflow = await self._definitions(stored.tenant).named(schedule.workflow)
             keyring = self._storage.keyring
@@ -139,8 +139,8 @@ class Scheduler:
                 correlation=f"{moment(due):%Y-%m-%dT%H:%M:%SZ}",
             )
             return starts.prepare(
-                keyring,
-                run_id(now, os.urandom(10)),
+                self._storage,
+                self._storage.clock.run_id(now),
                 self._storage.plans.of(origin, workflow),
                 origin,
                 schedules.input_at(schedule.input, due, workflow),

@@ -13,7 +13,7 @@ from cellmesh.cell.service.identity.proofs import Proven
 from cellmesh.cell.service.runs import driving
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.requests import Incident, Request, WaitRequest
-from cellmesh.coordinator.runs import clock, posting, summaries
+from cellmesh.coordinator.runs import posting, summaries
 from cellmesh.coordinator.runs.posting import ProjectedRun
 from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.values import Json, encode
@@ -36,7 +36,7 @@ async def ballot(call: Call, request: q.GetBallot) -> Ballot:
 @handles
 async def vote(call: Call, request: q.Vote) -> None:
     if request.signed is not None:
-        record = proofs.opened(call.caller, request.signed, request.vote)
+        record = proofs.opened(call.caller, request.signed, request.vote, call.now())
         projected = await _voting(call, request.run)
         step = _step(
             projected,
@@ -52,7 +52,12 @@ async def vote(call: Call, request: q.Vote) -> None:
         projected = await _voting(call, request.run)
         step = _step(projected, request.node, "an approval", WaitRequest, is_approval)
         record = vote_of(
-            call.person, ballot_of(projected, step), request.vote, request.comment, request.answers
+            call.person,
+            ballot_of(projected, step),
+            request.vote,
+            request.comment,
+            request.answers,
+            call.now(),
         )
     if request.shown not in (None, asked(step).shown.hex()):
         raise Conflict("the approval now shows something else: look at it again", "shown")
@@ -77,7 +82,7 @@ async def resolve(call: Call, request: q.Resolve) -> None:
     step = _step(projected, request.node, "an incident", Incident, lambda _: True)
     action, output = str(request.action), encode(request.output)
     record = Record(
-        Kind.OPERATOR, clock.now(), step.path, step.attempt, action, None, driving.by(call), output
+        Kind.OPERATOR, call.now(), step.path, step.attempt, action, None, driving.by(call), output
     )
     await posting.post(call.storage, projected, record)
 
@@ -105,8 +110,8 @@ def voter(person: Proven, step: WaitRequest) -> VoteDetail:
     return VoteDetail(person.name, person.scheme, asked(step).shown, person.roles)
 
 
-def vote_of(person: Proven, ballot: Ballot, vote: str, comment: str, answers: Json) -> Record:
-    return vote_record(ballot, person.name, person.roles, person.scheme, vote, comment, answers)
+def vote_of(person: Proven, ballot: Ballot, vote: str, comment: str, answers: Json, time: int) -> Record:
+    return vote_record(ballot, person.name, person.roles, person.scheme, vote, comment, answers, time)
 
 
 async def check_signed(call: Call, projected: ProjectedRun, step: WaitRequest, record: Record) -> None:
@@ -129,7 +134,7 @@ async def check_signed(call: Call, projected: ProjectedRun, step: WaitRequest, r
 
 def message_of(call: Call, step: WaitRequest, outcome: str | None, message: Json) -> Record:
     return Record(
-        Kind.MESSAGE, clock.now(), step.path, step.attempt, outcome, None, driving.by(call), encode(message)
+        Kind.MESSAGE, call.now(), step.path, step.attempt, outcome, None, driving.by(call), encode(message)
     )
 
 

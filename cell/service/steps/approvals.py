@@ -15,7 +15,7 @@ from cellmesh.cell.service.steps import answers
 from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.runs import approvers as asking
-from cellmesh.coordinator.runs import clock, posting, summaries
+from cellmesh.coordinator.runs import posting, summaries
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.coordinator.runs.summaries import Summary, backwards
 from cellmesh.executors.human_approval import ROLE
@@ -58,13 +58,17 @@ async def _approvers(call: Call, person: Proven, cursor: str | None) -> tuple[li
 
 async def _open_to(call: Call, person: Proven, summary: Summary) -> list[Approval]:
     run = (await posting.load_state(call.storage, summary.id)).run
-    steps = [step for step in run.requests() if isinstance(step, WaitRequest) and _admits(run, step, person)]
+    steps = [
+        step
+        for step in run.requests()
+        if isinstance(step, WaitRequest) and _admits(run, step, person, call.now())
+    ]
     label = (await call.labels(summary)).label
     return [_view(call, summary, label, step) for step in steps[: views.MAX_STEPS]]
 
 
-def _admits(run: Run, step: WaitRequest, person: Proven) -> bool:
-    if not answers.is_approval(step) or (step.deadline is not None and step.deadline <= clock.now()):
+def _admits(run: Run, step: WaitRequest, person: Proven, now: int) -> bool:
+    if not answers.is_approval(step) or (step.deadline is not None and step.deadline <= now):
         return False
     try:
         run.admit(step, answers.voter(person, step))

@@ -13,7 +13,7 @@ from cellmesh.cell.service.steps import answers
 from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.core.run import MovedOn, Run
 from cellmesh.coordinator.core.waits import Expired
-from cellmesh.coordinator.runs import clock, posting
+from cellmesh.coordinator.runs import posting
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.coordinator.runs.posting import ProjectedRun
 from cellmesh.executors.human_approval import APPROVED, REJECTED
@@ -55,7 +55,9 @@ async def access(call: Call, request: q.AccessStep) -> Answer:
         if answers.is_approval(step):
             # Tried on our own copy of the run. A rejection needs no answers, so only the voter is judged.
             projected.run.apply(
-                answers.vote_of(_voter(call), answers.ballot_of(projected, step), REJECTED, "", None)
+                answers.vote_of(
+                    _voter(call), answers.ballot_of(projected, step), REJECTED, "", None, call.now()
+                )
             )
     except Declined as refusal:
         return Answer(_reply(refusal), (str(refusal),))
@@ -64,7 +66,11 @@ async def access(call: Call, request: q.AccessStep) -> Answer:
 
 @handles
 async def resume(call: Call, request: q.ResumeStep) -> Answer:
-    signed = None if request.signed is None else proofs.opened(call.caller, request.signed, request.outcome)
+    signed = (
+        None
+        if request.signed is None
+        else proofs.opened(call.caller, request.signed, request.outcome, call.now())
+    )
     try:
         projected, step = await _waiting(call, request.handle)
         answers.check_context(step, request.context, whole=True)
@@ -80,7 +86,7 @@ async def resume(call: Call, request: q.ResumeStep) -> Answer:
         else:
             ballot = answers.ballot_of(projected, step)
             record = answers.vote_of(
-                _voter(call), ballot, request.outcome or "", request.comment, request.data
+                _voter(call), ballot, request.outcome or "", request.comment, request.data, call.now()
             )
         await posting.post(call.storage, projected, record)
     except Declined as refusal:
@@ -119,7 +125,7 @@ async def _waiting(call: Call, handle: str) -> tuple[ProjectedRun, WaitRequest]:
     for step in run.requests():
         if isinstance(step, WaitRequest) and step.subscription is None and _has(run, step.path, handle):
             deadlines = step.deadline, run.deadline(())
-            if any(deadline is not None and deadline <= clock.now() for deadline in deadlines):
+            if any(deadline is not None and deadline <= call.now() for deadline in deadlines):
                 raise Expired("the wait has timed out")
             return projected, step
     raise await _why_not(call, projected, handle)

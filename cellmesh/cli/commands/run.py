@@ -1,7 +1,6 @@
 """Running workflows in this process."""
 
 from collections.abc import Collection
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from cellmesh.cell.client.views import Run
 from cellmesh.cell.config import Config, ConfigError
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.runs.driving import checked_input, refuse_two_person
+from cellmesh.cell.service.runs.views import moment
 from cellmesh.cli import fitness, output, workflows
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.embedded import Equipment, session
@@ -36,8 +36,12 @@ async def run(
     key: Key = None,
     person: As = None,
     mock: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Mocks for every effect, to test the document.")
+        Path | None, typer.Option(metavar="FILE", help="Mocks for its effects, to test the document.")
     ] = None,
+    skip_time: Annotated[
+        bool,
+        typer.Option("--skip-time", help="Jump over waits, as a test. Skills that have no mock really run."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a workflow here, with no server, and print its output. Ctrl-C leaves it resumable."""
@@ -64,9 +68,9 @@ async def run(
                 [EffectKind.SKILL] if kinds else [],
             )
             place.home.create()
-        async with session(place, equipment, settings, skills, as_json) as here:
+        async with session(place, equipment, settings, skills, as_json, skip_time=skip_time) as here:
             fitness.check(workflow, needs, await here.cells(), here.cell.storage.trust.levels, kinds)
-            asked = datetime.now(UTC) - timedelta(milliseconds=1)  # A run's time is in whole milliseconds.
+            asked = moment(here.cell.storage.clock.now())
             found = await here.mesh.start(
                 where if isinstance(where, str) else workflow, given, key=key, mock=mock, **initiator
             )

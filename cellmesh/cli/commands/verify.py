@@ -108,7 +108,7 @@ def _lines(report: "Report") -> Iterator[str]:
         yield f"{', '.join(where) or 'the file'} breaks the rule `{problem.rule}`: {problem.message}"
         return
     if report.verdict is Verdict.MOCKED:
-        yield "This run was a test: mocks took the place of its effects, and perhaps of its approvals."
+        yield "This run was a test: mocks took the place of effects or approvals, or its clock was moved."
     for run in report.runs[:LISTED]:
         ending = f"sealed as {run.outcome}" if run.sealed else "not sealed"
         redacted = f", {len(run.redacted):,} of them redacted" if run.redacted else ""

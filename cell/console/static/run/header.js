@@ -26,7 +26,7 @@ export class Header {
     redraw(this.#summary, shown, () => [
       h("div", { class: "heading" }, h("h1", {}, run.workflow), badge(run.status), this.#buttons(run)),
       about(run, coordinator),
-      run.mock && notice("wait", "This run is a test: mocks took the place of its effects."),
+      run.mock && notice("wait", "This run is a test: it has mocks or a moved clock."),
       run.withheld && notice("wait", `Payloads are withheld: ${run.withheld}.`),
       run.undelivered && notice("wait", `A notice to its caller was given up: ${run.undelivered}`),
       run.error && notice("bad", run.error),

@@ -9,7 +9,7 @@ const MEANINGS = {
   complete: "Every signature holds, and every decision follows from the document.",
   valid_so_far: "All is in order so far, but the journal is not sealed yet.",
   redacted: "Every signature holds. Some payloads were redacted, so not every decision could be replayed.",
-  mocked: "All is in order, but the run was a test and performed no effect.",
+  mocked: "All is in order, but the run was a test, with mocks or a moved clock.",
   invalid: "The journal breaks a rule.",
   untrusted_key: "The journal rests on a key that the mesh's root does not vouch for.",
 };
