@@ -15,6 +15,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot use the store, and drives no runs."
+      - alert: CellmeshStoreFilling
+        expr: max by (job) (cellmesh_store_used_bytes / cellmesh_store_quota_bytes) > 0.55
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: etcd is over half full, and starts are refused from 70%. Shorten retention, or raise its quota.
+      - alert: CellmeshStoreNearQuota
+        expr: max by (job) (cellmesh_store_used_bytes / cellmesh_store_quota_bytes) > 0.65
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: etcd is near its quota, where starts are refused and runs that grow are held. `cellmesh doctor` says what to do.
       - alert: CellmeshLeaseLost
         expr: increase(cellmesh_lease_losses_total[15m]) > 1
         labels: {severity: warning}

@@ -7,9 +7,14 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from cellmesh.dsl.formats import Format
+
 Json: TypeAlias = Any
 
 MAX_BYTES = 16 * 1024 * 1024
+"""Of what comes into a run: an input, a message or the result of an effect."""
+MAX_COMPUTED_BYTES = 128 * 1024 * 1024
+"""Of what a run makes of those, such as the results of a fan-out together."""
 MAX_DEPTH = 128
 MAX_INT_BITS = 4096
 
@@ -29,11 +34,15 @@ def plain(value: object, simpler: Callable[[Any], object] | None = None) -> Json
     return _Copier(simpler).copy(value, 0)
 
 
-def encode(value: Json) -> bytes:
+def computed_limit(format: Format) -> int:
+    return MAX_BYTES if format == 1 else MAX_COMPUTED_BYTES
+
+
+def encode(value: Json, limit: int = MAX_BYTES) -> bytes:
     """The stored form of a value that is already plain."""
     data = msgspec.json.encode(value)
-    if len(data) > MAX_BYTES:
-        raise NotJson(f"the value is {len(data):,} bytes as JSON, past the limit of {MAX_BYTES:,}")
+    if len(data) > limit:
+        raise NotJson(f"the value is {len(data):,} bytes as JSON, past the limit of {limit:,}")
     return data
 
 

@@ -31,7 +31,7 @@ from cellmesh.cell.runtime.listening import server_tls
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import first_id_at
-from cellmesh.coordinator.runs import clock, keys, summaries
+from cellmesh.coordinator.runs import clock, keys, room, summaries
 from cellmesh.coordinator.runs.blobs import DIVIDED, FOREIGN, STRANGERS, UNNAMED, MeshBlobs
 from cellmesh.journal.certificates import Purpose, parse
 from cellmesh.journal.store.addresses import open_blobs
@@ -39,6 +39,7 @@ from cellmesh.journal.store.contract import Delete, Put, Store, StoreError
 
 SLOW_COMMIT_SHARE = 0.1
 """Of the lease. A renewal is a commit, so a store this slow soon costs cells their leases."""
+FILLING_SHARE = 0.55
 DRIFT_SECONDS = 2
 """An HTTP date has whole seconds, so less than this cannot be told."""
 PEER_SECONDS = 5
@@ -79,7 +80,7 @@ async def examine(home: Home, config: Config) -> list[Finding]:
             opened = await stack.enter_async_context(existing_store(home, config))
             found.append(await _store(opened, home, config))
             if store_address(home, config).startswith(("etcd://", "etcds://")):
-                found += await _etcd_versions(opened)
+                found += [await _quota(opened), *await _etcd_versions(opened)]
             if home.exists:
                 cells = [member for member, _ in await members.live(opened, home.trust()) if member.url]
             store, newest = opened, await _future_start(opened)
@@ -113,6 +114,25 @@ async def _store(store: Store, home: Home, config: Config) -> Finding:
     if seconds > config.lease_ttl * SLOW_COMMIT_SHARE:
         advice = "give the store a faster disk or link, or raise `lease_ttl`"
         return Finding(Part.STORE, Health.WARNING, f"{said}, which endangers leases: {advice}")
+    return Finding(Part.STORE, Health.OK, said)
+
+
+async def _quota(store: Store) -> Finding:
+    if (space := await store.space()) is None:
+        return Finding(
+            Part.STORE,
+            Health.WARNING,
+            "etcd does not tell its size and quota, so nothing keeps runs from filling it: "
+            "let it serve /metrics at its client address, or set CELLMESH_STORE_QUOTA",
+        )
+    said = f"etcd uses {room.described(space)}"
+    if space.share >= room.TIGHT_SHARE:
+        return Finding(
+            Part.STORE, Health.BAD, f"{said}, so starts are refused and runs are held: {room.ADVICE}"
+        )
+    if space.share > FILLING_SHARE:
+        text = f"{said}, and starts are refused once it reaches {room.TIGHT_SHARE:.0%}: {room.ADVICE}"
+        return Finding(Part.STORE, Health.WARNING, text)
     return Finding(Part.STORE, Health.OK, said)
 
 

@@ -12,7 +12,7 @@ from cellmesh.cell.sharing.fair_queue import Party
 from cellmesh.cell.sharing.peer_demand import Demand
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.coordinator.runs import clock
-from cellmesh.dsl.values import MAX_BYTES
+from cellmesh.dsl.values import MAX_COMPUTED_BYTES
 from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted, parse
 from cellmesh.journal.encoding import Hash, digest
 from cellmesh.journal.keys import Key, Label, for_boxes, signed_by
@@ -27,7 +27,7 @@ MAX_ORDERS = 256
 MAX_RELEASES = 4096
 BATCH_BYTES = 4 * 1024 * 1024
 """A message takes no further job or receipt once it is this large."""
-MAX_MESSAGE = BATCH_BYTES + MAX_BYTES + 4 * 1024 * 1024
+MAX_MESSAGE = BATCH_BYTES + MAX_COMPUTED_BYTES + 4 * 1024 * 1024
 
 
 class Refused(Exception):

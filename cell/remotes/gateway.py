@@ -18,7 +18,7 @@ from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.runs.remote_links import Absent, Launch, Link, Refusal, Silent, Standing
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.dsl.values import NotJson, decode, encode
+from cellmesh.dsl.values import MAX_COMPUTED_BYTES, NotJson, decode, encode
 from cellmesh.executors.details import Scheme
 from cellmesh.executors.human_approval import initiators
 from cellmesh.placement.ladder import Candidate, Requirements, first_failed
@@ -83,7 +83,7 @@ class Gateway:
         ):
             raise Absent("its answer is not about this run, or lacks the seal")
         try:
-            decode(encode(Ending(standing.output, standing.error)))
+            decode(encode(Ending(standing.output, standing.error), MAX_COMPUTED_BYTES))
             decode(encode(standing.variables))
         except NotJson as error:
             raise Absent(f"its answer cannot be kept: {error}") from None

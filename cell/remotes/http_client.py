@@ -14,10 +14,10 @@ from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.remotes import Remote
 from cellmesh.cell.client.requests import Start
 from cellmesh.coordinator.runs.remote_links import Refusal, Silent
-from cellmesh.dsl.values import MAX_BYTES
+from cellmesh.dsl.values import MAX_BYTES, MAX_COMPUTED_BYTES
 from cellmesh.journal.store.contract import StoreError
 
-MAX_ANSWER_BYTES = 2 * MAX_BYTES + 65_536
+MAX_ANSWER_BYTES = MAX_COMPUTED_BYTES + MAX_BYTES + 65_536
 """A run's output and its variables."""
 MAX_CAUSE = 500
 """Characters of another mesh's error that are kept."""

@@ -73,6 +73,9 @@ class Backlogs:
         found = [gauge(name, about, await self._count(prefix)) for name, about, prefix in _BACKLOGS]
         first = (await self._store.range(AGENDA, limit=1)).items
         delay = max(clock.now() / 1000 - int(first[0].key.split("/")[1]), 0) if first else 0
+        if (space := await self._store.space()) is not None:
+            found.append(gauge("store_used_bytes", "What etcd holds, with its history", space.used))
+            found.append(gauge("store_quota_bytes", "The quota of etcd", space.quota))
         return [*found, gauge("schedule_delay_seconds", "Age of the oldest due time not seen to", delay)]
 
     async def _count(self, prefix: str) -> int:

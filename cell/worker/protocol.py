@@ -7,12 +7,12 @@ from typing import Generic, TypeAlias, TypeVar
 import msgspec
 from msgspec import Struct
 
-from cellmesh.dsl.values import MAX_BYTES, decode
+from cellmesh.dsl.values import MAX_BYTES, MAX_COMPUTED_BYTES, decode
 from cellmesh.executors.functions.descriptions import Description
 from cellmesh.executors.functions.failures import Failure
 from cellmesh.executors.ports import Context, Note
 
-MAX_FRAME = 2 * MAX_BYTES
+MAX_FRAME = MAX_COMPUTED_BYTES + MAX_BYTES
 READ_BYTES = 64 * 1024
 _HEAD = 4
 

@@ -57,6 +57,9 @@ class Attempts:
         self._context.agenda.durably(partial(self._release, reservation))
         return True
 
+    def unplaced(self) -> list[EffectRequest]:
+        return [request for request in self._requests.values() if request.placed is None]
+
     def detach(self) -> None:
         for reservation in (*self.reservations.values(), *self._closed):
             reservation.detach()

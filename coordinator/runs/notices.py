@@ -53,6 +53,10 @@ def announcement_key(tenant: str, caller: str) -> str:
     return f"announced/{keys.tag(tenant, caller)}"
 
 
+def queued_key(run: Summary) -> str:
+    return f"{QUEUES}{keys.tag(run.tenant, run.caller)}/{run.id}"
+
+
 def chosen(summary: Summary, variables: Mapping[str, Json]) -> dict[str, Json]:
     return {name: variables[name] for name in summary.notify_variables if name in variables}
 
@@ -86,7 +90,7 @@ class Notices:
             run=summary.id, status=summary.status, sequence=told.sequence, variables=variables
         )
         queued, keyring = Queued(1, summary.tenant, summary.caller, standing), self._storage.keyring
-        place = f"{QUEUES}{keys.tag(summary.tenant, summary.caller)}/{summary.id}"
+        place = queued_key(summary)
         writes: list[Write] = (
             [queued.write(keyring, summary.level, place), Put(TRIGGER, b"")] if listens else []
         )

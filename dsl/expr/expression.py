@@ -45,7 +45,7 @@ class Embedded:
     def result(self, scope: Scope) -> Json:
         """What is only selected from the names is JSON already, and is not walked."""
         value = self.run(scope)
-        return value if self.selects and type(value) in _JSON_KINDS else finished(value)
+        return value if self.selects and type(value) in _JSON_KINDS else finished(value, self.format)
 
 
 class Expression:
@@ -81,16 +81,16 @@ def evaluate(expr: str, context: Mapping[str, Any] | None = None) -> Json:
         raise ExpressionError(f"the context is a map of names to values, not {kind_of(context)}")
     try:
         names = plain(dict(context or {}))
-        return finish(prepare(tree, {name for name in names if "." in name})(Scope(names)))
+        return finish(prepare(tree, {name for name in names if "." in name})(Scope(names)), FORMAT)
     except NotJson as error:
         raise ExpressionError(f"the context cannot be used: {str(error)[:300]}") from None
     except (ExpressionError, RecursionError, MemoryError) as error:
         raise explained(error, expr) from None
 
 
-def finished(value: Any) -> Json:
+def finished(value: Any, format: Format) -> Json:
     try:
-        return finish(value)
+        return finish(value, format)
     except (RecursionError, MemoryError) as error:
         raise explained(error, "") from None
 

@@ -12,10 +12,9 @@ from cellmesh.dsl.expr.limits import Scope
 from cellmesh.dsl.expr.operators import too_deep
 from cellmesh.dsl.expr.time import Duration, Timestamp
 from cellmesh.dsl.formats import Format
-from cellmesh.dsl.values import MAX_BYTES, MAX_DEPTH, Json
+from cellmesh.dsl.values import MAX_DEPTH, Json, computed_limit, plain
 
-_WORST_GROWTH = 32
-"""JSON text is at most this many times the size that `_Finisher` counts."""
+_encode = msgspec.json.Encoder().encode
 _ADVICE = {
     bytes: "use string() or base64.encode()",
     Maybe: "end it with orValue(...) or hasValue()",
@@ -23,20 +22,30 @@ _ADVICE = {
 }
 
 
-def finish(value: Any) -> Json:
+class TooBig(LimitError):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"the result is past the limit of {limit:,} bytes as JSON")
+
+
+def finish(value: Any, format: Format) -> Json:
     kind = type(value)
     if value is None or kind is bool or kind is int:
         return value
-    result, size, _ = _Finisher().convert(value, 0)
-    if size * _WORST_GROWTH > MAX_BYTES and len(msgspec.json.encode(result)) > MAX_BYTES:
-        raise _too_big()
+    result, size, _ = _Finisher(limit := computed_limit(format)).convert(value, 0)
+    if size > limit:
+        raise TooBig(limit)
     return result
+
+
+def bounded(value: Json, format: Format) -> Json:
+    """Check the size and depth of a value that a node has put together. Raises `LimitError` or `NotJson`."""
+    return plain(value) if format == 1 else finish(value, format)
 
 
 def as_text(scope: Scope, value: Any, format: Format) -> str:
     """A value inside other text: a string as it is, anything else as JSON."""
     if type(value) is not str:
-        value = finish(value)
+        value = finish(value, format)
     if type(value) is str:
         scope.spend_text(len(value))
         return value
@@ -45,18 +54,15 @@ def as_text(scope: Scope, value: Any, format: Format) -> str:
     return text
 
 
-def _too_big() -> LimitError:
-    return LimitError(f"the result is past the limit of {MAX_BYTES:,} bytes as JSON")
-
-
 class _Finisher:
     """Visits a shared part once, and copies only the parts that have to change."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
         self.seen: dict[int, tuple[Json, int, int]] = {}
 
     def convert(self, value: Any, depth: int) -> tuple[Json, int, int]:
-        """The JSON value, a lower bound on its size as text, and how deep it is nested."""
+        """The JSON value, its size as text, and how deep it is nested."""
         kind = type(value)
         if kind is list or kind is dict:
             done = self.seen.get(id(value))
@@ -65,17 +71,18 @@ class _Finisher:
             if done is None or depth + done[2] > MAX_DEPTH:
                 raise too_deep()
             return done
-        if kind is str:
-            if len(value) > MAX_BYTES:
-                raise _too_big()
-            return value, len(value) + 2, 0
-        if kind is int or kind is UInt:
-            return int(value), 1 + value.bit_length() // 4, 0
-        if value is None or kind is bool or (kind is float and math.isfinite(value)):
-            return value, 3, 0
-        if kind is Timestamp or kind is Duration:
-            text = str(value)
-            return text, len(text), 0
+        if kind is str and len(value) > self.limit:
+            raise TooBig(self.limit)
+        if kind is UInt or kind is Timestamp or kind is Duration:
+            return self.convert(int(value) if kind is UInt else str(value), depth)
+        if (
+            kind is str
+            or kind is int
+            or value is None
+            or kind is bool
+            or (kind is float and math.isfinite(value))
+        ):
+            return value, len(_encode(value)), 0
         if kind is float:
             raise ExpressionError(f"the result holds {value}, which JSON cannot; look for a division by zero")
         advice = _ADVICE.get(kind, "pass JSON values")
@@ -84,18 +91,18 @@ class _Finisher:
         )
 
     def container(self, value: Any, depth: int) -> tuple[Json, int, int]:
-        result, size, height = value, 1 + len(value), 0
+        result, size, height = value, max(1 + len(value), 2), 0
         if type(value) is dict:
             for key in value:
                 if type(key) is not str:
                     kind = kind_of(from_key(key))
                     raise ExpressionError(f"the result has a map key of type {kind}; JSON needs string(key)")
-                size += len(key) + 3
+                size += len(_encode(key)) + 1
         for place, item in value.items() if type(value) is dict else enumerate(value):
             converted, item_size, item_height = self.convert(item, depth)
             size += item_size
-            if size > MAX_BYTES:
-                raise _too_big()
+            if size > self.limit:
+                raise TooBig(self.limit)
             if item_height > height:
                 height = item_height
             if converted is not item:

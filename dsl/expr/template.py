@@ -69,7 +69,7 @@ class Template:
             return self.source
         try:
             value = self._fill(self._root, Scope(names))
-            return value if self._selects else finish(value)
+            return value if self._selects else finish(value, self.format)
         except (RecursionError, MemoryError) as error:
             raise explained(error, "") from None
 

@@ -91,6 +91,17 @@ class Changes(Struct, frozen=True):
     """The items are everything under the prefix: first of all, and again after a gap in the watch."""
 
 
+class Space(Struct, frozen=True):
+    """In bytes, of a store that has a quota."""
+
+    used: int
+    quota: int
+
+    @property
+    def share(self) -> float:
+        return self.used / self.quota
+
+
 class Lease(Protocol):
     @property
     def id(self) -> int: ...
@@ -126,6 +137,9 @@ class Store(Protocol):
         """Follow a prefix until the generator is closed, through outages and compaction."""
 
     async def grant(self, seconds: float) -> Lease: ...
+
+    async def space(self) -> Space | None:
+        """None if it has no quota, or does not tell. It is cheap enough to ask before every commit."""
 
     async def forget_history(self) -> bool:
         """Drop what is left of replaced and deleted values. False if that is up to the store's operator."""

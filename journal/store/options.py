@@ -5,6 +5,8 @@ from typing import Self
 
 from msgspec import Struct
 
+from cellmesh.journal.store.contract import StoreError
+
 
 class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """For etcd. SQLite needs none of them."""
@@ -18,12 +20,16 @@ class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     compact: bool = True
     history_seconds: float = 60
     """Compaction keeps this much history. It acts on the whole etcd, not only on the namespace."""
+    quota: int | None = None
+    """In bytes, for an etcd that does not tell its own."""
 
     @classmethod
     def from_environment(cls) -> Self:
         def read(name: str) -> str | None:
             return os.environ.get(f"CELLMESH_STORE_{name}") or None
 
+        if not (quota := read("QUOTA") or "0").isdecimal():
+            raise StoreError("CELLMESH_STORE_QUOTA is a number of bytes: copy etcd's --quota-backend-bytes")
         return cls(
             ca=read("CA"),
             cert=read("CERT"),
@@ -31,6 +37,7 @@ class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             user=read("USER"),
             password=read("PASSWORD"),
             compact=read("COMPACT") not in ("0", "false", "off"),
+            quota=int(quota) or None,
         )
 
     def __repr__(self) -> str:

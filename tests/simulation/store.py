@@ -13,6 +13,7 @@ from cellmesh.journal.store.contract import (
     LeaseEnded,
     Page,
     Put,
+    Space,
     StoreError,
     Unavailable,
     Untouched,
@@ -35,6 +36,8 @@ class Database:
         self.observer = lambda writer, writes: None
         """Is shown each commit whose conditions hold, just before it is applied."""
         self.largest_page = 1000
+        self.share = 0
+        """Of its quota, in hundredths, that it claims to use."""
         self._keys = []
         self._leased = {}
         self._lease_ids = count(1)
@@ -206,6 +209,9 @@ class Connection:
                     yield changes
         finally:
             del self._database.feeds[feed]
+
+    async def space(self):
+        return Space(self._database.share, 100)
 
     async def grant(self, seconds):
         lease = await self._ask(lambda: self._database.grant(self._wire.process, seconds), writes=True)

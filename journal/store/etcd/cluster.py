@@ -40,6 +40,10 @@ class Cluster:
         self._watch_reads: set[asyncio.Timeout] = set()
         self._closed = False
 
+    @property
+    def current(self) -> Endpoint:
+        return self._current
+
     async def connect(self) -> None:
         deadline = time.monotonic() + SEARCH_SECONDS
         while not await self._search():

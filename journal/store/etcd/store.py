@@ -19,6 +19,7 @@ from cellmesh.journal.store.contract import (
     Modified,
     Page,
     Put,
+    Space,
     StoreError,
     Unavailable,
     Write,
@@ -26,6 +27,7 @@ from cellmesh.journal.store.contract import (
 from cellmesh.journal.store.etcd.cluster import Cluster
 from cellmesh.journal.store.etcd.endpoint import Endpoint, tls_credentials
 from cellmesh.journal.store.etcd.errors import NOT_ROOT, Compacted, Denied, TokenExpired, TooLarge
+from cellmesh.journal.store.etcd.gauge import Gauge
 from cellmesh.journal.store.etcd.namespace import Namespace
 from cellmesh.journal.store.groups import Member, Waiting
 from cellmesh.journal.store.options import StoreOptions
@@ -38,6 +40,9 @@ LISTING_PAGE = 1000
 MAX_HORIZONS = 1024
 REWATCH_SECONDS = 0.1
 RECOMPACT_SECONDS = 0.5
+CROWDED_SHARE = 0.6
+CROWDED_SECONDS = 2.0
+"""From that share of the quota on, history is kept only for so long."""
 
 log = logging.getLogger("cellmesh.store")
 
@@ -56,7 +61,7 @@ async def open_etcd(address: str, options: StoreOptions) -> "EtcdStore":
     except BaseException:
         await cluster.close()
         raise
-    return EtcdStore(cluster, namespace, options)
+    return EtcdStore(cluster, namespace, options, Gauge(cluster, options, tls))
 
 
 def _parse(address: str) -> tuple[bool, list[str], Namespace]:
@@ -77,8 +82,9 @@ def _parse(address: str) -> tuple[bool, list[str], Namespace]:
 
 
 class EtcdStore:
-    def __init__(self, cluster: Cluster, namespace: Namespace, options: StoreOptions) -> None:
+    def __init__(self, cluster: Cluster, namespace: Namespace, options: StoreOptions, gauge: Gauge) -> None:
         self._cluster = cluster
+        self._gauge = gauge
         self._namespace = namespace
         self._waiting = Waiting(cluster.name, namespace.fits)
         self._sender: asyncio.Task[None] | None = None
@@ -119,6 +125,9 @@ class EtcdStore:
         if self._closing:
             raise StoreError(f"{self._cluster.name} is closed")
         outcome = self._waiting.add(writes, conditions)
+        self._gauge.written += sum(
+            len(each.key) + len(each.value) for each in writes if isinstance(each, Put)
+        )
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._send_all())
         return outcome
@@ -130,6 +139,9 @@ class EtcdStore:
                     async for changes in stream:
                         yield changes
             await asyncio.sleep(REWATCH_SECONDS)
+
+    async def space(self) -> Space | None:
+        return await self._gauge.read()
 
     async def forget_history(self) -> bool:
         """etcd's files keep the old bytes until it is defragmented."""
@@ -276,7 +288,11 @@ class EtcdStore:
                 continue
             except StoreError as error:
                 log.warning("history was not compacted: %s", NOT_ROOT if isinstance(error, Denied) else error)
-            await asyncio.sleep(window)
+                revision = 0
+            for _ in range(math.ceil(window / CROWDED_SECONDS)):
+                await asyncio.sleep(min(window, CROWDED_SECONDS))
+                if revision and (space := self._gauge.latest) is not None and space.share > CROWDED_SHARE:
+                    break
 
 
 class EtcdLease:

@@ -112,6 +112,9 @@ class SqliteStore:
             raise explained(self._path, error) from None
         return SqliteLease(self, lease, seconds)
 
+    async def space(self) -> None:
+        return None
+
     async def forget_history(self) -> bool:
         await asyncio.wrap_future(self.submit(writes.forget_history))
         return True
