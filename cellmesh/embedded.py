@@ -12,6 +12,7 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.cell.runtime.skill_hosts import started
 from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.service.schedules.scheduler import keep_scheduling
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.embedded_client import EmbeddedClient
 from cellmesh.executors.functions.loading import Source, listed
@@ -33,9 +34,9 @@ def open(
     `home` is the folder of its keys and store, made on first use. `skills` are functions, objects or modules,
     which run in this process, and names of files or modules, which run in worker processes. They serve
     `tenant` alone unless the config has rules for them. `config` is a cell's config file, and `workers`,
-    `slots`, `store` and `topology` override its keys. The cell resumes every run whose skills it has.
-    Entering raises `DocumentError` or `ConfigError` for a wrong config, `SkillError`, `HomeError` or
-    `StoreError`.
+    `slots`, `store` and `topology` override its keys. The cell resumes every run whose skills it has,
+    and starts those of schedules. Entering raises `DocumentError` or `ConfigError` for a wrong config,
+    `SkillError`, `HomeError` or `StoreError`.
     """
 
     @asynccontextmanager
@@ -50,7 +51,9 @@ def open(
         async with (
             started(settings, listed(skills)) as hosted,
             connected(place, settings) as storage,
-            Cell(place, settings, storage, identity, hosted, tenant=tenant).running() as cell,
+            Cell(
+                place, settings, storage, identity, hosted, background_tasks=[keep_scheduling], tenant=tenant
+            ).running() as cell,
         ):
             yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
 

@@ -1,4 +1,4 @@
-"""Posts from other systems, which prove themselves by HMAC and become messages."""
+"""Posts from other systems, which prove themselves by HMAC and become messages or runs."""
 
 import hashlib
 import hmac
@@ -7,7 +7,12 @@ from collections.abc import Mapping
 import standardwebhooks.webhooks as standard
 
 from cellmesh.cell.api.settings import Hook
-from cellmesh.cell.client.errors import Unauthenticated
+from cellmesh.cell.client import requests as q
+from cellmesh.cell.client.errors import Invalid, Unauthenticated
+from cellmesh.cell.client.operations import checked
+from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.model import case_text
+from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.config import SecretError
 from cellmesh.executors.effects.secrets import inject
 
@@ -19,7 +24,7 @@ def unsigned() -> Unauthenticated:
 
 class Receiver:
     def __init__(self, name: str, hook: Hook, secrets: Mapping[str, str]) -> None:
-        self.name, self.hook = name, hook
+        self.name, self.hook, self._template = name, hook, hook.template()
         try:
             self._secret = inject(hook.secret, secrets)
             self._standard = None if hook.header else standard.Webhook(self._secret)
@@ -43,3 +48,20 @@ class Receiver:
                 raise unsigned() from None
             identity = headers["webhook-id"].encode()
         return f"hook:{self.name}:{hashlib.sha256(identity).hexdigest()}"
+
+    def request(self, message_id: str, body: Json) -> q.Send | q.Start:
+        """One that does nothing more when it is repeated. Raises `Invalid`."""
+        if self.hook.agent is not None:
+            return checked(q.Send(agent=self.hook.agent, message=body, id=message_id))
+        try:
+            given, correlation = self._template.render({"body": body})
+        except ExpressionError as error:
+            raise Invalid(f"the body does not fit the hook {self.name!r}: {error}", "body") from None
+        start = q.Start(
+            workflow=self.hook.workflow,
+            input=given,
+            key=f"hook:{hashlib.sha256(message_id.encode()).hexdigest()}",
+            label=f"hook:{self.name}",
+            correlation=case_text(correlation) if isinstance(correlation, int | float) else correlation,
+        )
+        return checked(start)

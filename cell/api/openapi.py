@@ -119,7 +119,8 @@ def _operation(operation: Operation, answer: dict[str, Any], schemas: dict[str, 
 def _parameter(name: str, place: str, required: bool, schema: dict[str, Any]) -> dict[str, Any]:
     """A parameter is left out, never null."""
     schema = next((each for each in schema.get("anyOf", ()) if each != {"type": "null"}), schema)
-    return {"name": name, "in": place, "required": required, "schema": schema}
+    style = {"style": "deepObject", "explode": True} if schema.get("type") == "object" else {}
+    return {"name": name, "in": place, "required": required, "schema": schema, **style}
 
 
 def _headers(meanings: dict[str, str], *, required: bool) -> list[dict[str, Any]]:
@@ -190,12 +191,13 @@ def _notice() -> dict[str, Any]:
 def _hook() -> dict[str, Any]:
     return {
         "operationId": "hook",
-        "description": "Post JSON, signed with the secret of a configured hook, to that hook's inbox.",
+        "description": "Post JSON, signed with the secret of a configured hook, to its inbox or workflow.",
         "tags": ["no token"],
         "parameters": [_parameter("name", "path", True, {"type": "string"})],
         "requestBody": {"required": True, "content": {Media.JSON.value: {"schema": {}}}},
         "responses": {
-            "204": {"description": "Kept."},
+            "200": {"description": "The id of the `run` for this delivery.", "content": {Media.JSON.value: {}}},
+            "204": {"description": "Kept in the inbox."},
             **_problems("400", "401", "404", "409", "413", "429", "503"),
         },
     }

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
@@ -30,7 +31,7 @@ from cellmesh.cell.client.errors import (
 from cellmesh.cell.client.operations import Media, Operation
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.remotes import NOTICE_PATH
-from cellmesh.cell.client.views import Caller, Event
+from cellmesh.cell.client.views import Caller, Event, Run
 from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.service.calls import authorize
 from cellmesh.cell.service.identity import proofs
@@ -44,6 +45,7 @@ from cellmesh.placement.ladder import Candidate
 
 HEARTBEAT_SECONDS = 15.0
 _PROOF: web.RequestKey[Proof | None] = web.RequestKey("proof")
+_ATTRIBUTE = re.compile(r"attributes\[(.*)\]\Z")
 _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 log = logging.getLogger("cellmesh")
@@ -103,13 +105,7 @@ class Api:
     async def _operate(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         caller = await self._caller(operation, request)
         self._calls.take(caller.client_id)
-        session = self._cell.session
-        if (
-            operation.request is q.Start
-            and session is not None
-            and len(session.coordinator.owned_runs) >= self._settings.max_runs
-        ):
-            raise Overloaded(f"this cell drives {self._settings.max_runs:,} runs: try later, or another cell")
+        self._require_room(operation)
         header = request.headers.get(ops.PERSON_HEADER)
         proof = request[_PROOF] = None if header is None else Proof.from_header(header)
         asked = await self._asked(operation, request)
@@ -123,6 +119,11 @@ class Api:
             return web.Response(status=204)
         body = answer if operation.media is Media.BYTES else msgspec.json.encode(answer)
         return web.Response(body=body, content_type=operation.media.value, headers=_PRIVATE)
+
+    def _require_room(self, operation: Operation) -> None:
+        session, most = self._cell.session, self._settings.max_runs
+        if operation.request is q.Start and session is not None and len(session.coordinator.owned_runs) >= most:
+            raise Overloaded(f"this cell drives {most:,} runs: try later, or another cell")
 
     async def _caller(self, operation: Operation, request: web.Request) -> Caller:
         caller: Caller
@@ -156,6 +157,8 @@ class Api:
             if len(given) < len(request.query):
                 twice = ascii(Counter(list(request.query)).most_common(1)[0][0])[1:-1]
                 raise Invalid(f"{twice} is given twice", twice)
+            if attributes := {name[1]: given.pop(name[0]) for name in map(_ATTRIBUTE.match, request.query) if name}:
+                given.setdefault("attributes", attributes)
             if operation.request is q.Follow and "Last-Event-ID" in request.headers:
                 given["after"] = request.headers["Last-Event-ID"]
         return ops.parse(operation.request, {**given, **request.match_info}, from_text=not operation.has_body)
@@ -235,9 +238,10 @@ class Api:
         body = await read_body(request, self._settings.max_body_bytes)
         name = receiver.message_id(request.headers, body)
         self._calls.take(f"/hooks/{receiver.name}")
-        send = ops.checked(q.Send(agent=receiver.hook.agent, message=_json(body), id=name))
-        await self._service.perform(send, receiver.hook.tenant, None, None)
-        return web.Response(status=204)
+        asked: ops.Request[Any] = receiver.request(name, _json(body))
+        self._require_room(asked.operation)
+        answer: object = await self._service.perform(asked, receiver.hook.tenant, None, None)
+        return web.json_response({"run": answer.id}) if isinstance(answer, Run) else web.Response(status=204)
 
     @cached_property
     def _document(self) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from msgspec import Meta, field
 
 from cellmesh.cell.client.addresses import browser_address
 from cellmesh.cell.client.errors import Invalid
+from cellmesh.dsl.expr import ExpressionError, Template
+from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.config import Positive, Rate, Section
 from cellmesh.executors.tool import DECLARED_NAME
 
@@ -14,13 +16,33 @@ Name = Annotated[str, Meta(min_length=1, max_length=255)]
 
 
 class Hook(Section, frozen=True, kw_only=True):
-    """An address, `/hooks/NAME`, whose signed posts go to an inbox."""
+    """An address, `/hooks/NAME`, whose signed posts go to an inbox or start a workflow."""
 
-    agent: Name
+    agent: Name | None = None
+    workflow: Name | None = None
+    input: Json = "${{ body }}"
+    correlation: str | None = None
+    """Templates for the run, which see `body`."""
     secret: Annotated[str, Meta(min_length=1)]
     tenant: Name = "default"
     header: Name | None = None
     """Holds the hex HMAC-SHA256 of the body. Without it, posts are signed as Standard Webhooks."""
+
+    def __post_init__(self) -> None:
+        if (self.agent is None) == (self.workflow is None):
+            raise ValueError("a hook needs either `agent`, an inbox, or `workflow`, a published name")
+        if self.agent is not None and (self.input, self.correlation) != ("${{ body }}", None):
+            raise ValueError("a hook's `input` and `correlation` go with `workflow`")
+        try:
+            template = self.template()
+        except ExpressionError as error:
+            raise ValueError(f"a hook's `input` or `correlation` has a bad expression: {error}") from None
+        unknown = {each.name for each in template.reads} - {"body"}
+        if unknown := unknown | {each.name for each in template.unknown_functions}:
+            raise ValueError(f"a hook's templates do not know {min(unknown)!r}: the only name is `body`")
+
+    def template(self) -> Template:
+        return Template([self.input, self.correlation])
 
 
 class Provider(Section, frozen=True, kw_only=True):

@@ -3,11 +3,12 @@
 import asyncio
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
-from cellmesh.cell.client import attachments
+from cellmesh.cell.client import attachments, bulk
 from cellmesh.cell.client import inspection as i
 from cellmesh.cell.client import remotes as r
 from cellmesh.cell.client import requests as q
@@ -16,7 +17,7 @@ from cellmesh.cell.client.documents import Document, published_name
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.methods import method, performs, streams
 from cellmesh.cell.client.mocks import Mock, mock_file
-from cellmesh.cell.client.operations import A, Request, checked
+from cellmesh.cell.client.operations import A, Request, checked, parse
 from cellmesh.cell.client.people import Proof, signed_vote
 from cellmesh.cell.client.views import Answer, Definition, Run
 from cellmesh.dsl.values import Json
@@ -64,6 +65,7 @@ class Methods:
     pause = performs(q.Pause)
     resume = performs(q.Release)
     signal = performs(q.Signal)
+    signal_all = performs(bulk.SignalAll)
     view_step = performs(q.ViewStep)
     approvals = performs(q.ListApprovals)
 
@@ -72,6 +74,9 @@ class Methods:
     publish_contract = performs(q.PublishContract)
     schedules = performs(s.ListSchedules)
     save_schedule = performs(s.SaveSchedule)
+    pause_schedule = performs(s.PauseSchedule)
+    resume_schedule = performs(s.ResumeSchedule)
+    trigger_schedule = performs(s.TriggerSchedule)
     remove_schedule = performs(s.RemoveSchedule)
     remotes = performs(r.ListRemotes)
     save_remote = performs(r.SaveRemote)
@@ -192,6 +197,46 @@ class Methods:
             run, node=node, workflow=name, sources=sources, key=key, again=again, anonymous=anonymous
         )
         return await self.acting_for(initiator).call(request)
+
+    @method
+    async def select(self, verb: str, where: Mapping[str, Any], **arguments: Any) -> bulk.Selection:
+        """Get the runs that pass the filters of `runs` in `where` and still need an operation, for `apply`.
+
+        `verb` names it: cancel, pause, resume, rerun, resolve or signal. `arguments` are its own.
+        """
+        if (document := arguments.get("workflow")) is not None and published_name(document) is None:
+            arguments |= {"workflow": None, "sources": await self._transport.pin(document)}
+        filters = parse(q.Filtered, where).filters()
+        if absent := [name for name, value in where.items() if value is None]:
+            raise Invalid(f"{absent[0]} is None, which every run would pass: leave it out", absent[0])
+        return await bulk.select(self.call, bulk.Bulk(verb=verb, arguments=arguments, **filters))
+
+    @method
+    async def apply(
+        self, selection: bulk.Selection, progress: Callable[[bulk.Outcome], object] | None = None
+    ) -> list[bulk.Outcome]:
+        """Do its operation to each run of a `selection`, and get the outcomes. `progress` is called with each.
+
+        If it is interrupted, select and apply again: nothing is done twice.
+        """
+        return await bulk.apply(self.call, selection, progress)
+
+    @method
+    async def backfill_schedule(
+        self, name: str, since: datetime, until: datetime | None = None, *, dry_run: bool = False
+    ) -> list[s.Firing]:
+        """Start a run for each due time of the schedule `name` that has had none, and get what came of each.
+
+        The times are those from `since` and before `until`, or now. `dry_run` starts nothing. Raises
+        `NotFound`, or `Overloaded` once the schedule's queue is full: repeat it later for the rest.
+        """
+        firings: list[s.Firing] = []
+        while True:
+            part = await self.call(s.BackfillSchedule(name=name, since=since, until=until, dry_run=dry_run))
+            firings += part.firings
+            if part.rest is None:
+                return firings
+            since = part.rest
 
     @method
     async def publish(self, workflow: Document) -> Definition:

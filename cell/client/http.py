@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from io import BytesIO
 from types import NoneType
@@ -21,7 +21,7 @@ from cellmesh.cell.client.errors import PROBLEM_TYPE, ClientError, Invalid, NotF
 from cellmesh.cell.client.operations import STREAMED, A, Media, Request, Stream
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Event
-from cellmesh.dsl.model import Workflow
+from cellmesh.dsl.model import Workflow, case_text
 from cellmesh.dsl.values import MAX_BYTES, Json
 from cellmesh.executors.effects.proxies import BadProxy, proxy_for
 from cellmesh.journal.store.contract import StoreError, Unavailable
@@ -135,7 +135,7 @@ class HttpTransport:
         operation, fields = request.operation, msgspec.to_builtins(request)
         url = self._url + operation.path.format_map({name: fields.pop(name) for name in operation.in_path})
         body = msgspec.json.encode(fields) if operation.has_body else None
-        query = {} if operation.has_body else {name: _text(value) for name, value in fields.items()}
+        query = {} if operation.has_body else dict(_query(fields))
         headers = self._headers(request, proof)
         if body is not None:
             headers["Content-Type"] = Media.JSON.value
@@ -207,6 +207,14 @@ class HttpTransport:
         if known := ClientError.by_code.get(problem.type.removeprefix(PROBLEM_TYPE)):
             return known(problem.detail, problem.field)
         return (Unavailable if response.status in (502, 503, 504) else StoreError)(problem.detail)
+
+
+def _query(fields: dict[str, Json]) -> Iterator[tuple[str, str]]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from ((f"{name}[{key}]", case_text(each)) for key, each in value.items())
+        else:
+            yield name, _text(value)
 
 
 def _text(value: Json) -> str:

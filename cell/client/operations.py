@@ -75,7 +75,7 @@ class Request(msgspec.Struct, Generic[A], frozen=True, forbid_unknown_fields=Tru
 
     operation: ClassVar[Operation]
     prose: ClassVar[tuple[str, ...]] = ("comment", "sources")
-    opaque: ClassVar[tuple[str, ...]] = ("key", "label", "correlation", "id")
+    opaque: ClassVar[tuple[str, ...]] = ("key", "label", "search", "correlation", "id")
     """One line of any text. All other text is a name, and so must be printable."""
 
 

@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -38,7 +38,8 @@ NodeName = Annotated[
     str, Meta(min_length=1, max_length=MAX_PATH_TEXT, description="A node's id, or its path.")
 ]
 Moment = Annotated[datetime, Meta(tz=True)]
-Cursor = Annotated[str, Meta(pattern=f"^{RUN_ID.pattern}$", description="From the page before.")]
+RunId = Annotated[str, Meta(pattern=f"^{RUN_ID.pattern}$")]
+Cursor = Annotated[RunId, Meta(description="From the page before.")]
 Limit = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
 Comment = Annotated[str, Meta(max_length=MAX_COMMENT)]
 Sources = Annotated[
@@ -67,6 +68,25 @@ class OfRun(Request[A], frozen=True):
 class OfDocument(Request[A], frozen=True, kw_only=True):
     document: Annotated[Json, Meta(description="A workflow document, as JSON.")] = None
     sources: Sources | None = None
+
+
+class Filtered(Request[A], frozen=True, kw_only=True):
+    status: OrText[Status] | None = None
+    live: Annotated[bool, Meta(description="Only runs that have not ended.")] = False
+    workflow: Tag | None = None
+    label: Tag | None = None
+    search: Annotated[Tag, Meta(description="A part of the label, in either case.")] | None = None
+    correlation: Tag | None = None
+    key: Annotated[Tag, Meta(description="The one that it was started with.")] | None = None
+    attributes: Annotated[dict[Tag, str | bool | int | float], Meta(max_length=MAX_NAMES)] | None = None
+    initiator: Tag | None = None
+    since: Annotated[Moment, Meta(description="Started then or later.")] | None = None
+    until: Annotated[Moment, Meta(description="Started before then.")] | None = None
+
+    def filters(self) -> dict[str, Any]:
+        """Those that are given."""
+        given = {name: getattr(self, name) for name in Filtered.__struct_fields__}
+        return {name: value for name, value in given.items() if value}
 
 
 class MockFile(Struct, frozen=True, forbid_unknown_fields=True):
@@ -144,28 +164,24 @@ class Follow(OfRun[Stream[views.Event]], frozen=True, kw_only=True):
 
 
 @operation("runs", Scope.READ, "GET /v1/runs", personal=True)
-class ListRuns(Request[views.Page], frozen=True, kw_only=True):
+class ListRuns(Filtered[views.Page], frozen=True, kw_only=True):
     """Get a page of up to `limit` runs that pass every filter, newest first, going on from a `cursor`.
 
-    The filters are `status`, `live`, `workflow`, `label`, `correlation`, `initiator`, `since` and `until`. A
-    page may be short, or empty, and still have a cursor.
+    The filters are `status`, `live`, `workflow`, `label`, `search`, `correlation`, `key`, `attributes`,
+    `initiator`, `since` and `until`. A page may be short, or empty, and still have a cursor.
     """
 
-    status: OrText[Status] | None = None
-    live: Annotated[bool, Meta(description="Only runs that have not ended.")] = False
-    workflow: Tag | None = None
-    label: Tag | None = None
-    correlation: Tag | None = None
-    initiator: Tag | None = None
-    since: Moment | None = None
-    until: Moment | None = None
     limit: Limit = 50
     cursor: Cursor | None = None
 
 
 @operation("incidents", Scope.READ, "GET /v1/incidents")
-class ListIncidents(Request[views.Page], frozen=True, kw_only=True):
-    """Get up to `limit` runs that need an operator, with their held steps, going on from a `cursor`."""
+class ListIncidents(Filtered[views.Page], frozen=True, kw_only=True):
+    """Get up to `limit` runs that need an operator, with their held steps, going on from a `cursor`.
+
+    The run, or one above it, must pass the filters of `runs`: `status`, `live`, `workflow`, `label`,
+    `search`, `correlation`, `key`, `attributes`, `initiator`, `since` and `until`.
+    """
 
     limit: Annotated[int, Meta(ge=1, le=100)] = 50
     cursor: Cursor | None = None

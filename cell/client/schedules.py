@@ -7,8 +7,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from cellmesh.cell.client.operations import OrText, Request, operation
-from cellmesh.cell.client.requests import CallerName, Tag
-from cellmesh.cell.client.views import Scope
+from cellmesh.cell.client.requests import CallerName, Moment, Tag
+from cellmesh.cell.client.views import Run, Scope
 from cellmesh.dsl.values import Json
 
 
@@ -29,7 +29,7 @@ class CatchUp(StrEnum):
 
 
 class Firing(Struct, frozen=True):
-    """What came of a due time: a `run`, or the reason why it was `skipped`."""
+    """What came of a due time: a `run`, or why it was `skipped`. One that had a run before has both."""
 
     due: datetime
     run: str | None = None
@@ -48,6 +48,14 @@ class Schedule(Struct, frozen=True, kw_only=True):
     catch_up: CatchUp
     next: datetime | None
     last: Firing | None = None
+    paused: bool = False
+
+
+class Backfilled(Struct, frozen=True):
+    """What came of some due times, oldest first. Unless `rest` is null, go on with it as `since`."""
+
+    firings: list[Firing]
+    rest: datetime | None
 
 
 @operation("save_schedule", Scope.ADMIN, "POST /v1/schedules")
@@ -77,3 +85,38 @@ class RemoveSchedule(Request[None], frozen=True):
     """Remove the schedule `name`. The runs that it has started go on. Raises `NotFound`."""
 
     name: CallerName
+
+
+@operation("pause_schedule", Scope.ADMIN, "POST /v1/schedules/{name}/pause")
+class PauseSchedule(Request[Schedule], frozen=True):
+    """Let the schedule `name` start no runs until it is resumed, and get it. Raises `NotFound`."""
+
+    name: CallerName
+
+
+@operation("resume_schedule", Scope.ADMIN, "POST /v1/schedules/{name}/resume")
+class ResumeSchedule(Request[Schedule], frozen=True):
+    """Let the schedule `name` go on from its next due time, and get it. Raises `NotFound`."""
+
+    name: CallerName
+
+
+@operation("trigger_schedule", Scope.ADMIN, "POST /v1/schedules/{name}/trigger")
+class TriggerSchedule(Request[Run], frozen=True):
+    """Start a run of the schedule `name` that is due now, and get it. The same `key` gives the same run.
+
+    Raises `NotFound`.
+    """
+
+    name: CallerName
+    key: Tag | None = None
+
+
+@operation("backfill_schedule", Scope.ADMIN, "POST /v1/schedules/{name}/backfill")
+class BackfillSchedule(Request[Backfilled], frozen=True, kw_only=True):
+    """Start a run for each time from `since`, and before `until`, that was due and has had no run."""
+
+    name: CallerName
+    since: Moment
+    until: Annotated[Moment, Meta(description="Default: now.")] | None = None
+    dry_run: bool = False

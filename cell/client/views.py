@@ -82,6 +82,9 @@ class Run(Struct, frozen=True, kw_only=True):
     error: str | None = None
     label: str | None = None
     correlation: str | None = None
+    attributes: dict[str, str] = {}
+    attribute_faults: dict[str, str] = {}
+    """Why an attribute has no value, although the data that it reads is there."""
     caller: str | None = None
     initiator: str | None = None
     parent: str | None = None

@@ -61,13 +61,18 @@ class Service:
             person,
             self._gateway,
         )
-        try:
-            return cast(A, await HANDLERS[type(request)](call, request))
-        except Declined as refusal:
-            raise Conflict(str(refusal)) from None
-        except (Damaged, Malformed) as error:
-            raise Conflict(f"the run cannot be loaded: {error}") from None
-        except Locked as error:
-            raise Misplaced(str(error)) from None
-        except NotJson as error:
-            raise TooLarge(str(error)) from None
+        return await handled(call, request)
+
+
+async def handled(call: Call, request: Request[A]) -> A:
+    """Call its handler. The caller must have been authorized."""
+    try:
+        return cast(A, await HANDLERS[type(request)](call, request))
+    except Declined as refusal:
+        raise Conflict(str(refusal)) from None
+    except (Damaged, Malformed) as error:
+        raise Conflict(f"the run cannot be loaded: {error}") from None
+    except Locked as error:
+        raise Misplaced(str(error)) from None
+    except NotJson as error:
+        raise TooLarge(str(error)) from None

@@ -164,7 +164,7 @@ class Format1:
             after = names[before := admission_queues.name_of(old.place)]
             new = replace(new, place=(place := old.place.replace(before, after)))
             writes += [Put(place, b""), Put(admission_queues.CHANGED + after, b"")]
-        changes = summaries.writes(indexed, replace(indexed, indexes=new.indexes))
+        changes = summaries.writes(replace(indexed, start_key=None), replace(indexed, indexes=new.indexes))
         writes += [each for each in changes if _is_index(each)]
         return [*writes, Put(item.key, msgspec.json.encode(new))]
 

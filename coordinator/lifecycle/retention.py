@@ -92,6 +92,7 @@ async def sweep(storage: Storage, windows: Retention, now: int, *policy: Modifie
         log.info("retention deleted start keys past %g days: %d", windows.start_key_days, count)
     if count := await _sweep_message_ids(storage, now - round(windows.message_id_days * DAY)):
         log.info("retention deleted message ids past %g days: %d", windows.message_id_days, count)
+    await _sweep_job_notes(store, now - round(windows.message_id_days * DAY))
     if windows.finished_run_days is not None:
         await _sweep_runs(storage, windows.finished_run_days, now, policy)
     if not storage.blobs.named:  # No archiver is there to finish what a crash cut short.
@@ -113,6 +114,15 @@ async def _sweep_waiters(store: Store, now: int) -> None:
             await _delete(store, item)
 
     async for batch in _batches(scan(store, keys.WAITERS)):
+        await _weigh_all(batch, weigh)
+
+
+async def _sweep_job_notes(store: Store, cutoff: int) -> None:
+    async def weigh(item: Item) -> None:
+        if msgspec.json.decode(item.value, type=tuple[int, list[str]])[0] < cutoff:
+            await _delete(store, item)
+
+    async for batch in _batches(scan(store, keys.JOBS)):
         await _weigh_all(batch, weigh)
 
 

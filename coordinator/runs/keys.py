@@ -25,6 +25,8 @@ WAITERS = "waiter/"
 """Steps that wait for a message."""
 SENT = "sent/"
 """The ids of messages, by which a repeated one is known."""
+JOBS = "job/"
+"""What each unfinished bulk operation has set out to do to each run."""
 SEALED = "sealed/"
 """Sealed runs that are still to be archived, or whose old blobs are still to be deleted."""
 SHARES = tuple(f"{SEALED}{share}/" for share in range(4))
@@ -48,6 +50,10 @@ def summary(run: str) -> str:
 
 def data_key(run: str) -> str:
     return f"data-key/{run}"
+
+
+def attributes(run: str) -> str:
+    return f"attributes/{run}"
 
 
 def live(run: str) -> str:

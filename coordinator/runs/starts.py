@@ -102,6 +102,7 @@ def prepare(
         start_key=None
         if key is None
         else keys.start_key(keyring, origin.tenant, origin.caller, origin.workflow, key),
+        key_index=None if key is None else summaries.key_index(keyring, origin.tenant, key),
         parent=origin.parent.run if origin.parent else None,
         root=root,
         queues=queues,

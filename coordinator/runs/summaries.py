@@ -46,6 +46,8 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     rerun_by: tuple[str, ...] = ()
     indexes: tuple[str, ...] = ()
     """Those that it is in by its labels, which are stored with its data key."""
+    attributes: tuple[str, ...] | None = None
+    """Those that it is in by its attributes. None unless attributes are stored."""
     notify_status: bool = False
     notify_variables: tuple[str, ...] = ()
     """What its caller asked to be told of."""
@@ -54,6 +56,8 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The meshes that its chain of parents has crossed."""
     start_key: str | None = None
     """The store key that makes its start idempotent."""
+    key_index: str | None = None
+    """Of the key as it was given. A run of format 1 lacks it, as does one that was recovered."""
     parent: str | None = None
     root: str | None = None
     """The topmost run above a child."""
@@ -82,6 +86,11 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.need.clearance
 
     @property
+    def keyed_indexes(self) -> tuple[str, ...]:
+        by_key = () if self.start_key is None else (self.key_index or unknown_keys(self.tenant),)
+        return self.indexes + (self.attributes or ()) + by_key
+
+    @property
     def initiators(self) -> tuple[str, ...]:
         return initiators(self.initiator, self.rerun_by)
 
@@ -99,6 +108,8 @@ class By(StrEnum):
     WORKFLOW = "workflow"
     LABEL = "label"
     CORRELATION = "correlation"
+    ATTRIBUTE = "attribute"
+    KEY = "key"
     INITIATOR = "initiator"
 
 
@@ -114,6 +125,15 @@ def index(tenant: str, by: By, value: str) -> str:
 def keyed_index(keyring: Keyring, level: str | None, tenant: str, by: By, value: str) -> str:
     """For a value that is users' data."""
     return f"{INDEXES}{keyring.tag(keys.tag(tenant, by, value), level)[:16]}/"
+
+
+def key_index(keyring: Keyring, tenant: str, key: str) -> str:
+    return keyed_index(keyring, None, tenant, By.KEY, key)
+
+
+def unknown_keys(tenant: str) -> str:
+    """The index of the runs that have a start key but no `key_index`."""
+    return index(tenant, By.KEY, "")
 
 
 @lru_cache(1024)
@@ -154,9 +174,9 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
             changes.append(Put(keys.reruns(new.rerun_of) + new.id, b""))
     elif old.status != new.status:
         changes += [Delete(_key(old, By.STATUS)), Put(_key(new, By.STATUS), b"")]
-    if old is not None and old.indexes != new.indexes:  # No other indexed field ever changes.
-        changes += [Delete(_entry(old, each)) for each in old.indexes if each not in new.indexes]
-        changes += [Put(_entry(new, each), b"") for each in new.indexes if each not in old.indexes]
+    if old is not None and (left := old.keyed_indexes) != (joined := new.keyed_indexes):
+        changes += [Delete(_entry(old, each)) for each in left if each not in joined]
+        changes += [Put(_entry(new, each), b"") for each in joined if each not in left]
     if (old is not None and old.status is Status.HELD) != (new.status is Status.HELD):
         changes.append(Put(HELD + new.id, b"") if new.status is Status.HELD else Delete(HELD + new.id))
     if new.queues:
@@ -182,6 +202,7 @@ def erase(summary: Summary) -> list[Write]:
     own = (
         keys.summary(summary.id),
         keys.data_key(summary.id),
+        keys.attributes(summary.id),
         *_indexed(summary),
         *remark,
         *_approvers(summary),
@@ -196,7 +217,7 @@ def _approvers(summary: Summary) -> set[str]:
 
 def _indexed(summary: Summary) -> list[str]:
     own = [_key(summary, by) for by in _IN_CLEAR if getattr(summary, by) is not None]
-    own += [_entry(summary, each) for each in summary.indexes]
+    own += [_entry(summary, each) for each in summary.keyed_indexes]
     return own + [_key(summary, By.INITIATOR, name) for name in summary.rerun_by if name != summary.initiator]
 
 

@@ -1,8 +1,11 @@
 """Pages of runs, from the indexes that `summaries` keeps."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import unicodedata
+from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import datetime
+from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -12,28 +15,31 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import reading, views
 from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.runs import summaries
+from cellmesh.coordinator.runs import attributes, keys, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary, backwards
+from cellmesh.dsl.model import case_text
 from cellmesh.executors.human_approval import initiators
 from cellmesh.journal.store.contract import Store
 
 MAX_EXAMINED = 2_000
-"""Runs that one page looks at. Only several filters at once can reach it, and the page is then short."""
+"""Runs that one page looks at. Only a search, or several filters, can reach it, and the page is then short."""
 _LAST = "~"
 """Sorts after every character of a run's id."""
 
 
+Test = Callable[[Summary], Awaitable[bool]]
+
+
 @handles
 async def runs(call: Call, request: q.ListRuns) -> Page:
-    found, cursor = await _page(call, request)
+    found, cursor = await page(call, request)
     return Page(await asyncio.gather(*(views.run_view(call, summary) for summary in found)), cursor)
 
 
 @handles
 async def incidents(call: Call, request: q.ListIncidents) -> Page:
-    found, cursor = await _page(
-        call, q.ListRuns(status=Status.HELD, limit=request.limit, cursor=request.cursor)
-    )
+    among = q.ListRuns(status=Status.HELD, limit=request.limit, cursor=request.cursor)
+    found, cursor = await page(call, among, partial(family_fits, call, request))
     held = [await reading.whole(call, summary) for summary in found]
     return Page(
         [
@@ -44,20 +50,60 @@ async def incidents(call: Call, request: q.ListIncidents) -> Page:
     )
 
 
-async def _page(call: Call, request: q.ListRuns) -> tuple[list[Summary], str | None]:
+async def page(call: Call, request: q.ListRuns, test: Test | None = None) -> tuple[list[Summary], str | None]:
+    """The runs that pass the filters and then the test, and the cursor."""
+
+    async def passing(run: str) -> Summary | None:
+        read = await summaries.read(call.storage.store, run)
+        passes = read and await fits(call, request, read[0]) and (test is None or await test(read[0]))
+        return read[0] if read and passes else None
+
     found: list[Summary] = []
     examined, last = 0, None
-    async for run, summary in _candidates(call, request):
-        fits = summary is not None and _fits(call, request, summary)
-        if examined >= MAX_EXAMINED or (fits and len(found) == request.limit):
-            return found, last
-        if fits and summary is not None:
-            found.append(summary)
-        examined, last = examined + 1, run
+    async for batch in _candidates(call, request):
+        for run, summary in zip(batch, await asyncio.gather(*map(passing, batch)), strict=True):
+            if examined >= MAX_EXAMINED or (summary is not None and len(found) == request.limit):
+                return found, last
+            if summary is not None:
+                found.append(summary)
+            examined, last = examined + 1, run
     return found, None
 
 
-async def _candidates(call: Call, request: q.ListRuns) -> AsyncIterator[tuple[str, Summary | None]]:
+async def fits(call: Call, request: q.Filtered[Any], run: Summary) -> bool:
+    if not (
+        call.sees(run)
+        and not (request.live and run.status.final)
+        and request.status in (None, run.status)
+        and request.workflow in (None, run.workflow)
+        and (request.since is None or run.id >= _first_id(request.since))
+        and (request.until is None or run.id < _first_id(request.until))
+        and all(not set(run.keyed_indexes).isdisjoint(each) for each in _keyed_indexes(call, request))
+        and not (request.attributes and call.withheld(run))
+        and (request.initiator is None or request.initiator in initiators(*call.people(run)))
+        and (
+            request.key is None
+            or run.start_key
+            == keys.start_key(call.storage.keyring, run.tenant, run.caller, run.workflow, request.key)
+        )
+    ):
+        return False
+    return not request.search or _folded(request.search) in _folded((await call.labels(run)).label or "")
+
+
+async def family_fits(call: Call, request: q.Filtered[Any], run: Summary) -> bool:
+    """Whether it does, or a run above it."""
+    return await fits(call, request, run) or any(
+        [await fits(call, request, each) async for each in ancestors(call, run)]
+    )
+
+
+async def ancestors(call: Call, run: Summary) -> AsyncIterator[Summary]:
+    while run.parent is not None and (read := await summaries.read(call.storage.store, run.parent)):
+        yield (run := read[0])
+
+
+async def _candidates(call: Call, request: q.ListRuns) -> AsyncIterator[list[str]]:
     """The partitions of one index, merged, newest first. A run's id begins with the time of its start."""
     store, size = call.storage.store, request.limit + 1
     partitions = [
@@ -73,11 +119,7 @@ async def _candidates(call: Call, request: q.ListRuns) -> AsyncIterator[tuple[st
         known = min((page.items[-1].key.rpartition("/")[2] for page in pages if page.more), default=_LAST)
         seen = sorted({item.key.rpartition("/")[2] for page in pages for item in page.items})
         names = [name for name in seen if name <= known][:size]
-        batch = [run for run in map(backwards, names) if run >= oldest]
-        for run, read in zip(
-            batch, await asyncio.gather(*(summaries.read(store, run) for run in batch)), strict=True
-        ):
-            yield run, None if read is None else read[0]
+        yield (batch := [run for run in map(backwards, names) if run >= oldest])
         if len(batch) < len(names) or (known == _LAST and len(names) == len(seen)):
             return
         position, size = names[-1], min(4 * size, q.MAX_PAGE)
@@ -88,8 +130,10 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     tenant = call.tenant
     if call.personal and call.person is not None:
         return [summaries.index(tenant, By.INITIATOR, call.person.name)]
-    if by_labels := _label_indexes(call, request):
-        return by_labels[0]
+    if request.key is not None:
+        return [summaries.key_index(call.storage.keyring, tenant, request.key), summaries.unknown_keys(tenant)]
+    if keyed := _keyed_indexes(call, request):
+        return keyed[0]
     if request.initiator is not None:
         return [summaries.index(tenant, By.INITIATOR, request.initiator)]
     if request.status is not None and not (request.status == Status.COMPLETED and request.workflow):
@@ -101,16 +145,18 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     return [summaries.index(tenant, By.TENANT, tenant)]
 
 
-def _label_indexes(call: Call, request: q.ListRuns) -> list[list[str]]:
-    """For each label that is asked for, its index at every level that this process can read."""
+def _keyed_indexes(call: Call, request: q.Filtered[Any]) -> list[list[str]]:
+    """For each label and attribute that is asked for, its index at every level that this process can read."""
     keyring = call.storage.keyring
+    asked = [(By.CORRELATION, request.correlation), (By.LABEL, request.label)]
+    asked += [attributes.term(name, case_text(value)) for name, value in (request.attributes or {}).items()]
     return [
         [
             summaries.keyed_index(keyring, level, call.tenant, by, value)
             for level in keyring.held or keyring.names
         ]
-        for by in (By.CORRELATION, By.LABEL)
-        if (value := getattr(request, by)) is not None
+        for by, value in asked
+        if value is not None
     ]
 
 
@@ -131,15 +177,8 @@ async def _all_partitions(store: Store, index: str) -> list[str]:
     return found
 
 
-def _fits(call: Call, request: q.ListRuns, run: Summary) -> bool:
-    return (
-        call.sees(run)
-        and not (request.live and run.status.final)
-        and request.status in (None, run.status)
-        and request.workflow in (None, run.workflow)
-        and all(not set(run.indexes).isdisjoint(indexes) for indexes in _label_indexes(call, request))
-        and (request.initiator is None or request.initiator in initiators(*call.people(run)))
-    )
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def _first_id(moment: datetime) -> str:

@@ -1,6 +1,7 @@
 """Runs, steps and entries as clients see them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, assert_never
@@ -20,9 +21,13 @@ from cellmesh.coordinator.core.requests import (
     WaitRequest,
     remote_child_text,
 )
+from cellmesh.coordinator.runs import attributes
+from cellmesh.coordinator.runs.attributes import Attributes
 from cellmesh.coordinator.runs.loading import Loaded
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.details import ApprovalWait
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import Locked
 from cellmesh.journal.entries import Body
 from cellmesh.journal.records import path_text
 from cellmesh.placement.ladder import Candidate, choose
@@ -41,6 +46,7 @@ async def run_view(
     if withheld := call.withheld(summary):
         ending, steps = None, ()
     (initiator, rerun_by), labels = call.people(summary), await call.labels(summary)
+    found = await attributes_of(call, summary)
     return Run(
         id=summary.id,
         workflow=summary.workflow,
@@ -51,6 +57,8 @@ async def run_view(
         error=summary.hold if ending is None else ending.error,
         label=labels.label,
         correlation=labels.correlation,
+        attributes=dict(found.values),
+        attribute_faults=dict(found.faults),
         caller=summary.caller,
         initiator=initiator,
         parent=summary.parent,
@@ -62,6 +70,14 @@ async def run_view(
         tolerated_count=ending.tolerated_count if ending else 0,
         withheld=withheld,
     )
+
+
+async def attributes_of(call: Call, run: Summary) -> Attributes:
+    """None of a run whose payloads are withheld, or damaged."""
+    if run.attributes is not None and not call.withheld(run):
+        with suppress(Locked, Malformed):
+            return await attributes.read(call.storage, run)
+    return attributes.NONE
 
 
 def entry_view(body: Body, coordinator: str, with_initiators: bool) -> Entry:

@@ -42,21 +42,21 @@ class Cron:
         self._minutes = " ".join(expression.split()[-5:])
 
     def after(self, moment: int) -> int | None:
-        return next(self._following(moment), None)
+        return next(self.following(moment), None)
 
     def earliest_of_last(self, count: int, first: int, now: int) -> int:
         """Of the due times from `first`, which is one, until `now`. It costs little however many they are."""
 
         def few_follow(moment: int) -> bool:
-            passed = takewhile(lambda due: due <= now, self._following(moment))
+            passed = takewhile(lambda due: due <= now, self.following(moment))
             return next(islice(passed, count, None), None) is None
 
         if few_follow(first - 1):
             return first
         moments = range(first, now + 1)
-        return next(self._following(moments[bisect_left(moments, True, key=few_follow)]))
+        return next(self.following(moments[bisect_left(moments, True, key=few_follow)]))
 
-    def _following(self, moment: int) -> Iterator[int]:
+    def following(self, moment: int) -> Iterator[int]:
         """Strictly rising, which cronsim's are not from within an hour that the clocks repeat."""
         for minute in CronSim(self._minutes, datetime.fromtimestamp(moment - 60, self._zone)):
             start = int(minute.timestamp())

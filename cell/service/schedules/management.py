@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from cellmesh.cell.client import schedules as wire
 from cellmesh.cell.client.errors import Conflict, Invalid, NotFound, TooLarge
@@ -26,6 +26,7 @@ from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, 
 MAX_SCHEDULES = 1000
 """Of one tenant."""
 MAX_INPUT_BYTES = 32 * 1024
+MAX_REASON = 1000
 AGENDA = "agenda/"
 """The next due time of every schedule, in order. The value is the schedule's key."""
 SKIPPED_TO = "agenda-skipped-to"
@@ -40,6 +41,7 @@ class Stored(Struct, frozen=True):
     schedule: Schedule
     level: str | None = None
     """That of the workflow's input when the schedule was saved."""
+    created: int = 0
 
 
 def seconds(moment: datetime) -> int:
@@ -107,30 +109,62 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
     store, keyring, key = call.storage.store, call.storage.keyring, _prefix(call.tenant) + request.name
     while True:
         old, unchanged = await read(call.storage, key)
-        upcoming, last = (old.schedule.next, old.schedule.last) if old else (moment(due), None)
+        schedule = Schedule(**asdict(request), next=moment(due))
         if old is None:
             await _check_room(store, call.tenant)
-        elif (old.schedule.cron, old.schedule.timezone) != (request.cron, request.timezone):
-            # The cell that fired last may have a clock that is ahead of this one.
-            later = cron.after(now if last is None else max(now, seconds(last.due)))
-            upcoming = None if later is None else moment(later)
-        schedule = Schedule(**asdict(request), next=upcoming, last=last)
-        new = Stored(1, call.tenant, schedule, level_of(keyring, workflow))
+        else:
+            was = old.schedule
+            schedule = replace(schedule, next=was.next, last=was.last, paused=was.paused)
+            if (was.cron, was.timezone) != (request.cron, request.timezone):
+                schedule = _from_now(schedule, now)
+        new = Stored(1, call.tenant, schedule, level_of(keyring, workflow), old.created if old else now * 1000)
         if await store.commit(writes(keyring, key, old, new), [unchanged]):
             return schedule
 
 
 @handles
 async def remove(call: Call, request: wire.RemoveSchedule) -> None:
-    store, key = call.storage.store, _prefix(call.tenant) + request.name
     while True:
-        old, unchanged = await read(call.storage, key)
-        if old is None:
-            raise NotFound(
-                f"there is no schedule {request.name!r}: `cellmesh admin schedules list` lists them", "name"
-            )
-        if await store.commit(writes(call.storage.keyring, key, old, None), [unchanged]):
+        old, unchanged = await named(call, request.name)
+        if await call.storage.store.commit(writes(call.storage.keyring, unchanged.key, old, None), [unchanged]):
             return
+
+
+@handles
+async def pause(call: Call, request: wire.PauseSchedule) -> Schedule:
+    return await _switch(call, request.name, paused=True)
+
+
+@handles
+async def resume(call: Call, request: wire.ResumeSchedule) -> Schedule:
+    return await _switch(call, request.name, paused=False)
+
+
+async def named(call: Call, name: str) -> tuple[Stored, Modified]:
+    stored, unchanged = await read(call.storage, _prefix(call.tenant) + name)
+    if stored is None:
+        raise NotFound(f"there is no schedule {name!r}: `cellmesh admin schedules list` lists them", "name")
+    return stored, unchanged
+
+
+async def _switch(call: Call, name: str, *, paused: bool) -> Schedule:
+    storage = call.storage
+    while True:
+        old, unchanged = await named(call, name)
+        if old.schedule.paused == paused:
+            return old.schedule
+        new = replace(old, schedule=_from_now(replace(old.schedule, paused=paused), storage.clock.now() // 1000))
+        if await storage.store.commit(writes(storage.keyring, unchanged.key, old, new), [unchanged]):
+            return new.schedule
+
+
+def _from_now(schedule: Schedule, now: int) -> Schedule:
+    """The cell that fired last may have a clock that is ahead of this one."""
+    from cellmesh.cell.service.schedules.cron import Cron
+
+    after = now if schedule.last is None else max(now, seconds(schedule.last.due))
+    due = None if schedule.paused else Cron(schedule.cron, schedule.timezone).after(after)
+    return replace(schedule, next=None if due is None else moment(due))
 
 
 async def _check_room(store: Store, tenant: str) -> None:

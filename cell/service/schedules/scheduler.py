@@ -12,15 +12,14 @@ from functools import lru_cache, partial
 from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import ClientError
-from cellmesh.cell.client.schedules import CatchUp, Firing, Overlap, Schedule
-from cellmesh.cell.service.definitions import Definitions, level_of
+from cellmesh.cell.client.schedules import CatchUp, Firing, Overlap
+from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.schedules import management as schedules
+from cellmesh.cell.service.schedules import starting
 from cellmesh.cell.service.schedules.cron import Cron
-from cellmesh.cell.service.schedules.management import AGENDA, SKIPPED_TO, Stored, moment, seconds
+from cellmesh.cell.service.schedules.management import AGENDA, MAX_REASON, SKIPPED_TO, Stored, moment, seconds
 from cellmesh.cell.service.service import KEPT_TENANTS
-from cellmesh.coordinator.core.origin import Origin
-from cellmesh.coordinator.runs import admission, admission_queues, keys, starts
-from cellmesh.coordinator.runs.admission_queues import Queue
+from cellmesh.coordinator.runs import admission, starts
 from cellmesh.coordinator.runs.background import repeatedly
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.starts import NewRun
@@ -36,7 +35,6 @@ MAX_CATCH_UP = 100
 MAX_QUEUED = 1000
 """Runs of one schedule that wait for its earlier ones."""
 SCHEDULES_AT_ONCE = 64
-MAX_REASON = 1000
 
 log = logging.getLogger("cellmesh")
 
@@ -102,53 +100,28 @@ class Scheduler:
                 latest = moment(cron.earliest_of_last(1, due, since))
                 return None, Firing(latest, skipped="no cell was up at the time"), cron.after(since)
             due = cron.earliest_of_last(MAX_CATCH_UP if schedule.catch_up is CatchUp.ALL else 1, due, now)
-        queue = Queue(keys.tag("schedule", stored.tenant, schedule.name), 1)
-        outcome = await self._overlaps(schedule, queue, _is_missed(due, now))
-        made = outcome or await self._prepare(stored, queue, due)
-        if isinstance(made, str):
-            return None, Firing(moment(due), skipped=made[:MAX_REASON]), cron.after(due)
-        return made, Firing(moment(due), run=made.summary.id), cron.after(due)
+        storage, key = self._storage, starting.key_at(stored, due)
+        if (run := await starting.run_with(storage, stored, key)) is not None:
+            return None, Firing(moment(due), run, starting.HAS_RUN), cron.after(due)
+        if (reason := await self._overlaps(stored, _is_missed(due, now))) is None:
+            after = (schedule.last and schedule.last.run) or ""
+            try:
+                made = await starting.prepare(storage, self._definitions(stored.tenant), stored, due, key, after)
+                return made, Firing(moment(due), run=made.summary.id), cron.after(due)
+            except (ClientError, DocumentError, NotJson) as error:
+                reason = str(error)
+        return None, Firing(moment(due), skipped=reason[:MAX_REASON]), cron.after(due)
 
-    async def _overlaps(self, schedule: Schedule, queue: Queue, missed: bool) -> str | None:
+    async def _overlaps(self, stored: Stored, missed: bool) -> str | None:
         """Runs that are all caught up on at once could only skip each other, so they queue."""
-        store = self._storage.store
+        storage, schedule = self._storage, stored.schedule
         if schedule.overlap is Overlap.ALLOW:
             return None
         if schedule.overlap is Overlap.SKIP and not (missed and schedule.catch_up is CatchUp.ALL):
-            return "an earlier run had not ended" if await admission.is_busy(store, queue.name) else None
-        waiting = await store.range(admission_queues.waiting(queue.name), limit=MAX_QUEUED)
-        return f"{MAX_QUEUED:,} runs were queued already" if len(waiting.items) >= MAX_QUEUED else None
-
-    async def _prepare(self, stored: Stored, queue: Queue, due: int) -> NewRun | str:
-        """Or why it cannot start: the workflow may have been published anew since the schedule was saved."""
-        schedule, now = stored.schedule, self._storage.clock.now()
-        try:
-            workflow = await self._definitions(stored.tenant).named(schedule.workflow)
-            keyring = self._storage.keyring
-            if (rank := keyring.rank(level_of(keyring, workflow))) < keyring.rank(stored.level):
-                return (
-                    f"{workflow.name} now takes its input at the level {keyring.names[rank]!r}, below "
-                    "the level that the schedule was saved at: save the schedule again"
-                )
-            origin = Origin(
-                workflow=workflow.name,
-                digest=workflow.digest,
-                tenant=stored.tenant,
-                published=True,
-                label=f"schedule:{schedule.name}",
-                correlation=f"{moment(due):%Y-%m-%dT%H:%M:%SZ}",
-            )
-            return starts.prepare(
-                self._storage,
-                self._storage.clock.run_id(now),
-                self._storage.plans.of(origin, workflow),
-                origin,
-                schedules.input_at(schedule.input, due, workflow),
-                now,
-                after=() if schedule.overlap is Overlap.ALLOW else (queue,),
-            )
-        except (ClientError, DocumentError, NotJson) as error:
-            return str(error)
+            busy = await admission.is_busy(storage.store, starting.queue(stored).name)
+            return "an earlier run had not ended" if busy else None
+        full = await starting.queued(storage, stored, MAX_QUEUED) >= MAX_QUEUED
+        return f"{MAX_QUEUED:,} runs were queued already" if full else None
 
 
 def _is_missed(due: int, now: int) -> bool:

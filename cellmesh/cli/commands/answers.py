@@ -9,12 +9,14 @@ from urllib.parse import unquote
 
 import typer
 
+from cellmesh.cell.client.bulk import Outcome, Verb
 from cellmesh.cell.client.errors import Conflict, Invalid, NotFound
 from cellmesh.cell.client.views import Run, Step, StepState
 from cellmesh.cell.home.folder import Home
-from cellmesh.cli import output
+from cellmesh.cli import bulk, output
 from cellmesh.cli.client import Client, Target
 from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.filters import Filters
 from cellmesh.cli.options import AsJson, RunId, json_value
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.requests import Action
@@ -97,9 +99,43 @@ async def send(
 
 
 @command(app, Panel.ANSWERS)
-async def incident(
+async def signal(
     target: Target,
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Default: every run.")] = None,
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Or else give --correlation.")] = None,
+    correlation: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Signal the live runs with this correlation key.")
+    ] = None,
+    message: Annotated[str | None, typer.Option(metavar="JSON", help="The message, or @FILE.")] = None,
+    node: Annotated[str | None, typer.Option("--node", metavar="NODE", help=NODE_HELP)] = None,
+    outcome: Annotated[str | None, typer.Option(metavar="NAME", help="One of the step's outcomes.")] = None,
+    context: Annotated[str | None, typer.Option(metavar="JSON", help="It must match the step's.")] = None,
+    signal_id: Annotated[
+        str | None, typer.Option("--id", metavar="ID", help="With --correlation: it reaches no run twice.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a message to the `inbox` step of a run that waits on a link."""
+    body, stated = json_value(message, "--message"), json_value(context, "--context")
+    async with target.client() as mesh:
+        if run is not None and correlation is None and signal_id is None:
+            await mesh.signal(run, body, node, outcome, stated)
+            outcomes = [Outcome(run, done=True)]
+        elif run is None and correlation is not None:
+            outcomes = await mesh.signal_all(
+                correlation=correlation, message=body, node=node, outcome=outcome, context=stated, id=signal_id
+            )
+        else:
+            raise Invalid("give either the id of a run, or --correlation and perhaps --id")
+    lines = (f"run {each.run}: {each.error or ('signalled' if each.done else 'skipped')}" for each in outcomes)
+    output.answer(as_json, {"outcomes": outcomes}, *lines)
+    bulk.exit_by(outcomes)
+
+
+@command(app, Panel.ANSWERS)
+async def incident(
+    filters: Filters,
+    target: Target,
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Or else give filters.")] = None,
     action: Annotated[Action | None, typer.Argument(metavar="[ACTION]", help=", ".join(Action))] = None,
     node: Annotated[str | None, typer.Option("--node", metavar="NODE", help=NODE_HELP)] = None,
     supplied: Annotated[
@@ -109,15 +145,24 @@ async def incident(
     operator: Annotated[
         str | None, typer.Option("--by", metavar="NAME", help="Who decided, for the journal. Not proven.")
     ] = None,
+    yes: bulk.Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the steps that are held for an operator or, given a run and an action, resolve one."""
+    """List the steps that are held for an operator or, given an action, resolve those of a run or of filters."""
+    if action is None and run in list(Action):
+        run, action = None, Action(run or "")
+    if run is not None or action is not None:
+        bulk.require_one(run, filters)
     if (action is Action.SUPPLY) != (supplied is not None):
         raise Invalid("`supply` and --output go together: `cellmesh incident RUN supply --output JSON`")
     given = json_value(supplied, "--output")
     async with target.client() as mesh:
-        if run is None or action is None:
-            _list([found async for found in _incidents(mesh, run)], target, as_json)
+        if action is None:
+            _list([found async for found in _incidents(mesh, run, filters)], target, as_json)
+            return
+        if run is None:
+            acting, arguments = mesh.acting_for(operator), {"action": action.value, "node": node, "output": given}
+            bulk.exit_by(await bulk.act(acting, Verb.RESOLVE, filters, yes, as_json, **arguments))
             return
         held, step = await _the_step(mesh, run, node, StepState.HELD)
         await mesh.resolve(held.id, action, node=step.node, output=given, operator=operator)
@@ -195,19 +240,17 @@ def _voted(run: Run, step: Step, person: Identity, vote: str, as_json: bool) -> 
         output.say(f"{person.name} {vote} {step.node} of run {run.id}")
 
 
-async def _incidents(mesh: Client, run: str | None) -> AsyncIterator[tuple[Run, Step]]:
+async def _incidents(mesh: Client, run: str | None, filters: Filters) -> AsyncIterator[tuple[Run, Step]]:
     if run is not None:
         async for found in _steps(mesh, run, StepState.HELD):
             yield found
         return
     cursor = None
     while True:
-        page = await mesh.runs(status=Status.HELD, cursor=cursor)
-        for listed in page.runs:
-            held = await mesh.get(listed.id)
+        page = await mesh.incidents(**filters.where(), cursor=cursor)
+        for held in page.runs:
             for step in held.steps:
-                if step.state is StepState.HELD:
-                    yield held, step
+                yield held, step
             if held.status is Status.HELD and held.error:
                 output.note(f"The run {held.id} is held as a whole, until `cellmesh resume`: {held.error}")
         if (cursor := page.cursor) is None:

@@ -6,13 +6,15 @@ from typing import Annotated
 import msgspec
 import typer
 
+from cellmesh.cell.client.bulk import Verb
 from cellmesh.cell.client.requests import MAX_PAGE
 from cellmesh.cell.client.views import Entry, Run, StepState
 from cellmesh.cell.service.runs.driving import checked_input, refuse_two_person
-from cellmesh.cli import output, reports, workflows
+from cellmesh.cli import bulk, output, reports, workflows
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
+from cellmesh.cli.filters import Filters
 from cellmesh.cli.initiators import As, stated
 from cellmesh.cli.options import AsJson, Input, Key, RunId, Source, json_value
 from cellmesh.coordinator.audit.timeline import ENDINGS, Timeline
@@ -110,9 +112,15 @@ async def wait(
 
 
 @command(app, Panel.RUNS)
-async def cancel(run: RunId, target: Target, as_json: AsJson = False) -> None:
-    """Cancel a run and its children. What they did is compensated."""
+async def cancel(
+    filters: Filters, target: Target, run: bulk.OneRun = None, yes: bulk.Yes = False, as_json: AsJson = False
+) -> None:
+    """Cancel a run and its children, or all the runs that pass the filters. What they did is compensated."""
+    bulk.require_one(run, filters)
     async with target.client() as mesh:
+        if run is None:
+            bulk.exit_by(await bulk.act(mesh, Verb.CANCEL, filters, yes, as_json))
+            return
         found = await mesh.cancel(run)
     if as_json:
         output.emit(reports.summary(found))
@@ -126,29 +134,22 @@ async def cancel(run: RunId, target: Target, as_json: AsJson = False) -> None:
 
 @command(app, Panel.RUNS)
 async def runs(
+    filters: Filters,
     target: Target,
-    status: Annotated[Status | None, typer.Option(help="Only runs with this status.")] = None,
-    workflow: Annotated[str | None, typer.Option(metavar="NAME", help="Only runs of this workflow.")] = None,
-    label: Annotated[str | None, typer.Option(metavar="TEXT", help="Only runs with this label.")] = None,
-    correlation: Annotated[str | None, typer.Option(metavar="TEXT", help="Only runs that share it.")] = None,
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=MAX_PAGE, help="How many to list.")] = 50,
     cursor: Annotated[str | None, typer.Option(metavar="TEXT", help="Go on from an earlier page.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
     found: list[Run] = []
-    further = None
+    where, further = filters.where(), None
     if target.exists:
         async with target.client() as mesh:
-            page = await mesh.runs(
-                status=status,
-                workflow=workflow,
-                label=label,
-                correlation=correlation,
-                limit=limit,
-                cursor=cursor,
-            )
-        found, further = page.runs, page.cursor
+            while len(found) < limit:
+                page = await mesh.runs(**where, limit=limit - len(found), cursor=further or cursor)
+                found += page.runs
+                if (further := page.cursor) is None:
+                    break
     if as_json:
         output.emit({"runs": [_record(run) for run in found], "cursor": further})
     elif found:
@@ -159,8 +160,6 @@ async def runs(
         output.table(("run", "workflow", "status", "started", "label"), rows)
         if further is not None:
             output.note(f"there are more: add --cursor {further}")
-    elif further is not None:
-        output.note(f"none of the newest runs fits: add --cursor {further} to look further")
     else:
         output.note("no runs" if target.exists else f"no runs: there is no mesh in {target.home.path}")
 
@@ -238,6 +237,8 @@ def _facts(run: Run) -> list[str]:
         "ended": run.ended and output.when(run.ended),
         "label": run.label,
         "correlation": run.correlation,
+        "attributes": ", ".join(f"{name}={value}" for name, value in run.attributes.items()),
+        "not computed": "; ".join(f"{name}: {fault}" for name, fault in run.attribute_faults.items()),
         "initiator": run.initiator,
         "rerun by": ", ".join(run.rerun_by),
         "parent": run.parent,

@@ -53,6 +53,8 @@ ROWS = {
     ("POST", "/v1/steps/view"): ("drive", HANDLE, 404, 404),
     ("POST", "/v1/steps/access"): ("drive", HANDLE, 404, 404),
     ("POST", "/v1/steps/resume"): ("drive", HANDLE, 404, 404),
+    ("POST", "/v1/signals"): ("drive", {"correlation": "order"}, 404, 404),
+    ("POST", "/v1/bulk"): ("read", {"verb": "cancel", "live": True}, 200, 200),
     ("POST", "/v1/messages"): ("drive", {"agent": "desk", "message": 1}, 200, 200),
     ("POST", f"{RUN}/resolve"): ("admin", {"action": "fail"}, 404, 404),
     ("POST", f"{RUN}/pause"): ("admin", {}, 404, 404),
@@ -69,6 +71,10 @@ ROWS = {
     ("DELETE", "/v1/callers/{name}"): ("admin", {}, 404, 204),
     ("POST", "/v1/schedules"): ("admin", {"name": "spare", "workflow": "link", "cron": "@daily"}, 404, 200),
     ("GET", "/v1/schedules"): ("admin", {}, 200, 200),
+    ("POST", "/v1/schedules/{name}/pause"): ("admin", {}, 404, 200),
+    ("POST", "/v1/schedules/{name}/resume"): ("admin", {}, 404, 200),
+    ("POST", "/v1/schedules/{name}/trigger"): ("admin", {}, 404, 200),
+    ("POST", "/v1/schedules/{name}/backfill"): ("admin", {"since": "2020-01-01T00:00:00Z", "until": "2020-01-02T00:00:00Z"}, 404, 200),
     ("DELETE", "/v1/schedules"): ("admin", {"name": "spare"}, 404, 204),
     ("GET", "/v1/remotes"): ("admin", {}, 200, 200),
     ("POST", "/v1/remotes"): ("admin", {"name": "spare", "timeout": 1}, 400, 200),
@@ -105,7 +111,7 @@ async def test_no_route_lets_a_stranger_near_a_run(site):
     await owner.save_remote("spare", url=site.url, client_id="none", secret="none", disabled=True)
     for tenant, name in (("default", "spare"), ("default", "clerk"), ("other", "clerk")):
         await site.local(tenant).save_person(name)
-    run = (await owner.start("link", key="k")).id
+    run = (await owner.start("link", key="k", correlation="order")).id
     handle = (await owner.get(run)).steps[0].handle
     person = {"Cellmesh-Person": "asserted clerk"}
     others = [await site.bearer("peer", tenant=tenant) | person for tenant in ("other", "default")]

@@ -5,10 +5,13 @@ from typing import Annotated
 import typer
 
 from cellmesh.cell.client.schedules import CatchUp, Firing, Overlap, Schedule
-from cellmesh.cli import output
+from cellmesh.cli import output, reports
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import command
-from cellmesh.cli.options import AsJson, json_value
+from cellmesh.cli.errors import Exit
+from cellmesh.cli.filters import moment
+from cellmesh.cli.options import AsJson, Key, json_value
+from cellmesh.dsl.expr.time import time_zone
 
 app = typer.Typer(help="Workflows that the mesh starts by the clock.")
 
@@ -29,7 +32,7 @@ async def add(
     catch_up: Annotated[CatchUp, typer.Option(help="Of times missed with no cell up.")] = CatchUp.LAST,
     as_json: AsJson = False,
 ) -> None:
-    """Add a schedule, or replace the one of this name. Any serving cell starts its runs."""
+    """Add a schedule, or replace the one of this name. Any cell starts its runs."""
     template = json_value(given, "--input")
     async with target.client() as mesh:
         saved = await mesh.save_schedule(
@@ -43,6 +46,53 @@ async def list_(target: Target, as_json: AsJson = False) -> None:
     """List the tenant's schedules, each with its next due time and what came of its last."""
     async with target.client() as mesh:
         _show(await mesh.schedules(), as_json)
+
+
+@command(app)
+async def pause(name: Name, target: Target, as_json: AsJson = False) -> None:
+    """Let a schedule start no runs until it is resumed. The runs that it has started go on."""
+    async with target.client() as mesh:
+        _show([await mesh.pause_schedule(name)], as_json)
+
+
+@command(app)
+async def resume(name: Name, target: Target, as_json: AsJson = False) -> None:
+    """Let a paused schedule go on from its next due time. `backfill` starts the times in between."""
+    async with target.client() as mesh:
+        _show([await mesh.resume_schedule(name)], as_json)
+
+
+@command(app)
+async def trigger(name: Name, target: Target, key: Key = None, as_json: AsJson = False) -> None:
+    """Start a run of a schedule now, even if it is paused, and print its id."""
+    async with target.client() as mesh:
+        run = await mesh.trigger_schedule(name, key)
+    output.answer(as_json, reports.summary(run), run.id)
+
+
+@command(app)
+async def backfill(
+    name: Name,
+    target: Target,
+    since: Annotated[str, typer.Option(metavar="TIME", help="Such as 2026-03-01, in its time zone, or 7d.")],
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Not included. Default: now.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the times.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a run for each time in a range that was due and has had no run. Safe to repeat."""
+    async with target.client() as mesh:
+        zone = time_zone(next((each.timezone for each in await mesh.schedules() if each.name == name), "UTC"))
+        end = None if until is None else moment(until, "--until", zone)
+        firings = await mesh.backfill_schedule(name, moment(since, "--since", zone), end, dry_run=dry_run)
+    if as_json:
+        output.emit(firings)
+    elif firings:
+        rows = ((each.due.astimezone(zone).isoformat(), each.run, each.skipped) for each in firings)
+        output.table(("due", "run", "skipped"), rows)
+    started = output.count(sum(each.skipped is None for each in firings), "run")
+    output.note(f"{'would start' if dry_run else 'started'} {started} for {output.count(len(firings), 'due time')}")
+    if any(each.skipped and not each.run for each in firings):
+        raise typer.Exit(Exit.BAD)
 
 
 @command(app)
@@ -60,7 +110,7 @@ def _show(schedules: list[Schedule], as_json: bool) -> None:
     rows = (
         (
             *(each.name, each.workflow, each.cron, each.timezone, each.overlap, each.catch_up),
-            "never" if each.next is None else output.when(each.next),
+            "paused" if each.paused else "never" if each.next is None else output.when(each.next),
             _last(each.last),
         )
         for each in schedules
