@@ -22,13 +22,13 @@ from cellmesh.cell.client.operations import STREAMED, A, Media, Request, Stream
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Event
 from cellmesh.dsl.model import Workflow, case_text
-from cellmesh.dsl.values import MAX_BYTES, Json
+from cellmesh.dsl.values import MAX_BYTES, MAX_COMPUTED_BYTES, Json
 from cellmesh.executors.effects.proxies import BadProxy, proxy_for
 from cellmesh.journal.store.contract import StoreError, Unavailable
 
 PAUSES = (0.1, 0.4, 1.5)
 """Between the tries of a request that is safe to repeat."""
-MAX_LINE_BYTES = 2 * MAX_BYTES
+MAX_LINE_BYTES = MAX_COMPUTED_BYTES + MAX_BYTES
 MAX_SMALL_BYTES = 1024 * 1024
 """Of a token or an error."""
 

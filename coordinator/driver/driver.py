@@ -23,6 +23,7 @@ from cellmesh.coordinator.driver.ports import Dispatch
 from cellmesh.coordinator.driver.remote_children import RemoteChildren
 from cellmesh.coordinator.driver.snapshotter import Snapshotter
 from cellmesh.coordinator.driver.subscriptions import Subscriptions
+from cellmesh.coordinator.driver.throttle import LOOK_SECONDS, Throttle
 from cellmesh.coordinator.runs import keys, mail, summaries
 from cellmesh.coordinator.runs.approvers import Approvers
 from cellmesh.coordinator.runs.loading import Loaded
@@ -68,6 +69,7 @@ class Driver:
         self._subscriptions = Subscriptions(context)
         self._notices = Notices(storage, self.run)
         self._snapshots = Snapshotter(context, session.identity, loaded)
+        self._throttle = Throttle(context)
         self._approvers = Approvers()
         self._incidents: set[int] = set()
         self._seal: Record | None = None
@@ -133,7 +135,7 @@ class Driver:
                     leaving: list[Write] = [Delete(keys.owner(self.run.id)), mail.call(self.run.id)]
                     await self.appender.commit([*leaving, *await self._parting_snapshot()])
                     return
-                if not (self._agenda.calls or self._has_mail or await self._sleep()) and await self._park():
+                if not (self._has_work() or self._has_mail or await self._sleep()) and await self._park():
                     return
         finally:
             self._attempts.detach()
@@ -149,6 +151,8 @@ class Driver:
         return True
 
     def _see_to(self, request: Request) -> None:
+        if self._throttle.puts_off(request):
+            return
         match request:
             case EffectRequest():
                 self._attempts.see_to(request)
@@ -165,6 +169,7 @@ class Driver:
                 assert_never(request)
 
     def _forget(self, request: int) -> None:
+        self._throttle.forget(request)
         if not self._attempts.forget(request):
             self._subscriptions.forget(request)
             self._approvers.forget(request)
@@ -175,11 +180,14 @@ class Driver:
         await self._settle()
         if self._has_mail:
             await self._read_mail()
+        await self._heed_room()
         self._attempts.paused = self._leaving
         for _ in range(CALLS_PER_COMMIT):
             # A result in hand goes before a late timer. What comes after a commit past the deadline does not.
-            if (timer := self._next_timer()) is not None and timer.deadline <= (
-                calls[0][0] if calls else now()
+            if (
+                (timer := self._next_timer()) is not None
+                and timer.deadline <= (calls[0][0] if calls else now())
+                and not self._throttle.holds_back(timer)
             ):
                 self._apply(timer.record(now()))
             elif calls:
@@ -188,6 +196,17 @@ class Driver:
             else:
                 break
             await self._settle()
+
+    async def _heed_room(self) -> None:
+        for request in await self._throttle.look():
+            self._see_to(request)
+        if self._throttle.closed:  # Their slots are for the runs that can make room.
+            for request in self._attempts.unplaced():
+                self._attempts.forget(request.id)
+                self._see_to(request)
+
+    def _has_work(self) -> bool:
+        return bool(self._agenda.calls)
 
     async def _settle(self) -> None:
         """Bring the core to rest. A long stretch is committed as it goes, which lets other runs in."""
@@ -231,8 +250,9 @@ class Driver:
             if self.run.origin.parent is not None and (news := await self._children.news()):
                 appender.also(news)
             revised = self.summary
-            if (status := self._status()) is not revised.status:
-                revised = replace(revised, status=status)
+            status, throttled = self._status(), self._throttle.holding
+            if status is not revised.status or throttled is not revised.throttled:
+                revised = replace(revised, status=status, throttled=throttled)
             revised, notice = await self._notices.on(revised)
             if revised is not self.summary:
                 appender.also([*self._revise(revised), *notice])
@@ -252,6 +272,7 @@ class Driver:
     async def _close(self, seal: Record) -> None:
         run = self.run.id
         ended = replace(self.summary, status=Status(seal.outcome or ""), ended=seal.time, offers=(), asks=())
+        ended = replace(ended, throttled=False)
         ended, notice = await self._notices.on(ended)
         writes = [*self._revise(ended), *notice, Delete(keys.owner(run)), Delete(keys.live(run))]
         writes += await self._snapshots.close()
@@ -268,15 +289,18 @@ class Driver:
         return None if timer is not None and self._subscriptions.holds_back(timer) else timer
 
     def _status(self) -> Status:
-        if self._incidents:
+        if self._incidents or self._throttle.holding:
             return Status.HELD
         if self.run.paused:
             return Status.PAUSED
-        return Status.RUNNING if self._agenda.calls or self.is_performing else Status.WAITING
+        return Status.RUNNING if self._has_work() or self.is_performing else Status.WAITING
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""
         agenda, timer = self._agenda, self._next_timer()
+        if self._throttle.holding:
+            await agenda.sleep(LOOK_SECONDS)
+            return True
         if self.storage.has_moved_clock:  # Whoever moves it wakes the run, which so never needs to park.
             return await agenda.sleep(None)
         seconds = None if timer is None else (timer.deadline - self.storage.clock.now()) / 1000

@@ -120,6 +120,11 @@ def reruns(run: str) -> str:
     return f"rerun/{run}/"
 
 
+def takers(run: str) -> str:
+    """Has a key, with no value, for each run that took a message from this one, and so has a copy."""
+    return f"taker/{run}/"
+
+
 def undelivered(run: str) -> str:
     """Why a notice of the run was given up. A sealed journal could not say so."""
     return f"undelivered/{run}"

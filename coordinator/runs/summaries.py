@@ -73,6 +73,8 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The next deadline, while it is parked."""
     hold: str | None = None
     """Why no cell takes the run until an operator resumes it."""
+    throttled: bool = False
+    """It is held until the store has room."""
     queues: tuple[Queue, ...] = msgspec.field(default=(), name="lines")
     """It needs a slot of each, in this order, before it begins."""
     place: str | None = None
@@ -208,7 +210,7 @@ def erase(summary: Summary) -> list[Write]:
         *_approvers(summary),
         *due,
     )
-    return [*map(Delete, own), DeletePrefix(keys.reruns(summary.id))]
+    return [*map(Delete, own), DeletePrefix(keys.reruns(summary.id)), DeletePrefix(keys.takers(summary.id))]
 
 
 def _approvers(summary: Summary) -> set[str]:

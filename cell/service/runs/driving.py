@@ -25,6 +25,7 @@ from cellmesh.coordinator.runs import (
     mail,
     posting,
     queue_limit,
+    room,
     starts,
     summaries,
 )
@@ -38,7 +39,7 @@ from cellmesh.dsl.values import Json, NotJson, encode
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.store.contract import Modified, Unavailable
+from cellmesh.journal.store.contract import Full, Modified, Unavailable
 
 START_SECONDS = 15.0
 
@@ -155,6 +156,11 @@ async def _require_arguments(call: Call, new: starts.NewRun, given: Json, reused
 async def _require_room(call: Call, run: Summary) -> None:
     """A repeat of an earlier start needs none."""
     store = call.storage.store
+    try:
+        await room.require(store, "runs")
+    except Full:
+        if not (run.start_key and await store.get(run.start_key)):
+            raise
     for queue in run.queues:
         if await queue_limit.is_full(store, admission_queues.waiting(queue.name), run.id) and not (
             run.start_key and await store.get(run.start_key)
@@ -197,6 +203,7 @@ async def set_variable(call: Call, request: q.SetVariable) -> None:
 async def send(call: Call, request: q.Send) -> Sent:
     cause = {} if call.caller is None else {"caller": call.caller.name}
     name = request.id or os.urandom(12).hex()
+    await room.require(call.storage.store, "messages")
     try:
         return Sent(
             await inboxes.send(call.storage, call.tenant, request.agent, name, request.message, cause)

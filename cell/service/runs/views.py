@@ -21,7 +21,7 @@ from cellmesh.coordinator.core.requests import (
     WaitRequest,
     remote_child_text,
 )
-from cellmesh.coordinator.runs import attributes
+from cellmesh.coordinator.runs import attributes, room
 from cellmesh.coordinator.runs.attributes import Attributes
 from cellmesh.coordinator.runs.loading import Loaded
 from cellmesh.coordinator.runs.summaries import Summary
@@ -54,7 +54,7 @@ async def run_view(
         started=moment(summary.started),
         ended=None if summary.ended is None else moment(summary.ended),
         output=ending and ending.output,
-        error=summary.hold if ending is None else ending.error,
+        error=ending.error if ending else summary.hold or (room.HELD if summary.throttled else None),
         label=labels.label,
         correlation=labels.correlation,
         attributes=dict(found.values),

@@ -14,7 +14,7 @@ from cellmesh.cell.service.runs import listing, reading
 from cellmesh.cell.service.schedules import starting
 from cellmesh.cell.service.schedules.management import MAX_REASON, Stored, moment, named
 from cellmesh.coordinator.core.ids import first_id_at
-from cellmesh.coordinator.runs import starts
+from cellmesh.coordinator.runs import room, starts
 from cellmesh.coordinator.runs.marks import DELETED_BEFORE
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.values import NotJson
@@ -34,6 +34,7 @@ async def trigger(call: Call, request: wire.TriggerSchedule) -> Run:
         if await _room(call, stored) < 1:
             raise _full(stored)
         due = storage.clock.now() // 1000
+        await room.require(storage.store, "runs")
         await starts.submit(storage, await starting.prepare(storage, call.definitions, stored, due, key))
     return await reading.brief(call, await call.summary(run))
 
@@ -51,7 +52,9 @@ async def backfill(call: Call, request: wire.BackfillSchedule) -> Backfilled:
     following = Cron(stored.schedule.cron, stored.schedule.timezone).following(math.ceil(since) - 1)
     dues = list(islice(takewhile(lambda due: due < until, following), MAX_BACKFILL + 1))
     if len(dues) > MAX_BACKFILL:
-        raise Invalid(f"the range has more than {MAX_BACKFILL:,} due times, which is the limit: split it", "since")
+        raise Invalid(
+            f"the range has more than {MAX_BACKFILL:,} due times, which is the limit: split it", "since"
+        )
     if dues:
         await _require_history(call, stored, dues[0])
     firings: list[Firing] = []
@@ -76,6 +79,7 @@ async def _start(call: Call, stored: Stored, due: int, after: str) -> Firing:
         new = await starting.prepare(storage, call.definitions, stored, due, key, after)
     except (ClientError, DocumentError, NotJson) as error:
         return Firing(moment(due), skipped=str(error)[:MAX_REASON])
+    await room.require(storage.store, "runs")
     if await starts.submit(storage, new):
         return Firing(moment(due), new.summary.id)
     return Firing(moment(due), await starting.run_with(storage, stored, key), starting.HAS_RUN)

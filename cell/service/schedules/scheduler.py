@@ -19,7 +19,7 @@ from cellmesh.cell.service.schedules import starting
 from cellmesh.cell.service.schedules.cron import Cron
 from cellmesh.cell.service.schedules.management import AGENDA, MAX_REASON, SKIPPED_TO, Stored, moment, seconds
 from cellmesh.cell.service.service import KEPT_TENANTS
-from cellmesh.coordinator.runs import admission, starts
+from cellmesh.coordinator.runs import admission, room, starts
 from cellmesh.coordinator.runs.background import repeatedly
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.starts import NewRun
@@ -81,6 +81,7 @@ class Scheduler:
             writes = schedules.writes(self._storage.keyring, key, old, replace(old, schedule=moved))
             if made is not None:
                 both = with_fields(made, writes=[*made.writes, *writes], unless=[*made.unless, unchanged])
+                await room.require(store, "runs")
                 await starts.submit(self._storage, both)
             elif await store.commit(writes, [unchanged]):
                 # The reason may quote the input, so it is kept with the schedule and out of the log.
@@ -106,7 +107,9 @@ class Scheduler:
         if (reason := await self._overlaps(stored, _is_missed(due, now))) is None:
             after = (schedule.last and schedule.last.run) or ""
             try:
-                made = await starting.prepare(storage, self._definitions(stored.tenant), stored, due, key, after)
+                made = await starting.prepare(
+                    storage, self._definitions(stored.tenant), stored, due, key, after
+                )
                 return made, Firing(moment(due), run=made.summary.id), cron.after(due)
             except (ClientError, DocumentError, NotJson) as error:
                 reason = str(error)
