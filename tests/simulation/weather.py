@@ -18,7 +18,17 @@ OF_MESSAGES = (
     "late message",
     "repeated message",
 )
-OF_PROCESSES = ("crash", "freeze", "drain", "partition", "cut from store", "outage", "compaction", "skew")
+OF_PROCESSES = (
+    "crash",
+    "freeze",
+    "drain",
+    "partition",
+    "cut from store",
+    "outage",
+    "compaction",
+    "skew",
+    "quota",
+)
 BAD_MOMENT = "bad moment"
 DAMAGE = "damaged snapshot"
 WORKER_DEATH = "worker death"
@@ -54,6 +64,7 @@ class Weather:
     def cease(self):
         self._rates, self._kinds = {}, []
         self._cuts = Counter()
+        self._world.database.share = 0
         for process in self._world.processes:
             process.skew, process.fuse = 0, None
             process.thaw()
@@ -119,6 +130,9 @@ class Weather:
                         world.database.deadlines[lease] += seconds
             case "compaction":
                 world.database.compact()
+            case "quota":
+                world.database.share = random.choice((75, 90, 90))
+                self._loop.after(seconds, setattr, world.database, "share", 0)
             case "skew":
                 random.choice([process, world.clients]).skew = random.choice((-1, 1)) * self.spread(0.1, 90)
 
