@@ -125,6 +125,35 @@ async def test_a_hook_delivers_signed_posts_once(tmp_path):
         assert taken == [{"paid": True}, {"paid": True}, "last"]
 
 
+async def test_a_hook_starts_one_run_for_each_delivery(tmp_path):
+    secret, name = "whsec_" + "c2VjcmV0" * 4, "h" * 64
+    hook = Hook(workflow="quick", input="${{ body.data }}", correlation="${{ body.data.order }}", secret=secret)
+    async with served(tmp_path, hooks={name: hook}) as site:
+
+        async def post(id, body='{"data": {"order": 7}}'):
+            when = datetime.now(UTC)
+            headers = {"webhook-id": id, "webhook-timestamp": str(int(when.timestamp()))}
+            headers["webhook-signature"] = Webhook(secret).sign(id, when, body)
+            answer = await site.http.post(f"/hooks/{name}", data=body, headers=headers)
+            return (await answer.json())["run"] if answer.ok else answer.status
+
+        assert await post("m1") == 404
+        await site.local().publish(QUICK)
+        first, repeat, second = await asyncio.gather(*map(post, ("m1", "m1", "m2")))
+        assert first == repeat != second and await post("m3", "{}") == 400
+        assert {run.id for run in (await site.local().runs(correlation="7")).runs} == {first, second}
+        assert (await site.local().wait(first)).output == {"order": 7}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"agent": "a", "workflow": "w"}, {"agent": "a", "input": 1}, {"workflow": "w", "input": "${{ x }}"}],
+)
+def test_a_hook_that_could_not_work_is_refused(settings):
+    with pytest.raises(ValueError, match="a hook"):
+        Hook(secret="s", **settings)
+
+
 async def test_fifty_identical_starts_across_three_cells_make_one_run(tmp_path):
     async with mesh(tmp_path) as cells:
         urls = [cell.url for cell in await asyncio.gather(*map(cells.add, "abc"))]

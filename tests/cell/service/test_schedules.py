@@ -13,11 +13,13 @@ from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime import recovery
 from cellmesh.cell.service.local_client import LocalClient
-from cellmesh.cell.service.schedules import scheduler
+from cellmesh.cell.service.schedules import manual, scheduler
 from cellmesh.cell.service.schedules.cron import Cron
 from cellmesh.cell.service.schedules.scheduler import Scheduler
-from cellmesh.coordinator.runs import clock
-from cellmesh.journal.store.contract import Put, StoreError, Unavailable
+from cellmesh.coordinator.core.ids import first_id_at
+from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs.marks import DELETED_BEFORE
+from cellmesh.journal.store.contract import DeletePrefix, Put, StoreError, Unavailable
 from tests.support.api import LINK, QUICK, document, served
 from tests.support.cells import mesh
 from tests.support.runs import until
@@ -177,6 +179,68 @@ async def test_saving_again_keeps_a_missed_time_unless_the_times_change(past):
     await past.client.remove_schedule("job")
     await past.fire(at("2026-06-02T00:00"))
     assert (await past.started(), await past.client.schedules()) == ([], [])
+
+
+def day(hour):
+    return datetime(2026, 6, 1, hour, tzinfo=UTC)
+
+
+async def test_a_paused_schedule_starts_nothing_and_catches_up_on_nothing(past):
+    await past.save("2020-06-01T00:30", "@yearly", catch_up="all")
+    await past.client.pause_schedule("job")
+    saved = await past.save("2020-06-01T00:40", "@monthly", catch_up="all")
+    await past.fire(clock.now() // 1000)
+    assert (saved.paused, saved.next) == (True, None)
+    assert (await past.client.resume_schedule("job")).next > datetime.now(UTC)
+    await past.fire(clock.now() // 1000)
+    assert await past.started() == []
+
+
+async def test_a_trigger_starts_one_run_for_a_key_and_waits_its_turn(past):
+    saved = await past.client.save_schedule("job", "quick", "@yearly")
+    first, same = await asyncio.gather(*(past.client.trigger_schedule("job", "k") for _ in range(2)))
+    other = await past.client.trigger_schedule("job")
+    assert first.id == same.id and (other.status, other.label) == ("waiting", "schedule:job")
+    assert await past.client.schedules() == [saved]
+
+
+async def test_a_time_has_one_run_among_the_clock_and_any_backfills(past, monkeypatch):
+    monkeypatch.setattr(manual, "TIMES_AT_ONCE", 2)
+    await past.save("2026-06-01T01:30", "@hourly", overlap="queue", catch_up="all")
+    await past.fire(at("2026-06-01T02:00"))
+    planned = await past.client.backfill_schedule("job", day(0), day(5), dry_run=True)
+    assert [each.due.hour for each in planned if not each.skipped] == [0, 1, 3, 4]
+    await asyncio.gather(*(LocalClient(each).backfill_schedule("job", day(0), day(5)) for each in past.storages))
+    store = past.storages[0].store
+    await store.commit([DeletePrefix(keys.START_KEYS)])  # As retention will.
+    await past.fire(at("2026-06-01T05:00"))
+    assert all(each.skipped for each in await past.client.backfill_schedule("job", day(0), day(6)))
+    assert await past.started() == [f"2026-06-01T0{hour}:00" for hour in range(6)]
+
+
+async def test_a_backfill_queues_the_oldest_first_and_minds_a_run_that_has_no_key(past):
+    await past.save("2026-06-02T00:30", "@hourly", overlap="skip")
+    await past.client.start("quick", label="schedule:job", correlation="2026-06-01T00:00:00Z")
+    old, *new = await past.client.backfill_schedule("job", day(0), day(9))
+    assert old.skipped and [each.run for each in new] == sorted(each.run for each in new)
+
+
+async def test_a_backfill_refuses_the_future_and_times_whose_runs_may_be_deleted(past):
+    await past.save("2026-06-01T00:30", "@hourly")
+    await past.save("2026-06-01T04:30", "@hourly", "new")
+    await past.storages[0].store.commit([Put(DELETED_BEFORE, first_id_at(at("2026-06-01T03:00") * 1000).encode())])
+    for since, words in ((day(2), "retention"), (datetime.now(UTC) + timedelta(1), "in the past")):
+        with pytest.raises(cellmesh.ClientError, match=words):
+            await past.client.backfill_schedule("job", since)
+    assert len(await past.client.backfill_schedule("job", day(3), day(4))) == 1
+    assert len(await past.client.backfill_schedule("new", day(0), day(1))) == 1
+
+
+async def test_an_embedded_cell_starts_what_is_due(tmp_path, past):
+    await past.save("2020-06-01T00:30", "@yearly")
+    async with cellmesh.open(tmp_path / "home") as client:
+        await until(past.started)
+        assert (await client.wait((await client.runs()).runs[0].id)).status == "completed"
 
 
 async def test_a_restore_repeats_no_due_time_and_keeps_a_queued_run_queued(past):
