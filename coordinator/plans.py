@@ -1,7 +1,7 @@
 """What is worked out once for a workflow and shared by its runs."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import msgspec
@@ -53,6 +53,17 @@ class Plan:
                 workflow, holder = children[0], None
                 needs = Needs(workflow, self._levels, inherited=inherited)
         return needs
+
+
+def requirements(workflow: Workflow, needs: Needs) -> Iterator[tuple[Requirements, str]]:
+    """What some cell must meet, for the coordinator and then for each effect, and where that arises."""
+    yield needs.coordinator, workflow.name
+    for member in workflow.family().values():
+        for node in member.by_address.values():
+            for effect in cast(Executor, node.settings).needs():
+                # The coordinator's need covers the clearance of children.
+                need = needs.step(node, effect.offer) if member is workflow else Requirements(effect.offer)
+                yield need.asked_by(None, member.name), ".".join(node.address)
 
 
 class Plans:

@@ -1,7 +1,7 @@
 """The jsonschema library, held to RE2, local references and a budget. Imported on first use."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from fractions import Fraction
@@ -34,6 +34,8 @@ _ONE |= {"items", "unevaluatedItems", "contains", "not", "if", "then", "else"}
 _LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _IN_PLACE = {"not", "if", "then", "else", "allOf", "anyOf", "oneOf", "dependentSchemas"}
+_OF_SHAPE = {"type", "required", "dependentRequired", "additionalProperties", "minItems", "maxItems"}
+"""They judge a map or a list without looking at its values."""
 _UNSUPPORTED = {
     "$dynamicRef": "use $ref",
     "$recursiveRef": "use $ref",
@@ -78,11 +80,12 @@ class Checker:
                 pending.extend(item)
         return size
 
-    def faults(self, value: Json) -> list[str]:
+    def faults(self, value: Json, unknown: Collection[Place] = ()) -> list[str]:
         token = _budget.set(_Budget(BASE_STEPS + STEPS_PER_VALUE * self.size_of(value)))
         try:
-            errors = islice(self._validator.iter_errors(_brief(value)), MAX_FAULTS)
-            return [_message(best_match([error])) for error in errors]
+            errors = self._validator.iter_errors(_brief(value))
+            certain = (error for error in errors if not unknown or _is_certain(error, unknown))
+            return [_message(best_match([error])) for error in islice(certain, MAX_FAULTS)]
         except (_Spent, RecursionError, OverflowError):
             return ["the value costs too much to check against this schema: simplify one of them"]
         finally:
@@ -101,6 +104,13 @@ class Checker:
             if sizes[id(part)] > MAX_EXPANSION:
                 raise ValueError(f"more than {MAX_EXPANSION:,} subschemas apply to one value")
         return sizes[id(part)]
+
+
+def _is_certain(error: ValidationError, unknown: Collection[Place]) -> bool:
+    place = tuple(error.absolute_path)
+    if place in unknown or not {"then", "else"}.isdisjoint(error.absolute_schema_path):
+        return False
+    return error.validator in _OF_SHAPE or not any(each[: len(place)] == place for each in unknown)
 
 
 def _subschemas(schema: dict[str, Json]) -> Iterator[tuple[Place, Json]]:

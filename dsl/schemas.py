@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
+from cellmesh.dsl.faults import Place
 from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.values import Json, plain
 
@@ -32,9 +33,9 @@ class Schema:
     def __hash__(self) -> int:
         return hash(Schema)
 
-    def faults(self, value: Json) -> list[str]:
-        """What is wrong with `value`, each naming its field. Empty if it fits."""
-        return self._checker.faults(value)
+    def faults(self, value: Json, unknown: Collection[Place] = ()) -> list[str]:
+        """What is wrong with `value`, whatever stands in the `unknown` places. Each names its field."""
+        return self._checker.faults(value, unknown)
 
     def with_defaults(self, value: Json) -> Json:
         """A copy of `value` with the `default` of every missing property. ValueError if that is too large."""

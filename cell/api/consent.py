@@ -44,6 +44,8 @@ class ConsentPages:
         if visitor is None or visitor.tenant != tenant:
             return pages.redirect(signin.address(request.rel_url.raw_path_qs, tenant))
         caller, back = await self._caller(visitor, request.query)
+        if not caller.consent:
+            return await self._send_back(visitor, caller, back, state, allowed=True)
         powers = [
             Markup("<li>{}</li>").format(text) for scope, text in _POWERS.items() if scope in caller.scopes
         ]
@@ -64,7 +66,7 @@ class ConsentPages:
             person=visitor.person.name,
             powers=Markup().join(powers),
             form=pages.form(PATH, hidden, buttons),
-            life=_duration(self._key_seconds),
+            life=_duration(caller.presence_seconds or self._key_seconds),
             account=pages.ACCOUNT_PATH,
         )
         return pages.page(f"Let {caller.name} act for you?", body, visitor)
@@ -73,8 +75,13 @@ class ConsentPages:
         visitor, form = await self._submitted(request)
         _, state = _asked(form)
         caller, back = await self._caller(visitor, form)
+        return await self._send_back(visitor, caller, back, state, allowed=form.get("answer") == "allow")
+
+    async def _send_back(
+        self, visitor: Visitor, caller: Caller, back: str, state: str, *, allowed: bool
+    ) -> web.Response:
         result = {"error": "access_denied"}
-        if form.get("answer") == "allow":
+        if allowed:
             code = await credentials.issue(
                 self._store,
                 Kind.CODE,
@@ -82,7 +89,7 @@ class ConsentPages:
                 visitor.person.name,
                 CODE_SECONDS,
                 caller=caller.name,
-                key_seconds=self._key_seconds,
+                key_seconds=caller.presence_seconds or self._key_seconds,
             )
             result = {"code": code}
         address = back + ("&" if "?" in back else "?") + urlencode({"state": state, **result})

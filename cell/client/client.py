@@ -79,6 +79,7 @@ class Methods:
     trigger_schedule = performs(s.TriggerSchedule)
     remove_schedule = performs(s.RemoveSchedule)
     remotes = performs(r.ListRemotes)
+    remote_workflows = performs(r.ListRemoteWorkflows)
     save_remote = performs(r.SaveRemote)
     remove_remote = performs(r.RemoveRemote)
 

@@ -10,7 +10,7 @@ from cellmesh.cell.client.addresses import browser_address, is_loopback
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.operations import Request, operation
 from cellmesh.cell.client.requests import MAX_KEY, MAX_NAMES, OfRun, Tag
-from cellmesh.cell.client.views import Scope
+from cellmesh.cell.client.views import Definition, Scope
 from cellmesh.coordinator.runs.remote_links import RunId, Sequence, Standing
 from cellmesh.executors.subgraph import RemoteName
 
@@ -115,6 +115,16 @@ class SaveRemote(Request[Saved], frozen=True):
 @operation("remove_remote", Scope.ADMIN, "DELETE /v1/remotes/{name}")
 class RemoveRemote(Request[None], frozen=True):
     """Remove the remote `name`. Raises `NotFound`, or `Conflict` while a workflow or a step needs it."""
+
+    name: RemoteName
+
+
+@operation("remote_workflows", Scope.ADMIN, "GET /v1/remotes/{name}/workflows")
+class ListRemoteWorkflows(Request[list[Definition]], frozen=True):
+    """List the workflows that the remote `name`, which may be `default`, would start, with their inputs.
+
+    Raises `NotFound`, `Conflict` if it is disabled or refuses, or `Unavailable` if it does not answer.
+    """
 
     name: RemoteName
 

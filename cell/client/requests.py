@@ -306,7 +306,9 @@ class Send(Request[views.Sent], frozen=True, kw_only=True):
 
 @operation("definitions", Scope.READ, "GET /v1/workflows")
 class ListDefinitions(Request[list[views.Definition]], frozen=True):
-    """List the workflows that a start would accept now, with their inputs."""
+    """List the published workflows that the live cells could run, or else `all`, with their inputs."""
+
+    all: bool = False
 
 
 @operation("publish", Scope.ADMIN, "POST /v1/workflows")
@@ -349,6 +351,7 @@ class OfReturning(OfCaller[A], frozen=True, kw_only=True):
     presence_return: Annotated[str | None, Meta(description="Where people return to after consenting.")] = (
         None
     )
+    presence_seconds: Annotated[int, Meta(ge=0, le=366 * 86_400)] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.presence_return, str):
@@ -360,25 +363,28 @@ class AddCaller(OfReturning[views.Credentials], frozen=True, kw_only=True):
     """Add a caller by `name`, and get its secret, which is shown only here. Raises `Conflict` if it exists.
 
     `scopes` say what it may do, `proofs` how it may speak for people, `identity_scheme` what their names
-    mean, and `presence_return` where they return to after consenting.
+    mean, and `presence_return` where they return to after consenting. Without `consent` they are not asked.
+    An unused presence key lasts for `presence_seconds` or, with 0, as the cells' config says.
     """
 
     scopes: Scopes = (Scope.READ, Scope.DRIVE)
     proofs: Proofs = ()
     identity_scheme: Tag = ACCOUNT
+    consent: bool = True
 
 
 @operation("change_caller", Scope.ADMIN, "PATCH /v1/callers/{name}")
 class ChangeCaller(OfReturning[views.Caller], frozen=True, kw_only=True):
     """Change the caller `name`, from its next call on, and get it. Raises `NotFound`.
 
-    `scopes`, `proofs`, `identity_scheme` and `presence_return` are as in `add_caller`. What is left out
-    stays.
+    `scopes`, `proofs`, `identity_scheme`, `presence_return`, `presence_seconds` and `consent` are as in
+    `add_caller`. What is left out stays.
     """
 
     scopes: Scopes | None = None
     proofs: Proofs | None = None
     identity_scheme: Tag | None = None
+    consent: bool | None = None
 
 
 @operation("rotate_secret", Scope.ADMIN, "POST /v1/callers/{name}/secret")

@@ -203,6 +203,10 @@ class Caller(Struct, frozen=True, kw_only=True):
     identity_scheme: str
     presence_return: str | None = None
     """The one address to which a person who has consented is sent back."""
+    presence_seconds: int = 0
+    """How long its unused presence keys last. With 0, as the cells' config says."""
+    consent: bool = True
+    """Whether a person is asked before it gets their presence."""
 
 
 class Credentials(Struct, frozen=True):

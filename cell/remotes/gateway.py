@@ -10,6 +10,7 @@ from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.remotes import Remote, Terms
+from cellmesh.cell.client.views import Definition
 from cellmesh.cell.remotes.settings import RemoteSettings
 from cellmesh.cell.service.identity.proofs import NO_SCHEME
 from cellmesh.cell.service.remotes import records as records
@@ -103,6 +104,9 @@ class Gateway:
             form_url=remote.form_url,
         )
         return await (await self._client(tenant, remote)).call(request, None)
+
+    async def workflows(self, tenant: str, remote: Remote) -> list[Definition]:
+        return await (await self._client(tenant, remote)).call(q.ListDefinitions(), None)
 
     async def _ask(self, link: Link, request: ops.Request[ops.A]) -> ops.A:
         """The child exists or may, so a refusal is no reason to give it up."""

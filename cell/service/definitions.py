@@ -1,6 +1,7 @@
 """The workflows and contracts that a tenant has published, and those that come with a request."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ from cellmesh.cell.client.documents import KEPT_WORKFLOWS, Documents, from_sourc
 from cellmesh.cell.client.errors import Invalid, NotFound
 from cellmesh.cell.client.requests import OfDocument
 from cellmesh.cell.client.views import Definition
+from cellmesh.coordinator.plans import requirements
 from cellmesh.coordinator.runs import clock, envelopes, keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.load import DocumentError
@@ -19,6 +21,7 @@ from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.encryption import Envelope, Keyring, Locked
 from cellmesh.journal.store.contract import Item, Put, StoreError, scan
+from cellmesh.placement.ladder import Candidate, Requirements, first_failed
 from cellmesh.placement.needs import Needs
 
 MAX_CONTRACT_BYTES = 256 * 1024
@@ -40,10 +43,12 @@ class _Stored(Struct, frozen=True):
 
 class Definitions:
     def __init__(self, storage: Storage, tenant: str) -> None:
-        self._storage, self._tenant_tag = storage, keys.tag(tenant)
+        self._storage, self._tenant, self._tenant_tag = storage, tenant, keys.tag(tenant)
         self._kept: OrderedDict[str, Workflow] = OrderedDict()
         self._published: OrderedDict[bytes, Workflow] = OrderedDict()
         """By their stored value."""
+        self._required: dict[str, tuple[str, set[Requirements]]] = {}
+        """By name, with the digest: a list must not load every workflow again."""
         self.documents = Documents(self)
 
     def keep(self, workflow: Workflow) -> Workflow:
@@ -98,6 +103,18 @@ class Definitions:
             with suppress(Locked):
                 found.append((await self._opened(item)).definition)
         return sorted(found, key=lambda definition: definition.name)
+
+    async def can_run(self, definition: Definition, cells: Sequence[Candidate]) -> bool:
+        levels, name = self._storage.trust.levels, definition.name
+        if self._required.get(name, ("",))[0] != definition.digest:
+            workflow = await self.named(name)
+            found = requirements(workflow, Needs(workflow, levels, published=True))
+            asked = {need.asked_by(self._tenant, need.workflow) for need, _ in found}
+            self._required[name] = workflow.digest.hex(), asked
+        return all(
+            any(first_failed(need, cell, levels) is None for cell in cells)
+            for need in self._required[name][1]
+        )
 
     async def publish(self, workflow: Workflow) -> Definition:
         """Runs that have started keep what they started with."""

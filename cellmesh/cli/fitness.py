@@ -1,12 +1,12 @@
 """Refusing, before it starts, a run that the live cells could not finish."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import cast
 
 from cellmesh.cell.client.errors import Invalid
+from cellmesh.coordinator.plans import requirements
 from cellmesh.dsl.faults import suggestion
 from cellmesh.dsl.model import Workflow
-from cellmesh.executors.machine import EffectKind, Executor
+from cellmesh.executors.machine import EffectKind
 from cellmesh.placement.ladder import Candidate, Requirements, Rung, describe_offer, first_failed
 from cellmesh.placement.needs import Needs
 
@@ -21,15 +21,10 @@ def check(
     kinds: Collection[EffectKind] = tuple(EffectKind),
 ) -> None:
     """`cells` begins with this process's own. Only effects of these kinds are looked at."""
-    places = {needs.coordinator: workflow.name}
-    for member in workflow.family().values():
-        for node in member.by_address.values():
-            for effect in cast(Executor, node.settings).needs():
-                if effect.kind in kinds:
-                    # The coordinator's need covers the clearance of children.
-                    own = needs if member is workflow else None
-                    need = own.step(node, effect.offer) if own else Requirements(effect.offer)
-                    places.setdefault(need, ".".join(node.address))
+    places: dict[Requirements, str] = {}
+    for need, where in requirements(workflow, needs):
+        if need.offer is None or need.offer.partition(":")[0] in kinds:
+            places.setdefault(need, where)
     problems = _problems(places, cells, levels)
     if lines := [line for _, line in zip(range(MAX_PROBLEMS), problems, strict=False)]:
         raise Invalid("\n".join(lines))

@@ -26,7 +26,7 @@ def levels(place: Place) -> Sequence[str]:
     return place.home.trust().levels if place.home.exists else DEFAULT_LEVELS
 
 
-async def read(place: Place, where: Path | str) -> Workflow:
+async def read(place: Place, where: Path | str, tenant: str = DEFAULT_TENANT) -> Workflow:
     """The store is opened only for what is published."""
     if isinstance(where, Path):
         try:
@@ -37,7 +37,7 @@ async def read(place: Place, where: Path | str) -> Workflow:
     elif not place.home.exists:
         raise NotFound(f"{quoted(where)} is not a file, and nothing is published in {place.home.path}")
     async with place.storage() as storage:
-        definitions = Definitions(storage, DEFAULT_TENANT)
+        definitions = Definitions(storage, tenant)
         return await (
             definitions.documents.read(where) if isinstance(where, Path) else definitions.named(where)
         )

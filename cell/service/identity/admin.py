@@ -12,6 +12,7 @@ from cellmesh.cell.client.views import Caller, Credentials, Definition, Person, 
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.identity.directory import Account, Listed
+from cellmesh.cell.worker import members
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.store.contract import Created, Delete, Modified, Put, scan
@@ -19,7 +20,14 @@ from cellmesh.journal.store.contract import Created, Delete, Modified, Put, scan
 
 @handles
 async def definitions(call: Call, request: q.ListDefinitions) -> list[Definition]:
-    return await call.definitions.listed()
+    listed, trust = await call.definitions.listed(), call.storage.trust
+    if request.all:
+        return listed
+    live = await members.live(call.storage.store, trust)
+    # Only a serving cell takes the steps of another's runs.
+    cells = [cell for member, cell in live if member.url or call.cell is None]
+    cells += [] if call.cell is None else [call.cell.member.candidate(trust)]
+    return [each for each in listed if await call.definitions.can_run(each, cells)]
 
 
 @handles
@@ -61,6 +69,8 @@ async def add_caller(call: Call, request: q.AddCaller) -> Credentials:
         proofs=tuple(map(Scheme, request.proofs)),
         identity_scheme=request.identity_scheme,
         presence_return=request.presence_return,
+        presence_seconds=request.presence_seconds or 0,
+        consent=request.consent,
     )
     account, secret = Account.issue(caller)
     key = directory.caller_key(call.tenant, caller.name)

@@ -153,7 +153,7 @@ async def extend(store: Store, held: Held) -> Credential:
     """The condition keeps this from bringing back a key that was withdrawn meanwhile."""
     item, old = held.item, held.record
     new = replace(old, expires=clock.now() + 1000 * old.key_seconds)
-    writes = [*_entry(item.key, new), Delete(_expiry_key(item.key, old))]
+    writes = [*_entry(item.key, new), Delete(_expiry_key(item.key, _decode(item)))]
     return new if await store.commit(writes, [Modified(item.key, item.modified)]) else old
 
 
@@ -189,12 +189,22 @@ async def keep_sweeping(storage: Storage, session: CellSession) -> None:
 
 async def _held(store: Store, item: Item) -> Held | None:
     record = _decode(item)
+    if record.kind is Kind.KEY:
+        record = await _with_callers_lifetime(store, record)
     if record.expires <= clock.now():
         return None
     person, standing = await _standing(store, record.tenant, record.person, record.caller)
     if person is None or person.blocked:
         raise unadmitted()
     return Held(item, record, person) if standing == record.standing else None
+
+
+async def _with_callers_lifetime(store: Store, key: Credential) -> Credential:
+    """A shorter one counts at once, from the key's last renewal. A longer one counts from the next."""
+    account = await directory.account(store, directory.client_id(key.tenant, key.caller or ""))
+    if account is None or not (seconds := account.caller.presence_seconds):
+        return key
+    return replace(key, key_seconds=seconds, expires=key.expires - 1000 * max(key.key_seconds - seconds, 0))
 
 
 async def _standing(

@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from cellmesh.cell.client import remotes as wire
 from cellmesh.cell.client.errors import Conflict, Invalid, NotFound
 from cellmesh.cell.client.remotes import Remote, Saved
+from cellmesh.cell.client.views import Definition
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.remotes import records as records
 from cellmesh.cell.service.remotes.records import Kept
 from cellmesh.coordinator.runs import remote_links
 from cellmesh.coordinator.runs.remote_links import Refusal, Silent, Want
 from cellmesh.executors.subgraph import DEFAULT_REMOTE, Subgraph
-from cellmesh.journal.store.contract import Delete, Modified, Put, Write, scan
+from cellmesh.journal.store.contract import Delete, Modified, Put, Unavailable, Write, scan
 
 MAX_REMOTES = 1000
 """Of one tenant."""
@@ -52,11 +53,34 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
 @handles
 async def remove(call: Call, request: wire.RemoveRemote) -> None:
     store, name = call.storage.store, request.name
-    if await records.at(store, records.inlet(call.tenant, name)) is None:
-        raise NotFound(f"there is no remote {name!r}: `cellmesh admin remotes list` lists them", "name")
+    await _require(call, name)
     if user := await _user(call, name):
         raise Conflict(f"the remote {name!r} cannot be removed, since {user}: disable it instead", "name")
     await store.commit([Delete(records.key(call.tenant, name)), *await _marking(call, name, False)])
+
+
+@handles
+async def workflows(call: Call, request: wire.ListRemoteWorkflows) -> list[Definition]:
+    store, tenant = call.storage.store, call.tenant
+    try:
+        name = await records.resolve(store, tenant, request.name)
+        await _require(call, name)
+        return await _gateway(call).workflows(tenant, await records.usable(store, tenant, name))
+    except Refusal as cause:
+        raise Conflict(f"the remote {request.name!r} cannot be asked: {cause}", "name") from None
+    except Silent as cause:
+        raise Unavailable(f"the remote {request.name!r} cannot be asked: {cause}") from None
+
+
+async def _require(call: Call, name: str) -> None:
+    if await records.at(call.storage.store, records.inlet(call.tenant, name)) is None:
+        raise NotFound(f"there is no remote {name!r}: `cellmesh admin remotes list` lists them", "name")
+
+
+def _gateway(call: Call) -> records.RemoteGateway:
+    if call.gateway is None:
+        raise Refusal("this client has no cell's config, and so no secret")
+    return call.gateway
 
 
 def _check(call: Call, request: wire.SaveRemote) -> None:
@@ -96,9 +120,7 @@ async def _marking(call: Call, name: str, default: bool | None) -> list[Write]:
 
 
 async def _handshake(call: Call, kept: Kept, revision: int) -> Kept:
-    if call.gateway is None:
-        raise Refusal("this client has no cell's config, and so no secret")
-    terms = await call.gateway.handshake(call.tenant, kept.remote)
+    terms = await _gateway(call).handshake(call.tenant, kept.remote)
     if cause := wire.mismatch(terms.partner.oldest_wire, terms.partner.wire):
         raise Refusal(cause)
     shaken = Kept(1, call.tenant, replace(kept.remote, partner=terms.partner), terms.notice_secret)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client.remotes import Remote, Terms
+from cellmesh.cell.client.views import Definition
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.remote_links import Refusal
 from cellmesh.executors.subgraph import DEFAULT_REMOTE
@@ -31,6 +32,9 @@ class RemoteGateway(Protocol):
     def plain_hosts(self) -> Collection[str]: ...
 
     async def handshake(self, tenant: str, remote: Remote) -> Terms:
+        """Raises `Refusal` or `Silent`."""
+
+    async def workflows(self, tenant: str, remote: Remote) -> list[Definition]:
         """Raises `Refusal` or `Silent`."""
 
 

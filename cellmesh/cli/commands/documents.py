@@ -7,9 +7,12 @@ import typer
 
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cli import output, workflows
+from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Place, Source, json_value
+from cellmesh.cli.remote_children import RemoteChildren
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.dsl.expr import ExpressionError, evaluate
 from cellmesh.dsl.faults import DocumentError, Fault, described
 from cellmesh.executors.registry import NODE_TYPES
@@ -20,24 +23,31 @@ app = typer.Typer()
 @command(app, Panel.DOCUMENTS)
 async def validate(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="YAML or JSON documents.")],
-    place: Place,
+    target: Target,
     published: Annotated[
         bool, typer.Option("--published", help="Check as for `publish`, which allows `declassify`.")
+    ] = False,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Do not ask remotes what they would start.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Report every fault and doubtful shape of each document, with its line and a suggestion."""
     faults: list[Fault] = []
     warnings: list[Fault] = []
+    remote_children = RemoteChildren(target)
     for file in files:
         try:
-            workflow = await workflows.read(place, file)
-            workflows.needs(place, file, workflow, published=published)
+            workflow = await workflows.read(target, file, target.tenant or DEFAULT_TENANT)
+            workflows.needs(target, file, workflow, published=published)
+            wrong, found = ([], []) if offline else await remote_children.check(file, workflow)
+            if wrong:
+                raise DocumentError(wrong)
         except DocumentError as error:
             faults += error.faults
             output.note(*map(str, error.faults))
         else:
-            found = [warning for member in workflow.family().values() for warning in member.warnings]
+            found += [warning for member in workflow.family().values() for warning in member.warnings]
             warnings += found
             for warning in found:
                 output.note(f"warning: {warning}")

@@ -280,3 +280,27 @@ async def test_a_session_and_a_withdrawal_hold_on_another_cell_at_once(tmp_path)
             with pytest.raises(cellmesh.ProofExpired) as refusal:
                 await client.acting_for(proof).runs()
             assert refusal.value.code == "identity_proof_expired"
+
+
+async def test_a_caller_has_its_own_lifetime_and_a_shorter_one_counts_at_once(site, clerk, later):
+    shop = await site.client("shop", presence_seconds=600, **PRESENT)
+    assert "lasts for 10 minutes" in await (await clerk.http.get("/presence?client_id=shop&state=s")).text()
+    used, idle = await key_of(clerk, shop), await key_of(clerk, shop)
+    assert 590 < (await shop.presence_status(used)).expires_in <= 600
+    await site.local().change_caller("shop", presence_seconds=100)
+    later(seconds=60)
+    await shop.acting_for(Proof.presence(used)).me()
+    later(seconds=60)
+    await credentials.sweep(site.storage.store)
+    assert 30 < (await shop.presence_status(used)).expires_in <= 40
+    with pytest.raises(cellmesh.ProofExpired):
+        await shop.presence_status(idle)
+
+
+async def test_a_caller_may_be_spared_the_question_but_not_the_sign_in(site, clerk):
+    shop, address = await site.client("shop", consent=False, **PRESENT), "/presence?client_id=shop&state=s"
+    back = URL((await clerk.http.get(address)).headers["Refresh"].removeprefix("0; url="))
+    assert str(back).startswith(RETURN) and (await shop.redeem_presence(back.query["code"])).person == "clerk"
+    assert (await site.http.get(address, allow_redirects=False)).headers["Location"].startswith("/signin")
+    await site.local().change_caller("shop", consent=True)
+    assert "Refresh" not in (await clerk.http.get(address)).headers

@@ -22,6 +22,14 @@ Proofs = Annotated[
 Return = Annotated[
     str | None, typer.Option(metavar="URL", help="Where people return to after consenting to `presence`.")
 ]
+Lifetime = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="How long its unused presence keys last. 0: as the config says."),
+]
+Consent = Annotated[
+    bool | None,
+    typer.Option("--consent/--no-consent", help="Whether people are asked before it gets their presence."),
+]
 Naming = Annotated[str | None, typer.Option(help="How its names map to people: account, none, or your own.")]
 
 
@@ -33,6 +41,8 @@ async def add(
     proofs: Proofs = None,
     identity_scheme: Naming = None,
     presence_return: Return = None,
+    presence_seconds: Lifetime = None,
+    consent: Consent = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a caller, by default with the scopes read and drive, and print its secret."""
@@ -43,6 +53,8 @@ async def add(
             proofs=proofs or (),
             identity_scheme=identity_scheme or ACCOUNT,
             presence_return=presence_return,
+            presence_seconds=presence_seconds,
+            consent=consent is not False,
         )
     _hand_over(made, as_json)
 
@@ -63,9 +75,11 @@ async def change(
     no_proofs: Annotated[bool, typer.Option("--no-proofs", help="Withdraw every proof.")] = False,
     identity_scheme: Naming = None,
     presence_return: Return = None,
+    presence_seconds: Lifetime = None,
+    consent: Consent = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replace a caller's scopes, proofs, identity scheme or return address."""
+    """Replace a caller's scopes, proofs, identity scheme or presence settings."""
     async with target.client() as mesh:
         granted = proofs or ([] if no_proofs else None)
         changed = await mesh.change_caller(
@@ -74,6 +88,8 @@ async def change(
             proofs=granted,
             identity_scheme=identity_scheme,
             presence_return=presence_return,
+            presence_seconds=presence_seconds,
+            consent=consent,
         )
     _show([changed], as_json)
 

@@ -9,6 +9,7 @@ from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import command
 from cellmesh.cli.options import AsJson, pairs
+from cellmesh.dsl.values import Json
 
 app = typer.Typer(help="The other meshes on which workflows may run children.")
 
@@ -84,11 +85,30 @@ async def list_(target: Target, as_json: AsJson = False) -> None:
 
 
 @command(app)
+async def workflows(name: Name, target: Target, as_json: AsJson = False) -> None:
+    """List the workflows that a remote would start, with their inputs. Those in brackets are optional."""
+    async with target.client(call_remotes=True) as mesh:
+        found = await mesh.remote_workflows(name)
+    if as_json:
+        output.emit(found)
+    else:
+        rows = ((each.name, _inputs(each.inputs), each.description) for each in found)
+        output.table(("name", "inputs", "description"), rows)
+
+
+@command(app)
 async def remove(name: Name, target: Target, as_json: AsJson = False) -> None:
     """Remove a remote that no published workflow names and no step waits for."""
     async with target.client() as mesh:
         await mesh.remove_remote(name)
     output.answer(as_json, {"removed": name}, f"removed the remote {name}")
+
+
+def _inputs(schema: Json) -> str:
+    if not isinstance(schema, dict) or not isinstance(properties := schema.get("properties"), dict):
+        return "any" if schema is None else "see --json"
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    return " ".join(name if name in required else f"[{name}]" for name in properties)
 
 
 def _table(remotes: list[Remote]) -> None:
