@@ -34,14 +34,33 @@ class Timekeeper:
         self._mail: set[tuple[str, int]] = set()
         """Offered to the coordinator already. What it leaves is for a run that is held or queued."""
         self._scheduled: int | None = None
+        self.stopped = False
 
-    async def advance(self, to: int, *, at_once: bool = False) -> None:
-        """Stop at every deadline on the way, unless `at_once`. It begins and ends with the mesh at rest."""
+    async def stop_cell(self) -> None:
+        """It gives its runs up, and takes no more under this lease."""
+        async with self._moving:
+            await self._settle()
+            self.stopped = True
+            if self._cell.session is not None:
+                await self._cell.session.drain()
+
+    async def start_cell(self) -> None:
+        async with self._moving:
+            if self.stopped and (old := self._cell.session) is not None:
+                old.membership.lost.set()
+                async with self._cell.unless_failed():
+                    while self._cell.session is old:
+                        await asyncio.sleep(FIRST_PAUSE)
+            self.stopped, self._mail = False, set()
+            await self._settle()
+
+    async def advance(self, to: int) -> None:
+        """Stop at every deadline on the way. It begins and ends with the mesh at rest."""
         self._check(to)
         async with self._moving:
             await self._settle()
             while self._clock.time < to:
-                self._move(to if at_once else min(self._next_due() or to, to))
+                self._move(to if self.stopped else min(self._next_due() or to, to))
                 await self._settle()
 
     async def skip_until(self, reached: Callable[[], Awaitable[bool]]) -> bool:
@@ -52,7 +71,7 @@ class Timekeeper:
                 if await reached():
                     return True
                 session, due = self._cell.session, self._next_due()
-                if due is None or (session is not None and session.dispatcher.waiting()[1]):
+                if due is None or self.stopped or (session is not None and session.dispatcher.waiting()[1]):
                     return False
                 self._move(due)
         raise Invalid(
@@ -63,7 +82,7 @@ class Timekeeper:
     async def _settle(self) -> None:
         began, then, pauses = time.monotonic(), self._clock.time, backoff(FIRST_PAUSE, LONGEST_PAUSE)
         async with self._cell.unless_failed():
-            while not await self._is_at_rest():
+            while not (self.stopped or await self._is_at_rest()):
                 await asyncio.sleep(next(pauses))
                 if (busy := time.monotonic() - began) > PATIENCE_SECONDS and self._has_outside_work():
                     due = self._next_due()

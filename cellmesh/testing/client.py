@@ -59,11 +59,10 @@ class ClockMethods:
         await self._timekeeper.advance(0)
 
     @method
-    async def advance(self, time: timedelta | datetime | str, *, outage: bool = False) -> None:
+    async def advance(self, time: timedelta | datetime | str) -> None:
         """Move the clock by a length of `time`, such as "30d", or to a moment, and settle.
 
-        All that falls due on the way happens at its own time. With `outage` it happens at the end, as if no
-        cell had been up. Raises `Invalid`.
+        All that falls due on the way happens at its own time. Raises `Invalid`.
         """
         now = self._cell.storage.clock.now()
         if isinstance(time, timedelta):
@@ -77,7 +76,17 @@ class ClockMethods:
                 raise Invalid(f"time: {error}", "time") from None
         if to < now:
             raise Invalid(f"the clock cannot go back: it stands at {_EPOCH + now * _MILLISECOND}", "time")
-        await self._timekeeper.advance(to, at_once=outage)
+        await self._timekeeper.advance(to)
+
+    @method
+    async def stop_cell(self) -> None:
+        """Settle, and begin an outage. Calls are still accepted and the clock moves, but no run goes on."""
+        await self._timekeeper.stop_cell()
+
+    @method
+    async def start_cell(self) -> None:
+        """End an outage: the cell takes its runs from the store again, and settles."""
+        await self._timekeeper.start_cell()
 
 
 class Mesh(ClockMethods, LocalClient):
@@ -137,6 +146,8 @@ class Mesh(ClockMethods, LocalClient):
             await asyncio.gather(*both, return_exceptions=True)
 
     async def _why_stuck(self, run: str) -> str:
+        if self._timekeeper.stopped:
+            return f"the run {run} cannot go on while the cell is stopped: call `start_cell`"
         found = await self.get(run)
         waits = [found.hold] if found.hold else await self._waits(found, "")
         return (

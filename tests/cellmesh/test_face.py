@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 
 import cellmesh
+from cellmesh import testing
 from cellmesh.cell.client.requests import GetRun
 from cellmesh.cell.service.calls import handles
 from tests.support.api import QUICK, served
@@ -23,8 +24,8 @@ def test_every_public_name_is_there_but_none_is_loaded_before_it_is_used():
 
 
 def public_things():
-    for name in cellmesh.__all__:
-        yield name, (thing := getattr(cellmesh, name))
+    for module, name in [(each, name) for each in (cellmesh, testing) for name in each.__all__]:
+        yield name, (thing := getattr(module, name))
         for kind in thing.__mro__ if inspect.isclass(thing) else ():
             members = vars(kind) if kind.__module__.startswith("cellmesh") else {}
             for member, value in members.items():

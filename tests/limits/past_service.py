@@ -11,6 +11,7 @@ from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.cell.client import requests
 from cellmesh.cell.peers import server as peer_server
 from cellmesh.cell.remotes.settings import RemoteSettings
+from cellmesh.cell.runtime import timekeeper
 from cellmesh.cell.service import definitions
 from cellmesh.cell.service.identity import credentials
 from cellmesh.cell.service.remotes import management as remotes
@@ -269,3 +270,9 @@ for row, rate in (
     elsewhere(
         row, rate, "cell/remotes/test_notices.py::rates_are_limited_for_a_remote_and_in_total", lowered=True
     )
+elsewhere(
+    "Jumps of a test's clock in one wait",
+    timekeeper.MAX_JUMPS,
+    "cellmesh/testing/test_mesh.py::a_wait_for_an_endless_run_ends",
+    lowered=True,
+)

@@ -230,7 +230,7 @@ def _facts(run: Run) -> list[str]:
         "run": run.id,
         "workflow": run.workflow,
         "status": run.status,
-        "mocked": run.mock and "yes: mocks took the place of its effects",
+        "mocked": run.mock and "yes: a test, with mocks or a moved clock",
         "rerun of": run.rerun_of,
         "reruns": ", ".join(run.reruns),
         "started": output.when(run.started),

@@ -17,7 +17,7 @@ def test_a_mocked_run_is_marked_wherever_it_is_shown(cli, tmp_path):
     (tmp_path / "mock.yaml").write_text("nodes: {sum: {output: 1}}", encoding="utf-8-sig")
     result = cli.json("run", "flow.yaml", "--mock", "mock.yaml")
     assert (result["output"], result["mock"]) == ({"sum": 1}, True)
-    assert "mocks took the place" in cli("show", result["run"]).stdout
+    assert "a test, with mocks" in cli("show", result["run"]).stdout
     cli("export", result["run"], "-o", "run.bundle")
     assert cli("verify", "run.bundle", status=1).stdout.startswith("mocked\n")
 

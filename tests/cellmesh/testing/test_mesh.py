@@ -55,13 +55,18 @@ async def test_the_clock_belongs_to_one_mesh(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("outage", "days"), [(False, ["02-01", "02-03"]), (True, ["02-10", None])])
-async def test_advance_stops_at_each_deadline_unless_it_is_an_outage(outage, days):
+async def test_advance_stops_at_each_deadline_unless_the_cell_is_stopped(outage, days):
     text = f"nodes: {{a: {stamp('1d')}, b: {stamp('2d')}}}\nedges: [{{from: a, to: b}}]"
     async with testing.mesh(skills=[echo], start=START) as mesh:
         run = await mesh.start(flow(text))
         await mesh.advance(timedelta(days=1, milliseconds=-1))
         assert [step.node for step in (await mesh.get(run.id)).steps] == ["a"]
-        await mesh.advance("2001-02-10T10:00+01:00", outage=outage)
+        if outage:
+            await mesh.stop_cell()
+            with pytest.raises(cellmesh.Invalid, match="start_cell"):
+                await mesh.wait(run.id)
+        await mesh.advance("2001-02-10T10:00+01:00")
+        await mesh.start_cell()
         done = {e.path[0][0]: f"{e.time:%m-%d}" async for e in mesh.journal(run.id) if e.kind == "completed"}
         assert [done.get("a"), done.get("b")] == days
         assert await mesh.now() == START + timedelta(days=10)
@@ -152,14 +157,22 @@ async def test_a_wait_that_could_never_end_says_why():
     async with testing.mesh() as mesh:
         await mesh.publish(flow("nodes: {ask: {type: human_approval, approvers: [ann]}}", "inner"))
         run = await mesh.start(flow("nodes: {outer: {type: subgraph, workflow: inner}}"))
-        with pytest.raises(cellmesh.Invalid, match="outer/ask: .*ann"):
+        with pytest.raises(cellmesh.Invalid, match=r"outer/ask: .*ann"):
             await mesh.wait(run.id)
         assert not (await mesh.wait(run.id, 0.01)).status.final
         run = await mesh.start(flow("nodes: {a: {type: skill, skill: absent}}", timeout="1d"))
-        with pytest.raises(cellmesh.Invalid, match="a: .*absent"):
+        with pytest.raises(cellmesh.Invalid, match=r"a: .*absent"):
             await mesh.wait(run.id)
         with pytest.raises(cellmesh.NotFound):
             await mesh.wait("0" * 26)
+
+
+async def test_a_wait_for_an_endless_run_ends(monkeypatch):
+    monkeypatch.setattr(timekeeper, "MAX_JUMPS", 5)
+    loop = f"{{type: climb, until: 'false', max_iterations: 99, body: {{nodes: {{a: {stamp('1d')}}}}}}}"
+    async with testing.mesh(skills=[echo], start=START) as mesh:
+        with pytest.raises(cellmesh.Invalid, match="jumped 5 times, which is the limit, to 2001-02-05"):
+            await mesh.wait((await mesh.start(flow(f"nodes: {{loop: {loop}}}"))).id)
 
 
 async def test_a_wrong_time_is_refused():
