@@ -112,9 +112,9 @@ class CellProcess:
 
 
 class Cells(Bench):
-    def __init__(self, folder, storage, store):
+    def __init__(self, folder, storage, store, blobs):
         super().__init__(folder, LocalClient(storage))
-        self.storage, self.store = storage, store
+        self.storage, self.store, self.blobs = storage, store, blobs
         self.processes = []
         (folder / "gates").mkdir(exist_ok=True)
 
@@ -134,7 +134,7 @@ class Cells(Bench):
             store_relays = [Relay(int(target.rpartition(":")[2])) for target in targets.split(",")]
             store = f"etcd://{','.join(f'127.0.0.1:{each.port}' for each in store_relays)}{slash}{namespace}"
         arguments += [*(["--store", store] if store else []), *flags]
-        env = {"CELLMESH_BLOBS": self.home.blobs_address, **(env or {})}
+        env = {"CELLMESH_BLOBS": self.blobs, **(env or {})}
         cell = CellProcess(
             self.folder,
             name,
@@ -185,11 +185,12 @@ class Cells(Bench):
 
 
 @asynccontextmanager
-async def mesh(folder, store=None):
+async def mesh(folder, store=None, blobs=None):
     """Kills its cells on the way out. None of them may have logged a traceback."""
     home = Home(folder / "home").create()
-    async with connected(home, configure(store=store, blobs=home.blobs_address)) as storage:
-        cells = Cells(folder, storage, store)
+    blobs = blobs or home.blobs_address
+    async with connected(home, configure(store=store, blobs=blobs)) as storage:
+        cells = Cells(folder, storage, store, blobs)
         try:
             yield cells
         finally:
