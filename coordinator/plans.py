@@ -41,6 +41,10 @@ class Plan:
             self._below[around] = self._needs_under(around)
         return self._below[around].step(node, effect.offer)
 
+    def inbox_level(self, node: Node) -> str | None:
+        """The highest at which the node takes messages. In format 1 it took any that its run could read."""
+        return (self.needs.step(node, None) if self.workflow.format > 1 else self.needs.coordinator).clearance
+
     def _needs_under(self, around: tuple[str, ...]) -> Needs:
         """Of the child inside these nodes, which may have read anything that this run's coordinator may."""
         workflow, needs, holder = self.workflow, self.needs, None

@@ -19,6 +19,8 @@ class Hook(Section, frozen=True, kw_only=True):
     """An address, `/hooks/NAME`, whose signed posts go to an inbox or start a workflow."""
 
     agent: Name | None = None
+    clearance: Name | None = None
+    """The level of its messages. None is the lowest."""
     workflow: Name | None = None
     input: Json = "${{ body }}"
     correlation: str | None = None
@@ -33,6 +35,8 @@ class Hook(Section, frozen=True, kw_only=True):
             raise ValueError("a hook needs either `agent`, an inbox, or `workflow`, a published name")
         if self.agent is not None and (self.input, self.correlation) != ("${{ body }}", None):
             raise ValueError("a hook's `input` and `correlation` go with `workflow`")
+        if self.workflow is not None and self.clearance is not None:
+            raise ValueError("a hook's `clearance` goes with `agent`: a run has the level of its workflow")
         try:
             template = self.template()
         except ExpressionError as error:

@@ -250,12 +250,13 @@ class Methods:
         return await self.call(i.ExplainDocument(sources=await self._transport.pin(workflow), node=node))
 
     @method
-    async def send(self, agent: str, message: Json, *, id: str | None = None) -> bool:
+    async def send(self, agent: str, message: Json, *, id: str | None = None, clearance: str | None = None) -> bool:
         """Add a `message` to the inbox of an `agent`. False if it was sent before under this `id`.
 
+        Only a step of its `clearance` or above takes it. By default it has the lowest level.
         Raises `Conflict` if the id was used for another message, and `Overloaded` if the inbox is full.
         """
-        return (await self.call(q.Send(agent=agent, message=message, id=id))).fresh
+        return (await self.call(q.Send(agent=agent, message=message, id=id, clearance=clearance))).fresh
 
     @method
     async def approve(

@@ -302,6 +302,7 @@ class Send(Request[views.Sent], frozen=True, kw_only=True):
     agent: Tag
     message: Json
     id: Tag | None = None
+    clearance: Annotated[Tag | None, Meta(description="Its level. Default: the mesh's lowest.")] = None
 
 
 @operation("definitions", Scope.READ, "GET /v1/workflows")

@@ -79,8 +79,8 @@ class Subscriptions:
         context = self._context
         if (subscription := waiting.subscription) is not None:
             self._open[waiting.id] = waiting, subscription
-            need = context.plan.needs.step(context.run.node_of(waiting), None)
-            self._ranks[waiting.id] = context.storage.keyring.rank(need.clearance)
+            level = context.plan.inbox_level(context.run.node_of(waiting))
+            self._ranks[waiting.id] = context.storage.keyring.rank(level)
             key, data = self._key(waiting, subscription), _filter(subscription)
             value = context.storage.keyring.encrypt(context.summary.level, key, data) if data else b""
             context.appender.also([Put(key, value)])

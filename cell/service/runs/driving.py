@@ -203,10 +203,12 @@ async def set_variable(call: Call, request: q.SetVariable) -> None:
 async def send(call: Call, request: q.Send) -> Sent:
     cause = {} if call.caller is None else {"caller": call.caller.name}
     name = request.id or os.urandom(12).hex()
+    if (level := request.clearance) not in (None, *(levels := call.storage.trust.levels)):
+        raise Invalid(f"{level!r} is not a level of this mesh: use one of {', '.join(levels)}", "clearance")
     await room.require(call.storage.store, "messages")
     try:
         return Sent(
-            await inboxes.send(call.storage, call.tenant, request.agent, name, request.message, cause)
+            await inboxes.send(call.storage, call.tenant, request.agent, name, request.message, cause, level)
         )
     except inboxes.Reused as error:
         raise Conflict(str(error), "id") from None

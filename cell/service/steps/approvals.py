@@ -57,6 +57,8 @@ async def _approvers(call: Call, person: Proven, cursor: str | None) -> tuple[li
 
 
 async def _open_to(call: Call, person: Proven, summary: Summary) -> list[Approval]:
+    if not call.storage.keyring.holds(summary.level):  # Only the index says whom the run asks.
+        return [] if asking.MANY in summary.asks else [_unread(call, summary)]
     run = (await posting.load_state(call.storage, summary.id)).run
     steps = [
         step
@@ -77,19 +79,24 @@ def _admits(run: Run, step: WaitRequest, person: Proven, now: int) -> bool:
     return True
 
 
-def _view(call: Call, summary: Summary, label: str | None, step: WaitRequest) -> Approval:
+def _unread(call: Call, summary: Summary) -> Approval:
     initiator, rerun_by = call.people(summary)
-    approval = Approval(
+    return Approval(
         run=summary.id,
         workflow=summary.workflow,
-        label=label,
+        label=None,
         initiator=initiator,
         rerun_by=rerun_by,
         started=views.moment(summary.started),
-        node=path_text(step.path),
-        deadline=None if step.deadline is None else views.moment(step.deadline),
+        node="",
+        deadline=None,
         withheld=call.withheld(summary),
     )
+
+
+def _view(call: Call, summary: Summary, label: str | None, step: WaitRequest) -> Approval:
+    deadline = None if step.deadline is None else views.moment(step.deadline)
+    approval = replace(_unread(call, summary), label=label, node=path_text(step.path), deadline=deadline)
     if approval.withheld:
         return approval
     texts = {key: step.shown[key] for key in ("title", "description", "show", "form")}

@@ -86,12 +86,15 @@ async def send(
     message_id: Annotated[
         str | None, typer.Option("--id", metavar="ID", help="A second message with this id is dropped.")
     ] = None,
+    clearance: Annotated[
+        str | None, typer.Option(metavar="LEVEL", help="No lower step takes it. Default: the lowest.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a message to an agent's inbox, where it stays until an `inbox` node takes it."""
     body = json_value(message, "the message")
     async with target.client(create=True) as mesh:
-        fresh = await mesh.send(agent, body, id=message_id)
+        fresh = await mesh.send(agent, body, id=message_id, clearance=clearance)
     if as_json:
         output.emit({"agent": agent, "id": message_id, "sent": fresh})
     else:

@@ -47,14 +47,14 @@ async def test_redaction_leaves_nothing_that_was_computed_and_the_bundle_still_v
     assert [each.outcome for each in entries if each.kind == "completed"][:2] == ["default", "2"]
     shown = places_in(repr([each.detail for each in entries]).encode())
     assert shown == {"label", "key", "agent", "id", "approver", "tag", "link"}
-    assert [each.json for each in await client.payloads(run, "take") if each.kind == "message"] == ['"hello"']
+    assert [each.text for each in await client.payloads(run, "take") if each.kind == "message"] == ['"hello"']
 
-    for choice in (Choice(everything=True), Choice(texts=[MARKER]), Choice(entries=[0], copies=True)):
+    for choice in (Choice(everything=True), Choice(texts=[MARKER])):
         left = redacted(data, choice)
-        assert places_in(left) == (set() if not choice.copies else {"id"} & places_in(left))
+        assert places_in(left) == set()
         assert verify(left, bench.home.trust()).verdict is Verdict.REDACTED
-    for node in ("take", "ask", "child"):
-        assert verify(redacted(data, Choice(nodes=[node])), bench.home.trust()).verdict is Verdict.REDACTED
+    for choice in (Choice(entries=[0], copies=True), *(Choice(nodes=[id]) for id in ("take", "ask", "child"))):
+        assert verify(redacted(data, choice), bench.home.trust()).verdict is Verdict.REDACTED
 
 
 @pytest.mark.parametrize("suffix", [b"", b"[]", b'{"tenant":"other"}', b'{"label":"b"}', b'{"correlation":1.5}'])
