@@ -20,7 +20,17 @@ from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.machine import Names, Subscription
 from cellmesh.journal.encryption import Envelope
 from cellmesh.journal.records import Kind, Record, path_text
-from cellmesh.journal.store.contract import Condition, Created, Delete, Item, Modified, Put, StoreError, scan
+from cellmesh.journal.store.contract import (
+    Condition,
+    Created,
+    Delete,
+    Item,
+    Modified,
+    Put,
+    StoreError,
+    Write,
+    scan,
+)
 
 MAX_FILTER_BYTES = 8 * 1024
 FIRST_PAUSE = 0.002
@@ -190,7 +200,9 @@ class Subscriptions:
         applied: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
 
         def apply() -> None:
-            writes = () if keep else (Delete(item.key), Delete(_claim_key(item)))
+            writes: list[Write] = [] if keep else [Delete(item.key), Delete(_claim_key(item))]
+            if sender := message.cause.get("run"):
+                writes.append(Put(keys.takers(sender) + context.run.id, b""))
             now = context.now()
             time = message.time if _is_late(waiting, now) else now
             accepted = context.apply(msgspec.structs.replace(record, time=time), writes)
