@@ -56,8 +56,8 @@ def serve(channel: int) -> None:
     os.set_inheritable(channel, False)
     faulthandler.enable()
     offspring.track()
-    leftovers.track()
     capture.track()
+    leftovers.track()  # Both wrap `Thread.start`, and this one looks at its caller.
     frames: Frames[ToWorker] = Frames(msgspec.msgpack.Decoder(ToWorker))
     while data := os.read(channel, READ_BYTES):
         for message in frames.feed(data):

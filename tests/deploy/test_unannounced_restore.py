@@ -165,7 +165,7 @@ async def test_a_snapshot_of_etcd_is_noticed(tmp_path, cells_are):
 
 def is_saved(folder):
     """Whether the blob store has the marks that the home has."""
-    local, shared = ({file.read_bytes() for file in folder.glob(f"{at}/*/*")} for at in MARKS)
+    local, shared = ({file.read_bytes() for file in folder.glob(f"{at}/*/[!~]*")} for at in MARKS)
     return local - {b""} <= shared
 
 
