@@ -27,8 +27,11 @@ class Mock(Struct, frozen=True):
     outcome: str | None = None
     error: Trouble | None = None
     message: str = ""
+    type: str = ""
 
     def __post_init__(self) -> None:
+        if self.type and self.error is None:
+            raise ValueError("`type` names the exception of an `error`: add one, such as `error: transient`")
         if self.error is not None and (self.output is not None or self.outcome is not None):
             raise ValueError("a mock with `error` has no `output` or `outcome`: write a list for several")
 
@@ -128,7 +131,7 @@ def _canned(
         for call in each.output.unknown_functions if each.output else ():
             findings.add((*place, index), f"unknown function {quoted(call.name)}")
     return tuple(
-        Canned(each.output and each.output.source, each.outcome, each.error, each.message)
+        Canned(each.output and each.output.source, each.outcome, each.error, each.message, each.type)
         for each in sequence
     )
 

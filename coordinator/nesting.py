@@ -58,6 +58,6 @@ class Nesting:
             if (holder := workflow.holder(node)) is not None:
                 self._inside[holder].append(node)
             for child in workflow.included(node):
-                self._inside[node] += child.graph.nodes.values()
+                self._inside[node] += child.whole().nodes.values()
         for graph in workflow.graphs.values():
             self._graphs.update(dict.fromkeys(graph.nodes.values(), graph))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, structs
 from msgspec.structs import asdict, force_setattr
 
 from cellmesh.dsl.convert import BAD, Context, convert, convert_struct, refuse_key
@@ -15,9 +15,30 @@ from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.faults import MAX_FAULTS, Finding, Findings, Place, choices, described, quoted, suggestion
 from cellmesh.dsl.flow import Flow
 from cellmesh.dsl.formats import Format
-from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, EdgeKeys, Metadata, NodeTypes
+from cellmesh.dsl.keys import (
+    MAX_ID,
+    NOT_INLINE,
+    VERSION,
+    Defaults,
+    EdgeKeys,
+    FinallyKeys,
+    Metadata,
+    NodeTypes,
+)
 from cellmesh.dsl.layout import Layout
-from cellmesh.dsl.model import AfterNode, Edge, Graph, Include, Node, NodeKeys, Placement, Settings, case_text
+from cellmesh.dsl.model import (
+    FINALLY,
+    AfterNode,
+    Edge,
+    Graph,
+    Include,
+    Node,
+    NodeKeys,
+    Placement,
+    Retry,
+    Settings,
+    case_text,
+)
 from cellmesh.dsl.scope import BASE_NAMES, Scope, Uses
 from cellmesh.dsl.shapes import Kind, Shape, fields_of, shape_of
 from cellmesh.dsl.values import Json
@@ -33,6 +54,8 @@ _COMMON_KEYS = dict.fromkeys(("type", *_NODE_KEYS))
 _MAP = shape_of(dict[str, Any])
 _LIST = shape_of(list[Any] | None)
 _TEXT = Shape(Kind.TEXT)
+_NO_DEFAULTS = Defaults()
+_TUNING = frozenset({"jitter", "only", "except"})
 _ENDS = Shape(Kind.STRUCT, EdgeKeys)
 
 
@@ -48,6 +71,8 @@ class Builder:
         self.context = Context(findings, format)
         self.warnings: list[Finding] = []
         self.placement = Placement()
+        self.defaults = Defaults()
+        self.final: Node | None = None
         self.by_address: dict[tuple[str, ...], Node] = {}
         self.graphs: dict[tuple[str, ...], Graph] = {}
         self.contracts: dict[str, Settings] = {}
@@ -56,6 +81,7 @@ class Builder:
         self.whole_handle_reads: list[tuple[Scope, Place]] = []
         self.whole_reads = 0
         self._uses: list[tuple[Node, Uses]] = []
+        self._top: Scope | None = None
         self._node_count = 0
         self._edge_count = 0
 
@@ -78,19 +104,42 @@ class Builder:
         fixed = {key: value for key, value in given.items() if key != "output"}
         metadata = convert_struct(Metadata, fixed, ("metadata",), self.context) if given is written else BAD
         if metadata is not BAD:
-            self.placement = metadata.placement
+            self.placement, self.defaults = metadata.placement, metadata.defaults
+            self._over(
+                self.defaults.timeout, ("metadata", "defaults", "timeout"), "input", "vars", "now", "run"
+            )
             if not metadata.name.isprintable():
                 refuse(("metadata", "name"), "the name must be printable text on one line")
             if metadata.concurrency is not None and metadata.concurrency.key is not None:
-                self._over_input(metadata.concurrency.key, ("metadata", "concurrency", "key"))
+                self._over(metadata.concurrency.key, ("metadata", "concurrency", "key"), "input")
+            self._over(metadata.timeout, ("metadata", "timeout"), "input", "now", "run")
         graph = self._graph(data, (), None, given.get("output"), ("metadata", "output"))
+        if FINALLY in given and self._top is not None:
+            self._finally(given[FINALLY], ("metadata", FINALLY), self._top)
         self._settle_handles()
         return metadata, graph
 
-    def _over_input(self, expression: Expression, place: Place) -> None:
-        for name in sorted({read.name for read in expression.reads} - {"input"}):
-            self.context.refuse(place, f"{quoted(name)} is not a name here", "the only name is input")
-        for call in expression.unknown_functions:
+    def _finally(self, data: Json, place: Place, top: Scope) -> None:
+        if FINALLY in top.layout.position:
+            message = "a document with metadata.finally cannot also have a node 'finally'"
+            top.refuse(("nodes", FINALLY), message, "rename the node", at_key=True)
+        if convert(_MAP, data, place, top) is BAD:
+            return
+        scope = replace(top, uses=(uses := Uses(),), final=True)
+        keys = convert_struct(FinallyKeys, data, place, scope, ("nodes", "edges"))
+        body = self._graph(data, place, scope, None, place)
+        if keys is not BAD and body is not BAD:
+            own = {"id": FINALLY, "type": FINALLY, "address": body.address, "timeout": keys.timeout}
+            self.final = self._finish({**own, "settings": self.types.final(body=body)}, uses)
+
+    def _over(self, setting: object, place: Place, *names: str) -> None:
+        """Check a setting of `metadata` that may be computed from these names."""
+        if not isinstance(setting, Expression | Template):
+            return
+        hint = f"the names are {', '.join(names)}" if names[1:] else f"the only name is {names[0]}"
+        for name in sorted({read.name for read in setting.reads}.difference(names)):
+            self.context.refuse(place, f"{quoted(name)} is not a name here", hint)
+        for call in setting.unknown_functions:
             self.context.refuse(place, f"unknown function {quoted(call.name)}")
 
     def body(self, data: dict[str, Json], place: Place, outer: Scope) -> Any:
@@ -135,6 +184,7 @@ class Builder:
             )
             for name in (*written, None)
         }
+        self._top = self._top or scopes[None]
         places = {self._edge(keys, when, at, scopes[keys.source]): at for keys, when, at in links}
         nodes = {}
         for name, item in written.items():
@@ -255,8 +305,25 @@ class Builder:
             return BAD
         if "placement" in common:
             self._check_placement(keys.placement, common["placement"], (*place, "placement"))
+        if kind.inline and self.defaults != _NO_DEFAULTS:
+            keys = self._with_defaults(keys, common)
+        if keys.retry.attempts == 1 and not _TUNING.isdisjoint(common.get("retry", ())):
+            scope.refuse(
+                (*place, "retry"), "this 'retry' allows no second attempt", "add 'attempts'", at_key=True
+            )
         address = tuple(map(str, place))
         return dict(asdict(keys), id=address[-1], type=data["type"], settings=settings, address=address)
+
+    def _with_defaults(self, keys: Any, written: dict[str, Json]) -> Any:
+        """What the node writes comes first, and in `retry` key by key."""
+        given = {key: value for key, value in asdict(self.defaults).items() if key not in written}
+        if "retry" in written:
+            own = [fields_of(Retry)[key].name for key in written["retry"]]
+            retry = asdict(self.defaults.retry) | {name: getattr(keys.retry, name) for name in own}
+            if "only" in own or "but" in own:  # The two lists make one rule.
+                retry |= {"only": keys.retry.only, "but": keys.retry.but}
+            given["retry"] = Retry(**retry)
+        return structs.replace(keys, **given)
 
     def _finish(self, fields: Any, uses: Uses) -> Any:
         if fields is BAD:
@@ -304,6 +371,11 @@ class Builder:
             )
         if "heartbeat" in common and not kind.heartbeats:
             scope.refuse((*place, "heartbeat"), "only a skill sends heartbeats", "use 'timeout'", at_key=True)
+        for key, why in (("end", "the run has ended already"), ("compensate", "nothing is undone after it")):
+            if key in common and scope.is_in_finally():
+                scope.refuse(
+                    (*place, key), f"a node in 'finally' cannot have {key!r}: {why}", "remove it", at_key=True
+                )
         if not isinstance(common.get("set"), dict):
             return
         if scope.concurrent:

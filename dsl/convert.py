@@ -12,6 +12,7 @@ from typing import Any, Final, TypeVar
 
 from msgspec import Meta, Struct, structs
 
+from cellmesh.dsl.deadlines import parse_time
 from cellmesh.dsl.durations import parse_duration, time_left
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
 from cellmesh.dsl.faults import Findings, Place, TooManyFaults, choices, described, nearest, quoted
@@ -36,6 +37,7 @@ _TAKES: dict[Kind, tuple[tuple[type, ...], str]] = {
     Kind.MAP: ((dict,), "a map"),
     Kind.STRUCT: ((dict,), "a map"),
     Kind.DURATION: ((str, int, float), "a duration such as 30s"),
+    Kind.TIME: ((str, int, float), "a duration such as 30s, or a timestamp"),
     Kind.EXPRESSION: ((str, bool, int, float), "an expression"),
     Kind.SCHEMA: ((dict, bool), "a JSON Schema"),
     Kind.GRAPH: ((dict,), "a map with nodes"),
@@ -141,6 +143,11 @@ def computed(settings: _S, names: Callable[[], Mapping[str, Any]]) -> _S:
             if context.findings:
                 raise ExpressionError(context.findings[0].message)
     return structs.replace(settings, **values) if values else settings
+
+
+def is_computed(*settings: object) -> bool:
+    """Whether any of these `Computable` settings is not known until its node runs."""
+    return any(isinstance(setting, _Pending) for setting in settings)
 
 
 @cache
@@ -277,6 +284,7 @@ _CONVERTERS: dict[Kind, _Converter] = {
     Kind.STRUCT: lambda shape, value, place, context: convert_struct(shape.target, value, place, context),
     Kind.UNION: _union,
     Kind.DURATION: _calling(parse_duration),
+    Kind.TIME: _calling(parse_time),
     Kind.EXPRESSION: _expression,
     Kind.TEMPLATE: lambda shape, value, place, context: context.formula(Template, value, place),
     Kind.SCHEMA: _schema,

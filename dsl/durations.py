@@ -6,7 +6,8 @@ from decimal import Decimal
 
 from cellmesh.dsl.faults import described
 
-_UNITS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
+DAY = 86_400_000
+_UNITS = {"d": DAY, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
 _PART = r"([0-9]{1,15})(?:\.([0-9]{1,9}))? ?(ms|s|m|h|d)"
 
 PATTERN = f"^(?:{_PART} ?){{1,5}}$"
@@ -29,7 +30,7 @@ def parse_duration(value: object) -> int:
         if rest:
             raise ValueError(f"{text} is finer than a millisecond: round it")
         total += milliseconds
-    if total > MAX_DAYS * _UNITS["d"]:
+    if total > MAX_DAYS * DAY:
         raise ValueError(f"{text} is past the limit of {MAX_DAYS}d")
     return total
 

@@ -5,7 +5,7 @@ from enum import Enum
 from msgspec import Struct
 
 from cellmesh.dsl import durations
-from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, EdgeKeys, Metadata, NodeTypes
+from cellmesh.dsl.keys import MAX_ID, NOT_INLINE, VERSION, EdgeKeys, FinallyKeys, Metadata, NodeTypes
 from cellmesh.dsl.model import Computable, NodeKeys, OfType, OneOrMany, Settings
 from cellmesh.dsl.shapes import Field, Kind, Shape, fields_of
 from cellmesh.dsl.values import Json, plain
@@ -19,6 +19,7 @@ _FIXED: dict[Kind, Json] = {
     Kind.FLOAT: {"type": "number"},
     Kind.TEXT: {"type": "string"},
     Kind.DURATION: {"type": "string", "pattern": durations.PATTERN},
+    Kind.TIME: {"type": "string", "pattern": f"{durations.PATTERN}|^[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}[Tt]"},
     Kind.EXPRESSION: {"type": ["string", "boolean", "number"]},
     Kind.SCHEMA: {"type": ["object", "boolean"]},
     Kind.GRAPH: {"$ref": "#/$defs/body"},
@@ -71,6 +72,8 @@ class _Writer:
         for name, kind in self.types.items():
             self.definitions[f"type-{name}"] = self.node(name, kind)
         top = {"cellmesh": {"const": VERSION}, "metadata": self.struct(Metadata), **graph, "$schema": {}}
+        final = _closed(graph | self.fields(fields_of(FinallyKeys))["properties"], ["nodes"])
+        self.definitions["Metadata"]["properties"]["finally"] |= final
         return {
             "$schema": "https://json-schema.org/draft/2020-12/schema",
             "title": "cellmesh workflow",

@@ -1,14 +1,14 @@
 """The keys of a document that belong to no one node type."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from cellmesh.dsl.expr import Expression, Template
-from cellmesh.dsl.model import Concurrency, Duration, Placement, Settings
+from cellmesh.dsl.model import Concurrency, Duration, OnFailure, Placement, Retry, Settings, Time
 from cellmesh.dsl.schemas import Schema
 
 VERSION = 1
@@ -19,8 +19,22 @@ NOT_INLINE = ("set", "end", "compensate")
 @dataclass(frozen=True)
 class NodeTypes:
     types: Mapping[str, type[Settings]]
+    final: Callable[..., Settings]
+    """Makes the settings of `metadata.finally` from its `body`."""
     retired: Mapping[str, str] = field(default_factory=dict)
     """A name that is refused, and what to use instead."""
+
+
+class Defaults(Struct, frozen=True):
+    retry: Retry = Retry()
+    timeout: Annotated[Time | None, Meta(gt=0, description="For each attempt.")] = None
+    on_failure: OnFailure = OnFailure.FAIL
+
+
+class FinallyKeys(Struct, frozen=True):
+    """Beside its `nodes` and `edges`."""
+
+    timeout: Annotated[Duration, Meta(gt=0, description="For all of it.")] = Duration(600_000)
 
 
 class Metadata(Struct, frozen=True):
@@ -29,8 +43,14 @@ class Metadata(Struct, frozen=True):
     inputs: Annotated[Schema | None, Meta(description="JSON Schema of the run's input.")] = None
     output: Annotated[Template | None, Meta(description="The run's output.")] = None
     placement: Annotated[Placement, Meta(description="Binds every node, and the coordinator.")] = Placement()
-    timeout: Annotated[Duration | None, Meta(gt=0, description="For the whole run.")] = None
+    timeout: Annotated[Time | None, Meta(gt=0, description="For the whole run.")] = None
     concurrency: Annotated[Concurrency | None, Meta(description="Further runs wait their turn.")] = None
+    defaults: Annotated[Defaults, Meta(description="For every skill, tool, agent and service call.")] = (
+        Defaults()
+    )
+    final: Annotated[Any, Meta(description="Runs once at every ending.")] = msgspec.field(
+        default=None, name="finally"
+    )
 
 
 class EdgeKeys(Struct, frozen=True):

@@ -137,6 +137,7 @@ class _Assembly:
             placement=metadata.placement,
             timeout=metadata.timeout,
             concurrency=metadata.concurrency,
+            final=builder.final,
             subgraphs=subgraphs,
             contracts=builder.contracts,
             by_address=builder.by_address,

@@ -14,7 +14,7 @@ MAX_CONDITION = 60
 
 def mermaid(workflow: Workflow) -> str:
     """Nodes are numbered, so that a document's own text appears only inside escaped labels."""
-    return "\n".join(["flowchart TD", *_lines(workflow.graph, count(), "  ")]) + "\n"
+    return "\n".join(["flowchart TD", *_lines(workflow.whole(), count(), "  ")]) + "\n"
 
 
 def _lines(graph: Graph, numbers: Iterator[int], indent: str) -> Iterator[str]:

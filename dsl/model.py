@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, ClassVar, NewType, TypeAlias
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
-from cellmesh.dsl.expr import Expression, Template
-from cellmesh.dsl.faults import Fault
+from cellmesh.dsl.expr import Expression, Template, Timestamp
+from cellmesh.dsl.faults import Fault, quoted
 from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json
 
 Duration = NewType("Duration", int)
 """Milliseconds. A document writes `30s`, `5m`, `2d`."""
+
+Time: TypeAlias = Duration | Timestamp | Template
+"""How long to wait, or until when, or an expression for either. Read it with `deadlines.deadline`."""
 
 Address: TypeAlias = tuple[str, ...]
 """Of a node or a body, and unique in its workflow: the keys that lead to it from the top of the document."""
@@ -26,6 +30,9 @@ OK = "ok"
 ERROR = "error"
 TIMEOUT = "timeout"
 DEFAULT = "default"
+EXPRESSION = "expression"
+"""The type of the failure of an expression."""
+FINALLY = "finally"
 
 MAX_CONCURRENCY = 1000
 
@@ -95,7 +102,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     """The keys of one node type.
 
     The loader and the JSON Schema are both driven by the fields' annotations: plain JSON types, enums,
-    structs, `Duration`, `Expression`, `Template`, `Schema`, `Graph` (a body) and `Node` (an inline node).
+    structs, `Duration`, `Time`, `Expression`, `Template`, `Schema`, `Graph` (a body) and `Node` (inline).
     """
 
     takes_input: ClassVar[bool] = False
@@ -112,6 +119,10 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     def outcomes(self) -> Outcomes:
         return Outcomes()
+
+    def pauses(self) -> bool:
+        """Whether it always waits for a person, a message or a time."""
+        return False
 
     def merge(self) -> Merge | None:
         return None
@@ -151,10 +162,43 @@ class OnFailure(StrEnum):
     HOLD = "hold"
 
 
+_NEVER_RETRIED = (
+    *("Rejected", "Denied", EXPRESSION, "unusable", "cancelled", "stuck"),
+    *("refused", "rejected", "breached", "exhausted", "stalled", "no_consensus"),
+)
+_ErrorTypes: TypeAlias = Annotated[
+    tuple[Annotated[str, Meta(min_length=1, max_length=255)], ...], OneOrMany()
+]
+
+
 class Retry(Struct, frozen=True):
     attempts: Annotated[int, Meta(ge=1, description="In all, counting the first.")] = 1
     backoff: Duration = Duration(1_000)
     max_backoff: Duration = Duration(300_000)
+    jitter: Annotated[float, Meta(ge=0, le=1, description="The share of a backoff that chance may cut.")] = 0
+    only: Annotated[_ErrorTypes, Meta(description="Types of failure to retry. Empty for any.")] = ()
+    but: Annotated[_ErrorTypes, Meta(description="Types of failure not to retry.")] = msgspec.field(
+        default=(), name="except"
+    )
+
+    def __post_init__(self) -> None:
+        for name in (*self.only, *self.but):
+            if not name.isidentifier():
+                raise ValueError(
+                    f"{quoted(name)} is not a type of failure: write the name of an exception's class "
+                    "without its module, such as ConnectionError, and put several in [ ]"
+                )
+            if name in ("lost", "crashed"):
+                raise ValueError(f"`on_crash`, and not `retry`, decides whether a {name} step runs again")
+            if name in self.only and name in _NEVER_RETRIED:
+                raise ValueError(f"a failure of type {quoted(name)} is never retried: take it out of `only`")
+            if name in self.only and name in self.but:
+                raise ValueError(f"{quoted(name)} is in both `only` and `except`: take it out of one")
+
+    def covers(self, types: Collection[str]) -> bool:
+        """`types` are a failure's own and those that it derives from."""
+        named = set(types)
+        return named.isdisjoint(self.but) and not (self.only and named.isdisjoint(self.only))
 
 
 class Placement(Struct, frozen=True):
@@ -187,11 +231,11 @@ class NodeKeys(Struct, frozen=True, kw_only=True):
     description: str = ""
     input: Annotated[Template | None, Meta(description="The node's arguments.")] = None
     retry: Retry = Retry()
-    timeout: Annotated[Duration | None, Meta(gt=0, description="For each attempt.")] = None
+    timeout: Annotated[Time | None, Meta(gt=0, description="For each attempt.")] = None
     heartbeat: Annotated[
         Duration | None, Meta(gt=0, description="For a skill: the longest silence between its heartbeats.")
     ] = None
-    delay: Annotated[Duration | None, Meta(description="A durable pause before the node starts.")] = None
+    delay: Annotated[Time | None, Meta(description="A durable pause before the node starts.")] = None
     end: Annotated[End | None, Meta(description="End the run this way when the node finishes.")] = None
     remind: Remind | None = None
     placement: Annotated[Placement, Meta(description="Adds to the document's placement.")] = Placement()
@@ -257,8 +301,10 @@ class Workflow:
     description: str = ""
     inputs: Schema | None = None
     placement: Placement = field(default_factory=Placement)
-    timeout: Duration | None = None
+    timeout: Time | None = None
     concurrency: Concurrency | None = None
+    final: Node | None = None
+    """`metadata.finally`, as a node that holds its body. It is in no graph."""
     subgraphs: dict[str, Workflow] = field(default_factory=dict)
     contracts: dict[str, Settings] = field(default_factory=dict)
     """Both by `Include.name`."""
@@ -266,6 +312,14 @@ class Workflow:
     """Every node, in bodies and inline too."""
     graphs: dict[Address, Graph] = field(default_factory=dict)
     """The top graph, and every body at any depth."""
+
+    def whole(self) -> Graph:
+        """The top graph with `final` as its last node, for those who show a workflow or look for a step."""
+        graph = self.graph
+        if self.final is None:
+            return graph
+        nodes, none = graph.nodes | {FINALLY: self.final}, {FINALLY: ()}
+        return replace(graph, nodes=nodes, outgoing=graph.outgoing | none, incoming=graph.incoming | none)
 
     def family(self) -> dict[bytes, Workflow]:
         """This workflow and all that it includes at any depth, by digest."""

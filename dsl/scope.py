@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cellmesh.dsl.convert import BAD, Context
 from cellmesh.dsl.expr import Expression, ExpressionError, Read, Template
-from cellmesh.dsl.faults import Findings, Place, quoted, suggestion
+from cellmesh.dsl.faults import Findings, Place, choices, quoted, suggestion
 from cellmesh.dsl.formats import Format
 from cellmesh.dsl.keys import MAX_ID
 from cellmesh.dsl.layout import Layout
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from cellmesh.dsl.build import Builder
 
 BASE_NAMES = frozenset({"input", "nodes", "vars", "run", "now", "errors", "handles"})
+ENDING_KEYS = ("status", "error", "cause")
+"""Of `run`, in `metadata.finally`."""
 MAX_WHOLE_READS = 2_000_000
 """Over a document: the nodes upstream of each expression that reads `nodes` whole or by a computed key."""
 
@@ -53,6 +55,11 @@ class Scope(Context):
     concurrent: bool
     after: bool = False
     of_type: str | None = None
+    final: bool = False
+    """It is where the body of `metadata.finally` stands."""
+
+    def is_in_finally(self) -> bool:
+        return any(scope.final for scope in self.outward())
 
     def marked(self, marks: tuple[object, ...]) -> Scope:
         scope = replace(self)
@@ -105,11 +112,20 @@ class Scope(Context):
         for (name, key), hint in {(read.name, read.key): read.hint for read in reads}.items():
             if name not in self.names:
                 yield f"{quoted(name)} is not a name here", hint or self._name_hint(name)
+            elif name == "run" and key is not None and self.format > 1:
+                yield from self._read_of_run(key)
             elif name in ("nodes", "errors", "handles"):
                 if key is None:
                     self._read_all(name == "handles", place)
                 else:
                     yield from self._read(key, name == "handles", place)
+
+    def _read_of_run(self, key: str) -> Iterator[tuple[str, str]]:
+        known = ("id", *(ENDING_KEYS if self.is_in_finally() else ()))
+        if key in ENDING_KEYS and key not in known:
+            yield f"run.{key} is not known until the run ends", "read it in metadata.finally"
+        elif key not in known:
+            yield f"'run' has no key {quoted(key)}", choices(key, known)
 
     def _read(self, key: str, handle: bool, place: Place) -> Iterator[tuple[str, str]]:
         for scope in self.outward():

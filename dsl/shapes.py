@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 import msgspec
 
 from cellmesh.dsl.expr import Expression, Template
-from cellmesh.dsl.model import Duration, Graph, Node
+from cellmesh.dsl.model import Computable, Duration, Graph, Node, Time
 from cellmesh.dsl.schemas import Schema
 
 
@@ -28,6 +28,7 @@ class Kind(IntEnum):
     STRUCT = auto()
     UNION = auto()
     DURATION = auto()
+    TIME = auto()
     EXPRESSION = auto()
     TEMPLATE = auto()
     SCHEMA = auto()
@@ -78,6 +79,9 @@ def shape_of(annotation: Any) -> Shape:
         bounds = tuple(extra for extra in arguments[1:] if isinstance(extra, msgspec.Meta))
         marks = tuple(extra for extra in arguments[1:] if not isinstance(extra, msgspec.Meta))
         return replace(inner, bounds=inner.bounds + bounds, marks=inner.marks + marks)
+    if origin in (Union, UnionType) and set(arguments) >= set(get_args(Time)):
+        time = Shape(Kind.UNION, parts=(Shape(Kind.TIME), Shape(Kind.NULL)))
+        return replace(time if NoneType in arguments else time.parts[0], marks=(Computable(),))
     if origin in (Union, UnionType):
         members = (shape_of(member) for member in arguments if member is not msgspec.UnsetType)
         return Shape(Kind.UNION, parts=tuple(members))

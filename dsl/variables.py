@@ -100,7 +100,8 @@ class Variables:
         elif name in ("item", "state"):
             yield from self._around(reader)
         for level in (reader, *self._around(reader)) if name == "nodes" else ():
-            nodes = self.graphs[level].nodes if level in self.graphs else {}
+            graph = self._workflow.graph if level is self._workflow.final else self.graphs.get(level)
+            nodes = {} if graph is None else graph.nodes
             if key is None:
                 yield from (nodes[each] for each in reader.reads if each in nodes)
             elif key in nodes:

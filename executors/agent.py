@@ -96,10 +96,11 @@ class Conversation(MachineState, frozen=True):
         told = self.saying({"role": "tool", "tool_call_id": self.calls[0].id, "content": content})
         return replace(told, calls=self.calls[1:])
 
-    def failing(self, error: str, outcome: str = ERROR) -> Result:
+    def failing(self, error: str, cause: Result | None = None) -> Result:
         """The step that failed has used its retries, so the node as a whole must not be tried again."""
-        outcome = TIMEOUT if outcome == TIMEOUT else ERROR
-        return Result(None, outcome, Fault.REJECTED, error, tokens=self.usage.total_tokens)
+        outcome = TIMEOUT if cause and cause.outcome == TIMEOUT else ERROR
+        tokens, types = self.usage.total_tokens, cause.types if cause else ()
+        return Result(None, outcome, Fault.REJECTED, error, tokens=tokens, types=types)
 
 
 class Agent(Executor, frozen=True, kw_only=True):
@@ -174,7 +175,7 @@ class Agent(Executor, frozen=True, kw_only=True):
         if result.outcome == REFUSED:
             return self._next(state)
         if result.fault is not None:
-            return state.failing(result.error, result.outcome)
+            return state.failing(result.error, result)
         alias = _alias(name, state.tools)
         function = {"type": "function", "function": {"name": alias, **result.output}}
         return self._next(
@@ -190,11 +191,11 @@ class Agent(Executor, frozen=True, kw_only=True):
         if result.fault == Fault.REJECTED and result.outcome == ERROR:
             return self._next(state.answering(f"Error: {result.error}"))
         # Told of a call that may have happened, the model would repeat it under a new effect key.
-        return state.failing(result.error, result.outcome)
+        return state.failing(result.error, result)
 
     def _replied(self, state: Conversation, result: Result) -> Result | Next:
         if result.fault is not None:
-            return state.failing(result.error, result.outcome)
+            return state.failing(result.error, result)
         try:
             reply = msgspec.convert(result.output, Reply)
         except msgspec.ValidationError as error:

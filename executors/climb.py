@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from cellmesh.dsl.convert import computed
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
 from cellmesh.dsl.model import Computable, Duration, Graph, Outcomes, Sees
+from cellmesh.dsl.pauses import always_pauses
 from cellmesh.dsl.values import Json, plain
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.machine import (
@@ -43,7 +44,7 @@ class Budget(Struct, frozen=True):
 class Limits(Struct, frozen=True):
     """The settings that may be computed, as they were when the attempt began."""
 
-    max_iterations: int
+    max_iterations: int | None
     target: float | None
     patience: int | None
     every: Duration | None
@@ -67,6 +68,9 @@ class ClimbState(MachineState, frozen=True):
         kept = replace(self, best=self.latest, score=score) if better or score is None else self
         return replace(kept, without_gain=0 if better else self.without_gain + 1)
 
+    def next_pass(self) -> Next:
+        return Next(self, Iterate(self.iterations + 1, endless=self.limits.max_iterations is None))
+
     def output(self) -> Json:
         return {
             "state": self.best,
@@ -80,7 +84,7 @@ class Climb(Executor, frozen=True, kw_only=True):
     """Repeat a body until a condition holds or a score reaches its target."""
 
     body: Annotated[Graph, IN_A_PASS]
-    max_iterations: Annotated[int, Meta(ge=1, le=MAX_ITERATIONS), Computable()]
+    max_iterations: Annotated[int | None, Meta(ge=1, le=MAX_ITERATIONS), Computable()] = None
     state: Template | None = None
     until: Annotated[Expression | None, IN_A_PASS] = None
     score: Annotated[Expression | None, IN_A_PASS] = None
@@ -96,7 +100,14 @@ class Climb(Executor, frozen=True, kw_only=True):
         if self.target is not None and self.score is None:
             yield "target", "`target` needs a `score` to compare with"
         elif self.until is None and self.target is None:
-            yield "body", "a climb needs `until`, or `score` with `target`"
+            never = "" if self.max_iterations else "; `until: false` goes on until the run is ended"
+            yield "body", f"a climb needs `until`, or `score` with `target`{never}"
+        if self.max_iterations is None and not (self.every or always_pauses(self.body)):
+            ways = "give it `every`, or put a `delay`, an inbox or an approval on each way through its body"
+            yield "max_iterations", f"a climb needs 'max_iterations' unless each pass waits: {ways}"
+
+    def pauses(self) -> bool:
+        return always_pauses(self.body)
 
     def outcomes(self) -> Outcomes:
         return Outcomes(bad=(EXHAUSTED, STALLED, REFUSED))
@@ -113,7 +124,7 @@ class Climb(Executor, frozen=True, kw_only=True):
     def start(self, turn: Turn) -> Next:
         settings = computed(self, lambda: turn.names)
         limits = Limits(settings.max_iterations, settings.target, settings.patience, settings.every)
-        return Next(ClimbState(limits, turn.now, turn.arguments, turn.arguments), Iterate(1))
+        return ClimbState(limits, turn.now, turn.arguments, turn.arguments).next_pass()
 
     def iteration(self, turn: Turn, state: ClimbState, index: int) -> Iteration:
         return Iteration(self.body, {"state": state.latest, "iteration": index})
@@ -123,7 +134,7 @@ class Climb(Executor, frozen=True, kw_only=True):
 
     def resume(self, turn: Turn, state: ClimbState, answer: Answer) -> Result | Next:
         if state.sleeping:
-            return Next(replace(state, sleeping=False), Iterate(state.iterations + 1))
+            return replace(state, sleeping=False).next_pass()
         state = replace(state, iterations=state.iterations + 1)
         if isinstance(answer, Result):
             return passed_up(answer, state.output())
@@ -135,12 +146,12 @@ class Climb(Executor, frozen=True, kw_only=True):
             return failure(f"the climb used up {spent} before it got there", EXHAUSTED, judged.output())
         if every := state.limits.every:
             return Next(replace(judged, sleeping=True), Sleep(every, after=state.iterations))
-        return Next(judged, Iterate(state.iterations + 1))
+        return judged.next_pass()
 
     def _judge(self, names: Names, state: ClimbState) -> Result | ClimbState:
         """Keep the latest state if the gate lets it through, and say whether the climb ends with it."""
         if self.gate is not None:
-            judged = self.gate.judge(self.gate.effects.render(names))
+            judged = self.gate.weigh(self.gate.effects.render(names), names)
             state = replace(state, verdict=judged.output and judged.output["verdict"])
             if judged.fault:
                 return passed_up(judged, state.output())

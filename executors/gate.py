@@ -6,9 +6,11 @@ from enum import StrEnum
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
+from cellmesh.dsl.convert import computed, is_computed
 from cellmesh.dsl.expr import Template
-from cellmesh.dsl.model import Outcomes
+from cellmesh.dsl.model import Computable, Outcomes
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import REFUSED, Executor, Names, Result, Turn, failure
 
@@ -29,8 +31,10 @@ class Gate(Executor, frozen=True, kw_only=True):
     overridable: ClassVar[bool] = False
 
     effects: Annotated[Template, Meta(description="Affected party to its gain or loss, from -1 to 1.")]
-    threshold: Annotated[float, Meta(ge=0, le=1)] = 0.05
-    floor: Annotated[float, Meta(ge=-1, le=1, description="The worst loss for any one party.")] | None = None
+    threshold: Annotated[float, Meta(ge=0, le=1), Computable()] = 0.05
+    floor: Annotated[
+        float | None, Meta(ge=-1, le=1, description="The worst loss for any one party."), Computable()
+    ] = None
     require: Literal["net_positive"] | None = None
 
     def faults(self) -> Iterator[tuple[str, str]]:
@@ -44,7 +48,21 @@ class Gate(Executor, frozen=True, kw_only=True):
         return self.effects.render(names)
 
     def start(self, turn: Turn) -> Result:
-        return self.judge(turn.arguments)
+        return self.weigh(turn.arguments, turn.names)
+
+    def most_lenient(self) -> "Gate":
+        """What it refuses, the gate refuses whatever its computed limits come to."""
+        widest = 0.0 if self.require else 1.0
+        threshold = widest if is_computed(self.threshold) else self.threshold
+        return replace(self, threshold=threshold, floor=None if is_computed(self.floor) else self.floor)
+
+    def weigh(self, effects: Json, names: Names) -> Result:
+        """Limits that the document does not show are part of the output."""
+        gate = computed(self, lambda: names)
+        result = gate.judge(effects)
+        if result.output is not None and is_computed(self.threshold, self.floor):
+            result.output.update(threshold=gate.threshold, floor=gate.floor)
+        return result
 
     def judge(self, effects: Json) -> Result:
         if problem := _malformed(effects):

@@ -5,9 +5,11 @@ from typing import Annotated, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from cellmesh.dsl.convert import computed, is_computed
 from cellmesh.dsl.expr import ExpressionError, Template
-from cellmesh.dsl.model import OneOrMany, Outcomes
+from cellmesh.dsl.model import Computable, OneOrMany, Outcomes
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import ApprovalWait, Scheme, VoteDetail
@@ -43,6 +45,7 @@ class Remarks(Struct, frozen=True):
 
 class ApprovalState(MachineState, frozen=True):
     shown: bytes
+    needed: int
     votes: dict[str, Json] = {}
 
 
@@ -62,7 +65,7 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
         OneOrMany(),
         Meta(min_length=1, description="Names, or `role:NAME`. An expression may give a list of them."),
     ]
-    quorum: Annotated[int, Meta(ge=1, le=1000)] = 1
+    quorum: Annotated[int, Meta(ge=1, le=1000), Computable()] = 1
     two_person: bool = False
     proof: Annotated[Scheme, Meta(description="The weakest proof of identity accepted.")] = Scheme.ASSERTED
     title: Template | None = None
@@ -72,7 +75,8 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
 
     @property
     def needed(self) -> int:
-        return max(self.quorum, 2 if self.two_person else 1)
+        """The fewest approvals that can do, as long as `quorum` is still to be computed."""
+        return max(1 if is_computed(self.quorum) else self.quorum, 2 if self.two_person else 1)
 
     @property
     def weakest(self) -> Scheme:
@@ -85,9 +89,12 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
     def outcomes(self) -> Outcomes:
         return Outcomes(good=(APPROVED,), bad=(REJECTED,))
 
+    def pauses(self) -> bool:
+        return True
+
     def arguments(self, given: Json, names: Names) -> Json:
         approvers = self._named(names)
-        if problem := self._unworkable(approvers):
+        if problem := computed(self, lambda: names)._unworkable(approvers):
             raise ExpressionError(problem)
         texts = {"title": self.title, "description": self.description, "show": self.show}
         shown = {key: template and template.render(names) for key, template in texts.items()}
@@ -96,10 +103,11 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
     def start(self, turn: Turn) -> Result | Next:
         approvers, started = turn.arguments["approvers"], initiators(turn.initiator, turn.rerun_by)
         others = [each for each in approvers if each not in started or each.startswith(ROLE)]
-        if self.two_person and (problem := self._unworkable(others)):
+        settings = computed(self, lambda: turn.names)
+        if self.two_person and (problem := settings._unworkable(others)):
             return failure(f"{problem} besides {' and '.join(started)}, who started the run")
-        shown = turn.digest(turn.arguments)
-        return Next(ApprovalState(shown), Wait(ApprovalWait(self.needed, self.weakest, shown, approvers)))
+        shown, needed = turn.digest(turn.arguments), settings.needed
+        return Next(ApprovalState(shown, needed), Wait(ApprovalWait(needed, self.weakest, shown, approvers)))
 
     def take(self, turn: Turn, state: ApprovalState, record: Record) -> Result | ApprovalState:
         if record.kind is not Kind.VOTE or record.outcome not in (APPROVED, REJECTED):
@@ -120,7 +128,7 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
         output = {"votes": list(votes.values())}
         if record.outcome == REJECTED:
             return failure(f"rejected by {who.voter}", REJECTED, output)
-        return Result(output, APPROVED) if len(votes) >= self.needed else ApprovalState(state.shown, votes)
+        return Result(output, APPROVED) if len(votes) >= state.needed else replace(state, votes=votes)
 
     def admit(self, turn: Turn, state: ApprovalState, voter: VoteDetail) -> None:
         name, approvers = voter.voter, turn.arguments["approvers"]

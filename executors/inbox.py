@@ -22,7 +22,7 @@ from cellmesh.executors.machine import (
     Subscription,
     Turn,
     Wait,
-    failure,
+    bad_expression,
 )
 from cellmesh.journal.records import Kind, Record
 
@@ -60,6 +60,9 @@ class Inbox(Executor, frozen=True, kw_only=True):
 
     def outcomes(self) -> Outcomes:
         return Outcomes(good=self.choices or (OK,))
+
+    def pauses(self) -> bool:
+        return True
 
     def has_handle(self) -> bool:
         return self.link
@@ -100,5 +103,5 @@ class Inbox(Executor, frozen=True, kw_only=True):
             if not Subscription("", self.match, state.names.names).wants(message):
                 raise Declined("the message does not satisfy `match`")
         except ExpressionError as error:
-            return failure(f"`match` failed: {error}")
+            return bad_expression(f"`match` failed: {error}")
         return Result(message, outcome)

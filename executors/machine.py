@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias, cast
 from msgspec import Struct
 
 from cellmesh.dsl.expr import Expression
-from cellmesh.dsl.model import ERROR, OK, Duration, Graph, Node, Settings, Workflow
+from cellmesh.dsl.model import ERROR, EXPRESSION, OK, Duration, Graph, Node, Settings, Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import ChildDetail, VoteDetail, WaitDetail
 from cellmesh.journal.records import Record
@@ -75,6 +75,8 @@ class Result(Struct, frozen=True, gc=False, array_like=True):
     """Failures inside a good outcome, which become `errors.ID`."""
     skipped: bool = False
     """By an operator: the run goes on past the node, which has no output."""
+    types: tuple[str, ...] = ()
+    """Of a failure: the name of its exception's class and of each base class, or the engine's word for it."""
 
 
 def failure(error: str, outcome: str = ERROR, output: Json = None) -> Result:
@@ -82,17 +84,22 @@ def failure(error: str, outcome: str = ERROR, output: Json = None) -> Result:
     return Result(output, outcome, Fault.REJECTED, error)
 
 
+def bad_expression(error: object) -> Result:
+    return Result(None, ERROR, Fault.REJECTED, str(error), types=(EXPRESSION,))
+
+
 def passed_up(inner: Result, output: Json = None) -> Result:
     """The bad outcome of a body or a child, as that of the node around it."""
     if inner.outcome in REFUSALS:
-        return Result(output, REFUSED, Fault.REJECTED, inner.error, inner.node)
+        return Result(output, REFUSED, Fault.REJECTED, inner.error, inner.node, types=inner.types)
     fault = Fault.REJECTED if inner.fault in FINAL else Fault.TRANSIENT
-    return Result(None, ERROR, fault, inner.error, inner.node)
+    return Result(None, ERROR, fault, inner.error, inner.node, types=inner.types)
 
 
 def described(result: Result) -> Json:
     """A bad outcome as expressions read it in `errors`."""
-    return {"outcome": result.outcome, "message": result.error, "node": result.node}
+    typed = {"type": result.types[0]} if result.types else {}
+    return {"outcome": result.outcome, "message": result.error, "node": result.node, **typed}
 
 
 class EffectKind(StrEnum):
@@ -143,6 +150,10 @@ class Iterate(Struct, frozen=True):
     count: int = 1
     at_once: int = 1
     tolerate: int = 0
+    endless: bool = False
+    """A pass of a loop that has no limit on its passes, because each of them waits."""
+    numbered: bool = True
+    """Whether the index is part of the paths inside."""
 
 
 class Sleep(Struct, frozen=True):

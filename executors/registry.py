@@ -8,6 +8,7 @@ from cellmesh.executors.climb import Climb, ClimbState
 from cellmesh.executors.conditional import Conditional
 from cellmesh.executors.consensus import Consensus, ConsensusState
 from cellmesh.executors.contract import Contract
+from cellmesh.executors.final import Final
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.human_approval import ApprovalState, HumanApproval
 from cellmesh.executors.inbox import Inbox, InboxState
@@ -40,6 +41,7 @@ NODE_TYPES = NodeTypes(
         "consensus": Consensus,
         "service_call": ServiceCall,
     },
+    final=Final,
     retired={
         "broadcast": "use `parallel` over the receivers, with a `service_call` to `messaging` in its body",
         "team": "use `consensus` with `agents`, or several `agent` nodes and a `join`",

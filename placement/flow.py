@@ -69,7 +69,7 @@ def trace(workflow: Workflow, scale: Scale, published: bool, known: dict[bytes, 
         names += [name for child in children.values() for name in child.variables]
         flow = Flow(floor, floor, floor, {}, dict.fromkeys(names, floor))
     else:
-        flow = _Network(scale, published, children).solve(workflow.graph, floor, highest)
+        flow = _Network(scale, published, children).solve(workflow, floor, highest)
     known[workflow.digest] = flow
     return flow
 
@@ -144,9 +144,11 @@ class _Network:
         self._sources: list[tuple[_Pool, int]] = []
         self._started: dict[str, _Pool] = {}
 
-    def solve(self, graph: Graph, floor: int, highest: int) -> Flow:
+    def solve(self, workflow: Workflow, floor: int, highest: int) -> Flow:
         run = _Site(floor, None)
-        self._graph(graph, _Scope(None, {}, {}, run.upstream), run)
+        ended = self._graph(workflow.graph, _Scope(None, {}, {}, run.upstream), run)
+        if workflow.final is not None:
+            self._inline(workflow.final, _Scope(ended, {}, {"run": run.error}, ended.upstream), run)
         self._any_variable.takes(*self._variables.values())
         for pool, rank in self._sources:
             pool.fill(rank)
@@ -167,7 +169,8 @@ class _Network:
         self._sources.append((site.given, declared))
         return site
 
-    def _graph(self, graph: Graph, outer: _Scope, owner: _Site) -> None:
+    def _graph(self, graph: Graph, outer: _Scope, owner: _Site) -> _Scope:
+        """Gives what names mean once all of its nodes have ended."""
         sites = {name: self._site(node, owner) for name, node in graph.nodes.items()}
         everything = _Pool()
         everything.takes(outer.upstream)
@@ -184,7 +187,9 @@ class _Network:
             owner.error.takes(site.error)
             if graph.output is None and not graph.outgoing[name]:
                 owner.held.takes(site.output)
-        self._read(graph.output, _Scope(outer, sites, {}, everything), owner.held)
+        ended = _Scope(outer, sites, {}, everything)
+        self._read(graph.output, ended, owner.held)
+        return ended
 
     @staticmethod
     def _arrivals(graph: Graph, node: Node, sites: Mapping[str, _Site]) -> None:
@@ -201,6 +206,9 @@ class _Network:
     def _node(self, node: Node, scope: _Scope) -> None:
         site = self._sites[node]
         self._read(node.input, scope, site.given)
+        # The cell that runs a step is told its timeout, and nothing of its delay.
+        for time, pool in ((node.timeout, site.given), (node.delay, site.error)):
+            self._read(time if isinstance(time, Template) else None, scope, pool)
         self._settings(node, scope)
         self._includes(node)
         if node.remind is not None:
@@ -269,6 +277,8 @@ class _Network:
         """None for a name such as `input` or `now`, whose level is the document's."""
         if name == "vars":
             return self._any_variable if key is None else self._variables[key]
+        if name == "run" and key in ("id", "status"):
+            return None
         if name not in ("nodes", "errors"):
             return next((s.names[name] for s in scope.outwards() if name in s.names), None)
         site = next((s.nodes[key] for s in scope.outwards() if key is not None and key in s.nodes), None)

@@ -25,7 +25,7 @@ from cellmesh.dsl.model import ERROR, TIMEOUT
 from cellmesh.dsl.values import Json, NotJson
 from cellmesh.executors.effects.secrets import find, mask
 from cellmesh.executors.functions.failures import Failure, FailureKind
-from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result, failure
+from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result
 from cellmesh.executors.ports import Context, Denied, Heartbeat, Note, Output, Provider
 from cellmesh.journal.records import Record, path_text
 from cellmesh.placement.access import Access, permits
@@ -403,14 +403,15 @@ def _named(job: Job) -> str:
 
 def _failed(job: Job, failed: Failure, secrets: Mapping[str, str]) -> Result:
     text = mask(failed.message, secrets)[:MAX_ERROR]
+    types = tuple(mask(name, secrets) for name in failed.types)
     match failed.kind:
         case FailureKind.DENIED:
-            return failure(text, REFUSED)
+            return Result(None, REFUSED, Fault.REJECTED, text, types=types)
         case FailureKind.REJECTED:
-            return failure(text)
+            return Result(None, ERROR, Fault.REJECTED, text, types=types)
         case FailureKind.UNCERTAIN:
-            return Result(None, ERROR, Fault.UNCERTAIN, text)
+            return Result(None, ERROR, Fault.UNCERTAIN, text, types=types)
         case FailureKind.UNUSABLE:
             return _unusable(f"{_named(job)} returned what cannot be kept: {text}")
         case FailureKind.TRANSIENT | FailureKind.CANCELLED:
-            return Result(None, ERROR, Fault.TRANSIENT, text, retry_after=failed.retry_after)
+            return Result(None, ERROR, Fault.TRANSIENT, text, retry_after=failed.retry_after, types=types)

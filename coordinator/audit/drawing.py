@@ -10,7 +10,7 @@ from markupsafe import Markup, escape
 
 from cellmesh.coordinator.audit.timeline import AuditedRun
 from cellmesh.coordinator.core.requests import Action
-from cellmesh.dsl.model import DEFAULT, OK, Edge, Graph
+from cellmesh.dsl.model import DEFAULT, FINALLY, OK, Edge, Graph
 from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind
 
@@ -43,7 +43,7 @@ def step_state(entry: Entry | None) -> tuple[str, str]:
 
 def drawing(timeline: AuditedRun) -> Markup | None:
     """None for a graph that is too large to take in as a picture."""
-    graph = timeline.workflow.graph
+    graph = timeline.workflow.whole()
     edges = [edge for leaving in graph.outgoing.values() for edge in leaving]
     if not 0 < len(graph.nodes) <= MAX_NODES or len(edges) > MAX_EDGES:
         return None
@@ -71,6 +71,8 @@ def _layout(
     depth: dict[str, int] = {}
     for name in TopologicalSorter(sources).static_order():
         depth[name] = max((depth[source] + 1 for source in sources[name]), default=0)
+    if FINALLY in graph.nodes and graph.nodes[FINALLY].type == FINALLY:
+        depth[FINALLY] = max(depth.values()) + 1
     rows: list[list[_Spot]] = [[] for _ in range(max(depth.values()) + 1)]
     for name in graph.nodes:
         rows[depth[name]].append(name)

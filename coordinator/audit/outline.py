@@ -7,7 +7,7 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.core.requests import Action
-from cellmesh.dsl.model import DEFAULT, ERROR, TIMEOUT, Edge, Node, Workflow
+from cellmesh.dsl.model import DEFAULT, ERROR, FINALLY, TIMEOUT, Edge, Node, Workflow
 from cellmesh.dsl.values import decode
 from cellmesh.executors.details import ApprovalWait, Scheme, VoteDetail
 from cellmesh.executors.gate import Gate
@@ -35,7 +35,7 @@ class Outline:
         self._endings: dict[Path, set[tuple[bool, str | None]]] = defaultdict(set)
         """Every way in which a path has ended, as (good, outcome): a body may be tried again."""
         self._failures = 0
-        self._unsettled = dict.fromkeys(workflow.graph.nodes)
+        self._unsettled = dict.fromkeys(workflow.whole().nodes)
         self._arguments: dict[Path, bytes | None] = {}
         self._waits: dict[Path, Entry] = {}
         self._votes: dict[Path, dict[str, str | None]] = {}
@@ -55,6 +55,8 @@ class Outline:
         if entry.kind is Kind.SEAL and entry.outcome == Status.COMPLETED and self._unsettled:
             message = f"the run cannot complete before {next(iter(self._unsettled))!r} has ended"
             raise Invalid(entry.seq, Rule.DECISION, message)
+        if entry.kind is Kind.SEAL and self._workflow.final is not None and FINALLY in self._unsettled:
+            raise Invalid(entry.seq, Rule.DECISION, "the run cannot end before its `finally` has")
         if not entry.path:
             return
         nodes = self.nodes(entry.path)
@@ -89,13 +91,13 @@ class Outline:
             self._judge_vote(settings if isinstance(settings, HumanApproval) else None, entry)
         elif entry.kind is Kind.COMPLETED and isinstance(settings, HumanApproval) and not self._mocked:
             votes = list(self._votes.get(entry.path, {}).values())
-            if len(votes) < settings.needed or set(votes) != {APPROVED}:
-                raise Invalid(
-                    entry.seq, Rule.QUORUM, f"it needs {settings.needed} approvals and no rejection"
-                )
+            wait = self._waits.get(entry.path)
+            needed = max(settings.needed, details.read(wait, ApprovalWait).quorum if wait else 0)
+            if len(votes) < needed or set(votes) != {APPROVED}:
+                raise Invalid(entry.seq, Rule.QUORUM, f"it needs {needed} approvals and no rejection")
         elif entry.kind is Kind.COMPLETED and isinstance(settings, Gate):
             effects = self._arguments.get(entry.path)
-            if effects is not None and (result := settings.judge(decode(effects))).fault:
+            if effects is not None and (result := settings.most_lenient().judge(decode(effects))).fault:
                 raise Invalid(entry.seq, Rule.DECISION, f"the gate was passed, but {result.error}")
 
     def _judge_edges(self, node: Node, entry: Entry) -> None:

@@ -121,5 +121,10 @@ class LocalChild(RequestFrame):
         fault = Fault.TRANSIENT if status is Status.FAILED else Fault.REJECTED
         error = f"{self} ended as {status}: {ending.error}"
         return Result(
-            None, REFUSED if status is Status.REFUSED else ERROR, fault, error, tokens=ending.tokens
+            None,
+            REFUSED if status is Status.REFUSED else ERROR,
+            fault,
+            error,
+            tokens=ending.tokens,
+            types=ending.error_types,
         )

@@ -37,6 +37,8 @@ class EffectAttempt(RequestFrame):
         if self.placed is None:
             if record.kind is not Kind.EXECUTING or record.cell is None:
                 raise Declined("the step has not been placed on a cell")
+            if (deadline := state.deadline(self.path)) is not None and record.time >= deadline:
+                raise Declined("the step's deadline has passed")
             self.placed = Placed(record.cell, details.read(record, ExecutingDetail).lease, record.time)
             state.accept(record)
             state.changed.append(self)

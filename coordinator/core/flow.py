@@ -5,7 +5,7 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Status
-from cellmesh.coordinator.core.state import STOPPED, Frame, Route, State
+from cellmesh.coordinator.core.state import ROOT, STOPPED, Frame, Route, State
 from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.core.tally import BLOCKED, DEAD, Call, Closed, GraphProgress, Tally
 from cellmesh.dsl.expr import ExpressionError, Template
@@ -16,10 +16,11 @@ from cellmesh.executors.machine import (
     Arrivals,
     Captured,
     Executor,
+    Fault,
     Names,
     Result,
+    bad_expression,
     described,
-    failure,
 )
 from cellmesh.journal.records import Kind, Path, path_text
 
@@ -66,6 +67,8 @@ class Flow(GraphProgress):
         del self.running[node.id]
         self.tokens += result.tokens
         if self.failure is not None:
+            if self.parent == ROOT:  # `finally` sees how the steps that were stopped have ended.
+                self._keep(node.id, result)
             self._finish_if_over(state)
         elif result.fault and result.outcome == CANCELLED:
             # Dropping the branch of a gate must not become a way around it.
@@ -197,7 +200,7 @@ class Flow(GraphProgress):
         try:
             taken = self._follow(state, node, edges, result)
         except ExpressionError as error:
-            cause = replace(failure(str(error)), node=path_text(path))
+            cause = replace(state.typed(bad_expression(error)), node=path_text(path))
             state.emit(Kind.FAULTED, path, outcome=ERROR, payload=encode({"error": cause.error}))
             if faulted:
                 self._abort(state, cause)
@@ -205,7 +208,9 @@ class Flow(GraphProgress):
                 self._route(state, node, cause, faulted=True)
             return
         if result.fault is None and node.end is not None:
-            state.end(Status(node.end.value), f"{path_text(path)} ended the run as {node.end}")
+            earlier = self._failure_before(state, node.id, outwards=True)
+            error = _after(f"{path_text(path)} ended the run as {node.end}", earlier)
+            state.end(Status(node.end.value), error, earlier)
             self.stop(state)
         elif result.fault is None or self._await_handlers(state, node.id, result, taken):
             if (memory := state.memories.get(self.memory)) is not None:
@@ -218,7 +223,32 @@ class Flow(GraphProgress):
         elif self._absorbs(state, node.id, result):
             self._leave(state, node.id, [], Closed(True, result))
         else:
-            self._abort(state, result)
+            handles = node.end is not None or node.id in self.handled
+            earlier = self._failure_before(state, node.id) if handles else None
+            self._abort(state, replace(result, error=_after(result.error, earlier)))
+
+    def _failure_before(self, state: State, name: str, outwards: bool = False) -> Result | None:
+        """The latest bad outcome that led the run to this node, in this graph or else in one around it."""
+        if state.origin.format == 1:
+            return None
+        graph, causes, seen, frontier = self._graph(state), set(), {name}, [name]
+        while frontier:
+            for edge in graph.incoming[frontier.pop()]:
+                if isinstance(told := self.errors.get(edge.source), dict) and told["outcome"] == edge.case:
+                    causes.add(edge.source)
+                if edge.source not in seen and not self.called.get(edge.source, True):
+                    seen.add(edge.source)
+                    frontier.append(edge.source)
+        if (cause := next((each for each in reversed(self.failed) if each in causes), None)) is not None:
+            told = self.errors[cause]
+            types = (told.get("type", told["outcome"]),)
+            return Result(None, told["outcome"], Fault.REJECTED, told["message"], told["node"], types=types)
+        frame: Frame = self
+        while outwards and (outer := state.frames.get(frame.parent)) is not None:
+            if isinstance(outer, Flow):
+                return outer._failure_before(state, frame.path[-1][0], outwards)
+            frame = outer
+        return None
 
     def _keep(self, name: str, result: Result) -> None:
         if result.skipped or (result.fault and result.output is None):
@@ -324,7 +354,11 @@ class Flow(GraphProgress):
         try:
             return Result(graph.output.render(self._names(state, graph.reads)))
         except ExpressionError as error:
-            return replace(failure(f"the output failed: {error}"), node=path_text(self.path))
+            return replace(bad_expression(f"the output failed: {error}"), node=path_text(self.path))
+
+
+def _after(error: str, earlier: Result | None) -> str:
+    return error if earlier is None else f"{error}, after {earlier.node}: {earlier.error}"
 
 
 def _sets(node: Node, result: Result) -> dict[str, Template]:

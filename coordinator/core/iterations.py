@@ -1,8 +1,9 @@
 """Bodies that run side by side, or one after another, under one step."""
 
+from cellmesh.coordinator.core.pace import MAX_IDLE_PASSES, Pace
 from cellmesh.coordinator.core.state import STOPPED, Frame, State
 from cellmesh.coordinator.core.turn import MachineBase
-from cellmesh.executors.machine import REFUSALS, Captured, Iterate, Result
+from cellmesh.executors.machine import REFUSALS, Captured, Iterate, Result, failure
 from cellmesh.journal.records import Path
 
 
@@ -27,6 +28,13 @@ class Iterations(Frame):
     def start(state: State, machine: MachineBase, command: Iterate) -> "Iterations":
         scope = Captured(machine.step(state).own_names(state))
         iterations = state.add(Iterations(state.next_id(), machine.id, machine.path, command, scope))
+        if command.endless:
+            state.attempts, machine.pace = 0, machine.pace or Pace()
+            if not machine.pace.may_go_on():
+                iterations.failure = failure(
+                    f"more than {MAX_IDLE_PASSES:,} passes in a row did not wait: "
+                    "make each wait for a later moment than the last, or give the climb `max_iterations`"
+                )
         state.later(iterations._go_on)
         return iterations
 
@@ -53,7 +61,8 @@ class Iterations(Frame):
             following = turn.executor.iteration(turn, machine.data, index)
             names, memory = {**self.scope.names, **following.names}, machine.step(state).memory
             self.results.append(STOPPED)
-            frame = state.launch(state, following.body, self.id, under(self.path, index), names, memory)
+            path = under(self.path, index) if command.numbered else self.path
+            frame = state.launch(state, following.body, self.id, path, names, memory)
             self.running[frame.id] = place
             state.later(self._go_on)
         elif not self.running:

@@ -1,5 +1,6 @@
 """One attempt of a node that is not one effect: its machine, and carrying out the machine's commands."""
 
+import math
 from functools import partial
 from typing import assert_never
 
@@ -28,6 +29,7 @@ from cellmesh.executors.machine import (
     Result,
     Sleep,
     Wait,
+    bad_expression,
     failure,
 )
 from cellmesh.journal.records import Path
@@ -86,7 +88,7 @@ class MachineAttempt(MachineBase):
                 self._obey(state, moved.command)
                 return
         except (ExpressionError, NotJson) as error:
-            moved = failure(str(error))
+            moved = bad_expression(error)
         self._finish(state, moved)
 
     def _obey(self, state: State, command: Command) -> None:
@@ -94,12 +96,26 @@ class MachineAttempt(MachineBase):
         step.may_have_acted |= isinstance(command, Perform | Iterate)
         if self.performed is not None and step.memory:
             state.memories[step.memory].results.setdefault(*self.performed)
-        if state.paused and isinstance(command, Child):
+        if self._has_slept(state, step, command):
+            state.later(self._answer, Result())
+        elif state.paused and isinstance(command, Child):
             self.child = Deferred.start(state, self, command).id
         elif (result := self._substitute(state, command)) is not None:
+            if isinstance(state.substitutes, Reuse):
+                state.waited(self)
+                self.note_wait(None)
             state.later(self._answer, result)
         else:
             self.child = self._start(state, step, command).id
+
+    def _has_slept(self, state: State, step: StepBase, command: Command) -> bool:
+        """Whether this is a pause between two passes that an earlier attempt has waited out."""
+        if not step.memory or state.origin.format == 1:
+            return False
+        passes = state.memories[step.memory].passes
+        if isinstance(command, Iterate) and command.first > max(passes.get(self.path, 0), 1):
+            passes[self.path] = command.first
+        return isinstance(command, Sleep) and (command.after or math.inf) < passes.get(self.path, 0)
 
     def _substitute(self, state: State, command: Command) -> Result | None:
         substitutes = state.substitutes

@@ -124,3 +124,5 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     tolerated: tuple[Tolerated, ...] = ()
     """The first of them, with those of its children."""
     tolerated_count: int = 0
+    error_types: tuple[str, ...] = ()
+    """Of the failure that ended a child, which become those of its step."""

@@ -13,6 +13,8 @@ from cellmesh.journal.records import Kind, Path, Record
 class _FailurePayload(Struct, frozen=True, omit_defaults=True):
     error: str
     output: Json = None
+    types: tuple[str, ...] = ()
+    """Only in a cell's report. The core works the others out again."""
 
 
 def closing(
@@ -23,7 +25,7 @@ def closing(
         return Record(Kind.COMPLETED, time, path, attempt, result.outcome, cell, None, encode(result.output))
     retry_after = min(result.retry_after, MAX_RETRY_AFTER)
     detail = details.written(FailedDetail(fault=result.fault, retry_after=retry_after, unreported=unreported))
-    payload = encode(_FailurePayload(result.error, result.output))
+    payload = encode(_FailurePayload(result.error, result.output, result.types if cell else ()))
     return Record(Kind.FAILED, time, path, attempt, result.outcome, cell, detail, payload)
 
 
@@ -37,4 +39,11 @@ def reported(record: Record) -> Result:
     except ValueError as error:
         raise Declined(f"the report is malformed: {error}") from None
     detail = details.read(record, FailedDetail)
-    return Result(told.output, record.outcome or "", detail.fault, told.error, retry_after=detail.retry_after)
+    return Result(
+        told.output,
+        record.outcome or "",
+        detail.fault,
+        told.error,
+        retry_after=detail.retry_after,
+        types=told.types,
+    )

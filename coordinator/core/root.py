@@ -1,4 +1,4 @@
-"""The frame of the run itself: its graph, then its compensations, then its seal."""
+"""The frame of the run itself: its graph, then its compensations, its `finally` and its seal."""
 
 from msgspec.structs import replace
 
@@ -8,12 +8,15 @@ from cellmesh.coordinator.core.origin import Ending, Status
 from cellmesh.coordinator.core.state import NO_FRAME, Frame, State
 from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.core.substitutes import Reuse
-from cellmesh.dsl.model import Graph, Node
+from cellmesh.dsl.deadlines import Deadline, deadline
+from cellmesh.dsl.expr import ExpressionError, Timestamp
+from cellmesh.dsl.model import FINALLY, TIMEOUT, Graph, Node
 from cellmesh.dsl.values import NotJson, encode
-from cellmesh.executors.machine import REFUSALS, Captured, Names, Result
+from cellmesh.executors.machine import REFUSALS, Captured, Names, Result, described, failure
 from cellmesh.journal.records import Kind, Path
 
 MAX_ERROR = 8_000
+_MANY = 2**63
 
 
 def launch(state: State, body: Graph | Node, parent: int, path: Path, names: Names, memory: int) -> Frame:
@@ -27,29 +30,45 @@ def launch(state: State, body: Graph | Node, parent: int, path: Path, names: Nam
 
 class Root(Frame):
     flow: int = NO_FRAME
+    timeout: Deadline | None = None
     tokens: int = 0
+    seen: Captured | None = None
+    """What `finally` reads of the graph, once that has ended."""
+    final: int = NO_FRAME
+    pending: Ending | None = None
+    """While `finally` runs, which changes nothing of it but the tolerated failures."""
     ending: Ending | None = None
     """Set with the seal."""
 
     @staticmethod
     def start(state: State, time: int) -> None:
         root, workflow = state.add(Root(state.next_id(), NO_FRAME, ())), state.workflow
-        if workflow.timeout is not None:
-            state.arm(root, TimerKind.TIMEOUT, time + workflow.timeout)
         names = {"input": state.input, "run": {"id": state.run}, "nodes": {}, "errors": {}}
         root.flow = Flow.start(state, workflow.graph, root.id, (), names, NO_FRAME).id
+        if workflow.timeout is not None:
+            at_the_start = {**names, "now": Timestamp.from_millis(time)}
+            try:
+                root.timeout = deadline("metadata.timeout", workflow.timeout, time, lambda: at_the_start)
+            except ExpressionError as error:
+                state.end(Status.FAILED, str(error))
+            else:
+                state.arm(root, TimerKind.TIMEOUT, time + root.timeout.left)
 
     def stop(self, state: State) -> None:
         state.stop(self.flow)
 
     def fire(self, state: State, kind: TimerKind) -> None:
-        seconds = (state.workflow.timeout or 0) / 1000
-        state.end(Status.FAILED, f"the run did not end within its timeout of {seconds:g} s")
+        error = f"the run did not end {self.timeout}"
+        state.end(Status.FAILED, error, state.typed(failure(error, TIMEOUT)))
 
     def resume(self, state: State, child: Frame, result: Result) -> None:
-        if child.id == self.flow:
+        if child.id == self.final and self.pending is not None:
+            self._after_final(state, self.pending, result)
+        elif child.id == self.flow:
+            if state.workflow.final is not None:
+                self.seen = Captured(child.names(state, state.workflow.final))
             self._flowed(state, result)
-        if self.ending is None:
+        if self.ending is None and self.pending is None:
             self._compensate(state)
 
     def _flowed(self, state: State, result: Result) -> None:
@@ -57,27 +76,55 @@ class Root(Frame):
         state.disarm((), TimerKind.TIMEOUT)
         if result.fault:
             status = Status.REFUSED if result.outcome in REFUSALS else Status.FAILED
-            state.end(status, f"{result.node}: {result.error}" if result.node else result.error)
+            state.end(status, f"{result.node}: {result.error}" if result.node else result.error, result)
         if state.verdict is None:
             is_child = state.origin.parent is not None
             left = tuple(state.compensations.values()) if is_child else ()
             acted = is_child and isinstance(state.substitutes, Reuse) and bool(state.substitutes.acted)
             try:
-                self._seal(state, Status.COMPLETED, Ending(result.output, None, self.tokens, left, acted))
+                self._close(state, Status.COMPLETED, Ending(result.output, None, self.tokens, left, acted))
             except NotJson as error:
                 state.end(Status.FAILED, f"the run's output cannot be kept: {error}")
 
     def _compensate(self, state: State) -> None:
         """One at a time, the latest first, and then seal."""
         if not state.compensations:
-            self._seal(
-                state, state.verdict or Status.FAILED, Ending(None, state.error[:MAX_ERROR], self.tokens)
-            )
+            types = state.cause.types if state.cause and state.origin.parent else ()
+            ending = Ending(None, state.error[:MAX_ERROR], self.tokens, error_types=types)
+            self._close(state, state.verdict or Status.FAILED, ending)
             return
         _, due = state.compensations.popitem()
         scope = Captured({**state.current(due.names), "vars": due.names["vars"]})
         path = (*due.path, (due.address[-1], None))
         Step(state.next_id(), self.id, path, due.address, NO_FRAME, due.workflow, scope).start(state)
+
+    def _close(self, state: State, status: Status, ending: Ending) -> None:
+        """Raises `NotJson`, and changes nothing, for an ending that is too large."""
+        if (final := state.workflow.final) is None or self.seen is None:
+            self._seal(state, status, ending)
+            return
+        encode(replace(ending, tokens=_MANY, tolerated_count=_MANY))
+        state.verdict, self.pending = status, ending
+        cause = state.cause and described(state.cause)
+        run = {"id": state.run, "status": status.value, "error": ending.error, "cause": cause}
+        scope, self.seen = Captured({**self.seen.names, "run": run}), None
+        self.final = (
+            Step(state.next_id(), self.id, ((FINALLY, None),), final.address, scope=scope).start(state).id
+        )
+
+    def _after_final(self, state: State, ending: Ending, result: Result) -> None:
+        """It was told how the run ends, so its own failure shows beside that and does not replace it."""
+        state.compensations = {
+            path: due for path, due in state.compensations.items() if path[0][0] != FINALLY
+        }
+        if result.fault:
+            state.tolerated.add(result, first=True)
+        status, ending = state.verdict or Status.FAILED, replace(ending, tokens=ending.tokens + result.tokens)
+        try:
+            self._seal(state, status, ending)
+        except NotJson:  # The output has left no room for their texts.
+            state.tolerated.listed = []
+            self._seal(state, status, ending)
 
     def _seal(self, state: State, status: Status, ending: Ending) -> None:
         if state.origin.format > 1:

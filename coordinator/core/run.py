@@ -125,7 +125,7 @@ class Run:
 
     @property
     def verdict(self) -> Status | None:
-        """How the run is going to end, once that is known. It may still have to compensate."""
+        """How the run is going to end, once that is known. Compensations and `finally` may be to come."""
         return self._state.verdict
 
     @property
@@ -253,6 +253,8 @@ class Run:
     def _pause(self, record: Record) -> None:
         state, paused = self._state, record.kind is Kind.PAUSE
         number = details.read(record, PauseDetail).switches
+        if paused and state.frame(ROOT, Root).final:
+            raise Declined(f"the run is ending as {state.verdict}, and its `finally` has a deadline to meet")
         if number is None:
             if paused == state.paused:
                 raise MovedOn("the run is paused already" if paused else "the run is not paused")

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar, cast
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.origin import Compensation, Origin, Status
@@ -18,7 +19,7 @@ from cellmesh.coordinator.core.requests import Request, Timer
 from cellmesh.coordinator.core.substitutes import Mocks, Reuse
 from cellmesh.coordinator.core.tolerated import ToleratedFailures
 from cellmesh.dsl.expr import Timestamp
-from cellmesh.dsl.model import Address, Graph, Node, Workflow
+from cellmesh.dsl.model import ERROR, Address, Graph, Node, Workflow
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.machine import CANCELLED, Fault, Names, Result
 from cellmesh.journal.records import Kind, Path, Record
@@ -51,6 +52,9 @@ class Frame(Struct, tag=True, omit_defaults=True, gc=False):
     def unpause(self, state: "State") -> None:
         """The pause that held it back is over."""
         raise NotImplementedError
+
+    def note_wait(self, moment: int | None) -> None:
+        """See `State.waited`."""
 
     def names(self, state: "State", node: Node) -> Names:
         """What the step of this node, which it started, can read now."""
@@ -93,6 +97,8 @@ class Memory(Struct, omit_defaults=True):
     launches: dict[Path, int] = {}
     reminders: dict[Path, int] = {}
     """How many children and reminders a step has had, so that the next is a new one."""
+    passes: dict[Path, int] = {}
+    """The furthest pass that a loop has begun, so that it does not wait again between the earlier ones."""
 
 
 Launch: TypeAlias = Callable[["State", Graph | Node, int, Path, Names, int], Frame]
@@ -116,6 +122,7 @@ class Stored(Struct, kw_only=True, omit_defaults=True):
     """How many steps of each approval, gate and contract are open or have passed."""
     tolerated: ToleratedFailures = field(default_factory=ToleratedFailures)
     attempts: int = 0
+    """Since the start, or since a loop with no limit on its passes began its latest."""
     substitutes: Mocks | Reuse | None = None
     paused: bool = False
     switches: int = 0
@@ -127,6 +134,8 @@ class Stored(Struct, kw_only=True, omit_defaults=True):
     verdict: Status | None = None
     """How the run is going to end, once that is known. It may still have to compensate."""
     error: str = ""
+    cause: Result | None = None
+    """The failure behind the verdict, if there is one."""
 
 
 class State(Stored, kw_only=True):
@@ -166,17 +175,26 @@ class State(Stored, kw_only=True):
         self.queue.append((call, arguments))
 
     def finish(self, frame: Frame, result: Result) -> None:
-        self.queue.append((State.deliver, (frame, result)))
+        self.queue.append((State.deliver, (frame, self.typed(result) if result.fault else result)))
+
+    def typed(self, failed: Result) -> Result:
+        """With the engine's word for it, unless an exception has named it. Format 1 knows no types."""
+        if self.origin.format == 1:
+            return replace(failed, types=())
+        if failed.types:
+            return failed
+        vague = failed.outcome != ERROR or failed.fault in (None, Fault.TRANSIENT, Fault.REJECTED)
+        return replace(failed, types=(failed.outcome if vague else str(failed.fault),))
 
     def deliver(self, frame: Frame, result: Result) -> None:
         del self.frames[frame.id]
         self.memories.pop(frame.id, None)
         self.frames[frame.parent].resume(self, frame, result)
 
-    def end(self, status: Status, error: str) -> None:
+    def end(self, status: Status, error: str, cause: Result | None = None) -> None:
         """Stop everything, compensate and seal. The first reason stands."""
         if self.verdict is None:
-            self.verdict, self.error = status, error
+            self.verdict, self.error, self.cause = status, error, cause
             self.stop(ROOT)
 
     def emit(
@@ -204,7 +222,8 @@ class State(Stored, kw_only=True):
         return self.requests.get(request.path) == request.id
 
     def arm(self, frame: Frame, kind: TimerKind, deadline: int, attempt: int = 0) -> None:
-        timer = Timer(deadline, self.next_id(), frame.path, kind, frame.id, attempt)
+        """A deadline that has passed is due now."""
+        timer = Timer(max(deadline, self.now), self.next_id(), frame.path, kind, frame.id, attempt)
         self.timers[frame.path, kind] = timer
         heapq.heappush(self.heap, timer)
 
@@ -222,6 +241,11 @@ class State(Stored, kw_only=True):
     def deadline(self, path: Path) -> int | None:
         timer = self.timers.get((path, TimerKind.TIMEOUT))
         return None if timer is None else timer.deadline
+
+    def waited(self, frame: Frame, moment: int | None = None) -> None:
+        """Tell the frames around it of a wait until this moment or, with none, for something from outside."""
+        while (outer := self.frames.get(frame.parent)) is not None:
+            (frame := outer).note_wait(moment)
 
     def current(self, names: Names) -> dict[str, Any]:
         """The names, with those that change as the run goes on brought up to date."""

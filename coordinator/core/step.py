@@ -1,6 +1,6 @@
 """One node at one path, through its delay, attempts, timeouts, reminders and incidents."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from cellmesh.coordinator.core.state import NO_FRAME, STOPPED, Frame, Memory, St
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.coordinator.core.substitutes import Mocks, Moment, Reuse, marked
 from cellmesh.coordinator.core.waits import Deferred, Held, Sleeping
+from cellmesh.dsl.deadlines import Deadline, deadline
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import ERROR, TIMEOUT, Node, OnCrash, OnFailure, Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
@@ -30,12 +31,13 @@ from cellmesh.executors.machine import (
     Fault,
     Perform,
     Result,
+    bad_expression,
     failure,
 )
 from cellmesh.journal.records import Kind, Record, path_text
 
 MAX_ATTEMPTS = 1_000_000
-"""In one run, over all of its steps."""
+"""In one run, over all of its steps. Each pass of an endless loop begins the count anew."""
 MAX_LOSSES = 100
 """A step whose cell died this often is held: it may be what kills them."""
 LOSS_BACKOFF = 250
@@ -43,6 +45,8 @@ MAX_LOSS_BACKOFF = 60_000
 """Milliseconds, doubling. The first loss has none: nearly always the step had no part in it."""
 MAX_CRASHES = 3
 CRASH_BACKOFF = 500
+OUTAGE = 10_000
+"""A timer that fires later than this had no coordinator, so the time before it was of no use to its step."""
 
 _UNKNOWN = (Fault.UNCERTAIN, Fault.LOST, Fault.CRASHED, Fault.STUCK)
 SKIPPED = Result(outcome="skipped", skipped=True)
@@ -56,12 +60,16 @@ class Step(StepBase):
     """The result of an attempt, until its last reminder has stopped."""
     evaluated: bool = False
     """Every attempt has the same effect key, so the arguments are evaluated once."""
+    bad_delay: str = ""
+    """Why its delay cannot be worked out, which is how its attempt fails."""
     failures: int = 0
     losses: int = 0
     crashes: int = 0
     """Never reset, so that an operator's retry does not put it back beside other steps."""
     stopping: bool = False
     checking: bool = False
+    extended: bool = False
+    """Its time has begun again, which only that of `finally` does."""
 
     def start(self, state: State) -> "Step":
         node = state.add(self).node(state)
@@ -72,14 +80,15 @@ class Step(StepBase):
             state.memories[self.id] = Memory()
         memory = state.memories.get(self.memory)
         if memory is not None and self.path in memory.results:
+            state.waited(self)
             state.finish(self, memory.results[self.path])
         elif memory is not None and self.path in memory.unknown:
             # A node around it is being tried again, which must not be a way past the operator.
             self.attempt, cause = memory.unknown[self.path]
             self.may_have_acted = True
             self._give_up(state, cause, hold=True)
-        elif node.delay and self.effect is None and not self._skips_delay(state, node):
-            self.child = Sleeping.start(state, self, TimerKind.DELAY, node.delay).id
+        elif node.delay and self.effect is None:
+            self._delay(state, node)
         else:
             self._try(state)
         return self
@@ -92,7 +101,7 @@ class Step(StepBase):
 
     def supervision(self, state: State) -> Supervision:
         node, own = self.node(state), self.effect is None
-        timeout = node.timeout if own and state.origin.format > 1 else None
+        timeout = self.timeout.left if self.timeout and state.origin.format > 1 else None
         # A neighbour's crash would make an incident of a step that asks for `hold`.
         alone = self.crashes > 0 or node.on_crash is OnCrash.HOLD
         retried = self.failures + 1 < node.retry.attempts or self._holds(node)
@@ -125,12 +134,20 @@ class Step(StepBase):
                 state, node.remind.do, self.id, path, self.own_names(state), NO_FRAME
             ).id
             return
-        error = f"no result within its timeout of {(node.timeout or 0) / 1000:g} s"
-        attempt = state.frames.get(self.child)
-        if isinstance(attempt, EffectAttempt):
-            attempt.cut(state, Result(None, TIMEOUT, Fault.UNCERTAIN, error))
-        elif isinstance(attempt, MachineAttempt):
-            attempt.cut(state, Result(None, TIMEOUT, Fault.TRANSIENT, error))
+        attempt, timeout = state.frames.get(self.child), self.timeout
+        if timeout is None or not isinstance(attempt, EffectAttempt | MachineAttempt):
+            return
+        if node is state.workflow.final and state.now > timeout.at + OUTAGE and not self.extended:
+            self.extended = True
+            state.arm(self, TimerKind.TIMEOUT, state.now + timeout.left)
+            return
+        if isinstance(attempt, EffectAttempt) and attempt.placed is not None:
+            fault = Fault.UNCERTAIN
+        else:  # Another attempt would be no less late than one that began after its deadline.
+            fault = Fault.TRANSIENT if timeout.left > 0 else Fault.REJECTED
+        if timeout.left and node.settings.pauses():
+            state.waited(self, timeout.at)
+        attempt.cut(state, Result(None, TIMEOUT, fault, f"no result {timeout}"))
 
     def _holds(self, node: Node) -> bool:
         """Whether its failure is an incident. That of a compensation always is."""
@@ -138,10 +155,31 @@ class Step(StepBase):
 
     def _followed(self, state: State) -> bool:
         retried_around = self.memory not in (NO_FRAME, self.id)
+        if (final := state.workflow.final) is not None:
+            return retried_around or self.path[0][0] != final.id
         return retried_around or state.origin.parent is not None or _compensates(state.workflow)
 
     def _own_effect(self, node: Node) -> Effect | None:
         return self.effect or cast(Executor, node.settings).effect()
+
+    def _delay(self, state: State, node: Node) -> None:
+        self.bad_delay = ""
+        if node.delay is None or self._skips_delay(state, node):
+            state.waited(self)
+        else:
+            try:
+                wait = deadline("delay", node.delay, state.now, partial(self.own_names, state)).left
+            except ExpressionError as error:
+                self.bad_delay = str(error)
+            else:
+                self.child = Sleeping.start(state, self, TimerKind.DELAY, wait).id
+                return
+        self._try(state)
+
+    def _timeout(self, state: State, node: Node) -> Deadline | None:
+        if node.timeout is None or self.effect is not None:
+            return None
+        return deadline("timeout", node.timeout, state.now, partial(self.own_names, state))
 
     def _try(self, state: State) -> None:
         self.child = NO_FRAME
@@ -161,15 +199,12 @@ class Step(StepBase):
         if state.attempts == MAX_ATTEMPTS + 1:
             state.later(State.end, Status.FAILED, f"the run reached the limit of {MAX_ATTEMPTS:,} attempts")
         try:
-            if not self.evaluated:
-                self.arguments = self._evaluate(state, node)
-            payload = encode(self.arguments)
+            payload = self._prepare(state, node)
         except (ExpressionError, NotJson) as error:
             state.emit(Kind.INTENT, self.path, self.attempt, payload=b"null")
-            state.records.append(closing(result := failure(str(error)), state.now, self.path, self.attempt))
+            state.records.append(closing(result := bad_expression(error), state.now, self.path, self.attempt))
             state.later(self._attempt_ended, result)
             return
-        self.evaluated = True
         state.records.append(Record(Kind.INTENT, state.now, self.path, self.attempt, payload=payload))
         if (doubt := reruns.review(state, self, effect)) is not None:
             state.records.append(closing(doubt.cause, state.now, self.path, self.attempt))
@@ -179,6 +214,8 @@ class Step(StepBase):
             return
         self.child = state.next_id()
         if effect is not None:
+            if self.timeout is not None and self.timeout.fixed:  # It may pass before a cell has the step.
+                state.arm(self, TimerKind.TIMEOUT, state.now + self.timeout.left)
             state.open(
                 state.add(EffectAttempt(self.child, self.id, self.path, self.attempt, effect, payload))
             )
@@ -186,6 +223,16 @@ class Step(StepBase):
             state.emit(Kind.EXECUTING, self.path, self.attempt)
             self.began(state)
             state.add(MachineAttempt(self.child, self.id, self.path)).start(state)
+
+    def _prepare(self, state: State, node: Node) -> bytes:
+        """Work out an attempt's timeout, and give its arguments as they are stored."""
+        if self.bad_delay:
+            raise ExpressionError(self.bad_delay)
+        self.timeout = self._timeout(state, node)
+        if not self.evaluated:
+            self.arguments = self._evaluate(state, node)
+        payload, self.evaluated = encode(self.arguments), True
+        return payload
 
     def _evaluate(self, state: State, node: Node) -> Json:
         memory = state.memories.get(self.memory)
@@ -256,7 +303,7 @@ class Step(StepBase):
             self._conclude(state, result)
             return
         node, memory = self.node(state), state.memories.get(self.memory)
-        result = replace(result, node=result.node or path_text(self.path))
+        result = replace(state.typed(result), node=result.node or path_text(self.path))
         unknown = result.fault in _UNKNOWN
         needs_operator = unknown and node.on_crash is OnCrash.HOLD
         self.may_have_acted |= unknown or result.fault is Fault.UNUSABLE
@@ -300,10 +347,15 @@ class Step(StepBase):
         retry = node.retry
         self.failures += 1
         final = result.fault in FINAL or result.outcome not in (ERROR, TIMEOUT)
-        if final or self.failures >= retry.attempts:
+        if final or self.failures >= retry.attempts or not retry.covers(result.types):
             self._give_up(state, result)
         else:
             backoff = min(retry.backoff << min(self.failures - 1, 40), max(retry.max_backoff, retry.backoff))
+            if retry.jitter:  # The run's secret is in its journal, so a replay draws the same.
+                chance = (
+                    int.from_bytes(state.digest("jitter", self.path, self.attempt, state.now)[:4]) / 2**32
+                )
+                backoff -= int(backoff * retry.jitter * chance)
             self._back_off(state, max(backoff, result.retry_after))
 
     def _give_up(self, state: State, result: Result, hold: bool = False) -> None:
@@ -329,7 +381,10 @@ class Step(StepBase):
             self.failures = self.losses = 0
             if self._own_effect(node) is None:
                 self.evaluated = False  # A decision is made afresh, on the variables as they are now.
-            self._try(state)
+            if self.bad_delay and not self.stopping:
+                self._delay(state, node)
+            else:
+                self._try(state)
         elif action is Action.SUPPLY:
             self._conclude(state, Result(output, cast(Executor, node.settings).outcome_of(output)))
         elif action is Action.FAIL:

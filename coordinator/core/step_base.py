@@ -3,6 +3,7 @@
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.requests import Supervision
 from cellmesh.coordinator.core.state import NO_FRAME, Frame, Memory, State
+from cellmesh.dsl.deadlines import Deadline
 from cellmesh.dsl.model import Address, Node
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import Arrivals, Captured, Effect, Names, Perform
@@ -21,6 +22,8 @@ class StepBase(Frame):
     arrivals: Arrivals | None = None
     attempt: int = 0
     arguments: Json = None
+    timeout: Deadline | None = None
+    """Of its latest attempt."""
     may_have_acted: bool = False
     """It may have taken effect, even if it does not succeed."""
 
@@ -44,12 +47,14 @@ class StepBase(Frame):
 
     def began(self, state: State, on_a_cell: bool = False) -> None:
         """An attempt is executing. Since format 2, the cell that runs one times it, and ends it."""
-        if self.effect is None:
-            node = self.node(state)
-            if node.timeout is not None and not (on_a_cell and state.origin.format > 1):
-                state.arm(self, TimerKind.TIMEOUT, state.now + node.timeout)
-            if node.remind is not None:
-                state.arm(self, TimerKind.REMIND, state.now + node.remind.after)
+        if (timeout := self.timeout) is not None:
+            if not (on_a_cell and state.origin.format > 1):
+                state.arm(self, TimerKind.TIMEOUT, state.now + timeout.left)
+            elif timeout.fixed:
+                state.disarm(self.path, TimerKind.TIMEOUT)
+                self.timeout = Deadline(timeout.at, max(timeout.at - state.now, 1), True)
+        if self.effect is None and (remind := self.node(state).remind) is not None:
+            state.arm(self, TimerKind.REMIND, state.now + remind.after)
 
     def perform(self, state: State, parent: Frame, command: Perform) -> Frame:
         """Start an effect of this node's machine, as a step of its own."""

@@ -49,11 +49,11 @@ class Trouble(StrEnum):
 
 
 _ENDINGS = {
-    Trouble.TRANSIENT: (ERROR, Fault.TRANSIENT),
-    Trouble.REJECTED: (ERROR, Fault.REJECTED),
-    Trouble.UNCERTAIN: (ERROR, Fault.UNCERTAIN),
-    Trouble.REFUSED: (REFUSED, Fault.REJECTED),
-    Trouble.TIMEOUT: (TIMEOUT, Fault.UNCERTAIN),
+    Trouble.TRANSIENT: (ERROR, Fault.TRANSIENT, ("Transient", "Exception")),
+    Trouble.REJECTED: (ERROR, Fault.REJECTED, ("Rejected", "Exception")),
+    Trouble.UNCERTAIN: (ERROR, Fault.UNCERTAIN, ("Uncertain", "Exception")),
+    Trouble.REFUSED: (REFUSED, Fault.REJECTED, ("Denied", "Exception")),
+    Trouble.TIMEOUT: (TIMEOUT, Fault.UNCERTAIN, (TIMEOUT,)),
 }
 
 
@@ -63,6 +63,7 @@ class Canned(Struct, frozen=True, omit_defaults=True):
     outcome: str | None = None
     error: Trouble | None = None
     message: str = ""
+    type: str = ""
 
 
 _Sequence: TypeAlias = Annotated[tuple[Canned, ...], Meta(min_length=1)]
@@ -226,7 +227,9 @@ class Mocks(Struct, tag=True, dict=True):
 
     def _result(self, canned: Canned, node: Node | None, arguments: Json) -> Result:
         if canned.error is not None:
-            return Result(None, *_ENDINGS[canned.error], canned.message or f"a mocked error: {canned.error}")
+            outcome, fault, raised = _ENDINGS[canned.error]
+            error, types = canned.message or f"a mocked error: {canned.error}", (canned.type, *raised)
+            return Result(None, outcome, fault, error, types=tuple(filter(None, types)))
         try:
             if id(canned) not in self._templates:
                 self._templates[id(canned)] = Template(canned.output)

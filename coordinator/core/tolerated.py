@@ -17,10 +17,11 @@ class ToleratedFailures(Struct):
     listed: list[Tolerated] = []
     count: int = 0
 
-    def add(self, result: Result) -> None:
+    def add(self, result: Result, first: bool = False) -> None:
         self.count += 1
-        if len(self.listed) < MAX_LISTED:
-            self.listed.append(Tolerated(result.node, result.outcome, result.error[:MAX_ERROR]))
+        failed = Tolerated(result.node, result.outcome, result.error[:MAX_ERROR])
+        self.listed.insert(0 if first else len(self.listed), failed)
+        del self.listed[MAX_LISTED:]
 
     def withdraw(self, nodes: Collection[str]) -> None:
         """What tolerated the failures of these nodes has failed after all, and may try them again."""

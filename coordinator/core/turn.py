@@ -2,6 +2,7 @@
 
 from typing import cast
 
+from cellmesh.coordinator.core.pace import Pace
 from cellmesh.coordinator.core.state import Frame, State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.dsl.model import Workflow
@@ -44,6 +45,11 @@ class MachineBase(Frame):
     """What the frames that carry out a machine's commands ask of its attempt."""
 
     data: AnyMachineState | None = None
+    pace: Pace | None = None
+
+    def note_wait(self, moment: int | None) -> None:
+        if self.pace is not None:
+            self.pace.note(moment)
 
     def step(self, state: State) -> StepBase:
         return state.frame(self.parent, StepBase)

@@ -19,14 +19,19 @@ class Expired(Declined):
 
 class Sleeping(Frame):
     kind: TimerKind
+    moment: int | None = None
+    """What it was asked to wait for, which may have passed. None for a backoff, and for no time at all."""
 
     @staticmethod
     def start(state: State, parent: Frame, kind: TimerKind, duration: int, attempt: int = 0) -> "Sleeping":
-        sleeping = state.add(Sleeping(state.next_id(), parent.id, parent.path, kind))
+        moment = state.now + duration if duration and kind is not TimerKind.BACKOFF else None
+        sleeping = state.add(Sleeping(state.next_id(), parent.id, parent.path, kind, moment))
         state.arm(sleeping, kind, state.now + duration, attempt)
         return sleeping
 
     def fire(self, state: State, kind: TimerKind) -> None:
+        if self.moment is not None:
+            state.waited(self, self.moment)
         state.deliver(self, _NOTHING)
 
     def stop(self, state: State) -> None:
@@ -77,13 +82,13 @@ class Waiting(RequestFrame):
             return None
         machine = state.frame(self.parent, MachineBase)
         turn = machine.turn(state)
-        subscription, deadline = turn.executor.subscription(turn, machine.data), state.deadline(self.path)
+        subscription, deadline = turn.executor.subscription(turn, machine.data), self._deadline(state)
         return WaitRequest(
             self.id, self.path, self.attempt, self.detail, turn.arguments, subscription, deadline
         )
 
     def take(self, state: State, record: Record) -> None:
-        if (deadline := state.deadline(self.path)) is not None and record.time >= deadline:
+        if (deadline := self._deadline(state)) is not None and record.time >= deadline:
             raise Expired("the wait has timed out")
         machine = state.frame(self.parent, MachineBase)
         turn = machine.turn(state)
@@ -93,6 +98,7 @@ class Waiting(RequestFrame):
             raise Declined(str(error)) from None
         state.accept(record)
         if isinstance(taken, Result):
+            state.waited(self)
             state.close(self)
             state.finish(self, taken)
         else:
@@ -101,6 +107,11 @@ class Waiting(RequestFrame):
     def stop(self, state: State) -> None:
         if state.close(self):
             state.finish(self, STOPPED)
+
+    def _deadline(self, state: State) -> int | None:
+        """One that had passed when the wait began still decides which messages were sent in time."""
+        timeout = state.frame(self.parent, MachineBase).step(state).timeout
+        return timeout.at if timeout is not None and timeout.left < 0 else state.deadline(self.path)
 
 
 class Held(RequestFrame):

@@ -33,7 +33,7 @@ from cellmesh.coordinator.reruns.reuse import History
 from cellmesh.coordinator.runs.loading import ENTRIES_AT_ONCE, Damaged
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.faults import DocumentError
-from cellmesh.dsl.model import TIMEOUT, Workflow
+from cellmesh.dsl.model import FINALLY, TIMEOUT, Workflow
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import ApprovalWait
 from cellmesh.executors.machine import Wait
@@ -117,7 +117,8 @@ class _Survey:
                 self._writes.note_step((*prefix, *record.path))
             request = replay.run.request_at(record.path)
             replay.feed(record)
-            if record.path and not self._aside(prefix, record):
+            final = plan.workflow.final is not None and record.path[:1] == ((FINALLY, None),)
+            if record.path and not final and not self._aside(prefix, record):
                 await self._note((*prefix, *record.path), record, request)
                 self._note_timers((*prefix, *record.path), record, request)
         return start, plan, replay

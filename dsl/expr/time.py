@@ -46,6 +46,12 @@ class Timestamp(Struct, frozen=True, order=True):
             raise ExpressionError(refusal) from None
         return cls((moment - _EPOCH) // timedelta(seconds=1) * SECOND + int((found[2] or "").ljust(9, "0")))
 
+    @classmethod
+    def on_the_clock(cls, local: datetime, zone: str | None, nanos: int = 0) -> "Timestamp":
+        """A time that the zone repeats is its first, and one that it skips is later by the gap."""
+        moment = local.replace(tzinfo=UTC if zone is None else time_zone(zone), fold=0)
+        return cls((moment - _EPOCH) // timedelta(seconds=1) * SECOND + nanos)
+
     def local(self, zone: str | None = None) -> datetime:
         """To the second."""
         moment = _EPOCH + timedelta(seconds=self.nanos // SECOND)

@@ -20,6 +20,8 @@ MAX_TEXT = 256_000
 MAX_LINKED = 10_000
 """How many of an exception's causes and members are looked at."""
 MAX_RETRY_SECONDS = 1e9
+MAX_TYPES = 32
+MAX_TYPE = 255
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
@@ -44,6 +46,8 @@ class Failure(Struct, frozen=True):
     retry_after: int = 0
     """In milliseconds."""
     traceback: str = ""
+    types: tuple[str, ...] = ()
+    """The names of the exception's class and of its base classes."""
 
 
 _KINDS = {
@@ -66,14 +70,22 @@ def classify(error: BaseException, package: str = "") -> Failure:
                     outer = summary(shown, package)
                     text = outer if text in outer else f"{outer}, after: {text}"
                 wait = max((_retry_after(each) for each in found), default=0) if cls is Transient else 0
-                return Failure(kind, _bounded(text), wait, formatted(error))
+                types = _types(found[0] if _is_group(error) else error)
+                return Failure(kind, _bounded(text), wait, formatted(error), types)
         asyncio = sys.modules.get("asyncio")
         cancelled = asyncio is not None and issubclass(type(error), asyncio.CancelledError)
         kind = FailureKind.CANCELLED if cancelled else FailureKind.TRANSIENT
-        return Failure(kind, summary(error, package), 0, formatted(error))
+        return Failure(kind, summary(error, package), 0, formatted(error), _types(_first(error)))
     except BaseException:
         kinds = (kind for cls, kind in _KINDS.items() if issubclass(type(error), cls))
-        return Failure(next(kinds, FailureKind.TRANSIENT), type(error).__name__)
+        name = type(error).__name__
+        return Failure(next(kinds, FailureKind.TRANSIENT), name, types=(_bounded(name)[:MAX_TYPE],))
+
+
+def _types(error: BaseException) -> tuple[str, ...]:
+    classes = (cls for cls in type(error).__mro__ if cls not in (BaseException, object))
+    names = dict.fromkeys(_bounded(cls.__name__)[:MAX_TYPE] for cls in classes)
+    return tuple(islice(names, MAX_TYPES)) or (BaseException.__name__,)
 
 
 def summary(error: BaseException, package: str = "") -> str:

@@ -4,7 +4,7 @@ import pytest
 
 import cellmesh
 from cellmesh.cell.client import requests
-from cellmesh.coordinator.core import step
+from cellmesh.coordinator.core import pace, step
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.load import load_data
@@ -64,6 +64,21 @@ def test_max_iterations(most):
         loaded(type="climb", until="false", body=BODY, max_iterations=n)
 
     edge(load, most, DocumentError, "max_iterations")
+
+
+@stated("Passes in a row that do not wait", pace.MAX_IDLE_PASSES)
+def test_idle_passes(most):
+    def run(idle):
+        stuck = {"nodes": {"inner": {"type": "parallel", "delay": "2001-01-01T00:00:00Z"}}}
+        play = Play(loaded(type="climb", until=f"iteration == {idle + 2}", body=stuck))
+        while timer := play.core.first_timer():
+            play.core.apply(timer.record(play.now))
+            while play.core.advance():
+                pass
+        if play.core.ending.error:
+            raise Failed(play.core.ending.error)
+
+    edge(run, most, Failed, "did not wait")
 
 
 @stated("Answers of a `consensus`", consensus.MAX_ANSWERS)

@@ -8,6 +8,7 @@ from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.records import Kind
 from tests.support.saved_states import check_saved_states
 
+FINALLY = (("finally", None),)
 PASSING = (keys.LIVE, keys.OWNERS, keys.MAIL, keys.DUE, keys.SEALED, keys.LEAVES)
 PASSING += ("journal/", "waiter/", "claim/", "parcel/", "told/", "snapshot/", "trimmed/")
 
@@ -70,6 +71,16 @@ def check_compensation(world):
         undone = any(its == run and path[-len(step.path) :] == step.path for its, path in tried)
         if journal[-1].outcome != "completed" and not undone:
             world.fail(f"{step} was not compensated")
+
+
+def check_finally(world):
+    """It begins once, when all else has ended."""
+    for run, journal in world.referee.journals.items():
+        if world.author.facts[journal[0].detail["workflow"]].has_finally:
+            steps = [body for body in journal if body.path]
+            begun = [at for at, body in enumerate(steps) if (body.kind, body.path) == (Kind.INTENT, FINALLY)]
+            if len(begun) != 1 or any(body.path[:1] != FINALLY for body in steps[begun[0] :]):
+                world.fail(f"the finally of {run} began {len(begun)} times, or before the rest had ended")
 
 
 def audit(world, bundle):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import count
+from random import Random
 
 from cellmesh.dsl.load import DocumentError, load_data
 from cellmesh.executors.registry import NODE_TYPES
@@ -25,6 +26,7 @@ class Facts:
     """It reads a classified output. Its compensation does not."""
     holds_on_crash: bool = False
     compensated: bool = False
+    has_finally: bool = False
 
 
 class Author:
@@ -32,6 +34,9 @@ class Author:
 
     def __init__(self, random, steady):
         self._random, self.steady = random, steady
+        # Some seeds compute their waits and have a `finally`. That draws on chances of its own.
+        self._extras = Random(str(random.getstate()[1][:4]))
+        self._extra_share = self._extras.choice((0, 1))
         self._numbers = count()
         self._workflows = {}
         self.facts = {}
@@ -69,8 +74,42 @@ class Author:
         whole = self.facts[name] = Facts(region)
         graph = self._graph(depth, whole, top=True)
         metadata["output"] = graph.pop("output")
+        metadata |= self._last_word(whole)
         self._workflows[name] = load_data({"cellmesh": 1, "metadata": metadata, **graph}, NODE_TYPES, self)
         return self._workflows[name]
+
+    def _last_word(self, whole):
+        metadata = {}
+        if self._extra(0.3):
+            metadata["defaults"] = {"retry": {"attempts": 2, "backoff": "500ms", "jitter": 0.5}}
+            metadata["defaults"] |= {} if self.steady else {"timeout": "9s", "on_failure": "hold"}
+        if self._extra(0.6):
+            name, told = f"skill{next(self._numbers)}", "${{ [run.status, run.error, run.cause] }}"
+            self.facts[name] = Facts(whole.region, told_secrets=whole.classified)
+            script = self._extras.choice(("succeed", "succeed", "reject"))
+            alert = {"type": "skill", "skill": "work", "input": {"script": script, "told": told}}
+            metadata["finally"] = {"nodes": {name: alert}, "timeout": self._extras.choice(("2s", "1m"))}
+            whole.has_finally = True
+        return metadata
+
+    def _compute(self, node):
+        """Turns settings that were drawn into expressions, some of which give a time that has passed."""
+        for key in ("delay", "timeout"):
+            if key in node and self._extra(0.7):
+                form = self._extras.choice(("now + {}", "now + {}", "now - {}", "{}"))
+                node[key] = "${{ " + form.format(f"duration('{node[key]}')") + " }}"
+        if "quorum" in node and self._extra(0.5):
+            node["quorum"] = f"${{{{ {node['quorum']} }}}}"
+        if node["type"] == "gate" and self._extra(0.5):
+            node["threshold"] = "${{ 0.1 }}"
+        if node["type"] == "climb" and self._extra(0.6):
+            node.setdefault("every", "50ms")
+            del node["max_iterations"]
+        if "retry" in node and self._extra(0.5):
+            node["retry"] |= {"jitter": 1, "only": ["Transient", "timeout"]}
+
+    def _extra(self, share):
+        return self._extras.random() < share * self._extra_share
 
     def _chance(self, share):
         return self._random.random() < share
@@ -98,6 +137,7 @@ class Author:
             if kind == "skill" and setter and self._chance(0.5):
                 node["set"], setter = {"latest": "${{ 1 }}"}, False
             self._policies(name, node, whole)
+            self._compute(node)
             edges += into
         told = [name for name, node in nodes.items() if node["type"] not in ("human_approval", "join")]
         output = {name: f"${{{{ nodes.?{name}.orValue(null) }}}}" for name in told}

@@ -33,6 +33,7 @@ def test_the_promises_hold_through_every_fault_on_every_node_type():
         "held",
         "timer",
         "compensate",
+        "finally",
         "cancel",
         "snapshot",
         "trim",

@@ -207,6 +207,7 @@ class World(logging.Handler):
         runs = [start.result() for start in starts]
         aftermath.check_answers(self, runs)
         aftermath.check_compensation(self)
+        aftermath.check_finally(self)
         await sequencer.checkpoint(self.storage(self.clients), None)
         client, endings = self.people.client, []
         for run in runs:

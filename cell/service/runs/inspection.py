@@ -42,7 +42,7 @@ _places = threading.BoundedSemaphore(MAX_VERIFICATIONS)
 
 @handles
 async def graph(call: Call, request: GetGraph) -> RunGraph:
-    return _graph((await plan_of(call, request.run)).workflow.graph)
+    return _graph((await plan_of(call, request.run)).workflow.whole())
 
 
 @handles
