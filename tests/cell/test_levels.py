@@ -25,7 +25,7 @@ SECRET = {"placement": {"clearance": "secret"}}
 ECHO = document("echo", metadata={**SECRET, "output": "${{ input }}"}, go={"type": "parallel"})
 
 
-def service(name, op, level=None, **given):
+def service(name, op, level=None, /, **given):
     node = {"type": "service_call", "service": name, "op": op, "input": given}
     return node | ({"placement": {"clearance": level}} if level else {})
 
@@ -164,7 +164,7 @@ async def test_a_restore_skips_the_due_times_of_schedules_that_it_cannot_read(si
 
 ANSWERED = {"get", "wait", "cancel"}
 """With the run's status, and none of its data."""
-REQUIRED = {"node": "ask", "name": "n", "value": 1, "vote": "approved", "action": "retry", "file": "0" * 32}
+REQUIRED = {"node": "ask", "name": "n", "value": 1, "vote": "approved", "action": "retry", "file": "0" * 32, "address": "/nodes/ask"}
 
 
 async def test_no_operation_gives_a_lower_key_anything_of_a_run(site):

@@ -34,7 +34,7 @@ def skill(name, zone, **given):
     return {"type": "skill", "skill": name, "input": arguments, "placement": {"topology": {"zone": zone}}}
 
 
-def service(name, op, **given):
+def service(name, op, /, **given):
     return {"type": "service_call", "service": name, "op": op, "input": given}
 
 
