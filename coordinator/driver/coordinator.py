@@ -184,7 +184,7 @@ class Coordinator:
                 await store.commit([DeletePrefix(keys.mailbox(run)), Delete(keys.live(run))], [unchanged])
                 return None
             summary, revision = found
-            if summary.place is not None:
+            if summary.place is not None and self.storage.keyring.holds(summary.level):
                 await admission.release_if_cancelled(self.storage, run)
             rank = None if summary.hold or summary.place else self.session.rank(summary)
             if rank is None:

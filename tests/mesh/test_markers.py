@@ -164,7 +164,7 @@ async def test_no_marker_is_stored_logged_or_shown_in_clear(tmp_path, stores):
         await admin.publish(FLOW)
         await admin.save_person("clerk")
         await admin.save_schedule("yearly", "flow", "0 0 1 1 *", input={"mark": marked("schedule")})
-        caller = await admin.add_caller("shop", scopes=ALL)
+        caller = await admin.add_caller("shop", scopes=ALL, proofs=["asserted"])
         for cell in cells.processes:
             await cell.ready()
 
@@ -202,6 +202,7 @@ async def test_no_marker_is_stored_logged_or_shown_in_clear(tmp_path, stores):
         file.unlink()
 
     assert {"parcel", "mail", "inbox", "waiter", "schedule"} <= {key.split("/")[0] for key, _ in seen}
+    assert "ERROR" not in low.log
     assert any(b"cellmesh_count_refused_total" in each for each in metrics)
     values = [*{value for _, value in seen}, *blobs]
     in_clear = {
