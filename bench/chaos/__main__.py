@@ -24,6 +24,7 @@ from bench.chaos.judge import Finding, judge
 from bench.chaos.network import Network
 from bench.chaos.observer import MeshObserver, keep_sampling
 from bench.rig import BUILD, BenchError, Rig, launch, machine, print_table, verdict
+from cellmesh.cell.home import level_keys
 from cellmesh.cell.home.connect import ledger_identity
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.service.local_client import LocalClient
@@ -80,7 +81,8 @@ class Trial:
         # Compacting is left to the cells, since etcd's size is theirs to keep level.
         store = await retrying(partial(open_store, hosts.store, StoreOptions(compact=False)))
         stack.push_async_callback(store.close)
-        storage = Storage(store, open_blobs(home.blobs_address), home.trust())
+        keyring = await retrying(partial(level_keys.keyring, home, home.trust(), store, None))
+        storage = Storage(store, open_blobs(home.blobs_address), home.trust(), keyring)
         days = RETENTION_SECONDS / 86_400
         windows = Retention(start_key_days=days, message_id_days=days, finished_run_days=days)
         await retention_policy.publish(storage, home.root_key("set the retention policy"), windows)

@@ -28,7 +28,6 @@ from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.ledger import read_leaf
 from cellmesh.journal.periods import Part, read_parts
 from cellmesh.journal.records import Kind
-from cellmesh.journal.segments import unpack
 from cellmesh.journal.store.contract import StoreError, Unavailable
 
 ROUND_SECONDS = 3
@@ -47,11 +46,13 @@ class MeshObserver:
         return [order for order in self._evidence.orders if order.status is None]
 
     async def watch(self) -> None:
+        segments = self._storage.segments
         async with aclosing(self._storage.store.watch("journal/")) as watch:
             async for changes in watch:
                 for item in filter(None, changes.items.values()):
                     _, run, first = item.key.split("/")
-                    for seq, (body, _) in enumerate(unpack(item.value).entries, int(first)):
+                    segment = await retrying(partial(segments.opener(run).segment, int(first), item.value))
+                    for seq, (body, _) in enumerate(segment.entries, int(first)):
                         self._evidence.sighted.add((run, seq, digest(body)))
 
     async def collect(self) -> None:

@@ -11,11 +11,10 @@ import trustme
 
 from cellmesh.cell.config import ConfigError, configure
 from cellmesh.cell.home.folder import Home
-from cellmesh.cell.home.key_files import key_at, write_file
+from cellmesh.cell.home.key_files import key_at
 from cellmesh.cell.runtime.listening import listen
 from cellmesh.coordinator.runs import clock
 from cellmesh.journal.certificates import Purpose, certify
-from cellmesh.journal.keys import Form, to_text
 from tests.support.cells import mesh
 from tests.support.cli import Cli, eventually
 from tests.support.etcd import Etcd
@@ -110,7 +109,7 @@ async def test_a_cell_stops_clearly_before_its_certificate_expires(cells):
     public = key_at(home.file(Purpose.CELL, "a", ".key")).public
     root = key_at(home.root_key_file)
     data = certify(root, purpose=Purpose.CELL, name="a", public=public, not_after=clock.now() + 600_000)
-    write_file(home.file(Purpose.CELL, "a", ".cert"), to_text(Form.CERTIFICATE, data), replace=True)
+    home.write_certificate(home.file(Purpose.CELL, "a", ".cert"), data)
     home.root_key_file.unlink()
     a = cells.spawn("a", config={"drain_seconds": 600})
 

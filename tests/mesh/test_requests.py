@@ -52,6 +52,9 @@ class Sender:
             Request(sender=self.lease, receiver=self.receiver.lease, orders=orders, seen=0), **changes
         )
 
+    def sealed(self, request, time, identity=None):
+        return seal(identity or self.identity, self.receiver.certificate, request, time)
+
     async def post(self, data):
         async with (
             aiohttp.ClientSession() as http,
@@ -60,9 +63,9 @@ class Sender:
             return response.status, await response.read()
 
     async def ask(self, request):
-        status, body = await self.post(seal(self.identity, request, clock.now()))
+        status, body = await self.post(self.sealed(request, clock.now()))
         assert status == 200, body
-        return unseal(self.cells.storage.trust, body, Reply)[1]
+        return unseal(self.cells.storage.trust, self.identity, body, Reply)[1]
 
     async def receipt(self, job):
         while not (
@@ -98,7 +101,7 @@ async def test_a_job_runs_once_however_often_it_arrives_and_not_again_after_its_
 
 async def test_forged_stale_and_misdirected_requests_are_refused(sender, cells, tmp_path):
     now, request = clock.now(), sender.request(sender.job())
-    honest = msgspec.msgpack.decode(seal(sender.identity, request, now), type=Envelope)
+    honest = msgspec.msgpack.decode(sender.sealed(request, now), type=Envelope)
     other_body = msgspec.msgpack.encode(sender.request(sender.job()))
     cells.home.enroll(Purpose.PERSON, "a")
     stranger = Home(tmp_path / "other").create().cell_identity("a")
@@ -106,13 +109,13 @@ async def test_forged_stale_and_misdirected_requests_are_refused(sender, cells, 
         ("damaged", b"\xc1 not a message"),
         ("not signed by the key", msgspec.msgpack.encode(replace(honest, body=other_body))),
         ("not signed by the key", msgspec.msgpack.encode(replace(honest, time=now + 1))),
-        ("not issued by the root", seal(stranger, request, now)),
-        ("not a cell", seal(cells.home.person_identity("a"), request, now)),
-        ("clocks", seal(sender.identity, request, now - 600_000)),
-        ("clocks", seal(sender.identity, request, now + 600_000)),
-        ("for another cell", seal(sender.identity, replace(request, receiver=1), now)),
-        ("lease has ended", seal(sender.identity, replace(request, sender=1), now)),
-        ("lease of another cell", seal(cells.home.cell_identity("c"), request, now)),
+        ("not issued by the root", sender.sealed(request, now, stranger)),
+        ("not a cell", sender.sealed(request, now, cells.home.person_identity("a"))),
+        ("clocks", sender.sealed(request, now - 600_000)),
+        ("clocks", sender.sealed(request, now + 600_000)),
+        ("for another cell", sender.sealed(replace(request, receiver=1), now)),
+        ("lease has ended", sender.sealed(replace(request, sender=1), now)),
+        ("lease of another cell", sender.sealed(request, now, cells.home.cell_identity("c"))),
     ]
     for reason, data in cases:
         status, body = await sender.post(data)
@@ -128,9 +131,11 @@ async def test_a_job_is_not_taken_from_an_owner_whose_lease_has_ended(sender, ce
     # Made anew, since the peer's sweep may have deleted the old owner key.
     await sender.own()
     late = sender.job(attempt=2)
-    status, body = await sender.post(seal(sender.identity, sender.request(late), clock.now()))
+    status, body = await sender.post(sender.sealed(sender.request(late), clock.now()))
 
-    assert status == 403 or unseal(cells.storage.trust, body, Reply)[1].deferred == (late.intent,)
+    assert status == 403 or unseal(cells.storage.trust, sender.identity, body, Reply)[1].deferred == (
+        late.intent,
+    )
     assert [effect["attempt"] for effect in cells.effects()] == [1]
 
 
@@ -192,7 +197,7 @@ async def test_a_job_whose_timeout_passes_while_it_queues_never_begins(sender, c
     skew = -30_000  # Only the sender's own clock says how long is left.
     sent = clock.now() + skew
     late, timely = sender.job(attempt=2, deadline=sent + 1), sender.job(attempt=3, deadline=sent + 25_000)
-    status, _ = await sender.post(seal(sender.identity, sender.request(ahead, late, timely, seen=None), sent))
+    status, _ = await sender.post(sender.sealed(sender.request(ahead, late, timely, seen=None), sent))
     assert status == 200
     cells.open_gate("ahead")
 

@@ -60,7 +60,9 @@ async def test_a_job_does_not_begin_again_if_this_cell_took_over_and_ended_it_me
     )
     stale = job_under(OLD_FENCE)
     request = Request(sender=SENDER, receiver=RECEIVER, orders=(Order(stale),), seen=None)
-    answer = asyncio.create_task(peer_server.answer(seal(sender, request, clock.now())))
+    answer = asyncio.create_task(
+        peer_server.answer(seal(sender, session.identity.certificate_bytes, request, clock.now()))
+    )
     await store.asked.wait()
 
     reported = asyncio.Event()
@@ -69,5 +71,5 @@ async def test_a_job_does_not_begin_again_if_this_cell_took_over_and_ended_it_me
     attempt.release()
     store.answers.set()
 
-    assert unseal(trust, await answer, Reply)[1].deferred == (stale.intent,)
+    assert unseal(trust, sender, await answer, Reply)[1].deferred == (stale.intent,)
     assert (effects, worker.attempts) == ([1], {})

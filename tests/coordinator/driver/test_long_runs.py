@@ -206,18 +206,25 @@ async def test_a_worker_learns_from_the_packs_whether_an_attempt_has_ended(mesh)
     assert verdicts == {"ask": False, "loop": False, "hear": True}
 
 
+async def store_snapshot(mesh, run, data):
+    key = await mesh.storage.run_key(run)
+    await mesh.store.commit([Put(keys.snapshot(run), key.encrypt(keys.snapshot(run), data))])
+
+
 async def test_a_snapshot_that_cannot_be_believed_or_read_means_a_replay(mesh):
     other, run = await looping(mesh, 2, agent="other"), await looping(mesh, 4)
     good, replayed = await snapshots.read(mesh.storage, run), await load(mesh.storage, run, None)
-    cell, data = mesh.home.cell_identity(good.coordinator), (await mesh.store.get(keys.snapshot(run))).value
+    cell = mesh.home.cell_identity(good.coordinator)
+    data = good.signed(cell)
+    await store_snapshot(mesh, run, data)
+    assert (await loaded(mesh, run)).snapshot
     mesh.home.enroll(Purpose.PERSON, "ann")
     person = mesh.home.person_identity("ann")
     for what, bad in {
         "empty": b"",
         "cut short": data[:-1],
         "changed": replace(good, latest=good.latest + 1).signed(cell)[:64] + data[64:],
-        "in a blob that is missing": bytes(33),
-        "of another run": (await mesh.store.get(keys.snapshot(other))).value,
+        "of another run": (await snapshots.read(mesh.storage, other)).signed(cell),
         "of another version": replace(good, state=cbor2.dumps([0, *cbor2.loads(good.state)[1:]])).signed(
             cell
         ),
@@ -225,9 +232,12 @@ async def test_a_snapshot_that_cannot_be_believed_or_read_means_a_replay(mesh):
         "ahead of the journal": replace(good, head=replace(good.head, seq=999)).signed(cell),
         "by a person": replace(good, coordinator="ann", certificate=person.certificate_bytes).signed(person),
     }.items():
-        await mesh.store.commit([Put(keys.snapshot(run), bad)])
+        await store_snapshot(mesh, run, bad)
         found = await loaded(mesh, run)
         assert (found.snapshot, found.head) == (None, replayed.head), what
+    for what, bad in {"not encrypted": data, "in a blob that is missing": bytes(33)}.items():
+        await mesh.store.commit([Put(keys.snapshot(run), bad)])
+        assert (await loaded(mesh, run)).snapshot is None, what
     await passes(mesh, run, 1)
     assert (await loaded(mesh, run)).snapshot
     assert await finished(mesh, run) == 6
@@ -240,7 +250,7 @@ async def test_a_snapshot_by_a_cell_that_is_not_cleared_for_the_run_is_not_belie
     for clearance, believed in ("internal", True), ("public", False):
         cell = mesh.home.cell_identity(good.coordinator, clearance=clearance)
         data = replace(good, certificate=cell.certificate_bytes).signed(cell)
-        await mesh.store.commit([Put(keys.snapshot(run), data)])
+        await store_snapshot(mesh, run, data)
         assert bool((await loaded(mesh, run)).snapshot) is believed
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from cellmesh.coordinator.driver.scanner import RunScanner
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.clock import Clock
 from cellmesh.coordinator.runs.owners import member_key
 from cellmesh.journal.store.contract import Put
 from tests.simulation.store import Connection, Database, SoundWire
@@ -17,7 +18,7 @@ async def turns(number):
 
 def coordinator_on(store, considered):
     return SimpleNamespace(
-        storage=SimpleNamespace(store=store),
+        storage=SimpleNamespace(store=store, clock=Clock()),
         session=SimpleNamespace(lease=1),
         owned_runs={"driven": None},
         overflowed=False,

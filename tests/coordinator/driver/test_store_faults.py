@@ -89,7 +89,9 @@ async def test_a_corrupt_run_is_held_alone_and_goes_on_once_mended(tmp_path, etc
 
         await until(parked)
         first = await mesh.store.get(keys.segment(corrupt, 0))
-        await mesh.store.commit([Put(first.key, first.value.replace(b"flow", b"flaw", 1))])
+        key = await mesh.storage.run_key(corrupt)
+        changed = key.decrypt(first.key, first.value).replace(b"flow", b"flaw", 1)
+        await mesh.store.commit([Put(first.key, key.encrypt(first.key, changed))])
         await mesh.client.send("desk", 1), await mesh.client.send("other", 2)
         assert "entry 1 is invalid (previous)" in str(await until(held))
         assert (await mesh.finish(sound)).status == "completed"
