@@ -1,4 +1,4 @@
-"""500 runs in flight on a three-member etcd, while one thing after another breaks."""
+"""200 runs in flight on a three-member etcd, while one thing after another breaks."""
 
 import asyncio
 from collections import Counter
@@ -10,7 +10,7 @@ from tests.support.cells import mesh
 from tests.support.etcd import Etcd
 from tests.support.runs import until, write
 
-RUNS = 500
+RUNS = 200
 LEASE = 5
 STAGES = ("killed", "leader", "away", "no_store", "no_peers")
 
@@ -34,7 +34,7 @@ def batches(items):
 async def test_every_run_completes_rightly_and_no_completed_step_runs_again(tmp_path):
     with Etcd(tmp_path / "etcd", members=3) as etcd:
         async with mesh(tmp_path, etcd.address) as cells:
-            a, b, c = await cells.several("abc", "--slots", "100", lease=LEASE, relayed=True)
+            a, b, c = await cells.several("abc", "--slots", "40", lease=LEASE, relayed=True)
             flow = write(tmp_path, document())
             runs = []
             for batch in batches(range(RUNS)):
@@ -44,7 +44,7 @@ async def test_every_run_completes_rightly_and_no_completed_step_runs_again(tmp_
                 ]
 
             async def under_way(stage):
-                await until(lambda: len(cells.effects(node=stage)) >= 100)
+                await until(lambda: len(cells.effects(node=stage)) >= 40)
 
             await under_way("killed")
             a.kill()

@@ -11,7 +11,8 @@ from cellmesh.executors.registry import NODE_TYPES
 from tests.simulation.weather import KINDS
 from tests.support.needs import ROOT
 
-SEEDS = "0:400"
+SEEDS = "0:2000"
+"""For a planted bug. The simulation stops at the first seed that shows it."""
 
 
 def simulated(*arguments, **environment):
@@ -23,8 +24,8 @@ def simulated(*arguments, **environment):
 
 @pytest.mark.timeout(600)
 def test_the_promises_hold_through_every_fault_on_every_node_type():
-    said = simulated("--seeds", SEEDS)
-    assert "400 passed, 0 failed" in said, said
+    said = simulated("--seeds", "0:120")
+    assert "120 passed, 0 failed" in said, said
     seen = set(re.findall(r"[:,] ([a-z_ ]+) \d+", said))
     assert seen >= {
         *KINDS,

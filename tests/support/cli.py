@@ -17,6 +17,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tests.support import forked
 from tests.support.needs import ROOT
 
 PATIENCE = 120
@@ -82,15 +83,19 @@ class Cli:
 
     def __call__(self, *arguments, status=0, stdin="", env=None):
         """A `CompletedProcess`. `status=None` accepts any. A traceback never passes."""
-        done = subprocess.run(
-            [PROGRAM, *map(str, arguments)],
-            cwd=self.folder,
-            env=environment(**self.env | (env or {})),
-            input=stdin,
-            capture_output=True,
-            encoding="utf-8",
-            timeout=PATIENCE,
-        )
+        command, extra = [PROGRAM, *map(str, arguments)], self.env | (env or {})
+        if any(name.startswith(forked.READ_AT_START) for name in extra):
+            done = subprocess.run(
+                command,
+                cwd=self.folder,
+                env=environment(**extra),
+                input=stdin,
+                capture_output=True,
+                encoding="utf-8",
+                timeout=PATIENCE,
+            )
+        else:
+            done = forked.run(command, self.folder, environment(**extra), stdin, PATIENCE)
         assert "Traceback (most recent call last)" not in done.stderr, done.stderr
         assert status in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}{done.stderr}"
         return done
