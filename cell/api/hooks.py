@@ -52,7 +52,9 @@ class Receiver:
     def request(self, message_id: str, body: Json) -> q.Send | q.Start:
         """One that does nothing more when it is repeated. Raises `Invalid`."""
         if self.hook.agent is not None:
-            return checked(q.Send(agent=self.hook.agent, message=body, id=message_id, clearance=self.hook.clearance))
+            return checked(
+                q.Send(agent=self.hook.agent, message=body, id=message_id, clearance=self.hook.clearance)
+            )
         try:
             given, correlation = self._template.render({"body": body})
         except ExpressionError as error:

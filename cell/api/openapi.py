@@ -196,7 +196,10 @@ def _hook() -> dict[str, Any]:
         "parameters": [_parameter("name", "path", True, {"type": "string"})],
         "requestBody": {"required": True, "content": {Media.JSON.value: {"schema": {}}}},
         "responses": {
-            "200": {"description": "The id of the `run` for this delivery.", "content": {Media.JSON.value: {}}},
+            "200": {
+                "description": "The id of the `run` for this delivery.",
+                "content": {Media.JSON.value: {}},
+            },
             "204": {"description": "Kept in the inbox."},
             **_problems("400", "401", "404", "409", "413", "429", "503"),
         },

@@ -30,7 +30,9 @@ class Filters:
     correlation: Annotated[str | None, _option("TEXT", "With this correlation key.")] = None
     key: Annotated[str | None, _option("TEXT", "That were started with this key.")] = None
     attribute: Annotated[list[str] | None, _option("NAME=VALUE", "With this attribute. Repeatable.")] = None
-    since: Annotated[str | None, _option("TIME", "Started then or later: 2026-03-01, or 2h for that long ago.")] = None
+    since: Annotated[
+        str | None, _option("TIME", "Started then or later: 2026-03-01, or 2h for that long ago.")
+    ] = None
     until: Annotated[str | None, _option("TIME", "Started before then.")] = None
 
     def where(self) -> dict[str, Any]:

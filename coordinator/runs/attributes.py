@@ -66,7 +66,9 @@ def stored(keyring: Keyring, run: Summary, attributes: Attributes) -> tuple[Summ
     if attributes == NONE:
         return replace(run, attributes=None), Delete(key)
     terms = starmap(term, attributes.values.items())
-    run = replace(run, attributes=tuple(summaries.keyed_index(keyring, level, run.tenant, *each) for each in terms))
+    run = replace(
+        run, attributes=tuple(summaries.keyed_index(keyring, level, run.tenant, *each) for each in terms)
+    )
     return run, Put(key, keyring.encrypt(run.level, key, msgspec.json.encode(attributes)))
 
 

@@ -18,7 +18,7 @@ from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.bulk import MAX_BATCH, Batch, Bulk, Outcome, SignalAll, Verb
 from cellmesh.cell.client.errors import ClientError, Conflict, Invalid, NotFound, TooLarge
 from cellmesh.cell.client.operations import OPERATIONS, parse
-from cellmesh.cell.client.views import Run, Scope
+from cellmesh.cell.client.views import Run
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.runs import driving, listing
 from cellmesh.cell.service.service import handled
@@ -117,7 +117,7 @@ class _Job:
         for name in ("run", "key", "again"):
             if given.get(name):
                 raise Invalid(f"{name} is for one run, and cannot go with filters", name)
-        self.template: q.OfRun[Any] = parse(operation.request, {**given, "run": first_id_at(0)})  # type: ignore[assignment]
+        self.template = parse(operation.request, {**given, "run": first_id_at(0)})
         self._call, self._request = dataclasses.replace(call, scope=operation.scope), request
         self._rule, self._loads = _RULES[Verb(request.verb)], asyncio.Semaphore(LOADS_AT_ONCE)
         # Times are left out, since `--since 2h` means other times when it is repeated.
@@ -202,7 +202,11 @@ class _Job:
 
 
 def _brief(answer: object) -> Json:
-    return {"run": answer.id, "status": answer.status.value} if isinstance(answer, Run) else msgspec.to_builtins(answer)
+    return (
+        {"run": answer.id, "status": answer.status.value}
+        if isinstance(answer, Run)
+        else msgspec.to_builtins(answer)
+    )
 
 
 @handles
@@ -242,9 +246,17 @@ async def signal_all(call: Call, request: SignalAll) -> list[Outcome]:
             break
         live = replace(live, cursor=cursor)
     given = {name: getattr(request, name) for name in ("message", "node", "outcome", "context")}
-    job = _Job(call, Bulk(verb=Verb.SIGNAL, arguments=given, correlation=request.correlation), request.id or os.urandom(12).hex())
+    job = _Job(
+        call,
+        Bulk(verb=Verb.SIGNAL, arguments=given, correlation=request.correlation),
+        request.id or os.urandom(12).hex(),
+    )
     repeated = await job.has_begun()
-    outcomes = [each for first in range(0, len(runs), MAX_BATCH) for each in await job.perform(runs[first : first + MAX_BATCH])]
+    outcomes = [
+        each
+        for first in range(0, len(runs), MAX_BATCH)
+        for each in await job.perform(runs[first : first + MAX_BATCH])
+    ]
     errors = [each.error for each in outcomes if each.error]
     taken = repeated or any(each.done for each in outcomes)
     if request.id is None or not taken:
@@ -252,5 +264,7 @@ async def signal_all(call: Call, request: SignalAll) -> list[Outcome]:
     if taken:
         return outcomes
     if not runs:
-        raise NotFound("no live run has this correlation: `cellmesh runs --live` lists the runs", "correlation")
+        raise NotFound(
+            "no live run has this correlation: `cellmesh runs --live` lists the runs", "correlation"
+        )
     raise Conflict(errors[0] if errors else "no live run with this correlation waits for this signal")

@@ -22,7 +22,7 @@ from cellmesh.executors.human_approval import initiators
 from cellmesh.journal.store.contract import Store
 
 MAX_EXAMINED = 2_000
-"""Runs that one page looks at. Only a search, or several filters, can reach it, and the page is then short."""
+"""Runs that one page looks at. Only a search or several filters can reach it. The page is then short."""
 _LAST = "~"
 """Sorts after every character of a run's id."""
 
@@ -131,7 +131,10 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     if call.personal and call.person is not None:
         return [summaries.index(tenant, By.INITIATOR, call.person.name)]
     if request.key is not None:
-        return [summaries.key_index(call.storage.keyring, tenant, request.key), summaries.unknown_keys(tenant)]
+        return [
+            summaries.key_index(call.storage.keyring, tenant, request.key),
+            summaries.unknown_keys(tenant),
+        ]
     if keyed := _keyed_indexes(call, request):
         return keyed[0]
     if request.initiator is not None:

@@ -117,7 +117,9 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
             schedule = replace(schedule, next=was.next, last=was.last, paused=was.paused)
             if (was.cron, was.timezone) != (request.cron, request.timezone):
                 schedule = _from_now(schedule, now)
-        new = Stored(1, call.tenant, schedule, level_of(keyring, workflow), old.created if old else now * 1000)
+        new = Stored(
+            1, call.tenant, schedule, level_of(keyring, workflow), old.created if old else now * 1000
+        )
         if await store.commit(writes(keyring, key, old, new), [unchanged]):
             return schedule
 
@@ -126,7 +128,9 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
 async def remove(call: Call, request: wire.RemoveSchedule) -> None:
     while True:
         old, unchanged = await named(call, request.name)
-        if await call.storage.store.commit(writes(call.storage.keyring, unchanged.key, old, None), [unchanged]):
+        if await call.storage.store.commit(
+            writes(call.storage.keyring, unchanged.key, old, None), [unchanged]
+        ):
             return
 
 
@@ -153,7 +157,9 @@ async def _switch(call: Call, name: str, *, paused: bool) -> Schedule:
         old, unchanged = await named(call, name)
         if old.schedule.paused == paused:
             return old.schedule
-        new = replace(old, schedule=_from_now(replace(old.schedule, paused=paused), storage.clock.now() // 1000))
+        new = replace(
+            old, schedule=_from_now(replace(old.schedule, paused=paused), storage.clock.now() // 1000)
+        )
         if await storage.store.commit(writes(storage.keyring, unchanged.key, old, new), [unchanged]):
             return new.schedule
 

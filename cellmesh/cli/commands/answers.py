@@ -125,11 +125,18 @@ async def signal(
             outcomes = [Outcome(run, done=True)]
         elif run is None and correlation is not None:
             outcomes = await mesh.signal_all(
-                correlation=correlation, message=body, node=node, outcome=outcome, context=stated, id=signal_id
+                correlation=correlation,
+                message=body,
+                node=node,
+                outcome=outcome,
+                context=stated,
+                id=signal_id,
             )
         else:
             raise Invalid("give either the id of a run, or --correlation and perhaps --id")
-    lines = (f"run {each.run}: {each.error or ('signalled' if each.done else 'skipped')}" for each in outcomes)
+    lines = (
+        f"run {each.run}: {each.error or ('signalled' if each.done else 'skipped')}" for each in outcomes
+    )
     output.answer(as_json, {"outcomes": outcomes}, *lines)
     bulk.exit_by(outcomes)
 
@@ -151,7 +158,7 @@ async def incident(
     yes: bulk.Yes = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the steps that are held for an operator or, given an action, resolve those of a run or of filters."""
+    """List the steps that are held for an operator or, given an action and a run or filters, resolve them."""
     if action is None and run in list(Action):
         run, action = None, Action(run or "")
     if run is not None or action is not None:
@@ -164,7 +171,10 @@ async def incident(
             _list([found async for found in _incidents(mesh, run, filters)], target, as_json)
             return
         if run is None:
-            acting, arguments = mesh.acting_for(operator), {"action": action.value, "node": node, "output": given}
+            acting, arguments = (
+                mesh.acting_for(operator),
+                {"action": action.value, "node": node, "output": given},
+            )
             bulk.exit_by(await bulk.act(acting, Verb.RESOLVE, filters, yes, as_json, **arguments))
             return
         held, step = await _the_step(mesh, run, node, StepState.HELD)

@@ -127,7 +127,9 @@ async def test_a_hook_delivers_signed_posts_once(tmp_path):
 
 async def test_a_hook_starts_one_run_for_each_delivery(tmp_path):
     secret, name = "whsec_" + "c2VjcmV0" * 4, "h" * 64
-    hook = Hook(workflow="quick", input="${{ body.data }}", correlation="${{ body.data.order }}", secret=secret)
+    hook = Hook(
+        workflow="quick", input="${{ body.data }}", correlation="${{ body.data.order }}", secret=secret
+    )
     async with served(tmp_path, hooks={name: hook}) as site:
 
         async def post(id, body='{"data": {"order": 7}}'):

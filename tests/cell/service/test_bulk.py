@@ -80,7 +80,10 @@ async def test_only_the_runs_that_were_counted_are_acted_on(mesh):
     late = await started(mesh, LINK, 1, "waiting")
     await mesh.cancel(counted[0])
     await mesh.wait(counted[0])
-    assert {each.run: each.done for each in await mesh.apply(selection)} == dict(zip(counted, (False, True)))
+    assert {each.run: each.done for each in await mesh.apply(selection)} == {
+        counted[0]: False,
+        counted[1]: True,
+    }
     assert (await mesh.select("pause", {"live": True})).runs == late
     await mesh.apply(await mesh.select("resume", {"live": True}))
     await reached(mesh, counted[1:], "waiting")
@@ -89,7 +92,9 @@ async def test_only_the_runs_that_were_counted_are_acted_on(mesh):
 async def test_a_child_is_cancelled_by_its_parent_and_so_takes_no_error_edge(mesh):
     await mesh.publish(LINK)
     edges = [{"from": "sub", "to": "alert", "case": "error"}]
-    parent = document("parent", edges, sub={"type": "subgraph", "workflow": "link"}, alert={"type": "parallel"})
+    parent = document(
+        "parent", edges, sub={"type": "subgraph", "workflow": "link"}, alert={"type": "parallel"}
+    )
     run = (await mesh.start(parent)).id
     child = await until(lambda: found(mesh, workflow="link", status="waiting"))
     assert [each.run for each in await mesh.apply(await mesh.select("cancel", {"live": True}))] == [run]

@@ -210,7 +210,9 @@ async def test_a_time_has_one_run_among_the_clock_and_any_backfills(past, monkey
     await past.fire(at("2026-06-01T02:00"))
     planned = await past.client.backfill_schedule("job", day(0), day(5), dry_run=True)
     assert [each.due.hour for each in planned if not each.skipped] == [0, 1, 3, 4]
-    await asyncio.gather(*(LocalClient(each).backfill_schedule("job", day(0), day(5)) for each in past.storages))
+    await asyncio.gather(
+        *(LocalClient(each).backfill_schedule("job", day(0), day(5)) for each in past.storages)
+    )
     store = past.storages[0].store
     await store.commit([DeletePrefix(keys.START_KEYS)])  # As retention will.
     await past.fire(at("2026-06-01T05:00"))
@@ -228,7 +230,9 @@ async def test_a_backfill_queues_the_oldest_first_and_minds_a_run_that_has_no_ke
 async def test_a_backfill_refuses_the_future_and_times_whose_runs_may_be_deleted(past):
     await past.save("2026-06-01T00:30", "@hourly")
     await past.save("2026-06-01T04:30", "@hourly", "new")
-    await past.storages[0].store.commit([Put(DELETED_BEFORE, first_id_at(at("2026-06-01T03:00") * 1000).encode())])
+    await past.storages[0].store.commit(
+        [Put(DELETED_BEFORE, first_id_at(at("2026-06-01T03:00") * 1000).encode())]
+    )
     for since, words in ((day(2), "retention"), (datetime.now(UTC) + timedelta(1), "in the past")):
         with pytest.raises(cellmesh.ClientError, match=words):
             await past.client.backfill_schedule("job", since)

@@ -90,7 +90,9 @@ async def backfill(
         rows = ((each.due.astimezone(zone).isoformat(), each.run, each.skipped) for each in firings)
         output.table(("due", "run", "skipped"), rows)
     started = output.count(sum(each.skipped is None for each in firings), "run")
-    output.note(f"{'would start' if dry_run else 'started'} {started} for {output.count(len(firings), 'due time')}")
+    output.note(
+        f"{'would start' if dry_run else 'started'} {started} for {output.count(len(firings), 'due time')}"
+    )
     if any(each.skipped and not each.run for each in firings):
         raise typer.Exit(Exit.BAD)
 
