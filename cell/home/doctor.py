@@ -95,8 +95,9 @@ async def examine(home: Home, config: Config) -> list[Finding]:
 async def _future_start(store: Store) -> int:
     """Of a run from this clock's future, or 0. To find the very newest, etcd would read every run."""
     ahead = keys.summary(first_id_at(clock.now() + int(FRESH_SECONDS * 1000)))
-    later = (await store.range(keys.RUNS, after=ahead, limit=1)).items
-    return summaries.decode(later[0].value).started if later else 0
+    later = (await store.range(keys.RUNS, after=ahead, limit=1000)).items
+    runs = (summaries.decode(item.value) for item in later)
+    return next((run.started for run in runs if not run.mock), 0)  # A test may have moved its clock.
 
 
 async def _store(store: Store, home: Home, config: Config) -> Finding:

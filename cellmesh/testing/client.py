@@ -101,7 +101,7 @@ class Mesh(ClockMethods, LocalClient):
         try:
             return await super().call(request)
         except Conflict:
-            if not isinstance(request, _ANSWERS):
+            if type(request) not in _ANSWERS:
                 raise
         await self.settle()
         return await super().call(request)
@@ -112,7 +112,7 @@ class Mesh(ClockMethods, LocalClient):
             return await super().wait(run, timeout)
         return await self._skipping(super().wait(run, timeout), run, lambda: False, patient=bool(timeout))
 
-    async def follow(self, run: str, *, after: int = -1) -> Stream[Event]:  # type: ignore[override]
+    async def follow(self, run: str, *, after: int = -1) -> Stream[Event]:
         def has_news() -> bool:
             owned = self._cell.owned_run(run)
             return owned is not None and owned.driver is not None and owned.driver.appender.chain.seq > after
@@ -149,7 +149,7 @@ class Mesh(ClockMethods, LocalClient):
         if self._timekeeper.stopped:
             return f"the run {run} cannot go on while the cell is stopped: call `start_cell`"
         found = await self.get(run)
-        waits = [found.hold] if found.hold else await self._waits(found, "")
+        waits = [found.error] if found.error else await self._waits(found, "")
         return (
             f"the run {run} is {found.status}, and no jump of the clock would end it: "
             f"{'; '.join(waits[:MAX_NAMED])}. Answer it first, or call `settle` and `get` in place of `wait`"

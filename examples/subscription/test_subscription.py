@@ -52,7 +52,8 @@ def test_it_bills_on_the_31st_or_the_last_day_for_ten_years(shop):
         for month in range(1, 13)
     ]
     assert shop.charges == expected
-    charged = [each for each in shop.mesh.journal(shop.run) if each.kind == "completed" and each.cell]
+    completed = [each for each in shop.mesh.journal(shop.run) if each.kind == "completed"]
+    charged = [each for each in completed if each.path[-1][0] == "bill"]
     assert [each.time for each in charged] == [due for due, _ in expected]
     assert shop.alerts == []
     assert shop.mesh.verify(shop.run).verdict == "mocked"

@@ -43,7 +43,7 @@ async def test_a_remote_lists_what_it_would_start_and_validate_checks_against_it
         faults = json.loads(done.stdout)["faults"]
         assert [fault["line"] for fault in faults] == [6, 7, 7]
         assert "'send'" in faults[0]["hint"]
-        assert "'to' is a required" in done.stderr and "'too'" in done.stderr
+        assert "'to' is a required" in done.stderr and "too: unknown field" in done.stderr
 
         with pytest.raises(cellmesh.NotFound):
             await near.client.remote_workflows("near")
