@@ -35,6 +35,6 @@ def _leads_to(pausing: set[str], node: Node, edges: tuple[Edge, ...]) -> bool:
         leading = [edge for edge in fitting if edge.target in pausing]
         return any(edge.when is None for edge in leading) or 1 < len(leading) == len(fitting)
 
-    outcomes = node.settings.outcomes().good or tuple(by_case)
+    outcomes: tuple[str | None, ...] = node.settings.outcomes().good or (*by_case,)
     usual = by_case[None]
     return bool(edges) and all(surely(usual + by_case[outcome]) for outcome in outcomes)
