@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from cellmesh.dsl.convert import computed
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
+from cellmesh.dsl.expr.results import bounded
 from cellmesh.dsl.model import Computable, Duration, Graph, Outcomes, Sees
 from cellmesh.dsl.pauses import always_pauses
-from cellmesh.dsl.values import Json, plain
+from cellmesh.dsl.values import Json
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.machine import (
     REFUSED,
@@ -138,7 +139,8 @@ class Climb(Executor, frozen=True, kw_only=True):
         state = replace(state, iterations=state.iterations + 1)
         if isinstance(answer, Result):
             return passed_up(answer, state.output())
-        state = replace(state, latest=plain(answer[0].output), tokens=state.tokens + answer[0].tokens)
+        latest = bounded(answer[0].output, turn.workflow.format)
+        state = replace(state, latest=latest, tokens=state.tokens + answer[0].tokens)
         judged = self._judge({**turn.names, "state": state.latest, "iteration": state.iterations}, state)
         if isinstance(judged, Result):
             return judged

@@ -34,7 +34,7 @@ class LocalChild(RequestFrame):
 
     @classmethod
     def start(cls, state: State, machine: MachineBase, child: Child) -> Self:
-        step, payload = machine.step(state), encode(child.input)
+        step, payload = machine.step(state), encode(child.input, state.limit)
         path, launches = step.path, step.remembered(state).launches
         launch = launches[path] = launches.get(path, 0) + 1
         frame = state.add(cls(state.next_id(), machine.id, path, step.attempt, child, launch, state.switches))

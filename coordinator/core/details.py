@@ -58,6 +58,8 @@ class TimerKind(StrEnum):
     TIMEOUT = "timeout"
     SLEEP = "sleep"
     REMIND = "remind"
+    YIELD = "yield"
+    """No deadline: the coordinator lets the loops and fan-outs go on that have yielded."""
 
 
 class TimerDetail(Detail, frozen=True):

@@ -1,10 +1,15 @@
 """Bodies that run side by side, or one after another, under one step."""
 
+import msgspec
+
 from cellmesh.coordinator.core.pace import MAX_IDLE_PASSES, Pace
 from cellmesh.coordinator.core.state import STOPPED, Frame, State
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.executors.machine import REFUSALS, Captured, Iterate, Result, failure
 from cellmesh.journal.records import Path
+
+MAX_BURST = 1024 * 1024
+"""Past this no item or pass begins until the coordinator has had its turn to cancel or hold the run."""
 
 
 def under(path: Path, index: int) -> Path:
@@ -23,6 +28,8 @@ class Iterations(Frame):
     tolerated: list[str] = []
     failure: Result | None = None
     over: bool = False
+    gathered: int = 0
+    """Bytes of the results of a fan-out."""
 
     @staticmethod
     def start(state: State, machine: MachineBase, command: Iterate) -> "Iterations":
@@ -40,6 +47,11 @@ class Iterations(Frame):
 
     def stop(self, state: State) -> None:
         self._abort(state, STOPPED)
+        if state.yielded.pop(self.id, None) is not None:
+            state.later(self._go_on)
+
+    def unpause(self, state: State) -> None:
+        self._go_on(state)
 
     def resume(self, state: State, child: Frame, result: Result) -> None:
         self.results[self.running.pop(child.id)] = result
@@ -48,7 +60,20 @@ class Iterations(Frame):
         elif result.fault and self.failure is None:
             self.tolerated.append(result.node)
             state.tolerated.add(result)
+        elif self.command.count > 1 and self.failure is None and state.origin.format > 1:
+            self._gather(state, result)
         self._go_on(state)
+
+    def _gather(self, state: State, result: Result) -> None:
+        """Stop as soon as the results cannot be kept, and not when the last item has had its effect."""
+        self.gathered += len(msgspec.json.encode(result.output)) + 1
+        if self.gathered > state.limit:
+            state.frame(self.parent, MachineBase).step(state).oversized = True
+            error = (
+                f"the results of its items are past the limit of {state.limit:,} bytes together: "
+                "let the body's `output` keep less, or return files"
+            )
+            self._abort(state, failure(error))
 
     def _go_on(self, state: State) -> None:
         """Start one at a time, so that a wide fan-out is many small pieces of work."""
@@ -57,16 +82,20 @@ class Iterations(Frame):
             return
         if self.failure is None and place < command.count:
             machine, index = state.frame(self.parent, MachineBase), command.first + place
+            path = under(self.path, index) if command.numbered else self.path
+            if self.id in state.yielded or (state.burst > MAX_BURST and state.origin.format > 1):
+                state.yielded[self.id] = path
+                return
             turn = machine.turn(state)
             following = turn.executor.iteration(turn, machine.data, index)
             names, memory = {**self.scope.names, **following.names}, machine.step(state).memory
             self.results.append(STOPPED)
-            path = under(self.path, index) if command.numbered else self.path
             frame = state.launch(state, following.body, self.id, path, names, memory)
             self.running[frame.id] = place
             state.later(self._go_on)
         elif not self.running:
             self.over = True
+            state.yielded.pop(self.id, None)
             state.finish(self, self.failure or Result())
 
     def _abort(self, state: State, cause: Result) -> None:

@@ -17,8 +17,9 @@ from cellmesh.coordinator.core.substitutes import Reuse, marked
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.coordinator.core.waits import Deferred, Sleeping, Waiting
 from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.expr.results import TooBig, bounded
 from cellmesh.dsl.model import DEFAULT
-from cellmesh.dsl.values import NotJson, plain
+from cellmesh.dsl.values import NotJson
 from cellmesh.executors.machine import (
     Answer,
     Child,
@@ -159,10 +160,13 @@ class MachineAttempt(MachineBase):
         if result.fault is None and state.origin.format > 1:
             result = self._as_a_case(state, result)
         try:
-            plain(result.output)  # A join or a body wraps what it is given, so depth could grow without end.
-            ending = closing(result, state.now, self.path, self.step(state).attempt)
-        except NotJson as error:
+            # A join or a body wraps what it is given, so depth could grow without end.
+            bounded(result.output, state.origin.format)
+            ending = closing(result, state.now, self.path, self.step(state).attempt, limit=state.limit)
+        except (NotJson, ExpressionError) as error:
+            self.step(state).oversized |= isinstance(error, TooBig)
             self._finish(state, failure(f"its output cannot be kept: {error}"))
         else:
+            state.burst += len(ending.payload or b"")
             state.records.append(marked(ending, state.substitutes) if self.substituted else ending)
             state.finish(self, replace(result, tokens=result.tokens or self.tokens))

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.model import Placement, Workflow
-from cellmesh.dsl.values import Json, encode
+from cellmesh.dsl.values import MAX_BYTES, Json, computed_limit, encode
 from cellmesh.journal.records import Kind, Path, Record
 
 DEFAULT_TENANT = "default"
@@ -90,7 +90,8 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
         detail: dict[str, Any] = msgspec.to_builtins(self, builtin_types=(bytes,))
         detail["format"] = self.format
         sources = tuple(member.source for member in workflow.family().values())
-        return Record(Kind.START, time, detail=detail, payload=encode(given), salt=salt, objects=sources)
+        payload = encode(given, computed_limit(self.format) if self.parent else MAX_BYTES)
+        return Record(Kind.START, time, detail=detail, payload=payload, salt=salt, objects=sources)
 
 
 class Compensation(Struct, frozen=True):

@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import MAX_RETRY_AFTER, FailedDetail
-from cellmesh.dsl.values import Json, decode, encode
+from cellmesh.dsl.values import MAX_BYTES, Json, decode, encode
 from cellmesh.executors.machine import Declined, Result
 from cellmesh.journal.records import Kind, Path, Record
 
@@ -18,14 +18,23 @@ class _FailurePayload(Struct, frozen=True, omit_defaults=True):
 
 
 def closing(
-    result: Result, time: int, path: Path, attempt: int, cell: str | None = None, *, unreported: bool = False
+    result: Result,
+    time: int,
+    path: Path,
+    attempt: int,
+    cell: str | None = None,
+    *,
+    unreported: bool = False,
+    limit: int = MAX_BYTES,
 ) -> Record:
     """Raises `NotJson` for an output past the limit."""
     if result.fault is None:
-        return Record(Kind.COMPLETED, time, path, attempt, result.outcome, cell, None, encode(result.output))
+        return Record(
+            Kind.COMPLETED, time, path, attempt, result.outcome, cell, None, encode(result.output, limit)
+        )
     retry_after = min(result.retry_after, MAX_RETRY_AFTER)
     detail = details.written(FailedDetail(fault=result.fault, retry_after=retry_after, unreported=unreported))
-    payload = encode(_FailurePayload(result.error, result.output, result.types if cell else ()))
+    payload = encode(_FailurePayload(result.error, result.output, result.types if cell else ()), limit)
     return Record(Kind.FAILED, time, path, attempt, result.outcome, cell, detail, payload)
 
 

@@ -103,7 +103,7 @@ class Root(Frame):
         if (final := state.workflow.final) is None or self.seen is None:
             self._seal(state, status, ending)
             return
-        encode(replace(ending, tokens=_MANY, tolerated_count=_MANY))
+        encode(replace(ending, tokens=_MANY, tolerated_count=_MANY), state.limit)
         state.verdict, self.pending = status, ending
         cause = state.cause and described(state.cause)
         run = {"id": state.run, "status": status.value, "error": ending.error, "cause": cause}
@@ -131,5 +131,5 @@ class Root(Frame):
             ending = replace(
                 ending, tolerated=tuple(state.tolerated.listed), tolerated_count=state.tolerated.count
             )
-        state.emit(Kind.SEAL, (), outcome=status.value, payload=encode(ending))
+        state.emit(Kind.SEAL, (), outcome=status.value, payload=encode(ending, state.limit))
         state.verdict, self.ending = status, ending

@@ -154,6 +154,13 @@ class Run:
         """The steps that a pause holds back."""
         return self._state.deferred.keys()
 
+    def yielded(self) -> Collection[Path]:
+        """The passes and items that begin with the next `continuation`."""
+        return self._state.yielded.values()
+
+    def continuation(self, time: int) -> Record:
+        return Record(Kind.TIMER, time, detail=details.written(TimerDetail(kind=TimerKind.YIELD)))
+
     def compensations(self) -> Collection[Path]:
         """The steps that it would undo."""
         return self._state.compensations.keys()
@@ -231,7 +238,14 @@ class Run:
 
     def _fire(self, record: Record) -> None:
         state = self._state
-        timer = state.timers.get((record.path, details.read(record, TimerDetail).kind))
+        kind = details.read(record, TimerDetail).kind
+        if kind is TimerKind.YIELD and state.yielded and not record.path:
+            state.accept(record)
+            for id in state.yielded:
+                state.later(state.frames[id].unpause)
+            state.yielded = {}
+            return
+        timer = state.timers.get((record.path, kind))
         if timer is None or record.time < timer.deadline:
             raise Declined("no such timer is due")
         state.accept(record)

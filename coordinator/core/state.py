@@ -20,7 +20,7 @@ from cellmesh.coordinator.core.substitutes import Mocks, Reuse
 from cellmesh.coordinator.core.tolerated import ToleratedFailures
 from cellmesh.dsl.expr import Timestamp
 from cellmesh.dsl.model import ERROR, Address, Graph, Node, Workflow
-from cellmesh.dsl.values import Json, encode
+from cellmesh.dsl.values import Json, computed_limit, encode
 from cellmesh.executors.machine import CANCELLED, Fault, Names, Result
 from cellmesh.journal.records import Kind, Path, Record
 
@@ -131,6 +131,8 @@ class Stored(Struct, kw_only=True, omit_defaults=True):
     """The number of the last pause or resume that came from its parent."""
     deferred: dict[Path, int] = {}
     """The frames that a pause holds back."""
+    yielded: dict[int, Path] = {}
+    """The loops and fan-outs that wait for the coordinator's leave, each with its next pass or item."""
     verdict: Status | None = None
     """How the run is going to end, once that is known. It may still have to compensate."""
     error: str = ""
@@ -154,6 +156,13 @@ class State(Stored, kw_only=True):
     """Requests that appeared, changed or closed since the last batch."""
     heap: list[Timer] = []
     """The timers in order, among some that are disarmed."""
+    burst: int = 0
+    """Roughly the bytes of journal that have followed from the last record from outside."""
+
+    @property
+    def limit(self) -> int:
+        """Of a value that the run computes."""
+        return computed_limit(self.origin.format)
 
     def next_id(self) -> int:
         self.last_id += 1
@@ -203,7 +212,7 @@ class State(Stored, kw_only=True):
         self.records.append(Record(kind, self.now, path, attempt, outcome, **fields))
 
     def accept(self, record: Record) -> None:
-        self.now = max(self.now, record.time)
+        self.now, self.burst = max(self.now, record.time), 0
         self.records.append(record)
 
     def open(self, request: RequestFrame) -> None:
@@ -252,7 +261,7 @@ class State(Stored, kw_only=True):
         return {**names, "vars": self.vars, "now": Timestamp.from_millis(self.now)}
 
     def digest(self, *parts: Json) -> bytes:
-        return hmac.digest(self.secret, encode(parts), "sha256")
+        return hmac.digest(self.secret, encode(parts, self.limit), "sha256")
 
     def handle(self, path: Path) -> str:
         return f"{self.run}.{self.digest('handle', path).hex()[:32]}"

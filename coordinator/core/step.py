@@ -45,6 +45,8 @@ MAX_LOSS_BACKOFF = 60_000
 """Milliseconds, doubling. The first loss has none: nearly always the step had no part in it."""
 MAX_CRASHES = 3
 CRASH_BACKOFF = 500
+ATTEMPT_BYTES = 512
+"""Roughly what its entries take besides their payloads."""
 OUTAGE = 10_000
 """A timer that fires later than this had no coordinator, so the time before it was of no use to its step."""
 
@@ -196,6 +198,7 @@ class Step(StepBase):
         self._check(state, effect is None and may_check(node))
         self.attempt += 1
         state.attempts += 1
+        state.burst += ATTEMPT_BYTES
         if state.attempts == MAX_ATTEMPTS + 1:
             state.later(State.end, Status.FAILED, f"the run reached the limit of {MAX_ATTEMPTS:,} attempts")
         try:
@@ -231,7 +234,8 @@ class Step(StepBase):
         self.timeout = self._timeout(state, node)
         if not self.evaluated:
             self.arguments = self._evaluate(state, node)
-        payload, self.evaluated = encode(self.arguments), True
+        payload, self.evaluated = encode(self.arguments, state.limit), True
+        state.burst += len(payload)
         return payload
 
     def _evaluate(self, state: State, node: Node) -> Json:
@@ -269,7 +273,7 @@ class Step(StepBase):
         if result is None:
             return False
         try:
-            ending = closing(result, state.now, self.path, self.attempt)
+            ending = closing(result, state.now, self.path, self.attempt, limit=state.limit)
         except NotJson as error:
             result = failure(f"the output of its mock cannot be kept: {error}")
             ending = closing(result, state.now, self.path, self.attempt)
@@ -315,6 +319,9 @@ class Step(StepBase):
             self._give_up(state, result, hold=True)
         elif self.stopping or result.outcome in REFUSALS:
             self._conclude(state, result)
+        elif self.oversized:  # To fail would undo the effects, and to try again would end the same way.
+            self.oversized = False
+            self._give_up(state, result, hold=True)
         elif needs_operator:
             self._give_up(state, replace(result, fault=Fault.REJECTED), hold=result.outcome != TIMEOUT)
         elif result.fault is Fault.LOST:

@@ -26,6 +26,8 @@ class StepBase(Frame):
     """Of its latest attempt."""
     may_have_acted: bool = False
     """It may have taken effect, even if it does not succeed."""
+    oversized: bool = False
+    """Its attempt failed because results that are in the journal could not be put together."""
 
     def node(self, state: State) -> Node:
         workflow = state.workflow.family()[bytes.fromhex(self.document)] if self.document else state.workflow

@@ -22,7 +22,7 @@ from cellmesh.coordinator.core.fingerprints import Fingerprints, canonical, hash
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.dsl.expr import ExpressionError, Template
 from cellmesh.dsl.model import ERROR, OK, TIMEOUT, Node
-from cellmesh.dsl.values import Json, encode
+from cellmesh.dsl.values import MAX_COMPUTED_BYTES, Json, encode
 from cellmesh.executors.details import ApprovalWait, ChildDetail, InboxWait
 from cellmesh.executors.machine import (
     REFUSED,
@@ -137,7 +137,9 @@ Table: TypeAlias = MockTable | ReuseTable
 
 def table_record(table: Table, time: int) -> Record:
     """Raises `NotJson` for a table past the limit of a payload."""
-    return Record(Kind.SUBSTITUTES, time, payload=encode(table), salt=os.urandom(SALT_SIZE))
+    return Record(
+        Kind.SUBSTITUTES, time, payload=encode(table, MAX_COMPUTED_BYTES), salt=os.urandom(SALT_SIZE)
+    )
 
 
 def effect_name(effect: Effect) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterator
 
+from msgspec.json import encode
+
 from cellmesh.coordinator.core.state import State
 from cellmesh.coordinator.core.tally import GraphProgress
 from cellmesh.coordinator.core.waits import payload_of
 from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.model import Node
-from cellmesh.dsl.values import encode
 from cellmesh.dsl.variables import ALL, Variables
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.records import Record

@@ -71,7 +71,7 @@ class Waiting(RequestFrame):
             step.path,
             step.attempt,
             detail=details.written(detail),
-            payload=encode(step.arguments),
+            payload=encode(step.arguments, state.limit),
         )
         waiting = state.add(Waiting(state.next_id(), machine.id, step.path, step.attempt, detail))
         state.open(waiting)

@@ -196,6 +196,9 @@ class Driver:
             else:
                 break
             await self._settle()
+        if self._may_continue() and not self._leaving:
+            self._apply(self.run.continuation(now()))
+            await self._settle()
 
     async def _heed_room(self) -> None:
         for request in await self._throttle.look():
@@ -205,8 +208,11 @@ class Driver:
                 self._attempts.forget(request.id)
                 self._see_to(request)
 
+    def _may_continue(self) -> bool:
+        return bool(self.run.yielded()) and not self._throttle.closed
+
     def _has_work(self) -> bool:
-        return bool(self._agenda.calls)
+        return bool(self._agenda.calls) or self._may_continue()
 
     async def _settle(self) -> None:
         """Bring the core to rest. A long stretch is committed as it goes, which lets other runs in."""

@@ -34,7 +34,7 @@ class Throttle:
         if not self.closed:
             return False
         timer = run.first_timer()
-        return bool(self._put_off or (timer and timer.deadline <= self._context.now()))
+        return bool(self._put_off or run.yielded() or (timer and timer.deadline <= self._context.now()))
 
     async def look(self) -> list[Request]:
         """Open or close. Gives the requests that may now be seen to."""

@@ -57,7 +57,7 @@ class OutsideWrites:
             # An operator's retry evaluates the arguments again, unless an effect has had them.
             afresh = isinstance(request, Incident) and path not in self._effects
             yield path, Moment.BEFORE if afresh else Moment.AFTER
-        for deferred in run.deferred():
+        for deferred in (*run.deferred(), *run.yielded()):
             yield (*prefix, *deferred), Moment.BEFORE
         for timer in run.timers():
             path = (*prefix, *timer.path)

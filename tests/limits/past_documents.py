@@ -176,6 +176,10 @@ def test_value_faults(most):
 @stated("A value, as JSON", values.MAX_BYTES)
 def test_value(most):
     edge(lambda n: values.encode("x" * (n - 2)), most, NotJson, "past the limit")
+
+
+@stated("A value that a run computes", values.MAX_COMPUTED_BYTES)
+def test_computed_value(most):
     edge(lambda n: Expression("[s]").evaluate({"s": "x" * (n - 4)}), most, ExpressionError, "bytes")
 
 

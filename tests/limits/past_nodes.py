@@ -8,7 +8,7 @@ from cellmesh.coordinator.core import pace, step
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.load import load_data
-from cellmesh.dsl.values import MAX_BYTES
+from cellmesh.dsl.values import MAX_COMPUTED_BYTES
 from cellmesh.executors import agent, climb, conditional, consensus, human_approval, inbox, parallel, subgraph
 from cellmesh.executors.machine import ERROR, Fault, Result
 from cellmesh.executors.registry import NODE_TYPES
@@ -191,8 +191,10 @@ def test_losses(most):
     assert [each.attempt for each in held] == [most]
 
 
-@stated("Results that a rerun reuses", MAX_BYTES)
-async def test_rerun(most, tmp_path):
+@stated("Results that a rerun reuses", MAX_COMPUTED_BYTES, lowered=10_000)
+async def test_rerun(most, tmp_path, monkeypatch):
+    monkeypatch.setattr("cellmesh.coordinator.core.substitutes.MAX_COMPUTED_BYTES", most)
+
     def half():
         return "x" * (most // 2)
 

@@ -265,6 +265,7 @@ class World(logging.Handler):
             ),
             "cellmesh.coordinator.runs.segments.TRIM_ENTRIES": self.random.choice((1, 8, 512)),
             "cellmesh.coordinator.runs.segments.PACK_SEGMENTS": self.random.choice((2, 90)),
+            "cellmesh.coordinator.core.iterations.MAX_BURST": self.random.choice((600, 2**20)),
             **remembered(),
             "cellmesh.cell.runtime.lease_session.Direct": lambda config: network,
             "os.cpu_count": lambda: 2,

@@ -196,7 +196,7 @@ def test_a_result_that_shares_its_parts_is_refused():
 
 def test_escapes_count_towards_the_size_of_a_result():
     with pytest.raises(ExpressionError, match="bytes as JSON"):
-        evaluate("[s]", {"s": "\0" * 3_000_000})
+        evaluate("[s, s, s, s, s, s, s, s]", {"s": "\0" * 3_000_000})
 
 
 def test_a_result_cannot_be_nested_deeper_than_any_other_value():
