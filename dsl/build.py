@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from itertools import islice
@@ -47,6 +48,8 @@ MAX_NODES = 50_000
 MAX_EDGES = 250_000
 _MAX_CYCLE_SHOWN = 12
 
+_ATTRIBUTE_NAME = re.compile(r"[\w.-]{1,64}")
+_RUN_DATA = frozenset({"input", "vars", "nodes", "errors"})
 _TOP_KEYS = ("cellmesh", "metadata", "nodes", "edges", "$schema")
 _BODY_KEYS = ("nodes", "edges", "output")
 _NODE_KEYS = fields_of(NodeKeys)
@@ -73,6 +76,7 @@ class Builder:
         self.placement = Placement()
         self.defaults = Defaults()
         self.final: Node | None = None
+        self.attributes: dict[str, Template] = {}
         self.by_address: dict[tuple[str, ...], Node] = {}
         self.graphs: dict[tuple[str, ...], Graph] = {}
         self.contracts: dict[str, Settings] = {}
@@ -116,8 +120,21 @@ class Builder:
         graph = self._graph(data, (), None, given.get("output"), ("metadata", "output"))
         if FINALLY in given and self._top is not None:
             self._finally(given[FINALLY], ("metadata", FINALLY), self._top)
+        if metadata is not BAD and self._top is not None:
+            self._attributes(metadata.attributes, replace(self._top, uses=(Uses(),), names=_RUN_DATA))
         self._settle_handles()
         return metadata, graph
+
+    def _attributes(self, written: dict[str, str], scope: Scope) -> None:
+        for name, text in written.items():
+            place = ("metadata", "attributes", name)
+            if not _ATTRIBUTE_NAME.fullmatch(name):
+                hint = "use up to 64 letters, digits, '_', '-' and '.'"
+                scope.refuse(place, f"{quoted(name)} cannot name an attribute", hint, at_key=True)
+            elif text.partition(".")[0] in _RUN_DATA and "." in text and "${{" not in text:
+                scope.refuse(place, "this is plain text, and reads no data", f"write ${{{{ {text} }}}}")
+            else:
+                self.attributes[name] = scope.formula(Template, text, place)
 
     def _finally(self, data: Json, place: Place, top: Scope) -> None:
         if FINALLY in top.layout.position:

@@ -13,6 +13,8 @@ from cellmesh.dsl.schemas import Schema
 
 VERSION = 1
 MAX_ID = 255
+MAX_ATTRIBUTES = 20
+"""The indexes of all of them may change in one commit of the store."""
 NOT_INLINE = ("set", "end", "compensate")
 
 
@@ -48,6 +50,10 @@ class Metadata(Struct, frozen=True):
     defaults: Annotated[Defaults, Meta(description="For every skill, tool, agent and service call.")] = (
         Defaults()
     )
+    attributes: Annotated[
+        dict[str, str],
+        Meta(max_length=MAX_ATTRIBUTES, description="Values by which runs are found."),
+    ] = {}
     final: Annotated[Any, Meta(description="Runs once at every ending.")] = msgspec.field(
         default=None, name="finally"
     )

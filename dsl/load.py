@@ -138,6 +138,7 @@ class _Assembly:
             timeout=metadata.timeout,
             concurrency=metadata.concurrency,
             final=builder.final,
+            attributes=builder.attributes,
             subgraphs=subgraphs,
             contracts=builder.contracts,
             by_address=builder.by_address,

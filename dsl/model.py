@@ -303,6 +303,7 @@ class Workflow:
     placement: Placement = field(default_factory=Placement)
     timeout: Time | None = None
     concurrency: Concurrency | None = None
+    attributes: dict[str, Template] = field(default_factory=dict)
     final: Node | None = None
     """`metadata.finally`, as a node that holds its body. It is in no graph."""
     subgraphs: dict[str, Workflow] = field(default_factory=dict)

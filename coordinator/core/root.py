@@ -11,7 +11,7 @@ from cellmesh.coordinator.core.substitutes import Reuse
 from cellmesh.dsl.deadlines import Deadline, deadline
 from cellmesh.dsl.expr import ExpressionError, Timestamp
 from cellmesh.dsl.model import FINALLY, TIMEOUT, Graph, Node
-from cellmesh.dsl.values import NotJson, encode
+from cellmesh.dsl.values import Json, NotJson, encode
 from cellmesh.executors.machine import REFUSALS, Captured, Names, Result, described, failure
 from cellmesh.journal.records import Kind, Path
 
@@ -34,6 +34,8 @@ class Root(Frame):
     tokens: int = 0
     seen: Captured | None = None
     """What `finally` reads of the graph, once that has ended."""
+    results: tuple[dict[str, Json], dict[str, Json]] | None = None
+    """The graph's outputs and errors once it has ended, if there are attributes to read them."""
     final: int = NO_FRAME
     pending: Ending | None = None
     """While `finally` runs, which changes nothing of it but the tolerated failures."""
@@ -54,6 +56,11 @@ class Root(Frame):
             else:
                 state.arm(root, TimerKind.TIMEOUT, time + root.timeout.left)
 
+    def data(self, state: State) -> dict[str, Json]:
+        flow = state.frames.get(self.flow)
+        nodes, errors = (flow.outputs, flow.errors) if isinstance(flow, Flow) else self.results or ({}, {})
+        return {"input": state.input, "vars": state.vars, "nodes": nodes, "errors": errors}
+
     def stop(self, state: State) -> None:
         state.stop(self.flow)
 
@@ -67,6 +74,8 @@ class Root(Frame):
         elif child.id == self.flow:
             if state.workflow.final is not None:
                 self.seen = Captured(child.names(state, state.workflow.final))
+            if state.workflow.attributes and isinstance(child, Flow):
+                self.results = child.outputs, child.errors
             self._flowed(state, result)
         if self.ending is None and self.pending is None:
             self._compensate(state)

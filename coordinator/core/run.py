@@ -139,6 +139,11 @@ class Run:
         """The first of the failures that it has gone on from, and how many there are."""
         return tuple(self._state.tolerated.listed), self._state.tolerated.count
 
+    def data(self) -> Mapping[str, Json] | None:
+        """What attributes are computed from. None before it has begun. Results are only ever added."""
+        root = self._state.frames.get(ROOT)
+        return root.data(self._state) if isinstance(root, Root) else None
+
     def request(self, id: int) -> Request | None:
         """As it is now. None once it is over."""
         frame = self._state.frames.get(id)

@@ -24,7 +24,7 @@ from cellmesh.coordinator.driver.remote_children import RemoteChildren
 from cellmesh.coordinator.driver.snapshotter import Snapshotter
 from cellmesh.coordinator.driver.subscriptions import Subscriptions
 from cellmesh.coordinator.driver.throttle import LOOK_SECONDS, Throttle
-from cellmesh.coordinator.runs import keys, mail, summaries
+from cellmesh.coordinator.runs import attributes, keys, mail, summaries
 from cellmesh.coordinator.runs.approvers import Approvers
 from cellmesh.coordinator.runs.loading import Loaded
 from cellmesh.coordinator.runs.mail import MailItem
@@ -70,6 +70,7 @@ class Driver:
         self._notices = Notices(storage, self.run)
         self._snapshots = Snapshotter(context, session.identity, loaded)
         self._throttle = Throttle(context)
+        self._attributes = attributes.Updates(storage, self.run)
         self._approvers = Approvers()
         self._incidents: set[int] = set()
         self._seal: Record | None = None
@@ -250,6 +251,8 @@ class Driver:
     async def _commit(self) -> None:
         appender, agenda = self.appender, self._agenda
         agenda.written = self.run.now
+        if (update := await self._attributes.on(self.summary)) is not None:
+            appender.also([*self._revise(update[0]), update[1]])
         if self._seal is not None:
             await self._close(self._seal)
         else:

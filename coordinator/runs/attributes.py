@@ -97,9 +97,9 @@ class Updates:
     async def on(self, summary: Summary) -> tuple[Summary, Write] | None:
         """As `stored`, if anything has changed."""
         workflow = self._run.workflow
-        if not workflow.attributes and summary.attributes is None:
+        if (not workflow.attributes and summary.attributes is None) or (data := self._run.data()) is None:
             return None
-        data, seen = self._run.data(), self._seen
+        seen = self._seen
         self._seen = now = workflow, data["vars"], len(data["nodes"]), len(data["errors"])
         if seen is not None and seen[0] is now[0] and seen[1] is now[1] and seen[2:] == now[2:]:
             return None

@@ -9,7 +9,15 @@ import msgspec
 from cellmesh.coordinator.core.fingerprints import canonical
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.plans import Plan
-from cellmesh.coordinator.runs import admission, admission_queues, data_keys, keys, mail, summaries
+from cellmesh.coordinator.runs import (
+    admission,
+    admission_queues,
+    attributes,
+    data_keys,
+    keys,
+    mail,
+    summaries,
+)
 from cellmesh.coordinator.runs.admission_queues import Queue
 from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.storage import Storage
@@ -115,7 +123,12 @@ def prepare(
         rerun_of=None if origin.rerun is None else origin.rerun.run,
     )
     data_key, stored_key = data_keys.make(keyring, summary, labels)
-    writes = [*summaries.writes(None, summary), stored_key]
+    writes: list[Write] = [stored_key]
+    if plan.workflow.attributes:
+        first = attributes.computed(plan.workflow, {"input": given})
+        summary, stored_attributes = attributes.stored(keyring, summary, first)
+        writes.append(stored_attributes)
+    writes += summaries.writes(None, summary)
     if not queues:
         writes.append(Put(keys.live(run), b""))
     unless: list[Condition] = [Created(keys.summary(run), 0)]
