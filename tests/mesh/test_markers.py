@@ -55,7 +55,7 @@ FLOW = document(
         {"from": "ask", "to": "take"},
     ],
     spread=skill("spread", "a"),
-    enlarge=skill("enlarge", "b", text="${{ nodes.spread.text }}") | {"set": {"kept": of("variable")}},
+    enlarge=skill("enlarge", "b", text="${{ nodes.spread.text }}") | {"set": {"kept": of("variable.")}},
     route={"type": "conditional", "switch": "input.mark + '-switch'"},
     child={
         "type": "subgraph",
