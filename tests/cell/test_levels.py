@@ -116,7 +116,9 @@ async def test_a_database_has_one_level(tmp_path):
 async def test_an_endpoint_that_states_no_clearance_takes_only_the_lowest_level(tmp_path):
     shared = {"folder": str(tmp_path / "out"), "allow": EVERYONE}
     async with bench(tmp_path, services={"buckets": {"out": shared}}) as cell:
-        with pytest.raises(cellmesh.Rejected, match=r"up to 'public' .* set `services.buckets.out.clearance`"):
+        with pytest.raises(
+            cellmesh.Rejected, match=r"up to 'public' .* set `services.buckets.out.clearance`"
+        ):
             await cell.service("storage.out", "put", {"key": "k", "text": "t"}, clearance="internal")
         assert not (tmp_path / "out").exists()
         await cell.service("storage.out", "put", {"key": "k", "text": "t"}, clearance="public")
@@ -164,7 +166,15 @@ async def test_a_restore_skips_the_due_times_of_schedules_that_it_cannot_read(si
 
 ANSWERED = {"get", "wait", "cancel"}
 """With the run's status, and none of its data."""
-REQUIRED = {"node": "ask", "name": "n", "value": 1, "vote": "approved", "action": "retry", "file": "0" * 32, "address": "/nodes/ask"}
+REQUIRED = {
+    "node": "ask",
+    "name": "n",
+    "value": 1,
+    "vote": "approved",
+    "action": "retry",
+    "file": "0" * 32,
+    "address": "/nodes/ask",
+}
 
 
 async def test_no_operation_gives_a_lower_key_anything_of_a_run(site):
@@ -183,7 +193,9 @@ async def test_no_operation_gives_a_lower_key_anything_of_a_run(site):
             named = {field.name for field in fields}
             for run in (ended, live) if named & {"run", "handle"} else ():
                 known = REQUIRED | {"run": run, "handle": handle}
-                given = {each.name: known[each.name] for each in fields if each.required or each.name == "run"}
+                given = {
+                    each.name: known[each.name] for each in fields if each.required or each.name == "run"
+                }
                 request = operation.request(**given, **({"timeout": 0.01} if "timeout" in named else {}))
                 try:
                     answer = await lower.acting_for("clerk").call(request)
@@ -228,7 +240,9 @@ async def test_a_changed_or_swapped_ciphertext_is_refused(site):
             flipped = ours.value[:-20] + bytes([ours.value[-20] ^ 1]) + ours.value[-19:]
             for forged in (flipped, other.value, ours.value[:-1], json.dumps({"in": "clear"}).encode()):
                 await store.commit([Put(ours.key, forged)])
-                with pytest.raises((cellmesh.Conflict, cellmesh.StoreError, Malformed), match="changed or dam"):
+                with pytest.raises(
+                    (cellmesh.Conflict, cellmesh.StoreError, Malformed), match="changed or dam"
+                ):
                     await read()
             await store.commit([Put(ours.key, ours.value)])
             assert await read()

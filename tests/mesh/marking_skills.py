@@ -17,7 +17,7 @@ async def spread(mark: str):
     file = cellmesh.File.create(f"{mark}-filename.txt")
     file.path.write_text(f"{mark}-file")
     cellmesh.context().heartbeat(f"{mark}-heartbeat")
-    while not Path(os.environ["TEST_MESH_FOLDER"], "gates", "seen").exists():  # noqa: ASYNC110, ASYNC240
+    while not Path(os.environ["TEST_MESH_FOLDER"], "gates", "seen").exists():
         await asyncio.sleep(0.02)
     return {"file": file, "text": f"{mark}-output"}
 

@@ -12,6 +12,7 @@ from obstore.store import S3Store
 
 import cellmesh
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.journal.levels import keys_of
 from tests.support.api import ALL, document
 from tests.support.cells import mesh
@@ -167,6 +168,8 @@ async def test_no_marker_is_stored_logged_or_shown_in_clear(tmp_path, stores):
         caller = await admin.add_caller("shop", scopes=ALL, proofs=["asserted"])
         for cell in cells.processes:
             await cell.ready()
+        # A new S3 server may fail its first large upload, and a relayed job would wait out its timeout.
+        await retrying(lambda: cells.storage.blobs.put("first", bytes(300_000)))
 
         tags = {place: marked(place) for place in ("key", "label", "correlation")}
         run = (await admin.start("flow", {"mark": MARKER, "more": marked("input")}, **tags)).id

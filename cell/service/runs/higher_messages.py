@@ -26,7 +26,9 @@ async def with_higher_messages(storage: Storage, loaded: Loaded, steps: Sequence
                 highest[step.agent] = max((Envelope.decode(i.value, i.key).rank for i in items), default=0)
             own = keyring.rank(loaded.plan.inbox_level(run.node_of(wait)))
             if (rank := highest.get(step.agent, 0)) > own:
-                why = f"{step.why}, and passes over one that needs `placement.clearance: {keyring.names[rank]}`"
+                why = (
+                    f"{step.why}, and passes over one that needs `placement.clearance: {keyring.names[rank]}`"
+                )
                 told.append(replace(step, why=why))
                 continue
         told.append(step)

@@ -53,11 +53,16 @@ async def test_redaction_leaves_nothing_that_was_computed_and_the_bundle_still_v
         left = redacted(data, choice)
         assert places_in(left) == set()
         assert verify(left, bench.home.trust()).verdict is Verdict.REDACTED
-    for choice in (Choice(entries=[0], copies=True), *(Choice(nodes=[id]) for id in ("take", "ask", "child"))):
+    for choice in (
+        Choice(entries=[0], copies=True),
+        *(Choice(nodes=[id]) for id in ("take", "ask", "child")),
+    ):
         assert verify(redacted(data, choice), bench.home.trust()).verdict is Verdict.REDACTED
 
 
-@pytest.mark.parametrize("suffix", [b"", b"[]", b'{"tenant":"other"}', b'{"label":"b"}', b'{"correlation":1.5}'])
+@pytest.mark.parametrize(
+    "suffix", [b"", b"[]", b'{"tenant":"other"}', b'{"label":"b"}', b'{"correlation":1.5}']
+)
 def test_a_payload_cannot_bring_other_details_or_replace_those_of_the_body(suffix):
     with pytest.raises(Malformed, match="what follows its payload"):
         private_details.split(Kind.START, {"label": "a"}, bytes(SALT_SIZE) + b"null\0" + suffix)

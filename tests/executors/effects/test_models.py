@@ -15,7 +15,7 @@ def ask(tmp_path, monkeypatch):
 
     async def once(*answers, budget=50, **model):
         async with scripted(*answers) as server:
-            models = {"small": {"url": server.url + "/v1/", **model}}
+            models = {"small": {"url": server.url + "/v1/", "clearance": "secret", **model}}
             async with bench(tmp_path, models=models, secrets={"key": {"env": "MODEL_KEY"}}) as cell:
                 turn = REQUEST | {"max_tokens": budget}
                 reply = await cell.perform(Effect(EffectKind.MODEL, "small"), turn, clearance="secret")
