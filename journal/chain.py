@@ -29,6 +29,7 @@ from cellmesh.journal.entries import (
 from cellmesh.journal.frames import LENGTH_SIZE
 from cellmesh.journal.keys import Label
 from cellmesh.journal.records import Kind, Path, Record, Signed
+from cellmesh.journal.segments import SPILL_HEADER_SIZE
 
 SPILL_SIZE = 32 * 1024
 """Larger objects belong in the blob store."""
@@ -46,10 +47,10 @@ class Link(Struct, frozen=True, gc=False):
 
     @property
     def size(self) -> int:
-        """The most bytes that it adds to a segment from which large objects are spilled."""
+        """What it adds to a segment from which large objects are spilled, but for their differences."""
         size = LENGTH_SIZE + len(self.signed[0]) + SIGNATURE_SIZE
         for data in self.objects.values():
-            size += HASH_SIZE + (LENGTH_SIZE + len(data) if len(data) <= SPILL_SIZE else 0)
+            size += HASH_SIZE + LENGTH_SIZE + (len(data) if len(data) <= SPILL_SIZE else SPILL_HEADER_SIZE)
         return size
 
 

@@ -41,7 +41,8 @@ class FrameWriter:
 
 
 class FrameReader:
-    def __init__(self, data: bytes, magic: bytes) -> None:
+    def __init__(self, data: bytes, magic: bytes, most: int | None = None) -> None:
+        """`most` limits the items of each list."""
         if not data.startswith(magic):
             name, _, version = magic.strip().decode().rpartition(" ")
             if data.startswith(name.encode() + b" "):
@@ -49,7 +50,7 @@ class FrameReader:
                     f"this {name} is not of format version {version}; a newer cellmesh may read it"
                 )
             raise Malformed(f"this is not a {name}")
-        self._data = data
+        self._data, self._most = data, most
         self._at = len(magic)
 
     def _take(self, size: int) -> bytes:
@@ -65,6 +66,8 @@ class FrameReader:
         count = self.number()
         if count * HASH_SIZE > len(self._data) - self._at:
             raise Malformed(f"the data is cut short: {count:,} items are expected at byte {self._at:,}")
+        if self._most is not None and count > self._most:
+            raise Malformed(f"a list of {count:,} items is over the limit of {self._most:,}")
         return iter(range(count))
 
     def sized(self) -> bytes:

@@ -1,16 +1,18 @@
 """One file with a mesh's whole ledger and all of its runs. It is written and read as a stream of parts."""
 
+from collections import deque
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import BinaryIO
 
-from cellmesh.journal.bundles import MAX_BUNDLE_SIZE
+from cellmesh.journal.bundles import CHUNK_BYTES
 from cellmesh.journal.certificates import MAX_CERTIFICATE_SIZE
 from cellmesh.journal.checkpoints import MAX_NOTE_SIZE
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.frames import LENGTH_SIZE, FrameReader
 
-MAGIC = b"cellmesh export 1\n"
+MAGIC = b"cellmesh export 2\n"
+FORMAT_1_MAGIC = b"cellmesh export 1\n"
 MAX_LEAF_SIZE = 2048
 
 
@@ -24,6 +26,7 @@ class Part(IntEnum):
     CHECKPOINT = 2
     LEAF = 3
     BUNDLE = 4
+    """In chunks, each a part, of which the last and no other is empty. Format 1 had it in one part."""
     END = 5
 
 
@@ -32,7 +35,7 @@ _LIMITS = {
     Part.CERTIFICATE: MAX_CERTIFICATE_SIZE,
     Part.CHECKPOINT: MAX_NOTE_SIZE,
     Part.LEAF: MAX_LEAF_SIZE,
-    Part.BUNDLE: MAX_BUNDLE_SIZE,
+    Part.BUNDLE: 2 ** (8 * LENGTH_SIZE),
     Part.END: 0,
 }
 
@@ -42,22 +45,34 @@ def write_part(file: BinaryIO, part: Part, data: bytes = b"") -> None:
     file.write(data)
 
 
-def read_parts(file: BinaryIO) -> Iterator[tuple[Part, bytes]]:
-    """All but the end. Raises `Malformed`."""
-    FrameReader(file.read(len(MAGIC)), MAGIC)
-    part = Part.REVOCATION
-    while True:
-        header = _take(file, 1 + LENGTH_SIZE)
-        if not part <= header[0] <= Part.END:
-            raise Malformed("a part of the export is unknown or out of order")
-        part, size = Part(header[0]), int.from_bytes(header[1:])
-        if size > _LIMITS[part]:
-            raise Malformed(f"a {part.name.lower()} of {size:,} bytes is over the limit of {_LIMITS[part]:,}")
-        if part is Part.END:
-            break
-        yield part, _take(file, size)
+def read_parts(file: BinaryIO) -> Iterator[tuple[Part, Iterator[bytes]]]:
+    """All but the end, each in chunks. What is not taken of one is passed over. Raises `Malformed`."""
+    if is_chunked := (magic := file.read(len(MAGIC))) != FORMAT_1_MAGIC:
+        FrameReader(magic, MAGIC)
+    part, size = _header(file, Part.REVOCATION, Part.END)
+    while part is not Part.END:
+        yield part, (chunks := _chunks(file, size, is_chunked and part is Part.BUNDLE))
+        deque(chunks, maxlen=0)
+        part, size = _header(file, part, Part.END)
     if file.read(1):
         raise Malformed("bytes follow the end of the export")
+
+
+def _header(file: BinaryIO, earliest: Part, latest: Part) -> tuple[Part, int]:
+    header = _take(file, 1 + LENGTH_SIZE)
+    if not earliest <= header[0] <= latest:
+        raise Malformed("a part of the export is unknown or out of order")
+    part, size = Part(header[0]), int.from_bytes(header[1:])
+    if size > _LIMITS[part]:
+        raise Malformed(f"a {part.name.lower()} of {size:,} bytes is over the limit of {_LIMITS[part]:,}")
+    return part, size
+
+
+def _chunks(file: BinaryIO, size: int, goes_on: bool) -> Iterator[bytes]:
+    while size:
+        for start in range(0, size, CHUNK_BYTES):
+            yield _take(file, min(CHUNK_BYTES, size - start))
+        size = _header(file, Part.BUNDLE, Part.BUNDLE)[1] if goes_on else 0
 
 
 def _take(file: BinaryIO, size: int) -> bytes:

@@ -1,15 +1,16 @@
 """Choosing the payloads of a run and its children that are to be left out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from cellmesh.journal import entries
-from cellmesh.journal.bundles import Journal
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.entries import Body
+from cellmesh.journal.pieces import Journal
 from cellmesh.journal.private_details import SEPARATOR
 from cellmesh.journal.records import Path, path_text
 
@@ -33,8 +34,10 @@ class Choice(Struct, frozen=True, kw_only=True):
 
 
 class Selection(Struct, frozen=True):
+    runs: list[str]
+    """All that were looked at."""
     entries: dict[str, list[int]]
-    """By run, the entries whose payloads go."""
+    """By run, the entries whose payloads go, in order."""
     fixed: list[str]
     """The runs in which one of the texts is also in an entry's body or a document, and so stays."""
     needles: frozenset[bytes] = frozenset()
@@ -44,60 +47,55 @@ class Selection(Struct, frozen=True):
         """For what is kept beside the payloads, such as a log. It may quote JSON, or have the plain text."""
         return _holds(_spelt(text), self.needles) or _holds(text.encode(errors="replace"), self.needles)
 
-    def applied(self, journal: Journal) -> Journal:
-        return journal.redacting(self.entries.get(journal.run, ()))
+    def applied(self, piece: Journal) -> Journal:
+        chosen, seqs = self.entries.get(piece.run, []), piece.seqs
+        return piece.redacting(set(chosen[bisect_left(chosen, seqs.start) : bisect_left(chosen, seqs.stop)]))
 
 
-class _Payload(Struct, frozen=True):
-    run: str
-    body: Body
-    json: bytes
+async def select(read: Callable[[], AsyncIterable[Journal]], choice: Choice) -> Selection:
+    """`read` gives the pieces of some runs, and is called a second time to trace copies.
 
-
-def select(journals: Sequence[Journal], choice: Choice) -> Selection:
-    """Raises `Malformed` if a part of the choice names nothing, which is most likely a slip."""
-    payloads = [payload for journal in journals for payload in _payloads(journal)]
+    Raises `Malformed` if a part of the choice names nothing, which is most likely a slip.
+    """
     if "" in choice.texts:
         raise Malformed("the text to redact is empty: give the text, or choose everything")
-    first = {each.body.seq for each in payloads if each.run == journals[0].run}
-    if missing := set(choice.entries) - first:
+    needles, values = {_spelt(text) for text in choice.texts}, set[bytes]()
+    seqs, nodes = set(choice.entries), set(choice.nodes)
+    unseen_seqs, unseen_nodes = set(seqs), set(nodes)
+    chosen: dict[str, set[int]] = {}
+    fixed: dict[str, None] = {}
+    async for piece in read():
+        picked = chosen.setdefault(piece.run, set())
+        for body, json in _payloads(piece):
+            by_seq = seqs & {body.seq} if len(chosen) == 1 else set()
+            by_node = nodes.intersection(step_names(body.path)) if nodes else set()
+            unseen_seqs -= by_seq
+            unseen_nodes -= by_node
+            if json and (choice.everything or by_seq or by_node or _holds(json, needles)):
+                picked.add(body.seq)
+                if choice.copies and not choice.everything:
+                    _add_values(values, json)
+        if _fixed(piece, choice.texts):
+            fixed[piece.run] = None
+    if unseen_seqs:
         raise Malformed(
-            f"entry {min(missing)} has no payload to redact: `cellmesh journal` lists the entries"
+            f"entry {min(unseen_seqs)} has no payload to redact: `cellmesh journal` lists the entries"
         )
-    if missing_nodes := set(choice.nodes) - {
-        name for each in payloads for name in step_names(each.body.path)
-    }:
-        raise Malformed(f"no step {min(missing_nodes)!r} has a payload: `cellmesh journal` lists the steps")
-
-    needles = {_spelt(text) for text in choice.texts}
-    picked = [
-        each
-        for each in payloads
-        if choice.everything
-        or (each.run == journals[0].run and each.body.seq in choice.entries)
-        or not set(choice.nodes).isdisjoint(step_names(each.body.path))
-        or _holds(each.json, needles)
-    ]
-    if choice.copies and not choice.everything:
-        needles |= _values(each.json for each in picked)
-        places = {(each.run, each.body.seq) for each in picked}
-        picked = [
-            each for each in payloads if (each.run, each.body.seq) in places or _holds(each.json, needles)
-        ]
-    chosen: dict[str, list[int]] = {}
-    for each in picked:
-        if each.json:
-            chosen.setdefault(each.run, []).append(each.body.seq)
-    fixed = [journal.run for journal in journals if _fixed(journal, choice.texts)]
-    return Selection(chosen, fixed, frozenset(needles))
+    if unseen_nodes:
+        raise Malformed(f"no step {min(unseen_nodes)!r} has a payload: `cellmesh journal` lists the steps")
+    if values:
+        async for piece in read():
+            copies = (body.seq for body, json in _payloads(piece) if _holds(json, values))
+            chosen.setdefault(piece.run, set()).update(copies)
+    in_order = {run: sorted(picked) for run, picked in chosen.items() if picked}
+    return Selection(list(chosen), in_order, list(fixed), frozenset(needles | values))
 
 
-def _payloads(journal: Journal) -> Iterator[_Payload]:
+def _payloads(piece: Journal) -> Iterator[tuple[Body, bytes]]:
     """One that is already redacted is empty."""
-    for data, _ in journal.entries:
-        body = entries.decode(data)
+    for body, salted in piece.bodies():
         if body.payload_hash is not None:
-            yield _Payload(journal.run, body, journal.objects.get(body.payload_hash, b"")[SALT_SIZE:])
+            yield body, (salted or b"")[SALT_SIZE:]
 
 
 def step_names(path: Path) -> Iterator[str]:
@@ -119,11 +117,8 @@ def _holds(data: bytes, needles: Iterable[bytes]) -> bool:
     return any(needle in data for needle in needles)
 
 
-def _values(payloads: Iterable[bytes]) -> set[bytes]:
-    found = set()
-    pending: list[Any] = [
-        msgspec.json.decode(part) for payload in payloads if payload for part in payload.split(SEPARATOR)
-    ]
+def _add_values(found: set[bytes], payload: bytes) -> None:
+    pending: list[Any] = [msgspec.json.decode(part) for part in payload.split(SEPARATOR)]
     while pending:
         value = pending.pop()
         if isinstance(value, dict | list):
@@ -132,10 +127,9 @@ def _values(payloads: Iterable[bytes]) -> set[bytes]:
             found.add(spelt)
     if len(found) > MAX_COPIED_VALUES:
         raise Malformed(
-            f"the chosen payloads hold {len(found):,} values, and copies are traced for at most "
+            f"the chosen payloads hold {len(found):,} values or more, and copies are traced for at most "
             f"{MAX_COPIED_VALUES:,}: name the texts that matter, or redact everything"
         )
-    return found
 
 
 def _fixed(journal: Journal, texts: Sequence[str]) -> bool:

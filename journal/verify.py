@@ -1,23 +1,26 @@
 """The verdict on a bundle, from its bytes and a root's public file alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from typing import Protocol
 
 from msgspec import Struct
 
 from cellmesh.journal import entries
-from cellmesh.journal.bundles import Journal, open_bundle
+from cellmesh.journal.bundles import Heading, Source, by_run, open_bundle
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.checkpoints import Checkpoint
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.entries import TAKES_INPUT
 from cellmesh.journal.ledger import leaf
+from cellmesh.journal.pieces import Journal
 from cellmesh.journal.reader import Entry, Invalid, Reader, Rule
 from cellmesh.journal.records import Kind
 
 MAX_REREADING = 8
 """How many times over a run's entries may have its objects read, so that a small bundle is little work."""
+MAX_PINNED_BYTES = 256 * 1024 * 1024
+"""Of one run's documents and certificates, which stay in memory while it is checked."""
 
 
 class Verdict(StrEnum):
@@ -78,19 +81,21 @@ class Check(Protocol):
     def end(self) -> None: ...
 
 
-def verify(bundle: bytes, trust: Trust, check_for: Callable[[Journal, Trust], Check] | None = None) -> Report:
+def verify(
+    bundle: Source, trust: Trust, check_for: Callable[[Heading, Trust], Check] | None = None
+) -> Report:
     """Check signatures, chain, objects, proofs, seals and anchors. No content of a bundle makes it raise."""
     runs: list[RunReport] = []
     children: set[str] = set()
     run = None
     try:
-        opened = open_bundle(bundle)
-        trust = trust.knowing(opened.revocations)
-        for journal in opened.journals:
-            run = journal.run
+        revocations, stream = open_bundle(bundle)
+        trust = trust.knowing(revocations)
+        for heading, pieces in by_run(stream):
+            run = heading.run
             if runs and run not in children:
                 raise Malformed(f"run {run!r} is not a child of any run before it")
-            runs.append(_verify_run(journal, trust, check_for))
+            runs.append(_verify_run(heading, pieces, trust, check_for))
             children.update(runs[-1].children)
     except Invalid as error:
         verdict, problem = Verdict.INVALID, Problem(run, error.seq, error.rule, error.message)
@@ -118,7 +123,8 @@ class _Tally:
         self.redacted: list[int] = []
         self.children: list[str] = []
         self.payloads: set[bytes] = set()
-        self.read = 0
+        """Those of the present piece."""
+        self.entries = self.read = self.held = 0
         self.outcome: str | None = None
 
     def add(self, entry: Entry, payload_hash: bytes | None) -> None:
@@ -139,17 +145,16 @@ class _Tally:
             self.children.append(str(detail.get("run")))
 
 
-def _anchored(journal: Journal, trust: Trust) -> tuple[Checkpoint, int | None] | None:
+def _anchored(heading: Heading, trust: Trust) -> tuple[Checkpoint, int | None] | None:
     """The run's checkpoint, and the place in it of the run's seal if it has one.
 
     The entries are not checked yet, but the run passes only if they are.
     """
-    if (anchor := journal.anchor) is None:
+    if (anchor := heading.anchor) is None:
         return None
-    last = journal.entries[-1][0]
-    sealed = entries.decode(last).kind is Kind.SEAL
-    kind, body = (Kind.SEAL, last) if sealed else (Kind.START, journal.entries[0][0])
-    checkpoint = anchor.check(trust.for_run_sealed_at(-1), leaf(journal.run, kind, digest(body)))
+    sealed = entries.decode(heading.last).kind is Kind.SEAL
+    kind, body = (Kind.SEAL, heading.last) if sealed else (Kind.START, heading.first)
+    checkpoint = anchor.check(trust.for_run_sealed_at(-1), leaf(heading.run, kind, digest(body)))
     try:
         trust.check(anchor.certificate)
     except Untrusted:
@@ -158,38 +163,25 @@ def _anchored(journal: Journal, trust: Trust) -> tuple[Checkpoint, int | None] |
 
 
 def _verify_run(
-    journal: Journal, trust: Trust, check_for: Callable[[Journal, Trust], Check] | None
+    heading: Heading,
+    pieces: Iterator[Journal],
+    trust: Trust,
+    check_for: Callable[[Heading, Trust], Check] | None,
 ) -> RunReport:
     misanchored = None
     try:
-        checkpoint, place = _anchored(journal, trust) or (None, None)
+        checkpoint, place = _anchored(heading, trust) or (None, None)
     except (Malformed, Untrusted) as error:
         # Kept for last, since a changed entry is the likelier cause and the better thing to name.
         checkpoint, place, misanchored = None, None, error
     trust = trust.for_run_sealed_at(place)
-    check = None if check_for is None else check_for(journal, trust)
-    reader = Reader(trust, journal.run, journal.objects, allow_redacted=True)
-    tally = _Tally()
-    held = sum(map(len, journal.objects.values())) + sum(len(body) for body, _ in journal.entries)
-    seq = 0
-    try:
-        for entry in reader.entries(journal.entries):
-            payload_hash = entry.input_hash if entry.kind in TAKES_INPUT else entry.output_hash
-            if entry.redacted and payload_hash not in journal.redacted:
-                raise Invalid(seq, Rule.OBJECT, "its payload is missing and is not listed as redacted")
-            tally.add(entry, payload_hash)
-            if tally.read > MAX_REREADING * held:
-                raise Invalid(seq, Rule.OBJECT, "entries name the same large object again and again")
-            if check is not None:
-                check.entry(entry)
-            seq += 1
-    except Untrusted as error:
-        raise Untrusted(str(error), seq) from None
-
-    if stray := journal.objects.keys() - tally.payloads - reader.pinned.keys():
-        raise Malformed(f"no entry names the object {min(stray).hex()}")
-    if wrong := journal.redacted - (tally.payloads - journal.objects.keys()):
-        raise Malformed(f"{min(wrong).hex()} is listed as redacted, but is not an absent payload")
+    check = None if check_for is None else check_for(heading, trust)
+    objects: dict[bytes, bytes] = {}
+    reader, tally = Reader(trust, heading.run, objects, allow_redacted=True), _Tally()
+    for piece in pieces:
+        objects.update(piece.objects)
+        _verify_piece(piece, reader, tally, check)
+        objects.clear()
     if misanchored is not None:
         raise misanchored
     if check is not None:
@@ -197,7 +189,7 @@ def _verify_run(
     head = reader.head
     return RunReport(
         mesh=trust.mesh,
-        run=journal.run,
+        run=heading.run,
         entries=head.seq + 1,
         head=head.hash.hex(),
         sealed=head.sealed,
@@ -208,3 +200,31 @@ def _verify_run(
         children=tuple(tally.children),
         checkpoint=checkpoint,
     )
+
+
+def _verify_piece(piece: Journal, reader: Reader, tally: _Tally, check: Check | None) -> None:
+    seq, pinned = tally.entries, len(reader.pinned)
+    tally.payloads.clear()
+    tally.held += piece.size
+    try:
+        for entry in reader.entries(piece.entries):
+            payload_hash = entry.input_hash if entry.kind in TAKES_INPUT else entry.output_hash
+            if entry.redacted and payload_hash not in piece.redacted:
+                raise Invalid(seq, Rule.OBJECT, "its payload is missing and is not listed as redacted")
+            tally.add(entry, payload_hash)
+            if tally.read > MAX_REREADING * tally.held:
+                raise Invalid(seq, Rule.OBJECT, "entries name the same large object again and again")
+            if check is not None:
+                check.entry(entry)
+            seq += 1
+    except Untrusted as error:
+        raise Untrusted(str(error), seq) from None
+    tally.entries = seq
+
+    others = piece.objects.keys() - tally.payloads
+    if stray := [address for address in others if reader.pinned.get(address) != piece.objects[address]]:
+        raise Malformed(f"no entry names the object {min(stray).hex()}")
+    if wrong := piece.redacted - (tally.payloads - piece.objects.keys()):
+        raise Malformed(f"{min(wrong).hex()} is listed as redacted, but is not an absent payload")
+    if len(reader.pinned) > pinned and sum(map(len, reader.pinned.values())) > MAX_PINNED_BYTES:
+        raise Malformed(f"the objects that the run pins are over the limit of {MAX_PINNED_BYTES:,} bytes")

@@ -111,7 +111,7 @@ class Api:
         asked = await self._asked(operation, request)
         with self._counted(operation, caller, request):
             answer = await self._service.perform(asked, caller.tenant, caller, proof)
-            if operation.media in ops.STREAMED:
+            if operation.streams:
                 return await self._stream(operation, answer, request)
         if operation.lingers:
             await self._recheck(operation, request)
@@ -122,7 +122,11 @@ class Api:
 
     def _require_room(self, operation: Operation) -> None:
         session, most = self._cell.session, self._settings.max_runs
-        if operation.request is q.Start and session is not None and len(session.coordinator.owned_runs) >= most:
+        if (
+            operation.request is q.Start
+            and session is not None
+            and len(session.coordinator.owned_runs) >= most
+        ):
             raise Overloaded(f"this cell drives {most:,} runs: try later, or another cell")
 
     async def _caller(self, operation: Operation, request: web.Request) -> Caller:
@@ -157,7 +161,9 @@ class Api:
             if len(given) < len(request.query):
                 twice = ascii(Counter(list(request.query)).most_common(1)[0][0])[1:-1]
                 raise Invalid(f"{twice} is given twice", twice)
-            if attributes := {name[1]: given.pop(name[0]) for name in map(_ATTRIBUTE.match, request.query) if name}:
+            if attributes := {
+                name[1]: given.pop(name[0]) for name in map(_ATTRIBUTE.match, request.query) if name
+            }:
                 given.setdefault("attributes", attributes)
             if operation.request is q.Follow and "Last-Event-ID" in request.headers:
                 given["after"] = request.headers["Last-Event-ID"]
@@ -189,8 +195,12 @@ class Api:
                     await self._events(operation, values, request, response)
                 else:
                     async for value in values:
-                        await response.write(msgspec.json.encode(value) + b"\n")
-            except (ClientError, StoreError, Malformed, ConnectionError):
+                        is_raw = operation.media is Media.BYTES
+                        await response.write(value if is_raw else msgspec.json.encode(value) + b"\n")
+            except ConnectionError:
+                _cut(request)
+            except (ClientError, StoreError, Malformed) as error:
+                log.info("an answer of %s was broken off: %s", operation.name, error)
                 _cut(request)
         return response
 

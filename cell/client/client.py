@@ -55,7 +55,7 @@ class Methods:
     variables = performs(q.GetVariables)
     set_variable = performs(q.SetVariable)
     journal = streams(q.GetJournal)
-    export = performs(q.Export)
+    export_chunks = streams(q.Export)
     graph = performs(i.GetGraph)
     payloads = performs(i.GetPayloads)
     logs = streams(attachments.GetLogs)
@@ -144,6 +144,14 @@ class Methods:
             anonymous=anonymous,
         )
         return await self.acting_for(initiator).call(request)
+
+    @method
+    async def export(self, run: str) -> bytes:
+        """Get a bundle of a `run` and its children, for `cellmesh verify`. `export_chunks` streams it.
+
+        Raises `NotFound`, or `Conflict` if no cell has taken the run yet.
+        """
+        return b"".join([chunk async for chunk in await self.call(q.Export(run))])
 
     @method
     async def download(self, run: str, file: Json, to: str | os.PathLike[str] = ".") -> Path:
@@ -250,7 +258,9 @@ class Methods:
         return await self.call(i.ExplainDocument(sources=await self._transport.pin(workflow), node=node))
 
     @method
-    async def send(self, agent: str, message: Json, *, id: str | None = None, clearance: str | None = None) -> bool:
+    async def send(
+        self, agent: str, message: Json, *, id: str | None = None, clearance: str | None = None
+    ) -> bool:
         """Add a `message` to the inbox of an `agent`. False if it was sent before under this `id`.
 
         Only a step of its `clearance` or above takes it. By default it has the lowest level.

@@ -18,7 +18,7 @@ from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.addresses import is_loopback
 from cellmesh.cell.client.documents import Document, Documents, from_sources, sources_of
 from cellmesh.cell.client.errors import PROBLEM_TYPE, ClientError, Invalid, NotFound, Problem, Unauthenticated
-from cellmesh.cell.client.operations import STREAMED, A, Media, Request, Stream
+from cellmesh.cell.client.operations import A, Media, Request, Stream
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Event
 from cellmesh.dsl.model import Workflow, case_text
@@ -79,8 +79,8 @@ class HttpTransport:
 
     async def call(self, request: Request[A], proof: Proof | None) -> A:
         operation = request.operation
-        if operation.media in STREAMED:
-            return cast(A, self._stream(request, proof))
+        if operation.streams:
+            return cast(A, (self._chunks if operation.media is Media.BYTES else self._stream)(request, proof))
         repeatable = operation.method == "GET" or (isinstance(request, q.Start) and request.key is not None)
         for pause in PAUSES if repeatable else ():
             try:
@@ -88,6 +88,22 @@ class HttpTransport:
             except Unavailable:
                 await asyncio.sleep(pause)
         return await self._call(request, proof)
+
+    async def _chunks(self, request: Request[Any], proof: Proof | None) -> Stream[bytes]:
+        pauses, begun = iter(PAUSES), False
+        while True:
+            try:
+                async with self._request(request, proof) as response:
+                    async for chunk in response.content.iter_any():
+                        begun = True
+                        yield chunk
+                return
+            except Unavailable:
+                if begun:
+                    raise Unavailable(f"{self._url} broke off its answer: its log may say why") from None
+                if (pause := next(pauses, None)) is None:
+                    raise
+                await asyncio.sleep(pause)
 
     async def _stream(self, request: Request[Any], proof: Proof | None) -> Stream[Any]:
         """A stream of events that is cut goes on from the last one."""

@@ -9,7 +9,18 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar, cast, get_args
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Generic,
+    TypeAlias,
+    TypeVar,
+    cast,
+    get_args,
+    get_origin,
+)
 
 import msgspec
 
@@ -58,6 +69,7 @@ class Operation:
     media: Media
     lingers: bool
     """It may stay open for long, so its caller is counted and checked again."""
+    streams: bool
     personal: bool
     """A person who is signed in needs no scope for it, on their own runs and approvals."""
 
@@ -80,7 +92,6 @@ class Request(msgspec.Struct, Generic[A], frozen=True, forbid_unknown_fields=Tru
 
 
 OPERATIONS: dict[str, Operation] = {}
-STREAMED = (Media.LINES, Media.EVENTS)
 
 
 def operation(
@@ -96,8 +107,9 @@ def operation(
         if name in OPERATIONS:
             raise ValueError(f"there are two operations named {name!r}")
         (method, path), answer = route.split(), answer_of(request)
-        answer = get_args(answer)[0] if media in STREAMED else answer
-        declared = Operation(name, scope, method, path, request, answer, media, lingers, personal)
+        streams = get_origin(answer) is AsyncGenerator
+        answer = get_args(answer)[0] if streams else answer
+        declared = Operation(name, scope, method, path, request, answer, media, lingers, streams, personal)
         request.operation = OPERATIONS[name] = declared
         return request
 

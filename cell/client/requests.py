@@ -206,8 +206,8 @@ class GetJournal(OfRun[Stream[views.Entry]], frozen=True):
 
 
 @operation("export", Scope.READ, "GET /v1/runs/{run}/bundle", Media.BYTES, personal=True)
-class Export(OfRun[bytes], frozen=True):
-    """Get the bytes of a bundle of a `run` and its children, for `cellmesh verify`.
+class Export(OfRun[Stream[bytes]], frozen=True):
+    """Stream the bytes of a bundle of a `run` and its children, for `cellmesh verify`.
 
     Raises `NotFound`, or `Conflict` if no cell has taken the run yet.
     """

@@ -6,7 +6,7 @@ from typing import Any, cast
 from cellmesh.cell.client.client import Client
 from cellmesh.cell.client.documents import Document, sources_of
 from cellmesh.cell.client.errors import Invalid
-from cellmesh.cell.client.operations import STREAMED, A, Request, Stream
+from cellmesh.cell.client.operations import A, Request, Stream
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.requests import MAX_TAG
 from cellmesh.cell.service.calls import Embedded
@@ -38,7 +38,7 @@ class _InProcess:
     async def call(self, request: Request[A], proof: Proof | None) -> A:
         async with self._guard(request.operation.lingers):
             answer: Any = await self._service.perform(request, self._tenant, None, proof)
-        if request.operation.media in STREAMED and request.operation.lingers:
+        if request.operation.streams and request.operation.lingers:
             answer = self._guarded(answer)
         return cast(A, answer)
 

@@ -33,16 +33,17 @@ from cellmesh.coordinator.runs import (
     summaries,
 )
 from cellmesh.coordinator.runs.data_keys import Labels
-from cellmesh.coordinator.runs.storage import Archived, Storage
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.dsl.load import DocumentError, restore
 from cellmesh.executors.registry import NODE_TYPES
-from cellmesh.journal.bundles import Journal, read_bundle
+from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import HASH_SIZE, Malformed, digest
 from cellmesh.journal.encryption import MAGIC, DataKey, Envelope
+from cellmesh.journal.pieces import Journal
 from cellmesh.journal.reader import Invalid, Reader
-from cellmesh.journal.segments import unpack
+from cellmesh.journal.segments import unpack_format_1
 from cellmesh.journal.store.contract import Delete, Item, Put, StoreError, Write, scan
 
 KEPT_RUNS = 1024
@@ -51,6 +52,10 @@ _BUNDLE = re.compile(r"archive/\w+/(?P<run>\w+)-(?P<address>[0-9a-f]{64})")
 _CLEAR_BLOB = re.compile(r"messages/\w{32}-\w{16}|workflows/\w{64}|parcel/.*")
 
 Conversion = Callable[[Item], Awaitable[list[Write]]]
+
+
+class _Archived(Struct, frozen=True):
+    bundle: bytes
 
 
 class _Message(Struct, frozen=True):
@@ -171,54 +176,43 @@ class Format1:
     async def _segment(self, item: Item) -> list[Write]:
         run = item.key.split("/")[1]
         key = await self._key(run)
-        for address in unpack(item.value).spilled:
+        signed, objects, spilled = unpack_format_1(item.value)
+        for address in spilled:
             if (data := await self._blob(keys.blob(run, address))) is not None:
-                name = keys.blob(run, key.tag(address))
-                await self._storage.blobs.put(name, key.encrypt(name, data))
-        return [Put(item.key, key.encrypt(item.key, item.value))]
+                objects[address] = data
+        packed = await self._storage.packer(run, key).pack(signed, objects)
+        return [Put(item.key, key.encrypt(item.key, packed))]
 
     async def _archived(self, item: Item) -> list[Write]:
-        run = item.key.split("/")[1]
-        if (
-            data := await self._blob(keys.bundle(run, msgspec.json.decode(item.value, type=Archived).bundle))
-        ) is None:
+        run, address = item.key.split("/")[1], msgspec.json.decode(item.value, type=_Archived).bundle
+        if (data := await self._blob(f"archive/{run[:5]}/{run}-{address.hex()}")) is None:
             return [Put(item.key, item.value)]
-        return [await self._bundle(run, await self._level(run), data)]
-
-    async def _bundle(self, run: str, level: str | None, bundle: bytes) -> Put:
-        """Store it, and give the record that names it."""
-        data = self._keyring.encrypt(level, keys.archived(run), bundle)
-        await self._storage.blobs.deposit(keys.bundle(run, address := digest(data)), data)
-        return Put(keys.archived(run), msgspec.json.encode(Archived(1, address)))
+        return [await self._storage.archives.write_whole(read_bundle(data)[0], await self._level(run))]
 
     async def _spare_bundle(self, name: str, run: str, address: bytes) -> None:
         """If the store was restored, one that it does not name may be what `recover` needs."""
         storage = self._storage
         record, queued = await self._store.get(keys.archived(run)), await self._store.get(keys.sealed(run))
-        with suppress(StoreError):
-            if record is not None and Archived.decode(record.value).bundle == address:
-                return
+        if record is not None and record.value.startswith(MAGIC):
+            await storage.archives.prune(run)
+        else:
+            record = None
         if (queued is None or address not in queued.value) and (data := await storage.blobs.get(name)):
-            own = await self._sealed_journal(run)
-            if data.startswith(MAGIC):
-                if own is None:
-                    return
-            else:
-                level: str | None = self._highest
-                needed = own is None
-                with suppress(Malformed, Invalid, Untrusted, DocumentError, ValueError):
-                    journal = read_bundle(data)[0]
-                    needed = own is None or journal.redacted > own.redacted
-                    level = self._level_by_start(journal)
-                if needed:
-                    await self._bundle(run, level, data)
+            with suppress(Malformed):
+                journal, own = read_bundle(data)[0], await self._redacted(run)
+                if own is None or len(journal.redacted) > own:
+                    level: str | None = self._highest
+                    with suppress(Malformed, Invalid, Untrusted, DocumentError, ValueError):
+                        level = self._level_by_start(journal)
+                    await storage.archives.write_whole(journal, level, record)
         await storage.blobs.delete(name)
 
-    async def _sealed_journal(self, run: str) -> Journal | None:
-        """None if the mesh has no whole copy of it."""
+    async def _redacted(self, run: str) -> int | None:
+        """How many of a sealed run's payloads are. None if the mesh has no whole copy of it."""
         with suppress(StoreError, Malformed):
             if (found := await summaries.read(self._store, run)) and found[0].status.final:
-                return await self._storage.journal(run)
+                counts = [len(piece.redacted) async for piece in self._storage.pieces(run)]
+                return sum(counts) if counts else None
         return None
 
     def _level_by_start(self, journal: Journal) -> str | None:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.deadlines import overdue
-from cellmesh.coordinator.audit.family import Launch, Outside
+from cellmesh.coordinator.audit.family import End, Launch, Outside, bare, fingerprint
 from cellmesh.coordinator.audit.findings import Reliance, Rule, Unchecked, Word, decision_text
 from cellmesh.coordinator.audit.outline import Outline
 from cellmesh.coordinator.audit.placements import Placements
@@ -26,7 +26,7 @@ from cellmesh.coordinator.core.requests import (
 from cellmesh.coordinator.plans import Plan, Plans
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.values import decode
-from cellmesh.executors.details import ApprovalWait
+from cellmesh.executors.details import ApprovalWait, ChildDetail
 from cellmesh.executors.machine import Declined, Effect, EffectKind
 from cellmesh.journal import private_details
 from cellmesh.journal.certificates import Trust
@@ -44,7 +44,8 @@ class Examiner:
     """Made from a run's start, then given each later entry. Both refuse by raising `Invalid`."""
 
     def __init__(self, run: str, trust: Trust, start: Entry, redacted: bool) -> None:
-        self._run, self._start = run, start
+        self._run = run
+        self._input = None if start.redacted else fingerprint(decode(start.record.payload or b"null"))
         self._origin, self.plan = _planned(start, trust)
         self._placements = Placements(trust, self.plan.needs.coordinator)
         self._placements.coordinator(start)
@@ -53,7 +54,7 @@ class Examiner:
         """None from the first redacted payload that came from outside the run."""
         self._begun: dict[Path, int] = {}
         self._awaited: dict[Path, Launch] = {}
-        self._seal: Entry | None = None
+        self._seal: End | None = None
         self._words: dict[Word, list[int]] = defaultdict(list)
         self._words[Word.CLOCK] = []
         self.launches: list[Launch] = []
@@ -61,8 +62,7 @@ class Examiner:
 
     @property
     def outside(self) -> Outside:
-        given = None if self._start.redacted else self._start.record.payload or b"null"
-        return Outside(self.plan.workflow, self._origin, given, self._seal)
+        return Outside(self.plan.workflow, self._origin, self._input, self._seal)
 
     def stands_alone(self) -> None:
         """No parent in the bundle vouches for its start."""
@@ -170,12 +170,12 @@ class Examiner:
             case Kind.CHILD_ENDED:
                 if (launch := self._awaited.pop(entry.path, None)) is None:
                     raise Invalid(entry.seq, Rule.CHILD, "no step waits for a child here")
-                launch.ended = entry
+                launch.ended = End.of(entry)
                 self._begun.pop(entry.path, None)
             case Kind.WAITING:
                 self._begun[entry.path] = entry.time
             case Kind.SEAL:
-                self._seal = entry
+                self._seal = End.of(entry)
             case Kind.VOTE:
                 if entry.prover is None:
                     self.rely(Word.VOTE, entry.seq)
@@ -193,7 +193,10 @@ class Examiner:
             nodes = [launched.node]
         else:
             nodes = self._outline.nodes(entry.path) if self._outline else []
-        launch = Launch(self._run, self._origin, entry, given, list(map(self.plan.needs.for_child, nodes)))
+        if given is not None and details.read(entry, ChildDetail).remote is None:
+            given = fingerprint(decode(given))
+        inherited = list(map(self.plan.needs.for_child, nodes))
+        launch = Launch(self._run, self._origin, bare(entry), given, inherited)
         self._awaited[entry.path] = launch
         self._begun[entry.path] = entry.time
         self.launches.append(launch)

@@ -1,8 +1,12 @@
-"""Whether children are the runs that their parents say they are."""
+"""Whether children are the runs that their parents say they are.
+
+Payloads are compared by fingerprint, since those of all the children would not fit in memory.
+"""
 
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import ChildNews
@@ -10,7 +14,24 @@ from cellmesh.coordinator.core.origin import Ending, Origin, Parent
 from cellmesh.dsl.model import Placement, Workflow
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import ChildDetail
+from cellmesh.journal.encoding import digest
 from cellmesh.journal.reader import Entry
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """A seal, or a parent's record of one. The fingerprints are None if it is redacted."""
+
+    entry: Entry
+    result: bytes | None
+    output: bytes | None
+
+    @staticmethod
+    def of(entry: Entry) -> "End":
+        if (payload := entry.record.payload) is None:
+            return End(entry, None, None)
+        result = decode(payload)
+        return End(bare(entry), fingerprint(result), fingerprint(msgspec.convert(result, Ending).output))
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +41,8 @@ class Outside:
     workflow: Workflow
     origin: Origin
     input: bytes | None
-    """None if it is redacted."""
-    seal: Entry | None
+    """Its fingerprint. None if it is redacted."""
+    seal: End | None
 
 
 @dataclass(slots=True)
@@ -33,9 +54,10 @@ class Launch:
     """The parent's."""
     entry: Entry
     input: bytes | None
+    """Its fingerprint. For a remote child the JSON itself, to which that mesh adds defaults."""
     inherited: list[Placement]
     """One, unless redaction leaves it open which node of the same id started the child."""
-    ended: Entry | None = None
+    ended: End | None = None
 
     @property
     def detail(self) -> ChildDetail:
@@ -43,12 +65,12 @@ class Launch:
 
     @property
     def seq(self) -> int:
-        return (self.ended or self.entry).seq
+        return (self.entry if self.ended is None else self.ended.entry).seq
 
     @property
     def news(self) -> ChildNews:
         """What the parent recorded with the child's ending."""
-        return ChildNews() if self.ended is None else details.read(self.ended, ChildNews)
+        return ChildNews() if self.ended is None else details.read(self.ended.entry, ChildNews)
 
 
 def start_objection(launch: Launch, child: Outside) -> str | None:
@@ -68,7 +90,7 @@ def start_objection(launch: Launch, child: Outside) -> str | None:
         "inherited placement": theirs.inherited in launch.inherited,
         "label": redacted or theirs.label == detail.label,
         "correlation key": redacted or theirs.correlation == detail.correlation,
-        "input": redacted or _same(launch.input or b"", child.input or b""),
+        "input": redacted or launch.input == child.input,
     }
     wrong = next((name for name, holds in agreed.items() if not holds), None)
     return wrong and f"the child's {wrong} is not the one that entry {launch.entry.seq} gave it"
@@ -79,17 +101,16 @@ def ending_objection(launch: Launch, child: Outside) -> str | None:
         return None
     if (seal := child.seal) is None:
         return "it says that its child has ended, but the child's journal has no seal"
-    if launch.news.seal != seal.hash:
+    if launch.news.seal != seal.entry.hash:
         return "the child's seal is not the one that it recorded"
-    if ended.outcome != seal.outcome:
-        return f"it says that its child ended as {ended.outcome}, but the child ended as {seal.outcome}"
-    told, sealed = ended.record.payload, seal.record.payload
-    if told is None or sealed is None:
-        return None
-    if launch.detail.remote is not None:
-        # Only the output crosses from another mesh: its compensations and error text are its own.
-        told, sealed = _output(told), _output(sealed)
-    return None if _same(told, sealed) else "the child's result is not the one that it recorded"
+    if (said := ended.entry.outcome) != seal.entry.outcome:
+        return f"it says that its child ended as {said}, but the child ended as {seal.entry.outcome}"
+    # Only the output crosses from another mesh: its compensations and error text are its own.
+    told, sealed = (
+        (ended.result, seal.result) if launch.detail.remote is None else (ended.output, seal.output)
+    )
+    agree = told is None or sealed is None or told == sealed
+    return None if agree else "the child's result is not the one that it recorded"
 
 
 def remote_start_objection(launch: Launch, child: Outside) -> str | None:
@@ -103,17 +124,13 @@ def remote_start_objection(launch: Launch, child: Outside) -> str | None:
     given = {} if given is None else given
     if child.workflow.inputs is not None:
         given = child.workflow.inputs.with_defaults(given)
-    return None if _spelt(given) == _spelt(decode(child.input)) else "the child was started with other input"
+    return None if fingerprint(given) == child.input else "the child was started with other input"
 
 
-def _output(ending: bytes) -> bytes:
-    return _spelt(msgspec.convert(decode(ending), Ending).output)
+def bare(entry: Entry) -> Entry:
+    return replace(entry, record=replace(entry.record, payload=None, objects=()))
 
 
-def _same(one: bytes, other: bytes) -> bool:
-    return one == other or _spelt(decode(one)) == _spelt(decode(other))
-
-
-def _spelt(value: Json) -> bytes:
-    """Compared as text, since Python takes `true` for 1."""
-    return msgspec.json.encode(value, order="sorted")
+def fingerprint(value: Json) -> bytes:
+    """Of its text, since Python takes `true` for 1."""
+    return digest(msgspec.json.encode(value, order="sorted"))

@@ -10,7 +10,6 @@ from cellmesh.coordinator.audit.elements import join, table, tag
 from cellmesh.coordinator.audit.findings import Report, Rule, decision_text
 from cellmesh.coordinator.audit.report_section import section
 from cellmesh.coordinator.audit.timeline import MAX_ROWS, Timelines
-from cellmesh.journal.encoding import digest
 from cellmesh.journal.records import Kind
 from cellmesh.journal.verify import Problem, Verdict
 
@@ -76,7 +75,7 @@ _PAGE = Markup("""<!doctype html>
 """)
 
 
-def page(report: Report, timelines: Timelines, bundle: bytes) -> str:
+def page(report: Report, timelines: Timelines, bundle_hash: bytes) -> str:
     tone, headline, meaning = _VERDICTS[report.verdict]
     passed = {run.run for run in report.runs} if report.problem is None else set()
     body = [
@@ -99,7 +98,7 @@ def page(report: Report, timelines: Timelines, bundle: bytes) -> str:
     if report.problem is None:
         body += _limits(report)
     style = Markup(files("cellmesh.coordinator.audit").joinpath("page.css").read_text(encoding="utf-8"))
-    mesh, sha = join(report.mesh), digest(bundle).hex()
+    mesh, sha = join(report.mesh), bundle_hash.hex()
     return _PAGE.format(verdict=report.verdict, style=style, body=join(*body), mesh=mesh, sha=sha)
 
 

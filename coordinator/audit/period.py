@@ -1,6 +1,7 @@
 """The audit of a whole mesh: its ledger against an earlier checkpoint, and its runs against the ledger."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from cellmesh.coordinator.audit import replay
 from cellmesh.journal import entries
-from cellmesh.journal.bundles import Journal, read_bundle
+from cellmesh.journal.bundles import Heading
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.checkpoints import Checkpoint, open_checkpoint
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
@@ -72,8 +73,8 @@ def audit(export: BinaryIO, trust: Trust, since: str | None) -> Audit:
     """No content of the export makes it raise."""
     auditor = _Auditor(trust, since)
     try:
-        for part, data in read_parts(export):
-            auditor.take(part, data)
+        for part, chunks in read_parts(export):
+            auditor.take(part, chunks)
         auditor.close_ledger()
     except (Malformed, Untrusted) as error:
         return auditor.report(str(error))
@@ -97,7 +98,8 @@ class _Auditor:
         self._redacted: list[str] = []
         self._unanchored: list[str] = []
 
-    def take(self, part: Part, data: bytes) -> None:
+    def take(self, part: Part, chunks: Iterator[bytes]) -> None:
+        data = b"" if part is Part.BUNDLE else b"".join(chunks)
         if part is Part.REVOCATION:
             self._trust.revoke((data[:-SIGNATURE_SIZE], data[-SIGNATURE_SIZE:]))
         elif part is Part.CERTIFICATE:
@@ -110,7 +112,7 @@ class _Auditor:
             self._add_leaf(data)
         else:
             self.close_ledger()
-            self._check_bundle(data)
+            self._check_bundle(chunks)
 
     def close_ledger(self) -> None:
         if self._current is None:
@@ -191,23 +193,20 @@ class _Auditor:
         else:
             expected.seal = leaf.entry
 
-    def _check_bundle(self, data: bytes) -> None:
-        report = replay.verify(data, self._trust)
+    def _check_bundle(self, chunks: Iterator[bytes]) -> None:
+        report = replay.verify_alone(chunks, self._trust, self._compare)
         self._verdicts[report.verdict.value] += 1
         if report.problem is not None:
             self._invalid.append(report.problem)
-        with suppress(Malformed):  # The verdict on the bundle has said so.
-            for journal in read_bundle(data):
-                self._compare(journal)
 
-    def _compare(self, journal: Journal) -> None:
+    def _compare(self, heading: Heading) -> None:
+        run, first, last = heading.run, heading.first, heading.last
         self._runs += 1
-        expected = self._expected.get(journal.run, _Expected())
+        expected = self._expected.get(run, _Expected())
         expected.seen = True
-        if journal.redacted:
-            self._redacted.append(journal.run)
-        first, last = journal.entries[0][0], journal.entries[-1][0]
+        if heading.redacted:
+            self._redacted.append(run)
         if expected.start not in (None, digest(first)) or expected.seal not in (None, digest(last)):
-            self._changed.add(journal.run)
+            self._changed.add(run)
         elif expected.seal is None and (expected.start is None or entries.decode(last).kind is Kind.SEAL):
-            self._unanchored.append(journal.run)
+            self._unanchored.append(run)

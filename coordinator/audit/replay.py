@@ -11,7 +11,7 @@ from cellmesh.coordinator.audit.family import Launch
 from cellmesh.coordinator.audit.findings import Remote, Report, Rule, Word
 from cellmesh.dsl.model import Workflow
 from cellmesh.journal import verify as chains
-from cellmesh.journal.bundles import Journal, read_bundle
+from cellmesh.journal.bundles import Heading, Source, open_bundle, reopenable
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.reader import Entry, Invalid
@@ -32,18 +32,27 @@ _WORST_FIRST = (
 
 
 def verify(
-    bundle: bytes,
+    bundle: Source,
     trust: Trust,
     *,
-    bundles: Sequence[bytes] = (),
+    bundles: Sequence[Source] = (),
     roots: Sequence[Trust] = (),
     observer: EntryObserver | None = None,
 ) -> Report:
     """Check a `bundle` offline against the root in `trust`, and give a report. No content makes it raise.
 
+    A bundle is its bytes, its bytes in chunks, or the path of a file, whose reading may raise `OSError`.
     `bundles` and `roots` are those of children on other meshes. `observer` is shown each entry that passed.
     """
-    audit = _Audit(observer, bundles, (*roots, trust))
+    return _report(_Audit(observer, bundles, (*roots, trust)), bundle, trust)
+
+
+def verify_alone(bundle: Source, trust: Trust, begun: Callable[[Heading], None]) -> Report:
+    """`begun` is told of each run that the check reaches, whether or not it then passes."""
+    return _report(_Audit(None, (), (trust,), begun), bundle, trust)
+
+
+def _report(audit: "_Audit", bundle: Source, trust: Trust) -> Report:
     audit.examine(bundle, trust)
     while audit.problem is None and audit.crossings:
         audit.cross(*audit.crossings.popleft())
@@ -62,8 +71,8 @@ def verify(
 
 
 class _RunCheck:
-    def __init__(self, journal: Journal, trust: Trust, alone: bool, observer: EntryObserver | None) -> None:
-        self._run, self._redacted = journal.run, bool(journal.redacted)
+    def __init__(self, heading: Heading, trust: Trust, alone: bool, observer: EntryObserver | None) -> None:
+        self._run, self._redacted = heading.run, heading.redacted
         self._trust, self._alone, self._observer = trust, alone, observer
         self.examiner: Examiner | None = None
 
@@ -90,11 +99,15 @@ class _RunCheck:
 
 class _Audit:
     def __init__(
-        self, observer: EntryObserver | None, bundles: Iterable[bytes], roots: Iterable[Trust]
+        self,
+        observer: EntryObserver | None,
+        bundles: Iterable[Source],
+        roots: Iterable[Trust],
+        begun: Callable[[Heading], None] = lambda heading: None,
     ) -> None:
-        self._observer = observer
+        self._observer, self._begun = observer, begun
         self._roots = {trust.mesh: trust for trust in roots}
-        self._further: dict[str, bytes] = {}
+        self._further: dict[str, Source] = {}
         self.examiners: dict[tuple[str, str], Examiner] = {}
         self.crossings: deque[tuple[Examiner, Launch]] = deque()
         self.verdicts: set[Verdict] = set()
@@ -102,18 +115,19 @@ class _Audit:
         self.runs: list[RunReport] = []
         self.remotes: list[Remote] = []
         self.absent: list[str] = []
-        for number, data in enumerate(bundles, 1):
+        for number, data in enumerate(map(reopenable, bundles), 1):
             try:
-                self._further[read_bundle(data)[0].run] = data
+                self._further[next(open_bundle(data)[1])[0].run] = data
             except Malformed as error:
                 self._refuse(Problem(None, None, "bundle", f"further bundle {number}: {error}"))
 
-    def examine(self, bundle: bytes, trust: Trust) -> None:
+    def examine(self, bundle: Source, trust: Trust) -> None:
         checks: dict[str, _RunCheck] = {}
 
-        def check_for(journal: Journal, trust: Trust) -> _RunCheck:
-            checks[journal.run] = _RunCheck(journal, trust, not checks, self._observer)
-            return checks[journal.run]
+        def check_for(heading: Heading, trust: Trust) -> _RunCheck:
+            self._begun(heading)
+            checks[heading.run] = _RunCheck(heading, trust, not checks, self._observer)
+            return checks[heading.run]
 
         report = chains.verify(bundle, trust, check_for)
         passed = {run.run: examiner for run in report.runs if (examiner := checks[run.run].examiner)}

@@ -16,7 +16,6 @@ from cellmesh.journal.encryption import DataKey
 from cellmesh.journal.entries import Head
 from cellmesh.journal.ledger import LeafKind, leaf
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.segments import pack
 from cellmesh.journal.store.contract import (
     Condition,
     Created,
@@ -29,6 +28,8 @@ from cellmesh.journal.store.contract import (
 )
 
 SEGMENT_BYTES = 256 * 1024
+SEGMENT_OBJECT_BYTES = 4 * 1024 * 1024
+"""With those in the blob store, but for the start's. A reader has all of one commit in memory."""
 SEGMENT_WRITES = 32
 """Writes that ride along with a segment, besides those of its last entry."""
 
@@ -54,6 +55,7 @@ class Appender:
         self._rewritten = 0
         """The revision at which the owner key was last written, once that has been looked up."""
         self.chain = Chain(session.identity, run, fence or session.joined, head)
+        self._packer = storage.packer(run, key, resumed=head is not None)
         self.unless: Sequence[Condition] = ()
         """Further conditions of the commit that makes a new run."""
         self.made: Callable[[], None] | None = None
@@ -96,8 +98,13 @@ class Appender:
         while self._queue:
             links: list[Link] = []
             writes: dict[str, Write] = {}
-            size = 0
-            while self._queue and size < SEGMENT_BYTES and len(writes) < SEGMENT_WRITES:
+            size = objects = 0
+            while (
+                self._queue
+                and size < SEGMENT_BYTES
+                and objects < SEGMENT_OBJECT_BYTES
+                and len(writes) < SEGMENT_WRITES
+            ):
                 link, more = self._queue.popleft()
                 if link is not None and link.seq in self._follow_ups:
                     more = [*more, *self._follow_ups.pop(link.seq)]
@@ -107,6 +114,7 @@ class Appender:
                 if link is not None:
                     links.append(link)
                     size += link.size
+                    objects += sum(map(len, link.objects.values())) if link.seq else 0
             if links:
                 began = time.perf_counter()
                 await self._append(links, list(writes.values()))
@@ -144,10 +152,10 @@ class Appender:
 
     async def _append(self, links: list[Link], writes: list[Write]) -> None:
         storage, run = self._storage, self._run
-        data, spilled = pack(links, self.chain.sign(links))
-        for address, large in spilled.items():
-            name = keys.blob(run, self.key.tag(address))
-            await self._spill(name, self.key.encrypt(name, large))
+        objects = {address: data for link in links for address, data in link.objects.items()}
+        pack = partial(self._packer.pack, self.chain.sign(links), objects)
+        # A run that is accepted waits for the blob store. A new one is refused instead.
+        data = await (retrying(pack) if self.fence else pack())
         segment = Put(name := keys.segment(run, links[0].seq), self.key.encrypt(name, data))
         writes.append(segment)
         keeps_run = not any(write == Delete(keys.owner(run)) for write in writes)
@@ -174,13 +182,6 @@ class Appender:
             self.fence = revision
             if self.made is not None:
                 self.made()
-
-    async def _spill(self, name: str, data: bytes) -> None:
-        """A run that is accepted waits for the blob store. A new one is refused instead."""
-        if self.fence:
-            await retrying(lambda: self._storage.blobs.put(name, data))
-        else:
-            await self._storage.blobs.put(name, data)
 
     async def _settle(
         self, segment: Put, writes: list[Write], conditions: list[Condition], error: Unavailable

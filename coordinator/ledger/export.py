@@ -1,7 +1,8 @@
 """Runs as an auditor gets them: one with its children, or the whole mesh with its ledger."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import BinaryIO
 
 from msgspec import Struct
@@ -10,15 +11,17 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.ledger.tiles import Tree
 from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.spills import computed
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import ChildDetail
 from cellmesh.executors.machine import Declined
 from cellmesh.journal import entries, periods
-from cellmesh.journal.bundles import Journal, write_bundle
+from cellmesh.journal.bundles import BundleWriter, Heading
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.periods import Part, write_part
-from cellmesh.journal.records import Kind
+from cellmesh.journal.pieces import PIECE_BYTES, Journal, recut
+from cellmesh.journal.records import Kind, Signed
 from cellmesh.journal.store.contract import StoreError, Unavailable, scan
 
 
@@ -29,13 +32,33 @@ class Exported(Struct, frozen=True):
     """Why each of these runs is left out, with its children. An audit finds them missing."""
 
 
-async def export(storage: Storage, run: str) -> list[Journal]:
-    """The run, then its local children, each anchored if it can be. Empty if the run has no entry yet."""
-    return await _family(storage, run, await Tree.open(storage))
+async def family(
+    storage: Storage, top: str, tree: Tree | None = None
+) -> AsyncIterator[tuple[Heading, Journal]]:
+    """The pieces of a run, then of its local children, each anchored in the tree if it can be."""
+    pending, known = [top], {top}
+    for run in pending:
+        async for heading, piece in _headed(storage, run, tree, recut(storage.pieces(run))):
+            pending += [child for child in dict.fromkeys(_children(piece)) if child not in known]
+            known.update(pending[len(known) :])
+            yield heading, piece
+
+
+async def bundled(
+    pieces: AsyncIterator[tuple[Heading, Journal]], revocations: Iterable[Signed] = ()
+) -> AsyncGenerator[bytes, None]:
+    """A bundle in chunks, of which none is empty. There is none if there are no pieces."""
+    writer = None
+    async for heading, piece in pieces:
+        writer = writer or BundleWriter(revocations)
+        if chunk := await computed(piece.size, partial(writer.add, heading, piece)):
+            yield chunk
+    if writer is not None:
+        yield writer.finish()
 
 
 async def export_all(storage: Storage, file: BinaryIO, identity: Identity | None) -> Exported:
-    """One family of runs is in memory at a time. Without the ledger's key, a cell must do the signing."""
+    """Without the ledger's key, a cell must do the signing."""
     store = storage.store
     tree = Tree(storage, await sequencer.checkpoint(storage, identity))
     file.write(periods.MAGIC)
@@ -50,29 +73,55 @@ async def export_all(storage: Storage, file: BinaryIO, identity: Identity | None
     runs, unreadable = 0, {}
     async for item in scan(store, keys.RUNS):
         run = item.key.removeprefix(keys.RUNS)
+        begun, exported = None, set[str]()
         try:
             parent = summaries.decode(item.value).parent
             if parent is not None and await store.get(keys.summary(parent)) is not None:
                 continue
-            if journals := await _family(storage, run, tree):
-                write_part(file, Part.BUNDLE, write_bundle(journals))
-                runs += len(journals)
-        except Unavailable:
-            raise
+            async for chunk in bundled(_noted(family(storage, run, tree), exported)):
+                begun = begun or (file.tell() if file.seekable() else -1)
+                write_part(file, Part.BUNDLE, chunk)
         except (StoreError, Malformed) as error:
+            if isinstance(error, Unavailable) or begun == -1:  # What went into a pipe cannot be taken back.
+                raise
+            if begun is not None:
+                file.truncate(file.seek(begun))
             unreadable[run] = str(error)
+            continue
+        if exported:
+            write_part(file, Part.BUNDLE)
+            runs += len(exported)
     write_part(file, Part.END)
     return Exported(runs, tree.latest.note, unreadable)
 
 
-async def _family(storage: Storage, top: str, tree: Tree | None) -> list[Journal]:
-    journals, pending, known = [], [top], {top}
-    for run in pending:
-        if (journal := await storage.journal(run)) is not None:
-            journals.append(journal if tree is None else await tree.anchored(journal))
-            pending += [child for child in dict.fromkeys(_children(journal)) if child not in known]
-            known.update(pending[len(known) :])
-    return journals
+async def _noted(
+    pieces: AsyncIterator[tuple[Heading, Journal]], runs: set[str]
+) -> AsyncIterator[tuple[Heading, Journal]]:
+    async for heading, piece in pieces:
+        runs.add(heading.run)
+        yield heading, piece
+
+
+async def _headed(
+    storage: Storage, run: str, tree: Tree | None, pieces: AsyncIterator[Journal]
+) -> AsyncIterator[tuple[Heading, Journal]]:
+    """Up to the entry that was the last when it began, since a live run may grow faster than it is read."""
+    if (piece := await anext(pieces, None)) is None:
+        return
+    first, last, redacted = piece.entries[0][0], piece.entries[-1][0], bool(piece.redacted)
+    if piece.size >= PIECE_BYTES:  # Else it is the only piece.
+        last = (await storage.last_piece(run) or piece).entries[-1][0]
+        redacted = (archive := await storage.archives.open(run)) is not None and archive.redacted > 0
+    anchor = None if tree is None else await tree.anchor(run, first, last)
+    heading, end = Heading(run, first, last, redacted, anchor), entries.decode(last).seq + 1
+    while piece is not None and (redacted or not piece.redacted):
+        if piece.seqs.stop >= end:
+            yield heading, piece.between(0, end) or piece
+            return
+        yield heading, piece
+        piece = await anext(pieces, None)
+    raise Unavailable(f"the run {run} was redacted or removed during its export: export it again")
 
 
 def _children(journal: Journal) -> Iterator[str]:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import entries, ledger
-from cellmesh.journal.bundles import Anchor, Journal
+from cellmesh.journal.anchors import Anchor
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.frames import FrameReader, FrameWriter
@@ -110,14 +110,11 @@ class Tree:
             count = min(TILE_WIDTH, self.latest.size - first)
             yield (await read_tile(self._storage, 0, first // TILE_WIDTH, count))[:count]
 
-    async def anchored(self, journal: Journal) -> Journal:
-        """With a proof for its seal, or for its start if it has none, where the checkpoint has that."""
-        last = journal.entries[-1][0]
+    async def anchor(self, run: str, first: bytes, last: bytes) -> Anchor | None:
+        """From the bodies of a run's first and last entries, a proof for its seal, or else for its start."""
         if entries.decode(last).kind is Kind.SEAL:
-            leaf = ledger.leaf(journal.run, Kind.SEAL, digest(last))
-        else:
-            leaf = ledger.leaf(journal.run, Kind.START, digest(journal.entries[0][0]))
-        return replace(journal, anchor=await self._prove(journal.run, leaf))
+            return await self._prove(run, ledger.leaf(run, Kind.SEAL, digest(last)))
+        return await self._prove(run, ledger.leaf(run, Kind.START, digest(first)))
 
     async def _prove(self, run: str, leaf: bytes) -> Anchor | None:
         placed, size = await self._storage.store.get(keys.placed(run)), self.latest.size

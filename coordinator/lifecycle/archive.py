@@ -1,25 +1,26 @@
 """Moving sealed runs from the store to the blob store.
 
-A run's `sealed/` key is made with its seal, and goes only when nothing is left to do. Its value lists the
-hashes of bundles that are to be deleted. Every step is safe to repeat, so a crash costs only time.
+A run's `sealed/` key is made with its seal, and goes only when nothing is left to do. It is written
+again when the run's entries leave the store. Every step is safe to repeat, so a crash costs only time.
 """
 
 import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator
-
-import msgspec
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack
+from functools import partial
 
 from cellmesh.coordinator.lifecycle import attachments
-from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs import attributes, keys, summaries
+from cellmesh.coordinator.runs.archives import head_name
 from cellmesh.coordinator.runs.background import repeatedly, turn
 from cellmesh.coordinator.runs.session import CellSession
-from cellmesh.coordinator.runs.storage import Archived, Storage
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import entries
-from cellmesh.journal.bundles import Journal, write_bundle
-from cellmesh.journal.encoding import HASH_SIZE, Malformed, digest
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.pieces import Journal, recut
 from cellmesh.journal.records import Kind
 from cellmesh.journal.store.contract import (
     Condition,
@@ -120,7 +121,7 @@ class Archiver:
         elif found := await summaries.read(storage.store, run):
             if not self._session.fits(found[0]):  # Archiving reads every payload.
                 self._pass_over(queued)
-            elif revision := await _swap(storage, await _sealed_journal(storage, run), None, queued):
+            elif revision := await _swap(storage, run, None, queued):
                 await _finish(storage, run, revision)
         else:
             self._pass_over(queued)
@@ -130,32 +131,28 @@ class Archiver:
             self._passed_over.add(queued.key)
 
 
-async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journal]) -> Journal:
-    """Replace a sealed run's journal for good, and delete every other copy that the mesh has of it."""
+async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journal]) -> None:
+    """Change each piece of a sealed run's journal for good, and delete every other copy that the mesh has."""
     store = storage.store
     if await storage.blobs.is_foreign() or (storage.blobs.named and not await storage.blobs.shared()):
         raise StoreError(f"run {run} cannot be rewritten until the whole mesh shares one blob store")
     while True:
         record, queued = await store.get(keys.archived(run)), await store.get(keys.sealed(run))
-        old = await _sealed_journal(storage, run)
-        new = change(old)
-        replaced = b"" if record is None else Archived.decode(record.value).bundle
-        if await _swap(storage, new, record, queued, replaced=replaced):
+        if await _swap(storage, run, record, queued, change):
             await tidy(storage, run)
-            return new
+            return
 
 
 async def removal(storage: Storage, run: str) -> tuple[list[Write], list[Condition]]:
     """What deletes a sealed run's journal, wherever it is. `tidy` is to follow."""
     record, queued = await storage.store.get(keys.archived(run)), await storage.store.get(keys.sealed(run))
-    bundle = b"" if record is None else Archived.decode(record.value).bundle
-    writes: list[Write] = [
-        Delete(keys.archived(run)),
-        DeletePrefix(keys.journal(run)),
-        Delete(keys.trimmed(run)),
-        _doomed(run, queued, bundle),
-    ]
-    return writes, _unchanged(run, record, queued)
+    if record is not None:
+        head_name(record)  # One that is damaged, or from a newer cellmesh, keeps its run.
+    return [Delete(keys.archived(run)), *leaving_the_store(run)], _unchanged(run, record, queued)
+
+
+def leaving_the_store(run: str) -> list[Write]:
+    return [DeletePrefix(keys.journal(run)), Delete(keys.trimmed(run)), Put(keys.sealed(run), b"tidy")]
 
 
 def needs_tidying(queued: Item) -> bool:
@@ -168,62 +165,52 @@ async def tidy(storage: Storage, run: str) -> None:
     queued = await storage.store.get(keys.sealed(run))
     if queued is None or (await storage.store.range(keys.journal(run), limit=1)).items:
         return
-    for start in range(0, len(queued.value), HASH_SIZE):
-        await _discard(storage, run, queued.value[start : start + HASH_SIZE])
-    await _finish(storage, run, queued.modified)
+    await _finish(storage, run, queued.modified, drafts=True)
 
 
-async def _finish(storage: Storage, run: str, revision: int) -> None:
+async def _finish(storage: Storage, run: str, revision: int, *, drafts: bool = False) -> None:
+    await storage.archives.prune(run, drafts=drafts)
     await attachments.settle(storage, run)
     await storage.blobs.delete_folder(keys.blob_folder(run))
     await storage.store.commit([Delete(keys.sealed(run))], [Modified(keys.sealed(run), revision)])
 
 
-async def _sealed_journal(storage: Storage, run: str) -> Journal:
-    journal = await storage.journal(run)
-    if journal is None or entries.decode(journal.entries[-1][0]).kind is not Kind.SEAL:
-        raise NotSealed(f"run {run} has no seal: wait for it to end, or cancel it")
-    return journal
-
-
 async def _swap(
     storage: Storage,
-    journal: Journal,
+    run: str,
     record: Item | None,
     queued: Item | None,
-    replaced: bytes = b"",
+    change: Callable[[Journal], Journal] = lambda piece: piece,
 ) -> int | None:
     """Gives the revision, or None if the run's record or `sealed/` key has changed since it was read."""
-    run = journal.run
-    if (found := await summaries.read(storage.store, run)) is None:
-        return None
-    data = storage.keyring.encrypt(found[0].level, keys.archived(run), write_bundle([journal]))
-    address = digest(data)
-    # With no blob store named, only a rewrite comes here, and its bundle stays in the store.
-    put = storage.blobs.deposit if storage.blobs.named else storage.blobs.put
-    await put(keys.bundle(run, address), data)
-    writes: list[Write] = [
-        Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
-        DeletePrefix(keys.journal(run)),
-        Delete(keys.trimmed(run)),
-        _doomed(run, queued, replaced),
-    ]
-    if revision := await storage.store.commit(writes, _unchanged(run, record, queued)):
+    if (found := await summaries.read(storage.store, run)) is None or not found[0].status.final:
+        raise _not_sealed(run)
+    async with AsyncExitStack() as stack:
+        pieces = storage.pieces(run, if_large=partial(stack.enter_async_context, storage.writing_large))
+        changed = (change(piece) async for piece in _up_to_the_seal(run, recut(pieces)))
+        archive = await storage.archives.write(run, found[0].level, changed, record)
+    writes, conditions = [archive.record, *leaving_the_store(run)], _unchanged(run, record, queued)
+    if archive.redacted:  # Attributes are copies of payloads.
+        writes += attributes.removal(found[0])
+        conditions.append(Modified(keys.summary(run), found[1]))
+    if revision := await storage.store.commit(writes, conditions):
         return revision
-    # While the entries are still in the store, another archiver may be about to name this very bundle.
     if not (await storage.store.range(keys.journal(run), limit=1)).items:
-        await _discard(storage, run, address)
+        await storage.archives.prune(run)
     return None
 
 
-async def _discard(storage: Storage, run: str, address: bytes) -> None:
-    record = await storage.store.get(keys.archived(run))
-    if record is None or Archived.decode(record.value).bundle != address:
-        await storage.blobs.delete(keys.bundle(run, address))
+async def _up_to_the_seal(run: str, pieces: AsyncIterator[Journal]) -> AsyncIterator[Journal]:
+    last = None
+    async for piece in pieces:
+        last = piece.entries[-1][0]
+        yield piece
+    if last is None or entries.decode(last).kind is not Kind.SEAL:
+        raise _not_sealed(run)
 
 
-def _doomed(run: str, queued: Item | None, bundle: bytes) -> Write:
-    return Put(keys.sealed(run), (b"" if queued is None else queued.value) + bundle)
+def _not_sealed(run: str) -> NotSealed:
+    return NotSealed(f"run {run} has no seal: wait for it to end, or cancel it")
 
 
 def _unchanged(run: str, record: Item | None, queued: Item | None) -> list[Condition]:

@@ -4,8 +4,8 @@ A run comes back in one commit, and what goes before that commit is safe to repe
 """
 
 import os
-import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -15,27 +15,42 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import ChildNews, MessageDetail
 from cellmesh.coordinator.core.origin import Origin, Status
-from cellmesh.coordinator.lifecycle import attachments
-from cellmesh.coordinator.runs import admission_queues, clock, data_keys, keys, mail, rerun_index, summaries
+from cellmesh.coordinator.lifecycle import archive, attachments
+from cellmesh.coordinator.runs import (
+    admission_queues,
+    attributes,
+    clock,
+    data_keys,
+    keys,
+    mail,
+    rerun_index,
+    summaries,
+)
+from cellmesh.coordinator.runs.archives import NAME, Archive, Gone, head_name
 from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.starts import Keyed
-from cellmesh.coordinator.runs.storage import Archived, Storage
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.values import decode
 from cellmesh.executors.details import ChildDetail, InboxWait
 from cellmesh.executors.machine import Declined
 from cellmesh.journal import entries
-from cellmesh.journal.bundles import Journal, read_bundle
-from cellmesh.journal.certificates import Untrusted
-from cellmesh.journal.encoding import HASH_SIZE, SALT_SIZE, Malformed, digest
-from cellmesh.journal.encryption import Locked
+from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.encoding import SALT_SIZE, Malformed, digest
 from cellmesh.journal.ledger import LeafKind, leaf
 from cellmesh.journal.reader import Entry, Invalid, Reader
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.store.contract import Delete, DeletePrefix, Modified, Put, Write, scan
-
-BUNDLE = re.compile(r"archive/\w{5}/(?P<run>\w{26})-(?P<address>[0-9a-f]{64})")
+from cellmesh.journal.store.contract import (
+    Delete,
+    DeletePrefix,
+    Modified,
+    Put,
+    StoreError,
+    Unavailable,
+    Write,
+    scan,
+)
 
 
 @dataclass(slots=True)
@@ -45,7 +60,7 @@ class RecoveredArchives:
     detached: dict[str, str] = field(default_factory=dict)
     """Of those, each child that its restored parent has no entry for, with that parent."""
     refused: dict[str, str] = field(default_factory=dict)
-    """By name, why a bundle was left alone."""
+    """By name, why an archive was left alone."""
 
 
 class ArchiveRecovery:
@@ -53,79 +68,61 @@ class ArchiveRecovery:
 
     def __init__(self, storage: Storage, *unchanged: Modified) -> None:
         self._storage, self._store, self._unchanged = storage, storage.store, unchanged
-        self._unknown: dict[str, list[bytes]] = defaultdict(list)
+        self._unknown: dict[str, list[str]] = defaultdict(list)
         self._messages: dict[str, str] = {}
         self._children: dict[str, set[str]] = {}
         self._result = RecoveredArchives()
 
     async def run(self) -> RecoveredArchives:
         async for name in self._storage.blobs.direct.names("archive"):
-            if match := BUNDLE.fullmatch(name):
-                run, address = match["run"], bytes.fromhex(match["address"])
-                if address != await self._named(run) and address not in await self._doomed(run):
-                    self._unknown[run].append(address)
+            match = NAME.fullmatch(name)
+            if match and not match["part"] and await self._is_unknown(match["run"], name):
+                self._unknown[match["run"]].append(name)
         self._messages = {
             item.key.rpartition("-")[2]: item.key async for item in scan(self._store, keys.INBOXES)
         }
-        for run, addresses in sorted(self._unknown.items()):
-            for address in addresses:
+        for run, names in sorted(self._unknown.items()):
+            for name in names:
                 try:
-                    await self._take(run, address)
+                    await self._take(run, name)
+                except Unavailable:
+                    raise
                 except (
+                    StoreError,
                     Malformed,
                     Invalid,
                     Untrusted,
                     Declined,
                     DocumentError,
                     ValidationError,
-                    Locked,
                 ) as error:
-                    self._result.refused[keys.bundle(run, address)] = str(error)
+                    self._result.refused[name] = str(error)
         return self._result
 
-    async def _named(self, run: str) -> bytes | None:
-        record = await self._store.get(keys.archived(run))
-        return None if record is None else Archived.decode(record.value).bundle
-
-    async def _doomed(self, run: str) -> list[bytes]:
-        """Bundles that a redaction or a removal had given up, and not yet deleted."""
+    async def _is_unknown(self, run: str, name: str) -> bool:
+        if (record := await self._store.get(keys.archived(run))) is not None:
+            with suppress(Malformed):
+                return name != head_name(record)
+            return True
         queued = await self._store.get(keys.sealed(run))
-        data = b"" if queued is None else queued.value
-        return [data[start : start + HASH_SIZE] for start in range(0, len(data), HASH_SIZE)]
+        return queued is None or not archive.needs_tidying(queued)  # Else retention has given it up.
 
-    async def _bundle(self, run: str, address: bytes) -> Journal | None:
-        if (data := await self._storage.blobs.get(keys.bundle(run, address))) is None:
-            return None
-        if digest(data) != address:
-            raise Malformed("it has been changed or damaged")
-        return read_bundle(self._storage.keyring.decrypt(keys.archived(run), data))[0]
-
-    async def _take(self, run: str, address: bytes) -> None:
-        if (journal := await self._bundle(run, address)) is None:
+    async def _take(self, run: str, name: str) -> None:
+        if (stored := await self._storage.archives.find(run, name)) is None:
             return
-        doomed = await self._doomed(run)
-        if (named := await self._named(run)) and (earlier := await self._bundle(run, named)):
-            if not journal.redacted > earlier.redacted:
+        with suppress(Gone, Malformed):
+            if (earlier := await self._storage.archives.open(run)) and stored.redacted <= earlier.redacted:
                 return
-            doomed.append(named)
         found = await summaries.read(self._store, run)
         old = found and found[0]
         was_sealed = old is not None and old.status.final
         # A seal that the store already has keeps its place in the ledger, whatever was revoked since.
         trust = self._storage.trust.for_run_sealed_at(-1 if was_sealed else None)
-        reader = Reader(trust, run, journal.objects, allow_redacted=True)
-        read = list(reader.entries(journal.entries))
-        if not reader.head.sealed:
-            raise Malformed("it has no seal")
-        begun = await self._continues(journal)
-        await attachments.recover(self._storage, journal)
-        writes: list[Write] = [
-            Put(keys.archived(run), msgspec.json.encode(Archived(1, address))),
-            DeletePrefix(keys.journal(run)),
-            Delete(keys.trimmed(run)),
-            Delete(keys.snapshot(run)),
-            Put(keys.sealed(run), b"".join(doomed)),
-        ]
+        read, files, begun = await self._read(stored, trust)
+        await attachments.recover(self._storage, run, Origin.of(read[0].record).tenant, files)
+        writes = [stored.record, *archive.leaving_the_store(run), Delete(keys.snapshot(run))]
+        if old is not None and was_sealed and stored.redacted:
+            writes += attributes.removal(old)
         if not was_sealed:
             writes += await self._ending(run, old, read)
             if not begun:
@@ -133,15 +130,28 @@ class ArchiveRecovery:
         if await self._store.commit(writes, self._unchanged) and not was_sealed:
             self._result.recovered.append(run)
 
-    async def _continues(self, journal: Journal) -> bool:
-        """Whether the store has entries of the run. Raises `Malformed` if the bundle has others."""
-        if (segment := await anext(self._storage.segments.backward(journal.run), None)) is None:
-            return False
-        last = segment.entries[-1][0]
-        seq = entries.decode(last).seq
-        if seq >= len(journal.entries) or journal.entries[seq][0] != last:
+    async def _read(self, stored: Archive, trust: Trust) -> tuple[list[Entry], set[str], bool]:
+        """Check all of it. Gives the entries that matter here, its files, and whether the store had any."""
+        segment = await anext(self._storage.segments.backward(stored.run), None)
+        ours = segment and digest(segment.entries[-1][0])
+        objects: dict[bytes, bytes] = {}
+        reader, read, files = Reader(trust, stored.run, objects, allow_redacted=True), [], set[str]()
+        continues = ours is None
+        async for piece in stored.pieces():
+            objects.update(piece.objects)
+            files |= attachments.named(piece)
+            for entry in reader.entries(piece.entries):
+                continues = continues or entry.hash == ours
+                if entry.kind in (Kind.START, Kind.SEAL):
+                    read.append(entry)
+                elif entry.kind in (Kind.WAITING, Kind.MESSAGE):
+                    read.append(replace(entry, record=replace(entry.record, payload=None)))
+            objects.clear()
+        if not reader.head.sealed:
+            raise Malformed("it has no seal")
+        if not continues:
             raise Malformed("it does not continue the entries that the store has")
-        return True
+        return read, files, ours is not None
 
     async def _ending(self, run: str, old: Summary | None, read: list[Entry]) -> list[Write]:
         """What the commit of its seal wrote."""

@@ -1,17 +1,13 @@
 """The logs and files of a run follow its payloads: into the archive, and out by redaction or retention."""
 
 import asyncio
-from collections.abc import Sequence
 
 from msgspec import Struct
 
-from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.runs import attempt_logs, files, keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.file_references import ids_in
-from cellmesh.journal import entries
-from cellmesh.journal.bundles import Journal
-from cellmesh.journal.records import Kind, Record
+from cellmesh.journal.pieces import Journal
 from cellmesh.journal.redaction import Selection
 from cellmesh.journal.store.contract import StoreError
 
@@ -29,37 +25,36 @@ async def settle(storage: Storage, run: str) -> None:
     summary, held = await asyncio.gather(storage.store.get(keys.summary(run)), files.held_by(storage, run))
     await (attempt_logs.remove(storage, run) if summary is None else attempt_logs.pack(storage, run))
     if held:
-        journal = None if summary is None else await storage.journal(run)
-        for file in held - (set() if journal is None else _named(journal)):
+        if summary is not None:
+            async for piece in storage.pieces(run):
+                held -= named(piece)
+        for file in held:
             await files.release(storage, run, file)
 
 
-async def recover(storage: Storage, journal: Journal) -> None:
-    """For a run that was archived after the backup from which the store was restored."""
-    await attempt_logs.restore(storage, journal.run)
-    start = entries.decode(journal.entries[0][0])
-    tenant = Origin.of(Record(Kind.START, start.time, detail=start.detail)).tenant
-    for file in _named(journal):
+async def recover(storage: Storage, run: str, tenant: str, named: set[str]) -> None:
+    """For a run that was archived after the backup from which the store was restored, with its files."""
+    await attempt_logs.restore(storage, run)
+    for file in named:
         if not await files.is_known(storage, file):
             await files.register(storage, tenant, [], file)
-        await files.hold(storage, tenant, [journal.run], file)
+        await files.hold(storage, tenant, [run], file)
 
 
-async def chosen(storage: Storage, journals: Sequence[Journal], selection: Selection) -> Erasure:
+async def chosen(storage: Storage, selection: Selection) -> Erasure:
     """A log goes with any payload of its attempt, or if it holds a chosen text. A file goes with the payload
     that is the first in its run to name it."""
     erasure = Erasure({}, set())
-    for journal in journals:
-        run, seqs = journal.run, set(selection.entries.get(journal.run, ()))
+    for run in selection.runs:
+        seqs = set(selection.entries.get(run, ()))
         attempts, seen, held = set(), set[str](), await files.held_by(storage, run)
-        for data, _ in journal.entries:
-            body = entries.decode(data)
-            payload = journal.objects.get(body.payload_hash or b"")
-            new = set(map(files.name_of, ids_in(payload))) - seen if payload and held else set()
-            seen |= new
-            if body.seq in seqs or (body.payload_hash and payload is None):
-                attempts.add((body.path, body.attempt))
-                erasure.files.update(new & held)
+        async for piece in storage.pieces(run):
+            for body, payload in piece.bodies():
+                new = set(map(files.name_of, ids_in(payload))) - seen if payload and held else set()
+                seen |= new
+                if body.seq in seqs or (body.payload_hash and payload is None):
+                    attempts.add((body.path, body.attempt))
+                    erasure.files.update(new & held)
         erasure.logs[run] = set()
         for log in await attempt_logs.read_logs(storage, run):
             if (log.path, log.attempt) in attempts or (
@@ -82,5 +77,6 @@ async def erase(storage: Storage, erasure: Erasure) -> None:
             await files.release(storage, run, file)
 
 
-def _named(journal: Journal) -> set[str]:
-    return {files.name_of(id) for payload in journal.objects.values() for id in ids_in(payload)}
+def named(piece: Journal) -> set[str]:
+    """The files that its payloads name."""
+    return {files.name_of(id) for payload in piece.objects.values() for id in ids_in(payload)}

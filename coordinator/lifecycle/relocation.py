@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys, probes
+from cellmesh.coordinator.runs.archives import blob_names
 from cellmesh.coordinator.runs.blobs import PROBE, STRANGERS, MeshBlobs
 from cellmesh.coordinator.runs.segments import Trimmed
-from cellmesh.coordinator.runs.storage import Archived
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import Blobs, DeletePrefix, Modified, Put, Store, StoreError, scan
 
 FOLDERS = ("archive", "runs", "messages", "workflows", "files", "logs", "ledger", "marks", "probe")
@@ -19,7 +20,7 @@ COPIES_AT_ONCE = 16
 class Moved(Struct, frozen=True):
     copied: int
     lost: list[str]
-    """Runs whose bundles or old entries were found nowhere."""
+    """Runs whose archives or old entries were found nowhere."""
 
 
 async def move(store: Store, sources: Sequence[Blobs], target: Blobs, *, accept_loss: bool) -> Moved:
@@ -80,12 +81,15 @@ async def _copy(name: str, source: Blobs, target: Blobs) -> bool:
 
 
 async def _lost(store: Store, target: Blobs) -> list[str]:
-    bundles, blobs, lost = {name async for name in target.names("archive")}, MeshBlobs(store, target), []
+    archived, blobs, lost = {name async for name in target.names("archive")}, MeshBlobs(store, target), []
     async for item in scan(store, prefix := keys.archived("")):
-        run = item.key.removeprefix(prefix)
-        name = keys.bundle(run, Archived.decode(item.value).bundle)
-        if name not in bundles and await blobs.get(name) is None:
-            lost.append(run)
+        try:
+            names = blob_names(item)
+            found = all([name in archived or await blobs.get(name) is not None for name in names])
+        except Malformed:
+            found = False
+        if not found:
+            lost.append(item.key.removeprefix(prefix))
     async for item in scan(store, prefix := keys.trimmed("")):
         run = item.key.removeprefix(prefix)
         if await blobs.get(keys.blob(run, Trimmed.of(item).pack)) is None:

@@ -41,6 +41,7 @@ from cellmesh.executors.parallel import Parallel
 from cellmesh.journal import entries
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.pieces import recut
 from cellmesh.journal.reader import Invalid, Reader
 from cellmesh.journal.records import Kind, Path, Record
 
@@ -70,7 +71,7 @@ async def recall(storage: Storage, run: str) -> Past:
 async def _rerun_by_format_1(storage: Storage, run: str) -> tuple[str, ...]:
     """Such a rerun names its person only in the entry after its start, and no earlier one's at all."""
     people: list[str] = []
-    while (journal := await storage.journal(run)) is not None:
+    while (journal := await anext(recut(storage.pieces(run)), None)) is not None:
         start, *rest = (entries.decode(data) for data, _ in journal.entries[:2])
         if (rerun := details.read(start, Origin).rerun) is None:
             break
@@ -149,16 +150,18 @@ class _Survey:
         return History(workflow, table, begun | asked, asked)
 
     async def _records(self, run: str) -> AsyncIterator[Record]:
-        if (journal := await self._storage.journal(run)) is None:
-            return
-        if journal.redacted:
-            raise Damaged(f"the payloads of {run} have been redacted")
-        reader = Reader(self._storage.trust, run, journal.objects)
-        for entry in reader.entries(journal.entries):
-            yield entry.record
-            if entry.seq % ENTRIES_AT_ONCE == 0:
-                await asyncio.sleep(0)
-        if not reader.head.sealed:
+        objects: dict[bytes, bytes] = {}
+        reader = Reader(self._storage.trust, run, objects)
+        async for piece in self._storage.pieces(run):
+            if piece.redacted:
+                raise Damaged(f"the payloads of {run} have been redacted")
+            objects.update(piece.objects)
+            for entry in reader.entries(piece.entries):
+                yield entry.record
+                if entry.seq % ENTRIES_AT_ONCE == 0:
+                    await asyncio.sleep(0)
+            objects.clear()
+        if reader.head.seq >= 0 and not reader.head.sealed:
             raise Damaged(f"the journal of {run} has no seal")
 
     def _aside(self, prefix: Path, record: Record) -> bool:

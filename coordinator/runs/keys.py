@@ -148,9 +148,8 @@ def archived(run: str) -> str:
     return f"archived/{run}"
 
 
-def bundle(run: str, address: bytes) -> str:
-    """Named by its hash, so that a late archiver cannot write over a redacted one."""
-    return f"archive/{run[:5]}/{run}-{address.hex()}"
+def archive_folder(run: str) -> str:
+    return f"archive/{run[:5]}/{run}"
 
 
 def leaf(run: str, kind: LeafKind) -> str:

@@ -12,12 +12,13 @@ from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import mail
 from cellmesh.coordinator.runs.snapshots import Snapshot
-from cellmesh.coordinator.runs.storage import Piece, Storage
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.load import DocumentError
 from cellmesh.journal import entries
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.entries import Head
+from cellmesh.journal.pieces import Journal
 from cellmesh.journal.reader import Invalid, Reader
 from cellmesh.journal.records import Record
 from cellmesh.placement.ladder import Candidate, first_failed
@@ -75,7 +76,7 @@ class _Loader:
                 await self._resume(snapshot)
             async for piece in self._storage.pieces(self._run, reader.head.seq + 1):
                 await self._replay(piece)
-                size += sum(map(len, piece.objects.values())) + sum(len(body) for body, _ in piece.entries)
+                size += piece.size
         except Divergence as error:
             raise Damaged(f"entry {reader.head.seq} is invalid (replay): {error}") from None
         except (Invalid, Untrusted, Malformed, DocumentError, msgspec.ValidationError) as error:
@@ -106,7 +107,7 @@ class _Loader:
         self._signers.update(snapshot.signers)
         self._reader.skip_to(head, entries.decode(last).key, snapshot.coordinator, snapshot.latest)
 
-    async def _replay(self, piece: Piece) -> None:
+    async def _replay(self, piece: Journal) -> None:
         self._take_objects(piece)
         for entry, (data, _) in zip(self._reader.entries(piece.entries), piece.entries, strict=True):
             if self._begun is None:
@@ -123,9 +124,7 @@ class _Loader:
             if entry.seq % ENTRIES_AT_ONCE == ENTRIES_AT_ONCE - 1:
                 await asyncio.sleep(0)
 
-    def _take_objects(self, piece: Piece) -> None:
-        if piece.missing:
-            raise Damaged(str(self._storage.blobs.lacks(piece.missing[0])))
+    def _take_objects(self, piece: Journal) -> None:
         if piece.redacted:
             raise Damaged("it has ended and been redacted, so its state cannot be built again")
         self._objects.clear()

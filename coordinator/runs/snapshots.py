@@ -11,6 +11,7 @@ from msgspec import Struct
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted
+from cellmesh.journal.compression import compress, decompress
 from cellmesh.journal.encoding import HASH_SIZE, SIGNATURE_SIZE, digest
 from cellmesh.journal.entries import Head
 from cellmesh.journal.keys import Label, signed_by
@@ -33,7 +34,7 @@ class Snapshot(Struct, frozen=True):
     """Which name it has in the blob store, if it is there."""
 
     def signed(self, identity: Identity) -> bytes:
-        body = msgspec.msgpack.encode(self)
+        body = compress(msgspec.msgpack.encode(self))
         return identity.key.sign(Label.SNAPSHOT, digest(body)) + body
 
 
@@ -54,7 +55,7 @@ async def read(storage: Storage, run: str) -> Snapshot | None:
 
 def opened(trust: Trust, run: str, data: bytes) -> Snapshot | None:
     signature, body = data[:SIGNATURE_SIZE], data[SIGNATURE_SIZE:]
-    found = msgspec.msgpack.decode(body, type=Snapshot)
+    found = msgspec.msgpack.decode(decompress(body), type=Snapshot)
     signer = trust.check(found.certificate)
     if not signed_by(signer.public, Label.SNAPSHOT, digest(body), signature):
         return None

@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import msgspec
 
 from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.plans import Plans
 from cellmesh.coordinator.runs import data_keys, keys
+from cellmesh.coordinator.runs.archives import Archives, Gone
 from cellmesh.coordinator.runs.backoff import FIRST_PAUSE, backoff
 from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.coordinator.runs.clock import Clock, MovedClock
@@ -19,20 +21,22 @@ from cellmesh.coordinator.runs.mark_copies import MarkCopies
 from cellmesh.coordinator.runs.marks import Marks
 from cellmesh.coordinator.runs.observer import RunObserver
 from cellmesh.coordinator.runs.segments import Opener, Segments
+from cellmesh.coordinator.runs.spills import Cache, Packer, Spills
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.values import decode
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal import entries
-from cellmesh.journal.bundles import Journal, read_bundle
 from cellmesh.journal.certificates import Trust
-from cellmesh.journal.encoding import SALT_SIZE, Hash, Malformed, digest
+from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.encryption import DataKey, Keyring
-from cellmesh.journal.records import Signed
+from cellmesh.journal.pieces import PIECE_BYTES, Journal, joined
 from cellmesh.journal.segments import Segment
-from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
+from cellmesh.journal.store.contract import Blobs, Store, Unavailable
 
 log = logging.getLogger("cellmesh")
 T = TypeVar("T")
+
+LARGE_BYTES = 2 * PIECE_BYTES
 
 
 async def retrying(call: Callable[[], Awaitable[T]]) -> T:
@@ -47,31 +51,6 @@ async def retrying(call: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(pause)
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """Some entries in order, with at least the objects that they are the first to name. None is checked."""
-
-    entries: list[Signed]
-    objects: dict[bytes, bytes]
-    missing: tuple[str, ...] = ()
-    """The blobs of objects that should be in the blob store and are not."""
-    redacted: frozenset[bytes] = frozenset()
-
-
-class Archived(msgspec.Struct, frozen=True):
-    """What the store keeps in place of an archived run's entries."""
-
-    format: Literal[1]
-    bundle: Hash
-
-    @staticmethod
-    def decode(data: bytes) -> "Archived":
-        try:
-            return msgspec.json.decode(data, type=Archived)
-        except ValueError as error:
-            raise StoreError(f"an archive record is damaged, or from a newer cellmesh: {error}") from None
-
-
 class Storage:
     """A run may be archived at any moment, so a reader looks in the store first and the archive second."""
 
@@ -81,6 +60,9 @@ class Storage:
         self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs, named=named), trust
         self.marks = Marks(store, MarkCopies(self.blobs))
         self.keyring, self.segments = keyring, Segments(store, self.blobs, keyring)
+        self.archives, self._bases = Archives(store, self.blobs, keyring), Cache()
+        self.writing_large = asyncio.Lock()
+        """Held while a large run is archived or redacted, since each takes its own window of memory."""
         self.enrolled: Callable[[], list[str]] = list
         """The people whose certificates this process has at hand."""
         self.plans = Plans(trust.levels)
@@ -100,86 +82,90 @@ class Storage:
         """Raises `Locked` or `Malformed`."""
         return await data_keys.read(self.store, self.keyring, run)
 
-    async def pieces(self, run: str, first: int = 0) -> AsyncIterator[Piece]:
-        """The journal from the entry `first`, which must begin a commit. Raises `Malformed`."""
-        given = first
-        async for piece in self._live_pieces(run, first):
-            if piece.missing and await self.store.get(keys.archived(run)) is not None:
-                break
-            yield piece
-            given += len(piece.entries)
-        if (journal := await self.archived(run)) is not None and len(journal.entries) > given:
-            yield Piece(journal.entries[given:], journal.objects, redacted=journal.redacted)
+    def packer(self, run: str, key: DataKey, *, resumed: bool = False) -> Packer:
+        earlier = partial(self.segments.backward, run) if resumed else None
+        return Packer(Spills(self.blobs, run, key, self._bases), earlier)
 
-    async def first_piece(self, run: str) -> Piece | None:
-        """One that begins with the start."""
-        item, opener = await self.store.get(keys.segment(run, 0)), self.segments.opener(run)
-        piece = None
-        with suppress(Malformed):  # The full reading tells damage from a run that was redacted meanwhile.
-            piece = item and await self._piece(run, await opener.segment(0, item.value), opener)
-        return piece if piece and not piece.missing else await anext(self.pieces(run), None)
+    async def pieces(
+        self, run: str, first: int = 0, if_large: Callable[[], Awaitable[object]] | None = None
+    ) -> AsyncIterator[Journal]:
+        """The journal from the entry `first`, which must begin a commit. Raises `Malformed`.
 
-    async def journal(self, run: str) -> Journal | None:
-        """All of it at once, without an anchor. None if it has no entry. Raises `Malformed`."""
-        live = Journal(run, [], {})
-        missing: list[str] = []
-        async for piece in self._live_pieces(run):
-            live.entries.extend(piece.entries)
-            live.objects.update(piece.objects)
-            missing += piece.missing
-        if (archived := await self.archived(run)) is not None:
-            return archived
-        if missing:
-            raise self.blobs.lacks(missing[0])
-        return live if live.entries else None
+        `if_large` is awaited once, before more than `LARGE_BYTES` are read.
+        """
+        size, opener, cache = 0, self.segments.opener(run), Cache()
 
-    async def _live_pieces(self, run: str, first: int = 0) -> AsyncIterator[Piece]:
-        opener = self.segments.opener(run)
+        async def weigh(more: int) -> None:
+            nonlocal size
+            if if_large is not None and size <= LARGE_BYTES < size + more:
+                await if_large()
+            size += more
+
         try:
             async for segment in self.segments.forward(run, first, opener):
-                yield await self._piece(run, segment, opener)
+                await weigh(segment.size)
+                yield await self._piece(run, segment, opener, cache)
+                first += len(segment.entries)
         except Malformed:
             if await self.store.get(keys.archived(run)) is None:
                 raise
+        tried, cache = None, Cache()
+        while (archive := await self.archives.open(run)) is not None:
+            await weigh(archive.size)
+            try:
+                async for whole in archive.pieces():
+                    if piece := whole.between(first, sys.maxsize) if first else whole:
+                        yield piece
+                        first += len(piece.entries)
+                return
+            except Gone:
+                if archive.name == tried:
+                    raise
+                tried = archive.name  # A redaction may have replaced it meanwhile.
 
-    async def archived(self, run: str) -> Journal | None:
-        tried = None
-        while (item := await self.store.get(keys.archived(run))) is not None:
-            address = Archived.decode(item.value).bundle
-            name = keys.bundle(run, address)
-            if address == tried:
-                raise self.blobs.lacks(name)
-            if (data := await self.blobs.get(name)) is not None:
-                if digest(data) != address:
-                    raise StoreError(f"the blob {name} has been changed or damaged: restore it from a backup")
-                return read_bundle(self.keyring.decrypt(keys.archived(run), data))[0]
-            tried = address  # A redaction may have replaced it since the record was read.
-        return None
+    async def pieces_of(self, runs: Iterable[str]) -> AsyncIterator[Journal]:
+        for run in runs:
+            async for piece in self.pieces(run):
+                yield piece
 
-    async def ending(self, run: str) -> Ending:
-        """The output or error of a sealed run."""
-        last, opener = None, self.segments.opener(run)
+    async def journal(self, run: str) -> Journal | None:
+        """All of it at once. None if it has no entry."""
+        pieces = [piece async for piece in self.pieces(run)]
+        return joined(pieces) if pieces else None
+
+    async def first_piece(self, run: str) -> Journal | None:
+        """One that begins with the start."""
+        item, opener = await self.store.get(keys.segment(run, 0)), self.segments.opener(run)
+        with suppress(Malformed):  # The full reading tells damage from a run that was redacted meanwhile.
+            if item is not None:
+                return await self._piece(run, await opener.segment(0, item.value), opener, Cache())
+        return await anext(self.pieces(run), None)
+
+    async def last_piece(self, run: str) -> Journal | None:
+        """One that ends with the latest entry."""
+        opener = self.segments.opener(run)
         try:
             if segment := await anext(self.segments.backward(run, None, opener), None):
-                last = await self._piece(run, segment, opener)
+                return await self._piece(run, segment, opener, Cache())
         except Malformed:
             if await self.store.get(keys.segment(run, 0)) is not None:
                 raise
-        if (last is None or last.missing) and (journal := await self.archived(run)) is not None:
-            last = Piece(journal.entries, journal.objects, redacted=journal.redacted)
-        if last is None:
+        archive = await self.archives.open(run)
+        return None if archive is None else await archive.last()
+
+    async def ending(self, run: str) -> Ending:
+        """The output or error of a sealed run."""
+        if (last := await self.last_piece(run)) is None:
             return Ending(error="the run's journal has been removed")
         address = entries.decode(last.entries[-1][0]).output_hash or b""
         if (salted := last.objects.get(address)) is None:
-            cause = "was redacted" if address in last.redacted else "is not in the blob store"
+            cause = "was redacted" if address in last.redacted else "has been lost"
             return Ending(error=f"the run's output {cause}")
         return msgspec.convert(decode(salted[SALT_SIZE:]), Ending)
 
-    async def _piece(self, run: str, segment: Segment, opener: Opener) -> Piece:
-        objects, missing, key = dict(segment.objects), [], await opener.key()
-        for address in segment.spilled:
-            if (spilled := await self.blobs.get(name := keys.blob(run, key.tag(address)))) is None:
-                missing.append(name)
-            else:
-                objects[address] = key.decrypt(name, spilled)
-        return Piece(segment.entries, objects, tuple(missing))
+    async def _piece(self, run: str, segment: Segment, opener: Opener, cache: Cache) -> Journal:
+        objects = dict(segment.objects)
+        if segment.spilled:
+            spills = Spills(self.blobs, run, await opener.key(), cache)
+            objects |= {address: await spills.read(spill) for address, spill in segment.spilled.items()}
+        return Journal(run, segment.entries, objects)

@@ -69,9 +69,10 @@ class FolderBlobs:
             else:
                 yield f"{folder}/{name}"
 
-    async def delete_drafts(self) -> None:
-        """Those that crashes have left behind. No other process may be writing."""
-        await asyncio.to_thread(lambda: [_delete(draft) for draft in self._root.rglob("~" + "[0-9a-f]" * 16)])
+    async def delete_drafts(self, folder: str = "") -> None:
+        """Those that crashes have left behind. A process that is writing there fails."""
+        drafts = (self._root / folder).rglob("~" + "[0-9a-f]" * 16)
+        await asyncio.to_thread(lambda: list(map(_delete, drafts)))
 
     async def _run(self, name: str, action: Callable[[Path], T]) -> T:
         try:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench import graphs, scaling
+from bench import graphs, payloads, scaling
 from bench.compare.contestant import Contestant
 from bench.compare.engines import ENGINES
 from bench.compare.jobs import Job, Shape
@@ -54,6 +54,11 @@ def test_a_target_is_judged_by_medians_against_the_fastest_peer():
 async def test_a_scaling_case_passes_its_own_check(measure):
     with Rig() as rig:
         assert await measure(rig, 5) > 0
+
+
+@pytest.mark.parametrize("workload", payloads.WORKLOADS, ids=lambda each: each.name)
+async def test_a_workload_of_repeated_payloads_passes_its_own_check(workload, tmp_path):
+    assert min(await payloads.sizes(tmp_path, workload, 3)) > 0
 
 
 async def test_a_graph_gives_the_expected_finishes(tmp_path):

@@ -16,6 +16,7 @@ from tests.support.cells import mesh
 from tests.support.documents import document
 from tests.support.effect_runs import finished
 from tests.support.effects import EVERYONE
+from tests.support.journals import unpacked
 from tests.support.needs import free_port
 from tests.support.runs import until
 from tests.support.scripted import scripted
@@ -52,7 +53,7 @@ async def test_a_serving_cell_shows_a_secret_nowhere(tmp_path):
             served = repr(
                 [await shop.get(run), *[await shop.payloads(run, node) for node in ("skill", "tool")]]
             )
-            bundle = await shop.export(run)
+            bundle = unpacked(await shop.export(run))
     assert "token=***" in served and "app:***@" in served and b"token=***" in bundle
     assert "sesame" not in served + cell.log and b"sesame" not in bundle
 

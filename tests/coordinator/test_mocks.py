@@ -8,8 +8,10 @@ from cellmesh.coordinator.audit.timeline import Timelines
 from cellmesh.coordinator.core.substitutes import Canned, MockTable, table_record
 from cellmesh.coordinator.runs import starts
 from cellmesh.journal.bundles import read_bundle, write_bundle
-from cellmesh.journal.redaction import Choice, select
+from cellmesh.journal.encoding import digest
+from cellmesh.journal.redaction import Choice
 from tests.support.api import served
+from tests.support.journals import selected
 from tests.support.runs import PATIENCE, write
 from tests.support.waits import do, site_fixture  # noqa: F401
 
@@ -113,11 +115,11 @@ async def test_a_mocked_approval_never_passes_for_a_real_one(site, answer, statu
     run = await mocked(site, ASK, nodes={"ask": answer})
     assert run.status == status
     bundle, timelines = await site.client.export(run.id), Timelines()
-    html = page(verify(bundle, site.home.trust(), observer=timelines.see), timelines, bundle)
+    html = page(verify(bundle, site.home.trust(), observer=timelines.see), timelines, digest(bundle))
     assert "the record of a test" in html
     assert "a result from a mock file" in html
     journals = read_bundle(bundle)
-    redacted = write_bundle(list(map(select(journals, Choice(everything=True)).applied, journals)))
+    redacted = write_bundle(list(map(selected(journals, Choice(everything=True)).applied, journals)))
     assert verify(redacted, site.home.trust()).verdict == "mocked"
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import cellmesh
 from cellmesh.executors.functions.loading import SkillError
+from tests.support.journals import unpacked
 from tests.support.runs import opened, run
 
 ONE = "nodes: {a: {type: skill, skill: give}}"
@@ -130,7 +131,7 @@ async def test_a_secret_fails_a_result_and_is_masked_in_an_error(tmp_path, monke
             edges: [{from: a, to: b, case: error}]
         """)
         assert "token=***" in ended.error
-        assert b"s3cret" not in await bench.client.export(ended.id)
+        assert b"s3cret" not in unpacked(await bench.client.export(ended.id))
 
 
 async def test_sync_skills_that_block_never_hold_up_each_other(tmp_path):

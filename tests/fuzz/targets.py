@@ -34,7 +34,7 @@ EXPRESSIONS = [
 def _judge(data):
     timelines = Timelines()
     report = verify(data, KEYS.trust, observer=timelines.see)
-    json.dumps(page(report, timelines, data)).encode()
+    json.dumps(page(report, timelines, digest(data))).encode()
     return report
 
 

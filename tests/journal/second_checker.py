@@ -2,12 +2,25 @@
 
 import base64
 import io
+import json
+import sys
 from hashlib import sha256
 
 import cbor2
 from nacl.exceptions import BadSignatureError
 from nacl.signing import VerifyKey
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+PRIVATE = {
+    "start": "label correlation",
+    "child": "label correlation",
+    "waiting": "agent approvers",
+    "message": "id",
+}
 PROVEN = ("mesh", "run", "kind", "outcome", "detail", "cell", "output")
 
 
@@ -60,6 +73,8 @@ def check_run(roots, run, entries, objects, redacted):
         payload = e.get("input" if kind in ("start", "intent") else "output")
         for key in e.get("objects", []) + [payload] * (payload is not None and payload not in redacted):
             need(sha256(objects.get(key, b"")).digest() == key, seq, "object")
+        if kind in PRIVATE and (private := objects.get(payload, b"")[16:].partition(b"\0")[2]):
+            need(json.loads(private).keys() <= set(PRIVATE[kind].split()) - detail.keys(), seq, "object")
         away = kind in ("completed", "failed") and e.get("cell", name) != name
         excused = kind == "failed" and detail.get("unreported") is True
         if "proof" in e or (away and not excused) or (kind == "vote" and detail.get("scheme") == "signature"):
@@ -74,15 +89,51 @@ def check_run(roots, run, entries, objects, redacted):
     return "valid_so_far" if last["kind"] != "seal" else "redacted" if redacted else "complete"
 
 
+class Frames(io.BytesIO):
+    def number(self):
+        return int.from_bytes(self.read(4))
+
+    def sized(self):
+        return self.read(self.number())
+
+    def piece(self):
+        entries = [(self.sized(), self.read(64)) for _ in range(self.number())]
+        objects = {self.read(32): self.sized() for _ in range(self.number())}
+        return entries, objects, [self.read(32) for _ in range(self.number())]
+
+
+def format_1(file):
+    runs = [(file.sized().decode(), file.piece(), file.sized()) for _ in range(file.number())]
+    need(file.read() == bytes(4), None, "bundle")
+    return [(run, None, [piece]) for run, piece, _anchor in runs]
+
+
+def format_2(file):
+    frame, runs = zstd.ZstdDecompressor(), []
+    parts = Frames(frame.decompress(data := file.read()))
+    need(frame.unused_data == sha256(data[:-32]).digest(), None, "bundle")
+    need(parts.read(1) + parts.sized() == bytes(5), None, "bundle")
+    while kind := parts.read(1):
+        need(kind == b"\1" or (kind == b"\2" and runs), None, "bundle")
+        part = Frames(parts.sized())
+        if kind == b"\1":
+            runs.append((part.sized().decode(), (part.sized(), part.sized(), part.number()), []))
+        else:
+            runs[-1][2].append(part.piece())
+    return runs
+
+
 def check(bundle, root_file):
     roots = [cbor2.loads(base64.b64decode(text)[:-64]) for text in root_file.split("cellmesh-root-1")[1:]]
-    read, verdicts = io.BytesIO(bundle).read, []
-    count = lambda: int.from_bytes(read(4))  # noqa: E731
-    need(read(18) == b"cellmesh bundle 1\n", None, "bundle")
-    for _ in range(count()):
-        run, entries = read(count()).decode(), [(read(count()), read(64)) for _ in range(count())]
-        objects = {read(32): read(count()) for _ in range(count())}
-        redacted, _anchor = [read(32) for _ in range(count())], read(count())
+    file, verdicts = Frames(bundle), []
+    need(
+        read := {b"cellmesh bundle 1\n": format_1, b"cellmesh bundle 2\n": format_2}.get(file.read(18)),
+        None,
+        "bundle",
+    )
+    for run, heading, pieces in read(file):
+        entries, redacted = ([each for piece in pieces for each in piece[part]] for part in (0, 2))
+        objects = {key: data for piece in pieces for key, data in piece[1].items()}
         verdicts.append(check_run(roots, run, entries, objects, redacted))
-    need(read() == bytes(4), None, "bundle")
+        need(heading in (None, (entries[0][0], entries[-1][0], bool(redacted))), None, "bundle")
     return max(verdicts, key=["complete", "redacted", "valid_so_far"].index)

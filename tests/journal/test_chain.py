@@ -11,7 +11,7 @@ from cellmesh.journal.keys import Label
 from cellmesh.journal.proofs import decode_record, encode_record
 from cellmesh.journal.reader import Invalid, Reader, Rule, decode
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.segments import pack, unpack
+from cellmesh.journal.segments import Segment, Spill, pack, unpack
 from tests.support.journals import NOW, STEP, Keys, Writer, whole_run
 
 KEYS = Keys()
@@ -211,23 +211,23 @@ def test_an_absent_payload_is_read_only_where_allowed():
     assert entry.input_hash == decode(journal.entries[0][0]).input_hash
 
 
-def test_a_segment_leaves_large_objects_to_the_blob_store():
+def test_a_link_knows_what_it_adds_to_a_segment():
     large = b"x" * (SPILL_SIZE + 1)
     writer = Writer(EAST).add(Kind.START, payload=b"{}", objects=(large, large[1:])).add(Kind.SEAL)
-    data, spilled = pack(writer.links)
-    segment = unpack(data)
-    assert spilled == {digest(large): large} and segment.spilled == [digest(large)]
-    assert (segment.entries, segment.objects | spilled) == (writer.journal.entries, writer.journal.objects)
-    assert len(data) == len(pack([]).data) + sum(link.size for link in writer.links)
+    objects = dict(writer.journal.objects)
+    spilled = {digest(large): Spill(len(objects.pop(digest(large))), bytes(16))}
+    segment = Segment(writer.journal.entries, objects, spilled)
+    assert unpack(pack(segment)) == segment and segment.size == writer.journal.size
+    assert len(pack(segment)) == len(pack(Segment([], {}))) + sum(link.size for link in writer.links)
 
 
 def test_a_cut_padded_or_newer_segment_is_refused():
-    data = pack(started().links).data
+    data = pack(Segment((journal := started().journal).entries, journal.objects))
     for damaged in [*(data[:end] for end in range(len(data))), data + b"\0"]:
         with pytest.raises(Malformed):
             unpack(damaged)
     with pytest.raises(Malformed, match="newer cellmesh"):
-        unpack(data.replace(b"segment 1", b"segment 2"))
+        unpack(data.replace(b"segment 2", b"segment 3"))
 
 
 def one_commit():

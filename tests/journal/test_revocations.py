@@ -64,9 +64,10 @@ def test_a_bundles_revocations_do_not_outlast_its_check():
 
 def test_a_flipped_bit_in_a_revocation_never_gives_complete():
     signed = revoking(key_of("nobody"), 2)
-    data = write_bundle([ANCHORED], [signed])
-    for place in range(len(data) - len(b"".join(signed)) - 8, len(data)):
-        flipped = data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
+    data = b"".join(signed)
+    for place in range(len(data)):
+        changed = data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
+        flipped = write_bundle([ANCHORED], [(changed[:-64], changed[-64:])])
         assert verify(flipped, KEYS.trust).verdict in (Verdict.INVALID, Verdict.UNTRUSTED_KEY)
 
 

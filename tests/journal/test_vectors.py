@@ -1,49 +1,52 @@
-"""Files written in format version 1. They are never written again: every later release must read them."""
+"""Files in each released format. They are never written again: every later release must read them."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
-from cellmesh.journal.bundles import read_bundle, write_bundle
+from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.certificates import Trust
 from cellmesh.journal.proofs import decode_record
 from cellmesh.journal.reader import Reader
 from cellmesh.journal.records import Kind
-from cellmesh.journal.segments import pack, unpack
+from cellmesh.journal.segments import unpack_format_1
 from cellmesh.journal.verify import verify
-from tests.journal import second_checker
-from tests.support.journals import Keys, Writer, short_run
+from tests.journal import make_vectors, second_checker
+from tests.support.journals import Keys, Writer, short_run, unpacked
 
-VECTORS = Path(__file__).parent / "vectors" / "1"
-TRUST = Trust((VECTORS / "root.pub").read_bytes())
-VERDICTS = json.loads((VECTORS / "verdicts.json").read_text())
+VECTORS = Path(__file__).parent / "vectors"
+TRUST = Trust((VECTORS / "1" / "root.pub").read_bytes())
+FIELDS = ("verdict", "seq", "rule")
+each_bundle = pytest.mark.parametrize(
+    "file", sorted(VECTORS.glob("*/*.bundle")), ids=lambda file: f"{file.parent.name}/{file.name}"
+)
+
+
+def stated(file):
+    return tuple(json.loads((file.parent / "verdicts.json").read_text())[file.name][key] for key in FIELDS)
 
 
 def stored_entries():
-    segment = unpack((VECTORS / "run.segment").read_bytes())
-    reader = Reader(TRUST, "run-1", segment.objects)
-    return [reader.read(signed) for signed in segment.entries]
+    entries, objects, _ = unpack_format_1((VECTORS / "1" / "run.segment").read_bytes())
+    return list(Reader(TRUST, "run-1", objects).entries(entries))
 
 
-@pytest.mark.parametrize("name", sorted(file.name for file in VECTORS.glob("*.bundle")))
-def test_a_kept_bundle_has_its_verdict(name):
-    report = verify((VECTORS / name).read_bytes(), TRUST)
+@each_bundle
+def test_a_kept_bundle_has_its_verdict(file):
+    report = verify(file, Trust((file.parent / "root.pub").read_bytes()))
     seq, rule = (report.problem.seq, report.problem.rule) if report.problem else (None, None)
-    assert {"verdict": report.verdict, "seq": seq, "rule": rule} == VERDICTS[name]
+    assert (report.verdict, seq, rule) == stated(file)
 
 
-@pytest.mark.parametrize("name", VERDICTS)
-def test_a_second_checker_agrees(name):
+@each_bundle
+def test_a_second_checker_agrees(file):
     try:
-        found = (
-            second_checker.check((VECTORS / name).read_bytes(), (VECTORS / "root.pub").read_text()),
-            None,
-            None,
-        )
+        found = second_checker.check(file.read_bytes(), (file.parent / "root.pub").read_text()), None, None
     except ValueError as refusal:
         found = refusal.args
-    assert dict(zip(("verdict", "seq", "rule"), found, strict=True)) == VERDICTS[name]
+    assert found == stated(file)
 
 
 def test_the_second_checker_is_short_and_imports_nothing_of_ours():
@@ -51,11 +54,12 @@ def test_the_second_checker_is_short_and_imports_nothing_of_ours():
     imported = {
         line.split()[1].split(".")[0] for line in lines if line.lstrip().startswith(("import ", "from "))
     }
-    assert len(lines) < 100 and imported == {"base64", "io", "hashlib", "cbor2", "nacl"}
+    assert len(lines) < 150
+    assert imported - sys.stdlib_module_names - {"compression"} == {"cbor2", "nacl", "backports"}
 
 
 def test_a_kept_record_is_the_one_in_the_kept_segment():
-    assert decode_record((VECTORS / "receipt.record").read_bytes()) == stored_entries()[4].record
+    assert decode_record((VECTORS / "1" / "receipt.record").read_bytes()) == stored_entries()[4].record
 
 
 def test_the_same_records_and_keys_give_the_same_bytes():
@@ -65,7 +69,12 @@ def test_the_same_records_and_keys_give_the_same_bytes():
         if entry.kind is Kind.TAKEOVER:
             writer.hand_to(keys.identity(entry.coordinator), entry.epoch)
         writer.append(entry.record)
-    assert pack(writer.links).data == (VECTORS / "run.segment").read_bytes()
-    assert write_bundle([short_run(keys).journal]) == (VECTORS / "short.bundle").read_bytes()
-    complete = (VECTORS / "complete.bundle").read_bytes()
-    assert write_bundle(read_bundle(complete)) == complete
+    entries, objects, _ = unpack_format_1((VECTORS / "1" / "run.segment").read_bytes())
+    assert (writer.journal.entries, writer.journal.objects) == (entries, objects)
+    assert read_bundle(VECTORS / "1" / "short.bundle") == [short_run(keys).journal]
+
+
+def test_format_2_is_still_written_as_it_is_kept():
+    """Another release of Zstandard may compress it differently."""
+    for name, (bundle, *_) in make_vectors.vectors().items():
+        assert unpacked(bundle) == unpacked((VECTORS / "2" / f"{name}.bundle").read_bytes()), name

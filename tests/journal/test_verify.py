@@ -1,23 +1,31 @@
+import itertools
 from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from cellmesh.journal import bundles
-from cellmesh.journal.bundles import MAGIC, read_bundle, write_bundle
+from cellmesh.journal import bundles, pieces
+from cellmesh.journal.bundles import FORMAT_1_MAGIC, MAGIC, read_bundle, write_bundle
+from cellmesh.journal.compression import zstd
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.reader import Invalid, Rule, decode
 from cellmesh.journal.records import Kind
 from cellmesh.journal.verify import Verdict, verify
-from tests.support.journals import NOW, Keys, Writer, anchor, short_run, whole_run
+from tests.support.journals import NOW, Keys, Writer, anchor, short_run, unpacked, whole_run
 
 KEYS = Keys()
 WRITER = whole_run(KEYS)
 RUN = replace(WRITER.journal, anchor=anchor(KEYS, WRITER))
 CHILD = short_run(KEYS).journal
 BUNDLE = write_bundle([RUN, CHILD])
+CONTENT = unpacked(BUNDLE)
+
+
+def packed(content):
+    return MAGIC + (frame := zstd.compress(content)) + digest(frame)
 
 
 def report(*journals):
@@ -51,17 +59,18 @@ def test_a_key_that_has_since_expired_still_verifies():
 
 
 def test_no_changed_byte_of_a_whole_bundle_verifies():
-    for at, byte in enumerate(BUNDLE):
-        changed = BUNDLE[:at] + bytes([byte ^ 1 << at % 8]) + BUNDLE[at + 1 :]
-        assert verify(changed, KEYS.trust).problem is not None, at
+    for at, byte in enumerate(CONTENT):
+        changed = CONTENT[:at] + bytes([byte ^ 1 << at % 8]) + CONTENT[at + 1 :]
+        assert verify(packed(changed), KEYS.trust).problem is not None, at
 
 
 def test_no_flipped_bit_of_a_short_bundle_verifies():
     data = write_bundle([Writer(KEYS.identity("east")).add(Kind.START, payload=b"1").journal.redacting([0])])
+    data = unpacked(data)
     for at, byte in enumerate(data):
         for bit in range(8):
             changed = data[:at] + bytes([byte ^ 1 << bit]) + data[at + 1 :]
-            assert verify(changed, KEYS.trust).problem is not None, (at, bit)
+            assert verify(packed(changed), KEYS.trust).problem is not None, (at, bit)
 
 
 @given(st.integers(0, len(BUNDLE)), st.integers(0, 40), st.binary(max_size=40))
@@ -103,7 +112,7 @@ def test_redaction_removes_the_payload_and_lists_the_entry():
     data = write_bundle([RUN.redacting([0, 4])])
     found = verify(data, KEYS.trust)
     assert (found.verdict, found.runs[0].redacted) == (Verdict.REDACTED, (0, 4))
-    assert b'"paid"' in BUNDLE and b'"paid"' not in data
+    assert b'"paid"' in CONTENT and b'"paid"' not in unpacked(data)
 
 
 def test_a_document_cannot_be_redacted():
@@ -118,7 +127,6 @@ def test_a_document_cannot_be_redacted():
         ([replace(RUN, objects=RUN.objects | {digest(b"x"): b"x"})], "no entry names"),
         ([replace(RUN, redacted=frozenset({digest(b"x")}))], "listed as redacted"),
         ([replace(RUN, redacted=RUN.redacting([0]).redacted)], "listed as redacted"),
-        ([replace(RUN, entries=[])], "no entries"),
         ([RUN, CHILD, CHILD], "twice"),
         ([RUN, short_run(KEYS, "run-2").journal], "not a child"),
         ([replace(CHILD, anchor=RUN.anchor)], "inclusion proof"),
@@ -134,11 +142,18 @@ def test_nothing_rides_along_unchecked(journals, reason):
     ("data", "reason"),
     [
         (b"", "not a cellmesh bundle"),
-        (b"cellmesh bundle 2\n", "newer cellmesh"),
-        (MAGIC + b"\xff" * 4, "holds 1 to"),
-        (MAGIC + b"\0\0\0\1\0\0\0\1r" + b"\xff" * 4, "cut short"),
+        (b"cellmesh bundle 3\n", "newer cellmesh"),
+        (FORMAT_1_MAGIC + b"\xff" * 4, "holds 1 to"),
+        (FORMAT_1_MAGIC + b"\0\0\0\1\0\0\0\1r" + b"\xff" * 4, "cut short"),
+        (MAGIC + b"\xff" * 40, "damaged"),
+        (BUNDLE[:-1], "cut short"),
+        (BUNDLE[:-32] + bytes(32), "does not match its hash"),
         (BUNDLE + b"\n", "follow the end"),
-        (BUNDLE[:-4] + b"\0\0\0\1" + bytes(68), "not valid CBOR"),
+        (BUNDLE + zstd.compress(b""), "follow the end"),
+        (packed(CONTENT[:9]), "holds 1 to"),
+        (packed(CONTENT[9:]), "begin with its revocations"),
+        (packed(CONTENT + CONTENT[:9]), "out of order"),
+        (write_bundle([RUN], [(b"", bytes(64))]), "not valid CBOR"),
         (write_bundle([replace(RUN, entries=[(b"\x81" * 500_000, bytes(64))])]), "not valid CBOR"),
         (write_bundle([replace(RUN, entries=[(bytes(2**20 + 1), bytes(64))])]), "over the limit"),
     ],
@@ -149,9 +164,32 @@ def test_a_file_that_is_no_bundle_is_invalid_with_a_reason(data, reason):
     assert found.verdict is Verdict.INVALID and reason in found.problem.message
 
 
-def test_an_oversized_bundle_is_refused(monkeypatch):
-    monkeypatch.setattr(bundles, "MAX_BUNDLE_SIZE", len(BUNDLE) - 1)
-    assert "over the limit" in verify(BUNDLE, KEYS.trust).problem.message
+def test_a_bundle_is_read_from_a_path_or_from_chunks_of_any_size(tmp_path):
+    (file := tmp_path / "bundle").write_bytes(BUNDLE)
+    for source in (file, str(file), (bytes([byte]) for byte in BUNDLE)):
+        assert verify(source, KEYS.trust) == verify(BUNDLE, KEYS.trust)
+
+
+def test_a_run_in_many_pieces_has_the_same_report_and_none_of_them_can_go(monkeypatch):
+    whole = report(redacted := RUN.redacting([4]), CHILD)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 1)
+    assert report(redacted, CHILD) == whole
+    some = pieces.cut(redacted)
+    assert len(some) == len(RUN.entries)
+    for gone in range(len(some)):
+        writer, heading = bundles.BundleWriter(), bundles.Heading.of(redacted)
+        chunks = [writer.add(heading, piece) for piece in some[:gone] + some[gone + 1 :]]
+        assert verify([*chunks, writer.finish()], KEYS.trust).verdict is Verdict.INVALID
+
+
+def test_a_bomb_is_given_up_at_its_first_piece():
+    def endless():
+        writer, heading = bundles.BundleWriter(), bundles.Heading.of(CHILD)
+        for given.count in itertools.count():
+            yield writer.add(heading, pieces.Journal(CHILD.run, [(bytes(2**20), bytes(64))], {}))
+
+    given = SimpleNamespace()
+    assert verify(endless(), KEYS.trust).problem.seq == 0 and given.count < 3
 
 
 def test_a_further_check_sees_each_entry_and_can_refuse():

@@ -7,24 +7,25 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.audit import timeline
 from cellmesh.journal import (
+    anchors,
     bundles,
     certificates,
     checkpoints,
+    compression,
     encoding,
+    pieces,
     proofs,
     redaction,
     revocations,
     verify,
 )
 from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.frames import FrameWriter
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store import blobs, contract, groups
 from cellmesh.journal.store.addresses import open_blobs, open_store
 from cellmesh.journal.store.contract import Put, StoreError
 from tests.limits.stated import async_edge, edge, elsewhere, nested, stated
-from tests.support.cli import Cli
-from tests.support.journals import NOW, Keys, Writer, short_run
+from tests.support.journals import NOW, Keys, Writer, selected, short_run
 
 KEYS = Keys()
 JOURNAL = short_run(KEYS).journal
@@ -113,41 +114,80 @@ def test_signatures(most):
     edge(lambda n: open_note(note(signatures=n)), most, Malformed, "signatures, not")
 
 
-@stated("A bundle", bundles.MAX_BUNDLE_SIZE)
-def test_bundle(most, tmp_path):
-    (tmp_path / "root.pub").write_text(KEYS.public_file)
-    with (tmp_path / "large").open("wb") as sparse:
-        sparse.truncate(most + 1)
-    assert f"{most:,}" in Cli(tmp_path)("verify", "large", "--root", "root.pub", status=2).stderr
+@stated("A bundle of format 1", bundles.MAX_FORMAT_1_SIZE)
+def test_bundle(most):
+    chunks = [bundles.FORMAT_1_MAGIC, *[bytes(2**20)] * (most // 2**20)]
+    assert f"{most:,}" in verify.verify(chunks, KEYS.trust).problem.message
+
+
+@stated("A part of a bundle, decompressed", compression.MAX_PART_SIZE)
+def test_part(most):
+    def announce(size):
+        list(compression.PartReader().feed(compression.compress(b"\2" + size.to_bytes(4))))
+
+    edge(announce, most, Malformed, "over the limit")
+
+
+@stated("The window of a bundle's compression", 2**compression.WINDOW_LOG)
+def test_window(most):
+    def read(window):
+        options = {compression.zstd.CompressionParameter.window_log: (window - 1).bit_length()}
+        stream = compression.zstd.ZstdCompressor(options=options)
+        list(compression.PartReader().feed(stream.compress(bytes(5)) + stream.flush()))
+
+    edge(read, most, Malformed, "too large a window")
+
+
+@stated("Entries, or objects, in a piece of a bundle", pieces.MAX_PIECE_ITEMS)
+def test_piece_items(most):
+    def read(count):
+        pieces.Journal.decode("run", pieces.Journal("run", [(b"", bytes(64))] * count, {}).encode())
+
+    edge(read, most, Malformed, "over the limit")
+
+
+@stated("The entries of a piece, together", pieces.MAX_PIECE_ENTRY_BYTES)
+def test_piece_entries(most):
+    def read(size):
+        pieces.Journal.decode("run", pieces.Journal("run", [(bytes(size), bytes(64))], {}).encode())
+
+    edge(read, most, Malformed, "over the limit")
+
+
+@stated("The documents and certificates of a run in a bundle", verify.MAX_PINNED_BYTES)
+def test_pinned(most, monkeypatch):
+    def check(size):
+        journal = written(objects=(bytes(size - len(KEYS.identity("east").certificate_bytes)),)).journal
+        if problem := verify.verify(bundles.write_bundle([journal]), KEYS.trust).problem:
+            raise Malformed(problem.message)
+
+    monkeypatch.setattr(verify, "MAX_PINNED_BYTES", most // 1024)
+    edge(check, most // 1024, Malformed, "over the limit")
 
 
 @stated("Runs in a bundle", bundles.MAX_RUNS)
-def test_bundle_runs(most):
+def test_bundle_runs(most, monkeypatch):
     with pytest.raises(Malformed, match="a bundle holds"):
-        bundles.write_bundle([JOURNAL] * (most + 1))
-    with pytest.raises(Malformed, match="a bundle holds"):
-        bundles.open_bundle(bundles.MAGIC + (most + 1).to_bytes(4))
+        bundles.open_bundle(bundles.FORMAT_1_MAGIC + (most + 1).to_bytes(4))
+    three = bundles.write_bundle(journals := [replace(JOURNAL, run=run) for run in "abc"])
+    monkeypatch.setattr(bundles, "MAX_RUNS", 2)
+    for past in (lambda: bundles.write_bundle(journals), lambda: bundles.read_bundle(three)):
+        with pytest.raises(Malformed, match="a bundle holds"):
+            past()
 
 
 @stated("A run's id in a bundle", bundles.MAX_RUN_ID_SIZE)
 def test_run_id(most):
     def read(size):
-        bundles.open_bundle(bundles.write_bundle([replace(JOURNAL, run="x" * size)]))
+        bundles.read_bundle(bundles.write_bundle([replace(JOURNAL, run="x" * size)]))
 
     edge(read, most, Malformed, "a run id is over")
 
 
-@stated("A run's anchor", bundles.MAX_ANCHOR_SIZE)
+@stated("A run's anchor", anchors.MAX_ANCHOR_SIZE)
 def test_anchor(most):
-    frames = FrameWriter(bundles.MAGIC)
-    frames.number(1)
-    frames.sized(b"run")
-    frames.signed(JOURNAL.entries)
-    frames.objects({})
-    frames.hashes([])
-    frames.sized(bytes(most + 1))
     with pytest.raises(Malformed, match="over the limit"):
-        bundles.open_bundle(frames.finish())
+        anchors.Anchor.decode(bytes(most + 1))
 
 
 @stated("Times that a run's entries read its objects", verify.MAX_REREADING)
@@ -167,7 +207,7 @@ def test_copies(most):
         journal = written(
             Kind.SEAL, outcome="completed", payload=json.dumps([*range(1000, 1000 + count)]).encode()
         )
-        redaction.select([journal.journal], redaction.Choice(entries=[1], copies=True))
+        selected([journal.journal], redaction.Choice(entries=[1], copies=True))
 
     edge(select, most, Malformed, "copies are traced")
 

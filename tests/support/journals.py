@@ -1,15 +1,19 @@
 """A mesh's keys in memory, and journals written with them."""
 
-from cellmesh.journal.bundles import Anchor, Journal
+from cellmesh.journal.anchors import Anchor
+from cellmesh.journal.bundles import MAGIC
 from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
 from cellmesh.journal.chain import Chain
 from cellmesh.journal.checkpoints import sign_checkpoint
+from cellmesh.journal.compression import zstd
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.keys import Key
 from cellmesh.journal.ledger import Frontier, inclusion_proof, leaf
+from cellmesh.journal.pieces import Journal
 from cellmesh.journal.proofs import sign_receipt, sign_vote
 from cellmesh.journal.reader import Reader
 from cellmesh.journal.records import Kind, Record
+from cellmesh.journal.redaction import select
 
 NOW = 1_700_000_000_000
 STEP = (("pay", None),)
@@ -58,6 +62,22 @@ class Writer:
     def read(self, trust):
         reader = Reader(trust, self.run, self.journal.objects)
         return [reader.read(link.signed) for link in self.links]
+
+
+def unpacked(bundle):
+    """What a bundle holds, decompressed."""
+    return zstd.ZstdDecompressor().decompress(bundle.removeprefix(MAGIC))
+
+
+def selected(journals, choice):
+    async def pieces():
+        for journal in journals:
+            yield journal
+
+    try:
+        select(pieces, choice).send(None)
+    except StopIteration as ended:
+        return ended.value
 
 
 def result(attempt=1, path=STEP):

@@ -4,9 +4,10 @@ from cellmesh.cell.config import Config
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.audit.replay import Verdict, verify
-from cellmesh.coordinator.ledger.export import export
+from cellmesh.coordinator.ledger.export import bundled, family
+from cellmesh.coordinator.ledger.tiles import Tree
 from cellmesh.coordinator.runs import keys
-from cellmesh.journal.bundles import write_bundle
+from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.store.contract import scan
 from tests.support.saved_states import check_saved_states
 
@@ -14,12 +15,16 @@ MOST_RELOADED = 10
 """Journals of one store that are also saved and loaded along the way."""
 
 
+async def exported(storage, run):
+    return [chunk async for chunk in bundled(family(storage, run, await Tree.open(storage)))]
+
+
 async def replay_store(storage):
     runs = [item.key.removeprefix(keys.RUNS) async for item in scan(storage.store, keys.RUNS)]
     replayed, reloaded = set(), []
     for run in runs:
-        if run not in replayed and (journals := await export(storage, run)):
-            report = verify(write_bundle(journals), storage.trust)
+        if run not in replayed and (bundle := await exported(storage, run)):
+            report, journals = verify(bundle, storage.trust), read_bundle(bundle)
             assert report.verdict not in (Verdict.INVALID, Verdict.UNTRUSTED_KEY), report.problem
             whole = report.verdict in (Verdict.COMPLETE, Verdict.VALID_SO_FAR, Verdict.MOCKED)
             if whole and not storage.trust.revocations:

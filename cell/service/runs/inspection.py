@@ -2,6 +2,8 @@
 
 import asyncio
 import threading
+from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -27,14 +29,14 @@ from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.model import Graph, Node
 from cellmesh.journal import entries, private_details
-from cellmesh.journal.bundles import Journal
 from cellmesh.journal.certificates import Trust
+from cellmesh.journal.pieces import Journal, recut
 from cellmesh.journal.records import Kind, Record, path_text
 
 MAX_PAYLOADS = 100
 MAX_PAYLOAD_BYTES = 64 * 1024
 MAX_VERIFICATIONS = 4
-"""That one process has under way. Each holds a bundle in memory."""
+"""That one process has under way. Each has an export open."""
 
 _verifier = ThreadPoolExecutor(1, "verify")
 _places = threading.BoundedSemaphore(MAX_VERIFICATIONS)
@@ -48,18 +50,27 @@ async def graph(call: Call, request: GetGraph) -> RunGraph:
 @handles
 async def payloads(call: Call, request: GetPayloads) -> list[Payload]:
     call.may_serve(await call.summary(request.run))
-    journal = await call.storage.journal(request.run)
-    return [] if journal is None else await asyncio.to_thread(_payloads, journal, request.node)
+    found: deque[Payload] = deque(maxlen=MAX_PAYLOADS)
+    async for piece in recut(call.storage.pieces(request.run)):
+        found += await asyncio.to_thread(_payloads, piece, request.node)
+    return list(found)
 
 
 @handles
 async def verify(call: Call, request: Verify) -> Verification:
     if not _places.acquire(blocking=False):
         raise Overloaded(f"this cell is verifying {MAX_VERIFICATIONS} runs: try again shortly")
+    loop, abandoned = asyncio.get_running_loop(), threading.Event()
+
+    async def following() -> bytes | None:
+        return None if abandoned.is_set() else await anext(chunks, None)
+
     try:
-        bundle = await reading.export(call, Export(run=request.run))
-        return await asyncio.wrap_future(_verifier.submit(_verification, bundle, call.storage.trust))
+        chunks = await reading.export(call, Export(run=request.run))
+        pulled = iter(lambda: asyncio.run_coroutine_threadsafe(following(), loop).result(), None)
+        return await asyncio.wrap_future(_verifier.submit(_verification, pulled, call.storage.trust))
     finally:
+        abandoned.set()
         _places.release()
 
 
@@ -95,15 +106,9 @@ def _graph(graph: Graph) -> RunGraph:
     return RunGraph(nodes, edges)
 
 
-def _payloads(journal: Journal, node: str) -> list[Payload]:
-    found: list[Payload] = []
-    for data, _ in reversed(journal.entries):
-        body = entries.decode(data)
-        if body.payload_hash is not None and path_text(body.path) == node:
-            found.append(_payload(body, journal.objects.get(body.payload_hash)))
-            if len(found) == MAX_PAYLOADS:
-                break
-    return found[::-1]
+def _payloads(piece: Journal, node: str) -> list[Payload]:
+    of_node = [each for each in piece.bodies() if each[0].payload_hash and path_text(each[0].path) == node]
+    return [_payload(body, salted) for body, salted in of_node[-MAX_PAYLOADS:]]
 
 
 def _payload(body: entries.Body, salted: bytes | None) -> Payload:
@@ -114,7 +119,7 @@ def _payload(body: entries.Body, salted: bytes | None) -> Payload:
     return Payload(body.seq, body.kind, shown, len(text) > MAX_PAYLOAD_BYTES)
 
 
-def _verification(bundle: bytes, trust: Trust) -> Verification:
+def _verification(bundle: Iterator[bytes], trust: Trust) -> Verification:
     from cellmesh.coordinator.audit import replay
 
     report = replay.verify(bundle, trust)

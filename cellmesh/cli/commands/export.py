@@ -1,10 +1,14 @@
 """Bundles for an auditor, and leaving payloads out of them or out of the archive."""
 
 import sys
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from tempfile import SpooledTemporaryFile
+from typing import IO, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Conflict, Invalid
 from cellmesh.cli import output
@@ -14,7 +18,9 @@ from cellmesh.cli.commands.ledger import own_storage
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.files import private_file
 from cellmesh.cli.options import AsJson, Place, RunId
-from cellmesh.journal.bundles import open_bundle, write_bundle
+from cellmesh.journal.bundles import CHUNK_BYTES, BundleWriter, Heading, by_run, open_bundle
+from cellmesh.journal.pieces import Journal
+from cellmesh.journal.records import Signed
 from cellmesh.journal.redaction import Choice, Selection, select
 
 app = typer.Typer()
@@ -23,6 +29,7 @@ REDACTING = "Leave payloads out"
 _NODE = "The payloads of this step and of its body. Repeatable."
 _ENTRY = "The payload of this entry; 0 is the run's input. Repeatable."
 _TEXT = "Every payload that holds this text. Repeatable."
+SPOOLED_BYTES = 16 * 1024 * 1024
 _COPIES = "Also every payload that repeats a value from the chosen ones."
 
 
@@ -58,20 +65,45 @@ async def export(
             raise Invalid("--all leaves nothing out: export runs one by one, or use `cellmesh redact` first")
         await _export_all(target, out, as_json)
         return
+    selection, size = Selection([], {}, []), 0
     async with target.client() as mesh:
-        data = await mesh.export(run)
-    selection = Selection({}, [])
-    if choice:
-        bundle = open_bundle(data)
-        selection = select(bundle.journals, choice)
-        data = write_bundle(list(map(selection.applied, bundle.journals)), bundle.revocations)
-        _advise(selection, choice)
-    with private_file(out) as file:
-        file.write(data)
+        with private_file(out) as file, _spool(out) as whole:
+            async for chunk in mesh.export_chunks(run):
+                size += (whole if choice else file).write(chunk)
+            if choice:
+                selection = await select(partial(_pieces, whole), choice)
+                size = sum(map(file.write, _without(whole, selection)))
+                _advise(selection, choice)
     if as_json:
-        output.emit({"run": run, "bundle": str(out), "bytes": len(data), "redacted": selection.entries})
+        output.emit({"run": run, "bundle": str(out), "bytes": size, "redacted": selection.entries})
     else:
-        output.say(f"Wrote {out}: {len(data):,} bytes" + (f", without {_count(selection)}" if choice else ""))
+        output.say(f"Wrote {out}: {size:,} bytes" + (f", without {_count(selection)}" if choice else ""))
+
+
+def _spool(out: Path) -> "SpooledTemporaryFile[bytes]":
+    """For the bundle with nothing left out. A large one is a file with no name, on the output's disk."""
+    is_device = out.exists() and not out.is_file()
+    return SpooledTemporaryFile(SPOOLED_BYTES, dir=None if is_device else str(out.parent))
+
+
+def _reread(whole: IO[bytes]) -> tuple[list[Signed], Iterator[tuple[Heading, Journal]]]:
+    whole.seek(0)
+    return open_bundle(iter(partial(whole.read, CHUNK_BYTES), b""))
+
+
+async def _pieces(whole: IO[bytes]) -> AsyncIterator[Journal]:
+    for _, piece in _reread(whole)[1]:
+        yield piece
+
+
+def _without(whole: IO[bytes], selection: Selection) -> Iterator[bytes]:
+    revocations, stream = _reread(whole)
+    writer = BundleWriter(revocations)
+    for heading, pieces in by_run(stream):
+        changed = replace(heading, redacted=heading.redacted or heading.run in selection.entries)
+        for piece in pieces:
+            yield writer.add(changed, selection.applied(piece))
+    yield writer.finish()
 
 
 async def _export_all(place: Target, out: Path, as_json: bool) -> None:
@@ -107,7 +139,7 @@ async def redact(
 ) -> None:
     """Erase payloads of an ended run and its children, with their logs and files: those chosen, or all."""
     from cellmesh.coordinator.core.ids import RUN_ID
-    from cellmesh.coordinator.ledger.export import export as journals_of
+    from cellmesh.coordinator.ledger.export import family
     from cellmesh.coordinator.lifecycle import archive, attachments
     from cellmesh.coordinator.runs import summaries
 
@@ -120,9 +152,8 @@ async def redact(
             raise Conflict(f"the run {run} has not ended and still needs its payloads: wait, or cancel it")
         if (parent := found[0].parent) is not None:
             output.note(f"Its parent {parent} has copies of its input and result: redact that run too.")
-        journals = await journals_of(storage, run)
-        selection = select(journals, choice)
-        erasure = await attachments.chosen(storage, journals, selection)
+        selection = await select(lambda: (piece async for _, piece in family(storage, run)), choice)
+        erasure = await attachments.chosen(storage, selection)
         beside = {"log": sum(map(len, erasure.logs.values())), "file": len(erasure.files)}
         what = ", ".join([_count(selection), *(output.count(n, noun) for noun, n in beside.items() if n)])
         if not (dry_run or yes) and (selection.entries or beside["log"]) and sys.stdin.isatty():

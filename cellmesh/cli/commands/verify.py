@@ -1,5 +1,7 @@
 """The verdict on a bundle."""
 
+import hashlib
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +15,7 @@ from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.files import private_file
 from cellmesh.cli.options import AsJson
-from cellmesh.journal.bundles import MAX_BUNDLE_SIZE
+from cellmesh.journal.bundles import chunks_of
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.revocations import parse
 from cellmesh.journal.verify import Verdict
@@ -62,11 +64,18 @@ def verify(
     for file in revocations or ():
         _learn(file, [*roots, trust])
     timelines = Timelines()
-    data = _bundle(bundle)
+    hashed = hashlib.sha256()
+
+    def hashing() -> Iterator[bytes]:
+        for chunk in chunks_of(bundle):
+            hashed.update(chunk)
+            yield chunk
+
+    chunks = hashing()
     found = replay.verify(
-        data,
+        chunks if report else bundle,
         trust,
-        bundles=[_bundle(file) for file in remote or ()],
+        bundles=remote or (),
         roots=roots,
         observer=timelines.see if report else None,
     )
@@ -75,8 +84,9 @@ def verify(
 
         if report.exists() and report.samefile(bundle):
             raise typer.BadParameter("The report would overwrite the bundle.", param_hint="--report")
+        deque(chunks, maxlen=0)  # The page names the whole file, however early the check stopped.
         with private_file(report) as written:
-            written.write(page(found, timelines, data).encode())
+            written.write(page(found, timelines, hashed.digest()).encode())
     if as_json:
         output.emit(found)
     else:
@@ -91,12 +101,6 @@ def _learn(file: Path, trusts: list[Trust]) -> None:
         if (mesh := parse(signed[0]).mesh) not in by_mesh:
             raise Untrusted(f"{file} holds a revocation of mesh {mesh}, whose root was not given")
         by_mesh[mesh].revoke(signed)
-
-
-def _bundle(path: Path) -> bytes:
-    if path.stat().st_size > MAX_BUNDLE_SIZE:
-        raise typer.BadParameter(f"{path} is over the {MAX_BUNDLE_SIZE:,} bytes that a bundle may have.")
-    return path.read_bytes()
 
 
 def _lines(report: "Report") -> Iterator[str]:

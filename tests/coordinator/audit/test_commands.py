@@ -9,6 +9,7 @@ from cellmesh.cell.home.folder import Home, HomeError
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.journal.certificates import Purpose
 from tests.support.cli import Cli
+from tests.support.journals import unpacked
 from tests.support.runs import opened
 from tests.support.skills import COMMON
 
@@ -50,7 +51,7 @@ async def test_an_export_verifies_with_the_root_alone_and_a_damaged_one_exits_1(
 async def test_redaction_in_an_export_leaves_the_store_alone_and_redact_does_not(cli, tmp_path):
     run = await finished(tmp_path)
     cli("export", run, "-o", "run.bundle", "--redact-node", "look", "--copies")
-    assert SECRET.encode() not in (tmp_path / "run.bundle").read_bytes()
+    assert SECRET.encode() not in unpacked((tmp_path / "run.bundle").read_bytes())
     assert "could not be derived again" in cli("verify", "run.bundle", status=1).stdout
     cli("redact", run, "--dry-run")
     assert (await exported(tmp_path, run)).verdict is Verdict.COMPLETE

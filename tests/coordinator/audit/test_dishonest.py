@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.redaction import Choice, select
-from tests.support.journals import Writer
+from cellmesh.journal.redaction import Choice
+from tests.support.journals import Writer, selected
 from tests.support.plays import (
     EAST,
     KEYS,
@@ -292,6 +292,6 @@ def test_it_is_still_invalid_when_redaction_stops_replay(name):
 def test_no_redaction_makes_it_complete(name):
     play, _ = CASES[name][0]()
     play.forge(Record(Kind.SEAL, play.now, outcome="completed", payload=b"{}"))
-    every = select([play.journal], Choice(everything=True)).entries["run-1"]
+    every = selected([play.journal], Choice(everything=True)).entries["run-1"]
     for seqs in [every, *([seq] for seq in every)]:
         assert found(play.journal.redacting(seqs))[0] in (Verdict.INVALID, Verdict.REDACTED)

@@ -8,6 +8,7 @@ from cellmesh.coordinator.audit.page import page
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.audit.timeline import MAX_ROWS, Timelines
 from cellmesh.journal.bundles import write_bundle
+from cellmesh.journal.encoding import digest
 from tests.support.plays import KEYS, ORDER, REFUND, Play, awaiting_votes, person, refunded
 
 
@@ -16,7 +17,7 @@ class Page(HTMLParser):
         super().__init__()
         timelines = Timelines()
         self.tags, self.pieces = [], []
-        self.feed(page(verify(bundle, KEYS.trust, observer=timelines.see), timelines, bundle))
+        self.feed(page(verify(bundle, KEYS.trust, observer=timelines.see), timelines, digest(bundle)))
         self.text = " ".join(" ".join(self.pieces).split())
 
     def handle_starttag(self, tag, attributes):

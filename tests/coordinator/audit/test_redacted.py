@@ -5,7 +5,8 @@ import pytest
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.redaction import Choice, select
+from cellmesh.journal.redaction import Choice
+from tests.support.journals import selected, unpacked
 from tests.support.plays import KEYS, refunded
 from tests.support.runs import write
 
@@ -14,7 +15,7 @@ CUSTOMER = "customer-4711@example.org"
 
 
 def without(journals, **choice):
-    return write_bundle(list(map(select(journals, Choice(**choice)).applied, journals)))
+    return write_bundle(list(map(selected(journals, Choice(**choice)).applied, journals)))
 
 
 def report(**choice):
@@ -34,20 +35,20 @@ def test_the_decisions_after_a_redacted_result_are_listed():
 
 
 def test_any_one_payload_can_go():
-    for seq in select([PLAY.journal], Choice(everything=True)).entries["run-1"]:
+    for seq in selected([PLAY.journal], Choice(everything=True)).entries["run-1"]:
         assert report(entries=[seq]).verdict is Verdict.REDACTED
 
 
 def test_an_output_is_gone_only_with_its_copies():
-    assert CUSTOMER.encode() in without([PLAY.journal], entries=[3])
-    assert CUSTOMER.encode() not in without([PLAY.journal], entries=[3], copies=True)
-    assert b"Matches the invoice" in without([PLAY.journal], entries=[3], copies=True)
+    assert CUSTOMER.encode() in unpacked(without([PLAY.journal], entries=[3]))
+    assert CUSTOMER.encode() not in unpacked(without([PLAY.journal], entries=[3], copies=True))
+    assert b"Matches the invoice" in unpacked(without([PLAY.journal], entries=[3], copies=True))
 
 
 def test_a_text_goes_from_every_payload_and_a_text_that_must_stay_is_reported():
-    assert CUSTOMER.encode() not in without([PLAY.journal], texts=[CUSTOMER])
-    assert select([PLAY.journal], Choice(texts=[CUSTOMER])).fixed == []
-    assert select([PLAY.journal], Choice(texts=["treasurer"])).fixed == ["run-1"]
+    assert CUSTOMER.encode() not in unpacked(without([PLAY.journal], texts=[CUSTOMER]))
+    assert selected([PLAY.journal], Choice(texts=[CUSTOMER])).fixed == []
+    assert selected([PLAY.journal], Choice(texts=["treasurer"])).fixed == ["run-1"]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,7 @@ def test_a_text_goes_from_every_payload_and_a_text_that_must_stay_is_reported():
 )
 def test_a_choice_that_names_nothing_is_refused(choice):
     with pytest.raises(Malformed):
-        select([PLAY.journal], Choice(**choice))
+        selected([PLAY.journal], Choice(**choice))
 
 
 async def test_bodies_children_races_and_compensations_pass_with_everything_redacted(bench):

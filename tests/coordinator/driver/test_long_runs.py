@@ -163,7 +163,7 @@ async def test_redaction_leaves_no_pack_and_no_snapshot(mesh):
     await finished(mesh, run)
     assert not await mesh.keys(keys.snapshot(run))
     await archive.rewrite(mesh.storage, run, lambda journal: journal.redacting(range(len(journal.entries))))
-    assert not any(b"secret secret" in file.read_bytes() for file in mesh.blobs().values())
+    assert [name.split("/")[0] for name in mesh.blobs()] == ["archive"]
     assert not await mesh.keys(keys.trimmed(run))
 
 

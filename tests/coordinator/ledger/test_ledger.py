@@ -13,10 +13,10 @@ from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.background import turn
 from cellmesh.journal import ledger
-from cellmesh.journal.bundles import Journal, write_bundle
 from cellmesh.journal.chain import Chain
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.ledger import LeafKind
+from cellmesh.journal.pieces import Journal
 from cellmesh.journal.reader import Reader
 from cellmesh.journal.records import Kind
 from cellmesh.journal.store.contract import Delete, DeletePrefix, Put, StoreError, Unavailable
@@ -40,7 +40,7 @@ async def stored_leaves(mesh):
 
 async def test_runs_and_children_are_anchored_once_there_is_a_checkpoint(mesh):
     async def anchored(run):
-        report = verify(write_bundle(await export.export(mesh.storage, run)), mesh.home.trust())
+        report = verify(await mesh.client.export(run), mesh.home.trust())
         assert report.problem is None
         return [each.checkpoint is not None for each in report.runs]
 
@@ -161,7 +161,8 @@ async def test_a_run_signed_anew_is_caught_whatever_is_done_to_the_ledger(mesh):
 
     run = await mesh.echo()
     kept = await mesh.checkpoint()
-    forged = await archive.rewrite(mesh.storage, run, signed_anew)
+    await archive.rewrite(mesh.storage, run, signed_anew)
+    forged = await mesh.storage.journal(run)
     found = await mesh.audit(kept)
     assert (found.verdict, found.changed, found.bundles) == ("invalid", [run], {"complete": 1})
     await requeue()

@@ -13,6 +13,7 @@ from cellmesh.coordinator.lifecycle.retention_policy import DAY
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.coordinator.runs.loading import load
 from cellmesh.journal.store.contract import Put, StoreError, Unavailable, scan
+from tests.support.journals import unpacked
 from tests.support.runs import until
 from tests.support.s3 import S3
 from tests.support.upkeep import LARGE, WAITS, upkept
@@ -46,15 +47,13 @@ async def test_runs_are_archived_and_redacted_on_s3(tmp_path, etcd_address, monk
             # A new server can take longer over its first volume than a start waits.
             await mesh.storage.blobs.put("first", b"blob")
             run = await mesh.echo(LARGE)
-            objects = (await mesh.storage.journal(run)).objects
-            spilled = [keys.blob(run, address) for address, data in objects.items() if len(data) > len(LARGE)]
-            assert spilled and all([await mesh.storage.blobs.get(name) for name in spilled])
+            assert [name async for name in mesh.storage.blobs.names(keys.blob_folder(run))]
             await mesh.archive()
             assert not await mesh.keys("journal/") and not mesh.blobs()
-            assert not any([await mesh.storage.blobs.get(name) for name in spilled])
+            assert not [name async for name in mesh.storage.blobs.names(keys.blob_folder(run))]
             assert (await mesh.finish(run)).output == {"say": LARGE}
             await archive.rewrite(mesh.storage, run, without_payloads)
-            assert b"secret secret" not in await mesh.client.export(run)
+            assert b"secret secret" not in unpacked(await mesh.client.export(run))
 
 
 async def test_a_reader_that_is_half_way_through_gets_every_entry_once(mesh):
@@ -146,7 +145,7 @@ async def test_a_changed_or_missing_archive_is_named(mesh):
     run = await mesh.echo()
     await mesh.archive()
     [(name, file)] = mesh.blobs().items()
-    file.write_bytes(file.read_bytes().replace(b"hello", b"jello"))
+    file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(StoreError, match=f"{name} has been changed"):
         await mesh.client.get(run)
     file.unlink()
@@ -162,8 +161,7 @@ async def test_a_rewrite_leaves_no_other_copy(mesh, archived):
     await archive.rewrite(mesh.storage, run, without_payloads)
     await archive.rewrite(mesh.storage, run, without_payloads)
     await mesh.archive()
-    [file] = mesh.blobs().values()
-    assert b"secret secret" not in file.read_bytes()
+    assert len(mesh.blobs()) == 1 and b"secret secret" not in unpacked(await mesh.client.export(run))
     assert not await mesh.keys("journal/")
     assert (await mesh.storage.ending(run)).error == "the run's output was redacted"
 
@@ -179,8 +177,7 @@ async def test_a_slow_archiver_does_not_bring_back_what_was_redacted(mesh, monke
 
     monkeypatch.setattr(direct, "put", overtaken)
     await mesh.archive()
-    [file] = mesh.blobs().values()
-    assert b"secret secret" not in file.read_bytes()
+    assert len(mesh.blobs()) == 1 and b"secret secret" not in unpacked(await mesh.client.export(run))
 
 
 async def test_a_live_run_cannot_be_rewritten(mesh):

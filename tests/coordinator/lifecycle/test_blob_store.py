@@ -102,7 +102,8 @@ async def test_etcd_with_no_blob_store_keeps_everything_until_it_gets_one(tmp_pa
         assert not await mesh.keys(f"blob/runs/{redacted}") and await mesh.keys(f"blob/runs/{deleted}")
     other = Home(tmp_path / "other")
     other.path.mkdir()
-    shutil.copy(mesh.home.root_public_file, other.path)
+    for file in mesh.home.root_public_file, mesh.home.path / "levels.key":
+        shutil.copy(file, other.path)
     async with connected(other, configure(store=etcd_address)) as storage:
         assert (await LocalClient(storage).get(huge)).output == {"make": "x" * 2_000_000}
         assert (await storage.journal(redacted)).redacted

@@ -1,0 +1,116 @@
+"""Writes the test vectors of format 2: `python -m tests.journal.make_vectors`. Never once it is released."""
+
+import json
+from pathlib import Path
+from unittest.mock import patch
+
+from msgspec.structs import replace
+
+from cellmesh.journal.bundles import BundleWriter, Heading, write_bundle
+from cellmesh.journal.certificates import Purpose
+from cellmesh.journal.encoding import digest
+from cellmesh.journal.pieces import joined
+from cellmesh.journal.proofs import sign_receipt, sign_vote
+from cellmesh.journal.records import Kind
+from tests.support.journals import STEP, WAIT, Keys, Writer, anchor, result, short_run, vote
+
+KEYS = Keys()
+
+
+class Commits(Writer):
+    """Its entries share a signature until `commit`, and its salts follow from their places."""
+
+    signed = 0
+
+    def append(self, record):
+        if record.payload is not None and record.salt is None:
+            record = replace(record, salt=digest(b"%d" % len(self.links))[:16])
+        self.links.append(self.chain.link(record))
+        return self
+
+    def commit(self):
+        links = self.links[self.signed :]
+        signed = zip(links, self.chain.sign(links), strict=True)
+        self.links[self.signed :] = [replace(link, signed=each) for link, each in signed]
+        self.signed = len(self.links)
+        return self
+
+
+def begun(keys=KEYS, order=b'{"order":"A-7"}'):
+    writer = Commits(keys.identity("east"))
+    writer.add(Kind.START, payload=order, detail={"format": 2, "label": "A-7"}, objects=(b"name: refund\n",))
+    writer.add(Kind.INTENT, STEP, 1, payload=b'{"amount":90}')
+    return writer.add(Kind.EXECUTING, STEP, 1, cell="pool-1").commit()
+
+
+def whole(keys=KEYS):
+    """Commits of 3, 3 and 4 entries, with a private detail, a takeover, a receipt, a vote and a child."""
+    writer = begun(keys).hand_to(keys.identity("west"), 7).add(Kind.TAKEOVER)
+    worker = keys.identity("pool", pool=True, member="pool-1")
+    with patch("os.urandom", bytes):  # A receipt draws its own salt.
+        writer.append(sign_receipt(worker, writer.run, writer.chain.intent(STEP), result()))
+    writer.add(Kind.INTENT, WAIT, 1).commit()
+    approver = keys.identity("approver", Purpose.PERSON, roles=["finance"])
+    writer.append(sign_vote(approver, writer.run, writer.chain.intent(WAIT), vote()))
+    writer.add(Kind.CHILD, WAIT, 1, detail={"run": "run-1-child"})
+    writer.add(Kind.COMPLETED, WAIT, 1, outcome="approved")
+    return writer.add(Kind.SEAL, outcome="completed", payload=b"true").commit()
+
+
+def in_pieces(*journals, **heading):
+    """A piece for each commit."""
+    writer, chunks = BundleWriter(), []
+    for journal in journals:
+        headed = replace(Heading.of(journal), **heading)
+        chunks += [writer.add(headed, piece) for piece in journal.commits()]
+    return b"".join([*chunks, writer.finish()])
+
+
+def vectors():
+    """By name: the bundle, its verdict, its first bad entry and the rule that this breaks."""
+    run, child = replace(whole().journal, anchor=anchor(KEYS, whole())), short_run(KEYS).journal
+    signed, paid = run.entries, digest(bytes(16) + result().payload)
+    unsigned = [(body, bytes(64)) for body, _ in signed[3:6]]
+    forked = joined([begun(order=b"{}").journal, run.between(3, 10)])
+    unreceipted = begun().add(Kind.COMPLETED, STEP, 1, outcome="ok", cell="pool-1").commit()
+    stale = begun().hand_to(KEYS.identity("west"), 1).add(Kind.TAKEOVER).commit()
+
+    def with_entries(entries):
+        return write_bundle([replace(run, entries=entries, anchor=None)])
+
+    return {
+        "complete": (in_pieces(run, child), "complete", None, None),
+        "short": (write_bundle([child]), "complete", None, None),
+        "redacted": (in_pieces(run.redacting([0, 4]), child), "redacted", None, None),
+        "unsealed": (in_pieces(begun().journal), "valid_so_far", None, None),
+        "other-root": (in_pieces(whole(Keys("other")).journal), "untrusted_key", 0, "certificate"),
+        "after-seal": (in_pieces(whole().add(Kind.CANCEL).commit().journal), "invalid", 10, "seal"),
+        "bad-signature": (with_entries(signed[:3] + unsigned + signed[6:]), "invalid", 5, "signature"),
+        "cut-commit": (with_entries(signed[:5]), "invalid", 4, "signature"),
+        "dropped-entry": (with_entries(signed[:4] + signed[5:]), "invalid", 4, "sequence"),
+        "forked-chain": (in_pieces(forked), "invalid", 3, "previous"),
+        "changed-payload": (
+            in_pieces(replace(run, objects=run.objects | {paid: bytes(16) + b'{"paid":9}'})),
+            *("invalid", 4, "object"),
+        ),
+        "stray-private-detail": (in_pieces(stray_detail()), "invalid", 0, "object"),
+        "missing-receipt": (in_pieces(unreceipted.journal), "invalid", 3, "proof"),
+        "stale-takeover": (in_pieces(stale.journal), "invalid", 3, "takeover"),
+        "dropped-piece": (in_pieces(begun().journal, last=signed[-1][0]), "invalid", None, "bundle"),
+        "hidden-redaction": (in_pieces(run.redacting([4]), redacted=False), "invalid", None, "bundle"),
+        "cut-short": (in_pieces(run, child)[:-1], "invalid", None, "bundle"),
+    }
+
+
+def stray_detail():
+    return Commits(KEYS.identity("east")).add(Kind.START, payload=b'1\0{"tenant":"other"}').commit().journal
+
+
+if __name__ == "__main__":
+    folder, verdicts = Path(__file__).parent / "vectors" / "2", {}
+    folder.mkdir(exist_ok=True)
+    (folder / "root.pub").write_text(KEYS.public_file)
+    for name, (bundle, *found) in sorted(vectors().items()):
+        (folder / f"{name}.bundle").write_bytes(bundle)
+        verdicts[f"{name}.bundle"] = dict(zip(("verdict", "seq", "rule"), found, strict=True))
+    (folder / "verdicts.json").write_text(json.dumps(verdicts, indent=2) + "\n")
