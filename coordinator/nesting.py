@@ -11,7 +11,7 @@ MAX_FOUND = 10_000
 
 class Nesting:
     def __init__(self, workflow: Workflow) -> None:
-        self.top = workflow.graph.nodes.values()
+        self.top = workflow.whole().nodes.values()
         self.everywhere: list[Node] = []
         self._inside: dict[Node, list[Node]] = defaultdict(list)
         self._graphs: dict[Node, Graph] = {}

@@ -11,6 +11,8 @@ from cellmesh.dsl.expr import ExpressionError, Template, Timestamp
 from cellmesh.dsl.model import Time
 
 _DATE = re.compile(r"[0-9]{4}-[0-9]")
+_CALENDAR = re.compile(r"[0-9]+ ?(?:M|mo|months?|y|years?)")
+_BARE = re.compile(r"(?:input|nodes|vars|state|item|now|timestamp|duration)\b")
 
 
 class Deadline(Struct, frozen=True, array_like=True):
@@ -30,6 +32,10 @@ class Deadline(Struct, frozen=True, array_like=True):
 def parse_time(value: object) -> int | Timestamp:
     """Raises ValueError with the fix."""
     if not (isinstance(value, str) and _DATE.match(value := value.strip())):
+        if isinstance(value, str) and _CALENDAR.fullmatch(value):
+            raise ValueError("months and years differ in length: write ${{ now.addMonths(N, 'ZONE') }}")
+        if isinstance(value, str) and _BARE.match(value):
+            raise ValueError("an expression goes inside ${{ }} here")
         return parse_duration(value)
     try:
         return Timestamp.parse(value)

@@ -209,8 +209,8 @@ class Flow(GraphProgress):
             return
         if result.fault is None and node.end is not None:
             earlier = self._failure_before(state, node.id, outwards=True)
-            error = _after(f"{path_text(path)} ended the run as {node.end}", earlier)
-            state.end(Status(node.end.value), error, earlier)
+            why = _after(f"{path_text(path)} ended the run as {node.end}", earlier)
+            state.end(Status(node.end.value), why, earlier)
             self.stop(state)
         elif result.fault is None or self._await_handlers(state, node.id, result, taken):
             if (memory := state.memories.get(self.memory)) is not None:

@@ -51,7 +51,8 @@ def test_the_loader_and_the_editors_schema_accept(data):
     ("data", "said"),
     [
         (one(delay="2030-01-31"), "is not a timestamp"),
-        (one(delay="input.due"), "is not a duration"),
+        (one(delay="input.due"), "goes inside ${{ }}"),
+        (one(delay="1 month"), "addMonths"),
         (one(delay="${{ nodes.b }}"), "unknown node 'b'"),
         (one(timeout="0s"), "more than 0ms"),
         (one(retry={"attempts": 2, "only": "requests.Timeout"}), "without its module"),

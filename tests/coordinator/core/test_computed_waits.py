@@ -115,6 +115,15 @@ async def test_a_retried_or_rerun_climb_does_not_wait_again_for_the_passes_that_
     assert await moved.seconds(again.id, "seal", None) == [8 * DAY]
 
 
+def test_the_state_of_a_waiting_climb_does_not_grow():
+    play, sizes = Play("cellmesh: 1\nmetadata: {name: f}\n" + loop("a: {type: parallel, delay: 1d}")), []
+    for _ in range(400):
+        timer = play.core.first_timer()
+        play.apply(timer.record(timer.deadline))
+        sizes.append(len(play.core.save()))
+    assert sizes[-1] == sizes[299]
+
+
 def test_a_quorum_may_be_computed():
     ask = "{type: human_approval, approvers: [a, b, c], quorum: '${{ input }}'}"
     text = f"{{cellmesh: 1, metadata: {{name: f}}, nodes: {{sign_off: {ask}}}}}"

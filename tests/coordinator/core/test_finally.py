@@ -67,11 +67,20 @@ async def test_an_outage_does_not_use_up_its_time(moved):
     assert ((await moved.mesh.wait(run)).tolerated, moved.calls.count("last")) == ((), 2)
 
 
+async def test_it_runs_for_a_cancel_that_waited_long_for_a_cell(moved):
+    run = await moved.start(flow(WAIT))
+    await moved.mesh.stop_cell()
+    await moved.mesh.cancel(run)
+    await moved.mesh.advance("30m")
+    await moved.mesh.start_cell()
+    assert ((await moved.mesh.wait(run)).tolerated, moved.seen["last"][0]) == ((), "cancelled")
+
+
 async def test_a_child_has_its_own_and_a_rerun_never_reuses_one(moved):
     write(moved.folder, flow(do("b"), do("inner"), name="child"), "child")
     run = await moved.run(flow("{type: subgraph, workflow: child.yaml}"))
     assert moved.calls == ["a", "a", "b", "inner", "last"]
-    await moved.mesh.wait((await moved.mesh.rerun(run.id)).id)
+    await moved.mesh.wait((await moved.mesh.rerun(run.id, "finally")).id)
     assert moved.calls[5:] == ["inner", "last"]
 
 
