@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from cellmesh.cell.client import attachments, bulk
+from cellmesh.cell.client import attachments, bulk, erasure
 from cellmesh.cell.client import inspection as i
 from cellmesh.cell.client import remotes as r
 from cellmesh.cell.client import requests as q
@@ -61,6 +61,7 @@ class Methods:
     logs = streams(attachments.GetLogs)
     verify = performs(i.Verify)
     explain = performs(i.Explain)
+    erase = performs(erasure.Erase)
     cancel = performs(q.Cancel)
     pause = performs(q.Pause)
     resume = performs(q.Release)

@@ -140,7 +140,7 @@ async def redact(
     """Erase payloads of an ended run and its children, with their logs and files: those chosen, or all."""
     from cellmesh.coordinator.core.ids import RUN_ID
     from cellmesh.coordinator.ledger.export import family
-    from cellmesh.coordinator.lifecycle import archive, attachments
+    from cellmesh.coordinator.lifecycle import archive, attachments, erasure
     from cellmesh.coordinator.runs import summaries
 
     choice = _choice(not (node or entry or text), node, entry, text, copies)
@@ -153,18 +153,29 @@ async def redact(
         if (parent := found[0].parent) is not None:
             output.note(f"Its parent {parent} has copies of its input and result: redact that run too.")
         selection = await select(lambda: (piece async for _, piece in family(storage, run)), choice)
-        erasure = await attachments.chosen(storage, selection)
-        beside = {"log": sum(map(len, erasure.logs.values())), "file": len(erasure.files)}
+        attached = await attachments.chosen(storage, selection)
+        messages = (
+            [item async for item in erasure.sent_by(storage, selection.runs)] if choice.everything else []
+        )
+        beside = {
+            "log": sum(map(len, attached.logs.values())),
+            "file": len(attached.files),
+            "message": len(messages),
+        }
         what = ", ".join([_count(selection), *(output.count(n, noun) for noun, n in beside.items() if n)])
-        if not (dry_run or yes) and (selection.entries or beside["log"]) and sys.stdin.isatty():
+        if not (dry_run or yes) and (selection.entries or any(beside.values())) and sys.stdin.isatty():
             typer.confirm(f"Erase {what} for good?", abort=True, err=True)
         if not dry_run:
-            await attachments.erase(storage, erasure)
-            for member in selection.entries:
+            for message in messages:
+                await erasure.drop_message(storage, message)
+            await attachments.erase(storage, attached)
+            for member, seqs in selection.entries.items():
+                if seqs[0] == 0:
+                    await erasure.drop_labels(storage, member)
                 await archive.rewrite(storage, member, selection.applied)
     _advise(selection, choice)
     if as_json:
-        counts = {"logs": beside["log"], "files": beside["file"]}
+        counts = {f"{noun}s": number for noun, number in beside.items()}
         output.emit({"run": run, "redacted": selection.entries, **counts, "dry_run": dry_run})
     else:
         output.say(f"{'Would erase' if dry_run else 'Erased'} {what}")

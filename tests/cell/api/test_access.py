@@ -56,6 +56,7 @@ ROWS = {
     ("POST", "/v1/signals"): ("drive", {"correlation": "order"}, 404, 404),
     ("POST", "/v1/bulk"): ("read", {"verb": "cancel", "live": True}, 200, 200),
     ("POST", "/v1/messages"): ("drive", {"agent": "desk", "message": 1}, 200, 200),
+    ("POST", "/v1/erasures"): ("admin", {"label": "nobody"}, 200, 200),
     ("POST", f"{RUN}/resolve"): ("admin", {"action": "fail"}, 404, 404),
     ("POST", f"{RUN}/pause"): ("admin", {}, 404, 404),
     ("POST", f"{RUN}/rerun"): ("admin", {}, 404, 404),

@@ -1,0 +1,258 @@
+"""Erasing one customer: finding all that is theirs, and saying what could not be reached."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+from cellmesh.cell.client.erasure import Erase, Erased
+from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.service.calls import Call, handles
+from cellmesh.coordinator.lifecycle import archive, attachments, erasure
+from cellmesh.coordinator.runs import inboxes, keys, summaries
+from cellmesh.coordinator.runs.summaries import By, Summary
+from cellmesh.dsl.values import encode
+from cellmesh.journal import entries, private_details
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import Envelope
+from cellmesh.journal.records import Kind
+from cellmesh.journal.redaction import MIN_COPY_LENGTH, Choice, Selection, select
+from cellmesh.journal.store.contract import Item, StoreError, Unavailable, scan
+
+RUNS_AT_ONCE = 8
+
+
+@handles
+async def erase(call: Call, request: Erase) -> Erased:
+    if request.correlation is not None and request.label is None:
+        return await _Erasure(call, By.CORRELATION, request.correlation, request).perform()
+    if request.label is not None and request.correlation is None:
+        return await _Erasure(call, By.LABEL, request.label, request).perform()
+    raise Invalid("give either `correlation` or `label`", "correlation")
+
+
+@dataclass(slots=True)
+class _Erasure:
+    """A run's index entry is how a repeat finds it. So they stay while they lead to anything that is left."""
+
+    call: Call
+    by: By
+    customer: str
+    request: Erase
+    reached: set[str] = field(default_factory=set)
+    theirs: dict[str, Summary] = field(default_factory=dict)
+    """The customer's runs that can be erased now."""
+    agents: set[str] = field(default_factory=set)
+    """The inboxes that those read."""
+    live: dict[str, str] = field(default_factory=dict)
+    """Each with the topmost run above it, or itself."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """By run, the cause."""
+    gaps: set[str] = field(default_factory=set)
+    notes: set[str] = field(default_factory=set)
+    copies: set[str] = field(default_factory=set)
+
+    async def perform(self) -> Erased:
+        storage, dry_run = self.call.storage, self.request.dry_run
+        await self._find(listed := await self._indexed())
+        messages = 0
+        # Before the payloads, which name the inboxes, and before the takers of messages are sought.
+        for message in await self._messages():
+            messages += dry_run or await erasure.drop_message(storage, message)
+        await self._trace_copies()
+        if not dry_run:
+            await erasure.forget_messages(storage, self.theirs)
+            await erasure.drop_waiters(storage, self.theirs)
+            await self._each(self.theirs, self._erase_run)
+            self.gaps.update(f"the run {run} began meanwhile" for run in await self._indexed() - self.reached)
+            for some in (self.theirs.keys() - listed, self.theirs.keys() & listed):
+                if not self.failed and listed.issuperset(self.live.values()):
+                    await self._each(some, partial(erasure.unlist, storage))
+            if not await storage.store.forget_history():
+                self.notes.add(
+                    "etcd's history has the erased values until it is compacted, which is left to you."
+                )
+        left = sorted({*self.failed.values(), *self.gaps})
+        return Erased(
+            complete=not (self.live or left),
+            dry_run=dry_run,
+            runs=sorted(self.theirs.keys() - self.failed),
+            copies=sorted(self.copies - self.failed.keys()),
+            messages=messages,
+            live=sorted(self.live),
+            left=left,
+            notes=sorted(self.notes),
+        )
+
+    async def _indexed(self) -> set[str]:
+        keyring, tenant = self.call.storage.keyring, self.call.tenant
+        indexes = (
+            summaries.keyed_index(keyring, level, tenant, self.by, self.customer) for level in keyring.held
+        )
+        return {run for index in indexes async for run in self._listed(index)}
+
+    async def _find(self, listed: set[str]) -> None:
+        call, keyring, seen = self.call, self.call.storage.keyring, set[str]()
+        self.reached.update(listed)
+        while new := self.reached - seen:
+            seen |= new
+            await self._each(new, self._follow)
+        if len(keyring.held) < len(keyring.names):
+            async for run in self._listed(summaries.index(call.tenant, By.TENANT, call.tenant)):
+                found = await summaries.read(call.storage.store, run)
+                if found and found[0].indexes and run not in seen and not keyring.holds(found[0].level):
+                    self.gaps.add(
+                        f"runs at the level {found[0].level!r} may be theirs too, and this key cannot "
+                        "read their labels: use a cell or a home that is cleared for every level"
+                    )
+                    break
+
+    async def _listed(self, index: str) -> AsyncIterator[str]:
+        async for item in scan(self.call.storage.store, index):
+            yield summaries.backwards(item.key.rpartition("/")[2])
+
+    async def _follow(self, run: str) -> None:
+        """To its children and reruns."""
+        if (summary := await self._open(run)) is None:
+            return
+        related = await self._under(keys.reruns(run))
+        async for body, detail in self._entries(run, Kind.CHILD, Kind.WAITING):
+            if body.kind is Kind.WAITING:
+                if "agent" in detail and summary.status.final:
+                    self.agents.add(detail["agent"])
+            elif "remote" in detail:
+                self.notes.add(
+                    f"The run {run} started a child on the remote {detail['remote']!r}: erase it there too."
+                )
+            else:
+                related.append(detail["run"])
+        self.reached.update(related)
+        if summary.status.final:
+            self.theirs[run] = summary
+
+    async def _open(self, run: str) -> Summary | None:
+        """None if it is gone, or not for this call to read. A live run is noted."""
+        if (found := await summaries.read(self.call.storage.store, run)) is None:
+            return None
+        if not self.call.owns(summary := found[0]):
+            self.failed[run] = "some runs are another caller's: erase as that caller, or on the store itself"
+        elif reason := self.call.withheld(summary):
+            self.failed[run] = reason
+        else:
+            if not summary.status.final:
+                self.live[run] = summary.root or run
+            return summary
+        return None
+
+    async def _under(self, prefix: str) -> list[str]:
+        return [item.key.rpartition("/")[2] async for item in scan(self.call.storage.store, prefix)]
+
+    async def _entries(self, run: str, *kinds: Kind) -> AsyncIterator[tuple[entries.Body, dict[str, str]]]:
+        """With as much of each one's detail as is not erased yet."""
+        async for piece in self.call.storage.pieces(run):
+            for body, salted in piece.bodies():
+                if body.kind in kinds:
+                    yield body, private_details.split(body.kind, body.detail, salted or b"")[0] or {}
+
+    async def _messages(self) -> list[Item]:
+        """Those that their runs sent, and those that name the customer in an inbox that their runs read."""
+        call, storage = self.call, self.call.storage
+        found = {item.key: item async for item in erasure.sent_by(storage, self.theirs)}
+        named, telling = {self.customer, *self.request.inboxes}, len(self.customer) >= MIN_COPY_LENGTH
+        as_a_word = re.compile(rf"(?<![^\W_]){re.escape(self.customer)}(?![^\W_])")
+        for agent in named | self.agents:
+            own, kept = agent in named or (telling and as_a_word.search(agent)), 0
+            async for item in scan(storage.store, keys.inbox(keys.box(storage.keyring, call.tenant, agent))):
+                level = storage.keyring.names[Envelope.decode(item.value, item.key).rank]
+                if not storage.keyring.holds(level):
+                    self.gaps.add(
+                        f"the inbox {agent!r} has messages at the level {level!r}, above this key's"
+                    )
+                elif own or (telling and await self._names_them(item)):
+                    found[item.key] = item
+                else:
+                    kept += item.key not in found
+            if kept:
+                self.notes.add(
+                    f"The inbox {agent!r} keeps messages that do not name the customer: {kept:,}. If it is "
+                    "theirs alone, erase again and name it with --inbox (`inboxes` in a request)."
+                )
+        return list(found.values())
+
+    async def _names_them(self, item: Item) -> bool:
+        message = await inboxes.read(self.call.storage, item)
+        return message is not None and encode(self.customer) in bytes(message.body)
+
+    async def _trace_copies(self) -> None:
+        """In the other runs that started one of theirs, or took a message from one."""
+        holders = {summary.parent for summary in self.theirs.values() if summary.parent}
+        for run in self.theirs:
+            holders.update(await self._under(keys.takers(run)))
+        # Oldest first, or a holder could lose the payloads to trace as the parent of another.
+        for holder in sorted(holders - self.reached):
+            await self._each([holder], self._erase_copies)
+
+    async def _erase_copies(self, holder: str) -> None:
+        """There, in the runs above it, and in their reruns."""
+        family = [holder]
+        for run in family:
+            if summary := await self._open(run):
+                related = summary.parent, *await self._under(keys.reruns(run))
+                family += [each for each in related if each and each not in family]
+        if any(run in self.live or run in self.failed for run in family):
+            return
+        steps = {
+            (body.path, body.attempt)
+            async for body, detail in self._entries(holder, Kind.CHILD, Kind.MESSAGE)
+            if detail.get("run") in self.theirs
+        }
+        seqs = [
+            body.seq
+            async for body, _ in self._entries(holder, *Kind)
+            if body.payload_hash and (body.path, body.attempt) in steps
+        ]
+        try:
+            selection = await self._select(family, Choice(entries=seqs, copies=True))
+        except Malformed:  # There are too many values to trace.
+            selection = await self._select(family, Choice(everything=True))
+        self.copies.update(selection.entries)
+        if not self.request.dry_run:
+            await self._redact(selection)
+
+    async def _erase_run(self, run: str) -> None:
+        await self._redact(await self._select([run], Choice(everything=True)))
+        await erasure.drop_labels(self.call.storage, run)
+        await erasure.drop_records(self.call.storage, self.theirs[run])
+
+    async def _select(self, runs: list[str], choice: Choice) -> Selection:
+        return await select(partial(self.call.storage.pieces_of, runs), choice)
+
+    async def _redact(self, selection: Selection) -> None:
+        """The first run goes last, since a repeat traces copies from it."""
+        storage = self.call.storage
+        await attachments.erase(storage, await attachments.chosen(storage, selection))
+        for run in reversed(selection.runs):
+            if run in selection.entries:
+                await archive.rewrite(storage, run, selection.applied)
+            else:  # An earlier try may have died between the two halves of a rewrite.
+                await archive.tidy(storage, run)
+
+    async def _each(self, runs: Iterable[str], work: Callable[[str], Awaitable[None]]) -> None:
+        """A damaged run does not keep the others from being erased. A store that is away does."""
+        pending = iter(sorted(runs))
+
+        async def work_through() -> None:
+            for run in pending:
+                try:
+                    await work(run)
+                except Unavailable:
+                    raise
+                except (StoreError, Malformed) as error:
+                    self.failed[run] = f"the run {run}: {error}"
+
+        for outcome in await asyncio.gather(
+            *(work_through() for _ in range(RUNS_AT_ONCE)), return_exceptions=True
+        ):
+            if outcome is not None:
+                raise outcome

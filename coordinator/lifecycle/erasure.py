@@ -1,0 +1,115 @@
+"""Erasing what the store keeps of an ended run beside its journal. Each function is safe to repeat."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection
+
+import msgspec
+from msgspec.structs import replace
+
+from cellmesh.coordinator.runs import admission_queues, data_keys, envelopes, keys, notices, owners, summaries
+from cellmesh.coordinator.runs.backoff import backoff
+from cellmesh.coordinator.runs.data_keys import Labels
+from cellmesh.coordinator.runs.inboxes import Sent
+from cellmesh.coordinator.runs.starts import Keyed
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal.store.contract import Condition, Delete, DeletePrefix, Item, Modified, Put, Write, scan
+
+
+def _name(message: Item) -> str:
+    return message.key.rpartition("-")[2]
+
+
+async def sent_by(storage: Storage, runs: Collection[str]) -> AsyncIterator[Item]:
+    """The messages of these runs that no step has taken."""
+    names = {item.key.removeprefix(keys.SENT) async for item, sent in _sent(storage) if sent.run in runs}
+    if names:
+        async for item in scan(storage.store, keys.INBOXES):
+            if _name(item) in names:
+                yield item
+
+
+async def drop_message(storage: Storage, message: Item) -> bool:
+    """False if a run has taken it. Its id stays known, so a repeated send does not bring it back."""
+    store, pauses, claim_key = storage.store, backoff(), owners.CLAIMS + message.key
+    while await store.get(message.key) is not None:
+        claim, known = await store.get(claim_key), await store.get(keys.SENT + _name(message))
+        if claim is not None and await owners.is_in_force(store, claim):
+            await asyncio.sleep(next(pauses))
+            continue
+        writes: list[Write] = [Delete(message.key), Delete(claim_key)]
+        if known is not None:
+            sent = replace(msgspec.json.decode(known.value, type=Sent), body="")
+            writes.append(Put(known.key, msgspec.json.encode(sent)))
+        unclaimed = Modified(claim_key, claim.modified if claim else 0)
+        if await store.commit(writes, [unclaimed, Modified(message.key, message.modified)]):
+            if blob := envelopes.blob_of(message.key, message.value):
+                await storage.blobs.delete(blob)
+            return True
+        message = await store.get(message.key) or message
+    return False
+
+
+async def forget_messages(storage: Storage, runs: Collection[str]) -> None:
+    """Delete the ids of what these runs sent, and any blob that a crash left behind its message."""
+    store = storage.store
+    began = (await store.range(keys.SENT, limit=1)).revision
+    untaken = {_name(item) async for item in scan(store, keys.INBOXES)}
+    async for item, sent in _sent(storage):
+        theirs, name = sent.run in runs, item.key.removeprefix(keys.SENT)
+        if (theirs or sent.blob) and item.created <= began and name not in untaken:
+            if sent.blob:
+                await storage.blobs.delete(sent.blob)
+            bare = Put(item.key, msgspec.json.encode(replace(sent, blob=None)))
+            await store.commit([Delete(item.key) if theirs else bare], [Modified(item.key, item.modified)])
+
+
+async def _sent(storage: Storage) -> AsyncIterator[tuple[Item, Sent]]:
+    async for item in scan(storage.store, keys.SENT):
+        yield item, msgspec.json.decode(item.value, type=Sent)
+
+
+async def drop_labels(storage: Storage, run: str) -> None:
+    """The copy of its label and correlation key that is stored with its data key."""
+    store = storage.store
+    while (found := await summaries.read(store, run)) and (item := await store.get(keys.data_key(run))):
+        key, labels = data_keys.opened(storage.keyring, found[0], item)
+        if labels == Labels():
+            return
+        bare = Put(item.key, key.envelope(msgspec.json.encode(Labels())))
+        await store.commit([bare], [Modified(item.key, item.modified)])
+
+
+async def drop_records(storage: Storage, run: Summary) -> None:
+    """Its start key, mail that it never read, and the variables in an unsent notice."""
+    store, keyring = storage.store, storage.keyring
+    while True:
+        writes: list[Write] = [
+            DeletePrefix(keys.mailbox(run.id)),
+            DeletePrefix(admission_queues.queued_start(run.id)),
+        ]
+        keyed = await store.get(run.start_key) if run.start_key else None
+        notice = await store.get(notices.queued_key(run)) if run.told else None
+        if keyed is not None and msgspec.json.decode(keyed.value, type=Keyed).run == run.id:
+            writes.append(Delete(keyed.key))
+        if notice is not None:
+            queued = notices.Queued.read(keyring, notice)
+            bare = replace(queued, standing=replace(queued.standing, variables=None))
+            writes.append(bare.write(keyring, run.level, notice.key))
+        as_read: list[Condition] = [Modified(each.key, each.modified) for each in (keyed, notice) if each]
+        if await store.commit(writes, as_read):
+            return
+
+
+async def drop_waiters(storage: Storage, runs: Collection[str]) -> None:
+    """A waiter holds the values that its `match` reads."""
+    async for item in scan(storage.store, keys.WAITERS):
+        if item.key.split("/")[2] in runs:
+            await storage.store.commit([Delete(item.key)])
+
+
+async def unlist(storage: Storage, run: str) -> None:
+    """Take it out of the indexes of labels. No later erasure finds it then, so this comes last."""
+    while (found := await summaries.read(storage.store, run)) and (found[0].indexes or found[0].start_key):
+        writes = summaries.writes(found[0], replace(found[0], indexes=(), start_key=None, key_index=None))
+        await storage.store.commit(writes, [Modified(keys.summary(run), found[1])])
