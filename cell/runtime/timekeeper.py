@@ -9,8 +9,6 @@ from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.service.runs.views import moment
 from cellmesh.cell.service.schedules.management import AGENDA
 from cellmesh.cell.service.schedules.scheduler import Scheduler
-from cellmesh.coordinator.core.requests import RemoteChildRequest
-from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.coordinator.runs import admission_queues, keys
 from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.clock import MovedClock
@@ -84,14 +82,14 @@ class Timekeeper:
         async with self._cell.unless_failed():
             while not (self.stopped or await self._is_at_rest()):
                 await asyncio.sleep(next(pauses))
-                if (busy := time.monotonic() - began) > PATIENCE_SECONDS and self._has_outside_work():
+                if (busy := time.monotonic() - began) > PATIENCE_SECONDS and self._clock.busy:
                     due = self._next_due()
                     if due is not None and due <= then + 1000 * busy:
                         self._move(due)
 
     async def _is_at_rest(self) -> bool:
         """It also sets off what is due. The store's revision tells that nothing changed behind the check."""
-        if (session := self._cell.session) is None or not self._drivers_rest():
+        if (session := self._cell.session) is None or not (self._drivers_rest() or self._is_due()):
             return False
         admitting = await self._store.range(admission_queues.CHANGED, limit=1)
         mail = {(item.key, item.modified) async for item in scan(self._store, keys.MAIL)}
@@ -101,8 +99,8 @@ class Timekeeper:
         agenda = await self._store.range(AGENDA, limit=1)
         if self._scheduler is not None:
             self._scheduled = 1000 * int(agenda.items[0].key.split("/")[1]) if agenda.items else None
-        if (due := self._next_due()) is not None and due <= self._clock.time:
-            self._move(due)
+        if self._is_due():
+            self._move(self._clock.time)
             if self._scheduler is not None and self._scheduled is not None:
                 await self._scheduler.fire(self._clock.time // 1000)
             return False
@@ -110,33 +108,21 @@ class Timekeeper:
             not (fresh or admitting.items) and agenda.revision == admitting.revision and self._drivers_rest()
         )
 
-    def _drivers(self) -> list[Driver | None]:
-        """None for a run that is being claimed."""
-        session = self._cell.session
-        return [] if session is None else [each.driver for each in session.coordinator.owned_runs.values()]
-
     def _drivers_rest(self) -> bool:
-        return all(each and each.at_rest for each in self._drivers()) and not self._has_outside_work()
-
-    def _has_outside_work(self) -> bool:
-        """A step is being performed, here or on another mesh."""
-        return any(
-            driver.is_performing
-            or any(isinstance(each, RemoteChildRequest) and not each.held for each in driver.run.requests())
-            for driver in filter(None, self._drivers())
-        )
+        session = self._cell.session
+        return session is not None and len(self._clock.idle) == len(session.coordinator.owned_runs)
 
     def _next_due(self) -> int | None:
-        timers = (driver.run.first_timer() for driver in filter(None, self._drivers()))
-        dues = [timer.deadline for timer in timers if timer is not None]
-        return min(dues if self._scheduled is None else [*dues, self._scheduled], default=None)
+        return min(
+            (due for due in (self._clock.next_alarm(), self._scheduled) if due is not None), default=None
+        )
+
+    def _is_due(self) -> bool:
+        return (due := self._next_due()) is not None and due <= self._clock.time
 
     def _move(self, to: int) -> None:
         self._check(to)
-        self._clock.time = max(self._clock.time, to)
-        for driver in filter(None, self._drivers()):
-            if (timer := driver.run.first_timer()) is not None and timer.deadline <= self._clock.time:
-                driver.wake()
+        self._clock.move(to)
 
     def _check(self, to: int) -> None:
         if to > (last := min(self._cell.identity.certificate.not_after, LAST_TIME)):

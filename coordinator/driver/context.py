@@ -48,10 +48,6 @@ class Agenda:
         if self._woken is not None and not self._woken.done():
             self._woken.set_result(woken)
 
-    @property
-    def asleep(self) -> bool:
-        return self._woken is not None and not self._woken.done()
-
     async def sleep(self, seconds: float | None) -> bool:
         """True if `wake` ends it first."""
         timer = None if seconds is None else self._loop.call_later(seconds, self.wake, False)

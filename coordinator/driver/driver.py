@@ -26,6 +26,7 @@ from cellmesh.coordinator.driver.subscriptions import Subscriptions
 from cellmesh.coordinator.driver.throttle import LOOK_SECONDS, Throttle
 from cellmesh.coordinator.runs import attributes, keys, mail, summaries
 from cellmesh.coordinator.runs.approvers import Approvers
+from cellmesh.coordinator.runs.clock import MovedClock
 from cellmesh.coordinator.runs.loading import Loaded
 from cellmesh.coordinator.runs.mail import MailItem
 from cellmesh.coordinator.runs.notices import Notices
@@ -73,6 +74,7 @@ class Driver:
         self._attributes = attributes.Updates(storage, self.run)
         self._approvers = Approvers()
         self._incidents: set[int] = set()
+        self._running_remotely: set[int] = set()
         self._seal: Record | None = None
         self._has_mail = False
         self._mail_revision = 0
@@ -101,19 +103,6 @@ class Driver:
         """The mailbox has changed."""
         self._has_mail = True
         self._agenda.wake()
-
-    def wake(self) -> None:
-        """The clock has been moved."""
-        self._agenda.wake()
-
-    @property
-    def at_rest(self) -> bool:
-        """Only mail, a timer or a new cell can make the run go on."""
-        return self._agenda.asleep and not (self._agenda.tasks or self._agenda.calls or self.is_performing)
-
-    @property
-    def is_performing(self) -> bool:
-        return any(not reservation.stranded for reservation in self._attempts.reservations.values())
 
     def leave(self) -> None:
         """Commit what is known, start nothing more, and give the run up."""
@@ -164,6 +153,7 @@ class Driver:
                 self._children.see_to(request)
             case RemoteChildRequest():
                 self._remote_children.see_to(request)
+                (self._running_remotely.discard if request.held else self._running_remotely.add)(request.id)
             case Incident():
                 self._incidents.add(request.id)
             case _:
@@ -175,6 +165,7 @@ class Driver:
             self._subscriptions.forget(request)
             self._approvers.forget(request)
             self._incidents.discard(request)
+            self._running_remotely.discard(request)
 
     async def _decide(self) -> None:
         calls, now = self._agenda.calls, self._context.now
@@ -302,7 +293,10 @@ class Driver:
             return Status.HELD
         if self.run.paused:
             return Status.PAUSED
-        return Status.RUNNING if self._has_work() or self.is_performing else Status.WAITING
+        return Status.RUNNING if self._has_work() or self._is_performing() else Status.WAITING
+
+    def _is_performing(self) -> bool:
+        return any(not reservation.stranded for reservation in self._attempts.reservations.values())
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""
@@ -310,9 +304,14 @@ class Driver:
         if self._throttle.holding:
             await agenda.sleep(LOOK_SECONDS)
             return True
-        if self.storage.has_moved_clock:  # Whoever moves it wakes the run, which so never needs to park.
-            return await agenda.sleep(None)
-        seconds = None if timer is None else (timer.deadline - self.storage.clock.now()) / 1000
+        if isinstance(clock := self.storage.clock, MovedClock):  # It wakes the run, which so never parks.
+            first, busy = (
+                self.run.first_timer(),
+                agenda.tasks or self._running_remotely or self._is_performing(),
+            )
+            with clock.sleeping(agenda.wake, None if first is None else first.deadline, idle=not busy):
+                return await agenda.sleep(None)
+        seconds = None if timer is None else (timer.deadline - clock.now()) / 1000
         if not (self._attempts.reservations or agenda.tasks) and (seconds is None or seconds > NEAR_SECONDS):
             return await agenda.sleep(IDLE_SECONDS) or bool(agenda.calls) or self._has_mail or self._leaving
         # The wall clock may jump, so a far deadline is approached in stretches.
