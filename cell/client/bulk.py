@@ -30,6 +30,7 @@ class Outcome(Struct, frozen=True):
     """What came of an operation for one `run`.
 
     It was `done`, and gave `answers`; or it was refused with an `error`; or the run had no need of it.
+    In a dry run, `done` marks a run that the job has seen to already.
     """
 
     run: str
@@ -49,7 +50,7 @@ class Batch(Struct, frozen=True):
 
 @operation("bulk", Scope.READ, "POST /v1/bulk")
 class Bulk(Filtered[Batch], frozen=True, kw_only=True):
-    """Do the operation `verb`, whose scope it needs too, to the next 50 runs that pass the filters and need it.
+    """Do the operation `verb`, with its scope, to the next 50 runs that pass the filters and need it.
 
     Until a call ends the job, a repeat does nothing twice. The call that gives no `cursor` ends it, unless
     it says `keep_open`.
@@ -80,23 +81,27 @@ class SignalAll(Request[list[Outcome]], frozen=True, kw_only=True):
 
 
 class Selection(Struct, frozen=True):
-    """The ids of the `runs` that need an operation, newest first."""
+    """The ids of the `runs` that need an operation, newest first.
+
+    `earlier` are those that are left alone because the same job saw to them before it was interrupted.
+    """
 
     request: Bulk
     runs: list[str]
+    earlier: list[str]
 
 
 Caller = Callable[[Bulk], Awaitable[Batch]]
 
 
 async def select(call: Caller, request: Bulk) -> Selection:
-    runs: list[str] = []
-    cursor = None
+    found, cursor = Selection(request, [], []), None
     while True:
         batch = await call(replace(request, dry_run=True, cursor=cursor))
-        runs += [each.run for each in batch.outcomes]
+        for each in batch.outcomes:
+            (found.earlier if each.done else found.runs).append(each.run)
         if (cursor := batch.cursor) is None:
-            return Selection(request, runs)
+            return found
 
 
 async def apply(

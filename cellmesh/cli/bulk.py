@@ -26,10 +26,13 @@ def require_one(run: str | None, filters: Filters) -> None:
 
 async def act(
     mesh: Client, verb: Verb, filters: Filters, yes: bool, as_json: bool, /, **arguments: Any
-) -> list[Outcome]:
+) -> tuple[list[Outcome], list[str]]:
+    """Gives the outcomes, and the runs that were seen to before an interruption."""
     selection = await mesh.select(verb, filters.where(), **arguments)
     total, refused = len(selection.runs), 0
     output.note(f"{output.count(total, 'run')} to {verb}")
+    if selection.earlier:
+        output.note(f"Before an interruption this command saw to {len(selection.earlier):,} more.")
     if total and not yes:
         if not sys.stdin.isatty():
             raise Invalid(f"nothing was done: add --yes to {verb} {output.count(total, 'run')}")
@@ -58,7 +61,14 @@ async def act(
     counts = {"done": done, "refused": refused, "skipped": total - done - refused}
     tally = ", ".join(f"{number:,} {name}" for name, number in counts.items() if number or name == "done")
     output.answer(as_json, {**counts, "outcomes": outcomes}, tally)
-    return outcomes
+    return outcomes, selection.earlier
+
+
+async def finish(
+    mesh: Client, verb: Verb, filters: Filters, yes: bool, as_json: bool, /, **arguments: Any
+) -> None:
+    """For a command that has nothing to do afterwards."""
+    exit_by((await act(mesh, verb, filters, yes, as_json, **arguments))[0])
 
 
 def exit_by(outcomes: list[Outcome]) -> None:

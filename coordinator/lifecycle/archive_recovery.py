@@ -129,6 +129,12 @@ class ArchiveRecovery:
                 writes.append(Put(keys.leaf(run, LeafKind.START), leaf(run, Kind.START, read[0].hash)))
         if await self._store.commit(writes, self._unchanged) and not was_sealed:
             self._result.recovered.append(run)
+            start = read[0].record
+            if not stored.redacted and (
+                (old and old.attributes is not None)
+                or self._storage.plans.of(Origin.of(start), start).workflow.attributes
+            ):
+                await attributes.rebuild(self._storage, run)
 
     async def _read(self, stored: Archive, trust: Trust) -> tuple[list[Entry], set[str], bool]:
         """Check all of it. Gives the entries that matter here, its files, and whether the store had any."""
@@ -165,10 +171,12 @@ class ArchiveRecovery:
             due=None,
             hold=None,
             place=None,
+            attributes=None,
         )
         writes: list[Write] = [
             Put(keys.leaf(run, LeafKind.SEAL), leaf(run, Kind.SEAL, seal.hash)),
             Delete(keys.live(run)),
+            Delete(keys.attributes(run)),
             DeletePrefix(keys.mailbox(run)),
             DeletePrefix(admission_queues.queued_start(run)),
         ]

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.loading import Damaged, load
 from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.dsl.expr import ExpressionError, Template
@@ -21,7 +22,7 @@ from cellmesh.dsl.model import Workflow, case_text
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Keyring
-from cellmesh.journal.store.contract import Delete, Put, Write
+from cellmesh.journal.store.contract import Delete, Modified, Put, Write
 
 MAX_LENGTH = 255
 MAX_FAULT = 300
@@ -84,6 +85,17 @@ async def read(storage: Storage, run: Summary) -> Attributes:
     if item is None:
         return NONE
     return msgspec.json.decode(storage.keyring.decrypt(item.key, item.value), type=Attributes)
+
+
+async def rebuild(storage: Storage, run: str) -> None:
+    """From the journal of a run that has ended."""
+    found = await summaries.read(storage.store, run)
+    with suppress(Damaged):
+        loaded = await load(storage, run, None)
+        if found and loaded and (data := loaded.run.data()) is not None:
+            revised, write = stored(storage.keyring, found[0], computed(loaded.run.workflow, data))
+            unchanged = Modified(keys.summary(run), found[1])
+            await storage.store.commit([*summaries.writes(found[0], revised), write], [unchanged])
 
 
 class Updates:

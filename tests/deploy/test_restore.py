@@ -105,7 +105,8 @@ async def test_a_restore_loses_no_run_and_holds_the_unfinished(site):
 
         assert "is running on this store" in site.follow("Recover", status=2).stderr
         cells.open_gate("after")
-        after = (await cells.run(chain(step(), CHILD))).id
+        marked = "metadata: {name: flow, attributes: {steps: '${{ size(nodes) }}'}}\n"
+        after = (await cells.run(marked + chain(step(), CHILD))).id
         for run, node in ((goes_on, "n2"), (parent, "n1"), (late_parent, "n2")):
             await cells.effect(run=run, node=node)
         unfinished = {goes_on, unwanted, parent, late_parent}
@@ -131,6 +132,8 @@ async def test_a_restore_loses_no_run_and_holds_the_unfinished(site):
             assert (await cells.client.get(run)).status == "completed"
             assert (await cells.storage.journal(run)).entries == journals[run]
         assert (await cells.storage.journal(before)).redacted
+        assert [run.id for run in (await cells.client.runs(attributes={"steps": 2})).runs] == [after]
+        assert [run.id for run in (await cells.client.runs(key="order-1")).runs] == [ends]
         assert await cells.start(chain(step(size=50_000), step("after")), key="order-1") == ends
         await cells.client.cancel(unwanted)
         await cells.client.send("billing", "the next", id="payment-2")

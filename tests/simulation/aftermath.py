@@ -3,7 +3,8 @@
 from collections import Counter
 
 from cellmesh.coordinator.audit.replay import Verdict, verify
-from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs import attributes, keys, summaries
+from cellmesh.coordinator.runs.loading import load
 from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.records import Kind
 from tests.support.saved_states import check_saved_states
@@ -55,6 +56,20 @@ def check_answers(world, started):
     for name in {*referee.sent, *places} - {None}:
         if (found := places[name] + waiting.count(f'"{name}"'.encode())) != 1:
             world.fail(f"the message {name} is in {found} places")
+
+
+async def check_attributes(world, run):
+    """They are those of the run's last state, and it is in their indexes and in no stale one."""
+    storage = world.storage(world.clients)
+    state = (await load(storage, run.id, None)).run
+    if run.attributes != attributes.computed(state.workflow, state.data()).values:
+        world.fail(f"the run {run.id} ended with the stale attributes {run.attributes}")
+    summary, _ = await summaries.read(storage.store, run.id)
+    made = {write.key for write in summaries.writes(None, summary) if write.key.startswith(summaries.INDEXES)}
+    if made != {
+        key for key in world.database.under(summaries.INDEXES) if key.endswith(summaries.backwards(run.id))
+    }:
+        world.fail(f"the indexes of the run {run.id} are not those of its summary")
 
 
 def check_compensation(world):

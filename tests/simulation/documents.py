@@ -65,7 +65,8 @@ class Author:
 
     def _draft(self, depth, region):
         name = f"flow{next(self._numbers)}"
-        metadata = {"name": name}
+        attributes = {"bait": "${{ input.bait }}", "ended": "${{ size(nodes) }}-${{ size(errors) }}"}
+        metadata = {"name": name, "attributes": attributes}
         if region is None and depth == 0 and self._chance(0.25):
             region = self._random.choice(("eu", "us"))
             metadata["placement"] = {"topology": {"region": region}}

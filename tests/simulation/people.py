@@ -31,7 +31,7 @@ class People:
             call = process.spawn(_start(client, workflow, key))
             if (await asyncio.wait([call], timeout=PATIENCE_SECONDS / 4))[0] and (run := call.result()):
                 if not self._steady and self._random.random() < 0.4:
-                    self.meddling.append(self._world.clients.spawn(self._meddle(run.id)))
+                    self.meddling.append(self._world.clients.spawn(self._meddle(run.id, key)))
                 return run.id
             await self._dawdle(1)
 
@@ -94,11 +94,11 @@ class People:
             await self._dawdle(1)
         self._referee.sent.append(name)
 
-    async def _meddle(self, run):
+    async def _meddle(self, run, key):
         await self._dawdle(10)
         match self._random.choice(("cancel", "pause", "set")):
             case "cancel":
-                await _try(self.client.cancel(run))
+                await _try(self._cancel_by(key))
             case "set":
                 await _try(self.client.set_variable(run, "outside", 1))
             case "pause":
@@ -107,6 +107,9 @@ class People:
                 await _try(self.client.resume(run))
                 await self._world.settled.wait()  # A pause that failed may still land, until then.
                 await self.client.resume(run)
+
+    async def _cancel_by(self, key):
+        await self.client.apply(await self.client.select("cancel", {"key": key}))
 
 
 async def _start(client, workflow, key):

@@ -212,7 +212,7 @@ class World(logging.Handler):
         client, endings = self.people.client, []
         for run in runs:
             aftermath.audit(self, await client.export(run))
-            ended = await client.get(run)
+            await aftermath.check_attributes(self, ended := await client.get(run))
             endings.append((ended.status == "completed", ended.output))
         return endings
 

@@ -126,17 +126,25 @@ class _Job:
         caller = None if call.caller is None else call.caller.name
         self._notes = f"{keys.JOBS}{call.storage.keyring.tag(keys.tag(call.tenant, caller, text))}/"
 
-    async def select(self, limit: int, cursor: str | None) -> tuple[list[Summary], str | None]:
-        request = self._request
-        among = q.ListRuns(**request.filters())
-        if request.verb == Verb.RESOLVE:
-            among = q.ListRuns(status=Status.HELD)
+    async def select(self) -> Batch:
+        request, earlier = self._request, set[str]()
+        among = (
+            q.ListRuns(status=Status.HELD)
+            if request.verb == Verb.RESOLVE
+            else q.ListRuns(**request.filters())
+        )
+        limit = q.MAX_PAGE if request.dry_run else MAX_BATCH
 
-        async def is_needed(run: Summary) -> bool:
-            return bool(await self._needs(run))
+        async def is_listed(run: Summary) -> bool:
+            if await self._needs(run):
+                return True
+            if request.dry_run and await self._noted(run.id) is not None:
+                earlier.add(run.id)
+            return run.id in earlier
 
-        among = replace(among, live=among.live or self._rule.live, limit=limit, cursor=cursor)
-        return await listing.page(self._call, among, is_needed)
+        among = replace(among, live=among.live or self._rule.live, limit=limit, cursor=request.cursor)
+        found, cursor = await listing.page(self._call, among, is_listed)
+        return Batch([Outcome(run.id, run.id in earlier) for run in found], cursor)
 
     async def perform(self, runs: list[str]) -> list[Outcome]:
         """All are looked at before any is changed, or a child could take its parent for done."""
@@ -219,10 +227,10 @@ async def bulk(call: Call, request: Bulk) -> Batch:
     else:
         if isinstance(rerun := job.template, q.Rerun) and (rerun.workflow or rerun.sources or rerun.document):
             await driving.workflow_of(call, rerun)  # A wrong name is one mistake, not one for each run.
-        found, cursor = await job.select(q.MAX_PAGE if request.dry_run else MAX_BATCH, request.cursor)
-        runs = [each.id for each in found]
-    if request.dry_run:
-        return Batch([Outcome(run) for run in runs], cursor)
+        batch = await job.select()
+        if request.dry_run:
+            return batch
+        runs, cursor = [each.run for each in batch.outcomes], batch.cursor
     outcomes = await job.perform(runs)
     if cursor is None and not request.keep_open:
         await job.end()

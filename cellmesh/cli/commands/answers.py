@@ -18,8 +18,10 @@ from cellmesh.cli.client import Client, Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.filters import Filters
 from cellmesh.cli.options import AsJson, RunId, json_value
+from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.requests import Action
+from cellmesh.dsl import faults
 from cellmesh.dsl.values import Json
 from cellmesh.journal.certificates import Identity, Purpose
 
@@ -159,8 +161,14 @@ async def incident(
     as_json: AsJson = False,
 ) -> None:
     """List the steps that are held for an operator or, given an action and a run or filters, resolve them."""
-    if action is None and run in list(Action):
-        run, action = None, Action(run or "")
+    if (
+        action is None
+        and run is not None
+        and (run in list(Action) or (filters.where() and not RUN_ID.fullmatch(run)))
+    ):
+        if run not in list(Action):
+            raise Invalid(f"{faults.quoted(run)} is not an action: {faults.choices(run, list(Action))}")
+        run, action = None, Action(run)
     if run is not None or action is not None:
         bulk.require_one(run, filters)
     if (action is Action.SUPPLY) != (supplied is not None):
@@ -175,7 +183,7 @@ async def incident(
                 mesh.acting_for(operator),
                 {"action": action.value, "node": node, "output": given},
             )
-            bulk.exit_by(await bulk.act(acting, Verb.RESOLVE, filters, yes, as_json, **arguments))
+            await bulk.finish(acting, Verb.RESOLVE, filters, yes, as_json, **arguments)
             return
         held, step = await _the_step(mesh, run, node, StepState.HELD)
         await mesh.resolve(held.id, action, node=step.node, output=given, operator=operator)

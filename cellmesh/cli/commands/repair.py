@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.client.bulk import Verb
+from cellmesh.cell.client.bulk import Outcome, Verb
 from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.client.views import Run
 from cellmesh.cli import bulk, output, reports, workflows
@@ -37,7 +37,7 @@ async def pause(
     bulk.require_one(run, filters)
     async with target.client() as mesh:
         if run is None:
-            bulk.exit_by(await bulk.act(mesh, Verb.RESUME if lift else Verb.PAUSE, filters, yes, as_json))
+            await bulk.finish(mesh, Verb.RESUME if lift else Verb.PAUSE, filters, yes, as_json)
             return
         if lift and (await mesh.get(run)).error == RESTORED:
             raise Conflict(f"run {run} stays held: {RESTORED}")
@@ -90,18 +90,20 @@ async def rerun(
         with stated(person) as initiator:
             return await mesh.rerun(run, node, workflow=where, key=filters.key, again=again, **initiator)
 
-    outcomes = []
+    outcomes: list[Outcome] = []
+    made: list[str] = []
     if run is None:
         async with target.client() as mesh:
             with stated(person) as who:
                 given = {"node": node, "workflow": where, "again": again, "anonymous": who["anonymous"]}
                 acting = mesh.acting_for(who["initiator"])
-                outcomes = await bulk.act(acting, Verb.RERUN, filters, yes, as_json, **given)
+                outcomes, earlier = await bulk.act(acting, Verb.RERUN, filters, yes, as_json, **given)
+            made = [new for old in earlier if not detach for new in (await mesh.get(old)).reruns[-1:]]
     elif detach:
         async with target.client() as mesh:
             found = await begin(mesh, run)
         output.answer(as_json, reports.summary(found), found.id)
-    made = [answer["run"] for each in outcomes for answer in each.answers]
+    made += [answer["run"] for each in outcomes for answer in each.answers]
     if not detach and (run or made):
         settings = equipment.settings(target)
         target.home.trust()

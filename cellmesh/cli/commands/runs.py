@@ -119,7 +119,7 @@ async def cancel(
     bulk.require_one(run, filters)
     async with target.client() as mesh:
         if run is None:
-            bulk.exit_by(await bulk.act(mesh, Verb.CANCEL, filters, yes, as_json))
+            await bulk.finish(mesh, Verb.CANCEL, filters, yes, as_json)
             return
         found = await mesh.cancel(run)
     if as_json:

@@ -108,7 +108,7 @@ async def test_a_repeat_does_not_rerun_the_reruns_that_failed_again(site, mesh, 
     await interrupted(mesh, monkeypatch, await mesh.select("rerun", where))
     await reached(mesh, await found(mesh), "failed")
     rest = await mesh.select("rerun", where | {"since": where["since"] - timedelta(seconds=1)})
-    assert rest.runs == runs[:1]
+    assert (rest.runs, rest.earlier) == (runs[:1], runs[:0:-1])
     await mesh.apply(rest)
     reruns = [each for run in runs for each in (await mesh.get(run)).reruns]
     assert len(reruns) == 3 and len(await found(mesh)) == 6
