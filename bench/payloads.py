@@ -139,8 +139,8 @@ async def tidied(home: Path, run: str, cell: subprocess.Popen[str]) -> dict[str,
             if cell.poll() is not None:
                 raise BenchError("the cell has stopped")
             await asyncio.sleep(0.1)
-        caller = await LocalClient(storage).add_caller(name="auditor", scopes=["read", "admin"])
-    return {"CELLMESH_CLIENT_ID": caller.client_id, "CELLMESH_CLIENT_SECRET": caller.client_secret}
+        made = await LocalClient(storage).add_caller(name="auditor", scopes=["read", "admin"])
+    return {"CELLMESH_CLIENT_ID": made.caller.client_id, "CELLMESH_CLIENT_SECRET": made.client_secret}
 
 
 def memory_rows(rig: Rig, size: int) -> Iterator[tuple[str, float, float]]:

@@ -5,6 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from cellmesh.cell.service.runs import reading
 from cellmesh.coordinator.audit import timeline
 from cellmesh.journal import (
     anchors,
@@ -154,15 +155,15 @@ def test_piece_entries(most):
     edge(read, most, Malformed, "over the limit")
 
 
-@stated("The documents and certificates of a run in a bundle", verify.MAX_PINNED_BYTES)
+@stated("The documents and certificates of a run in a bundle", verify.MAX_PINNED_BYTES, 100_000)
 def test_pinned(most, monkeypatch):
     def check(size):
         journal = written(objects=(bytes(size - len(KEYS.identity("east").certificate_bytes)),)).journal
         if problem := verify.verify(bundles.write_bundle([journal]), KEYS.trust).problem:
             raise Malformed(problem.message)
 
-    monkeypatch.setattr(verify, "MAX_PINNED_BYTES", most // 1024)
-    edge(check, most // 1024, Malformed, "over the limit")
+    monkeypatch.setattr(verify, "MAX_PINNED_BYTES", most)
+    edge(check, most, Malformed, "over the limit")
 
 
 @stated("Runs in a bundle", bundles.MAX_RUNS)
@@ -253,6 +254,11 @@ async def test_blob_name(most, tmp_path):
     await async_edge(put, most, StoreError, "not a blob name")
 
 
+elsewhere(
+    "Exports of over 1 MiB that a cell serves at once",
+    reading.MAX_LARGE_EXPORTS,
+    "cell/api/test_exports.py::a_cell_serves_only_so_many_large_exports_at_once",
+)
 elsewhere(
     "Rows of a table in a report",
     timeline.MAX_ROWS,

@@ -156,7 +156,8 @@ async def test_without_a_shared_blob_store_nothing_is_trimmed(tmp_path, etcd_add
         assert await finished(mesh, run) == 5
 
 
-async def test_redaction_leaves_no_pack_and_no_snapshot(mesh):
+async def test_redaction_leaves_no_pack_and_no_snapshot(mesh, monkeypatch):
+    monkeypatch.setattr(snapshotter, "SPILL_SIZE", 0)
     run = await looping(mesh, message=LARGE, count=5)
     assert await mesh.keys(keys.trimmed(run)) and any("snapshot-" in name for name in mesh.blobs())
     assert (await loaded(mesh, run)).snapshot
