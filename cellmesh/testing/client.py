@@ -97,7 +97,7 @@ class Mesh(ClockMethods, LocalClient):
         self._cell, self._timekeeper = cell, timekeeper
 
     async def call(self, request: Request[A]) -> A:
-        """An answer may come before the run has reached the step that it is for."""
+        """As `Client.call`, but a `request` that answers a step waits for the run to get there."""
         try:
             return await super().call(request)
         except Conflict:
@@ -107,12 +107,14 @@ class Mesh(ClockMethods, LocalClient):
         return await super().call(request)
 
     async def wait(self, run: str, timeout: float | None = None) -> Run:
-        """`timeout` is in real seconds. Without one, raises `Invalid` if the run could only wait for ever."""
+        """Get a `run` once it has ended. Raises `Invalid` if it is stuck, unless it has a `timeout`."""
         if timeout == 0:
             return await super().wait(run, timeout)
         return await self._skipping(super().wait(run, timeout), run, lambda: False, patient=bool(timeout))
 
     async def follow(self, run: str, *, after: int = -1) -> Stream[Event]:
+        """As `Client.follow` for a `run`, `after` a `seq`. The clock jumps once every entry has been read."""
+
         def has_news() -> bool:
             owned = self._cell.owned_run(run)
             return owned is not None and owned.driver is not None and owned.driver.appender.chain.seq > after

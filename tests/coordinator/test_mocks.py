@@ -169,11 +169,11 @@ async def test_over_http_only_an_admin_may_mock(tmp_path):
 
 @pytest.mark.tampers
 async def test_a_real_run_that_rests_on_a_mocked_child_is_invalid(site, monkeypatch):
-    def cheating(run, plan, origin, given, time, **options):
+    def cheating(storage, run, plan, origin, given, time, **options):
         if origin.parent is not None:
             origin = replace(origin, mock=True)
             options["substitutes"] = table_record(MockTable(1, {"ask": (Canned(),)}), time)
-        return prepare(run, plan, origin, given, time, **options)
+        return prepare(storage, run, plan, origin, given, time, **options)
 
     prepare = starts.prepare
     monkeypatch.setattr(starts, "prepare", cheating)

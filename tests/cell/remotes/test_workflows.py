@@ -6,10 +6,12 @@ import json
 import pytest
 
 import cellmesh
+from cellmesh import testing
 from cellmesh.dsl.schemas import Schema
 from tests.support.api import document
 from tests.support.cli import Cli
-from tests.support.remotes import away, pair
+from tests.support.remotes import admit, away, lending, pair, parent, side
+from tests.support.runs import until
 
 BOX = {
     "type": "object",
@@ -80,3 +82,17 @@ async def test_definitions_leaves_out_what_no_cell_could_run(tmp_path):
         assert [each.name for each in await mesh.definitions()] == ["inner", "outer"]
         await mesh.publish(document("abroad", go=step))
         assert len(await mesh.definitions()) == 3
+
+
+async def test_a_moved_clock_does_not_time_out_a_child_on_a_real_mesh(tmp_path):
+    async with side(tmp_path / "far", {}) as far:
+        config = tmp_path / "near.json"
+        config.write_text(json.dumps(lending(await admit(far, tmp_path), poll_seconds=0.05)))
+        async with testing.mesh(config=config, start="2090-01-01T00:00Z") as mesh:
+            await mesh.save_remote("far", url=far.url, client_id="near", secret="partner")
+            waiting = asyncio.create_task(mesh.wait((await mesh.start(parent(timeout="1h"))).id))
+            [child] = await until(far.all_runs)
+            await until(lambda: [path for path, _ in far.seen if path.endswith("/standing")][1:])
+            await far.answer(child.id, "yes")
+            assert (await waiting).output == "yes"
+            assert (await far.client.verify(child.id)).verdict == "complete"
