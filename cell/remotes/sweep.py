@@ -55,7 +55,7 @@ class Sweep:
             old, revision = found
             if old.want not in (Want.FOLLOW, Want.CANCEL) or standing.sequence <= old.sequence:
                 return
-            link, records = old.hearing(self._storage.keyring, clock.now(), standing)
+            link, records = old.hearing(self._storage.keyring, self._storage.clock.now(), standing)
             if ask := standing.status.final or link.sequence < standing.sequence:
                 link = replace(link, polled=0)
             if await self._settle(link, revision, remote_links.keep(link), records):
@@ -126,20 +126,25 @@ class Sweep:
         if link.want is Want.ORPHAN:
             await self._settle(link, revision, remote_links.drop(link))
         elif run is None:
-            never = link.parted(clock.now(), Parting.UNSTARTED, "it was stopped before the remote began it")
+            never = link.parted(
+                self._storage.clock.now(), Parting.UNSTARTED, "it was stopped before the remote began it"
+            )
             await self._settle(link, revision, remote_links.drop(link), [never])
         else:
             standing = await self._gateway.standing(link, run)
-            link, records = link.hearing(self._storage.keyring, clock.now(), standing)
+            link, records = link.hearing(self._storage.keyring, self._storage.clock.now(), standing)
             if standing.seal is None:
                 await self._settle(link, revision, remote_links.keep(link), records)
             else:
                 await self._settle(
-                    link, revision, remote_links.drop(link), [*records, link.ended(clock.now(), standing)]
+                    link,
+                    revision,
+                    remote_links.drop(link),
+                    [*records, link.ended(self._storage.clock.now(), standing)],
                 )
 
     async def _count(self, link: Link, revision: int, cause: str) -> None:
-        now = clock.now()
+        now, run_time = clock.now(), self._storage.clock.now()
         if link.want is Want.ORPHAN:
             await self._settle(
                 link,
@@ -150,11 +155,11 @@ class Sweep:
             await self._settle(link, revision, remote_links.keep(link))
         elif link.want is Want.FOLLOW:
             held = remote_links.wanting(link, Want.HOLD, now)
-            await self._settle(link, revision, remote_links.keep(held), [link.silent(now, cause)])
+            await self._settle(link, revision, remote_links.keep(held), [link.silent(run_time, cause)])
         else:
             orphan = remote_links.wanting(link, Want.ORPHAN, now)
             await self._settle(
-                link, revision, remote_links.keep(orphan), [link.parted(now, Parting.UNREACHABLE, cause)]
+                link, revision, remote_links.keep(orphan), [link.parted(run_time, Parting.UNREACHABLE, cause)]
             )
 
     async def _settle(

@@ -88,11 +88,11 @@ async def test_a_moved_clock_does_not_time_out_a_child_on_a_real_mesh(tmp_path):
     async with side(tmp_path / "far", {}) as far:
         config = tmp_path / "near.json"
         config.write_text(json.dumps(lending(await admit(far, tmp_path), poll_seconds=0.05)))
-        async with testing.mesh(config=config, start="2090-01-01T00:00Z") as mesh:
+        async with testing.mesh(config=config, start="2001-01-01T00:00Z") as mesh:
             await mesh.save_remote("far", url=far.url, client_id="near", secret="partner")
             waiting = asyncio.create_task(mesh.wait((await mesh.start(parent(timeout="1h"))).id))
             [child] = await until(far.all_runs)
             await until(lambda: [path for path, _ in far.seen if path.endswith("/standing")][1:])
             await far.answer(child.id, "yes")
-            assert (await waiting).output == "yes"
+            assert ((run := await waiting).output, run.ended) == ("yes", run.started)
             assert (await far.client.verify(child.id)).verdict == "complete"
