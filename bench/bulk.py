@@ -10,12 +10,17 @@ import asyncio
 import signal
 import tempfile
 import time
+from collections import Counter
 from typing import Any
 
 import uvloop
 
 import cellmesh
 from bench.rig import BenchError, print_table
+from cellmesh.cell.config import configure
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.coordinator.runs import keys
 from tests.support.api import document
 from tests.support.cli import Cli
 from tests.support.runs import until
@@ -75,9 +80,11 @@ async def measure(count: int) -> list[float]:
                         raise BenchError("the command ended before it was killed: give more runs")
             await asyncio.to_thread(cli, *COMMAND)
             seconds.append(time.perf_counter() - began)
-            await until(all_held)
-            if wrong := [run for run in runs if await retries(mesh, run) != 1]:
-                raise BenchError(f"{len(wrong)} runs were not retried exactly once, such as {wrong[0]}")
+            async with connected(Home(cli.home), configure()) as storage:
+                while (await storage.store.range(keys.MAIL, limit=1)).items:
+                    await asyncio.sleep(0.1)
+            if (counts := Counter([await retries(mesh, run) for run in runs])) != {1: count}:
+                raise BenchError(f"the runs, by how often they were retried: {dict(counts)}")
         return seconds
 
 
