@@ -7,7 +7,7 @@ carries its wrapped key at its start, so rotating a level's key changes those by
 import hashlib
 import hmac
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple, Self
 
@@ -59,11 +59,20 @@ class Cipher:
 
 
 class DataKey(Cipher):
-    __slots__ = ("owner", "wrapped")
+    __slots__ = ("_keyring", "_wrapped", "owner")
 
-    def __init__(self, secret: bytes, wrapped: bytes, owner: str) -> None:
+    def __init__(self, keyring: "Keyring", secret: bytes, wrapped: bytes, owner: str) -> None:
         super().__init__(secret)
-        self.wrapped, self.owner = wrapped, owner
+        self._keyring, self._wrapped, self.owner = keyring, wrapped, owner
+
+    @property
+    def wrapped(self) -> bytes:
+        """To its level's current key, so that nothing new is stored under one that a rotation has retired."""
+        if not self._keyring.is_current(self._wrapped):
+            self._wrapped = self._keyring.wrap(
+                _rank(self._wrapped), self.secret + digest(self.owner.encode())
+            )
+        return self._wrapped
 
     def envelope(self, data: bytes, clear: bytes = b"") -> bytes:
         """`clear` can be read without a key, and cannot be changed."""
@@ -108,10 +117,34 @@ class Keyring:
 
     def __init__(self, names: tuple[str, ...], levels: Levels, keys: Iterable[LevelKey]) -> None:
         self.names, self.levels = names, levels
-        self._keys = {key_id(public := key.public): (public, key.private) for key in keys}
-        self._ids = [key_id(level.public) for level in levels.levels]
+        self._keys: dict[bytes, tuple[int, bytes, bytes]] = {}
+        """By id: the rank, and the public and the private key."""
+        self._given: list[LevelKey] | None = None
         self._index_keys: dict[int, bytes] = {}
         self.unwrap = lru_cache(CACHED_KEYS)(self._unwrap)
+        self.look_again: Callable[[], None] = lambda: None
+        """Is called before a key is found missing, since a rotation may just have brought it."""
+        self.listeners: set[Callable[[], None]] = set()
+        """Each is called after a change."""
+        self.update(levels, keys)
+
+    def update(self, levels: Levels, keys: Iterable[LevelKey]) -> None:
+        """It never goes back to an earlier generation, and lets go of no current key."""
+        if levels.series != self.levels.series or levels.generation < self.levels.generation:
+            levels = self.levels
+        if (given := list(keys)) == self._given and levels == self.levels:
+            return
+        self.levels, self._given, self._ids = levels, given, [level.id for level in levels.levels]
+        self._keys = {id: key for id, key in self._keys.items() if id in self._ids}
+        self._keys |= {key_id(public := key.public): (key.rank, public, key.private) for key in given}
+        self.unwrap.cache_clear()
+        for listener in self.listeners:
+            listener()
+
+    @property
+    def key_ids(self) -> frozenset[str]:
+        """Of its private keys."""
+        return frozenset(id.hex() for id in self._keys)
 
     @property
     def held(self) -> list[str]:
@@ -135,7 +168,7 @@ class Keyring:
     def new_key(self, level: str | None, owner: str) -> DataKey:
         """It can be unwrapped only in the name of this owner."""
         secret = os.urandom(KEY_SIZE)
-        return DataKey(secret, self._wrap(self.rank(level), secret + digest(owner.encode())), owner)
+        return DataKey(self, secret, self.wrap(self.rank(level), secret + digest(owner.encode())), owner)
 
     def encrypt(self, level: str | None, owner: str, data: bytes, clear: bytes = b"") -> bytes:
         """An envelope with a key of its own."""
@@ -170,7 +203,18 @@ class Keyring:
         level = self.names[int(rank or 0)]
         return not tag or not self.holds(level) or self.tag(text, level) == tag
 
-    def _wrap(self, rank: int, content: bytes) -> bytes:
+    def is_current(self, wrapped: bytes) -> bool:
+        return (rank := _rank(wrapped)) < len(self._ids) and wrapped.startswith(self._ids[rank], RANK_SIZE)
+
+    def rewrapped(self, name: str, data: bytes) -> bytes | None:
+        """An envelope under its level's current key. None if it is that already, or is no envelope."""
+        wrapped = data[len(MAGIC) : (end := len(MAGIC) + WRAPPED_SIZE)]
+        if not data.startswith(MAGIC) or self.is_current(wrapped):
+            return None
+        content = self._content(wrapped, name)
+        return b"".join((MAGIC, self.wrap(_rank(wrapped), content), memoryview(data)[end:]))
+
+    def wrap(self, rank: int, content: bytes) -> bytes:
         sealed = crypto_box_seal(content, self.levels.levels[rank].public)
         return rank.to_bytes(RANK_SIZE) + self._ids[rank] + sealed
 
@@ -178,7 +222,7 @@ class Keyring:
         content = self._content(wrapped, owner)
         if content[KEY_SIZE:] != digest(owner.encode()):
             raise _changed(owner)
-        return DataKey(content[:KEY_SIZE], wrapped, owner)
+        return DataKey(self, content[:KEY_SIZE], wrapped, owner)
 
     def _content(self, wrapped: bytes, name: str) -> bytes:
         if (rank := _rank(wrapped)) >= len(self.names):
@@ -190,12 +234,17 @@ class Keyring:
             raise _changed(name) from None
 
     def _pair(self, rank: int, id: bytes) -> tuple[bytes, bytes]:
-        if (pair := self._keys.get(id)) is None:
+        if id not in self._keys:
+            self.look_again()
+        if (key := self._keys.get(id)) is None:
             raise Locked(
                 f"this needs the key {id.hex()} of the level {self.names[rank]!r}, which is not here: use a "
-                "cell or a home that is enrolled for that level. `cellmesh doctor` lists a home's keys"
+                "home that is enrolled for that level, with its latest .cert file or levels.key. "
+                "`cellmesh doctor` lists a home's keys"
             )
-        return pair
+        if key[0] != rank:  # Or a rotation would wrap it to a lower level.
+            raise _changed(f"what is wrapped to the key {id.hex()}")
+        return key[1:]
 
 
 def stable_hash(data: bytes) -> bytes:

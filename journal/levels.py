@@ -10,6 +10,7 @@ from typing import Literal, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from nacl.exceptions import CryptoError
 from nacl.public import PrivateKey, PublicKey, SealedBox
 
@@ -18,6 +19,8 @@ from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
 from cellmesh.journal.keys import KEY_SIZE, Key, Label, Public, for_boxes, signed_by
 
 KEY_ID_SIZE = 8
+MAX_KEYS = 2000
+"""Current and retired together. They must fit in a certificate's file."""
 
 T = TypeVar("T")
 
@@ -30,6 +33,12 @@ class Level(Struct, frozen=True):
     public: Public
     index_key: bytes
     """In a sealed box to `public`."""
+    made: int = 0
+    """When a rotation made it."""
+
+    @property
+    def id(self) -> bytes:
+        return key_id(self.public)
 
 
 class Levels(Struct, frozen=True):
@@ -37,6 +46,8 @@ class Levels(Struct, frozen=True):
 
     v: Literal[1]
     mesh: str
+    series: bytes
+    """Random, and the same through all rotations."""
     generation: int
     """Counts the rotations."""
     levels: tuple[Level, ...]
@@ -73,8 +84,12 @@ class LevelKey(Struct, frozen=True):
     def public(self) -> bytes:
         return bytes(PrivateKey(self.private).public_key)
 
-    def level(self, index_key: bytes) -> Level:
-        return Level(public := self.public, SealedBox(PublicKey(public)).encrypt(index_key))
+    @property
+    def id(self) -> bytes:
+        return key_id(self.public)
+
+    def level(self, index_key: bytes, made: int = 0) -> Level:
+        return Level(public := self.public, SealedBox(PublicKey(public)).encrypt(index_key), made)
 
 
 class Grant(Struct, frozen=True):
@@ -83,11 +98,20 @@ class Grant(Struct, frozen=True):
     levels: bytes
     """`Levels` as the root signed it, for a store that does not have it yet."""
     keys: tuple[LevelKey, ...]
+    """With retired ones, and those of `following`."""
+    following: bytes = b""
+    """The signed `Levels` of a rotation that is under way."""
+
+    @property
+    def newest(self) -> bytes:
+        return self.following or self.levels
 
     @classmethod
     def generate(cls, trust: Trust, root_key: Key) -> Self:
         keys = tuple(map(LevelKey.generate, range(len(trust.levels))))
-        levels = Levels(1, trust.mesh, 0, tuple(key.level(os.urandom(KEY_SIZE)) for key in keys))
+        levels = Levels(
+            1, trust.mesh, os.urandom(16), 0, tuple(key.level(os.urandom(KEY_SIZE)) for key in keys)
+        )
         return cls(levels.signed(root_key), keys)
 
     @classmethod
@@ -98,7 +122,27 @@ class Grant(Struct, frozen=True):
         return msgspec.msgpack.encode(self)
 
     def up_to(self, rank: int) -> "Grant":
-        return Grant(self.levels, tuple(key for key in self.keys if key.rank <= rank))
+        return replace(self, keys=tuple(key for key in self.keys if key.rank <= rank))
+
+    def rotated(self, trust: Trust, root_key: Key, ranks: Iterable[int], now: int) -> "Grant":
+        """With new keys for these levels in `following`."""
+        old, private = Levels.checked(trust, self.newest), {key.id: key.private for key in self.keys}
+        levels, new = list(old.levels), tuple(map(LevelKey.generate, ranks))
+        for key in new:
+            level = levels[key.rank]
+            levels[key.rank] = key.level(
+                SealedBox(PrivateKey(private[level.id])).decrypt(level.index_key), now
+            )
+        following = replace(old, generation=old.generation + 1, levels=tuple(levels))
+        return Grant(self.levels, self.keys + new, following.signed(root_key))
+
+    def signed_anew(self, trust: Trust, root_key: Key) -> "Grant":
+        """By a new root. What a revoked one signed is taken too, since only the root's home has this."""
+        trust = trust.for_run_sealed_at(-1)
+        levels, following = (
+            each and Levels.checked(trust, each).signed(root_key) for each in (self.levels, self.following)
+        )
+        return Grant(levels, self.keys, following)
 
     def sealed_to(self, public: bytes) -> bytes:
         """For the holder of a certified key."""

@@ -1,5 +1,6 @@
 """Opening the store and blob store of a home's mesh, and its ledger key."""
 
+import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -7,9 +8,10 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import level_keys, marker
+from cellmesh.cell.home import marker
 from cellmesh.cell.home.folder import SELF_ENROLLED_DAYS, Home
 from cellmesh.cell.home.key_files import explained, read_file
+from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.home.marker import Marker
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs import clock, keys
@@ -70,17 +72,20 @@ async def connected(home: Home, config: Config, clearance: str | None = None) ->
         found, _ = await marker.read(store, home, trust.mesh)
         if not found.is_current:
             await _upgrade(home, store, blobs, named)
-        keyring = await level_keys.keyring(home, trust, store, clearance)
-        storage = Storage(store, blobs, trust, keyring, named=named)
+        await revocations.load(store, trust)
+        follower = KeyFollower(home, trust, store, clearance)
+        storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
         storage.marks = Marks(store, _mark_copies(home, config, storage, found))
         storage.enrolled = home.people
-        await revocations.load(storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
             if await storage.blobs.is_foreign():
                 log.warning("%s", APART)
+        following = asyncio.create_task(follower.follow(storage.keyring))
         try:
             yield storage
         finally:
+            following.cancel()
+            await asyncio.wait([following])
             await storage.marks.close()
     finally:
         await store.close()

@@ -26,14 +26,19 @@ from cellmesh.cell.home.connect import (
     store_address,
 )
 from cellmesh.cell.home.folder import DAY, RENEW_DAYS, Home, HomeError
+from cellmesh.cell.home.level_rotation import exposed_to
 from cellmesh.cell.peers.messages import FRESH_SECONDS
 from cellmesh.cell.runtime.listening import server_tls
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import first_id_at
+from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs import clock, keys, room, summaries
 from cellmesh.coordinator.runs.blobs import DIVIDED, FOREIGN, STRANGERS, UNNAMED, MeshBlobs
-from cellmesh.journal.certificates import Purpose, parse
+from cellmesh.journal.certificates import Purpose, Untrusted, parse
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import Keyring
+from cellmesh.journal.levels import Levels, keys_of
 from cellmesh.journal.store.addresses import open_blobs
 from cellmesh.journal.store.contract import Delete, Put, Store, StoreError
 
@@ -59,6 +64,7 @@ class Part(StrEnum):
     STORE = "store"
     BLOBS = "blob store"
     CERTIFICATES = "certificates"
+    LEVEL_KEYS = "level keys"
     PEERS = "peers"
     CLOCK = "clock"
 
@@ -87,7 +93,9 @@ async def examine(home: Home, config: Config) -> list[Finding]:
         except (StoreError, HomeError) as error:
             found = [Finding(Part.STORE, Health.BAD, str(error))]
         found.append(await _blobs(store, home, config))
-    found += _certificates(home, config, cells)
+        found += _certificates(home, config, cells)
+        if store is not None and home.exists:
+            found += await _level_keys(store, home, config)
     peers, offsets = await _peers(config, cells)
     return [*found, *peers, _clock(offsets, newest)]
 
@@ -180,6 +188,39 @@ async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:
     except StoreError as error:
         return Finding(Part.BLOBS, Health.BAD, str(error))
     return Finding(Part.BLOBS, Health.OK, "a blob was written, read back and deleted")
+
+
+async def _level_keys(store: Store, home: Home, config: Config) -> list[Finding]:
+    try:
+        trust, is_root = home.trust(), home.root_key_file.exists()
+        await revocations.load(store, trust)
+        grants = [home.all_level_keys()] if is_root else home.grants()
+        if (item := await store.get(keys.LEVELS)) is None and not grants:
+            raise HomeError(f"{home.path} has none: put its latest .cert file from the root's home into it")
+        levels = Levels.checked(trust.for_run_sealed_at(-1), grants[0].levels if item is None else item.value)
+        keyring = Keyring(trust.levels, levels, keys_of(grants))
+        if is_root:
+            keyring.require_up_to(trust.levels[-1])
+        else:
+            with suppress(HomeError):  # The check of its certificate says so.
+                name = config.name or socket.gethostname()
+                keyring.require_up_to(home.cell_identity(name).certificate.clearance)
+        rotating = is_root and bool(grants[0].following)
+    except (StoreError, HomeError, Malformed, Untrusted) as error:
+        return [Finding(Part.LEVEL_KEYS, Health.BAD, str(error))]
+    current = {level.id.hex(): name for name, level in zip(trust.levels, levels.levels, strict=True)}
+    held = ", ".join(f"{name} ({id})" for id, name in current.items() if id in keyring.key_ids)
+    text = f"this home reads {held or 'no level'}"
+    if others := sorted(keyring.key_ids - current.keys()):
+        text += f", and has keys that the store does not encrypt to: {', '.join(others)}"
+    found = [Finding(Part.LEVEL_KEYS, Health.OK, text)]
+    if rotating:
+        text = "a rotation is not finished: hand out the .cert files, and repeat `cellmesh rotate level`"
+        found.append(Finding(Part.LEVEL_KEYS, Health.WARNING, text))
+    elif revoked := exposed_to(trust, levels):
+        text = f"{', '.join(revoked)} had level keys when revoked: run `cellmesh rotate level`"
+        found.append(Finding(Part.LEVEL_KEYS, Health.WARNING, text))
+    return found
 
 
 def _certificates(home: Home, config: Config, cells: list[Member]) -> Iterator[Finding]:

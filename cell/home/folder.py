@@ -37,7 +37,7 @@ from cellmesh.journal.certificates import (
 )
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.keys import Form, Key, from_text, public_to_text, split_text, to_text
-from cellmesh.journal.levels import Grant
+from cellmesh.journal.levels import Grant, Levels
 
 __all__ = ["Home", "HomeError"]
 
@@ -135,8 +135,10 @@ class Home:
 
     def make_level_keys(self, trust: Trust, root_key: Key) -> None:
         """Unless the home has them."""
-        text = to_text(Form.LEVEL_KEYS, Grant.generate(trust, root_key).encode())
-        write_file(self.level_keys_file, text, replace=False, mode=0o600)
+        self.write_level_keys(Grant.generate(trust, root_key), replace=False)
+
+    def write_level_keys(self, keys: Grant, *, replace: bool = True) -> None:
+        write_file(self.level_keys_file, to_text(Form.LEVEL_KEYS, keys.encode()), replace=replace, mode=0o600)
 
     def level_keys(self) -> Grant | None:
         """The private keys of all levels, which the root's home has."""
@@ -159,22 +161,37 @@ class Home:
                 f"{self.level_keys_file} is missing: restore it from the backup of the root's home, or "
                 "run `cellmesh upgrade` if an earlier release made this mesh"
             )
+        with explained(f"cannot use {self.level_keys_file}"):
+            Levels.checked(self.trust().for_run_sealed_at(-1), keys.levels)
         return keys
+
+    def grants_stamp(self) -> list[tuple[int, int]]:
+        """Changes when `grants` may have."""
+        files = [self.level_keys_file]
+        if not self.level_keys_file.exists():
+            files = [each for file in self._certificate_files() for each in (file, file.with_suffix(".key"))]
+        stamp = []
+        for file in files:
+            with suppress(OSError):
+                stamp.append(((found := file.stat()).st_ino, found.st_mtime_ns))
+        return stamp
 
     def has_granted(self) -> bool:
         """Whether a certificate here carries level keys. If not, the home may be of format 1."""
         return any(map(_sealed_keys, self._certificate_files()))
 
     def renew_grants(self, trust: Trust) -> list[Path]:
-        """Give the certificates here the level keys as they are now, but for revoked and expired ones."""
+        """Give the certificates here the level keys as they are now. Revoked and expired ones lose theirs."""
         renewed = []
         for file in self._certificate_files():
-            # A file in the home is no proof by itself.
-            with suppress(Untrusted):
-                data = (read_file(file, certificates_in_text) or [b""])[0]
-                if trust.check(data).not_after >= _now():
-                    self.write_certificate(file, data)
-                    renewed.append(file)
+            data, stands = (read_file(file, certificates_in_text) or [b""])[0], False
+            with suppress(Untrusted):  # A file in the home is no proof by itself.
+                stands = trust.check(data).not_after >= _now()
+            if stands:
+                self.write_certificate(file, data)
+                renewed.append(file)
+            elif _sealed_keys(file):
+                write_file(file, to_text(Form.CERTIFICATE, data), replace=True)
         return renewed
 
     @asynccontextmanager

@@ -1,31 +1,108 @@
 """The level keys that a process works with: the public ones from the store, the private from its home."""
 
+import asyncio
+import logging
+from contextlib import suppress
+
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import HomeError
+from cellmesh.cell.worker import members
 from cellmesh.coordinator.runs import keys
-from cellmesh.journal.certificates import Trust
+from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Keyring
-from cellmesh.journal.levels import Levels, keys_of
-from cellmesh.journal.store.contract import Created, Put, Store
+from cellmesh.journal.levels import LevelKey, Levels, keys_of
+from cellmesh.journal.store.contract import Modified, Put, Store, StoreError, Unavailable
+
+FOLLOW_SECONDS = 1.0
+
+log = logging.getLogger("cellmesh")
 
 
-async def keyring(home: Home, trust: Trust, store: Store, clearance: str | None) -> Keyring:
-    """The first process that has the mesh's public level keys leaves them in the store, for all others."""
-    grants = home.grants()
-    while (item := await store.get(keys.LEVELS)) is None:
-        if not grants and home.root_key_file.exists() and not home.has_granted():
+class KeyFollower:
+    """Makes a keyring, and keeps it up to date through rotations."""
+
+    def __init__(self, home: Home, trust: Trust, store: Store, clearance: str | None = None) -> None:
+        """With a `clearance`, the keys of higher levels are left unused even if the home has them."""
+        self._home, self._trust, self._store = home, trust, store
+        self._rank = trust.levels.index(clearance or trust.levels[-1])
+        self._stamp, self._grants = home.grants_stamp(), home.grants()
+
+    async def keyring(self) -> Keyring:
+        home, trust = self._home, self._trust
+        is_first = not self._grants and home.root_key_file.exists() and not home.has_granted()
+        if is_first and await self._store.get(keys.LEVELS) is None:  # A home of format 1.
             home.make_level_keys(trust, home.root_key("make the level keys"))
             home.renew_grants(trust)
-            grants = home.grants()
-        if not grants:
-            raise HomeError(
-                f"neither {home.path} nor the store has the mesh's level keys: start a cell first, or use "
-                "a home that is enrolled"
+        keyring = Keyring(trust.levels, await self._levels(), self._keys())
+
+        def look_again() -> None:
+            with suppress(HomeError):
+                keyring.update(keyring.levels, self._keys())
+
+        keyring.look_again = look_again
+        return keyring
+
+    async def follow(self, keyring: Keyring) -> None:
+        """Until cancelled."""
+        told = None
+        while True:
+            await asyncio.sleep(FOLLOW_SECONDS)
+            try:
+                keyring.update(await self._levels(), self._keys())
+            except Unavailable:
+                continue
+            except (StoreError, HomeError, Malformed, Untrusted) as error:
+                if str(error) != told:
+                    log.warning("the level keys stay as they were: %s", told := str(error))
+
+    def _keys(self) -> list[LevelKey]:
+        self._read_home()
+        return keys_of(grant.up_to(self._rank) for grant in self._grants)
+
+    def _read_home(self) -> None:
+        if (stamp := self._home.grants_stamp()) != self._stamp:
+            self._stamp, self._grants = stamp, self._home.grants()
+
+    async def _levels(self) -> Levels:
+        """The store gets the home's if it has none, or if a restore has brought back earlier ones."""
+        store, trust = self._store, self._trust
+        while True:
+            item, (own, signed) = await store.get(keys.LEVELS), self._newest()
+            if item is not None:
+                stored = Levels.checked(trust.for_run_sealed_at(-1), item.value)
+                if own is None or own.series != stored.series or own.generation < stored.generation:
+                    return Levels.checked(trust, item.value)
+                with suppress(Untrusted):  # The root that signed it has been revoked.
+                    Levels.checked(trust, item.value)
+                    if own.generation == stored.generation or await unready(store, trust, own):
+                        return stored
+            if own is None:
+                raise HomeError(
+                    f"neither {self._home.path} nor the store has this mesh's level keys: start a cell "
+                    "first, or use a home that is enrolled"
+                )
+            await store.commit(
+                [Put(keys.LEVELS, signed)], [Modified(keys.LEVELS, item.modified if item else 0)]
             )
-        newest = max(
-            (grant.levels for grant in grants), key=lambda each: Levels.checked(trust, each).generation
-        )
-        await store.commit([Put(keys.LEVELS, newest)], [Created(keys.LEVELS, 0)])
-    if clearance is not None:
-        grants = [grant.up_to(trust.levels.index(clearance)) for grant in grants]
-    return Keyring(trust.levels, Levels.checked(trust, item.value), keys_of(grants))
+
+    def _newest(self) -> tuple[Levels | None, bytes]:
+        self._read_home()
+        found = []
+        for signed in {grant.levels for grant in self._grants}:
+            with suppress(Untrusted):
+                found.append((Levels.checked(self._trust, signed), signed))
+        return max(found, key=lambda each: each[0].generation) if found else (None, b"")
+
+
+async def unready(store: Store, trust: Trust, levels: Levels, *, in_use: bool = False) -> list[str]:
+    """The live cells that lack one of these keys, or with `in_use` do not encrypt to them yet."""
+    ids = [level.id.hex() for level in levels.levels]
+    return sorted(
+        {
+            member.name
+            for member, cell in await members.live(store, trust)
+            if not member.level_keys.issuperset(ids[: trust.levels.index(cell.clearance) + 1])
+            or (in_use and member.level_generation < levels.generation)
+        }
+    )

@@ -77,7 +77,7 @@ def rotate_root(home: Home) -> list[Path]:
         home.root_key("rotate the root")
         if len(trust.roots) >= MAX_ROOTS:
             raise HomeError(f"a mesh can have had at most {MAX_ROOTS} root keys")
-    key = key_at(pending)
+    level_keys, key = home.all_level_keys(), key_at(pending)
     if key.public != trust.root.public:
         earlier = read_file(home.root_public_file, partial(all_from_text, Form.ROOT)) or []
         text = root_text(key, trust.levels, trust.mesh) + "".join(
@@ -85,6 +85,7 @@ def rotate_root(home: Home) -> list[Path]:
         )
         write_file(home.root_public_file, text, replace=True)
     write_file(home.root_key_file, key.to_text(), replace=True, mode=0o600)
+    home.write_level_keys(level_keys.signed_anew(home.trust(), key))
     renewed = [file for file in sorted(home.path.glob("*/*.cert")) if _sign_anew(home, file, trust, key)]
     pending.unlink()
     return renewed

@@ -64,8 +64,7 @@ class Cell:
         With a `url` it serves its peers, and must be given their requests through `session.peer_server`.
         Skills and models that have no `allow` rules serve `tenant` alone.
         """
-        for level in storage.trust.levels[: storage.keyring.rank(identity.certificate.clearance) + 1]:
-            storage.keyring.require(level)
+        storage.keyring.require_up_to(identity.certificate.clearance)
         config = config.brought_by(tenant)
         self.config, self.storage, self.identity = config, storage, identity
         self._adopt, self._tenant = adopt, tenant
@@ -77,7 +76,12 @@ class Cell:
         self.providers = providers(config, self._host)
         self.gateway = Gateway(storage, config.remotes, self._host.secrets)
         self.sweep = Sweep(storage, self.gateway)
-        self._background_tasks = [*background_tasks, self.sweep.keep_following, self._follow_marks]
+        self._background_tasks = [
+            *background_tasks,
+            self.sweep.keep_following,
+            self._follow_marks,
+            self._follow_keys,
+        ]
         self.member = Member(
             name=identity.name,
             certificate=identity.certificate_bytes,
@@ -187,9 +191,28 @@ class Cell:
         if self.session is not None:
             self.session.membership.lost.set()
 
+    async def _follow_keys(self, storage: Storage, _: object) -> None:
+        """A rotation waits for what the cell says of its keys. Raises `Locked` if it has missed one."""
+        changed = asyncio.Event()
+        storage.keyring.listeners.add(changed.set)
+        try:
+            while self.session is not None:
+                storage.keyring.require_up_to(self.identity.certificate.clearance)
+                changed.clear()
+                self.session.membership.publish(self._with_keys(self.session.membership.member))
+                await changed.wait()
+        finally:
+            storage.keyring.listeners.discard(changed.set)
+
+    def _with_keys(self, member: Member) -> Member:
+        keyring = self.storage.keyring
+        return replace(member, level_keys=keyring.key_ids, level_generation=keyring.levels.generation)
+
     async def _join(self) -> LeaseSession:
         await recovery.before_joining(self.storage, self.identity.name)
-        membership = await Membership.join(self.storage.store, self.member, self.config.lease_ttl)
+        membership = await Membership.join(
+            self.storage.store, self._with_keys(self.member), self.config.lease_ttl
+        )
         membership.counts = self.leases
         session = LeaseSession(
             self.storage,

@@ -87,8 +87,12 @@ class Membership:
 
     def drain(self) -> None:
         """Tell the other cells to send no more work."""
-        self.member = msgspec.structs.replace(self.member, draining=True)
-        self._poked.set()
+        self.publish(msgspec.structs.replace(self.member, draining=True))
+
+    def publish(self, member: Member) -> None:
+        if member != self.member:
+            self.member = member
+            self._poked.set()
 
     async def leave(self) -> None:
         self._over = True

@@ -14,8 +14,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Conflict
-from cellmesh.cell.home import level_keys, marker
+from cellmesh.cell.home import marker
 from cellmesh.cell.home.folder import Home
+from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.home.marker import LAYOUT, MARKER
 from cellmesh.cell.runtime.recovery import outwait_cells
 from cellmesh.cell.upgrade.format1 import Conversion, Format1
@@ -62,23 +63,21 @@ async def upgrade(
             try:
                 await outwait_cells(store, waiting)
             except Conflict as error:
-                raise StoreError(
-                    f"the store is of format 1 and needs `cellmesh upgrade`, but {error}"
-                ) from None
+                raise StoreError(f"the store needs `cellmesh upgrade`, but {error}") from None
             members = await store.range(MEMBERS, limit=1)
             if not members.items:
                 begun = replace(found[0], layout=LAYOUT, upgrading=True).write()
                 await store.commit(
                     [begun], [Modified(MARKER, found[1]), Untouched(MEMBERS, members.revision)]
                 )
-        keyring = await level_keys.keyring(home, trust, store, None)
+        await revocations.load(store, trust)
+        keyring = await KeyFollower(home, trust, store).keyring()
         if found[0].is_current:
             return Upgraded()
         await _require_blobs(store, blobs)
         keyring.require_up_to(trust.levels[-1])
         # Format 1 used the home's folder even for a mesh of several hosts.
         storage = Storage(store, blobs, trust, keyring, named=named or await store.get(PROBE) is not None)
-        await revocations.load(storage)
         done = await _Upgrade(storage, Modified(MARKER, found[1]), accept_loss).run()
         home.renew_grants(trust)
         await store.commit([replace(found[0], upgrading=False).write()])

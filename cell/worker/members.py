@@ -34,6 +34,10 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
     slots: int = 1
     busy: int = 0
     draining: bool = False
+    level_keys: frozenset[str] = frozenset()
+    """The ids of those that it has."""
+    level_generation: int = 0
+    """Of those that it encrypts to."""
 
     def candidate(self, trust: Trust) -> Candidate:
         """Topology and clearance come from the certificate alone. Raises `Untrusted`."""

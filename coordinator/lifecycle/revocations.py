@@ -5,10 +5,10 @@ from contextlib import aclosing
 
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.journal.certificates import Untrusted
+from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
 from cellmesh.journal.records import Signed
-from cellmesh.journal.store.contract import Item, Put, scan
+from cellmesh.journal.store.contract import Item, Put, Store, scan
 
 REVOKED = "revoked/"
 
@@ -21,9 +21,9 @@ async def publish(storage: Storage, signed: Signed) -> None:
     await storage.store.commit([Put(REVOKED + digest(data).hex(), data)])
 
 
-async def load(storage: Storage) -> None:
-    async for item in scan(storage.store, REVOKED):
-        _learn(storage, item)
+async def load(store: Store, trust: Trust) -> None:
+    async for item in scan(store, REVOKED):
+        _learn(trust, item)
 
 
 async def follow(storage: Storage, session: CellSession) -> None:
@@ -32,12 +32,12 @@ async def follow(storage: Storage, session: CellSession) -> None:
         async for changes in watch:
             for item in changes.items.values():
                 if item is not None:
-                    _learn(storage, item)
+                    _learn(storage.trust, item)
             storage.trust.check(session.identity.certificate_bytes)
 
 
-def _learn(storage: Storage, item: Item) -> None:
+def _learn(trust: Trust, item: Item) -> None:
     try:
-        storage.trust.revoke((item.value[:-SIGNATURE_SIZE], item.value[-SIGNATURE_SIZE:]))
+        trust.revoke((item.value[:-SIGNATURE_SIZE], item.value[-SIGNATURE_SIZE:]))
     except (Malformed, Untrusted) as error:
         log.warning("%s in the store is ignored: %s", item.key, error)

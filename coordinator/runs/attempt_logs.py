@@ -91,6 +91,12 @@ def _blob(run: str, name: str) -> str:
     return f"{FOLDER}/{run}/{name}"
 
 
+def pack_named_by(item: Item) -> str | None:
+    """The pack's blob, if this is the record of one."""
+    run = item.key.removeprefix("log/").partition("/")[0]
+    return _blob(run, item.value.decode()) if item.key == _pack(run) and item.value else None
+
+
 def _not_archived(run: str) -> list[Condition]:
     """So that a late write cannot bring back what a redaction erased."""
     return [Created(keys.archived(run), 0), Created(_pack(run), 0)]

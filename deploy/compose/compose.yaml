@@ -30,7 +30,7 @@ x-cell: &cell
   # Above drain_seconds, so that a cell is not killed while it finishes its steps.
   stop_grace_period: 40s
   networks: [default, store]
-  environment:
+  environment: &stores
     CELLMESH_STORE: etcd://etcd-1:2379,etcd-2:2379,etcd-3:2379
     CELLMESH_BLOBS: /var/lib/cellmesh/blobs
   volumes:
@@ -66,7 +66,7 @@ services:
     environment: *etcd-settings
     volumes: ["etcd-3:/var/lib/etcd"]
 
-  # The only service that sees the root key. It makes the mesh once, and renews the certificates at each start.
+  # It makes the mesh once. At each start it renews the certificates, which carry the level keys.
   enroll:
     <<: *cellmesh
     build: {context: ../.., dockerfile: deploy/Dockerfile}
@@ -82,6 +82,18 @@ services:
     volumes:
       - root:/var/lib/cellmesh/root
       - home:/var/lib/cellmesh/home
+
+  # For commands that need both the root key and the store: `docker compose run --rm root rotate level`.
+  root:
+    <<: *cellmesh
+    profiles: [root]
+    networks: [store]
+    environment:
+      <<: *stores
+      CELLMESH_HOME: /var/lib/cellmesh/root
+    volumes:
+      - root:/var/lib/cellmesh/root
+      - blobs:/var/lib/cellmesh/blobs
 
   cell-1:
     <<: *cell

@@ -9,7 +9,12 @@ import cellmesh
 from cellmesh.cell.config import configure
 from cellmesh.cell.connect import connected
 from cellmesh.cell.home import Home
+from cellmesh.cell.service.client import LocalClient
 from cellmesh.coordinator.driver.archive import Archiver
+from cellmesh.journal.certificates import Purpose
+
+MARKER = "zebra-4711"
+LARGE = MARKER * 4000
 
 
 def echo(value=None):
@@ -21,15 +26,36 @@ def fail():
 
 
 async def start(mesh, name):
-    run = (await mesh.start(Path(f"{name}.yaml"), {"net": 199, "price": 19.99, "when": "tomorrow"})).id
+    run = (
+        await mesh.start(Path(f"{name}.yaml"), {"net": 199, "price": 19.99, "when": MARKER, "large": LARGE})
+    ).id
     while (await mesh.get(run)).status == "running":
         await asyncio.sleep(0.02)
     return run
 
 
+async def keep_data(mesh, runs):
+    """Leaves the marker in each kind of thing that is stored."""
+    given = {"account": MARKER, "large": LARGE}
+    tagged = {"label": MARKER, "correlation": f"{MARKER}-customer"}
+    await mesh.publish(Path("payout.yaml"))
+    await mesh.publish(Path("wordy.yaml"))
+    await mesh.publish_contract("terms", {"schema": {"const": MARKER}})
+    await mesh.save_schedule("nightly", "payout", "0 0 1 1 *", input={"account": MARKER})
+    runs["paying"] = (await mesh.start("payout", given, key=MARKER, **tagged)).id
+    while not (await mesh.get(runs["paying"])).steps:
+        await asyncio.sleep(0.02)
+    runs["queued"] = (await mesh.start("payout", given, **tagged)).id
+    await mesh.send("bank", {"account": "another", "text": LARGE}, id=MARKER)
+    await mesh.send("bank", {"account": "a third", "text": MARKER})
+    runs["rerun"] = (await mesh.rerun(runs["finished"], "works")).id
+    await mesh.wait(runs["rerun"])
+
+
 async def main():
     assert "released" in cellmesh.__file__
     home, runs = Home(Path("home")), {}
+    home.create().enroll(Purpose.CELL, "edge")
     async with cellmesh.open(home.path, skills=[echo, fail]) as mesh:
         for name in ("ann", "bob"):
             await mesh.save_person(name)
@@ -47,6 +73,11 @@ async def main():
         await mesh.approve(runs["waiting"], "ann", node="review")
         await mesh.set_variable(runs["waiting"], "amount", 700)
         await mesh.publish(Path("old_rules.yaml"))
+        await keep_data(mesh, runs)
+    async with connected(home, configure()) as storage:  # With no cell, so that the start waits as mail.
+        runs["mailed"] = (
+            await LocalClient(storage).start("payout", {"account": "fourth", "large": LARGE})
+        ).id
     print(json.dumps(runs))
 
 

@@ -1,11 +1,32 @@
 """A home that the release of format 1 wrote opens whole, and its runs keep their rules."""
 
+import asyncio
 import json
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
+import cellmesh
+from cellmesh.cell.config import configure
+from cellmesh.cell.home.connect import connected, existing_store
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.runtime.cell import Cell
+from cellmesh.cell.runtime.recovery import recover
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.upgrade.upgrade import upgrade
+from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.dsl.data import read_data
+from cellmesh.journal.encryption import Locked
+from cellmesh.journal.store.addresses import open_blobs, open_store
+from cellmesh.journal.store.blobs import FolderBlobs
+from cellmesh.journal.store.contract import Delete, Put, StoreError, scan
+from cellmesh.journal.store.sqlite.store import SqliteStore
+from tests.support.cli import Cli
+from tests.support.etcd import Etcd
 from tests.support.released import run_released
-from tests.support.runs import opened, write
+from tests.support.runs import opened, until, write
 from tests.support.skills import COMMON
 
 OLD_RULES = """
@@ -59,16 +80,180 @@ edges:
   - {from: quote, to: review}
   - {from: child, to: after}
 """
+PAYOUT = """
+metadata:
+  name: payout
+  description: zebra-4711
+  placement: {clearance: secret}
+  concurrency: {limit: 1, key: input.account}
+  output: ${{ size(nodes.paid.text) }}
+nodes:
+  paid: {type: inbox, agent: bank, match: "message.account == input.account"}
+"""
+MARKER = "zebra-4711"
+LARGE = MARKER * 4000
+WORDY = f"nodes: {{say: {{type: skill, skill: echo, input: {{value: {LARGE}}}}}}}"
+CLEAR = [MARKER, keys.tag("default", "bank"), keys.tag("default", None, "payout", MARKER)]
+CLEAR += [keys.tag("default", "payout", [MARKER]), keys.tag("default", "label", MARKER)[:16]]
+"""The marker, and the plain hashes by which a guess at it could be confirmed."""
 
 
-async def test_finished_archived_and_waiting_runs_go_on_and_verify(tmp_path):
-    for name, text in (("old_rules", OLD_RULES), ("child", CHILD), ("waiting", WAITING)):
+class Killed(Exception):
+    pass
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format-1")
+    documents = {"old_rules": OLD_RULES, "child": CHILD, "waiting": WAITING, "payout": PAYOUT, "wordy": WORDY}
+    for name, text in documents.items():
         # As JSON, since the release's YAML library is not installed.
-        data = read_data(write(tmp_path, text, name))
-        (tmp_path / f"{name}.yaml").write_text(json.dumps(data))
-    runs = json.loads(run_released(1, tmp_path, Path(__file__).with_name("make_format_1.py")))
-    assert list((tmp_path / "home/blobs").rglob(f"*{runs['archived']}*"))
+        data = read_data(write(folder, text, name))
+        (folder / f"{name}.yaml").write_text(json.dumps(data))
+    return folder, json.loads(run_released(1, folder, Path(__file__).with_name("make_format_1.py")))
 
+
+@pytest.fixture
+def runs(released, tmp_path):
+    """Their home is copied to `tmp_path`."""
+    shutil.copytree(released[0] / "home", tmp_path / "home")
+    assert list((tmp_path / "home/blobs").rglob(f"*{released[1]['archived']}*"))
+    assert in_clear(tmp_path / "home") == CLEAR
+    return released[1]
+
+
+def in_clear(folder):
+    data = b"".join(str(file).encode() + file.read_bytes() for file in folder.rglob("*") if file.is_file())
+    return [text for text in CLEAR if text.encode() in data]
+
+
+async def upgraded(folder, store=None, **options):
+    home = Home(folder / "home")
+    async with existing_store(home, configure(store=store)) as opened_store:
+        blobs = open_blobs(home.blobs_address, home.path)
+        return await upgrade(home, opened_store, blobs, print, named=store is None, **options)
+
+
+async def check_what_was_kept(bench, runs):
+    mesh, given = bench.client, {"account": MARKER, "large": LARGE}
+    found = await mesh.runs(correlation=f"{MARKER}-customer")
+    assert [(run.id, run.label) for run in found.runs] == [(runs[n], MARKER) for n in ("queued", "paying")]
+    assert (await mesh.start("payout", given, key=MARKER)).id == runs["paying"]
+    with pytest.raises(cellmesh.ClientError, match="other input"):
+        await mesh.start("payout", {"account": MARKER}, key=MARKER)
+    assert not await mesh.send("bank", {"account": "another", "text": LARGE}, id=MARKER)
+    assert [schedule.input for schedule in await mesh.schedules()] == [{"account": MARKER}]
+    assert (await mesh.get(runs["finished"])).reruns == (runs["rerun"],)
+    assert (await bench.finish((await mesh.start("wordy")).id)).status == "completed"
+
+    late = (await mesh.start("payout", given)).id
+    assert "1 ahead" in str((await mesh.get(late)).steps)
+    for size, run in enumerate((runs["paying"], runs["queued"], late)):
+        await mesh.send("bank", {"account": MARKER, "text": "x" * size})
+        assert (await bench.finish(run)).output == size
+    await mesh.send("bank", {"account": "fourth", "text": "four"})
+    assert (await bench.finish(runs["mailed"])).output == 4
+    for account, size in (("another", len(LARGE)), ("a third", len(MARKER))):
+        assert (await bench.finish((await mesh.start("payout", {"account": account})).id)).output == size
+    assert (await bench.finish(runs["archived"])).status == "completed"
+
+
+async def test_an_upgrade_that_dies_after_any_write_is_finished_by_the_next(tmp_path, runs, monkeypatch):
+    """Each try gets one write further, and dies with that write made."""
+    left = 0
+
+    def dying(real):
+        async def write(*arguments):
+            nonlocal left
+            if left < 0:
+                raise Killed
+            result, left = await real(*arguments), left - 1
+            if left < 0:
+                raise Killed
+            return result
+
+        return write
+
+    with monkeypatch.context() as patch:
+        for kind, name in ((SqliteStore, "commit"), (FolderBlobs, "put"), (FolderBlobs, "delete")):
+            patch.setattr(kind, name, dying(getattr(kind, name)))
+        for tries in range(1000):
+            left = tries // 2
+            with suppress(Killed):
+                await upgraded(tmp_path)
+                break
+    assert 10 < tries < 999
+    assert in_clear(tmp_path / "home") == []
+    async with opened(tmp_path, COMMON) as bench:
+        await check_what_was_kept(bench, runs)
+
+
+async def test_on_etcd_no_old_value_outlasts_the_upgrade_and_a_defragmentation(tmp_path, runs):
+    with Etcd(tmp_path / "etcd") as etcd:
+        old, new = await open_store(str(tmp_path / "home/store.db")), await open_store(etcd.address)
+        await asyncio.gather(*[new.commit([Put(item.key, item.value)]) async for item in scan(old, "")])
+        await asyncio.gather(old.close(), new.close())
+        for file in (tmp_path / "home").glob("store.db*"):
+            shutil.rmtree(file) if file.is_dir() else file.unlink()
+        assert not (await upgraded(tmp_path, etcd.address)).history_kept
+        await until(lambda: (etcd.control("defrag"), not in_clear(tmp_path / "etcd/member0/member/snap"))[1])
+        assert in_clear(tmp_path / "home") == []
+        async with opened(tmp_path, COMMON, store=etcd.address) as bench:
+            await check_what_was_kept(bench, runs)
+
+
+async def test_another_home_is_told_how_to_upgrade_and_gets_the_keys_of_its_level(tmp_path, runs):
+    home, edge = Home(tmp_path / "home"), Home(tmp_path / "edge")
+    shutil.copytree(home.path / "cells", edge.path / "cells", ignore=shutil.ignore_patterns("embedded*"))
+    shutil.copy(home.root_public_file, edge.path)
+    config = configure(store=home.store_address, blobs=home.blobs_address, name="edge")
+    with pytest.raises(StoreError, match="run `cellmesh upgrade` in the home that has root"):
+        await connected(edge, config).__aenter__()
+    assert Cli(tmp_path).json("upgrade", "--home", home.path)["upgraded"]
+    assert not (await upgraded(tmp_path)).upgraded
+    async with connected(edge, config) as storage:
+        with pytest.raises(Locked, match=r"of the level 'public'.*latest \.cert file"):
+            Cell(edge, config, storage, edge.cell_identity("edge"))
+    shutil.copy(home.path / "cells/edge.cert", edge.path / "cells")
+    async with connected(edge, config) as storage:
+        client = LocalClient(storage)
+        assert (await client.get(runs["archived"])).output == {"gross": 238, "text": "3.0 EUR"}
+        assert (await client.get(runs["paying"])).label is None
+        assert [each.name for each in await client.definitions()] == ["old_rules", "wordy"]
+        assert await client.schedules() == []
+    (script := tmp_path / "old.py").write_text("import cellmesh\nwith cellmesh.open('home'): pass")
+    with pytest.raises(AssertionError, match=r"written by a newer cellmesh \(layout 2\)"):
+        run_released(1, tmp_path, script)
+
+
+@pytest.mark.tampers
+async def test_what_is_missing_stops_it_until_the_loss_is_accepted(tmp_path, runs):
+    home = tmp_path / "home"
+    (home / "blobs").rename(home / "away")
+    with pytest.raises(StoreError, match="needs the mesh's blob store"):
+        await upgraded(tmp_path)
+    (home / "away").rename(home / "blobs")
+    next((home / "blobs/archive").rglob(f"{runs['archived']}*")).unlink()
+    async with existing_store(Home(home), configure()) as store:
+        await store.commit([Put(keys.summary(runs["queued"]), MARKER.encode())])
+    with pytest.raises(StoreError, match=f"run/{runs['queued']} in the store is damaged.*--accept-loss"):
+        await upgraded(tmp_path)
+    lost = (await upgraded(tmp_path, accept_loss=True)).lost
+    assert [runs["archived"] in what for what in lost] == [False, True]
+    assert in_clear(home) == []
+
+
+async def test_a_bundle_that_a_restored_store_does_not_know_is_kept_for_recover(tmp_path, runs):
+    home, run = Home(tmp_path / "home"), runs["archived"]
+    async with existing_store(home, configure()) as store:
+        await store.commit([Delete(item.key) async for item in scan(store, "") if run in item.key])
+    async with connected(home, configure()) as storage:
+        assert in_clear(home.path) == []
+        assert (await recover(storage, print)).recovered == [run]
+        assert (await summaries.read(storage.store, run))[0].status == "completed"
+
+
+async def test_finished_archived_and_waiting_runs_go_on_and_verify(tmp_path, runs):
     async with opened(tmp_path, COMMON) as bench:
         mesh, waiting = bench.client, runs["waiting"]
         for name in ("archived", "finished"):

@@ -1,15 +1,18 @@
 """Replacing and withdrawing keys."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 
 from cellmesh.cell.client.errors import Invalid
-from cellmesh.cell.home.connect import LEDGER, ledger_identity
+from cellmesh.cell.home.connect import LEDGER, existing_store, ledger_identity
 from cellmesh.cell.home.key_files import read_file
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Place
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.keys import public_from_text
@@ -20,24 +23,53 @@ Whose = Annotated[Purpose, typer.Argument(metavar="cell|person|ledger|root", hel
 Name = Annotated[str | None, typer.Argument(metavar="NAME", help="Of the cell, pool or person.")]
 
 
+class Rotated(StrEnum):
+    CELL = "cell"
+    PERSON = "person"
+    LEDGER = "ledger"
+    ROOT = "root"
+    LEVEL = "level"
+
+
 @command(app, Panel.MESH)
-def rotate(
+async def rotate(
     place: Place,
-    purpose: Whose,
-    name: Name = None,
+    what: Annotated[Rotated, typer.Argument(metavar="cell|person|ledger|root|level", help="Whose key.")],
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="NAME", help="Of the cell, pool, person or level. Default: every level."),
+    ] = None,
     public: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A new public key that was made elsewhere.")
     ] = None,
+    destroy_retired: Annotated[
+        bool,
+        typer.Option(
+            "--destroy-retired",
+            help="Make no key, but destroy the earlier level keys, which old backups need.",
+        ),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Replace a key. What the old one signed still verifies."""
     from cellmesh.cell.home import rotation
 
+    if what is Rotated.LEVEL:
+        if public is not None:
+            raise Invalid("a level's key is made in the root's home: leave out --public")
+        return await _rotate_level(place, name, destroy_retired, as_json)
+    if destroy_retired:
+        raise Invalid(
+            "--destroy-retired goes with `rotate level`: withdraw other keys with `cellmesh revoke`"
+        )
+    purpose = Purpose(what)
     home, name = place.home, _named(purpose, name)
     if purpose is Purpose.ROOT:
         if public is not None:
             raise Invalid("a new root key is made in its home: leave out --public")
-        files = [home.root_public_file, *rotation.rotate_root(home)]
+        home.trust()
+        async with home.locked():
+            files = [home.root_public_file, *rotation.rotate_root(home)]
         advice = "Give the new root.pub to every cell and auditor, then restart the cells."
     else:
         key = None if public is None else read_file(public, public_from_text)
@@ -52,6 +84,49 @@ def rotate(
         *(f"Wrote {file}" for file in files),
         advice,
     )
+    return None
+
+
+async def _rotate_level(place: Place, level: str | None, destroy: bool, as_json: bool) -> None:
+    from cellmesh.cell.home import level_rotation
+
+    home = place.home
+    if destroy and level is not None:
+        raise Invalid("--destroy-retired is for all levels: leave out the name")
+    home.root_key("rotate the level keys")
+    async with existing_store(home, place.settings()), place.storage() as storage:
+        if destroy:
+            done = await level_rotation.destroy_retired(home, storage)
+        else:
+            done = await level_rotation.rotate(home, storage, level)
+    if done.waiting:
+        advice = [
+            f"Not finished: these cells lack the new keys: {', '.join(done.waiting)}.",
+            "Put each .cert file into its holder's home, where a running cell finds it, and repeat this.",
+        ]
+    elif not destroy:
+        advice = [
+            f"Wrapped {output.count(done.rewrapped, 'data key')} anew. Back up {home.level_keys_file}.",
+            "Every other home needs its .cert file, if it has not had it since the rotation began.",
+            "Earlier backups stay readable until `cellmesh rotate level --destroy-retired`.",
+        ]
+    elif done.destroyed:
+        advice = [
+            f"Destroyed {output.count(len(done.destroyed), 'retired key')}: {', '.join(done.destroyed)}.",
+            f"Replace every copy of {home.level_keys_file} and of the .cert files, which still have them.",
+        ]
+    else:
+        advice = ["This home has no retired level key."]
+    files = list(map(str, done.files))
+    output.answer(
+        as_json,
+        {**asdict(done), "files": files},
+        *(f"Wrote {file}" for file in files),
+        *(f"cannot read {what}" for what in done.unreadable),
+        *advice,
+    )
+    if done.waiting:
+        raise typer.Exit(Exit.BAD)
 
 
 @command(app, Panel.MESH)
@@ -101,6 +176,7 @@ async def revoke(
             *(f"Wrote {file}" for file in files),
             f"Runs that were not sealed in the ledger's first {size:,} leaves cannot rely on it.",
             "Give the file to your auditors, for `cellmesh verify --revocations`.",
+            *[f"{name} still has level keys: run `cellmesh rotate level`."] * (purpose is not Purpose.LEDGER),
         )
 
 

@@ -21,7 +21,6 @@ from cellmesh.journal.store.contract import (
 )
 from cellmesh.journal.store.groups import Member, Outcome
 from cellmesh.journal.store.sqlite.database import (
-    LOCK_RETRY_SECONDS,
     LOCK_WAIT_SECONDS,
     REVISION,
     execute_when_free,
@@ -107,11 +106,13 @@ def forget_history(connection: sqlite3.Connection) -> None:
         connection.execute("DELETE FROM log")
         _log(connection, revision + 1, [])
     execute_when_free(connection, "VACUUM")
-    deadline = time.monotonic() + LOCK_WAIT_SECONDS
-    while execute_when_free(connection, "PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
-        if time.monotonic() > deadline:
+    # Without a wait for the write lock it would go on without it, which checkpoints.py avoids.
+    connection.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_SECONDS * 1000}")
+    try:
+        if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
             raise Unavailable("a long read of another process keeps the store's old values: repeat this")
-        time.sleep(LOCK_RETRY_SECONDS)
+    finally:
+        connection.execute("PRAGMA busy_timeout = 0")
 
 
 def _judge(connection: sqlite3.Connection, group: list[Member], store: str) -> tuple[int, dict[int, Outcome]]:

@@ -1,0 +1,324 @@
+"""Clearance holds through the life of the level keys, and a lost or wrong key destroys nothing."""
+
+import asyncio
+import shutil
+import sqlite3
+from contextlib import asynccontextmanager, closing
+
+import pytest
+
+import cellmesh
+from cellmesh.cell.config import configure
+from cellmesh.cell.home import level_keys, level_rotation, rotation
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.doctor import Health, Part, examine
+from cellmesh.cell.home.folder import Home, HomeError
+from cellmesh.cell.home.level_rotation import destroy_retired, rotate
+from cellmesh.cell.runtime.recovery import recover, release
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.lifecycle import archive, revocations
+from cellmesh.coordinator.lifecycle.archive import Archiver
+from cellmesh.coordinator.runs import keys
+from cellmesh.journal.certificates import Purpose
+from cellmesh.journal.encryption import MAGIC, Envelope, Keyring, Locked
+from cellmesh.journal.levels import Grant, keys_of
+from cellmesh.journal.store.contract import Put, scan
+from tests.support.cli import Cli
+from tests.support.runs import Bench, until
+from tests.support.upkeep import FakeSession
+
+FLOW = """
+metadata: {name: LEVEL, placement: {clearance: LEVEL}, output: "${{ [nodes.say, nodes.hear] }}"}
+nodes:
+  say: {type: skill, skill: say, input: {value: "${{ input }}"}}
+  hear: {type: inbox, agent: LEVEL, match: "message != input"}
+edges: [{from: say, to: hear}]
+"""
+
+
+def say(value):
+    print("saying", value)
+    return value
+
+
+class Site:
+    """The root's home, which has the store, and the homes of cells beside it."""
+
+    def __init__(self, folder):
+        self.folder, self.root = folder, Home(folder / "home").create()
+        self.where = {"store": self.root.store_address, "blobs": self.root.blobs_address}
+
+    def enrol(self, name, clearance):
+        self.root.enroll(Purpose.CELL, name, clearance=clearance)
+        return self.hand_out(name)
+
+    def hand_out(self, name):
+        (cells := self.folder / name / "cells").mkdir(parents=True, exist_ok=True)
+        shutil.copy(self.root.root_public_file, cells.parent)
+        for suffix in (".key", ".cert"):
+            shutil.copy(self.root.file(Purpose.CELL, name, suffix), cells / "draft")
+            (cells / "draft").replace(cells / f"{name}{suffix}")
+        return Home(cells.parent)
+
+    def storage(self, home=None):
+        return connected(home or self.root, configure(**self.where))
+
+    @asynccontextmanager
+    async def cell(self, name):
+        (config := self.folder / f"{name}.json").write_text(
+            str({**self.where, "name": name}).replace("'", '"')
+        )
+        async with cellmesh.open(self.folder / name, skills=[say], config=config) as client:
+            yield Bench(self.folder, client)
+
+    async def begin(self, bench, level="secret"):
+        run = await bench.start(FLOW.replace("LEVEL", level), "said")
+        await bench.step(run, "waiting")
+        return run
+
+    async def end(self, bench, run, level="secret"):
+        await bench.client.send(level, "heard")
+        assert (await bench.finish(run)).output == ["said", "heard"]
+        return run
+
+    async def archive(self):
+        async with self.storage() as storage:
+            session = FakeSession(self.root.cell_identity("keeper"), (await storage.store.grant(60)).id)
+            await Archiver(storage, session).round()
+
+    async def rotate(self, level=None):
+        async with self.storage() as storage:
+            return await rotate(self.root, storage, level)
+
+    async def destroy(self):
+        async with self.storage() as storage:
+            return await destroy_retired(self.root, storage)
+
+    async def opened_by(self, grants):
+        """The levels of the envelopes, in the store and the blob store, that these keys unwrap."""
+        async with self.storage() as storage:
+            values = [item.value async for item in scan(storage.store, "")]
+            keyring = Keyring(storage.trust.levels, storage.keyring.levels, keys_of(grants))
+        values += [file.read_bytes() for file in (self.root.path / "blobs").rglob("*") if file.is_file()]
+        envelopes = [Envelope.decode(value, "") for value in values if value.startswith(MAGIC)]
+        return {keyring.names[each.rank] for each in envelopes if each.wrapped[2:10].hex() in keyring.key_ids}
+
+    def copy_store(self, source, target):
+        with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
+            old.backup(new)
+
+    async def findings(self, home, name=None):
+        found = await examine(home, configure(name=name, **self.where))
+        return {each.health: each.text for each in found if each.part is Part.LEVEL_KEYS}
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.setattr(level_keys, "FOLLOW_SECONDS", 0.02)
+    monkeypatch.setattr(level_rotation, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(level_rotation, "POLL_SECONDS", 0.01)
+    made = Site(tmp_path)
+    made.vault, made.edge = made.enrol("vault", "secret"), made.enrol("edge", "public")
+    return made
+
+
+async def test_only_a_cleared_cell_takes_a_run_over_also_one_that_is_enrolled_later(site):
+    async with site.cell("edge") as edge:
+        async with site.cell("vault") as vault:
+            secret, public = await site.begin(vault), await site.begin(vault, "public")
+        await edge.client.send("secret", "heard")
+        await site.end(edge, public, "public")
+        assert not (await edge.client.get(secret)).status.final
+        with pytest.raises(cellmesh.ClientError):
+            await edge.client.export(secret)
+        site.enrol("late", "secret")
+        async with site.cell("late") as late:
+            assert (await late.finish(secret)).output == ["said", "heard"]
+    assert await site.opened_by(site.edge.grants()) == {"public"}
+
+
+async def test_a_rotation_waits_for_running_cells_and_leaves_nothing_under_the_old_keys(site, monkeypatch):
+    old = site.root.grants()
+    async with site.cell("vault") as vault, site.cell("edge") as edge:
+        ended = await site.end(vault, await site.begin(vault))
+        await site.archive()
+        live = await site.begin(vault)
+        with monkeypatch.context() as patch:
+            patch.setattr(level_rotation, "PATIENCE_SECONDS", 0)
+            assert (await site.rotate()).waiting == ["edge", "vault"]
+        assert "not finished" in (await site.findings(site.root))[Health.WARNING]
+        with pytest.raises(HomeError, match="under way"):
+            await site.destroy()
+        meanwhile = await site.begin(edge, "public")
+        site.hand_out("vault"), site.hand_out("edge")
+        monkeypatch.setattr(level_rotation, "PATIENCE_SECONDS", 60)
+        done, during = await asyncio.gather(site.rotate(), site.begin(vault, "confidential"))
+        assert (done.waiting, done.unreadable) == ([], [])
+        assert len((await site.destroy()).destroyed) == len(old[0].keys)
+        site.hand_out("vault"), site.hand_out("edge")
+        assert await site.opened_by(old) == set()
+        assert await site.opened_by(site.edge.grants()) == {"public"}
+        await site.end(edge, meanwhile, "public")
+    async with site.cell("vault") as vault:
+        await site.end(vault, live)
+        await site.end(vault, during, "confidential")
+        await vault.finish(ended)
+        assert [line.text async for line in vault.client.logs(ended)] == ["saying said"]
+
+
+async def test_a_revoked_cell_gets_no_new_key_not_even_of_a_rotation_that_was_under_way(site, monkeypatch):
+    monkeypatch.setattr(level_rotation, "PATIENCE_SECONDS", 0)
+    async with site.cell("vault") as vault:
+        run = await site.end(vault, await site.begin(vault))
+        site.enrol("stolen", "secret")
+        assert (await site.rotate()).waiting == ["vault"]
+    stolen = site.hand_out("stolen").grants()
+    assert "rotate level" in Cli(site.folder)("revoke", "cell", "stolen", "--home", site.root.path).stdout
+    assert "stolen" in (await site.findings(site.edge, "edge"))[Health.WARNING]
+    assert "cells/stolen.cert" not in str((await site.rotate()).files)
+    assert await site.opened_by(stolen + site.hand_out("stolen").grants()) == set()
+    assert list(await site.findings(site.root)) == [Health.OK]
+    async with site.storage(site.hand_out("vault")) as storage:
+        assert (await LocalClient(storage).get(run)).output == ["said", "heard"]
+
+
+async def test_one_level_rotates_alone_and_a_rotation_that_dies_is_taken_up(site, monkeypatch):
+    async with site.cell("vault") as vault:
+        await site.end(vault, await site.begin(vault))
+    await site.archive()
+    old = site.root.grants()
+
+    async def dies(storage):
+        raise InterruptedError
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(level_rotation, "rewrap", dies)
+        await site.rotate("secret")
+    assert (await site.rotate("secret")).rewrapped
+    assert len(site.root.level_keys().keys) == len(old[0].keys) + 1
+    assert "secret" not in await site.opened_by(old)
+    async with site.cell("edge") as edge:
+        await site.end(edge, await site.begin(edge, "public"), "public")
+    with pytest.raises(HomeError, match="no level 'top'"):
+        await site.rotate("top")
+
+
+@pytest.mark.tampers
+async def test_a_blob_that_is_deleted_while_it_is_wrapped_anew_does_not_come_back(site, monkeypatch):
+    async with site.cell("vault") as vault:
+        run = await site.end(vault, await site.begin(vault))
+    await site.archive()
+    async with site.storage() as storage:
+        put = storage.blobs.direct.put
+
+        async def late_and_fatal(name, data):
+            await storage.store.commit(*await archive.removal(storage, run))
+            await archive.tidy(storage, run)
+            await put(name, data)
+            raise InterruptedError
+
+        monkeypatch.setattr(storage.blobs.direct, "put", late_and_fatal)
+        with pytest.raises(InterruptedError):
+            await rotate(site.root, storage, None)
+
+    def left():
+        return [file for file in (site.root.path / "blobs").rglob("*") if run in str(file) and file.is_file()]
+
+    assert left()
+    await site.rotate()
+    assert left() == []
+
+
+async def test_a_backup_is_readable_until_the_retired_keys_are_destroyed(site):
+    store, backup = site.root.store_address, site.folder / "backup.db"
+    async with site.cell("vault") as vault:
+        run = await site.begin(vault)
+    site.copy_store(store, backup)
+    await site.rotate()
+    site.hand_out("vault"), site.hand_out("edge")
+    site.copy_store(backup, store)
+    async with site.storage(site.edge) as storage:
+        assert (await recover(storage, print)).held == [run]
+        await release(storage.store, None)
+        assert storage.keyring.levels.generation == 1
+        assert not (await LocalClient(storage).get(run)).steps
+    await site.destroy()
+    site.hand_out("vault")
+    async with site.cell("vault") as vault:
+        await site.end(vault, run)
+
+    site.copy_store(store, site.folder / "present.db")
+    site.copy_store(backup, store)
+    async with site.storage() as storage:
+        with pytest.raises(Locked, match=r"the key \w{16} of the level 'secret'"):
+            await storage.journal(run)
+    assert any(run in what for what in (await site.rotate()).unreadable)
+    site.copy_store(site.folder / "present.db", store)
+
+
+async def test_the_level_keys_outlast_the_root_that_signed_them(site):
+    async with site.cell("vault") as vault:
+        await site.begin(vault)
+    rotation.rotate_root(site.root)
+    async with site.storage() as storage:
+        signed, _ = rotation.revoke(site.root, storage.trust.roots[1], 0)
+        await revocations.publish(storage, signed)
+    site.hand_out("edge")
+    async with site.storage(site.edge) as storage:
+        assert storage.keyring.held == ["public"]
+    assert not (await site.rotate()).unreadable
+    shutil.rmtree(site.root.path)  # Its run was signed under the revoked root.
+
+
+async def test_a_running_cell_never_goes_back_to_earlier_keys(site):
+    async with site.storage() as storage:
+        earlier = (await storage.store.get(keys.LEVELS)).value
+        await rotate(site.root, storage, None)
+        await storage.store.commit([Put(keys.LEVELS, earlier)])
+
+        async def mended():
+            return (await storage.store.get(keys.LEVELS)).value != earlier
+
+        await until(mended)
+        assert storage.keyring.levels.generation == 1
+
+
+@pytest.mark.parametrize("fault", ["lost", "damaged", "of another mesh", "made anew", "earlier"])
+async def test_a_lost_or_wrong_key_is_named_and_destroys_nothing(site, fault):
+    file, earlier = site.root.level_keys_file, site.root.level_keys()
+    async with site.cell("vault") as vault:
+        run = await site.end(vault, await site.begin(vault))
+    await site.rotate()
+    right = file.read_bytes()
+    match fault:
+        case "lost":
+            file.unlink()
+        case "damaged":
+            file.write_bytes(right[:100])
+        case "of another mesh":
+            shutil.copy(Home(site.folder / "other").create().level_keys_file, file)
+        case "made anew":
+            site.root.write_level_keys(Grant.generate(site.root.trust(), site.root.root_key("test")))
+        case "earlier":
+            site.root.write_level_keys(earlier)
+
+    def files():
+        return {each: each.read_bytes() for each in site.root.path.glob("[clr]*/*")}
+
+    before, named = files(), r"levels\.key"
+    for act in (site.rotate, site.destroy):
+        with pytest.raises((HomeError, Locked), match=named):
+            await act()
+    assert "levels.key" in (await site.findings(site.root))[Health.BAD]
+    assert files() == before
+    file.write_bytes(right)
+    async with site.storage() as storage:
+        assert (await LocalClient(storage).get(run)).output == ["said", "heard"]
+
+
+async def test_a_cell_whose_certificate_missed_a_rotation_names_the_key_and_does_not_start(site):
+    await site.rotate("internal")
+    with pytest.raises(Locked, match=r"the key \w{16} of the level 'internal'"):
+        await site.cell("vault").__aenter__()
+    assert "'internal'" in (await site.findings(site.vault, "vault"))[Health.BAD]
+    assert "reads public (" in (await site.findings(site.edge, "edge"))[Health.OK]
