@@ -6,7 +6,6 @@
 4. The marker says that the store is current.
 """
 
-import logging
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
@@ -24,15 +23,15 @@ from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs.batches import batches, each
 from cellmesh.coordinator.runs.blobs import PROBE, MeshBlobs
 from cellmesh.coordinator.runs.owners import MEMBERS
-from cellmesh.coordinator.runs.storage import Storage, retrying
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import Blobs, Item, Modified, Put, Store, StoreError, Untouched, scan
 
 AT_ONCE = 16
 """Each may hold a whole bundle in memory."""
-
-log = logging.getLogger("cellmesh")
+COMPACT_BYTES = 32 * 1024 * 1024
+"""A store with a quota must not hold both forms of everything."""
 
 
 class Upgraded(Struct):
@@ -98,11 +97,15 @@ class _Upgrade:
         self._accept_loss, self._done = accept_loss, Upgraded(upgraded=True)
 
     async def run(self) -> Upgraded:
-        old = Format1(self._storage, self._lose)
+        old, replaced = Format1(self._storage, self._lose), 0
         for prefix, conversion in old.conversions().items():
             async for items in batches(self._unconverted(prefix), AT_ONCE):
                 await each(partial(self._convert, conversion), items)
                 self._done.items += len(items)
+                if (replaced := replaced + sum(len(item.value) for item in items)) > COMPACT_BYTES:
+                    replaced = 0
+                    if await self._store.space() is not None:
+                        await self._store.forget_history()
         await old.index_reruns()
         async for names in batches(old.blobs(), AT_ONCE):
             if await self._store.commit([], [self._begun]) is None:
@@ -125,7 +128,7 @@ class _Upgrade:
             self._lose(f"{item.key} in the store is damaged, or belongs to a run that is")
             highest = self._storage.trust.levels[-1]
             writes = [Put(item.key, self._storage.keyring.encrypt(highest, item.key, item.value))]
-        await retrying(lambda: self._store.commit(writes, [Modified(item.key, item.modified)]))
+        await self._store.commit(writes, [Modified(item.key, item.modified)])
 
     def _lose(self, what: str) -> None:
         if not self._accept_loss:

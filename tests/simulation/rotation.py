@@ -18,7 +18,9 @@ class Rotation:
     def keyring(self, clearance):
         trust = self._world.trust
         rank = trust.levels.index(clearance or trust.levels[-1])
-        keyring = Keyring(trust.levels, Levels.checked(trust, self._grant.newest), self._grant.up_to(rank).keys)
+        keyring = Keyring(
+            trust.levels, Levels.checked(trust, self._grant.newest), self._grant.up_to(rank).keys
+        )
         self._keyrings.append((keyring, rank))
         return keyring
 
