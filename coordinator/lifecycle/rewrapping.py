@@ -4,9 +4,11 @@ A store value is replaced on the condition that it is as it was read. A blob has
 that is deleted meanwhile could come back. A note in the store outlasts a crash, and has it deleted again.
 """
 
+from contextlib import suppress
+
 from msgspec import Struct
 
-from cellmesh.coordinator.runs import attempt_logs
+from cellmesh.coordinator.runs import archives, attempt_logs, keys
 from cellmesh.coordinator.runs.batches import batches, each
 from cellmesh.coordinator.runs.blobs import APART
 from cellmesh.coordinator.runs.storage import Storage, retrying
@@ -82,4 +84,7 @@ class _Rewrapping:
 
 def _envelope_named_by(item: Item) -> str | None:
     """The blob, if this is a record that names one which carries its own key."""
+    if item.key.startswith(keys.archived("")):
+        with suppress(Malformed):
+            return archives.head_name(item)
     return attempt_logs.pack_named_by(item)

@@ -219,7 +219,7 @@ async def test_another_home_is_told_how_to_upgrade_and_gets_the_keys_of_its_leve
         client = LocalClient(storage)
         assert (await client.get(runs["archived"])).output == {"gross": 238, "text": "3.0 EUR"}
         assert (await client.get(runs["paying"])).label is None
-        assert [each.name for each in await client.definitions()] == ["old_rules", "wordy"]
+        assert [each.name for each in await client.definitions(all=True)] == ["old_rules", "wordy"]
         assert await client.schedules() == []
     (script := tmp_path / "old.py").write_text("import cellmesh\nwith cellmesh.open('home'): pass")
     with pytest.raises(AssertionError, match=r"written by a newer cellmesh \(layout 2\)"):

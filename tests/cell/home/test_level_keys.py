@@ -73,7 +73,7 @@ class Site:
 
     async def begin(self, bench, level="secret"):
         run = await bench.start(FLOW.replace("LEVEL", level), "said")
-        await bench.step(run, "waiting")
+        await bench.step(run, "message")
         return run
 
     async def end(self, bench, run, level="secret"):
