@@ -90,6 +90,11 @@ metadata:
 nodes:
   paid: {type: inbox, agent: bank, match: "message.account == input.account"}
 """
+OLD_CELL = """
+import cellmesh
+with cellmesh.open("edge", store="home/store.db"):
+    pass
+"""
 MARKER = "zebra-4711"
 LARGE = MARKER * 4000
 WORDY = f"nodes: {{say: {{type: skill, skill: echo, input: {{value: {LARGE}}}}}}}"
@@ -204,7 +209,7 @@ async def test_on_etcd_no_old_value_outlasts_the_upgrade_and_a_defragmentation(t
 
 async def test_another_home_is_told_how_to_upgrade_and_gets_the_keys_of_its_level(tmp_path, runs):
     home, edge = Home(tmp_path / "home"), Home(tmp_path / "edge")
-    shutil.copytree(home.path / "cells", edge.path / "cells", ignore=shutil.ignore_patterns("embedded*"))
+    shutil.copytree(home.path / "cells", edge.path / "cells")
     shutil.copy(home.root_public_file, edge.path)
     config = configure(store=home.store_address, blobs=home.blobs_address, name="edge")
     with pytest.raises(StoreError, match="run `cellmesh upgrade` in the home that has root"):
@@ -221,7 +226,7 @@ async def test_another_home_is_told_how_to_upgrade_and_gets_the_keys_of_its_leve
         assert (await client.get(runs["paying"])).label is None
         assert [each.name for each in await client.definitions(all=True)] == ["old_rules", "wordy"]
         assert await client.schedules() == []
-    (script := tmp_path / "old.py").write_text("import cellmesh\nwith cellmesh.open('home'): pass")
+    (script := tmp_path / "old.py").write_text(OLD_CELL)
     with pytest.raises(AssertionError, match=r"written by a newer cellmesh \(layout 2\)"):
         run_released(1, tmp_path, script)
 

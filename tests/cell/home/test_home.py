@@ -44,7 +44,7 @@ def test_a_home_is_made_once_with_private_keys(home):
     assert home.create().trust().mesh == mesh
     assert home.cell_identity("east").id == identity.id
     assert home.trust().check(identity.certificate_bytes).clearance == "public"
-    assert [file.stat().st_mode & 0o777 for file in home.path.rglob("*.key")] == [0o600, 0o600]
+    assert [file.stat().st_mode & 0o777 for file in home.path.rglob("*.key")] == [0o600] * 3
     assert (home.path / ".gitignore").read_text() == "*\n"
 
 

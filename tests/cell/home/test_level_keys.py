@@ -37,7 +37,8 @@ edges: [{from: say, to: hear}]
 
 
 def say(value):
-    print("saying", value)
+    if value == "nothing":
+        raise cellmesh.Rejected("nothing to say")
     return value
 
 
@@ -141,6 +142,7 @@ async def test_a_rotation_waits_for_running_cells_and_leaves_nothing_under_the_o
     old = site.root.grants()
     async with site.cell("vault") as vault, site.cell("edge") as edge:
         ended = await site.end(vault, await site.begin(vault))
+        failed = (await vault.run(FLOW.replace("LEVEL", "secret"), "nothing")).id
         await site.archive()
         live = await site.begin(vault)
         with monkeypatch.context() as patch:
@@ -163,7 +165,7 @@ async def test_a_rotation_waits_for_running_cells_and_leaves_nothing_under_the_o
         await site.end(vault, live)
         await site.end(vault, during, "confidential")
         await vault.finish(ended)
-        assert [line.text async for line in vault.client.logs(ended)] == ["saying said"]
+        assert "nothing to say" in "".join([line.text async for line in vault.client.logs(failed)])
 
 
 async def test_a_revoked_cell_gets_no_new_key_not_even_of_a_rotation_that_was_under_way(site, monkeypatch):
