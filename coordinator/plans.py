@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import cast
 
 import msgspec
@@ -13,23 +14,50 @@ from cellmesh.dsl.model import Node, Workflow
 from cellmesh.executors.machine import Effect, Executor
 from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.encoding import digest
-from cellmesh.journal.records import Path, Record
+from cellmesh.journal.records import Kind, Path, Record
 from cellmesh.placement.ladder import Requirements
 from cellmesh.placement.needs import Needs
 
 KEPT_PLANS = 128
 
 
+class Pin(msgspec.Struct, frozen=True):
+    """A document that a run has migrated to."""
+
+    digest: bytes
+    published: bool
+    sources: tuple[bytes, ...]
+
+
 class Plan:
     def __init__(self, workflow: Workflow, origin: Origin, levels: Sequence[str]) -> None:
         self.workflow = workflow
         self.needs = Needs(workflow, levels, inherited=origin.inherited, published=origin.published)
-        self._levels = levels
+        self.levels, self._inherited, self._published = tuple(levels), origin.inherited, origin.published
         self.faults = self.needs.faults()
         nodes = (node for member in workflow.family().values() for node in member.by_address.values())
         effects = {effect for node in nodes for effect in cast(Executor, node.settings).needs()}
         self.offers = tuple(sorted({effect.offer for effect in effects}))
         self._below: dict[tuple[str, ...], Needs] = {}
+
+    def pin(self) -> Pin:
+        sources = tuple(member.source for member in self.workflow.family().values())
+        return Pin(self.workflow.digest, self._published, sources)
+
+    def successor(self, pin: Pin) -> "Plan":
+        """Of a run that migrates, and follows the latest rules from then on. Raises `DocumentError`."""
+        origin = Origin(workflow="", digest=pin.digest, published=pin.published, inherited=self._inherited)
+        return plans_for(self.levels).of(origin, Record(Kind.MIGRATE, 0, objects=pin.sources))
+
+    def of_run(self, origin: Origin) -> Origin:
+        """The origin of a run, as if it had started with this plan."""
+        own = self.workflow
+        return replace(
+            origin, workflow=own.name, digest=own.digest, format=own.format, published=self._published
+        )
+
+    def has(self, node: Node) -> bool:
+        return any(each.by_address.get(node.address) is node for each in self.workflow.family().values())
 
     def need(self, node: Node, effect: Effect, path: Path) -> Requirements:
         if self.workflow.by_address.get(node.address) is node:
@@ -55,7 +83,7 @@ class Plan:
             if holder is not None and (children := workflow.included(holder)):
                 inherited = replace(needs.for_child(holder), clearance=self.needs.coordinator.clearance)
                 workflow, holder = children[0], None
-                needs = Needs(workflow, self._levels, inherited=inherited)
+                needs = Needs(workflow, self.levels, inherited=inherited)
         return needs
 
 
@@ -89,6 +117,10 @@ class Plans:
         if len(self._kept) > KEPT_PLANS:
             self._kept.popitem(last=False)
         return plan
+
+
+plans_for = lru_cache(4)(Plans)
+"""By a mesh's levels, for a reader that has no `Storage`. Runs mostly share a few documents."""
 
 
 def _restored(origin: Origin, sources: Sequence[bytes]) -> Workflow:

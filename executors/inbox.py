@@ -67,16 +67,16 @@ class Inbox(Executor, frozen=True, kw_only=True):
     def has_handle(self) -> bool:
         return self.link
 
+    def offered(self) -> dict[str, Json]:
+        """What the holder of a link may answer."""
+        return {"outcomes": list(self.choices), "form": self.form and self.form.source}
+
     def arguments(self, given: Json, names: Names) -> Json:
         if self.agent is None:
             context = None if self.context is None else self.context.render(names)
             if self.context is not None and not isinstance(context, dict):
                 raise ExpressionError("`context` must be a map")
-            return {
-                "outcomes": list(self.choices),
-                "form": self.form and self.form.source,
-                "context": context,
-            }
+            return {**self.offered(), "context": context}
         agent = self.agent.render(names)
         if not (isinstance(agent, str) and 0 < len(agent) <= MAX_AGENT and agent.isprintable()):
             raise ExpressionError(f"`agent` must be text of 1 to {MAX_AGENT} printable characters")

@@ -34,6 +34,8 @@ class Kind(StrEnum):
     RESUME = "resume"
     SUBSTITUTES = "substitutes"
     """The mocks of a mocked run, or the results that a rerun may reuse."""
+    MIGRATE = "migrate"
+    """The run follows another document from here on, which the entry pins."""
     VARIABLE = "variable"
     CANCEL = "cancel"
     TAKEOVER = "takeover"

@@ -52,6 +52,8 @@ class Flow:
     nodes: Mapping[Node, int]
     """What a node is handed. One that is absent is at `floor`."""
     variables: Mapping[str, int]
+    outputs: Mapping[Node, int]
+    """Likewise for what a node gives."""
 
 
 def trace(workflow: Workflow, scale: Scale, published: bool, known: dict[bytes, Flow]) -> Flow:
@@ -67,7 +69,7 @@ def trace(workflow: Workflow, scale: Scale, published: bool, known: dict[bytes, 
             name for node in workflow.by_address.values() for name in (*node.set, *node.settings.writes())
         ]
         names += [name for child in children.values() for name in child.variables]
-        flow = Flow(floor, floor, floor, {}, dict.fromkeys(names, floor))
+        flow = Flow(floor, floor, floor, {}, dict.fromkeys(names, floor), {})
     else:
         flow = _Network(scale, published, children).solve(workflow, floor, highest)
     known[workflow.digest] = flow
@@ -158,6 +160,7 @@ class _Network:
             max(floor, run.output.rank),
             {node: site.given.rank for node, site in self._sites.items() if site.given.rank > floor},
             {name: max(floor, pool.rank) for name, pool in self._variables.items()},
+            {node: site.output.rank for node, site in self._sites.items() if site.output.rank > floor},
         )
 
     def _site(self, node: Node, owner: _Site) -> _Site:

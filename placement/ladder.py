@@ -53,6 +53,17 @@ class Requirements(Struct, frozen=True):
         return permits(access, self.offer, self.tenant, self.workflow)
 
 
+def looser(new: Requirements, old: Requirements, levels: Sequence[str]) -> str | None:
+    """In words, a topology or clearance that the old requirements have and the new ones lack."""
+    labels = dict(new.topology)
+    for label, values in old.topology:
+        if label not in labels or not set(labels[label]) <= set(values):
+            return f"the topology {label}={' or '.join(values)}"
+    ranks = {level: rank for rank, level in enumerate(levels)}
+    lower = ranks.get(new.clearance or "", 0) < ranks.get(old.clearance or "", 0)
+    return f"the clearance {old.clearance!r}" if lower else None
+
+
 class Candidate(Struct, frozen=True):
     """A live cell. `topology` and `clearance` must come from its certificate, not from its own word."""
 

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from cellmesh.dsl.model import Node, Placement, Workflow
 from cellmesh.placement.flow import Scale, trace
-from cellmesh.placement.ladder import Requirements
+from cellmesh.placement.ladder import Requirements, looser
 
 _NOWHERE_IN_PARTICULAR = Placement()
 
@@ -28,7 +28,7 @@ class Needs:
         inherited: Placement | None = None,
         published: bool = False,
     ) -> None:
-        self._workflow = workflow
+        self.workflow = workflow
         self._levels = tuple(levels)
         self._published = published
         self._scale = Scale(levels)
@@ -56,6 +56,29 @@ class Needs:
         """A child is the work of the node that starts it, so it is bound by all that binds the node."""
         return self._placement(node)
 
+    def of_children(self, node: Node) -> list[Needs]:
+        inherited = self.for_child(node)
+        return [
+            Needs(child, self._levels, inherited=inherited, published=self._published)
+            for child in self.workflow.included(node)
+        ]
+
+    def output(self, node: Node) -> Requirements:
+        """What a cell needs to be given the node's output."""
+        return self._cleared(self._flow.outputs.get(node, self._flow.floor))
+
+    def variable(self, name: str) -> Requirements:
+        return self._cleared(self._flow.variables.get(name, self._flow.floor))
+
+    def gives_more_than(self, other: Needs) -> bool:
+        """Whether its output, or a variable, has a higher level than in the other workflow."""
+        pairs = [(self.variable(name), other.variable(name)) for name in self._flow.variables]
+        pairs.append((self._cleared(self._flow.output), other._cleared(other._flow.output)))
+        return any(looser(theirs, ours, self._levels) for ours, theirs in pairs)
+
+    def _cleared(self, rank: int) -> Requirements:
+        return Requirements(clearance=self._raised(self._base, rank).clearance)
+
     def faults(self) -> list[str]:
         """What makes the document, or one that it includes, impossible to run as written."""
         found = []
@@ -63,16 +86,16 @@ class Needs:
             found += [
                 f"{_where(node)}: declassify counts only in a document that an admin has published. "
                 "Publish it with `cellmesh publish`, or remove the key"
-                for node in self._workflow.by_address.values()
+                for node in self.workflow.by_address.values()
                 if node.declassify is not None
             ]
-        for workflow in self._workflow.family().values():
-            prefix = "" if workflow is self._workflow else f"subgraph {workflow.name!r}, "
+        for workflow in self.workflow.family().values():
+            prefix = "" if workflow is self.workflow else f"subgraph {workflow.name!r}, "
             found += [prefix + fault for fault in self._unknown_levels(workflow)]
         return found + list(dict.fromkeys(self._contradictions()))
 
     def _placement(self, node: Node) -> Placement:
-        declared = self._declared(self._workflow, self._base, node.address)
+        declared = self._declared(self.workflow, self._base, node.address)
         return self._raised(declared, self._flow.nodes.get(node, self._flow.floor))
 
     def _declared(self, workflow: Workflow, base: Placement, address: tuple[str, ...]) -> Placement:
@@ -105,7 +128,7 @@ class Needs:
 
     def _unknown_levels(self, workflow: Workflow) -> Iterator[str]:
         named = [("metadata.placement", workflow.placement.clearance)]
-        if workflow is self._workflow:
+        if workflow is self.workflow:
             named.append(("the parent run", self._inherited.clearance))
         for node in workflow.by_address.values():
             levels = (node.placement.clearance, node.declassify)
@@ -116,11 +139,11 @@ class Needs:
 
     def _contradictions(self) -> Iterator[str]:
         """Each is reported where it arises. A subgraph is checked once for each topology that it inherits."""
-        pending = [(self._workflow, self._inherited)]
+        pending = [(self.workflow, self._inherited)]
         seen = set()
         while pending:
             workflow, inherited = pending.pop()
-            prefix = "" if workflow is self._workflow else f"subgraph {workflow.name!r}, "
+            prefix = "" if workflow is self.workflow else f"subgraph {workflow.name!r}, "
             yield from _clashes(f"{prefix}metadata.placement", inherited, workflow.placement)
             base = self._tightened(inherited, workflow.placement)
             for node in workflow.by_address.values():

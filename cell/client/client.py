@@ -16,6 +16,7 @@ from cellmesh.cell.client import schedules as s
 from cellmesh.cell.client.documents import Document, published_name
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.methods import method, performs, streams
+from cellmesh.cell.client.migration import Migrate, Migration
 from cellmesh.cell.client.mocks import Mock, mock_file
 from cellmesh.cell.client.operations import A, Request, checked, parse
 from cellmesh.cell.client.people import Proof, signed_vote
@@ -247,6 +248,20 @@ class Methods:
             if part.rest is None:
                 return firings
             since = part.rest
+
+    @method
+    async def migrate(
+        self, run: str, to: Document, *, dry_run: bool = False, operator: str | None = None
+    ) -> Migration:
+        """Move a live `run` `to` another document, and get the changes. The journal names the `operator`.
+
+        `dry_run` only says what would change, or why not. Raises `NotFound`, or `Conflict` if it is refused.
+        """
+        name = published_name(to)
+        sources = await self._transport.pin(to) if name is None else None
+        return await self.acting_for(operator).call(
+            Migrate(run, workflow=name, sources=sources, dry_run=dry_run)
+        )
 
     @method
     async def publish(self, workflow: Document) -> Definition:

@@ -95,6 +95,8 @@ class Run(Struct, frozen=True, kw_only=True):
     """The people who reran it, or a run that it is a rerun of. They count as initiators too."""
     reruns: tuple[str, ...] = ()
     """The ids of its reruns, oldest first. Lists of runs leave them out."""
+    migrations: int = 0
+    """How often it has moved to another document. `workflow` is the name of the last."""
     steps: tuple[Step, ...] = ()
     tolerated: tuple[Tolerated, ...] = ()
     """The first of the failures that a join absorbed or a node tolerated, with those of its children."""

@@ -1,7 +1,6 @@
 """Every check of one run that goes beyond its signatures and chain."""
 
 from collections import defaultdict
-from functools import lru_cache
 from typing import assert_never
 
 import msgspec
@@ -14,6 +13,7 @@ from cellmesh.coordinator.audit.outline import Outline
 from cellmesh.coordinator.audit.placements import Placements
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import FailedDetail
+from cellmesh.coordinator.core.migration import move
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Divergence, Replay
 from cellmesh.coordinator.core.requests import (
@@ -23,7 +23,7 @@ from cellmesh.coordinator.core.requests import (
     Request,
     WaitRequest,
 )
-from cellmesh.coordinator.plans import Plan, Plans
+from cellmesh.coordinator.plans import Plan, plans_for
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.values import decode
 from cellmesh.executors.details import ApprovalWait, ChildDetail
@@ -36,9 +36,6 @@ from cellmesh.journal.records import Kind, Path, Record, path_text
 
 _ANY_EFFECT = Effect(EffectKind.SKILL, "")
 
-plans_for = lru_cache(4)(Plans)
-"""By a mesh's levels. The runs of a period mostly share a few documents."""
-
 
 class Examiner:
     """Made from a run's start, then given each later entry. Both refuse by raising `Invalid`."""
@@ -47,6 +44,8 @@ class Examiner:
         self._run = run
         self._input = None if start.redacted else fingerprint(decode(start.record.payload or b"null"))
         self._origin, self.plan = _planned(start, trust)
+        self._first, self._plans = self._origin, [self.plan]
+        """`_origin` and `plan` follow its migrations."""
         self._placements = Placements(trust, self.plan.needs.coordinator)
         self._placements.coordinator(start)
         self._outline = Outline(self.plan.workflow, self._origin) if redacted else None
@@ -62,7 +61,7 @@ class Examiner:
 
     @property
     def outside(self) -> Outside:
-        return Outside(self.plan.workflow, self._origin, self._input, self._seal)
+        return Outside(self._plans[0].workflow, self._first, self._input, self._seal)
 
     def stands_alone(self) -> None:
         """No parent in the bundle vouches for its start."""
@@ -108,7 +107,7 @@ class Examiner:
         inputs = self.plan.workflow.inputs
         if inputs is not None and (faults := inputs.faults(decode(start.payload or b"null"))):
             raise Invalid(0, Rule.SCHEMA, f"the input does not fit the document: {'; '.join(faults)}")
-        return Replay(self._run, self.plan.workflow, start)
+        return Replay(self._run, self.plan, start)
 
     def _derive(self, replay: Replay, entry: Entry) -> Record:
         """The entry's record, with its payload put back if that is redacted but follows from the rest."""
@@ -133,11 +132,16 @@ class Examiner:
         return None if self._replay is None else self._replay.run.request_at(entry.path)
 
     def _placed(self, entry: Entry, cell: str) -> None:
-        if isinstance(work := self._request(entry), EffectRequest):
-            needs = [self.plan.need(work.node, work.effect, work.path)]
+        if self._replay is not None and isinstance(work := self._request(entry), EffectRequest):
+            needs = [self._replay.run.need(work)]
         else:
             nodes = self._outline.nodes(entry.path) if self._outline else []
-            needs = [self.plan.need(node, _ANY_EFFECT, entry.path) for node in nodes]
+            needs = [
+                plan.need(node, _ANY_EFFECT, entry.path)
+                for node in nodes
+                for plan in self._plans
+                if plan.has(node)
+            ]
         self._placements.placed(entry, cell, needs)
         self._begun[entry.path] = entry.time
 
@@ -179,6 +183,8 @@ class Examiner:
             case Kind.VOTE:
                 if entry.prover is None:
                     self.rely(Word.VOTE, entry.seq)
+            case Kind.MIGRATE:
+                self._migrated(entry)
             case Kind.SUBSTITUTES:
                 self.rely(Word.MOCK if self._origin.mock else Word.REUSED, entry.seq)
             case Kind.OPERATOR | Kind.PAUSE | Kind.RESUME:
@@ -187,6 +193,26 @@ class Examiner:
                 self.rely(Word[entry.kind.name], entry.seq)
             case _:
                 assert_never(entry.kind)
+
+    def _migrated(self, entry: Entry) -> None:
+        old = self.plan
+        try:
+            self.plan = move.target(entry.record, old) if self._replay is None else self._replay.run.plan
+        except Declined as refusal:
+            raise Invalid(entry.seq, Rule.MIGRATION, str(refusal)) from None
+        if self._outline is not None:
+            is_child, passed = self._origin.parent is not None, self._outline.passed()
+            if self._replay is None and (
+                objection := next(move.objections(old, self.plan, is_child, passed), None)
+            ):
+                raise Invalid(entry.seq, Rule.MIGRATION, objection)
+            self._outline.follow(self.plan.workflow)
+        self._origin = self.plan.of_run(self._origin)
+        self._plans.append(self.plan)
+        self._placements.migrated(self.plan.needs.coordinator)
+        self.rely(Word.MIGRATE, entry.seq)
+        if self._origin.published:
+            self.rely(Word.PUBLISHED, entry.seq)
 
     def _launched(self, entry: Entry, given: bytes | None) -> None:
         if isinstance(launched := self._request(entry), ChildRequest | RemoteChildRequest):
@@ -221,6 +247,8 @@ def _planned(start: Entry, trust: Trust) -> tuple[Origin, Plan]:
 def _rule(entry: Entry, request: Request | None) -> Rule:
     if entry.kind is Kind.VOTE:
         return Rule.VOTE
+    if entry.kind is Kind.MIGRATE:
+        return Rule.MIGRATION
     if entry.kind is Kind.TIMER:
         return Rule.TIMER
     voting = isinstance(request, WaitRequest) and isinstance(request.detail, ApprovalWait)

@@ -22,6 +22,7 @@ class Rule(StrEnum):
     COORDINATOR = "coordinator"
     TIMER = "timer"
     CHILD = "child"
+    MIGRATION = "migration"
 
 
 class Word(Enum):
@@ -36,6 +37,7 @@ class Word(Enum):
     VOTE = "the name, roles and proof of identity of a voter who did not sign"
     MESSAGE = "the messages that arrived, and that none was held back"
     OPERATOR = "what an operator did about an incident, and when the run was paused"
+    MIGRATE = "who moved the run to another document, and that they were an admin"
     VARIABLE = "variables that were set from outside"
     CANCEL = "that someone cancelled the run"
     LATE = "that it was too busy to act on a deadline in time"
@@ -111,7 +113,7 @@ def decision_text(kind: Kind) -> str | None:
         case (
             Kind.START | Kind.EXECUTING | Kind.WAITING | Kind.VOTE | Kind.MESSAGE | Kind.CHILD_ENDED
             | Kind.OPERATOR | Kind.PAUSE | Kind.RESUME | Kind.SUBSTITUTES | Kind.VARIABLE | Kind.CANCEL
-            | Kind.TAKEOVER
+            | Kind.TAKEOVER | Kind.MIGRATE
         ):  # fmt: skip
             return None
         case _:

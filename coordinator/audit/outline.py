@@ -7,6 +7,7 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.core.requests import Action
+from cellmesh.coordinator.core.tally import PASSED_OVER
 from cellmesh.dsl.model import DEFAULT, ERROR, FINALLY, TIMEOUT, Edge, Node, Workflow
 from cellmesh.dsl.values import decode
 from cellmesh.executors.details import ApprovalWait, Scheme, VoteDetail
@@ -18,33 +19,55 @@ from cellmesh.journal.records import Kind, Path, path_text
 
 _EFFECTS = frozenset(EffectKind)
 _ANY_GOOD = (True, None)
-"""How a step ends when an operator supplies its output or skips it."""
+"""How a step ends when an operator supplies its output or skips it, or a migration passes it over."""
+_GONE_ON = ((Kind.OPERATOR, Action.SUPPLY), (Kind.OPERATOR, Action.SKIP), (Kind.SKIPPED, PASSED_OVER))
 
 
 class Outline:
     """Takes every entry of a run. Where a path could mean several nodes, any that allows it will do."""
 
     def __init__(self, workflow: Workflow, origin: Origin) -> None:
-        self._workflow, self._initiators = workflow, initiators(origin.initiator, origin.rerun_by)
+        self._initiators = initiators(origin.initiator, origin.rerun_by)
         self._mocked = origin.mock
         self._inner: dict[tuple[Node | Workflow, str], list[Node]] = defaultdict(list)
         self._included: dict[Node, list[Workflow]] = {}
         self._incoming: dict[Node, tuple[Edge, ...]] = {}
-        for member in workflow.family().values():
-            self._index(member)
+        self._documents: list[Workflow] = []
+        """The latest first."""
+        self._settled: set[str] = set()
+        self._may_be_ending = False
+        self.follow(workflow)
         self._endings: dict[Path, set[tuple[bool, str | None]]] = defaultdict(set)
         """Every way in which a path has ended, as (good, outcome): a body may be tried again."""
         self._failures = 0
-        self._unsettled = dict.fromkeys(workflow.whole().nodes)
         self._arguments: dict[Path, bytes | None] = {}
         self._waits: dict[Path, Entry] = {}
         self._votes: dict[Path, dict[str, str | None]] = {}
 
+    def follow(self, workflow: Workflow) -> None:
+        """The run's document, from its start or a migration on."""
+        known = {member for each in self._documents for member in each.family().values()}
+        for member in set(workflow.family().values()) - known:
+            self._index(member)
+        self._workflow, self._documents = workflow, [workflow, *self._documents]
+        self._unsettled = dict.fromkeys(name for name in workflow.whole().nodes if name not in self._settled)
+
+    def passed(self) -> set[str]:
+        """The top nodes that may hold nothing back any more."""
+        return set(self._workflow.graph.nodes) if self._may_be_ending else self._settled
+
     def nodes(self, path: Path) -> list[Node]:
         """Those that the path may mean. An effect of a machine, such as an agent's turn, means that node."""
+        return [
+            node
+            for workflow in self._documents[: None if _undoes(path) else 1]
+            for node in self._in(workflow, path)
+        ]
+
+    def _in(self, workflow: Workflow, path: Path) -> list[Node]:
         found: list[Node] = []
         for depth, (name, index) in enumerate(path):
-            owners: list[Node | Workflow] = [*found] if depth else [self._workflow]
+            owners: list[Node | Workflow] = [*found] if depth else [workflow]
             owners += [included for node in found for included in self._included[node]]
             inner = [node for owner in owners for node in self._inner.get((owner, name), ())]
             passing = name in _EFFECTS or (name == TimerKind.REMIND and index is not None)
@@ -57,9 +80,12 @@ class Outline:
             raise Invalid(entry.seq, Rule.DECISION, message)
         if entry.kind is Kind.SEAL and self._workflow.final is not None and FINALLY in self._unsettled:
             raise Invalid(entry.seq, Rule.DECISION, "the run cannot end before its `finally` has")
+        self._may_be_ending |= entry.kind is Kind.CANCEL or (entry.kind is Kind.TIMER and not entry.path)
         if not entry.path:
             return
         nodes = self.nodes(entry.path)
+        failed = len(entry.path) == 1 and entry.kind in (Kind.FAILED, Kind.FAULTED)
+        self._may_be_ending |= failed or any(node.end for node in nodes)
         if not nodes:
             raise Invalid(entry.seq, Rule.DECISION, f"the document has no step {path_text(entry.path)!r}")
         refusals = []
@@ -84,6 +110,8 @@ class Outline:
         settings = node.settings
         if entry.kind is Kind.INTENT:
             self._judge_edges(node, entry)
+        elif entry.kind is Kind.SKIPPED and entry.outcome == PASSED_OVER and settings.checks():
+            raise Invalid(entry.seq, Rule.MIGRATION, f"no migration may pass over a {node.type}")
         elif entry.kind is Kind.OPERATOR and entry.outcome in (Action.SUPPLY, Action.SKIP):
             if isinstance(settings, Executor) and not settings.overridable:
                 raise Invalid(entry.seq, Rule.DECISION, f"no operator may {entry.outcome} a {node.type}")
@@ -146,6 +174,7 @@ class Outline:
         self._failures += entry.kind in (Kind.FAILED, Kind.FAULTED)
         if len(path) == 1 and entry.kind in (Kind.COMPLETED, Kind.FAILED, Kind.SKIPPED):
             self._unsettled.pop(path[0][0], None)
+            self._settled.add(path[0][0])
         if entry.kind is Kind.INTENT:
             self._arguments[path] = entry.record.payload
             self._waits.pop(path, None)
@@ -158,5 +187,10 @@ class Outline:
             self._endings[path].add((entry.kind is Kind.COMPLETED, entry.outcome or ""))
             self._arguments.pop(path, None)
             self._waits.pop(path, None)
-        elif entry.kind is Kind.OPERATOR and entry.outcome in (Action.SUPPLY, Action.SKIP):
+        elif (entry.kind, entry.outcome) in _GONE_ON:
             self._endings[path].add(_ANY_GOOD)
+
+
+def _undoes(path: Path) -> bool:
+    """Only a compensation may still follow an earlier document."""
+    return any(name == "compensate" for name, _ in path[1:])

@@ -11,6 +11,7 @@ from cellmesh.placement.ladder import Candidate, Requirements, Rung, first_faile
 class Placements:
     def __init__(self, trust: Trust, coordinating: Requirements) -> None:
         self._trust, self._coordinating = trust, coordinating
+        self._migrated = False
         self._open: dict[Path, tuple[str, list[Requirements]]] = {}
 
     def coordinator(self, entry: Entry) -> None:
@@ -21,9 +22,15 @@ class Placements:
                 f"{entry.coordinator!r} may not coordinate this run: {objection}",
             )
 
+    def migrated(self, coordinating: Requirements) -> None:
+        """A coordinator that no longer fits may finish what it has in hand, but places nothing more."""
+        self._coordinating, self._migrated = coordinating, True
+
     def placed(self, entry: Entry, cell: str, needs: list[Requirements]) -> None:
         """There is more than one need only where redaction leaves it open which node a path means."""
         self._open[entry.path] = cell, needs
+        if self._migrated:
+            self.coordinator(entry)
         if entry.record.objects:
             certificate = self._trust.check(entry.record.objects[0])
         elif cell == entry.coordinator:

@@ -10,7 +10,7 @@ from cellmesh.coordinator.audit.drawing import drawing, step_state
 from cellmesh.coordinator.audit.elements import join, table, tag
 from cellmesh.coordinator.audit.timeline import EVENTS, Attempt, AuditedRun, Vote
 from cellmesh.coordinator.core import details
-from cellmesh.coordinator.core.details import Actor, AttemptDetail
+from cellmesh.coordinator.core.details import Actor, AttemptDetail, MigrationDetail
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.details import ChildDetail, VoteDetail
 from cellmesh.journal.reader import Entry
@@ -21,7 +21,7 @@ _SUBSTITUTED = {"mock": "None: a result from a mock file", "reused": "Reused fro
 
 def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]:
     origin, last = timeline.origin, timeline.last
-    yield tag("h2", "The run: " if first else "Child run: ", origin.workflow)
+    yield tag("h2", "The run: " if first else "Child run: ", timeline.workflow.name)
     if timeline.workflow.description:
         yield tag("p", timeline.workflow.description)
     if not passed:
@@ -46,7 +46,9 @@ def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]
             "Tenant": origin.tenant,
             "First coordinator": timeline.start.coordinator,
             "Run": tag("code", timeline.run),
-            "Document fingerprint": tag("code", origin.digest.hex()),
+            "Document fingerprint": tag("code", timeline.workflow.digest.hex()),
+            "Migrated from": timeline.counts[Kind.MIGRATE]
+            and join(origin.workflow, " ", tag("code", origin.digest.hex())),
         }
     )
     yield tag("h3", "The path taken")
@@ -162,10 +164,12 @@ def _attempt(attempt: Attempt[Entry]) -> tuple[object, ...]:
 
 def _event(entry: Entry) -> str:
     child = details.read(entry, ChildDetail) if entry.kind is Kind.CHILD else None
+    moved = details.read(entry, MigrationDetail) if entry.kind is Kind.MIGRATE else None
     return EVENTS[entry.kind].format(
+        document=moved and f"{moved.workflow}, with the fingerprint {moved.digest.hex()}",
         coordinator=entry.coordinator,
         step=path_text(entry.path),
         outcome=entry.outcome,
-        by=details.read(entry, Actor).by or "An operator",
+        by=details.read(entry, Actor).by or (moved and moved.caller) or "An operator",
         run=child and (f"on {child.remote}" if child.remote else child.run),
     )

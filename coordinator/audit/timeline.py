@@ -115,6 +115,8 @@ def event_text(kind: Kind) -> str | None:  # noqa: C901
             return "{by} paused the run"
         case Kind.RESUME:
             return "{by} resumed the run"
+        case Kind.MIGRATE:
+            return "{by} moved the run to another document: {document}"
         case Kind.SUBSTITUTES:
             return "The run was given results that take the place of its steps"
         case Kind.INTENT | Kind.EXECUTING | Kind.COMPLETED | Kind.FAILED | Kind.SKIPPED | Kind.FAULTED:
@@ -129,7 +131,7 @@ EVENTS = {kind: text for kind in Kind if (text := event_text(kind))}
 
 
 class AuditedRun(Timeline[Entry]):
-    """The timeline of a run in a bundle, with the document that it followed."""
+    """The timeline of a run in a bundle, with the last document that it followed."""
 
     def __init__(self, run: str, workflow: Workflow, start: Entry) -> None:
         super().__init__()
@@ -150,5 +152,5 @@ class Timelines:
         if entry.kind is Kind.START and len(self.by_run) < MAX_RUNS:
             self.by_run[run] = AuditedRun(run, workflow, entry)
         if timeline := self.by_run.get(run):
-            timeline.last = entry
+            timeline.last, timeline.workflow = entry, workflow
             timeline.see(entry)

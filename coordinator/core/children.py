@@ -16,6 +16,7 @@ from cellmesh.coordinator.core.state import RequestFrame, State
 from cellmesh.coordinator.core.substitutes import Reuse
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.coordinator.core.variables import set_variables
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.model import ERROR, Node
 from cellmesh.dsl.values import decode, encode
 from cellmesh.executors.details import ChildDetail
@@ -28,6 +29,8 @@ class LocalChild(RequestFrame):
     launch: int
     """Counts the children of its step, from 1."""
     since: int
+    under: int | None = None
+    """Once the run has migrated, the number of the plan under which it launched the child."""
     stopping: bool = False
     may_have_acted: bool = False
     """The child's effects may stand. One that ended without completing has undone its own."""
@@ -49,14 +52,15 @@ class LocalChild(RequestFrame):
     def view(self, state: State) -> Request | None:
         if not state.is_open(self):
             return None
-        child, node = self.child, self._node(state)
-        workflow = state.workflow.subgraphs[child.workflow]
+        child, plan = self.child, self._plan(state)
+        node = plan.workflow.by_address[self._node(state).address]
         return ChildRequest(
             self.id,
             self.path,
             self.attempt,
             node,
-            workflow,
+            plan,
+            plan.workflow.subgraphs[child.workflow],
             child.input,
             child.detail,
             self.stopping,
@@ -85,6 +89,9 @@ class LocalChild(RequestFrame):
     def _identified(self, state: State, detail: ChildDetail) -> ChildDetail:
         return replace(detail, digest=state.workflow.subgraphs[self.child.workflow].digest)
 
+    def _plan(self, state: State) -> Plan:
+        return state.plan if self.under is None else state.plans[self.under]
+
     def _node(self, state: State) -> Node:
         return state.frame(self.parent, MachineBase).step(state).node(state)
 
@@ -111,7 +118,11 @@ class LocalChild(RequestFrame):
         state.finish(self, self._result(record, status, ending))
 
     def _can_leave(self, state: State, compensation: Compensation) -> bool:
-        family = {} if self.child.detail.remote else state.workflow.subgraphs[self.child.workflow].family()
+        family = (
+            {}
+            if self.child.detail.remote
+            else self._plan(state).workflow.subgraphs[self.child.workflow].family()
+        )
         owners = (member for digest, member in family.items() if digest.hex() == compensation.workflow)
         return any(compensation.address in owner.by_address for owner in owners)
 

@@ -91,6 +91,15 @@ class PauseDetail(Actor, frozen=True):
     arrive out of order, so a child obeys only a number that is new to it."""
 
 
+class MigrationDetail(Actor, frozen=True, kw_only=True):
+    workflow: str
+    digest: bytes
+    published: bool = False
+    """These three are as in a start, and take the place of the run's."""
+    previous: bytes
+    """The digest of the document that the run leaves."""
+
+
 class Detailed(Protocol):
     """A record, an entry or the body of one."""
 
@@ -141,6 +150,8 @@ def shape_of(record: Detailed) -> Any:  # noqa: C901
             return ChildNews
         case Kind.PAUSE | Kind.RESUME:
             return PauseDetail
+        case Kind.MIGRATE:
+            return MigrationDetail
         case Kind.OPERATOR | Kind.SUBSTITUTES | Kind.CANCEL:
             return Actor
         case _:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.state import ROOT, STOPPED, Frame, Route, State
 from cellmesh.coordinator.core.step import Step
-from cellmesh.coordinator.core.tally import BLOCKED, DEAD, Call, Closed, GraphProgress, Tally
+from cellmesh.coordinator.core.tally import BLOCKED, DEAD, Call, Closed, Exit, GraphProgress, How, Tally
 from cellmesh.dsl.expr import ExpressionError, Template
 from cellmesh.dsl.model import DEFAULT, ERROR, OK, TIMEOUT, Edge, Graph, Node
 from cellmesh.dsl.values import Json, encode
@@ -32,6 +32,8 @@ class Flow(GraphProgress):
     """Nodes that have not ended or been skipped."""
     outputs: dict[str, Json] = {}
     errors: dict[str, Json] = {}
+    exits: dict[str, Exit] = {}
+    """In the order in which they were left."""
     tallies: dict[str, Tally] = {}
     running: dict[str, int] = {}
     handlers: dict[str, tuple[Result, int]] = {}
@@ -59,6 +61,29 @@ class Flow(GraphProgress):
     def stop(self, state: State) -> None:
         self._abort(state, STOPPED)
 
+    def lay(self, state: State, exits: dict[str, Exit]) -> None:
+        """Go on in a new graph, in which these nodes have been left. Those that run have counterparts."""
+        graph = self._graph(state)
+        own = {name: exit for name, exit in exits.items() if name in graph.nodes}
+        self.exits, self.tallies, self.left = exits, {}, len(graph.nodes) - len(own)
+        self.called = dict.fromkeys(self.running, False)
+        self.called |= {name: exit.how not in (How.RAN, How.STOPPED) for name, exit in own.items()}
+        self.led_to = {
+            name: [edge.target for edge, closed in exit.edges(graph.outgoing[name]) if closed is None]
+            for name, exit in own.items()
+            if name in self.led_to
+        }
+        for name in [name for name, skipped in self.called.items() if not skipped]:
+            if (merge := graph.nodes[name].settings.merge()) and merge.cancel_rest:
+                self._cancel_losers(state, graph, name)
+        for name, edges in graph.incoming.items():
+            if not edges and name not in self.called:
+                self.called[name] = False
+                state.later(self._start, graph.nodes[name], None)
+        for name, exit in own.items():
+            for edge, closed in exit.edges(graph.outgoing[name]):
+                self._arrive(state, graph, edge, closed)
+
     def names(self, state: State, node: Node) -> dict[str, Any]:
         return self._names(state, node.reads, node.handles)
 
@@ -75,7 +100,7 @@ class Flow(GraphProgress):
             closed = DEAD if cast(Executor, node.settings).overridable else BLOCKED
             tried = cast(Step, child).attempt and node.id not in self._graph(state).racers
             if dropped := closed if tried else self._drop_handler(state, node.id, closed):
-                self._leave(state, node.id, [], dropped)
+                self._leave(state, node.id, [], dropped, How.STOPPED)
         elif memory is not None and child.path in memory.routes:
             self._retrace(state, node, memory.routes[child.path])
         else:
@@ -111,13 +136,13 @@ class Flow(GraphProgress):
             )
             self.running[node.id] = step.start(state).id
 
-    def _skip(self, state: State, name: str, closed: Closed) -> None:
+    def _skip(self, state: State, name: str, closed: Closed, how: How = How.SKIPPED) -> None:
         if self.failure is not None:
             return
         state.emit(Kind.SKIPPED, self._path_of(name), outcome="blocked" if closed.blocked else None)
         self.called[name] = True
         if dropped := self._drop_handler(state, name, closed):
-            self._leave(state, name, [], dropped)
+            self._leave(state, name, [], dropped, how)
 
     def _await_handlers(self, state: State, name: str, result: Result, taken: list[Edge]) -> bool:
         """A bad outcome is handled only if a node that it leads to runs. False if none of them can."""
@@ -167,7 +192,7 @@ class Flow(GraphProgress):
                 self._add_handlers(source, targets)
             closed = self._drop_handler(state, node.id, DEAD)
         if closed is not None:
-            self._leave(state, node.id, taken, closed)
+            self._leave(state, node.id, taken, closed, result)
 
     def _unhandled(self, state: State, name: str, result: Result, handler: str) -> None:
         if (memory := state.memories.get(self.memory)) is not None:
@@ -221,7 +246,7 @@ class Flow(GraphProgress):
                 )
             self._depart(state, node, result, taken)
         elif self._absorbs(state, node.id, result):
-            self._leave(state, node.id, [], Closed(True, result))
+            self._leave(state, node.id, [], Closed(True, result), result)
         else:
             handles = node.end is not None or node.id in self.handled
             earlier = self._failure_before(state, node.id) if handles else None
@@ -263,32 +288,31 @@ class Flow(GraphProgress):
 
     def _follow(self, state: State, node: Node, edges: tuple[Edge, ...], result: Result) -> list[Edge]:
         """Write the node's variables and say which of its edges are taken."""
-        if result.fault:
-            fitting = [edge for edge in edges if edge.case == result.outcome]
-        else:
-            named = result.skipped or any(edge.case == result.outcome for edge in edges)
-            case = result.outcome if named or node.settings.outcomes().good is not None else DEFAULT
-            fitting = [edge for edge in edges if edge.case is None or edge.case == case]
+        fit = fitting(node, edges, result)
         sets = _sets(node, result)
-        if not sets and all(edge.when is None for edge in fitting):
-            return fitting
+        if not sets and all(edge.when is None for edge in fit):
+            return fit
         names = self.names(state, node)
         names["output"] = result.output
         if sets:
             names["vars"] = {**state.vars, **{name: value.render(names) for name, value in sets.items()}}
-        taken = [edge for edge in fitting if edge.when is None or edge.when.test(names)]
+        taken = [edge for edge in fit if edge.when is None or edge.when.test(names)]
         state.vars = names["vars"]
         return taken
 
-    def _leave(self, state: State, name: str, taken: list[Edge], closed: Closed) -> None:
+    def _leave(self, state: State, name: str, taken: list[Edge], closed: Closed, end: Result | How) -> None:
         self.left -= 1
-        graph, chosen = self._graph(state), set(taken)
-        # Two edges from one node to a merge are alternatives: the one not taken must not block the other.
-        reached = {edge.target for edge in taken}
-        for edge in graph.outgoing[name]:
-            self._arrive(
-                state, graph, edge, None if edge in chosen else DEAD if edge.target in reached else closed
-            )
+        graph, untaken = self._graph(state), cast(tuple[int, ...], ())
+        if len(taken) < len(edges := graph.outgoing[name]):
+            chosen = set(taken)
+            untaken = tuple(at for at, edge in enumerate(edges) if edge not in chosen)
+        if isinstance(end, Result):
+            exit = Exit(How.RAN, end.outcome, end.fault is not None, untaken, closed)
+        else:
+            exit = Exit(end, OK, False, untaken, closed)
+        self.exits[name] = exit
+        for edge, way in exit.edges(edges):
+            self._arrive(state, graph, edge, way)
         self._finish_if_over(state)
 
     def _arrive(self, state: State, graph: Graph, edge: Edge, closed: Closed | None) -> None:
@@ -326,7 +350,7 @@ class Flow(GraphProgress):
                     continue
                 if name not in self.called:
                     self.called[name] = False
-                    state.later(self._skip, name, DEAD)
+                    state.later(self._skip, name, DEAD, How.LOST)
                     frontier.append(name)
                 elif name in self.running:
                     state.stop(self.running[name])
@@ -359,6 +383,15 @@ class Flow(GraphProgress):
 
 def _after(error: str, earlier: Result | None) -> str:
     return error if earlier is None else f"{error}, after {earlier.node}: {earlier.error}"
+
+
+def fitting(node: Node, edges: tuple[Edge, ...], result: Result) -> list[Edge]:
+    """The edges that go with an outcome, whatever their `when`."""
+    if result.fault:
+        return [edge for edge in edges if edge.case == result.outcome]
+    named = result.skipped or any(edge.case == result.outcome for edge in edges)
+    case = result.outcome if named or node.settings.outcomes().good is not None else DEFAULT
+    return [edge for edge in edges if edge.case is None or edge.case == case]
 
 
 def _sets(node: Node, result: Result) -> dict[str, Template]:

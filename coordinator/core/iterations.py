@@ -3,7 +3,8 @@
 import msgspec
 
 from cellmesh.coordinator.core.pace import MAX_IDLE_PASSES, Pace
-from cellmesh.coordinator.core.state import STOPPED, Frame, State
+from cellmesh.coordinator.core.state import STOPPED, Frame, Memory, State
+from cellmesh.coordinator.core.tally import GraphProgress
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.executors.machine import REFUSALS, Captured, Iterate, Result, failure
 from cellmesh.journal.records import Path
@@ -55,6 +56,8 @@ class Iterations(Frame):
 
     def resume(self, state: State, child: Frame, result: Result) -> None:
         self.results[self.running.pop(child.id)] = result
+        if isinstance(child, GraphProgress) and not result.fault and (memory := self._memory(state)):
+            memory.bodies[child.path] = result
         if result.fault and (len(self.tolerated) >= self.command.tolerate or result.outcome in REFUSALS):
             self._abort(state, result)
         elif result.fault and self.failure is None:
@@ -80,23 +83,33 @@ class Iterations(Frame):
         command, place = self.command, len(self.results)
         if self.over or len(self.running) >= command.at_once:
             return
-        if self.failure is None and place < command.count:
+        memory, path = (
+            self._memory(state),
+            under(self.path, command.first + place) if command.numbered else self.path,
+        )
+        if self.failure is None and place < command.count and memory and path in memory.results:
+            self.results.append(memory.results[path])
+            state.waited(self)
+            state.later(self._go_on)
+        elif self.failure is None and place < command.count:
             machine, index = state.frame(self.parent, MachineBase), command.first + place
-            path = under(self.path, index) if command.numbered else self.path
             if self.id in state.yielded or (state.burst > MAX_BURST and state.origin.format > 1):
                 state.yielded[self.id] = path
                 return
             turn = machine.turn(state)
             following = turn.executor.iteration(turn, machine.data, index)
-            names, memory = {**self.scope.names, **following.names}, machine.step(state).memory
+            names = {**self.scope.names, **following.names}
             self.results.append(STOPPED)
-            frame = state.launch(state, following.body, self.id, path, names, memory)
+            frame = state.launch(state, following.body, self.id, path, names, machine.step(state).memory)
             self.running[frame.id] = place
             state.later(self._go_on)
         elif not self.running:
             self.over = True
             state.yielded.pop(self.id, None)
             state.finish(self, self.failure or Result())
+
+    def _memory(self, state: State) -> Memory | None:
+        return state.memories.get(state.frame(self.parent, MachineBase).step(state).memory)
 
     def _abort(self, state: State, cause: Result) -> None:
         if self.failure is None:

@@ -4,8 +4,8 @@ from collections import deque
 
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.formats import Format
-from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import NotJson, decode, encode
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.records import Kind, Record, path_text
@@ -16,11 +16,11 @@ class Divergence(Exception):
 
 
 class Replay:
-    def __init__(self, run: str, workflow: Workflow, start: Record, saved: bytes | None = None) -> None:
+    def __init__(self, run: str, plan: Plan, start: Record, saved: bytes | None = None) -> None:
         """With `saved` it goes on from the entries that led to that state."""
-        if Origin.of(start).digest != workflow.digest:
+        if Origin.of(start).digest != plan.workflow.digest:
             raise Divergence("the start names another document")
-        self.run = Run(run, workflow, start, saved)
+        self.run = Run(run, plan, start, saved)
         self.run.take_records()
         self._derived: deque[Record] = deque()
 

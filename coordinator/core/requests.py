@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import TimerDetail, TimerKind
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.model import Node, Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import ChildDetail, WaitDetail
@@ -63,6 +64,8 @@ class WaitRequest(_Request, frozen=True):
 
 class ChildRequest(_Request, frozen=True):
     node: Node
+    plan: Plan
+    """Both as they were at the launch, whatever the run has migrated to since."""
     workflow: Workflow
     input: Json
     detail: ChildDetail

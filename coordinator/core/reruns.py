@@ -11,10 +11,11 @@ from typing import NamedTuple, cast
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.fingerprints import Fingerprints
+from cellmesh.coordinator.core.migration.documents import indexed
 from cellmesh.coordinator.core.requests import Action
 from cellmesh.coordinator.core.state import State
 from cellmesh.coordinator.core.step_base import StepBase
-from cellmesh.coordinator.core.substitutes import GUARDED, Kept, Moment, Reuse
+from cellmesh.coordinator.core.substitutes import ANY_DATA, GUARDED, Kept, Moment, Reuse
 from cellmesh.coordinator.core.variables import set_variables
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.details import ChildDetail
@@ -51,11 +52,19 @@ def stands(state: State, step: StepBase, asked: Effect | ChildDetail, arguments:
         return False
     if reuse.matches(kept, asked, arguments):
         return True
-    return (
-        reuse.table.format >= GUARDED
-        and _owner(state, step).path not in reuse.acted  # Else an agent's conversation has taken a new turn.
-        and made_from(state, step, reuse.fingerprints) == (kept.definition, kept.data)
-    )
+    if reuse.table.format < GUARDED or _owner(state, step).path in reuse.acted:  # An agent took a new turn.
+        return False
+    definition, data = made_from(state, step, reuse.fingerprints)
+    return kept.definition == definition and kept.data in (data, ANY_DATA)
+
+
+def passes_over(state: State, step: StepBase) -> bool:
+    """Whether the old run did not have the step when it came by. No table excuses a control or a decision."""
+    if not isinstance(reuse := state.substitutes, Reuse) or not reuse.passes_over(step.path):
+        return False
+    node = step.node(state)
+    decides = node.settings.outcomes().needs_case or node.settings.merge()
+    return not (step.document or decides or indexed(state.workflow).has_control(node))
 
 
 def review(state: State, step: StepBase, effect: Effect | None) -> Mismatch | None:

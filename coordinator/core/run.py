@@ -5,25 +5,25 @@ from typing import assert_never
 
 from cellmesh.coordinator.core import details, serialization, substitutes
 from cellmesh.coordinator.core.children import LocalChild
-from cellmesh.coordinator.core.details import PauseDetail, TimerDetail, TimerKind
+from cellmesh.coordinator.core.details import MigrationDetail, PauseDetail, TimerDetail, TimerKind
 from cellmesh.coordinator.core.effects import EffectAttempt
+from cellmesh.coordinator.core.migration.move import Move
 from cellmesh.coordinator.core.origin import Ending, Origin, Status, Tolerated
-from cellmesh.coordinator.core.requests import Batch, ChildRequest, Request, Timer, WaitRequest
+from cellmesh.coordinator.core.requests import Batch, ChildRequest, EffectRequest, Request, Timer, WaitRequest
 from cellmesh.coordinator.core.root import Root, launch
 from cellmesh.coordinator.core.state import ROOT, RequestFrame, State
+from cellmesh.coordinator.core.state import MovedOn as MovedOn
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.coordinator.core.substitutes import Reuse, Table
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.coordinator.core.variables import set_variables
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.model import Node, Workflow
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import VoteDetail
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.records import Kind, Path, Record
-
-
-class MovedOn(Declined):
-    """What the record is meant for is over, or never was."""
+from cellmesh.placement.ladder import Requirements
 
 
 class Run:
@@ -33,14 +33,17 @@ class Run:
     run. A run at rest can also be saved, and goes on from there as it would have.
     """
 
-    def __init__(self, run: str, workflow: Workflow, start: Record, saved: bytes | None = None) -> None:
-        """`saved` is what `save` gave. Raises `Malformed` if that cannot be read."""
-        self.id, self.workflow, self.origin, self._started = run, workflow, Origin.of(start), start.time
+    def __init__(self, run: str, plan: Plan, start: Record, saved: bytes | None = None) -> None:
+        """`plan` is that of the start. `saved` is what `save` gave, and raises `Malformed` if unreadable."""
+        self.id, self._started = run, start.time
+        self.migration_changes: tuple[str, ...] = ()
+        """In words, what the last `migrate` record that it was given has changed."""
         self._state = State(
             now=start.time,
             run=run,
-            workflow=workflow,
-            origin=self.origin,
+            plans={0: plan},
+            workflow=plan.workflow,
+            origin=Origin.of(start),
             input=decode(start.payload or b"null"),
             secret=start.salt or b"",
             launch=launch,
@@ -103,6 +106,38 @@ class Run:
         if self._state.queue or self._state.records:
             raise RuntimeError("only a run at rest can be saved")
         return serialization.dump(self._state)
+
+    @property
+    def plan(self) -> Plan:
+        """This, `workflow` and what `origin` says of the document change when the run migrates."""
+        return self._state.plan
+
+    @property
+    def workflow(self) -> Workflow:
+        return self._state.workflow
+
+    @property
+    def origin(self) -> Origin:
+        return self._state.origin
+
+    @property
+    def input(self) -> Json:
+        return self._state.input
+
+    @property
+    def migrations(self) -> int:
+        return self._state.migrations
+
+    def need(self, request: EffectRequest) -> Requirements:
+        return self._state.need(request.node, request.effect, request.path)
+
+    def migration(self, to: Workflow, time: int, actor: Mapping[str, str], *, published: bool) -> Record:
+        """The record that moves it to another document."""
+        detail = MigrationDetail(
+            workflow=to.name, digest=to.digest, published=published, previous=self.workflow.digest, **actor
+        )
+        sources = tuple(member.source for member in to.family().values())
+        return Record(Kind.MIGRATE, time, detail=details.written(detail), objects=sources)
 
     @property
     def size(self) -> int:
@@ -230,6 +265,9 @@ class Run:
                     reuse.note_write(decode(record.payload or b"{}"))
             case Kind.CANCEL:
                 self._cancel(record)
+            case Kind.MIGRATE:
+                move = Move(self._state, record, self._started)
+                self._state, self.migration_changes = move.state, move.report.changes
             case Kind.PAUSE | Kind.RESUME:
                 self._pause(record)
             case (

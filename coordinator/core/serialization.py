@@ -22,7 +22,7 @@ from cellmesh.dsl.expr import Timestamp
 from cellmesh.executors.machine import Captured
 from cellmesh.journal.encoding import Malformed
 
-VERSION = 6
+VERSION = 7
 """Raise it with any change to a frame, `Stored` or a machine's state. Older bytes then mean a replay."""
 
 _AnyFrame: TypeAlias = (
@@ -54,7 +54,7 @@ def dump(state: State) -> bytes:
 
     def capture(captured: Captured) -> int:
         names = dict(captured.names)
-        now, own_input = names.get("now"), "input" in names and _is_same(names["input"], state.input)
+        now, own_input = names.get("now"), not state.migrations and _is_same(names.get("input"), state.input)
         names |= {key: None for key, left_out in (("now", now), ("input", own_input)) if left_out}
         table.append((names, now and now.nanos, own_input))
         return len(table) - 1
@@ -82,6 +82,7 @@ def restored(fresh: State, data: bytes) -> State:
     state = replace(fresh, **asdict(saved.stored), frames={frame.id: frame for frame in saved.frames})
     for (path, each), captured in zip(state.compensations.items(), saved.compensated, strict=True):
         state.compensations[path] = replace(each, names=dict(captured.names))
+    state.follow_pins()
     state.heap = sorted(state.timers.values())
     return state
 

@@ -18,17 +18,23 @@ from cellmesh.coordinator.core.origin import Compensation, Origin, Status
 from cellmesh.coordinator.core.requests import Request, Timer
 from cellmesh.coordinator.core.substitutes import Mocks, Reuse
 from cellmesh.coordinator.core.tolerated import ToleratedFailures
+from cellmesh.coordinator.plans import Pin, Plan
 from cellmesh.dsl.expr import Timestamp
 from cellmesh.dsl.model import ERROR, Address, Graph, Node, Workflow
 from cellmesh.dsl.values import Json, computed_limit, encode
-from cellmesh.executors.machine import CANCELLED, Fault, Names, Result
+from cellmesh.executors.machine import CANCELLED, Declined, Effect, Fault, Names, Result
 from cellmesh.journal.records import Kind, Path, Record
+from cellmesh.placement.ladder import Requirements
 
 STOPPED = Result(None, CANCELLED, Fault.STOPPED, "cancelled")
 NO_FRAME = 0
 ROOT = 1
 
 _F = TypeVar("_F", bound="Frame")
+
+
+class MovedOn(Declined):
+    """What the record is meant for is over, or never was."""
 
 
 class Frame(Struct, tag=True, omit_defaults=True, gc=False):
@@ -92,6 +98,10 @@ class Memory(Struct, omit_defaults=True):
     routes: dict[Path, Route] = {}
     arguments: dict[Path, Json] = {}
     """Of failed steps that have an effect, or had steps under them: an effect key means one request."""
+    acted: dict[Path, None] = {}
+    """Those of them that may have taken effect."""
+    bodies: dict[Path, Result] = {}
+    """The passes and items that have succeeded. A migration makes them `results`."""
     unknown: dict[Path, tuple[int, Result]] = {}
     """The attempts of `on_crash: hold` steps that may have taken effect, until an operator has spoken."""
     launches: dict[Path, int] = {}
@@ -138,10 +148,17 @@ class Stored(Struct, kw_only=True, omit_defaults=True):
     error: str = ""
     cause: Result | None = None
     """The failure behind the verdict, if there is one."""
+    migrations: int = 0
+    pins: dict[int, Pin] = {}
+    """By the number of its migration: the run's document, and earlier ones that are still needed."""
+    migrated_input: Json = None
+    """With the defaults of the later documents."""
 
 
 class State(Stored, kw_only=True):
     run: str
+    plans: dict[int, Plan]
+    """Those of `pins`, and at 0 that of the start."""
     workflow: Workflow
     origin: Origin
     input: Json
@@ -163,6 +180,30 @@ class State(Stored, kw_only=True):
     def limit(self) -> int:
         """Of a value that the run computes."""
         return computed_limit(self.origin.format)
+
+    @property
+    def plan(self) -> Plan:
+        return self.plans[self.migrations]
+
+    def follow_pins(self) -> None:
+        known, first = self.plans, self.plans[0]
+        self.plans = {0: first} | {at: known.get(at) or first.successor(pin) for at, pin in self.pins.items()}
+        if self.migrations:
+            self.workflow, self.origin = self.plan.workflow, self.plan.of_run(self.origin)
+            self.input = self.migrated_input
+
+    def holding(self, digest: str) -> int:
+        """The number of the latest plan whose workflow has this digest, or includes one that has."""
+        wanted = bytes.fromhex(digest)
+        return max(at for at, plan in self.plans.items() if wanted in plan.workflow.family())
+
+    def document(self, digest: str) -> Workflow:
+        return self.plans[self.holding(digest)].workflow.family()[bytes.fromhex(digest)]
+
+    def need(self, node: Node, effect: Effect, path: Path) -> Requirements:
+        """A compensation that an earlier document holds is placed as that one says."""
+        plans = (plan for plan in reversed(self.plans.values()) if plan.has(node))
+        return (next(plans) if self.migrations else self.plan).need(node, effect, path)
 
     def next_id(self) -> int:
         self.last_id += 1

@@ -16,6 +16,7 @@ from cellmesh.coordinator.core.requests import Action, Supervision
 from cellmesh.coordinator.core.state import NO_FRAME, STOPPED, Frame, Memory, State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.coordinator.core.substitutes import Mocks, Moment, Reuse, marked
+from cellmesh.coordinator.core.tally import PASSED_OVER
 from cellmesh.coordinator.core.waits import Deferred, Held, Sleeping
 from cellmesh.dsl.deadlines import Deadline, deadline
 from cellmesh.dsl.expr import ExpressionError
@@ -64,6 +65,8 @@ class Step(StepBase):
     """Every attempt has the same effect key, so the arguments are evaluated once."""
     bad_delay: str = ""
     """Why its delay cannot be worked out, which is how its attempt fails."""
+    revised: bool = False
+    """A migration has changed what it asks for, while an attempt was running."""
     failures: int = 0
     losses: int = 0
     crashes: int = 0
@@ -75,9 +78,7 @@ class Step(StepBase):
 
     def start(self, state: State) -> "Step":
         node = state.add(self).node(state)
-        if not self.memory and (
-            node.retry.attempts > 1 or self._holds(node) or node.on_crash is OnCrash.HOLD
-        ):
+        if not self.memory and self.may_repeat(node):
             self.memory = self.id
             state.memories[self.id] = Memory()
         memory = state.memories.get(self.memory)
@@ -89,11 +90,23 @@ class Step(StepBase):
             self.attempt, cause = memory.unknown[self.path]
             self.may_have_acted = True
             self._give_up(state, cause, hold=True)
+        elif state.substitutes is not None and reruns.passes_over(state, self):
+            state.emit(Kind.SKIPPED, self.path, outcome=PASSED_OVER)
+            state.waited(self)
+            state.finish(self, SKIPPED)
         elif node.delay and self.effect is None:
             self._delay(state, node)
         else:
             self._try(state)
         return self
+
+    def may_repeat(self, node: Node) -> bool:
+        return node.retry.attempts > 1 or self._holds(node) or node.on_crash is OnCrash.HOLD
+
+    def begin_again(self, state: State) -> None:
+        """In place of an attempt that no cell has had. It uses up no retry."""
+        self.child = NO_FRAME
+        state.later(self._try)
 
     def perform(self, state: State, parent: Frame, command: Perform) -> Frame:
         path = (*under(self.path, command.index), (command.effect.kind.value, None))
@@ -311,6 +324,9 @@ class Step(StepBase):
         unknown = result.fault in _UNKNOWN
         needs_operator = unknown and node.on_crash is OnCrash.HOLD
         self.may_have_acted |= unknown or result.fault is Fault.UNUSABLE
+        self.evaluated, self.revised = self.evaluated and (self.may_have_acted or not self.revised), False
+        if memory is not None and self.may_have_acted:
+            memory.acted[self.path] = None
         if memory is not None and self.evaluated and (self.may_have_acted or self._own_effect(node)):
             memory.arguments[self.path] = self.arguments
         if memory is not None and needs_operator:

@@ -30,7 +30,7 @@ class StepBase(Frame):
     """Its attempt failed because results that are in the journal could not be put together."""
 
     def node(self, state: State) -> Node:
-        workflow = state.workflow.family()[bytes.fromhex(self.document)] if self.document else state.workflow
+        workflow = state.document(self.document) if self.document else state.workflow
         return workflow.by_address[self.address]
 
     def own_names(self, state: State) -> Names:

@@ -93,6 +93,10 @@ class Kept(Struct, frozen=True, array_like=True):
     """The `Fingerprints` of what its arguments were made from, if they are known."""
 
 
+ANY_DATA: Final = "*"
+"""As the `data` of a result whose node a migration has changed since."""
+
+
 class Moment(StrEnum):
     """When a variable from outside is set again: before or after a step evaluates its arguments."""
 
@@ -130,6 +134,8 @@ class ReuseTable(Struct, frozen=True, omit_defaults=True):
     items: tuple[Kept, ...] = ()
     """The lists of `parallel` steps that have results inside. The output is the length."""
     variables: tuple[Carried, ...] = ()
+    passed_over: tuple[Kept, ...] = ()
+    """Steps that a migration brought after the run had been where they are."""
 
 
 Table: TypeAlias = MockTable | ReuseTable
@@ -253,6 +259,7 @@ class _Index:
         self.results = {kept.path: kept for kept in table.results}
         self.standing = {kept.path: kept.request for kept in table.standing}
         self.delays = {kept.path for kept in table.delays}
+        self.passed_over = {kept.path for kept in table.passed_over}
         self.timeouts = {kept.path: kept for kept in table.timeouts}
         self.holding = {place for kept in table.results for place in around(kept.path)}
         self.items = {kept.path: kept for kept in table.items}
@@ -305,6 +312,9 @@ class Reuse(Struct, tag=True, dict=True):
 
     def result(self, path: Path) -> Kept | None:
         return self._index.results.get(path)
+
+    def passes_over(self, path: Path) -> bool:
+        return path in self._index.passed_over
 
     def matches(self, kept: Kept, asked: Effect | Wait | ChildDetail, arguments: Json) -> bool:
         """A result that an older table handed on has its numbers as they were spelt."""

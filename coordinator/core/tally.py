@@ -1,11 +1,12 @@
 """Which nodes of a graph have been called on, and when a node's incoming edges let it run."""
 
-from enum import Enum, auto
+from collections.abc import Iterator
+from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
 from cellmesh.coordinator.core.state import Frame
-from cellmesh.dsl.model import Address, Merge
+from cellmesh.dsl.model import OK, Address, Edge, Merge
 from cellmesh.executors.machine import Result
 
 
@@ -16,7 +17,7 @@ class GraphProgress(Frame):
     failed: list[str]
 
 
-class Closed(Struct, frozen=True):
+class Closed(Struct, frozen=True, array_like=True):
     """An edge that was not taken."""
 
     blocked: bool = False
@@ -27,6 +28,36 @@ class Closed(Struct, frozen=True):
 
 DEAD = Closed()
 BLOCKED = Closed(blocked=True)
+PASSED_OVER = "passed_over"
+"""The outcome of the `skipped` entry of a node that a migration has put where the run has been already."""
+
+
+class How(StrEnum):
+    RAN = "ran"
+    STOPPED = "stopped"
+    SKIPPED = "skipped"
+    LOST = "lost"
+    """Skipped because its race was won."""
+    PASSED_OVER = "passed_over"
+
+
+class Exit(Struct, frozen=True, gc=False, array_like=True):
+    """How a node was left. A migration works out from these how the pass stands in another graph."""
+
+    how: How = How.RAN
+    outcome: str = OK
+    bad: bool = False
+    untaken: tuple[int, ...] = ()
+    """Places among the node's outgoing edges."""
+    closed: Closed = DEAD
+
+    def edges(self, outgoing: tuple[Edge, ...]) -> Iterator[tuple[Edge, Closed | None]]:
+        """None for an edge that is taken."""
+        untaken = set(self.untaken)
+        # Two edges from one node to a merge are alternatives: the one not taken must not block the other.
+        reached = {edge.target for at, edge in enumerate(outgoing) if at not in untaken} if untaken else ()
+        for at, edge in enumerate(outgoing):
+            yield edge, None if at not in untaken else DEAD if edge.target in reached else self.closed
 
 
 class Call(Enum):

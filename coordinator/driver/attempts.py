@@ -67,8 +67,8 @@ class Attempts:
         self._closed.clear()
 
     def _need(self, request: EffectRequest) -> Requirements:
-        plan, run = self._context.plan, self._context.summary
-        return plan.need(request.node, request.effect, request.path).asked_by(run.tenant, run.workflow)
+        run = self._context.run
+        return run.need(request).asked_by(run.origin.tenant, run.origin.workflow)
 
     def _claimant(self, request: EffectRequest) -> Claimant:
         run = self._context.summary
@@ -115,7 +115,7 @@ class Attempts:
             request.arguments,
             self._need(request),
             context.summary.tenant,
-            context.summary.workflow,
+            context.run.origin.workflow,
             context.run.deadline(request.path),
             request.supervision,
             root=context.summary.root,

@@ -49,7 +49,7 @@ class Children:
 
     def _new(self, child: ChildRequest) -> NewRun:
         context, detail, workflow = self._context, child.detail, child.workflow
-        ours = context.run.origin
+        ours = child.plan.of_run(context.run.origin)
         origin = Origin(
             workflow=workflow.name,
             digest=workflow.digest,
@@ -60,7 +60,7 @@ class Children:
             rerun_by=tuple(detail.rerun_by),
             published=ours.published,
             parent=Parent(context.summary.id, child.path, child.attempt, tuple(detail.live_variables)),
-            inherited=context.plan.needs.for_child(child.node),
+            inherited=child.plan.needs.for_child(child.node),
             label=detail.label,
             correlation=detail.correlation,
             mock=ours.mock,

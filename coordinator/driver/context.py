@@ -72,12 +72,15 @@ class Apply(Protocol):
 class RunContext:
     storage: Storage
     run: Run
-    plan: Plan
     summary: Summary
     """As it was when this coordinator took the run, so only for what never changes."""
     appender: Appender
     agenda: Agenda
     apply: Apply
+
+    @property
+    def plan(self) -> Plan:
+        return self.run.plan
 
     def now(self) -> int:
         return max(self.storage.clock.now(), self.run.now)

@@ -61,9 +61,7 @@ class Driver:
     ) -> None:
         self.storage, self.summary, self.run, self.appender = storage, summary, loaded.run, appender
         self._session, self._agenda = session, Agenda()
-        self._context = context = RunContext(
-            storage, self.run, loaded.plan, summary, appender, self._agenda, self._apply
-        )
+        self._context = context = RunContext(storage, self.run, summary, appender, self._agenda, self._apply)
         self._attempts = Attempts(context, dispatch, session.identity.name)
         self._children = Children(context, begin)
         self._remote_children = RemoteChildren(context, session.remotes)
@@ -89,6 +87,9 @@ class Driver:
             if record.kind is Kind.SEAL:
                 self._seal = record
             else:
+                if record.kind is Kind.MIGRATE:
+                    writes = [*writes, *self._revise(summaries.migrated(self.summary, self.run.plan))]
+                    self._leaving |= not self._session.fits(self.summary)
                 self.appender.add(record, writes)
                 writes = ()
                 if record.proof is not None:
@@ -219,6 +220,8 @@ class Driver:
         self._has_mail = False
         mail_items, self._mail_revision = await retrying(lambda: mail.read(self.storage, self.run.id))
         for mail_item in mail_items:
+            if self._leaving and not self._session.fits(self.summary):
+                break
             while mail_item.record is not None and (timer := mail.due_before(self.run, mail_item.record)):
                 self._apply(timer)
                 await self._settle()

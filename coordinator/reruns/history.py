@@ -27,13 +27,14 @@ from cellmesh.coordinator.core.reruns import made_from
 from cellmesh.coordinator.core.state import State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.coordinator.core.substitutes import GUARDED, Kept, ReuseTable, around, enclosing, fingerprint
-from cellmesh.coordinator.plans import Plan
+from cellmesh.coordinator.reruns.migrations import Migrations
 from cellmesh.coordinator.reruns.outside_writes import OutsideWrites
 from cellmesh.coordinator.reruns.reuse import History
 from cellmesh.coordinator.runs.loading import ENTRIES_AT_ONCE, Damaged
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.faults import DocumentError
-from cellmesh.dsl.model import FINALLY, TIMEOUT, Workflow
+from cellmesh.dsl.formats import Format
+from cellmesh.dsl.model import FINALLY, TIMEOUT
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import ApprovalWait
 from cellmesh.executors.machine import Wait
@@ -59,13 +60,13 @@ async def recall(storage: Storage, run: str) -> Past:
     """Raises `Damaged` unless every signature and decision of the run and its children holds."""
     survey = _Survey(storage)
     try:
-        start, plan, replay = await survey.read(run, ())
+        replay = await survey.read(run, ())
     except (Divergence, Invalid, Untrusted, Malformed, DocumentError, msgspec.ValidationError) as error:
         raise Damaged(str(error)) from None
-    origin = Origin.of(start)
-    if origin.format == 1 and origin.rerun is not None:
+    origin = replay.run.origin
+    if survey.began_under[run] == 1 and origin.rerun is not None:
         origin = replace(origin, rerun_by=await _rerun_by_format_1(storage, run))
-    return Past(origin, decode(start.payload or b"null"), survey.history(plan.workflow, replay))
+    return Past(origin, replay.run.input, survey.history(replay))
 
 
 async def _rerun_by_format_1(storage: Storage, run: str) -> tuple[str, ...]:
@@ -103,13 +104,15 @@ class _Survey:
         self._made_from: dict[Path, tuple[Json, tuple[str, str]]] = {}
         """By step, its latest arguments and what they were made from."""
         self._writes = OutsideWrites()
+        self._migrations = Migrations()
+        self.began_under: dict[str, Format] = {}
 
-    async def read(self, run: str, prefix: Path) -> tuple[Record, Plan, Replay]:
+    async def read(self, run: str, prefix: Path) -> Replay:
         records = self._records(run)
         if (start := await anext(records, None)) is None:
             raise Damaged(f"the journal of {run} has been removed")
-        plan = self._storage.plans.of(Origin.of(start), start)
-        replay = Replay(run, plan.workflow, start)
+        replay = Replay(run, self._storage.plans.of(Origin.of(start), start), start)
+        self.began_under[run] = replay.run.origin.format
         replay.run.watch_intents(partial(self._note_intent, prefix))
         async for record in records:
             if replay.expected() is None and record.kind is Kind.VARIABLE:
@@ -118,16 +121,20 @@ class _Survey:
                 self._writes.note_step((*prefix, *record.path))
             request = replay.run.request_at(record.path)
             replay.feed(record)
-            final = plan.workflow.final is not None and record.path[:1] == ((FINALLY, None),)
+            self._migrations.note(prefix, record, replay.run.workflow)
+            final = replay.run.workflow.final is not None and record.path[:1] == ((FINALLY, None),)
             if record.path and not final and not self._aside(prefix, record):
                 await self._note((*prefix, *record.path), record, request)
                 self._note_timers((*prefix, *record.path), record, request)
-        return start, plan, replay
+        return replay
 
-    def history(self, workflow: Workflow, top: Replay) -> History:
+    def history(self, top: Replay) -> History:
+        workflow, migrations = top.run.workflow, self._migrations
         # A rerun hands on what it was given, whether or not it came as far as those steps.
         given = table if isinstance(table := top.run.substitutes(), ReuseTable) else ReuseTable(GUARDED)
-        results = {kept.path: (0, kept) for kept in given.results} | self._results
+        results = {kept.path: (0, kept) for kept in given.results}
+        for path, (when, kept) in self._results.items():
+            results[path] = when, migrations.as_defined_in(workflow, kept, self._prints)
         standing = {kept.path: (0, kept) for kept in given.standing}
         for path in map(self._unnumbered, top.run.compensations()):
             if path in self._arguments:
@@ -144,6 +151,7 @@ class _Survey:
             tuple(timeouts.values()),
             tuple(({kept.path: kept for kept in given.items} | self._items).values()),
             self._writes.after(given.variables),
+            tuple(migrations.passed_over(workflow, given.passed_over, self._undone)),
         )
         asked = {place for path in (*self._asked, *results) for place in around(path)}
         begun = {place for path in (*self._arguments, *delays, *timeouts) for place in around(path)}

@@ -38,9 +38,9 @@ class History:
 def reusable(history: History, node: str | None, workflow: Workflow) -> ReuseTable:
     """Without `node` and what follows it in either document, the old one or `workflow`, which will run."""
     table, cuts = history.table, [] if node is None else _cuts_in_both(history, node, workflow)
-    results, standing = (
+    results, standing, passed_over = (
         tuple(kept for kept in part if not any(cut.covers(kept.path) for cut in cuts))
-        for part in (table.results, table.standing)
+        for part in (table.results, table.standing, table.passed_over)
     )
     following = _Following(history, results)
     delays = tuple(kept for kept in table.delays if following.reused(kept.path))
@@ -54,7 +54,7 @@ def reusable(history: History, node: str | None, workflow: Workflow) -> ReuseTab
         for write in table.variables
         if not write.remote or write.path in following.holding
     )
-    return ReuseTable(table.format, results, standing, delays, timeouts, items, variables)
+    return ReuseTable(table.format, results, standing, delays, timeouts, items, variables, passed_over)
 
 
 @dataclass(frozen=True, slots=True)

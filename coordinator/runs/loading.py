@@ -34,7 +34,6 @@ class Damaged(Exception):
 @dataclass(frozen=True, slots=True)
 class Loaded:
     run: Run
-    plan: Plan
     head: Head
     coordinator: str
     """The cell that wrote last."""
@@ -46,10 +45,14 @@ class Loaded:
     signers: set[bytes] = field(default_factory=set)
     """The certificates behind all its entries, receipts and votes."""
 
+    @property
+    def plan(self) -> Plan:
+        return self.run.plan
+
     @staticmethod
     def new(run: str, plan: Plan, start: Record) -> "Loaded":
         """A run that has no journal yet."""
-        return Loaded(Run(run, plan.workflow, start), plan, Head(), "", set())
+        return Loaded(Run(run, plan, start), Head(), "", set())
 
 
 async def load(storage: Storage, run: str, snapshot: Snapshot | None) -> Loaded | None:
@@ -67,7 +70,7 @@ class _Loader:
         self._reader = Reader(storage.trust, run, self._objects)
         self._delivered: set[bytes | None] = set()
         self._signers: set[bytes] = set()
-        self._begun: tuple[Replay, Plan] | None = None
+        self._begun: Replay | None = None
 
     async def load(self, snapshot: Snapshot | None) -> Loaded | None:
         reader, size = self._reader, 0
@@ -83,11 +86,8 @@ class _Loader:
             raise Damaged(str(error)) from None
         if self._begun is None:
             return None
-        replay, plan = self._begun
         head, coordinator = reader.head, reader.coordinator
-        return Loaded(
-            replay.resume(), plan, head, coordinator, self._delivered, snapshot, size, self._signers
-        )
+        return Loaded(self._begun.resume(), head, coordinator, self._delivered, snapshot, size, self._signers)
 
     async def _resume(self, snapshot: Snapshot) -> None:
         storage, run, head = self._storage, self._run, snapshot.head
@@ -98,12 +98,11 @@ class _Loader:
             raise Damaged("the snapshot is not of this journal")
         self._take_objects(first)
         start = next(self._reader.entries(first.entries)).record
-        plan = storage.plans.of(Origin.of(start), start)
+        self._begun = Replay(run, storage.plans.of(Origin.of(start), start), start, snapshot.state)
         cell = storage.trust.check(snapshot.certificate)
         signer = Candidate(snapshot.coordinator, topology=cell.topology, clearance=cell.clearance)
-        if first_failed(plan.needs.coordinator, signer, storage.trust.levels):
+        if first_failed(self._begun.run.plan.needs.coordinator, signer, storage.trust.levels):
             raise Damaged("the snapshot is of a cell that may not coordinate the run")
-        self._begun = Replay(run, plan.workflow, start, snapshot.state), plan
         self._signers.update(snapshot.signers)
         self._reader.skip_to(head, entries.decode(last).key, snapshot.coordinator, snapshot.latest)
 
@@ -112,9 +111,9 @@ class _Loader:
         for entry, (data, _) in zip(self._reader.entries(piece.entries), piece.entries, strict=True):
             if self._begun is None:
                 plan = self._storage.plans.of(Origin.of(entry.record), entry.record)
-                self._begun = Replay(self._run, plan.workflow, entry.record), plan
+                self._begun = Replay(self._run, plan, entry.record)
             else:
-                self._begun[0].feed(entry.record)
+                self._begun.feed(entry.record)
             if entry.kind in entries.NAMES_COORDINATOR:
                 self._signers.add(self._reader.pinned[entries.decode(data).key])
             elif entry.prover is not None:

@@ -18,7 +18,7 @@ def _comes_by_mail(kind: Kind) -> bool:
     match kind:
         case Kind.VOTE | Kind.MESSAGE | Kind.OPERATOR | Kind.CANCEL | Kind.PAUSE | Kind.RESUME:
             return True
-        case Kind.VARIABLE | Kind.CHILD_ENDED | Kind.WAITING | Kind.SUBSTITUTES:
+        case Kind.VARIABLE | Kind.CHILD_ENDED | Kind.WAITING | Kind.SUBSTITUTES | Kind.MIGRATE:
             return True
         case Kind.INTENT | Kind.EXECUTING | Kind.COMPLETED | Kind.FAILED | Kind.SKIPPED | Kind.FAULTED:
             return False

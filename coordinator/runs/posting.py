@@ -63,13 +63,12 @@ async def _load_state(
     for record in records:
         if record.kind in mail.KINDS and (record.salt is None or record.salt not in loaded.delivered):
             try:
-                await _offer(storage, loaded, record)
+                await offer(storage, loaded, record)
                 loaded.delivered.add(record.salt)
             except Declined as refusal:
                 declined[record.salt] = refusal
     return ProjectedRun(
         loaded.run,
-        loaded.plan,
         loaded.head,
         loaded.coordinator,
         loaded.delivered,
@@ -84,7 +83,7 @@ async def post(storage: Storage, projected: ProjectedRun, record: Record) -> Non
     record = replace(record, payload=record.payload or b"null", salt=record.salt or os.urandom(SALT_SIZE))
     step = projected.run.request_at(record.path)
     deadline = step.deadline if isinstance(step, WaitRequest) else None
-    await _offer(storage, projected, record)
+    await offer(storage, projected, record)
     mail_item = await mail.delivery(storage, run, record)
     await store.commit([mail_item])
     pauses = backoff(FIRST_PAUSE, LONGEST_PAUSE)
@@ -96,7 +95,7 @@ async def post(storage: Storage, projected: ProjectedRun, record: Record) -> Non
     if record.salt in projected.declined:
         raise projected.declined[record.salt]
     try:
-        await _offer(storage, projected, record)
+        await offer(storage, projected, record)
     except MovedOn:
         if deadline is not None and deadline <= storage.clock.now():
             raise Expired("the wait has timed out") from None
@@ -104,8 +103,8 @@ async def post(storage: Storage, projected: ProjectedRun, record: Record) -> Non
     raise MovedOn("the run's coordinator did not accept it")
 
 
-async def _offer(storage: Storage, loaded: Loaded, record: Record) -> None:
-    """What a coordinator does with an item of its mailbox."""
+async def offer(storage: Storage, loaded: Loaded, record: Record) -> None:
+    """What a coordinator does with an item of its mailbox. Raises `Declined`, and stores nothing."""
     run = loaded.run
     waited_for = run.request_at(record.path)
     expired = False

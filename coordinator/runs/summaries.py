@@ -5,8 +5,10 @@ from functools import lru_cache
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
+from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import admission_queues, keys
 from cellmesh.coordinator.runs.admission_queues import Queue
 from cellmesh.dsl.formats import Format
@@ -63,6 +65,7 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The topmost run above a child."""
     mock: bool = False
     rerun_of: str | None = None
+    migrations: int = 0
     need: Requirements = ANYWHERE
     """Of its coordinator, and of any cell that serves its payloads."""
     offers: tuple[str, ...] = ()
@@ -174,8 +177,9 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
         changes += [Put(key, b"") for key in _indexed(new)]
         if new.rerun_of is not None and new.parent is None:
             changes.append(Put(keys.reruns(new.rerun_of) + new.id, b""))
-    elif old.status != new.status:
-        changes += [Delete(_key(old, By.STATUS)), Put(_key(new, By.STATUS), b"")]
+    for by in (By.STATUS, By.WORKFLOW) if old is not None else ():
+        if old is not None and getattr(old, by) != getattr(new, by):
+            changes += [Delete(_key(old, by)), Put(_key(new, by), b"")]
     if old is not None and (left := old.keyed_indexes) != (joined := new.keyed_indexes):
         changes += [Delete(_entry(old, each)) for each in left if each not in joined]
         changes += [Put(_entry(new, each), b"") for each in joined if each not in left]
@@ -195,6 +199,18 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
         if new.due is not None:
             changes.append(Put(keys.due(new.due, new.id), b""))
     return changes
+
+
+def migrated(run: Summary, plan: Plan) -> Summary:
+    """Once more. A migration never changes its level."""
+    need = replace(run.need, topology=plan.needs.coordinator.topology)
+    return replace(
+        run,
+        workflow=plan.workflow.name,
+        migrations=run.migrations + 1,
+        need=ANYWHERE if need == ANYWHERE else need,
+        offers=() if run.mock else plan.offers,
+    )
 
 
 def erase(summary: Summary) -> list[Write]:

@@ -60,6 +60,10 @@ class Expression:
         return tuple(References(self._embedded.tree, self.source).reads)
 
     @property
+    def trees(self) -> list[t.Tree]:
+        return [self._embedded.tree]
+
+    @property
     def unknown_functions(self) -> tuple[UnknownFunction, ...]:
         return tuple(References(self._embedded.tree, self.source).unknown_functions)
 

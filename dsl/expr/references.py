@@ -1,11 +1,17 @@
 """What a tree refers to outside itself, found without evaluating it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import TypeAlias
 
 from cellmesh.dsl.expr import tree as t
 from cellmesh.dsl.expr.errors import dash_hint
 from cellmesh.dsl.expr.functions import is_known
 from cellmesh.dsl.expr.kinds import TYPE_NAMES
+
+Keys: TypeAlias = tuple[str, ...]
+"""A free name, and the constant keys that are selected from it in turn."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,3 +59,36 @@ class References:
             return
         hint = dash_hint(self._source, name.offset)
         self.reads.append(Read(name.name, step.constant() if step else None, name.offset, hint))
+
+
+class Selections(References):
+    """The values that some trees fail without, and those whose presence they test."""
+
+    def __init__(self, trees: Iterable[t.Tree]) -> None:
+        self.needed: dict[Keys, None] = {}
+        self.tested: set[Keys] = set()
+        for tree in trees:
+            super().__init__(tree, "")
+
+    def _visit(self, tree: t.Tree, bound: tuple[str, ...]) -> None:
+        if isinstance(tree, t.Path) and (keys := _keys(tree, bound)):
+            sure = len(list(takewhile(lambda step: not step.optional, tree.steps)))
+            sure = min(sure, len(tree.steps) - tree.presence)
+            self.needed[keys[: sure + 1]] = None
+            self.tested.update(keys[:length] for length in range(sure + 2, len(keys) + 1))
+        elif isinstance(tree, t.Operation) and tree.rest[0].operator == "in":
+            key, keys = tree.first, _keys(tree.rest[0].value, bound)
+            if isinstance(key, t.Constant) and keys:
+                self.tested.add((*keys, str(key.value)))
+        super()._visit(tree, bound)
+
+    def _read(self, name: t.Name, step: t.Step | None, bound: tuple[str, ...]) -> None:
+        pass
+
+
+def _keys(tree: t.Tree, bound: tuple[str, ...]) -> Keys:
+    base, steps = (tree.base, tree.steps) if isinstance(tree, t.Path) else (tree, ())
+    if not isinstance(base, t.Name) or (base.name in bound and not base.rooted):
+        return ()
+    constant = takewhile(lambda key: key is not None, (step.constant() for step in steps))
+    return (base.name, *map(str, constant))

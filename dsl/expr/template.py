@@ -11,6 +11,7 @@ from cellmesh.dsl.expr.limits import Scope
 from cellmesh.dsl.expr.parser import parse
 from cellmesh.dsl.expr.references import Read, References, UnknownFunction
 from cellmesh.dsl.expr.results import as_text, finish
+from cellmesh.dsl.expr.tree import Tree
 from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.values import Json, NotJson, plain
 
@@ -53,6 +54,10 @@ class Template:
         return tuple(
             [read for each in self._expressions for read in References(each.tree, each.source).reads]
         )
+
+    @property
+    def trees(self) -> list[Tree]:
+        return [each.tree for each in self._expressions]
 
     @property
     def unknown_functions(self) -> tuple[UnknownFunction, ...]:

@@ -7,6 +7,7 @@ from cellmesh.coordinator.runs import attributes, keys, summaries
 from cellmesh.coordinator.runs.loading import load
 from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.records import Kind
+from tests.simulation.migrations import check_identity
 from tests.support.saved_states import check_saved_states
 
 FINALLY = (("finally", None),)
@@ -111,6 +112,10 @@ def audit(world, bundle):
             check_saved_states(world.storage(world.clients), journal, world.referee.snapshots[journal.run], 7)
         except Exception as error:
             world.fail(f"snapshots: {error!r:.300}")
+    try:
+        check_identity(world.storage(world.clients), journals[0], world.author, world.random)
+    except Exception as error:
+        world.fail(f"a migration to the same graph: {error!r:.300}")
     signed, random = journals[0].entries, world.random
     at = random.randrange(len(signed) - 1)
     (body, signature), following = signed[at : at + 2]

@@ -1,6 +1,7 @@
 """Callers, voters, senders and operators. They use the real client, and ask again when unsure."""
 
 import asyncio
+import random
 import re
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.records import Kind, path_text
 from cellmesh.journal.store.contract import Unavailable
 from tests.simulation.documents import BAIT, VOTERS
+from tests.simulation.migrations import revised
 
 PATIENCE_SECONDS = 20
 
@@ -31,7 +33,13 @@ class People:
             call = process.spawn(_start(client, workflow, key))
             if (await asyncio.wait([call], timeout=PATIENCE_SECONDS / 4))[0] and (run := call.result()):
                 if not self._steady and self._random.random() < 0.4:
+<<<<<<< Updated upstream
                     self.meddling.append(self._world.clients.spawn(self._meddle(run.id, key)))
+=======
+                    self.meddling.append(self._world.clients.spawn(self._meddle(run.id)))
+                if (chance := random.Random(f"migrations {self._world.seed} {key}")).random() < 0.4:
+                    self.meddling.append(self._world.clients.spawn(self._migrate(run.id, workflow, chance)))
+>>>>>>> Stashed changes
                 return run.id
             await self._dawdle(1)
 
@@ -94,7 +102,19 @@ class People:
             await self._dawdle(1)
         self._referee.sent.append(name)
 
+<<<<<<< Updated upstream
     async def _meddle(self, run, key):
+=======
+    async def _migrate(self, run, workflow, chance):
+        for _ in range(3):
+            await asyncio.sleep(chance.uniform(0, 2) ** 3)
+            edited = revised(workflow, self._world.author, chance, chance.randint(1, 3))
+            if (moved := await _try(self.client.migrate(run, edited))) and moved.outcome == "migrated":
+                self._referee.acknowledged[run, (), Kind.MIGRATE] += 1
+                workflow = chance.choice((workflow, edited))
+
+    async def _meddle(self, run):
+>>>>>>> Stashed changes
         await self._dawdle(10)
         match self._random.choice(("cancel", "pause", "set")):
             case "cancel":

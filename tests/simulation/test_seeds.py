@@ -36,6 +36,7 @@ def test_the_promises_hold_through_every_fault_on_every_node_type():
         "compensate",
         "finally",
         "cancel",
+        "migrate",
         "snapshot",
         "trim",
     }

@@ -9,7 +9,7 @@ from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.core.origin import Origin, Parent
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.run import Run
-from cellmesh.coordinator.plans import Plan
+from cellmesh.coordinator.plans import Plan, plans_for
 from cellmesh.dsl.load import load_text
 from cellmesh.dsl.values import encode
 from cellmesh.executors.machine import Result
@@ -81,7 +81,7 @@ class Play:
         self.now, self.until, self.withheld = NOW, until, None
         self.coordinator, self.writer = coordinator, Writer(coordinator, run)
         self.start = self.origin.start(self.workflow, {} if input is None else input, NOW, os.urandom(16))
-        self.core = Run(run, self.workflow, self.start)
+        self.core = Run(run, plans_for(KEYS.trust.levels).of(self.origin, self.workflow), self.start)
         self._sign()
 
     def _sign(self):
@@ -131,6 +131,12 @@ class Play:
         self.now += 600_000
         return self.apply(self.ballot(who, **options))
 
+    def migration(self, text):
+        return self.core.migration(document(text), self.now, {"by": "admin"}, published=False)
+
+    def migrate(self, text):
+        return self.apply(self.migration(text))
+
     def hand_to(self, identity, epoch):
         self.coordinator = identity
         self.writer.hand_to(identity, epoch).add(Kind.TAKEOVER, time=self.now)
@@ -172,6 +178,11 @@ class Play:
 
     def verdict(self, *children, **options):
         return verify(self.bundle(*children), KEYS.trust, **options)
+
+
+def redacted(play):
+    """The verdict once its input is gone, so that nothing can be replayed."""
+    return verify(write_bundle([play.journal.redacting([0])]), KEYS.trust)
 
 
 def awaiting_votes(**options):

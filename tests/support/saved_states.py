@@ -20,8 +20,8 @@ def check_saved_states(storage, journal, snapshots=(), every=1):
     """
     reader, snapshots = Reader(storage.trust, journal.run, journal.objects), list(snapshots)
     start, *records = (entry.record for entry in reader.entries(journal.entries))
-    workflow = storage.plans.of(Origin.of(start), start).workflow
-    plain, reloaded = Replay(journal.run, workflow, start), Replay(journal.run, workflow, start)
+    plan = storage.plans.of(Origin.of(start), start)
+    plain, reloaded = Replay(journal.run, plan, start), Replay(journal.run, plan, start)
     rests = 0
     for seq, record in enumerate(records, 1):
         plain.feed(record)
@@ -37,4 +37,4 @@ def check_saved_states(storage, journal, snapshots=(), every=1):
                 assert spelt(state) == expected, (
                     f"the state at entry {seq} of {journal.run} is not its replay's"
                 )
-            reloaded = Replay(journal.run, workflow, start, saved)
+            reloaded = Replay(journal.run, plan, start, saved)

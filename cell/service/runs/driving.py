@@ -9,6 +9,7 @@ import msgspec
 
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict, Invalid, Overloaded
+from cellmesh.cell.client.migration import Migrate
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Run, Scope, Sent
 from cellmesh.cell.service.calls import Call, handles, require
@@ -284,7 +285,7 @@ def checked_input(workflow: Workflow, given: Json) -> Json:
     return given
 
 
-async def workflow_of(call: Call, request: q.Start | q.Rerun) -> Workflow:
+async def workflow_of(call: Call, request: q.Start | q.Rerun | Migrate) -> Workflow:
     if (request.workflow is None) == (request.document is None and request.sources is None):
         raise Invalid("give either `workflow`, a published name, or a `document`", "workflow")
     if request.workflow is not None:

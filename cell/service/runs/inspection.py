@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import msgspec
 
@@ -22,6 +23,7 @@ from cellmesh.cell.client.inspection import (
 from cellmesh.cell.client.requests import Export
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import reading
+from cellmesh.coordinator.core.migration.move import target
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import posting
@@ -30,6 +32,7 @@ from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.model import Graph, Node
 from cellmesh.journal import entries, private_details
 from cellmesh.journal.certificates import Trust
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.pieces import Journal, recut
 from cellmesh.journal.records import Kind, Record, path_text
 
@@ -75,18 +78,27 @@ async def verify(call: Call, request: Verify) -> Verification:
 
 
 async def plan_of(call: Call, run: str) -> Plan:
-    """From the start entry alone, so a run that is redacted, or damaged further on, still has one."""
-    storage = call.storage
-    call.may_serve(await call.summary(run))
-    if (piece := await storage.first_piece(run)) is None:
-        return (await posting.load_state(storage, run)).plan
-    body = entries.decode(piece.entries[0][0])
-    pinned = tuple(piece.objects[address] for address in body.objects if address in piece.objects)
-    start = Record(Kind.START, body.time, detail=body.detail, objects=pinned)
+    """Its last. A run that is redacted or damaged has one too, from the entries that pin its documents."""
+    storage, summary = call.storage, await call.summary(run)
+    call.may_serve(summary)
+    if not summary.status.final:
+        with suppress(Damaged, Malformed):
+            return (await posting.load_state(storage, run)).plan
+    plan, pinned, left = None, dict[bytes, bytes](), summary.migrations
     try:
-        return storage.plans.of(Origin.of(start), start)
+        async for piece in storage.pieces(run):
+            for body in (entries.decode(data) for data, _ in piece.entries):
+                if body.kind in (Kind.START, Kind.MIGRATE):
+                    pinned |= {each: piece.objects[each] for each in body.objects if each in piece.objects}
+                    record = Record(body.kind, body.time, detail=body.detail, objects=tuple(pinned.values()))
+                    plan = (
+                        storage.plans.of(Origin.of(record), record) if plan is None else target(record, plan)
+                    )
+                    if (left := left - 1) < 0:
+                        return plan
     except (DocumentError, msgspec.ValidationError) as error:
         raise Damaged(str(error)) from None
+    raise Damaged("its journal lacks the entry that pins its document")
 
 
 def pointer(node: Node) -> str:

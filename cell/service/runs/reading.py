@@ -148,7 +148,10 @@ async def whole(call: Call, summary: Summary) -> Run:
     status, children = await _with_children(call, status, projected, set())
     steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary), limited)
     steps = await with_heartbeats(storage, summary.id, await with_higher_messages(storage, projected, steps))
-    run = await views.run_view(call, replace(summary, status=status), None, steps)
+    now = replace(
+        summary, status=status, workflow=projected.run.workflow.name, migrations=projected.run.migrations
+    )
+    run = await views.run_view(call, now, None, steps)
     tolerated, count = projected.run.tolerated
     return replace(run, tolerated=tolerated, tolerated_count=count)
 

@@ -17,7 +17,7 @@ from cellmesh.coordinator.runs import rerun_index, starts
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.formats import FORMAT
 from cellmesh.dsl.values import Json, NotJson
-from cellmesh.placement.ladder import Requirements
+from cellmesh.placement.ladder import looser
 
 
 @handles
@@ -44,7 +44,7 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
     plan = call.storage.plans.of(origin, workflow)
     if plan.faults:
         raise Invalid("; ".join(plan.faults), "workflow")
-    if _looser(plan.needs.coordinator, old.need, call.storage.trust.levels):
+    if looser(plan.needs.coordinator, old.need, call.storage.trust.levels):
         raise Invalid(
             f"{workflow.name} could run on cells that may not see the data of {old.id}: "
             "keep the old document's clearance and `metadata.placement`, or start a new run",
@@ -121,11 +121,3 @@ def _check(old: Summary) -> None:
         )
     if not old.status.final:
         raise Conflict(f"the run {old.id} is {old.status}: wait for its end, or cancel it, and then rerun it")
-
-
-def _looser(new: Requirements, old: Requirements, levels: tuple[str, ...]) -> bool:
-    labels = dict(new.topology)
-    if any(label not in labels or not set(labels[label]) <= set(values) for label, values in old.topology):
-        return True
-    ranks = {level: rank for rank, level in enumerate(levels)}
-    return ranks.get(new.clearance or "", 0) < ranks.get(old.clearance or "", 0)

@@ -65,6 +65,7 @@ async def run_view(
         mock=summary.mock,
         rerun_of=summary.rerun_of,
         rerun_by=rerun_by,
+        migrations=summary.migrations,
         steps=tuple(steps),
         tolerated=ending.tolerated if ending else (),
         tolerated_count=ending.tolerated_count if ending else 0,
@@ -162,7 +163,7 @@ def _standing(
                     "cell": placed.cell,
                 }
             need, origin = (
-                loaded.plan.need(request.node, request.effect, request.path),
+                loaded.run.need(request),
                 loaded.run.origin,
             )
             choice = choose(need.asked_by(origin.tenant, origin.workflow), cells, levels)

@@ -231,6 +231,7 @@ def _facts(run: Run) -> list[str]:
         "workflow": run.workflow,
         "status": run.status,
         "mocked": run.mock and "yes: a test, with mocks or a moved clock",
+        "migrated": run.migrations and output.count(run.migrations, "time"),
         "rerun of": run.rerun_of,
         "reruns": ", ".join(run.reruns),
         "started": output.when(run.started),

@@ -60,6 +60,7 @@ ROWS = {
     ("POST", f"{RUN}/resolve"): ("admin", {"action": "fail"}, 404, 404),
     ("POST", f"{RUN}/pause"): ("admin", {}, 404, 404),
     ("POST", f"{RUN}/rerun"): ("admin", {}, 404, 404),
+    ("POST", f"{RUN}/migrate"): ("admin", {}, 404, 404),
     ("POST", f"{RUN}/resume"): ("admin", {}, 404, 404),
     ("POST", "/v1/workflows"): ("admin", {"document": QUICK}, 200, 200),
     ("GET", "/v1/workflows/sources"): ("admin", {"name": "link"}, 404, 200),

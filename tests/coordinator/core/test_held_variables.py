@@ -5,6 +5,7 @@ import pytest
 import cellmesh
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Divergence, Replay
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.load import load_file
 from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.records import Kind, Record
@@ -91,9 +92,8 @@ async def test_a_childs_live_variable_does_not_replace_one_that_is_held(bench):
 def test_replay_refuses_a_journal_that_has_such_a_write(tmp_path):
     text = "nodes: {review: {type: human_approval, approvers: [ann], show: '${{ vars }}'}}"
     workflow = load_file(write(tmp_path, text), NODE_TYPES)
-    replay = Replay(
-        "r", workflow, Origin(workflow="flow", digest=workflow.digest).start(workflow, {}, 1, b"s")
-    )
+    origin = Origin(workflow="flow", digest=workflow.digest)
+    replay = Replay("r", Plan(workflow, origin, ()), origin.start(workflow, {}, 1, b"s"))
     while record := replay.expected():
         replay.feed(record)
     with pytest.raises(Divergence, match="'amount' cannot change"):

@@ -4,6 +4,7 @@ import pytest
 
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.load import load_file
 from cellmesh.executors.machine import Declined
 from cellmesh.executors.registry import NODE_TYPES
@@ -155,9 +156,8 @@ async def test_time_goes_on_while_a_run_is_paused(site):
 
 def test_a_journal_cannot_place_an_attempt_of_a_paused_run(tmp_path):
     workflow = load_file(write(tmp_path, f"nodes: {{work: {do('work')}}}"), NODE_TYPES)
-    run = Run(
-        "r", workflow, Origin(workflow="flow", digest=workflow.digest).start(workflow, {}, 1, bytes(16))
-    )
+    origin = Origin(workflow="flow", digest=workflow.digest)
+    run = Run("r", Plan(workflow, origin, ()), origin.start(workflow, {}, 1, bytes(16)))
     run.advance()
     executing = Record(Kind.EXECUTING, 3, (("work", None),), 1, cell="a")
     run.apply(Record(Kind.PAUSE, 2))

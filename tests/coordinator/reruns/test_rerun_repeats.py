@@ -9,6 +9,7 @@ from cellmesh.coordinator.core.origin import Origin, Rerun
 from cellmesh.coordinator.core.requests import EffectRequest, Incident
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, table_record
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.load import load_file
 from cellmesh.executors.registry import NODE_TYPES
 from tests.coordinator.reruns.test_reruns import ASK, CALL, again, chain, undone
@@ -122,7 +123,7 @@ async def test_a_variable_that_is_set_in_the_rerun_outweighs_the_old_one(site):
 def test_an_older_table_keeps_its_rules(tmp_path, format, request_type):
     workflow, path = load_file(write(tmp_path, chain(pay=None)), NODE_TYPES), (("pay", None),)
     origin = Origin(workflow="flow", digest=workflow.digest, rerun=Rerun("old"))
-    run = Run("r", workflow, origin.start(workflow, {}, 1, bytes(16)))
+    run = Run("r", Plan(workflow, origin, ()), origin.start(workflow, {}, 1, bytes(16)))
     run.apply(table_record(ReuseTable(format, (Kept(path, "other arguments"),)), 1))
     run.advance()
     assert isinstance(run.request_at(path), request_type)

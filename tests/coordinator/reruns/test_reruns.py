@@ -9,6 +9,7 @@ from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.core.origin import Origin, Rerun
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.core.substitutes import Kept, ReuseTable, fingerprint, table_record
+from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.load import load_file
 from cellmesh.executors.machine import Wait
 from cellmesh.executors.registry import NODE_TYPES
@@ -151,7 +152,7 @@ def test_no_table_of_a_rerun_can_answer_an_approval(tmp_path):
     origin = Origin(workflow="flow", digest=workflow.digest, rerun=Rerun("old"))
 
     def wait_given(*results):
-        run = Run("r", workflow, origin.start(workflow, {}, 1, bytes(16)))
+        run = Run("r", Plan(workflow, origin, ()), origin.start(workflow, {}, 1, bytes(16)))
         run.apply(table_record(ReuseTable(1, results), 1))
         run.advance()
         return run.request_at(path)

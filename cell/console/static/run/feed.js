@@ -62,7 +62,8 @@ export class Feed {
 
   async #load() {
     const run = await this.#get("");
-    if (!this.graph && !this.graphProblem) await this.#loadGraph();
+    const migrated = this.run && this.run.migrations !== run.migrations;
+    if (migrated || (!this.graph && !this.graphProblem)) await this.#loadGraph();
     if (!this.run || (run.ended && !this.#sealed())) {
       const entries = await api.getLines(api.ofRun(this.id, "journal"), this.#signal);
       for (const entry of entries) this.history.add(entry);

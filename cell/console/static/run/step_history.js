@@ -21,6 +21,8 @@ const SAYINGS = {
   operator: ({ outcome, detail }) => `${detail?.by ?? "An operator"} chose ${words(outcome)}`,
   pause: ({ detail }) => `${detail?.by ?? "An operator"} paused the run`,
   resume: ({ detail }) => `${detail?.by ?? "An operator"} resumed the run`,
+  migrate: ({ detail }) =>
+    `${detail.by ?? detail.caller ?? "An admin"} migrated the run to ${detail.workflow} (${detail.digest.slice(0, 12)})`,
   substitutes: () => "Given results that take the place of steps",
   seal: ({ outcome }) => `Sealed: ${outcome}`,
 };

@@ -1,0 +1,47 @@
+"""Moving a live run to another document."""
+
+from typing import Annotated
+
+import typer
+
+from cellmesh.cell.client.migration import Migration, MigrationOutcome
+from cellmesh.cli import output, workflows
+from cellmesh.cli.client import Target
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.errors import Exit
+from cellmesh.cli.options import AsJson, RunId
+
+app = typer.Typer()
+
+_HEADLINES = {
+    MigrationOutcome.MIGRATED: "now follows",
+    MigrationOutcome.UNCHANGED: "already follows",
+    MigrationOutcome.POSSIBLE: "can move to",
+    MigrationOutcome.REFUSED: "cannot move to",
+}
+
+
+@command(app, Panel.RUNS)
+async def migrate(
+    run: RunId,
+    target: Target,
+    to: Annotated[str, typer.Option(metavar="NAME|FILE", help="The new document.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what would change, or why it is refused.")
+    ] = False,
+    operator: Annotated[
+        str | None, typer.Option("--by", metavar="NAME", help="Who decided, for the journal. Not proven.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Move a live run to a new document. What is done stays done, and waits go on."""
+    async with target.client() as mesh:
+        found = await mesh.migrate(run, workflows.source(to), dry_run=dry_run, operator=operator)
+    output.answer(as_json, found, *_lines(found))
+    if found.outcome is MigrationOutcome.REFUSED:
+        raise typer.Exit(Exit.BAD)
+
+
+def _lines(found: Migration) -> list[str]:
+    headline = f"run {found.run} {_HEADLINES[found.outcome]} {found.workflow} ({found.digest[:12]})"
+    return [headline, *(f"  {line}" for line in (*found.changes, *found.refusals))]

@@ -1,0 +1,78 @@
+"""Edited documents to migrate to, and the check that a migration to the same graph changes nothing."""
+
+import copy
+from contextlib import suppress
+
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.replay import Replay
+from cellmesh.dsl.load import DocumentError, load_data
+from cellmesh.dsl.values import decode
+from cellmesh.executors.registry import NODE_TYPES
+from cellmesh.journal.reader import Reader
+from cellmesh.journal.records import Kind
+from tests.simulation.documents import Facts
+
+
+def revised(workflow, author, random, edits):
+    """With nodes added, removed and rewired. A steady document only gains steps that nothing waits for."""
+    document = decode(workflow.source)["document"]
+    document["metadata"]["description"] = f"revision {random.getrandbits(32)}"
+    for _ in range(edits):
+        draft = copy.deepcopy(document)
+        _edit(random.choice(list(_graphs(draft))), author, random)
+        with suppress(DocumentError):
+            load_data(draft, NODE_TYPES, author)
+            document = draft
+    return load_data(document, NODE_TYPES, author)
+
+
+def _graphs(graph):
+    yield graph
+    for node in graph["nodes"].values():
+        if "body" in node:
+            yield from _graphs(node["body"])
+
+
+def _edit(graph, author, random):
+    nodes, edges = graph["nodes"], graph.setdefault("edges", [])
+    one, other, new = *random.choices(list(nodes), k=2), f"skill{random.randrange(10**6, 10**7)}"
+    edit = (
+        "alone"
+        if author.steady
+        else random.choice(("alone", "before", "after", "gate", "remove", "link", "cut"))
+    )
+    if edit == "remove":
+        del nodes[one]
+        edges[:] = [edge for edge in edges if one not in (edge["from"], edge["to"])]
+        if isinstance(graph.get("output"), dict):
+            graph["output"].pop(one, None)
+        graph.get("metadata", {}).pop("output", None)
+    elif edit == "link":
+        edges.append({"from": one, "to": other})
+    elif edit == "cut":
+        del edges[: random.randint(0, 1)]
+    else:
+        author.facts[new] = Facts()
+        nodes[new] = {"type": "skill", "skill": "work", "input": {"script": "succeed"}}
+        if edit == "gate":
+            nodes[new] = {"type": "gate", "effects": {"customers": 0.5}}
+        if edit != "alone":
+            edges.append({"from": one, "to": new} if edit == "after" else {"from": new, "to": one})
+
+
+def check_identity(storage, journal, author, random):
+    """At some moments of rest a replay migrates to the same graph. The journal must still follow from it."""
+    start, *records = (
+        each.record for each in Reader(storage.trust, journal.run, journal.objects).entries(journal.entries)
+    )
+    if any(record.kind is Kind.MIGRATE for record in records):
+        return
+    replay = Replay(journal.run, storage.plans.of(Origin.of(start), start), start)
+    run, moments = replay.run, set(random.sample(range(len(records)), min(len(records), 12)))
+    in_finally = False
+    for number, record in enumerate(records):
+        if number in moments and replay.expected() is None and not in_finally:
+            same = revised(run.workflow, author, random, 0)
+            replay.feed(run.migration(same, run.now, {}, published=run.origin.published))
+        replay.feed(record)
+        in_finally |= record.path[:1] == (("finally", None),)
