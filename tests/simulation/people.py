@@ -33,13 +33,9 @@ class People:
             call = process.spawn(_start(client, workflow, key))
             if (await asyncio.wait([call], timeout=PATIENCE_SECONDS / 4))[0] and (run := call.result()):
                 if not self._steady and self._random.random() < 0.4:
-<<<<<<< Updated upstream
                     self.meddling.append(self._world.clients.spawn(self._meddle(run.id, key)))
-=======
-                    self.meddling.append(self._world.clients.spawn(self._meddle(run.id)))
                 if (chance := random.Random(f"migrations {self._world.seed} {key}")).random() < 0.4:
                     self.meddling.append(self._world.clients.spawn(self._migrate(run.id, workflow, chance)))
->>>>>>> Stashed changes
                 return run.id
             await self._dawdle(1)
 
@@ -102,9 +98,6 @@ class People:
             await self._dawdle(1)
         self._referee.sent.append(name)
 
-<<<<<<< Updated upstream
-    async def _meddle(self, run, key):
-=======
     async def _migrate(self, run, workflow, chance):
         for _ in range(3):
             await asyncio.sleep(chance.uniform(0, 2) ** 3)
@@ -113,8 +106,7 @@ class People:
                 self._referee.acknowledged[run, (), Kind.MIGRATE] += 1
                 workflow = chance.choice((workflow, edited))
 
-    async def _meddle(self, run):
->>>>>>> Stashed changes
+    async def _meddle(self, run, key):
         await self._dawdle(10)
         match self._random.choice(("cancel", "pause", "set")):
             case "cancel":
