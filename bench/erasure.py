@@ -1,6 +1,6 @@
 """What erasing a customer takes, on SQLite, and the memory of a fan-out whose results are large.
 
-python -m bench.erasure [--runs 1000] [--store-megabytes 200] [--fan-out-megabytes 120]
+python -m bench.erasure [--runs 1000] [--store-megabytes 200] [--fan-out-megabytes 64]
 """
 
 import argparse
@@ -67,7 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--store-megabytes", type=int, default=200)
-    parser.add_argument("--fan-out-megabytes", type=int, default=120)
+    parser.add_argument("--fan-out-megabytes", type=int, default=64)
     given = parser.parse_args()
     with Rig() as rig:
         rows = [asyncio.run(fan_out(rig, given.fan_out_megabytes))]

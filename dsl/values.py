@@ -13,8 +13,11 @@ Json: TypeAlias = Any
 
 MAX_BYTES = 16 * 1024 * 1024
 """Of what comes into a run: an input, a message or the result of an effect."""
-MAX_COMPUTED_BYTES = 128 * 1024 * 1024
-"""Of what a run makes of those, such as the results of a fan-out together."""
+MAX_COMPUTED_BYTES = 64 * 1024 * 1024
+"""Of what a run makes of those, such as the results of a fan-out together.
+
+Journalling one takes about nine times its size, which must fit the 1 GiB that the Helm chart gives a cell.
+"""
 MAX_DEPTH = 128
 MAX_INT_BITS = 4096
 
