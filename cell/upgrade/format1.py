@@ -22,6 +22,7 @@ from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.runs import (
     admission_queues,
+    approvers,
     data_keys,
     envelopes,
     inboxes,
@@ -160,6 +161,9 @@ class Format1:
             indexes=labels.indexes(keyring, tenant, old.level),
             start_key=old.start_key and self._mapped(old.start_key),
             queues=tuple(replace(queue, name=names[queue.name]) for queue in old.queues),
+            asks=tuple(
+                sorted(tag if tag == approvers.MANY else approvers.keyed(keyring, tag) for tag in old.asks)
+            ),
         )
         writes: list[Write] = [data_keys.make(keyring, new, labels)[1]]
         for before, after in names.items():
@@ -169,7 +173,9 @@ class Format1:
             after = names[before := admission_queues.name_of(old.place)]
             new = replace(new, place=(place := old.place.replace(before, after)))
             writes += [Put(place, b""), Put(admission_queues.CHANGED + after, b"")]
-        changes = summaries.writes(replace(indexed, start_key=None), replace(indexed, indexes=new.indexes))
+        changes = summaries.writes(
+            replace(indexed, start_key=None), replace(indexed, indexes=new.indexes, asks=new.asks)
+        )
         writes += [each for each in changes if _is_index(each)]
         return [*writes, Put(item.key, msgspec.json.encode(new))]
 
@@ -299,7 +305,9 @@ class Format1:
 
     async def _link(self, item: Item) -> list[Write]:
         link = msgspec.json.decode(item.value, type=remote_links.Link)
-        return remote_links.keep(replace(link, values=link.values and self._keyring.tag(link.values)))
+        level = await self._level(link.parent)
+        values = link.values and self._keyring.fingerprint(link.values, level)
+        return remote_links.keep(replace(link, values=values, level=level))
 
     async def _read_key(self, run: str) -> DataKey:
         if await self._store.get(keys.data_key(run)) is None:
@@ -332,4 +340,4 @@ async def _drop(item: Item) -> list[Write]:
 
 
 def _is_index(write: Write) -> bool:
-    return isinstance(write, Put | Delete) and write.key.startswith(summaries.INDEXES)
+    return isinstance(write, Put | Delete) and write.key.startswith((summaries.INDEXES, "ask/"))

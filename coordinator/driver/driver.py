@@ -259,7 +259,7 @@ class Driver:
             revised, notice = await self._notices.on(revised)
             if revised is not self.summary:
                 appender.also([*self._revise(revised), *notice])
-            if (asks := self._approvers.asks()) != self.summary.asks:
+            if (asks := self._approvers.asks(self.storage.keyring)) != self.summary.asks:
                 appender.also(self._revise(replace(self.summary, asks=asks)))
             if self._snapshots.is_due() and (snapshot := await self._snapshots.take()):
                 appender.also(snapshot)

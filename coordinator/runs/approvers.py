@@ -5,6 +5,7 @@ from collections import Counter
 from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.runs import keys
 from cellmesh.executors.details import ApprovalWait
+from cellmesh.journal.encryption import Keyring
 
 MAX_ASKED = 16
 """Names and roles under which one run is indexed."""
@@ -12,8 +13,13 @@ MANY = "many"
 """Stands for more than that. Everybody's query looks at these runs."""
 
 
-def tag(approver: str) -> str:
-    return keys.tag(approver)[:16]
+def tag(keyring: Keyring, approver: str) -> str:
+    return keyed(keyring, keys.tag(approver)[:16])
+
+
+def keyed(keyring: Keyring, hashed: str) -> str:
+    """Under the lowest level, since any cell tells a person that a run asks them."""
+    return keyring.tag(hashed)[:16]
 
 
 class Approvers:
@@ -32,7 +38,7 @@ class Approvers:
             if not self._approvers[approver]:
                 del self._approvers[approver]
 
-    def asks(self) -> tuple[str, ...]:
-        if not self._approvers:
-            return ()
-        return (MANY,) if len(self._approvers) > MAX_ASKED else tuple(sorted(map(tag, self._approvers)))
+    def asks(self, keyring: Keyring) -> tuple[str, ...]:
+        if len(self._approvers) > MAX_ASKED:
+            return (MANY,)
+        return tuple(sorted(tag(keyring, each) for each in self._approvers)) if self._approvers else ()

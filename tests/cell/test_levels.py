@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 import cellmesh
-from cellmesh.cell.client.operations import OPERATIONS, STREAMED
+from cellmesh.cell.client.operations import OPERATIONS
 from cellmesh.cell.config import configure
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.service.local_client import LocalClient
@@ -199,7 +199,7 @@ async def test_no_operation_gives_a_lower_key_anything_of_a_run(site):
                 request = operation.request(**given, **({"timeout": 0.01} if "timeout" in named else {}))
                 try:
                     answer = await lower.acting_for("clerk").call(request)
-                    if operation.media in STREAMED:
+                    if hasattr(answer, "__aiter__"):
                         answer = [each async for each in answer]
                 except (cellmesh.Misplaced, cellmesh.Conflict) as refusal:
                     answer = str(refusal)

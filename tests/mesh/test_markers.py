@@ -44,6 +44,7 @@ FLOW = document(
     metadata={
         **SECRET,
         "description": marked("document"),
+        "attributes": {"customer": of("attribute")},
         "concurrency": {"limit": 1, "key": "input.mark"},
         "output": {"file": "${{ nodes.spread.file }}", "large": "${{ nodes.enlarge }}"},
     },
@@ -168,7 +169,7 @@ async def test_no_marker_is_stored_logged_or_shown_in_clear(tmp_path, stores):
         caller = await admin.add_caller("shop", scopes=ALL, proofs=["asserted"])
         for cell in cells.processes:
             await cell.ready()
-        # A new S3 server may fail its first large upload, and a relayed job would wait out its timeout.
+        # A new S3 server takes no upload in its first seconds, and a relayed job would wait out its timeout.
         await retrying(lambda: cells.storage.blobs.put("first", bytes(300_000)))
 
         tags = {place: marked(place) for place in ("key", "label", "correlation")}
@@ -224,5 +225,5 @@ async def test_no_marker_is_stored_logged_or_shown_in_clear(tmp_path, stores):
         *("input", "output", "error", "label", "correlation", "queued", "document", "schedule", "spilled"),
         *("switch", "childinput", "childlabel", "childkey", "agent", "message", "messageid", "metric"),
         *("approver", "title", "comment", "answers", "variable", "set", "signal", "sent", "sentid", "hook"),
-        *("heartbeat", "filename", "print"),
+        *("heartbeat", "filename", "print", "attribute"),
     }

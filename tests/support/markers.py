@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from nacl.exceptions import CryptoError
 from nacl.public import PrivateKey, SealedBox
 
+from cellmesh.journal.compression import zstd
 from cellmesh.journal.encryption import MAGIC, NONCE_SIZE, RANK_SIZE, Envelope
 from cellmesh.journal.keys import KEY_SIZE
 from cellmesh.journal.levels import KEY_ID_SIZE
@@ -23,7 +24,7 @@ _SPELLINGS = (
     MARKER.encode("utf-16-le")[:-1],
     *(base64.b64encode(bytes(shift) + _PLAIN)[4:-4] for shift in range(3)),
 )
-_COMPRESSED = re.compile(rb"\x78[\x01\x5e\x9c\xda]|\x1f\x8b\x08")
+_COMPRESSED = re.compile(rb"\x78[\x01\x5e\x9c\xda]|\x1f\x8b\x08|(\x28\xb5\x2f\xfd)")
 
 
 def marked(place):
@@ -41,8 +42,9 @@ def places_in(data):
 
 def _inflated(data):
     for start in _COMPRESSED.finditer(data):
-        with suppress(zlib.error):
-            yield zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(memoryview(data)[start.start() :])
+        reader = zstd.ZstdDecompressor() if start[1] else zlib.decompressobj(zlib.MAX_WBITS | 32)
+        with suppress(zlib.error, zstd.ZstdError):
+            yield reader.decompress(memoryview(data)[start.start() :])
 
 
 def places_for(level_keys, values):

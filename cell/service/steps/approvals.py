@@ -46,7 +46,8 @@ async def approvals(call: Call, request: q.ListApprovals) -> Approvals:
 async def _approvers(call: Call, person: Proven, cursor: str | None) -> tuple[list[str], bool]:
     """The runs that may ask this person, newest first, and whether there are more."""
     approvers = (person.name, *(ROLE + role for role in person.roles))
-    indexes = [summaries.asked(call.tenant, tag) for tag in (asking.MANY, *map(asking.tag, approvers))]
+    tags = asking.MANY, *(asking.tag(call.storage.keyring, each) for each in approvers)
+    indexes = [summaries.asked(call.tenant, tag) for tag in tags]
     position = "" if cursor is None else backwards(cursor)
     pages = await asyncio.gather(
         *(call.storage.store.range(index, after=index + position, limit=MAX_EXAMINED) for index in indexes)

@@ -4,10 +4,11 @@ import pytest
 
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.journal import private_details
-from cellmesh.journal.bundles import open_bundle, write_bundle
+from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.records import Kind
-from cellmesh.journal.redaction import Choice, select
+from cellmesh.journal.redaction import Choice
+from tests.support.journals import selected
 from tests.support.markers import MARKER, marked, places_in
 from tests.support.runs import write
 
@@ -27,10 +28,10 @@ edges:
 
 
 def redacted(data, choice):
-    bundle = open_bundle(data)
-    selection = select(bundle.journals, choice)
+    journals = read_bundle(data)
+    selection = selected(journals, choice)
     assert selection.fixed == []
-    return write_bundle(list(map(selection.applied, bundle.journals)))
+    return write_bundle(list(map(selection.applied, journals)))
 
 
 async def test_redaction_leaves_nothing_that_was_computed_and_the_bundle_still_verifies(bench):
@@ -49,6 +50,7 @@ async def test_redaction_leaves_nothing_that_was_computed_and_the_bundle_still_v
     assert shown == {"label", "key", "agent", "id", "approver", "tag", "link"}
     assert [each.text for each in await client.payloads(run, "take") if each.kind == "message"] == ['"hello"']
 
+    assert places_in(data) >= shown
     for choice in (Choice(everything=True), Choice(texts=[MARKER])):
         left = redacted(data, choice)
         assert places_in(left) == set()
