@@ -275,3 +275,18 @@ async def test_finished_archived_and_waiting_runs_go_on_and_verify(tmp_path, run
         given = {"net": 199, "price": 19.99, "when": "tomorrow"}
         new = await bench.finish((await mesh.start("old_rules", given)).id)
         assert (new.status, new.error) == ("refused", "when: the contract is breached: schema")
+
+
+async def test_a_live_run_migrates_and_follows_the_new_rules_while_its_child_keeps_the_old(tmp_path, runs):
+    write(tmp_path, CHILD, "child")
+    async with opened(tmp_path, COMMON) as bench:
+        mesh, waiting = bench.client, runs["waiting"]
+        await mesh.migrate(
+            waiting, write(tmp_path, WAITING.replace("skill: fail,", "skill: echo,"), "waiting")
+        )
+        await mesh.resume(waiting)
+        await mesh.approve(waiting, "bob", node="review")
+        await mesh.resolve(waiting, "retry", node="held")
+        for agent, message in (("loop", 7), ("each", "heard"), ("child", 9), ("child", 11)):
+            await mesh.send(agent, message)
+        assert (await bench.finish(waiting)).output == [700, 3.5, [None, "heard"], 4, None, 5.5]

@@ -17,7 +17,7 @@ def revised(workflow, author, random, edits):
     """With nodes added, removed and rewired. A steady document only gains steps that nothing waits for."""
     document = decode(workflow.source)["document"]
     document["metadata"]["description"] = f"revision {random.getrandbits(32)}"
-    for _ in range(edits):
+    for _ in range(edits if "output" in document["metadata"] or not author.steady else 0):
         draft = copy.deepcopy(document)
         _edit(random.choice(list(_graphs(draft))), author, random)
         with suppress(DocumentError):

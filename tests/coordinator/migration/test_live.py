@@ -10,7 +10,7 @@ from cellmesh.coordinator.audit.timeline import Timelines
 from tests.support.runs import opened, until, write
 
 MONTHLY = """
-metadata: {name: monthly}
+metadata: {name: monthly, attributes: {price: PRICE}}
 nodes:
   life:
     type: climb
@@ -54,6 +54,7 @@ async def test_a_rerun_of_a_migrated_run_repeats_no_month(tmp_path, charge_id):
         assert [(await mesh.migrate(run, fixed)).outcome for _ in range(2)] == ["migrated", "unchanged"]
         ended = await mesh.wait(run)
         assert (ended.status, ended.workflow, ended.migrations) == ("failed", "better", 1)
+        assert ended.attributes == {"price": "1000"}
         assert [len((await mesh.runs(workflow=name)).runs) for name in ("monthly", "better")] == [0, 1]
         assert "receipt" in [node.id for node in (await mesh.graph(run)).nodes[0].body.nodes]
         assert (await mesh.migrate(run, fixed)).outcome == "unchanged"
