@@ -10,7 +10,7 @@ from cellmesh.coordinator.audit.timeline import Timelines
 from tests.support.runs import opened, until, write
 
 MONTHLY = """
-metadata: {name: monthly, attributes: {price: PRICE}}
+metadata: {name: monthly, attributes: {price: "PRICE"}}
 nodes:
   life:
     type: climb
