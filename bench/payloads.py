@@ -1,6 +1,6 @@
 """What repeated payloads take on disk, and what a very large run takes in memory.
 
-    python -m bench.payloads [--megabytes 2000]
+    python -m bench.payloads [--megabytes 2000] [--each 10]
 
 All text is random, in base 64, so compression alone saves only a quarter. A live run's size is that of its
 home's SQLite file and blob folder, in whole disk blocks. Memory is the peak resident size of a process.
@@ -38,7 +38,6 @@ from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.runs import keys
 
 TARGET_MEGABYTES = 300
-RESULT_MEGABYTES = 2
 MEASURED = """
 import atexit, pathlib, sys
 from cellmesh.__main__ import main
@@ -143,12 +142,10 @@ async def tidied(home: Path, run: str, cell: subprocess.Popen[str]) -> dict[str,
     return {"CELLMESH_CLIENT_ID": made.caller.client_id, "CELLMESH_CLIENT_SECRET": made.client_secret}
 
 
-def memory_rows(rig: Rig, size: int) -> Iterator[tuple[str, float, float]]:
+def memory_rows(rig: Rig, size: int, each: int) -> Iterator[tuple[str, float, float]]:
     """What was done, its seconds and its peak megabytes."""
-    passes = max(size // RESULT_MEGABYTES, 1)
-    workflow = loop(
-        passes, {"skill": "text", "input": {"size": RESULT_MEGABYTES * 10**6}}, "${{ iteration }}"
-    )
+    passes = max(size // each, 1)
+    workflow = loop(passes, {"skill": "text", "input": {"size": each * 10**6}}, "${{ iteration }}")
     run, address = asyncio.run(completed(rig.home, workflow, "", passes)), f"127.0.0.1:{free_port()}"
     began, home = time.perf_counter(), ("--home", rig.home)
     cell = rig.spawn(CELLMESH, "cell", "--name", "archiver", "--listen", address, *home)
@@ -177,15 +174,21 @@ def memory_rows(rig: Rig, size: int) -> Iterator[tuple[str, float, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--megabytes", type=int, default=2000, help="of the large run")
-    size = parser.parse_args().megabytes
+    parser.add_argument("--each", type=int, default=10, help="megabytes of each of its results, up to 16")
+    size, each = (options := parser.parse_args()).megabytes, options.each
     print(machine(), end="\n\n")
     print_table(["run", "live, MB", "archive, MB", "bundle, MB", "target, MB", ""], size_rows())
     with Rig() as rig:
         print_table(
-            [f"a run of {size:,} MB", "s", "peak MB", f"under {TARGET_MEGABYTES} MB"],
+            [
+                f"{size:,} MB in results of {each} MB",
+                "s",
+                "peak MB",
+                f"under {TARGET_MEGABYTES} MB",
+            ],
             (
                 [name, f"{seconds:.1f}", f"{peak:.0f}", verdict(peak < TARGET_MEGABYTES)]
-                for name, seconds, peak in memory_rows(rig, size)
+                for name, seconds, peak in memory_rows(rig, size, each)
             ),
         )
 

@@ -51,18 +51,17 @@ class Heading(Struct, frozen=True):
 
 
 class BundleWriter:
-    """Each method gives the next bytes, if there are any yet, and raises `Malformed` past a limit."""
+    """It gives nothing until it has a megabyte or is finished. Past a limit it raises `Malformed`."""
 
     def __init__(self, revocations: Iterable[Signed] = ()) -> None:
         self._parts, frames = PartWriter(), FrameWriter(b"")
         frames.signed(sorted(set(revocations)))
-        self._start = MAGIC + self._parts.add(_Part.REVOCATIONS, frames.finish())
+        self._start = b"".join((MAGIC, *self._parts.add(_Part.REVOCATIONS, frames.parts)))
         self._heading: Heading | None = None
         self._runs = 0
 
-    def add(self, heading: Heading, piece: Journal) -> bytes:
+    def add(self, heading: Heading, piece: Journal) -> Iterator[bytes]:
         """A run's pieces come in order and under one heading, and each child after its parent."""
-        data = b""
         if heading is not self._heading:
             self._heading, self._runs, frames = heading, self._runs + 1, FrameWriter(b"")
             _check_count(self._runs)
@@ -71,16 +70,15 @@ class BundleWriter:
             frames.sized(heading.last)
             frames.number(heading.redacted)
             frames.sized(b"" if heading.anchor is None else heading.anchor.encode())
-            data = self._parts.add(_Part.RUN, frames.finish())
-        return self._given(data + self._parts.add(_Part.PIECE, piece.encode()))
+            yield from map(self._given, self._parts.add(_Part.RUN, frames.parts))
+        yield from map(self._given, self._parts.add(_Part.PIECE, piece.fragments()))
 
     def finish(self) -> bytes:
         _check_count(self._runs)
         return self._given(self._parts.finish())
 
     def _given(self, data: bytes) -> bytes:
-        if data:
-            data, self._start = self._start + data, b""
+        data, self._start = self._start + data, b""
         return data
 
 
@@ -104,8 +102,8 @@ def write_bundle(journals: Sequence[Journal], revocations: Iterable[Signed] = ()
     """From whole journals."""
     writer = BundleWriter(revocations)
     headed = zip(map(Heading.of, journals), journals, strict=True)
-    parts = [writer.add(heading, piece) for heading, journal in headed for piece in cut(journal)]
-    return b"".join([*parts, writer.finish()])
+    added = (writer.add(heading, piece) for heading, journal in headed for piece in cut(journal))
+    return b"".join([*chain.from_iterable(added), writer.finish()])
 
 
 def read_bundle(source: Source) -> list[Journal]:
@@ -170,20 +168,21 @@ def _format_2(chunks: Iterator[bytes]) -> tuple[list[Signed], Iterator[tuple[Hea
     return revocations, _pieces(parts)
 
 
-def _parts(chunks: Iterator[bytes]) -> Iterator[tuple[int, bytes]]:
+def _parts(chunks: Iterator[bytes]) -> Iterator[tuple[int, memoryview]]:
     reader = PartReader()
     for chunk in chunks:
         yield from reader.feed(chunk)
     reader.finish()
 
 
-def _pieces(parts: Iterator[tuple[int, bytes]]) -> Iterator[tuple[Heading, Journal]]:
+def _pieces(parts: Iterator[tuple[int, memoryview]]) -> Iterator[tuple[Heading, Journal]]:
     heading, is_bare = None, False
     for kind, content in parts:
         if kind == _Part.RUN and not is_bare:
             heading, is_bare = _heading(content), True
         elif kind == _Part.PIECE and heading is not None:
-            piece, is_bare, content = Journal.decode(heading.run, content), False, b""
+            piece, is_bare = Journal.decode(heading.run, content), False
+            content.release()
             yield heading, piece
         else:
             raise Malformed("a part of the bundle is unknown or out of order")
@@ -191,7 +190,7 @@ def _pieces(parts: Iterator[tuple[int, bytes]]) -> Iterator[tuple[Heading, Journ
         raise Malformed("the bundle's last run has no entries")
 
 
-def _heading(content: bytes) -> Heading:
+def _heading(content: memoryview) -> Heading:
     frames = FrameReader(content, b"")
     run, first, last = _run_id(frames), frames.sized(), frames.sized()
     redacted, anchor = frames.number(), frames.sized()

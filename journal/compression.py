@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from cellmesh.journal.encoding import HASH_SIZE, Malformed
 from cellmesh.journal.frames import LENGTH_SIZE
@@ -45,16 +45,18 @@ class PartWriter:
         self._zstd = zstd.ZstdCompressor(options=_options(WINDOW_LOG))
         self._held, self._hash = bytearray(), hashlib.sha256()
 
-    def add(self, type: int, content: bytes) -> bytes:
-        """The next bytes of the stream, if there are any yet. Raises `Malformed`."""
-        _check_size(len(content))
-        self._held += bytes([type]) + len(content).to_bytes(LENGTH_SIZE)
-        if len(self._held) + len(content) < STEP_BYTES:
-            self._held += content
-            return b""
-        held, self._held = self._held, bytearray()
-        self._hash.update(data := self._zstd.compress(held) + self._zstd.compress(content))
-        return data
+    def add(self, type: int, content: Sequence[bytes]) -> Iterator[bytes]:
+        """The next bytes of the stream, in steps. The content comes in fragments. Raises `Malformed`."""
+        _check_size(size := sum(map(len, content)))
+        self._held += bytes([type]) + size.to_bytes(LENGTH_SIZE)
+        for fragment in content:
+            for start in range(0, len(fragment), STEP_BYTES):
+                self._held += fragment[start : start + STEP_BYTES]
+                if len(self._held) >= STEP_BYTES:
+                    self._hash.update(data := self._zstd.compress(self._held))
+                    self._held.clear()
+                    if data:
+                        yield data
 
     def finish(self) -> bytes:
         self._hash.update(data := self._zstd.compress(self._held, zstd.ZstdCompressor.FLUSH_FRAME))
@@ -71,7 +73,7 @@ class PartReader:
         """The last bytes so far, which may be the hash, and so are not part of it."""
         self._beyond = 0
 
-    def feed(self, data: bytes) -> Iterator[tuple[int, bytes]]:
+    def feed(self, data: bytes) -> Iterator[tuple[int, memoryview]]:
         """The parts that these next bytes complete."""
         hashed, self._tail = (both := self._tail + data)[:-HASH_SIZE], both[-HASH_SIZE:]
         self._hash.update(hashed)
@@ -97,10 +99,13 @@ class PartReader:
         _check_size(size := int.from_bytes(self._held[1:_HEADER_SIZE]))
         return _HEADER_SIZE + size
 
-    def _take(self, end: int) -> tuple[int, bytes]:
-        part = self._held[0], bytes(memoryview(self._held)[_HEADER_SIZE:end])
-        del self._held[:end]
-        return part
+    def _take(self, end: int) -> tuple[int, memoryview]:
+        if end < STEP_BYTES:
+            part = memoryview(self._held[:end])
+            del self._held[:end]
+        else:  # Copy what follows it instead.
+            part, self._held = memoryview(self._held)[:end], self._held[end:]
+        return part[0], part[_HEADER_SIZE:]
 
 
 def _options(window_log: int) -> dict[int, int]:

@@ -14,38 +14,38 @@ LENGTH_SIZE = 4
 
 class FrameWriter:
     def __init__(self, magic: bytes) -> None:
-        self._parts = [magic]
+        self.parts = [magic]
 
     def number(self, value: int) -> None:
-        self._parts.append(value.to_bytes(LENGTH_SIZE))
+        self.parts.append(value.to_bytes(LENGTH_SIZE))
 
     def sized(self, data: bytes) -> None:
-        self._parts += (len(data).to_bytes(LENGTH_SIZE), data)
+        self.parts += (len(data).to_bytes(LENGTH_SIZE), data)
 
     def signed(self, items: Collection[Signed]) -> None:
         self.number(len(items))
         for body, signature in items:
-            self._parts += (len(body).to_bytes(LENGTH_SIZE), body, signature)
+            self.parts += (len(body).to_bytes(LENGTH_SIZE), body, signature)
 
     def objects(self, objects: Mapping[bytes, bytes]) -> None:
         self.number(len(objects))
         for address, data in sorted(objects.items()):
-            self._parts += (address, len(data).to_bytes(LENGTH_SIZE), data)
+            self.parts += (address, len(data).to_bytes(LENGTH_SIZE), data)
 
     def hashes(self, hashes: Collection[bytes]) -> None:
         self.number(len(hashes))
-        self._parts += sorted(hashes)
+        self.parts += sorted(hashes)
 
     def finish(self) -> bytes:
-        return b"".join(self._parts)
+        return b"".join(self.parts)
 
 
 class FrameReader:
-    def __init__(self, data: bytes, magic: bytes, most: int | None = None) -> None:
+    def __init__(self, data: bytes | memoryview, magic: bytes, most: int | None = None) -> None:
         """`most` limits the items of each list."""
-        if not data.startswith(magic):
+        if not (start := bytes(data[: len(magic)])).startswith(magic):
             name, _, version = magic.strip().decode().rpartition(" ")
-            if data.startswith(name.encode() + b" "):
+            if start.startswith(name.encode() + b" "):
                 raise Malformed(
                     f"this {name} is not of format version {version}; a newer cellmesh may read it"
                 )
@@ -57,7 +57,8 @@ class FrameReader:
         start, self._at = self._at, self._at + size
         if self._at > len(self._data):
             raise Malformed(f"the data is cut short: {size:,} bytes are expected at byte {start:,}")
-        return self._data[start : self._at]
+        taken = self._data[start : self._at]
+        return taken if isinstance(taken, bytes) else bytes(taken)
 
     def number(self) -> int:
         return int.from_bytes(self._take(LENGTH_SIZE))

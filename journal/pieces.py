@@ -72,15 +72,16 @@ class Journal(Struct, frozen=True):
         objects = {address: self.objects[address] for address in named if address in self.objects}
         return Journal(self.run, some, objects, self.redacted.intersection(named))
 
-    def encode(self) -> bytes:
+    def fragments(self) -> list[bytes]:
+        """Its encoding, once they are joined."""
         frames = FrameWriter(b"")
         frames.signed(self.entries)
         frames.objects(self.objects)
         frames.hashes(self.redacted)
-        return frames.finish()
+        return frames.parts
 
     @staticmethod
-    def decode(run: str, data: bytes) -> "Journal":
+    def decode(run: str, data: bytes | memoryview) -> "Journal":
         """Raises `Malformed`."""
         frames = FrameReader(data, b"", MAX_PIECE_ITEMS)
         piece = Journal(run, frames.signed(), frames.objects(), frozenset(frames.hashes()))

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import BinaryIO
 
 from msgspec import Struct
@@ -11,7 +10,7 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.ledger.tiles import Tree
 from cellmesh.coordinator.runs import keys, summaries
-from cellmesh.coordinator.runs.spills import computed
+from cellmesh.coordinator.runs.spills import stepped
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import ChildDetail
 from cellmesh.executors.machine import Declined
@@ -51,7 +50,7 @@ async def bundled(
     writer = None
     async for heading, piece in pieces:
         writer = writer or BundleWriter(revocations)
-        if chunk := await computed(piece.size, partial(writer.add, heading, piece)):
+        async for chunk in stepped(piece.size, writer.add(heading, piece)):
             yield chunk
     if writer is not None:
         yield writer.finish()

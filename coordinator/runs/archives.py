@@ -21,7 +21,7 @@ import msgspec
 
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.blobs import MeshBlobs
-from cellmesh.coordinator.runs.spills import computed
+from cellmesh.coordinator.runs.spills import computed, stepped
 from cellmesh.journal.compression import PartReader, PartWriter, compress, decompress
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import DataKey, Envelope, Keyring
@@ -100,7 +100,7 @@ class Archive:
             except Malformed:
                 raise _damaged(name) from None
             pieces = map(lambda part: Journal.decode(self.run, part[1]), parts)  # noqa: C417
-            while piece := await computed(PART_BYTES, partial(next, pieces, None)):
+            async for piece in stepped(PART_BYTES, pieces):
                 yield piece
         yield await self.last()
 
@@ -145,7 +145,7 @@ class Archives:
         key = self._keyring.new_key(level, keys.archived(run))
         # With no blob store named, only a rewrite comes here, and its archive stays in the store.
         put = self._blobs.deposit if self._blobs.named else self._blobs.put
-        writer, held, last, parts, redacted = PartWriter(), bytearray(), b"", 0, 0
+        writer, held, last, parts, redacted = PartWriter(), bytearray(), None, 0, 0
 
         async def put_parts(at_least: int) -> None:
             nonlocal parts
@@ -156,15 +156,19 @@ class Archives:
 
         streams = False
         async for piece in pieces:
-            if last:
-                held += await computed(len(last), partial(writer.add, 0, last))
+            if last is not None:
                 streams = True
-                await put_parts(PART_BYTES)
-            last, redacted = piece.encode(), redacted + len(piece.redacted)
+                async for chunk in stepped(last.size, writer.add(0, last.fragments())):
+                    held += chunk
+                    await put_parts(PART_BYTES)
+            last, redacted = piece, redacted + len(piece.redacted)
+        if last is None:
+            raise Malformed(f"the run {run} has no entries to archive")
         if streams:
             held += writer.finish()
             await put_parts(1)
-        head = _Head(parts, redacted, len(last), await computed(len(last), partial(compress, last)))
+        data = b"".join(last.fragments())
+        head = _Head(parts, redacted, len(data), await computed(len(data), partial(compress, data)))
         await put(name, Envelope(key.wrapped, b"", key.encrypt(name, msgspec.msgpack.encode(head))).encode())
         return Archive(run, name, self._blobs, key, head)
 

@@ -9,7 +9,7 @@ Nothing here is erased alone. A redaction writes an archive from whole objects, 
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -43,6 +43,12 @@ T = TypeVar("T")
 async def computed(size: int, work: Callable[[], T]) -> T:
     """Work on this many bytes. If they are many it is done in a thread, so that other runs go on."""
     return work() if size < THREAD_BYTES else await asyncio.to_thread(work)
+
+
+async def stepped(size: int, steps: Iterator[T]) -> AsyncIterator[T]:
+    """The same for work that is done in steps."""
+    while (result := await computed(size, lambda: next(steps, None))) is not None:
+        yield result
 
 
 class Version(NamedTuple):
@@ -79,24 +85,25 @@ class Spills:
         self._blobs, self._run, self._key, self._cache = blobs, run, key, cache
 
     async def read(self, spill: Spill) -> bytes:
-        data = (await self.version(spill.blob)).data
-        return (
-            await computed(spill.size, lambda: decompress(spill.difference, data))
-            if spill.difference
-            else data
-        )
+        if not spill.difference:  # Most such are never a base, and would only fill the cache.
+            return (await self._load(spill.blob)).data
+        base = (await self.version(spill.blob)).data
+        return await computed(spill.size, lambda: decompress(spill.difference, base))
 
     async def version(self, blob: bytes) -> Version:
-        if (cached := self._cache.get(name := keys.blob(self._run, blob))) is not None:
-            return cached
-        if (stored := await self._blobs.get(name)) is None:
-            raise Malformed(str(self._blobs.lacks(name)))
-        content, end = self._key.decrypt(name, stored), LENGTH_SIZE + BLOB_ID_SIZE
-        number, base = int.from_bytes(content[:LENGTH_SIZE]), content[LENGTH_SIZE:end]
-        earlier = (await self.version(base)).data if number else b""
-        data = await computed(len(content) + len(earlier), lambda: decompress(content[end:], earlier))
-        self._cache.put(name, version := Version(blob, number, base, data))
+        if (version := self._cache.get(name := keys.blob(self._run, blob))) is None:
+            self._cache.put(name, version := await self._load(blob))
         return version
+
+    async def _load(self, blob: bytes) -> Version:
+        if (content := await self._blobs.get(name := keys.blob(self._run, blob))) is None:
+            raise Malformed(str(self._blobs.lacks(name)))
+        content, end = self._key.decrypt(name, content), LENGTH_SIZE + BLOB_ID_SIZE
+        number, base, frame = int.from_bytes(content[:LENGTH_SIZE]), content[LENGTH_SIZE:end], content[end:]
+        del content
+        earlier = (await self.version(base)).data if number else b""
+        data = await computed(len(frame) + len(earlier), lambda: decompress(frame, earlier))
+        return Version(blob, number, base, data)
 
     async def write(self, address: bytes, data: bytes, latest: Version | None) -> bytes:
         """The version that follows `latest`. Gives its blob, once that is durable."""

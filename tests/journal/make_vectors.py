@@ -62,7 +62,7 @@ def in_pieces(*journals, **heading):
     writer, chunks = BundleWriter(), []
     for journal in journals:
         headed = replace(Heading.of(journal), **heading)
-        chunks += [writer.add(headed, piece) for piece in journal.commits()]
+        chunks += [chunk for piece in journal.commits() for chunk in writer.add(headed, piece)]
     return b"".join([*chunks, writer.finish()])
 
 

@@ -142,7 +142,9 @@ def test_window(most):
 @stated("Entries, or objects, in a piece of a bundle", pieces.MAX_PIECE_ITEMS)
 def test_piece_items(most):
     def read(count):
-        pieces.Journal.decode("run", pieces.Journal("run", [(b"", bytes(64))] * count, {}).encode())
+        pieces.Journal.decode(
+            "run", b"".join(pieces.Journal("run", [(b"", bytes(64))] * count, {}).fragments())
+        )
 
     edge(read, most, Malformed, "over the limit")
 
@@ -150,7 +152,9 @@ def test_piece_items(most):
 @stated("The entries of a piece, together", pieces.MAX_PIECE_ENTRY_BYTES)
 def test_piece_entries(most):
     def read(size):
-        pieces.Journal.decode("run", pieces.Journal("run", [(bytes(size), bytes(64))], {}).encode())
+        pieces.Journal.decode(
+            "run", b"".join(pieces.Journal("run", [(bytes(size), bytes(64))], {}).fragments())
+        )
 
     edge(read, most, Malformed, "over the limit")
 

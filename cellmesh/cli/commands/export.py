@@ -102,7 +102,7 @@ def _without(whole: IO[bytes], selection: Selection) -> Iterator[bytes]:
     for heading, pieces in by_run(stream):
         changed = replace(heading, redacted=heading.redacted or heading.run in selection.entries)
         for piece in pieces:
-            yield writer.add(changed, selection.applied(piece))
+            yield from writer.add(changed, selection.applied(piece))
     yield writer.finish()
 
 
