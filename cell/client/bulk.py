@@ -22,6 +22,7 @@ class Verb(StrEnum):
     PAUSE = "pause"
     RESUME = "resume"
     RERUN = "rerun"
+    MIGRATE = "migrate"
     RESOLVE = "resolve"
     SIGNAL = "signal"
 

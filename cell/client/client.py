@@ -210,11 +210,13 @@ class Methods:
         return await self.acting_for(initiator).call(request)
 
     @method
-    async def select(self, verb: str, where: Mapping[str, Any], **arguments: Any) -> bulk.Selection:
+    async def select(self, /, verb: str, where: Mapping[str, Any], **arguments: Any) -> bulk.Selection:
         """Get the runs that pass the filters of `runs` in `where` and still need an operation, for `apply`.
 
-        `verb` names it: cancel, pause, resume, rerun, resolve or signal. `arguments` are its own.
+        `verb` names it: cancel, pause, resume, rerun, migrate, resolve or signal. `arguments` are its own.
         """
+        if "to" in arguments:
+            arguments["workflow"] = arguments.pop("to")
         if (document := arguments.get("workflow")) is not None and published_name(document) is None:
             arguments |= {"workflow": None, "sources": await self._transport.pin(document)}
         filters = parse(q.Filtered, where).filters()
@@ -226,7 +228,7 @@ class Methods:
     async def apply(
         self, selection: bulk.Selection, progress: Callable[[bulk.Outcome], object] | None = None
     ) -> list[bulk.Outcome]:
-        """Do its operation to each run of a `selection`, and get the outcomes. `progress` is called with each.
+        """Do its operation to each run of a `selection`, and get the outcomes. `progress` gets each too.
 
         If it is interrupted, select and apply again: nothing is done twice.
         """

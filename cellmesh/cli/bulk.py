@@ -36,7 +36,7 @@ async def act(
     if total and not yes:
         if not sys.stdin.isatty():
             raise Invalid(f"nothing was done: add --yes to {verb} {output.count(total, 'run')}")
-        typer.confirm("Go on?", abort=True, err=True)
+        output.confirm("Go on?")
     seen, said = 0, time.monotonic()
 
     def progress(outcome: Outcome) -> None:
@@ -58,8 +58,9 @@ async def act(
         output.note(f"Stopped after {seen:,} of {total:,}. Repeat the command to do the rest.")
         raise
     done = sum(each.done and each.error is None for each in outcomes)
-    counts = {"done": done, "refused": refused, "skipped": total - done - refused}
-    tally = ", ".join(f"{number:,} {name}" for name, number in counts.items() if number or name == "done")
+    good = "possible" if arguments.get("dry_run") else "done"
+    counts = {good: done, "refused": refused, "skipped": total - done - refused}
+    tally = ", ".join(f"{number:,} {name}" for name, number in counts.items() if number or name == good)
     output.answer(as_json, {**counts, "outcomes": outcomes}, tally)
     return outcomes, selection.earlier
 

@@ -3,12 +3,14 @@
 import io
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import TextIO
 
 import msgspec
+import typer
 
 _reserved: list[TextIO] = []
 """The real standard output, once `reserve_stdout` has taken it."""
@@ -45,6 +47,15 @@ def say(*lines: str) -> None:
 def note(*lines: str) -> None:
     """Progress, advice and errors, on standard error."""
     print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+
+
+def confirm(question: str) -> None:
+    """Abort unless the answer is yes. The event loop's handler of Ctrl-C would leave the question open."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        typer.confirm(printable(question), abort=True, err=True)
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def emit(value: object) -> None:

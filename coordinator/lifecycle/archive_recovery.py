@@ -130,10 +130,8 @@ class ArchiveRecovery:
         if await self._store.commit(writes, self._unchanged) and not was_sealed:
             self._result.recovered.append(run)
             start = read[0].record
-            if not stored.redacted and (
-                (old and old.attributes is not None)
-                or self._storage.plans.of(Origin.of(start), start).workflow.attributes
-            ):
+            declared = self._storage.plans.of(Origin.of(start), start).workflow.attributes
+            if not stored.redacted and (declared or any(entry.kind is Kind.MIGRATE for entry in read)):
                 await attributes.rebuild(self._storage, run)
 
     async def _read(self, stored: Archive, trust: Trust) -> tuple[list[Entry], set[str], bool]:
@@ -150,7 +148,7 @@ class ArchiveRecovery:
                 continues = continues or entry.hash == ours
                 if entry.kind in (Kind.START, Kind.SEAL):
                     read.append(entry)
-                elif entry.kind in (Kind.WAITING, Kind.MESSAGE):
+                elif entry.kind in (Kind.WAITING, Kind.MESSAGE, Kind.MIGRATE):
                     read.append(replace(entry, record=replace(entry.record, payload=None)))
             objects.clear()
         if not reader.head.sealed:

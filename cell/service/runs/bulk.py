@@ -16,8 +16,10 @@ from msgspec.structs import replace
 
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.bulk import MAX_BATCH, Batch, Bulk, Outcome, SignalAll, Verb
+from cellmesh.cell.client.documents import sources_of
 from cellmesh.cell.client.errors import ClientError, Conflict, Invalid, NotFound, TooLarge
-from cellmesh.cell.client.operations import OPERATIONS, parse
+from cellmesh.cell.client.migration import Migrate, Migration
+from cellmesh.cell.client.operations import OPERATIONS, Request, parse
 from cellmesh.cell.client.views import Run
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.runs import driving, listing
@@ -40,7 +42,7 @@ from cellmesh.journal.store.contract import DeletePrefix, Put
 MAX_SIGNALLED = 1_000
 LOADS_AT_ONCE = 16
 
-Needs = dict[str, q.OfRun[Any]]
+Needs = dict[str, Request[Any]]
 """The requests that a run needs, by names that tell them from those that it may need later."""
 
 
@@ -65,6 +67,11 @@ async def _resume(call: Call, run: Summary, request: q.Release) -> Needs:
 async def _rerun(call: Call, run: Summary, request: q.Rerun) -> Needs:
     possible = run.status.final and run.parent is None and not run.mock
     return {"": request} if possible and await rerun_index.latest(call.storage.store, run) == run.id else {}
+
+
+async def _migrate(call: Call, run: Summary, request: Migrate) -> Needs:
+    target = await driving.workflow_of(call, request)
+    return {} if (await _state(call, run)).workflow.digest == target.digest else {"": request}
 
 
 async def _resolve(call: Call, run: Summary, request: q.Resolve) -> Needs:
@@ -100,6 +107,7 @@ _RULES = {
     Verb.PAUSE: _Rule(_pause, inherited=True),
     Verb.RESUME: _Rule(_resume, inherited=True),
     Verb.RERUN: _Rule(_rerun, live=False),
+    Verb.MIGRATE: _Rule(_migrate),
     Verb.RESOLVE: _Rule(_resolve),
     Verb.SIGNAL: _Rule(_signal),
 }
@@ -117,14 +125,25 @@ class _Job:
         for name in ("run", "key", "again"):
             if given.get(name):
                 raise Invalid(f"{name} is for one run, and cannot go with filters", name)
-        self.template = parse(operation.request, {**given, "run": first_id_at(0)})
+        self._template = parse(operation.request, {**given, "run": first_id_at(0)})
         self._call, self._request = dataclasses.replace(call, scope=operation.scope), request
         self._rule, self._loads = _RULES[Verb(request.verb)], asyncio.Semaphore(LOADS_AT_ONCE)
         # Times are left out, since `--since 2h` means other times when it is repeated.
         same = {name: value for name, value in filters.items() if name not in ("since", "until")}
-        text = msgspec.json.encode((request.verb, self.template, same, id), order="sorted")
+        text = msgspec.json.encode((request.verb, self._template, same, id), order="sorted")
         caller = None if call.caller is None else call.caller.name
         self._notes = f"{keys.JOBS}{call.storage.keyring.tag(keys.tag(call.tenant, caller, text))}/"
+
+    async def load_document(self) -> None:
+        """So that it is read once, and a wrong one is one mistake and not one for each run."""
+        new = self._template
+        if isinstance(new, Migrate) or (
+            isinstance(new, q.Rerun) and (new.workflow or new.sources or new.document)
+        ):
+            workflow = await driving.workflow_of(self._call, new)
+            if new.document is not None:
+                sources = sources_of(self._call.definitions.keep(workflow))
+                self._template = replace(new, document=None, sources=sources)
 
     async def select(self) -> Batch:
         request, earlier = self._request, set[str]()
@@ -186,7 +205,7 @@ class _Job:
         return {name: each for name, each in needs.items() if noted is None or name in noted}
 
     async def _own_needs(self, run: Summary) -> Needs:
-        call, request = self._call, replace(self.template, run=run.id)
+        call, request = self._call, replace(self._template, run=run.id)
         fits = listing.family_fits if self._request.verb == Verb.RESOLVE else listing.fits
         if not call.owns(run) or (self._rule.live and run.status.final):
             return {}
@@ -203,7 +222,10 @@ class _Job:
         for request in needs.values():
             try:
                 async with self._loads:
-                    answers.append(_brief(await handled(self._call, request)))
+                    answer = await handled(self._call, request)
+                if isinstance(answer, Migration) and answer.refusals:
+                    raise Conflict("\n".join(answer.refusals), "workflow")
+                answers.append(_brief(answer))
             except (ClientError, DocumentError) as refusal:
                 error, field = str(refusal), refusal.field if isinstance(refusal, ClientError) else None
         return Outcome(run, bool(answers), tuple(filter(None, answers)), error, field)
@@ -220,13 +242,12 @@ def _brief(answer: object) -> Json:
 @handles
 async def bulk(call: Call, request: Bulk) -> Batch:
     job = _Job(call, request)
+    await job.load_document()
     if request.runs is not None:
         if request.dry_run or request.cursor:
             raise Invalid("`runs` goes with neither `dry_run` nor `cursor`", "runs")
         runs, cursor = list(dict.fromkeys(request.runs)), None
     else:
-        if isinstance(rerun := job.template, q.Rerun) and (rerun.workflow or rerun.sources or rerun.document):
-            await driving.workflow_of(call, rerun)  # A wrong name is one mistake, not one for each run.
         batch = await job.select()
         if request.dry_run:
             return batch

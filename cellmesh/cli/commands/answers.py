@@ -168,7 +168,7 @@ async def incident(
     ):
         if run not in list(Action):
             raise Invalid(f"{faults.quoted(run)} is not an action: {faults.choices(run, list(Action))}")
-        run, action = None, Action(run)
+        action, run = Action(run), None
     if run is not None or action is not None:
         bulk.require_one(run, filters)
     if (action is Action.SUPPLY) != (supplied is not None):
@@ -249,7 +249,7 @@ def _present(run: Run, step: Step, question: str | None) -> None:
             first, *rest = value.splitlines() or [""] if isinstance(value, str) else output.pretty(value)
             output.note(f"  {key}: {first}", *(f"    {line}" for line in rest))
     if question is not None and sys.stdin.isatty():
-        typer.confirm(output.printable(question), abort=True, err=True)
+        output.confirm(question)
 
 
 def _voted(run: Run, step: Step, person: Identity, vote: str, as_json: bool) -> None:

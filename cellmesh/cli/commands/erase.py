@@ -39,7 +39,7 @@ async def erase(
     async with target.client() as mesh:
         ask = partial(mesh.erase, correlation=correlation, label=label, inboxes=inbox or ())
         if not (dry_run or yes):
-            typer.confirm(f"Erase {_counted(await ask(dry_run=True))} for good?", abort=True, err=True)
+            output.confirm(f"Erase {_counted(await ask(dry_run=True))} for good?")
         erased = await ask(dry_run=dry_run)
     if as_json:
         output.emit(erased)

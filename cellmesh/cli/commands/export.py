@@ -164,7 +164,7 @@ async def redact(
         }
         what = ", ".join([_count(selection), *(output.count(n, noun) for noun, n in beside.items() if n)])
         if not (dry_run or yes) and (selection.entries or any(beside.values())) and sys.stdin.isatty():
-            typer.confirm(f"Erase {what} for good?", abort=True, err=True)
+            output.confirm(f"Erase {what} for good?")
         if not dry_run:
             for message in messages:
                 await erasure.drop_message(storage, message)

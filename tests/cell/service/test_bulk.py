@@ -149,6 +149,22 @@ async def test_a_rerun_takes_a_file_and_one_refusal_stops_no_other(tmp_path, mes
     assert (await mesh.wait(outcomes[fits].answers[0]["run"])).status == "completed"
 
 
+async def test_runs_move_once_to_a_document_and_gain_its_attributes(mesh, monkeypatch):
+    runs = await started(mesh, LINK, 3, "waiting", input={"n": 1})
+    fixed = LINK | {"metadata": {"name": "link", "attributes": {"n": "${{ input.n }}"}}}
+    trial = await mesh.apply(await mesh.select("migrate", {"live": True}, to=QUICK, dry_run=True))
+    assert [(each.done, "ask" in each.error) for each in trial] == 3 * [(False, True)]
+    await interrupted(mesh, monkeypatch, await mesh.select("migrate", {"live": True}, to=fixed))
+    assert [
+        each.run for each in await mesh.apply(await mesh.select("migrate", {"live": True}, to=fixed))
+    ] == runs[:1]
+    for run in runs:
+        await mesh.signal(run)
+        await mesh.wait(run)
+        assert [entry.kind async for entry in mesh.journal(run)].count("migrate") == 1
+    assert await found(mesh, attributes={"n": 1}) == runs
+
+
 @pytest.mark.parametrize(
     ("verb", "where", "arguments", "words"),
     [

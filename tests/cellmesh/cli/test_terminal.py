@@ -2,13 +2,16 @@
 
 import os
 import pty
+import signal
 import subprocess
 
-from tests.support.cli import PROGRAM, environment
+import cellmesh
+from tests.support.api import LINK
+from tests.support.cli import PATIENCE, PROGRAM, environment
 from tests.support.runs import write
 
 
-def shown_until(text, folder, *words):
+def shown_until(text, folder, *words, interrupt=False):
     """What the command shows up to this text. It fails if the command ends first."""
     ours, theirs = pty.openpty()
     env, shown = environment(TERM="xterm", COLUMNS=100), b""
@@ -20,6 +23,9 @@ def shown_until(text, folder, *words):
                 more = os.read(ours, 4096)
                 assert more, shown
                 shown += more
+            if interrupt:
+                process.send_signal(signal.SIGINT)
+                assert process.wait(PATIENCE) == 130
         finally:
             process.kill()
             os.close(ours)
@@ -30,6 +36,12 @@ def test_a_waiting_run_has_a_moving_line(tmp_path):
     flow = write(tmp_path, "nodes: {pack: {type: parallel}, ship: {type: parallel, delay: 1h}}")
     hidden_cursor = "\x1b[?25l"
     assert hidden_cursor in shown_until("1 step ended", tmp_path, "run", flow)
+
+
+def test_one_ctrl_c_ends_a_question(tmp_path):
+    with cellmesh.open(tmp_path / ".cellmesh") as mesh:
+        mesh.start(LINK)
+    assert "1 run to cancel" in shown_until("[y/N]", tmp_path, "cancel", "--live", interrupt=True)
 
 
 def test_the_help_is_styled(tmp_path):
