@@ -52,13 +52,9 @@ class Journal(Struct, frozen=True):
         kept = {address: data for address, data in self.objects.items() if address not in gone}
         return structs.replace(self, objects=kept, redacted=gone)
 
-    def between(self, first: int, end: int) -> "Journal | None":
-        """The commits from the entry `first` to before the entry `end`, if it has any."""
-        seqs = self.seqs
-        if first <= seqs.start and seqs.stop <= end:
-            return self
-        kept = self.entries[max(first - seqs.start, 0) : max(end - seqs.start, 0)]
-        return self._of(kept) if kept else None
+    def part(self, start: int, stop: int | None = None) -> "Journal":
+        """With a slice of its entries, which must be whole commits."""
+        return self._of(self.entries[start:stop])
 
     def commits(self) -> list["Journal"]:
         """An object that no entry names stays with the last, for a verifier to find."""

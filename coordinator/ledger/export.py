@@ -1,5 +1,6 @@
 """Runs as an auditor gets them: one with its children, or the whole mesh with its ledger."""
 
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from contextlib import suppress
 from typing import BinaryIO
@@ -19,7 +20,7 @@ from cellmesh.journal.bundles import BundleWriter, Heading
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.periods import Part, write_part
-from cellmesh.journal.pieces import PIECE_BYTES, Journal, recut
+from cellmesh.journal.pieces import Journal, recut
 from cellmesh.journal.records import Kind, Signed
 from cellmesh.journal.store.contract import StoreError, Unavailable, scan
 
@@ -106,20 +107,23 @@ async def _headed(
     storage: Storage, run: str, tree: Tree | None, pieces: AsyncIterator[Journal]
 ) -> AsyncIterator[tuple[Heading, Journal]]:
     """Up to the entry that was the last when it began, since a live run may grow faster than it is read."""
-    if (piece := await anext(pieces, None)) is None:
+    ahead = deque(filter(None, (await anext(pieces, None), await anext(pieces, None))))
+    if not ahead:
         return
-    first, last, redacted = piece.entries[0][0], piece.entries[-1][0], bool(piece.redacted)
-    if piece.size >= PIECE_BYTES:  # Else it is the only piece.
-        last = (await storage.last_piece(run) or piece).entries[-1][0]
+    first, last, redacted = ahead[0].entries[0][0], ahead[-1].entries[-1][0], bool(ahead[0].redacted)
+    if len(ahead) > 1:
+        last = (await storage.last_piece(run) or ahead[-1]).entries[-1][0]
         redacted = (archive := await storage.archives.open(run)) is not None and archive.redacted > 0
-    anchor = None if tree is None else await tree.anchor(run, first, last)
-    heading, end = Heading(run, first, last, redacted, anchor), entries.decode(last).seq + 1
-    while piece is not None and (redacted or not piece.redacted):
-        if piece.seqs.stop >= end:
-            yield heading, piece.between(0, end) or piece
+    heading = Heading(
+        run, first, last, redacted, None if tree is None else await tree.anchor(run, first, last)
+    )
+    while (piece := ahead.popleft() if ahead else await anext(pieces, None)) and (
+        redacted or not piece.redacted
+    ):
+        if last in (bodies := [body for body, _ in piece.entries]):
+            yield heading, piece if last == bodies[-1] else piece.part(0, bodies.index(last) + 1)
             return
         yield heading, piece
-        piece = await anext(pieces, None)
     raise Unavailable(f"the run {run} was redacted or removed during its export: export it again")
 
 

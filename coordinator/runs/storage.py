@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -112,11 +111,13 @@ class Storage:
         tried, cache = None, Cache()
         while (archive := await self.archives.open(run)) is not None:
             await weigh(archive.size)
+            at = 0
             try:
                 async for whole in archive.pieces():
-                    if piece := whole.between(first, sys.maxsize) if first else whole:
-                        yield piece
-                        first += len(piece.entries)
+                    if (given := first - at) < len(whole.entries):
+                        yield whole.part(given) if given > 0 else whole
+                    at += len(whole.entries)
+                    first = max(first, at)
                 return
             except Gone:
                 if archive.name == tried:

@@ -71,7 +71,7 @@ def vectors():
     run, child = replace(whole().journal, anchor=anchor(KEYS, whole())), short_run(KEYS).journal
     signed, paid = run.entries, digest(bytes(16) + result().payload)
     unsigned = [(body, bytes(64)) for body, _ in signed[3:6]]
-    forked = joined([begun(order=b"{}").journal, run.between(3, 10)])
+    forked = joined([begun(order=b"{}").journal, run.part(3)])
     unreceipted = begun().add(Kind.COMPLETED, STEP, 1, outcome="ok", cell="pool-1").commit()
     stale = begun().hand_to(KEYS.identity("west"), 1).add(Kind.TAKEOVER).commit()
 

@@ -48,8 +48,7 @@ async def stored(mesh):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    for name in "journal.pieces.PIECE_BYTES", "coordinator.ledger.export.PIECE_BYTES":
-        monkeypatch.setattr(f"cellmesh.{name}", 20_000)
+    monkeypatch.setattr("cellmesh.journal.pieces.PIECE_BYTES", 20_000)
     monkeypatch.setattr("cellmesh.coordinator.runs.archives.PART_BYTES", 40_000)
 
 
@@ -159,6 +158,15 @@ async def test_an_export_of_a_live_run_stops_where_it_stood_though_it_ends_and_i
     bundle = [chunk async for chunk in bundled(overtaken())]
     assert read_bundle(bundle) == [stood]
     assert cellmesh.verify(bundle, mesh.home.trust()).verdict == "valid_so_far"
+
+
+async def test_an_export_is_whole_wherever_its_pieces_are_cut(mesh, monkeypatch):
+    run = (await mesh.run(SHARED, 1)).id
+    whole = await mesh.storage.journal(run)
+    for size in range(1, whole.size, whole.size // 20):
+        monkeypatch.setattr("cellmesh.journal.pieces.PIECE_BYTES", size)
+        await archive.rewrite(mesh.storage, run, lambda piece: piece)
+        assert read_bundle(await mesh.client.export(run)) == [whole]
 
 
 async def test_an_export_that_a_redaction_overtakes_says_so(mesh, small_pieces, monkeypatch):
