@@ -24,9 +24,7 @@ from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
-from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.keys import Key
-from cellmesh.journal.levels import Grant, Levels
 from cellmesh.journal.store.contract import Unavailable
 from tests.simulation import aftermath
 from tests.simulation.documents import VOTERS, Author
@@ -37,6 +35,7 @@ from tests.simulation.memory import remembered
 from tests.simulation.network import Network, Wire
 from tests.simulation.people import People
 from tests.simulation.referee import INTENT, Referee
+from tests.simulation.rotation import Rotation
 from tests.simulation.store import Blobs, Connection, Database
 from tests.simulation.weather import Weather
 from tests.simulation.workers import SimulatedProcess, skills_of
@@ -176,8 +175,7 @@ class World(logging.Handler):
         return self.processes[-1]
 
     def keyring(self, clearance=None):
-        grant = self._grant.up_to(self.trust.levels.index(clearance)) if clearance else self._grant
-        return Keyring(self.trust.levels, Levels.checked(self.trust, grant.levels), grant.keys)
+        return self.rotation.keyring(clearance)
 
     def storage(self, process, clearance=None):
         wire = Wire(self, process)
@@ -195,6 +193,7 @@ class World(logging.Handler):
             self.clients.spawn(self.people.start(workflow, f"start-{number}"))
             for number, workflow in enumerate(workflows)
         ]
+        self.rotation.begin()
         if storm_seconds:
             await self.weather.storm(storm_seconds, lambda: self._busy(starts) or aftermath.at_stake(self))
             self.note("the storm is over")
@@ -204,6 +203,7 @@ class World(logging.Handler):
             if self.loop.now > deadline:
                 raise Broken(f"{HEALING_SECONDS} s after the last fault, {left}")
             await asyncio.sleep(1)
+        await self.rotation.finish()
         runs = [start.result() for start in starts]
         aftermath.check_answers(self, runs)
         aftermath.check_compensation(self)
@@ -222,7 +222,7 @@ class World(logging.Handler):
     def _found(self):
         self._root = Key(self.random.randbytes(32))
         self.trust = Trust(root_text(self._root))
-        self._grant = Grant.generate(self.trust, self._root)
+        self.rotation = Rotation(self, self._root)
         self.ledger = self.enroll(Purpose.LEDGER, "ledger")
         self.voters = {VOTERS[0]: self.enroll(Purpose.PERSON, VOTERS[0])}
         self.database = Database()
