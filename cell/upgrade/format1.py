@@ -109,6 +109,15 @@ class Format1:
             "full/": _drop,
         }
 
+    async def unlist_damaged(self) -> None:
+        """Nothing but its summary tells which indexes a run is in."""
+        store = self._store
+        damaged = {item.key async for item in scan(store, keys.RUNS) if item.value.startswith(MAGIC)}
+        if damaged:
+            async for entry in scan(store, summaries.INDEXES):
+                if keys.summary(summaries.backwards(entry.key.rpartition("/")[2])) in damaged:
+                    await store.commit([Delete(entry.key)])
+
     async def index_reruns(self) -> None:
         """A rerun was known only by its own summary."""
         store, first = self._store, dict[str, str]()

@@ -106,6 +106,7 @@ class _Upgrade:
                     replaced = 0
                     if await self._store.space() is not None:
                         await self._store.forget_history()
+        await old.unlist_damaged()
         await old.index_reruns()
         async for names in batches(old.blobs(), AT_ONCE):
             if await self._store.commit([], [self._begun]) is None:

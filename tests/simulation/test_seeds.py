@@ -39,6 +39,7 @@ def test_the_promises_hold_through_every_fault_on_every_node_type():
         "migrate",
         "snapshot",
         "trim",
+        "rotation",
     }
 
 
