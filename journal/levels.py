@@ -33,8 +33,7 @@ class Level(Struct, frozen=True):
     public: Public
     index_key: bytes
     """In a sealed box to `public`."""
-    made: int = 0
-    """When a rotation made it."""
+    made: int
 
     @property
     def id(self) -> bytes:
@@ -88,7 +87,7 @@ class LevelKey(Struct, frozen=True):
     def id(self) -> bytes:
         return key_id(self.public)
 
-    def level(self, index_key: bytes, made: int = 0) -> Level:
+    def level(self, index_key: bytes, made: int) -> Level:
         return Level(public := self.public, SealedBox(PublicKey(public)).encrypt(index_key), made)
 
 
@@ -107,10 +106,10 @@ class Grant(Struct, frozen=True):
         return self.following or self.levels
 
     @classmethod
-    def generate(cls, trust: Trust, root_key: Key) -> Self:
+    def generate(cls, trust: Trust, root_key: Key, now: int = 0) -> Self:
         keys = tuple(map(LevelKey.generate, range(len(trust.levels))))
         levels = Levels(
-            1, trust.mesh, os.urandom(16), 0, tuple(key.level(os.urandom(KEY_SIZE)) for key in keys)
+            1, trust.mesh, os.urandom(16), 0, tuple(key.level(os.urandom(KEY_SIZE), now) for key in keys)
         )
         return cls(levels.signed(root_key), keys)
 

@@ -1,7 +1,6 @@
 """The folder that holds a mesh's root, a machine's keys and the default store."""
 
 import asyncio
-import fcntl
 import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -135,7 +134,7 @@ class Home:
 
     def make_level_keys(self, trust: Trust, root_key: Key) -> None:
         """Unless the home has them."""
-        self.write_level_keys(Grant.generate(trust, root_key), replace=False)
+        self.write_level_keys(Grant.generate(trust, root_key, _now()), replace=False)
 
     def write_level_keys(self, keys: Grant, *, replace: bool = True) -> None:
         write_file(self.level_keys_file, to_text(Form.LEVEL_KEYS, keys.encode()), replace=replace, mode=0o600)
@@ -197,6 +196,8 @@ class Home:
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
         """Keeps other processes from changing the mesh's level keys meanwhile."""
+        import fcntl  # Here, since an auditor's system may lack it.
+
         folder = os.open(self.path, os.O_RDONLY)
         try:
             while True:

@@ -20,6 +20,7 @@ from cellmesh.cell.client.views import Definition
 from cellmesh.cell.service import definitions
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import (
     admission_queues,
     approvers,
@@ -38,6 +39,7 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.dsl.load import DocumentError, restore
 from cellmesh.executors.registry import NODE_TYPES
+from cellmesh.journal import entries
 from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import HASH_SIZE, Malformed, digest
@@ -83,6 +85,7 @@ class Format1:
         """`lost` is told of each blob that is missing, and may raise."""
         self._storage, self._store, self._keyring, self._lost = storage, storage.store, storage.keyring, lost
         self._highest = storage.trust.levels[-1]
+        self._steps = lru_cache(KEPT_RUNS)(lambda run: asyncio.ensure_future(self._sending_levels(run)))
         self._key = lru_cache(KEPT_RUNS)(lambda run: asyncio.ensure_future(self._read_key(run)))
 
     def conversions(self) -> dict[str, Conversion]:
@@ -218,7 +221,7 @@ class Format1:
                 if own is None or len(journal.redacted) > own:
                     level: str | None = self._highest
                     with suppress(Malformed, Invalid, Untrusted, DocumentError, ValueError):
-                        level = self._level_by_start(journal)
+                        level = self._plan(journal).needs.coordinator.clearance
                     await storage.archives.write_whole(journal, level, record)
         await storage.blobs.delete(name)
 
@@ -230,11 +233,11 @@ class Format1:
                 return sum(counts) if counts else None
         return None
 
-    def _level_by_start(self, journal: Journal) -> str | None:
+    def _plan(self, journal: Journal) -> Plan:
         trust = self._storage.trust.for_run_sealed_at(-1)
         reader = Reader(trust, journal.run, journal.objects, allow_redacted=True)
         start = next(iter(reader.entries(journal.entries))).record
-        return self._storage.plans.of(Origin.of(start), start).needs.coordinator.clearance
+        return self._storage.plans.of(Origin.of(start), start)
 
     async def _mail(self, item: Item) -> list[Write]:
         run, data = item.key.split("/")[1], item.value
@@ -253,12 +256,12 @@ class Format1:
         return [Delete(item.key), Put(self._mapped(item.key), msgspec.json.encode(keyed))]
 
     async def _message(self, item: Item) -> list[Write]:
-        """It had no level, and gets that of the run that sent it."""
+        """It had no level, and gets that of the step that sent it."""
         old = msgspec.json.decode(item.value, type=_Message)
         if (body := await self._blob(old.blob) if old.blob else old.body) is None:
             return [Delete(item.key)]
         place, _, name = self._mapped(item.key).rpartition("-")
-        key, level = f"{place}-{self._keyring.tag(name)}", await self._sender_level(old.cause.get("run"))
+        key, level = f"{place}-{self._keyring.tag(name)}", await self._step_level(old.cause)
         data = msgspec.json.encode(inboxes.Message(old.id, old.time, msgspec.Raw(body), old.cause))
         value = await envelopes.write(self._storage, level, key, data, inboxes.FOLDER)
         sent = await self._store.get(keys.SENT + name)
@@ -337,6 +340,26 @@ class Format1:
 
     async def _sender_level(self, run: str | None) -> str | None:
         return None if run is None else await self._level(run)
+
+    async def _step_level(self, cause: dict[str, str]) -> str | None:
+        """That of its run, if the journal does not tell."""
+        if (run := cause.get("run")) is not None and cause.get("step") in (steps := await self._steps(run)):
+            return steps[cause["step"]]
+        return await self._sender_level(run)
+
+    async def _sending_levels(self, run: str) -> dict[str, str | None]:
+        """By effect key. A compensation is left out, since it may be a child's."""
+        found: dict[str, str | None] = {}
+        with suppress(StoreError, Malformed, Invalid, Untrusted, DocumentError):
+            if (journal := await self._storage.journal(run)) is not None:
+                plan, levels = self._plan(journal), defaultdict(list)
+                for node in plan.workflow.by_address.values():
+                    if node.type == "service_call" and node.id != "compensate":
+                        levels[node.id].append(plan.needs.step(node, None).clearance)
+                for path in {entries.decode(data).path for data, _ in journal.entries}:
+                    if path and path[-1][0] in levels:
+                        found[f"{run}-{keys.tag(path)}"] = max(levels[path[-1][0]], key=self._keyring.rank)
+        return found
 
     async def _blob(self, name: str) -> bytes | None:
         if (data := await self._storage.blobs.get(name)) is None:

@@ -86,7 +86,7 @@ async def upgrade(
 async def _require_blobs(store: Store, blobs: Blobs) -> None:
     if await MeshBlobs(store, blobs).is_foreign():
         raise StoreError(
-            f"the upgrade needs the mesh's blob store, and {blobs.address} is another: name the one that the "
+            "the upgrade needs the mesh's blob store, and this is another: name the one that the "
             "cells have in CELLMESH_BLOBS"
         )
 

@@ -5,13 +5,17 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
+
 import cellmesh
 from cellmesh.cell.config import configure
 from cellmesh.cell.connect import connected
 from cellmesh.cell.home import Home
 from cellmesh.cell.service.client import LocalClient
+from cellmesh.coordinator.driver import links, notices
 from cellmesh.coordinator.driver.archive import Archiver
 from cellmesh.journal.certificates import Purpose
+from cellmesh.journal.store.contract import Put
 
 MARKER = "zebra-4711"
 LARGE = MARKER * 4000
@@ -48,6 +52,7 @@ async def keep_data(mesh, runs):
     runs["queued"] = (await mesh.start("payout", given, **tagged)).id
     await mesh.send("bank", {"account": "another", "text": LARGE}, id=MARKER)
     await mesh.send("bank", {"account": "a third", "text": MARKER})
+    runs["mixed"] = (await mesh.wait((await mesh.start(Path("mixed.yaml"), MARKER)).id)).id
     runs["rerun"] = (await mesh.rerun(runs["finished"], "works")).id
     await mesh.wait(runs["rerun"])
 
@@ -78,6 +83,9 @@ async def main():
         runs["mailed"] = (
             await LocalClient(storage).start("payout", {"account": "fourth", "large": LARGE})
         ).id
+        standing = links.Standing(run=runs["paying"], status="running", sequence=1, variables={"a": MARKER})
+        notice = msgspec.json.encode(notices.Queued(1, "default", "partner", standing))
+        await storage.store.commit([Put(f"notice/partner/{runs['paying']}", notice)])
     print(json.dumps(runs))
 
 

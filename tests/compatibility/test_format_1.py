@@ -17,8 +17,9 @@ from cellmesh.cell.runtime.recovery import recover
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.upgrade.upgrade import upgrade
 from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.notices import Queued
 from cellmesh.dsl.data import read_data
-from cellmesh.journal.encryption import Locked
+from cellmesh.journal.encryption import Envelope, Locked
 from cellmesh.journal.store.addresses import open_blobs, open_store
 from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import Delete, Put, StoreError, scan
@@ -90,6 +91,16 @@ metadata:
 nodes:
   paid: {type: inbox, agent: bank, match: "message.account == input.account"}
 """
+MIXED = """
+nodes:
+  low: {type: service_call, service: messaging, op: send, input: {agent: low, message: "${{ input }}"}}
+  high:
+    type: service_call
+    service: messaging
+    op: send
+    input: {agent: high, message: "${{ input }}"}
+    placement: {clearance: confidential}
+"""
 OLD_CELL = """
 import cellmesh
 with cellmesh.open("edge", store="home/store.db"):
@@ -111,6 +122,7 @@ class Killed(Exception):
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("format-1")
     documents = {"old_rules": OLD_RULES, "child": CHILD, "waiting": WAITING, "payout": PAYOUT, "wordy": WORDY}
+    documents["mixed"] = MIXED
     for name, text in documents.items():
         # As JSON, since the release's YAML library is not installed.
         data = read_data(write(folder, text, name))
@@ -163,8 +175,8 @@ async def check_what_was_kept(bench, runs):
     assert (await bench.finish(runs["archived"])).status == "completed"
 
 
-async def test_an_upgrade_that_dies_after_any_write_is_finished_by_the_next(tmp_path, runs, monkeypatch):
-    """Each try gets one write further, and dies with that write made."""
+async def test_an_upgrade_that_dies_again_and_again_is_finished_in_the_end(tmp_path, runs, monkeypatch):
+    """A try dies just after a write, and later tries get more of them."""
     left = 0
 
     def dying(real):
@@ -197,6 +209,8 @@ async def test_on_etcd_no_old_value_outlasts_the_upgrade_and_a_defragmentation(t
     with Etcd(tmp_path / "etcd") as etcd:
         old, new = await open_store(str(tmp_path / "home/store.db")), await open_store(etcd.address)
         await asyncio.gather(*[new.commit([Put(item.key, item.value)]) async for item in scan(old, "")])
+        while await new.commit([Put("swept", b"0")]) < (await old.range("swept")).revision:
+            pass  # Epochs are revisions, and must go on growing.
         await asyncio.gather(old.close(), new.close())
         for file in (tmp_path / "home").glob("store.db*"):
             shutil.rmtree(file) if file.is_dir() else file.unlink()
@@ -226,6 +240,13 @@ async def test_another_home_is_told_how_to_upgrade_and_gets_the_keys_of_its_leve
         assert (await client.get(runs["paying"])).label is None
         assert [each.name for each in await client.definitions(all=True)] == ["old_rules", "wordy"]
         assert await client.schedules() == []
+        for agent, rank in (("low", 0), ("high", 2)):
+            box = keys.inbox(keys.box(storage.keyring, "default", agent))
+            assert [Envelope.decode(item.value, box).rank async for item in scan(storage.store, box)] == [
+                rank
+            ]
+        (notice,) = [Queued.read(storage.keyring, item) async for item in scan(storage.store, "notice/")]
+        assert (notice.standing.run, notice.standing.variables) == (runs["paying"], None)
     (script := tmp_path / "old.py").write_text(OLD_CELL)
     with pytest.raises(AssertionError, match=r"written by a newer cellmesh \(layout 2\)"):
         run_released(1, tmp_path, script)

@@ -14,6 +14,7 @@ from cellmesh.journal import (
     checkpoints,
     compression,
     encoding,
+    levels,
     pieces,
     proofs,
     redaction,
@@ -69,6 +70,13 @@ def test_name(most):
 @stated("Root keys that a mesh has had", certificates.MAX_ROOTS)
 def test_roots(most):
     edge(lambda n: certificates.Trust(KEYS.public_file * n), most, Malformed, "roots")
+
+
+elsewhere(
+    "Level keys, current and retired",
+    levels.MAX_KEYS,
+    "cell/home/test_level_keys.py::as_many_keys_as_a_mesh_may_have_fit_in_a_certificate",
+)
 
 
 @stated("A revocation", revocations.MAX_REVOCATION_SIZE)

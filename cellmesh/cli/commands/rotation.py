@@ -176,7 +176,8 @@ async def revoke(
             *(f"Wrote {file}" for file in files),
             f"Runs that were not sealed in the ledger's first {size:,} leaves cannot rely on it.",
             "Give the file to your auditors, for `cellmesh verify --revocations`.",
-            *[f"{name} still has level keys: run `cellmesh rotate level`."] * (purpose is not Purpose.LEDGER),
+            *["Its holder still has the level keys: run `cellmesh rotate level`."]
+            * (purpose is not Purpose.LEDGER),
         )
 
 

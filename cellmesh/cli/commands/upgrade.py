@@ -42,7 +42,7 @@ async def upgrade(
         f"Back up {home.level_keys_file} with root.key. Without it, nothing in the mesh can be read.",
         f"The certificates in {home.path} now carry level keys: give every other home its .cert file again.",
         *(
-            [f"{etcd} `etcdctl defrag --cluster`: until then its files hold the old values in clear."]
+            [f"{etcd} `etcdctl defrag --cluster`: its files and its log still hold old values in clear."]
             if "://" in store_address(home, config)
             else []
         ),

@@ -21,7 +21,7 @@ from cellmesh.coordinator.lifecycle.archive import Archiver
 from cellmesh.coordinator.runs import keys
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.encryption import MAGIC, Envelope, Keyring, Locked
-from cellmesh.journal.levels import Grant, keys_of
+from cellmesh.journal.levels import MAX_KEYS, Grant, LevelKey, keys_of
 from cellmesh.journal.store.contract import Put, scan
 from tests.support.cli import Cli
 from tests.support.runs import Bench, until
@@ -324,3 +324,15 @@ async def test_a_cell_whose_certificate_missed_a_rotation_names_the_key_and_does
         await site.cell("vault").__aenter__()
     assert "'internal'" in (await site.findings(site.vault, "vault"))[Health.BAD]
     assert "reads public (" in (await site.findings(site.edge, "edge"))[Health.OK]
+
+
+async def test_as_many_keys_as_a_mesh_may_have_fit_in_a_certificate(site):
+    grant = site.root.level_keys()
+    retired = (LevelKey.generate(0),) * (MAX_KEYS - len(grant.keys) - 1)
+    site.root.write_level_keys(Grant(grant.levels, grant.keys + retired))
+    await site.rotate("secret")
+    assert len(site.hand_out("vault").grants()[0].keys) == MAX_KEYS
+    with pytest.raises(HomeError, match=f"over {MAX_KEYS:,} level keys"):
+        await site.rotate("secret")
+    await site.destroy()
+    await site.rotate("secret")
