@@ -3,10 +3,12 @@
 from collections import Counter
 
 from cellmesh.coordinator.audit.replay import Verdict, verify
-from cellmesh.coordinator.runs import attributes, keys, summaries
+from cellmesh.coordinator.runs import attributes, inboxes, keys, summaries
 from cellmesh.coordinator.runs.loading import load
 from cellmesh.journal.bundles import read_bundle, write_bundle
 from cellmesh.journal.records import Kind
+from cellmesh.journal.store.contract import scan
+from tests.simulation.documents import TOO_HIGH
 from tests.simulation.migrations import check_identity
 from tests.support.saved_states import check_saved_states
 
@@ -51,12 +53,23 @@ def check_answers(world, started):
         world.fail(f"the starts gave {started}, and the runs are {tops}")
     if lost := referee.acknowledged - Counter((body.run, body.path, body.kind) for body in bodies):
         world.fail(f"acknowledged and not journalled: {list(lost)}")
-    places = Counter((body.detail or {}).get("id") for body in bodies if body.kind is Kind.MESSAGE)
-    stored = (world.database.items[key] for key in world.database.under("inbox/"))
-    waiting = b"".join(referee.keyring.decrypt(item.key, item.value) for item in stored)
-    for name in {*referee.sent, *places} - {None}:
-        if (found := places[name] + waiting.count(f'"{name}"'.encode())) != 1:
+
+
+async def check_messages(world):
+    """Each is in one journal or in its inbox, and no step took one from above its level."""
+    storage, taken = world.storage(world.clients), Counter()
+    for run, journal in world.referee.journals.items():
+        if any(body.kind is Kind.MESSAGE for body in journal):
+            entries = [entry async for entry in world.people.client.journal(run)]
+            taken.update((each.detail or {}).get("id") for each in entries if each.kind is Kind.MESSAGE)
+    waiting = Counter(
+        [(await inboxes.read(storage, item)).id async for item in scan(storage.store, keys.INBOXES)]
+    )
+    for name in {*world.referee.sent, *taken} - {None}:
+        if (found := taken[name] + waiting[name]) != 1:
             world.fail(f"the message {name} is in {found} places")
+        if taken[name] and name.endswith(TOO_HIGH):
+            world.fail(f"a lower step took the message {name}")
 
 
 async def check_attributes(world, run):

@@ -10,6 +10,8 @@ from cellmesh.executors.registry import NODE_TYPES
 BAIT = "${{ 1 / 0 }}"
 """Travels as data. If anything evaluated it, it would not arrive."""
 CLASSIFIED = "confidential"
+TOO_HIGH = "secret"
+"""No step has this level."""
 VOTERS = ("first", "second", "third")
 EFFECTS = ("skill", "tool", "service_call", "agent")
 NESTING = ("parallel", "climb", "subgraph")

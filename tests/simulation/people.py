@@ -10,7 +10,7 @@ from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.records import Kind, path_text
 from cellmesh.journal.store.contract import Unavailable
-from tests.simulation.documents import BAIT, VOTERS
+from tests.simulation.documents import BAIT, TOO_HIGH, VOTERS
 from tests.simulation.migrations import revised
 
 PATIENCE_SECONDS = 20
@@ -94,9 +94,11 @@ class People:
         node, name = body.path[-1][0], f"{body.run}-{body.seq}"
         large = int(re.sub(r"\D", "", node)) % 8 == 0
         message = {"for": node if self._steady else "anyone", "filler": "x" * (SPILL_SIZE + 1) * large}
-        while await _try(self.client.send("desk", message, id=name)) is None:
-            await self._dawdle(1)
-        self._referee.sent.append(name)
+        decoys = {f"{name}-{TOO_HIGH}": TOO_HIGH} if body.seq % 3 == 0 else {}
+        for id, level in {**decoys, name: None}.items():
+            while await _try(self.client.send("desk", message, id=id, clearance=level)) is None:
+                await self._dawdle(1)
+            self._referee.sent.append(id)
 
     async def _migrate(self, run, workflow, chance):
         for _ in range(3):

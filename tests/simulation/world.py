@@ -206,6 +206,7 @@ class World(logging.Handler):
         await self.rotation.finish()
         runs = [start.result() for start in starts]
         aftermath.check_answers(self, runs)
+        await aftermath.check_messages(self)
         aftermath.check_compensation(self)
         aftermath.check_finally(self)
         await sequencer.checkpoint(self.storage(self.clients), None)
