@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 import msgspec
 
@@ -13,6 +12,7 @@ from cellmesh.coordinator.lifecycle import archive, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, SET_AGAIN, Retention
 from cellmesh.coordinator.runs import clock, keys, summaries
 from cellmesh.coordinator.runs.background import repeatedly, turn
+from cellmesh.coordinator.runs.batches import batches
 from cellmesh.coordinator.runs.blobs import STRANGERS
 from cellmesh.coordinator.runs.inboxes import Sent
 from cellmesh.coordinator.runs.marks import DELETED_BEFORE
@@ -43,8 +43,6 @@ KEYS_AT_ONCE = 64
 BLOBS_AT_ONCE = 16
 """Fewer, since live runs need the same threads and connections for their blobs."""
 SWEPT = "swept"
-
-T = TypeVar("T")
 
 log = logging.getLogger("cellmesh")
 
@@ -113,7 +111,7 @@ async def _sweep_waiters(store: Store, now: int) -> None:
         if await _ended_before(store, item.key.split("/")[2], now):
             await _delete(store, item)
 
-    async for batch in _batches(scan(store, keys.WAITERS)):
+    async for batch in batches(scan(store, keys.WAITERS), KEYS_AT_ONCE):
         await _weigh_all(batch, weigh)
 
 
@@ -122,7 +120,7 @@ async def _sweep_job_notes(store: Store, cutoff: int) -> None:
         if msgspec.json.decode(item.value, type=tuple[int, list[str]])[0] < cutoff:
             await _delete(store, item)
 
-    async for batch in _batches(scan(store, keys.JOBS)):
+    async for batch in batches(scan(store, keys.JOBS), KEYS_AT_ONCE):
         await _weigh_all(batch, weigh)
 
 
@@ -133,7 +131,12 @@ async def _sweep_start_keys(store: Store, cutoff: int) -> int:
         run = msgspec.json.decode(item.value, type=Keyed).run
         return run < young and await _ended_before(store, run, cutoff) and await _delete(store, item)
 
-    return sum([await _weigh_all(batch, weigh) async for batch in _batches(scan(store, keys.START_KEYS))])
+    return sum(
+        [
+            await _weigh_all(batch, weigh)
+            async for batch in batches(scan(store, keys.START_KEYS), KEYS_AT_ONCE)
+        ]
+    )
 
 
 async def _sweep_message_ids(storage: Storage, cutoff: int) -> int:
@@ -153,7 +156,9 @@ async def _sweep_message_ids(storage: Storage, cutoff: int) -> int:
                 await storage.blobs.delete(sent.blob)
         return await _delete(store, item)
 
-    return sum([await _weigh_all(batch, weigh) async for batch in _batches(scan(store, keys.SENT))])
+    return sum(
+        [await _weigh_all(batch, weigh) async for batch in batches(scan(store, keys.SENT), KEYS_AT_ONCE)]
+    )
 
 
 async def _sweep_runs(storage: Storage, days: float, now: int, policy: Sequence[Modified]) -> None:
@@ -169,7 +174,7 @@ async def _sweep_runs(storage: Storage, days: float, now: int, policy: Sequence[
             async with room:
                 await archive.tidy(storage, summary.id)
 
-    async for batch in _batches(_outlived(store, cutoff)):
+    async for batch in batches(_outlived(store, cutoff), KEYS_AT_ONCE):
         if policy and await store.commit([], policy) is None:
             raise _PolicyChanged
         if batch:
@@ -229,16 +234,6 @@ def _readable(item: Item) -> Summary | None:
 
 async def _delete(store: Store, item: Item) -> bool:
     return await store.commit([Delete(item.key)], [Modified(item.key, item.modified)]) is not None
-
-
-async def _batches(things: AsyncIterator[T]) -> AsyncIterator[list[T]]:
-    batch: list[T] = []
-    async for thing in things:
-        batch.append(thing)
-        if len(batch) == KEYS_AT_ONCE:
-            yield batch
-            batch = []
-    yield batch
 
 
 async def _weigh_all(items: list[Item], weigh: Callable[[Item], Awaitable[bool | None]]) -> int:

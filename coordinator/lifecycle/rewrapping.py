@@ -16,6 +16,7 @@ from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Locked
 from cellmesh.journal.store.contract import Delete, Item, Modified, Put, StoreError, scan
 
+KEYS_AT_ONCE = 64
 NOTES = "rewrapping/"
 """Followed by the key of a record. The value is the blob that it named."""
 
@@ -32,7 +33,7 @@ async def rewrap(storage: Storage) -> Rewrapped:
     await _require_blobs(storage)
     async for note in scan(storage.store, NOTES):
         await rewrapping.settle(note.key, note.value.decode())
-    async for items in batches(scan(storage.store, "")):
+    async for items in batches(scan(storage.store, ""), KEYS_AT_ONCE):
         await each(rewrapping.item, items)
     await _require_blobs(storage)
     return rewrapping.done

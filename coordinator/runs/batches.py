@@ -4,13 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-KEYS_AT_ONCE = 64
-
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-async def batches(things: AsyncIterator[T], size: int = KEYS_AT_ONCE) -> AsyncIterator[list[T]]:
+async def batches(things: AsyncIterator[T], size: int) -> AsyncIterator[list[T]]:
     """The last may be empty."""
     batch: list[T] = []
     async for thing in things:
