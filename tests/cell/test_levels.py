@@ -1,6 +1,7 @@
 """Data keeps its level wherever a workflow puts it, and a lower key gets none of it."""
 
 import json
+import os
 from contextlib import asynccontextmanager
 
 import msgspec
@@ -20,6 +21,7 @@ from tests.support.api import document
 from tests.support.effects import EVERYONE, bench
 from tests.support.markers import MARKER, marked, places_in
 from tests.support.runs import opened, until
+from tests.support.upkeep import upkept
 
 SECRET = {"placement": {"clearance": "secret"}}
 ECHO = document("echo", metadata={**SECRET, "output": "${{ input }}"}, go={"type": "parallel"})
@@ -246,3 +248,23 @@ async def test_a_changed_or_swapped_ciphertext_is_refused(site):
                     await read()
             await store.commit([Put(ours.key, ours.value)])
             assert await read()
+
+
+@pytest.mark.tampers
+async def test_a_changed_or_swapped_blob_is_refused(tmp_path):
+    async with upkept(tmp_path) as mesh:
+        runs = [await mesh.echo(os.urandom(40_000).hex()) for _ in range(2)]
+        for folder in ("runs", "archive"):
+            names = [name async for name in mesh.storage.blobs.names(folder)]
+            other = await mesh.storage.blobs.get(next(name for name in names if runs[1] in name))
+            ours = [name for name in names if runs[0] in name]
+            assert ours
+            for name in ours:
+                data = await mesh.storage.blobs.get(name)
+                for forged in (data[:-20] + bytes([data[-20] ^ 1]) + data[-19:], other):
+                    await mesh.storage.blobs.put(name, forged)
+                    with pytest.raises((cellmesh.Conflict, cellmesh.StoreError), match="changed or damaged"):
+                        await mesh.client.export(runs[0])
+                await mesh.storage.blobs.put(name, data)
+            await mesh.finish(runs[0])
+            await mesh.archive()
