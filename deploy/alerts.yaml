@@ -20,7 +20,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: etcd is over half full, and starts are refused from 70%. Shorten retention, or raise its quota.
+          summary: etcd is over half full, and starts are refused from 65%. Shorten retention, or raise its quota.
       - alert: CellmeshStoreNearQuota
         expr: max by (job) (cellmesh_store_used_bytes / cellmesh_store_quota_bytes) > 0.65
         for: 1m

@@ -136,9 +136,7 @@ async def _quota(store: Store) -> Finding:
         )
     said = f"etcd uses {room.described(space)}"
     if space.share >= room.TIGHT_SHARE:
-        return Finding(
-            Part.STORE, Health.BAD, f"{said}, so starts are refused and runs are held: {room.ADVICE}"
-        )
+        return Finding(Part.STORE, Health.BAD, f"{said}, so starts are refused: {room.ADVICE}")
     if space.share > FILLING_SHARE:
         text = f"{said}, and starts are refused once it reaches {room.TIGHT_SHARE:.0%}: {room.ADVICE}"
         return Finding(Part.STORE, Health.WARNING, text)

@@ -23,6 +23,9 @@ from cellmesh.executors.details import ChildDetail
 from cellmesh.executors.machine import REFUSED, Child, Declined, Fault, Result
 from cellmesh.journal.records import Kind, Record
 
+CHILD_BYTES = 8 * 1024
+"""Roughly what a child run takes of the store besides its input, even if it is only cancelled."""
+
 
 class LocalChild(RequestFrame):
     child: Child
@@ -46,6 +49,7 @@ class LocalChild(RequestFrame):
         state.emit(
             Kind.CHILD, path, step.attempt, detail=details.written(frame.child.detail), payload=payload
         )
+        state.burst += CHILD_BYTES + len(payload)
         state.open(frame)
         return frame
 

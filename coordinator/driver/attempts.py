@@ -9,6 +9,7 @@ from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import EffectRequest
 from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.driver.ports import Claimant, Dispatch, Job, Reservation
+from cellmesh.coordinator.driver.throttle import Throttle
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
 from cellmesh.journal.certificates import Untrusted
@@ -20,7 +21,8 @@ log = logging.getLogger("cellmesh")
 
 
 class Attempts:
-    def __init__(self, context: RunContext, dispatch: Dispatch, cell: str) -> None:
+    def __init__(self, context: RunContext, dispatch: Dispatch, cell: str, throttle: Throttle) -> None:
+        self._throttle = throttle
         self._context, self._dispatch, self._cell = context, dispatch, cell
         self.reservations: dict[int, Reservation] = {}
         """By the id of their request."""
@@ -129,12 +131,13 @@ class Attempts:
         context = self._context
         if (request := self._requests.get(id)) is None:
             return
-        report = replace(report, time=context.now())
-        if self._proven(job, report) and context.apply(report):
+        if (admitted := self._throttle.admits(report, partial(self._reported, id, job, report))) is False:
             return
-        lost = Result(
-            None, ERROR, Fault.LOST, "the cell that had the step sent a report that cannot be accepted"
-        )
+        report = replace(report, time=context.now())
+        if admitted and self._proven(job, report) and context.apply(report):
+            return
+        cause = "that cannot be accepted" if admitted else "for which the store has no room"
+        lost = Result(None, ERROR, Fault.LOST, f"the cell that had the step sent a report {cause}")
         cell = request.placed.cell if request.placed else None
         context.apply(closing(lost, context.now(), job.path, job.attempt, cell, unreported=True))
 

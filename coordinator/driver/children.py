@@ -29,11 +29,19 @@ class Children:
         self._context, self._begin = context, begin
         self._seen: Mapping[str, Json] | None = None
         self._told: bytes | None = None
+        self.sending = 0
+        """Starts and orders that have not reached the store."""
 
     def see_to(self, child: ChildRequest) -> None:
         """A start, pause or cancel is safe to repeat, so each coordinator of the parent sends it."""
         agenda = self._context.agenda
-        agenda.durably(lambda: agenda.spawn(retrying(partial(self._send, child.id, child.detail.run))))
+        self.sending += 1
+
+        async def send() -> None:
+            await retrying(partial(self._send, child.id, child.detail.run))
+            self.sending -= 1
+
+        agenda.durably(lambda: agenda.spawn(send()))
 
     async def _send(self, id: int, run: str) -> None:
         context, storage = self._context, self._context.storage

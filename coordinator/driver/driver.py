@@ -62,13 +62,13 @@ class Driver:
         self.storage, self.summary, self.run, self.appender = storage, summary, loaded.run, appender
         self._session, self._agenda = session, Agenda()
         self._context = context = RunContext(storage, self.run, summary, appender, self._agenda, self._apply)
-        self._attempts = Attempts(context, dispatch, session.identity.name)
+        self._throttle = Throttle(context)
+        self._attempts = Attempts(context, dispatch, session.identity.name, self._throttle)
         self._children = Children(context, begin)
         self._remote_children = RemoteChildren(context, session.remotes)
         self._subscriptions = Subscriptions(context)
         self._notices = Notices(storage, self.run)
         self._snapshots = Snapshotter(context, session.identity, loaded)
-        self._throttle = Throttle(context)
         self._attributes = attributes.Updates(storage, self.run)
         self._approvers = Approvers()
         self._incidents: set[int] = set()
@@ -130,6 +130,7 @@ class Driver:
                     return
         finally:
             self._attempts.detach()
+            self._throttle.release()
             for task in self._agenda.tasks:
                 task.cancel()
 
@@ -202,7 +203,8 @@ class Driver:
                 self._see_to(request)
 
     def _may_continue(self) -> bool:
-        return bool(self.run.yielded()) and not self._throttle.closed
+        """Children that are not made yet would not show in the store's size."""
+        return bool(self.run.yielded()) and not (self._throttle.closed or self._children.sending)
 
     def _has_work(self) -> bool:
         return bool(self._agenda.calls) or self._may_continue()

@@ -1,8 +1,10 @@
 """Holding a run while the store is short of room.
 
-A held run begins no step and no child, and only its timeouts fire. It still journals results and mail, so no
-effect is lost and it can be cancelled. A run that is ending is never held.
+A held run begins no step and no child, and only its timeouts fire. It still journals mail, so it can be
+cancelled, and each result that there is room for. A run that is ending is never held.
 """
+
+from collections.abc import Callable
 
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.requests import (
@@ -14,10 +16,16 @@ from cellmesh.coordinator.core.requests import (
 )
 from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.runs import room
+from cellmesh.journal.chain import SPILL_SIZE
+from cellmesh.journal.records import Record
+from cellmesh.journal.store.contract import Space
 
 ALLOWANCE = 64 * 1024
 """Bytes of journal that a run may add while the store is tight, so that short runs end and make room."""
 LOOK_SECONDS = 0.5
+SMALL_RESULT = 4 * 1024
+RESULT_COST = 4
+"""Room for each byte of a larger result: for its copies, and for other cells that do the same."""
 
 
 class Throttle:
@@ -25,27 +33,35 @@ class Throttle:
         self._context = context
         self._allowed: int | None = None
         self._put_off: dict[int, None] = {}
+        self._space: Space | None = None
+        self._reports: list[tuple[int, Callable[[], None]]] = []
+        """Those that wait for room, each with its size."""
+        self._unwritten = 0
         self.closed = False
 
     @property
     def holding(self) -> bool:
         """The run has something to do, and may not."""
         run = self._context.run
-        if not self.closed:
-            return False
+        if self._reports or not self.closed:
+            return bool(self._reports)
         timer = run.first_timer()
         return bool(self._put_off or run.yielded() or (timer and timer.deadline <= self._context.now()))
 
     async def look(self) -> list[Request]:
         """Open or close. Gives the requests that may now be seen to."""
         run, appended = self._context.run, self._context.appender.appended
-        space = await self._context.storage.store.space()
+        space = self._space = await self._context.storage.store.space()
+        if self._reports and (self._fits(self._reports[0][0]) or run.verdict is not None):
+            reports, self._reports = self._reports, []
+            for _, again in reports:
+                self._context.agenda.soon(again)
         if space is None and not self.closed:
             return []
         share = 0 if space is None or run.verdict is not None else space.share
-        if share < room.RELIEVED_SHARE:
+        if share < room.TIGHT_SHARE:
             self._allowed = None
-        elif share >= room.TIGHT_SHARE and self._allowed is None:
+        elif share >= room.HOLDING_SHARE and self._allowed is None:
             self._allowed = appended + ALLOWANCE
         self.closed = share >= room.CRITICAL_SHARE or appended > (self._allowed or appended)
         if self.closed:
@@ -61,6 +77,32 @@ class Throttle:
         if begins and self.closed:
             self._put_off[request.id] = None
         return begins and self.closed
+
+    def admits(self, report: Record, again: Callable[[], None]) -> bool | None:
+        """False if it must wait, and `again` is called later. None if the run must end without it."""
+        context, size = self._context, len(report.payload or b"")
+        if self._space is None or size <= SMALL_RESULT or (size > SPILL_SIZE and context.storage.blobs.named):
+            return True
+        if self._fits(size):
+            self._unwritten += size
+            context.storage.unwritten += size
+            context.agenda.durably(self.release)
+            return True
+        if context.run.verdict is not None and not context.storage.unwritten:
+            return None
+        self._reports.append((size, again))
+        return False
+
+    def release(self) -> None:
+        """The results that it admitted are committed, or never will be."""
+        self._context.storage.unwritten -= self._unwritten
+        self._unwritten = 0
+
+    def _fits(self, size: int) -> bool:
+        if (space := self._space) is None:
+            return True
+        share = room.CRITICAL_SHARE if self._context.run.verdict is None else 1
+        return space.used + RESULT_COST * (self._context.storage.unwritten + size) <= share * space.quota
 
     def holds_back(self, timer: Timer) -> bool:
         return self.closed and timer.kind is not TimerKind.TIMEOUT

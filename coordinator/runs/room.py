@@ -2,10 +2,10 @@
 
 from cellmesh.journal.store.contract import Full, Space, Store
 
-TIGHT_SHARE = 0.7
-"""Of the quota. From here on starts and messages are refused, and runs that grow are held."""
-RELIEVED_SHARE = 0.65
-"""They go on below this, so that they are not held and freed in turn."""
+TIGHT_SHARE = 0.65
+"""Of the quota. From here on starts and messages are refused."""
+HOLDING_SHARE = 0.7
+"""Runs that grow are held. They go on once the store is no longer tight, so they are not freed at once."""
 CRITICAL_SHARE = 0.85
 """Every run is held, unless it is ending."""
 ADVICE = "cancel the runs that grow, check that runs are archived, shorten retention, or raise the quota"

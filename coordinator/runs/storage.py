@@ -67,6 +67,8 @@ class Storage:
         self.plans = Plans(trust.levels)
         self.observer: Callable[[Summary], RunObserver] | None = None
         """Gives one for each run that is driven from here."""
+        self.unwritten = 0
+        """Bytes of results that this process has found room for, and not yet committed."""
         self.newest_policy = 0
         """When the latest retention policy that this process has seen was signed."""
         self.clock = Clock()

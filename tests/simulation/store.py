@@ -211,7 +211,7 @@ class Connection:
             del self._database.feeds[feed]
 
     async def space(self):
-        return Space(self._database.share, 100)
+        return Space(self._database.share * 2**20, 100 * 2**20)
 
     async def grant(self, seconds):
         lease = await self._ask(lambda: self._database.grant(self._wire.process, seconds), writes=True)

@@ -27,6 +27,8 @@ LAG_SECONDS = 0.25
 """etcd's figures leave out its latest batch of writes, so this process adds its own."""
 OVERHEAD = 2
 """Bytes of etcd's file for each byte written."""
+COPIED_BYTES = 256 * 1024 * 1024
+"""A compaction copies the pages around a thousand keys at a time, and the quota counts the copies too."""
 MAX_PAGE_BYTES = 8 * 1024 * 1024
 QUOTA, IN_USE = b"etcd_server_quota_backend_bytes", b"etcd_mvcc_db_total_size_in_use_in_bytes"
 _SAMPLE = re.compile(rb"^(%b|%b) (\d+(?:\.\d+)?(?:e\+\d\d)?)$" % (QUOTA, IN_USE), re.MULTILINE)
@@ -48,7 +50,8 @@ class Gauge:
     def latest(self) -> Space | None:
         if self._used is None or not self._quota:
             return None
-        return Space(self._used + OVERHEAD * (self.written - self._readings[0][1]), self._quota)
+        held = self._used + OVERHEAD * (self.written - self._readings[0][1])
+        return Space(held + min(held, COPIED_BYTES), self._quota)
 
     async def read(self) -> Space | None:
         """While etcd is away, the last figures stand."""

@@ -28,6 +28,15 @@ nodes:
     body: {output: 0, nodes: {grow: %s}}
 edges: [{from: book, to: loop}]
 """
+FAN_OUT = """
+nodes:
+  each:
+    type: parallel
+    over: input.items
+    body:
+      nodes:
+        a: {type: skill, skill: noise, input: {size: 500000}, compensate: {type: skill, skill: undo}}
+"""
 WITH_EFFECTS = "{type: skill, skill: noise}"
 WITHOUT = "{type: parallel, over: [], body: {nodes: {a: {type: parallel}}}}"
 
@@ -40,12 +49,12 @@ def small(tmp_path_factory):
 
 @pytest.fixture
 async def crowded(small, tmp_path):
-    """Over half of the quota is taken, and there is no blob store to take anything off it."""
+    """Half of the room is taken, and there is no blob store to take anything off it."""
     calls = []
 
-    def noise():
+    def noise(size=8_000):
         calls.append(cellmesh.context().effect_key)
-        return os.urandom(8_000).hex()
+        return os.urandom(size).hex()
 
     def undo():
         calls.append("undone")
@@ -53,7 +62,7 @@ async def crowded(small, tmp_path):
     async with upkept(
         tmp_path, f"{small.address}/{tmp_path.name[-20:]}", [*COMMON, noise, undo], None
     ) as mesh:
-        for number in range(18):
+        for number in range(8):
             await mesh.store.commit([Put(f"filler/{number}", os.urandom(500_000))])
         mesh.calls = calls
         yield mesh
@@ -78,7 +87,7 @@ async def test_a_run_that_would_fill_the_store_is_held_and_can_be_cancelled(crow
     run = await crowded.start(LOOP % (100_000, 100_000, body))
     assert "near its quota" in (await held(crowded, run)).error
     for number in range(100, 200):
-        if small.status()["dbSizeInUse"] > 0.72 * QUOTA:
+        if small.status()["dbSizeInUse"] > 0.33 * QUOTA:
             break
         await crowded.store.commit([Put(f"filler/{number}", os.urandom(300_000))])
     client = LocalClient(crowded.storage)  # Its store has written, and so measures again at once.
@@ -100,13 +109,21 @@ async def test_a_run_that_would_fill_the_store_is_held_and_can_be_cancelled(crow
 
 
 async def test_a_held_run_goes_on_by_itself_and_repeats_no_effect(crowded):
-    run = await crowded.start(LOOP % (200, 200, WITH_EFFECTS))
+    run = await crowded.start(LOOP % (140, 140, WITH_EFFECTS))
     await held(crowded, run)
     await crowded.store.commit([DeletePrefix("filler/")])
     await crowded.store.forget_history()
     ended = await crowded.finish(run)
     assert (ended.status, ended.error) == ("completed", None)
-    assert len(crowded.calls) == len(set(crowded.calls)) == 200
+    assert len(crowded.calls) == len(set(crowded.calls)) == 140
+
+
+async def test_results_in_hand_that_would_pass_the_quota_wait_and_do_not_stop_a_cancel(crowded):
+    run = await crowded.start(FAN_OUT, {"items": [1] * 40})
+    await held(crowded, run)
+    await crowded.client.cancel(run)
+    assert (await crowded.finish(run)).status == "cancelled"
+    assert crowded.calls.count("undone") == len(crowded.calls) / 2
 
 
 async def test_the_quota_is_read_over_tls_by_a_user_who_is_not_root(tmp_path):
