@@ -64,14 +64,14 @@ export class Feed {
     const run = await this.#get("");
     const migrated = this.run && this.run.migrations !== run.migrations;
     if (migrated || (!this.graph && !this.graphProblem)) await this.#loadGraph();
-    if (!this.run || (run.ended && !this.#sealed())) {
+    if (!run.withheld && (!this.run || (run.ended && !this.#sealed()))) {
       const entries = await api.getLines(api.ofRun(this.id, "journal"), this.#signal);
       for (const entry of entries) this.history.add(entry);
     }
     this.run = run;
     const seen = (step) => this.history.step(step.path)?.entries.length;
     this.#live = new Map(run.steps.map((step) => [keyOf(step.path), { step, seen: seen(step) }]));
-    if (run.ended || this.#sealed() || document.hidden) this.#hangUp();
+    if (run.withheld || run.ended || this.#sealed() || document.hidden) this.#hangUp();
     else this.#follow();
     this.#announce();
     return !run.ended;

@@ -57,7 +57,7 @@ export class GraphView {
     const graph = this.#feed.graphAt(this.#scope);
     if (!graph) {
       const { run, graphProblem } = this.#feed;
-      const withheld = "The graph is withheld here. The timeline and the journal are not.";
+      const withheld = "The graph, the timeline and the journal are withheld here.";
       return redraw(this.#cover, null, () => (run.withheld ? empty(withheld) : problem(graphProblem)));
     }
     redraw(this.#trail, [this.#scope, this.#passes()], () => this.#crumbs());
