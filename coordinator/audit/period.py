@@ -1,15 +1,16 @@
 """The audit of a whole mesh: its ledger against an earlier checkpoint, and its runs against the ledger."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 from msgspec import Struct
 
 from cellmesh.coordinator.audit import replay
+from cellmesh.dsl.model import Workflow
 from cellmesh.journal import entries
 from cellmesh.journal.bundles import Heading
 from cellmesh.journal.certificates import Trust, Untrusted
@@ -17,6 +18,7 @@ from cellmesh.journal.checkpoints import Checkpoint, open_checkpoint
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
 from cellmesh.journal.ledger import Frontier, LeafKind, read_leaf
 from cellmesh.journal.periods import Part, read_parts
+from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind
 from cellmesh.journal.verify import Problem
 
@@ -69,9 +71,19 @@ class _Expected:
     seen: bool = False
 
 
-def audit(export: BinaryIO, trust: Trust, since: str | None) -> Audit:
+class Observer(Protocol):
+    """Reads the runs as the audit checks them."""
+
+    def entry(self, run: str, workflow: Workflow, entry: Entry) -> None:
+        """An entry that passed. A later one may still make its bundle invalid."""
+
+    def bundle(self, report: replay.Report, changed: Set[str]) -> None:
+        """The end of a bundle, with the runs so far that are not as the ledger has them."""
+
+
+def audit(export: BinaryIO, trust: Trust, since: str | None, *, observer: Observer | None = None) -> Audit:
     """No content of the export makes it raise."""
-    auditor = _Auditor(trust, since)
+    auditor = _Auditor(trust, since, observer)
     try:
         for part, chunks in read_parts(export):
             auditor.take(part, chunks)
@@ -82,8 +94,9 @@ def audit(export: BinaryIO, trust: Trust, since: str | None) -> Audit:
 
 
 class _Auditor:
-    def __init__(self, trust: Trust, since: str | None) -> None:
+    def __init__(self, trust: Trust, since: str | None, observer: Observer | None) -> None:
         self._trust, self._since = trust.knowing(()), since
+        self._observer = observer
         self._signers: list[bytes] = []
         self._note = ""
         self._current: Checkpoint | None = None
@@ -194,7 +207,10 @@ class _Auditor:
             expected.seal = leaf.entry
 
     def _check_bundle(self, chunks: Iterator[bytes]) -> None:
-        report = replay.verify_alone(chunks, self._trust, self._compare)
+        observer = self._observer
+        report = replay.verify_alone(chunks, self._trust, self._compare, observer.entry if observer else None)
+        if observer is not None:
+            observer.bundle(report, self._changed)
         self._verdicts[report.verdict.value] += 1
         if report.problem is not None:
             self._invalid.append(report.problem)

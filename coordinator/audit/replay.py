@@ -47,9 +47,11 @@ def verify(
     return _report(_Audit(observer, bundles, (*roots, trust)), bundle, trust)
 
 
-def verify_alone(bundle: Source, trust: Trust, begun: Callable[[Heading], None]) -> Report:
+def verify_alone(
+    bundle: Source, trust: Trust, begun: Callable[[Heading], None], observer: EntryObserver | None = None
+) -> Report:
     """`begun` is told of each run that the check reaches, whether or not it then passes."""
-    return _report(_Audit(None, (), (trust,), begun), bundle, trust)
+    return _report(_Audit(observer, (), (trust,), begun), bundle, trust)
 
 
 def _report(audit: "_Audit", bundle: Source, trust: Trust) -> Report:
