@@ -26,6 +26,7 @@ from cellmesh.executors.machine import (
     Result,
     Turn,
 )
+from cellmesh.executors.replies import Call, Reply
 from cellmesh.executors.tool import DESCRIBE, name_faults
 
 MAX_TURNS = 200
@@ -33,37 +34,6 @@ MAX_TOOLS = 128
 MAX_CALLS_PER_TURN = 64
 
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
-
-
-class Call(Struct, frozen=True, omit_defaults=True):
-    id: str
-    name: str
-    arguments: str
-    """As the model wrote them, so perhaps not JSON."""
-    extra_content: dict[str, Json] | None = None
-    """What an endpoint wants back with the call, such as the signature of the model's reasoning."""
-
-    def echoed(self) -> Json:
-        function = {"name": self.name, "arguments": self.arguments}
-        extra = {} if self.extra_content is None else {"extra_content": self.extra_content}
-        return {"id": self.id, "type": "function", "function": function, **extra}
-
-
-class Reply(Struct, frozen=True, omit_defaults=True):
-    """The output of a model's step. It has text, calls or both."""
-
-    text: str
-    calls: list[Call]
-    input_tokens: int
-    output_tokens: int
-    """With the tokens of its reasoning."""
-    send_back: dict[str, Json] | None = None
-    """The fields of the message that hold the model's reasoning. No reply of format 1 has them."""
-
-    def echoed(self) -> Json:
-        """The reply as a message of the next request."""
-        calls = {"tool_calls": [call.echoed() for call in self.calls]} if self.calls else {}
-        return {"role": "assistant", "content": self.text, **calls, **(self.send_back or {})}
 
 
 class Usage(Struct, frozen=True):

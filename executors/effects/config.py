@@ -11,12 +11,14 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from cellmesh.executors.effects.secrets import REFERENCE
+from cellmesh.executors.replies import COST_DIGITS
 from cellmesh.executors.tool import DECLARED_NAME
 
 MAX_CONCURRENCY = 1_000
 
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Positive = Annotated[int, Meta(gt=0)]
+Price = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 class SecretError(ValueError):
@@ -118,6 +120,19 @@ class Server(Governed, frozen=True, kw_only=True):
             raise ValueError("`env` and `cwd` go with `command`, not with `url`")
 
 
+class Prices(Section, frozen=True, kw_only=True):
+    """Of a million tokens. A mesh uses one currency, which is not named."""
+
+    input: Price
+    output: Price
+    cached_input: Price | None = None
+
+    def cost(self, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> float:
+        cached = self.input if self.cached_input is None else self.cached_input
+        read = (input_tokens - cached_tokens) * self.input + cached_tokens * cached
+        return round((read + output_tokens * self.output) / 1e6, COST_DIGITS)
+
+
 class Model(Governed, frozen=True, kw_only=True):
     url: str
     """What comes before `/chat/completions`."""
@@ -127,6 +142,9 @@ class Model(Governed, frozen=True, kw_only=True):
     headers: dict[str, str] = {}
     options: dict[str, Any] = {}
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    prices: Prices | None = None
+    structured_output: bool | Literal["with_tools"] = False
+    """Most endpoints that enforce a schema let the model call no tool meanwhile."""
     timeout_seconds: Seconds = 600
 
     def __post_init__(self) -> None:

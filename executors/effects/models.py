@@ -1,6 +1,5 @@
 """The provider of models: one chat completion on an OpenAI-compatible endpoint."""
 
-import re
 from collections.abc import Collection, Mapping
 from typing import Annotated
 
@@ -8,18 +7,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from cellmesh.dsl.values import Json
-from cellmesh.executors.agent import Call, Reply
 from cellmesh.executors.effects.config import Model
 from cellmesh.executors.effects.http import BadRequest, Http, excerpt
+from cellmesh.executors.effects.model_requests import BYTES_PER_TOKEN, ModelRequest, is_over_limit
 from cellmesh.executors.effects.policy import Policy
 from cellmesh.executors.effects.secrets import inject, inject_all, inject_url
 from cellmesh.executors.machine import Effect
 from cellmesh.executors.ports import Context, Host, Rejected, Transient
-
-BYTES_PER_TOKEN = 4
-"""An estimate for endpoints that report no usage, so that budgets still run out."""
-MAX_REQUEST_TOKENS = 8_192
-"""A larger budget is not sent as a limit: endpoints refuse one above their own, or charge quota by it."""
+from cellmesh.executors.replies import Call, Reply
 
 _Count = Annotated[int, Meta(ge=0, le=2**32)] | None
 _REASONING = ("reasoning_content", "reasoning_details", "extra_content")
@@ -57,10 +52,15 @@ class _Choice(Struct):
     finish_reason: str | None = None
 
 
+class _InputDetails(Struct):
+    cached_tokens: _Count = None
+
+
 class _Usage(Struct):
     prompt_tokens: _Count = None
     completion_tokens: _Count = None
     total_tokens: _Count = None
+    prompt_tokens_details: _InputDetails | None = None
 
 
 class _Completion(Struct):
@@ -80,16 +80,14 @@ class Models:
     async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
         model = self._policy.check(effect.name, context)
         what = f"model {effect.name!r}"
-        turn = {key: value for key, value in arguments.items() if key != "max_tokens"}
-        request = {**model.options, **turn, "model": model.model or effect.name, "stream": False}
-        limit = _limit(model, arguments.get("max_tokens"))
+        request = ModelRequest.of(what, effect.name, model, arguments)
         try:
-            return await self._complete(what, model, request | limit)
+            return await self._complete(what, model, request.body | request.limit)
         except BadRequest as error:
-            if not limit or not _is_over_limit(str(error)):
+            if not request.limit or not is_over_limit(str(error)):
                 raise
         # The model cannot write as much as is left, so its own limit keeps the budget.
-        return await self._complete(what, model, request)
+        return await self._complete(what, model, request.body)
 
     async def _complete(self, what: str, model: Model, request: Json) -> object:
         from yarl import URL
@@ -100,7 +98,7 @@ class Models:
             headers["Authorization"] = f"Bearer {inject(model.api_key, secrets)}"
         base = URL(inject_url(model.url, secrets))
         url = base.with_path(f"{base.raw_path.rstrip('/')}/chat/completions", encoded=True, keep_query=True)
-        body = msgspec.json.encode(request)
+        body = msgspec.json.encode(request | {"stream": False})
         answer = await self._http.request(
             what, "POST", url, headers=headers, body=body, seconds=model.timeout_seconds, harmless=True
         )
@@ -109,29 +107,13 @@ class Models:
         except (ValueError, RecursionError) as error:
             start = excerpt(answer.body.decode(errors="replace"), secrets)
             raise Transient(f"{what} did not answer with a chat completion ({error}): {start}") from None
-        return msgspec.to_builtins(_reply(what, completion, len(body)))
+        return msgspec.to_builtins(_reply(what, model, completion, len(body)))
 
     async def close(self) -> None:
         await self._http.close()
 
 
-def _limit(model: Model, budget: int | None) -> dict[str, int]:
-    """The request's limit, if what is left of the conversation's budget is the tighter one."""
-    fields = (model.max_tokens_field, "max_completion_tokens", "max_tokens")
-    field = next((name for name in fields if name in model.options), model.max_tokens_field)
-    most = model.options.get(field)
-    if budget is None or budget > (most - 1 if isinstance(most, int) else MAX_REQUEST_TOKENS):
-        return {}
-    return {field: budget}
-
-
-def _is_over_limit(error: str) -> bool:
-    """An endpoint that does not know the field is not asked again, since nothing would keep the budget."""
-    about_size = re.search(r"too (large|high|long)|at most|less than|exceed|range|maximum|<=", error, re.I)
-    return about_size is not None and "token" in error.lower()
-
-
-def _reply(what: str, completion: _Completion, request_bytes: int) -> Reply:
+def _reply(what: str, model: Model, completion: _Completion, request_bytes: int) -> Reply:
     message, finish = completion.choices[0].message, completion.choices[0].finish_reason
     if finish in ("length", "model_length"):
         raise Rejected(f"{what} was cut off at its token limit: raise `max_tokens`, or ask for less")
@@ -156,6 +138,7 @@ def _reply(what: str, completion: _Completion, request_bytes: int) -> Reply:
     input_tokens = usage.prompt_tokens or request_bytes // BYTES_PER_TOKEN + 1
     # Some endpoints count a model's reasoning in the total alone.
     output_tokens = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - input_tokens)
-    return Reply(
-        text, calls, input_tokens, output_tokens or written // BYTES_PER_TOKEN + 1, reasoning or None
-    )
+    output_tokens = output_tokens or written // BYTES_PER_TOKEN + 1
+    cached = min((usage.prompt_tokens_details or _InputDetails()).cached_tokens or 0, input_tokens)
+    cost = model.prices and model.prices.cost(input_tokens, output_tokens, cached)
+    return Reply(text, calls, input_tokens, output_tokens, reasoning or None, cost)

@@ -1,6 +1,7 @@
 import pytest
 from aiohttp import web
 
+from cellmesh.executors.effects.model_requests import OverBudget
 from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.executors.ports import Rejected, Transient
 from tests.support.effects import bench
@@ -13,11 +14,11 @@ REQUEST = {"messages": [{"role": "user", "content": "Hello"}]}
 def ask(tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_KEY", "sesame")
 
-    async def once(*answers, budget=50, **model):
+    async def once(*answers, budget=50, turn=None, **model):
         async with scripted(*answers) as server:
             models = {"small": {"url": server.url + "/v1/", "clearance": "secret", **model}}
             async with bench(tmp_path, models=models, secrets={"key": {"env": "MODEL_KEY"}}) as cell:
-                turn = REQUEST | {"max_tokens": budget}
+                turn = REQUEST | {"max_tokens": budget} | (turn or {})
                 reply = await cell.perform(Effect(EffectKind.MODEL, "small"), turn, clearance="secret")
         return reply, server.requests[-1]
 
@@ -120,3 +121,51 @@ async def test_a_limit_that_is_above_the_models_own_is_dropped(ask):
     assert (reply["text"], "max_tokens" in request.json) == ("Hi", False)
     with pytest.raises(Rejected, match="Unsupported"):
         await ask(web.Response(status=400, text="Unsupported parameter: 'max_tokens'"), says("Hi"))
+
+
+async def test_a_reply_costs_what_the_prices_say_with_cached_input_at_its_own(ask):
+    answer = says("Hi")
+    answer["usage"]["prompt_tokens_details"] = {"cached_tokens": 4}
+    reply, _ = await ask(answer, prices={"input": 2, "output": 10, "cached_input": 0.5})
+    assert reply["cost"] == (6 * 2 + 4 * 0.5 + 5 * 10) / 1e6
+    assert (await ask(answer, prices={"input": 0, "output": 0}))[0]["cost"] == 0
+
+
+@pytest.mark.parametrize(
+    ("budget", "limit"), [({"tokens": 33}, 20), ({"cost": 0.000_126}, 10), ({"tokens": 20, "cost": 1}, 7)]
+)
+async def test_a_budget_pays_for_the_input_first_and_limits_the_reply_to_the_rest(ask, budget, limit):
+    _, request = await ask(says("Hi"), turn={"budget": budget}, prices={"input": 2, "output": 10})
+    assert (request.json["max_tokens"], "budget" in request.json) == (limit, False)
+
+
+async def test_nothing_is_sent_that_a_budget_cannot_pay_for_or_price(ask):
+    for budget in ({"tokens": 13}, {"cost": 0.000_03}):
+        with pytest.raises(OverBudget, match="about 13 tokens"):
+            await ask(turn={"budget": budget}, prices={"input": 2, "output": 10})
+    with pytest.raises(Rejected, match="has no prices"):
+        await ask(turn={"budget": {"cost": 1}})
+
+
+OPEN = {"type": "object", "properties": {"n": {"type": "integer"}}}
+CLOSED = OPEN | {"required": ["n"], "additionalProperties": False}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "find"}}]}
+
+
+@pytest.mark.parametrize(
+    ("setting", "turn", "strict"),
+    [
+        (True, {"output_schema": CLOSED}, True),
+        (True, {"output_schema": OPEN}, False),
+        (True, {"output_schema": CLOSED | {"properties": {"n": OPEN}}}, False),
+        ("with_tools", {"output_schema": CLOSED, **TOOLS}, True),
+        (True, {"output_schema": CLOSED, **TOOLS}, None),
+        (True, {"output_schema": {"type": "array"}}, None),
+        (False, {"output_schema": CLOSED}, None),
+    ],
+)
+async def test_the_endpoint_enforces_a_schema_where_the_config_says_that_it_can(ask, setting, turn, strict):
+    _, request = await ask(says("{}"), turn=turn, structured_output=setting)
+    named = {"name": "answer", "schema": turn["output_schema"], "strict": strict}
+    expected = None if strict is None else {"type": "json_schema", "json_schema": named}
+    assert (request.json.get("response_format"), "output_schema" in request.json) == (expected, False)

@@ -1,0 +1,109 @@
+"""The request that a model's turn becomes: its body, and the limit that keeps it within what is left."""
+
+import re
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+
+from cellmesh.dsl.values import Json
+from cellmesh.executors.effects.config import Model
+from cellmesh.executors.ports import Rejected
+
+BYTES_PER_TOKEN = 4
+"""An estimate, for a request that is still to be sent and for endpoints that report no usage."""
+MAX_REQUEST_TOKENS = 8_192
+"""A larger budget is not sent as a limit: endpoints refuse one above their own, or charge quota by it."""
+
+_NOT_FORWARDED = ("max_tokens", "budget", "output_schema")
+_STRICT_KEYWORDS = frozenset(
+    {"type", "title", "description", "enum", "properties", "required", "additionalProperties", "items"}
+)
+
+
+class OverBudget(Rejected):
+    """What is left of a budget does not pay for the turn."""
+
+
+class _Budget(Struct):
+    """What this request may use, input and output together."""
+
+    tokens: int | None = None
+    cost: float | None = None
+
+
+class ModelRequest(Struct, frozen=True):
+    body: dict[str, Json]
+    input_tokens: int
+    """Estimated."""
+    limit: dict[str, int]
+    """The field to add to the body, if what is left is less than the model would write anyway."""
+    budgeted: bool
+    """The limit comes from a `budget`, and not from `max_tokens`."""
+
+    @classmethod
+    def of(cls, what: str, name: str, model: Model, turn: dict[str, Json]) -> Self:
+        """Raises `OverBudget`, or `Rejected` for a budget in money and a model with no prices."""
+        given = {key: value for key, value in turn.items() if key not in _NOT_FORWARDED}
+        body = {**model.options, **given, **_response_format(model, turn), "model": model.model or name}
+        read = len(msgspec.json.encode(given)) // BYTES_PER_TOKEN + 1
+        affordable = _affordable(what, model, msgspec.convert(turn.get("budget") or {}, _Budget), read)
+        left = min((each for each in (affordable, turn.get("max_tokens")) if each is not None), default=None)
+        limit = _limit(model, left)
+        return cls(body, read, limit, bool(limit) and left == affordable)
+
+
+def is_over_limit(error: str) -> bool:
+    """An endpoint that does not know the field is not asked again, since nothing would keep the budget."""
+    about_size = re.search(r"too (large|high|long)|at most|less than|exceed|range|maximum|<=", error, re.I)
+    return about_size is not None and "token" in error.lower()
+
+
+def _affordable(what: str, model: Model, budget: _Budget, read: int) -> int | None:
+    """How many tokens the model may write, once it has read so many."""
+    limits = [] if budget.tokens is None else [budget.tokens - read]
+    if budget.cost is not None:
+        if model.prices is None:
+            raise Rejected(
+                f"{what} has no prices, so a budget's `cost` cannot be kept: "
+                "give it `prices: {input: ..., output: ...}` in the cell's config"
+            )
+        left = budget.cost - model.prices.cost(read, 0)
+        if left < 0 or model.prices.output:
+            limits.append(int(min(round(left * 1e6 / model.prices.output, 6), 2**53)) if left > 0 else 0)
+    if limits and min(limits) < 1:
+        raise OverBudget(f"the rest of the budget does not cover about {read:,} tokens of input to {what}")
+    return min(limits, default=None)
+
+
+def _limit(model: Model, left: int | None) -> dict[str, int]:
+    fields = (model.max_tokens_field, "max_completion_tokens", "max_tokens")
+    field = next((name for name in fields if name in model.options), model.max_tokens_field)
+    most = model.options.get(field)
+    if left is None or left > (most - 1 if isinstance(most, int) else MAX_REQUEST_TOKENS):
+        return {}
+    return {field: left}
+
+
+def _response_format(model: Model, turn: dict[str, Json]) -> dict[str, Json]:
+    """Endpoints take only the schema of an object."""
+    schema = turn.get("output_schema")
+    usable = model.structured_output == "with_tools" if turn.get("tools") else model.structured_output
+    if not usable or not isinstance(schema, dict) or schema.get("type") != "object":
+        return {}
+    named = {"name": "answer", "schema": schema, "strict": _is_strict(schema)}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+def _is_strict(schema: Json) -> bool:
+    """OpenAI enforces a schema only under `strict`, and then refuses one with an open or optional part."""
+    if not isinstance(schema, dict) or "type" not in schema or not schema.keys() <= _STRICT_KEYWORDS:
+        return False
+    types = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+    properties = schema.get("properties", {})
+    closed = schema.get("additionalProperties") is False and set(schema.get("required", ())) == set(
+        properties
+    )
+    if ("object" in types and not closed) or ("array" in types and not _is_strict(schema.get("items"))):
+        return False
+    return all(map(_is_strict, properties.values()))
