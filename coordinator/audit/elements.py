@@ -1,10 +1,30 @@
 """The HTML elements of the report. MarkupSafe escapes every part that is not `Markup` already."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from importlib.resources import files
 
 from markupsafe import Markup
 
 MAX_TEXT = 2_000
+
+_PAGE = Markup("""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Audit report: {verdict}</title><style>{style}</style></head>
+<body>{body}<footer>
+<p>Mesh <code>{mesh}</code>. SHA-256 of the file that was checked: <code>{sha}</code></p>
+<p>This page is not signed. To be sure of it, run <code>cellmesh {command}</code> yourself.</p>
+</footer></body></html>
+""")
+
+
+def whole_page(verdict: str, body: Iterable[Markup], mesh: str, file_hash: bytes, command: str) -> str:
+    style = Markup(files("cellmesh.coordinator.audit").joinpath("page.css").read_text(encoding="utf-8"))
+    return _PAGE.format(
+        verdict=verdict, style=style, body=join(*body), mesh=join(mesh), sha=file_hash.hex(), command=command
+    )
 
 
 def join(*parts: object) -> Markup:
@@ -20,6 +40,27 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
     head = tag("thead", tag("tr", *(tag("th", title) for title in header)))
     body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
     return tag("div", tag("table", head, body), css="wide")
+
+
+def labelled(pairs: Mapping[str, object]) -> Markup:
+    """Those that have a value."""
+    return tag("dl", *(join(tag("dt", name), tag("dd", value)) for name, value in pairs.items() if value))
+
+
+def small(*lines: object) -> Markup:
+    return join(*(tag("small", line) for line in lines if line))
+
+
+def moment(milliseconds: int) -> str:
+    try:
+        return tag("time", f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%d %H:%M:%S}")
+    except (ValueError, OverflowError, OSError):
+        return "after the year 9999"
+
+
+def left_out(shown: int, total: int) -> Iterator[Markup]:
+    if total > shown:
+        yield tag("p", tag("small", f"These are the first {shown:,} of {total:,}. All were checked."))
 
 
 def _legible(value: object) -> str:

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from importlib.resources import files
 
 from markupsafe import Markup
 
-from cellmesh.coordinator.audit.elements import join, table, tag
+from cellmesh.coordinator.audit.elements import table, tag, whole_page
 from cellmesh.coordinator.audit.findings import Report, Rule, decision_text
 from cellmesh.coordinator.audit.report_section import section
 from cellmesh.coordinator.audit.timeline import MAX_ROWS, Timelines
@@ -63,16 +62,6 @@ _GLOSSARY = (
     "A mesh is a group of computers, called cells, that run workflows together. The cell in charge of a run "
     "is its coordinator. It signs each thing that happens as an entry of the run's record."
 )
-_PAGE = Markup("""<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Audit report: {verdict}</title><style>{style}</style></head>
-<body>{body}<footer>
-<p>Mesh <code>{mesh}</code>. SHA-256 of the file that was checked: <code>{sha}</code></p>
-<p>This page is not signed. To be sure of it, run <code>cellmesh verify</code> yourself.</p>
-</footer></body></html>
-""")
 
 
 def page(report: Report, timelines: Timelines, bundle_hash: bytes) -> str:
@@ -97,9 +86,7 @@ def page(report: Report, timelines: Timelines, bundle_hash: bytes) -> str:
     body += [tag("h2", "The checks made"), table(("Check", "Result"), _checks(report, timelines))]
     if report.problem is None:
         body += _limits(report)
-    style = Markup(files("cellmesh.coordinator.audit").joinpath("page.css").read_text(encoding="utf-8"))
-    mesh, sha = join(report.mesh), bundle_hash.hex()
-    return _PAGE.format(verdict=report.verdict, style=style, body=join(*body), mesh=mesh, sha=sha)
+    return whole_page(report.verdict, body, report.mesh, bundle_hash, "verify")
 
 
 def _gist(report: Report, timelines: Timelines) -> Iterator[str]:

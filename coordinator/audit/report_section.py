@@ -1,22 +1,25 @@
 """The part of the report's page that tells of one run."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
 import msgspec
 from markupsafe import Markup
 
 from cellmesh.coordinator.audit.drawing import drawing, step_state
-from cellmesh.coordinator.audit.elements import join, table, tag
+from cellmesh.coordinator.audit.elements import join, labelled, left_out, moment, small, table, tag
 from cellmesh.coordinator.audit.timeline import EVENTS, Attempt, AuditedRun, Vote
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import Actor, AttemptDetail, MigrationDetail
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.requests import Action
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.details import ChildDetail, VoteDetail
 from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind, path_text
 
 _SUBSTITUTED = {"mock": "None: a result from a mock file", "reused": "Reused from the earlier run"}
+_NO_INITIATOR = "So whoever started it could also approve it."
+_PASSED_DOWN = (Kind.CANCEL, Kind.PAUSE, Kind.RESUME, Kind.SUBSTITUTES)
 
 
 def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]:
@@ -29,16 +32,17 @@ def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]
     table_entry = next((each for each in timeline.events if each.kind is Kind.SUBSTITUTES), None)
     asked = details.read(table_entry, Actor) if table_entry and origin.rerun else Actor()
     sealed = last.kind is Kind.SEAL
-    yield _facts(
+    yield labelled(
         {
             "Result": tag("mark", last.outcome, css="good" if last.outcome == "completed" else "bad")
             if sealed
             else passed and tag("mark", "not ended", css="warn"),
-            "Started": join(_time(timeline.start.time), " UTC"),
-            "Ended": sealed and join(_time(last.time), " UTC"),
+            "Started": join(moment(timeline.start.time), " UTC"),
+            "Ended": sealed and join(moment(last.time), " UTC"),
             "Mocked": origin.is_test and tag("mark", "a test, with mocks or a moved clock", css="warn"),
             "Rerun of": origin.rerun and tag("code", origin.rerun.run),
-            "Started by": origin.initiator,
+            "Started by": origin.initiator
+            or join(tag("mark", "no initiator was named", css="warn"), " ", small(_NO_INITIATOR)),
             "Through": origin.caller,
             "Rerun by": ", ".join(origin.rerun_by) or asked.by,
             "Rerun through": asked.caller,
@@ -60,34 +64,20 @@ def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]
     if timeline.votes:
         yield tag("h3", "Who approved what")
         yield table(("Person", "Vote", "On what", "Proof", "When (UTC)"), map(_vote, timeline.votes))
-        yield from _cut(len(timeline.votes), timeline.counts[Kind.VOTE])
+        yield from left_out(len(timeline.votes), timeline.counts[Kind.VOTE])
     yield tag("h3", "Where each step ran")
     yield table(("Step", "Result", "Cell", "Evidence", "Began (UTC)"), map(_attempt, timeline.attempts))
-    yield from _cut(len(timeline.attempts), timeline.counts[Kind.INTENT])
+    yield from left_out(len(timeline.attempts), timeline.counts[Kind.INTENT])
     yield tag("h3", "Takeovers and other events")
     if timeline.events:
-        yield table(
-            ("What happened", "When (UTC)"), ((_event(each), _time(each.time)) for each in timeline.events)
-        )
-        yield from _cut(len(timeline.events), sum(timeline.counts[kind] for kind in EVENTS))
+        events = ((_event(each, origin), moment(each.time)) for each in timeline.events)
+        yield table(("What happened", "When (UTC)"), events)
+        yield from left_out(len(timeline.events), sum(timeline.counts[kind] for kind in EVENTS))
     else:
         yield tag("p", "None: one cell coordinated throughout, and no operator stepped in.")
-
-
-def _facts(pairs: dict[str, object]) -> Markup:
-    return tag("dl", *(join(tag("dt", name), tag("dd", value)) for name, value in pairs.items() if value))
-
-
-def _time(milliseconds: int) -> str:
-    try:
-        return tag("time", f"{datetime.fromtimestamp(milliseconds / 1000, UTC):%Y-%m-%d %H:%M:%S}")
-    except (ValueError, OverflowError, OSError):
-        return "after the year 9999"
-
-
-def _cut(shown: int, total: int) -> Iterator[Markup]:
-    if total > shown:
-        yield tag("p", tag("small", f"These are the first {shown:,} of {total:,}. All were checked."))
+    if timeline.wakes:
+        times = "once" if timeline.wakes == 1 else f"{timeline.wakes:,} times"
+        yield tag("p", small(f"The same cell took the run up again {times}, after a wait or a restart."))
 
 
 def _payload(entry: Entry | None) -> dict[str, Json]:
@@ -118,16 +108,12 @@ def _vote(vote: Vote[Entry]) -> tuple[object, ...]:
     return (
         join(detail.voter, tag("small", ", ".join(detail.roles))),
         join(
-            tag("mark", entry.outcome, css="good" if entry.outcome == "approved" else "bad"), *_small(remarks)
+            tag("mark", entry.outcome, css="good" if entry.outcome == "approved" else "bad"), small(*remarks)
         ),
-        join(_plain(asked.get("title") or path_text(entry.path)), *_small(shown)),
+        join(_plain(asked.get("title") or path_text(entry.path)), small(*shown)),
         "Their own signature" if entry.prover else "The coordinator's word",
-        _time(entry.time),
+        moment(entry.time),
     )
-
-
-def _small(lines: list[str]) -> Iterator[Markup]:
-    return (tag("small", line) for line in lines)
 
 
 def _attempt(attempt: Attempt[Entry]) -> tuple[object, ...]:
@@ -154,22 +140,38 @@ def _attempt(attempt: Attempt[Entry]) -> tuple[object, ...]:
         held = (f"{label} {value}" for label, value in certified.topology.items())
         labels = [", ".join((*held, f"cleared for {certified.clearance}"))]
     return (
-        join(path_text(intent.path), *_small([f"attempt {intent.attempt}"] * (intent.attempt > 1))),
+        join(path_text(intent.path), small(intent.attempt > 1 and f"attempt {intent.attempt}")),
         tag("mark", words[:40], css=tone),
-        join(cell, *_small(labels)),
+        join(cell, small(*labels)),
         evidence,
-        _time((placed or intent).time),
+        moment((placed or intent).time),
     )
 
 
-def _event(entry: Entry) -> str:
-    child = details.read(entry, ChildDetail) if entry.kind is Kind.CHILD else None
-    moved = details.read(entry, MigrationDetail) if entry.kind is Kind.MIGRATE else None
-    return EVENTS[entry.kind].format(
-        document=moved and f"{moved.workflow}, with the fingerprint {moved.digest.hex()}",
-        coordinator=entry.coordinator,
-        step=path_text(entry.path),
-        outcome=entry.outcome,
-        by=details.read(entry, Actor).by or (moved and moved.caller) or "An operator",
-        run=child and (f"on {child.remote}" if child.remote else child.run),
-    )
+def _event(entry: Entry, origin: Origin) -> Markup:
+    actor, step = details.read(entry, Actor), path_text(entry.path)
+    by, notes = actor.by or actor.caller or "Someone who is not named", []
+    text, child = EVENTS[entry.kind], None
+    if entry.kind is Kind.CHILD:
+        started = details.read(entry, ChildDetail)
+        child = f"on {started.remote}" if started.remote else started.run
+    elif entry.kind is Kind.MIGRATE:
+        moved = details.read(entry, MigrationDetail)
+        notes = [f"From {moved.previous.hex()}", f"To {moved.digest.hex()}, named {moved.workflow}"]
+    elif entry.kind is Kind.OPERATOR and entry.outcome == Action.SUPPLY:
+        text, notes = "{by} supplied the output of {step}, which the step did not produce", [_value(entry)]
+    elif entry.kind is Kind.VARIABLE:
+        by, notes = f"The child run of {step}" if step else by, [_value(entry)]
+    elif entry.kind is Kind.SUBSTITUTES and origin.rerun and not origin.mock:
+        text = "{by} ran the run {run} again, reusing its results"
+        child, notes = origin.rerun.run, [f"Anew from {origin.rerun.node}"] * bool(origin.rerun.node)
+    if origin.parent is not None and entry.kind in _PASSED_DOWN and actor == Actor():
+        by = "Its parent, or someone who is not named,"
+    sentence = text.format(coordinator=entry.coordinator, step=step, outcome=entry.outcome, by=by, run=child)
+    return join(sentence, small(*notes, actor.by and actor.caller and f"Through {actor.caller}"))
+
+
+def _value(entry: Entry) -> str:
+    """As JSON, so that 5 and "5" differ."""
+    payload = entry.record.payload
+    return "The value is redacted" if entry.redacted else (payload or b"null").decode(errors="replace")

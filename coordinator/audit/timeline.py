@@ -104,9 +104,9 @@ def event_text(kind: Kind) -> str | None:  # noqa: C901
         case Kind.OPERATOR:
             return "{by} chose “{outcome}” for {step}"
         case Kind.VARIABLE:
-            return "Variables were set from outside the run"
+            return "{by} set variables from outside the run"
         case Kind.CANCEL:
-            return "The run was cancelled"
+            return "{by} cancelled the run"
         case Kind.CHILD:
             return "{step} started the child run {run}"
         case Kind.CHILD_ENDED:
@@ -116,9 +116,9 @@ def event_text(kind: Kind) -> str | None:  # noqa: C901
         case Kind.RESUME:
             return "{by} resumed the run"
         case Kind.MIGRATE:
-            return "{by} moved the run to another document: {document}"
+            return "{by} moved the run to another document"
         case Kind.SUBSTITUTES:
-            return "The run was given results that take the place of its steps"
+            return "The run was given mocks that take the place of its steps"
         case Kind.INTENT | Kind.EXECUTING | Kind.COMPLETED | Kind.FAILED | Kind.SKIPPED | Kind.FAULTED:
             return None
         case Kind.START | Kind.SEAL | Kind.TIMER | Kind.WAITING | Kind.VOTE:
@@ -137,6 +137,16 @@ class AuditedRun(Timeline[Entry]):
         super().__init__()
         self.run, self.workflow, self.origin = run, workflow, Origin.of(start.record)
         self.start = self.last = start
+        self.wakes = 0
+        """The `takeover` entries of the cell that had the run already. They are in no list or count."""
+        self._coordinator = start.coordinator
+
+    def see(self, entry: Entry) -> None:
+        if entry.kind is Kind.TAKEOVER and entry.coordinator == self._coordinator:
+            self.wakes += 1
+        else:
+            super().see(entry)
+        self._coordinator = entry.coordinator
 
 
 class Timelines:

@@ -7,9 +7,13 @@ import pytest
 from cellmesh.coordinator.audit.page import page
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.audit.timeline import MAX_ROWS, Timelines
+from cellmesh.coordinator.core.origin import Rerun
+from cellmesh.coordinator.core.reports import closing
+from cellmesh.executors.machine import failure
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.encoding import digest
-from tests.support.plays import KEYS, ORDER, REFUND, Play, awaiting_votes, person, refunded
+from cellmesh.journal.records import Kind, Record
+from tests.support.plays import EAST, KEYS, ORDER, REFUND, WEST, Play, at, awaiting_votes, person, refunded
 
 
 class Page(HTMLParser):
@@ -42,6 +46,46 @@ def test_it_tells_who_approved_what_where_steps_ran_and_who_took_over():
         "a voter who did not sign",
     ):
         assert words in shown.text
+
+
+def test_a_wake_on_the_same_cell_is_no_takeover_and_crowds_no_event_out():
+    play = awaiting_votes()
+    for epoch in range(2, MAX_ROWS + 3):
+        play.hand_to(EAST, epoch)
+    shown = Page(play.bundle()).text
+    assert "took over" not in shown and "one cell coordinated throughout" in shown
+    assert f"took the run up again {MAX_ROWS + 1} times" in shown
+    shown = Page(play.hand_to(WEST, 900).hand_to(WEST, 901).hand_to(EAST, 902).bundle()).text
+    assert (shown.count("west took over"), shown.count("east took over")) == (1, 1)
+
+
+def test_it_shows_what_operators_gave_the_run_and_that_nobody_is_named_as_its_initiator():
+    text = "cellmesh: 1\nmetadata: {name: pay}\nnodes:\n  pay: {type: skill, skill: pay, on_failure: hold}\n"
+    play = Play(text)
+    play.apply(play.placing("pay")).apply(closing(failure("declined"), play.now, at("pay"), 1, "east"))
+    play.apply(Record(Kind.VARIABLE, play.now, detail={"by": "clerk"}, payload=b'{"limit":"9000"}'))
+    before = play.workflow.digest.hex()
+    play.migrate(text + "  note: {type: conditional, if: 'true'}\nedges: [{from: pay, to: note}]")
+    by = {"by": "operator", "caller": "desk"}
+    play.apply(Record(Kind.OPERATOR, play.now, at("pay"), 1, "supply", None, by, b'{"paid":900}'))
+    shown = Page(play.bundle()).text
+    for words in (
+        "ended as completed",
+        "no initiator was named",
+        'clerk set variables from outside the run {"limit":"9000"}',
+        f"admin moved the run to another document From {before} To ",
+        'operator supplied the output of pay, which the step did not produce {"paid":900} Through desk',
+    ):
+        assert words in shown
+    hidden = Page(write_bundle([play.journal.redacting(range(1, play.last + 1))])).text
+    assert hidden.count("The value is redacted") == 2 and "limit" not in hidden
+    assert "no initiator" not in Page(refunded().bundle()).text
+
+
+def test_a_rerun_says_who_ran_which_run_again():
+    play = Play(REFUND, ORDER, rerun=Rerun("run-0", "pay"))
+    play.apply(Record(Kind.SUBSTITUTES, play.now, detail={"by": "operator"}, payload=b'{"format":3}'))
+    assert "operator ran the run run-0 again, reusing its results Anew from pay" in Page(play.bundle()).text
 
 
 @pytest.mark.parametrize(("amount", "taken", "shut"), [(900, 5, 1), (9, 4, 2)])
