@@ -35,6 +35,8 @@ class Label(bytes, Enum):
     RETENTION = b"cellmesh retention 1\0"
     LEVELS = b"cellmesh levels 1\0"
     SNAPSHOT = b"cellmesh snapshot 1\0"
+    ADMIN = b"cellmesh admin 1\0"
+    GRANT = b"cellmesh grant 1\0"
     DATA = b"cellmesh data 1\0"
     """What a workflow has the `security` service sign."""
     CHECKPOINT = b""
@@ -49,6 +51,7 @@ class Form(Enum):
     CERTIFICATE = "cellmesh-certificate-1"
     ROOT = "cellmesh-root-1"
     REVOCATION = "cellmesh-revocation-1"
+    ADMIN_RECORD = "cellmesh-admin-record-1"
     LEVEL_KEYS = "cellmesh-level-keys-1"
     SEALED_LEVEL_KEYS = "cellmesh-sealed-level-keys-1"
 

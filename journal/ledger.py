@@ -1,4 +1,4 @@
-"""A Merkle tree over the starts and seals of a mesh's runs, hashed as RFC 9162 says."""
+"""A Merkle tree over a mesh's starts, seals, removals and admin records, hashed as RFC 9162 says."""
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
@@ -23,16 +23,20 @@ class LeafKind(StrEnum):
     START = "start"
     SEAL = "seal"
     REMOVAL = "removal"
+    ADMIN = "admin"
 
 
 class Leaf(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
     v: int
     kind: LeafKind
-    run: str
+    run: str = ""
     entry: Hash | None = None
-    """The hash of the start or the seal."""
+    """The hash of the start, the seal or the admin record."""
     time: Count = 0
-    """Of a removal."""
+    """This and the rest are of a removal. Format 1 had only the time."""
+    tenant: str | None = None
+    workflow: str | None = None
+    ended: Count | None = None
 
 
 def read_leaf(data: bytes) -> Leaf:
@@ -40,9 +44,14 @@ def read_leaf(data: bytes) -> Leaf:
     return decode(data, Leaf, version=VERSION)
 
 
-def removal_leaf(run: str, time: int) -> bytes:
+def removal_leaf(run: str, time: int, tenant: str, workflow: str, ended: int | None) -> bytes:
     """What the ledger holds for a run that retention has deleted."""
-    return encode({"v": VERSION, "run": run, "kind": str(LeafKind.REMOVAL), "time": time})
+    facts = {"time": time, "tenant": tenant, "workflow": workflow, "ended": ended}
+    return encode({"v": VERSION, "run": run, "kind": str(LeafKind.REMOVAL), **facts})
+
+
+def admin_leaf(record_hash: bytes) -> bytes:
+    return encode({"v": VERSION, "kind": str(LeafKind.ADMIN), "entry": record_hash})
 
 
 def leaf(run: str, kind: Kind, entry_hash: bytes) -> bytes:
@@ -91,8 +100,11 @@ class Frontier(Struct, frozen=True):
 
     def append(self, data: bytes) -> tuple["Frontier", dict[Position, bytes]]:
         """The tree with one more leaf, and the subtrees that this completes, for storing."""
+        return self.append_hash(leaf_hash(data))
+
+    def append_hash(self, node: bytes) -> tuple["Frontier", dict[Position, bytes]]:
         hashes = list(self.hashes)
-        level, index, node = 0, self.size, leaf_hash(data)
+        level, index = 0, self.size
         completed = {(level, index): node}
         while index & 1:
             level, index, node = level + 1, index >> 1, _node_hash(hashes.pop(), node)

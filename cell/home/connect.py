@@ -5,10 +5,11 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import marker
+from cellmesh.cell.home import marker, records
 from cellmesh.cell.home.folder import SELF_ENROLLED_DAYS, Home
 from cellmesh.cell.home.key_files import explained, read_file
 from cellmesh.cell.home.level_keys import KeyFollower
@@ -77,6 +78,8 @@ async def connected(home: Home, config: Config, clearance: str | None = None) ->
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
         storage.marks = Marks(store, _mark_copies(home, config, storage, found))
         storage.enrolled = home.people
+        storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)
+        await records.deliver(home.records_folder, storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
             if await storage.blobs.is_foreign():
                 log.warning("%s", APART)

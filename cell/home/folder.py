@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote
 
+from cellmesh.cell.home import records
 from cellmesh.cell.home.key_files import (
     DRAFT,
     REVOKED,
@@ -21,6 +22,7 @@ from cellmesh.cell.home.key_files import (
     read_trust,
     write_file,
 )
+from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import (
     DEFAULT_LEVELS,
     FOREVER,
@@ -37,6 +39,7 @@ from cellmesh.journal.certificates import (
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.keys import Form, Key, from_text, public_to_text, split_text, to_text
 from cellmesh.journal.levels import Grant, Levels
+from cellmesh.journal.signers import Signer
 
 __all__ = ["Home", "HomeError"]
 
@@ -61,6 +64,7 @@ _PRIVATE = (
     "store.db*",
     "blobs/",
     "marks/",
+    "records/",
     "services/",
 )
 
@@ -73,6 +77,7 @@ class Home:
         self.root_public_file = self.path / "root.pub"
         self.level_keys_file = self.path / "levels.key"
         self.revocations_folder = self.path / REVOKED
+        self.records_folder = self.path / "records"
 
     @classmethod
     def default(cls) -> Self:
@@ -131,6 +136,31 @@ class Home:
                 f"root.key and root.pub in {self.path} are of different meshes: restore the right one"
             )
         return root_key
+
+    def signer(self) -> Signer:
+        """For acts of administration: the root's key, or else that of the most highly cleared cell here."""
+        trust = self.trust()
+        if os.path.exists(self.root_key_file):
+            return Signer.of_root(trust, self.root_key("administer the mesh"))
+        cells = []
+        for file in sorted((self.path / _FOLDERS[Purpose.CELL]).glob("*.cert")):
+            with suppress(HomeError):
+                found = self._certificate(Purpose.CELL, holder := unquote(file.stem))
+                if found is not None and found[0].valid_at(_now()):
+                    cells.append(self._identity(Purpose.CELL, holder, holder + "-admin" * found[0].pool))
+        best = max(
+            filter(None, cells), key=lambda c: trust.levels.index(c.certificate.clearance), default=None
+        )
+        if best is None:
+            raise HomeError(
+                f"an act of administration is signed, and {self.path} has neither root.key nor a "
+                "cell's key: use a home that has one, or go through a cell with --url"
+            )
+        return Signer.of_cell(best)
+
+    def record(self, act: Act, subject: str, detail: object, root_key: Key) -> None:
+        """Before an act that needs no store. The record reaches the ledger when the home next opens one."""
+        records.keep(self.records_folder, Signer.of_root(self.trust(), root_key), act, subject, detail)
 
     def make_level_keys(self, trust: Trust, root_key: Key) -> None:
         """Unless the home has them."""
@@ -259,8 +289,12 @@ class Home:
         pool: bool = False,
         days: int = ENROLLED_DAYS,
         stays_here: bool = False,
+        act: Act | None = None,
     ) -> bytes:
-        """Certify `public`, or else a key kept in this home. Writes the `.cert` and returns its bytes."""
+        """Certify `public`, or else a key kept in this home. Writes the `.cert` and returns its bytes.
+
+        Without an `act` to record, the root's home is only certifying a process of its own.
+        """
         trust = self.trust()
         root_key = self.root_key(f"enrol {name!r}")
         if days < 1:
@@ -284,6 +318,8 @@ class Home:
                 roles=roles,
                 pool=pool,
             )
+        if act is not None:
+            self.record(act, name, records.facts(parse(data)), root_key)
         self.write_certificate(self.file(purpose, name, ".cert"), data, stays_here=stays_here)
         return data
 

@@ -17,13 +17,15 @@ from cellmesh.cell.home import level_keys
 from cellmesh.cell.home.connect import LEDGER
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import HomeError
+from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle.rewrapping import Rewrapped, rewrap
 from cellmesh.coordinator.runs import clock, keys, marks
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import revocations
+from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Trust
 from cellmesh.journal.levels import MAX_KEYS, Grant, Levels
-from cellmesh.journal.store.contract import Put
+from cellmesh.journal.store.contract import Put, Write
 
 PATIENCE_SECONDS = 5.0
 """For the cells to read their files and the store again."""
@@ -73,7 +75,11 @@ async def rotate(home: Home, storage: Storage, level: str | None) -> Rotation:
         files = home.renew_grants(trust)
         if waiting := await _outwait(storage, following, in_use=False):
             return Rotation(files, waiting)
-        await storage.store.commit([Put(keys.LEVELS, grant.newest)])
+        writes: list[Write] = [Put(keys.LEVELS, grant.newest)]
+        if following != storage.keyring.levels:
+            detail = {"purpose": "level", "keys": [following.levels[rank].id.hex() for rank in ranks]}
+            writes += admin_log.record(storage, Act.ROTATE_KEY, level or "every level", detail)
+        await storage.store.commit(writes)
         storage.keyring.update(following, grant.keys)
         if waiting := await _outwait(storage, following, in_use=True):
             return Rotation(files, waiting)
@@ -109,6 +115,9 @@ async def destroy_retired(home: Home, storage: Storage) -> Rotation:
             while (done := await rewrap(storage)).count:
                 count += done.count
             done.count = count
+            await storage.store.commit(
+                admin_log.record(storage, Act.DESTROY_KEYS, "levels", {"keys": retired})
+            )
             home.write_level_keys(Grant(grant.levels, tuple(key for key in grant.keys if key.id in current)))
         return Rotation(home.renew_grants(trust), [], done.count, done.unreadable, retired)
 

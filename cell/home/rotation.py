@@ -7,6 +7,7 @@ from pathlib import Path
 from cellmesh.cell.home.folder import DAY, Home
 from cellmesh.cell.home.key_files import HomeError, certificates_in_text, key_at, read_file, write_file
 from cellmesh.journal import revocations
+from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import (
     MAX_ROOTS,
     Certificate,
@@ -63,6 +64,7 @@ def rotate(home: Home, purpose: Purpose, name: str, public: bytes | None = None)
             roles=old.roles,
             pool=old.pool,
             days=days,
+            act=Act.ROTATE_KEY,
         )
     )
 
@@ -79,6 +81,8 @@ def rotate_root(home: Home) -> list[Path]:
             raise HomeError(f"a mesh can have had at most {MAX_ROOTS} root keys")
     level_keys, key = home.all_level_keys(), key_at(pending)
     if key.public != trust.root.public:
+        detail = {"purpose": Purpose.ROOT, "key": key.public.hex()}
+        home.record(Act.ROTATE_KEY, "root", detail, home.root_key("rotate the root"))
         earlier = read_file(home.root_public_file, partial(all_from_text, Form.ROOT)) or []
         text = root_text(key, trust.levels, trust.mesh) + "".join(
             to_text(Form.ROOT, data) for data in earlier

@@ -12,6 +12,7 @@ from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.worker.members import MEMBERS, Member
 from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, RecoveredArchives
 from cellmesh.coordinator.runs import clock, envelopes, keys, mail, marks, summaries
@@ -19,6 +20,7 @@ from cellmesh.coordinator.runs.blobs import APART, FOREIGN
 from cellmesh.coordinator.runs.marks import Restore
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal.admin import Act
 from cellmesh.journal.store.contract import Delete, Modified, Store, StoreError, Unavailable, scan
 
 RESTORED = marks.RESTORED
@@ -97,8 +99,10 @@ async def _recover(storage: Storage, restore: Restore, unchanged: Modified) -> R
         raise
     except StoreError as error:
         refused["the archive"] = f"{error}. Then stop the cells and run `cellmesh recover`"
-    await marks.write_restore(store, replace(restore, recovered=True), unchanged)
     held.difference_update(archives.recovered)
+    detail = {"held": len(held), "recovered": len(archives.recovered)}
+    record = admin_log.record(storage, Act.RECOVER, "store", detail)
+    await marks.write_restore(store, replace(restore, recovered=True), unchanged, record=record)
     return Recovery(sorted(held), archives.recovered, archives.detached, refused | archives.refused, dropped)
 
 

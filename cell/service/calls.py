@@ -16,13 +16,16 @@ from cellmesh.cell.service.remotes.records import RemoteGateway
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.driver.coordinator import OwnedRun
+from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.runs import data_keys, summaries
 from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.starts import NewRun
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal.admin import Act, Actor
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Locked
+from cellmesh.journal.store.contract import Put, Write
 from cellmesh.placement.ladder import Candidate, first_failed
 
 
@@ -72,6 +75,37 @@ class Call:
     def personal(self) -> bool:
         """A signed-in person makes it without its scope, so it reaches only their runs and approvals."""
         return self.visitor is not None and self.scope not in self.visitor.scopes
+
+    @property
+    def actor(self) -> Actor:
+        person, holds_store = self.person, self.caller is None and self.serving is None
+        return Actor(
+            by=None if person is None else person.name,
+            proof=None if person is None else person.scheme.value,
+            caller=None if self.caller is None or self.visitor else self.caller.name,
+            user=admin_log.this_user().user if holds_store else None,
+        )
+
+    def record(
+        self,
+        act: Act,
+        subject: str,
+        detail: object = None,
+        *,
+        level: str | None = None,
+        grant: Put | None = None,
+    ) -> list[Write]:
+        """The writes that record an act of administration, for its own commit. `level` is its subject's."""
+        signed = admin_log.signed(
+            self.storage.signer(),
+            act,
+            subject,
+            detail,
+            tenant=self.tenant,
+            actor=self.actor,
+            grant=grant and grant.value,
+        )
+        return [*admin_log.writes(self.storage, signed, level), *filter(None, [grant])]
 
     def now(self) -> int:
         return self.storage.clock.now()

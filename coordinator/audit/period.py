@@ -10,14 +10,17 @@ from typing import BinaryIO, Protocol
 from msgspec import Struct
 
 from cellmesh.coordinator.audit import replay
+from cellmesh.coordinator.audit.administration import AdminFault, Administration
+from cellmesh.coordinator.audit.removals import Removals, Removed
 from cellmesh.dsl.model import Workflow
 from cellmesh.journal import entries
+from cellmesh.journal.admin import AdminRecord
 from cellmesh.journal.bundles import Heading
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.checkpoints import Checkpoint, open_checkpoint
-from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
-from cellmesh.journal.ledger import Frontier, LeafKind, read_leaf
-from cellmesh.journal.periods import Part, read_parts
+from cellmesh.journal.encoding import HASH_SIZE, SIGNATURE_SIZE, Malformed, digest
+from cellmesh.journal.ledger import Frontier, LeafKind, leaf_hash, read_leaf
+from cellmesh.journal.periods import FORMAT_1_MAGIC, MAGIC, Part, read_parts
 from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind
 from cellmesh.journal.verify import Problem
@@ -28,11 +31,6 @@ MAX_LEDGER_KEYS = 10_000
 class Outcome(StrEnum):
     COMPLETE = "complete"
     INVALID = "invalid"
-
-
-class Removed(Struct, frozen=True):
-    run: str
-    time: int
 
 
 class Audit(Struct, frozen=True):
@@ -54,11 +52,16 @@ class Audit(Struct, frozen=True):
     """With another start or seal than the ledger has."""
     invalid: list[Problem]
     removed: list[Removed]
-    """Deleted by retention, as the ledger records."""
+    """Deleted by retention, as the ledger records. One with an `objection` makes the audit fail."""
     redacted: list[str]
     """Some of their payloads are gone, so not all of their decisions could be checked."""
     unanchored: list[str]
     """Their start or seal is not in the ledger. That is natural for what happened during the export."""
+    admin: list[AdminRecord]
+    """The admin records that passed, in the ledger's order."""
+    admin_faults: list[AdminFault]
+    withheld: int
+    """Leaves that a tenant's export says are other tenants'. Nothing shows that they are."""
 
 
 @dataclass(slots=True)
@@ -67,7 +70,6 @@ class _Expected:
 
     start: bytes | None = None
     seal: bytes | None = None
-    removed: int | None = None
     seen: bool = False
 
 
@@ -81,11 +83,23 @@ class Observer(Protocol):
         """The end of a bundle, with the runs so far that are not as the ledger has them."""
 
 
-def audit(export: BinaryIO, trust: Trust, since: str | None, *, observer: Observer | None = None) -> Audit:
-    """No content of the export makes it raise."""
-    auditor = _Auditor(trust, since, observer)
+def audit(
+    export: BinaryIO,
+    trust: Trust,
+    since: str | None,
+    *,
+    observer: Observer | None = None,
+    now: int | None = None,
+    one_tenant: bool = False,
+) -> Audit:
+    """No content of the export makes it raise.
+
+    No run can have been removed after `now`. Only with `one_tenant` may the export withhold leaves.
+    """
+    magic = export.read(len(MAGIC))
+    auditor = _Auditor(trust, since, observer, Removals(now, magic == FORMAT_1_MAGIC), one_tenant)
     try:
-        for part, chunks in read_parts(export):
+        for part, chunks in read_parts(export, magic):
             auditor.take(part, chunks)
         auditor.close_ledger()
     except (Malformed, Untrusted) as error:
@@ -94,9 +108,12 @@ def audit(export: BinaryIO, trust: Trust, since: str | None, *, observer: Observ
 
 
 class _Auditor:
-    def __init__(self, trust: Trust, since: str | None, observer: Observer | None) -> None:
+    def __init__(
+        self, trust: Trust, since: str | None, observer: Observer | None, removals: Removals, one_tenant: bool
+    ) -> None:
         self._trust, self._since = trust.knowing(()), since
-        self._observer = observer
+        self._observer, self._removals, self._one_tenant = observer, removals, one_tenant
+        self._admin, self._withheld = Administration(self._trust), 0
         self._signers: list[bytes] = []
         self._note = ""
         self._current: Checkpoint | None = None
@@ -123,6 +140,11 @@ class _Auditor:
             self._open_ledger(data.decode(errors="replace"))
         elif part is Part.LEAF:
             self._add_leaf(data)
+        elif part is Part.WITHHELD:
+            self._add_withheld(data)
+        elif part is Part.ADMIN:
+            self.close_ledger()
+            self._admin.take(data)
         else:
             self.close_ledger()
             self._check_bundle(chunks)
@@ -138,11 +160,13 @@ class _Auditor:
     def report(self, problem: str | None) -> Audit:
         absent = [] if problem else [(run, each) for run, each in self._expected.items() if not each.seen]
         # Retention deletes sealed runs only, so a removal excuses no other.
-        removed = {run: each.removed for run, each in absent if each.removed is not None and each.seal}
+        removed = self._removals.judged((run for run, each in absent if each.seal), self._admin.records())
         missing = [run for run, _ in absent if run not in removed]
+        faults = [] if problem else self._admin.faults()
+        objected = any(each.objection for each in removed.values())
         return Audit(
             verdict=Outcome.INVALID
-            if problem or missing or self._changed or self._invalid
+            if problem or missing or self._changed or self._invalid or faults or objected
             else Outcome.COMPLETE,
             mesh=self._trust.mesh,
             problem=problem,
@@ -154,9 +178,12 @@ class _Auditor:
             missing=missing,
             changed=sorted(self._changed),
             invalid=self._invalid,
-            removed=[Removed(*each) for each in removed.items()],
+            removed=list(removed.values()),
             redacted=self._redacted,
             unanchored=self._unanchored,
+            admin=self._admin.records(),
+            admin_faults=faults,
+            withheld=self._withheld,
         )
 
     def _open_ledger(self, note: str) -> None:
@@ -186,19 +213,35 @@ class _Auditor:
             "vouches for: a file is of another mesh, the key is revoked, or the store was rolled back"
         )
 
-    def _add_leaf(self, data: bytes) -> None:
-        self._frontier, _ = self._frontier.append(data)
+    def _grow(self, node: bytes) -> None:
+        self._frontier, _ = self._frontier.append_hash(node)
         if (kept := self._kept) and kept.size == self._frontier.size and kept.root != self._frontier.root:
             raise Malformed(
                 f"the ledger's first {kept.size:,} leaves are not those of the checkpoint that you kept: "
                 "it was rewritten, or the store was rolled back"
             )
+
+    def _add_withheld(self, node: bytes) -> None:
+        if not self._one_tenant or len(node) != HASH_SIZE:
+            raise Malformed(
+                "the export withholds leaves of the ledger, which could hide runs and admin records: "
+                "if it is one tenant's, give --one-tenant"
+            )
+        self._withheld += 1
+        self._grow(node)
+
+    def _add_leaf(self, data: bytes) -> None:
+        index = self._frontier.size
+        self._grow(leaf_hash(data))
         leaf = read_leaf(data)
+        if leaf.kind is LeafKind.ADMIN:
+            self._admin.expect(leaf.entry or b"", index)
+            return
         expected = self._expected.setdefault(leaf.run, _Expected())
         if leaf.kind is LeafKind.REMOVAL:
-            expected.removed = leaf.time
+            self._removals.see(leaf, index)
         elif leaf.entry is None:
-            raise Malformed(f"leaf {self._frontier.size - 1} names no entry")
+            raise Malformed(f"leaf {index} names no entry")
         elif (expected.start if leaf.kind is LeafKind.START else expected.seal) not in (None, leaf.entry):
             self._changed.add(leaf.run)
         elif leaf.kind is LeafKind.START:

@@ -13,3 +13,8 @@ def run_id(time: int, entropy: bytes) -> str:
 def first_id_at(time: int) -> str:
     """Sorts after every run that started before this time, and after no other."""
     return run_id(max(time, 0), bytes(10))
+
+
+def time_of(run: str) -> int:
+    """When a run started. 0 if this is no run's id."""
+    return int(run[:10], 32) >> 2 if RUN_ID.fullmatch(run) else 0

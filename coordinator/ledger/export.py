@@ -1,9 +1,9 @@
 """Runs as an auditor gets them: one with its children, or the whole mesh with its ledger."""
 
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Set
 from contextlib import suppress
-from typing import BinaryIO
+from typing import BinaryIO, Self
 
 from msgspec import Struct
 
@@ -15,21 +15,23 @@ from cellmesh.coordinator.runs.spills import stepped
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import ChildDetail
 from cellmesh.executors.machine import Declined
-from cellmesh.journal import entries, periods
+from cellmesh.journal import admin, entries, periods
 from cellmesh.journal.bundles import BundleWriter, Heading
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.periods import Part, write_part
+from cellmesh.journal.encryption import Locked
+from cellmesh.journal.ledger import LeafKind, admin_leaf, leaf_hash, read_leaf
+from cellmesh.journal.periods import Part, framed
 from cellmesh.journal.pieces import Journal, recut
 from cellmesh.journal.records import Kind, Signed
-from cellmesh.journal.store.contract import StoreError, Unavailable, scan
+from cellmesh.journal.store.contract import Item, StoreError, Unavailable, scan
 
 
 class Exported(Struct, frozen=True):
     runs: int
     checkpoint: str
     unreadable: dict[str, str]
-    """Why each of these runs is left out, with its children. An audit finds them missing."""
+    """Why each of these runs or admin records is left out. A run's children are too. An audit finds that."""
 
 
 async def family(
@@ -57,42 +59,99 @@ async def bundled(
         yield writer.finish()
 
 
+class Withheld(Struct, frozen=True):
+    """What one tenant's export leaves out."""
+
+    runs: Set[str] = frozenset()
+    records: Set[str] = frozenset()
+    """Admin records, by their keys."""
+
+
+class MeshExport:
+    """The framed parts of an export, as of one checkpoint."""
+
+    def __init__(self, storage: Storage, tree: Tree, began: int) -> None:
+        self._storage, self.tree, self._began = storage, tree, began
+        self.unreadable: dict[str, str] = {}
+
+    @classmethod
+    async def open(cls, storage: Storage, identity: Identity | None) -> Self:
+        """Without the ledger's key, a cell must do the signing."""
+        began = (await storage.store.range(keys.ADMIN, limit=1)).revision
+        return cls(storage, Tree(storage, await sequencer.checkpoint(storage, identity)), began)
+
+    async def head(self, withheld: Withheld) -> AsyncIterator[bytes]:
+        """All that comes before the bundles."""
+        storage, recorded = self._storage, set[bytes]()
+        yield periods.MAGIC
+        for body, signature in storage.trust.revocations:
+            yield framed(Part.REVOCATION, body + signature)
+        async for item in scan(storage.store, keys.LEDGER_SIGNERS):
+            yield framed(Part.CERTIFICATE, item.value)
+        yield framed(Part.CHECKPOINT, self.tree.latest.note.encode())
+        async for chunk in self._leaves(withheld, recorded):
+            yield chunk
+        async for item in scan(storage.store, keys.ADMIN):
+            if item.key in withheld.records:
+                continue
+            try:
+                record = storage.keyring.decrypt(item.key, item.value)
+            except (Locked, Malformed) as error:
+                self.unreadable[f"admin record {item.key.rpartition('/')[2]}"] = str(error)
+                continue
+            # An old one that has no leaf goes in too, for the auditor to find.
+            if item.created <= self._began or admin_leaf(admin.hash_of(record)) in recorded:
+                yield framed(Part.ADMIN, record)
+
+    async def bundle(self, item: Item, exported: set[str]) -> AsyncIterator[bytes]:
+        """Of the run with this summary, unless its parent's has it. Adds its runs to `exported`."""
+        storage, parent = self._storage, summaries.decode(item.value).parent
+        if parent is None or await storage.store.get(keys.summary(parent)) is None:
+            pieces = family(storage, item.key.removeprefix(keys.RUNS), self.tree)
+            async for chunk in bundled(_noted(pieces, exported)):
+                yield framed(Part.BUNDLE, chunk)
+            if exported:
+                yield framed(Part.BUNDLE)
+
+    async def _leaves(self, withheld: Withheld, recorded: set[bytes]) -> AsyncIterator[bytes]:
+        hidden, index = set[int](), 0
+        for key in withheld.records:
+            if placed := await self._storage.store.get(keys.admin_placed(key.rpartition("/")[2])):
+                hidden.add(int(placed.value))
+        async for leaves in self.tree.leaves():
+            parts = []
+            for leaf in leaves:
+                if index in hidden or (withheld.runs and read_leaf(leaf).run in withheld.runs):
+                    parts.append(framed(Part.WITHHELD, leaf_hash(leaf)))
+                else:
+                    parts.append(framed(Part.LEAF, leaf))
+                if LeafKind.ADMIN.encode() in leaf:
+                    recorded.add(leaf)
+                index += 1
+            yield b"".join(parts)
+
+
 async def export_all(storage: Storage, file: BinaryIO, identity: Identity | None) -> Exported:
     """Without the ledger's key, a cell must do the signing."""
-    store = storage.store
-    tree = Tree(storage, await sequencer.checkpoint(storage, identity))
-    file.write(periods.MAGIC)
-    for body, signature in storage.trust.revocations:
-        write_part(file, Part.REVOCATION, body + signature)
-    async for item in scan(store, keys.LEDGER_SIGNERS):
-        write_part(file, Part.CERTIFICATE, item.value)
-    write_part(file, Part.CHECKPOINT, tree.latest.note.encode())
-    async for leaves in tree.leaves():
-        for leaf in leaves:
-            write_part(file, Part.LEAF, leaf)
-    runs, unreadable = 0, {}
-    async for item in scan(store, keys.RUNS):
-        run = item.key.removeprefix(keys.RUNS)
+    export, runs = await MeshExport.open(storage, identity), 0
+    async for chunk in export.head(Withheld()):
+        file.write(chunk)
+    async for item in scan(storage.store, keys.RUNS):
         begun, exported = None, set[str]()
         try:
-            parent = summaries.decode(item.value).parent
-            if parent is not None and await store.get(keys.summary(parent)) is not None:
-                continue
-            async for chunk in bundled(_noted(family(storage, run, tree), exported)):
+            async for chunk in export.bundle(item, exported):
                 begun = begun or (file.tell() if file.seekable() else -1)
-                write_part(file, Part.BUNDLE, chunk)
+                file.write(chunk)
         except (StoreError, Malformed) as error:
             if isinstance(error, Unavailable) or begun == -1:  # What went into a pipe cannot be taken back.
                 raise
             if begun is not None:
                 file.truncate(file.seek(begun))
-            unreadable[run] = str(error)
+            export.unreadable[item.key.removeprefix(keys.RUNS)] = str(error)
             continue
-        if exported:
-            write_part(file, Part.BUNDLE)
-            runs += len(exported)
-    write_part(file, Part.END)
-    return Exported(runs, tree.latest.note, unreadable)
+        runs += len(exported)
+    file.write(framed(Part.END))
+    return Exported(runs, export.tree.latest.note, export.unreadable)
 
 
 async def _noted(

@@ -10,7 +10,7 @@ from cellmesh.coordinator.runs.archives import blob_names
 from cellmesh.coordinator.runs.blobs import PROBE, STRANGERS, MeshBlobs
 from cellmesh.coordinator.runs.segments import Trimmed
 from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.store.contract import Blobs, DeletePrefix, Modified, Put, Store, StoreError, scan
+from cellmesh.journal.store.contract import Blobs, DeletePrefix, Modified, Put, Store, StoreError, Write, scan
 
 FOLDERS = ("archive", "runs", "messages", "workflows", "files", "logs", "ledger", "marks", "probe")
 """With the earlier probes, by which a store that is restored from before the move knows its blobs."""
@@ -23,7 +23,9 @@ class Moved(Struct, frozen=True):
     """Runs whose archives or old entries were found nowhere."""
 
 
-async def move(store: Store, sources: Sequence[Blobs], target: Blobs, *, accept_loss: bool) -> Moved:
+async def move(
+    store: Store, sources: Sequence[Blobs], target: Blobs, *record: Write, accept_loss: bool
+) -> Moved:
     """Copy what the sources hold, and make the target the mesh's. No cell may run. Safe to repeat."""
     probe = await store.get(PROBE)
     if probe is not None and not accept_loss:
@@ -49,7 +51,7 @@ async def move(store: Store, sources: Sequence[Blobs], target: Blobs, *, accept_
         await target.delete(name)
         raise
     await probes.adopt(target)
-    writes = Put(PROBE, name.encode()), DeletePrefix(STRANGERS)
+    writes = Put(PROBE, name.encode()), DeletePrefix(STRANGERS), *record
     if await store.commit(writes, [Modified(PROBE, probe.modified if probe else 0)]) is None:
         raise StoreError("the mesh's blob store was changed during the copy: repeat this")
     return Moved(copied, lost)

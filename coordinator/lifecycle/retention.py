@@ -70,7 +70,7 @@ async def keep_sweeping(storage: Storage, session: CellSession) -> None:
             async with turn(store, "retention", session.lease) as ours:
                 if ours is not None and await is_due(policy.windows):
                     with suppress(_PolicyChanged):
-                        await sweep(storage, policy.windows, clock.now(), unchanged)
+                        await sweep(storage, policy.windows, max(clock.now(), policy.time), unchanged)
                         await store.commit([Put(SWEPT, str(clock.now()).encode())])
 
     await repeatedly("retention", ROUND_SECONDS, round_)
@@ -99,11 +99,13 @@ async def sweep(storage: Storage, windows: Retention, now: int, *policy: Modifie
                 await archive.tidy(storage, queued.key.rpartition("/")[2])
 
 
-async def count_outlived(store: Store, windows: Retention, now: int) -> int:
-    """The runs that have been finished for longer than their window."""
+async def count_outlived(storage: Storage, windows: Retention, now: int) -> int:
+    """The runs that have been finished for longer than their window, and are under no hold."""
     if windows.finished_run_days is None:
         return 0
-    return sum([1 async for _ in _outlived(store, now - round(windows.finished_run_days * DAY))])
+    store, (policy, _) = storage.store, await retention_policy.stored(storage)
+    outlived = _outlived(store, now - round(windows.finished_run_days * DAY))
+    return sum([await policy.hold_on(store, run) is None async for run, _ in outlived])
 
 
 async def _sweep_waiters(store: Store, now: int) -> None:
@@ -164,10 +166,14 @@ async def _sweep_message_ids(storage: Storage, cutoff: int) -> int:
 async def _sweep_runs(storage: Storage, days: float, now: int, policy: Sequence[Modified]) -> None:
     """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
     store, room, cutoff = storage.store, asyncio.Semaphore(BLOBS_AT_ONCE), now - round(days * DAY)
+    in_force, unchanged = await retention_policy.stored(storage)
+    policy = policy or [unchanged]
 
     async def weigh(item: Item) -> None:
         summary = summaries.decode(item.value)
         if summary.parent is not None and await store.get(keys.summary(summary.parent)) is not None:
+            return
+        if await in_force.hold_on(store, summary) is not None:
             return
         if await _remove(storage, summary, now, [Modified(item.key, item.modified), *policy]):
             log.info("retention deleted run %s, which ended over %g days ago", summary.id, days)
@@ -175,7 +181,7 @@ async def _sweep_runs(storage: Storage, days: float, now: int, policy: Sequence[
                 await archive.tidy(storage, summary.id)
 
     async for batch in batches(_outlived(store, cutoff), KEYS_AT_ONCE):
-        if policy and await store.commit([], policy) is None:
+        if await store.commit([], policy) is None:
             raise _PolicyChanged
         if batch:
             await _note_deletions(store, first_id_at(cutoff))
@@ -205,7 +211,8 @@ async def _remove(storage: Storage, summary: Summary, now: int, unchanged: Seque
     """The commit that deletes a run queues the leaf that says so."""
     store, run = storage.store, summary.id
     writes, conditions = await archive.removal(storage, run)
-    more: list[Write] = [Put(keys.leaf(run, LeafKind.REMOVAL), removal_leaf(run, now))]
+    leaf = removal_leaf(run, now, summary.tenant, summary.workflow, summary.ended)
+    more: list[Write] = [Put(keys.leaf(run, LeafKind.REMOVAL), leaf)]
     keyed = None if summary.start_key is None else await store.get(summary.start_key)
     if keyed is not None and msgspec.json.decode(keyed.value, type=Keyed).run == run:
         more.append(Delete(keyed.key))

@@ -5,17 +5,26 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
-from cellmesh.coordinator.runs import clock
+from cellmesh.coordinator.core.holds import Hold
+from cellmesh.coordinator.ledger import admin_log
+from cellmesh.coordinator.runs import clock, summaries
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import SIGNATURE_SIZE
 from cellmesh.journal.keys import Key, Label, signed_by
-from cellmesh.journal.store.contract import Modified, Put
+from cellmesh.journal.signers import Signer
+from cellmesh.journal.store.contract import Modified, Put, Store, StoreError
 
 POLICY = "retention"
 DAY = 24 * 60 * 60 * 1000
 MAX_DAYS = 36_500
+MAX_HOLDS = 100
+MAX_HELD_RUNS = 10_000
+"""That the holds of a mesh name, together."""
 SWEEPS_PER_WINDOW = 7
 SET_AGAIN = "nothing is deleted until an admin gives all three windows to `cellmesh retention set`"
 
@@ -37,11 +46,33 @@ class Retention(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return min(shortest / SWEEPS_PER_WINDOW, 1) * DAY
 
 
+class LegalHold(Hold, frozen=True, kw_only=True):
+    placed: int
+    tenant: str | None = None
+    """Of the runs that it names."""
+
+
 class Policy(Struct, frozen=True, forbid_unknown_fields=True):
     mesh: str
     time: int = 0
     """When it was signed. 0 for the defaults."""
     windows: Retention = Retention()
+    holds: dict[str, LegalHold] = {}
+
+    async def hold_on(self, store: Store, run: Summary) -> str | None:
+        """The name of a hold that covers the run, or one above it."""
+        above: Summary | None = run
+        while self.holds and above is not None:
+            for name, hold in self.holds.items():
+                if hold.covers(above.id):
+                    return name
+            found = await summaries.read(store, above.parent) if above.parent else None
+            above = found[0] if found else None
+        return None
+
+
+def held(run: str, hold: str) -> str:
+    return f"the run {run} is under the legal hold {hold!r}: `cellmesh retention lift` ends that"
 
 
 async def read(storage: Storage) -> tuple[Policy, Modified]:
@@ -61,9 +92,65 @@ async def read(storage: Storage) -> tuple[Policy, Modified]:
     )
 
 
-async def publish(storage: Storage, root_key: Key, windows: Retention, after: int = 0) -> Policy:
-    """`after` is the time of the policy that it replaces."""
-    policy = Policy(storage.trust.mesh, max(clock.now(), after + 1), windows)
-    body = msgspec.json.encode(policy)
-    await storage.store.commit([Put(POLICY, body + root_key.sign(Label.RETENTION, body))])
+async def stored(storage: Storage) -> tuple[Policy, Modified]:
+    """Whoever signed it. A hold only keeps runs, so it counts even once its root has been revoked."""
+    if (item := await storage.store.get(POLICY)) is not None:
+        with suppress(ValueError):
+            return msgspec.json.decode(item.value[:-SIGNATURE_SIZE], type=Policy), Modified(
+                POLICY, item.modified
+            )
+    return Policy(storage.trust.mesh), Modified(POLICY, item.modified if item else 0)
+
+
+async def publish(storage: Storage, root_key: Key, windows: Retention) -> Policy:
+    old, unchanged = await stored(storage)
+    try:
+        await read(storage)
+    except Untrusted:  # Its time is anybody's word.
+        old = replace(old, time=0)
+    new = replace(old, windows=windows)
+    return await _replace(storage, root_key, new, unchanged, Act.SET_RETENTION, POLICY, windows)
+
+
+async def place_hold(storage: Storage, root_key: Key, name: str, hold: LegalHold) -> None:
+    """Raises `ValueError` if the name is in use, or past a limit."""
+    old, unchanged = await read(storage)
+    holds = old.holds | {name: hold}
+    if name in old.holds:
+        raise ValueError(f"there is a hold {name!r} already: give a further one another name")
+    if len(holds) > MAX_HOLDS or sum(len(each.runs) for each in holds.values()) > MAX_HELD_RUNS:
+        raise ValueError(
+            f"a mesh has at most {MAX_HOLDS} holds, which name {MAX_HELD_RUNS:,} runs in all: lift one, or "
+            "hold a period"
+        )
+    detail = {"runs": sorted(hold.runs), "since": hold.since, "until": hold.until}
+    new = replace(old, holds=holds)
+    await _replace(storage, root_key, new, unchanged, Act.PLACE_HOLD, name, detail, hold.tenant)
+
+
+async def lift_hold(storage: Storage, root_key: Key, name: str) -> None:
+    """Raises `ValueError` if there is no such hold."""
+    old, unchanged = await read(storage)
+    if (hold := old.holds.get(name)) is None:
+        raise ValueError(f"there is no hold {name!r}: `cellmesh retention show` lists them")
+    new = replace(old, holds={key: each for key, each in old.holds.items() if key != name})
+    await _replace(storage, root_key, new, unchanged, Act.LIFT_HOLD, name, None, hold.tenant)
+
+
+async def _replace(
+    storage: Storage,
+    root_key: Key,
+    policy: Policy,
+    unchanged: Modified,
+    act: Act,
+    subject: str,
+    detail: object,
+    tenant: str | None = None,
+) -> Policy:
+    policy = replace(policy, mesh=storage.trust.mesh, time=max(clock.now(), policy.time + 1))
+    body, root = msgspec.json.encode(policy), Signer.of_root(storage.trust, root_key)
+    record = admin_log.signed(root, act, subject, detail, tenant=tenant, time=policy.time)
+    writes = [Put(POLICY, body + root_key.sign(Label.RETENTION, body)), *admin_log.writes(storage, record)]
+    if await storage.store.commit(writes, [unchanged]) is None:
+        raise StoreError("someone else changed the retention policy meanwhile: look at it, and repeat this")
     return policy

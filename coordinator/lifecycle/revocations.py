@@ -8,17 +8,17 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
 from cellmesh.journal.records import Signed
-from cellmesh.journal.store.contract import Item, Put, Store, scan
+from cellmesh.journal.store.contract import Item, Put, Store, Write, scan
 
 REVOKED = "revoked/"
 
 log = logging.getLogger("cellmesh")
 
 
-async def publish(storage: Storage, signed: Signed) -> None:
+async def publish(storage: Storage, signed: Signed, *record: Write) -> None:
     storage.trust.revoke(signed)
     data = b"".join(signed)
-    await storage.store.commit([Put(REVOKED + digest(data).hex(), data)])
+    await storage.store.commit([Put(REVOKED + digest(data).hex(), data), *record])
 
 
 async def load(store: Store, trust: Trust) -> None:

@@ -34,6 +34,8 @@ SHARES = tuple(f"{SEALED}{share}/" for share in range(4))
 LEAVES = "leaf/"
 """Leaves that wait for the sequencer."""
 TILES = "ledger/tile/"
+ADMIN = "admin/"
+"""Admin records, by tenant and then in order of time."""
 LEVELS = "levels"
 """The public keys of the clearance levels."""
 LEDGER_HEAD = "ledger/head"
@@ -155,6 +157,19 @@ def archive_folder(run: str) -> str:
 def leaf(run: str, kind: LeafKind) -> str:
     """The leaves of one run sort in the order in which they arise."""
     return f"{LEAVES}{run}/{list(LeafKind).index(kind)}"
+
+
+def admin_leaf(record: str) -> str:
+    """It sorts after the leaves of runs, and so never gets its place before one that was queued earlier."""
+    return leaf(f"~{record}", LeafKind.ADMIN)
+
+
+def admin_placed(record: str) -> str:
+    return placed(f"~{record}")
+
+
+def admin_records(tenant: str | None) -> str:
+    return f"{ADMIN}{tag(tenant)}/"
 
 
 def placed(run: str) -> str:

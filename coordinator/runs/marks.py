@@ -62,8 +62,10 @@ async def read_restore(store: Store) -> tuple[Restore, Modified]:
     return msgspec.json.decode(item.value, type=Restore), Modified(RESTORE, item.modified)
 
 
-async def write_restore(store: Store, restore: Restore, *conditions: Condition) -> bool:
-    return await store.commit([Put(RESTORE, msgspec.json.encode(restore))], conditions) is not None
+async def write_restore(
+    store: Store, restore: Restore, *conditions: Condition, record: Sequence[Write] = ()
+) -> bool:
+    return await store.commit([Put(RESTORE, msgspec.json.encode(restore)), *record], conditions) is not None
 
 
 class Marks:

@@ -25,12 +25,13 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.values import decode
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal import entries
-from cellmesh.journal.certificates import Trust
+from cellmesh.journal.certificates import Identity, Trust
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.encryption import DataKey, Keyring
 from cellmesh.journal.pieces import PIECE_BYTES, Journal, joined
 from cellmesh.journal.segments import Segment
-from cellmesh.journal.store.contract import Blobs, Store, Unavailable
+from cellmesh.journal.signers import Signer
+from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
 
 log = logging.getLogger("cellmesh")
 T = TypeVar("T")
@@ -50,6 +51,10 @@ async def retrying(call: Callable[[], Awaitable[T]]) -> T:
             await asyncio.sleep(pause)
 
 
+def _no_signer() -> Signer:
+    raise StoreError("this process has no key with which to sign an act of administration")
+
+
 class Storage:
     """A run may be archived at any moment, so a reader looks in the store first and the archive second."""
 
@@ -64,6 +69,9 @@ class Storage:
         """Held while a large run is archived or redacted, since each takes its own window of memory."""
         self.enrolled: Callable[[], list[str]] = list
         """The people whose certificates this process has at hand."""
+        self.signer: Callable[[], Signer] = _no_signer
+        """Gives the key that signs this process's grants and admin records."""
+        self.ledger_key: Callable[[], Identity | None] = lambda: None
         self.plans = Plans(trust.levels)
         self.observer: Callable[[Summary], RunObserver] | None = None
         """Gives one for each run that is driven from here."""

@@ -75,8 +75,8 @@ class Upkeep(Bench):
         await export.export_all(self.storage, file, ledger_identity(self.home))
         return file.getvalue()
 
-    async def audit(self, since=None):
-        return audit(io.BytesIO(await self.exported()), self.home.trust(), since)
+    async def audit(self, since=None, **options):
+        return audit(io.BytesIO(await self.exported()), self.home.trust(), since, **options)
 
     def blobs(self):
         """The blobs in the home's folder, by name, but for the probe and the marks."""

@@ -15,6 +15,7 @@ from cellmesh.cell.service.identity.directory import Account, Listed
 from cellmesh.cell.worker import members
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
+from cellmesh.journal.admin import Act
 from cellmesh.journal.store.contract import Created, Delete, Modified, Put, scan
 
 
@@ -74,7 +75,8 @@ async def add_caller(call: Call, request: q.AddCaller) -> Credentials:
     )
     account, secret = Account.issue(caller)
     key = directory.caller_key(call.tenant, caller.name)
-    if await call.storage.store.commit([Put(key, msgspec.json.encode(account))], [Created(key, 0)]) is None:
+    writes = call.record(Act.ADD_CALLER, caller.name, caller, grant=Put(key, msgspec.json.encode(account)))
+    if await call.storage.store.commit(writes, [Created(key, 0)]) is None:
         raise Conflict(f"there is a caller {caller.name!r} already: change it, or rotate its secret", "name")
     return Credentials(caller, secret)
 
@@ -83,7 +85,7 @@ async def add_caller(call: Call, request: q.AddCaller) -> Credentials:
 async def change_caller(call: Call, request: q.ChangeCaller) -> Caller:
     changes = _given(request)
     changed = await _revise(
-        call, request.name, lambda old: replace(old, caller=replace(old.caller, **changes))
+        call, Act.CHANGE_CALLER, request.name, lambda old: replace(old, caller=replace(old.caller, **changes))
     )
     return changed.caller
 
@@ -91,14 +93,21 @@ async def change_caller(call: Call, request: q.ChangeCaller) -> Caller:
 @handles
 async def rotate_secret(call: Call, request: q.RotateSecret) -> Credentials:
     fresh, secret = Account.issue((await _account(call, request.name))[0].caller)
-    changed = await _revise(call, request.name, lambda old: replace(fresh, caller=old.caller))
+    changed = await _revise(
+        call, Act.ROTATE_SECRET, request.name, lambda old: replace(fresh, caller=old.caller)
+    )
     return Credentials(changed.caller, secret)
 
 
 @handles
 async def remove_caller(call: Call, request: q.RemoveCaller) -> None:
     await _account(call, request.name)
-    await call.storage.store.commit([Delete(directory.caller_key(call.tenant, request.name))])
+    await call.storage.store.commit(
+        [
+            Delete(directory.caller_key(call.tenant, request.name)),
+            *call.record(Act.REMOVE_CALLER, request.name),
+        ]
+    )
 
 
 @handles
@@ -120,7 +129,9 @@ async def save_person(call: Call, request: q.SavePerson) -> Person:
         person = replace(old.person, **_given(request))
         listed = Listed(1, person, old.blocks + person.blocked, old.roles_set or request.roles is not None)
         unchanged = Modified(key, item.modified if item else 0)
-        if await store.commit([Put(key, msgspec.json.encode(listed)), Delete(removed)], [unchanged]):
+        act = Act.CHANGE_PERSON if item else Act.ADD_PERSON
+        writes = call.record(act, person.name, person, grant=Put(key, msgspec.json.encode(listed)))
+        if await store.commit([*writes, Delete(removed)], [unchanged]):
             return person
 
 
@@ -131,7 +142,13 @@ async def remove_person(call: Call, request: q.RemovePerson) -> None:
             f"there is no person {request.name!r}: `cellmesh admin people list` lists them", "name"
         )
     removed = Put(directory.removed_key(call.tenant, request.name), b"")
-    await call.storage.store.commit([Delete(directory.person_key(call.tenant, request.name)), removed])
+    await call.storage.store.commit(
+        [
+            Delete(directory.person_key(call.tenant, request.name)),
+            removed,
+            *call.record(Act.REMOVE_PERSON, request.name),
+        ]
+    )
 
 
 def _given(request: q.ChangeCaller | q.SavePerson) -> dict[str, object]:
@@ -144,10 +161,11 @@ async def _account(call: Call, name: str) -> tuple[Account, int]:
     return msgspec.json.decode(item.value, type=Account), item.modified
 
 
-async def _revise(call: Call, name: str, change: Callable[[Account], Account]) -> Account:
+async def _revise(call: Call, act: Act, name: str, change: Callable[[Account], Account]) -> Account:
     key = directory.caller_key(call.tenant, name)
     while True:
         old, revision = await _account(call, name)
         new = change(old)
-        if await call.storage.store.commit([Put(key, msgspec.json.encode(new))], [Modified(key, revision)]):
+        writes = call.record(act, name, new.caller, grant=Put(key, msgspec.json.encode(new)))
+        if await call.storage.store.commit(writes, [Modified(key, revision)]):
             return new

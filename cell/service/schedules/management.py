@@ -20,6 +20,7 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.expr import ExpressionError, Template, Timestamp
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, encode
+from cellmesh.journal.admin import Act
 from cellmesh.journal.encryption import Keyring, Locked
 from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, StoreError, Write, scan
 
@@ -120,7 +121,11 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
         new = Stored(
             1, call.tenant, schedule, level_of(keyring, workflow), old.created if old else now * 1000
         )
-        if await store.commit(writes(keyring, key, old, new), [unchanged]):
+        # Its input is users' data, of which a record may keep nothing.
+        detail = {name: value for name, value in asdict(request).items() if name not in ("name", "input")}
+        detail["input_changed"] = old is not None and old.schedule.input != request.input
+        record = call.record(Act.SAVE_SCHEDULE, request.name, detail, level=new.level)
+        if await store.commit([*writes(keyring, key, old, new), *record], [unchanged]):
             return schedule
 
 
@@ -128,8 +133,9 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
 async def remove(call: Call, request: wire.RemoveSchedule) -> None:
     while True:
         old, unchanged = await named(call, request.name)
+        record = call.record(Act.REMOVE_SCHEDULE, request.name, level=old.level)
         if await call.storage.store.commit(
-            writes(call.storage.keyring, unchanged.key, old, None), [unchanged]
+            [*writes(call.storage.keyring, unchanged.key, old, None), *record], [unchanged]
         ):
             return
 
@@ -160,7 +166,10 @@ async def _switch(call: Call, name: str, *, paused: bool) -> Schedule:
         new = replace(
             old, schedule=_from_now(replace(old.schedule, paused=paused), storage.clock.now() // 1000)
         )
-        if await storage.store.commit(writes(storage.keyring, unchanged.key, old, new), [unchanged]):
+        record = call.record(Act.PAUSE_SCHEDULE if paused else Act.RESUME_SCHEDULE, name, level=old.level)
+        if await storage.store.commit(
+            [*writes(storage.keyring, unchanged.key, old, new), *record], [unchanged]
+        ):
             return new.schedule
 
 

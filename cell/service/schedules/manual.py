@@ -18,6 +18,7 @@ from cellmesh.coordinator.runs import room, starts
 from cellmesh.coordinator.runs.marks import DELETED_BEFORE
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.values import NotJson
+from cellmesh.journal.admin import Act
 
 MAX_BACKFILL = 10_000
 """Due times in one range."""
@@ -35,7 +36,8 @@ async def trigger(call: Call, request: wire.TriggerSchedule) -> Run:
             raise _full(stored)
         due = storage.clock.now() // 1000
         await room.require(storage.store, "runs")
-        await starts.submit(storage, await starting.prepare(storage, call.definitions, stored, due, key))
+        new = await starting.prepare(storage, call.definitions, stored, due, key)
+        await _submit(call, Act.TRIGGER_SCHEDULE, stored, due, new)
     return await reading.brief(call, await call.summary(run))
 
 
@@ -80,9 +82,15 @@ async def _start(call: Call, stored: Stored, due: int, after: str) -> Firing:
     except (ClientError, DocumentError, NotJson) as error:
         return Firing(moment(due), skipped=str(error)[:MAX_REASON])
     await room.require(storage.store, "runs")
-    if await starts.submit(storage, new):
+    if await _submit(call, Act.BACKFILL_SCHEDULE, stored, due, new):
         return Firing(moment(due), new.summary.id)
     return Firing(moment(due), await starting.run_with(storage, stored, key), starting.HAS_RUN)
+
+
+async def _submit(call: Call, act: Act, stored: Stored, due: int, new: starts.NewRun) -> bool:
+    detail = {"runs": [new.summary.id], "due": due * 1000}
+    new.writes.extend(call.record(act, stored.schedule.name, detail, level=stored.level))
+    return await starts.submit(call.storage, new)
 
 
 async def _run_at(call: Call, stored: Stored, due: int) -> str | None:

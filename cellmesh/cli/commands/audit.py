@@ -13,6 +13,7 @@ from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.commands.ledger import leaf_count
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.checkpoints import MAX_NOTE_SIZE, is_checkpoint
 
 if TYPE_CHECKING:
@@ -33,6 +34,9 @@ def audit(
     revocations: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Revocations that you hold. Repeatable.")
     ] = None,
+    one_tenant: Annotated[
+        bool, typer.Option("--one-tenant", help="Accept a tenant's export, which withholds others' leaves.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Verify every run of an export, offline, and list those that are missing or changed."""
@@ -46,7 +50,7 @@ def audit(
         if not is_checkpoint(kept):
             raise Invalid(f"{since} is not a checkpoint: give a file from `cellmesh checkpoint -o FILE`")
     with export.open("rb") as file:
-        found = period.audit(file, trust, kept)
+        found = period.audit(file, trust, kept, now=clock.now(), one_tenant=one_tenant)
     if as_json:
         output.emit(found)
     else:
@@ -67,13 +71,22 @@ def _lines(found: "Audit") -> list[str]:
         if found.since is None
         else f"The ledger continues the {leaf_count(found.since)} of the checkpoint that you kept.",
     ]
+    if found.withheld:
+        lines.append(
+            f"The export withholds {leaf_count(found.withheld)}, on its word that they are not yours."
+        )
+    lines += [f"{each.fault:<11} {each.message}" for each in found.admin_faults]
     lines += [f"missing     {run}" for run in found.missing]
     lines += [f"changed     {run}" for run in found.changed]
     for each in found.invalid:
         where = "" if each.seq is None else f" entry {each.seq}"
         lines.append(f"invalid     {each.run or 'a bundle'}{where} ({each.rule}): {each.message}")
     for gone in found.removed:
-        lines.append(f"removed     {gone.run} by retention, {_day(gone.time)}")
+        when = f"by retention, {_day(gone.time)}" + ("" if gone.judged else ", under format 1: not judged")
+        if gone.objection is None:
+            lines.append(f"removed     {gone.run} {when}")
+        else:
+            lines.append(f"unkept      {gone.run} was removed {when}, although {gone.objection}")
     lines += [f"redacted    {run}" for run in found.redacted]
     return lines + [f"unanchored  {run}" for run in found.unanchored]
 

@@ -8,6 +8,7 @@ from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.commands.recover import note_leases
 from cellmesh.cli.options import AsJson, Place
+from cellmesh.journal.admin import Act
 from cellmesh.journal.store.addresses import open_blobs
 
 app = typer.Typer()
@@ -30,13 +31,15 @@ async def move(
 ) -> None:
     """With the cells stopped: copy every blob to another blob store, and make that the mesh's."""
     from cellmesh.cell.runtime.recovery import outwait_cells
+    from cellmesh.coordinator.ledger import admin_log
     from cellmesh.coordinator.lifecycle import relocation
 
     target, sources = open_blobs(address, place.home.path), [open_blobs(each) for each in others or ()]
     async with place.storage() as storage:
         await outwait_cells(storage.store, note_leases)
         sources.insert(0, storage.blobs.direct)
-        moved = await relocation.move(storage.store, sources, target, accept_loss=accept_loss)
+        record = admin_log.record(storage, Act.MOVE_BLOBS, target.address, {"accept_loss": accept_loss})
+        moved = await relocation.move(storage.store, sources, target, *record, accept_loss=accept_loss)
     if as_json:
         output.emit(moved)
     else:

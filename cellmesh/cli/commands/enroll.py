@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.home import records
 from cellmesh.cell.home.connect import LEDGER
 from cellmesh.cell.home.folder import ENROLLED_DAYS, Home
 from cellmesh.cell.home.key_files import HomeError, certificates_in_text, read_file, write_file
@@ -15,6 +16,7 @@ from cellmesh.cell.service.runs.views import moment
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import AsJson, Place, pairs
+from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Certificate, Purpose, parse
 from cellmesh.journal.keys import public_from_text
 from cellmesh.journal.store.contract import StoreError
@@ -71,6 +73,7 @@ async def enroll(
         roles=role or (),
         pool=pool is not None,
         days=days,
+        act=Act.ENROLL,
     )
     file, until = home.file(purpose, name, ".cert"), moment(parse(data).not_after)
     if lost := former - set(role or ()):
@@ -128,6 +131,10 @@ def _pack(home: Home, other: Home, purpose: Purpose, name: str, with_key: bool) 
     write_file(other.root_public_file, home.root_public_file.read_text(encoding="utf-8"), replace=True)
     for signed in other.trust().knowing(home.trust().revocations).revocations:
         keep_revocation(other, signed)
+    if purpose is not Purpose.PERSON:  # So that a root which never sees the store has its acts recorded.
+        for file in records.files(home.records_folder):
+            if not (copy := other.records_folder / file.name).exists():
+                write_file(copy, file.read_text(encoding="utf-8"), replace=True)
     for suffix, mode in {".cert": 0o644, **({".key": 0o600} if with_key else {})}.items():
         text = home.file(purpose, name, suffix).read_text(encoding="utf-8")
         write_file(other.file(purpose, name, suffix), text, replace=True, mode=mode)

@@ -18,6 +18,8 @@ from cellmesh.cli.commands.ledger import own_storage
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.files import private_file
 from cellmesh.cli.options import AsJson, Place, RunId
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.admin import Act
 from cellmesh.journal.bundles import CHUNK_BYTES, BundleWriter, Heading, by_run, open_bundle
 from cellmesh.journal.pieces import Journal
 from cellmesh.journal.records import Signed
@@ -119,8 +121,8 @@ async def _export_all(place: Target, out: Path, as_json: bool) -> None:
         output.emit({"export": str(out), "runs": exported.runs, "unreadable": exported.unreadable})
     else:
         output.say(f"Wrote {out}: the ledger and {output.count(exported.runs, 'run')}")
-    for run, reason in exported.unreadable.items():
-        output.note(f"The run {run} is left out: {reason}")
+    for name, reason in exported.unreadable.items():
+        output.note(f"The {name if name.startswith('admin ') else f'run {name}'} is left out: {reason}")
     if exported.unreadable:
         raise typer.Exit(Exit.BAD)
 
@@ -153,6 +155,7 @@ async def redact(
         if (parent := found[0].parent) is not None:
             output.note(f"Its parent {parent} has copies of its input and result: redact that run too.")
         selection = await select(lambda: (piece async for _, piece in family(storage, run)), choice)
+        await _refuse_held(storage, selection.runs)
         attached = await attachments.chosen(storage, selection)
         messages = (
             [item async for item in erasure.sent_by(storage, selection.runs)] if choice.everything else []
@@ -166,6 +169,8 @@ async def redact(
         if not (dry_run or yes) and (selection.entries or any(beside.values())) and sys.stdin.isatty():
             output.confirm(f"Erase {what} for good?")
         if not dry_run:
+            if selection.entries or any(beside.values()):  # First, since the erasing takes many commits.
+                await _record(storage, run, found[0].tenant, selection)
             for message in messages:
                 await erasure.drop_message(storage, message)
             await attachments.erase(storage, attached)
@@ -181,6 +186,25 @@ async def redact(
         output.say(f"{'Would erase' if dry_run else 'Erased'} {what}")
         for member, seqs in selection.entries.items():
             output.say(f"run {member}: entries {', '.join(map(str, seqs))}")
+
+
+async def _record(storage: Storage, run: str, tenant: str, selection: Selection) -> None:
+    from cellmesh.coordinator.ledger import admin_log
+
+    counts = {"payloads": sum(map(len, selection.entries.values()))}
+    for detail in admin_log.in_parts(selection.entries, counts):
+        await storage.store.commit(admin_log.record(storage, Act.REDACT, run, detail, tenant=tenant))
+
+
+async def _refuse_held(storage: Storage, runs: list[str]) -> None:
+    from cellmesh.coordinator.lifecycle import retention_policy
+    from cellmesh.coordinator.runs import summaries
+
+    policy, _ = await retention_policy.stored(storage)
+    for run in runs if policy.holds else ():
+        found = await summaries.read(storage.store, run)
+        if found and (name := await policy.hold_on(storage.store, found[0])):
+            raise Conflict(retention_policy.held(run, name))
 
 
 def _choice(

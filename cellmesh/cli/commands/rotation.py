@@ -14,6 +14,7 @@ from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Place
+from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.keys import public_from_text
 
@@ -147,8 +148,8 @@ async def revoke(
     as_json: AsJson = False,
 ) -> None:
     """Withdraw a name's keys, or the earlier root keys. Runs that are already sealed stay good."""
-    from cellmesh.cell.home import rotation
-    from cellmesh.coordinator.ledger import sequencer
+    from cellmesh.cell.home import records, rotation
+    from cellmesh.coordinator.ledger import admin_log, sequencer
     from cellmesh.coordinator.lifecycle import revocations
 
     home, name = place.home, _named(purpose, name)
@@ -167,7 +168,8 @@ async def revoke(
         size = size if since is None else since
         for each in withdrawn:
             signed, file = rotation.revoke(home, each, size)
-            await revocations.publish(storage, signed)
+            detail = records.facts(each) | {"place": size}
+            await revocations.publish(storage, signed, *admin_log.record(storage, Act.REVOKE, name, detail))
             files.append(str(file))
     if as_json:
         output.emit({"revoked": name, "purpose": purpose, "place": size, "files": files})

@@ -186,7 +186,7 @@ async def test_a_store_rolled_back_to_a_backup_is_caught_also_once_it_has_grown_
         await mesh.echo()
         kept = await mesh.checkpoint()
     async with upkept(tmp_path, backup) as mesh:
-        assert "has 2 leaves, but had 4" in (await mesh.audit(kept)).problem
+        assert "has 3 leaves, but had 4" in (await mesh.audit(kept)).problem
     async with upkept(tmp_path, backup) as mesh:  # The one that noticed the restore starts nothing.
         await mesh.echo(), await mesh.echo()
         found = await mesh.audit(kept)

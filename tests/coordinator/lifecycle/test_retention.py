@@ -61,6 +61,7 @@ async def test_finished_runs_go_without_a_trace_but_for_the_ledger(etcd_mesh):
     unarchived = await mesh.echo(LARGE)
     kept = await mesh.checkpoint()
     await sweep(mesh.storage, Retention(), after(10_000))
+    await retention_policy.publish(mesh.storage, mesh.home.root_key("test"), Retention(finished_run_days=30))
     await sweep(mesh.storage, Retention(finished_run_days=30), after(29))
     assert len((await mesh.client.runs()).runs) == 2
     await sweep(mesh.storage, Retention(finished_run_days=30, start_key_days=60), after(31))
@@ -69,7 +70,7 @@ async def test_finished_runs_go_without_a_trace_but_for_the_ledger(etcd_mesh):
     assert (found.verdict, found.missing) == ("complete", [])
     assert [each.run for each in found.removed] == [archived, unarchived]
     assert not mesh.blobs()
-    left = {key.split("/")[0] for key in await mesh.keys("")}
+    left = {key.split("/")[0] for key in await mesh.keys("") if not key.startswith(keys.admin_placed(""))}
     assert not left & {"run", "ix", "key", "journal", "archived", "sealed", "placed", "leaf"}
 
 

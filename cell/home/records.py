@@ -1,0 +1,60 @@
+"""Admin records that the root signs with no store at hand. They wait in the home, which also keeps them."""
+
+import logging
+from pathlib import Path
+
+from cellmesh.cell.home.key_files import HomeError, explained, read_file, write_file
+from cellmesh.coordinator.ledger import admin_log
+from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal import admin
+from cellmesh.journal.admin import Act
+from cellmesh.journal.certificates import Certificate
+from cellmesh.journal.keys import Form, from_text, to_text
+from cellmesh.journal.signers import Signer
+from cellmesh.journal.store.contract import Created, Put
+
+DELIVERED = "admin-delivered/"
+"""Has a key for each set of files that the store has had, so that a home with no new one costs one read."""
+
+log = logging.getLogger("cellmesh")
+
+
+def keep(folder: Path, root: Signer, act: Act, subject: str, detail: object) -> Path:
+    record = admin_log.signed(root, act, subject, detail)
+    file = folder / f"{admin.parse(record).id}.record"
+    write_file(file, to_text(Form.ADMIN_RECORD, record), replace=True)
+    return file
+
+
+def files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.record"))
+
+
+def facts(certificate: Certificate) -> dict[str, object]:
+    """For the detail of a record."""
+    names = ("purpose", "pool", "clearance", "topology", "roles", "not_after")
+    return {name: getattr(certificate, name) for name in names} | {"key": certificate.public.hex()}
+
+
+async def deliver(folder: Path, storage: Storage) -> None:
+    """Give the store those that it lacks."""
+    store, found = storage.store, files(folder)
+    mark = DELIVERED + keys.tag([file.name for file in found])
+    if not found or await store.get(mark) is not None:
+        return
+    is_whole = True
+    for file in found:
+        if await store.get(key := keys.admin_records(None) + file.stem) is not None:
+            continue
+        try:
+            record = read_file(file, lambda text: from_text(Form.ADMIN_RECORD, text)) or b""
+            with explained(f"cannot use {file}"):
+                key = keys.admin_records(None) + admin.checked(storage.trust, record).id
+        except HomeError as error:
+            log.warning("an admin record stays out of the ledger: %s", error)
+            is_whole = False
+        else:
+            await store.commit(admin_log.writes(storage, record), [Created(key, 0)])
+    if is_whole:
+        await store.commit([Put(mark, b"")])

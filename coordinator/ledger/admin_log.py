@@ -1,0 +1,71 @@
+"""Admin records in the store. The commit of an act also stores its record and queues the record's leaf."""
+
+import getpass
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+
+from cellmesh.coordinator.core.ids import run_id
+from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal import admin
+from cellmesh.journal.admin import Act, Actor
+from cellmesh.journal.ledger import admin_leaf
+from cellmesh.journal.signers import Signer
+from cellmesh.journal.store.contract import Put, Write
+
+RUNS_PER_RECORD = 1000
+
+_numbers = itertools.count()
+
+
+def this_user() -> Actor:
+    try:
+        name = getpass.getuser()
+    except (KeyError, OSError):  # A container may run under a number that has no name.
+        name = str(os.getuid())
+    return Actor(user=name.encode(errors="replace").decode()[:255])
+
+
+def signed(
+    signer: Signer,
+    act: Act,
+    subject: str,
+    detail: object = None,
+    *,
+    tenant: str | None = None,
+    actor: Actor | None = None,
+    grant: bytes | None = None,
+    time: int | None = None,
+) -> bytes:
+    """`detail` is kept for ever, so it must hold no secret and nothing of a run's data."""
+    time = clock.now() if time is None else time
+    # The count keeps in order what one process does within a millisecond.
+    id = run_id(time, (next(_numbers) % 2**32).to_bytes(4) + os.urandom(6))
+    return admin.sign(signer, id, time, act, tenant, subject, detail, actor or this_user(), grant)
+
+
+def writes(
+    storage: Storage, record: bytes, level: str | None = None, folder: str | None = None
+) -> list[Write]:
+    """For the commit of the act. `level` is that of its subject."""
+    read = admin.parse(record)
+    key = (folder or keys.admin_records(read.tenant)) + read.id
+    return [
+        Put(key, storage.keyring.encrypt(level, key, record)),
+        Put(keys.admin_leaf(read.id), admin_leaf(admin.hash_of(record))),
+    ]
+
+
+def record(
+    storage: Storage, act: Act, subject: str, detail: object = None, *, tenant: str | None = None
+) -> list[Write]:
+    """Of an act of this process's own user."""
+    return writes(storage, signed(storage.signer(), act, subject, detail, tenant=tenant))
+
+
+def in_parts(runs: Iterable[str], more: Mapping[str, object] | None = None) -> list[dict[str, object]]:
+    """The details of as many records as it takes to name these runs. There is at least one."""
+    ids = sorted(runs)
+    starts = range(0, len(ids) or 1, RUNS_PER_RECORD)
+    return [{"runs": ids[first : first + RUNS_PER_RECORD], **(more or {})} for first in starts]
