@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.cell.remotes.settings import RemoteSettings
+from cellmesh.dsl.code import CodeName
 from cellmesh.dsl.data import read_struct
 from cellmesh.executors.effects.config import EffectsConfig, Section
 
@@ -48,6 +49,8 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
     skills: tuple[str, ...] = ()
     workers: Annotated[int, Meta(ge=1, le=MAX_WORKERS)] = 1
     """How many worker processes share the steps of those skills."""
+    release: CodeName | None = None
+    """A name for the code of its skills, which their steps record."""
     topology: dict[str, str] | None = None
     clearance: str | None = None
     gpu: bool = False
@@ -75,6 +78,8 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.release is not None and not self.release.isprintable():
+            raise ValueError("`release` must be one line of printable text")
         if self.retention is not None:
             raise ValueError(
                 "`retention` is a policy of the mesh, not a setting of a cell: give these windows to "

@@ -23,6 +23,7 @@ def open(
     *,
     skills: Iterable[Source] | Source = (),
     workers: int | None = None,
+    release: str | None = None,
     slots: int | None = None,
     store: str | None = None,
     topology: Mapping[str, str] | None = None,
@@ -34,15 +35,20 @@ def open(
     `home` is the folder of its keys and store, made on first use. `skills` are functions, objects or modules,
     which run in this process, and names of files or modules, which run in worker processes. They serve
     `tenant` alone unless the config has rules for them. `config` is a cell's config file, and `workers`,
-    `slots`, `store` and `topology` override its keys. The cell resumes every run whose skills it has,
-    and starts those of schedules. Entering raises `DocumentError` or `ConfigError` for a wrong config,
+    `release`, `slots`, `store` and `topology` override its keys. The cell resumes every run whose skills it
+    has, and starts those of schedules. Entering raises `DocumentError` or `ConfigError` for a wrong config,
     `SkillError`, `HomeError` or `StoreError`.
     """
 
     @asynccontextmanager
     async def opening() -> AsyncIterator[Client]:
         settings = configure(
-            config, workers=workers, slots=slots, store=store, topology=topology and dict(topology)
+            config,
+            workers=workers,
+            release=release,
+            slots=slots,
+            store=store,
+            topology=topology and dict(topology),
         )
         place = (Home.default() if home is None else Home(home)).create()
         identity = embedded_identity(place, settings)

@@ -94,7 +94,8 @@ def requirements(workflow: Workflow, needs: Needs) -> Iterator[tuple[Requirement
         for node in member.by_address.values():
             for effect in cast(Executor, node.settings).needs():
                 # The coordinator's need covers the clearance of children.
-                need = needs.step(node, effect.offer) if member is workflow else Requirements(effect.offer)
+                anywhere = Requirements(effect.offer, code=node.settings.required_code())
+                need = needs.step(node, effect.offer) if member is workflow else anywhere
                 yield need.asked_by(None, member.name), ".".join(node.address)
 
 

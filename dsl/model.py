@@ -142,6 +142,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         """The settings that its output is made from, beside its `input`."""
         return astuple(self)
 
+    def required_code(self) -> tuple[str, ...]:
+        """Digests, versions or releases, of which the code that runs its effect must be one."""
+        return ()
+
     def has_handle(self) -> bool:
         """Whether other nodes of its graph, or of bodies inside that, may read `handles.ID`."""
         return False

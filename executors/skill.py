@@ -4,7 +4,9 @@ from typing import Annotated, ClassVar
 
 from msgspec import Meta
 
+from cellmesh.dsl.code import CodeName
 from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.model import OneOrMany
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import Effect, EffectKind, Executor, Names
 
@@ -17,6 +19,14 @@ class Skill(Executor, frozen=True, kw_only=True):
     inline: ClassVar[bool] = True
 
     skill: Annotated[str, Meta(min_length=1, max_length=255, description="The name it is registered under.")]
+    code: Annotated[
+        tuple[CodeName, ...],
+        OneOrMany(),
+        Meta(min_length=1, description="Digests, versions or releases. The skill must be one of them."),
+    ] = ()
+
+    def required_code(self) -> tuple[str, ...]:
+        return self.code
 
     def arguments(self, given: Json, names: Names) -> Json:
         if given is None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from cellmesh.dsl.code import satisfies
 from cellmesh.placement.ladder import Candidate, Requirements, Rung, cleared, describe_offer
 
 
@@ -24,6 +25,10 @@ def _hard(need: Requirements, cell: Candidate, levels: Sequence[str]) -> Iterato
     if need.offer is not None:
         met = cell.has(need.offer)
         yield Reason(Rung.OFFER, met, f"{'has' if met else 'lacks'} {describe_offer(need.offer)}")
+    if need.code:
+        code = cell.code.get(need.offer or "")
+        text = f"has {code or 'no such code'}, needs {' or '.join(need.code)}"
+        yield Reason(Rung.CODE, satisfies(code, need.code), text)
     for label, accepted in need.topology:
         value = cell.topology.get(label)
         has = f"has no label {label}" if value is None else f"has {label}={value}"

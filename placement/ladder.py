@@ -8,15 +8,17 @@ from enum import StrEnum
 
 from msgspec import Struct, structs
 
+from cellmesh.dsl.code import Code, satisfies
 from cellmesh.placement.access import Access, permits
 
 DEFAULT_LEVELS = ("public", "internal", "confidential", "secret")
 
 
 class Rung(StrEnum):
-    """From the weightiest down. The first four exclude a cell; the others only order the survivors."""
+    """From the weightiest down. The first five exclude a cell; the others only order the survivors."""
 
     OFFER = "offer"
+    CODE = "code"
     TOPOLOGY = "topology"
     CLEARANCE = "clearance"
     ALLOW = "allow"
@@ -27,7 +29,7 @@ class Rung(StrEnum):
     COST = "cost"
 
 
-HARD_RUNGS = (Rung.OFFER, Rung.TOPOLOGY, Rung.CLEARANCE, Rung.ALLOW)
+HARD_RUNGS = (Rung.OFFER, Rung.CODE, Rung.TOPOLOGY, Rung.CLEARANCE, Rung.ALLOW)
 PREFERENCES = (Rung.GPU, Rung.MODEL, Rung.DATA, Rung.SLOTS, Rung.COST)
 
 
@@ -43,6 +45,8 @@ class Requirements(Struct, frozen=True):
     tenant: str | None = None
     """None leaves the cells' `allow` rules out of account."""
     workflow: str | None = None
+    code: tuple[str, ...] = ()
+    """If there are any, the skill must have one of these digests, versions or releases."""
 
     def asked_by(self, tenant: str | None, workflow: str | None = None) -> Requirements:
         return structs.replace(self, tenant=tenant, workflow=workflow)
@@ -79,6 +83,8 @@ class Candidate(Struct, frozen=True):
     slots: int = 1
     busy: int = 0
     access: Access = {}
+    code: dict[str, Code] = {}
+    """Of its skills, by offer."""
 
     @property
     def full(self) -> bool:
@@ -113,6 +119,7 @@ class Choice(Struct, frozen=True):
         total = len(self.ranked) + len(self.excluded)
         counts = Counter(self.excluded.values())
         words = {Rung.OFFER: f"without {describe_offer(self.need.offer or '')}"}
+        words[Rung.CODE] = f"without the code {' or '.join(self.need.code)}"
         words[Rung.ALLOW] = f"without an `allow` rule for the tenant {self.need.tenant!r}"
         text = f"{len(self.ranked)} of {total} {'cell fits' if total == 1 else 'cells fit'}"
         if counts:
@@ -132,6 +139,8 @@ def cleared(held: str, needed: str | None, levels: Sequence[str]) -> bool:
 def first_failed(need: Requirements, cell: Candidate, levels: Sequence[str]) -> Rung | None:
     if need.offer is not None and not cell.has(need.offer):
         return Rung.OFFER
+    if need.code and not satisfies(cell.code.get(need.offer or ""), need.code):
+        return Rung.CODE
     for label, accepted in need.topology:
         if cell.topology.get(label) not in accepted:
             return Rung.TOPOLOGY

@@ -47,8 +47,15 @@ class Needs:
             model = placement.model
             if model is None and offer is not None and offer.startswith("model:"):
                 model = offer.removeprefix("model:")
+            code = () if offer is None else node.settings.required_code()
             need = self._steps[node, offer] = Requirements(
-                offer, _labels(placement), placement.clearance, placement.gpu, model, placement.data
+                offer,
+                _labels(placement),
+                placement.clearance,
+                placement.gpu,
+                model,
+                placement.data,
+                code=code,
             )
         return need
 

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from cellmesh.cell.client.operations import Request, operation
 from cellmesh.cell.client.requests import MAX_PATH_TEXT, OfDocument, OfRun
 from cellmesh.cell.client.views import Scope
+from cellmesh.dsl.code import Code
 from cellmesh.journal.records import Kind
 from cellmesh.placement.explain import Reason
 from cellmesh.placement.ladder import Requirements, Rung
@@ -101,6 +102,8 @@ class LiveCell(Struct, frozen=True, kw_only=True):
     models: list[str]
     data: list[str]
     offers: list[str]
+    code: dict[str, Code] = {}
+    """Of its skills, by offer."""
 
 
 @operation("graph", Scope.READ, "GET /v1/runs/{run}/graph", personal=True)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from cellmesh.coordinator.core.origin import Status, Tolerated
+from cellmesh.dsl.code import Code
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.records import Kind, Path
@@ -129,6 +130,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     input_hash: str | None
     output_hash: str | None
     detail: dict[str, Any] | None
+    code: Code | None = None
+    """On the entry that ends an attempt of a skill, the code that ran."""
 
 
 class Event(Struct, frozen=True, omit_defaults=True):

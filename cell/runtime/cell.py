@@ -168,6 +168,7 @@ class Cell:
             self.member,
             offers=frozenset([*offers, *(f"{EffectKind.SKILL}:{name}" for name in skills)]),
             parameters={name: each.parameters for name, each in skills.items()},
+            code=self.skills.code(),
             access=access.published(self.config, skills, self._tenant),
         )
         for name in sorted(self.config.skill_policy.limits.keys() - skills):

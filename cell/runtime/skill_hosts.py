@@ -28,7 +28,7 @@ async def started(config: Config, sources: Iterable[Source] = ()) -> AsyncIterat
             stack.push_async_callback(pool.close)
         own = load([each for each in given if not is_name(each)])
         await stack.enter_async_context(own.opened(secrets))
-        yield Skills(own, pool)
+        yield Skills(own, pool, config.release)
 
 
 def _environment(blobs: str | None) -> dict[str, str]:

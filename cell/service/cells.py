@@ -42,6 +42,7 @@ async def cells(call: Call, request: ListCells) -> list[LiveCell]:
             models=sorted(cell.models),
             data=sorted(cell.data),
             offers=sorted(cell.offers),
+            code=cell.code,
         )
         for member, cell in sorted(live, key=lambda pair: pair[0].name)
     ]

@@ -4,6 +4,7 @@ from typing import Protocol
 
 from cellmesh.cell.worker.protocol import Facts
 from cellmesh.coordinator.driver.ports import Job
+from cellmesh.dsl.code import Code
 from cellmesh.executors.ports import Note
 
 
@@ -15,6 +16,9 @@ class Caller(Protocol):
     def facts(self) -> Facts: ...
 
     def may_begin(self) -> bool: ...
+
+    def runs(self, code: Code) -> str | None:
+        """It is about to be given to this code, unless that gives an error: its node requires other."""
 
     def began(self) -> None: ...
 

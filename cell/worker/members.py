@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import clock, keys, owners
+from cellmesh.dsl.code import Code
 from cellmesh.executors.effects.config import Limit
 from cellmesh.executors.functions.descriptions import Parameters
 from cellmesh.journal.certificates import Purpose, Trust, Untrusted
@@ -25,6 +26,8 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
     offers: frozenset[str] = frozenset()
     parameters: dict[str, Parameters] = {}
     """Of its skills, by name."""
+    code: dict[str, Code] = {}
+    """Of its skills, by offer."""
     access: Access = {}
     limits: dict[str, Limit] = {}
     gpu: bool = False
@@ -56,6 +59,7 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
             self.slots,
             self.busy,
             self.access,
+            self.code,
         )
 
 

@@ -82,7 +82,7 @@ class _Worker:
         self._group = group
         self.process = WorkerProcess(group.launch, group.load, self)
         self.calls: dict[int, _Execution] = {}
-        self.skills: list[Description] | None = None
+        self.skills: dict[str, Description] | None = None
         """None until it is ready."""
         self.retired = self.has_served = False
         self.gone = asyncio.Event()
@@ -95,6 +95,11 @@ class _Worker:
         caller = execution.caller
         if not caller.may_begin():
             caller.returned(Unbegun.UNBEGUN)
+            return
+        skill = (self.skills or {}).get(caller.job.effect.name)
+        if skill is not None and (error := caller.runs(skill.code)):
+            self.retire()  # The next one reads the files again.
+            caller.crashed(error)
             return
         self.has_served = True
         execution.worker, self.calls[execution.id] = self, execution
@@ -132,7 +137,7 @@ class _Worker:
             case Opening(lifespan):
                 self._lifespan = lifespan
             case Ready(skills) if not self.retired:
-                self.skills = skills
+                self.skills = {each.name: each for each in skills}
                 self._rest()
                 self._group.ready(self)
             case Unloadable(error):
@@ -316,7 +321,7 @@ class Pool:
             await group.changed.wait()
         if group.error is not None:
             raise SkillError(group.error)
-        return group.usable[0].skills or []
+        return list((group.usable[0].skills or {}).values())
 
     def call(self, caller: Caller, skill: Description) -> Execution:
         given = caller.job.supervision

@@ -43,6 +43,7 @@ from cellmesh.cell.worker.protocol import (
 from cellmesh.dsl.values import NotJson, decode, encode
 from cellmesh.executors.functions.failures import Failure, FailureKind
 from cellmesh.executors.functions.loading import SkillError, load
+from cellmesh.executors.functions.sources import track_imports
 from cellmesh.executors.ports import Context, Note
 
 if TYPE_CHECKING:
@@ -152,6 +153,7 @@ class _Server:
 
     def run(self) -> None:
         loading.set()
+        track_imports()
         try:
             self._skills = load([os.fsdecode(each) for each in self._sources])
         except SkillError as error:

@@ -20,6 +20,7 @@ from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.state import STOPPED
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.coordinator.runs import clock, keys
+from cellmesh.dsl.code import Code, satisfies
 from cellmesh.dsl.faults import place_text
 from cellmesh.dsl.model import ERROR, TIMEOUT
 from cellmesh.dsl.values import Json, NotJson
@@ -46,6 +47,7 @@ class Attempt:
 
     __slots__ = (
         "_beat",
+        "_code",
         "_execution",
         "_last_heartbeat",
         "_overdue",
@@ -68,6 +70,7 @@ class Attempt:
         self.holder: int | None = None
         """The lease of the peer that asked for it last. None for this cell's own coordinator."""
         self._execution: Execution | None = None
+        self._code: Code | None = None
         self._stopping = self._traced = False
         self._overdue: Result | None = None
         """Its result, whatever it does, once its time is over."""
@@ -86,7 +89,10 @@ class Attempt:
         elif not prepared and worker.recorder.must_prepare(job):
             self._execution = Transfer(worker.recorder.spawn(self._recorded().prepare()), self._prepared)
         elif is_skill and name in skills.own:
-            self._execution = worker.in_process.call(self, skills.own[name])
+            if error := self.runs(skills.own[name].description.code):
+                self.crashed(error)
+            else:
+                self._execution = worker.in_process.call(self, skills.own[name])
         elif is_skill and skills.pool is not None:
             self._execution = skills.pool.call(self, skills.descriptions[name])
         else:
@@ -125,6 +131,16 @@ class Attempt:
 
     def may_begin(self) -> bool:
         return self._worker.holds()
+
+    def runs(self, code: Code) -> str | None:
+        code, required = self._worker.skills.released(code), self.job.need.code
+        if not satisfies(code, required):
+            return (
+                f"{_named(self.job)} needs the code {' or '.join(required)}, and the cell "
+                f"{self._worker.cell} has now loaded {code}: put its files back, or restart it"
+            )
+        self._code = code
+        return None
 
     def began(self) -> None:
         """Its time counts from here, so the start of a worker process takes none of it."""
@@ -268,9 +284,11 @@ class Attempt:
 
     def _report(self, result: Result) -> None:
         if self.report is None:
-            job = self.job
+            job, code = self.job, None if result is STOPPED else self._code
             try:
-                self.report = closing(result, clock.now(), job.path, job.attempt, self._worker.cell)
+                self.report = closing(
+                    result, clock.now(), job.path, job.attempt, self._worker.cell, code=code
+                )
             except NotJson as fault:
                 self._report(self._result(Failure(FailureKind.UNUSABLE, str(fault))))
                 return

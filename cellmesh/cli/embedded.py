@@ -45,6 +45,9 @@ class Equipment:
         int | None,
         typer.Option(metavar="N", min=1, help="Processes for the skills. Default: 1", rich_help_panel=CELL),
     ] = None
+    release: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A name for the skills' code.", rich_help_panel=CELL)
+    ] = None
     slots: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Steps at once. Default: 64", rich_help_panel=CELL)
     ] = None
@@ -59,6 +62,7 @@ class Equipment:
     def settings(self, place: Place) -> Config:
         return place.settings(
             workers=self.workers,
+            release=self.release,
             slots=self.slots,
             topology=pairs(self.topology, "--topology"),
             clearance=self.clearance,
@@ -72,6 +76,7 @@ class Equipment:
         given = {
             "--skills": self.skills,
             "--workers": [self.workers],
+            "--release": [self.release],
             "--slots": [self.slots],
             "--topology": self.topology,
             "--clearance": [self.clearance],

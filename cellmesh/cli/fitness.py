@@ -37,6 +37,12 @@ def misfit(need: Requirements, cells: Sequence[Candidate], levels: Sequence[str]
         return None
     if need.offer is not None and all(rung is Rung.OFFER for rung in rungs):
         return _missing(need.offer, cells)
+    if need.offer is not None and all(rung in (Rung.OFFER, Rung.CODE) for rung in rungs):
+        held = sorted({str(cell.code[need.offer]) for cell in cells if need.offer in cell.code})
+        return (
+            f"no live cell has {describe_offer(need.offer)} with the code {' or '.join(need.code)}. "
+            f"They have {', '.join(held) or 'none'}. Start a cell with that code, or change the node's `code`"
+        )
     own = cells[0]
     lacking = [(label, values) for label, values in need.topology if own.topology.get(label) not in values]
     wants = [f"{label}={' or '.join(values)}" for label, values in need.topology]

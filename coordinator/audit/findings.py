@@ -19,6 +19,7 @@ class Rule(StrEnum):
     VOTE = "vote"
     QUORUM = "quorum"
     PLACEMENT = "placement"
+    CODE = "code"
     COORDINATOR = "coordinator"
     TIMER = "timer"
     CHILD = "child"

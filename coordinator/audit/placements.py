@@ -2,6 +2,7 @@
 
 from cellmesh.coordinator.audit.deadlines import GRACE
 from cellmesh.coordinator.audit.findings import Rule
+from cellmesh.coordinator.core.reports import wrong_code
 from cellmesh.journal.certificates import Certificate, Purpose, Trust
 from cellmesh.journal.reader import Entry, Invalid
 from cellmesh.journal.records import Kind, Path, path_text
@@ -51,6 +52,9 @@ class Placements:
             raise Invalid(
                 entry.seq, Rule.PLACEMENT, f"the step was placed on {assignment[0]!r}, not {entry.cell!r}"
             )
+        objections = [wrong_code(entry, need.code) for need in assignment[1]]
+        if objections and all(objections):
+            raise Invalid(entry.seq, Rule.CODE, f"{path_text(entry.path)!r} ran other code: {objections[0]}")
         if entry.prover is not None or entry.kind is Kind.COMPLETED:
             self._fit(entry, entry.prover or entry.signer, *assignment)
 

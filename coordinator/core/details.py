@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from cellmesh.coordinator.core.origin import Origin
+from cellmesh.dsl.code import Code
 from cellmesh.executors.details import ChildDetail, VoteDetail, WaitDetail
 from cellmesh.executors.machine import Declined, Fault
 from cellmesh.journal.records import Kind
@@ -28,11 +29,13 @@ class Actor(Detail, frozen=True):
 
 
 class AttemptDetail(Detail, frozen=True):
-    """Of an attempt's entries. Either field says that a substitute answered it."""
+    """Of an attempt's entries. `mock` or `reused` says that a substitute answered it."""
 
     mock: bool = False
     reused: str | None = None
     """The run whose result it is."""
+    code: Code | None = None
+    """In the report of a cell that called a skill."""
 
     @property
     def substitute(self) -> str | None:

@@ -10,7 +10,7 @@ from cellmesh.dsl.values import Json, decode
 
 _PER_RUN = ("run", "now")
 """Names that differ in every run, whatever its data."""
-_NOT_ASKED = frozenset(NodeKeys.__struct_fields__) - {"input"}
+_NOT_ASKED = frozenset(NodeKeys.__struct_fields__) - {"input"} | {"code"}
 """Keys of a node that have no part in what it asks for."""
 
 

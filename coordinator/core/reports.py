@@ -4,7 +4,8 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.core import details
-from cellmesh.coordinator.core.details import MAX_RETRY_AFTER, FailedDetail
+from cellmesh.coordinator.core.details import MAX_RETRY_AFTER, AttemptDetail, FailedDetail
+from cellmesh.dsl.code import Code, satisfies
 from cellmesh.dsl.values import MAX_BYTES, Json, decode, encode
 from cellmesh.executors.machine import Declined, Result
 from cellmesh.journal.records import Kind, Path, Record
@@ -26,16 +27,33 @@ def closing(
     *,
     unreported: bool = False,
     limit: int = MAX_BYTES,
+    code: Code | None = None,
 ) -> Record:
     """Raises `NotJson` for an output past the limit."""
     if result.fault is None:
+        detail = None if code is None else details.written(AttemptDetail(code=code))
         return Record(
-            Kind.COMPLETED, time, path, attempt, result.outcome, cell, None, encode(result.output, limit)
+            Kind.COMPLETED, time, path, attempt, result.outcome, cell, detail, encode(result.output, limit)
         )
     retry_after = min(result.retry_after, MAX_RETRY_AFTER)
-    detail = details.written(FailedDetail(fault=result.fault, retry_after=retry_after, unreported=unreported))
+    detail = details.written(
+        FailedDetail(fault=result.fault, retry_after=retry_after, unreported=unreported, code=code)
+    )
     payload = encode(_FailurePayload(result.error, result.output, result.types if cell else ()), limit)
     return Record(Kind.FAILED, time, path, attempt, result.outcome, cell, detail, payload)
+
+
+def wrong_code(report: details.Detailed, required: tuple[str, ...]) -> str | None:
+    """In words, if a report is not from the code that its node requires. A failure may be from no code."""
+    if not required:
+        return None
+    try:
+        code = details.read(report, AttemptDetail).code
+    except Declined as error:
+        return str(error)
+    if satisfies(code, required) or (code is None and report.kind is Kind.FAILED):
+        return None
+    return f"it needs the code {' or '.join(required)}, and the cell recorded {code or 'none'}"
 
 
 def reported(record: Record) -> Result:

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from cellmesh.coordinator.core.reports import closing
+from cellmesh.coordinator.core.reports import closing, wrong_code
 from cellmesh.coordinator.core.requests import EffectRequest
 from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.driver.ports import Claimant, Dispatch, Job, Reservation
@@ -143,6 +143,9 @@ class Attempts:
 
     def _proven(self, job: Job, report: Record) -> bool:
         if (report.path, report.attempt) != (job.path, job.attempt):
+            return False
+        if objection := wrong_code(report, job.need.code):
+            log.warning("run %s: a report from %s was refused: %s", job.run, report.cell, objection)
             return False
         if report.proof is not None or needs_proof(report, self._cell):
             try:

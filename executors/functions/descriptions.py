@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
+from cellmesh.dsl.code import Code
+
 
 class SkillError(Exception):
     """Skills cannot be loaded, two of them clash, or a lifespan cannot be opened."""
@@ -40,6 +42,7 @@ class Description(Struct, frozen=True, kw_only=True):
     origin: str
     """Where it is defined, for messages."""
     parameters: Parameters
+    code: Code
     is_async: bool = False
     process: bool = False
     """Each of its steps gets a process of its own."""

@@ -7,8 +7,8 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import copy_context
-from types import CoroutineType, MappingProxyType
-from typing import TYPE_CHECKING, Any
+from types import CoroutineType, MappingProxyType, ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cellmesh.dsl.values import Json, NotJson
 from cellmesh.executors.functions import marks
@@ -18,6 +18,7 @@ from cellmesh.executors.functions.failures import Failure, FailureKind, classify
 from cellmesh.executors.functions.marks import Lifespan, Mark
 from cellmesh.executors.functions.results import to_json
 from cellmesh.executors.functions.signatures import Signature
+from cellmesh.executors.functions.sources import identify
 
 if TYPE_CHECKING:
     from cellmesh.executors.ports import Context
@@ -25,20 +26,30 @@ if TYPE_CHECKING:
 log = logging.getLogger("cellmesh")
 
 
+class Found(NamedTuple):
+    function: Callable[..., Any]
+    mark: Mark
+    module: ModuleType | None = None
+    """The one that was searched for skills."""
+
+
 class Skill:
     """A call never raises. It sets a context variable, so give each a task or a context of its own."""
 
-    def __init__(self, function: Callable[..., Any], mark: Mark, shared: Mapping[object, object]) -> None:
+    def __init__(self, found: Found, shared: Mapping[object, object]) -> None:
+        function, mark, found_in = found
         self.function, self._shared = function, shared
         self.signature = Signature(function, mark.local_types)
         innermost = self.signature.innermost
         self.module = str(getattr(innermost, "__module__", None))
         self._package = self.module.partition(".")[0]
         code = getattr(innermost, "__code__", None)
+        identity, self.files = identify(self.signature.layers, found_in)
         self.description = Description(
             name=mark.name,
             origin=self.module if code is None else f"{code.co_filename}:{code.co_firstlineno}",
             parameters=self.signature.parameters,
+            code=identity,
             is_async=marks.is_async(function),
             process=mark.process,
         )
@@ -94,10 +105,10 @@ class Skill:
 class SkillSet(Mapping[str, Skill]):
     """The skills that one process hosts, by name."""
 
-    def __init__(self, functions: Sequence[tuple[Callable[..., Any], Mark]] = ()) -> None:
+    def __init__(self, functions: Sequence[Found] = ()) -> None:
         """Raises `SkillError` if two share a name."""
         self._shared: dict[object, object] = {}
-        skills = [Skill(function, mark, self._shared) for function, mark in functions]
+        skills = [Skill(each, self._shared) for each in functions]
         self._skills = dict(zip(merged(each.description for each in skills), skills, strict=True))
         self.lifespans: list[Lifespan[Any]] = []
 

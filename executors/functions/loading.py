@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 
 from cellmesh.executors.functions.descriptions import SkillError as SkillError
 from cellmesh.executors.functions.failures import is_library
-from cellmesh.executors.functions.hosting import SkillSet
+from cellmesh.executors.functions.hosting import Found, SkillSet
 from cellmesh.executors.functions.marks import MARK, UNNAMED, Lifespan, Mark, mark_of, own_name
 from cellmesh.executors.functions.modules import imported
 
 Source: TypeAlias = Callable[..., Any] | ModuleType | str | os.PathLike[str] | object
 """Any other object is a lifespan, or has methods that are marked."""
 
-_Found: TypeAlias = tuple[Callable[..., Any], Mark]
+_Marked: TypeAlias = tuple[Callable[..., Any], Mark]
 
 
 def listed(sources: Iterable[Source] | Source) -> list[Source]:
@@ -39,7 +39,7 @@ def load(sources: Iterable[Source] | Source) -> SkillSet:
     names = [os.fspath(each) for each in given if is_name(each)]
     modules = iter(imported(names))
     roots = [next(modules) if is_name(each) else each for each in given]
-    found: dict[str, list[_Found]] = {}
+    found: dict[str, list[Found]] = {}
     for source, root in zip(given, roots, strict=True):
         own = _in_module(root) if isinstance(root, ModuleType) else list(_skills(root))
         if not own and callable(root):
@@ -47,8 +47,8 @@ def load(sources: Iterable[Source] | Source) -> SkillSet:
         if not own and not _lifespans([root]):
             raise SkillError(f"{source} has no skills: {_remedy(root)}")
         for function, mark in own:
-            if all(function != other for other, _ in found.setdefault(mark.name, [])):
-                found[mark.name].append((function, mark))
+            if all(function != other.function for other in found.setdefault(mark.name, [])):
+                found[mark.name].append(Found(function, mark, root if isinstance(root, ModuleType) else None))
     skills = SkillSet([each for namesakes in found.values() for each in namesakes])
     for skill in skills.values():
         roots += [each.__self__ for each in skill.signature.layers if isinstance(each, MethodType)]
@@ -57,7 +57,7 @@ def load(sources: Iterable[Source] | Source) -> SkillSet:
     return skills
 
 
-def _in_module(module: ModuleType) -> list[_Found]:
+def _in_module(module: ModuleType) -> list[_Marked]:
     values = list(vars(module).values())
     found = [each for value in values for each in _skills(value)]
     held = {mark.name for _, mark in found}  # Perhaps inside a decorator, which must not be bypassed.
@@ -67,7 +67,7 @@ def _in_module(module: ModuleType) -> list[_Found]:
     return found
 
 
-def _skills(value: Any) -> Iterator[_Found]:
+def _skills(value: Any) -> Iterator[_Marked]:
     """The value if it is marked, and its methods that are. It runs none of the value's code."""
     is_class = issubclass(type(value), type)
     members = _members(value if is_class else type(value))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import sys
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from contextvars import ContextVar
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 MARK = "__cellmesh_skill__"
 UNNAMED = "__cellmesh_skills__"
 """In a module: the methods and objects that it marked, since it may keep them in no variable."""
+EXECUTED = "__cellmesh_code__"
+"""In a module that marked a skill: its own code, by which a later change to its file shows."""
+SINCE = time.time()
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -53,6 +57,8 @@ def skill(
     frame = sys._getframe(1)
     module = frame.f_globals if frame.f_locals is frame.f_globals else None
     local_types = {} if module else {k: v for k, v in frame.f_locals.items() if issubclass(type(v), type)}
+    if module is not None and frame.f_code.co_filename == module.get("__file__"):
+        module[EXECUTED] = frame.f_code
     if isinstance(function, str):
         name, function = name or function, None
 

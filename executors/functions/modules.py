@@ -4,8 +4,9 @@ import ast
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -109,9 +110,9 @@ def _refuse_hidden_neighbours(target: _Target, file: Path) -> None:
         importer = pending.pop()
         for level, name in _imports(importer):
             top = name.partition(".")[0]
-            nearest = target.root if _module_file(target.root, top) else file.parent
+            nearest = target.root if module_file(target.root, top) else file.parent
             for folder in importer.parents[level - 1 : level] if level else [nearest]:
-                own = _module_file(folder, top)
+                own = module_file(folder, top)
                 other = None if level or own is None or own == importer else _rival(top, own)
                 # Inside a package, `import json` means the library even beside a json.py.
                 if other and (folder == target.root or not _is_installed(other)):
@@ -119,12 +120,12 @@ def _refuse_hidden_neighbours(target: _Target, file: Path) -> None:
                         f"{importer} imports {top!r}, which would be {other} and not {own}. Rename one, or "
                         f"make its folder a package (add an __init__.py) and write `from . import {top}`"
                     )
-                found = {own, _module_file(folder, name)} - seen if other is None else set()
+                found = {own, module_file(folder, name)} - seen if other is None else set()
                 pending += filter(None, found)
                 seen.update(filter(None, found))
 
 
-def _module_file(folder: Path, name: str) -> Path | None:
+def module_file(folder: Path, name: str) -> Path | None:
     path = folder.joinpath(*name.split("."))
     return next((each for each in (path / "__init__.py", Path(f"{path}.py")) if each.is_file()), None)
 
@@ -151,16 +152,26 @@ def _is_same(place: str | None, own: Path) -> bool:
     return False
 
 
-def _imports(file: Path) -> Iterator[tuple[int, str]]:
+def _imports(file: Path) -> Sequence[tuple[int, str]]:
+    try:
+        return imports(file.read_bytes())
+    except OSError:  # Importing it will say so.
+        return ()
+
+
+@lru_cache(1024)
+def imports(source: bytes) -> Sequence[tuple[int, str]]:
     """The modules that a file may import, each with its number of leading dots."""
     try:
-        tree = ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError):  # Importing it will say so.
-        return
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ()
+    found: list[tuple[int, str]] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from ((0, alias.name) for alias in node.names)
+            found += ((0, alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             prefix = f"{node.module}." if node.module else ""
-            yield from ((node.level, prefix + alias.name) for alias in node.names)
-            yield node.level, node.module or "__init__"
+            found += ((node.level, prefix + alias.name) for alias in node.names)
+            found.append((node.level, node.module or "__init__"))
+    return found

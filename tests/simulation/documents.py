@@ -166,7 +166,8 @@ class Author:
         agent = {"model": "scripted", "prompt": name}
         match kind:
             case "skill":
-                return {"skill": random.choice(("work", "work", "rare")), "input": self._effect(scripts)}
+                which = random.choice(({"skill": "work"}, {"skill": "work", "code": "r2"}, {"skill": "rare"}))
+                return {**which, "input": self._effect(scripts)}
             case "tool":
                 return {"tool": "desk.act", "input": self._effect(scripts)}
             case "service_call":

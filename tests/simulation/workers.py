@@ -9,6 +9,7 @@ from cellmesh.cell.worker.pool import Pool
 from cellmesh.cell.worker.protocol import Alive, Begin, Close, Ended, Kill, Noted, Ready, Stop, Unaware
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.cell.worker.supervisor import DEADLINE
+from cellmesh.dsl.code import Code
 from cellmesh.dsl.values import decode, encode
 from cellmesh.executors.functions.descriptions import Description, Parameters
 from cellmesh.executors.functions.failures import classify
@@ -20,11 +21,14 @@ from tests.simulation.referee import INTENT
 from tests.simulation.weather import WORKER_DEATH
 
 WITHOUT_RARE = "eu-2"
+"""It also has an older release of `work`, which a node that names its code must never get."""
 
 
 def skills_of(world, cell):
     names = ["work"] if cell == WITHOUT_RARE else ["work", "rare"]
-    return Skills(pool=Pool(names, {}, {}, world.random.choice((1, 2))))
+    return Skills(
+        pool=Pool(names, {}, {}, world.random.choice((1, 2))), release="r1" if cell == WITHOUT_RARE else "r2"
+    )
 
 
 class SimulatedProcess:
@@ -38,7 +42,8 @@ class SimulatedProcess:
         everyone.append(self)
         anything = Parameters(others=True)
         skills = [
-            Description(name=os.fsdecode(each), origin="", parameters=anything) for each in load.sources
+            Description(name=os.fsdecode(each), origin="", parameters=anything, code=Code("0" * 64))
+            for each in load.sources
         ]
         world.loop.call_later(world.weather.spread(0.05, 1), self._say, Ready(skills))
 

@@ -107,9 +107,9 @@ class Play:
         pinned = () if cell is self.coordinator else (cell.certificate_bytes,)
         return Record(Kind.EXECUTING, self.now, at(node), 1, cell=cell.name, objects=pinned)
 
-    def report(self, node, output=None, cell=None):
+    def report(self, node, output=None, cell=None, code=None):
         cell = cell or self.coordinator
-        record = closing(Result(output), self.now, at(node), 1, cell.name)
+        record = closing(Result(output), self.now, at(node), 1, cell.name, code=code)
         if cell is self.coordinator:
             return record
         return sign_receipt(cell, self.writer.run, self.writer.chain.intent(at(node)), record)

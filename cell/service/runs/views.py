@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from cellmesh.cell.client.views import Entry, Run, Step, StepState
 from cellmesh.cell.service.calls import Call
-from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.details import AttemptDetail, TimerKind
 from cellmesh.coordinator.core.origin import Ending, Status
 from cellmesh.coordinator.core.requests import (
     ChildRequest,
@@ -82,7 +83,10 @@ async def attributes_of(call: Call, run: Summary) -> Attributes:
 
 
 def entry_view(body: Body, coordinator: str, with_initiators: bool) -> Entry:
-    detail = body.detail
+    detail, code = body.detail, None
+    if detail and "code" in detail:
+        code = details.read(body, AttemptDetail).code
+        detail = {key: value for key, value in detail.items() if key != "code"} or None
     if detail and not with_initiators:
         detail = {key: value for key, value in detail.items() if key not in ("initiator", "rerun_by")}
     return Entry(
@@ -98,6 +102,7 @@ def entry_view(body: Body, coordinator: str, with_initiators: bool) -> Entry:
         input_hash=body.input_hash.hex() if body.input_hash else None,
         output_hash=body.output_hash.hex() if body.output_hash else None,
         detail=_textual(detail),
+        code=code,
     )
 
 

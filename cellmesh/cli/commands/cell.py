@@ -34,6 +34,7 @@ async def cell(
     workers: Annotated[
         int | None, _option("N", "Processes that share the skills' steps. Default: 1.")
     ] = None,
+    release: Annotated[str | None, _option("NAME", "A name for the code of its skills.")] = None,
     topology: Annotated[list[str] | None, _option("KEY=VALUE", "A certified label. Repeatable.")] = None,
     clearance: Annotated[str | None, _option("LEVEL", "Its certified level. Default: the lowest.")] = None,
     gpu: Annotated[bool | None, typer.Option("--gpu/--no-gpu", help="It has a GPU.")] = None,
@@ -54,6 +55,7 @@ async def cell(
         advertise=advertise,
         skills=skills or None,
         workers=workers,
+        release=release,
         topology=pairs(topology, "--topology"),
         clearance=clearance,
         gpu=gpu,

@@ -1,6 +1,5 @@
 """Running workflows in this process."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from cellmesh.cell.config import Config, ConfigError
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.runs.driving import checked_input, refuse_two_person
 from cellmesh.cell.service.runs.views import moment
+from cellmesh.cell.worker.skills import Skills
 from cellmesh.cli import fitness, output, workflows
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.embedded import Equipment, session
@@ -63,7 +63,7 @@ async def run(
             fitness.check(
                 workflow,
                 needs,
-                [_first_cell(settings, await skills.loaded())],
+                [await _first_cell(settings, skills)],
                 DEFAULT_LEVELS,
                 [EffectKind.SKILL] if kinds else [],
             )
@@ -122,15 +122,15 @@ async def resume(
                 await here.mesh.resume(each.id, keep_paused=not runs)
 
 
-def _first_cell(settings: Config, skills: Collection[str]) -> Candidate:
+async def _first_cell(settings: Config, skills: Skills) -> Candidate:
     """The embedded cell as a new home would certify it."""
     clearance = settings.clearance or DEFAULT_LEVELS[-1]
     if clearance not in DEFAULT_LEVELS:
         raise ConfigError(
             f"{quoted(clearance)} is not a clearance level: {choices(clearance, DEFAULT_LEVELS)}"
         )
-    offers = frozenset(f"{EffectKind.SKILL}:{name}" for name in skills)
-    return Candidate("", offers, settings.topology or {}, clearance)
+    offers = frozenset(f"{EffectKind.SKILL}:{name}" for name in await skills.loaded())
+    return Candidate("", offers, settings.topology or {}, clearance, code=skills.code())
 
 
 async def _unfinished(mesh: LocalClient) -> list[Run]:

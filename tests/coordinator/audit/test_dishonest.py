@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.replay import Verdict, verify
+from cellmesh.dsl.code import Code
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.redaction import Choice
@@ -93,6 +94,22 @@ def a_step_that_the_document_does_not_have():
 def a_seal_before_the_end():
     play = awaiting_votes()
     return play, play.forge(Record(Kind.SEAL, play.now, outcome="completed", payload=b"{}"))
+
+
+def paid_by(code):
+    play = Play("{cellmesh: 1, metadata: {name: pay}, nodes: {pay: {type: skill, skill: pay, code: v2}}}")
+    play.apply(play.placing("pay", VAULT))
+    return play, play.forge(play.report("pay", cell=VAULT, code=code))
+
+
+@case("code")
+def a_result_from_other_code():
+    return paid_by(Code("a" * 64, "v1"))
+
+
+@case("code")
+def a_result_that_names_no_code():
+    return paid_by(None)
 
 
 @case("quorum")
