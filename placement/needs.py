@@ -39,6 +39,8 @@ class Needs:
         whole = self._raised(self._base, self._flow.highest)
         self.coordinator = Requirements(topology=_labels(whole), clearance=whole.clearance)
         """It sees every payload of the run, and what its children return."""
+        self.input = self._cleared(self._flow.floor)
+        """What a cell needs to be given the run's input."""
 
     def step(self, node: Node, offer: str | None) -> Requirements:
         need = self._steps.get((node, offer))

@@ -91,6 +91,8 @@ class Kept(Struct, frozen=True, array_like=True):
     definition: str = ""
     data: str = ""
     """The `Fingerprints` of what its arguments were made from, if they are known."""
+    level: str | None = None
+    """The clearance of the step that had this result. None is the lowest."""
 
 
 ANY_DATA: Final = "*"

@@ -27,6 +27,8 @@ from cellmesh.coordinator.core.reruns import made_from
 from cellmesh.coordinator.core.state import State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.coordinator.core.substitutes import GUARDED, Kept, ReuseTable, around, enclosing, fingerprint
+from cellmesh.coordinator.plans import Plan
+from cellmesh.coordinator.reruns.levels import step_at
 from cellmesh.coordinator.reruns.migrations import Migrations
 from cellmesh.coordinator.reruns.outside_writes import OutsideWrites
 from cellmesh.coordinator.reruns.reuse import History
@@ -52,6 +54,7 @@ _COMPENSATE = "compensate"
 @dataclass(frozen=True, slots=True)
 class Past:
     origin: Origin
+    plan: Plan
     input: Json
     history: History
 
@@ -66,7 +69,7 @@ async def recall(storage: Storage, run: str) -> Past:
     origin = replay.run.origin
     if survey.began_under[run] == 1 and origin.rerun is not None:
         origin = replace(origin, rerun_by=await _rerun_by_format_1(storage, run))
-    return Past(origin, replay.run.input, survey.history(replay))
+    return Past(origin, replay.run.plan, replay.run.input, survey.history(replay))
 
 
 async def _rerun_by_format_1(storage: Storage, run: str) -> tuple[str, ...]:
@@ -124,7 +127,7 @@ class _Survey:
             self._migrations.note(prefix, record, replay.run.workflow)
             final = replay.run.workflow.final is not None and record.path[:1] == ((FINALLY, None),)
             if record.path and not final and not self._aside(prefix, record):
-                await self._note((*prefix, *record.path), record, request)
+                await self._note((*prefix, *record.path), record, request, replay.run.plan)
                 self._note_timers((*prefix, *record.path), record, request)
         return replay
 
@@ -191,8 +194,14 @@ class _Survey:
         elif path not in self._made_from or self._made_from[path][0] != step.arguments:
             self._made_from[path] = step.arguments, made_from(state, step, self._prints)
 
-    async def _note(self, path: Path, record: Record, request: Request | None) -> None:
+    async def _note(self, path: Path, record: Record, request: Request | None, plan: Plan) -> None:
         kind, payload = record.kind, record.payload or b"null"
+
+        def keep(asked_for: str, output: Json) -> None:
+            level = need.clearance if (need := step_at(plan.needs, record.path)) else None
+            kept = Kept(path, asked_for, output, *self._made_from[path][1], level)
+            self._results[path] = next(self._clock), kept
+
         if kind is Kind.INTENT:
             self._arguments[path] = payload
         elif kind is Kind.EXECUTING and path in self._listed:
@@ -203,16 +212,16 @@ class _Survey:
             self._writes.note_effect(path)
         elif kind is Kind.COMPLETED or (kind is Kind.OPERATOR and record.outcome == Action.SUPPLY):
             if path in self._requests:
-                self._keep(path, self._requests.pop(path), decode(payload))
+                keep(self._requests.pop(path), decode(payload))
         elif kind is Kind.MESSAGE and isinstance(request, WaitRequest) and request.subscription:
-            self._keep(path, fingerprint(Wait(request.detail), None), decode(payload))
+            keep(fingerprint(Wait(request.detail), None), decode(payload))
         elif kind is Kind.CHILD_ENDED and isinstance(request, ChildRequest):
             self._launches.add(path)
             await self.read(request.detail.run, path)
         elif kind is Kind.CHILD_ENDED and isinstance(request, RemoteChildRequest):
             if record.outcome == Status.COMPLETED:
                 output = msgspec.convert(decode(payload), Ending).output
-                self._keep(path, fingerprint(request.detail, canonical(request.input)), output)
+                keep(fingerprint(request.detail, canonical(request.input)), output)
             else:
                 self._asked.add(path)
 
@@ -227,9 +236,6 @@ class _Survey:
             self._timeouts.pop(path, None)
         elif kind is Kind.FAILED and record.outcome == TIMEOUT and path in self._waits:
             self._timeouts[path] = Kept(path, self._waits[path], reported(record).error)
-
-    def _keep(self, path: Path, request: str, output: Json) -> None:
-        self._results[path] = next(self._clock), Kept(path, request, output, *self._made_from[path][1])
 
     def _unnumbered(self, path: Path) -> Path:
         """The path of a child's compensation says which launch it came from."""

@@ -12,12 +12,11 @@ from cellmesh.cell.service.runs import driving
 from cellmesh.coordinator.core.origin import Origin, Rerun
 from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.reruns import history as reruns
-from cellmesh.coordinator.reruns import reuse
+from cellmesh.coordinator.reruns import levels, reuse
 from cellmesh.coordinator.runs import rerun_index, starts
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.formats import FORMAT
 from cellmesh.dsl.values import Json, NotJson
-from cellmesh.placement.ladder import looser
 
 
 @handles
@@ -44,12 +43,6 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
     plan = call.storage.plans.of(origin, workflow)
     if plan.faults:
         raise Invalid("; ".join(plan.faults), "workflow")
-    if looser(plan.needs.coordinator, old.need, call.storage.trust.levels):
-        raise Invalid(
-            f"{workflow.name} could run on cells that may not see the data of {old.id}: "
-            "keep the old document's clearance and `metadata.placement`, or start a new run",
-            "workflow",
-        )
     given, now = driving.checked_input(workflow, past.input), call.now()
     try:
         kept = reuse.reusable(past.history, request.node, workflow)
@@ -58,6 +51,10 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
         raise Invalid(str(error), "node") from None
     except NotJson as error:
         raise TooLarge(f"the results to reuse are too large: {error}. Rerun from an earlier node") from None
+    if how := next(levels.lowered(past.plan, plan, kept), None):
+        raise Invalid(
+            f"{workflow.name} could run on cells that may not see the data of {old.id}: {how}", "workflow"
+        )
     new = starts.prepare(
         call.storage,
         call.storage.clock.run_id(now),

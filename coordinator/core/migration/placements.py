@@ -17,6 +17,8 @@ def objections(old: Plan, new: Plan, is_child: bool) -> tuple[str, ...]:
     found = list(new.faults)
     if how := looser(after, before, levels):
         found.append(f"placement would loosen: the run needs {how}, so keep that in `metadata.placement`")
+    elif how := looser(new.needs.input, old.needs.input, levels):
+        found.append(f"placement would loosen: the input needs {how}, so keep that in `metadata.placement`")
     elif looser(Requirements(clearance=before.clearance), Requirements(clearance=after.clearance), levels):
         found.append(
             f"the new document needs the clearance {after.clearance!r}, and the run's data is encrypted to a "

@@ -131,6 +131,28 @@ async def test_a_mended_document_cannot_lower_the_clearance_of_the_results(site)
         await site.client.rerun(old.id, workflow=write(site.folder, chain(a=None), "open"))
 
 
+async def test_nothing_that_a_rerun_takes_over_goes_down_although_the_run_stays_secret(site):
+    secret = "placement: {clearance: secret}"
+    high = do("high", secret)
+
+    def mended(**nodes):
+        return write(site.folder, chain(**nodes), "mended")
+
+    old = await site.run(f"metadata: {{name: flow, {secret}}}\n" + chain(high=high))
+    with pytest.raises(cellmesh.Invalid, match="its input needs the clearance 'secret'"):
+        await site.client.rerun(old.id, workflow=mended(high=high, reader=None))
+
+    write(site.folder, chain(a=do("a", secret)), "child")
+    old = await site.run(chain(high=high, call=CALL))
+    # This rerun has no use for the child's result, and hands it on.
+    old = await again(site, old, workflow=mended(high=high))
+    write(site.folder, chain(a=None), "child")
+    with pytest.raises(cellmesh.Invalid, match="the result of 'call/a' needs the clearance 'secret'"):
+        await site.client.rerun(old.id, workflow=mended(high=high, call=CALL))
+    await again(site, old, "call/a", workflow=mended(high=high, call=CALL))
+    assert site.calls == ["a"]
+
+
 async def test_what_cannot_be_rerun_is_refused_with_the_reason(site):
     write(site.folder, chain(ask=ASK), "child")
     run = await site.start(chain(call=CALL))
