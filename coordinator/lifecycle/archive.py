@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from cellmesh.coordinator.lifecycle import attachments
-from cellmesh.coordinator.runs import attributes, keys, summaries
+from cellmesh.coordinator.runs import attributes, data_keys, keys, summaries
 from cellmesh.coordinator.runs.archives import head_name
 from cellmesh.coordinator.runs.background import repeatedly, turn
 from cellmesh.coordinator.runs.session import CellSession
@@ -191,8 +191,9 @@ async def _swap(
         archive = await storage.archives.write(run, found[0].level, changed, record)
     writes, conditions = [archive.record, *leaving_the_store(run)], _unchanged(run, record, queued)
     if archive.redacted:  # Attributes are copies of payloads.
-        writes += attributes.removal(found[0])
-        conditions.append(Modified(keys.summary(run), found[1]))
+        new_key, as_read = await data_keys.replacement(storage.store, storage.keyring, found[0])
+        writes += [*attributes.removal(found[0]), new_key]
+        conditions += [Modified(keys.summary(run), found[1]), as_read]
     if revision := await storage.store.commit(writes, conditions):
         return revision
     if not (await storage.store.range(keys.journal(run), limit=1)).items:

@@ -1,10 +1,10 @@
 """Erasing what the store keeps of an ended run beside its journal. Each function is safe to repeat."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from cellmesh.coordinator.runs import admission_queues, data_keys, envelopes, keys, notices, owners, summaries
 from cellmesh.coordinator.runs.backoff import backoff
@@ -69,14 +69,18 @@ async def _sent(storage: Storage) -> AsyncIterator[tuple[Item, Sent]]:
         yield item, msgspec.json.decode(item.value, type=Sent)
 
 
-async def drop_labels(storage: Storage, run: str) -> None:
-    """The copy of its label and correlation key that is stored with its data key."""
+async def drop_labels(storage: Storage, run: str, chosen: Callable[[str], bool] = bool) -> None:
+    """The copy of its label and correlation key that is stored with its data key. Then rewrite the run."""
     store = storage.store
     while (found := await summaries.read(store, run)) and (item := await store.get(keys.data_key(run))):
         key, labels = data_keys.opened(storage.keyring, found[0], item)
-        if labels == Labels():
+        kept = Labels(*(text if text and not chosen(text) else None for text in astuple(labels)))
+        if kept == labels:
             return
-        bare = Put(item.key, key.envelope(msgspec.json.encode(Labels())))
+        if await store.get(keys.archived(run)):  # No segment needs the key, and no rewrite may follow.
+            bare = data_keys.make(storage.keyring, found[0], kept)[1]
+        else:
+            bare = Put(item.key, key.envelope(msgspec.json.encode(kept)))
         await store.commit([bare], [Modified(item.key, item.modified)])
 
 

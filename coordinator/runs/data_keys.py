@@ -1,10 +1,12 @@
 """A run's data key, and the labels that are stored with it. It encrypts the run's segments and snapshots.
 
 Whoever writes a run's first entry makes the key. One that came with a mailed start is replaced then, since
-its maker need not be cleared for the run.
+its maker need not be cleared for the run. A redaction replaces it too: a rotation carries every stored key
+forward, and this one would still open the erased payloads in a backup.
 """
 
 import asyncio
+from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
@@ -13,7 +15,7 @@ from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import DataKey, Envelope, Keyring
-from cellmesh.journal.store.contract import Item, Put, Store
+from cellmesh.journal.store.contract import Item, Modified, Put, Store
 
 
 class Labels(Struct, frozen=True, omit_defaults=True):
@@ -56,6 +58,15 @@ async def labels(store: Store, keyring: Keyring, run: Summary) -> Labels:
     """Raises `Locked` or `Malformed`."""
     item = await store.get(keys.data_key(run.id)) if run.indexes else None
     return Labels() if item is None else opened(keyring, run, item)[1]
+
+
+async def replacement(store: Store, keyring: Keyring, run: Summary) -> tuple[Put, Modified]:
+    """A new key with the same labels. The run's segments must leave the store in the same commit."""
+    item, kept = await store.get(name := keys.data_key(run.id)), Labels()
+    if item is not None:
+        with suppress(Malformed):
+            kept = opened(keyring, run, item)[1]
+    return make(keyring, run, kept)[1], Modified(name, item.modified if item else 0)
 
 
 def _owner(run: Summary) -> str:

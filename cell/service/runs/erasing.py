@@ -218,11 +218,15 @@ class _Erasure:
             selection = await self._select(family, Choice(everything=True))
         self.copies.update(selection.entries)
         if not self.request.dry_run:
+            is_copy = selection.matches if selection.needles else bool
+            for run in selection.entries:
+                await erasure.drop_labels(self.call.storage, run, is_copy)
             await self._redact(selection)
 
     async def _erase_run(self, run: str) -> None:
-        await self._redact(await self._select([run], Choice(everything=True)))
+        selection = await self._select([run], Choice(everything=True))
         await erasure.drop_labels(self.call.storage, run)
+        await self._redact(selection)
         await erasure.drop_records(self.call.storage, self.theirs[run])
 
     async def _select(self, runs: list[str], choice: Choice) -> Selection:

@@ -11,8 +11,10 @@ import cellmesh
 from cellmesh.cell.config import configure
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.runs import keys
 from cellmesh.journal.compression import zstd
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Cipher
 from cellmesh.journal.store.contract import Unavailable, scan
 from tests.support.api import QUICK, served
@@ -183,14 +185,33 @@ async def test_a_batch_and_the_taker_of_a_message_lose_only_their_copies(mesh, s
     rerun = await mesh.finish((await mesh.client.rerun(batch.id)).id)
     await mesh.run(SENDS, {"name": MARK}, correlation=KEY)
     taker = await mesh.run(WAITS, {"shift": "morning"})
+    await mesh.run(SENDS, {"name": MARK}, correlation=KEY)
+    named = await mesh.run(WAITS, label=f"call {MARK} back", correlation="shift-1")
 
     erased = await mesh.client.erase(correlation=KEY)
-    assert erased.complete and erased.copies == sorted([batch.id, rerun.id, taker.id])
+    assert erased.complete and erased.copies == sorted([batch.id, rerun.id, taker.id, named.id])
     assert await traces(mesh, secrets) == set()
     assert "morning" in (await mesh.client.payloads(taker.id))[0].text
+    named = await mesh.client.get(named.id)
+    assert (named.label, named.correlation) == (None, "shift-1")
     neighbour = (await mesh.client.runs(correlation="customer-2")).runs[-1]
     assert (await mesh.client.get(neighbour.id)).output == {"say": "customer-2"}
     assert (await mesh.client.get(batch.id)).label == "nightly"
+
+
+@pytest.mark.parametrize("options", [{}, {"correlation": KEY}], ids=["redact", "erase"])
+async def test_no_key_that_stays_opens_the_erased_payloads_in_a_backup(mesh, options):
+    """A rotation carries the data keys of the store forward, so destroying level keys would not help."""
+    run = await mesh.echo(MARK, label="kept", **options)
+    backup = [item async for item in scan(mesh.store, keys.journal(run))]
+    assert holds_mark((await mesh.storage.run_key(run)).decrypt(backup[0].key, backup[0].value))
+    if options:
+        await mesh.client.erase(**options)
+    else:
+        await archive.rewrite(mesh.storage, run, lambda piece: piece.redacting([0]))
+    assert (await mesh.client.get(run)).label == (None if options else "kept")
+    with pytest.raises(Malformed):
+        (await mesh.storage.run_key(run)).decrypt(backup[0].key, backup[0].value)
 
 
 async def test_live_runs_are_named_and_erased_by_a_repeat_once_they_end(mesh, secrets):
