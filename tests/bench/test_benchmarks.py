@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench import graphs, payloads, scaling
+from bench import encryption, graphs, payloads, scaling
 from bench.compare.contestant import Contestant
 from bench.compare.engines import ENGINES
 from bench.compare.jobs import Job, Shape
@@ -59,6 +59,14 @@ async def test_a_scaling_case_passes_its_own_check(measure):
 @pytest.mark.parametrize("workload", payloads.WORKLOADS, ids=lambda each: each.name)
 async def test_a_workload_of_repeated_payloads_passes_its_own_check(workload, tmp_path):
     assert min(await payloads.sizes(tmp_path, workload, 3)) > 0
+
+
+@pytest.mark.tampers
+async def test_the_side_without_encryption_has_none(tmp_path):
+    for encrypted in (False, True):
+        await encryption.cpu_seconds(tmp_path, Job(Shape.CHAIN, 2), encrypted=encrypted)
+        stored = (tmp_path / f"home-{encrypted}/store.db").read_bytes()
+        assert (b"cellmesh segment" in stored, b"data-key/" in stored) == (not encrypted, encrypted)
 
 
 async def test_a_graph_gives_the_expected_finishes(tmp_path):
