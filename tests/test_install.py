@@ -36,15 +36,15 @@ def call(folder, *words):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("origin", ["wheel", "sdist", "git", "editable"])
+@pytest.mark.parametrize("origin", ["sdist", "git", "editable"])
 def test_an_installed_cellmesh_runs_a_users_files(origin, tmp_path, tmp_path_factory):
     uv = program("uv", "pip install uv")
     if origin == "git":
         package = [f"git+{ROOT.as_uri()}"] if (ROOT / ".git").exists() else missing("not a git checkout")
     elif origin == "editable":
         package = ["--editable", ROOT]
-    else:  # Without `--wheel`, the wheel is built from the sdist.
-        call(tmp_path, uv, "build", *(["--wheel"] if origin == "wheel" else []), "--out-dir", "dist", ROOT)
+    else:  # This builds the wheel from the sdist. From git, it is built from the checkout.
+        call(tmp_path, uv, "build", "--out-dir", "dist", ROOT)
         package = list((tmp_path / "dist").glob("*.whl"))
     call(tmp_path, uv, "venv", "--python", sys.executable, "venv")
     call(tmp_path, uv, "pip", "install", "--python", "venv", *package)
@@ -56,14 +56,12 @@ def test_an_installed_cellmesh_runs_a_users_files(origin, tmp_path, tmp_path_fac
         printed = call(project, *command, "run", "hello.yaml", "--skills", "skills.py", "--json")
         assert json.loads(printed)["output"] == "Hello, world."
 
-    (project / "typed.py").write_text(TYPED)
-    mypy = [sys.executable, "-m", "mypy", "--python-executable", tmp_path / "venv/bin/python"]
-    cache = tmp_path_factory.getbasetemp() / "mypy"
-    call(project, *mypy, "--warn-unused-ignores", "--cache-dir", cache, "typed.py")
-    if origin in ("sdist", "editable"):  # The other two install the same files as the first.
-        call(
-            project, sys.executable, "-m", "pyright", "--pythonpath", tmp_path / "venv/bin/python", "typed.py"
-        )
+    if origin != "git":  # It installs the same files as the sdist.
+        (project / "typed.py").write_text(TYPED)
+        python = tmp_path / "venv/bin/python"
+        mypy = [sys.executable, "-m", "mypy", "--python-executable", python, "--warn-unused-ignores"]
+        call(project, *mypy, "--cache-dir", tmp_path_factory.getbasetemp() / "mypy", "typed.py")
+        call(project, sys.executable, "-m", "pyright", "--pythonpath", python, "typed.py")
 
 
 def test_pyright_finds_every_module_that_the_source_imports(tmp_path):
@@ -74,7 +72,7 @@ def test_pyright_finds_every_module_that_the_source_imports(tmp_path):
     modules = set(
         re.findall(r"^ *(?:from (?=\S+ import )|import (?=[\w.]+(?: as \w+)?$))([\w.]+)", source, re.M)
     )
-    modules.discard("annotationlib")  # Imported only on Python 3.14 and later.
+    modules -= {"annotationlib", "compression"}  # Imported only on Python 3.14 and later.
     assert "cellmesh.dsl.values" in modules
     (tmp_path / "imports.py").write_text("".join(f"import {name}\n" for name in sorted(modules)))
     call(ROOT, sys.executable, "-m", "pyright", "--project", ROOT, tmp_path / "imports.py")

@@ -33,7 +33,7 @@ def test_every_dependency_has_a_lower_bound():
 
 
 def test_every_imported_package_is_a_dependency():
-    standard = {*sys.stdlib_module_names, "annotationlib"}  # Python 3.14 added it.
+    standard = {*sys.stdlib_module_names, "annotationlib", "compression"}  # Python 3.14 added them.
     users_own = {"pydantic", "pydantic_core"}  # Imported only for a skill's hints that come from it.
     packages = {name.partition(".")[0] for name in imported()} - {"cellmesh", *standard, *users_own}
     names, providers = {canonicalize_name(each.name) for each in DECLARED}, packages_distributions()

@@ -18,6 +18,7 @@ from tests.support.effect_runs import finished
 from tests.support.effects import EVERYONE
 from tests.support.journals import unpacked
 from tests.support.needs import free_port
+from tests.support.replays import journalled
 from tests.support.runs import until
 from tests.support.scripted import scripted
 
@@ -96,7 +97,8 @@ async def test_a_result_that_holds_a_secret_fails_its_step_which_is_undone(call,
     run, requests = await call("sesame-1234", result, None)
     assert f"returned the secret 'token' in {place}" in run.error
     assert [request.path for request in requests] == ["/", "/undo"]
-    assert not any(b"sesame" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    kept = await journalled(tmp_path / "home", run.id)
+    assert b"returned the secret" in kept and b"sesame" not in kept
 
 
 @pytest.mark.parametrize("status", [200, 401])

@@ -108,6 +108,7 @@ async def test_a_store_of_an_earlier_release_is_held_when_it_is_put_back(tmp_pat
         assert not (await bench.client.runs(status="held")).runs
         await bench.echo()
     put_back(kept / "store.db", tmp_path / "home/store.db")
+    shutil.copytree(kept / "blobs", tmp_path / "home/blobs", dirs_exist_ok=True)
     async with upkept(tmp_path) as bench:
         assert len((await bench.client.runs(status="held")).runs) == 2
 

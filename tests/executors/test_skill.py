@@ -1,5 +1,6 @@
 import enum
 import math
+import os
 import sys
 import threading
 
@@ -61,9 +62,10 @@ async def test_a_five_megabyte_result_goes_to_the_blob_store(tmp_path):
           b: {type: skill, skill: size, input: {text: "${{ nodes.a }}"}}
         edges: [{from: a, to: b}]
     """
-    skills = [*giving("x" * 5_000_000), cellmesh.skill(name="size")(lambda text: len(text))]
+    skills = [*giving(os.urandom(2_500_000).hex()), cellmesh.skill(name="size")(lambda text: len(text))]
     assert (await run(tmp_path, text, skills)).output == {"b": 5_000_000}
-    assert sum(file.stat().st_size for file in (tmp_path / "home/blobs").rglob("*")) > 10_000_000
+    stored = sum(file.stat().st_size for file in (tmp_path / "home/blobs").rglob("*"))
+    assert 2_500_000 < stored < 3_500_000
     assert (tmp_path / "home/store.db").stat().st_size < 1_000_000
 
 

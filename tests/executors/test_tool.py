@@ -9,6 +9,7 @@ import cellmesh
 from tests.support.documents import document, text_faults
 from tests.support.effect_runs import finished, killed_and_resumed, written
 from tests.support.effects import EVERYONE
+from tests.support.replays import journalled
 from tests.support.scripted import scripted
 
 
@@ -61,7 +62,7 @@ async def test_a_secret_that_a_tool_echoes_is_kept_nowhere(tmp_path, monkeypatch
         run = await finished(tmp_path, flow, tools=shop(server), secrets={"shop": {"env": "SHOP_KEY"}})
     assert "returned the secret 'shop' in key" in server.requests[1].json["seen"]
     assert "bad key ***" in str(run.error)
-    kept = b"".join(path.read_bytes() for path in (tmp_path / "home").rglob("*") if path.is_file())
+    kept = await journalled(tmp_path / "home", run.id)
     assert b"bad key" in kept
     assert b"sesame" not in kept
 

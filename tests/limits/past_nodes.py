@@ -89,7 +89,10 @@ def test_answers(most):
 @stated("The value of a `switch`", conditional.MAX_CASE)
 def test_case(most):
     def outcome(size):
-        entries = played("x" * size, type="conditional", switch="input").writer.read(KEYS.trust)
+        nodes = {"a": {"type": "conditional", "switch": "input"}, "b": {"type": "parallel"}}
+        edges = [{"from": "a", "to": "b", "case": "x" * size}]
+        workflow = load_data(document(nodes) | {"edges": edges}, NODE_TYPES)
+        entries = play_out(workflow, "x" * size).writer.read(KEYS.trust)
         return next(each.record.outcome for each in entries if each.kind is Kind.COMPLETED)
 
     assert (outcome(most), outcome(most + 1)) == ("x" * most, "default")

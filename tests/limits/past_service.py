@@ -190,7 +190,7 @@ async def test_notice(most, site):
         run = await shop.start(document(**nodes), "x" * (size - len('{"v":""}')), notify_variables=["v"])
         await shop.wait(run.id)
         [queued] = [each for each in (await store.range(notices.QUEUES)).items if each.key.endswith(run.id)]
-        return b"xxx" in queued.value
+        return notices.Queued.read(site.storage.keyring, queued).standing.variables is not None
 
     shop, store = await site.client("shop"), site.storage.store
     await store.commit([Put(notices.announcement_key("default", "shop"), b"")])

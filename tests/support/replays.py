@@ -19,6 +19,13 @@ async def exported(storage, run):
     return [chunk async for chunk in bundled(family(storage, run, await Tree.open(storage)))]
 
 
+async def journalled(home, run):
+    """All that the entries of a run name, decrypted."""
+    async with connected(Home(home), Config()) as storage:
+        journals = read_bundle(await exported(storage, run))
+    return b"".join(data for journal in journals for data in journal.objects.values())
+
+
 async def replay_store(storage):
     runs = [item.key.removeprefix(keys.RUNS) async for item in scan(storage.store, keys.RUNS)]
     replayed, reloaded = set(), []

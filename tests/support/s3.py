@@ -44,6 +44,7 @@ class S3:
         (self._folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         command = [self._weed, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
         command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=32"]
+        command += ["-master.electionTimeout=300ms", "-master.heartbeatInterval=50ms"]
         command += ["-volume.minFreeSpace=0", "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]
         command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
         for part, (http, grpc) in self._ports.items():

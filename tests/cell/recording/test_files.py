@@ -177,10 +177,10 @@ async def test_an_erased_damaged_or_foreign_file_never_reaches_a_skill(mesh):
     async with opened(mesh.folder, [read], tenant="other") as other:
         assert "is not in this mesh" in (await other.run(GIVEN, file)).error
     assert "expected a File" in (await mesh.run(GIVEN, file | {"$file": "0" * 32, "name": "../x"})).error
-    mesh.blobs()[f"files/{file['$file']}/000001"].write_bytes(bytes(500))
+    mesh.blobs()[f"files/{files.name_of(file['$file'])}/000001"].write_bytes(bytes(500))
     damaged = await mesh.run(GIVEN, file)
-    assert "does not have the hash" in damaged.error
-    with pytest.raises(cellmesh.Conflict, match="does not have the hash"):
+    assert "has been changed or damaged" in damaged.error
+    with pytest.raises(cellmesh.Conflict, match="has been changed or damaged"):
         await mesh.client.download(run.id, file, mesh.folder)
     assert not list(mesh.folder.glob("*data.txt")) + list(mesh.folder.glob(".*.part"))
     for each in (run, damaged):
@@ -201,7 +201,7 @@ async def test_archiving_deletes_an_upload_that_no_payload_names(mesh):
     run = await mesh.run(f"nodes: {{{MAKE}}}")
     await files.upload(mesh.storage, "default", [run.id], mesh.folder / "flow.yaml")
     await mesh.archive()
-    assert stored(mesh) == {run.output["make"]["$file"]}
+    assert stored(mesh) == {files.name_of(run.output["make"]["$file"])}
 
 
 async def test_a_restored_store_finds_the_files_of_runs_that_were_archived_since(mesh):

@@ -100,7 +100,7 @@ async def test_logs_leave_the_store_with_the_journal_and_go_by_redaction_and_ret
         only_in_the_log = (await texts(mesh, run, "b"))[7].split()[1]
         cli = Cli(tmp_path, CELLMESH_HOME=mesh.home.path)
         erased = await asyncio.to_thread(cli.json, "redact", run, "--node", "a", "--text", only_in_the_log)
-        await attempt_logs.write_log(mesh.storage, run, late)
+        await attempt_logs.write_log(mesh.storage, run, None, late)
         assert (erased["logs"], {line.node for line in await lines(mesh, run)}) == (2, {"c", "d"})
         assert (
             len([name for name in mesh.blobs() if name.startswith("logs/")]),

@@ -122,6 +122,7 @@ async def test_a_cell_serves_its_metrics_and_every_one_that_the_alerts_and_the_m
         assert PAYLOAD not in found.text and held not in found.text
 
         names = {sample.name for sample in found.samples}
+        names |= {"cellmesh_store_used_bytes", "cellmesh_store_quota_bytes"}  # Of etcd: see test_quota.py.
         rules = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
         assert {name for rule in rules for name in re.findall(r"cellmesh_\w+", rule["expr"])} <= names
         listed = set(re.findall(r"`(cellmesh_[a-z_]+)`", (ROOT / "docs/telemetry.md").read_text()))

@@ -100,7 +100,7 @@ async def test_a_corrupt_run_is_held_alone_and_goes_on_once_mended(tmp_path, etc
         assert (await mesh.finish(corrupt)).status == "completed"
 
 
-async def test_a_thousand_retries_do_not_overflow_the_backoff(tmp_path, etcd_address):
+async def test_a_thousand_retries_do_not_overflow_the_backoff(tmp_path):
     tries = itertools.count(1)
 
     @cellmesh.skill
@@ -112,7 +112,7 @@ async def test_a_thousand_retries_do_not_overflow_the_backoff(tmp_path, etcd_add
     document = (
         "nodes: {a: {type: skill, skill: stubborn, retry: {attempts: 1101, backoff: 1ms, max_backoff: 1ms}}}"
     )
-    async with upkept(tmp_path, etcd_address, [stubborn]) as mesh:
+    async with upkept(tmp_path, skills=[stubborn]) as mesh:
         assert (await mesh.run(document)).output == {"a": 1101}
 
 

@@ -60,7 +60,7 @@ def test_the_expressions_of_a_template_share_one_budget():
         Template([costly] * 5).render({})
 
 
-@pytest.mark.parametrize("value", [["${{ big }}"] * 20, "${{ big }}" * 20])
+@pytest.mark.parametrize("value", [["${{ big }}"] * 70, "${{ big }}" * 70])
 def test_repeating_a_large_value_is_refused(value):
     with pytest.raises(ExpressionError, match="limit"):
         Template(value).render({"big": "x" * 1_000_000})

@@ -81,8 +81,8 @@ function payload({ kind, text, cut }) {
   );
 }
 
-/** An error that has only its message is shown without the quotes and escapes of JSON. */
+/** An error that has only its message and types is shown without the quotes and escapes of JSON. */
 function errorText(text) {
-  const { error, ...more } = JSON.parse(text);
+  const { error, types, ...more } = JSON.parse(text);
   return typeof error === "string" && !Object.keys(more).length ? error : text;
 }
