@@ -14,8 +14,10 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import ChildNews, MessageDetail
+from cellmesh.coordinator.core.migration.move import target
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.lifecycle import archive, attachments
+from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import (
     admission_queues,
     attributes,
@@ -129,8 +131,7 @@ class ArchiveRecovery:
                 writes.append(Put(keys.leaf(run, LeafKind.START), leaf(run, Kind.START, read[0].hash)))
         if await self._store.commit(writes, self._unchanged) and not was_sealed:
             self._result.recovered.append(run)
-            start = read[0].record
-            declared = self._storage.plans.of(Origin.of(start), start).workflow.attributes
+            declared = self._plans(read)[-1].workflow.attributes
             if not stored.redacted and (declared or any(entry.kind is Kind.MIGRATE for entry in read)):
                 await attributes.rebuild(self._storage, run)
 
@@ -146,9 +147,9 @@ class ArchiveRecovery:
             files |= attachments.named(piece)
             for entry in reader.entries(piece.entries):
                 continues = continues or entry.hash == ours
-                if entry.kind in (Kind.START, Kind.SEAL):
+                if entry.kind in (Kind.START, Kind.MIGRATE, Kind.SEAL):
                     read.append(entry)
-                elif entry.kind in (Kind.WAITING, Kind.MESSAGE, Kind.MIGRATE):
+                elif entry.kind in (Kind.WAITING, Kind.MESSAGE):
                     read.append(replace(entry, record=replace(entry.record, payload=None)))
             objects.clear()
         if not reader.head.sealed:
@@ -160,8 +161,11 @@ class ArchiveRecovery:
     async def _ending(self, run: str, old: Summary | None, read: list[Entry]) -> list[Write]:
         """What the commit of its seal wrote."""
         origin, seal = Origin.of(read[0].record), read[-1]
+        known = old or await self._summary(run, origin, read[0])
+        for plan in self._plans(read)[1 + known.migrations :]:
+            known = summaries.migrated(known, plan)
         ended = replace(
-            old or await self._summary(run, origin, read[0]),
+            known,
             status=Status(seal.outcome or ""),
             ended=seal.time,
             offers=(),
@@ -191,6 +195,12 @@ class ArchiveRecovery:
         if old is None:
             writes += await self._beginning(ended, origin, read[0].record)
         return [*writes, *summaries.writes(old, ended)]
+
+    def _plans(self, read: list[Entry]) -> list[Plan]:
+        """Of its start, and of each migration."""
+        plans = [self._storage.plans.of(Origin.of(read[0].record), read[0].record)]
+        plans += (target(entry.record, plans[-1]) for entry in read if entry.kind is Kind.MIGRATE)
+        return plans
 
     async def _beginning(self, run: Summary, origin: Origin, start: Record) -> list[Put]:
         """What the commit of its start wrote to keep the work from being done twice."""

@@ -220,6 +220,9 @@ async def test_runs_that_waited_in_a_queue_come_back_ended_or_in_their_place(tmp
         runs = [await cells.start(head + chain(step(gate))) for gate in ("after", None, "released", None)]
         await cells.effect(run=runs[0])
         site.follow("Back up {}")
+        await cells.client.migrate(
+            runs[1], write(tmp_path, head.replace("flow", "fixed") + chain(step(None)))
+        )
         cells.open_gate("after")
         await archived(cells, *runs[:2])
     site.restore()
@@ -229,6 +232,9 @@ async def test_runs_that_waited_in_a_queue_come_back_ended_or_in_their_place(tmp
         await cells.add("a")
         await recovery.release(cells.storage.store, None)
         assert (await cells.client.get(runs[3])).status == "waiting"
+        assert [(run.id, run.migrations) for run in (await cells.client.runs(workflow="fixed")).runs] == [
+            (runs[1], 1)
+        ]
         cells.open_gate("released")
         for run in runs:
             assert (await cells.finish(run)).status == "completed"

@@ -1,5 +1,6 @@
 """Two documents side by side. A node's counterpart has the same id, inside the same nodes."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import cast
@@ -93,11 +94,15 @@ def same(one: Json, other: Json) -> bool:
 
 def heirs(old: Document, gone: Node, new: Document) -> list[Node]:
     """For a node with no counterpart, the new nodes that do its work, as if it had been renamed or moved."""
-    if not (work := old.work(gone)):
-        return []
-    return [node for node in _added(old, new) if not work.isdisjoint(new.work(node))]
+    added = _added(old, new)
+    found = {node for work in old.work(gone) for node in added.get(work, ())}
+    return sorted(found, key=lambda node: node.address)
 
 
 @lru_cache(8)
-def _added(old: Document, new: Document) -> list[Node]:
-    return [node for at, node in new.workflow.by_address.items() if not old.node(at) and new.graph_of(node)]
+def _added(old: Document, new: Document) -> dict[object, list[Node]]:
+    by_work = defaultdict(list)
+    for address, node in new.workflow.by_address.items():
+        for work in new.work(node) if not old.node(address) and new.graph_of(node) else ():
+            by_work[work].append(node)
+    return by_work

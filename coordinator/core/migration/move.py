@@ -78,8 +78,8 @@ class Move:
         self.state = state = serialization.restored(blank, serialization.dump(earlier))
         state.accept(record)
         self._check_documents()
+        self._check_counterparts()
         self._follow(record)
-        report.check()
         self._gather()
         self._reads = Reads(state, {})
         for memory in state.memories.values():
@@ -119,14 +119,18 @@ class Move:
             seen = () if state.workflow.final is None else state.workflow.final.reads
             for name in (name for name in final.reads if name not in seen):
                 report.refuse(f"`finally` reads {quoted(name)}, which a run that is ending no longer has")
-        for step in self._frames(Step):
-            if not step.document:
-                node, counterpart = step.node(state), self._new.node(step.address)
-                if counterpart is None or counterpart.type != node.type:
-                    report.refuse(
-                        f"{self._old.title(node)} is open, and has no counterpart: "
-                        f"the new document needs a {node.type} of that id"
-                    )
+
+    def _check_counterparts(self) -> None:
+        """Nothing further can be worked out without them."""
+        nodes = dict.fromkeys(step.node(self.state) for step in self._frames(Step) if not step.document)
+        lost = [node for node in nodes if getattr(self._new.node(node.address), "type", None) != node.type]
+        for node in lost:
+            self.report.refuse(
+                f"{self._old.title(node)} is open, and has no counterpart: "
+                f"the new document needs a node of that id and of the type {node.type}"
+            )
+        if lost:
+            self.report.check()
 
     def _follow(self, record: Record) -> None:
         state, workflow = self.state, self._plan.workflow

@@ -324,7 +324,7 @@ def looping(*pairs):
 
 FORBIDDEN = {
     "'wait' is open, and has no counterpart": (CHAIN, CHAIN.replace("wait", "pause")),
-    "needs a inbox": (CHAIN, edited(CHAIN, WAIT, skill("wait"))),
+    "of the type inbox": (CHAIN, edited(CHAIN, WAIT, skill("wait"))),
     "its `link` cannot change": (CHAIN, edited(CHAIN, "link: true", "agent: desk")),
     "has run as a skill": (CHAIN, edited(CHAIN, skill("a"), "a: {type: parallel}")),
     "would now have to wait for 'z'": (CHAIN, flow(f"{skill('a')}, {WAIT}, {skill('z')}", "a>z z>wait")),
