@@ -12,6 +12,7 @@ from cellmesh.coordinator.runs import attributes
 from cellmesh.dsl import keys
 from tests.limits.stated import async_edge, stated
 from tests.support.api import LINK, document, served
+from tests.support.runs import until
 
 START = datetime(2020, 1, 1, tzinfo=UTC)
 
@@ -76,14 +77,20 @@ async def test_backfill(most, mesh, monkeypatch):
     )
 
 
-@stated("Queued runs that a backfill or trigger adds to", manual.MAX_BACKLOG, lowered=2)
+@stated("Queued runs that a trigger adds to", manual.MAX_BACKLOG, lowered=2)
 async def test_backlog(most, mesh, monkeypatch):
     monkeypatch.setattr(manual, "MAX_BACKLOG", most)
     await mesh.save_schedule("job", "link", "@daily")
-    await mesh.trigger_schedule("job")
-    await async_edge(
-        lambda days: mesh.backfill_schedule("job", START, START + timedelta(days)),
-        most,
-        cellmesh.Overloaded,
-        "Repeat",
-    )
+    first = await mesh.trigger_schedule("job")
+    await waiting(mesh, first.id)
+    for _ in range(most):
+        await mesh.trigger_schedule("job")
+    with pytest.raises(cellmesh.Overloaded, match="Repeat"):
+        await mesh.trigger_schedule("job")
+
+
+async def waiting(mesh, run):
+    async def left_the_queue():
+        return all(step.state != "in_line" for step in (await mesh.get(run)).steps)
+
+    await until(left_the_queue)

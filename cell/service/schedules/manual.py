@@ -14,7 +14,7 @@ from cellmesh.cell.service.runs import listing, reading
 from cellmesh.cell.service.schedules import starting
 from cellmesh.cell.service.schedules.management import MAX_REASON, Stored, moment, named
 from cellmesh.coordinator.core.ids import first_id_at
-from cellmesh.coordinator.runs import room, starts
+from cellmesh.coordinator.runs import admission_queues, queue_limit, room, starts
 from cellmesh.coordinator.runs.marks import DELETED_BEFORE
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.values import NotJson
@@ -24,7 +24,7 @@ MAX_BACKFILL = 10_000
 """Due times in one range."""
 TIMES_AT_ONCE = 250
 MAX_BACKLOG = 900
-"""Queued runs past which an admin adds none, so that the schedule's own times still find room."""
+"""Queued runs past which a trigger adds none, so that the schedule's own times still find room."""
 
 
 @handles
@@ -32,8 +32,7 @@ async def trigger(call: Call, request: wire.TriggerSchedule) -> Run:
     storage, (stored, _) = call.storage, await named(call, request.name)
     key = f"{starting.label(stored)}:triggered:{request.key or os.urandom(12).hex()}"
     while (run := await starting.run_with(storage, stored, key)) is None:
-        if await _room(call, stored) < 1:
-            raise _full(stored)
+        await _require_room(call, stored)
         due = storage.clock.now() // 1000
         await room.require(storage.store, "runs")
         new = await starting.prepare(storage, call.definitions, stored, due, key)
@@ -60,17 +59,15 @@ async def backfill(call: Call, request: wire.BackfillSchedule) -> Backfilled:
     if dues:
         await _require_history(call, stored, dues[0])
     firings: list[Firing] = []
-    room, last = await _room(call, stored), ""
+    last = ""
     for due in dues[:TIMES_AT_ONCE]:
         if (run := await _run_at(call, stored, due)) is not None:
             firing = Firing(moment(due), run, starting.HAS_RUN)
         elif request.dry_run:
             firing = Firing(moment(due))
-        elif room < 1:
-            raise _full(stored, f"The times before {starting.correlation(due)} have their runs. ")
         else:
             firing = await _start(call, stored, due, last)
-            room, last = room - 1, firing.run or last
+            last = firing.run or last
         firings.append(firing)
     return Backfilled(firings, moment(dues[TIMES_AT_ONCE]) if len(dues) > TIMES_AT_ONCE else None)
 
@@ -78,10 +75,16 @@ async def backfill(call: Call, request: wire.BackfillSchedule) -> Backfilled:
 async def _start(call: Call, stored: Stored, due: int, after: str) -> Firing:
     storage, key = call.storage, starting.key_at(stored, due)
     try:
-        new = await starting.prepare(storage, call.definitions, stored, due, key, after)
+        new = await starting.prepare(storage, call.definitions, stored, due, key, after, backfill=True)
     except (ClientError, DocumentError, NotJson) as error:
         return Firing(moment(due), skipped=str(error)[:MAX_REASON])
     await room.require(storage.store, "runs")
+    for queue in new.summary.queues[:1]:
+        if await queue_limit.is_full(storage.store, admission_queues.waiting(queue.name), new.summary.id):
+            raise Overloaded(
+                f"{queue_limit.MAX_WAITING:,} runs wait in the queue, which is the limit. The times before "
+                f"{starting.correlation(due)} have their runs. Repeat this once the queue has moved"
+            )
     if await _submit(call, Act.BACKFILL_SCHEDULE, stored, due, new):
         return Firing(moment(due), new.summary.id)
     return Firing(moment(due), await starting.run_with(storage, stored, key), starting.HAS_RUN)
@@ -112,14 +115,10 @@ async def _require_history(call: Call, stored: Stored, first: int) -> None:
         )
 
 
-async def _room(call: Call, stored: Stored) -> float:
-    if stored.schedule.overlap is Overlap.ALLOW:
-        return math.inf
-    return MAX_BACKLOG - await starting.queued(call.storage, stored, MAX_BACKLOG)
-
-
-def _full(stored: Stored, done: str = "") -> Overloaded:
-    return Overloaded(
-        f"{MAX_BACKLOG:,} runs of the schedule {stored.schedule.name} are queued, which is the limit. "
-        f"{done}Repeat this once the queue has moved"
-    )
+async def _require_room(call: Call, stored: Stored) -> None:
+    queues = stored.schedule.overlap is not Overlap.ALLOW
+    if queues and await starting.queued(call.storage, stored, MAX_BACKLOG) >= MAX_BACKLOG:
+        raise Overloaded(
+            f"{MAX_BACKLOG:,} runs of the schedule {stored.schedule.name} are queued, which is the limit. "
+            "Repeat this once the queue has moved"
+        )

@@ -36,6 +36,11 @@ def queue(stored: Stored) -> Queue:
     return Queue(keys.tag("schedule", stored.tenant, stored.schedule.name), 1)
 
 
+def backfill_queue(stored: Stored) -> Queue:
+    """It lets one run at a time into the schedule's own, so a backfill of any size leaves room there."""
+    return Queue(keys.tag("backfill", stored.tenant, stored.schedule.name), 1)
+
+
 async def queued(storage: Storage, stored: Stored, most: int) -> int:
     return len((await storage.store.range(admission_queues.waiting(queue(stored).name), limit=most)).items)
 
@@ -51,7 +56,14 @@ async def run_with(storage: Storage, stored: Stored, key: str) -> str | None:
 
 
 async def prepare(
-    storage: Storage, definitions: Definitions, stored: Stored, due: int, key: str, after: str = ""
+    storage: Storage,
+    definitions: Definitions,
+    stored: Stored,
+    due: int,
+    key: str,
+    after: str = "",
+    *,
+    backfill: bool = False,
 ) -> NewRun:
     """It is queued behind the run `after`. The workflow may have been published anew since the schedule was
     saved, so this raises `ClientError`, `DocumentError` or `NotJson`."""
@@ -73,6 +85,7 @@ async def prepare(
     now = began = clock.now()
     while (run := clock.run_id(now)) < after and now < began + MAX_NUDGE:
         now += 1
+    queues = (backfill_queue(stored), queue(stored)) if backfill else (queue(stored),)
     return starts.prepare(
         storage,
         run,
@@ -81,5 +94,5 @@ async def prepare(
         input_at(schedule.input, due, workflow),
         now,
         key=key,
-        after=() if schedule.overlap is Overlap.ALLOW else (queue(stored),),
+        after=() if schedule.overlap is Overlap.ALLOW else queues,
     )

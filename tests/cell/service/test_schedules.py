@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 
 import cellmesh
+from cellmesh import testing
 from cellmesh.cell.config import configure
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
@@ -17,7 +18,7 @@ from cellmesh.cell.service.schedules import manual, scheduler
 from cellmesh.cell.service.schedules.cron import Cron
 from cellmesh.cell.service.schedules.scheduler import Scheduler
 from cellmesh.coordinator.core.ids import first_id_at
-from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs import clock, keys, queue_limit
 from cellmesh.coordinator.runs.marks import DELETED_BEFORE
 from cellmesh.journal.store.contract import DeletePrefix, Put, StoreError, Unavailable
 from tests.support.api import LINK, QUICK, document, served
@@ -225,6 +226,32 @@ async def test_a_backfill_queues_the_oldest_first_and_minds_a_run_that_has_no_ke
     await past.client.start("quick", label="schedule:job", correlation="2026-06-01T00:00:00Z")
     old, *new = await past.client.backfill_schedule("job", day(0), day(9))
     assert old.skipped and [each.run for each in new] == sorted(each.run for each in new)
+
+
+async def test_a_backfill_larger_than_the_queue_ends_and_takes_turns_with_the_clock(monkeypatch):
+    monkeypatch.setattr(manual, "MAX_BACKLOG", 2)
+    monkeypatch.setattr(scheduler, "MAX_QUEUED", 2)
+    seen = []
+
+    def note(due: str):
+        seen.append(int(due[11:13]))
+
+    slow = document("slow", go={"type": "skill", "skill": "note", "delay": "25m", "input": "${{ input }}"})
+    async with testing.mesh(skills=[note], start="2026-06-01T11:30Z") as client:
+        await client.publish(slow)
+        await client.save_schedule("job", "slow", "@hourly", input={"due": "${{ due }}"}, overlap="queue")
+        assert len(await client.backfill_schedule("job", day(0), day(6))) == 6
+        await client.advance("4h")
+    assert [hour for hour in seen if hour < 12] == list(range(6))
+    assert seen.index(12) < seen.index(5) and 13 in seen
+
+
+async def test_a_backfill_stops_at_the_limit_of_any_queue(past, monkeypatch):
+    monkeypatch.setattr(queue_limit, "MAX_WAITING", 2)
+    monkeypatch.setattr(queue_limit, "COUNTED_EVERY", 1)
+    await past.save("2026-06-02T00:30", "@hourly", overlap="queue")
+    with pytest.raises(cellmesh.Overloaded, match="before 2026-06-01T03:00:00Z have their runs"):
+        await past.client.backfill_schedule("job", day(0), day(4))
 
 
 async def test_a_backfill_refuses_the_future_and_times_whose_runs_may_be_deleted(past):
