@@ -36,6 +36,8 @@ class Kind(StrEnum):
     """The mocks of a mocked run, or the results that a rerun may reuse."""
     MIGRATE = "migrate"
     """The run follows another document from here on, which the entry pins."""
+    ZONE = "zone"
+    """The rules of a time zone, by which the run computes from here on."""
     VARIABLE = "variable"
     CANCEL = "cancel"
     TAKEOVER = "takeover"

@@ -23,7 +23,9 @@ from cellmesh.coordinator.core.requests import (
     Request,
     WaitRequest,
 )
+from cellmesh.coordinator.core.zones import Zone
 from cellmesh.coordinator.plans import Plan, plans_for
+from cellmesh.dsl.expr import zones
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.values import decode
 from cellmesh.executors.details import ApprovalWait, ChildDetail
@@ -111,9 +113,9 @@ class Examiner:
 
     def _derive(self, replay: Replay, entry: Entry) -> Record:
         """The entry's record, with its payload put back if that is redacted but follows from the rest."""
-        record, expected, run = entry.record, replay.expected(), replay.run
-        if expected is None:
-            if overdue(run, entry, self._begun.get(entry.path, 0)):
+        record, run, is_zone = entry.record, replay.run, entry.kind is Kind.ZONE
+        if (expected := None if is_zone else replay.expected()) is None:
+            if not is_zone and overdue(run, entry, self._begun.get(entry.path, 0)):
                 self.rely(Word.LATE, entry.seq)
             if entry.redacted:
                 self._replay = None
@@ -185,6 +187,9 @@ class Examiner:
                     self.rely(Word.VOTE, entry.seq)
             case Kind.MIGRATE:
                 self._migrated(entry)
+            case Kind.ZONE:
+                if entry.redacted or (zone := Zone.of(record)).rules != zones.installed(zone.name):
+                    self.rely(Word.ZONE, entry.seq)
             case Kind.SUBSTITUTES:
                 self.rely(Word.MOCK if self._origin.mock else Word.REUSED, entry.seq)
             case Kind.OPERATOR | Kind.PAUSE | Kind.RESUME:

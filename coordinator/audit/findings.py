@@ -39,6 +39,7 @@ class Word(Enum):
     MESSAGE = "the messages that arrived, and that none was held back"
     OPERATOR = "what an operator did about an incident, and when the run was paused"
     MIGRATE = "who moved the run to another document, and that they were an admin"
+    ZONE = "rules of a time zone that are not those installed here"
     VARIABLE = "variables that were set from outside"
     CANCEL = "that someone cancelled the run"
     LATE = "that it was too busy to act on a deadline in time"
@@ -114,7 +115,7 @@ def decision_text(kind: Kind) -> str | None:
         case (
             Kind.START | Kind.EXECUTING | Kind.WAITING | Kind.VOTE | Kind.MESSAGE | Kind.CHILD_ENDED
             | Kind.OPERATOR | Kind.PAUSE | Kind.RESUME | Kind.SUBSTITUTES | Kind.VARIABLE | Kind.CANCEL
-            | Kind.TAKEOVER | Kind.MIGRATE
+            | Kind.TAKEOVER | Kind.MIGRATE | Kind.ZONE
         ):  # fmt: skip
             return None
         case _:

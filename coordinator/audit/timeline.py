@@ -121,7 +121,7 @@ def event_text(kind: Kind) -> str | None:  # noqa: C901
             return "The run was given mocks that take the place of its steps"
         case Kind.INTENT | Kind.EXECUTING | Kind.COMPLETED | Kind.FAILED | Kind.SKIPPED | Kind.FAULTED:
             return None
-        case Kind.START | Kind.SEAL | Kind.TIMER | Kind.WAITING | Kind.VOTE:
+        case Kind.START | Kind.SEAL | Kind.TIMER | Kind.WAITING | Kind.VOTE | Kind.ZONE:
             return None
         case _:
             assert_never(kind)

@@ -131,7 +131,7 @@ def shape_of(record: Detailed) -> Any:  # noqa: C901
     match record.kind:
         case Kind.START:
             return Origin
-        case Kind.INTENT | Kind.SKIPPED | Kind.FAULTED | Kind.HELD | Kind.TAKEOVER | Kind.SEAL:
+        case Kind.INTENT | Kind.SKIPPED | Kind.FAULTED | Kind.HELD | Kind.TAKEOVER | Kind.SEAL | Kind.ZONE:
             return Detail
         case Kind.EXECUTING:
             return ExecutingDetail

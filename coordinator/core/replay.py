@@ -4,6 +4,7 @@ from collections import deque
 
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.core.zones import Zone
 from cellmesh.coordinator.plans import Plan
 from cellmesh.dsl.formats import Format
 from cellmesh.dsl.values import NotJson, decode, encode
@@ -21,11 +22,15 @@ class Replay:
         if Origin.of(start).digest != plan.workflow.digest:
             raise Divergence("the start names another document")
         self.run = Run(run, plan, start, saved)
+        self.run.zones.replaying = True
         self.run.take_records()
         self._derived: deque[Record] = deque()
 
     def expected(self) -> Record | None:
-        """The record that must come next, or None if the next one comes from outside."""
+        """The record that must come next, or None if the next one comes from outside.
+
+        It works ahead, so a `zone` entry that is next must be fed first.
+        """
         while not self._derived:
             more = self.run.advance(1)
             self._derived.extend(self.run.take_records())
@@ -36,6 +41,8 @@ class Replay:
     def feed(self, record: Record) -> None:
         """Take the next entry after the start."""
         if record.kind is Kind.TAKEOVER:
+            return
+        if record.kind is Kind.ZONE and self._is_new_zone(record):
             return
         if (expected := self.expected()) is None:
             try:
@@ -48,10 +55,18 @@ class Replay:
         else:
             self._derived.popleft()
 
+    def _is_new_zone(self, record: Record) -> bool:
+        try:
+            zone = Zone.of(record)
+        except Declined as refusal:
+            raise Divergence(f"{_title(record)} cannot be accepted: {refusal}") from None
+        return self.run.zones.recorded.setdefault(zone.name, zone) is zone
+
     def resume(self) -> Run:
         """The run, holding whatever follows from the journal but did not reach it before a crash."""
         self.run.hand_over(self._derived)
         self._derived.clear()
+        self.run.zones.replaying = False
         return self.run
 
 

@@ -10,7 +10,7 @@ from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.core.substitutes import Reuse
 from cellmesh.dsl.deadlines import Deadline, deadline
 from cellmesh.dsl.expr import ExpressionError, Timestamp
-from cellmesh.dsl.model import FINALLY, TIMEOUT, Graph, Node
+from cellmesh.dsl.model import FINALLY, TIMEOUT, Graph, Node, Time
 from cellmesh.dsl.values import Json, NotJson, encode
 from cellmesh.executors.machine import REFUSALS, Captured, Names, Result, described, failure
 from cellmesh.journal.records import Kind, Path
@@ -48,13 +48,17 @@ class Root(Frame):
         names = {"input": state.input, "run": {"id": state.run}, "nodes": {}, "errors": {}}
         root.flow = Flow.start(state, workflow.graph, root.id, (), names, NO_FRAME).id
         if workflow.timeout is not None:
-            at_the_start = {**names, "now": Timestamp.from_millis(time)}
-            try:
-                root.timeout = deadline("metadata.timeout", workflow.timeout, time, lambda: at_the_start)
-            except ExpressionError as error:
-                state.end(Status.FAILED, str(error))
-            else:
-                state.arm(root, TimerKind.TIMEOUT, time + root.timeout.left)
+            # Before any step, but not at once: a replay has yet to read the zones that it needs.
+            state.queue.appendleft((root._time, (workflow.timeout, names, time)))
+
+    def _time(self, state: State, timeout: Time, names: Names, time: int) -> None:
+        at_the_start = {**names, "now": Timestamp.from_millis(time)}
+        try:
+            self.timeout = deadline("metadata.timeout", timeout, time, lambda: at_the_start)
+        except ExpressionError as error:
+            state.end(Status.FAILED, str(error))
+        else:
+            state.arm(self, TimerKind.TIMEOUT, time + self.timeout.left)
 
     def data(self, state: State) -> dict[str, Json]:
         flow = state.frames.get(self.flow)

@@ -17,7 +17,9 @@ from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.coordinator.core.substitutes import Reuse, Table
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.coordinator.core.variables import set_variables
+from cellmesh.coordinator.core.zones import RunZones, Zone
 from cellmesh.coordinator.plans import Plan
+from cellmesh.dsl.expr.zones import RULES
 from cellmesh.dsl.model import Node, Workflow
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import VoteDetail
@@ -48,8 +50,11 @@ class Run:
             secret=start.salt or b"",
             launch=launch,
         )
+        unrecorded = self.origin.format == 1
         if saved is not None:
             self._state = serialization.restored(self._state, saved)
+        self.zones = RunZones(self._state.zones, unrecorded)
+        if saved is not None:
             return
         self._state.records.append(start)
         if not (self.origin.mock or self.origin.rerun):  # Those begin with their substitutes.
@@ -57,6 +62,13 @@ class Run:
 
     def apply(self, record: Record) -> None:
         """Raises `Declined`, and changes nothing, if the run cannot take this record now."""
+        outer = RULES.set(self.zones.rules)
+        try:
+            self._apply(record)
+        finally:
+            RULES.reset(outer)
+
+    def _apply(self, record: Record) -> None:
         state = self._state
         if ROOT not in state.frames:
             state.substitutes = substitutes.read(self.origin, record)
@@ -75,16 +87,22 @@ class Run:
     def advance(self, limit: int = 200) -> bool:
         """Do a bounded amount of what follows from the last record. True if there is more."""
         state = self._state
-        queue = state.queue
-        while queue and limit:
-            call, arguments = queue.popleft()
-            call(state, *arguments)
-            limit -= 1
+        if not (queue := state.queue):
+            return False
+        outer = RULES.set(self.zones.rules)
+        try:
+            while queue and limit:
+                call, arguments = queue.popleft()
+                call(state, *arguments)
+                limit -= 1
+        finally:
+            RULES.reset(outer)
         return bool(queue)
 
     def take(self) -> Batch:
         state = self._state
-        batch = Batch(state.records, [(frame.id, frame.view(state)) for frame in state.changed])
+        records = self.zones.announce(state.records, state.now)
+        batch = Batch(records, [(frame.id, frame.view(state)) for frame in state.changed])
         state.records, state.changed = [], []
         return batch
 
@@ -93,7 +111,7 @@ class Run:
         state = self._state
         records, state.records = state.records, []
         state.changed.clear()
-        return records
+        return self.zones.announce(records, state.now)
 
     def hand_over(self, unwritten: Collection[Record]) -> None:
         """Put these records, and every pending request, into the next batch: a new driver has seen none."""
@@ -138,6 +156,11 @@ class Run:
         )
         sources = tuple(member.source for member in to.family().values())
         return Record(Kind.MIGRATE, time, detail=details.written(detail), objects=sources)
+
+    def zone_changes(self) -> list[Record]:
+        """For a run at rest, the records that bring its time zones up to the installed rules."""
+        changed = (zone.successor() for zone in self.zones.recorded.values() if self.ending is None)
+        return [zone.record(self.now) for zone in changed if zone]
 
     @property
     def size(self) -> int:
@@ -268,6 +291,11 @@ class Run:
             case Kind.MIGRATE:
                 move = Move(self._state, record, self._started)
                 self._state, self.migration_changes = move.state, move.report.changes
+                self._state.zones = self.zones.recorded
+            case Kind.ZONE:
+                zone = Zone.of(record)
+                self.zones.recorded[zone.name] = zone
+                self._state.records.append(record)
             case Kind.PAUSE | Kind.RESUME:
                 self._pause(record)
             case (

@@ -18,6 +18,7 @@ from cellmesh.coordinator.core.origin import Compensation, Origin, Status
 from cellmesh.coordinator.core.requests import Request, Timer
 from cellmesh.coordinator.core.substitutes import Mocks, Reuse
 from cellmesh.coordinator.core.tolerated import ToleratedFailures
+from cellmesh.coordinator.core.zones import Zone
 from cellmesh.coordinator.plans import Pin, Plan
 from cellmesh.dsl.expr import Timestamp
 from cellmesh.dsl.model import ERROR, Address, Graph, Node, Workflow
@@ -153,6 +154,7 @@ class Stored(Struct, kw_only=True, omit_defaults=True):
     """By the number of its migration: the run's document, and earlier ones that are still needed."""
     migrated_input: Json = None
     """With the defaults of the later documents."""
+    zones: dict[str, Zone] = {}
 
 
 class State(Stored, kw_only=True):

@@ -86,6 +86,8 @@ class Driver:
         for record in batch.records:
             if record.kind is Kind.SEAL:
                 self._seal = record
+            elif record.kind is Kind.ZONE:  # It comes ahead of the entry that the writes are for.
+                self.appender.add(record)
             else:
                 if record.kind is Kind.MIGRATE:
                     writes = [*writes, *self._revise(summaries.migrated(self.summary, self.run.plan))]
@@ -116,6 +118,9 @@ class Driver:
             # A run that was taken over may send out its open steps before it appends anything.
             if self.appender.fence and not await retrying(self.storage.marks.intact):
                 raise Fenced
+            await self._settle()
+            for record in self.run.zone_changes():
+                self._apply(record)
             while True:
                 await self._decide()
                 await self._commit()

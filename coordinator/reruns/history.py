@@ -118,7 +118,7 @@ class _Survey:
         self.began_under[run] = replay.run.origin.format
         replay.run.watch_intents(partial(self._note_intent, prefix))
         async for record in records:
-            if replay.expected() is None and record.kind is Kind.VARIABLE:
+            if record.kind is Kind.VARIABLE and replay.expected() is None:
                 self._writes.note(prefix, record, replay.run)
             elif record.kind is Kind.INTENT:
                 self._writes.note_step((*prefix, *record.path))

@@ -22,7 +22,7 @@ def _comes_by_mail(kind: Kind) -> bool:
             return True
         case Kind.INTENT | Kind.EXECUTING | Kind.COMPLETED | Kind.FAILED | Kind.SKIPPED | Kind.FAULTED:
             return False
-        case Kind.START | Kind.TIMER | Kind.CHILD | Kind.HELD | Kind.TAKEOVER | Kind.SEAL:
+        case Kind.START | Kind.TIMER | Kind.CHILD | Kind.HELD | Kind.TAKEOVER | Kind.SEAL | Kind.ZONE:
             return False
         case _:
             assert_never(kind)

@@ -60,6 +60,8 @@ async def _load_state(
         loaded = Loaded.new(run, plan, start)
     declined = {}
     await _rest(loaded.run)
+    for record in loaded.run.zone_changes():
+        loaded.run.apply(record)
     for record in records:
         if record.kind in mail.KINDS and (record.salt is None or record.salt not in loaded.delivered):
             try:

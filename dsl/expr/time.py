@@ -1,12 +1,12 @@
 """Timestamps and durations, in whole nanoseconds."""
 
 import re
-from datetime import UTC, datetime, timedelta, timezone, tzinfo
-from functools import cache
+from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 
 from cellmesh.dsl.expr.errors import ExpressionError, quoted
+from cellmesh.dsl.expr.zones import time_zone
 
 SECOND = 10**9
 UNITS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": SECOND, "m": 60 * SECOND, "h": 3600 * SECOND}
@@ -19,7 +19,6 @@ _TIMESTAMP = re.compile(
 )
 _PART = r"(?=\.?\d)(\d{0,20})(?:\.(\d{0,20}))?(ns|us|µs|ms|s|m|h)"
 _DURATION = re.compile(rf"[+-]?(?:0|(?:{_PART}){{1,8}})", re.ASCII)
-_OFFSET = re.compile(r"([+-]?)([01]?\d|2[0-3]):([0-5]\d)", re.ASCII)
 
 
 class Timestamp(Struct, frozen=True, order=True):
@@ -89,29 +88,3 @@ class Duration(Struct, frozen=True, order=True):
 
 def _fraction(nanos: int) -> str:
     return f".{nanos % SECOND:09}".rstrip("0").rstrip(".")
-
-
-def time_zone(name: str) -> tzinfo:
-    if found := _OFFSET.fullmatch(name):
-        offset = timedelta(hours=int(found[2]), minutes=int(found[3]))
-        return timezone(-offset if found[1] == "-" else offset)
-    if name not in _zone_names():
-        raise ExpressionError(f"{quoted(name)} is not a time zone; write one like 'Europe/Paris' or '+02:00'")
-    return _named_zone(name)
-
-
-# Zones come from the tzdata package, never from the host, whose rules and `localtime` differ between cells.
-@cache
-def _zone_names() -> frozenset[str]:
-    from importlib.resources import files
-
-    return frozenset(files("tzdata").joinpath("zones").read_text("utf-8").split())
-
-
-@cache
-def _named_zone(name: str) -> tzinfo:
-    from importlib.resources import files
-    from zoneinfo import ZoneInfo
-
-    with files("tzdata").joinpath(f"zoneinfo/{name}").open("rb") as file:
-        return ZoneInfo.from_file(file)

@@ -99,7 +99,7 @@ class Author:
         """Turns settings that were drawn into expressions, some of which give a time that has passed."""
         for key in ("delay", "timeout"):
             if key in node and self._extra(0.7):
-                form = self._extras.choice(("now + {}", "now + {}", "now - {}", "{}"))
+                form = self._extras.choice(("now + {}", "now.addDays(0, 'CET') + {}", "now - {}", "{}"))
                 node[key] = "${{ " + form.format(f"duration('{node[key]}')") + " }}"
         if "quorum" in node and self._extra(0.5):
             node["quorum"] = f"${{{{ {node['quorum']} }}}}"

@@ -71,7 +71,12 @@ def check_identity(storage, journal, author, random):
     run, moments = replay.run, set(random.sample(range(len(records)), min(len(records), 12)))
     in_finally = False
     for number, record in enumerate(records):
-        if number in moments and replay.expected() is None and not in_finally:
+        if (
+            number in moments
+            and record.kind is not Kind.ZONE
+            and replay.expected() is None
+            and not in_finally
+        ):
             same = revised(run.workflow, author, random, 0)
             replay.feed(run.migration(same, run.now, {}, published=run.origin.published))
         replay.feed(record)

@@ -37,6 +37,7 @@ def test_the_promises_hold_through_every_fault_on_every_node_type():
         "finally",
         "cancel",
         "migrate",
+        "zone",
         "snapshot",
         "trim",
         "rotation",

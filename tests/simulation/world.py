@@ -23,6 +23,7 @@ from cellmesh.cell.worker.worker import Attempt, Worker
 from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.dsl.expr import zones
 from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
 from cellmesh.journal.keys import Key
 from cellmesh.journal.store.contract import Unavailable
@@ -46,6 +47,7 @@ STRAGGLER_SECONDS = 15
 HEALING_SECONDS = 900
 
 _OWNERS = ContextVar("owners")
+_LAWS = [zones.installed(name) for name in ("UTC", "Asia/Tokyo", "America/Lima")]
 
 
 class Broken(Exception):
@@ -268,6 +270,9 @@ class World(logging.Handler):
             "cellmesh.coordinator.runs.segments.PACK_SEGMENTS": self.random.choice((2, 90)),
             "cellmesh.coordinator.core.iterations.MAX_BURST": self.random.choice((600, 2**20)),
             **remembered(),
+            # A release of tzdata changes the law every second.
+            "cellmesh.dsl.expr.zones.installed_release": lambda: f"{int(loop.time()):012}",
+            "cellmesh.dsl.expr.zones.installed": lambda name: _LAWS[int(loop.time()) % len(_LAWS)],
             "cellmesh.cell.runtime.lease_session.Direct": lambda config: network,
             "os.cpu_count": lambda: 2,
             "cellmesh.cell.worker.pool.WorkerProcess": partial(SimulatedProcess, self, []),

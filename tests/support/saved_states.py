@@ -5,6 +5,7 @@ import cbor2
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Replay
 from cellmesh.journal.reader import Reader
+from cellmesh.journal.records import Kind
 
 
 def spelt(saved):
@@ -27,6 +28,8 @@ def check_saved_states(storage, journal, snapshots=(), every=1):
         plain.feed(record)
         reloaded.feed(record)
         written = [state for at, state in snapshots if at == seq]
+        if not written and seq < len(records) and records[seq].kind is Kind.ZONE:
+            continue
         if plain.expected() is not None or reloaded.expected() is not None:
             assert not written, f"the snapshot at entry {seq} is not of a run at rest"
             continue

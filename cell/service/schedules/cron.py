@@ -9,7 +9,7 @@ from cronsim import CronSim, CronSimError
 
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.dsl.expr import ExpressionError
-from cellmesh.dsl.expr.time import time_zone
+from cellmesh.dsl.expr.zones import time_zone
 
 _NICKNAMES = {
     "@hourly": "0 * * * *",

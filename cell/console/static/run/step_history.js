@@ -23,6 +23,7 @@ const SAYINGS = {
   resume: ({ detail }) => `${detail?.by ?? "An operator"} resumed the run`,
   migrate: ({ detail }) =>
     `${detail.by ?? detail.caller ?? "An admin"} migrated the run to ${detail.workflow} (${detail.digest.slice(0, 12)})`,
+  zone: () => "Noted the rules of a time zone",
   substitutes: () => "Given results that take the place of steps",
   seal: ({ outcome }) => `Sealed: ${outcome}`,
 };

@@ -11,7 +11,7 @@ from cellmesh.cli.commands import command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.filters import moment
 from cellmesh.cli.options import AsJson, Key, json_value
-from cellmesh.dsl.expr.time import time_zone
+from cellmesh.dsl.expr.zones import time_zone
 
 app = typer.Typer(help="Workflows that the mesh starts by the clock.")
 
