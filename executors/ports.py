@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 from msgspec import Struct
 
 from cellmesh.dsl.values import Json, encode, plain
+from cellmesh.executors.usage import Spent
 
 if TYPE_CHECKING:
     from cellmesh.executors.machine import Effect
@@ -56,7 +57,19 @@ class FolderUsed(Struct, frozen=True, tag=True, array_like=True):
     """The attempt's folder exists, so the cell must remove it."""
 
 
-Note: TypeAlias = Output | Heartbeat | FolderUsed
+class ReplyText(Struct, frozen=True, tag=True, array_like=True):
+    """The next of what a model is writing. It is not checked for secrets yet."""
+
+    text: str
+
+
+class Used(Struct, frozen=True, tag=True, array_like=True):
+    """For the attempt's report, however that ends."""
+
+    spent: Spent
+
+
+Note: TypeAlias = Output | Heartbeat | FolderUsed | ReplyText | Used
 """What a running attempt tells its cell. Notes arrive in order, and before the attempt's result."""
 
 

@@ -224,7 +224,10 @@ class Api:
                     await asyncio.wait([coming])
             if (event := coming.result()) is None:
                 return
-            head = b"event: ended" if event.entry is None else b"event: entry\nid: %d" % event.entry.seq
+            if event.entry is None:
+                head = b"event: ended" if event.piece is None else b"event: piece"
+            else:
+                head = b"event: entry\nid: %d" % event.entry.seq
             await response.write(head + b"\ndata: " + msgspec.json.encode(event) + b"\n\n")
 
     async def _token(self, request: web.Request) -> web.Response:

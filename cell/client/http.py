@@ -20,6 +20,7 @@ from cellmesh.cell.client.documents import Document, Documents, from_sources, so
 from cellmesh.cell.client.errors import PROBLEM_TYPE, ClientError, Invalid, NotFound, Problem, Unauthenticated
 from cellmesh.cell.client.operations import A, Media, Request, Stream
 from cellmesh.cell.client.people import Proof
+from cellmesh.cell.client.replies import Received
 from cellmesh.cell.client.views import Event
 from cellmesh.dsl.model import Workflow, case_text
 from cellmesh.dsl.values import MAX_BYTES, MAX_COMPUTED_BYTES, Json
@@ -107,7 +108,7 @@ class HttpTransport:
 
     async def _stream(self, request: Request[Any], proof: Proof | None) -> Stream[Any]:
         """A stream of events that is cut goes on from the last one."""
-        operation, pauses = request.operation, iter(PAUSES)
+        operation, pauses, received = request.operation, iter(PAUSES), Received()
         while True:
             try:
                 async with self._request(request, proof) as response:
@@ -117,6 +118,10 @@ class HttpTransport:
                             value = msgspec.json.decode(line.removeprefix(b"data:"), type=operation.answer)
                             if isinstance(value, Event) and value.entry is not None:
                                 request = msgspec.structs.replace(request, after=value.entry.seq)
+                            elif isinstance(value, Event) and value.piece is not None:
+                                if (piece := received.new(value.piece)) is None:
+                                    continue
+                                value = Event(piece=piece)
                             yield value
                 return
             except Unavailable:

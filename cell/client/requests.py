@@ -157,10 +157,11 @@ class Wait(OfRun[Run], frozen=True, kw_only=True):
 class Follow(OfRun[Stream[views.Event]], frozen=True, kw_only=True):
     """Follow a `run`: each entry past the `seq` `after` as it is written, then the run as it ended.
 
-    Raises `NotFound`.
+    With `replies`, the pieces of its models' replies come between the entries. Raises `NotFound`.
     """
 
     after: Annotated[int, Meta(ge=-1, description="The last `seq` that you have.")] = -1
+    replies: Annotated[bool, Meta(description="Also what models write, as they write it.")] = False
 
 
 @operation("runs", Scope.READ, "GET /v1/runs", personal=True)

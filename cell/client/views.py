@@ -6,10 +6,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from cellmesh.cell.client.replies import Piece
 from cellmesh.coordinator.core.origin import Status, Tolerated
 from cellmesh.dsl.code import Code
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
+from cellmesh.executors.usage import ModelUsage
 from cellmesh.journal.records import Kind, Path
 
 
@@ -102,6 +104,8 @@ class Run(Struct, frozen=True, kw_only=True):
     tolerated: tuple[Tolerated, ...] = ()
     """The first of the failures that a join absorbed or a node tolerated, with those of its children."""
     tolerated_count: int = 0
+    usage: dict[str, ModelUsage] = {}
+    """By model. That of a child counts once the child has ended."""
     withheld: str | None = None
     undelivered: str | None = None
     """Why a notice to its caller was given up."""
@@ -135,10 +139,11 @@ class Entry(Struct, frozen=True, kw_only=True):
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
-    """A new `entry` or, last of all, the `run` as it ended."""
+    """A new `entry`, a `piece` of a reply or, last of all, the `run` as it ended."""
 
     entry: Entry | None = None
     run: Run | None = None
+    piece: Piece | None = None
 
 
 class Definition(Struct, frozen=True):

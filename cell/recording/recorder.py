@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from cellmesh.cell.recording.echo import Echo
 from cellmesh.cell.recording.log_buffer import LogBuffer, Masker
+from cellmesh.cell.recording.reply_writer import ReplyWriter, ReplyWriters
 from cellmesh.cell.recording.transfers import Transfers
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.driver.ports import Job
@@ -27,7 +28,8 @@ from cellmesh.dsl.values import Json, decode, encode
 from cellmesh.executors.effects.secrets import find, mask
 from cellmesh.executors.file_references import MARK
 from cellmesh.executors.machine import EffectKind, Fault, Result
-from cellmesh.executors.ports import FolderUsed, Heartbeat, Note, Output, Rejected, Transient
+from cellmesh.executors.ports import FolderUsed, Heartbeat, Note, Output, Rejected, ReplyText, Transient, Used
+from cellmesh.executors.usage import Spent
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.keys import KEY_SIZE
 from cellmesh.journal.store.contract import Created, StoreError, Unavailable
@@ -67,7 +69,7 @@ class Recorder:
         """With `echo`, what skills print is also written to this process's own streams."""
         self.storage, self.cell, self.secrets = storage, cell, secrets
         self.masker, self.fence = Masker(secrets), Created(members.key(lease), joined)
-        self.echoes = echo
+        self.echoes, self.replies = echo, ReplyWriters(storage, self.fence, secrets, self.masker.margin)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._base = _scratch_base(home)
         self._mesh = f"cellmesh-{keys.tag(storage.trust.mesh, str(home.absolute()))[:8]}-"
@@ -126,6 +128,9 @@ class Recording:
         self._folder: Path | None = None
         self._writer: asyncio.Task[None] | None = None
         self._ending = asyncio.Event()
+        self._reply: ReplyWriter | None = None
+        self._streamer: asyncio.Task[None] | None = None
+        self.spent: Spent | None = None
 
     @property
     def has_folder(self) -> bool:
@@ -160,6 +165,12 @@ class Recording:
                 self._beat = Beat(self._job.attempt, clock.now(), details)
             case FolderUsed():
                 self._folder = Path(self._recorder.scratch(self._job))
+            case ReplyText():
+                self._streamed().add(note.text)
+            case Used():
+                self.spent = note.spent
+                if self._job.attempt > 1:  # A cell that was killed may have left pieces.
+                    self._streamed()
             case _:
                 assert_never(note)
         self._write_soon()
@@ -186,11 +197,18 @@ class Recording:
         return self._recorder.spawn(self._finish())
 
     async def _finish(self) -> None:
-        if self._writer is not None:
-            await asyncio.wait([self._writer], timeout=FINISH_SECONDS)
-            self._writer.cancel()
+        if writers := [task for task in (self._writer, self._streamer) if task is not None]:
+            await asyncio.wait(writers, timeout=FINISH_SECONDS)
+            for task in writers:
+                task.cancel()
         if self._folder is not None:
             await _remove(self._folder)
+
+    def _streamed(self) -> ReplyWriter:
+        if self._reply is None:
+            self._reply = ReplyWriter(self._recorder.replies, self._job, self._ending)
+            self._streamer = self._recorder.spawn(self._reply.keep_writing())
+        return self._reply
 
     async def _transfers(self) -> Transfers:
         job = self._job

@@ -3,13 +3,13 @@
 They are plain numbers, touched only on the event loop: the client library's locks would cost each step more.
 """
 
-from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 
+from cellmesh.cell.telemetry.histogram import Histogram
+from cellmesh.cell.telemetry.model_usage import ModelCounts, spent_in
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.records import Kind, Path, Record
@@ -24,30 +24,25 @@ RUN_BUCKETS = (0.1, 1.0, 5.0, 30.0, 120.0, 600.0, 3600.0, 21_600.0, 86_400.0, 60
 _EXECUTING, _COMPLETED, _FAILED, _INTENT = Kind.EXECUTING, Kind.COMPLETED, Kind.FAILED, Kind.INTENT
 
 
-class Durations:
-    __slots__ = ("_bounds", "_counts", "_sum")
-
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
-
-    def observe(self, seconds: float) -> None:
-        self._counts[bisect_left(self._bounds, seconds)] += 1
-        self._sum += seconds
-
-    def add_to(self, family: HistogramMetricFamily, labels: Sequence[str]) -> None:
-        buckets = zip((*map(str, self._bounds), "+Inf"), accumulate(self._counts), strict=True)
-        family.add_metric(labels, list(buckets), self._sum)
-
-
 class Series:
     """Those of one workflow."""
 
-    __slots__ = ("completed", "ended", "failed", "incidents", "run_seconds", "started", "step_seconds")
+    __slots__ = (
+        "completed",
+        "ended",
+        "failed",
+        "incidents",
+        "models",
+        "run_seconds",
+        "started",
+        "step_seconds",
+    )
 
     def __init__(self) -> None:
         self.started = self.completed = self.failed = self.incidents = 0
         self.ended = {status.value: 0 for status in Status if status.final}
-        self.run_seconds, self.step_seconds = Durations(RUN_BUCKETS), Durations(STEP_BUCKETS)
+        self.run_seconds, self.step_seconds = Histogram(RUN_BUCKETS), Histogram(STEP_BUCKETS)
+        self.models = ModelCounts()
 
 
 class Counts:
@@ -55,7 +50,7 @@ class Counts:
         """Unless they are `named`, all workflows share one series."""
         self._named = named
         self.takeovers = 0
-        self.commit_seconds = Durations(COMMIT_BUCKETS)
+        self.commit_seconds = Histogram(COMMIT_BUCKETS)
         self._series: dict[tuple[str, str], Series] = {}
 
     def of(self, run: Summary) -> Series:
@@ -91,7 +86,8 @@ class Counts:
         commits = HistogramMetricFamily("cellmesh_commit_seconds", "Until an append is durable")
         self.commit_seconds.add_to(commits, ())
         takeovers = CounterMetricFamily("cellmesh_takeovers", "Runs taken from another cell", self.takeovers)
-        return [started, ended, steps, incidents, run_seconds, step_seconds, commits, takeovers]
+        models = ModelCounts.collect({labels: series.models for labels, series in self._series.items()})
+        return [started, ended, steps, incidents, run_seconds, step_seconds, commits, takeovers, *models]
 
 
 class RunCounts:
@@ -112,8 +108,12 @@ class RunCounts:
             elif kind is _COMPLETED or kind is _FAILED:
                 series.completed += kind is _COMPLETED
                 series.failed += kind is _FAILED
-                if (placed := self._placed.pop(record.path, None)) is not None:
-                    series.step_seconds.observe((record.time - placed) / 1000)
+                placed = self._placed.pop(record.path, None)
+                took = None if placed is None else (record.time - placed) / 1000
+                if took is not None:
+                    series.step_seconds.observe(took)
+                if (spent := spent_in(record)) is not None:
+                    series.models.add(spent, record, took)
             elif kind is Kind.START:
                 series.started += 1
             elif kind is Kind.SEAL:

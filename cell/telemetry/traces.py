@@ -18,8 +18,16 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
-from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, TraceFlags, set_span_in_context
+from opentelemetry.trace import (
+    NonRecordingSpan,
+    SpanContext,
+    SpanKind,
+    StatusCode,
+    TraceFlags,
+    set_span_in_context,
+)
 
+from cellmesh.cell.telemetry import model_usage
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import FailedDetail
 from cellmesh.coordinator.core.origin import Origin, Parent, Status
@@ -44,8 +52,9 @@ class Span:
     parent: str | None
     start: int
     end: int
-    attributes: dict[str, str | int]
+    attributes: dict[str, str | float]
     failure: str | None = None
+    kind: SpanKind = SpanKind.INTERNAL
 
 
 class _GivenIds(IdGenerator):
@@ -87,7 +96,7 @@ class Traces:
         self._ids.trace, self._ids.span = trace, int(span.id, 16)
         above = Context() if span.parent is None else _under(trace, span.parent, TraceFlags.SAMPLED)
         made = self._tracer.start_span(
-            span.name, above, attributes=span.attributes, start_time=span.start * _NANOS
+            span.name, above, span.kind, attributes=span.attributes, start_time=span.start * _NANOS
         )
         if span.failure is not None:
             made.set_status(StatusCode.ERROR, span.failure)
@@ -164,7 +173,7 @@ class RunTrace:
 
     def _of_attempt(self, end: Record) -> Span:
         own, above, start = self._seen.open.pop(end.path)
-        attributes: dict[str, str | int] = {
+        attributes: dict[str, str | float] = {
             **self._common,
             "cellmesh.path": path_text(end.path),
             "cellmesh.attempt": end.attempt,
@@ -177,6 +186,10 @@ class RunTrace:
             if len(failures) > KEPT_FAILURES:
                 del failures[next(iter(failures))]
             failure = details.read(end, FailedDetail).fault.value
+        if (spent := model_usage.spent_in(end)) is not None:
+            attributes |= model_usage.span_attributes(spent, failure)
+            name = model_usage.span_name(spent)
+            return Span(name, own, above, start, end.time, attributes, failure, SpanKind.CLIENT)
         return Span(end.path[-1][0], own, above, start, end.time, attributes, failure)
 
     def _of_run(self, seal: Record) -> Span:

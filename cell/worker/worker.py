@@ -285,9 +285,10 @@ class Attempt:
     def _report(self, result: Result) -> None:
         if self.report is None:
             job, code = self.job, None if result is STOPPED else self._code
+            usage = self._recording and self._recording.spent
             try:
                 self.report = closing(
-                    result, clock.now(), job.path, job.attempt, self._worker.cell, code=code
+                    result, clock.now(), job.path, job.attempt, self._worker.cell, code=code, usage=usage
                 )
             except NotJson as fault:
                 self._report(self._result(Failure(FailureKind.UNUSABLE, str(fault))))

@@ -99,6 +99,7 @@ class Session:
         self._display = Display()
         self._followers: dict[str, Follower] = {}
         self._unfinished: dict[str, Run] = {}
+        self._has_models = False
         self._began = time.monotonic()
         self.interrupts = Interrupts(self._on_exit)
         self.status = 0
@@ -127,6 +128,8 @@ class Session:
         self.status = Exit.WRONG
 
     async def finish(self) -> None:
+        offers = (offer for cell in await self.cells() for offer in cell.offers)
+        self._has_models = any(offer.startswith(f"{EffectKind.MODEL}:") for offer in offers)
         work = [asyncio.create_task(self._see_through(run)) for run in self._followers]
         everything = asyncio.gather(*work)
         signalled = asyncio.create_task(self.interrupts.received.wait())
@@ -149,12 +152,15 @@ class Session:
         follower = self._followers[run]
         ending, following = asyncio.create_task(self.mesh.wait(run)), asyncio.create_task(follower.follow())
         obstacles = [following]
+        replies = [asyncio.create_task(follower.show_replies())] if self._has_models else []
         if isinstance(moved := self.cell.storage.clock, clock.MovedClock):
             obstacles.append(asyncio.create_task(self._skip_time(moved, run)))
         try:
             await asyncio.wait([ending, *obstacles], return_when=asyncio.FIRST_COMPLETED)
+            if ending.done() and not ending.exception():
+                await asyncio.gather(*replies)
         finally:
-            for task in (ending, *obstacles):
+            for task in (ending, *obstacles, *replies):
                 task.cancel()
         if ending.done():
             await follower.catch_up()

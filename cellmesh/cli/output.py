@@ -12,6 +12,7 @@ from typing import TextIO
 import msgspec
 import typer
 
+_IN_PROSE = "\u00a0\u200c\u200d\u202f\u3000"
 _reserved: list[TextIO] = []
 """The real standard output, once `reserve_stdout` has taken it."""
 
@@ -47,6 +48,17 @@ def say(*lines: str) -> None:
 def note(*lines: str) -> None:
     """Progress, advice and errors, on standard error."""
     print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)
+
+
+def flowing(text: str, indent: str, stream: TextIO) -> None:
+    """Text that may begin and end in the middle of a line."""
+    lines = text.replace("\r", "").replace("\t", "    ").split("\n")
+    print(f"\n{indent}".join(map(_legible, lines)), end="", file=stream, flush=True)
+
+
+def _legible(text: str) -> str:
+    """Prose needs its joiners and its kinds of space, which move no cursor."""
+    return "".join(char if char in _IN_PROSE else printable(char) for char in text)
 
 
 def confirm(question: str) -> None:

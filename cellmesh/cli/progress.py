@@ -1,18 +1,22 @@
 """Following runs on standard error, at a cost and a length that do not grow with their pace."""
 
 import asyncio
+import math
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from itertools import islice
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from cellmesh.cell.client.errors import ClientError
+from cellmesh.cell.client.replies import Piece
 from cellmesh.cell.client.views import Step, StepState
 from cellmesh.cli import output, reports
 from cellmesh.cli.client import Client
+from cellmesh.cli.replies import ReplyPrinter
 from cellmesh.coordinator.audit.timeline import Timeline
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import AttemptDetail
@@ -23,12 +27,13 @@ from cellmesh.journal import entries
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.entries import Body
 from cellmesh.journal.records import Kind, Path, path_text
+from cellmesh.journal.store.contract import StoreError
 
 if TYPE_CHECKING:
     from rich.status import Status as Spinner
 
 MAX_LINES = 50
-"""Each of the steps that went well, the attempts that failed and the waits. Later ones are only counted."""
+"""Each of the steps that went well, failed attempts, waits and replies. Later ones are only counted."""
 MAX_ERROR = 300
 QUICKEST_SECONDS = 0.1
 SLOWEST_SECONDS = 1.0
@@ -53,6 +58,16 @@ class Display:
         self._next_tally = time.monotonic() + self._pause
         self._terminal = sys.stderr.isatty()
         self._spinner: Spinner | None = None
+        self._printer, self._replies = ReplyPrinter(sys.stderr, f"  {'reply':<8} ", " " * 11), 0
+
+    def replying(self, piece: Piece) -> None:
+        if piece.text and not piece.offset:
+            self._replies += 1
+            if self._replies == MAX_LINES + 1:
+                self._note("  more replies follow: `cellmesh follow` shows them")
+        if self._replies <= MAX_LINES or self._printer.has(piece):
+            self.hide()
+            self._printer.show(piece)
 
     def ended(self, body: Body) -> None:
         self._done += 1
@@ -60,7 +75,7 @@ class Display:
             outcome = f": {body.outcome}" if body.outcome not in (None, "ok") else ""
             if substitute := details.read(body, AttemptDetail).substitute:
                 outcome += f" ({substitute})"
-            output.note(
+            self._note(
                 f"  {'done' if body.kind is Kind.COMPLETED else 'skipped':<8} {path_text(body.path)}{outcome}"
             )
 
@@ -69,22 +84,24 @@ class Display:
         if self._failed <= MAX_LINES:
             attempt = f" (attempt {body.attempt})" if body.attempt > 1 else ""
             reason = error if len(error) <= MAX_ERROR else error[:MAX_ERROR] + "..."
-            output.note(f"  {'failed':<8} {path_text(body.path)}{attempt}: {reason or body.outcome}")
+            self._note(f"  {'failed':<8} {path_text(body.path)}{attempt}: {reason or body.outcome}")
 
     def waiting(self, lines: Sequence[str]) -> None:
         self._waits += 1
         if self._waits <= MAX_LINES:
-            output.note(f"  {'waiting':<8} {lines[0]}", *(f"{'':<11}{line}" for line in lines[1:]))
+            self._note(f"  {'waiting':<8} {lines[0]}", *(f"{'':<11}{line}" for line in lines[1:]))
         elif self._waits == MAX_LINES + 1:
-            output.note("  more steps wait: `cellmesh show` lists them")
+            self._note("  more steps wait: `cellmesh show` lists them")
 
     def refresh(self) -> None:
+        if self._printer.mid_line:
+            return
         if self._terminal:
             self._spin()
         elif self._done > max(self._tallied, MAX_LINES) and time.monotonic() >= self._next_tally:
             self._tallied, self._pause = self._done, 2 * self._pause
             self._next_tally = time.monotonic() + self._pause
-            output.note(f"  {self._tally()}")
+            self._note(f"  {self._tally()}")
 
     def hide(self) -> None:
         """Until the next refresh."""
@@ -95,6 +112,11 @@ class Display:
     def close(self) -> None:
         self._terminal = False
         self.hide()
+        self._printer.end_line()
+
+    def _note(self, *lines: str) -> None:
+        self._printer.end_line()
+        output.note(*lines)
 
     def _tally(self) -> str:
         text = f"{output.count(self._done, 'step')} ended"
@@ -125,6 +147,9 @@ class Follower:
         self._told: set[tuple[str, Path, int, str]] = set()
         self._saw_wait = self._changed = True
         self._next_look = 0.0
+        self._last: float = math.inf
+        """The entries after this one wait for the replies that come before them."""
+        self._reading = asyncio.Lock()
 
     async def skip_history(self) -> None:
         if last := await anext(self._storage.segments.backward(self._run), None):
@@ -141,14 +166,34 @@ class Follower:
             if time.monotonic() >= self._next_look and (reason := await retrying(self._look)):
                 return reason
 
+    async def show_replies(self) -> None:
+        """Until the run has ended."""
+        self._last = after = self._next - 1
+        try:
+            async with aclosing(self._mesh.follow(self._run, after=after, replies=True)) as events:
+                async for event in events:
+                    if event.entry is not None:
+                        self._last = event.entry.seq
+                    elif event.piece is not None:
+                        if not event.piece.offset:
+                            await self.catch_up()
+                        self._display.replying(event.piece)
+        except (ClientError, StoreError):
+            pass  # Whoever waits for the run tells of that.
+        finally:
+            self._last = math.inf
+
     async def catch_up(self) -> bool:
-        before = self._next
-        with suppress(Malformed):  # Archived meanwhile, or damaged, which the run's status will tell.
-            async for segment in self._storage.segments.forward(self._run, before):
-                for data, _ in segment.entries:
-                    self._see(entries.decode(data), segment.objects)
-                self._next, self._changed = self._next + len(segment.entries), True
-        return self._next != before
+        async with self._reading:
+            before = self._next
+            with suppress(Malformed):  # Archived meanwhile, or damaged, which the run's status will tell.
+                async for segment in self._storage.segments.forward(self._run, before):
+                    if self._next + len(segment.entries) - 1 > self._last:
+                        break
+                    for data, _ in segment.entries:
+                        self._see(entries.decode(data), segment.objects)
+                    self._next, self._changed = self._next + len(segment.entries), True
+            return self._next != before
 
     def _see(self, body: Body, objects: dict[bytes, bytes]) -> None:
         display, timeline = self._display, self._timeline

@@ -112,14 +112,17 @@ class Mesh(ClockMethods, LocalClient):
             return await super().wait(run, timeout)
         return await self._skipping(super().wait(run, timeout), run, lambda: False, patient=bool(timeout))
 
-    async def follow(self, run: str, *, after: int = -1) -> Stream[Event]:
-        """As `Client.follow` for a `run`, `after` a `seq`. The clock jumps once every entry has been read."""
+    async def follow(self, run: str, *, after: int = -1, replies: bool = False) -> Stream[Event]:
+        """As `Client.follow` for a `run`, `after` a `seq`, with any `replies`.
+
+        The clock jumps once every entry has been read.
+        """
 
         def has_news() -> bool:
             owned = self._cell.owned_run(run)
             return owned is not None and owned.driver is not None and owned.driver.appender.chain.seq > after
 
-        async with aclosing(super().follow(run, after=after)) as events:
+        async with aclosing(super().follow(run, after=after, replies=replies)) as events:
             while event := await self._skipping(anext(events, None), run, has_news, patient=False):
                 after = after if event.entry is None else event.entry.seq
                 yield event

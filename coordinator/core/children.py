@@ -21,6 +21,7 @@ from cellmesh.dsl.model import ERROR, Node
 from cellmesh.dsl.values import decode, encode
 from cellmesh.executors.details import ChildDetail
 from cellmesh.executors.machine import REFUSED, Child, Declined, Fault, Result
+from cellmesh.executors.usage import added
 from cellmesh.journal.records import Kind, Record
 
 CHILD_BYTES = 8 * 1024
@@ -109,6 +110,7 @@ class LocalChild(RequestFrame):
             raise Declined("the child's ending does not fit its document")
         state.accept(record)
         state.close(self)
+        state.usage = added(state.usage, ending.usage)
         # An earlier child of this step may have completed too, and each one's effects are undone apart.
         prefix = self.path if self.launch == 1 else under(self.path, self.launch)
         for compensation in ending.compensations:

@@ -10,6 +10,7 @@ from cellmesh.coordinator.core.origin import Origin
 from cellmesh.dsl.code import Code
 from cellmesh.executors.details import ChildDetail, VoteDetail, WaitDetail
 from cellmesh.executors.machine import Declined, Fault
+from cellmesh.executors.usage import Spent
 from cellmesh.journal.records import Kind
 
 MAX_RETRY_AFTER = 24 * 3600 * 1000
@@ -36,6 +37,8 @@ class AttemptDetail(Detail, frozen=True):
     """The run whose result it is."""
     code: Code | None = None
     """In the report of a cell that called a skill."""
+    usage: Spent | None = None
+    """In the report of a cell that asked a model."""
 
     @property
     def substitute(self) -> str | None:

@@ -1,13 +1,14 @@
 """One attempt at an effect, from its intent to the report of its cell."""
 
 from cellmesh.coordinator.core import details
-from cellmesh.coordinator.core.details import ExecutingDetail
+from cellmesh.coordinator.core.details import AttemptDetail, ExecutingDetail
 from cellmesh.coordinator.core.reports import closing, reported
 from cellmesh.coordinator.core.requests import EffectRequest, Placed
 from cellmesh.coordinator.core.state import STOPPED, RequestFrame, State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.dsl.model import ERROR, OK, TIMEOUT
-from cellmesh.executors.machine import CANCELLED, REFUSED, Declined, Effect, Result
+from cellmesh.executors.machine import CANCELLED, REFUSED, Declined, Effect, EffectKind, Result
+from cellmesh.executors.usage import ModelUsage, added
 from cellmesh.journal.records import Kind, Record
 
 
@@ -55,6 +56,8 @@ class EffectAttempt(RequestFrame):
             raise Declined(f"an effect cannot end as {result.outcome!r}")
         if result.outcome == CANCELLED and not self.stopping:
             raise Declined("nobody cancelled the step")
+        if self.effect.kind is EffectKind.MODEL and (spent := details.read(record, AttemptDetail).usage):
+            state.usage = added(state.usage, {self.effect.name: ModelUsage.of(spent)})
         state.accept(record)
         state.close(self)
         state.finish(self, result)

@@ -9,6 +9,7 @@ from msgspec import Struct
 from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.model import Placement, Workflow
 from cellmesh.dsl.values import MAX_BYTES, Json, computed_limit, encode
+from cellmesh.executors.usage import ModelUsage
 from cellmesh.journal.records import Kind, Path, Record
 
 DEFAULT_TENANT = "default"
@@ -127,3 +128,4 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     tolerated_count: int = 0
     error_types: tuple[str, ...] = ()
     """Of the failure that ended a child, which become those of its step."""
+    usage: dict[str, ModelUsage] = {}

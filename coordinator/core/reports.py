@@ -8,6 +8,7 @@ from cellmesh.coordinator.core.details import MAX_RETRY_AFTER, AttemptDetail, Fa
 from cellmesh.dsl.code import Code, satisfies
 from cellmesh.dsl.values import MAX_BYTES, Json, decode, encode
 from cellmesh.executors.machine import Declined, Result
+from cellmesh.executors.usage import Spent
 from cellmesh.journal.records import Kind, Path, Record
 
 
@@ -28,16 +29,19 @@ def closing(
     unreported: bool = False,
     limit: int = MAX_BYTES,
     code: Code | None = None,
+    usage: Spent | None = None,
 ) -> Record:
     """Raises `NotJson` for an output past the limit."""
     if result.fault is None:
-        detail = None if code is None else details.written(AttemptDetail(code=code))
+        detail = details.written(AttemptDetail(code=code, usage=usage)) if code or usage else None
         return Record(
             Kind.COMPLETED, time, path, attempt, result.outcome, cell, detail, encode(result.output, limit)
         )
     retry_after = min(result.retry_after, MAX_RETRY_AFTER)
     detail = details.written(
-        FailedDetail(fault=result.fault, retry_after=retry_after, unreported=unreported, code=code)
+        FailedDetail(
+            fault=result.fault, retry_after=retry_after, unreported=unreported, code=code, usage=usage
+        )
     )
     payload = encode(_FailurePayload(result.error, result.output, result.types if cell else ()), limit)
     return Record(Kind.FAILED, time, path, attempt, result.outcome, cell, detail, payload)

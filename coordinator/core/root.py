@@ -116,7 +116,7 @@ class Root(Frame):
         if (final := state.workflow.final) is None or self.seen is None:
             self._seal(state, status, ending)
             return
-        encode(replace(ending, tokens=_MANY, tolerated_count=_MANY), state.limit)
+        encode(replace(ending, tokens=_MANY, tolerated_count=_MANY, usage=state.usage), state.limit)
         state.verdict, self.pending = status, ending
         cause = state.cause and described(state.cause)
         run = {"id": state.run, "status": status.value, "error": ending.error, "cause": cause}
@@ -142,7 +142,10 @@ class Root(Frame):
     def _seal(self, state: State, status: Status, ending: Ending) -> None:
         if state.origin.format > 1:
             ending = replace(
-                ending, tolerated=tuple(state.tolerated.listed), tolerated_count=state.tolerated.count
+                ending,
+                tolerated=tuple(state.tolerated.listed),
+                tolerated_count=state.tolerated.count,
+                usage=state.usage,
             )
         state.emit(Kind.SEAL, (), outcome=status.value, payload=encode(ending, state.limit))
         state.verdict, self.ending = status, ending

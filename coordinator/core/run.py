@@ -24,6 +24,7 @@ from cellmesh.dsl.model import Node, Workflow
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import VoteDetail
 from cellmesh.executors.machine import Declined
+from cellmesh.executors.usage import ModelUsage
 from cellmesh.journal.records import Kind, Path, Record
 from cellmesh.placement.ladder import Requirements
 
@@ -196,6 +197,10 @@ class Run:
     def tolerated(self) -> tuple[tuple[Tolerated, ...], int]:
         """The first of the failures that it has gone on from, and how many there are."""
         return tuple(self._state.tolerated.listed), self._state.tolerated.count
+
+    @property
+    def usage(self) -> dict[str, ModelUsage]:
+        return self._state.usage
 
     def data(self) -> Mapping[str, Json] | None:
         """What attributes are computed from. None before it has begun. Results are only ever added."""

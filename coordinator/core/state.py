@@ -24,6 +24,7 @@ from cellmesh.dsl.expr import Timestamp
 from cellmesh.dsl.model import ERROR, Address, Graph, Node, Workflow
 from cellmesh.dsl.values import Json, computed_limit, encode
 from cellmesh.executors.machine import CANCELLED, Declined, Effect, Fault, Names, Result
+from cellmesh.executors.usage import ModelUsage
 from cellmesh.journal.records import Kind, Path, Record
 from cellmesh.placement.ladder import Requirements
 
@@ -132,6 +133,8 @@ class Stored(Struct, kw_only=True, omit_defaults=True):
     controls: dict[Address, int] = {}
     """How many steps of each approval, gate and contract are open or have passed."""
     tolerated: ToleratedFailures = field(default_factory=ToleratedFailures)
+    usage: dict[str, ModelUsage] = {}
+    """By model, with that of the children which have ended. Replaced, never changed."""
     attempts: int = 0
     """Since the start, or since a loop with no limit on its passes began its latest."""
     substitutes: Mocks | Reuse | None = None

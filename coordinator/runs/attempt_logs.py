@@ -82,6 +82,15 @@ def _beats(run: str) -> str:
     return f"{prefix(run)}heartbeat/"
 
 
+def pieces(run: str) -> str:
+    """Those of `reply_pieces`, which go when the heartbeats do."""
+    return f"{prefix(run)}piece/"
+
+
+def _records_deleted(run: str) -> list[Write]:
+    return [DeletePrefix(each(run)) for each in (_attempts, _beats, pieces)]
+
+
 def _pack(run: str) -> str:
     """Holds the name of the pack's blob, or nothing if every log was erased."""
     return f"{prefix(run)}pack"
@@ -97,7 +106,7 @@ def pack_named_by(item: Item) -> str | None:
     return _blob(run, item.value.decode()) if item.key == _pack(run) and item.value else None
 
 
-def _not_archived(run: str) -> list[Condition]:
+def not_archived(run: str) -> list[Condition]:
     """So that a late write cannot bring back what a redaction erased."""
     return [Created(keys.archived(run), 0), Created(_pack(run), 0)]
 
@@ -115,7 +124,7 @@ async def write_log(
     record = Put(
         key := _attempts(run) + log.id, storage.keyring.encrypt(level, key, msgspec.msgpack.encode(log))
     )
-    if await storage.store.commit([record], _not_archived(run)) is None and spill is not None:
+    if await storage.store.commit([record], not_archived(run)) is None and spill is not None:
         await storage.blobs.delete(_blob(run, log.id))
     return len(record.value)
 
@@ -126,7 +135,7 @@ async def write_beat(
     """None deletes it. `fence` stops a cell that has lost its lease from writing over a later attempt."""
     key = _beats(run) + keys.tag(path)
     value = storage.keyring.encrypt(level, key, msgspec.msgpack.encode(beat))
-    await storage.store.commit([Put(key, value) if beat else Delete(key)], [fence, *_not_archived(run)])
+    await storage.store.commit([Put(key, value) if beat else Delete(key)], [fence, *not_archived(run)])
     return len(value)
 
 
@@ -185,7 +194,7 @@ async def pack(storage: Storage, run: str, erase: Collection[str] | None = None)
             level = found[0].level if found else storage.trust.levels[-1]
             data = storage.keyring.encrypt(level, _blob(run, name), compressed(kept))
             await (blobs.deposit if blobs.named else blobs.put)(_blob(run, name), data)
-        writes: list[Write] = [DeletePrefix(_attempts(run)), DeletePrefix(_beats(run))]
+        writes = _records_deleted(run)
         if kept or (first.items and erase is not None):
             writes.append(Put(_pack(run), name.encode()))
         still_there = [Modified(item.key, item.modified) for item in first.items]
@@ -201,8 +210,7 @@ async def restore(storage: Storage, run: str) -> None:
     """Find the pack of a run that was archived after the backup from which the store was restored."""
     names = [name.rpartition("/")[2] async for name in storage.blobs.direct.names(f"{FOLDER}/{run}")]
     if packs := [name for name in names if name.startswith("pack-")]:
-        gone = DeletePrefix(_attempts(run)), DeletePrefix(_beats(run))
-        await storage.store.commit([*gone, Put(_pack(run), packs[0].encode())])
+        await storage.store.commit([*_records_deleted(run), Put(_pack(run), packs[0].encode())])
 
 
 async def remove(storage: Storage, run: str) -> None:

@@ -127,9 +127,12 @@ class Prices(Section, frozen=True, kw_only=True):
     output: Price
     cached_input: Price | None = None
 
+    @property
+    def of_cached_input(self) -> float:
+        return self.input if self.cached_input is None else self.cached_input
+
     def cost(self, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> float:
-        cached = self.input if self.cached_input is None else self.cached_input
-        read = (input_tokens - cached_tokens) * self.input + cached_tokens * cached
+        read = (input_tokens - cached_tokens) * self.input + cached_tokens * self.of_cached_input
         return round((read + output_tokens * self.output) / 1e6, COST_DIGITS)
 
 
@@ -145,6 +148,9 @@ class Model(Governed, frozen=True, kw_only=True):
     prices: Prices | None = None
     structured_output: bool | Literal["with_tools"] = False
     """Most endpoints that enforce a schema let the model call no tool meanwhile."""
+    stream: bool = True
+    stall_seconds: Seconds = 120
+    """The longest silence in a stream, once the reply has begun."""
     timeout_seconds: Seconds = 600
 
     def __post_init__(self) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING
 
@@ -52,6 +53,27 @@ class Http:
         harmless: bool = False,
     ) -> Answer:
         """A 2xx answer. A `harmless` request changes nothing, so its failure is never uncertain."""
+        async with self.opened(
+            what, method, url, headers=headers, body=body, seconds=seconds, harmless=harmless
+        ) as response:
+            data = await read(response)
+        if len(data) > MAX_ANSWER_BYTES:
+            raise too_large(what, Rejected if harmless else Uncertain)
+        return Answer(response.status, response.content_type.endswith(("/json", "+json")), data)
+
+    @asynccontextmanager
+    async def opened(
+        self,
+        what: str,
+        method: str,
+        url: URL,
+        *,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        seconds: float,
+        harmless: bool,
+    ) -> AsyncIterator[ClientResponse]:
+        """As `request`, for a body that is read bit by bit. Errors in that get their class too."""
         import aiohttp
 
         if self._session is None:
@@ -71,7 +93,10 @@ class Http:
                 allow_redirects=False,
                 proxy=proxy_for(str(url)),
             ) as response:
-                data = await _read(response)
+                if response.status >= 300:
+                    detail = self._excerpt((await read(response)).decode(errors="replace"))
+                    raise status_error(what, response.status, response.headers, detail, error_type)
+                yield response
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise Transient(f"{what} cannot be reached: {self._excerpt(str(error))}") from None
         except aiohttp.ClientHttpProxyError as error:
@@ -84,12 +109,6 @@ class Http:
             raise Rejected(f"{what} has a bad address or header: {self._excerpt(str(error))}") from None
         except aiohttp.ClientError as error:
             raise error_type(f"{what} broke off: {self._excerpt(str(error))}") from None
-        if response.status >= 300:
-            detail = self._excerpt(data.decode(errors="replace"))
-            raise status_error(what, response.status, response.headers, detail, error_type)
-        if len(data) > MAX_ANSWER_BYTES:
-            raise too_large(what, Rejected if harmless else Uncertain)
-        return Answer(response.status, response.content_type.endswith(("/json", "+json")), data)
 
     def _excerpt(self, text: str) -> str:
         return excerpt(text, self._secrets)
@@ -99,7 +118,8 @@ class Http:
             await self._session.close()
 
 
-async def _read(response: ClientResponse) -> bytes:
+async def read(response: ClientResponse) -> bytes:
+    """It stops once it is past `MAX_ANSWER_BYTES`."""
     data = bytearray()
     async for chunk in response.content.iter_any():
         data += chunk

@@ -38,8 +38,8 @@ class ModelRequest(Struct, frozen=True):
     """Estimated."""
     limit: dict[str, int]
     """The field to add to the body, if what is left is less than the model would write anyway."""
-    budgeted: bool
-    """The limit comes from a `budget`, and not from `max_tokens`."""
+    affordable: int | None
+    """The tokens that the turn's `budget` lets the model write."""
 
     @classmethod
     def of(cls, what: str, name: str, model: Model, turn: dict[str, Json]) -> Self:
@@ -49,8 +49,7 @@ class ModelRequest(Struct, frozen=True):
         read = len(msgspec.json.encode(given)) // BYTES_PER_TOKEN + 1
         affordable = _affordable(what, model, msgspec.convert(turn.get("budget") or {}, _Budget), read)
         left = min((each for each in (affordable, turn.get("max_tokens")) if each is not None), default=None)
-        limit = _limit(model, left)
-        return cls(body, read, limit, bool(limit) and left == affordable)
+        return cls(body, read, _limit(model, left), affordable)
 
 
 def is_over_limit(error: str) -> bool:

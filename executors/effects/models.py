@@ -1,71 +1,27 @@
 """The provider of models: one chat completion on an OpenAI-compatible endpoint."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from typing import Annotated
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from cellmesh.dsl.values import Json
+from cellmesh.executors.effects.completions import Completion, CutOff
 from cellmesh.executors.effects.config import Model
-from cellmesh.executors.effects.http import BadRequest, Http, excerpt
-from cellmesh.executors.effects.model_requests import BYTES_PER_TOKEN, ModelRequest, is_over_limit
+from cellmesh.executors.effects.http import BadRequest, Http
+from cellmesh.executors.effects.model_requests import ModelRequest, OverBudget, is_over_limit
 from cellmesh.executors.effects.policy import Policy
 from cellmesh.executors.effects.secrets import inject, inject_all, inject_url
 from cellmesh.executors.machine import Effect
-from cellmesh.executors.ports import Context, Host, Rejected, Transient
-from cellmesh.executors.replies import Call, Reply
+from cellmesh.executors.ports import Context, Host, ReplyText, Used
+from cellmesh.executors.replies import Reply
+from cellmesh.executors.usage import Spent, decimal
 
-_Count = Annotated[int, Meta(ge=0, le=2**32)] | None
-_REASONING = ("reasoning_content", "reasoning_details", "extra_content")
-"""Of DeepSeek, OpenRouter and Gemini. Other endpoints refuse them, so each goes back only if it came."""
-
-
-class _Function(Struct):
-    name: str
-    arguments: str = ""
-
-
-class _ToolCall(Struct):
-    function: _Function
-    id: str | None = None
-    extra_content: dict[str, Json] | None = None
-
-
-class _Part(Struct):
-    type: str
-    text: str = ""
-
-
-class _Message(Struct):
-    content: str | list[_Part] | None = None
-    """Some endpoints give a list, in which a model's reasoning is a part of its own."""
-    refusal: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-    reasoning_content: Json = None
-    reasoning_details: Json = None
-    extra_content: Json = None
-
-
-class _Choice(Struct):
-    message: _Message
-    finish_reason: str | None = None
-
-
-class _InputDetails(Struct):
-    cached_tokens: _Count = None
-
-
-class _Usage(Struct):
-    prompt_tokens: _Count = None
-    completion_tokens: _Count = None
-    total_tokens: _Count = None
-    prompt_tokens_details: _InputDetails | None = None
-
-
-class _Completion(Struct):
-    choices: Annotated[list[_Choice], Meta(min_length=1)]
-    usage: _Usage | None = None
+_STREAMING: dict[str, Json] = {"stream": True, "stream_options": {"include_usage": True}}
+_REFUSALS = {"stream_options": r"stream_options|include_usage", "stream": r"\bstream(ing)?\b"}
+"""By field, how an endpoint that does not take it says so."""
 
 
 class Models:
@@ -73,23 +29,71 @@ class Models:
         self._host = host
         self._policy = Policy("models", models, host)
         self._http = Http(host.secrets)
+        self._refused: dict[str, frozenset[str]] = defaultdict(frozenset)
+        """By model, the fields for streaming without which its endpoint has answered."""
 
     def offers(self) -> Collection[str]:
         return self._policy.entries.keys()
 
     async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
-        model = self._policy.check(effect.name, context)
-        what = f"model {effect.name!r}"
-        request = ModelRequest.of(what, effect.name, model, arguments)
-        try:
-            return await self._complete(what, model, request.body | request.limit)
-        except BadRequest as error:
-            if not request.limit or not is_over_limit(str(error)):
-                raise
-        # The model cannot write as much as is left, so its own limit keeps the budget.
-        return await self._complete(what, model, request.body)
+        name, model = effect.name, self._policy.check(effect.name, context)
+        what = f"model {name!r}"
+        request = ModelRequest.of(what, name, model, arguments)
 
-    async def _complete(self, what: str, model: Model, request: Json) -> object:
+        def heard(text: str) -> None:
+            if text:
+                context.send(ReplyText(text))
+            if (
+                request.affordable is not None
+                and not request.limit
+                and completion.estimated_output > request.affordable
+            ):
+                raise OverBudget(f"{what} was stopped midway, at the end of the budget")
+
+        completion = Completion(what, self._host.secrets, heard)
+        try:
+            await self._ask(what, name, model, request, completion)
+        finally:
+            spent = _spent(name, model, completion, request)
+            context.send(Used(spent))
+        try:
+            text, calls, send_back = completion.result()
+        except CutOff:
+            if request.affordable in request.limit.values():
+                raise OverBudget(f"{what} was cut off at the end of the budget") from None
+            raise
+        cost = None if spent.cost is None else float(spent.cost)
+        return msgspec.to_builtins(
+            Reply(text, calls, spent.input_tokens, spent.output_tokens, send_back or None, cost)
+        )
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _ask(
+        self, what: str, name: str, model: Model, request: ModelRequest, completion: Completion
+    ) -> None:
+        """Asks again without a field that we added and the endpoint refuses."""
+        limit, refused = request.limit, self._refused[name]
+        while True:
+            streams = model.stream and "stream" not in refused
+            asked = {key: value for key, value in _STREAMING.items() if streams and key not in refused}
+            try:
+                await self._post(what, model, request.body | limit | {"stream": False} | asked, completion)
+            except BadRequest as error:
+                if limit and is_over_limit(str(error)):
+                    limit = {}  # The model's own limit is lower, and keeps the budget.
+                elif fields := [
+                    key for key in _REFUSALS if key in asked and re.search(_REFUSALS[key], str(error), re.I)
+                ]:
+                    refused |= {fields[0]}
+                else:
+                    raise
+            else:
+                self._refused[name] = refused
+                return
+
+    async def _post(self, what: str, model: Model, body: Json, completion: Completion) -> None:
         from yarl import URL
 
         secrets = self._host.secrets
@@ -98,47 +102,20 @@ class Models:
             headers["Authorization"] = f"Bearer {inject(model.api_key, secrets)}"
         base = URL(inject_url(model.url, secrets))
         url = base.with_path(f"{base.raw_path.rstrip('/')}/chat/completions", encoded=True, keep_query=True)
-        body = msgspec.json.encode(request | {"stream": False})
-        answer = await self._http.request(
-            what, "POST", url, headers=headers, body=body, seconds=model.timeout_seconds, harmless=True
-        )
-        try:
-            completion = msgspec.json.decode(answer.body, type=_Completion)
-        except (ValueError, RecursionError) as error:
-            start = excerpt(answer.body.decode(errors="replace"), secrets)
-            raise Transient(f"{what} did not answer with a chat completion ({error}): {start}") from None
-        return msgspec.to_builtins(_reply(what, model, completion, len(body)))
-
-    async def close(self) -> None:
-        await self._http.close()
+        data = msgspec.json.encode(body)
+        async with self._http.opened(
+            what, "POST", url, headers=headers, body=data, seconds=model.timeout_seconds, harmless=True
+        ) as response:
+            await completion.read(response, model.stall_seconds)
 
 
-def _reply(what: str, model: Model, completion: _Completion, request_bytes: int) -> Reply:
-    message, finish = completion.choices[0].message, completion.choices[0].finish_reason
-    if finish in ("length", "model_length"):
-        raise Rejected(f"{what} was cut off at its token limit: raise `max_tokens`, or ask for less")
-    if message.refusal or finish == "content_filter":
-        raise Rejected(f"{what} declined to answer: {message.refusal or 'its content filter stopped it'}")
-    if finish in ("error", "abort"):
-        raise Transient(f"{what} stopped midway with the reason {finish!r}")
-    text = message.content or ""
-    if isinstance(text, list):
-        text = "".join(part.text for part in text if part.type == "text")
-    calls = [
-        Call(call.id or f"call_{index}", call.function.name, call.function.arguments, call.extra_content)
-        for index, call in enumerate(message.tool_calls or ())
-    ]
-    if not calls and (not text.strip() or finish == "tool_calls"):
-        raise Transient(f"{what} gave neither an answer nor a tool call")
-    usage = completion.usage or _Usage()
-    written = len(text.encode()) + sum(len(call.arguments) for call in calls)
-    reasoning = {name: value for name in _REASONING if (value := getattr(message, name)) is not None}
-    if isinstance(message.reasoning_content, str):
-        written += len(message.reasoning_content.encode())
-    input_tokens = usage.prompt_tokens or request_bytes // BYTES_PER_TOKEN + 1
-    # Some endpoints count a model's reasoning in the total alone.
-    output_tokens = max(usage.completion_tokens or 0, (usage.total_tokens or 0) - input_tokens)
-    output_tokens = output_tokens or written // BYTES_PER_TOKEN + 1
-    cached = min((usage.prompt_tokens_details or _InputDetails()).cached_tokens or 0, input_tokens)
-    cost = model.prices and model.prices.cost(input_tokens, output_tokens, cached)
-    return Reply(text, calls, input_tokens, output_tokens, reasoning or None, cost)
+def _spent(name: str, model: Model, completion: Completion, request: ModelRequest) -> Spent:
+    """A request counts as free until some of its completion has come."""
+    spent = Spent(name, *completion.tokens(request.input_tokens)) if completion.begun else Spent(name)
+    if model.model not in (None, name):
+        spent = replace(spent, requested=model.model)
+    if (prices := model.prices) is None:
+        return spent
+    cost = prices.cost(spent.input_tokens, spent.output_tokens, spent.cached_tokens)
+    listed = decimal(prices.input), decimal(prices.output), decimal(prices.of_cached_input)
+    return replace(spent, cost=decimal(cost), prices=listed)

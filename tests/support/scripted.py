@@ -45,3 +45,36 @@ def asks_for(name, arguments):
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
     call = {"id": "call-1", "type": "function", "function": {"name": name, "arguments": text}}
     return says(None, "tool_calls", tool_calls=[call])
+
+
+def delta(finish=None, **fields):
+    return {"choices": [{"index": 0, "delta": fields, "finish_reason": finish}]}
+
+
+END = (
+    delta("stop"),
+    {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 5}},
+    b"data: [DONE]\n\n",
+)
+CUT = object()
+
+
+def streams(*items):
+    """Text is content, a map is an event, bytes go as they are, a function is awaited, and `CUT` hangs up."""
+
+    async def answer(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for item in items:
+            if item is CUT:
+                request.transport.close()
+            elif callable(item):
+                await item()
+            elif isinstance(item, bytes):
+                await response.write(item)
+            else:
+                event = delta(content=item) if isinstance(item, str) else item
+                await response.write(f"data: {json.dumps(event, ensure_ascii=False)}\n\n".encode())
+        return response
+
+    return answer

@@ -11,11 +11,12 @@ from cellmesh.cell.client.attachments import GetLogs, LogLine, ReadFile
 from cellmesh.cell.client.errors import NotFound
 from cellmesh.cell.client.views import Entry
 from cellmesh.cell.service.calls import Call, handles
-from cellmesh.cell.service.runs import reading
+from cellmesh.cell.service.runs import following, reading
+from cellmesh.cell.service.runs.producers import Put, produced
 from cellmesh.cell.service.runs.views import moment
 from cellmesh.coordinator.runs import attempt_logs, files, summaries
 from cellmesh.coordinator.runs.attempt_logs import AttemptLog
-from cellmesh.journal.records import Kind, Path, path_text
+from cellmesh.journal.records import Path, path_text
 from cellmesh.journal.redaction import step_names
 
 CHILD_SECONDS = 0.5
@@ -41,7 +42,7 @@ async def logs(call: Call, request: GetLogs) -> AsyncGenerator[LogLine, None]:
         raise NotFound(
             f"no step {request.node!r} has begun in the run {request.run}: `cellmesh show` lists its steps"
         )
-    return reader.followed() if children is None else reader.stored(children)
+    return produced(reader.follow) if children is None else reader.stored(children)
 
 
 class _Reader:
@@ -51,7 +52,6 @@ class _Reader:
         self._call, self._request = call, request
         self._given: dict[str, int] = {}
         """For each log, the number of its next line."""
-        self._queue: asyncio.Queue[list[LogLine] | None] = asyncio.Queue(4)
         self.found_node = request.node is None
 
     async def family(self, run: str, above: Path) -> list[tuple[str, Path]]:
@@ -71,49 +71,30 @@ class _Reader:
             for line in await self._new_lines(run, above, log):
                 yield line
 
-    async def followed(self) -> AsyncGenerator[LogLine, None]:
-        async def produce() -> None:
-            try:
-                await self._follow(self._request.run, ())
-            except* Exception as errors:
-                failures.append(errors)
-            await self._queue.put(None)
+    async def follow(self, put: Put[LogLine]) -> None:
+        await self._follow(self._request.run, (), put)
 
-        failures: list[BaseException] = []
-        producer = asyncio.create_task(produce())
-        try:
-            while (lines := await self._queue.get()) is not None:
-                for line in lines:
-                    yield line
-        finally:
-            producer.cancel()
-            await asyncio.wait([producer])
-        for error in failures:
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            raise error
-
-    async def _follow(self, run: str, above: Path) -> None:
+    async def _follow(self, run: str, above: Path, put: Put[LogLine]) -> None:
         ended = asyncio.Event()
 
         async def follow_child(child: str, path: Path) -> None:
             while not await summaries.read(self._call.storage.store, child) and not ended.is_set():
                 await asyncio.sleep(CHILD_SECONDS)
             if await self._may_read(child):
-                await self._follow(child, path)
+                await self._follow(child, path, put)
 
         async with asyncio.TaskGroup() as group:
-            watching = group.create_task(self._watch(run, above))
-            async with aclosing(await reading.follow(self._call, q.Follow(run))) as events:
+            watching = group.create_task(self._watch(run, above, put))
+            async with aclosing(await following.follow(self._call, q.Follow(run))) as events:
                 async for event in events:
                     if event.entry and (child := self._child_in(event.entry, above)):
                         group.create_task(follow_child(child, (*above, *event.entry.path)))
             ended.set()
             watching.cancel()
         for log in await attempt_logs.read_logs(self._call.storage, run):
-            await self._offer(run, above, log)
+            await self._offer(run, above, log, put)
 
-    async def _watch(self, run: str, above: Path) -> None:
+    async def _watch(self, run: str, above: Path, put: Put[LogLine]) -> None:
         async with aclosing(self._call.storage.store.watch(attempt_logs.prefix(run))) as watch:
             async for changes in watch:
                 logs = (
@@ -122,14 +103,14 @@ class _Reader:
                     if item is not None
                 )
                 for log in sorted(filter(None, logs), key=lambda log: log.began):
-                    await self._offer(run, above, log)
+                    await self._offer(run, above, log, put)
 
-    async def _offer(self, run: str, above: Path, log: AttemptLog) -> None:
+    async def _offer(self, run: str, above: Path, log: AttemptLog, put: Put[LogLine]) -> None:
         """Lines count as given only once they are queued, since a watch may be cancelled in between."""
         before = self._given.get(log.id, 0)
         try:
             if lines := await self._new_lines(run, above, log):
-                await self._queue.put(lines)
+                await put(lines)
         except asyncio.CancelledError:
             self._given[log.id] = before
             raise
@@ -162,9 +143,7 @@ class _Reader:
 
     def _child_in(self, entry: Entry, above: Path) -> str | None:
         self.found_node = self.found_node or self._is_chosen((*above, *entry.path))
-        # The view has its bytes as text, so it does not fit `ChildDetail`. A remote child has no digest.
-        detail = (entry.detail if entry.kind is Kind.CHILD else None) or {}
-        return detail.get("run") if "digest" in detail else None
+        return following.child_in(entry)
 
     async def _may_read(self, child: str) -> bool:
         """A child may not have been made. Raises `Misplaced`."""

@@ -5,11 +5,12 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict, Overloaded
-from cellmesh.cell.client.views import Entry, Event, Run
+from cellmesh.cell.client.views import Entry, Run
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import queued, views
 from cellmesh.cell.service.runs.heartbeats import with_heartbeats
@@ -112,12 +113,8 @@ async def _served(call: Call, run: str) -> AsyncIterator[tuple[Heading, Journal]
 
 @handles
 async def journal(call: Call, request: q.GetJournal) -> AsyncGenerator[Entry, None]:
-    return _Reading(call, await call.summary(request.run)).stored()
-
-
-@handles
-async def follow(call: Call, request: q.Follow) -> AsyncGenerator[Event, None]:
-    return _Reading(call, await call.summary(request.run)).followed(request.after)
+    reading = Reading(call, await call.summary(request.run))
+    return (seen.entry async for seen in reading.stored())
 
 
 async def brief(call: Call, summary: Summary) -> Run:
@@ -153,7 +150,7 @@ async def whole(call: Call, summary: Summary) -> Run:
     )
     run = await views.run_view(call, now, None, steps)
     tolerated, count = projected.run.tolerated
-    return replace(run, tolerated=tolerated, tolerated_count=count)
+    return replace(run, tolerated=tolerated, tolerated_count=count, usage=projected.run.usage)
 
 
 async def _with_children(
@@ -197,7 +194,14 @@ async def _until_ended(call: Call, run: str) -> None:
                 return
 
 
-class _Reading:
+class Seen(Struct, frozen=True, gc=False):
+    entry: Entry
+    body: bytes
+    payload: bytes | None
+    """With its salt. None if it is erased."""
+
+
+class Reading:
     """One pass over a journal, which gives each entry once however often it is read."""
 
     def __init__(self, call: Call, summary: Summary) -> None:
@@ -205,7 +209,7 @@ class _Reading:
         self._call, self._summary, self._opener = call, summary, call.storage.segments.opener(summary.id)
         self._seq, self._coordinator, self._sealed = -1, "", False
 
-    async def stored(self) -> AsyncGenerator[Entry, None]:
+    async def stored(self) -> AsyncGenerator[Seen, None]:
         try:
             async for piece in self._call.storage.pieces(self._summary.id, self._seq + 1):
                 for entry in self._new(piece.entries, piece.objects):
@@ -213,18 +217,18 @@ class _Reading:
         except Malformed as error:
             raise Conflict(f"the journal cannot be read: {error}") from None
 
-    async def followed(self, after: int) -> AsyncGenerator[Event, None]:
+    async def followed(self, after: int) -> AsyncGenerator[Seen, None]:
+        """Up to the seal."""
         call, run = self._call, self._summary.id
         if after >= 0:
             await self._skip_to(after)
         async with aclosing(call.storage.store.watch(keys.journal(run))) as watch:
             async for changes in watch:
-                async for entry in self._changed(changes):
-                    if entry.seq > after:
-                        yield Event(entry=entry)
+                async for seen in self._changed(changes):
+                    if seen.entry.seq > after:
+                        yield seen
                 if self._sealed:
                     break
-        yield Event(run=await brief(call, await call.summary(run)))
 
     async def _skip_to(self, after: int) -> None:
         """Begin at the latest commit up to that entry whose coordinator is known."""
@@ -238,7 +242,7 @@ class _Reading:
                     self._seq, self._coordinator = first.seq - 1, coordinator
                     return
 
-    async def _changed(self, changes: Changes) -> AsyncGenerator[Entry, None]:
+    async def _changed(self, changes: Changes) -> AsyncGenerator[Seen, None]:
         """From the watch as far as it goes on without a gap. Segments that are gone are in the blob store."""
         run = self._summary.id
         while item := changes.items.get(keys.segment(run, self._seq + 1)):
@@ -254,15 +258,16 @@ class _Reading:
             async for entry in self.stored():
                 yield entry
 
-    def _new(self, signed: list[Signed], objects: Mapping[bytes, bytes]) -> list[Entry]:
+    def _new(self, signed: list[Signed], objects: Mapping[bytes, bytes]) -> list[Seen]:
         new = []
         for data, _ in signed:
             body = entries.decode(data)
             if body.seq > self._seq:
                 self._seq, self._sealed = body.seq, body.kind is Kind.SEAL
                 self._coordinator = body.coordinator or self._coordinator
-                if body.kind in private_details.FIELDS and (salted := objects.get(body.payload_hash or b"")):
+                salted = objects.get(body.payload_hash or b"")
+                if salted and body.kind in private_details.FIELDS:
                     body = replace(body, detail=private_details.split(body.kind, body.detail, salted)[0])
                 told = self._call.told_of_initiators(self._summary)
-                new.append(views.entry_view(body, self._coordinator, told))
+                new.append(Seen(views.entry_view(body, self._coordinator, told), data, salted))
         return new

@@ -70,6 +70,7 @@ async def run_view(
         steps=tuple(steps),
         tolerated=ending.tolerated if ending else (),
         tolerated_count=ending.tolerated_count if ending else 0,
+        usage=ending.usage if ending else {},
         withheld=withheld,
     )
 

@@ -1,5 +1,6 @@
-"""What a run's steps left beside their results: logs and files."""
+"""What a run's steps left beside their results: logs, replies and files."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,10 @@ from cellmesh.cell.client.errors import Conflict, Invalid, NotFound
 from cellmesh.cli import output
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, RunId
+from cellmesh.cli.replies import ReplyPrinter
+from cellmesh.coordinator.core.origin import Status
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.file_references import references
 from cellmesh.journal.records import Kind
@@ -40,6 +44,23 @@ async def logs(
             last = heading
     if last is None:
         output.note(f"no logs: {node or 'the run'} has printed, logged and raised nothing, or was redacted")
+
+
+@command(app, Panel.RUNS)
+async def follow(run: RunId, target: Target, as_json: AsJson = False) -> None:
+    """Show what a run's models write, as they write it, until it has ended. With --json, every event."""
+    printer = ReplyPrinter(sys.stdout)
+    async with target.client() as mesh:
+        async for event in mesh.follow(run, replies=True):
+            if as_json:
+                output.emit(event)
+            elif event.piece is not None:
+                printer.show(event.piece)
+            if (ended := event.run) is not None:
+                printer.end_line()
+                output.note(f"run {run} {ended.status}{f': {ended.error}' if ended.error else ''}")
+                if ended.status is not Status.COMPLETED:
+                    raise typer.Exit(Exit.BAD)
 
 
 @command(app, Panel.RUNS)

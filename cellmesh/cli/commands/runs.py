@@ -22,6 +22,7 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import AttemptDetail
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.dsl.data import read_data
+from cellmesh.executors.usage import decimal
 
 SHOWN_STEPS = 30
 """The latest steps that `show` lists."""
@@ -184,6 +185,17 @@ async def show(run: RunId, target: Target, as_json: AsJson = False) -> None:
         output.say("", f"Steps: {tally}{cut}")
         rows = [(each.node, each.kind, each.outcome, each.attempt, _where(each)) for each in latest]
         output.table(("node", "ended", "outcome", "attempt", "cell"), rows)
+    if found.usage:
+        output.say("", "Usage:")
+        used = [
+            (
+                model,
+                *(f"{count:,}" for count in (each.requests, each.input_tokens, each.output_tokens)),
+                "no prices" if each.cost is None else decimal(each.cost),
+            )
+            for model, each in sorted(found.usage.items())
+        ]
+        output.table(("model", "requests", "input tokens", "output tokens", "cost"), used)
     if found.tolerated_count:
         output.say("", "Tolerated failures:")
         failures = [(each.node, each.outcome, each.error) for each in found.tolerated]

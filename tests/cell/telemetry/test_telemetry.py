@@ -24,6 +24,7 @@ from tests.support.cells import mesh
 from tests.support.needs import ROOT, program
 from tests.support.remotes import pair, parent
 from tests.support.runs import until, write
+from tests.support.scripted import CUT, END, scripted, streams
 
 ALERTS = ROOT / "deploy/alerts.yaml"
 PAYLOAD = "a-private-value"
@@ -67,7 +68,7 @@ async def receiver():
             about = {each.key: each.value.string_value for each in resource.resource.attributes}
             assert PAYLOAD not in str(resource)
             spans.extend(
-                {each.key: each.value.string_value for each in span.attributes}
+                {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in span.attributes}
                 | {"name": span.name, "trace": span.trace_id.hex(), "id": span.span_id.hex()}
                 | {"parent": span.parent_span_id.hex(), "start": span.start_time_unix_nano}
                 | {"sender": about["service.instance.id"], "service": about["service.name"]}
@@ -126,6 +127,7 @@ async def test_a_cell_serves_its_metrics_and_every_one_that_the_alerts_and_the_m
         rules = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
         assert {name for rule in rules for name in re.findall(r"cellmesh_\w+", rule["expr"])} <= names
         listed = set(re.findall(r"`(cellmesh_[a-z_]+)`", (ROOT / "docs/telemetry.md").read_text()))
+        listed.remove("cellmesh_model_cost_total")  # It has a test of its own.
         assert listed == {re.sub("_(bucket|sum|count)$", "", name) for name in names if "orders" not in name}
 
         await cells.client.resolve(held, "fail")
@@ -318,3 +320,28 @@ def test_a_json_line_tells_only_the_type_of_an_exception():
     record = logging.LogRecord("asyncio", logging.ERROR, "", 0, text, None, (ValueError, error, None))
     line = JsonLines("a").format(record)
     assert json.loads(line)["exception"] == "ValueError" and PAYLOAD not in line
+
+
+async def test_a_models_tokens_and_cost_are_in_metrics_and_spans_by_the_conventions(tmp_path):
+    script = streams(PAYLOAD, CUT), streams(PAYLOAD, *END)
+    async with scripted(*script) as server, receiver() as (collector, spans), mesh(tmp_path) as cells:
+        model = {"url": server.url, "model": "vendor/small", "prices": {"input": 2, "output": 10}}
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector, "OTEL_BSP_SCHEDULE_DELAY": 20}
+        a = await cells.add("a", skills=None, config={"models": {"small": model}}, env=env)
+        run = await cells.run(
+            "nodes: {ask: {type: agent, model: small, prompt: Hi, retry: {attempts: 2, backoff: 1ms}}}"
+        )
+        found = await scrape_when(a, lambda m: m("runs_ended_total"))
+        await until(lambda: any("cellmesh.status" in span for span in spans))
+    cut, whole = (span for span in spans if span["name"] == "chat vendor/small")
+    assert (cut["error.type"], "gen_ai.usage.input_tokens" in cut) == ("transient", False)
+    assert (whole["gen_ai.usage.input_tokens"], whole["gen_ai.usage.output_tokens"]) == (10, 5)
+    assert (whole["gen_ai.operation.name"], whole["cellmesh.cost"]) == ("chat", 0.000_07)
+    cost = found("model_cost_total", gen_ai_request_model="vendor/small")
+    assert round(cost, 12) == run.usage["small"].cost > whole["cellmesh.cost"]
+
+    def values(name, label):
+        return {each.labels[label]: each.value for each in found.samples if each.name == name}
+
+    assert values("gen_ai_client_token_usage_sum", "gen_ai_token_type") == {"input": 10, "output": 5}
+    assert values("gen_ai_client_operation_duration_seconds_count", "error_type") == {"transient": 1, "": 1}

@@ -1,3 +1,6 @@
+import asyncio
+import json
+
 import pytest
 from aiohttp import web
 
@@ -5,7 +8,7 @@ from cellmesh.executors.effects.model_requests import OverBudget
 from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.executors.ports import Rejected, Transient
 from tests.support.effects import bench
-from tests.support.scripted import asks_for, says, scripted
+from tests.support.scripted import CUT, END, asks_for, delta, says, scripted, streams
 
 REQUEST = {"messages": [{"role": "user", "content": "Hello"}]}
 
@@ -35,7 +38,8 @@ async def test_a_turn_uses_the_configs_name_key_and_options(ask):
         "messages": REQUEST["messages"],
         "temperature": 0,
         "max_completion_tokens": 50,
-        "stream": False,
+        "stream": True,
+        "stream_options": {"include_usage": True},
     }
 
 
@@ -169,3 +173,107 @@ async def test_the_endpoint_enforces_a_schema_where_the_config_says_that_it_can(
     named = {"name": "answer", "schema": turn["output_schema"], "strict": strict}
     expected = None if strict is None else {"type": "json_schema", "json_schema": named}
     assert (request.json.get("response_format"), "output_schema" in request.json) == (expected, False)
+
+
+async def test_a_stream_is_one_reply_wherever_its_bytes_are_split(ask):
+    events = [delta(role="assistant"), delta(content="Gr\u00fc"), delta(content="\u00dfe\u2028!"), *END[:2]]
+    lines = [f"id: 1\r\ndata:{json.dumps(each, ensure_ascii=False)}\r\n\r\n: ping\r\n\r\n" for each in events]
+    data = ("\ufeff" + "".join(lines)).encode()
+    reply, _ = await ask(
+        streams(*(part for byte in data for part in (bytes([byte]), lambda: asyncio.sleep(0))))
+    )
+    assert reply == {"text": "Gr\u00fc\u00dfe\u2028!", "calls": [], "input_tokens": 10, "output_tokens": 5}
+
+
+def part(arguments=None, name=None, **fields):
+    return delta(tool_calls=[{**fields, "function": {"name": name, "arguments": arguments}}])
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [
+            part("", "f", index=0, id="a"),
+            part("[", "g", index=1, id="b"),
+            part("[1]", index=0),
+            part("2]", index=1),
+        ],
+        [
+            part("[1]", "f", index=0, id="a"),
+            part("[", "g", index=0, id="b"),
+            part("2]", "g", index=0, id="b"),
+        ],
+        [part("[1", "f", id="a"), part("]"), part("[2]", "g", id="b")],
+    ],
+)
+async def test_streamed_calls_are_told_apart_by_index_or_by_id(ask, parts):
+    reply, _ = await ask(streams(*parts, *END))
+    assert [tuple(call.values()) for call in reply["calls"]] == [("a", "f", "[1]"), ("b", "g", "[2]")]
+
+
+async def test_streamed_reasoning_goes_back_as_it_would_have_come_whole(ask):
+    text, sealed = {"type": "reasoning.text", "index": 0}, {"type": "reasoning.encrypted", "data": "x"}
+    thoughts = [
+        delta(reasoning_content="a", reasoning_details=[text | {"text": "a", "signature": None}]),
+        delta(reasoning_content="b", reasoning_details=[text | {"text": "b", "signature": "s"}, sealed]),
+    ]
+    reply, _ = await ask(streams(*thoughts, "Hi", *END))
+    details = [text | {"text": "ab", "signature": "s"}, sealed]
+    assert reply["send_back"] == {"reasoning_content": "ab", "reasoning_details": details}
+
+
+async def pings():
+    await asyncio.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    ("rest", "kind", "words"),
+    [
+        ([CUT], Transient, "broke off"),
+        ([], Transient, "ended before the reply did"),
+        ([END[2]], Transient, "ended before the reply did"),
+        ([delta(""), *END[1:]], Transient, "ended before the reply did"),
+        ([END[0], "more"], Transient, "ended before the reply did"),
+        ([END[0], CUT], Transient, "broke off"),
+        ([b'data: {"choices": [{"delta": {}, "finish_reason": "stop"'], Transient, "malformed event"),
+        ([b"data: {oops}\n\n", *END], Transient, "malformed event"),
+        ([b'data: {"choices": [{"delta": {"content": "\xff"}}]}\n\n', *END], Transient, "malformed event"),
+        ([delta(content=7), *END], Transient, "malformed event"),
+        ([b"<html>Bad Gateway</html>\n\n", *END], Transient, "no part of a stream"),
+        ([{"error": {"message": "overloaded, key sesame"}}, *END], Transient, r"overloaded, key \*\*\*"),
+        ([b'event: error\ndata: {"message": "busy"}\n\n', *END], Transient, "failed midway.*busy"),
+        ([b'error: {"message": "busy"}\n\n', *END], Transient, "failed midway.*busy"),
+        ([delta("error"), *END], Transient, "stopped midway"),
+        ([part("{}", index=0), *END], Transient, "no name"),
+        ([asyncio.Event().wait], Transient, "stall_seconds"),
+        ([b": ping\n\n", pings] * 100 + [*END], Transient, "stall_seconds"),
+        ([delta("length"), *END], Rejected, "cut off"),
+        ([delta(refusal="No"), *END], Rejected, "declined"),
+    ],
+)
+async def test_a_stream_that_is_cut_stalls_or_is_malformed_is_never_a_success(ask, rest, kind, words):
+    with pytest.raises(kind, match=words):
+        await ask(streams("Half an ans", *rest), stall_seconds=0.1 if "stall" in words else 60)
+
+
+async def test_silence_before_a_reply_has_begun_is_bounded_by_the_timeout_alone(ask):
+    slow = streams(delta(role="assistant"), lambda: asyncio.sleep(0.2), "Hi", *END)
+    with pytest.raises(Transient, match="timeout_seconds"):
+        await ask(slow, timeout_seconds=0.1)
+    assert (await ask(slow, stall_seconds=0.1))[0]["text"] == "Hi"
+
+
+async def test_an_endpoint_that_refuses_to_stream_is_asked_without(ask):
+    options = web.Response(status=422, text='{"type": "extra_forbidden", "loc": ["body", "stream_options"]}')
+    stream = web.Response(status=400, text="You must be verified to stream this model")
+    _, request = await ask(options, streams("Hi", END[0]))
+    assert (request.json["stream"], "stream_options" in request.json) == (True, False)
+    for _, request in (await ask(stream, says("Hi")), await ask(says("Hi"), stream=False)):
+        assert (request.json["stream"], "stream_options" in request.json) == (False, False)
+
+
+async def test_a_reply_ends_with_the_budget(ask):
+    with pytest.raises(OverBudget, match="cut off"):
+        await ask(streams("Half", delta("length"), *END), turn={"budget": {"tokens": 20}})
+    with pytest.raises(OverBudget, match="stopped midway"):
+        await ask(streams(*["x" * 10_000] * 5, *END), budget=None, turn={"budget": {"tokens": 10_000}})
