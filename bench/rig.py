@@ -34,15 +34,19 @@ class Rig(ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir=BUILD / "bench")))
         self.home = self.folder / "home"
         self.processes: list[subprocess.Popen[str]] = []
-        self._log = self.folder / "log"
+        self.log = self.folder / "log"
+        self._launcher: list[object] = []
 
     def spawn(
         self, *command: object, stop: signal.Signals = signal.SIGKILL, **options: Any
     ) -> subprocess.Popen[str]:
-        with self._log.open("a") as log:
+        with self.log.open("a") as log:
             defaults = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "env": environment()}
             process = subprocess.Popen(
-                [str(part) for part in command], cwd=self.folder, text=True, **defaults | options
+                [str(part) for part in (*self._launcher, *command)],
+                cwd=self.folder,
+                text=True,
+                **defaults | options,
             )
         self.push(process)
         self.callback(process.send_signal, stop)
@@ -53,8 +57,17 @@ class Rig(ExitStack):
         if self.spawn(*command, **options).wait():
             raise self.failure(f"{command[0]} failed")
 
+    def isolate(self) -> None:
+        """From now on its processes share a network namespace that has only loopback."""
+        as_user = os.geteuid() != 0
+        script = "ip link set lo up && echo isolated && exec sleep infinity"
+        holder = self.spawn("unshare", "--net", *["--map-root-user"] * as_user, "sh", "-c", script)
+        self.wait_for(holder, "a network namespace", lambda: "isolated" in self.log.read_text())
+        user = ["--user", "--preserve-credentials"] * as_user
+        self._launcher = ["nsenter", f"--target={holder.pid}", "--net", *user]
+
     def failure(self, what: str) -> BenchError:
-        return BenchError(f"{what}. The log ends:\n{self._log.read_text(errors='replace')[-1500:]}")
+        return BenchError(f"{what}. The log ends:\n{self.log.read_text(errors='replace')[-1500:]}")
 
     def wait_for(self, process: subprocess.Popen[str], name: str, ready: Callable[[], object]) -> None:
         deadline = time.monotonic() + START_SECONDS
@@ -75,7 +88,7 @@ class Rig(ExitStack):
             f"--initial-advertise-peer-urls={peer}",
             f"--initial-cluster=default={peer}",
         )
-        self.wait_for(server, "etcd", lambda: "ready to serve client requests" in self._log.read_text())
+        self.wait_for(server, "etcd", lambda: "ready to serve client requests" in self.log.read_text())
         return client.replace("http", "etcd")
 
     def cells(self, names: Sequence[str], store: str | None = None) -> list[subprocess.Popen[str]]:
@@ -89,7 +102,7 @@ class Rig(ExitStack):
             for name in names
         ]
         for cell in cells:
-            self.wait_for(cell, "a cell", lambda: self._log.read_text().count(" is ready at ") >= len(cells))
+            self.wait_for(cell, "a cell", lambda: self.log.read_text().count(" is ready at ") >= len(cells))
         return cells
 
 

@@ -1,7 +1,8 @@
-"""Measure cellmesh, DBOS, LangGraph and Temporal in one run, and print Markdown.
+"""Measure cellmesh, Restate, DBOS, LangGraph and Temporal in one run, and print Markdown.
 
 Every step is a plain function that adds one, and every result is checked. The peers are installed under
-build/peers on first use, by uv and micromamba. etcd comes from .ci/servers, and strace counts the syncs.
+build/peers on first use, by uv, npm and micromamba. etcd comes from .ci/servers, and strace counts the syncs.
+Restate runs in a network namespace, which needs unshare, nsenter and ip.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from dataclasses import replace
 from bench.compare.contestant import Contestant
 from bench.compare.engines import ENGINES, Engine
 from bench.compare.report import Score, print_report
-from bench.compare.workloads import CHAIN, TRACED, WORKLOADS, Workload
+from bench.compare.workloads import CHAIN, SHORT_RUNS, TRACED, WORKLOADS, Workload
 from bench.rig import BenchError, Rig, launch, machine
 
 WARM_UP = 10
@@ -24,7 +25,7 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.compare", description=__doc__)
     names = [engine.name for engine in ENGINES]
     choices = sorted({*names, *(engine.side for engine in ENGINES)})
-    workloads = [*(workload.name for workload in WORKLOADS), "syncs"]
+    workloads = [*(workload.name for workload in WORKLOADS), "latency", "syncs"]
     add = parser.add_argument
     add("-e", "--engines", nargs="+", choices=choices, default=names, metavar="NAME", help=", ".join(choices))
     add("-w", "--workloads", nargs="+", choices=workloads, default=workloads)
@@ -81,6 +82,10 @@ def main() -> None:
                 field.append((contestant, score))
         for workload in workloads:
             sample(field, workload, options.repeats, options.budget)
+        for contestant, score in field:
+            if "latency" in options.workloads and score.engine.http and not score.failed:
+                with attempt(score, "latency"):
+                    score.latencies = contestant.latencies(SHORT_RUNS)
         for contestant, score in field:
             if "syncs" in options.workloads and not score.failed:
                 print(f"{score.engine.name}: counting syncs", file=sys.stderr)

@@ -6,7 +6,7 @@ import select
 import shutil
 import subprocess
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,14 @@ class Contestant:
 
     def seconds(self, job: Job) -> float:
         """From the first start to the last result, by the side's own clock."""
+        return float(self._timed(job))
+
+    def latencies(self, job: Job) -> tuple[float, list[float]]:
+        """Half the runs a second that it manages with this job, and the seconds of each run at that rate."""
+        rate = job.runs / self.seconds(job) / 2
+        return rate, self._timed(replace(job, rate=rate))
+
+    def _timed(self, job: Job) -> Any:
         if self._side.poll() is not None:
             raise self._rig.failure("it has exited")
         print(json.dumps(asdict(job)), file=self._side.stdin, flush=True)
@@ -43,7 +51,7 @@ class Contestant:
         if results != job.expected:
             wrong = next((result for result in results if result != job.expected[0]), "too few or too many")
             raise BenchError(f"a wrong result for {job}: {wrong}")
-        return float(seconds)
+        return seconds
 
     def syncs(self, job: Job) -> int | None:
         """Calls of fsync and fdatasync by the engine and its servers. None without strace."""

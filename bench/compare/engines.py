@@ -1,6 +1,7 @@
 """What is compared, and the servers that each needs. No two engines share a server or a file."""
 
 import os
+import re
 import shutil
 import signal
 from collections.abc import Callable
@@ -19,6 +20,8 @@ class Engine:
     """Starts its servers, and gives the side's arguments."""
     setup: str
     chains_only: bool = False
+    http: bool = False
+    """Its runs are started and awaited over HTTP."""
 
     @property
     def peer(self) -> bool:
@@ -69,6 +72,30 @@ def _temporal(rig: Rig) -> list[object]:
     return [address]
 
 
+def _restate(rig: Rig) -> list[object]:
+    """Its server looks for a new release when it starts, so it gets a network with nothing but loopback."""
+    program = installs.restate_server()
+    installs.python("restate")
+    (rig.folder / "restate.toml").write_text(_RESTATE)
+    rig.isolate()
+    rig.spawn(program, "--no-logo", "--config-file", "restate.toml")
+    return []
+
+
+def _serving_cell(rig: Rig) -> list[object]:
+    rig.cells(["a"])
+    return [rig.home, re.findall(r"is ready at (\S+)", rig.log.read_text())[0]]
+
+
+_RESTATE = """
+disable-telemetry = true
+log-filter = "error"
+listen-mode = "tcp"
+default-num-partitions = 2
+bind-address = "127.0.0.1:5122"
+ingress.bind-address = "127.0.0.1:8080"
+admin.bind-address = "127.0.0.1:9070"
+"""
 _TEMPORAL = (
     f"no workflow sandbox; the development server of CLI {installs.TEMPORAL_CLI} on SQLite (WAL, FULL)"
 )
@@ -76,6 +103,15 @@ _TEMPORAL = (
 ENGINES = [
     Engine(
         "cellmesh-sqlite", "cellmesh", lambda rig: [rig.home, ""], "an embedded cell on SQLite, as shipped"
+    ),
+    Engine(
+        "cellmesh-workers",
+        "cellmesh",
+        lambda rig: [rig.home, "", "--worker"],
+        "the same, with the skills in a worker process",
+    ),
+    Engine(
+        "cellmesh-http", "http", _serving_cell, "a `cellmesh cell` on SQLite, called over HTTP", http=True
     ),
     Engine(
         "cellmesh-etcd", "cellmesh", lambda rig: [rig.home, rig.etcd()], "an embedded cell on one etcd member"
@@ -93,6 +129,13 @@ ENGINES = [
         lambda rig: [rig.home, rig.etcd()],
         "no engine: two comparisons and one put, from gRPC's asyncio client",
         chains_only=True,
+    ),
+    Engine(
+        "restate",
+        "restate",
+        _restate,
+        f"server {installs.RESTATE}, one node with two partitions; the service on Granian over HTTP/2",
+        http=True,
     ),
     Engine("dbos-sqlite", "dbos", _sqlite, "switched to WAL"),
     Engine("dbos-postgres", "dbos", _postgres, "as shipped"),

@@ -1,5 +1,6 @@
 """The peers and their servers, installed under build/peers on first use."""
 
+import platform
 import shutil
 import subprocess
 import sys
@@ -17,8 +18,10 @@ PACKAGES = {
         "langgraph-checkpoint-sqlite==3.1.2",
         "psycopg[binary,pool]==3.3.11",
     ],
+    "restate": ["restate-sdk==1.2.0", "granian", "uvloop", "aiohttp"],
     "temporal": ["temporalio==1.38.0"],
 }
+RESTATE = "1.7.12"
 TEMPORAL_CLI = "1.7.0"
 SERVERS = [f"temporalio-cli={TEMPORAL_CLI}", "postgresql=18.6"]
 
@@ -42,6 +45,16 @@ def server(program: str) -> Path:
     create = ["micromamba", "create", "--quiet", "--yes", "--prefix", str(folder), "--channel", "conda-forge"]
     _install(folder, SERVERS, [*create, *SERVERS])
     return folder / "bin" / program
+
+
+def restate_server() -> Path:
+    processor = "x64" if platform.machine() == "x86_64" else "arm64"
+    folder, package = FOLDER / "restate-server", f"@restatedev/restate-server-linux-{processor}"
+    pin = f"{package}@{RESTATE}"
+    _install(
+        folder, [pin], ["npm", "install", "--ignore-scripts", "--no-audit", "--prefix", str(folder), pin]
+    )
+    return folder / "node_modules" / package / "bin/restate-server"
 
 
 def _install(folder: Path, pins: list[str], *commands: list[str]) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -28,6 +29,8 @@ class Job:
     steps: int
     runs: int = 1
     in_flight: int = 1
+    rate: float = 0
+    """If set, so many runs start each second however many are in flight, and each is timed."""
 
     @property
     def expected(self) -> list[int]:
@@ -46,13 +49,29 @@ def serve(description: str, run: Callable[[Job], object]) -> None:
             _say([time.perf_counter() - started, results])
 
 
-async def serve_async(description: str, run: Callable[[Job], Awaitable[object]]) -> None:
+async def serve_async(
+    description: str, run: Callable[[Job], Awaitable[object]], prepare: Callable[[Job], None] | None = None
+) -> None:
+    """`prepare` is called before each job, and is not timed."""
     _say(description)
     while line := await asyncio.to_thread(sys.stdin.readline):
         job = Job(**json.loads(line))
-        started = time.perf_counter()
-        results = await repeat(lambda job=job: run(job), job.runs, job.in_flight)
-        _say([time.perf_counter() - started, results])
+        if prepare:
+            prepare(job)
+        work, started = partial(run, job), time.perf_counter()
+        if job.rate:
+            timed = await asyncio.gather(*(_at(started + n / job.rate, work) for n in range(job.runs)))
+            _say(list(zip(*timed, strict=True)))
+        else:
+            results = await repeat(work, job.runs, job.in_flight)
+            _say([time.perf_counter() - started, results])
+
+
+async def _at(due: float, work: Callable[[], Awaitable[T]]) -> tuple[float, T]:
+    """Timed from when it was due, so that a late start counts as waiting."""
+    await asyncio.sleep(due - time.perf_counter())
+    result = await work()
+    return time.perf_counter() - due, result
 
 
 async def repeat(work: Callable[[], Awaitable[T]], times: int, in_flight: int) -> list[T]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, quantiles
 
 from bench.compare.engines import Engine
 from bench.compare.workloads import TARGETS, TRACED, Workload
@@ -16,6 +16,7 @@ class Score:
     versions: str = ""
     seconds: dict[Workload, list[float]] = field(default_factory=lambda: defaultdict(list))
     syncs_per_step: float | None = None
+    latencies: tuple[float, list[float]] | None = None
     failed: bool = False
 
 
@@ -37,10 +38,17 @@ def print_report(scores: Sequence[Score], workloads: Sequence[Workload]) -> None
     )
     if rows := list(target_rows({score.engine.name: score for score in scores if not score.failed})):
         print_table(["workload", "engine", "against", "times its speed", "target", ""], rows)
+    if rows := [_latency_row(score.engine, *score.latencies) for score in scores if score.latencies]:
+        print_table(["three steps over HTTP", "runs/s: half of its full load", "p50, ms", "p99, ms"], rows)
     print_table(
         ["engine", "versions", "set up as"],
         ([score.engine.name, score.versions, score.engine.setup] for score in scores),
     )
+
+
+def _latency_row(engine: Engine, rate: float, seconds: list[float]) -> list[str]:
+    percentiles = quantiles(seconds, n=100)
+    return [engine.name, f"{rate:,.0f}", *(f"{percentiles[n - 1] * 1000:.1f}" for n in (50, 99))]
 
 
 def _figures(score: Score, workload: Workload) -> str:

@@ -36,6 +36,8 @@ FAN_OUT = Workload(
 )
 WORKLOADS = [RUNS, CHAIN, FAN_OUT]
 
+SHORT_RUNS = Job(Shape.CHAIN, 3, runs=2000, in_flight=50)
+"""For the time from a start to its result, over HTTP."""
 TRACED = Job(Shape.CHAIN, 50)
 """Syncs are counted on a lone chain, where no engine can share one between steps of different runs."""
 
@@ -50,11 +52,12 @@ class Target:
 
 
 TARGETS = [
-    Target(RUNS, "cellmesh-sqlite", 4),
-    Target(RUNS, "cellmesh-etcd", 2.5),
-    Target(CHAIN, "cellmesh-sqlite", 1.5),
+    Target(RUNS, "cellmesh-sqlite", 1.5),
+    Target(RUNS, "cellmesh-workers", 1),
+    Target(RUNS, "cellmesh-etcd", 1),
+    Target(CHAIN, "cellmesh-sqlite", 2),
     Target(CHAIN, "cellmesh-etcd", 1 / 1.5, ("etcd-transaction",)),
-    Target(FAN_OUT, "cellmesh-sqlite", 2),
+    Target(FAN_OUT, "cellmesh-sqlite", 4),
     Target(FAN_OUT, "cellmesh-etcd", 1),
     Target(CHAIN, "cellmesh-cells", 5, ("temporal-activities",)),
 ]

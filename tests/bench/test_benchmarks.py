@@ -16,13 +16,14 @@ ENGINE = {engine.name: engine for engine in ENGINES}
 
 @pytest.mark.parametrize("name", [engine.name for engine in ENGINES if not engine.peer])
 def test_a_side_that_needs_no_peer_does_its_jobs(name):
-    if name != "cellmesh-sqlite":
-        program("etcd", "run .ci/servers")
+    program("etcd", "run .ci/servers")
     with Rig() as rig:
         contestant = Contestant(ENGINE[name], rig)
         assert contestant.seconds(Job(Shape.CHAIN, 4, runs=3, in_flight=2)) > 0
         if not ENGINE[name].chains_only:
             assert contestant.seconds(Job(Shape.FAN_OUT, 5)) > 0
+        if ENGINE[name].http:
+            assert len(contestant.latencies(Job(Shape.CHAIN, 3, runs=4))[1]) == 4
     assert all(process.poll() is not None for process in rig.processes)
 
 
@@ -37,7 +38,7 @@ def test_a_wrong_result_gives_no_time():
 def test_a_target_is_judged_by_medians_against_the_fastest_peer():
     samples = {
         "cellmesh-sqlite": [1, 9, 0.1],
-        "cellmesh-etcd": [2],
+        "cellmesh-etcd": [5],
         "dbos-sqlite": [8, 8, 0.1],
         "langgraph-sqlite": [4.5],
     }
@@ -45,8 +46,8 @@ def test_a_target_is_judged_by_medians_against_the_fastest_peer():
     for name, seconds in samples.items():
         scores[name].seconds[RUNS] = seconds
     assert [row[1:] for row in target_rows(scores)] == [
-        ["cellmesh-sqlite", "langgraph-sqlite", "4.50", "4", "met, with 2 of 6 peers measured"],
-        ["cellmesh-etcd", "langgraph-sqlite", "2.25", "2.5", "**missed**, with 2 of 6 peers measured"],
+        ["cellmesh-sqlite", "langgraph-sqlite", "4.50", "1.5", "met, with 2 of 7 peers measured"],
+        ["cellmesh-etcd", "langgraph-sqlite", "0.90", "1", "**missed**, with 2 of 7 peers measured"],
     ]
 
 
