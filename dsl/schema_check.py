@@ -16,6 +16,7 @@ from referencing import Registry
 
 from cellmesh.dsl.faults import Place, place_text, quoted, suggestion
 from cellmesh.dsl.formats import Format
+from cellmesh.dsl.misfits import Misfit, misfits
 from cellmesh.dsl.string_formats import FORMATS, is_possible
 from cellmesh.dsl.values import Json, plain
 
@@ -81,13 +82,23 @@ class Checker:
         return size
 
     def faults(self, value: Json, unknown: Collection[Place] = ()) -> list[str]:
+        if (errors := self._errors(value, unknown)) is None:
+            return ["the value costs too much to check against this schema: simplify one of them"]
+        return [_message(best_match([error])) for error in errors]
+
+    def misfits(self, value: Json) -> tuple[Misfit, ...]:
+        found = dict.fromkeys(each for error in self._errors(value, ()) or () for each in misfits(error))
+        return tuple(found)[:MAX_FAULTS]
+
+    def _errors(self, value: Json, unknown: Collection[Place]) -> list[ValidationError] | None:
+        """None if the value costs too much to check."""
         token = _budget.set(_Budget(BASE_STEPS + STEPS_PER_VALUE * self.size_of(value)))
         try:
             errors = self._validator.iter_errors(_brief(value))
             certain = (error for error in errors if not unknown or _is_certain(error, unknown))
-            return [_message(best_match([error])) for error in islice(certain, MAX_FAULTS)]
+            return list(islice(certain, MAX_FAULTS))
         except (_Spent, RecursionError, OverflowError):
-            return ["the value costs too much to check against this schema: simplify one of them"]
+            return None
         finally:
             _budget.reset(token)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from cellmesh.dsl.faults import Place
 from cellmesh.dsl.formats import FORMAT, Format
+from cellmesh.dsl.misfits import Misfit
 from cellmesh.dsl.values import Json, plain
 
 if TYPE_CHECKING:
@@ -36,6 +37,10 @@ class Schema:
     def faults(self, value: Json, unknown: Collection[Place] = ()) -> list[str]:
         """What is wrong with `value`, whatever stands in the `unknown` places. Each names its field."""
         return self._checker.faults(value, unknown)
+
+    def misfits(self, value: Json) -> tuple[Misfit, ...]:
+        """Its faults as a form shows them."""
+        return self._checker.misfits(value)
 
     def with_defaults(self, value: Json) -> Json:
         """A copy of `value` with the `default` of every missing property. ValueError if that is too large."""

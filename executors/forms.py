@@ -1,8 +1,17 @@
 """The `form` of a step that waits for a person."""
 
+from cellmesh.dsl.misfits import Misfit
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import Declined
+
+
+class Unfit(Declined):
+    """Answers that the form does not accept."""
+
+    def __init__(self, message: str, misfits: tuple[Misfit, ...]) -> None:
+        super().__init__(message)
+        self.misfits = misfits
 
 
 def filled_in(form: Schema, answers: Json) -> Json:
@@ -12,5 +21,5 @@ def filled_in(form: Schema, answers: Json) -> Json:
     except ValueError as error:
         raise Declined(f"the answers cannot be used: {error}") from None
     if faults := form.faults(answers):
-        raise Declined(f"the answers do not fit the form: {'; '.join(faults)}")
+        raise Unfit(f"the answers do not fit the form: {'; '.join(faults)}", form.misfits(answers))
     return answers

@@ -37,6 +37,7 @@ from cellmesh.cell.service.calls import authorize
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.service import Service
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.dsl.misfits import Misfit
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.effects.config import load_secrets
 from cellmesh.journal.encoding import Malformed
@@ -47,6 +48,8 @@ HEARTBEAT_SECONDS = 15.0
 _PROOF: web.RequestKey[Proof | None] = web.RequestKey("proof")
 _ATTRIBUTE = re.compile(r"attributes\[(.*)\]\Z")
 _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_UNBUFFERED = {"X-Accel-Buffering": "no"}
+"""Without it nginx holds a stream back until its buffer is full."""
 
 log = logging.getLogger("cellmesh")
 Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -89,7 +92,7 @@ class Api:
                 self._refusals.take(request.remote or "")
                 raise
         except ClientError as error:
-            response = problem(error.status, error.code, str(error), error.field)
+            response = problem(error.status, error.code, str(error), error.field, error.misfits)
             if challenge := tokens.challenge(error):
                 response.headers["WWW-Authenticate"] = challenge
             return response
@@ -187,7 +190,9 @@ class Api:
     async def _stream(
         self, operation: Operation, values: AsyncGenerator[Any, None], request: web.Request
     ) -> web.StreamResponse:
-        response = web.StreamResponse(headers={**_PRIVATE, "Content-Type": operation.media.value})
+        response = web.StreamResponse(
+            headers={**_PRIVATE, **_UNBUFFERED, "Content-Type": operation.media.value}
+        )
         async with aclosing(values):
             try:
                 await response.prepare(request)
@@ -265,19 +270,24 @@ class Api:
 
     async def _reference(self, request: web.Request) -> web.Response:
         policy = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
-        return web.Response(text=reference.page(self._document), content_type="text/html", headers=policy)
+        page = reference.page(self._document, self._sessions.origin(request))
+        return web.Response(
+            body=page.encode(errors="replace"), charset="utf-8", content_type="text/html", headers=policy
+        )
 
     async def _hang_up(self, app: web.Application) -> None:
         for request in list(self._lingering.values()):
             _cut(request)
 
 
-def problem(status: int, code: str, detail: str, field: str | None = None) -> web.Response:
+def problem(
+    status: int, code: str, detail: str, field: str | None = None, misfits: tuple[Misfit, ...] = ()
+) -> web.Response:
     headers = dict(_PRIVATE)
     if status in (429, 503):
         headers["Retry-After"] = "1"
     detail, field = (text.encode(errors="replace").decode() for text in (detail, field or ""))
-    body = Problem(PROBLEM_TYPE + code, HTTPStatus(status).phrase, status, detail, field or None)
+    body = Problem(PROBLEM_TYPE + code, HTTPStatus(status).phrase, status, detail, field or None, misfits)
     return web.Response(
         status=status, body=msgspec.json.encode(body), content_type=openapi.PROBLEM, headers=headers
     )

@@ -4,6 +4,8 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from cellmesh.dsl.misfits import Misfit
+
 PROBLEM_TYPE = "urn:cellmesh:problem:"
 
 
@@ -15,6 +17,7 @@ class Problem(Struct, frozen=True, omit_defaults=True):
     status: int
     detail: str
     field: str | None = None
+    misfits: tuple[Misfit, ...] = ()
 
 
 class ClientError(Exception):
@@ -30,10 +33,12 @@ class ClientError(Exception):
     def __init_subclass__(cls) -> None:
         cls.by_code.setdefault(cls.code, cls)
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str, field: str | None = None, misfits: tuple[Misfit, ...] = ()) -> None:
         super().__init__(message)
         self.field = field
         """The argument at fault, where there is one."""
+        self.misfits = misfits
+        """Of an input or answers that miss their schema: each fault's `path`, and a `message` for a form."""
 
 
 class Invalid(ClientError):

@@ -226,7 +226,7 @@ class HttpTransport:
                 "", "", response.status, f"{self._url} answers {response.status}: is it a cell?"
             )
         if known := ClientError.by_code.get(problem.type.removeprefix(PROBLEM_TYPE)):
-            return known(problem.detail, problem.field)
+            return known(problem.detail, problem.field, problem.misfits)
         return (Unavailable if response.status in (502, 503, 504) else StoreError)(problem.detail)
 
 

@@ -17,6 +17,7 @@ from cellmesh.cell.service.remotes.records import RemoteGateway
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import NotJson
+from cellmesh.executors.forms import Unfit
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Locked
@@ -68,6 +69,8 @@ async def handled(call: Call, request: Request[A]) -> A:
     """Call its handler. The caller must have been authorized."""
     try:
         return cast(A, await HANDLERS[type(request)](call, request))
+    except Unfit as refusal:
+        raise Conflict(str(refusal), "answers", refusal.misfits) from None
     except Declined as refusal:
         raise Conflict(str(refusal)) from None
     except (Damaged, Malformed) as error:

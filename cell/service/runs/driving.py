@@ -276,7 +276,8 @@ def checked_input(workflow: Workflow, given: Json) -> Json:
         except ValueError as error:
             raise Invalid(f"the input does not fit {workflow.name}: {error}", "input") from None
         if faults := workflow.inputs.faults(given):
-            raise Invalid(f"the input does not fit {workflow.name}: {'; '.join(faults)}", "input")
+            message = f"the input does not fit {workflow.name}: {'; '.join(faults)}"
+            raise Invalid(message, "input", workflow.inputs.misfits(given))
     if workflow.concurrency is not None:
         try:
             workflow.concurrency.key_of(given)

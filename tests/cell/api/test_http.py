@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import html
 import re
 import sys
 from datetime import UTC, datetime, timedelta
@@ -13,6 +14,7 @@ from standardwebhooks import Webhook
 
 import cellmesh
 from cellmesh.cell.api.settings import Hook
+from cellmesh.cell.client.operations import OPERATIONS
 from cellmesh.executors.effects.config import Rate
 from tests.support.api import LINK, QUICK, document, served
 from tests.support.cells import mesh
@@ -44,6 +46,24 @@ async def test_curl_and_authlib_start_and_read_a_run_as_the_docs_show(tmp_path):
         }
         for words in (["sh", "-ec", curl], [sys.executable, "-c", authlib]):
             assert "completed" in await shell(tmp_path, *words, CELLMESH_URL=site.url, **env)
+
+
+async def test_the_examples_of_the_reference_run_as_they_stand(tmp_path):
+    async with served(tmp_path) as site:
+        page = await (await site.http.get("/reference")).text()
+        first, *calls = map(html.unescape, re.findall("<pre.*?>(.*?)</pre>", page, re.S))
+        [publish], [start] = (
+            [c for c in calls if f'POST "$CELLMESH_URL/v1/{n}"' in c] for n in ("workflows", "runs")
+        )
+        env = {f"CELLMESH_{key.upper()}": value for key, value in (await site.credentials("shop")).items()}
+        said = await shell(tmp_path, "sh", "-ec", "\n".join([first, publish, start]), **env)
+        [run] = (await site.local().runs()).runs
+        assert said.startswith('{"runs":[]') and run.id in said
+        await site.local().wait(run.id)
+        values = {**dict.fromkeys(re.findall(r"/\$(\w+)", "".join(calls)), "0" * 32), "RUN": run.id}
+        said = await shell(tmp_path, "sh", "-ec", "\n".join([first, *calls]), **env, **values, PERSON="NAME")
+    assert len(calls) == len(OPERATIONS)
+    assert not re.search("missing required|unknown field|unauthenticated|no_such_operation", said)
 
 
 @pytest.mark.timeout(400)
