@@ -116,7 +116,7 @@ class ConsentPages:
             ),
             out=pages.form(signin.SIGN_OUT_PATH, {"csrf": visitor.csrf}, Markup("<button>Sign out</button>")),
         )
-        return pages.page("Your account", body, visitor)
+        return pages.page("Your account", pages.TO_APPROVALS + body, visitor)
 
     async def withdraw(self, request: web.Request) -> web.Response:
         visitor, form = await self._submitted(request)

@@ -14,6 +14,7 @@ from cellmesh.cell.service.identity.directory import Visitor
 
 MAX_FORM_BYTES = 32 * 1024
 ACCOUNT_PATH = "/account"
+TO_APPROVALS = Markup('<p><a href="/#/approvals">Go to my approvals</a></p>')
 
 _STYLE = files(__package__).joinpath("pages.css").read_text(encoding="utf-8")
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
@@ -30,7 +31,7 @@ _PAGE = Markup("""<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title} · cellmesh</title>
 <style>{style}</style>
-<header><strong>cellmesh</strong>{who}</header>
+<header><a href="/"><strong>cellmesh</strong></a>{who}</header>
 <main>
 <h1>{title}</h1>
 {body}
@@ -52,10 +53,8 @@ def page(title: str, body: Markup, visitor: Visitor | None = None, status: int =
 
 
 def refusal(status: int, message: str) -> web.Response:
-    body = Markup('<p role="alert">{}.</p><p><a href="{}">Go to your account</a></p>')
-    return page(
-        "That did not work", body.format(message[:1].upper() + message[1:], ACCOUNT_PATH), None, status
-    )
+    body = Markup('<p role="alert">{}.</p>').format(message[:1].upper() + message[1:])
+    return page("That did not work", body + TO_APPROVALS, None, status)
 
 
 def redirect(address: str) -> web.Response:

@@ -48,17 +48,18 @@ class Sessions:
             raise Unauthenticated("the session has ended: sign in again at /signin")
         if request.method == "GET":
             _check_site(request)
-        else:
+        if request.method != "GET" or request.headers.get(CSRF_HEADER):
             self.confirm(request, visitor, request.headers.get(CSRF_HEADER, ""))
         return visitor
 
     def confirm(self, request: web.Request, visitor: Visitor, token: str) -> None:
         self.check_origin(request)
-        if not hmac.compare_digest(token.encode(errors="replace"), visitor.csrf.encode()):
+        if not token:
             raise Forbidden(
-                f"the request lacks this session's token: reload the page, or send `csrf` from /v1/me "
-                f"as the header {CSRF_HEADER}"
+                f"the request lacks this session's token: send `csrf` from /v1/me as {CSRF_HEADER}"
             )
+        if not hmac.compare_digest(token.encode(errors="replace"), visitor.csrf.encode()):
+            raise Forbidden("that page is from an earlier sign-in, so nothing was done: reload it", "csrf")
 
     def check_origin(self, request: web.Request) -> None:
         """Browsers say where a request comes from in one of two ways. Other clients need not."""

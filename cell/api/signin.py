@@ -95,7 +95,13 @@ class SignInPages:
     async def show_link(self, request: web.Request) -> web.Response:
         """Changes nothing, since mail and chat programs open links too."""
         code = request.query.get("code", "")
-        held = await self._link(code)
+        try:
+            held = await self._link(code)
+        except NotFound:
+            if (visitor := await self._sessions.visitor(request)) is None:
+                raise
+            body = Markup("<p>This link is used or has expired, but this browser needs none.</p>")
+            return pages.page("You are signed in already", body + pages.TO_APPROVALS, visitor)
         button = Markup('<button class="main">Sign in</button>')
         body = Markup("<p>This link signs you in as <strong><bdi>{}</bdi></strong>. It works once.</p>{}")
         form = pages.form(LINK_PATH, {"code": code, "next": _next(request.query)}, button)
@@ -130,6 +136,7 @@ class SignInPages:
         if (visitor := await self._sessions.visitor(request)) is not None:
             self._sessions.confirm(request, visitor, (await pages.submitted(request)).get("csrf", ""))
             await self._sessions.end(request, response)
+            response.headers["Clear-Site-Data"] = '"storage"'  # The console keeps unsent answers there.
         return response
 
     def _choices(self, target: str, tenants: list[str]) -> web.Response:
@@ -139,10 +146,7 @@ class SignInPages:
             '<label for="code">Sign-in link</label><input id="code" name="code" required autocomplete="off">'
             '<button class="main">Sign in</button>'
         )
-        body = Markup(
-            "{}<p>{} an admin for a one-time link, then open it or paste it here.</p>{}"
-            "<small>An admin makes one with <code>cellmesh admin people link NAME</code>.</small>"
-        ).format(
+        body = Markup("{}<p>{} an admin for a one-time link, then open it or paste it here.</p>{}").format(
             Markup('<ul class="rows">{}</ul>').format(choices) if tenants else "",
             "If yours is not listed, ask" if tenants else "Ask",
             pages.form(LINK_PATH, {"next": target}, controls),
@@ -175,7 +179,11 @@ class SignInPages:
         return flow, attempt
 
     async def _link(self, code: str) -> Held:
-        if (held := await credentials.find(self._store, code, Kind.LINK)) is None:
+        try:
+            held = await credentials.find(self._store, code, Kind.LINK)
+        except Unproven:
+            raise Unproven("your account is blocked or has been removed: ask an admin") from None
+        if held is None:
             raise _spent()
         if held.record.tenant in self._parties:
             raise Forbidden(
