@@ -145,6 +145,9 @@ class HumanApproval(Executor, frozen=True, kw_only=True):
         if voter.shown != state.shown:
             raise Declined("the vote is for something other than what this approval shows")
 
+    def votes(self, state: ApprovalState) -> list[Json]:
+        return list(state.votes.values())
+
     def _named(self, names: Names) -> list[Json]:
         rendered = (approver.render(names) for approver in self.approvers)
         return [each for value in rendered for each in (value if isinstance(value, list) else [value])]

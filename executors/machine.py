@@ -303,3 +303,7 @@ class Executor(Settings, frozen=True, kw_only=True):
     def admit(self, turn: Turn, state: Any, voter: VoteDetail) -> None:
         """Raises `Declined` for a person whose vote would not count."""
         raise Declined("this step takes no vote")
+
+    def votes(self, state: Any) -> list[Json]:
+        """Those that an open approval has taken, in order, each with `voter`, `vote` and `comment`."""
+        return []

@@ -264,6 +264,11 @@ class Run:
         turn = machine.turn(state)
         turn.executor.admit(turn, machine.data, voter)
 
+    def votes(self, wait: WaitRequest) -> list[Json]:
+        state = self._state
+        machine = state.frame(state.frames[wait.id].parent, MachineBase)
+        return machine.turn(state).executor.votes(machine.data)
+
     def substitutes(self, child: Path = ()) -> Table | None:
         """Its table of mocks or reused results, or that of the child which this step starts."""
         given = self._state.substitutes
