@@ -5,7 +5,7 @@ import re
 import shlex
 from typing import Any
 
-from cellmesh.cell.client.operations import PERSON_HEADER, TOKEN_PATH
+from cellmesh.cell.client.operations import PERSON_HEADER, TOKEN_PATH, Media
 
 _AUTHORIZATION = '-H "Authorization: Bearer $TOKEN"'
 _DOCUMENT = {"cellmesh": 1, "metadata": {"name": "hello"}, "nodes": {"go": {"type": "parallel"}}}
@@ -37,6 +37,8 @@ def call(method: str, path: str, operation: dict[str, Any], schemas: dict[str, A
     asked = (each for each in operation["parameters"] if each["in"] == "query" and each["required"])
     query = "&".join(f"{each['name']}={_sample(each['name'], each['schema'], schemas)}" for each in asked)
     lines = [f'curl -sS {verb}"$CELLMESH_URL{address}{"?" * bool(query)}{query}"', _AUTHORIZATION]
+    if Media.BYTES.value in operation["responses"].get("200", {}).get("content", ()):
+        lines.append("-o FILE")
     if name in _FOR_A_PERSON:
         lines.append(f'-H "{PERSON_HEADER}: asserted $PERSON"')
     for body in operation.get("requestBody", {}).get("content", {}).values():
