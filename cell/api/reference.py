@@ -46,6 +46,7 @@ def page(document: dict[str, Any], origin: str) -> str:
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        '<link rel="icon" href="/console/icon.svg">',
         f"<title>cellmesh HTTP API</title><style>{_STYLE}</style><main><h1>cellmesh HTTP API</h1>",
         '<p>Every cell serves these operations, <a href="openapi.json">openapi.json</a>, '
         'and <a href="/">the console</a>.</p>',

@@ -269,7 +269,7 @@ class Api:
         return web.Response(body=msgspec.json.encode(self._document), content_type=Media.JSON.value)
 
     async def _reference(self, request: web.Request) -> web.Response:
-        policy = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+        policy = {"Content-Security-Policy": "default-src 'none'; img-src 'self'; style-src 'unsafe-inline'"}
         page = reference.page(self._document, self._sessions.origin(request))
         return web.Response(
             body=page.encode(errors="replace"), charset="utf-8", content_type="text/html", headers=policy

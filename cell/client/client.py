@@ -8,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from cellmesh.cell.client import attachments, bulk, erasure
+from cellmesh.cell.client import attachments, bulk, erasure, workflows
 from cellmesh.cell.client import inspection as i
 from cellmesh.cell.client import remotes as r
 from cellmesh.cell.client import requests as q
@@ -70,9 +70,12 @@ class Methods:
     signal_all = performs(bulk.SignalAll)
     view_step = performs(q.ViewStep)
     approvals = performs(q.ListApprovals)
+    approval = performs(q.GetApproval)
 
     cells = performs(i.ListCells)
     definitions = performs(q.ListDefinitions)
+    versions = performs(workflows.ListVersions)
+    workflow_graph = performs(workflows.GetWorkflowGraph)
     publish_contract = performs(q.PublishContract)
     schedules = performs(s.ListSchedules)
     save_schedule = performs(s.SaveSchedule)

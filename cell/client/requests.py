@@ -269,6 +269,7 @@ class Vote(OfRun[None], frozen=True, kw_only=True):
     answers: Json = None
     signed: SignedVote | None = None
     shown: Annotated[Tag | None, Meta(description="Of the approval that the person saw.")] = None
+    attempt: Annotated[int | None, Meta(description="Of that approval too.")] = None
 
 
 class OfHandle(Request[A], frozen=True):
@@ -438,11 +439,25 @@ class GetMe(Request[views.Me], frozen=True):
 class ListApprovals(Request[views.Approvals], frozen=True, kw_only=True):
     """Get about `limit` open approvals on which the proven person may vote, going on from a `cursor`.
 
-    A run's are never split over pages. Raises `Unproven` if the call is for nobody.
+    With `any_proof` it also gives those that need a stronger proof than the call's. A run's are never split
+    over pages. Raises `Unproven` if the call is for nobody.
     """
 
     limit: Annotated[int, Meta(ge=1, le=100)] = 50
     cursor: Cursor | None = None
+    any_proof: bool = False
+
+
+@operation("approval", Scope.READ, "GET /v1/runs/{run}/approval", personal=True)
+class GetApproval(OfRun[views.Approval], frozen=True, kw_only=True):
+    """Get an approval of a `run`, open or closed, with its votes and how it ended. Raises `NotFound`.
+
+    It is the latest that fits `node`, `attempt` and `shown`.
+    """
+
+    node: NodeName | None = None
+    attempt: Annotated[int, Meta(ge=1)] | None = None
+    shown: Tag | None = None
 
 
 @operation("redeem_presence", Scope.READ, "POST /v1/presence/redeem")
@@ -463,4 +478,4 @@ class GetPresence(Request[views.Presence], frozen=True):
 
 
 def no_such_run(run: str) -> NotFound:
-    return NotFound(f"there is no run {run[:64]!r}: `cellmesh runs` lists them", "run")
+    return NotFound(f"there is no run {run[:64]!r}, or it is not yours to see", "run")

@@ -154,6 +154,8 @@ class Definition(Struct, frozen=True):
     description: str
     inputs: Json
     published: Annotated[int, Meta(description="Milliseconds since 1970.")]
+    version: int = 1
+    """Goes up each time that another document is published under its name."""
 
 
 class Reply(StrEnum):
@@ -254,6 +256,8 @@ class SignInLink(Struct, frozen=True):
 
     path: str
     expires_in: int
+    url: str | None = None
+    """All of the link, if the live cells say where browsers reach them."""
 
 
 class Presence(Struct, frozen=True):
@@ -267,6 +271,24 @@ class PresenceKey(Presence, frozen=True):
     """A presence key, which is shown this once."""
 
     key: str
+
+
+class ApprovalStatus(StrEnum):
+    OPEN = "open"
+    APPROVED = "approved"
+    REJECTED = "rejected"
+    TIMED_OUT = "timed_out"
+    CANCELLED = "cancelled"
+    WITHDRAWN = "withdrawn"
+    """The run stopped asking for another reason."""
+
+
+class CastVote(Struct, frozen=True):
+    """A vote that has counted."""
+
+    voter: str
+    vote: str
+    comment: str
 
 
 class Approval(Struct, frozen=True, kw_only=True):
@@ -288,6 +310,14 @@ class Approval(Struct, frozen=True, kw_only=True):
     form: Json = None
     shown: str | None = None
     """A vote that states this counts only for what is shown here."""
+    attempt: int | None = None
+    needed: int | None = None
+    """Approvals in all, with those among `votes`."""
+    proof: Scheme | None = None
+    """The weakest that it accepts."""
+    votes: tuple[CastVote, ...] = ()
+    status: ApprovalStatus = ApprovalStatus.OPEN
+    ended: datetime | None = None
 
 
 class Approvals(Struct, frozen=True):

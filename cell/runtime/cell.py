@@ -86,6 +86,7 @@ class Cell:
             name=identity.name,
             certificate=identity.certificate_bytes,
             url=url,
+            sign_in_url=config.api.sign_in.url,
             limits=config.limits(),
             gpu=config.gpu,
             models=frozenset(config.model),

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellmesh.cell.client.documents import KEPT_WORKFLOWS, Documents, from_sources, sources_of
 from cellmesh.cell.client.errors import Invalid, NotFound
@@ -20,12 +21,15 @@ from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.encryption import Envelope, Keyring, Locked
-from cellmesh.journal.store.contract import Item, Put, StoreError, scan
+from cellmesh.journal.store.contract import Delete, Item, Modified, Put, StoreError, scan
 from cellmesh.placement.ladder import Candidate, Requirements, first_failed
 from cellmesh.placement.needs import Needs
 
 MAX_CONTRACT_BYTES = 256 * 1024
+MAX_VERSIONS = 20
+"""That are kept of one workflow, with its latest."""
 FOLDER = "workflows"
+EARLIER = "earlier-workflow"
 
 
 def level_of(keyring: Keyring, workflow: Workflow) -> str | None:
@@ -39,6 +43,10 @@ class _Stored(Struct, frozen=True):
     definition: Definition
     sources: tuple[str, ...]
     """Of the workflow and all that it includes."""
+
+
+def _unpublished(name: str, advice: str = "") -> NotFound:
+    return NotFound(f"no workflow named {name!r} is published{advice}", "workflow")
 
 
 class Definitions:
@@ -71,10 +79,7 @@ class Definitions:
 
     async def named(self, name: str) -> Workflow:
         if (workflow := await self.workflow(name)) is None:
-            raise NotFound(
-                f"no workflow named {name!r} is published: publish it, or give the path of its file",
-                "workflow",
-            )
+            raise _unpublished(name, ": publish it, or give the path of its file")
         return workflow
 
     async def workflow(self, name: str) -> Workflow | None:
@@ -120,19 +125,72 @@ class Definitions:
         """Runs that have started keep what they started with."""
         if faults := Needs(workflow, self._storage.trust.levels, published=True).faults():
             raise Invalid("; ".join(faults), "document")
-        inputs = workflow.inputs and workflow.inputs.source
-        definition = Definition(
-            workflow.name, workflow.digest.hex(), workflow.description, inputs, clock.now()
-        )
         storage, key = self._storage, self._key("workflow", workflow.name)
-        data = msgspec.json.encode(_Stored(definition, sources_of(workflow)))
-        value = await envelopes.write(storage, level_of(storage.keyring, workflow), key, data, FOLDER)
-        old = await storage.store.get(key)
-        await storage.store.commit([Put(key, value)])
-        with suppress(StoreError, Malformed):
-            if old is not None and (replaced := envelopes.blob_of(key, old.value)):
-                await storage.blobs.delete(replaced)
-        return definition
+        inputs = workflow.inputs and workflow.inputs.source
+        fresh = Definition(workflow.name, workflow.digest.hex(), workflow.description, inputs, clock.now())
+        while True:
+            item, earlier = await storage.store.get(key), await self._earlier(workflow.name)
+            version, writes = await self._superseding(item, earlier, fresh)
+            definition = replace(fresh, version=version)
+            stored = _Stored(definition, sources_of(workflow))
+            dropped = earlier[MAX_VERSIONS - 2 :] if writes else []
+            writes.append(await self._sealed(level_of(storage.keyring, workflow), key, stored))
+            unchanged = Modified(key, item.modified if item else 0)
+            if await storage.store.commit([*writes, *(Delete(each.key) for each in dropped)], [unchanged]):
+                await self._delete_blobs([*dropped, *([item] if item else ())])
+                return definition
+            await self._delete_blobs(writes)
+
+    async def versions(self, name: str) -> list[Definition]:
+        """Newest first, without the earlier ones that this process is not cleared for."""
+        if (latest := await self._storage.store.get(self._key("workflow", name))) is None:
+            raise _unpublished(name)
+        found = [(await self._opened(latest)).definition]
+        for item in await self._earlier(name):
+            with suppress(Locked):
+                found.append((await self._opened(item)).definition)
+        return list({each.version: each for each in found}.values())  # One may be published meanwhile.
+
+    async def at_version(self, name: str, version: int | None) -> Workflow:
+        store = self._storage.store
+        if (item := await store.get(self._key("workflow", name))) is None:
+            raise _unpublished(name)
+        if version not in (None, (stored := await self._opened(item)).definition.version):
+            if (item := await store.get(f"{self._key(EARLIER, name)}/{version:010d}")) is None:
+                raise NotFound(f"version {version} of {name!r} is not among those that are kept", "version")
+            stored = await self._opened(item)
+        return self._kept.get(stored.definition.digest) or await from_sources(stored.sources)
+
+    async def _earlier(self, name: str) -> list[Item]:
+        """Newest first."""
+        return [item async for item in scan(self._storage.store, f"{self._key(EARLIER, name)}/")][::-1]
+
+    async def _superseding(
+        self, item: Item | None, earlier: list[Item], new: Definition
+    ) -> tuple[int, list[Put]]:
+        """The number of the new version, and the write that keeps the one in `item`, at its own level."""
+        if item is None:
+            return 1, []
+        old = None
+        with suppress(Locked, Malformed):
+            if (data := await envelopes.read(self._storage, item.key, item.value)) is not None:
+                old = msgspec.json.decode(data, type=_Stored)
+        if old is None:  # It cannot be kept, and publishing is how a damaged one is repaired.
+            return (int(earlier[0].key.rpartition("/")[2]) if earlier else 0) + 2, []
+        if old.definition.digest == new.digest:
+            return old.definition.version, []
+        level = self._storage.keyring.names[Envelope.decode(item.value, item.key).rank]
+        key = f"{self._key(EARLIER, new.name)}/{old.definition.version:010d}"
+        return old.definition.version + 1, [await self._sealed(level, key, old)]
+
+    async def _sealed(self, level: str | None, key: str, stored: _Stored) -> Put:
+        return Put(key, await envelopes.write(self._storage, level, key, msgspec.json.encode(stored), FOLDER))
+
+    async def _delete_blobs(self, records: Sequence[Item | Put]) -> None:
+        for record in records:
+            with suppress(StoreError, Malformed):
+                if blob := envelopes.blob_of(record.key, record.value):
+                    await self._storage.blobs.delete(blob)
 
     async def publish_contract(self, name: str, terms: Json) -> None:
         """`terms` are the settings of a `contract` node. They are checked in full where they are used."""

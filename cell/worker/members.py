@@ -23,6 +23,8 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
     lease: int = 0
     url: str | None = None
     """None for an embedded cell, which runs only the steps of its own runs."""
+    sign_in_url: str | None = None
+    """Where browsers reach the mesh, if its config says."""
     offers: frozenset[str] = frozenset()
     parameters: dict[str, Parameters] = {}
     """Of its skills, by name."""

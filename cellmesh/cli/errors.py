@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import typer
 
-from cellmesh.cell.client.errors import ClientError
+from cellmesh.cell.client.errors import ClientError, NotFound
 from cellmesh.cell.config import ConfigError
 from cellmesh.cell.home.folder import HomeError
 from cellmesh.cli import output
@@ -83,4 +83,6 @@ def _lines(error: Exception) -> list[str]:
         return [f"{message} See `{context.command_path if context else 'cellmesh'} --help`."]
     if isinstance(error, OSError) and error.filename is not None:
         return [f"cannot use {error.filename}: {error.strerror}"]
+    if isinstance(error, NotFound) and error.field == "run" and str(error).startswith("there is no run"):
+        return [f"{error}: `cellmesh runs` lists them"]
     return str(error).split("\n")

@@ -123,6 +123,14 @@ async def test_contract(most, site):
     await async_edge(publish, most, cellmesh.Invalid, "past the limit")
 
 
+@stated("Versions that are kept of a workflow", definitions.MAX_VERSIONS)
+async def test_versions(most, site):
+    mesh = site.local()
+    for n in range(most + 1):
+        await mesh.publish(document(**{f"go{n}": {"type": "parallel"}}))
+    assert [each.version for each in await mesh.versions("flow")] == list(range(most + 1, 1, -1))
+
+
 @stated("The life of a sign-in link", requests.MAX_LINK_SECONDS)
 async def test_link(most, site):
     await site.local().save_person("clerk")

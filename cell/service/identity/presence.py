@@ -1,11 +1,14 @@
 """The operations around signing in: who is calling, an admin's link, and a caller's presence key."""
 
+from operator import attrgetter
+
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import NotFound, Unproven
 from cellmesh.cell.client.views import Me, Presence, PresenceKey, Scope, SignInLink
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.identity import credentials, directory, proofs
 from cellmesh.cell.service.identity.credentials import Kind
+from cellmesh.cell.worker import members
 from cellmesh.executors.details import Scheme
 
 CODE_SECONDS = 120
@@ -32,7 +35,14 @@ async def sign_in_link(call: Call, request: q.MakeSignInLink) -> SignInLink:
     if await directory.person(store, call.tenant, request.name) is None:
         raise NotFound(f"there is no person {request.name!r}: `cellmesh admin people add` adds one", "name")
     code = await credentials.issue(store, Kind.LINK, call.tenant, request.name, request.seconds)
-    return SignInLink(f"{LINK_PATH}?code={code}", request.seconds)
+    cells = sorted(
+        (member for member, _ in await members.live(store, call.storage.trust)), key=attrgetter("name")
+    )
+    origins = [cell.sign_in_url for cell in cells]
+    if call.serving is None:  # A caller over HTTP knows a better address than the one that peers use.
+        origins += [cell.url for cell in cells if not cell.draining]
+    path, origin = f"{LINK_PATH}?code={code}", next(filter(None, origins), None)
+    return SignInLink(path, request.seconds, origin and origin.rstrip("/") + path)
 
 
 @handles

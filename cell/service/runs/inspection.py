@@ -1,4 +1,4 @@
-"""Looking into a run: its graph, its payloads, and whether it verifies."""
+"""Looking into a run, at its graph, its payloads and whether it verifies, or into a published workflow."""
 
 import asyncio
 import threading
@@ -21,6 +21,8 @@ from cellmesh.cell.client.inspection import (
     Verify,
 )
 from cellmesh.cell.client.requests import Export
+from cellmesh.cell.client.views import Definition
+from cellmesh.cell.client.workflows import GetWorkflowGraph, ListVersions
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import reading
 from cellmesh.coordinator.core.migration.move import target
@@ -48,6 +50,16 @@ _places = threading.BoundedSemaphore(MAX_VERIFICATIONS)
 @handles
 async def graph(call: Call, request: GetGraph) -> RunGraph:
     return _graph((await plan_of(call, request.run)).workflow.whole())
+
+
+@handles
+async def workflow_graph(call: Call, request: GetWorkflowGraph) -> RunGraph:
+    return _graph((await call.definitions.at_version(request.name, request.version)).whole())
+
+
+@handles
+async def versions(call: Call, request: ListVersions) -> list[Definition]:
+    return await call.definitions.versions(request.name)
 
 
 @handles

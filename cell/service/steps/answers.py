@@ -4,15 +4,18 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from cellmesh.cell.client import requests as q
-from cellmesh.cell.client.errors import Conflict, Invalid, Unproven
+from cellmesh.cell.client.errors import Conflict, Invalid, NotFound, Unproven
 from cellmesh.cell.client.people import vote_record
-from cellmesh.cell.client.views import Ballot
+from cellmesh.cell.client.views import ApprovalStatus, Ballot
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.identity.proofs import Proven
 from cellmesh.cell.service.runs import driving
+from cellmesh.cell.service.steps import past_approvals
+from cellmesh.cell.service.steps.past_approvals import Asked
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.requests import Incident, Request, WaitRequest
+from cellmesh.coordinator.core.run import MovedOn
 from cellmesh.coordinator.runs import posting, summaries
 from cellmesh.coordinator.runs.posting import ProjectedRun
 from cellmesh.dsl.faults import quoted
@@ -35,6 +38,32 @@ async def ballot(call: Call, request: q.GetBallot) -> Ballot:
 
 @handles
 async def vote(call: Call, request: q.Vote) -> None:
+    try:
+        await _vote(call, request)
+    except (NotFound, Conflict, MovedOn) as refusal:
+        if (closed := await _closed(call, request)) is None:
+            raise
+        cause = "the approval has closed" if isinstance(refusal, NotFound) else refusal
+        raise Conflict(f"{cause}: {closed.ending()}", getattr(refusal, "field", None)) from None
+
+
+async def _closed(call: Call, request: q.Vote) -> Asked | None:
+    """The approval that a vote came too late for, if its sender may know of it."""
+    storage, person = call.storage, call.person
+    found = await summaries.read(storage.store, request.run)
+    if found is None or not call.may_vote_in(summary := found[0]) or call.withheld(summary):
+        return None
+
+    def fits(asked: Asked) -> bool:
+        is_asked = not call.personal or (person is not None and past_approvals.asks(asked.detail, person))
+        return is_asked and is_meant(asked, request)
+
+    projected = None if summary.status.final else await posting.load_state(storage, summary.id)
+    asked = await past_approvals.latest(storage, summary.id, projected, fits)
+    return None if asked is None or asked.status is ApprovalStatus.OPEN else asked
+
+
+async def _vote(call: Call, request: q.Vote) -> None:
     if request.signed is not None:
         record = proofs.opened(call.caller, request.signed, request.vote, call.now())
         projected = await _voting(call, request.run)
@@ -61,6 +90,8 @@ async def vote(call: Call, request: q.Vote) -> None:
         )
     if request.shown not in (None, asked(step).shown.hex()):
         raise Conflict("the approval now shows something else: look at it again", "shown")
+    if request.attempt not in (None, step.attempt):
+        raise Conflict("the approval has been asked anew: look at it again", "attempt")
     await posting.post(call.storage, projected, record)
 
 
@@ -168,18 +199,23 @@ async def _voting(call: Call, run: str) -> ProjectedRun:
     found = await summaries.read(call.storage.store, run)
     if found is not None and call.may_vote_in(found[0]):
         projected = await posting.load_state(call.storage, run)
-        names = {ROLE + role for role in person.roles} | (
-            {person.name} if not person.name.startswith(ROLE) else set()
-        )
         waits = (each for each in projected.run.requests() if isinstance(each, WaitRequest))
         if person.name in found[0].initiators or any(
-            names.intersection(asked(each).approvers) for each in waits if is_approval(each)
+            past_approvals.asks(asked(each), person) for each in waits if is_approval(each)
         ):
             return projected
     raise q.no_such_run(run)
 
 
-def _is_named(step: Request, node: str | None) -> bool:
+def is_meant(approval: Asked, request: q.Vote | q.GetApproval) -> bool:
+    return (
+        _is_named(approval, request.node)
+        and request.shown in (None, approval.detail.shown.hex())
+        and request.attempt in (None, approval.attempt)
+    )
+
+
+def _is_named(step: Request | Asked, node: str | None) -> bool:
     return node in (None, path_text(step.path), step.path[-1][0])
 
 

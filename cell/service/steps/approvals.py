@@ -1,23 +1,27 @@
-"""The open approvals on which a person may vote, from the index that summaries keep."""
+"""Approvals as people see them: the open ones, from the index that summaries keep, or one of a run."""
 
 import asyncio
+import dataclasses
 from contextlib import suppress
 
+import msgspec
 from msgspec.structs import replace
 
 from cellmesh.cell.client import requests as q
-from cellmesh.cell.client.errors import Unproven
-from cellmesh.cell.client.views import Approval, Approvals
+from cellmesh.cell.client.errors import NotFound, Unproven
+from cellmesh.cell.client.views import Approval, Approvals, ApprovalStatus, CastVote
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.identity.proofs import Proven
 from cellmesh.cell.service.runs import views
-from cellmesh.cell.service.steps import answers
+from cellmesh.cell.service.steps import answers, past_approvals
+from cellmesh.cell.service.steps.past_approvals import Asked
 from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.runs import approvers as asking
 from cellmesh.coordinator.runs import posting, summaries
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.coordinator.runs.summaries import Summary, backwards
+from cellmesh.executors.details import Scheme
 from cellmesh.executors.human_approval import ROLE
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.encoding import Malformed
@@ -31,6 +35,8 @@ MAX_EXAMINED = 200
 async def approvals(call: Call, request: q.ListApprovals) -> Approvals:
     if (person := call.person) is None:
         raise Unproven("approvals are listed for a person: give the call a proof", "person")
+    if request.any_proof:
+        person = dataclasses.replace(person, scheme=Scheme.SIGNATURE)
     runs, more = await _approvers(call, person, request.cursor)
     found: list[Approval] = []
     for number, run in enumerate(runs):
@@ -41,6 +47,31 @@ async def approvals(call: Call, request: q.ListApprovals) -> Approvals:
             with suppress(Damaged, Malformed):
                 found += await _open_to(call, person, read[0])
     return Approvals(found, runs[-1] if more else None)
+
+
+@handles
+async def approval(call: Call, request: q.GetApproval) -> Approval:
+    """For whoever sees the run, and for the people whom the approval asks."""
+    storage, person = call.storage, call.person
+    summary = found[0] if (found := await summaries.read(storage.store, request.run)) else None
+    sees = summary is not None and call.sees(summary)
+    if summary is None or not (sees or (call.may_vote_in(summary) and not call.withheld(summary))):
+        raise q.no_such_run(request.run)
+    call.may_serve(summary)
+
+    def fits(asked: Asked) -> bool:
+        is_asked = sees or (person is not None and past_approvals.asks(asked.detail, person))
+        return is_asked and answers.is_meant(asked, request)
+
+    projected, asked = None, None
+    if not summary.status.final:
+        run = (projected := await posting.load_state(storage, summary.id)).run
+        asked = next(filter(fits, (_open(run, step, call.now()) for step in _waits(run)[::-1])), None)
+    if (asked := asked or await past_approvals.latest(storage, summary.id, projected, fits)) is None:
+        if sees:
+            raise NotFound(f"the run {summary.id} has had no such approval", "node")
+        raise q.no_such_run(summary.id)
+    return _view(call, summary, (await call.labels(summary)).label, asked)
 
 
 async def _approvers(call: Call, person: Proven, cursor: str | None) -> tuple[list[str], bool]:
@@ -61,23 +92,33 @@ async def _open_to(call: Call, person: Proven, summary: Summary) -> list[Approva
     if not call.storage.keyring.holds(summary.level):  # Only the index says whom the run asks.
         return [] if asking.MANY in summary.asks else [_unread(call, summary)]
     run = (await posting.load_state(call.storage, summary.id)).run
-    steps = [
-        step
-        for step in run.requests()
-        if isinstance(step, WaitRequest) and _admits(run, step, person, call.now())
-    ]
+    steps = [step for step in _waits(run) if _admits(run, step, person, call.now())]
     label = (await call.labels(summary)).label
-    return [_view(call, summary, label, step) for step in steps[: views.MAX_STEPS]]
+    return [_view(call, summary, label, _open(run, step, call.now())) for step in steps[: views.MAX_STEPS]]
+
+
+def _waits(run: Run) -> list[WaitRequest]:
+    return [step for step in run.requests() if isinstance(step, WaitRequest) and answers.is_approval(step)]
 
 
 def _admits(run: Run, step: WaitRequest, person: Proven, now: int) -> bool:
-    if not answers.is_approval(step) or (step.deadline is not None and step.deadline <= now):
+    if step.deadline is not None and step.deadline <= now:
         return False
     try:
         run.admit(step, answers.voter(person, step))
     except Declined:
         return False
     return True
+
+
+def _open(run: Run, step: WaitRequest, now: int) -> Asked:
+    """One whose deadline has passed takes no vote, even before a cell has written that down."""
+    votes = msgspec.convert(run.votes(step), list[CastVote])
+    asked = Asked(step.path, step.attempt, answers.asked(step), step.shown, votes)
+    asked.why, asked.deadline = views.awaited(step), step.deadline
+    if step.deadline is not None and step.deadline <= now:
+        asked.status, asked.ended = ApprovalStatus.TIMED_OUT, step.deadline
+    return asked
 
 
 def _unread(call: Call, summary: Summary) -> Approval:
@@ -95,10 +136,20 @@ def _unread(call: Call, summary: Summary) -> Approval:
     )
 
 
-def _view(call: Call, summary: Summary, label: str | None, step: WaitRequest) -> Approval:
-    deadline = None if step.deadline is None else views.moment(step.deadline)
-    approval = replace(_unread(call, summary), label=label, node=path_text(step.path), deadline=deadline)
+def _view(call: Call, summary: Summary, label: str | None, asked: Asked) -> Approval:
+    deadline, ended = (None if each is None else views.moment(each) for each in (asked.deadline, asked.ended))
+    approval = replace(_unread(call, summary), label=label, node=path_text(asked.path), deadline=deadline)
     if approval.withheld:
         return approval
-    texts = {key: step.shown[key] for key in ("title", "description", "show", "form")}
-    return replace(approval, why=views.awaited(step), shown=answers.asked(step).shown.hex(), **texts)
+    return replace(
+        approval,
+        why=asked.why,
+        shown=asked.detail.shown.hex(),
+        attempt=asked.attempt,
+        needed=asked.detail.quorum,
+        proof=asked.detail.proof,
+        votes=tuple(asked.votes),
+        status=asked.status,
+        ended=ended,
+        **{key: (asked.texts or {}).get(key) for key in ("title", "description", "show", "form")},
+    )

@@ -1,6 +1,7 @@
 """A person who is signed in at the mesh: their link, their cookie, and what the API lets them do."""
 
 import asyncio
+import re
 import time
 
 import pytest
@@ -14,6 +15,7 @@ from cellmesh.cell.config import ConfigError, configure
 from cellmesh.cell.service.steps import approvals
 from cellmesh.coordinator.runs import approvers as asking
 from tests.support.api import LINK, QUICK, served
+from tests.support.cells import mesh
 from tests.support.cli import Cli
 from tests.support.needs import free_port
 from tests.support.people import approval, asked, signed_in
@@ -46,6 +48,23 @@ async def test_the_commands_link_survives_a_preview_and_works_once(site, tmp_pat
     assert sorted(answer.status for answer in answers) == [303, 404, 404]
     [cookie] = [cookie for answer in answers for cookie in answer.cookies.values()]
     assert (cookie["httponly"], cookie["samesite"], cookie["secure"]) == (True, "Lax", "")
+
+
+async def test_the_commands_link_leads_to_where_the_mesh_serves(tmp_path):
+    async with mesh(tmp_path) as cells:
+        cell = await cells.add("east", skills=None)
+        await cells.client.save_person("clerk")
+        words = "admin", "people", "link", "clerk", "--home", str(cells.home.path)
+        link = (await asyncio.to_thread(Cli(tmp_path).json, *words))["link"]
+        assert link.startswith(f"{cell.url}/signin/link?")
+
+
+async def test_no_page_gives_a_person_commands_or_headers(site, clerk):
+    link = (await site.local().sign_in_link("clerk")).path
+    pages = [await site.http.get("/signin"), await clerk.submit("/signout", csrf="old")]
+    await site.local().save_person("clerk", blocked=True)
+    for page in (*pages, await site.http.get(link)):
+        assert not re.search("cellmesh admin|CSRF", await page.text())
 
 
 async def test_behind_https_the_cookie_is_secure_and_a_provider_rules_out_links(tmp_path):

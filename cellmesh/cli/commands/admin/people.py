@@ -15,8 +15,6 @@ from cellmesh.cli.options import AsJson
 
 app = typer.Typer(help="The people who may sign in, and whom callers may speak for.")
 
-LOCAL_CELL = "http://127.0.0.1:7400"
-
 Name = Annotated[str, typer.Argument(help="The person's account name.")]
 
 
@@ -42,7 +40,7 @@ async def link(
     target: Target,
     at: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Where browsers reach the mesh. Default: --url, or a local cell."),
+        typer.Option(metavar="URL", help="Where browsers reach the mesh. Default: as its cells say."),
     ] = None,
     minutes: Annotated[
         int, typer.Option(min=1, max=MAX_LINK_SECONDS // 60, help="How long it is good for.")
@@ -50,13 +48,14 @@ async def link(
     as_json: AsJson = False,
 ) -> None:
     """Print a link that signs a person in once, where their tenant has no OpenID provider."""
-    base = browser_address(at or target.address or LOCAL_CELL, "--at").rstrip("/")
+    base = at and browser_address(at, "--at").rstrip("/")
     async with target.client() as mesh:
         made = await mesh.sign_in_link(name, seconds=60 * minutes)
+    address = base + made.path if base else made.url or _likely_origin(target).rstrip("/") + made.path
     if as_json:
-        output.emit({"link": base + made.path, "expires_in": made.expires_in})
+        output.emit({"link": address, "expires_in": made.expires_in})
     else:
-        output.say(base + made.path)
+        output.say(address)
         output.note(f"Give it to {name} alone: it signs in whoever uses it first, within {minutes} min.")
 
 
@@ -89,6 +88,15 @@ async def remove(name: Name, target: Target, as_json: AsJson = False) -> None:
     async with target.client() as mesh:
         await mesh.remove_person(name)
     output.answer(as_json, {"removed": name}, f"removed the person {name}")
+
+
+def _likely_origin(target: Target) -> str:
+    if target.address is not None:
+        return browser_address(target.address, "--url")
+    config = target.settings()
+    output.note("No cell is serving, so the link has the address in the config. `--at` gives another.")
+    scheme = "http" if config.tls.cert is None else "https"
+    return config.api.sign_in.url or config.advertise or f"{scheme}://{config.listen}"
 
 
 def _show(people: list[Person], as_json: bool) -> None:
