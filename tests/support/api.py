@@ -9,6 +9,7 @@ import cellmesh
 from cellmesh.cell import api
 from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.cell.config import configure
+from cellmesh.cell.console import files
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
@@ -49,7 +50,7 @@ class Site:
 
 
 @asynccontextmanager
-async def served(folder, clearance=None, **settings):
+async def served(folder, clearance=None, *, console=False, **settings):
     home, config = Home(folder / "home").create(), configure(name="api", clearance=clearance, lease_ttl=20)
     async with AsyncExitStack() as stack:
         storage = await stack.enter_async_context(connected(home, config))
@@ -57,6 +58,8 @@ async def served(folder, clearance=None, **settings):
         await stack.enter_async_context(cell.running())
         app = web.Application()
         api.mount(app, storage, cell, ApiSettings(**settings))
+        if console:
+            files.mount(app)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

@@ -70,6 +70,11 @@ function isSame(one, other) {
   return one === other || (key && key === other?.dataset.key && one.textContent === other.textContent);
 }
 
+/** For a request that must take effect once, however often it is sent. */
+export function newKey() {
+  return `console-${crypto.getRandomValues(new BigUint64Array(2)).join("")}`;
+}
+
 export function typedJson(text, name) {
   try {
     return parse(text);

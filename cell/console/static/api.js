@@ -5,10 +5,12 @@ import { queryText } from "./routes.js";
 let me = null;
 
 export class ApiError extends Error {
-  /** The status is 0 if the cell did not answer. */
-  constructor(status, message) {
+  /** The status is 0 if the cell did not answer. `field` and `misfits` are those of its problem. */
+  constructor(status, message, { field, misfits } = {}) {
     super(message);
     this.status = status;
+    this.field = field;
+    this.misfits = misfits;
   }
 
   get passing() {
@@ -19,6 +21,14 @@ export class ApiError extends Error {
 export async function signIn() {
   me = await get("/v1/me");
   return me;
+}
+
+export function person() {
+  return me.person;
+}
+
+export function identity({ tenant, person } = me) {
+  return JSON.stringify([tenant, person]);
 }
 
 /** Only for hiding what would be refused: the cell checks every call itself. */
@@ -40,7 +50,7 @@ export async function getLines(path, signal) {
 }
 
 export async function post(path, body = {}) {
-  const headers = { "Content-Type": "application/json", "Cellmesh-CSRF": me.csrf };
+  const headers = { "Content-Type": "application/json" };
   const text = await send(path, { method: "POST", headers, body: JSON.stringify(body) });
   return text ? parse(text) : null;
 }
@@ -57,7 +67,26 @@ export function isMap(value) {
   return value !== null && typeof value === "object" && !Array.isArray(value) && !JSON.isRawJSON?.(value);
 }
 
+/** Another tab may have signed in since this one did. This one goes on only if it is the same person. */
 async function send(path, options) {
+  const withToken = () => ({ ...options, headers: { ...options.headers, "Cellmesh-CSRF": me?.csrf ?? "" } });
+  try {
+    return await exchange(path, withToken());
+  } catch (error) {
+    if (error.field !== "csrf") throw error;
+  }
+  const now = parse(await exchange("/v1/me", {}));
+  if (identity(now) !== identity()) {
+    throw new ApiError(
+      403,
+      `this browser is now signed in as ${now.person}, so nothing was done. Reload the page`,
+    );
+  }
+  me = now;
+  return exchange(path, withToken());
+}
+
+async function exchange(path, options) {
   let response, text;
   try {
     response = await fetch(path, options);
@@ -70,5 +99,6 @@ async function send(path, options) {
     location.replace(`/signin${queryText({ next: `/${location.hash}` })}`);
   }
   const explained = response.headers.get("Content-Type")?.startsWith("application/problem+json");
-  throw new ApiError(response.status, explained ? JSON.parse(text).detail : `HTTP status ${response.status}`);
+  const problem = explained ? JSON.parse(text) : { detail: `HTTP status ${response.status}` };
+  throw new ApiError(response.status, problem.detail, problem);
 }

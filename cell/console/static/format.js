@@ -42,6 +42,11 @@ export function capital(text) {
   return text.charAt(0).toUpperCase() + text.slice(1);
 }
 
+/** A key such as `cost_centre` as a label. Any other is left as it was written. */
+export function nameOf(key) {
+  return /^[a-z]+(_[a-z]+)*$/.test(key) ? capital(words(key)) : key;
+}
+
 export function asText(value) {
   return typeof value === "string" ? value : JSON.stringify(value, null, 2);
 }

@@ -9,12 +9,17 @@ import { cellsScreen } from "./screens/cells.js";
 import { incidentsScreen } from "./screens/incidents.js";
 import { runScreen } from "./screens/run.js";
 import { runsScreen } from "./screens/runs.js";
+import { schedulesScreen } from "./screens/schedules.js";
+import { workflowScreen } from "./screens/workflow.js";
+import { workflowsScreen } from "./screens/workflows.js";
 import { empty, problem } from "./widgets.js";
 
 const SCREENS = new Map([
   ["runs", runsScreen],
   ["approvals", approvalsScreen],
   ["incidents", incidentsScreen],
+  ["workflows", (place) => (place.query.name ? workflowScreen(place) : workflowsScreen(place))],
+  ["schedules", schedulesScreen],
   ["cells", cellsScreen],
 ]);
 

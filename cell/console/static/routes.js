@@ -20,6 +20,11 @@ export function runAddress(run, { view, step } = {}) {
   return address(`runs/${encodeURIComponent(run)}`, { view, step: step && JSON.stringify(step) });
 }
 
+/** A name may hold any character, so it goes in the query. Without a version it is the latest. */
+export function workflowAddress(name, version = null) {
+  return address("workflows", { name, version });
+}
+
 /** The path of a step from an address, or null if it is not one. */
 export function stepFrom(text) {
   try {

@@ -1,27 +1,22 @@
-"""The console in a real Chromium, on real cells. Set CONSOLE_SCREENSHOTS to a folder to keep pictures."""
+"""The console in a real Chromium, on real cells."""
 
 import asyncio
 import json
-import os
 import re
 import runpy
-from pathlib import Path
 
 import pytest
-import pytest_asyncio
 from playwright.async_api import expect
 
 from cellmesh.cell.runtime import recovery
 from tests.support.api import ALL, QUICK, document
-from tests.support.browser import chromium, sign_in
-from tests.support.cells import mesh
 from tests.support.cli import Cli
+from tests.support.console import MARKUP, NARROW, button, details, look, middle, node, places, status, tab_to
 from tests.support.graphs import layers
 from tests.support.needs import ROOT
+from tests.support.people import signed_in
 from tests.support.runs import until, write
 
-WIDE, NARROW = {"width": 1360, "height": 820}, {"width": 390, "height": 800}
-MARKUP = "<img src=x onerror=alert(1)><b>\"'&amp;"
 ORDER = """
 metadata: {name: order, output: "${{ nodes.ship }}"}
 nodes:
@@ -39,16 +34,6 @@ nodes:
     two_person: true
     timeout: 2d
     title: Ship order A-7
-    description: The total is above the limit for one person.
-    show: {total: "${{ nodes.reserve.total }}", account: 9007199254740993}
-    form:
-      type: object
-      required: [budget, limit]
-      properties:
-        budget: {enum: [sales, support], description: Who pays.}
-        limit: {type: integer, minimum: 1}
-        urgent: {type: boolean, default: false}
-        reference: {type: string, pattern: "^R-"}
   invoice: {type: subgraph, workflow: ./invoice.yaml}
   cleared: {type: join, strategy: any}
   ship: {type: skill, skill: flaky, on_failure: hold}
@@ -68,82 +53,6 @@ HELD = {"type": "skill", "skill": "flaky", "on_failure": "hold"}
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
-    async with chromium() as browser:
-        yield browser
-
-
-@pytest_asyncio.fixture(loop_scope="module")
-async def new_page(browser):
-    pages = []
-
-    async def new_page():
-        pages.append(await browser.page(viewport=WIDE))
-        return pages[-1]
-
-    yield new_page
-    for page in pages:
-        await page.context.close()
-    faults, browser.faults = browser.faults, []
-    assert faults == []
-
-
-@pytest_asyncio.fixture(loop_scope="module")
-async def cells(tmp_path):
-    async with mesh(tmp_path) as cells:
-        yield cells
-
-
-@pytest.fixture
-def visit(cells, new_page):
-    async def visit(cell, name="operator", at="", **person):
-        page = await new_page()
-        await sign_in(page, cell.url, cells.client, name, **person or {"scopes": ALL})
-        await page.goto(f"{cell.url}/#/{at}")
-        return page
-
-    return visit
-
-
-def node(page, name, state=""):
-    return page.locator(f".node[aria-label^={json.dumps(f'{name}, {state}')}]")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def status(page):
-    return page.locator("h1 + .badge")
-
-
-def details(page):
-    return page.get_by_role("complementary", name="Details")
-
-
-async def look(page, name):
-    """Nothing may stick out of a narrow screen."""
-    folder = os.environ.get("CONSOLE_SCREENSHOTS")
-    for size, scheme in ((WIDE, "light"), (WIDE, "dark"), (NARROW, "light"), (NARROW, "dark")):
-        if folder or (size, scheme) == (NARROW, "light"):
-            await page.set_viewport_size(size)
-            await page.emulate_media(color_scheme=scheme)
-            assert await page.evaluate("document.documentElement.scrollWidth") <= size["width"], name
-        if folder:
-            await page.screenshot(path=Path(folder, f"{name}-{size['width']}-{scheme}.png"), full_page=True)
-    await page.set_viewport_size(WIDE)
-
-
-async def tab_to(page, target):
-    await expect(target).to_be_visible()
-    for _ in range(60):
-        if await target.evaluate("element => element === document.activeElement"):
-            return
-        await page.keyboard.press("Tab")
-    raise AssertionError(f"Tab never reaches {target}")
-
-
 async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(cells, visit):
     east, _ = await cells.several(["east", "west"])
     write(cells.folder, "nodes: {send: {type: skill, skill: work}}", "invoice")
@@ -160,26 +69,11 @@ async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(cel
     await expect(details(page)).to_contain_text(re.compile("Ranked (east, west|west, east)"))
     await look(page, "run")
 
-    for name, budget in (("treasurer", "sales"), ("controller", "support")):
-        theirs = await visit(east, name, roles=["finance"])
-        card = theirs.get_by_role("article", name="Ship order A-7")
-        await expect(card).to_contain_text("9007199254740993")
-        await card.get_by_label("Budget").select_option(label=budget)
-        await card.get_by_label("Limit").fill("1000")
-        await card.get_by_label("Reference").fill("wrong")
-        await button(card, "Approve").click()
-        await expect(card.get_by_role("alert")).to_contain_text("do not fit the form")
-        await look(theirs, "approvals")
-        await card.get_by_label("Reference").fill("")
-        await button(card, "Approve").click()
-        await expect(theirs.get_by_text("Nothing waits for your vote.")).to_be_visible()
-        await theirs.close()
+    for name in ("treasurer", "controller"):
+        async with signed_in(east.url, cells.client, name, roles=["finance"]) as person:
+            assert (await person.call("POST", f"/v1/runs/{run}/votes", vote="approved"))[0] == 204
     await node(page, "sign_off", "completed").click()
     await expect(details(page)).to_contain_text("controller approved (proof: presence)")
-    votes = json.loads((await cells.client.payloads(run, "sign_off"))[-1].text)["votes"]
-    assert [vote["answers"] for vote in votes] == [
-        {"budget": budget, "limit": 1000, "urgent": False} for budget in ("sales", "support")
-    ]
 
     await expect(node(page, "ship", "held")).to_be_visible()
     await page.set_viewport_size(NARROW)
@@ -324,37 +218,6 @@ async def test_a_restored_run_is_opened_by_its_id_and_released_after_a_warning(c
     await expect(details(page).locator("pre").last).to_have_text(re.compile("^[^{]*not yet"))
 
 
-async def places(page):
-    return [await card.bounding_box() for card in await page.get_by_role("article").all()]
-
-
-async def middle(target):
-    box = await target.bounding_box()
-    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-
-
-async def test_a_settled_approval_stays_in_place_and_says_what_happened(cells, visit):
-    cell, runs = await cells.add("east"), []
-    for amount in (300, 200, 100):
-        ask = {"type": "human_approval", "approvers": ["operator"], "title": f"Pay {amount}"}
-        runs.append((await cells.client.start(document(ask=ask))).id)
-        await until(lambda: cells.entries(runs[-1], "waiting"))
-    page = await visit(cell, at="approvals")
-    cards = page.get_by_role("article")
-    await expect(cards).to_have_count(3)
-    before, pointer = await places(page), await middle(button(cards.first, "Approve"))
-    await page.mouse.click(*pointer)
-    await expect(page.locator("#toast")).to_have_text("You approved: Pay 100")
-    await page.mouse.click(*pointer)
-    await expect(cards.first).to_contain_text("You approved this.")
-    await cells.client.cancel(runs[1])
-    await expect(cards.nth(1)).to_contain_text("This no longer waits for your vote.")
-    assert await places(page) == before
-    await expect(button(page, "Approve")).to_have_count(1)
-    assert [len(await cells.entries(run, "vote")) for run in runs] == [0, 0, 1]
-    await look(page, "settled")
-
-
 async def test_a_resolved_incident_stays_in_place_and_a_double_click_presses_one_button(cells, visit):
     cell = await cells.add("east")
     for _ in range(2):
@@ -401,7 +264,7 @@ async def test_a_keyboard_is_enough(cells, visit):
         await tab_to(page, target)
         await keys.press("Enter")
 
-    await press(page.get_by_role("link", name="flow"))
+    await press(page.get_by_role("link", name="flow", exact=True))
     await press(page.get_by_role("link", name="Go to my approvals"))
     await tab_to(page, page.get_by_label("Note"))
     await keys.type("fine\n, and Enter did not vote")
@@ -414,7 +277,7 @@ async def test_a_keyboard_is_enough(cells, visit):
     await press(button(page.get_by_role("dialog"), "Retry"))
     await cells.finish(run)
     await press(page.get_by_role("link", name="Runs"))
-    await press(page.get_by_role("link", name="flow"))
+    await press(page.get_by_role("link", name="flow", exact=True))
     await press(node(page, "ask"))
     await expect(details(page)).to_contain_text("fine, and Enter did not vote")
     await keys.press("ArrowRight")

@@ -71,6 +71,7 @@ export class Drawing {
     this.element = svg("g", {}, svg("g", { class: "edges" }, all), nodes, this.#lit);
   }
 
+  /** The state is empty for a node that is of no run. */
   paint(stateOf) {
     for (const each of this.boxes) {
       const state = stateOf(each.node);
@@ -78,8 +79,8 @@ export class Drawing {
       each.state = state;
       each.element.dataset.tone = tone(state);
       each.element.dataset.state = state;
-      each.element.ariaLabel = `${each.node.id}, ${words(state)}`;
-      each.caption.textContent = `${each.node.type} · ${words(state)}`;
+      each.element.ariaLabel = [each.node.id, words(state)].filter(Boolean).join(", ");
+      each.caption.textContent = [each.node.type, words(state)].filter(Boolean).join(" · ");
     }
   }
 

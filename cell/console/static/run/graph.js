@@ -95,10 +95,8 @@ export class GraphView {
     const chosen = (here && drawing.boxes.find((box) => box.node.id === this.#step.at(-1)[0])) || null;
     drawing.choose(chosen);
     if (chosen && reveal) this.#goTo(chosen);
-    const tally = [...Map.groupBy(drawing.boxes, (box) => box.state)].map(([state, all]) => [
-      state,
-      all.length,
-    ]);
+    const stated = drawing.boxes.filter((box) => box.state);
+    const tally = [...Map.groupBy(stated, (box) => box.state)].map(([state, all]) => [state, all.length]);
     const hint = drawing.placed.folded ? "Wide ranks are folded: choose a node to see its edges" : KEYS;
     redraw(this.#legend, [tally, hint], () => [
       tally.map(([state, number]) =>

@@ -73,9 +73,7 @@ function rows({ runs, cursor }, query) {
   if (runs.length)
     return table(["Workflow", "Status", "Label", "Started", "Took", "By", "Run"], runs.map(row));
   if (cursor) return empty("None of the runs so far fits. There are older ones to look through.");
-  return empty(
-    isFiltered(query) ? "No run fits these filters." : "No runs yet. Start one with cellmesh start.",
-  );
+  return empty(isFiltered(query) ? "No run fits these filters." : "No runs yet.");
 }
 
 function row(run) {

@@ -1,0 +1,47 @@
+"""A Chromium for each module, and real cells for each test that asks for them."""
+
+import pytest
+import pytest_asyncio
+
+from tests.support.api import ALL
+from tests.support.browser import chromium, sign_in
+from tests.support.cells import mesh
+from tests.support.console import WIDE
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with chromium() as browser:
+        yield browser
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def new_page(browser):
+    pages = []
+
+    async def new_page(**options):
+        pages.append(await browser.page(viewport=WIDE, **options))
+        return pages[-1]
+
+    yield new_page
+    for page in pages:
+        await page.context.close()
+    faults, browser.faults = browser.faults, []
+    assert faults == []
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def cells(tmp_path):
+    async with mesh(tmp_path) as cells:
+        yield cells
+
+
+@pytest.fixture
+def visit(cells, new_page):
+    async def visit(cell, name="operator", at="", **person):
+        page = await new_page()
+        await sign_in(page, cell.url, cells.client, name, **person or {"scopes": ALL})
+        await page.goto(f"{cell.url}/#/{at}")
+        return page
+
+    return visit
