@@ -244,7 +244,7 @@ class Methods:
         """Start a run for each due time of the schedule `name` that has had none, and get what came of each.
 
         The times are those from `since` and before `until`, or now. `dry_run` starts nothing. Raises
-        `NotFound`, or `Overloaded` once the schedule's queue is full: repeat it later for the rest.
+        `NotFound`, or `Overloaded` once 100,000 runs are queued: repeat it later for the rest.
         """
         firings: list[s.Firing] = []
         while True:

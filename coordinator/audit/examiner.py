@@ -188,7 +188,7 @@ class Examiner:
             case Kind.MIGRATE:
                 self._migrated(entry)
             case Kind.ZONE:
-                if entry.redacted or (zone := Zone.of(record)).rules != zones.installed(zone.name):
+                if not entry.redacted and (zone := Zone.of(record)).rules != zones.installed(zone.name):
                     self.rely(Word.ZONE, entry.seq)
             case Kind.SUBSTITUTES:
                 self.rely(Word.MOCK if self._origin.mock else Word.REUSED, entry.seq)
