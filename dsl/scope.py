@@ -6,11 +6,13 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from cellmesh.dsl.convert import BAD, Context
 from cellmesh.dsl.expr import Expression, ExpressionError, Read, Template
-from cellmesh.dsl.faults import Findings, Place, choices, quoted, suggestion
+from cellmesh.dsl.expr.constants import doomed
+from cellmesh.dsl.faults import MAX_FAULTS, Finding, Findings, Place, choices, quoted, suggestion
 from cellmesh.dsl.formats import Format
 from cellmesh.dsl.keys import MAX_ID
 from cellmesh.dsl.layout import Layout
@@ -79,6 +81,11 @@ class Scope(Context):
             return self.builder.body(value, place, self)
         return self.builder.inline(value, place, self)
 
+    def _warn(self, built: Expression | Template, place: Place) -> None:
+        """No fault, since runs may follow the document already, and never reach the call."""
+        found = (Finding(place, f"this will fail: {why}") for tree in built.trees for why in doomed(tree))
+        self.builder.warnings += islice(found, MAX_FAULTS - len(self.builder.warnings))
+
     def formula(self, kind: type[Expression | Template], source: Json, place: Place) -> Any:
         try:
             built = kind(source, self.format)
@@ -89,6 +96,7 @@ class Scope(Context):
             problems = [(f"unknown function {quoted(call.name)}", "") for call in built.unknown_functions]
             problems += self._problems(reads, place)
             if not problems and not self._may_be_cut_at_hyphen(reads):
+                self._warn(built, place)
                 return built
         before = len(self.findings)
         if isinstance(source, str):

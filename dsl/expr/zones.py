@@ -27,11 +27,11 @@ def installed_release() -> str:
 RULES: ContextVar[Callable[[str], bytes | None]] = ContextVar("cellmesh.zones", default=installed)
 
 
-def time_zone(name: str) -> tzinfo:
+def time_zone(name: str, source: Callable[[str], bytes | None] | None = None) -> tzinfo:
     if found := _OFFSET.fullmatch(name):
         offset = timedelta(hours=int(found[2]), minutes=int(found[3]))
         return timezone(-offset if found[1] == "-" else offset)
-    if (rules := RULES.get()(name)) is None:
+    if (rules := (source or RULES.get())(name)) is None:
         raise ExpressionError(f"{quoted(name)} is not a time zone; write one like 'Europe/Paris' or '+02:00'")
     return parsed(rules)
 
