@@ -195,7 +195,10 @@ class Driver:
             else:
                 break
             await self._settle()
+        if self._may_continue():
+            await self._heed_room()  # The stretch that has just ended may have taken it.
         if self._may_continue() and not self._leaving:
+            self._throttle.reserve()
             self._apply(self.run.continuation(now()))
             await self._settle()
 

@@ -7,6 +7,7 @@ cancelled, and each result that there is room for. A run that is ending is never
 from collections.abc import Callable
 
 from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.iterations import MAX_BURST
 from cellmesh.coordinator.core.requests import (
     ChildRequest,
     EffectRequest,
@@ -63,7 +64,11 @@ class Throttle:
             self._allowed = None
         elif share >= room.HOLDING_SHARE and self._allowed is None:
             self._allowed = appended + ALLOWANCE
-        self.closed = share >= room.CRITICAL_SHARE or appended > (self._allowed or appended)
+        self.closed = (
+            share >= room.CRITICAL_SHARE
+            or appended > (self._allowed or appended)
+            or bool(share and run.yielded() and not self._fits(MAX_BURST))
+        )
         if self.closed:
             return []
         freed, self._put_off = self._put_off, {}
@@ -84,17 +89,21 @@ class Throttle:
         if self._space is None or size <= SMALL_RESULT or (size > SPILL_SIZE and context.storage.blobs.named):
             return True
         if self._fits(size):
-            self._unwritten += size
-            context.storage.unwritten += size
-            context.agenda.durably(self.release)
+            self.reserve(size)
             return True
         if context.run.verdict is not None and not context.storage.unwritten:
             return None
         self._reports.append((size, again))
         return False
 
+    def reserve(self, size: int = MAX_BURST) -> None:
+        """Keep other runs from counting on this room. By default it is that for a yielded loop to go on."""
+        self._unwritten += size
+        self._context.storage.unwritten += size
+        self._context.agenda.durably(self.release)
+
     def release(self) -> None:
-        """The results that it admitted are committed, or never will be."""
+        """What it kept room for is committed, or never will be."""
         self._context.storage.unwritten -= self._unwritten
         self._unwritten = 0
 

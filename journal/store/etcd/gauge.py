@@ -25,6 +25,8 @@ QUOTA_SECONDS = 10.0
 ANSWER_SECONDS = 1.0
 LAG_SECONDS = 0.25
 """etcd's figures leave out its latest batch of writes, so this process adds its own."""
+UNANSWERED_SECONDS = 60.0
+"""So long it goes on adding its own while etcd gives no figure, as when it is overloaded."""
 OVERHEAD = 2
 """Bytes of etcd's file for each byte written."""
 COPIED_BYTES = 256 * 1024 * 1024
@@ -80,7 +82,8 @@ class Gauge:
             used = used or metrics.get(IN_USE)
         self._used = used or self._used
         self._readings.append((time.monotonic(), written))
-        while len(self._readings) > 1 and self._readings[1][0] < began - LAG_SECONDS:
+        counted = began - (LAG_SECONDS if used else UNANSWERED_SECONDS)
+        while len(self._readings) > 1 and self._readings[1][0] < counted:
             self._readings.popleft()
 
     def _metrics(self, target: str) -> dict[bytes, int]:

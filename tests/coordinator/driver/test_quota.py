@@ -10,7 +10,9 @@ from cellmesh.cell.home import doctor
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.telemetry.gauges import Backlogs
 from cellmesh.journal.store.addresses import StoreOptions, open_store
-from cellmesh.journal.store.contract import DeletePrefix, Full, Put
+from cellmesh.journal.store.contract import DeletePrefix, Full, Put, Unavailable
+from cellmesh.journal.store.etcd import gauge
+from cellmesh.journal.store.etcd.endpoint import Endpoint
 from tests.support.etcd import Etcd
 from tests.support.runs import until, write
 from tests.support.skills import COMMON
@@ -86,6 +88,8 @@ async def test_a_run_that_would_fill_the_store_is_held_and_can_be_cancelled(crow
     waiting = await crowded.start(WAITS, key="early")
     run = await crowded.start(LOOP % (100_000, 100_000, body))
     assert "near its quota" in (await held(crowded, run)).error
+    # A compaction may copy every page, and the copies count.
+    assert 2 * small.status()["dbSizeInUse"] < 0.9 * QUOTA
     for number in range(100, 200):
         if small.status()["dbSizeInUse"] > 0.33 * QUOTA:
             break
@@ -124,6 +128,20 @@ async def test_results_in_hand_that_would_pass_the_quota_wait_and_do_not_stop_a_
     await crowded.client.cancel(run)
     assert (await crowded.finish(run)).status == "cancelled"
     assert crowded.calls.count("undone") == len(crowded.calls) / 2
+
+
+async def test_what_it_writes_counts_while_etcd_gives_no_figure(crowded, monkeypatch):
+    async def unanswered(*_):
+        raise Unavailable("too slow")
+
+    store, before = crowded.store, await crowded.store.space()
+    await store.commit([Put("more", os.urandom(200_000))])
+    with monkeypatch.context() as patch:
+        patch.setattr(Endpoint, "call", unanswered)
+        patch.setattr(gauge.Gauge, "_metrics", lambda *_: {})
+        patch.setattr(gauge, "LAG_SECONDS", 0)
+        patch.setattr(gauge, "FRESH_SECONDS", 0)
+        assert min([(await store.space()).used for _ in range(3)]) > before.used
 
 
 async def test_the_quota_is_read_over_tls_by_a_user_who_is_not_root(tmp_path):
