@@ -21,7 +21,13 @@ MAX_WAITS = 20
 
 def summary(run: Run) -> dict[str, object]:
     marks = {"mock": True} if run.mock else {}
-    return {"run": run.id, "status": run.status, "output": run.output, "error": run.error, **marks}
+    ending = {"withheld": run.withheld} if run.withheld else {"output": run.output, "error": run.error}
+    return {"run": run.id, "status": run.status, **ending, **marks}
+
+
+def has_output(run: Run) -> bool:
+    """One that completed has an error if its output was redacted or lost. Null would pass for a result."""
+    return run.status is Status.COMPLETED and not (run.withheld or (run.error and run.output is None))
 
 
 def standing(run: Run) -> str:
@@ -40,9 +46,11 @@ def result(run: Run, as_json: bool, remark: str = "") -> None:
     if count := run.tolerated_count:
         failures = "1 failure was" if count == 1 else f"{count:,} failures were"
         output.note(f"  {failures} tolerated: see `cellmesh show {run.id}`")
+    if run.withheld:
+        output.note(f"  only its status is shown: {run.withheld}")
     if as_json:
         output.emit(summary(run))
-    elif run.status is Status.COMPLETED:
+    elif has_output(run):
         output.say(*output.pretty(run.output))
 
 

@@ -14,6 +14,8 @@ from cellmesh.cell.home.connect import connected
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.service.schedules.scheduler import Scheduler
+from cellmesh.cli import reports
+from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.runs import clock, inboxes, keys
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import Put, scan
@@ -212,6 +214,22 @@ async def test_no_operation_gives_a_lower_key_anything_of_a_run(site):
     assert answered == ANSWERED | {"standing", "pause", "resume"}
     assert (await site.finish(live)).status == "cancelled"
     assert (await site.finish(ended)).output == MARKER
+
+
+async def test_wait_prints_no_null_for_an_output_that_is_withheld_or_erased(site, capsys):
+    run = await site.ended(ECHO, MARKER)
+    async with holding(site, "public") as (_, lower):
+        seen = await lower.wait(run.id)
+    reports.result(seen, as_json=False)
+    said = capsys.readouterr()
+    assert not said.out and "completed" in said.err and "level 'secret'" in said.err
+    assert reports.summary(seen).keys() == {"run", "status", "withheld"}
+
+    async with holding(site, "secret") as (storage, cleared):
+        await archive.rewrite(storage, run.id, lambda piece: piece.redacting(piece.seqs))
+        reports.result(await cleared.wait(run.id), as_json=False)
+    said = capsys.readouterr()
+    assert not said.out and "output was redacted" in said.err
 
 
 @pytest.mark.tampers

@@ -206,7 +206,7 @@ async def show(run: RunId, target: Target, as_json: AsJson = False) -> None:
     for title, steps in (("Under way:", busy), ("Waiting:", waits)):
         if steps:
             output.say("", title, *reports.describe_all(steps, target.flags()))
-    if found.status is Status.COMPLETED:
+    if reports.has_output(found):
         output.say("", "Output:", *output.pretty(found.output))
 
 
