@@ -200,15 +200,16 @@ async def _level_keys(store: Store, home: Home, config: Config) -> list[Finding]
         if is_root:
             keyring.require_up_to(trust.levels[-1])
         else:
+            level = trust.levels[max((key.rank for key in keys_of(grants)), default=0)]
             with suppress(HomeError):  # The check of its certificate says so.
-                name = config.name or socket.gethostname()
-                keyring.require_up_to(home.cell_identity(name).certificate.clearance)
+                level = home.cell_identity(config.name or socket.gethostname()).certificate.clearance
+            keyring.require_up_to(level)
         rotating = is_root and bool(grants[0].following)
     except (StoreError, HomeError, Malformed, Untrusted) as error:
         return [Finding(Part.LEVEL_KEYS, Health.BAD, str(error))]
     current = {level.id.hex(): name for name, level in zip(trust.levels, levels.levels, strict=True)}
     held = ", ".join(f"{name} ({id})" for id, name in current.items() if id in keyring.key_ids)
-    text = f"this home reads {held or 'no level'}"
+    text = f"this home reads {held}"
     if others := sorted(keyring.key_ids - current.keys()):
         text += f", and has keys that the store does not encrypt to: {', '.join(others)}"
     found = [Finding(Part.LEVEL_KEYS, Health.OK, text)]

@@ -322,7 +322,8 @@ async def test_a_cell_whose_certificate_missed_a_rotation_names_the_key_and_does
     await site.rotate("internal")
     with pytest.raises(Locked, match=r"the key \w{16} of the level 'internal'"):
         await site.cell("vault").__aenter__()
-    assert "'internal'" in (await site.findings(site.vault, "vault"))[Health.BAD]
+    for name in ("vault", None):
+        assert "'internal'" in (await site.findings(site.vault, name))[Health.BAD]
     assert "reads public (" in (await site.findings(site.edge, "edge"))[Health.OK]
 
 
