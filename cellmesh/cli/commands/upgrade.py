@@ -33,7 +33,7 @@ async def upgrade(
         )
     if not done.upgraded:
         return output.answer(as_json, done, "The store is up to date.")
-    etcd = "Compact etcd, then run" if done.history_kept else "Run"
+    etcd = "compact it, " if done.history_kept else ""
     return output.answer(
         as_json,
         done,
@@ -42,7 +42,10 @@ async def upgrade(
         f"Back up {home.level_keys_file} with root.key. Without it, nothing in the mesh can be read.",
         f"The certificates in {home.path} now carry level keys: give every other home its .cert file again.",
         *(
-            [f"{etcd} `etcdctl defrag --cluster`: its files and its log still hold old values in clear."]
+            [
+                f"etcd's files still hold old values in clear. To be rid of them, {etcd}defragment it and "
+                "restore a snapshot, as docs/guides/rolling-upgrade.md says."
+            ]
             if "://" in store_address(home, config)
             else []
         ),
