@@ -1,7 +1,7 @@
 """The audit of a whole mesh: its ledger against an earlier checkpoint, and its runs against the ledger."""
 
 from collections import Counter
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -75,6 +75,9 @@ class _Expected:
 
 class Observer(Protocol):
     """Reads the runs as the audit checks them."""
+
+    def admin(self, records: Sequence[AdminRecord], is_whole: bool) -> None:
+        """Once, before the first bundle. `is_whole` says that no record is dropped, invented or untrusted."""
 
     def entry(self, run: str, workflow: Workflow, entry: Entry) -> None:
         """An entry that passed. A later one may still make its bundle invalid."""
@@ -250,7 +253,8 @@ class _Auditor:
             expected.seal = leaf.entry
 
     def _check_bundle(self, chunks: Iterator[bytes]) -> None:
-        observer = self._observer
+        if (observer := self._observer) is not None and not self._verdicts:
+            observer.admin(self._admin.records(), not self._admin.faults())
         report = replay.verify_alone(chunks, self._trust, self._compare, observer.entry if observer else None)
         if observer is not None:
             observer.bundle(report, self._changed)

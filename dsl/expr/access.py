@@ -3,7 +3,7 @@
 from typing import Any
 
 from cellmesh.dsl.expr.errors import ExpressionError
-from cellmesh.dsl.expr.kinds import NOTHING, NUMBERS, Maybe, kind_of, shown_key, to_key
+from cellmesh.dsl.expr.kinds import NOTHING, NUMBERS, Maybe, Partial, kind_of, shown_key, to_key
 from cellmesh.dsl.expr.limits import Scope
 
 _ABSENT = object()
@@ -42,7 +42,7 @@ def insert(scope: Scope, entries: dict[Any, Any], key: Any, value: Any) -> None:
 
 
 def _find(value: Any, key: Any) -> Any:
-    if type(value) is dict:
+    if type(value) is dict or type(value) is Partial:
         return value.get(to_key(key), _ABSENT)
     if type(value) is list and type(key) in NUMBERS:
         if type(key) is float and not key.is_integer():

@@ -1,5 +1,6 @@
 """The values of CEL that JSON lacks. They exist only during an evaluation."""
 
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from types import NoneType
 from typing import Any
@@ -25,6 +26,35 @@ class Maybe(Struct, frozen=True, eq=False):
 
 
 NOTHING = Maybe(None)
+
+
+class Unknown(Struct, frozen=True):
+    """In a `Partial`, a value that exists and cannot be had."""
+
+    reason: str
+
+
+class Partial(Mapping[str, Any]):
+    """Names or fields, of which some are `Unknown`. To read one, or to test for it, is an error.
+
+    So `||`, `&&`, `all` and `exists` give an answer only if it is the same for any value in that place.
+    """
+
+    __slots__ = ("_values",)
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def __getitem__(self, key: str) -> Any:
+        if type(value := self._values[key]) is Unknown:
+            raise ExpressionError(value.reason)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
 
 
 class Type(Struct, frozen=True):

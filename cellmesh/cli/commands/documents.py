@@ -71,6 +71,14 @@ async def graph(file: Source, place: Place, as_json: AsJson = False) -> None:
 
 
 @command(app, Panel.DOCUMENTS)
+async def digest(file: Source, place: Place, as_json: AsJson = False) -> None:
+    """Print the digest of a document and of each that it includes, as a control lists approved ones."""
+    family = (await workflows.read(place, workflows.source(file))).family().values()
+    found = [{"digest": each.digest.hex(), "workflow": each.name} for each in family]
+    output.answer(as_json, found, *(f"{each['digest']}  {each['workflow']}" for each in found))
+
+
+@command(app, Panel.DOCUMENTS)
 def schema(as_json: AsJson = False) -> None:
     """Print the JSON Schema of documents, for editors."""
     from cellmesh.dsl.editor_schema import document_schema

@@ -32,6 +32,7 @@ async def checkpoint(
     as_json: AsJson = False,
 ) -> None:
     """Sign the ledger as it stands. An auditor keeps this, to see later that no run has gone or changed."""
+    from cellmesh.coordinator.audit.summary import leaves
     from cellmesh.coordinator.ledger import sequencer
 
     async with own_storage(place) as storage:
@@ -43,8 +44,4 @@ async def checkpoint(
     elif file is None:
         typer.echo(latest.note.encode(), nl=False)  # These very bytes are signed, whatever the locale.
     else:
-        output.say(f"Wrote a checkpoint of {leaf_count(latest.size)} to {file}")
-
-
-def leaf_count(count: int) -> str:
-    return "1 leaf" if count == 1 else f"{count:,} leaves"
+        output.say(f"Wrote a checkpoint of {leaves(latest.size)} to {file}")

@@ -1,0 +1,1 @@
+"""An auditor's own rules, judged on the runs of an export."""

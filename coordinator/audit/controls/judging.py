@@ -1,0 +1,200 @@
+"""Judging one control on run after run."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+from msgspec import Struct
+
+from cellmesh.coordinator.audit.controls.admin_times import AdminTimes
+from cellmesh.coordinator.audit.controls.checking import About, Mention, reads
+from cellmesh.coordinator.audit.controls.facts import Facts, too_many
+from cellmesh.coordinator.audit.controls.names import Fields
+from cellmesh.coordinator.audit.controls.rules import Control
+from cellmesh.coordinator.plans import KEPT_PLANS
+from cellmesh.dsl.code import Code
+from cellmesh.dsl.expr import ExpressionError
+from cellmesh.dsl.expr.kinds import Partial, Unknown
+from cellmesh.dsl.faults import quoted
+from cellmesh.dsl.model import OK, Workflow
+from cellmesh.dsl.values import Json
+from cellmesh.executors.machine import Executor
+
+MAX_REASONS = 100
+"""Of one control. Runs with yet other reasons are listed under one more."""
+FALSE = "the rule is false"
+
+
+class Result(StrEnum):
+    HELD = "held"
+    BREACHED = "breached"
+    UNJUDGED = "unjudged"
+    UNMATCHED = "unmatched"
+    """It applies to no run, or names something that none of its runs has."""
+
+
+class Ruling(NamedTuple):
+    result: Result
+    reason: str = ""
+
+
+class Finding(Struct, frozen=True):
+    reason: str
+    runs: list[str]
+
+
+class ControlReport(Struct, frozen=True):
+    name: str
+    result: Result
+    held: int
+    """The number of runs for which it held."""
+    live: int
+    """Those of them that have not ended, for which it has held so far."""
+    breaches: list[Finding]
+    unjudged: list[Finding]
+    unmatched: list[str]
+    """What it names and no run has. With `allow_unmatched` these are only remarks."""
+
+
+_HELD = Ruling(Result.HELD)
+
+
+class Judge:
+    def __init__(self, control: Control) -> None:
+        self.control, self.reads = control, reads(control.when, control.require)
+        if control.code:
+            self.reads.names.add("steps")
+        self._digests = {digest.lower().removeprefix("sha256:") for digest in control.digests}
+        self._unseen = set(self.reads.mentions)
+        self._workflows, self._tenants = set(control.workflow), set(control.tenant)
+        """Those that it names, and no run has had yet."""
+        self._has_runs = False
+        self._held = self._live = 0
+        self._findings: dict[Result, dict[str, list[str]]] = {Result.BREACHED: {}, Result.UNJUDGED: {}}
+
+    def covers(self, tenant: str | None, workflows: Sequence[str]) -> bool:
+        """None, or no workflows, for a run of which that is not known."""
+        control = self.control
+        if control.tenant and tenant is not None and tenant not in control.tenant:
+            return False
+        if control.workflow and workflows and not any(name in control.workflow for name in workflows):
+            return False
+        self._tenants.discard(tenant or "")
+        self._workflows.difference_update(workflows)
+        return True
+
+    def judge(self, run: Facts, names: Fields, admin: AdminTimes) -> Ruling | None:
+        """For a run that it covers. None if `when` leaves the run out."""
+        self._has_runs = True
+        if self._unseen:
+            self._unseen = {mention for mention in self._unseen if not _has(run, mention)}
+        if "admin" in self.reads.names:
+            names = names | {"admin": admin.around(run, self.control.admin_within)}
+        readable = Partial(names)
+        try:
+            if self.control.when is not None and not self.control.when.test(readable):
+                return None
+        except ExpressionError as error:
+            return self.note(run.run, Ruling(Result.UNJUDGED, f"`when`: {error}"))
+        rulings = list(self._objections(run, readable))
+        if rulings:
+            return self.note(run.run, min(rulings, key=lambda each: each.result is not Result.BREACHED))
+        self._held += 1
+        self._live += run.ended is None
+        return _HELD
+
+    def note(self, run: str, ruling: Ruling) -> Ruling:
+        reasons = self._findings[ruling.result]
+        has_room = ruling.reason in reasons or len(reasons) < MAX_REASONS
+        reasons.setdefault(ruling.reason if has_room else "other reasons", []).append(run)
+        return ruling
+
+    def report(self, is_whole: bool) -> ControlReport:
+        """`is_whole` says that the audit read all of the export."""
+        breaches, unjudged = (
+            [Finding(*each) for each in self._findings[result].items()]
+            for result in (Result.BREACHED, Result.UNJUDGED)
+        )
+        unmatched = list(self._unmatched(bool(self._held or breaches or unjudged))) if is_whole else []
+        if breaches:
+            result = Result.BREACHED
+        elif unjudged or not is_whole:
+            result = Result.UNJUDGED
+        else:
+            result = Result.UNMATCHED if unmatched and not self.control.allow_unmatched else Result.HELD
+        return ControlReport(self.control.name, result, self._held, self._live, breaches, unjudged, unmatched)
+
+    def _objections(self, run: Facts, names: Mapping[str, Any]) -> Iterator[Ruling]:
+        for document in run.lists["documents"] if self._digests else ():
+            if document["digest"] not in self._digests:
+                yield Ruling(Result.BREACHED, f"the document {document['digest']} is not approved")
+        try:
+            if self.control.require is not None and not self.control.require.test(names):
+                so_far = Ruling(Result.UNJUDGED, "the run has not ended, and so far the rule is false")
+                yield so_far if run.ended is None else Ruling(Result.BREACHED, FALSE)
+        except ExpressionError as error:
+            yield Ruling(Result.UNJUDGED, str(error))
+        if self.control.code:
+            if "steps" in run.overflowed:
+                yield Ruling(Result.UNJUDGED, too_many("steps").reason)
+            yield from filter(None, (self._code_objection(run, step) for step in run.lists["steps"]))
+
+    def _code_objection(self, run: Facts, step: Fields) -> Ruling | None:
+        if step["code"] is not None:
+            code = Code(**step["code"])
+            reason = f"the step {quoted(step['node'])} ran the code {code}, which is not approved"
+            return None if code.meets(self.control.code) else Ruling(Result.BREACHED, reason)
+        if step["cell"] is None or not (step["type"] == "skill" or isinstance(step["type"], Unknown)):
+            return None
+        # A cell that reports a failure and no code says that it never called the skill.
+        never_called = (
+            run.origin.format > 1 and step["outcome"] not in (OK, None) and step["source"] != "lost"
+        )
+        if never_called or (step["ended"] is None and run.ended is None):
+            return None
+        return Ruling(Result.UNJUDGED, f"no cell reported which code the step {quoted(step['node'])} ran")
+
+    def _unmatched(self, has_applied: bool) -> Iterator[str]:
+        yield from (f"no run is of the tenant {quoted(name)}" for name in sorted(self._tenants))
+        yield from (f"no run is of the workflow {quoted(name)}" for name in sorted(self._workflows))
+        if self._has_runs:
+            yield from map(_absence, sorted(self._unseen))
+        if not has_applied and (self._has_runs or not (self._tenants or self._workflows)):
+            yield "`when` is true of no run" if self._has_runs else "there is no run"
+
+
+def _absence(mention: Mention) -> str:
+    if mention.about in (About.NODE, About.EFFECT):
+        return f"no document of its runs has the {mention.about} {quoted(mention.keys[0])}"
+    return f"none of its runs has {quoted('.'.join((mention.about, *mention.keys)))}"
+
+
+def _has(run: Facts, mention: Mention) -> bool:
+    if mention.about is About.OUTPUT:
+        return run.ended is not None and _holds(run.output, mention.keys)
+    if mention.about is About.INPUT:
+        schemas = (each.inputs.source for each in run.workflows if each.inputs is not None)
+        declared = [part for key in mention.keys for part in ("properties", key)]
+        return _holds(run.input, mention.keys) or any(_holds(schema, declared) for schema in schemas)
+    return any(mention in _named(workflow) for workflow in run.workflows)
+
+
+def _holds(value: Json, keys: Sequence[str]) -> bool:
+    """What is redacted may hold any."""
+    for key in keys:
+        if isinstance(value, Unknown):
+            return True
+        if not isinstance(value, dict) or key not in value:
+            return False
+        value = value[key]
+    return True
+
+
+@lru_cache(KEPT_PLANS)
+def _named(workflow: Workflow) -> frozenset[Mention]:
+    nodes = [node for member in workflow.family().values() for node in member.by_address.values()]
+    effects = [effect for node in nodes for effect in cast(Executor, node.settings).needs()]
+    ids = [node.id for node in nodes] + [effect.kind.value for effect in effects]
+    offers = [Mention(About.EFFECT, (effect.offer,)) for effect in effects]
+    return frozenset([*offers, *(Mention(About.NODE, (name,)) for name in ids)])
