@@ -56,5 +56,5 @@ def record_detail(record: AdminRecord) -> str:
     return "; ".join(
         f"{key}: {value if isinstance(value, str) else msgspec.json.encode(value).decode()}"
         for key, value in record.detail.items()
-        if value not in (None, [], {}, "")
+        if value not in (None, [], {}, "") and value is not False and (key, value) != ("name", record.subject)
     )
