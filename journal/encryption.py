@@ -141,6 +141,18 @@ class Keyring:
         for listener in self.listeners:
             listener()
 
+    def up_to(self, level: str) -> "Keyring":
+        """One without the private keys of higher levels, which follows this one through rotations."""
+        lower, rank = Keyring(self.names, self.levels, ()), self.rank(level)
+
+        def follow() -> None:
+            lower.update(self.levels, [key for key in self._given or () if key.rank <= rank])
+
+        follow()
+        self.listeners.add(follow)
+        lower.look_again = lambda: self.look_again()
+        return lower
+
     @property
     def key_ids(self) -> frozenset[str]:
         """Of its private keys."""

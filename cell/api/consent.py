@@ -18,8 +18,8 @@ from cellmesh.cell.service.identity.credentials import Credential, Kind
 from cellmesh.cell.service.identity.directory import Visitor
 from cellmesh.cell.service.identity.presence import CODE_SECONDS
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import Scheme
-from cellmesh.journal.store.contract import Store
 
 PATH = "/presence"
 WITHDRAW_PATH = "/account/withdraw"
@@ -33,8 +33,8 @@ _UNITS = ((86_400, "days"), (3_600, "hours"), (60, "minutes"))
 
 
 class ConsentPages:
-    def __init__(self, store: Store, sessions: Sessions, settings: SignIn) -> None:
-        self._store, self._sessions, self._key_seconds = store, sessions, settings.presence_seconds
+    def __init__(self, storage: Storage, sessions: Sessions, settings: SignIn) -> None:
+        self._storage, self._sessions, self._key_seconds = storage, sessions, settings.presence_seconds
 
     async def ask(self, request: web.Request) -> web.Response:
         """Who is not signed in learns nothing about callers."""
@@ -83,7 +83,7 @@ class ConsentPages:
         result = {"error": "access_denied"}
         if allowed:
             code = await credentials.issue(
-                self._store,
+                self._storage.up_to(visitor.clearance),
                 Kind.CODE,
                 visitor.tenant,
                 visitor.person.name,
@@ -99,7 +99,7 @@ class ConsentPages:
         if (visitor := await self._sessions.visitor(request)) is None:
             return pages.redirect(signin.address(pages.ACCOUNT_PATH))
         lent: dict[str, list[Credential]] = {}
-        async for each in credentials.lent(self._store, visitor.tenant, visitor.person.name):
+        async for each in credentials.lent(self._storage, visitor.tenant, visitor.person.name):
             lent.setdefault(each.caller or "", []).append(each)
         rows = Markup().join(_row(visitor, caller, lent[caller]) for caller in sorted(lent))
         body = Markup(
@@ -120,7 +120,9 @@ class ConsentPages:
 
     async def withdraw(self, request: web.Request) -> web.Response:
         visitor, form = await self._submitted(request)
-        await credentials.withdraw(self._store, visitor.tenant, visitor.person.name, form.get("caller", ""))
+        await credentials.withdraw(
+            self._storage.store, visitor.tenant, visitor.person.name, form.get("caller", "")
+        )
         return pages.redirect(pages.ACCOUNT_PATH)
 
     async def _submitted(self, request: web.Request) -> tuple[Visitor, dict[str, str]]:
@@ -132,7 +134,7 @@ class ConsentPages:
 
     async def _caller(self, visitor: Visitor, given: Mapping[str, str]) -> tuple[Caller, str]:
         """With the one address that the browser may be sent to. A fault is shown here, and never sent on."""
-        account = await directory.account(self._store, given["client_id"])
+        account = await directory.account(self._storage, given["client_id"])
         if account is None or account.caller.tenant != visitor.tenant:
             raise Invalid("`client_id` is not a caller of your tenant: tell whoever runs the program")
         caller = account.caller

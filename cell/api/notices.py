@@ -30,7 +30,7 @@ _FORGOTTEN_AT_ONCE = 20
 
 class Inlets:
     def __init__(self, storage: Storage, sweep: Sweep, settings: RemoteSettings) -> None:
-        self._store, self._keyring = storage.store, storage.keyring
+        self._storage, self._store, self._keyring = storage, storage.store, storage.keyring
         self._sweep, self._settings = sweep, settings
         self._total = Limiter(Rate(calls=settings.total_notice_rate), "notices")
         self._limiter = lru_cache(1024)(lambda calls: Limiter(Rate(calls=calls), "notices"))
@@ -46,8 +46,8 @@ class Inlets:
         inlet = request.match_info["inlet"]
         self._total.take("")
         body = await read_body(request, MAX_BODY_BYTES)
-        found = await records.at(self._store, inlet) if _INLET.fullmatch(inlet) else None
-        if found is None or (kept := found[0]).notice_secret is None or kept.remote.disabled:
+        kept = await records.at(self._storage, inlet) if _INLET.fullmatch(inlet) else None
+        if kept is None or kept.notice_secret is None or kept.remote.disabled:
             raise _refused()
         standard.Webhook(kept.notice_secret).verify(body, dict(request.headers), json_parse=False)
         # Only signed bytes name a post, and a sender's own retry has a new time in its body.

@@ -50,6 +50,7 @@ _SCOPES = {
     Scope.READ.value: "Read runs and definitions",
     Scope.DRIVE.value: "Start, answer and cancel runs",
     Scope.ADMIN.value: "Publish, resolve incidents, and manage the tenant",
+    Scope.AUDIT.value: "Read and export every run of the tenant, and its admin log",
 }
 
 
@@ -105,7 +106,9 @@ def _operation(operation: Operation, answer: dict[str, Any], schemas: dict[str, 
         "operationId": operation.name,
         "description": request.pop("description"),
         "tags": [operation.scope.value],
-        "security": [{"caller": [operation.scope.value]}],
+        "security": [
+            {"caller": [scope.value]} for scope in (operation.scope, *[Scope.AUDIT] * operation.audited)
+        ],
         "parameters": [*parameters, *_headers(headers, required=False)],
         "responses": {**_success(operation, answer), **_problems(*_PROBLEMS)},
     }

@@ -12,17 +12,18 @@ from cellmesh.cell.api.sessions import Sessions
 from cellmesh.cell.api.settings import SignIn
 from cellmesh.cell.client.errors import ClientError
 from cellmesh.cell.service.identity.presence import LINK_PATH
-from cellmesh.journal.store.contract import Store, StoreError
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.store.contract import StoreError
 
 log = logging.getLogger("cellmesh")
 
 
 def mount(
-    app: web.Application, store: Store, sessions: Sessions, settings: SignIn, secrets: Mapping[str, str]
+    app: web.Application, storage: Storage, sessions: Sessions, settings: SignIn, secrets: Mapping[str, str]
 ) -> None:
     """Raises `SecretError`."""
-    entry = signin.SignInPages(store, sessions, settings, secrets)
-    lending = consent.ConsentPages(store, sessions, settings)
+    entry = signin.SignInPages(storage, sessions, settings, secrets)
+    lending = consent.ConsentPages(storage, sessions, settings)
     visits = Limiter(settings.rate, "pages for this address")
     for method, path, handler in (
         ("GET", signin.PATH, entry.start),

@@ -57,7 +57,7 @@ Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 class Api:
     def __init__(self, storage: Storage, cell: Cell, settings: ApiSettings) -> None:
-        self._store, self._cell, self._settings = storage.store, cell, settings
+        self._cell, self._settings = cell, settings
         certified = cell.identity.certificate
         serving = Candidate(cell.identity.name, topology=certified.topology, clearance=certified.clearance)
         self._service = Service(storage, cell, serving)
@@ -79,7 +79,7 @@ class Api:
         route("POST", notices.PATH, partial(self._guarded, inlets.receive))
         route("GET", "/openapi.json", self._openapi)
         route("GET", "/reference", self._reference)
-        people.mount(app, self._store, self._sessions, self._settings.sign_in, self._secrets)
+        people.mount(app, self._storage, self._sessions, self._settings.sign_in, self._secrets)
         app.on_response_prepare.append(_say_time_left)
         app.middlewares.append(_unrouted)
         app.on_shutdown.append(self._hang_up)
@@ -137,7 +137,7 @@ class Api:
         if "Authorization" not in request.headers and self._sessions.cookie(request, SESSION):
             caller = await self._sessions.caller(request)
         else:
-            caller = await tokens.bearer(self._store, request)
+            caller = await tokens.bearer(self._storage, request)
         authorize(caller, operation)
         return caller
 
@@ -239,7 +239,10 @@ class Api:
         body = await read_body(request, tokens.MAX_FORM_BYTES)
         answer: tokens.Token | tokens.TokenError
         try:
-            status, answer = 200, await tokens.issue(self._store, request, body, self._settings.token_seconds)
+            status, answer = (
+                200,
+                await tokens.issue(self._storage, request, body, self._settings.token_seconds),
+            )
         except tokens.Refused as refusal:
             self._refusals.take(request.remote or "")
             status, answer = refusal.status, refusal.body

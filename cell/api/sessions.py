@@ -18,7 +18,7 @@ SESSION = "session"
 
 class Sessions:
     def __init__(self, storage: Storage, settings: SignIn) -> None:
-        self._store, self._settings = storage.store, settings
+        self._storage, self._settings = storage, settings
         self._mesh = keys.tag(storage.trust.mesh)[:8]
 
     def origin(self, request: web.Request) -> str:
@@ -76,12 +76,12 @@ class Sessions:
 
     async def end(self, request: web.Request, response: web.Response) -> None:
         if (held := await self._held(request)) is not None:
-            await credentials.end(self._store, held)
+            await credentials.end(self._storage.store, held)
         self.set_cookie(request, response, SESSION, "", 0)
 
     async def _held(self, request: web.Request) -> Held | None:
         try:
-            return await credentials.find(self._store, self.cookie(request, SESSION), Kind.SESSION)
+            return await credentials.find(self._storage, self.cookie(request, SESSION), Kind.SESSION)
         except Unproven:
             return None
 

@@ -22,7 +22,7 @@ from cellmesh.cell.service.identity import credentials
 from cellmesh.cell.service.identity.credentials import Held, Kind
 from cellmesh.cell.service.identity.presence import LINK_PATH
 from cellmesh.coordinator.runs import clock
-from cellmesh.journal.store.contract import Store
+from cellmesh.coordinator.runs.storage import Storage
 
 PATH = "/signin"
 CALLBACK_PATH = "/signin/callback"
@@ -49,9 +49,9 @@ class _Flow(Struct, frozen=True, array_like=True):
 
 class SignInPages:
     def __init__(
-        self, store: Store, sessions: Sessions, settings: SignIn, declared: Mapping[str, str]
+        self, storage: Storage, sessions: Sessions, settings: SignIn, declared: Mapping[str, str]
     ) -> None:
-        self._store, self._sessions, self._seconds = store, sessions, settings.session_seconds
+        self._storage, self._sessions, self._seconds = storage, sessions, settings.session_seconds
         self._parties = {tenant: RelyingParty(each, declared) for tenant, each in settings.providers.items()}
 
     async def start(self, request: web.Request) -> web.Response:
@@ -83,7 +83,7 @@ class SignInPages:
         except ProviderError as error:
             return _failed(error)
         try:
-            secret = await credentials.issue(self._store, Kind.SESSION, flow.tenant, name, self._seconds)
+            secret = await credentials.issue(self._storage, Kind.SESSION, flow.tenant, name, self._seconds)
         except Unproven:
             raise Forbidden(
                 f"your provider calls you {name[:255]!r}, who is unknown or blocked here: ask an admin"
@@ -112,7 +112,7 @@ class SignInPages:
         form = await pages.submitted(request)
         target = _next(form)
         held = await self._link(form.get("code", "").strip().rpartition("code=")[2])
-        if (secret := await credentials.exchange(self._store, held, Kind.SESSION, self._seconds)) is None:
+        if (secret := await credentials.exchange(self._storage, held, Kind.SESSION, self._seconds)) is None:
             raise _spent()
         response = pages.redirect(target)
         await self._sessions.begin(request, response, secret)
@@ -180,7 +180,7 @@ class SignInPages:
 
     async def _link(self, code: str) -> Held:
         try:
-            held = await credentials.find(self._store, code, Kind.LINK)
+            held = await credentials.find(self._storage, code, Kind.LINK)
         except Unproven:
             raise Unproven("your account is blocked or has been removed: ask an admin") from None
         if held is None:

@@ -1,7 +1,8 @@
 """OAuth2 client credentials (RFC 6749, section 4.4), and the bearer tokens that they buy.
 
-A token is signed with a key in its caller's account, which each request reads. So it is good on every
-cell, is stored nowhere, and stops when the account goes or its secret changes.
+A token has an HMAC under a key in its caller's account, which each request reads. So it is good on every
+cell, is stored nowhere, and stops when the account goes or its secret changes. Any reader of the store has
+that key, so a token is also a grant that the issuing cell signs.
 """
 
 import base64
@@ -15,12 +16,16 @@ from msgspec import Struct
 from cellmesh.cell.client.errors import BadToken, ClientError, MissingScope, Unauthenticated
 from cellmesh.cell.client.operations import TOKEN_PATH
 from cellmesh.cell.client.views import Caller, Scope
+from cellmesh.cell.service import grants
 from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.identity.directory import Account
 from cellmesh.coordinator.runs import clock
-from cellmesh.journal.store.contract import Store
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.certificates import Untrusted
 
-PREFIX = "cmt1"
+PREFIX = "cmt2"
+TOKEN = "token"
+"""Stands for a key of the store in its grant."""
 REALM = 'realm="cellmesh"'
 MAX_FORM_BYTES = 16 * 1024
 FIELDS = ("grant_type", "client_id", "client_secret", "scope")
@@ -53,7 +58,7 @@ class _Claims(Struct, frozen=True, array_like=True):
     scopes: tuple[Scope, ...]
 
 
-async def issue(store: Store, request: web.Request, body: bytes, seconds: int) -> Token:
+async def issue(storage: Storage, request: web.Request, body: bytes, seconds: int) -> Token:
     """Raises `Refused`."""
     pairs = parse_qsl(body.decode(errors="replace"))
     form = dict(pairs)
@@ -64,7 +69,7 @@ async def issue(store: Store, request: web.Request, body: bytes, seconds: int) -
     if form["grant_type"] != "client_credentials":
         raise Refused("unsupported_grant_type", "grant_type must be client_credentials")
     client, secret = _credentials(request, form)
-    account = await directory.account(store, client)
+    account = await directory.account(storage, client)
     if account is None or not hmac.compare_digest(account.secret, directory.hashed(secret)):
         raise Refused("invalid_client", "no caller has this id and secret")
     granted = account.caller.scopes
@@ -72,27 +77,34 @@ async def issue(store: Store, request: web.Request, body: bytes, seconds: int) -
     if not set(asked) <= set(granted):
         raise Refused("invalid_scope", f"this caller has the scopes: {' '.join(granted)}")
     scopes = tuple(scope for scope in Scope if scope in asked)
-    claims = msgspec.json.encode(_Claims(client, clock.now() + 1000 * seconds, scopes)).hex()
-    return Token(_signed(account, claims), "Bearer", seconds, " ".join(scopes))
+    grant = grants.write(storage, TOKEN, _Claims(client, clock.now() + 1000 * seconds, scopes)).value
+    return Token(
+        _signed(account, base64.urlsafe_b64encode(grant).rstrip(b"=").decode()),
+        "Bearer",
+        seconds,
+        " ".join(scopes),
+    )
 
 
-async def bearer(store: Store, request: web.Request) -> Caller:
-    """The caller, with the scopes that both it and its token have."""
+async def bearer(storage: Storage, request: web.Request) -> Caller:
+    """The caller, with the scopes and the clearance that both it and its token have."""
     if (token := _authorization(request, "bearer")) is None:
         raise Unauthenticated(f"send `Authorization: Bearer TOKEN`, with a token from {TOKEN_PATH}")
     stale = BadToken(f"the token is not good, or no longer: get one from {TOKEN_PATH}")
     try:
         _, text, _ = token.split(".")
-        claims, given = msgspec.json.decode(bytes.fromhex(text), type=_Claims), token.encode()
-    except ValueError:
+        grant = grants.checked(storage.trust, TOKEN, base64.urlsafe_b64decode(text + "=="))
+        claims, given = msgspec.json.decode(grant.content, type=_Claims), token.encode()
+    except (ValueError, Untrusted):
         raise stale from None
-    account = await directory.account(store, claims.client)
+    account = await directory.account(storage, claims.client)
     if account is None or not hmac.compare_digest(_signed(account, text).encode(), given):
         raise stale
     if claims.expires <= clock.now():
         raise stale
     scopes = tuple(scope for scope in account.caller.scopes if scope in claims.scopes)
-    return msgspec.structs.replace(account.caller, scopes=scopes)
+    level = grants.lowest(storage, account.caller.clearance, grant.clearance)
+    return msgspec.structs.replace(account.caller, scopes=scopes, clearance=level)
 
 
 def challenge(error: ClientError) -> str | None:

@@ -13,6 +13,7 @@ from cellmesh.cell.client import inspection as i
 from cellmesh.cell.client import remotes as r
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client import schedules as s
+from cellmesh.cell.client.admin_log import ExportTenant, GetAdminLog
 from cellmesh.cell.client.documents import Document, published_name
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.methods import method, performs, streams
@@ -97,6 +98,8 @@ class Methods:
     save_person = performs(q.SavePerson)
     remove_person = performs(q.RemovePerson)
     sign_in_link = performs(q.MakeSignInLink)
+    admin_log = performs(GetAdminLog)
+    export_tenant = streams(ExportTenant)
     me = performs(q.GetMe)
     redeem_presence = performs(q.RedeemPresence)
     presence_status = performs(q.GetPresence)

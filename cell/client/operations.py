@@ -72,6 +72,8 @@ class Operation:
     streams: bool
     personal: bool
     """A person who is signed in needs no scope for it, on their own runs and approvals."""
+    audited: bool
+    """The scope `audit` allows it too, as it does all that `read` allows."""
 
     @property
     def in_path(self) -> list[str]:
@@ -102,6 +104,7 @@ def operation(
     *,
     lingers: bool = False,
     personal: bool = False,
+    audited: bool = False,
 ) -> Callable[[type[Q]], type[Q]]:
     def declare(request: type[Q]) -> type[Q]:
         if name in OPERATIONS:
@@ -109,7 +112,19 @@ def operation(
         (method, path), answer = route.split(), answer_of(request)
         streams = get_origin(answer) is AsyncGenerator
         answer = get_args(answer)[0] if streams else answer
-        declared = Operation(name, scope, method, path, request, answer, media, lingers, streams, personal)
+        declared = Operation(
+            name,
+            scope,
+            method,
+            path,
+            request,
+            answer,
+            media,
+            lingers,
+            streams,
+            personal,
+            audited or scope is Scope.READ,
+        )
         request.operation = OPERATIONS[name] = declared
         return request
 

@@ -54,6 +54,7 @@ Anonymous = Annotated[
 ]
 CallerName = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 Scopes = Annotated[Many[OrText[Scope]], Meta(min_length=1, max_length=MAX_NAMES)]
+Clearance = Annotated[Tag | None, Meta(description="The highest level to reach. At most the admin's own.")]
 Proofs = Annotated[Many[OrText[Scheme]], Meta(max_length=MAX_NAMES)]
 
 
@@ -355,6 +356,7 @@ class OfReturning(OfCaller[A], frozen=True, kw_only=True):
         None
     )
     presence_seconds: Annotated[int, Meta(ge=0, le=366 * 86_400)] | None = None
+    clearance: Clearance = None
 
     def __post_init__(self) -> None:
         if isinstance(self.presence_return, str):
@@ -367,7 +369,8 @@ class AddCaller(OfReturning[views.Credentials], frozen=True, kw_only=True):
 
     `scopes` say what it may do, `proofs` how it may speak for people, `identity_scheme` what their names
     mean, and `presence_return` where they return to after consenting. Without `consent` they are not asked.
-    An unused presence key lasts for `presence_seconds` or, with 0, as the cells' config says.
+    An unused presence key lasts for `presence_seconds` or, with 0, as the cells' config says. It reaches
+    as high as you do, or a lower `clearance`.
     """
 
     scopes: Scopes = (Scope.READ, Scope.DRIVE)
@@ -380,8 +383,8 @@ class AddCaller(OfReturning[views.Credentials], frozen=True, kw_only=True):
 class ChangeCaller(OfReturning[views.Caller], frozen=True, kw_only=True):
     """Change the caller `name`, from its next call on, and get it. Raises `NotFound`.
 
-    `scopes`, `proofs`, `identity_scheme`, `presence_return`, `presence_seconds` and `consent` are as in
-    `add_caller`. What is left out stays.
+    `scopes`, `proofs`, `identity_scheme`, `presence_return`, `presence_seconds`, `consent` and
+    `clearance` are as in `add_caller`. What is left out stays.
     """
 
     scopes: Scopes | None = None
@@ -411,11 +414,15 @@ class ListPeople(Request[list[views.Person]], frozen=True):
 
 @operation("save_person", Scope.ADMIN, "POST /v1/people")
 class SavePerson(OfPerson[views.Person], frozen=True, kw_only=True):
-    """Add the person `name` or change their `roles`, `blocked` or `scopes`, and get them. The rest stays."""
+    """Add the person `name` or change their `roles`, `blocked`, `scopes` or `clearance`, and get them.
+
+    The rest stays, but for a clearance that is above your own.
+    """
 
     roles: Tags | None = None
     blocked: bool | None = None
     scopes: Annotated[Many[OrText[Scope]], Meta(max_length=MAX_NAMES)] | None = None
+    clearance: Clearance = None
 
 
 @operation("remove_person", Scope.ADMIN, "DELETE /v1/people")

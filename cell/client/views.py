@@ -19,6 +19,7 @@ class Scope(StrEnum):
     READ = "read"
     DRIVE = "drive"
     ADMIN = "admin"
+    AUDIT = "audit"
 
 
 class StepState(StrEnum):
@@ -219,6 +220,8 @@ class Caller(Struct, frozen=True, kw_only=True):
     """How long its unused presence keys last. With 0, as the cells' config says."""
     consent: bool = True
     """Whether a person is asked before it gets their presence."""
+    clearance: str | None = None
+    """The highest level that it reaches."""
 
 
 class Credentials(Struct, frozen=True):
@@ -236,6 +239,8 @@ class Person(Struct, frozen=True):
     blocked: bool = False
     scopes: tuple[Scope, ...] = ()
     """What they may do with every run of the tenant, while signed in at the mesh itself."""
+    clearance: str | None = None
+    """The highest level that they reach."""
 
 
 class Me(Struct, frozen=True, kw_only=True):

@@ -44,11 +44,11 @@ class Gateway:
             await self._clients.popitem()[1][1].aclose()
 
     async def choose(self, tenant: str, asked: str) -> str:
-        store = self._storage.store
-        return (await records.usable(store, tenant, await records.resolve(store, tenant, asked))).name
+        storage = self._storage
+        return (await records.usable(storage, tenant, await records.resolve(storage, tenant, asked))).name
 
     async def start(self, link: Link, launch: Launch) -> Standing:
-        remote = await records.usable(self._storage.store, link.tenant, link.remote)
+        remote = await records.usable(self._storage, link.tenant, link.remote)
         self._check_cleared(remote, launch.need)
         first, *others = initiators(launch.initiator, launch.rerun_by) or (None,)
         proof = _proof(remote, first)
@@ -111,7 +111,7 @@ class Gateway:
     async def _ask(self, link: Link, request: ops.Request[ops.A]) -> ops.A:
         """The child exists or may, so a refusal is no reason to give it up."""
         try:
-            remote = await records.usable(self._storage.store, link.tenant, link.remote)
+            remote = await records.usable(self._storage, link.tenant, link.remote)
             return await (await self._client(link.tenant, remote)).call(request, None)
         except Refusal as refusal:
             raise Absent(str(refusal)) from None

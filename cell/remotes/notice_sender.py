@@ -42,6 +42,7 @@ class _NoticeSender:
     def __init__(
         self, storage: Storage, session: CellSession, settings: RemoteSettings, http: aiohttp.ClientSession
     ) -> None:
+        self._storage = storage
         self._store, self._session, self._settings, self._http = storage.store, session, settings, http
         self._keyring, self._rung = storage.keyring, asyncio.Event()
         self._queues: dict[str, asyncio.Event] = {}
@@ -98,7 +99,7 @@ class _NoticeSender:
         if queued.due > clock.now():
             return queued.due
         found = await summaries.read(self._store, queued.standing.run)
-        listener = await partners.listener(self._store, queued.tenant, queued.caller)
+        listener = await partners.listener(self._storage, queued.tenant, queued.caller)
         writes: list[Write] = [Delete(item.key)]
         due = None
         if (

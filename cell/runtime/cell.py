@@ -31,6 +31,7 @@ from cellmesh.executors.effects.providers import providers
 from cellmesh.executors.functions.descriptions import Description
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal.certificates import Identity
+from cellmesh.journal.signers import Signer
 
 EMBEDDED = "local"
 
@@ -65,6 +66,7 @@ class Cell:
         Skills and models that have no `allow` rules serve `tenant` alone.
         """
         storage.keyring.require_up_to(identity.certificate.clearance)
+        storage.signer = lambda: Signer.of_cell(identity)
         config = config.brought_by(tenant)
         self.config, self.storage, self.identity = config, storage, identity
         self._adopt, self._tenant = adopt, tenant

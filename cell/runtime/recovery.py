@@ -106,9 +106,9 @@ async def _recover(storage: Storage, restore: Restore, unchanged: Modified) -> R
     return Recovery(sorted(held), archives.recovered, archives.detached, refused | archives.refused, dropped)
 
 
-async def release(store: Store, runs: Collection[str] | None) -> list[str]:
+async def release(storage: Storage, runs: Collection[str] | None) -> list[str]:
     """Free these runs and those below them, or with None all, of the hold that `recover` put on them."""
-    parents = {}
+    store, parents = storage.store, {}
     async for item in scan(store, summaries.HELD):
         if found := await _held(store, item.key.removeprefix(summaries.HELD)):
             parents[found[0].id] = found[0].parent
@@ -124,6 +124,7 @@ async def release(store: Store, runs: Collection[str] | None) -> list[str]:
         while found := await _held(store, run):  # A cell may move it along its line meanwhile.
             summary, revision = found
             writes = summaries.writes(summary, replace(summary, status=summary.status_when_free, hold=None))
+            writes += admin_log.record(storage, Act.RELEASE_RUN, run, tenant=summary.tenant)
             if await store.commit([*writes, mail.call(run)], [Modified(keys.summary(run), revision)]):
                 break
     return chosen

@@ -62,6 +62,8 @@ class Call:
     person: Proven | None
     gateway: RemoteGateway | None
     """None in a process that has no cell's config."""
+    reach: str | None = None
+    """The clearance of its caller or person, if this process has more. `storage` then has no higher key."""
 
     @property
     def plain_hosts(self) -> Collection[str]:
@@ -72,9 +74,15 @@ class Call:
         return self.caller if isinstance(self.caller, Visitor) else None
 
     @property
+    def audits(self) -> bool:
+        """An auditor makes it, only to read."""
+        auditor = self.caller is not None and Scope.AUDIT in self.caller.scopes
+        return auditor and self.scope in (Scope.READ, Scope.AUDIT)
+
+    @property
     def personal(self) -> bool:
         """A signed-in person makes it without its scope, so it reaches only their runs and approvals."""
-        return self.visitor is not None and self.scope not in self.visitor.scopes
+        return self.visitor is not None and self.scope not in self.visitor.scopes and not self.audits
 
     @property
     def actor(self) -> Actor:
@@ -103,7 +111,7 @@ class Call:
             detail,
             tenant=self.tenant,
             actor=self.actor,
-            grant=grant and grant.value,
+            grant=None if grant is None else grant.value,
         )
         return [*admin_log.writes(self.storage, signed, level), *filter(None, [grant])]
 
@@ -124,7 +132,8 @@ class Call:
 
     def sees(self, run: Summary) -> bool:
         initiated = self.person is not None and self.person.name in run.initiators
-        return self.owns(run) or (initiated and run.tenant == self.tenant and self.scope is Scope.READ)
+        reads = self.audits or (initiated and self.scope is Scope.READ)
+        return self.owns(run) or (reads and run.tenant == self.tenant)
 
     def may_vote_in(self, run: Summary) -> bool:
         """If the call's person is among its approvers."""
@@ -135,7 +144,7 @@ class Call:
 
     def told_of_initiators(self, run: Summary) -> bool:
         """A run that the mesh started for itself reports none to callers."""
-        return not self.caller or self.visitor is not None or run.caller is not None
+        return not self.caller or self.visitor is not None or self.audits or run.caller is not None
 
     def people(self, run: Summary) -> tuple[str | None, tuple[str, ...]]:
         """Its initiator and who reran it, as far as this call is told."""
@@ -143,6 +152,10 @@ class Call:
 
     def withheld(self, run: Summary) -> str | None:
         """Why this process may not serve the run's payloads, if it may not."""
+        if self.reach is not None and self.storage.keyring.rank(run.level) > self.storage.keyring.rank(
+            self.reach
+        ):
+            return f"the run {run.id} has the level {run.level!r}, and {self.beyond_reach}"
         if self.serving is None or not (
             rung := first_failed(run.need, self.serving, self.storage.trust.levels)
         ):
@@ -154,6 +167,13 @@ class Call:
         return (
             f"the cell {self.serving.name} lacks the {rung} that the payloads of the run {run.id} need: "
             "ask a cell that fits the workflow's placement"
+        )
+
+    @property
+    def beyond_reach(self) -> str:
+        return (
+            f"this call reaches only {self.reach!r}. That is the lowest clearance of its caller, its person "
+            "and the cell that gave it its token or session: ask a cleared admin, or use a cleared cell"
         )
 
     async def labels(self, run: Summary) -> Labels:
@@ -176,7 +196,8 @@ def require(caller: Caller | None, scope: Scope, what: str) -> None:
 
 
 def authorize(caller: Caller | None, operation: Operation) -> None:
-    if not (operation.personal and isinstance(caller, Visitor)):
+    is_auditor = caller is not None and Scope.AUDIT in caller.scopes
+    if not (operation.personal and isinstance(caller, Visitor)) and not (operation.audited and is_auditor):
         require(caller, operation.scope, operation.name)
 
 

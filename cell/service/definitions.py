@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from msgspec import Struct
@@ -13,15 +13,17 @@ from cellmesh.cell.client.documents import KEPT_WORKFLOWS, Documents, from_sourc
 from cellmesh.cell.client.errors import Invalid, NotFound
 from cellmesh.cell.client.requests import OfDocument
 from cellmesh.cell.client.views import Definition
+from cellmesh.cell.service import grants
 from cellmesh.coordinator.plans import requirements
 from cellmesh.coordinator.runs import clock, envelopes, keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
+from cellmesh.journal.admin import Act
 from cellmesh.journal.encoding import Malformed, digest
-from cellmesh.journal.encryption import Envelope, Keyring, Locked
-from cellmesh.journal.store.contract import Delete, Item, Modified, Put, StoreError, scan
+from cellmesh.journal.encryption import MAGIC, Envelope, Keyring, Locked
+from cellmesh.journal.store.contract import Delete, Item, Modified, Put, StoreError, Write, scan
 from cellmesh.placement.ladder import Candidate, Requirements, first_failed
 from cellmesh.placement.needs import Needs
 
@@ -35,6 +37,11 @@ EARLIER = "earlier-workflow"
 def level_of(keyring: Keyring, workflow: Workflow) -> str | None:
     """The highest that the `metadata` of the document, or of one that it includes, names."""
     return max((member.placement.clearance for member in workflow.family().values()), key=keyring.rank)
+
+
+class Recorder(Protocol):
+    def __call__(self, act: Act, subject: str, detail: object, *, level: str | None = None) -> list[Write]:
+        """Gives the writes of an admin record."""
 
 
 class _Stored(Struct, frozen=True):
@@ -121,22 +128,32 @@ class Definitions:
             for need in self._required[name][1]
         )
 
-    async def publish(self, workflow: Workflow) -> Definition:
+    async def publish(self, workflow: Workflow, record: Recorder) -> Definition:
         """Runs that have started keep what they started with."""
-        if faults := Needs(workflow, self._storage.trust.levels, published=True).faults():
+        needs = Needs(workflow, self._storage.trust.levels, published=True)
+        if faults := needs.faults():
             raise Invalid("; ".join(faults), "document")
         storage, key = self._storage, self._key("workflow", workflow.name)
+        keyring, level = storage.keyring, level_of(storage.keyring, workflow)
         inputs = workflow.inputs and workflow.inputs.source
         fresh = Definition(workflow.name, workflow.digest.hex(), workflow.description, inputs, clock.now())
         while True:
             item, earlier = await storage.store.get(key), await self._earlier(workflow.name)
+            # A published document may declassify, and takes the input of the one that it replaces.
+            replaced = Envelope.decode(item.value, key).rank if item and item.value.startswith(MAGIC) else 0
+            grants.allowed(storage, keyring.names[max(keyring.rank(needs.coordinator.clearance), replaced)])
             version, writes = await self._superseding(item, earlier, fresh)
             definition = replace(fresh, version=version)
             stored = _Stored(definition, sources_of(workflow))
             dropped = earlier[MAX_VERSIONS - 2 :] if writes else []
-            writes.append(await self._sealed(level_of(storage.keyring, workflow), key, stored))
+            writes.append(await self._sealed(level, key, stored))
             unchanged = Modified(key, item.modified if item else 0)
-            if await storage.store.commit([*writes, *(Delete(each.key) for each in dropped)], [unchanged]):
+            recorded = record(
+                Act.PUBLISH, workflow.name, {"digest": fresh.digest, "version": version}, level=level
+            )
+            if await storage.store.commit(
+                [*writes, *recorded, *(Delete(each.key) for each in dropped)], [unchanged]
+            ):
                 await self._delete_blobs([*dropped, *([item] if item else ())])
                 return definition
             await self._delete_blobs(writes)
@@ -192,7 +209,7 @@ class Definitions:
                 if blob := envelopes.blob_of(record.key, record.value):
                     await self._storage.blobs.delete(blob)
 
-    async def publish_contract(self, name: str, terms: Json) -> None:
+    async def publish_contract(self, name: str, terms: Json, record: Recorder) -> None:
         """`terms` are the settings of a `contract` node. They are checked in full where they are used."""
         data = msgspec.json.encode(terms)
         if not isinstance(terms, dict) or not terms or not set(terms) <= {"clauses", "schema", "value"}:
@@ -202,7 +219,10 @@ class Definitions:
                 f"the contract is {len(data):,} bytes, past the limit of {MAX_CONTRACT_BYTES:,}", "terms"
             )
         key = self._key("contract", name)
-        await self._storage.store.commit([Put(key, self._storage.keyring.encrypt(None, key, data))])
+        recorded = record(Act.PUBLISH_CONTRACT, name, {"digest": digest(data).hex()})
+        await self._storage.store.commit(
+            [Put(key, self._storage.keyring.encrypt(None, key, data)), *recorded]
+        )
 
     async def _opened(self, item: Item) -> _Stored:
         while (data := await envelopes.read(self._storage, item.key, item.value)) is None:

@@ -1,6 +1,6 @@
 """The way into every operation, for a client in this process and for one over HTTP alike."""
 
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from importlib import import_module
 from pkgutil import walk_packages
 from typing import cast
@@ -10,6 +10,7 @@ from cellmesh.cell.client.errors import Conflict, Misplaced, TooLarge
 from cellmesh.cell.client.operations import A, Request
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Caller
+from cellmesh.cell.service import grants
 from cellmesh.cell.service.calls import HANDLERS, Call, Embedded, authorize
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.identity import proofs
@@ -43,7 +44,9 @@ class Service:
         _find_handlers()
         self._storage, self._cell, self._serving = storage, cell, serving
         self._gateway = gateway if cell is None else cell.gateway
-        self.definitions = lru_cache(KEPT_TENANTS)(partial(Definitions, storage))
+        self.definitions = lru_cache(KEPT_TENANTS)(
+            lambda tenant, level=None: Definitions(storage.up_to(level), tenant)
+        )
 
     async def perform(
         self, request: Request[A], tenant: str, caller: Caller | None, proof: Proof | None
@@ -51,16 +54,19 @@ class Service:
         storage, scope = self._storage, request.operation.scope
         authorize(caller, request.operation)
         person = await proofs.prove(storage, tenant, caller, proof)
+        level = grants.lowest(storage, *(each.clearance for each in (caller, person) if each is not None))
+        above = () if level is None else storage.trust.levels[storage.keyring.rank(level) + 1 :]
         call = Call(
-            storage,
+            storage.up_to(level),
             self._cell,
             self._serving,
-            self.definitions(tenant),
+            self.definitions(tenant, level) if above else self.definitions(tenant),
             scope,
             tenant,
             caller,
             person,
             self._gateway,
+            level if above and storage.keyring.holds(above[0]) else None,
         )
         return await handled(call, request)
 
@@ -76,6 +82,6 @@ async def handled(call: Call, request: Request[A]) -> A:
     except (Damaged, Malformed) as error:
         raise Conflict(f"the run cannot be loaded: {error}") from None
     except Locked as error:
-        raise Misplaced(str(error)) from None
+        raise Misplaced(str(error) if call.reach is None else call.beyond_reach) from None
     except NotJson as error:
         raise TooLarge(str(error)) from None

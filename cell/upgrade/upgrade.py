@@ -18,15 +18,30 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.home.marker import LAYOUT, MARKER
 from cellmesh.cell.runtime.recovery import outwait_cells
+from cellmesh.cell.service.identity.credentials import CREDENTIALS
 from cellmesh.cell.upgrade.format1 import Conversion, Format1
+from cellmesh.cell.upgrade.grants import Format1Grants
+from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs.batches import batches, each
 from cellmesh.coordinator.runs.blobs import PROBE, MeshBlobs
 from cellmesh.coordinator.runs.owners import MEMBERS
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.admin import Act
 from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.signers import Signer
 from cellmesh.journal.store.blobs import FolderBlobs
-from cellmesh.journal.store.contract import Blobs, Item, Modified, Put, Store, StoreError, Untouched, scan
+from cellmesh.journal.store.contract import (
+    Blobs,
+    Delete,
+    Item,
+    Modified,
+    Put,
+    Store,
+    StoreError,
+    Untouched,
+    scan,
+)
 
 AT_ONCE = 16
 """Each may hold a whole bundle in memory."""
@@ -55,7 +70,7 @@ async def upgrade(
 ) -> Upgraded:
     """`waiting` is told of the leases that stopped cells have left behind."""
     trust = home.trust()
-    home.root_key("run `cellmesh upgrade`")
+    root = Signer.of_root(trust, home.root_key("run `cellmesh upgrade`"))
     async with home.locked():
         while (found := await marker.read(store, home, trust.mesh))[0].layout < LAYOUT:
             await _require_blobs(store, blobs)
@@ -77,9 +92,13 @@ async def upgrade(
         keyring.require_up_to(trust.levels[-1])
         # Format 1 used the home's folder even for a mesh of several hosts.
         storage = Storage(store, blobs, trust, keyring, named=named or await store.get(PROBE) is not None)
+        storage.signer = lambda: root
         done = await _Upgrade(storage, Modified(MARKER, found[1]), accept_loss).run()
         home.renew_grants(trust)
-        await store.commit([replace(found[0], upgrading=False).write()])
+        record = admin_log.record(storage, Act.UPGRADE, "store", {"from": 1})
+        await store.commit(
+            [replace(found[0], upgrading=False).write(), *record], [Modified(MARKER, found[1])]
+        )
         return done
 
 
@@ -98,7 +117,7 @@ class _Upgrade:
 
     async def run(self) -> Upgraded:
         old, replaced = Format1(self._storage, self._lose), 0
-        for prefix, conversion in old.conversions().items():
+        for prefix, conversion in (old.conversions() | Format1Grants(self._storage).conversions()).items():
             async for items in batches(self._unconverted(prefix), AT_ONCE):
                 await each(partial(self._convert, conversion), items)
                 self._done.items += len(items)
@@ -127,6 +146,9 @@ class _Upgrade:
             writes = await conversion(item)
         except (Malformed, ValueError):
             self._lose(f"{item.key} in the store is damaged, or belongs to a run that is")
+            if item.key.startswith(CREDENTIALS):  # Its holder signs in again.
+                await self._store.commit([Delete(item.key)])
+                return
             highest = self._storage.trust.levels[-1]
             writes = [Put(item.key, self._storage.keyring.encrypt(highest, item.key, item.value))]
         await self._store.commit(writes, [Modified(item.key, item.modified)])

@@ -150,7 +150,10 @@ def _attempt(attempt: Attempt[Entry]) -> tuple[object, ...]:
 
 def _event(entry: Entry, origin: Origin) -> Markup:
     actor, step = details.read(entry, Actor), path_text(entry.path)
-    by, notes = actor.by or actor.caller or "Someone who is not named", []
+    by, notes = (
+        actor.by or actor.caller or (actor.user and f"The user {actor.user}") or "Someone who is not named",
+        [],
+    )
     text, child = EVENTS[entry.kind], None
     if entry.kind is Kind.CHILD:
         started = details.read(entry, ChildDetail)

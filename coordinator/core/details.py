@@ -27,6 +27,8 @@ class Actor(Detail, frozen=True):
 
     by: str | None = None
     caller: str | None = None
+    user: str | None = None
+    """With neither, the login name of a process that held the store."""
 
 
 class AttemptDetail(Detail, frozen=True):

@@ -1,12 +1,12 @@
 """Admin records in the store. The commit of an act also stores its record and queues the record's leaf."""
 
 import getpass
-import itertools
 import os
+import time
 from collections.abc import Iterable, Mapping
 
 from cellmesh.coordinator.core.ids import run_id
-from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import admin
 from cellmesh.journal.admin import Act, Actor
@@ -15,8 +15,6 @@ from cellmesh.journal.signers import Signer
 from cellmesh.journal.store.contract import Put, Write
 
 RUNS_PER_RECORD = 1000
-
-_numbers = itertools.count()
 
 
 def this_user() -> Actor:
@@ -36,13 +34,13 @@ def signed(
     tenant: str | None = None,
     actor: Actor | None = None,
     grant: bytes | None = None,
-    time: int | None = None,
+    at: int | None = None,
 ) -> bytes:
     """`detail` is kept for ever, so it must hold no secret and nothing of a run's data."""
-    time = clock.now() if time is None else time
-    # The count keeps in order what one process does within a millisecond.
-    id = run_id(time, (next(_numbers) % 2**32).to_bytes(4) + os.urandom(6))
-    return admin.sign(signer, id, time, act, tenant, subject, detail, actor or this_user(), grant)
+    now, nanoseconds = divmod(time.time_ns(), 1_000_000)
+    at = now if at is None else at
+    id = run_id(at, nanoseconds.to_bytes(3) + os.urandom(7))  # In order within a millisecond too.
+    return admin.sign(signer, id, at, act, tenant, subject, detail, actor or this_user(), grant)
 
 
 def writes(

@@ -149,7 +149,7 @@ async def _replace(
 ) -> Policy:
     policy = replace(policy, mesh=storage.trust.mesh, time=max(clock.now(), policy.time + 1))
     body, root = msgspec.json.encode(policy), Signer.of_root(storage.trust, root_key)
-    record = admin_log.signed(root, act, subject, detail, tenant=tenant, time=policy.time)
+    record = admin_log.signed(root, act, subject, detail, tenant=tenant, at=policy.time)
     writes = [Put(POLICY, body + root_key.sign(Label.RETENTION, body)), *admin_log.writes(storage, record)]
     if await storage.store.commit(writes, [unchanged]) is None:
         raise StoreError("someone else changed the retention policy meanwhile: look at it, and repeat this")

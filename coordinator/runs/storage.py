@@ -1,6 +1,7 @@
 """One mesh's store and blob store, and the journals in them."""
 
 import asyncio
+import copy
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -72,6 +73,7 @@ class Storage:
         self.signer: Callable[[], Signer] = _no_signer
         """Gives the key that signs this process's grants and admin records."""
         self.ledger_key: Callable[[], Identity | None] = lambda: None
+        self._lower: dict[str, Storage] = {}
         self.plans = Plans(trust.levels)
         self.observer: Callable[[Summary], RunObserver] | None = None
         """Gives one for each run that is driven from here."""
@@ -86,6 +88,23 @@ class Storage:
     @property
     def has_moved_clock(self) -> bool:
         return isinstance(self.clock, MovedClock)
+
+    def up_to(self, level: str | None) -> "Storage":
+        """The mesh as a process of this level has it, which reads and signs for nothing higher."""
+        if level is None or level == self.trust.levels[-1]:
+            return self
+        if (lower := self._lower.get(level)) is None:
+
+            def signer() -> Signer:
+                own = self.signer()
+                return msgspec.structs.replace(own, clearance=min(own.clearance, level, key=keyring.rank))
+
+            lower = self._lower[level] = copy.copy(self)
+            keyring = lower.keyring = self.keyring.up_to(level)
+            lower.segments = Segments(self.store, self.blobs, keyring)
+            lower.archives, lower._bases = Archives(self.store, self.blobs, keyring), Cache()
+            lower.signer, lower._lower = signer, {}
+        return lower
 
     async def run_key(self, run: str) -> DataKey:
         """Raises `Locked` or `Malformed`."""

@@ -189,9 +189,9 @@ async def test_a_release_frees_a_run_with_its_children_and_no_other(tmp_path):
         other = await cells.start(chain(step("never")))
         cell.kill()
         assert set((await recovery.recover(cells.storage, print)).held) == {parent, child, other}
-        assert set(await recovery.release(cells.storage.store, {parent})) == {parent, child}
+        assert set(await recovery.release(cells.storage, {parent})) == {parent, child}
         with pytest.raises(recovery.Conflict, match=f"no run {parent} is held"):
-            await recovery.release(cells.storage.store, {parent, other})
+            await recovery.release(cells.storage, {parent, other})
         assert (await cells.client.get(other)).status == "held"
 
 
@@ -230,7 +230,7 @@ async def test_runs_that_waited_in_a_queue_come_back_ended_or_in_their_place(tmp
     assert (report["recovered"], report["held"]) == (runs[:2], runs[2:])
     async with mesh(tmp_path) as cells:
         await cells.add("a")
-        await recovery.release(cells.storage.store, None)
+        await recovery.release(cells.storage, None)
         assert (await cells.client.get(runs[3])).status == "waiting"
         assert [(run.id, run.migrations) for run in (await cells.client.runs(workflow="fixed")).runs] == [
             (runs[1], 1)

@@ -74,7 +74,7 @@ async def test_an_embedded_cell_holds_the_runs_of_a_store_that_was_copied_back(t
                 with pytest.raises(cellmesh.Conflict, match="cellmesh release"):
                     await bench.client.resume(run)
             assert paid == [run] * payments
-            assert await recovery.release(storage.store, None) == [run]
+            assert await recovery.release(storage, None) == [run]
 
 
 def test_the_command_line_holds_a_run_that_was_killed_just_after_its_payment(tmp_path):
@@ -160,7 +160,7 @@ async def test_a_snapshot_of_etcd_is_noticed(tmp_path, cells_are):
             fresh = (await cells.run(chain(step()))).id
             assert [each for each in cells.effects() if each["run"] != fresh] == effects
             cells.open_gate("released")
-            await recovery.release(cells.storage.store, None)
+            await recovery.release(cells.storage, None)
             assert (await cells.finish(goes_on)).status == "completed"
 
 

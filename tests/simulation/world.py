@@ -27,7 +27,7 @@ from cellmesh.dsl.expr import zones
 from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
 from cellmesh.journal.keys import Key
 from cellmesh.journal.store.contract import Unavailable
-from tests.simulation import aftermath
+from tests.simulation import administration, aftermath
 from tests.simulation.documents import VOTERS, Author
 from tests.simulation.effects import scripted_providers
 from tests.simulation.limits import Limits
@@ -196,6 +196,7 @@ class World(logging.Handler):
             for number, workflow in enumerate(workflows)
         ]
         self.rotation.begin()
+        self.people.meddling.append(self.clients.spawn(administration.administer(self)))
         if storm_seconds:
             await self.weather.storm(storm_seconds, lambda: self._busy(starts) or aftermath.at_stake(self))
             self.note("the storm is over")
@@ -212,6 +213,7 @@ class World(logging.Handler):
         aftermath.check_compensation(self)
         aftermath.check_finally(self)
         await sequencer.checkpoint(self.storage(self.clients), None)
+        await administration.check_records(self)
         client, endings = self.people.client, []
         for run in runs:
             aftermath.audit(self, await client.export(run))

@@ -33,7 +33,7 @@ export function identity({ tenant, person } = me) {
 
 /** Only for hiding what would be refused: the cell checks every call itself. */
 export function may(scope) {
-  return me.scopes.includes(scope);
+  return me.scopes.includes(scope) || (scope === "read" && me.scopes.includes("audit"));
 }
 
 export function ofRun(run, part = "") {

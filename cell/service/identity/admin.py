@@ -9,6 +9,7 @@ from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.documents import sources_of
 from cellmesh.cell.client.errors import Conflict, NotFound
 from cellmesh.cell.client.views import Caller, Credentials, Definition, Person, Scope
+from cellmesh.cell.service import grants
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.identity.directory import Account, Listed
@@ -16,7 +17,7 @@ from cellmesh.cell.worker import members
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.admin import Act
-from cellmesh.journal.store.contract import Created, Delete, Modified, Put, scan
+from cellmesh.journal.store.contract import Delete, Modified, Put, Write
 
 
 @handles
@@ -33,7 +34,7 @@ async def definitions(call: Call, request: q.ListDefinitions) -> list[Definition
 
 @handles
 async def publish(call: Call, request: q.Publish) -> Definition:
-    return await call.definitions.publish(await call.definitions.given(request))
+    return await call.definitions.publish(await call.definitions.given(request), call.record)
 
 
 @handles
@@ -43,7 +44,7 @@ async def sources(call: Call, request: q.GetSources) -> list[str]:
 
 @handles
 async def publish_contract(call: Call, request: q.PublishContract) -> None:
-    await call.definitions.publish_contract(request.name, request.terms)
+    await call.definitions.publish_contract(request.name, request.terms, call.record)
 
 
 @handles
@@ -55,9 +56,7 @@ async def contract(call: Call, request: q.GetContract) -> dict[str, Json]:
 
 @handles
 async def callers(call: Call, request: q.ListCallers) -> list[Caller]:
-    items = scan(call.storage.store, directory.callers(call.tenant))
-    found = [msgspec.json.decode(item.value, type=Account).caller async for item in items]
-    return sorted(found, key=lambda caller: caller.name)
+    return await directory.all_callers(call.storage, call.tenant)
 
 
 @handles
@@ -72,82 +71,88 @@ async def add_caller(call: Call, request: q.AddCaller) -> Credentials:
         presence_return=request.presence_return,
         presence_seconds=request.presence_seconds or 0,
         consent=request.consent,
+        clearance=grants.allowed(call.storage, request.clearance),
     )
     account, secret = Account.issue(caller)
-    key = directory.caller_key(call.tenant, caller.name)
-    writes = call.record(Act.ADD_CALLER, caller.name, caller, grant=Put(key, msgspec.json.encode(account)))
-    if await call.storage.store.commit(writes, [Created(key, 0)]) is None:
+    old, unchanged = await directory.read_account(call.storage, call.tenant, caller.name)
+    if old or not await call.storage.store.commit(saving(call, Act.ADD_CALLER, account), [unchanged]):
         raise Conflict(f"there is a caller {caller.name!r} already: change it, or rotate its secret", "name")
     return Credentials(caller, secret)
 
 
 @handles
 async def change_caller(call: Call, request: q.ChangeCaller) -> Caller:
-    changes = _given(request)
-    changed = await _revise(
-        call, Act.CHANGE_CALLER, request.name, lambda old: replace(old, caller=replace(old.caller, **changes))
-    )
-    return changed.caller
+    def change(old: Account) -> Account:
+        level = grants.allowed(call.storage, request.clearance, old.caller.clearance)
+        return replace(old, caller=replace(old.caller, **_given(request) | {"clearance": level}))
+
+    return await _revise(call, Act.CHANGE_CALLER, request.name, change)
 
 
 @handles
 async def rotate_secret(call: Call, request: q.RotateSecret) -> Credentials:
     fresh, secret = Account.issue((await _account(call, request.name))[0].caller)
-    changed = await _revise(
-        call, Act.ROTATE_SECRET, request.name, lambda old: replace(fresh, caller=old.caller)
-    )
-    return Credentials(changed.caller, secret)
+
+    def change(old: Account) -> Account:
+        level = grants.allowed(call.storage, None, old.caller.clearance)
+        return replace(fresh, caller=replace(old.caller, clearance=level))
+
+    return Credentials(await _revise(call, Act.ROTATE_SECRET, request.name, change), secret)
 
 
 @handles
 async def remove_caller(call: Call, request: q.RemoveCaller) -> None:
-    await _account(call, request.name)
-    await call.storage.store.commit(
-        [
-            Delete(directory.caller_key(call.tenant, request.name)),
-            *call.record(Act.REMOVE_CALLER, request.name),
-        ]
-    )
+    while True:
+        _, unchanged = await _account(call, request.name)
+        writes = [Delete(unchanged.key), *call.record(Act.REMOVE_CALLER, request.name)]
+        if await call.storage.store.commit(writes, [unchanged]):
+            return
 
 
 @handles
 async def people(call: Call, request: q.ListPeople) -> list[Person]:
-    items = scan(call.storage.store, directory.people(call.tenant))
-    found = [msgspec.json.decode(item.value, type=Listed).person async for item in items]
-    return sorted(found, key=lambda person: person.name)
+    return await directory.all_people(call.storage, call.tenant)
 
 
 @handles
 async def save_person(call: Call, request: q.SavePerson) -> Person:
-    store, key = call.storage.store, directory.person_key(call.tenant, request.name)
-    removed = directory.removed_key(call.tenant, request.name)
+    storage, name = call.storage, request.name
     while True:
-        if (item := await store.get(key)) is not None:
-            old = msgspec.json.decode(item.value, type=Listed)
-        else:  # A removal took every role.
-            old = Listed(1, Person(request.name), roles_set=await store.get(removed) is not None)
-        person = replace(old.person, **_given(request))
+        found, unchanged = await directory.read_listed(storage, call.tenant, name)
+        # A removal took every role.
+        old = found or Listed(
+            1, Person(name), roles_set=await directory.has_known(storage.store, call.tenant, name)
+        )
+        level = grants.allowed(storage, request.clearance, old.person.clearance)
+        person = replace(old.person, **_given(request) | {"clearance": level})
         listed = Listed(1, person, old.blocks + person.blocked, old.roles_set or request.roles is not None)
-        unchanged = Modified(key, item.modified if item else 0)
-        act = Act.CHANGE_PERSON if item else Act.ADD_PERSON
-        writes = call.record(act, person.name, person, grant=Put(key, msgspec.json.encode(listed)))
-        if await store.commit([*writes, Delete(removed)], [unchanged]):
+        grant = grants.write(storage, unchanged.key, listed, level)
+        writes = call.record(Act.CHANGE_PERSON if found else Act.ADD_PERSON, name, person, grant=grant)
+        if await storage.store.commit(
+            [*writes, Delete(directory.removed_key(call.tenant, name))], [unchanged]
+        ):
             return person
 
 
 @handles
 async def remove_person(call: Call, request: q.RemovePerson) -> None:
-    if await directory.person(call.storage.store, call.tenant, request.name) is None:
-        raise NotFound(
-            f"there is no person {request.name!r}: `cellmesh admin people list` lists them", "name"
-        )
     removed = Put(directory.removed_key(call.tenant, request.name), b"")
-    await call.storage.store.commit(
-        [
-            Delete(directory.person_key(call.tenant, request.name)),
-            removed,
-            *call.record(Act.REMOVE_PERSON, request.name),
-        ]
+    while True:
+        found, unchanged = await directory.read_listed(call.storage, call.tenant, request.name)
+        if found is None:
+            raise NotFound(
+                f"there is no person {request.name!r}: `cellmesh admin people list` lists them", "name"
+            )
+        writes = [Delete(unchanged.key), removed, *call.record(Act.REMOVE_PERSON, request.name)]
+        if await call.storage.store.commit(writes, [unchanged]):
+            return
+
+
+def saving(call: Call, act: Act, account: Account) -> list[Write]:
+    caller = account.caller
+    key = directory.caller_key(call.tenant, caller.name)
+    return call.record(
+        act, caller.name, caller, grant=grants.write(call.storage, key, account, caller.clearance)
     )
 
 
@@ -155,17 +160,15 @@ def _given(request: q.ChangeCaller | q.SavePerson) -> dict[str, object]:
     return {name: value for name, value in msgspec.structs.asdict(request).items() if value is not None}
 
 
-async def _account(call: Call, name: str) -> tuple[Account, int]:
-    if (item := await call.storage.store.get(directory.caller_key(call.tenant, name))) is None:
+async def _account(call: Call, name: str) -> tuple[Account, Modified]:
+    found, unchanged = await directory.read_account(call.storage, call.tenant, name)
+    if found is None:
         raise NotFound(f"there is no caller {name!r}: `cellmesh admin callers list` lists them", "name")
-    return msgspec.json.decode(item.value, type=Account), item.modified
+    return found, unchanged
 
 
-async def _revise(call: Call, act: Act, name: str, change: Callable[[Account], Account]) -> Account:
-    key = directory.caller_key(call.tenant, name)
+async def _revise(call: Call, act: Act, name: str, change: Callable[[Account], Account]) -> Caller:
     while True:
-        old, revision = await _account(call, name)
-        new = change(old)
-        writes = call.record(act, name, new.caller, grant=Put(key, msgspec.json.encode(new)))
-        if await call.storage.store.commit(writes, [Modified(key, revision)]):
-            return new
+        old, unchanged = await _account(call, name)
+        if await call.storage.store.commit(saving(call, act, new := change(old)), [unchanged]):
+            return new.caller

@@ -2,11 +2,12 @@
 
 Each is stored under its hash. It begins with the tags of its person and its caller, which are also its
 folder in the store, so that a person's credentials are one range and a withdrawal is one delete.
+It counts only as a grant that is signed.
 """
 
 import re
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Unproven
 from cellmesh.cell.client.views import Caller, Person
+from cellmesh.cell.service import grants
 from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.identity.directory import Listed
 from cellmesh.coordinator.runs import clock, keys
@@ -69,6 +71,8 @@ class Credential(Struct, frozen=True, kw_only=True, omit_defaults=True):
     expires: int
     key_seconds: int = 0
     """The life of a presence key, which its code hands on to it."""
+    grant: bytes = b""
+    """Itself as it was issued, signed. A cell of any level renews a key, and so leaves this as it is."""
 
     @property
     def seconds_left(self) -> int:
@@ -82,6 +86,7 @@ class Held:
     item: Item
     record: Credential
     person: Person
+    """With the credential's clearance, if that is lower than theirs."""
 
 
 def unadmitted() -> Unproven:
@@ -93,7 +98,7 @@ def is_kind(secret: str, kind: Kind) -> bool:
 
 
 async def issue(
-    store: Store,
+    storage: Storage,
     kind: Kind,
     tenant: str,
     name: str,
@@ -101,9 +106,10 @@ async def issue(
     *,
     caller: str | None = None,
     key_seconds: int = 0,
+    admin_record: Sequence[Write] = (),
 ) -> str:
     """Raises `Unproven` for a person who is unknown or blocked."""
-    person, standing = await _standing(store, tenant, name, caller)
+    person, standing = await _standing(storage, tenant, name, caller)
     if person is None or person.blocked:
         raise unadmitted()
     now = clock.now()
@@ -118,35 +124,35 @@ async def issue(
         expires=now + 1000 * seconds,
         key_seconds=key_seconds,
     )
-    secret, writes = await _made(store, record)
-    await store.commit(writes)
+    secret, writes = await _made(storage, record)
+    await storage.store.commit([*writes, *admin_record])
     return secret
 
 
-async def exchange(store: Store, held: Held, kind: Kind, seconds: int) -> str | None:
+async def exchange(storage: Storage, held: Held, kind: Kind, seconds: int) -> str | None:
     """Use a credential up for one of another kind. None if it was used or withdrawn meanwhile."""
     now = clock.now()
     secret, writes = await _made(
-        store, replace(held.record, kind=kind, issued=now, expires=now + 1000 * seconds)
+        storage.up_to(held.person.clearance),
+        replace(held.record, kind=kind, issued=now, expires=now + 1000 * seconds),
     )
-    spent = await store.commit([*writes, *_removal(held.item)], [Modified(held.item.key, held.item.modified)])
+    spent = await storage.store.commit(
+        [*writes, *_removal(held.item)], [Modified(held.item.key, held.item.modified)]
+    )
     return None if spent is None else secret
 
 
 async def find(
-    store: Store, secret: str, kind: Kind, tenant: str | None = None, caller: Caller | None = None
+    storage: Storage, secret: str, kind: Kind, tenant: str | None = None, caller: Caller | None = None
 ) -> Held | None:
     """None for one that is unknown, used, withdrawn, past its time, or not of this tenant and caller.
 
     Raises `Unproven` if its person has been removed or is blocked.
     """
     key = _key(secret, kind)
-    if key is None or (item := await store.get(key)) is None:
+    if key is None or (item := await storage.store.get(key)) is None:
         return None
-    record = _decode(item)
-    if tenant not in (None, record.tenant) or (caller is not None and caller.name != record.caller):
-        return None
-    return await _held(store, item)
+    return await _held(storage, item, tenant, caller)
 
 
 async def extend(store: Store, held: Held) -> Credential:
@@ -161,10 +167,10 @@ async def end(store: Store, held: Held) -> None:
     await store.commit(_removal(held.item))
 
 
-async def lent(store: Store, tenant: str, name: str) -> AsyncIterator[Credential]:
+async def lent(storage: Storage, tenant: str, name: str) -> AsyncIterator[Credential]:
     """The good codes and keys with which callers can act for a person."""
-    async for item in scan(store, f"{CREDENTIALS}{_tag(tenant, name)}/"):
-        if _decode(item).caller is not None and (held := await _held(store, item)) is not None:
+    async for item in scan(storage.store, f"{CREDENTIALS}{_tag(tenant, name)}/"):
+        if _decode(item).caller is not None and (held := await _held(storage, item)) is not None:
             yield held.record
 
 
@@ -187,44 +193,60 @@ async def keep_sweeping(storage: Storage, session: CellSession) -> None:
     await repeatedly("the sweep of expired sessions and keys", SWEEP_SECONDS, lambda: sweep(storage.store))
 
 
-async def _held(store: Store, item: Item) -> Held | None:
-    record = _decode(item)
+def signed(storage: Storage, key: str, record: Credential) -> Credential:
+    return replace(record, grant=grants.write(storage, key, replace(record, grant=b"")).value)
+
+
+async def _held(
+    storage: Storage, item: Item, tenant: str | None = None, caller: Caller | None = None
+) -> Held | None:
+    stored = _decode(item)
+    if (found := grants.opened(storage.trust, item.key, stored.grant, Credential)) is None:
+        return None
+    record = replace(found.value, grant=stored.grant)
+    if tenant not in (None, record.tenant) or (caller is not None and caller.name != record.caller):
+        return None
     if record.kind is Kind.KEY:
-        record = await _with_callers_lifetime(store, record)
+        renewed = replace(record, expires=stored.expires, key_seconds=stored.key_seconds)
+        record = await _with_callers_lifetime(storage, renewed)
     if record.expires <= clock.now():
         return None
-    person, standing = await _standing(store, record.tenant, record.person, record.caller)
+    person, standing = await _standing(storage, record.tenant, record.person, record.caller)
     if person is None or person.blocked:
         raise unadmitted()
+    person = replace(person, clearance=grants.lowest(storage, person.clearance, found.clearance))
     return Held(item, record, person) if standing == record.standing else None
 
 
-async def _with_callers_lifetime(store: Store, key: Credential) -> Credential:
+async def _with_callers_lifetime(storage: Storage, key: Credential) -> Credential:
     """A shorter one counts at once, from the key's last renewal. A longer one counts from the next."""
-    account = await directory.account(store, directory.client_id(key.tenant, key.caller or ""))
+    account = await directory.account(storage, directory.client_id(key.tenant, key.caller or ""))
     if account is None or not (seconds := account.caller.presence_seconds):
         return key
     return replace(key, key_seconds=seconds, expires=key.expires - 1000 * max(key.key_seconds - seconds, 0))
 
 
 async def _standing(
-    store: Store, tenant: str, name: str, caller: str | None
+    storage: Storage, tenant: str, name: str, caller: str | None
 ) -> tuple[Person | None, tuple[int, int, int]]:
-    if (item := await store.get(directory.person_key(tenant, name))) is None:
+    store = storage.store
+    item = await store.get(directory.person_key(tenant, name))
+    if item is None or (found := grants.opened(storage.trust, item.key, item.value, Listed)) is None:
         return None, (0, 0, 0)
-    listed = msgspec.json.decode(item.value, type=Listed)
+    listed = directory.as_granted(found)
     account = None if caller is None else await store.get(directory.caller_key(tenant, caller))
     return listed.person, (item.created, listed.blocks, account.created if account else 0)
 
 
-async def _made(store: Store, record: Credential) -> tuple[str, list[Write]]:
+async def _made(storage: Storage, record: Credential) -> tuple[str, list[Write]]:
     whose, holder = _tag(record.tenant, record.person), _tag(record.caller)
     secret, folder = (
         f"{record.kind}_{whose}{holder}{secrets.token_hex(32)}",
         _folder(whose, holder, record.kind),
     )
-    writes = _entry(folder + directory.hashed(secret).hex(), record)
-    others = sorted((await store.range(folder)).items, key=lambda item: -_decode(item).expires)
+    key = folder + directory.hashed(secret).hex()
+    writes = _entry(key, signed(storage, key, record))
+    others = sorted((await storage.store.range(folder)).items, key=lambda item: -_decode(item).expires)
     # Two at most, so that a surplus left by racing requests shrinks and the commit stays small.
     for item in others[MAX_HELD - 1 :][-2:]:
         writes += _removal(item)

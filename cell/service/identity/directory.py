@@ -6,13 +6,20 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellmesh.cell.client.views import Caller, Person
+from cellmesh.cell.service import grants
+from cellmesh.cell.service.grants import Granted
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.certificates import Certificate
-from cellmesh.journal.store.contract import Put, Store
+from cellmesh.journal.store.contract import Modified, Put, Store
+
+CALLERS = "caller/"
+PEOPLE = "person/"
 
 
 class Account(Struct, frozen=True):
@@ -64,6 +71,7 @@ def visitor(tenant: str, person: Person, csrf: str) -> Visitor:
         scopes=person.scopes,
         proofs=(Scheme.SIGNATURE,),
         identity_scheme="none",
+        clearance=person.clearance,
         person=person,
         csrf=csrf,
     )
@@ -79,7 +87,7 @@ def client_id(tenant: str, name: str) -> str:
 
 
 def callers(tenant: str) -> str:
-    return f"caller/{keys.tag(tenant)}/"
+    return f"{CALLERS}{keys.tag(tenant)}/"
 
 
 def caller_key(tenant: str, name: str) -> str:
@@ -87,7 +95,7 @@ def caller_key(tenant: str, name: str) -> str:
 
 
 def people(tenant: str) -> str:
-    return f"person/{keys.tag(tenant)}/"
+    return f"{PEOPLE}{keys.tag(tenant)}/"
 
 
 def person_key(tenant: str, name: str) -> str:
@@ -118,19 +126,50 @@ async def certified_roles(store: Store, certificate: Certificate) -> tuple[str, 
     return tuple(role for role in certificate.roles if role in later.roles)
 
 
-async def account(store: Store, client: str) -> Account | None:
+async def account(storage: Storage, client: str) -> Account | None:
     if not client.isprintable():
         return None
     name, _, tenant = client.partition("@")
-    item = await store.get(caller_key(tenant or DEFAULT_TENANT, name))
-    return None if item is None else msgspec.json.decode(item.value, type=Account)
+    return (await read_account(storage, tenant or DEFAULT_TENANT, name))[0]
 
 
-async def listed(store: Store, tenant: str, name: str) -> Listed | None:
-    item = await store.get(person_key(tenant, name))
-    return None if item is None else msgspec.json.decode(item.value, type=Listed)
+async def read_account(storage: Storage, tenant: str, name: str) -> tuple[Account | None, Modified]:
+    found, unchanged = await grants.read(storage, caller_key(tenant, name), Account)
+    return None if found is None else _account(found), unchanged
 
 
-async def person(store: Store, tenant: str, name: str) -> Person | None:
-    found = await listed(store, tenant, name)
+async def all_callers(storage: Storage, tenant: str) -> list[Caller]:
+    found = [_account(each).caller async for each in grants.under(storage, callers(tenant), Account)]
+    return sorted(found, key=lambda caller: caller.name)
+
+
+async def read_listed(storage: Storage, tenant: str, name: str) -> tuple[Listed | None, Modified]:
+    found, unchanged = await grants.read(storage, person_key(tenant, name), Listed)
+    return None if found is None else as_granted(found), unchanged
+
+
+async def listed(storage: Storage, tenant: str, name: str) -> Listed | None:
+    return (await read_listed(storage, tenant, name))[0]
+
+
+async def person(storage: Storage, tenant: str, name: str) -> Person | None:
+    found = await listed(storage, tenant, name)
     return None if found is None else found.person
+
+
+async def all_people(storage: Storage, tenant: str) -> list[Person]:
+    found = [as_granted(each).person async for each in grants.under(storage, people(tenant), Listed)]
+    return sorted(found, key=lambda person: person.name)
+
+
+async def has_known(store: Store, tenant: str, name: str) -> bool:
+    """Also someone who was removed, or whose grant is ignored."""
+    return bool(await store.get(person_key(tenant, name)) or await store.get(removed_key(tenant, name)))
+
+
+def as_granted(found: Granted[Listed]) -> Listed:
+    return replace(found.value, person=replace(found.value.person, clearance=found.clearance))
+
+
+def _account(found: Granted[Account]) -> Account:
+    return replace(found.value, caller=replace(found.value.caller, clearance=found.clearance))

@@ -10,6 +10,7 @@ from cellmesh.cell.service.identity import credentials, directory, proofs
 from cellmesh.cell.service.identity.credentials import Kind
 from cellmesh.cell.worker import members
 from cellmesh.executors.details import Scheme
+from cellmesh.journal.admin import Act
 
 CODE_SECONDS = 120
 LINK_PATH = "/signin/link"
@@ -31,12 +32,15 @@ async def me(call: Call, request: q.GetMe) -> Me:
 
 @handles
 async def sign_in_link(call: Call, request: q.MakeSignInLink) -> SignInLink:
-    store = call.storage.store
-    if await directory.person(store, call.tenant, request.name) is None:
+    if await directory.person(call.storage, call.tenant, request.name) is None:
         raise NotFound(f"there is no person {request.name!r}: `cellmesh admin people add` adds one", "name")
-    code = await credentials.issue(store, Kind.LINK, call.tenant, request.name, request.seconds)
+    record = call.record(Act.SIGN_IN_LINK, request.name, {"seconds": request.seconds})
+    code = await credentials.issue(
+        call.storage, Kind.LINK, call.tenant, request.name, request.seconds, admin_record=record
+    )
     cells = sorted(
-        (member for member, _ in await members.live(store, call.storage.trust)), key=attrgetter("name")
+        (member for member, _ in await members.live(call.storage.store, call.storage.trust)),
+        key=attrgetter("name"),
     )
     origins = [cell.sign_in_url for cell in cells]
     if call.serving is None:  # A caller over HTTP knows a better address than the one that peers use.
@@ -48,11 +52,10 @@ async def sign_in_link(call: Call, request: q.MakeSignInLink) -> SignInLink:
 @handles
 async def redeem(call: Call, request: q.RedeemPresence) -> PresenceKey:
     proofs.granted(call.caller, Scheme.PRESENCE)
-    store = call.storage.store
-    held = await credentials.find(store, request.code, Kind.CODE, call.tenant, call.caller)
+    held = await credentials.find(call.storage, request.code, Kind.CODE, call.tenant, call.caller)
     if held is not None:
         seconds = held.record.key_seconds
-        if key := await credentials.exchange(store, held, Kind.KEY, seconds):
+        if key := await credentials.exchange(call.storage, held, Kind.KEY, seconds):
             return PresenceKey(held.person.name, seconds, key)
     raise Unproven(
         f"the code is used, older than {CODE_SECONDS} s, or not for this caller: "

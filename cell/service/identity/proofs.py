@@ -14,7 +14,7 @@ from cellmesh.cell.client.views import Caller, Person
 from cellmesh.cell.service.identity import credentials, directory
 from cellmesh.cell.service.identity.directory import Visitor
 from cellmesh.coordinator.core import details
-from cellmesh.coordinator.runs import clock
+from cellmesh.coordinator.runs import clock, summaries
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import Scheme, VoteDetail
 from cellmesh.executors.machine import Declined
@@ -40,6 +40,7 @@ class Proven:
     name: str
     roles: tuple[str, ...]
     scheme: Scheme
+    clearance: str | None = None
 
 
 def identity_scheme(name: str) -> Callable[[S], S]:
@@ -75,7 +76,11 @@ async def prove(storage: Storage, tenant: str, caller: Caller | None, proof: Pro
     """Whom a call acts for. It notes in a presence proof how long the key has left."""
     if proof is None:
         signed_in = caller.person if isinstance(caller, Visitor) else None
-        return None if signed_in is None else Proven(signed_in.name, signed_in.roles, Scheme.PRESENCE)
+        return (
+            None
+            if signed_in is None
+            else Proven(signed_in.name, signed_in.roles, Scheme.PRESENCE, signed_in.clearance)
+        )
     granted(caller, proof.scheme)
     if proof.scheme == Scheme.ASSERTED:
         person = await admitted(storage, tenant, caller, await _asserted(tenant, caller, proof.value))
@@ -87,7 +92,7 @@ async def prove(storage: Storage, tenant: str, caller: Caller | None, proof: Pro
         proof.expires_in = key.seconds_left
     else:
         raise Unproven(f"a call cannot carry the proof `{proof.scheme}`: use asserted or presence", "person")
-    return Proven(person.name, person.roles, proof.scheme)
+    return Proven(person.name, person.roles, proof.scheme, person.clearance)
 
 
 async def presence_key(
@@ -96,7 +101,7 @@ async def presence_key(
     """Nothing is kept of a key that has ended, so it cannot be told from another caller's or a guess."""
     if not credentials.is_kind(key, credentials.Kind.KEY):
         raise Unproven("this is not a presence key: redeem the person's code for one", field)
-    held = await credentials.find(storage.store, key, credentials.Kind.KEY, tenant, caller)
+    held = await credentials.find(storage, key, credentials.Kind.KEY, tenant, caller)
     if held is None:
         raise ProofExpired(
             "the presence key was withdrawn, has run out or is not this caller's: "
@@ -115,8 +120,8 @@ async def admitted(
     """
     if name is None:
         raise credentials.unadmitted()
-    listed = await directory.listed(storage.store, tenant, name)
-    if listed is None and caller is None and not await storage.store.get(directory.removed_key(tenant, name)):
+    listed = await directory.listed(storage, tenant, name)
+    if listed is None and caller is None and not await directory.has_known(storage.store, tenant, name):
         return Person(name, roles=certified)
     if listed is None or listed.person.blocked:
         raise credentials.unadmitted()
@@ -148,4 +153,11 @@ async def check_vote(
         raise Unproven(f"the signed vote is refused: {error}", "signed") from None
     certified = await directory.certified_roles(storage.store, certificate)
     person = await admitted(storage, tenant, caller, certificate.name, certified)
+    found, rank = await summaries.read(storage.store, run), storage.keyring.rank
+    if found and person.clearance is not None and rank(person.clearance) < rank(level := found[0].level):
+        raise Unproven(
+            f"the run has the level {level!r}, and {person.name} is cleared only for {person.clearance!r}: "
+            "ask a cleared admin",
+            "signed",
+        )
     return set(certified) & set(person.roles)

@@ -9,12 +9,14 @@ from cellmesh.cell.client import remotes as wire
 from cellmesh.cell.client.errors import Conflict, Invalid, NotFound
 from cellmesh.cell.client.remotes import Remote, Saved
 from cellmesh.cell.client.views import Definition
+from cellmesh.cell.service import grants
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.remotes import records as records
 from cellmesh.cell.service.remotes.records import Kept
 from cellmesh.coordinator.runs import remote_links
 from cellmesh.coordinator.runs.remote_links import Refusal, Silent, Want
 from cellmesh.executors.subgraph import DEFAULT_REMOTE, Subgraph
+from cellmesh.journal.admin import Act
 from cellmesh.journal.store.contract import Delete, Modified, Put, Unavailable, Write, scan
 
 MAX_REMOTES = 1000
@@ -25,7 +27,7 @@ _REACH = ("url", "client_id", "secret")
 
 @handles
 async def remotes(call: Call, request: wire.ListRemotes) -> list[Remote]:
-    return await records.listed(call.storage.store, call.tenant)
+    return await records.listed(call.storage, call.tenant)
 
 
 @handles
@@ -34,10 +36,17 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
     _check(call, request)
     revision = None
     while revision is None:
-        old, since = await records.at(store, records.inlet(call.tenant, request.name)) or (None, 0)
-        kept = await _changed(call, old, request)
-        writes = [Put(key, msgspec.json.encode(kept)), *await _marking(call, request.name, request.default)]
-        revision = await store.commit(writes, [Modified(key, since)])
+        old, unchanged = await records.read(call.storage, key)
+        kept = records.capped(
+            call.storage, await _changed(call, old, request), call.storage.signer().clearance
+        )
+        detail = msgspec.structs.asdict(kept.remote) | {"default": request.default}
+        writes = call.record(
+            Act.SAVE_REMOTE, request.name, detail, grant=grants.write(call.storage, key, kept)
+        )
+        revision = await store.commit(
+            [*writes, *await _marking(call, request.name, request.default)], [unchanged]
+        )
     warning = None
     try:
         if not kept.remote.disabled:
@@ -56,16 +65,22 @@ async def remove(call: Call, request: wire.RemoveRemote) -> None:
     await _require(call, name)
     if user := await _user(call, name):
         raise Conflict(f"the remote {name!r} cannot be removed, since {user}: disable it instead", "name")
-    await store.commit([Delete(records.key(call.tenant, name)), *await _marking(call, name, False)])
+    await store.commit(
+        [
+            Delete(records.key(call.tenant, name)),
+            *await _marking(call, name, False),
+            *call.record(Act.REMOVE_REMOTE, name),
+        ]
+    )
 
 
 @handles
 async def workflows(call: Call, request: wire.ListRemoteWorkflows) -> list[Definition]:
-    store, tenant = call.storage.store, call.tenant
+    storage, tenant = call.storage, call.tenant
     try:
-        name = await records.resolve(store, tenant, request.name)
+        name = await records.resolve(storage, tenant, request.name)
         await _require(call, name)
-        return await _gateway(call).workflows(tenant, await records.usable(store, tenant, name))
+        return await _gateway(call).workflows(tenant, await records.usable(storage, tenant, name))
     except Refusal as cause:
         raise Conflict(f"the remote {request.name!r} cannot be asked: {cause}", "name") from None
     except Silent as cause:
@@ -73,7 +88,7 @@ async def workflows(call: Call, request: wire.ListRemoteWorkflows) -> list[Defin
 
 
 async def _require(call: Call, name: str) -> None:
-    if await records.at(call.storage.store, records.inlet(call.tenant, name)) is None:
+    if await records.at(call.storage, records.inlet(call.tenant, name)) is None:
         raise NotFound(f"there is no remote {name!r}: `cellmesh admin remotes list` lists them", "name")
 
 
@@ -89,9 +104,7 @@ def _check(call: Call, request: wire.SaveRemote) -> None:
             f"in a document `{DEFAULT_REMOTE}` means the default remote: choose another name", "name"
         )
     wire.check_addresses(request, call.plain_hosts)
-    levels = call.storage.trust.levels
-    if request.clearance not in (None, *levels):
-        raise Invalid(f"clearance must be a level of this mesh: {', '.join(levels)}", "clearance")
+    grants.allowed(call.storage, request.clearance)
     if not all(text.isprintable() for pair in (request.topology or {}).items() for text in pair):
         raise Invalid("topology must be printable text", "topology")
 
@@ -102,7 +115,7 @@ async def _changed(call: Call, old: Kept | None, request: wire.SaveRemote) -> Ke
     if old is None:
         if missing := next((field for field in _REACH if field not in given), None):
             raise Invalid(f"there is no remote {request.name!r} yet, and a new one needs {missing}", missing)
-        if len(await records.listed(call.storage.store, call.tenant)) >= MAX_REMOTES:
+        if len(await records.listed(call.storage, call.tenant)) >= MAX_REMOTES:
             raise Conflict(f"the tenant has {MAX_REMOTES:,} remotes, which is the limit: remove one", "name")
         return Kept(1, call.tenant, Remote(**given))
     remote = replace(old.remote, **given)
@@ -125,9 +138,9 @@ async def _handshake(call: Call, kept: Kept, revision: int) -> Kept:
         raise Refusal(cause)
     shaken = Kept(1, call.tenant, replace(kept.remote, partner=terms.partner), terms.notice_secret)
     key = records.key(call.tenant, kept.remote.name)
-    if not await call.storage.store.commit(
-        [Put(key, msgspec.json.encode(shaken))], [Modified(key, revision)]
-    ):
+    grant = grants.write(call.storage, key, shaken)
+    writes = call.record(Act.HANDSHAKE, kept.remote.name, terms.partner, grant=grant)
+    if not await call.storage.store.commit(writes, [Modified(key, revision)]):
         raise Refusal("the remote was changed meanwhile")
     return shaken
 
@@ -136,7 +149,7 @@ async def _user(call: Call, name: str) -> str | None:
     """What still needs the remote."""
     store, names = call.storage.store, {name}
     with suppress(Refusal):
-        if await records.resolve(store, call.tenant, DEFAULT_REMOTE) == name:
+        if await records.resolve(call.storage, call.tenant, DEFAULT_REMOTE) == name:
             names.add(DEFAULT_REMOTE)
     for definition in await call.definitions.listed():
         family = (await call.definitions.named(definition.name)).family().values()

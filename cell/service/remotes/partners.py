@@ -13,8 +13,9 @@ from cellmesh.cell.client import remotes as wire
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict, Forbidden, Invalid
 from cellmesh.cell.client.remotes import Partner, Terms, Withdrawn
+from cellmesh.cell.service import grants
 from cellmesh.cell.service.calls import Call, handles
-from cellmesh.cell.service.identity import directory
+from cellmesh.cell.service.identity import admin, directory
 from cellmesh.cell.service.identity.directory import Account
 from cellmesh.cell.service.runs import driving
 from cellmesh.coordinator.core.ids import run_id
@@ -22,8 +23,10 @@ from cellmesh.coordinator.runs import clock, keys, notices, snapshots, summaries
 from cellmesh.coordinator.runs.loading import load
 from cellmesh.coordinator.runs.remote_links import Standing
 from cellmesh.coordinator.runs.starts import WITHDRAWN, Keyed
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
-from cellmesh.journal.store.contract import Created, Modified, Put, Store
+from cellmesh.journal.admin import Act
+from cellmesh.journal.store.contract import Created, Put, Write
 
 
 class Announcement(Struct, frozen=True):
@@ -34,10 +37,10 @@ class Announcement(Struct, frozen=True):
     form_url: str | None
 
 
-async def listener(store: Store, tenant: str, caller: str) -> tuple[str, str] | None:
+async def listener(storage: Storage, tenant: str, caller: str) -> tuple[str, str] | None:
     """Where a caller's notices go, and the secret that signs them."""
-    item = await store.get(notices.announcement_key(tenant, caller))
-    account = await directory.account(store, directory.client_id(tenant, caller))
+    item = await storage.store.get(notices.announcement_key(tenant, caller))
+    account = await directory.account(storage, directory.client_id(tenant, caller))
     if item is None or account is None:
         return None
     announced = msgspec.json.decode(item.value, type=Announcement)
@@ -51,22 +54,21 @@ async def handshake(call: Call, request: wire.Handshake) -> Terms:
     if cause := wire.mismatch(request.oldest_wire, request.wire):
         raise Invalid(cause, "wire")
     wire.check_addresses(request, call.plain_hosts)
-    store = call.storage.store
-    key = None if call.caller is None or call.visitor else directory.caller_key(call.tenant, call.caller.name)
+    storage, name = call.storage, "" if call.caller is None or call.visitor else call.caller.name
     while True:
-        item = None if key is None else await store.get(key)
-        if item is None:
+        account, unchanged = await directory.read_account(storage, call.tenant, name)
+        if account is None:
             raise Forbidden("only a caller with client credentials can do a handshake: connect with a URL")
-        account = msgspec.json.decode(item.value, type=Account)
-        caller = replace(
-            account.caller, presence_return=request.presence_url or account.caller.presence_return
-        )
+        caller = account.caller
         announced = Announcement(1, _issue(account), request.notice_url, request.form_url)
-        writes = [
-            Put(item.key, msgspec.json.encode(replace(account, caller=caller))),
-            Put(notices.announcement_key(call.tenant, caller.name), msgspec.json.encode(announced)),
+        writes: list[Write] = [
+            Put(notices.announcement_key(call.tenant, name), msgspec.json.encode(announced))
         ]
-        if await store.commit(writes, [Modified(item.key, item.modified)]):
+        if request.presence_url not in (None, caller.presence_return):
+            level = grants.allowed(storage, None, caller.clearance)
+            caller = replace(caller, presence_return=request.presence_url, clearance=level)
+            writes += admin.saving(call, Act.CHANGE_CALLER, replace(account, caller=caller))
+        if await storage.store.commit(writes, [unchanged]):
             break
     partner = Partner(
         oldest_wire=wire.OLDEST_WIRE,

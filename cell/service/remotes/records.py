@@ -3,18 +3,19 @@
 from collections.abc import Collection
 from typing import Literal, Protocol
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client.remotes import Remote, Terms
 from cellmesh.cell.client.views import Definition
+from cellmesh.cell.service import grants
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.remote_links import Refusal
+from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.subgraph import DEFAULT_REMOTE
-from cellmesh.journal.store.contract import Store, scan
+from cellmesh.journal.store.contract import Modified, Store
 
-_REMOTES = "remote/"
+REMOTES = "remote/"
 
 
 class Kept(Struct, frozen=True):
@@ -44,7 +45,7 @@ def inlet(tenant: str, name: str) -> str:
 
 
 def key(tenant: str, name: str) -> str:
-    return _REMOTES + inlet(tenant, name)
+    return REMOTES + inlet(tenant, name)
 
 
 def mark_key(tenant: str) -> str:
@@ -52,10 +53,18 @@ def mark_key(tenant: str) -> str:
     return f"remote-mark/{keys.tag(tenant)}"
 
 
-async def at(store: Store, inlet: str) -> tuple[Kept, int] | None:
-    """With the revision of its last change."""
-    item = await store.get(_REMOTES + inlet)
-    return None if item is None else (msgspec.json.decode(item.value, type=Kept), item.modified)
+async def at(storage: Storage, inlet: str) -> Kept | None:
+    return (await read(storage, REMOTES + inlet))[0]
+
+
+async def read(storage: Storage, key: str) -> tuple[Kept | None, Modified]:
+    found, unchanged = await grants.read(storage, key, Kept)
+    return None if found is None else capped(storage, found.value, found.clearance), unchanged
+
+
+def capped(storage: Storage, kept: Kept, level: str) -> Kept:
+    own = kept.remote.clearance
+    return replace(kept, remote=replace(kept.remote, clearance=own and grants.lowest(storage, own, level)))
 
 
 async def marked(store: Store, tenant: str) -> str | None:
@@ -63,20 +72,20 @@ async def marked(store: Store, tenant: str) -> str | None:
     return None if item is None else item.value.decode()
 
 
-async def listed(store: Store, tenant: str) -> list[Remote]:
-    mark = await marked(store, tenant)
-    items = scan(store, _REMOTES + keys.tag(tenant))
-    found = [msgspec.json.decode(item.value, type=Kept).remote async for item in items]
+async def listed(storage: Storage, tenant: str) -> list[Remote]:
+    mark = await marked(storage.store, tenant)
+    granted = grants.under(storage, REMOTES + keys.tag(tenant), Kept)
+    found = [capped(storage, each.value, each.clearance).remote async for each in granted]
     return [replace(each, default=each.name == mark) for each in sorted(found, key=lambda each: each.name)]
 
 
-async def resolve(store: Store, tenant: str, asked: str) -> str:
+async def resolve(storage: Storage, tenant: str, asked: str) -> str:
     """Being disabled makes no difference: data must not go elsewhere because its remote is switched off."""
     if asked != DEFAULT_REMOTE:
         return asked
-    if (mark := await marked(store, tenant)) is not None:
+    if (mark := await marked(storage.store, tenant)) is not None:
         return mark
-    names = [remote.name for remote in await listed(store, tenant)]
+    names = [remote.name for remote in await listed(storage, tenant)]
     if not names:
         raise Refusal("the tenant has no remote: add one with `cellmesh admin remotes save`")
     if len(names) > 1:
@@ -87,9 +96,9 @@ async def resolve(store: Store, tenant: str, asked: str) -> str:
     return names[0]
 
 
-async def usable(store: Store, tenant: str, name: str) -> Remote:
-    if (found := await at(store, inlet(tenant, name))) is None:
+async def usable(storage: Storage, tenant: str, name: str) -> Remote:
+    if (found := await at(storage, inlet(tenant, name))) is None:
         raise Refusal(f"there is no remote {name!r}: add it with `cellmesh admin remotes save`")
-    if found[0].remote.disabled:
+    if found.remote.disabled:
         raise Refusal(f"the remote {name!r} is disabled: `cellmesh admin remotes save {name} --enable`")
-    return found[0].remote
+    return found.remote

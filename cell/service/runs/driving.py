@@ -38,6 +38,7 @@ from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
 from cellmesh.executors.details import Scheme
+from cellmesh.journal.admin import Act
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.contract import Full, Modified, Unavailable
@@ -174,7 +175,7 @@ async def _require_room(call: Call, run: Summary) -> None:
 
 @handles
 async def cancel(call: Call, request: q.Cancel) -> Run:
-    summary, record = await call.summary(request.run), Record(Kind.CANCEL, call.now())
+    summary, record = await call.summary(request.run), Record(Kind.CANCEL, call.now(), detail=actor(call))
     try:
         if not summary.status.final and not call.storage.keyring.holds(summary.level):
             await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
@@ -196,7 +197,7 @@ async def set_variable(call: Call, request: q.SetVariable) -> None:
     projected = await posting.load_state(call.storage, request.run)
     values = encode({request.name: request.value})
     await posting.post(
-        call.storage, projected, Record(Kind.VARIABLE, call.now(), detail=by(call), payload=values)
+        call.storage, projected, Record(Kind.VARIABLE, call.now(), detail=actor(call), payload=values)
     )
 
 
@@ -236,6 +237,7 @@ async def release(call: Call, request: q.Release) -> Run:
     if (found := await summaries.read(store, run)) and found[0].hold:
         freed = msgspec.structs.replace(found[0], status=found[0].status_when_free, hold=None)
         writes = [*summaries.writes(found[0], freed), mail.call(run)]
+        writes += call.record(Act.RELEASE_RUN, run)
         await store.commit(writes, [Modified(keys.summary(run), found[1])])
     if call.cell is not None:
         call.cell.want(run)
@@ -246,7 +248,7 @@ async def _switch(call: Call, run: Summary, kind: Kind) -> None:
     """A run that has ended, or is as it is asked to be, is left so."""
     if not run.status.final:
         with suppress(MovedOn):
-            record = Record(kind, call.now(), detail=by(call))
+            record = Record(kind, call.now(), detail=actor(call))
             await posting.post(call.storage, await posting.load_state(call.storage, run.id), record)
 
 
@@ -265,6 +267,11 @@ def by(call: Call) -> dict[str, str] | None:
     """Who acted, for the detail of an entry."""
     detail = {} if call.person is None else {"by": call.person.name}
     return detail | ({} if call.caller is None else {"caller": call.caller.name}) or None
+
+
+def actor(call: Call) -> dict[str, str] | None:
+    """As `by`, or else the user of a process that holds the store."""
+    return by(call) or ({"user": user} if (user := call.actor.user) else None)
 
 
 def checked_input(workflow: Workflow, given: Json) -> Json:

@@ -9,11 +9,14 @@ from functools import partial
 from cellmesh.cell.client.erasure import Erase, Erased
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.service.calls import Call, handles
-from cellmesh.coordinator.lifecycle import archive, attachments, erasure
+from cellmesh.coordinator.ledger import admin_log
+from cellmesh.coordinator.lifecycle import archive, attachments, erasure, retention_policy
+from cellmesh.coordinator.lifecycle.retention_policy import Policy
 from cellmesh.coordinator.runs import inboxes, keys, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.dsl.values import encode
 from cellmesh.journal import entries, private_details
+from cellmesh.journal.admin import Act
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Envelope
 from cellmesh.journal.records import Kind
@@ -25,10 +28,11 @@ RUNS_AT_ONCE = 8
 
 @handles
 async def erase(call: Call, request: Erase) -> Erased:
+    policy, _ = await retention_policy.stored(call.storage)
     if request.correlation is not None and request.label is None:
-        return await _Erasure(call, By.CORRELATION, request.correlation, request).perform()
+        return await _Erasure(call, By.CORRELATION, request.correlation, request, policy).perform()
     if request.label is not None and request.correlation is None:
-        return await _Erasure(call, By.LABEL, request.label, request).perform()
+        return await _Erasure(call, By.LABEL, request.label, request, policy).perform()
     raise Invalid("give either `correlation` or `label`", "correlation")
 
 
@@ -40,6 +44,7 @@ class _Erasure:
     by: By
     customer: str
     request: Erase
+    policy: Policy
     reached: set[str] = field(default_factory=set)
     theirs: dict[str, Summary] = field(default_factory=dict)
     """The customer's runs that can be erased now."""
@@ -56,9 +61,11 @@ class _Erasure:
     async def perform(self) -> Erased:
         storage, dry_run = self.call.storage, self.request.dry_run
         await self._find(listed := await self._indexed())
-        messages = 0
+        messages, doomed = 0, await self._messages()
+        if self.theirs or doomed:
+            await self._record(self.theirs, {"messages": len(doomed)})
         # Before the payloads, which name the inboxes, and before the takers of messages are sought.
-        for message in await self._messages():
+        for message in doomed:
             messages += dry_run or await erasure.drop_message(storage, message)
         await self._trace_copies()
         if not dry_run:
@@ -84,6 +91,13 @@ class _Erasure:
             left=left,
             notes=sorted(self.notes),
         )
+
+    async def _record(self, runs: Iterable[str], more: dict[str, object]) -> None:
+        """Before anything goes, since that takes many commits. It names the runs, and never the customer."""
+        for detail in () if self.request.dry_run else admin_log.in_parts(runs, more):
+            await self.call.storage.store.commit(
+                self.call.record(Act.ERASE, f"by {self.by.name.lower()}", detail)
+            )
 
     async def _indexed(self) -> set[str]:
         keyring, tenant = self.call.storage.keyring, self.call.tenant
@@ -139,6 +153,8 @@ class _Erasure:
             self.failed[run] = "some runs are another caller's: erase as that caller, or on the store itself"
         elif reason := self.call.withheld(summary):
             self.failed[run] = reason
+        elif hold := await self.policy.hold_on(self.call.storage.store, summary):
+            self.failed[run] = retention_policy.held(run, hold)
         else:
             if not summary.status.final:
                 self.live[run] = summary.root or run
@@ -217,6 +233,8 @@ class _Erasure:
         except Malformed:  # There are too many values to trace.
             selection = await self._select(family, Choice(everything=True))
         self.copies.update(selection.entries)
+        if selection.entries:
+            await self._record(selection.entries, {"copies": True})
         if not self.request.dry_run:
             is_copy = selection.matches if selection.needles else bool
             for run in selection.entries:

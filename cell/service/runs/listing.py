@@ -167,6 +167,7 @@ async def _partitions(call: Call, request: q.ListRuns, index: str) -> list[str]:
     if (
         call.caller is None
         or call.visitor
+        or call.audits
         or (call.person is not None and call.person.name == request.initiator)
     ):
         return await _all_partitions(call.storage.store, index)

@@ -2,8 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import aclosing, contextmanager, nullcontext, suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -86,21 +86,28 @@ async def export(call: Call, request: q.Export) -> AsyncGenerator[bytes, None]:
 
 async def _bundle(call: Call, run: str) -> AsyncGenerator[bytes, None]:
     """It first yields nothing, once it has read enough that most refusals come before any answer."""
-    chunks, limited = exporting.bundled(_served(call, run), call.storage.trust.revocations), False
+    chunks = exporting.bundled(_served(call, run), call.storage.trust.revocations)
     try:
         if (first := await anext(chunks, None)) is None:
             raise Conflict(f"the run {run} has no journal yet, since no cell has taken it")
         is_large = (second := await anext(chunks, None)) is not None
-        if is_large and call.serving is not None and not (limited := _large_exports.acquire(blocking=False)):
-            raise Overloaded(f"this cell is exporting {MAX_LARGE_EXPORTS} large runs: try again shortly")
-        yield b""
-        yield first + (second or b"")
-        async for chunk in chunks:
-            yield chunk
+        with large_export(call) if is_large else nullcontext():
+            yield b""
+            yield first + (second or b"")
+            async for chunk in chunks:
+                yield chunk
     except Malformed as error:
         raise Conflict(f"the journal cannot be read: {error}") from None
+
+
+@contextmanager
+def large_export(call: Call) -> Iterator[None]:
+    if call.serving is not None and not _large_exports.acquire(blocking=False):
+        raise Overloaded(f"this cell is exporting {MAX_LARGE_EXPORTS} large runs: try again shortly")
+    try:
+        yield
     finally:
-        if limited:
+        if call.serving is not None:
             _large_exports.release()
 
 

@@ -1,7 +1,5 @@
 """Who starts a document with a `two_person` approval. A missing or misspelt name would let them vote."""
 
-import msgspec
-
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.service.calls import Call
 from cellmesh.cell.service.identity import directory
@@ -9,7 +7,6 @@ from cellmesh.dsl.faults import quoted, suggestion
 from cellmesh.dsl.model import Workflow
 from cellmesh.executors.human_approval import ROLE, HumanApproval
 from cellmesh.executors.subgraph import Subgraph
-from cellmesh.journal.store.contract import scan
 
 
 async def check_name(call: Call, workflow: Workflow, *, anonymous: bool) -> None:
@@ -19,14 +16,13 @@ async def check_name(call: Call, workflow: Workflow, *, anonymous: bool) -> None
     """
     if call.person is None or call.caller is not None or not (approvals := approvals_of(workflow)):
         return
-    name, store = call.person.name, call.storage.store
+    name, storage = call.person.name, call.storage
     named = (each.source for approval in approvals for each in approval.approvers if each.constant)
     known = {each for each in named if isinstance(each, str) and not each.startswith(ROLE)}
     known.update(call.storage.enrolled())
-    if name in known or await directory.listed(store, call.tenant, name):
+    if name in known or await directory.listed(storage, call.tenant, name):
         return
-    async for item in scan(store, directory.people(call.tenant)):
-        known.add(msgspec.json.decode(item.value, type=directory.Listed).person.name)
+    known.update(person.name for person in await directory.all_people(storage, call.tenant))
     if not anonymous or name.strip().casefold() in {each.casefold() for each in known}:
         hint = suggestion(name, sorted(known))
         raise Invalid(

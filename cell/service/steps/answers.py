@@ -113,7 +113,7 @@ async def resolve(call: Call, request: q.Resolve) -> None:
     step = _step(projected, request.node, "an incident", Incident, lambda _: True)
     action, output = str(request.action), encode(request.output)
     record = Record(
-        Kind.OPERATOR, call.now(), step.path, step.attempt, action, None, driving.by(call), output
+        Kind.OPERATOR, call.now(), step.path, step.attempt, action, None, driving.actor(call), output
     )
     await posting.post(call.storage, projected, record)
 

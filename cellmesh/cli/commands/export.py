@@ -41,7 +41,7 @@ async def export(
     out: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write.")],
     run: Annotated[str | None, typer.Argument(metavar="RUN", help="The id of a run.")] = None,
     every_run: Annotated[
-        bool, typer.Option("--all", help="The ledger and every run, for `cellmesh audit`.")
+        bool, typer.Option("--all", help="The ledger and every run. With --url or --tenant, one tenant's.")
     ] = False,
     redact_all: Annotated[
         bool, typer.Option("--redact-all", help="Every payload.", rich_help_panel=REDACTING)
@@ -108,12 +108,26 @@ def _without(whole: IO[bytes], selection: Selection) -> Iterator[bytes]:
     yield writer.finish()
 
 
+async def _export_tenant(target: Target, out: Path, as_json: bool) -> None:
+    size = 0
+    async with target.client() as mesh:
+        with private_file(out) as file:
+            async for chunk in mesh.export_tenant():
+                size += file.write(chunk)
+    output.answer(
+        as_json,
+        {"export": str(out), "bytes": size},
+        f"Wrote {out}: the runs and admin records of one tenant, for `cellmesh audit --one-tenant`",
+    )
+
+
 async def _export_all(place: Target, out: Path, as_json: bool) -> None:
     from cellmesh.cell.home.connect import ledger_identity
     from cellmesh.coordinator.ledger.export import export_all
 
-    if place.url:
-        raise Invalid("--all reads the store itself: leave out --url")
+    if place.url or place.tenant or (place.address and not place.home.exists):
+        await _export_tenant(place, out, as_json)
+        return
     async with own_storage(place) as storage:
         with private_file(out) as file:
             exported = await export_all(storage, file, ledger_identity(place.home))

@@ -53,5 +53,5 @@ async def release(
     if bool(runs) == everything:
         raise Invalid("name the runs to release, or give --all")
     async with place.storage() as storage:
-        released = await recovery.release(storage.store, set(runs) if runs else None)
+        released = await recovery.release(storage, set(runs) if runs else None)
     output.answer(as_json, {"released": released}, f"Released {output.count(len(released), 'run')}.")

@@ -149,7 +149,9 @@ async def revoke(
 ) -> None:
     """Withdraw a name's keys, or the earlier root keys. Runs that are already sealed stay good."""
     from cellmesh.cell.home import records, rotation
+    from cellmesh.cell.service import adoption
     from cellmesh.coordinator.ledger import admin_log, sequencer
+    from cellmesh.coordinator.ledger.tiles import Tree
     from cellmesh.coordinator.lifecycle import revocations
 
     home, name = place.home, _named(purpose, name)
@@ -162,21 +164,27 @@ async def revoke(
             raise Invalid(f"{certificate} is not a certificate of the {purpose} {name!r}")
     files = []
     async with place.storage() as storage:
-        size = (await sequencer.checkpoint(storage, ledger_identity(home))).size
+        tree = Tree(storage, await sequencer.checkpoint(storage, ledger_identity(home)))
+        size = tree.latest.size
         if since is not None and since > size:
             raise Invalid(f"--since {since} lies ahead: the ledger has {size} leaves")
         size = size if since is None else since
-        for each in withdrawn:
-            signed, file = rotation.revoke(home, each, size)
+        revoked = [rotation.revoke(home, each, size) for each in withdrawn]
+        # First, so that no caller finds its grant gone in between.
+        adopted = await adoption.outlast(storage, tree, storage.trust.knowing(each for each, _ in revoked))
+        for each, (signed, file) in zip(withdrawn, revoked, strict=True):
             detail = records.facts(each) | {"place": size}
             await revocations.publish(storage, signed, *admin_log.record(storage, Act.REVOKE, name, detail))
             files.append(str(file))
     if as_json:
-        output.emit({"revoked": name, "purpose": purpose, "place": size, "files": files})
+        output.emit({"revoked": name, "purpose": purpose, "place": size, "files": files, "grants": adopted})
     else:
         output.say(
             *(f"Wrote {file}" for file in files),
             f"Runs that were not sealed in the ledger's first {size:,} leaves cannot rely on it.",
+            *[f"The root has signed {output.count(adopted.kept, 'grant')} in its place."]
+            * bool(adopted.kept),
+            *(f"The {each} counts no more: add it again if it is yours." for each in adopted.lapsed),
             "Give the file to your auditors, for `cellmesh verify --revocations`.",
             *["Its holder still has the level keys: run `cellmesh rotate level`."]
             * (purpose is not Purpose.LEDGER),

@@ -117,7 +117,7 @@ async def resume(
                 here.give_up(each, problem)
             else:
                 if stored and stored[0].hold == RESTORED:
-                    await release(storage.store, {each.id})  # With its children, which it would wait for.
+                    await release(storage, {each.id})  # With its children, which it would wait for.
                 await here.add(each, new=False)
                 await here.mesh.resume(each.id, keep_paused=not runs)
 

@@ -93,6 +93,8 @@ ROWS = {
     ("POST", "/v1/handshake"): ("drive", {"oldest_wire": 1, "wire": 1}, 200, 200),
     ("GET", f"{RUN}/standing"): ("read", {}, 404, 404),
     ("POST", "/v1/withdrawals"): ("drive", {"workflow": "link", "key": "unused"}, 200, 200),
+    ("GET", "/v1/admin/log"): ("admin", {}, 200, 200),
+    ("GET", "/v1/export"): ("audit", {}, 403, 403),
     ("GET", "/v1/people"): ("admin", {}, 200, 200),
     ("POST", "/v1/people"): ("admin", {"name": "new"}, 200, 200),
     ("POST", "/v1/people/links"): ("admin", {"name": "spare"}, 404, 200),
@@ -126,7 +128,9 @@ async def test_no_route_lets_a_stranger_near_a_run(site):
     handle = (await owner.get(run)).steps[0].handle
     person = {"Cellmesh-Person": "asserted clerk"}
     others = [await site.bearer("peer", tenant=tenant) | person for tenant in ("other", "default")]
-    lacking = {scope: await site.bearer(scope, scopes=[s for s in ALL if s != scope]) for scope in ALL}
+    lacking = {
+        scope: await site.bearer(scope, scopes=[s for s in ALL if s != scope]) for scope in (*ALL, "audit")
+    }
     for (method, path), (scope, fields, *statuses) in ROWS.items():
         given = {
             "params" if method in ("GET", "DELETE") else "json": {"handle": handle}

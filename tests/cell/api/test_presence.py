@@ -176,7 +176,7 @@ async def test_withdrawing_ends_one_callers_keys_codes_and_streams(site, shop, c
 
 async def test_an_extension_that_races_a_withdrawal_loses(site, shop, clerk, later):
     key, store = await key_of(clerk, shop), site.storage.store
-    held = await credentials.find(store, key, credentials.Kind.KEY)
+    held = await credentials.find(site.storage, key, credentials.Kind.KEY)
     await clerk.submit("/account")
     later(days=8)
     await credentials.extend(store, held)

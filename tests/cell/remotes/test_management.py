@@ -24,7 +24,7 @@ async def meshes(tmp_path):
 
 
 async def notice_secret(near):
-    kept, _ = await remote_records.at(near.storage.store, remote_records.inlet("default", "far"))
+    kept = await remote_records.at(near.storage, remote_records.inlet("default", "far"))
     return kept.notice_secret
 
 
@@ -39,12 +39,12 @@ async def test_a_handshake_trades_addresses_for_terms_and_shows_no_secret(meshes
     assert (partner.mesh, partner.tenant) == (far.storage.trust.mesh, "default")
     assert (partner.identity_scheme, partner.proofs) == ("account", ("asserted",))
     assert (await far.client.callers())[0].presence_return == f"{near.url}/back"
-    url, secret = await partners.listener(far.storage.store, "default", "near")
+    url, secret = await partners.listener(far.storage, "default", "near")
     assert url.startswith(f"{near.url}/notices/") and secret == await notice_secret(near)
     shown = repr([saved, await near.client.remotes()])
     assert secret not in shown and (tmp_path / "secret").read_text() not in shown
     await far.client.rotate_secret("near")
-    assert await partners.listener(far.storage.store, "default", "near") is None
+    assert await partners.listener(far.storage, "default", "near") is None
 
 
 async def test_a_failed_or_partial_handshake_warns_keeps_the_save_and_records_nothing(meshes):
@@ -74,7 +74,7 @@ async def test_a_failed_or_partial_handshake_warns_keeps_the_save_and_records_no
 
 async def test_the_receiver_checks_versions_and_announced_addresses(meshes, tmp_path):
     _, far = meshes
-    before = await partners.listener(far.storage.store, "default", "near")
+    before = await partners.listener(far.storage, "default", "near")
     secret = (tmp_path / "secret").read_text()
     plain = {
         field: {field: "http://partner.invalid/x"} for field in ("notice_url", "presence_url", "form_url")
@@ -84,7 +84,7 @@ async def test_the_receiver_checks_versions_and_announced_addresses(meshes, tmp_
             with pytest.raises(cellmesh.Invalid) as refusal:
                 await caller.call(wire.Handshake(**{"oldest_wire": 1, "wire": 1} | given))
             assert refusal.value.field == field
-    assert await partners.listener(far.storage.store, "default", "near") == before
+    assert await partners.listener(far.storage, "default", "near") == before
 
 
 async def test_the_notice_secret_is_dropped_with_the_address_or_the_credentials(meshes):

@@ -31,7 +31,7 @@ def signed(secret, body, sent):
 
 
 async def address(near, far):
-    url, secret = await partners.listener(far.storage.store, "default", "near")
+    url, secret = await partners.listener(far.storage, "default", "near")
     return url.removeprefix(near.url), secret
 
 

@@ -278,7 +278,7 @@ async def test_a_restore_repeats_no_due_time_and_keeps_a_queued_run_queued(past)
     await past.save("2020-06-01T00:30", "@yearly", overlap="queue", catch_up="all")
     await past.fire(at("2022-01-01T00:00"))
     await recovery.recover(past.storages[0], print)
-    await recovery.release(past.storages[0].store, None)
+    await recovery.release(past.storages[0], None)
     await past.fire(clock.now() // 1000)
     assert [run.status for run in (await past.client.runs()).runs] == ["waiting", "running"]
     assert "restored" in (await past.client.schedules())[0].last.skipped

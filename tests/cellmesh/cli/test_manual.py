@@ -24,7 +24,7 @@ def listed():
     for first, rest in re.findall(r"^\| (`[a-z].*?) \| (.*)", page, re.MULTILINE):
         for name in re.findall(r"`([a-z]+(?: [a-z]+)?)\b[^`]*`", first):
             verbs = re.findall(r"`(\w+)`", rest)
-            yield from [f"{name} {verb}" for verb in verbs] if name.startswith("admin ") else [name]
+            yield from [f"{name} {verb}" for verb in verbs] if name.startswith("admin ") and verbs else [name]
 
 
 def test_the_manual_lists_exactly_the_commands():

@@ -1,4 +1,5 @@
 import asyncio
+import getpass
 
 import pytest
 
@@ -45,7 +46,7 @@ async def test_a_paused_run_takes_votes_parks_and_outlives_its_cell(site):
     switches = [
         (entry.kind, entry.detail) for entry in await site.entries(run) if entry.kind in ("pause", "resume")
     ]
-    assert switches == [("pause", None), ("resume", {"by": "operator"})]
+    assert switches == [("pause", {"user": getpass.getuser()}), ("resume", {"by": "operator"})]
     assert (await site.client.pause(run)).status == "completed"
 
 

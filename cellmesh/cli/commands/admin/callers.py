@@ -30,6 +30,9 @@ Consent = Annotated[
     bool | None,
     typer.Option("--consent/--no-consent", help="Whether people are asked before it gets their presence."),
 ]
+Clearance = Annotated[
+    str | None, typer.Option(metavar="LEVEL", help="The highest level that it reaches. At most your own.")
+]
 Naming = Annotated[str | None, typer.Option(help="How its names map to people: account, none, or your own.")]
 
 
@@ -43,6 +46,7 @@ async def add(
     presence_return: Return = None,
     presence_seconds: Lifetime = None,
     consent: Consent = None,
+    clearance: Clearance = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a caller, by default with the scopes read and drive, and print its secret."""
@@ -55,6 +59,7 @@ async def add(
             presence_return=presence_return,
             presence_seconds=presence_seconds,
             consent=consent is not False,
+            clearance=clearance,
         )
     _hand_over(made, as_json)
 
@@ -77,9 +82,10 @@ async def change(
     presence_return: Return = None,
     presence_seconds: Lifetime = None,
     consent: Consent = None,
+    clearance: Clearance = None,
     as_json: AsJson = False,
 ) -> None:
-    """Replace a caller's scopes, proofs, identity scheme or presence settings."""
+    """Replace a caller's scopes, proofs, identity scheme, clearance or presence settings."""
     async with target.client() as mesh:
         granted = proofs or ([] if no_proofs else None)
         changed = await mesh.change_caller(
@@ -90,6 +96,7 @@ async def change(
             presence_return=presence_return,
             presence_seconds=presence_seconds,
             consent=consent,
+            clearance=clearance,
         )
     _show([changed], as_json)
 
@@ -124,7 +131,13 @@ def _show(callers: list[Caller], as_json: bool) -> None:
         output.emit(callers)
     else:
         rows = (
-            (each.client_id, " ".join(each.scopes), " ".join(each.proofs), each.identity_scheme)
+            (
+                each.client_id,
+                " ".join(each.scopes),
+                " ".join(each.proofs),
+                each.identity_scheme,
+                each.clearance,
+            )
             for each in callers
         )
-        output.table(("client id", "scopes", "proofs", "identity scheme"), rows)
+        output.table(("client id", "scopes", "proofs", "identity scheme", "clearance"), rows)

@@ -27,11 +27,17 @@ async def add(
         list[Scope] | None,
         typer.Option("--scope", help="What they may do with every run, once signed in. Repeatable."),
     ] = None,
+    clearance: Annotated[
+        str | None, typer.Option(metavar="LEVEL", help="The highest level that they reach. At most your own.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a person, or replace the roles and scopes of one."""
     async with target.client(create=True) as mesh:
-        _show([await mesh.save_person(name, roles=roles or (), scopes=scopes or ())], as_json)
+        _show(
+            [await mesh.save_person(name, roles=roles or (), scopes=scopes or (), clearance=clearance)],
+            as_json,
+        )
 
 
 @command(app)
@@ -104,7 +110,13 @@ def _show(people: list[Person], as_json: bool) -> None:
         output.emit(people)
     else:
         rows = (
-            (each.name, " ".join(each.roles), " ".join(each.scopes), "yes" if each.blocked else "no")
+            (
+                each.name,
+                " ".join(each.roles),
+                " ".join(each.scopes),
+                "yes" if each.blocked else "no",
+                each.clearance,
+            )
             for each in people
         )
-        output.table(("name", "roles", "scopes", "blocked"), rows)
+        output.table(("name", "roles", "scopes", "blocked", "clearance"), rows)
