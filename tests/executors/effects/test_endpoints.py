@@ -81,6 +81,7 @@ async def test_arguments_that_break_the_schema_are_never_sent(shop, server):
         {"allow": [{"tenants": ["acme"], "workflows": ["report-*"]}, {"tenants": ["other"]}]},
         {"allow": [{"tenants": ["acme"], "tools": ["find"]}]},
         {"clearance": "internal"},
+        {},  # With no `clearance` it takes only the lowest level.
     ],
 )
 @pytest.mark.parametrize("op", ["", "describe"])

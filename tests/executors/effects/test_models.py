@@ -78,9 +78,10 @@ async def test_tokens_are_estimated_when_the_endpoint_reports_none(ask):
     assert reply["output_tokens"] == 101
 
 
-async def test_data_above_a_models_clearance_is_not_sent_to_it(ask):
-    with pytest.raises(Rejected, match="takes data up to 'internal'"):
-        await ask(says("Hi"), clearance="internal")
+@pytest.mark.parametrize("stated", ["internal", None])
+async def test_data_above_a_models_clearance_is_not_sent_to_it(ask, stated):
+    with pytest.raises(Rejected, match=f"takes data up to '{stated or 'public'}'"):
+        await ask(says("Hi"), clearance=stated)
 
 
 async def test_of_content_in_parts_only_the_text_is_the_answer(ask):
