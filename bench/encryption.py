@@ -1,6 +1,6 @@
 """What encryption costs in steps a second.
 
-    python -m bench.encryption [--pairs 9]
+    python -m bench.encryption [--pairs 50]
 
 cellmesh cannot run without encryption, so this patches it out of its own process: a run then has no data key
 to make, store or read, and its journal is stored as it is. The two sides take turns, each on a SQLite store
@@ -9,7 +9,6 @@ of its own. They are compared by the CPU time of the process, which leaves out w
 
 import argparse
 import asyncio
-import gc
 import statistics
 import time
 from collections.abc import Iterator
@@ -22,16 +21,15 @@ from unittest.mock import patch
 import cellmesh
 from bench import shapes
 from bench.compare.jobs import Job, Shape, repeat
-from bench.compare.workloads import CHAIN, RUNS
 from bench.rig import BenchError, Rig, launch, machine, print_table, verdict
 from cellmesh.coordinator.runs import data_keys, starts
 from cellmesh.journal.encryption import Cipher
 
 TARGET = 0.1
 JOBS = {
-    RUNS.title: RUNS.job,
-    CHAIN.title: CHAIN.job,
-    "500 runs of one step, 50 in flight": Job(Shape.CHAIN, 1, runs=500, in_flight=50),
+    "runs of 10 steps, 50 in flight": Job(Shape.CHAIN, 10, runs=50, in_flight=50),
+    "a chain of 50": Job(Shape.CHAIN, 50),
+    "runs of one step, 50 in flight": Job(Shape.CHAIN, 1, runs=50, in_flight=50),
 }
 
 
@@ -65,39 +63,49 @@ def in_clear() -> Iterator[None]:
         yield
 
 
-async def cpu_seconds(folder: Path, job: Job, *, encrypted: bool) -> float:
+async def cpu_seconds(folder: Path, job: Job, pairs: int) -> dict[bool, list[float]]:
+    """Of each sample, by whether it was encrypted. They are short, since a machine's speed drifts."""
     path = shapes.saved(shapes.chain(job.steps), folder / "chain.json")
-    with nullcontext() if encrypted else in_clear():
-        async with cellmesh.open(folder / f"home-{encrypted}", skills=shapes.SKILLS) as mesh:
-            await shapes.output(mesh, path)
-            gc.collect()
-            began = time.process_time()
-            outputs = await repeat(partial(shapes.output, mesh, path), job.runs, job.in_flight)
-            seconds = time.process_time() - began
-    if outputs != job.expected:
-        raise BenchError(f"a wrong result: {outputs[0]}")
-    return seconds
-
-
-async def row(job: Job, pairs: int) -> list[str]:
     seconds: dict[bool, list[float]] = {False: [], True: []}
-    with Rig() as rig:
-        for pair in range(pairs):
+    async with (
+        cellmesh.open(folder / "clear", skills=shapes.SKILLS) as clear,
+        cellmesh.open(folder / "encrypted", skills=shapes.SKILLS) as usual,
+    ):
+        for pair in range(1 + pairs):
             for encrypted in sorted(seconds, reverse=pair % 2 == 1):
-                seconds[encrypted].append(await cpu_seconds(rig.folder, job, encrypted=encrypted))
+                work = partial(shapes.output, usual if encrypted else clear, path)
+                with nullcontext() if encrypted else in_clear():
+                    began = time.process_time()
+                    outputs = await repeat(work, job.runs, job.in_flight)
+                    seconds[encrypted].append(time.process_time() - began)
+                if outputs != job.expected:
+                    raise BenchError(f"a wrong result: {outputs[0]}")
+    return {side: samples[1:] for side, samples in seconds.items()}  # The first warmed it up.
+
+
+def row(job: Job, pairs: int) -> list[str]:
+    with Rig() as rig:
+        seconds = asyncio.run(cpu_seconds(rig.folder, job, pairs))
     costs = [1 - without / with_it for without, with_it in zip(*seconds.values(), strict=True)]
     rates = (f"{job.runs * job.steps / statistics.median(each):,.0f}" for each in seconds.values())
-    cost = statistics.median(costs)
-    return [*rates, f"{cost:.1%}", f"{min(costs):.0%} to {max(costs):.0%}", verdict(cost < TARGET)]
+    low, cost, high = statistics.quantiles(costs)
+    return [*rates, f"{cost:.1%}", f"{low:.0%} to {high:.0%}", verdict(cost < TARGET)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--pairs", type=int, default=9, help="of samples, for each workload")
+    parser.add_argument("--pairs", type=int, default=50, help="of samples, for each workload")
     pairs = parser.parse_args().pairs
     print(machine(), end="\n\n")
-    header = ["workload", "steps a CPU second, in clear", "encrypted", "median cost", "range", "under 10%"]
-    print_table(header, ([title, *asyncio.run(row(job, pairs))] for title, job in JOBS.items()))
+    header = [
+        "workload",
+        "in clear, steps/CPU s",
+        "encrypted",
+        "median cost",
+        "quartiles",
+        "under 10%",
+    ]
+    print_table(header, ([title, *row(job, pairs)] for title, job in JOBS.items()))
 
 
 if __name__ == "__main__":

@@ -64,9 +64,9 @@ async def test_a_workload_of_repeated_payloads_passes_its_own_check(workload, tm
 
 @pytest.mark.tampers
 async def test_the_side_without_encryption_has_none(tmp_path):
-    for encrypted in (False, True):
-        await encryption.cpu_seconds(tmp_path, Job(Shape.CHAIN, 2), encrypted=encrypted)
-        stored = (tmp_path / f"home-{encrypted}/store.db").read_bytes()
+    await encryption.cpu_seconds(tmp_path, Job(Shape.CHAIN, 2), 1)
+    for side, encrypted in (("clear", False), ("encrypted", True)):
+        stored = (tmp_path / side / "store.db").read_bytes()
         assert (b"cellmesh segment" in stored, b"data-key/" in stored) == (not encrypted, encrypted)
 
 
