@@ -144,6 +144,11 @@ class _Erasure:
         self.reached.update(related)
         if summary.status.final:
             self.theirs[run] = summary
+            if summary.format == 1:
+                self.notes.add(
+                    "Some of the runs began under format 1, whose signed entries keep their label, "
+                    "correlation key and inbox names. Those go only when retention deletes the runs."
+                )
 
     async def _open(self, run: str) -> Summary | None:
         """None if it is gone, or not for this call to read. A live run is noted."""
