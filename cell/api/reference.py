@@ -7,6 +7,7 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 from cellmesh.cell.api import reference_examples as examples
+from cellmesh.cell.client.operations import PERSON_HEADER
 
 _STYLE = files(__package__).joinpath("reference.css").read_text(encoding="utf-8")
 _BOUNDS = {
@@ -43,6 +44,7 @@ def page(document: dict[str, Any], origin: str) -> str:
     resources: dict[str, list[tuple[str, str, dict[str, Any]]]] = {name: [] for name in _RESOURCES}
     for path, item in sorted(document["paths"].items()):
         resources.setdefault(_resource(path), []).extend((method, path, item[method]) for method in item)
+    [person] = document["paths"]["/v1/me"]["get"]["parameters"]
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -54,7 +56,9 @@ def page(document: dict[str, Any], origin: str) -> str:
         "Set the two variables that it prints, and then:</p>",
         f'<pre id="first-call">{escape(examples.first_calls(origin))}</pre>',
         "<p>The other examples use <code>CELLMESH_URL</code> and <code>TOKEN</code> too. "
-        "Their other words in capitals stand for your own values.</p><nav>",
+        "Their other words in capitals stand for your own values.</p>",
+        f"<p>Any call with a token may have the header <code>{PERSON_HEADER}</code>. "
+        f"{_prose(person['schema'])}</p><nav>",
     ]
     for name, found in resources.items():
         links = "".join(_link(each["operationId"]) for *_, each in found)
@@ -88,6 +92,7 @@ def _operation(method: str, path: str, operation: dict[str, Any], schemas: dict[
     fields = [
         _Field(each["name"], each["in"], each["required"], each["schema"])
         for each in operation.get("parameters", ())
+        if each["name"] != PERSON_HEADER
     ]
     for body in operation.get("requestBody", {}).get("content", {}).values():
         schema = body["schema"]

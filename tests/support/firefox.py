@@ -45,7 +45,7 @@ class Tab:
     async def open(self):
         await self._call("session.new", capabilities={})
         await self._call("session.subscribe", events=["log.entryAdded"])
-        self._context = (await self._call("browsingContext.create", type="tab"))["context"]
+        self._context = (await self._call("browsingContext.getTree"))["contexts"][0]["context"]
 
     async def goto(self, url):
         await self._call("browsingContext.navigate", context=self._context, url=url, wait="complete")

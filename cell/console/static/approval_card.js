@@ -176,7 +176,8 @@ function outcome({ status, votes, needed, ended }, own, pressed) {
     cancelled: ["idle", "The run was cancelled."],
     withdrawn: ["idle", "The run no longer asks for this."],
   }[status];
-  return [tone, `${text}${own ? " You had approved it." : pressed ? " Your vote was not counted." : ""}`];
+  if (own) return [tone, `${text} You had approved it.`];
+  return pressed ? ["wait", `${text} Your vote was not counted.`] : [tone, text];
 }
 
 function hint(...text) {

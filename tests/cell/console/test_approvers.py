@@ -27,7 +27,7 @@ FORM = {
     "type": "object",
     "required": ["amount", "cost_centre", "pay_by"],
     "properties": {
-        "amount": {"type": "number", "minimum": 1, "multipleOf": 0.01, "description": "In euros."},
+        "amount": {"anyOf": [{"type": "number"}, {"type": "string"}], "description": "In euros."},
         "cost_centre": {"oneOf": [{"const": 4100, "title": "Sales"}, {"const": 4200, "title": "Support"}]},
         "reference": {"type": "string", "pattern": "^R-[0-9]+$", "examples": ["R-12"]},
         "note": {"type": "string", "default": "As usual"},
@@ -36,14 +36,10 @@ FORM = {
         "pay_by": {"type": "string", "format": "date-time"},
         "parts": {"anyOf": [{"type": "integer", "maximum": 12}, {"type": "null"}], "default": None},
         "shipping": {"$ref": "#/$defs/Shipping"},
-        "method": {
-            "oneOf": [
-                {"const": "cash", "title": "Cash"},
-                {"title": "Transfer", "required": ["iban"], "properties": {"iban": {"type": "string"}}},
-            ]
-        },
+        "method": {"oneOf": [{"const": "cash", "title": "Cash"}, {"$ref": "#/$defs/Transfer"}]},
     },
     "$defs": {
+        "Transfer": {"title": "Transfer", "required": ["iban"], "properties": {"iban": {"type": "string"}}},
         "Shipping": {
             "required": ["street"],
             "properties": {
@@ -249,25 +245,27 @@ async def test_a_card_stays_in_place_and_says_what_became_of_it(admin, arrive, l
 
 
 async def test_a_second_sign_in_and_a_used_link_lead_on(site, admin, arrive):
+    async def elsewhere(name):
+        """As in another tab, which has the same cookies."""
+        link = site.url + (await admin.sign_in_link(name)).path
+        assert (await page.request.post(f"{site.url}/signin/link", form={"code": link})).ok
+        return link
+
     runs = {title: (await admin.start(approval(title=title))).id for title in ("One", "Two")}
     page = await arrive("clerk")
     await card(page, "Two").get_by_label("Comment").fill("Private")
-    other, link = await page.context.new_page(), site.url + (await admin.sign_in_link("clerk")).path
-    await other.goto(link)
-    await button(other, "Sign in").click()
-    await expect(card(other, "One")).to_be_visible()
+    await elsewhere("clerk")
     await button(card(page, "One"), "Approve").click()
     assert [vote["voter"] for vote in await votes(admin, runs["One"])] == ["clerk"]
-    await other.goto(link)
-    await look(other, "used-link")
-    await other.get_by_role("link", name="Go to my approvals").click()
-    await expect(card(other, "Two")).to_be_visible()
 
-    await sign_in(other, site.url, admin, "deputy", roles=["finance"])
+    await admin.save_person("deputy", roles=["finance"])
+    link = await elsewhere("deputy")
     await button(card(page, "Two"), "Approve").click()
     await expect(card(page, "Two").get_by_role("alert")).to_contain_text("now signed in as deputy")
     assert (await admin.approval(runs["Two"])).votes == ()
-    await page.reload()
+    await page.goto(link)
+    await look(page, "used-link")
+    await page.get_by_role("link", name="Go to my approvals").click()
     await expect(card(page, "Two").get_by_label("Comment")).to_have_value("")
     await page.get_by_role("link", name="Sign out").click()
     await button(page, "Sign out").click()
@@ -420,10 +418,8 @@ async def test_firefox_votes_and_draws_the_run(site, admin, tmp_path):
     run = (await admin.start(approval(title="Pay", form=AMOUNT, show=SHOW))).id
     await admin.save_person("operator", roles=["finance"], scopes=ALL)
     async with firefox(tmp_path) as tab:
-        await tab.goto(site.url + (await admin.sign_in_link("operator")).path)
+        await tab.goto(site.url + (await admin.sign_in_link("operator")).path + "&next=/%23/approvals")
         await tab.click("button", "Sign in")
-        await tab.find("tbody", "refund")
-        await tab.click("nav a", "My approvals")
         await tab.find(".shown", "9007199254740993")
         await tab.click("article input")
         await tab.type("1200,50")

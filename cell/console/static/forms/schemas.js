@@ -11,15 +11,18 @@ export function resolved(given, root) {
   if (!isMap(given)) return {};
   const { $ref, allOf = [], anyOf, oneOf, ...own } = given;
   const listed = (oneOf ?? anyOf ?? []).map((each) => resolved(each, root));
-  const others = listed.filter((each) => each.type !== "null" || each.title);
+  const meant = listed.filter((each) => each.type !== "null" || each.title);
+  // Libraries describe a decimal as a number or its text.
+  const isDecimal = meant.map((each) => each.title ?? each.type).join() === "number,string";
+  const others = isDecimal ? meant.slice(0, 1) : meant;
   const parts = [...($ref ? [target($ref, root)] : []), ...allOf].map((part) => resolved(part, root));
   // The title of a shared definition names a type, and not this field.
   const shared = [...parts, ...(others.length === 1 ? others : [])].map(({ title, ...part }) => part);
   const schema = [...shared, own].reduce(merged, others.length > 1 ? { oneOf: others } : {});
   const types = [schema.type ?? []].flat();
   if (types.length > 1) schema.type = types.filter((each) => each !== "null").join();
-  if (others.length < listed.length || (types.length > 1 && types.includes("null"))) schema.nullable = true;
-  return { typeTitle: parts[0]?.title, ...schema };
+  if (meant.length < listed.length || (types.length > 1 && types.includes("null"))) schema.nullable = true;
+  return { ...schema, typeTitle: parts[0]?.title };
 }
 
 /** Whether controls for its `properties` can give all that it requires. */
