@@ -139,21 +139,20 @@ def _attempt(attempt: Attempt[Entry]) -> tuple[object, ...]:
     if certified and cell:
         held = (f"{label} {value}" for label, value in certified.topology.items())
         labels = [", ".join((*held, f"cleared for {certified.clearance}"))]
+    code = closed and details.read(closed, AttemptDetail).code
     return (
         join(path_text(intent.path), small(intent.attempt > 1 and f"attempt {intent.attempt}")),
         tag("mark", words[:40], css=tone),
         join(cell, small(*labels)),
-        evidence,
+        join(evidence, small(code and f"Code {code}")),
         moment((placed or intent).time),
     )
 
 
 def _event(entry: Entry, origin: Origin) -> Markup:
     actor, step = details.read(entry, Actor), path_text(entry.path)
-    by, notes = (
-        actor.by or actor.caller or (actor.user and f"The user {actor.user}") or "Someone who is not named",
-        [],
-    )
+    by = actor.by or actor.caller or (actor.user and f"The user {actor.user}") or "Someone who is not named"
+    notes = []
     text, child = EVENTS[entry.kind], None
     if entry.kind is Kind.CHILD:
         started = details.read(entry, ChildDetail)

@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from pathlib import Path
 
 import skills
 
@@ -54,9 +55,9 @@ def bad_refunds(mesh: cellmesh.BlockingClient) -> None:
     mesh.remove_person("finance-2")
 
     # The admin publishes a lax document, pays with no approval, and puts the good one back.
-    command("publish", "lax.yaml")
+    mesh.publish(Path("lax.yaml"))
     mesh.wait(start(mesh, "A-48", 9500))
-    command("publish", "refund.yaml")
+    mesh.publish(Path("refund.yaml"))
 
     # The treasurer starts a refund under no name, and so may approve it.
     vote(mesh, start(mesh, "A-49", 2600, by=None), "approve", "controller", "treasurer")
@@ -69,7 +70,7 @@ def bad_refunds(mesh: cellmesh.BlockingClient) -> None:
 
 def main() -> None:
     with cellmesh.open(".cellmesh", skills=skills, release=RELEASE) as mesh:
-        command("publish", "refund.yaml")
+        mesh.publish(Path("refund.yaml"))
         hire(mesh, "controller", "treasurer")
         good_refunds(mesh)
         bad_refunds(mesh)

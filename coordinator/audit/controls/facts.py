@@ -198,7 +198,7 @@ class Family:
             self._document(facts, workflow, entry, details.read(entry, MigrationDetail).published)
         actor = details.read(entry, Actor)
         if _is_by_an_operator(facts.origin, entry, actor):
-            action = _placed(facts, entry) | {"user": None, "value": None} | asdict(actor)
+            action = _placed(facts, entry) | {"value": None} | asdict(actor)
             action |= {"action": _ACTIONS.get(entry.kind, entry.outcome), "time": timestamp(entry.time)}
             if self._add(facts, "actions", action) and entry.kind in (Kind.OPERATOR, Kind.VARIABLE):
                 self._keep(action, "value", entry, "what an operator gave")

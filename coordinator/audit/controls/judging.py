@@ -16,7 +16,7 @@ from cellmesh.coordinator.plans import KEPT_PLANS
 from cellmesh.dsl.code import Code
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.expr.kinds import Partial, Unknown
-from cellmesh.dsl.faults import quoted
+from cellmesh.dsl.faults import quoted, suggestion
 from cellmesh.dsl.model import OK, Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import Executor
@@ -69,6 +69,8 @@ class Judge:
         self._unseen = set(self.reads.mentions)
         self._workflows, self._tenants = set(control.workflow), set(control.tenant)
         """Those that it names, and no run has had yet."""
+        self._others: set[str] = set()
+        """Some workflows that it does not name, for a hint."""
         self._has_runs = False
         self._held = self._live = 0
         self._findings: dict[Result, dict[str, list[str]]] = {Result.BREACHED: {}, Result.UNJUDGED: {}}
@@ -79,6 +81,8 @@ class Judge:
         if control.tenant and tenant is not None and tenant not in control.tenant:
             return False
         if control.workflow and workflows and not any(name in control.workflow for name in workflows):
+            if self._workflows and len(self._others) < MAX_REASONS:
+                self._others.update(workflows)
             return False
         self._tenants.discard(tenant or "")
         self._workflows.difference_update(workflows)
@@ -157,7 +161,9 @@ class Judge:
 
     def _unmatched(self, has_applied: bool) -> Iterator[str]:
         yield from (f"no run is of the tenant {quoted(name)}" for name in sorted(self._tenants))
-        yield from (f"no run is of the workflow {quoted(name)}" for name in sorted(self._workflows))
+        for name in sorted(self._workflows):
+            hint = suggestion(name, self._others)
+            yield f"no run is of the workflow {quoted(name)}" + (f" ({hint})" if hint else "")
         if self._has_runs:
             yield from map(_absence, sorted(self._unseen))
         if not has_applied and (self._has_runs or not (self._tenants or self._workflows)):

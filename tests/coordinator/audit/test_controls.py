@@ -280,7 +280,7 @@ def test_a_run_is_of_every_period_in_which_it_was_under_way():
 @pytest.mark.parametrize(
     ("settings", "remark"),
     [
-        ({"workflow": "refnud"}, "no run is of the workflow 'refnud'"),
+        ({"workflow": "refnud"}, "no run is of the workflow 'refnud' (did you mean 'refund'?)"),
         ({"workflow": ["refund", "rebate"]}, "no run is of the workflow 'rebate'"),
         ({"tenant": "shop"}, "no run is of the tenant 'shop'"),
         ({"when": "input.amount > 5000"}, "`when` is true of no run"),

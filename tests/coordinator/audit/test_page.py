@@ -3,6 +3,7 @@
 from html.parser import HTMLParser
 
 import pytest
+from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.page import page
 from cellmesh.coordinator.audit.replay import verify
@@ -80,6 +81,13 @@ def test_it_shows_what_operators_gave_the_run_and_that_nobody_is_named_as_its_in
     hidden = Page(write_bundle([play.journal.redacting(range(1, play.last + 1))])).text
     assert hidden.count("The value is redacted") == 2 and "limit" not in hidden
     assert "no initiator" not in Page(refunded().bundle()).text
+
+
+def test_it_says_which_code_a_step_ran():
+    play = awaiting_votes().vote(person("treasurer")).vote(person("controller"))
+    play.apply(play.placing("pay"))
+    play.apply(replace(play.report("pay"), detail={"code": {"digest": "a" * 64, "release": "spring"}}))
+    assert f"Code {'a' * 64} (spring)" in Page(play.bundle()).text
 
 
 def test_a_rerun_says_who_ran_which_run_again():

@@ -4,14 +4,17 @@ import csv
 import hashlib
 import io
 import json
+import time
 
 import pytest
 
+from cellmesh.cli.commands.audit import Asked, _period
 from cellmesh.coordinator.audit.period_page import PeriodPage
-from cellmesh.coordinator.audit.review import Row, Standing
+from cellmesh.coordinator.audit.review import Period, Row, Standing
 from cellmesh.coordinator.audit.run_table import MAX_CELL, CsvTable
 from cellmesh.coordinator.audit.timeline import MAX_ROWS
 from cellmesh.coordinator.core.ids import run_id
+from cellmesh.dsl.durations import DAY
 from cellmesh.journal.bundles import write_bundle
 from tests.support.cli import Cli
 from tests.support.exports import export_of, record, reviewed
@@ -74,13 +77,22 @@ def test_the_table_and_the_page(cli, tmp_path):
     assert hashlib.sha256((tmp_path / "all.export").read_bytes()).hexdigest() in page
     assert "1 run breached a control. 2 runs could not be judged." in page
 
-    said = cli(*AUDIT, "--table", "runs.csv", "--from", "2023-11-14T23:00", env={"TZ": "Asia/Tokyo"}).stdout
+    said = cli(*AUDIT, "--table", "runs.csv", "--from", "2023-11-14T23:00").stdout
     assert "The period from 2023-11-14 23:00:00 UTC has 1 run." in said
     with (tmp_path / "runs.csv").open(encoding="utf-8-sig", newline="") as file:
         assert [(row["run"], row["started"]) for row in csv.DictReader(file)] == [
             (IDS[2], "2023-11-14 22:13:20")
         ]
     assert {(tmp_path / name).stat().st_mode & 0o777 for name in ("runs.csv", "page.html")} == {0o600}
+
+
+def test_a_date_is_in_utc_wherever_the_auditor_is(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "JST-9")
+        time.tzset()
+        found = _period(Asked(begin="1970-01-02", until="1970-01-03T01:00+01:00"))
+    time.tzset()
+    assert found == Period(DAY, 2 * DAY)
 
 
 def test_an_export_that_is_cut_short_gives_no_table_and_no_good_page(cli, tmp_path):
