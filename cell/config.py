@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.cell.remotes.settings import RemoteSettings
+from cellmesh.coordinator.ledger.settings import LedgerSettings
 from cellmesh.dsl.code import CodeName
 from cellmesh.dsl.data import read_struct
 from cellmesh.executors.effects.config import EffectsConfig, Section
@@ -73,6 +74,7 @@ class Config(EffectsConfig, frozen=True, kw_only=True):
     """The bearer token that `/metrics` asks for. It may be `${{ secrets.NAME }}`."""
     retention: dict[str, Any] | None = None
     """Refused with the next step. To ignore it would shorten a window that someone relies on."""
+    ledger: LedgerSettings = msgspec.field(default_factory=LedgerSettings)
     remotes: RemoteSettings = msgspec.field(default_factory=RemoteSettings)
     api: ApiSettings = msgspec.field(default_factory=ApiSettings)
 

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from cellmesh.executors.ports import Rejected as Rejected
     from cellmesh.executors.ports import Transient as Transient
     from cellmesh.executors.ports import Uncertain as Uncertain
+    from cellmesh.journal.attesters import Attesters as Attesters
     from cellmesh.journal.certificates import Trust as Trust
     from cellmesh.journal.store.contract import StoreError as StoreError
     from cellmesh.journal.store.contract import Unavailable as Unavailable
@@ -69,6 +70,7 @@ else:
         "executors.functions.marks": "context lifespan skill",
         "executors.ports": "Context Rejected Transient Uncertain",
         "journal.store.contract": "StoreError Unavailable",
+        "journal.attesters": "Attesters",
         "journal.certificates": "Trust",
         "journal.verify": "Verdict",
     }

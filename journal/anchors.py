@@ -1,24 +1,22 @@
 """The proof that a run is in the ledger."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Annotated, Self
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
+from cellmesh.journal.attestations import MAX_STATEMENTS, Statement
 from cellmesh.journal.certificates import Trust
 from cellmesh.journal.checkpoints import Checkpoint, note, open_checkpoint, origin
 from cellmesh.journal.encoding import Count, Hash, Malformed, Signature, decode, encode
 from cellmesh.journal.ledger import is_included
 
 ANCHOR_VERSION = 1
-MAX_ANCHOR_SIZE = 128 * 1024
+MAX_ANCHOR_SIZE = 512 * 1024
 
 
 class Anchor(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Places a run's seal, or its start if it has no seal, in a checkpoint of the ledger.
-
-    It holds the checkpoint's parts and not its text, where a cosignature would be bytes that nothing checks.
-    """
+    """Places a run's seal, or its start if it has no seal, in a checkpoint of the ledger."""
 
     certificate: bytes
     size: Count
@@ -27,6 +25,12 @@ class Anchor(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     index: Count
     proof: tuple[Hash, ...]
     v: int
+    after: bytes | None = None
+    """The attestation that the seal names."""
+    before: (
+        Annotated[tuple[tuple[Statement, tuple[Hash, ...]], ...], Meta(max_length=MAX_STATEMENTS)] | None
+    ) = None
+    """Each party's first statement on a checkpoint that has the seal, with the inclusion proof."""
 
     @classmethod
     def of(cls, trust: Trust, certificate: bytes, signed: str, index: int, proof: Sequence[bytes]) -> Self:

@@ -115,7 +115,7 @@ class Chain:
         signature = self._identity.key.sign(Label.ENTRY, commit[-1].signed[0])
         return [(link.signed[0], signature) for link in commit]
 
-    def link(self, record: Record) -> Link:
+    def link(self, record: Record, after: bytes | None = None) -> Link:
         """Raises `Malformed`, and changes nothing, for a record that cannot be a valid entry."""
         identity, kind = self._identity, record.kind
         if record.time < 0:
@@ -144,9 +144,9 @@ class Chain:
         if intent is not None and intent.attempt != record.attempt:
             intent = None
         if kind in TAKES_INPUT:
-            body = self._encode(record, payload_hash, None, pinned)
+            body = self._encode(record, payload_hash, None, pinned, after)
         else:
-            body = self._encode(record, None if intent is None else intent.input_hash, payload_hash, pinned)
+            body = self._encode(record, intent.input_hash if intent else None, payload_hash, pinned, after)
 
         if pinned or not self._stored:
             objects.update(self._not_yet_stored(pinned, record.objects))
@@ -167,7 +167,12 @@ class Chain:
         return new
 
     def _encode(
-        self, record: Record, input_hash: bytes | None, output_hash: bytes | None, pinned: list[bytes]
+        self,
+        record: Record,
+        input_hash: bytes | None,
+        output_hash: bytes | None,
+        pinned: list[bytes],
+        after: bytes | None,
     ) -> bytes:
         # Keys are in deterministic order (shorter first, then by bytes), which spares the encoder a sort.
         identity = self._identity
@@ -180,6 +185,8 @@ class Chain:
             fields["path"] = record.path
         fields["prev"] = self._hash
         fields["time"] = record.time
+        if after is not None:
+            fields["after"] = after
         fields["epoch"] = self._epoch
         if input_hash is not None:
             fields["input"] = input_hash

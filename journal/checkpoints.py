@@ -2,6 +2,7 @@
 
 import base64
 import re
+from enum import IntEnum
 
 from msgspec import Struct
 
@@ -11,11 +12,15 @@ from cellmesh.journal.keys import Label, signed_by
 
 MAX_NOTE_SIZE = 256 * 1024
 MAX_SIGNATURES = 100
+KEY_ID_SIZE = 4
 
-_ED25519 = b"\1"
-_KEY_ID_SIZE = 4
 _SIGNATURE_LINE = re.compile(r"— ([^\s+]+) ((?:[A-Za-z0-9+/]{4})+(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)")
 _CHECKPOINT = re.compile(r"([^\n]+)\n(0|[1-9][0-9]{0,18})\n([A-Za-z0-9+/]{43}=)\n(?:[^\n]+\n)*")
+
+
+class KeyType(IntEnum):
+    ED25519 = 1
+    COSIGNATURE = 4
 
 
 class Checkpoint(Struct, frozen=True):
@@ -32,8 +37,14 @@ def _base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def _key_id(name: str, public: bytes) -> bytes:
-    return digest(name.encode() + b"\n" + _ED25519 + public)[:_KEY_ID_SIZE]
+def key_id(name: str, kind: KeyType, public: bytes) -> bytes:
+    return digest(name.encode() + b"\n" + bytes([kind]) + public)[:KEY_ID_SIZE]
+
+
+def verifier_key(name: str, public: bytes) -> str:
+    """The form in which witnesses, and other readers of signed notes, take a key."""
+    kind = KeyType.ED25519
+    return f"{name}+{key_id(name, kind, public).hex()}+{_base64(bytes([kind]) + public)}"
 
 
 def origin(mesh: str) -> str:
@@ -42,28 +53,40 @@ def origin(mesh: str) -> str:
 
 
 def note(text: str, name: str, public: bytes, signature: bytes) -> str:
-    return f"{text}\n— {name} {_base64(_key_id(name, public) + signature)}\n"
+    return f"{text}\n{signature_line(name, key_id(name, KeyType.ED25519, public) + signature)}"
+
+
+def signature_line(name: str, data: bytes) -> str:
+    return f"— {name} {_base64(data)}\n"
+
+
+def signature_lines(lines: str) -> list[tuple[str, bytes]]:
+    """The name in each, with its key id and signature. Raises `Malformed`."""
+    matches = [_SIGNATURE_LINE.fullmatch(line) for line in lines.removesuffix("\n").split("\n")]
+    if not 0 < (count := lines.count("\n")) <= MAX_SIGNATURES:
+        raise Malformed(f"a note has 1 to {MAX_SIGNATURES} signatures, not {count}")
+    if not all(matches):
+        raise Malformed("a signature line of the note is damaged")
+    return [(match[1], base64.b64decode(match[2])) for match in matches if match]
+
+
+def split_note(signed: str) -> tuple[str, str]:
+    """Its text, and its lines of signatures. Raises `Malformed`."""
+    if len(signed) > MAX_NOTE_SIZE:
+        raise Malformed(f"the note is over the limit of {MAX_NOTE_SIZE:,} characters")
+    text, blank, signatures = signed.rpartition("\n\n")
+    if not blank or not signed.endswith("\n") or re.search(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", signed):
+        raise Malformed("this is not a signed note: text, a blank line, then lines of signatures")
+    return text + "\n", signatures
 
 
 def open_note(signed: str, name: str, public: bytes) -> tuple[str, bytes]:
     """A note's text and this key's signature on it. Raises `Malformed`, or `Untrusted` if it has none."""
-    if len(signed) > MAX_NOTE_SIZE:
-        raise Malformed(f"the note is over the limit of {MAX_NOTE_SIZE:,} characters")
-    text, blank, signatures = signed.rpartition("\n\n")
-    lines = signatures.split("\n")
-    if not blank or lines.pop() or re.search(r"[\x00-\x09\x0b-\x1f\ud800-\udfff]", signed):
-        raise Malformed("this is not a signed note: text, a blank line, then lines of signatures")
-    if not 0 < len(lines) <= MAX_SIGNATURES:
-        raise Malformed(f"a note has 1 to {MAX_SIGNATURES} signatures, not {len(lines)}")
-    text += "\n"
+    text, lines = split_note(signed)
     found = None
-    for line in lines:
-        match = _SIGNATURE_LINE.fullmatch(line)
-        if match is None:
-            raise Malformed("a signature line of the note is damaged")
-        data = base64.b64decode(match[2])
-        if match[1] == name and data.startswith(_key_id(name, public)):
-            found = data[_KEY_ID_SIZE:]
+    for signer, data in signature_lines(lines):
+        if signer == name and data.startswith(key_id(name, KeyType.ED25519, public)):
+            found = data[KEY_ID_SIZE:]
             if not signed_by(public, Label.CHECKPOINT, text.encode(), found):
                 raise Malformed(f"the note is not what {name} signed")
     if found is None:

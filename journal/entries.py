@@ -39,6 +39,8 @@ class Body(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
     proof: tuple[bytes, Signature] | None = None
     objects: tuple[Hash, ...] = ()
     coordinator: str | None = None
+    after: Hash | None = None
+    """In a seal, the hash of the ledger's latest attestation, which shows that the seal was signed later."""
 
     @property
     def payload_hash(self) -> bytes | None:

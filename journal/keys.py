@@ -39,6 +39,8 @@ class Label(bytes, Enum):
     GRANT = b"cellmesh grant 1\0"
     DATA = b"cellmesh data 1\0"
     """What a workflow has the `security` service sign."""
+    COSIGNATURE = b"cosignature/v1\n"
+    """A witness's, on a checkpoint."""
     CHECKPOINT = b""
     """The signed-note format allows no prefix. Only a ledger key signs these, and it signs nothing else."""
 

@@ -148,6 +148,27 @@ def inclusion_proof(subtrees: Subtrees, index: int, size: int) -> list[bytes]:
     return [_fold([subtrees(position) for position in _cover(*span)]) for span in _siblings(index, size)]
 
 
+def _consistency_spans(old: int, size: int) -> list[_Span]:
+    if not 0 <= old <= size:
+        raise ValueError(f"a tree of {size} leaves never had {old}")
+    if old in (0, size):
+        return []
+    # The path of the old tree's last leaf, from the largest full subtree that ends with it.
+    width = old & -old
+    above = [(start, end) for start, end in _siblings(old - 1, size) if start >= old or end <= old - width]
+    return above if width == old else [(old - width, old), *above]
+
+
+def consistency_positions(old: int, size: int) -> list[Position]:
+    """What `consistency_proof` will ask for."""
+    return [position for span in _consistency_spans(old, size) for position in _cover(*span)]
+
+
+def consistency_proof(subtrees: Subtrees, old: int, size: int) -> list[bytes]:
+    """That the tree of `size` leaves begins with that of `old`."""
+    return [_fold(list(map(subtrees, _cover(*span)))) for span in _consistency_spans(old, size)]
+
+
 def is_included(data: bytes, index: int, size: int, root: bytes, proof: Sequence[bytes]) -> bool:
     if not 0 <= index < size:
         return False

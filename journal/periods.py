@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import BinaryIO
 
 from cellmesh.journal.admin import MAX_RECORD_SIZE
+from cellmesh.journal.attestations import MAX_ATTESTATION_SIZE
 from cellmesh.journal.bundles import CHUNK_BYTES
 from cellmesh.journal.certificates import MAX_CERTIFICATE_SIZE
 from cellmesh.journal.checkpoints import MAX_NOTE_SIZE
@@ -25,6 +26,7 @@ class Part(IntEnum):
     CERTIFICATE = 1
     """Of each key that has signed a checkpoint."""
     CHECKPOINT = 2
+    ATTESTATION = 8
     LEAF = 3
     WITHHELD = 7
     """Among the leaves, in a tenant's export: the hash of one that is another tenant's."""
@@ -41,6 +43,7 @@ _LIMITS = {
     Part.REVOCATION: MAX_CERTIFICATE_SIZE,
     Part.CERTIFICATE: MAX_CERTIFICATE_SIZE,
     Part.CHECKPOINT: MAX_NOTE_SIZE,
+    Part.ATTESTATION: MAX_ATTESTATION_SIZE,
     Part.LEAF: MAX_LEAF_SIZE,
     Part.WITHHELD: HASH_SIZE,
     Part.ADMIN: MAX_RECORD_SIZE,

@@ -7,6 +7,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from cellmesh.journal import entries
+from cellmesh.journal.attesters import ProvenTimes
 from cellmesh.journal.bundles import Heading, Source, by_run, open_bundle
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.checkpoints import Checkpoint
@@ -31,6 +32,8 @@ class Verdict(StrEnum):
     REDACTED = "redacted"
     MOCKED = "mocked"
     """In order, but a test: it had mocks or a moved clock. Only replay gives this verdict."""
+    UNPROVEN = "unproven"
+    """In order, but a witness or timestamp authority that the auditor named has not attested its end."""
     INVALID = "invalid"
     UNTRUSTED_KEY = "untrusted_key"
 
@@ -62,6 +65,10 @@ class RunReport(Struct, frozen=True):
     """The local runs that its `child` entries name, whether or not the bundle has them."""
     checkpoint: Checkpoint | None
     """None if the run is not anchored in the ledger."""
+    ended: ProvenTimes | None = None
+    """If it is sealed, and the auditor named witnesses or timestamp authorities."""
+    unattested: tuple[str, ...] = ()
+    """Those of them that have made no statement on its seal."""
 
 
 class Report(Struct, frozen=True):

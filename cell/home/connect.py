@@ -15,7 +15,7 @@ from cellmesh.cell.home.key_files import explained, read_file
 from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.home.marker import Marker
 from cellmesh.coordinator.lifecycle import revocations
-from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs import attestations, clock, keys
 from cellmesh.coordinator.runs.blobs import APART
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
 from cellmesh.coordinator.runs.marks import Marks
@@ -79,6 +79,7 @@ async def connected(home: Home, config: Config, clearance: str | None = None) ->
         storage.marks = Marks(store, _mark_copies(home, config, storage, found))
         storage.enrolled = home.people
         storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)
+        await attestations.load(storage)
         await records.deliver(home.records_folder, storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
             if await storage.blobs.is_foreign():

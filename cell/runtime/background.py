@@ -9,7 +9,7 @@ from cellmesh.cell.remotes.notice_sender import keep_delivering
 from cellmesh.cell.runtime.lease_session import BackgroundTask
 from cellmesh.cell.service.identity import credentials
 from cellmesh.cell.service.schedules.scheduler import keep_scheduling
-from cellmesh.coordinator.ledger import sequencer
+from cellmesh.coordinator.ledger import attesting, sequencer
 from cellmesh.coordinator.lifecycle import archive, retention
 
 
@@ -21,4 +21,6 @@ def background_tasks(home: Home, config: Config) -> list[BackgroundTask]:
     chosen.append(credentials.keep_sweeping)
     if (key := ledger_identity(home)) is not None:
         chosen.append(partial(sequencer.keep_sequencing, identity=key))
+    if config.ledger:
+        chosen.append(partial(attesting.keep_attesting, settings=config.ledger))
     return chosen

@@ -24,7 +24,7 @@ from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.driver.coordinator import Coordinator
 from cellmesh.coordinator.driver.scanner import RunScanner
 from cellmesh.coordinator.lifecycle import revocations
-from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs import attestations, keys
 from cellmesh.coordinator.runs.remote_links import Remotes
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
@@ -137,6 +137,7 @@ class LeaseSession:
                 work += [
                     self.worker.recorder.keep_sweeping(),
                     revocations.follow(self._storage, self),
+                    attestations.follow(self._storage),
                     access.follow(self._storage, self.dispatcher),
                     self.dispatcher.limits.serve(),
                 ]

@@ -24,6 +24,7 @@ class Rule(StrEnum):
     TIMER = "timer"
     CHILD = "child"
     MIGRATION = "migration"
+    TIME = "time"
 
 
 class Word(Enum):

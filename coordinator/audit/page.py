@@ -33,6 +33,11 @@ _VERDICTS = {
         "This is the record of a test, not of real work",
         "Mocks took the place of its steps, and perhaps of its approvals. The rest is in order.",
     ),
+    Verdict.UNPROVEN: (
+        "warn",
+        "The record is genuine, but its time is not confirmed",
+        "A witness or timestamp authority that you named has not attested that the run had ended.",
+    ),
     Verdict.INVALID: (
         "bad",
         "This record cannot be relied on",
@@ -52,12 +57,13 @@ _CHECKS: dict[str, str] = {
     Rule.VOTE: "Every vote is from a person who was allowed to cast it, and counts once",
     Rule.QUORUM: "No approval passed with too few votes",
     Rule.PLACEMENT: "Every step ran on a cell with the required location and clearance",
+    Rule.CODE: "Every step that requires certain code ran that code",
     Rule.COORDINATOR: "Every coordinator was cleared to see the run's data",
     Rule.TIMER: "No deadline was ignored",
     Rule.CHILD: "Every child run began and ended as its parent says",
 }
 _ARISES_WITH: dict[str, Kind] = {Rule.VOTE: Kind.VOTE, Rule.QUORUM: Kind.VOTE, Rule.CHILD: Kind.CHILD}
-_NEED_NO_PAYLOAD = (Rule.DOCUMENT, Rule.PLACEMENT, Rule.COORDINATOR)
+_NEED_NO_PAYLOAD = (Rule.DOCUMENT, Rule.PLACEMENT, Rule.CODE, Rule.COORDINATOR)
 _GLOSSARY = (
     "A mesh is a group of computers, called cells, that run workflows together. The cell in charge of a run "
     "is its coordinator. It signs each thing that happens as an entry of the run's record."
@@ -93,6 +99,8 @@ def _gist(report: Report, timelines: Timelines) -> Iterator[str]:
     """A good verdict on a run that failed must not read as a run that went well."""
     if report.problem is None and (run := report.runs[0]).sealed:
         yield f"This run of “{timelines.by_run[run.run].origin.workflow}” ended as {run.outcome}. "
+        if run.ended is not None and (run.ended.after or run.ended.before):
+            yield f"Outside parties prove that it ended {run.ended}. "
 
 
 def _problem(problem: Problem | None) -> Iterator[Markup]:

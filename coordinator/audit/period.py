@@ -4,17 +4,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from enum import StrEnum
 from typing import BinaryIO, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellmesh.coordinator.audit import replay
 from cellmesh.coordinator.audit.administration import AdminFault, Administration
+from cellmesh.coordinator.audit.ledger_times import LedgerTimes
 from cellmesh.coordinator.audit.removals import Removals, Removed
 from cellmesh.dsl.model import Workflow
 from cellmesh.journal import entries
 from cellmesh.journal.admin import AdminRecord
+from cellmesh.journal.attesters import Attesters, ProvenTimes
 from cellmesh.journal.bundles import Heading
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.checkpoints import Checkpoint, open_checkpoint
@@ -62,6 +66,10 @@ class Audit(Struct, frozen=True):
     admin_faults: list[AdminFault]
     withheld: int
     """Leaves that a tenant's export says are other tenants'. Nothing shows that they are."""
+    witnessed: datetime | None = None
+    """When the witnesses that the auditor named cosigned the export's checkpoint: the earliest of them."""
+    ended: dict[str, ProvenTimes] = {}
+    """Of each sealed run, if the auditor named witnesses or timestamp authorities."""
 
 
 @dataclass(slots=True)
@@ -70,6 +78,8 @@ class _Expected:
 
     start: bytes | None = None
     seal: bytes | None = None
+    place: int | None = None
+    """Of its seal."""
     seen: bool = False
 
 
@@ -94,13 +104,17 @@ def audit(
     observer: Observer | None = None,
     now: int | None = None,
     one_tenant: bool = False,
+    attesters: Attesters | None = None,
+    witnessed_since: datetime | None = None,
 ) -> Audit:
     """No content of the export makes it raise.
 
     No run can have been removed after `now`. Only with `one_tenant` may the export withhold leaves.
+    The `attesters` must have attested its checkpoint, and the witnesses among them after `witnessed_since`.
     """
     magic = export.read(len(MAGIC))
-    auditor = _Auditor(trust, since, observer, Removals(now, magic == FORMAT_1_MAGIC), one_tenant)
+    times = None if attesters is None else LedgerTimes(attesters, trust.mesh, witnessed_since)
+    auditor = _Auditor(trust, since, observer, Removals(now, magic == FORMAT_1_MAGIC), one_tenant, times)
     try:
         for part, chunks in read_parts(export, magic):
             auditor.take(part, chunks)
@@ -112,8 +126,15 @@ def audit(
 
 class _Auditor:
     def __init__(
-        self, trust: Trust, since: str | None, observer: Observer | None, removals: Removals, one_tenant: bool
+        self,
+        trust: Trust,
+        since: str | None,
+        observer: Observer | None,
+        removals: Removals,
+        one_tenant: bool,
+        times: LedgerTimes | None,
     ) -> None:
+        self._times, self._ended = times, dict[str, ProvenTimes]()
         self._trust, self._since = trust.knowing(()), since
         self._observer, self._removals, self._one_tenant = observer, removals, one_tenant
         self._admin, self._withheld = Administration(self._trust), 0
@@ -141,6 +162,9 @@ class _Auditor:
             self._signers.append(data)
         elif part is Part.CHECKPOINT:
             self._open_ledger(data.decode(errors="replace"))
+        elif part is Part.ATTESTATION:
+            if self._times is not None:
+                self._times.take(data)
         elif part is Part.LEAF:
             self._add_leaf(data)
         elif part is Part.WITHHELD:
@@ -158,6 +182,8 @@ class _Auditor:
         if not self._ledger_holds:
             if (self._frontier.size, self._frontier.root) != (self._current.size, self._current.root):
                 raise Malformed("the export's leaves are not those of its checkpoint")
+            if self._times is not None:
+                self._times.close(self._note, self._current)
             self._ledger_holds = True
 
     def report(self, problem: str | None) -> Audit:
@@ -187,6 +213,8 @@ class _Auditor:
             admin=self._admin.records(),
             admin_faults=faults,
             withheld=self._withheld,
+            witnessed=None if self._times is None else self._times.witnessed,
+            ended=self._ended,
         )
 
     def _open_ledger(self, note: str) -> None:
@@ -218,6 +246,8 @@ class _Auditor:
 
     def _grow(self, node: bytes) -> None:
         self._frontier, _ = self._frontier.append_hash(node)
+        if self._times is not None:
+            self._times.grown(self._frontier)
         if (kept := self._kept) and kept.size == self._frontier.size and kept.root != self._frontier.root:
             raise Malformed(
                 f"the ledger's first {kept.size:,} leaves are not those of the checkpoint that you kept: "
@@ -249,14 +279,17 @@ class _Auditor:
             self._changed.add(leaf.run)
         elif leaf.kind is LeafKind.START:
             expected.start = leaf.entry
-        else:
-            expected.seal = leaf.entry
+        elif expected.seal is None:
+            expected.seal, expected.place = leaf.entry, index
 
     def _check_bundle(self, chunks: Iterator[bytes]) -> None:
         if (observer := self._observer) is not None and not self._verdicts:
             observer.admin(self._admin.records(), not self._admin.faults())
         report = replay.verify_alone(chunks, self._trust, self._compare, observer.entry if observer else None)
         if observer is not None:
+            if self._ended:
+                runs = tuple(replace(run, ended=self._ended.get(run.run)) for run in report.runs)
+                report = replace(report, runs=runs)
             observer.bundle(report, self._changed)
         self._verdicts[report.verdict.value] += 1
         if report.problem is not None:
@@ -267,6 +300,10 @@ class _Auditor:
         self._runs += 1
         expected = self._expected.get(run, _Expected())
         expected.seen = True
+        if self._times is not None:
+            place = expected.place if expected.seal == digest(last) else None
+            if times := self._times.of(last, place):
+                self._ended[run] = times
         if heading.redacted:
             self._redacted.append(run)
         if expected.start not in (None, digest(first)) or expected.seal not in (None, digest(last)):

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from cellmesh.coordinator.audit import family
 from cellmesh.coordinator.audit.examiner import Examiner
 from cellmesh.coordinator.audit.family import Launch
 from cellmesh.coordinator.audit.findings import Remote, Report, Rule, Word
 from cellmesh.dsl.model import Workflow
 from cellmesh.journal import verify as chains
+from cellmesh.journal.attesters import Attesters, ProvenTimes, anchored_times
 from cellmesh.journal.bundles import Heading, Source, open_bundle, reopenable
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import Malformed
@@ -26,6 +29,7 @@ _WORST_FIRST = (
     Verdict.INVALID,
     Verdict.UNTRUSTED_KEY,
     Verdict.MOCKED,
+    Verdict.UNPROVEN,
     Verdict.VALID_SO_FAR,
     Verdict.REDACTED,
 )
@@ -37,14 +41,16 @@ def verify(
     *,
     bundles: Sequence[Source] = (),
     roots: Sequence[Trust] = (),
+    attesters: Attesters | None = None,
     observer: EntryObserver | None = None,
 ) -> Report:
     """Check a `bundle` offline against the root in `trust`, and give a report. No content makes it raise.
 
     A bundle is its bytes, its bytes in chunks, or the path of a file, whose reading may raise `OSError`.
     `bundles` and `roots` are those of children on other meshes. `observer` is shown each entry that passed.
+    With `attesters`, each run's `ended` has its proven times, and this mesh's runs must have their word.
     """
-    return _report(_Audit(observer, bundles, (*roots, trust)), bundle, trust)
+    return _report(_Audit(observer, bundles, (*roots, trust), attesters=attesters), bundle, trust)
 
 
 def verify_alone(
@@ -58,6 +64,8 @@ def _report(audit: "_Audit", bundle: Source, trust: Trust) -> Report:
     audit.examine(bundle, trust)
     while audit.problem is None and audit.crossings:
         audit.cross(*audit.crossings.popleft())
+    if any(run.unattested and run.mesh == trust.mesh for run in audit.runs):
+        audit.verdicts.add(Verdict.UNPROVEN)
     passed = [audit.examiners[run.mesh, run.run] for run in audit.runs]
     return Report(
         verdict=next((verdict for verdict in _WORST_FIRST if verdict in audit.verdicts), Verdict.COMPLETE),
@@ -106,8 +114,9 @@ class _Audit:
         bundles: Iterable[Source],
         roots: Iterable[Trust],
         begun: Callable[[Heading], None] = lambda heading: None,
+        attesters: Attesters | None = None,
     ) -> None:
-        self._observer, self._begun = observer, begun
+        self._observer, self._begun, self._attesters = observer, begun, attesters
         self._roots = {trust.mesh: trust for trust in roots}
         self._further: dict[str, Source] = {}
         self.examiners: dict[tuple[str, str], Examiner] = {}
@@ -125,18 +134,24 @@ class _Audit:
 
     def examine(self, bundle: Source, trust: Trust) -> None:
         checks: dict[str, _RunCheck] = {}
+        times: dict[str, tuple[ProvenTimes | None, list[str]] | Malformed] = {}
 
         def check_for(heading: Heading, trust: Trust) -> _RunCheck:
             self._begun(heading)
+            if self._attesters is not None:
+                try:
+                    times[heading.run] = anchored_times(self._attesters, trust.mesh, heading)
+                except Malformed as error:  # Kept for last, since a changed entry is the likelier cause.
+                    times[heading.run] = error
             checks[heading.run] = _RunCheck(heading, trust, not checks, self._observer)
             return checks[heading.run]
 
         report = chains.verify(bundle, trust, check_for)
         passed = {run.run: examiner for run in report.runs if (examiner := checks[run.run].examiner)}
         self.examiners.update(((trust.mesh, run), examiner) for run, examiner in passed.items())
-        self.runs += report.runs
         self.verdicts.add(report.verdict)
         self.problem = self.problem or report.problem
+        self.runs += [self._dated(run, times[run.run]) for run in report.runs] if times else report.runs
         for examiner in passed.values():
             if examiner.outside.origin.is_test:
                 self.verdicts.add(Verdict.MOCKED)
@@ -145,6 +160,12 @@ class _Audit:
                     self.crossings.append((examiner, launch))
                 elif self.problem is None:
                     self._meet(launch, passed.get(_child(launch)))
+
+    def _dated(self, run: RunReport, times: tuple[ProvenTimes | None, list[str]] | Malformed) -> RunReport:
+        if isinstance(times, Malformed):
+            self._refuse(Problem(run.run, None, Rule.TIME, str(times)))
+            return run
+        return replace(run, ended=times[0], unattested=tuple(times[1]))
 
     def _meet(self, launch: Launch, child: Examiner | None) -> None:
         if child is not None:

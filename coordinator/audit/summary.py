@@ -24,10 +24,13 @@ def utc(milliseconds: int) -> str:
 def ledger_notes(found: Audit) -> Iterator[str]:
     verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in found.bundles.items())
     yield f"Bundles: {verdicts or 'none'}"
-    if found.since is None:
-        yield "Without --since, a ledger that was rolled back or written anew is not noticed."
-    else:
+    if found.since is not None:
         yield f"The ledger continues the {leaves(found.since)} of the checkpoint that you kept."
+    if found.witnessed is not None:
+        when = f"{found.witnessed:%Y-%m-%d %H:%M:%S} UTC"
+        yield f"The ledger continues all that your witnesses had seen by {when}."
+    elif found.since is None:
+        yield "Without --since or --witness, a ledger that was rolled back or written anew is not noticed."
     if found.withheld:
         yield f"The export withholds {leaves(found.withheld)}, on its word that they are not yours."
 
@@ -48,6 +51,7 @@ def findings(found: Audit) -> Iterator[tuple[str, str]]:
             yield "removed", f"{gone.run} {when}"
         else:
             yield "unkept", f"{gone.run} was removed {when}, although {gone.objection}"
+    yield from (("disputed", f"{run} ended {times}") for run, times in found.ended.items() if times.disputed)
     yield from (("redacted", run) for run in found.redacted)
     yield from (("unanchored", run) for run in found.unanchored)
 

@@ -78,7 +78,7 @@ class Appender:
             # Only now, so that a run which is woken for nothing leaves no trace in its journal.
             self._announced = True
             self.add(Record(Kind.TAKEOVER, self._storage.clock.now()))
-        link = self.chain.link(record)
+        link = self.chain.link(record, self._storage.attestation if record.kind is Kind.SEAL else None)
         self._queue.append((link, writes))
         self.appended += len(link.signed[0]) + len(record.payload or b"")
         if self.observer is not None:

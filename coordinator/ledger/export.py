@@ -8,9 +8,10 @@ from typing import BinaryIO, Self
 from msgspec import Struct
 
 from cellmesh.coordinator.core import details
-from cellmesh.coordinator.ledger import sequencer
+from cellmesh.coordinator.ledger import attesting
+from cellmesh.coordinator.ledger.settings import LedgerSettings
 from cellmesh.coordinator.ledger.tiles import Tree
-from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs import attestations, keys, summaries
 from cellmesh.coordinator.runs.spills import stepped
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import ChildDetail
@@ -32,6 +33,8 @@ class Exported(Struct, frozen=True):
     checkpoint: str
     unreadable: dict[str, str]
     """Why each of these runs or admin records is left out. A run's children are too. An audit finds that."""
+    unattested: tuple[str, ...] = ()
+    """Why a witness or timestamp authority has made no statement on its checkpoint."""
 
 
 async def family(
@@ -70,15 +73,18 @@ class Withheld(Struct, frozen=True):
 class MeshExport:
     """The framed parts of an export, as of one checkpoint."""
 
-    def __init__(self, storage: Storage, tree: Tree, began: int) -> None:
-        self._storage, self.tree, self._began = storage, tree, began
+    def __init__(self, storage: Storage, checkpoint: attesting.Round, began: int) -> None:
+        self._storage, self.tree, self._began = storage, Tree(storage, checkpoint.latest), began
+        self.unattested = checkpoint.faults
         self.unreadable: dict[str, str] = {}
 
     @classmethod
-    async def open(cls, storage: Storage, identity: Identity | None) -> Self:
+    async def open(
+        cls, storage: Storage, identity: Identity | None, settings: LedgerSettings | None = None
+    ) -> Self:
         """Without the ledger's key, a cell must do the signing."""
         began = (await storage.store.range(keys.ADMIN, limit=1)).revision
-        return cls(storage, Tree(storage, await sequencer.checkpoint(storage, identity)), began)
+        return cls(storage, await attesting.checkpoint(storage, identity, settings), began)
 
     async def head(self, withheld: Withheld) -> AsyncIterator[bytes]:
         """All that comes before the bundles."""
@@ -89,6 +95,9 @@ class MeshExport:
         async for item in scan(storage.store, keys.LEDGER_SIGNERS):
             yield framed(Part.CERTIFICATE, item.value)
         yield framed(Part.CHECKPOINT, self.tree.latest.note.encode())
+        async for address in attestations.between(storage, 0, self.tree.latest.size):
+            if attestation := await attestations.get(storage, address):
+                yield framed(Part.ATTESTATION, attestation)
         async for chunk in self._leaves(withheld, recorded):
             yield chunk
         async for item in scan(storage.store, keys.ADMIN):
@@ -131,9 +140,11 @@ class MeshExport:
             yield b"".join(parts)
 
 
-async def export_all(storage: Storage, file: BinaryIO, identity: Identity | None) -> Exported:
+async def export_all(
+    storage: Storage, file: BinaryIO, identity: Identity | None, settings: LedgerSettings | None = None
+) -> Exported:
     """Without the ledger's key, a cell must do the signing."""
-    export, runs = await MeshExport.open(storage, identity), 0
+    export, runs = await MeshExport.open(storage, identity, settings), 0
     async for chunk in export.head(Withheld()):
         file.write(chunk)
     async for item in scan(storage.store, keys.RUNS):
@@ -151,7 +162,7 @@ async def export_all(storage: Storage, file: BinaryIO, identity: Identity | None
             continue
         runs += len(exported)
     file.write(framed(Part.END))
-    return Exported(runs, export.tree.latest.note, export.unreadable)
+    return Exported(runs, export.tree.latest.note, export.unreadable, export.unattested)
 
 
 async def _noted(

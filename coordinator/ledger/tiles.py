@@ -18,6 +18,7 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import entries, ledger
 from cellmesh.journal.anchors import Anchor
 from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.checkpoints import Checkpoint, origin
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.frames import FrameReader, FrameWriter
 from cellmesh.journal.ledger import Frontier, Position
@@ -93,9 +94,10 @@ class Tree:
     """The ledger as of one checkpoint."""
 
     def __init__(self, storage: Storage, latest: Latest) -> None:
-        self._storage, self.latest = storage, latest
+        self.storage, self.latest = storage, latest
         # Whether its key has been revoked since is for a verifier to weigh.
         self._anchor = Anchor.of(storage.trust.for_run_sealed_at(-1), latest.certificate, latest.note, 0, ())
+        self.checkpoint = Checkpoint(origin(storage.trust.mesh), self._anchor.size, self._anchor.root)
         self._tiles: OrderedDict[tuple[int, int], list[bytes]] = OrderedDict()
         self._nodes: dict[Position, bytes] = {}
 
@@ -108,7 +110,7 @@ class Tree:
     async def leaves(self) -> AsyncIterator[list[bytes]]:
         for first in range(0, self.latest.size, TILE_WIDTH):
             count = min(TILE_WIDTH, self.latest.size - first)
-            yield (await read_tile(self._storage, 0, first // TILE_WIDTH, count))[:count]
+            yield (await read_tile(self.storage, 0, first // TILE_WIDTH, count))[:count]
 
     async def anchor(self, run: str, first: bytes, last: bytes) -> Anchor | None:
         """From the bodies of a run's first and last entries, a proof for its seal, or else for its start."""
@@ -116,15 +118,23 @@ class Tree:
             return await self._prove(run, ledger.leaf(run, Kind.SEAL, digest(last)))
         return await self._prove(run, ledger.leaf(run, Kind.START, digest(first)))
 
+    async def inclusion(self, index: int, size: int) -> tuple[bytes, ...]:
+        """Of a leaf in this checkpoint or an earlier one."""
+        nodes = {position: await self._node(position) for position in ledger.proof_positions(index, size)}
+        return tuple(ledger.inclusion_proof(nodes.__getitem__, index, size))
+
+    async def consistency(self, old: int) -> list[bytes]:
+        size = self.latest.size
+        nodes = {position: await self._node(position) for position in ledger.consistency_positions(old, size)}
+        return ledger.consistency_proof(nodes.__getitem__, old, size)
+
     async def _prove(self, run: str, leaf: bytes) -> Anchor | None:
-        placed, size = await self._storage.store.get(keys.placed(run)), self.latest.size
+        placed, size = await self.storage.store.get(keys.placed(run)), self.latest.size
         if placed is None or (index := int(placed.value)) >= size:
             return None
         if await self._node((0, index)) != ledger.leaf_hash(leaf):
             return None
-        nodes = {position: await self._node(position) for position in ledger.proof_positions(index, size)}
-        proof = ledger.inclusion_proof(nodes.__getitem__, index, size)
-        return replace(self._anchor, index=index, proof=tuple(proof))
+        return replace(self._anchor, index=index, proof=await self.inclusion(index, size))
 
     async def _node(self, position: Position) -> bytes:
         if position not in self._nodes:
@@ -139,7 +149,7 @@ class Tree:
     async def _hashes(self, height: int, index: int) -> list[bytes]:
         if (hashes := self._tiles.pop((height, index), None)) is None:
             count = min(TILE_WIDTH, (self.latest.size >> height * TILE_LEVELS) - index * TILE_WIDTH)
-            items = await read_tile(self._storage, height, index, count)
+            items = await read_tile(self.storage, height, index, count)
             hashes = items if height else list(map(ledger.leaf_hash, items))
         self._tiles[height, index] = hashes
         if len(self._tiles) > KEPT_TILES:

@@ -26,10 +26,14 @@ async def repeatedly(what: str, seconds: float, round_: Callable[[], Awaitable[o
         await asyncio.sleep(seconds)
 
 
+def turn_key(name: str) -> str:
+    return f"turn/{name}"
+
+
 @asynccontextmanager
 async def turn(store: Store, name: str, lease: int) -> AsyncIterator[Condition | None]:
     """Gives a condition that holds while the turn is ours, or None if it is another's."""
-    key, mine = f"turn/{name}", str(lease).encode()
+    key, mine = turn_key(name), str(lease).encode()
     since = await store.commit([Put(key, mine, lease)], [Created(key, 0)])
     if since is None and (held := await store.get(key)) is not None and held.value == mine:
         since = held.created  # An earlier round could not give it back.

@@ -74,6 +74,8 @@ class Storage:
         """Gives the key that signs this process's grants and admin records."""
         self.ledger_key: Callable[[], Identity | None] = lambda: None
         self._lower: dict[str, Storage] = {}
+        self.attestation: bytes | None = None
+        """The hash of the ledger's latest, as far as this process knows."""
         self.plans = Plans(trust.levels)
         self.observer: Callable[[Summary], RunObserver] | None = None
         """Gives one for each run that is driven from here."""

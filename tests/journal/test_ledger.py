@@ -5,7 +5,7 @@ import pytest
 from cellmesh.journal.certificates import Purpose, Untrusted
 from cellmesh.journal.checkpoints import open_checkpoint, open_note, sign_checkpoint
 from cellmesh.journal.encoding import Malformed, digest
-from cellmesh.journal.ledger import Frontier, inclusion_proof, is_included
+from cellmesh.journal.ledger import Frontier, consistency_proof, inclusion_proof, is_included
 from tests.support.journals import Keys
 
 KEYS = Keys()
@@ -46,12 +46,14 @@ def test_roots_match_the_certificate_transparency_vectors():
 
 
 def test_proofs_have_the_shape_of_the_seven_leaf_example_in_the_rfc():
-    a, b, c, _, e, f, j = (STORED((0, index)) for index in range(7))
+    a, b, c, d, e, f, j = (STORED((0, index)) for index in range(7))
     g, h, i = (STORED((1, index)) for index in range(3))
     k, ell = STORED((2, 0)), digest(b"\1" + i + j)
     assert g == digest(b"\1" + a + b) and i == digest(b"\1" + e + f)
     paths = [inclusion_proof(STORED, index, 7) for index in (0, 3, 4, 6)]
     assert paths == [[b, h, ell], [c, g, ell], [f, j, k], [i, k]]
+    proofs = [consistency_proof(STORED, old, 7) for old in (0, 3, 4, 6, 7)]
+    assert proofs == [[], [c, d, g, ell], [ell], [i, j, k], []]
 
 
 def test_a_frontier_is_loaded_from_the_stored_subtrees():

@@ -20,7 +20,7 @@ from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.requests import ChildRequest, RemoteChildRequest
 from cellmesh.coordinator.ledger import export as exporting
-from cellmesh.coordinator.ledger.tiles import Tree
+from cellmesh.coordinator.ledger.dating import DatingTree
 from cellmesh.coordinator.runs import keys, posting, remote_links, rerun_index, snapshots, summaries
 from cellmesh.coordinator.runs.loading import Damaged, Loaded
 from cellmesh.coordinator.runs.storage import retrying
@@ -112,7 +112,7 @@ def large_export(call: Call) -> Iterator[None]:
 
 
 async def _served(call: Call, run: str) -> AsyncIterator[tuple[Heading, Journal]]:
-    async for heading, piece in exporting.family(call.storage, run, await Tree.open(call.storage)):
+    async for heading, piece in exporting.family(call.storage, run, await DatingTree.open(call.storage)):
         if heading.run != run and call.serving is not None:
             call.may_serve(await call.summary(run := heading.run))
         yield heading, piece

@@ -15,6 +15,7 @@ from msgspec.structs import asdict
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.home.key_files import read_revocations, read_trust
 from cellmesh.cli import output
+from cellmesh.cli.attesters import PANEL, Trusted
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.files import private_file
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 LINES_AT_ONCE = 1000
+TIMES_LISTED = 100
 
 
 def _option(*names: str, metavar: str, help: str) -> Any:
@@ -65,6 +67,7 @@ def audit(
         Path, typer.Option(metavar="FILE", help="The mesh's root.pub, with revocations beside it.")
     ],
     asked: Asked,
+    trusted: Trusted,
     since: Annotated[
         Path | None, typer.Option(metavar="CHECKPOINT", help="A checkpoint that you kept from earlier.")
     ] = None,
@@ -74,6 +77,9 @@ def audit(
     one_tenant: Annotated[
         bool, typer.Option("--one-tenant", help="Accept a tenant's export, which withholds others' leaves.")
     ] = False,
+    witnessed_since: Annotated[
+        str, typer.Option(metavar="TIME", help="How old the cosignatures may be.", rich_help_panel=PANEL)
+    ] = "1d",
     as_json: AsJson = False,
 ) -> None:
     """Verify every run of an export, offline, and check your controls. Exit status 0 only for `complete`."""
@@ -84,8 +90,19 @@ def audit(
     kept = None if since is None else _checkpoint(since)
     _keep_apart([asked.table, asked.report], [export, root, since, asked.controls, *(revocations or ())])
 
+    attesters, recent = trusted.attesters(), moment(witnessed_since, "--witnessed-since", UTC)
+
     def check(file: BinaryIO, observer: "Observer | None") -> "Audit":
-        return period.audit(file, trust, kept, observer=observer, now=clock.now(), one_tenant=one_tenant)
+        return period.audit(
+            file,
+            trust,
+            kept,
+            observer=observer,
+            now=clock.now(),
+            one_tenant=one_tenant,
+            attesters=attesters,
+            witnessed_since=recent,
+        )
 
     found = _review(export, asked, check)
     if as_json:
@@ -239,6 +256,10 @@ def _lines(found: "Conclusion") -> Iterator[str]:
                 reason = "" if each.reason == FALSE else f": {each.reason}"
                 yield from (f"  {word:<9} {run}{reason}" for run in each.runs)
     yield from (f"{word:<11} {text}" for word, text in summary.findings(checked))
+    for run, times in islice(checked.ended.items(), TIMES_LISTED):
+        yield f"dated       {run} ended {times}"
+    if len(checked.ended) > TIMES_LISTED:
+        yield f"dated       and {len(checked.ended) - TIMES_LISTED:,} more, which --json and --table list"
     for record in sorted(found.admin, key=lambda record: record.time):
         detail = summary.record_detail(record)
         where = "" if record.tenant is None else f" in {record.tenant}"

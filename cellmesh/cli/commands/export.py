@@ -130,14 +130,23 @@ async def _export_all(place: Target, out: Path, as_json: bool) -> None:
         return
     async with own_storage(place) as storage:
         with private_file(out) as file:
-            exported = await export_all(storage, file, ledger_identity(place.home))
+            exported = await export_all(storage, file, ledger_identity(place.home), place.settings().ledger)
     if as_json:
-        output.emit({"export": str(out), "runs": exported.runs, "unreadable": exported.unreadable})
+        output.emit(
+            {
+                "export": str(out),
+                "runs": exported.runs,
+                "unreadable": exported.unreadable,
+                "unattested": exported.unattested,
+            }
+        )
     else:
         output.say(f"Wrote {out}: the ledger and {output.count(exported.runs, 'run')}")
     for name, reason in exported.unreadable.items():
         output.note(f"The {name if name.startswith('admin ') else f'run {name}'} is left out: {reason}")
-    if exported.unreadable:
+    for fault in exported.unattested:
+        output.note(f"cellmesh: {fault}")
+    if exported.unreadable or exported.unattested:
         raise typer.Exit(Exit.BAD)
 
 

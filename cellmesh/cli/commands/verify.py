@@ -11,6 +11,7 @@ import typer
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import read_revocations, read_trust
 from cellmesh.cli import output
+from cellmesh.cli.attesters import Trusted
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.files import private_file
@@ -31,6 +32,7 @@ app = typer.Typer()
 @command(app, Panel.AUDIT)
 def verify(
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A file from `cellmesh export`.")],
+    trusted: Trusted,
     root: Annotated[
         Path | None,
         typer.Option(
@@ -77,6 +79,7 @@ def verify(
         trust,
         bundles=remote or (),
         roots=roots,
+        attesters=trusted.attesters(),
         observer=timelines.see if report else None,
     )
     if report:
@@ -117,7 +120,12 @@ def _lines(report: "Report") -> Iterator[str]:
         ending = f"sealed as {run.outcome}" if run.sealed else "not sealed"
         redacted = f", {len(run.redacted):,} of them redacted" if run.redacted else ""
         yield f"run {run.run}: {run.entries:,} entries, {ending}{redacted}"
+        if run.ended is not None:
+            yield f"  ended {run.ended}"
+        yield from (f"  not attested by {each}" for each in run.unattested)
     yield from _more(len(report.runs))
+    if report.verdict is Verdict.UNPROVEN:
+        yield "Ask for a new export, made after `cellmesh checkpoint`, and check the keys that you gave."
     yield "Anchored in the ledger." if report.anchored else "Not anchored in the ledger."
     for child in report.absent[:LISTED]:
         yield f"The child {child} has not ended and is not in the bundle."
