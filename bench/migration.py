@@ -55,10 +55,17 @@ nodes:
     body:
       output: ${{ state + 1 }}
       nodes:
-        due: {type: parallel, delay: "${{ input.dates[state] }}"}
+        due:
+          type: inbox
+          agent: ${{ run.id }}
+          match: message == state
+          timeout: ${{ input.dates[state] }}
+        either: {type: join, strategy: any}
         charge: {type: skill, skill: charge, input: {period: "${{ state }}", cents: 10}}
       edges:
-        - {from: due, to: charge}
+        - {from: due, to: either}
+        - {from: due, to: either, case: timeout}
+        - {from: either, to: charge}
 """
 FIXED = BROKEN.replace("cents: 10}}", "cents: 1000}}\n        receipt: {type: skill, skill: receipt}")
 FIXED += "        - {from: charge, to: receipt}\n"
@@ -85,9 +92,10 @@ async def keep_killing(cells: Cells, every: float, kills: Counter[str], phase: l
 
 
 async def park(cells: Cells, runs: int) -> list[str]:
-    """The first period is billed at once. The second is due about when the last of them has migrated."""
+    """The first period is billed at once. The last waits for `move`, so no run ends first on a slow machine."""
     second = datetime.now(UTC) + timedelta(seconds=15 + runs * 0.09)
-    dates = [datetime.now(UTC), *(second + timedelta(seconds=8 * n) for n in range(PERIODS - 1))]
+    dates = [datetime.now(UTC), *(second + timedelta(seconds=8 * n) for n in range(PERIODS - 2))]
+    dates.append(second + timedelta(days=30))
     document, given = write(cells.folder, BROKEN), {"dates": [date.isoformat() for date in dates]}
     started = await each(lambda _: cells.client.start(document, given), range(runs))
     while sum([1 async for _ in scan(cells.storage.store, keys.DUE)]) < runs:
@@ -95,6 +103,11 @@ async def park(cells: Cells, runs: int) -> list[str]:
             raise BenchError("the runs did not all park before their second period: use a quieter machine")
         await asyncio.sleep(0.2)
     return [run.id for run in started]
+
+
+async def move(cells: Cells, run: str) -> None:
+    await cells.client.migrate(run, "flow")
+    await cells.client.send(run, PERIODS - 1)
 
 
 async def judge(cells: Cells, run: str, charges: list[list[Any]]) -> int:
@@ -126,7 +139,7 @@ async def measure(folder: Path, store: str, runs: int, count: int, kill_every: f
         await cells.client.publish(write(folder, FIXED))
         killer, began = asyncio.create_task(keep_killing(cells, kill_every, kills, phase)), time.monotonic()
         try:
-            await each(lambda run: cells.client.migrate(run, "flow"), ids)
+            await each(lambda run: move(cells, run), ids)
             seconds, phase[0] = time.monotonic() - began, "billing"
             for run in ids:
                 await cells.client.wait(run, PATIENCE)
