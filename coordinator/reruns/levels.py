@@ -40,7 +40,7 @@ def step_at(needs: Needs, path: Path) -> Requirements | None:
             is_effect = node is not None and not getattr(node.settings, "body", None)
             return needs.step(node, None) if node and is_effect else None
         node = inner
-    return node and needs.step(node, None)
+    return None if node is None else needs.step(node, None)
 
 
 @lru_cache(128)
