@@ -16,6 +16,7 @@ from cellmesh.dsl.faults import DocumentError, Findings, Place, TooManyFaults, c
 from cellmesh.dsl.model import Node, OneOrMany, Workflow
 from cellmesh.dsl.shapes import shape_of
 from cellmesh.dsl.values import Json
+from cellmesh.executors.agent import Agent
 from cellmesh.executors.machine import Effect, EffectKind, Executor
 from cellmesh.executors.tool import DESCRIBE
 
@@ -100,11 +101,13 @@ def _effects(
     file: MockFile, nesting: Nesting, findings: Findings, real: tuple[EffectKind, ...]
 ) -> Iterator[tuple[str, tuple[Canned, ...]]]:
     used = {effect for node in nesting.everywhere for effect in cast(Executor, node.settings).needs()}
+    agents = (node.settings for node in nesting.everywhere if isinstance(node.settings, Agent))
+    offered = dict.fromkeys(name for agent in agents for name in agent.skills)
     for kind in EffectKind:
         known = dict.fromkeys(sorted(effect.name for effect in used if effect.kind is kind))
-        if kind is EffectKind.TOOL:
-            mocked = file.tools if kind in real else known
-            yield from ((effect_name(Effect(kind, name, DESCRIBE)), (_DESCRIPTION,)) for name in mocked)
+        for name in {EffectKind.TOOL: known, EffectKind.SKILL: offered}.get(kind, ()):
+            if kind not in real or name in file.of(kind):
+                yield effect_name(Effect(kind, name, DESCRIBE)), (_DESCRIPTION,)
         for name, sequence in file.of(kind).items():
             place = (f"{kind}s", name)
             if name not in known:

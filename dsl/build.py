@@ -170,16 +170,21 @@ class Builder:
                 hint = "move it to a node of the graph"
                 scope.refuse((*place, key), f"an inline node cannot have {key!r}", hint, at_key=True)
         data = {key: value for key, value in data.items() if key not in NOT_INLINE}
-        if holder.of_type is not None and data.setdefault("type", holder.of_type) != holder.of_type:
+        fixed = holder.of_type
+        if fixed is not None and data.setdefault("type", fixed.name) != fixed.name:
             return scope.refuse(
-                (*place, "type"), f"this node is always of type {holder.of_type!r}", "remove 'type'"
+                (*place, "type"), f"this node is always of type {fixed.name!r}", "remove 'type'"
             )
-        kind = self._type(data, place)
-        if kind is not BAD and holder.of_type is None and not kind.inline:
+        kind = (fixed and fixed.settings) or self._type(data, place)
+        if kind is not BAD and fixed is None and not kind.inline:
             allowed = ", ".join(name for name, other in self.types.types.items() if other.inline)
             scope.refuse(
                 (*place, "type"), f"type {data['type']!r} cannot be used inline", f"use one of: {allowed}"
             )
+        for key in _holders(kind) if kind is not BAD and fixed is None and kind.inline else ():
+            if key in data:
+                message = f"a compensation or a reminder cannot have {key!r}"
+                scope.refuse((*place, key), message, "move this work to a node of the graph", at_key=True)
         return self._finish(self._node(kind, data, place, scope), scope.uses[-1])
 
     def _graph(self, data: Json, place: Place, outer: Scope | None, output: Json, output_place: Place) -> Any:
@@ -434,6 +439,12 @@ class Builder:
         for key in data:
             if key not in known:
                 refuse_key(key, known, place, self.context)
+
+
+def _holders(kind: type[Settings]) -> list[str]:
+    """The keys of a type that hold nodes."""
+    shapes = {key: (field.shape, *field.shape.parts) for key, field in fields_of(kind).items()}
+    return [key for key, parts in shapes.items() if any(part.kind is Kind.NODE for part in parts)]
 
 
 def _is_description(key: str, value: Json) -> bool:

@@ -17,7 +17,7 @@ from cellmesh.dsl.durations import parse_duration, time_left
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
 from cellmesh.dsl.faults import Findings, Place, TooManyFaults, choices, described, nearest, quoted
 from cellmesh.dsl.formats import FORMAT, Format
-from cellmesh.dsl.model import Computable, OneOrMany, case_text
+from cellmesh.dsl.model import Computable, OfType, OneOrMany, case_text
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.shapes import Kind, Shape, fields_of
 from cellmesh.dsl.values import Json
@@ -26,6 +26,7 @@ BAD: Final[Any] = object()
 """In place of a value whose fault has been noted."""
 
 _S = TypeVar("_S", bound=Struct)
+_NAME = Shape(Kind.TEXT, bounds=(Meta(min_length=1, max_length=255),))
 _TAKE_ANYTHING = (Kind.ANY, Kind.TEMPLATE)
 _TAKES: dict[Kind, tuple[tuple[type, ...], str]] = {
     Kind.NULL: ((type(None),), "empty"),
@@ -90,6 +91,9 @@ def convert(shape: Shape, value: Json, place: Place, context: Context) -> Any:
             return context.formula(_Pending, value, place)
         if OneOrMany() in shape.marks and not isinstance(value, list):
             value = [value]
+        if key := next((mark.named_by for mark in shape.marks if isinstance(mark, OfType)), None):
+            name = convert(_NAME, value, place, context)
+            return BAD if name is BAD else context.nested(Kind.NODE, {key: name}, (*place[:-1], name))
     if not _takes(shape, value):
         return _mismatch(shape, value, place, context)
     converter = _CONVERTERS.get(shape.kind)

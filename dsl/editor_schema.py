@@ -90,9 +90,11 @@ class _Writer:
 
     def inline(self, marks: tuple[object, ...]) -> Json:
         refused: Json = dict.fromkeys(NOT_INLINE, False)
-        for mark in marks:
-            if isinstance(mark, OfType):
-                return {**_reference(f"type-{mark.name}"), "properties": refused}
+        for mark in (mark for mark in marks if isinstance(mark, OfType)):
+            if mark.named_by:
+                return {"type": "string"}
+            own = self.node(mark.name, mark.settings) if mark.settings else _reference(f"type-{mark.name}")
+            return {**own, "properties": {**own.get("properties", {}), **refused}}
         names = [name for name, kind in self.types.items() if kind.inline]
         return {**_reference("node"), "properties": {"type": {"enum": names}, **refused}}
 

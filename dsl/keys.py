@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from cellmesh.dsl.expr import Expression, Template
-from cellmesh.dsl.model import Concurrency, Duration, OnFailure, Placement, Retry, Settings, Time
+from cellmesh.dsl.model import Budget, Concurrency, Duration, OnFailure, Placement, Retry, Settings, Time
 from cellmesh.dsl.schemas import Schema
 
 VERSION = 1
@@ -46,6 +46,7 @@ class Metadata(Struct, frozen=True):
     output: Annotated[Template | None, Meta(description="The run's output.")] = None
     placement: Annotated[Placement, Meta(description="Binds every node, and the coordinator.")] = Placement()
     timeout: Annotated[Time | None, Meta(gt=0, description="For the whole run.")] = None
+    budget: Annotated[Budget, Meta(description="For all the models that the run asks.")] = Budget()
     concurrency: Annotated[Concurrency | None, Meta(description="Further runs wait their turn.")] = None
     defaults: Annotated[Defaults, Meta(description="For every skill, tool, agent and service call.")] = (
         Defaults()

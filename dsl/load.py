@@ -136,6 +136,7 @@ class _Assembly:
             inputs=metadata.inputs,
             placement=metadata.placement,
             timeout=metadata.timeout,
+            budget=metadata.budget,
             concurrency=metadata.concurrency,
             final=builder.final,
             attributes=builder.attributes,

@@ -54,6 +54,10 @@ class OfType:
     """`Annotated` on an inline node that is always of this type, and need not say so."""
 
     name: str
+    settings: type[Settings] | None = None
+    """In place of the type's own, from which they derive."""
+    named_by: str | None = None
+    """The node is written as only the value of this key, which is also its id."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     """Whether it takes `heartbeat`."""
     waits: ClassVar[bool] = False
     """Whether it takes `remind`."""
+    passes_results_on: ClassVar[bool] = False
+    """Whether its own effects are given what the inline nodes in its settings return."""
 
     def faults(self) -> Iterator[tuple[str, str]]:
         """(key, message) for each rule that spans several settings and is broken."""
@@ -223,6 +229,15 @@ class Concurrency(Struct, frozen=True):
         return None if self.key is None else self.key.evaluate({"input": given})
 
 
+class Budget(Struct, frozen=True):
+    """What models may use. It is checked before each request."""
+
+    tokens: Annotated[int | None, Meta(ge=1, le=2**53, description="Input and output together.")] = None
+    cost: Annotated[float | None, Meta(gt=0, le=1e15, description="By the prices in the models' config.")] = (
+        None
+    )
+
+
 class Remind(Struct, frozen=True):
     after: Duration
     do: Node
@@ -306,6 +321,7 @@ class Workflow:
     inputs: Schema | None = None
     placement: Placement = field(default_factory=Placement)
     timeout: Time | None = None
+    budget: Budget = field(default_factory=Budget)
     concurrency: Concurrency | None = None
     attributes: dict[str, Template] = field(default_factory=dict)
     final: Node | None = None

@@ -56,7 +56,7 @@ class Scope(Context):
     names: frozenset[str]
     concurrent: bool
     after: bool = False
-    of_type: str | None = None
+    of_type: OfType | None = None
     final: bool = False
     """It is where the body of `metadata.finally` stands."""
 
@@ -73,7 +73,7 @@ class Scope(Context):
             elif isinstance(mark, Concurrent):
                 scope.concurrent = True
             elif isinstance(mark, OfType):
-                scope.of_type = mark.name
+                scope.of_type = mark
         return scope
 
     def nested(self, kind: Kind, value: dict[str, Json], place: Place) -> Any:

@@ -1,32 +1,48 @@
-"""`agent`: a model that may call tools. Each turn and each call is a step of its own."""
+"""`agent`: a model that may call tools, skills and workflows. Each turn and each call is a step."""
 
 import re
-from collections.abc import Container, Iterator
-from itertools import count
-from typing import ClassVar
+from collections.abc import Iterator
+from typing import Annotated, ClassVar, cast
 
 import msgspec
-from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec import Meta
+from msgspec.structs import replace
 
-from cellmesh.dsl.expr import Template
-from cellmesh.dsl.model import ERROR, TIMEOUT
+from cellmesh.dsl.expr import ExpressionError, Template
+from cellmesh.dsl.faults import quoted, suggestion
+from cellmesh.dsl.model import ERROR, TIMEOUT, Budget, Node, OfType, Outcomes, Sees
 from cellmesh.dsl.schemas import Schema
 from cellmesh.dsl.values import Json, NotJson, decode, plain
+from cellmesh.executors.agent_calls import (
+    CALL,
+    CallApproval,
+    CallChecks,
+    CallGate,
+    WorkflowCall,
+    matches,
+    objection,
+    told,
+)
+from cellmesh.executors.conversation import Conversation, Invocation, Offer, Source, Stage, as_text
 from cellmesh.executors.machine import (
+    EXHAUSTED,
+    OVER_BUDGET,
     REFUSED,
+    Answer,
     Effect,
     EffectKind,
     Executor,
     Fault,
-    MachineState,
+    Inline,
     Names,
     Next,
     Perform,
     Result,
+    Together,
     Turn,
+    failure,
 )
-from cellmesh.executors.replies import Call, Reply
+from cellmesh.executors.replies import Reply
 from cellmesh.executors.tool import DESCRIBE, name_faults
 
 MAX_TURNS = 200
@@ -34,162 +50,225 @@ MAX_TOOLS = 128
 MAX_CALLS_PER_TURN = 64
 
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
-
-
-class Usage(Struct, frozen=True):
-    input_tokens: int = 0
-    output_tokens: int = 0
-    total_tokens: int = 0
-    turns: int = 0
-    tool_calls: int = 0
-
-
-class Conversation(MachineState, frozen=True):
-    messages: tuple[Json, ...]
-    undescribed: tuple[str, ...]
-    """Tools whose descriptions are still to come. The first is being asked for."""
-    tools: dict[str, str] = {}
-    """By the name that the model knows. Nothing else is ever called."""
-    functions: tuple[Json, ...] = ()
-    calls: tuple[Call, ...] = ()
-    """Those of the last turn that have no answer yet. The first is being made."""
-    usage: Usage = Usage()
-    steps: int = 0
-
-    def performing(self, effect: Effect, arguments: Json) -> Next:
-        return Next(replace(self, steps=self.steps + 1), Perform(self.steps, effect, arguments))
-
-    def saying(self, *messages: Json) -> "Conversation":
-        return replace(self, messages=(*self.messages, *messages))
-
-    def answering(self, content: str) -> "Conversation":
-        told = self.saying({"role": "tool", "tool_call_id": self.calls[0].id, "content": content})
-        return replace(told, calls=self.calls[1:])
-
-    def failing(self, error: str, cause: Result | None = None) -> Result:
-        """The step that failed has used its retries, so the node as a whole must not be tried again."""
-        outcome = TIMEOUT if cause and cause.outcome == TIMEOUT else ERROR
-        tokens, types = self.usage.total_tokens, cause.types if cause else ()
-        return Result(None, outcome, Fault.REJECTED, error, tokens=tokens, types=types)
+_ROLES = ("user", "assistant", "tool", "system", "developer")
+_OWN_STEPS = ("approve", "gate", *EffectKind)
+_OF_A_CALL = Sees((CALL,))
 
 
 class Agent(Executor, frozen=True, kw_only=True):
+    """Ask a model, and make the calls that it asks for."""
+
     inline: ClassVar[bool] = True
+    passes_results_on: ClassVar[bool] = True
 
     model: str
-    prompt: Template
+    prompt: Template | None = None
     system: Template | None = None
+    messages: Annotated[
+        Template | None, Meta(description="Earlier turns, as an agent's output has them.")
+    ] = None
     tools: tuple[str, ...] = ()
+    skills: tuple[Annotated[str, Meta(min_length=1, max_length=255)], ...] = ()
+    workflows: tuple[Annotated[Node, OfType("subgraph", WorkflowCall, "workflow"), _OF_A_CALL], ...] = ()
+    max_concurrency: Annotated[
+        int, Meta(ge=1, le=MAX_CALLS_PER_TURN, description="Calls of one turn that run side by side.")
+    ] = 1
+    gate: Annotated[Node | None, OfType("gate", CallGate), _OF_A_CALL] = None
+    approve: Annotated[Node | None, OfType("human_approval", CallApproval), _OF_A_CALL] = None
     output_schema: Schema | None = None
     max_turns: int = 10
     max_tokens: int | None = None
     """What the model may write, over all turns."""
+    budget: Budget = Budget()
 
     def faults(self) -> Iterator[tuple[str, str]]:
+        if self.prompt is None and self.messages is None:
+            yield "prompt", "an agent needs 'prompt', 'messages' or both"
         if not 1 <= self.max_turns <= MAX_TURNS:
             yield "max_turns", f"`max_turns` must be from 1 to {MAX_TURNS}"
         if self.max_tokens is not None and self.max_tokens < 1:
             yield "max_tokens", "`max_tokens` must be at least 1"
-        if len(self.tools) > MAX_TOOLS:
-            yield "tools", f"an agent takes at most {MAX_TOOLS} tools"
+        names = [*self.tools, *self.skills, *(node.id for node in self.workflows)]
+        if len(names) > MAX_TOOLS:
+            yield "tools", f"an agent takes at most {MAX_TOOLS} tools, skills and workflows"
+            return
         for name in self.tools:
             yield from name_faults("tools", name)
+        yield from self._workflow_faults()
+        for node in self._controls():
+            for pattern in cast(CallGate | CallApproval, node.settings).calls:
+                if not any(matches((pattern,), name) for name in names):
+                    hint = suggestion(pattern, names) or "name one of its `tools`, `skills` or `workflows`"
+                    yield node.id, f"{quoted(pattern)} in `calls` matches nothing that it may call: {hint}"
+
+    def outcomes(self) -> Outcomes:
+        return Outcomes(bad=(EXHAUSTED,))
+
+    def checks(self) -> CallChecks | None:
+        return CallChecks(nodes=controls) if (controls := self._controls()) else None
+
+    def spending_limit(self) -> Budget:
+        return self.budget
 
     def needs(self) -> tuple[Effect, ...]:
-        return (Effect(EffectKind.MODEL, self.model), *(Effect(EffectKind.TOOL, name) for name in self.tools))
+        return (Effect(EffectKind.MODEL, self.model), *map(_effect, self._described()))
 
     def arguments(self, given: Json, names: Names) -> Json:
-        system = None if self.system is None else self.system.render(names)
-        return {"system": system, "prompt": self.prompt.render(names)}
+        asked = {"system": None if self.system is None else self.system.render(names)}
+        if self.messages is not None:
+            asked["messages"] = _checked(self.messages.render(names))
+        if self.prompt is not None:
+            asked["prompt"] = self.prompt.render(names)
+        elif not asked["messages"]:
+            raise ExpressionError("`messages` is empty and there is no `prompt`, so there is nothing to ask")
+        return asked
 
     def start(self, turn: Turn) -> Result | Next:
-        system = [] if turn.arguments["system"] is None else [_text(turn.arguments["system"])]
-        if self.output_schema is not None:
-            system.append(
-                f"Give your final answer as JSON alone, to this schema: {_text(self.output_schema.source)}"
+        state = Conversation(tuple(turn.arguments.get("messages", ())), self._described())
+        if "prompt" in turn.arguments:
+            state = state.saying({"role": "user", "content": as_text(turn.arguments["prompt"])})
+        for node in self.workflows:
+            workflow = turn.workflow.subgraphs[node.id]
+            inputs = workflow.inputs and workflow.inputs.source
+            schema = {"type": "object", "properties": {}} | (inputs if isinstance(inputs, dict) else {})
+            if "object" not in schema["type"]:
+                return failure(f"a model cannot call {workflow.name}: its `inputs` must be of type object")
+            description = {"description": workflow.description, "parameters": schema}
+            state = state.offering(Offer(Source.WORKFLOW, node.id), workflow.name, description)
+        return self._next(turn, state)
+
+    def resume(self, turn: Turn, state: Conversation, answer: Answer) -> Result | Next:
+        results = answer if isinstance(answer, list) else [answer]
+        if state.undescribed:
+            return self._learn(turn, state, results[0])
+        return self._staged(turn, state, results) if state.group else self._replied(turn, state, results[0])
+
+    def _workflow_faults(self) -> Iterator[tuple[str, str]]:
+        names = [node.id for node in self.workflows]
+        for name in dict.fromkeys(names):
+            if names.count(name) > 1:
+                yield "workflows", f"{quoted(name)} is in `workflows` twice"
+            if name in _OWN_STEPS:
+                yield "workflows", f"an agent has a step {quoted(name)} of its own: rename the workflow"
+
+    def _controls(self) -> tuple[Node, ...]:
+        return tuple(node for node in (self.gate, self.approve) if node is not None)
+
+    def _described(self) -> tuple[Offer, ...]:
+        """What only a cell can describe."""
+        tools = (Offer(Source.TOOL, name) for name in self.tools)
+        return tuple(dict.fromkeys((*tools, *(Offer(Source.SKILL, name) for name in self.skills))))
+
+    def _next(self, turn: Turn, state: Conversation) -> Result | Next:
+        """Ask for a description, take calls a stage further, or else give the model its turn."""
+        if state.undescribed:
+            offer = state.undescribed[0]
+            return _performing(state, _effect(offer, DESCRIBE), {} if offer.source is Source.TOOL else None)
+        while state.calls:
+            state = state if state.group else state.grouping(self.max_concurrency)
+            if steps := [self._step(turn, state.stage, each) for each in self._due(state)]:
+                alone = steps[0] if len(steps) == 1 else None
+                return Next(state, alone if isinstance(alone, Perform) else Together(tuple(steps)))
+            state = _past_stage(state)
+        return self._ask(turn, state)
+
+    def _due(self, state: Conversation) -> list[Invocation]:
+        """The calls of the group that have a step at its stage."""
+        unanswered = [each for each in state.group if isinstance(each, Invocation)]
+        if state.stage is Stage.CALL:
+            return unanswered
+        if (control := self.gate if state.stage is Stage.GATE else self.approve) is None:
+            return []
+        patterns = cast(CallGate | CallApproval, control.settings).calls
+        return [each for each in unanswered if matches(patterns, each.offer.name)]
+
+    def _step(self, turn: Turn, stage: Stage, call: Invocation) -> Perform | Inline:
+        offer, names = call.offer, {CALL: {"name": call.offer.name, "arguments": call.arguments}}
+        if stage is Stage.GATE:
+            return Inline(call.index, cast(Node, self.gate), names)
+        if stage is Stage.APPROVAL:
+            node = cast(Node, self.approve)
+            return Inline(
+                call.index, node, names, cast(CallApproval, node.settings).wanted({**turn.names, **names})
             )
-        messages = [{"role": "system", "content": "\n\n".join(system)}] if system else []
-        messages.append({"role": "user", "content": _text(turn.arguments["prompt"])})
-        return self._next(Conversation(tuple(messages), tuple(dict.fromkeys(self.tools))))
+        if offer.source is Source.WORKFLOW:
+            return Inline(call.index, next(node for node in self.workflows if node.id == offer.name), names)
+        return Perform(call.index, _effect(offer), call.arguments)
 
-    def resume(self, turn: Turn, state: Conversation, answer: Result) -> Result | Next:
-        if state.undescribed:
-            return self._described(state, answer)
-        return self._called(state, answer) if state.calls else self._replied(state, answer)
+    def _staged(self, turn: Turn, state: Conversation, results: list[Result]) -> Result | Next:
+        answers: dict[int, str] = {}
+        for call, result in zip(self._due(state), results, strict=True):
+            if state.stage is not Stage.CALL:
+                answers |= {call.index: objection(result)} if result.fault else {}
+            elif (answer := told(call.offer.source, result)) is None:
+                return _failing(state, result.error, result)
+            else:
+                answers[call.index] = answer
+        if state.stage is Stage.CALL:
+            state = replace(
+                state, usage=replace(state.usage, tool_calls=state.usage.tool_calls + len(results))
+            )
+        return self._next(turn, _past_stage(state.answering(answers)))
 
-    def _next(self, state: Conversation) -> Result | Next:
-        """Ask for a tool's description, make a call, or else give the model its turn."""
-        if state.undescribed:
-            return state.performing(Effect(EffectKind.TOOL, state.undescribed[0], DESCRIBE), {})
-        while state.calls:  # The model hears of mistakes that it can mend, and of no others.
-            call = state.calls[0]
-            if call.name not in state.tools:
-                state = state.answering(f"Error: there is no tool {call.name!r} that you may use.")
-                continue
-            try:
-                arguments = plain(decode(call.arguments or "{}"))
-                return state.performing(Effect(EffectKind.TOOL, state.tools[call.name]), arguments)
-            except NotJson as error:
-                state = state.answering(f"Error in the arguments: {error}")
-        request: dict[str, Json] = {"messages": list(state.messages)}
+    def _learn(self, turn: Turn, state: Conversation, result: Result) -> Result | Next:
+        offer, state = state.undescribed[0], replace(state, undescribed=state.undescribed[1:])
+        if result.outcome == REFUSED:
+            return self._next(turn, state)
+        if result.fault is not None:
+            return _failing(state, result.error, result)
+        if offer.source is Source.SKILL:
+            schema = result.output["parameters"]
+            if schema.get("additionalProperties") is False:
+                offer = replace(offer, takes=tuple(schema["properties"]))
+        return self._next(turn, state.offering(offer, offer.name, result.output))
+
+    def _ask(self, turn: Turn, state: Conversation) -> Result | Next:
+        request: dict[str, Json] = {"messages": [*self._system(turn), *state.messages]}
         if state.functions:
             request["tools"] = list(state.functions)
         if (left := self._tokens_left(state)) == 0:
-            return state.failing(f"the model gave no answer within max_tokens ({self.max_tokens})")
+            return _failing(state, f"the model gave no answer within max_tokens ({self.max_tokens})")
         if left is not None:
             request["max_tokens"] = left  # The provider works out the request's own limit from this.
-        return state.performing(Effect(EffectKind.MODEL, self.model), request)
+        if self.output_schema is not None and turn.workflow.format > 1:
+            request["output_schema"] = self.output_schema.source
+        return _performing(state, Effect(EffectKind.MODEL, self.model), request)
 
-    def _described(self, state: Conversation, result: Result) -> Result | Next:
-        name, state = state.undescribed[0], replace(state, undescribed=state.undescribed[1:])
-        if result.outcome == REFUSED:
-            return self._next(state)
+    def _system(self, turn: Turn) -> list[Json]:
+        parts = [] if turn.arguments["system"] is None else [as_text(turn.arguments["system"])]
+        if self.output_schema is not None:
+            schema = as_text(self.output_schema.source)
+            parts.append(f"Give your final answer as JSON alone, to this schema: {schema}")
+        return [{"role": "system", "content": "\n\n".join(parts)}] if parts else []
+
+    def _replied(self, turn: Turn, state: Conversation, result: Result) -> Result | Next:
         if result.fault is not None:
-            return state.failing(result.error, result)
-        alias = _alias(name, state.tools)
-        function = {"type": "function", "function": {"name": alias, **result.output}}
-        return self._next(
-            replace(state, tools={**state.tools, alias: name}, functions=(*state.functions, function))
-        )
-
-    def _called(self, state: Conversation, result: Result) -> Result | Next:
-        state = replace(state, usage=replace(state.usage, tool_calls=state.usage.tool_calls + 1))
-        if result.fault is None:
-            return self._next(state.answering(_text(result.output)))
-        if result.outcome == REFUSED:
-            return self._next(state.answering("Error: policy forbids this call."))
-        if result.fault == Fault.REJECTED and result.outcome == ERROR:
-            return self._next(state.answering(f"Error: {result.error}"))
-        # Told of a call that may have happened, the model would repeat it under a new effect key.
-        return state.failing(result.error, result)
-
-    def _replied(self, state: Conversation, result: Result) -> Result | Next:
-        if result.fault is not None:
-            return state.failing(result.error, result)
+            return _failing(state, result.error, result)
         try:
             reply = msgspec.convert(result.output, Reply)
         except msgspec.ValidationError as error:
-            return state.failing(f"the output of a model's turn is not a reply: {error}")
-        read = state.usage.input_tokens + reply.input_tokens
-        written = state.usage.output_tokens + reply.output_tokens
-        usage = Usage(read, written, read + written, state.usage.turns + 1, state.usage.tool_calls)
-        state = replace(state, usage=usage)
+            return _failing(state, f"the output of a model's turn is not a reply: {error}")
+        state = replace(state.saying(reply.echoed()), usage=(usage := state.usage.adding(reply)))
         value, unfinished = (None, "it still asked for tools") if reply.calls else self._read(reply.text)
         if not unfinished:
-            output = {"text": reply.text, "value": value, "usage": asdict(usage)}
+            output = {"text": reply.text, "value": value, "usage": usage.output()}
+            if turn.workflow.format > 1:
+                output["messages"] = list(state.messages)
             return Result(output, tokens=usage.total_tokens)
         if usage.turns == self.max_turns:
-            return state.failing(
-                f"the model gave no answer within max_turns ({self.max_turns}): {unfinished}"
-            )
+            error_text = f"the model gave no answer within max_turns ({self.max_turns}): {unfinished}"
+            return _failing(state, error_text)
         if not reply.calls:
             again = {"role": "user", "content": f"Answer again with JSON alone: {unfinished}"}
-            return self._next(state.saying(reply.echoed(), again))
-        if self._tokens_left(state) == 0:  # A call whose result no turn will read is an effect for nothing.
-            return self._next(state)
+            return self._ask(turn, state.saying(again))
+        # A call whose result no turn will read is an effect for nothing.
+        if self._tokens_left(state) == 0 or turn.over_budget:
+            return self._ask(turn, state)
         if len(reply.calls) > MAX_CALLS_PER_TURN:
-            return state.failing(f"the model asked for more than {MAX_CALLS_PER_TURN} tool calls in one turn")
-        return self._next(replace(state.saying(reply.echoed()), calls=tuple(reply.calls)))
+            return _failing(
+                state, f"the model asked for more than {MAX_CALLS_PER_TURN} tool calls in one turn"
+            )
+        return self._next(turn, replace(state, calls=tuple(reply.calls)))
 
     def _tokens_left(self, state: Conversation) -> int | None:
         return None if self.max_tokens is None else max(0, self.max_tokens - state.usage.output_tokens)
@@ -207,14 +286,34 @@ class Agent(Executor, frozen=True, kw_only=True):
         return value, faults and f"the answer does not fit the schema: {faults}"
 
 
-def _alias(name: str, taken: Container[str]) -> str:
-    """Endpoints accept up to 64 ASCII letters, digits, `_` and `-` as a function's name."""
-    stem = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:60]
-    alias, suffixes = stem, count(2)
-    while alias in taken:
-        alias = f"{stem}_{next(suffixes)}"
-    return alias
+def _effect(offer: Offer, op: str = "") -> Effect:
+    return Effect(EffectKind(offer.source.value), offer.name, op)
 
 
-def _text(value: Json) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+def _performing(state: Conversation, effect: Effect, arguments: Json) -> Next:
+    return Next(replace(state, steps=state.steps + 1), Perform(state.steps, effect, arguments))
+
+
+def _past_stage(state: Conversation) -> Conversation:
+    return state.telling() if state.stage is Stage.CALL else replace(state, stage=Stage(state.stage + 1))
+
+
+def _failing(state: Conversation, error: str, cause: Result | None = None) -> Result:
+    """The step that failed has used its retries, so the node as a whole must not be tried again."""
+    types = cause.types if cause else ()
+    outcome = EXHAUSTED if OVER_BUDGET in types else TIMEOUT if cause and cause.outcome == TIMEOUT else ERROR
+    return Result(None, outcome, Fault.REJECTED, error, tokens=state.usage.total_tokens, types=types)
+
+
+def _checked(messages: Json) -> list[Json]:
+    """Null is no messages, as the state of a chat is before its first turn."""
+    if not isinstance(messages, list | None):
+        raise ExpressionError("`messages` must be a list, such as the `messages` of an agent's output")
+    for number, message in enumerate(messages or (), 1):
+        if not isinstance(message, dict) or message.get("role") not in _ROLES:
+            raise ExpressionError(
+                f"item {number} of `messages` must be a map whose `role` is one of {', '.join(_ROLES)}"
+            )
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            raise ExpressionError(f"item {number} of `messages` needs `content`: text, or a list of parts")
+    return messages or []

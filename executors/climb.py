@@ -9,11 +9,13 @@ from msgspec.structs import replace
 from cellmesh.dsl.convert import computed
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
 from cellmesh.dsl.expr.results import bounded
-from cellmesh.dsl.model import Computable, Duration, Graph, Outcomes, Sees
+from cellmesh.dsl.model import Budget, Computable, Duration, Graph, Outcomes, Sees
 from cellmesh.dsl.pauses import always_pauses
 from cellmesh.dsl.values import Json
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.machine import (
+    EXHAUSTED,
+    OVER_BUDGET,
     REFUSED,
     Answer,
     Executor,
@@ -30,16 +32,12 @@ from cellmesh.executors.machine import (
 )
 
 MAX_ITERATIONS = 100_000
-EXHAUSTED = "exhausted"
 STALLED = "stalled"
 IN_A_PASS = Sees(("state", "iteration"))
 
 
-class Budget(Struct, frozen=True):
-    """Checked between passes."""
-
-    time: Duration | None = None
-    tokens: Annotated[int, Meta(ge=1)] | None = None
+class ClimbBudget(Budget, frozen=True):
+    time: Annotated[Duration | None, Meta(description="Checked between passes.")] = None
 
 
 class Limits(Struct, frozen=True):
@@ -94,7 +92,7 @@ class Climb(Executor, frozen=True, kw_only=True):
         None
     )
     every: Annotated[Duration | None, Computable()] = None
-    budget: Budget = Budget()
+    budget: ClimbBudget = ClimbBudget()
     gate: Annotated[Gate | None, IN_A_PASS] = None
 
     def faults(self) -> Iterator[tuple[str, str]]:
@@ -115,6 +113,9 @@ class Climb(Executor, frozen=True, kw_only=True):
 
     def checks(self) -> Gate | None:
         return self.gate
+
+    def spending_limit(self) -> Budget:
+        return self.budget
 
     def sources(self) -> tuple[object, ...]:
         return self.state, self.body
@@ -138,13 +139,15 @@ class Climb(Executor, frozen=True, kw_only=True):
             return replace(state, sleeping=False).next_pass()
         state = replace(state, iterations=state.iterations + 1)
         if isinstance(answer, Result):
+            if OVER_BUDGET in answer.types:
+                return replace(answer, output=state.output(), outcome=EXHAUSTED)
             return passed_up(answer, state.output())
         latest = bounded(answer[0].output, turn.workflow.format)
         state = replace(state, latest=latest, tokens=state.tokens + answer[0].tokens)
         judged = self._judge({**turn.names, "state": state.latest, "iteration": state.iterations}, state)
         if isinstance(judged, Result):
             return judged
-        if spent := self._spent(judged, turn.now):
+        if spent := self._spent(judged, turn):
             return failure(f"the climb used up {spent} before it got there", EXHAUSTED, judged.output())
         if every := state.limits.every:
             return Next(replace(judged, sleeping=True), Sleep(every, after=state.iterations))
@@ -168,11 +171,14 @@ class Climb(Executor, frozen=True, kw_only=True):
             return failure(f"the climb gained nothing in {patience} passes", STALLED, state.output())
         return state
 
-    def _spent(self, state: ClimbState, now: int) -> str | None:
+    def _spent(self, state: ClimbState, turn: Turn) -> str | None:
         if state.iterations == state.limits.max_iterations:
             return f"its {state.iterations} iterations"
-        if self.budget.time is not None and now - state.began + (state.limits.every or 0) >= self.budget.time:
+        elapsed = turn.now - state.began + (state.limits.every or 0)
+        if self.budget.time is not None and elapsed >= self.budget.time:
             return "its time budget"
         if self.budget.tokens is not None and state.tokens >= self.budget.tokens:
             return "its token budget"
+        if self.budget.cost is not None and turn.cost >= self.budget.cost:
+            return "its cost budget"
         return None

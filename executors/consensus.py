@@ -13,9 +13,12 @@ from msgspec.structs import replace
 
 from cellmesh.dsl.convert import computed
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
-from cellmesh.dsl.model import Computable, Concurrent, Node, OfType, Outcomes, Sees
+from cellmesh.dsl.model import Budget, Computable, Concurrent, Node, OfType, Outcomes, Sees
 from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.agent_calls import CallChecks
 from cellmesh.executors.machine import (
+    EXHAUSTED,
+    OVER_BUDGET,
     REFUSED,
     Answer,
     Captured,
@@ -74,6 +77,7 @@ class Consensus(Executor, frozen=True, kw_only=True):
         float | None, Meta(gt=0, le=1, description="The share that must agree."), Computable()
     ] = None
     judge: Annotated[Node | None, OfType("agent"), Sees(("answers",))] = None
+    budget: Budget = Budget()
 
     def faults(self) -> Iterator[tuple[str, str]]:
         if (self.answers is None) == (not self.agents):
@@ -85,7 +89,17 @@ class Consensus(Executor, frozen=True, kw_only=True):
             yield key, f"`{key}` goes with the methods `majority` and `weighted`"
 
     def outcomes(self) -> Outcomes:
-        return Outcomes(bad=(NO_CONSENSUS, REFUSED) if self.agents or self.judge else (NO_CONSENSUS,))
+        return Outcomes(
+            bad=(NO_CONSENSUS, REFUSED, EXHAUSTED) if self.agents or self.judge else (NO_CONSENSUS,)
+        )
+
+    def checks(self) -> CallChecks | None:
+        inner = (node.settings.checks() for node in (*self.agents.values(), self.judge) if node is not None)
+        nodes = tuple(node for each in inner if isinstance(each, CallChecks) for node in each.nodes)
+        return CallChecks(nodes=nodes) if nodes else None
+
+    def spending_limit(self) -> Budget:
+        return self.budget
 
     def arguments(self, given: Json, names: Names) -> Json:
         answers = {} if self.answers is None else self.answers.render(names)
@@ -111,7 +125,7 @@ class Consensus(Executor, frozen=True, kw_only=True):
 
     def resume(self, turn: Turn, state: ConsensusState, answer: Answer) -> Result | Next:
         if isinstance(answer, Result):
-            return passed_up(answer)
+            return replace(answer, outcome=EXHAUSTED) if OVER_BUDGET in answer.types else passed_up(answer)
         if state.tie is None:
             return self._settle(state, dict(zip(self.agents, map(_said, answer), strict=True)), turn.names)
         names = state.tie.names.names

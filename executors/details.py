@@ -5,6 +5,8 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from cellmesh.executors.usage import Decimal
+
 
 class Scheme(StrEnum):
     """How a voter was proven to be that person, weakest first."""
@@ -47,6 +49,13 @@ class ChildStatus(StrEnum):
     PASS = "pass"
 
 
+class Allowance(Struct, frozen=True, omit_defaults=True):
+    """What the budgets around a child run leave to it."""
+
+    tokens: int | None = None
+    cost: Decimal | None = None
+
+
 class ChildDetail(Struct, frozen=True, omit_defaults=True):
     """An executor gives its settings, and the core adds `run`, and `digest` or `key`."""
 
@@ -63,3 +72,4 @@ class ChildDetail(Struct, frozen=True, omit_defaults=True):
     initiator: str | None = None
     rerun_by: list[str] = []
     live_variables: list[str] = []
+    budget: Allowance | None = None

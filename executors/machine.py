@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias, cast
 from msgspec import Struct
 
 from cellmesh.dsl.expr import Expression
-from cellmesh.dsl.model import ERROR, EXPRESSION, OK, Duration, Graph, Node, Settings, Workflow
+from cellmesh.dsl.model import ERROR, EXPRESSION, OK, Budget, Duration, Graph, Node, Settings, Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import ChildDetail, VoteDetail, WaitDetail
 from cellmesh.journal.records import Record
@@ -33,6 +33,9 @@ REFUSED = "refused"
 REFUSALS = frozenset({REFUSED, "rejected", "breached"})
 """Outcomes in which someone said no. They are never retried, tolerated or absorbed."""
 CANCELLED = "cancelled"
+EXHAUSTED = "exhausted"
+OVER_BUDGET = "OverBudget"
+"""The type of the failure of a model's turn for which a budget has too little left."""
 
 
 class Fault(StrEnum):
@@ -131,6 +134,22 @@ class Perform(Struct, frozen=True):
     arguments: Json
 
 
+class Inline(Struct, frozen=True):
+    """A node in the machine's settings, to be run with these added names."""
+
+    index: int
+    node: Node
+    names: Names
+    wanted: bool = True
+    """If not, the journal says that it was skipped."""
+
+
+class Together(Struct, frozen=True):
+    """Run steps side by side, each to its end whatever the others do. Answer: `list[Result]`."""
+
+    steps: tuple[Perform | Inline, ...]
+
+
 class Iteration(Struct, frozen=True):
     """One pass of a loop, one item of a list, or one of several inline nodes."""
 
@@ -179,7 +198,7 @@ class Child(Struct, frozen=True):
     detail: ChildDetail
 
 
-Command: TypeAlias = Perform | Iterate | Sleep | Wait | Child
+Command: TypeAlias = Perform | Together | Iterate | Sleep | Wait | Child
 Answer: TypeAlias = Result | list[Result]
 
 
@@ -240,6 +259,14 @@ class Turn(Protocol):
     @property
     def now(self) -> int: ...
 
+    @property
+    def cost(self) -> float:
+        """What has been spent of the node's own budget."""
+
+    @property
+    def over_budget(self) -> bool:
+        """Whether that budget, or one around the node, is used up."""
+
     def digest(self, value: Json) -> bytes:
         """A hash that is fit for an entry's body: it tells nothing to a reader without the payloads."""
 
@@ -267,6 +294,10 @@ class Executor(Settings, frozen=True, kw_only=True):
         """Every effect that the node itself may ask for."""
         effect = self.effect()
         return () if effect is None else (effect,)
+
+    def spending_limit(self) -> Budget | None:
+        """For the models that it asks, itself or by the nodes inside it."""
+        return None
 
     def remote_child(self) -> ChildDetail | None:
         """The remote and the workflow, if it starts a run on another mesh."""

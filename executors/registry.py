@@ -3,11 +3,12 @@
 from typing import TypeAlias
 
 from cellmesh.dsl.load import NodeTypes
-from cellmesh.executors.agent import Agent, Conversation
+from cellmesh.executors.agent import Agent
 from cellmesh.executors.climb import Climb, ClimbState
 from cellmesh.executors.conditional import Conditional
 from cellmesh.executors.consensus import Consensus, ConsensusState
 from cellmesh.executors.contract import Contract
+from cellmesh.executors.conversation import Conversation
 from cellmesh.executors.final import Final
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.human_approval import ApprovalState, HumanApproval

@@ -5,6 +5,10 @@ from msgspec import Struct
 from cellmesh.dsl.values import Json
 
 COST_DIGITS = 12
+BYTES_PER_TOKEN = 4
+"""An estimate, for a request that is still to be sent and for endpoints that report no usage."""
+MAX_REQUEST_TOKENS = 8_192
+"""A larger budget is not sent as a limit: endpoints refuse one above their own, or charge quota by it."""
 
 
 class Call(Struct, frozen=True, omit_defaults=True):

@@ -240,6 +240,8 @@ class _Network:
                 inline.given.takes(site.given, *names.values())
                 site.held.takes(inline.output)
                 site.error.takes(inline.error)
+                if node.settings.passes_results_on:
+                    site.given.takes(inline.output, inline.error)
             else:
                 # The node's own names add nothing to what it holds already.
                 self._read(part, inner, site.given, skip=sees)

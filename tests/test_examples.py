@@ -1,8 +1,11 @@
 """The examples, run in a copy of their folders."""
 
+import asyncio
 import json
 import os
+import runpy
 import shutil
+import signal
 import sqlite3
 import sys
 from contextlib import closing
@@ -10,13 +13,19 @@ from pathlib import Path
 
 import pytest
 
+from cellmesh.cell.config import Config
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.runs import keys
 from cellmesh.dsl.load import load_file
 from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.certificates import Purpose
 from tests.support.cells import mesh
+from tests.support.cli import Cli
 from tests.support.needs import ROOT
-from tests.support.runs import opened
-from tests.support.scripted import says, scripted
+from tests.support.runs import Bench, opened, until
+from tests.support.scripted import says, scripted, streams
 
 
 @pytest.fixture
@@ -94,6 +103,52 @@ async def test_review(example):
         ended = await bench.finish(await start(bench, "review.yaml", change="--force is now --overwrite"))
     assert ended.output == {"note": "Use --overwrite for --force.", "rounds": 2}
     assert "The reviewers say: Name the old flag." in model.requests[4].json["messages"][-1]["content"]
+
+
+async def test_support_through_two_kills(example):
+    folder = example("support")
+    script, cli = runpy.run_path("model.py"), Cli(folder, CELLMESH_HOME=folder / "home")
+    script["complete"].__globals__["SECONDS_PER_WORD"] = 0
+    command = "run", "support.yaml", "--skills", "skills.py", "--config", "cell.yaml", "--key", "c1"
+    command += "--input", '{"customer": "c1"}'
+    complete, stalls = script["complete"], streams("Here is ", asyncio.Event().wait)
+
+    def written(name):
+        return [json.loads(file.read_text()) for file in folder.glob(f"{name}/*")]
+
+    async def killed(process):
+        assert await asyncio.to_thread(process.signal, signal.SIGKILL) == -signal.SIGKILL
+
+    async with (
+        scripted(complete, complete, stalls, *[complete] * 9) as model,
+        connected(Home(folder / "home").create(), Config()) as storage,
+    ):
+        use_model(model)
+        bench = Bench(folder, LocalClient(storage))
+        for text in "Hello", "Where is order A-7?", "I want a refund", "And A-9?", "bye":
+            await bench.client.send("support-c1", text)
+        with cli.spawn(*command) as process:
+            await asyncio.to_thread(process.wait_for, "Here is")
+            await killed(process)
+        [run] = (each.id for each in (await bench.client.runs()).runs)
+        with cli.spawn(*command) as process:
+            asked = await bench.step(run, "approval")
+            await until(lambda: _is_parked(storage, run))
+            await killed(process)
+        assert asked.shown["show"] == {"call": "refund", "arguments": {"order": "A-7", "amount": 90}}
+        assert not written("payments")
+        await approve(bench, run, "lead", "support")
+        await asyncio.to_thread(cli, *command)
+        chat = (await bench.finish(run)).output
+        skills = [each.node for each in await bench.entries(run, "executing") if each.path[-1][0] == "skill"]
+    assert [len(request.json["messages"]) for request in model.requests] == [2, 4, 6, 6, 8, 10, 12, 14, 16]
+    assert len(skills) == len(set(skills)) == 5 * 2 + 3, "two descriptions in each pass, and three calls"
+    assert written("payments") == [{"order": "A-7", "refunded": 90}] and len(written("replies")) == 5
+    assert "delivered" in chat[5]["content"] and "there is no order A-9" in chat[13]["content"]
+
+
+async def _is_parked(storage, run):
+    return await storage.store.get(keys.live(run)) is None
 
 
 async def test_all_fourteen(example, monkeypatch):

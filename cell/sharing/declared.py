@@ -8,10 +8,10 @@ from cellmesh.executors.tool import DESCRIBE
 
 
 def name_of(effect: Effect) -> str | None:
-    """A server's tools share one limit. Reading a tool's description is no call of it."""
-    if effect.kind is not EffectKind.TOOL:
-        return effect.offer
-    return None if effect.op == DESCRIBE else effect.offer.partition(".")[0]
+    """A server's tools share one limit. Reading the description of a tool or a skill is no call of it."""
+    if effect.op == DESCRIBE:
+        return None
+    return effect.offer.partition(".")[0] if effect.kind is EffectKind.TOOL else effect.offer
 
 
 def strictest(cells: Iterable[Mapping[str, Limit]]) -> dict[str, Limit]:

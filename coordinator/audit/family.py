@@ -88,6 +88,7 @@ def start_objection(launch: Launch, child: Outside) -> str | None:
         "mark of a mocked run": (theirs.mock, theirs.moved_clock) == (ours.mock, ours.moved_clock),
         "earlier run": theirs.rerun == ours.rerun,
         "inherited placement": theirs.inherited in launch.inherited,
+        "budget": theirs.budget == detail.budget,
         "label": redacted or theirs.label == detail.label,
         "correlation key": redacted or theirs.correlation == detail.correlation,
         "input": redacted or launch.input == child.input,

@@ -10,6 +10,7 @@ from cellmesh.coordinator.core.requests import Action
 from cellmesh.coordinator.core.tally import PASSED_OVER
 from cellmesh.dsl.model import DEFAULT, ERROR, FINALLY, TIMEOUT, Edge, Node, Workflow
 from cellmesh.dsl.values import decode
+from cellmesh.executors.agent_calls import CallApproval, CallGate
 from cellmesh.executors.details import ApprovalWait, Scheme, VoteDetail
 from cellmesh.executors.gate import Gate
 from cellmesh.executors.human_approval import APPROVED, ROLE, HumanApproval, initiators
@@ -43,6 +44,8 @@ class Outline:
         self._arguments: dict[Path, bytes | None] = {}
         self._waits: dict[Path, Entry] = {}
         self._votes: dict[Path, dict[str, str | None]] = {}
+        self._unpassed: dict[Path, set[str]] = defaultdict(set)
+        """By an agent's call, its gate or approval if that has begun and has not let it through."""
 
     def follow(self, workflow: Workflow) -> None:
         """The run's document, from its start or a migration on."""
@@ -97,6 +100,7 @@ class Outline:
                 refusals.append(refusal)
         if len(refusals) == len(nodes):
             raise refusals[0]
+        self._follow_call(nodes, entry)
         self._note(entry)
 
     def _index(self, workflow: Workflow) -> None:
@@ -127,6 +131,22 @@ class Outline:
             effects = self._arguments.get(entry.path)
             if effects is not None and (result := settings.most_lenient().judge(decode(effects))).fault:
                 raise Invalid(entry.seq, Rule.DECISION, f"the gate was passed, but {result.error}")
+
+    def _follow_call(self, nodes: list[Node], entry: Entry) -> None:
+        call, name = entry.path[:-1], entry.path[-1][0]
+        controls = [node.settings for node in nodes if isinstance(node.settings, CallGate | CallApproval)]
+        if len(controls) < len(nodes):
+            if entry.kind is Kind.INTENT and (unpassed := self._unpassed.get(call)):
+                message = f"{path_text(entry.path)!r} began, but its `{min(unpassed)}` had not passed"
+                raise Invalid(entry.seq, Rule.DECISION, message)
+        elif entry.kind is Kind.INTENT:
+            self._unpassed[call].add(name)
+        elif entry.kind is Kind.COMPLETED:
+            self._unpassed[call].discard(name)
+        elif entry.kind is Kind.SKIPPED and entry.outcome is None:
+            if not any(isinstance(each, CallApproval) and each.when for each in controls):
+                raise Invalid(entry.seq, Rule.DECISION, f"{path_text(entry.path)!r} has no `when` to skip it")
+            self._unpassed[call].discard(name)
 
     def _judge_edges(self, node: Node, entry: Entry) -> None:
         edges = self._incoming.get(node, ())

@@ -6,7 +6,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core import budgets, details
 from cellmesh.coordinator.core.details import ChildNews
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.iterations import under
@@ -111,6 +111,7 @@ class LocalChild(RequestFrame):
         state.accept(record)
         state.close(self)
         state.usage = added(state.usage, ending.usage)
+        budgets.charge(state, self, *ending.usage.values())
         # An earlier child of this step may have completed too, and each one's effects are undone apart.
         prefix = self.path if self.launch == 1 else under(self.path, self.launch)
         for compensation in ending.compensations:

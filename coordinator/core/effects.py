@@ -1,6 +1,7 @@
 """One attempt at an effect, from its intent to the report of its cell."""
 
-from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core import budgets, details
+from cellmesh.coordinator.core.accounts import Rates
 from cellmesh.coordinator.core.details import AttemptDetail, ExecutingDetail
 from cellmesh.coordinator.core.reports import closing, reported
 from cellmesh.coordinator.core.requests import EffectRequest, Placed
@@ -58,6 +59,9 @@ class EffectAttempt(RequestFrame):
             raise Declined("nobody cancelled the step")
         if self.effect.kind is EffectKind.MODEL and (spent := details.read(record, AttemptDetail).usage):
             state.usage = added(state.usage, {self.effect.name: ModelUsage.of(spent)})
+            budgets.charge(state, self, ModelUsage.of(spent))
+            if spent.prices is not None:
+                state.rates[self.effect.name] = Rates(*map(float, spent.prices[:2]))
         state.accept(record)
         state.close(self)
         state.finish(self, result)

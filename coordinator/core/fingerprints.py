@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping
+from typing import cast
 
 import msgspec
 
-from cellmesh.dsl.model import Node, NodeKeys, Workflow, formulas
+from cellmesh.dsl.model import Address, Node, NodeKeys, Workflow, formulas
 from cellmesh.dsl.values import Json, decode
 
 _PER_RUN = ("run", "now")
@@ -27,6 +28,14 @@ def canonical(value: Json) -> Json:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def written(document: Json, address: Address) -> dict[str, Json]:
+    """A node's keys. One that is only a name in a list, as an agent's workflow is, has none."""
+    found = document
+    for key in address:
+        found = {} if isinstance(found, list) else found[key]
+    return cast(dict[str, Json], found)
+
+
 class Fingerprints:
     """Of what a step's arguments are made from. A value that many steps read is hashed once."""
 
@@ -40,10 +49,8 @@ class Fingerprints:
         if node not in self._definitions:
             if workflow not in self._documents:
                 self._documents[workflow] = decode(workflow.source)["document"]
-            written = self._documents[workflow]
-            for key in node.address:
-                written = written[int(key) if isinstance(written, list) else key]
-            asked = {key: value for key, value in written.items() if key not in _NOT_ASKED}
+            keys = written(self._documents[workflow], node.address)
+            asked = {key: value for key, value in keys.items() if key not in _NOT_ASKED}
             self._definitions[node] = hashed(canonical(asked))[:16]
         return self._definitions[node]
 

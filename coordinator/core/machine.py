@@ -6,8 +6,12 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core import budgets
+from cellmesh.coordinator.core.accounts import Reservation
+from cellmesh.coordinator.core.budgets import Unfunded
 from cellmesh.coordinator.core.children import LocalChild
 from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.groups import Group
 from cellmesh.coordinator.core.iterations import Iterations
 from cellmesh.coordinator.core.remote_children import RemoteChild
 from cellmesh.coordinator.core.reports import closing
@@ -29,6 +33,7 @@ from cellmesh.executors.machine import (
     Perform,
     Result,
     Sleep,
+    Together,
     Wait,
     bad_expression,
     failure,
@@ -40,8 +45,9 @@ class MachineAttempt(MachineBase):
     child: int = NO_FRAME
     over: bool = False
     cut_by: Result | None = None
-    performed: tuple[Path, Result] | None = None
-    """The latest effect. Its result stands, even if it is a failure, once the machine goes on from it."""
+    performed: list[tuple[Path, Result]] = []
+    """The latest steps. Their results stand, even failures, once the machine goes on from them."""
+    reservation: Reservation | None = None
     tokens: int = 0
     substituted: bool = False
 
@@ -58,17 +64,26 @@ class MachineAttempt(MachineBase):
             state.stop(self.child)
 
     def resume(self, state: State, child: Frame, result: Result) -> None:
-        if isinstance(child, Deferred) and child.launch is not None and self.cut_by is None:
-            self._advance(state, Next(self.data, child.launch))
+        held_back: Command | None = child.launch if isinstance(child, Deferred) else None
+        if isinstance(child, Unfunded):
+            held_back = child.command
+        if held_back is not None and self.cut_by is None:
+            self._advance(state, Next(self.data, held_back))
             return
+        answer: Answer = result
         if isinstance(child, StepBase):
-            self.performed = child.path, result
+            self.performed = [(child.path, result)]
+        elif isinstance(child, Group):
+            self.performed, answer = child.results, [each for _, each in child.results]
         elif isinstance(child, LocalChild):
             self.step(state).may_have_acted |= child.may_have_acted
-        self._answer(state, child.results if isinstance(child, Iterations) and not result.fault else result)
+        elif isinstance(child, Iterations) and not result.fault:
+            answer = child.results
+        self._answer(state, answer)
 
     def _answer(self, state: State, answer: Answer) -> None:
         self.child = NO_FRAME
+        self._release(state)
         self.tokens += sum(each.tokens for each in (answer if isinstance(answer, list) else [answer]))
         if self.cut_by is None:
             self._advance(state, answer)
@@ -77,7 +92,7 @@ class MachineAttempt(MachineBase):
             self._finish(state, replace(self.cut_by, output=output))
 
     def _advance(self, state: State, event: Answer | Next | None) -> None:
-        """Begin, go on with an answer, or give again a command that a pause held back."""
+        """Begin, go on with an answer, or give again a command that a pause or a budget held back."""
         turn = self.turn(state)
         try:
             if event is None:
@@ -94,20 +109,38 @@ class MachineAttempt(MachineBase):
 
     def _obey(self, state: State, command: Command) -> None:
         step = self.step(state)
-        step.may_have_acted |= isinstance(command, Perform | Iterate)
-        if self.performed is not None and step.memory:
-            state.memories[step.memory].results.setdefault(*self.performed)
+        step.may_have_acted |= isinstance(command, Perform | Together | Iterate)
+        for path, result in self.performed if step.memory else ():
+            state.memories[step.memory].results.setdefault(path, result)
+        self.performed = []
         if self._has_slept(state, step, command):
             state.later(self._answer, Result())
         elif state.paused and isinstance(command, Child):
             self.child = Deferred.start(state, self, command).id
-        elif (result := self._substitute(state, command)) is not None:
+        elif (substitute := self._substitute(state, command)) is not None:
             if isinstance(state.substitutes, Reuse):
                 state.waited(self)
                 self.note_wait(None)
-            state.later(self._answer, result)
+            state.later(self._answer, substitute)
+        elif isinstance(command, Perform | Child) and budgets.is_metered(state, step, command):
+            self._fund(state, step, command)
         else:
             self.child = self._start(state, step, command).id
+
+    def _fund(self, state: State, step: StepBase, command: Perform | Child) -> None:
+        """A child starts even with nothing left, since it may not come to a model."""
+        if isinstance(command, Perform) and (refusal := budgets.refusal(state, self)) is not None:
+            state.later(self._answer, refusal)
+        elif isinstance(funded := budgets.reserve(state, self, command), Unfunded):
+            self.child = funded.id
+        else:
+            command, self.reservation = funded
+            self.child = self._start(state, step, command).id
+
+    def _release(self, state: State) -> None:
+        if self.reservation is not None:
+            budgets.release(state, self.reservation)
+            self.reservation = None
 
     def _has_slept(self, state: State, step: StepBase, command: Command) -> bool:
         """Whether this is a pause between two passes that an earlier attempt has waited out."""
@@ -133,6 +166,8 @@ class MachineAttempt(MachineBase):
         match command:
             case Perform():
                 return step.perform(state, self, command)
+            case Together():
+                return Group.start(state, self, command)
             case Iterate():
                 return Iterations.start(state, self, command)
             case Sleep():
@@ -157,6 +192,7 @@ class MachineAttempt(MachineBase):
 
     def _finish(self, state: State, result: Result) -> None:
         self.over = True
+        self._release(state)
         if result.fault is None and state.origin.format > 1:
             result = self._as_a_case(state, result)
         try:

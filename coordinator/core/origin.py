@@ -9,6 +9,7 @@ from msgspec import Struct
 from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.model import Placement, Workflow
 from cellmesh.dsl.values import MAX_BYTES, Json, computed_limit, encode
+from cellmesh.executors.details import Allowance
 from cellmesh.executors.usage import ModelUsage
 from cellmesh.journal.records import Kind, Path, Record
 
@@ -68,6 +69,8 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
     parent: Parent | None = None
     inherited: Placement | None = None
     """The placement that a child takes over from its parent."""
+    budget: Allowance | None = None
+    """What a child may use of its parent's budgets."""
     label: str | None = None
     correlation: str | None = None
     start_key: str | None = None

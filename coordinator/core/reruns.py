@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.fingerprints import Fingerprints
 from cellmesh.coordinator.core.migration.documents import indexed
 from cellmesh.coordinator.core.requests import Action
-from cellmesh.coordinator.core.state import State
+from cellmesh.coordinator.core.state import Frame, State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.coordinator.core.substitutes import ANY_DATA, GUARDED, Kept, Moment, Reuse
 from cellmesh.coordinator.core.variables import set_variables
@@ -52,7 +52,10 @@ def stands(state: State, step: StepBase, asked: Effect | ChildDetail, arguments:
         return False
     if reuse.matches(kept, asked, arguments):
         return True
-    if reuse.table.format < GUARDED or _owner(state, step).path in reuse.acted:  # An agent took a new turn.
+    owner = _owner(state, step)
+    if reuse.table.format < GUARDED or owner.path in reuse.acted:  # An agent took a new turn.
+        return False
+    if owner.node(state).settings.checks():  # Its calls were judged anew, perhaps in another way.
         return False
     definition, data = made_from(state, step, reuse.fingerprints)
     return kept.definition == definition and kept.data in (data, ANY_DATA)
@@ -122,4 +125,7 @@ def _was_changed(state: State, step: StepBase, reuse: Reuse, kept: Kept) -> bool
 
 def _owner(state: State, step: StepBase) -> StepBase:
     """The step itself, or for an effect of a machine the step of that machine."""
-    return step if step.effect is None else state.frame(state.frames[step.parent].parent, StepBase)
+    frame: Frame = step
+    while not isinstance(frame, StepBase) or frame.effect is not None:
+        frame = state.frames[frame.parent]
+    return frame

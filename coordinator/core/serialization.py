@@ -8,9 +8,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from cellmesh.coordinator.core.budgets import Unfunded
 from cellmesh.coordinator.core.children import LocalChild
 from cellmesh.coordinator.core.effects import EffectAttempt
 from cellmesh.coordinator.core.flow import Flow
+from cellmesh.coordinator.core.groups import Group
 from cellmesh.coordinator.core.iterations import Iterations
 from cellmesh.coordinator.core.machine import MachineAttempt
 from cellmesh.coordinator.core.remote_children import RemoteChild
@@ -22,7 +24,7 @@ from cellmesh.dsl.expr import Timestamp
 from cellmesh.executors.machine import Captured
 from cellmesh.journal.encoding import Malformed
 
-VERSION = 7
+VERSION = 9
 """Raise it with any change to a frame, `Stored` or a machine's state. Older bytes then mean a replay."""
 
 _AnyFrame: TypeAlias = (
@@ -32,6 +34,8 @@ _AnyFrame: TypeAlias = (
     | EffectAttempt
     | MachineAttempt
     | Iterations
+    | Group
+    | Unfunded
     | Sleeping
     | Deferred
     | Waiting

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core.accounts import Account, Rates
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.origin import Compensation, Origin, Status
 from cellmesh.coordinator.core.requests import Request, Timer
@@ -111,6 +112,8 @@ class Memory(Struct, omit_defaults=True):
     """How many children and reminders a step has had, so that the next is a new one."""
     passes: dict[Path, int] = {}
     """The furthest pass that a loop has begun, so that it does not wait again between the earlier ones."""
+    accounts: dict[Path, Account] = {}
+    """Of the steps that have a budget. The run's is at the empty path, in the memory of `ROOT`."""
 
 
 Launch: TypeAlias = Callable[["State", Graph | Node, int, Path, Names, int], Frame]
@@ -132,6 +135,8 @@ class Stored(Struct, kw_only=True, omit_defaults=True):
     compensations: dict[Path, Compensation] = {}
     controls: dict[Address, int] = {}
     """How many steps of each approval, gate and contract are open or have passed."""
+    rates: dict[str, Rates] = {}
+    """By model, the prices of its latest reply."""
     tolerated: ToleratedFailures = field(default_factory=ToleratedFailures)
     usage: dict[str, ModelUsage] = {}
     """By model, with that of the children which have ended. Replaced, never changed."""

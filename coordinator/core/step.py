@@ -5,16 +5,15 @@ from typing import cast
 
 from msgspec.structs import replace
 
-from cellmesh.coordinator.core import reruns
+from cellmesh.coordinator.core import budgets, reruns
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.effects import EffectAttempt
-from cellmesh.coordinator.core.iterations import under
 from cellmesh.coordinator.core.machine import MachineAttempt
 from cellmesh.coordinator.core.origin import Compensation, Status
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import Action, Supervision
 from cellmesh.coordinator.core.state import NO_FRAME, STOPPED, Frame, Memory, State
-from cellmesh.coordinator.core.step_base import StepBase
+from cellmesh.coordinator.core.step_base import SKIPPED, StepBase
 from cellmesh.coordinator.core.substitutes import Mocks, Moment, Reuse, marked
 from cellmesh.coordinator.core.tally import PASSED_OVER
 from cellmesh.coordinator.core.waits import Deferred, Held, Sleeping
@@ -26,8 +25,10 @@ from cellmesh.dsl.variables import may_check
 from cellmesh.executors.machine import (
     CANCELLED,
     FINAL,
+    OVER_BUDGET,
     REFUSALS,
     Effect,
+    EffectKind,
     Executor,
     Fault,
     Perform,
@@ -52,7 +53,6 @@ OUTAGE = 10_000
 """A timer that fires later than this had no coordinator, so the time before it was of no use to its step."""
 
 _UNKNOWN = (Fault.UNCERTAIN, Fault.LOST, Fault.CRASHED, Fault.STUCK)
-SKIPPED = Result(outcome="skipped", skipped=True)
 
 
 class Step(StepBase):
@@ -109,7 +109,7 @@ class Step(StepBase):
         state.later(self._try)
 
     def perform(self, state: State, parent: Frame, command: Perform) -> Frame:
-        path = (*under(self.path, command.index), (command.effect.kind.value, None))
+        path = self.path_of(command)
         step = Step(state.next_id(), parent.id, path, self.address, self.memory, self.document)
         step.effect, step.arguments = command.effect, command.arguments
         return step.start(state)
@@ -173,6 +173,10 @@ class Step(StepBase):
         if (final := state.workflow.final) is not None:
             return retried_around or self.path[0][0] != final.id
         return retried_around or state.origin.parent is not None or _compensates(state.workflow)
+
+    @property
+    def _asks_model(self) -> bool:
+        return self.effect is not None and self.effect.kind is EffectKind.MODEL
 
     def _own_effect(self, node: Node) -> Effect | None:
         return self.effect or cast(Executor, node.settings).effect()
@@ -292,6 +296,8 @@ class Step(StepBase):
             ending = closing(result, state.now, self.path, self.attempt)
         state.records.append(marked(Record(Kind.EXECUTING, state.now, self.path, self.attempt), substitutes))
         state.records.append(marked(ending, substitutes))
+        if isinstance(substitutes, Mocks) and self._asks_model and result.fault is None:
+            budgets.charge_mock(state, self, result.output)
         state.later(self._attempt_ended, result)
         return True
 
@@ -329,6 +335,8 @@ class Step(StepBase):
             memory.acted[self.path] = None
         if memory is not None and self.evaluated and (self.may_have_acted or self._own_effect(node)):
             memory.arguments[self.path] = self.arguments
+            if self.effect is not None and OVER_BUDGET in result.types:  # The budget may be raised.
+                del memory.arguments[self.path]
         if memory is not None and needs_operator:
             memory.unknown[self.path] = self.attempt, replace(result, outcome=ERROR, fault=Fault.REJECTED)
         if result.fault is Fault.STUCK:
@@ -372,6 +380,8 @@ class Step(StepBase):
         final = result.fault in FINAL or result.outcome not in (ERROR, TIMEOUT)
         if final or self.failures >= retry.attempts or not retry.covers(result.types):
             self._give_up(state, result)
+        elif self._asks_model and (spent := budgets.refusal(state, self)):
+            self._conclude(state, spent)
         else:
             backoff = min(retry.backoff << min(self.failures - 1, 40), max(retry.max_backoff, retry.backoff))
             if retry.jitter:  # The run's secret is in its journal, so a replay draws the same.

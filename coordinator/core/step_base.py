@@ -6,7 +6,10 @@ from cellmesh.coordinator.core.state import NO_FRAME, Frame, Memory, State
 from cellmesh.dsl.deadlines import Deadline
 from cellmesh.dsl.model import Address, Node
 from cellmesh.dsl.values import Json
-from cellmesh.executors.machine import Arrivals, Captured, Effect, Names, Perform
+from cellmesh.executors.machine import Arrivals, Captured, Effect, Names, Perform, Result
+from cellmesh.journal.records import Path
+
+SKIPPED = Result(outcome="skipped", skipped=True)
 
 
 class StepBase(Frame):
@@ -57,6 +60,9 @@ class StepBase(Frame):
                 self.timeout = Deadline(timeout.at, max(timeout.at - state.now, 1), True)
         if self.effect is None and (remind := self.node(state).remind) is not None:
             state.arm(self, TimerKind.REMIND, state.now + remind.after)
+
+    def path_of(self, command: Perform) -> Path:
+        return (*self.path[:-1], (self.path[-1][0], command.index), (command.effect.kind.value, None))
 
     def perform(self, state: State, parent: Frame, command: Perform) -> Frame:
         """Start an effect of this node's machine, as a step of its own."""

@@ -2,6 +2,7 @@
 
 from typing import cast
 
+from cellmesh.coordinator.core import budgets
 from cellmesh.coordinator.core.pace import Pace
 from cellmesh.coordinator.core.state import Frame, State
 from cellmesh.coordinator.core.step_base import StepBase
@@ -36,6 +37,14 @@ class StepTurn:
     @property
     def names(self) -> Names:
         return self._step.own_names(self._state)
+
+    @property
+    def cost(self) -> float:
+        return budgets.spent(self._state, self._step).cost
+
+    @property
+    def over_budget(self) -> bool:
+        return budgets.refusal(self._state, self._step) is not None
 
     def digest(self, value: Json) -> bytes:
         return self._state.digest("value", self._step.path, value)

@@ -69,6 +69,7 @@ class Children:
             published=ours.published,
             parent=Parent(context.summary.id, child.path, child.attempt, tuple(detail.live_variables)),
             inherited=child.plan.needs.for_child(child.node),
+            budget=detail.budget,
             label=detail.label,
             correlation=detail.correlation,
             mock=ours.mock,

@@ -9,9 +9,8 @@ from msgspec import Meta, Struct
 
 from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.http import MAX_ANSWER_BYTES, excerpt, read, too_large
-from cellmesh.executors.effects.model_requests import BYTES_PER_TOKEN
 from cellmesh.executors.ports import Rejected, Transient
-from cellmesh.executors.replies import Call
+from cellmesh.executors.replies import BYTES_PER_TOKEN, Call
 from cellmesh.executors.usage import Count
 
 if TYPE_CHECKING:

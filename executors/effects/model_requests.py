@@ -9,11 +9,7 @@ from msgspec import Struct
 from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.config import Model
 from cellmesh.executors.ports import Rejected
-
-BYTES_PER_TOKEN = 4
-"""An estimate, for a request that is still to be sent and for endpoints that report no usage."""
-MAX_REQUEST_TOKENS = 8_192
-"""A larger budget is not sent as a limit: endpoints refuse one above their own, or charge quota by it."""
+from cellmesh.executors.replies import BYTES_PER_TOKEN, MAX_REQUEST_TOKENS
 
 _NOT_FORWARDED = ("max_tokens", "budget", "output_schema")
 _STRICT_KEYWORDS = frozenset(

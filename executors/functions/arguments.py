@@ -28,14 +28,14 @@ from cellmesh.executors.functions.results import is_scalar, is_text, to_json
 
 Converter: TypeAlias = Callable[[Json], Any]
 
-_SEQUENCES: dict[object, Callable[[list[Any]], object]] = {
+SEQUENCES: dict[object, Callable[[list[Any]], object]] = {
     **dict.fromkeys([list, abc.Sequence, abc.MutableSequence, abc.Collection], list),
     **dict.fromkeys([set, abc.Set, abc.MutableSet], set),
     frozenset: frozenset,
     deque: deque,
     abc.Iterator: iter,
 }
-_MAPPINGS: dict[object, Callable[[dict[Any, Any]], object]] = {
+MAPPINGS: dict[object, Callable[[dict[Any, Any]], object]] = {
     **dict.fromkeys([dict, abc.Mapping, abc.MutableMapping], dict),
     OrderedDict: OrderedDict,
     Counter: Counter,
@@ -89,6 +89,19 @@ def unchanged(value: Json) -> Json:
     return value
 
 
+def is_pydantic(cls: type) -> bool:
+    return hasattr(cls, "__get_pydantic_core_schema__") or hasattr(cls, "__pydantic_validator__")
+
+
+def required_keys(typed_dict: Any, declared: Mapping[str, Hint]) -> list[str]:
+    def is_required(name: str) -> bool:
+        # The class cannot see `Required` or `NotRequired` in a hint that is text.
+        text = getattr(declared[name].type, "__forward_arg__", "")
+        return "NotRequired[" not in text and ("Required[" in text or name in typed_dict.__required_keys__)
+
+    return [*filter(is_required, declared)]
+
+
 def _built(hint: Any, scope: Scope) -> Converter:
     origin, parts = get_origin(hint) or hint, get_args(hint)
     if origin is Annotated:
@@ -103,7 +116,7 @@ def _built(hint: Any, scope: Scope) -> Converter:
         return unchanged
     if hasattr(origin, "__cellmesh_from_json__"):
         return partial(_made, origin.__cellmesh_from_json__)
-    if hasattr(origin, "__get_pydantic_core_schema__") or hasattr(origin, "__pydantic_validator__"):
+    if is_pydantic(origin):
         return _pydantic(hint, scope)
     if hasattr(origin, "__get_validators__") and hasattr(origin, "parse_obj"):  # pydantic 1
         return partial(_made, origin.parse_obj)
@@ -114,12 +127,12 @@ def _container(cls: type, parts: list[Hint]) -> Converter | None:
     first, second, *_ = [*map(converter, parts), unchanged, unchanged]
     if cls is tuple and parts and parts[-1].type is not ...:
         return partial(_tuple, [*map(converter, parts)])
-    if cls is tuple or cls in _SEQUENCES:
-        return partial(_sequence, _SEQUENCES.get(cls, tuple), first)
+    if cls is tuple or cls in SEQUENCES:
+        return partial(_sequence, SEQUENCES.get(cls, tuple), first)
     if cls is abc.Iterable:  # Text and maps are iterable too.
         return lambda value: value if type(value) in (str, dict) else _sequence(list, first, value)
-    if cls in _MAPPINGS:
-        return partial(_mapping, _MAPPINGS[cls], first, second)
+    if cls in MAPPINGS:
+        return partial(_mapping, MAPPINGS[cls], first, second)
     return None
 
 
@@ -261,14 +274,8 @@ def _fields(converters: Mapping[str, Converter], required: Iterable[str], value:
 def _typed_dict(cls: Any, scope: Scope) -> Converter:
     """It keeps keys that it does not declare, as its type allows."""
     declared = hints.fields(cls, scope)
-
-    def is_required(name: str) -> bool:
-        # The class cannot see `Required` or `NotRequired` in a hint that is text.
-        text = getattr(declared[name].type, "__forward_arg__", "")
-        return "NotRequired[" not in text and ("Required[" in text or name in cls.__required_keys__)
-
     converters = {name: converter(hint) for name, hint in declared.items()}
-    return partial(_fields, converters, [*filter(is_required, declared)])
+    return partial(_fields, converters, required_keys(cls, declared))
 
 
 def _record(cls: Any, scope: Scope) -> Converter:

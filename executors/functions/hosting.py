@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import copy_context
 from types import CoroutineType, MappingProxyType, ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from cellmesh.dsl.values import Json, NotJson
 from cellmesh.executors.functions import marks
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("cellmesh")
 
+Arguments: TypeAlias = dict[str, Json] | None
+
 
 class Found(NamedTuple):
     function: Callable[..., Any]
@@ -34,7 +36,10 @@ class Found(NamedTuple):
 
 
 class Skill:
-    """A call never raises. It sets a context variable, so give each a task or a context of its own."""
+    """A call never raises. It sets a context variable, so give each a task or a context of its own.
+
+    With null for its arguments the function is not called, and the result describes it to a model.
+    """
 
     def __init__(self, found: Found, shared: Mapping[object, object]) -> None:
         function, mark, found_in = found
@@ -54,16 +59,20 @@ class Skill:
             process=mark.process,
         )
 
-    def call(self, arguments: dict[str, Json], context: Callable[[], Context]) -> Json | Failure:
+    def call(self, arguments: Arguments, context: Callable[[], Context]) -> Json | Failure:
         """If the skill turns out to be async, it gives a coroutine, which gives the result or the failure."""
         value = self._begin(arguments, context)
         return self._awaited(value, context) if type(value) is CoroutineType else self._result(value)
 
-    async def call_async(self, arguments: dict[str, Json], context: Callable[[], Context]) -> Json | Failure:
+    async def call_async(self, arguments: Arguments, context: Callable[[], Context]) -> Json | Failure:
         return await self._awaited(self._begin(arguments, context), context)
 
-    def _begin(self, arguments: dict[str, Json], context: Callable[[], Context]) -> Any:
+    def _begin(self, arguments: Arguments, context: Callable[[], Context]) -> Any:
         marks.current.set((context, self._shared))
+        if arguments is None:
+            from cellmesh.executors.functions.schemas import as_tool
+
+            return as_tool(self.signature)
         if objection := self.description.parameters.objection(arguments):
             return self._rejected(objection)
         try:

@@ -49,6 +49,8 @@ class Signature:
             (*optional, *([self._spread] if self._spread else [])),
             others is not None,
         )
+        self.hints: dict[str, Hint] = {}
+        """By argument, of those that the function names."""
         self._converters: dict[str, Converter] = {}
         self._others: Converter = unchanged
         for each in inner:
@@ -83,16 +85,20 @@ class Signature:
             if "Unpack[" in str(hint):
                 self._unpack(Hint(hint, scope).resolved())
         elif parameter.kind is not Parameter.VAR_POSITIONAL:
-            self._converters[parameter.name] = converter(Hint(hint, scope), parameter.default)
+            self._note(parameter.name, Hint(hint, scope), parameter.default)
         elif parameter.name == self._spread:
-            self._converters[parameter.name] = converter(Hint(list[hint], scope))  # type: ignore[valid-type]
+            self._note(parameter.name, Hint(list[hint], scope))  # type: ignore[valid-type]
+
+    def _note(self, name: str, hint: Hint, default: object = ...) -> None:
+        self.hints[name], self._converters[name] = hint, converter(hint, default)
 
     def _unpack(self, hint: Hint) -> None:
         """`**options: Unpack[Options]` gives each option the hint of its key."""
         with suppress(Exception):
             [options] = get_args(hint.type)
             scope = hint.scope.applied(cls := get_origin(options) or options, get_args(options))
-            self._converters |= {name: converter(each) for name, each in hints.fields(cls, scope).items()}
+            for name, each in hints.fields(cls, scope).items():
+                self._note(name, each)
 
 
 def _layers(function: Any) -> Iterator[Any]:

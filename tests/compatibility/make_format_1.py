@@ -6,6 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 import cellmesh
 from cellmesh.cell.config import configure
@@ -19,6 +21,7 @@ from cellmesh.journal.store.contract import Put
 
 MARKER = "zebra-4711"
 LARGE = MARKER * 4000
+CALLS = ("shop_find", "unknown", "shop_find")
 
 
 def echo(value=None):
@@ -57,6 +60,35 @@ async def keep_data(mesh, runs):
     await mesh.wait(runs["rerun"])
 
 
+async def ask_agents(home, runs):
+    """One run ends. The other is left in the last turn of its agents."""
+    hang, over = asyncio.Event(), asyncio.Event()
+
+    async def answer(request):
+        if (messages := (await request.json()).get("messages")) is None:
+            return web.json_response("found")
+        if len(messages) == 2:
+            calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in CALLS]
+            return web.json_response({"choices": [{"message": {"tool_calls": calls}}]})
+        if messages[1]["content"] == "hang":
+            hang.set()
+            await over.wait()
+        return web.json_response({"choices": [{"message": {"content": "7"}}]})
+
+    async with RawTestServer(answer) as server:
+        url = str(server.make_url(""))
+        shop = {"url": url, "endpoints": {"find": {}}, "allow": [{"tenants": ["*"]}]}
+        (config := Path("cell.yaml")).write_text(
+            json.dumps({"models": {"small": {"url": url}}, "tools": {"shop": shop}})
+        )
+        async with cellmesh.open(home, config=config) as mesh:
+            runs["agents"] = (await mesh.start(Path("agents.yaml"), "go")).id
+            assert (ended := await mesh.wait(runs["agents"], 30)).status == "completed", ended
+            runs["asking"] = (await mesh.start(Path("agents.yaml"), "hang")).id
+            await asyncio.wait_for(hang.wait(), 30)
+        over.set()
+
+
 async def main():
     assert "released" in cellmesh.__file__
     home, runs = Home(Path("home")), {}
@@ -86,6 +118,7 @@ async def main():
         standing = links.Standing(run=runs["paying"], status="running", sequence=1, variables={"a": MARKER})
         notice = msgspec.json.encode(notices.Queued(1, "default", "partner", standing))
         await storage.store.commit([Put(f"notice/partner/{runs['paying']}", notice)])
+    await ask_agents(Path("agents"), runs)
     print(json.dumps(runs))
 
 

@@ -25,9 +25,11 @@ from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import Delete, Put, StoreError, scan
 from cellmesh.journal.store.sqlite.store import SqliteStore
 from tests.support.cli import Cli
+from tests.support.effect_runs import written
 from tests.support.etcd import Etcd
 from tests.support.released import run_released
 from tests.support.runs import opened, until, write
+from tests.support.scripted import says, scripted
 from tests.support.skills import COMMON
 
 OLD_RULES = """
@@ -101,6 +103,22 @@ nodes:
     input: {agent: high, message: "${{ input }}"}
     placement: {clearance: confidential}
 """
+AGENTS = """
+metadata: {name: agents, output: "${{ nodes.loop.state }}"}
+nodes:
+  loop:
+    type: climb
+    until: "true"
+    max_iterations: 1
+    budget: {tokens: 1}
+    body:
+      output: ${{ nodes.ask }}
+      nodes:
+        ask: &ask
+          {type: agent, model: small, prompt: "${{ input }}", tools: [shop.find],
+           output_schema: {type: number}}
+        panel: {type: consensus, agents: {one: *ask, two: *ask}}
+"""
 OLD_CELL = """
 import cellmesh
 with cellmesh.open("edge", store="home/store.db"):
@@ -122,7 +140,7 @@ class Killed(Exception):
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("format-1")
     documents = {"old_rules": OLD_RULES, "child": CHILD, "waiting": WAITING, "payout": PAYOUT, "wordy": WORDY}
-    documents["mixed"] = MIXED
+    documents |= {"mixed": MIXED, "agents": AGENTS}
     for name, text in documents.items():
         # As JSON, since the release's YAML library is not installed.
         data = read_data(write(folder, text, name))
@@ -296,6 +314,24 @@ async def test_finished_archived_and_waiting_runs_go_on_and_verify(tmp_path, run
         given = {"net": 199, "price": 19.99, "when": "tomorrow"}
         new = await bench.finish((await mesh.start("old_rules", given)).id)
         assert (new.status, new.error) == ("refused", "when: the contract is breached: schema")
+
+
+async def test_agents_replay_and_go_on_with_their_old_requests_and_output(tmp_path, released):
+    folder, runs = released
+    shutil.copytree(folder / "agents", tmp_path / "home")
+
+    async def answer(request):
+        asked = await request.json()
+        return says("7") if "messages" in asked else "found"
+
+    async with scripted(*[answer] * 9) as server:
+        config = json.loads((folder / "cell.yaml").read_text())
+        config["models"]["small"]["url"] = config["tools"]["shop"]["url"] = server.url
+        async with opened(tmp_path, config=written(tmp_path, {}, config)[1]) as bench:
+            await bench.client.resume(runs["asking"])
+            for name in ("agents", "asking"):
+                output = (await bench.finish(runs[name])).output
+                assert (list(output), output["value"]) == (["text", "value", "usage"], 7)
 
 
 async def test_a_live_run_migrates_and_follows_the_new_rules_while_its_child_keeps_the_old(tmp_path, runs):

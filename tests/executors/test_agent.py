@@ -2,11 +2,13 @@ import asyncio
 import json
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
 from cellmesh.dsl.expr import Template
+from cellmesh.dsl.formats import FORMAT
 from cellmesh.dsl.schemas import Schema
 from cellmesh.executors.agent import MAX_CALLS_PER_TURN, Agent
 from cellmesh.executors.machine import Fault, Result, failure
@@ -28,7 +30,8 @@ def reply(text="", *calls):
 def play(answers, **settings):
     """Drive the machine with these results, all of which it must ask for. Gives its end and its commands."""
     agent = Agent(model="small", prompt=Template("Order ${{ input.order }}"), **settings)
-    turn = type("Turn", (), {"arguments": agent.arguments(None, {"input": {"order": "A-7"}})})
+    arguments = agent.arguments(None, {"input": {"order": "A-7"}})
+    turn = SimpleNamespace(arguments=arguments, workflow=SimpleNamespace(format=FORMAT), over_budget=False)
     moved, commands = agent.start(turn), []
     for answer in answers:
         commands.append(moved.command)
@@ -53,7 +56,8 @@ def test_each_turn_and_call_is_a_step_and_tokens_add_up():
     assert [message["content"] for message in commands[1].arguments["messages"]] == ["Be brief", "Order A-7"]
     assert (commands[2].arguments, told(commands[3])) == ({"id": 7}, '{"paid":true}')
     usage = {"input_tokens": 20, "output_tokens": 10, "total_tokens": 30, "turns": 2, "tool_calls": 1}
-    assert result == Result({"text": "Paid", "value": None, "usage": usage}, tokens=30)
+    messages = [*commands[3].arguments["messages"][1:], {"role": "assistant", "content": "Paid"}]
+    assert result == Result({"text": "Paid", "value": None, "usage": usage, "messages": messages}, tokens=30)
 
 
 def test_what_an_endpoint_attaches_to_a_call_goes_back_with_it():

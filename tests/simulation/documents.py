@@ -12,6 +12,8 @@ BAIT = "${{ 1 / 0 }}"
 CLASSIFIED = "confidential"
 TOO_HIGH = "secret"
 """No step has this level."""
+GUARDED = "guarded"
+"""The prompt of an agent whose every call needs approval."""
 VOTERS = ("first", "second", "third")
 EFFECTS = ("skill", "tool", "service_call", "agent")
 NESTING = ("parallel", "climb", "subgraph")
@@ -39,6 +41,7 @@ class Author:
         # Some seeds compute their waits and have a `finally`. That draws on chances of its own.
         self._extras = Random(str(random.getstate()[1][:4]))
         self._extra_share = self._extras.choice((0, 1))
+        self._agents = Random(f"agents {random.getstate()[1][:4]}")
         self._numbers = count()
         self._workflows = {}
         self.facts = {}
@@ -77,7 +80,7 @@ class Author:
         whole = self.facts[name] = Facts(region)
         graph = self._graph(depth, whole, top=True)
         metadata["output"] = graph.pop("output")
-        metadata |= self._last_word(whole)
+        metadata |= self._last_word(whole) | self._budget()
         self._workflows[name] = load_data({"cellmesh": 1, "metadata": metadata, **graph}, NODE_TYPES, self)
         return self._workflows[name]
 
@@ -94,6 +97,31 @@ class Author:
             metadata["finally"] = {"nodes": {name: alert}, "timeout": self._extras.choice(("2s", "1m"))}
             whole.has_finally = True
         return metadata
+
+    def _budget(self):
+        """A steady one never runs out, but is small enough for requests to wait for each other."""
+        tokens = 10_000 if self.steady else self._agents.choice((4, 10, 10_000))
+        budget = self._agents.choice(({"tokens": tokens}, {"cost": tokens / 1e6}))
+        return {"budget": budget} if self._agents.random() < 0.3 else {}
+
+    def _guarded(self, name):
+        """Settings that give an agent more to call, and put people before each call."""
+        chance = self._agents
+        if chance.random() < 0.4:
+            return {}
+        approve = {"calls": "*", "approvers": list(VOTERS), "quorum": chance.randint(1, 2)}
+        approve |= {} if self.steady or chance.random() < 0.7 else {"timeout": "4s"}
+        harm = 0 if self.steady or chance.random() < 0.8 else -1
+        settings = {"prompt": GUARDED, "skills": ["work"], "approve": approve}
+        settings |= {"gate": {"effects": {"customers": harm}}, "max_concurrency": chance.randint(1, 3)}
+        if chance.random() < 0.3:
+            child, inner = f"{name}-flow", f"{name}-agent"
+            self.facts |= {child: Facts(), inner: Facts()}
+            nodes = {inner: {"type": "agent", "model": "scripted", "prompt": inner}}
+            document = {"cellmesh": 1, "metadata": {"name": child, **self._budget()}, "nodes": nodes}
+            self._workflows[child] = load_data(document, NODE_TYPES, self)
+            settings["workflows"] = [child]
+        return settings
 
     def _compute(self, node):
         """Turns settings that were drawn into expressions, some of which give a time that has passed."""
@@ -174,9 +202,12 @@ class Author:
                 message = {"agent": "desk", "message": {"for": "anyone"}}
                 return {"service": "messaging", "op": "send", "input": message}
             case "agent":
-                return {**agent, "tools": ["desk.act"] * random.randint(0, 1)}
+                return {**agent, "tools": ["desk.act"] * random.randint(0, 1), **self._guarded(name)}
             case "consensus":
-                return {"agents": {voter: {"type": "agent", **agent} for voter in VOTERS[:2]}}
+                return {
+                    "agents": {voter: {"type": "agent", **agent} for voter in VOTERS[:2]},
+                    **self._budget(),
+                }
             case "parallel" | "climb" | "subgraph":
                 if whole.region is not None or self._chance(0.8):
                     return self._nested(kind, depth + 1, whole)
@@ -206,7 +237,14 @@ class Author:
             return {"over": over, "body": body, "max_concurrency": random.randint(1, 3), "tolerate": tolerate}
         pause = {"every": self._duration()} if self._chance(0.3) else {}
         body["output"] = "${{ state + 1 }}"
-        return {"state": 0, "until": "state >= 2", "max_iterations": 3, "body": body, **pause}
+        return {
+            "state": 0,
+            "until": "state >= 2",
+            "max_iterations": 3,
+            "body": body,
+            **pause,
+            **self._budget(),
+        }
 
     def _decision(self, kind, name):
         random = self._random

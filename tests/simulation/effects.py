@@ -1,11 +1,13 @@
 """Skills, tools and models that do what their input says, and tell the referee that they began."""
 
 import asyncio
+import json
 
 from cellmesh.executors.effects.providers import providers
 from cellmesh.executors.machine import EffectKind
-from cellmesh.executors.ports import Output, Rejected, Transient, Uncertain
+from cellmesh.executors.ports import Output, Rejected, Transient, Uncertain, Used
 from cellmesh.executors.tool import DESCRIBE
+from cellmesh.executors.usage import Spent
 from cellmesh.journal.chain import SPILL_SIZE
 from cellmesh.journal.store.contract import Unavailable
 from tests.simulation.loop import PROCESS
@@ -73,8 +75,12 @@ async def _act(effect, arguments, context):
 
 
 async def _converse(effect, arguments, context):
-    asks = "tools" in arguments and len(arguments["messages"]) == 1
-    calls = [{"id": "1", "name": "desk_act", "arguments": "{}"}] if asks else []
+    """Its first turn calls all that it is offered, with the prompt among the arguments."""
+    first, *later = arguments["messages"]
+    offered = [] if later else [each["function"]["name"] for each in arguments.get("tools", ())]
+    context.send(Used(Spent(effect.name, 2, 1, cost="0.000003", prices=("1", "1", "1"))))
+    given = json.dumps({"asked": first["content"]})
+    calls = [{"id": name, "name": name, "arguments": given} for name in offered]
     return {"text": str(len(arguments["messages"])), "calls": calls, "input_tokens": 2, "output_tokens": 1}
 
 

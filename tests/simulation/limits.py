@@ -27,7 +27,7 @@ class Limits:
     @contextmanager
     def calling(self, effect, context):
         step, intent = self._world.referee.steps.get(context.effect_key), INTENT.get()
-        if self._limit and effect.name == SKILL and step and intent in step.placed:
+        if self._limit and effect.name == SKILL and not effect.op and step and intent in step.placed:
             self._world.weather.counts["limited call"] += 1
             self._running[intent] = step.placed[intent].detail["lease"], context.cancelled
             self._check_concurrency()

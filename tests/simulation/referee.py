@@ -13,7 +13,7 @@ from cellmesh.journal.encoding import digest
 from cellmesh.journal.records import Kind, path_text
 from cellmesh.journal.segments import unpack
 from cellmesh.journal.store.contract import Put
-from tests.simulation.documents import BAIT, CLASSIFIED
+from tests.simulation.documents import BAIT, CLASSIFIED, GUARDED
 
 INTENT = ContextVar("intent")
 """Of the attempt that a task performs."""
@@ -106,6 +106,11 @@ class Referee:
             fail(f"promise 4: {step} ran on {process.name}")
         if arguments.get("bait", BAIT) != BAIT:
             fail(f"promise 5: the data of {step} was evaluated")
+        if arguments.get("asked") == GUARDED:
+            approval = self.steps.get(f"{step.run}-{keys.tag((*step.path[:-1], ('approve', None)))}")
+            if approval is None or not approval.completed:
+                fail(f"approvals: {step} began without its votes")
+            self._world.weather.counts["approved call"] += 1
 
     def job_taken(self, job, owners):
         """`owners` are those of the moment when the peer's request arrived."""

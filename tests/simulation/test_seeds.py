@@ -30,6 +30,7 @@ def test_the_promises_hold_through_every_fault_on_every_node_type():
     assert seen >= {
         *KINDS,
         *NODE_TYPES.types,
+        "approved call",
         "takeover",
         "held",
         "timer",

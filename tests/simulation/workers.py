@@ -15,6 +15,7 @@ from cellmesh.executors.functions.descriptions import Description, Parameters
 from cellmesh.executors.functions.failures import classify
 from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
+from cellmesh.executors.tool import DESCRIBE
 from tests.simulation.effects import KILLED, scripted_skills
 from tests.simulation.loop import PROCESS
 from tests.simulation.referee import INTENT
@@ -102,8 +103,9 @@ class SimulatedProcess:
         if world.weather.strikes(WORKER_DEATH):
             world.loop.call_later(world.weather.spread(0.001, 1), self._die, "was killed by signal 11")
         try:
-            effect = Effect(EffectKind.SKILL, begin.skill)
-            outcome = encode(await self._skills.perform(effect, decode(begin.arguments), context))
+            arguments = decode(begin.arguments)
+            effect = Effect(EffectKind.SKILL, begin.skill, DESCRIBE if arguments is None else "")
+            outcome = encode(await self._skills.perform(effect, arguments or {}, context))
         except (Transient, Rejected, Uncertain, asyncio.CancelledError) as error:
             outcome = classify(error)
         del self._steps[begin.id]

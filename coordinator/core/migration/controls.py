@@ -94,6 +94,10 @@ def _stricter(key: str, old: Json, new: Json) -> bool:
     match key:
         case "approvers":
             return all(each in _listed(old) for each in _listed(new))
+        case "calls":
+            return set(_listed(old or "*")) <= set(_listed(new or "*")) or "*" in _listed(new or "*")
+        case "when":
+            return new is None
         case "clauses":
             return {str(each["check"]) for each in old or ()} <= {str(each["check"]) for each in new or ()}
         case "quorum":

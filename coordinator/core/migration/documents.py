@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import cast
 
-from cellmesh.coordinator.core.fingerprints import canonical, hashed
+from cellmesh.coordinator.core.fingerprints import canonical, hashed, written
 from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.model import Address, Graph, Node, NodeKeys, Workflow
 from cellmesh.dsl.values import Json, decode
@@ -46,10 +46,7 @@ class Document:
         return quoted("/".join(ids))
 
     def written(self, address: Address) -> dict[str, Json]:
-        found = self._pinned["document"]
-        for key in address:
-            found = found[key]
-        return cast(dict[str, Json], found)
+        return written(self._pinned["document"], address)
 
     def request(self, node: Node) -> dict[str, Json]:
         """The keys that say what the node asks for, as against how often, when and where."""
@@ -59,10 +56,14 @@ class Document:
         return cast(dict[str, Json], self._pinned["contracts"][name])
 
     def inside(self, node: Node) -> Iterator[tuple["Document", Node]]:
-        """The nodes of its body, and those of the workflow that it starts."""
-        bodies = [(self, part) for part, _ in parts(node.settings) if isinstance(part, Graph)]
-        bodies += [(indexed(child), child.graph) for child in self.workflow.included(node)]
-        return ((document, inner) for document, graph in bodies for inner in graph.nodes.values())
+        """The nodes in its settings and its body, and those of the workflow that it starts."""
+        for part, _ in parts(node.settings):
+            if isinstance(part, Graph | Node):
+                yield from (
+                    (self, each) for each in ([part] if isinstance(part, Node) else part.nodes.values())
+                )
+        for child in self.workflow.included(node):
+            yield from ((indexed(child), each) for each in child.graph.nodes.values())
 
     def everywhere(self, node: Node) -> Iterator[tuple["Document", Node]]:
         """The node, and those inside it at any depth, each once."""

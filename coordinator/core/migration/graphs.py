@@ -17,7 +17,7 @@ from cellmesh.coordinator.core.migration.controls import (
 from cellmesh.coordinator.core.migration.documents import Document, heirs
 from cellmesh.coordinator.core.migration.report import Report
 from cellmesh.coordinator.core.state import State
-from cellmesh.coordinator.core.step import SKIPPED
+from cellmesh.coordinator.core.step_base import SKIPPED
 from cellmesh.coordinator.core.tally import DEAD, PASSED_OVER, Call, Closed, Exit, How, Tally
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import quoted

@@ -11,6 +11,9 @@ from cellmesh.coordinator.core.state import Memory, Route
 from cellmesh.dsl.model import Edge, Node
 from cellmesh.journal.records import Path
 
+AGENT_STEPS = ("tools", "skills", "workflows", "gate", "approve", "output_schema")
+"""The keys that decide which step of an agent has which path."""
+
 
 def carry(memory: Memory, old: Document, new: Document, report: Report) -> None:
     """Another attempt takes each finished pass as a whole, or it would run the new nodes for every one."""
@@ -22,6 +25,7 @@ def carry(memory: Memory, old: Document, new: Document, report: Report) -> None:
     for path in (path for path in (*memory.results, *memory.acted) if path[-1][1] is None):
         if (node := old.at(path)) is not None:
             _check(node, old, new, report)
+    _check_agents(memory, old, new, report)
     for path in [path for path in memory.arguments if path not in memory.acted]:
         if (was := old.at(path)) and (now := new.at(path)) and not same(old.request(was), new.request(now)):
             del memory.arguments[path]
@@ -44,6 +48,18 @@ def _check(node: Node, old: Document, new: Document, report: Report) -> None:
         report.refuse(
             f"{old.title(node)} has run as a {node.type}: give the new {counterpart.type} another id"
         )
+
+
+def _check_agents(memory: Memory, old: Document, new: Document, report: Report) -> None:
+    """Another attempt finds its results by path, so a shift would give one call the approval of another."""
+    owners = ((*path[:-2], (path[-2][0], None)) for path in (*memory.results, *memory.acted) if path[1:])
+    for node in dict.fromkeys(old.at(path) for path in owners if path not in memory.results):
+        if node is not None and node.type == "agent" and (counterpart := new.node(node.address)) is not None:
+            was, now = old.request(node), new.request(counterpart)
+            for key in (key for key in AGENT_STEPS if not same(was.get(key), now.get(key))):
+                report.refuse(
+                    f"{old.title(node)} is open, so its `{key}` cannot change: migrate once it has ended"
+                )
 
 
 def _edges(document: Document, node: Node | None) -> tuple[Edge, ...]:

@@ -11,6 +11,7 @@ from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.effects import EffectAttempt
 from cellmesh.coordinator.core.machine import MachineAttempt
 from cellmesh.coordinator.core.migration.documents import Document, same
+from cellmesh.coordinator.core.migration.memories import AGENT_STEPS
 from cellmesh.coordinator.core.migration.report import Report
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.state import Memory, State
@@ -30,7 +31,7 @@ _FIXED = {
     "human_approval": ("approvers", "quorum", "two_person", "proof", "form"),
     "inbox": ("link",),
     "subgraph": ("workflow", "remote"),
-    "agent": ("model", "tools", "output_schema", "max_turns"),
+    "agent": ("model", "max_turns", *AGENT_STEPS),
     "consensus": ("agents", "judge"),
 }
 """The keys that an attempt under way depends on."""

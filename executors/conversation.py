@@ -1,0 +1,136 @@
+"""The state of an agent between two of its steps."""
+
+import re
+from enum import IntEnum, StrEnum
+from itertools import count
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from cellmesh.dsl.values import Json, NotJson, decode, plain
+from cellmesh.executors.machine import MachineState
+from cellmesh.executors.replies import COST_DIGITS, Call, Reply
+
+
+class Source(StrEnum):
+    TOOL = "tool"
+    SKILL = "skill"
+    WORKFLOW = "workflow"
+
+
+class Offer(Struct, frozen=True, array_like=True):
+    """Something that the model may call, by the name that the document gives."""
+
+    source: Source
+    name: str
+    takes: tuple[str, ...] | None = None
+    """The only arguments that a skill may be given, if its schema is closed."""
+
+
+class Stage(IntEnum):
+    """What a call goes through, in order."""
+
+    GATE = 0
+    APPROVAL = 1
+    CALL = 2
+
+
+class Invocation(Struct, frozen=True, omit_defaults=True):
+    """A call that the model may make. What is judged and what is performed are both these arguments."""
+
+    index: int
+    """In the paths of its gate, its approval and itself."""
+    offer: Offer
+    arguments: Json
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    turns: int = 0
+    tool_calls: int = 0
+    cost: float | None = None
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def adding(self, reply: Reply) -> "Usage":
+        cost = self.cost if reply.cost is None else round((self.cost or 0) + reply.cost, COST_DIGITS)
+        read, written = self.input_tokens + reply.input_tokens, self.output_tokens + reply.output_tokens
+        return Usage(read, written, self.turns + 1, self.tool_calls, cost)
+
+    def output(self) -> Json:
+        names = ("input_tokens", "output_tokens", "total_tokens", "turns", "tool_calls", "cost")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+class Conversation(MachineState, frozen=True):
+    messages: tuple[Json, ...]
+    """Without the agent's own system message."""
+    undescribed: tuple[Offer, ...]
+    """Those whose descriptions are still to come. The first is being asked for."""
+    offers: dict[str, Offer] = {}
+    """By the name that the model knows. Nothing else is ever called."""
+    functions: tuple[Json, ...] = ()
+    calls: tuple[Call, ...] = ()
+    """Those of the last turn whose answers are not among the messages yet."""
+    group: tuple[Invocation | str, ...] = ()
+    """For the first of them, which go side by side: the call, or its answer once it has one."""
+    stage: Stage = Stage.GATE
+    usage: Usage = Usage()
+    steps: int = 0
+
+    def saying(self, *messages: Json) -> "Conversation":
+        return replace(self, messages=(*self.messages, *messages))
+
+    def offering(self, offer: Offer, known_as: str, description: dict[str, Json]) -> "Conversation":
+        """Endpoints accept up to 64 ASCII letters, digits, `_` and `-` as a function's name."""
+        stem = re.sub(r"[^A-Za-z0-9_-]", "_", known_as)[:60]
+        alias, suffixes = stem, count(2)
+        while alias in self.offers:
+            alias = f"{stem}_{next(suffixes)}"
+        function = {"type": "function", "function": {"name": alias, **description}}
+        return replace(self, offers={**self.offers, alias: offer}, functions=(*self.functions, function))
+
+    def grouping(self, size: int) -> "Conversation":
+        """Begin the next calls. The model hears at once of the mistakes that it can mend."""
+        indexes = count(self.steps)
+        group: list[Invocation | str] = []
+        for call in self.calls[:size]:
+            if (offer := self.offers.get(call.name)) is None:
+                group.append(f"Error: there is no tool {call.name!r} that you may use.")
+                continue
+            try:
+                arguments = _arguments(call, offer)
+            except NotJson as error:
+                group.append(f"Error in the arguments: {error}")
+            else:
+                group.append(Invocation(next(indexes), offer, arguments))
+        return replace(self, group=tuple(group), stage=Stage.GATE, steps=next(indexes))
+
+    def answering(self, answers: dict[int, str]) -> "Conversation":
+        """The answers are by index."""
+        group = (each if isinstance(each, str) else answers.get(each.index, each) for each in self.group)
+        return replace(self, group=tuple(group))
+
+    def telling(self) -> "Conversation":
+        """Once every call of the group has its answer."""
+        answered = zip(self.calls, self.group, strict=False)
+        told = ({"role": "tool", "tool_call_id": call.id, "content": answer} for call, answer in answered)
+        return replace(self.saying(*told), calls=self.calls[len(self.group) :], group=())
+
+
+def as_text(value: Json) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def _arguments(call: Call, offer: Offer) -> Json:
+    """A tool's cell checks them against its schema. Raises `NotJson`."""
+    arguments = plain(decode(call.arguments or "{}"))
+    if offer.source is not Source.TOOL and not isinstance(arguments, dict):
+        raise NotJson("they must be an object")
+    if offer.takes is not None and (unknown := [name for name in arguments if name not in offer.takes]):
+        raise NotJson(f"there is no argument {unknown[0]!r}")
+    return arguments
