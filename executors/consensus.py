@@ -127,7 +127,11 @@ class Consensus(Executor, frozen=True, kw_only=True):
         if isinstance(answer, Result):
             return replace(answer, outcome=EXHAUSTED) if OVER_BUDGET in answer.types else passed_up(answer)
         if state.tie is None:
-            return self._settle(state, dict(zip(self.agents, map(_said, answer), strict=True)), turn.names)
+            moved = self._settle(state, dict(zip(self.agents, map(_said, answer), strict=True)), turn.names)
+            unheard = next((each for each in answer if OVER_BUDGET in each.types), None)
+            if unheard is not None and isinstance(moved, Result) and moved.outcome == NO_CONSENSUS:
+                return replace(unheard, output=moved.output, tokens=0)
+            return moved
         names = state.tie.names.names
         return self._settle(state, dict(state.tie.answers), names, self._key(_said(answer[0]), names))
 

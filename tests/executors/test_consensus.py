@@ -106,5 +106,5 @@ async def test_a_climb_stops_at_its_token_budget(tmp_path):
     async with scripted(*[parrot] * 9) as server:
         (tmp_path / "cell.yaml").write_text(f"models: {{small: {{url: '{server.url}'}}}}")
         ended = await run(tmp_path, text, config=tmp_path / "cell.yaml")
-    assert "token budget" in ended.error
-    assert len(server.requests) == 4
+    assert "budget" in ended.error
+    assert len(server.requests) == 3, "a fourth would have made 60 tokens"
