@@ -150,10 +150,12 @@ class PeriodPage:
         )
         rulings = [("bad", *each) for each in row.breaches.items()]
         rulings += [("warn", name, f"not judged: {reason}") for name, reason in row.unjudged.items()]
+        ends = {"after": row.ended_after, "before": row.ended_before}
+        proven = (join(f"Provably ended {word} ", moment(time)) for word, time in ends.items() if time)
         when = row.started and moment(row.started)
         return (
             join(tag("code", row.run, css="id"), small(join(row.workflow, " ", when or ""), row.label)),
-            join(row.status, small(row.record is not Standing.COMPLETE and f"record: {row.record}")),
+            join(row.status, small(row.record is not Standing.COMPLETE and f"record: {row.record}", *proven)),
             join(started, small(*(f"{verb} {', '.join(names)}" for verb, names in people.items() if names))),
             *(row.columns.get(name) for name in self._columns),
             join(

@@ -67,6 +67,8 @@ class Row(Struct, kw_only=True):
     status: str | None = None
     started: int | None = None
     ended: int | None = None
+    ended_after: int | None = None
+    ended_before: int | None = None
     initiator: str | None = None
     caller: str | None = None
     approved_by: list[str] = []
@@ -139,7 +141,10 @@ class Review:
             for run in ids:
                 self._unreadable(Row(run=run, record=Standing.CHANGED))
         else:
+            proven = {run.run: run.ended for run in report.runs}
             for facts in runs:
+                if times := proven.get(facts.run):
+                    facts.prove(times)
                 if self._period.meets(facts.earliest, None if facts.ended is None else facts.latest):
                     self._judge(facts)
 
@@ -214,6 +219,8 @@ def _row(run: Facts) -> Row:
         status=run.status,
         started=run.started,
         ended=run.ended,
+        ended_after=run.ended_after,
+        ended_before=run.ended_before,
         initiator=origin.initiator,
         caller=origin.caller,
         approved_by=[*dict.fromkeys(vote["voter"] for vote in votes if vote["vote"] == "approved")],

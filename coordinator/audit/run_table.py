@@ -11,13 +11,14 @@ from msgspec.structs import asdict
 
 from cellmesh.coordinator.audit.controls.names import timestamp
 from cellmesh.coordinator.audit.review import Row
+from cellmesh.coordinator.audit.summary import utc
 from cellmesh.dsl.expr.kinds import Unknown
 
 COLUMNS = tuple(name for name in Row.__struct_fields__ if name != "columns")
 MAX_CELL = 32_000
 """Characters. Excel puts the rest of a longer cell on the rows below."""
 
-_TIMES = ("started", "ended")
+_TIMES = ("started", "ended", "ended_after", "ended_before")
 # A spreadsheet in a locale with decimal commas starts a cell at each semicolon, whatever the quotes.
 _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 _NUMBER_OR_DATE = re.compile(r"(?![1-9][0-9]{0,10}$)[ (]*[0-9.$€£][0-9 .,:/eE%+\-)]*")
@@ -85,7 +86,7 @@ def _fixed(name: str, value: Any) -> str:
     if not value:
         return ""
     if name in _TIMES:
-        return f"{timestamp(value).local():%Y-%m-%d %H:%M:%S}"
+        return utc(value)
     return _as_text(value if isinstance(value, str) else " | ".join(value))
 
 

@@ -16,12 +16,14 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import Actor, AttemptDetail, FailedDetail, MigrationDetail, PauseDetail
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.plans import KEPT_PLANS
+from cellmesh.dsl.expr import Timestamp
 from cellmesh.dsl.expr.kinds import Partial, Unknown
 from cellmesh.dsl.model import Node, Workflow
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.details import VoteDetail
 from cellmesh.executors.machine import Executor
 from cellmesh.journal import certificates
+from cellmesh.journal.attesters import ProvenTimes
 from cellmesh.journal.certificates import Certificate
 from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind, Path, path_text
@@ -57,6 +59,8 @@ class Facts:
         """Those that it followed itself."""
         self.started = self.earliest = self.latest = start.time
         self.ended: int | None = None
+        self.ended_after: int | None = None
+        self.ended_before: int | None = None
         self.status = LIVE
         self.redacted = False
         self.input: Json = None
@@ -66,6 +70,15 @@ class Facts:
         self.cells: dict[str, None] = {}
         self.open: dict[Path, Fields] = {}
         self._hidden = Unknown("the run's start is redacted") if start.redacted else None
+
+    def prove(self, times: ProvenTimes) -> None:
+        """A run whose own clock lied is also of the time in which it is proven to have ended."""
+        if times.after is not None:
+            self.ended_after = round(times.after.timestamp() * 1000)
+            self.latest = max(self.latest, self.ended_after)
+        if times.before is not None:
+            self.ended_before = round(times.before.timestamp() * 1000)
+            self.earliest = min(self.earliest, self.ended_before)
 
     def names(self, wanted: Reads) -> Fields:
         """All of `names.Names` but `admin`."""
@@ -82,7 +95,9 @@ class Facts:
             "rerun_by": list(origin.rerun_by),
             "test": origin.is_test,
             "started": timestamp(self.started),
-            "ended": None if self.ended is None else timestamp(self.ended),
+            "ended": _time(self.ended),
+            "ended_after": _time(self.ended_after),
+            "ended_before": _time(self.ended_before),
         }
         names = {
             "run": _readable(run),
@@ -279,6 +294,10 @@ def _is_by_an_operator(origin: Origin, entry: Entry, actor: Actor) -> bool:
 def _placed(facts: Facts, entry: Entry) -> Fields:
     path = entry.path
     return {"run": facts.run, "node": path[-1][0] if path else None, "path": path_text(path) or None}
+
+
+def _time(milliseconds: int | None) -> Timestamp | None:
+    return None if milliseconds is None else timestamp(milliseconds)
 
 
 def _labels(certificate: Certificate) -> Fields:

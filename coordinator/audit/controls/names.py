@@ -31,6 +31,8 @@ class Run(TypedDict):
     test: bool
     started: Timestamp
     ended: Timestamp | None
+    ended_after: Timestamp | None
+    ended_before: Timestamp | None
 
 
 class Document(TypedDict):

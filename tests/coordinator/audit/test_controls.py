@@ -1,12 +1,14 @@
 """An auditor's own rules."""
 
 import random
+from datetime import UTC, datetime
 
 import pytest
 from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.controls import names
-from cellmesh.coordinator.audit.review import Period
+from cellmesh.coordinator.audit.replay import verify
+from cellmesh.coordinator.audit.review import Period, Review
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Rerun
 from cellmesh.coordinator.core.reports import closing
@@ -16,6 +18,7 @@ from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.load import load_file
 from cellmesh.executors.machine import failure
 from cellmesh.executors.registry import NODE_TYPES
+from cellmesh.journal.attesters import ProvenTimes
 from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.ledger import leaf, removal_leaf
 from cellmesh.journal.periods import Part, framed
@@ -23,7 +26,18 @@ from cellmesh.journal.records import Kind, Record
 from tests.support.exports import controls, export_of, judged, record, reviewed
 from tests.support.journals import NOW
 from tests.support.needs import ROOT
-from tests.support.plays import ORDER, REFUND, VAULT, Play, at, awaiting_votes, document, person, refunded
+from tests.support.plays import (
+    KEYS,
+    ORDER,
+    REFUND,
+    VAULT,
+    Play,
+    at,
+    awaiting_votes,
+    document,
+    person,
+    refunded,
+)
 from tests.support.runs import write
 
 TWO_PEOPLE = {
@@ -275,6 +289,18 @@ def test_a_run_is_of_every_period_in_which_it_was_under_way():
     periods = [(None, NOW), (None, NOW + 1), (NOW + 5, NOW + 6), (play.now, None), (play.now + 1, None)]
     found = [reviewed(export, period=Period(*each)) for each in periods]
     assert [(each.runs, len(each.admin)) for each in found] == [(0, 0), (2, 1), (2, 0), (2, 0), (1, 0)]
+
+
+def test_a_backdated_run_is_of_the_period_in_which_it_provably_ended():
+    rule = {"require": "run.ended_after == timestamp('2030-01-01T00:00:00Z') && run.ended_before == null"}
+    proven = datetime(2030, 1, 1, tzinfo=UTC)
+    rows = []
+    review = Review(Period(NOW + DAY), controls([rule]), readers=[rows.append])
+    report = verify(signed().bundle(), KEYS.trust, observer=review.entry)
+    dated = replace(report.runs[0], ended=ProvenTimes(proven, None, True))
+    review.bundle(replace(report, runs=(dated,)), set())
+    [row] = rows
+    assert (row.ended_after, row.breaches, row.unjudged) == (proven.timestamp() * 1000, {}, {})
 
 
 @pytest.mark.parametrize(

@@ -244,7 +244,10 @@ async def test_a_serving_cell_attests_by_itself_and_when_a_command_asks(tmp_path
         "ended between" in (await cli("verify", "run", *trusted, outsider["key"], "--report", "page")).stdout
     )
     assert "prove that it ended between" in (tmp_path / "page").read_text()
-    assert f"{run} ended between" in (await cli("audit", "period", *trusted, "keys")).stdout
+    audited = await cli("audit", "period", *trusted, "keys", "--table", "runs.json")
+    assert f"{run} ended between" in audited.stdout
+    [row] = json.loads((tmp_path / "runs.json").read_text())
+    assert row["ended_after"] and row["ended_before"]
     late = await cli("audit", "period", *trusted, "keys", "--witnessed-since", "9000-01-01", status=1)
     assert "would look the same" in late.stdout
 
