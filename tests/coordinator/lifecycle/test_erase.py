@@ -162,6 +162,8 @@ async def test_an_erasure_that_dies_at_any_write_is_finished_by_the_next(tmp_pat
             if dead:
                 raise Unavailable("killed")
             made = frozenset((type(write), astuple(write)[0]) for write in writes)
+            if any(key.startswith(keys.ADMIN) for _, key in made):  # Each try's record has a new id.
+                made = keys.ADMIN
             dead = dies = made not in seen
             seen.add(made)
             revision = await commit(writes, conditions)
