@@ -1,6 +1,7 @@
 """The keys of a document that belong to no one node type."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -55,9 +56,20 @@ class Metadata(Struct, frozen=True):
         dict[str, str],
         Meta(max_length=MAX_ATTRIBUTES, description="Values by which runs are found."),
     ] = {}
+    mcp: Annotated[bool, Meta(description="Once it is published, cells serve it as an MCP tool.")] = False
     final: Annotated[Any, Meta(description="Runs once at every ending.")] = msgspec.field(
         default=None, name="finally"
     )
+
+    def mcp_faults(self) -> Iterator[tuple[str, str]]:
+        if not self.mcp:
+            return
+        if not re.fullmatch(r"(?!cellmesh_)[A-Za-z0-9_-]{1,64}", self.name):
+            rule = "up to 64 ASCII letters, digits, `_` and `-`, and does not begin with `cellmesh_`"
+            yield "name", f"the name of an MCP tool is {rule}"
+        schema = {} if self.inputs is None else self.inputs.source
+        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+            yield "inputs", "an MCP tool takes an object: give `inputs` the type `object`"
 
 
 class EdgeKeys(Struct, frozen=True):

@@ -119,6 +119,8 @@ class _Assembly:
             ):
                 message = "a run would wait for ever for a limited subgraph of its own name"
                 self.findings.add(("metadata", "concurrency"), message, "rename the subgraph")
+            for key, message in metadata.mcp_faults() if metadata is not BAD else ():
+                self.findings.add(("metadata", key), message)
         if faults := [*self.parsed.all_faults(self.findings), *list(self.inner_faults)[:MAX_FAULTS]]:
             raise DocumentError(faults, self.unresolved)
         subgraphs = {name: found for (contract, name), found in self.fetched.items() if not contract}
@@ -134,6 +136,7 @@ class _Assembly:
             warnings=tuple(self.parsed.all_faults(builder.warnings)),
             description=metadata.description,
             inputs=metadata.inputs,
+            mcp=metadata.mcp,
             placement=metadata.placement,
             timeout=metadata.timeout,
             budget=metadata.budget,

@@ -319,6 +319,7 @@ class Workflow:
     """Shapes that are allowed, but seldom do what their author meant."""
     description: str = ""
     inputs: Schema | None = None
+    mcp: bool = False
     placement: Placement = field(default_factory=Placement)
     timeout: Time | None = None
     budget: Budget = field(default_factory=Budget)

@@ -11,6 +11,9 @@ from cellmesh.executors.machine import REFUSED, Effect, EffectKind, Executor, Na
 DESCRIBE = "describe"
 """The `op` that asks for a tool's description and schema instead of calling it."""
 
+EFFECT_KEY = "cellmesh/effect-key"
+"""In the `_meta` of an MCP call."""
+
 DECLARED_NAME = re.compile(r"[\w-]{1,64}")
 """What a config may call a server, a database, a bucket or a webhook. A dot would make names ambiguous."""
 _TOOL_NAME = re.compile(rf"{DECLARED_NAME.pattern}\.[\w./-]{{1,128}}")

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def mount(app: web.Application, storage: Storage, cell: Cell, settings: ApiSettings) -> None:
-    """Add `/v1/`, `/oauth/token`, `/hooks/`, `/openapi.json` and `/reference`. Raises `SecretError`."""
+    """Add `/v1/`, `/oauth/token`, `/hooks/`, `/mcp`, `/openapi.json` and `/reference`.
+
+    Raises `SecretError`.
+    """
     # Every command reads `settings` from this package, and few of them serve HTTP.
     from cellmesh.cell.api.routes import Api
 

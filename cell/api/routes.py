@@ -14,8 +14,9 @@ from typing import Any, TypeAlias
 import msgspec
 from aiohttp import web
 
-from cellmesh.cell.api import hooks, notices, openapi, people, reference, tokens
+from cellmesh.cell.api import hooks, mcp, notices, openapi, people, reference, tokens
 from cellmesh.cell.api.limits import Limiter, read_body
+from cellmesh.cell.api.mcp_tools import WorkflowTools
 from cellmesh.cell.api.sessions import SESSION, Sessions
 from cellmesh.cell.api.settings import ApiSettings
 from cellmesh.cell.client import operations as ops
@@ -77,6 +78,9 @@ class Api:
         route("POST", "/hooks/{name}", partial(self._guarded, self._hook))
         inlets = notices.Inlets(self._storage, self._cell.sweep, self._cell.config.remotes)
         route("POST", notices.PATH, partial(self._guarded, inlets.receive))
+        route("POST", mcp.PATH, partial(self._guarded, self._mcp))
+        route("GET", mcp.RESOURCE_PATH, partial(self._metadata, mcp.resource_metadata))
+        route("GET", mcp.ISSUER_PATH, partial(self._metadata, mcp.issuer_metadata))
         route("GET", "/openapi.json", self._openapi)
         route("GET", "/reference", self._reference)
         people.mount(app, self._storage, self._sessions, self._settings.sign_in, self._secrets)
@@ -94,6 +98,8 @@ class Api:
         except ClientError as error:
             response = problem(error.status, error.code, str(error), error.field, error.misfits)
             if challenge := tokens.challenge(error):
+                if request.path == mcp.PATH:
+                    challenge += f', resource_metadata="{self._sessions.origin(request)}{mcp.RESOURCE_PATH}"'
                 response.headers["WWW-Authenticate"] = challenge
             return response
         except Unavailable as error:
@@ -109,8 +115,7 @@ class Api:
         caller = await self._caller(operation, request)
         self._calls.take(caller.client_id)
         self._require_room(operation)
-        header = request.headers.get(ops.PERSON_HEADER)
-        proof = request[_PROOF] = None if header is None else Proof.from_header(header)
+        proof = _proof(request)
         asked = await self._asked(operation, request)
         with self._counted(operation, caller, request):
             answer = await self._service.perform(asked, caller.tenant, caller, proof)
@@ -264,6 +269,31 @@ class Api:
         answer: object = await self._service.perform(asked, receiver.hook.tenant, None, None)
         return web.json_response({"run": answer.id}) if isinstance(answer, Run) else web.Response(status=204)
 
+    async def _mcp(self, request: web.Request) -> web.Response:
+        async def perform(asked: ops.Request[ops.A]) -> ops.A:
+            self._require_room(asked.operation)
+            with self._counted(asked.operation, caller, request):
+                answer = await self._service.perform(asked, caller.tenant, caller, proof)
+            if asked.operation.lingers:
+                await self._recheck(asked.operation, request)
+            return answer
+
+        self._sessions.check_origin(request)
+        caller = await tokens.bearer(self._storage, request)
+        self._calls.take(caller.client_id)
+        proof = _proof(request)
+        body = await read_body(request, self._settings.max_body_bytes)
+        definitions = self._service.definitions(caller.tenant)
+        tools = WorkflowTools(caller, perform, definitions, self._settings.mcp_wait_seconds)
+        status, message = await mcp.answer(body, request.headers, tools)
+        if message is None:
+            return web.Response(status=status)
+        data = msgspec.json.encode(message)
+        return web.Response(status=status, body=data, content_type=Media.JSON.value, headers=_PRIVATE)
+
+    async def _metadata(self, document: Callable[[str], Json], request: web.Request) -> web.Response:
+        return web.json_response(document(self._sessions.origin(request)), headers=_PRIVATE)
+
     @cached_property
     def _document(self) -> dict[str, Any]:
         return openapi.document()
@@ -305,6 +335,12 @@ async def _unrouted(request: web.Request, handler: Handler) -> web.StreamRespons
     if "Allow" in error.headers:
         response.headers["Allow"] = error.headers["Allow"]
     return response
+
+
+def _proof(request: web.Request) -> Proof | None:
+    header = request.headers.get(ops.PERSON_HEADER)
+    proof = request[_PROOF] = None if header is None else Proof.from_header(header)
+    return proof
 
 
 async def _say_time_left(request: web.Request, response: web.StreamResponse) -> None:

@@ -105,6 +105,8 @@ class ApiSettings(Section, frozen=True, kw_only=True):
     max_waits: Positive = 2_000
     """Waits and streams that one caller holds open."""
     token_seconds: Annotated[int, Meta(ge=1, le=86_400)] = 3_600
+    mcp_wait_seconds: Annotated[float, Meta(ge=0, le=60)] = 20
+    """Below the time after which MCP clients give a call up."""
     hooks: dict[str, Hook] = field(default_factory=dict)
     sign_in: SignIn = field(default_factory=SignIn)
 

@@ -157,6 +157,7 @@ class Definition(Struct, frozen=True):
     published: Annotated[int, Meta(description="Milliseconds since 1970.")]
     version: int = 1
     """Goes up each time that another document is published under its name."""
+    mcp: Annotated[bool, Meta(description="It is served as an MCP tool.")] = False
 
 
 class Reply(StrEnum):

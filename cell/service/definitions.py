@@ -136,7 +136,9 @@ class Definitions:
         storage, key = self._storage, self._key("workflow", workflow.name)
         keyring, level = storage.keyring, level_of(storage.keyring, workflow)
         inputs = workflow.inputs and workflow.inputs.source
-        fresh = Definition(workflow.name, workflow.digest.hex(), workflow.description, inputs, clock.now())
+        fresh = Definition(
+            workflow.name, workflow.digest.hex(), workflow.description, inputs, clock.now(), mcp=workflow.mcp
+        )
         while True:
             item, earlier = await storage.store.get(key), await self._earlier(workflow.name)
             # A published document may declassify, and takes the input of the one that it replaces.

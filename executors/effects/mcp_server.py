@@ -19,8 +19,8 @@ from cellmesh.executors.effects.mcp_transport import Classified, Stderr, over_ht
 from cellmesh.executors.effects.proxies import BadProxy
 from cellmesh.executors.effects.secrets import mask
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
+from cellmesh.executors.tool import EFFECT_KEY
 
-EFFECT_KEY = "cellmesh/effect-key"
 MAX_PAGES = 1_000
 MAX_TOOLS = 10_000
 LISTING_SECONDS = 60

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+from cellmesh.executors.ports import ReplyText
 from cellmesh.executors.effects.providers import providers
 from cellmesh.executors.machine import EffectKind
 from cellmesh.executors.ports import Output, Rejected, Transient, Uncertain, Used
@@ -49,6 +50,8 @@ class _Scripted:
         if effect.kind is EffectKind.SKILL and world.random.random() < 0.2:
             context.heartbeat(context.effect_key)
             context.send(Output("stdout", "at work\n"))
+        if effect.kind is EffectKind.MODEL:
+            context.send(ReplyText("thinking aloud"))
         try:
             await asyncio.sleep(world.weather.spread(0.002, 4))
         except asyncio.CancelledError as error:

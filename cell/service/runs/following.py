@@ -74,6 +74,7 @@ class _Follower:
         self._call, self._run, self._above, self._after = call, run, above, after
         self._caught_up = after < 0
         self._turns: dict[Path, _Turn] = {}
+        self._by_reply: dict[str, _Turn] = {}
         self._stored: dict[Place, Item] = {}
         self._in_order = asyncio.Lock()
         self._unfollowed: dict[str, Path] = {}
@@ -134,8 +135,11 @@ class _Follower:
         begins = entry.kind is Kind.INTENT and len(entry.path) > 1 and entry.path[-1][0] == EffectKind.MODEL
         if begins:
             reply = reply_pieces.reply_id(digest(seen.body))
-            self._turns[entry.path] = _Turn(entry.path, entry.attempt or 0, reply, entry.seq)
+            self._turns[entry.path] = self._by_reply[reply] = _Turn(
+                entry.path, entry.attempt or 0, reply, entry.seq
+            )
         elif entry.kind in (Kind.COMPLETED, Kind.FAILED) and (turn := self._turns.pop(entry.path, None)):
+            del self._by_reply[turn.reply]
             events += self._last_piece(turn, seen) if entry.seq > self._after else []
         if entry.seq > self._after and not self._above:
             events.append(Event(entry=entry))
@@ -144,7 +148,7 @@ class _Follower:
 
     def _new_pieces(self) -> list[Event]:
         events = []
-        for turn in self._turns.values() if self._stored else ():
+        for turn in filter(None, [self._by_reply.get(place.reply) for place in self._stored]):
             texts, offset = [], turn.given
             while item := self._stored.pop(Place(turn.reply, turn.given), None):
                 texts.append(reply_pieces.text_of(self._call.storage, item))

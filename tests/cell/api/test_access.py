@@ -9,6 +9,8 @@ from tests.support.api import ALL, LINK, QUICK, served
 OPEN = {"/oauth/token", "/hooks/{name}", "/notices/{inlet}", "/openapi.json", "/reference"}
 # The status for a stranger. None of them takes a token.
 PAGES = {
+    ("GET", "/.well-known/oauth-protected-resource/mcp"): 200,
+    ("GET", "/.well-known/oauth-authorization-server"): 200,
     ("GET", "/signin"): 200,
     ("GET", "/signin/callback"): 400,
     ("GET", "/signin/link"): 404,
@@ -20,6 +22,7 @@ PAGES = {
     ("GET", "/account"): 303,
     ("POST", "/account/withdraw"): 403,
 }
+MCP = ("POST", "/mcp")  # Its tests are in test_mcp_tools.py.
 RUN, HANDLE = "/v1/runs/{run}", {"handle": "HANDLE"}
 # Scope and fields, then the status for another tenant and for another caller of this one.
 ROWS = {
@@ -110,7 +113,7 @@ async def site(tmp_path):
 
 async def test_every_route_has_a_row(site):
     routes = {(route.method, route.resource.canonical) for route in site.app.router.routes()}
-    assert {route for route in routes if route[1] not in OPEN} == {*ROWS, *PAGES}
+    assert {route for route in routes if route[1] not in OPEN} == {*ROWS, *PAGES, MCP}
     assert len(OPERATIONS) == len(ROWS)
     described = (await (await site.http.get("/openapi.json")).json())["paths"]
     assert described.keys() == {path for _, path in ROWS} | OPEN - {"/openapi.json", "/reference"}
