@@ -278,3 +278,11 @@ async def test_a_reply_ends_with_the_budget(ask):
         await ask(streams("Half", delta("length"), *END), turn={"budget": {"tokens": 20}})
     with pytest.raises(OverBudget, match="stopped midway"):
         await ask(streams(*["x" * 10_000] * 5, *END), budget=None, turn={"budget": {"tokens": 10_000}})
+
+
+@pytest.mark.parametrize(
+    "items", [["x" * 2**20] * 17, [b"data: " + b"x" * 2**24], [b"data: " + b"x" * 2**20 + b"\n"] * 17]
+)
+async def test_a_stream_has_the_limit_of_a_whole_answer(ask, items):
+    with pytest.raises(Rejected, match="more than 16,777,216 bytes"):
+        await ask(streams(*items, *END))
