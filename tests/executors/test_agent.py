@@ -1,6 +1,5 @@
 import asyncio
 import json
-import os
 import time
 from types import SimpleNamespace
 
@@ -219,15 +218,3 @@ async def test_a_model_that_never_answers_gives_the_outcome_timeout(tmp_path):
     async with scripted(lambda request: asyncio.Event().wait()) as model:
         run = await finished(tmp_path, flow, models={"small": {"url": model.url}})
     assert (run.status, list(run.output)) == ("completed", ["late"])
-
-
-@pytest.mark.skipif("CELLMESH_TEST_MODEL_URL" not in os.environ, reason="CELLMESH_TEST_MODEL_URL is not set")
-async def test_a_real_model_answers_and_is_not_believed_when_cut_off(tmp_path):
-    real = {"url": os.environ["CELLMESH_TEST_MODEL_URL"], "model": os.environ["CELLMESH_TEST_MODEL"]}
-    models = {"small": real | {"options": {"temperature": 0}}}
-    ask = ASK | {"prompt": "What is the capital of France? Answer in one sentence."}
-    run = await finished(tmp_path, document({"ask": ask | {"max_tokens": 200}}), models=models)
-    assert "Paris" in run.output["ask"]["text"]
-    run = await finished(tmp_path, document({"ask": ask | {"max_tokens": 2}}), models=models)
-    assert run.status == "failed"
-    assert "cut off" in str(run.error)

@@ -3,10 +3,9 @@
 import asyncio
 import json
 
-from cellmesh.executors.ports import ReplyText
 from cellmesh.executors.effects.providers import providers
 from cellmesh.executors.machine import EffectKind
-from cellmesh.executors.ports import Output, Rejected, Transient, Uncertain, Used
+from cellmesh.executors.ports import Output, Rejected, ReplyText, Transient, Uncertain, Used
 from cellmesh.executors.tool import DESCRIBE
 from cellmesh.executors.usage import Spent
 from cellmesh.journal.chain import SPILL_SIZE
