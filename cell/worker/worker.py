@@ -285,7 +285,7 @@ class Attempt:
     def _report(self, result: Result) -> None:
         if self.report is None:
             job, code = self.job, None if result is STOPPED else self._code
-            usage = self._recording and self._recording.spent
+            usage = None if self._recording is None else self._recording.spent
             try:
                 self.report = closing(
                     result, clock.now(), job.path, job.attempt, self._worker.cell, code=code, usage=usage

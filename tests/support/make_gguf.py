@@ -1,4 +1,4 @@
-"""Writes a SmolLM2 model from Hugging Face as the file that llama.cpp reads. It runs in an environment of its own."""
+"""Writes a SmolLM2 model as the file that llama.cpp reads. `.ci/model` runs it in its own environment."""
 
 import json
 import sys
