@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import assert_never
 
 from cellmesh.coordinator.core import details, serialization, substitutes
+from cellmesh.coordinator.core.budgets import Unfunded
 from cellmesh.coordinator.core.children import LocalChild
 from cellmesh.coordinator.core.details import MigrationDetail, PauseDetail, TimerDetail, TimerKind
 from cellmesh.coordinator.core.effects import EffectAttempt
@@ -221,6 +222,10 @@ class Run:
     def deferred(self) -> Collection[Path]:
         """The steps that a pause holds back."""
         return self._state.deferred.keys()
+
+    def unfunded(self) -> Iterator[Path]:
+        """The steps whose next request, or child, waits for room in a budget."""
+        return (frame.path for frame in self._state.frames.values() if isinstance(frame, Unfunded))
 
     def yielded(self) -> Collection[Path]:
         """The passes and items that begin with the next `continuation`."""

@@ -148,6 +148,9 @@ def steps_of(
     for path in islice(run.deferred(), MAX_STEPS - len(steps)):
         why = "waits for the run to be resumed"
         steps.append(Step(node=path_text(path), path=path, attempt=0, state=StepState.PAUSED, why=why))
+    for path in islice(run.unfunded(), MAX_STEPS - len(steps)):
+        why = "waits for its share of a budget, which other requests or child runs have reserved"
+        steps.append(Step(node=path_text(path), path=path, attempt=0, state=StepState.QUEUED, why=why))
     for timer in run.timers():
         if timer.kind in (TimerKind.DELAY, TimerKind.BACKOFF, TimerKind.SLEEP) and len(steps) < MAX_STEPS:
             until = moment(timer.deadline)

@@ -6,7 +6,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.support.agents import ASK
+from cellmesh.coordinator.core.reports import closing
+from cellmesh.executors.machine import Result
+from cellmesh.executors.usage import Spent
+from cellmesh.journal.records import Kind, Record
+from tests.support.agents import ASK, Dialogue
 from tests.support.documents import document, graph
 from tests.support.effect_runs import written
 from tests.support.runs import opened
@@ -149,11 +153,36 @@ async def test_a_budget_of_money_needs_prices(tmp_path):
     assert "has no prices" in run.error and not bench.endpoint.requests
 
 
-async def test_a_cancel_ends_the_requests_that_wait_for_a_budget(tmp_path):
+async def test_requests_that_wait_for_a_budget_are_shown_and_can_be_cancelled(tmp_path):
     async with shop(tmp_path) as bench:
         bench.server.script[0] = lambda request: asyncio.Event().wait()
         run = await started(bench, under("run", {"tokens": 500}))
         await bench.step(run, "running")
+        steps = (await bench.client.get(run)).steps
+        assert sum("its share of a budget" in step.why for step in steps) == 19
         await bench.client.cancel(run)
         assert (await bench.finish(run)).status == "cancelled"
     assert len(bench.server.requests) <= 1
+
+
+async def test_a_budget_can_be_tried_with_mocks(tmp_path):
+    mock = {"models": {"small": {"output": {"text": "Done", "input_tokens": 200}}}}
+    async with shop(tmp_path) as bench:
+        file, _ = written(tmp_path, under("run", {"tokens": 500}), {})
+        run = await bench.client.wait((await bench.client.start(file, mock=mock)).id)
+    assert sum(map(bool, run.output["all"])) == 3
+
+
+def test_replay_refuses_a_request_past_a_budget():
+    play = Dialogue(
+        document({"one": ASK, "two": ASK}, "one>two", budget={"tokens": 100}), until=(Kind.FAILED, "two")
+    )
+    work, reply = (
+        play.open["one[0]/model"],
+        {"text": "Done", "calls": [], "input_tokens": 90, "output_tokens": 10},
+    )
+    play.apply(Record(Kind.EXECUTING, play.now, work.path, 1, cell="east"))
+    play.apply(closing(Result(reply), play.now, work.path, 1, "east", usage=Spent("small", 90, 10)))
+    assert play.withheld.outcome == "exhausted"
+    seq = play.forge(Record(Kind.INTENT, play.now, (("two", 0), ("model", None)), 1, payload=work.arguments))
+    assert play.verdict().problem.seq == seq
