@@ -11,6 +11,7 @@ from cellmesh.executors.functions.failures import is_library
 from cellmesh.executors.functions.hosting import Found, SkillSet
 from cellmesh.executors.functions.marks import MARK, UNNAMED, Lifespan, Mark, mark_of, own_name
 from cellmesh.executors.functions.modules import imported
+from cellmesh.executors.functions.sources import look_again
 
 Source: TypeAlias = Callable[..., Any] | ModuleType | str | os.PathLike[str] | object
 """Any other object is a lifespan, or has methods that are marked."""
@@ -49,6 +50,7 @@ def load(sources: Iterable[Source] | Source) -> SkillSet:
         for function, mark in own:
             if all(function != other.function for other in found.setdefault(mark.name, [])):
                 found[mark.name].append(Found(function, mark, root if isinstance(root, ModuleType) else None))
+    look_again()
     skills = SkillSet([each for namesakes in found.values() for each in namesakes])
     for skill in skills.values():
         roots += [each.__self__ for each in skill.signature.layers if isinstance(each, MethodType)]

@@ -58,26 +58,38 @@ def track_imports() -> None:
     SourceFileLoader.get_code = get_code  # type: ignore[assignment]
 
 
+def look_again() -> None:
+    """Before some skills are identified, which then share the work on their common modules."""
+    for each in _covered, _located:
+        each.cache_clear()
+
+
 def identify(layers: Sequence[Any], found_in: ModuleType | None) -> tuple[Code, dict[str, str]]:
     """Of a function inside its wrappers, outermost first. Also gives the hash of each file, by its name."""
-    homes = [_home(each) for each in layers]
-    own = [homes[-1], *([found_in.__name__] if found_in else [])]
-    packages = {name.partition(".")[0] for name in own}
-    pending, seen, files = [*own, *homes], set(), {}
-    while pending:
-        if (name := pending.pop()) in seen:
-            continue
-        seen.add(name)
-        file = _file(name)
-        if file and (name.partition(".")[0] in packages or not is_library(str(file))):
-            part = _part(name, file)
-            files[part.name] = part.digest
-            pending += [*part.imported, name.rpartition(".")[0]]
-    if _file(homes[-1]) is None:  # As in a notebook.
-        files[f"<{homes[-1]}>"] = _in_memory(sys.modules.get(homes[-1]), layers)
-    files = dict(sorted(files.items()))
+    *wrappers, home = map(_home, layers)
+    files = _covered(frozenset([home, *([found_in.__name__] if found_in else [])]), frozenset(wrappers))
+    if _file(home) is None:  # As in a notebook.
+        files = {f"<{home}>": _in_memory(sys.modules.get(home), layers)} | files
     listing = "".join(f"{digest}  {name}\n" for name, digest in files.items())
-    return Code(_hashed(os.fsencode(listing)), _version(homes[-1].partition(".")[0])), files
+    return Code(_hashed(os.fsencode(listing)), _version(home.partition(".")[0])), files
+
+
+@cache
+def _covered(own: frozenset[str], wrappers: frozenset[str]) -> dict[str, str]:
+    packages = frozenset(name.partition(".")[0] for name in own)
+    pending, seen, files = {*own, *wrappers}, set[str](), {}
+    while pending:
+        seen.add(name := pending.pop())
+        if part := _located(name, name.partition(".")[0] in packages):
+            files[part.name] = part.digest
+            pending |= (part.imported | {name.rpartition(".")[0]}) - seen
+    return dict(sorted(files.items()))
+
+
+@cache
+def _located(name: str, also_installed: bool) -> _Part | None:
+    file = _file(name)
+    return _part(name, file) if file and (also_installed or not is_library(str(file))) else None
 
 
 def _hashed(data: bytes) -> str:

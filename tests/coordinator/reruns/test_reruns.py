@@ -50,6 +50,12 @@ async def test_the_node_and_what_follows_it_run_again_and_the_rest_is_reused(sit
     }
 
 
+async def test_a_node_that_only_requires_other_code_is_reused(site):
+    old = await site.run(chain(a=None, b=None))
+    document = write(site.folder, chain(a=do("a", "code: next"), b=None))
+    assert ((await again(site, old, "b", workflow=document)).status, site.calls) == ("completed", ["b"])
+
+
 async def test_what_failed_or_was_compensated_runs_again(site):
     site.faults["c"] = [Rejected()]
     old = await site.run(chain(a=None, b=undone("b"), c=None))
