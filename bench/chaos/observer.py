@@ -79,8 +79,8 @@ class MeshObserver:
         export.seek(0)
         self._evidence.audit = period.audit(export, self._storage.trust, self._checkpoint)
         export.seek(0)
-        leaves = (read_leaf(data) for part, data in read_parts(export) if part is Part.LEAF)
-        self._evidence.leaves.update((leaf.run, leaf.entry) for leaf in leaves if leaf.entry)
+        leaves = (read_leaf(b"".join(data)) for part, data in read_parts(export) if part is Part.LEAF)
+        self._evidence.leaves.update((leaf.run, leaf.entry) for leaf in leaves if leaf.run and leaf.entry)
 
     async def _collect(self, order: Order) -> None:
         try:
