@@ -37,6 +37,8 @@ class Leaf(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
     tenant: str | None = None
     workflow: str | None = None
     ended: Count | None = None
+    policy: str | None = None
+    """The id of the latest admin record of the retention policy that the removal followed."""
 
 
 def read_leaf(data: bytes) -> Leaf:
@@ -44,9 +46,11 @@ def read_leaf(data: bytes) -> Leaf:
     return decode(data, Leaf, version=VERSION)
 
 
-def removal_leaf(run: str, time: int, tenant: str, workflow: str, ended: int | None) -> bytes:
+def removal_leaf(
+    run: str, time: int, tenant: str, workflow: str, ended: int | None, policy: str | None
+) -> bytes:
     """What the ledger holds for a run that retention has deleted."""
-    facts = {"time": time, "tenant": tenant, "workflow": workflow, "ended": ended}
+    facts = {"time": time, "tenant": tenant, "workflow": workflow, "ended": ended, "policy": policy}
     return encode({"v": VERSION, "run": run, "kind": str(LeafKind.REMOVAL), **facts})
 
 

@@ -40,7 +40,7 @@ class _Rules(NamedTuple):
     """In force from one record on."""
 
     leaf: int
-    time: int
+    record: str
     days: float | None
     holds: dict[str, Hold]
 
@@ -68,31 +68,30 @@ class Removals:
     def judged(self, absent: Iterable[str], records: Sequence[AdminRecord]) -> dict[str, Removed]:
         """Those of the `absent` runs that have a removal."""
         history = _history(records)
+        places = {rules.record: at for at, rules in enumerate(history)}
         upgrade = next((each.leaf or 0 for each in records if each.act is Act.UPGRADE), 0)
         found = {}
         for run in filter(self._leaves.__contains__, absent):
             leaf, index = self._leaves.pop(run)
             judged = leaf.ended is not None or not (index < upgrade or (self._is_format_1 and not records))
-            objection = self._objection(history, leaf, index) if judged else None
+            # While the ledger is behind, a record gets its leaf after the removals that followed it. So
+            # those name it, which no removal can do for a record that is yet to be made.
+            before = bisect(history, index, key=lambda rules: rules.leaf) - 1
+            rules = history[max(before, places.get(leaf.policy or "", 0))]
+            objection = self._objection(rules, leaf) if judged else None
             found[run] = Removed(
                 run, leaf.time, leaf.tenant, leaf.workflow, time_of(run), leaf.ended, judged, objection
             )
         return found
 
-    def _objection(self, history: list[_Rules], leaf: Leaf, index: int) -> str | None:
-        """While the ledger is behind, a record gets its leaf after removals that followed it."""
+    def _objection(self, rules: _Rules, leaf: Leaf) -> str | None:
         if self._now is not None and leaf.time > self._now + CLOCK_SLACK:
             return "its removal is dated in the future"
-        at = bisect(history, index, key=lambda rules: rules.leaf) - 1
-        ended = max(leaf.ended or 0, time_of(leaf.run))
-        objection = history[at].objection(leaf.run, ended, leaf.time)
-        while objection and (at := at + 1) < len(history) and history[at].time <= leaf.time:
-            objection = history[at].objection(leaf.run, ended, leaf.time)
-        return objection
+        return rules.objection(leaf.run, max(leaf.ended or 0, time_of(leaf.run)), leaf.time)
 
 
 def _history(records: Sequence[AdminRecord]) -> list[_Rules]:
-    history = [_Rules(-1, 0, None, {})]
+    history = [_Rules(-1, "", None, {})]
     for record in records:
         if record.act not in (Act.SET_RETENTION, Act.PLACE_HOLD, Act.LIFT_HOLD):
             continue
@@ -104,5 +103,5 @@ def _history(records: Sequence[AdminRecord]) -> list[_Rules]:
                 holds[record.subject] = msgspec.convert(record.detail, Hold)
             else:
                 holds.pop(record.subject, None)
-        history.append(_Rules(record.leaf or 0, record.time, days, holds))
+        history.append(_Rules(record.leaf or 0, record.id, days, holds))
     return history

@@ -70,7 +70,7 @@ async def keep_sweeping(storage: Storage, session: CellSession) -> None:
             async with turn(store, "retention", session.lease) as ours:
                 if ours is not None and await is_due(policy.windows):
                     with suppress(_PolicyChanged):
-                        await sweep(storage, policy.windows, max(clock.now(), policy.time), unchanged)
+                        await sweep(storage, policy.windows, clock.now(), unchanged)
                         await store.commit([Put(SWEPT, str(clock.now()).encode())])
 
     await repeatedly("retention", ROUND_SECONDS, round_)
@@ -175,7 +175,9 @@ async def _sweep_runs(storage: Storage, days: float, now: int, policy: Sequence[
             return
         if await in_force.hold_on(store, summary) is not None:
             return
-        if await _remove(storage, summary, now, [Modified(item.key, item.modified), *policy]):
+        if await _remove(
+            storage, summary, now, in_force.record, [Modified(item.key, item.modified), *policy]
+        ):
             log.info("retention deleted run %s, which ended over %g days ago", summary.id, days)
             async with room:
                 await archive.tidy(storage, summary.id)
@@ -207,11 +209,13 @@ async def _outlived(store: Store, cutoff: int) -> AsyncIterator[tuple[Summary, I
             yield summary, item
 
 
-async def _remove(storage: Storage, summary: Summary, now: int, unchanged: Sequence[Modified]) -> bool:
+async def _remove(
+    storage: Storage, summary: Summary, now: int, policy: str | None, unchanged: Sequence[Modified]
+) -> bool:
     """The commit that deletes a run queues the leaf that says so."""
     store, run = storage.store, summary.id
     writes, conditions = await archive.removal(storage, run)
-    leaf = removal_leaf(run, now, summary.tenant, summary.workflow, summary.ended)
+    leaf = removal_leaf(run, now, summary.tenant, summary.workflow, summary.ended, policy)
     more: list[Write] = [Put(keys.leaf(run, LeafKind.REMOVAL), leaf)]
     keyed = None if summary.start_key is None else await store.get(summary.start_key)
     if keyed is not None and msgspec.json.decode(keyed.value, type=Keyed).run == run:

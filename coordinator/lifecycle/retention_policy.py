@@ -12,6 +12,7 @@ from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.runs import clock, summaries
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal import admin
 from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import SIGNATURE_SIZE
@@ -58,6 +59,8 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
     """When it was signed. 0 for the defaults."""
     windows: Retention = Retention()
     holds: dict[str, LegalHold] = {}
+    record: str | None = None
+    """The id of the admin record of its last change."""
 
     async def hold_on(self, store: Store, run: Summary) -> str | None:
         """The name of a hold that covers the run, or one above it."""
@@ -148,8 +151,9 @@ async def _replace(
     tenant: str | None = None,
 ) -> Policy:
     policy = replace(policy, mesh=storage.trust.mesh, time=max(clock.now(), policy.time + 1))
-    body, root = msgspec.json.encode(policy), Signer.of_root(storage.trust, root_key)
+    root = Signer.of_root(storage.trust, root_key)
     record = admin_log.signed(root, act, subject, detail, tenant=tenant, at=policy.time)
+    body = msgspec.json.encode(policy := replace(policy, record=admin.parse(record).id))
     writes = [Put(POLICY, body + root_key.sign(Label.RETENTION, body)), *admin_log.writes(storage, record)]
     if await storage.store.commit(writes, [unchanged]) is None:
         raise StoreError("someone else changed the retention policy meanwhile: look at it, and repeat this")

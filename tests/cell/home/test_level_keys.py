@@ -241,7 +241,7 @@ async def test_a_backup_is_readable_until_the_retired_keys_are_destroyed(site):
     site.copy_store(backup, store)
     async with site.storage(site.edge) as storage:
         assert (await recover(storage, print)).held == [run]
-        await release(storage.store, None)
+        await release(storage, None)
         assert storage.keyring.levels.generation == 1
         assert not (await LocalClient(storage).get(run)).steps
     await site.destroy()

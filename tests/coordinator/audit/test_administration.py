@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.period import audit
-from cellmesh.coordinator.ledger import admin_log
+from cellmesh.coordinator.ledger import admin_log, sequencer
 from cellmesh.coordinator.lifecycle import retention, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, POLICY, LegalHold, Retention
 from cellmesh.coordinator.runs import clock, keys
@@ -84,15 +84,26 @@ async def test_a_removal_is_judged_by_the_policy_that_was_on_record(mesh):
     await retention_policy.publish(mesh.storage, mesh.root, Retention(finished_run_days=30))
     await removed(2)
     good = await removed(31)
+    await retention_policy.publish(mesh.storage, mesh.root, Retention(finished_run_days=1))
     found = await mesh.audit()
     assert found.verdict == "invalid" and found.missing == []
     assert [each.objection for each in found.removed] == [
-        "it had ended 2 days before, and the recorded policy kept runs for 30",
+        "the recorded policy kept runs for ever",
         "it had ended 2 days before, and the recorded policy kept runs for 30",
         None,
     ]
     assert (found.removed[2].run, found.removed[2].tenant) == (good, "default")
     assert (await mesh.audit(now=clock.now())).removed[2].objection == "its removal is dated in the future"
+
+
+async def test_a_ledger_that_is_behind_makes_no_removal_look_wrong(mesh, monkeypatch):
+    monkeypatch.setattr(sequencer, "LEAVES_PER_PAGE", 1)
+    await mesh.echo()
+    for days in (1, None):
+        await retention_policy.publish(mesh.storage, mesh.root, Retention(finished_run_days=days))
+        await retention.sweep(mesh.storage, Retention(finished_run_days=days), later(2))
+    found = await mesh.audit()
+    assert (found.verdict, len(found.removed), found.admin[0].leaf) == ("complete", 1, 3)
 
 
 async def test_a_removal_cannot_pass_for_one_of_format_1(mesh):
