@@ -18,7 +18,7 @@ from cellmesh.journal.reader import Entry
 from cellmesh.journal.records import Kind, path_text
 
 _SUBSTITUTED = {"mock": "None: a result from a mock file", "reused": "Reused from the earlier run"}
-_NO_INITIATOR = "So whoever started it could also approve it."
+_NO_INITIATOR = "Whoever started it was not kept from voting in it."
 _PASSED_DOWN = (Kind.CANCEL, Kind.PAUSE, Kind.RESUME, Kind.SUBSTITUTES)
 
 
@@ -42,7 +42,11 @@ def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]
             "Mocked": origin.is_test and tag("mark", "a test, with mocks or a moved clock", css="warn"),
             "Rerun of": origin.rerun and tag("code", origin.rerun.run),
             "Started by": origin.initiator
-            or join(tag("mark", "no initiator was named", css="warn"), " ", small(_NO_INITIATOR)),
+            or join(
+                tag("mark", "no initiator was named", css="warn"),
+                " ",
+                small(timeline.votes and _NO_INITIATOR),
+            ),
             "Through": origin.caller,
             "Rerun by": ", ".join(origin.rerun_by) or asked.by,
             "Rerun through": asked.caller,
