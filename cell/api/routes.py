@@ -292,7 +292,8 @@ class Api:
         return web.Response(status=status, body=data, content_type=Media.JSON.value, headers=_PRIVATE)
 
     async def _metadata(self, document: Callable[[str], Json], request: web.Request) -> web.Response:
-        return web.json_response(document(self._sessions.origin(request)), headers=_PRIVATE)
+        headers = {**_PRIVATE, "Content-Security-Policy": "default-src 'none'"}
+        return web.json_response(document(self._sessions.origin(request)), headers=headers)
 
     @cached_property
     def _document(self) -> dict[str, Any]:

@@ -109,7 +109,7 @@ async def test_a_reply_is_followed_through_any_cleared_cell_and_outlives_a_kill(
         front = cells.spawn("front", "--clearance", "secret", skills=None, relayed=True)
         low = cells.spawn("low", "--clearance", "public", skills=None)
         a, b = (
-            cells.spawn(name, "--clearance", "secret", skills=None, config=config, lease=2) for name in "ab"
+            cells.spawn(name, "--clearance", "secret", skills=None, config=config, lease=3) for name in "ab"
         )
         made = await cells.client.add_caller("chat", scopes=ALL)
         credentials = {"client_id": made.caller.client_id, "client_secret": made.client_secret}
