@@ -143,7 +143,7 @@ def test_child_tags(most, key):
     edge(lambda n: played("x" * n, **child), most, Failed, f"`{key}` must be")
 
 
-@stated("Tools of an agent", agent.MAX_TOOLS)
+@stated("Tools, skills and workflows of an agent", agent.MAX_TOOLS)
 def test_agent_tools(most):
     edge(
         lambda count: loaded(**AGENT, tools=[f"s.t{n}" for n in range(count)]), most, DocumentError, "at most"
