@@ -76,8 +76,16 @@ def check_identity(storage, journal, author, random):
             and record.kind is not Kind.ZONE
             and replay.expected() is None
             and not in_finally
+            and not _repeats_finished_passes(run, records[number:])
         ):
             same = revised(run.workflow, author, random, 0)
             replay.feed(run.migration(same, run.now, {}, published=run.origin.published))
         replay.feed(record)
         in_finally |= record.path[:1] == (("finally", None),)
+
+
+def _repeats_finished_passes(run, rest):
+    """After a migration another attempt takes them whole, and so does not journal their skips again."""
+    finished = (path for memory in run._state.memories.values() for path in memory.bodies)
+    holders = {(*path[:-1], (path[-1][0], None)) for path in finished}
+    return any(record.kind is Kind.INTENT and record.path in holders for record in rest)
