@@ -170,7 +170,7 @@ async def test_the_stored_size_of_a_chat_follows_its_text(tmp_path):
         async with opened(tmp_path, config=config) as bench:
             for text in texts[::2]:
                 await bench.client.send("user", text)
-            run = await bench.run(CHAT)
+            run = await bench.client.wait(await bench.start(CHAT))
             bundle = await bench.client.export(run.id)
     assert [each["content"] for each in run.output["chat"]["state"]] == texts
     assert len(bundle) < 2_000_000

@@ -63,8 +63,8 @@ def test_a_seed_takes_the_same_course_whatever_ran_before_it():
         ("forgotten_attempt", SEEDS, "promise 1: "),
         ("ignored_hold", SEEDS, "promise 2: .* without the operator"),
         ("forgetful_snapshot", SEEDS, "KeyError|not its replay's"),
-        ("unconditional_permits", f"46,{SEEDS}", "limits: "),
-        ("hasty_report", "140,0:2000", "stop means stop: "),
+        ("unconditional_permits", f"364,{SEEDS}", "limits: "),
+        ("hasty_report", "88,0:2000", "stop means stop: "),
         # Few seeds show this one, and which they are changes with the engine.
         ("unchecked_sender", "0:2000", "promise 3: .* from a past coordinator"),
     ],

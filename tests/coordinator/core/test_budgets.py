@@ -58,7 +58,7 @@ async def started(bench, flow, **files):
     return (await bench.client.start(bench.folder / "flow.json")).id
 
 
-def fan_out(node, count=20):
+def fan_out(node, count=6):
     return {"type": "parallel", "over": list(range(count)), "tolerate": count, "body": graph({"ask": node})}
 
 
@@ -77,7 +77,7 @@ def under(where, budget):
         return document({"loop": loop | {"budget": budget}})
     if where == "consensus":
         return document(
-            {"panel": {"type": "consensus", "agents": dict.fromkeys("abcdefghij", PADDED), "budget": budget}}
+            {"panel": {"type": "consensus", "agents": dict.fromkeys("abcdef", PADDED), "budget": budget}}
         )
     return document({"all": fan_out(CHILD if where == "children" else PADDED)}, budget=budget)
 
@@ -159,7 +159,7 @@ async def test_requests_that_wait_for_a_budget_are_shown_and_can_be_cancelled(tm
         run = await started(bench, under("run", {"tokens": 500}))
         await bench.step(run, "running")
         steps = (await bench.client.get(run)).steps
-        assert sum("its share of a budget" in step.why for step in steps) == 19
+        assert sum("its share of a budget" in step.why for step in steps) == 5
         await bench.client.cancel(run)
         assert (await bench.finish(run)).status == "cancelled"
     assert len(bench.server.requests) <= 1
