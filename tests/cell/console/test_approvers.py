@@ -47,7 +47,7 @@ FORM = {
                 "express": {"type": "boolean", "default": False},
                 "then_to": {"$ref": "#/$defs/Shipping"},
             },
-        }
+        },
     },
 }
 SHOW = {
