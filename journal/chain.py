@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -15,12 +16,14 @@ from cellmesh.journal.encoding import (
     SIGNATURE_SIZE,
     Malformed,
     digest,
-    encode_ordered,
+    encode_field,
+    join_fields,
     plain,
 )
 from cellmesh.journal.entries import (
     ENDS_ATTEMPT,
     NAMES_COORDINATOR,
+    NO_ENTRY,
     TAKES_INPUT,
     VERSION,
     Head,
@@ -36,6 +39,12 @@ SPILL_SIZE = 32 * 1024
 
 _SALTS_PER_DRAW = 32
 
+_field = lru_cache(4096, typed=True)(encode_field)
+"""For the small fields that entries repeat."""
+_PREV, _INPUT, _OUTPUT = (encode_field(name, NO_ENTRY)[:-HASH_SIZE] for name in ("prev", "input", "output"))
+"""What comes before the hash."""
+_KINDS = {kind: encode_field("kind", kind.value) for kind in Kind}
+
 
 class Link(Struct, frozen=True, gc=False):
     seq: int
@@ -44,14 +53,8 @@ class Link(Struct, frozen=True, gc=False):
     """With an empty signature until its commit is signed."""
     objects: dict[bytes, bytes]
     """By hash, the objects that must be stored no later than the entry."""
-
-    @property
-    def size(self) -> int:
-        """What it adds to a segment from which large objects are spilled, but for their differences."""
-        size = LENGTH_SIZE + len(self.signed[0]) + SIGNATURE_SIZE
-        for data in self.objects.values():
-            size += HASH_SIZE + LENGTH_SIZE + (len(data) if len(data) <= SPILL_SIZE else SPILL_HEADER_SIZE)
-        return size
+    size: int
+    """What it adds to a segment from which large objects are spilled, but for their differences."""
 
 
 def _salts() -> Iterator[bytes]:
@@ -70,7 +73,10 @@ class Chain:
     def __init__(self, identity: Identity, run: str, epoch: int, head: Head | None = None) -> None:
         head = head or Head()
         self._identity = identity
-        self._run = run
+        self._first = _field("v", VERSION), _field("key", identity.id), encode_field("run", run)
+        self._mesh, self._epoch_field = _field("mesh", identity.certificate.mesh), _field("epoch", epoch)
+        self._details: dict[Kind, tuple[dict[str, Any], bytes]] = {}
+        """The last of each kind, with its encoding. One step after another brings the very same object."""
         self._epoch = epoch
         self._began = head
         self._seq = head.seq
@@ -158,7 +164,10 @@ class Chain:
             self._intents[record.path] = Intent(self._hash, record.attempt, payload_hash)
         elif intent is not None and kind in ENDS_ATTEMPT:
             del self._intents[record.path]
-        return Link(self._seq, self._hash, (body, b""), objects)
+        size = LENGTH_SIZE + len(body) + SIGNATURE_SIZE
+        for data in objects.values():
+            size += HASH_SIZE + LENGTH_SIZE + (len(data) if len(data) <= SPILL_SIZE else SPILL_HEADER_SIZE)
+        return Link(self._seq, self._hash, (body, b""), objects, size)
 
     def _not_yet_stored(self, hashes: list[bytes], objects: tuple[bytes, ...]) -> dict[bytes, bytes]:
         named = [(self._identity.id, self._identity.certificate_bytes), *zip(hashes, objects, strict=True)]
@@ -166,7 +175,7 @@ class Chain:
         self._stored.update(new)
         return new
 
-    def _encode(
+    def _encode(  # noqa: C901
         self,
         record: Record,
         input_hash: bytes | None,
@@ -174,34 +183,34 @@ class Chain:
         pinned: list[bytes],
         after: bytes | None,
     ) -> bytes:
-        # Keys are in deterministic order (shorter first, then by bytes), which spares the encoder a sort.
-        identity = self._identity
-        fields: dict[str, Any] = {"v": VERSION, "key": identity.id, "run": self._run, "seq": self._seq + 1}
+        # Keys are in deterministic order: shorter first, then by bytes.
+        kind = record.kind
+        fields = [*self._first, _field("seq", self._seq + 1)]
         if record.cell is not None:
-            fields["cell"] = record.cell
-        fields["kind"] = str(record.kind)
-        fields["mesh"] = identity.certificate.mesh
+            fields.append(_field("cell", record.cell))
+        fields += _KINDS[kind], self._mesh
         if record.path:
-            fields["path"] = record.path
-        fields["prev"] = self._hash
-        fields["time"] = record.time
+            fields.append(_field("path", record.path))
+        fields += _PREV + self._hash, _field("time", record.time)
         if after is not None:
-            fields["after"] = after
-        fields["epoch"] = self._epoch
+            fields.append(_field("after", after))
+        fields.append(self._epoch_field)
         if input_hash is not None:
-            fields["input"] = input_hash
+            fields.append(_INPUT + input_hash)
         if record.proof is not None:
-            fields["proof"] = record.proof
-        if record.detail is not None:
-            fields["detail"] = plain(record.detail)
+            fields.append(encode_field("proof", record.proof))
+        if (detail := record.detail) is not None:
+            if (last := self._details.get(kind)) is None or last[0] is not detail:
+                last = self._details[kind] = detail, encode_field("detail", plain(detail))
+            fields.append(last[1])
         if output_hash is not None:
-            fields["output"] = output_hash
+            fields.append(_OUTPUT + output_hash)
         if record.attempt:
-            fields["attempt"] = record.attempt
+            fields.append(_field("attempt", record.attempt))
         if pinned:
-            fields["objects"] = pinned
+            fields.append(encode_field("objects", pinned))
         if record.outcome is not None:
-            fields["outcome"] = record.outcome
-        if record.kind in NAMES_COORDINATOR:
-            fields["coordinator"] = identity.name
-        return encode_ordered(fields)
+            fields.append(_field("outcome", record.outcome))
+        if kind in NAMES_COORDINATOR:
+            fields.append(_field("coordinator", self._identity.name))
+        return join_fields(fields)

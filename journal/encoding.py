@@ -15,6 +15,7 @@ MAX_DEPTH = 16
 """Levels of lists and maps in an entry's detail."""
 MAX_INTEGER = 2**63 - 1
 MAX_BODY_SIZE = 1024 * 1024
+_SHORT_MAP = 0xA0
 
 Hash: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=HASH_SIZE, max_length=HASH_SIZE)]
 Signature: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=SIGNATURE_SIZE, max_length=SIGNATURE_SIZE)]
@@ -75,17 +76,28 @@ def plain(value: Any, depth: int = MAX_DEPTH) -> Any:
 def encode(fields: Mapping[str, Any]) -> bytes:
     """A map without the fields that are None."""
     present = {key: value for key, value in fields.items() if value is not None}
-    return encode_ordered(plain(present, MAX_DEPTH + 1))
-
-
-def encode_ordered(fields: dict[str, Any]) -> bytes:
-    """For a map that is in deterministic order throughout."""
-    try:
-        data = cbor2.dumps(fields)
-    except UnicodeEncodeError:
-        raise Malformed("text holds a lone surrogate, which is not Unicode") from None
+    data = _dumps(plain(present, MAX_DEPTH + 1))
     _check_size(data, MAX_BODY_SIZE)
     return data
+
+
+def encode_field(name: str, value: Any) -> bytes:
+    """A key and its value, for `join_fields`. Any map in the value must be in deterministic order."""
+    return _dumps({name: value})[1:]
+
+
+def join_fields(fields: list[bytes]) -> bytes:
+    """The map of fewer than 24 fields, which are in deterministic order."""
+    data = (_SHORT_MAP + len(fields)).to_bytes() + b"".join(fields)
+    _check_size(data, MAX_BODY_SIZE)
+    return data
+
+
+def _dumps(fields: dict[str, Any]) -> bytes:
+    try:
+        return cbor2.dumps(fields)
+    except UnicodeEncodeError:
+        raise Malformed("text holds a lone surrogate, which is not Unicode") from None
 
 
 def _check_size(data: bytes, limit: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -24,7 +25,12 @@ def permits(access: Access, offer: str, tenant: str, workflow: str | None) -> bo
     kind = offer.partition(":")[0]
     key, _, tool = offer.partition(".") if kind == "tool" else (offer, "", "")
     grants = access.get(key, access.get(kind))
-    return grants is None or any(
+    return grants is None or _granted(grants, tenant, workflow, tool)
+
+
+@lru_cache(4096)
+def _granted(grants: tuple[Grant, ...], tenant: str, workflow: str | None, tool: str) -> bool:
+    return any(
         _fits(tenant, grant.tenants)
         and (workflow is None or _fits(workflow, grant.workflows))
         and (tool == "*" or _fits(tool, grant.tools))

@@ -47,7 +47,6 @@ class Call:
     """A subclass says what its context is, where its loop is, and who hears of its notes and its end."""
 
     def __init__(self, variables: contextvars.Context, package: str | None = None) -> None:
-        self.cancelled = _Cancelled()
         self.stopped = False
         self._pid = os.getpid()
         self.variables = variables.copy()
@@ -55,6 +54,12 @@ class Call:
         self._awaiting = False
         self.leftovers = leftovers.Leftovers(package)
         self.variables.run(leftovers.current.set, self.leftovers)
+
+    @property
+    def cancelled(self) -> _Cancelled:
+        """Made on demand, since few calls need one. Threads that ask at once get the same."""
+        own: dict[str, _Cancelled] = vars(self)
+        return own.get("_cancelled") or own.setdefault("_cancelled", _Cancelled())
 
     def context(self) -> Context:
         raise NotImplementedError

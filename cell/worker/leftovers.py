@@ -34,7 +34,7 @@ class Leftovers:
         """With the skill's `package`, what other installed packages start is left out."""
         self._package = package
         self._pending: set[Task[Any] | Future[Any]] = set()
-        self._threads: WeakSet[threading.Thread] = WeakSet()
+        self._threads: WeakSet[threading.Thread] | None = None
         self._lock = threading.RLock()
         self.private: set[Any] = set()
         """The call's own task or thread, and what that gathers or submits. No other call can rely on them."""
@@ -42,7 +42,7 @@ class Leftovers:
 
     def running(self) -> bool:
         with self._lock:  # So nothing can start a successor and end while we look.
-            threads = any(each.is_alive() for each in self._threads)
+            threads = any(each.is_alive() for each in self._threads or ())
             return threads or any(not each.done() for each in [*self._pending])
 
     def cancel(self) -> None:
@@ -83,6 +83,8 @@ class Leftovers:
         _owners[thread] = self
         with self._lock:  # A thread that is still starting does not count as alive.
             start(thread)
+            if self._threads is None:
+                self._threads = WeakSet()
             self._threads.add(thread)
 
     def _discard(self, work: Any) -> None:

@@ -88,11 +88,11 @@ class Attempt:
             self._execution = worker.in_process.perform(self, partial(_deny, name))
         elif not prepared and worker.recorder.must_prepare(job):
             self._execution = Transfer(worker.recorder.spawn(self._recorded().prepare()), self._prepared)
-        elif is_skill and name in skills.own:
-            if error := self.runs(skills.own[name].description.code):
+        elif is_skill and (own := skills.own.get(name)) is not None:
+            if error := self.runs(own.description.code):
                 self.crashed(error)
             else:
-                self._execution = worker.in_process.call(self, skills.own[name])
+                self._execution = worker.in_process.call(self, own)
         elif is_skill and skills.pool is not None:
             self._execution = skills.pool.call(self, skills.descriptions[name])
         else:

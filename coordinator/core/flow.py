@@ -290,7 +290,7 @@ class Flow(GraphProgress):
         """Write the node's variables and say which of its edges are taken."""
         fit = fitting(node, edges, result)
         sets = _sets(node, result)
-        if not sets and all(edge.when is None for edge in fit):
+        if not (sets or [edge for edge in fit if edge.when is not None]):
             return fit
         names = self.names(state, node)
         names["output"] = result.output
@@ -302,7 +302,8 @@ class Flow(GraphProgress):
 
     def _leave(self, state: State, name: str, taken: list[Edge], closed: Closed, end: Result | How) -> None:
         self.left -= 1
-        graph, untaken = self._graph(state), cast(tuple[int, ...], ())
+        graph = self._graph(state)
+        untaken: tuple[int, ...] = ()
         if len(taken) < len(edges := graph.outgoing[name]):
             chosen = set(taken)
             untaken = tuple(at for at, edge in enumerate(edges) if edge not in chosen)
@@ -389,6 +390,8 @@ def fitting(node: Node, edges: tuple[Edge, ...], result: Result) -> list[Edge]:
     """The edges that go with an outcome, whatever their `when`."""
     if result.fault:
         return [edge for edge in edges if edge.case == result.outcome]
+    if len(always := [edge for edge in edges if edge.case is None]) == len(edges):
+        return always
     named = result.skipped or any(edge.case == result.outcome for edge in edges)
     case = result.outcome if named or node.settings.outcomes().good is not None else DEFAULT
     return [edge for edge in edges if edge.case is None or edge.case == case]

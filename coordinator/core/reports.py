@@ -1,5 +1,8 @@
 """The `completed` or `failed` record that ends an attempt, from its result and back."""
 
+from functools import lru_cache
+from typing import Any
+
 import msgspec
 from msgspec import Struct
 
@@ -33,7 +36,7 @@ def closing(
 ) -> Record:
     """Raises `NotJson` for an output past the limit."""
     if result.fault is None:
-        detail = details.written(AttemptDetail(code=code, usage=usage)) if code or usage else None
+        detail = details.written(AttemptDetail(code=code, usage=usage)) if usage else _of_code(code)
         return Record(
             Kind.COMPLETED, time, path, attempt, result.outcome, cell, detail, encode(result.output, limit)
         )
@@ -45,6 +48,11 @@ def closing(
     )
     payload = encode(_FailurePayload(result.error, result.output, result.types if cell else ()), limit)
     return Record(Kind.FAILED, time, path, attempt, result.outcome, cell, detail, payload)
+
+
+@lru_cache(1024)
+def _of_code(code: Code | None) -> dict[str, Any] | None:
+    return details.written(AttemptDetail(code=code))
 
 
 def wrong_code(report: details.Detailed, required: tuple[str, ...]) -> str | None:

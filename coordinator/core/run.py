@@ -76,7 +76,7 @@ class Run:
             state.substitutes = substitutes.read(self.origin, record)
             state.accept(record)
             Root.start(state, self._started)
-        elif self.ending is not None:
+        elif state.verdict is not None and self.ending is not None:
             raise MovedOn(f"the run has ended as {state.verdict}")
         elif record.path and record.kind is not Kind.TIMER:
             frame = state.frames.get(state.requests.get(record.path, 0))
@@ -101,12 +101,18 @@ class Run:
             RULES.reset(outer)
         return bool(queue)
 
+    @property
+    def settled(self) -> bool:
+        """It is at rest, and `take` would give nothing."""
+        state = self._state
+        return not (state.queue or state.records or state.changed)
+
     def take(self) -> Batch:
         state = self._state
         records = self.zones.announce(state.records, state.now)
-        batch = Batch(records, [(frame.id, frame.view(state)) for frame in state.changed])
+        requests = [(frame.id, frame.view(state)) for frame in state.changed] if state.changed else []
         state.records, state.changed = [], []
-        return batch
+        return Batch(records, requests)
 
     def take_records(self) -> list[Record]:
         """For a reader of a journal, which acts on no request."""
@@ -242,7 +248,7 @@ class Run:
         return self._state.timers.values()
 
     def first_timer(self) -> Timer | None:
-        return self._state.first_timer()
+        return self._state.first_timer() if self._state.heap else None
 
     def timer(self, path: Path, kind: TimerKind) -> Timer | None:
         return self._state.timers.get((path, kind))

@@ -8,7 +8,7 @@ import heapq
 import hmac
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -212,8 +212,9 @@ class State(Stored, kw_only=True):
 
     def need(self, node: Node, effect: Effect, path: Path) -> Requirements:
         """A compensation that an earlier document holds is placed as that one says."""
-        plans = (plan for plan in reversed(self.plans.values()) if plan.has(node))
-        return (next(plans) if self.migrations else self.plan).need(node, effect, path)
+        if not self.migrations:
+            return self.plans[0].need(node, effect, path)
+        return next(plan for plan in reversed(self.plans.values()) if plan.has(node)).need(node, effect, path)
 
     def next_id(self) -> int:
         self.last_id += 1
@@ -224,7 +225,7 @@ class State(Stored, kw_only=True):
         return frame
 
     def frame(self, id: int, kind: type[_F]) -> _F:
-        return cast(_F, self.frames[id])
+        return self.frames[id]  # type: ignore[return-value]
 
     def stop(self, id: int) -> None:
         if (frame := self.frames.get(id)) is not None:

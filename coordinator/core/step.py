@@ -211,7 +211,8 @@ class Step(StepBase):
             return
         node = self.node(state)
         effect = self._own_effect(node)
-        reruns.carry_variables(state, self, Moment.BEFORE)
+        if state.substitutes is not None:
+            reruns.carry_variables(state, self, Moment.BEFORE)
         self._check(state, effect is None and may_check(node))
         self.attempt += 1
         state.attempts += 1

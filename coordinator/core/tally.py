@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum, StrEnum, auto
+from itertools import repeat
 
 from msgspec import Struct
 
@@ -53,11 +54,15 @@ class Exit(Struct, frozen=True, gc=False, array_like=True):
 
     def edges(self, outgoing: tuple[Edge, ...]) -> Iterator[tuple[Edge, Closed | None]]:
         """None for an edge that is taken."""
+        if not self.untaken:
+            return zip(outgoing, repeat(None))
         untaken = set(self.untaken)
         # Two edges from one node to a merge are alternatives: the one not taken must not block the other.
-        reached = {edge.target for at, edge in enumerate(outgoing) if at not in untaken} if untaken else ()
-        for at, edge in enumerate(outgoing):
-            yield edge, None if at not in untaken else DEAD if edge.target in reached else self.closed
+        reached = {edge.target for at, edge in enumerate(outgoing) if at not in untaken}
+        return (
+            (edge, None if at not in untaken else DEAD if edge.target in reached else self.closed)
+            for at, edge in enumerate(outgoing)
+        )
 
 
 class Call(Enum):

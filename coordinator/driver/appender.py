@@ -20,6 +20,7 @@ from cellmesh.journal.store.contract import (
     Condition,
     Created,
     Delete,
+    DeletePrefix,
     Full,
     Modified,
     Put,
@@ -32,6 +33,8 @@ SEGMENT_OBJECT_BYTES = 4 * 1024 * 1024
 """With those in the blob store, but for the start's. A reader has all of one commit in memory."""
 SEGMENT_WRITES = 32
 """Writes that ride along with a segment, besides those of its last entry."""
+
+_LEAVES = Kind.START, Kind.SEAL
 
 
 class Fenced(Exception):
@@ -51,7 +54,7 @@ class Appender:
         """
         self._storage, self._session, self._run = storage, session, run
         self.key, self.fence = key, fence
-        self._lease_holds = owners.lease_holds(session)
+        self._owner, self._lease_holds = keys.owner(run), owners.lease_holds(session)
         self._rewritten = 0
         """The revision at which the owner key was last written, once that has been looked up."""
         self.chain = Chain(session.identity, run, fence or session.joined, head)
@@ -78,13 +81,15 @@ class Appender:
             # Only now, so that a run which is woken for nothing leaves no trace in its journal.
             self._announced = True
             self.add(Record(Kind.TAKEOVER, self._storage.clock.now()))
-        link = self.chain.link(record, self._storage.attestation if record.kind is Kind.SEAL else None)
+        kind = record.kind
+        is_leaf = kind in _LEAVES
+        link = self.chain.link(record, self._storage.attestation if is_leaf and kind is Kind.SEAL else None)
         self._queue.append((link, writes))
         self.appended += len(link.signed[0]) + len(record.payload or b"")
         if self.observer is not None:
             self._unobserved.append(record)
-        if record.kind in (Kind.START, Kind.SEAL):
-            run, kind = self._run, record.kind
+        if is_leaf:
+            run = self._run
             self._follow_ups[link.seq] = [Put(keys.leaf(run, LeafKind(kind)), leaf(run, kind, link.hash))]
             if kind is Kind.SEAL:
                 self._follow_ups[link.seq].append(Put(keys.sealed(run), b""))
@@ -98,26 +103,29 @@ class Appender:
         while self._queue:
             links: list[Link] = []
             writes: dict[str, Write] = {}
-            size = objects = 0
+            objects: dict[bytes, bytes] = {}
+            size = object_bytes = 0
             while (
                 self._queue
                 and size < SEGMENT_BYTES
-                and objects < SEGMENT_OBJECT_BYTES
+                and object_bytes < SEGMENT_OBJECT_BYTES
                 and len(writes) < SEGMENT_WRITES
             ):
                 link, more = self._queue.popleft()
-                if link is not None and link.seq in self._follow_ups:
-                    more = [*more, *self._follow_ups.pop(link.seq)]
-                for write in more:
-                    writes[write.key if isinstance(write, Put | Delete) else write.prefix] = write
-                    size += len(write.value) if isinstance(write, Put) else 0
                 if link is not None:
                     links.append(link)
                     size += link.size
-                    objects += sum(map(len, link.objects.values())) if link.seq else 0
+                    if link.objects:
+                        objects |= link.objects
+                        object_bytes += sum(map(len, link.objects.values())) if link.seq else 0
+                    if link.seq in self._follow_ups:
+                        more = [*more, *self._follow_ups.pop(link.seq)]
+                for write in more:
+                    writes[write.prefix if isinstance(write, DeletePrefix) else write.key] = write
+                    size += len(write.value) if isinstance(write, Put) else 0
             if links:
                 began = time.perf_counter()
-                await self._append(links, list(writes.values()))
+                await self._append(links, objects, writes)
                 if self.observer is not None:
                     records = [self._unobserved.popleft() for _ in links]
                     self.observer.committed(records, time.perf_counter() - began)
@@ -141,7 +149,7 @@ class Appender:
         self._rewritten = owner.modified
 
     def _ours(self) -> tuple[Condition, ...]:
-        return Modified(keys.owner(self._run), self._rewritten or self.fence), self._lease_holds
+        return Modified(self._owner, self._rewritten or self.fence), self._lease_holds
 
     async def _void_late_tries(self, ours: Sequence[Condition]) -> None:
         """A commit that failed may yet land on top of later ones, unless the owner key is written again."""
@@ -150,15 +158,14 @@ class Appender:
         )
         await self.check()
 
-    async def _append(self, links: list[Link], writes: list[Write]) -> None:
+    async def _append(self, links: list[Link], objects: dict[bytes, bytes], by_key: dict[str, Write]) -> None:
         storage, run = self._storage, self._run
-        objects = {address: data for link in links for address, data in link.objects.items()}
         pack = partial(self._packer.pack, self.chain.sign(links), objects)
         # A run that is accepted waits for the blob store. A new one is refused instead.
         data = await (retrying(pack) if self.fence else pack())
         segment = Put(name := keys.segment(run, links[0].seq), self.key.encrypt(name, data))
-        writes.append(segment)
-        keeps_run = not any(write == Delete(keys.owner(run)) for write in writes)
+        writes = [*by_key.values(), segment]
+        keeps_run = not isinstance(by_key.get(self._owner), Delete)
         if keeps_run and not self.fence:
             writes.append(owners.ownership(run, self._session))
         while True:

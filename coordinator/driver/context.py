@@ -3,9 +3,10 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.driver.appender import Appender
@@ -32,7 +33,8 @@ class Agenda:
     def soon(self, call: Callable[[], object]) -> None:
         """Make a call while the core is at rest, which is when a record may be applied."""
         self.calls.append((self.written, call))
-        self.wake()
+        if self._woken is not None:
+            self.wake()
 
     def durably(self, call: Callable[[], object]) -> None:
         """Make a call once all that is decided so far is durable, and only while the lease holds."""
@@ -55,6 +57,7 @@ class Agenda:
         try:
             return await self._woken
         finally:
+            self._woken = None
             if timer is not None:
                 timer.cancel()
 
@@ -68,8 +71,7 @@ class Apply(Protocol):
         """Give the core a record. If it is accepted, the writes land in the commit that journals it."""
 
 
-@dataclass(frozen=True, slots=True)
-class RunContext:
+class RunContext(Struct):
     storage: Storage
     run: Run
     summary: Summary
@@ -77,6 +79,7 @@ class RunContext:
     appender: Appender
     agenda: Agenda
     apply: Apply
+    """Only while the run is driven."""
 
     @property
     def plan(self) -> Plan:

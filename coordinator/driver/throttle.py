@@ -43,9 +43,9 @@ class Throttle:
     @property
     def holding(self) -> bool:
         """The run has something to do, and may not."""
-        run = self._context.run
         if self._reports or not self.closed:
             return bool(self._reports)
+        run = self._context.run
         timer = run.first_timer()
         return bool(self._put_off or run.yielded() or (timer and timer.deadline <= self._context.now()))
 
@@ -75,13 +75,15 @@ class Throttle:
         return list(filter(None, map(run.request, freed)))
 
     def puts_off(self, request: Request) -> bool:
+        if not self.closed:
+            return False
         if isinstance(request, ChildRequest | RemoteChildRequest):
             begins = not (request.stopping or self._context.run.paused)
         else:
             begins = isinstance(request, EffectRequest) and request.placed is None
-        if begins and self.closed:
+        if begins:
             self._put_off[request.id] = None
-        return begins and self.closed
+        return begins
 
     def admits(self, report: Record, again: Callable[[], None]) -> bool | None:
         """False if it must wait, and `again` is called later. None if the run must end without it."""

@@ -14,7 +14,7 @@ from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.plans import Plans
 from cellmesh.coordinator.runs import data_keys, keys
 from cellmesh.coordinator.runs.archives import Archives, Gone
-from cellmesh.coordinator.runs.backoff import FIRST_PAUSE, backoff
+from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.coordinator.runs.clock import Clock, MovedClock
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
@@ -42,14 +42,15 @@ LARGE_BYTES = 2 * PIECE_BYTES
 
 async def retrying(call: Callable[[], Awaitable[T]]) -> T:
     """Repeat a call that is safe to repeat, until the store answers or the task is cancelled."""
-    pauses = backoff()
+    pauses = None
     while True:
         try:
             return await call()
         except Unavailable as error:
-            if (pause := next(pauses)) == FIRST_PAUSE:
+            if pauses is None:
+                pauses = backoff()
                 log.info("waiting for the store: %s", error)
-            await asyncio.sleep(pause)
+            await asyncio.sleep(next(pauses))
 
 
 def _no_signer() -> Signer:

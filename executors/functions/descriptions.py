@@ -21,6 +21,8 @@ class Parameters(Struct, frozen=True, omit_defaults=True):
 
     def objection(self, given: Collection[str]) -> str | None:
         """What is wrong with a call that gives these names, as words to follow the skill's name."""
+        if tuple(given) == self.required:
+            return None
         missing = [name for name in self.required if name not in given]
         known = self.required + self.optional
         unknown = [] if self.others else [name for name in given if name not in known]

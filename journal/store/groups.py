@@ -12,7 +12,7 @@ from cellmesh.journal.store.contract import (
     MAX_COMMIT_BYTES,
     MAX_COMMIT_OPERATIONS,
     Condition,
-    DeletePrefix,
+    Delete,
     Full,
     Put,
     StoreError,
@@ -42,7 +42,9 @@ class Span(Struct, gc=False):
         self.prefixes += other.prefixes
 
     def overlaps(self, other: "Span") -> bool:
-        return not self.keys.isdisjoint(other.keys) or self._covers(other) or other._covers(self)
+        if not self.keys.isdisjoint(other.keys):
+            return True
+        return bool(self.prefixes or other.prefixes) and (self._covers(other) or other._covers(self))
 
     def _covers(self, other: "Span") -> bool:
         return bool(self.prefixes) and any(
@@ -128,28 +130,29 @@ class Waiting:
     def _checked(self, writes: tuple[Write, ...], conditions: tuple[Condition, ...]) -> Member:
         if (operations := len(writes) + len(conditions)) > MAX_COMMIT_OPERATIONS:
             raise self._refusal(f"{operations} operations; the limit is {MAX_COMMIT_OPERATIONS}")
-        keys: list[str] = []
-        written, size = Span(), 0
+        names: list[str] = []
+        prefixes: tuple[str, ...] = ()
+        size = 0
         for write in writes:
-            if isinstance(write, DeletePrefix):
-                written.prefixes += (write.prefix,)
+            if isinstance(write, Put):
+                names.append(write.key)
+                size += len(write.value)
+            elif isinstance(write, Delete):
+                names.append(write.key)
             else:
-                keys.append(write.key)
-                size += len(write.value) if isinstance(write, Put) else 0
-        written.keys.update(keys)
-        if len(written.keys) < len(keys) or written.prefixes:
-            for key in keys:
-                if keys.count(key) > 1 or key.startswith(written.prefixes):
+                prefixes += (write.prefix,)
+        written = Span(set(names), prefixes)
+        if len(written.keys) < len(names) or prefixes:
+            for key in names:
+                if names.count(key) > 1 or key.startswith(prefixes):
                     raise self._refusal(f"two writes to the key {key!r}")
-        touched = Span(set(keys), written.prefixes)
-        names = [*keys, *written.prefixes]
         for condition in conditions:
             if isinstance(condition, Untouched):
-                touched.prefixes += (condition.prefix,)
-                names.append(condition.prefix)
+                prefixes += (condition.prefix,)
             else:
-                touched.keys.add(condition.key)
                 names.append(condition.key)
+        touched = Span(set(names), prefixes)
+        names += prefixes
         named = len("".join(names).encode())
         if named > MAX_KEY_BYTES and (longest := max(len(name.encode()) for name in names)) > MAX_KEY_BYTES:
             raise self._refusal(f"a key of {longest} bytes; the limit is {MAX_KEY_BYTES}")

@@ -5,11 +5,13 @@ Each SQLite call gives up the GIL and must win it back, so a group takes the sam
 
 import sqlite3
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct, json
 
 from cellmesh.journal.store.contract import (
+    Condition,
     Created,
     Delete,
     LeaseEnded,
@@ -33,8 +35,8 @@ LOG_REVISIONS = 2000
 LOG_TRIM_EVERY = 100
 
 JUDGE = f"""
-WITH checks (member, kind, name, number) AS (VALUES {{rows}})
-SELECT ({REVISION}), json_group_array(json_array(member, kind)) FROM checks WHERE CASE kind
+WITH checks (place, kind, name, number) AS (VALUES {{rows}})
+SELECT ({REVISION}), json_group_array(json_array(place, kind)) FROM checks WHERE CASE kind
     WHEN 'created' THEN number != coalesce((SELECT created FROM items WHERE key = name), 0)
     WHEN 'modified' THEN number != coalesce((SELECT modified FROM items WHERE key = name), 0)
     WHEN 'untouched' THEN EXISTS (SELECT 1 FROM items WHERE {under("name")} AND modified > number)
@@ -117,29 +119,34 @@ def forget_history(connection: sqlite3.Connection) -> None:
 
 def _judge(connection: sqlite3.Connection, group: list[Member], store: str) -> tuple[int, dict[int, Outcome]]:
     """The store's revision, and the outcome of each member that must not be applied."""
-    checks: list[int | str] = []
+    # The commits of one cell share some conditions, and each is judged once.
+    askers: defaultdict[Condition | int, list[int]] = defaultdict(list)
     for index, member in enumerate(group):
         for condition in member.conditions:
-            match condition:
-                case Created():
-                    checks += (index, "created", condition.key, condition.revision)
-                case Modified():
-                    checks += (index, "modified", condition.key, condition.revision)
-                case Untouched():
-                    checks += (index, "untouched", condition.prefix, condition.since)
+            askers[condition].append(index)
         for write in member.writes:
             if isinstance(write, Put) and write.lease:
-                checks += (index, "lease", "", write.lease)
-    statement = (
-        JUDGE.format(rows=_rows("(?,?,?,?)", len(checks) // 4)) if checks else f"SELECT ({REVISION}), '[]'"
-    )
+                askers[write.lease].append(index)
+    checks: list[int | str] = []
+    for place, asked in enumerate(askers):
+        if isinstance(asked, Modified):
+            checks += (place, "modified", asked.key, asked.revision)
+        elif isinstance(asked, Created):
+            checks += (place, "created", asked.key, asked.revision)
+        elif isinstance(asked, Untouched):
+            checks += (place, "untouched", asked.prefix, asked.since)
+        else:
+            checks += (place, "lease", "", asked)
+    statement = JUDGE.format(rows=_rows("(?,?,?,?)", len(askers))) if checks else f"SELECT ({REVISION}), '[]'"
     [(revision, failures)] = connection.execute(statement, checks)
     refused: dict[int, Outcome] = {}
-    for index, kind in json.decode(failures):
-        if kind == "lease":
-            refused.setdefault(index, LeaseEnded(f"{store} refuses a write on a lease that has ended"))
-        else:
-            refused[index] = None
+    members = list(askers.values())
+    for place, kind in json.decode(failures):
+        for index in members[place]:
+            if kind == "lease":
+                refused.setdefault(index, LeaseEnded(f"{store} refuses a write on a lease that has ended"))
+            else:
+                refused[index] = None
     return revision, refused
 
 
