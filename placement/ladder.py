@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from typing import TypeAlias
 
 from msgspec import Struct, structs
 
@@ -31,6 +32,9 @@ class Rung(StrEnum):
 
 HARD_RUNGS = (Rung.OFFER, Rung.CODE, Rung.TOPOLOGY, Rung.CLEARANCE, Rung.ALLOW)
 PREFERENCES = (Rung.GPU, Rung.MODEL, Rung.DATA, Rung.SLOTS, Rung.COST)
+
+Preference: TypeAlias = tuple[tuple[float, ...], bool, str]
+"""One number for each of `PREFERENCES`, and what breaks a tie."""
 
 
 class Requirements(Struct, frozen=True):
@@ -164,14 +168,19 @@ def choose(
             ranked.append(cell)
     if len(ranked) < 2:
         return Choice(need, ranked, excluded, None)
-    ranked.sort(key=lambda cell: (_shortfalls(need, cell), cell.name != home, cell.name))
-    pairs = zip(PREFERENCES, _shortfalls(need, ranked[0]), _shortfalls(need, ranked[1]), strict=True)
-    return Choice(need, ranked, excluded, next((rung for rung, best, other in pairs if best != other), None))
+    ranked.sort(key=lambda cell: preference(need, cell, home))
+    return Choice(need, ranked, excluded, decisive(*(preference(need, cell, home) for cell in ranked[:2])))
 
 
-def _shortfalls(need: Requirements, cell: Candidate) -> tuple[float, ...]:
-    """One number for each of `PREFERENCES`; lower is better. Tuple order is what makes the ladder strict."""
-    return (*_lacks(need, cell), cell.full, cell.loaded_cost)
+def preference(need: Requirements, cell: Candidate, home: str | None) -> Preference:
+    """Lower is better. Tuple order is what makes the ladder strict."""
+    return (*_lacks(need, cell), cell.full, cell.loaded_cost), cell.name != home, cell.name
+
+
+def decisive(best: Preference, other: Preference) -> Rung | None:
+    """The rung that separates two cells. None for a tie."""
+    pairs = zip(PREFERENCES, best[0], other[0], strict=True)
+    return next((rung for rung, first, second in pairs if first != second), None)
 
 
 def _lacks(need: Requirements, cell: Candidate) -> tuple[int, ...]:

@@ -58,8 +58,8 @@ class Caller:
     holds: Callable[[], bool]
     direct: Direct
     relay: StoreRelay
-    changed: Callable[[], None]
-    """A peer may have a free slot, or be reachable again."""
+    changed: Callable[[int], None]
+    """The peer with this lease has another load, has refused a job, or is cut off or reachable again."""
     demand: Callable[["Link"], Demand]
 
 
@@ -150,7 +150,7 @@ class Link:
         self._releases.append(call.job.intent)
         if self.forget(call):  # It may still be running.
             self._hurry_releases()
-            self._caller.changed()
+            self._caller.changed(self.member.lease)
         elif len(self._releases) == 1:
             asyncio.get_running_loop().call_later(RELEASE_SECONDS, self._hurry_releases)
 
@@ -211,6 +211,7 @@ class Link:
         except Undelivered as error:
             self._complain(direct, str(error))
             self._cut_off.set()
+            self._caller.changed(self.member.lease)
             if not direct:
                 await asyncio.sleep(RETRY_SECONDS)
             self._releases += request.releases
@@ -256,7 +257,7 @@ class Link:
                 self._refused.add(call.job.need)
                 self.forget(call)
                 call.report(lost(call.job, self.member.name, "does not fit the step, and did not start it"))
-        self._caller.changed()
+        self._caller.changed(self.member.lease)
 
     def _complain(self, direct: bool, reason: str) -> None:
         if direct and self.reachable:
@@ -274,4 +275,4 @@ class Link:
                 continue
             log.info("cell %s can be reached again", self.member.name)
             self._cut_off.clear()
-            self._caller.changed()
+            self._caller.changed(self.member.lease)

@@ -93,7 +93,7 @@ class LeaseSession:
             self.holds,
             self._direct,
             self._relay,
-            self.dispatcher.serve,
+            self.dispatcher.changed,
             self.dispatcher.demand,
         )
         self.roster = Roster(storage, caller, self.dispatcher, self.scanner.sweep_soon)

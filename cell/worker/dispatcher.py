@@ -9,7 +9,7 @@ import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -26,9 +26,10 @@ from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
 from cellmesh.journal.records import Record
 from cellmesh.placement.ladder import Candidate, Choice, Requirements, Rung, choose
+from cellmesh.placement.ranking import Ranking
 
-RANKED_IN_JOURNAL = 3
 KEPT_NEEDS = 10_000
+KEPT_RANKINGS = 1_000
 
 log = logging.getLogger("cellmesh")
 
@@ -132,13 +133,15 @@ class Claim:
 
     def assign(self, slot: "_Slot") -> None:
         self.assignment, self.stranded, self._reserved = slot.assignment, False, True
-        self._dispatcher.reserved[slot.cell.member.lease] += 1
+        self._dispatcher.reserved[slot.assignment.lease] += 1
+        self._touch()
         self._count(slot.cell)
 
     def start(self, job: Job, report: Callable[[Record], None]) -> None:
         if (assignment := self.assignment) is None:
             return
         self._unreserve()
+        self._touch()
         dispatcher, lease = self._dispatcher, assignment.lease
         if (worker_handle := dispatcher.worker_handles.get(lease)) is None:
             dispatcher.sought.setdefault(lease, {})[self] = job, report
@@ -169,6 +172,7 @@ class Claim:
             self.permit.abandon()
         self.release_permit()
         self._uncount()
+        self._touch()
         if self._handle is None:
             self._withdraw()
         else:
@@ -182,6 +186,10 @@ class Claim:
     def _reported(self, report: Callable[[Record], None], record: Record) -> None:
         self._uncount()
         report(record)
+
+    def _touch(self) -> None:
+        if self.assignment is not None:
+            self._dispatcher.touch(self.assignment.lease)
 
     def _count(self, cell: WorkerHandle) -> None:
         self._held = cell.held
@@ -222,11 +230,27 @@ class _Line:
         """The full cells that it waits for."""
 
 
+class _Cells:
+    """The cells for one need, as of the dispatcher's change with the number `seen`."""
+
+    def __init__(self, choice: Choice, handles: dict[str, WorkerHandle], home: str, seen: int) -> None:
+        self.ranking, self.summary = Ranking(choice, home), choice.summary
+        self.handles, self.seen = handles, seen
+        self.equipped = [handles[cell.name] for cell in choice.best_equipped()]
+        self.standings: dict[int, tuple[bool, bool]] = {}
+        """By lease. If one changes, they are all ranked again."""
+
+
+def _standing(cell: WorkerHandle, need: Requirements) -> tuple[bool, bool]:
+    """Whether it is willing, and whether it is reachable."""
+    return not (cell.member.draining or cell.refuses(need)), cell.reachable
+
+
 class Dispatcher:
     def __init__(self, own: WorkerHandle, levels: Sequence[str], limits: Limits) -> None:
         self.own, self._levels, self.limits = own, levels, limits
         self.worker_handles: dict[int, WorkerHandle] = {own.member.lease: own}
-        """By lease. `serve` must be called after a change."""
+        """By lease. `serve` must be called after one comes or goes, and `touch` after one changes."""
         self.reserved: Counter[int] = Counter()
         self.sought: dict[int, dict[Claim, tuple[Job, Callable[[Record], None]]]] = {}
         """By lease, the jobs of cells that have no worker handle. `seeking` is set while there are any."""
@@ -242,16 +266,20 @@ class Dispatcher:
         self._lines: OrderedDict[Requirements, _Line] = OrderedDict()
         self._fitting: set[Requirements] = set()
         """Needs that this cell is known to meet."""
+        self._cells: dict[Requirements, _Cells] = {}
+        self._changes = 0
+        self._touched: OrderedDict[int, int] = OrderedDict()
+        """By lease and in order, the number of each cell's last change."""
         self._own_slot = _Slot(
             own, Assignment(own.member.name, own.member.lease, {"lease": own.member.lease})
         )
         self._serving_soon = False
         self._leases: set[int] = set()
-        self._declare_limits()
+        self._meet_cells()
 
     def reserve(self, need: Requirements, step: Claimant, changed: Callable[[], None]) -> Claim:
         claim = Claim(self, need, step, changed)
-        if self._lacks_permit(claim) and (choice := self._choose(need)[0]).ranked and choice.need is need:
+        if self._lacks_permit(claim) and (found := self._ranked(need).ranking).ranked and found.need == need:
             self._await_permit(claim)
         else:
             self._enqueue(claim)
@@ -286,7 +314,7 @@ class Dispatcher:
     def withdraw(self, claim: Claim) -> None:
         if claim.assignment is not None:
             self.sought.get(claim.assignment.lease, {}).pop(claim, None)
-            self.serve()
+            self.changed(claim.assignment.lease)
         elif (line := self._lines.get(claim.need)) is not None:
             self._dequeue(line, claim)
 
@@ -304,11 +332,23 @@ class Dispatcher:
             self._serving_soon = True
             asyncio.get_running_loop().call_soon(self.serve)
 
+    def touch(self, lease: int) -> None:
+        """A cell's load has changed, or whether it is willing or reachable."""
+        if self._cells:
+            self._changes += 1
+            self._touched[lease] = self._changes
+            self._touched.move_to_end(lease)
+
+    def changed(self, lease: int) -> None:
+        """As `touch`, when it may have a free slot now."""
+        self.touch(lease)
+        self.serve()
+
     def serve(self) -> None:
         """Give out every slot that somebody waits for: one was freed, or the cells have changed."""
         self._serving_soon = False
         if self.worker_handles.keys() != self._leases:
-            self._declare_limits()
+            self._meet_cells()
         if not (self._lines or self.peer_demands):
             return
         queues: list[_Line | PeerDemand] = [*self._lines.values(), *self.peer_demands]
@@ -370,8 +410,10 @@ class Dispatcher:
             line = self._lines[need] = _Line(need, self.served)
         return line
 
-    def _declare_limits(self) -> None:
+    def _meet_cells(self) -> None:
         self._leases = set(self.worker_handles)
+        self._cells.clear()
+        self._touched.clear()
         self.limits.declare(worker_handle.member.limits for worker_handle in self.worker_handles.values())
 
     def _lacks_permit(self, claim: Claim) -> bool:
@@ -389,17 +431,41 @@ class Dispatcher:
     def _is_full(self) -> bool:
         return self.own.candidate(self.reserved[self.own.member.lease]).full
 
+    def _ranked(self, need: Requirements) -> _Cells:
+        """Only the cells that have changed since the last time are looked at again."""
+        if (cells := self._cells.get(need)) is not None and self._catch_up(cells, need):
+            return cells
+        self._cells.pop(need, None)
+        choice, handles = self._choose(need)
+        cells = _Cells(choice, handles, self.own.member.name, self._changes)
+        # What happens to a step that no live cell allows depends on the absent ones too.
+        if choice.need is need and (choice.ranked or Rung.ALLOW not in choice.excluded.values()):
+            if len(self._cells) >= KEPT_RANKINGS:
+                del self._cells[next(iter(self._cells))]
+            cells.standings = {lease: _standing(cell, need) for lease, cell in self.worker_handles.items()}
+            self._cells[need] = cells
+        return cells
+
+    def _catch_up(self, cells: _Cells, need: Requirements) -> bool:
+        """False if more than loads has changed."""
+        self.touch(self.own.member.lease)  # Peers change its load too.
+        for lease, change in reversed(self._touched.items()):
+            if change <= cells.seen:
+                break
+            if (cell := self.worker_handles.get(lease)) is None:
+                continue
+            if _standing(cell, need) != cells.standings.get(lease):
+                return False
+            if cells.handles.get(cell.member.name) is cell:
+                cells.ranking.move(cell.candidate(self.reserved[lease]))
+        cells.seen = self._changes
+        return True
+
     def _choose(self, need: Requirements) -> tuple[Choice, dict[str, WorkerHandle]]:
         """A cell that only the store can reach gets a job only if no other is as well equipped for it."""
         home = self.own.member.name
-        willing = (
-            worker_handle
-            for worker_handle in self.worker_handles.values()
-            if not (worker_handle.member.draining or worker_handle.refuses(need))
-        )
-        worker_handles = {worker_handle.member.name: worker_handle for worker_handle in willing} | {
-            home: self.own
-        }
+        willing = (cell for cell in self.worker_handles.values() if _standing(cell, need)[0])
+        worker_handles = {cell.member.name: cell for cell in willing} | {home: self.own}
         cells = [
             worker_handle.candidate(self.reserved[worker_handle.member.lease])
             for worker_handle in worker_handles.values()
@@ -424,45 +490,32 @@ class Dispatcher:
         alone = len(self.worker_handles) == 1
         if alone and need in self._fitting:  # There is nothing to rank.
             return None if self._is_full() else self._own_slot
-        choice, worker_handles = self._choose(need)
-        if alone and choice.ranked and choice.need is need and len(self._fitting) < KEPT_NEEDS:
+        cells = self._ranked(need)
+        ranked, allowed = cells.ranking.ranked, cells.ranking.need == need
+        if alone and ranked and allowed and len(self._fitting) < KEPT_NEEDS:
             self._fitting.add(need)
-        free = bool(choice.ranked) and not choice.ranked[0].full
+        free = bool(ranked) and not ranked[0].full
         if not free or need in self._lines:
-            self._note(self._line(need), choice, [] if free else choice.best_equipped(), worker_handles)
+            self._note(self._line(need), cells, free)
         if not free:
             return None
-        cell = worker_handles[choice.ranked[0].name]
+        cell = cells.handles[ranked[0].name]
         # The coordinator's own certificate is in the journal already.
         objects = () if cell is self.own else (cell.member.certificate,)
-        detail = {"lease": cell.member.lease, **_reasons(choice)}
-        assignment = Assignment(cell.member.name, cell.member.lease, detail, objects)
-        return _Slot(cell, assignment, choice.need is need)
+        detail = {"lease": cell.member.lease, **cells.ranking.reasons()}
+        return _Slot(cell, Assignment(cell.member.name, cell.member.lease, detail, objects), allowed)
 
-    def _note(
-        self, line: _Line, choice: Choice, full: list[Candidate], worker_handles: dict[str, WorkerHandle]
-    ) -> None:
-        if line.stranded != (not choice.ranked):
-            line.stranded = not choice.ranked
+    def _note(self, line: _Line, cells: _Cells, free: bool) -> None:
+        if line.stranded != (not cells.ranking.ranked):
+            line.stranded = not line.stranded
             if line.stranded:
-                log.warning("a step waits for a cell to join: %s", choice.summary())
+                log.warning("a step waits for a cell to join: %s", cells.summary())
             for claim in line.queue:
                 claim.stranded = line.stranded
                 claim.release_permit()  # Steps that can run have a better use for it.
                 claim.changed()
-        if full or line.stranded:
-            before, line.cells = line.cells, [worker_handles[cell.name] for cell in full]
+        if not free and line.cells is not cells.equipped:
+            before, line.cells = set(line.cells), cells.equipped
             for cell in line.cells:
                 if cell not in before:
                     cell.ask()
-
-
-def _reasons(choice: Choice) -> dict[str, Any]:
-    reasons: dict[str, Any] = {}
-    if len(choice.ranked) > 1:
-        reasons["ranked"] = [cell.name for cell in choice.ranked[:RANKED_IN_JOURNAL]]
-    if choice.decided_by is not None:
-        reasons["decided_by"] = choice.decided_by.value
-    if choice.excluded:
-        reasons["excluded"] = dict(Counter(rung.value for rung in choice.excluded.values()))
-    return reasons

@@ -1,5 +1,7 @@
 """Choosing a cell, with peers that only record what they are given."""
 
+import random
+
 import pytest
 from msgspec.structs import replace
 
@@ -72,6 +74,40 @@ def test_a_step_waits_at_its_coordinator_for_a_full_peer_which_is_told_so():
     assert not unfit.asked and not dispatcher.demand(unfit).waiting
 
 
+def test_a_step_looks_at_as_few_cells_among_a_hundred_as_among_ten(monkeypatch):
+    real = Peer.candidate
+
+    def looks(cells):
+        dispatcher, seen = dispatcher_of(*(Peer(n, f"cell-{n}") for n in range(1, cells + 1))), []
+        place(dispatcher)
+        with monkeypatch.context() as patch:
+            patch.setattr(Peer, "candidate", lambda *given: seen.append(1) or real(*given))
+            assert all(place(dispatcher) for _ in range(20))
+        return len(seen)
+
+    assert looks(100) == looks(10)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_kept_ranking_gives_what_a_new_one_would(seed):
+    draw, needs, claims = random.Random(seed), [NEED, replace(NEED, gpu=True)], []
+    peers = [Peer(n, f"cell-{n}", cost=draw.choice([1, 2]), gpu=n > 4) for n in range(1, 8)]
+    kept = dispatcher_of(*peers, home=(home := Peer(0, "home")))
+    for _ in range(200):
+        peer, need, home.busy = draw.choice(peers), draw.choice(needs), draw.randrange(5)
+        peer.busy, peer.reachable = draw.randrange(5), draw.random() < 0.9
+        peer.refused = {need} if draw.random() < 0.1 else set()
+        kept.changed(peer.member.lease)
+        new = dispatcher_of(*peers, home=home)
+        new.reserved = kept.reserved.copy()
+        claims.append(claim := kept.reserve(need, STEP, lambda: None))
+        assert claim.assignment == new.reserve(need, STEP, lambda: None).assignment
+        if claim.assignment is None:
+            claims.pop().release()
+        elif len(claims) > 6:
+            claims.pop(draw.randrange(7)).release()
+
+
 equipped = pytest.mark.parametrize(
     ("need", "equipment"),
     [
@@ -93,7 +129,7 @@ def test_a_step_waits_for_a_busy_peer_that_has_what_it_prefers(need, equipment):
     assert place(dispatcher) == "home"
 
     busy.busy = 0
-    dispatcher.serve()
+    dispatcher.changed(1)
     assert waiting.assignment.cell == "equipped"
 
 
