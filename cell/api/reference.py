@@ -21,7 +21,7 @@ _RESOURCES = {
     "Tokens": r"/oauth/.*",
     "Approvals": r"/v1/(approvals|runs/.*/(approval|ballot|votes))",
     "Steps and messages": r"/v1/(steps/.*|messages|(runs/.*/)?signals)|/hooks/.*",
-    "Incidents": r"/v1/(incidents|runs/.*/resolve)",
+    "Incidents": r"/v1/(incidents|unplaced|runs/.*/resolve)",
     "Runs": r"/v1/(runs(?!.*/(standing|placement)$).*|bulk|erasures)",
     "Workflows": r"/v1/(workflows.*|contracts)",
     "Schedules": r"/v1/schedules.*",

@@ -54,12 +54,15 @@ class Methods:
     follow = streams(q.Follow)
     runs = performs(q.ListRuns)
     incidents = performs(q.ListIncidents)
+    unplaced = performs(q.ListUnplaced)
     variables = performs(q.GetVariables)
     set_variable = performs(q.SetVariable)
     journal = streams(q.GetJournal)
     export_chunks = streams(q.Export)
     graph = performs(i.GetGraph)
     payloads = performs(i.GetPayloads)
+    transcript = performs(i.GetTranscript)
+    rerun_point = performs(i.GetRerunPoint)
     logs = streams(attachments.GetLogs)
     verify = performs(i.Verify)
     explain = performs(i.Explain)
@@ -359,13 +362,17 @@ class Methods:
         *,
         node: str | None = None,
         output: Json = None,
+        attempt: int | None = None,
+        incident: int | None = None,
         operator: str | None = None,
     ) -> None:
         """Answer an incident of a `run`, at `node` if it has several. The journal names the `operator`.
 
-        `action` is retry, supply (an `output`), skip, cancel_branch or fail. Raises `NotFound`, `Conflict`.
+        `action` is retry, supply (an `output`), skip, cancel_branch or fail. Give the `attempt` or `incident`
+        of the step that you saw, and a later one is left alone. Raises `NotFound`, `Conflict`.
         """
-        await self.acting_for(operator).call(q.Resolve(run, action=action, node=node, output=output))
+        request = q.Resolve(run, action=action, node=node, output=output, attempt=attempt, incident=incident)
+        await self.acting_for(operator).call(request)
 
 
 class Client(Methods):

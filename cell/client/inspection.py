@@ -47,6 +47,42 @@ class Payload(Struct, frozen=True):
     """The text is only its beginning. The bundle has all of it."""
 
 
+class TranscriptCall(Struct, frozen=True):
+    name: str
+    arguments: str
+    """As the model wrote them."""
+
+
+class TranscriptMessage(Struct, frozen=True):
+    role: str
+    text: str
+    calls: list[TranscriptCall]
+
+
+class Transcript(Struct, frozen=True, kw_only=True):
+    """The latest messages of an agent's conversation. A long text is cut, and says so."""
+
+    messages: list[TranscriptMessage]
+    earlier: int
+    """How many messages come before these."""
+    awaited: str | None
+    """The path of the last turn, if it has no reply."""
+    redacted: bool
+
+
+class RerunPoint(Struct, frozen=True, kw_only=True):
+    """How the work of a run can be done again."""
+
+    run: str
+    """The one to rerun: the run itself, or the topmost above a child."""
+    node: str | None
+    """For a child, the step of `run` that leads to it."""
+    latest: str | None = None
+    """The latest rerun of this work. Another one needs `again`."""
+    refusal: str | None = None
+    """Why a rerun would be refused, whichever node it starts from."""
+
+
 class CellFit(Struct, frozen=True):
     """How one cell does on each rung."""
 
@@ -116,6 +152,18 @@ class GetPayloads(OfRun[list[Payload]], frozen=True):
     """Get the latest payloads of a `node` of a `run`, or else of the run itself. Raises `NotFound`."""
 
     node: Annotated[str, Meta(max_length=MAX_PATH_TEXT, description="As in the step's entries.")] = ""
+
+
+@operation("transcript", Scope.READ, "GET /v1/runs/{run}/transcript", personal=True)
+class GetTranscript(OfRun[Transcript], frozen=True):
+    """Get the conversation so far of the agent at the path `node` of a `run`. Raises `NotFound`."""
+
+    node: Annotated[str, Meta(min_length=1, max_length=MAX_PATH_TEXT)]
+
+
+@operation("rerun_point", Scope.READ, "GET /v1/runs/{run}/rerun")
+class GetRerunPoint(OfRun[RerunPoint], frozen=True):
+    """Say which run to rerun for the work of a `run`, or why none can be. Raises `NotFound`."""
 
 
 @operation("explain", Scope.ADMIN, "GET /v1/runs/{run}/placement")

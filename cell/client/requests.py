@@ -170,9 +170,11 @@ class ListRuns(Filtered[views.Page], frozen=True, kw_only=True):
     """Get a page of up to `limit` runs that pass every filter, newest first, going on from a `cursor`.
 
     The filters are `status`, `live`, `workflow`, `label`, `search`, `correlation`, `key`, `attributes`,
-    `initiator`, `since` and `until`. A page may be short, or empty, and still have a cursor.
+    `initiator`, `since` and `until`. A page may be short, or empty, and still have a cursor. With `errors`,
+    a run that is held, or has ended without completing, comes as `get` gives it.
     """
 
+    errors: bool = False
     limit: Limit = 50
     cursor: Cursor | None = None
 
@@ -184,6 +186,14 @@ class ListIncidents(Filtered[views.Page], frozen=True, kw_only=True):
     The run, or one above it, must pass the filters of `runs`: `status`, `live`, `workflow`, `label`,
     `search`, `correlation`, `key`, `attributes`, `initiator`, `since` and `until`.
     """
+
+    limit: Annotated[int, Meta(ge=1, le=100)] = 50
+    cursor: Cursor | None = None
+
+
+@operation("unplaced", Scope.READ, "GET /v1/unplaced")
+class ListUnplaced(Request[views.Page], frozen=True, kw_only=True):
+    """Get up to `limit` runs with their steps that no live cell can run, going on from a `cursor`."""
 
     limit: Annotated[int, Meta(ge=1, le=100)] = 50
     cursor: Cursor | None = None
@@ -232,11 +242,13 @@ class Release(OfRun[Run], frozen=True, kw_only=True):
 
 @operation("resolve", Scope.ADMIN, "POST /v1/runs/{run}/resolve")
 class Resolve(OfRun[None], frozen=True, kw_only=True):
-    """Say what to do about an incident."""
+    """Say what to do about an incident. Name its `attempt` or `incident`, and no later one is touched."""
 
     action: OrText[Action]
     node: NodeName | None = None
     output: Json = None
+    attempt: Annotated[int, Meta(ge=0, description="Of the held step that you saw.")] | None = None
+    incident: Annotated[int, Meta(ge=0, description="Of that step too.")] | None = None
 
 
 @operation("signal", Scope.DRIVE, "POST /v1/runs/{run}/signals")

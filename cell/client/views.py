@@ -67,6 +67,8 @@ class Step(Struct, frozen=True, kw_only=True):
     """Where the node says `child_status: show` or `pass`."""
     actions: tuple[str, ...] = ()
     """What an operator may do about an incident."""
+    incident: int | None = None
+    """Tells it from the run's other incidents. Attempts count from 1 again if a node around it is retried."""
     shown: Json = None
     """What a waiting step presents to whoever answers it."""
     handle: str | None = None
@@ -80,6 +82,8 @@ class Run(Struct, frozen=True, kw_only=True):
     id: str
     workflow: str
     status: Status
+    ending: Status | None = None
+    """The status that it will end with, while its steps stop and its compensations and `finally` run."""
     started: datetime
     ended: datetime | None = None
     output: Json = None
@@ -98,7 +102,7 @@ class Run(Struct, frozen=True, kw_only=True):
     rerun_by: tuple[str, ...] = ()
     """The people who reran it, or a run that it is a rerun of. They count as initiators too."""
     reruns: tuple[str, ...] = ()
-    """The ids of its reruns, oldest first. Lists of runs leave them out."""
+    """The ids of its reruns, oldest first. A list has them only with `errors`."""
     migrations: int = 0
     """How often it has moved to another document. `workflow` is the name of the last."""
     steps: tuple[Step, ...] = ()

@@ -37,8 +37,14 @@ def tag(name: str, *parts: object, css: str = "") -> Markup:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
+    """On a narrow screen each row becomes a block, whose cells show their `data-label`."""
+
+    def cells(row: Sequence[object]) -> Iterable[Markup]:
+        element = Markup('<td data-label="{}">{}</td>')
+        return (element.format(join(title), join(cell)) for title, cell in zip(header, row, strict=True))
+
     head = tag("thead", tag("tr", *(tag("th", title) for title in header)))
-    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    body = tag("tbody", *(tag("tr", *cells(row)) for row in rows))
     return tag("div", tag("table", head, body), css="wide")
 
 

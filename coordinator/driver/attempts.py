@@ -27,6 +27,8 @@ class Attempts:
         self.reservations: dict[int, Reservation] = {}
         """By the id of their request."""
         self._requests: dict[int, EffectRequest] = {}
+        self.stranded: set[int] = set()
+        """The requests that no live cell fits."""
         self._closed: dict[Reservation, None] = {}
         """Of attempts whose end is not durable yet."""
         self.paused = False
@@ -55,6 +57,7 @@ class Attempts:
         if (reservation := self.reservations.pop(id, None)) is None:
             return False
         del self._requests[id]
+        self.stranded.discard(id)
         self._closed[reservation] = None
         self._context.agenda.durably(partial(self._release, reservation))
         return True
@@ -83,6 +86,7 @@ class Attempts:
 
     def _place(self, id: int) -> None:
         context, reservation = self._context, self.reservations.get(id)
+        (self.stranded.add if reservation and reservation.stranded else self.stranded.discard)(id)
         if (
             self.paused
             or reservation is None

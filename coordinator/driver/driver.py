@@ -266,6 +266,9 @@ class Driver:
             status, throttled = self._status(), self._throttle.holding
             if status is not revised.status or throttled is not revised.throttled:
                 revised = replace(revised, status=status, throttled=throttled)
+            unplaced, ending = bool(self._attempts.stranded), self.run.verdict
+            if unplaced is not revised.unplaced or ending is not revised.ending:
+                revised = replace(revised, unplaced=unplaced, ending=ending)
             revised, notice = await self._notices.on(revised)
             if revised is not self.summary:
                 appender.also([*self._revise(revised), *notice])
@@ -285,7 +288,7 @@ class Driver:
     async def _close(self, seal: Record) -> None:
         run = self.run.id
         ended = replace(self.summary, status=Status(seal.outcome or ""), ended=seal.time, offers=(), asks=())
-        ended = replace(ended, throttled=False)
+        ended = replace(ended, throttled=False, unplaced=False, ending=None)
         ended, notice = await self._notices.on(ended)
         writes = [*self._revise(ended), *notice, Delete(keys.owner(run)), Delete(keys.live(run))]
         writes += await self._snapshots.close()

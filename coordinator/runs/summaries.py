@@ -20,6 +20,8 @@ from cellmesh.placement.ladder import Requirements
 INDEXES = "ix/"
 HELD = "held/"
 """The runs of every tenant that need an operator."""
+UNPLACED = "unplaced/"
+"""The runs of every tenant whose coordinators have a step that no cell fits."""
 ANYWHERE = Requirements()
 """A `need` that is this very object is not stored."""
 _DIGITS = "0123456789abcdefghijklmnopqrstuv"
@@ -78,6 +80,10 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Why no cell takes the run until an operator resumes it."""
     throttled: bool = False
     """It is held until the store has room."""
+    unplaced: bool = False
+    """It has a step that no live cell fits."""
+    ending: Status | None = None
+    """How it will end, from when that is known until its seal."""
     queues: tuple[Queue, ...] = msgspec.field(default=(), name="lines")
     """It needs a slot of each, in this order, before it begins."""
     place: str | None = None
@@ -184,7 +190,9 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
         changes += [Delete(_entry(old, each)) for each in left if each not in joined]
         changes += [Put(_entry(new, each), b"") for each in joined if each not in left]
     if (old is not None and old.status is Status.HELD) != (new.status is Status.HELD):
-        changes.append(Put(HELD + new.id, b"") if new.status is Status.HELD else Delete(HELD + new.id))
+        changes.append(_marked(HELD + new.id, new.status is Status.HELD))
+    if (old is not None and old.unplaced) != new.unplaced:
+        changes.append(_marked(UNPLACED + new.id, new.unplaced))
     if new.queues:
         changes += admission_queues.moves(
             new.id, new.queues, old.place if old else None, new.place, new.status.final
@@ -192,13 +200,14 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
     if new.asks != (old.asks if old else ()):
         was, now = _approvers(old) if old else set(), _approvers(new)
         changes += [*map(Delete, sorted(was - now)), *(Put(key, b"") for key in sorted(now - was))]
-    before = None if old is None else old.due
-    if before != new.due:
-        if before is not None:
-            changes.append(Delete(keys.due(before, new.id)))
-        if new.due is not None:
-            changes.append(Put(keys.due(new.due, new.id), b""))
+    if (before := None if old is None else old.due) != new.due:
+        times = (before, False), (new.due, True)
+        changes += [_marked(keys.due(due, new.id), stands) for due, stands in times if due is not None]
     return changes
+
+
+def _marked(key: str, present: bool) -> Write:
+    return Put(key, b"") if present else Delete(key)
 
 
 def migrated(run: Summary, plan: Plan) -> Summary:

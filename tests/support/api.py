@@ -13,6 +13,7 @@ from cellmesh.cell.console import files
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.runtime.skill_hosts import started
 from cellmesh.cell.service.local_client import LocalClient
 
 ALL = ("read", "drive", "admin")
@@ -50,11 +51,14 @@ class Site:
 
 
 @asynccontextmanager
-async def served(folder, clearance=None, *, console=False, **settings):
-    home, config = Home(folder / "home").create(), configure(name="api", clearance=clearance, lease_ttl=20)
+async def served(folder, clearance=None, *, console=False, skills=(), cell=None, **settings):
+    """`cell` has keys of the cell's config, and `settings` those of its API."""
+    home = Home(folder / "home").create()
+    config = configure(**{"name": "api", "clearance": clearance, "lease_ttl": 20} | (cell or {}))
     async with AsyncExitStack() as stack:
+        hosted = await stack.enter_async_context(started(config, skills)) if skills else None
         storage = await stack.enter_async_context(connected(home, config))
-        cell = Cell(home, config, storage, embedded_identity(home, config), {})
+        cell = Cell(home, config, storage, embedded_identity(home, config), hosted)
         await stack.enter_async_context(cell.running())
         app = web.Application()
         api.mount(app, storage, cell, ApiSettings(**settings))

@@ -36,7 +36,7 @@ async def replay_store(storage):
             whole = report.verdict in (Verdict.COMPLETE, Verdict.VALID_SO_FAR, Verdict.MOCKED)
             if whole and not storage.trust.revocations:
                 for journal in journals[:MOST_RELOADED]:
-                    if len(journal.entries) < 1000 and len(reloaded) < MOST_RELOADED:
+                    if len(journal.entries) < 1000 and len(reloaded) < MOST_RELOADED and not journal.redacted:
                         reloaded.append(
                             check_saved_states(storage, journal, every=1 + len(journal.entries) // 50)
                         )

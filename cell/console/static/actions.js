@@ -1,8 +1,10 @@
 // Forms and dialogs that change something. A refusal is shown in place, and nothing typed is lost.
 
 import { parse } from "./api.js";
-import { fill, h } from "./dom.js";
+import { fill, h, rememberFocus } from "./dom.js";
 import { button, problem } from "./widgets.js";
+
+let restoreFocus = null;
 
 /** `act` is given the button that was pressed, and is never under way twice at once. */
 export function actionForm(controls, buttons, act) {
@@ -40,14 +42,31 @@ export function ask({ title, text, controls = null, verb, danger = false, act })
     await act();
     dialog.close();
   });
-  const dialog = h(
-    "dialog",
-    { "aria-label": title, onclose: () => dialog.remove() },
-    h("h2", {}, title),
-    form,
+  const dialog = showDialog(title, form);
+}
+
+export function tell(title, content) {
+  const close = button("Close", () => dialog.close(), { autofocus: true });
+  const dialog = showDialog(
+    title,
+    h("div", { class: "stack" }, content, h("div", { class: "buttons" }, close)),
   );
-  document.querySelector("main").append(dialog);
+}
+
+/** What opened it may have been drawn again or removed by the time that it closes. */
+function showDialog(title, content) {
+  const main = document.querySelector("main");
+  const isOpen = () => main.querySelector("dialog[open]");
+  if (!isOpen()) restoreFocus = rememberFocus(main);
+  function onclose() {
+    dialog.remove();
+    const lost = document.activeElement === document.body;
+    if (lost && !isOpen()) restoreFocus();
+  }
+  const dialog = h("dialog", { "aria-label": title, onclose }, h("h2", {}, title), content);
+  main.append(dialog);
   dialog.showModal();
+  return dialog;
 }
 
 /** The second click of a double click never presses another button than the first, whatever came between. */

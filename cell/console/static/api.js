@@ -49,6 +49,22 @@ export async function getLines(path, signal) {
   return lines.filter(Boolean).map((line) => JSON.parse(line));
 }
 
+/** Once the cell has answered, gives the lines in batches as they come. Reading them throws if it is cut. */
+export async function stream(path, fields, signal) {
+  const response = await reach(() => fetch(path + queryText(fields), { signal }));
+  if (!response.ok) throw await refusal(response);
+  return batches(response.body.pipeThrough(new TextDecoderStream()).getReader());
+}
+
+async function* batches(reader) {
+  let rest = "";
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const lines = (rest + part.value).split("\n");
+    rest = lines.pop();
+    yield lines.map((line) => JSON.parse(line));
+  }
+}
+
 export async function post(path, body = {}) {
   const headers = { "Content-Type": "application/json" };
   const text = await send(path, { method: "POST", headers, body: JSON.stringify(body) });
@@ -87,18 +103,22 @@ async function send(path, options) {
 }
 
 async function exchange(path, options) {
-  let response, text;
-  try {
-    response = await fetch(path, options);
-    text = await response.text();
-  } catch {
-    throw new ApiError(0, "the cell does not answer");
-  }
-  if (response.ok) return text;
+  const response = await reach(() => fetch(path, options));
+  if (!response.ok) throw await refusal(response);
+  return reach(() => response.text());
+}
+
+function reach(call) {
+  return call().catch(() => Promise.reject(new ApiError(0, "the cell does not answer")));
+}
+
+async function refusal(response) {
   if (response.status === 401) {
     location.replace(`/signin${queryText({ next: `/${location.hash}` })}`);
   }
   const explained = response.headers.get("Content-Type")?.startsWith("application/problem+json");
-  const problem = explained ? JSON.parse(text) : { detail: `HTTP status ${response.status}` };
-  throw new ApiError(response.status, problem.detail, problem);
+  const problem = explained
+    ? await reach(() => response.json())
+    : { detail: `HTTP status ${response.status}` };
+  return new ApiError(response.status, problem.detail, problem);
 }

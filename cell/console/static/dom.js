@@ -11,13 +11,27 @@ export function svg(tag, attributes, ...children) {
   return dress(document.createElementNS(SVG, tag), attributes, children);
 }
 
-/** Replace the children. The focus stays with the element that has the same `data-key`. */
+/** Replace the children, without losing the focus. */
 export function fill(parent, ...children) {
-  const key = parent.contains(document.activeElement) ? document.activeElement.dataset.key : undefined;
+  const restore = parent.contains(document.activeElement) && rememberFocus(parent);
   parent.replaceChildren(gather(children));
-  if (key === undefined) return;
-  const heir = [...parent.querySelectorAll("[data-key]")].find((each) => each.dataset.key === key);
-  heir?.focus({ preventScroll: true });
+  if (restore) restore();
+}
+
+/**
+ * Gives a function that gives the focus back: to the same element, to the one that now has its `data-key`,
+ * or else to what was around it.
+ */
+export function rememberFocus(within) {
+  const focused = document.activeElement;
+  const { key } = focused.dataset;
+  const around = [];
+  for (let each = focused; each; each = each.parentElement?.closest("[tabindex]")) around.push(each);
+  return () => {
+    const heir = [...within.querySelectorAll("[data-key]")].find((each) => each.dataset.key === key);
+    const next = focused.isConnected ? focused : (heir ?? around.find((each) => each.isConnected));
+    next?.focus({ preventScroll: true });
+  };
 }
 
 /** Fill only if the data has changed, so that a refresh does not take a selection or a click away. */

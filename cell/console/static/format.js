@@ -34,6 +34,15 @@ export function count(number, one, many = `${one}s`) {
   return `${number.toLocaleString()} ${number === 1 ? one : many}`;
 }
 
+/** Of records that have tokens, and a cost if their model has prices. */
+export function usageText(records) {
+  const sum = (name) => records.reduce((total, each) => total + Number(each[name] ?? 0), 0);
+  const tokens = `${count(sum("input_tokens"), "token")} in, ${sum("output_tokens").toLocaleString()} out`;
+  const priced = records.some((each) => (each.cost ?? null) !== null);
+  const cost = sum("cost").toLocaleString(undefined, { maximumSignificantDigits: 6 });
+  return records.length > 0 && (priced ? `${tokens}, cost ${cost}` : tokens);
+}
+
 export function words(name) {
   return name.replaceAll("_", " ");
 }

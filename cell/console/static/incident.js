@@ -5,7 +5,7 @@ import * as api from "./api.js";
 import { h } from "./dom.js";
 import { button, field, toast } from "./widgets.js";
 
-const ACTIONS = {
+export const ACTIONS = {
   retry: { verb: "Retry", text: "The step runs again, with all of its attempts and the same effect key." },
   supply: { verb: "Supply output", text: "The step completes with this output, which nothing checks." },
   skip: { verb: "Skip", text: "The run goes on past the step, which gives no output." },
@@ -17,7 +17,7 @@ export function incidentButtons(run, step, done) {
   if (!api.may("admin") || !step.actions.length) return null;
   const offer = (action) =>
     button(ACTIONS[action].verb, () => resolve(run, step, action, done), {
-      "data-key": `${action} ${run} ${step.node}`,
+      "data-key": `${action} ${run} ${step.incident}`,
     });
   return h("div", { class: "buttons" }, step.actions.map(offer));
 }
@@ -26,12 +26,13 @@ function resolve(run, step, action, done) {
   const typed = action === "supply" && h("textarea", { class: "json", rows: 5, required: true });
   ask({
     ...ACTIONS[action],
-    title: `${ACTIONS[action].verb}: ${step.node}`,
+    title: `${ACTIONS[action].verb}: ${step.node}, after attempt ${step.attempt}`,
     controls: typed && field("Output, as JSON", typed),
     async act() {
       const output = typed ? typedJson(typed.value, "the output") : null;
-      await api.post(api.ofRun(run, "resolve"), { action, node: step.node, output });
-      toast(`The incident at ${step.node} is resolved.`);
+      const { node, attempt, incident } = step;
+      await api.post(api.ofRun(run, "resolve"), { action, node, attempt, incident, output });
+      toast(action === "retry" ? `Trying ${node} again.` : `You chose for ${node}: ${ACTIONS[action].verb}.`);
       done(ACTIONS[action].verb);
     },
   });

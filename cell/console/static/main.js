@@ -4,6 +4,7 @@ import { guardDoubleClicks } from "./actions.js";
 import * as api from "./api.js";
 import { h } from "./dom.js";
 import { current } from "./routes.js";
+import { adminLogScreen } from "./screens/admin_log.js";
 import { approvalsScreen } from "./screens/approvals.js";
 import { cellsScreen } from "./screens/cells.js";
 import { incidentsScreen } from "./screens/incidents.js";
@@ -21,6 +22,7 @@ const SCREENS = new Map([
   ["workflows", (place) => (place.query.name ? workflowScreen(place) : workflowsScreen(place))],
   ["schedules", schedulesScreen],
   ["cells", cellsScreen],
+  ["admin-log", adminLogScreen],
 ]);
 
 const main = document.querySelector("main");
@@ -50,7 +52,9 @@ try {
   const me = await api.signIn();
   document.getElementById("person").textContent =
     me.tenant === "default" ? me.person : `${me.person} (${me.tenant})`;
-  for (const link of document.querySelectorAll("[data-scope]")) link.hidden = !api.may(link.dataset.scope);
+  for (const link of document.querySelectorAll("[data-scope]")) {
+    link.hidden = !link.dataset.scope.split(" ").some(api.may);
+  }
   guardDoubleClicks();
   addEventListener("hashchange", show);
   show();

@@ -7,7 +7,7 @@ import { address, runAddress } from "./routes.js";
 const TOAST_MS = 6000;
 const TONES = {
   good: ["completed", "complete", "ready"],
-  busy: ["running", "child", "valid_so_far"],
+  busy: ["running", "child", "valid_so_far", "finishing"],
   wait: [
     "waiting",
     "approval",
@@ -19,10 +19,15 @@ const TONES = {
     "draining",
     "redacted",
     "mocked",
+    "cancelling",
+    "failing",
+    "undoing",
   ],
-  held: ["held", "unplaced"],
-  bad: ["failed", "refused", "lost", "invalid", "untrusted_key"],
+  held: ["held", "unplaced", "undo_held"],
+  bad: ["failed", "refused", "lost", "invalid", "untrusted_key", "not_undone"],
+  past: ["reused"],
 };
+const ENDINGS = { completed: "finishing", cancelled: "cancelling", failed: "failing", refused: "failing" };
 const TONE_OF = new Map(
   Object.entries(TONES).flatMap(([tone, states]) => states.map((each) => [each, tone])),
 );
@@ -33,11 +38,27 @@ export function tone(state) {
   return TONE_OF.get(state) ?? "idle";
 }
 
+/** That it needs an operator says more than how it will end. */
+export function statusOf({ status, ending }) {
+  return ending && (status === "running" || status === "waiting") ? ENDINGS[ending] : status;
+}
+
 export function badge(state) {
   return h("span", { class: "badge", "data-tone": tone(state) }, words(state));
 }
 
-export function button(label, onclick, attributes = {}) {
+/** A press counts only once the promise of the one before, if it gave one, has settled. */
+export function button(label, act, attributes = {}) {
+  async function onclick(event) {
+    const element = event.currentTarget;
+    if (element.ariaBusy) return;
+    element.ariaBusy = "true";
+    try {
+      await act(event);
+    } finally {
+      element.ariaBusy = null;
+    }
+  }
   return h("button", { type: "button", "data-key": label, onclick, ...attributes }, label);
 }
 
@@ -86,6 +107,15 @@ export function code(text) {
 
 export function empty(text) {
   return h("p", { class: "empty" }, text);
+}
+
+export function listed(items) {
+  const item = (content) => h("li", {}, content);
+  return items.length > 0 && h("ul", { class: "listed", tabindex: 0 }, items.map(item));
+}
+
+export function note(tone, ...content) {
+  return h("p", { class: "notice", "data-tone": tone }, content);
 }
 
 export function problem(error, more = "") {

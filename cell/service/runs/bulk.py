@@ -77,9 +77,10 @@ async def _migrate(call: Call, run: Summary, request: Migrate) -> Needs:
 async def _resolve(call: Call, run: Summary, request: q.Resolve) -> Needs:
     held = (each for each in (await _state(call, run)).requests() if isinstance(each, Incident))
     return {
-        keys.tag(each.path, each.attempt): replace(request, node=path_text(each.path))
+        keys.tag(each.path, each.attempt): replace(request, node=path_text(each.path), incident=each.id)
         for each in held
         if request.node in (None, path_text(each.path), each.path[-1][0])
+        and request.attempt in (None, each.attempt)
     }
 
 
@@ -122,7 +123,7 @@ class _Job:
         given = {} if request.arguments is None else request.arguments
         if not isinstance(given, dict):
             raise Invalid("arguments must be a map", "arguments")
-        for name in ("run", "key", "again"):
+        for name in ("run", "key", "again", "incident"):
             if given.get(name):
                 raise Invalid(f"{name} is for one run, and cannot go with filters", name)
         self._template = parse(operation.request, {**given, "run": first_id_at(0)})

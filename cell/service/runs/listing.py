@@ -3,6 +3,7 @@
 import asyncio
 import unicodedata
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -19,10 +20,12 @@ from cellmesh.coordinator.runs import attributes, keys, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary, backwards
 from cellmesh.dsl.model import case_text
 from cellmesh.executors.human_approval import initiators
-from cellmesh.journal.store.contract import Store
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.store.contract import Store, StoreError
 
 MAX_EXAMINED = 2_000
 """Runs that one page looks at. Only a search or several filters can reach it. The page is then short."""
+_TROUBLED = (Status.HELD, Status.FAILED, Status.REFUSED, Status.CANCELLED)
 _LAST = "~"
 """Sorts after every character of a run's id."""
 
@@ -33,7 +36,12 @@ Test = Callable[[Summary], Awaitable[bool]]
 @handles
 async def runs(call: Call, request: q.ListRuns) -> Page:
     found, cursor = await page(call, request)
-    return Page(await asyncio.gather(*(views.run_view(call, summary) for summary in found)), cursor)
+    listed = await asyncio.gather(*(views.run_view(call, summary) for summary in found))
+    for at, summary in enumerate(found if request.errors else ()):
+        if summary.status in _TROUBLED:
+            with suppress(Malformed, StoreError):  # One damaged run must not hide the others.
+                listed[at] = await reading.in_full(call, summary)
+    return Page(listed, cursor)
 
 
 @handles

@@ -44,7 +44,10 @@ _large_exports = threading.BoundedSemaphore(MAX_LARGE_EXPORTS)
 
 @handles
 async def get(call: Call, request: q.GetRun) -> Run:
-    summary = await call.summary(request.run)
+    return await in_full(call, await call.summary(request.run))
+
+
+async def in_full(call: Call, summary: Summary) -> Run:
     run = await whole(call, summary)
     if summary.status.final and summary.parent is None:
         run = replace(run, reruns=tuple(await rerun_index.reruns_of(call.storage.store, summary)))
@@ -153,7 +156,11 @@ async def whole(call: Call, summary: Summary) -> Run:
     steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary), limited)
     steps = await with_heartbeats(storage, summary.id, await with_higher_messages(storage, projected, steps))
     now = replace(
-        summary, status=status, workflow=projected.run.workflow.name, migrations=projected.run.migrations
+        summary,
+        status=status,
+        ending=projected.run.verdict,
+        workflow=projected.run.workflow.name,
+        migrations=projected.run.migrations,
     )
     run = await views.run_view(call, now, None, steps)
     tolerated, count = projected.run.tolerated

@@ -1,22 +1,33 @@
 """Running an ended run again, with the results that still stand."""
 
+import asyncio
 import dataclasses
+from itertools import islice
+from typing import cast
 
 from msgspec.structs import replace
 
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict, Invalid, NotFound, TooLarge
+from cellmesh.cell.client.inspection import GetRerunPoint, RerunPoint
 from cellmesh.cell.client.views import Run, Scope
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.runs import driving
-from cellmesh.coordinator.core.origin import Origin, Rerun
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.origin import Origin, Parent, Rerun
 from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.reruns import history as reruns
 from cellmesh.coordinator.reruns import levels, reuse
-from cellmesh.coordinator.runs import rerun_index, starts
+from cellmesh.coordinator.runs import posting, rerun_index, starts
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.formats import FORMAT
 from cellmesh.dsl.values import Json, NotJson
+from cellmesh.journal import entries
+from cellmesh.journal.pieces import Journal
+from cellmesh.journal.records import Kind, Path, path_text
+
+MAX_SURVEYED = 200
+"""Runs of a family in which `rerun_point` looks for a redaction. The rerun itself reads them all."""
 
 
 @handles
@@ -69,6 +80,50 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
     )
     reused = {name for each in kept.results for name, _ in each.path}
     return await _begin_as_latest(call, old, new, given, request.again, reused)
+
+
+@handles
+async def rerun_point(call: Call, request: GetRerunPoint) -> RerunPoint:
+    top, path = await call.summary(request.run), cast(Path, ())
+    while top.parent is not None:
+        call.may_serve(top)
+        path = (*await _step_above(call, top.id), *path)
+        top = await call.summary(top.parent)
+    call.may_serve(top)
+    latest = await rerun_index.latest(call.storage.store, top)
+    return RerunPoint(
+        run=top.id,
+        node=path_text(path) or None,
+        latest=None if latest == top.id else latest,
+        refusal=await _refusal(call, top),
+    )
+
+
+async def _step_above(call: Call, child: str) -> Path:
+    if (piece := await call.storage.first_piece(child)) is None:
+        parent = (await posting.load_state(call.storage, child)).run.origin.parent
+    else:
+        parent = details.read(entries.decode(piece.entries[0][0]), Origin).parent
+    return cast(Parent, parent).path
+
+
+async def _refusal(call: Call, top: Summary) -> str | None:
+    if not top.status.final:
+        return f"the run {top.id} has not ended"
+    if top.mock:
+        return "it was mocked, so it has no result to reuse"
+    family = [top.id]
+    for run in islice(family, MAX_SURVEYED):
+        async for piece in call.storage.pieces(run):
+            if piece.redacted:
+                return f"payloads of {run} have been redacted, so its results cannot be reused"
+            family += await asyncio.to_thread(_children, piece)
+    return None
+
+
+def _children(piece: Journal) -> list[str]:
+    bodies = (entries.decode(data) for data, _ in piece.entries)
+    return [body.detail["run"] for body in bodies if body.kind is Kind.CHILD and body.detail]
 
 
 async def _begin_as_latest(

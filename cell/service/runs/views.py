@@ -52,6 +52,7 @@ async def run_view(
         id=summary.id,
         workflow=summary.workflow,
         status=summary.status,
+        ending=summary.ending,
         started=moment(summary.started),
         ended=None if summary.ended is None else moment(summary.ended),
         output=ending and ending.output,
@@ -195,6 +196,7 @@ def _standing(
                 "state": StepState.HELD,
                 "why": request.cause.error,
                 "actions": tuple(map(str, request.actions)),
+                "incident": request.id,
             }
         case WaitRequest() as wait:
             state = StepState.APPROVAL if isinstance(wait.detail, ApprovalWait) else StepState.MESSAGE

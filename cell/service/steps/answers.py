@@ -111,6 +111,13 @@ async def signal(call: Call, request: q.Signal) -> None:
 async def resolve(call: Call, request: q.Resolve) -> None:
     projected = await _projected(call, request.run)
     step = _step(projected, request.node, "an incident", Incident, lambda _: True)
+    for field, now in (("attempt", step.attempt), ("incident", step.id)):
+        if getattr(request, field) not in (None, now):
+            raise Conflict(
+                f"nothing was done: {path_text(step.path)} is now held after attempt {step.attempt}, "
+                "which is not the incident that was meant. Look at it again",
+                field,
+            )
     action, output = str(request.action), encode(request.output)
     record = Record(
         Kind.OPERATOR, call.now(), step.path, step.attempt, action, None, driving.actor(call), output

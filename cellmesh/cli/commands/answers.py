@@ -150,6 +150,10 @@ async def incident(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Or else give filters.")] = None,
     action: Annotated[Action | None, typer.Argument(metavar="[ACTION]", help=", ".join(Action))] = None,
     node: Annotated[str | None, typer.Option("--node", metavar="NODE", help=NODE_HELP)] = None,
+    attempt: Annotated[
+        int | None,
+        typer.Option("--attempt", metavar="N", help="Only if the step is held after this attempt."),
+    ] = None,
     supplied: Annotated[
         str | None,
         typer.Option("--output", metavar="JSON", help="For `supply`: the step's output, or @FILE."),
@@ -181,12 +185,20 @@ async def incident(
         if run is None:
             acting, arguments = (
                 mesh.acting_for(operator),
-                {"action": action.value, "node": node, "output": given},
+                {"action": action.value, "node": node, "output": given, "attempt": attempt},
             )
             await bulk.finish(acting, Verb.RESOLVE, filters, yes, as_json, **arguments)
             return
         held, step = await _the_step(mesh, run, node, StepState.HELD)
-        await mesh.resolve(held.id, action, node=step.node, output=given, operator=operator)
+        await mesh.resolve(
+            held.id,
+            action,
+            node=step.node,
+            output=given,
+            attempt=attempt,
+            incident=step.incident,
+            operator=operator,
+        )
     output.answer(
         as_json,
         {"run": held.id, "node": step.node, "action": action},
@@ -279,12 +291,14 @@ async def _incidents(mesh: Client, run: str | None, filters: Filters) -> AsyncIt
 
 
 def _list(incidents: list[tuple[Run, Step]], target: Target, as_json: bool) -> None:
-    header = ("run", "workflow", "node", "actions", "error")
-    rows = [(run.id, run.workflow, step.node, step.actions, step.why) for run, step in incidents]
+    header = ("run", "workflow", "node", "actions", "attempt", "error")
+    rows = [
+        (run.id, run.workflow, step.node, step.actions, step.attempt, step.why) for run, step in incidents
+    ]
     if as_json:
         output.emit({"incidents": [dict(zip(header, row, strict=True)) for row in rows]})
     elif rows:
-        output.table(header, [(*row[:3], ",".join(row[3]), row[4]) for row in rows])
+        output.table(header, [(*row[:3], ",".join(row[3]), str(row[4]), row[5]) for row in rows])
         output.note(
             f"Resolve one with: {shlex.join(['cellmesh', 'incident', 'RUN', 'ACTION', *target.flags()])}"
         )

@@ -28,6 +28,9 @@ RUN, HANDLE = "/v1/runs/{run}", {"handle": "HANDLE"}
 ROWS = {
     ("GET", "/v1/runs"): ("read", {}, 200, 200),
     ("GET", "/v1/incidents"): ("read", {}, 200, 200),
+    ("GET", "/v1/unplaced"): ("read", {}, 200, 200),
+    ("GET", f"{RUN}/rerun"): ("read", {}, 404, 404),
+    ("GET", f"{RUN}/transcript"): ("read", {"node": "ask"}, 404, 404),
     ("GET", "/v1/workflows"): ("read", {}, 200, 200),
     ("GET", "/v1/workflows/versions"): ("read", {"name": "link"}, 404, 200),
     ("GET", "/v1/workflows/graph"): ("read", {"name": "link"}, 404, 200),

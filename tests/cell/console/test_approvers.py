@@ -13,7 +13,7 @@ from tests.support import oidc
 from tests.support.api import ALL, document, served
 from tests.support.browser import sign_in
 from tests.support.cells import mesh
-from tests.support.console import MARKUP, button, look, middle, places, status
+from tests.support.console import MARKUP, button, look, middle, places, poll, status
 from tests.support.etcd import Etcd
 from tests.support.firefox import firefox
 from tests.support.needs import free_port
@@ -95,11 +95,6 @@ def arrive(site, admin, new_page):
 
 def card(page, title):
     return page.get_by_role("article", name=title, exact=True)
-
-
-async def poll(page):
-    """Without waiting out the pause between two."""
-    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
 
 async def votes(client, run):

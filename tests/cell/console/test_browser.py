@@ -11,7 +11,21 @@ from playwright.async_api import expect
 from cellmesh.cell.runtime import recovery
 from tests.support.api import ALL, QUICK, document
 from tests.support.cli import Cli
-from tests.support.console import MARKUP, NARROW, button, details, look, middle, node, places, status, tab_to
+from tests.support.console import (
+    HELD,
+    MARKUP,
+    NARROW,
+    WIDE,
+    WORK,
+    button,
+    details,
+    look,
+    middle,
+    node,
+    poll,
+    status,
+    tab_to,
+)
 from tests.support.graphs import layers
 from tests.support.needs import ROOT
 from tests.support.people import signed_in
@@ -47,30 +61,27 @@ edges:
   - {from: cleared, to: ship}
   - {from: invoice, to: ship}
 """
-WORK = {"type": "skill", "skill": "work"}
-HELD = {"type": "skill", "skill": "flaky", "on_failure": "hold"}
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
-async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(cells, visit):
-    east, _ = await cells.several(["east", "west"])
-    write(cells.folder, "nodes: {send: {type: skill, skill: work}}", "invoice")
-    run = await cells.start(ORDER, {"order": "A-7"}, label="A-7")
-    page = await visit(east)
+async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(serve, visit):
+    cell = await serve(cell={"name": "east"})
+    write(cell.folder, "nodes: {send: {type: skill, skill: work}}", "invoice")
+    run = await cell.start(ORDER, {"order": "A-7"}, label="A-7")
+    page = await visit(cell)
     await page.get_by_role("link", name="order").click()
     await expect(node(page, "reserve", "running")).to_be_visible()
     await expect(node(page, "ship", "pending")).to_be_visible()
-    cells.open_gate("reserve")
+    cell.open_gate("reserve")
     await expect(node(page, "invoice", "completed")).to_be_visible()
     await expect(page.get_by_role("list", name="Waiting for")).to_contain_text("2 of role:finance")
     await node(page, "reserve", "completed").click()
     await expect(details(page)).to_contain_text('"total": 940')
-    await expect(details(page)).to_contain_text(re.compile("Ranked (east, west|west, east)"))
     await look(page, "run")
 
     for name in ("treasurer", "controller"):
-        async with signed_in(east.url, cells.client, name, roles=["finance"]) as person:
+        async with signed_in(cell.url, cell.client, name, roles=["finance"]) as person:
             assert (await person.call("POST", f"/v1/runs/{run}/votes", vote="approved"))[0] == 204
     await node(page, "sign_off", "completed").click()
     await expect(details(page)).to_contain_text("controller approved (proof: presence)")
@@ -81,6 +92,7 @@ async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(cel
     above, below = [await node(page, name).bounding_box() for name in ("cleared", "ship")]
     assert above["y"] + above["height"] < below["y"]
     await look(page, "held")
+    await page.set_viewport_size(WIDE)
     await page.get_by_role("link", name="Incidents").click()
     await expect(page.get_by_role("article")).to_contain_text("not yet")
     await button(page, "Supply output").click()
@@ -92,7 +104,7 @@ async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(cel
     await dialog.get_by_label("Output").fill('{"parcel": 9007199254740993}')
     await button(dialog, "Supply output").click()
     await expect(page.get_by_text("No run needs an operator.")).to_be_visible()
-    assert (await cells.finish(run)).output == {"parcel": 9007199254740993}
+    assert (await cell.finish(run)).output == {"parcel": 9007199254740993}
 
     await page.go_back()
     await button(page, "Verify").click()
@@ -119,11 +131,12 @@ async def test_a_takeover_the_ladder_and_the_cells_are_shown(cells, visit):
     await cells.effect()
     first = await cells.coordinator(run)
     [other] = [cell for cell in pair if cell is not first]
-    page = await visit(other, at="cells")
+    page = await visit(other, at="cells", admin=cells.client)
     await expect(page.get_by_role("article", name=first.name)).to_contain_text("1 run")
     await look(page, "cells")
     await page.goto(f"{other.url}/#/runs/{run}?view=timeline")
-    await expect(button(page, "slow: running")).to_be_visible()
+    await button(page, "slow: running").click()
+    await expect(details(page)).to_contain_text(re.compile("Ranked (east, west|west, east)"))
     first.kill()
     await expect(page.get_by_role("region", name=other.name)).to_contain_text(f"took over from {first.name}")
     cells.open_gate("go")
@@ -144,50 +157,55 @@ async def test_a_takeover_the_ladder_and_the_cells_are_shown(cells, visit):
     await expect(page.get_by_role("alert")).to_contain_text("does not answer")
     await other.spawn().ready()
     await cells.client.cancel(run)
+    await poll(page)
     await expect(status(page)).to_have_text("cancelled")
     await expect(page.get_by_role("alert")).to_have_count(0)
 
 
-async def test_runs_are_filtered_paged_paused_cancelled_and_rerun(cells, visit):
-    cell = await cells.add("east")
-    run = (await cells.client.start(document("slow", one=WORK | {"input": {"gate": "go"}}), label="old")).id
-    await asyncio.gather(*(cells.client.start(QUICK) for _ in range(26)))
+async def test_runs_are_filtered_paged_paused_cancelled_and_rerun(serve, visit):
+    cell = await serve(clearance="public")
+    run = (await cell.client.start(document("slow", one=WORK | {"input": {"gate": "go"}}), label="old")).id
+    await asyncio.gather(*(cell.client.start(QUICK) for _ in range(26)))
     page = await visit(cell)
     await expect(page.locator("tbody tr")).to_have_count(25)
     await page.get_by_role("link", name="Older").click()
     await expect(page.locator("tbody tr")).to_have_count(2)
     await look(page, "runs")
-    await page.get_by_label("Label").fill("old")
+    await page.get_by_text("More filters").click()
+    await page.get_by_label("Whole label").fill("old")
     await page.get_by_label("Status").select_option(label="Not ended")
     await page.get_by_label("Since").fill("2020-01-01T00:00")
     await button(page, "Filter").click()
     await expect(page.locator("tbody tr")).to_have_count(1)
     await page.get_by_role("link", name="slow").click()
     await button(page, "Pause").click()
+    await page.mouse.move(*await middle(button(page, "Resume")))
+    await page.evaluate("addEventListener('click', (event) => (window.pressed = event.target.textContent))")
+    await page.mouse.down(click_count=2)  # The second click of a double click.
+    await page.mouse.up(click_count=2)
+    assert await page.evaluate("window.pressed") is None
     await expect(status(page)).to_have_text("paused")
     await button(page, "Resume").click()
     await expect(status(page)).to_have_text("running")
     await button(page, "Cancel").click()
     await button(page, "Cancel the run").click()
     await expect(status(page)).to_have_text("cancelled")
-    cells.open_gate("go")
+    cell.open_gate("go")
     await node(page, "one").click()
     await button(page, "Rerun from here").click()
     await button(page, "Start the rerun").click()
     await expect(status(page)).to_have_text("completed")
-    await expect(page.get_by_role("link", name=run)).to_be_visible()
-    await page.get_by_role("link", name=run).click()
-    [first] = (await cells.client.get(run)).reruns
+    await page.get_by_role("link", name=run).first.click()
+    [first] = (await cell.client.get(run)).reruns
     await expect(page.get_by_role("link", name=first)).to_be_visible()
     await button(page, "Rerun").click()
     await expect(page.get_by_role("dialog")).to_contain_text(f"rerun already, as {first}")
-    await look(page, "second-rerun")
     await button(page, "Rerun a second time").click()
     await expect(status(page)).to_have_text("completed")
 
     secret = document(metadata={"placement": {"clearance": "secret"}}, one=WORK)
-    await page.goto(f"{cell.url}/#/runs/{(await cells.client.start(secret, 'private')).id}")
-    await expect(page.get_by_text("Payloads are withheld: the cell east lacks the clearance")).to_be_visible()
+    await page.goto(f"{cell.url}/#/runs/{(await cell.client.start(secret, 'private')).id}")
+    await expect(page.get_by_text("Payloads are withheld")).to_be_visible()
     await expect(button(page, "Verify")).to_be_hidden()
     await look(page, "withheld")
 
@@ -201,10 +219,10 @@ async def test_runs_are_filtered_paged_paused_cancelled_and_rerun(cells, visit):
     await reader.wait_for_url("**/signin?next=%2F%23%2Fincidents")
 
 
-async def test_a_restored_run_is_opened_by_its_id_and_released_after_a_warning(cells, visit):
+async def test_a_restored_run_is_opened_by_its_id_and_released_after_a_warning(cells, serve, visit):
     run = (await cells.client.start(document(one=HELD))).id
     await recovery.recover(cells.storage, print)
-    page = await visit(await cells.add("east"))
+    page = await visit(await serve())
     await page.get_by_label("Run id").fill(f" {run} ")
     await page.keyboard.press("Enter")
     await expect(page.get_by_text("restored from a backup")).to_be_visible()
@@ -218,45 +236,10 @@ async def test_a_restored_run_is_opened_by_its_id_and_released_after_a_warning(c
     await expect(details(page).locator("pre").last).to_have_text(re.compile("^[^{]*not yet"))
 
 
-async def test_a_resolved_incident_stays_in_place_and_a_double_click_presses_one_button(cells, visit):
-    cell = await cells.add("east")
-    for _ in range(2):
-        run = (await cells.client.start(document(one=HELD))).id
-        await cells.step(run, "held")
-    page = await visit(cell, at="incidents")
-    cards = page.get_by_role("article")
-    await expect(cards).to_have_count(2)
-    before = await places(page)
-    await button(cards.first, "Skip").click()
-    await button(page.get_by_role("dialog"), "Skip").click()
-    await expect(cards.first).to_contain_text("You chose: Skip.")
-    await cells.finish(run)
-    assert await places(page) == before
-    await look(page, "resolved")
-
-    run = (await cells.client.start(document(one=WORK | {"input": {"gate": "go"}}))).id
-    await page.goto(f"{cell.url}/#/runs/{run}")
-    await button(page, "Pause").click()
-    await page.mouse.move(*await middle(button(page, "Resume")))
-    await page.evaluate("addEventListener('click', (event) => (window.pressed = event.target.textContent))")
-    await page.mouse.down(click_count=2)
-    await page.mouse.up(click_count=2)
-    assert await page.evaluate("window.pressed") is None
-    await expect(status(page)).to_have_text("paused")
-
-
-async def test_a_tolerated_failure_is_shown(cells, visit):
-    body = {"nodes": {"divide": {"type": "conditional", "if": "1 / item > 0"}}}
-    flow = document(each={"type": "parallel", "over": [1, 0], "tolerate": 1, "body": body})
-    page = await visit(await cells.add("east"), at=f"runs/{(await cells.client.start(flow)).id}")
-    await expect(page.get_by_text("went on from 1 failure")).to_contain_text("each[1]/divide")
-
-
-async def test_a_keyboard_is_enough(cells, visit):
-    cell = await cells.add("east")
+async def test_a_keyboard_is_enough(cell, visit):
     form = {"type": "object", "properties": {"note": {"type": "string"}}}
     ask = {"type": "human_approval", "approvers": ["operator"], "form": form}
-    run = (await cells.client.start(document(edges=[{"from": "ask", "to": "pay"}], ask=ask, pay=HELD))).id
+    run = (await cell.client.start(document(edges=[{"from": "ask", "to": "pay"}], ask=ask, pay=HELD))).id
     page = await visit(cell)
     keys = page.keyboard
 
@@ -264,37 +247,42 @@ async def test_a_keyboard_is_enough(cells, visit):
         await tab_to(page, target)
         await keys.press("Enter")
 
-    await press(page.get_by_role("link", name="flow", exact=True))
+    await page.get_by_role("link", name="flow", exact=True).press("Enter")
     await press(page.get_by_role("link", name="Go to my approvals"))
     await tab_to(page, page.get_by_label("Note"))
     await keys.type("fine\n, and Enter did not vote")
     await press(button(page, "Approve"))
-    await press(page.get_by_role("link", name="Incidents"))
+    await cell.step(run, "held")
+    await page.get_by_role("link", name="Incidents").press("Enter")
     await press(button(page, "Retry"))
     await keys.press("Escape")
     await expect(button(page, "Retry")).to_be_focused()
     await keys.press("Enter")
     await press(button(page.get_by_role("dialog"), "Retry"))
-    await cells.finish(run)
-    await press(page.get_by_role("link", name="Runs"))
-    await press(page.get_by_role("link", name="flow", exact=True))
+    await expect(page.get_by_role("article")).to_be_focused()
+    await expect(page.get_by_role("article")).to_contain_text("You chose: Retry.")
+    await cell.finish(run)
+    await press(page.get_by_role("link", name=run))
     await press(node(page, "ask"))
     await expect(details(page)).to_contain_text("fine, and Enter did not vote")
     await keys.press("ArrowRight")
     await keys.press("Enter")
     await expect(details(page)).to_contain_text("Attempt 2")
-    await press(button(page, "Timeline"))
+    await button(page, "Close the step").press("Enter")
+    await expect(node(page, "pay")).to_be_focused()
+    await keys.press("Enter")
+    await button(page, "Timeline").press("Enter")
     await tab_to(page, button(page, "pay: failed"))
     await keys.press("ArrowUp")
     await keys.press("Enter")
     await expect(details(page).get_by_role("heading", level=2)).to_have_text("ask")
     await expect(button(page, "ask: completed")).to_be_focused()
-    await press(button(page, "Verify"))
+    await button(page, "Verify").press("Enter")
     await expect(page.get_by_role("region", name="Verdict")).to_contain_text("Every signature holds")
 
 
-async def test_markup_in_any_text_stays_text(cells, visit):
-    cell = await cells.add("east", "--topology", f"zone={MARKUP}")
+async def test_markup_in_any_text_stays_text(serve, visit):
+    cell = await serve(cell={"topology": {"zone": MARKUP}})
     fields = {
         MARKUP: {"enum": [MARKUP], "description": MARKUP},
         "__proto__": {"type": "string", "default": "x"},
@@ -308,9 +296,9 @@ async def test_markup_in_any_text_stays_text(cells, visit):
     }
     edges = [{"from": "__proto__", "to": "constructor", "when": f"{json.dumps(MARKUP)} != ''"}]
     flow = document(edges=edges, **nodes)
-    run = (await cells.client.start(flow, MARKUP, label=MARKUP, correlation=MARKUP)).id
-    await cells.step(run, "held")
-    page = await visit(cell, MARKUP, scopes=ALL)
+    run = (await cell.client.start(flow, MARKUP, label=MARKUP, correlation=MARKUP)).id
+    await cell.step(run, "held")
+    page = await visit(cell, MARKUP, browsing={"viewport": NARROW}, scopes=ALL)
     step = json.dumps([["__proto__", None]])
     for at, part in (
         (f"runs?label={MARKUP}".replace("&", "%26"), "tbody"),
@@ -320,6 +308,7 @@ async def test_markup_in_any_text_stays_text(cells, visit):
         (f"runs/{run}?view=journal", "tbody"),
         ("incidents", "article h3 >> text=long"),
         ("cells", ".cards"),
+        ("admin-log", "tbody"),
         ("approvals", "form"),
     ):
         await page.goto(f"{cell.url}/#/{at}")
@@ -330,8 +319,8 @@ async def test_markup_in_any_text_stays_text(cells, visit):
     await page.get_by_role("combobox").select_option(label=MARKUP)
     await button(page, "Approve").click()
     await expect(page.locator("#toast")).to_have_text(f"You approved: {MARKUP}")
-    await until(lambda: cells.entries(run, "vote"))
-    [vote] = [each for each in await cells.client.payloads(run, MARKUP) if each.kind == "vote"]
+    await until(lambda: cell.entries(run, "vote"))
+    [vote] = [each for each in await cell.client.payloads(run, MARKUP) if each.kind == "vote"]
     assert json.loads(vote.text)["answers"] == {MARKUP: MARKUP, "__proto__": "x"}
 
 
@@ -340,13 +329,12 @@ async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit)
     tasks = layers(600, 1200, 18, 300, 3, 1)
     flow = runpy.run_path(example / "convert.py")["convert"](tasks)
     cell = await cells.add("east", skills=example / "skills.py")
-    page, started = await asyncio.gather(visit(cell), cells.client.start(flow))
+    page, started = await asyncio.gather(visit(cell, admin=cells.client), cells.client.start(flow))
     run = started.id
     async with page.expect_worker():
         await page.goto(f"{cell.url}/#/runs/{run}")
     await expect(page.locator(".legend button")).to_have_text(["2,122 completed"])
     await expect(page.locator(".node")).to_have_count(2122)
-    await look(page, "large")
     last = tasks["tasks"][-1]["id"]
     await page.get_by_label("Find a node").fill(last)
     await page.keyboard.press("Enter")
@@ -356,7 +344,6 @@ async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit)
     assert before["height"] > 40
     await expect(node(page, last).locator(".caption")).to_be_visible()
     assert await page.locator(".node.readable").count() < 200
-    await look(page, "large-found")
     x, y = before["x"], before["y"] - 30
     await page.mouse.move(x, y)
     await page.mouse.down()
@@ -377,7 +364,6 @@ async def test_a_graph_of_2122_tasks_is_panned_zoomed_and_searched(cells, visit)
     await button(page, "Timeline").click()
     await button(page, "Later").click()
     await expect(page.get_by_text("101 to 200 of 2,122 attempts")).to_be_visible()
-    await look(page, "large-timeline")
 
 
 async def test_dev_prints_a_link_that_signs_you_in(tmp_path, new_page):

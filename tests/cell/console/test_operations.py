@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import cellmesh
 from cellmesh.cell.console import files
-from cellmesh.cell.service.runs import inspection
+from cellmesh.cell.service.runs import inspection, transcripts
 from cellmesh.coordinator.audit import replay
 from cellmesh.coordinator.lifecycle import archive
 from tests.support.api import LINK, QUICK, document, served
@@ -114,3 +114,68 @@ def test_the_layout_library_is_the_published_file():
     folder = files.STATIC / "vendor/dagre"
     published = (folder / "VERSION").read_text().split()[-1]
     assert hashlib.sha256((folder / "dagre.esm.js").read_bytes()).hexdigest() == published
+
+
+async def test_an_action_leaves_alone_an_incident_that_it_does_not_name(site):
+    """The step's attempts count from 1 again when the node around it is retried."""
+    client = site.local()
+    bad = {"type": "conditional", "if": "1 / item > 0", "on_failure": "hold"}
+    each = {"type": "parallel", "over": [0], "retry": {"attempts": 2, "backoff": "1ms"}, "on_failure": "hold"}
+    run = (await client.start(document(each=each | {"body": {"nodes": {"bad": bad}}}))).id
+
+    async def held(node, other_than=None):
+        async def found():
+            steps = (await client.get(run)).steps
+            return next((s for s in steps if s.node == node and s.incident not in (None, other_than)), None)
+
+        return await until(found)
+
+    first = await held("each[0]/bad")
+    with pytest.raises(cellmesh.Conflict, match="held after attempt 1"):
+        await client.resolve(run, "skip", attempt=2)
+    assert (await client.select("resolve", {"live": True}, action="skip", attempt=2)).runs == []
+    await client.resolve(run, "fail", attempt=1, incident=first.incident)
+    await held("each")
+    await client.resolve(run, "retry")
+    second = await held("each[0]/bad", first.incident)
+    assert second.attempt == first.attempt
+    with pytest.raises(cellmesh.Conflict, match="not the incident that was meant"):
+        await client.resolve(run, "skip", attempt=first.attempt, incident=first.incident)
+    await client.resolve(run, "skip", incident=second.incident)
+    assert (await client.wait(run)).status == "completed"
+
+
+async def test_unplaced_lists_steps_and_runs_that_no_cell_fits_for_their_tenant_alone(site):
+    client = site.local()
+    north = {"placement": {"topology": {"zone": "north"}}}
+    far = {"type": "service_call", "service": "data", "op": "query", "sql": "select 1"} | north
+    flows = document(far=far), document(metadata=north, go={"type": "parallel"}), LINK
+    step, whole, _ = [(await client.start(flow)).id for flow in flows]
+
+    async def both():
+        return len((await client.unplaced()).runs) == 2
+
+    await until(both)
+    first = await client.unplaced(limit=1)
+    rest = await client.unplaced(cursor=first.cursor)
+    found = {run.id: run.steps[0] for run in first.runs + rest.runs}
+    assert {run: each.node for run, each in found.items()} == {step: "far", whole: "(run)"}
+    assert found[whole].why == "no live cell may coordinate the run: 0 of 1 cell fits: 1 topology"
+    assert (await site.local("other").unplaced()).runs == []
+
+
+async def test_a_transcript_is_cut_to_its_limits_and_says_what_is_redacted(site):
+    client, most = site.local(), transcripts.MAX_MESSAGES
+    earlier = [{"role": "user", "content": [{"text": "hi"}], "tool_calls": [7]}] * most
+    agent = {"type": "agent", "model": "small", "messages": "${{ input }}", "prompt": "Go on"}
+    mock = {"models": {"small": [{"output": {"text": "x" * (transcripts.MAX_TEXT + 3)}}]}}
+    run = (await client.wait((await client.start(document(help=agent), earlier, mock=mock)).id)).id
+    found = await client.transcript(run, "help")
+    assert (len(found.messages), found.earlier, found.awaited, found.redacted) == (most, 2, None, False)
+    assert found.messages[0].text == '[{"text":"hi"}]'
+    assert found.messages[-1].text.endswith("x… (3 more characters)")
+    with pytest.raises(cellmesh.NotFound, match="no agent at 'other'"):
+        await client.transcript(run, "other")
+    await archive.rewrite(site.storage, run, lambda journal: journal.redacting(range(100)))
+    found = await client.transcript(run, "help")
+    assert (found.messages, found.redacted) == ([], True)

@@ -22,7 +22,7 @@ export function layOut(graph, down, signal) {
   const position = new Map(graph.nodes.map((node, at) => [node.id, at]));
   const nodes = graph.nodes.map((node) => {
     const name = measure(shorten(node.id, LONGEST_NAME), NAME_RULER);
-    const widest = Math.max(name, measure(`${node.type} · completed`, SMALL_RULER));
+    const widest = Math.max(name, measure(`${node.type} · not undone`, SMALL_RULER));
     return { width: Math.max(widest + 2 * PADDING, LEAST_WIDTH), height: HEIGHT };
   });
   const edges = graph.edges.map((edge) => ({

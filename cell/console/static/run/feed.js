@@ -2,9 +2,11 @@
 
 import * as api from "../api.js";
 import { poll } from "../polling.js";
-import { History, keyOf } from "./history.js";
+import { History, keyOf, stateOf } from "./history.js";
 
 const REDRAW_MS = 200;
+/** A run that has ended may yet be rerun or redacted. */
+const ENDED_PAUSE_MS = 15_000;
 const PLAINER = new Map([
   ["approval", "waiting"],
   ["message", "waiting"],
@@ -16,7 +18,13 @@ export class Feed {
   /** Null if this cell cannot give it, and then `graphProblem` says why. */
   graph = null;
   graphProblem = null;
+  /** Null until the run has ended, and for a person who may not rerun it. */
+  rerunPoint = null;
   history = new History();
+  /** By its path as text, what has come so far of each turn of a model. See `wantReplies`. */
+  replies = new Map();
+  #withReplies = false;
+  #rerunKnown = null;
   #live = new Map();
   #stream = null;
   #timer = null;
@@ -27,7 +35,8 @@ export class Feed {
     this.id = id;
     this.#signal = signal;
     this.#changed = changed;
-    this.refresh = poll(signal, notice, () => this.#load());
+    const pause = () => (this.run?.ended ? ENDED_PAUSE_MS : null);
+    this.refresh = poll(signal, notice, () => this.#load(), pause);
     signal.addEventListener("abort", () => this.#hangUp());
     // A browser opens only six connections to a host, so a tab in the background gives its own up.
     document.addEventListener("visibilitychange", () => document.hidden && this.#hangUp(), { signal });
@@ -41,7 +50,8 @@ export class Feed {
   }
 
   state(path) {
-    const { state } = this.standing(path) ?? this.history.step(path) ?? {};
+    const step = this.history.step(path);
+    const state = this.standing(path)?.state ?? (step && stateOf(step));
     return PLAINER.get(state) ?? state ?? (this.run.ended ? "not_run" : "pending");
   }
 
@@ -49,6 +59,15 @@ export class Feed {
     // A run that is held as a whole waits for its release, whatever its steps say.
     if (this.run.status === "held" && this.run.error) return [];
     return this.run.steps.filter((step) => step.state !== "running" && this.standing(step.path));
+  }
+
+  /** Replies cost the cell more than entries do, so they are asked for only while they are shown. */
+  wantReplies(wanted) {
+    if (wanted === this.#withReplies) return;
+    this.#withReplies = wanted;
+    if (!this.#stream) return;
+    this.#hangUp();
+    this.#follow();
   }
 
   /** The graph that holds the steps under a path, if there is one. */
@@ -74,7 +93,20 @@ export class Feed {
     if (run.withheld || run.ended || this.#sealed() || document.hidden) this.#hangUp();
     else this.#follow();
     this.#announce();
-    return !run.ended;
+    await this.#loadRerunPoint(run);
+  }
+
+  /** The cell reads journals for it, so it is not asked again unless something hints at a change. */
+  async #loadRerunPoint(run) {
+    if (!run.ended || run.withheld || !["read", "drive", "admin"].every(api.may)) return;
+    const known = keyOf([run.reruns, run.error]);
+    if (known === this.#rerunKnown && !(run.parent && this.rerunPoint.refusal)) return;
+    this.rerunPoint = await this.#get("rerun").catch((error) => {
+      if (error.passing) throw error;
+      return { refusal: error.message, latest: null, node: null };
+    });
+    this.#rerunKnown = known;
+    this.#announce();
   }
 
   async #loadGraph() {
@@ -97,9 +129,14 @@ export class Feed {
   /** A stream that breaks is opened again by the next load, which also reports why. */
   #follow() {
     if (this.#stream || this.#signal.aborted) return;
-    this.#stream = new EventSource(
-      `${api.ofRun(this.id, "events")}?after=${this.history.entries.length - 1}`,
-    );
+    const asked = `after=${this.history.entries.length - 1}&replies=${this.#withReplies}`;
+    this.#stream = new EventSource(`${api.ofRun(this.id, "events")}?${asked}`);
+    this.#stream.addEventListener("piece", ({ data }) => {
+      const { node, offset, text, ended } = JSON.parse(data).piece;
+      if (ended === "failed") this.replies.delete(node);
+      else this.replies.set(node, (offset ? this.replies.get(node) : "") + text);
+      this.#announce();
+    });
     this.#stream.addEventListener("entry", ({ data }) => {
       this.history.add(JSON.parse(data).entry);
       this.refresh();

@@ -4,7 +4,7 @@ import { fill, h, redraw, svg } from "../dom.js";
 import { count, pathText, words } from "../format.js";
 import { button, empty, problem, tone } from "../widgets.js";
 import { Drawing, layOut } from "./drawing.js";
-import { keyOf, withIndex } from "./history.js";
+import { gravest, gravity, keyOf, withIndex } from "./history.js";
 import { DIRECTIONS, Viewport, ZOOM_STEP } from "./viewport.js";
 
 const NARROW_PIXELS = 560;
@@ -14,7 +14,7 @@ export class GraphView {
   #feed;
   #choose;
   #signal;
-  /** The path of the pass that is shown. */
+  /** The path of the pass that is shown. It has no index where a body has not begun, or has no passes. */
   #scope = [];
   #step = null;
   #graph = null;
@@ -42,18 +42,20 @@ export class GraphView {
     this.#frame.addEventListener("click", (event) => this.#open(this.#boxOf(event)));
     this.#frame.addEventListener("dblclick", (event) => this.#descend(this.#boxOf(event)));
     this.#frame.addEventListener("keydown", (event) => this.#key(event));
-    this.element = h("div", { class: "view" }, this.#toolbar(), this.#frame, this.#legend);
+    this.element = h("div", { class: "view", tabindex: -1 }, this.#toolbar(), this.#frame, this.#legend);
   }
 
-  /** Show the pass of a body at this path from the next update on. */
-  enter(scope) {
-    this.#scope = scope;
+  /** From the next update on, show the body of the step at this path, in the pass that most needs a look. */
+  enter(path) {
+    this.#scope = path;
   }
 
   update(step) {
     const moved = keyOf(step) !== keyOf(this.#step);
     this.#step = step;
     if (moved && step && this.#feed.nodeAt(step)) this.#scope = step.slice(0, -1);
+    const open = this.#scope.findIndex(([, index], depth) => index === null && this.#passes(depth).length);
+    if (open >= 0) return this.#showPass(open, gravest(this.#passes(open)).number);
     const graph = this.#feed.graphAt(this.#scope);
     if (!graph) {
       const { run, graphProblem } = this.#feed;
@@ -63,6 +65,17 @@ export class GraphView {
     redraw(this.#trail, [this.#scope, this.#passes()], () => this.#crumbs());
     if (graph !== this.#graph) this.#draw(graph);
     else if (this.#drawing) this.#paint(moved);
+  }
+
+  /** A step that was chosen in the old pass gives way to its counterpart in the new one. */
+  #showPass(depth, index) {
+    const [old, step] = [this.#scope.slice(0, depth + 1), this.#step];
+    const moved = (path) => path.with(depth, [path[depth][0], index]);
+    this.#scope = moved(this.#scope);
+    if (!(step?.length > old.length && keyOf(step.slice(0, old.length)) === keyOf(old))) this.update(step);
+    else if (step.length > this.#scope.length + 1)
+      this.#choose(this.#pathOf({ id: step[depth + 1][0] }), false);
+    else this.#choose(moved(step), false);
   }
 
   async #draw(graph) {
@@ -85,7 +98,7 @@ export class GraphView {
     this.#stopAt(drawing.boxes[0]);
     this.#paint(drawing.placed.folded);
     fill(this.#scene, drawing.element);
-    if (document.activeElement === document.body) this.#stop.element.focus({ preventScroll: true });
+    if (document.activeElement === this.element) this.#stop.element.focus({ preventScroll: true });
   }
 
   #paint(reveal) {
@@ -107,7 +120,8 @@ export class GraphView {
           "data-key": state,
         }),
       ),
-      h("small", {}, hint),
+      h("small", { class: "keys" }, hint),
+      h("small", { class: "fingers" }, "Two fingers move and zoom"),
     ]);
   }
 
@@ -141,8 +155,15 @@ export class GraphView {
       "›",
     ];
     const [id, index] = scope.at(-1);
-    const options = this.#passes().map((each) => h("option", { selected: each === index }, each));
-    const onchange = ({ target }) => show(withIndex(scope, Number(target.value)));
+    const option = ({ number, state }) =>
+      h(
+        "option",
+        { value: number, selected: number === index },
+        number,
+        gravity(state) > 0 && `: ${words(state)}`,
+      );
+    const options = this.#passes().map(option);
+    const onchange = ({ target }) => this.#showPass(scope.length - 1, Number(target.value));
     return [
       crumb(this.#feed.run.workflow, 0),
       scope.slice(0, -1).map((part, at) => crumb(pathText([part]), at + 1)),
@@ -152,8 +173,8 @@ export class GraphView {
     ];
   }
 
-  #passes() {
-    return this.#scope.length ? this.#feed.history.passes(withIndex(this.#scope, null)) : [];
+  #passes(depth = this.#scope.length - 1) {
+    return depth < 0 ? [] : this.#feed.history.passes(withIndex(this.#scope.slice(0, depth + 1), null));
   }
 
   /** Choose the first box that fits after the one that Tab stops at, going round. */
@@ -185,8 +206,7 @@ export class GraphView {
 
   #descend(box) {
     if (!box?.node.body) return;
-    const path = this.#pathOf(box.node);
-    this.enter(withIndex(path, this.#feed.history.passes(path)[0] ?? 0));
+    this.enter(this.#pathOf(box.node));
     this.update(this.#step);
   }
 

@@ -3,45 +3,55 @@
 import { ask } from "../actions.js";
 import * as api from "../api.js";
 import { h, redraw } from "../dom.js";
-import { count, duration } from "../format.js";
-import { runAddress } from "../routes.js";
-import { badge, button, facts, runLink, time, toast } from "../widgets.js";
-import { showVerdict } from "./verdict.js";
+import { count, duration, usageText } from "../format.js";
+import { migrateRun } from "../migration.js";
+import { badge, button, facts, note, runLink, statusOf, time, toast } from "../widgets.js";
+import { rerunButton } from "./rerun.js";
+import { Verdict } from "./verdict.js";
 
 export class Header {
   #feed;
   #summary = h("div", { class: "stack" }, h("h1", {}, "Run"));
-  #verdict = h("div", { "aria-live": "polite" });
-  element = h("div", { class: "run-header" }, this.#summary, this.#verdict);
+  #verdict;
 
   constructor(feed) {
     this.#feed = feed;
+    this.#verdict = new Verdict(feed);
+    this.element = h("div", { class: "run-header", tabindex: -1 }, this.#summary, this.#verdict.element);
   }
 
   update() {
-    const { run, history } = this.#feed;
+    const { run, history, rerunPoint } = this.#feed;
     const coordinator = history.claims.at(-1)?.cell;
-    document.title = `${run.workflow}, ${run.status} · cellmesh`;
-    const shown = [run.status, run.error, run.reruns, run.tolerated_count, coordinator, history.paused];
+    document.title = `${run.workflow}, ${statusOf(run)} · cellmesh`;
+    const shown = [{ ...run, steps: null, output: null }, rerunPoint, coordinator, history.paused];
+    this.#verdict.update();
     redraw(this.#summary, shown, () => [
-      h("div", { class: "heading" }, h("h1", {}, run.workflow), badge(run.status), this.#buttons(run)),
-      about(run, coordinator),
-      run.mock && notice("wait", "This run is a test: it has mocks or a moved clock."),
-      run.withheld && notice("wait", `Payloads are withheld: ${run.withheld}.`),
-      run.undelivered && notice("wait", `A notice to its caller was given up: ${run.undelivered}`),
-      run.error && notice("bad", run.error),
+      h("div", { class: "heading" }, h("h1", {}, run.workflow), badge(statusOf(run)), this.#buttons(run)),
+      about(run, coordinator, history),
+      run.ending && ending(run),
+      run.mock && note("wait", "This run is a test: it has mocks or a moved clock."),
+      run.withheld && note("wait", `Payloads are withheld: ${run.withheld}.`),
+      run.undelivered && note("wait", `A notice to its caller was given up: ${run.undelivered}`),
+      run.error && note("bad", run.error),
+      wayOn(this.#feed),
       run.tolerated_count > 0 && tolerated(run),
     ]);
   }
 
   #buttons(run) {
+    const feed = this.#feed;
+    const goesOn = !run.ended && run.ending !== "completed";
+    // A cancel changes nothing for a run that is ending, except that it ends a pause.
+    const cancellable = !run.ended && (!run.ending || feed.history.paused);
     return h(
       "div",
       { class: "buttons" },
       !run.ended && api.may("admin") && this.#switch(run),
-      !run.ended && api.may("drive") && button("Cancel", () => this.#cancel(), { class: "danger" }),
-      rerunButton(run, null),
-      !run.withheld && button("Verify", () => showVerdict(this.#verdict, run.id)),
+      goesOn && api.may("admin") && !run.withheld && button("Migrate", () => migrateRun(run, feed.refresh)),
+      cancellable && api.may("drive") && button("Cancel", () => this.#cancel(), { class: "danger" }),
+      rerunButton(feed, null),
+      !run.withheld && button("Verify", () => this.#verdict.ask()),
     );
   }
 
@@ -81,55 +91,52 @@ export class Header {
   }
 }
 
-export function rerunButton(run, node) {
-  if (!run.ended || run.parent || run.mock || run.withheld) return null;
-  if (!api.may("admin") || !api.may("drive")) return null;
-  const again = run.reruns.length > 0;
-  const anew =
-    node === null ? "What did not complete runs again" : "This node and all that follows it run again";
-  function open() {
-    // The key makes a second press, after an answer that was lost, give the same run.
-    const key = `rerun-${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
-    ask({
-      title: node === null ? "Rerun" : `Rerun from ${node}`,
-      text: `A new run reuses the results that still stand. ${anew}, and every approval is asked for anew.`,
-      controls:
-        again &&
-        notice("bad", `This run was rerun already, as ${run.reruns[0]}. What that did will be done again.`),
-      verb: again ? "Rerun a second time" : "Start the rerun",
-      danger: again,
-      async act() {
-        location.hash = runAddress((await api.post(api.ofRun(run.id, "rerun"), { node, key, again })).id);
-      },
-    });
-  }
-  return button(node === null ? "Rerun" : "Rerun from here", open);
-}
-
-function about(run, coordinator) {
+function about(run, coordinator, history) {
+  const parentStep = history.entries[0]?.detail?.parent?.path;
+  const attributes = Object.entries(run.attributes).map((pair) => pair.join("="));
   const pairs = [
     ["Run", h("code", {}, run.id)],
     ["Label", run.label],
     ["Correlation", run.correlation],
+    ["Attributes", attributes.join(", ")],
     ["Started", time(run.started)],
     ["Took", run.ended && duration(new Date(run.ended) - new Date(run.started))],
+    ["Models", usageText(Object.values(run.usage))],
     ["Initiator", run.initiator],
     ["Rerun by", run.rerun_by.join(", ")],
     ["Caller", run.caller],
     ["Last coordinator", coordinator],
-    ["Parent", run.parent && runLink(run.parent)],
+    ["Parent", run.parent && runLink(run.parent, undefined, { step: parentStep })],
     ["Rerun of", run.rerun_of && runLink(run.rerun_of)],
-    ["Reruns", run.reruns.length > 0 && run.reruns.map((id) => [runLink(id), " "])],
   ];
   return facts(pairs, "strip");
+}
+
+function ending({ ending: status }) {
+  const doing = status === "completed" ? "its last steps run" : "it stops its steps and undoes what it did";
+  return note("wait", `This run will end as ${status}. Until then ${doing}.`);
+}
+
+/** What has been done about a run that has ended, or else what can be. */
+function wayOn({ run, history, rerunPoint: point }) {
+  const reruns = [...new Set([...run.reruns, point?.latest ?? []].flat())];
+  const step = history.entries[0]?.detail?.parent?.path;
+  const parent = run.parent && run.ended && run.status !== "completed";
+  return [
+    reruns.length > 0 &&
+      note(
+        "busy",
+        "This was rerun as",
+        reruns.map((id) => [" ", runLink(id)]),
+      ),
+    parent &&
+      note("busy", "Its parent decides what follows: ", runLink(run.parent, "open its step there", { step })),
+    point?.refusal && !run.mock && h("small", {}, `It cannot be rerun: ${point.refusal}.`),
+  ];
 }
 
 function tolerated({ tolerated: listed, tolerated_count: total }) {
   const lines = listed.map(({ node, error }) => `${node}: ${error}`);
   if (total > listed.length) lines.push(`and ${count(total - listed.length, "more failure")}`);
-  return notice("wait", [`The run went on from ${count(total, "failure")}:`, ...lines].join("\n"));
-}
-
-function notice(tone, text) {
-  return h("p", { class: "notice", "data-tone": tone }, text);
+  return note("wait", [`The run went on from ${count(total, "failure")}:`, ...lines].join("\n"));
 }

@@ -19,6 +19,42 @@ const RESOLVED = new Map([
   ["fail", "failed"],
   ["retry", "queued"],
 ]);
+/** What an operator looks for first comes last. */
+const GRAVITY = [
+  "queued",
+  "waiting",
+  "running",
+  "undoing",
+  "lost",
+  "not_undone",
+  "failed",
+  "undo_held",
+  "held",
+];
+const UNDOING = new Map([
+  ["completed", "undone"],
+  ["held", "undo_held"],
+  ["failed", "not_undone"],
+  ["skipped", "not_undone"],
+]);
+
+/** 0 for a state that needs no look. */
+export function gravity(state) {
+  return GRAVITY.indexOf(state) + 1;
+}
+
+/** Of things with a `state`: the last of those that most need a look, or else the first. */
+export function gravest(all) {
+  const most = all.reduce((found, { state }) => Math.max(found, gravity(state)), 0);
+  return most ? all.findLast(({ state }) => gravity(state) === most) : all[0];
+}
+
+/** A step that completed may since have been undone, or have done nothing in this run. */
+export function stateOf({ state, compensations, reused, acted }) {
+  if (state !== "completed") return state;
+  const undoing = compensations.map((each) => ({ state: UNDOING.get(each.state) ?? "undoing" }));
+  return gravest(undoing)?.state ?? (reused && !acted ? "reused" : state);
+}
 
 export function keyOf(path) {
   return JSON.stringify(path);
@@ -43,10 +79,12 @@ export class History {
     return this.steps.get(keyOf(path));
   }
 
-  /** The numbers of the passes or items that the step at a path has begun. */
+  /** The passes or items that the step at a path has begun, each with its `number` and its gravest `state`. */
   passes(path) {
-    const numbers = this.step(path)?.inner.map((inner) => inner.path[path.length - 1][1]);
-    return [...new Set(numbers)].filter((number) => number !== null);
+    const begun = Map.groupBy(this.step(path)?.inner ?? [], (inner) => inner.path[path.length - 1][1]);
+    begun.delete(null);
+    const summed = (steps) => gravest(steps.map((step) => ({ state: stateOf(step) }))).state;
+    return [...begun].map(([number, steps]) => ({ number, state: summed(steps) }));
   }
 
   add(entry) {
@@ -60,16 +98,40 @@ export class History {
   }
 
   #open({ path, node }) {
-    const step = { path, node, state: "queued", entries: [], attempts: [], inner: [] };
+    const owner = this.#owner(path.slice(0, -1));
+    const step = {
+      path,
+      node,
+      owner,
+      state: "queued",
+      entries: [],
+      attempts: [],
+      inner: [],
+      compensations: [],
+    };
     this.steps.set(keyOf(path), step);
-    const above = path.slice(0, -1);
-    if (above.length) (this.step(above) ?? this.step(withIndex(above, null)))?.inner.push(step);
+    owner?.inner.push(step);
+    // In a body, a node that is only named so follows an index.
+    if (path.at(-1)[0] === "compensate" && path.at(-2)?.[1] === null) {
+      for (let each = owner; each; each = each.owner) each.compensations.push(step);
+    }
     return step;
+  }
+
+  /** The compensations that a child has left to this run have paths through steps of the child. */
+  #owner(above) {
+    if (!above.length) return null;
+    return this.step(above) ?? this.step(withIndex(above, null)) ?? this.#owner(above.slice(0, -1));
   }
 
   #extend(step, entry) {
     step.entries.push(entry);
     step.state = stateAfter(entry) ?? step.state;
+    const acted = entry.detail?.lease !== undefined || ["child", "vote"].includes(entry.kind);
+    for (let each = step; each; each = each.owner) {
+      each.acted ||= acted;
+      each.reused ||= Boolean(entry.detail?.reused);
+    }
     const last = step.attempts.at(-1);
     const open = last?.ended === null ? last : null;
     if (entry.kind === "intent") {
@@ -83,6 +145,7 @@ export class History {
       if (entry.kind === "executing")
         Object.assign(open, { cell: entry.cell, began: entry.at, placed: entry.detail });
       if (ENDINGS.has(entry.kind)) open.ended = entry.at;
+      if (entry.kind === "completed" && open.placed?.reused) open.state = "reused";
     }
   }
 }

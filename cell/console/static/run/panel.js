@@ -1,12 +1,15 @@
 // One step, or the run itself: its attempts, inputs and outputs, and what lies inside it.
 
 import * as api from "../api.js";
-import { fill, h, redraw } from "../dom.js";
-import { count, pathText } from "../format.js";
-import { badge, button, problem, runLink } from "../widgets.js";
-import { rerunButton } from "./header.js";
-import { keyOf, withIndex } from "./history.js";
+import { h, redraw } from "../dom.js";
+import { asText, clock, count, pathText } from "../format.js";
+import { latest } from "../polling.js";
+import { badge, button, code, runLink } from "../widgets.js";
+import { Conversation } from "./conversation.js";
+import { gravity, keyOf, stateOf } from "./history.js";
+import { Logs } from "./logs.js";
 import { ladder } from "./placement.js";
+import { rerunButton } from "./rerun.js";
 import { stepHistory } from "./step_history.js";
 import { reason } from "./waits.js";
 
@@ -18,27 +21,35 @@ export class Panel {
   #enter;
   #path;
   #payloads = new Map();
-  #asked = null;
-  #request = new AbortController();
+  #load;
+  #conversation;
+  #logs;
   #head = h("div", { class: "stack" });
   #notice = h("div", {});
+  #progress = h("div", {});
   #history = h("div", { class: "stack" });
   #inner = h("div", { class: "stack" });
   #edges = h("div", { class: "stack" });
   #ladder = h("div", {});
-  element = h("aside", { class: "panel stack", "aria-label": "Details" }, [
-    this.#head,
-    this.#notice,
-    this.#history,
-    this.#inner,
-    this.#edges,
-    this.#ladder,
-  ]);
 
-  constructor(feed, choose, enter) {
+  constructor(feed, choose, enter, signal) {
     this.#feed = feed;
     this.#choose = choose;
     this.#enter = enter;
+    this.#load = latest(signal, this.#notice);
+    this.#conversation = new Conversation(feed, choose, signal);
+    this.#logs = new Logs(feed, signal);
+    this.element = h("aside", { class: "panel stack", "aria-label": "Details", tabindex: -1 }, [
+      this.#head,
+      this.#notice,
+      this.#progress,
+      this.#logs.element,
+      this.#conversation.element,
+      this.#history,
+      this.#inner,
+      this.#edges,
+      this.#ladder,
+    ]);
   }
 
   update(path) {
@@ -48,25 +59,28 @@ export class Panel {
     const step = path && feed.history.step(path);
     const node = path && feed.nodeAt(path);
     const entries = path ? (step?.entries ?? []) : feed.history.own;
-    const inner = step?.inner.slice(0, LISTED_INNER).map((each) => [each.path, feed.state(each.path)]);
-    const standing = path && [feed.state(path), feed.standing(path)];
-    redraw(this.#head, [path, standing, feed.run.ended, feed.run.reruns], () =>
+    const inner = step && innerStates(feed, step);
+    const { heartbeat, ...standing } = (path && feed.standing(path)) ?? {};
+    redraw(this.#head, [path, path && feed.state(path), standing, feed.rerunPoint], () =>
       path ? this.#heading(path, node, step) : runHeading(),
     );
+    redraw(this.#progress, [heartbeat], () => heartbeat && progress(heartbeat));
+    const ranOnCell = step?.attempts.some(({ placed }) => placed?.lease !== undefined);
+    this.#logs.update(ranOnCell ? pathText(path) : null);
+    this.#conversation.update(step);
     redraw(this.#history, [path, entries.length, [...this.#payloads.keys()]], () =>
       stepHistory(entries, this.#payloads),
     );
     redraw(this.#inner, [inner, step?.inner.length], () => inner?.length > 0 && this.#inside(inner, step));
     redraw(this.#edges, path, () => node && this.#neighbours(path));
     redraw(this.#ladder, [node?.address], () => node && api.may("admin") && ladder(feed.id, node));
-    this.#loadPayloads(path, entries.length);
+    this.#load([path, entries.length], (signal) => entries.length && this.#loadPayloads(path, signal));
   }
 
   #heading(path, node, step) {
     const feed = this.#feed;
     const standing = feed.standing(path);
     const child = step?.entries.findLast((entry) => entry.kind === "child")?.detail;
-    const enter = () => this.#enter(withIndex(path, feed.history.passes(path)[0] ?? 0));
     const close = button("×", () => this.#choose(null), { class: "close", "aria-label": "Close the step" });
     return [
       h("div", { class: "heading" }, h("h2", {}, pathText(path)), close),
@@ -76,9 +90,9 @@ export class Panel {
       h(
         "div",
         { class: "buttons" },
-        node?.body && button("Open its body", enter),
+        node?.body && button("Open its body", () => this.#enter(path)),
         child && !child.remote && runLink(child.run, "Open the child run"),
-        node && rerunButton(feed.run, pathText(path)),
+        node && rerunButton(feed, pathText(path)),
       ),
     ];
   }
@@ -117,26 +131,27 @@ export class Panel {
     return [list("Follows", "target", "source"), list("Leads to", "source", "target")];
   }
 
-  async #loadPayloads(path, length) {
-    const asked = keyOf([path, length]);
-    if (asked === this.#asked) return;
-    this.#asked = asked;
-    this.#request.abort();
-    fill(this.#notice);
-    if (this.#feed.run.withheld || !length) return;
-    const { signal } = (this.#request = new AbortController());
-    try {
-      const found = await api.get(
-        api.ofRun(this.#feed.id, "payloads"),
-        { node: pathText(path ?? []) },
-        signal,
-      );
-      this.#payloads = new Map(found.map((payload) => [payload.seq, payload]));
-      this.update(this.#path);
-    } catch (error) {
-      if (!signal.aborted) fill(this.#notice, problem(error));
-    }
+  async #loadPayloads(path, signal) {
+    const asked = { node: pathText(path ?? []) };
+    const found = await api.get(api.ofRun(this.#feed.id, "payloads"), asked, signal);
+    this.#payloads = new Map(found.map((payload) => [payload.seq, payload]));
+    this.update(this.#path);
   }
+}
+
+/** Those that most need a look come first, so that none of them is left off. */
+function innerStates(feed, step) {
+  const ranked = step.inner.map((each) => [each.path, gravity(stateOf(each))]).sort((a, b) => b[1] - a[1]);
+  return ranked.slice(0, LISTED_INNER).map(([path]) => [path, feed.state(path)]);
+}
+
+function progress({ time: when, attempt, details }) {
+  return h(
+    "section",
+    { class: "stack", "aria-label": "Progress" },
+    h("h3", {}, "Progress", h("small", {}, `of attempt ${attempt}, at ${clock(when)}`)),
+    details !== null && code(asText(details)),
+  );
 }
 
 function runHeading() {

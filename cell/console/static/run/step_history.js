@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import { capital, clock, count, words } from "../format.js";
-import { code } from "../widgets.js";
+import { code, runLink } from "../widgets.js";
 import { decision } from "./placement.js";
 
 const TOLD = 100;
@@ -10,7 +10,8 @@ const SAYINGS = {
   start: ({ cell }) => `Started on ${cell}`,
   takeover: ({ cell, epoch }) => `Taken up by ${cell}, in epoch ${epoch}`,
   intent: ({ attempt }) => `Attempt ${attempt}`,
-  executing: ({ cell, detail }) => (detail?.mock ? "Mocked" : detail?.reused ? "Reused" : `Began on ${cell}`),
+  executing: ({ cell, detail }) =>
+    detail?.mock ? "Mocked" : detail?.reused ? "Not run: the result is reused" : `Began on ${cell}`,
   completed: ({ outcome }) => (outcome === "ok" ? "Completed" : `Completed: ${outcome}`),
   failed: ({ outcome, detail }) => `Failed: ${outcome}${detail?.fault ? ` (${detail.fault})` : ""}`,
   timer: ({ detail }) => `Timer: ${detail.for}`,
@@ -21,6 +22,7 @@ const SAYINGS = {
   operator: ({ outcome, detail }) => `${detail?.by ?? "An operator"} chose ${words(outcome)}`,
   pause: ({ detail }) => `${detail?.by ?? "An operator"} paused the run`,
   resume: ({ detail }) => `${detail?.by ?? "An operator"} resumed the run`,
+  cancel: ({ detail }) => (detail?.by ? `${detail.by} cancelled the run` : "Cancelled"),
   migrate: ({ detail }) =>
     `${detail.by ?? detail.caller ?? "An admin"} migrated the run to ${detail.workflow} (${detail.digest.slice(0, 12)})`,
   zone: () => "Noted the rules of a time zone",
@@ -55,6 +57,9 @@ export function stepHistory(entries, payloads) {
         h("time", { title: entry.time }, clock(entry.at)),
       ),
       entry.kind === "executing" && entry.detail?.lease !== undefined && h("small", {}, decision(entry)),
+      entry.kind === "executing" &&
+        entry.detail?.reused &&
+        h("small", {}, "From ", runLink(entry.detail.reused)),
       payloads.has(entry.seq) && payload(payloads.get(entry.seq)),
     );
   const earlier = entries.length - TOLD;
@@ -76,7 +81,7 @@ function payload({ kind, text, cut }) {
   if (text === null) return h("small", {}, `${name}: redacted`);
   return h(
     "details",
-    { open: kind !== "waiting" },
+    { open: kind !== "waiting" && kind !== "substitutes" },
     h("summary", {}, name, cut && " (its beginning: the bundle has it all)"),
     code(kind === "failed" && !cut ? errorText(text) : text),
   );

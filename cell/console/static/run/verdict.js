@@ -1,9 +1,9 @@
 // The cell's verdict on a run.
 
 import * as api from "../api.js";
-import { fill, h } from "../dom.js";
-import { capital, count } from "../format.js";
-import { badge, facts, problem, tone } from "../widgets.js";
+import { h, redraw } from "../dom.js";
+import { capital, count, moment } from "../format.js";
+import { badge, facts, note, problem, tone } from "../widgets.js";
 
 const MEANINGS = {
   complete: "Every signature holds, and every decision follows from the document.",
@@ -14,21 +14,47 @@ const MEANINGS = {
   untrusted_key: "The journal rests on a key that the mesh's root does not vouch for.",
 };
 
-export async function showVerdict(parent, run) {
-  if (parent.ariaBusy) return;
-  parent.ariaBusy = "true";
-  fill(parent, h("p", { class: "notice", "data-tone": "busy" }, "Replaying the journal…"));
-  try {
-    fill(parent, report(run, await api.get(api.ofRun(run, "verdict"))));
-  } catch (error) {
-    fill(parent, problem(error));
+/** A verdict is of the journal as it was. One that the run has gone past is taken away, and made anew at its end. */
+export class Verdict {
+  #feed;
+  /** The length of the journal when it was asked for. */
+  #seen = null;
+  element = h("div", { "aria-live": "polite" });
+
+  constructor(feed) {
+    this.#feed = feed;
   }
-  parent.ariaBusy = null;
+
+  async ask() {
+    const [{ element }, { id, history }] = [this, this.#feed];
+    if (element.ariaBusy) return;
+    element.ariaBusy = "true";
+    this.#seen = history.entries.length;
+    redraw(element, "busy", () => note("busy", "Replaying the journal…"));
+    try {
+      const found = await api.get(api.ofRun(id, "verdict"));
+      redraw(element, found, () => report(id, found));
+    } catch (error) {
+      this.#seen = null;
+      redraw(element, error.message, () => problem(error));
+    }
+    element.ariaBusy = null;
+    this.update();
+  }
+
+  update() {
+    const { run, history } = this.#feed;
+    if (this.element.ariaBusy || this.#seen === null || this.#seen === history.entries.length) return;
+    if (run.ended) return this.ask();
+    const text = "The run has gone on since it was verified. It will be verified again when it ends.";
+    redraw(this.element, "stale", () => note("wait", text));
+  }
 }
 
 function report(run, found) {
   const bundle = h("a", { href: api.ofRun(run, "bundle"), download: `${run}.bundle` }, "download the bundle");
   const pairs = [
+    ["Checked", moment(Date.now())],
     ["Passed", `${count(found.entries, "entry", "entries")} in ${count(found.runs, "run")}`],
     ["Signed by", found.signers.join(", ")],
     ["Receipts and signed votes of", found.provers.join(", ")],

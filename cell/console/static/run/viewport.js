@@ -7,6 +7,8 @@ const READABLE_ZOOM = 0.7;
 const TEXT_ZOOM = 0.35;
 const DRAG_PIXELS = 4;
 const KEY_PIXELS = 120;
+/** As in run.css: the details are below the graph, so the page must scroll past it. */
+export const STACKED = matchMedia("(max-width: 60rem)");
 export const ZOOM_STEP = 1.4;
 export const DIRECTIONS = new Map([
   ["ArrowLeft", [-1, 0]],
@@ -109,11 +111,15 @@ export class Viewport {
     this.#frame.setPointerCapture(event.pointerId);
     const other = [...this.#pointers.values()].find((point) => point !== from);
     this.#pointers.set(event.pointerId, to);
-    if (other) this.zoomBy(distance(to, other) / (distance(from, other) || 1), other);
-    else this.#panBy(to[0] - from[0], to[1] - from[1]);
+    const share = other ? 0.5 : 1;
+    this.#panBy(share * (to[0] - from[0]), share * (to[1] - from[1]));
+    if (!other) return;
+    const middle = [(to[0] + other[0]) / 2, (to[1] + other[1]) / 2];
+    this.zoomBy(distance(to, other) / (distance(from, other) || 1), middle);
   }
 
   #wheel(event) {
+    if (STACKED.matches && !event.ctrlKey) return;
     event.preventDefault();
     this.zoomBy(ZOOM_STEP ** (-event.deltaY / (event.deltaMode ? 3 : 100)), this.#point(event));
   }

@@ -28,10 +28,11 @@ export function waits(feed, choose) {
 
 export function reason(step) {
   const timed = step.deadline && step.state !== "sleeping";
-  return h("span", { class: "why" }, step.why, timed && [", until ", time(step.deadline)]);
+  const attempt = step.state === "held" && `Attempt ${step.attempt}: `;
+  return h("span", { class: "why" }, attempt, step.why, timed && [", until ", time(step.deadline)]);
 }
 
-function remedy(feed, step) {
+export function remedy(feed, step) {
   if (step.child) return runLink(step.child, "Open the child run");
   if (step.state === "approval")
     return h("a", { href: address("approvals"), "data-key": "vote" }, "Go to my approvals");

@@ -4,15 +4,19 @@ import * as api from "../api.js";
 import { h, redraw } from "../dom.js";
 import { count } from "../format.js";
 import { poll } from "../polling.js";
+import { loadUnplaced, unplacedSteps } from "../unplaced.js";
 import { badge, empty, facts } from "../widgets.js";
 
 export function cellsScreen({ signal }) {
-  const [notice, list] = [h("div", {}), h("div", { class: "cards" })];
+  const [notice, stranded, list] = [h("div", {}), h("div", {}), h("div", { class: "cards" })];
   poll(signal, notice, async () => {
     const cells = await api.get("/v1/cells", {}, signal);
     redraw(list, cells, () => (cells.length ? cells.map(card) : empty("No cell holds a lease.")));
+    if (!api.may("read")) return;
+    const unplaced = await loadUnplaced(signal);
+    redraw(stranded, unplaced, () => unplacedSteps(unplaced));
   });
-  return [h("h1", {}, "Cells"), notice, list];
+  return [h("h1", {}, "Cells"), notice, stranded, list];
 }
 
 function card(cell) {

@@ -5,6 +5,7 @@ import { Cards } from "../cards.js";
 import { h, redraw } from "../dom.js";
 import { incidentButtons } from "../incident.js";
 import { poll } from "../polling.js";
+import { loadUnplaced, unplacedSteps } from "../unplaced.js";
 import { badge, code, empty, facts, pager, runLink, time } from "../widgets.js";
 
 const PAGE_SIZE = 20;
@@ -14,28 +15,31 @@ export function incidentsScreen({ query, signal }) {
   const cards = new Cards(
     (incident, settle) => card(incident, settle, refresh),
     "This no longer needs an operator.",
+    "It is held again: see its new card below.",
   );
+  const stranded = h("div", {});
   async function load() {
     const page = { cursor: query.cursor, limit: PAGE_SIZE };
     const { runs, cursor } = await api.get("/v1/incidents", page, signal);
     return { items: new Map(runs.flatMap(incidents)), cursor };
   }
   const refresh = poll(signal, notice, async () => {
-    const { items, cursor } = await cards.update(load);
-    redraw(foot, [items.size, cursor], () => [
-      items.size === 0 && empty("No run needs an operator."),
+    const [{ items, cursor }, unplaced] = await Promise.all([cards.update(load), loadUnplaced(signal)]);
+    redraw(stranded, unplaced, () => unplacedSteps(unplaced));
+    redraw(foot, [items.size, cursor, unplaced.runs.length], () => [
+      items.size + unplaced.runs.length === 0 && empty("No run needs an operator."),
       pager("incidents", query, cursor),
     ]);
   });
-  return [h("h1", {}, "Incidents"), cards.element, foot, notice];
+  return [h("h1", {}, "Incidents"), cards.element, foot, stranded, notice];
 }
 
 /** By key: one for each held step, or one for a run that is held as a whole. */
 function incidents(view) {
   const whole = (view.error ?? view.withheld) ? [null] : []; // A summary can trail an incident's end.
   return (view.steps.length ? view.steps : whole).map((step) => [
-    JSON.stringify([view.id, step?.path, step?.attempt, view.error]),
-    { run: view.id, view, step },
+    JSON.stringify([view.id, step?.incident, view.error]),
+    { run: view.id, subject: JSON.stringify([view.id, step?.path]), view, step },
   ]);
 }
 

@@ -9,6 +9,7 @@ import { Header } from "../run/header.js";
 import { JournalView } from "../run/journal.js";
 import { Panel } from "../run/panel.js";
 import { TimelineView } from "../run/timeline.js";
+import { STACKED } from "../run/viewport.js";
 import { waits } from "../run/waits.js";
 import { button } from "../widgets.js";
 
@@ -21,10 +22,7 @@ export function runScreen({ id, query, signal }) {
     ["timeline", new TimelineView(feed, choose)],
     ["journal", new JournalView(feed, choose)],
   ]);
-  const panel = new Panel(feed, choose, (path) => {
-    views.get("graph").enter(path);
-    go({ view: "graph" });
-  });
+  const panel = new Panel(feed, choose, enter, signal);
   const place = { view: views.has(query.view) ? query.view : "graph", step: stepFrom(query.step) };
   const [waiting, tabs] = [h("div", {}), h("div", { class: "tabs", role: "group", "aria-label": "View" })];
   const stage = h(
@@ -35,8 +33,22 @@ export function runScreen({ id, query, signal }) {
   );
   const body = h("div", { class: "run", hidden: true }, stage, panel.element);
 
-  function choose(step) {
+  function choose(step, reveal = true) {
+    if (!step) leavePanel();
     go({ step });
+    if (reveal) bringUp(step ? panel.element : stage);
+  }
+
+  function enter(path) {
+    views.get("graph").enter(path);
+    go({ view: "graph" });
+    bringUp(stage);
+  }
+
+  /** The focus goes back to the step that was open, or else to the view's tab. */
+  function leavePanel() {
+    const chosen = views.get(place.view).element.querySelector("[aria-current]");
+    (chosen ?? tabs.querySelector("[aria-pressed=true]")).focus({ preventScroll: true });
   }
 
   function go(change) {
@@ -46,7 +58,9 @@ export function runScreen({ id, query, signal }) {
 
   function update() {
     if (!feed.run) return;
+    const first = body.hidden;
     body.hidden = false;
+    body.classList.toggle("chosen-step", Boolean(place.step));
     header.update();
     redraw(waiting, feed.waits(), () => waits(feed, choose));
     redraw(tabs, place.view, () =>
@@ -57,7 +71,12 @@ export function runScreen({ id, query, signal }) {
     for (const [name, view] of views) view.element.hidden = name !== place.view;
     views.get(place.view).update(place.step);
     panel.update(place.step);
+    if (first && place.step) bringUp(panel.element);
   }
 
   return [header.element, notice, waiting, body];
+}
+
+function bringUp(element) {
+  if (STACKED.matches) element.scrollIntoView();
 }

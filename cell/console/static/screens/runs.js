@@ -1,24 +1,37 @@
 // The list of runs, with its filters in the address.
 
 import * as api from "../api.js";
+import { bulkBar } from "../bulk.js";
 import { h, redraw } from "../dom.js";
+import { filterForm, period, periodFilters, textFilter } from "../filters.js";
 import { capital, duration } from "../format.js";
 import { poll } from "../polling.js";
-import { address, runAddress } from "../routes.js";
-import { badge, empty, field, pager, runLink, table, time } from "../widgets.js";
+import { runAddress } from "../routes.js";
+import { badge, empty, field, pager, runLink, statusOf, table, time } from "../widgets.js";
 
 const PAGE_SIZE = 25;
 const STATUSES = ["running", "waiting", "held", "paused", "completed", "failed", "refused", "cancelled"];
-const NAMES = ["workflow", "label", "correlation", "initiator"];
-const MOMENTS = ["since", "until"];
+const NAMES = ["workflow", "search", "key", "label", "correlation", "initiator"];
+const ATTRIBUTE = /^attributes\[(.*)\]$/;
 
 export function runsScreen({ query, signal }) {
   const [notice, list] = [h("div", {}), h("div", {})];
-  poll(signal, notice, async () => {
-    const page = await api.get("/v1/runs", request(query), signal);
-    redraw(list, page, () => [rows(page, query), pager("runs", query, page.cursor)]);
+  const asked = filtersIn(query);
+  const filtered = Object.keys(asked).length > 0;
+  const refresh = poll(signal, notice, async () => {
+    const { attributes = {}, ...plain } = asked;
+    const named = Object.fromEntries(Object.entries(attributes).map(attributeField));
+    const fields = { ...plain, ...named, errors: true, cursor: query.cursor, limit: PAGE_SIZE };
+    const page = await api.get("/v1/runs", fields, signal);
+    redraw(list, page, () => [rows(page, filtered), pager("runs", query, page.cursor)]);
   });
-  return [h("div", { class: "heading" }, h("h1", {}, "Runs"), opener()), filters(query), notice, list];
+  return [
+    h("div", { class: "heading" }, h("h1", {}, "Runs"), opener()),
+    filterForm("runs", filtered, controls(query, asked), (pairs) => pairs.map(inAddress)),
+    h("div", {}, filtered && bulkBar(asked, refresh)),
+    notice,
+    list,
+  ];
 }
 
 /** For an id from a log or an alert. */
@@ -31,60 +44,93 @@ function opener() {
   return h("form", { class: "buttons", onsubmit }, input, h("button", {}, "Open"));
 }
 
-function request(query) {
-  return {
+/** Those that are given, as the body of a request has them. */
+function filtersIn(query) {
+  const attributes = Object.entries(query)
+    .filter(([name, value]) => value && ATTRIBUTE.test(name))
+    .map(([name, value]) => [name.match(ATTRIBUTE)[1], value]);
+  const all = {
     ...Object.fromEntries(NAMES.map((name) => [name, query[name]])),
-    ...Object.fromEntries(MOMENTS.map((name) => [name, new Date(query[name]).toJSON()])),
+    ...period(query),
     ...(query.status === "live" ? { live: true } : { status: query.status }),
-    cursor: query.cursor,
-    limit: PAGE_SIZE,
+    attributes: attributes.length > 0 && Object.fromEntries(attributes),
   };
+  return Object.fromEntries(Object.entries(all).filter(([, value]) => value));
 }
 
-function filters(query) {
-  const option = (value, label) => h("option", { value, selected: value === query.status }, label);
+function attributeField([name, value]) {
+  return [`attributes[${name}]`, value];
+}
+
+function inAddress([name, value]) {
+  return name === "attribute" ? attributeField(value.match(/^(.*?)\s*=\s*(.*)$/).slice(1)) : [name, value];
+}
+
+function controls(query, { attributes = {}, label, correlation, initiator, since, until }) {
+  const option = (value, text) => h("option", { value, selected: value === query.status }, text);
   const statuses = [
     option("", "Any"),
     option("live", "Not ended"),
     STATUSES.map((s) => option(s, capital(s))),
   ];
-  const input = (type) => (name) => field(capital(name), h("input", { type, name, value: query[name] }));
-  function onsubmit(event) {
-    event.preventDefault();
-    const given = [...new FormData(event.target)].map(([name, value]) => [name, value.trim()]);
-    location.hash = address("runs", Object.fromEntries(given));
-  }
-  const clear = isFiltered(query) && h("a", { class: "button", href: address("runs") }, "Clear");
-  return h(
-    "form",
-    { class: "filters", role: "search", onsubmit },
+  const shape = {
+    name: "attribute",
+    placeholder: "name=value",
+    title: "name=value",
+    pattern: "[^=]+=.*\\S.*",
+  };
+  const attribute = (value) => field("Attribute", h("input", { ...shape, value }));
+  const given = Object.entries(attributes).map((pair) => pair.join("="));
+  const more = [
+    textFilter(query, "label", "Whole label"),
+    textFilter(query, "correlation"),
+    textFilter(query, "initiator"),
+    periodFilters(query),
+  ];
+  return [
     field("Status", h("select", { name: "status" }, statuses)),
-    NAMES.map(input("text")),
-    MOMENTS.map(input("datetime-local")),
-    h("div", { class: "buttons" }, h("button", { class: "primary" }, "Filter"), clear),
-  );
+    textFilter(query, "workflow"),
+    textFilter(query, "search", "Label contains"),
+    textFilter(query, "key"),
+    [...given, ""].map(attribute),
+    h(
+      "details",
+      { open: Boolean(label ?? correlation ?? initiator ?? since ?? until) },
+      h("summary", {}, "More filters"),
+      h("div", { class: "filters" }, more),
+    ),
+  ];
 }
 
-function isFiltered(query) {
-  return ["status", ...NAMES, ...MOMENTS].some((name) => query[name]);
-}
-
-function rows({ runs, cursor }, query) {
+function rows({ runs, cursor }, filtered) {
   if (runs.length)
     return table(["Workflow", "Status", "Label", "Started", "Took", "By", "Run"], runs.map(row));
   if (cursor) return empty("None of the runs so far fits. There are older ones to look through.");
-  return empty(isFiltered(query) ? "No run fits these filters." : "No runs yet.");
+  return empty(filtered ? "No run fits these filters." : "No runs yet.");
 }
 
 function row(run) {
   const marks = [run.parent && "child", run.rerun_of && "rerun", run.mock && "mocked"].filter(Boolean);
+  const held = run.steps.find((step) => step.state === "held");
+  const error = run.error ?? (held && `${held.node}: ${held.why}`);
+  const attributes = Object.entries(run.attributes).map((pair) => chip(pair.join("=")));
   return [
-    [runLink(run.id, h("strong", {}, run.workflow)), marks.map((mark) => h("span", { class: "chip" }, mark))],
-    badge(run.status),
-    run.label,
+    [runLink(run.id, h("strong", {}, run.workflow)), marks.map(chip)],
+    h(
+      "div",
+      {},
+      badge(statusOf(run)),
+      run.reruns.length > 0 && [" ", runLink(run.reruns.at(-1), "was rerun")],
+      error && h("small", { class: "error", title: error }, error),
+    ),
+    (run.label ?? attributes[0]) && h("div", {}, run.label, h("div", { class: "chips" }, attributes)),
     time(run.started),
     run.ended && duration(new Date(run.ended) - new Date(run.started)),
     run.initiator ?? run.caller,
     h("code", { class: "soft" }, run.id),
   ];
+}
+
+function chip(text) {
+  return h("span", { class: "chip" }, text);
 }

@@ -31,7 +31,7 @@ export function workflowScreen({ query: { name, version }, signal }) {
     }
     function opener(path) {
       function onclick() {
-        view.enter([...path.slice(0, -1), [path.at(-1)[0], 0]]);
+        view.enter(path);
         view.update(path);
       }
       return h("button", { class: "link", onclick }, "Open its body");
