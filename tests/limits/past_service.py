@@ -15,7 +15,7 @@ from cellmesh.cell.runtime import timekeeper
 from cellmesh.cell.service import definitions
 from cellmesh.cell.service.identity import credentials
 from cellmesh.cell.service.remotes import management as remotes
-from cellmesh.cell.service.runs import inspection, listing
+from cellmesh.cell.service.runs import inspection, listing, transcripts
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.service.schedules import scheduler
 from cellmesh.cell.telemetry import counts, gauges
@@ -160,6 +160,11 @@ async def test_shown_payload(most, site):
         return (await site.local().payloads(run.id, ""))[0].cut
 
     assert [await is_cut(most), await is_cut(most + 1)] == [False, True]
+
+
+TRANSCRIPT = "cell/console/test_operations.py::a_transcript_is_cut_to_its_limits_and_says_what_is_redacted"
+elsewhere("Messages in an agent's transcript", transcripts.MAX_MESSAGES, TRANSCRIPT)
+elsewhere("A text in a transcript", transcripts.MAX_TEXT, TRANSCRIPT)
 
 
 @stated("A schedule's `input`", schedules.MAX_INPUT_BYTES)

@@ -84,6 +84,8 @@ async def check_attributes(world, run):
         key for key in world.database.under(summaries.INDEXES) if key.endswith(summaries.backwards(run.id))
     }:
         world.fail(f"the indexes of the run {run.id} are not those of its summary")
+    if summary.unplaced or summary.ending or world.database.under(summaries.UNPLACED + run.id):
+        world.fail(f"the run {run.id} has ended, and is still marked as unplaced or ending")
 
 
 def check_compensation(world):

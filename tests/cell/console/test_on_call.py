@@ -61,9 +61,11 @@ async def test_a_failed_item_in_a_child_is_found_and_rerun_alone(cell, visit):
     post = WORK | {"input": {"value": "post", "fails": True}}
     await cell.client.publish(document("billing", chain("each", "post"), each=each, post=post))
     sub = {"type": "subgraph", "workflow": "billing"}
-    top = (await cell.client.start(document(edges=chain("first", "sub"), first=WORK, sub=sub))).id
+    await cell.client.publish(document("booking", book=WORK | {"compensate": WORK}))
+    nodes = {"first": WORK, "booked": sub | {"workflow": "booking"}, "sub": sub}
+    top = (await cell.client.start(document(edges=chain(*nodes), **nodes))).id
     await cell.finish(top)
-    child = (await cell.entries(top, "child"))[0].detail["run"]
+    _, child = [each.detail["run"] for each in await cell.entries(top, "child")]
     page = await visit(cell, at=f"runs/{child}")
     await expect(page.get_by_text("went on from 1 failure")).to_contain_text("each[52]/bill")
     await node(page, "each").click()
@@ -89,7 +91,7 @@ async def test_a_failed_item_in_a_child_is_found_and_rerun_alone(cell, visit):
     await button(page, "Start the rerun").click()
     await expect(node(page, "sub", "failed")).to_be_visible()
     await expect(node(page, "first", "reused")).to_be_visible()
-    assert cell.done == [7]
+    assert [value for value in cell.done if value is not None] == [7]
 
     [rerun] = (await cell.client.get(top)).reruns
     await archive.rewrite(cell.storage, child, lambda journal: journal.redacting([0]))
@@ -99,6 +101,9 @@ async def test_a_failed_item_in_a_child_is_found_and_rerun_alone(cell, visit):
     await expect(title(page)).to_have_text("sub")
     await expect(page.get_by_text("It cannot be rerun")).to_contain_text(f"{child} have been redacted")
     await expect(page.get_by_role("button", name="Rerun")).to_have_count(0)
+    await node(page, "booked", "undone").click()
+    await page.get_by_role("link", name="Open the child run").click()
+    await expect(page.get_by_text("Any compensations of these steps")).to_contain_text(top)
 
 
 async def test_a_loop_is_followed_on_a_phone_and_a_cancel_shows_what_it_undoes(cell, visit):

@@ -134,6 +134,8 @@ async def test_incident_lists_and_resolves(site, cli):
     remaining = (await cli("incident", run)).stdout
     assert ("no address" in remaining, "card declined" in remaining) == (True, False)
     await site.up()
-    await cli("incident", run, "retry")
+    late = await cli("incident", run, "skip", "--attempt", "2", status=None)
+    assert "held after attempt 1" in late.stderr
+    await cli("incident", run, "retry", "--attempt", str(listed[1]["attempt"]))
     assert (await site.finish(run)).output == {"pay": {"id": 7}, "mail": "mail"}
     assert (await cli("incident")).stdout == "No open incidents\n"

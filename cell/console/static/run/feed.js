@@ -20,6 +20,8 @@ export class Feed {
   graphProblem = null;
   /** Null until the run has ended, and for a person who may not rerun it. */
   rerunPoint = null;
+  /** For a child that completed, the run above it that has failed or was stopped, and so undoes its steps. */
+  undoneBy = null;
   history = new History();
   /** By its path as text, what has come so far of each turn of a model. See `wantReplies`. */
   replies = new Map();
@@ -93,7 +95,21 @@ export class Feed {
     if (run.withheld || run.ended || this.#sealed() || document.hidden) this.#hangUp();
     else this.#follow();
     this.#announce();
-    await this.#loadRerunPoint(run);
+    await Promise.all([this.#loadRerunPoint(run), this.#loadUndoer(run)]);
+  }
+
+  async #loadUndoer(run) {
+    if (this.undoneBy || run.status !== "completed") return;
+    let above = run;
+    while (above.status === "completed" && above.parent) {
+      above = await api.get(api.ofRun(above.parent), {}, this.#signal).catch((error) => {
+        if (error.passing) throw error;
+        return {}; // Retention has deleted it, or it is not this person's to see.
+      });
+    }
+    const end = above.ended ? above.status : above.ending;
+    if (end && end !== "completed") this.undoneBy = above.id;
+    this.#announce();
   }
 
   /** The cell reads journals for it, so it is not asked again unless something hints at a change. */

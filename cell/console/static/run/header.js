@@ -21,10 +21,10 @@ export class Header {
   }
 
   update() {
-    const { run, history, rerunPoint } = this.#feed;
+    const { run, history, rerunPoint, undoneBy } = this.#feed;
     const coordinator = history.claims.at(-1)?.cell;
     document.title = `${run.workflow}, ${statusOf(run)} · cellmesh`;
-    const shown = [{ ...run, steps: null, output: null }, rerunPoint, coordinator, history.paused];
+    const shown = [{ ...run, steps: null, output: null }, rerunPoint, undoneBy, coordinator, history.paused];
     this.#verdict.update();
     redraw(this.#summary, shown, () => [
       h("div", { class: "heading" }, h("h1", {}, run.workflow), badge(statusOf(run)), this.#buttons(run)),
@@ -118,7 +118,7 @@ function ending({ ending: status }) {
 }
 
 /** What has been done about a run that has ended, or else what can be. */
-function wayOn({ run, history, rerunPoint: point }) {
+function wayOn({ run, history, rerunPoint: point, undoneBy }) {
   const reruns = [...new Set([...run.reruns, point?.latest ?? []].flat())];
   const step = history.entries[0]?.detail?.parent?.path;
   const parent = run.parent && run.ended && run.status !== "completed";
@@ -131,6 +131,13 @@ function wayOn({ run, history, rerunPoint: point }) {
       ),
     parent &&
       note("busy", "Its parent decides what follows: ", runLink(run.parent, "open its step there", { step })),
+    undoneBy &&
+      note(
+        "wait",
+        "Any compensations of these steps are run by ",
+        runLink(undoneBy),
+        ", which did not complete.",
+      ),
     point?.refusal && !run.mock && h("small", {}, `It cannot be rerun: ${point.refusal}.`),
   ];
 }
