@@ -6,13 +6,19 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core.ids import run_id
+from cellmesh.journal import admin, revocations
+from cellmesh.journal.admin import Act
 from cellmesh.journal.bundles import BundleWriter, Heading, write_bundle
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.encoding import digest
+from cellmesh.journal.periods import MAGIC, Part, framed
 from cellmesh.journal.pieces import joined
 from cellmesh.journal.proofs import sign_receipt, sign_vote
 from cellmesh.journal.records import Kind
-from tests.support.journals import STEP, WAIT, Keys, Writer, anchor, result, short_run, vote
+from cellmesh.journal.signers import Signer
+from tests.support.exports import export_of
+from tests.support.journals import NOW, STEP, WAIT, Keys, Writer, anchor, result, short_run, vote
 
 KEYS = Keys()
 
@@ -106,6 +112,50 @@ def stray_detail():
     return Commits(KEYS.identity("east")).add(Kind.START, payload=b'1\0{"tenant":"other"}').commit().journal
 
 
+def exports():
+    """By name: an export with no runs, and its findings, each with its leaf."""
+    root, cell = Signer.of_root(KEYS.trust, KEYS.root), Signer.of_cell(KEYS.identity("east"))
+
+    def signed(signer, act, tenant=None, **detail):
+        actor = admin.Actor(caller="ops") if tenant else admin.Actor(user="operator")
+        return admin.sign(
+            signer, run_id(NOW, digest(act.encode())[:10]), NOW, act, tenant, "ann", detail, actor
+        )
+
+    def revoked(place):
+        body = {"mesh": root.mesh, "public": cell.key.public, "name": "east", "place": place, "time": NOW}
+        return MAGIC + framed(
+            Part.REVOCATION, b"".join(revocations.Revocation(v=1, **body).signed(KEYS.root))
+        )
+
+    def after_enrolment(record):
+        return export_of(records=[signed(root, Act.ENROLL, purpose="person"), record])
+
+    good = after_enrolment(added := signed(cell, Act.ADD_PERSON, "default", roles=["finance"]))
+    part, stray = framed(Part.ADMIN, added), framed(Part.ADMIN, signed(cell, Act.REMOVE_PERSON, "default"))
+    foreign = Signer.of_cell(Keys("other").identity("east"))
+    untrusted = [["untrusted", 1]]
+    return {
+        "admin-complete": (good, []),
+        "admin-dropped": (good.replace(part, b""), [["dropped", 1]]),
+        "admin-changed": (good.replace(b"finance", b"kitchen"), [["dropped", 1], ["invented", None]]),
+        "admin-invented": (good.replace(part, part + stray), [["invented", None]]),
+        "admin-bad-signature": (after_enrolment(added[:-64] + bytes(64)), untrusted),
+        "admin-other-root": (
+            after_enrolment(signed(replace(foreign, mesh=root.mesh), Act.PUBLISH)),
+            untrusted,
+        ),
+        "admin-needs-root": (after_enrolment(signed(cell, Act.LIFT_HOLD)), untrusted),
+        "admin-above-clearance": (
+            after_enrolment(signed(replace(cell, clearance="secret"), Act.PUBLISH)),
+            untrusted,
+        ),
+        "admin-revoked-later": (good.replace(MAGIC, revoked(2)), []),
+        "admin-revoked-before": (good.replace(MAGIC, revoked(1)), untrusted),
+        "admin-changed-leaf": (good.replace(admin.hash_of(added), bytes(32)), [["problem", None]]),
+    }
+
+
 if __name__ == "__main__":
     folder, verdicts = Path(__file__).parent / "vectors" / "2", {}
     folder.mkdir(exist_ok=True)
@@ -113,4 +163,7 @@ if __name__ == "__main__":
     for name, (bundle, *found) in sorted(vectors().items()):
         (folder / f"{name}.bundle").write_bytes(bundle)
         verdicts[f"{name}.bundle"] = dict(zip(("verdict", "seq", "rule"), found, strict=True))
+    for name, (export, findings) in sorted(exports().items()):
+        (folder / f"{name}.export").write_bytes(export)
+        verdicts[f"{name}.export"] = {"verdict": "invalid" if findings else "complete", "findings": findings}
     (folder / "verdicts.json").write_text(json.dumps(verdicts, indent=2) + "\n")

@@ -1,11 +1,13 @@
 """Files in each released format. They are never written again: every later release must read them."""
 
+import io
 import json
 import sys
 from pathlib import Path
 
 import pytest
 
+from cellmesh.coordinator.audit.period import audit
 from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.certificates import Trust
 from cellmesh.journal.proofs import decode_record
@@ -13,7 +15,7 @@ from cellmesh.journal.reader import Reader
 from cellmesh.journal.records import Kind
 from cellmesh.journal.segments import unpack_format_1
 from cellmesh.journal.verify import verify
-from tests.journal import make_vectors, second_checker
+from tests.journal import make_vectors, second_checker, second_ledger_checker
 from tests.support.journals import Keys, Writer, short_run, unpacked
 
 VECTORS = Path(__file__).parent / "vectors"
@@ -49,13 +51,27 @@ def test_a_second_checker_agrees(file):
     assert found == stated(file)
 
 
-def test_the_second_checker_is_short_and_imports_nothing_of_ours():
-    lines = Path(second_checker.__file__).read_text().splitlines()
+def test_a_kept_export_is_still_written_so_and_both_checkers_give_its_findings():
+    folder, exports = VECTORS / "2", make_vectors.exports()
+    root, verdicts = (folder / "root.pub").read_text(), json.loads((folder / "verdicts.json").read_text())
+    assert {file.stem: file.read_bytes() for file in folder.glob("*.export")} == {
+        name: data for name, (data, _) in exports.items()
+    }
+    for name, (data, _) in exports.items():
+        found = audit(io.BytesIO(data), Trust(root), None)
+        ours = [["problem", None]] if found.problem else [[f.fault, f.leaf] for f in found.admin_faults]
+        assert {"verdict": found.verdict, "findings": ours} == verdicts[f"{name}.export"], name
+        assert second_ledger_checker.check(data, root) == ours, name
+
+
+@pytest.mark.parametrize("checker", [second_checker, second_ledger_checker])
+def test_a_second_checker_is_short_and_imports_nothing_of_ours(checker):
+    lines = Path(checker.__file__).read_text().splitlines()
     imported = {
         line.split()[1].split(".")[0] for line in lines if line.lstrip().startswith(("import ", "from "))
     }
     assert len(lines) < 150
-    assert imported - sys.stdlib_module_names - {"compression"} == {"cbor2", "nacl", "backports"}
+    assert imported - sys.stdlib_module_names - {"compression"} <= {"cbor2", "nacl", "backports"}
 
 
 def test_a_kept_record_is_the_one_in_the_kept_segment():
