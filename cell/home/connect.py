@@ -63,8 +63,13 @@ def ledger_identity(home: Home) -> Identity | None:
 
 
 @asynccontextmanager
-async def connected(home: Home, config: Config, clearance: str | None = None) -> AsyncIterator[Storage]:
-    """With a `clearance`, the keys of higher levels are left unused even if the home has them."""
+async def connected(
+    home: Home, config: Config, clearance: str | None = None, *, deliver: bool = True
+) -> AsyncIterator[Storage]:
+    """With a `clearance`, the keys of higher levels are left unused even if the home has them.
+
+    Without `deliver`, the admin records that wait in the home go on waiting.
+    """
     trust = home.trust()
     address, named = blobs_address(home, config)
     blobs = open_blobs(address, home.path)
@@ -80,7 +85,8 @@ async def connected(home: Home, config: Config, clearance: str | None = None) ->
         storage.enrolled = home.people
         storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)
         await attestations.load(storage)
-        await records.deliver(home.records_folder, storage)
+        if deliver:
+            await records.deliver(home.records_folder, storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
             if await storage.blobs.is_foreign():
                 log.warning("%s", APART)

@@ -21,7 +21,10 @@ log = logging.getLogger("cellmesh")
 
 
 def keep(folder: Path, root: Signer, act: Act, subject: str, detail: object) -> Path:
-    record = admin_log.signed(root, act, subject, detail)
+    return save(folder, admin_log.signed(root, act, subject, detail))
+
+
+def save(folder: Path, record: bytes) -> Path:
     file = folder / f"{admin.parse(record).id}.record"
     write_file(file, to_text(Form.ADMIN_RECORD, record), replace=True)
     return file

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 import msgspec
 from msgspec import Struct
@@ -14,16 +14,27 @@ from cellmesh.cell.worker.members import MEMBERS, Member
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import revocations
-from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, RecoveredArchives
+from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, RecoveredArchives, Seal
 from cellmesh.coordinator.runs import clock, envelopes, keys, mail, marks, summaries
 from cellmesh.coordinator.runs.blobs import APART, FOREIGN
 from cellmesh.coordinator.runs.marks import Restore
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.admin import Act
-from cellmesh.journal.store.contract import Delete, Modified, Store, StoreError, Unavailable, scan
+from cellmesh.journal.store.contract import (
+    Created,
+    Delete,
+    Modified,
+    Put,
+    Store,
+    StoreError,
+    Unavailable,
+    scan,
+)
 
 RESTORED = marks.RESTORED
+BACKUP_TIME = "backup-time"
+"""Kept until a recovery has ended, since the runs that it takes back are newer than the backup."""
 POLL_SECONDS = 0.1
 COMMITS_AT_ONCE = 200
 
@@ -52,13 +63,15 @@ class Recovery(Struct, frozen=True):
         ]
 
 
-async def recover(storage: Storage, waiting: Callable[[list[str]], None]) -> Recovery:
+async def recover(
+    storage: Storage, waiting: Callable[[list[str]], None], seals: Iterable[Seal] = ()
+) -> Recovery:
     """Safe to repeat until a cell starts. `waiting` is told of the leases that the backup still has."""
     if await storage.blobs.is_foreign():
         raise StoreError(FOREIGN)
     await outwait_cells(storage.store, waiting)
     await storage.marks.declare()
-    return await _recover(storage, *await marks.read_restore(storage.store))
+    return await _recover(storage, *await marks.read_restore(storage.store), seals)
 
 
 async def before_joining(storage: Storage, cell: str) -> None:
@@ -81,11 +94,14 @@ async def before_joining(storage: Storage, cell: str) -> None:
         )
 
 
-async def _recover(storage: Storage, restore: Restore, unchanged: Modified) -> Recovery:
+async def _recover(
+    storage: Storage, restore: Restore, unchanged: Modified, seals: Iterable[Seal] = ()
+) -> Recovery:
     """Runs are changed only while the restore is `unchanged`, so a slow cell undoes no operator's release."""
     store = storage.store
     # Before the long part, so that an interruption leaves no run free.
-    held, refused = await _hold(store, unchanged)
+    held, refused, newest = await _hold(store, unchanged)
+    await store.commit([Put(BACKUP_TIME, b"%d" % newest)], [unchanged, Created(BACKUP_TIME, 0)])
     await schedules.skip_to(store, clock.now() // 1000)
     for signed in storage.trust.revocations:
         await revocations.publish(storage, signed)
@@ -93,15 +109,16 @@ async def _recover(storage: Storage, restore: Restore, unchanged: Modified) -> R
     try:
         if await storage.blobs.is_foreign():
             raise StoreError(APART)
-        archives = await ArchiveRecovery(storage, unchanged).run()
+        archives = await ArchiveRecovery(storage, unchanged).run(seals)
         dropped = await _drop_empty_messages(storage)
     except Unavailable:
         raise
     except StoreError as error:
         refused["the archive"] = f"{error}. Then stop the cells and run `cellmesh recover`"
     held.difference_update(archives.recovered)
-    detail = {"held": len(held), "recovered": len(archives.recovered)}
-    record = admin_log.record(storage, Act.RECOVER, "store", detail)
+    since = int(kept.value) if (kept := await store.get(BACKUP_TIME)) else newest
+    detail = {"held": len(held), "recovered": len(archives.recovered), "since": since}
+    record = [*admin_log.record(storage, Act.RECOVER, "store", detail), Delete(BACKUP_TIME)]
     await marks.write_restore(store, replace(restore, recovered=True), unchanged, record=record)
     return Recovery(sorted(held), archives.recovered, archives.detached, refused | archives.refused, dropped)
 
@@ -152,8 +169,9 @@ async def outwait_cells(store: Store, waiting: Callable[[list[str]], None]) -> N
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _hold(store: Store, unchanged: Modified) -> tuple[set[str], dict[str, str]]:
-    held, unreadable = set(), {}
+async def _hold(store: Store, unchanged: Modified) -> tuple[set[str], dict[str, str], int]:
+    """With the latest time at which a run in the store started or ended."""
+    held, unreadable, newest = set(), {}, 0
 
     async def hold(found: tuple[Summary, int] | None) -> None:
         while found is not None and not (summary := found[0]).status.final:
@@ -171,14 +189,15 @@ async def _hold(store: Store, unchanged: Modified) -> tuple[set[str], dict[str, 
     batch = []
     async for item in scan(store, keys.RUNS):
         try:
-            batch.append((summaries.decode(item.value), item.modified))
+            batch.append((run := summaries.decode(item.value), item.modified))
+            newest = max(newest, run.ended or run.started)
         except StoreError as error:
             unreadable[item.key] = str(error)
         if len(batch) == COMMITS_AT_ONCE:
             await asyncio.gather(*map(hold, batch))
             batch.clear()
     await asyncio.gather(*map(hold, batch))
-    return held, unreadable
+    return held, unreadable, newest
 
 
 async def _drop_empty_messages(storage: Storage) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from cellmesh.cell.client.admin_log import AdminEntry, AdminLog, ExportTenant, GetAdminLog
-from cellmesh.cell.client.errors import Conflict
+from cellmesh.cell.client.errors import Conflict, Misplaced
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.runs.reading import large_export
@@ -109,7 +109,14 @@ async def _export(call: Call) -> AsyncGenerator[bytes, None]:
             raise
         except StoreError as error:
             raise Conflict(f"the ledger cannot be signed: {error}") from None
-        withheld = Withheld(await _others_runs(call, export), await _others_records(call))
+        runs = await _others_runs(call, export)
+        try:
+            withheld = Withheld(runs, await _others_records(call))
+        except Locked:
+            raise Misplaced(
+                "the tenant has published a workflow above the clearance of this call, and an export needs "
+                "its admin records: use an auditor and a cell cleared for all of the tenant's workflows"
+            ) from None
         yield b""
         async for chunk in export.head(withheld):
             yield chunk

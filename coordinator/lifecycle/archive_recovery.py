@@ -4,9 +4,12 @@ A run comes back in one commit, and what goes before that commit is safe to repe
 """
 
 import os
+from bisect import bisect
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 from msgspec import ValidationError
@@ -37,7 +40,7 @@ from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.values import decode
 from cellmesh.executors.details import ChildDetail, InboxWait
 from cellmesh.executors.machine import Declined
-from cellmesh.journal import entries
+from cellmesh.journal import entries, revocations
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import SALT_SIZE, Malformed, digest
 from cellmesh.journal.ledger import LeafKind, leaf
@@ -53,6 +56,14 @@ from cellmesh.journal.store.contract import (
     Write,
     scan,
 )
+
+
+class Seal(NamedTuple):
+    """One that the ledger had before a revocation, by the word of the root's home."""
+
+    run: str
+    place: int
+    entry: bytes
 
 
 @dataclass(slots=True)
@@ -73,9 +84,10 @@ class ArchiveRecovery:
         self._unknown: dict[str, list[str]] = defaultdict(list)
         self._messages: dict[str, str] = {}
         self._children: dict[str, set[str]] = {}
+        self._seals: dict[str, Seal] = {}
         self._result = RecoveredArchives()
 
-    async def run(self) -> RecoveredArchives:
+    async def run(self, seals: Iterable[Seal] = ()) -> RecoveredArchives:
         async for name in self._storage.blobs.direct.names("archive"):
             match = NAME.fullmatch(name)
             if match and not match["part"] and await self._is_unknown(match["run"], name):
@@ -83,8 +95,12 @@ class ArchiveRecovery:
         self._messages = {
             item.key.rpartition("-")[2]: item.key async for item in scan(self._store, keys.INBOXES)
         }
-        for run, names in sorted(self._unknown.items()):
-            for name in names:
+        self._seals = {seal.run: seal for seal in seals if seal.run in self._unknown}
+        places = sorted(revocations.parse(body).place for body, _ in self._storage.trust.revocations)
+        turns = {run: bisect(places, seal.place) for run, seal in self._seals.items()}
+        # A seal from before a revocation goes first, so that its new leaf is before that place too.
+        for run in sorted(self._unknown, key=lambda run: (turns.get(run, len(places)), run)):
+            for name in self._unknown[run]:
                 try:
                     await self._take(run, name)
                 except Unavailable:
@@ -119,8 +135,11 @@ class ArchiveRecovery:
         old = found and found[0]
         was_sealed = old is not None and old.status.final
         # A seal that the store already has keeps its place in the ledger, whatever was revoked since.
-        trust = self._storage.trust.for_run_sealed_at(-1 if was_sealed else None)
+        seal = None if was_sealed else self._seals.get(run)
+        trust = self._storage.trust.for_run_sealed_at(-1 if was_sealed else seal.place if seal else None)
         read, files, begun = await self._read(stored, trust)
+        if seal is not None and seal.entry != read[-1].hash:
+            await self._read(stored, self._storage.trust)  # It has ended anew, so every revocation counts.
         await attachments.recover(self._storage, run, Origin.of(read[0].record).tenant, files)
         writes = [stored.record, *archive.leaving_the_store(run), Delete(keys.snapshot(run))]
         if old is not None and was_sealed and stored.redacted:

@@ -10,7 +10,7 @@ import yaml
 from kubernetes_validate import ValidationError, validate
 
 from cellmesh.cell.config import configure
-from tests.support.cli import environment
+from tests.support.cli import Cli, environment
 from tests.support.etcd import Etcd
 from tests.support.needs import ROOT
 from tests.support.stage import DEPLOY, answers, call, image, tool
@@ -177,6 +177,10 @@ def test_its_pods_run_a_workflow_over_tls_without_the_root_key(stage):
         run = json.loads(inside("start", "hello.yaml", "--json"))["run"]
         assert "Hello, mesh, from eu-" in inside("wait", run)
         assert "2 leaves" in inside("checkpoint", "-o", "checkpoint")
+        said = inside("admin", "callers", "add", "shop", "--scope=read")  # Signed with the pool's key.
+        login = dict(re.findall(r"(CELLMESH_CLIENT_\w+)=(\S+)", said)) | {"CELLMESH_CA_FILE": ca}
+        other = f"--url=https://{boxes[1].address}:7400"
+        assert run in Cli(folder)("runs", other, env=login).stdout
         report = inside("doctor", "--name=eu-0")
         assert "reached eu-0, eu-1" in report
         assert "the TLS certificate is valid" in report

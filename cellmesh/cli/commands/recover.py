@@ -20,10 +20,22 @@ def note_leases(cells: list[str]) -> None:
 @command(app, Panel.MESH)
 async def recover(place: Place, as_json: AsJson = False) -> None:
     """After a restore, before any cell starts: hold unfinished runs, and take back those archived since."""
+    from cellmesh.cell.home import records, seals
+    from cellmesh.cell.home.connect import connected, ledger_identity
     from cellmesh.cell.runtime import recovery
+    from cellmesh.cell.service import adoption
+    from cellmesh.coordinator.ledger import sequencer
+    from cellmesh.coordinator.ledger.tiles import Tree
 
-    async with place.storage() as storage:
-        done = await recovery.recover(storage, note_leases)
+    home = place.home
+    # The runs get their leaves first, since one that a revoked key signed must come before its revocation.
+    async with connected(home, place.settings(), deliver=False) as storage:
+        done = await recovery.recover(storage, note_leases, seals.kept(home))
+        await records.deliver(home.records_folder, storage)
+        if storage.trust.revocations and home.root_key_file.exists():
+            tree = Tree(storage, await sequencer.checkpoint(storage, ledger_identity(home)))
+            for each in (await adoption.outlast(storage, tree, storage.trust)).lapsed:
+                output.note(f"The {each} counts no more: add it again if it is yours.")
     if as_json:
         output.emit(done)
     else:

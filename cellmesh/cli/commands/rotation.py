@@ -15,7 +15,7 @@ from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Place
 from cellmesh.journal.admin import Act
-from cellmesh.journal.certificates import Purpose
+from cellmesh.journal.certificates import Purpose, Untrusted
 from cellmesh.journal.keys import public_from_text
 
 app = typer.Typer()
@@ -148,11 +148,11 @@ async def revoke(
     as_json: AsJson = False,
 ) -> None:
     """Withdraw a name's keys, or the earlier root keys. Runs that are already sealed stay good."""
-    from cellmesh.cell.home import records, rotation
+    from cellmesh.cell.home import records, rotation, seals
     from cellmesh.cell.service import adoption
     from cellmesh.coordinator.ledger import admin_log, sequencer
     from cellmesh.coordinator.ledger.tiles import Tree
-    from cellmesh.coordinator.lifecycle import revocations
+    from cellmesh.coordinator.lifecycle import retention_policy, revocations
 
     home, name = place.home, _named(purpose, name)
     home.root_key(f"revoke the key of {name!r}")
@@ -169,13 +169,20 @@ async def revoke(
         if since is not None and since > size:
             raise Invalid(f"--since {since} lies ahead: the ledger has {size} leaves")
         size = size if since is None else since
+        await seals.keep(home, tree)
         revoked = [rotation.revoke(home, each, size) for each in withdrawn]
         # First, so that no caller finds its grant gone in between.
         adopted = await adoption.outlast(storage, tree, storage.trust.knowing(each for each, _ in revoked))
         for each, (signed, file) in zip(withdrawn, revoked, strict=True):
             detail = records.facts(each) | {"place": size}
-            await revocations.publish(storage, signed, *admin_log.record(storage, Act.REVOKE, name, detail))
+            record = admin_log.signed(storage.signer(), Act.REVOKE, name, detail)
+            await revocations.publish(storage, signed, *admin_log.writes(storage, record))
+            records.save(home.records_folder, record)  # It comes back with the revocation after a restore.
             files.append(str(file))
+        try:
+            await retention_policy.read(storage)
+        except Untrusted:
+            output.note(f"A revoked root signed the retention policy: {retention_policy.SET_AGAIN}.")
     if as_json:
         output.emit({"revoked": name, "purpose": purpose, "place": size, "files": files, "grants": adopted})
     else:

@@ -3,13 +3,20 @@
 from typing import Any, Literal, NewType, TypedDict
 
 from cellmesh.dsl.expr import Timestamp
+from cellmesh.dsl.model import FINALLY
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
+from cellmesh.executors.machine import EffectKind
+from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.admin import Act
 
 NodeId = NewType("NodeId", str)
 EffectName = NewType("EffectName", str)
 """An effect's kind and name, such as `skill:pay`."""
+StepType = NewType("StepType", str)
+DESCRIBE = "describe"
+"""The type of a step in which an agent asks a cell for the description of a skill or tool."""
+STEP_TYPES = (*NODE_TYPES.types, FINALLY, EffectKind.MODEL.value, DESCRIBE)
 
 Status = Literal["completed", "failed", "refused", "cancelled", "live"]
 ActionName = Literal[
@@ -70,7 +77,7 @@ class Step(TypedDict):
     node: NodeId
     path: str
     attempt: int
-    type: str
+    type: StepType
     effect: EffectName | None
     outcome: str | None
     cell: str | None
@@ -96,6 +103,20 @@ class Action(TypedDict):
     value: Json
 
 
+DETAIL_KEYS = (
+    "name", "tenant", "client_id", "scopes", "proofs", "identity_scheme", "presence_return",
+    "presence_seconds", "consent", "clearance", "roles", "blocked", "seconds", "digest", "version",
+    "workflow", "cron", "timezone", "overlap", "catch_up", "input_changed", "due",
+    "url", "secret", "timeout", "default", "disabled", "topology", "notices", "notice_rate", "presence_url",
+    "form_url", "partner", "oldest_wire", "wire", "mesh",
+    "runs", "messages", "copies", "payloads", "held", "recovered", "accept_loss",
+    "start_key_days", "message_id_days", "finished_run_days", "since", "until",
+    "purpose", "pool", "not_after", "key", "keys", "place", "from", "kind",
+)  # fmt: skip
+"""Every key that an admin record's `detail` can have."""
+Detail = NewType("Detail", dict[str, Json])
+
+
 class Admin(TypedDict):
     act: Act
     subject: str
@@ -106,7 +127,7 @@ class Admin(TypedDict):
     user: str | None
     signer: str
     time: Timestamp
-    detail: Json
+    detail: Detail
 
 
 class Names(TypedDict):

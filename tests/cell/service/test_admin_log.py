@@ -18,6 +18,7 @@ from cellmesh.cell.service.identity import credentials, directory
 from cellmesh.cell.service.identity.directory import Account, Listed
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.remotes import records as remotes
+from cellmesh.coordinator.audit.controls.names import DETAIL_KEYS
 from cellmesh.coordinator.audit.period import audit
 from cellmesh.coordinator.ledger.admin_log import this_user
 from cellmesh.coordinator.ledger.export import export_all
@@ -101,6 +102,7 @@ async def test_every_act_is_recorded_with_its_actor_and_no_secret(site):
     assert who == {("boss", "asserted", "ops", None, "cell:api")}
     assert theirs["add_person"].detail["roles"] == ["finance"]
     assert (theirs["publish"].detail["digest"], theirs["erase"].detail["runs"]) == (digest, [run.id])
+    assert {key for each in found.admin for key in each.detail} <= set(DETAIL_KEYS)
     assert not [text for text in (*secrets, CUSTOMER) if text in repr(found.admin)]
     assert await acts(ops) == [(each.act, each.subject) for each in found.admin]
 
@@ -260,6 +262,13 @@ async def test_a_lower_key_makes_no_voter_session_or_token_for_a_higher_run(site
     minted = tokens._signed(account, base64.urlsafe_b64encode(claims).rstrip(b"=").decode())
     answer = await site.http.get(f"/v1/runs/{run}", headers={"Authorization": f"Bearer {minted}"})
     assert "reaches only" in (await answer.json())["withheld"]
+
+
+async def test_an_export_says_that_it_needs_the_records_of_a_higher_workflow(site, low):
+    await site.local().publish(SECRET)
+    low.storage.ledger_key = site.storage.ledger_key
+    with pytest.raises(cellmesh.Misplaced, match="cleared for all of the tenant's workflows"):
+        await anext(low.export_tenant())
 
 
 async def test_a_home_with_no_key_of_a_cell_cannot_administer(low):

@@ -2,11 +2,15 @@
 
 import io
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
 
+from cellmesh.coordinator.audit.controls.names import DETAIL_KEYS
 from cellmesh.coordinator.audit.period import audit
+from cellmesh.coordinator.core.ids import time_of
 from cellmesh.coordinator.ledger import admin_log, sequencer
 from cellmesh.coordinator.lifecycle import retention, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, POLICY, LegalHold, Retention
@@ -146,10 +150,12 @@ def test_the_roots_commands_are_recorded_and_grants_outlast_a_revocation_made_af
     cli("admin", "callers", "add", "early", *edge)  # This home also brings the record of its enrolment.
     size = cli.json("checkpoint")["size"]
     cli("admin", "people", "add", "late", "--role", "finance", *edge)
+    cli("retention", "set", "--start-key-days", 9)
     cli("rotate", "root")
     revoked = cli.json("revoke", "cell", "edge", "--since", size)
     assert revoked["grants"] == {"kept": 1, "lapsed": ["person late"]}
-    assert cli.json("revoke", "root")["grants"]["kept"] == 0
+    assert "A revoked root signed the retention policy" in cli("revoke", "root").stderr
+    cli("retention", "set", "--start-key-days=9", "--message-id-days=9", "--finished-run-days=forever")
     assert [(each["name"], each["clearance"]) for each in cli.json("admin", "callers", "list")] == [
         ("early", "internal")
     ]
@@ -166,6 +172,39 @@ def test_the_roots_commands_are_recorded_and_grants_outlast_a_revocation_made_af
     cli("export", "--all", "-o", "all")
     found = cli.json("audit", "all", "--root", cli.home / "root.pub", status=1)
     assert " ".join(each["act"] for each in found["admin"]) == (
-        "enroll add_caller rotate_key adopt revoke revoke place_hold lift_hold redact"
+        "enroll add_caller set_retention rotate_key adopt revoke revoke set_retention "
+        "place_hold lift_hold redact"
     )
+    assert {key for each in found["admin"] for key in each["detail"]} <= set(DETAIL_KEYS)
     assert [(each["fault"], each["leaf"]) for each in found["admin_faults"]] == [("untrusted", size)]
+
+
+async def test_a_restore_from_before_a_revocation_loses_no_run_and_locks_nobody_out(tmp_path):
+    cli, store = Cli(tmp_path, CELLMESH_HOME=tmp_path / "home"), tmp_path / "home/store.db"
+
+    def copy(source, target):
+        with closing(sqlite3.connect(source)) as one, closing(sqlite3.connect(target)) as other:
+            one.backup(other)
+
+    async with upkept(tmp_path) as mesh:
+        await mesh.client.save_person("ann", roles=["finance"])
+        before = await mesh.echo()
+        await mesh.checkpoint()
+        copy(store, tmp_path / "backup.db")
+        sealed = await mesh.echo()
+        await mesh.checkpoint()
+        too_late = await mesh.echo()
+        await mesh.archive()
+    cli("rotate", "cell", "local")
+    cli("revoke", "cell", "local", "--retired", "--since", 5)
+    copy(tmp_path / "backup.db", store)
+
+    done = cli.json("recover", status=1)
+    assert done["recovered"] == [sealed] and [too_late in name for name in done["refused"]] == [True]
+    assert [each["name"] for each in cli.json("admin", "people", "list")] == ["ann"]
+    cli("export", "--all", "-o", "all")
+    found = cli.json("audit", "all", "--root", cli.home / "root.pub")
+    acts = {each["act"]: each["detail"] for each in found["admin"]}
+    assert (found["runs"], " ".join(acts)) == (2, "add_person recover rotate_key revoke adopt")
+    assert time_of(before) <= acts["recover"]["since"] <= time_of(sealed)
+    assert set(acts["recover"]) <= set(DETAIL_KEYS)
