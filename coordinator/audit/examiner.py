@@ -89,6 +89,12 @@ class Examiner:
         except Declined as error:
             raise Invalid(entry.seq, Rule.DETAIL, str(error)) from None
 
+    def effect(self, entry: Entry) -> Effect | None:
+        """What the entry that was just taken begins, where a machine such as an agent chose that."""
+        if entry.kind not in (Kind.INTENT, Kind.EXECUTING) or len(entry.path) < 2:
+            return None
+        return work.effect if isinstance(work := self._request(entry), EffectRequest) else None
+
     def end(self) -> None:
         """Let go of the run's state, since a bundle may hold very many runs."""
         self._replay = self._outline = None

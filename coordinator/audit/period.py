@@ -16,6 +16,7 @@ from cellmesh.coordinator.audit.administration import AdminFault, Administration
 from cellmesh.coordinator.audit.ledger_times import LedgerTimes
 from cellmesh.coordinator.audit.removals import Removals, Removed
 from cellmesh.dsl.model import Workflow
+from cellmesh.executors.machine import Effect
 from cellmesh.journal import entries
 from cellmesh.journal.admin import AdminRecord
 from cellmesh.journal.attesters import Attesters, ProvenTimes
@@ -86,10 +87,10 @@ class _Expected:
 class Observer(Protocol):
     """Reads the runs as the audit checks them."""
 
-    def admin(self, records: Sequence[AdminRecord], is_whole: bool) -> None:
+    def admin(self, records: Sequence[AdminRecord], is_whole: bool, withholds: bool) -> None:
         """Once, before the first bundle. `is_whole` says that no record is dropped, invented or untrusted."""
 
-    def entry(self, run: str, workflow: Workflow, entry: Entry) -> None:
+    def entry(self, run: str, workflow: Workflow, entry: Entry, effect: Effect | None) -> None:
         """An entry that passed. A later one may still make its bundle invalid."""
 
     def bundle(self, report: replay.Report, changed: Set[str]) -> None:
@@ -284,7 +285,7 @@ class _Auditor:
 
     def _check_bundle(self, chunks: Iterator[bytes]) -> None:
         if (observer := self._observer) is not None and not self._verdicts:
-            observer.admin(self._admin.records(), not self._admin.faults())
+            observer.admin(self._admin.records(), not self._admin.faults(), self._withheld > 0)
         report = replay.verify_alone(chunks, self._trust, self._compare, observer.entry if observer else None)
         if observer is not None:
             if self._ended:

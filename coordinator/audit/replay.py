@@ -12,6 +12,7 @@ from cellmesh.coordinator.audit.examiner import Examiner
 from cellmesh.coordinator.audit.family import Launch
 from cellmesh.coordinator.audit.findings import Remote, Report, Rule, Word
 from cellmesh.dsl.model import Workflow
+from cellmesh.executors.machine import Effect
 from cellmesh.journal import verify as chains
 from cellmesh.journal.attesters import Attesters, ProvenTimes, anchored_times
 from cellmesh.journal.bundles import Heading, Source, open_bundle, reopenable
@@ -22,8 +23,8 @@ from cellmesh.journal.verify import Problem, RunReport, Verdict
 
 __all__ = ["EntryObserver", "Report", "Verdict", "verify"]
 
-EntryObserver: TypeAlias = Callable[[str, Workflow, Entry], None]
-"""Is shown each entry that passed, with its run and that run's document."""
+EntryObserver: TypeAlias = Callable[[str, Workflow, Entry, Effect | None], None]
+"""Is shown each entry that passed, with its run, that run's document, and any effect that replay gives it."""
 
 _WORST_FIRST = (
     Verdict.INVALID,
@@ -100,7 +101,7 @@ class _RunCheck:
             # The core trusts the shape of what a coordinator wrote, and a dishonest one can sign anything.
             raise Invalid(entry.seq, Rule.DECISION, f"it cannot be replayed: {error!r:.200}") from None
         if self._observer is not None:
-            self._observer(self._run, self.examiner.plan.workflow, entry)
+            self._observer(self._run, self.examiner.plan.workflow, entry, self.examiner.effect(entry))
 
     def end(self) -> None:
         if self.examiner is not None:

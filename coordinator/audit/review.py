@@ -19,6 +19,7 @@ from cellmesh.dsl.durations import DAY
 from cellmesh.dsl.expr import Expression, ExpressionError
 from cellmesh.dsl.expr.kinds import Partial, Unknown
 from cellmesh.dsl.model import Workflow
+from cellmesh.executors.machine import Effect
 from cellmesh.journal.admin import AdminRecord
 from cellmesh.journal.reader import Entry
 
@@ -124,12 +125,12 @@ class Review:
         self._family = Family(self._wanted)
         self._runs = 0
 
-    def admin(self, records: Sequence[AdminRecord], is_whole: bool) -> None:
+    def admin(self, records: Sequence[AdminRecord], is_whole: bool, withholds: bool) -> None:
         if "admin" in self._wanted.names:
-            self._admin = AdminTimes(records, is_whole)
+            self._admin = AdminTimes(records, is_whole, withholds)
 
-    def entry(self, run: str, workflow: Workflow, entry: Entry) -> None:
-        self._family.see(run, workflow, entry)
+    def entry(self, run: str, workflow: Workflow, entry: Entry, effect: Effect | None) -> None:
+        self._family.see(run, workflow, entry, effect)
 
     def bundle(self, report: Report, changed: Set[str]) -> None:
         runs, self._family = self._family.end(), Family(self._wanted)

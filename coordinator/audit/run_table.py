@@ -21,7 +21,14 @@ MAX_CELL = 32_000
 _TIMES = ("started", "ended", "ended_after", "ended_before")
 # A spreadsheet in a locale with decimal commas starts a cell at each semicolon, whatever the quotes.
 _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
-_NUMBER_OR_DATE = re.compile(r"(?![1-9][0-9]{0,10}$)[ (]*[0-9.$€£][0-9 .,:/eE%+\-)]*")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_CHANGED = re.compile(
+    r"(?![1-9][0-9]{0,10}$)[ (]*[0-9.$€£][0-9 .,:/etz%+\-)]*([ap]m)?"
+    rf"|(?=[^0-9]*[0-9])[0-9 ./\-]*{_MONTH}[0-9 .,:/\-]*([ap]m)?"
+    r"|true|false|#[a-z/0]+[!?]?|'.*",
+    re.IGNORECASE | re.DOTALL,
+)
+"""Taken for a number, a date, a truth value or an error, or else robbed of its own apostrophe."""
 
 
 class JsonTable:
@@ -95,7 +102,7 @@ def _own(value: Any) -> str:
 
 
 def _as_text(text: str) -> str:
-    if _NUMBER_OR_DATE.fullmatch(text := text[: MAX_CELL + 1]):
+    if _CHANGED.fullmatch(text := text[: MAX_CELL + 1]):
         text = f"'{text}"
     text = _FORMULA.sub(r"\1'", text).replace("\0", "\\x00")
     return text if len(text) <= MAX_CELL else text[:MAX_CELL] + "…"

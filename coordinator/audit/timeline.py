@@ -157,7 +157,7 @@ class Timelines:
         self.counts: Counter[Kind] = Counter()
         """Over all runs, also those past `MAX_RUNS`."""
 
-    def see(self, run: str, workflow: Workflow, entry: Entry) -> None:
+    def see(self, run: str, workflow: Workflow, entry: Entry, effect: object = None) -> None:
         self.counts[entry.kind] += 1
         if entry.kind is Kind.START and len(self.by_run) < MAX_RUNS:
             self.by_run[run] = AuditedRun(run, workflow, entry)

@@ -9,8 +9,9 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
+from cellmesh.coordinator.audit.controls import names
 from cellmesh.coordinator.audit.controls.names import EffectName, Names, NodeId
-from cellmesh.dsl.expr import Expression
+from cellmesh.dsl.expr import Expression, Timestamp
 from cellmesh.dsl.expr import tree as t
 from cellmesh.dsl.expr.errors import dash_hint
 from cellmesh.dsl.expr.kinds import TYPE_NAMES
@@ -25,6 +26,23 @@ class About(StrEnum):
     EFFECT = "effect"
     INPUT = "input"
     OUTPUT = "output"
+    STEP_INPUT = "steps.input"
+    STEP_OUTPUT = "steps.output"
+    TOPOLOGY = "steps.topology"
+    ANSWERS = "votes.answers"
+    VALUE = "actions.value"
+
+
+EACH = "*"
+"""Among the keys of a mention, any item of a list or value of a map."""
+_DATA = {
+    (names.Step, "input"): About.STEP_INPUT,
+    (names.Step, "output"): About.STEP_OUTPUT,
+    (names.Step, "topology"): About.TOPOLOGY,
+    (names.Vote, "answers"): About.ANSWERS,
+    (names.Action, "value"): About.VALUE,
+}
+_NO_TEXT = {bool: "true or false", int: "a number", Timestamp: "a timestamp"}
 
 
 @dataclass(frozen=True, order=True)
@@ -63,7 +81,13 @@ def _not_null(kind: Any) -> Any:
 
 
 def _item(kind: Any) -> Any:
+    if isinstance(kind, Mention):
+        return Mention(kind.about, (*kind.keys, EACH))
     return get_args(kind)[0] if get_origin(kind) is list else None
+
+
+def _is_list(kind: Any) -> bool:
+    return get_origin(kind) is list
 
 
 def _list(item: Any) -> Any:
@@ -91,7 +115,7 @@ class _Checker:
         if isinstance(tree, t.List) and parts:
             return _list(parts[0])
         if isinstance(tree, t.Call) and parts:
-            if tree.function in _GIVE_AN_ITEM or (tree.function == ".flatten" and _item(_item(parts[0]))):
+            if tree.function in _GIVE_AN_ITEM or (tree.function == ".flatten" and _is_list(_item(parts[0]))):
                 return _item(parts[0])
             return parts[0] if tree.function in _GIVE_THE_SAME else None
         return None
@@ -123,11 +147,14 @@ class _Checker:
         if isinstance(kind, Mention):
             self._found.mentions.add(inner := Mention(kind.about, (*kind.keys, key)))
             return inner
-        if get_origin(kind) is list:
+        if _is_list(kind):
             self._found.faults.append((f"a list has no field {quoted(key)}", "use all(), exists() or map()"))
+        elif kind is names.Detail and key not in names.DETAIL_KEYS:
+            message = f"no admin record has {quoted(key)} in its `detail`"
+            self._found.faults.append((message, choices(key, names.DETAIL_KEYS)))
         elif is_typeddict(kind):
             if key in (known := _fields(kind)):
-                return _not_null(known[key])
+                return Mention(_DATA[kind, key]) if (kind, key) in _DATA else _not_null(known[key])
             message = f"there is no field {quoted(key)} in `{kind.__name__.lower()}`"
             self._found.faults.append((message, choices(key, known)))
         return None
@@ -149,13 +176,13 @@ class _Checker:
         if operator in ("==", "!="):
             self._compare(parts[0], right)
             self._compare(parts[1], left)
-        elif operator == "in" and _item(parts[1]) is None and (key := _text(left)) is not None:
-            self._select(parts[1] if is_typeddict(parts[1]) else None, key)
+        elif operator == "in" and not _is_list(parts[1]) and (key := _text(left)) is not None:
+            self._select(parts[1], key)
         elif operator == "in":
             self._compare(_item(parts[1]), left)
             for each in right.children() if isinstance(right, t.List) else ():
                 self._compare(parts[0], each)
-        return parts[0] if all(each.operator == "+" for each in tree.rest) and _item(parts[0]) else None
+        return parts[0] if all(each.operator == "+" for each in tree.rest) and _is_list(parts[0]) else None
 
     def _compare(self, kind: Any, other: t.Tree) -> None:
         if (text := _text(other)) is None:
@@ -165,11 +192,10 @@ class _Checker:
         elif is_typeddict(kind):
             hint = f"compare one of its fields: {', '.join(_fields(kind))}"
             self._found.faults.append((f"a `{kind.__name__.lower()}` never equals {quoted(text)}", hint))
-        elif kind is bool or get_origin(kind) is list:
-            what = "true or false" if kind is bool else "a list"
+        elif what := "a list" if _is_list(kind) else _NO_TEXT.get(kind):
             self._found.faults.append((f"{what} never equals the text {quoted(text)}", ""))
-        elif isinstance(kind, EnumType) or get_origin(kind) is Literal:
-            known: list[str] = list(map(str, get_args(kind) or kind))
+        elif kind is names.StepType or isinstance(kind, EnumType) or get_origin(kind) is Literal:
+            known = list(map(str, names.STEP_TYPES if kind is names.StepType else get_args(kind) or kind))
             if text not in known:
                 self._found.faults.append((f"this value is never {quoted(text)}", choices(text, known)))
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 from msgspec.structs import asdict
 
 from cellmesh.coordinator.audit.controls.checking import Reads
-from cellmesh.coordinator.audit.controls.names import Fields, timestamp
+from cellmesh.coordinator.audit.controls.names import DESCRIBE, Fields, timestamp
 from cellmesh.coordinator.audit.outline import Outline
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import Actor, AttemptDetail, FailedDetail, MigrationDetail, PauseDetail
@@ -21,7 +21,7 @@ from cellmesh.dsl.expr.kinds import Partial, Unknown
 from cellmesh.dsl.model import Node, Workflow
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.details import VoteDetail
-from cellmesh.executors.machine import Executor
+from cellmesh.executors.machine import Effect, EffectKind, Executor
 from cellmesh.journal import certificates
 from cellmesh.journal.attesters import ProvenTimes
 from cellmesh.journal.certificates import Certificate
@@ -69,6 +69,8 @@ class Facts:
         self.overflowed: set[str] = set()
         self.cells: dict[str, None] = {}
         self.open: dict[Path, Fields] = {}
+        self.conversing: set[Path] = set()
+        """The agents that have asked their model. Until then they only ask what they may call."""
         self._hidden = Unknown("the run's start is redacted") if start.redacted else None
 
     def prove(self, times: ProvenTimes) -> None:
@@ -124,7 +126,7 @@ class Family:
         self._counts: Counter[str] = Counter()
         self._bytes = 0
 
-    def see(self, run: str, workflow: Workflow, entry: Entry) -> None:
+    def see(self, run: str, workflow: Workflow, entry: Entry, effect: Effect | None) -> None:
         kind = entry.kind
         if kind is Kind.START:
             facts = self._runs[run] = Facts(run, workflow, entry)
@@ -146,6 +148,8 @@ class Family:
             self._action(facts, workflow, entry)
         elif self._keeps_steps:
             self._step(facts, workflow, entry)
+            if effect is not None and isinstance(facts.open.get(entry.path, _BEGUN).get("effect"), Unknown):
+                facts.open[entry.path]["effect"] = effect.offer
 
     def end(self) -> list[Facts]:
         runs = list(self._runs.values())
@@ -221,6 +225,13 @@ class Family:
     def _step(self, facts: Facts, workflow: Workflow, entry: Entry) -> None:
         if entry.kind is Kind.INTENT:
             step = _BEGUN | _placed(facts, entry) | _nodes(workflow).described(entry.path)
+            facts.conversing.discard(entry.path)
+            if step.pop("is_inner"):
+                agent = (*entry.path[:-2], (entry.path[-2][0], None))
+                if step["node"] == EffectKind.MODEL:
+                    facts.conversing.add(agent)
+                elif agent not in facts.conversing:
+                    step |= {"type": DESCRIBE, "effect": None}
             step["attempt"], step["started"] = entry.attempt, timestamp(entry.time)
             if self._add(facts, "steps", step):
                 facts.open[entry.path] = step
@@ -260,10 +271,12 @@ class _Nodes:
     def described(self, path: Path) -> Fields:
         path = tuple((name, index and 0) for name, index in path)
         if path not in self._known:
-            found = {_described(node, path[-1][0]) for node in self._outline.nodes(path)}
+            nodes = self._outline.nodes(path)
+            found = {_described(node, path) for node in nodes}
             unclear = Unknown("the document does not show which node a step is")
             kind, effect = found.pop() if len(found) == 1 else (unclear, unclear)
-            self._known[path] = {"type": kind, "effect": effect}
+            is_inner = bool(nodes) and all(_is_inside(node, path) for node in nodes)
+            self._known[path] = {"type": kind, "effect": effect, "is_inner": is_inner}
         return self._known[path]
 
 
@@ -271,13 +284,21 @@ _nodes = lru_cache(KEPT_PLANS)(_Nodes)
 _certificate = lru_cache(256)(certificates.parse)
 
 
-def _described(node: Node, name: str) -> tuple[str, str | Unknown | None]:
+def _is_inside(node: Node, path: Path) -> bool:
+    """An agent may have the id `model`, as its turns do."""
+    return (
+        node.type == "agent" and len(path) > 1 and path[-2] == (node.id, 0) and path[-1][0] in set(EffectKind)
+    )
+
+
+def _described(node: Node, path: Path) -> tuple[str, str | Unknown | None]:
     """A step inside a node, such as an agent's turn or call, is named by the kind of its effect."""
-    effects = cast(Executor, node.settings).needs()
-    if name == node.id:
+    effects, name = cast(Executor, node.settings).needs(), path[-1][0]
+    if name == node.id and not _is_inside(node, path):
         return node.type, effects[0].offer if node.type in _ONE_EFFECT else None
     offers = {effect.offer for effect in effects if effect.kind == name}
-    return name, offers.pop() if len(offers) == 1 else Unknown(f"an agent chose the {name} of a step")
+    unknown = Unknown(f"what shows which {name} an agent called is redacted")
+    return name, offers.pop() if len(offers) == 1 else unknown
 
 
 def _is_by_an_operator(origin: Origin, entry: Entry, actor: Actor) -> bool:

@@ -1,6 +1,6 @@
 """Judging one control on run after run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from msgspec import Struct
 
 from cellmesh.coordinator.audit.controls.admin_times import AdminTimes
-from cellmesh.coordinator.audit.controls.checking import About, Mention, reads
+from cellmesh.coordinator.audit.controls.checking import EACH, About, Mention, reads
 from cellmesh.coordinator.audit.controls.facts import Facts, too_many
 from cellmesh.coordinator.audit.controls.names import Fields
 from cellmesh.coordinator.audit.controls.rules import Control
@@ -18,12 +18,13 @@ from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.expr.kinds import Partial, Unknown
 from cellmesh.dsl.faults import quoted, suggestion
 from cellmesh.dsl.model import OK, Workflow
-from cellmesh.dsl.values import Json
+from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.machine import Executor
 
 MAX_REASONS = 100
 """Of one control. Runs with yet other reasons are listed under one more."""
 FALSE = "the rule is false"
+_DECLARING = ("properties", "input", "output", "set", "variables", "topology")
 
 
 class Result(StrEnum):
@@ -67,6 +68,8 @@ class Judge:
             self.reads.names.add("steps")
         self._digests = {digest.lower().removeprefix("sha256:") for digest in control.digests}
         self._unseen = set(self.reads.mentions)
+        self._missed: set[Mention] = set()
+        """Some run has other names in their place."""
         self._workflows, self._tenants = set(control.workflow), set(control.tenant)
         """Those that it names, and no run has had yet."""
         self._others: set[str] = set()
@@ -91,8 +94,11 @@ class Judge:
     def judge(self, run: Facts, names: Fields, admin: AdminTimes) -> Ruling | None:
         """For a run that it covers. None if `when` leaves the run out."""
         self._has_runs = True
-        if self._unseen:
-            self._unseen = {mention for mention in self._unseen if not _has(run, mention)}
+        for mention in [*self._unseen]:
+            if has := _has(run, mention):
+                self._unseen.remove(mention)
+            elif has is not None:
+                self._missed.add(mention)
         if "admin" in self.reads.names:
             names = names | {"admin": admin.around(run, self.control.admin_within)}
         readable = Partial(names)
@@ -164,8 +170,7 @@ class Judge:
         for name in sorted(self._workflows):
             hint = suggestion(name, self._others)
             yield f"no run is of the workflow {quoted(name)}" + (f" ({hint})" if hint else "")
-        if self._has_runs:
-            yield from map(_absence, sorted(self._unseen))
+        yield from map(_absence, sorted(self._unseen & self._missed))
         if not has_applied and (self._has_runs or not (self._tenants or self._workflows)):
             yield "`when` is true of no run" if self._has_runs else "there is no run"
 
@@ -176,25 +181,49 @@ def _absence(mention: Mention) -> str:
     return f"none of its runs has {quoted('.'.join((mention.about, *mention.keys)))}"
 
 
-def _has(run: Facts, mention: Mention) -> bool:
-    if mention.about is About.OUTPUT:
-        return run.ended is not None and _holds(run.output, mention.keys)
+def _has(run: Facts, mention: Mention) -> bool | None:
+    """None if the run has no keys at that place, so that a slip could miss nothing in it."""
+    if mention.about in (About.NODE, About.EFFECT):
+        return any(mention in _named(workflow) for workflow in run.workflows)
+    if any(_keys(workflow).issuperset(mention.keys) for workflow in run.workflows):
+        return True
+    name, _, field = mention.about.partition(".")
+    if field:
+        return _holds([item.get(field) for item in run.lists[name]], mention.keys)
     if mention.about is About.INPUT:
-        schemas = (each.inputs.source for each in run.workflows if each.inputs is not None)
-        declared = [part for key in mention.keys for part in ("properties", key)]
-        return _holds(run.input, mention.keys) or any(_holds(schema, declared) for schema in schemas)
-    return any(mention in _named(workflow) for workflow in run.workflows)
+        return _holds([run.input], mention.keys)
+    return None if run.ended is None else _holds([run.output], mention.keys)
 
 
-def _holds(value: Json, keys: Sequence[str]) -> bool:
+def _holds(values: list[Json], keys: Sequence[str]) -> bool | None:
     """What is redacted may hold any."""
     for key in keys:
-        if isinstance(value, Unknown):
+        if any(isinstance(value, Unknown) for value in values):
             return True
-        if not isinstance(value, dict) or key not in value:
-            return False
-        value = value[key]
+        if key == EACH:
+            values = [item for value in values for item in _inside(value)]
+            continue
+        maps = [value for value in values if value and isinstance(value, dict)]
+        if not (values := [each[key] for each in maps if key in each]):
+            return False if maps else None
     return True
+
+
+def _inside(value: Json) -> Iterable[Json]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+@lru_cache(KEPT_PLANS)
+def _keys(workflow: Workflow) -> frozenset[str]:
+    """Those that its documents declare for data."""
+    found, pending = {EACH}, [decode(member.source) for member in workflow.family().values()]
+    while pending:
+        value = pending.pop()
+        for key, inner in value.items() if isinstance(value, dict) else ():
+            if key in _DECLARING and isinstance(inner, dict):
+                found.update(inner)
+        pending += _inside(value)
+    return frozenset(found)
 
 
 @lru_cache(KEPT_PLANS)

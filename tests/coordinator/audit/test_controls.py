@@ -1,5 +1,7 @@
 """An auditor's own rules."""
 
+import io
+import json
 import random
 from datetime import UTC, datetime
 
@@ -7,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.controls import names
+from cellmesh.coordinator.audit.period import audit
 from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.audit.review import Period, Review
 from cellmesh.coordinator.core.ids import run_id
@@ -18,11 +21,13 @@ from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.load import load_file
 from cellmesh.executors.machine import failure
 from cellmesh.executors.registry import NODE_TYPES
+from cellmesh.journal.admin import hash_of
 from cellmesh.journal.attesters import ProvenTimes
 from cellmesh.journal.bundles import write_bundle
-from cellmesh.journal.ledger import leaf, removal_leaf
+from cellmesh.journal.ledger import admin_leaf, leaf, leaf_hash, removal_leaf
 from cellmesh.journal.periods import Part, framed
 from cellmesh.journal.records import Kind, Record
+from tests.support.agents import ASK, Dialogue
 from tests.support.exports import controls, export_of, judged, record, reviewed
 from tests.support.journals import NOW
 from tests.support.needs import ROOT
@@ -186,7 +191,7 @@ def test_approved_code():
         "input.amount < 1000",
         "!has(input.harm) || input.harm < 1",
         "input.?amount.orValue(0) < 1000",
-        "!('fraud' in input)",
+        "'harm' in input",
         "output != null",
         "run.label == null",
         "steps.all(s, s.?output.orValue(null) != 'x')",
@@ -246,8 +251,8 @@ def test_no_control_holds_for_a_run_that_is_invalid_changed_missing_or_removed()
     forged, ids = awaiting_votes(run="forged"), [run_id(NOW + n, bytes(10)) for n in range(3)]
     forged.forge(forged.ballot(person("clerk")))
     leaves = [leaf(run, kind, bytes(32)) for run in ("changed", *ids) for kind in (Kind.START, Kind.SEAL)]
-    leaves += [removal_leaf(ids[1], NOW + DAY, "default", "refund", NOW + 9)]
-    leaves += [removal_leaf(ids[2], NOW + DAY, "default", "other", NOW + 9)]
+    leaves += [removal_leaf(ids[1], NOW + DAY, "default", "refund", NOW + 9, None)]
+    leaves += [removal_leaf(ids[2], NOW + DAY, "default", "other", NOW + 9, None)]
     export = export_of(forged.bundle(), signed(run="changed").bundle(), signed().bundle(), leaves=leaves)
     [control] = reviewed(export, TWO_PEOPLE).controls
     assert (control.result, control.held) == ("unjudged", 1)
@@ -279,6 +284,21 @@ def test_the_admin_records_of_a_runs_time():
     assert (dropped.verdict, dropped.controls[0].result) == ("invalid", "unjudged")
     upgraded = export_of(play.bundle(), records=[record("upgrade", "mesh", NOW - 5, tenant=None)])
     assert "before its upgrade" in reviewed(upgraded, never).controls[0].unjudged[0].reason
+    for since, result in ((play.now + DAY, "unjudged"), (play.now + DAY + 1, "held")):
+        restored = [record("recover", "store", NOW + 9 * DAY, tenant=None, since=since)]
+        assert reviewed(export_of(play.bundle(), records=restored), never).controls[0].result == result
+
+
+def test_a_tenants_export_cannot_clear_a_voter_whose_enrolment_it_withholds():
+    enrolled = record("enroll", "controller", NOW, tenant=None)
+    hidden, rule = admin_leaf(hash_of(enrolled)), {"require": "!admin.exists(a, a.act == 'enroll')"}
+    for listed, result in ((["treasurer"], "unjudged"), (["treasurer", "controller"], "held")):
+        export = export_of(
+            signed().bundle(), records=[record("add_person", name, NOW) for name in listed], leaves=[hidden]
+        ).replace(framed(Part.LEAF, hidden), framed(Part.WITHHELD, leaf_hash(hidden)))
+        review = Review(Period(), controls([rule]))
+        found = review.conclude(audit(io.BytesIO(export), KEYS.trust, None, observer=review, one_tenant=True))
+        assert (found.audit.verdict, found.controls[0].result) == ("complete", result)
 
 
 def test_a_run_is_of_every_period_in_which_it_was_under_way():
@@ -312,6 +332,23 @@ def test_a_backdated_run_is_of_the_period_in_which_it_provably_ended():
         ({"when": "input.amount > 5000"}, "`when` is true of no run"),
         ({"require": "!has(input.overide)"}, "none of its runs has 'input.overide'"),
         ({"require": "output.pay.?piad.orValue(0) < 500"}, "none of its runs has 'output.pay.piad'"),
+        ({"require": "!('fraud' in input)"}, "none of its runs has 'input.fraud'"),
+        (
+            {"require": "steps.all(s, s.node != 'pay' || !has(s.output.piad))"},
+            "none of its runs has 'steps.output.piad'",
+        ),
+        (
+            {"require": "steps.all(s, s.node != 'pay' || !has(s.input.ot))"},
+            "none of its runs has 'steps.input.ot'",
+        ),
+        (
+            {"require": "steps.all(s, s.cell == null || !has(s.topology.regoin))"},
+            "none of its runs has 'steps.topology.regoin'",
+        ),
+        (
+            {"require": "steps[3].output.votes.all(v, !has(v.votr))"},
+            "none of its runs has 'steps.output.votes.*.votr'",
+        ),
         ({"require": "steps.all(s, s.node != 'pya')"}, "no document of its runs has the node 'pya'"),
         ({"require": "!('pay' in steps.map(s, s.effect))"}, "no document of its runs has the effect 'pay'"),
     ],
@@ -323,10 +360,34 @@ def test_a_control_that_matches_nothing_does_not_pass(settings, remark):
     assert judged(bundle, **settings, allow_unmatched=True) == f"held: {remark}"
 
 
+def test_a_slip_in_answers_or_an_operators_value_counts_once_a_run_has_any():
+    rule = "votes.all(v, v.answers == null || !has(v.answers.waiv)) && actions.all(a, !has(a.value.limt))"
+    play = awaiting_votes()
+    assert judged(play.bundle(), rule) == "held"
+    play.apply(replace(play.ballot(person("treasurer"), signed=False), payload=b'{"answers":{"waive":true}}'))
+    play.apply(Record(Kind.VARIABLE, play.now, payload=b'{"limit":5}'))
+    assert judged(play.bundle(), rule) == (
+        "unmatched: none of its runs has 'actions.value.limt': none of its runs has 'votes.answers.waiv'"
+    )
+
+
+@pytest.mark.parametrize(("node", "skills"), [("help", ["pay"]), ("model", ["pay", "find"])])
+def test_an_agents_step_has_the_effect_that_it_called_and_a_description_has_none(node, skills):
+    flow = {"cellmesh": 1, "metadata": {"name": "desk"}, "nodes": {node: ASK | {"skills": skills}}}
+    chat = Dialogue(flow)
+    chat.calls(*chat.open, ("pay", {})).ends(*chat.open, "paid").says(*chat.open)
+    steps = [["agent", None], *[["describe", None]] * len(skills), ["model", "model:small"]]
+    steps += [["skill", "skill:pay"], ["model", "model:small"]]
+    rule = f"steps.map(s, [s.type, s.effect]) == {json.dumps(steps)}"
+    assert judged(chat.bundle(), rule) == "held"
+    assert judged(redacting(chat, [0]), rule).startswith("held" if len(skills) == 1 else "unjudged")
+
+
 def test_what_a_document_declares_is_no_slip():
     declared = REFUND.replace("required: [order, amount]", "properties: {waive: {type: boolean}}")
     bundle = Play(declared, ORDER).bundle()
     assert judged(bundle, "!has(input.waive) && !steps.exists(s, s.node == 'pay')") == "held"
+    assert judged(bundle, "steps.all(s, s.node != 'assess' || !has(s.input.to))") == "held"
     assert judged(bundle, "input.amout > 5").startswith("unjudged: no such key 'amout'")
     assert judged(bundle, "input.amount") == "unjudged: a condition needs true or false, not int"
 
@@ -350,6 +411,9 @@ def test_what_a_document_declares_is_no_slip():
         ("require: votes.all(v, v.proof != 'presense')", "did you mean 'presence'?"),
         ("require: steps.all(s, s.code != 'abc')", "compare one of its fields"),
         ("require: votes.all(v, v.roles != 'admin')", "a list never equals"),
+        ("require: admin.all(a, !has(a.detail.rols))", "'rols' in its `detail` (did you mean 'roles'?)"),
+        ("require: steps.all(s, s.type != 'skil')", "never 'skil' (did you mean 'skill'?)"),
+        ("require: run.started != '2026-01-01'", "a timestamp never equals"),
         ("require: has(votes.voter)", "a list has no field 'voter'"),
         ("require: votes.count() > 1", "unknown function 'count'"),
         ("require: 'true'\n  - {name: one, code: x}", "two controls are named 'one'"),

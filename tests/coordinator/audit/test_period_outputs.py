@@ -48,14 +48,15 @@ def cell(text, delimiter=","):
 
 @pytest.mark.parametrize(
     "text",
-    ["=1+1", "+1", "-2+3", "@SUM(A1)", " =x", "\uff1dx", "007", "1e5", "1-2", "3/4", "12345678901234567"],
-)
+    ["=1+1", "+1", "-2+3", "@SUM(A1)", " =x", "\uff1dx", "007", "1e5", "1-2", "3/4", "12345678901234567",
+     "TRUE", "Jan 5", "5 Jan 2026", "SEPT2", "10:30 PM", "2026-01-02T10:00:00Z", "'quoted", "#N/A"],
+)  # fmt: skip
 def test_a_spreadsheet_takes_text_for_text(text):
     assert cell(text) == f"'{text}"
 
 
 def test_other_cells_stay_as_they_are():
-    kept = ["A-7", "4711", 'a "b", c', "two\nlines", "Zoë 東京", "x@example.org"]
+    kept = ["A-7", "4711", 'a "b", c', "two\nlines", "Zoë 東京", "x@example.org", "May", "#4711"]
     assert [cell(text) for text in kept] == kept
     assert [cell(value) for value in (-5, 1.5, True, None, [1])] == ["-5", "1.5", "true", "", "[1]"]
     assert (cell("a;=1+1", ";"), cell("a\t=1")) == ("'=1+1", "a\t'=1")
