@@ -92,7 +92,7 @@ async def keep_killing(cells: Cells, every: float, kills: Counter[str], phase: l
 
 
 async def park(cells: Cells, runs: int) -> list[str]:
-    """The first period is billed at once. The last waits for `move`, so no run ends first on a slow machine."""
+    """The first period is billed at once. The last waits for `move`, so that no run ends first."""
     second = datetime.now(UTC) + timedelta(seconds=15 + runs * 0.09)
     dates = [datetime.now(UTC), *(second + timedelta(seconds=8 * n) for n in range(PERIODS - 2))]
     dates.append(second + timedelta(days=30))

@@ -124,10 +124,7 @@ class Weather:
             case "cut from store":
                 self._cut([(name, STORE)], seconds)
             case "outage":
-                self._cut([(each.name, STORE) for each in world.processes], seconds)
-                if random.random() < 0.5:  # A new leader gives every lease a fresh start.
-                    for lease in world.database.deadlines:
-                        world.database.deadlines[lease] += seconds
+                self._outage(seconds)
             case "compaction":
                 world.database.compact()
             case "quota":
@@ -135,6 +132,12 @@ class Weather:
                 self._loop.after(seconds, setattr, world.database, "share", 0)
             case "skew":
                 random.choice([process, world.clients]).skew = random.choice((-1, 1)) * self.spread(0.1, 90)
+
+    def _outage(self, seconds):
+        self._cut([(each.name, STORE) for each in self._world.processes], seconds)
+        if self._random.random() < 0.5:  # A new leader gives every lease a fresh start.
+            for lease in self._world.database.deadlines:
+                self._world.database.deadlines[lease] += seconds
 
     def _damage_snapshots(self):
         """At the time of another fault, since that is when they are read."""
