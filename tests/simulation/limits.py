@@ -7,6 +7,8 @@ from cellmesh.executors.effects.config import Limit, Rate, SkillPolicy
 from tests.simulation.referee import INTENT
 
 SKILL = "work"
+SHARE = 0.15
+"""Of the seeds, which have a limit."""
 
 
 class Limits:
@@ -15,7 +17,7 @@ class Limits:
         rate = Rate(calls=random.randint(1, 3), seconds=random.choice((0.5, 2)))
         most = random.randint(1, 3)
         limits = Limit(concurrency=most), Limit(rate=rate), Limit(rate=rate, concurrency=most)
-        self._limit = random.choice(limits) if random.random() < 0.15 else None
+        self._limit = random.choice(limits) if random.random() < SHARE else None
         self.policy = SkillPolicy(limits={SKILL: self._limit} if self._limit else {})
         self._running = {}
         self._placed_at = []

@@ -1,5 +1,6 @@
 """Bugs that are put in on purpose, to show that the simulation would notice them."""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from cellmesh.coordinator.runs import keys, owners
 from cellmesh.executors.machine import Fault
 from cellmesh.journal.store.contract import Created, Modified
 from cellmesh.placement import ladder
+from tests.simulation import limits
 from tests.simulation.store import Connection
 
 
@@ -113,6 +115,7 @@ def forgetful_snapshot():
     return patch.object(serialization, "dump", lambda state: dump(replace(state, memories={})))
 
 
+@contextmanager
 def unconditional_permits():
     """A cell writes a limit's record without checking that it is as the cell read it."""
     commit = Connection.commit
@@ -121,7 +124,8 @@ def unconditional_permits():
         limited = any(getattr(write, "key", "").startswith(usage.USAGE) for write in writes)
         return commit(store, writes, () if limited else conditions)
 
-    return patch.object(Connection, "commit", blind)
+    with patch.object(Connection, "commit", blind), patch.object(limits, "SHARE", 1):
+        yield
 
 
 BUGS = {
