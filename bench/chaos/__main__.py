@@ -22,16 +22,15 @@ from bench.chaos.evidence import Effect, Evidence, Fault
 from bench.chaos.hosts import CELLS, MEMBERS, ZONES, Hosts
 from bench.chaos.judge import Finding, judge
 from bench.chaos.network import Network
-from bench.chaos.observer import MeshObserver, keep_sampling
+from bench.chaos.observer import MeshObserver, keep_sampling, storage_of
 from bench.rig import BUILD, BenchError, Rig, launch, machine, print_table, verdict
-from cellmesh.cell.home import level_keys
 from cellmesh.cell.home.connect import ledger_identity
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.lifecycle import retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Retention
-from cellmesh.coordinator.runs.storage import Storage, retrying
-from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
+from cellmesh.coordinator.runs.storage import retrying
+from cellmesh.journal.store.addresses import StoreOptions, open_store
 from cellmesh.journal.store.contract import StoreError
 
 CALL_SECONDS = 3
@@ -81,8 +80,7 @@ class Trial:
         # Compacting is left to the cells, since etcd's size is theirs to keep level.
         store = await retrying(partial(open_store, hosts.store, StoreOptions(compact=False)))
         stack.push_async_callback(store.close)
-        keyring = await retrying(partial(level_keys.keyring, home, home.trust(), store, None))
-        storage = Storage(store, open_blobs(home.blobs_address), home.trust(), keyring)
+        storage = await storage_of(home, store)
         days = RETENTION_SECONDS / 86_400
         windows = Retention(start_key_days=days, message_id_days=days, finished_run_days=days)
         await retention_policy.publish(storage, home.root_key("set the retention policy"), windows)

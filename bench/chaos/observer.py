@@ -15,6 +15,8 @@ from bench.chaos.hosts import STEADY, Hosts
 from bench.chaos.network import BRIDGE
 from bench.rig import megabytes
 from cellmesh.cell.client.errors import ClientError
+from cellmesh.cell.home.folder import Home
+from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.audit import period, replay
 from cellmesh.coordinator.ledger.export import export_all
@@ -28,11 +30,21 @@ from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.ledger import read_leaf
 from cellmesh.journal.periods import Part, read_parts
 from cellmesh.journal.records import Kind
-from cellmesh.journal.store.contract import StoreError, Unavailable
+from cellmesh.journal.store.addresses import open_blobs
+from cellmesh.journal.store.contract import Store, StoreError, Unavailable
 
 ROUND_SECONDS = 3
 READERS = 16
 ESTABLISHED = "01"
+
+
+async def storage_of(home: Home, store: Store) -> Storage:
+    """With the root's key, which signs the admin records and grants of the trial."""
+    trust = home.trust()
+    keyring = await retrying(KeyFollower(home, trust, store, None).keyring)
+    storage = Storage(store, open_blobs(home.blobs_address), trust, keyring)
+    storage.signer = home.signer
+    return storage
 
 
 class MeshObserver:

@@ -13,12 +13,14 @@ from bench.chaos.evidence import Attempt, Effect, Evidence, Fault, Order, Sample
 from bench.chaos.hosts import STEADY
 from bench.chaos.judge import judge
 from bench.chaos.network import Network
-from bench.chaos.observer import read_journal
+from bench.chaos.observer import read_journal, storage_of
 from bench.rig import BenchError
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.audit.period import Outcome, audit
 from cellmesh.coordinator.runs import clock
 from cellmesh.journal.bundles import read_bundle
 from tests.support.runs import opened
+from tests.support.upkeep import upkept
 
 MINUTES = 30
 FLAKY = "nodes: {east: {type: skill, skill: flaky, retry: {attempts: 2, backoff: 5ms}}}"
@@ -48,6 +50,12 @@ async def evidence(tmp_path):
     evidence.faults = [Fault("kill -9 a cell", ["local"], 0, 1)] * 200
     evidence.samples = [Sample(seconds, 80, 50, 20, 10) for seconds in range(0, MINUTES * 60, 10)]
     return evidence
+
+
+async def test_the_trial_can_sign_the_grant_of_its_caller(tmp_path):
+    async with upkept(tmp_path) as mesh:
+        await LocalClient(await storage_of(mesh.home, mesh.store)).add_caller("chaos")
+        assert [caller.name for caller in await mesh.client.callers()] == ["chaos"]
 
 
 def failed(evidence):
