@@ -123,15 +123,8 @@ class Chain:
 
     def link(self, record: Record, after: bytes | None = None) -> Link:
         """Raises `Malformed`, and changes nothing, for a record that cannot be a valid entry."""
-        identity, kind = self._identity, record.kind
-        if record.time < 0:
-            raise Malformed(f"the time {record.time} is before 1970: check the clock")
-        latest = max(self._latest, record.time)
-        if not identity.certificate.valid_at(latest):
-            raise Malformed(
-                f"the certificate of {identity.name!r} is not valid at time {latest}: "
-                "check the clock, or enrol the cell again"
-            )
+        kind = record.kind
+        latest = self._latest if 0 < record.time <= self._latest else self._checked_time(record.time)
         objects: dict[bytes, bytes] = {}
         payload_hash = None
         if record.payload is not None:
@@ -168,6 +161,17 @@ class Chain:
         for data in objects.values():
             size += HASH_SIZE + LENGTH_SIZE + (len(data) if len(data) <= SPILL_SIZE else SPILL_HEADER_SIZE)
         return Link(self._seq, self._hash, (body, b""), objects, size)
+
+    def _checked_time(self, time: int) -> int:
+        """The latest time, once an entry has this one."""
+        if time < 0:
+            raise Malformed(f"the time {time} is before 1970: check the clock")
+        if not self._identity.certificate.valid_at(latest := max(self._latest, time)):
+            raise Malformed(
+                f"the certificate of {self._identity.name!r} is not valid at time {latest}: "
+                "check the clock, or enrol the cell again"
+            )
+        return latest
 
     def _not_yet_stored(self, hashes: list[bytes], objects: tuple[bytes, ...]) -> dict[bytes, bytes]:
         named = [(self._identity.id, self._identity.certificate_bytes), *zip(hashes, objects, strict=True)]

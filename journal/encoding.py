@@ -76,14 +76,14 @@ def plain(value: Any, depth: int = MAX_DEPTH) -> Any:
 def encode(fields: Mapping[str, Any]) -> bytes:
     """A map without the fields that are None."""
     present = {key: value for key, value in fields.items() if value is not None}
-    data = _dumps(plain(present, MAX_DEPTH + 1))
+    data = encode_ordered(plain(present, MAX_DEPTH + 1))
     _check_size(data, MAX_BODY_SIZE)
     return data
 
 
 def encode_field(name: str, value: Any) -> bytes:
     """A key and its value, for `join_fields`. Any map in the value must be in deterministic order."""
-    return _dumps({name: value})[1:]
+    return encode_ordered({name: value})[1:]
 
 
 def join_fields(fields: list[bytes]) -> bytes:
@@ -93,7 +93,8 @@ def join_fields(fields: list[bytes]) -> bytes:
     return data
 
 
-def _dumps(fields: dict[str, Any]) -> bytes:
+def encode_ordered(fields: dict[str, Any]) -> bytes:
+    """For a map that is in deterministic order throughout."""
     try:
         return cbor2.dumps(fields)
     except UnicodeEncodeError:

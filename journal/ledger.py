@@ -6,7 +6,7 @@ from typing import Self, TypeAlias
 
 from msgspec import Struct
 
-from cellmesh.journal.encoding import HASH_SIZE, Count, Hash, decode, digest, encode
+from cellmesh.journal.encoding import HASH_SIZE, Count, Hash, decode, digest, encode, encode_ordered
 from cellmesh.journal.records import Kind
 
 VERSION = 1
@@ -60,7 +60,7 @@ def admin_leaf(record_hash: bytes) -> bytes:
 
 def leaf(run: str, kind: Kind, entry_hash: bytes) -> bytes:
     """What the ledger holds for a run's start or seal."""
-    return encode({"v": VERSION, "run": run, "kind": str(kind), "entry": entry_hash})
+    return encode_ordered({"v": VERSION, "run": run, "kind": str(kind), "entry": entry_hash})
 
 
 def leaf_hash(data: bytes) -> bytes:

@@ -72,7 +72,7 @@ class Documents:
             return await self.from_data(dict(document))
         if not isinstance(document, str | os.PathLike):
             raise Invalid("workflow must be a path, a published name or a document's data", "workflow")
-        return await self._from_file(Path(document).absolute())
+        return await self._from_file((document if isinstance(document, Path) else Path(document)).absolute())
 
     async def from_data(self, document: Json) -> Workflow:
         """This never opens a file."""

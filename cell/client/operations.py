@@ -138,10 +138,12 @@ def answer_of(request: type[Request[Any]]) -> Any:
 def parse(kind: type[Q], given: Mapping[str, object], *, from_text: bool = False) -> Q:
     """The one check of every request, from Python, from JSON or from a query. Raises `Invalid`."""
     free = _json_fields(kind)
-    fields: dict[str, object] = {}
+    fields = dict(given)
     for name, value in given.items():
+        if name not in free and not isinstance(value, (str, tuple, list)):
+            continue
         try:
-            fields[name] = plain(value) if name in free or isinstance(value, str | tuple | list) else value
+            fields[name] = plain(value)
         except NotJson as error:
             raise Invalid(f"{name}: {error}", name) from None
         if name not in free and name not in kind.prose:

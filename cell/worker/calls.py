@@ -104,11 +104,13 @@ class Call:
         if type(outcome) is CoroutineType:  # An async skill behind a plain wrapper.
             self.loop().call_soon_threadsafe(self.spawn, lambda: outcome, True)
         else:
+            del self.variables  # They refer to this call, and a cycle would keep its arguments in memory.
             self.ended(outcome)
 
     def spawn(self, work: Callable[[], Awaitable[object]], begun: bool = False) -> None:
         """On the loop. `work` must not raise."""
         self._task = self.variables.run(self.loop().create_task, self._drive(work, begun))
+        del self.variables
 
     def stop(self) -> bool:
         """From any thread. False if the call is not likely to notice."""
@@ -133,3 +135,5 @@ class Call:
         outcome = await work()
         self._awaiting = False
         self.ended(outcome)
+        if self.leftovers.over:
+            self._task = None  # It holds the variables.

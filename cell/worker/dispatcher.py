@@ -134,15 +134,15 @@ class Claim:
     def assign(self, slot: "_Slot") -> None:
         self.assignment, self.stranded, self._reserved = slot.assignment, False, True
         self._dispatcher.reserved[slot.assignment.lease] += 1
-        self._touch()
+        self._dispatcher.touch(slot.assignment.lease)
         self._count(slot.cell)
 
     def start(self, job: Job, report: Callable[[Record], None]) -> None:
         if (assignment := self.assignment) is None:
             return
         self._unreserve()
-        self._touch()
         dispatcher, lease = self._dispatcher, assignment.lease
+        dispatcher.touch(lease)
         if (worker_handle := dispatcher.worker_handles.get(lease)) is None:
             dispatcher.sought.setdefault(lease, {})[self] = job, report
             dispatcher.seeking.set()
@@ -172,7 +172,8 @@ class Claim:
             self.permit.abandon()
         self.release_permit()
         self._uncount()
-        self._touch()
+        if self.assignment is not None:
+            self._dispatcher.touch(self.assignment.lease)
         if self._handle is None:
             self._withdraw()
         else:
@@ -186,10 +187,6 @@ class Claim:
     def _reported(self, report: Callable[[Record], None], record: Record) -> None:
         self._uncount()
         report(record)
-
-    def _touch(self) -> None:
-        if self.assignment is not None:
-            self._dispatcher.touch(self.assignment.lease)
 
     def _count(self, cell: WorkerHandle) -> None:
         self._held = cell.held
@@ -334,10 +331,9 @@ class Dispatcher:
 
     def touch(self, lease: int) -> None:
         """A cell's load has changed, or whether it is willing or reachable."""
-        if self._cells:
-            self._changes += 1
-            self._touched[lease] = self._changes
-            self._touched.move_to_end(lease)
+        self._changes += 1
+        self._touched[lease] = self._changes
+        self._touched.move_to_end(lease)
 
     def changed(self, lease: int) -> None:
         """As `touch`, when it may have a free slot now."""

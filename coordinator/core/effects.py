@@ -4,13 +4,15 @@ from cellmesh.coordinator.core import budgets, details
 from cellmesh.coordinator.core.accounts import Rates
 from cellmesh.coordinator.core.details import AttemptDetail, ExecutingDetail
 from cellmesh.coordinator.core.reports import closing, reported
-from cellmesh.coordinator.core.requests import EffectRequest, Placed
+from cellmesh.coordinator.core.requests import EffectRequest, Placed, Supervision
 from cellmesh.coordinator.core.state import STOPPED, RequestFrame, State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.dsl.model import ERROR, OK, TIMEOUT
 from cellmesh.executors.machine import CANCELLED, REFUSED, Declined, Effect, EffectKind, Result
 from cellmesh.executors.usage import ModelUsage, added
 from cellmesh.journal.records import Kind, Record
+
+_UNPLACED = Supervision()
 
 
 class EffectAttempt(RequestFrame):
@@ -32,7 +34,7 @@ class EffectAttempt(RequestFrame):
             self.arguments,
             self.placed,
             self.stopping,
-            step.supervision(state),
+            _UNPLACED if self.placed is None else step.supervision(state),
         )
 
     def take(self, state: State, record: Record) -> None:

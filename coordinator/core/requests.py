@@ -53,6 +53,7 @@ class EffectRequest(_Request, frozen=True):
     placed: Placed | None
     stopping: bool
     supervision: Supervision
+    """Known once it is placed."""
 
 
 class WaitRequest(_Request, frozen=True):

@@ -1,6 +1,7 @@
 """Driving one run: decide, commit, dispatch, and again, until it is sealed or parked."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from operator import attrgetter
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -138,6 +139,7 @@ class Driver:
             self._throttle.release()
             for task in self._agenda.tasks:
                 task.cancel()
+            del self._context.apply  # It closes a cycle, which would keep the run until a full collection.
 
     def _apply(self, record: Record, writes: Sequence[Write] = ()) -> bool:
         try:
@@ -195,8 +197,9 @@ class Driver:
             else:
                 break
             await self._settle()
-        if self._may_continue():
-            await self._heed_room()  # The stretch that has just ended may have taken it.
+        if not self._may_continue():
+            return
+        await self._heed_room()  # The stretch that has just ended may have taken it.
         if self._may_continue() and not self._leaving:
             self._throttle.reserve()
             self._apply(self.run.continuation(now()))
@@ -219,12 +222,12 @@ class Driver:
 
     async def _settle(self) -> None:
         """Bring the core to rest. A long stretch is committed as it goes, which lets other runs in."""
-        while self.run.advance():
+        while not self.run.settled:
+            more = self.run.advance()
             self.collect()
-            if self.appender.backlog > CALLS_PER_COMMIT:
+            if more and self.appender.backlog > CALLS_PER_COMMIT:
                 self._agenda.written = self.run.now
                 await self.appender.flush()
-        self.collect()
 
     async def _read_mail(self) -> None:
         self._has_mail = False
@@ -309,10 +312,10 @@ class Driver:
             return Status.HELD
         if self.run.paused:
             return Status.PAUSED
-        return Status.RUNNING if self._has_work() or self._is_performing() else Status.WAITING
+        return Status.RUNNING if self._is_performing() or self._has_work() else Status.WAITING
 
     def _is_performing(self) -> bool:
-        return any(not reservation.stranded for reservation in self._attempts.reservations.values())
+        return not all(map(attrgetter("stranded"), self._attempts.reservations.values()))
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""

@@ -1,4 +1,5 @@
 import enum
+import gc
 import math
 import os
 import sys
@@ -150,3 +151,22 @@ async def test_an_async_skill_behind_a_plain_wrapper_is_awaited(tmp_path):
         return cellmesh.context().node
 
     assert (await run(tmp_path, ONE, [cellmesh.skill(name="give")(lambda: inner())])).output == {"a": "a"}
+
+
+async def test_what_a_run_held_is_freed_without_the_garbage_collector(tmp_path):
+    def plain():
+        return 1
+
+    async def waiting():
+        return 2
+
+    text = "nodes: {a: {type: skill, skill: plain}, b: {type: skill, skill: waiting}}"
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        assert (await run(tmp_path, text, [plain, waiting])).output == {"a": 1, "b": 2}
+        gc.collect()
+        assert not {"Attempt", "Driver"} & {type(each).__name__ for each in gc.garbage}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
+from operator import itemgetter
 
 from msgspec import json
 
@@ -77,8 +78,10 @@ class Watches:
             for watcher in watchers:
                 watcher.start_over()
 
-    def _mark(self, keys: Iterable[str]) -> None:
+    def _mark(self, keys: list[str]) -> None:
         for length in self._prefix_lengths:
+            if self._watchers.keys().isdisjoint(map(itemgetter(slice(length)), keys)):
+                continue
             for key in keys:
                 for watcher in self._watchers.get(key[:length], ()):
                     watcher.unread.add(key)
