@@ -182,10 +182,12 @@ def _weight(state: ConsensusState, voters: Iterable[Voter]) -> float:
 
 
 def _said(result: Result) -> Json:
-    """An agent that failed abstains."""
-    if result.fault:
-        return None
-    return result.output["text"].strip() if result.output["value"] is None else result.output["value"]
+    """An agent that failed abstains. An operator may supply its answer alone, or its whole output."""
+    match None if result.fault else result.output:
+        case {"text": str(text), "value": value}:
+            return text.strip() if value is None else value
+        case answer:
+            return answer
 
 
 def _number(text: str) -> float:
