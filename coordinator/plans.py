@@ -16,7 +16,7 @@ from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.records import Kind, Path, Record
 from cellmesh.placement.ladder import Requirements
-from cellmesh.placement.needs import Needs
+from cellmesh.placement.needs import Needs, required_code
 
 KEPT_PLANS = 128
 
@@ -94,7 +94,7 @@ def requirements(workflow: Workflow, needs: Needs) -> Iterator[tuple[Requirement
         for node in member.by_address.values():
             for effect in cast(Executor, node.settings).needs():
                 # The coordinator's need covers the clearance of children.
-                anywhere = Requirements(effect.offer, code=node.settings.required_code())
+                anywhere = Requirements(effect.offer, code=required_code(node, effect.offer))
                 need = needs.step(node, effect.offer) if member is workflow else anywhere
                 yield need.asked_by(None, member.name), ".".join(node.address)
 

@@ -149,7 +149,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         return astuple(self)
 
     def required_code(self) -> tuple[str, ...]:
-        """Digests, versions or releases, of which the code that runs its effect must be one."""
+        """Digests, versions or releases, of which the code of each skill that it calls must be one."""
         return ()
 
     def has_handle(self) -> bool:

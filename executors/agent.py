@@ -23,7 +23,7 @@ from cellmesh.executors.agent_calls import (
     objection,
     told,
 )
-from cellmesh.executors.conversation import Conversation, Invocation, Offer, Source, Stage, as_text
+from cellmesh.executors.conversation import Conversation, Invocation, Offer, Source, Stage, as_text, readable
 from cellmesh.executors.machine import (
     EXHAUSTED,
     OVER_BUDGET,
@@ -43,6 +43,7 @@ from cellmesh.executors.machine import (
     failure,
 )
 from cellmesh.executors.replies import Reply
+from cellmesh.executors.skill import RequiredCode
 from cellmesh.executors.tool import DESCRIBE, name_faults
 
 MAX_TURNS = 200
@@ -69,6 +70,7 @@ class Agent(Executor, frozen=True, kw_only=True):
     ] = None
     tools: tuple[str, ...] = ()
     skills: tuple[Annotated[str, Meta(min_length=1, max_length=255)], ...] = ()
+    code: RequiredCode = ()
     workflows: tuple[Annotated[Node, OfType("subgraph", WorkflowCall, "workflow"), _OF_A_CALL], ...] = ()
     max_concurrency: Annotated[
         int, Meta(ge=1, le=MAX_CALLS_PER_TURN, description="Calls of one turn that run side by side.")
@@ -88,6 +90,8 @@ class Agent(Executor, frozen=True, kw_only=True):
             yield "max_turns", f"`max_turns` must be from 1 to {MAX_TURNS}"
         if self.max_tokens is not None and self.max_tokens < 1:
             yield "max_tokens", "`max_tokens` must be at least 1"
+        if self.code and not self.skills:
+            yield "code", "`code` is for the agent's `skills`, and it has none"
         names = [*self.tools, *self.skills, *(node.id for node in self.workflows)]
         if len(names) > MAX_TOOLS:
             yield "tools", f"an agent takes at most {MAX_TOOLS} tools, skills and workflows"
@@ -106,6 +110,9 @@ class Agent(Executor, frozen=True, kw_only=True):
 
     def checks(self) -> CallChecks | None:
         return CallChecks(nodes=controls) if (controls := self._controls()) else None
+
+    def required_code(self) -> tuple[str, ...]:
+        return self.code
 
     def spending_limit(self) -> Budget:
         return self.budget
@@ -177,10 +184,8 @@ class Agent(Executor, frozen=True, kw_only=True):
         unanswered = [each for each in state.group if isinstance(each, Invocation)]
         if state.stage is Stage.CALL:
             return unanswered
-        if (control := self.gate if state.stage is Stage.GATE else self.approve) is None:
-            return []
-        patterns = cast(CallGate | CallApproval, control.settings).calls
-        return [each for each in unanswered if matches(patterns, each.offer.name)]
+        control = self.gate if state.stage is Stage.GATE else self.approve
+        return [each for each in unanswered if control is not None and _covers(control, each.offer)]
 
     def _step(self, turn: Turn, stage: Stage, call: Invocation) -> Perform | Inline:
         offer, names = call.offer, {CALL: {"name": call.offer.name, "arguments": call.arguments}}
@@ -220,6 +225,12 @@ class Agent(Executor, frozen=True, kw_only=True):
             schema = result.output["parameters"]
             if schema.get("additionalProperties") is False:
                 offer = replace(offer, takes=tuple(schema["properties"]))
+            if any(_covers(control, offer) for control in self._controls()):
+                try:
+                    offer = offer.typed(schema)
+                except ValueError as error:
+                    why = f"the arguments of {offer.name!r} cannot be checked before they are judged: {error}"
+                    return _failing(state, why)
         return self._next(turn, state.offering(offer, offer.name, result.output))
 
     def _ask(self, turn: Turn, state: Conversation) -> Result | Next:
@@ -248,7 +259,10 @@ class Agent(Executor, frozen=True, kw_only=True):
             reply = msgspec.convert(result.output, Reply)
         except msgspec.ValidationError as error:
             return _failing(state, f"the output of a model's turn is not a reply: {error}")
-        state = replace(state.saying(reply.echoed()), usage=(usage := state.usage.adding(reply)))
+        if mend := turn.workflow.format > 1:
+            reply = replace(reply, calls=state.told_apart(reply.calls))
+        said = replace(reply, calls=list(map(readable, reply.calls))) if mend else reply
+        state = replace(state.saying(said.echoed()), usage=(usage := state.usage.adding(reply)))
         value, unfinished = (None, "it still asked for tools") if reply.calls else self._read(reply.text)
         if not unfinished:
             output = {"text": reply.text, "value": value, "usage": usage.output()}
@@ -284,6 +298,10 @@ class Agent(Executor, frozen=True, kw_only=True):
             return None, f"the answer is {error}"
         faults = "; ".join(self.output_schema.faults(value))
         return value, faults and f"the answer does not fit the schema: {faults}"
+
+
+def _covers(control: Node, offer: Offer) -> bool:
+    return matches(cast(CallGate | CallApproval, control.settings).calls, offer.name)
 
 
 def _effect(offer: Offer, op: str = "") -> Effect:

@@ -2,13 +2,15 @@
 
 import re
 from enum import IntEnum, StrEnum
+from functools import lru_cache
 from itertools import count
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cellmesh.dsl.values import Json, NotJson, decode, plain
+from cellmesh.dsl.schemas import Schema
+from cellmesh.dsl.values import Json, NotJson, decode, encode, plain
 from cellmesh.executors.machine import MachineState
 from cellmesh.executors.replies import COST_DIGITS, Call, Reply
 
@@ -26,6 +28,14 @@ class Offer(Struct, frozen=True, array_like=True):
     name: str
     takes: tuple[str, ...] | None = None
     """The only arguments that a skill may be given, if its schema is closed."""
+    types: bytes | None = None
+    """A JSON Schema that its arguments must fit before they are judged."""
+
+    def typed(self, schema: Json) -> "Offer":
+        """A skill may convert its arguments, as pydantic makes `true` of `"yes"`, and would then be called
+        with other values than were judged. Raises `ValueError` if the schema cannot be checked."""
+        _checker(types := encode(_without_patterns(schema)))
+        return replace(self, types=types)
 
 
 class Stage(IntEnum):
@@ -94,6 +104,20 @@ class Conversation(MachineState, frozen=True):
         function = {"type": "function", "function": {"name": alias, **description}}
         return replace(self, offers={**self.offers, alias: offer}, functions=(*self.functions, function))
 
+    def told_apart(self, calls: list[Call]) -> list[Call]:
+        """Models repeat ids, and endpoints refuse a conversation in which an id stands for two calls."""
+        if not calls:
+            return calls
+        answers = (message.get("tool_call_id") for message in self.messages)
+        taken, numbers, distinct = {id for id in answers if isinstance(id, str)}, count(self.steps), []
+        for call in calls:
+            id = call.id
+            while id in taken:
+                id = f"call{next(numbers):05}"  # Mistral takes only nine letters and digits.
+            taken.add(id)
+            distinct.append(replace(call, id=id))
+        return distinct
+
     def grouping(self, size: int) -> "Conversation":
         """Begin the next calls. The model hears at once of the mistakes that it can mend."""
         indexes = count(self.steps)
@@ -126,6 +150,15 @@ def as_text(value: Json) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
+def readable(call: Call) -> Call:
+    """Servers parse the arguments of earlier calls, and fail a request in which any are not JSON."""
+    try:
+        decode(call.arguments)
+    except NotJson:
+        return replace(call, arguments="{}")
+    return call
+
+
 def _arguments(call: Call, offer: Offer) -> Json:
     """A tool's cell checks them against its schema. Raises `NotJson`."""
     arguments = plain(decode(call.arguments or "{}"))
@@ -133,4 +166,21 @@ def _arguments(call: Call, offer: Offer) -> Json:
         raise NotJson("they must be an object")
     if offer.takes is not None and (unknown := [name for name in arguments if name not in offer.takes]):
         raise NotJson(f"there is no argument {unknown[0]!r}")
+    if offer.types is not None and (faults := _checker(offer.types).faults(arguments)):
+        raise NotJson("; ".join(faults))
     return arguments
+
+
+@lru_cache(maxsize=256)
+def _checker(schema: bytes) -> Schema:
+    return Schema(decode(schema), string_formats=False)
+
+
+def _without_patterns(schema: Json) -> Json:
+    """They are written for Python's `re`, and the skill checks them itself."""
+    if isinstance(schema, list):
+        return list(map(_without_patterns, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = (key for key, value in schema.items() if key != "pattern" or not isinstance(value, str))
+    return {key: _without_patterns(schema[key]) for key in kept}

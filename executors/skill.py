@@ -1,6 +1,6 @@
 """`skill`: call a Python function that a cell has registered."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, TypeAlias
 
 from msgspec import Meta
 
@@ -9,6 +9,12 @@ from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import OneOrMany
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import Effect, EffectKind, Executor, Names
+
+RequiredCode: TypeAlias = Annotated[
+    tuple[CodeName, ...],
+    OneOrMany(),
+    Meta(min_length=1, description="Digests, versions or releases. A skill must be one of them."),
+]
 
 
 class Skill(Executor, frozen=True, kw_only=True):
@@ -19,11 +25,7 @@ class Skill(Executor, frozen=True, kw_only=True):
     inline: ClassVar[bool] = True
 
     skill: Annotated[str, Meta(min_length=1, max_length=255, description="The name it is registered under.")]
-    code: Annotated[
-        tuple[CodeName, ...],
-        OneOrMany(),
-        Meta(min_length=1, description="Digests, versions or releases. The skill must be one of them."),
-    ] = ()
+    code: RequiredCode = ()
 
     def required_code(self) -> tuple[str, ...]:
         return self.code

@@ -49,7 +49,7 @@ class Needs:
             model = placement.model
             if model is None and offer is not None and offer.startswith("model:"):
                 model = offer.removeprefix("model:")
-            code = () if offer is None else node.settings.required_code()
+            code = required_code(node, offer)
             need = self._steps[node, offer] = Requirements(
                 offer,
                 _labels(placement),
@@ -164,6 +164,11 @@ class Needs:
                     if (key := (child.digest, _labels(handed))) not in seen:
                         seen.add(key)
                         pending.append((child, handed))
+
+
+def required_code(node: Node, offer: str | None) -> tuple[str, ...]:
+    """An agent's model and tools have no code."""
+    return node.settings.required_code() if offer is not None and offer.startswith("skill:") else ()
 
 
 def _clashes(where: str, outer: Placement, inner: Placement) -> Iterator[str]:

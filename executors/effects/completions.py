@@ -29,7 +29,8 @@ class CutOff(Rejected):
 
 class _Function(Struct):
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | dict[str, Json] | None = None
+    """Some servers give the object, and not its text."""
 
 
 class _ToolCall(Struct):
@@ -275,7 +276,8 @@ class Completion:
             call.name += function.name
         call.id, call.extra_content = call.id or part.id, part.extra_content or call.extra_content
         self._kept += len(msgspec.json.encode([part.id, function.name, part.extra_content]))
-        self._grow(call.arguments, function.arguments)
+        given = function.arguments
+        self._grow(call.arguments, msgspec.json.encode(given).decode() if isinstance(given, dict) else given)
 
     def _add_details(self, parts: list[Json]) -> None:
         details = self._details = self._details or []

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from enum import Enum
 from functools import partial
 from itertools import count
@@ -108,6 +109,8 @@ class _Writer:
     def _instance(self, cls: Any, scope: Scope) -> Json:
         if issubclass(cls, Enum):
             return _one_of(cls)
+        if issubclass(cls, Decimal):
+            return {"anyOf": [{"type": "number"}, {"type": "string", "format": "decimal"}]}
         if is_text(cls):
             return {"type": "string"}
         if (base := next((each for each in cls.__mro__ if is_scalar(each)), None)) is not None:

@@ -3,8 +3,10 @@
 import asyncio
 import random
 import string
+from decimal import Decimal
 from functools import partial
 
+import pydantic
 import pytest
 
 import cellmesh
@@ -198,3 +200,60 @@ async def test_a_rerun_asks_again_and_does_not_reuse_a_reply_to_another_answer(t
             await bench.step(run, "held")
             await bench.client.resolve(run, "retry")
             assert (await bench.finish(run)).output["ask"]["text"] == "Sorry"
+
+
+class Terms(pydantic.BaseModel):
+    force: bool = False
+    fee: Decimal = Decimal(0)
+    code: str = pydantic.Field("a", pattern="^[a-z]$")
+
+
+async def test_a_value_that_a_skill_would_convert_is_no_way_around_people(tmp_path):
+    done = []
+
+    def cancel(terms: Terms, refund: Decimal = Decimal(0)):
+        done.append((terms.force, terms.fee, refund))
+
+    harmless = {"terms": {"force": False, "fee": "1.50"}, "refund": 2.5}
+    calls = [{"terms": {"force": "true"}}, {"terms": {"force": 1}}, harmless]
+    approve = {"calls": "cancel", "when": "call.arguments.terms.force == true", "approvers": "lead"}
+    flow = document({"ask": ASK | {"skills": ["cancel"], "approve": approve}})
+    async with scripted(at_once(*(("cancel", each) for each in calls)), says("Done")) as model:
+        file, config = written(tmp_path, flow, {"models": {"small": {"url": model.url}}})
+        async with opened(tmp_path, [cancel], config=config) as bench:
+            await bench.finish((await bench.client.start(file)).id)
+    assert done == [(False, Decimal("1.50"), Decimal("2.5"))]
+    assert all("terms.force" in each and "boolean" in each for each in told(model.requests[1])[:2])
+
+
+def test_a_models_mistakes_do_not_go_back_in_a_form_that_endpoints_refuse():
+    play = Dialogue(document({"ask": ASK | {"skills": ["find"]}}))
+    broken = {"id": "same", "name": "find", "arguments": '{"order": '}
+    reply = {"text": "", "calls": [broken, broken], "input_tokens": 1, "output_tokens": 1}
+    play.ends("ask[1]/model", reply).ends("ask[2]/model", reply)
+    messages = play.arguments("ask[3]/model")["messages"]
+    calls = [call for each in messages for call in each.get("tool_calls", ())]
+    ids = [call["id"] for call in calls]
+    assert ids == [each["tool_call_id"] for each in messages if each["role"] == "tool"]
+    assert (ids[0], len(set(ids))) == ("same", 4)
+    assert {call["function"]["arguments"] for call in calls} == {"{}"}
+    assert all("not valid JSON" in each for each in play.told("ask[3]/model"))
+    play.says("ask[3]/model").ended()
+
+
+async def test_an_agents_skills_run_only_as_the_code_that_it_requires(tmp_path):
+    def find():
+        return "found"
+
+    def flow(code):
+        return document({"ask": ASK | {"skills": ["find"], "code": code}})
+
+    async with scripted(asks_for("find", {}), says("Done")) as model:
+        file, config = written(tmp_path, flow("winter"), {"models": {"small": {"url": model.url}}})
+        async with opened(tmp_path, [find], config=config, release="spring") as bench:
+            unmet = (await bench.client.start(file)).id
+            file, _ = written(tmp_path, flow(["spring", "summer"]), {})
+            await bench.finish((await bench.client.start(file)).id)
+            [step] = (await bench.client.get(unmet)).steps
+    assert "without the code winter" in step.why
+    assert told(model.requests[1]) == ["found"]

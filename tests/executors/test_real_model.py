@@ -12,7 +12,7 @@ from tests.support.cli import eventually
 from tests.support.effect_runs import finished, written
 from tests.support.effects import EVERYONE
 from tests.support.needs import ROOT, free_port
-from tests.support.scripted import scripted
+from tests.support.scripted import asks_for, says, scripted
 
 FOLDER = ROOT / "build/model"
 ASK = {"type": "agent", "model": "small", "max_tokens": 120}
@@ -113,3 +113,16 @@ async def test_a_streamed_call_reaches_its_tool_and_the_result_goes_back(tmp_pat
     assert [request.json for request in server.requests] == [{"city": "Paris"}], run.error
     assert run.usage["small"].requests == 2
     assert run.usage["small"].output_tokens > 29
+
+
+async def test_a_conversation_goes_on_after_a_call_whose_arguments_were_broken(tmp_path, model):
+    """No server lets so small a model make that mistake, so a script makes it."""
+    async with scripted(asks_for("weather", '{"city": '), says("Sorry")) as server:
+        models = {"small": model, "careless": {"url": server.url}}
+        nodes = {
+            "first": ASK | {"model": "careless", "prompt": "Is it raining?"},
+            "second": STORY | {"messages": "${{ nodes.first.messages }}"},
+        }
+        flow = document(**nodes) | {"edges": [{"from": "first", "to": "second"}]}
+        run = await finished(tmp_path, flow, models=models)
+    assert run.status == "completed", run.error

@@ -286,3 +286,9 @@ async def test_a_reply_ends_with_the_budget(ask):
 async def test_a_stream_has_the_limit_of_a_whole_answer(ask, items):
     with pytest.raises(Rejected, match="more than 16,777,216 bytes"):
         await ask(streams(*items, *END))
+
+
+async def test_arguments_that_come_as_an_object_are_taken(ask):
+    call = {"id": "a", "function": {"name": "find", "arguments": {"order": 7}}}
+    reply, _ = await ask(says(None, "tool_calls", tool_calls=[call]))
+    assert reply["calls"] == [{"id": "a", "name": "find", "arguments": '{"order":7}'}]
