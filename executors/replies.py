@@ -1,14 +1,30 @@
 """What a model's turn gives."""
 
+import re
+
+import msgspec
 from msgspec import Struct
 
 from cellmesh.dsl.values import Json
 
 COST_DIGITS = 12
 BYTES_PER_TOKEN = 4
-"""An estimate, for a request that is still to be sent and for endpoints that report no usage."""
+"""Of prose. It is the estimate for endpoints that report no usage."""
+IMAGE_TOKENS = 3_000
 MAX_REQUEST_TOKENS = 8_192
 """A larger budget is not sent as a limit: endpoints refuse one above their own, or charge quota by it."""
+
+_CLASSES = bytes(b"p"[0] if byte in b" abcdefghijklmnopqrstuvwxyz" else b"."[0] for byte in range(256))
+_IMAGE = re.compile(rb'"url":"data:image/[^"]*"')
+
+
+def most_tokens(request: Json) -> int:
+    """An estimate of what a model will read, which errs high: a digit, a sign, a capital or a byte outside
+    ASCII may each be a token, and so may what follows one. An image's tokens do not grow with its bytes."""
+    data, images = _IMAGE.subn(b"", msgspec.json.encode(request))
+    classes = data.translate(_CLASSES)
+    dense = classes.count(b".") + classes.count(b".p")
+    return dense + (len(data) - dense) // BYTES_PER_TOKEN + images * IMAGE_TOKENS
 
 
 class Call(Struct, frozen=True, omit_defaults=True):

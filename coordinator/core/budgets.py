@@ -1,8 +1,8 @@
 """Budgets: what the models under a node or a run have used, and what the requests under way may still use.
 
-A request reserves what it is likely to use, in every budget around it, before it becomes a step. One that
-does not fit beside the others waits for them, and one that is alone may have all that is left. A child run
-that may ask a model reserves its own budget, or else all that is left.
+Each attempt at a request reserves a share of every budget around it, and may use no more than that. One that
+does not fit beside the others waits for them. A child run that may ask a model reserves its own budget, or
+else all that is left.
 """
 
 import math
@@ -12,9 +12,10 @@ from functools import lru_cache
 from typing import NamedTuple, cast
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from cellmesh.coordinator.core.accounts import Account, AccountKey, Reservation, Spend
+from cellmesh.coordinator.core.accounts import Account, AccountKey, ModelCall, Reservation, Spend
+from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.core.state import ROOT, Frame, Memory, State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.dsl.model import Budget, Workflow
@@ -27,10 +28,9 @@ from cellmesh.executors.machine import (
     EffectKind,
     Executor,
     Fault,
-    Perform,
     Result,
 )
-from cellmesh.executors.replies import BYTES_PER_TOKEN, MAX_REQUEST_TOKENS
+from cellmesh.executors.replies import COST_DIGITS, MAX_REQUEST_TOKENS, most_tokens
 from cellmesh.executors.usage import ModelUsage, decimal
 from cellmesh.journal.records import path_text
 
@@ -41,6 +41,8 @@ class _Limited(NamedTuple):
     key: AccountKey
     account: Account
     limit: Spend
+    branches: int
+    """That may be under way inside it, with the one that asks."""
 
     @property
     def left(self) -> Spend:
@@ -49,6 +51,12 @@ class _Limited(NamedTuple):
     @property
     def free(self) -> Spend:
         return self.left - self.account.reserved
+
+    @property
+    def share(self) -> Spend:
+        left = self.left
+        tokens = left.tokens if math.isinf(left.tokens) else left.tokens // self.branches
+        return Spend(tokens, round(left.cost / self.branches, COST_DIGITS))
 
     def has_room(self, need: Spend) -> bool:
         return not self.account.holders or need.fits(self.free)
@@ -68,12 +76,8 @@ class Unfunded(Frame):
     """A request or a child that waits until the others under a budget have said what they used."""
 
     account: AccountKey
-    request: Perform | None = None
+    request: ModelCall | None = None
     launch: Child | None = None
-
-    @property
-    def command(self) -> Perform | Child:
-        return self.request or cast(Child, self.launch)
 
     def stop(self, state: State) -> None:
         if _account(state, self.account).waiting.pop(self.id, False):
@@ -105,46 +109,93 @@ def charge_mock(state: State, frame: Frame, reply: Json) -> None:
         charge(state, frame, msgspec.convert(reply, ModelUsage))
 
 
-def is_metered(state: State, step: StepBase, command: Perform | Child) -> bool:
-    """A reply that an earlier attempt of the node has had costs nothing again."""
-    if isinstance(command, Child):
-        return command.detail.remote is None and _asks_models(state.workflow.subgraphs[command.workflow])
-    memory = state.memories.get(step.memory)
-    return command.effect.kind is EffectKind.MODEL and not (
-        memory and step.path_of(command) in memory.results
-    )
+def charge_child(state: State, frame: Frame, ending: Ending) -> None:
+    charge(state, frame, *ending.usage.values())
+    _charge_unreported(state, frame, ending.unreported or Spend())
 
 
-def reserve(
-    state: State, machine: Frame, command: Perform | Child
-) -> tuple[Perform | Child, Reservation | None] | Unfunded:
-    """Gives the command with what it may use, or else the frame in which it waits."""
-    if not (budgets := list(_around(state, machine))):
-        return command, None
-    need = _need(state, command, budgets)
-    if (full := next((each for each in budgets if not each.has_room(need)), None)) is not None:
-        request, launch = (command, None) if isinstance(command, Perform) else (None, command)
-        waiting = state.add(Unfunded(state.next_id(), machine.id, machine.path, full.key, request, launch))
+def unreported(state: State) -> Spend | None:
+    """What the run's budget was charged beside its usage, for a parent to be charged too."""
+    account = state.memories[ROOT].accounts.get(()) if ROOT in state.memories else None
+    return account.unreported if account and account.unreported != Spend() else None
+
+
+def charge_lost(state: State, frame: Frame, call: ModelCall, held: Reservation) -> ModelCall:
+    """Nothing says what the attempt used, so it counts as the least that it had to reserve."""
+    likely = _likely(state, call)
+    _charge_unreported(state, frame, likely.finite().least(_limit(held.allowance)))
+    return replace(call, unpriced=call.unpriced + math.isinf(likely.cost))
+
+
+def priced(state: State, frame: Frame, call: ModelCall) -> ModelCall:
+    """Charge for lost attempts, if their prices have come."""
+    if not call.unpriced or call.model not in state.rates:
+        return call
+    _charge_unreported(state, frame, Spend(0.0, call.unpriced * _likely(state, call).cost))
+    return replace(call, unpriced=0)
+
+
+def applies(state: State, frame: Frame) -> bool:
+    return any(_around(state, frame))
+
+
+def is_metered(state: State, child: Child) -> bool:
+    return child.detail.remote is None and _asks_models(state.workflow.subgraphs[child.workflow])
+
+
+def model_call(model: str, arguments: Json) -> ModelCall:
+    most = arguments.get("max_tokens", math.inf)
+    return ModelCall(model, most_tokens(arguments), most if most <= MAX_REQUEST_TOKENS else None)
+
+
+def reserve(state: State, frame: Frame, asker: ModelCall | Child) -> Reservation | Unfunded | None:
+    """Gives the frame in which it waits if there is no room, and None if there is no budget."""
+    if not (budgets := list(_around(state, frame))):
+        return None
+    amount = _need(state, asker, budgets)
+    if (full := next((each for each in budgets if not each.has_room(amount)), None)) is not None:
+        request, launch = (asker, None) if isinstance(asker, ModelCall) else (None, asker)
+        waiting = state.add(Unfunded(state.next_id(), frame.id, frame.path, full.key, request, launch))
         full.account.waiting[waiting.id] = True
         return waiting
-    free = _UNLIMITED.least(*(each.free for each in budgets))
-    amount = Spend(*(0.0 if math.isinf(part) else part for part in (need.tokens, need.cost)))
+    if isinstance(asker, ModelCall):
+        share = _UNLIMITED.least(*(each.share for each in budgets))
+        amount = amount if asker.most is not None else amount.most(share)
+        free = _UNLIMITED.least(*(each.free for each in budgets))
+        amount = Spend(*map(_limited, astuple(amount), astuple(free)))
+    allowance = _allowance(amount)
     for each in budgets:
-        each.account.reserved += amount
+        each.account.reserved += _limit(allowance).finite()
         each.account.holders += 1
-    reservation = Reservation(amount, tuple(each.key for each in budgets))
-    if isinstance(command, Child):
-        return replace(command, detail=replace(command.detail, budget=_allowance(need))), reservation
-    budget: Json = {} if math.isinf(free.tokens) else {"tokens": int(free.tokens)}
-    budget |= {} if math.isinf(free.cost) else {"cost": free.cost}
-    return replace(command, arguments={**command.arguments, "budget": budget}), reservation
+    return Reservation(allowance, tuple(each.key for each in budgets))
+
+
+def funded(arguments: Json, call: ModelCall | None, held: Reservation | None) -> Json:
+    """A turn's arguments, with what this attempt may use."""
+    asked = {key: value for key, value in arguments.items() if key != "budget"}
+    if call is None or held is None:
+        return asked
+    tokens, cost = held.allowance.tokens, held.allowance.cost
+    budget: Json = {} if tokens is None else {"tokens": tokens}
+    if cost is not None:
+        budget["cost"] = float(cost)
+        if call.unpriced:
+            budget["unpaid"] = [call.unpriced * call.read, call.unpriced * call.written]
+    return {**asked, "budget": budget}
+
+
+def has_more_than(state: State, frame: Frame, held: Reservation) -> bool:
+    """Whether an attempt that waited for all that is left would get further than the one that held this."""
+    left, had = _UNLIMITED.least(*(each.left for each in _around(state, frame))), _limit(held.allowance)
+    return left.tokens > had.tokens or left.cost > had.cost
 
 
 def release(state: State, reservation: Reservation) -> None:
+    amount = _limit(reservation.allowance).finite()
     for key in reservation.accounts:
         account = _account(state, key)
         account.holders -= 1
-        account.reserved = account.reserved - reservation.amount if account.holders else Spend()
+        account.reserved = account.reserved - amount if account.holders else Spend()
         if account.waiting:
             state.later(_wake, key)
 
@@ -155,7 +206,7 @@ def _wake(state: State, key: AccountKey) -> None:
         return
     first = state.frame(next(iter(account.waiting)), Unfunded)
     budgets = list(_around(state, first))
-    need = _need(state, first.command, budgets)
+    need = _need(state, first.request or cast(Child, first.launch), budgets)
     if all(each.has_room(need) for each in budgets if each.key == key):
         del account.waiting[first.id]
         state.deliver(first, Result())
@@ -166,14 +217,17 @@ def _around(state: State, frame: Frame) -> Iterator[_Limited]:
     """The innermost first. Limits are read from the document, so that a migration can change them."""
     if state.origin.format == 1:
         return
+    branches = 1
     while frame.id != ROOT:
+        branches *= frame.branches()
         if isinstance(frame, StepBase) and frame.effect is None:
             budget = cast(Executor, frame.node(state).settings).spending_limit()
             if (limit := _limit(budget)) != _UNLIMITED:
-                yield _Limited(key := (frame.memory or frame.id, frame.path), _account(state, key), limit)
+                key = frame.memory or frame.id, frame.path
+                yield _Limited(key, _account(state, key), limit, branches)
         frame = state.frames[frame.parent]
     if (limit := _limit(state.workflow.budget).least(_limit(state.origin.budget))) != _UNLIMITED:
-        yield _Limited((ROOT, ()), _account(state, (ROOT, ())), limit)
+        yield _Limited((ROOT, ()), _account(state, (ROOT, ())), limit, branches)
 
 
 def _account(state: State, key: AccountKey) -> Account:
@@ -191,16 +245,31 @@ def _allowance(amount: Spend) -> Allowance:
     return Allowance(tokens, None if math.isinf(amount.cost) else decimal(amount.cost))
 
 
-def _need(state: State, command: Perform | Child, budgets: list[_Limited]) -> Spend:
-    """Only a cell knows a model's prices, so the first request to each has a budget of money to itself."""
-    if isinstance(command, Child):
-        wanted = _limit(state.workflow.subgraphs[command.workflow].budget)
+def _need(state: State, asker: ModelCall | Child, budgets: list[_Limited]) -> Spend:
+    """Without which it does not begin."""
+    if isinstance(asker, Child):
+        wanted = _limit(state.workflow.subgraphs[asker.workflow].budget)
     else:
-        read = len(msgspec.json.encode(command.arguments)) // BYTES_PER_TOKEN + 1
-        written = min(command.arguments.get("max_tokens", MAX_REQUEST_TOKENS), MAX_REQUEST_TOKENS)
-        rates = state.rates.get(command.effect.name)
-        wanted = Spend(read + written, math.inf if rates is None else rates.cost(read, written))
+        wanted = _UNLIMITED if asker.wants_all else _likely(state, asker)
     return wanted.least(*(each.left for each in budgets))
+
+
+def _likely(state: State, call: ModelCall) -> Spend:
+    """Only a cell knows a model's prices, so the first request to each has a budget of money to itself."""
+    rates = state.rates.get(call.model)
+    cost = math.inf if rates is None else rates.cost(call.read, call.written)
+    return Spend(call.read + call.written, cost)
+
+
+def _limited(wanted: float, free: float) -> float:
+    """What no budget limits stays unlimited."""
+    return free if math.isinf(free) else min(wanted, free)
+
+
+def _charge_unreported(state: State, frame: Frame, amount: Spend) -> None:
+    for each in _around(state, frame):
+        each.account.spent += amount
+        each.account.unreported += amount
 
 
 @lru_cache(maxsize=256)

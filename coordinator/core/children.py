@@ -111,7 +111,7 @@ class LocalChild(RequestFrame):
         state.accept(record)
         state.close(self)
         state.usage = added(state.usage, ending.usage)
-        budgets.charge(state, self, *ending.usage.values())
+        budgets.charge_child(state, self, ending)
         # An earlier child of this step may have completed too, and each one's effects are undone apart.
         prefix = self.path if self.launch == 1 else under(self.path, self.launch)
         for compensation in ending.compensations:

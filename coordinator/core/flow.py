@@ -84,6 +84,9 @@ class Flow(GraphProgress):
             for edge, closed in exit.edges(graph.outgoing[name]):
                 self._arrive(state, graph, edge, closed)
 
+    def branches(self) -> int:
+        return max(len(self.called) - len(self.exits), 1)
+
     def names(self, state: State, node: Node) -> dict[str, Any]:
         return self._names(state, node.reads, node.handles)
 

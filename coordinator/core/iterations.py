@@ -51,6 +51,10 @@ class Iterations(Frame):
         if state.yielded.pop(self.id, None) is not None:
             state.later(self._go_on)
 
+    def branches(self) -> int:
+        command = self.command
+        return max(min(command.at_once, command.count - len(self.results) + len(self.running)), 1)
+
     def unpause(self, state: State) -> None:
         self._go_on(state)
 

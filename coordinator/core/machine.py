@@ -64,9 +64,7 @@ class MachineAttempt(MachineBase):
             state.stop(self.child)
 
     def resume(self, state: State, child: Frame, result: Result) -> None:
-        held_back: Command | None = child.launch if isinstance(child, Deferred) else None
-        if isinstance(child, Unfunded):
-            held_back = child.command
+        held_back = child.launch if isinstance(child, Deferred | Unfunded) else None
         if held_back is not None and self.cut_by is None:
             self._advance(state, Next(self.data, held_back))
             return
@@ -122,20 +120,20 @@ class MachineAttempt(MachineBase):
                 state.waited(self)
                 self.note_wait(None)
             state.later(self._answer, substitute)
-        elif isinstance(command, Perform | Child) and budgets.is_metered(state, step, command):
+        elif isinstance(command, Child) and budgets.is_metered(state, command):
             self._fund(state, step, command)
         else:
             self.child = self._start(state, step, command).id
 
-    def _fund(self, state: State, step: StepBase, command: Perform | Child) -> None:
+    def _fund(self, state: State, step: StepBase, child: Child) -> None:
         """A child starts even with nothing left, since it may not come to a model."""
-        if isinstance(command, Perform) and (refusal := budgets.refusal(state, self)) is not None:
-            state.later(self._answer, refusal)
-        elif isinstance(funded := budgets.reserve(state, self, command), Unfunded):
-            self.child = funded.id
-        else:
-            command, self.reservation = funded
-            self.child = self._start(state, step, command).id
+        if isinstance(funds := budgets.reserve(state, self, child), Unfunded):
+            self.child = funds.id
+            return
+        if funds is not None:
+            child = replace(child, detail=replace(child.detail, budget=funds.allowance))
+        self.reservation = funds
+        self.child = self._start(state, step, child).id
 
     def _release(self, state: State) -> None:
         if self.reservation is not None:

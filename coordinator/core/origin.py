@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from cellmesh.coordinator.core.accounts import Spend
 from cellmesh.dsl.formats import FORMAT, Format
 from cellmesh.dsl.model import Placement, Workflow
 from cellmesh.dsl.values import MAX_BYTES, Json, computed_limit, encode
@@ -132,3 +133,5 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     error_types: tuple[str, ...] = ()
     """Of the failure that ended a child, which become those of its step."""
     usage: dict[str, ModelUsage] = {}
+    unreported: Spend | None = None
+    """What its budget was charged for attempts that were lost, which have no usage."""

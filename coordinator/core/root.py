@@ -2,6 +2,8 @@
 
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core import budgets
+from cellmesh.coordinator.core.accounts import Spend
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.flow import Flow
 from cellmesh.coordinator.core.origin import Ending, Status
@@ -116,7 +118,8 @@ class Root(Frame):
         if (final := state.workflow.final) is None or self.seen is None:
             self._seal(state, status, ending)
             return
-        encode(replace(ending, tokens=_MANY, tolerated_count=_MANY, usage=state.usage), state.limit)
+        counts = replace(ending, tokens=_MANY, tolerated_count=_MANY, unreported=Spend(_MANY, _MANY))
+        encode(replace(counts, usage=state.usage), state.limit)
         state.verdict, self.pending = status, ending
         cause = state.cause and described(state.cause)
         run = {"id": state.run, "status": status.value, "error": ending.error, "cause": cause}
@@ -146,6 +149,7 @@ class Root(Frame):
                 tolerated=tuple(state.tolerated.listed),
                 tolerated_count=state.tolerated.count,
                 usage=state.usage,
+                unreported=budgets.unreported(state),
             )
         state.emit(Kind.SEAL, (), outcome=status.value, payload=encode(ending, state.limit))
         state.verdict, self.ending = status, ending

@@ -62,6 +62,10 @@ class Frame(Struct, tag=True, omit_defaults=True, gc=False):
         """The pause that held it back is over."""
         raise NotImplementedError
 
+    def branches(self) -> int:
+        """How many frames it may have under way at once, until one of those that it has now ends."""
+        return 1
+
     def note_wait(self, moment: int | None) -> None:
         """See `State.waited`."""
 

@@ -6,6 +6,8 @@ from typing import cast
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core import budgets, reruns
+from cellmesh.coordinator.core.accounts import ModelCall, Reservation
+from cellmesh.coordinator.core.budgets import Unfunded
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.effects import EffectAttempt
 from cellmesh.coordinator.core.machine import MachineAttempt
@@ -75,6 +77,9 @@ class Step(StepBase):
     checking: bool = False
     extended: bool = False
     """Its time has begun again, which only that of `finally` does."""
+    call: ModelCall | None = None
+    reservation: Reservation | None = None
+    """These two are of a model's turn under a budget. Each attempt has a reservation of its own."""
 
     def start(self, state: State) -> "Step":
         node = state.add(self).node(state)
@@ -106,6 +111,7 @@ class Step(StepBase):
     def begin_again(self, state: State) -> None:
         """In place of an attempt that no cell has had. It uses up no retry."""
         self.child = NO_FRAME
+        self._release(state)
         state.later(self._try)
 
     def perform(self, state: State, parent: Frame, command: Perform) -> Frame:
@@ -132,7 +138,7 @@ class Step(StepBase):
     def resume(self, state: State, child: Frame, result: Result) -> None:
         if child.id == self.reminder:
             self._reminded(state)
-        elif isinstance(child, Sleeping | Deferred):
+        elif isinstance(child, Sleeping | Deferred | Unfunded):
             self._try(state)
         elif isinstance(child, Held):
             self._resolved(state, child.cause, child.action, result.output)
@@ -209,6 +215,8 @@ class Step(StepBase):
         if state.paused:
             self.child = Deferred.start(state, self).id
             return
+        if self._asks_model and not self._funded(state):
+            return
         node = self.node(state)
         effect = self._own_effect(node)
         if state.substitutes is not None:
@@ -245,6 +253,41 @@ class Step(StepBase):
             self.began(state)
             state.add(MachineAttempt(self.child, self.id, self.path)).start(state)
 
+    def _funded(self, state: State) -> bool:
+        """False if it waits for room in a budget, or has ended because one is used up."""
+        if not budgets.applies(state, self):
+            return True
+        call = self.call or budgets.model_call(
+            cast(Effect, self.effect).name, self._evaluate(state, self.node(state))
+        )
+        self.call = budgets.priced(state, self, call)
+        if (refusal := budgets.refusal(state, self)) is not None:
+            self._conclude(state, refusal)
+            return False
+        if isinstance(funds := budgets.reserve(state, self, self.call), Unfunded):
+            self.child = funds.id
+            return False
+        self.reservation = funds
+        return True
+
+    def _release(self, state: State) -> None:
+        if self.reservation is not None:
+            budgets.release(state, self.reservation)
+            self.reservation = None
+
+    def _settle(self, state: State, call: ModelCall, held: Reservation, result: Result) -> bool:
+        """End a reservation. Whether to ask again at once, since only its share of a budget was too small."""
+        self._release(state)
+        if result.fault in (Fault.LOST, Fault.CRASHED, Fault.STUCK):
+            call = budgets.charge_lost(state, self, call, held)
+        self.call = call = budgets.priced(state, self, call)
+        again = (
+            OVER_BUDGET in result.types and not call.wants_all and budgets.has_more_than(state, self, held)
+        )
+        if again:
+            self.call = replace(call, wants_all=True)
+        return again
+
     def _prepare(self, state: State, node: Node) -> bytes:
         """Work out an attempt's timeout, and give its arguments as they are stored."""
         if self.bad_delay:
@@ -252,6 +295,8 @@ class Step(StepBase):
         self.timeout = self._timeout(state, node)
         if not self.evaluated:
             self.arguments = self._evaluate(state, node)
+        if self._asks_model:
+            self.arguments = budgets.funded(self.arguments, self.call, self.reservation)
         payload, self.evaluated = encode(self.arguments, state.limit), True
         state.burst += len(payload)
         return payload
@@ -307,7 +352,9 @@ class Step(StepBase):
         if state.timers:
             state.disarm(self.path, TimerKind.TIMEOUT)
             state.disarm(self.path, TimerKind.REMIND)
-        if self.reminder:
+        if self.call and self.reservation and self._settle(state, self.call, self.reservation, result):
+            self._try(state)
+        elif self.reminder:
             self.ended = result
             state.stop(self.reminder)
         else:
@@ -336,8 +383,6 @@ class Step(StepBase):
             memory.acted[self.path] = None
         if memory is not None and self.evaluated and (self.may_have_acted or self._own_effect(node)):
             memory.arguments[self.path] = self.arguments
-            if self.effect is not None and OVER_BUDGET in result.types:  # The budget may be raised.
-                del memory.arguments[self.path]
         if memory is not None and needs_operator:
             memory.unknown[self.path] = self.attempt, replace(result, outcome=ERROR, fault=Fault.REJECTED)
         if result.fault is Fault.STUCK:

@@ -1,5 +1,6 @@
 """The request that a model's turn becomes: its body, and the limit that keeps it within what is left."""
 
+import math
 import re
 from typing import Self
 
@@ -9,7 +10,7 @@ from msgspec import Struct
 from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.config import Model
 from cellmesh.executors.ports import Rejected
-from cellmesh.executors.replies import BYTES_PER_TOKEN, MAX_REQUEST_TOKENS
+from cellmesh.executors.replies import BYTES_PER_TOKEN, MAX_REQUEST_TOKENS, most_tokens
 
 _NOT_FORWARDED = ("max_tokens", "budget", "output_schema")
 _STRICT_KEYWORDS = frozenset(
@@ -26,6 +27,8 @@ class _Budget(Struct):
 
     tokens: int | None = None
     cost: float | None = None
+    unpaid: tuple[int, int] = (0, 0)
+    """Tokens of input and output whose price is still to come out of `cost`."""
 
 
 class ModelRequest(Struct, frozen=True):
@@ -43,9 +46,13 @@ class ModelRequest(Struct, frozen=True):
         given = {key: value for key, value in turn.items() if key not in _NOT_FORWARDED}
         body = {**model.options, **given, **_response_format(model, turn), "model": model.model or name}
         read = len(msgspec.json.encode(given)) // BYTES_PER_TOKEN + 1
-        affordable = _affordable(what, model, msgspec.convert(turn.get("budget") or {}, _Budget), read)
+        affordable = None
+        if budget := turn.get("budget"):
+            affordable = _affordable(what, model, msgspec.convert(budget, _Budget), most_tokens(given))
         left = min((each for each in (affordable, turn.get("max_tokens")) if each is not None), default=None)
-        return cls(body, read, _limit(model, left), affordable)
+        return cls(
+            body, read, _limit(model, left, unwatched=affordable is not None and not model.stream), affordable
+        )
 
 
 def is_over_limit(error: str) -> bool:
@@ -63,21 +70,21 @@ def _affordable(what: str, model: Model, budget: _Budget, read: int) -> int | No
                 f"{what} has no prices, so a budget's `cost` cannot be kept: "
                 "give it `prices: {input: ..., output: ...}` in the cell's config"
             )
-        left = budget.cost - model.prices.cost(read, 0)
+        left = budget.cost - model.prices.cost(read + budget.unpaid[0], budget.unpaid[1])
         if left < 0 or model.prices.output:
             limits.append(int(min(round(left * 1e6 / model.prices.output, 6), 2**53)) if left > 0 else 0)
     if limits and min(limits) < 1:
-        raise OverBudget(f"the rest of the budget does not cover about {read:,} tokens of input to {what}")
+        raise OverBudget(f"the rest of the budget does not cover up to {read:,} tokens of input to {what}")
     return min(limits, default=None)
 
 
-def _limit(model: Model, left: int | None) -> dict[str, int]:
+def _limit(model: Model, left: int | None, unwatched: bool) -> dict[str, int]:
+    """A reply that does not stream cannot be stopped at the end of a budget, so it always gets a limit."""
     fields = (model.max_tokens_field, "max_completion_tokens", "max_tokens")
     field = next((name for name in fields if name in model.options), model.max_tokens_field)
     most = model.options.get(field)
-    if left is None or left > (most - 1 if isinstance(most, int) else MAX_REQUEST_TOKENS):
-        return {}
-    return {field: left}
+    highest = most - 1 if isinstance(most, int) else math.inf if unwatched else MAX_REQUEST_TOKENS
+    return {field: left} if left is not None and left <= highest else {}
 
 
 def _response_format(model: Model, turn: dict[str, Json]) -> dict[str, Json]:

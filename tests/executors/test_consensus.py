@@ -98,7 +98,7 @@ async def test_a_climb_stops_at_its_token_budget(tmp_path):
             type: climb
             until: "false"
             max_iterations: 9
-            budget: {tokens: 50}
+            budget: {tokens: 70}
             body:
               nodes:
                 vote: {type: consensus, agents: {a: {model: small, prompt: x}, b: {model: small, prompt: x}}}
@@ -107,4 +107,4 @@ async def test_a_climb_stops_at_its_token_budget(tmp_path):
         (tmp_path / "cell.yaml").write_text(f"models: {{small: {{url: '{server.url}'}}}}")
         ended = await run(tmp_path, text, config=tmp_path / "cell.yaml")
     assert "budget" in ended.error
-    assert len(server.requests) == 3, "a fourth would have made 60 tokens"
+    assert len(server.requests) == 3, "the 25 tokens that are left may not cover the input of a fourth"

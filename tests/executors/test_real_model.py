@@ -1,5 +1,6 @@
 """Against llama.cpp and a model of 135 million parameters, which `.ci/model` installs."""
 
+import hashlib
 import subprocess
 import urllib.request
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -7,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import pytest
 
 import cellmesh
+from cellmesh.executors.replies import most_tokens
 from tests.support.api import document
 from tests.support.cli import eventually
 from tests.support.effect_runs import finished, written
@@ -126,3 +128,21 @@ async def test_a_conversation_goes_on_after_a_call_whose_arguments_were_broken(t
         flow = document(**nodes) | {"edges": [{"from": "first", "to": "second"}]}
         run = await finished(tmp_path, flow, models=models)
     assert run.status == "completed", run.error
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "Tell me about the history of Rome. " * 8,
+        " ".join(str(n**5) for n in range(40)),
+        "東京の天気を教えてください。" * 6,
+        hashlib.sha512().hexdigest() * 2,
+    ],
+    ids=["prose", "numbers", "japanese", "hex"],
+)
+async def test_a_budget_holds_by_the_models_own_count(tmp_path, model, prompt):
+    tokens = most_tokens({"messages": [{"role": "user", "content": prompt}]}) + 3
+    ask = ASK | {"prompt": prompt, "budget": {"tokens": tokens}}
+    used = (await finished(tmp_path, document(ask=ask), models={"small": model})).usage["small"]
+    print(tokens - 3, used.input_tokens, len(prompt.encode()) // 4 + 12)
+    assert 0 < used.input_tokens + used.output_tokens <= tokens

@@ -5,9 +5,11 @@ import json
 from contextlib import asynccontextmanager
 
 import pytest
+from msgspec.structs import astuple, replace
 
 from cellmesh.coordinator.core.reports import closing
-from cellmesh.executors.machine import Result
+from cellmesh.dsl.values import encode
+from cellmesh.executors.machine import OVER_BUDGET, Fault, Result, failure
 from cellmesh.executors.usage import Spent
 from cellmesh.journal.records import Kind, Record
 from tests.support.agents import ASK, Dialogue
@@ -186,3 +188,64 @@ def test_replay_refuses_a_request_past_a_budget():
     assert play.withheld.outcome == "exhausted"
     seq = play.forge(Record(Kind.INTENT, play.now, (("two", 0), ("model", None)), 1, payload=work.arguments))
     assert play.verdict().problem.seq == seq
+
+
+DONE = Result({"text": "Done", "calls": [], "input_tokens": 0, "output_tokens": 0})
+LOST = Result(None, "error", Fault.LOST, "its cell died")
+
+
+def uses(play, step, result, written=None):
+    """Each token costs a millionth."""
+    work, usage = play.open[step], None
+    if written is not None:
+        usage = Spent("small", 0, written, cost=f"{written / 1e6:f}", prices=("1", "1", "1"))
+    play.apply(Record(Kind.EXECUTING, play.now, work.path, work.attempt, cell="east"))
+    play.apply(closing(result, play.now, work.path, work.attempt, "east", usage=usage))
+
+
+def may_use(play):
+    return {step: play.arguments(step)["budget"] for step in play.open}
+
+
+def test_a_retry_may_use_only_what_the_failed_attempt_has_left():
+    play = Dialogue(document({"ask": ASK | {"retry": {"attempts": 2}}}, budget={"tokens": 500}))
+    uses(play, "ask[0]/model", Result(None, "error", Fault.TRANSIENT, "it broke off"), 400)
+    assert may_use(play.wake()) == {"ask[0]/model": {"tokens": 100}}
+
+
+def test_requests_side_by_side_divide_a_budget_and_one_that_is_cut_off_gets_the_rest():
+    nodes = {"first": ASK, "all": fan_out(ASK, 2), "beside": ASK}
+    play = Dialogue(document(nodes, "first>all first>beside", budget={"tokens": 100_000}))
+    assert may_use(play) == {"first[0]/model": {"tokens": 100_000}}
+    uses(play, "first[0]/model", DONE, 20_000)
+    long, short = "all[0]/ask[0]/model", "all[1]/ask[0]/model"
+    shares = {long: 20_000, short: 20_000, "beside[0]/model": 40_000}
+    assert may_use(play) == {step: {"tokens": tokens} for step, tokens in shares.items()}
+    uses(play, long, replace(failure("it was cut off"), types=(OVER_BUDGET,)), 20_000)
+    uses(play, short, DONE, 1_000)
+    uses(play, "beside[0]/model", DONE, 1_000)
+    assert may_use(play) == {long: {"tokens": 58_000}}
+    uses(play, long, DONE, 30_000)
+    play.ended()
+
+
+def test_an_attempt_that_is_lost_is_charged_and_its_price_follows():
+    nodes = {"ask": ASK | {"max_tokens": 999}, "next": ASK}
+    play = Dialogue(document(nodes, "ask>next", budget={"tokens": 10_000, "cost": 1}))
+    reserved = play.arguments("ask[0]/model")["budget"]["tokens"]
+    uses(play, "ask[0]/model", LOST)
+    assert sum(play.arguments("ask[0]/model")["budget"]["unpaid"]) == reserved > 1_000
+    uses(play, "ask[0]/model", DONE, 0)
+    left = {"tokens": 10_000 - reserved, "cost": pytest.approx(1 - reserved / 1e6)}
+    assert may_use(play) == {"next[0]/model": left}
+    uses(play, "next[0]/model", DONE, 0)
+    play.ended()
+
+    flow = document(
+        {"child": CHILD | {"workflow": "child"}, "ask": ASK}, "child>ask", budget={"tokens": 10_000}
+    )
+    parent = Dialogue(flow, published=[document({"ask": ASK}, name="child")])
+    child, ending = parent.open["child"], encode({"unreported": list(astuple(play.core.ending.unreported))})
+    detail = {"run": child.detail.run}
+    parent.apply(Record(Kind.CHILD_ENDED, parent.now, child.path, 1, "completed", None, detail, ending))
+    assert may_use(parent) == {"ask[0]/model": {"tokens": 10_000 - reserved}}

@@ -137,7 +137,13 @@ async def test_a_reply_costs_what_the_prices_say_with_cached_input_at_its_own(as
 
 
 @pytest.mark.parametrize(
-    ("budget", "limit"), [({"tokens": 33}, 20), ({"cost": 0.000_126}, 10), ({"tokens": 20, "cost": 1}, 7)]
+    ("budget", "limit"),
+    [
+        ({"tokens": 51}, 20),
+        ({"cost": 0.000_162}, 10),
+        ({"tokens": 38, "cost": 1}, 7),
+        ({"cost": 0.000_162, "unpaid": [5, 2]}, 7),
+    ],
 )
 async def test_a_budget_pays_for_the_input_first_and_limits_the_reply_to_the_rest(ask, budget, limit):
     _, request = await ask(says("Hi"), turn={"budget": budget}, prices={"input": 2, "output": 10})
@@ -145,8 +151,8 @@ async def test_a_budget_pays_for_the_input_first_and_limits_the_reply_to_the_res
 
 
 async def test_nothing_is_sent_that_a_budget_cannot_pay_for_or_price(ask):
-    for budget in ({"tokens": 13}, {"cost": 0.000_03}):
-        with pytest.raises(OverBudget, match="about 13 tokens"):
+    for budget in ({"tokens": 31}, {"cost": 0.000_07}):
+        with pytest.raises(OverBudget, match="up to 31 tokens"):
             await ask(turn={"budget": budget}, prices={"input": 2, "output": 10})
     with pytest.raises(Rejected, match="has no prices"):
         await ask(turn={"budget": {"cost": 1}})
@@ -275,7 +281,7 @@ async def test_an_endpoint_that_refuses_to_stream_is_asked_without(ask):
 
 async def test_a_reply_ends_with_the_budget(ask):
     with pytest.raises(OverBudget, match="cut off"):
-        await ask(streams("Half", delta("length"), *END), turn={"budget": {"tokens": 20}})
+        await ask(streams("Half", delta("length"), *END), turn={"budget": {"tokens": 38}})
     with pytest.raises(OverBudget, match="stopped midway"):
         await ask(streams(*["x" * 10_000] * 5, *END), budget=None, turn={"budget": {"tokens": 10_000}})
 
@@ -292,3 +298,18 @@ async def test_arguments_that_come_as_an_object_are_taken(ask):
     call = {"id": "a", "function": {"name": "find", "arguments": {"order": 7}}}
     reply, _ = await ask(says(None, "tool_calls", tool_calls=[call]))
     assert reply["calls"] == [{"id": "a", "name": "find", "arguments": '{"order":7}'}]
+
+
+async def test_a_reply_that_does_not_stream_is_always_limited_to_the_budget(ask):
+    _, request = await ask(says("Hi"), budget=None, turn={"budget": {"tokens": 50_031}}, stream=False)
+    assert request.json["max_tokens"] == 50_000
+
+
+async def test_a_budget_counts_digits_in_full_and_an_image_not_by_its_bytes(ask):
+    def turn(content):
+        return {"messages": [{"role": "user", "content": content}], "budget": {"tokens": 4_000}}
+
+    with pytest.raises(OverBudget, match="input"):
+        await ask(turn=turn("7" * 5_000))
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 100_000}}
+    assert (await ask(says("A lamp"), turn=turn([image])))[0]["text"] == "A lamp"
