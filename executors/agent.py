@@ -233,10 +233,12 @@ class Agent(Executor, frozen=True, kw_only=True):
                     return _failing(state, why)
         return self._next(turn, state.offering(offer, offer.name, result.output))
 
+    def _input(self, turn: Turn, state: Conversation) -> dict[str, Json]:
+        tools = {"tools": list(state.functions)} if state.functions else {}
+        return {"messages": [*self._system(turn), *state.messages], **tools}
+
     def _ask(self, turn: Turn, state: Conversation) -> Result | Next:
-        request: dict[str, Json] = {"messages": [*self._system(turn), *state.messages]}
-        if state.functions:
-            request["tools"] = list(state.functions)
+        request = self._input(turn, state)
         if (left := self._tokens_left(state)) == 0:
             return _failing(state, f"the model gave no answer within max_tokens ({self.max_tokens})")
         if left is not None:
@@ -276,8 +278,10 @@ class Agent(Executor, frozen=True, kw_only=True):
             again = {"role": "user", "content": f"Answer again with JSON alone: {unfinished}"}
             return self._ask(turn, state.saying(again))
         # A call whose result no turn will read is an effect for nothing.
-        if self._tokens_left(state) == 0 or turn.over_budget:
+        if self._tokens_left(state) == 0:
             return self._ask(turn, state)
+        if (short := turn.shortfall(self.model, self._input(turn, state))) is not None:
+            return _failing(state, short.error, short)
         if len(reply.calls) > MAX_CALLS_PER_TURN:
             return _failing(
                 state, f"the model asked for more than {MAX_CALLS_PER_TURN} tool calls in one turn"

@@ -263,9 +263,8 @@ class Turn(Protocol):
     def cost(self) -> float:
         """What has been spent of the node's own budget."""
 
-    @property
-    def over_budget(self) -> bool:
-        """Whether that budget, or one around the node, is used up."""
+    def shortfall(self, model: str, request: Json) -> Result | None:
+        """The failure of a turn with this input, if that budget or one around the node cannot pay for it."""
 
     def digest(self, value: Json) -> bytes:
         """A hash that is fit for an entry's body: it tells nothing to a reader without the payloads."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 from msgspec import Struct
 
 from cellmesh.dsl.values import Json, encode, plain
-from cellmesh.executors.usage import Spent
+from cellmesh.executors.usage import Spent, TurnBudget
 
 if TYPE_CHECKING:
     from cellmesh.executors.machine import Effect
@@ -96,6 +96,8 @@ class Context:
     """The path of `folder`, which may not exist yet."""
     constant: bool = field(default=False, repr=False)
     """The node's `input` holds no expression, so it carries none of the run's data."""
+    budget: TurnBudget | None = field(default=None, repr=False)
+    """What a model's turn may use."""
     send: Callable[[Note], None] = field(default=lambda note: None, repr=False)
     """Safe to call from any thread."""
 

@@ -32,6 +32,15 @@ class Spent(Struct, frozen=True, omit_defaults=True):
     """The endpoint's name for the model, if it differs."""
 
 
+class TurnBudget(Struct, frozen=True, omit_defaults=True):
+    """What one attempt at a turn may use, input and output together."""
+
+    tokens: int | None = None
+    cost: Decimal | None = None
+    unpaid: tuple[int, int] | None = None
+    """Tokens of input and output whose price is still to come out of `cost`."""
+
+
 class ModelUsage(Struct, frozen=True):
     """What a run and its children have used of one model, in failed attempts too."""
 

@@ -1,6 +1,7 @@
 """The attempts that run on this cell: each once, within its slots, and each ending in one report."""
 
 import asyncio
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -96,8 +97,13 @@ class Attempt:
         elif is_skill and skills.pool is not None:
             self._execution = skills.pool.call(self, skills.descriptions[name])
         else:
-            work = partial(worker.providers[job.effect.kind].perform, job.effect)
-            self._execution = worker.in_process.perform(self, work)
+            self._execution = worker.in_process.perform(self, self._provide)
+
+    async def _provide(self, arguments: Json, context: Context) -> object:
+        job = self.job
+        if (budget := job.supervision.budget) is not None:
+            context = dataclasses.replace(context, budget=budget)
+        return await self._worker.providers[job.effect.kind].perform(job.effect, arguments, context)
 
     def stop(self) -> None:
         if self.report is not None or self._stopping:

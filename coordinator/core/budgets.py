@@ -31,7 +31,7 @@ from cellmesh.executors.machine import (
     Result,
 )
 from cellmesh.executors.replies import COST_DIGITS, MAX_REQUEST_TOKENS, most_tokens
-from cellmesh.executors.usage import ModelUsage, decimal
+from cellmesh.executors.usage import ModelUsage, TurnBudget, decimal
 from cellmesh.journal.records import path_text
 
 _UNLIMITED = Spend(math.inf, math.inf)
@@ -88,7 +88,18 @@ class Unfunded(Frame):
 def refusal(state: State, frame: Frame) -> Result | None:
     """Of a request to a model, if a budget around the frame is used up."""
     error = next(filter(None, (each.used_up for each in _around(state, frame))), None)
-    return None if error is None else Result(None, EXHAUSTED, Fault.REJECTED, error, types=(OVER_BUDGET,))
+    return None if error is None else _exhausted(error)
+
+
+def shortfall(state: State, frame: Frame, model: str, request: Json) -> Result | None:
+    """The refusal that a request would meet, from a budget or from the cell that works out its limit."""
+    if not (left := [each.left for each in _around(state, frame)]):
+        return None
+    read, rates = most_tokens(request), state.rates.get(model)
+    if Spend(read + 1, 0.0 if rates is None else rates.cost(read, 1)).fits(_UNLIMITED.least(*left)):
+        return refusal(state, frame)
+    error = f"the rest of the budget does not cover up to {read:,} tokens of input to model {model!r}"
+    return refusal(state, frame) or _exhausted(error)
 
 
 def spent(state: State, step: StepBase) -> Spend:
@@ -170,18 +181,9 @@ def reserve(state: State, frame: Frame, asker: ModelCall | Child) -> Reservation
     return Reservation(allowance, tuple(each.key for each in budgets))
 
 
-def funded(arguments: Json, call: ModelCall | None, held: Reservation | None) -> Json:
-    """A turn's arguments, with what this attempt may use."""
-    asked = {key: value for key, value in arguments.items() if key != "budget"}
-    if call is None or held is None:
-        return asked
-    tokens, cost = held.allowance.tokens, held.allowance.cost
-    budget: Json = {} if tokens is None else {"tokens": tokens}
-    if cost is not None:
-        budget["cost"] = float(cost)
-        if call.unpriced:
-            budget["unpaid"] = [call.unpriced * call.read, call.unpriced * call.written]
-    return {**asked, "budget": budget}
+def granted(call: ModelCall, held: Reservation) -> TurnBudget:
+    unpaid = call.unpriced * call.read, call.unpriced * call.written
+    return TurnBudget(held.allowance.tokens, held.allowance.cost, unpaid if call.unpriced else None)
 
 
 def has_more_than(state: State, frame: Frame, held: Reservation) -> bool:
@@ -259,6 +261,10 @@ def _likely(state: State, call: ModelCall) -> Spend:
     rates = state.rates.get(call.model)
     cost = math.inf if rates is None else rates.cost(call.read, call.written)
     return Spend(call.read + call.written, cost)
+
+
+def _exhausted(error: str) -> Result:
+    return Result(None, EXHAUSTED, Fault.REJECTED, error, types=(OVER_BUDGET,))
 
 
 def _limited(wanted: float, free: float) -> float:

@@ -15,6 +15,7 @@ from cellmesh.dsl.model import Node, Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import ChildDetail, WaitDetail
 from cellmesh.executors.machine import Effect, Result, Subscription
+from cellmesh.executors.usage import TurnBudget
 from cellmesh.journal.records import Kind, Path, Record
 
 
@@ -44,6 +45,8 @@ class Supervision(Struct, frozen=True, gc=False, omit_defaults=True):
     """If it times out, the step may be tried again."""
     followed: bool = False
     """However it is stopped, a compensation or a retry of a node around it may follow."""
+    budget: TurnBudget | None = None
+    """Not among a turn's arguments, which are the same for all its attempts."""
 
 
 class EffectRequest(_Request, frozen=True):

@@ -126,7 +126,9 @@ class Step(StepBase):
         # A neighbour's crash would make an incident of a step that asks for `hold`.
         alone = self.crashes > 0 or node.on_crash is OnCrash.HOLD
         retried = self.failures + 1 < node.retry.attempts or self._holds(node)
-        return Supervision(timeout, node.heartbeat if own else None, alone, retried, self._followed(state))
+        budget = budgets.granted(self.call, self.reservation) if self.call and self.reservation else None
+        heartbeat = node.heartbeat if own else None
+        return Supervision(timeout, heartbeat, alone, retried, self._followed(state), budget)
 
     def stop(self, state: State) -> None:
         if not self.stopping:
@@ -295,8 +297,6 @@ class Step(StepBase):
         self.timeout = self._timeout(state, node)
         if not self.evaluated:
             self.arguments = self._evaluate(state, node)
-        if self._asks_model:
-            self.arguments = budgets.funded(self.arguments, self.call, self.reservation)
         payload, self.evaluated = encode(self.arguments, state.limit), True
         state.burst += len(payload)
         return payload

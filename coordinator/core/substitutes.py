@@ -158,8 +158,6 @@ def fingerprint(asked: Effect | Wait | ChildDetail | None, arguments: Json) -> s
     what: Json = None
     if isinstance(asked, Effect):
         what = effect_name(asked)
-        if asked.kind is EffectKind.MODEL:  # What is left of a budget differs in a rerun.
-            arguments = {key: value for key, value in arguments.items() if key != "budget"}
     elif isinstance(asked, Wait):
         what = [asked.detail.agent if isinstance(asked.detail, InboxWait) else None]
     elif isinstance(asked, ChildDetail):

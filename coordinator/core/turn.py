@@ -8,7 +8,7 @@ from cellmesh.coordinator.core.state import Frame, State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
-from cellmesh.executors.machine import Executor, MachineState, Names
+from cellmesh.executors.machine import Executor, MachineState, Names, Result
 from cellmesh.executors.registry import AnyMachineState
 
 
@@ -42,9 +42,8 @@ class StepTurn:
     def cost(self) -> float:
         return budgets.spent(self._state, self._step).cost
 
-    @property
-    def over_budget(self) -> bool:
-        return budgets.refusal(self._state, self._step) is not None
+    def shortfall(self, model: str, request: Json) -> Result | None:
+        return budgets.shortfall(self._state, self._step, model, request)
 
     def digest(self, value: Json) -> bytes:
         return self._state.digest("value", self._step.path, value)

@@ -11,8 +11,9 @@ from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.config import Model
 from cellmesh.executors.ports import Rejected
 from cellmesh.executors.replies import BYTES_PER_TOKEN, MAX_REQUEST_TOKENS, most_tokens
+from cellmesh.executors.usage import TurnBudget
 
-_NOT_FORWARDED = ("max_tokens", "budget", "output_schema")
+_NOT_FORWARDED = ("max_tokens", "output_schema")
 _STRICT_KEYWORDS = frozenset(
     {"type", "title", "description", "enum", "properties", "required", "additionalProperties", "items"}
 )
@@ -20,15 +21,6 @@ _STRICT_KEYWORDS = frozenset(
 
 class OverBudget(Rejected):
     """What is left of a budget does not pay for the turn."""
-
-
-class _Budget(Struct):
-    """What this request may use, input and output together."""
-
-    tokens: int | None = None
-    cost: float | None = None
-    unpaid: tuple[int, int] = (0, 0)
-    """Tokens of input and output whose price is still to come out of `cost`."""
 
 
 class ModelRequest(Struct, frozen=True):
@@ -41,14 +33,12 @@ class ModelRequest(Struct, frozen=True):
     """The tokens that the turn's `budget` lets the model write."""
 
     @classmethod
-    def of(cls, what: str, name: str, model: Model, turn: dict[str, Json]) -> Self:
+    def of(cls, what: str, name: str, model: Model, turn: dict[str, Json], budget: TurnBudget | None) -> Self:
         """Raises `OverBudget`, or `Rejected` for a budget in money and a model with no prices."""
         given = {key: value for key, value in turn.items() if key not in _NOT_FORWARDED}
         body = {**model.options, **given, **_response_format(model, turn), "model": model.model or name}
         read = len(msgspec.json.encode(given)) // BYTES_PER_TOKEN + 1
-        affordable = None
-        if budget := turn.get("budget"):
-            affordable = _affordable(what, model, msgspec.convert(budget, _Budget), most_tokens(given))
+        affordable = None if budget is None else _affordable(what, model, budget, most_tokens(given))
         left = min((each for each in (affordable, turn.get("max_tokens")) if each is not None), default=None)
         return cls(
             body, read, _limit(model, left, unwatched=affordable is not None and not model.stream), affordable
@@ -61,7 +51,7 @@ def is_over_limit(error: str) -> bool:
     return about_size is not None and "token" in error.lower()
 
 
-def _affordable(what: str, model: Model, budget: _Budget, read: int) -> int | None:
+def _affordable(what: str, model: Model, budget: TurnBudget, read: int) -> int | None:
     """How many tokens the model may write, once it has read so many."""
     limits = [] if budget.tokens is None else [budget.tokens - read]
     if budget.cost is not None:
@@ -70,7 +60,7 @@ def _affordable(what: str, model: Model, budget: _Budget, read: int) -> int | No
                 f"{what} has no prices, so a budget's `cost` cannot be kept: "
                 "give it `prices: {input: ..., output: ...}` in the cell's config"
             )
-        left = budget.cost - model.prices.cost(read + budget.unpaid[0], budget.unpaid[1])
+        left = float(budget.cost) - model.prices.cost(read, 0) - model.prices.cost(*budget.unpaid or (0, 0))
         if left < 0 or model.prices.output:
             limits.append(int(min(round(left * 1e6 / model.prices.output, 6), 2**53)) if left > 0 else 0)
     if limits and min(limits) < 1:

@@ -38,7 +38,7 @@ class Models:
     async def perform(self, effect: Effect, arguments: Json, context: Context) -> object:
         name, model = effect.name, self._policy.check(effect.name, context)
         what = f"model {name!r}"
-        request = ModelRequest.of(what, name, model, arguments)
+        request = ModelRequest.of(what, name, model, arguments, context.budget)
 
         def heard(text: str) -> None:
             if text:

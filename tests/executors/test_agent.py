@@ -30,7 +30,9 @@ def play(answers, **settings):
     """Drive the machine with these results, all of which it must ask for. Gives its end and its commands."""
     agent = Agent(model="small", prompt=Template("Order ${{ input.order }}"), **settings)
     arguments = agent.arguments(None, {"input": {"order": "A-7"}})
-    turn = SimpleNamespace(arguments=arguments, workflow=SimpleNamespace(format=FORMAT), over_budget=False)
+    turn = SimpleNamespace(
+        arguments=arguments, workflow=SimpleNamespace(format=FORMAT), shortfall=lambda *asked: None
+    )
     moved, commands = agent.start(turn), []
     for answer in answers:
         commands.append(moved.command)

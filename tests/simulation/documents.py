@@ -99,8 +99,8 @@ class Author:
         return metadata
 
     def _budget(self):
-        """A steady one never runs out, but is small enough for requests to wait for each other."""
-        tokens = 10_000 if self.steady else self._agents.choice((4, 10, 10_000))
+        """A steady one never runs out, although every attempt that is lost is charged 8,192 tokens."""
+        tokens = 1_000_000 if self.steady else self._agents.choice((4, 10, 10_000))
         budget = self._agents.choice(({"tokens": tokens}, {"cost": tokens / 1e6}))
         return {"budget": budget} if self._agents.random() < 0.3 else {}
 

@@ -5,12 +5,13 @@ import json
 from contextlib import asynccontextmanager
 
 import pytest
+from msgspec import to_builtins
 from msgspec.structs import astuple, replace
 
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.dsl.values import encode
 from cellmesh.executors.machine import OVER_BUDGET, Fault, Result, failure
-from cellmesh.executors.usage import Spent
+from cellmesh.executors.usage import Spent, decimal
 from cellmesh.journal.records import Kind, Record
 from tests.support.agents import ASK, Dialogue
 from tests.support.documents import document, graph
@@ -128,10 +129,10 @@ async def test_an_agent_stops_at_its_budget_and_goes_on_when_a_migration_raises_
 
     async with shop(tmp_path) as bench:
         bench.endpoint.reply = asks_for("find", {})
-        run = await started(bench, flow(240))
+        run = await started(bench, flow(300))
         assert "budget" in (await bench.step(run, "held")).why
         assert (await bench.entries(run, "held"))[0].outcome == "exhausted"
-        assert bench.endpoint.tokens <= 240 and len(bench.found) == 1
+        assert bench.endpoint.tokens <= 300 and not bench.found, "no turn could have read its result"
         bench.endpoint.reply = says("Done")
         (tmp_path / "more.json").write_text(json.dumps(flow(2000)))
         await bench.client.migrate(run, tmp_path / "more.json")
@@ -204,7 +205,7 @@ def uses(play, step, result, written=None):
 
 
 def may_use(play):
-    return {step: play.arguments(step)["budget"] for step in play.open}
+    return {step: to_builtins(work.supervision.budget) for step, work in play.open.items()}
 
 
 def test_a_retry_may_use_only_what_the_failed_attempt_has_left():
@@ -232,11 +233,11 @@ def test_requests_side_by_side_divide_a_budget_and_one_that_is_cut_off_gets_the_
 def test_an_attempt_that_is_lost_is_charged_and_its_price_follows():
     nodes = {"ask": ASK | {"max_tokens": 999}, "next": ASK}
     play = Dialogue(document(nodes, "ask>next", budget={"tokens": 10_000, "cost": 1}))
-    reserved = play.arguments("ask[0]/model")["budget"]["tokens"]
+    reserved = may_use(play)["ask[0]/model"]["tokens"]
     uses(play, "ask[0]/model", LOST)
-    assert sum(play.arguments("ask[0]/model")["budget"]["unpaid"]) == reserved > 1_000
+    assert sum(may_use(play)["ask[0]/model"]["unpaid"]) == reserved > 1_000
     uses(play, "ask[0]/model", DONE, 0)
-    left = {"tokens": 10_000 - reserved, "cost": pytest.approx(1 - reserved / 1e6)}
+    left = {"tokens": 10_000 - reserved, "cost": decimal(1 - reserved / 1e6)}
     assert may_use(play) == {"next[0]/model": left}
     uses(play, "next[0]/model", DONE, 0)
     play.ended()

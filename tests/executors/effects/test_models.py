@@ -7,6 +7,7 @@ from aiohttp import web
 from cellmesh.executors.effects.model_requests import OverBudget
 from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.executors.ports import Rejected, Transient
+from cellmesh.executors.usage import TurnBudget, decimal
 from tests.support.effects import bench
 from tests.support.scripted import CUT, END, asks_for, delta, says, scripted, streams
 
@@ -22,7 +23,10 @@ def ask(tmp_path, monkeypatch):
             models = {"small": {"url": server.url + "/v1/", "clearance": "secret", **model}}
             async with bench(tmp_path, models=models, secrets={"key": {"env": "MODEL_KEY"}}) as cell:
                 turn = REQUEST | {"max_tokens": budget} | (turn or {})
-                reply = await cell.perform(Effect(EffectKind.MODEL, "small"), turn, clearance="secret")
+                limits = turn.pop("budget", None)
+                cost = {"cost": decimal(limits["cost"])} if limits and "cost" in limits else {}
+                given = {"clearance": "secret", "budget": limits and TurnBudget(**limits | cost)}
+                reply = await cell.perform(Effect(EffectKind.MODEL, "small"), turn, **given)
         return reply, server.requests[-1]
 
     return once
