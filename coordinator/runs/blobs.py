@@ -4,6 +4,7 @@ The store names a probe blob. A process that cannot see the probe has another bl
 has lost its mount. That can change at any moment, so the probe is read before and after every write.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 
 from cellmesh.coordinator.runs import clock, keys, probes
@@ -51,6 +52,7 @@ class MeshBlobs:
         """Nothing is added to a blob store that is not `named`, but what it holds is read and deleted."""
         self._store, self.direct, self.named = store, blobs, named
         self._seen = self._renewed = False
+        self._looks: dict[bytes, asyncio.Task[bool | StoreError]] = {}
 
     async def is_foreign(self) -> bool:
         return (probe := await self._store.get(PROBE)) is not None and not await self._sees(probe)
@@ -144,9 +146,20 @@ class MeshBlobs:
             self._renewed = True
 
     async def _sees(self, probe: Item) -> bool:
-        found = await probes.is_original(self.direct, probe.value.decode())
+        """Tasks that ask in one turn of the loop share a look, which begins after they have all asked."""
+        if (look := self._looks.get(probe.value)) is None:
+            look = self._looks[probe.value] = asyncio.create_task(self._look(probe.value))
+        if isinstance(found := await asyncio.shield(look), StoreError):
+            raise type(found)(*found.args)
         self._seen |= found
         return found
+
+    async def _look(self, probe: bytes) -> bool | StoreError:
+        del self._looks[probe]
+        try:
+            return await probes.is_original(self.direct, probe.decode())
+        except StoreError as error:
+            return error
 
     async def _require_seen(self) -> None:
         if self._seen and await self.is_foreign():

@@ -41,6 +41,8 @@ LEVELS = "levels"
 LEDGER_HEAD = "ledger/head"
 LEDGER_SIGNERS = "ledger/signer/"
 
+_LEAF_KINDS = tuple(LeafKind)
+
 
 def tag(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
@@ -156,7 +158,7 @@ def archive_folder(run: str) -> str:
 
 def leaf(run: str, kind: LeafKind) -> str:
     """The leaves of one run sort in the order in which they arise."""
-    return f"{LEAVES}{run}/{list(LeafKind).index(kind)}"
+    return f"{LEAVES}{run}/{_LEAF_KINDS.index(kind)}"
 
 
 def admin_leaf(record: str) -> str:

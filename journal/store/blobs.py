@@ -1,4 +1,7 @@
-"""Blobs in a folder, and the rule for names that every blob store keeps."""
+"""Blobs in a folder, and the rule for names that every blob store keeps.
+
+Paths are text here, since pathlib costs more than the system calls that a small blob takes.
+"""
 
 import asyncio
 import errno
@@ -16,6 +19,7 @@ from cellmesh.journal.store.contract import Full, StoreError, Unavailable
 
 MAX_NAME_LENGTH = 900
 NAME_PART = re.compile(r"[A-Za-z0-9._-]{1,255}")
+_NAME = re.compile(rf"(?:(?!\.+/){NAME_PART.pattern}/)+")
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 AWAY = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ETIMEDOUT, errno.ENODEV)
@@ -27,10 +31,7 @@ T = TypeVar("T")
 
 
 def checked_name(name: str) -> str:
-    parts = name.split("/")
-    if len(name) > MAX_NAME_LENGTH or not all(
-        NAME_PART.fullmatch(part) and part.strip(".") for part in parts
-    ):
+    if len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(f"{name}/"):
         raise StoreError(
             f"{name[:MAX_NAME_LENGTH]!r} is not a blob name: use up to {MAX_NAME_LENGTH} letters, digits, "
             "'.', '_' and '-', with '/' between parts, and no part that is only dots"
@@ -50,7 +51,7 @@ class FolderBlobs:
         return await self._run(folder, _inode)
 
     async def put(self, name: str, data: bytes) -> None:
-        await self._run(name, lambda path: self._write(path, data))
+        await self._run(name, lambda path: self._write(name, path, data))
 
     async def get(self, name: str) -> bytes | None:
         return await self._run(name, _read)
@@ -72,71 +73,80 @@ class FolderBlobs:
     async def delete_drafts(self, folder: str = "") -> None:
         """Those that crashes have left behind. A process that is writing there fails."""
         drafts = (self._root / folder).rglob("~" + "[0-9a-f]" * 16)
-        await asyncio.to_thread(lambda: list(map(_delete, drafts)))
+        await asyncio.to_thread(lambda: [_delete(str(draft)) for draft in drafts])
 
-    async def _run(self, name: str, action: Callable[[Path], T]) -> T:
+    async def _run(self, name: str, action: Callable[[str], T]) -> T:
         try:
-            return await asyncio.to_thread(action, self._root / checked_name(name))
+            return await asyncio.to_thread(action, f"{self._root}/{checked_name(name)}")
         except OSError as error:
             kind = Full if error.errno in FULL else Unavailable if error.errno in AWAY else StoreError
             message = f"the blob folder {self._root} failed on {name}: {error.strerror}"
             raise kind(message) from error
 
-    def _write(self, path: Path, data: bytes) -> None:
-        existing = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
-        mode = self._make_folders(path.parent)
+    def _write(self, name: str, path: str, data: bytes) -> None:
+        folders, mode = self._make_folders(name.split("/")[:-1])
         # No blob's name has a '~', so a draft that a crash leaves behind is never read.
-        draft = path.with_name(f"~{secrets.token_hex(8)}")
+        draft = f"{folders[-1]}/~{secrets.token_hex(8)}"
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 _set_mode(draft, mode & 0o666)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+            os.replace(draft, path)
+        except BaseException:
+            with suppress(FileNotFoundError):
+                os.unlink(draft)
+            raise
         # Also the folders that were there: another writer may have just made them, and not yet synced.
-        for folder in path.parents:
+        for folder in reversed(folders):
             _sync(folder)
-            if folder == existing:
-                break
 
-    def _make_folders(self, last: Path) -> int:
-        """Gives their mode. One that an earlier release left open to other users is closed on the way."""
-        folder = self._root
-        if not folder.exists():
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        mode = stat.S_ISGID | 0o770 if folder.stat().st_mode & GROUP_FOLDER == GROUP_FOLDER else 0o700
-        for part in last.relative_to(folder).parts:
-            folder /= part
-            folder.mkdir(0o700, exist_ok=True)
+    def _make_folders(self, parts: list[str]) -> tuple[list[str], int]:
+        """Gives them from the root down, or from what was there above it, and their mode.
+
+        One that an earlier release left open to other users is closed on the way.
+        """
+        folders = [str(self._root)]
+        while not os.path.exists(folders[0]):
+            folders.insert(0, os.path.dirname(folders[0]))
+        if len(folders) > 1:
+            self._root.mkdir(0o700, parents=True, exist_ok=True)
+        mode = stat.S_ISGID | 0o770 if os.stat(folders[-1]).st_mode & GROUP_FOLDER == GROUP_FOLDER else 0o700
+        for part in parts:
+            folders.append(folder := f"{folders[-1]}/{part}")
+            try:
+                os.mkdir(folder, 0o700)
+            except OSError:
+                if not _is_folder(folder):
+                    raise
             _set_mode(folder, mode)
-        return mode
+        return folders, mode
 
 
-def _set_mode(path: Path, mode: int) -> None:
-    if stat.S_IMODE(path.stat().st_mode) != mode:
+def _set_mode(path: str, mode: int) -> None:
+    if stat.S_IMODE(os.stat(path).st_mode) != mode:
         # It may be another user's, or on a mount that fixes the modes itself.
         with suppress(OSError):
-            path.chmod(mode)
+            os.chmod(path, mode)
 
 
-def _inode(path: Path) -> int | None:
+def _inode(path: str) -> int | None:
     try:
-        return path.stat().st_ino or None
+        return os.stat(path).st_ino or None
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
-def _read(path: Path) -> bytes | None:
+def _read(path: str) -> bytes | None:
     try:
-        return path.read_bytes()
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return None
 
 
-def _list(path: Path) -> list[tuple[str, bool]]:
+def _list(path: str) -> list[tuple[str, bool]]:
     try:
         with os.scandir(path) as found:
             return [(each.name, each.is_dir()) for each in found if NAME_PART.fullmatch(each.name)]
@@ -144,21 +154,29 @@ def _list(path: Path) -> list[tuple[str, bool]]:
         return []
 
 
-def _delete(path: Path) -> None:
+def _delete(path: str) -> None:
     with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        path.unlink()
-        _sync(path.parent)
+        os.unlink(path)
+        _sync(os.path.dirname(path))
 
 
-def _delete_folder(path: Path) -> None:
-    while path.is_dir():
+def _delete_folder(path: str) -> None:
+    while _is_folder(path):
         # Another process may be deleting it too.
         with suppress(FileNotFoundError):
             shutil.rmtree(path)
-            _sync(path.parent)
+            _sync(os.path.dirname(path))
 
 
-def _sync(folder: Path) -> None:
+def _is_folder(path: str) -> bool:
+    """Unlike `os.path.isdir`, it does not take a failing disk for a folder that is gone."""
+    try:
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _sync(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
