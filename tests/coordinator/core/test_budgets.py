@@ -195,16 +195,23 @@ DONE = Result({"text": "Done", "calls": [], "input_tokens": 0, "output_tokens": 
 LOST = Result(None, "error", Fault.LOST, "its cell died")
 
 
+def place(play):
+    for work in play.open.values():
+        if work.placed is None:
+            play.apply(Record(Kind.EXECUTING, play.now, work.path, work.attempt, cell="east"))
+
+
 def uses(play, step, result, written=None):
     """Each token costs a millionth."""
     work, usage = play.open[step], None
     if written is not None:
         usage = Spent("small", 0, written, cost=f"{written / 1e6:f}", prices=("1", "1", "1"))
-    play.apply(Record(Kind.EXECUTING, play.now, work.path, work.attempt, cell="east"))
+    place(play)
     play.apply(closing(result, play.now, work.path, work.attempt, "east", usage=usage))
 
 
 def may_use(play):
+    place(play)
     return {step: to_builtins(work.supervision.budget) for step, work in play.open.items()}
 
 
