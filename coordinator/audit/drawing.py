@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from markupsafe import Markup, escape
 
-from cellmesh.coordinator.audit.timeline import AuditedRun
+from cellmesh.coordinator.audit.timeline import AuditedRun, Undoing
 from cellmesh.coordinator.core.requests import Action
 from cellmesh.dsl.model import DEFAULT, FINALLY, OK, Edge, Graph
 from cellmesh.journal.reader import Entry
@@ -41,7 +41,21 @@ def step_state(entry: Entry | None) -> tuple[str, str]:
     return "warn", "held" if entry.kind is Kind.HELD else "not finished"
 
 
-def drawing(timeline: AuditedRun) -> Markup | None:
+def _node_state(entry: Entry | None, undoing: set[tuple[Kind, str | None]]) -> tuple[str, str]:
+    """A step that failed says so, whatever was undone after it."""
+    tone, words = step_state(entry)
+    if tone == "bad" or not undoing:
+        return tone, words
+    by_hand = Kind.OPERATOR, Action.SUPPLY
+    left = {each for each in undoing if each[0] is not Kind.COMPLETED and each != by_hand}
+    if not left:
+        return "warn", "undone by an operator" if by_hand in undoing else "done, then undone"
+    if all(kind is Kind.INTENT or outcome == Action.RETRY for kind, outcome in left):
+        return "warn", "done, being undone"
+    return "bad", "done, undoing failed"
+
+
+def drawing(timeline: AuditedRun, undoing: Undoing) -> Markup | None:
     """None for a graph that is too large to take in as a picture."""
     graph = timeline.workflow.whole()
     edges = [edge for leaving in graph.outgoing.values() for edge in leaving]
@@ -50,7 +64,8 @@ def drawing(timeline: AuditedRun) -> Markup | None:
     places, routes, width, height = _layout(graph, edges)
     parts = [_edge(edge, [places[spot] for spot in routes[edge]], _use(timeline, edge)) for edge in edges]
     for name, node in graph.nodes.items():
-        (x, y), (tone, words) = places[name], step_state(timeline.latest.get(name))
+        x, y = places[name]
+        tone, words = _node_state(timeline.latest.get(name), undoing.get(name, set()))
         parts.append(
             f'<g class="{tone}" transform="translate({x:.0f} {y})">'
             f"<title>{escape(name)} ({node.type})</title>"

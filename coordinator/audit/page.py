@@ -85,7 +85,7 @@ def page(report: Report, timelines: Timelines, bundle_hash: bytes) -> str:
         tag("p", tag("small", _GLOSSARY)),
     ]
     for number, timeline in enumerate(timelines.by_run.values()):
-        body += section(timeline, number == 0, timeline.run in passed)
+        body += section(timeline, timelines.undoing(timeline), number == 0, timeline.run in passed)
     if (more := timelines.counts[Kind.START] - len(timelines.by_run)) > 0:
         further = f"{more:,} further child {'run' if more == 1 else 'runs'}"
         body.append(tag("p", f"Not shown, but checked in the same way: {further}."))

@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from cellmesh.coordinator.audit.drawing import drawing, step_state
 from cellmesh.coordinator.audit.elements import join, labelled, left_out, moment, small, table, tag
-from cellmesh.coordinator.audit.timeline import EVENTS, Attempt, AuditedRun, Vote
+from cellmesh.coordinator.audit.timeline import EVENTS, Attempt, AuditedRun, Undoing, Vote
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import Actor, AttemptDetail, MigrationDetail
 from cellmesh.coordinator.core.origin import Origin
@@ -22,7 +22,7 @@ _NO_INITIATOR = "Whoever started it was not kept from voting in it."
 _PASSED_DOWN = (Kind.CANCEL, Kind.PAUSE, Kind.RESUME, Kind.SUBSTITUTES)
 
 
-def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]:
+def section(timeline: AuditedRun, undoing: Undoing, first: bool, passed: bool) -> Iterator[Markup]:
     origin, last = timeline.origin, timeline.last
     yield tag("h2", "The run: " if first else "Child run: ", timeline.workflow.name)
     if timeline.workflow.description:
@@ -60,7 +60,7 @@ def section(timeline: AuditedRun, first: bool, passed: bool) -> Iterator[Markup]
         }
     )
     yield tag("h3", "The path taken")
-    if (picture := drawing(timeline)) is None:
+    if (picture := drawing(timeline, undoing)) is None:
         yield tag("p", "This workflow has too many steps to draw.")
     else:
         yield tag("small", "Thick arrows were followed. Dashed arrows and boxes were not.")

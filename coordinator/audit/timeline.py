@@ -1,10 +1,11 @@
 """A journal folded into a timeline: what the audit report, `cellmesh show` and live progress all read."""
 
-from collections import Counter, deque
-from typing import Generic, Protocol, TypeVar, assert_never
+from collections import Counter, defaultdict, deque
+from typing import Generic, Protocol, TypeAlias, TypeVar, assert_never
 
 from msgspec import Struct
 
+from cellmesh.coordinator.core.iterations import under
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.dsl.model import Workflow
 from cellmesh.journal.reader import Entry
@@ -17,6 +18,9 @@ MAX_ROWS = 500
 ENDINGS = (Kind.COMPLETED, Kind.FAILED, Kind.SKIPPED)
 _STEP_STATES = frozenset({*ENDINGS, Kind.INTENT, Kind.FAULTED, Kind.HELD, Kind.OPERATOR})
 _STOPS_RUNNING = frozenset({*ENDINGS, Kind.FAULTED, Kind.WAITING, Kind.HELD, Kind.CHILD})
+
+Undoing: TypeAlias = dict[str, set[tuple[Kind, str | None]]]
+"""For a node of the top graph, how its compensation and those inside it stand, as kinds and outcomes."""
 
 
 class AnyEntry(Protocol):
@@ -139,14 +143,31 @@ class AuditedRun(Timeline[Entry]):
         self.start = self.last = start
         self.wakes = 0
         """The `takeover` entries of the cell that had the run already. They are in no list or count."""
+        self.compensations: dict[Path, tuple[Kind, str | None]] = {}
+        """By the path of the step that it undoes, the kind and outcome of each one's latest entry."""
+        self.children: dict[str, Path] = {}
+        """By child run, what the paths of the compensations that it leaves to this run begin with."""
+        self._launches: Counter[Path] = Counter()
         self._coordinator = start.coordinator
 
     def see(self, entry: Entry) -> None:
+        path = entry.path
+        if entry.kind is Kind.CHILD and path:
+            self._launches[path] += 1
+            launch, child = self._launches[path], str((entry.record.detail or {}).get("run"))
+            self.children[child] = path if launch == 1 else under(path, launch)
+        elif entry.kind in _STEP_STATES and _is_compensation(path):
+            self.compensations[path[:-1]] = entry.kind, entry.outcome
         if entry.kind is Kind.TAKEOVER and entry.coordinator == self._coordinator:
             self.wakes += 1
         else:
             super().see(entry)
         self._coordinator = entry.coordinator
+
+
+def _is_compensation(path: Path) -> bool:
+    """In a body, a node that is only named so follows an index."""
+    return len(path) > 1 and path[-1][0] == "compensate" and path[-2][1] is None
 
 
 class Timelines:
@@ -164,3 +185,17 @@ class Timelines:
         if timeline := self.by_run.get(run):
             timeline.last, timeline.workflow = entry, workflow
             timeline.see(entry)
+
+    def undoing(self, timeline: AuditedRun) -> Undoing:
+        """A child that completed has left its compensations to the runs above it."""
+        found: Undoing = defaultdict(set)
+        prefix: Path = ()
+        for _ in self.by_run:  # The parents that a forged bundle names may form a circle.
+            for path, state in timeline.compensations.items():
+                if len(path) > len(prefix) and path[: len(prefix)] == prefix:
+                    found[path[len(prefix)][0]].add(state)
+            parent = timeline.origin.parent and self.by_run.get(timeline.origin.parent.run)
+            if not parent or timeline.run not in parent.children:
+                break
+            prefix, timeline = (*parent.children[timeline.run], *prefix), parent
+        return found
