@@ -15,7 +15,7 @@ from cellmesh.cell.service.calls import HANDLERS, Call, Embedded, authorize
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.remotes.records import RemoteGateway
-from cellmesh.coordinator.runs.loading import Damaged
+from cellmesh.coordinator.runs.loading import Damaged, Redacted
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import NotJson
 from cellmesh.executors.forms import Unfit
@@ -79,6 +79,8 @@ async def handled(call: Call, request: Request[A]) -> A:
         raise Conflict(str(refusal), "answers", refusal.misfits) from None
     except Declined as refusal:
         raise Conflict(str(refusal)) from None
+    except Redacted:
+        raise Conflict("the run has ended, and its data has been erased or redacted") from None
     except (Damaged, Malformed) as error:
         raise Conflict(f"the run cannot be loaded: {error}") from None
     except Locked as error:

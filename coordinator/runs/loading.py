@@ -31,6 +31,10 @@ class Damaged(Exception):
     """A run that cannot be loaded. The message holds no payload."""
 
 
+class Redacted(Damaged):
+    """A run that has ended and lost payloads on purpose."""
+
+
 @dataclass(frozen=True, slots=True)
 class Loaded:
     run: Run
@@ -125,6 +129,6 @@ class _Loader:
 
     def _take_objects(self, piece: Journal) -> None:
         if piece.redacted:
-            raise Damaged("it has ended and been redacted, so its state cannot be built again")
+            raise Redacted("it has ended and been redacted, so its state cannot be built again")
         self._objects.clear()
         self._objects.update(piece.objects)

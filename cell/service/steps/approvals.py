@@ -17,6 +17,7 @@ from cellmesh.cell.service.steps import answers, past_approvals
 from cellmesh.cell.service.steps.past_approvals import Asked
 from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.core.run import Run
+from cellmesh.coordinator.core.substitutes import enclosing
 from cellmesh.coordinator.runs import approvers as asking
 from cellmesh.coordinator.runs import posting, summaries
 from cellmesh.coordinator.runs.loading import Damaged
@@ -101,8 +102,14 @@ def _waits(run: Run) -> list[WaitRequest]:
     return [step for step in run.requests() if isinstance(step, WaitRequest) and answers.is_approval(step)]
 
 
+def _deadline(run: Run, step: WaitRequest) -> int | None:
+    """The run, or a step around the approval such as its agent, may time out before the approval does."""
+    outer = map(run.deadline, ((), *enclosing(step.path)[:-1]))
+    return min((each for each in (step.deadline, *outer) if each is not None), default=None)
+
+
 def _admits(run: Run, step: WaitRequest, person: Proven, now: int) -> bool:
-    if step.deadline is not None and step.deadline <= now:
+    if (deadline := _deadline(run, step)) is not None and deadline <= now:
         return False
     try:
         run.admit(step, answers.voter(person, step))
@@ -115,9 +122,9 @@ def _open(run: Run, step: WaitRequest, now: int) -> Asked:
     """One whose deadline has passed takes no vote, even before a cell has written that down."""
     votes = msgspec.convert(run.votes(step), list[CastVote])
     asked = Asked(step.path, step.attempt, answers.asked(step), step.shown, votes)
-    asked.why, asked.deadline = views.awaited(step), step.deadline
-    if step.deadline is not None and step.deadline <= now:
-        asked.status, asked.ended = ApprovalStatus.TIMED_OUT, step.deadline
+    asked.why, asked.deadline = views.awaited(step), _deadline(run, step)
+    if asked.deadline is not None and asked.deadline <= now:
+        asked.status, asked.ended = ApprovalStatus.TIMED_OUT, asked.deadline
     return asked
 
 

@@ -10,6 +10,7 @@ from cellmesh.cell.client.views import ApprovalStatus, CastVote
 from cellmesh.cell.service.identity.proofs import Proven
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import TimerDetail, TimerKind
+from cellmesh.coordinator.core.substitutes import around
 from cellmesh.coordinator.runs.posting import ProjectedRun
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import Json, decode
@@ -73,7 +74,7 @@ async def latest(
 
 def _follow(asked: Asked, record: Record) -> ApprovalStatus | None:
     """Take the record's vote, if it is one. Gives the status with which it closes the approval."""
-    is_own, is_around = record.path == asked.path, record.path == asked.path[: len(record.path)]
+    is_own, is_around = record.path == asked.path, record.path in ((), *around(asked.path))
     if record.kind is Kind.VOTE and is_own:
         remarks = msgspec.convert(decode(record.payload or b"{}"), Remarks)
         voter = details.read(record, VoteDetail).voter
