@@ -40,6 +40,8 @@ class Outcome(Struct, frozen=True):
     error: str | None = None
     field: str | None = None
     """The argument that the error is about."""
+    needs: tuple[str, ...] = ()
+    """In a dry run, a name for each thing that would be done to the run, such as each incident."""
 
 
 class Batch(Struct, frozen=True):
@@ -61,6 +63,10 @@ class Bulk(Filtered[Batch], frozen=True, kw_only=True):
     arguments: Annotated[Json, Meta(description="The operation's own fields, without `run`.")] = None
     dry_run: Annotated[bool, Meta(description=f"Only list the runs, up to {MAX_PAGE:,} at a time.")] = False
     runs: Annotated[Many[RunId], Meta(max_length=MAX_BATCH, description="Only these.")] | None = None
+    counted: Annotated[
+        dict[RunId, Many[str]] | None,
+        Meta(description="By run, its `needs` from a dry run. What it has come to need since is left alone."),
+    ] = None
     keep_open: bool = False
     cursor: Cursor | None = None
 
@@ -85,11 +91,13 @@ class Selection(Struct, frozen=True):
     """The ids of the `runs` that need an operation, newest first.
 
     `earlier` are those that are left alone because the same job saw to them before it was interrupted.
+    `needs` has what was counted in each run, such as its incidents.
     """
 
     request: Bulk
     runs: list[str]
     earlier: list[str]
+    needs: dict[str, tuple[str, ...]] = {}
 
 
 Caller = Callable[[Bulk], Awaitable[Batch]]
@@ -101,6 +109,7 @@ async def select(call: Caller, request: Bulk) -> Selection:
         batch = await call(replace(request, dry_run=True, cursor=cursor))
         for each in batch.outcomes:
             (found.earlier if each.done else found.runs).append(each.run)
+            found.needs[each.run] = each.needs
         if (cursor := batch.cursor) is None:
             return found
 
@@ -111,7 +120,9 @@ async def apply(
     request, runs = selection.request, selection.runs
     outcomes: list[Outcome] = []
     for first in range(0, len(runs), MAX_BATCH):
-        batch = await call(replace(request, runs=runs[first : first + MAX_BATCH], keep_open=True))
+        part = runs[first : first + MAX_BATCH]
+        counted = {run: selection.needs[run] for run in part if run in selection.needs}
+        batch = await call(replace(request, runs=part, counted=counted, keep_open=True))
         outcomes += batch.outcomes
         if progress is not None:
             for outcome in batch.outcomes:

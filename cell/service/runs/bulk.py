@@ -41,6 +41,7 @@ from cellmesh.journal.store.contract import DeletePrefix, Put
 
 MAX_SIGNALLED = 1_000
 LOADS_AT_ONCE = 16
+_UNCOUNTED = "it has been held again, or has begun another wait, since it was counted: that was left alone"
 
 Needs = dict[str, Request[Any]]
 """The requests that a run needs, by names that tell them from those that it may need later."""
@@ -77,7 +78,7 @@ async def _migrate(call: Call, run: Summary, request: Migrate) -> Needs:
 async def _resolve(call: Call, run: Summary, request: q.Resolve) -> Needs:
     held = (each for each in (await _state(call, run)).requests() if isinstance(each, Incident))
     return {
-        keys.tag(each.path, each.attempt): replace(request, node=path_text(each.path), incident=each.id)
+        keys.tag(each.path, each.id): replace(request, node=path_text(each.path), incident=each.id)
         for each in held
         if request.node in (None, path_text(each.path), each.path[-1][0])
         and request.attempt in (None, each.attempt)
@@ -86,7 +87,7 @@ async def _resolve(call: Call, run: Summary, request: q.Resolve) -> Needs:
 
 async def _signal(call: Call, run: Summary, request: q.Signal) -> Needs:
     waits = [
-        (each.path, each.attempt)
+        (each.path, each.id)
         for each in (await _state(call, run)).requests()
         if isinstance(each, WaitRequest)
         and is_link(each)
@@ -147,7 +148,7 @@ class _Job:
                 self._template = replace(new, document=None, sources=sources)
 
     async def select(self) -> Batch:
-        request, earlier = self._request, set[str]()
+        request, listed = self._request, dict[str, Outcome]()
         among = (
             q.ListRuns(status=Status.HELD)
             if request.verb == Verb.RESOLVE
@@ -156,22 +157,27 @@ class _Job:
         limit = q.MAX_PAGE if request.dry_run else MAX_BATCH
 
         async def is_listed(run: Summary) -> bool:
-            if await self._needs(run):
-                return True
-            if request.dry_run and await self._noted(run.id) is not None:
-                earlier.add(run.id)
-            return run.id in earlier
+            if needs := await self._needs(run):
+                listed[run.id] = Outcome(run.id, needs=tuple(needs))
+            elif request.dry_run and await self._noted(run.id) is not None:
+                listed[run.id] = Outcome(run.id, done=True)
+            return run.id in listed
 
         among = replace(among, live=among.live or self._rule.live, limit=limit, cursor=request.cursor)
         found, cursor = await listing.page(self._call, among, is_listed)
-        return Batch([Outcome(run.id, run.id in earlier) for run in found], cursor)
+        return Batch([listed[run.id] for run in found], cursor)
 
     async def perform(self, runs: list[str]) -> list[Outcome]:
         """All are looked at before any is changed, or a child could take its parent for done."""
+        counted, changed = self._request.counted or {}, set[str]()
 
         async def look(run: str) -> Needs:
             found = await summaries.read(self._call.storage.store, run)
-            return {} if found is None else await self._needs(found[0])
+            needs = {} if found is None else await self._needs(found[0])
+            # A run that cannot be loaded has one need, with no name, and the operation says what is wrong.
+            if uncounted := needs.keys() - {"", *counted.get(run, needs)}:
+                changed.add(run)
+            return {name: each for name, each in needs.items() if name not in uncounted}
 
         needs = await asyncio.gather(*map(look, runs))
         notes = [
@@ -181,7 +187,10 @@ class _Job:
         ]
         if notes:
             await self._call.storage.store.commit(notes)
-        return await asyncio.gather(*map(self._do, runs, needs))
+        return [
+            replace(each, error=each.error or _UNCOUNTED) if each.run in changed else each
+            for each in await asyncio.gather(*map(self._do, runs, needs))
+        ]
 
     async def has_begun(self) -> bool:
         return bool((await self._call.storage.store.range(self._notes, limit=1)).items)

@@ -126,6 +126,17 @@ async def test_a_repeat_does_not_retry_a_step_that_is_held_again(mesh, monkeypat
         assert [entry.kind async for entry in mesh.journal(run)].count("operator") == 1
 
 
+async def test_an_incident_that_was_not_counted_is_left_alone(mesh):
+    again, same = await started(mesh, HELD, 2, "held")
+    selection = await mesh.select("resolve", {"workflow": "held"}, action="fail")
+    await mesh.resolve(again, "retry")
+    await reached(mesh, [again], "held")
+    outcomes = {each.run: each for each in await mesh.apply(selection)}
+    assert outcomes[same].done and not outcomes[again].done
+    assert "since it was counted" in outcomes[again].error
+    assert [entry.outcome async for entry in mesh.journal(again) if entry.kind == "operator"] == ["retry"]
+
+
 async def test_the_incidents_of_a_run_include_all_those_of_its_children(mesh):
     await mesh.publish(HELD | {"nodes": dict.fromkeys("ab", HELD["nodes"]["bad"])})
     run = (await mesh.start(document("parent", sub={"type": "subgraph", "workflow": "held"}))).id
