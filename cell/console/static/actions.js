@@ -2,7 +2,7 @@
 
 import { parse } from "./api.js";
 import { fill, h, rememberFocus } from "./dom.js";
-import { button, problem } from "./widgets.js";
+import { button, problem, toast } from "./widgets.js";
 
 let restoreFocus = null;
 
@@ -24,6 +24,7 @@ export function actionForm(controls, buttons, act) {
     try {
       await act(event.submitter);
     } catch (error) {
+      if (!form.isConnected) return toast(problem(error).textContent); // It was left meanwhile.
       fill(notice, problem(error));
       notice.style.visibility = "";
     } finally {

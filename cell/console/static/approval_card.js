@@ -32,6 +32,7 @@ export class ApprovalCard {
   #draft;
   #tally = h("div", { class: "tally", role: "status" });
   #pressed = false;
+  #gone = false;
   #changed;
 
   /** The approval with a card's name, as it stands. Null if it can no longer be seen. */
@@ -64,6 +65,9 @@ export class ApprovalCard {
   async reload(signal) {
     const approval = await ApprovalCard.load(nameOfCard(this.#approval), signal);
     if (approval) return this.update(approval);
+    // Nothing says any more how the votes stand, as after an erasure.
+    this.#tally.style.visibility = "hidden";
+    this.#gone ||= !this.settled;
     if (!this.settled) this.#settle("idle", GONE);
     this.closed = true;
   }
@@ -113,6 +117,7 @@ export class ApprovalCard {
       toast(`You ${ballot.vote}: ${this.title}`);
     } catch (error) {
       if (!error.misfits) await this.reload().catch(() => {});
+      if (this.#gone && !error.passing) this.#settle("wait", `${GONE} Your vote was not counted.`);
       if (!this.settled) throw error.passing && error.status !== 429 ? new Error(UNANSWERED) : error;
     } finally {
       this.#changed();
@@ -141,6 +146,8 @@ function about(approval) {
   const pairs = [
     ["Workflow", api.may("read") ? runLink(approval.run, approval.workflow) : approval.workflow],
     ["Label", approval.label],
+    // The items of a fan-out, and an agent's calls, may have one title.
+    ["Step", approval.title !== null && approval.node.includes("[") && approval.node],
     ["Started by", approval.initiator],
     ["Rerun by", approval.rerun_by.join(", ")],
     ["Started", time(approval.started)],

@@ -4,8 +4,9 @@ import { ask, tell, typedJson } from "./actions.js";
 import * as api from "./api.js";
 import { fill, h } from "./dom.js";
 import { count } from "./format.js";
+import { Draft } from "./forms/drafts.js";
 import { ACTIONS } from "./incident.js";
-import { button, field, listed, problem, runLink, toast } from "./widgets.js";
+import { button, code, field, listed, problem, runLink, toast } from "./widgets.js";
 import { chooseTarget, requireLatest } from "./migration.js";
 
 const BATCH = 50;
@@ -50,7 +51,7 @@ export function bulkBar(filters, done) {
 
 function preview(job) {
   return select(job).then(
-    (runs) => askToAct(job, runs),
+    (selection) => askToAct(job, selection),
     (error) => tell(`${VERBS[job.verb].name} runs`, problem(error)),
   );
 }
@@ -74,6 +75,8 @@ function chooseNode(job) {
 function chooseAction(job) {
   const options = Object.entries(ACTIONS).map(([value, { verb }]) => h("option", { value }, verb));
   const [node, typed] = [h("input", {}), h("textarea", { class: "json", rows: 3 })];
+  const draft = new Draft("supply", job.filters);
+  draft.bind("output", typed, "");
   const output = Object.assign(field("Output, as JSON", typed), { hidden: true });
   const menu = h("select", { onchange: () => (output.hidden = menu.value !== "supply") }, options);
   ask({
@@ -89,8 +92,13 @@ function chooseAction(job) {
       const supplied = output.hidden ? null : typedJson(typed.value, "the output");
       const fields = { action: menu.value, node: node.value.trim() || null, output: supplied };
       const { verb, text } = ACTIONS[fields.action];
-      const where = fields.node ? `Each held ${fields.node}` : "Every held step";
-      askToAct({ ...job, fields }, await select({ ...job, fields }), { text: `${where}: ${verb}. ${text}` });
+      const selection = await select({ ...job, fields });
+      const steps = count(selection.runs.flatMap((each) => each.needs).length, "held step");
+      askToAct({ ...job, fields }, selection, {
+        text: `${verb}, for ${steps}${fields.node ? ` at ${fields.node}` : ""}. ${text}`,
+        controls: !output.hidden && code(typed.value),
+        before: () => draft.discard(),
+      });
     },
   });
 }
@@ -98,7 +106,8 @@ function chooseAction(job) {
 function tryMigration(job) {
   return chooseTarget("Migrate runs", job.filters.workflow, async (workflow, progress) => {
     const dry = { ...job, fields: { workflow, dry_run: true } };
-    const tried = await apply(dry, await select(dry), progress);
+    const selection = await select(dry);
+    const tried = await apply(dry, selection.runs, progress);
     const possible = tried.filter((each) => each.done);
     if (!progress.isConnected) return;
     if (!possible.length) return tell("No run can be migrated", refusals(tried));
@@ -109,7 +118,7 @@ function tryMigration(job) {
     const lines = [...changes].map(([text, all]) => `${text} (${count(all.length, "run")})`);
     askToAct(
       { ...job, fields: { workflow } },
-      possible.map((each) => each.run),
+      { ...selection, runs: possible },
       {
         text: `They would follow the latest version of ${workflow} from here on.`,
         controls: [listed(lines), refusals(tried)],
@@ -120,19 +129,23 @@ function tryMigration(job) {
   });
 }
 
-function askToAct(job, runs, { text = VERBS[job.verb].text, controls = null, before = null } = {}) {
+function askToAct(job, { runs, earlier }, { text = VERBS[job.verb].text, controls, before } = {}) {
   const verb = `${VERBS[job.verb].name} ${count(runs.length, "run")}`;
   const progress = h("p", { role: "status" });
   ask({
     title: `${verb}?`,
     text,
-    controls: [h("small", {}, `Filters: ${described(job.filters)}`), controls, progress],
+    controls: [
+      h("small", {}, `Filters: ${described(job.filters)}`),
+      earlier > 0 && h("p", {}, `An earlier try, which was cut off, saw to ${count(earlier, "more run")}.`),
+      controls,
+      progress,
+    ],
     verb,
     danger: true,
     async act() {
-      await before?.();
-      const outcomes = await apply(job, runs, progress).finally(job.done);
-      const done = outcomes.filter((each) => each.done).length;
+      const outcomes = await apply(job, runs, progress, before).finally(job.done);
+      const done = outcomes.filter((each) => each.done && !each.error).length;
       const needless = outcomes.filter((each) => !each.done && !each.error).length;
       const summary = `Done for ${done.toLocaleString()} of ${count(runs.length, "run")}.`;
       if (!progress.isConnected) return toast(`Stopped. ${summary}`);
@@ -150,7 +163,7 @@ function send({ verb, filters, fields }, more) {
   return api.post("/v1/bulk", { verb, arguments: fields, ...filters, ...more });
 }
 
-/** The ids of the runs that need it. There is at least one. */
+/** The `runs` that need it, of which there is at least one, and how many were seen to `earlier`. */
 async function select(job) {
   const found = [];
   let cursor = null;
@@ -159,20 +172,23 @@ async function select(job) {
     found.push(...batch.outcomes);
     cursor = batch.cursor;
   } while (cursor);
-  const runs = found.filter((each) => !each.done).map((each) => each.run);
-  if (runs.length) return runs;
+  const runs = found.filter((each) => !each.done);
+  if (runs.length) return { runs, earlier: found.length - runs.length };
   if (!found.length) throw new Error("none of the runs that fit needs this");
   await send(job, { runs: [] });
   throw new Error(`an earlier try, which was cut off, has seen to all ${count(found.length, "run")}`);
 }
 
 /** The job stays open until the last answer has come, so a repeat does nothing twice. Leaving stops it. */
-async function apply(job, runs, progress) {
+async function apply(job, runs, progress, before = null) {
   const [outcomes, open] = [[], !job.fields?.dry_run];
   for (let first = 0; first < runs.length; first += BATCH) {
+    await before?.();
     if (!progress.isConnected) return outcomes;
     fill(progress, `${first.toLocaleString()} of ${runs.length.toLocaleString()}…`);
-    const batch = await send(job, { runs: runs.slice(first, first + BATCH), keep_open: open });
+    const part = runs.slice(first, first + BATCH);
+    const counted = Object.fromEntries(part.map(({ run, needs }) => [run, needs]));
+    const batch = await send(job, { runs: Object.keys(counted), counted, keep_open: open });
     outcomes.push(...batch.outcomes);
   }
   await send(job, { runs: [] });

@@ -8,6 +8,8 @@ const FINE_CLOCK = new Intl.DateTimeFormat(undefined, {
   second: "numeric",
   fractionalSecondDigits: 3,
 });
+/** They reorder the text around them, or cannot be seen. Joiners and direction marks are part of scripts. */
+const DECEPTIVE = /[\0-\b\v\x0e-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
 
 export function moment(time) {
   return MOMENT.format(new Date(time));
@@ -53,11 +55,14 @@ export function capital(text) {
 
 /** A key such as `cost_centre` as a label. Any other is left as it was written. */
 export function nameOf(key) {
-  return /^[a-z]+(_[a-z]+)*$/.test(key) ? capital(words(key)) : key;
+  return /^[a-z]+(_[a-z]+)*$/.test(key) ? capital(words(key)) : asText(key);
 }
 
+/** What people decide on must read as what it is, so a character that could hide that is spelled out. */
 export function asText(value) {
-  return typeof value === "string" ? value : JSON.stringify(value, null, 2);
+  const text = typeof value === "string" ? value : JSON.stringify(value, null, 2);
+  const digits = (character) => character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
+  return text.replace(DECEPTIVE, (character) => `‹U+${digits(character)}›`);
 }
 
 export function pathText(path) {

@@ -3,6 +3,7 @@
 import { isMap } from "./api.js";
 import { h } from "./dom.js";
 import { asText, count, nameOf } from "./format.js";
+import { numberText } from "./forms/numbers.js";
 import { button, facts, table } from "./widgets.js";
 
 const AT_ONCE = 100;
@@ -10,6 +11,7 @@ const MOST_COLUMNS = 6;
 
 export function readable(value) {
   if (typeof value === "boolean") return value ? "Yes" : "No";
+  if (typeof value === "number") return numberText(value);
   if (value === null) return soft("none");
   const entries = isMap(value) ? Object.entries(value) : Array.isArray(value) ? value : null;
   if (value === "" || entries?.length === 0) return soft("empty");

@@ -9,6 +9,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
+import cellmesh
 from tests.support import oidc
 from tests.support.api import ALL, document, served
 from tests.support.browser import sign_in
@@ -53,7 +54,7 @@ FORM = {
 SHOW = {
     "account": 9007199254740993,
     "customer": {"name": MARKUP, "vat_checked": True, "phone": None},
-    "lines": [{"item": "lamp", "unit_price": 40}, {"item": "desk", "unit_price": 900.5}],
+    "lines": [{"item": "lamp", "unit_price": 40}, {"item": "desk", "unit_price": 900.125}],
     "flags": ["new customer", "large order"],
 }
 NUMBERS = {
@@ -107,16 +108,20 @@ async def test_a_form_takes_what_people_type_and_keeps_it(admin, arrive):
     ).id
     page = await arrive("clerk", timezone_id="Europe/Berlin")
     shown = page.locator(".shown")
-    await expect(shown.get_by_role("row")).to_have_text(["ItemUnit price", "lamp40", "desk900.5"])
+    await expect(shown.get_by_role("row")).to_have_text(["ItemUnit price", "lamp40", "desk900.1250"])
     await expect(shown).to_contain_text(f"9007199254740993CustomerName{MARKUP}Vat checkedYesPhonenone")
 
     await page.get_by_label("Amount").fill("1.200")
     await button(page, "Approve").click()
     await expect(page.get_by_role("alert")).to_contain_text("correct: Amount, Cost centre, Pay by.")
     await expect(page.get_by_label("Amount")).to_be_focused()
-    await expect(page.get_by_label("Amount")).to_have_accessible_description(
-        re.compile("type 1200, or 1.2000")
-    )
+    await button(page, "1200, a whole number").click()
+    await expect(page.get_by_label("Amount")).to_have_value("1200")
+    await page.get_by_label("Amount").fill("-1,125")
+    await button(page, "Approve").click()
+    await button(page, "-1,125, between -1 and -2").click()
+    await expect(page.get_by_label("Amount")).to_have_value("-1,1250")
+    await expect(page.get_by_label("Amount")).to_have_accessible_description("In euros.")
     await page.get_by_label("Cost centre").select_option(label="Support")
     await page.get_by_label("Method").select_option(label="Transfer")
     for _ in range(3):
@@ -184,9 +189,13 @@ async def test_a_card_stays_in_place_and_says_what_became_of_it(admin, arrive, l
         "Cancelled": {},
         "Lost": {"quorum": 2},
         "Rejected": {},
+        "Erased": {},
         "Mine": {},
     }
-    runs = {title: (await admin.start(approval(title=title, **more))).id for title, more in kinds.items()}
+    runs = {
+        title: (await admin.start(approval(title=title, **more), label=title)).id
+        for title, more in kinds.items()
+    }
     await admin.save_person("controller", roles=["finance"])
     await asked(admin.acting_for("controller"), len(kinds) - 1)
     page = await arrive("clerk")
@@ -229,6 +238,18 @@ async def test_a_card_stays_in_place_and_says_what_became_of_it(admin, arrive, l
         "controller rejected this. Your vote was not counted."
     )
     await expect(card(page, "Rejected")).to_contain_text("Wrong account")
+
+    async def erased(route):
+        await admin.wait((await admin.cancel(runs["Erased"])).id)
+        await admin.erase(label="Erased")
+        await route.continue_()
+
+    await page.route("**/votes", erased, times=1)
+    await button(card(page, "Erased"), "Approve").click()
+    await expect(card(page, "Erased")).to_contain_text("waits for your vote. Your vote was not counted.")
+    await expect(card(page, "Erased").get_by_text("Yours would be the last")).to_be_hidden()
+    with pytest.raises(cellmesh.Conflict, match="has ended, and its data has been erased"):
+        await admin.approve(runs["Erased"], "controller")
     await page.route("**/votes", lambda route: route.abort(), times=1)
     await button(card(page, "Lost"), "Approve").click()
     await expect(card(page, "Lost").get_by_role("alert")).to_contain_text("No answer came back")
@@ -237,6 +258,19 @@ async def test_a_card_stays_in_place_and_says_what_became_of_it(admin, arrive, l
     await expect(card(page, "Lost")).to_contain_text("You approved this. It needs 1 more.")
     await expect(page.get_by_role("alert")).to_have_count(0)
     await look(page, "settled")
+
+
+async def test_an_approval_ends_with_the_timeout_of_a_step_around_it(admin):
+    def within(timeout):
+        return document(each={"type": "parallel", "over": [1], "timeout": timeout, "body": body})
+
+    body = {"nodes": approval(timeout="2d")["nodes"]}
+    await admin.save_person("clerk", roles=["finance"])
+    await admin.start(within("1h"))
+    [waiting] = await asked(admin.acting_for("clerk"))
+    assert round((waiting.deadline - waiting.started).total_seconds() / 3600) == 1
+    late = await admin.wait((await admin.start(within("200ms"))).id)
+    assert (await admin.approval(late.id)).status == "timed_out"
 
 
 async def test_a_second_sign_in_and_a_used_link_lead_on(site, admin, arrive):

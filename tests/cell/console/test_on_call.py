@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 from playwright.async_api import expect
 
+import cellmesh
 from cellmesh.coordinator.lifecycle import archive
 from tests.support.api import LINK, document
 from tests.support.cli import Cli
@@ -49,6 +50,12 @@ def dialog(page):
 
 def title(page):
     return details(page).get_by_role("heading", level=2)
+
+
+async def report(cell, run):
+    (bundle := cell.folder / "run.bundle").write_bytes(await cell.client.export(run))
+    Cli(cell.folder)("verify", bundle, "--root", "home/root.pub", "--report", "run.html")
+    return (cell.folder / "run.html").as_uri()
 
 
 def chain(*names):
@@ -104,6 +111,43 @@ async def test_a_failed_item_in_a_child_is_found_and_rerun_alone(cell, visit):
     await node(page, "booked", "undone").click()
     await page.get_by_role("link", name="Open the child run").click()
     await expect(page.get_by_text("Any compensations of these steps")).to_contain_text(top)
+    await expect(node(page, "book", "undone")).to_be_visible()
+
+
+async def test_the_steps_of_a_grandchild_show_how_their_undoing_stands(serve, visit):
+    faults = [cellmesh.Transient("not yet")]
+
+    def first_fails():
+        if faults:
+            raise faults.pop()
+
+    cell = await serve(skills=[first_fails])
+    steps = {"once": WORK | {"skill": "first_fails"}, "hotel": WORK | {"compensate": HELD}}
+    steps["car"] = WORK | {"compensate": WORK}
+    await cell.client.publish(document("inner", chain(*steps), **steps))
+    # The compensations of a step's second child have its number in their paths.
+    sub = {"type": "subgraph", "workflow": "inner", "retry": {"attempts": 2, "backoff": "1ms"}}
+    await cell.client.publish(document("middle", deep=sub))
+    nodes = {"sub": sub | {"workflow": "middle"}, "fly": WORK | {"input": {"fails": True}}}
+    top = (await cell.client.start(document(edges=chain(*nodes), **nodes))).id
+    await cell.step(top, "held")
+    [middle] = [each.detail["run"] for each in await cell.entries(top, "child")]
+    _, second = [each.detail["run"] for each in await cell.entries(middle, "child")]
+    page = await visit(cell, at=f"runs/{second}")
+    await expect(page.locator(".node")).to_contain_text(["completed", "undo held", "undone"])
+    await page.get_by_role("link", name=top).click()
+    await button(page, "Skip").click()
+    await expect(dialog(page)).to_contain_text("The step is not undone")
+    await button(dialog(page), "Skip").click()
+    await expect(dialog(page)).to_have_count(0)
+    await cell.finish(top)
+    await page.go_back()
+    await expect(node(page, "hotel", "not undone")).to_be_visible()
+    await page.goto(await report(cell, top))
+    drawn = await page.locator("text.name + text").all_text_contents()
+    stays = "done, undoing failed"
+    assert drawn[:4] == [stays, "failed", stays, "failed"]
+    assert drawn[-3:] == ["done", stays, "done, then undone"]
 
 
 async def test_a_loop_is_followed_on_a_phone_and_a_cancel_shows_what_it_undoes(cell, visit):
@@ -151,9 +195,8 @@ async def test_a_loop_is_followed_on_a_phone_and_a_cancel_shows_what_it_undoes(c
     await expect(verdict.locator(".badge")).to_have_text("complete")
     await look(page, "undone")
 
-    (bundle := cell.folder / "run.bundle").write_bytes(await cell.client.export(run))
-    Cli(cell.folder)("verify", bundle, "--root", "home/root.pub", "--report", "run.html")
-    await page.goto((cell.folder / "run.html").as_uri())
+    await page.goto(await report(cell, run))
+    await expect(page.locator("svg g", has_text="book")).to_contain_text("done, then undone")
     tables = await page.locator("table").evaluate_all("all => all.map(t => t.getBoundingClientRect().right)")
     assert len(tables) > 1 and max(tables) <= NARROW["width"]
     await look(page, "report")
@@ -165,6 +208,12 @@ async def test_a_stale_dialog_leaves_a_later_attempt_alone_and_stranded_steps_ar
     stranded = (await cell.client.start(document("remote", far=far))).id
     await cell.step(run, "held")
     one, two = await asyncio.gather(visit(cell, "one", "incidents"), visit(cell, "two", f"runs/{run}"))
+    await button(two, "Supply output").click()
+    await two.get_by_label("Output, as JSON").fill('{"half": ')
+    await two.keyboard.press("Escape")
+    await button(two, "Supply output").click()
+    await expect(two.get_by_label("Output, as JSON")).to_have_value('{"half": ')
+    await two.keyboard.press("Escape")
     await button(two, "Skip").click()
     await button(one, "Retry").click()
     before = await places(one)
@@ -176,6 +225,15 @@ async def test_a_stale_dialog_leaves_a_later_attempt_alone_and_stranded_steps_ar
     assert (await places(one))[:1] == before
     await button(dialog(two), "Skip").click()
     await expect(dialog(two).get_by_role("alert")).to_contain_text("now held after attempt 2")
+
+    async def left_meanwhile(route):
+        await two.keyboard.press("Escape")
+        await expect(two.locator("dialog")).to_have_count(0)
+        await route.continue_()
+
+    await two.route("**/resolve", left_meanwhile)
+    await button(dialog(two), "Skip").click()
+    await expect(two.locator("#toast")).to_contain_text("Nothing was done")
     assert [each.outcome for each in await cell.entries(run, "operator")] == ["retry"]
 
     listed = one.get_by_role("region", name="Steps that no cell can run")
@@ -231,6 +289,9 @@ async def test_runs_are_found_migrated_and_acted_on_together_and_the_admin_log_s
     await expect(node(page, "praise", "pending")).to_be_visible()
 
     await find("Attribute", "customer=a=b", 3)
+    await page.get_by_label("Key", exact=True).fill("key-1")
+    await expect(button(page, "Cancel")).to_have_count(0)
+    await page.get_by_label("Key", exact=True).fill("")
     await press("Migrate")
     await page.get_by_label("To the workflow").select_option("order")
     await press("Dry run")
@@ -259,6 +320,39 @@ async def test_runs_are_found_migrated_and_acted_on_together_and_the_admin_log_s
     await expect(rows).to_have_text([re.compile("add personoperator.*scopes")])
 
 
+async def test_more_runs_than_a_batch_are_paused_resumed_resolved_as_counted_and_rerun(cell, visit):
+    bad = {"type": "conditional", "if": "input.absent", "on_failure": "hold"}
+    await cell.client.publish(document("many", bad=bad))
+    page = await visit(cell, at="runs?workflow=many")
+    first, *rest = [each.id for each in await asyncio.gather(*(cell.client.start("many") for _ in range(51)))]
+
+    async def reach(status, number):
+        return len((await cell.client.runs(status=status, limit=100)).runs) == number
+
+    async def press(*names):
+        for name in names:
+            await button(page, name).last.click()
+
+    await until(lambda: reach("held", 51))
+    for verb in ("Pause", "Resume"):
+        await press(verb, f"{verb} 51 runs")
+        await expect(dialog(page)).to_contain_text("Done for 51 of 51 runs.")
+        await press("Close")
+    await press("Resolve")
+    await dialog(page).get_by_label("Action").select_option("fail")
+    await press("Count the runs")
+    await expect(dialog(page)).to_contain_text("Fail, for 51 held steps.")
+    await cell.client.resolve(first, "retry")
+    await cell.step(first, "held")
+    await press("Resolve incidents of 51 runs")
+    await expect(dialog(page)).to_contain_text(re.compile(f"Done for 50 of 51.*held again.*{first}"))
+    await until(lambda: reach("failed", 50))
+    await page.goto(f"{cell.url}/#/runs?status=failed")
+    await press("Rerun", "Count the runs", "Rerun 50 runs")
+    await expect(dialog(page)).to_contain_text("Done for 50 of 50 runs.")
+    assert {each.rerun_of for each in (await cell.client.runs(limit=50)).runs} == set(rest)
+
+
 async def test_logs_progress_and_a_conversation_are_shown_as_they_happen(serve, visit, tmp_path):
     (skills := tmp_path / "chatty.py").write_text(CHATTY)
     more, gate = asyncio.Event(), tmp_path / "gate"
@@ -268,9 +362,13 @@ async def test_logs_progress_and_a_conversation_are_shown_as_they_happen(serve, 
         cell = await serve(skills=[skills], cell={"models": {"small": small}})
         copy = HELD | {"skill": "copy", "input": {"gate": str(gate), "text": MARKUP}}
         agent = {"type": "agent", "model": "small", "prompt": "Refund me", "skills": ["work"]}
-        agent["approve"] = {"calls": ["work"], "approvers": ["operator"]}
+        agent["approve"] = {"calls": ["work"], "approvers": ["operator"], "show": "DE\u202e21"}
         run = (await cell.client.start(document(copy=copy, help=agent))).id
-        page = await visit(cell, at=f"runs/{run}?step={json.dumps([['copy', None]])}")
+        page = await visit(cell)
+        # As from a proxy that ends a silent stream, and then from one that breaks it off.
+        await page.route("**/logs?*", lambda route: route.fulfill(body="{broken\n"), times=1)
+        await page.route("**/logs?*", lambda route: route.fulfill(body=""), times=1)
+        await page.goto(f"{cell.url}/#/runs/{run}?step={json.dumps([['copy', None]])}")
         log = page.get_by_role("log")
         await expect(log).to_contain_text(f"stdout {MARKUP}")
         await poll(page)
@@ -288,7 +386,15 @@ async def test_logs_progress_and_a_conversation_are_shown_as_they_happen(serve, 
         )
         await expect(log).to_be_hidden()
         await look(page, "pending-call")
-        await cell.client.approve(run, "operator")
+        await talk.get_by_role("link", name="Go to my approvals").click()
+        card = page.get_by_role("article", name="Call work")
+        await expect(card).to_contain_text("Stephelp[2]/approve")
+        await expect(card.locator(".shown")).to_have_text(
+            "CallworkArgumentsValue90DetailsDE\u2039U+202E\u203a21"
+        )
+        await button(card, "Approve").click()
+        await expect(card).to_contain_text("You approved this.")
+        await page.go_back()
         await expect(talk.locator("[aria-busy]")).to_contain_text(f"Paid {MARKUP}")
         await expect(talk).not_to_contain_text("Pending calls")
         more.set()

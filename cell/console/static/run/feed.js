@@ -3,6 +3,7 @@
 import * as api from "../api.js";
 import { poll } from "../polling.js";
 import { History, keyOf, stateOf } from "./history.js";
+import { findUndoer } from "./undoer.js";
 
 const REDRAW_MS = 200;
 /** A run that has ended may yet be rerun or redacted. */
@@ -25,6 +26,7 @@ export class Feed {
   history = new History();
   /** By its path as text, what has come so far of each turn of a model. See `wantReplies`. */
   replies = new Map();
+  #undoer = null;
   #withReplies = false;
   #rerunKnown = null;
   #live = new Map();
@@ -37,7 +39,7 @@ export class Feed {
     this.id = id;
     this.#signal = signal;
     this.#changed = changed;
-    const pause = () => (this.run?.ended ? ENDED_PAUSE_MS : null);
+    const pause = () => (this.run?.ended && !this.#undoer?.busy ? ENDED_PAUSE_MS : null);
     this.refresh = poll(signal, notice, () => this.#load(), pause);
     signal.addEventListener("abort", () => this.#hangUp());
     // A browser opens only six connections to a host, so a tab in the background gives its own up.
@@ -85,30 +87,25 @@ export class Feed {
     const run = await this.#get("");
     const migrated = this.run && this.run.migrations !== run.migrations;
     if (migrated || (!this.graph && !this.graphProblem)) await this.#loadGraph();
-    if (!run.withheld && (!this.run || (run.ended && !this.#sealed()))) {
+    if (!run.withheld && (!this.run || (run.ended && !this.history.sealed))) {
       const entries = await api.getLines(api.ofRun(this.id, "journal"), this.#signal);
       for (const entry of entries) this.history.add(entry);
     }
     this.run = run;
     const seen = (step) => this.history.step(step.path)?.entries.length;
     this.#live = new Map(run.steps.map((step) => [keyOf(step.path), { step, seen: seen(step) }]));
-    if (run.withheld || run.ended || this.#sealed() || document.hidden) this.#hangUp();
+    if (run.withheld || run.ended || this.history.sealed || document.hidden) this.#hangUp();
     else this.#follow();
     this.#announce();
-    await Promise.all([this.#loadRerunPoint(run), this.#loadUndoer(run)]);
+    await Promise.all([this.#loadRerunPoint(run), this.#loadUndoing(run)]);
   }
 
-  async #loadUndoer(run) {
-    if (this.undoneBy || run.status !== "completed") return;
-    let above = run;
-    while (above.status === "completed" && above.parent) {
-      above = await api.get(api.ofRun(above.parent), {}, this.#signal).catch((error) => {
-        if (error.passing) throw error;
-        return {}; // Retention has deleted it, or it is not this person's to see.
-      });
-    }
-    const end = above.ended ? above.status : above.ending;
-    if (end && end !== "completed") this.undoneBy = above.id;
+  async #loadUndoing(run) {
+    if (run.status !== "completed") return;
+    this.#undoer ??= await findUndoer(run, this.#signal);
+    if (!this.#undoer) return;
+    this.undoneBy = this.#undoer.id;
+    await this.#undoer.tell(this.history);
     this.#announce();
   }
 
@@ -136,10 +133,6 @@ export class Feed {
 
   #get(part) {
     return api.get(api.ofRun(this.id, part), {}, this.#signal);
-  }
-
-  #sealed() {
-    return this.history.entries.at(-1)?.kind === "seal";
   }
 
   /** A stream that breaks is opened again by the next load, which also reports why. */

@@ -74,6 +74,11 @@ export class History {
   /** The `start` and each `takeover`. */
   claims = [];
   paused = false;
+  #left = new Map();
+
+  get sealed() {
+    return this.entries.at(-1)?.kind === "seal";
+  }
 
   step(path) {
     return this.steps.get(keyOf(path));
@@ -85,6 +90,24 @@ export class History {
     begun.delete(null);
     const summed = (steps) => gravest(steps.map((step) => ({ state: stateOf(step) }))).state;
     return [...begun].map(([number, steps]) => ({ number, state: summed(steps) }));
+  }
+
+  /** What the paths of the compensations that a child has left to this run begin with. */
+  pathOfChild(run) {
+    const { path } = this.entries.find(({ kind, detail }) => kind === "child" && detail.run === run);
+    const launches = this.step(path).entries.filter(({ kind }) => kind === "child");
+    const number = launches.findIndex(({ detail }) => detail.run === run) + 1;
+    return number === 1 ? path : withIndex(path, number);
+  }
+
+  /** Take in the compensations of this run's steps from the history of a run above it, which has them. */
+  followUndoing(above, prefix) {
+    for (const { path: whole, state } of above.steps.values()) {
+      const path = whole.slice(prefix.length);
+      if (!isCompensation(path) || keyOf(whole.slice(0, prefix.length)) !== keyOf(prefix)) continue;
+      if (!this.#left.has(keyOf(path))) this.#left.set(keyOf(path), this.#undoes(path, {}));
+      this.#left.get(keyOf(path)).state = state;
+    }
   }
 
   add(entry) {
@@ -111,11 +134,14 @@ export class History {
     };
     this.steps.set(keyOf(path), step);
     owner?.inner.push(step);
-    // In a body, a node that is only named so follows an index.
-    if (path.at(-1)[0] === "compensate" && path.at(-2)?.[1] === null) {
-      for (let each = owner; each; each = each.owner) each.compensations.push(step);
+    return isCompensation(path) ? this.#undoes(path, step) : step;
+  }
+
+  #undoes(path, compensation) {
+    for (let each = this.#owner(path.slice(0, -1)); each; each = each.owner) {
+      each.compensations.push(compensation);
     }
-    return step;
+    return compensation;
   }
 
   /** The compensations that a child has left to this run have paths through steps of the child. */
@@ -148,6 +174,11 @@ export class History {
       if (entry.kind === "completed" && open.placed?.reused) open.state = "reused";
     }
   }
+}
+
+/** In a body, a node that is only named so follows an index. */
+export function isCompensation(path) {
+  return path.at(-1)?.[0] === "compensate" && path.at(-2)?.[1] === null;
 }
 
 function stateAfter({ kind, outcome, detail }) {

@@ -62,13 +62,14 @@ export class Logs {
         if (last) this.#body.hidden = false;
         if (atEnd) box.scrollTop = box.scrollHeight;
       }
+      if (!fields.follow) return; // A proxy may end a stream in good order while the run goes on.
     } catch {
       // A proxy cuts a stream that is silent for long. If the cell is away, the next request says so.
-      await sleep(PAUSE_MS);
-      if (signal.aborted) return;
-      this.#cuts++;
-      this.update(node);
     }
+    await sleep(PAUSE_MS);
+    if (signal.aborted) return;
+    this.#cuts++;
+    this.update(node);
   }
 }
 

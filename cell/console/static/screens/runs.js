@@ -2,7 +2,7 @@
 
 import * as api from "../api.js";
 import { bulkBar } from "../bulk.js";
-import { h, redraw } from "../dom.js";
+import { fill, h, redraw } from "../dom.js";
 import { filterForm, period, periodFilters, textFilter } from "../filters.js";
 import { capital, duration } from "../format.js";
 import { poll } from "../polling.js";
@@ -25,13 +25,23 @@ export function runsScreen({ query, signal }) {
     const page = await api.get("/v1/runs", fields, signal);
     redraw(list, page, () => [rows(page, filtered), pager("runs", query, page.cursor)]);
   });
+  const form = filterForm("runs", filtered, controls(query, asked), (pairs) => pairs.map(inAddress));
   return [
     h("div", { class: "heading" }, h("h1", {}, "Runs"), opener()),
-    filterForm("runs", filtered, controls(query, asked), (pairs) => pairs.map(inAddress)),
-    h("div", {}, filtered && bulkBar(asked, refresh)),
+    form,
+    whileApplied(form, filtered && bulkBar(asked, refresh)),
     notice,
     list,
   ];
+}
+
+/** An action goes by the filters of the address, so it is offered only while the form shows those. */
+function whileApplied(form, bar) {
+  const typed = () => JSON.stringify([...new FormData(form)].map(([, value]) => value.trim()));
+  const [applied, place] = [typed(), h("div", {}, bar)];
+  const hint = h("small", {}, "Press Filter to act on the runs that fit.");
+  if (bar) form.addEventListener("input", () => fill(place, typed() === applied ? bar : hint));
+  return place;
 }
 
 /** For an id from a log or an alert. */
