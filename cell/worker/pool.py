@@ -30,6 +30,7 @@ from cellmesh.cell.worker.protocol import (
     Unaware,
     Unloadable,
 )
+from cellmesh.cell.worker.stray_output import StrayOutput
 from cellmesh.cell.worker.supervisor import DEADLINE
 from cellmesh.dsl.values import decode
 from cellmesh.executors.effects.secrets import mask
@@ -80,6 +81,7 @@ class _Execution:
 class _Worker:
     def __init__(self, group: "_Group") -> None:
         self._group = group
+        self._stray = StrayOutput(group.load.secrets)
         self.process = WorkerProcess(group.launch, group.load, self)
         self.calls: dict[int, _Execution] = {}
         self.skills: dict[str, Description] | None = None
@@ -137,6 +139,7 @@ class _Worker:
             case Opening(lifespan):
                 self._lifespan = lifespan
             case Ready(skills) if not self.retired:
+                self.process.drain_output()  # What it wrote while loading belongs to no step.
                 self.skills = {each.name: each for each in skills}
                 self._rest()
                 self._group.ready(self)
@@ -144,14 +147,12 @@ class _Worker:
                 self._error = error
                 self.process.kill()
 
-    def printed(self, output: Output) -> bool:
-        """In a shared worker it may come from a thread or a process that another run has left."""
-        if is_its := self._group.load.alone and len(self.calls) == 1:
-            next(iter(self.calls.values())).caller.noted(output)
-        return is_its
+    def printed(self, output: Output) -> None:
+        self._stray.write(output, {id: each.caller for id, each in self.calls.items()})
 
     def exited(self, how: str | None) -> None:
         self._timer.cancel()
+        self._stray.end_lines()
         calls, self.calls = list(self.calls.values()), {}
         unloadable = self.skills is None and not self.retired and how is not None
         error = self._error or f"cannot load the skills: their worker process {how}"
@@ -168,8 +169,7 @@ class _Worker:
         self.gone.set()
 
     def _ended(self, execution: _Execution, message: Ended) -> None:
-        if self._group.load.alone:
-            self.process.drain_output()
+        self.process.drain_output()
         outcome = Unbegun.UNBEGUN if message.outcome is None else message.outcome
         execution.outcome = decode(outcome) if isinstance(outcome, bytes) else outcome
         if message.lingers:

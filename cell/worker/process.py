@@ -41,8 +41,7 @@ class Launch:
 class Listener(Protocol):
     def heard(self, message: ToCell) -> None: ...
 
-    def printed(self, output: Output) -> bool:
-        """False if it belongs to no attempt."""
+    def printed(self, output: Output) -> None: ...
 
     def exited(self, how: str | None) -> None:
         """It and all that it started have ended. None: because the cell's lease ran out."""
@@ -75,7 +74,7 @@ class WorkerProcess:
         self.exiting = False
         """It was told to, and may close its channel before it has."""
         decoder = codecs.getincrementaldecoder("utf-8")
-        self._outputs = {out: (1, "stdout", decoder("replace")), err: (2, "stderr", decoder("replace"))}
+        self._outputs = {out: ("stdout", decoder("replace")), err: ("stderr", decoder("replace"))}
         self._poll = select.poll()
         for pipe in self._outputs:
             self._poll.register(pipe, select.POLLIN)
@@ -96,7 +95,7 @@ class WorkerProcess:
             self._lifeline.shutdown(socket.SHUT_WR)
 
     def drain_output(self) -> None:
-        """Give what it wrote on its standard output and error to its attempt, or else copy it to ours."""
+        """Give the listener what it has written on its standard output and error so far."""
         for _ in range(_DRAIN_READS):
             if not (ready := self._poll.poll(0)):
                 return
@@ -104,12 +103,8 @@ class WorkerProcess:
                 if not (data := os.read(pipe, READ_BYTES)):
                     self._forget_output(pipe)
                     continue
-                own, source, decoder = self._outputs[pipe]
-                if self._listener.printed(Output(source, decoder.decode(data))):
-                    continue
-                with suppress(OSError):
-                    while data:
-                        data = data[os.write(own, data) :]
+                source, decoder = self._outputs[pipe]
+                self._listener.printed(Output(source, decoder.decode(data)))
 
     def _forget_output(self, pipe: int) -> None:
         del self._outputs[pipe]

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,3 +66,15 @@ def crash_once():
         print("about to crash")
         ctypes.string_at(0)
     return context.last_heartbeat
+
+
+_both = threading.Barrier(2)
+
+
+@cellmesh.skill
+def write_natively(together=False):
+    if together:
+        _both.wait(30)
+    os.write(1, f"native {cellmesh.context().secrets['token']}\n".encode())
+    if together:
+        _both.wait(30)

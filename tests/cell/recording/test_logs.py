@@ -6,6 +6,7 @@ import pytest
 
 import cellmesh
 from cellmesh.cell.recording.log_buffer import HEAD_CHARACTERS, TAIL_CHARACTERS
+from cellmesh.cell.worker.stray_output import DROPPED
 from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
 from cellmesh.coordinator.runs import attempt_logs, clock
@@ -71,6 +72,21 @@ async def test_no_secret_is_kept_and_a_crash_loses_nothing(tmp_path, monkeypatch
     traceback = "\n".join(line.text for line in found if line.source == "traceback")
     assert all(each in traceback for each in ("KeyError: '***'", "direct cause", "talkers.py", "no luck"))
     assert not [line for line in found if TOKEN[:6] in line.text or line.source == "stderr"]
+
+
+async def test_native_output_of_a_shared_worker_is_masked_and_kept_only_if_it_is_one_steps(
+    tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setenv("TOKEN", TOKEN)
+    config = tmp_path / "cell.json"
+    config.write_text(json.dumps({"secrets": {"token": {"env": "TOKEN"}}}))
+    paired = node("write_natively", together=True)
+    async with opened(tmp_path, TALKERS, config=config) as bench:
+        alone = await bench.run(f"nodes: {{a: {node('write_natively')}}}")
+        both = await bench.run(f"nodes: {{a: {paired}, b: {paired}}}")
+        assert capfd.readouterr() == ("native ***\n", "native ***\n" * 2)
+        assert await texts(bench, alone.id) == ["native ***"]
+        assert await texts(bench, both.id) == [DROPPED.strip()] * 2
 
 
 @pytest.mark.parametrize("blobs", ["home/blobs", None])
