@@ -5,6 +5,8 @@ from contextlib import suppress
 
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Replay
+from cellmesh.coordinator.core.root import Root
+from cellmesh.coordinator.core.state import ROOT
 from cellmesh.dsl.load import DocumentError, load_data
 from cellmesh.dsl.values import decode
 from cellmesh.executors.registry import NODE_TYPES
@@ -69,19 +71,17 @@ def check_identity(storage, journal, author, random):
         return
     replay = Replay(journal.run, storage.plans.of(Origin.of(start), start), start)
     run, moments = replay.run, set(random.sample(range(len(records)), min(len(records), 12)))
-    in_finally = False
     for number, record in enumerate(records):
         if (
             number in moments
             and record.kind is not Kind.ZONE
             and replay.expected() is None
-            and not in_finally
+            and not run._state.frame(ROOT, Root).final
             and not _repeats_finished_passes(run, records[number:])
         ):
             same = revised(run.workflow, author, random, 0)
             replay.feed(run.migration(same, run.now, {}, published=run.origin.published))
         replay.feed(record)
-        in_finally |= record.path[:1] == (("finally", None),)
 
 
 def _repeats_finished_passes(run, rest):
