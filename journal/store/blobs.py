@@ -100,7 +100,7 @@ class FolderBlobs:
             raise
         # Also the folders that were there: another writer may have just made them, and not yet synced.
         for folder in reversed(folders):
-            _sync(folder)
+            sync_folder(folder)
 
     def _make_folders(self, parts: list[str]) -> tuple[list[str], int]:
         """Gives them from the root down, or from what was there above it, and their mode.
@@ -157,7 +157,7 @@ def _list(path: str) -> list[tuple[str, bool]]:
 def _delete(path: str) -> None:
     with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
         os.unlink(path)
-        _sync(os.path.dirname(path))
+        sync_folder(os.path.dirname(path))
 
 
 def _delete_folder(path: str) -> None:
@@ -165,7 +165,7 @@ def _delete_folder(path: str) -> None:
         # Another process may be deleting it too.
         with suppress(FileNotFoundError):
             shutil.rmtree(path)
-            _sync(os.path.dirname(path))
+            sync_folder(os.path.dirname(path))
 
 
 def _is_folder(path: str) -> bool:
@@ -176,7 +176,7 @@ def _is_folder(path: str) -> bool:
         return False
 
 
-def _sync(folder: str) -> None:
+def sync_folder(folder: str | Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

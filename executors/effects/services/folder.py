@@ -12,6 +12,7 @@ from typing import TypeVar
 from uuid import uuid4
 
 from cellmesh.executors.ports import Rejected, Transient
+from cellmesh.journal.store.blobs import sync_folder
 
 _T = TypeVar("_T")
 
@@ -89,12 +90,12 @@ class Folder:
         finally:
             draft.unlink(missing_ok=True)
         for parent in path.relative_to(self._root).parents:
-            _sync(self._root / parent)
+            sync_folder(self._root / parent)
 
     def _remove(self, path: Path) -> None:
         if path.is_file():
             path.unlink(missing_ok=True)
-            _sync(path.parent)
+            sync_folder(path.parent)
 
 
 def _prune(path: Path) -> None:
@@ -102,14 +103,6 @@ def _prune(path: Path) -> None:
     for folder, _, _ in os.walk(path, topdown=False):
         with suppress(OSError):
             os.rmdir(folder)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _walk(path: Path, prefix: str, after: str) -> Iterator[tuple[str, int]]:
