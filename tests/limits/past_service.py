@@ -243,7 +243,7 @@ elsewhere(
     lowered=True,
 )
 elsewhere(
-    "Runs in a line, or messages in an inbox",
+    "Runs in a queue, or messages in an inbox",
     queue_limit.MAX_WAITING,
     "cell/service/test_contract.py::a_full_queue_refuses_new_starts_until_it_moves",
     lowered=True,
@@ -272,7 +272,7 @@ elsewhere(
     "Queued runs of a schedule", scheduler.MAX_QUEUED, "cell/service/test_schedules.py::overlap", lowered=True
 )
 elsewhere(
-    "Meshes that a line of children crosses",
+    "Meshes that a chain of children crosses",
     remote_links.MAX_HOPS,
     "cell/remotes/test_children.py::workflows_that_start_each_other_come_to_an_end",
 )
