@@ -14,6 +14,7 @@ _USUAL: dict[str, dict[str, Any]] = {
     "publish": {"document": _DOCUMENT},
     "explain_document": {"document": _DOCUMENT, "node": "go"},
     "migrate": {"workflow": "hello", "dry_run": True},
+    "bulk": {"workflow": "hello", "dry_run": True},
     "erase": {"label": "LABEL", "dry_run": True},
 }
 """For the operations that need one field of several, so that the schema requires none of them."""

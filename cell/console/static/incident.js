@@ -38,7 +38,7 @@ function resolve(run, step, action, done) {
     ...ACTIONS[action],
     ...(isCompensation(step.path) && { text: UNDOING[action] ?? NOT_UNDONE }),
     title: `${ACTIONS[action].verb}: ${step.node}, after attempt ${step.attempt}`,
-    controls: typed && field("Output, as JSON", typed),
+    controls: [h("small", {}, `In the run ${run}`), typed && field("Output, as JSON", typed)],
     async act() {
       const output = typed ? typedJson(typed.value, "the output") : null;
       const { node, attempt, incident } = step;

@@ -216,6 +216,7 @@ async def test_a_stale_dialog_leaves_a_later_attempt_alone_and_stranded_steps_ar
     await two.keyboard.press("Escape")
     await button(two, "Skip").click()
     await button(one, "Retry").click()
+    await expect(dialog(one)).to_contain_text(f"In the run {run}")
     before = await places(one)
     await button(dialog(one), "Retry").click()
     await expect(one.locator("#toast")).to_have_text("Trying pay again.")
