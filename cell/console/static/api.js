@@ -19,8 +19,17 @@ export class ApiError extends Error {
 }
 
 export async function signIn() {
-  me = await get("/v1/me");
+  me = await whoIsSignedIn();
   return me;
+}
+
+async function whoIsSignedIn() {
+  try {
+    return parse(await exchange("/v1/me", {}));
+  } catch (error) {
+    if (error.status === 401) location.replace(`/signin${queryText({ next: `/${location.hash}` })}`);
+    throw error;
+  }
 }
 
 export function person() {
@@ -83,15 +92,18 @@ export function isMap(value) {
   return value !== null && typeof value === "object" && !Array.isArray(value) && !JSON.isRawJSON?.(value);
 }
 
-/** Another tab may have signed in since this one did. This one goes on only if it is the same person. */
+/**
+ * Another tab may have signed in since this one did, which also ends the session of a call that is under way.
+ * This one goes on only if it is the same person.
+ */
 async function send(path, options) {
-  const withToken = () => ({ ...options, headers: { ...options.headers, "Cellmesh-CSRF": me?.csrf ?? "" } });
+  const withToken = () => ({ ...options, headers: { ...options.headers, "Cellmesh-CSRF": me.csrf } });
   try {
     return await exchange(path, withToken());
   } catch (error) {
-    if (error.field !== "csrf") throw error;
+    if (error.field !== "csrf" && error.status !== 401) throw error;
   }
-  const now = parse(await exchange("/v1/me", {}));
+  const now = await whoIsSignedIn();
   if (identity(now) !== identity()) {
     throw new ApiError(
       403,
@@ -113,9 +125,6 @@ function reach(call) {
 }
 
 async function refusal(response) {
-  if (response.status === 401) {
-    location.replace(`/signin${queryText({ next: `/${location.hash}` })}`);
-  }
   const explained = response.headers.get("Content-Type")?.startsWith("application/problem+json");
   const problem = explained
     ? await reach(() => response.json())

@@ -63,7 +63,9 @@ async def test_the_examples_of_the_reference_run_as_they_stand(tmp_path):
         values = {**dict.fromkeys(re.findall(r"/\$(\w+)", "".join(calls)), "0" * 32), "RUN": run.id}
         said = await shell(tmp_path, "sh", "-ec", "\n".join([first, *calls]), **env, **values, PERSON="NAME")
     assert len(calls) == len(OPERATIONS)
-    assert not re.search("missing required|unknown field|give a filter|unauthenticated|no_such_operation", said)
+    assert not re.search(
+        "missing required|unknown field|give a filter|unauthenticated|no_such_operation", said
+    )
 
 
 @pytest.mark.timeout(400)

@@ -289,6 +289,8 @@ async def test_a_second_sign_in_and_a_used_link_lead_on(site, admin, arrive):
 
     await admin.save_person("deputy", roles=["finance"])
     link = await elsewhere("deputy")
+    # A call that left with the old cookie gets 401. The page must not then reload as the deputy.
+    await page.route("**/votes", lambda route: route.fulfill(status=401), times=1)
     await button(card(page, "Two"), "Approve").click()
     await expect(card(page, "Two").get_by_role("alert")).to_contain_text("now signed in as deputy")
     assert (await admin.approval(runs["Two"])).votes == ()
