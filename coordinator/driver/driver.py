@@ -122,6 +122,7 @@ class Driver:
             await self._settle()
             for record in self.run.zone_changes():
                 self._apply(record)
+            await self._settle()
             while True:
                 await self._decide()
                 await self._commit()
@@ -178,7 +179,6 @@ class Driver:
 
     async def _decide(self) -> None:
         calls, now = self._agenda.calls, self._context.now
-        await self._settle()
         if self._has_mail:
             await self._read_mail()
         await self._heed_room()
@@ -186,7 +186,8 @@ class Driver:
         for _ in range(CALLS_PER_COMMIT):
             # A result in hand goes before a late timer. What comes after a commit past the deadline does not.
             if (
-                (timer := self._next_timer()) is not None
+                (timer := self.run.first_timer()) is not None
+                and not self._subscriptions.holds_back(timer)
                 and timer.deadline <= (calls[0][0] if calls else now())
                 and not self._throttle.holds_back(timer)
             ):

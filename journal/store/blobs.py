@@ -73,7 +73,7 @@ class FolderBlobs:
     async def delete_drafts(self, folder: str = "") -> None:
         """Those that crashes have left behind. A process that is writing there fails."""
         drafts = (self._root / folder).rglob("~" + "[0-9a-f]" * 16)
-        await asyncio.to_thread(lambda: [_delete(str(draft)) for draft in drafts])
+        await asyncio.to_thread(lambda: list(map(_delete, map(str, drafts))))
 
     async def _run(self, name: str, action: Callable[[str], T]) -> T:
         try:
