@@ -73,6 +73,7 @@ def test_pyright_finds_every_module_that_the_source_imports(tmp_path):
         re.findall(r"^ *(?:from (?=\S+ import )|import (?=[\w.]+(?: as \w+)?$))([\w.]+)", source, re.M)
     )
     modules -= {"annotationlib", "compression"}  # Imported only on Python 3.14 and later.
+    modules.discard("zoneinfo._zoneinfo")  # The standard library's stubs leave it out.
     assert "cellmesh.dsl.values" in modules
     (tmp_path / "imports.py").write_text("".join(f"import {name}\n" for name in sorted(modules)))
     call(ROOT, sys.executable, "-m", "pyright", "--project", ROOT, tmp_path / "imports.py")

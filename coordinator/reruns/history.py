@@ -118,7 +118,9 @@ class _Survey:
         self.began_under[run] = replay.run.origin.format
         replay.run.watch_intents(partial(self._note_intent, prefix))
         async for record in records:
-            if record.kind is Kind.VARIABLE and replay.expected() is None:
+            # A request may follow from the last record with no entry of its own, as after a pause.
+            from_outside = record.kind is not Kind.ZONE and replay.expected() is None
+            if from_outside and record.kind is Kind.VARIABLE:
                 self._writes.note(prefix, record, replay.run)
             elif record.kind is Kind.INTENT:
                 self._writes.note_step((*prefix, *record.path))

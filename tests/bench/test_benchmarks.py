@@ -14,7 +14,7 @@ from tests.support.needs import program
 ENGINE = {engine.name: engine for engine in ENGINES}
 
 
-@pytest.mark.parametrize("name", [engine.name for engine in ENGINES if not engine.peer])
+@pytest.mark.parametrize("name", ["cellmesh-workers", "cellmesh-http", "cellmesh-cells", "etcd-transaction"])
 def test_a_side_that_needs_no_peer_does_its_jobs(name):
     program("etcd", "run .ci/servers")
     with Rig() as rig:

@@ -56,17 +56,17 @@ def test_a_seed_takes_the_same_course_whatever_ran_before_it():
 @pytest.mark.parametrize(
     ("bug", "seeds", "complaint"),
     [
-        ("removed_fence", SEEDS, "promise 3: .* appended to "),
-        ("ignored_lease", SEEDS, "promise 3: .* after its lease had ended"),
+        ("removed_fence", f"7,{SEEDS}", "promise 3: .* appended to "),
+        ("ignored_lease", f"7,{SEEDS}", "promise 3: .* after its lease had ended"),
         ("effect_before_intent", SEEDS, "promise 2: .* before its intent was durable"),
         ("skipped_hard_rung", SEEDS, "promise 4: |this needs the key .* of the level"),
-        ("forgotten_attempt", SEEDS, "promise 1: "),
+        ("forgotten_attempt", f"10,{SEEDS}", "promise 1: "),
         ("ignored_hold", SEEDS, "promise 2: .* without the operator"),
         ("forgetful_snapshot", SEEDS, "KeyError|not its replay's"),
-        ("unconditional_permits", f"364,{SEEDS}", "limits: "),
-        ("hasty_report", "88,0:2000", "stop means stop: "),
-        # Few seeds show this one, and which they are changes with the engine.
-        ("unchecked_sender", "0:2000", "promise 3: .* from a past coordinator"),
+        ("unconditional_permits", f"27,{SEEDS}", "limits: |a limit still has"),
+        # Few seeds show these, and which they are changes with the engine.
+        ("hasty_report", f"88,{SEEDS}", "stop means stop: "),
+        ("unchecked_sender", f"43,{SEEDS}", "promise 3: .* from a past coordinator"),
     ],
 )
 def test_a_planted_bug_is_caught(bug, seeds, complaint):

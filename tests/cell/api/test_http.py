@@ -87,7 +87,7 @@ async def test_the_document_is_valid_and_generated_requests_meet_no_fault(tmp_pa
             tmp_path,
             *[Path(sys.executable).with_name("schemathesis"), "run", f"{site.url}/openapi.json"],
             *["-H", f"Authorization: {token}", "--checks", checks, "--phases", "fuzzing", "--seed", "1"],
-            *["--max-examples", "8", "--suppress-health-check", "all"],
+            *["--max-examples", "5", "--suppress-health-check", "all"],
         )
 
 

@@ -124,7 +124,7 @@ async def test_without_scopes_a_person_reaches_no_run_of_another(site, clerk):
     run = (await site.local().start(approval(approvers=["treasurer"]), initiator="treasurer")).id
     for operation in OPERATIONS.values():
         path = operation.path.format_map(dict.fromkeys(operation.in_path, run) | {"file": "0" * 32})
-        fields = {"vote": "approved"} if operation.name == "vote" else {}
+        fields = {"vote": {"vote": "approved"}, "transcript": {"node": "a"}}.get(operation.name, {})
         status, body = await clerk.call(operation.method, path, **fields)
         assert status == (403 if not operation.personal else 404 if run in path else 200), path
         assert status != 200 or run not in repr(body)

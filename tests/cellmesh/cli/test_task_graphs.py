@@ -14,7 +14,8 @@ EXAMPLE = ROOT / "examples/task_graph"
 
 
 @pytest.mark.parametrize("name", [*SHAPES, "blast", "rnaseq", "seismology", "montage"])
-def test_each_task_finishes_when_networkx_says_and_the_bundle_verifies(name, tmp_path):
+def test_each_task_finishes_when_networkx_says_and_the_bundle_verifies(name, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("graph")  # The test replays the journal itself.
     graph = SHAPES[name]() if name in SHAPES else json.loads(outside_data(f"graphs/{name}.json").read_bytes())
     convert = runpy.run_path(str(EXAMPLE / "convert.py"))["convert"]
     (tmp_path / "flow.json").write_text(json.dumps(convert(graph)))
