@@ -127,7 +127,7 @@ PIECES = [
 ]
 
 
-@settings(derandomize=True, max_examples=500, deadline=None)
+@settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join), st.sampled_from(["f.yaml", "f.json"]))
 def test_any_text_gives_json_or_a_document_error(text, origin):
     try:

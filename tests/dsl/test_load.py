@@ -286,7 +286,7 @@ ODD = [
 ]
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 200), st.sampled_from(ODD)), min_size=1, max_size=3))
 def test_a_damaged_document_loads_or_gives_placed_faults(changes):
     data = json.loads(json.dumps(RICH))

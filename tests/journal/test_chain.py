@@ -1,9 +1,12 @@
+import json
+
 import cbor2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from cellmesh.journal import private_details
 from cellmesh.journal.certificates import Purpose, Untrusted
 from cellmesh.journal.chain import SPILL_SIZE, Chain
 from cellmesh.journal.encoding import MAX_BODY_SIZE, MAX_DEPTH, Malformed, digest
@@ -32,9 +35,9 @@ records = st.builds(
     outcome=st.none() | texts,
     cell=st.none() | texts,
     detail=st.none() | st.dictionaries(texts, values, max_size=3),
-    payload=st.none() | st.binary(max_size=9),
+    payload=st.none() | st.text(max_size=9).map(lambda text: json.dumps(text).encode()),
     objects=st.lists(st.binary(max_size=3), max_size=2).map(tuple),
-)
+).filter(lambda record: record.payload or not private_details.suffix(record.kind, record.detail))
 
 
 def started():

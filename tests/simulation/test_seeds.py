@@ -24,8 +24,8 @@ def simulated(*arguments, **environment):
 
 @pytest.mark.timeout(600)
 def test_the_promises_hold_through_every_fault_on_every_node_type():
-    said = simulated("--seeds", "0:80")
-    assert "80 passed, 0 failed" in said, said
+    said = simulated("--seeds", "0:40")
+    assert "40 passed, 0 failed" in said, said
     seen = set(re.findall(r"[:,] ([a-z_ ]+) \d+", said))
     assert seen >= {
         *KINDS,

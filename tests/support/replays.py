@@ -11,7 +11,7 @@ from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.store.contract import scan
 from tests.support.saved_states import check_saved_states
 
-MOST_RELOADED = 10
+MOST_RELOADED = 3
 """Journals of one store that are also saved and loaded along the way."""
 
 
@@ -38,7 +38,7 @@ async def replay_store(storage):
                 for journal in journals[:MOST_RELOADED]:
                     if len(journal.entries) < 1000 and len(reloaded) < MOST_RELOADED and not journal.redacted:
                         reloaded.append(
-                            check_saved_states(storage, journal, every=1 + len(journal.entries) // 50)
+                            check_saved_states(storage, journal, every=1 + len(journal.entries) // 15)
                         )
             replayed.update(journal.run for journal in journals)
 

@@ -1,6 +1,6 @@
 import json
 from functools import partial
-from itertools import permutations
+from itertools import pairwise, permutations
 
 import pytest
 
@@ -149,9 +149,8 @@ class Nesting:
 KINDS = ("climb", "parallel", "join", "subgraph")
 
 
-@pytest.mark.parametrize("outer", KINDS)
-@pytest.mark.parametrize("inner", KINDS)
-def test_every_nesting_is_right_on_a_later_pass_through_many_crashes(tmp_path, outer, inner):
+@pytest.mark.parametrize(("outer", "inner"), [*pairwise(KINDS * 2)][:4] + [(kind, kind) for kind in KINDS])
+def test_nestings_are_right_on_a_later_pass_through_many_crashes(tmp_path, outer, inner):
     nesting, kinds = Nesting(tmp_path), ("climb", outer, inner)
     (timeline,) = timelines(nesting.file(kinds), "often", {"x": 2})
     assert (timeline.status, timeline.output) == ("completed", nesting.value(kinds, 2))

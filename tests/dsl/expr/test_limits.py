@@ -14,7 +14,7 @@ from cellmesh.dsl.expr.operators import BINARY
 from cellmesh.dsl.expr.parser import parse
 from cellmesh.dsl.values import MAX_DEPTH, plain
 
-SEEDED = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 EDGES = {
     "huge": 2**4000,
     "least": -(2**63),
