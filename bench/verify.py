@@ -63,9 +63,10 @@ def measure(title: str, document: dict) -> None:
         bundle = asyncio.run(exported(home, document))
         trust, key = Home(home).trust(), VerifyKey(Home(home).cell_identity("local").key.public)
     entries = read_bundle(bundle)[0].entries
+    commits = {signature: body for body, signature in entries}  # A commit's last entry is the signed one.
 
     def bare() -> bool:
-        return all(key.verify(Label.ENTRY + body, signature) for body, signature in entries)
+        return all(key.verify(Label.ENTRY + body, signature) for signature, body in commits.items())
 
     def cold() -> bool:
         examiner.plans_for.cache_clear()
