@@ -113,6 +113,9 @@ async def test_the_sweep_deletes_the_owner_keys_and_claims_of_an_ended_lease_and
     claims = {"kept": ("kept", fence), "earlier": ("kept", fence - 1), "lost": ("lost", fence)}
     await store.commit([Put(owners.CLAIMS + name, owners.claimant(*whose)) for name, whose in claims.items()])
 
-    assert await owners.sweep(store) == {"kept": b"1"}
-    assert await keys_under(store, keys.OWNERS) == ["owner/kept"]
-    assert await keys_under(store, owners.CLAIMS) == ["claim/kept"]
+    async def swept():
+        """The cell sweeps too, and a batch that both touch is left for the next sweep."""
+        assert await owners.sweep(store) == {"kept": b"1"}
+        return await keys_under(store, keys.OWNERS) + await keys_under(store, owners.CLAIMS)
+
+    assert ["owner/kept", "claim/kept"] in [await swept() for _ in range(3)]
