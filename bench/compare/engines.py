@@ -75,7 +75,6 @@ def _temporal(rig: Rig) -> list[object]:
 def _restate(rig: Rig) -> list[object]:
     """Its server looks for a new release when it starts, so it gets a network with nothing but loopback."""
     program = installs.restate_server()
-    installs.python("restate")
     (rig.folder / "restate.toml").write_text(_RESTATE)
     rig.isolate()
     rig.spawn(program, "--no-logo", "--config-file", "restate.toml")

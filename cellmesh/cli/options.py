@@ -23,6 +23,9 @@ WHERE = "Which mesh"
 """The help panel of the options that find a mesh."""
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+By = Annotated[
+    str | None, typer.Option("--by", metavar="NAME", help="Who decided, for the journal. Not proven.")
+]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="The id of a run.")]
 Source = Annotated[str, typer.Argument(metavar="FILE|NAME", help="A document, or a published name.")]
 Input = Annotated[

@@ -17,7 +17,7 @@ from cellmesh.cli import bulk, output
 from cellmesh.cli.client import Client, Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.filters import Filters
-from cellmesh.cli.options import AsJson, RunId, json_value
+from cellmesh.cli.options import AsJson, By, RunId, json_value
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.requests import Action
@@ -158,9 +158,7 @@ async def incident(
         str | None,
         typer.Option("--output", metavar="JSON", help="For `supply`: the step's output, or @FILE."),
     ] = None,
-    operator: Annotated[
-        str | None, typer.Option("--by", metavar="NAME", help="Who decided, for the journal. Not proven.")
-    ] = None,
+    operator: By = None,
     yes: bulk.Yes = False,
     as_json: AsJson = False,
 ) -> None:

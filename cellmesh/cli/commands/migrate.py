@@ -12,7 +12,7 @@ from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.filters import Filters
-from cellmesh.cli.options import AsJson
+from cellmesh.cli.options import AsJson, By
 
 SHOWN_CHANGES = 20
 
@@ -35,9 +35,7 @@ async def migrate(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only say what would change, or why it is refused.")
     ] = False,
-    operator: Annotated[
-        str | None, typer.Option("--by", metavar="NAME", help="Who decided, for the journal. Not proven.")
-    ] = None,
+    operator: By = None,
     yes: bulk.Yes = False,
     as_json: AsJson = False,
 ) -> None:
