@@ -55,4 +55,4 @@ def _preferred(need: Requirements, cell: Candidate) -> Iterator[Reason]:
         text = f"holds {len(need.data) - len(missing)} of {len(need.data)} data sets"
         yield Reason(Rung.DATA, not missing, f"{text}, lacks {', '.join(missing)}" if missing else text)
     yield Reason(Rung.SLOTS, not cell.full, f"{cell.busy} of {cell.slots} slots busy")
-    yield Reason(Rung.COST, True, f"costs {cell.cost:g}, or {cell.loaded_cost:g} at its present load")
+    yield Reason(Rung.COST, True, f"costs {cell.cost:g}, or {cell.loaded_cost():g} at its present load")

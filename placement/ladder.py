@@ -89,14 +89,17 @@ class Candidate(Struct, frozen=True):
     access: Access = {}
     code: dict[str, Code] = {}
     """Of its skills, by offer."""
+    ours: int = 0
+    """Of the busy slots, those that the placing cell has filled. On that cell itself, all of them."""
 
     @property
     def full(self) -> bool:
         return self.busy >= self.slots
 
-    @property
-    def loaded_cost(self) -> float:
-        return self.cost * (1 + (self.busy / self.slots if self.slots else 1))
+    def loaded_cost(self, brief: bool = False) -> float:
+        """Brief steps cost least where they are together: at their coordinator, or in one request."""
+        load = self.busy - self.ours if brief else self.busy
+        return self.cost * (1 + (load / self.slots if self.slots else 1))
 
     def has(self, offer: str) -> bool:
         if offer in self.offers:
@@ -172,9 +175,9 @@ def choose(
     return Choice(need, ranked, excluded, decisive(*(preference(need, cell, home) for cell in ranked[:2])))
 
 
-def preference(need: Requirements, cell: Candidate, home: str | None) -> Preference:
+def preference(need: Requirements, cell: Candidate, home: str | None, brief: bool = False) -> Preference:
     """Lower is better. Tuple order is what makes the ladder strict."""
-    return (*_lacks(need, cell), cell.full, cell.loaded_cost), cell.name != home, cell.name
+    return (*_lacks(need, cell), cell.full, cell.loaded_cost(brief)), cell.name != home, cell.name
 
 
 def decisive(best: Preference, other: Preference) -> Rung | None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from cellmesh.placement.ladder import Candidate, Choice, decisive, preference
@@ -10,9 +11,11 @@ RANKED_IN_JOURNAL = 3
 
 
 class Ranking:
-    def __init__(self, choice: Choice, home: str) -> None:
-        self.need, self.ranked, self._home = choice.need, list(choice.ranked), home
-        self._order = [preference(self.need, cell, home) for cell in self.ranked]
+    def __init__(self, choice: Choice, home: str, brief: bool) -> None:
+        self.need = choice.need
+        self._preference = partial(preference, choice.need, home=home, brief=brief)
+        self.ranked = sorted(choice.ranked, key=self._preference)
+        self._order = list(map(self._preference, self.ranked))
         self._by_name = {cell.name: key for cell, key in zip(self.ranked, self._order, strict=True)}
         self._excluded = dict(Counter(rung.value for rung in choice.excluded.values()))
 
@@ -22,7 +25,7 @@ class Ranking:
             return
         at = bisect_left(self._order, old)
         del self._order[at], self.ranked[at]
-        new = self._by_name[cell.name] = preference(self.need, cell, self._home)
+        new = self._by_name[cell.name] = self._preference(cell)
         self._order.insert(at := bisect_left(self._order, new), new)
         self.ranked.insert(at, cell)
 

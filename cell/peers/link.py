@@ -6,6 +6,7 @@ decides nothing about a job: only its receipt does, or the end of the peer's lea
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -69,6 +70,7 @@ class _Call:
     job: Job
     report: Callable[[Record], None]
     stopping: bool
+    seconds: float = math.inf
 
     def stop(self) -> None:
         if not self.stopping:
@@ -115,7 +117,8 @@ class Link:
         return need in self._refused
 
     def candidate(self, reserved: int) -> Candidate:
-        return replace(self._candidate, busy=self._others + len(self._open) + reserved)
+        ours = len(self._open) + reserved
+        return replace(self._candidate, busy=self._others + ours, ours=ours)
 
     def ask(self) -> None:
         if not self._asking:
@@ -247,6 +250,7 @@ class Link:
             self._seen = max(self._seen, receipt.number)
             if (call := self._open.get(receipt.intent)) is not None:
                 self.forget(call)
+                call.seconds = receipt.seconds
                 try:
                     call.report(decode_record(receipt.record))
                 except Malformed:

@@ -54,6 +54,8 @@ class Receipt(Struct, frozen=True):
     number: int
     intent: Hash
     record: bytes
+    seconds: float
+    """How long the call took. It is no part of the signed record, and only guides placement."""
 
 
 class Reply(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):

@@ -63,10 +63,10 @@ class _Visitor:
         self.unanswered.add(job.intent)
         self.demand.job_came(job.intent, (job.tenant, job.root or job.run))
 
-    def add(self, intent: bytes, record: bytes) -> None:
+    def add(self, intent: bytes, record: bytes, seconds: float) -> None:
         self.forget(intent)
         self._count += 1
-        self._receipts[intent] = Receipt(self._count, intent, record)
+        self._receipts[intent] = Receipt(self._count, intent, record, seconds)
         self._wake()
 
     def forget(self, intent: bytes) -> None:
@@ -227,7 +227,8 @@ class PeerServer:
         return job.intent in worker.attempts or len(worker.attempts) < worker.slots + SPARE_ATTEMPTS
 
     def _report(self, visitor: _Visitor, run: str, intent: bytes, report: Record) -> None:
-        visitor.add(intent, encode_record(sign_receipt(self._session.identity, run, intent, report)))
+        receipt = encode_record(sign_receipt(self._session.identity, run, intent, report))
+        visitor.add(intent, receipt, self._worker.attempts[intent].seconds)
 
     def _release(self, intent: bytes) -> None:
         if (attempt := self._worker.attempts.get(intent)) is not None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextvars
+import math
 import os
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from enum import Enum
 from types import CoroutineType
@@ -45,6 +47,9 @@ class _Cancelled(threading.Event):
 
 class Call:
     """A subclass says what its context is, where its loop is, and who hears of its notes and its end."""
+
+    seconds = math.inf
+    """How long it took, once it has ended."""
 
     def __init__(self, variables: contextvars.Context, package: str | None = None) -> None:
         self.stopped = False
@@ -100,7 +105,9 @@ class Call:
             self.ended(Unbegun.UNBEGUN)
             return
         self.leftovers.private.add(threading.current_thread())
+        began = time.monotonic()
         outcome = self.variables.run(skill.call, decode(arguments), self.context)
+        self.seconds = time.monotonic() - began
         if type(outcome) is CoroutineType:  # An async skill behind a plain wrapper.
             self.loop().call_soon_threadsafe(self.spawn, lambda: outcome, True)
         else:
@@ -132,8 +139,9 @@ class Call:
         self.leftovers.private.add(self._task)
         if self.stopped:
             self._cancel()
+        began = time.monotonic() - (self.seconds if begun else 0)
         outcome = await work()
-        self._awaiting = False
+        self._awaiting, self.seconds = False, time.monotonic() - began
         self.ended(outcome)
         if self.leftovers.over:
             self._task = None  # It holds the variables.

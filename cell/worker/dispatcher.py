@@ -8,7 +8,7 @@ import heapq
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from cellmesh.cell.sharing.fair_queue import FairQueue, Holdings, Party, Rank
 from cellmesh.cell.sharing.limiter import Limits, Permit
 from cellmesh.cell.sharing.peer_demand import MAX_LISTED_RUNS, Demand, PeerDemand
 from cellmesh.cell.worker.members import Member
+from cellmesh.cell.worker.step_times import StepTimes
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import Placed
@@ -24,7 +25,7 @@ from cellmesh.coordinator.driver.ports import Assignment, Claimant, Job
 from cellmesh.coordinator.runs import clock
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
-from cellmesh.journal.records import Record
+from cellmesh.journal.records import Kind, Record
 from cellmesh.placement.ladder import Candidate, Choice, Requirements, Rung, choose
 from cellmesh.placement.ranking import Ranking
 
@@ -36,6 +37,10 @@ log = logging.getLogger("cellmesh")
 
 class Handle(Protocol):
     """A started job. The methods are those of its reservation."""
+
+    @property
+    def seconds(self) -> float:
+        """How long its call took. Infinite if that is not known."""
 
     def stop(self) -> None: ...
 
@@ -89,7 +94,8 @@ class LocalHandle:
         return False
 
     def candidate(self, reserved: int) -> Candidate:
-        return replace(self._candidate, busy=self._worker.busy + reserved)
+        busy = self._worker.busy + reserved
+        return replace(self._candidate, busy=busy, ours=busy)
 
     def start(self, job: Job, report: Callable[[Record], None], stopping: bool) -> Handle:
         return self._worker.start(job, report, stopping)
@@ -116,6 +122,7 @@ class Claim:
         "permit",
         "step",
         "stranded",
+        "times",
     )
 
     def __init__(
@@ -125,6 +132,8 @@ class Claim:
         self.assignment: Assignment | None = None
         self.permit: Permit | None = None
         self.stranded = False
+        self.times: StepTimes | None = None
+        """Of its node. None if there was no other cell to choose."""
         self._handle: Handle | None = None
         self._held: Holdings | None = None
         """Where its slot is counted."""
@@ -152,6 +161,8 @@ class Claim:
             self.permit = dispatcher.limits.adopt(self.step)
         elif self.permit is not None:
             self.permit.start()
+        if self.times is not None:
+            self.times.started(self)
         self._handle = worker_handle.start(job, partial(self._reported, report), self._stopping)
 
     def stop(self) -> None:
@@ -186,6 +197,8 @@ class Claim:
 
     def _reported(self, report: Callable[[Record], None], record: Record) -> None:
         self._uncount()
+        if self.times is not None and self._handle is not None and record.kind is Kind.COMPLETED:
+            self.times.completed(self._handle.seconds)
         report(record)
 
     def _count(self, cell: WorkerHandle) -> None:
@@ -193,6 +206,8 @@ class Claim:
         self._held.add(self.step.party)
 
     def _uncount(self) -> None:
+        if self.times is not None:
+            self.times.forget(self)
         if self._held is not None:
             self._held.add(self.step.party, -1)
             self._held = None
@@ -230,8 +245,8 @@ class _Line:
 class _Cells:
     """The cells for one need, as of the dispatcher's change with the number `seen`."""
 
-    def __init__(self, choice: Choice, handles: dict[str, WorkerHandle], home: str, seen: int) -> None:
-        self.ranking, self.summary = Ranking(choice, home), choice.summary
+    def __init__(self, choice: Choice, ranking: Ranking, handles: dict[str, WorkerHandle], seen: int) -> None:
+        self.ranking, self.summary = ranking, choice.summary
         self.handles, self.seen = handles, seen
         self.equipped = [handles[cell.name] for cell in choice.best_equipped()]
         self.standings: dict[int, tuple[bool, bool]] = {}
@@ -263,7 +278,9 @@ class Dispatcher:
         self._lines: OrderedDict[Requirements, _Line] = OrderedDict()
         self._fitting: set[Requirements] = set()
         """Needs that this cell is known to meet."""
-        self._cells: dict[Requirements, _Cells] = {}
+        self._cells: dict[tuple[Requirements, bool], _Cells] = {}
+        """By need, and whether the step is brief."""
+        self._times = lru_cache(KEPT_NEEDS)(lambda need, node: StepTimes())
         self._changes = 0
         self._touched: OrderedDict[int, int] = OrderedDict()
         """By lease and in order, the number of each cell's last change."""
@@ -276,6 +293,8 @@ class Dispatcher:
 
     def reserve(self, need: Requirements, step: Claimant, changed: Callable[[], None]) -> Claim:
         claim = Claim(self, need, step, changed)
+        if len(self.worker_handles) > 1:
+            claim.times = self._times(need, step.path[-1][0])
         if self._lacks_permit(claim) and (found := self._ranked(need).ranking).ranked and found.need == need:
             self._await_permit(claim)
         else:
@@ -386,7 +405,8 @@ class Dispatcher:
 
     def _enqueue(self, claim: Claim) -> None:
         others_first = self._serving_soon or claim.need in self._lines
-        if not others_first and (slot := self._free_slot(claim.need)) is not None:
+        brief = claim.times is not None and claim.times.brief
+        if not others_first and (slot := self._free_slot(claim.need, brief)) is not None:
             claim.assign(slot)
             return
         line = self._line(claim.need)
@@ -427,19 +447,20 @@ class Dispatcher:
     def _is_full(self) -> bool:
         return self.own.candidate(self.reserved[self.own.member.lease]).full
 
-    def _ranked(self, need: Requirements) -> _Cells:
+    def _ranked(self, need: Requirements, brief: bool = False) -> _Cells:
         """Only the cells that have changed since the last time are looked at again."""
-        if (cells := self._cells.get(need)) is not None and self._catch_up(cells, need):
+        key = need, brief
+        if (cells := self._cells.get(key)) is not None and self._catch_up(cells, need):
             return cells
-        self._cells.pop(need, None)
+        self._cells.pop(key, None)
         choice, handles = self._choose(need)
-        cells = _Cells(choice, handles, self.own.member.name, self._changes)
+        cells = _Cells(choice, Ranking(choice, self.own.member.name, brief), handles, self._changes)
         # What happens to a step that no live cell allows depends on the absent ones too.
         if choice.need is need and (choice.ranked or Rung.ALLOW not in choice.excluded.values()):
             if len(self._cells) >= KEPT_RANKINGS:
                 del self._cells[next(iter(self._cells))]
             cells.standings = {lease: _standing(cell, need) for lease, cell in self.worker_handles.items()}
-            self._cells[need] = cells
+            self._cells[key] = cells
         return cells
 
     def _catch_up(self, cells: _Cells, need: Requirements) -> bool:
@@ -479,14 +500,14 @@ class Dispatcher:
             choice = choose(need, near, self._levels, home)
         return choice, worker_handles
 
-    def _free_slot(self, need: Requirements) -> _Slot | None:
+    def _free_slot(self, need: Requirements, brief: bool = False) -> _Slot | None:
         """Also notes in the need's line what it waits for."""
         if self.closed:
             return None
         alone = len(self.worker_handles) == 1
         if alone and need in self._fitting:  # There is nothing to rank.
             return None if self._is_full() else self._own_slot
-        cells = self._ranked(need)
+        cells = self._ranked(need, brief)
         ranked, allowed = cells.ranking.ranked, cells.ranking.need == need
         if alone and ranked and allowed and len(self._fitting) < KEPT_NEEDS:
             self._fitting.add(need)

@@ -12,6 +12,8 @@ class Caller(Protocol):
     """An attempt. Its execution ends with one call of `returned` or `crashed`, once nothing of it runs."""
 
     job: Job
+    seconds: float
+    """How long the call took. Its execution sets this before `returned`."""
 
     def facts(self) -> Facts: ...
 

@@ -96,6 +96,7 @@ class _Call(Call):
         return not self.stopped and self.caller.may_begin()
 
     def ended(self, outcome: object) -> None:
+        self.caller.seconds = self.seconds
         if self.lingers(outcome):
             self._host.post(self.caller.lingers, outcome)
             self.leftovers.then(partial(self._host.post, self.caller.returned, outcome))

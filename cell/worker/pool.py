@@ -184,6 +184,7 @@ class _Worker:
         elif self._group.load.alone:
             self._rest()
             self._group.serve()
+        execution.caller.seconds = message.seconds
         execution.caller.returned(execution.outcome)
 
     def _kill_after(self, seconds: float) -> None:

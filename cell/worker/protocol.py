@@ -1,5 +1,6 @@
 """What a cell and a worker process say to each other. A frame is a length and one message in MessagePack."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from threading import Event
 from typing import Generic, TypeAlias, TypeVar
@@ -108,6 +109,7 @@ class Ended(Message, frozen=True):
     """The worker should be given no further call."""
     lingers: bool = False
     """Something that the call started may still be running. If that ends, `Ended` comes again."""
+    seconds: float = math.inf
 
 
 ToWorker: TypeAlias = Load | Begin | Stop | Kill | Close

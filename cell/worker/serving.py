@@ -97,7 +97,7 @@ class _Call(Call):
         if bad and self._earlier_threads is not None:
             lingers = lingers or self.stopped or bool(_foreign_threads() - self._earlier_threads)
         if not lingers:
-            self._leave(Ended(self._id, encoded, retire))
+            self._leave(Ended(self._id, encoded, retire, seconds=self.seconds))
             return
         child_output.drain(self.context)
         server.send(Ended(self._id, encoded, retire, lingers))

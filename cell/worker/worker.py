@@ -61,11 +61,13 @@ class Attempt:
         "job",
         "listener",
         "report",
+        "seconds",
     )
 
     def __init__(self, worker: "Worker", job: Job) -> None:
         self._worker, self.job = worker, job
         self.report: Record | None = None
+        self.seconds = math.inf
         self.listener: Callable[[Record], None] | None = None
         """Told of the report, if that is still to come. A later coordinator replaces an earlier one."""
         self.holder: int | None = None
@@ -277,6 +279,7 @@ class Attempt:
         if self._recording is None:
             self._free(result)
         elif result.fault is None and self.report is None and self._recording.has_folder:
+            self.seconds = math.inf  # Its files may be most of its work.
             storing = self._worker.recorder.spawn(self._recording.store_files(result))
             self._execution = Transfer(storing, self._stored)
         else:

@@ -12,6 +12,7 @@ from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.requests import Placed
 from cellmesh.coordinator.driver.ports import Claimant, Job
 from cellmesh.executors.machine import Effect, EffectKind
+from cellmesh.journal.records import Kind, Record
 from cellmesh.placement.ladder import DEFAULT_LEVELS, Candidate, Requirements
 
 NEED = Requirements("skill:work")
@@ -174,3 +175,69 @@ def test_an_attempt_on_an_unknown_cell_is_lost_only_once_the_store_has_been_aske
     dispatcher.settle(8)
     assert late.given == 1
     assert [(report.cell, report.detail["fault"]) for report in reports] == [("cell-8", "lost")]
+
+
+class Timed(Peer):
+    """Its steps end when the test says, and took as long as it says."""
+
+    seconds = 0.0
+
+    def __init__(self, *places, **names):
+        super().__init__(*places, **names)
+        self.reports = []
+
+    def candidate(self, reserved):
+        return replace(super().candidate(reserved), ours=self.given + reserved)
+
+    def start(self, job, report, stopping):
+        self.given += 1
+        self.reports.append(report)
+        return self
+
+
+def begin(dispatcher, steps, step=STEP):
+    claims = [dispatcher.reserve(NEED, step, lambda: None) for _ in range(steps)]
+    for claim in claims:
+        claim.start(JOB, lambda _: None)
+    return [claim.assignment.cell for claim in claims]
+
+
+def end(dispatcher, seconds, kind=Kind.COMPLETED):
+    for lease, cell in dispatcher.worker_handles.items():
+        cell.seconds, cell.given = seconds, 0
+        while cell.reports:
+            cell.reports.pop()(Record(kind, 0))
+        dispatcher.changed(lease)
+
+
+def taught(home, kind=Kind.COMPLETED):
+    dispatcher = dispatcher_of(Timed(1, "a"), Timed(2, "b"), home=home)
+    for _ in range(12):
+        begin(dispatcher, 1)
+        end(dispatcher, 0.00002, kind)
+    return dispatcher
+
+
+def test_brief_steps_stay_on_their_coordinator_until_it_is_full_and_then_share_a_peer():
+    assert begin(taught(Timed(0, "home")), 7) == 4 * ["home"] + 3 * ["a"]
+
+
+def test_brief_steps_avoid_the_load_of_other_coordinators_and_still_go_to_a_cheaper_cell():
+    dispatcher = taught(Timed(0, "home", cost=2))
+    dispatcher.worker_handles[1].busy = 1
+    dispatcher.changed(1)
+    assert begin(dispatcher, 3) == ["b", "b", "b"]
+
+
+def test_steps_spread_unless_their_own_node_is_known_to_be_brief(monkeypatch):
+    spread = ["home", "a", "b"]
+    assert begin(taught(Timed(0, "home")), 3, replace(STEP, path=(("other", None),))) == spread
+    assert begin(taught(Timed(0, "home"), Kind.FAILED), 3) == spread
+
+    begin(dispatcher := taught(Timed(0, "home")), 1)
+    end(dispatcher, 0.008)
+    assert begin(dispatcher, 3) == spread
+
+    begin(dispatcher := taught(Timed(0, "home")), 1)
+    monkeypatch.setattr("cellmesh.cell.worker.step_times.OVERDUE_SECONDS", 0)
+    assert begin(dispatcher, 2) == ["a", "b"]

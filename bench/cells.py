@@ -1,0 +1,144 @@
+"""What a step costs a mesh in processor time as cells are added.
+
+Meshes of each size stand side by side, each on its own etcd, and take turns at the same runs of ten empty
+steps. A figure counts every cell and its workers, from the first start until the last run is archived.
+"""
+
+import argparse
+import asyncio
+import os
+import re
+import statistics
+import subprocess
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from functools import partial
+from pathlib import Path
+
+import uvloop
+
+import cellmesh
+from bench import shapes
+from bench.compare.jobs import repeat
+from bench.rig import CELLMESH, BenchError, Rig, launch, machine, print_table
+from cellmesh.coordinator.runs import keys
+from cellmesh.journal.store.addresses import open_store
+
+STEPS, IN_FLIGHT = 10, 50
+IDLE_SECONDS = 10
+
+
+class Mesh:
+    def __init__(self, rig: Rig, size: int) -> None:
+        self.home, self.store = rig.home, rig.etcd()
+        self.cells = rig.cells([f"cell{index}" for index in range(size)], self.store)
+        self.urls = re.findall(r"is ready at (\S+)", rig.log.read_text())
+        self._command("publish", shapes.saved(shapes.chain(STEPS), rig.folder / "chain.json"))
+        added = self._command("admin", "callers", "add", "bench", "--scope", "read", "--scope", "drive")
+        self.secret = added.partition("CELLMESH_CLIENT_SECRET=")[2].split()[0]
+
+    def cpu_seconds(self) -> float:
+        return sum(_cpu_seconds(cell.pid) for cell in self.cells)
+
+    async def until_archived(self) -> None:
+        store = await open_store(self.store)
+        try:
+            while (await store.range(keys.SEALED, limit=1)).items:
+                await asyncio.sleep(0.1)
+        finally:
+            await store.close()
+
+    def _command(self, *words: object) -> str:
+        command = [CELLMESH, *words, "--home", self.home, "--store", self.store]
+        return subprocess.check_output([str(each) for each in command], text=True)
+
+
+def _cpu_seconds(pid: int) -> float:
+    """Of a process and those below it."""
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(_cpu_seconds(int(each)) for each in children)
+
+
+async def _drive(clients: Sequence[cellmesh.Client], runs: int) -> None:
+    async def one(client: cellmesh.Client) -> None:
+        if (run := await client.wait((await client.start("bench")).id)).output != STEPS:
+            raise BenchError(f"a wrong result: {run.status}, {run.output}, {run.error}")
+
+    shares = [len(range(first, runs, len(clients))) for first in range(len(clients))]
+    await asyncio.gather(
+        *(repeat(partial(one, each), share, IN_FLIGHT) for each, share in zip(clients, shares, strict=True))
+    )
+
+
+async def over_http(mesh: Mesh, runs: int, entries: int | None) -> float:
+    """Seconds of processor time, with so many of the cells taking the starts."""
+    async with AsyncExitStack() as stack:
+        connect = partial(cellmesh.connect, client_id="bench", client_secret=mesh.secret)
+        clients = [await stack.enter_async_context(connect(url)) for url in mesh.urls[:entries]]
+        before = mesh.cpu_seconds()
+        await _drive(clients, runs)
+        await mesh.until_archived()
+        return mesh.cpu_seconds() - before
+
+
+async def embedded(mesh: Mesh, runs: int) -> float:
+    """This process is a cell too, and its time counts."""
+    async with cellmesh.open(mesh.home, store=mesh.store) as client:
+        await _drive([client], 1)
+        before = mesh.cpu_seconds() + time.process_time()
+        await _drive([client], runs)
+        own = time.process_time()
+    await mesh.until_archived()
+    return mesh.cpu_seconds() + own - before
+
+
+LOADS: dict[str, tuple[str, Callable[[Mesh, int], Awaitable[float]]]] = {
+    "one": (f"one cell takes the starts, {IN_FLIGHT} in flight", partial(over_http, entries=1)),
+    "all": (f"every cell takes starts, {IN_FLIGHT} in flight on each", partial(over_http, entries=None)),
+    "embedded": (f"an embedded cell without the skill coordinates, {IN_FLIGHT} in flight", embedded),
+}
+
+
+def row(name: str, meshes: Sequence[Mesh], runs: int, rounds: int) -> list[str]:
+    title, load = LOADS[name]
+    samples = [[uvloop.run(load(mesh, runs)) for mesh in meshes] for _ in range(rounds)]
+    shown = [title]
+    for size in range(len(meshes)):
+        micros = statistics.median(each[size] for each in samples) / (runs * STEPS) * 1e6
+        ratio = statistics.median(each[size] / each[0] for each in samples)
+        shown.append(f"{micros:,.0f} µs ({ratio:.2f})")
+    return shown
+
+
+def idle_row(meshes: Sequence[Mesh]) -> list[str]:
+    before = [mesh.cpu_seconds() for mesh in meshes]
+    time.sleep(IDLE_SECONDS)
+    shares = [
+        (mesh.cpu_seconds() - then) / len(mesh.cells) for mesh, then in zip(meshes, before, strict=True)
+    ]
+    return ["no runs: each cell's share of a core", *(f"{each / IDLE_SECONDS:.1%}" for each in shares)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-c", "--cells", type=int, nargs="+", default=[1, 3, 10])
+    parser.add_argument("-l", "--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("-r", "--rounds", type=int, default=3, help="samples of each figure (default: 3)")
+    parser.add_argument("--runs", type=int, default=1000, help="in each sample (default: 1000)")
+    options = parser.parse_args()
+    print(f"{machine()}\n")
+    with ExitStack() as rigs:
+        meshes = [Mesh(rigs.enter_context(Rig()), size) for size in options.cells]
+        for mesh in meshes:  # So that every cell has loaded all that a run needs.
+            uvloop.run(over_http(mesh, 5 * len(mesh.cells), None))
+        rows = [
+            idle_row(meshes),
+            *(row(name, meshes, options.runs, options.rounds) for name in options.loads),
+        ]
+    print_table(["CPU time a step (against the first size), by cells", *map(str, options.cells)], rows)
+
+
+if __name__ == "__main__":
+    launch(main)
