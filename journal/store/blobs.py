@@ -10,7 +10,8 @@ import re
 import secrets
 import shutil
 import stat
-from collections.abc import AsyncIterator, Callable
+import zlib
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +21,7 @@ from cellmesh.journal.store.contract import Full, StoreError, Unavailable
 MAX_NAME_LENGTH = 900
 NAME_PART = re.compile(r"[A-Za-z0-9._-]{1,255}")
 _NAME = re.compile(rf"(?:(?!\.+/){NAME_PART.pattern}/)+")
+DRAFT_HALF = "[0-9a-f]" * 8
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 AWAY = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ETIMEDOUT, errno.ENODEV)
@@ -62,6 +64,12 @@ class FolderBlobs:
     async def delete_folder(self, folder: str) -> None:
         await self._run(folder, _delete_folder)
 
+    async def occupied(self, folders: Collection[str]) -> set[str]:
+        if not (names := list(map(checked_name, folders))):
+            return set()
+        root = str(self._root)
+        return await self._run(names[0], lambda _: {name for name in names if _is_folder(f"{root}/{name}")})
+
     async def names(self, folder: str) -> AsyncIterator[str]:
         for name, is_folder in await self._run(folder, _list):
             if is_folder:
@@ -70,9 +78,9 @@ class FolderBlobs:
             else:
                 yield f"{folder}/{name}"
 
-    async def delete_drafts(self, folder: str = "") -> None:
-        """Those that crashes have left behind. A process that is writing there fails."""
-        drafts = (self._root / folder).rglob("~" + "[0-9a-f]" * 16)
+    async def delete_drafts(self, folder: str = "", of: str | None = None) -> None:
+        """Those that crashes left behind, or only those of one blob. A process that is writing one fails."""
+        drafts = (self._root / folder).rglob((f"~{DRAFT_HALF}" if of is None else _draft(of)) + DRAFT_HALF)
         await asyncio.to_thread(lambda: list(map(_delete, map(str, drafts))))
 
     async def _run(self, name: str, action: Callable[[str], T]) -> T:
@@ -85,8 +93,7 @@ class FolderBlobs:
 
     def _write(self, name: str, path: str, data: bytes) -> None:
         folders, mode = self._make_folders(name.split("/")[:-1])
-        # No blob's name has a '~', so a draft that a crash leaves behind is never read.
-        draft = f"{folders[-1]}/~{secrets.token_hex(8)}"
+        draft = f"{folders[-1]}/{_draft(name)}{secrets.token_hex(4)}"
         try:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 _set_mode(draft, mode & 0o666)
@@ -122,6 +129,11 @@ class FolderBlobs:
                     raise
             _set_mode(folder, mode)
         return folders, mode
+
+
+def _draft(name: str) -> str:
+    """How its drafts begin. No blob's name has a '~', so one that a crash leaves behind is never read."""
+    return f"~{zlib.crc32(name.encode()):08x}"
 
 
 def _set_mode(path: str, mode: int) -> None:

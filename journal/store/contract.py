@@ -1,6 +1,6 @@
 """What cellmesh asks of a key-value store and of a blob store."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Collection, Sequence
 from typing import Protocol, TypeAlias
 
 from msgspec import Struct
@@ -127,6 +127,9 @@ class Store(Protocol):
     ) -> Page:
         """Keys in the order of their UTF-8 bytes, going on from `after` in the direction of travel."""
 
+    async def ranges(self, prefixes: Sequence[str], *, limit: int = 1) -> list[Page]:
+        """The first page under each prefix, in few round trips. No page is older than the one before it."""
+
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
         """Apply all of the writes or none. Gives the revision, or None if a condition does not hold.
 
@@ -164,6 +167,9 @@ class Blobs(Protocol):
     async def delete(self, name: str) -> None: ...
 
     async def delete_folder(self, folder: str) -> None: ...
+
+    async def occupied(self, folders: Collection[str]) -> set[str]:
+        """Those that may hold something, in far fewer calls than one for each."""
 
     def names(self, folder: str) -> AsyncIterator[str]:
         """Of every blob under a folder, at any depth and in no order."""

@@ -3,9 +3,12 @@
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
@@ -21,6 +24,7 @@ CONNECT_SECONDS = 3
 REQUEST_SECONDS = 60
 CALL_SECONDS = 600
 DELETES_AT_ONCE = 32
+PAGE = 1000
 ONE_PUT_BYTES = 32 * 1024 * 1024
 """Larger blobs go in parts, which a crash leaves behind in the bucket."""
 ADDRESS = re.compile(r"s3://(?P<bucket>[\w.-]+)(/(?P<prefix>[\w./=+-]*))?", re.ASCII)
@@ -50,6 +54,8 @@ class S3Blobs:
         if not match:
             raise StoreError("an S3 address looks like s3://BUCKET/PREFIX; keys go in the AWS_* variables")
         self.address, self._name = address.rstrip("/"), f"the blob store {address}"
+        self._is_unordered = match["bucket"].endswith("--x-s3")
+        """Amazon lists a directory bucket in no order."""
         try:
             self._bucket = S3Store(
                 match["bucket"],
@@ -80,7 +86,7 @@ class S3Blobs:
 
     async def delete_folder(self, folder: str) -> None:
         async with self._request():
-            async for batch in self._bucket.list(checked_name(folder), chunk_size=1000):
+            async for batch in self._bucket.list(checked_name(folder), chunk_size=PAGE):
                 for start in range(0, len(batch), DELETES_AT_ONCE):
                     some = batch[start : start + DELETES_AT_ONCE]
                     await asyncio.gather(*(self._delete(blob["path"]) for blob in some))
@@ -90,8 +96,34 @@ class S3Blobs:
         async with self._request():
             await self._bucket.delete_async(path)
 
+    async def occupied(self, folders: Collection[str]) -> set[str]:
+        if self._is_unordered:
+            return set(folders)
+        siblings: defaultdict[str, list[str]] = defaultdict(list)
+        for prefix in sorted(f"{checked_name(folder)}/" for folder in folders):
+            siblings[prefix[:-1].rpartition("/")[0]].append(prefix)
+        return set[str]().union(*await asyncio.gather(*starmap(self._occupied, siblings.items())))
+
+    async def _occupied(self, parent: str, prefixes: list[str]) -> set[str]:
+        """One page of a listing settles all the prefixes that it passes. The rest go on in two halves."""
+        paths: list[str] = []
+        # From just before the first, since some providers skip a folder whose very name is the offset.
+        before = prefixes[0][:-2] if len(prefixes[0]) > len(parent) + 3 else None
+        async with self._request():
+            listing = self._bucket.list(parent or None, offset=before, chunk_size=PAGE)
+            paths = [blob["path"] for blob in await anext(listing, [])]
+        passed = len(prefixes) if len(paths) < PAGE else max(bisect(prefixes, paths[-1]), 1)
+        found = {
+            prefix[:-1]
+            for prefix in prefixes[:passed]
+            if (paths[at].startswith(prefix) if (at := bisect(paths, prefix)) < len(paths) else at == PAGE)
+        }
+        middle = (passed + len(prefixes)) // 2
+        halves = filter(None, (prefixes[passed:middle], prefixes[middle:]))
+        return found.union(*await asyncio.gather(*(self._occupied(parent, half) for half in halves)))
+
     async def names(self, folder: str) -> AsyncIterator[str]:
-        batches = self._bucket.list(checked_name(folder), chunk_size=1000)
+        batches = self._bucket.list(checked_name(folder), chunk_size=PAGE)
         while True:
             batch = None
             async with self._request():

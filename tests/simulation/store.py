@@ -188,6 +188,9 @@ class Connection:
     async def range(self, prefix, *, after=None, limit=1000, reverse=False):
         return await self._ask(lambda: self._database.page(prefix, after, limit, reverse))
 
+    async def ranges(self, prefixes, *, limit=1):
+        return await self._ask(lambda: [self._database.page(each, None, limit, False) for each in prefixes])
+
     def commit(self, writes, conditions=()):
         self._require_open()
         outcome = self._waiting.add(writes, conditions)
@@ -280,6 +283,11 @@ class Blobs:
     async def delete_folder(self, folder):
         for name in [name async for name in self.names(folder)]:
             await self.delete(name)
+
+    async def occupied(self, folders):
+        return await self._wire.ask(
+            lambda: {each for each in folders if any(name.startswith(each + "/") for name in self._files)}
+        )
 
     async def names(self, folder):
         for name in await self._wire.ask(lambda: [n for n in self._files if n.startswith(folder + "/")]):

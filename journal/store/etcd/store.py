@@ -14,6 +14,7 @@ from aetcd import rpc
 from cellmesh.journal.store.contract import (
     Changes,
     Condition,
+    Full,
     Item,
     LeaseEnded,
     Modified,
@@ -28,7 +29,7 @@ from cellmesh.journal.store.etcd.cluster import Cluster
 from cellmesh.journal.store.etcd.endpoint import Endpoint, tls_credentials
 from cellmesh.journal.store.etcd.errors import NOT_ROOT, Compacted, Denied, TokenExpired, TooLarge
 from cellmesh.journal.store.etcd.gauge import Gauge
-from cellmesh.journal.store.etcd.namespace import Namespace
+from cellmesh.journal.store.etcd.namespace import MAX_OPERATIONS, Namespace
 from cellmesh.journal.store.groups import Member, Waiting
 from cellmesh.journal.store.options import StoreOptions
 
@@ -120,6 +121,23 @@ class EtcdStore:
         if len(self._horizons) > MAX_HORIZONS:
             del self._horizons[next(iter(self._horizons))]
         return Page(page.items[:limit], page.revision, more=True)
+
+    async def ranges(self, prefixes: Sequence[str], *, limit: int = 1) -> list[Page]:
+        pages: list[Page] = []
+        item = self._namespace.item
+        for first in range(0, len(prefixes), MAX_OPERATIONS):
+            some, request = prefixes[first : first + MAX_OPERATIONS], rpc.TxnRequest()
+            for prefix in some:
+                read = request.success.add().request_range
+                (read.key, read.range_end), read.limit = self._namespace.span(prefix), limit
+            try:
+                answer = await self._cluster.call(lambda stubs: stubs.kv.Txn, request)
+            except (TooLarge, Full):  # Over its quota, etcd may refuse even a transaction that only reads.
+                pages += [await self._page(prefix, None, limit, False, revision=0) for prefix in some]
+                continue
+            found, revision = (each.response_range for each in answer.responses), answer.header.revision
+            pages += [Page(list(map(item, each.kvs)), revision, each.more) for each in found]
+        return pages
 
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
         if self._closing:

@@ -1,7 +1,7 @@
 """Reads, made on the event loop: in WAL mode they wait for no writer, and cost less than a thread hop."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -53,15 +53,25 @@ class Reader:
         else:
             where, values = "key > ?2 AND key < ?1 || x'ff'", [prefix, after]
         query = f"{ITEMS} WHERE {where} ORDER BY key {'DESC' if reverse else 'ASC'}"
+        with self.snapshot():
+            return self._page(query, values, limit, self.revision())
+
+    def pages(self, prefixes: Sequence[str], limit: int) -> list[Page]:
+        query = f"{ITEMS} WHERE {under('?1')} ORDER BY key"
+        with self.snapshot():
+            revision = self.revision()
+            return [self._page(query, [prefix], limit, revision) for prefix in prefixes]
+
+    def _page(self, query: str, values: list[str], limit: int, revision: int) -> Page:
         items: list[Item] = []
         size = 0
-        with self.snapshot(), closing(self._connection.execute(query, values)) as rows:
+        with closing(self._connection.execute(query, values)) as rows:
             for row in rows:
                 if items and (len(items) >= limit or size >= PAGE_BYTES):
-                    return Page(items, self.revision(), more=True)
+                    return Page(items, revision, more=True)
                 items.append(Item(*row))
                 size += len(items[-1].value)
-            return Page(items, self.revision(), more=False)
+        return Page(items, revision, more=False)
 
     def close(self) -> None:
         self._connection.close()

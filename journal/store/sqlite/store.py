@@ -32,6 +32,8 @@ from cellmesh.journal.store.sqlite.reads import Reader
 from cellmesh.journal.store.sqlite.watches import Watches
 
 POLL_SECONDS = 0.04
+RANGES_AT_ONCE = 128
+"""Other tasks run after so many."""
 MAX_GROUP_OPERATIONS = 2000
 MAX_GROUP_BYTES = 8 * 1024 * 1024
 
@@ -87,6 +89,14 @@ class SqliteStore:
             # A long scan lets other tasks run between its pages.
             await asyncio.sleep(0)
         return self._reader.page(prefix, after, limit, reverse)
+
+    async def ranges(self, prefixes: Sequence[str], *, limit: int = 1) -> list[Page]:
+        pages: list[Page] = []
+        for first in range(0, len(prefixes), RANGES_AT_ONCE):
+            if first:
+                await asyncio.sleep(0)
+            pages += self._reader.pages(prefixes[first : first + RANGES_AT_ONCE], limit)
+        return pages
 
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
         self._require_open()

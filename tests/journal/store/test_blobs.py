@@ -50,6 +50,18 @@ async def test_a_blob_is_put_replaced_and_deleted(blobs):
     assert await blobs.get("run/a") is None
 
 
+async def test_the_folders_that_hold_something_are_found_among_many(blobs, monkeypatch):
+    asked = [f"{top}/{n:02d}r" for top in ("runs", "logs/deep", "none") for n in range(0, 40, 2)]
+    held = {"runs/00r", "runs/14r", "runs/16r", "runs/38r", "logs/deep/20r"}
+    others = ["runs/01r", "runs/15r", "runs/21r", "runs/39r", "runs/02r0", "logs/22r"]
+    names = [f"{folder}/{blob}" for folder in (*held, *others) for blob in ("a", "b")]
+    await asyncio.gather(*(blobs.put(name, b"") for name in names))
+    for page in 3, 1000:
+        monkeypatch.setattr("cellmesh.journal.store.s3.PAGE", page)
+        assert await blobs.occupied(asked) == held
+    assert await blobs.occupied([]) == set()
+
+
 async def test_deleting_a_folder_spares_its_lookalikes(blobs, root):
     inside = [f"runs/r1/{n}" for n in range(20)] + ["runs/r1/deep/er"]
     outside = ["runs/r10/a", "runs/r1.bundle"]

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, aclosing
 
 import pytest
 
+from cellmesh.coordinator.runs.batches import Change, commit_each, get_each
 from cellmesh.journal.store.contract import (
     MAX_COMMIT_BYTES,
     MAX_COMMIT_OPERATIONS,
@@ -106,6 +107,24 @@ async def test_a_page_says_whether_there_is_more(store):
     assert ([item.key for item in page.items], page.more) == (["k/3", "k/2", "k/1"], True)
     assert page.revision == revision
     assert not (await store.range("k/", limit=4)).more
+
+
+async def test_many_prefixes_are_read_together_as_if_one_by_one(store):
+    await store.commit([Put(f"p/{n * 7}/{part}", b"%d" % n) for n in range(30) for part in range(n % 4)])
+    prefixes = [f"p/{n}/" for n in reversed(range(200))]
+    assert await store.ranges(prefixes, limit=2) == [await store.range(each, limit=2) for each in prefixes]
+    assert await get_each(store, ["p/7/0", "p/7", "q"]) == [await store.get("p/7/0"), None, None]
+    assert await store.ranges([]) == []
+
+
+async def test_changes_that_share_a_commit_are_judged_alone(store):
+    await store.commit([Put("c/77", b"taken")])
+    changes = [Change([Put(f"c/{n}", b"new")], [Created(f"c/{n}", 0)]) for n in range(120)]
+    assert await commit_each(store, changes[:3], Created("c/77", 0)) == [None] * 3
+    revisions = await commit_each(store, changes, Created("other", 0))
+    stored = await get_each(store, [f"c/{n}" for n in range(120)])
+    assert revisions == [item.modified if item.value == b"new" else None for item in stored]
+    assert revisions.count(None) == 1
 
 
 async def test_a_history_far_past_4_mib_is_read_in_pages(store):
