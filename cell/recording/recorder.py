@@ -32,6 +32,7 @@ from cellmesh.executors.ports import FolderUsed, Heartbeat, Note, Output, Reject
 from cellmesh.executors.usage import Spent
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.keys import KEY_SIZE
+from cellmesh.journal.store.blobs import FULL
 from cellmesh.journal.store.contract import Created, StoreError, Unavailable
 
 FIRST_WRITE_SECONDS = 0.1
@@ -136,8 +137,11 @@ class Recording:
     def has_folder(self) -> bool:
         return self._folder is not None
 
-    async def prepare(self) -> bytes:
-        """Fetch the files in the arguments, and give the last heartbeat. Raises `Rejected` or `Transient`."""
+    async def prepare(self) -> bytes | Result:
+        """Fetch the files in the arguments, and give the last heartbeat. Raises `Rejected` or `Transient`.
+
+        A full disk is no fault of the step, so that gives the result of an attempt that is lost.
+        """
         job = self._job
         try:
             if MARK in job.arguments:
@@ -148,7 +152,10 @@ class Recording:
         except FileError as error:
             raise Rejected(str(error)) from None
         except (StoreError, Malformed, OSError) as error:
-            raise Transient(f"the cell {self._recorder.cell} could not prepare the step: {error}") from None
+            text = f"the cell {self._recorder.cell} could not prepare the step: {error}"
+            if isinstance(error, OSError) and error.errno in FULL:
+                return Result(None, ERROR, Fault.LOST, text)
+            raise Transient(text) from None
         return (self._beat and self._beat.details) or b"null"
 
     def note(self, note: Note) -> None:

@@ -209,7 +209,7 @@ class Attempt:
             self._last_heartbeat = outcome
             self.begin(prepared=True)
         else:
-            self._end(self._result(outcome))
+            self._end(outcome if isinstance(outcome, Result) else self._result(outcome))
 
     def _stored(self, outcome: Result | Failure) -> None:
         """The skill has acted, so a result whose files were not stored is no reason to call it again."""

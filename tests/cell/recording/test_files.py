@@ -3,6 +3,7 @@ import hashlib
 import os
 import pickle
 from dataclasses import dataclass
+from pathlib import Path
 
 import pydantic
 import pytest
@@ -187,6 +188,21 @@ async def test_an_erased_damaged_or_foreign_file_never_reaches_a_skill(mesh):
         await redact(mesh, each.id)
     assert stored(mesh) == set()
     assert "it was erased" in (await mesh.run(GIVEN, file)).error
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="the system has no /dev/full")
+async def test_a_disk_that_is_too_full_for_a_fetch_costs_no_attempt(mesh, monkeypatch):
+    opening, full = Path.open, [True, True]
+
+    def open_(path, mode="r", *more, **options):
+        return opening(
+            Path("/dev/full") if mode == "wb" and full and full.pop() else path, mode, *more, **options
+        )
+
+    monkeypatch.setattr(Path, "open", open_)
+    run = await mesh.run(PAIR)
+    assert run.output == {"read": TEXT}
+    assert [entry.detail["fault"] for entry in await mesh.entries(run.id, "failed")] == ["lost", "lost"]
 
 
 @pytest.mark.parametrize(("module", "limit"), [(files, "MAX_FILE_BYTES"), (transfers, "MAX_FILES")])
