@@ -152,8 +152,12 @@ class Coordinator:
         try:
             if claimed := await retrying(lambda: self._claim(run, owned_run)):
                 summary, fence = claimed
-                async with self._loads:
-                    owned_run.driver = await retrying(lambda: self._restore(summary, fence))
+
+                async def restore() -> Driver:
+                    async with self._loads:  # For one try: a run that waits for a blob holds up no other.
+                        return await self._restore(summary, fence)
+
+                owned_run.driver = await retrying(restore)
                 owned_run.driver.notify_mail()
                 await owned_run.driver.drive()
         except Exception as error:

@@ -4,6 +4,7 @@ import os
 import shutil
 import stat
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 
@@ -11,14 +12,17 @@ from cellmesh.cell.config import configure
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.coordinator.driver import coordinator
 from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
 from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.journal.store.addresses import open_blobs
 from cellmesh.journal.store.contract import Unavailable
 from tests.support.cli import Cli
-from tests.support.upkeep import LARGE, upkept
+from tests.support.runs import until
+from tests.support.upkeep import LARGE, WAITS, upkept
 
 HUGE = "nodes: {make: {type: skill, skill: text, input: {size: 2000000}}}"
 
@@ -33,6 +37,10 @@ def unmounted(folder):
     finally:
         shutil.rmtree(folder)
         away.rename(folder)
+
+
+async def is_parked(mesh, run):
+    return await mesh.store.get(keys.live(run)) is None
 
 
 async def test_runs_and_large_values_outlive_a_mount_that_drops(mesh):
@@ -51,6 +59,29 @@ async def test_runs_and_large_values_outlive_a_mount_that_drops(mesh):
     outputs = [(await mesh.finish(run)).output for run in (before, *runs, huge)]
     assert outputs == [{"say": LARGE}, {"say": LARGE}, {"say": "hello"}, {"make": "x" * 2_000_000}]
     assert LARGE in str((await mesh.run("nodes: {hear: {type: inbox, agent: desk}}")).output)
+
+
+async def test_runs_that_wait_for_the_blob_store_keep_no_other_from_being_taken_over(tmp_path, monkeypatch):
+    async with upkept(tmp_path) as mesh:
+        large = await mesh.start(WAITS, {"value": LARGE})
+        small = await mesh.start(WAITS.replace("desk", "door"))
+        for run in large, small:
+            await until(partial(is_parked, mesh, run))
+    tries = []
+
+    async def away(self, name):
+        tries.append(name)
+        raise Unavailable("the blob store is away")
+
+    monkeypatch.setattr(coordinator, "LOADS_AT_ONCE", 1)
+    async with upkept(tmp_path) as mesh:
+        with monkeypatch.context() as outage:
+            outage.setattr(MeshBlobs, "get", away)
+            await mesh.client.send("desk", 1)
+            await until(lambda: tries)
+            await mesh.client.send("door", 2)
+            assert (await mesh.finish(small)).output == {"hear": 2}
+        assert (await mesh.finish(large)).output == {"hear": 1}
 
 
 @pytest.mark.parametrize("comes_back", [False, True])
