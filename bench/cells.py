@@ -14,6 +14,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import uvloop
@@ -25,7 +26,7 @@ from bench.rig import CELLMESH, BenchError, Rig, launch, machine, print_table
 from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.addresses import open_store
 
-STEPS, IN_FLIGHT = 10, 50
+STEPS, IN_FLIGHT, IN_FLIGHT_ON_EACH = 10, 50, 10
 IDLE_SECONDS = 10
 
 
@@ -51,7 +52,7 @@ class Mesh:
 
     def _command(self, *words: object) -> str:
         command = [CELLMESH, *words, "--home", self.home, "--store", self.store]
-        return subprocess.check_output([str(each) for each in command], text=True)
+        return subprocess.check_output([str(each) for each in command], text=True, stderr=subprocess.STDOUT)
 
 
 def _cpu_seconds(pid: int) -> float:
@@ -61,24 +62,24 @@ def _cpu_seconds(pid: int) -> float:
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(_cpu_seconds(int(each)) for each in children)
 
 
-async def _drive(clients: Sequence[cellmesh.Client], runs: int) -> None:
+async def _drive(clients: Sequence[cellmesh.Client], runs: int, in_flight: int = IN_FLIGHT) -> None:
     async def one(client: cellmesh.Client) -> None:
         if (run := await client.wait((await client.start("bench")).id)).output != STEPS:
             raise BenchError(f"a wrong result: {run.status}, {run.output}, {run.error}")
 
     shares = [len(range(first, runs, len(clients))) for first in range(len(clients))]
     await asyncio.gather(
-        *(repeat(partial(one, each), share, IN_FLIGHT) for each, share in zip(clients, shares, strict=True))
+        *(repeat(partial(one, each), share, in_flight) for each, share in zip(clients, shares, strict=True))
     )
 
 
 async def over_http(mesh: Mesh, runs: int, entries: int | None) -> float:
-    """Seconds of processor time, with so many of the cells taking the starts."""
+    """Seconds of processor time, with so many of the cells, or all, taking the starts."""
     async with AsyncExitStack() as stack:
         connect = partial(cellmesh.connect, client_id="bench", client_secret=mesh.secret)
         clients = [await stack.enter_async_context(connect(url)) for url in mesh.urls[:entries]]
         before = mesh.cpu_seconds()
-        await _drive(clients, runs)
+        await _drive(clients, runs, IN_FLIGHT if entries else IN_FLIGHT_ON_EACH)
         await mesh.until_archived()
         return mesh.cpu_seconds() - before
 
@@ -96,7 +97,7 @@ async def embedded(mesh: Mesh, runs: int) -> float:
 
 LOADS: dict[str, tuple[str, Callable[[Mesh, int], Awaitable[float]]]] = {
     "one": (f"one cell takes the starts, {IN_FLIGHT} in flight", partial(over_http, entries=1)),
-    "all": (f"every cell takes starts, {IN_FLIGHT} in flight on each", partial(over_http, entries=None)),
+    "all": (f"every cell takes starts, {IN_FLIGHT_ON_EACH} in flight on each", partial(over_http, entries=None)),
     "embedded": (f"an embedded cell without the skill coordinates, {IN_FLIGHT} in flight", embedded),
 }
 
@@ -133,11 +134,9 @@ def main() -> None:
         meshes = [Mesh(rigs.enter_context(Rig()), size) for size in options.cells]
         for mesh in meshes:  # So that every cell has loaded all that a run needs.
             uvloop.run(over_http(mesh, 5 * len(mesh.cells), None))
-        rows = [
-            idle_row(meshes),
-            *(row(name, meshes, options.runs, options.rounds) for name in options.loads),
-        ]
-    print_table(["CPU time a step (against the first size), by cells", *map(str, options.cells)], rows)
+        rows = (row(name, meshes, options.runs, options.rounds) for name in options.loads)
+        header = ["CPU time a step (against the first size), by cells", *map(str, options.cells)]
+        print_table(header, chain([idle_row(meshes)], rows))
 
 
 if __name__ == "__main__":

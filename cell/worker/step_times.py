@@ -4,7 +4,7 @@ import time
 
 BRIEF_SECONDS = 0.0005
 WEIGHT = 1 / 16
-"""Of the latest attempt in the mean. About a dozen empty ones make a node brief, and one of 8 ms ends that."""
+"""Of the latest attempt in the mean. A dozen empty ones make a node brief, and one of 8 ms ends that."""
 LONGEST_SECONDS = 1.0
 """A longer attempt counts as this, so that it is forgotten after about 120 empty ones."""
 OVERDUE_SECONDS = 1.0

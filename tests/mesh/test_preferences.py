@@ -35,7 +35,8 @@ async def test_brief_steps_keep_together_and_long_ones_spread(cells):
     async def cells_by_fan_out(seconds, passes):
         step = f"{{type: skill, skill: where, input: {{seconds: {seconds}}}}}"
         items = f"{{type: parallel, over: '[1, 2, 3, 4, 5, 6, 7, 8]', body: {{nodes: {{step: {step}}}}}}}"
-        each = f"{{type: parallel, over: '{[0] * passes}', max_concurrency: 1, body: {{nodes: {{all: {items}}}}}}}"
+        body = f"{{nodes: {{all: {items}}}}}"
+        each = f"{{type: parallel, over: '{[0] * passes}', max_concurrency: 1, body: {body}}}"
         output = (await cells.finish(await cells.start(f"nodes: {{each: {each}}}"))).output
         return [{item["step"] for item in one["all"]} for one in output["each"]]
 
