@@ -1,13 +1,33 @@
-"""The `cellmesh` command, with a cell that writes down each second how many tasks it has."""
+"""The `cellmesh` command, for a cell whose clock is off. It is given the clock's file and the run's folder.
+
+It writes down the true time at which it signs each entry, and each second how many tasks it has.
+"""
 
 import asyncio
 import os
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cellmesh.__main__ import main
+from bench.chaos.clocks import Clock, true_ns
+from bench.chaos.evidence import SIGNED
 from cellmesh.cell.runtime.server import Server
+from cellmesh.journal.chain import Chain, Link
+from cellmesh.journal.records import Signed
 
-_serve = Server.serve
+_serve, _sign = Server.serve, Chain.sign
+
+
+def noting_signatures(file: Path) -> Callable[[Chain, Sequence[Link]], list[Signed]]:
+    """A `Chain.sign`. Its one write comes before the commit is sent, so no durable entry lacks its time."""
+    notes = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def sign(chain: Chain, commit: Sequence[Link]) -> list[Signed]:
+        now = true_ns() // 1_000_000
+        os.write(notes, "".join(f"\n{link.hash.hex()} {now} ." for link in commit).encode())
+        return _sign(chain, commit)
+
+    return sign
 
 
 def _count_tasks() -> None:
@@ -23,5 +43,9 @@ async def _counted(server: Server) -> None:
 
 
 if __name__ == "__main__":
+    from cellmesh.__main__ import main
+
+    Clock(Path(sys.argv.pop(1))).adopt()
+    Chain.sign = noting_signatures(Path(sys.argv.pop(1)) / SIGNED)
     Server.serve = _counted
     main()

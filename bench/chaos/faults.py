@@ -1,18 +1,19 @@
-"""What breaks and when. Faults of cells follow one another, as do faults of etcd, and the two overlap."""
+"""What breaks and when. The faults of one series follow one another, and the four series overlap."""
 
 import asyncio
-import itertools
 import math
-import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
 from random import Random
 
 from msgspec import Struct
 
+from bench.chaos.breaker import Breaker, Missed
+from bench.chaos.clocks import OFF_SECONDS
 from bench.chaos.evidence import Fault
-from bench.chaos.hosts import CELLS, LEASE_SECONDS, MEMBERS, STEADY, Hosts
-from bench.chaos.network import Network
+from bench.chaos.hosts import Hosts
+from bench.chaos.layout import CELLS, CRAMPED, LEASE_SECONDS, MEMBERS, S3, STEADY
 from cellmesh.coordinator.runs import clock
 
 FREEZE_A_CELL = "freeze a cell"
@@ -28,63 +29,6 @@ class Blow(Struct, frozen=True):
     seconds: float
     cells: Sequence[str]
     members: Sequence[str]
-
-
-class Breaker:
-    def __init__(self, hosts: Hosts, network: Network) -> None:
-        self._hosts, self._network = hosts, network
-
-    async def kill(
-        self, names: Sequence[str], seconds: float, number: signal.Signals = signal.SIGKILL
-    ) -> None:
-        await asyncio.gather(*(self._hosts[name].stop(number) for name in names))
-        await asyncio.sleep(seconds)
-        for name in names:
-            self._hosts[name].start()
-
-    async def terminate(self, names: Sequence[str], seconds: float) -> None:
-        await self.kill(names, seconds, signal.SIGTERM)
-
-    async def freeze(self, names: Sequence[str], seconds: float) -> None:
-        for name in names:
-            self._hosts[name].process.send_signal(signal.SIGSTOP)
-        await asyncio.sleep(seconds)
-        for name in names:
-            self._hosts[name].process.send_signal(signal.SIGCONT)
-
-    async def isolate(self, names: Sequence[str], seconds: float) -> None:
-        """The first from the others."""
-        await self._cut(
-            [way for other in names[1:] for way in [(names[0], other), (other, names[0])]], seconds
-        )
-
-    async def deafen(self, names: Sequence[str], seconds: float) -> None:
-        """What the first sends arrives, but it hears nothing from the others."""
-        await self._cut([(other, names[0]) for other in names[1:]], seconds)
-
-    async def scatter(self, names: Sequence[str], seconds: float) -> None:
-        await self._cut(list(itertools.permutations(names, 2)), seconds)
-
-    async def strike(self, blows: Sequence[Blow], note: Callable[[Fault], None]) -> None:
-        """A fault that is late, because the one before it was slow to end, is still dealt."""
-        zero = time.monotonic()
-        for blow in blows:
-            await asyncio.sleep(zero + blow.at - time.monotonic())
-            kind, members = KINDS[blow.kind], list(blow.members)
-            for name in CELLS if blow.kind in OF_CELLS else MEMBERS:
-                self._hosts[name].revive()
-            if blow.kind in OF_ETCD:
-                members.sort(key=(await self._hosts.leader()).__ne__)
-            victims, began = kind.victims(list(blow.cells), members), clock.now()
-            await kind.act(self, victims, blow.seconds)
-            note(Fault(blow.kind, victims, began, clock.now()))
-
-    async def _cut(self, ways: Sequence[tuple[str, ...]], seconds: float) -> None:
-        for way in ways:
-            self._network.cut(*way)
-        await asyncio.sleep(seconds)
-        for way in ways:
-            self._network.mend(*way)
 
 
 class Kind(Struct, frozen=True):
@@ -107,6 +51,10 @@ OF_CELLS = {
     "cut a cell from two members": Kind(Breaker.isolate, lambda cells, members: [cells[0], *members[:2]]),
     "drop etcd's answers to a cell": Kind(Breaker.deafen, lambda cells, members: [cells[0], *members]),
     "cut a cell from its peers": Kind(Breaker.isolate, lambda cells, _: cells, (3, 10)),
+    "fill a cell's disk": Kind(Breaker.fill, lambda cells, _: cells[:1], (6, 10)),
+    "restart a cell on a full disk": Kind(
+        Breaker.restart_when_full, lambda cells, _: _mortal(cells)[:1], (6, 10)
+    ),
 }
 OF_ETCD = {
     "kill -9 the leader": Kind(Breaker.kill, lambda _, members: members[:1]),
@@ -117,14 +65,28 @@ OF_ETCD = {
     "cut a follower from the others": Kind(Breaker.isolate, lambda _, members: members[::-1]),
     "lose quorum: kill -9 two members": Kind(Breaker.kill, lambda _, members: members[:2], PAST_A_LEASE),
     "lose quorum: cut all members apart": Kind(Breaker.scatter, lambda _, members: members, PAST_A_LEASE),
+    "fill a member's disk": Kind(Breaker.fill_member, lambda *_: [CRAMPED], (4, 8)),
 }
-KINDS = OF_CELLS | OF_ETCD
+OF_WORKERS_AND_CLOCKS = {
+    "kill -9 a cell's workers": Kind(Breaker.kill_workers, lambda cells, _: cells[:1], (0, 0)),
+    "kill -9 their supervisors": Kind(Breaker.kill_supervisors, lambda cells, _: cells[:1], (0, 0)),
+    "jump a cell's clock": Kind(Breaker.jump, lambda cells, _: cells[:1], (2, OFF_SECONDS)),
+    "put a cell's clock over a minute back": Kind(Breaker.put_far_behind, lambda cells, _: cells[:1]),
+}
+OF_BLOBS = {
+    "kill -9 the blob store": Kind(Breaker.kill, lambda *_: [S3]),
+    "freeze the blob store": Kind(Breaker.freeze, lambda *_: [S3], (3, 12)),
+    "cut all cells from the blob store": Kind(Breaker.isolate, lambda cells, _: [S3, *cells], (3, 12)),
+    "drop the blob store's answers to a cell": Kind(Breaker.deafen, lambda cells, _: [cells[0], S3], (3, 12)),
+}
+SERIES = (OF_CELLS, 12), (OF_ETCD, 24), (OF_WORKERS_AND_CLOCKS, 20), (OF_BLOBS, 45)
+"""Each with the seconds from one fault to the next: 355 in 30 minutes."""
+KINDS = {name: kind for kinds, _ in SERIES for name, kind in kinds.items()}
 
 
-def plan(seed: int, seconds: float) -> tuple[list[Blow], list[Blow]]:
-    """A fault of a cell every 12 s and one of etcd every 24 s: 225 in 30 minutes."""
+def plan(seed: int, seconds: float, pace: float = 1) -> list[list[Blow]]:
     chance = Random(seed)
-    return list(_series(chance, OF_CELLS, seconds, 12)), list(_series(chance, OF_ETCD, seconds, 24))
+    return [list(_series(chance, kinds, seconds, every / pace)) for kinds, every in SERIES]
 
 
 def _series(chance: Random, kinds: dict[str, Kind], seconds: float, every: float) -> Iterator[Blow]:
@@ -134,5 +96,26 @@ def _series(chance: Random, kinds: dict[str, Kind], seconds: float, every: float
         deck = deck or chance.sample(list(kinds), len(kinds))
         kind = deck.pop()
         lasts = chance.uniform(*kinds[kind].seconds)
-        at = slot * every + chance.uniform(0, every - lasts)
+        at = slot * every + chance.uniform(0, max(every - lasts, 0))
         yield Blow(kind, at, lasts, chance.sample(CELLS, len(CELLS)), chance.sample(MEMBERS, len(MEMBERS)))
+
+
+async def strike(
+    breaker: Breaker, hosts: Hosts, blows: Sequence[Blow], note: Callable[[Fault], None]
+) -> None:
+    """One series. A fault that is late, because the one before it was slow to end, is still dealt."""
+    zero = time.monotonic()
+    for blow in blows:
+        await asyncio.sleep(zero + blow.at - time.monotonic())
+        kind, members = KINDS[blow.kind], list(blow.members)
+        for kinds, names in (OF_CELLS, CELLS), (OF_ETCD, MEMBERS), (OF_BLOBS, [S3]):
+            for name in names if blow.kind in kinds else ():
+                hosts[name].revive()
+        if blow.kind in OF_ETCD:
+            members.sort(key=(await hosts.leader()).__ne__)
+        elif blow.kind in OF_BLOBS:
+            await hosts.blob_store()
+        victims, began = kind.victims(list(blow.cells), members), clock.now()
+        with suppress(Missed):
+            await kind.act(breaker, victims, blow.seconds)
+            note(Fault(blow.kind, victims, began, clock.now()))

@@ -1,40 +1,36 @@
-"""The processes of the mesh: three etcd members and three cells, each on a host of its own."""
+"""The processes of the mesh: starting and stopping them, and asking how they are."""
 
 import asyncio
 import json
 import signal
-import sys
+import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
+from bench.chaos.layout import BLOBS, CELLS, HOSTS, MEMBERS, S3, Layout
 from bench.chaos.network import Network
-from bench.rig import START_SECONDS, BenchError, Rig, etcd_program
+from bench.rig import START_SECONDS, BenchError, Rig
+from cellmesh.journal.store.addresses import open_blobs
+from cellmesh.journal.store.contract import StoreError
 
-STEADY = "steady"
-"""The cell that is never killed."""
-ZONES = {STEADY: "east", "cell-b": "west", "cell-c": "west"}
-CELLS = tuple(ZONES)
-MEMBERS = ("etcd-a", "etcd-b", "etcd-c")
-LEASE_SECONDS = 3
-DRAIN_SECONDS = 5
 STOP_SECONDS = 45
 """Beyond the drain, a cell may have to wait out several calls to a store that is away."""
-ASK_SECONDS = 1
+ASK_SECONDS = 4
 
 
 class Host:
-    def __init__(self, rig: Rig, name: str, command: list[object], log: Path, mishaps: list[str]) -> None:
-        self._rig, self.name, self._command, self.log, self._mishaps = rig, name, command, log, mishaps
+    def __init__(self, name: str, spawn: Callable[..., Any], log: Path, mishaps: list[str]) -> None:
+        self.name, self._spawn, self.log, self._mishaps = name, spawn, log, mishaps
         self.start()
 
     def start(self) -> None:
         with self.log.open("a") as log:
-            self.process = self._rig.spawn(*self._command, stdout=log, stderr=log)
+            self.process = self._spawn(stdout=log, stderr=log)
 
     def revive(self) -> None:
         """Before a fault, which would otherwise hide that the process had ended by itself."""
@@ -55,18 +51,42 @@ class Host:
             self._mishaps.append(f"{self.name} ended with status {status} after {number.name}")
 
 
+def children(pid: int) -> list[int]:
+    """Those of a cell are the supervisors of its workers."""
+    found: list[int] = []
+    with suppress(OSError):  # It has ended.
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                found += map(int, (thread / "children").read_text().split())
+    return found
+
+
 class Hosts:
     def __init__(
-        self, rig: Rig, network: Network, http: aiohttp.ClientSession, logs: Path, mishaps: list[str]
+        self,
+        rig: Rig,
+        layout: Layout,
+        network: Network,
+        http: aiohttp.ClientSession,
+        logs: Path,
+        mishaps: list[str],
     ) -> None:
-        self._http, self._addresses = http, network.addresses
-        self.store = "etcd://" + ",".join(self._addresses[member] for member in MEMBERS)
-        commands = {member: self._member(member) for member in MEMBERS}
-        commands |= {cell: self._cell(cell, rig) for cell in CELLS}
-        self._hosts = {
-            name: Host(rig, name, [*network.on(name), *command], logs / f"{name}.log", mishaps)
-            for name, command in commands.items()
-        }
+        self.layout, self._http, self._blobs = layout, http, open_blobs(BLOBS)
+        self._tls = ssl.create_default_context(cafile=layout.ca)
+        self._tls.load_cert_chain(*layout.client)
+        self._hosts: dict[str, Host] = {}
+
+        def start(name: str) -> None:
+            command, environment = layout.prepare(name)
+
+            def spawn(**streams: object) -> Any:
+                """In a session of its own, which Linux gives its own share of a busy machine."""
+                whole = ["setpriv", "--pdeathsig=KILL", *network.on(name), *command]
+                return rig.spawn(*whole, env=environment, start_new_session=True, **streams)
+
+            self._hosts[name] = Host(name, spawn, logs / f"{name}.log", mishaps)
+
+        self._start = start
 
     def __getitem__(self, name: str) -> Host:
         return self._hosts[name]
@@ -74,23 +94,40 @@ class Hosts:
     def __iter__(self) -> Iterator[Host]:
         return iter(self._hosts.values())
 
-    def url(self, cell: str) -> str:
-        return f"http://{self._addresses[cell]}:7400"
-
-    async def ready(self) -> None:
-        deadline = time.monotonic() + START_SECONDS
+    async def start(self) -> None:
+        for name in HOSTS:
+            self._start(name)
+            if name == S3:
+                await self.blob_store()
         for cell in CELLS:
-            while await self._ask("GET", f"{self.url(cell)}/readyz") is None:
-                for host in self:
-                    if host.process.poll() is not None:
-                        raise BenchError(f"{host.name} did not start: see {host.log}")
-                if time.monotonic() > deadline:
-                    raise BenchError(f"{cell} did not become ready: see {self[cell].log}")
-                await asyncio.sleep(0.2)
+            await self._until(cell, lambda cell=cell: self.is_ready(cell))
+
+    async def is_ready(self, cell: str) -> bool:
+        return await self._ask("GET", f"{self.layout.url(cell)}/readyz") is not None
+
+    async def blob_store(self) -> None:
+        """Wait until it takes a write. SeaweedFS makes a bucket when an admin first writes to it."""
+
+        async def works() -> bool:
+            with suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(3 * ASK_SECONDS):
+                    await self._blobs.put("ready", b"yes")
+                return True
+            return False
+
+        await self._until(S3, works)
+
+    async def member(self, name: str) -> None:
+        """Wait until it answers."""
+
+        async def answers() -> bool:
+            return name in await self.statuses()
+
+        await self._until(name, answers)
 
     async def statuses(self) -> dict[str, Any]:
         """Of the members that answer."""
-        urls = (f"http://{self._addresses[member]}:2379/v3/maintenance/status" for member in MEMBERS)
+        urls = (f"https://{self.layout.addresses[member]}:2379/v3/maintenance/status" for member in MEMBERS)
         answers = await asyncio.gather(*(self._ask("POST", url) for url in urls))
         return {member: json.loads(said) for member, said in zip(MEMBERS, answers, strict=True) if said}
 
@@ -103,46 +140,15 @@ class Hosts:
             await asyncio.sleep(0.2)
         raise BenchError(f"etcd elects no leader: see {self[MEMBERS[0]].log}")
 
+    async def _until(self, name: str, ready: Callable[[], Awaitable[bool]]) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not await ready():
+            if self[name].process.poll() is not None or time.monotonic() > deadline:
+                raise BenchError(f"{name} did not start: see {self[name].log}")
+            await asyncio.sleep(0.3)
+
     async def _ask(self, method: str, url: str) -> bytes | None:
-        with suppress(aiohttp.ClientError, TimeoutError):
-            async with asyncio.timeout(ASK_SECONDS), self._http.request(method, url) as answer:
+        with suppress(aiohttp.ClientError, OSError):
+            async with asyncio.timeout(ASK_SECONDS), self._http.request(method, url, ssl=self._tls) as answer:
                 return await answer.read() if answer.ok else None
         return None
-
-    def _member(self, name: str) -> list[object]:
-        peers = {member: f"http://{self._addresses[member]}:2380" for member in MEMBERS}
-        client = f"http://{self._addresses[name]}:2379"
-        return [
-            etcd_program(),
-            f"--name={name}",
-            f"--data-dir={name}",
-            f"--listen-client-urls={client}",
-            f"--advertise-client-urls={client}",
-            f"--listen-peer-urls={peers[name]}",
-            f"--initial-advertise-peer-urls={peers[name]}",
-            "--initial-cluster=" + ",".join(f"{member}={url}" for member, url in peers.items()),
-        ]
-
-    def _cell(self, name: str, rig: Rig) -> list[object]:
-        config = {
-            "name": name,
-            "listen": self.url(name).removeprefix("http://"),
-            "store": self.store,
-            "skills": [str(Path(__file__).with_name("skills.py"))],
-            "topology": {"zone": ZONES[name]},
-            "lease_ttl": LEASE_SECONDS,
-            "drain_seconds": DRAIN_SECONDS,
-            "encrypted_elsewhere": True,
-            "blobs": str(rig.home / "blobs"),
-        }
-        (rig.folder / f"{name}.json").write_text(json.dumps(config))
-        return [
-            sys.executable,
-            "-P",
-            Path(__file__).with_name("cell.py"),
-            "cell",
-            "--home",
-            rig.home,
-            "--config",
-            f"{name}.json",
-        ]

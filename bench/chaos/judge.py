@@ -1,27 +1,27 @@
 """The verdict, from the evidence alone. A check that had nothing to look at fails."""
 
-import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from bench.chaos.evidence import Attempt, Effect, Evidence, Fault
-from bench.chaos.faults import FREEZE_A_CELL
+from bench.chaos.evidence import Attempt, Effect, Evidence, Fault, Trace
+from bench.chaos.faults import FREEZE_A_CELL, KINDS
 
-FAULTS_A_MINUTE = 200 / 30
+FAULTS_A_MINUTE = 300 / 30
 WAKING_MS = 1000
 """How soon after its thaw a cell begins an effect that it had already checked."""
-WARM_UP_SECONDS = 360
+WARM_UP_SECONDS = 420
 """Retention's window, a round of its sweep and two rounds of compaction, with a minute to spare."""
-SHORTEST_WINDOW_SECONDS = 120
+LONG_SECONDS = 720
+"""A shorter run gets figures for its traces and its use of resources, but no verdict on them."""
 LEVELS = (
     ("memory", "megabytes", " MB", 0.1, 0),
     ("tasks", "tasks", "", 0.2, 5),
     ("sockets", "sockets", "", 0.2, 3),
     ("etcd's size in use", "etcd_megabytes", " MB", 0.15, 0),
 )
-"""The name, the field of a sample, its unit, and by what share plus what amount its median may grow."""
+"""The name, the field of a sample, its unit, and by what share plus what amount its level may grow."""
 
 
 class Finding(Struct, frozen=True):
@@ -32,18 +32,23 @@ class Finding(Struct, frozen=True):
 
 
 def judge(evidence: Evidence) -> list[Finding]:
-    checks = faults, runs, keys, outputs, repeats, intents, zones, forks, bundles, ledger, processes
+    checks = faults, traces, runs, keys, outputs, repeats, intents, zones, forks, bundles, ledger, processes
     return [*(check(evidence) for check in checks), *levels(evidence)]
 
 
 def faults(evidence: Evidence) -> Finding:
-    dealt, wanted = evidence.faults, round(evidence.seconds / 60 * FAULTS_A_MINUTE)
-    lost = sum(len(attempts) > 1 for attempts in evidence.attempts.values())
-    measured = (
-        f"{len(dealt)} of {len({fault.kind for fault in dealt})} kinds; {evidence.takeovers:,} takeovers "
-        f"and wakings, {lost:,} steps with several attempts"
-    )
-    return Finding("enough faults", measured, [f"fewer than {wanted}"] if len(dealt) < wanted else [])
+    dealt, wanted = Counter(fault.kind for fault in evidence.faults), evidence.seconds / 60 * FAULTS_A_MINUTE
+    failures = [f"never dealt: {kind}" for kind in KINDS if not dealt[kind]]
+    if dealt.total() < round(wanted):
+        failures.append(f"fewer than {round(wanted)}")
+    return Finding("enough faults, of every kind", f"{dealt.total()}, of {len(dealt)} kinds", failures)
+
+
+def traces(evidence: Evidence) -> Finding:
+    found, judged = evidence.traces, evidence.seconds >= LONG_SECONDS
+    failures = [f"no {trace}" for trace in Trace if judged and not found[trace]]
+    measured = ", ".join(f"{found[trace]:,} {trace}" for trace in Trace)
+    return Finding("the faults reach the runs", measured, failures, judged)
 
 
 def runs(evidence: Evidence) -> Finding:
@@ -162,9 +167,12 @@ def processes(evidence: Evidence) -> Finding:
 
 
 def levels(evidence: Evidence) -> Iterator[Finding]:
-    """The first and the last third of the time after the warm-up. A shorter run gets figures, no verdict."""
+    """The lower quartile, in the first and the last third of the time after the warm-up.
+
+    A leak raises it. A backlog after a fault, or on a busy machine, does not.
+    """
     end = evidence.seconds
-    judged = end >= WARM_UP_SECONDS + 3 * SHORTEST_WINDOW_SECONDS
+    judged = end >= LONG_SECONDS
     start = WARM_UP_SECONDS if judged else 0
     third = (end - start) / 3
     early = [sample for sample in evidence.samples if start <= sample.seconds <= start + third]
@@ -173,7 +181,7 @@ def levels(evidence: Evidence) -> Iterator[Finding]:
         if not (early and late):
             yield Finding(f"level: {name}", "", ["a window has no sample"])
             continue
-        before, after = (statistics.median(getattr(s, field) for s in window) for window in (early, late))
+        before, after = (sorted(getattr(s, field) for s in some)[len(some) // 4] for some in (early, late))
         limit = before * (1 + share) + amount
         measured = f"{before:.1f}{unit} early, {after:.1f}{unit} late; limit {limit:.1f}{unit}"
         yield Finding(f"level: {name}", measured, ["it grew"] if judged and after > limit else [], judged)

@@ -1,25 +1,42 @@
 """The chaos run's judge passes a real run, and fails it for each thing that can be wrong with it."""
 
 import copy
-import io
 import os
+import shutil
+import time
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 import cellmesh
 from bench.chaos import faults
-from bench.chaos.evidence import Attempt, Effect, Evidence, Fault, Order, Sample
-from bench.chaos.hosts import STEADY
+from bench.chaos.breaker import Breaker
+from bench.chaos.cell import noting_signatures
+from bench.chaos.clocks import Clock, true_ns
+from bench.chaos.evidence import (
+    EFFECTS,
+    OBSERVED,
+    SIGNED,
+    Attempt,
+    Effect,
+    Evidence,
+    Fault,
+    Observed,
+    Order,
+    Sample,
+    Trace,
+)
 from bench.chaos.judge import judge
-from bench.chaos.network import Network
-from bench.chaos.observer import read_journal, storage_of
+from bench.chaos.layout import STEADY
+from bench.chaos.namespaces import own_mounts
+from bench.chaos.observer import MeshObserver, storage_of
+from bench.chaos.reading import read
 from bench.rig import BenchError
+from cellmesh.cell.home.connect import ledger_identity
 from cellmesh.cell.service.local_client import LocalClient
-from cellmesh.coordinator.audit.period import Outcome, audit
-from cellmesh.coordinator.runs import clock
-from cellmesh.journal.bundles import read_bundle
-from tests.support.runs import opened
+from cellmesh.coordinator.audit.period import Outcome
+from cellmesh.journal.chain import Chain
 from tests.support.upkeep import upkept
 
 MINUTES = 30
@@ -27,35 +44,55 @@ FLAKY = "nodes: {east: {type: skill, skill: flaky, retry: {attempts: 2, backoff:
 
 
 @pytest.fixture
-async def evidence(tmp_path):
-    """The journal and the effects are real: one step, which completes at its second attempt."""
-    evidence = Evidence(MINUTES * 60, {"local": "east"})
+async def kept(tmp_path, monkeypatch):
+    """The folder of a real run on a clock that is far ahead: one step, which completes at its second try."""
+    (kept := tmp_path / "kept").mkdir()
+    observed, effects = Observed(MINUTES * 60, {"local": "east"}), []
+    monkeypatch.setattr(time, "time_ns", time.time_ns)  # So that it is put back.
+    monkeypatch.setattr(Chain, "sign", noting_signatures(kept / SIGNED))
+    Clock(tmp_path / "clock").adopt()
+    Clock(tmp_path / "clock").offset = 600
 
     def flaky():
         step = cellmesh.context()
-        evidence.effects.append(Effect(step.effect_key, step.attempt, step.cell, clock.now()))
+        effects.append(Effect(step.effect_key, step.attempt, step.cell, true_ns() // 1_000_000))
         if step.attempt == 1:
-            raise cellmesh.Transient("not yet")
+            raise OSError(28, os.strerror(28))
         return 7
 
-    async with opened(tmp_path, [flaky]) as mesh:
-        run = await mesh.run(FLAKY)
-        read_journal(read_bundle(await mesh.client.export(run.id))[0], evidence)
-        empty = audit(io.BytesIO(), mesh.home.trust(), None)
-    hashes = evidence.journals[run.id]
-    evidence.orders.append(Order("key", run.id, {"east": 7}, run.status.value, run.output, "complete"))
-    evidence.sighted.update((run.id, seq, entry) for seq, entry in enumerate(hashes))
-    evidence.leaves.update({(run.id, hashes[0]), (run.id, hashes[-1])})
-    evidence.audit = replace(empty, verdict=Outcome.COMPLETE, problem=None, leaves=2, since=1)
-    evidence.faults = [Fault("kill -9 a cell", ["local"], 0, 1)] * 200
-    evidence.samples = [Sample(seconds, 80, 50, 20, 10) for seconds in range(0, MINUTES * 60, 10)]
+    async with upkept(tmp_path, skills=[flaky]) as mesh:
+        storage = await storage_of(mesh.home, mesh.store, mesh.storage.blobs.direct)
+        await LocalClient(storage).add_caller("chaos", proofs=("asserted",))
+        observer = MeshObserver(storage, observed, kept)
+        observed.orders.append(Order("key", (await mesh.run(FLAKY)).id, {"east": 7}))
+        await observer.collect(observed.orders[0])
+        await observer.export(ledger_identity(mesh.home))
+        await observer.keep_checkpoint(0)
+        shutil.copy(mesh.home.root_public_file, kept)
+    observed.faults = [Fault(kind, ["local"], 0, 1) for kind in [*faults.KINDS] * 300][:300]
+    observed.samples = [Sample(seconds, 80, 50, 20, 10) for seconds in range(0, MINUTES * 60, 10)]
+    (kept / OBSERVED).write_bytes(msgspec.json.encode(observed))
+    (kept / EFFECTS).write_bytes(msgspec.json.Encoder().encode_lines(effects))
+    return kept
+
+
+@pytest.fixture
+def evidence(kept):
+    evidence = read(kept)
+    [(run, hashes)] = evidence.journals.items()
+    assert +evidence.traces == {Trace.AHEAD: len(hashes), Trace.FULL: 1}
+    evidence.traces.update(Trace)
+    evidence.sighted.update((run, seq, entry) for seq, entry in enumerate(hashes))
     return evidence
 
 
-async def test_the_trial_can_sign_the_grant_of_its_caller(tmp_path):
-    async with upkept(tmp_path) as mesh:
-        await LocalClient(await storage_of(mesh.home, mesh.store)).add_caller("chaos")
-        assert [caller.name for caller in await mesh.client.callers()] == ["chaos"]
+def test_a_traceback_and_an_entry_with_no_true_time_are_mishaps(kept, tmp_path):
+    (kept / "local.log").write_text("Traceback (most recent call last):")
+    (kept / SIGNED).write_text((kept / SIGNED).read_text()[:-3])
+    untimed, traceback = read(kept).mishaps
+    assert ("no cell noted that it signed" in untimed, traceback) == (True, "local logged 1 tracebacks")
+    with pytest.raises(BenchError, match="not the folder of a chaos run"):
+        read(tmp_path)
 
 
 def failed(evidence):
@@ -92,7 +129,9 @@ def third_attempt(evidence):
 
 
 SPOILERS = [
-    ("enough faults", lambda e: e.faults.pop()),
+    ("enough faults, of every kind", lambda e: e.faults.pop()),
+    ("enough faults, of every kind", lambda e: setattr(e, "faults", e.faults[1 : len(faults.KINDS)] * 20)),
+    ("the faults reach the runs", lambda e: e.traces.pop(Trace.CRASHED)),
     ("every acknowledged run completes", lambda e: e.orders.append(Order("other", "lost", 1))),
     ("every acknowledged run completes", lambda e: e.orders.append(Order("other", "run", 1, "failed"))),
     ("a key starts one run", lambda e: e.orders.append(replace(e.orders[0], run="twin"))),
@@ -144,22 +183,26 @@ async def test_a_late_effect_is_excused_only_as_its_own_cell_wakes(evidence):
 
 
 def test_no_check_of_a_promise_passes_on_nothing():
-    passed = [finding.check for finding in judge(Evidence(60, {})) if not finding.failures]
+    passed = [finding.check for finding in judge(Evidence(MINUTES * 60, {})) if not finding.failures]
     assert passed == ["no crash, hang or refusal"]
 
 
 def test_a_seed_plans_the_same_faults_of_every_kind_and_never_kills_the_steady_cell():
-    of_cells, of_etcd = planned = faults.plan(3, MINUTES * 60)
+    planned = faults.plan(3, MINUTES * 60)
     assert planned == faults.plan(3, MINUTES * 60) != faults.plan(4, MINUTES * 60)
-    blows = of_cells + of_etcd
-    assert len(blows) >= 200
+    blows = [blow for series in planned for blow in series]
+    assert len(blows) >= 350
     assert {blow.kind for blow in blows} == set(faults.KINDS)
     for blow in blows:
-        if (kind := faults.KINDS[blow.kind]).act in (faults.Breaker.kill, faults.Breaker.terminate):
+        if (kind := faults.KINDS[blow.kind]).act in (
+            Breaker.kill,
+            Breaker.terminate,
+            Breaker.restart_when_full,
+        ):
             assert STEADY not in kind.victims(blow.cells, blow.members)
 
 
 def test_without_root_it_says_so(monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     with pytest.raises(BenchError, match="run it as root"):
-        Network(None, [])
+        own_mounts()
