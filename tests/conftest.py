@@ -1,10 +1,12 @@
 import asyncio
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from cellmesh.__main__ import THRESHOLDS
 from cellmesh.coordinator.runs import clock
 from tests.support.replays import replay_homes
 from tests.support.runs import opened
@@ -14,6 +16,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+gc.set_threshold(*THRESHOLDS)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would visit all the modules and tests.
 
 
 @pytest.fixture(autouse=True)

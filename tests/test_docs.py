@@ -21,7 +21,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from tests.support.cli import PATIENCE, environment
+from tests.support import forked
+from tests.support.cli import PATIENCE, PROGRAM, environment
 from tests.support.needs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -72,9 +73,9 @@ class Session:
 
 
 @contextmanager
-def session(folder, logs):
+def session(folder, logs, first_on_path):
     env = environment(LC_ALL="C.UTF-8")
-    env["PATH"] += f"{os.pathsep}{ROOT / 'build/servers/bin'}"
+    env["PATH"] = os.pathsep.join([*first_on_path, env["PATH"], str(ROOT / "build/servers/bin")])
     with subprocess.Popen(
         ["bash", "--norc", "-o", "pipefail"],
         cwd=folder,
@@ -98,7 +99,8 @@ def run_page(page, scratch):
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns(".cellmesh"))
     logs.mkdir()
     text = page.read_text(encoding="utf-8")
-    with session(folder, logs) as shell:
+    fresh = page.name == "README.md"
+    with forked.for_a_shell(PROGRAM) as stub, session(folder, logs, [] if fresh else [stub]) as shell:
         for block in BLOCK.finditer(text):
             language, body = block[2], textwrap.dedent(block[3])
             where = f"{page.name}, the block at line {len(text[: block.start()].splitlines()) + 1}"

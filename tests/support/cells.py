@@ -26,7 +26,8 @@ from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import retrying
-from tests.support.cli import PROGRAM, environment
+from tests.support import forked
+from tests.support.cli import PROGRAM, environment, eventually
 from tests.support.needs import free_port
 from tests.support.relay import Relay
 from tests.support.replays import replay_store
@@ -38,8 +39,8 @@ STEADY_LEASE = 20
 
 
 class CellProcess:
-    def __init__(self, folder, name, arguments, url, env):
-        self.name, self.url = name, url
+    def __init__(self, folder, name, arguments, url, env, fresh):
+        self.name, self.url, self._fresh = name, url, fresh
         self._folder, self._arguments, self._env = folder, arguments, env
         self._log = folder / f"{name}-{os.urandom(2).hex()}.log"
         self.process = None
@@ -52,16 +53,16 @@ class CellProcess:
 
     def spawn(self):
         """Also restarts it. `ready` waits until it has joined."""
-        with self._log.open("ab") as log:
+        command = [PROGRAM, "cell", *self._arguments]
+        with open(os.devnull) as nothing, self._log.open("ab") as log:
             self._log_start = log.tell()
-            self.process = subprocess.Popen(
-                [PROGRAM, "cell", *self._arguments],
-                cwd=self._folder,
-                env=self._env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+            if self._fresh:
+                self.process = subprocess.Popen(
+                    command, cwd=self._folder, env=self._env, stdin=nothing, stdout=log, stderr=log
+                )
+            else:
+                streams = [file.fileno() for file in (nothing, log, log)]
+                self.process = forked.Popen(command, self._folder, self._env, streams)
         return self
 
     async def says(self, text):
@@ -105,7 +106,8 @@ class CellProcess:
     def freeze(self):
         """On etcd only: SQLite does not survive a writer that is frozen inside a write."""
         self.process.send_signal(signal.SIGSTOP)
-        os.waitpid(self.process.pid, os.WUNTRACED)
+        state = ["ps", "-o", "stat=", "-p", str(self.process.pid)]
+        eventually(lambda: subprocess.check_output(state).strip().startswith(b"T"))
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
@@ -134,13 +136,13 @@ class Cells(Bench):
             store_relays = [Relay(int(target.rpartition(":")[2])) for target in targets.split(",")]
             store = f"etcd://{','.join(f'127.0.0.1:{each.port}' for each in store_relays)}{slash}{namespace}"
         arguments += [*(["--store", store] if store else []), *flags]
-        env = {"CELLMESH_BLOBS": self.blobs, **(env or {})}
         cell = CellProcess(
             self.folder,
             name,
             list(map(str, arguments)),
             f"http://127.0.0.1:{port}",
-            environment(TEST_MESH_FOLDER=self.folder, **env),
+            environment(**{"TEST_MESH_FOLDER": self.folder, "CELLMESH_BLOBS": self.blobs} | (env or {})),
+            fresh=bool(env),
         )
         cell.peer_relay, cell.store_relays = peer_relay, store_relays
         self.processes.append(cell.spawn())

@@ -29,6 +29,7 @@ def outside_data(name):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
+    """A closed connection keeps it from other tests for a minute. A server binds it with SO_REUSEADDR."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
         return listener.getsockname()[1]

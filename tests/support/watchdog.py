@@ -1,8 +1,8 @@
 """A pytest plugin under which no test can hang the suite, or hide a failure by hanging.
 
-pytest-timeout stops its timer when a test fails, so the teardown of a failed test has no limit. And its exception is lost if
-it is raised in a callback of an event loop. So each phase also has a deadline that prints every thread's stack and ends the
-process. xdist reports that test as crashed and starts another process.
+pytest-timeout stops its timer when a test fails, so the teardown of a failed test has no limit. And its
+exception is lost if it is raised in a callback of an event loop. So each phase also has a deadline that
+prints every thread's stack and ends the process. xdist reports that test as crashed and starts another.
 """
 
 import faulthandler
