@@ -8,6 +8,7 @@ Nothing here is erased alone. A redaction writes an archive from whole objects, 
 """
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import suppress
@@ -35,6 +36,8 @@ FAMILIES = 6
 PROBES, PROBE_BYTES = 16, 48
 RECALLED_SEGMENTS = 24
 CACHE_BYTES = 32 * 1024 * 1024
+IDLE_SECONDS = 120
+"""Most versions that go unused for so long are of runs that have ended."""
 THREAD_BYTES = 256 * 1024
 
 T = TypeVar("T")
@@ -59,23 +62,26 @@ class Version(NamedTuple):
 
 
 class Cache:
-    """The versions that were used last, by the names of their blobs."""
+    """The versions that were used last, by the names of their blobs. A new one pushes out the idle."""
 
     def __init__(self) -> None:
-        self._versions: OrderedDict[str, Version] = OrderedDict()
+        self._versions: OrderedDict[str, tuple[Version, float]] = OrderedDict()
+        """Each with the time at which it counts as idle."""
         self._size = 0
 
     def get(self, name: str) -> Version | None:
-        if name in self._versions:
-            self._versions.move_to_end(name)
-        return self._versions.get(name)
+        if (found := self._versions.pop(name, None)) is None:
+            return None
+        self._versions[name] = found[0], time.monotonic() + IDLE_SECONDS
+        return found[0]
 
     def put(self, name: str, version: Version) -> None:
-        if name not in self._versions and len(version.data) <= CACHE_BYTES:
-            self._versions[name] = version
+        versions, now = self._versions, time.monotonic()
+        if name not in versions and len(version.data) <= CACHE_BYTES:
+            versions[name] = version, now + IDLE_SECONDS
             self._size += len(version.data)
-        while self._size > CACHE_BYTES:
-            self._size -= len(self._versions.popitem(last=False)[1].data)
+        while versions and (self._size > CACHE_BYTES or next(iter(versions.values()))[1] < now):
+            self._size -= len(versions.popitem(last=False)[1][0].data)
 
 
 class Spills:
