@@ -4,7 +4,7 @@ from typing import Any
 
 from aetcd import rpc
 
-from cellmesh.journal.store.contract import Condition, Created, Delete, Item, Modified, Put, Write
+from cellmesh.journal.store.contract import Condition, Created, Delete, Item, Modified, Page, Put, Write
 from cellmesh.journal.store.groups import Member
 
 MAX_OPERATIONS = 128
@@ -33,6 +33,9 @@ class Namespace:
     def item(self, pair: Any) -> Item:
         return Item(self.name(pair.key), pair.value, pair.create_revision, pair.mod_revision)
 
+    def page(self, answer: Any) -> Page:
+        return Page(list(map(self.item, answer.kvs)), answer.header.revision, answer.more)
+
     def probe(self) -> Any:
         return rpc.RangeRequest(key=self._marker, count_only=True)
 
@@ -41,13 +44,20 @@ class Namespace:
         return members + 1 + widest <= MAX_OPERATIONS and size + framing <= MAX_REQUEST_BYTES
 
     def transaction(self, group: list[Member]) -> Any:
-        """Even a lone member is nested: etcd may judge a flat transaction with no write on stale data."""
+        """Even a lone member is nested: etcd may judge a flat transaction with no write on stale data.
+
+        A condition that all members have, such as their cell's lease, is sent and judged once.
+        """
         request = rpc.TxnRequest()
+        common = set(group[0].conditions).intersection(*(member.conditions for member in group[1:]))
+        for condition in common:
+            self.add_condition(request, condition)
         for member in group:
             nested = request.success.add().request_txn
             nested.SetInParent()
             for condition in member.conditions:
-                self.add_condition(nested, condition)
+                if condition not in common:
+                    self.add_condition(nested, condition)
             for write in member.writes:
                 self.add_write(nested, write)
         if any(isinstance(write, Put) for member in group for write in member.writes):

@@ -7,14 +7,12 @@ import re
 import time
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from contextlib import aclosing, suppress
-from typing import Any
 
 from aetcd import rpc
 
 from cellmesh.journal.store.contract import (
     Changes,
     Condition,
-    Full,
     Item,
     LeaseEnded,
     Modified,
@@ -30,6 +28,7 @@ from cellmesh.journal.store.etcd.endpoint import Endpoint, tls_credentials
 from cellmesh.journal.store.etcd.errors import NOT_ROOT, Compacted, Denied, TokenExpired, TooLarge
 from cellmesh.journal.store.etcd.gauge import Gauge
 from cellmesh.journal.store.etcd.namespace import MAX_OPERATIONS, Namespace
+from cellmesh.journal.store.etcd.reads import Reads
 from cellmesh.journal.store.groups import Member, Waiting
 from cellmesh.journal.store.options import StoreOptions
 
@@ -87,6 +86,7 @@ class EtcdStore:
         self._cluster = cluster
         self._gauge = gauge
         self._namespace = namespace
+        self._reads = Reads(cluster)
         self._waiting = Waiting(cluster.name, namespace.fits)
         self._sender: asyncio.Task[None] | None = None
         self._closing, self._compacts = False, options.compact
@@ -97,7 +97,7 @@ class EtcdStore:
             self._tasks.append(asyncio.create_task(self._keep_compacting(options.history_seconds)))
 
     async def get(self, key: str) -> Item | None:
-        answer = await self._read(rpc.RangeRequest(key=self._namespace.key(key)))
+        answer = await self._reads.read(rpc.RangeRequest(key=self._namespace.key(key)))
         return self._namespace.item(answer.kvs[0]) if answer.kvs else None
 
     async def range(
@@ -124,19 +124,14 @@ class EtcdStore:
 
     async def ranges(self, prefixes: Sequence[str], *, limit: int = 1) -> list[Page]:
         pages: list[Page] = []
-        item = self._namespace.item
         for first in range(0, len(prefixes), MAX_OPERATIONS):
-            some, request = prefixes[first : first + MAX_OPERATIONS], rpc.TxnRequest()
-            for prefix in some:
-                read = request.success.add().request_range
-                (read.key, read.range_end), read.limit = self._namespace.span(prefix), limit
-            try:
-                answer = await self._cluster.call(lambda stubs: stubs.kv.Txn, request)
-            except (TooLarge, Full):  # Over its quota, etcd may refuse even a transaction that only reads.
+            some = prefixes[first : first + MAX_OPERATIONS]
+            spans = map(self._namespace.span, some)
+            requests = [rpc.RangeRequest(key=start, range_end=end, limit=limit) for start, end in spans]
+            if answers := await self._reads.together(requests):
+                pages += map(self._namespace.page, answers)
+            else:
                 pages += [await self._page(prefix, None, limit, False, revision=0) for prefix in some]
-                continue
-            found, revision = (each.response_range for each in answer.responses), answer.header.revision
-            pages += [Page(list(map(item, each.kvs)), revision, each.more) for each in found]
         return pages
 
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
@@ -166,7 +161,7 @@ class EtcdStore:
         if not self._compacts:
             return False
         try:
-            await self._compact((await self._read(self._namespace.probe())).header.revision)
+            await self._compact((await self._reads.read(self._namespace.probe())).header.revision)
         except Denied:
             return False
         return True
@@ -194,9 +189,7 @@ class EtcdStore:
                 task.cancel()
             await asyncio.wait(self._tasks)
             await self._cluster.close()
-
-    async def _read(self, request: Any) -> Any:
-        return await self._cluster.call(lambda stubs: stubs.kv.Range, request)
+            await asyncio.gather(*self._reads.calls, return_exceptions=True)
 
     async def _page(
         self,
@@ -221,10 +214,7 @@ class EtcdStore:
             request.sort_order = rpc.RangeRequest.DESCEND
         while True:
             try:
-                answer = await self._read(request)
-                return Page(
-                    [self._namespace.item(pair) for pair in answer.kvs], answer.header.revision, answer.more
-                )
+                return self._namespace.page(await self._reads.read(request))
             except TooLarge:
                 # etcd limits a page by count alone.
                 if request.limit <= 1:
@@ -286,8 +276,9 @@ class EtcdStore:
                 await self._send(group[: len(group) // 2])
                 await self._send(group[len(group) // 2 :])
             return
-        for member, response in zip(group, answer.responses, strict=False):
-            member.settle(answer.header.revision if response.response_txn.succeeded else None)
+        revision, responses = answer.header.revision, answer.responses
+        for at, member in enumerate(group):
+            member.settle(revision if answer.succeeded and responses[at].response_txn.succeeded else None)
 
     async def _compact(self, revision: int) -> None:
         with suppress(Compacted):
@@ -300,7 +291,7 @@ class EtcdStore:
             try:
                 if revision:
                     await self._compact(revision)
-                revision = (await self._read(self._namespace.probe())).header.revision
+                revision = (await self._reads.read(self._namespace.probe())).header.revision
             except Unavailable:  # A short outage must not leave whole rounds of history behind.
                 await asyncio.sleep(RECOMPACT_SECONDS)
                 continue

@@ -210,11 +210,45 @@ async def test_a_full_quota_is_named_and_nothing_is_lost(connect, tmp_path):
             await store.commit([Put("small", b"")])
         store = await connect(server.address)
         assert (await keys_under(store, ""))[:count] == [f"{n:05}" for n in range(count)]
+        assert all(await asyncio.gather(store.get("00000"), store.get("00001")))
         server.kill()
         server.members[0].command.append("--quota-backend-bytes=500000000")
         server.start()
         server.control("alarm", "disarm")
         await append(store, "small")
+
+
+async def test_reads_of_one_turn_share_a_call_and_each_gets_its_own_answer(connect, etcd, monkeypatch):
+    store, calls = await connect(f"{etcd.address}/reads", compact=False), []
+    await asyncio.gather(*(store.commit([Put(f"small/{n}", b"%d" % n)]) for n in range(200)))
+    revision = await store.commit([Put("large", bytes(1_000_000))])
+    call = store._cluster.call
+    monkeypatch.setattr(store._cluster, "call", lambda *given: calls.append(given) or call(*given))
+
+    reads = [asyncio.create_task(store.get(f"small/{n}")) for n in range(201)]
+    listing = asyncio.create_task(store.range("small/", limit=2))
+    await asyncio.sleep(0)
+    reads[0].cancel()
+    *found, absent = await asyncio.gather(*reads[1:])
+    assert ([int(item.value) for item in found], absent) == (list(range(1, 200)), None)
+    page = await listing
+    assert ([item.value for item in page.items], page.revision, page.more) == ([b"0", b"1"], revision, True)
+    assert len(calls) == 2
+
+    past_one_answer = await asyncio.gather(*(store.get("large") for _ in range(18)))
+    assert [len(item.value) for item in past_one_answer] == 18 * [1_000_000]
+
+
+async def test_a_condition_that_a_whole_group_has_fails_all_of_it(connect, etcd):
+    store = await connect(f"{etcd.address}/common")
+    lease = await store.commit([Put("lease", b""), Put("b", b"")])
+
+    def group(*common):
+        return asyncio.gather(*(store.commit([Put(key, b"1")], [*common, Created(key, 0)]) for key in "abc"))
+
+    assert await group(Created("lease", lease + 1)) == [None, None, None]
+    assert await keys_under(store, "") == ["b", "lease"]
+    assert list(map(bool, await group(Created("lease", lease)))) == [True, False, True]
 
 
 async def test_every_key_is_under_the_namespace(connect, tmp_path):
