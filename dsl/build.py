@@ -29,6 +29,7 @@ from cellmesh.dsl.keys import (
 from cellmesh.dsl.layout import Layout
 from cellmesh.dsl.model import (
     FINALLY,
+    MAX_CASE,
     AfterNode,
     Edge,
     Graph,
@@ -276,6 +277,9 @@ class Builder:
 
     def _edge(self, keys: EdgeKeys, when: Json, place: Place, source: Scope) -> Edge:
         case = None if keys.case is UNSET else case_text(keys.case)
+        if case is not None and len(case) > MAX_CASE and self.context.format > 1:
+            message = f"the case has {len(case):,} characters, past the limit of {MAX_CASE}"
+            self.context.refuse((*place, "case"), message, "compare so long a value with 'if' or 'when'")
         if when is UNSET:
             return Edge(keys.source, keys.target, case)
         condition = convert(

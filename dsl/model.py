@@ -30,6 +30,7 @@ OK = "ok"
 ERROR = "error"
 TIMEOUT = "timeout"
 DEFAULT = "default"
+MAX_CASE = 255
 EXPRESSION = "expression"
 """The type of the failure of an expression."""
 FINALLY = "finally"

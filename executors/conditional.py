@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from msgspec import field
 
 from cellmesh.dsl.expr import Expression
-from cellmesh.dsl.model import DEFAULT, Outcomes, case_text
+from cellmesh.dsl.model import DEFAULT, MAX_CASE, Outcomes, case_text
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import Executor, Names, Result, Turn, failure
-
-MAX_CASE = 255
 
 
 class Conditional(Executor, frozen=True, kw_only=True):

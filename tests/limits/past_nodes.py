@@ -8,8 +8,9 @@ from cellmesh.coordinator.core import pace, step
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.load import load_data
+from cellmesh.dsl.model import MAX_CASE
 from cellmesh.dsl.values import MAX_COMPUTED_BYTES
-from cellmesh.executors import agent, climb, conditional, consensus, human_approval, inbox, parallel, subgraph
+from cellmesh.executors import agent, climb, consensus, human_approval, inbox, parallel, subgraph
 from cellmesh.executors.machine import ERROR, Fault, Result
 from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.certificates import Purpose
@@ -86,16 +87,17 @@ def test_answers(most):
     edge(lambda n: played([1] * n, type="consensus", answers="${{ input }}"), most, Failed, "answers")
 
 
-@stated("The value of a `switch`", conditional.MAX_CASE)
+@stated("The `case` of an edge", MAX_CASE)
 def test_case(most):
-    def outcome(size):
+    def outcome(size, longer=0):
         nodes = {"a": {"type": "conditional", "switch": "input"}, "b": {"type": "parallel"}}
         edges = [{"from": "a", "to": "b", "case": "x" * size}]
         workflow = load_data(document(nodes) | {"edges": edges}, NODE_TYPES)
-        entries = play_out(workflow, "x" * size).writer.read(KEYS.trust)
+        entries = play_out(workflow, "x" * (size + longer)).writer.read(KEYS.trust)
         return next(each.record.outcome for each in entries if each.kind is Kind.COMPLETED)
 
-    assert (outcome(most), outcome(most + 1)) == ("x" * most, "default")
+    assert (outcome(most), outcome(most, 1)) == ("x" * most, "default")
+    edge(outcome, most, DocumentError, "the case has 256 characters")
 
 
 @stated("Approvers", human_approval.MAX_APPROVERS)
