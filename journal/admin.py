@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from cellmesh.journal import signers
 from cellmesh.journal.certificates import Trust, Untrusted
-from cellmesh.journal.encoding import MAX_BODY_SIZE, SIGNATURE_SIZE, Hash, Malformed, digest
+from cellmesh.journal.encoding import MAX_BODY_SIZE, SIGNATURE_SIZE, Count, Hash, Malformed, digest
 from cellmesh.journal.keys import Label
 from cellmesh.journal.signers import Signer, Statement
 
@@ -74,6 +74,16 @@ class Actor(Struct, frozen=True, kw_only=True):
     """The login name of a process that held the store itself."""
 
 
+class Change(Struct, frozen=True):
+    """What an act did to one item of the store."""
+
+    key: str
+    serial: Count
+    """Above that of the item's earlier changes."""
+    content: Hash | None = None
+    """Of what it left there. None if it removed the item."""
+
+
 class AdminRecord(Actor, frozen=True, kw_only=True):
     id: str
     time: int
@@ -86,8 +96,7 @@ class AdminRecord(Actor, frozen=True, kw_only=True):
     signer: str
     """`root`, or `cell:NAME`."""
     clearance: str
-    grant: str | None = None
-    """The hash of the grant that the act stored, in hex."""
+    change: Change | None = None
     leaf: int | None = None
     """Its place in the ledger, where that is known."""
 
@@ -108,7 +117,9 @@ class _Body(Statement, frozen=True, kw_only=True):
     proof: str | None = None
     caller: str | None = None
     user: str | None = None
-    grant: Hash | None = None
+    key: str | None = None
+    serial: Count = 0
+    content: Hash | None = None
 
 
 def sign(
@@ -120,7 +131,7 @@ def sign(
     subject: str,
     detail: object,
     actor: Actor,
-    grant: bytes | None = None,
+    change: Change | None = None,
 ) -> bytes:
     """A record's body, then its signature."""
     return signer.sign(
@@ -131,7 +142,7 @@ def sign(
         tenant=tenant,
         subject=subject,
         detail=msgspec.json.encode(detail or {}).decode(),
-        grant=grant and digest(grant),
+        **(msgspec.structs.asdict(change) if change else {}),
         **msgspec.structs.asdict(actor),
     )
 
@@ -148,11 +159,20 @@ def parse(signed: bytes) -> AdminRecord:
 
 def checked(trust: Trust, signed: bytes) -> AdminRecord:
     """Raises `Malformed` or `Untrusted`."""
+    return _record(_checked(trust, signed)[0])
+
+
+def signer_of(trust: Trust, signed: bytes) -> tuple[Statement, bytes]:
+    """What a record says of its signer, and that one's public key. Raises `Malformed` or `Untrusted`."""
+    return _checked(trust, signed)
+
+
+def _checked(trust: Trust, signed: bytes) -> tuple[_Body, bytes]:
     body = signers.parse(signed, _Body)
-    signers.check(trust, Label.ADMIN, signed, body)
+    public = signers.check(trust, Label.ADMIN, signed, body)
     if body.act.needs_root and body.cell is not None:
         raise Untrusted(f"only the root may sign `{body.act}`, and the cell {body.cell!r} did")
-    return _record(body)
+    return body, public
 
 
 def _record(body: _Body) -> AdminRecord:
@@ -173,5 +193,5 @@ def _record(body: _Body) -> AdminRecord:
         user=body.user,
         signer=ROOT if body.cell is None else f"cell:{body.cell}",
         clearance=body.clearance,
-        grant=None if body.grant is None else body.grant.hex(),
+        change=None if body.key is None else Change(body.key, body.serial, body.content),
     )

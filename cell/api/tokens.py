@@ -77,7 +77,7 @@ async def issue(storage: Storage, request: web.Request, body: bytes, seconds: in
     if not set(asked) <= set(granted):
         raise Refused("invalid_scope", f"this caller has the scopes: {' '.join(granted)}")
     scopes = tuple(scope for scope in Scope if scope in asked)
-    grant = grants.write(storage, TOKEN, _Claims(client, clock.now() + 1000 * seconds, scopes)).value
+    grant = grants.sign(storage, TOKEN, _Claims(client, clock.now() + 1000 * seconds, scopes))
     return Token(
         _signed(account, base64.urlsafe_b64encode(grant).rstrip(b"=").decode()),
         "Bearer",

@@ -9,7 +9,7 @@ from cellmesh.cell.remotes.notice_sender import keep_delivering
 from cellmesh.cell.runtime.lease_session import BackgroundTask
 from cellmesh.cell.service.identity import credentials
 from cellmesh.cell.service.schedules.scheduler import keep_scheduling
-from cellmesh.coordinator.ledger import attesting, sequencer
+from cellmesh.coordinator.ledger import attesting, changes, sequencer
 from cellmesh.coordinator.lifecycle import archive, retention
 
 
@@ -18,7 +18,7 @@ def background_tasks(home: Home, config: Config) -> list[BackgroundTask]:
     chosen: list[BackgroundTask] = [archive.keep_archiving, retention.keep_sweeping]
     chosen.append(keep_scheduling)
     chosen.append(partial(keep_delivering, settings=config.remotes))
-    chosen.append(credentials.keep_sweeping)
+    chosen += [credentials.keep_sweeping, changes.keep_following]
     if (key := ledger_identity(home)) is not None:
         chosen.append(partial(sequencer.keep_sequencing, identity=key))
     if config.ledger:

@@ -1,26 +1,28 @@
-"""Grants that the root signs anew: those of format 1, and those of a key that it revokes."""
+"""What the root vouches for in another's place: the items of format 1, and those of a key that it revokes."""
 
 from contextlib import suppress
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from cellmesh.cell.service import grants
+from cellmesh.cell.service.definitions import CONTRACTS, WORKFLOWS
 from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.remotes import records as remotes
-from cellmesh.coordinator.ledger import admin_log
+from cellmesh.cell.service.schedules.management import SCHEDULES
+from cellmesh.coordinator.ledger import admin_log, changes
 from cellmesh.coordinator.ledger.tiles import Tree
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import admin
-from cellmesh.journal.admin import Act, AdminRecord
+from cellmesh.journal.admin import Act, Change
 from cellmesh.journal.certificates import Trust, Untrusted
-from cellmesh.journal.encoding import Malformed, digest
-from cellmesh.journal.encryption import Locked
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import MAGIC, Envelope, Locked
 from cellmesh.journal.ledger import LeafKind, admin_leaf
-from cellmesh.journal.store.contract import Item, Modified, Write, scan
+from cellmesh.journal.store.contract import Item, Modified, Put, Write, scan
 
-KINDS = {directory.CALLERS: "caller", directory.PEOPLE: "person", remotes.REMOTES: "remote"}
+PREFIXES = (directory.CALLERS, directory.PEOPLE, remotes.REMOTES, WORKFLOWS, CONTRACTS, SCHEDULES)
+"""Each is the name of a kind, and is followed in a key by the tag of a tenant."""
 
 
 class Adopted(Struct, frozen=True):
@@ -31,43 +33,60 @@ class Adopted(Struct, frozen=True):
 
 def writes(
     storage: Storage,
-    item: Item,
-    content: bytes,
+    change: Change,
     tenant: str | None,
     subject: str,
     detail: dict[str, object],
-    clearance: str | None = None,
+    level: str | None = None,
 ) -> list[Write]:
-    """A grant's key begins with the tag of its tenant, which format 1 did not always name."""
-    grant = grants.write(storage, item.key, msgspec.Raw(content), clearance)
-    detail = detail | {"kind": _kind(item)}
-    record = admin_log.signed(storage.signer(), Act.ADOPT, subject, detail, tenant=tenant, grant=grant.value)
-    folder = f"{keys.ADMIN}{item.key.split('/')[1][: len(keys.tag())]}/"
-    return [grant, *admin_log.writes(storage, record, folder=folder)]
+    """The record goes by the tag in the item's key, since format 1 did not always name the tenant."""
+    kind, rest = change.key.split("/", 1)
+    record = admin_log.signed(
+        storage.signer(), Act.ADOPT, subject, detail | {"kind": kind}, tenant=tenant, change=change
+    )
+    return admin_log.writes(storage, record, level, f"{keys.ADMIN}{rest[: len(keys.tag())]}/")
 
 
 async def outlast(storage: Storage, tree: Tree, after: Trust) -> Adopted:
-    """Keep the grants whose records were in the ledger before the revocations that `after` knows."""
-    doomed: dict[str, Item] = {}
-    for prefix in KINDS:
+    """Keep the items whose records were in the ledger before the revocations that `after` knows."""
+    doomed: list[tuple[Item, bytes]] = []
+    for prefix in PREFIXES:
         async for item in scan(storage.store, prefix):
-            try:
-                grants.checked(after, item.key, item.value)
-            except Untrusted:
-                doomed[digest(item.value).hex()] = item
-            except Malformed:
-                continue
-    kept = 0
-    for record in await _records(storage, tree, after) if doomed else ():
-        if (old := doomed.get(record.grant or "")) and (grant := grants.parse(old.value)).key == old.key:
-            del doomed[record.grant or ""]
-            level = grants.lowest(storage, grant.clearance, record.clearance)
-            again = writes(storage, old, grant.content, record.tenant, record.subject, record.detail, level)
-            kept += await storage.store.commit(again, [Modified(old.key, old.modified)]) is not None
-    return Adopted(kept, sorted(f"{_kind(item)} {_name(item)}" for item in doomed.values()))
+            with suppress(Locked, Malformed, Untrusted):
+                if not _counts(after, signed := await changes.last_record(storage, item.key)):
+                    doomed.append((item, signed))
+    places = await _places(tree) if doomed else {}
+    kept, lapsed = 0, []
+    for item, signed in doomed:
+        record, place = admin.parse(signed), places.get(admin_leaf(admin.hash_of(signed)))
+        if record.change is None or not _counts(after.for_run_sealed_at(place), signed):
+            lapsed.append(f"{item.key.partition('/')[0]} {record.subject}")
+            continue
+        rank = Envelope.decode(item.value, item.key).rank if item.value.startswith(MAGIC) else 0
+        # Right after the one that it stands for, so that it never outranks a later one that was hidden.
+        change = replace(record.change, serial=record.change.serial + 1)
+        lower, level = storage.up_to(record.clearance), storage.trust.levels[rank]
+        again = writes(lower, change, record.tenant, record.subject, record.detail, level)
+        unchanged = Modified(item.key, item.modified)
+        while not await storage.store.commit([Put(item.key, item.value), *again], [unchanged]):
+            # A schedule is also written when it is due.
+            newer = await storage.store.get(item.key)
+            if newer is None or await changes.last_record(storage, item.key) != signed:
+                break
+            item, unchanged = newer, Modified(item.key, newer.modified)
+        else:
+            kept += 1
+    return Adopted(kept, sorted(lapsed))
 
 
-async def _records(storage: Storage, tree: Tree, trust: Trust) -> list[AdminRecord]:
+def _counts(trust: Trust, signed: bytes) -> bool:
+    with suppress(Untrusted):
+        return bool(admin.signer_of(trust, signed))
+    return False
+
+
+async def _places(tree: Tree) -> dict[bytes, int]:
+    """Of the leaves of admin records."""
     places: dict[bytes, int] = {}
     index = 0
     async for leaves in tree.leaves():
@@ -75,21 +94,4 @@ async def _records(storage: Storage, tree: Tree, trust: Trust) -> list[AdminReco
             if LeafKind.ADMIN.encode() in leaf:
                 places.setdefault(leaf, place)
         index += len(leaves)
-    found = []
-    async for item in scan(storage.store, keys.ADMIN):
-        with suppress(Locked, Malformed, Untrusted):
-            signed = storage.keyring.decrypt(item.key, item.value)
-            found.append(
-                admin.checked(trust.for_run_sealed_at(places.get(admin_leaf(admin.hash_of(signed)))), signed)
-            )
-    return found
-
-
-def _kind(item: Item) -> str:
-    return KINDS[item.key.partition("/")[0] + "/"]
-
-
-def _name(item: Item) -> str:
-    with suppress(ValueError, KeyError, TypeError):
-        return str(msgspec.json.decode(grants.parse(item.value).content)[_kind(item)]["name"])
-    return item.key
+    return places

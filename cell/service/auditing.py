@@ -78,7 +78,7 @@ async def _is_told(call: Call, record: AdminRecord) -> bool:
     if record.tenant is not None or call.caller is None:
         return True
     if record.detail.get("purpose") == Purpose.PERSON:
-        return await directory.has_known(call.storage.store, call.tenant, record.subject)
+        return await directory.has_known(call.storage, call.tenant, record.subject)
     return record.act is not Act.MOVE_BLOBS
 
 
@@ -90,7 +90,7 @@ async def _entry(call: Call, record: AdminRecord, signed: bytes) -> AdminEntry:
     except Untrusted as error:
         problem = str(error)
     fields: dict[str, Any] = asdict(record) | {"time": moment(record.time), "leaf": leaf}
-    del fields["grant"]
+    del fields["change"]
     return AdminEntry(**fields, who=record.who, problem=problem)
 
 

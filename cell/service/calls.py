@@ -5,6 +5,8 @@ from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, get_type_hints
 
+import msgspec
+
 from cellmesh.cell.client.errors import Misplaced, MissingScope
 from cellmesh.cell.client.operations import Operation, Request, answer_of
 from cellmesh.cell.client.requests import no_such_run
@@ -16,16 +18,16 @@ from cellmesh.cell.service.remotes.records import RemoteGateway
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.driver.coordinator import OwnedRun
-from cellmesh.coordinator.ledger import admin_log
+from cellmesh.coordinator.ledger import admin_log, changes
 from cellmesh.coordinator.runs import data_keys, summaries
 from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.starts import NewRun
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
-from cellmesh.journal.admin import Act, Actor
+from cellmesh.journal.admin import Act, Actor, Change
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Locked
-from cellmesh.journal.store.contract import Put, Write
+from cellmesh.journal.store.contract import Delete, Put, Write
 from cellmesh.placement.ladder import Candidate, first_failed
 
 
@@ -101,19 +103,19 @@ class Call:
         detail: object = None,
         *,
         level: str | None = None,
-        grant: Put | None = None,
+        change: Change | None = None,
     ) -> list[Write]:
         """The writes that record an act of administration, for its own commit. `level` is its subject's."""
         signed = admin_log.signed(
-            self.storage.signer(),
-            act,
-            subject,
-            detail,
-            tenant=self.tenant,
-            actor=self.actor,
-            grant=None if grant is None else grant.value,
+            self.storage.signer(), act, subject, detail, tenant=self.tenant, actor=self.actor, change=change
         )
-        return [*admin_log.writes(self.storage, signed, level), *filter(None, [grant])]
+        return admin_log.writes(self.storage, signed, level)
+
+    async def grant(self, act: Act, subject: str, detail: object, key: str, value: object) -> list[Write]:
+        """The writes that store a caller, person or remote with its record. The value None removes it."""
+        content = None if value is None else msgspec.json.encode(value)
+        record = self.record(act, subject, detail, change=await changes.change(self.storage, key, content))
+        return [Delete(key) if content is None else Put(key, content), *record]
 
     def now(self) -> int:
         return self.storage.clock.now()

@@ -14,13 +14,15 @@ from cellmesh.cell.client.errors import Invalid, NotFound
 from cellmesh.cell.client.requests import OfDocument
 from cellmesh.cell.client.views import Definition
 from cellmesh.cell.service import grants
+from cellmesh.coordinator.ledger import changes
+from cellmesh.coordinator.ledger.changes import Unrecorded
 from cellmesh.coordinator.plans import requirements
 from cellmesh.coordinator.runs import clock, envelopes, keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
-from cellmesh.journal.admin import Act
+from cellmesh.journal.admin import Act, Change
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.encryption import MAGIC, Envelope, Keyring, Locked
 from cellmesh.journal.store.contract import Delete, Item, Modified, Put, StoreError, Write, scan
@@ -31,7 +33,8 @@ MAX_CONTRACT_BYTES = 256 * 1024
 MAX_VERSIONS = 20
 """That are kept of one workflow, with its latest."""
 FOLDER = "workflows"
-EARLIER = "earlier-workflow"
+WORKFLOWS, CONTRACTS = "workflow/", "contract/"
+EARLIER = "earlier-workflow/"
 
 
 def level_of(keyring: Keyring, workflow: Workflow) -> str | None:
@@ -40,7 +43,15 @@ def level_of(keyring: Keyring, workflow: Workflow) -> str | None:
 
 
 class Recorder(Protocol):
-    def __call__(self, act: Act, subject: str, detail: object, *, level: str | None = None) -> list[Write]:
+    def __call__(
+        self,
+        act: Act,
+        subject: str,
+        detail: object,
+        *,
+        level: str | None = None,
+        change: Change | None = None,
+    ) -> list[Write]:
         """Gives the writes of an admin record."""
 
 
@@ -52,6 +63,10 @@ class _Stored(Struct, frozen=True):
     """Of the workflow and all that it includes."""
 
 
+class _Gone(StoreError):
+    pass
+
+
 def _unpublished(name: str, advice: str = "") -> NotFound:
     return NotFound(f"no workflow named {name!r} is published{advice}", "workflow")
 
@@ -60,8 +75,8 @@ class Definitions:
     def __init__(self, storage: Storage, tenant: str) -> None:
         self._storage, self._tenant, self._tenant_tag = storage, tenant, keys.tag(tenant)
         self._kept: OrderedDict[str, Workflow] = OrderedDict()
-        self._published: OrderedDict[bytes, Workflow] = OrderedDict()
-        """By their stored value."""
+        self._published: OrderedDict[bytes, tuple[Workflow, bytes]] = OrderedDict()
+        """By their stored value, with the hash of its content."""
         self._required: dict[str, tuple[str, set[Requirements]]] = {}
         """By name, with the digest: a list must not load every workflow again."""
         self.documents = Documents(self)
@@ -90,30 +105,24 @@ class Definitions:
         return workflow
 
     async def workflow(self, name: str) -> Workflow | None:
-        if (item := await self._storage.store.get(self._key("workflow", name))) is None:
-            return None
-        if (workflow := self._published.get(item.value)) is None:
-            stored = await self._opened(item)
-            workflow = self._kept.get(stored.definition.digest) or self.keep(
-                await from_sources(stored.sources)
-            )
-            self._published[item.value] = workflow
-            if len(self._published) > KEPT_WORKFLOWS:
-                self._published.popitem(last=False)
-        return workflow
+        item = await self._storage.store.get(self._key(WORKFLOWS, name))
+        found = await changes.checked(self._storage, item, self._loaded)
+        return None if found is None else found.value
 
     async def contract(self, name: str) -> Json:
-        item = await self._storage.store.get(self._key("contract", name))
-        return item and msgspec.json.decode(self._storage.keyring.decrypt(item.key, item.value))
+        item = await self._storage.store.get(self._key(CONTRACTS, name))
+        found = await changes.checked(self._storage, item, self._decrypted)
+        return found and msgspec.json.decode(found.value)
 
     async def listed(self, level: str | None = None) -> list[Definition]:
         """Without those that this process is not cleared for, or that are above the level."""
-        found, keyring = [], self._storage.keyring
-        async for item in scan(self._storage.store, f"workflow/{self._tenant_tag}/"):
-            if level is not None and Envelope.decode(item.value, item.key).rank > keyring.rank(level):
-                continue
-            with suppress(Locked):
-                found.append((await self._opened(item)).definition)
+        storage = self._storage
+        items = (
+            item
+            async for item in scan(storage.store, f"{WORKFLOWS}{self._tenant_tag}/")
+            if level is None or Envelope.decode(item.value, item.key).rank <= storage.keyring.rank(level)
+        )
+        found = [each.value.definition for each in await changes.counting(storage, items, self._opened)]
         return sorted(found, key=lambda definition: definition.name)
 
     async def can_run(self, definition: Definition, cells: Sequence[Candidate]) -> bool:
@@ -133,7 +142,7 @@ class Definitions:
         needs = Needs(workflow, self._storage.trust.levels, published=True)
         if faults := needs.faults():
             raise Invalid("; ".join(faults), "document")
-        storage, key = self._storage, self._key("workflow", workflow.name)
+        storage, key = self._storage, self._key(WORKFLOWS, workflow.name)
         keyring, level = storage.keyring, level_of(storage.keyring, workflow)
         inputs = workflow.inputs and workflow.inputs.source
         fresh = Definition(
@@ -150,9 +159,9 @@ class Definitions:
             dropped = earlier[MAX_VERSIONS - 2 :] if writes else []
             writes.append(await self._sealed(level, key, stored))
             unchanged = Modified(key, item.modified if item else 0)
-            recorded = record(
-                Act.PUBLISH, workflow.name, {"digest": fresh.digest, "version": version}, level=level
-            )
+            detail = {"digest": fresh.digest, "version": version}
+            change = await changes.change(storage, key, msgspec.json.encode(stored))
+            recorded = record(Act.PUBLISH, workflow.name, detail, level=level, change=change)
             if await storage.store.commit(
                 [*writes, *recorded, *(Delete(each.key) for each in dropped)], [unchanged]
             ):
@@ -162,23 +171,24 @@ class Definitions:
 
     async def versions(self, name: str) -> list[Definition]:
         """Newest first, without the earlier ones that this process is not cleared for."""
-        if (latest := await self._storage.store.get(self._key("workflow", name))) is None:
-            raise _unpublished(name)
-        found = [(await self._opened(latest)).definition]
+        found = [(await self._latest(name)).definition]
         for item in await self._earlier(name):
             with suppress(Locked):
-                found.append((await self._opened(item)).definition)
+                found.append((await self._opened(item))[0].definition)
         return list({each.version: each for each in found}.values())  # One may be published meanwhile.
 
     async def at_version(self, name: str, version: int | None) -> Workflow:
-        store = self._storage.store
-        if (item := await store.get(self._key("workflow", name))) is None:
-            raise _unpublished(name)
-        if version not in (None, (stored := await self._opened(item)).definition.version):
-            if (item := await store.get(f"{self._key(EARLIER, name)}/{version:010d}")) is None:
+        if version not in (None, (stored := await self._latest(name)).definition.version):
+            if (item := await self._storage.store.get(f"{self._key(EARLIER, name)}/{version:010d}")) is None:
                 raise NotFound(f"version {version} of {name!r} is not among those that are kept", "version")
-            stored = await self._opened(item)
+            stored, _ = await self._opened(item)
         return self._kept.get(stored.definition.digest) or await from_sources(stored.sources)
+
+    async def _latest(self, name: str) -> _Stored:
+        item = await self._storage.store.get(self._key(WORKFLOWS, name))
+        if (found := await changes.checked(self._storage, item, self._opened)) is None:
+            raise _unpublished(name)
+        return found.value
 
     async def _earlier(self, name: str) -> list[Item]:
         """Newest first."""
@@ -191,9 +201,9 @@ class Definitions:
         if item is None:
             return 1, []
         old = None
-        with suppress(Locked, Malformed):
-            if (data := await envelopes.read(self._storage, item.key, item.value)) is not None:
-                old = msgspec.json.decode(data, type=_Stored)
+        with suppress(Locked, Malformed, Unrecorded, _Gone):
+            if found := await changes.checked(self._storage, item, self._opened):
+                old = found.value
         if old is None:  # It cannot be kept, and publishing is how a damaged one is repaired.
             return (int(earlier[0].key.rpartition("/")[2]) if earlier else 0) + 2, []
         if old.definition.digest == new.digest:
@@ -220,18 +230,40 @@ class Definitions:
             raise Invalid(
                 f"the contract is {len(data):,} bytes, past the limit of {MAX_CONTRACT_BYTES:,}", "terms"
             )
-        key = self._key("contract", name)
-        recorded = record(Act.PUBLISH_CONTRACT, name, {"digest": digest(data).hex()})
-        await self._storage.store.commit(
-            [Put(key, self._storage.keyring.encrypt(None, key, data)), *recorded]
-        )
+        storage, key, detail = self._storage, self._key(CONTRACTS, name), {"digest": digest(data).hex()}
+        while True:
+            item = await storage.store.get(key)
+            change = await changes.change(storage, key, data)
+            if await storage.store.commit(
+                [
+                    Put(key, storage.keyring.encrypt(None, key, data)),
+                    *record(Act.PUBLISH_CONTRACT, name, detail, change=change),
+                ],
+                [Modified(key, item.modified if item else 0)],
+            ):
+                return
 
-    async def _opened(self, item: Item) -> _Stored:
+    async def _loaded(self, item: Item) -> tuple[Workflow, bytes]:
+        if (found := self._published.get(item.value)) is None:
+            stored, content = await self._opened(item)
+            kept = self._kept.get(stored.definition.digest)
+            found = self._published[item.value] = (
+                kept or self.keep(await from_sources(stored.sources)),
+                content,
+            )
+            if len(self._published) > KEPT_WORKFLOWS:
+                self._published.popitem(last=False)
+        return found
+
+    async def _decrypted(self, item: Item) -> tuple[bytes, bytes]:
+        return (data := self._storage.keyring.decrypt(item.key, item.value)), digest(data)
+
+    async def _opened(self, item: Item) -> tuple[_Stored, bytes]:
         while (data := await envelopes.read(self._storage, item.key, item.value)) is None:
             if (newer := await self._storage.store.get(item.key)) is None or newer == item:
-                raise StoreError("a published workflow is not in the blob store: publish it again")
+                raise _Gone("a published workflow is not in the blob store: publish it again")
             item = newer
-        return msgspec.json.decode(data, type=_Stored)
+        return msgspec.json.decode(data, type=_Stored), digest(data)
 
-    def _key(self, kind: str, name: str) -> str:
-        return f"{kind}/{self._tenant_tag}/{keys.tag(name)}"
+    def _key(self, prefix: str, name: str) -> str:
+        return f"{prefix}{self._tenant_tag}/{keys.tag(name)}"

@@ -1,29 +1,29 @@
-"""Grants: stored values that give access, such as callers, people, sessions and remotes.
+"""Grants: values that give access. One that does not count is taken to be absent.
 
-Each is signed, with its key in the store, by the root or a cell. One that no such key signed counts as
-absent, and one that is signed reaches no higher than its signer's clearance.
+A caller, person or remote counts by its last admin record. A token or a session has no record, and is itself
+signed, with its key in the store, by the root or a cell. None reaches higher than its signer's clearance.
 """
 
 import logging
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Generic, TypeVar
+from functools import lru_cache, partial
+from typing import TypeVar
 
 import msgspec
 
 from cellmesh.cell.client.errors import Forbidden, Invalid
+from cellmesh.coordinator.ledger import changes
+from cellmesh.coordinator.ledger.changes import Recorded, Unrecorded
 from cellmesh.coordinator.runs import clock
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import signers
 from cellmesh.journal.certificates import Trust, Untrusted
-from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed
+from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
 from cellmesh.journal.keys import Label, signed_by
 from cellmesh.journal.signers import Statement
-from cellmesh.journal.store.contract import Modified, Put, scan
+from cellmesh.journal.store.contract import Item, Modified, scan
 
 CACHED = 4096
-"""Every call reads its caller's grant, and should not pay for a signature each time."""
+"""Every call has a token or a session, and should not pay for a signature each time."""
 
 T = TypeVar("T")
 log = logging.getLogger("cellmesh")
@@ -34,50 +34,43 @@ class Grant(Statement, frozen=True, kw_only=True):
     content: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Granted(Generic[T]):
-    value: T
-    clearance: str
+async def read(storage: Storage, key: str, shape: type[T]) -> tuple[Recorded[T] | None, Modified]:
+    """With the condition that nobody has written the key since."""
+    item = await storage.store.get(key)
+    return await counted(storage, item, shape), Modified(key, item.modified if item else 0)
 
 
-def write(storage: Storage, key: str, value: object, clearance: str | None = None) -> Put:
-    """It reaches as high as the signer does, or up to a lower `clearance`."""
-    signer = storage.up_to(clearance).signer()
-    return Put(key, signer.sign(Label.GRANT, clock.now(), key=key, content=msgspec.json.encode(value)))
+async def counted(storage: Storage, item: Item | None, shape: type[T]) -> Recorded[T] | None:
+    return await changes.or_ignored(changes.checked(storage, item, partial(_decoded, shape)))
 
 
-def opened(trust: Trust, key: str, signed: bytes, shape: type[T]) -> Granted[T] | None:
+async def under(storage: Storage, prefix: str, shape: type[T]) -> list[Recorded[T]]:
+    return await changes.counting(storage, scan(storage.store, prefix), partial(_decoded, shape))
+
+
+def sign(storage: Storage, key: str, value: object) -> bytes:
+    return storage.signer().sign(Label.GRANT, clock.now(), key=key, content=msgspec.json.encode(value))
+
+
+def opened(trust: Trust, key: str, signed: bytes, shape: type[T]) -> Recorded[T] | None:
     try:
         grant = checked(trust, key, signed)
-        return Granted(msgspec.json.decode(grant.content, type=shape), grant.clearance)
+        return Recorded(msgspec.json.decode(grant.content, type=shape), grant.clearance)
     except (ValueError, Untrusted) as error:
         _warn(key, str(error))
         return None
 
 
-async def read(storage: Storage, key: str, shape: type[T]) -> tuple[Granted[T] | None, Modified]:
-    """With the condition that nobody has written the key since."""
-    if (item := await storage.store.get(key)) is None:
-        return None, Modified(key, 0)
-    return opened(storage.trust, key, item.value, shape), Modified(key, item.modified)
-
-
-async def under(storage: Storage, prefix: str, shape: type[T]) -> AsyncIterator[Granted[T]]:
-    async for item in scan(storage.store, prefix):
-        if (found := opened(storage.trust, item.key, item.value, shape)) is not None:
-            yield found
-
-
 def checked(trust: Trust, key: str, signed: bytes) -> Grant:
     """Raises `Malformed` or `Untrusted`."""
-    grant = parse(signed)
+    grant = _parse(signed)
     if grant.key != key or not any(_is_signed(each, signed) for each in signers.candidates(trust, grant)):
         raise Untrusted("no certified key that stands has signed it")
     return grant
 
 
 @lru_cache(CACHED)
-def parse(signed: bytes) -> Grant:
+def _parse(signed: bytes) -> Grant:
     try:
         return signers.parse(signed, Grant)
     except Malformed:
@@ -103,6 +96,13 @@ def allowed(storage: Storage, asked: str | None, old: str | None = None) -> str:
             "clearance",
         )
     return asked
+
+
+async def _decoded(shape: type[T], item: Item) -> tuple[T, bytes]:
+    try:
+        return msgspec.json.decode(item.value, type=shape), digest(item.value)
+    except ValueError:
+        raise Unrecorded(f"{item.key} in the store is damaged: add it again") from None
 
 
 @lru_cache(CACHED)

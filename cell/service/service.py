@@ -15,6 +15,7 @@ from cellmesh.cell.service.calls import HANDLERS, Call, Embedded, authorize
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.remotes.records import RemoteGateway
+from cellmesh.coordinator.ledger.changes import Unrecorded
 from cellmesh.coordinator.runs.loading import Damaged, Redacted
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import NotJson
@@ -77,7 +78,7 @@ async def handled(call: Call, request: Request[A]) -> A:
         return cast(A, await HANDLERS[type(request)](call, request))
     except Unfit as refusal:
         raise Conflict(str(refusal), "answers", refusal.misfits) from None
-    except Declined as refusal:
+    except (Declined, Unrecorded) as refusal:
         raise Conflict(str(refusal)) from None
     except Redacted:
         raise Conflict("the run has ended, and its data has been erased or redacted") from None

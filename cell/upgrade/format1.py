@@ -7,7 +7,7 @@ used plain hashes where there are now keyed hashes of those, so a name can be ma
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from cellmesh.cell.client.views import Definition
 from cellmesh.cell.service import definitions
 from cellmesh.cell.service.schedules import management as schedules
+from cellmesh.cell.upgrade.grants import Conversion, Format1Grants
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import (
@@ -54,8 +55,6 @@ _RUN_BLOB = re.compile(r"runs/(?P<run>\w+)/(?P<address>[0-9a-f]{64})")
 _BUNDLE = re.compile(r"archive/\w+/(?P<run>\w+)-(?P<address>[0-9a-f]{64})")
 _CLEAR_BLOB = re.compile(r"messages/\w{32}-\w{16}|workflows/\w{64}|parcel/.*")
 
-Conversion = Callable[[Item], Awaitable[list[Write]]]
-
 
 class _Archived(Struct, frozen=True):
     bundle: bytes
@@ -84,7 +83,7 @@ class Format1:
     def __init__(self, storage: Storage, lost: Callable[[str], None]) -> None:
         """`lost` is told of each blob that is missing, and may raise."""
         self._storage, self._store, self._keyring, self._lost = storage, storage.store, storage.keyring, lost
-        self._highest = storage.trust.levels[-1]
+        self._highest, self._grants = storage.trust.levels[-1], Format1Grants(storage)
         self._steps = lru_cache(KEPT_RUNS)(lambda run: asyncio.ensure_future(self._sending_levels(run)))
         self._key = lru_cache(KEPT_RUNS)(lambda run: asyncio.ensure_future(self._read_key(run)))
 
@@ -100,9 +99,9 @@ class Format1:
             keys.INBOXES: self._message,
             keys.SENT: self._sent,
             keys.WAITERS: self._waiter,
-            "workflow/": self._workflow,
-            "schedule/": self._schedule,
-            "contract/": self._contract,
+            definitions.WORKFLOWS: self._workflow,
+            schedules.SCHEDULES: self._schedule,
+            definitions.CONTRACTS: self._contract,
             notices.QUEUES: self._notice,
             remote_links.LINKS: self._link,
             # What still counts of the queues was written anew with each summary.
@@ -110,6 +109,7 @@ class Format1:
             admission_queues.SLOTS: _drop,
             admission_queues.CHANGED: _drop,
             "full/": _drop,
+            **self._grants.conversions(),
         }
 
     async def unlist_damaged(self) -> None:
@@ -296,20 +296,28 @@ class Format1:
             workflow = restore(bytes.fromhex(old.definition.digest), sources, NODE_TYPES, 1)
             level = definitions.level_of(self._keyring, workflow)
         data = msgspec.json.encode(replace(old, sources=texts))
+        name, detail = old.definition.name, {"digest": old.definition.digest, "version": 1}
         return [
-            Put(item.key, await envelopes.write(self._storage, level, item.key, data, definitions.FOLDER))
+            Put(item.key, await envelopes.write(self._storage, level, item.key, data, definitions.FOLDER)),
+            *await self._grants.adopted(item.key, data, name, detail, level),
         ]
 
     async def _schedule(self, item: Item) -> list[Write]:
         """At the level of its workflow. Without one it cannot start a run until it is saved again."""
         old, level = msgspec.json.decode(item.value, type=schedules.Stored), self._highest
-        key = f"workflow/{keys.tag(old.tenant)}/{keys.tag(old.schedule.workflow)}"
+        key = f"{definitions.WORKFLOWS}{keys.tag(old.tenant)}/{keys.tag(old.schedule.workflow)}"
         if (workflow := await self._store.get(key)) is not None:
             level = self._keyring.names[Envelope.decode(workflow.value, key).rank]
-        return schedules.writes(self._keyring, item.key, old, replace(old, level=level))
+        new, schedule = replace(old, level=level), old.schedule
+        detail = {"workflow": schedule.workflow, "cron": schedule.cron, "timezone": schedule.timezone}
+        record = await self._grants.adopted(item.key, new.content, schedule.name, detail, level, old.tenant)
+        return [*schedules.writes(self._keyring, item.key, old, new), *record]
 
     async def _contract(self, item: Item) -> list[Write]:
-        return [Put(item.key, self._keyring.encrypt(None, item.key, item.value))]
+        """Its name was stored only as a hash."""
+        name, detail = item.key.rpartition("/")[2], {"digest": digest(item.value).hex()}
+        record = await self._grants.adopted(item.key, item.value, name, detail)
+        return [Put(item.key, self._keyring.encrypt(None, item.key, item.value)), *record]
 
     async def _notice(self, item: Item) -> list[Write]:
         queued = msgspec.json.decode(item.value, type=notices.Queued)

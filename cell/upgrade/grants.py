@@ -1,6 +1,8 @@
-"""What format 1 kept unsigned and unrecorded. The root signs each grant, and records what it found."""
+"""What format 1 kept unsigned and unrecorded. The root signs for each thing that it finds."""
 
-from typing import Any
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import msgspec
 
@@ -9,11 +11,20 @@ from cellmesh.cell.service.identity import credentials, directory
 from cellmesh.cell.service.identity.credentials import Credential
 from cellmesh.cell.service.identity.directory import Account, Listed
 from cellmesh.cell.service.remotes import records as remotes
-from cellmesh.cell.upgrade.format1 import Conversion
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
-from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.ledger import changes
+from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.journal.store.contract import Item, Put, Write, scan
+from cellmesh.journal.store.contract import Item, Put, StoreError, Write, scan
+
+Conversion = Callable[[Item], Awaitable[list[Write]]]
+
+_TENANTS: dict[str, Callable[[bytes], str]] = {
+    directory.CALLERS: lambda value: msgspec.json.decode(value, type=Account).caller.tenant,
+    remotes.REMOTES: lambda value: msgspec.json.decode(value, type=remotes.Kept).tenant,
+    credentials.CREDENTIALS: lambda value: msgspec.json.decode(value, type=Credential).tenant,
+    keys.RUNS: lambda value: summaries.decode(value).tenant,
+}
 
 
 class Format1Grants:
@@ -21,7 +32,8 @@ class Format1Grants:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._tenants: dict[str, str] | None = None
+        self._tenants: dict[str, str] = {}
+        self._finding_tenants = asyncio.Lock()
 
     def conversions(self) -> dict[str, Conversion]:
         return {
@@ -31,38 +43,50 @@ class Format1Grants:
             credentials.CREDENTIALS: self._credential,
         }
 
+    async def adopted(
+        self,
+        key: str,
+        content: bytes,
+        name: str,
+        detail: object,
+        level: str | None = None,
+        tenant: str | None = None,
+    ) -> list[Write]:
+        """The admin record by which an item counts."""
+        tenant = tenant or await self._tenant_named(key.split("/")[1][: len(keys.tag())])
+        change = await changes.change(self._storage, key, content)
+        return adoption.writes(self._storage, change, tenant, name, msgspec.to_builtins(detail), level)
+
     async def _caller(self, item: Item) -> list[Write]:
         caller = msgspec.json.decode(item.value, type=Account).caller
-        return self._adopted(item, caller.tenant, caller.name, caller)
+        return await self._kept(item, caller.name, caller)
 
     async def _person(self, item: Item) -> list[Write]:
-        person, tag = msgspec.json.decode(item.value, type=Listed).person, item.key.split("/")[1]
-        return self._adopted(item, (await self._tenant_names()).get(tag, tag), person.name, person)
+        person = msgspec.json.decode(item.value, type=Listed).person
+        return await self._kept(item, person.name, person)
 
     async def _remote(self, item: Item) -> list[Write]:
-        kept = msgspec.json.decode(item.value, type=remotes.Kept)
-        return self._adopted(item, kept.tenant, kept.remote.name, kept.remote)
+        remote = msgspec.json.decode(item.value, type=remotes.Kept).remote
+        return await self._kept(item, remote.name, remote)
 
     async def _credential(self, item: Item) -> list[Write]:
         old = msgspec.json.decode(item.value, type=Credential)
         return [Put(item.key, msgspec.json.encode(credentials.signed(self._storage, item.key, old)))]
 
-    def _adopted(self, item: Item, tenant: str, name: str, view: object) -> list[Write]:
-        return adoption.writes(self._storage, item, item.value, tenant, name, msgspec.to_builtins(view))
+    async def _kept(self, item: Item, name: str, view: object) -> list[Write]:
+        """It is written again as it is, which marks it as converted."""
+        return [Put(item.key, item.value), *await self.adopted(item.key, item.value, name, view)]
 
-    async def _tenant_names(self) -> dict[str, str]:
-        """By tag. A person was stored with the tag alone, and most else with the name."""
-        if self._tenants is None:
-            names = {DEFAULT_TENANT}
-            for prefix in (directory.CALLERS, remotes.REMOTES, credentials.CREDENTIALS, keys.RUNS):
-                names.update([_tenant_in(item.value) async for item in scan(self._storage.store, prefix)])
-            self._tenants = {keys.tag(name): name for name in names}
-        return self._tenants
-
-
-def _tenant_in(value: bytes) -> str:
-    try:
-        fields: Any = msgspec.json.decode(value)
-        return str(fields.get("caller")["tenant"] if "token_key" in fields else fields["tenant"])
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return DEFAULT_TENANT
+    async def _tenant_named(self, tag: str) -> str:
+        """People and workflows were stored with the tag alone, and most else with the name."""
+        if tag == keys.tag(DEFAULT_TENANT):
+            return DEFAULT_TENANT
+        async with self._finding_tenants:
+            if not self._tenants:
+                names = {DEFAULT_TENANT}
+                for prefix, tenant_in in _TENANTS.items():
+                    async for item in scan(self._storage.store, prefix):
+                        with suppress(ValueError, StoreError):
+                            names.add(tenant_in(item.value))
+                self._tenants = {keys.tag(name): name for name in names}
+        return self._tenants.get(tag, tag)

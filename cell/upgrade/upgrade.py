@@ -19,8 +19,8 @@ from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.home.marker import LAYOUT, MARKER
 from cellmesh.cell.runtime.recovery import outwait_cells
 from cellmesh.cell.service.identity.credentials import CREDENTIALS
-from cellmesh.cell.upgrade.format1 import Conversion, Format1
-from cellmesh.cell.upgrade.grants import Format1Grants
+from cellmesh.cell.upgrade.format1 import Format1
+from cellmesh.cell.upgrade.grants import Conversion
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs.batches import batches, each
@@ -117,7 +117,7 @@ class _Upgrade:
 
     async def run(self) -> Upgraded:
         old, replaced = Format1(self._storage, self._lose), 0
-        for prefix, conversion in (old.conversions() | Format1Grants(self._storage).conversions()).items():
+        for prefix, conversion in old.conversions().items():
             async for items in batches(self._unconverted(prefix), AT_ONCE):
                 await each(partial(self._convert, conversion), items)
                 self._done.items += len(items)

@@ -9,7 +9,7 @@ from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import admin
-from cellmesh.journal.admin import Act, Actor
+from cellmesh.journal.admin import Act, Actor, Change
 from cellmesh.journal.ledger import admin_leaf
 from cellmesh.journal.signers import Signer
 from cellmesh.journal.store.contract import Put, Write
@@ -33,14 +33,14 @@ def signed(
     *,
     tenant: str | None = None,
     actor: Actor | None = None,
-    grant: bytes | None = None,
+    change: Change | None = None,
     at: int | None = None,
 ) -> bytes:
     """`detail` is kept for ever, so it must hold no secret and nothing of a run's data."""
     now, nanoseconds = divmod(time.time_ns(), 1_000_000)
     at = now if at is None else at
     id = run_id(at, nanoseconds.to_bytes(3) + os.urandom(7))  # In order within a millisecond too.
-    return admin.sign(signer, id, at, act, tenant, subject, detail, actor or this_user(), grant)
+    return admin.sign(signer, id, at, act, tenant, subject, detail, actor or this_user(), change)
 
 
 def writes(
@@ -52,6 +52,7 @@ def writes(
     return [
         Put(key, storage.keyring.encrypt(level, key, record)),
         Put(keys.admin_leaf(read.id), admin_leaf(admin.hash_of(record))),
+        *([Put(keys.change(read.change.key, read.change.serial), key.encode())] if read.change else ()),
     ]
 
 

@@ -105,6 +105,7 @@ class MeshExport:
                 continue
             try:
                 record = storage.keyring.decrypt(item.key, item.value)
+                await self._require_listed(record)
             except (Locked, Malformed) as error:
                 self.unreadable[f"admin record {item.key.rpartition('/')[2]}"] = str(error)
                 continue
@@ -121,6 +122,14 @@ class MeshExport:
                 yield framed(Part.BUNDLE, chunk)
             if exported:
                 yield framed(Part.BUNDLE)
+
+    async def _require_listed(self, record: bytes) -> None:
+        """A record that is hidden from the cells must be missing for the auditor too."""
+        change = None
+        with suppress(Malformed):  # That is for the auditor to find.
+            change = admin.parse(record).change
+        if change and await self._storage.store.get(keys.change(change.key, change.serial)) is None:
+            raise Malformed(f"it was taken off the list of the changes to {change.key}")
 
     async def _leaves(self, withheld: Withheld, recorded: set[bytes]) -> AsyncIterator[bytes]:
         hidden, index = set[int](), 0

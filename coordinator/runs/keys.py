@@ -36,6 +36,8 @@ LEAVES = "leaf/"
 TILES = "ledger/tile/"
 ADMIN = "admin/"
 """Admin records, by tenant and then in order of time."""
+CHANGES = "change/"
+"""The keys of the admin records that have changed each item, in order."""
 LEVELS = "levels"
 """The public keys of the clearance levels."""
 LEDGER_HEAD = "ledger/head"
@@ -172,6 +174,14 @@ def admin_placed(record: str) -> str:
 
 def admin_records(tenant: str | None) -> str:
     return f"{ADMIN}{tag(tenant)}/"
+
+
+def changes(key: str) -> str:
+    return f"{CHANGES}{key}/"
+
+
+def change(key: str, serial: int) -> str:
+    return f"{changes(key)}{serial:016d}"
 
 
 def placed(run: str) -> str:

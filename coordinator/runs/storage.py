@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -26,12 +26,13 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.values import decode
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal import entries
+from cellmesh.journal.admin import Change
 from cellmesh.journal.certificates import Identity, Trust
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.encryption import DataKey, Keyring
 from cellmesh.journal.pieces import PIECE_BYTES, Journal, joined
 from cellmesh.journal.segments import Segment
-from cellmesh.journal.signers import Signer
+from cellmesh.journal.signers import Signer, Statement
 from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
 
 log = logging.getLogger("cellmesh")
@@ -55,6 +56,15 @@ async def retrying(call: Callable[[], Awaitable[T]]) -> T:
 
 def _no_signer() -> Signer:
     raise StoreError("this process has no key with which to sign an act of administration")
+
+
+class Confirmed(NamedTuple):
+    """The admin record that vouched for an item, as of one revision."""
+
+    modified: int
+    change: Change
+    statement: Statement
+    signer: bytes
 
 
 class Storage:
@@ -84,6 +94,10 @@ class Storage:
         """Bytes of results that this process has found room for, and not yet committed."""
         self.newest_policy = 0
         """When the latest retention policy that this process has seen was signed."""
+        self.last_changes: dict[str, int] = {}
+        """By key, the highest serial that this process has seen of what admins set."""
+        self.confirmed: dict[str, Confirmed] = {}
+        """By key, the least recently used first."""
         self.clock = Clock()
         self.unmocked: tuple[EffectKind, ...] = ()
         """In a test, the kinds of effect that are really performed where a run has no mock for them."""

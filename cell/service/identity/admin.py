@@ -17,7 +17,7 @@ from cellmesh.cell.worker import members
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.admin import Act
-from cellmesh.journal.store.contract import Delete, Modified, Put, Write
+from cellmesh.journal.store.contract import Modified, Write
 
 
 @handles
@@ -75,7 +75,7 @@ async def add_caller(call: Call, request: q.AddCaller) -> Credentials:
     )
     account, secret = Account.issue(caller)
     old, unchanged = await directory.read_account(call.storage, call.tenant, caller.name)
-    if old or not await call.storage.store.commit(saving(call, Act.ADD_CALLER, account), [unchanged]):
+    if old or not await call.storage.store.commit(await saving(call, Act.ADD_CALLER, account), [unchanged]):
         raise Conflict(f"there is a caller {caller.name!r} already: change it, or rotate its secret", "name")
     return Credentials(caller, secret)
 
@@ -104,7 +104,7 @@ async def rotate_secret(call: Call, request: q.RotateSecret) -> Credentials:
 async def remove_caller(call: Call, request: q.RemoveCaller) -> None:
     while True:
         _, unchanged = await _account(call, request.name)
-        writes = [Delete(unchanged.key), *call.record(Act.REMOVE_CALLER, request.name)]
+        writes = await call.grant(Act.REMOVE_CALLER, request.name, None, unchanged.key, None)
         if await call.storage.store.commit(writes, [unchanged]):
             return
 
@@ -121,39 +121,34 @@ async def save_person(call: Call, request: q.SavePerson) -> Person:
         found, unchanged = await directory.read_listed(storage, call.tenant, name)
         # A removal took every role.
         old = found or Listed(
-            1, Person(name), roles_set=await directory.has_known(storage.store, call.tenant, name)
+            1, Person(name), roles_set=await directory.has_known(storage, call.tenant, name)
         )
         level = grants.allowed(storage, request.clearance, old.person.clearance)
         person = replace(old.person, **_given(request) | {"clearance": level})
         listed = Listed(1, person, old.blocks + person.blocked, old.roles_set or request.roles is not None)
-        grant = grants.write(storage, unchanged.key, listed, level)
-        writes = call.record(Act.CHANGE_PERSON if found else Act.ADD_PERSON, name, person, grant=grant)
+        act = Act.CHANGE_PERSON if found else Act.ADD_PERSON
         if await storage.store.commit(
-            [*writes, Delete(directory.removed_key(call.tenant, name))], [unchanged]
+            await call.grant(act, name, person, unchanged.key, listed), [unchanged]
         ):
             return person
 
 
 @handles
 async def remove_person(call: Call, request: q.RemovePerson) -> None:
-    removed = Put(directory.removed_key(call.tenant, request.name), b"")
     while True:
         found, unchanged = await directory.read_listed(call.storage, call.tenant, request.name)
         if found is None:
             raise NotFound(
                 f"there is no person {request.name!r}: `cellmesh admin people list` lists them", "name"
             )
-        writes = [Delete(unchanged.key), removed, *call.record(Act.REMOVE_PERSON, request.name)]
+        writes = await call.grant(Act.REMOVE_PERSON, request.name, None, unchanged.key, None)
         if await call.storage.store.commit(writes, [unchanged]):
             return
 
 
-def saving(call: Call, act: Act, account: Account) -> list[Write]:
+async def saving(call: Call, act: Act, account: Account) -> list[Write]:
     caller = account.caller
-    key = directory.caller_key(call.tenant, caller.name)
-    return call.record(
-        act, caller.name, caller, grant=grants.write(call.storage, key, account, caller.clearance)
-    )
+    return await call.grant(act, caller.name, caller, directory.caller_key(call.tenant, caller.name), account)
 
 
 def _given(request: q.ChangeCaller | q.SavePerson) -> dict[str, object]:
@@ -170,5 +165,5 @@ async def _account(call: Call, name: str) -> tuple[Account, Modified]:
 async def _revise(call: Call, act: Act, name: str, change: Callable[[Account], Account]) -> Caller:
     while True:
         old, unchanged = await _account(call, name)
-        if await call.storage.store.commit(saving(call, act, new := change(old)), [unchanged]):
+        if await call.storage.store.commit(await saving(call, act, new := change(old)), [unchanged]):
             return new.caller

@@ -194,7 +194,7 @@ async def keep_sweeping(storage: Storage, session: CellSession) -> None:
 
 
 def signed(storage: Storage, key: str, record: Credential) -> Credential:
-    return replace(record, grant=grants.write(storage, key, replace(record, grant=b"")).value)
+    return replace(record, grant=grants.sign(storage, key, replace(record, grant=b"")))
 
 
 async def _held(
@@ -231,9 +231,9 @@ async def _standing(
 ) -> tuple[Person | None, tuple[int, int, int]]:
     store = storage.store
     item = await store.get(directory.person_key(tenant, name))
-    if item is None or (found := grants.opened(storage.trust, item.key, item.value, Listed)) is None:
+    if item is None or (found := await grants.counted(storage, item, Listed)) is None:
         return None, (0, 0, 0)
-    listed = directory.as_granted(found)
+    listed = directory.as_granted(storage, found)
     account = None if caller is None else await store.get(directory.caller_key(tenant, caller))
     return listed.person, (item.created, listed.blocks, account.created if account else 0)
 

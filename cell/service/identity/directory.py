@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from cellmesh.cell.client.views import Caller, Person
 from cellmesh.cell.service import grants
-from cellmesh.cell.service.grants import Granted
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
+from cellmesh.coordinator.ledger import changes
+from cellmesh.coordinator.ledger.changes import Recorded
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import Scheme
@@ -102,11 +103,6 @@ def person_key(tenant: str, name: str) -> str:
     return people(tenant) + keys.tag(name)
 
 
-def removed_key(tenant: str, name: str) -> str:
-    """Present from a person's removal until they are added again."""
-    return f"removed/{keys.tag(tenant, name)}"
-
-
 def recertified_key(name: str) -> str:
     """A certificate is the whole mesh's, not a tenant's."""
     return f"recertified/{keys.tag(name)}"
@@ -135,17 +131,17 @@ async def account(storage: Storage, client: str) -> Account | None:
 
 async def read_account(storage: Storage, tenant: str, name: str) -> tuple[Account | None, Modified]:
     found, unchanged = await grants.read(storage, caller_key(tenant, name), Account)
-    return None if found is None else _account(found), unchanged
+    return None if found is None else _account(storage, found), unchanged
 
 
 async def all_callers(storage: Storage, tenant: str) -> list[Caller]:
-    found = [_account(each).caller async for each in grants.under(storage, callers(tenant), Account)]
+    found = [_account(storage, each).caller for each in await grants.under(storage, callers(tenant), Account)]
     return sorted(found, key=lambda caller: caller.name)
 
 
 async def read_listed(storage: Storage, tenant: str, name: str) -> tuple[Listed | None, Modified]:
     found, unchanged = await grants.read(storage, person_key(tenant, name), Listed)
-    return None if found is None else as_granted(found), unchanged
+    return None if found is None else as_granted(storage, found), unchanged
 
 
 async def listed(storage: Storage, tenant: str, name: str) -> Listed | None:
@@ -158,18 +154,21 @@ async def person(storage: Storage, tenant: str, name: str) -> Person | None:
 
 
 async def all_people(storage: Storage, tenant: str) -> list[Person]:
-    found = [as_granted(each).person async for each in grants.under(storage, people(tenant), Listed)]
+    found = [as_granted(storage, each).person for each in await grants.under(storage, people(tenant), Listed)]
     return sorted(found, key=lambda person: person.name)
 
 
-async def has_known(store: Store, tenant: str, name: str) -> bool:
+async def has_known(storage: Storage, tenant: str, name: str) -> bool:
     """Also someone who was removed, or whose grant is ignored."""
-    return bool(await store.get(person_key(tenant, name)) or await store.get(removed_key(tenant, name)))
+    key = person_key(tenant, name)
+    return await changes.has_any(storage, key) or await storage.store.get(key) is not None
 
 
-def as_granted(found: Granted[Listed]) -> Listed:
-    return replace(found.value, person=replace(found.value.person, clearance=found.clearance))
+def as_granted(storage: Storage, found: Recorded[Listed]) -> Listed:
+    level = grants.lowest(storage, found.value.person.clearance, found.clearance)
+    return replace(found.value, person=replace(found.value.person, clearance=level))
 
 
-def _account(found: Granted[Account]) -> Account:
-    return replace(found.value, caller=replace(found.value.caller, clearance=found.clearance))
+def _account(storage: Storage, found: Recorded[Account]) -> Account:
+    level = grants.lowest(storage, found.value.caller.clearance, found.clearance)
+    return replace(found.value, caller=replace(found.value.caller, clearance=level))

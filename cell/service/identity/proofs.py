@@ -121,7 +121,7 @@ async def admitted(
     if name is None:
         raise credentials.unadmitted()
     listed = await directory.listed(storage, tenant, name)
-    if listed is None and caller is None and not await directory.has_known(storage.store, tenant, name):
+    if listed is None and caller is None and not await directory.has_known(storage, tenant, name):
         return Person(name, roles=certified)
     if listed is None or listed.person.blocked:
         raise credentials.unadmitted()

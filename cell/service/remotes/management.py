@@ -41,9 +41,7 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
             call.storage, await _changed(call, old, request), call.storage.signer().clearance
         )
         detail = msgspec.structs.asdict(kept.remote) | {"default": request.default}
-        writes = call.record(
-            Act.SAVE_REMOTE, request.name, detail, grant=grants.write(call.storage, key, kept)
-        )
+        writes = await call.grant(Act.SAVE_REMOTE, request.name, detail, key, kept)
         revision = await store.commit(
             [*writes, *await _marking(call, request.name, request.default)], [unchanged]
         )
@@ -62,16 +60,13 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
 @handles
 async def remove(call: Call, request: wire.RemoveRemote) -> None:
     store, name = call.storage.store, request.name
-    await _require(call, name)
-    if user := await _user(call, name):
-        raise Conflict(f"the remote {name!r} cannot be removed, since {user}: disable it instead", "name")
-    await store.commit(
-        [
-            Delete(records.key(call.tenant, name)),
-            *await _marking(call, name, False),
-            *call.record(Act.REMOVE_REMOTE, name),
-        ]
-    )
+    while True:
+        unchanged = await _require(call, name)
+        if user := await _user(call, name):
+            raise Conflict(f"the remote {name!r} cannot be removed, since {user}: disable it instead", "name")
+        writes = await call.grant(Act.REMOVE_REMOTE, name, None, unchanged.key, None)
+        if await store.commit([*writes, *await _marking(call, name, False)], [unchanged]):
+            return
 
 
 @handles
@@ -87,9 +82,11 @@ async def workflows(call: Call, request: wire.ListRemoteWorkflows) -> list[Defin
         raise Unavailable(f"the remote {request.name!r} cannot be asked: {cause}") from None
 
 
-async def _require(call: Call, name: str) -> None:
-    if await records.at(call.storage, records.inlet(call.tenant, name)) is None:
+async def _require(call: Call, name: str) -> Modified:
+    found, unchanged = await records.read(call.storage, records.key(call.tenant, name))
+    if found is None:
         raise NotFound(f"there is no remote {name!r}: `cellmesh admin remotes list` lists them", "name")
+    return unchanged
 
 
 def _gateway(call: Call) -> records.RemoteGateway:
@@ -138,8 +135,7 @@ async def _handshake(call: Call, kept: Kept, revision: int) -> Kept:
         raise Refusal(cause)
     shaken = Kept(1, call.tenant, replace(kept.remote, partner=terms.partner), terms.notice_secret)
     key = records.key(call.tenant, kept.remote.name)
-    grant = grants.write(call.storage, key, shaken)
-    writes = call.record(Act.HANDSHAKE, kept.remote.name, terms.partner, grant=grant)
+    writes = await call.grant(Act.HANDSHAKE, kept.remote.name, terms.partner, key, shaken)
     if not await call.storage.store.commit(writes, [Modified(key, revision)]):
         raise Refusal("the remote was changed meanwhile")
     return shaken

@@ -67,7 +67,7 @@ async def handshake(call: Call, request: wire.Handshake) -> Terms:
         if request.presence_url not in (None, caller.presence_return):
             level = grants.allowed(storage, None, caller.clearance)
             caller = replace(caller, presence_return=request.presence_url, clearance=level)
-            writes += admin.saving(call, Act.CHANGE_CALLER, replace(account, caller=caller))
+            writes += await admin.saving(call, Act.CHANGE_CALLER, replace(account, caller=caller))
         if await storage.store.commit(writes, [unchanged]):
             break
     partner = Partner(

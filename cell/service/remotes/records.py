@@ -74,8 +74,8 @@ async def marked(store: Store, tenant: str) -> str | None:
 
 async def listed(storage: Storage, tenant: str) -> list[Remote]:
     mark = await marked(storage.store, tenant)
-    granted = grants.under(storage, REMOTES + keys.tag(tenant), Kept)
-    found = [capped(storage, each.value, each.clearance).remote async for each in granted]
+    granted = await grants.under(storage, REMOTES + keys.tag(tenant), Kept)
+    found = [capped(storage, each.value, each.clearance).remote for each in granted]
     return [replace(each, default=each.name == mark) for each in sorted(found, key=lambda each: each.name)]
 
 

@@ -1,7 +1,8 @@
 """A tenant's schedules: how they are stored, and the operations that manage them."""
 
-from contextlib import suppress
+import os
 from datetime import UTC, datetime
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -15,19 +16,22 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.definitions import level_of
 from cellmesh.cell.service.runs import arguments
 from cellmesh.cell.service.runs.driving import checked_input
+from cellmesh.coordinator.ledger import changes
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.expr import ExpressionError, Template, Timestamp
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, encode
 from cellmesh.journal.admin import Act
-from cellmesh.journal.encryption import Keyring, Locked
+from cellmesh.journal.encoding import SALT_SIZE, digest
+from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, StoreError, Write, scan
 
 MAX_SCHEDULES = 1000
 """Of one tenant."""
 MAX_INPUT_BYTES = 32 * 1024
 MAX_REASON = 1000
+SCHEDULES = "schedule/"
 AGENDA = "agenda/"
 """The next due time of every schedule, in order. The value is the schedule's key."""
 SKIPPED_TO = "agenda-skipped-to"
@@ -43,6 +47,13 @@ class Stored(Struct, frozen=True):
     level: str | None = None
     """That of the workflow's input when the schedule was saved."""
     created: int = 0
+    salt: bytes = msgspec.field(default_factory=lambda: os.urandom(SALT_SIZE))
+    """So that the hash in its admin records confirms no guess at its input."""
+
+    @property
+    def content(self) -> bytes:
+        """All but what changes when it is due."""
+        return msgspec.json.encode(replace(self, schedule=replace(self.schedule, next=None, last=None)))
 
 
 def seconds(moment: datetime) -> int:
@@ -54,22 +65,23 @@ def moment(due: int) -> datetime:
 
 
 async def read(storage: Storage, key: str) -> tuple[Stored | None, Modified]:
-    """With the condition that nobody has changed it since. Raises `Locked`."""
+    """With the condition that nobody has changed it since. Raises `Locked` or `Unrecorded`."""
     item = await storage.store.get(key)
-    return _decode(storage.keyring, item) if item else None, Modified(key, item.modified if item else 0)
+    found = await changes.checked(storage, item, partial(_opened, storage.keyring))
+    return found.value if found else None, Modified(key, item.modified if item else 0)
 
 
 def writes(keyring: Keyring, key: str, old: Stored | None, new: Stored | None) -> list[Write]:
-    changes: list[Write] = [
+    made: list[Write] = [
         Delete(key) if new is None else Put(key, keyring.encrypt(new.level, key, msgspec.json.encode(new)))
     ]
     before, after = old.schedule.next if old else None, new.schedule.next if new else None
     if before != after:
         if before is not None:
-            changes.append(Delete(f"{AGENDA}{seconds(before):012d}/{key}"))
+            made.append(Delete(f"{AGENDA}{seconds(before):012d}/{key}"))
         if after is not None:
-            changes.append(Put(f"{AGENDA}{seconds(after):012d}/{key}", key.encode()))
-    return changes
+            made.append(Put(f"{AGENDA}{seconds(after):012d}/{key}", key.encode()))
+    return made
 
 
 def input_at(template: Json, due: int, workflow: Workflow) -> Json:
@@ -89,11 +101,10 @@ async def skip_to(store: Store, now: int) -> None:
 @handles
 async def schedules(call: Call, request: wire.ListSchedules) -> list[Schedule]:
     """Without those that this process is not cleared for."""
-    found = []
-    async for item in scan(call.storage.store, _prefix(call.tenant)):
-        with suppress(Locked):
-            found.append(_decode(call.storage.keyring, item).schedule)
-    return found
+    storage = call.storage
+    items = scan(storage.store, _prefix(call.tenant))
+    found = await changes.counting(storage, items, partial(_opened, storage.keyring))
+    return [each.value.schedule for each in found]
 
 
 @handles
@@ -109,7 +120,7 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
     await arguments.check(call, workflow, input_at(request.input, due, workflow))
     store, keyring, key = call.storage.store, call.storage.keyring, _prefix(call.tenant) + request.name
     while True:
-        old, unchanged = await read(call.storage, key)
+        old, unchanged = await _to_replace(call.storage, key)
         schedule = Schedule(**asdict(request), next=moment(due))
         if old is None:
             await _check_room(store, call.tenant)
@@ -124,19 +135,17 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
         # Its input is users' data, of which a record may keep nothing.
         detail = {name: value for name, value in asdict(request).items() if name not in ("name", "input")}
         detail["input_changed"] = old is not None and old.schedule.input != request.input
-        record = call.record(Act.SAVE_SCHEDULE, request.name, detail, level=new.level)
-        if await store.commit([*writes(keyring, key, old, new), *record], [unchanged]):
+        if await _commit(call, Act.SAVE_SCHEDULE, detail, unchanged, old, new):
             return schedule
 
 
 @handles
 async def remove(call: Call, request: wire.RemoveSchedule) -> None:
     while True:
-        old, unchanged = await named(call, request.name)
-        record = call.record(Act.REMOVE_SCHEDULE, request.name, level=old.level)
-        if await call.storage.store.commit(
-            [*writes(call.storage.keyring, unchanged.key, old, None), *record], [unchanged]
-        ):
+        old, unchanged = await _to_replace(call.storage, _prefix(call.tenant) + request.name)
+        if old is None:
+            raise _missing(request.name)
+        if await _commit(call, Act.REMOVE_SCHEDULE, None, unchanged, old, None):
             return
 
 
@@ -153,8 +162,29 @@ async def resume(call: Call, request: wire.ResumeSchedule) -> Schedule:
 async def named(call: Call, name: str) -> tuple[Stored, Modified]:
     stored, unchanged = await read(call.storage, _prefix(call.tenant) + name)
     if stored is None:
-        raise NotFound(f"there is no schedule {name!r}: `cellmesh admin schedules list` lists them", "name")
+        raise _missing(name)
     return stored, unchanged
+
+
+def _missing(name: str) -> NotFound:
+    return NotFound(f"there is no schedule {name!r}: `cellmesh admin schedules list` lists them", "name")
+
+
+async def _to_replace(storage: Storage, key: str) -> tuple[Stored | None, Modified]:
+    """Whether or not it counts, since saving or removing it is the repair."""
+    item = await storage.store.get(key)
+    if item is None:
+        return None, Modified(key, 0)
+    return (await _opened(storage.keyring, item))[0], Modified(key, item.modified)
+
+
+async def _commit(
+    call: Call, act: Act, detail: object, unchanged: Modified, old: Stored | None, new: Stored | None
+) -> bool:
+    storage, key, level = call.storage, unchanged.key, next(each.level for each in (new, old) if each)
+    change = await changes.change(storage, key, new.content if new else None)
+    record = call.record(act, key.rpartition("/")[2], detail, level=level, change=change)
+    return bool(await storage.store.commit([*writes(storage.keyring, key, old, new), *record], [unchanged]))
 
 
 async def _switch(call: Call, name: str, *, paused: bool) -> Schedule:
@@ -166,9 +196,8 @@ async def _switch(call: Call, name: str, *, paused: bool) -> Schedule:
         new = replace(
             old, schedule=_from_now(replace(old.schedule, paused=paused), storage.clock.now() // 1000)
         )
-        record = call.record(Act.PAUSE_SCHEDULE if paused else Act.RESUME_SCHEDULE, name, level=old.level)
-        if await storage.store.commit(
-            [*writes(storage.keyring, unchanged.key, old, new), *record], [unchanged]
+        if await _commit(
+            call, Act.PAUSE_SCHEDULE if paused else Act.RESUME_SCHEDULE, None, unchanged, old, new
         ):
             return new.schedule
 
@@ -188,11 +217,12 @@ async def _check_room(store: Store, tenant: str) -> None:
 
 
 def _prefix(tenant: str) -> str:
-    return f"schedule/{keys.tag(tenant)}/"
+    return f"{SCHEDULES}{keys.tag(tenant)}/"
 
 
-def _decode(keyring: Keyring, item: Item) -> Stored:
+async def _opened(keyring: Keyring, item: Item) -> tuple[Stored, bytes]:
     try:
-        return msgspec.json.decode(keyring.decrypt(item.key, item.value), type=Stored)
+        stored = msgspec.json.decode(keyring.decrypt(item.key, item.value), type=Stored)
     except ValueError as error:
         raise StoreError(f"a schedule is damaged, or from a newer cellmesh: {error}") from None
+    return stored, digest(stored.content)

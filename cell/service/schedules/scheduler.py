@@ -73,7 +73,9 @@ class Scheduler:
         store = self._storage.store
         while True:
             old, unchanged = await schedules.read(self._storage, key)
-            if old is None or old.schedule.next is None or (first := seconds(old.schedule.next)) > now:
+            if old is None or old.schedule.paused or old.schedule.next is None:
+                return
+            if (first := seconds(old.schedule.next)) > now:
                 return
             cron = Cron(old.schedule.cron, old.schedule.timezone)
             made, last, upcoming = await self._consider(old, cron, first, now)

@@ -189,7 +189,7 @@ async def revoke(
         output.say(
             *(f"Wrote {file}" for file in files),
             f"Runs that were not sealed in the ledger's first {size:,} leaves cannot rely on it.",
-            *[f"The root has signed {output.count(adopted.kept, 'grant')} in its place."]
+            *[f"The root has signed in its place for {output.count(adopted.kept, 'item')} that it had set."]
             * bool(adopted.kept),
             *(f"The {each} counts no more: add it again if it is yours." for each in adopted.lapsed),
             "Give the file to your auditors, for `cellmesh verify --revocations`.",

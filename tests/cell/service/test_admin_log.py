@@ -20,12 +20,13 @@ from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.remotes import records as remotes
 from cellmesh.coordinator.audit.controls.names import DETAIL_KEYS
 from cellmesh.coordinator.audit.period import audit
+from cellmesh.coordinator.ledger import admin_log, changes
 from cellmesh.coordinator.ledger.admin_log import this_user
 from cellmesh.coordinator.ledger.export import export_all
 from cellmesh.coordinator.runs import keys
 from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Purpose
-from cellmesh.journal.keys import Key, Label
+from cellmesh.journal.keys import Key
 from cellmesh.journal.store.contract import Put, scan
 from tests.support.api import LINK, QUICK, served
 from tests.support.people import approval, asked, signed_in
@@ -153,32 +154,29 @@ async def test_a_grant_that_no_certified_key_signed_is_ignored(site, low):
     store, admin = site.storage.store, site.local()
     fields = {"name": "mole", "tenant": "default", "client_id": "mole", "identity_scheme": "none"}
     account, secret = Account.issue(Caller(**fields, scopes=("read", "admin"), proofs=()))
-    key, content, cell = (
-        directory.caller_key("default", "mole"),
-        msgspec.json.encode(account),
-        low.storage.signer(),
-    )
+    key, content = directory.caller_key("default", "mole"), msgspec.json.encode(account)
+    cell = low.storage.signer()
     person = site.home.enroll(Purpose.PERSON, "voter", public=(voter := Key.generate()).public)
 
-    def signed(under=key, **changes):
-        signer = msgspec.structs.replace(cell, **changes)
-        return signer.sign(Label.GRANT, site.storage.clock.now(), key=under, content=content)
-
-    async def works(value):
-        await store.commit([Put(key, value)])
+    async def works(under=key, **fields):
+        signer, change = (
+            msgspec.structs.replace(cell, **fields),
+            await changes.change(low.storage, under, content),
+        )
+        record = admin_log.signed(signer, Act.ADD_CALLER, "mole", tenant="default", change=change)
+        await store.commit([Put(key, content), *admin_log.writes(low.storage, record)])
         form = {"grant_type": "client_credentials", "client_id": "mole", "client_secret": secret}
         return (await site.http.post("/oauth/token", data=form)).status == 200 or bool(await admin.callers())
 
-    assert await works(signed())
-    for value in (
-        content,
-        signed(key=Key.generate()),
-        signed(cell=None, certificate=None),
-        signed(clearance="secret"),
-        signed(under=directory.caller_key("default", "other")),
-        signed(key=voter, cell="voter", certificate=person),
+    assert not await works(directory.caller_key("default", "other"))
+    assert await works()
+    for forged in (
+        {"key": Key.generate()},
+        {"cell": None, "certificate": None},
+        {"clearance": "secret"},
+        {"key": voter, "cell": "voter", "certificate": person},
     ):
-        assert not await works(value)
+        assert not await works(**forged)
     await admin.add_caller("mole")
 
     unsigned = msgspec.json.encode(Listed(1, Person("ghost", ("finance",))))
@@ -187,7 +185,7 @@ async def test_a_grant_that_no_certified_key_signed_is_ignored(site, low):
         await admin.acting_for("ghost").me()
     await admin.save_remote("far", url=site.url, client_id="us", secret="name", disabled=True)
     item = await store.get(remotes.key("default", "far"))
-    await store.commit([Put(item.key, grants.parse(item.value).content)])
+    await store.commit([Put(item.key, item.value.replace(b'"us"', b'"them"'))])
     assert await admin.people() == await admin.remotes() == []
 
     async with signed_in(site.url, admin, "ann") as ann:
@@ -258,7 +256,7 @@ async def test_a_lower_key_makes_no_voter_session_or_token_for_a_higher_run(site
         assert "reaches only" in (await (await ann.http.get(f"/v1/runs/{run}")).json())["withheld"]
 
     account = await directory.account(low.storage, "shop")
-    claims = grants.write(low.storage, tokens.TOKEN, ["shop", 2**50, ["read"]]).value
+    claims = grants.sign(low.storage, tokens.TOKEN, ["shop", 2**50, ["read"]])
     minted = tokens._signed(account, base64.urlsafe_b64encode(claims).rstrip(b"=").decode())
     answer = await site.http.get(f"/v1/runs/{run}", headers={"Authorization": f"Bearer {minted}"})
     assert "reaches only" in (await answer.json())["withheld"]
@@ -326,5 +324,5 @@ async def test_a_failed_commit_leaves_neither_the_act_nor_its_record(site, monke
     with monkeypatch.context() as patch, pytest.raises(cellmesh.Unavailable):
         patch.setattr(site.storage.store, "commit", away)
         await site.local().save_person("ann")
-    assert seen == [{"person", "removed", "admin", "leaf"}]
+    assert seen == [{"person", "change", "admin", "leaf"}]
     assert not (await site.storage.store.range(keys.ADMIN)).items
