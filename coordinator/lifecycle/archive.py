@@ -1,43 +1,32 @@
-"""Moving sealed runs from the store to the blob store.
-
-A run's `sealed/` key is made with its seal, and goes only when nothing is left to do. It is written
-again when the run's entries leave the store. Every step is safe to repeat, so a crash costs only time.
-"""
+"""Moving sealed runs from the store to the blob store: short ones in batches, and long ones as streams."""
 
 import asyncio
 import logging
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
-from cellmesh.coordinator.lifecycle import attachments
+from cellmesh.coordinator.lifecycle.short_runs import ShortRuns
+from cellmesh.coordinator.lifecycle.tidying import leaving_the_store, needs_tidying, tidy, tidy_all, unchanged
 from cellmesh.coordinator.runs import attributes, data_keys, keys, summaries
-from cellmesh.coordinator.runs.archives import head_name
 from cellmesh.coordinator.runs.background import repeatedly, turn
+from cellmesh.coordinator.runs.batches import chunks, each, isolating, limited
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import entries
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.pieces import Journal, recut
 from cellmesh.journal.records import Kind
-from cellmesh.journal.store.contract import (
-    Condition,
-    Delete,
-    DeletePrefix,
-    Item,
-    Modified,
-    Put,
-    StoreError,
-    Unavailable,
-    Write,
-)
+from cellmesh.journal.store.contract import Item, Modified, StoreError, Unavailable
 
 ROUND_SECONDS = 1.0
 ANNOUNCE_SECONDS = 60.0
-RUNS_AT_ONCE = 16
-RUNS_PER_PAGE = 500
+RUNS_PER_BATCH = 250
+RUNS_PER_PAGE = 4 * RUNS_PER_BATCH
+"""The batches of a page are worked at once, so that one need not wait while another waits for S3."""
+LONG_RUNS_AT_ONCE = 8
 PASS_OVER_SECONDS = 600.0
 """How long a cell leaves alone a run that it may not or could not archive."""
 MAX_PASSED_OVER = 100_000
@@ -69,6 +58,7 @@ class Archiver:
         self._storage, self._session = storage, session
         self._passed_over: set[str] = set()
         self._since = time.monotonic()
+        self._long_runs = asyncio.Semaphore(LONG_RUNS_AT_ONCE)
 
     async def round(self) -> None:
         """Go once through the runs that wait."""
@@ -95,40 +85,48 @@ class Archiver:
         """It stops at the first page that is not full, so that a busy share does not starve the others."""
         after = None
         while waiting := await self._next(share, after):
-            after, last, items = waiting[-1].key, len(waiting) < RUNS_PER_PAGE, iter(waiting)
-            tasks = (self._process_each(items) for _ in range(RUNS_AT_ONCE))
-            for failure in await asyncio.gather(*tasks, return_exceptions=True):
-                if failure is not None:
-                    raise failure
-            if last or not await self._storage.blobs.shared():
+            await each(self._process, chunks(waiting, RUNS_PER_BATCH))
+            if len(waiting) < RUNS_PER_PAGE or not await self._storage.blobs.shared():
                 return
+            after = waiting[-1].key
 
-    async def _process_each(self, items: Iterator[Item]) -> None:
-        for queued in items:
-            run = queued.key.rpartition("/")[2]
-            try:
-                await self._process(run, queued)
-            except Unavailable:
-                raise
-            except (StoreError, Malformed, NotSealed) as error:
-                log.warning("run %s stays in the store: %s", run, error)
-                self._pass_over(queued)
-
-    async def _process(self, run: str, queued: Item) -> None:
+    async def _process(self, batch: Sequence[Item]) -> None:
         storage = self._storage
-        if needs_tidying(queued):
-            await tidy(storage, run)
-        elif found := await summaries.read(storage.store, run):
-            if not self._session.fits(found[0]):  # Archiving reads every payload.
-                self._pass_over(queued)
-            elif revision := await _swap(storage, run, None, queued):
-                await _finish(storage, run, revision)
-        else:
-            self._pass_over(queued)
+        interrupted = [(_run(queued), queued.modified) for queued in batch if needs_tidying(queued)]
+        await isolating(partial(tidy_all, storage, drafts=True), interrupted, self._put_off_tidying)
+        short = ShortRuns(storage, self._session.fits)
+        members = short.members([queued for queued in batch if not needs_tidying(queued)])
+        moved = list((await storage.archives.volumes.add(members)).items())
+        moved += filter(None, await limited(self._move_alone, short.others, LONG_RUNS_AT_ONCE))
+        await isolating(partial(tidy_all, storage), moved, self._put_off_tidying)
 
-    def _pass_over(self, queued: Item) -> None:
+    async def _move_alone(self, queued: Item) -> tuple[str, int] | None:
+        """Gives the run and the revision at which it left the store."""
+        storage, run = self._storage, _run(queued)
+        try:
+            async with self._long_runs:
+                found = await summaries.read(storage.store, run)
+                if found and self._session.fits(found[0]):  # Archiving reads every payload.
+                    revision = await _swap(storage, run, None, queued)
+                    return None if revision is None else (run, revision)
+        except Unavailable:
+            raise
+        except (StoreError, Malformed, NotSealed) as error:
+            log.warning("run %s stays in the store: %s", run, error)
+        self._pass_over(run)
+        return None
+
+    def _put_off_tidying(self, moved: tuple[str, int], error: Exception) -> None:
+        log.warning("run %s keeps its old blobs for now: %s", moved[0], error)
+        self._pass_over(moved[0])
+
+    def _pass_over(self, run: str) -> None:
         if len(self._passed_over) < MAX_PASSED_OVER:
-            self._passed_over.add(queued.key)
+            self._passed_over.add(keys.sealed(run))
+
+
+def _run(queued: Item) -> str:
+    return queued.key.rpartition("/")[2]
 
 
 async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journal]) -> None:
@@ -141,38 +139,6 @@ async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journa
         if await _swap(storage, run, record, queued, change):
             await tidy(storage, run)
             return
-
-
-async def removal(storage: Storage, run: str) -> tuple[list[Write], list[Condition]]:
-    """What deletes a sealed run's journal, wherever it is. `tidy` is to follow."""
-    record, queued = await storage.store.get(keys.archived(run)), await storage.store.get(keys.sealed(run))
-    if record is not None:
-        head_name(record)  # One that is damaged, or from a newer cellmesh, keeps its run.
-    return [Delete(keys.archived(run)), *leaving_the_store(run)], _unchanged(run, record, queued)
-
-
-def leaving_the_store(run: str) -> list[Write]:
-    return [DeletePrefix(keys.journal(run)), Delete(keys.trimmed(run)), Put(keys.sealed(run), b"tidy")]
-
-
-def needs_tidying(queued: Item) -> bool:
-    """A `sealed/` key that is not as the seal left it says that the run's entries are gone."""
-    return bool(queued.value) or queued.modified != queued.created
-
-
-async def tidy(storage: Storage, run: str) -> None:
-    """Delete the blobs that a run no longer needs, once its entries have left the store."""
-    queued = await storage.store.get(keys.sealed(run))
-    if queued is None or (await storage.store.range(keys.journal(run), limit=1)).items:
-        return
-    await _finish(storage, run, queued.modified, drafts=True)
-
-
-async def _finish(storage: Storage, run: str, revision: int, *, drafts: bool = False) -> None:
-    await storage.archives.prune(run, drafts=drafts)
-    await attachments.settle(storage, run)
-    await storage.blobs.delete_folder(keys.blob_folder(run))
-    await storage.store.commit([Delete(keys.sealed(run))], [Modified(keys.sealed(run), revision)])
 
 
 async def _swap(
@@ -189,7 +155,7 @@ async def _swap(
         pieces = storage.pieces(run, if_large=partial(stack.enter_async_context, storage.writing_large))
         changed = (change(piece) async for piece in _up_to_the_seal(run, recut(pieces)))
         archive = await storage.archives.write(run, found[0].level, changed, record)
-    writes, conditions = [archive.record, *leaving_the_store(run)], _unchanged(run, record, queued)
+    writes, conditions = [archive.record, *leaving_the_store(run, record)], unchanged(run, record, queued)
     if archive.redacted:  # Attributes are copies of payloads.
         new_key, as_read = await data_keys.replacement(storage.store, storage.keyring, found[0])
         writes += [*attributes.removal(found[0]), new_key]
@@ -212,10 +178,3 @@ async def _up_to_the_seal(run: str, pieces: AsyncIterator[Journal]) -> AsyncIter
 
 def _not_sealed(run: str) -> NotSealed:
     return NotSealed(f"run {run} has no seal: wait for it to end, or cancel it")
-
-
-def _unchanged(run: str, record: Item | None, queued: Item | None) -> list[Condition]:
-    return [
-        Modified(keys.archived(run), 0 if record is None else record.modified),
-        Modified(keys.sealed(run), 0 if queued is None else queued.modified),
-    ]

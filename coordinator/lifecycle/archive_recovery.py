@@ -19,7 +19,7 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import ChildNews, MessageDetail
 from cellmesh.coordinator.core.migration.move import target
 from cellmesh.coordinator.core.origin import Origin, Status
-from cellmesh.coordinator.lifecycle import archive, attachments
+from cellmesh.coordinator.lifecycle import attachments, tidying
 from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import (
     admission_queues,
@@ -30,8 +30,10 @@ from cellmesh.coordinator.runs import (
     mail,
     rerun_index,
     summaries,
+    volumes,
 )
-from cellmesh.coordinator.runs.archives import NAME, Archive, Gone, head_name
+from cellmesh.coordinator.runs.archives import NAME, Archive, Gone, head_name, volume_of
+from cellmesh.coordinator.runs.batches import Change, commit_each, get_each
 from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.starts import Keyed
 from cellmesh.coordinator.runs.storage import Storage
@@ -82,6 +84,8 @@ class ArchiveRecovery:
     def __init__(self, storage: Storage, *unchanged: Modified) -> None:
         self._storage, self._store, self._unchanged = storage, storage.store, unchanged
         self._unknown: dict[str, list[str]] = defaultdict(list)
+        self._logs: dict[str, str] = {}
+        """By run, a volume with its logs that the store does not name."""
         self._messages: dict[str, str] = {}
         self._children: dict[str, set[str]] = {}
         self._seals: dict[str, Seal] = {}
@@ -89,9 +93,10 @@ class ArchiveRecovery:
 
     async def run(self, seals: Iterable[Seal] = ()) -> RecoveredArchives:
         async for name in self._storage.blobs.direct.names("archive"):
-            match = NAME.fullmatch(name)
-            if match and not match["part"] and await self._is_unknown(match["run"], name):
-                self._unknown[match["run"]].append(name)
+            if volume := volumes.id_in(name):
+                await self._look_through(volume)
+            elif (match := NAME.fullmatch(name)) and not match["part"]:
+                await self._consider(match["run"], name)
         self._messages = {
             item.key.rpartition("-")[2]: item.key async for item in scan(self._store, keys.INBOXES)
         }
@@ -117,13 +122,39 @@ class ArchiveRecovery:
                     self._result.refused[name] = str(error)
         return self._result
 
-    async def _is_unknown(self, run: str, name: str) -> bool:
+    async def _look_through(self, volume: str) -> None:
+        """Each member that the store does not name is noted as a copy, so that an erasure finds it."""
+        store, name = self._store, volumes.blob_name(volume)
+        try:
+            owners = list(await self._storage.archives.volumes.read(volume) or ())
+        except Unavailable:
+            raise
+        except StoreError as error:
+            self._result.refused[name] = str(error)
+            return
+        changes = []
+        for owner, record in zip(owners, await get_each(store, owners), strict=True):
+            if record is not None and volume.encode() in record.value:
+                continue
+            copy = volumes.copies(run := volumes.run_of(owner)) + volume
+            if (noted := await store.get(copy)) is not None and noted.value == volumes.DROPPED:
+                continue
+            as_read = Modified(copy, 0), Modified(owner, record.modified if record else 0)
+            changes.append(Change([Put(copy, b"")], as_read))
+            if owner == keys.archived(run):
+                await self._consider(run, name)
+            else:
+                self._logs[run] = volume
+        await commit_each(store, changes, *self._unchanged)
+
+    async def _consider(self, run: str, name: str) -> None:
         if (record := await self._store.get(keys.archived(run))) is not None:
             with suppress(Malformed):
-                return name != head_name(record)
-            return True
-        queued = await self._store.get(keys.sealed(run))
-        return queued is None or not archive.needs_tidying(queued)  # Else retention has given it up.
+                if name == head_name(record):
+                    return
+        elif (queued := await self._store.get(keys.sealed(run))) and tidying.needs_tidying(queued):
+            return  # Retention has given it up.
+        self._unknown[run].append(name)
 
     async def _take(self, run: str, name: str) -> None:
         if (stored := await self._storage.archives.find(run, name)) is None:
@@ -140,8 +171,14 @@ class ArchiveRecovery:
         read, files, begun = await self._read(stored, trust)
         if seal is not None and seal.entry != read[-1].hash:
             await self._read(stored, self._storage.trust)  # It has ended anew, so every revocation counts.
-        await attachments.recover(self._storage, run, Origin.of(read[0].record).tenant, files)
-        writes = [stored.record, *archive.leaving_the_store(run), Delete(keys.snapshot(run))]
+        tenant = Origin.of(read[0].record).tenant
+        await attachments.recover(self._storage, run, tenant, files, self._logs.get(run))
+        writes = [stored.record, *tidying.leaving_the_store(run), Delete(keys.snapshot(run))]
+        if volume := volumes.id_in(name):
+            writes.append(Delete(volumes.copies(run) + volume))
+        with suppress(Malformed):
+            if (replaced := volume_of(await self._store.get(keys.archived(run)))) != volume:
+                writes += volumes.dropping(run, replaced)
         if old is not None and was_sealed and stored.redacted:
             writes += attributes.removal(old)
         if not was_sealed:

@@ -20,21 +20,22 @@ class Erasure(Struct, frozen=True):
     files: set[str]
 
 
-async def settle(storage: Storage, run: str) -> None:
-    """For a run whose entries have left the store, by archiving, redaction or retention. Safe to repeat."""
+async def release_unnamed(storage: Storage, run: str) -> None:
+    """Let go of the files that no payload of a sealed run names, or all if it is deleted. Safe to repeat."""
     summary, held = await asyncio.gather(storage.store.get(keys.summary(run)), files.held_by(storage, run))
-    await (attempt_logs.remove(storage, run) if summary is None else attempt_logs.pack(storage, run))
-    if held:
-        if summary is not None:
-            async for piece in storage.pieces(run):
-                held -= named(piece)
-        for file in held:
-            await files.release(storage, run, file)
+    if held and summary is not None:
+        async for piece in storage.pieces(run):
+            held -= named(piece)
+    for file in held:
+        await files.release(storage, run, file)
 
 
-async def recover(storage: Storage, run: str, tenant: str, named: set[str]) -> None:
-    """For a run that was archived after the backup from which the store was restored, with its files."""
-    await attempt_logs.restore(storage, run)
+async def recover(storage: Storage, run: str, tenant: str, named: set[str], logs: str | None) -> None:
+    """For a run that was archived after the backup from which the store was restored, with its files.
+
+    `logs` is a volume that holds its logs.
+    """
+    await attempt_logs.restore(storage, run, logs)
     for file in named:
         if not await files.is_known(storage, file):
             await files.register(storage, tenant, [], file)

@@ -1,19 +1,21 @@
 """Deleting what has outlived its window. Nothing of a run goes while it, or a run above it, is alive."""
 
-import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core.ids import first_id_at
-from cellmesh.coordinator.lifecycle import archive, retention_policy
+from cellmesh.coordinator.lifecycle import removal, retention_policy, tidying
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, SET_AGAIN, Retention
-from cellmesh.coordinator.runs import clock, keys, summaries
+from cellmesh.coordinator.runs import clock, keys, volumes
 from cellmesh.coordinator.runs.background import repeatedly, turn
-from cellmesh.coordinator.runs.batches import batches
-from cellmesh.coordinator.runs.blobs import STRANGERS
+from cellmesh.coordinator.runs.batches import Change, batches, commit_each, get_each, isolating, limited
+from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE, STRANGERS
 from cellmesh.coordinator.runs.inboxes import Sent
 from cellmesh.coordinator.runs.marks import DELETED_BEFORE
 from cellmesh.coordinator.runs.session import CellSession
@@ -21,28 +23,21 @@ from cellmesh.coordinator.runs.starts import Keyed
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.certificates import Untrusted
-from cellmesh.journal.ledger import LeafKind, removal_leaf
-from cellmesh.journal.store.contract import (
-    Delete,
-    Full,
-    Item,
-    Modified,
-    Put,
-    Store,
-    StoreError,
-    Unavailable,
-    Write,
-    scan,
-)
+from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, scan
 
 STRANGER_WINDOW = DAY // 24
 """How long after a cell with another blob store was last heard of the mesh counts as shared again."""
 ROUND_SECONDS = 60.0
-KEYS_AT_ONCE = 64
-"""Commits in flight together share a sync. A sweep that took one key at a time would fall far behind."""
-BLOBS_AT_ONCE = 16
-"""Fewer, since live runs need the same threads and connections for their blobs."""
+KEYS_AT_ONCE = 250
+DROPS_AT_ONCE = 100_000
+"""Runs are deleted in the order of their starts, but share volumes by their ends. This many gather before any
+volume is written again, so that it is not written for each of its runs."""
 SWEPT = "swept"
+SHARES = {f"{SWEPT}-runs/{number}": share for number, share in enumerate(keys.SHARES)}
+"""Cells do the parts of a sweep side by side: one for each share of the runs, and `SWEPT` for all else. A
+part is named by the key that says when it was last done."""
+
+Choice = Callable[[Sequence[Item]], Awaitable[Iterable[Item]]]
 
 log = logging.getLogger("cellmesh")
 
@@ -52,12 +47,15 @@ class _PolicyChanged(Exception):
 
 
 async def keep_sweeping(storage: Storage, session: CellSession) -> None:
-    """The job of every serving cell. Whichever first finds a sweep due does it."""
+    """The job of every serving cell. Whichever first finds a part of the sweep due does it."""
     store = storage.store
 
-    async def is_due(windows: Retention) -> bool:
-        last = await store.get(SWEPT)
-        return last is None or abs(clock.now() - int(last.value)) >= windows.sweep_every
+    async def due(windows: Retention, parts: Sequence[str]) -> list[str]:
+        return [
+            part
+            for part, last in zip(parts, await get_each(store, parts), strict=True)
+            if last is None or abs(clock.now() - int(last.value)) >= windows.sweep_every
+        ]
 
     async def round_() -> None:
         await forget_strangers(store, clock.now())
@@ -65,38 +63,48 @@ async def keep_sweeping(storage: Storage, session: CellSession) -> None:
         if policy.time < storage.newest_policy:
             raise Untrusted(f"the retention policy has been put back to an earlier one: {SET_AGAIN}")
         storage.newest_policy = policy.time
+        parts = await due(policy.windows, [SWEPT, *random.sample(list(SHARES), len(SHARES))])
         # A cell with another blob store would forget blobs that it has not deleted.
-        if await is_due(policy.windows) and not await storage.blobs.is_foreign():
-            async with turn(store, "retention", session.lease) as ours:
-                if ours is not None and await is_due(policy.windows):
-                    with suppress(_PolicyChanged):
-                        await sweep(storage, policy.windows, clock.now(), unchanged)
-                        await store.commit([Put(SWEPT, str(clock.now()).encode())])
+        if not parts or await storage.blobs.is_foreign():
+            return
+        with suppress(_PolicyChanged):
+            for part in parts:
+                async with turn(store, part, session.lease) as ours:
+                    if ours is not None and await due(policy.windows, [part]):
+                        await sweep(storage, policy.windows, clock.now(), unchanged, parts=[part])
+                        await store.commit([Put(part, str(clock.now()).encode())])
 
     await repeatedly("retention", ROUND_SECONDS, round_)
 
 
 async def forget_strangers(store: Store, now: int) -> None:
-    async for item in scan(store, STRANGERS):
-        if int(item.value) < now - STRANGER_WINDOW:
-            await _delete(store, item)
+    async def choose(items: Sequence[Item]) -> Iterable[Item]:
+        return (item for item in items if int(item.value) < now - STRANGER_WINDOW)
+
+    await _sweep_keys(store, STRANGERS, choose)
 
 
-async def sweep(storage: Storage, windows: Retention, now: int, *policy: Modified) -> None:
+async def sweep(
+    storage: Storage,
+    windows: Retention,
+    now: int,
+    *policy: Modified,
+    parts: Collection[str] = (SWEPT, *SHARES),
+) -> None:
     """Runs are deleted only while the `policy` condition holds."""
     store = storage.store
-    await _sweep_waiters(store, now)
-    if count := await _sweep_start_keys(store, now - round(windows.start_key_days * DAY)):
-        log.info("retention deleted start keys past %g days: %d", windows.start_key_days, count)
-    if count := await _sweep_message_ids(storage, now - round(windows.message_id_days * DAY)):
-        log.info("retention deleted message ids past %g days: %d", windows.message_id_days, count)
-    await _sweep_job_notes(store, now - round(windows.message_id_days * DAY))
-    if windows.finished_run_days is not None:
-        await _sweep_runs(storage, windows.finished_run_days, now, policy)
-    if not storage.blobs.named:  # No archiver is there to finish what a crash cut short.
-        async for queued in scan(store, keys.SEALED):
-            if archive.needs_tidying(queued):
-                await archive.tidy(storage, queued.key.rpartition("/")[2])
+    if SWEPT in parts:
+        await _sweep_waiters(store, now)
+        if count := await _sweep_start_keys(store, now - round(windows.start_key_days * DAY)):
+            log.info("retention deleted start keys past %g days: %d", windows.start_key_days, count)
+        if count := await _sweep_message_ids(storage, now - round(windows.message_id_days * DAY)):
+            log.info("retention deleted message ids past %g days: %d", windows.message_id_days, count)
+        await _sweep_job_notes(store, now - round(windows.message_id_days * DAY))
+        await _finish_interrupted(storage)
+    if shares := tuple(SHARES[part] for part in parts if part in SHARES):
+        await _purge_left(storage, shares)
+        if windows.finished_run_days is not None:
+            await _sweep_runs(storage, windows.finished_run_days, now, policy, shares)
 
 
 async def count_outlived(storage: Storage, windows: Retention, now: int) -> int:
@@ -108,88 +116,134 @@ async def count_outlived(storage: Storage, windows: Retention, now: int) -> int:
     return sum([await policy.hold_on(store, run) is None async for run, _ in outlived])
 
 
-async def _sweep_waiters(store: Store, now: int) -> None:
-    async def weigh(item: Item) -> None:
-        if await _ended_before(store, item.key.split("/")[2], now):
-            await _delete(store, item)
+async def _sweep_keys(store: Store, prefix: str, choose: Choice) -> int:
+    """Gives the number that it deleted."""
+    count = 0
 
-    async for batch in batches(scan(store, keys.WAITERS), KEYS_AT_ONCE):
-        await _weigh_all(batch, weigh)
+    async def delete(items: Sequence[Item]) -> None:
+        nonlocal count
+        changes = [Change([Delete(it.key)], [Modified(it.key, it.modified)]) for it in await choose(items)]
+        count += sum(map(bool, await commit_each(store, changes)))
+
+    async for batch in batches(scan(store, prefix), KEYS_AT_ONCE):
+        await isolating(delete, batch, lambda item, error: _pass_over(item.key, error))
+    return count
+
+
+async def _sweep_waiters(store: Store, now: int) -> None:
+    async def choose(items: Sequence[Item]) -> Iterable[Item]:
+        return await _of_ended_runs(store, [(item, item.key.split("/")[2]) for item in items], now)
+
+    await _sweep_keys(store, keys.WAITERS, choose)
 
 
 async def _sweep_job_notes(store: Store, cutoff: int) -> None:
-    async def weigh(item: Item) -> None:
-        if msgspec.json.decode(item.value, type=tuple[int, list[str]])[0] < cutoff:
-            await _delete(store, item)
+    async def choose(items: Sequence[Item]) -> Iterable[Item]:
+        return (it for it in items if msgspec.json.decode(it.value, type=tuple[int, list[str]])[0] < cutoff)
 
-    async for batch in batches(scan(store, keys.JOBS), KEYS_AT_ONCE):
-        await _weigh_all(batch, weigh)
+    await _sweep_keys(store, keys.JOBS, choose)
 
 
 async def _sweep_start_keys(store: Store, cutoff: int) -> int:
     young = first_id_at(cutoff)
 
-    async def weigh(item: Item) -> bool:
-        run = msgspec.json.decode(item.value, type=Keyed).run
-        return run < young and await _ended_before(store, run, cutoff) and await _delete(store, item)
+    async def choose(items: Sequence[Item]) -> Iterable[Item]:
+        runs = ((item, msgspec.json.decode(item.value, type=Keyed).run) for item in items)
+        return await _of_ended_runs(store, [(item, run) for item, run in runs if run < young], cutoff)
 
-    return sum(
-        [
-            await _weigh_all(batch, weigh)
-            async for batch in batches(scan(store, keys.START_KEYS), KEYS_AT_ONCE)
-        ]
-    )
+    return await _sweep_keys(store, keys.START_KEYS, choose)
 
 
 async def _sweep_message_ids(storage: Storage, cutoff: int) -> int:
     store = storage.store
     began = (await store.range(keys.SENT, limit=1)).revision
     untaken = {item.key.rpartition("-")[2] async for item in scan(store, keys.INBOXES)}
-    room = asyncio.Semaphore(BLOBS_AT_ONCE)
 
-    async def weigh(item: Item) -> bool:
-        sent = msgspec.json.decode(item.value, type=Sent)
-        if sent.time >= cutoff or item.created > began or item.key.removeprefix(keys.SENT) in untaken:
-            return False
-        if sent.run is not None and not await _ended_before(store, sent.run, cutoff):
-            return False
-        if sent.blob is not None:
-            async with room:
-                await storage.blobs.delete(sent.blob)
-        return await _delete(store, item)
+    async def choose(items: Sequence[Item]) -> Iterable[Item]:
+        taken = (it for it in items if it.created <= began and it.key.removeprefix(keys.SENT) not in untaken)
+        sent = {item: msgspec.json.decode(item.value, type=Sent) for item in taken}
+        old = [(item, each.run) for item, each in sent.items() if each.time < cutoff]
+        chosen = await _of_ended_runs(store, old, cutoff)
+        await limited(storage.blobs.delete, filter(None, (sent[it].blob for it in chosen)), BLOBS_AT_ONCE)
+        return chosen
 
-    return sum(
-        [await _weigh_all(batch, weigh) async for batch in batches(scan(store, keys.SENT), KEYS_AT_ONCE)]
+    return await _sweep_keys(store, keys.SENT, choose)
+
+
+async def _finish_interrupted(storage: Storage) -> None:
+    store = storage.store
+    if not storage.blobs.named:  # There is no archiver to do it.
+        async for queued in scan(store, keys.SEALED):
+            if tidying.needs_tidying(queued):
+                await tidying.tidy(storage, queued.key.rpartition("/")[2])
+    settle = partial(limited, storage.archives.volumes.settle, at_once=BLOBS_AT_ONCE)
+    async for notes in batches(scan(store, volumes.NOTES), KEYS_AT_ONCE):
+        await isolating(settle, notes, lambda note, error: _pass_over(note.key, error))
+
+
+async def _purge_left(storage: Storage, shares: tuple[str, ...]) -> None:
+    """What volumes still hold of runs that were deleted or rewritten before."""
+    left = (
+        item.key
+        async for item in scan(storage.store, volumes.COPIES)
+        if item.value == volumes.DROPPED and keys.sealed(volumes.run_of(item.key)).startswith(shares)
     )
+    async for dropped in batches(left, DROPS_AT_ONCE):
+        await _purge(storage, dropped)
 
 
-async def _sweep_runs(storage: Storage, days: float, now: int, policy: Sequence[Modified]) -> None:
+async def _purge(storage: Storage, dropped: list[str]) -> None:
+    for error in await storage.archives.volumes.purge(dropped):
+        _pass_over("a volume", error)
+
+
+async def _sweep_runs(
+    storage: Storage, days: float, now: int, policy: Sequence[Modified], shares: tuple[str, ...]
+) -> None:
     """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
-    store, room, cutoff = storage.store, asyncio.Semaphore(BLOBS_AT_ONCE), now - round(days * DAY)
+    store, cutoff = storage.store, now - round(days * DAY)
     in_force, unchanged = await retention_policy.stored(storage)
-    policy = policy or [unchanged]
+    policy, dropped = policy or [unchanged], list[str]()
 
-    async def weigh(item: Item) -> None:
-        summary = summaries.decode(item.value)
-        if summary.parent is not None and await store.get(keys.summary(summary.parent)) is not None:
-            return
-        if await in_force.hold_on(store, summary) is not None:
-            return
-        if await _remove(
-            storage, summary, now, in_force.record, [Modified(item.key, item.modified), *policy]
-        ):
-            log.info("retention deleted run %s, which ended over %g days ago", summary.id, days)
-            async with room:
-                await archive.tidy(storage, summary.id)
+    async def remove(runs: Sequence[tuple[Summary, Item]]) -> None:
+        untidy = []
+        for each in await removal.remove(storage, runs, now, in_force.record, *policy):
+            log.info("retention deleted run %s, which ended over %g days ago", each.run, days)
+            dropped.extend(each.dropped)
+            if each.untidy is not None:
+                untidy.append((each.run, each.untidy))
+        tidy = partial(tidying.tidy_all, storage, drafts=True)
+        await isolating(tidy, untidy, lambda run, error: _pass_over(keys.sealed(run[0]), error))
 
-    async for batch in batches(_outlived(store, cutoff), KEYS_AT_ONCE):
+    async def remove_free(runs: list[tuple[Summary, Item]]) -> None:
+        parents = sorted({summary.parent for summary, _ in runs if summary.parent is not None})
+        stored = zip(parents, await get_each(store, list(map(keys.summary, parents))), strict=True)
+        present = {parent for parent, item in stored if item is not None}
+        free = [
+            (summary, item)
+            for summary, item in runs
+            if summary.parent not in present
+            and await in_force.hold_on(store, replace(summary, parent=None)) is None
+        ]
+        await isolating(remove, free, lambda run, error: _pass_over(run[1].key, error))
+
+    ours = (  # A family is in the share of its root, so that it goes in one sweep.
+        (summary, item)
+        async for summary, item in _outlived(store, cutoff)
+        if keys.sealed(summary.root or summary.id).startswith(shares)
+    )
+    async for batch in batches(ours, KEYS_AT_ONCE):
         if await store.commit([], policy) is None:
             raise _PolicyChanged
         if batch:
             await _note_deletions(store, first_id_at(cutoff))
-        left = {summary.id: (summary.parent, item) for summary, item in batch}
-        while eldest := [run for run, (parent, _) in left.items() if parent not in left]:
-            await _weigh_all([left.pop(run)[1] for run in eldest], weigh)
+        left = {summary.id: (summary, item) for summary, item in batch}
+        while eldest := [run for run, (summary, _) in left.items() if summary.parent not in left]:
+            await remove_free([left.pop(run) for run in eldest])
+        if len(dropped) >= DROPS_AT_ONCE:
+            await _purge(storage, dropped)
+            dropped.clear()
+    await _purge(storage, dropped)
 
 
 async def _note_deletions(store: Store, before: str) -> None:
@@ -209,31 +263,20 @@ async def _outlived(store: Store, cutoff: int) -> AsyncIterator[tuple[Summary, I
             yield summary, item
 
 
-async def _remove(
-    storage: Storage, summary: Summary, now: int, policy: str | None, unchanged: Sequence[Modified]
-) -> bool:
-    """The commit that deletes a run queues the leaf that says so."""
-    store, run = storage.store, summary.id
-    writes, conditions = await archive.removal(storage, run)
-    leaf = removal_leaf(run, now, summary.tenant, summary.workflow, summary.ended, policy)
-    more: list[Write] = [Put(keys.leaf(run, LeafKind.REMOVAL), leaf)]
-    keyed = None if summary.start_key is None else await store.get(summary.start_key)
-    if keyed is not None and msgspec.json.decode(keyed.value, type=Keyed).run == run:
-        more.append(Delete(keyed.key))
-        conditions.append(Modified(keyed.key, keyed.modified))
-    conditions += unchanged
-    return await store.commit([*writes, *more, *summaries.erase(summary)], conditions) is not None
-
-
-async def _ended_before(store: Store, run: str, cutoff: int) -> bool:
-    """True also of a run that is gone, and never while a run above it is alive."""
-    above: str | None = run
-    while above is not None and (item := await store.get(keys.summary(above))) is not None:
-        summary = _readable(item)
-        if summary is None or summary.ended is None or summary.ended >= cutoff:
-            return False
-        above = summary.parent
-    return True
+async def _of_ended_runs(store: Store, owned: Sequence[tuple[Item, str | None]], cutoff: int) -> list[Item]:
+    """The items whose run, with every run above it, ended before the cutoff or is gone, or that have none."""
+    chosen: list[Item] = []
+    while owned:
+        runs = sorted({run for _, run in owned if run is not None})
+        found = dict(zip(runs, await get_each(store, list(map(keys.summary, runs))), strict=True))
+        above = []
+        for item, run in owned:
+            if run is None or (stored := found[run]) is None:
+                chosen.append(item)
+            elif (summary := _readable(stored)) and summary.ended is not None and summary.ended < cutoff:
+                above.append((item, summary.parent))
+        owned = above
+    return chosen
 
 
 def _readable(item: Item) -> Summary | None:
@@ -243,16 +286,5 @@ def _readable(item: Item) -> Summary | None:
     return None
 
 
-async def _delete(store: Store, item: Item) -> bool:
-    return await store.commit([Delete(item.key)], [Modified(item.key, item.modified)]) is not None
-
-
-async def _weigh_all(items: list[Item], weigh: Callable[[Item], Awaitable[bool | None]]) -> int:
-    """Counts the deleted. A damaged record does not stop the sweep; a store that is away or full does."""
-    outcomes = await asyncio.gather(*map(weigh, items), return_exceptions=True)
-    for item, outcome in zip(items, outcomes, strict=True):
-        if isinstance(outcome, StoreError | ValueError) and not isinstance(outcome, Unavailable | Full):
-            log.warning("the sweep passes over %s: %s", item.key, outcome)
-        elif isinstance(outcome, BaseException):
-            raise outcome
-    return outcomes.count(True)
+def _pass_over(what: str, error: Exception) -> None:
+    log.warning("the sweep passes over %s: %s", what, error)

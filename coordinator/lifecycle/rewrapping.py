@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from cellmesh.coordinator.runs import archives, attempt_logs, keys
+from cellmesh.coordinator.runs import archives, attempt_logs, keys, volumes
 from cellmesh.coordinator.runs.batches import batches, each
 from cellmesh.coordinator.runs.blobs import APART
 from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Locked
-from cellmesh.journal.store.contract import Delete, Item, Modified, Put, StoreError, scan
+from cellmesh.journal.store.contract import Delete, Item, Modified, Put, StoreError, Unavailable, scan
 
 KEYS_AT_ONCE = 64
 NOTES = "rewrapping/"
@@ -35,6 +35,8 @@ async def rewrap(storage: Storage) -> Rewrapped:
         await rewrapping.settle(note.key, note.value.decode())
     async for items in batches(scan(storage.store, ""), KEYS_AT_ONCE):
         await each(rewrapping.item, items)
+    async for ids in batches(storage.archives.volumes.ids(), volumes.VOLUMES_AT_ONCE):
+        await each(rewrapping.volume, ids)
     await _require_blobs(storage)
     return rewrapping.done
 
@@ -57,6 +59,20 @@ class _Rewrapping:
             item = await store.get(item.key)
         if item is not None and (name := _envelope_named_by(item)) is not None:
             await self._blob(item.key, name)
+
+    async def volume(self, volume: str) -> None:
+        shared, name = self._storage.archives.volumes, volumes.blob_name(volume)
+        try:
+            members = await shared.read(volume) or {}
+        except Unavailable:
+            raise
+        except StoreError as error:
+            self.done.unreadable.append(f"{name}: {error}")
+            return
+        new = {data: self._rewrapped(f"{owner} in {name}", data) for owner, data in members.items()}
+        if count := sum(map(bool, new.values())):
+            await retrying(lambda: shared.change(volume, edit=new))
+            self.done.count += count
 
     async def settle(self, note: str, name: str) -> None:
         record = await self._store.get(note.removeprefix(NOTES))
@@ -84,8 +100,8 @@ class _Rewrapping:
 
 
 def _envelope_named_by(item: Item) -> str | None:
-    """The blob, if this is a record that names one which carries its own key."""
+    """The blob, if this is a record that names one of its own which carries a key."""
     if item.key.startswith(keys.archived("")):
         with suppress(Malformed):
-            return archives.head_name(item)
+            return None if archives.volume_of(item) else archives.head_name(item)
     return attempt_logs.pack_named_by(item)

@@ -1,26 +1,28 @@
 """The journals of sealed runs, in the blob store.
 
-A run has a folder there. An archive in it is a head with the last piece of the journal, and parts with the
-stream of the pieces before it. So a short run is one blob, and any run's ending takes one read. Each blob is
-encrypted under its name and the head counts the parts, so none can be swapped, moved or dropped unnoticed.
+An archive is a head with the last piece of the journal, and parts with the stream of the pieces before it. So
+any run's ending takes one read. A short run is only a head, in a volume that it shares with others. One that
+is long, or was rewritten, has a folder. Each blob there is encrypted under its name and the head counts the
+parts, so none can be swapped, moved or dropped unnoticed.
 
-`archived/RUN` is an envelope that names the head and holds the key. The head has a copy of the wrapped key,
-only for a store that is restored from before the run was archived.
+`archived/RUN` is an envelope that names the head or its volume, and holds the key. The head has a copy of the
+wrapped key, only for a store that is restored from before the run was archived.
 
 A name begins with a generation: one above that of the record which its writer will replace, on condition
 that the record is unchanged. So all else of the record's generation or below will never be named, and can go.
+An archive in a volume is of the first generation.
 """
 
 import os
 import re
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 
-from cellmesh.coordinator.runs import keys
-from cellmesh.coordinator.runs.blobs import MeshBlobs
+from cellmesh.coordinator.runs import keys, volumes
+from cellmesh.coordinator.runs.blobs import MeshBlobs, damaged
 from cellmesh.coordinator.runs.spills import computed, stepped
 from cellmesh.journal.compression import PartReader, PartWriter, compress, decompress
 from cellmesh.journal.encoding import Malformed
@@ -47,7 +49,10 @@ class _Head(msgspec.Struct, frozen=True, array_like=True):
 
 def blob_names(record: Item) -> list[str]:
     """Those that an `archived/RUN` key names, the head first. Raises `Malformed`."""
-    head, _, parts = Envelope.decode(record.value, record.key).clear.decode(errors="replace").partition(" ")
+    named = Envelope.decode(record.value, record.key).clear.decode(errors="replace")
+    if volumes.is_id(named):
+        return [volumes.blob_name(named)]
+    head, _, parts = named.partition(" ")
     name = f"{keys.archive_folder(record.key.removeprefix(keys.archived('')))}/{head}"
     if not (NAME.fullmatch(name) and re.fullmatch("[0-9]{1,7}", parts)):
         raise Malformed(f"{record.key} has been changed or damaged: restore it from a backup")
@@ -58,8 +63,17 @@ def head_name(record: Item) -> str:
     return blob_names(record)[0]
 
 
+def volume_of(record: Item | None) -> str | None:
+    """Raises `Malformed`."""
+    return None if record is None else volumes.id_in(head_name(record))
+
+
+def _record(run: str, key: DataKey, named: str) -> Put:
+    return Put(keys.archived(run), key.envelope(b"", named.encode()))
+
+
 def _generation(name: str) -> int:
-    return int(name.rpartition("/")[2].partition("-")[0])
+    return 1 if volumes.id_in(name) else int(name.rpartition("/")[2].partition("-")[0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,8 +98,8 @@ class Archive:
 
     @property
     def record(self) -> Put:
-        named = f"{self.name.rpartition('/')[2]} {self._head.parts}"
-        return Put(keys.archived(self.run), self._key.envelope(b"", named.encode()))
+        named = volumes.id_in(self.name) or f"{self.name.rpartition('/')[2]} {self._head.parts}"
+        return _record(self.run, self._key, named)
 
     async def last(self) -> Journal:
         return await computed(self._head.size, lambda: Journal.decode(self.run, decompress(self._head.last)))
@@ -98,7 +112,7 @@ class Archive:
             try:
                 parts = reader.feed(self._key.decrypt(name, data))
             except Malformed:
-                raise _damaged(name) from None
+                raise damaged(name) from None
             pieces = map(lambda part: Journal.decode(self.run, part[1]), parts)  # noqa: C417
             async for piece in stepped(PART_BYTES, pieces):
                 yield piece
@@ -108,6 +122,7 @@ class Archive:
 class Archives:
     def __init__(self, store: Store, blobs: MeshBlobs, keyring: Keyring) -> None:
         self._store, self._blobs, self._keyring = store, blobs, keyring
+        self.volumes = volumes.Volumes(store, blobs)
 
     async def open(self, run: str) -> Archive | None:
         """None if the run is not archived. Raises `Locked`, `Malformed` and `Gone`."""
@@ -126,15 +141,23 @@ class Archives:
 
     async def find(self, run: str, name: str, key: DataKey | None = None) -> Archive | None:
         """By its head. Without a key, with the copy in there."""
-        if (data := await self._blobs.get(name)) is None:
+        owner, volume = keys.archived(run), volumes.id_in(name)
+        data = (await self.volumes.read(volume) or {}).get(owner) if volume else await self._blobs.get(name)
+        if data is None:
             return None
         try:
             envelope = Envelope.decode(data, name)
-            key = key or self._keyring.unwrap(envelope.wrapped, keys.archived(run))
-            head = msgspec.msgpack.decode(key.decrypt(name, envelope.ciphertext), type=_Head)
+            key = key or self._keyring.unwrap(envelope.wrapped, owner)
+            head = key.opened(envelope) if volume else key.decrypt(name, envelope.ciphertext)
         except Malformed:
-            raise _damaged(name) from None
-        return Archive(run, name, self._blobs, key, head)
+            raise damaged(name) from None
+        return Archive(run, name, self._blobs, key, msgspec.msgpack.decode(head, type=_Head))
+
+    def for_volume(self, journal: Journal, level: str | None) -> tuple[bytes, Callable[[str], Put]]:
+        """The archive of a short run, and what gives its record from the id of its volume."""
+        key, data = self._keyring.new_key(level, keys.archived(journal.run)), b"".join(journal.fragments())
+        head = _Head(0, len(journal.redacted), len(data), compress(data))
+        return key.envelope(msgspec.msgpack.encode(head)), partial(_record, journal.run, key)
 
     async def write(
         self, run: str, level: str | None, pieces: AsyncIterable[Journal], replaced: Item | None = None
@@ -198,7 +221,3 @@ class Archives:
                 await self._blobs.delete(match[0])
         if drafts and isinstance(self._blobs.direct, FolderBlobs):
             await self._blobs.direct.delete_drafts(folder)
-
-
-def _damaged(name: str) -> StoreError:
-    return StoreError(f"the blob {name} has been changed or damaged: restore it from a backup")

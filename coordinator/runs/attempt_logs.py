@@ -2,21 +2,27 @@
 
 While a run's journal is in the store, so is a small record for each attempt that has a log, and for each
 step that has sent a heartbeat. A long log is a blob that its record names. When the journal leaves the store
-the records become one blob, the pack, and the heartbeats go. No record is written after that.
+the records become one pack, and the heartbeats go. No record is written after that. A pack is a member of a
+volume, or a blob of its own if it has many records or some were erased.
 
 A record is an envelope at its step's level, and the pack is one at its run's.
 """
 
+import asyncio
 import os
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
+from functools import partial
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs import keys, summaries, volumes
+from cellmesh.coordinator.runs.batches import Change, chunks, commit_each, limited
+from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.encryption import Cipher
 from cellmesh.journal.records import Path
 from cellmesh.journal.store.contract import (
@@ -26,6 +32,7 @@ from cellmesh.journal.store.contract import (
     DeletePrefix,
     Item,
     Modified,
+    Page,
     Put,
     StoreError,
     Untouched,
@@ -36,7 +43,9 @@ from cellmesh.journal.store.contract import (
 FOLDER = "logs"
 INLINE_BYTES = 4 * 1024
 """The most of one attempt's log, compressed, that the store itself holds."""
-
+VOLUME_RECORDS = 64
+"""The most that a pack in a volume is made of."""
+RUNS_PER_READ = 16
 
 T = TypeVar("T")
 
@@ -92,18 +101,37 @@ def _records_deleted(run: str) -> list[Write]:
 
 
 def _pack(run: str) -> str:
-    """Holds the name of the pack's blob, or nothing if every log was erased."""
+    """Holds the id of the pack's volume, the name of its blob, or nothing if every log was erased."""
     return f"{prefix(run)}pack"
 
 
+def folder(run: str) -> str:
+    return f"{FOLDER}/{run}"
+
+
 def _blob(run: str, name: str) -> str:
-    return f"{FOLDER}/{run}/{name}"
+    return f"{folder(run)}/{name}"
+
+
+def _volume(pack: Item | None) -> str | None:
+    return named if pack and volumes.is_id(named := pack.value.decode(errors="replace")) else None
 
 
 def pack_named_by(item: Item) -> str | None:
-    """The pack's blob, if this is the record of one."""
+    """The pack's own blob, if this is the record of one."""
     run = item.key.removeprefix("log/").partition("/")[0]
-    return _blob(run, item.value.decode()) if item.key == _pack(run) and item.value else None
+    has_blob = item.key == _pack(run) and item.value and not _volume(item)
+    return _blob(run, item.value.decode()) if has_blob else None
+
+
+def is_loose(run: str, first: Page) -> bool:
+    """Whether records wait to be packed. `first` is a page under `prefix`."""
+    return bool(first.items) and first.items[0].key != _pack(run)
+
+
+def volume_in(run: str, first: Page) -> str | None:
+    """The volume of the pack, if it is in one."""
+    return _volume(next((item for item in first.items if item.key == _pack(run)), None))
 
 
 def not_archived(run: str) -> list[Condition]:
@@ -155,11 +183,16 @@ async def read_logs(storage: Storage, run: str) -> list[AttemptLog]:
     items = [item async for item in scan(storage.store, _attempts(run))]
     logs = {log.id: log for item in items if (log := log_in(storage, run, item))}
     while (pack := await storage.store.get(_pack(run))) is not None:
-        name = _blob(run, pack.value.decode())
         if not pack.value:
             return []
-        if (data := await storage.blobs.get(name)) is not None:
-            return _decoded(storage.keyring.decrypt(name, data), list[AttemptLog], packed=True)
+        if volume := _volume(pack):
+            name, owner = volumes.blob_name(volume), pack.key
+            data = (await storage.archives.volumes.read(volume) or {}).get(owner)
+        else:
+            name = owner = _blob(run, pack.value.decode())
+            data = await storage.blobs.get(name)
+        if data is not None:
+            return _decoded(storage.keyring.decrypt(owner, data), list[AttemptLog], packed=True)
         if await storage.store.get(_pack(run)) == pack:
             raise storage.blobs.lacks(name)
     return sorted(logs.values(), key=lambda log: log.began)
@@ -176,6 +209,33 @@ async def read_lines(storage: Storage, run: str, log: AttemptLog) -> list[Line]:
     if data is None and (spilled := await storage.blobs.get(name := _blob(run, log.id))) is not None:
         data = Cipher(log.key).decrypt(name, spilled)
     return [] if data is None else _decoded(data, list[Line], packed=True)
+
+
+async def pack_all(storage: Storage, runs: Sequence[Summary]) -> None:
+    """As `pack` for each, but into volumes where that can be done."""
+
+    def naming(run: str, volume: str) -> list[Write]:
+        return [*_records_deleted(run), Put(_pack(run), volume.encode())]
+
+    async def members() -> AsyncIterator[volumes.Member]:
+        for some in chunks(runs, RUNS_PER_READ):
+            pages = await storage.store.ranges([prefix(run.id) for run in some], limit=VOLUME_RECORDS)
+            for run, page in zip(some, pages, strict=True):
+                if page.more or any(item.key == _pack(run.id) for item in page.items):
+                    continue
+                if found := [log for item in page.items if (log := log_in(storage, run.id, item))]:
+                    data = compressed(sorted(found, key=lambda log: log.began))
+                    data = storage.keyring.encrypt(run.level, _pack(run.id), data)
+                    yield volumes.Member(_pack(run.id), data, partial(naming, run.id), _as_read(run.id, page))
+            await asyncio.sleep(0)
+
+    packed = await storage.archives.volumes.add(members()) if runs and storage.blobs.named else {}
+    await limited(partial(pack, storage), [run.id for run in runs if run.id not in packed], BLOBS_AT_ONCE)
+
+
+def _as_read(run: str, first: Page) -> list[Condition]:
+    still_there = (Modified(item.key, item.modified) for item in first.items[:1])
+    return [*still_there, Untouched(prefix(run), first.revision)]
 
 
 async def pack(storage: Storage, run: str, erase: Collection[str] | None = None) -> None:
@@ -197,34 +257,52 @@ async def pack(storage: Storage, run: str, erase: Collection[str] | None = None)
         writes = _records_deleted(run)
         if kept or (first.items and erase is not None):
             writes.append(Put(_pack(run), name.encode()))
-        still_there = [Modified(item.key, item.modified) for item in first.items]
-        if await store.commit(writes, [*still_there, Untouched(prefix(run), first.revision)]):
+        if await store.commit([*writes, *volumes.dropping(run, _volume(old))], _as_read(run, first)):
             for each in unwanted:
                 await blobs.delete(each)
+            if erase is not None:
+                await storage.archives.volumes.discard([run])
             return
         if kept:
             await blobs.delete(_blob(run, name))
 
 
-async def restore(storage: Storage, run: str) -> None:
-    """Find the pack of a run that was archived after the backup from which the store was restored."""
-    names = [name.rpartition("/")[2] async for name in storage.blobs.direct.names(f"{FOLDER}/{run}")]
+async def restore(storage: Storage, run: str, volume: str | None) -> None:
+    """Find the pack of a run that was archived after the backup from which the store was restored.
+
+    `volume` is one that holds a pack of the run. A blob of its own is newer, since an erasure makes one.
+    """
+    names = [name.rpartition("/")[2] async for name in storage.blobs.direct.names(folder(run))]
+    old, writes = await storage.store.get(_pack(run)), _records_deleted(run)
     if packs := [name for name in names if name.startswith("pack-")]:
-        await storage.store.commit([*_records_deleted(run), Put(_pack(run), packs[0].encode())])
+        writes += [Put(_pack(run), packs[0].encode()), *volumes.dropping(run, _volume(old))]
+        await storage.store.commit(writes)
+    elif volume is not None and old is None:
+        writes += [Put(_pack(run), volume.encode()), Delete(volumes.copies(run) + volume)]
+        await storage.store.commit(writes, [Created(_pack(run), 0)])
 
 
-async def remove(storage: Storage, run: str) -> None:
-    """Safe to repeat."""
-    await storage.blobs.delete_folder(f"{FOLDER}/{run}")
-    if (await storage.store.range(prefix(run), limit=1)).items:
-        await storage.store.commit([DeletePrefix(prefix(run))])
+def removal(run: str, first: Page) -> Change:
+    """What deletes the records of a run. Its `folder` and `Volumes.purge` are left to the caller."""
+    dropping = volumes.dropping(run, volume_in(run, first))
+    return Change([DeletePrefix(prefix(run)), *dropping], [Untouched(prefix(run), first.revision)])
+
+
+async def remove(storage: Storage, runs: Sequence[str]) -> None:
+    """Delete the records of these runs, and what volumes hold for them. Safe to repeat."""
+    left = runs
+    while left:
+        pages = await storage.store.ranges(list(map(_pack, left)))
+        revisions = await commit_each(storage.store, list(map(removal, left, pages)))
+        left = [run for run, revision in zip(left, revisions, strict=True) if revision is None]
+    await storage.archives.volumes.discard(runs)
 
 
 async def _blobs_but(storage: Storage, run: str, pack: Item | None, kept: Sequence[AttemptLog]) -> set[str]:
     """With any that a crash left behind, which no record names."""
-    found = {each async for each in storage.blobs.direct.names(f"{FOLDER}/{run}")}
-    if pack is not None and pack.value:
-        found.add(_blob(run, pack.value.decode()))  # With no blob store named, the store has it.
+    found = {each async for each in storage.blobs.direct.names(folder(run))}
+    if pack is not None and (name := pack_named_by(pack)):
+        found.add(name)  # With no blob store named, the store has it.
     return found - {_blob(run, log.id) for log in kept if log.lines is None}
 
 

@@ -4,7 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from cellmesh.journal.store.contract import MAX_COMMIT_OPERATIONS, Condition, Item, Store, Write
+from cellmesh.journal.store.contract import (
+    MAX_COMMIT_OPERATIONS,
+    Condition,
+    Item,
+    Store,
+    StoreError,
+    Unavailable,
+    Write,
+)
 
 COMMITS_AT_ONCE = 4
 """Full ones. The commits of live runs wait behind them."""
@@ -34,7 +42,11 @@ async def batches(things: AsyncIterator[T], size: int) -> AsyncIterator[list[T]]
     yield batch
 
 
-async def each(work: Callable[[T], Awaitable[R]], batch: list[T]) -> list[R]:
+def chunks(things: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [things[first : first + size] for first in range(0, len(things), size)]
+
+
+async def each(work: Callable[[T], Awaitable[R]], batch: Sequence[T]) -> list[R]:
     """All at once. A failure is raised only when all have ended."""
     tasks = [asyncio.ensure_future(work(thing)) for thing in batch]
     await asyncio.gather(*tasks, return_exceptions=True)
@@ -52,6 +64,25 @@ async def limited(work: Callable[[T], Awaitable[R]], things: Iterable[T], at_onc
 
     await each(work_through, [None] * min(at_once, len(pending)))
     return [results[number] for number in range(len(results))]
+
+
+async def isolating(
+    work: Callable[[Sequence[T]], Awaitable[object]],
+    batch: Sequence[T],
+    give_up: Callable[[T, Exception], None],
+) -> None:
+    """For work that is safe to repeat. A damaged record stops only itself; a store that is away stops all."""
+    try:
+        if batch:
+            await work(batch)
+    except Unavailable:
+        raise
+    except (StoreError, ValueError) as error:
+        if len(batch) == 1:
+            give_up(batch[0], error)
+            return
+        for half in chunks(batch, (len(batch) + 1) // 2):
+            await isolating(work, half, give_up)
 
 
 async def get_each(store: Store, keys: Sequence[str]) -> list[Item | None]:

@@ -5,9 +5,10 @@ has lost its mount. That can change at any moment, so the probe is read before a
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from cellmesh.coordinator.runs import clock, keys, probes
+from cellmesh.coordinator.runs.batches import Change, commit_each, limited
 from cellmesh.journal.encryption import stable_hash
 from cellmesh.journal.store.contract import (
     Blobs,
@@ -30,6 +31,8 @@ KEPT = "blob/"
 """Blobs that the store holds itself, since the mesh had no shared blob store when they were written."""
 PART_BYTES = 900 * 1024
 """A larger blob is kept in parts, `NAME~HASH/NUMBER`. `NAME~` is written last, and holds the hash."""
+BLOBS_AT_ONCE = 16
+"""Of a background job. Live runs need the same threads and connections."""
 
 _ADVICE = (
     "check its mount, and give every cell and client the same folder or s3:// address in CELLMESH_BLOBS. "
@@ -45,6 +48,10 @@ UNNAMED = (
     f"no blob store is named, so {_COST}, which grows: "
     "give every cell and client the same folder or s3:// address in CELLMESH_BLOBS"
 )
+
+
+def damaged(name: str) -> StoreError:
+    return StoreError(f"the blob {name} has been changed or damaged: restore it from a backup")
 
 
 class MeshBlobs:
@@ -108,6 +115,11 @@ class MeshBlobs:
         if await self.direct.get(name) != data:
             raise Unavailable(f"{name} did not read back as it was written: check the blob store")
 
+    async def replace(self, name: str, data: bytes) -> None:
+        """For a blob that was just read from the blob store itself."""
+        await self.direct.put(name, data)
+        await self._require_seen()
+
     async def get(self, name: str) -> bytes | None:
         """While a mount is away it raises `Unavailable`, so that nobody takes its blobs for lost."""
         if (data := await self.direct.get(name)) is not None or (data := await self._kept(name)) is not None:
@@ -130,11 +142,24 @@ class MeshBlobs:
         if (await self._store.range(KEPT + name, limit=1)).items:
             await self._store.commit([Delete(KEPT + name), DeletePrefix(f"{KEPT}{name}~")])
 
-    async def delete_folder(self, folder: str) -> None:
-        await self.direct.delete_folder(folder)
+    async def delete_folder(self, *folders: str) -> None:
+        if folders:
+            await limited(self.direct.delete_folder, folders, BLOBS_AT_ONCE)
+            await self._require_seen()
+            kept = await self._kept_in(folders)
+            await commit_each(self._store, [Change([DeletePrefix(f"{KEPT}{folder}/")]) for folder in kept])
+
+    async def occupied(self, folders: Sequence[str]) -> set[str]:
+        """Those that may hold something, here or in the store."""
+        found = await self.direct.occupied(folders)
         await self._require_seen()
-        if (await self._store.range(f"{KEPT}{folder}/", limit=1)).items:
-            await self._store.commit([DeletePrefix(f"{KEPT}{folder}/")])
+        return found.union(await self._kept_in(folders))
+
+    async def _kept_in(self, folders: Sequence[str]) -> list[str]:
+        if not (await self._store.range(KEPT, limit=1)).items:
+            return []
+        pages = await self._store.ranges([f"{KEPT}{folder}/" for folder in folders])
+        return [folder for folder, page in zip(folders, pages, strict=True) if page.items]
 
     async def _renew_probe(self) -> None:
         """As a cell starts, so that no earlier copy passes, even at the same path of another host."""

@@ -51,7 +51,7 @@ def _holders(file: str) -> str:
     return f"file-holder/{file}/"
 
 
-def _held(run: str) -> str:
+def holds_of(run: str) -> str:
     return f"run-file/{run}/"
 
 
@@ -60,7 +60,7 @@ def _part(file: str, number: int) -> str:
 
 
 def _holding(file: str, runs: Iterable[str]) -> list[Write]:
-    return [Put(key, b"") for run in runs for key in (_holders(file) + run, _held(run) + file)]
+    return [Put(key, b"") for run in runs for key in (_holders(file) + run, holds_of(run) + file)]
 
 
 async def upload(storage: Storage, tenant: str, runs: Collection[str], path: Path) -> Reference:
@@ -137,7 +137,7 @@ async def is_held(storage: Storage, run: str, file: str) -> bool:
 
 
 async def held_by(storage: Storage, run: str) -> set[str]:
-    return {item.key.removeprefix(_held(run)) async for item in scan(storage.store, _held(run))}
+    return {item.key.removeprefix(holds_of(run)) async for item in scan(storage.store, holds_of(run))}
 
 
 async def release(storage: Storage, run: str, file: str) -> None:
@@ -148,7 +148,7 @@ async def release(storage: Storage, run: str, file: str) -> None:
         if await store.commit([Delete(_record(file))], [Untouched(_holders(file), holders.revision)]):
             await storage.blobs.delete_folder(f"{FOLDER}/{file}")
             break
-    await store.commit([Delete(_held(run) + file)])
+    await store.commit([Delete(holds_of(run) + file)])
 
 
 async def read_part(storage: Storage, id: str, number: int) -> bytes | None:

@@ -52,7 +52,8 @@ def places_for(level_keys, values):
 
     Each key is tried on each envelope, and each data key that comes of it on every value.
     """
-    envelopes = [Envelope.decode(value, "a value") for value in values if value.startswith(MAGIC)]
+    starts = (rest for value in values for rest in value.split(MAGIC)[1:])  # A volume holds many.
+    envelopes = [Envelope.decode(MAGIC + rest, "a value") for rest in starts]
     secrets = set()
     for box in (SealedBox(PrivateKey(key.private)) for key in level_keys):
         for wrapped in {each.wrapped for each in envelopes}:

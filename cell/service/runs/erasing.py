@@ -10,7 +10,7 @@ from cellmesh.cell.client.erasure import Erase, Erased
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
-from cellmesh.coordinator.lifecycle import archive, attachments, erasure, retention_policy
+from cellmesh.coordinator.lifecycle import archive, attachments, erasure, retention_policy, tidying
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
 from cellmesh.coordinator.runs import inboxes, keys, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary
@@ -263,7 +263,7 @@ class _Erasure:
             if run in selection.entries:
                 await archive.rewrite(storage, run, selection.applied)
             else:  # An earlier try may have died between the two halves of a rewrite.
-                await archive.tidy(storage, run)
+                await tidying.tidy(storage, run)
 
     async def _each(self, runs: Iterable[str], work: Callable[[str], Awaitable[None]]) -> None:
         """A damaged run does not keep the others from being erased. A store that is away does."""

@@ -18,7 +18,9 @@ from cellmesh.cell.runtime.recovery import recover, release
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.lifecycle import archive, revocations
 from cellmesh.coordinator.lifecycle.archive import Archiver
-from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.lifecycle.retention import sweep
+from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
+from cellmesh.coordinator.runs import clock, keys
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.encryption import MAGIC, Envelope, Keyring, Locked
 from cellmesh.journal.levels import MAX_KEYS, Grant, LevelKey, keys_of
@@ -101,7 +103,7 @@ class Site:
             values = [item.value async for item in scan(storage.store, "")]
             keyring = Keyring(storage.trust.levels, storage.keyring.levels, keys_of(grants))
         values += [file.read_bytes() for file in (self.root.path / "blobs").rglob("*") if file.is_file()]
-        envelopes = [Envelope.decode(value, "") for value in values if value.startswith(MAGIC)]
+        envelopes = [Envelope.decode(MAGIC + rest, "") for value in values for rest in value.split(MAGIC)[1:]]
         return {keyring.names[each.rank] for each in envelopes if each.wrapped[2:10].hex() in keyring.key_ids}
 
     def copy_store(self, source, target):
@@ -206,16 +208,20 @@ async def test_one_level_rotates_alone_and_a_rotation_that_dies_is_taken_up(site
 
 
 @pytest.mark.tampers
-async def test_a_blob_that_is_deleted_while_it_is_wrapped_anew_does_not_come_back(site, monkeypatch):
+@pytest.mark.parametrize("rewritten", [False, True])
+async def test_a_blob_that_is_deleted_while_it_is_wrapped_anew_stays_gone(
+    site, monkeypatch, later, rewritten
+):
     async with site.cell("vault") as vault:
         run = await site.end(vault, await site.begin(vault))
     await site.archive()
-    async with site.storage() as storage:
+    async with site.storage() as storage, site.storage() as elsewhere:
         put = storage.blobs.direct.put
+        if rewritten:
+            await archive.rewrite(storage, run, lambda piece: piece)
 
         async def late_and_fatal(name, data):
-            await storage.store.commit(*await archive.removal(storage, run))
-            await archive.tidy(storage, run)
+            await sweep(elsewhere, Retention(finished_run_days=1), clock.now() + 2 * DAY)
             await put(name, data)
             raise InterruptedError
 
@@ -224,10 +230,13 @@ async def test_a_blob_that_is_deleted_while_it_is_wrapped_anew_does_not_come_bac
             await rotate(site.root, storage, None)
 
     def left():
-        return [file for file in (site.root.path / "blobs").rglob("*") if run in str(file) and file.is_file()]
+        return [file for file in (site.root.path / "blobs/archive").rglob("*") if file.is_file()]
 
     assert left()
     await site.rotate()
+    async with site.storage() as storage:
+        later(hours=2)
+        await sweep(storage, Retention(), clock.now())
     assert left() == []
 
 

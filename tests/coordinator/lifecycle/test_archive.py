@@ -10,7 +10,7 @@ from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.lifecycle.archive import Archiver
 from cellmesh.coordinator.lifecycle.retention import forget_strangers
 from cellmesh.coordinator.lifecycle.retention_policy import DAY
-from cellmesh.coordinator.runs import clock, keys
+from cellmesh.coordinator.runs import clock, keys, volumes
 from cellmesh.coordinator.runs.loading import load
 from cellmesh.journal.store.contract import Put, StoreError, Unavailable, scan
 from tests.support.journals import unpacked
@@ -54,6 +54,14 @@ async def test_runs_are_archived_and_redacted_on_s3(tmp_path, etcd_address, monk
             assert (await mesh.finish(run)).output == {"say": LARGE}
             await archive.rewrite(mesh.storage, run, without_payloads)
             assert b"secret secret" not in unpacked(await mesh.client.export(run))
+
+
+async def test_a_short_run_takes_its_large_value_into_the_volume(mesh):
+    run = await mesh.echo(LARGE[:40_000])
+    before, [spilled] = await mesh.storage.journal(run), mesh.blobs()
+    await mesh.archive()
+    [name] = mesh.blobs()
+    assert spilled.startswith("runs/") and volumes.id_in(name) and await mesh.storage.journal(run) == before
 
 
 async def test_a_reader_that_is_half_way_through_gets_every_entry_once(mesh):
@@ -119,7 +127,10 @@ async def test_cells_share_the_work_and_do_none_twice(etcd_mesh, monkeypatch):
     for job in jobs:
         job.cancel()
     await asyncio.wait(jobs)
-    assert len([name for name in written if name.startswith("archive/")]) == len(runs)
+    archived = [
+        await mesh.storage.archives.volumes.read(id) for id in filter(None, map(volumes.id_in, written))
+    ]
+    assert sorted(owner for members in archived for owner in members) == sorted(map(keys.archived, runs))
     assert len(await mesh.keys("archived/")) == len(runs)
 
 
@@ -166,8 +177,9 @@ async def test_a_rewrite_leaves_no_other_copy(mesh, archived):
     assert (await mesh.storage.ending(run)).error == "the run's output was redacted"
 
 
-async def test_a_slow_archiver_does_not_bring_back_what_was_redacted(mesh, monkeypatch):
-    run, direct = await mesh.echo(LARGE), mesh.storage.blobs.direct
+@pytest.mark.parametrize("value", [LARGE, LARGE[:40_000]], ids=["long", "short"])
+async def test_a_slow_archiver_does_not_bring_back_what_was_redacted(mesh, monkeypatch, value):
+    run, direct = await mesh.echo(value), mesh.storage.blobs.direct
     put = direct.put
 
     async def overtaken(name, data):

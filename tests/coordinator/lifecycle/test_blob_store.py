@@ -117,9 +117,9 @@ async def test_a_mount_that_drops_under_the_write_of_a_value_costs_nothing(mesh,
 async def test_a_deletion_while_the_mount_is_away_is_finished_when_it_is_back(mesh):
     await mesh.echo(LARGE)
     await mesh.archive()
-    with unmounted(mesh.home.path / "blobs"), suppress(Unavailable):
+    with unmounted(mesh.home.path / "blobs"), pytest.raises(Unavailable, match="check its mount"):
         await sweep(mesh.storage, Retention(finished_run_days=1), clock.now() + 2 * DAY)
-    await mesh.archive()
+    await sweep(mesh.storage, Retention(finished_run_days=1), clock.now() + 2 * DAY)
     assert not mesh.blobs()
 
 
@@ -150,7 +150,7 @@ async def test_a_mesh_that_archived_to_a_cells_own_disk_is_moved_off_it(tmp_path
         archived, stray = await mesh.echo(LARGE), await mesh.echo()
         await mesh.archive()
         spilled = await mesh.echo(LARGE)
-        (name, file), *_ = [each for each in mesh.blobs().items() if stray in each[0]]
+        (name, file), *_ = [each for each in mesh.blobs().items() if stray.encode() in each[1].read_bytes()]
         await open_blobs(str(tmp_path / "beneath")).put(name, file.read_bytes())
         file.unlink()
     async with upkept(tmp_path, etcd_address, blobs=None) as mesh:

@@ -126,7 +126,7 @@ async def test_nothing_of_an_erased_customer_can_be_decrypted(store, request, tm
         await client.send(f"box-{KEY}", {"too late": MARK})
         other = await order(mesh, "Yann", "customer-2")
         before = await traces(mesh, secrets)
-        assert {"inbox", "journal", "runs"} | (set() if alone else {"archive", "files", "logs"}) <= {
+        assert {"inbox", "journal", "runs"} | (set() if alone else {"archive", "files", "log"}) <= {
             name.split("/")[0] for name in before
         }
 

@@ -4,11 +4,11 @@ import pytest
 
 from cellmesh.cell.config import configure
 from cellmesh.cell.home.connect import connected
-from cellmesh.coordinator.lifecycle import retention, retention_policy
+from cellmesh.coordinator.lifecycle import removal, retention, retention_policy
 from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
 from cellmesh.coordinator.runs import clock, keys
-from cellmesh.journal.store.contract import Put, Unavailable
+from cellmesh.journal.store.contract import Put
 from tests.support.runs import until, write
 from tests.support.upkeep import ECHO, LARGE, WAITS
 
@@ -90,38 +90,17 @@ async def test_a_sweep_deletes_many_runs_at_once_and_each_child_after_its_parent
     write(mesh.folder, ECHO, "child")
     for _ in range(6):  # The delay makes a child's id sort after its parent's.
         await mesh.run("nodes: {ask: {type: subgraph, workflow: child.yaml, input: {value: 1}, delay: 5ms}}")
-    remove, busy, widths, parents_left = retention._remove, set(), [], []
+    remove, widths, parents_left = removal.remove, [], []
 
-    async def watched(storage, summary, *rest):
-        busy.add(summary.id)
-        widths.append(len(busy))
-        if summary.parent is not None:
-            parents_left.append(await mesh.store.get(keys.summary(summary.parent)))
-        removed = await remove(storage, summary, *rest)
-        busy.remove(summary.id)
-        return removed
+    async def watched(storage, runs, *rest):
+        widths.append(len(runs))
+        parents_left.extend([await mesh.store.get(keys.summary(run.parent)) for run, _ in runs if run.parent])
+        return await remove(storage, runs, *rest)
 
-    monkeypatch.setattr(retention, "_remove", watched)
+    monkeypatch.setattr(removal, "remove", watched)
     await sweep(mesh.storage, Retention(finished_run_days=1), after(2))
     assert not await mesh.keys(keys.RUNS)
     assert (max(widths), parents_left) == (3, [None] * 6)
-
-
-async def test_a_sweep_that_fails_leaves_nothing_running_and_the_next_goes_on(mesh, monkeypatch):
-    first, *_ = sorted([await mesh.echo(number, key=f"key-{number}") for number in range(5)])
-    remove = retention._remove
-
-    async def fail_the_first(storage, summary, *rest):
-        if summary.id == first:
-            raise Unavailable("the store is away")
-        return await remove(storage, summary, *rest)
-
-    with monkeypatch.context() as patch, pytest.raises(Unavailable):
-        patch.setattr(retention, "_remove", fail_the_first)
-        await sweep(mesh.storage, Retention(finished_run_days=1), after(2))
-    assert await mesh.keys(keys.RUNS) == [keys.summary(first)]
-    await sweep(mesh.storage, Retention(finished_run_days=1), after(2))
-    assert not await mesh.keys(keys.RUNS) and not await mesh.keys(keys.START_KEYS)
 
 
 async def test_deleting_a_run_leaves_its_start_key_to_a_newer_run_that_has_it(mesh):

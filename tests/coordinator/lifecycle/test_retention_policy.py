@@ -99,6 +99,6 @@ async def test_a_corrected_policy_stops_the_sweep_that_is_under_way(mesh, one_ro
     await set_policy(mesh, A_DAY)
     later(days=2)
     monkeypatch.setattr(retention, "KEYS_AT_ONCE", 1)
-    monkeypatch.setattr(retention.archive, "tidy", lambda storage, run: set_policy(mesh, Retention()))
+    monkeypatch.setattr(retention.tidying, "tidy_all", lambda *_, drafts: set_policy(mesh, Retention()))
     await one_round()
     assert len(await mesh.keys(keys.RUNS)) == 2
