@@ -1,6 +1,5 @@
 """The level keys that a process works with: the public ones from the store, the private from its home."""
 
-import asyncio
 import logging
 from contextlib import suppress
 
@@ -8,6 +7,7 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import HomeError
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.background import until_next_poll
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Keyring
@@ -47,7 +47,7 @@ class KeyFollower:
         """Until cancelled."""
         told = None
         while True:
-            await asyncio.sleep(FOLLOW_SECONDS)
+            await until_next_poll(FOLLOW_SECONDS)
             try:
                 keyring.update(await self._levels(), self._keys())
             except Unavailable:

@@ -5,6 +5,7 @@ from contextlib import aclosing, suppress
 
 from cellmesh.coordinator.driver.coordinator import WAKE_EARLY, Coordinator
 from cellmesh.coordinator.runs import admission, keys, owners
+from cellmesh.coordinator.runs.background import until_next_poll
 from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.journal.store.contract import scan
 
@@ -43,7 +44,7 @@ class RunScanner:
             await retrying(self._wake_due)
             if self._coordinator.overflowed:
                 self.sweep_soon()
-            await asyncio.sleep(DUE_SECONDS)
+            await until_next_poll(DUE_SECONDS)
 
     async def _wake_due(self) -> None:
         """Each deadline is looked at once between sweeps, so those that are another cell's cost nothing."""

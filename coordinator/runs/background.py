@@ -9,6 +9,8 @@ from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import Condition, Created, Delete, Put, Store, StoreError
 
+TICK_SECONDS = 0.5
+
 log = logging.getLogger("cellmesh")
 
 
@@ -23,7 +25,15 @@ async def repeatedly(what: str, seconds: float, round_: Callable[[], Awaitable[o
             if str(error) != told:
                 told = str(error)
                 log.warning("%s is put off: %s", what, told)
-        await asyncio.sleep(seconds)
+        await until_next_poll(seconds)
+
+
+async def until_next_poll(seconds: float) -> None:
+    """Sleep to the nearest tick. A process then wakes once for all of its polls, whose reads share a call."""
+    if seconds >= TICK_SECONDS:
+        now = asyncio.get_running_loop().time()
+        seconds = round((now + seconds) / TICK_SECONDS) * TICK_SECONDS - now
+    await asyncio.sleep(seconds)
 
 
 def turn_key(name: str) -> str:
