@@ -6,7 +6,6 @@ import operator
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Final, TypeVar
 
@@ -143,7 +142,7 @@ def computed(settings: _S, names: Callable[[], Mapping[str, Any]]) -> _S:
                 value = time_left(value)
             # Without its marks, a result that holds `${{` stays data.
             with suppress(TooManyFaults):
-                values[field.name] = convert(replace(field.shape, marks=()), value, (key,), context)
+                values[field.name] = convert(structs.replace(field.shape, marks=()), value, (key,), context)
             if context.findings:
                 raise ExpressionError(context.findings[0].message)
     return structs.replace(settings, **values) if values else settings

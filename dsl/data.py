@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TypeVar, cast
+
+from msgspec import Struct
 
 from cellmesh.dsl import json_text
 from cellmesh.dsl.convert import Context, convert
@@ -27,8 +28,7 @@ from cellmesh.dsl.values import MAX_BYTES, Json, NotJson, plain
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Parsed:
+class Parsed(Struct, frozen=True):
     origin: str
     data: Json
     faults: Sequence[Fault] = ()

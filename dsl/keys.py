@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.model import Budget, Concurrency, Duration, OnFailure, Placement, Retry, Settings, Time
@@ -19,8 +18,7 @@ MAX_ATTRIBUTES = 20
 NOT_INLINE = ("set", "end", "compensate")
 
 
-@dataclass(frozen=True)
-class NodeTypes:
+class NodeTypes(Struct, frozen=True):
     types: Mapping[str, type[Settings]]
     final: Callable[..., Settings]
     """Makes the settings of `metadata.finally` from its `body`."""

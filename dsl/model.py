@@ -38,20 +38,17 @@ FINALLY = "finally"
 MAX_CONCURRENCY = 1000
 
 
-@dataclass(frozen=True)
-class Sees:
+class Sees(Struct, frozen=True):
     """`Annotated` on a setting whose expressions, or whose body, may read these extra names."""
 
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Concurrent:
+class Concurrent(Struct, frozen=True):
     """`Annotated` on a body or inline node whose passes overlap, so that `set` in it is a fault."""
 
 
-@dataclass(frozen=True)
-class OfType:
+class OfType(Struct, frozen=True):
     """`Annotated` on an inline node that is always of this type, and need not say so."""
 
     name: str
@@ -61,18 +58,15 @@ class OfType:
     """The node is written as only the value of this key, which is also its id."""
 
 
-@dataclass(frozen=True)
-class OneOrMany:
+class OneOrMany(Struct, frozen=True):
     """`Annotated` on a list of which a single item may be written without the list."""
 
 
-@dataclass(frozen=True)
-class AfterNode:
+class AfterNode(Struct, frozen=True):
     """`Annotated` on what is evaluated once its node has ended, and so sees that node and `output`."""
 
 
-@dataclass(frozen=True)
-class Computable:
+class Computable(Struct, frozen=True):
     """`Annotated` on a setting that may be written as `${{ }}`. Read it only from `convert.computed`."""
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.model import Computable, Duration, Graph, Node, Time
@@ -36,8 +37,7 @@ class Kind(IntEnum):
     NODE = auto()
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Shape:
+class Shape(Struct, frozen=True, eq=False):
     kind: Kind
     target: Any = None
     """The class of a struct or list, or for a choice what each written value stands for."""
@@ -47,8 +47,7 @@ class Shape:
     marks: tuple[object, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Field:
+class Field(Struct, frozen=True):
     name: str
     shape: Shape
     required: bool

@@ -1,8 +1,9 @@
 """The variables that a control (an approval, a gate or a contract) bases its decision on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import TypeAlias
+
+from msgspec import Struct, field
 
 from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.model import Graph, Node, Workflow, formulas
@@ -13,8 +14,7 @@ ALL = None
 _Reading: TypeAlias = tuple[Node, Expression | Template]
 
 
-@dataclass
-class Basis:
+class Basis(Struct):
     """Of one control."""
 
     read_by: dict[Node, set[str | None]] = field(default_factory=dict)

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from cellmesh.dsl.expr import Expression, Template
 from cellmesh.dsl.model import ERROR, Graph, Node, Workflow
@@ -41,8 +42,7 @@ class Scale:
         return None if rank == UNMARKED else self._names[rank]
 
 
-@dataclass(frozen=True)
-class Flow:
+class Flow(Struct, frozen=True):
     """Ranks within one workflow, each at least that of its `metadata.placement`."""
 
     floor: int
@@ -119,8 +119,7 @@ class _Site:
         self.lost.takes(self.error)
 
 
-@dataclass(frozen=True, slots=True)
-class _Scope:
+class _Scope(Struct, frozen=True):
     """What names mean at one place in the document. The inner meaning hides the outer."""
 
     outer: _Scope | None

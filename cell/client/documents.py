@@ -4,9 +4,10 @@ import asyncio
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeAlias
+
+from msgspec import Struct, field
 
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.dsl.load import DocumentError, load_data, load_file, restore
@@ -44,8 +45,7 @@ class Published(Protocol):
     async def contract(self, name: str) -> Json: ...
 
 
-@dataclass
-class _Fetched:
+class _Fetched(Struct):
     """A `Resolver` over what has been fetched so far."""
 
     workflows: dict[str, Workflow | None] = field(default_factory=dict)

@@ -6,7 +6,6 @@ function under `@handles` anywhere in cell/service/.
 
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
 from typing import (
@@ -23,6 +22,7 @@ from typing import (
 )
 
 import msgspec
+from msgspec import Struct
 
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.views import Scope
@@ -55,8 +55,7 @@ class Media(StrEnum):
     EVENTS = "text/event-stream"
 
 
-@dataclass(frozen=True, eq=False)
-class Operation:
+class Operation(Struct, frozen=True, eq=False):
     """Fields that the path does not name go in the query or body."""
 
     name: str

@@ -7,10 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Self
 
 import msgspec
+from msgspec import Struct
 
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
@@ -26,8 +26,7 @@ class NameTaken(StoreError):
     """A live cell has the name."""
 
 
-@dataclass(slots=True)
-class LeaseCounts:
+class LeaseCounts(Struct):
     renewed: int = 0
     retried: int = 0
     lost: int = 0

@@ -2,10 +2,10 @@
 
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, get_type_hints
 
 import msgspec
+from msgspec import Struct
 
 from cellmesh.cell.client.errors import Misplaced, MissingScope
 from cellmesh.cell.client.operations import Operation, Request, answer_of
@@ -49,8 +49,7 @@ class Embedded(Protocol):
     def owned_run(self, run: str) -> OwnedRun | None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(Struct, frozen=True):
     storage: Storage
     cell: Embedded | None
     serving: Candidate | None

@@ -27,6 +27,9 @@ from cellmesh.placement.ladder import Candidate
 
 KEPT_TENANTS = 256
 
+# Most programs only start runs and wait for them. The other handlers are found when one is needed.
+import_module(f"{service.__name__}.runs.driving")
+
 
 @cache
 def _find_handlers() -> None:
@@ -42,7 +45,8 @@ class Service:
         serving: Candidate | None = None,
         gateway: RemoteGateway | None = None,
     ) -> None:
-        _find_handlers()
+        if serving is not None:  # No request is to wait for the imports of another.
+            _find_handlers()
         self._storage, self._cell, self._serving = storage, cell, serving
         self._gateway = gateway if cell is None else cell.gateway
         self.definitions = lru_cache(KEPT_TENANTS)(
@@ -74,6 +78,8 @@ class Service:
 
 async def handled(call: Call, request: Request[A]) -> A:
     """Call its handler. The caller must have been authorized."""
+    if type(request) not in HANDLERS:
+        _find_handlers()
     try:
         return cast(A, await HANDLERS[type(request)](call, request))
     except Unfit as refusal:

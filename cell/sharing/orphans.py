@@ -1,7 +1,6 @@
 """Freeing what a coordinator that has gone left in a limit's record."""
 
-from dataclasses import dataclass, field
-
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from cellmesh.cell.sharing.usage import NO_LEASE, Calls, Holder, Usage, attempt_id, encode, key, read
@@ -13,8 +12,7 @@ from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import Modified, Put
 
 
-@dataclass(slots=True)
-class Findings:
+class Findings(Struct):
     """Each stays true, so they can be applied to a later record than the one that was inspected."""
 
     ended_leases: set[int] = field(default_factory=set)

@@ -10,10 +10,10 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
+from msgspec import Struct
 
 from cellmesh.cell.worker.process_tree import in_session, kill_all
 from cellmesh.cell.worker.protocol import READ_BYTES, Frames, Load, Message, ToCell, framed
@@ -28,8 +28,7 @@ _DRAIN_READS = 16
 """Enough to empty the largest pipe, and few enough that a process which never stops writing is left."""
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Struct, frozen=True):
     """What every worker of a cell is started with, so that a later one is like the first."""
 
     environment: Mapping[str, str]

@@ -9,13 +9,16 @@ import typer
 
 from cellmesh.cli import commands, errors, output
 from cellmesh.cli.commands import Panel
+from cellmesh.startup import importing
 
 
 def main() -> NoReturn:
     arguments = sys.argv[1:] or ["--help"]
     output.prepare_streams()
     with errors.reported(as_json="--json" in arguments):
-        status = _program(arguments[0])(arguments, prog_name="cellmesh", standalone_mode=False)
+        with importing():
+            program = _program(arguments[0])
+        status = program(arguments, prog_name="cellmesh", standalone_mode=False)
     sys.exit(status or 0)
 
 

@@ -4,9 +4,8 @@ import asyncio
 import shlex
 import time
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
-from typing import Annotated, Any
+from contextlib import asynccontextmanager
+from typing import Any
 
 import typer
 
@@ -15,79 +14,21 @@ from cellmesh.cell.client.views import Run
 from cellmesh.cell.config import Config
 from cellmesh.cell.home.connect import connected, store_address
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
-from cellmesh.cell.runtime.skill_hosts import started
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.cli import output, reports
+from cellmesh.cli.equipment import Equipment
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.interrupts import Interrupts
-from cellmesh.cli.options import Place, pairs
+from cellmesh.cli.options import Place
 from cellmesh.cli.progress import Display, Follower
 from cellmesh.coordinator.runs import clock, summaries
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.machine import EffectKind
 from cellmesh.placement.ladder import Candidate
 
-CELL = "The embedded cell"
 IDLE_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Equipment:
-    """The options of the embedded cell."""
-
-    skills: Annotated[
-        list[str] | None,
-        typer.Option(metavar="FILE.py|MODULE", help="Where skills are. Repeatable.", rich_help_panel=CELL),
-    ] = None
-    workers: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Processes for the skills. Default: 1", rich_help_panel=CELL),
-    ] = None
-    release: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A name for the skills' code.", rich_help_panel=CELL)
-    ] = None
-    slots: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Steps at once. Default: 64", rich_help_panel=CELL)
-    ] = None
-    topology: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="Where this machine is. Repeatable.", rich_help_panel=CELL),
-    ] = None
-    clearance: Annotated[
-        str | None, typer.Option(metavar="LEVEL", help="Default: the highest.", rich_help_panel=CELL)
-    ] = None
-
-    def settings(self, place: Place) -> Config:
-        return place.settings(
-            workers=self.workers,
-            release=self.release,
-            slots=self.slots,
-            topology=pairs(self.topology, "--topology"),
-            clearance=self.clearance,
-        )
-
-    def started(self, settings: Config) -> AbstractAsyncContextManager[Skills]:
-        output.reserve_stdout()
-        return started(settings, self.skills or ())
-
-    def flags(self) -> list[str]:
-        given = {
-            "--skills": self.skills,
-            "--workers": [self.workers],
-            "--release": [self.release],
-            "--slots": [self.slots],
-            "--topology": self.topology,
-            "--clearance": [self.clearance],
-        }
-        return [
-            word
-            for flag, values in given.items()
-            for each in values or ()
-            if each
-            for word in (flag, str(each))
-        ]
 
 
 class Session:

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from contextlib import aclosing
-from dataclasses import dataclass
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Status
@@ -33,8 +33,7 @@ MAX_COUNTED = 1000
 log = logging.getLogger("cellmesh")
 
 
-@dataclass(frozen=True, slots=True)
-class Standing:
+class Standing(Struct, frozen=True):
     """Of a run that waits in a queue."""
 
     queue: admission_queues.Queue

@@ -1,8 +1,9 @@
 """A run's durable mailbox: records that wait for its coordinator, or a bare call to look at the run."""
 
 import os
-from dataclasses import dataclass
 from typing import assert_never
+
+from msgspec import Struct
 
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.runs import admission_queues, envelopes, keys, summaries
@@ -32,8 +33,7 @@ KINDS = frozenset(filter(_comes_by_mail, Kind))
 """What may come by mail, after the start."""
 
 
-@dataclass(frozen=True, slots=True)
-class MailItem:
+class MailItem(Struct, frozen=True):
     key: str
     record: Record | None
     """None for a bare call."""

@@ -7,8 +7,8 @@ answer out with the same core. Either way nothing is acknowledged that may still
 
 import asyncio
 import os
-from dataclasses import dataclass, field
 
+from msgspec import field
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin
@@ -30,8 +30,7 @@ FIRST_PAUSE = 0.005
 LONGEST_PAUSE = 0.1
 
 
-@dataclass(frozen=True, slots=True)
-class ProjectedRun(Loaded):
+class ProjectedRun(Loaded, frozen=True):
     """A run as it will be once its coordinator has read the mail that waits for it."""
 
     declined: dict[bytes | None, Declined] = field(default_factory=dict)

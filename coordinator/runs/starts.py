@@ -2,9 +2,9 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 
 import msgspec
+from msgspec import Struct
 
 from cellmesh.coordinator.core.fingerprints import canonical
 from cellmesh.coordinator.core.origin import Origin, Status
@@ -54,8 +54,7 @@ def _hashed(run: str, given: Json) -> str:
     return keys.tag(run, msgspec.json.encode(given, order="sorted"))
 
 
-@dataclass(frozen=True, slots=True)
-class NewRun:
+class NewRun(Struct, frozen=True):
     summary: Summary
     plan: Plan
     start: Record

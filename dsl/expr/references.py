@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from cellmesh.dsl.expr import tree as t
 from cellmesh.dsl.expr.errors import dash_hint
 from cellmesh.dsl.expr.functions import is_known
@@ -26,8 +28,7 @@ class Read:
     """Advice to add if the name or the key turns out not to exist."""
 
 
-@dataclass(frozen=True, slots=True)
-class UnknownFunction:
+class UnknownFunction(Struct, frozen=True):
     name: str
     offset: int
 

@@ -23,6 +23,19 @@ def test_every_public_name_is_there_but_none_is_loaded_before_it_is_used():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+def test_run_imports_the_engine_only_once_its_workers_are_started_and_leaves_other_handlers_out():
+    code = (
+        "import sys, cellmesh.cli.commands.run; print(*sys.modules); "
+        "import cellmesh.cli.embedded; print(*sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    early, late = map(str.split, printed.splitlines())
+    engine = {"cellmesh.coordinator.driver.driver", "cellmesh.cell.client.client"}
+    assert engine.isdisjoint(early)
+    assert engine <= {*late}
+    assert {"cellmesh.cell.service.runs.bulk", "aiohttp", "email.utils"}.isdisjoint(late)
+
+
 def public_things():
     for module, name in [(each, name) for each in (cellmesh, testing) for name in each.__all__]:
         yield name, (thing := getattr(module, name))

@@ -8,7 +8,6 @@ It counts only as a grant that is signed.
 import re
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
@@ -79,8 +78,7 @@ class Credential(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return max(self.expires - clock.now(), 0) // 1000
 
 
-@dataclass(frozen=True, slots=True)
-class Held:
+class Held(Struct, frozen=True):
     """A credential that is valid now."""
 
     item: Item

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Invalid, ProofExpired, Unproven
@@ -35,8 +35,7 @@ _SCHEMES: dict[str, IdentityScheme] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Proven:
+class Proven(Struct, frozen=True):
     name: str
     roles: tuple[str, ...]
     scheme: Scheme

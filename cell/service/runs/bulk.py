@@ -6,7 +6,6 @@ is about to do there. Until the job ends, it does nothing else to that run, and 
 """
 
 import asyncio
-import dataclasses
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -128,7 +127,7 @@ class _Job:
             if given.get(name):
                 raise Invalid(f"{name} is for one run, and cannot go with filters", name)
         self._template = parse(operation.request, {**given, "run": first_id_at(0)})
-        self._call, self._request = dataclasses.replace(call, scope=operation.scope), request
+        self._call, self._request = replace(call, scope=operation.scope), request
         self._rule, self._loads = _RULES[Verb(request.verb)], asyncio.Semaphore(LOADS_AT_ONCE)
         # Times are left out, since `--since 2h` means other times when it is repeated.
         same = {name: value for name, value in filters.items() if name not in ("since", "until")}

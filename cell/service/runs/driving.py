@@ -15,6 +15,7 @@ from cellmesh.cell.client.views import Run, Scope, Sent
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.runs import arguments, reading, two_person, views
+from cellmesh.cell.service.runs.requirements import checked_input, refuse_two_person
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import MovedOn
 from cellmesh.coordinator.core.substitutes import table_record
@@ -33,7 +34,6 @@ from cellmesh.coordinator.runs import (
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.coordinator.runs.marks import RESTORED, read_restore
 from cellmesh.coordinator.runs.summaries import Summary
-from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
@@ -97,15 +97,6 @@ async def check_initiator(call: Call, workflow: Workflow, *, anonymous: bool) ->
     if call.person is None and not anonymous:
         refuse_two_person(workflow)
     await two_person.check_name(call, workflow, anonymous=anonymous)
-
-
-def refuse_two_person(workflow: Workflow) -> None:
-    """For a start that names no person, and does not say that there is none."""
-    if two_person.approvals_of(workflow):
-        raise Invalid(
-            f"{workflow.name} has a `two_person` approval: name the person who starts it, or set `anonymous`",
-            "anonymous",
-        )
 
 
 async def begin(call: Call, new: starts.NewRun, given: Json, reused: Collection[str] = ()) -> Run:
@@ -272,25 +263,6 @@ def by(call: Call) -> dict[str, str] | None:
 def actor(call: Call) -> dict[str, str] | None:
     """As `by`, or else the user of a process that holds the store."""
     return by(call) or ({"user": user} if (user := call.actor.user) else None)
-
-
-def checked_input(workflow: Workflow, given: Json) -> Json:
-    """With the schema's defaults applied."""
-    given = {} if given is None else given
-    if workflow.inputs is not None:
-        try:
-            given = workflow.inputs.with_defaults(given)
-        except ValueError as error:
-            raise Invalid(f"the input does not fit {workflow.name}: {error}", "input") from None
-        if faults := workflow.inputs.faults(given):
-            message = f"the input does not fit {workflow.name}: {'; '.join(faults)}"
-            raise Invalid(message, "input", workflow.inputs.misfits(given))
-    if workflow.concurrency is not None:
-        try:
-            workflow.concurrency.key_of(given)
-        except ExpressionError as error:
-            raise Invalid(f"the input gives {workflow.name} no concurrency key: {error}", "input") from None
-    return given
 
 
 async def workflow_of(call: Call, request: q.Start | q.Rerun | Migrate) -> Workflow:

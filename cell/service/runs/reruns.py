@@ -1,10 +1,10 @@
 """Running an ended run again, with the results that still stand."""
 
 import asyncio
-import dataclasses
 from itertools import islice
 from typing import cast
 
+import msgspec
 from msgspec.structs import replace
 
 from cellmesh.cell.client import requests as q
@@ -13,6 +13,7 @@ from cellmesh.cell.client.inspection import GetRerunPoint, RerunPoint
 from cellmesh.cell.client.views import Run, Scope
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.runs import driving
+from cellmesh.cell.service.runs.requirements import checked_input
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.origin import Origin, Parent, Rerun
 from cellmesh.coordinator.core.substitutes import table_record
@@ -54,7 +55,7 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
     plan = call.storage.plans.of(origin, workflow)
     if plan.faults:
         raise Invalid("; ".join(plan.faults), "workflow")
-    given, now = driving.checked_input(workflow, past.input), call.now()
+    given, now = checked_input(workflow, past.input), call.now()
     try:
         kept = reuse.reusable(past.history, request.node, workflow)
         table = replace(table_record(kept, now), detail=driving.by(call))
@@ -134,7 +135,7 @@ async def _begin_as_latest(
         last = await rerun_index.latest(store, old)
         follows = last if again else old.id
         writes = [*new.writes, *await rerun_index.supersede(store, follows, new.summary)]
-        guarded = dataclasses.replace(
+        guarded = msgspec.structs.replace(
             new, writes=writes, unless=[*new.unless, rerun_index.never_rerun(follows)]
         )
         try:

@@ -3,10 +3,10 @@
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.service.calls import Call
 from cellmesh.cell.service.identity import directory
+from cellmesh.cell.service.runs.requirements import two_person_approvals
 from cellmesh.dsl.faults import quoted, suggestion
 from cellmesh.dsl.model import Workflow
-from cellmesh.executors.human_approval import ROLE, HumanApproval
-from cellmesh.executors.subgraph import Subgraph
+from cellmesh.executors.human_approval import ROLE
 
 
 async def check_name(call: Call, workflow: Workflow, *, anonymous: bool) -> None:
@@ -14,7 +14,7 @@ async def check_name(call: Call, workflow: Workflow, *, anonymous: bool) -> None
 
     If it need not give one at all, a stranger's is refused only as another spelling of a known one.
     """
-    if call.person is None or call.caller is not None or not (approvals := approvals_of(workflow)):
+    if call.person is None or call.caller is not None or not (approvals := two_person_approvals(workflow)):
         return
     name, storage = call.person.name, call.storage
     named = (each.source for approval in approvals for each in approval.approvers if each.constant)
@@ -31,18 +31,3 @@ async def check_name(call: Call, workflow: Workflow, *, anonymous: bool) -> None
             + " them with `cellmesh enroll --person` or `cellmesh admin people add`",
             "initiator",
         )
-
-
-def approvals_of(workflow: Workflow) -> list[HumanApproval]:
-    """Those that the initiator is kept from: none under a subgraph with `initiator: none`."""
-    found, pending, seen = [], [workflow], {workflow.digest}
-    while pending:
-        member = pending.pop()
-        for node in member.by_address.values():
-            if isinstance(node.settings, HumanApproval) and node.settings.two_person:
-                found.append(node.settings)
-            elif isinstance(node.settings, Subgraph) and node.settings.initiator is None:
-                children = [child for child in member.included(node) if child.digest not in seen]
-                seen.update(child.digest for child in children)
-                pending += children
-    return found

@@ -15,7 +15,7 @@ from cellmesh.cell.client.schedules import Schedule
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.definitions import level_of
 from cellmesh.cell.service.runs import arguments
-from cellmesh.cell.service.runs.driving import checked_input
+from cellmesh.cell.service.runs.requirements import checked_input
 from cellmesh.coordinator.ledger import changes
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage

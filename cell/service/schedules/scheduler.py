@@ -6,7 +6,6 @@ changed. So a due time starts one run, however many cells try and wherever one o
 
 import asyncio
 import logging
-from dataclasses import replace as with_fields
 from functools import lru_cache, partial
 
 from msgspec.structs import replace
@@ -82,7 +81,7 @@ class Scheduler:
             moved = replace(old.schedule, next=None if upcoming is None else moment(upcoming), last=last)
             writes = schedules.writes(self._storage.keyring, key, old, replace(old, schedule=moved))
             if made is not None:
-                both = with_fields(made, writes=[*made.writes, *writes], unless=[*made.unless, unchanged])
+                both = replace(made, writes=[*made.writes, *writes], unless=[*made.unless, unchanged])
                 await room.require(store, "runs")
                 await starts.submit(self._storage, both)
             elif await store.commit(writes, [unchanged]):

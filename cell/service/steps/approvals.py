@@ -1,7 +1,6 @@
 """Approvals as people see them: the open ones, from the index that summaries keep, or one of a run."""
 
 import asyncio
-import dataclasses
 from contextlib import suppress
 
 import msgspec
@@ -37,7 +36,7 @@ async def approvals(call: Call, request: q.ListApprovals) -> Approvals:
     if (person := call.person) is None:
         raise Unproven("approvals are listed for a person: give the call a proof", "person")
     if request.any_proof:
-        person = dataclasses.replace(person, scheme=Scheme.SIGNATURE)
+        person = replace(person, scheme=Scheme.SIGNATURE)
     runs, more = await _approvers(call, person, request.cursor)
     found: list[Approval] = []
     for number, run in enumerate(runs):

@@ -12,7 +12,8 @@ from cellmesh.cell.client.views import Run
 from cellmesh.cli import bulk, output, reports, workflows
 from cellmesh.cli.client import Client, Target
 from cellmesh.cli.commands import Panel, command
-from cellmesh.cli.embedded import Equipment, session
+from cellmesh.cli.embedded import session
+from cellmesh.cli.equipment import Equipment
 from cellmesh.cli.filters import Filters
 from cellmesh.cli.initiators import As, stated
 from cellmesh.cli.options import AsJson

@@ -1,7 +1,7 @@
 """Running workflows in this process."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,13 +9,11 @@ from cellmesh.cell.client.mocks import mock_file
 from cellmesh.cell.client.requests import MAX_PAGE
 from cellmesh.cell.client.views import Run
 from cellmesh.cell.config import Config, ConfigError
-from cellmesh.cell.service.local_client import LocalClient
-from cellmesh.cell.service.runs.driving import checked_input, refuse_two_person
-from cellmesh.cell.service.runs.views import moment
+from cellmesh.cell.service.runs.requirements import checked_input, refuse_two_person
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.cli import fitness, output, workflows
 from cellmesh.cli.commands import Panel, command
-from cellmesh.cli.embedded import Equipment, session
+from cellmesh.cli.equipment import Equipment
 from cellmesh.cli.initiators import As, stated
 from cellmesh.cli.options import AsJson, Input, Key, Place, Source, json_value
 from cellmesh.coordinator.runs import summaries
@@ -23,6 +21,10 @@ from cellmesh.dsl.faults import choices, quoted
 from cellmesh.executors.effects.config import load_secrets
 from cellmesh.executors.machine import EffectKind
 from cellmesh.placement.ladder import DEFAULT_LEVELS, Candidate
+from cellmesh.startup import importing
+
+if TYPE_CHECKING:
+    from cellmesh.cell.client.client import Client
 
 app = typer.Typer()
 
@@ -58,6 +60,10 @@ async def run(
 
         mock_table(mock_file(mock).text, str(mock), workflow)
     async with equipment.started(settings) as skills:
+        with importing():  # Only now, so that the workers load meanwhile.
+            from cellmesh.cell.service.runs.views import moment
+            from cellmesh.cli.embedded import session
+
         if not place.home.exists:
             load_secrets(settings)
             fitness.check(
@@ -89,6 +95,7 @@ async def resume(
 ) -> None:
     """Go on with runs that were interrupted, or are named and paused. No completed step runs again."""
     from cellmesh.cell.runtime.recovery import RESTORED, release
+    from cellmesh.cli.embedded import session
 
     settings = equipment.settings(place)
     if not runs and not place.home.exists:
@@ -133,7 +140,7 @@ async def _first_cell(settings: Config, skills: Skills) -> Candidate:
     return Candidate("", offers, settings.topology or {}, clearance, code=skills.code())
 
 
-async def _unfinished(mesh: LocalClient) -> list[Run]:
+async def _unfinished(mesh: "Client") -> list[Run]:
     """Oldest first. A child comes along with its parent."""
     found: dict[str, Run] = {}
     cursor = None

@@ -9,7 +9,7 @@ import typer
 from cellmesh.cell.client.bulk import Verb
 from cellmesh.cell.client.requests import MAX_PAGE
 from cellmesh.cell.client.views import Entry, Run, StepState
-from cellmesh.cell.service.runs.driving import checked_input, refuse_two_person
+from cellmesh.cell.service.runs.requirements import checked_input, refuse_two_person
 from cellmesh.cli import bulk, output, reports, workflows
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
