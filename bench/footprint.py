@@ -1,6 +1,8 @@
-"""What a finished run leaves in a real etcd, and how fast runs are sequenced, archived and deleted.
+"""What a finished run leaves in a real etcd, and whether the ledger, the archiver and the sweep keep up.
 
-python -m bench.footprint [--runs 20000]
+python -m bench.footprint [--runs 20000] [--seconds 30] [--blob-latency 0.03] [--logs]
+
+First each job works alone through a backlog. Then all work on the loop of a cell that is under full load.
 """
 
 import argparse
@@ -8,77 +10,196 @@ import asyncio
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import count, islice
 from pathlib import Path
+from statistics import mean, quantiles
+from typing import Any, cast
 
 import uvloop
 
+import cellmesh
+from bench.rig import print_table
+from cellmesh.cell.home.connect import ledger_identity
+from cellmesh.coordinator.core.ids import time_of
+from cellmesh.coordinator.ledger.sequencer import keep_sequencing
+from cellmesh.coordinator.lifecycle.archive import keep_archiving
 from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
-from cellmesh.coordinator.runs import clock
-from cellmesh.journal.store.contract import Store, scan
+from cellmesh.coordinator.runs import clock, keys, volumes
+from cellmesh.coordinator.runs.background import repeatedly
+from cellmesh.journal.certificates import Identity
+from cellmesh.journal.store.contract import Blobs, Store, scan
 from tests.support.etcd import Etcd
 from tests.support.runs import write
-from tests.support.upkeep import ECHO, upkept
+from tests.support.upkeep import Upkeep, upkept
 
 AT_ONCE = 50
 NAMESPACE = "cellmesh/"
+WINDOW_SECONDS = 3
+"""For which the sweep under load keeps a run."""
+FLOW = "nodes: {say: {type: skill, skill: say, input: '${{ input }}'}}"
 
 
-async def stored(store: Store) -> Counter[str]:
+@cellmesh.skill
+def say(value: int, logs: bool) -> int:
+    if logs:
+        raise cellmesh.Rejected("its traceback is a log")
+    return value
+
+
+def delay(blobs: Blobs, seconds: float) -> None:
+    """Make each call wait, as one to a distant S3 does."""
+
+    def delayed(call: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+        async def later(*given: Any) -> Any:
+            await asyncio.sleep(seconds)
+            return await call(*given)
+
+        return later
+
+    for name in "put", "get", "delete", "delete_folder", "occupied":
+        setattr(blobs, name, delayed(getattr(blobs, name)))
+
+
+async def report_size(stage: str, store: Store, etcd: Etcd, runs: int) -> None:
+    def file_size() -> int:
+        revision = str(etcd.status()["header"]["revision"])
+        etcd.control("compact", "--physical", "--command-timeout=120s", revision)
+        etcd.control("defrag", "--command-timeout=120s")
+        return int(etcd.status()["dbSize"])
+
     sizes: Counter[str] = Counter()
     async for item in scan(store, ""):
         sizes[item.key.partition("/")[0]] += len(NAMESPACE + item.key) + len(item.value)
-    return sizes
+    parts = ", ".join(f"{name} {size // runs}" for name, size in sizes.most_common() if size >= runs)
+    print(f"{stage}: {sizes.total() // runs:,} bytes of keys and values a run ({parts})")
+    print(f"  and {await asyncio.to_thread(file_size) // runs:,} bytes a run of etcd's file")
 
 
-def file_size(etcd: Etcd) -> int:
-    etcd.control("compact", "--physical", "--command-timeout=120s", str(etcd.status()["header"]["revision"]))
-    etcd.control("defrag", "--command-timeout=120s")
-    return int(etcd.status()["dbSize"])
+async def make_runs(mesh: Upkeep, numbers: Iterator[int], logs: bool) -> None:
+    document = write(mesh.folder, FLOW)
+
+    async def keep_running() -> None:
+        for number in numbers:
+            run = await mesh.client.start(document, {"value": number, "logs": logs}, key=f"order-{number}")
+            await mesh.client.wait(run.id)
+
+    await asyncio.gather(*(keep_running() for _ in range(AT_ONCE)))
 
 
-async def main(runs: int) -> None:
+async def measured(work: Awaitable[object]) -> tuple[float, float, float]:
+    """Its seconds, this process's CPU seconds, and the p99 of how long the loop kept a timer waiting."""
+    waits = [0.0, 0.0]
+
+    async def tick() -> None:
+        while True:
+            due = time.perf_counter() + 0.005
+            await asyncio.sleep(0.005)
+            waits.append(time.perf_counter() - due)
+
+    ticking, began, used = asyncio.create_task(tick()), time.perf_counter(), time.process_time()
+    await work
+    ticking.cancel()
+    p99 = quantiles(waits, n=100, method="inclusive")[-1]
+    return time.perf_counter() - began, time.process_time() - used, p99
+
+
+async def require_gone(mesh: Upkeep, *prefixes: str) -> None:
+    if left := [item.key for page in await mesh.store.ranges(prefixes) for item in page.items]:
+        raise SystemExit(f"a job left {left[0]} behind")
+
+
+async def alone(mesh: Upkeep, etcd: Etcd, runs: int, logs: bool) -> None:
+    jobs = {"making runs": await measured(make_runs(mesh, islice(count(), runs), logs))}
+    await report_size("finished", mesh.store, etcd, runs)
+    jobs["the ledger"] = await measured(mesh.checkpoint())
+    jobs["archiving"] = await measured(mesh.archive())
+    await require_gone(mesh, keys.SEALED)
+    await report_size("archived", mesh.store, etcd, runs)
+    later = clock.now() + 8 * DAY
+    jobs["deleting start keys"] = await measured(sweep(mesh.storage, Retention(), later))
+    await report_size("after the start keys' window", mesh.store, etcd, runs)
+    jobs["deleting runs"] = await measured(sweep(mesh.storage, Retention(finished_run_days=7), later))
+    await require_gone(mesh, keys.RUNS, keys.START_KEYS, keys.SEALED, volumes.COPIES)
+    await mesh.checkpoint()
+    await report_size("after the runs' window", mesh.store, etcd, runs)
+    made, made_cpu, _ = jobs["making runs"]
+    print_table(
+        [
+            "alone",
+            "runs/s",
+            "rate / making",
+            "CPU / making",
+            "p99 wait for the loop, ms",
+        ],
+        (
+            [job, f"{runs / took:,.0f}", f"{made / took:.1f}", f"{cpu / made_cpu:.2f}", f"{1000 * wait:.0f}"]
+            for job, (took, cpu, wait) in jobs.items()
+        ),
+    )
+
+
+async def under_load(mesh: Upkeep, seconds: float, logs: bool) -> None:
+    """A backlog is shown as the age of its oldest run, which grows without end if a job falls behind."""
+    storage, session, end, made = mesh.storage, await mesh.session(), time.monotonic() + seconds, 0
+    windows = Retention(finished_run_days=WINDOW_SECONDS * 1000 / DAY)
+    queues = {"the ledger": [keys.LEAVES], "archiving": list(keys.SHARES), "deleting runs": [keys.RUNS]}
+    samples: dict[str, list[tuple[int, float]]] = {job: [] for job in queues}
+
+    def numbers() -> Iterator[int]:
+        nonlocal made
+        while time.monotonic() < end:
+            yield -(made := made + 1)
+
+    async def sample() -> None:
+        for job, prefixes in queues.items():
+            pages = zip(prefixes, await storage.store.ranges(prefixes), strict=True)
+            oldest = (
+                time_of(it.key.removeprefix(prefix)[:26]) for prefix, page in pages for it in page.items
+            )
+            samples[job].append((made, (clock.now() - min(oldest, default=clock.now())) / 1000))
+
+    jobs = [
+        asyncio.create_task(job)
+        for job in (
+            keep_sequencing(storage, session, cast(Identity, ledger_identity(mesh.home))),
+            keep_archiving(storage, session),
+            repeatedly("retention", 1, lambda: sweep(storage, windows, clock.now())),
+            repeatedly("sampling", 0.25, sample),
+        )
+    ]
+    await make_runs(mesh, numbers(), logs)
+    for job in jobs:
+        job.cancel()
+    for outcome in await asyncio.gather(*jobs, return_exceptions=True):
+        if isinstance(outcome, Exception):
+            raise outcome
+    print(f"under full load, with runs kept for {WINDOW_SECONDS} s: {made / seconds:,.0f} runs/s")
+    rows = []
+    for name, found in samples.items():
+        thirds = [[age for at, age in found if n * made <= 3 * at < (n + 1) * made] for n in (1, 2)]
+        middle, last = map(mean, thirds)
+        rows.append([name, f"{middle:.1f}", f"{last:.1f}", f"{last / middle:.2f}"])
+    print_table(["age of the oldest run that waits for", "middle third, s", "last third, s", "ratio"], rows)
+
+
+async def main(runs: int, seconds: float, blob_latency: float, logs: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch, Etcd(Path(scratch, "etcd")) as etcd:
-        async with upkept(Path(scratch), etcd.address) as mesh:
-            document, numbers = write(mesh.folder, ECHO), iter(range(runs))
-
-            async def keep_running() -> None:
-                for number in numbers:
-                    run = await mesh.client.start(document, {"value": number}, key=f"order-{number}")
-                    await mesh.client.wait(run.id)
-
-            async def report(stage: str) -> None:
-                sizes = await stored(mesh.store)
-                parts = ", ".join(
-                    f"{name} {size // runs}" for name, size in sizes.most_common() if size >= runs
-                )
-                print(f"{stage}: {sizes.total() // runs:,} bytes of keys and values a run ({parts})")
-                print(
-                    f"  and {await asyncio.to_thread(file_size, etcd) // runs:,} bytes a run of etcd's file"
-                )
-
-            async def timed(what: str, count: int, work: Awaitable[object]) -> float:
-                started = time.perf_counter()
-                await work
-                print(f"{(rate := count / (time.perf_counter() - started)):,.0f} {what}/s")
-                return rate
-
-            made = await timed("runs", runs, asyncio.gather(*(keep_running() for _ in range(AT_ONCE))))
-            await report("finished")
-            await timed("leaves", 2 * runs, mesh.checkpoint())
-            await timed("archives", runs, mesh.archive())
-            await report("archived")
-            later = clock.now() + 8 * DAY
-            await timed("start keys deleted", runs, sweep(mesh.storage, Retention(), later))
-            await report("after the start keys' window")
-            removal = sweep(mesh.storage, Retention(finished_run_days=7), later)
-            print(f"  {await timed('runs deleted', runs, removal) / made:.2f} times as fast as they ran")
-            await mesh.checkpoint()
-            await report("after the runs' window")
+        async with upkept(Path(scratch), etcd.address, [say]) as mesh:
+            mesh.storage = mesh.client._transport._cell.storage  # Jobs queue their commits with the runs'.
+            if blob_latency:
+                delay(mesh.storage.blobs.direct, blob_latency)
+            if runs:
+                await alone(mesh, etcd, runs, logs)
+            if seconds:
+                await under_load(mesh, seconds, logs)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=20_000)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--runs", type=int, default=20_000, help="in the backlog")
+    parser.add_argument("--seconds", type=float, default=30, help="of full load")
+    parser.add_argument("--blob-latency", type=float, default=0, help="seconds added to each call for a blob")
+    parser.add_argument("--logs", action="store_true", help="each run has a log")
     uvloop.run(main(**vars(parser.parse_args())))
