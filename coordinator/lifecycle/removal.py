@@ -7,13 +7,14 @@ import msgspec
 
 from cellmesh.coordinator.lifecycle import tidying
 from cellmesh.coordinator.runs import archives, attempt_logs, keys, summaries, volumes
-from cellmesh.coordinator.runs.batches import Change, commit_each, get_each
+from cellmesh.coordinator.runs.batches import Change, commit_each, get_each, paced
 from cellmesh.coordinator.runs.starts import Keyed
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.ledger import LeafKind, removal_leaf
 from cellmesh.journal.store.contract import Condition, Delete, Item, Modified, Put, Write
 
+RUNS_PER_TURN = 25
 _FOLDERS = keys.archive_folder, keys.blob_folder, attempt_logs.folder
 
 
@@ -36,7 +37,7 @@ async def remove(
     found = await tidying.belongings(storage, ids)
     occupied = await storage.blobs.occupied([folder(run) for run in ids for folder in _FOLDERS])
     changes, drops = list[Change](), list[list[str]]()
-    for (summary, item), its in zip(runs, found, strict=True):
+    async for (summary, item), its in paced(zip(runs, found, strict=True), RUNS_PER_TURN):
         run = summary.id
         record, queued = items[keys.archived(run)], items[keys.sealed(run)]
         leaf = removal_leaf(run, now, summary.tenant, summary.workflow, summary.ended, policy)

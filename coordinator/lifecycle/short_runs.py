@@ -22,7 +22,7 @@ from cellmesh.journal.store.contract import Item, Modified, Page, StoreError, Un
 SHORT_SEGMENTS = 64
 SHORT_BYTES = THREAD_BYTES
 """A short run has no more than these, and so needs no thread."""
-RUNS_PER_READ = 24
+RUNS_PER_READ = 42
 TURN_BYTES = 128 * 1024
 RUN_BYTES = 16 * 1024
 """Other tasks run after that much work, where a run counts for this beside its size: a millisecond or two."""

@@ -46,6 +46,14 @@ def chunks(things: Sequence[T], size: int) -> list[Sequence[T]]:
     return [things[first : first + size] for first in range(0, len(things), size)]
 
 
+async def paced(things: Iterable[T], size: int) -> AsyncIterator[T]:
+    """Other tasks run after every so many, so that a batch does not hold the loop."""
+    for number, thing in enumerate(things, 1):
+        yield thing
+        if number % size == 0:
+            await asyncio.sleep(0)
+
+
 async def each(work: Callable[[T], Awaitable[R]], batch: Sequence[T]) -> list[R]:
     """All at once. A failure is raised only when all have ended."""
     tasks = [asyncio.ensure_future(work(thing)) for thing in batch]
