@@ -81,7 +81,7 @@ async def connected(
         await revocations.load(store, trust)
         follower = KeyFollower(home, trust, store, clearance)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
-        storage.marks = Marks(store, _mark_copies(home, config, storage, found))
+        storage.marks = Marks(storage.store, _mark_copies(home, config, storage, found))
         storage.enrolled = home.people
         storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)
         await attestations.load(storage)

@@ -35,6 +35,8 @@ from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs import clock, keys, room, summaries
 from cellmesh.coordinator.runs.blobs import DIVIDED, FOREIGN, STRANGERS, UNNAMED, MeshBlobs
+from cellmesh.coordinator.runs.cold import history
+from cellmesh.coordinator.runs.cold.tier import ColdTier
 from cellmesh.journal.certificates import Purpose, Untrusted, parse
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Keyring
@@ -183,6 +185,9 @@ async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:
             )
         if (await store.range(STRANGERS, limit=1)).items:
             raise StoreError(DIVIDED)
+        cold = ColdTier(store, MeshBlobs(store, blobs))
+        if fault := await history.fault(cold):
+            raise StoreError(fault)
     except StoreError as error:
         return Finding(Part.BLOBS, Health.BAD, str(error))
     return Finding(Part.BLOBS, Health.OK, "a blob was written, read back and deleted")

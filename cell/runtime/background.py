@@ -10,13 +10,13 @@ from cellmesh.cell.runtime.lease_session import BackgroundTask
 from cellmesh.cell.service.identity import credentials
 from cellmesh.cell.service.schedules.scheduler import keep_scheduling
 from cellmesh.coordinator.ledger import attesting, changes, sequencer
-from cellmesh.coordinator.lifecycle import archive, retention
+from cellmesh.coordinator.lifecycle import archive, cold_records, retention
 
 
 def background_tasks(home: Home, config: Config) -> list[BackgroundTask]:
     """Each is cancelled when the lease ends and begun again under the next, or after it raises."""
     chosen: list[BackgroundTask] = [archive.keep_archiving, retention.keep_sweeping]
-    chosen.append(keep_scheduling)
+    chosen += [cold_records.keep_moving, keep_scheduling]
     chosen.append(partial(keep_delivering, settings=config.remotes))
     chosen += [credentials.keep_sweeping, changes.keep_following]
     if (key := ledger_identity(home)) is not None:

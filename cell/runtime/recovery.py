@@ -11,12 +11,15 @@ from msgspec.structs import replace
 from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.worker.members import MEMBERS, Member
+from cellmesh.coordinator.core.ids import time_of
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, RecoveredArchives, Seal
 from cellmesh.coordinator.runs import clock, envelopes, keys, mail, marks, summaries
 from cellmesh.coordinator.runs.blobs import APART, FOREIGN
+from cellmesh.coordinator.runs.cold import history
+from cellmesh.coordinator.runs.cold.kinds import TOMBSTONE
 from cellmesh.coordinator.runs.marks import Restore
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
@@ -100,7 +103,8 @@ async def _recover(
     """Runs are changed only while the restore is `unchanged`, so a slow cell undoes no operator's release."""
     store = storage.store
     # Before the long part, so that an interruption leaves no run free.
-    held, refused, newest = await _hold(store, unchanged)
+    held, refused, newest = await _hold(store.hot, unchanged)
+    newest = max(newest, time_of((await store.cold.current()).root.horizon))
     await store.commit([Put(BACKUP_TIME, b"%d" % newest)], [unchanged, Created(BACKUP_TIME, 0)])
     await schedules.skip_to(store, clock.now() // 1000)
     for signed in storage.trust.revocations:
@@ -109,6 +113,7 @@ async def _recover(
     try:
         if await storage.blobs.is_foreign():
             raise StoreError(APART)
+        await history.caught_up(store.cold)
         archives = await ArchiveRecovery(storage, unchanged).run(seals)
         dropped = await _drop_empty_messages(storage)
     except Unavailable:
@@ -188,6 +193,8 @@ async def _hold(store: Store, unchanged: Modified) -> tuple[set[str], dict[str, 
 
     batch = []
     async for item in scan(store, keys.RUNS):
+        if item.value == TOMBSTONE:
+            continue
         try:
             batch.append((run := summaries.decode(item.value), item.modified))
             newest = max(newest, run.ended or run.started)

@@ -8,11 +8,14 @@ from msgspec import Struct
 from cellmesh.coordinator.runs import keys, probes
 from cellmesh.coordinator.runs.archives import blob_names
 from cellmesh.coordinator.runs.blobs import PROBE, STRANGERS, MeshBlobs
+from cellmesh.coordinator.runs.cold import history
+from cellmesh.coordinator.runs.cold.kinds import TOMBSTONE
+from cellmesh.coordinator.runs.cold.store import TieredStore
 from cellmesh.coordinator.runs.segments import Trimmed
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import Blobs, DeletePrefix, Modified, Put, Store, StoreError, Write, scan
 
-FOLDERS = ("archive", "runs", "messages", "workflows", "files", "logs", "ledger", "marks", "probe")
+FOLDERS = ("archive", "runs", "messages", "workflows", "files", "logs", "ledger", "cold", "marks", "probe")
 """With the earlier probes, by which a store that is restored from before the move knows its blobs."""
 COPIES_AT_ONCE = 16
 
@@ -24,7 +27,7 @@ class Moved(Struct, frozen=True):
 
 
 async def move(
-    store: Store, sources: Sequence[Blobs], target: Blobs, *record: Write, accept_loss: bool
+    store: TieredStore, sources: Sequence[Blobs], target: Blobs, *record: Write, accept_loss: bool
 ) -> Moved:
     """Copy what the sources hold, and make the target the mesh's. No cell may run. Safe to repeat."""
     probe = await store.get(PROBE)
@@ -38,7 +41,13 @@ async def move(
     name = await probes.write(target)
     try:
         copied = await _copy_all(sources, target)
-        lost = await _lost(store, target)
+        moved = TieredStore(store.hot, MeshBlobs(store.hot, target))
+        if not accept_loss and not await history.is_whole(moved.cold):
+            raise StoreError(
+                "some records of old runs were found nowhere, so the mesh keeps its blob store: add the "
+                "place that has the folder `cold` with --from. If it is gone for good, give --accept-loss"
+            )
+        lost = await _lost(store.hot if await history.fault(moved.cold) else moved, target)
         if lost and not accept_loss:
             raise StoreError(
                 f"the journals of runs were found nowhere ({len(lost):,}, such as {lost[0]}), so "
@@ -54,6 +63,7 @@ async def move(
     writes = Put(PROBE, name.encode()), DeletePrefix(STRANGERS), *record
     if await store.commit(writes, [Modified(PROBE, probe.modified if probe else 0)]) is None:
         raise StoreError("the mesh's blob store was changed during the copy: repeat this")
+    await history.caught_up(moved.cold, accept_loss=accept_loss)
     return Moved(copied, lost)
 
 
@@ -90,7 +100,7 @@ async def _lost(store: Store, target: Blobs) -> list[str]:
             found = all([name in archived or await blobs.get(name) is not None for name in names])
         except Malformed:
             found = False
-        if not found:
+        if not found and item.value != TOMBSTONE:
             lost.append(item.key.removeprefix(prefix))
     async for item in scan(store, prefix := keys.trimmed("")):
         run = item.key.removeprefix(prefix)

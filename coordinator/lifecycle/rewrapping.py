@@ -37,6 +37,7 @@ async def rewrap(storage: Storage) -> Rewrapped:
         await each(rewrapping.item, items)
     async for ids in batches(storage.archives.volumes.ids(), volumes.VOLUMES_AT_ONCE):
         await each(rewrapping.volume, ids)
+    await storage.store.mover.purge()
     await _require_blobs(storage)
     return rewrapping.done
 

@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.coordinator.runs.background import repeatedly
+from cellmesh.coordinator.runs.cold.store import TieredStore
 from cellmesh.coordinator.runs.mark_copies import Mark, MarkCopies
 from cellmesh.coordinator.runs.segments import Trimmed
 from cellmesh.journal.encoding import Malformed
@@ -69,7 +70,7 @@ async def write_restore(
 
 
 class Marks:
-    def __init__(self, store: Store, copies: MarkCopies) -> None:
+    def __init__(self, store: TieredStore, copies: MarkCopies) -> None:
         self._store, self._copies = store, copies
         self.noticed = False
         """A restore was noticed or recovered from while this process ran."""
@@ -202,10 +203,10 @@ class Marks:
             as_read: list[Condition] = [unchanged]
             # In the order in which they replace one another.
             for key in (mark.segment, keys.trimmed(mark.run), keys.archived(mark.run), DELETED_BEFORE):
-                item = await store.get(key)
+                item = await store.evidence(key)
                 if item is not None and _covers(item, mark) and mark.generation == restore.generation:
                     return item
-                as_read.append(Modified(key, item.modified if item else 0))
+                as_read.append(Modified(item.key, item.modified) if item else Modified(key, 0))
             # A member of etcd may answer a read with old data, but it judges a commit on the newest.
             if await write_restore(store, _after(mark.generation), *as_read):
                 log.error("the store lacks commits that a cell has made, so it was restored from a backup")

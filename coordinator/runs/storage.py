@@ -17,6 +17,7 @@ from cellmesh.coordinator.runs.archives import Archives, Gone
 from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.coordinator.runs.clock import Clock, MovedClock
+from cellmesh.coordinator.runs.cold.store import TieredStore
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
 from cellmesh.coordinator.runs.marks import Marks
 from cellmesh.coordinator.runs.observer import RunObserver
@@ -73,8 +74,9 @@ class Storage:
     def __init__(
         self, store: Store, blobs: Blobs, trust: Trust, keyring: Keyring, *, named: bool = True
     ) -> None:
-        self.store, self.blobs, self.trust = store, MeshBlobs(store, blobs, named=named), trust
-        self.marks = Marks(store, MarkCopies(self.blobs))
+        self.blobs, self.trust = MeshBlobs(store, blobs, named=named), trust
+        self.store = store = TieredStore(store, self.blobs)
+        self.marks = Marks(self.store, MarkCopies(self.blobs))
         self.keyring, self.segments = keyring, Segments(store, self.blobs, keyring)
         self.archives, self._bases = Archives(store, self.blobs, keyring), Cache()
         self.writing_large = asyncio.Lock()

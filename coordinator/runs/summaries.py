@@ -180,7 +180,7 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
     """Every change to a summary goes through here, so that its indexes change in the same commit."""
     changes: list[Write] = [Put(keys.summary(new.id), msgspec.json.encode(new))]
     if old is None:
-        changes += [Put(key, b"") for key in _indexed(new)]
+        changes += [Put(key, b"") for key in index_keys(new)]
         if new.rerun_of is not None and new.parent is None:
             changes.append(Put(keys.reruns(new.rerun_of) + new.id, b""))
     for by in (By.STATUS, By.WORKFLOW) if old is not None else ():
@@ -230,7 +230,7 @@ def erase(summary: Summary) -> list[Write]:
         keys.summary(summary.id),
         keys.data_key(summary.id),
         keys.attributes(summary.id),
-        *_indexed(summary),
+        *index_keys(summary),
         *remark,
         *_approvers(summary),
         *due,
@@ -242,7 +242,7 @@ def _approvers(summary: Summary) -> set[str]:
     return {asked(summary.tenant, tag) + backwards(summary.id) for tag in summary.asks}
 
 
-def _indexed(summary: Summary) -> list[str]:
+def index_keys(summary: Summary) -> list[str]:
     own = [_key(summary, by) for by in _IN_CLEAR if getattr(summary, by) is not None]
     own += [_entry(summary, each) for each in summary.keyed_indexes]
     return own + [_key(summary, By.INITIATOR, name) for name in summary.rerun_by if name != summary.initiator]

@@ -26,6 +26,7 @@ from cellmesh.journal.store.contract import Store, StoreError
 MAX_EXAMINED = 2_000
 """Runs that one page looks at. Only a search or several filters can reach it. The page is then short."""
 _TROUBLED = (Status.HELD, Status.FAILED, Status.REFUSED, Status.CANCELLED)
+_LIVE = tuple(status for status in Status if not status.final)
 _LAST = "~"
 """Sorts after every character of a run's id."""
 
@@ -113,9 +114,10 @@ async def ancestors(call: Call, run: Summary) -> AsyncIterator[Summary]:
 
 async def _candidates(call: Call, request: q.ListRuns) -> AsyncIterator[list[str]]:
     """The partitions of one index, merged, newest first. A run's id begins with the time of its start."""
-    store, size = call.storage.store, request.limit + 1
+    only_live = request.live or request.status in _LIVE
+    store, size = call.storage.store.hot if only_live else call.storage.store, request.limit + 1
     partitions = [
-        part for index in _indexes(call, request) for part in await _partitions(call, request, index)
+        part for index in _indexes(call, request) for part in await _partitions(call, store, request, index)
     ]
     before = min(request.cursor or _LAST, _first_id(request.until) if request.until else _LAST)
     oldest = _first_id(request.since) if request.since else ""
@@ -150,7 +152,7 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     if request.status is not None and not (request.status == Status.COMPLETED and request.workflow):
         return [summaries.index(tenant, By.STATUS, request.status)]
     if request.live:
-        return [summaries.index(tenant, By.STATUS, status) for status in Status if not status.final]
+        return [summaries.index(tenant, By.STATUS, status) for status in _LIVE]
     if request.workflow is not None:
         return [summaries.index(tenant, By.WORKFLOW, request.workflow)]
     return [summaries.index(tenant, By.TENANT, tenant)]
@@ -171,14 +173,14 @@ def _keyed_indexes(call: Call, request: q.Filtered[Any]) -> list[list[str]]:
     ]
 
 
-async def _partitions(call: Call, request: q.ListRuns, index: str) -> list[str]:
+async def _partitions(call: Call, store: Store, request: q.ListRuns, index: str) -> list[str]:
     if (
         call.caller is None
         or call.visitor
         or call.audits
         or (call.person is not None and call.person.name == request.initiator)
     ):
-        return await _all_partitions(call.storage.store, index)
+        return await _all_partitions(store, index)
     return [index + summaries.partition(None), index + summaries.partition(call.caller.name)]
 
 

@@ -201,6 +201,7 @@ async def redact(
                 if seqs[0] == 0:
                     await erasure.drop_labels(storage, member)
                 await archive.rewrite(storage, member, selection.applied)
+            await storage.store.mover.purge()
     _advise(selection, choice)
     if as_json:
         counts = {f"{noun}s": number for noun, number in beside.items()}

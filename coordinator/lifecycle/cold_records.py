@@ -1,0 +1,43 @@
+"""Keeping the store small, however many runs have finished: the records of all but the newest go cold."""
+
+import asyncio
+
+from cellmesh.coordinator.runs.background import repeatedly, turn
+from cellmesh.coordinator.runs.cold import history
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.storage import Storage
+
+KEPT_RUNS = 10_000
+"""The archived runs that stay in the store."""
+RUNS_PER_STEP = 5_000
+AGE_SECONDS = 60.0
+"""No younger run moves. A commit of a run that began before a moved one takes a further read."""
+ROUND_SECONDS = 30.0
+TIDY_SECONDS = 3600.0
+
+
+async def keep_moving(storage: Storage, session: CellSession) -> None:
+    """The job of every serving cell. One at a time does it, since a second would only repeat the work."""
+    store = storage.store
+
+    async def round_() -> None:
+        if await is_due() and await storage.blobs.shared():
+            async with turn(store, "cold", session.lease) as ours:
+                if ours is not None:
+                    await history.caught_up(store.cold)
+                    await store.mover.flush()
+                    while await store.mover.move(KEPT_RUNS, RUNS_PER_STEP, AGE_SECONDS):
+                        await store.mover.flush()
+
+    async def is_due() -> bool:
+        return bool((await store.cold.current()).root.folder or await store.mover.has_more_than(KEPT_RUNS))
+
+    async def tidy() -> None:
+        if (await store.cold.current()).root.folder and await storage.blobs.shared():
+            async with turn(store, "cold blocks", session.lease) as ours:
+                if ours is not None:
+                    await history.tidy(store.cold)
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(repeatedly("moving old runs to the blob store", ROUND_SECONDS, round_))
+        group.create_task(repeatedly("deleting replaced records of old runs", TIDY_SECONDS, tidy))
