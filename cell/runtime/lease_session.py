@@ -101,6 +101,10 @@ class LeaseSession:
     def fits(self, run: Summary) -> bool:
         return first_failed(run.need, self.candidate, self._storage.trust.levels) is None
 
+    def leads(self, job: str) -> bool:
+        ours = keys.tag(job, self.candidate.name)
+        return all(keys.tag(job, cell.name) <= ours for cell in self.roster.peers())
+
     def rank(self, run: Summary) -> int | None:
         """By rendezvous hashing among the cells that may coordinate the run."""
         levels = self._storage.trust.levels

@@ -7,6 +7,7 @@ signed, so no crash and no late sequencer can sign two histories.
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from cellmesh.coordinator.ledger.tiles import (
     unpack_tile,
 )
 from cellmesh.coordinator.runs import keys
-from cellmesh.coordinator.runs.background import repeatedly, turn
+from cellmesh.coordinator.runs.background import led, repeatedly, turn
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity
@@ -57,12 +58,13 @@ LEAVES_PER_PAGE = 20 * LEAVES_PER_COMMIT
 
 async def keep_sequencing(storage: Storage, session: CellSession, identity: Identity) -> None:
     """The job of every serving cell that has a ledger key."""
+    waiting = partial(_first_waiting, storage)
 
     async def round_() -> None:
-        while not await _is_idle(storage) and await sequence(storage, identity, session.lease):
+        while await waiting() is not None and await sequence(storage, identity, session.lease):
             pass
 
-    await repeatedly("the ledger", ROUND_SECONDS, round_)
+    await repeatedly("the ledger", ROUND_SECONDS, led(session, "ledger", waiting, round_))
 
 
 async def checkpoint(storage: Storage, identity: Identity | None) -> Latest:
@@ -111,11 +113,13 @@ async def sequence(storage: Storage, identity: Identity, lease: int) -> bool:
     return more
 
 
-async def _is_idle(storage: Storage) -> bool:
-    if (await storage.store.range(keys.LEAVES, limit=1)).items:
-        return False
-    head, _ = await read_head(storage.store)
-    return head.covering(head.frontier.size, storage.trust) is not None
+async def _first_waiting(storage: Storage) -> Item | Head | None:
+    """A queued leaf, or else a head that lacks its checkpoint."""
+    store = storage.store
+    queue, (head, _) = await asyncio.gather(store.range(keys.LEAVES, limit=1), read_head(store))
+    if queue.items:
+        return queue.items[0]
+    return None if head.covering(head.frontier.size, storage.trust) else head
 
 
 async def _has_leaves_from(storage: Storage, revision: int) -> bool:

@@ -5,11 +5,13 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
+from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import Condition, Created, Delete, Put, Store, StoreError
 
 TICK_SECONDS = 0.5
+PATIENT_ROUNDS = 2
 
 log = logging.getLogger("cellmesh")
 
@@ -34,6 +36,30 @@ async def until_next_poll(seconds: float) -> None:
         now = asyncio.get_running_loop().time()
         seconds = round((now + seconds) / TICK_SECONDS) * TICK_SECONDS - now
     await asyncio.sleep(seconds)
+
+
+def led(
+    session: CellSession,
+    job: str,
+    first_waiting: Callable[[], Awaitable[object | None]],
+    round_: Callable[[], Awaitable[object]],
+) -> Callable[[], Awaitable[None]]:
+    """A round that one cell of the mesh makes, since each further one would only split its batches.
+
+    The others join in while the same work stays first in line: the leader is behind, gone, or unfit for it.
+    """
+    seen, rounds = None, 0
+
+    async def led_round() -> None:
+        nonlocal seen, rounds
+        if not session.leads(job):
+            before, seen = seen, await first_waiting()
+            rounds = rounds + 1 if seen is not None and seen == before else 0
+            if rounds < PATIENT_ROUNDS:
+                return
+        await round_()
+
+    return led_round
 
 
 def turn_key(name: str) -> str:

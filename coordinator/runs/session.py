@@ -29,5 +29,8 @@ class CellSession(Protocol):
     def fits(self, run: Summary) -> bool:
         """Whether this cell's certificate lets it coordinate the run."""
 
+    def leads(self, job: str) -> bool:
+        """Whether this is the serving cell that sees to a background job first. For a moment two may be."""
+
     def rank(self, run: Summary) -> int | None:
         """This cell's rank among those that may claim an unowned run. None if it is not one of them."""

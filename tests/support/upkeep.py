@@ -43,6 +43,9 @@ class FakeSession:
     def fits(self, run):
         return self.cleared
 
+    def leads(self, job):
+        return True
+
 
 class Upkeep(Bench):
     def __init__(self, bench, storage):
