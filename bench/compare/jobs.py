@@ -50,7 +50,7 @@ def serve(description: str, run: Callable[[Job], object]) -> None:
 
 
 async def serve_async(
-    description: str, run: Callable[[Job], Awaitable[object]], prepare: Callable[[Job], None] | None = None
+    description: str, run: Callable[[Job], Awaitable[object]], prepare: Callable[[Job], object] | None = None
 ) -> None:
     """`prepare` is called before each job, and is not timed."""
     _say(description)
