@@ -3,8 +3,10 @@
 It takes about a minute, and needs etcd, uv and the repository's history. The first wrong result ends it.
 """
 
+import argparse
 import asyncio
 import json
+import re
 import shutil
 from collections import defaultdict
 from typing import Any
@@ -72,9 +74,14 @@ def upgrade(mesh: Deployment) -> None:
     folder = mesh.folder
     mesh.stop_cells()
     mesh.etcd.control("snapshot", "save", str(folder / "backup.db"))
-    shutil.copytree(folder / "blobs", folder / "backup")
-    expect("the release leaves data in clear", in_clear(mesh), {"blobs", "etcd"})
     mesh.install_the_new_version()
+    if "CELLMESH_BLOBS" in mesh.env:
+        expect("the release has archived runs", any((folder / "blobs/archive").iterdir()), True)
+    else:
+        (probe,) = re.findall(r"blobs/probe/\w+", mesh("upgrade", refusal="move the `blobs` folder"))
+        next(folder.glob(f"*/{probe}")).parents[1].rename(folder / "blobs")
+        mesh.name_blobs()
+    expect("the release leaves data in clear", "etcd" in in_clear(mesh), True)
     asyncio.run(kill_an_upgrade(mesh))
     mesh("cell", *mesh.cell_options("low"), program=mesh.old, refusal="written by a newer cellmesh")
     mesh("runs", "--home", "low", refusal="run `cellmesh upgrade` in the home that has root.key")
@@ -146,8 +153,11 @@ def repeated_steps(mesh: Deployment) -> list[str]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-blob-store", action="store_true", help="The old cells share no blob store.")
+    shares_blobs = not parser.parse_args().no_blob_store
     with Rig() as rig:
-        mesh = Deployment(rig)
+        mesh = Deployment(rig, shares_blobs)
         callers = set_up(mesh)
         mesh.env |= {f"CELLMESH_{name.upper()}": value for name, value in callers[0].items()}
         python = mesh.old.with_name("python")
@@ -155,7 +165,6 @@ def main() -> None:
         vote(mesh, made, "ann")
         mesh("checkpoint", "-o", "before.checkpoint")
         mesh("export", "--all", "-o", "before.export")
-        expect("the release has archived runs", any((rig.folder / "blobs/archive").iterdir()), True)
 
         upgrade(mesh)
         vote(mesh, made, "bob")

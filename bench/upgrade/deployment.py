@@ -16,20 +16,22 @@ SKILLS = Path(__file__).with_name("skills.py")
 
 
 class Deployment:
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, shares_blobs: bool) -> None:
         self.rig, self.folder = rig, rig.folder
         self.etcd = rig.enter_context(Etcd(rig.folder / "etcd"))
         self.urls = {name: f"http://127.0.0.1:{free_port()}" for name in CELLS}
         self.cells: dict[str, subprocess.Popen[str]] = {}
         self.env = environment(
-            CELLMESH_HOME="root",
-            CELLMESH_STORE=self.etcd.address,
-            CELLMESH_BLOBS=str(rig.folder / "blobs"),
-            UPGRADE_FOLDER=str(rig.folder),
+            CELLMESH_HOME="root", CELLMESH_STORE=self.etcd.address, UPGRADE_FOLDER=str(rig.folder)
         )
+        if shares_blobs:
+            self.name_blobs()
         source = unpack(1, rig.folder)
         rig.run("uv", "sync", "--quiet", "--frozen", "--no-dev", "--project", source)
         self.old = self.program = source / ".venv/bin/cellmesh"
+
+    def name_blobs(self) -> None:
+        self.env["CELLMESH_BLOBS"] = str(self.folder / "blobs")
 
     def install_the_new_version(self) -> None:
         self.program = CELLMESH
@@ -43,7 +45,7 @@ class Deployment:
         said = done.stdout + done.stderr
         if bool(done.returncode) != bool(refusal) or (refusal or "") not in " ".join(said.split()):
             raise BenchError(f"`{' '.join(command[:4])}` ended with {done.returncode}:\n{said}")
-        return done.stdout
+        return said if refusal else done.stdout
 
     def json(self, *arguments: object) -> Any:
         return json.loads(self(*arguments, "--json"))

@@ -103,10 +103,11 @@ async def upgrade(
 
 
 async def _require_blobs(store: Store, blobs: Blobs) -> None:
-    if await MeshBlobs(store, blobs).is_foreign():
+    if await MeshBlobs(store, blobs).is_foreign() and (probe := await store.get(PROBE)) is not None:
         raise StoreError(
-            "the upgrade needs the mesh's blob store, and this is another: name the one that the "
-            "cells have in CELLMESH_BLOBS"
+            "the upgrade needs the mesh's blob store, and this is another: name the one that the cells have "
+            "in CELLMESH_BLOBS. If they have none, move the `blobs` folder of the home that has "
+            f"blobs/{probe.value.decode()} to where every cell can reach it, and name that from now on"
         )
 
 
