@@ -1,7 +1,7 @@
 """What a step costs a mesh in processor time as cells are added.
 
-Meshes of each size stand side by side, each on its own etcd, and take turns at the same runs of ten empty
-steps. A figure counts every cell and its workers, from the first start until the last run is archived.
+Meshes of each size stand side by side, each on its own etcd, and take turns at the same runs of ten steps.
+A figure counts every cell and its workers, from the first start until the last run is archived.
 """
 
 import argparse
@@ -27,6 +27,8 @@ from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.addresses import open_store
 
 STEPS, IN_FLIGHT, IN_FLIGHT_ON_EACH = 10, 50, 10
+WARM_UP_RUNS = 15
+"""For each coordinator, so that it has loaded all that a run needs, and knows how long the steps take."""
 IDLE_SECONDS = 10
 
 
@@ -35,7 +37,12 @@ class Mesh:
         self.home, self.store = rig.home, rig.etcd()
         self.cells = rig.cells([f"cell{index}" for index in range(size)], self.store)
         self.urls = re.findall(r"is ready at (\S+)", rig.log.read_text())
-        self._command("publish", shapes.saved(shapes.chain(STEPS), rig.folder / "chain.json"))
+        for skill in ("add_one", "pause"):
+            data = shapes.chain(STEPS)
+            data["metadata"]["name"] = skill
+            for node in data["nodes"].values():
+                node["skill"] = skill
+            self._command("publish", shapes.saved(data, rig.folder / f"{skill}.json"))
         added = self._command("admin", "callers", "add", "bench", "--scope", "read", "--scope", "drive")
         self.secret = added.partition("CELLMESH_CLIENT_SECRET=")[2].split()[0]
 
@@ -62,9 +69,11 @@ def _cpu_seconds(pid: int) -> float:
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(_cpu_seconds(int(each)) for each in children)
 
 
-async def _drive(clients: Sequence[cellmesh.Client], runs: int, in_flight: int = IN_FLIGHT) -> None:
+async def _drive(
+    clients: Sequence[cellmesh.Client], runs: int, in_flight: int = IN_FLIGHT, skill: str = "add_one"
+) -> None:
     async def one(client: cellmesh.Client) -> None:
-        if (run := await client.wait((await client.start("bench")).id)).output != STEPS:
+        if (run := await client.wait((await client.start(skill)).id)).output != STEPS:
             raise BenchError(f"a wrong result: {run.status}, {run.output}, {run.error}")
 
     shares = [len(range(first, runs, len(clients))) for first in range(len(clients))]
@@ -73,13 +82,13 @@ async def _drive(clients: Sequence[cellmesh.Client], runs: int, in_flight: int =
     )
 
 
-async def over_http(mesh: Mesh, runs: int, entries: int | None) -> float:
+async def over_http(mesh: Mesh, runs: int, entries: int | None, skill: str = "add_one") -> float:
     """Seconds of processor time, with so many of the cells, or all, taking the starts."""
     async with AsyncExitStack() as stack:
         connect = partial(cellmesh.connect, client_id="bench", client_secret=mesh.secret)
         clients = [await stack.enter_async_context(connect(url)) for url in mesh.urls[:entries]]
         before = mesh.cpu_seconds()
-        await _drive(clients, runs, IN_FLIGHT if entries else IN_FLIGHT_ON_EACH)
+        await _drive(clients, runs, IN_FLIGHT if entries else IN_FLIGHT_ON_EACH, skill)
         await mesh.until_archived()
         return mesh.cpu_seconds() - before
 
@@ -87,7 +96,8 @@ async def over_http(mesh: Mesh, runs: int, entries: int | None) -> float:
 async def embedded(mesh: Mesh, runs: int) -> float:
     """This process is a cell too, and its time counts."""
     async with cellmesh.open(mesh.home, store=mesh.store) as client:
-        await _drive([client], 1)
+        await _drive([client], WARM_UP_RUNS)
+        await mesh.until_archived()
         before = mesh.cpu_seconds() + time.process_time()
         await _drive([client], runs)
         own = time.process_time()
@@ -97,8 +107,15 @@ async def embedded(mesh: Mesh, runs: int) -> float:
 
 LOADS: dict[str, tuple[str, Callable[[Mesh, int], Awaitable[float]]]] = {
     "one": (f"one cell takes the starts, {IN_FLIGHT} in flight", partial(over_http, entries=1)),
-    "all": (f"every cell takes starts, {IN_FLIGHT_ON_EACH} in flight on each", partial(over_http, entries=None)),
-    "embedded": (f"an embedded cell without the skill coordinates, {IN_FLIGHT} in flight", embedded),
+    "all": (
+        f"every cell takes starts, {IN_FLIGHT_ON_EACH} in flight on each",
+        partial(over_http, entries=None),
+    ),
+    "embedded": (f"a cell without the skill coordinates, {IN_FLIGHT} in flight", embedded),
+    "spread": (
+        "as the first, but steps sleep for 20 ms, and so spread",
+        partial(over_http, entries=1, skill="pause"),
+    ),
 }
 
 
@@ -132,8 +149,8 @@ def main() -> None:
     print(f"{machine()}\n")
     with ExitStack() as rigs:
         meshes = [Mesh(rigs.enter_context(Rig()), size) for size in options.cells]
-        for mesh in meshes:  # So that every cell has loaded all that a run needs.
-            uvloop.run(over_http(mesh, 5 * len(mesh.cells), None))
+        for mesh in meshes:
+            uvloop.run(over_http(mesh, WARM_UP_RUNS * len(mesh.cells), None))
         rows = (row(name, meshes, options.runs, options.rounds) for name in options.loads)
         header = ["CPU time a step (against the first size), by cells", *map(str, options.cells)]
         print_table(header, chain([idle_row(meshes)], rows))

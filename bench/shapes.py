@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -29,6 +30,12 @@ def add_one_on(x: int, cell: str) -> int:
 def grind(x: int) -> int:
     """Some tens of milliseconds with the interpreter lock held."""
     sum(n * n for n in range(1_000_000))
+    return x + 1
+
+
+@cellmesh.skill
+def pause(x: int) -> int:
+    time.sleep(0.02)
     return x + 1
 
 
