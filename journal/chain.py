@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
+import cbor2
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -39,11 +40,12 @@ SPILL_SIZE = 32 * 1024
 
 _SALTS_PER_DRAW = 32
 
-_field = lru_cache(4096, typed=True)(encode_field)
-"""For the small fields that entries repeat."""
+_ENTRY_FRAME = LENGTH_SIZE + SIGNATURE_SIZE
+_OBJECT_FRAME = HASH_SIZE + LENGTH_SIZE
+
+_SEQ, _TIME = cbor2.dumps("seq"), cbor2.dumps("time")
 _PREV, _INPUT, _OUTPUT = (encode_field(name, NO_ENTRY)[:-HASH_SIZE] for name in ("prev", "input", "output"))
-"""What comes before the hash."""
-_KINDS = {kind: encode_field("kind", kind.value) for kind in Kind}
+"""What comes before the value."""
 
 
 class Link(Struct, frozen=True, gc=False):
@@ -64,6 +66,18 @@ def _salts() -> Iterator[bytes]:
             yield drawn[start : start + SALT_SIZE]
 
 
+@lru_cache(4096)
+def _path(path: Path) -> bytes:
+    return encode_field("path", path) if path else b""
+
+
+@lru_cache(1024, typed=True)
+def _repeated(kind: Kind, cell: str | None, attempt: int, outcome: str | None) -> tuple[bytes, ...]:
+    """Fields that most entries share with many others. One that is absent is empty."""
+    values = {"kind": kind.value, "cell": cell, "attempt": attempt or None, "outcome": outcome}
+    return tuple(b"" if value is None else encode_field(name, value) for name, value in values.items())
+
+
 class Chain:
     """One coordinator's part of a journal. Given a head, its first record must be a takeover.
 
@@ -73,9 +87,15 @@ class Chain:
     def __init__(self, identity: Identity, run: str, epoch: int, head: Head | None = None) -> None:
         head = head or Head()
         self._identity = identity
-        self._first = _field("v", VERSION), _field("key", identity.id), encode_field("run", run)
-        self._mesh, self._epoch_field = _field("mesh", identity.certificate.mesh), _field("epoch", epoch)
-        self._details: dict[Kind, tuple[dict[str, Any], bytes]] = {}
+        own = {
+            "v": VERSION,
+            "key": identity.id,
+            "run": run,
+            "mesh": identity.certificate.mesh,
+            "epoch": epoch,
+        }
+        self._fields = tuple(map(encode_field, own, own.values()))
+        self._details: dict[bytes, tuple[dict[str, Any], bytes]] = {}
         """The last of each kind, with its encoding. One step after another brings the very same object."""
         self._epoch = epoch
         self._began = head
@@ -157,9 +177,9 @@ class Chain:
             self._intents[record.path] = Intent(self._hash, record.attempt, payload_hash)
         elif intent is not None and kind in ENDS_ATTEMPT:
             del self._intents[record.path]
-        size = LENGTH_SIZE + len(body) + SIGNATURE_SIZE
+        size = _ENTRY_FRAME + len(body)
         for data in objects.values():
-            size += HASH_SIZE + LENGTH_SIZE + (len(data) if len(data) <= SPILL_SIZE else SPILL_HEADER_SIZE)
+            size += _OBJECT_FRAME + (len(data) if len(data) <= SPILL_SIZE else SPILL_HEADER_SIZE)
         return Link(self._seq, self._hash, (body, b""), objects, size)
 
     def _checked_time(self, time: int) -> int:
@@ -179,7 +199,7 @@ class Chain:
         self._stored.update(new)
         return new
 
-    def _encode(  # noqa: C901
+    def _encode(
         self,
         record: Record,
         input_hash: bytes | None,
@@ -187,34 +207,34 @@ class Chain:
         pinned: list[bytes],
         after: bytes | None,
     ) -> bytes:
+        version, key, run, mesh, epoch = self._fields
+        kind, cell, attempt, outcome = _repeated(record.kind, record.cell, record.attempt, record.outcome)
+        detail = b""
+        if record.detail is not None:
+            if (last := self._details.get(kind)) is None or last[0] is not record.detail:
+                last = self._details[kind] = record.detail, encode_field("detail", plain(record.detail))
+            detail = last[1]
         # Keys are in deterministic order: shorter first, then by bytes.
-        kind = record.kind
-        fields = [*self._first, _field("seq", self._seq + 1)]
-        if record.cell is not None:
-            fields.append(_field("cell", record.cell))
-        fields += _KINDS[kind], self._mesh
-        if record.path:
-            fields.append(_field("path", record.path))
-        fields += _PREV + self._hash, _field("time", record.time)
-        if after is not None:
-            fields.append(_field("after", after))
-        fields.append(self._epoch_field)
-        if input_hash is not None:
-            fields.append(_INPUT + input_hash)
-        if record.proof is not None:
-            fields.append(encode_field("proof", record.proof))
-        if (detail := record.detail) is not None:
-            if (last := self._details.get(kind)) is None or last[0] is not detail:
-                last = self._details[kind] = detail, encode_field("detail", plain(detail))
-            fields.append(last[1])
-        if output_hash is not None:
-            fields.append(_OUTPUT + output_hash)
-        if record.attempt:
-            fields.append(_field("attempt", record.attempt))
-        if pinned:
-            fields.append(encode_field("objects", pinned))
-        if record.outcome is not None:
-            fields.append(_field("outcome", record.outcome))
-        if kind in NAMES_COORDINATOR:
-            fields.append(_field("coordinator", self._identity.name))
+        fields = (
+            version,
+            key,
+            run,
+            _SEQ + cbor2.dumps(self._seq + 1),
+            cell,
+            kind,
+            mesh,
+            _path(record.path),
+            _PREV + self._hash,
+            _TIME + cbor2.dumps(record.time),
+            b"" if after is None else encode_field("after", after),
+            epoch,
+            b"" if input_hash is None else _INPUT + input_hash,
+            b"" if record.proof is None else encode_field("proof", record.proof),
+            detail,
+            b"" if output_hash is None else _OUTPUT + output_hash,
+            attempt,
+            encode_field("objects", pinned) if pinned else b"",
+            outcome,
+            encode_field("coordinator", self._identity.name) if record.kind in NAMES_COORDINATOR else b"",
+        )
         return join_fields(fields)

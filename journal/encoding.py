@@ -86,9 +86,9 @@ def encode_field(name: str, value: Any) -> bytes:
     return encode_ordered({name: value})[1:]
 
 
-def join_fields(fields: list[bytes]) -> bytes:
-    """The map of fewer than 24 fields, which are in deterministic order."""
-    data = (_SHORT_MAP + len(fields)).to_bytes() + b"".join(fields)
+def join_fields(fields: tuple[bytes, ...]) -> bytes:
+    """The map of fewer than 24 fields, which are in deterministic order. Those that are absent are empty."""
+    data = (_SHORT_MAP + len(fields) - fields.count(b"")).to_bytes() + b"".join(fields)
     _check_size(data, MAX_BODY_SIZE)
     return data
 
