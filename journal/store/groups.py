@@ -142,9 +142,9 @@ class Waiting:
             else:
                 prefixes += (write.prefix,)
         written = Span(set(names), prefixes)
-        if len(written.keys) < len(names) or prefixes:
+        if (repeats := len(written.keys) < len(names)) or prefixes:
             for key in names:
-                if names.count(key) > 1 or key.startswith(prefixes):
+                if (repeats and names.count(key) > 1) or key.startswith(prefixes):
                     raise self._refusal(f"two writes to the key {key!r}")
         for condition in conditions:
             if isinstance(condition, Untouched):
