@@ -101,12 +101,6 @@ class Run:
             RULES.reset(outer)
         return bool(queue)
 
-    @property
-    def settled(self) -> bool:
-        """It is at rest, and `take` would give nothing."""
-        state = self._state
-        return not (state.queue or state.records or state.changed)
-
     def take(self) -> Batch:
         state = self._state
         records = self.zones.announce(state.records, state.now)

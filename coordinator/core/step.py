@@ -54,6 +54,7 @@ ATTEMPT_BYTES = 512
 OUTAGE = 10_000
 """A timer that fires later than this had no coordinator, so the time before it was of no use to its step."""
 
+_BEFORE_AN_ATTEMPT = (Sleeping, Deferred, Unfunded)
 _UNKNOWN = (Fault.UNCERTAIN, Fault.LOST, Fault.CRASHED, Fault.STUCK)
 
 
@@ -140,7 +141,7 @@ class Step(StepBase):
     def resume(self, state: State, child: Frame, result: Result) -> None:
         if child.id == self.reminder:
             self._reminded(state)
-        elif isinstance(child, Sleeping | Deferred | Unfunded):
+        elif isinstance(child, _BEFORE_AN_ATTEMPT):
             self._try(state)
         elif isinstance(child, Held):
             self._resolved(state, child.cause, child.action, result.output)

@@ -3,9 +3,12 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
+from msgspec import Struct
+
+from cellmesh.coordinator.driver.lockstep import Place
 from cellmesh.coordinator.runs import keys, owners
 from cellmesh.coordinator.runs.backoff import FIRST_PAUSE, backoff
 from cellmesh.coordinator.runs.observer import RunObserver
@@ -41,8 +44,24 @@ class Fenced(Exception):
     """This coordinator does not own the run."""
 
 
+class _Commit(Struct, gc=False):
+    """The entries of one segment, and the writes that land with them."""
+
+    links: list[Link] = []
+    objects: dict[bytes, bytes] = {}
+    writes: dict[str, Write] = {}
+    observed: list[Record] = []
+    size: int = 0
+    object_bytes: int = 0
+
+    def include(self, writes: Iterable[Write]) -> None:
+        for write in writes:
+            self.writes[write.prefix if isinstance(write, DeletePrefix) else write.key] = write
+            self.size += len(write.value) if isinstance(write, Put) else 0
+
+
 class Appender:
-    """Entries are chained as they come and wait here, with the writes that must land together with them."""
+    """Records wait here with the writes that must land with them, until `link` makes commits of them."""
 
     def __init__(
         self, storage: Storage, session: CellSession, run: str, key: DataKey, fence: int, head: Head | None
@@ -58,78 +77,72 @@ class Appender:
         self._rewritten = 0
         """The revision at which the owner key was last written, once that has been looked up."""
         self.chain = Chain(session.identity, run, fence or session.joined, head)
+        """It has the records up to the last `link`."""
         self._packer = storage.packer(run, key, resumed=head is not None)
         self.unless: Sequence[Condition] = ()
         """Further conditions of the commit that makes a new run."""
         self.made: Callable[[], None] | None = None
         """Called when that commit has landed."""
         self.observer: RunObserver | None = None
-        self._unobserved: deque[Record] = deque()
         self.appended = 0
         """Bytes of entries and their objects, by this coordinator."""
         self._announced = head is None
-        self._queue: deque[tuple[Link | None, Sequence[Write]]] = deque()
-        self._follow_ups: dict[int, list[Write]] = {}
-        """By sequence number, the work that the start and the seal leave for the ledger and the archive."""
+        self._unlinked: deque[tuple[Record | None, Sequence[Write]]] = deque()
+        self._commits: deque[_Commit] = deque()
 
     @property
     def backlog(self) -> int:
-        return len(self._queue)
+        return len(self._unlinked) + sum(len(commit.links) for commit in self._commits)
 
-    def add(self, record: Record, writes: Sequence[Write] = ()) -> Link:
+    def add(self, record: Record, writes: Sequence[Write] = ()) -> None:
         if not self._announced:
             # Only now, so that a run which is woken for nothing leaves no trace in its journal.
             self._announced = True
             self.add(Record(Kind.TAKEOVER, self._storage.clock.now()))
-        kind = record.kind
-        is_leaf = kind in _LEAVES
-        link = self.chain.link(record, self._storage.attestation if is_leaf and kind is Kind.SEAL else None)
-        self._queue.append((link, writes))
-        self.appended += len(link.signed[0]) + len(record.payload or b"")
-        if self.observer is not None:
-            self._unobserved.append(record)
-        if is_leaf:
-            run = self._run
-            self._follow_ups[link.seq] = [Put(keys.leaf(run, LeafKind(kind)), leaf(run, kind, link.hash))]
-            if kind is Kind.SEAL:
-                self._follow_ups[link.seq].append(Put(keys.sealed(run), b""))
-        return link
+        self._unlinked.append((record, writes))
 
     def also(self, writes: Sequence[Write]) -> None:
         """Writes that land with the entries added so far, or after them."""
-        self._queue.append((None, writes))
+        self._unlinked.append((None, writes))
 
-    async def flush(self) -> None:
-        while self._queue:
-            links: list[Link] = []
-            writes: dict[str, Write] = {}
-            objects: dict[bytes, bytes] = {}
-            size = object_bytes = 0
-            while (
-                self._queue
-                and size < SEGMENT_BYTES
-                and object_bytes < SEGMENT_OBJECT_BYTES
-                and len(writes) < SEGMENT_WRITES
+    def attach(self, writes: Sequence[Write]) -> None:
+        """Writes that land with the entry that was linked last, which must not have been flushed."""
+        self._commits[-1].include(writes)
+
+    def link(self) -> None:
+        unlinked, commits = self._unlinked, self._commits
+        while unlinked:
+            if not commits or (
+                (commit := commits[-1]).size >= SEGMENT_BYTES
+                or commit.object_bytes >= SEGMENT_OBJECT_BYTES
+                or len(commit.writes) >= SEGMENT_WRITES
             ):
-                link, more = self._queue.popleft()
-                if link is not None:
-                    links.append(link)
-                    size += link.size
-                    if link.objects:
-                        objects |= link.objects
-                        object_bytes += sum(map(len, link.objects.values())) if link.seq else 0
-                    if link.seq in self._follow_ups:
-                        more = [*more, *self._follow_ups.pop(link.seq)]
-                for write in more:
-                    writes[write.prefix if isinstance(write, DeletePrefix) else write.key] = write
-                    size += len(write.value) if isinstance(write, Put) else 0
-            if links:
+                commits.append(commit := _Commit())
+            record, writes = unlinked.popleft()
+            if writes:
+                commit.include(writes)
+            if record is None:
+                continue
+            link = self._link_leaf(record, commit) if record.kind in _LEAVES else self.chain.link(record)
+            commit.links.append(link)
+            commit.size += link.size
+            if link.objects:
+                commit.objects |= link.objects
+                commit.object_bytes += sum(map(len, link.objects.values())) if link.seq else 0
+            self.appended += len(link.signed[0]) + len(record.payload or b"")
+            if self.observer is not None:
+                commit.observed.append(record)
+
+    async def flush(self, place: Place) -> None:
+        self.link()
+        while self._commits:
+            commit = self._commits.popleft()
+            if commit.links:
                 began = time.perf_counter()
-                await self._append(links, objects, writes)
+                await self._append(commit, place)
                 if self.observer is not None:
-                    records = [self._unobserved.popleft() for _ in links]
-                    self.observer.committed(records, time.perf_counter() - began)
-            elif not await self.commit(list(writes.values())):
+                    self.observer.committed(commit.observed, time.perf_counter() - began)
+            elif not await self.commit(list(commit.writes.values())):
                 raise Fenced
 
     async def commit(self, writes: Sequence[Write], *conditions: Condition) -> bool:
@@ -148,6 +161,15 @@ class Appender:
             raise Fenced
         self._rewritten = owner.modified
 
+    def _link_leaf(self, record: Record, commit: _Commit) -> Link:
+        """The start and the seal leave work for the ledger, and the seal for the archive too."""
+        run, kind = self._run, record.kind
+        link = self.chain.link(record, self._storage.attestation if kind is Kind.SEAL else None)
+        commit.include([Put(keys.leaf(run, LeafKind(kind)), leaf(run, kind, link.hash))])
+        if kind is Kind.SEAL:
+            commit.include([Put(keys.sealed(run), b"")])
+        return link
+
     def _ours(self) -> tuple[Condition, ...]:
         return Modified(self._owner, self._rewritten or self.fence), self._lease_holds
 
@@ -158,9 +180,10 @@ class Appender:
         )
         await self.check()
 
-    async def _append(self, links: list[Link], objects: dict[bytes, bytes], by_key: dict[str, Write]) -> None:
-        storage, run = self._storage, self._run
-        pack = partial(self._packer.pack, self.chain.sign(links), objects)
+    async def _append(self, commit: _Commit, place: Place) -> None:
+        storage, run, links, by_key = self._storage, self._run, commit.links, commit.writes
+        pack = partial(self._packer.pack, self.chain.sign(links), commit.objects)
+        await place.next_stage()
         # A run that is accepted waits for the blob store. A new one is refused instead.
         data = await (retrying(pack) if self.fence else pack())
         segment = Put(name := keys.segment(run, links[0].seq), self.key.encrypt(name, data))

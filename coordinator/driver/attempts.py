@@ -27,6 +27,8 @@ class Attempts:
         self.reservations: dict[int, Reservation] = {}
         """By the id of their request."""
         self._requests: dict[int, EffectRequest] = {}
+        self._needs: dict[int, Requirements] = {}
+        """A migration that changes those of an attempt with no cell begins another."""
         self.stranded: set[int] = set()
         """The requests that no live cell fits."""
         self._closed: dict[Reservation, None] = {}
@@ -38,25 +40,25 @@ class Attempts:
         """Bring the world into line with an attempt that appeared or changed."""
         agenda, id, reservation = self._context.agenda, request.id, self.reservations.get(request.id)
         self._requests[id] = request
-        if reservation is None and request.placed is None:
+        if reservation is not None:
+            if request.stopping:
+                agenda.durably(reservation.stop)
+            return
+        need, claimant = self._need(request), self._claimant(request)
+        self._needs[id] = need
+        if request.placed is None:
             assigned = partial(agenda.soon, partial(self._place, id))
-            self.reservations[id] = self._dispatch.reserve(
-                self._need(request), self._claimant(request), assigned
-            )
+            self.reservations[id] = self._dispatch.reserve(need, claimant, assigned)
             assigned()
-        elif reservation is None and request.placed is not None:
-            reservation = self.reservations[id] = self._dispatch.attach(
-                request.placed, self._claimant(request)
-            )
+        else:
+            reservation = self.reservations[id] = self._dispatch.attach(request.placed, claimant)
             agenda.durably(partial(self._start, id, reservation))
-        elif reservation is not None and request.stopping:
-            agenda.durably(reservation.stop)
 
     def forget(self, id: int) -> bool:
         """False if the request was not an attempt's."""
         if (reservation := self.reservations.pop(id, None)) is None:
             return False
-        del self._requests[id]
+        del self._requests[id], self._needs[id]
         self.stranded.discard(id)
         self._closed[reservation] = None
         self._context.agenda.durably(partial(self._release, reservation))
@@ -72,8 +74,8 @@ class Attempts:
         self._closed.clear()
 
     def _need(self, request: EffectRequest) -> Requirements:
-        run = self._context.run
-        return run.need(request).asked_by(run.origin.tenant, run.origin.workflow)
+        origin = self._context.run.origin
+        return self._context.run.need(request).asked_by(origin.tenant, origin.workflow)
 
     def _claimant(self, request: EffectRequest) -> Claimant:
         run = self._context.summary
@@ -119,7 +121,7 @@ class Attempts:
             request.attempt,
             request.effect,
             request.arguments,
-            self._need(request),
+            self._needs[id],
             context.summary.tenant,
             context.run.origin.workflow,
             context.run.deadline(request.path),

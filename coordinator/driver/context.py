@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.driver.appender import Appender
+from cellmesh.coordinator.driver.lockstep import Lockstep, Place
 from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
@@ -20,21 +21,22 @@ from cellmesh.journal.store.contract import Write
 class Agenda:
     """Calls that wait for the core to be at rest or for a commit, and the tasks that keep a run awake."""
 
-    def __init__(self) -> None:
+    def __init__(self, lockstep: Lockstep) -> None:
+        self.place = Place(lockstep)
         self.calls: deque[tuple[int, Callable[[], object]]] = deque()
         """Each with the value of `written` when it came."""
         self.written = 0
         """The journal's time in the latest commit that was begun."""
         self.when_durable: list[Callable[[], object]] = []
         self.tasks: set[asyncio.Task[None]] = set()
-        self._loop = asyncio.get_running_loop()
-        self._woken: asyncio.Future[bool] | None = None
+        self._loop = lockstep.loop
+        self._timed_out = False
 
     def soon(self, call: Callable[[], object]) -> None:
         """Make a call while the core is at rest, which is when a record may be applied."""
         self.calls.append((self.written, call))
-        if self._woken is not None:
-            self.wake()
+        if self.place.asleep:
+            self.place.wake()
 
     def durably(self, call: Callable[[], object]) -> None:
         """Make a call once all that is decided so far is durable, and only while the lease holds."""
@@ -46,20 +48,23 @@ class Agenda:
         self.tasks.add(task)
         task.add_done_callback(lambda _: self.soon(partial(self._reap, task)))
 
-    def wake(self, woken: bool = True) -> None:
-        if self._woken is not None and not self._woken.done():
-            self._woken.set_result(woken)
+    def wake(self) -> None:
+        self.place.wake()
 
     async def sleep(self, seconds: float | None) -> bool:
         """True if `wake` ends it first."""
-        timer = None if seconds is None else self._loop.call_later(seconds, self.wake, False)
-        self._woken = self._loop.create_future()
+        self._timed_out = False
+        timer = None if seconds is None else self._loop.call_later(seconds, self._time_out)
         try:
-            return await self._woken
+            await self.place.sleep()
         finally:
-            self._woken = None
             if timer is not None:
                 timer.cancel()
+        return not self._timed_out
+
+    def _time_out(self) -> None:
+        self._timed_out = self.place.asleep
+        self.place.wake()
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self.tasks.discard(task)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.driver.appender import Appender, Fenced
 from cellmesh.coordinator.driver.driver import Driver
+from cellmesh.coordinator.driver.lockstep import Lockstep
 from cellmesh.coordinator.driver.ports import Dispatch
 from cellmesh.coordinator.runs import (
     admission,
@@ -67,6 +68,7 @@ class Coordinator:
         self.overflowed = False
         """A run was passed over for lack of room."""
         self._loads = asyncio.Semaphore(LOADS_AT_ONCE)
+        self._lockstep = Lockstep()
         self._leaving = False
 
     async def begin(self, new: NewRun) -> bool:
@@ -127,6 +129,7 @@ class Coordinator:
             self.storage,
             self.session,
             self._dispatch,
+            self._lockstep,
             self.begin,
             summary=summary,
             loaded=loaded,

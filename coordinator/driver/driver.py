@@ -20,6 +20,7 @@ from cellmesh.coordinator.driver.appender import Appender, Fenced
 from cellmesh.coordinator.driver.attempts import Attempts
 from cellmesh.coordinator.driver.children import Children
 from cellmesh.coordinator.driver.context import Agenda, RunContext
+from cellmesh.coordinator.driver.lockstep import Lockstep
 from cellmesh.coordinator.driver.ports import Dispatch
 from cellmesh.coordinator.driver.remote_children import RemoteChildren
 from cellmesh.coordinator.driver.snapshotter import Snapshotter
@@ -47,6 +48,8 @@ NEAR_SECONDS = 5.0
 """unless its next deadline is this near."""
 CALLS_PER_COMMIT = 256
 
+_is_stranded = attrgetter("stranded")
+
 
 class Driver:
     def __init__(
@@ -54,6 +57,7 @@ class Driver:
         storage: Storage,
         session: CellSession,
         dispatch: Dispatch,
+        lockstep: Lockstep,
         begin: Callable[[NewRun], Awaitable[bool]],
         *,
         summary: Summary,
@@ -61,7 +65,8 @@ class Driver:
         appender: Appender,
     ) -> None:
         self.storage, self.summary, self.run, self.appender = storage, summary, loaded.run, appender
-        self._session, self._agenda = session, Agenda()
+        self._session, self._agenda = session, Agenda(lockstep)
+        self._place = self._agenda.place
         self._context = context = RunContext(storage, self.run, summary, appender, self._agenda, self._apply)
         self._throttle = Throttle(context)
         self._attempts = Attempts(context, dispatch, session.identity.name, self._throttle)
@@ -78,25 +83,22 @@ class Driver:
         self._has_mail = False
         self._mail_revision = 0
         self._leaving = False
+        self._riding: Sequence[Write] = ()
+        """Writes for the entry of the record that was applied last."""
         self.sealed = False
         """The seal is durable."""
 
     def collect(self, writes: Sequence[Write] = ()) -> None:
-        """Sign what the core has decided, with writes for the first entry, and see to its requests."""
+        """Journal what the core has decided, with writes for the first entry, and see to its requests."""
         batch = self.run.take()
         for record in batch.records:
             if record.kind is Kind.SEAL:
                 self._seal = record
-            elif record.kind is Kind.ZONE:  # It comes ahead of the entry that the writes are for.
-                self.appender.add(record)
-            else:
-                if record.kind is Kind.MIGRATE:
-                    writes = [*writes, *self._revise(summaries.migrated(self.summary, self.run.plan))]
-                    self._leaving |= not self._session.fits(self.summary)
+            elif writes and record.kind is not Kind.ZONE:  # That comes ahead of the entry that they are for.
                 self.appender.add(record, writes)
                 writes = ()
-                if record.proof is not None:
-                    self._snapshots.signers.update(record.objects)
+            else:
+                self.appender.add(record)
         for id, request in batch.requests:
             if request is None:
                 self._forget(id)
@@ -119,12 +121,15 @@ class Driver:
             # A run that was taken over may send out its open steps before it appends anything.
             if self.appender.fence and not await retrying(self.storage.marks.intact):
                 raise Fenced
+            await self._place.join()
             await self._settle()
             for record in self.run.zone_changes():
                 self._apply(record)
-            await self._settle()
+                await self._settle()
             while True:
                 await self._decide()
+                self.appender.link()
+                await self._place.next_stage()
                 await self._commit()
                 if self._seal is not None:
                     self.sealed = True
@@ -143,11 +148,17 @@ class Driver:
             del self._context.apply  # It closes a cycle, which would keep the run until a full collection.
 
     def _apply(self, record: Record, writes: Sequence[Write] = ()) -> bool:
+        """`_settle` must follow."""
         try:
             self.run.apply(record)
         except Declined:
             return False
-        self.collect(writes)
+        if record.kind is Kind.MIGRATE:
+            writes = [*writes, *self._revise(summaries.migrated(self.summary, self.run.plan))]
+            self._leaving |= not self._session.fits(self.summary)
+        if record.proof is not None:
+            self._snapshots.signers.update(record.objects)
+        self._riding = writes
         return True
 
     def _see_to(self, request: Request) -> None:
@@ -207,6 +218,7 @@ class Driver:
             await self._settle()
 
     async def _heed_room(self) -> None:
+        self.appender.link()  # So that the throttle knows how much the run has added.
         for request in await self._throttle.look():
             self._see_to(request)
         if self._throttle.closed:  # Their slots are for the runs that can make room.
@@ -223,12 +235,15 @@ class Driver:
 
     async def _settle(self) -> None:
         """Bring the core to rest. A long stretch is committed as it goes, which lets other runs in."""
-        while not self.run.settled:
+        more = True
+        while more:
             more = self.run.advance()
-            self.collect()
+            await self._place.next_stage()
+            writes, self._riding = self._riding, ()
+            self.collect(writes)
             if more and self.appender.backlog > CALLS_PER_COMMIT:
                 self._agenda.written = self.run.now
-                await self.appender.flush()
+                await self.appender.flush(self._place)
 
     async def _read_mail(self) -> None:
         self._has_mail = False
@@ -250,6 +265,7 @@ class Driver:
         if record is None or record.kind not in mail.KINDS:
             return False
         if record.proof is not None or needs_proof(record, ""):
+            self.appender.link()
             try:
                 check_proof(self.storage.trust, self.run.id, self.appender.chain.intent(record.path), record)
             except (BadProof, Untrusted, KeyError):
@@ -267,7 +283,7 @@ class Driver:
             if self.run.origin.parent is not None and (news := await self._children.news()):
                 appender.also(news)
             revised = self.summary
-            status, throttled = self._status(), self._throttle.holding
+            status = self._status(throttled := self._throttle.holding)
             if status is not revised.status or throttled is not revised.throttled:
                 revised = replace(revised, status=status, throttled=throttled)
             unplaced, ending = bool(self._attempts.stranded), self.run.verdict
@@ -280,7 +296,7 @@ class Driver:
                 appender.also(self._revise(replace(self.summary, asks=asks)))
             if self._snapshots.is_due() and (snapshot := await self._snapshots.take()):
                 appender.also(snapshot)
-        await appender.flush()
+        await appender.flush(self._place)
         self._snapshots.trim()
         if agenda.when_durable:
             if not self._session.holds():
@@ -296,9 +312,9 @@ class Driver:
         ended, notice = await self._notices.on(ended)
         writes = [*self._revise(ended), *notice, Delete(keys.owner(run)), Delete(keys.live(run))]
         writes += await self._snapshots.close()
-        link = self.appender.add(seal, writes)
-        # The mail names the seal by its hash, so it joins the seal's writes only now.
-        writes += await self._children.ending_mail(seal, link.hash)
+        self.appender.add(seal, writes)
+        self.appender.link()  # The mail names the seal by its hash.
+        self.appender.attach(await self._children.ending_mail(seal, self.appender.chain.head.hash))
 
     def _revise(self, summary: Summary) -> list[Write]:
         old, self.summary = self.summary, summary
@@ -308,15 +324,15 @@ class Driver:
         timer = self.run.first_timer()
         return None if timer is not None and self._subscriptions.holds_back(timer) else timer
 
-    def _status(self) -> Status:
-        if self._incidents or self._throttle.holding:
+    def _status(self, throttled: bool) -> Status:
+        if self._incidents or throttled:
             return Status.HELD
         if self.run.paused:
             return Status.PAUSED
         return Status.RUNNING if self._is_performing() or self._has_work() else Status.WAITING
 
     def _is_performing(self) -> bool:
-        return not all(map(attrgetter("stranded"), self._attempts.reservations.values()))
+        return not all(map(_is_stranded, self._attempts.reservations.values()))
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""
