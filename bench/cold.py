@@ -1,71 +1,87 @@
-"""What finished runs leave in a real etcd once their records are cold, and what moving and reading them cost.
+"""What finished runs leave in a real etcd once their records are cold, and what that costs.
 
-python -m bench.cold [--runs 10000]
+python -m bench.cold [--runs 10000] [--blob-latency 0.03]
 """
 
 import argparse
 import asyncio
 import tempfile
-import time
-from collections.abc import Awaitable
 from pathlib import Path
 
 import uvloop
 
-from bench.footprint import file_size, stored
+from bench.footprint import delay, measured, report_size, require_gone
+from bench.rig import print_table
 from cellmesh.coordinator.lifecycle.cold_records import RUNS_PER_STEP
+from cellmesh.coordinator.lifecycle.retention import sweep
+from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
+from cellmesh.coordinator.runs import clock, keys
 from tests.support.etcd import Etcd
 from tests.support.runs import write
-from tests.support.upkeep import ECHO, upkept
+from tests.support.upkeep import ECHO, Upkeep, upkept
 
 AT_ONCE = 50
 
 
-async def seconds(work: Awaitable[object]) -> float:
-    started = time.perf_counter()
-    await work
-    return time.perf_counter() - started
+async def make_runs(mesh: Upkeep, runs: int, ids: list[str]) -> None:
+    document, numbers = write(mesh.folder, ECHO), iter(range(runs))
+
+    async def keep_running() -> None:
+        for number in numbers:
+            run = await mesh.client.start(document, {"value": number}, correlation=f"order-{number}")
+            ids.append((await mesh.client.wait(run.id)).id)
+
+    await asyncio.gather(*(keep_running() for _ in range(AT_ONCE)))
 
 
-async def main(runs: int) -> None:
+async def report_reads(mesh: Upkeep, ids: list[str]) -> None:
+    reads = {
+        "a run by its id": mesh.client.get(ids[len(ids) // 4]),
+        "by its correlation key": mesh.client.runs(correlation=f"order-{3 * len(ids) // 4}"),
+        "a page of 50": mesh.client.runs(limit=50, cursor=ids[len(ids) // 2]),
+    }
+    for what, read in reads.items():
+        print(f"  {what}: {(await measured(read))[0] * 1000:.0f} ms")
+
+
+async def main(runs: int, blob_latency: float) -> None:
     with tempfile.TemporaryDirectory() as scratch, Etcd(Path(scratch, "etcd")) as etcd:
         async with upkept(Path(scratch), etcd.address) as mesh:
-            client, document, numbers = mesh.client, write(mesh.folder, ECHO), iter(range(runs))
-            ids: dict[int, str] = {}
-
-            async def keep_running() -> None:
-                for number in numbers:
-                    run = await client.start(document, {"value": number}, correlation=f"order-{number}")
-                    ids[number] = (await client.wait(run.id)).id
-
-            async def report(stage: str) -> None:
-                size, file = (await stored(mesh.store.hot)).total(), await asyncio.to_thread(file_size, etcd)
-                print(f"{stage}: {size / runs:,.1f} bytes of keys and values a run")
-                print(f"  and {file / runs:,.0f} bytes a run of etcd's file")
-                reads = {
-                    "a run by its id": client.get(ids[runs // 3]),
-                    "by its correlation key": client.runs(correlation=f"order-{2 * runs // 3}"),
-                    "a page of 50": client.runs(limit=50, cursor=ids[runs // 2]),
-                }
-                for what, read in reads.items():
-                    print(f"  {what}: {await seconds(read) * 1000:.0f} ms")
-
-            made = await seconds(asyncio.gather(*(keep_running() for _ in range(AT_ONCE))))
+            store, ids = mesh.store, list[str]()
+            jobs = {"making runs": await measured(make_runs(mesh, runs, ids))}
             await mesh.checkpoint()
             await mesh.archive()
-            await report("archived")
-            moving = await seconds(mesh.store.mover.move(0, runs // -(-runs // RUNS_PER_STEP)))
-            await report("cold")
-            await mesh.store.mover.purge()
+            await report_size("archived", store.hot, etcd, runs)
+            await report_reads(mesh, ids)
+            if blob_latency:
+                delay(mesh.storage.blobs.direct, blob_latency)
+            jobs["moving"] = await measured(store.mover.move(0, min(runs, RUNS_PER_STEP)))
+            await report_size("cold", store.hot, etcd, runs)
+            await report_reads(mesh, ids)
+            await store.mover.purge()
             blocks = sum(
                 file.stat().st_size for name, file in mesh.blobs().items() if name.startswith("cold/")
             )
-            print(f"{blocks // runs:,} bytes a run of blocks")
-            print(f"{runs / made:,.0f} runs/s")
-            print(f"{runs / moving:,.0f} moved/s, {made / moving:.1f} times as fast as they ran")
+            print(f"  {blocks // runs:,} bytes a run of blocks")
+
+            async def delete() -> None:
+                await sweep(mesh.storage, Retention(finished_run_days=7), clock.now() + 8 * DAY)
+                await store.mover.flush()
+
+            jobs["deleting cold runs"] = await measured(delete())
+            await require_gone(mesh, keys.RUNS)
+    made, made_cpu, _ = jobs["making runs"]
+    print_table(
+        ["", "runs/s", "rate / making", "CPU / making", "p99 wait for the loop, ms"],
+        (
+            [job, f"{runs / took:,.0f}", f"{made / took:.1f}", f"{cpu / made_cpu:.2f}", f"{1000 * wait:.0f}"]
+            for job, (took, cpu, wait) in jobs.items()
+        ),
+    )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=10_000)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--runs", type=int, default=10_000, help=f"a multiple of {RUNS_PER_STEP}, or fewer")
+    parser.add_argument("--blob-latency", type=float, default=0, help="seconds added to each call for a blob")
     uvloop.run(main(**vars(parser.parse_args())))
