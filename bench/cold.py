@@ -59,10 +59,8 @@ async def main(runs: int, blob_latency: float) -> None:
             await report_size("cold", store.hot, etcd, runs)
             await report_reads(mesh, ids)
             await store.mover.purge()
-            blocks = sum(
-                file.stat().st_size for name, file in mesh.blobs().items() if name.startswith("cold/")
-            )
-            print(f"  {blocks // runs:,} bytes a run of blocks")
+            blocks = [file for name, file in mesh.blobs().items() if name.startswith("cold/")]
+            print(f"  {sum(file.stat().st_size for file in blocks) // runs:,} bytes a run of blocks")
 
             async def delete() -> None:
                 await sweep(mesh.storage, Retention(finished_run_days=7), clock.now() + 8 * DAY)
