@@ -67,11 +67,18 @@ class Archiver:
         store = self._storage.store
         if not (await store.range(keys.SEALED, limit=1)).items or not await self._storage.blobs.shared():
             return
-        for share in random.sample(keys.SHARES, len(keys.SHARES)):
-            if await self._next(share, None):
-                async with turn(store, share, self._session.lease) as ours:
-                    if ours is not None:
-                        await self._work_through(share)
+        shares = random.sample(keys.SHARES, len(keys.SHARES))
+        pages = zip(shares, await each(lambda share: self._next(share, None), shares), strict=True)
+        waiting = {share: len(page) for share, page in pages if page}
+        # A backlog is taken a share at a time, which leaves the others to other cells.
+        await each(self._take_turn, [share for share, count in waiting.items() if count <= RUNS_PER_BATCH])
+        for share in (share for share, count in waiting.items() if count > RUNS_PER_BATCH):
+            await self._take_turn(share)
+
+    async def _take_turn(self, share: str) -> None:
+        async with turn(self._storage.store, share, self._session.lease) as ours:
+            if ours is not None:
+                await self._work_through(share)
 
     async def _next(self, share: str, after: str | None) -> list[Item]:
         while True:

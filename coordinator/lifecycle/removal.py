@@ -1,5 +1,6 @@
 """Deleting finished runs, many at a time. The commit that deletes one queues the leaf that says so."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.ledger import LeafKind, removal_leaf
 from cellmesh.journal.store.contract import Condition, Delete, Item, Modified, Put, Write
 
-RUNS_PER_TURN = 25
 _FOLDERS = keys.archive_folder, keys.blob_folder, attempt_logs.folder
 
 
@@ -33,11 +33,14 @@ async def remove(
     store, ids = storage.store, [summary.id for summary, _ in runs]
     names = [name for run in ids for name in (keys.archived(run), keys.sealed(run))]
     names += filter(None, (summary.start_key for summary, _ in runs))
-    items = dict(zip(names, await get_each(store, names), strict=True))
-    found = await tidying.belongings(storage, ids)
-    occupied = await storage.blobs.occupied([folder(run) for run in ids for folder in _FOLDERS])
+    stored, found, occupied = await asyncio.gather(
+        get_each(store, names),
+        tidying.belongings(storage, ids),
+        storage.blobs.occupied([folder(run) for run in ids for folder in _FOLDERS]),
+    )
+    items = dict(zip(names, stored, strict=True))
     changes, drops = list[Change](), list[list[str]]()
-    async for (summary, item), its in paced(zip(runs, found, strict=True), RUNS_PER_TURN):
+    async for (summary, item), its in paced(zip(runs, found, strict=True)):
         run = summary.id
         record, queued = items[keys.archived(run)], items[keys.sealed(run)]
         leaf = removal_leaf(run, now, summary.tenant, summary.workflow, summary.ended, policy)

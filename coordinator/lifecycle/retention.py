@@ -28,7 +28,7 @@ from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, 
 STRANGER_WINDOW = DAY // 24
 """How long after a cell with another blob store was last heard of the mesh counts as shared again."""
 ROUND_SECONDS = 60.0
-KEYS_AT_ONCE = 250
+KEYS_AT_ONCE = 500
 DROPS_AT_ONCE = 100_000
 """Runs are deleted in the order of their starts, but share volumes by their ends. This many gather before any
 volume is written again, so that it is not written for each of its runs."""
@@ -204,6 +204,7 @@ async def _sweep_runs(
     store, cutoff = storage.store, now - round(days * DAY)
     in_force, unchanged = await retention_policy.stored(storage)
     policy, dropped = policy or [unchanged], list[str]()
+    is_first = True
 
     async def remove(runs: Sequence[tuple[Summary, Item]]) -> None:
         untidy = []
@@ -235,7 +236,8 @@ async def _sweep_runs(
     async for batch in batches(ours, KEYS_AT_ONCE):
         if await store.commit([], policy) is None:
             raise _PolicyChanged
-        if batch:
+        if batch and is_first:
+            is_first = False
             await _note_deletions(store, first_id_at(cutoff))
         left = {summary.id: (summary, item) for summary, item in batch}
         while eldest := [run for run, (summary, _) in left.items() if summary.parent not in left]:

@@ -1,12 +1,12 @@
 """Reading many sealed runs together, for the volumes that short runs share."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NamedTuple
 
 from cellmesh.coordinator.lifecycle.tidying import leaving_the_store
 from cellmesh.coordinator.runs import data_keys, keys, summaries
-from cellmesh.coordinator.runs.batches import chunks, each
+from cellmesh.coordinator.runs.batches import chunks, limited, paced, range_each
+from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.spills import THREAD_BYTES, Cache, Spills
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
@@ -22,10 +22,8 @@ from cellmesh.journal.store.contract import Item, Modified, Page, StoreError, Un
 SHORT_SEGMENTS = 64
 SHORT_BYTES = THREAD_BYTES
 """A short run has no more than these, and so needs no thread."""
-RUNS_PER_READ = 42
-TURN_BYTES = 128 * 1024
-RUN_BYTES = 16 * 1024
-"""Other tasks run after that much work, where a run counts for this beside its size: a millisecond or two."""
+RUNS_PER_READ = 84
+"""Their segments are in memory together."""
 
 
 class _Run(NamedTuple):
@@ -34,7 +32,6 @@ class _Run(NamedTuple):
     key: DataKey
     journal: Journal
     spilled: dict[bytes, Spill]
-    size: int
 
 
 class ShortRuns:
@@ -44,23 +41,20 @@ class ShortRuns:
         """The `sealed/` keys of the runs that are long, or that something is wrong with."""
 
     async def members(self, waiting: Sequence[Item]) -> AsyncIterator[Member]:
-        kinds, work = (keys.summary, keys.data_key, keys.journal), 0
+        kinds = keys.summary, keys.data_key, keys.journal
         for some in chunks(waiting, RUNS_PER_READ):
             prefixes = [kind(queued.key.rpartition("/")[2]) for queued in some for kind in kinds]
-            pages = await self._storage.store.ranges(prefixes, limit=SHORT_SEGMENTS)
+            pages = await range_each(self._storage.store, prefixes, SHORT_SEGMENTS)
             incomplete = []
-            for queued, its in zip(some, chunks(pages, len(kinds)), strict=True):
+            async for queued, its in paced(zip(some, chunks(pages, len(kinds)), strict=True)):
                 if (run := self._opened(queued, *its)) is None:
                     self.others.append(queued)
                 elif run.spilled:
                     incomplete.append(run)
                 else:
                     yield self._member(run)
-                if (work := work + RUN_BYTES + (run.size if run else 0)) >= TURN_BYTES:
-                    work = 0
-                    await asyncio.sleep(0)
-            for member in filter(None, await each(self._completed, incomplete)):
-                yield member
+            async for run in paced(filter(None, await limited(self._completed, incomplete, BLOBS_AT_ONCE))):
+                yield self._member(run)
 
     def _opened(self, queued: Item, stored: Page, data_key: Page, segments: Page) -> _Run | None:
         if not (stored.items and data_key.items and segments.items) or segments.more:
@@ -82,9 +76,9 @@ class ShortRuns:
             is_sealed = entries.decode(journal.entries[-1][0]).kind is Kind.SEAL
         except (StoreError, Malformed):
             return None
-        return _Run(summary, queued, key, journal, spilled, size) if is_sealed else None
+        return _Run(summary, queued, key, journal, spilled) if is_sealed else None
 
-    async def _completed(self, run: _Run) -> Member | None:
+    async def _completed(self, run: _Run) -> _Run | None:
         spills = Spills(self._storage.blobs, run.summary.id, run.key, Cache())
         try:
             for address, spill in run.spilled.items():
@@ -94,7 +88,7 @@ class ShortRuns:
         except (StoreError, Malformed):
             self.others.append(run.queued)
             return None
-        return self._member(run)
+        return run
 
     def _member(self, run: _Run) -> Member:
         id = run.summary.id

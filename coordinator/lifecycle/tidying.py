@@ -4,13 +4,14 @@ A run's `sealed/` key is made with its seal, and goes only when nothing is left 
 again when the run's entries leave the store. Every step is safe to repeat, so a crash costs only time.
 """
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from cellmesh.coordinator.lifecycle import attachments
 from cellmesh.coordinator.runs import archives, attempt_logs, files, keys, summaries, volumes
-from cellmesh.coordinator.runs.batches import Change, commit_each, get_each, limited
+from cellmesh.coordinator.runs.batches import Change, commit_each, get_each, limited, range_each
 from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.store.contract import (
@@ -35,7 +36,7 @@ class Belongings(NamedTuple):
 
 async def belongings(storage: Storage, runs: Sequence[str]) -> list[Belongings]:
     kinds = attempt_logs.prefix, files.holds_of, volumes.copies
-    pages = await storage.store.ranges([kind(run) for run in runs for kind in kinds])
+    pages = await range_each(storage.store, [kind(run) for run in runs for kind in kinds])
     return [Belongings(*pages[first : first + len(kinds)]) for first in range(0, len(pages), len(kinds))]
 
 
@@ -68,8 +69,10 @@ async def tidy(storage: Storage, run: str) -> None:
 async def tidy_all(storage: Storage, queued: Sequence[tuple[str, int]], *, drafts: bool = False) -> None:
     """Each run comes with the revision of its `sealed/` key. `drafts` is as for `Archives.prune`."""
     store, runs = storage.store, [run for run, _ in queued]
-    found = dict(zip(runs, await belongings(storage, runs), strict=True))
-    stored = dict(zip(runs, await get_each(store, list(map(keys.summary, runs))), strict=True))
+    had, items = await asyncio.gather(
+        belongings(storage, runs), get_each(store, list(map(keys.summary, runs)))
+    )
+    found, stored = dict(zip(runs, had, strict=True)), dict(zip(runs, items, strict=True))
     deleted = [run for run in runs if stored[run] is None]
     await storage.archives.volumes.discard([run for run in runs if found[run].copies.items])
     await attempt_logs.remove(storage, [run for run in deleted if found[run].logs.items])

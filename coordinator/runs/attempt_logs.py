@@ -8,7 +8,6 @@ volume, or a blob of its own if it has many records or some were erased.
 A record is an envelope at its step's level, and the pack is one at its run's.
 """
 
-import asyncio
 import os
 import zlib
 from collections.abc import AsyncIterator, Collection, Sequence
@@ -19,7 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys, summaries, volumes
-from cellmesh.coordinator.runs.batches import Change, chunks, commit_each, limited
+from cellmesh.coordinator.runs.batches import Change, chunks, commit_each, limited, paced
 from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
@@ -45,7 +44,7 @@ INLINE_BYTES = 4 * 1024
 """The most of one attempt's log, compressed, that the store itself holds."""
 VOLUME_RECORDS = 64
 """The most that a pack in a volume is made of."""
-RUNS_PER_READ = 16
+RUNS_PER_READ = 128
 
 T = TypeVar("T")
 
@@ -220,14 +219,13 @@ async def pack_all(storage: Storage, runs: Sequence[Summary]) -> None:
     async def members() -> AsyncIterator[volumes.Member]:
         for some in chunks(runs, RUNS_PER_READ):
             pages = await storage.store.ranges([prefix(run.id) for run in some], limit=VOLUME_RECORDS)
-            for run, page in zip(some, pages, strict=True):
+            async for run, page in paced(zip(some, pages, strict=True)):
                 if page.more or any(item.key == _pack(run.id) for item in page.items):
                     continue
                 if found := [log for item in page.items if (log := log_in(storage, run.id, item))]:
                     data = compressed(sorted(found, key=lambda log: log.began))
                     data = storage.keyring.encrypt(run.level, _pack(run.id), data)
                     yield volumes.Member(_pack(run.id), data, partial(naming, run.id), _as_read(run.id, page))
-            await asyncio.sleep(0)
 
     packed = await storage.archives.volumes.add(members()) if runs and storage.blobs.named else {}
     await limited(partial(pack, storage), [run.id for run in runs if run.id not in packed], BLOBS_AT_ONCE)

@@ -1,24 +1,27 @@
 """Working through a long scan a batch at a time, so that commits in flight together share a sync."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from cellmesh.journal.store.contract import (
-    MAX_COMMIT_OPERATIONS,
     Condition,
     Item,
+    Page,
     Store,
     StoreError,
     Unavailable,
     Write,
 )
 
-COMMITS_AT_ONCE = 4
-"""Full ones. The commits of live runs wait behind them."""
-
-SPARE_OPERATIONS = 2
-"""For a store that adds conditions of its own."""
+COMMIT_OPERATIONS = 48
+"""Of a commit that changes share. The wider one is, the fewer others fit in its transaction of etcd."""
+COMMITS_AT_ONCE = 32
+"""Enough to outpace a cell's own runs, whose commits wait in the same queue."""
+PREFIXES_PER_READ = 128
+READS_AT_ONCE = 4
+TURN_SECONDS, LONGEST_TURN_SECONDS = 0.001, 0.025
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -46,12 +49,18 @@ def chunks(things: Sequence[T], size: int) -> list[Sequence[T]]:
     return [things[first : first + size] for first in range(0, len(things), size)]
 
 
-async def paced(things: Iterable[T], size: int) -> AsyncIterator[T]:
-    """Other tasks run after every so many, so that a batch does not hold the loop."""
-    for number, thing in enumerate(things, 1):
+async def paced(things: Iterable[T]) -> AsyncIterator[T]:
+    """For work that holds the loop. Other tasks run after each millisecond of it.
+
+    On a busy loop it works for longer, a quarter as long as they did, or it would fall behind them.
+    """
+    until = time.monotonic() + TURN_SECONDS
+    for thing in things:
         yield thing
-        if number % size == 0:
+        if (paused := time.monotonic()) > until:
             await asyncio.sleep(0)
+            now = time.monotonic()
+            until = now + min(max((now - paused) / 4, TURN_SECONDS), LONGEST_TURN_SECONDS)
 
 
 async def each(work: Callable[[T], Awaitable[R]], batch: Sequence[T]) -> list[R]:
@@ -93,9 +102,16 @@ async def isolating(
             await isolating(work, half, give_up)
 
 
+async def range_each(store: Store, prefixes: Sequence[str], limit: int = 1) -> list[Page]:
+    """What `ranges` gives, with several round trips at once, and so in no order of time."""
+    reads = chunks(prefixes, PREFIXES_PER_READ)
+    parts = await limited(lambda some: store.ranges(some, limit=limit), reads, READS_AT_ONCE)
+    return [page for pages in parts for page in pages]
+
+
 async def get_each(store: Store, keys: Sequence[str]) -> list[Item | None]:
     """What `get` gives for each, in few round trips."""
-    pages = zip(keys, await store.ranges(keys), strict=True)
+    pages = zip(keys, await range_each(store, keys), strict=True)
     return [page.items[0] if page.items and page.items[0].key == key else None for key, page in pages]
 
 
@@ -109,7 +125,7 @@ async def commit_each(store: Store, changes: Sequence[Change], *common: Conditio
     for change in changes:
         if (size := len(change.writes) + len(change.conditions)) > room or not groups:
             groups.append([])
-            room = MAX_COMMIT_OPERATIONS - SPARE_OPERATIONS - len(common)
+            room = COMMIT_OPERATIONS - len(common)
         groups[-1].append(change)
         room -= size
 

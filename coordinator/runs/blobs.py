@@ -152,8 +152,8 @@ class MeshBlobs:
     async def occupied(self, folders: Sequence[str]) -> set[str]:
         """Those that may hold something, here or in the store."""
         found = await self.direct.occupied(folders)
-        await self._require_seen()
-        return found.union(await self._kept_in(folders))
+        _, kept = await asyncio.gather(self._require_seen(), self._kept_in(folders))
+        return found.union(kept)
 
     async def _kept_in(self, folders: Sequence[str]) -> list[str]:
         if not (await self._store.range(KEPT, limit=1)).items:

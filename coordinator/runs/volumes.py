@@ -46,7 +46,6 @@ DROPPED = b"dropped"
 VOLUME_BYTES = 256 * 1024
 """A volume takes no more members once it has this size, since all of it is read for one."""
 VOLUMES_AT_ONCE = 16
-MEMBERS_PER_TURN = 64
 COPIES_PER_PAGE = 100
 NOTE_MILLISECONDS = 60 * 60 * 1000
 """Far longer than a call to a blob store may take."""
@@ -149,7 +148,7 @@ class Volumes:
             raise
         naming = [
             Change([*named[key].writes(volume), Delete(key)], [*named[key].conditions, Modified(key, at)])
-            async for key, at in paced(noted.items(), MEMBERS_PER_TURN)
+            async for key, at in paced(noted.items())
         ]
         revisions = dict(zip(noted, await commit_each(store, naming), strict=True))
         for error in await self.purge(key for key, revision in revisions.items() if revision is None):
