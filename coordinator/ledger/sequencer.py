@@ -2,12 +2,17 @@
 
 One sequencer has the turn at a time. Each commit also swaps the head, and only a committed head is
 signed, so no crash and no late sequencer can sign two histories.
+
+One commit adds a whole page of leaves and lists them. Their keys then leave the queue in many commits at
+once, and nothing is added or signed until they have.
 """
 
 import asyncio
 import time
+from bisect import bisect
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 
 import msgspec
 from msgspec.structs import replace
@@ -24,6 +29,8 @@ from cellmesh.coordinator.ledger.tiles import (
 )
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.background import led, repeatedly, turn
+from cellmesh.coordinator.runs.batches import Change, batches, commit_each, each, paced
+from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity
@@ -31,11 +38,13 @@ from cellmesh.journal.checkpoints import sign_checkpoint
 from cellmesh.journal.ledger import Frontier, LeafKind
 from cellmesh.journal.store.contract import (
     Condition,
+    Created,
     Delete,
     Item,
     LeaseEnded,
     Modified,
     Put,
+    Store,
     StoreError,
     Unavailable,
     Write,
@@ -50,10 +59,10 @@ LEASE_SECONDS = 20.0
 WAIT_SECONDS = 30.0
 """How long `checkpoint` waits while the ledger does not grow."""
 POLL_SECONDS = 0.1
-LEAVES_PER_COMMIT = 44
-"""Each takes two writes. The rest of a commit is for the tiles, the head and two conditions."""
-LEAVES_PER_PAGE = 20 * LEAVES_PER_COMMIT
-"""etcd counts the whole queue for each page that is read."""
+LEAVES_PER_PAGE = 2000
+PAGE_BYTES = 400 * 1024
+"""Of the leaves that one commit adds."""
+_NONE_PLACING = Created(keys.LEDGER_PLACING, 0)
 
 
 async def keep_sequencing(storage: Storage, session: CellSession, identity: Identity) -> None:
@@ -106,7 +115,7 @@ async def sequence(storage: Storage, identity: Identity, lease: int) -> bool:
             writes = [Put(keys.LEDGER_HEAD, msgspec.json.encode(replace(head, latest=latest)))]
             if head.latest is None or head.latest.certificate != certificate:
                 writes.append(Put(keys.LEDGER_SIGNERS + identity.id.hex(), certificate))
-            await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision)])
+            await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision), _NONE_PLACING])
         with suppress(Unavailable):  # They serve as well from the store, until a later turn.
             if head.frontier.size >= TILE_WIDTH and await storage.blobs.shared():
                 await _move_full_tiles(storage)
@@ -144,31 +153,43 @@ async def _add(storage: Storage, ours: Condition) -> bool:
     """True if leaves were added and more are waiting."""
     store = storage.store
     head, revision = await read_head(store)
+    if (unfinished := await store.get(keys.LEDGER_PLACING)) is not None:
+        await _place(store, unfinished.value, unfinished.modified)
     page = await store.range(keys.LEAVES, limit=LEAVES_PER_PAGE)
     queue = sorted(page.items, key=lambda item: item.created)
-    for first in range(0, len(queue), LEAVES_PER_COMMIT):
-        head, writes = await _place(storage, head, queue[first : first + LEAVES_PER_COMMIT])
-        if (landed := await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision)])) is None:
-            return False
-        revision = landed
-    return page.more
+    fitting = bisect(list(accumulate(len(item.value) for item in queue)), PAGE_BYTES)
+    if not (added := queue[: max(fitting, 1)]):
+        return False
+    frontier, tiles = await _grow(storage, head.frontier, added)
+    listed = msgspec.json.encode((head.frontier.size, [item.key for item in added]))
+    grown = Put(keys.LEDGER_HEAD, msgspec.json.encode(replace(head, frontier=frontier)))
+    writes = [*tiles, grown, Put(keys.LEDGER_PLACING, listed)]
+    if (landed := await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision)])) is None:
+        return False
+    await _place(store, listed, landed)
+    return page.more or len(added) < len(queue)
 
 
-async def _place(storage: Storage, head: Head, queued: list[Item]) -> tuple[Head, list[Write]]:
-    frontier, tiles = await _grow(storage, head.frontier, queued)
+async def _place(store: Store, listed: bytes, revision: int) -> None:
+    """Take the listed leaves off the queue, and note where the latest of each run is. Safe to repeat."""
+    try:
+        first, queued = msgspec.json.decode(listed, type=tuple[int, list[str]])
+    except ValueError:
+        raise StoreError(f"{keys.LEDGER_PLACING} is damaged: restore it from a backup") from None
     places: dict[str, Write] = {}
-    for index, item in enumerate(queued, head.frontier.size):
-        run = item.key.split("/")[1]
-        key, removed = keys.placed(run), item.key == keys.leaf(run, LeafKind.REMOVAL)
-        places[key] = Delete(key) if removed else Put(key, str(index).encode())
-    head = replace(head, frontier=frontier)
-    writes: list[Write] = [*tiles, *places.values(), *(Delete(item.key) for item in queued)]
-    return head, [*writes, Put(keys.LEDGER_HEAD, msgspec.json.encode(head))]
+    async for index, leaf in paced(enumerate(queued, first)):
+        key = keys.placed(run := leaf.split("/")[1])
+        is_removal = leaf == keys.leaf(run, LeafKind.REMOVAL)
+        places[key] = Delete(key) if is_removal else Put(key, str(index).encode())
+    writes: list[Write] = [*places.values(), *map(Delete, queued)]
+    unchanged = Modified(keys.LEDGER_PLACING, revision)
+    await commit_each(store, [Change([write]) for write in writes], unchanged)
+    await store.commit([Delete(keys.LEDGER_PLACING)], [unchanged])
 
 
 async def _grow(storage: Storage, frontier: Frontier, queued: list[Item]) -> tuple[Frontier, list[Put]]:
     tiles: dict[tuple[int, int], list[bytes]] = {}
-    for item in queued:
+    async for item in paced(queued):
         frontier, completed = frontier.append(item.value)
         for (level, number), node in completed.items():
             if level % TILE_LEVELS == 0:
@@ -182,7 +203,11 @@ async def _grow(storage: Storage, frontier: Frontier, queued: list[Item]) -> tup
 
 async def _move_full_tiles(storage: Storage) -> None:
     """They are committed and final, so whoever writes one writes the same bytes."""
-    async for item in scan(storage.store, keys.TILES):
-        if len(unpack_tile(item.value)) == TILE_WIDTH:
-            await storage.blobs.deposit(item.key, item.value)
-            await storage.store.commit([Delete(item.key)])
+
+    async def move(item: Item) -> None:
+        await storage.blobs.deposit(item.key, item.value)
+        await storage.store.commit([Delete(item.key)])
+
+    full = (it async for it in scan(storage.store, keys.TILES) if len(unpack_tile(it.value)) == TILE_WIDTH)
+    async for some in batches(full, BLOBS_AT_ONCE):
+        await each(move, some)

@@ -11,7 +11,7 @@ from functools import partial
 from cellmesh.coordinator.lifecycle.short_runs import ShortRuns
 from cellmesh.coordinator.lifecycle.tidying import leaving_the_store, needs_tidying, tidy, tidy_all, unchanged
 from cellmesh.coordinator.runs import attributes, data_keys, keys, summaries
-from cellmesh.coordinator.runs.background import repeatedly, turn
+from cellmesh.coordinator.runs.background import led, repeatedly, turn
 from cellmesh.coordinator.runs.batches import chunks, each, isolating, limited
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
@@ -48,9 +48,14 @@ async def keep_archiving(storage: Storage, session: CellSession) -> None:
         if told not in (None, before):
             log.warning("%s", told)
 
+    async def first_waiting() -> Item | None:
+        firsts = (item for page in await storage.store.ranges(keys.SHARES) for item in page.items)
+        return min(firsts, key=lambda item: item.modified, default=None)
+
+    round_ = led(session, "archive", first_waiting, Archiver(storage, session).round)
     async with asyncio.TaskGroup() as group:
         group.create_task(repeatedly("checking the blob store", ANNOUNCE_SECONDS, announce))
-        group.create_task(repeatedly("archiving", ROUND_SECONDS, Archiver(storage, session).round))
+        group.create_task(repeatedly("archiving", ROUND_SECONDS, round_))
 
 
 class Archiver:

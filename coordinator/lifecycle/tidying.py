@@ -69,9 +69,8 @@ async def tidy(storage: Storage, run: str) -> None:
 async def tidy_all(storage: Storage, queued: Sequence[tuple[str, int]], *, drafts: bool = False) -> None:
     """Each run comes with the revision of its `sealed/` key. `drafts` is as for `Archives.prune`."""
     store, runs = storage.store, [run for run, _ in queued]
-    had, items = await asyncio.gather(
-        belongings(storage, runs), get_each(store, list(map(keys.summary, runs)))
-    )
+    indexed = list(map(keys.summary, runs))
+    had, items = await asyncio.gather(belongings(storage, runs), get_each(store, indexed))
     found, stored = dict(zip(runs, had, strict=True)), dict(zip(runs, items, strict=True))
     deleted = [run for run in runs if stored[run] is None]
     await storage.archives.volumes.discard([run for run in runs if found[run].copies.items])

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys, summaries, volumes
-from cellmesh.coordinator.runs.batches import Change, chunks, commit_each, limited, paced
+from cellmesh.coordinator.runs.batches import PREFIXES_PER_READ, Change, chunks, commit_each, limited, paced
 from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
@@ -44,7 +44,6 @@ INLINE_BYTES = 4 * 1024
 """The most of one attempt's log, compressed, that the store itself holds."""
 VOLUME_RECORDS = 64
 """The most that a pack in a volume is made of."""
-RUNS_PER_READ = 128
 
 T = TypeVar("T")
 
@@ -217,7 +216,7 @@ async def pack_all(storage: Storage, runs: Sequence[Summary]) -> None:
         return [*_records_deleted(run), Put(_pack(run), volume.encode())]
 
     async def members() -> AsyncIterator[volumes.Member]:
-        for some in chunks(runs, RUNS_PER_READ):
+        for some in chunks(runs, PREFIXES_PER_READ):
             pages = await storage.store.ranges([prefix(run.id) for run in some], limit=VOLUME_RECORDS)
             async for run, page in paced(zip(some, pages, strict=True)):
                 if page.more or any(item.key == _pack(run.id) for item in page.items):

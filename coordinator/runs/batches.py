@@ -19,7 +19,9 @@ COMMIT_OPERATIONS = 48
 """Of a commit that changes share. The wider one is, the fewer others fit in its transaction of etcd."""
 COMMITS_AT_ONCE = 32
 """Enough to outpace a cell's own runs, whose commits wait in the same queue."""
-PREFIXES_PER_READ = 128
+SPARE_OPERATIONS = 2
+"""For a store that adds conditions or reads of its own."""
+PREFIXES_PER_READ = 128 - SPARE_OPERATIONS
 READS_AT_ONCE = 4
 TURN_SECONDS, LONGEST_TURN_SECONDS = 0.001, 0.025
 

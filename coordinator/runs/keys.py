@@ -41,6 +41,8 @@ CHANGES = "change/"
 LEVELS = "levels"
 """The public keys of the clearance levels."""
 LEDGER_HEAD = "ledger/head"
+LEDGER_PLACING = "ledger/placing"
+"""The queued leaves that the ledger already has."""
 LEDGER_SIGNERS = "ledger/signer/"
 
 _LEAF_KINDS = tuple(LeafKind)

@@ -1,7 +1,7 @@
 import asyncio
 import io
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -61,7 +61,7 @@ async def test_every_leaf_is_proven_across_tiles_of_every_height(mesh, monkeypat
     for module in tiles, sequencer:
         monkeypatch.setattr(module, "TILE_LEVELS", 2)
         monkeypatch.setattr(module, "TILE_WIDTH", 4)
-    monkeypatch.setattr(sequencer, "LEAVES_PER_COMMIT", 30)
+    monkeypatch.setattr(sequencer, "PAGE_BYTES", 2000)
     leaves = {}
     for first, last in (0, 1), (1, 16), (16, 17), (17, 64), (64, 150):
         leaves |= await queue(mesh, range(first, last))
@@ -74,6 +74,27 @@ async def test_every_leaf_is_proven_across_tiles_of_every_height(mesh, monkeypat
     assert len(mesh.blobs()) == 150 // 4 + 150 // 16 + 150 // 64
 
 
+async def test_a_sequencer_may_die_after_any_commit(mesh, monkeypatch):
+    leaves, commit, key = {}, mesh.store.commit, ledger_identity(mesh.home)
+    for commits in range(1, 9):
+        leaves |= await queue(mesh, range(len(leaves), len(leaves) + 50))
+        lease, left = await mesh.store.grant(60), iter(range(commits))
+
+        async def dying(*arguments, left=left):
+            if next(left, None) is None:
+                raise Unavailable("cut off")
+            return await commit(*arguments)
+
+        with monkeypatch.context() as patch, suppress(Unavailable):
+            patch.setattr(mesh.store, "commit", dying)
+            await sequencer.sequence(mesh.storage, key, lease.id)
+        await lease.revoke()
+        await mesh.checkpoint()
+    tree = await tiles.Tree.open(mesh.storage)
+    assert sorted(await stored_leaves(mesh)) == sorted(leaves.values())
+    assert all([await tree._prove(run, leaf) for run, leaf in leaves.items()])
+
+
 async def test_rival_sequencers_with_unsure_commits_add_each_leaf_once(etcd_mesh, monkeypatch):
     mesh, commits = etcd_mesh, []
     leaves, commit = await queue(mesh, range(600)), etcd_mesh.store.commit
@@ -81,7 +102,7 @@ async def test_rival_sequencers_with_unsure_commits_add_each_leaf_once(etcd_mesh
     async def unsure(*arguments):
         revision = await commit(*arguments)
         commits.append(revision)
-        if len(commits) % 4 == 0:
+        if len(commits) in (2, 4, 20, 45, 70):
             raise Unavailable("no answer in time")
         return revision
 
