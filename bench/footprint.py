@@ -1,6 +1,6 @@
 """What a finished run leaves in a real etcd, and whether the ledger, the archiver and the sweep keep up.
 
-python -m bench.footprint [--runs 20000] [--seconds 30] [--blob-latency 0.03] [--logs]
+python -m bench.footprint [--runs 20000] [--seconds 30] [--blob-latency 0.03] [--logs] [--cold]
 
 First each job works alone through a backlog. Then all work on the loop of a cell that is under full load.
 """
@@ -24,6 +24,7 @@ from cellmesh.cell.home.connect import ledger_identity
 from cellmesh.coordinator.core.ids import time_of
 from cellmesh.coordinator.ledger.sequencer import keep_sequencing
 from cellmesh.coordinator.lifecycle.archive import keep_archiving
+from cellmesh.coordinator.lifecycle.cold_records import RUNS_PER_STEP
 from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
 from cellmesh.coordinator.runs import clock, keys, volumes
@@ -62,19 +63,24 @@ def delay(blobs: Blobs, seconds: float) -> None:
         setattr(blobs, name, delayed(getattr(blobs, name)))
 
 
-async def report_size(stage: str, store: Store, etcd: Etcd, runs: int) -> None:
-    def file_size() -> int:
-        revision = str(etcd.status()["header"]["revision"])
-        etcd.control("compact", "--physical", "--command-timeout=120s", revision)
-        etcd.control("defrag", "--command-timeout=120s")
-        return int(etcd.status()["dbSize"])
-
+async def stored(store: Store) -> Counter[str]:
     sizes: Counter[str] = Counter()
     async for item in scan(store, ""):
         sizes[item.key.partition("/")[0]] += len(NAMESPACE + item.key) + len(item.value)
+    return sizes
+
+
+def file_size(etcd: Etcd) -> int:
+    etcd.control("compact", "--physical", "--command-timeout=120s", str(etcd.status()["header"]["revision"]))
+    etcd.control("defrag", "--command-timeout=120s")
+    return int(etcd.status()["dbSize"])
+
+
+async def report_size(stage: str, mesh: Upkeep, etcd: Etcd, runs: int) -> None:
+    sizes = await stored(mesh.store.hot)
     parts = ", ".join(f"{name} {size // runs}" for name, size in sizes.most_common() if size >= runs)
     print(f"{stage}: {sizes.total() // runs:,} bytes of keys and values a run ({parts})")
-    print(f"  and {await asyncio.to_thread(file_size) // runs:,} bytes a run of etcd's file")
+    print(f"  and {await asyncio.to_thread(file_size, etcd) // runs:,} bytes a run of etcd's file")
 
 
 async def make_runs(mesh: Upkeep, numbers: Iterator[int], logs: bool) -> None:
@@ -110,20 +116,27 @@ async def require_gone(mesh: Upkeep, *prefixes: str) -> None:
         raise SystemExit(f"a job left {left[0]} behind")
 
 
-async def alone(mesh: Upkeep, etcd: Etcd, runs: int, logs: bool) -> None:
+async def alone(mesh: Upkeep, etcd: Etcd, runs: int, logs: bool, cold: bool) -> None:
     jobs = {"making runs": await measured(make_runs(mesh, islice(count(), runs), logs))}
-    await report_size("finished", mesh.store, etcd, runs)
+    await report_size("finished", mesh, etcd, runs)
     jobs["the ledger"] = await measured(mesh.checkpoint())
     jobs["archiving"] = await measured(mesh.archive())
     await require_gone(mesh, keys.SEALED)
-    await report_size("archived", mesh.store, etcd, runs)
-    later = clock.now() + 8 * DAY
+    await report_size("archived", mesh, etcd, runs)
+    later, store = clock.now() + 8 * DAY, mesh.storage.store
+    if cold:
+        jobs["moving records out"] = await measured(store.mover.move(0, min(runs, RUNS_PER_STEP)))
     jobs["deleting start keys"] = await measured(sweep(mesh.storage, Retention(), later))
-    await report_size("after the start keys' window", mesh.store, etcd, runs)
-    jobs["deleting runs"] = await measured(sweep(mesh.storage, Retention(finished_run_days=7), later))
+    await report_size("after the start keys' window", mesh, etcd, runs)
+
+    async def delete_runs() -> None:
+        await sweep(mesh.storage, Retention(finished_run_days=7), later)
+        await store.mover.flush()
+
+    jobs["deleting runs"] = await measured(delete_runs())
     await require_gone(mesh, keys.RUNS, keys.START_KEYS, keys.SEALED, volumes.COPIES)
     await mesh.checkpoint()
-    await report_size("after the runs' window", mesh.store, etcd, runs)
+    await report_size("after the runs' window", mesh, etcd, runs)
     made, made_cpu, _ = jobs["making runs"]
     print_table(
         [
@@ -184,14 +197,14 @@ async def under_load(mesh: Upkeep, seconds: float, logs: bool) -> None:
     print_table(["age of the oldest run that waits for", "middle third, s", "last third, s", "ratio"], rows)
 
 
-async def main(runs: int, seconds: float, blob_latency: float, logs: bool) -> None:
+async def main(runs: int, seconds: float, blob_latency: float, logs: bool, cold: bool) -> None:
     with tempfile.TemporaryDirectory() as scratch, Etcd(Path(scratch, "etcd")) as etcd:
         async with upkept(Path(scratch), etcd.address, [say]) as mesh:
             mesh.storage = mesh.client._transport._cell.storage  # Jobs queue their commits with the runs'.
             if blob_latency:
                 delay(mesh.storage.blobs.direct, blob_latency)
             if runs:
-                await alone(mesh, etcd, runs, logs)
+                await alone(mesh, etcd, runs, logs, cold)
             if seconds:
                 await under_load(mesh, seconds, logs)
 
@@ -202,4 +215,5 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=30, help="of full load")
     parser.add_argument("--blob-latency", type=float, default=0, help="seconds added to each call for a blob")
     parser.add_argument("--logs", action="store_true", help="each run has a log")
+    parser.add_argument("--cold", action="store_true", help="records leave the store before they are deleted")
     uvloop.run(main(**vars(parser.parse_args())))
