@@ -1,6 +1,7 @@
 """A run whose records have moved to the blob store behaves as any other finished run."""
 
 import asyncio
+import json
 import shutil
 import subprocess
 
@@ -19,7 +20,7 @@ from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import StoreError, scan
 from tests.support.cli import Cli
 from tests.support.cold import in_blocks
-from tests.support.needs import program
+from tests.support.needs import ROOT, program
 from tests.support.runs import until, write
 from tests.support.skills import COMMON
 from tests.support.upkeep import ECHO, WAITS, upkept
@@ -212,6 +213,19 @@ async def test_a_store_that_is_restored_from_before_a_move_has_every_run_once(tm
             await mesh.finish(run)
         report = await mesh.audit()
         assert (report.problem, report.missing, report.runs) == (None, [], len(runs) - erases), report
+
+
+async def test_the_runs_of_an_upgraded_home_move_too(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/1/home", tmp_path / "home")
+    runs = json.loads((ROOT / "tests/fixtures/1/runs.json").read_text())
+    async with upkept(tmp_path) as mesh:
+        before = await listed(mesh, status="completed")
+        await move(mesh)
+        assert await listed(mesh, status="completed") == before
+        for run in (runs["whole"], runs["archived"]):
+            await mesh.finish(run)
+        left = "".join([item.key async for item in scan(mesh.store.hot, "")])
+        assert not [run for run in before if run in left or summaries.backwards(run) in left]
 
 
 async def test_a_cell_moves_all_but_the_newest_runs(mesh, monkeypatch, later):
