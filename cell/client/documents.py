@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
@@ -81,7 +82,7 @@ class Documents:
     async def _from_file(self, path: Path) -> Workflow:
         """A file is parsed again only if its bytes, or those of a file that it includes, have changed."""
         async with self._reading:
-            if (kept := self._files.get(path)) is not None and _contents(list(kept[1])) == kept[1]:
+            if (kept := self._files.get(path)) is not None and all(starmap(_holds, kept[1].items())):
                 return kept[0]
             files: list[Path] = []
             before = _contents([path, *(kept[1] if kept else ())])
@@ -112,6 +113,18 @@ class Documents:
                         known.workflows[include.name] = await self._published.workflow(include.name)
                 if asked == len(known.workflows) + len(known.contracts):
                     raise
+
+
+def _holds(file: Path, data: bytes) -> bool:
+    """In three system calls, since each gives up the interpreter lock and every start makes them."""
+    try:
+        descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK)  # It may be a pipe by now.
+        try:
+            return os.pread(descriptor, len(data) + 1, 0) == data
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
 
 
 def _contents(files: list[Path]) -> dict[Path, bytes]:

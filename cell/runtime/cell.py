@@ -16,6 +16,7 @@ from cellmesh.cell.remotes.gateway import Gateway
 from cellmesh.cell.remotes.sweep import Sweep
 from cellmesh.cell.runtime import access, recovery
 from cellmesh.cell.runtime.host import CellHost
+from cellmesh.cell.runtime.interruptible import Interruptible
 from cellmesh.cell.runtime.lease_session import BackgroundTask, LeaseSession
 from cellmesh.cell.runtime.membership import LeaseCounts, Membership
 from cellmesh.cell.worker.members import Member
@@ -104,7 +105,7 @@ class Cell:
         self.stopped = asyncio.Event()
         """It will not join again. Leaving `running` raises the cause, if there is one."""
         self._cause: BaseException | None = None
-        self._depending: set[asyncio.Timeout] = set()
+        self._depending: set[Interruptible] = set()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -130,20 +131,12 @@ class Cell:
             if not staying.cancelled():
                 staying.result()
 
-    @asynccontextmanager
-    async def unless_failed(self) -> AsyncIterator[None]:
+    def unless_failed(self) -> Interruptible:
         """Cuts its block short with the cause of the cell's failure, since its runs may then never end."""
-        alarm = asyncio.timeout(None if self._cause is None else 0)
-        try:
-            async with alarm:
-                self._depending.add(alarm)
-                yield
-        except TimeoutError:
-            if self._cause is None or not alarm.expired():
-                raise
-            raise self._cause from None
-        finally:
-            self._depending.discard(alarm)
+        block = Interruptible(self._depending)
+        if self._cause is not None:
+            asyncio.get_running_loop().call_soon(block.interrupt, self._cause)
+        return block
 
     async def begin(self, new: NewRun) -> bool:
         """Make a run. False if it exists already."""
@@ -179,8 +172,9 @@ class Cell:
 
     def _stop(self, staying: asyncio.Task[None]) -> None:
         self._cause = None if staying.cancelled() else staying.exception()
-        for alarm in self._depending if self._cause is not None else ():
-            alarm.reschedule(0)
+        if self._cause is not None:
+            for block in list(self._depending):
+                block.interrupt(self._cause)
         self.stopped.set()
 
     def _wants(self, run: Summary) -> bool | None:

@@ -46,7 +46,7 @@ class Timekeeper:
         async with self._moving:
             if self.stopped and (old := self._cell.session) is not None:
                 old.membership.lost.set()
-                async with self._cell.unless_failed():
+                with self._cell.unless_failed():
                     while self._cell.session is old:
                         await asyncio.sleep(FIRST_PAUSE)
             self.stopped, self._mail = False, set()
@@ -79,7 +79,7 @@ class Timekeeper:
 
     async def _settle(self) -> None:
         began, then, pauses = time.monotonic(), self._clock.time, backoff(FIRST_PAUSE, LONGEST_PAUSE)
-        async with self._cell.unless_failed():
+        with self._cell.unless_failed():
             while not (self.stopped or await self._is_at_rest()):
                 await asyncio.sleep(next(pauses))
                 if (busy := time.monotonic() - began) > PATIENCE_SECONDS and self._clock.busy:

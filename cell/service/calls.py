@@ -1,7 +1,7 @@
 """One call of an operation: who makes it, which runs they may see, and the table of handlers."""
 
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, Protocol, TypeVar, get_type_hints
 
 import msgspec
@@ -42,7 +42,7 @@ class Embedded(Protocol):
 
     async def begin(self, new: NewRun) -> bool: ...
 
-    def unless_failed(self) -> AbstractAsyncContextManager[None]: ...
+    def unless_failed(self) -> AbstractContextManager[object]: ...
 
     def want(self, run: str) -> None: ...
 

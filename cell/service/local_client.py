@@ -1,6 +1,6 @@
 """The client, straight on the store."""
 
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from typing import Any, cast
 
 from cellmesh.cell.client.client import Client
@@ -36,7 +36,7 @@ class _InProcess:
         self._service, self._tenant, self._cell = service, tenant, cell
 
     async def call(self, request: Request[A], proof: Proof | None) -> A:
-        async with self._guard(request.operation.lingers):
+        with self._guard(request.operation.lingers):
             answer: Any = await self._service.perform(request, self._tenant, None, proof)
         if request.operation.streams and request.operation.lingers:
             answer = self._guarded(answer)
@@ -45,7 +45,7 @@ class _InProcess:
     async def _guarded(self, values: Stream[A]) -> Stream[A]:
         async with aclosing(values):
             while True:
-                async with self._guard(lingers=True):
+                with self._guard(lingers=True):
                     value = await anext(values, None)
                 if value is None:
                     return
@@ -55,5 +55,5 @@ class _InProcess:
         definitions = self._service.definitions(self._tenant)
         return sources_of(definitions.keep(await definitions.documents.read(document)))
 
-    def _guard(self, lingers: bool) -> AbstractAsyncContextManager[None]:
+    def _guard(self, lingers: bool) -> AbstractContextManager[object]:
         return self._cell.unless_failed() if lingers and self._cell is not None else nullcontext()

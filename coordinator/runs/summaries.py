@@ -124,9 +124,6 @@ class By(StrEnum):
     INITIATOR = "initiator"
 
 
-_IN_CLEAR = (By.TENANT, By.STATUS, By.WORKFLOW, By.INITIATOR)
-
-
 @lru_cache(1024)
 def index(tenant: str, by: By, value: str) -> str:
     """Hashes are cut short to keep a run small, so a reader checks what it finds against the summary."""
@@ -183,12 +180,10 @@ def writes(old: Summary | None, new: Summary) -> list[Write]:
         changes += [Put(key, b"") for key in index_keys(new)]
         if new.rerun_of is not None and new.parent is None:
             changes.append(Put(keys.reruns(new.rerun_of) + new.id, b""))
-    for by in (By.STATUS, By.WORKFLOW) if old is not None else ():
-        if old is not None and getattr(old, by) != getattr(new, by):
-            changes += [Delete(_key(old, by)), Put(_key(new, by), b"")]
-    if old is not None and (left := old.keyed_indexes) != (joined := new.keyed_indexes):
-        changes += [Delete(_entry(old, each)) for each in left if each not in joined]
-        changes += [Put(_entry(new, each), b"") for each in joined if each not in left]
+    elif (left := _indexes(old)) != (joined := _indexes(new)):
+        entry = _entry(new)
+        changes += [Delete(each + entry) for each in left if each not in joined]
+        changes += [Put(each + entry, b"") for each in joined if each not in left]
     if (old is not None and old.status is Status.HELD) != (new.status is Status.HELD):
         changes.append(_marked(HELD + new.id, new.status is Status.HELD))
     if (old is not None and old.unplaced) != new.unplaced:
@@ -243,14 +238,23 @@ def _approvers(summary: Summary) -> set[str]:
 
 
 def index_keys(summary: Summary) -> list[str]:
-    own = [_key(summary, by) for by in _IN_CLEAR if getattr(summary, by) is not None]
-    own += [_entry(summary, each) for each in summary.keyed_indexes]
-    return own + [_key(summary, By.INITIATOR, name) for name in summary.rerun_by if name != summary.initiator]
+    entry = _entry(summary)
+    return [each + entry for each in _indexes(summary)]
 
 
-def _key(summary: Summary, by: By, value: str | None = None) -> str:
-    return _entry(summary, index(summary.tenant, by, value or getattr(summary, by)))
+def _indexes(run: Summary) -> tuple[str, ...]:
+    return _in_clear(run.tenant, run.status, run.workflow, run.initiator, run.rerun_by) + run.keyed_indexes
 
 
-def _entry(summary: Summary, prefix: str) -> str:
-    return prefix + partition(summary.caller) + backwards(summary.id)
+@lru_cache(1024)
+def _in_clear(
+    tenant: str, status: Status, workflow: str, initiator: str | None, rerun_by: tuple[str, ...]
+) -> tuple[str, ...]:
+    people = dict.fromkeys(name for name in (initiator, *rerun_by) if name is not None)
+    own = (By.TENANT, tenant), (By.STATUS, status), (By.WORKFLOW, workflow)
+    return tuple(index(tenant, *each) for each in (*own, *((By.INITIATOR, name) for name in people)))
+
+
+def _entry(summary: Summary) -> str:
+    """What follows an index in the run's key there."""
+    return partition(summary.caller) + backwards(summary.id)
