@@ -276,8 +276,7 @@ class Node(NodeKeys, frozen=True, eq=False, kw_only=True):
     """Likewise for `handles`."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Edge:
+class Edge(Struct, frozen=True, eq=False):
     source: str
     target: str
     case: str | None = None

@@ -2,7 +2,6 @@
 
 import json
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
@@ -196,6 +195,8 @@ def _number(text: str) -> float:
 
 
 def _median(answers: dict[Voter, Json], keys: dict[Voter, str]) -> Result:
+    import statistics
+
     numbers = {voter: decode(key) for voter, key in keys.items()}
     if any(type(number) not in (int, float) or abs(number) > 1e300 for number in numbers.values()):
         return failure("`method: median` needs answers that are numbers; `key` can convert them")

@@ -3,19 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Iterable
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Conflict
-from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.worker.members import MEMBERS, Member
 from cellmesh.coordinator.core.ids import time_of
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import revocations
-from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, RecoveredArchives, Seal
 from cellmesh.coordinator.runs import clock, envelopes, keys, mail, marks, summaries
 from cellmesh.coordinator.runs.blobs import APART, FOREIGN
 from cellmesh.coordinator.runs.cold import history
@@ -34,6 +33,9 @@ from cellmesh.journal.store.contract import (
     Unavailable,
     scan,
 )
+
+if TYPE_CHECKING:
+    from cellmesh.coordinator.lifecycle.archive_recovery import Seal
 
 RESTORED = marks.RESTORED
 BACKUP_TIME = "backup-time"
@@ -67,7 +69,7 @@ class Recovery(Struct, frozen=True):
 
 
 async def recover(
-    storage: Storage, waiting: Callable[[list[str]], None], seals: Iterable[Seal] = ()
+    storage: Storage, waiting: Callable[[list[str]], None], seals: Iterable["Seal"] = ()
 ) -> Recovery:
     """Safe to repeat until a cell starts. `waiting` is told of the leases that the backup still has."""
     if await storage.blobs.is_foreign():
@@ -98,9 +100,13 @@ async def before_joining(storage: Storage, cell: str) -> None:
 
 
 async def _recover(
-    storage: Storage, restore: Restore, unchanged: Modified, seals: Iterable[Seal] = ()
+    storage: Storage, restore: Restore, unchanged: Modified, seals: Iterable["Seal"] = ()
 ) -> Recovery:
     """Runs are changed only while the restore is `unchanged`, so a slow cell undoes no operator's release."""
+    # Every cell looks for a restore as it starts, and few find one.
+    from cellmesh.cell.service.schedules import management as schedules
+    from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, RecoveredArchives
+
     store = storage.store
     # Before the long part, so that an interruption leaves no run free.
     held, refused, newest = await _hold(store.hot, unchanged)

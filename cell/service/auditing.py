@@ -12,7 +12,7 @@ from cellmesh.cell.client.admin_log import AdminEntry, AdminLog, ExportTenant, G
 from cellmesh.cell.client.errors import Conflict, Misplaced
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.identity import directory
-from cellmesh.cell.service.runs.reading import large_export
+from cellmesh.cell.service.runs.exports import large_export
 from cellmesh.cell.service.runs.views import moment
 from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.ledger.export import MeshExport, Withheld

@@ -9,9 +9,10 @@ leaves it out, so that an audit finds it dropped.
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Generic, TypeVar
+
+from msgspec import Struct
 
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.coordinator.runs.batches import batches, each
@@ -39,8 +40,7 @@ class Unrecorded(StoreError):
     """An item is not as the last act of administration left it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Recorded(Generic[T]):
+class Recorded(Struct, Generic[T], frozen=True):
     value: T
     clearance: str
     """How high the act that set it could reach."""

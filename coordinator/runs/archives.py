@@ -16,10 +16,10 @@ An archive in a volume is of the first generation.
 import os
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable
-from dataclasses import dataclass
 from functools import partial
 
 import msgspec
+from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys, volumes
 from cellmesh.coordinator.runs.blobs import MeshBlobs, damaged
@@ -76,8 +76,7 @@ def _generation(name: str) -> int:
     return 1 if volumes.id_in(name) else int(name.rpartition("/")[2].partition("-")[0])
 
 
-@dataclass(frozen=True, slots=True)
-class Archive:
+class Archive(Struct, frozen=True):
     """Reading it raises `Gone`, or `StoreError` for a blob that is damaged."""
 
     run: str

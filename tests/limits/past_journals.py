@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from cellmesh.cell.service.runs import reading
+from cellmesh.cell.service.runs import exports
 from cellmesh.coordinator.audit import timeline
 from cellmesh.journal import (
     anchors,
@@ -268,7 +268,7 @@ async def test_blob_name(most, tmp_path):
 
 elsewhere(
     "Exports of over 1 MiB that a cell serves at once",
-    reading.MAX_LARGE_EXPORTS,
+    exports.MAX_LARGE_EXPORTS,
     "cell/api/test_exports.py::a_cell_serves_only_so_many_large_exports_at_once",
 )
 elsewhere(

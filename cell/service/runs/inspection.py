@@ -24,7 +24,7 @@ from cellmesh.cell.client.requests import Export
 from cellmesh.cell.client.views import Definition
 from cellmesh.cell.client.workflows import GetWorkflowGraph, ListVersions
 from cellmesh.cell.service.calls import Call, handles
-from cellmesh.cell.service.runs import reading
+from cellmesh.cell.service.runs import exports
 from cellmesh.coordinator.core.migration.move import target
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.plans import Plan
@@ -81,7 +81,7 @@ async def verify(call: Call, request: Verify) -> Verification:
         return None if abandoned.is_set() else await anext(chunks, None)
 
     try:
-        chunks = await reading.export(call, Export(run=request.run))
+        chunks = await exports.export(call, Export(run=request.run))
         pulled = iter(lambda: asyncio.run_coroutine_threadsafe(following(), loop).result(), None)
         return await asyncio.wrap_future(_verifier.submit(_verification, pulled, call.storage.trust))
     finally:

@@ -1,15 +1,14 @@
 """Reading one run: as it stands, as it ends, and its journal."""
 
 import asyncio
-import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, contextmanager, nullcontext, suppress
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client import requests as q
-from cellmesh.cell.client.errors import Conflict, Overloaded
+from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.client.views import Entry, Run
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.runs import queued, views
@@ -19,8 +18,6 @@ from cellmesh.cell.sharing import reasons
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.core.requests import ChildRequest, RemoteChildRequest
-from cellmesh.coordinator.ledger import export as exporting
-from cellmesh.coordinator.ledger.dating import DatingTree
 from cellmesh.coordinator.runs import keys, posting, remote_links, rerun_index, snapshots, summaries
 from cellmesh.coordinator.runs.loading import Damaged, Loaded
 from cellmesh.coordinator.runs.storage import retrying
@@ -28,18 +25,13 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import ChildStatus
 from cellmesh.journal import entries, private_details
-from cellmesh.journal.bundles import Heading
 from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.pieces import Journal
 from cellmesh.journal.records import Kind, Signed
 from cellmesh.journal.store.contract import Changes
 
 MAX_PASSING = 100
 """Children, at any depth, that one view loads to find the status which they pass up in turn."""
-MAX_LARGE_EXPORTS = 4
-"""That a cell serves at once. Each takes its own windows of memory."""
 _GRAVITY = (Status.WAITING, Status.RUNNING, Status.PAUSED, Status.HELD)
-_large_exports = threading.BoundedSemaphore(MAX_LARGE_EXPORTS)
 
 
 @handles
@@ -78,47 +70,6 @@ async def wait(call: Call, request: q.Wait) -> Run:
 async def variables(call: Call, request: q.GetVariables) -> dict[str, Json]:
     call.may_serve(await call.summary(request.run))
     return dict((await posting.load_state(call.storage, request.run)).run.variables)
-
-
-@handles
-async def export(call: Call, request: q.Export) -> AsyncGenerator[bytes, None]:
-    call.may_serve(await call.summary(request.run))
-    await anext(chunks := _bundle(call, request.run))
-    return chunks
-
-
-async def _bundle(call: Call, run: str) -> AsyncGenerator[bytes, None]:
-    """It first yields nothing, once it has read enough that most refusals come before any answer."""
-    chunks = exporting.bundled(_served(call, run), call.storage.trust.revocations)
-    try:
-        if (first := await anext(chunks, None)) is None:
-            raise Conflict(f"the run {run} has no journal yet, since no cell has taken it")
-        is_large = (second := await anext(chunks, None)) is not None
-        with large_export(call) if is_large else nullcontext():
-            yield b""
-            yield first + (second or b"")
-            async for chunk in chunks:
-                yield chunk
-    except Malformed as error:
-        raise Conflict(f"the journal cannot be read: {error}") from None
-
-
-@contextmanager
-def large_export(call: Call) -> Iterator[None]:
-    if call.serving is not None and not _large_exports.acquire(blocking=False):
-        raise Overloaded(f"this cell is exporting {MAX_LARGE_EXPORTS} large runs: try again shortly")
-    try:
-        yield
-    finally:
-        if call.serving is not None:
-            _large_exports.release()
-
-
-async def _served(call: Call, run: str) -> AsyncIterator[tuple[Heading, Journal]]:
-    async for heading, piece in exporting.family(call.storage, run, await DatingTree.open(call.storage)):
-        if heading.run != run and call.serving is not None:
-            call.may_serve(await call.summary(run := heading.run))
-        yield heading, piece
 
 
 @handles

@@ -7,7 +7,7 @@ import pytest
 
 import cellmesh
 from cellmesh.cell.client.requests import Export
-from cellmesh.cell.service.runs.reading import MAX_LARGE_EXPORTS
+from cellmesh.cell.service.runs.exports import MAX_LARGE_EXPORTS
 from cellmesh.cell.service.service import Service
 from cellmesh.journal.encoding import Malformed
 from cellmesh.placement.ladder import Candidate
