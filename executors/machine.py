@@ -112,7 +112,7 @@ class EffectKind(StrEnum):
     SERVICE = "service"
 
 
-class Effect(Struct, frozen=True):
+class Effect(Struct, frozen=True, gc=False):
     """Work that a cell does outside the core."""
 
     kind: EffectKind

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
@@ -87,7 +87,7 @@ class Attempt:
         if not worker.holds():  # It queued while the cell was frozen, and may be running elsewhere by now.
             return
         name, skills, is_skill = job.effect.name, worker.skills, job.effect.kind is EffectKind.SKILL
-        if is_skill and not permits(worker.access, job.effect.offer, job.tenant, job.workflow):
+        if is_skill and not worker.permits(job.effect.offer, job.tenant, job.workflow):
             self._execution = worker.in_process.perform(self, partial(_deny, name))
         elif not prepared and worker.recorder.must_prepare(job):
             self._execution = Transfer(worker.recorder.spawn(self._recorded().prepare()), self._prepared)
@@ -319,7 +319,8 @@ class Worker:
         skills: Skills | None = None,
     ) -> None:
         """`access` guards the skills. Every other provider applies its own rules."""
-        self.holds, self.recorder, self.access = holds, recorder, access or {}
+        self.holds, self.recorder = holds, recorder
+        self.permits = lru_cache(4096)(partial(permits, access or {}))
         self.cell, self.slots, self.providers, self.secrets = cell, slots, providers, secrets
         self.skills, self.in_process = skills or Skills(), InProcess(secrets)
         self.attempts: dict[bytes, Attempt] = {}

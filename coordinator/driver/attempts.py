@@ -2,7 +2,9 @@
 
 import logging
 from functools import partial
+from operator import attrgetter
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.reports import closing, wrong_code
@@ -20,81 +22,85 @@ from cellmesh.placement.ladder import Requirements
 log = logging.getLogger("cellmesh")
 
 
+_is_stranded = attrgetter("reservation.stranded")
+
+
+class _Attempt(Struct):
+    request: EffectRequest
+    need: Requirements
+    """A migration that would change it before the attempt has a cell begins another attempt."""
+    reservation: Reservation
+
+
 class Attempts:
     def __init__(self, context: RunContext, dispatch: Dispatch, cell: str, throttle: Throttle) -> None:
         self._throttle = throttle
         self._context, self._dispatch, self._cell = context, dispatch, cell
-        self.reservations: dict[int, Reservation] = {}
+        self.open: dict[int, _Attempt] = {}
         """By the id of their request."""
-        self._requests: dict[int, EffectRequest] = {}
-        self._needs: dict[int, Requirements] = {}
-        """A migration that changes those of an attempt with no cell begins another."""
         self.stranded: set[int] = set()
         """The requests that no live cell fits."""
-        self._closed: dict[Reservation, None] = {}
+        self._closed: list[Reservation] = []
         """Of attempts whose end is not durable yet."""
         self.paused = False
         """No further attempt is placed: the run is about to get a new owner."""
 
     def see_to(self, request: EffectRequest) -> None:
         """Bring the world into line with an attempt that appeared or changed."""
-        agenda, id, reservation = self._context.agenda, request.id, self.reservations.get(request.id)
-        self._requests[id] = request
-        if reservation is not None:
+        context, id = self._context, request.id
+        if (attempt := self.open.get(id)) is not None:
+            attempt.request = request
             if request.stopping:
-                agenda.durably(reservation.stop)
+                context.agenda.durably(attempt.reservation.stop)
             return
-        need, claimant = self._need(request), self._claimant(request)
-        self._needs[id] = need
+        run, origin = context.summary, context.run.origin
+        need = context.run.need(request).asked_by(origin.tenant, origin.workflow)
+        step = Claimant(
+            (run.tenant, run.root or run.id), run.id, request.path, request.attempt, request.effect
+        )
         if request.placed is None:
-            assigned = partial(agenda.soon, partial(self._place, id))
-            self.reservations[id] = self._dispatch.reserve(need, claimant, assigned)
-            assigned()
+            reservation = self._dispatch.reserve(need, step, partial(context.agenda.soon, self._place, id))
+            if reservation.assignment is not None or reservation.stranded:
+                context.agenda.soon(self._place, id)
         else:
-            reservation = self.reservations[id] = self._dispatch.attach(request.placed, claimant)
-            agenda.durably(partial(self._start, id, reservation))
+            reservation = self._dispatch.attach(request.placed, step)
+            context.agenda.durably(self._start, id)
+        self.open[id] = _Attempt(request, need, reservation)
 
     def forget(self, id: int) -> bool:
         """False if the request was not an attempt's."""
-        if (reservation := self.reservations.pop(id, None)) is None:
+        if (attempt := self.open.pop(id, None)) is None:
             return False
-        del self._requests[id], self._needs[id]
         self.stranded.discard(id)
-        self._closed[reservation] = None
-        self._context.agenda.durably(partial(self._release, reservation))
+        if not self._closed:
+            self._context.agenda.durably(self._release_closed)
+        self._closed.append(attempt.reservation)
         return True
 
+    def are_under_way(self) -> bool:
+        """Whether any has a cell, or waits for one that is live."""
+        return not all(map(_is_stranded, self.open.values()))
+
     def unplaced(self) -> list[EffectRequest]:
-        return [request for request in self._requests.values() if request.placed is None]
+        return [each.request for each in self.open.values() if each.request.placed is None]
 
     def detach(self) -> None:
-        for reservation in (*self.reservations.values(), *self._closed):
+        for reservation in (*(each.reservation for each in self.open.values()), *self._closed):
             reservation.detach()
-        self.reservations.clear()
+        self.open.clear()
         self._closed.clear()
 
-    def _need(self, request: EffectRequest) -> Requirements:
-        origin = self._context.run.origin
-        return self._context.run.need(request).asked_by(origin.tenant, origin.workflow)
-
-    def _claimant(self, request: EffectRequest) -> Claimant:
-        run = self._context.summary
-        party = run.tenant, run.root or run.id
-        return Claimant(party, run.id, request.path, request.attempt, request.effect)
-
-    def _release(self, reservation: Reservation) -> None:
-        del self._closed[reservation]
-        reservation.release()
+    def _release_closed(self) -> None:
+        closed, self._closed = self._closed, []
+        for reservation in closed:
+            reservation.release()
 
     def _place(self, id: int) -> None:
-        context, reservation = self._context, self.reservations.get(id)
-        (self.stranded.add if reservation and reservation.stranded else self.stranded.discard)(id)
-        if (
-            self.paused
-            or reservation is None
-            or (assignment := reservation.assignment) is None
-            or (request := self._requests[id]).placed
-        ):
+        if (attempt := self.open.get(id)) is None:
+            return
+        context, request, reservation = self._context, attempt.request, attempt.reservation
+        (self.stranded.add if reservation.stranded else self.stranded.discard)(id)
+        if self.paused or (assignment := reservation.assignment) is None or request.placed:
             return
         executing = Record(
             Kind.EXECUTING,
@@ -107,12 +113,12 @@ class Attempts:
             objects=assignment.objects,
         )
         if context.apply(executing):
-            context.agenda.durably(partial(self._start, id, reservation))
+            context.agenda.durably(self._start, id)
 
-    def _start(self, id: int, reservation: Reservation) -> None:
-        context = self._context
-        if (request := self._requests.get(id)) is None:
+    def _start(self, id: int) -> None:
+        if (attempt := self.open.get(id)) is None:
             return
+        context, request = self._context, attempt.request
         job = Job(
             context.run.id,
             context.appender.fence,
@@ -121,7 +127,7 @@ class Attempts:
             request.attempt,
             request.effect,
             request.arguments,
-            self._needs[id],
+            attempt.need,
             context.summary.tenant,
             context.run.origin.workflow,
             context.run.deadline(request.path),
@@ -130,12 +136,12 @@ class Attempts:
             constant=request.node.input is not None and request.node.input.constant,
         )
         if request.stopping:
-            reservation.stop()
-        reservation.start(job, lambda report: context.agenda.soon(partial(self._reported, id, job, report)))
+            attempt.reservation.stop()
+        attempt.reservation.start(job, lambda report: context.agenda.soon(self._reported, id, job, report))
 
     def _reported(self, id: int, job: Job, report: Record) -> None:
         context = self._context
-        if (request := self._requests.get(id)) is None:
+        if (attempt := self.open.get(id)) is None:
             return
         if (admitted := self._throttle.admits(report, partial(self._reported, id, job, report))) is False:
             return
@@ -144,7 +150,7 @@ class Attempts:
             return
         cause = "that cannot be accepted" if admitted else "for which the store has no room"
         lost = Result(None, ERROR, Fault.LOST, f"the cell that had the step sent a report {cause}")
-        cell = request.placed.cell if request.placed else None
+        cell = attempt.request.placed.cell if attempt.request.placed else None
         context.apply(closing(lost, context.now(), job.path, job.attempt, cell, unreported=True))
 
     def _proven(self, job: Job, report: Record) -> bool:

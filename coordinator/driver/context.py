@@ -3,8 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVarTuple
 
 from msgspec import Struct
 
@@ -17,36 +16,38 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.records import Record
 from cellmesh.journal.store.contract import Write
 
+_Ts = TypeVarTuple("_Ts")
+
 
 class Agenda:
     """Calls that wait for the core to be at rest or for a commit, and the tasks that keep a run awake."""
 
     def __init__(self, lockstep: Lockstep) -> None:
         self.place = Place(lockstep)
-        self.calls: deque[tuple[int, Callable[[], object]]] = deque()
+        self.calls: deque[tuple[int, Callable[..., object], tuple[object, ...]]] = deque()
         """Each with the value of `written` when it came."""
         self.written = 0
         """The journal's time in the latest commit that was begun."""
-        self.when_durable: list[Callable[[], object]] = []
+        self.when_durable: list[tuple[Callable[..., object], tuple[object, ...]]] = []
         self.tasks: set[asyncio.Task[None]] = set()
         self._loop = lockstep.loop
         self._timed_out = False
 
-    def soon(self, call: Callable[[], object]) -> None:
+    def soon(self, call: Callable[[*_Ts], object], *arguments: *_Ts) -> None:
         """Make a call while the core is at rest, which is when a record may be applied."""
-        self.calls.append((self.written, call))
+        self.calls.append((self.written, call, arguments))
         if self.place.asleep:
             self.place.wake()
 
-    def durably(self, call: Callable[[], object]) -> None:
+    def durably(self, call: Callable[[*_Ts], object], *arguments: *_Ts) -> None:
         """Make a call once all that is decided so far is durable, and only while the lease holds."""
-        self.when_durable.append(call)
+        self.when_durable.append((call, arguments))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run a task that keeps the run from parking and ends with the driver."""
         task = self._loop.create_task(work)
         self.tasks.add(task)
-        task.add_done_callback(lambda _: self.soon(partial(self._reap, task)))
+        task.add_done_callback(lambda _: self.soon(self._reap, task))
 
     def wake(self) -> None:
         self.place.wake()

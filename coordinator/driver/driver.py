@@ -1,7 +1,6 @@
 """Driving one run: decide, commit, dispatch, and again, until it is sealed or parked."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from operator import attrgetter
 from typing import assert_never
 
 from msgspec.structs import replace
@@ -47,8 +46,6 @@ IDLE_SECONDS = 1.0
 NEAR_SECONDS = 5.0
 """unless its next deadline is this near."""
 CALLS_PER_COMMIT = 256
-
-_is_stranded = attrgetter("stranded")
 
 
 class Driver:
@@ -204,8 +201,8 @@ class Driver:
             ):
                 self._apply(timer.record(now()))
             elif calls:
-                _, call = calls.popleft()
-                call()
+                _, call, arguments = calls.popleft()
+                call(*arguments)
             else:
                 break
             await self._settle()
@@ -302,8 +299,8 @@ class Driver:
             if not self._session.holds():
                 raise Fenced
             calls, agenda.when_durable = agenda.when_durable, []
-            for call in calls:
-                call()
+            for call, arguments in calls:
+                call(*arguments)
 
     async def _close(self, seal: Record) -> None:
         run = self.run.id
@@ -329,10 +326,7 @@ class Driver:
             return Status.HELD
         if self.run.paused:
             return Status.PAUSED
-        return Status.RUNNING if self._is_performing() or self._has_work() else Status.WAITING
-
-    def _is_performing(self) -> bool:
-        return not all(map(_is_stranded, self._attempts.reservations.values()))
+        return Status.RUNNING if self._attempts.are_under_way() or self._has_work() else Status.WAITING
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""
@@ -343,12 +337,12 @@ class Driver:
         if isinstance(clock := self.storage.clock, MovedClock):  # It wakes the run, which so never parks.
             first, busy = (
                 self.run.first_timer(),
-                agenda.tasks or self._running_remotely or self._is_performing(),
+                agenda.tasks or self._running_remotely or self._attempts.are_under_way(),
             )
             with clock.sleeping(agenda.wake, None if first is None else first.deadline, idle=not busy):
                 return await agenda.sleep(None)
         seconds = None if timer is None else (timer.deadline - clock.now()) / 1000
-        if not (self._attempts.reservations or agenda.tasks) and (seconds is None or seconds > NEAR_SECONDS):
+        if not (self._attempts.open or agenda.tasks) and (seconds is None or seconds > NEAR_SECONDS):
             return await agenda.sleep(IDLE_SECONDS) or bool(agenda.calls) or self._has_mail or self._leaving
         # The wall clock may jump, so a far deadline is approached in stretches.
         await agenda.sleep(None if seconds is None else min(seconds, 60))

@@ -35,7 +35,7 @@ class RemoteChildren:
         """For each request that has a task, what the durable journal asks for."""
 
     def see_to(self, step: RemoteChildRequest) -> None:
-        self._context.agenda.durably(partial(self._want, step.id))
+        self._context.agenda.durably(self._want, step.id)
 
     def _want(self, id: int) -> None:
         if not isinstance(step := self._context.run.request(id), RemoteChildRequest):
@@ -148,4 +148,4 @@ class RemoteChildren:
         self._tell(link.ended(now, standing), remote_links.drop(link))
 
     def _tell(self, record: Record, writes: Sequence[Write] = ()) -> None:
-        self._context.agenda.soon(partial(self._context.apply, record, writes))
+        self._context.agenda.soon(self._context.apply, record, writes)

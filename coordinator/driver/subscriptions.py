@@ -208,7 +208,7 @@ class Subscriptions:
             accepted = context.apply(msgspec.structs.replace(record, time=time), writes)
             if accepted:
                 self._claiming = None
-            context.agenda.durably(partial(applied.set_result, accepted))
+            context.agenda.durably(applied.set_result, accepted)
 
         context.agenda.soon(apply)
         try:

@@ -48,14 +48,10 @@ def effect_before_intent():
     commit = Driver._commit
 
     async def hasty(driver):
-        early = [
-            call
-            for call in driver._agenda.when_durable
-            if getattr(call, "func", None) == driver._attempts._start
-        ]
-        for call in early:
-            driver._agenda.when_durable.remove(call)
-            call()
+        early = [each for each in driver._agenda.when_durable if each[0] == driver._attempts._start]
+        for call, arguments in early:
+            driver._agenda.when_durable.remove((call, arguments))
+            call(*arguments)
         await commit(driver)
 
     return patch.object(Driver, "_commit", hasty)
