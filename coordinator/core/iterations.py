@@ -5,7 +5,7 @@ import msgspec
 from cellmesh.coordinator.core.pace import MAX_IDLE_PASSES, Pace
 from cellmesh.coordinator.core.state import STOPPED, Frame, Memory, State
 from cellmesh.coordinator.core.tally import GraphProgress
-from cellmesh.coordinator.core.turn import MachineBase
+from cellmesh.coordinator.core.turn import MachineBase, StepTurn
 from cellmesh.executors.machine import REFUSALS, Captured, Iterate, Result, failure
 from cellmesh.journal.records import Path
 
@@ -84,33 +84,32 @@ class Iterations(Frame):
 
     def _go_on(self, state: State) -> None:
         """Start one at a time, so that a wide fan-out is many small pieces of work."""
-        command, place = self.command, len(self.results)
-        if self.over or len(self.running) >= command.at_once:
+        if self.over or len(self.running) >= self.command.at_once:
             return
-        memory, path = (
-            self._memory(state),
-            under(self.path, command.first + place) if command.numbered else self.path,
-        )
-        if self.failure is None and place < command.count and memory and path in memory.results:
-            self.results.append(memory.results[path])
-            state.waited(self)
-            state.later(self._go_on)
-        elif self.failure is None and place < command.count:
-            machine, index = state.frame(self.parent, MachineBase), command.first + place
-            if self.id in state.yielded or (state.burst > MAX_BURST and state.origin.format > 1):
-                state.yielded[self.id] = path
-                return
-            turn = machine.turn(state)
-            following = turn.executor.iteration(turn, machine.data, index)
-            names = {**self.scope.names, **following.names}
-            self.results.append(STOPPED)
-            frame = state.launch(state, following.body, self.id, path, names, machine.step(state).memory)
-            self.running[frame.id] = place
-            state.later(self._go_on)
+        if self.failure is None and len(self.results) < self.command.count:
+            self._begin_next(state)
         elif not self.running:
             self.over = True
             state.yielded.pop(self.id, None)
             state.finish(self, self.failure or Result())
+
+    def _begin_next(self, state: State) -> None:
+        machine, place = state.frame(self.parent, MachineBase), len(self.results)
+        step, index = machine.step(state), self.command.first + place
+        path = under(self.path, index) if self.command.numbered else self.path
+        if (memory := state.memories.get(step.memory)) and path in memory.results:
+            self.results.append(memory.results[path])
+            state.waited(self)
+        elif self.id in state.yielded or (state.burst > MAX_BURST and state.origin.format > 1):
+            state.yielded[self.id] = path
+            return
+        else:
+            turn = StepTurn(state, step)
+            following = turn.executor.iteration(turn, machine.data, index)
+            names = {**self.scope.names, **following.names}
+            self.results.append(STOPPED)
+            self.running[state.launch(state, following.body, self.id, path, names, step.memory).id] = place
+        state.later(self._go_on)
 
     def _memory(self, state: State) -> Memory | None:
         return state.memories.get(state.frame(self.parent, MachineBase).step(state).memory)
