@@ -189,9 +189,9 @@ async def test_archiving_retention_and_a_torn_mark_are_no_restore(tmp_path, left
 async def test_a_stale_read_is_no_restore(tmp_path, monkeypatch):
     async with upkept(tmp_path) as bench:
         await bench.echo()
-        get, stale = bench.store.get, iter(range(8))
+        get, stale = bench.store.hot.get, iter(range(8))
         monkeypatch.setattr(
-            bench.store, "get", lambda key: get(key if next(stale, None) is None else "absent")
+            bench.store.hot, "get", lambda key: get(key if next(stale, None) is None else "absent")
         )
         await bench.storage.marks.inspect()
         assert next(stale, None) is None and await get(marks.RESTORE) is None
