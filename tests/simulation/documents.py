@@ -1,8 +1,7 @@
 """Random documents of all fourteen node types, with what the referee needs to know of each node."""
 
 from dataclasses import dataclass
-from itertools import count
-from random import Random
+from itertools import count, pairwise
 
 from cellmesh.dsl.load import DocumentError, load_data
 from cellmesh.executors.registry import NODE_TYPES
@@ -14,6 +13,7 @@ TOO_HIGH = "secret"
 """No step has this level."""
 GUARDED = "guarded"
 """The prompt of an agent whose every call needs approval."""
+REMOTE, REMOTE_WORKFLOW = "depot", "ship"
 VOTERS = ("first", "second", "third")
 EFFECTS = ("skill", "tool", "service_call", "agent")
 NESTING = ("parallel", "climb", "subgraph")
@@ -31,19 +31,21 @@ class Facts:
     holds_on_crash: bool = False
     compensated: bool = False
     has_finally: bool = False
+    has_attributes: bool = False
+    limit: dict | None = None
+    """Its `metadata.concurrency`."""
 
 
 class Author:
     """With `steady`, no outcome depends on time or on order, so faults must not change the output."""
 
-    def __init__(self, random, steady):
-        self._random, self.steady = random, steady
-        # Some seeds compute their waits and have a `finally`. That draws on chances of its own.
-        self._extras = Random(str(random.getstate()[1][:4]))
-        self._extra_share = self._extras.choice((0, 1))
-        self._agents = Random(f"agents {random.getstate()[1][:4]}")
+    def __init__(self, random, features):
+        self._random, self._features, self.steady = random, features, "steady" in features
+        self._large = "large" in features
         self._numbers = count()
         self._workflows = {}
+        self.loaded = {}
+        """By digest."""
         self.facts = {}
         """By the name of a node or a workflow. No name is used twice."""
 
@@ -53,7 +55,34 @@ class Author:
     def contract(self, name):
         return None
 
-    def document(self, depth=0, region=None):
+    def load(self, document):
+        workflow = load_data(document, NODE_TYPES, self)
+        self.loaded[workflow.digest] = workflow
+        return workflow
+
+    def documents(self):
+        """One for each run that the seed begins with."""
+        first = self._document()
+        if "company" not in self._features:
+            return [first]
+        return [first, first if self._chance(0.5) else self._document()]
+
+    def skills(self, name, number, *, chained=False, script="succeed", **metadata):
+        """A plain document, which only calls a skill so many times."""
+        ids = [f"skill{next(self._numbers)}" for _ in range(number)]
+        node = {"type": "skill", "skill": "work", "input": {"script": script}}
+        edges = [{"from": one, "to": other} for one, other in pairwise(ids) if chained]
+        return self.plain(name, dict.fromkeys(ids, node), edges, **metadata)
+
+    def plain(self, name, nodes, edges=(), **metadata):
+        """One that may run anywhere."""
+        self.facts |= {each: Facts() for each in nodes}
+        self.facts[name] = Facts(limit=metadata.get("concurrency"))
+        document = {"cellmesh": 1, "metadata": {"name": name, **metadata}, "nodes": nodes, "edges": [*edges]}
+        self._workflows[name] = self.load(document)
+        return self._workflows[name]
+
+    def _document(self, depth=0, region=None):
         while True:
             try:
                 return self._draft(depth, region)
@@ -61,52 +90,52 @@ class Author:
                 if "can never run" not in str(error):  # Edges are drawn blindly, and may exclude each other.
                     raise
 
-    def crowd(self, skill):
-        """Several calls of one skill at once."""
-        name, node = "crowd", {"type": "skill", "skill": skill, "input": {"script": "succeed"}}
-        nodes = {f"skill{1000 + number}": node for number in range(4)}
-        self.facts |= {each: Facts() for each in (name, *nodes)}
-        return load_data({"cellmesh": 1, "metadata": {"name": name}, "nodes": nodes}, NODE_TYPES, self)
-
     def _draft(self, depth, region):
         name = f"flow{next(self._numbers)}"
-        attributes = {"bait": "${{ input.bait }}", "ended": "${{ size(nodes) }}-${{ size(errors) }}"}
-        metadata = {"name": name, "attributes": attributes}
+        metadata = {"name": name}
+        if self._chance(0.2):
+            metadata["attributes"] = {
+                "bait": "${{ input.bait }}",
+                "n": "${{ size(nodes) }}-${{ size(errors) }}",
+            }
+        if depth and "concurrency" in self._features:
+            metadata["concurrency"] = {"limit": 1}
         if region is None and depth == 0 and self._chance(0.25):
             region = self._random.choice(("eu", "us"))
             metadata["placement"] = {"topology": {"region": region}}
         if not self.steady and self._chance(0.1):
             metadata["timeout"] = self._duration()
-        whole = self.facts[name] = Facts(region)
+        whole = self.facts[name] = Facts(region, limit=metadata.get("concurrency"))
+        whole.has_attributes = "attributes" in metadata
         graph = self._graph(depth, whole, top=True)
         metadata["output"] = graph.pop("output")
         metadata |= self._last_word(whole) | self._budget()
-        self._workflows[name] = load_data({"cellmesh": 1, "metadata": metadata, **graph}, NODE_TYPES, self)
+        self._workflows[name] = self.load({"cellmesh": 1, "metadata": metadata, **graph})
         return self._workflows[name]
 
     def _last_word(self, whole):
         metadata = {}
-        if self._extra(0.3):
+        if self._chance(0.15):
             metadata["defaults"] = {"retry": {"attempts": 2, "backoff": "500ms", "jitter": 0.5}}
             metadata["defaults"] |= {} if self.steady else {"timeout": "9s", "on_failure": "hold"}
-        if self._extra(0.6):
+        if "finally" in self._features and self._chance(0.8):
             name, told = f"skill{next(self._numbers)}", "${{ [run.status, run.error, run.cause] }}"
             self.facts[name] = Facts(whole.region, told_secrets=whole.classified)
-            script = self._extras.choice(("succeed", "succeed", "reject"))
+            script = self._random.choice(("succeed", "succeed", "reject"))
             alert = {"type": "skill", "skill": "work", "input": {"script": script, "told": told}}
-            metadata["finally"] = {"nodes": {name: alert}, "timeout": self._extras.choice(("2s", "1m"))}
+            metadata["finally"] = {"nodes": {name: alert}, "timeout": self._random.choice(("2s", "1m"))}
             whole.has_finally = True
         return metadata
 
     def _budget(self):
         """A steady one never runs out, although every attempt that is lost is charged 8,192 tokens."""
-        tokens = 1_000_000 if self.steady else self._agents.choice((4, 10, 10_000))
-        budget = self._agents.choice(({"tokens": tokens}, {"cost": tokens / 1e6}))
-        return {"budget": budget} if self._agents.random() < 0.3 else {}
+        tokens = 1_000_000 if self.steady else self._random.choice((4, 10, 10_000))
+        budget = self._random.choice(({"tokens": tokens}, {"cost": tokens / 1e6}))
+        return {"budget": budget} if self._random.random() < 0.3 else {}
 
     def _guarded(self, name):
         """Settings that give an agent more to call, and put people before each call."""
-        chance = self._agents
+        chance = self._random
         if chance.random() < 0.4:
             return {}
         approve = {"calls": "*", "approvers": list(VOTERS), "quorum": chance.randint(1, 2)}
@@ -116,10 +145,8 @@ class Author:
         settings |= {"gate": {"effects": {"customers": harm}}, "max_concurrency": chance.randint(1, 3)}
         if chance.random() < 0.3:
             child, inner = f"{name}-flow", f"{name}-agent"
-            self.facts |= {child: Facts(), inner: Facts()}
             nodes = {inner: {"type": "agent", "model": "scripted", "prompt": inner}}
-            document = {"cellmesh": 1, "metadata": {"name": child, **self._budget()}, "nodes": nodes}
-            self._workflows[child] = load_data(document, NODE_TYPES, self)
+            self.plain(child, nodes, **self._budget())
             settings["workflows"] = [child]
         return settings
 
@@ -127,7 +154,7 @@ class Author:
         """Turns settings that were drawn into expressions, some of which give a time that has passed."""
         for key in ("delay", "timeout"):
             if key in node and self._extra(0.7):
-                form = self._extras.choice(("now + {}", "now.addDays(0, 'CET') + {}", "now - {}", "{}"))
+                form = self._random.choice(("now + {}", "now.addDays(0, 'CET') + {}", "now - {}", "{}"))
                 node[key] = "${{ " + form.format(f"duration('{node[key]}')") + " }}"
         if "quorum" in node and self._extra(0.5):
             node["quorum"] = f"${{{{ {node['quorum']} }}}}"
@@ -140,27 +167,35 @@ class Author:
             node["retry"] |= {"jitter": 1, "only": ["Transient", "timeout"]}
 
     def _extra(self, share):
-        return self._extras.random() < share * self._extra_share
+        return "expressions" in self._features and self._chance(share)
 
     def _chance(self, share):
         return self._random.random() < share
 
     def _duration(self):
-        return self._random.choice(("50ms", "500ms", "2s", "4s", "9s"))
+        long = ("4s", "9s") if "slow" in self._features else ("200ms", "1s")
+        return self._random.choice(("50ms", "500ms", "2s", *long))
 
     def _graph(self, depth, whole, top=False):
         random, nodes, edges = self._random, {}, []
         setter = top
-        for _ in range(random.randint(1, 3) if depth else random.randint(2, 6)):
-            kind = random.choice(("skill", "skill", *EFFECTS, *PLAIN, *(NESTING if depth < 2 else ())))
-            if kind == "join" and len(nodes) < 2:
+        sizes = ((3, 6), (1, 3), (1, 3)) if self._large else ((2, 4), (1, 2))
+        kinds = ("skill", "skill", *EFFECTS, *PLAIN, *(NESTING if depth + 1 < len(sizes) else ()))
+        may_leave = "remotes" in self._features and whole.region is None
+        for _ in range(random.randint(*sizes[depth])):
+            remote = may_leave and self._chance(0.5)
+            kind = "subgraph" if remote else random.choice(kinds)
+            if len(nodes) >= 2 and not remote and self._chance(0.15):
+                kind = "join"
+            elif kind == "join" and len(nodes) < 2:
                 kind = "skill"
             wanted = random.randint(2, 3) if kind == "join" else random.choice((0, 1, 1, 1, 2))
             sources = random.sample(list(nodes), min(wanted, len(nodes)))
             name = f"{kind}{next(self._numbers)}"
             into = [self._edge(source, nodes[source], name) for source in sources]
             self.facts[name] = Facts(whole.region)
-            node = nodes[name] = {"type": kind, **self._settings(kind, name, depth, whole)}
+            settings = self._remote() if remote else self._settings(kind, name, depth, whole)
+            node = nodes[name] = {"type": kind, **settings}
             if kind == "skill" and into and into[0].get("case") is None and sources[0].startswith("skill"):
                 node["input"]["seen"] = f"${{{{ nodes.?{sources[0]}.orValue(null) }}}}"
                 source = self.facts[sources[0]]
@@ -186,7 +221,7 @@ class Author:
 
     def _effect(self, scripts=("succeed",)):
         script = self._random.choice(scripts)
-        return {"script": script, "bait": "${{ input.bait }}", "large": self._chance(0.04)}
+        return {"script": script, "bait": "${{ input.bait }}", "large": self._chance(0.03)}
 
     def _settings(self, kind, name, depth, whole):
         random = self._random
@@ -214,6 +249,17 @@ class Author:
                 return self._confined(kind, name, depth + 1, whole)
         return self._decision(kind, name)
 
+    def _remote(self):
+        random = self._random
+        return {
+            "remote": REMOTE,
+            "workflow": REMOTE_WORKFLOW,
+            "input": {"bait": "${{ input.bait }}", "script": random.choice(("succeed",) * 3 + ("reject",))},
+            "relaunch": {"attempts": random.randint(1, 2), "backoff": self._duration()},
+            "live_variables": ["stage"] * random.randint(0, 1),
+            "child_status": random.choice(("ignore", "show")),
+        }
+
     def _confined(self, kind, name, depth, whole):
         """A container or a child whose region binds all that is inside it."""
         region = self.facts[name].region = self._random.choice(("eu", "us"))
@@ -225,7 +271,7 @@ class Author:
         random = self._random
         if kind == "subgraph":
             return {
-                "workflow": self.document(depth, whole.region).name,
+                "workflow": self._document(depth, whole.region).name,
                 "input": {"bait": "${{ input.bait }}"},
                 "relaunch": {"attempts": random.randint(1, 2), "backoff": self._duration()},
                 "live_variables": ["latest"] * random.randint(0, 1),

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import ExitStack
 
 from cellmesh.executors.effects.providers import providers
 from cellmesh.executors.machine import EffectKind
@@ -36,9 +37,12 @@ class _Scripted:
         return self._names
 
     async def perform(self, effect, arguments, context):
-        world = self._world
-        world.referee.effect_began(PROCESS.get(), context, arguments)
-        with world.limits.calling(effect, context):
+        mesh = PROCESS.get().mesh
+        mesh.referee.effect_began(PROCESS.get(), context, arguments)
+        with ExitStack() as watching:
+            if (step := mesh.referee.steps.get(context.effect_key)) is not None:
+                for scenario in mesh.scenarios:
+                    watching.enter_context(scenario.effect(step, effect, arguments, context))
             return await self._perform(effect, arguments, context)
 
     async def _perform(self, effect, arguments, context):
@@ -52,7 +56,7 @@ class _Scripted:
         if effect.kind is EffectKind.MODEL:
             context.send(ReplyText("thinking aloud"))
         try:
-            await asyncio.sleep(world.weather.spread(0.002, 4))
+            await asyncio.sleep(world.weather.spread(0.002, 4 * world.weather.pace))
         except asyncio.CancelledError as error:
             if KILLED in error.args or world.random.random() < 0.7:
                 raise

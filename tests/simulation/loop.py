@@ -1,13 +1,14 @@
 """One event loop for many processes. Time passes only when nothing is ready, so waiting costs nothing."""
 
 import asyncio
-import heapq
 from contextvars import Context, ContextVar, copy_context
+from heapq import heappop, heappush
 from itertools import count
 
 from greenlet import getcurrent, greenlet
+from msgspec import Struct
 
-MAX_CALLBACKS = 2_000_000
+MAX_CALLBACKS = 500_000
 """In one seed. More means that something spins."""
 CALLBACK_SECONDS = 1e-5
 EPOCH = 1_800_000_000
@@ -18,8 +19,8 @@ PROCESS = ContextVar("process", default=None)
 class Process:
     """Whatever is scheduled in its context is its own, and stands still when it does."""
 
-    def __init__(self, loop, name):
-        self.loop, self.name = loop, name
+    def __init__(self, loop, name, mesh):
+        self.loop, self.name, self.mesh = loop, name, mesh
         self.skew = 0.0
         self.dead = False
         self.held = None
@@ -56,15 +57,26 @@ class Process:
 class _Task(asyncio.Task):
     """Hashed by its number instead of its address, so that a set of tasks has one order."""
 
-    def __init__(self, coroutine, number, **options):
-        self.number = number
-        super().__init__(coroutine, **options)
+    __slots__ = ("number",)
 
     def __hash__(self):
         return self.number
 
 
+class _Call(Struct):
+    """A handle, which costs far less to make and run than asyncio's."""
+
+    callback: object
+    arguments: tuple
+    context: Context
+
+    def cancel(self):
+        self.callback, self.arguments = None, ()
+
+
 class Loop(asyncio.BaseEventLoop):
+    get_debug = bool  # Every future asks.
+
     def __init__(self):
         super().__init__()
         self.now = 0.0
@@ -84,45 +96,60 @@ class Loop(asyncio.BaseEventLoop):
         return EPOCH * 10**9 + int((self.now + (process.skew if process else 0)) * 1e9)
 
     def create_task(self, coroutine, *, name=None, context=None, **_):
-        self.tasks.append(task := _Task(coroutine, len(self.tasks), loop=self, name=name, context=context))
+        task = _Task.__new__(_Task)
+        task.number = next(self._order)
+        task.__init__(coroutine, loop=self, name=name or "", context=context)
+        self.tasks.append(task)
         return task
 
+    def call_soon(self, callback, *arguments, context=None):
+        self._ready.append(call := _Call(callback, arguments, copy_context() if context is None else context))
+        return call
+
+    call_soon_threadsafe = call_soon
+
     def call_at(self, when, callback, *arguments, context=None):
-        timer = asyncio.TimerHandle(when, callback, arguments, self, context)
-        heapq.heappush(self._timers, (when, next(self._order), timer))
-        return timer
+        call = _Call(callback, arguments, copy_context() if context is None else context)
+        heappush(self._timers, (when, next(self._order), call))
+        return call
+
+    def call_later(self, delay, callback, *arguments, context=None):
+        return self.call_at(self.now + delay, callback, *arguments, context=context)
 
     def after(self, seconds, callback, *arguments):
         """It happens even if the caller has died by then."""
-        return self.call_at(self.now + seconds, callback, *arguments, context=self.outside)
+        heappush(
+            self._timers, (self.now + seconds, next(self._order), _Call(callback, arguments, self.outside))
+        )
 
     def run_in_executor(self, executor, function, *arguments):
         thread = Thread(lambda: function(*arguments))
         thread.start()
         return thread.ended
 
-    def _write_to_self(self):
-        pass
-
     def _run_once(self):
-        ready = self._ready
-        if not ready:
-            when, _, timer = heapq.heappop(self._timers)
-            self.now = max(self.now, when)
-            ready.append(timer)
-        while ready:
-            handle = ready.popleft()
-            if handle._cancelled:
+        ready, timers = self._ready, self._timers
+        while not self._stopping:
+            if timers and timers[0][0] <= self.now:
+                ready.append(heappop(timers)[2])
+            if ready:
+                call = ready.popleft()
+            else:
+                self.now, _, call = heappop(timers)
+            if call.callback is None:
                 continue
-            process = handle._context.get(PROCESS)
+            process = call.context.get(PROCESS)
             if process is not None and process.held is not None:
-                process.held.append(handle)
+                process.held.append(call)
                 continue
             self.now += CALLBACK_SECONDS
             self.callbacks += 1
-            if self.callbacks == MAX_CALLBACKS:
-                raise RuntimeError(f"something spins, perhaps {handle}")
-            handle._run()
+            try:
+                if self.callbacks == MAX_CALLBACKS:
+                    self.call_exception_handler({"exception": RuntimeError(f"something spins: {call}")})
+                call.context.run(call.callback, *call.arguments)
+            except Exception as error:
+                self.call_exception_handler({"exception": error})
             if process is not None and process.fuse is not None:
                 left, befall = process.fuse
                 process.fuse = (left - 1, befall) if left else None

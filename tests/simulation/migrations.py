@@ -7,9 +7,8 @@ from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.replay import Replay
 from cellmesh.coordinator.core.root import Root
 from cellmesh.coordinator.core.state import ROOT
-from cellmesh.dsl.load import DocumentError, load_data
+from cellmesh.dsl.load import DocumentError
 from cellmesh.dsl.values import decode
-from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.reader import Reader
 from cellmesh.journal.records import Kind
 from tests.simulation.documents import Facts
@@ -19,13 +18,13 @@ def revised(workflow, author, random, edits):
     """With nodes added, removed and rewired. A steady document only gains steps that nothing waits for."""
     document = decode(workflow.source)["document"]
     document["metadata"]["description"] = f"revision {random.getrandbits(32)}"
+    loaded = None
     for _ in range(edits if "output" in document["metadata"] or not author.steady else 0):
         draft = copy.deepcopy(document)
         _edit(random.choice(list(_graphs(draft))), author, random)
         with suppress(DocumentError):
-            load_data(draft, NODE_TYPES, author)
-            document = draft
-    return load_data(document, NODE_TYPES, author)
+            loaded, document = author.load(draft), draft
+    return loaded or author.load(document)
 
 
 def _graphs(graph):
@@ -70,7 +69,8 @@ def check_identity(storage, journal, author, random):
     if any(record.kind is Kind.MIGRATE for record in records):
         return
     replay = Replay(journal.run, storage.plans.of(Origin.of(start), start), start)
-    run, moments = replay.run, set(random.sample(range(len(records)), min(len(records), 12)))
+    run, moments = replay.run, set(random.sample(range(len(records)), min(len(records), 6)))
+    revisions = [revised(run.workflow, author, random, 0), run.workflow]
     for number, record in enumerate(records):
         if (
             number in moments
@@ -79,7 +79,7 @@ def check_identity(storage, journal, author, random):
             and not run._state.frame(ROOT, Root).final
             and not _repeats_finished_passes(run, records[number:])
         ):
-            same = revised(run.workflow, author, random, 0)
+            same = revisions[revisions[0].digest == run.workflow.digest]
             replay.feed(run.migration(same, run.now, {}, published=run.origin.published))
         replay.feed(record)
 

@@ -1,24 +1,59 @@
 """Bugs that are put in on purpose, to show that the simulation would notice them."""
 
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
+from dataclasses import replace as with_fields
 from unittest.mock import patch
 
 from msgspec.structs import replace
 
 from cellmesh.cell.peers.server import PeerServer
+from cellmesh.cell.service.schedules.management import AGENDA
 from cellmesh.cell.sharing import usage
 from cellmesh.cell.worker.worker import INTERRUPTED, Attempt, Worker
 from cellmesh.coordinator.core import serialization
 from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.driver.driver import Driver
-from cellmesh.coordinator.runs import keys, owners
+from cellmesh.coordinator.lifecycle.retention_policy import Policy
+from cellmesh.coordinator.reruns import reuse
+from cellmesh.coordinator.runs import admission_queues, keys, owners, starts
 from cellmesh.executors.machine import Fault
 from cellmesh.journal.store.contract import Created, Modified
 from cellmesh.placement import ladder
-from tests.simulation import limits
 from tests.simulation.store import Connection
 
 
+@dataclass
+class Bug:
+    plant: Callable
+    """Gives a context in which the bug is there."""
+    complaint: str
+    """What a seed that shows it says."""
+    exposed_by: tuple
+    """The features and faults with which many seeds show it, whatever course each takes."""
+
+
+BUGS = {}
+
+
+def bug(complaint, *exposed_by):
+    return lambda plant: BUGS.setdefault(plant.__name__, Bug(plant, complaint, exposed_by))
+
+
+def _ignoring(prefix):
+    """The store disregards conditions on these keys."""
+    commit = Connection.commit
+
+    def blind(store, writes, conditions=()):
+        kept = [
+            each for each in conditions if not (getattr(each, "key", "") or each.prefix).startswith(prefix)
+        ]
+        return commit(store, writes, kept)
+
+    return patch.object(Connection, "commit", blind)
+
+
+@bug("promise 3: .* appended to ", "stall", "late write")
 def removed_fence():
     """An append no longer depends on the owner key."""
     commit = Connection.commit
@@ -38,11 +73,13 @@ def _is_fence(condition):
     )
 
 
+@bug("promise 3: .* after its lease had ended", "stall", "late write")
 def ignored_lease():
     """An owner key counts until it is deleted, although its cell's lease has ended."""
     return patch.object(owners, "lease_holds", lambda session: Created("nothing", 0))
 
 
+@bug("promise 2: .* before its intent was durable", "late write")
 def effect_before_intent():
     """The driver dispatches while its commit is still on the way."""
     commit = Driver._commit
@@ -57,11 +94,13 @@ def effect_before_intent():
     return patch.object(Driver, "_commit", hasty)
 
 
+@bug("promise 4: |this needs the key .* of the level", "company", "crash")
 def skipped_hard_rung():
     """The ladder forgets clearance, for every cell and for the auditor too."""
     return patch.object(ladder, "cleared", lambda held, needed, levels: True)
 
 
+@bug("promise 1: ", "lost message", "repeated message")
 def forgotten_attempt():
     """A cell that is handed an attempt which it has finished runs it again."""
     start = Worker.start
@@ -74,6 +113,7 @@ def forgotten_attempt():
     return patch.object(Worker, "start", forgetful)
 
 
+@bug("promise 3: .* from a past coordinator", "stall", "late message")
 def unchecked_sender():
     """A peer takes a job without asking the store who coordinates the run."""
 
@@ -83,6 +123,7 @@ def unchecked_sender():
     return patch.object(PeerServer, "_owned", trusting)
 
 
+@bug("promise 2: .* without the operator", "crash")
 def ignored_hold():
     """A step that was lost runs again, although its author asked for an operator."""
     decide = Step._decide
@@ -96,6 +137,7 @@ def ignored_hold():
     return patch.object(Step, "_decide", careless)
 
 
+@bug("stop means stop: ", "meddling")
 def hasty_report():
     """An attempt that is to be killed is reported before it has ended."""
 
@@ -105,38 +147,75 @@ def hasty_report():
     return patch.object(Attempt, "_kill", hasty)
 
 
+@bug("KeyError|not its replay's", "snapshots")
 def forgetful_snapshot():
     """A saved run loses what its retries remember."""
     dump = serialization.dump
     return patch.object(serialization, "dump", lambda state: dump(replace(state, memories={})))
 
 
-@contextmanager
+@bug("limits: |a limit still has", "limits")
 def unconditional_permits():
     """A cell writes a limit's record without checking that it is as the cell read it."""
-    commit = Connection.commit
-
-    def blind(store, writes, conditions=()):
-        limited = any(getattr(write, "key", "").startswith(usage.USAGE) for write in writes)
-        return commit(store, writes, () if limited else conditions)
-
-    with patch.object(Connection, "commit", blind), patch.object(limits, "SHARE", 1):
-        yield
+    return _ignoring(usage.USAGE)
 
 
-BUGS = {
-    bug.__name__: bug
-    for bug in (
-        removed_fence,
-        ignored_lease,
-        effect_before_intent,
-        skipped_hard_rung,
-        forgotten_attempt,
-        ignored_hold,
-        unchecked_sender,
-        forgetful_snapshot,
-        hasty_report,
-        unconditional_permits,
-    )
-}
-"""Each gives a context in which the bug is there."""
+@bug("concurrency: ", "concurrency", "late write", "latency")
+def unconditional_slot():
+    """A run is admitted without checking that the slots are as they were counted."""
+    return _ignoring(admission_queues.SLOTS)
+
+
+@bug("schedules: .* has 0 runs", "schedules", "lost request")
+def lost_due_time():
+    """A schedule moves on in one commit, and its run is made in the next."""
+    submit = starts.submit
+
+    async def in_two(storage, new, *more):
+        moves = [each for each in new.writes if getattr(each, "key", "").startswith(("schedule/", AGENDA))]
+        if moves:
+            if await storage.store.commit(moves, new.unless) is None:
+                return False
+            new = with_fields(new, writes=[each for each in new.writes if each not in moves], unless=[])
+        return await submit(storage, new, *more)
+
+    return patch.object(starts, "submit", in_two)
+
+
+@bug("reruns: .* ran again", "reruns")
+def forgotten_result():
+    """A rerun is not given the last of the results that it should reuse."""
+    reusable = reuse.reusable
+
+    def shorter(*arguments):
+        return replace(table := reusable(*arguments), results=table.results[:-1])
+
+    return patch.object(reuse, "reusable", shorter)
+
+
+@bug("reruns: the admins were told", "reruns")
+def unconditional_rerun():
+    """A rerun is made without checking that the run has had none."""
+    return _ignoring("rerun/")
+
+
+@bug("retention: .* under a legal hold", "retention")
+def ignored_legal_hold():
+    """The sweep finds no hold on any run."""
+
+    async def none(policy, store, run):
+        return None
+
+    return patch.object(Policy, "hold_on", none)
+
+
+@bug("remotes: more children ran", "remotes", "lost message", "repeated message")
+def unconditional_remote_start():
+    """A start that another mesh repeats makes another run."""
+    prepare = starts.prepare
+
+    def keyless(*arguments, **options):
+        new = prepare(*arguments, **options)
+        return with_fields(new, unless=new.unless[:1]) if new.summary.caller else new
+
+    return patch.object(starts, "prepare", keyless)

@@ -4,7 +4,6 @@ from collections import ChainMap, Counter, defaultdict
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from hashlib import sha256
 
 from cellmesh.coordinator.runs import data_keys, keys, snapshots, summaries
 from cellmesh.journal import entries
@@ -17,6 +16,8 @@ from tests.simulation.documents import BAIT, CLASSIFIED, GUARDED
 
 INTENT = ContextVar("intent")
 """Of the attempt that a task performs."""
+OWNERS = ContextVar("owners")
+"""Of the runs, when the request that a task answers arrived."""
 
 
 @dataclass
@@ -30,6 +31,9 @@ class Step:
     begun: set = field(default_factory=set)
     arguments: object = None
     completed: bool = False
+    reused: bool = False
+    remote: bool = False
+    """It has started a child on another mesh."""
     fault: str | None = None
     """Of its last attempt, until an operator has seen to it."""
     awaits: object = None
@@ -40,46 +44,60 @@ class Step:
 
 
 class Referee:
-    def __init__(self, world, facts):
-        self._world, self._database, self._facts = world, world.database, facts
+    def __init__(self, mesh):
+        self._mesh, self._world = mesh, mesh.world
+        self._database, self._facts = mesh.database, mesh.world.author.facts
         self.journals = {}
+        self.labels = {}
+        """By run, its label and correlation key."""
         self.steps = {}
         """By effect key."""
         self.acknowledged = Counter()
         self.sent = []
         self.snapshots = defaultdict(list)
         """By run, (seq, state) of each that was stored."""
-        self.fingerprint = sha256()
         self._heads = {}
-        self._writing = {}
-        self.keyring = world.keyring()
+        self._writing, self._data_keys = {}, {}
+        self.keyring = mesh.keyring()
 
     def commit(self, writer, writes):
         self._writing = {write.key: write for write in writes if isinstance(write, Put)}
         for write in writes:
             if isinstance(write, Put):
-                self.fingerprint.update(f"{self._world.loop.now} {write.key}".encode())
+                self._world.fingerprint.update(f"{self._world.loop.now} {write.key}".encode())
                 if write.key.startswith("journal/"):
                     self._append(writer, write.key.split("/")[1], self._decrypted(write.key, write.value))
                 elif write.key.startswith("snapshot/") and writer is not None:
                     self._snapshot(write.key.removeprefix("snapshot/"), write.value)
                 elif write.key.startswith("trimmed/"):
-                    self._world.weather.counts["trim"] += 1
+                    self._world.counts["trim"] += 1
+        for scenario in self._mesh.scenarios:
+            scenario.commit(writer, writes)
+
+    def has_ended(self, run):
+        return run in self.journals and self.journals[run][-1].kind is Kind.SEAL
+
+    def parent(self, run):
+        return self.journals[run][0].detail.get("parent", {}).get("run")
+
+    def tops(self):
+        """The detail of the start of each run that has no parent."""
+        return {run: journal[0].detail for run, journal in self.journals.items() if not self.parent(run)}
 
     def _decrypted(self, key, data):
         run, items = key.split("/")[1], ChainMap(self._writing, self._database.items)
-        summary = summaries.decode(items[keys.summary(run)].value)
-        return data_keys.opened(self.keyring, summary, items[keys.data_key(run)])[0].decrypt(key, data)
+        if (stored := items[keys.data_key(run)]).value not in self._data_keys:
+            summary = summaries.decode(items[keys.summary(run)].value)
+            self._data_keys[stored.value], self.labels[run] = data_keys.opened(self.keyring, summary, stored)
+        return self._data_keys[stored.value].decrypt(key, data)
 
     def _snapshot(self, run, data):
         if len(data) == 33:
-            data = self._world.files.get(keys.snapshot_blob(run, data[0]), b"")
+            data = self._mesh.files.get(keys.snapshot_blob(run, data[0]), b"")
         with suppress(ValueError, Untrusted):  # The weather may have damaged its blob already.
-            if snapshot := snapshots.opened(
-                self._world.trust, run, self._decrypted(keys.snapshot(run), data)
-            ):
+            if snapshot := snapshots.opened(self._mesh.trust, run, self._decrypted(keys.snapshot(run), data)):
                 self.snapshots[run].append((snapshot.head.seq, snapshot.state))
-                self._world.weather.counts["snapshot"] += 1
+                self._world.counts["snapshot"] += 1
 
     def effect_began(self, process, context, arguments):
         fail, attempt = self._world.fail, INTENT.get()
@@ -110,11 +128,10 @@ class Referee:
             approval = self.steps.get(f"{step.run}-{keys.tag((*step.path[:-1], ('approve', None)))}")
             if approval is None or not approval.completed:
                 fail(f"approvals: {step} began without its votes")
-            self._world.weather.counts["approved call"] += 1
+            self._world.counts["approved call"] += 1
 
-    def job_taken(self, job, owners):
-        """`owners` are those of the moment when the peer's request arrived."""
-        if owners.get(job.run) != job.fence:
+    def job_taken(self, job):
+        if OWNERS.get().get(job.run) != job.fence:
             self._world.fail(f"promise 3: a peer took a job of {job.run} from a past coordinator")
 
     def owners(self):
@@ -150,6 +167,8 @@ class Referee:
             if body.path:
                 key = f"{run}-{keys.tag(body.path)}"
                 self._follow(self.steps.get(key) or self.steps.setdefault(key, Step(run, body.path)), body)
+            for scenario in self._mesh.scenarios:
+                scenario.entry(body)
         if not self._fits(writer, self._facts[journal[0].detail["workflow"]]):
             fail(f"promise 4: {writer.name} coordinated {run}")
 
@@ -165,18 +184,20 @@ class Referee:
             case Kind.EXECUTING if body.cell is not None:
                 step.placed[step.intent] = body
             case Kind.COMPLETED:
-                step.completed, step.awaits = True, None
+                step.completed, step.awaits, step.reused = True, None, "reused" in (body.detail or ())
                 if step.placed and step.intent not in step.begun:
                     fail(f"promise 6: {step} is completed by an attempt that never began")
             case Kind.FAILED:
                 step.fault, step.awaits = body.detail["fault"], None
             case Kind.OPERATOR:
                 step.fault = step.awaits = None
+            case Kind.CHILD:
+                step.remote = "remote" in body.detail
             case Kind.SKIPPED:
                 step.awaits = None
             case Kind.WAITING | Kind.HELD:
                 step.awaits = body
-                self._world.people.see(step, body)
+                self._mesh.people.see(step, body)
 
     def _holds_on_crash(self, step):
         return step.path[-1][0] != "compensate" and self.facts_of(step.path).holds_on_crash

@@ -17,9 +17,9 @@ from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
 from cellmesh.executors.tool import DESCRIBE
 from tests.simulation.effects import KILLED, scripted_skills
+from tests.simulation.features import WORKER_DEATH
 from tests.simulation.loop import PROCESS
 from tests.simulation.referee import INTENT
-from tests.simulation.weather import WORKER_DEATH
 
 WITHOUT_RARE = "eu-2"
 """It also has an older release of `work`, which a node that names its code must never get."""
@@ -46,7 +46,7 @@ class SimulatedProcess:
             Description(name=os.fsdecode(each), origin="", parameters=anything, code=Code("0" * 64))
             for each in load.sources
         ]
-        world.loop.call_later(world.weather.spread(0.05, 1), self._say, Ready(skills))
+        world.loop.call_later(world.weather.spread(0.05, world.weather.pace), self._say, Ready(skills))
 
     def send(self, message):
         match message:
@@ -113,9 +113,9 @@ class SimulatedProcess:
 
     def _check_alone(self, key):
         """Neither an earlier attempt of the step may be running, nor one of the step that it undoes."""
-        steps = self._world.referee.steps
+        steps = self._cell.mesh.referee.steps
         step = steps.get(key)
-        for other in self._everyone:
+        for other in (each for each in self._everyone if each._cell.mesh is self._cell.mesh):
             for running in (steps[each] for each in other._steps.values()):
                 undoes = step is not None and step.path == (*running.path, ("compensate", None))
                 follows = step is running or (undoes and step.run == running.run)

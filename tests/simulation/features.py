@@ -1,0 +1,90 @@
+"""What a seed turns on. A few features and faults at a time reach deeper than all, and cost less."""
+
+from random import Random
+
+from cellmesh.executors.registry import NODE_TYPES
+
+FEATURES = {
+    "steady": 0.1,  # No outcome depends on time or order, and the runs are repeated with no faults.
+    "large": 0.06,  # More nodes, nested more deeply.
+    "slow": 0.06,  # Long steps and waits, and the product's own intervals between polls.
+    "company": 0.1,  # A second run.
+    "expressions": 0.25,  # Waits, quorums and thresholds are computed.
+    "finally": 0.25,
+    "meddling": 0.25,  # Cancels, pauses and variables.
+    "migrations": 0.06,
+    "snapshots": 0.12,  # Many are written, and old entries leave the store early.
+    "archive": 0.2,
+    "ledger": 0.12,
+    "tampering": 0.06,
+    "rotation": 0.04,
+    "administration": 0.03,
+    "limits": 0.03,
+    "concurrency": 0.04,
+    "schedules": 0.04,
+    "reruns": 0.06,
+    "remotes": 0.05,
+    "retention": 0.025,
+}
+"""Each with its share of the seeds."""
+NEEDS = {"retention": ("archive", "ledger"), "administration": ("ledger",)}
+
+OF_MESSAGES = {
+    "lost request": 0.3,
+    "lost reply": 0.4,
+    "late write": 0.4,
+    "latency": 0.3,
+    "stall": 0.25,
+    "lost message": 0.6,
+    "late message": 0.6,
+    "repeated message": 0.6,
+}
+OF_PROCESSES = {
+    "crash": 0.7,
+    "freeze": 0.4,
+    "drain": 0.2,
+    "partition": 0.2,
+    "cut from store": 0.2,
+    "outage": 0.12,
+    "compaction": 0.12,
+    "skew": 0.12,
+    "quota": 0.12,
+}
+DAMAGE = "damaged snapshot"
+WORKER_DEATH = "worker death"
+FAULTS = {**OF_MESSAGES, **OF_PROCESSES, DAMAGE: 0.5, WORKER_DEATH: 0.4}
+
+SIGNS = {
+    **dict.fromkeys((*NODE_TYPES.types, "approved call", "compensate", "held", "timer"), ("large",)),
+    **{fault: (fault,) for fault in FAULTS},
+    DAMAGE: ("snapshots", DAMAGE),
+    "takeover": ("crash",),
+    "zone": ("expressions", "large"),
+    "finally": ("finally",),
+    "cancel": ("meddling",),
+    "pause": ("meddling",),
+    "migrate": ("migrations",),
+    "snapshot": ("snapshots",),
+    "trim": ("snapshots",),
+    "tampered bundle": ("tampering",),
+    "rotation": ("rotation",),
+    "admin record": ("administration",),
+    "limited call": ("limits",),
+    "limited run": ("concurrency",),
+    "scheduled run": ("schedules",),
+    "reused step": ("reruns",),
+    "remote child": ("remotes",),
+    "notice": ("remotes",),
+    "deleted run": ("retention",),
+}
+"""What a seed counts when a part of the simulation has done its work, and the features that lead to it."""
+
+
+def draw(seed, named=()):
+    """With any `named`, those are on, and no other feature is. Further faults are drawn as usual."""
+    random = Random(f"features {seed}")
+    shares = FAULTS if named else FEATURES | FAULTS
+    on = {*named, *(name for name, share in shares.items() if random.random() < share)}
+    if on.isdisjoint(("crash", "freeze")):
+        on.add("crash")
+    return frozenset(on.union(*(NEEDS.get(name, ()) for name in on)))
