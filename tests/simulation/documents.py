@@ -17,7 +17,8 @@ REMOTE, REMOTE_WORKFLOW = "depot", "ship"
 VOTERS = ("first", "second", "third")
 EFFECTS = ("skill", "tool", "service_call", "agent")
 NESTING = ("parallel", "climb", "subgraph")
-PLAIN = ("conditional", "join", "gate", "contract", "human_approval", "inbox", "consensus")
+INSTANT = ("conditional", "join", "gate", "contract")
+PLAIN = (*INSTANT, "human_approval", "inbox", "consensus")
 
 
 @dataclass
@@ -100,10 +101,10 @@ class Author:
             }
         if depth and "concurrency" in self._features:
             metadata["concurrency"] = {"limit": 1}
-        if region is None and depth == 0 and self._chance(0.25):
+        if region is None and depth == 0 and self._with("placement", 0.15):
             region = self._random.choice(("eu", "us"))
             metadata["placement"] = {"topology": {"region": region}}
-        if not self.steady and self._chance(0.1):
+        if not self.steady and self._with("timeouts", 0.15):
             metadata["timeout"] = self._duration()
         whole = self.facts[name] = Facts(region, limit=metadata.get("concurrency"))
         whole.has_attributes = "attributes" in metadata
@@ -118,7 +119,7 @@ class Author:
         if self._chance(0.15):
             metadata["defaults"] = {"retry": {"attempts": 2, "backoff": "500ms", "jitter": 0.5}}
             metadata["defaults"] |= {} if self.steady else {"timeout": "9s", "on_failure": "hold"}
-        if "finally" in self._features and self._chance(0.8):
+        if self._with("finally", 0.8):
             name, told = f"skill{next(self._numbers)}", "${{ [run.status, run.error, run.cause] }}"
             self.facts[name] = Facts(whole.region, told_secrets=whole.classified)
             script = self._random.choice(("succeed", "succeed", "reject"))
@@ -153,21 +154,21 @@ class Author:
     def _compute(self, node):
         """Turns settings that were drawn into expressions, some of which give a time that has passed."""
         for key in ("delay", "timeout"):
-            if key in node and self._extra(0.7):
+            if key in node and self._with("expressions", 0.7):
                 form = self._random.choice(("now + {}", "now.addDays(0, 'CET') + {}", "now - {}", "{}"))
                 node[key] = "${{ " + form.format(f"duration('{node[key]}')") + " }}"
-        if "quorum" in node and self._extra(0.5):
+        if "quorum" in node and self._with("expressions", 0.5):
             node["quorum"] = f"${{{{ {node['quorum']} }}}}"
-        if node["type"] == "gate" and self._extra(0.5):
+        if node["type"] == "gate" and self._with("expressions", 0.5):
             node["threshold"] = "${{ 0.1 }}"
-        if node["type"] == "climb" and self._extra(0.6):
+        if node["type"] == "climb" and self._with("expressions", 0.6):
             node.setdefault("every", "50ms")
             del node["max_iterations"]
-        if "retry" in node and self._extra(0.5):
+        if "retry" in node and self._with("expressions", 0.5):
             node["retry"] |= {"jitter": 1, "only": ["Transient", "timeout"]}
 
-    def _extra(self, share):
-        return "expressions" in self._features and self._chance(share)
+    def _with(self, feature, share):
+        return feature in self._features and self._chance(share)
 
     def _chance(self, share):
         return self._random.random() < share
@@ -181,11 +182,13 @@ class Author:
         setter = top
         sizes = ((3, 6), (1, 3), (1, 3)) if self._large else ((2, 4), (1, 2))
         kinds = ("skill", "skill", *EFFECTS, *PLAIN, *(NESTING if depth + 1 < len(sizes) else ()))
+        if "effects" in self._features:
+            kinds = ("skill", "skill", "skill", "skill", "tool", "service_call")
         may_leave = "remotes" in self._features and whole.region is None
         for _ in range(random.randint(*sizes[depth])):
             remote = may_leave and self._chance(0.5)
             kind = "subgraph" if remote else random.choice(kinds)
-            if len(nodes) >= 2 and not remote and self._chance(0.15):
+            if len(nodes) >= 2 and "join" in kinds and not remote and self._chance(0.15):
                 kind = "join"
             elif kind == "join" and len(nodes) < 2:
                 kind = "skill"
@@ -244,7 +247,7 @@ class Author:
                     **self._budget(),
                 }
             case "parallel" | "climb" | "subgraph":
-                if whole.region is not None or self._chance(0.8):
+                if whole.region is not None or not self._with("placement", 0.4):
                     return self._nested(kind, depth + 1, whole)
                 return self._confined(kind, name, depth + 1, whole)
         return self._decision(kind, name)
@@ -320,23 +323,23 @@ class Author:
             node["retry"] = {"attempts": random.randint(2, 3), "backoff": self._duration()}
         if self._chance(0.1):
             node["delay"] = self._duration()
-        if self._chance(0.2):
+        if self._with("holds", 0.4):
             node["on_failure"] = "hold"
-        if acts and self._chance(0.3):
+        if acts and self._with("holds", 0.8):
             node["on_crash"], facts.holds_on_crash = "hold", True
-        if acts and self._chance(0.4):
+        if acts and self._with("compensation", 0.8):
             undo = self._effect(("succeed", "succeed", "stumble"))
             node["compensate"], facts.compensated = {"type": "skill", "skill": "work", "input": undo}, True
-        if acts and self._chance(0.35):
+        if acts and self._with("placement", 0.8):
             if facts.region is None and self._chance(0.6):
                 facts.region = random.choice(("eu", "us"))
                 node["placement"] = {"topology": {"region": facts.region}}
             else:
                 node["placement"], facts.classified, whole.classified = {"clearance": CLASSIFIED}, True, True
-        if not self.steady and kind in NESTING and self._chance(0.4):
-            node["retry"], node["timeout"] = {"attempts": 3, "backoff": "50ms"}, self._duration()
-        if not self.steady and kind not in ("conditional", "join", "gate", "contract") and self._chance(0.25):
-            node["timeout"] = self._duration()
+        if not self.steady and kind not in INSTANT and self._with("timeouts", 0.7):
+            node["timeout"] = random.choice(("50ms", "200ms", self._duration()))
+            if kind in (*NESTING, *EFFECTS) and self._chance(0.6):
+                node["retry"] = {"attempts": random.randint(2, 3), "backoff": "50ms"}
         if kind in ("human_approval", "inbox") and self._chance(0.2):
             node["remind"] = {
                 "after": "2s",

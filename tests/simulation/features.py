@@ -9,9 +9,14 @@ FEATURES = {
     "large": 0.06,  # More nodes, nested more deeply.
     "slow": 0.06,  # Long steps and waits, and the product's own intervals between polls.
     "company": 0.1,  # A second run.
-    "expressions": 0.25,  # Waits, quorums and thresholds are computed.
-    "finally": 0.25,
-    "meddling": 0.25,  # Cancels, pauses and variables.
+    "effects": 0.4,  # Only nodes that act, and most of them skills.
+    "placement": 0.5,  # Regions and clearance, which also send steps to peers.
+    "holds": 0.25,  # Failures and crashes wait for an operator.
+    "timeouts": 0.25,
+    "compensation": 0.3,
+    "expressions": 0.2,  # Waits, quorums and thresholds are computed.
+    "finally": 0.15,
+    "meddling": 0.2,  # Cancels, pauses and variables.
     "migrations": 0.06,
     "snapshots": 0.12,  # Many are written, and old entries leave the store early.
     "archive": 0.2,
@@ -55,11 +60,13 @@ WORKER_DEATH = "worker death"
 FAULTS = {**OF_MESSAGES, **OF_PROCESSES, DAMAGE: 0.5, WORKER_DEATH: 0.4}
 
 SIGNS = {
-    **dict.fromkeys((*NODE_TYPES.types, "approved call", "compensate", "held", "timer"), ("large",)),
-    **{fault: (fault,) for fault in FAULTS},
+    **dict.fromkeys((*NODE_TYPES.types, "approved call", "timer"), ("large",)),
+    "compensate": ("compensation", "effects"),
+    "held": ("holds", "effects"),
+    **{fault: (fault, "effects", "placement") for fault in FAULTS},
     DAMAGE: ("snapshots", DAMAGE),
     "takeover": ("crash",),
-    "zone": ("expressions", "large"),
+    "zone": ("expressions", "timeouts"),
     "finally": ("finally",),
     "cancel": ("meddling",),
     "pause": ("meddling",),

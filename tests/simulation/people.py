@@ -64,7 +64,7 @@ class People:
             for _ in range(1 if self._steady else random.randint(1, 2)):
                 spawn(self._until_answered(step, body, Kind.OPERATOR, self._resolve))
         elif body.detail["for"] == Kind.VOTE:
-            for voter in VOTERS:
+            for voter in random.sample(VOTERS, random.choice((2, 2, 3))):
                 spawn(self._until_answered(step, body, Kind.VOTE, self._vote, voter))
         elif body.detail["for"] == "link":
             for _ in range(random.randint(1, 2)):

@@ -16,9 +16,10 @@ from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
 from cellmesh.coordinator.reruns import reuse
-from cellmesh.coordinator.runs import admission_queues, keys, owners, starts
+from cellmesh.coordinator.runs import keys, owners, starts
+from cellmesh.coordinator.runs.admission_queues import SLOTS
 from cellmesh.executors.machine import Fault
-from cellmesh.journal.store.contract import Created, Modified
+from cellmesh.journal.store.contract import Created, Modified, Put
 from cellmesh.placement import ladder
 from tests.simulation.store import Connection
 
@@ -53,7 +54,7 @@ def _ignoring(prefix):
     return patch.object(Connection, "commit", blind)
 
 
-@bug("promise 3: .* appended to ", "stall", "late write")
+@bug("promise 3: .* appended to ", "effects", "stall", "late write")
 def removed_fence():
     """An append no longer depends on the owner key."""
     commit = Connection.commit
@@ -73,7 +74,7 @@ def _is_fence(condition):
     )
 
 
-@bug("promise 3: .* after its lease had ended", "stall", "late write")
+@bug("promise 3: .* after its lease had ended", "effects", "stall", "late write")
 def ignored_lease():
     """An owner key counts until it is deleted, although its cell's lease has ended."""
     return patch.object(owners, "lease_holds", lambda session: Created("nothing", 0))
@@ -94,13 +95,13 @@ def effect_before_intent():
     return patch.object(Driver, "_commit", hasty)
 
 
-@bug("promise 4: |this needs the key .* of the level", "company", "crash")
+@bug("promise 4: |this needs the key .* of the level", "effects", "placement")
 def skipped_hard_rung():
     """The ladder forgets clearance, for every cell and for the auditor too."""
     return patch.object(ladder, "cleared", lambda held, needed, levels: True)
 
 
-@bug("promise 1: ", "lost message", "repeated message")
+@bug("promise 1: ", "effects", "placement", "lost message", "repeated message")
 def forgotten_attempt():
     """A cell that is handed an attempt which it has finished runs it again."""
     start = Worker.start
@@ -113,7 +114,7 @@ def forgotten_attempt():
     return patch.object(Worker, "start", forgetful)
 
 
-@bug("promise 3: .* from a past coordinator", "stall", "late message")
+@bug("promise 3: .* from a past coordinator", "effects", "placement", "large", "stall", "late message")
 def unchecked_sender():
     """A peer takes a job without asking the store who coordinates the run."""
 
@@ -123,7 +124,7 @@ def unchecked_sender():
     return patch.object(PeerServer, "_owned", trusting)
 
 
-@bug("promise 2: .* without the operator", "crash")
+@bug("promise 2: .* without the operator", "effects", "holds", "crash")
 def ignored_hold():
     """A step that was lost runs again, although its author asked for an operator."""
     decide = Step._decide
@@ -137,7 +138,7 @@ def ignored_hold():
     return patch.object(Step, "_decide", careless)
 
 
-@bug("stop means stop: ", "meddling")
+@bug("stop means stop: ", "effects", "timeouts")
 def hasty_report():
     """An attempt that is to be killed is reported before it has ended."""
 
@@ -154,16 +155,26 @@ def forgetful_snapshot():
     return patch.object(serialization, "dump", lambda state: dump(replace(state, memories={})))
 
 
-@bug("limits: |a limit still has", "limits")
+@bug("limits: |a limit still has", "limits", "effects", "latency")
 def unconditional_permits():
     """A cell writes a limit's record without checking that it is as the cell read it."""
     return _ignoring(usage.USAGE)
 
 
-@bug("concurrency: ", "concurrency", "late write", "latency")
-def unconditional_slot():
-    """A run is admitted without checking that the slots are as they were counted."""
-    return _ignoring(admission_queues.SLOTS)
+@bug("concurrency: ", "concurrency", "effects", "latency")
+def late_slot():
+    """A run is admitted in one commit, and takes its slot in the next."""
+    commit = Connection.commit
+
+    async def in_two(store, writes, slots, conditions):
+        admitted = await commit(store, [each for each in writes if each not in slots], conditions)
+        return admitted and await commit(store, slots)
+
+    def split(store, writes, conditions=()):
+        slots = [each for each in writes if isinstance(each, Put) and each.key.startswith(SLOTS)]
+        return in_two(store, writes, slots, conditions) if slots else commit(store, writes, conditions)
+
+    return patch.object(Connection, "commit", split)
 
 
 @bug("schedules: .* has 0 runs", "schedules", "lost request")
@@ -182,7 +193,7 @@ def lost_due_time():
     return patch.object(starts, "submit", in_two)
 
 
-@bug("reruns: .* ran again", "reruns")
+@bug("reruns: .* ran again", "reruns", "effects")
 def forgotten_result():
     """A rerun is not given the last of the results that it should reuse."""
     reusable = reuse.reusable

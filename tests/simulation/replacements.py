@@ -9,6 +9,7 @@ from nacl.bindings import crypto_scalarmult_base
 from nacl.exceptions import BadSignatureError, CryptoError
 
 from cellmesh.cell.peers.server import PeerServer
+from cellmesh.cell.worker import members
 from cellmesh.cell.worker.worker import Attempt, Worker
 from cellmesh.dsl.expr import zones
 from cellmesh.dsl.load import restore
@@ -62,7 +63,7 @@ def _settings(world):
         chosen |= {
             "cellmesh.cell.runtime.membership.RETRY_SECONDS": 0.4,
             "cellmesh.cell.runtime.membership.RENEWALS_PER_LEASE": 2,
-            "cellmesh.cell.peers.server.SWEEP_SECONDS": 2.0,
+            "cellmesh.cell.peers.server.SWEEP_SECONDS": choice((2.0, 10.0)),
             "cellmesh.coordinator.runs.marks.CHECK_SECONDS": 10.0,
             "cellmesh.coordinator.runs.marks.SAVE_SECONDS": 4.0,
         }
@@ -101,7 +102,7 @@ def _ciphers():
 
 def _remembered(world):
     """Pure work that a seed would repeat at every load of a journal is done once."""
-    loaded = world.author.loaded
+    loaded, believed, beliefs = world.author.loaded, members.believed, {}
 
     def restored(digest, sources, types, format):
         known = loaded.get(digest)
@@ -109,7 +110,15 @@ def _remembered(world):
             return restore(digest, sources, types, format)
         return known
 
+    def believed_once(items, trust):
+        """No certificate expires or is revoked here."""
+        items = list(items)
+        if (key := tuple(item.value for item in items)) not in beliefs:
+            beliefs[key] = believed(items, trust)
+        return dict(beliefs[key])
+
     return {
+        "cellmesh.cell.worker.members.believed": believed_once,
         "cellmesh.journal.encoding.decode": cache(encoding.decode),
         "cellmesh.coordinator.plans.restore": restored,
     }

@@ -56,7 +56,7 @@ class Weather:
         self._rates[BAD_MOMENT] = self.spread(0.04, 0.3)
         self._kinds = [kind for kind in OF_PROCESSES if kind in on]
         self._kinds += [kind for kind in OF_PROCESSES if kind in self._severe] * 3
-        self._exposed = random.choice((0.1, 0.3, 1))
+        self._exposed = 1 if "latency" in self._severe else random.choice((0.1, 0.3, 1))
         self.blows = random.choice((1, 2, 2, 3, 3, 4, 8))
 
     def cease(self):

@@ -180,7 +180,8 @@ class World(logging.Handler):
             self._replace(scenario.replacements())
             settings |= scenario.settings()
             tasks += scenario.background_tasks()
-        cells = self.random.choice((2, 2, 2, 2, 3, 3, 4)) if self.weather.brews else 2
+        sizes = (2, 3, 3, 4) if "placement" in self.features else (2, 2, 2, 2, 2, 3)
+        cells = self.random.choice(sizes) if self.weather.brews else 2
         for name in list(CELLS)[:cells]:
             home.add_host(name, CELLS[name], settings, tasks)
 
