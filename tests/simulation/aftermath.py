@@ -1,5 +1,6 @@
 """What must be so once the faults have stopped and every run has ended."""
 
+import traceback
 from collections import Counter
 
 from cellmesh.coordinator.audit.replay import Verdict, verify
@@ -165,7 +166,7 @@ def audit(mesh, bundle):
         try:
             check_identity(mesh.storage, journals[0], world.author, world.random)
         except Exception as error:
-            world.fail(f"a migration to the same graph: {error!r:.300}")
+            world.fail(f"a migration to the same graph: {error!r:.300}\n{traceback.format_exc()}")
     if "tampering" in on:
         tamper(mesh, journals)
 

@@ -1,7 +1,7 @@
 """Random documents of all fourteen node types, with what the referee needs to know of each node."""
 
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import count
 
 from cellmesh.dsl.load import DocumentError, load_data
 from cellmesh.executors.registry import NODE_TYPES
@@ -68,12 +68,11 @@ class Author:
             return [first]
         return [first, first if self._chance(0.5) else self._document()]
 
-    def skills(self, name, number, *, chained=False, script="succeed", **metadata):
-        """A plain document, which only calls a skill so many times."""
+    def skills(self, name, number, **metadata):
+        """A plain document, which calls a skill so many times at once."""
         ids = [f"skill{next(self._numbers)}" for _ in range(number)]
-        node = {"type": "skill", "skill": "work", "input": {"script": script}}
-        edges = [{"from": one, "to": other} for one, other in pairwise(ids) if chained]
-        return self.plain(name, dict.fromkeys(ids, node), edges, **metadata)
+        node = {"type": "skill", "skill": "work", "input": {"script": "succeed"}}
+        return self.plain(name, dict.fromkeys(ids, node), **metadata)
 
     def plain(self, name, nodes, edges=(), **metadata):
         """One that may run anywhere."""
@@ -338,6 +337,8 @@ class Author:
                 node["placement"], facts.classified, whole.classified = {"clearance": CLASSIFIED}, True, True
         if not self.steady and kind not in INSTANT and self._with("timeouts", 0.7):
             node["timeout"] = random.choice(("50ms", "200ms", self._duration()))
+            if kind in ("skill", "tool"):
+                node["input"]["hangs"] = self._chance(0.5)
             if kind in (*NESTING, *EFFECTS) and self._chance(0.6):
                 node["retry"] = {"attempts": random.randint(2, 3), "backoff": "50ms"}
         if kind in ("human_approval", "inbox") and self._chance(0.2):

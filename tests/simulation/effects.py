@@ -56,7 +56,8 @@ class _Scripted:
         if effect.kind is EffectKind.MODEL:
             context.send(ReplyText("thinking aloud"))
         try:
-            await asyncio.sleep(world.weather.spread(0.002, 4 * world.weather.pace))
+            hangs = arguments.get("hangs") and context.attempt == 1
+            await asyncio.sleep(4 if hangs else world.weather.spread(0.002, 4 * world.weather.pace))
         except asyncio.CancelledError as error:
             if KILLED in error.args or world.random.random() < 0.7:
                 raise

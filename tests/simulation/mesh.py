@@ -9,7 +9,7 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.remotes.settings import RemoteSettings
 from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.runtime.membership import NameTaken
-from cellmesh.coordinator.ledger import sequencer
+from cellmesh.coordinator.ledger import changes, sequencer
 from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.plans import plans_for
 from cellmesh.coordinator.runs.storage import Storage
@@ -52,6 +52,8 @@ class Mesh:
 
     def add_host(self, name, clearance, settings, background_tasks):
         features, tasks = self.world.features, [*background_tasks]
+        if not features.isdisjoint(("administration", "schedules", "remotes")):
+            tasks.append(changes.keep_following)
         if "archive" in features:
             tasks.append(archive.keep_archiving)
         if "ledger" in features:

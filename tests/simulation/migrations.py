@@ -74,7 +74,7 @@ def check_identity(storage, journal, author, random):
     for number, record in enumerate(records):
         if (
             number in moments
-            and record.kind is not Kind.ZONE
+            and record.kind not in (Kind.ZONE, Kind.SUBSTITUTES)
             and replay.expected() is None
             and not run._state.frame(ROOT, Root).final
             and not _repeats_finished_passes(run, records[number:])

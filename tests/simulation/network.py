@@ -92,7 +92,7 @@ class Network:
         weather.at_a_bad_moment(sender)
         if weather.strikes("repeated message"):
             weather.later(weather.spread(0.001, 15), *sent, None)
-        if stall := weather.stall(sender):
+        if stall := weather.stall(sender, chances=4):  # Messages are fewer than writes.
             weather.later(stall, *sent, answer)
         elif weather.strikes("late message"):
             weather.later(weather.spread(0.5, 15), *sent, answer)

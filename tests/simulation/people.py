@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from itertools import count
 
-from cellmesh.cell.client.errors import Conflict, NotFound, Unproven
+from cellmesh.cell.client.errors import Conflict, Misplaced, NotFound, Unproven
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.journal.chain import SPILL_SIZE
@@ -32,7 +32,11 @@ class People:
         process, storage, cell = self._mesh.clients, self._mesh.storage, None
         if host is not None and host.cell is not None:
             process, storage, cell = host.process, host.cell.storage, host.cell
-        call = process.spawn(attempt(request(LocalClient(storage, cell, tenant))))
+
+        async def ask():
+            return await attempt(request(LocalClient(storage, cell, tenant)))
+
+        call = process.spawn(ask())
         return call.result() if (await asyncio.wait([call], timeout=PATIENCE_SECONDS / 4))[0] else None
 
     async def insist(self, request):
@@ -47,11 +51,14 @@ class People:
             lambda client: client.start(workflow, given, key=key, label=key, correlation=account)
         )
         self.started.append(run.id)
-        if "meddling" in world.features and not self._steady:
-            world.act(self._meddle(run.id, key))
+        self.may_meddle(run.id, key)
         if "migrations" in world.features:
             world.act(self._migrate(run.id, workflow))
         return run.id
+
+    def may_meddle(self, run, key):
+        if "meddling" in self._world.features and not self._steady:
+            self._world.act(self._meddle(run, key))
 
     async def ending(self, run):
         ended = await self._mesh.storage.ending(run)
@@ -152,7 +159,7 @@ class People:
 
 async def attempt(call):
     """None if it was refused, or if nobody knows."""
-    with suppress(Unavailable, Conflict, NotFound, TimeoutError):
+    with suppress(Unavailable, Conflict, Misplaced, NotFound, TimeoutError):
         async with asyncio.timeout(PATIENCE_SECONDS):
             return await call
     return None

@@ -138,7 +138,7 @@ def ignored_hold():
     return patch.object(Step, "_decide", careless)
 
 
-@bug("stop means stop: ", "effects", "timeouts")
+@bug("stop means stop: ", "effects", "timeouts", "compensation", "large")
 def hasty_report():
     """An attempt that is to be killed is reported before it has ended."""
 

@@ -42,7 +42,9 @@ class Reruns(Scenario):
             except Conflict as refusal:
                 return refusal
 
-        return await self.mesh.people.insist(ask)
+        if isinstance(answer := await self.mesh.people.insist(ask), str):
+            self.mesh.people.may_meddle(answer, key)
+        return answer
 
     def _note_results(self, node, edges):
         self._cut = {node}

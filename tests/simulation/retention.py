@@ -12,7 +12,7 @@ from cellmesh.coordinator.audit.period import audit
 from cellmesh.coordinator.ledger.export import export_all
 from cellmesh.coordinator.lifecycle import retention, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, POLICY, LegalHold
-from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs import keys, summaries, volumes
 from cellmesh.journal.encoding import SIGNATURE_SIZE
 from cellmesh.journal.records import Kind
 from cellmesh.journal.store.contract import Delete, Put, StoreError
@@ -48,6 +48,9 @@ class Retention(Scenario):
         await world.weather_out(lambda: self._outstays(old), lambda: self._outstays(old))
         await mesh.people.client.cancel(alive)
         await world.until_no(lambda: self._outstays([alive]) or aftermath.unfinished(mesh))
+        for process in world.processes:  # What a crash has left in a volume goes an hour later.
+            process.skew = 2 * volumes.NOTE_MILLISECONDS / 1000
+        await world.until_no(lambda: mesh.database.under(volumes.NOTES) + mesh.database.under(volumes.COPIES))
         self._check_nothing_is_left()
         await export_all(mesh.storage, export := io.BytesIO(), None)
         found = audit(io.BytesIO(export.getvalue()), mesh.trust, None)
@@ -122,6 +125,8 @@ class Retention(Scenario):
         names = [
             name for name in (*self.mesh.database.items, *self.mesh.files) if not name.startswith("rerun/")
         ]
+        shared = {name: data for name, data in self.mesh.files.items() if name.startswith(volumes.FOLDER)}
         for run in self._deleted:
-            if left := [name for name in names if run in name or summaries.backwards(run) in name]:
+            left = [name for name in names if run in name or summaries.backwards(run) in name]
+            if left := left + [name for name, data in shared.items() if run.encode() in data]:
                 self.world.fail(f"retention: {run} is deleted, and {left[0]} is left")

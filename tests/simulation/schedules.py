@@ -1,6 +1,7 @@
 """A schedule falls due a few times during the storm. An admin may trigger it, and backfill those times."""
 
 import asyncio
+import math
 from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -33,8 +34,7 @@ class Schedules(Scenario):
         self._overlap = random.choice(("skip", "queue", "allow", "allow"))
         self._catch_up = random.choice(("none", "last", "all"))
         self._grace = random.choice((1, 60, 60))
-        self._seconds = sorted(random.sample(range(1, 6), random.randint(2, 3)))
-        self._times = [_correlation(_moment(second)) for second in self._seconds]
+        self._seconds = self._times = ()
         self._promised = set()
         """The correlations that an admin was told have a run."""
         self._may_miss = False
@@ -49,6 +49,9 @@ class Schedules(Scenario):
     async def prepare(self):
         client, day = self.mesh.people.client, _moment(0)
         await client.publish(self.world.author.skills("tick", 1))
+        first = math.ceil(self.world.loop.now + 0.1)
+        self._seconds = sorted(self.random.sample(range(first, first + 5), self.random.randint(2, 3)))
+        self._times = [_correlation(_moment(second)) for second in self._seconds]
         cron = f"{','.join(map(str, self._seconds))} {day.minute} {day.hour} {day.day} {day.month} *"
         await client.save_schedule(
             NAME,

@@ -53,7 +53,7 @@ class Weather:
             self._rates[kind] = most if kind in self._severe else self.spread(least, most)
         for kind in filter(on.__contains__, (DAMAGE, WORKER_DEATH)):
             self._rates[kind] = 0.6 if kind in self._severe else random.choice((0.15, 0.6))
-        self._rates[BAD_MOMENT] = self.spread(0.04, 0.3)
+        self._rates[BAD_MOMENT] = 0.02 if "stall" in self._severe else self.spread(0.04, 0.3)
         self._kinds = [kind for kind in OF_PROCESSES if kind in on]
         self._kinds += [kind for kind in OF_PROCESSES if kind in self._severe] * 3
         self._exposed = 1 if "latency" in self._severe else random.choice((0.1, 0.3, 1))
@@ -110,15 +110,21 @@ class Weather:
         if self._is_target(process) and self.strikes(BAD_MOMENT):
             process.fuse = self._random.choice((0, 0, 1, 2, 3, 5, 8)), partial(self._befall, process)
 
-    def stall(self, process):
+    def stall(self, process, chances=1):
         """For how long, if it freezes past its lease with a request half sent, which goes out as it wakes."""
-        if not (self._is_target(process) and self.strikes("stall")):
+        if not (self._is_target(process) and any(self.strikes("stall") for _ in range(chances))):
             return 0
         self.blows -= 1
-        self._world.note(f"stall: {process.name}")
+        seconds = self._random.choice((self._lease + 1, self._lease_left(process) + self.spread(1e-4, 0.01)))
+        self._world.note(f"stall: {process.name}, {seconds:.3f} s")
         process.freeze()
-        self._loop.after(self._lease + 1, process.thaw)
-        return self._lease + 1
+        self._loop.after(seconds, process.thaw)
+        return seconds
+
+    def _lease_left(self, process):
+        database, now = process.mesh.database, self._loop.now
+        ends = (end for lease, end in database.deadlines.items() if database.holders[lease] is process)
+        return max(now, *ends, 0) - now
 
     def _is_target(self, process):
         """Most blows are saved for cells that have work."""
