@@ -100,19 +100,19 @@ def cover(counts):
 
 
 def hunt(name, options):
-    """The seeds go on until one shows the bug, or with `--keep-going` to their end."""
-    bug, caught, seconds, played = BUGS[name], [], 0, 0
+    """Until a seed shows the bug, or with `--keep-going` to the last. A failure of another kind does not count."""
+    bug, caught, seconds, played = BUGS[name], 0, 0, 0
     with bug.plant():
         for seed in options.seeds:
             result = play(seed, bug.exposed_by if options.named is None else options.named, options.trace)
             seconds, played = seconds + result.seconds, played + 1
-            if result.failure is not None and re.search(bug.complaint, result.failure, re.DOTALL):
-                caught.append(f"seed {seed} {result.failure.splitlines()[0]}")
-                if not options.keep_going:
+            if result.failure is not None:
+                print(f"seed {seed} failed: {result.failure}")
+                caught += re.search(bug.complaint, result.failure, re.DOTALL) is not None
+                if caught and not options.keep_going:
                     break
-    verdict = f"caught by {len(caught)}" if caught else "MISSED by all"
-    print(f"{name}: {verdict} of {played} seeds in {seconds:.1f} s of CPU", *caught[:1], sep=": ", flush=True)
-    return bool(caught)
+    print(f"{name}: caught by {caught} of {played} seeds, in {seconds:.1f} s of CPU", flush=True)
+    return caught > 0
 
 
 def main():

@@ -106,9 +106,8 @@ async def check_attributes(mesh, run):
             mesh.world.fail(f"the run {run} ended with the stale attributes {shown}")
     summary, _ = await summaries.read(storage.store, run)
     made = {write.key for write in summaries.writes(None, summary) if write.key.startswith(summaries.INDEXES)}
-    if made != {
-        key for key in mesh.database.under(summaries.INDEXES) if key.endswith(summaries.backwards(run))
-    }:
+    found = {item.key async for item in scan(storage.store, summaries.INDEXES)}
+    if made != {key for key in found if key.endswith(summaries.backwards(run))}:
         mesh.world.fail(f"the indexes of the run {run} are not those of its summary")
     if summary.unplaced or summary.ending or mesh.database.under(summaries.UNPLACED + run):
         mesh.world.fail(f"the run {run} has ended, and is still marked as unplaced or ending")

@@ -5,34 +5,39 @@ from random import Random
 from cellmesh.executors.registry import NODE_TYPES
 
 FEATURES = {
-    "steady": 0.1,  # No outcome depends on time or order, and the runs are repeated with no faults.
-    "large": 0.06,  # More nodes, nested more deeply.
-    "slow": 0.06,  # Long steps and waits, and the product's own intervals between polls.
-    "company": 0.1,  # A second run.
+    "steady": 0.07,  # No outcome depends on time or order, and the runs are repeated with no faults.
+    "large": 0.05,  # More nodes, nested more deeply.
+    "slow": 0.04,  # Long steps and waits, and the product's own intervals between polls.
+    "company": 0.07,  # A second run.
     "effects": 0.4,  # Only nodes that act, and most of them skills.
-    "placement": 0.5,  # Regions and clearance, which also send steps to peers.
+    "placement": 0.4,  # Regions and clearance, which also send steps to peers.
     "holds": 0.25,  # Failures and crashes wait for an operator.
     "timeouts": 0.25,
     "compensation": 0.3,
     "expressions": 0.2,  # Waits, quorums and thresholds are computed.
     "finally": 0.15,
     "meddling": 0.2,  # Cancels, pauses and variables.
-    "migrations": 0.06,
+    "migrations": 0.05,
     "snapshots": 0.12,  # Many are written, and old entries leave the store early.
-    "archive": 0.2,
-    "ledger": 0.12,
+    "archive": 0.15,
+    "ledger": 0.08,
     "tampering": 0.06,
-    "rotation": 0.04,
+    "rotation": 0.03,
     "administration": 0.03,
-    "limits": 0.03,
-    "concurrency": 0.04,
-    "schedules": 0.04,
-    "reruns": 0.06,
-    "remotes": 0.05,
-    "retention": 0.025,
+    "limits": 0.025,
+    "concurrency": 0.03,
+    "schedules": 0.03,
+    "reruns": 0.05,
+    "remotes": 0.035,
+    "cold records": 0.03,
+    "retention": 0.02,
 }
 """Each with its share of the seeds."""
-NEEDS = {"retention": ("archive", "ledger"), "administration": ("ledger",)}
+NEEDS = {
+    "cold records": ("archive", "ledger"),
+    "retention": ("archive", "ledger"),
+    "administration": ("ledger",),
+}
 
 OF_MESSAGES = {
     "lost request": 0.3,
@@ -82,6 +87,7 @@ SIGNS = {
     "reused step": ("reruns",),
     "remote child": ("remotes",),
     "notice": ("remotes",),
+    "cold run": ("cold records",),
     "deleted run": ("retention",),
 }
 """What a seed counts when a part of the simulation has done its work, and the features that lead to it."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from dataclasses import replace as with_fields
 from unittest.mock import patch
 
 from msgspec.structs import replace
@@ -18,6 +17,8 @@ from cellmesh.coordinator.lifecycle.retention_policy import Policy
 from cellmesh.coordinator.reruns import reuse
 from cellmesh.coordinator.runs import keys, owners, starts
 from cellmesh.coordinator.runs.admission_queues import SLOTS
+from cellmesh.coordinator.runs.cold import mover
+from cellmesh.coordinator.runs.summaries import INDEXES
 from cellmesh.executors.machine import Fault
 from cellmesh.journal.store.contract import Created, Modified, Put
 from cellmesh.placement import ladder
@@ -187,7 +188,7 @@ def lost_due_time():
         if moves:
             if await storage.store.commit(moves, new.unless) is None:
                 return False
-            new = with_fields(new, writes=[each for each in new.writes if each not in moves], unless=[])
+            new = replace(new, writes=[each for each in new.writes if each not in moves], unless=[])
         return await submit(storage, new, *more)
 
     return patch.object(starts, "submit", in_two)
@@ -220,6 +221,17 @@ def ignored_legal_hold():
     return patch.object(Policy, "hold_on", none)
 
 
+@bug("cold records: .* is listed 0 times", "cold records")
+def unmoved_indexes():
+    """The keys of indexes leave the store, and are not written to the blob store."""
+    edited = mover.edited
+
+    def without(writer, root, edits):
+        return edited(writer, root, [edit for edit in edits if not edit[0].startswith(INDEXES)])
+
+    return patch.object(mover, "edited", without)
+
+
 @bug("remotes: more children ran", "remotes", "lost message", "repeated message")
 def unconditional_remote_start():
     """A start that another mesh repeats makes another run."""
@@ -227,6 +239,6 @@ def unconditional_remote_start():
 
     def keyless(*arguments, **options):
         new = prepare(*arguments, **options)
-        return with_fields(new, unless=new.unless[:1]) if new.summary.caller else new
+        return replace(new, unless=new.unless[:1]) if new.summary.caller else new
 
     return patch.object(starts, "prepare", keyless)

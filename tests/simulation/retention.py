@@ -13,9 +13,11 @@ from cellmesh.coordinator.ledger.export import export_all
 from cellmesh.coordinator.lifecycle import retention, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, POLICY, LegalHold
 from cellmesh.coordinator.runs import keys, summaries, volumes
+from cellmesh.coordinator.runs.cold import history
 from cellmesh.journal.encoding import SIGNATURE_SIZE
+from cellmesh.journal.ledger import LeafKind
 from cellmesh.journal.records import Kind
-from cellmesh.journal.store.contract import Delete, Put, StoreError
+from cellmesh.journal.store.contract import Put, StoreError, scan
 from tests.simulation import aftermath
 from tests.simulation.loop import EPOCH
 from tests.simulation.scenario import Scenario
@@ -51,7 +53,7 @@ class Retention(Scenario):
         for process in world.processes:  # What a crash has left in a volume goes an hour later.
             process.skew = 2 * volumes.NOTE_MILLISECONDS / 1000
         await world.until_no(lambda: mesh.database.under(volumes.NOTES) + mesh.database.under(volumes.COPIES))
-        self._check_nothing_is_left()
+        await self._check_nothing_is_left()
         await export_all(mesh.storage, export := io.BytesIO(), None)
         found = audit(io.BytesIO(export.getvalue()), mesh.trust, None)
         if found.verdict != "complete" or {each.run for each in found.removed} != self._deleted:
@@ -92,8 +94,9 @@ class Retention(Scenario):
         for write in writes:
             if isinstance(write, Put) and write.key == POLICY:
                 self._policy = msgspec.json.decode(write.value[:-SIGNATURE_SIZE])
-            elif isinstance(write, Delete) and write.key.startswith(keys.RUNS):
-                self._judge(write.key.removeprefix(keys.RUNS))
+            elif isinstance(write, Put) and write.key.startswith(keys.LEAVES):
+                if write.key == keys.leaf(run := write.key.split("/")[1], LeafKind.REMOVAL):
+                    self._judge(run)
 
     def _judge(self, run):
         world, referee = self.world, self.mesh.referee
@@ -120,10 +123,11 @@ class Retention(Scenario):
                 return f"retention: {run} is still kept"
         return None
 
-    def _check_nothing_is_left(self):
-        """But a run that is kept still lists its reruns."""
+    async def _check_nothing_is_left(self):
+        """But a run that is kept still lists its reruns, and a cold one leaves a note for a restore."""
+        stored = [item.key async for item in scan(self.mesh.storage.store, "")]
         names = [
-            name for name in (*self.mesh.database.items, *self.mesh.files) if not name.startswith("rerun/")
+            name for name in (*stored, *self.mesh.files) if not name.startswith(("rerun/", history.REMOVED))
         ]
         shared = {name: data for name, data in self.mesh.files.items() if name.startswith(volumes.FOLDER)}
         for run in self._deleted:

@@ -4,6 +4,7 @@ No test names a seed for what it shows, so a change to the engine may shift ever
 """
 
 import os
+import re
 import subprocess
 import sys
 
@@ -40,4 +41,4 @@ def test_a_seed_takes_the_same_course_whatever_ran_before_it_and_in_whichever_pr
 @pytest.mark.timeout(600)
 def test_every_planted_bug_is_caught():
     said = simulated("--seeds", "0:1000", "--plant", "all")
-    assert [line.split(" of ")[0] for line in said.splitlines()] == [f"{name}: caught by 1" for name in BUGS]
+    assert re.findall(r"^(\w+): caught by 1 of ", said, re.MULTILINE) == list(BUGS)

@@ -14,6 +14,7 @@ from pkgutil import resolve_name
 
 from tests.simulation import aftermath, features
 from tests.simulation.administration import Administration
+from tests.simulation.cold_records import ColdRecords
 from tests.simulation.concurrency import Concurrency
 from tests.simulation.documents import Author
 from tests.simulation.limits import Limits
@@ -37,6 +38,7 @@ SCENARIOS = {
     "remotes": Remotes,
     "rotation": Rotation,
     "administration": Administration,
+    "cold records": ColdRecords,
     "retention": Retention,
 }
 HEALING_SECONDS = 900
