@@ -95,7 +95,8 @@ class Retention(Scenario):
             if isinstance(write, Put) and write.key == POLICY:
                 self._policy = msgspec.json.decode(write.value[:-SIGNATURE_SIZE])
             elif isinstance(write, Put) and write.key.startswith(keys.LEAVES):
-                if write.key == keys.leaf(run := write.key.split("/")[1], LeafKind.REMOVAL):
+                run = write.key.split("/")[1]
+                if write.key == keys.leaf(run, LeafKind.REMOVAL):
                     self._judge(run)
 
     def _judge(self, run):
