@@ -100,7 +100,7 @@ def cover(counts):
 
 
 def hunt(name, options):
-    """Until a seed shows the bug, or with `--keep-going` to the last. A failure of another kind does not count."""
+    """Until a seed shows the bug, or with `--keep-going` to the last. Other failures do not count."""
     bug, caught, seconds, played = BUGS[name], 0, 0, 0
     with bug.plant():
         for seed in options.seeds:
