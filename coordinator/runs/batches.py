@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from cellmesh.journal.store.contract import (
     Condition,
@@ -23,10 +24,12 @@ SPARE_OPERATIONS = 2
 """For a store that adds conditions or reads of its own."""
 PREFIXES_PER_READ = 128 - SPARE_OPERATIONS
 READS_AT_ONCE = 4
-TURN_SECONDS, LONGEST_TURN_SECONDS = 0.001, 0.025
+TURN_SECONDS, LONGEST_TURN_SECONDS = 0.00025, 0.025
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
 
 class Change(NamedTuple):
@@ -52,17 +55,20 @@ def chunks(things: Sequence[T], size: int) -> list[Sequence[T]]:
 
 
 async def paced(things: Iterable[T]) -> AsyncIterator[T]:
-    """For work that holds the loop. Other tasks run after each millisecond of it.
+    """For work that holds the loop. All such work takes short turns, one at a time, between other tasks.
 
-    On a busy loop it works for longer, a quarter as long as they did, or it would fall behind them.
+    On a busy loop a turn is as long as those tasks took, or the work would fall behind them.
     """
+    queue = _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock())
     until = time.monotonic() + TURN_SECONDS
     for thing in things:
         yield thing
-        if (paused := time.monotonic()) > until:
-            await asyncio.sleep(0)
+        if time.monotonic() > until:
+            async with queue:  # Else each would take the turns of the others for a busy loop.
+                paused = time.monotonic()
+                await asyncio.sleep(0)
             now = time.monotonic()
-            until = now + min(max((now - paused) / 4, TURN_SECONDS), LONGEST_TURN_SECONDS)
+            until = now + min(max(now - paused, TURN_SECONDS), LONGEST_TURN_SECONDS)
 
 
 async def each(work: Callable[[T], Awaitable[R]], batch: Sequence[T]) -> list[R]:
