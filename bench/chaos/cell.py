@@ -12,6 +12,8 @@ from pathlib import Path
 from bench.chaos.clocks import Clock, true_ns
 from bench.chaos.evidence import SIGNED
 from cellmesh.cell.runtime.server import Server
+from cellmesh.coordinator.lifecycle import cold_records
+from cellmesh.coordinator.runs.cold import trees
 from cellmesh.journal.chain import Chain, Link
 from cellmesh.journal.records import Signed
 
@@ -48,4 +50,6 @@ if __name__ == "__main__":
     Clock(Path(sys.argv.pop(1))).adopt()
     Chain.sign = noting_signatures(Path(sys.argv.pop(1)) / SIGNED)
     Server.serve = _counted
+    # Scaled down to the few hundred runs that the mesh keeps, or no record would move to the blob store.
+    cold_records.KEPT_RUNS, cold_records.RUNS_PER_STEP, trees.CACHED_BLOCKS = 100, 50, 4
     main()

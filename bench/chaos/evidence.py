@@ -74,6 +74,7 @@ class Trace(StrEnum):
     FULL = "attempts that met a full disk"
     AHEAD = "entries dated over a second ahead"
     NO_BLOBS = "log lines of a blob store that is away"
+    COLD = "runs up to the last whose record moved to the blob store"
 
 
 class Observed(Struct):
@@ -88,6 +89,8 @@ class Observed(Struct):
     """The run, number and hash of each entry that a watch on the store showed."""
     checkpoint: str | None = None
     """The ledger's, from halfway."""
+    horizon: str = ""
+    """The latest run whose record has moved to the blob store."""
     faults: list[Fault] = []
     samples: list[Sample] = []
     mishaps: list[str] = []

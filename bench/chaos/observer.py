@@ -95,6 +95,7 @@ class MeshObserver:
 
     async def export(self, ledger_key: Identity | None) -> None:
         """With the cells stopped, since a run that retention deletes during an export shows as missing."""
+        self._observed.horizon = (await self._storage.store.cold.current()).root.horizon
         with (self._folder / EXPORT).open("wb") as file:
             await export_all(self._storage, file, ledger_key)
 

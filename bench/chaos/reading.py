@@ -50,6 +50,7 @@ def read(folder: Path) -> Evidence:
             order.verdict = replay.verify(bundle, trust).verdict.value
             for journal in read_bundle(bundle):
                 _read_journal(journal, signed, evidence)
+    evidence.traces[Trace.COLD] = sum(run <= evidence.horizon for run in evidence.journals)
     for cell in evidence.zones:
         with suppress(FileNotFoundError):  # The run ended before the cell began.
             log = (folder / f"{cell}.log").read_text(errors="replace")
