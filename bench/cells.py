@@ -2,6 +2,7 @@
 
 Meshes of each size stand side by side, each on its own etcd, and take turns at the same runs of ten steps.
 A figure counts every cell and its workers, from the first start until the last run is archived.
+Idle cells use some time too, so each ratio is given twice: in all, and net of what the idle mesh uses.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import subprocess
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -32,7 +34,21 @@ WARM_UP_RUNS = 15
 IDLE_SECONDS = 10
 
 
+@dataclass(frozen=True)
+class Used:
+    """Seconds of processor time."""
+
+    cpu: float
+    net: float
+    """Less what the mesh would have used meanwhile with no runs."""
+
+    def since(self, before: "Used", more: float = 0) -> "Used":
+        return Used(self.cpu - before.cpu + more, self.net - before.net + more)
+
+
 class Mesh:
+    idle_cores = 0.0
+
     def __init__(self, rig: Rig, size: int) -> None:
         self.home, self.store = rig.home, rig.etcd()
         self.cells = rig.cells([f"cell{index}" for index in range(size)], self.store)
@@ -46,8 +62,9 @@ class Mesh:
         added = self._command("admin", "callers", "add", "bench", "--scope", "read", "--scope", "drive")
         self.secret = added.partition("CELLMESH_CLIENT_SECRET=")[2].split()[0]
 
-    def cpu_seconds(self) -> float:
-        return sum(_cpu_seconds(cell.pid) for cell in self.cells)
+    def used(self) -> Used:
+        cpu = sum(_cpu_seconds(cell.pid) for cell in self.cells)
+        return Used(cpu, cpu - self.idle_cores * time.monotonic())
 
     async def until_archived(self) -> None:
         store = await open_store(self.store)
@@ -82,30 +99,30 @@ async def _drive(
     )
 
 
-async def over_http(mesh: Mesh, runs: int, entries: int | None, skill: str = "add_one") -> float:
-    """Seconds of processor time, with so many of the cells, or all, taking the starts."""
+async def over_http(mesh: Mesh, runs: int, entries: int | None, skill: str = "add_one") -> Used:
+    """With so many of the cells, or all, taking the starts."""
     async with AsyncExitStack() as stack:
         connect = partial(cellmesh.connect, client_id="bench", client_secret=mesh.secret)
         clients = [await stack.enter_async_context(connect(url)) for url in mesh.urls[:entries]]
-        before = mesh.cpu_seconds()
+        before = mesh.used()
         await _drive(clients, runs, IN_FLIGHT if entries else IN_FLIGHT_ON_EACH, skill)
         await mesh.until_archived()
-        return mesh.cpu_seconds() - before
+        return mesh.used().since(before)
 
 
-async def embedded(mesh: Mesh, runs: int) -> float:
+async def embedded(mesh: Mesh, runs: int) -> Used:
     """This process is a cell too, and its time counts."""
     async with cellmesh.open(mesh.home, store=mesh.store) as client:
         await _drive([client], WARM_UP_RUNS)
         await mesh.until_archived()
-        before = mesh.cpu_seconds() + time.process_time()
+        before, began = mesh.used(), time.process_time()
         await _drive([client], runs)
-        own = time.process_time()
+        own = time.process_time() - began
     await mesh.until_archived()
-    return mesh.cpu_seconds() + own - before
+    return mesh.used().since(before, own)
 
 
-LOADS: dict[str, tuple[str, Callable[[Mesh, int], Awaitable[float]]]] = {
+LOADS: dict[str, tuple[str, Callable[[Mesh, int], Awaitable[Used]]]] = {
     "one": (f"one cell takes the starts, {IN_FLIGHT} in flight", partial(over_http, entries=1)),
     "all": (
         f"every cell takes starts, {IN_FLIGHT_ON_EACH} in flight on each",
@@ -124,19 +141,18 @@ def row(name: str, meshes: Sequence[Mesh], runs: int, rounds: int) -> list[str]:
     samples = [[uvloop.run(load(mesh, runs)) for mesh in meshes] for _ in range(rounds)]
     shown = [title]
     for size in range(len(meshes)):
-        micros = statistics.median(each[size] for each in samples) / (runs * STEPS) * 1e6
-        ratio = statistics.median(each[size] / each[0] for each in samples)
-        shown.append(f"{micros:,.0f} µs ({ratio:.2f})")
+        micros = statistics.median(each[size].cpu for each in samples) / (runs * STEPS) * 1e6
+        ratio = statistics.median(each[size].cpu / each[0].cpu for each in samples)
+        net = statistics.median(each[size].net / each[0].net for each in samples)
+        shown.append(f"{micros:,.0f} µs ({ratio:.2f}; {net:.2f})")
     return shown
 
 
-def idle_row(meshes: Sequence[Mesh]) -> list[str]:
-    before = [mesh.cpu_seconds() for mesh in meshes]
+def measure_idling(meshes: Sequence[Mesh]) -> None:
+    began, before = time.monotonic(), [mesh.used().cpu for mesh in meshes]
     time.sleep(IDLE_SECONDS)
-    shares = [
-        (mesh.cpu_seconds() - then) / len(mesh.cells) for mesh, then in zip(meshes, before, strict=True)
-    ]
-    return ["no runs: each cell's share of a core", *(f"{each / IDLE_SECONDS:.1%}" for each in shares)]
+    for mesh, then in zip(meshes, before, strict=True):
+        mesh.idle_cores = (mesh.used().cpu - then) / (time.monotonic() - began)
 
 
 def main() -> None:
@@ -151,9 +167,15 @@ def main() -> None:
         meshes = [Mesh(rigs.enter_context(Rig()), size) for size in options.cells]
         for mesh in meshes:
             uvloop.run(over_http(mesh, WARM_UP_RUNS * len(mesh.cells), None))
+        measure_idling(meshes)
+        idle = ["no runs: each cell's share of a core"]
+        idle += [f"{mesh.idle_cores / len(mesh.cells):.1%}" for mesh in meshes]
         rows = (row(name, meshes, options.runs, options.rounds) for name in options.loads)
-        header = ["CPU time a step (against the first size), by cells", *map(str, options.cells)]
-        print_table(header, chain([idle_row(meshes)], rows))
+        header = [
+            "CPU time a step (ratio; net of idling), by cells",
+            *map(str, options.cells),
+        ]
+        print_table(header, chain([idle], rows))
 
 
 if __name__ == "__main__":
