@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.batches import get_each
@@ -27,6 +28,7 @@ def is_movable(prefix: str) -> bool:
     return prefix.startswith(PREFIXES) or prefix in _ABOVE
 
 
+@lru_cache(8192)
 def run_of(prefix: str) -> str | None:
     """Of a movable key or prefix. None if it is of no one run."""
     parts = prefix.split("/")

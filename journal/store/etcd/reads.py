@@ -33,6 +33,12 @@ class Reads:
             call.add_done_callback(self.calls.discard)
         return read[1]
 
+    def read_in_order(self, requests: Sequence[Any]) -> "asyncio.Future[list[Any]]":
+        """Up to `MAX_OPERATIONS`. No answer is older than the one before it."""
+        if len(self._gathering) + len(requests) > MAX_OPERATIONS:
+            self._gathering = []
+        return asyncio.gather(*map(self.read, requests))
+
     async def together(self, requests: Sequence[Any]) -> list[Any]:
         """The answers, all of one revision. There are none if the requests must be made one by one."""
         transaction = rpc.TxnRequest(success=[rpc.RequestOp(request_range=each) for each in requests])
@@ -50,7 +56,8 @@ class Reads:
             if len(reads) == 1:
                 answers = [await self._cluster.call(lambda stubs: stubs.kv.Range, requests[0])]
             elif not (answers := await self.together(requests)):
-                await asyncio.gather(*(self._answer([read]) for read in reads))
+                for read in reads:
+                    await self._answer([read])
                 return
             for (_, outcome), answer in zip(reads, answers, strict=True):
                 if not outcome.done():

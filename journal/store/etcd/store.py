@@ -128,7 +128,11 @@ class EtcdStore:
             some = prefixes[first : first + MAX_OPERATIONS]
             spans = map(self._namespace.span, some)
             requests = [rpc.RangeRequest(key=start, range_end=end, limit=limit) for start, end in spans]
-            if answers := await self._reads.together(requests):
+            answers = []
+            with suppress(TooLarge):  # A short list shares a call, and a long one needs no futures.
+                is_short = len(requests) <= MAX_OPERATIONS // 2
+                answers = await (self._reads.read_in_order if is_short else self._reads.together)(requests)
+            if answers:
                 pages += map(self._namespace.page, answers)
             else:
                 pages += [await self._page(prefix, None, limit, False, revision=0) for prefix in some]
