@@ -1,7 +1,7 @@
 """One file with a run and its local children, for an auditor. It is written and read as a stream."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import partial
 from itertools import chain, groupby
@@ -14,7 +14,7 @@ from cellmesh.journal.anchors import Anchor
 from cellmesh.journal.compression import PartReader, PartWriter
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.frames import FrameReader, FrameWriter
-from cellmesh.journal.pieces import MAX_PIECE_ITEMS, Journal, cut, joined
+from cellmesh.journal.pieces import MAX_PIECE_ITEMS, Journal, joined
 from cellmesh.journal.records import Signed
 from cellmesh.journal.revocations import MAX_REVOCATIONS
 
@@ -96,14 +96,6 @@ def open_bundle(source: Source) -> tuple[list[Signed], Iterator[tuple[Heading, J
 def by_run(pieces: Iterable[tuple[Heading, Journal]]) -> Iterator[tuple[Heading, Iterator[Journal]]]:
     for heading, pairs in groupby(pieces, itemgetter(0)):
         yield heading, map(itemgetter(1), pairs)
-
-
-def write_bundle(journals: Sequence[Journal], revocations: Iterable[Signed] = ()) -> bytes:
-    """From whole journals."""
-    writer = BundleWriter(revocations)
-    headed = zip(map(Heading.of, journals), journals, strict=True)
-    added = (writer.add(heading, piece) for heading, journal in headed for piece in cut(journal))
-    return b"".join([*chain.from_iterable(added), writer.finish()])
 
 
 def read_bundle(source: Source) -> list[Journal]:

@@ -7,11 +7,11 @@ from cellmesh.coordinator.audit.replay import verify
 from cellmesh.coordinator.audit.timeline import Timelines
 from cellmesh.coordinator.core.substitutes import Canned, MockTable, table_record
 from cellmesh.coordinator.runs import starts
-from cellmesh.journal.bundles import read_bundle, write_bundle
+from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.redaction import Choice
 from tests.support.api import served
-from tests.support.journals import selected
+from tests.support.journals import selected, write_bundle
 from tests.support.runs import PATIENCE, write
 from tests.support.waits import do, site_fixture  # noqa: F401
 

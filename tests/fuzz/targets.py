@@ -10,10 +10,9 @@ from cellmesh.coordinator.audit.page import page
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.coordinator.audit.timeline import Timelines
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
-from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.records import Kind
-from tests.support.journals import Writer
+from tests.support.journals import Writer, write_bundle
 from tests.support.needs import ROOT
 from tests.support.plays import EAST, KEYS, awaiting_votes, person
 

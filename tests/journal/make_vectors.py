@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.journal import admin, revocations
 from cellmesh.journal.admin import Act
-from cellmesh.journal.bundles import BundleWriter, Heading, write_bundle
+from cellmesh.journal.bundles import BundleWriter, Heading
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.periods import MAGIC, Part, framed
@@ -18,7 +18,18 @@ from cellmesh.journal.proofs import sign_receipt, sign_vote
 from cellmesh.journal.records import Kind
 from cellmesh.journal.signers import Signer
 from tests.support.exports import export_of
-from tests.support.journals import NOW, STEP, WAIT, Keys, Writer, anchor, result, short_run, vote
+from tests.support.journals import (
+    NOW,
+    STEP,
+    WAIT,
+    Keys,
+    Writer,
+    anchor,
+    result,
+    short_run,
+    vote,
+    write_bundle,
+)
 
 KEYS = Keys()
 

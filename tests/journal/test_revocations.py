@@ -3,14 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted, certify, root_text
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.keys import Key
 from cellmesh.journal.records import Kind
 from cellmesh.journal.revocations import Revocation
 from cellmesh.journal.verify import Verdict, verify
-from tests.support.journals import NOW, Keys, Writer, anchor, whole_run
+from tests.support.journals import NOW, Keys, Writer, anchor, whole_run, write_bundle
 
 KEYS = Keys()
 RUN = whole_run(KEYS)

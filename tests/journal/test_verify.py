@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from cellmesh.journal import bundles, pieces
-from cellmesh.journal.bundles import FORMAT_1_MAGIC, MAGIC, read_bundle, write_bundle
+from cellmesh.journal.bundles import FORMAT_1_MAGIC, MAGIC, read_bundle
 from cellmesh.journal.compression import zstd
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.reader import Invalid, Rule, decode
 from cellmesh.journal.records import Kind
 from cellmesh.journal.verify import Verdict, verify
-from tests.support.journals import NOW, Keys, Writer, anchor, short_run, unpacked, whole_run
+from tests.support.journals import NOW, Keys, Writer, anchor, short_run, unpacked, whole_run, write_bundle
 
 KEYS = Keys()
 WRITER = whole_run(KEYS)

@@ -27,7 +27,7 @@ from cellmesh.journal.store import blobs, contract, groups
 from cellmesh.journal.store.addresses import open_blobs, open_store
 from cellmesh.journal.store.contract import Put, StoreError
 from tests.limits.stated import async_edge, edge, elsewhere, nested, stated
-from tests.support.journals import NOW, Keys, Writer, selected, short_run
+from tests.support.journals import NOW, Keys, Writer, selected, short_run, write_bundle
 
 KEYS = Keys()
 JOURNAL = short_run(KEYS).journal
@@ -92,9 +92,7 @@ def test_revocation(most):
 @stated("Revocations", revocations.MAX_REVOCATIONS)
 def test_revocations(most):
     def read(count):
-        bundles.open_bundle(
-            bundles.write_bundle([JOURNAL], [(n.to_bytes(4), bytes(64)) for n in range(count)])
-        )
+        bundles.open_bundle(write_bundle([JOURNAL], [(n.to_bytes(4), bytes(64)) for n in range(count)]))
 
     edge(read, most, Malformed, "revocations")
 
@@ -171,7 +169,7 @@ def test_piece_entries(most):
 def test_pinned(most, monkeypatch):
     def check(size):
         journal = written(objects=(bytes(size - len(KEYS.identity("east").certificate_bytes)),)).journal
-        if problem := verify.verify(bundles.write_bundle([journal]), KEYS.trust).problem:
+        if problem := verify.verify(write_bundle([journal]), KEYS.trust).problem:
             raise Malformed(problem.message)
 
     monkeypatch.setattr(verify, "MAX_PINNED_BYTES", most)
@@ -182,9 +180,9 @@ def test_pinned(most, monkeypatch):
 def test_bundle_runs(most, monkeypatch):
     with pytest.raises(Malformed, match="a bundle holds"):
         bundles.open_bundle(bundles.FORMAT_1_MAGIC + (most + 1).to_bytes(4))
-    three = bundles.write_bundle(journals := [replace(JOURNAL, run=run) for run in "abc"])
+    three = write_bundle(journals := [replace(JOURNAL, run=run) for run in "abc"])
     monkeypatch.setattr(bundles, "MAX_RUNS", 2)
-    for past in (lambda: bundles.write_bundle(journals), lambda: bundles.read_bundle(three)):
+    for past in (lambda: write_bundle(journals), lambda: bundles.read_bundle(three)):
         with pytest.raises(Malformed, match="a bundle holds"):
             past()
 
@@ -192,7 +190,7 @@ def test_bundle_runs(most, monkeypatch):
 @stated("A run's id in a bundle", bundles.MAX_RUN_ID_SIZE)
 def test_run_id(most):
     def read(size):
-        bundles.read_bundle(bundles.write_bundle([replace(JOURNAL, run="x" * size)]))
+        bundles.read_bundle(write_bundle([replace(JOURNAL, run="x" * size)]))
 
     edge(read, most, Malformed, "a run id is over")
 
@@ -209,7 +207,7 @@ def test_rereading(most):
         writer, large = written(), b'"%s"' % (b"x" * 100_000)
         for _ in range(times):
             writer.add(Kind.VARIABLE, payload=large, salt=bytes(16))
-        return verify.verify(bundles.write_bundle([writer.journal]), KEYS.trust).problem
+        return verify.verify(write_bundle([writer.journal]), KEYS.trust).problem
 
     assert problem(most) is None and "again and again" in str(problem(most + 1))
 

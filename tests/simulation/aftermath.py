@@ -7,11 +7,12 @@ from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.runs import admission_queues, attributes, inboxes, keys, summaries
 from cellmesh.coordinator.runs.loading import load
-from cellmesh.journal.bundles import read_bundle, write_bundle
+from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.records import Kind
 from cellmesh.journal.store.contract import scan
 from tests.simulation.documents import TOO_HIGH
 from tests.simulation.migrations import check_identity
+from tests.support.journals import write_bundle
 from tests.support.saved_states import check_saved_states
 
 FINALLY = (("finally", None),)

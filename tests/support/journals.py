@@ -1,7 +1,7 @@
 """A mesh's keys in memory, and journals written with them."""
 
 from cellmesh.journal.anchors import Anchor
-from cellmesh.journal.bundles import MAGIC
+from cellmesh.journal.bundles import MAGIC, BundleWriter, Heading
 from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
 from cellmesh.journal.chain import Chain
 from cellmesh.journal.checkpoints import sign_checkpoint
@@ -9,7 +9,7 @@ from cellmesh.journal.compression import zstd
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.keys import Key
 from cellmesh.journal.ledger import Frontier, inclusion_proof, leaf
-from cellmesh.journal.pieces import Journal
+from cellmesh.journal.pieces import Journal, cut
 from cellmesh.journal.proofs import sign_receipt, sign_vote
 from cellmesh.journal.reader import Reader
 from cellmesh.journal.records import Kind, Record
@@ -62,6 +62,15 @@ class Writer:
     def read(self, trust):
         reader = Reader(trust, self.run, self.journal.objects)
         return [reader.read(link.signed) for link in self.links]
+
+
+def write_bundle(journals, revocations=()):
+    """From whole journals."""
+    writer, chunks = BundleWriter(revocations), []
+    for journal in journals:
+        heading = Heading.of(journal)
+        chunks += (chunk for piece in cut(journal) for chunk in writer.add(heading, piece))
+    return b"".join([*chunks, writer.finish()])
 
 
 def unpacked(bundle):

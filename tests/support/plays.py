@@ -14,11 +14,10 @@ from cellmesh.dsl.load import load_text
 from cellmesh.dsl.values import encode
 from cellmesh.executors.machine import Result
 from cellmesh.executors.registry import NODE_TYPES
-from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.proofs import sign_receipt, sign_vote
 from cellmesh.journal.records import Kind, Record
-from tests.support.journals import NOW, Keys, Writer
+from tests.support.journals import NOW, Keys, Writer, write_bundle
 
 KEYS = Keys()
 EU = {"topology": {"region": "eu"}, "clearance": "secret"}

@@ -23,13 +23,12 @@ from cellmesh.executors.machine import failure
 from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.journal.admin import hash_of
 from cellmesh.journal.attesters import ProvenTimes
-from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.ledger import admin_leaf, leaf, leaf_hash, removal_leaf
 from cellmesh.journal.periods import Part, framed
 from cellmesh.journal.records import Kind, Record
 from tests.support.agents import ASK, Dialogue
 from tests.support.exports import controls, export_of, judged, record, reviewed
-from tests.support.journals import NOW
+from tests.support.journals import NOW, write_bundle
 from tests.support.needs import ROOT
 from tests.support.plays import (
     KEYS,

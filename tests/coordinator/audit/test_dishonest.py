@@ -5,10 +5,9 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.dsl.code import Code
-from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.redaction import Choice
-from tests.support.journals import Writer, selected
+from tests.support.journals import Writer, selected, write_bundle
 from tests.support.plays import (
     EAST,
     KEYS,

@@ -11,9 +11,9 @@ from cellmesh.coordinator.audit.timeline import MAX_ROWS, Timelines
 from cellmesh.coordinator.core.origin import Rerun
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.executors.machine import failure
-from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.records import Kind, Record
+from tests.support.journals import write_bundle
 from tests.support.plays import EAST, KEYS, ORDER, REFUND, WEST, Play, at, awaiting_votes, person, refunded
 
 

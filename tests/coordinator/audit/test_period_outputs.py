@@ -15,10 +15,9 @@ from cellmesh.coordinator.audit.run_table import MAX_CELL, CsvTable
 from cellmesh.coordinator.audit.timeline import MAX_ROWS
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.dsl.durations import DAY
-from cellmesh.journal.bundles import write_bundle
 from tests.support.cli import Cli
 from tests.support.exports import export_of, record, reviewed
-from tests.support.journals import NOW
+from tests.support.journals import NOW, write_bundle
 from tests.support.plays import KEYS, awaiting_votes, refunded
 
 EVIL = "=1+1</td><script>alert(1)</script>"

@@ -4,11 +4,11 @@ import pytest
 
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.journal import private_details
-from cellmesh.journal.bundles import read_bundle, write_bundle
+from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.records import Kind
 from cellmesh.journal.redaction import Choice
-from tests.support.journals import selected
+from tests.support.journals import selected, write_bundle
 from tests.support.markers import MARKER, marked, places_in
 from tests.support.runs import write
 

@@ -3,10 +3,10 @@
 import pytest
 
 from cellmesh.coordinator.audit.replay import Verdict, verify
-from cellmesh.journal.bundles import read_bundle, write_bundle
+from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.redaction import Choice
-from tests.support.journals import selected, unpacked
+from tests.support.journals import selected, unpacked, write_bundle
 from tests.support.plays import KEYS, refunded
 from tests.support.runs import write
 

@@ -10,9 +10,8 @@ from cellmesh.coordinator.core.origin import Parent
 from cellmesh.dsl.load import load_file
 from cellmesh.dsl.model import Placement
 from cellmesh.executors.registry import NODE_TYPES
-from cellmesh.journal.bundles import write_bundle
 from cellmesh.journal.records import Kind, Record
-from tests.support.journals import Keys, Writer, anchor
+from tests.support.journals import Keys, Writer, anchor, write_bundle
 from tests.support.plays import (
     EAST,
     KEYS,

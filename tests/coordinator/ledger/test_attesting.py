@@ -22,7 +22,7 @@ from cellmesh.coordinator.ledger.settings import LedgerSettings
 from cellmesh.coordinator.runs import attestations, clock
 from cellmesh.coordinator.runs.background import turn_key
 from cellmesh.journal.attestations import statements_of
-from cellmesh.journal.bundles import read_bundle, write_bundle
+from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.checkpoints import origin, verifier_key
 from cellmesh.journal.cosignatures import WitnessKey
 from cellmesh.journal.keys import Key
@@ -30,6 +30,7 @@ from cellmesh.journal.store.contract import Delete
 from tests.coordinator.ledger.test_ledger import queue
 from tests.support.attesters import authority, certify, openssl, witness
 from tests.support.cli import Cli
+from tests.support.journals import write_bundle
 from tests.support.runs import until
 from tests.support.upkeep import upkept
 
