@@ -119,7 +119,7 @@ class ArchiveRecovery:
                     DocumentError,
                     ValidationError,
                 ) as error:
-                    self._result.refused[name] = str(error)
+                    self._result.refused[f"{run} in {name}" if volumes.id_in(name) else name] = str(error)
         return self._result
 
     async def _look_through(self, volume: str) -> None:
