@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import cellmesh
@@ -72,3 +74,18 @@ async def test_an_input_that_defaults_would_blow_up_is_refused_by_field(tmp_path
         with pytest.raises(cellmesh.Invalid, match="defaults add more") as refusal:
             await mesh.start(workflow(GREET, inputs=inputs), [{}] * 101)
     assert refusal.value.field == "input"
+
+
+async def test_each_start_takes_its_file_as_it_is_then(tmp_path):
+    file = tmp_path / "flow.json"
+    async with cellmesh.open(tmp_path / "home", skills=[greet]) as mesh:
+        for name in ("one", "one", "two"):
+            file.write_text(text := json.dumps(workflow(GREET, name=name)))
+            assert (await mesh.start(file)).workflow == name
+        for spoilt in (text + "]", text[:-1]):
+            file.write_text(spoilt)
+            with pytest.raises(cellmesh.DocumentError):
+                await mesh.start(file)
+        file.unlink()
+        with pytest.raises(cellmesh.DocumentError):
+            await mesh.start(file)
