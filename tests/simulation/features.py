@@ -18,7 +18,7 @@ FEATURES = {
     "finally": 0.15,
     "meddling": 0.2,  # Cancels, pauses and variables.
     "migrations": 0.05,
-    "snapshots": 0.12,  # Many are written, and old entries leave the store early.
+    "snapshots": 0.35,  # Many are written, and old entries leave the store early.
     "archive": 0.15,
     "ledger": 0.08,
     "tampering": 0.06,
