@@ -240,6 +240,7 @@ class Step(StepBase):
         state.records.append(Record(Kind.INTENT, state.now, self.path, self.attempt, payload=payload))
         if (doubt := reruns.review(state, self, effect)) is not None:
             state.records.append(closing(doubt.cause, state.now, self.path, self.attempt))
+            self._release(state)  # Nothing was asked, and another attempt reserves anew.
             self.child = Held.start(state, self, self.attempt, doubt.cause, doubt.actions).id
             return
         if state.substitutes is not None and self._substituted(state, state.substitutes, node, effect):

@@ -178,15 +178,19 @@ async def test_the_stored_size_of_a_chat_follows_its_text(tmp_path):
     assert len(bundle) < 2_000_000
 
 
-async def test_a_rerun_asks_again_and_does_not_reuse_a_reply_to_another_answer(tmp_path):
+@pytest.mark.parametrize("metadata", [{}, {"budget": {"cost": 1}}])
+async def test_a_rerun_asks_again_and_does_not_reuse_a_reply_to_another_answer(tmp_path, metadata):
+    """A turn that is held must give back its share of a budget, or its retry would wait for itself."""
+
     def refund():
         return "paid"
 
     flow = document(
-        {"ask": ASK | {"skills": ["refund"], "approve": {"calls": "refund", "approvers": "lead"}}}
+        {"ask": ASK | {"skills": ["refund"], "approve": {"calls": "refund", "approvers": "lead"}}}, **metadata
     )
     async with scripted(asks_for("refund", {}), says("Paid"), says("Sorry")) as model:
-        file, config = written(tmp_path, flow, {"models": {"small": {"url": model.url}}})
+        small = {"url": model.url, "prices": {"input": 1, "output": 10}}
+        file, config = written(tmp_path, flow, {"models": {"small": small}})
         async with opened(tmp_path, [refund], config=config) as bench:
             run = (await bench.client.start(file)).id
             for vote in bench.client.approve, bench.client.approve, bench.client.reject:
