@@ -120,14 +120,23 @@ def check_compensation(mesh):
     tried = {(step.run, step.path[:-1]) for step in referee.steps.values()}
     for step in referee.steps.values():
         facts = mesh.world.author.facts.get(step.path[-1][0])
-        if facts is None or not (step.completed and facts.compensated) or step.reused:
+        if facts is None or not (step.completed and facts.compensated):
             continue
+        if "rerun" in referee.journals[step.run][0].detail and not _has_acted(referee, step):
+            continue  # A rerun does not undo what it has reused.
         run = step.run
         while (journal := referee.journals[run])[-1].outcome == "completed" and "parent" in journal[0].detail:
             run = journal[0].detail["parent"]["run"]
         undone = any(its == run and path[-len(step.path) :] == step.path for its, path in tried)
         if journal[-1].outcome != "completed" and not undone:
             mesh.world.fail(f"{step} was not compensated")
+
+
+def _has_acted(referee, step):
+    """By itself, or by one of its turns or calls."""
+    outer, name = step.path[:-1], step.path[-1][0]
+    begun = (each.path for each in referee.steps.values() if each.run == step.run and each.begun)
+    return any(path[: len(outer)] == outer and name in dict(path[len(outer) :]) for path in begun)
 
 
 def check_finally(mesh):

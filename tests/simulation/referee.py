@@ -31,7 +31,6 @@ class Step:
     begun: set = field(default_factory=set)
     arguments: object = None
     completed: bool = False
-    reused: bool = False
     remote: bool = False
     """It has started a child on another mesh."""
     fault: str | None = None
@@ -184,7 +183,7 @@ class Referee:
             case Kind.EXECUTING if body.cell is not None:
                 step.placed[step.intent] = body
             case Kind.COMPLETED:
-                step.completed, step.awaits, step.reused = True, None, "reused" in (body.detail or ())
+                step.completed, step.awaits = True, None
                 if step.placed and step.intent not in step.begun:
                     fail(f"promise 6: {step} is completed by an attempt that never began")
             case Kind.FAILED:
