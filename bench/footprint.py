@@ -21,7 +21,6 @@ import uvloop
 import cellmesh
 from bench.rig import print_table
 from cellmesh.cell.home.connect import ledger_identity
-from cellmesh.coordinator.core.ids import time_of
 from cellmesh.coordinator.ledger.sequencer import keep_sequencing
 from cellmesh.coordinator.lifecycle.archive import keep_archiving
 from cellmesh.coordinator.lifecycle.cold_records import RUNS_PER_STEP
@@ -154,11 +153,12 @@ async def alone(mesh: Upkeep, etcd: Etcd, runs: int, logs: bool, cold: bool) -> 
 
 
 async def under_load(mesh: Upkeep, seconds: float, logs: bool) -> None:
-    """A backlog is shown as the age of its oldest run, which grows without end if a job falls behind."""
+    """A backlog is shown as how long its first key has waited, which grows without end if a job falls behind."""
     storage, session, end, made = mesh.storage, await mesh.session(), time.monotonic() + seconds, 0
     windows = Retention(finished_run_days=WINDOW_SECONDS * 1000 / DAY)
     queues = {"the ledger": [keys.LEAVES], "archiving": list(keys.SHARES), "deleting runs": [keys.RUNS]}
     samples: dict[str, list[tuple[int, float]]] = {job: [] for job in queues}
+    seen: list[tuple[int, float]] = []  # When the store had each revision, which dates a key.
 
     def numbers() -> Iterator[int]:
         nonlocal made
@@ -167,11 +167,10 @@ async def under_load(mesh: Upkeep, seconds: float, logs: bool) -> None:
 
     async def sample() -> None:
         for job, prefixes in queues.items():
-            pages = zip(prefixes, await storage.store.ranges(prefixes), strict=True)
-            oldest = (
-                time_of(it.key.removeprefix(prefix)[:26]) for prefix, page in pages for it in page.items
-            )
-            samples[job].append((made, (clock.now() - min(oldest, default=clock.now())) / 1000))
+            pages, now = await storage.store.ranges(prefixes), time.monotonic()
+            seen.append((pages[-1].revision, now))
+            first = min((item.created for page in pages for item in page.items), default=seen[-1][0])
+            samples[job].append((made, now - next(at for revision, at in seen if revision >= first)))
 
     jobs = [
         asyncio.create_task(job)
@@ -193,8 +192,8 @@ async def under_load(mesh: Upkeep, seconds: float, logs: bool) -> None:
     for name, found in samples.items():
         thirds = [[age for at, age in found if n * made <= 3 * at < (n + 1) * made] for n in (1, 2)]
         middle, last = map(mean, thirds)
-        rows.append([name, f"{middle:.1f}", f"{last:.1f}", f"{last / middle:.2f}"])
-    print_table(["age of the oldest run that waits for", "middle third, s", "last third, s", "ratio"], rows)
+        rows.append([name, f"{middle:.1f}", f"{last:.1f}", f"{last / max(middle, 0.25):.2f}"])
+    print_table(["the wait of the first in line for", "middle third, s", "last third, s", "ratio"], rows)
 
 
 async def main(runs: int, seconds: float, blob_latency: float, logs: bool, cold: bool) -> None:
