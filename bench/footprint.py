@@ -153,7 +153,7 @@ async def alone(mesh: Upkeep, etcd: Etcd, runs: int, logs: bool, cold: bool) -> 
 
 
 async def under_load(mesh: Upkeep, seconds: float, logs: bool) -> None:
-    """A backlog is shown as how long its first key has waited, which grows without end if a job falls behind."""
+    """A backlog is shown as the wait of its first key, which grows without end if a job falls behind."""
     storage, session, end, made = mesh.storage, await mesh.session(), time.monotonic() + seconds, 0
     windows = Retention(finished_run_days=WINDOW_SECONDS * 1000 / DAY)
     queues = {"the ledger": [keys.LEAVES], "archiving": list(keys.SHARES), "deleting runs": [keys.RUNS]}
