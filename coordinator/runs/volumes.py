@@ -99,8 +99,8 @@ class Volumes:
     def __init__(self, store: Store, blobs: MeshBlobs) -> None:
         self._store, self._blobs = store, blobs
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._unwritten: tuple[str, dict[str, int]] | None = None
-        """A volume that the blob store refused, with the sizes of its members."""
+        self._unwritten: tuple[str, int] | None = None
+        """A volume that the blob store refused, with its size."""
 
     async def read(self, volume: str) -> dict[str, bytes] | None:
         """By owner."""
@@ -141,10 +141,11 @@ class Volumes:
         noted = {key: at for key, at in zip(named, await commit_each(store, noting), strict=True) if at}
         if not (content := {named[key].owner: named[key].data for key in noted}):
             return {}
+        data = msgspec.msgpack.encode(content)
         try:
-            await self._blobs.deposit(blob_name(volume), msgspec.msgpack.encode(content))
+            await self._blobs.deposit(blob_name(volume), data)
         except StoreError:
-            self._unwritten = volume, {owner: len(data) for owner, data in content.items()}
+            self._unwritten = volume, len(data)
             raise
         naming = [
             Change([*named[key].writes(volume), Delete(key)], [*named[key].conditions, Modified(key, at)])
@@ -158,8 +159,9 @@ class Volumes:
     async def _require_writable(self) -> None:
         """Each attempt leaves keys under `COPIES`, so none is made while the last would fail again."""
         if (unwritten := self._unwritten) is not None:
-            name, blanks = blob_name(unwritten[0]), {key: bytes(size) for key, size in unwritten[1].items()}
-            await self._blobs.place(name, msgspec.msgpack.encode(blanks))
+            # No key tracks it, so it may stay. It therefore names no run, and a folder has at most one.
+            name = blob_name(unwritten[0]).removesuffix(unwritten[0]) + "trial"
+            await self._blobs.place(name, bytes(unwritten[1]))
             await self._blobs.delete(name)
             self._unwritten = None
 

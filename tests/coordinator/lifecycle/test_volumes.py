@@ -180,6 +180,27 @@ async def test_a_redaction_reaches_a_volume_that_a_killed_archiver_had_half_writ
     assert is_only_redacted(mesh, run)
 
 
+async def test_a_trial_write_that_is_never_deleted_names_no_run(mesh, monkeypatch):
+    [run], direct = await ended(mesh, 1), mesh.storage.blobs.direct
+    put = direct.put
+
+    async def unanswered(name, data):
+        await put(name, data)
+        if name.startswith(volumes.FOLDER):
+            raise Unavailable("no answer")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(direct, "put", unanswered)
+        with suppress(Unavailable):
+            await mesh.archive()
+        assert holders(mesh, run)
+        await mesh.storage.archives.volumes.discard([run])
+        with suppress(Unavailable):
+            await mesh.archive()
+    left = [name for name in mesh.blobs() if name.startswith(volumes.FOLDER)]
+    assert left and not set(left) & set(holders(mesh, run))
+
+
 async def test_a_full_blob_store_does_not_fill_the_store(mesh, monkeypatch):
     runs, direct = await ended(mesh, 2), mesh.storage.blobs.direct
     assert await mesh.storage.blobs.shared()
