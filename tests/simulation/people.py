@@ -108,7 +108,7 @@ class People:
             action = self._random.choice(("retry", "retry", "supply", "skip", "cancel_branch", "fail"))
         else:
             hopeful = step.fault in ("lost", "uncertain", "crashed") or step.path[-1][0] == "compensate"
-            action = "retry" if hopeful or step.remote else "fail"
+            action = "retry" if hopeful or step.silent else "fail"
         await self.client.resolve(
             step.run, action, node=node, output="supplied" if action == "supply" else None
         )

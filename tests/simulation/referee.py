@@ -31,8 +31,8 @@ class Step:
     begun: set = field(default_factory=set)
     arguments: object = None
     completed: bool = False
-    remote: bool = False
-    """It has started a child on another mesh."""
+    silent: bool = False
+    """Its child on another mesh has gone unheard, and has not ended since."""
     fault: str | None = None
     """Of its last attempt, until an operator has seen to it."""
     awaits: object = None
@@ -190,12 +190,12 @@ class Referee:
                 step.fault, step.awaits = body.detail["fault"], None
             case Kind.OPERATOR:
                 step.fault = step.awaits = None
-            case Kind.CHILD:
-                step.remote = "remote" in body.detail
+            case Kind.CHILD_ENDED:
+                step.silent = False
             case Kind.SKIPPED:
                 step.awaits = None
             case Kind.WAITING | Kind.HELD:
-                step.awaits = body
+                step.awaits, step.silent = body, step.silent or body.outcome == "silent"
                 self._mesh.people.see(step, body)
 
     def _holds_on_crash(self, step):
