@@ -128,8 +128,8 @@ class PeerServer:
             owned = await self._owned(request)
         # From here to the last order nothing is awaited, so these checks hold for all of them.
         check_fresh(envelope)
-        if not self._session.holds():
-            raise Refused("this cell has lost its lease")
+        if self._worker.abandoned or not self._session.holds():
+            raise Refused("this cell has lost its lease, or is giving it up")
         for intent in request.releases:
             attempt = self._worker.attempts.get(intent)
             if attempt is None or attempt.holder == request.sender:

@@ -325,6 +325,8 @@ class Worker:
         self.skills, self.in_process = skills or Skills(), InProcess(secrets)
         self.attempts: dict[bytes, Attempt] = {}
         """By intent, until their reports are journalled."""
+        self.abandoned = False
+        """It has forgotten which attempts it began, so it must be given no more under this lease."""
         self.freed: Callable[[], None] = lambda: None
         self._running: set[Attempt] = set()
         self._queued: dict[Attempt, float] = {}
@@ -383,6 +385,7 @@ class Worker:
             del self._watches[id(watch)]
 
     def abandon_all(self) -> None:
+        self.abandoned = True
         self._queued.clear()
         for attempt in list(self.attempts.values()):
             attempt.release()

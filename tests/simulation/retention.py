@@ -5,9 +5,11 @@ It comes last because a window of seconds, unlike a real one, is shorter than a 
 
 import asyncio
 import io
+from contextlib import suppress
 
 import msgspec
 
+from cellmesh import Conflict
 from cellmesh.coordinator.audit.period import audit
 from cellmesh.coordinator.ledger.export import export_all
 from cellmesh.coordinator.lifecycle import retention, retention_policy
@@ -48,7 +50,8 @@ class Retention(Scenario):
         self._wanted.set()
         world.act(self._administer(self.random.choice(old) if self.random.random() < 0.5 else None))
         await world.weather_out(lambda: self._outstays(old), lambda: self._outstays(old))
-        await mesh.people.client.cancel(alive)
+        with suppress(Conflict):  # It can be deleted before the call has read that the cancel counted.
+            await mesh.people.client.cancel(alive)
         await world.until_no(lambda: self._outstays([alive]) or aftermath.unfinished(mesh))
         for process in world.processes:  # What a crash has left in a volume goes an hour later.
             process.skew = 2 * volumes.NOTE_MILLISECONDS / 1000
@@ -125,10 +128,12 @@ class Retention(Scenario):
         return None
 
     async def _check_nothing_is_left(self):
-        """But a run that is kept still lists its reruns, and a cold one leaves a note for a restore."""
+        """But a kept run lists its reruns, a cold one leaves a note, and bulk jobs have their own window."""
         stored = [item.key async for item in scan(self.mesh.storage.store, "")]
         names = [
-            name for name in (*stored, *self.mesh.files) if not name.startswith(("rerun/", history.REMOVED))
+            name
+            for name in (*stored, *self.mesh.files)
+            if not name.startswith(("rerun/", history.REMOVED, keys.JOBS))
         ]
         shared = {name: data for name, data in self.mesh.files.items() if name.startswith(volumes.FOLDER)}
         for run in self._deleted:

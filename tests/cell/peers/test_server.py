@@ -1,12 +1,13 @@
-"""A peer's request that is overtaken while the store confirms its sender."""
+"""A peer's request for a job that this cell has begun and forgotten."""
 
 import asyncio
 from types import SimpleNamespace
 
 import msgspec
+import pytest
 
 from cellmesh.cell.home.folder import Home
-from cellmesh.cell.peers.messages import Order, Reply, Request, seal, unseal
+from cellmesh.cell.peers.messages import Order, Refused, Reply, Request, seal, unseal
 from cellmesh.cell.peers.server import PeerServer
 from cellmesh.cell.recording.recorder import Recorder
 from cellmesh.cell.sharing.limiter import Limits
@@ -41,7 +42,8 @@ class SlowStore:
         return SimpleNamespace(value=str(SENDER).encode(), created=OLD_FENCE)
 
 
-async def test_a_job_does_not_begin_again_if_this_cell_took_over_and_ended_it_meanwhile(tmp_path):
+@pytest.fixture
+async def cell(tmp_path):
     home, effects = Home(tmp_path).create(), []
     sender, trust = home.cell_identity("a"), home.trust()
     store = SlowStore(Member(name="a", certificate=sender.certificate_bytes))
@@ -58,18 +60,36 @@ async def test_a_job_does_not_begin_again_if_this_cell_took_over_and_ended_it_me
     peer_server = PeerServer(
         SimpleNamespace(store=store, trust=trust), session, candidate, worker, dispatcher
     )
-    stale = job_under(OLD_FENCE)
-    request = Request(sender=SENDER, receiver=RECEIVER, orders=(Order(stale),), seen=None)
-    answer = asyncio.create_task(
-        peer_server.answer(seal(sender, session.identity.certificate_bytes, request, clock.now()))
-    )
-    await store.asked.wait()
 
-    reported = asyncio.Event()
-    attempt = worker.start(job_under(NEW_FENCE), lambda _: reported.set(), False)
-    await reported.wait()
-    attempt.release()
-    store.answers.set()
+    async def ask(job):
+        request = Request(sender=SENDER, receiver=RECEIVER, orders=(Order(job),), seen=None)
+        message = seal(sender, session.identity.certificate_bytes, request, clock.now())
+        return unseal(trust, sender, await peer_server.answer(message), Reply)[1]
 
-    assert unseal(trust, sender, await answer, Reply)[1].deferred == (stale.intent,)
-    assert (effects, worker.attempts) == ([1], {})
+    async def perform_own(job):
+        reported = asyncio.Event()
+        attempt = worker.start(job, lambda _: reported.set(), False)
+        await reported.wait()
+        return attempt
+
+    return SimpleNamespace(store=store, worker=worker, effects=effects, ask=ask, perform=perform_own)
+
+
+async def test_a_job_does_not_begin_again_if_this_cell_took_over_and_ended_it_meanwhile(cell):
+    answer = asyncio.create_task(cell.ask(stale := job_under(OLD_FENCE)))
+    await cell.store.asked.wait()
+    (await cell.perform(job_under(NEW_FENCE))).release()
+    cell.store.answers.set()
+
+    assert (await answer).deferred == (stale.intent,)
+    assert (cell.effects, cell.worker.attempts) == ([1], {})
+
+
+async def test_a_job_does_not_begin_again_on_a_cell_that_gave_it_up_and_still_has_its_lease(cell):
+    await cell.perform(job := job_under(OLD_FENCE))
+    cell.worker.abandon_all()
+    cell.store.answers.set()
+
+    with pytest.raises(Refused, match="giving it up"):
+        await cell.ask(job)
+    assert (cell.effects, cell.worker.attempts) == ([1], {})
