@@ -145,6 +145,8 @@ class Claim:
         self._dispatcher.reserved[slot.assignment.lease] += 1
         self._dispatcher.touch(slot.assignment.lease)
         self._count(slot.cell)
+        if self.times is not None:
+            self.times.placed(self)
 
     def start(self, job: Job, report: Callable[[Record], None]) -> None:
         if (assignment := self.assignment) is None:
@@ -161,8 +163,6 @@ class Claim:
             self.permit = dispatcher.limits.adopt(self.step)
         elif self.permit is not None:
             self.permit.start()
-        if self.times is not None:
-            self.times.started(self)
         self._handle = worker_handle.start(job, partial(self._reported, report), self._stopping)
 
     def stop(self) -> None:

@@ -1,5 +1,6 @@
 """Which steps are brief: over sooner than they could be handed to another cell."""
 
+import math
 import time
 
 BRIEF_SECONDS = 0.0005
@@ -8,29 +9,44 @@ WEIGHT = 1 / 16
 LONGEST_SECONDS = 1.0
 """A longer attempt counts as this, so that it is forgotten after about 120 empty ones."""
 OVERDUE_SECONDS = 1.0
+RECENT_SECONDS = 3.0
+"""The time constant with which completed attempts are forgotten."""
 
 
 class StepTimes:
     """Of one node's attempts, as its coordinator has seen them."""
 
-    __slots__ = ("_mean", "_started")
+    __slots__ = ("_completed", "_completed_at", "_mean", "_placed")
 
     def __init__(self) -> None:
         self._mean = 2 * BRIEF_SECONDS
-        self._started: dict[object, float] = {}
-        """The attempts that are under way, the oldest first."""
+        self._completed = self._completed_at = 0.0
+        self._placed: dict[object, float] = {}
+        """The attempts that have a slot, the oldest first."""
 
     @property
     def brief(self) -> bool:
-        """An attempt that is overdue counts at once, or hours of work could gather on one cell."""
-        now = time.monotonic()
-        return self._mean < BRIEF_SECONDS and now - next(iter(self._started.values()), now) < OVERDUE_SECONDS
+        """Whether the next is. Hours of work must not gather on one cell on the strength of old times.
 
-    def started(self, attempt: object) -> None:
-        self._started[attempt] = time.monotonic()
+        So an overdue attempt counts at once, and no more are brief at a time than have just completed.
+        """
+        now = time.monotonic()
+        return (
+            self._mean < BRIEF_SECONDS
+            and len(self._placed) < self._recently_completed(now)
+            and now - next(iter(self._placed.values()), now) < OVERDUE_SECONDS
+        )
+
+    def placed(self, attempt: object) -> None:
+        self._placed[attempt] = time.monotonic()
 
     def completed(self, seconds: float) -> None:
+        now = time.monotonic()
+        self._completed, self._completed_at = self._recently_completed(now) + 1, now
         self._mean += WEIGHT * (min(LONGEST_SECONDS, seconds) - self._mean)
 
     def forget(self, attempt: object) -> None:
-        self._started.pop(attempt, None)
+        self._placed.pop(attempt, None)
+
+    def _recently_completed(self, now: float) -> float:
+        return self._completed * math.exp((self._completed_at - now) / RECENT_SECONDS)

@@ -1,6 +1,7 @@
 """Choosing a cell, with peers that only record what they are given."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -241,3 +242,13 @@ def test_steps_spread_unless_their_own_node_is_known_to_be_brief(monkeypatch):
     begin(dispatcher := taught(Timed(0, "home")), 1)
     monkeypatch.setattr("cellmesh.cell.worker.step_times.OVERDUE_SECONDS", 0)
     assert begin(dispatcher, 2) == ["a", "b"]
+
+
+def test_a_burst_spreads_unless_its_node_has_lately_completed_as_many(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("cellmesh.cell.worker.step_times.time", clock)
+    dispatcher = taught(Timed(0, "home"))
+    clock.monotonic = lambda: 60
+    for together in (["home", "a", "b"], ["home", "home", "home"]):
+        assert begin(dispatcher, 3) == together
+        end(dispatcher, 0.00002)
