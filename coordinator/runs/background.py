@@ -12,6 +12,7 @@ from cellmesh.journal.store.contract import Condition, Created, Delete, Put, Sto
 
 TICK_SECONDS = 0.5
 PATIENT_ROUNDS = 2
+MAX_SKIPPED_ROUNDS = 60
 
 log = logging.getLogger("cellmesh")
 
@@ -47,16 +48,18 @@ def led(
     """A round that one cell of the mesh makes, since each further one would only split its batches.
 
     The others join in while the same work stays first in line: the leader is behind, gone, or unfit for it.
+    They also make a round now and then, since a stream of new work can hide what the leader leaves.
     """
-    seen, rounds = None, 0
+    seen, rounds, skipped = None, 0, 0
 
     async def led_round() -> None:
-        nonlocal seen, rounds
+        nonlocal seen, rounds, skipped
         if not session.leads(job):
             before, seen = seen, await first_waiting()
             rounds = rounds + 1 if seen is not None and seen == before else 0
-            if rounds < PATIENT_ROUNDS:
+            if rounds < PATIENT_ROUNDS and (skipped := skipped + 1) < MAX_SKIPPED_ROUNDS:
                 return
+        skipped = 0
         await round_()
 
     return led_round

@@ -14,6 +14,7 @@ from cellmesh.coordinator.runs.background import led
         (False, "aabbcc", []),
         (False, [None] * 4, []),
         (False, "aaaabbb", [2, 3, 6]),
+        pytest.param(False, range(130), [59, 119], id="new work hides what the leader leaves"),
     ],
 )
 async def test_other_cells_join_in_only_while_work_is_left_waiting(leads, first_in_line, worked):
