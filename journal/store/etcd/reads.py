@@ -29,7 +29,8 @@ class Reads:
             self._gathering.append(read)
         else:
             self._gathering = [read]
-            self.calls.add(call := asyncio.create_task(self._answer(self._gathering)))
+            # Not by the loop's factory: an eager task would send each read alone, and so in no order.
+            self.calls.add(call := asyncio.Task(self._answer(self._gathering)))
             call.add_done_callback(self.calls.discard)
         return read[1]
 

@@ -239,6 +239,14 @@ async def test_reads_of_one_turn_share_a_call_and_each_gets_its_own_answer(conne
     assert [len(item.value) for item in past_one_answer] == 18 * [1_000_000]
 
 
+async def test_ranges_stay_in_order_in_a_program_whose_tasks_are_eager(connect, etcd, monkeypatch):
+    store, calls = await connect(f"{etcd.address}/eager", compact=False), []
+    call = store._cluster.call
+    monkeypatch.setattr(store._cluster, "call", lambda *given: calls.append(given) or call(*given))
+    asyncio.get_running_loop().set_task_factory(getattr(asyncio, "eager_task_factory", None))  # From 3.12.
+    assert len(await store.ranges(["a/", "b/", "c/"])) == 3 and len(calls) == 1
+
+
 async def test_a_condition_that_a_whole_group_has_fails_all_of_it(connect, etcd):
     store = await connect(f"{etcd.address}/common")
     lease = await store.commit([Put("lease", b""), Put("b", b"")])
