@@ -27,7 +27,7 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.admin import Act, Actor, Change
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Locked
-from cellmesh.journal.store.contract import Delete, Put, Write
+from cellmesh.journal.store.contract import Delete, Modified, Put, Write
 from cellmesh.placement.ladder import Candidate, first_failed
 
 
@@ -110,11 +110,15 @@ class Call(Struct, frozen=True):
         )
         return admin_log.writes(self.storage, signed, level)
 
-    async def grant(self, act: Act, subject: str, detail: object, key: str, value: object) -> list[Write]:
-        """The writes that store a caller, person or remote with its record. The value None removes it."""
-        content = None if value is None else msgspec.json.encode(value)
-        record = self.record(act, subject, detail, change=await changes.change(self.storage, key, content))
-        return [Delete(key) if content is None else Put(key, content), *record]
+    async def grant(
+        self, act: Act, subject: str, detail: object, unchanged: Modified, value: object, *also: Write
+    ) -> int | None:
+        """Commit a caller, person or remote with its record. The value None removes it."""
+        key, content = unchanged.key, None if value is None else msgspec.json.encode(value)
+        change, is_next = await changes.change(self.storage, key, content)
+        record = self.record(act, subject, detail, change=change)
+        writes = [Delete(key) if content is None else Put(key, content), *record, *also]
+        return await self.storage.store.commit(writes, [unchanged, is_next])
 
     def now(self) -> int:
         return self.storage.clock.now()

@@ -160,10 +160,10 @@ class Definitions:
             writes.append(await self._sealed(level, key, stored))
             unchanged = Modified(key, item.modified if item else 0)
             detail = {"digest": fresh.digest, "version": version}
-            change = await changes.change(storage, key, msgspec.json.encode(stored))
+            change, is_next = await changes.change(storage, key, msgspec.json.encode(stored))
             recorded = record(Act.PUBLISH, workflow.name, detail, level=level, change=change)
             if await storage.store.commit(
-                [*writes, *recorded, *(Delete(each.key) for each in dropped)], [unchanged]
+                [*writes, *recorded, *(Delete(each.key) for each in dropped)], [unchanged, is_next]
             ):
                 await self._delete_blobs([*dropped, *([item] if item else ())])
                 return definition
@@ -231,16 +231,11 @@ class Definitions:
                 f"the contract is {len(data):,} bytes, past the limit of {MAX_CONTRACT_BYTES:,}", "terms"
             )
         storage, key, detail = self._storage, self._key(CONTRACTS, name), {"digest": digest(data).hex()}
+        stored = Put(key, storage.keyring.encrypt(None, key, data))
         while True:
-            item = await storage.store.get(key)
-            change = await changes.change(storage, key, data)
-            if await storage.store.commit(
-                [
-                    Put(key, storage.keyring.encrypt(None, key, data)),
-                    *record(Act.PUBLISH_CONTRACT, name, detail, change=change),
-                ],
-                [Modified(key, item.modified if item else 0)],
-            ):
+            change, is_next = await changes.change(storage, key, data)
+            recorded = record(Act.PUBLISH_CONTRACT, name, detail, change=change)
+            if await storage.store.commit([stored, *recorded], [is_next]):
                 return
 
     async def _loaded(self, item: Item) -> tuple[Workflow, bytes]:

@@ -54,7 +54,7 @@ class Format1Grants:
     ) -> list[Write]:
         """The admin record by which an item counts."""
         tenant = tenant or await self._tenant_named(key.split("/")[1][: len(keys.tag())])
-        change = await changes.change(self._storage, key, content)
+        change, _ = await changes.change(self._storage, key, content)
         return adoption.writes(self._storage, change, tenant, name, msgspec.to_builtins(detail), level)
 
     async def _caller(self, item: Item) -> list[Write]:

@@ -23,7 +23,7 @@ from cellmesh.journal.admin import Change
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.encryption import Locked
-from cellmesh.journal.store.contract import Item, StoreError
+from cellmesh.journal.store.contract import Item, Page, StoreError, Untouched
 
 CACHED = 4096
 """Every call reads its caller, and should not pay for a record and its signature each time."""
@@ -46,17 +46,18 @@ class Recorded(Struct, Generic[T], frozen=True):
     """How high the act that set it could reach."""
 
 
-async def change(storage: Storage, key: str, content: bytes | None) -> Change:
-    """The next of an item. Commit it on the condition that the item is as it was read before this call.
+async def change(storage: Storage, key: str, content: bytes | None) -> tuple[Change, Untouched]:
+    """The next of an item, with the condition that no other comes first, such as an add and a removal.
 
     It goes by the clock where it can, so that it also follows the changes that a restore has lost.
     """
-    await _last(storage, key)
-    return Change(key, max(storage.last_changes.get(key, 0) + 1, clock.now()), content and digest(content))
+    is_next = Untouched(keys.changes(key), (await _last(storage, key)).revision)
+    serial = max(storage.last_changes.get(key, 0) + 1, clock.now())
+    return Change(key, serial, content and digest(content)), is_next
 
 
 async def has_any(storage: Storage, key: str) -> bool:
-    return key in storage.last_changes or await _last(storage, key) is not None
+    return key in storage.last_changes or bool((await _last(storage, key)).items)
 
 
 async def checked(storage: Storage, item: Item | None, opener: Opener[T]) -> Recorded[T] | None:
@@ -96,16 +97,17 @@ async def or_ignored(reading: Awaitable[T]) -> T | None:
 
 async def last_record(storage: Storage, key: str) -> bytes:
     """Of an item, with its signature unchecked. Raises `Malformed`, `Untrusted` or `Locked`."""
-    if (entry := await _last(storage, key)) is None:
+    if (entry := next(iter((await _last(storage, key)).items), None)) is None:
         raise Untrusted("no admin record has set it")
     if (item := await storage.store.get(entry.value.decode(errors="replace"))) is None:
         raise Untrusted("its last admin record is gone")
-    made = admin.parse(signed := storage.keyring.decrypt(item.key, item.value)).change
-    if made is None or keys.change(made.key, made.serial) != entry.key:
+    record = admin.parse(signed := storage.keyring.decrypt(item.key, item.value))
+    if (made := record.change) is None or keys.change(made.key, made.serial) != entry.key:
         raise Untrusted("the admin record that is listed last for it is another's")
     if made.serial < storage.last_changes[key]:
         raise Untrusted(
-            "this process has seen a later admin record of it (after a restore of the store, restart it)"
+            f"this process has seen a later admin record of {record.subject!r} "
+            "(after a restore of the store, restart it)"
         )
     return signed
 
@@ -128,20 +130,20 @@ async def _confirm(storage: Storage, item: Item, content: bytes) -> Confirmed:
         ):
             storage.confirmed[item.key] = known
             return known
-    made = admin.parse(signed := await last_record(storage, item.key)).change
-    if made is None or made.content != content:
-        raise Untrusted("it is not what its last admin record set")
+    record = admin.parse(signed := await last_record(storage, item.key))
+    if (made := record.change) is None or made.content != content:
+        raise Untrusted(f"it is not what its last admin record set for {record.subject!r}")
     known = storage.confirmed[item.key] = Confirmed(item.modified, made, *admin.signer_of(trust, signed))
     if len(storage.confirmed) > CACHED:
         del storage.confirmed[next(iter(storage.confirmed))]
     return known
 
 
-async def _last(storage: Storage, key: str) -> Item | None:
-    for entry in (await storage.store.range(keys.changes(key), limit=1, reverse=True)).items:
+async def _last(storage: Storage, key: str) -> Page:
+    page = await storage.store.range(keys.changes(key), limit=1, reverse=True)
+    for entry in page.items:
         _remember(storage, entry.key)
-        return entry
-    return None
+    return page
 
 
 def _remember(storage: Storage, entry: str) -> None:

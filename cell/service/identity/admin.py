@@ -17,7 +17,7 @@ from cellmesh.cell.worker import members
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.admin import Act
-from cellmesh.journal.store.contract import Modified, Write
+from cellmesh.journal.store.contract import Modified
 
 
 @handles
@@ -75,7 +75,7 @@ async def add_caller(call: Call, request: q.AddCaller) -> Credentials:
     )
     account, secret = Account.issue(caller)
     old, unchanged = await directory.read_account(call.storage, call.tenant, caller.name)
-    if old or not await call.storage.store.commit(await saving(call, Act.ADD_CALLER, account), [unchanged]):
+    if old or not await call.grant(Act.ADD_CALLER, caller.name, caller, unchanged, account):
         raise Conflict(f"there is a caller {caller.name!r} already: change it, or rotate its secret", "name")
     return Credentials(caller, secret)
 
@@ -104,8 +104,7 @@ async def rotate_secret(call: Call, request: q.RotateSecret) -> Credentials:
 async def remove_caller(call: Call, request: q.RemoveCaller) -> None:
     while True:
         _, unchanged = await _account(call, request.name)
-        writes = await call.grant(Act.REMOVE_CALLER, request.name, None, unchanged.key, None)
-        if await call.storage.store.commit(writes, [unchanged]):
+        if await call.grant(Act.REMOVE_CALLER, request.name, None, unchanged, None):
             return
 
 
@@ -126,10 +125,7 @@ async def save_person(call: Call, request: q.SavePerson) -> Person:
         level = grants.allowed(storage, request.clearance, old.person.clearance)
         person = replace(old.person, **_given(request) | {"clearance": level})
         listed = Listed(1, person, old.blocks + person.blocked, old.roles_set or request.roles is not None)
-        act = Act.CHANGE_PERSON if found else Act.ADD_PERSON
-        if await storage.store.commit(
-            await call.grant(act, name, person, unchanged.key, listed), [unchanged]
-        ):
+        if await call.grant(Act.CHANGE_PERSON if found else Act.ADD_PERSON, name, person, unchanged, listed):
             return person
 
 
@@ -141,14 +137,8 @@ async def remove_person(call: Call, request: q.RemovePerson) -> None:
             raise NotFound(
                 f"there is no person {request.name!r}: `cellmesh admin people list` lists them", "name"
             )
-        writes = await call.grant(Act.REMOVE_PERSON, request.name, None, unchanged.key, None)
-        if await call.storage.store.commit(writes, [unchanged]):
+        if await call.grant(Act.REMOVE_PERSON, request.name, None, unchanged, None):
             return
-
-
-async def saving(call: Call, act: Act, account: Account) -> list[Write]:
-    caller = account.caller
-    return await call.grant(act, caller.name, caller, directory.caller_key(call.tenant, caller.name), account)
 
 
 def _given(request: q.ChangeCaller | q.SavePerson) -> dict[str, object]:
@@ -165,5 +155,6 @@ async def _account(call: Call, name: str) -> tuple[Account, Modified]:
 async def _revise(call: Call, act: Act, name: str, change: Callable[[Account], Account]) -> Caller:
     while True:
         old, unchanged = await _account(call, name)
-        if await call.storage.store.commit(await saving(call, act, new := change(old)), [unchanged]):
+        new = change(old)
+        if await call.grant(act, new.caller.name, new.caller, unchanged, new):
             return new.caller

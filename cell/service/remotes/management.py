@@ -41,10 +41,8 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
             call.storage, await _changed(call, old, request), call.storage.signer().clearance
         )
         detail = msgspec.structs.asdict(kept.remote) | {"default": request.default}
-        writes = await call.grant(Act.SAVE_REMOTE, request.name, detail, key, kept)
-        revision = await store.commit(
-            [*writes, *await _marking(call, request.name, request.default)], [unchanged]
-        )
+        marking = await _marking(call, request.name, request.default)
+        revision = await call.grant(Act.SAVE_REMOTE, request.name, detail, unchanged, kept, *marking)
     warning = None
     try:
         if not kept.remote.disabled:
@@ -59,13 +57,13 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
 
 @handles
 async def remove(call: Call, request: wire.RemoveRemote) -> None:
-    store, name = call.storage.store, request.name
+    name = request.name
     while True:
         unchanged = await _require(call, name)
         if user := await _user(call, name):
             raise Conflict(f"the remote {name!r} cannot be removed, since {user}: disable it instead", "name")
-        writes = await call.grant(Act.REMOVE_REMOTE, name, None, unchanged.key, None)
-        if await store.commit([*writes, *await _marking(call, name, False)], [unchanged]):
+        marking = await _marking(call, name, False)
+        if await call.grant(Act.REMOVE_REMOTE, name, None, unchanged, None, *marking):
             return
 
 
@@ -134,9 +132,8 @@ async def _handshake(call: Call, kept: Kept, revision: int) -> Kept:
     if cause := wire.mismatch(terms.partner.oldest_wire, terms.partner.wire):
         raise Refusal(cause)
     shaken = Kept(1, call.tenant, replace(kept.remote, partner=terms.partner), terms.notice_secret)
-    key = records.key(call.tenant, kept.remote.name)
-    writes = await call.grant(Act.HANDSHAKE, kept.remote.name, terms.partner, key, shaken)
-    if not await call.storage.store.commit(writes, [Modified(key, revision)]):
+    unchanged = Modified(records.key(call.tenant, kept.remote.name), revision)
+    if not await call.grant(Act.HANDSHAKE, kept.remote.name, terms.partner, unchanged, shaken):
         raise Refusal("the remote was changed meanwhile")
     return shaken
 

@@ -15,7 +15,7 @@ from cellmesh.cell.client.errors import Conflict, Forbidden, Invalid
 from cellmesh.cell.client.remotes import Partner, Terms, Withdrawn
 from cellmesh.cell.service import grants
 from cellmesh.cell.service.calls import Call, handles
-from cellmesh.cell.service.identity import admin, directory
+from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.identity.directory import Account
 from cellmesh.cell.service.runs import driving
 from cellmesh.coordinator.core.ids import run_id
@@ -26,7 +26,7 @@ from cellmesh.coordinator.runs.starts import WITHDRAWN, Keyed
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.admin import Act
-from cellmesh.journal.store.contract import Created, Put, Write
+from cellmesh.journal.store.contract import Created, Put
 
 
 class Announcement(Struct, frozen=True):
@@ -61,14 +61,15 @@ async def handshake(call: Call, request: wire.Handshake) -> Terms:
             raise Forbidden("only a caller with client credentials can do a handshake: connect with a URL")
         caller = account.caller
         announced = Announcement(1, _issue(account), request.notice_url, request.form_url)
-        writes: list[Write] = [
-            Put(notices.announcement_key(call.tenant, name), msgspec.json.encode(announced))
-        ]
-        if request.presence_url not in (None, caller.presence_return):
+        announcing = Put(notices.announcement_key(call.tenant, name), msgspec.json.encode(announced))
+        if request.presence_url in (None, caller.presence_return):
+            landed = await storage.store.commit([announcing], [unchanged])
+        else:
             level = grants.allowed(storage, None, caller.clearance)
             caller = replace(caller, presence_return=request.presence_url, clearance=level)
-            writes += await admin.saving(call, Act.CHANGE_CALLER, replace(account, caller=caller))
-        if await storage.store.commit(writes, [unchanged]):
+            changed = replace(account, caller=caller)
+            landed = await call.grant(Act.CHANGE_CALLER, name, caller, unchanged, changed, announcing)
+        if landed:
             break
     partner = Partner(
         oldest_wire=wire.OLDEST_WIRE,

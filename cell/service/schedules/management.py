@@ -182,9 +182,10 @@ async def _commit(
     call: Call, act: Act, detail: object, unchanged: Modified, old: Stored | None, new: Stored | None
 ) -> bool:
     storage, key, level = call.storage, unchanged.key, next(each.level for each in (new, old) if each)
-    change = await changes.change(storage, key, new.content if new else None)
+    change, is_next = await changes.change(storage, key, new.content if new else None)
     record = call.record(act, key.rpartition("/")[2], detail, level=level, change=change)
-    return bool(await storage.store.commit([*writes(storage.keyring, key, old, new), *record], [unchanged]))
+    made = [*writes(storage.keyring, key, old, new), *record]
+    return bool(await storage.store.commit(made, [unchanged, is_next]))
 
 
 async def _switch(call: Call, name: str, *, paused: bool) -> Schedule:

@@ -159,10 +159,8 @@ async def test_a_grant_that_no_certified_key_signed_is_ignored(site, low):
     person = site.home.enroll(Purpose.PERSON, "voter", public=(voter := Key.generate()).public)
 
     async def works(under=key, **fields):
-        signer, change = (
-            msgspec.structs.replace(cell, **fields),
-            await changes.change(low.storage, under, content),
-        )
+        signer = msgspec.structs.replace(cell, **fields)
+        change, _ = await changes.change(low.storage, under, content)
         record = admin_log.signed(signer, Act.ADD_CALLER, "mole", tenant="default", change=change)
         await store.commit([Put(key, content), *admin_log.writes(low.storage, record)])
         form = {"grant_type": "client_credentials", "client_id": "mole", "client_secret": secret}

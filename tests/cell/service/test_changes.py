@@ -139,7 +139,7 @@ async def test_a_workflow_or_a_schedule_that_no_admin_set_starts_nothing(tmp_pat
         await mesh.publish(flow("honest"))
         due = schedules.seconds((await mesh.save_schedule("x", "x", "@hourly", input={"to": "shop"})).next)
         await rewrite("schedule/", b"shop", b"mole")
-        with pytest.raises(changes.Unrecorded, match="not what its last admin record set"):
+        with pytest.raises(changes.Unrecorded, match="not what its last admin record set for 'x'"):
             await Scheduler(mesh.storage).fire(due)
         with pytest.raises(cellmesh.Conflict, match="save it again"):
             await mesh.trigger_schedule("x")
@@ -169,6 +169,23 @@ async def test_a_change_between_the_reads_of_an_item_and_of_its_record_is_no_fau
             return msgspec.json.decode(item.value)["person"]["roles"], digest(item.value)
 
         assert (await changes.checked(reader.storage, stale, opener)).value == ["sales"]
+
+
+@pytest.mark.parametrize("kind", ["person", "remote", "schedule"])
+async def test_an_add_counts_though_another_admin_added_and_removed_meanwhile(tmp_path, monkeypatch, kind):
+    add, _, listed = KINDS[f"{kind}/"]
+    async with process(tmp_path) as slow, process(tmp_path) as quick:
+        await quick.publish(flow("lax"))
+
+        async def overtaken(*arguments):
+            monkeypatch.undo()
+            await add(quick)
+            await getattr(quick, f"remove_{kind}")("x")
+            return await slow.store.commit(*arguments)
+
+        monkeypatch.setattr(slow.store, "commit", overtaken)
+        await add(slow)
+        assert len(await listed(quick)) == 1
 
 
 async def test_all_that_a_key_set_before_its_revocation_outlasts_it(tmp_path):
