@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.store.contract import Condition, Created, Delete, Put, Store, StoreError
+from cellmesh.journal.store.contract import Condition, Created, Delete, LeaseEnded, Put, Store, StoreError
 
 TICK_SECONDS = 0.5
 PATIENT_ROUNDS = 2
@@ -71,9 +71,11 @@ def turn_key(name: str) -> str:
 
 @asynccontextmanager
 async def turn(store: Store, name: str, lease: int) -> AsyncIterator[Condition | None]:
-    """Gives a condition that holds while the turn is ours, or None if it is another's."""
+    """Gives a condition that holds while the turn is ours, or None if it is another's or the lease has ended."""
     key, mine = turn_key(name), str(lease).encode()
-    since = await store.commit([Put(key, mine, lease)], [Created(key, 0)])
+    since = None
+    with suppress(LeaseEnded):  # The cell is about to learn of it, and join again.
+        since = await store.commit([Put(key, mine, lease)], [Created(key, 0)])
     if since is None and (held := await store.get(key)) is not None and held.value == mine:
         since = held.created  # An earlier round could not give it back.
     if since is None:

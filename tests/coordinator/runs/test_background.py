@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cellmesh.coordinator.runs.background import led
+from cellmesh.coordinator.runs.background import led, turn
 
 
 @pytest.mark.parametrize(
@@ -30,3 +30,12 @@ async def test_other_cells_join_in_only_while_work_is_left_waiting(leads, first_
     for at in range(len(first_in_line)):  # noqa: B007
         await round_()
     assert rounds == worked
+
+
+async def test_a_lease_that_has_ended_gets_no_turn(mesh):
+    lease = await mesh.store.grant(60)
+    async with turn(mesh.store, "job", lease.id) as ours:
+        assert ours is not None
+    await lease.revoke()
+    async with turn(mesh.store, "job", lease.id) as ours:
+        assert ours is None
