@@ -58,7 +58,7 @@ def delay(blobs: Blobs, seconds: float) -> None:
 
         return later
 
-    for name in "put", "get", "delete", "delete_folder", "occupied":
+    for name in "put", "swap", "get", "delete", "delete_folder", "occupied":
         setattr(blobs, name, delayed(getattr(blobs, name)))
 
 

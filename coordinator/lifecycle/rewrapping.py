@@ -1,10 +1,11 @@
 """Wrapping every stored data key to its level's current key, while cells run. No ciphertext changes.
 
-A store value is replaced on the condition that it is as it was read. A blob has no such condition, so one
-that is deleted meanwhile could come back. A note in the store outlasts a crash, and has it deleted again.
+Each value and blob is replaced on the condition that it is as it was read. Some S3 servers ignore that, so a
+blob that is deleted meanwhile could come back. A note in the store outlasts a crash, and has it deleted again.
 """
 
 from contextlib import suppress
+from functools import partial
 
 from msgspec import Struct
 
@@ -84,13 +85,16 @@ class _Rewrapping:
     async def _blob(self, record: str, name: str) -> None:
         """One that the store holds itself is a store value like any other."""
         blobs = self._storage.blobs
-        if (data := await blobs.direct.get(name)) is None:
-            await blobs.get(name)  # It raises if the mount is away.
-        elif (data := self._rewrapped(name, data)) is not None:
+        while (old := await blobs.direct.get(name)) is not None:
+            if (new := self._rewrapped(name, old)) is None:
+                return
             await self._store.commit([Put(NOTES + record, name.encode())])
-            await retrying(lambda: blobs.direct.put(name, data))
+            is_written = await retrying(partial(blobs.swap, name, old, new))
             await self.settle(NOTES + record, name)
-            self.done.count += 1
+            if is_written:
+                self.done.count += 1
+                return
+        await blobs.get(name)  # It raises if the mount is away.
 
     def _rewrapped(self, name: str, data: bytes) -> bytes | None:
         try:

@@ -54,6 +54,10 @@ def damaged(name: str) -> StoreError:
     return StoreError(f"the blob {name} has been changed or damaged: restore it from a backup")
 
 
+def _not_read_back(name: str) -> Unavailable:
+    return Unavailable(f"{name} did not read back as it was written: check the blob store")
+
+
 class MeshBlobs:
     def __init__(self, store: Store, blobs: Blobs, *, named: bool = True) -> None:
         """Nothing is added to a blob store that is not `named`, but what it holds is read and deleted."""
@@ -113,12 +117,27 @@ class MeshBlobs:
         """For what is then deleted from the store. It returns only if the mesh's blob store has the data."""
         await self.place(name, data)
         if await self.direct.get(name) != data:
-            raise Unavailable(f"{name} did not read back as it was written: check the blob store")
+            raise _not_read_back(name)
 
-    async def replace(self, name: str, data: bytes) -> None:
-        """For a blob that was just read from the blob store itself."""
-        await self.direct.put(name, data)
+    async def create(self, name: str, data: bytes) -> bool:
+        """As `deposit`, unless another has taken the name."""
+        if not await self.writable():
+            raise Unavailable(LOST)
+        is_written = await self.direct.swap(name, None, data)
         await self._require_seen()
+        if await self.direct.get(name) == data:  # A request that was sent twice is refused the second time.
+            return True
+        if is_written:
+            raise _not_read_back(name)
+        return False
+
+    async def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        """For a blob that was just sought in the blob store itself."""
+        if await self.is_foreign():
+            raise Unavailable(LOST)
+        is_written = await self.direct.swap(name, old, new)
+        await self._require_seen()
+        return is_written
 
     async def get(self, name: str) -> bytes | None:
         """While a mount is away it raises `Unavailable`, so that nobody takes its blobs for lost."""

@@ -7,15 +7,19 @@ volume once it is written. A member is erased by writing the volume again withou
 misses it. It is made before the volume is written, and goes in the commit that names the volume. It is made
 again, as `DROPPED`, by the commit that stops naming it, and then goes once the member has.
 
-A blob store cannot write on a condition, so one writer can bring back what another has erased. Each therefore
-adds its runs to the note `volume/VOLUME` before it reads, and starts over if the note has changed when it has
-written. The note stays until no writer can still be at work. Every version has all members that are named.
+Each write is on the condition that the volume is as its writer found it, so none brings back what another has
+erased. An eraser that finds no volume leaves an empty one, which stops a first write that is still to come.
+
+Each eraser first adds its runs to the note `volume/VOLUME`, which stays until no writer can still be at work.
+Then an empty volume goes. Some S3 servers ignore conditions, so a writer also starts over if the note has
+changed when it has written. Every version has all members that are named.
 """
 
 import asyncio
 import os
 from collections import defaultdict
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -24,9 +28,9 @@ from msgspec import Struct
 
 from cellmesh.coordinator.core.ids import RUN_ID, run_id
 from cellmesh.coordinator.runs import clock
+from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.batches import Change, commit_each, each, limited, paced
 from cellmesh.coordinator.runs.blobs import MeshBlobs, damaged
-from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import (
     Condition,
     Delete,
@@ -47,6 +51,7 @@ VOLUME_BYTES = 256 * 1024
 """A volume takes no more members once it has this size, since all of it is read for one."""
 VOLUMES_AT_ONCE = 16
 COPIES_PER_PAGE = 100
+TRIES = 20
 NOTE_MILLISECONDS = 60 * 60 * 1000
 """Far longer than a call to a blob store may take."""
 
@@ -104,12 +109,8 @@ class Volumes:
 
     async def read(self, volume: str) -> dict[str, bytes] | None:
         """By owner."""
-        if (data := await self._blobs.get(name := blob_name(volume))) is None:
-            return None
-        try:
-            return msgspec.msgpack.decode(data, type=dict[str, bytes])
-        except ValueError:
-            raise damaged(name) from None
+        data = await self._blobs.get(name := blob_name(volume))
+        return None if data is None else _members(name, data)
 
     async def ids(self) -> AsyncIterator[str]:
         async for name in self._blobs.direct.names(FOLDER):
@@ -143,17 +144,19 @@ class Volumes:
             return {}
         data = msgspec.msgpack.encode(content)
         try:
-            await self._blobs.deposit(blob_name(volume), data)
+            is_written = await self._blobs.create(blob_name(volume), data)
         except StoreError:
             self._unwritten = volume, len(data)
             raise
+        if not is_written:  # One of them is being erased. The others wait for the next round.
+            await self._purge_all(noted)
+            return {}
         naming = [
             Change([*named[key].writes(volume), Delete(key)], [*named[key].conditions, Modified(key, at)])
             async for key, at in paced(noted.items())
         ]
         revisions = dict(zip(noted, await commit_each(store, naming), strict=True))
-        for error in await self.purge(key for key, revision in revisions.items() if revision is None):
-            raise error
+        await self._purge_all(key for key, revision in revisions.items() if revision is None)
         return {run_of(key): revision for key, revision in revisions.items() if revision}
 
     async def _require_writable(self) -> None:
@@ -174,11 +177,14 @@ class Volumes:
             drops = [Change([Put(item.key, DROPPED)], [Modified(item.key, item.modified)]) for item in unsure]
             outcomes = zip(unsure, await commit_each(self._store, drops), strict=True)
             changed = {item.key for item, revision in outcomes if revision is None}
-            for error in await self.purge(item.key for item in found if item.key not in changed):
-                raise error
+            await self._purge_all(item.key for item in found if item.key not in changed)
             runs = sorted(
                 {*map(run_of, changed), *(run_of(page.items[0].key) for page in pages if page.more)}
             )
+
+    async def _purge_all(self, dropped: Iterable[str]) -> None:
+        for error in await self.purge(dropped):
+            raise error
 
     async def purge(self, dropped: Iterable[str]) -> list[StoreError]:
         """Erase the members with these `DROPPED` keys. Gives what is wrong with volumes that keep theirs."""
@@ -205,7 +211,7 @@ class Volumes:
 
     async def change(self, volume: str, dropped: Collection[str] = (), edit: Edit | None = None) -> None:
         """Write it again without the members of these runs, which must never be named."""
-        store, key, name = self._store, NOTES + volume, blob_name(volume)
+        store, key = self._store, NOTES + volume
         async with self._locks.setdefault(volume, asyncio.Lock()):
             item, gone = None, set(dropped)
             while True:
@@ -215,45 +221,44 @@ class Volumes:
                 if noted := await store.commit([note], [Modified(key, item.modified if item else 0)]):
                     break
                 item = await store.get(key)
-            seen = noted
-            if earlier is not None:
-                await self._delete_drafts(name)
+            seen, is_quiet = noted, earlier is not None and _is_old(earlier)
             while True:
-                found, failure = False, None
-                try:
-                    found = await self._rewrite(volume, gone, edit)
-                except StoreError as error:  # As when another writer has deleted its draft.
-                    failure = error
+                had_members = await self._rewrite(blob_name(volume), gone, edit, is_quiet)
                 if (item := await store.get(key)) is None or item.modified == seen:
                     break
                 gone.update(_decoded(item).dropped)
                 seen = item.modified
-            if failure is not None:
-                raise failure
-            # One that is not there may be about to be written for the first time.
-            if _is_old(earlier) if earlier else found:
+            if is_quiet or (had_members and earlier is None):
                 await store.commit([Delete(key)], [Modified(key, noted)])
 
-    async def _rewrite(self, volume: str, gone: set[str], edit: Edit | None) -> bool:
-        """Whether it was there."""
-        name = blob_name(volume)
-        if (members := await self.read(volume)) is None:
-            await self._delete_drafts(name)
-            return False
-        kept = {
-            owner: (edit and edit.get(data)) or data
-            for owner, data in members.items()
-            if run_of(owner) not in gone
-        }
-        if not kept:
-            await self._blobs.delete(name)
-        elif kept != members:
-            await self._blobs.replace(name, msgspec.msgpack.encode(kept))
-        return True
+    async def _rewrite(self, name: str, gone: set[str], edit: Edit | None, is_quiet: bool) -> bool:
+        """Whether it had members. It `is_quiet` if its first write cannot still be to come."""
+        for pause in islice(backoff(), TRIES):
+            old = await self._blobs.get(name)
+            members = {} if old is None else _members(name, old)
+            kept = {
+                owner: (edit and edit.get(data)) or data
+                for owner, data in members.items()
+                if run_of(owner) not in gone
+            }
+            new = msgspec.msgpack.encode(kept)
+            if new != old and (kept or not members) and not await self._blobs.swap(name, old, new):
+                await asyncio.sleep(pause)
+                continue
+            if not kept and (members or is_quiet):
+                await self._blobs.delete(name)
+            return bool(members)
+        raise Unavailable(
+            f"the blob store keeps refusing to write {name} on a condition: try again. "
+            "If it is an S3 server that gets conditions wrong, set AWS_CONDITIONAL_PUT=disabled"
+        )
 
-    async def _delete_drafts(self, name: str) -> None:
-        if isinstance(self._blobs.direct, FolderBlobs):
-            await self._blobs.direct.delete_drafts(name.rpartition("/")[0], of=name)
+
+def _members(name: str, data: bytes) -> dict[str, bytes]:
+    try:
+        return msgspec.msgpack.decode(data, type=dict[str, bytes])
+    except ValueError:
+        raise damaged(name) from None
 
 
 def _decoded(note: Item) -> _Note:

@@ -11,17 +11,18 @@ import secrets
 import shutil
 import stat
 import zlib
-from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from cellmesh.journal.store.contract import Full, StoreError, Unavailable
 
 MAX_NAME_LENGTH = 900
 NAME_PART = re.compile(r"[A-Za-z0-9._-]{1,255}")
 _NAME = re.compile(rf"(?:(?!\.+/){NAME_PART.pattern}/)+")
-DRAFT_HALF = "[0-9a-f]" * 8
+DRAFTS = "~" + "[0-9a-f]" * 16
+"""No blob's name has a '~', so a draft that a crash leaves behind is never read."""
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 AWAY = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ETIMEDOUT, errno.ENODEV)
@@ -30,6 +31,10 @@ GROUP_FOLDER = stat.S_ISGID | stat.S_IWGRP
 """How an operator marks a folder that the users of one group share."""
 
 T = TypeVar("T")
+
+
+class DraftDeleted(StoreError):
+    """Another process has stopped a write to a folder, and nothing was written."""
 
 
 def checked_name(name: str) -> str:
@@ -55,11 +60,16 @@ class FolderBlobs:
     async def put(self, name: str, data: bytes) -> None:
         await self._run(name, lambda path: self._write(name, path, data))
 
+    async def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        with suppress(DraftDeleted):
+            return await self._run(name, lambda path: self._swap(name, path, old, new))
+        return False
+
     async def get(self, name: str) -> bytes | None:
         return await self._run(name, _read)
 
     async def delete(self, name: str) -> None:
-        await self._run(name, _delete)
+        await self._run(name, _delete_blob)
 
     async def delete_folder(self, folder: str) -> None:
         await self._run(folder, _delete_folder)
@@ -78,9 +88,9 @@ class FolderBlobs:
             else:
                 yield f"{folder}/{name}"
 
-    async def delete_drafts(self, folder: str = "", of: str | None = None) -> None:
-        """Those that crashes left behind, or only those of one blob. A process that is writing one fails."""
-        drafts = (self._root / folder).rglob((f"~{DRAFT_HALF}" if of is None else _draft(of)) + DRAFT_HALF)
+    async def delete_drafts(self, folder: str = "") -> None:
+        """Those that crashes left behind. A process that is writing one gets `DraftDeleted`."""
+        drafts = (self._root / folder).rglob(DRAFTS)
         await asyncio.to_thread(lambda: list(map(_delete, map(str, drafts))))
 
     async def _run(self, name: str, action: Callable[[str], T]) -> T:
@@ -88,26 +98,33 @@ class FolderBlobs:
             return await asyncio.to_thread(action, f"{self._root}/{checked_name(name)}")
         except OSError as error:
             kind = Full if error.errno in FULL else Unavailable if error.errno in AWAY else StoreError
+            if isinstance(error, FileNotFoundError):  # Reads and deletions expect that.
+                kind = DraftDeleted
             message = f"the blob folder {self._root} failed on {name}: {error.strerror}"
             raise kind(message) from error
 
     def _write(self, name: str, path: str, data: bytes) -> None:
         folders, mode = self._make_folders(name.split("/")[:-1])
-        draft = f"{folders[-1]}/{_draft(name)}{secrets.token_hex(4)}"
+        with _draft(folders[-1], mode) as (draft, file):
+            _publish(draft, file, data, path, folders)
+
+    def _swap(self, name: str, path: str, old: bytes | None, new: bytes) -> bool:
+        """It takes no lock, which a paused process would keep.
+
+        Each swap makes its draft, deletes those of its rivals, and only then compares. So of any two, one has
+        lost its draft, or compares with what the other wrote.
+        """
+        drafts = _swaps_of(path)
+        folders, mode = self._make_folders([*name.split("/")[:-1], os.path.basename(drafts)])
         try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                _set_mode(draft, mode & 0o666)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(draft, path)
-        except BaseException:
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
-            raise
-        # Also the folders that were there: another writer may have just made them, and not yet synced.
-        for folder in reversed(folders):
-            sync_folder(folder)
+            with _draft(drafts, mode) as (draft, file):
+                _stop_swaps(path, but=draft)
+                if is_unchanged := _read(path) == old:
+                    _publish(draft, file, new, path, folders[:-1])
+                return is_unchanged
+        finally:
+            with suppress(OSError):
+                os.rmdir(drafts)
 
     def _make_folders(self, parts: list[str]) -> tuple[list[str], int]:
         """Gives them from the root down, or from what was there above it, and their mode.
@@ -124,6 +141,8 @@ class FolderBlobs:
             folders.append(folder := f"{folders[-1]}/{part}")
             try:
                 os.mkdir(folder, 0o700)
+            except FileExistsError:
+                os.stat(f"{folder}/")  # It says if that is a file, or has just been deleted.
             except OSError:
                 if not _is_folder(folder):
                     raise
@@ -131,9 +150,48 @@ class FolderBlobs:
         return folders, mode
 
 
-def _draft(name: str) -> str:
-    """How its drafts begin. No blob's name has a '~', so one that a crash leaves behind is never read."""
-    return f"~{zlib.crc32(name.encode()):08x}"
+@contextmanager
+def _draft(folder: str, mode: int) -> Iterator[tuple[str, BinaryIO]]:
+    path = f"{folder}/~{secrets.token_hex(8)}"
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            _set_mode(path, mode & 0o666)
+            yield path, file
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def _publish(draft: str, file: BinaryIO, data: bytes, path: str, folders: list[str]) -> None:
+    with file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+    # Also the folders that were there: another writer may have just made them, and not yet synced.
+    for folder in reversed(folders):
+        sync_folder(folder)
+
+
+def _swaps_of(path: str) -> str:
+    """The folder for the drafts of a blob's swaps."""
+    parent, _, name = path.rpartition("/")
+    return f"{parent}/~{zlib.crc32(name.encode()):08x}"
+
+
+def _stop_swaps(path: str, but: str | None = None) -> bool:
+    """Whether the blob had any, under way or left by a crash."""
+    folder = _swaps_of(path)
+    try:
+        drafts = {f"{folder}/{name}" for name in os.listdir(folder) if name.startswith("~")}
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    for draft in drafts:
+        if draft != but:
+            _delete(draft)
+    with suppress(OSError):
+        os.rmdir(folder)
+    return bool(drafts)
 
 
 def _set_mode(path: str, mode: int) -> None:
@@ -170,6 +228,12 @@ def _delete(path: str) -> None:
     with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
         os.unlink(path)
         sync_folder(os.path.dirname(path))
+
+
+def _delete_blob(path: str) -> None:
+    _delete(path)
+    while _stop_swaps(path) or os.path.isfile(path):  # A swap may have compared just before.
+        _delete(path)
 
 
 def _delete_folder(path: str) -> None:

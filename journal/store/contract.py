@@ -162,6 +162,9 @@ class Blobs(Protocol):
     async def put(self, name: str, data: bytes) -> None:
         """Whole or not at all, and durable on return."""
 
+    async def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        """As `put`, if the blob is still `old`, or absent for None. It may also fail for a rival's sake."""
+
     async def get(self, name: str) -> bytes | None: ...
 
     async def delete(self, name: str) -> None: ...

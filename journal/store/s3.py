@@ -11,13 +11,20 @@ from datetime import timedelta
 from itertools import starmap
 from typing import TYPE_CHECKING
 
-from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
+from obstore.exceptions import (
+    AlreadyExistsError,
+    BaseError,
+    PermissionDeniedError,
+    PreconditionError,
+    UnauthenticatedError,
+)
 from obstore.store import S3Store
 
 from cellmesh.journal.store.blobs import checked_name
 from cellmesh.journal.store.contract import Full, StoreError, Unavailable
 
 if TYPE_CHECKING:
+    from obstore import PutMode
     from obstore.store import ClientConfig
 
 CONNECT_SECONDS = 3
@@ -56,6 +63,7 @@ class S3Blobs:
         self.address, self._name = address.rstrip("/"), f"the blob store {address}"
         self._is_unordered = match["bucket"].endswith("--x-s3")
         """Amazon lists a directory bucket in no order."""
+        self._has_conditions = True
         try:
             self._bucket = S3Store(
                 match["bucket"],
@@ -75,6 +83,32 @@ class S3Blobs:
     async def put(self, name: str, data: bytes) -> None:
         async with self._request():
             await self._bucket.put_async(checked_name(name), data, use_multipart=len(data) > ONE_PUT_BYTES)
+
+    async def swap(self, name: str, old: bytes | None, new: bytes) -> bool:
+        """On a server without conditional writes, a rival can come between the comparison and the write."""
+        mode: PutMode = "create"
+        if old is not None or not self._has_conditions:
+            found = None
+            async with self._request():
+                answer = await self._bucket.get_async(checked_name(name))
+                mode = {"e_tag": answer.meta["e_tag"]}
+                found = bytes(await answer.bytes_async())
+            if found != old:
+                return False
+        if not self._has_conditions:
+            await self.put(name, new)
+            return True
+        async with self._request():
+            try:
+                await self._bucket.put_async(checked_name(name), new, mode=mode)
+                return True
+            except (AlreadyExistsError, PreconditionError):
+                return False
+            except (BaseError, NotImplementedError) as error:
+                if isinstance(error, BaseError) and "<Code>NotImplemented</Code>" not in str(error):
+                    raise
+                self._has_conditions = False
+        return not self._has_conditions and await self.swap(name, old, new)
 
     async def get(self, name: str) -> bytes | None:
         async with self._request():

@@ -274,6 +274,14 @@ class Blobs:
     async def put(self, name, data):
         await self._wire.ask(lambda: self._files.update({name: data}), writes=True)
 
+    async def swap(self, name, old, new):
+        def act():
+            if is_unchanged := self._files.get(name) == old:
+                self._files[name] = new
+            return is_unchanged
+
+        return await self._wire.ask(act, writes=True)
+
     async def get(self, name):
         return await self._wire.ask(lambda: self._files.get(name))
 

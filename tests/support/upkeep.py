@@ -11,6 +11,7 @@ from cellmesh.cell.home.connect import connected, ledger_identity
 from cellmesh.coordinator.audit.period import audit
 from cellmesh.coordinator.ledger import export, sequencer
 from cellmesh.coordinator.lifecycle.archive import Archiver
+from cellmesh.coordinator.runs import volumes
 from cellmesh.journal.certificates import Identity
 from tests.support.runs import Bench, opened, write
 from tests.support.skills import COMMON
@@ -82,10 +83,15 @@ class Upkeep(Bench):
         return audit(io.BytesIO(await self.exported()), self.home.trust(), since, **options)
 
     def blobs(self):
-        """The blobs in the home's folder, by name, but for the probe and the marks."""
+        """The blobs in the home's folder, by name, but for the probe, the marks and empty volumes."""
         root = self.home.path / "blobs"
         files = {str(file.relative_to(root)): file for file in root.rglob("*") if file.is_file()}
-        return {name: file for name, file in files.items() if not name.startswith(("probe/", "marks/"))}
+        return {
+            name: file
+            for name, file in files.items()
+            if not name.startswith(("probe/", "marks/"))
+            and not (volumes.id_in(name) and file.read_bytes() == b"\x80")
+        }
 
 
 @asynccontextmanager

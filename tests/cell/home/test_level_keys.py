@@ -209,30 +209,31 @@ async def test_one_level_rotates_alone_and_a_rotation_that_dies_is_taken_up(site
 
 @pytest.mark.tampers
 @pytest.mark.parametrize("rewritten", [False, True])
+@pytest.mark.parametrize("has_conditions", [False, True])
 async def test_a_blob_that_is_deleted_while_it_is_wrapped_anew_stays_gone(
-    site, monkeypatch, later, rewritten
+    site, monkeypatch, later, rewritten, has_conditions
 ):
     async with site.cell("vault") as vault:
         run = await site.end(vault, await site.begin(vault))
     await site.archive()
     async with site.storage() as storage, site.storage() as elsewhere:
-        put = storage.blobs.direct.put
+        put, swap = storage.blobs.direct.put, storage.blobs.direct.swap
         if rewritten:
             await archive.rewrite(storage, run, lambda piece: piece)
 
-        async def late_and_fatal(name, data):
+        async def late_and_fatal(name, old, new):
             await sweep(elsewhere, Retention(finished_run_days=1), clock.now() + 2 * DAY)
-            await put(name, data)
+            await (swap(name, old, new) if has_conditions else put(name, new))
             raise InterruptedError
 
-        monkeypatch.setattr(storage.blobs.direct, "put", late_and_fatal)
+        monkeypatch.setattr(storage.blobs.direct, "swap", late_and_fatal)
         with pytest.raises(InterruptedError):
             await rotate(site.root, storage, None)
 
     def left():
         return [file for file in (site.root.path / "blobs/archive").rglob("*") if file.is_file()]
 
-    assert left()
+    assert bool(left()) != has_conditions
     await site.rotate()
     async with site.storage() as storage:
         later(hours=2)

@@ -94,7 +94,7 @@ async def test_an_archiver_may_fail_at_any_write(mesh, monkeypatch, landed):
         session.lease = lease.id
         with monkeypatch.context() as patch:
             direct = mesh.storage.blobs.direct
-            for owner, name in (mesh.store, "commit"), (direct, "put"), (direct, "delete_folder"):
+            for owner, name in (mesh.store, "commit"), *((direct, n) for n in ("put", "swap", "delete_folder")):
                 patch.setattr(owner, name, failing(getattr(owner, name), left))
             failure, *_ = await asyncio.gather(
                 Archiver(mesh.storage, session).round(), return_exceptions=True
@@ -114,9 +114,9 @@ async def test_an_archiver_may_fail_at_any_write(mesh, monkeypatch, landed):
 async def test_cells_share_the_work_and_do_none_twice(etcd_mesh, monkeypatch):
     mesh, written = etcd_mesh, []
     runs = [await mesh.echo(n) for n in range(30)]
-    put = mesh.storage.blobs.direct.put
+    swap = mesh.storage.blobs.direct.swap
     monkeypatch.setattr(
-        mesh.storage.blobs.direct, "put", lambda name, data: written.append(name) or put(name, data)
+        mesh.storage.blobs.direct, "swap", lambda name, *data: written.append(name) or swap(name, *data)
     )
     jobs = [asyncio.create_task(archive.keep_archiving(mesh.storage, await mesh.session())) for _ in range(3)]
 
@@ -177,17 +177,17 @@ async def test_a_rewrite_leaves_no_other_copy(mesh, archived):
     assert (await mesh.storage.ending(run)).error == "the run's output was redacted"
 
 
-@pytest.mark.parametrize("value", [LARGE, LARGE[:40_000]], ids=["long", "short"])
-async def test_a_slow_archiver_does_not_bring_back_what_was_redacted(mesh, monkeypatch, value):
+@pytest.mark.parametrize("value, call", [(LARGE, "put"), (LARGE[:40_000], "swap")], ids=["long", "short"])
+async def test_a_slow_archiver_does_not_bring_back_what_was_redacted(mesh, monkeypatch, value, call):
     run, direct = await mesh.echo(value), mesh.storage.blobs.direct
-    put = direct.put
+    write = getattr(direct, call)
 
-    async def overtaken(name, data):
+    async def overtaken(*given):
         monkeypatch.undo()
         await archive.rewrite(mesh.storage, run, without_payloads)
-        await put(name, data)
+        return await write(*given)
 
-    monkeypatch.setattr(direct, "put", overtaken)
+    monkeypatch.setattr(direct, call, overtaken)
     await mesh.archive()
     assert len(mesh.blobs()) == 1 and b"secret secret" not in unpacked(await mesh.client.export(run))
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import os
 import sqlite3
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 
@@ -68,7 +70,7 @@ async def pending(mesh):
 async def test_runs_share_volumes_and_are_redacted_held_and_deleted_one_by_one(mesh, monkeypatch):
     redacted, held, *others = runs = await ended(mesh, 30)
     before, calls, direct = await whole(mesh, runs), [], mesh.storage.blobs.direct
-    for owner, name in (mesh.store, "commit"), (mesh.store, "get"), (direct, "put"), (direct, "get"):
+    for owner, name in (mesh.store, "commit"), (mesh.store, "get"), (direct, "swap"), (direct, "get"):
         call = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, call=call: calls.append(call) or call(*given))
     await mesh.archive()
@@ -114,7 +116,7 @@ async def test_a_crash_after_any_write_loses_no_neighbour_and_leaves_no_copy(mes
         lease = await mesh.store.grant(60)
         session.lease = lease.id
         with monkeypatch.context() as patch, suppress(Unavailable):
-            for owner, name in (mesh.store, "commit"), (direct, "put"), (direct, "delete"):
+            for owner, name in (mesh.store, "commit"), *((direct, n) for n in ("put", "swap", "delete")):
                 patch.setattr(owner, name, failing(getattr(owner, name), left))
             if work == "archive":
                 await archive.Archiver(storage, session).round()
@@ -136,24 +138,61 @@ async def test_a_crash_after_any_write_loses_no_neighbour_and_leaves_no_copy(mes
     assert writes >= 7
 
 
+@pytest.mark.parametrize("at", ["swap", "rename"])
+@pytest.mark.parametrize("work", ["archive", "redact", "redact the last"])
+async def test_a_slow_writer_that_is_then_killed_brings_back_nothing(mesh, monkeypatch, later, work, at):
+    slow, fast, *kept = await ended(mesh, 2 if work == "redact the last" else 3)
+    assert await mesh.storage.blobs.shared()
+    if work != "archive":
+        await mesh.archive()
+    before, direct, loop = await whole(mesh, kept), mesh.storage.blobs.direct, asyncio.get_running_loop()
+    swap, rename = direct.swap, os.replace
+    async with connected(mesh.home, configure()) as other:
+
+        async def overtake():
+            monkeypatch.setattr(os, "replace", rename)
+            for run in fast, slow:
+                await redact(other, run)
+
+        def late_rename(*given):
+            asyncio.run_coroutine_threadsafe(overtake(), loop).result()
+            rename(*given)
+
+        async def fatal(*given):
+            await overtake() if at == "swap" else monkeypatch.setattr(os, "replace", late_rename)
+            await swap(*given)
+            raise InterruptedError
+
+        with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+            patch.setattr(direct, "swap", fatal)
+            await (mesh.archive() if work == "archive" else redact(mesh.storage, slow))
+    assert is_only_redacted(mesh, fast) and is_only_redacted(mesh, slow)
+    await mesh.archive()
+    later(hours=2)
+    await sweep(mesh.storage, Retention(), clock.now())
+    assert await whole(mesh, kept) == before and not await pending(mesh)
+    assert all([await mesh.storage.archives.volumes.read(id) async for id in other.archives.volumes.ids()])
+
+
 @pytest.mark.parametrize("dies", [False, True])
-async def test_a_writer_that_brings_back_what_another_erased_is_put_right(mesh, monkeypatch, later, dies):
+async def test_a_server_that_ignores_conditions_is_put_right(mesh, monkeypatch, later, dies):
     slow, fast, kept = await ended(mesh, 3)
     await mesh.archive()
     before, direct = await whole(mesh, [kept]), mesh.storage.blobs.direct
-    put = direct.put
+    swap = direct.swap
     async with connected(mesh.home, configure()) as other:
 
-        async def overtaken(name, data):
-            monkeypatch.setattr(direct, "put", put)
+        async def overtaken(name, old, new):
+            monkeypatch.setattr(direct, "swap", swap)
             await redact(other, fast)
             await redact(other, slow)
-            await put(name, data)
-            assert not dies or len(holders(mesh, fast)) == 2
+            await direct.put(name, new)
+            assert len(holders(mesh, fast)) == 2
             if dies:
                 raise InterruptedError
+            return True
 
-        monkeypatch.setattr(direct, "put", overtaken)
+        monkeypatch.setattr(direct, "swap", overtaken)
         with suppress(InterruptedError):
             await redact(mesh.storage, slow)
     if dies:
@@ -182,15 +221,15 @@ async def test_a_redaction_reaches_a_volume_that_a_killed_archiver_had_half_writ
 
 async def test_a_trial_write_that_is_never_deleted_names_no_run(mesh, monkeypatch):
     [run], direct = await ended(mesh, 1), mesh.storage.blobs.direct
-    put = direct.put
 
-    async def unanswered(name, data):
-        await put(name, data)
+    async def unanswered(write, name, *data):
+        await write(name, *data)
         if name.startswith(volumes.FOLDER):
             raise Unavailable("no answer")
 
     with monkeypatch.context() as patched:
-        patched.setattr(direct, "put", unanswered)
+        for call in "put", "swap":
+            patched.setattr(direct, call, partial(unanswered, getattr(direct, call)))
         with suppress(Unavailable):
             await mesh.archive()
         assert holders(mesh, run)
@@ -205,11 +244,12 @@ async def test_a_full_blob_store_does_not_fill_the_store(mesh, monkeypatch):
     runs, direct = await ended(mesh, 2), mesh.storage.blobs.direct
     assert await mesh.storage.blobs.shared()
 
-    async def full(name, data):
+    async def full(*_):
         raise Full("no room")
 
     with monkeypatch.context() as patch:
         patch.setattr(direct, "put", full)
+        patch.setattr(direct, "swap", full)
         for _ in range(3):
             with pytest.raises(Full):
                 await mesh.archive()

@@ -81,6 +81,30 @@ async def test_racing_writers_leave_one_whole_blob(blobs):
     assert await blobs.get("a") in versions
 
 
+async def test_a_swap_writes_only_over_what_it_expects(blobs):
+    assert not await blobs.swap("run/a", b"one", b"two") and await blobs.get("run/a") is None
+    assert await blobs.swap("run/a", None, b"one")
+    assert not await blobs.swap("run/a", None, b"two") and not await blobs.swap("run/a", b"other", b"two")
+    assert await blobs.swap("run/a", b"one", b"two") and await blobs.get("run/a") == b"two"
+    assert [name async for name in blobs.names("run")] == ["run/a"]
+
+
+async def test_racing_swaps_lose_no_change(blobs):
+    async def append(letter):
+        while letter not in ((old := await blobs.get("a")) or b""):
+            if await blobs.swap("a", old, (old or b"") + letter):
+                return
+            await asyncio.sleep(random.Random(letter).random() / 100)
+
+    await asyncio.gather(*(append(bytes([letter])) for letter in b"abcd"))
+    assert bytes(sorted(await blobs.get("a"))) == b"abcd"
+
+
+async def test_an_s3_server_without_conditions_still_swaps(s3, monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
+    await test_a_swap_writes_only_over_what_it_expects(open_blobs(f"{s3.address}/{tmp_path.name}"))
+
+
 @pytest.mark.parametrize(
     "name", ["", "..", "../a", "a/../../b", "a//b", "a/", ".", "a\\b", "é", "a\n", "a" * 256]
 )
