@@ -53,7 +53,7 @@ class Retention(Scenario):
         with suppress(Conflict):  # It can be deleted before the call has read that the cancel counted.
             await mesh.people.client.cancel(alive)
         await world.until_no(lambda: self._outstays([alive]) or aftermath.unfinished(mesh))
-        for process in world.processes:  # What a crash has left in a volume goes an hour later.
+        for process in world.processes:  # The note of a volume's writer that crashed goes an hour later.
             process.skew = 2 * volumes.NOTE_MILLISECONDS / 1000
         await world.until_no(lambda: mesh.database.under(volumes.NOTES) + mesh.database.under(volumes.COPIES))
         await self._check_nothing_is_left()

@@ -1,16 +1,10 @@
 """Looking into the blocks of cold records."""
 
-import msgspec
-
-from cellmesh.coordinator.runs.cold.trees import Entry
-from cellmesh.journal.compression import decompress
-
 
 async def in_blocks(store, blobs):
-    """The entries of every block in the blob store, whether or not the root names it."""
+    """The entries of every block in the blob store, which must have none that the root does not name."""
     root = (await store.cold.current()).root
-    cipher, found = store.cold.trees(root).cipher, []
-    for name in [name async for name in blobs.names("cold") if "/roots/" not in name]:
-        block = msgspec.msgpack.decode(decompress(cipher.decrypt(name, await blobs.get(name))))
-        found += [Entry(*each) for each in block if len(each) == len(Entry.__struct_fields__)]
-    return found
+    trees = store.cold.trees(root)
+    refs = {f"{root.folder}/{ref.name}": ref for top in root.tops async for ref in trees.refs(top)}
+    assert {name async for name in blobs.names("cold") if "/roots/" not in name} == set(refs)
+    return [entry for ref in refs.values() if not ref.height for entry in await trees.fetch(ref)]

@@ -26,6 +26,7 @@ from cellmesh.coordinator.runs.cold.trees import (
 )
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import Cipher
 from cellmesh.journal.store.contract import Item, Put
 
 STEP = "cold/step"
@@ -119,6 +120,7 @@ async def removal(writer: Writer, root: Root, run: str) -> Entry | None:
                 started=was.started,
                 ended=was.ended,
                 tenant=was.tenant,
+                caller=was.caller,  # Or every caller of the tenant would see it after a restore.
             )
             return replace(entry, key=REMOVED + run, value=msgspec.json.encode(bare), last=writer.generation)
     return None
@@ -168,7 +170,9 @@ async def tidy(tier: ColdTier) -> None:
 
 async def publish(tier: ColdTier, root: Root) -> None:
     name = _copy_name(root, root.generation)
-    await tier.blobs.deposit(name, tier.trees(root).cipher.encrypt(name, msgspec.json.encode(root)))
+    await tier.blobs.place(name, Cipher(root.secret).encrypt(name, msgspec.json.encode(root)))
+    if await _copy(tier, root, root.generation) is None:  # Another process's copy does as well.
+        raise tier.trees(root).lacks(name)
 
 
 async def sweep(tier: ColdTier, root: Root) -> None:
@@ -200,7 +204,7 @@ async def _copies(tier: ColdTier, root: Root) -> list[int]:
 async def _copy(tier: ColdTier, own: Root, generation: int) -> Root | None:
     if (data := await tier.blobs.get(name := _copy_name(own, generation))) is not None:
         with suppress(Malformed):
-            return msgspec.json.decode(tier.trees(own).cipher.decrypt(name, data), type=Root)
+            return msgspec.json.decode(Cipher(own.secret).decrypt(name, data), type=Root)
     return None
 
 

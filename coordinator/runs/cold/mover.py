@@ -11,6 +11,7 @@ A step has four parts.
 
 import asyncio
 import os
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 
@@ -19,17 +20,20 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.runs import clock, keys, summaries
-from cellmesh.coordinator.runs.batches import Change, batches, commit_each, get_each
+from cellmesh.coordinator.runs.batches import Change, batches, commit_each, get_each, range_each
 from cellmesh.coordinator.runs.cold import history, kinds
 from cellmesh.coordinator.runs.cold.kinds import TOMBSTONE
 from cellmesh.coordinator.runs.cold.tier import FOLDER, ColdTier, Root, edited
-from cellmesh.coordinator.runs.cold.trees import Entry, Missing, Writer
+from cellmesh.coordinator.runs.cold.trees import Entry, Writer
 from cellmesh.journal.keys import KEY_SIZE
-from cellmesh.journal.store.blobs import FolderBlobs
-from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, scan
+from cellmesh.journal.store.blobs import DraftDeleted, FolderBlobs
+from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, StoreError, scan
 
 NOTES = "cold/changed/"
 NOTES_PER_STEP = 500
+PAGE = 1000
+SPREAD = 8
+"""About so many keys of a page cost as much as one that is asked for by name."""
 KEYS_PER_PAGE = 100
 KEYS_PER_COMMIT = 48
 _UNREAD = 1
@@ -80,13 +84,12 @@ class Mover:
         await self._step([], [])  # A step that has read those values can no longer end.
         while True:
             root = (await tier.current()).root
-            await history.publish(tier, root)
             try:
+                await history.publish(tier, root)
                 await history.sweep(tier, root)
                 break
-            except Missing:
-                if (await tier.current()).root.generation == root.generation:
-                    raise
+            except StoreError as error:
+                await self._raise_unless_overtaken(error, root)
         if isinstance(folder := tier.blobs.direct, FolderBlobs):
             await folder.delete_drafts(root.folder)
 
@@ -95,9 +98,10 @@ class Mover:
         noted = {item.key: msgspec.json.decode(item.value, type=list[str]) for item in notes}
         changed = {key for some in noted.values() for key in some}
         runs = {run for key in changed if (run := kinds.run_of(key))}
+        unsure = [run for run in runs if keys.archived(run) not in changed]
         async with self._lock:
             while True:
-                staying = await kinds.unarchived(self._hot, runs)  # Made with an id from before the horizon.
+                staying = await kinds.unarchived(self._hot, unsure)  # Made with an id below the horizon.
                 root = await self._fence(max(archived, default=""))
                 groups = await _read(self._hot, sorted(runs.union(archived)), changed, staying)
                 if revision := await self._write(root, groups):
@@ -130,13 +134,19 @@ class Mover:
                     if item.key == keys.summary(name) and (bare := await history.removal(writer, root, name)):
                         edits[bare.key] = bare
             new = await edited(writer, root, [(key, edits[key]) for key in sorted(edits)])
+        except StoreError as error:
+            await self._raise_unless_overtaken(error, root)
+        else:
             if revision := await history.advance(self._tier, root, new):
                 return revision
-        except Missing:
-            if (await self._tier.current()).root.generation == root.generation:
-                raise
         await writer.discard()
         return None
+
+    async def _raise_unless_overtaken(self, error: StoreError, root: Root) -> None:
+        """Another process's purge deletes what is read or written for an earlier root, and every draft."""
+        is_current = (await self._tier.current()).root.generation == root.generation
+        if is_current and not isinstance(error, DraftDeleted):
+            raise error
 
 
 def _group_of(key: str) -> str:
@@ -151,7 +161,7 @@ async def _read(
     for kind in kinds.BY_RUN_IN_ORDER if runs else ():
         async for item in _of_runs(hot, kind, runs):
             groups[_group_of(item.key)].append(item)
-    others: dict[str, str] = {}
+    others, deleted = dict[str, str](), set[str]()
     for run, items in groups.items():
         for item in items:
             if item.key.startswith(kinds.RUN_FILES):
@@ -160,8 +170,14 @@ async def _read(
                 indexed[run] = [Item(key, b"", _UNREAD, _UNREAD) for key in summaries.index_keys(summary)]
                 if not summary.status.final:
                     staying.add(run)
+            elif item.key.startswith(keys.RUNS) and item.value == TOMBSTONE:
+                deleted.add(run)
     read = {item.key for items in groups.values() for item in items}
-    others |= {key: _group_of(key) for key in sorted(changed) if key not in read}
+    for key in sorted(set(changed) - read):
+        if key.startswith(summaries.INDEXES) and (run := _group_of(key)) in deleted:
+            indexed.setdefault(run, []).append(Item(key, TOMBSTONE, _UNREAD, _UNREAD))
+        else:
+            others[key] = _group_of(key)
     for found in filter(None, await get_each(hot, list(others))):
         groups[others[found.key]].insert(0, found)
     for run, items in indexed.items():
@@ -172,15 +188,23 @@ async def _read(
 
 
 async def _of_runs(hot: Store, kind: str, runs: list[str]) -> AsyncIterator[Item]:
-    first = (await hot.range(kind, after=kind + runs[0][:-1], limit=1)).items
-    if first and first[0].key < f"{kind}{runs[-1]}~":  # Most kinds are rare.
-        prefixes = [kind + run for run in runs]
-        for prefix, page in zip(prefixes, await hot.ranges(prefixes, limit=KEYS_PER_PAGE), strict=True):
-            for item in page.items:
+    """Whole pages are read while the runs lie close together, or have no such key, and then each run alone."""
+    while runs:
+        page = await hot.range(kind, after=kind + runs[0][:-1], limit=min(SPREAD * len(runs), PAGE))
+        passed = bisect_left(runs, _group_of(page.items[-1].key)) if page.more else len(runs)
+        done, runs = set(runs[:passed]), runs[passed:]
+        for item in page.items:
+            if _group_of(item.key) in done:
                 yield item
-            if page.more:
-                async for item in scan(hot, prefix, after=page.items[-1].key):
-                    yield item
+        if SPREAD * passed < len(page.items):
+            break
+    prefixes = [kind + run for run in runs]
+    for prefix, page in zip(prefixes, await range_each(hot, prefixes, KEYS_PER_PAGE), strict=True):
+        for item in page.items:
+            yield item
+        if page.more:
+            async for item in scan(hot, prefix, after=page.items[-1].key):
+                yield item
 
 
 async def _delete(hot: Store, groups: dict[str, list[Item]], ours: Modified) -> set[str]:
@@ -200,5 +224,9 @@ async def _delete(hot: Store, groups: dict[str, list[Item]], ours: Modified) -> 
 
 
 def _deletion(items: list[Item], summary: Iterable[Item]) -> Change:
-    read = {item.key: item.modified for item in (*items, *summary) if item.value or item.modified != _UNREAD}
+    read = {
+        item.key: item.modified
+        for item in (*items, *summary)
+        if item.modified != _UNREAD or not item.key.startswith(summaries.INDEXES)
+    }
     return Change([Delete(item.key) for item in items], [Modified(*each) for each in read.items()])

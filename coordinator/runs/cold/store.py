@@ -6,11 +6,12 @@ store, so a reader looks there first, and then at the root. Nothing of a live ru
 A commit that names a movable key must leave `SPARE_OPERATIONS`: for a condition on the root, and a note.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.batches import SPARE_OPERATIONS, get_each, limited
 from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.coordinator.runs.cold import kinds
@@ -40,6 +41,7 @@ from cellmesh.journal.store.contract import (
 
 READS_AT_ONCE = 16
 PAGE = 1000
+REMEMBERED_RUNS = 20_000
 FLUSH_KEYS = 30_000
 """A process that has changed so many cold keys moves them, or a sweep would fill the store with changes."""
 
@@ -57,12 +59,34 @@ class _Commit:
     unfinished: list[str] = field(default_factory=list)
     """Prefixes with more keys to delete than the commit has room for. Further commits delete those."""
 
+    def test(self, condition: Created | Modified, cold: Item | None, tombstone: Item | None) -> None:
+        """Of a key that has no value in the hot store."""
+        self.holds &= _holds(condition, cold)
+        self.tests_cold |= cold is not None
+        self.conditions.append(Modified(condition.key, tombstone.modified if tombstone else 0))
+
+    def write(self, writes: Sequence[Write], cold: set[str], under: Mapping[str, list[Item]]) -> None:
+        """`under` has what is to be deleted for each cold prefix."""
+        for write in writes:
+            if isinstance(write, DeletePrefix) and write.prefix in cold:
+                self.writes += [Put(item.key, TOMBSTONE) for item in under[write.prefix]]
+                self.changed += [item.key for item in under[write.prefix]]
+            elif not isinstance(write, DeletePrefix) and write.key in cold:
+                self.writes.append(write if isinstance(write, Put) else Put(write.key, TOMBSTONE))
+                self.changed.append(write.key)
+            else:
+                self.writes.append(write)
+        if self.changed:
+            self.writes.append(note(self.changed))
+
 
 class TieredStore:
     def __init__(self, hot: Store, blobs: MeshBlobs) -> None:
         self.hot, self.cold = hot, ColdTier(hot, blobs)
         """The hot store has all of a live run. It may also have tombstones."""
         self.mover, self._unflushed = Mover(self.cold), 0
+        self._moved: set[str] = set()
+        """Runs whose cold summaries were read lately. It only saves reads: any run may be taken for cold."""
 
     async def get(self, key: str) -> Item | None:
         if (item := await self.hot.get(key)) is not None:
@@ -127,7 +151,9 @@ class TieredStore:
         if not (names := _movable((*writes, *conditions))):
             return self.hot.commit(writes, conditions)
         known = self.cold.known
-        if known.root.horizon and any(map(known.root.reaches, names)):
+        if known.root.horizon and (reached := set(filter(known.root.reaches, names))):
+            if self._moved.issuperset(map(kinds.run_of, reached)):
+                return self._commit_unread(writes, conditions, known, reached)
             return self._commit(writes, conditions, known, None)
         guarded = [*conditions, known.unchanged]
         return self._outcome(self.hot.commit(writes, guarded), writes, conditions, guarded)
@@ -154,11 +180,21 @@ class TieredStore:
     async def _cold_among(self, root: Root, names: Iterable[str]) -> set[str]:
         """The keys and prefixes that may have cold records, or be getting them."""
         runs = {name: kinds.run_of(name) for name in names if root.reaches(name)}
-        staying = await kinds.unarchived(self.hot, set(filter(None, runs.values())))
+        staying = await kinds.unarchived(self.hot, set(filter(None, runs.values())) - self._moved)
         return {name for name, run in runs.items() if run not in staying}
 
     async def _cold_item(self, root: Root, key: str) -> Item | None:
-        return next(iter(await self.cold.read(root, key, key + "\0", 1)), None)
+        return next(iter(await self._read_cold(root, key, key + "\0", 1)), None)
+
+    async def _read_cold(
+        self, root: Root, low: str, high: str, limit: int, reverse: bool = False
+    ) -> list[Item]:
+        items = await self.cold.read(root, low, high, limit, reverse)
+        if low.startswith(keys.RUNS):
+            if len(self._moved) > REMEMBERED_RUNS:
+                self._moved.clear()
+            self._moved.update(item.key.removeprefix(keys.RUNS) for item in items)
+        return items
 
     async def _merged(
         self, root: Root | None, page: Page, prefix: str, after: str | None, limit: int, reverse: bool
@@ -170,7 +206,9 @@ class TieredStore:
         if page.more:
             low, high = (page.items[-1].key, high) if reverse else (low, page.items[-1].key)
         most = limit + 1 + _tombstones(page)
-        cold = [] if root is None else await self.cold.read(root, low, high, most, reverse)
+        cold = [] if root is None else await self._read_cold(root, low, high, most, reverse)
+        if not page.items:
+            return cold
         items = {item.key: item for item in (*cold, *page.items)}.values()
         return sorted((i for i in items if i.value != TOMBSTONE), key=attrgetter("key"), reverse=reverse)
 
@@ -199,6 +237,33 @@ class TieredStore:
             return revision
         return await self._commit(writes, conditions, await self.cold.current(), guarded)
 
+    async def _commit_unread(
+        self, writes: Sequence[Write], conditions: Sequence[Condition], version: Version, cold: set[str]
+    ) -> int | None:
+        """The hot store seldom has a key of a run that has moved. Conditions test that, in place of reads."""
+        root, commit = version.root, _Commit([version.unchanged])
+        prefixes = {
+            each.prefix for each in (*writes, *conditions) if isinstance(each, DeletePrefix | Untouched)
+        }
+        under = {
+            prefix: await self.cold.read(root, prefix, prefix + END, MAX_COMMIT_OPERATIONS)
+            for prefix in sorted(prefixes & cold)
+        }
+        commit.conditions += (Untouched(prefix, 0) for prefix in under)
+        for condition in conditions:
+            if isinstance(condition, Untouched) and (items := under.get(condition.prefix)) is not None:
+                is_all = len(items) < MAX_COMMIT_OPERATIONS
+                commit.holds &= is_all and all(item.modified <= condition.since for item in items)
+            elif not isinstance(condition, Untouched) and condition.key in cold:
+                commit.test(condition, await self._cold_item(root, condition.key), None)
+            else:
+                commit.conditions.append(condition)
+        commit.write(writes, cold, under)
+        fits = len(commit.conditions) + len(commit.writes) <= MAX_COMMIT_OPERATIONS
+        if fits and (revision := await self._send(commit)) is not None:
+            return revision
+        return await self._commit(writes, conditions, await self.cold.current(), None)
+
     async def _commit(
         self,
         writes: Sequence[Write],
@@ -208,14 +273,14 @@ class TieredStore:
     ) -> int | None:
         """A failure counts only if a second look finds the keys in the same places."""
         while (commit := await self._translated(version, writes, conditions)).conditions != failed:
-            revision = await self.hot.commit(commit.writes, commit.conditions) if commit.holds else None
-            if revision is not None:
-                await self._follow_up(commit)
+            if (revision := await self._send(commit)) is not None:
                 return revision
             failed, version = commit.conditions, await self.cold.current()
         return None
 
-    async def _follow_up(self, commit: _Commit) -> None:
+    async def _send(self, commit: _Commit) -> int | None:
+        if not commit.holds or (revision := await self.hot.commit(commit.writes, commit.conditions)) is None:
+            return None
         for prefix in commit.unfinished:
             while items := (await self.range(prefix, limit=MAX_COMMIT_OPERATIONS - SPARE_OPERATIONS)).items:
                 await self.commit([Delete(item.key) for item in items])
@@ -225,6 +290,7 @@ class TieredStore:
                 self._unflushed = 0
                 with suppress(StoreError):  # The commit has landed, and a cell will move the changes.
                     await self.mover.flush()
+        return revision
 
     async def _translated(
         self, version: Version, writes: Sequence[Write], conditions: Sequence[Condition]
@@ -245,9 +311,7 @@ class TieredStore:
                 commit.conditions.append(condition)
             else:
                 found = await self._cold_item(root, key) if item is None and key in cold else None
-                commit.holds &= _holds(condition, found)
-                commit.tests_cold |= found is not None
-                commit.conditions.append(Modified(key, item.modified if item else 0))
+                commit.test(condition, found, item)
         commit.conditions.append(version.unchanged)
         if commit.holds:
             await self._add_writes(commit, writes, cold)
@@ -267,23 +331,13 @@ class TieredStore:
     async def _add_writes(self, commit: _Commit, writes: Sequence[Write], cold: set[str]) -> None:
         room = max(MAX_COMMIT_OPERATIONS - len(commit.conditions) - len(writes) - 1, 0)
         prefixes = [each.prefix for each in writes if isinstance(each, DeletePrefix) and each.prefix in cold]
-        pages = dict(zip(prefixes, await self.ranges(prefixes, limit=room + 1), strict=True))
-        for write in writes:
-            if isinstance(write, DeletePrefix) and write.prefix in cold:
-                page = pages[write.prefix]
-                doomed = [item.key for item in page.items[: room + 1]]
-                room -= len(doomed) - 1
-                if page.more or len(doomed) < len(page.items):
-                    commit.unfinished.append(write.prefix)
-                commit.writes += [Put(key, TOMBSTONE) for key in doomed]
-                commit.changed += doomed
-            elif not isinstance(write, DeletePrefix) and write.key in cold:
-                commit.writes.append(write if isinstance(write, Put) else Put(write.key, TOMBSTONE))
-                commit.changed.append(write.key)
-            else:
-                commit.writes.append(write)
-        if commit.changed:
-            commit.writes.append(note(commit.changed))
+        under = {}
+        for prefix, page in zip(prefixes, await self.ranges(prefixes, limit=room + 1), strict=True):
+            under[prefix] = doomed = page.items[: room + 1]
+            room -= len(doomed) - 1
+            if page.more or len(doomed) < len(page.items):
+                commit.unfinished.append(prefix)
+        commit.write(writes, cold, under)
 
 
 def _movable(operations: Iterable[Write | Condition]) -> list[str]:

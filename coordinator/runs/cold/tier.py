@@ -35,6 +35,7 @@ class Layer(Struct, frozen=True, array_like=True):
 class Root(Struct, frozen=True, forbid_unknown_fields=True):
     folder: str = ""
     secret: bytes = b""
+    """It encrypts the copies of roots in the blob store."""
     generation: int = 0
     """It grows whenever the trees are replaced, and is about the time of that."""
     horizon: str = ""
@@ -85,21 +86,25 @@ class ColdTier:
 
     def trees(self, root: Root) -> Trees:
         if self._trees is None or self._trees.folder != root.folder:
-            self._trees = Trees(self.blobs, root.folder, root.secret)
+            self._trees = Trees(self.blobs, root.folder)
         return self._trees
 
     async def read(self, root: Root, low: str, high: str, limit: int, reverse: bool = False) -> list[Item]:
         """From the key `low` to just before `high`, as of this root or a later one."""
         tops = [] if low.startswith(INDEXES) and high.startswith(INDEXES) else [root.records]
-        found, trees = dict[str, Entry](), self.trees(root)
+        if low < INDEXES + END and high > INDEXES:
+            tops += (layer.top for layer in root.layers)
+        entries, trees = list[Entry](), self.trees(root)
         try:
-            for top in (*tops, *(layer.top for layer in root.layers)):
-                found |= {entry.key: entry for entry in await trees.read(top, low, high, limit, reverse)}
+            for top in tops:
+                entries += await trees.read(top, low, high, limit, reverse)
         except Missing:
             if (newer := (await self.current()).root).generation <= root.generation:
                 raise
             return await self.read(newer, low, high, limit, reverse)
-        entries = sorted(found.values(), key=attrgetter("key"), reverse=reverse)[:limit]
+        if len(tops) > 1:
+            distinct = {entry.key: entry for entry in entries}.values()
+            entries = sorted(distinct, key=attrgetter("key"), reverse=reverse)[:limit]
         return [Item(entry.key, entry.value, entry.created, entry.modified) for entry in entries]
 
 

@@ -1,7 +1,8 @@
 """Sorted trees of keys and values in the blob store. A block never changes: a change writes a new path.
 
-Each block is compressed, and encrypted under its name with a secret that the store holds. So whoever can
-read a record here could read it in the store, and a block cannot be changed or swapped unnoticed.
+Each block is compressed, and encrypted under its name with a key that only the block above it holds, or for the
+top one the store. So whoever can read a record here could read it in the store, and a block cannot be changed
+or swapped unnoticed. What a killed writer leaves, perhaps after an erasure, can be read by nobody.
 """
 
 import asyncio
@@ -23,6 +24,7 @@ from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.journal.compression import compress, decompress
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Cipher
+from cellmesh.journal.keys import KEY_SIZE
 from cellmesh.journal.store.contract import StoreError
 
 BLOCK_BYTES = 128 * 1024
@@ -55,6 +57,7 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
 class Ref(Struct, frozen=True, array_like=True, gc=False):
     name: str
     """`SHARD/GENERATION-RANDOM`, with the generation of the root that its writer set out to replace."""
+    key: bytes
     low: str
     high: str
     count: int
@@ -74,8 +77,8 @@ def generation_of(name: str) -> int:
 class Trees:
     """A tree is given by its top block, or None if it is empty. Reading raises `Missing`."""
 
-    def __init__(self, blobs: MeshBlobs, folder: str, secret: bytes) -> None:
-        self.blobs, self.folder, self.cipher = blobs, folder, Cipher(secret)
+    def __init__(self, blobs: MeshBlobs, folder: str) -> None:
+        self.blobs, self.folder = blobs, folder
         self._cache: OrderedDict[str, asyncio.Task[list[Any]]] = OrderedDict()
 
     async def read(
@@ -111,14 +114,14 @@ class Trees:
             if len(self._cache) > CACHED_BLOCKS:
                 self._cache.popitem(last=False)
         self._cache.move_to_end(ref.name)
-        return await asyncio.shield(task)
+        return task.result() if task.done() else await asyncio.shield(task)
 
     async def fetch(self, ref: Ref) -> list[Any]:
         """Past the cache."""
         if (data := await self.blobs.get(name := f"{self.folder}/{ref.name}")) is None:
             raise self.lacks(name)
         try:
-            data = decompress(self.cipher.decrypt(name, data))
+            data = decompress(Cipher(ref.key).decrypt(name, data))
         except Malformed as error:
             raise StoreError(f"old runs cannot be read, since {error}") from None
         return msgspec.msgpack.decode(data, type=list[Ref] if ref.height else list[Entry])
@@ -191,7 +194,7 @@ class Writer:
         cuts = {0, len(entries), *(bisect_left(sizes, sizes[-1] * n // count) for n in range(1, count))}
 
         async def write(part: list[Entry]) -> Ref:
-            return Ref(await self._put(part), part[0].key, part[-1].key, len(part), 0)
+            return Ref(*await self._put(part), part[0].key, part[-1].key, len(part), 0)
 
         return await limited(write, (entries[a:b] for a, b in pairwise(sorted(cuts))), BLOCKS_AT_ONCE)
 
@@ -200,15 +203,16 @@ class Writer:
         for number in range(count):
             part = refs[len(refs) * number // count : len(refs) * (number + 1) // count]
             below = sum(ref.count for ref in part)
-            made.append(Ref(await self._put(part), part[0].low, part[-1].high, below, part[0].height + 1))
+            made.append(Ref(*await self._put(part), part[0].low, part[-1].high, below, part[0].height + 1))
         return made
 
-    async def _put(self, block: Sequence[Entry | Ref]) -> str:
-        random, trees = os.urandom(8).hex(), self.trees
+    async def _put(self, block: Sequence[Entry | Ref]) -> tuple[str, bytes]:
+        """Gives its name and key."""
+        random, key, trees = os.urandom(8).hex(), os.urandom(KEY_SIZE), self.trees
         name = f"{random[0]}/{self.generation}-{random[1:]}"
         self._written.append(blob := f"{trees.folder}/{name}")
-        await trees.blobs.deposit(blob, trees.cipher.encrypt(blob, compress(msgspec.msgpack.encode(block))))
-        return name
+        await trees.blobs.deposit(blob, Cipher(key).encrypt(blob, compress(msgspec.msgpack.encode(block))))
+        return name, key
 
 
 def _merged(old: list[Entry], edits: Sequence[Edit]) -> list[Entry]:

@@ -94,7 +94,10 @@ async def test_an_archiver_may_fail_at_any_write(mesh, monkeypatch, landed):
         session.lease = lease.id
         with monkeypatch.context() as patch:
             direct = mesh.storage.blobs.direct
-            for owner, name in (mesh.store, "commit"), *((direct, n) for n in ("put", "swap", "delete_folder")):
+            for owner, name in (
+                (mesh.store, "commit"),
+                *((direct, n) for n in ("put", "swap", "delete_folder")),
+            ):
                 patch.setattr(owner, name, failing(getattr(owner, name), left))
             failure, *_ = await asyncio.gather(
                 Archiver(mesh.storage, session).round(), return_exceptions=True

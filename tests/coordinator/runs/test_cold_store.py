@@ -5,6 +5,7 @@ import random
 from contextlib import aclosing, suppress
 
 import pytest
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.origin import Status
@@ -13,7 +14,10 @@ from cellmesh.coordinator.runs.blobs import MeshBlobs
 from cellmesh.coordinator.runs.cold import history, mover, store, tier, trees
 from cellmesh.coordinator.runs.cold.store import TieredStore
 from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.encryption import Cipher
 from cellmesh.journal.store.addresses import open_store
+from cellmesh.journal.store.blobs import DraftDeleted
 from cellmesh.journal.store.contract import (
     Created,
     Delete,
@@ -106,6 +110,7 @@ class World:
             summary = Summary(
                 format=2, id=run, workflow="w", status=Status.COMPLETED, started=0, ended=1, indexes=(label,)
             )
+            summary = replace(summary, caller="shop")
             records = (Put(key(run), self.random.randbytes(40)) for key in (keys.archived, keys.placed))
             return [*summaries.writes(None, summary), *records]
 
@@ -254,6 +259,73 @@ async def test_more_keys_than_a_commit_holds_are_deleted_and_do_not_pile_up(worl
         assert set((await anext(watch)).items.values()) == {None}
     assert not (await world.hot.range(takers)).items
     await world.check_settled()
+
+
+async def test_deleting_a_cold_run_reads_nothing_again_and_heeds_what_changed_meanwhile(world, monkeypatch):
+    await world.finish(40)
+    await world.store.mover.move(0, 40)
+    *items, changed = [item async for item in scan(world.store, keys.RUNS)]
+    other, takers = world.process(), keys.takers(items[0].key.removeprefix(keys.RUNS))
+    await world.commit([Put(changed.key, changed.value + b" "), Put(takers + "late", b"")], through=other)
+
+    def delete(item):
+        writes = summaries.erase(summary := summaries.decode(item.value))
+        writes += [Delete(keys.archived(summary.id)), Delete(keys.placed(summary.id))]
+        return world.commit(writes, [Modified(item.key, item.modified)])
+
+    assert await delete(items[0]) and not await delete(changed) and not await delete(items[0])
+    reads, ranges = [], world.hot.ranges
+    monkeypatch.setattr(world.hot, "ranges", lambda some, **more: reads.extend(some) or ranges(some, **more))
+    assert all([await delete(item) for item in items[1:]]) and not reads
+    await world.store.mover.flush()
+    assert len(reads) < len(items)
+    left = [item async for item in scan(world.store, "") if item.key.startswith(history.REMOVED)]
+    assert [summaries.decode(item.value).caller for item in left] == ["shop"] * len(items)
+    await world.check_settled()
+
+
+@pytest.mark.parametrize("at", ["block", "root", "draft"])
+async def test_a_purge_that_another_overtakes_still_ends(world, monkeypatch, at):
+    await world.finish(2)
+    await world.store.mover.move(0, 2)
+    await world.commit([Put(keys.archived(world.runs[0]), b"erased")])
+    put = world.blobs.put
+
+    async def overtaken(name, data):
+        await put(name, data)
+        if ("/roots/" in name) == (at == "root") and world.blobs.put is overtaken:
+            monkeypatch.setattr(world.blobs, "put", put)
+            if at == "draft":
+                raise DraftDeleted(name)
+            await world.process().mover.purge()
+
+    monkeypatch.setattr(world.blobs, "put", overtaken)
+    await world.store.mover.purge()
+    await world.check_settled()
+
+
+async def test_what_a_killed_mover_writes_after_a_purge_cannot_be_read(world, monkeypatch):
+    monkeypatch.setattr(trees, "BLOCK_BYTES", 100_000)
+    await world.finish(1)
+    put, late = world.blobs.put, {}
+
+    async def fatal(name, data):
+        if name.startswith("cold/"):
+            late[name] = data
+            raise InterruptedError
+        await put(name, data)
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(world.blobs, "put", fatal)
+        await world.store.mover.move(0, 1)
+    await world.check_settled()
+    root, [(name, data)] = world.store.cold.known.root, late.items()
+    for key in (
+        root.secret,
+        *[ref.key for top in root.tops async for ref in world.store.cold.trees(root).refs(top)],
+    ):
+        with pytest.raises(Malformed):
+            Cipher(key).decrypt(name, data)
 
 
 async def test_replaced_blocks_stay_for_a_day(world, later):
