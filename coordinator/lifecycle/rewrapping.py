@@ -1,7 +1,7 @@
 """Wrapping every stored data key to its level's current key, while cells run. No ciphertext changes.
 
 Each value and blob is replaced on the condition that it is as it was read. Some S3 servers ignore that, so a
-blob that is deleted meanwhile could come back. A note in the store outlasts a crash, and has it deleted again.
+blob that is deleted meanwhile could come back. A note in the store outlasts a crash, and has that undone.
 """
 
 from contextlib import suppress

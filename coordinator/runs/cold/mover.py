@@ -157,10 +157,7 @@ async def _read(
     hot: Store, runs: list[str], changed: Collection[str], staying: set[str]
 ) -> dict[str, list[Item]]:
     """By run, its keys in the order in which they leave."""
-    groups, indexed = defaultdict[str, list[Item]](list), dict[str, list[Item]]()
-    for kind in kinds.BY_RUN_IN_ORDER if runs else ():
-        async for item in _of_runs(hot, kind, runs):
-            groups[_group_of(item.key)].append(item)
+    groups, indexed = await _by_run(hot, runs), dict[str, list[Item]]()
     others, deleted = dict[str, str](), set[str]()
     for run, items in groups.items():
         for item in items:
@@ -187,8 +184,16 @@ async def _read(
     return groups
 
 
+async def _by_run(hot: Store, runs: list[str]) -> defaultdict[str, list[Item]]:
+    groups = defaultdict[str, list[Item]](list)
+    for kind in kinds.BY_RUN_IN_ORDER:
+        async for item in _of_runs(hot, kind, runs):
+            groups[_group_of(item.key)].append(item)
+    return groups
+
+
 async def _of_runs(hot: Store, kind: str, runs: list[str]) -> AsyncIterator[Item]:
-    """Whole pages are read while the runs lie close together, or have no such key, and then each run alone."""
+    """By the page while the runs lie close together or have no such key, and then run by run."""
     while runs:
         page = await hot.range(kind, after=kind + runs[0][:-1], limit=min(SPREAD * len(runs), PAGE))
         passed = bisect_left(runs, _group_of(page.items[-1].key)) if page.more else len(runs)

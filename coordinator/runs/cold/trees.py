@@ -1,8 +1,8 @@
 """Sorted trees of keys and values in the blob store. A block never changes: a change writes a new path.
 
-Each block is compressed, and encrypted under its name with a key that only the block above it holds, or for the
-top one the store. So whoever can read a record here could read it in the store, and a block cannot be changed
-or swapped unnoticed. What a killed writer leaves, perhaps after an erasure, can be read by nobody.
+Each block is compressed, and encrypted under its name with a key that only the block above it holds, or for
+the top one the store. So whoever can read a record here could read it in the store, and a block cannot be
+changed or swapped unnoticed. Nobody can read what a killed writer leaves, which may be after an erasure.
 """
 
 import asyncio
