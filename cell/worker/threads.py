@@ -17,9 +17,9 @@ class Threads:
     def __init__(self) -> None:
         self.tasks: deque[Callable[[], object]] = deque()
         """After adding some, call `wake`, unless it is one of these threads that adds them."""
-        self._alarms: SimpleQueue[bool] = SimpleQueue()
         self._lock = threading.Lock()
-        self._idle = 0
+        self._idle: list[SimpleQueue[bool]] = []
+        """What each idle thread waits on. On a shared queue, one that is woken would wake another too."""
         self._waking = False
         self._closed = False
 
@@ -29,8 +29,7 @@ class Threads:
                 return
             self._waking = True
             if self._idle:
-                self._idle -= 1
-                self._alarms.put(True)
+                self._idle.pop().put(True)
                 return
         try:
             threading.Thread(target=self._serve, name=NAME, daemon=True).start()
@@ -40,10 +39,11 @@ class Threads:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for _ in range(self._idle):
-                self._alarms.put(False)
+            for alarm in self._idle:
+                alarm.put(False)
 
     def _serve(self) -> None:
+        alarm: SimpleQueue[bool] = SimpleQueue()
         while True:
             self._waking = False
             while self._run_one():
@@ -51,8 +51,8 @@ class Threads:
             with self._lock:
                 if self._closed:
                     return
-                self._idle += 1
-            if not self._alarms.get():
+                self._idle.append(alarm)
+            if not alarm.get():
                 return
 
     def _run_one(self) -> bool:
