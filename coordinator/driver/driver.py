@@ -140,6 +140,7 @@ class Driver:
         finally:
             self._attempts.detach()
             self._throttle.release()
+            self._snapshots.detach()
             for task in self._agenda.tasks:
                 task.cancel()
             del self._context.apply  # It closes a cycle, which would keep the run until a full collection.

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.runs import keys, segments
@@ -14,6 +15,8 @@ from cellmesh.journal.store.contract import Delete, Put, StoreError, Write
 
 EVERY = 64
 """The fewest entries between two snapshots of a run that goes on."""
+GRACE_SECONDS = 1.0
+"""A new run has none for this long, unless it parks. Most end sooner, and would never use it."""
 WHEN_PARKING = 12
 """Fewer entries than this are replayed about as quickly as a snapshot is read."""
 PARKING_GAIN = 8
@@ -36,11 +39,14 @@ class Snapshotter:
         self._observed = b"" if last is None else last.observed
         self._may_exist = self._appender.chain.seq >= 0
         self._trimmed_for, self._trimming = 0, asyncio.Lock()
+        self._grace_ends = 0 if self._may_exist else time.monotonic() + GRACE_SECONDS
+        self._reminder: asyncio.TimerHandle | None = None
 
     def is_due(self, parking: bool = False) -> bool:
         appender, fewest = self._appender, WHEN_PARKING if parking else EVERY + 2 * self._run.size
         tail = (appender.appended - self._appended) * (PARKING_GAIN if parking else 1)
-        return appender.chain.seq - self._seq >= fewest and appender.appended > 0 and tail > self._size
+        due = appender.chain.seq - self._seq >= fewest and appender.appended > 0 and tail > self._size
+        return due and (parking or not self._put_off())
 
     async def take(self) -> list[Write]:
         """The write that stores one, which must land with the entries so far or after them."""
@@ -83,6 +89,21 @@ class Snapshotter:
         """The writes for the commit of the seal. No pack is written after this, so none outlives the run."""
         await self._trimming.acquire()
         return [Delete(keys.snapshot(self._run.id))] if self._may_exist else []
+
+    def detach(self) -> None:
+        if self._reminder is not None:
+            self._reminder.cancel()
+
+    def _put_off(self) -> bool:
+        """The driver is woken when the grace ends, since by then it may be waiting for a step of hours."""
+        if (left := self._grace_ends - time.monotonic()) > 0 and self._reminder is None:
+            self._reminder = asyncio.get_running_loop().call_later(
+                left, self._context.agenda.soon, self._end_grace
+            )
+        return left > 0
+
+    def _end_grace(self) -> None:
+        self._grace_ends = 0
 
     async def _trim(self) -> None:
         try:

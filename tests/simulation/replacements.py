@@ -54,6 +54,7 @@ def _settings(world):
     if "snapshots" in world.features:
         chosen |= {
             "cellmesh.coordinator.driver.snapshotter.EVERY": choice((-10, -10, 4)),
+            "cellmesh.coordinator.driver.snapshotter.GRACE_SECONDS": 0 if world.seed % 5 else 0.3,
             "cellmesh.coordinator.driver.snapshotter.WHEN_PARKING": 1,
             "cellmesh.coordinator.driver.snapshotter.SPILL_SIZE": choice((0, 32 * 1024, 32 * 1024)),
             "cellmesh.coordinator.runs.segments.TRIM_ENTRIES": choice((1, 8, 512)),

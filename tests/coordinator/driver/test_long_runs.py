@@ -22,7 +22,7 @@ from cellmesh.journal.records import Kind, Record
 from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import Put, StoreError, scan
 from tests.support.runs import until
-from tests.support.upkeep import LARGE, upkept
+from tests.support.upkeep import LARGE, WAITS, upkept
 
 LOOP = """
 metadata: {name: loop, placement: {clearance: internal}}
@@ -40,6 +40,7 @@ nodes:
 def soon(monkeypatch):
     monkeypatch.setattr(driver, "IDLE_SECONDS", 0.02)
     monkeypatch.setattr(snapshotter, "EVERY", -10)
+    monkeypatch.setattr(snapshotter, "GRACE_SECONDS", 0)
     monkeypatch.setattr(snapshotter, "WHEN_PARKING", 1)
     monkeypatch.setattr(segments, "TRIM_ENTRIES", 8)
     monkeypatch.setattr(segments, "PACK_SEGMENTS", 3)
@@ -93,6 +94,18 @@ async def test_etcd_keeps_only_the_tail_and_every_reader_gets_the_whole_journal(
     assert not await mesh.keys(keys.trimmed(run)) + await mesh.keys(keys.snapshot(run))
     assert [name.split("/")[0] for name in mesh.blobs()] == ["archive"]
     assert (await mesh.entries(run))[: len(journal)] == journal
+
+
+async def test_a_new_run_has_no_snapshot_until_it_parks_or_its_grace_ends(mesh, monkeypatch):
+    monkeypatch.setattr(snapshotter, "GRACE_SECONDS", 3600)
+    assert (await loaded(mesh, await looping(mesh, 0))).snapshot
+
+    monkeypatch.setattr(driver, "IDLE_SECONDS", 3600)
+    young = await mesh.start(WAITS)
+    monkeypatch.setattr(snapshotter, "GRACE_SECONDS", 0.2)
+    idle = await mesh.start(WAITS)
+    await until(lambda: mesh.keys(keys.snapshot(idle)))
+    assert (await loaded(mesh, idle)).snapshot and not await mesh.keys(keys.snapshot(young))
 
 
 async def test_readers_that_are_overtaken_by_trimming_get_every_entry_once(mesh, monkeypatch):
