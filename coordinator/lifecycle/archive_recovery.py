@@ -172,7 +172,7 @@ class ArchiveRecovery:
         if seal is not None and seal.entry != read[-1].hash:
             await self._read(stored, self._storage.trust)  # It has ended anew, so every revocation counts.
         tenant = Origin.of(read[0].record).tenant
-        await attachments.recover(self._storage, run, tenant, files, self._logs.get(run))
+        await attachments.recover(self._storage, stored, tenant, files, self._logs.get(run))
         writes = [stored.record, *tidying.leaving_the_store(run), Delete(keys.snapshot(run))]
         if volume := volumes.id_in(name):
             writes.append(Delete(volumes.copies(run) + volume))

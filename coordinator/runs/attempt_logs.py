@@ -264,15 +264,17 @@ async def pack(storage: Storage, run: str, erase: Collection[str] | None = None)
             await blobs.delete(_blob(run, name))
 
 
-async def restore(storage: Storage, run: str, volume: str | None) -> None:
+async def restore(storage: Storage, run: str, volume: str | None, *, redacted: bool) -> None:
     """Find the pack of a run that was archived after the backup from which the store was restored.
 
     `volume` is one that holds a pack of the run. A blob of its own is newer, since an erasure makes one.
+    So if a `redacted` run has neither, all its logs were erased.
     """
     names = [name.rpartition("/")[2] async for name in storage.blobs.direct.names(folder(run))]
     old, writes = await storage.store.get(_pack(run)), _records_deleted(run)
-    if packs := [name for name in names if name.startswith("pack-")]:
-        writes += [Put(_pack(run), packs[0].encode()), *volumes.dropping(run, _volume(old))]
+    pack = next((name for name in names if name.startswith("pack-")), "")
+    if pack or (redacted and volume is None):
+        writes += [Put(_pack(run), pack.encode()), *volumes.dropping(run, _volume(old))]
         await storage.store.commit(writes)
     elif volume is not None and old is None:
         writes += [Put(_pack(run), volume.encode()), Delete(volumes.copies(run) + volume)]

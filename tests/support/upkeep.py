@@ -13,6 +13,7 @@ from cellmesh.coordinator.ledger import export, sequencer
 from cellmesh.coordinator.lifecycle.archive import Archiver
 from cellmesh.coordinator.runs import volumes
 from cellmesh.journal.certificates import Identity
+from cellmesh.journal.store.contract import Unavailable
 from tests.support.runs import Bench, opened, write
 from tests.support.skills import COMMON
 from tests.support.stores import keys_under
@@ -31,6 +32,19 @@ LARGE = "secret " * 10_000
 @cellmesh.skill
 def text(size):
     return "x" * size
+
+
+def failing(write, left, landed=True):
+    """It is cut off once the counter `left` is at 0. That write may have `landed`, but no later one."""
+
+    async def call(*arguments):
+        if (count := next(left)) > 0 or (count == 0 and landed):
+            result = await write(*arguments)
+        if count <= 0:
+            raise Unavailable("cut off")
+        return result
+
+    return call
 
 
 @dataclass

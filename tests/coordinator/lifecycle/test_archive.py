@@ -16,7 +16,7 @@ from cellmesh.journal.store.contract import Put, StoreError, Unavailable, scan
 from tests.support.journals import unpacked
 from tests.support.runs import until
 from tests.support.s3 import S3
-from tests.support.upkeep import LARGE, WAITS, upkept
+from tests.support.upkeep import LARGE, WAITS, failing, upkept
 
 
 def without_payloads(journal):
@@ -78,16 +78,6 @@ async def test_a_reader_that_is_half_way_through_gets_every_entry_once(mesh):
 
 @pytest.mark.parametrize("landed", [False, True])
 async def test_an_archiver_may_fail_at_any_write(mesh, monkeypatch, landed):
-    def failing(write, left):
-        async def call(*arguments):
-            if (count := next(left)) > 0 or (count == 0 and landed):
-                result = await write(*arguments)
-            if count <= 0:
-                raise Unavailable("cut off")
-            return result
-
-        return call
-
     for writes in itertools.count():
         run = await mesh.echo(LARGE)
         lease, session, left = await mesh.store.grant(120), await mesh.session(), itertools.count(writes, -1)
@@ -98,7 +88,7 @@ async def test_an_archiver_may_fail_at_any_write(mesh, monkeypatch, landed):
                 (mesh.store, "commit"),
                 *((direct, n) for n in ("put", "swap", "delete_folder")),
             ):
-                patch.setattr(owner, name, failing(getattr(owner, name), left))
+                patch.setattr(owner, name, failing(getattr(owner, name), left, landed))
             failure, *_ = await asyncio.gather(
                 Archiver(mesh.storage, session).round(), return_exceptions=True
             )

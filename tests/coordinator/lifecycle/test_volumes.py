@@ -18,7 +18,7 @@ from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, LegalHold, Retention
 from cellmesh.coordinator.runs import attempt_logs, clock, keys, volumes
 from cellmesh.journal.store.contract import DeletePrefix, Full, Unavailable
-from tests.support.upkeep import upkept
+from tests.support.upkeep import failing, upkept
 
 TALKS = "nodes: {say: {type: skill, skill: talk, input: {value: '${{ input }}'}}}"
 A_DAY = Retention(finished_run_days=1)
@@ -63,6 +63,11 @@ def is_only_redacted(mesh, run):
     return name.startswith(keys.archive_folder(run))
 
 
+def copy(source, target):
+    with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
+        old.backup(new)
+
+
 async def pending(mesh):
     return [key for prefix in (volumes.COPIES, volumes.NOTES, keys.SEALED) for key in await mesh.keys(prefix)]
 
@@ -94,16 +99,6 @@ async def test_runs_share_volumes_and_are_redacted_held_and_deleted_one_by_one(m
 @pytest.mark.parametrize("work", ["archive", "redact", "sweep"])
 async def test_a_crash_after_any_write_loses_no_neighbour_and_leaves_no_copy(mesh, monkeypatch, work):
     storage, direct = mesh.storage, mesh.storage.blobs.direct
-
-    def failing(write, left):
-        async def call(*arguments):
-            if (count := next(left)) >= 0:
-                result = await write(*arguments)
-            if count <= 0:
-                raise Unavailable("cut off")
-            return result
-
-        return call
 
     for writes in itertools.count():
         [gone] = await ended(mesh, 1)
@@ -265,10 +260,6 @@ async def test_a_store_restored_from_amid_the_archiving_gets_every_run_back(mesh
     store, backup = mesh.home.store_address, mesh.folder / "backup.db"
     assert await mesh.storage.blobs.shared()
 
-    def copy(source, target):
-        with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
-            old.backup(new)
-
     def backing_up(*given):
         if next(commits) == backed_up_at:
             copy(store, backup)
@@ -286,6 +277,23 @@ async def test_a_store_restored_from_amid_the_archiving_gets_every_run_back(mesh
     assert is_only_redacted(mesh, redacted) and await whole(mesh, [deleted, kept]) == before
     await sweep(mesh.storage, A_DAY, clock.now() + 2 * DAY)
     assert not mesh.blobs()
+
+
+@pytest.mark.parametrize("archived", [False, True])
+async def test_logs_that_were_erased_after_a_backup_stay_erased(mesh, archived):
+    redacted, kept = await ended(mesh, 2)
+    before, store, backup = await whole(mesh, [kept]), mesh.home.store_address, mesh.folder / "backup.db"
+    assert await mesh.storage.blobs.shared()
+    if archived:
+        await mesh.archive()
+    copy(store, backup)
+    await redact(mesh.storage, redacted)
+    copy(backup, store)
+    assert not (await ArchiveRecovery(mesh.storage).run()).refused
+    await mesh.archive()
+    assert await attempt_logs.read_logs(mesh.storage, redacted) == []
+    await redact(mesh.storage, redacted)
+    assert is_only_redacted(mesh, redacted) and await whole(mesh, [kept]) == before
 
 
 @pytest.mark.tampers
