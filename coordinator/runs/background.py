@@ -71,7 +71,7 @@ def turn_key(name: str) -> str:
 
 @asynccontextmanager
 async def turn(store: Store, name: str, lease: int) -> AsyncIterator[Condition | None]:
-    """Gives a condition that holds while the turn is ours, or None if it is another's or the lease has ended."""
+    """Gives a condition that holds while the turn is ours. None if it is another's, or our lease ended."""
     key, mine = turn_key(name), str(lease).encode()
     since = None
     with suppress(LeaseEnded):  # The cell is about to learn of it, and join again.
