@@ -58,6 +58,7 @@ class Wire:
 
     def _fail(self, answer, within):
         seconds = self._weather.spread(0.002, within)
+        self._weather.last_failure = max(self._weather.last_failure, self._loop.now + seconds)
         self._loop.after(seconds, _settle, answer, Unavailable("the simulated store does not answer"))
         return seconds
 

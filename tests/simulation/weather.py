@@ -24,6 +24,8 @@ class Weather:
         """How many more times the storm may hit a process."""
         self.ended = 0
         """When the latest storm did, or will at the latest."""
+        self.last_failure = 0.0
+        """When the last request that it has lost will fail."""
         self.calm = asyncio.Event()
         self._lease = 5 if "slow" in world.features else 3
         self._rates, self._kinds, self._exposed = {}, [], 0

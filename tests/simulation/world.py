@@ -145,6 +145,8 @@ class World(logging.Handler):
         while self.weather.catch_up() or unfinished():
             await asyncio.sleep(LOOK_SECONDS)
             await self.until_no(unfinished)
+        # A check could share a read, or a group of commits, with a request that was lost in the storm.
+        await self.until_no(lambda: self.loop.now <= self.weather.last_failure and "a request is failing")
 
     async def _play(self, workflows):
         self._found()
