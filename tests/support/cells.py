@@ -27,7 +27,7 @@ from cellmesh.cell.worker import members
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import retrying
 from tests.support import forked
-from tests.support.cli import PROGRAM, environment, eventually
+from tests.support.cli import PROGRAM, environment, reaches_state
 from tests.support.needs import free_port
 from tests.support.relay import Relay
 from tests.support.replays import replay_store
@@ -106,8 +106,7 @@ class CellProcess:
     def freeze(self):
         """On etcd only: SQLite does not survive a writer that is frozen inside a write."""
         self.process.send_signal(signal.SIGSTOP)
-        state = ["ps", "-o", "stat=", "-p", str(self.process.pid)]
-        eventually(lambda: subprocess.check_output(state).strip().startswith(b"T"))
+        reaches_state(self.process.pid, "T")
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)

@@ -42,6 +42,12 @@ def eventually(condition, what="the condition"):
     return value
 
 
+def reaches_state(pid, letter):
+    """Wait until `ps` gives this state, such as S for asleep or T for stopped."""
+    command = ["ps", "-o", "stat=", "-p", str(pid)]
+    eventually(lambda: subprocess.check_output(command, text=True).strip().startswith(letter))
+
+
 class Process:
     """A command in the background. Its output goes to files, so it never waits for a reader."""
 

@@ -7,7 +7,7 @@ import subprocess
 
 import cellmesh
 from tests.support.api import LINK
-from tests.support.cli import PATIENCE, PROGRAM, environment
+from tests.support.cli import PATIENCE, PROGRAM, environment, reaches_state
 from tests.support.runs import write
 
 
@@ -24,6 +24,7 @@ def shown_until(text, folder, *words, interrupt=False):
                 assert more, shown
                 shown += more
             if interrupt:
+                reaches_state(process.pid, "S")  # Python misses a signal that comes just before it reads.
                 process.send_signal(signal.SIGINT)
                 assert process.wait(PATIENCE) == 130
         finally:
