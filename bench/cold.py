@@ -51,12 +51,12 @@ async def main(runs: int, blob_latency: float) -> None:
             jobs = {"making runs": await measured(make_runs(mesh, runs, ids))}
             await mesh.checkpoint()
             await mesh.archive()
-            await report_size("archived", store.hot, etcd, runs)
+            await report_size("archived", mesh, etcd, runs)
             await report_reads(mesh, ids)
             if blob_latency:
                 delay(mesh.storage.blobs.direct, blob_latency)
             jobs["moving"] = await measured(store.mover.move(0, min(runs, RUNS_PER_STEP)))
-            await report_size("cold", store.hot, etcd, runs)
+            await report_size("cold", mesh, etcd, runs)
             await report_reads(mesh, ids)
             await store.mover.purge()
             blocks = [file for name, file in mesh.blobs().items() if name.startswith("cold/")]
