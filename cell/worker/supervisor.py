@@ -5,7 +5,6 @@ when its lifeline from the cell closes, when the cell's lease runs out, and when
 writes how the worker ended on the lifeline, and exits. It forks before anything heavy is imported.
 """
 
-import gc
 import os
 import select
 import signal
@@ -15,6 +14,7 @@ import time
 from contextlib import suppress
 
 from cellmesh.cell.worker.process_tree import in_session, kill_all
+from cellmesh.startup import importing
 
 DEADLINE = struct.Struct("d")
 """The content of the lease file: when the cell's lease runs out, on the system's monotonic clock."""
@@ -39,11 +39,9 @@ def main(channel: int, lifeline: int, lease: int) -> None:
     os.close(lease)
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")  # When memory runs out, Linux kills a worker and not its cell.
-    gc.disable()  # Modules are never garbage, so the collector need not look at them, now or later.
-    from cellmesh.cell.worker.serving import serve
+    with importing():
+        from cellmesh.cell.worker.serving import serve
 
-    gc.freeze()
-    gc.enable()
     serve(channel)
 
 
