@@ -49,6 +49,8 @@ class Fault(StrEnum):
     """The effect happened, but its result cannot be kept. It is compensated, and never repeated."""
     LOST = "lost"
     """Its cell died. Uncertain too, but no fault of the step, so it uses up no retry."""
+    UNSTARTED = "unstarted"
+    """Its cell could not prepare it. It uses up no retry either, and certainly had no effect."""
     CRASHED = "crashed"
     """Its worker process died. As `LOST`, but the step may be the cause."""
     STUCK = "stuck"

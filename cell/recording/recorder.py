@@ -140,7 +140,7 @@ class Recording:
     async def prepare(self) -> bytes | Result:
         """Fetch the files in the arguments, and give the last heartbeat. Raises `Rejected` or `Transient`.
 
-        A full disk is no fault of the step, so that gives the result of an attempt that is lost.
+        A full disk is no fault of the step, so that gives a result after which it is placed again.
         """
         job = self._job
         try:
@@ -154,7 +154,7 @@ class Recording:
         except (StoreError, Malformed, OSError) as error:
             text = f"the cell {self._recorder.cell} could not prepare the step: {error}"
             if isinstance(error, OSError) and error.errno in FULL:
-                return Result(None, ERROR, Fault.LOST, text)
+                return Result(None, ERROR, Fault.UNSTARTED, text)
             raise Transient(text) from None
         return (self._beat and self._beat.details) or b"null"
 

@@ -396,7 +396,7 @@ class Step(StepBase):
             self._give_up(state, result, hold=True)
         elif needs_operator:
             self._give_up(state, replace(result, fault=Fault.REJECTED), hold=result.outcome != TIMEOUT)
-        elif result.fault is Fault.LOST:
+        elif result.fault in (Fault.LOST, Fault.UNSTARTED):
             self._lost(state, result)
         elif result.fault is Fault.CRASHED:
             self._crashed(state, result)

@@ -22,7 +22,7 @@ from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import DeletePrefix
 from tests.support.api import served
 from tests.support.cli import Cli
-from tests.support.runs import opened, write
+from tests.support.runs import opened, until, write
 from tests.support.upkeep import upkept
 
 TEXT = "a line of the file\n" * 150
@@ -191,7 +191,8 @@ async def test_an_erased_damaged_or_foreign_file_never_reaches_a_skill(mesh):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="the system has no /dev/full")
-async def test_a_disk_that_is_too_full_for_a_fetch_costs_no_attempt(mesh, monkeypatch):
+@pytest.mark.parametrize("on_crash", ["rerun", "hold"])
+async def test_a_disk_that_is_too_full_for_a_fetch_costs_no_attempt(mesh, monkeypatch, on_crash):
     opening, full = Path.open, [True, True]
 
     def open_(path, mode="r", *more, **options):
@@ -200,9 +201,17 @@ async def test_a_disk_that_is_too_full_for_a_fetch_costs_no_attempt(mesh, monkey
         )
 
     monkeypatch.setattr(Path, "open", open_)
-    run = await mesh.run(PAIR)
-    assert run.output == {"read": TEXT}
-    assert [entry.detail["fault"] for entry in await mesh.entries(run.id, "failed")] == ["lost", "lost"]
+    id = await mesh.start(PAIR.replace("skill: read,", f"skill: read, on_crash: {on_crash},"))
+    await until(lambda: mesh.entries(id, "failed"))
+    assert not await mesh.entries(id, "held") and (await mesh.finish(id)).output == {"read": TEXT}
+    assert [entry.detail["fault"] for entry in await mesh.entries(id, "failed")] == ["unstarted"] * 2
+
+    full += [True] * 100
+    undone = "compensate: {type: skill, skill: make},"
+    id = await mesh.start(PAIR.replace("skill: read,", f"skill: read, on_crash: {on_crash}, {undone}"))
+    await mesh.step(id, "sleeping")
+    await mesh.client.cancel(id)
+    assert (await mesh.finish(id)).status == "cancelled" and await mesh.nodes(id, "completed") == ["make"]
 
 
 @pytest.mark.parametrize(("module", "limit"), [(files, "MAX_FILE_BYTES"), (transfers, "MAX_FILES")])
