@@ -126,6 +126,8 @@ class Review:
         self._runs = 0
 
     def admin(self, records: Sequence[AdminRecord], is_whole: bool, withholds: bool) -> None:
+        for judge in self._judges:
+            judge.learn_roles(records)
         if "admin" in self._wanted.names:
             self._admin = AdminTimes(records, is_whole, withholds)
 

@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from cellmesh.coordinator.audit.controls import names
-from cellmesh.coordinator.audit.controls.names import EffectName, Names, NodeId
+from cellmesh.coordinator.audit.controls.names import EffectName, Names, NodeId, RoleName
 from cellmesh.dsl.expr import Expression, Timestamp
 from cellmesh.dsl.expr import tree as t
 from cellmesh.dsl.expr.errors import dash_hint
@@ -24,6 +24,7 @@ _GIVE_THE_SAME = (".distinct", ".reverse", ".slice", ".value", ".orValue", ".or"
 class About(StrEnum):
     NODE = "node"
     EFFECT = "effect"
+    ROLE = "role"
     INPUT = "input"
     OUTPUT = "output"
     STEP_INPUT = "steps.input"
@@ -42,12 +43,13 @@ _DATA = {
     (names.Vote, "answers"): About.ANSWERS,
     (names.Action, "value"): About.VALUE,
 }
+_NAMED = {NodeId: About.NODE, EffectName: About.EFFECT, RoleName: About.ROLE}
 _NO_TEXT = {bool: "true or false", int: "a number", Timestamp: "a timestamp"}
 
 
 @dataclass(frozen=True, order=True)
 class Mention:
-    """A name in a rule that only the runs can show to be right: a node, an effect, or keys into data."""
+    """A name in a rule that only the runs can show to be right: a node, effect or role, or keys into data."""
 
     about: About
     keys: tuple[str, ...] = ()
@@ -152,6 +154,8 @@ class _Checker:
         elif kind is names.Detail and key not in names.DETAIL_KEYS:
             message = f"no admin record has {quoted(key)} in its `detail`"
             self._found.faults.append((message, choices(key, names.DETAIL_KEYS)))
+        elif kind is names.Detail and key == "roles":
+            return list[RoleName]
         elif is_typeddict(kind):
             if key in (known := _fields(kind)):
                 return Mention(_DATA[kind, key]) if (kind, key) in _DATA else _not_null(known[key])
@@ -185,10 +189,13 @@ class _Checker:
         return parts[0] if all(each.operator == "+" for each in tree.rest) and _is_list(parts[0]) else None
 
     def _compare(self, kind: Any, other: t.Tree) -> None:
+        if _item(kind) is RoleName and isinstance(other, t.List):
+            for each in other.children():
+                self._compare(RoleName, each)
         if (text := _text(other)) is None:
             return
-        if kind is NodeId or kind is EffectName:
-            self._found.mentions.add(Mention(About.NODE if kind is NodeId else About.EFFECT, (text,)))
+        if kind in _NAMED:
+            self._found.mentions.add(Mention(_NAMED[kind], (text,)))
         elif is_typeddict(kind):
             hint = f"compare one of its fields: {', '.join(_fields(kind))}"
             self._found.faults.append((f"a `{kind.__name__.lower()}` never equals {quoted(text)}", hint))

@@ -20,6 +20,7 @@ from cellmesh.dsl.faults import quoted, suggestion
 from cellmesh.dsl.model import OK, Workflow
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.machine import Executor
+from cellmesh.journal.admin import AdminRecord
 
 MAX_REASONS = 100
 """Of one control. Runs with yet other reasons are listed under one more."""
@@ -67,16 +68,24 @@ class Judge:
         if control.code:
             self.reads.names.add("steps")
         self._digests = {digest.lower().removeprefix("sha256:") for digest in control.digests}
-        self._unseen = set(self.reads.mentions)
+        self._named_roles = {each.keys[0] for each in self.reads.mentions if each.about is About.ROLE}
+        self._unseen = {each for each in self.reads.mentions if each.about is not About.ROLE}
         self._missed: set[Mention] = set()
         """Some run has other names in their place."""
         self._workflows, self._tenants = set(control.workflow), set(control.tenant)
         """Those that it names, and no run has had yet."""
         self._others: set[str] = set()
         """Some workflows that it does not name, for a hint."""
+        self._roles: set[str] = set()
+        """Those that a voter has had, or an admin has given."""
         self._has_runs = False
         self._held = self._live = 0
         self._findings: dict[Result, dict[str, list[str]]] = {Result.BREACHED: {}, Result.UNJUDGED: {}}
+
+    def learn_roles(self, records: Iterable[AdminRecord]) -> None:
+        for record in records:
+            if isinstance(roles := record.detail.get("roles"), list):
+                self._roles.update(map(str, roles))
 
     def covers(self, tenant: str | None, workflows: Sequence[str]) -> bool:
         """None, or no workflows, for a run of which that is not known."""
@@ -94,6 +103,8 @@ class Judge:
     def judge(self, run: Facts, names: Fields, admin: AdminTimes) -> Ruling | None:
         """For a run that it covers. None if `when` leaves the run out."""
         self._has_runs = True
+        if not self._named_roles <= self._roles:
+            self._roles.update(role for vote in run.lists["votes"] for role in vote["roles"])
         for mention in [*self._unseen]:
             if has := _has(run, mention):
                 self._unseen.remove(mention)
@@ -171,6 +182,9 @@ class Judge:
             hint = suggestion(name, self._others)
             yield f"no run is of the workflow {quoted(name)}" + (f" ({hint})" if hint else "")
         yield from map(_absence, sorted(self._unseen & self._missed))
+        for name in sorted(self._named_roles - self._roles):
+            hint = suggestion(name, self._roles)
+            yield f"nobody has had the role {quoted(name)}" + (f" ({hint})" if hint else "")
         if not has_applied and (self._has_runs or not (self._tenants or self._workflows)):
             yield "`when` is true of no run" if self._has_runs else "there is no run"
 

@@ -13,6 +13,7 @@ from cellmesh.journal.admin import Act
 NodeId = NewType("NodeId", str)
 EffectName = NewType("EffectName", str)
 """An effect's kind and name, such as `skill:pay`."""
+RoleName = NewType("RoleName", str)
 StepType = NewType("StepType", str)
 DESCRIBE = "describe"
 """The type of a step in which an agent asks a cell for the description of a skill or tool."""
@@ -58,7 +59,7 @@ class Vote(TypedDict):
     voter: str
     vote: Literal["approved", "rejected"]
     proof: Scheme
-    roles: list[str]
+    roles: list[RoleName]
     time: Timestamp
     comment: Json
     answers: Json

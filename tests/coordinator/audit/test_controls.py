@@ -350,6 +350,12 @@ def test_a_backdated_run_is_of_the_period_in_which_it_provably_ended():
         ),
         ({"require": "steps.all(s, s.node != 'pya')"}, "no document of its runs has the node 'pya'"),
         ({"require": "!('pay' in steps.map(s, s.effect))"}, "no document of its runs has the effect 'pay'"),
+        (
+            {"require": "votes.all(v, !('finanse' in v.roles))"},
+            "nobody has had the role 'finanse' (did you mean 'finance'?)",
+        ),
+        ({"require": "votes.all(v, v.roles.all(r, r != 'temp'))"}, "nobody has had the role 'temp'"),
+        ({"require": "votes.all(v, v.roles != ['temp'])"}, "nobody has had the role 'temp'"),
     ],
 )
 def test_a_control_that_matches_nothing_does_not_pass(settings, remark):
@@ -357,6 +363,15 @@ def test_a_control_that_matches_nothing_does_not_pass(settings, remark):
     assert judged(bundle, **settings) == f"unmatched: {remark}"
     assert reviewed(export_of(bundle), settings).verdict == "unjudged"
     assert judged(bundle, **settings, allow_unmatched=True) == f"held: {remark}"
+
+
+def test_a_role_that_no_voter_has_is_known_from_the_admin_records():
+    export = export_of(
+        signed().bundle(), records=[record("add_person", "intern", NOW - 9 * DAY, roles=["temp"])]
+    )
+    for rule in ("votes.all(v, !('%s' in v.roles))", "admin.all(a, !('%s' in a.detail.?roles.orValue([])))"):
+        found = reviewed(export, {"require": rule % "temp"}, {"require": rule % "tepm"})
+        assert [control.result for control in found.controls] == ["held", "unmatched"]
 
 
 def test_a_slip_in_answers_or_an_operators_value_counts_once_a_run_has_any():
