@@ -49,11 +49,13 @@ def writes(
     """For the commit of the act. `level` is that of its subject."""
     read = admin.parse(record)
     key = (folder or keys.admin_records(read.tenant)) + read.id
-    return [
+    found: list[Write] = [
         Put(key, storage.keyring.encrypt(level, key, record)),
         Put(keys.admin_leaf(read.id), admin_leaf(admin.hash_of(record))),
-        *([Put(keys.change(read.change.key, read.change.serial), key.encode())] if read.change else ()),
     ]
+    if change := read.change:
+        found += [Put(keys.change(change.key, change.serial), key.encode()), Put(keys.stamp(change.key), b"")]
+    return found
 
 
 def record(

@@ -4,6 +4,9 @@ The record of an act names the item that it changes, and the hash of what it lea
 each item's records in order, and an item counts only if the last of them has its hash. So to put back an
 older value, a writer must take a record off that list. Serving cells remember it all the same, and an export
 leaves it out, so that an audit finds it dropped.
+
+A process forgets an item's records only if the revision of the item's stamp has gone down. No write can do
+that to a key, so the store has been restored from a backup.
 """
 
 import logging
@@ -23,7 +26,7 @@ from cellmesh.journal.admin import Change
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.encryption import Locked
-from cellmesh.journal.store.contract import Item, Page, StoreError, Untouched
+from cellmesh.journal.store.contract import Item, Modified, Page, StoreError, Untouched
 
 CACHED = 4096
 """Every call reads its caller, and should not pay for a record and its signature each time."""
@@ -105,18 +108,20 @@ async def last_record(storage: Storage, key: str) -> bytes:
     if (made := record.change) is None or keys.change(made.key, made.serial) != entry.key:
         raise Untrusted("the admin record that is listed last for it is another's")
     if made.serial < storage.last_changes[key]:
-        raise Untrusted(
-            f"this process has seen a later admin record of {record.subject!r} "
-            "(after a restore of the store, restart it)"
-        )
+        raise Untrusted(f"this process has seen a later admin record of {record.subject!r}")
     return signed
 
 
 async def keep_following(storage: Storage, session: CellSession) -> None:
     async with aclosing(storage.store.watch(keys.CHANGES)) as watch:
         async for changes in watch:
-            for key in changes.items:  # Also of one that is deleted: it was there.
-                _remember(storage, key)
+            for name in changes.items:
+                if not name.endswith(keys.STAMP):
+                    _remember(storage, name)  # Also one that is deleted: it was there.
+            for name, item in changes.items.items():
+                key = name.removeprefix(keys.CHANGES).removesuffix(keys.STAMP)
+                if name.endswith(keys.STAMP) and _has_gone_back(storage, key, item):
+                    await _last(storage, key)
 
 
 async def _confirm(storage: Storage, item: Item, content: bytes) -> Confirmed:
@@ -140,10 +145,28 @@ async def _confirm(storage: Storage, item: Item, content: bytes) -> Confirmed:
 
 
 async def _last(storage: Storage, key: str) -> Page:
-    page = await storage.store.range(keys.changes(key), limit=1, reverse=True)
-    for entry in page.items:
-        _remember(storage, entry.key)
-    return page
+    store = storage.store
+    while True:
+        page = await store.range(keys.changes(key), limit=1, reverse=True)
+        for entry in page.items:
+            _remember(storage, entry.key)
+        if not _has_gone_back(storage, key, stamp := await store.get(keys.stamp(key))) or stamp is None:
+            return page
+        # A member of etcd may answer a read with old data, but it judges a commit on the newest.
+        seen = storage.stamps[key], storage.last_changes.get(key)
+        if await store.commit((), [Modified(stamp.key, stamp.modified)]) is None:
+            return page
+        if seen == (storage.stamps[key], storage.last_changes.get(key)):
+            log.warning("%s is as it was in the backup from which the store was restored", key)
+            storage.stamps[key], storage.last_changes[key] = stamp.modified, 0
+
+
+def _has_gone_back(storage: Storage, key: str, stamp: Item | None) -> bool:
+    """If not, its revision is remembered."""
+    if stamp is None:
+        return False
+    highest = storage.stamps[key] = max(storage.stamps.get(key, 0), stamp.modified)
+    return stamp.modified < highest
 
 
 def _remember(storage: Storage, entry: str) -> None:

@@ -10,6 +10,7 @@ import msgspec
 
 from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.ledger import LeafKind
+from cellmesh.journal.store.contract import Item
 
 RUNS = "run/"
 LIVE = "live/"
@@ -38,6 +39,7 @@ ADMIN = "admin/"
 """Admin records, by tenant and then in order of time."""
 CHANGES = "change/"
 """The keys of the admin records that have changed each item, in order."""
+STAMP = ".stamp"
 LEVELS = "levels"
 """The public keys of the clearance levels."""
 LEDGER_HEAD = "ledger/head"
@@ -151,6 +153,16 @@ def sealed(run: str) -> str:
     return f"{SHARES[ord(run[-2]) % len(SHARES)]}{run}"
 
 
+def sealed_run(key: str) -> str:
+    """The inverse of `sealed`."""
+    return key.rpartition("/")[2]
+
+
+def needs_tidying(sealed: Item) -> bool:
+    """A `sealed/` key that is not as the seal left it says that the run's entries are gone."""
+    return bool(sealed.value) or sealed.modified != sealed.created
+
+
 def archived(run: str) -> str:
     """The record that stands for a run's entries once they are in the blob store."""
     return f"archived/{run}"
@@ -184,6 +196,11 @@ def changes(key: str) -> str:
 
 def change(key: str, serial: int) -> str:
     return f"{changes(key)}{serial:016d}"
+
+
+def stamp(key: str) -> str:
+    """Written with each change of an item, so that only a restore of the store can lower its revision."""
+    return CHANGES + key + STAMP
 
 
 def placed(run: str) -> str:

@@ -98,6 +98,8 @@ class Storage:
         """When the latest retention policy that this process has seen was signed."""
         self.last_changes: dict[str, int] = {}
         """By key, the highest serial that this process has seen of what admins set."""
+        self.stamps: dict[str, int] = {}
+        """By key, the highest revision at which it has seen the stamp of such an item."""
         self.confirmed: dict[str, Confirmed] = {}
         """By key, the least recently used first."""
         self.clock = Clock()

@@ -26,7 +26,8 @@ from cellmesh.coordinator.runs import keys
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.signers import Signer
-from cellmesh.journal.store.contract import Delete, Put, scan
+from cellmesh.journal.store.contract import Delete, DeletePrefix, Put, scan
+from tests.deploy.test_unannounced_restore import copy_store
 from tests.support.api import document
 from tests.support.runs import until
 
@@ -124,6 +125,49 @@ async def test_an_earlier_value_counts_only_at_the_price_of_a_finding(tmp_path, 
 
         await first(admin)
         assert len(await listed(cell)) == 1
+
+
+async def test_a_process_forgets_later_changes_when_the_store_is_restored_under_it(tmp_path):
+    async with process(tmp_path) as admin, process(tmp_path) as cell:
+        store, backup = tmp_path / "home/store.db", tmp_path / "backup.db"
+
+        async def everything():
+            return [await listed(cell) for _, _, listed in KINDS.values()]
+
+        for first, _, _ in KINDS.values():
+            await first(admin)
+        before = await everything()
+        copy_store(store, backup)
+        for _, then, _ in KINDS.values():
+            await then(admin)
+        await cell.add_caller("x")
+        assert all(old != new for old, new in zip(before, await everything(), strict=True))
+        copy_store(backup, store)
+        due = await last(admin.store, "schedule/")
+        await admin.store.commit([Put(due.key, due.value)])  # As a cell does at each due time.
+        assert await everything() == before
+
+
+async def test_no_write_passes_for_a_restore(tmp_path, monkeypatch):
+    async with process(tmp_path) as admin, process(tmp_path) as cell:
+        store = admin.store
+        await admin.save_person("ann", roles=["finance"])
+        copied = [item async for item in scan(store, "")]
+        await admin.save_person("ann", roles=[])
+        assert len(await cell.people()) == 1
+        await store.commit([DeletePrefix(keys.CHANGES)])
+        await store.commit([Put(item.key, item.value) for item in copied])
+        await admin.storage.marks.declare()
+        assert await cell.people() == []
+
+        # A member of etcd that was paused can answer a read with old data.
+        stamp, get = next(item for item in copied if item.key.endswith(keys.STAMP)), cell.store.get
+
+        async def stale(key):
+            return stamp if key == stamp.key else await get(key)
+
+        monkeypatch.setattr(cell.store, "get", stale)
+        assert await cell.people() == []
 
 
 async def test_a_workflow_or_a_schedule_that_no_admin_set_starts_nothing(tmp_path):
