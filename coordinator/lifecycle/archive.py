@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from cellmesh.coordinator.lifecycle.short_runs import ShortRuns
-from cellmesh.coordinator.lifecycle.tidying import leaving_the_store, needs_tidying, tidy, tidy_all, unchanged
+from cellmesh.coordinator.lifecycle.tidying import leaving_the_store, tidy, tidy_all, unchanged
 from cellmesh.coordinator.runs import attributes, data_keys, keys, summaries
 from cellmesh.coordinator.runs.background import led, repeatedly, turn
 from cellmesh.coordinator.runs.batches import chunks, each, isolating, limited
@@ -104,17 +104,19 @@ class Archiver:
 
     async def _process(self, batch: Sequence[Item]) -> None:
         storage = self._storage
-        interrupted = [(_run(queued), queued.modified) for queued in batch if needs_tidying(queued)]
+        interrupted = [
+            (keys.sealed_run(queued.key), queued.modified) for queued in batch if keys.needs_tidying(queued)
+        ]
         await isolating(partial(tidy_all, storage, drafts=True), interrupted, self._put_off_tidying)
         short = ShortRuns(storage, self._session.fits)
-        members = short.members([queued for queued in batch if not needs_tidying(queued)])
+        members = short.members([queued for queued in batch if not keys.needs_tidying(queued)])
         moved = list((await storage.archives.volumes.add(members)).items())
         moved += filter(None, await limited(self._move_alone, short.others, LONG_RUNS_AT_ONCE))
         await isolating(partial(tidy_all, storage), moved, self._put_off_tidying)
 
     async def _move_alone(self, queued: Item) -> tuple[str, int] | None:
         """Gives the run and the revision at which it left the store."""
-        storage, run = self._storage, _run(queued)
+        storage, run = self._storage, keys.sealed_run(queued.key)
         try:
             async with self._long_runs:
                 found = await summaries.read(storage.store, run)
@@ -135,10 +137,6 @@ class Archiver:
     def _pass_over(self, run: str) -> None:
         if len(self._passed_over) < MAX_PASSED_OVER:
             self._passed_over.add(keys.sealed(run))
-
-
-def _run(queued: Item) -> str:
-    return queued.key.rpartition("/")[2]
 
 
 async def rewrite(storage: Storage, run: str, change: Callable[[Journal], Journal]) -> None:

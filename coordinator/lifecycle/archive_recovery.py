@@ -23,6 +23,7 @@ from cellmesh.coordinator.lifecycle import attachments, tidying
 from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.runs import (
     admission_queues,
+    attempt_logs,
     attributes,
     clock,
     data_keys,
@@ -85,7 +86,7 @@ class ArchiveRecovery:
         self._storage, self._store, self._unchanged = storage, storage.store, unchanged
         self._unknown: dict[str, list[str]] = defaultdict(list)
         self._logs: dict[str, str] = {}
-        """By run, a volume with its logs that the store does not name."""
+        """By run, the pack of its logs, or a volume with it, that the store does not name."""
         self._messages: dict[str, str] = {}
         self._children: dict[str, set[str]] = {}
         self._seals: dict[str, Seal] = {}
@@ -97,6 +98,8 @@ class ArchiveRecovery:
                 await self._look_through(volume)
             elif (match := NAME.fullmatch(name)) and not match["part"]:
                 await self._consider(match["run"], name)
+        repacked = await attempt_logs.own_packs(self._storage)
+        self._logs |= repacked
         self._messages = {
             item.key.rpartition("-")[2]: item.key async for item in scan(self._store, keys.INBOXES)
         }
@@ -120,7 +123,20 @@ class ArchiveRecovery:
                     ValidationError,
                 ) as error:
                     self._result.refused[f"{run} in {name}" if volumes.id_in(name) else name] = str(error)
+        for run, pack in repacked.items():
+            await self._follow_erased_logs(run, pack)
         return self._result
+
+    async def _follow_erased_logs(self, run: str, pack: str) -> None:
+        """A redaction may have taken only logs of a run, and so left no archive to find."""
+        try:
+            if (found := await summaries.read(self._store, run)) and found[0].status.final:
+                await attempt_logs.restore(self._storage, run, pack, *self._unchanged)
+                await self._storage.archives.volumes.discard([run])
+        except Unavailable:
+            raise
+        except StoreError as error:
+            self._result.refused[f"the logs of {run}"] = str(error)
 
     async def _look_through(self, volume: str) -> None:
         """Each member that the store does not name is noted as a copy, so that an erasure finds it."""
@@ -152,7 +168,7 @@ class ArchiveRecovery:
             with suppress(Malformed):
                 if name == head_name(record):
                     return
-        elif (queued := await self._store.get(keys.sealed(run))) and tidying.needs_tidying(queued):
+        elif (queued := await self._store.get(keys.sealed(run))) and keys.needs_tidying(queued):
             return  # Retention has given it up.
         self._unknown[run].append(name)
 
@@ -172,7 +188,9 @@ class ArchiveRecovery:
         if seal is not None and seal.entry != read[-1].hash:
             await self._read(stored, self._storage.trust)  # It has ended anew, so every revocation counts.
         tenant = Origin.of(read[0].record).tenant
-        await attachments.recover(self._storage, stored, tenant, files, self._logs.get(run))
+        if logs := self._logs.get(run):
+            await attempt_logs.restore(self._storage, run, logs, *self._unchanged)
+        await attachments.recover_files(self._storage, run, tenant, files)
         writes = [stored.record, *tidying.leaving_the_store(run), Delete(keys.snapshot(run))]
         if volume := volumes.id_in(name):
             writes.append(Delete(volumes.copies(run) + volume))

@@ -5,7 +5,6 @@ import asyncio
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import attempt_logs, files, keys
-from cellmesh.coordinator.runs.archives import Archive
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.file_references import ids_in
 from cellmesh.journal.pieces import Journal
@@ -31,12 +30,8 @@ async def release_unnamed(storage: Storage, run: str) -> None:
         await files.release(storage, run, file)
 
 
-async def recover(storage: Storage, archive: Archive, tenant: str, named: set[str], logs: str | None) -> None:
-    """For a run that was archived after the backup from which the store was restored, with its files.
-
-    `logs` is a volume that holds its logs.
-    """
-    await attempt_logs.restore(storage, run := archive.run, logs, redacted=bool(archive.redacted))
+async def recover_files(storage: Storage, run: str, tenant: str, named: set[str]) -> None:
+    """For a run that was archived after the backup from which the store was restored."""
     for file in named:
         if not await files.is_known(storage, file):
             await files.register(storage, tenant, [], file)

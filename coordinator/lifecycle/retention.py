@@ -174,8 +174,8 @@ async def _finish_interrupted(storage: Storage) -> None:
     store = storage.store
     if not storage.blobs.named:  # There is no archiver to do it.
         async for queued in scan(store, keys.SEALED):
-            if tidying.needs_tidying(queued):
-                await tidying.tidy(storage, queued.key.rpartition("/")[2])
+            if keys.needs_tidying(queued):
+                await tidying.tidy(storage, keys.sealed_run(queued.key))
     settle = partial(limited, storage.archives.volumes.settle, at_once=BLOBS_AT_ONCE)
     async for notes in batches(scan(store, volumes.NOTES), KEYS_AT_ONCE):
         await isolating(settle, notes, lambda note, error: _pass_over(note.key, error))

@@ -43,7 +43,7 @@ class ShortRuns:
     async def members(self, waiting: Sequence[Item]) -> AsyncIterator[Member]:
         kinds = keys.summary, keys.data_key, keys.journal
         for some in chunks(waiting, RUNS_PER_READ):
-            prefixes = [kind(queued.key.rpartition("/")[2]) for queued in some for kind in kinds]
+            prefixes = [kind(keys.sealed_run(queued.key)) for queued in some for kind in kinds]
             pages = await range_each(self._storage.store, prefixes, SHORT_SEGMENTS)
             incomplete = []
             async for queued, its in paced(zip(some, chunks(pages, len(kinds)), strict=True)):

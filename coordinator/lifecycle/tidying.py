@@ -53,11 +53,6 @@ def unchanged(run: str, record: Item | None, queued: Item | None) -> list[Condit
     ]
 
 
-def needs_tidying(queued: Item) -> bool:
-    """A `sealed/` key that is not as the seal left it says that the run's entries are gone."""
-    return bool(queued.value) or queued.modified != queued.created
-
-
 async def tidy(storage: Storage, run: str) -> None:
     """Delete the blobs that a run no longer needs, if its entries have left the store."""
     queued = await storage.store.get(keys.sealed(run))

@@ -3,13 +3,15 @@
 While a run's journal is in the store, so is a small record for each attempt that has a log, and for each
 step that has sent a heartbeat. A long log is a blob that its record names. When the journal leaves the store
 the records become one pack, and the heartbeats go. No record is written after that. A pack is a member of a
-volume, or a blob of its own if it has many records or some were erased.
+volume, or a blob of its own if it has many records or some were erased. That blob stays even if it is empty,
+since it tells a restored store of the erasure.
 
 A record is an envelope at its step's level, and the pack is one at its run's.
 """
 
 import os
 import zlib
+from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Sequence
 from functools import partial
 from typing import TypeVar
@@ -18,7 +20,15 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys, summaries, volumes
-from cellmesh.coordinator.runs.batches import PREFIXES_PER_READ, Change, chunks, commit_each, limited, paced
+from cellmesh.coordinator.runs.batches import (
+    PREFIXES_PER_READ,
+    Change,
+    chunks,
+    commit_each,
+    get_each,
+    limited,
+    paced,
+)
 from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
@@ -44,6 +54,7 @@ INLINE_BYTES = 4 * 1024
 """The most of one attempt's log, compressed, that the store itself holds."""
 VOLUME_RECORDS = 64
 """The most that a pack in a volume is made of."""
+_OWN = "pack-"
 
 T = TypeVar("T")
 
@@ -99,7 +110,7 @@ def _records_deleted(run: str) -> list[Write]:
 
 
 def _pack(run: str) -> str:
-    """Holds the id of the pack's volume, the name of its blob, or nothing if every log was erased."""
+    """Holds the id of the pack's volume, the name of its blob, or nothing if the run had no log to erase."""
     return f"{prefix(run)}pack"
 
 
@@ -242,17 +253,18 @@ async def pack(storage: Storage, run: str, erase: Collection[str] | None = None)
         old = await store.get(_pack(run))
         if old is not None and erase is None:
             return
-        kept = [log for log in await read_logs(storage, run) if log.id not in (erase or ())]
+        logs = await read_logs(storage, run)
+        kept = [log for log in logs if log.id not in (erase or ())]
         # Listed before the commit, so a rival's pack is among them only if that rival is about to lose.
         unwanted = set() if erase is None else await _blobs_but(storage, run, old, kept)
-        name = f"pack-{os.urandom(8).hex()}" if kept else ""
-        if kept:
+        name = _OWN + os.urandom(8).hex() if logs or (old and old.value) else ""
+        if name:
             found = await summaries.read(store, run)
             level = found[0].level if found else storage.trust.levels[-1]
             data = storage.keyring.encrypt(level, _blob(run, name), compressed(kept))
             await (blobs.deposit if blobs.named else blobs.put)(_blob(run, name), data)
         writes = _records_deleted(run)
-        if kept or (first.items and erase is not None):
+        if name or (first.items and erase is not None):
             writes.append(Put(_pack(run), name.encode()))
         if await store.commit([*writes, *volumes.dropping(run, _volume(old))], _as_read(run, first)):
             for each in unwanted:
@@ -260,25 +272,36 @@ async def pack(storage: Storage, run: str, erase: Collection[str] | None = None)
             if erase is not None:
                 await storage.archives.volumes.discard([run])
             return
-        if kept:
+        if name:
             await blobs.delete(_blob(run, name))
 
 
-async def restore(storage: Storage, run: str, volume: str | None, *, redacted: bool) -> None:
-    """Find the pack of a run that was archived after the backup from which the store was restored.
+async def own_packs(storage: Storage) -> dict[str, str]:
+    """By run, a pack that is a blob of its own and is newer than what a restored store names."""
+    found: defaultdict[str, list[str]] = defaultdict(list)
+    async for blob in storage.blobs.direct.names(FOLDER):
+        run, _, name = blob.removeprefix(f"{FOLDER}/").partition("/")
+        if name.startswith(_OWN):
+            found[run].append(name)
+    named = await get_each(storage.store, list(map(_pack, found)))
+    return {
+        run: names[0]
+        for (run, names), item in zip(found.items(), named, strict=True)
+        if item is None or item.value not in map(str.encode, names)
+    }
 
-    `volume` is one that holds a pack of the run. A blob of its own is newer, since an erasure makes one.
-    So if a `redacted` run has neither, all its logs were erased.
-    """
-    names = [name.rpartition("/")[2] async for name in storage.blobs.direct.names(folder(run))]
-    old, writes = await storage.store.get(_pack(run)), _records_deleted(run)
-    pack = next((name for name in names if name.startswith("pack-")), "")
-    if pack or (redacted and volume is None):
-        writes += [Put(_pack(run), pack.encode()), *volumes.dropping(run, _volume(old))]
-        await storage.store.commit(writes)
-    elif volume is not None and old is None:
-        writes += [Put(_pack(run), volume.encode()), Delete(volumes.copies(run) + volume)]
-        await storage.store.commit(writes, [Created(_pack(run), 0)])
+
+async def restore(storage: Storage, run: str, name: str, *unchanged: Condition) -> None:
+    """Name the pack that an ended run got after the backup: one of `own_packs`, or a volume that has one."""
+    old, writes = (
+        await storage.store.get(_pack(run)),
+        [*_records_deleted(run), Put(_pack(run), name.encode())],
+    )
+    if not volumes.is_id(name):
+        await storage.store.commit([*writes, *volumes.dropping(run, _volume(old))], unchanged)
+    elif old is None:
+        writes.append(Delete(volumes.copies(run) + name))
+        await storage.store.commit(writes, [Created(_pack(run), 0), *unchanged])
 
 
 def removal(run: str, first: Page) -> Change:

@@ -60,7 +60,7 @@ async def unarchived(hot: Store, runs: Iterable[str]) -> set[str]:
         return found
     items = await get_each(hot, [key for run in ids for key in (keys.summary(run), keys.sealed(run))])
     for run, item, queued in zip(ids, items[::2], items[1::2], strict=True):
-        waits = queued is not None and not queued.value and queued.created == queued.modified
+        waits = queued is not None and not keys.needs_tidying(queued)
         if (summary := summary_in(item)) is not None and (waits or not summary.status.final):
             found.add(run)
     return found

@@ -26,7 +26,7 @@ A_DAY = Retention(finished_run_days=1)
 
 @cellmesh.skill
 def talk(value):
-    raise cellmesh.Rejected(f"heard {value}")  # Its traceback is a log.
+    raise (cellmesh.Transient if value == "again" else cellmesh.Rejected)(f"heard {value}")  # This is logged.
 
 
 @pytest.fixture
@@ -59,8 +59,9 @@ async def redact(storage, run):
 
 
 def is_only_redacted(mesh, run):
-    [name] = holders(mesh, run)
-    return name.startswith(keys.archive_folder(run))
+    """What is left is its new archive, and an empty pack of logs."""
+    folders = sorted(name.rpartition("/")[0] for name in holders(mesh, run))
+    return folders == [keys.archive_folder(run), attempt_logs.folder(run)]
 
 
 def copy(source, target):
@@ -182,7 +183,7 @@ async def test_a_server_that_ignores_conditions_is_put_right(mesh, monkeypatch, 
             await redact(other, fast)
             await redact(other, slow)
             await direct.put(name, new)
-            assert len(holders(mesh, fast)) == 2
+            assert sum(map(bool, map(volumes.id_in, holders(mesh, fast)))) == 1
             if dies:
                 raise InterruptedError
             return True
@@ -294,6 +295,28 @@ async def test_logs_that_were_erased_after_a_backup_stay_erased(mesh, archived):
     assert await attempt_logs.read_logs(mesh.storage, redacted) == []
     await redact(mesh.storage, redacted)
     assert is_only_redacted(mesh, redacted) and await whole(mesh, [kept]) == before
+
+
+@pytest.mark.parametrize("erased", [0, 1, 2])
+@pytest.mark.parametrize("backed_up", ["in the store", "in a volume", "in a pack"])
+async def test_a_restore_follows_a_redaction_that_took_only_logs(mesh, backed_up, erased):
+    """With none erased, it is a child of the run that was redacted."""
+    twice = TALKS.replace("skill: talk,", "skill: talk, retry: {attempts: 2, backoff: 1ms},")
+    run = (await mesh.run(twice, "again", correlation="customer-1")).id
+    storage, store, backup = mesh.storage, mesh.home.store_address, mesh.folder / "backup.db"
+    logs = await attempt_logs.read_logs(storage, run)
+    assert len(logs) == 2 and await storage.blobs.shared()
+    if backed_up == "in a volume":
+        await mesh.archive()
+    elif backed_up == "in a pack":
+        await attempt_logs.pack(storage, run, ())
+    copy(store, backup)
+    await attempt_logs.pack(storage, run, [log.id for log in logs[:erased]])
+    copy(backup, store)
+    assert not (await ArchiveRecovery(storage).run()).refused
+    assert await attempt_logs.read_logs(storage, run) == logs[erased:]
+    assert (await mesh.client.erase(correlation="customer-1")).complete
+    assert await attempt_logs.read_logs(storage, run) == [] and not await mesh.keys(volumes.COPIES)
 
 
 @pytest.mark.tampers
