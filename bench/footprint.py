@@ -82,13 +82,23 @@ async def report_size(stage: str, mesh: Upkeep, etcd: Etcd, runs: int) -> None:
     print(f"  and {await asyncio.to_thread(file_size, etcd) // runs:,} bytes a run of etcd's file")
 
 
-async def make_runs(mesh: Upkeep, numbers: Iterator[int], logs: bool) -> None:
+async def report_reads(mesh: Upkeep, ids: list[str]) -> None:
+    reads = {
+        "a run by its id": mesh.client.get(ids[len(ids) // 4]),
+        "by its start key": mesh.client.runs(key=f"order-{3 * len(ids) // 4}"),
+        "a page of 50": mesh.client.runs(limit=50, cursor=ids[len(ids) // 2]),
+    }
+    for what, read in reads.items():
+        print(f"  {what}: {(await measured(read))[0] * 1000:.0f} ms")
+
+
+async def make_runs(mesh: Upkeep, numbers: Iterator[int], logs: bool, ids: list[str]) -> None:
     document = write(mesh.folder, FLOW)
 
     async def keep_running() -> None:
         for number in numbers:
             run = await mesh.client.start(document, {"value": number, "logs": logs}, key=f"order-{number}")
-            await mesh.client.wait(run.id)
+            ids.append((await mesh.client.wait(run.id)).id)
 
     await asyncio.gather(*(keep_running() for _ in range(AT_ONCE)))
 
@@ -116,7 +126,8 @@ async def require_gone(mesh: Upkeep, *prefixes: str) -> None:
 
 
 async def alone(mesh: Upkeep, etcd: Etcd, runs: int, logs: bool, cold: bool) -> None:
-    jobs = {"making runs": await measured(make_runs(mesh, islice(count(), runs), logs))}
+    ids: list[str] = []
+    jobs = {"making runs": await measured(make_runs(mesh, islice(count(), runs), logs, ids))}
     await report_size("finished", mesh, etcd, runs)
     jobs["the ledger"] = await measured(mesh.checkpoint())
     jobs["archiving"] = await measured(mesh.archive())
@@ -124,7 +135,13 @@ async def alone(mesh: Upkeep, etcd: Etcd, runs: int, logs: bool, cold: bool) -> 
     await report_size("archived", mesh, etcd, runs)
     later, store = clock.now() + 8 * DAY, mesh.storage.store
     if cold:
+        await report_reads(mesh, ids)
         jobs["moving records out"] = await measured(store.mover.move(0, min(runs, RUNS_PER_STEP)))
+        await report_size("cold", mesh, etcd, runs)
+        await report_reads(mesh, ids)
+        await store.mover.purge()
+        blocks = [file for name, file in mesh.blobs().items() if name.startswith("cold/")]
+        print(f"  {sum(file.stat().st_size for file in blocks) // runs:,} bytes a run of blocks")
     jobs["deleting start keys"] = await measured(sweep(mesh.storage, Retention(), later))
     await report_size("after the start keys' window", mesh, etcd, runs)
 
@@ -181,7 +198,7 @@ async def under_load(mesh: Upkeep, seconds: float, logs: bool) -> None:
             repeatedly("sampling", 0.25, sample),
         )
     ]
-    await make_runs(mesh, numbers(), logs)
+    await make_runs(mesh, numbers(), logs, [])
     for job in jobs:
         job.cancel()
     for outcome in await asyncio.gather(*jobs, return_exceptions=True):
@@ -214,5 +231,5 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=30, help="of full load")
     parser.add_argument("--blob-latency", type=float, default=0, help="seconds added to each call for a blob")
     parser.add_argument("--logs", action="store_true", help="each run has a log")
-    parser.add_argument("--cold", action="store_true", help="records leave the store before they are deleted")
+    parser.add_argument("--cold", action="store_true", help="records leave the store first, and are read")
     uvloop.run(main(**vars(parser.parse_args())))
