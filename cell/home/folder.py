@@ -267,9 +267,15 @@ class Home:
             raise HomeError(f"the name {name!r} is too long for a file: choose a shorter one")
         return self.path / _FOLDERS[purpose] / (stem + suffix)
 
-    def people(self) -> list[str]:
-        """Those whose certificates are here."""
-        return sorted(unquote(file.stem) for file in (self.path / _FOLDERS[Purpose.PERSON]).glob("*.cert"))
+    def people(self) -> dict[str, tuple[str, ...]]:
+        """Those whose certificates are here, with the roles that these claim."""
+        found: dict[str, tuple[str, ...]] = {}
+        for file in sorted((self.path / _FOLDERS[Purpose.PERSON]).glob("*.cert")):
+            roles = None
+            with suppress(HomeError):
+                roles = read_file(file, lambda text: parse(certificates_in_text(text)[0]).roles)
+            found[unquote(file.stem)] = roles or ()
+        return found
 
     def make_key(self, purpose: Purpose, name: str) -> Path:
         """Make a private key here unless there is one. Returns the public file to take to the root."""

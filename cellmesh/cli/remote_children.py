@@ -6,6 +6,7 @@ from pathlib import Path
 from cellmesh.cell.client.errors import ClientError
 from cellmesh.cell.client.views import Definition
 from cellmesh.cell.config import ConfigError
+from cellmesh.cli import workflows
 from cellmesh.cli.client import Target
 from cellmesh.dsl.data import parse_file
 from cellmesh.dsl.expr.expression import OPEN
@@ -40,12 +41,7 @@ class RemoteChildren:
                     )
                 else:
                     into, found = faults, list(_findings(node, child, listed))
-                for each in found:
-                    if member is workflow:
-                        into.append(Finding((*node.address, *each.place), each.message, each.hint))
-                    else:
-                        where = f"subgraph {member.name!r}, {'.'.join(node.address)}"
-                        into.append(Finding((), f"{where}: {each.message}", each.hint))
+                into += (workflows.placed(workflow, member, node, each) for each in found)
         if not (faults or warnings):
             return [], []
         parsed = parse_file(file)

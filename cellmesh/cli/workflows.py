@@ -7,9 +7,9 @@ from cellmesh.cell.client.errors import NotFound
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cli.options import Place
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
-from cellmesh.dsl.faults import DocumentError, Fault, quoted
+from cellmesh.dsl.faults import DocumentError, Fault, Finding, quoted
 from cellmesh.dsl.load import load_file
-from cellmesh.dsl.model import Workflow
+from cellmesh.dsl.model import Node, Workflow
 from cellmesh.executors.registry import NODE_TYPES
 from cellmesh.placement.ladder import DEFAULT_LEVELS
 from cellmesh.placement.needs import Needs
@@ -49,3 +49,10 @@ def needs(place: Place, where: Path | str, workflow: Workflow, *, published: boo
     if faults := found.faults():
         raise DocumentError(Fault(str(where), 0, 0, fault) for fault in faults)
     return found
+
+
+def placed(top: Workflow, member: Workflow, node: Node, found: Finding) -> Finding:
+    """A finding about a node of `top`, or of a document that it includes, as one of `top`'s file."""
+    if member is top:
+        return Finding((*node.address, *found.place), found.message, found.hint)
+    return Finding((), f"subgraph {member.name!r}, {'.'.join(node.address)}: {found.message}", found.hint)

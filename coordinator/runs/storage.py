@@ -81,8 +81,8 @@ class Storage:
         self.archives, self._bases = Archives(store, self.blobs, keyring), Cache()
         self.writing_large = asyncio.Lock()
         """Held while a large run is archived or redacted, since each takes its own window of memory."""
-        self.enrolled: Callable[[], list[str]] = list
-        """The people whose certificates this process has at hand."""
+        self.enrolled: Callable[[], dict[str, tuple[str, ...]]] = dict
+        """The people whose certificates this process has at hand, with their roles."""
         self.signer: Callable[[], Signer] = _no_signer
         """Gives the key that signs this process's grants and admin records."""
         self.ledger_key: Callable[[], Identity | None] = lambda: None

@@ -11,6 +11,7 @@ from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.client.views import Entry, Run
 from cellmesh.cell.service.calls import Call, handles
+from cellmesh.cell.service.identity.roles import with_unheld_roles
 from cellmesh.cell.service.runs import queued, views
 from cellmesh.cell.service.runs.heartbeats import with_heartbeats
 from cellmesh.cell.service.runs.higher_messages import with_higher_messages
@@ -113,7 +114,7 @@ async def whole(call: Call, summary: Summary) -> Run:
         workflow=projected.run.workflow.name,
         migrations=projected.run.migrations,
     )
-    run = await views.run_view(call, now, None, steps)
+    run = await views.run_view(call, now, None, await with_unheld_roles(storage, summary.tenant, steps))
     tolerated, count = projected.run.tolerated
     return replace(run, tolerated=tolerated, tolerated_count=count, usage=projected.run.usage)
 

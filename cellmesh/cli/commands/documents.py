@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cellmesh.cell.client.errors import Invalid
-from cellmesh.cli import output, workflows
+from cellmesh.cli import output, roles, workflows
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
@@ -28,7 +28,8 @@ async def validate(
         bool, typer.Option("--published", help="Check as for `publish`, which allows `declassify`.")
     ] = False,
     offline: Annotated[
-        bool, typer.Option("--offline", help="Do not ask remotes what they would start.")
+        bool,
+        typer.Option("--offline", help="Check no role, and ask no remote what it would start."),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -43,6 +44,7 @@ async def validate(
             wrong, found = ([], []) if offline else await remote_children.check(file, workflow)
             if wrong:
                 raise DocumentError(wrong)
+            found += [] if offline else await roles.warnings(target, file, workflow)
         except DocumentError as error:
             faults += error.faults
             output.note(*map(str, error.faults))

@@ -1,5 +1,6 @@
 """Starting and looking at runs as a client. A cell elsewhere does the work."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from cellmesh.cell.client.bulk import Verb
 from cellmesh.cell.client.requests import MAX_PAGE
 from cellmesh.cell.client.views import Entry, Run, StepState
 from cellmesh.cell.service.runs.requirements import checked_input, refuse_two_person
-from cellmesh.cli import bulk, output, reports, workflows
+from cellmesh.cli import bulk, output, reports, roles, workflows
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
@@ -20,9 +21,11 @@ from cellmesh.cli.options import AsJson, Input, Key, RunId, Source, json_value
 from cellmesh.coordinator.audit.timeline import ENDINGS, Timeline
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import AttemptDetail
-from cellmesh.coordinator.core.origin import Status
+from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
 from cellmesh.dsl.data import read_data
+from cellmesh.dsl.faults import DocumentError
 from cellmesh.executors.usage import decimal
+from cellmesh.journal.store.contract import StoreError
 
 SHOWN_STEPS = 30
 """The latest steps that `show` lists."""
@@ -53,6 +56,10 @@ async def publish(
         workflows.needs(target, file, await workflows.read(target, file), published=True)
     async with target.client(create=True) as mesh:
         definition = await mesh.publish(file)
+    tenant = target.tenant or DEFAULT_TENANT
+    with suppress(DocumentError, StoreError):  # Through a cell, what it includes may be published only there.
+        for warning in await roles.warnings(target, file, await workflows.read(target, file, tenant)):
+            output.note(f"warning: {warning}")
     if as_json:
         output.emit(definition)
     else:

@@ -48,3 +48,19 @@ def test_a_certificate_from_before_a_role_was_taken_does_not_prove_it(tmp_path):
         cli("enroll", "--person", "clerk", "--role", "finance")
         cli("approve", run)
         assert process.wait() == 0
+
+
+def test_a_role_that_nobody_has_is_pointed_out(tmp_path):
+    cli = Cli(tmp_path)
+    asks = "nodes:\n  ask: {type: human_approval, approvers: [role:finanse, role:audit, 'role:${{ input }}']}"
+    flow, remark = (
+        write(tmp_path, asks),
+        "nobody is known to have the role 'finanse' (did you mean 'finance'?)",
+    )
+    cli("enroll", "--person", "clerk", "--role", "audit")
+    cli("admin", "people", "add", "treasurer", "--role", "finance")
+    for command in ("validate", "publish"):
+        [warning] = cli(command, flow).stderr.splitlines()
+        assert warning.endswith(f"flow.yaml:4:42: {remark}")
+    [step] = cli.json("show", cli.json("start", flow, "--input", '"sales"')["run"])["steps"]
+    assert step["why"].endswith(f"to approve; {remark}; nobody is known to have the role 'sales'")
