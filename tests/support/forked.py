@@ -26,6 +26,7 @@ PRELOADED = [
     "cellmesh.dsl.schema_check",
     "cellmesh.journal.store.etcd",
     __name__,
+    "tests.support.single_threaded",
 ]
 READ_AT_START = ("PYTHON", "LC_", "LANG", "TZ")
 """An interpreter that is already running does not notice these variables."""
