@@ -136,7 +136,10 @@ async def test_a_snapshot_of_etcd_is_noticed(tmp_path, cells_are):
             ends = await cells.start(chain(step("after"), step()))
             goes_on = await cells.start(chain(step("after"), step(), step("released")))
             await until(lambda: len(cells.effects()) == 2)
+            await cells.client.save_person("ann", roles=["finance"])
             site.follow("Back up {}")
+            await cells.client.save_person("ann", roles=["sales"])
+            assert len(await cells.client.people()) == 1
             cells.open_gate("after")
             await cells.effect(run=goes_on, node="n2")
             await archived(cells, ends)
@@ -156,6 +159,7 @@ async def test_a_snapshot_of_etcd_is_noticed(tmp_path, cells_are):
 
             await until(lambda: retrying(recovered))
             assert await is_held(cells, goes_on)
+            assert [each.roles for each in await cells.client.people()] == [("finance",)]
             assert (await cells.client.get(ends)).status == "completed"
             fresh = (await cells.run(chain(step()))).id
             assert [each for each in cells.effects() if each["run"] != fresh] == effects
