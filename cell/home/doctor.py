@@ -238,15 +238,13 @@ def _certificates(home: Home, config: Config, cells: list[Member]) -> Iterator[F
             )
         else:
             own = home.cell_identity(name, config.topology, config.clearance).certificate
-            yield _expiry(f"the certificate of {name}", own.not_after, "`cellmesh enroll`")
+            yield _expiry(f"the certificate of {name}", own.not_after)
             if home.file(Purpose.LEDGER, LEDGER, ".cert").exists() and (ledger := ledger_identity(home)):
-                yield _expiry("the ledger's certificate", ledger.certificate.not_after, "`cellmesh enroll`")
+                yield _expiry("the ledger's certificate", ledger.certificate.not_after)
     except HomeError as error:
         yield Finding(Part.CERTIFICATES, Health.BAD, str(error))
     for cell in cells:
-        theirs = _expiry(
-            f"the certificate of {cell.name}", parse(cell.certificate).not_after, "`cellmesh enroll`"
-        )
+        theirs = _expiry(f"the certificate of {cell.name}", parse(cell.certificate).not_after)
         if theirs.health is not Health.OK and cell.name != name:
             yield theirs
     url = config.advertise or next((cell.url for cell in cells if cell.name == name), None)
@@ -261,10 +259,10 @@ def _certificates(home: Home, config: Config, cells: list[Member]) -> Iterator[F
         yield Finding(Part.CERTIFICATES, Health.BAD, text)
 
 
-def _expiry(what: str, until: int, issuer: str) -> Finding:
+def _expiry(what: str, until: int, how: str = "`cellmesh enroll`, and restart the cell") -> Finding:
     days = (until - clock.now()) // DAY
     if days < RENEW_DAYS:
-        text = f"{what} expires in {days} days: renew it with {issuer}, and restart the cell"
+        text = f"{what} expires in {days} days: renew it with {how}"
         return Finding(Part.CERTIFICATES, Health.WARNING, text)
     return Finding(Part.CERTIFICATES, Health.OK, f"{what} is valid for {days} more days")
 

@@ -3,10 +3,12 @@
 import socket
 import ssl
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import urlsplit
 
 from cellmesh.cell.client.addresses import is_loopback
 from cellmesh.cell.config import Config, ConfigError
+from cellmesh.journal.store.renewable import Renewable
 
 _ENCRYPT = (
     "set `tls: {cert: FILE, key: FILE, ca: FILE}` in the config file, "
@@ -63,6 +65,7 @@ def _check_advertised(url: str, encrypted_elsewhere: bool) -> None:
 
 
 def server_tls(config: Config) -> ssl.SSLContext | None:
+    """Each handshake uses the certificate that is in the files then."""
     files = config.tls
     try:
         if files.ca is not None:
@@ -71,12 +74,23 @@ def server_tls(config: Config) -> ssl.SSLContext | None:
         raise ConfigError(f"cannot use {files.ca} as `tls.ca`: {error.strerror}. Give a PEM file") from None
     if files.cert is None:
         return None
+    renewable = Renewable((files.cert, files.key), partial(_context, files.cert, files.key), ConfigError)
+
+    def use_latest(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        connection.context = renewable.latest()
+
+    context = renewable.latest()
+    context.sni_callback = use_latest  # Also called for a client that names no host.
+    return context
+
+
+def _context(cert: str, key: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(files.cert, files.key, password="")
+        context.load_cert_chain(cert, key, password="")
     except OSError as error:
         raise ConfigError(
-            f"cannot use {files.cert} and {files.key} for TLS: {error.strerror}. "
+            f"cannot use {cert} and {key} for TLS: {error.strerror}. "
             "Give a PEM certificate and its own key, without a password"
         ) from None
     return context

@@ -4,7 +4,7 @@ import asyncio
 import ssl
 import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ from aetcd import rpc
 from cellmesh.journal.store.contract import StoreError
 from cellmesh.journal.store.etcd.errors import AuthIsOff, TokenExpired, explained
 from cellmesh.journal.store.options import StoreOptions
+from cellmesh.journal.store.renewable import Renewable
 
 MAX_ANSWER_BYTES = 16 * 1024 * 1024
 CHANNEL_OPTIONS = (
@@ -34,8 +35,8 @@ REQUIRE_LEADER = (("hasleader", "true"),)
 
 
 class Stubs:
-    def __init__(self, channel: Any) -> None:
-        self.channel = channel
+    def __init__(self, channel: Any, credentials: Any) -> None:
+        self.channel, self.credentials = channel, credentials
         self.kv = rpc.KVStub(channel)
         self.lease = rpc.LeaseStub(channel)
         self.auth = rpc.AuthStub(channel)
@@ -52,7 +53,12 @@ class Stubs:
 Method: TypeAlias = Callable[[Stubs], Any]
 
 
-def tls_credentials(name: str, options: StoreOptions) -> Any:
+def tls_credentials(name: str, options: StoreOptions) -> Renewable[Any]:
+    files = options.ca, options.cert, options.key
+    return Renewable(files, partial(_credentials, name, options), StoreError)
+
+
+def _credentials(name: str, options: StoreOptions) -> Any:
     if bool(options.cert) != bool(options.key):
         raise StoreError(
             f"{name}: a client certificate needs both CELLMESH_STORE_CERT and CELLMESH_STORE_KEY"
@@ -81,9 +87,10 @@ def tls_credentials(name: str, options: StoreOptions) -> Any:
 
 
 class Endpoint:
-    def __init__(self, target: str, credentials: Any, options: StoreOptions) -> None:
-        self.target = target
-        self._credentials = credentials
+    def __init__(self, target: str, tls: Renewable[Any] | None, options: StoreOptions) -> None:
+        self.target, self._tls = target, tls
+        self._channels: list[Any] = []
+        """Those from before a renewal stay open, for their calls and watches."""
         self._login = rpc.AuthenticateRequest(name=options.user, password=options.password)
         self._token: str | None = None
         self._logging_in = asyncio.Lock()
@@ -130,18 +137,28 @@ class Endpoint:
         return self._stubs.watch.Watch(iter([request]), metadata=self._metadata())
 
     def explained(self, error: Any) -> StoreError:
-        return explained(f"etcd at {self.target}", error, tls=self._credentials is not None)
+        return explained(f"etcd at {self.target}", error, tls=self._tls is not None)
 
     async def close(self) -> None:
-        await self._stubs.channel.close()
-        if "_blocking_stubs" in vars(self):
-            self._blocking_stubs.channel.close()
+        for channel in self._channels:
+            if isinstance(channel, grpc.aio.Channel):
+                await channel.close()
+            else:
+                channel.close()
 
     def _connect(self, flavour: Any) -> Stubs:
-        target = f"dns:///{self.target}"
-        if self._credentials is None:
-            return Stubs(flavour.insecure_channel(target, CHANNEL_OPTIONS))
-        return Stubs(flavour.secure_channel(target, self._credentials, CHANNEL_OPTIONS))
+        target, credentials = f"dns:///{self.target}", self._tls and self._tls.latest()
+        if credentials is None:
+            channel = flavour.insecure_channel(target, CHANNEL_OPTIONS)
+        else:
+            channel = flavour.secure_channel(target, credentials, CHANNEL_OPTIONS)
+        self._channels.append(channel)
+        return Stubs(channel, credentials)
+
+    def _renewed(self, stubs: Stubs, flavour: Any) -> Stubs:
+        """After a failed call. A channel would go on reconnecting with the TLS files that it began with."""
+        is_current = self._tls is None or stubs.credentials is self._tls.latest()
+        return stubs if is_current else self._connect(flavour)
 
     def _metadata(self) -> tuple[tuple[str, str], ...]:
         return (*REQUIRE_LEADER, ("token", self._token)) if self._token else REQUIRE_LEADER
@@ -150,6 +167,7 @@ class Endpoint:
         try:
             return await method(self._stubs)(request, timeout=deadline - time.monotonic(), metadata=metadata)
         except grpc.RpcError as error:
+            self._stubs = self._renewed(self._stubs, grpc.aio)
             raise self.explained(error) from None
 
     def _send_blocking(self, method: Method, request: Any, deadline: float, metadata: Any) -> Any:
@@ -158,6 +176,7 @@ class Endpoint:
                 request, timeout=deadline - time.monotonic(), metadata=metadata
             )
         except grpc.RpcError as error:
+            self._blocking_stubs = self._renewed(self._blocking_stubs, grpc)
             raise self.explained(error) from None
 
 

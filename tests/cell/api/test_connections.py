@@ -29,7 +29,7 @@ async def second_port(site, tls=None):
         await runner.cleanup()
 
 
-async def test_a_cell_under_tls_is_trusted_only_by_its_own_authority(tmp_path):
+async def test_a_cell_under_tls_is_trusted_only_by_its_own_authority_and_takes_up_a_renewal(tmp_path):
     ours, files = trustme.CA(), {name: str(tmp_path / name) for name in ("cert", "key", "ca")}
     issued = ours.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(files["cert"])
@@ -46,6 +46,17 @@ async def test_a_cell_under_tls_is_trusted_only_by_its_own_authority(tmp_path):
                     await mesh.runs()
         with pytest.raises(cellmesh.Invalid, match="as certificates"):
             cellmesh.connect(url, ca_file=tmp_path / "absent", **credentials)
+
+        async def is_served_under(authority):
+            authority.cert_pem.write_to_path(tmp_path / "trusted")
+            async with cellmesh.connect(url, ca_file=tmp_path / "trusted", **credentials) as mesh:
+                return len((await mesh.runs()).runs) == 1
+
+        renewed = (later := trustme.CA()).issue_cert("127.0.0.1")
+        renewed.cert_chain_pems[0].write_to_path(files["cert"])
+        assert await is_served_under(ours)
+        renewed.private_key_pem.write_to_path(files["key"])
+        assert await is_served_under(later)
 
 
 async def test_a_token_that_has_run_out_is_refused_and_the_client_gets_another(tmp_path, later):

@@ -13,6 +13,7 @@ from aetcd import rpc
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
+from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.journal.store.addresses import StoreOptions
 from cellmesh.journal.store.contract import Created, Full, Put, StoreError, Unavailable
 from cellmesh.journal.store.etcd.errors import Unreachable
@@ -290,6 +291,18 @@ async def test_tls_works_and_each_wrong_certificate_is_named(connect, tmp_path):
         }
         for cause, message in zip(cases, await failures(*cases.values()), strict=True):
             assert cause in message
+
+
+async def test_renewed_tls_files_are_taken_up(connect, tmp_path):
+    with Etcd(tmp_path, tls=True) as server:
+        store = await connect(server.address, **server.options)
+        lease = await store.grant(60)
+        revision = lease.renew("member", b"", 0)
+        server.kill()
+        server._issue_certificates()  # From a new authority, so that none of the old files will do.
+        await asyncio.to_thread(server.start)
+        assert await asyncio.wait_for(retrying(lambda: store.get("member")), 40)
+        assert await asyncio.to_thread(lease.renew, "member", b"", revision)
 
 
 async def test_a_certificate_for_another_host_is_named(connect, tmp_path):

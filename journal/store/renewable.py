@@ -1,0 +1,38 @@
+"""TLS files that are replaced under a running process, as by cert-manager."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger("cellmesh")
+
+
+class Renewable(Generic[T]):
+    """What `load` makes of some files. It raises `fault` for those that it cannot use."""
+
+    def __init__(self, files: Iterable[str | None], load: Callable[[], T], fault: type[Exception]) -> None:
+        self._files, self._load, self._fault = [file for file in files if file], load, fault
+        self._read = self._versions()
+        self._value = load()
+
+    def latest(self) -> T:
+        """The same object until the files change. A pair that is half replaced leaves the old one in use."""
+        if (versions := self._versions()) != self._read:
+            self._read = versions
+            try:
+                self._value = self._load()
+            except self._fault as error:
+                log.warning("the earlier TLS files stay in use: %s", error)
+        return self._value
+
+    def _versions(self) -> list[tuple[int, int, int]]:
+        found = []
+        for file in self._files:
+            with suppress(OSError):
+                status = os.stat(file)
+                found.append((status.st_ino, status.st_size, status.st_ctime_ns))
+        return found
