@@ -2,10 +2,12 @@
 
 import asyncio
 
-from cellmesh.coordinator.runs.background import repeatedly, turn
+from cellmesh.coordinator.runs.background import led, repeatedly, turn
 from cellmesh.coordinator.runs.cold import history
+from cellmesh.coordinator.runs.cold.mover import NOTES
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.store.contract import Item
 
 KEPT_RUNS = 10_000
 """The archived runs that stay in the store."""
@@ -17,7 +19,7 @@ TIDY_SECONDS = 3600.0
 
 
 async def keep_moving(storage: Storage, session: CellSession) -> None:
-    """The job of every serving cell. One at a time does it, since a second would only repeat the work."""
+    """The job of every serving cell. One leads it, since even a round with no work scans the kept runs."""
     store = storage.store
 
     async def round_() -> None:
@@ -32,12 +34,16 @@ async def keep_moving(storage: Storage, session: CellSession) -> None:
     async def is_due() -> bool:
         return bool((await store.cold.current()).root.folder or await store.mover.has_more_than(KEPT_RUNS))
 
+    async def first_change() -> Item | None:
+        return next(iter((await store.hot.range(NOTES, limit=1)).items), None)
+
     async def tidy() -> None:
         if (await store.cold.current()).root.folder and await storage.blobs.shared():
             async with turn(store, "cold blocks", session.lease) as ours:
                 if ours is not None:
                     await history.tidy(store.cold)
 
+    moving = led(session, "cold", first_change, round_)
     async with asyncio.TaskGroup() as group:
-        group.create_task(repeatedly("moving old runs to the blob store", ROUND_SECONDS, round_))
+        group.create_task(repeatedly("moving old runs to the blob store", ROUND_SECONDS, moving))
         group.create_task(repeatedly("deleting replaced records of old runs", TIDY_SECONDS, tidy))

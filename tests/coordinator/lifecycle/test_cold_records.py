@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import math
 import shutil
 import subprocess
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -226,6 +229,18 @@ async def test_the_runs_of_an_upgraded_home_move_too(tmp_path):
             await mesh.finish(run)
         left = "".join([item.key async for item in scan(mesh.store.hot, "")])
         assert not [run for run in before if run in left or summaries.backwards(run) in left]
+
+
+async def test_a_cell_that_does_not_lead_leaves_the_kept_runs_unread(mesh, monkeypatch):
+    monkeypatch.setattr(cold_records, "ROUND_SECONDS", 0.001)
+    monkeypatch.setattr(mesh.store.mover, "has_more_than", scans := AsyncMock(return_value=False))
+    monkeypatch.setattr("cellmesh.coordinator.runs.background.MAX_SKIPPED_ROUNDS", math.inf)
+    session = SimpleNamespace(leads=Mock(side_effect=lambda job: session.leads.call_count == 5))
+    job = asyncio.create_task(cold_records.keep_moving(mesh.storage, session))
+    await until(lambda: session.leads.call_count >= 7)
+    job.cancel()
+    await asyncio.wait([job])
+    assert scans.await_count == 1
 
 
 async def test_a_cell_moves_all_but_the_newest_runs(mesh, monkeypatch, later):
