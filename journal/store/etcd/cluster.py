@@ -1,7 +1,8 @@
 """Which member to talk to, and when a call may be made again.
 
 A frozen or cut-off member keeps its connections open and says nothing. So one task probes the member in
-use with a linearizable read, which only a member in touch with a majority can answer.
+use with a linearizable read, which only a member in touch with a majority can answer. It leaves out a probe
+if the member has just answered another call and owes no answer, as in an idle cell that polls.
 """
 
 import asyncio
@@ -33,6 +34,8 @@ class Cluster:
         self._probe_request = probe
         self._current = self._current_for_threads = endpoints[0]
         self._term = 0
+        self._answered = False
+        """Since the last probe was due, in the term that it found."""
         self._healthy = asyncio.Event()
         self._suspect = asyncio.Event()
         self._trouble: StoreError = Unreachable(f"{name} does not answer")
@@ -56,6 +59,9 @@ class Cluster:
             with suppress(TimeoutError):
                 async with asyncio.timeout(PROBE_EVERY_SECONDS):
                     await self._suspect.wait()
+            answered, self._answered = self._answered, False
+            if answered and not (self._calls or self._suspect.is_set()):
+                continue
             try:
                 self._use(*await self._probe(self._current, PROBE_SECONDS))
             except StoreError as error:
@@ -70,7 +76,9 @@ class Cluster:
             endpoint = await self._working_endpoint(deadline)
             try:
                 async with self._interruptible(self._calls):
-                    return await endpoint.call(method, request, CALL_SECONDS)
+                    answer = await endpoint.call(method, request, CALL_SECONDS)
+                self._answered = endpoint is self._current and answer.header.raft_term == self._term
+                return answer
             except Unreachable as error:
                 if endpoint is self._current:
                     self._note_failure(error)
