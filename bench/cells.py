@@ -53,7 +53,7 @@ class Mesh:
         self.home, self.store = rig.home, rig.etcd()
         self.cells = rig.cells([f"cell{index}" for index in range(size)], self.store)
         self.urls = re.findall(r"is ready at (\S+)", rig.log.read_text())
-        for skill in ("add_one", "pause"):
+        for skill in ("add_one", "pause", "compute"):
             data = shapes.chain(STEPS)
             data["metadata"]["name"] = skill
             for node in data["nodes"].values():
@@ -110,13 +110,13 @@ async def over_http(mesh: Mesh, runs: int, entries: int | None, skill: str = "ad
         return mesh.used().since(before)
 
 
-async def embedded(mesh: Mesh, runs: int) -> Used:
+async def embedded(mesh: Mesh, runs: int, skill: str = "add_one") -> Used:
     """This process is a cell too, and its time counts."""
     async with cellmesh.open(mesh.home, store=mesh.store) as client:
-        await _drive([client], WARM_UP_RUNS)
+        await _drive([client], WARM_UP_RUNS, skill=skill)
         await mesh.until_archived()
         before, began = mesh.used(), time.process_time()
-        await _drive([client], runs)
+        await _drive([client], runs, skill=skill)
         own = time.process_time() - began
     await mesh.until_archived()
     return mesh.used().since(before, own)
@@ -129,10 +129,12 @@ LOADS: dict[str, tuple[str, Callable[[Mesh, int], Awaitable[Used]]]] = {
         partial(over_http, entries=None),
     ),
     "embedded": (f"a cell without the skill coordinates, {IN_FLIGHT} in flight", embedded),
+    "waiting": ("as the first, but steps sleep for 20 ms", partial(over_http, entries=1, skill="pause")),
     "spread": (
-        "as the first, but steps sleep for 20 ms, and so spread",
-        partial(over_http, entries=1, skill="pause"),
+        "as the first, but steps also compute for 2 ms, and so spread",
+        partial(over_http, entries=1, skill="compute"),
     ),
+    "remote": ("those steps, all handed off by a cell without the skill", partial(embedded, skill="compute")),
 }
 
 

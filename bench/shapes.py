@@ -40,6 +40,15 @@ def pause(x: int) -> int:
 
 
 @cellmesh.skill
+def compute(x: int) -> int:
+    """Two milliseconds of processor time, and a pause."""
+    until = time.thread_time() + 0.002
+    while time.thread_time() < until:
+        pass
+    return pause(x)
+
+
+@cellmesh.skill
 def total(values: list[int]) -> int:
     return sum(values)
 

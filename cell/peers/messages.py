@@ -55,7 +55,7 @@ class Receipt(Struct, frozen=True):
     intent: Hash
     record: bytes
     seconds: float
-    """How long the call took. It is no part of the signed record, and only guides placement."""
+    """How much work the call was. It is no part of the signed record, and only guides placement."""
 
 
 class Reply(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):

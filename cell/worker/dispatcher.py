@@ -133,7 +133,7 @@ class Claim:
         self.permit: Permit | None = None
         self.stranded = False
         self.times: StepTimes | None = None
-        """Of its node. None if there was no other cell to choose."""
+        """Of its node. None if there was no other cell to choose, or it is never brief."""
         self._handle: Handle | None = None
         self._held: Holdings | None = None
         """Where its slot is counted."""
@@ -293,7 +293,7 @@ class Dispatcher:
 
     def reserve(self, need: Requirements, step: Claimant, changed: Callable[[], None]) -> Claim:
         claim = Claim(self, need, step, changed)
-        if len(self.worker_handles) > 1:
+        if len(self.worker_handles) > 1 and not (need.gpu or need.model):  # Their work may look like waiting.
             claim.times = self._times(need, step.path[-1][0])
         if self._lacks_permit(claim) and (found := self._ranked(need).ranking).ranked and found.need == need:
             self._await_permit(claim)

@@ -110,6 +110,7 @@ class Ended(Message, frozen=True):
     lingers: bool = False
     """Something that the call started may still be running. If that ends, `Ended` comes again."""
     seconds: float = math.inf
+    """How long the call took, less most of its waiting if that can be told."""
 
 
 ToWorker: TypeAlias = Load | Begin | Stop | Kill | Close

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from cellmesh.cell.worker import capture, child_output, leftovers, offspring, threads
+from cellmesh.cell.worker import capture, child_output, effort, leftovers, offspring, threads
 from cellmesh.cell.worker.calls import Call, Unbegun, loading
 from cellmesh.cell.worker.protocol import (
     READ_BYTES,
@@ -73,6 +73,7 @@ class _Call(Call):
     def __init__(self, server: _Server, begin: Begin) -> None:
         super().__init__(server.variables)
         self._server, self._id, self._facts = server, begin.id, begin.facts
+        self._before = server.reading
         self.offspring = offspring.Offspring(begin.id)
         self.variables.run(offspring.current.set, self.offspring)
         self._earlier_threads = _foreign_threads() if server.alone else None
@@ -97,12 +98,18 @@ class _Call(Call):
         if bad and self._earlier_threads is not None:
             lingers = lingers or self.stopped or bool(_foreign_threads() - self._earlier_threads)
         if not lingers:
-            self._leave(Ended(self._id, encoded, retire, seconds=self.seconds))
+            self._leave(Ended(self._id, encoded, retire, seconds=self._effort()))
             return
         child_output.drain(self.context)
         server.send(Ended(self._id, encoded, retire, lingers))
         if not server.alone:
             self.leftovers.then(lambda: self._leave(Ended(self._id, encoded, started.kill())))
+
+    def _effort(self) -> float:
+        server = self._server
+        if server.alone or self.offspring.pids:  # It has held a process, however idle.
+            return self.seconds
+        return effort.effort(self.seconds, self._before, server.begun, len(server.calls))
 
     def _leave(self, message: Ended) -> None:
         if self.offspring.pids:
@@ -137,6 +144,9 @@ class _Server:
         self._channel, self._frames, self._sources = channel, frames, given.sources
         self.secrets, self.alone = given.secrets, given.alone
         self.calls: dict[int, _Call] = {}
+        self.begun = 0
+        self.reading = effort.reading(0, 0)
+        """From before the latest calls were read."""
         self.forked = False
         self.variables = contextvars.Context()
         self._threads = threads.Threads()
@@ -238,6 +248,7 @@ class _Server:
         if not data:
             os._exit(1)
         self._will_read = True
+        self.reading = effort.reading(self.begun, len(self.calls))
         for message in self._frames.feed(data):
             self._obey(message)
         self._threads.tasks.append(self._read)
@@ -266,6 +277,7 @@ class _Server:
 
     def _begin(self, begin: Begin) -> None:
         call = self.calls[begin.id] = _Call(self, begin)
+        self.begun += 1
         if (skill := self._skills.get(begin.skill)) is None:
             error = f"the skill {begin.skill!r} is no longer in its file: put it back, or restart the cell"
             call.ended(Failure(FailureKind.TRANSIENT, error))

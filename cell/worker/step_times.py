@@ -1,11 +1,12 @@
-"""Which steps are brief: over sooner than they could be handed to another cell."""
+"""Which steps are brief: less work than handing them to another cell would be."""
 
 import math
 import time
 
-BRIEF_SECONDS = 0.0005
+BRIEF_SECONDS = 0.001
+"""About what a hand-off costs the coordinator alone."""
 WEIGHT = 1 / 16
-"""Of the latest attempt in the mean. A dozen empty ones make a node brief, and one of 8 ms ends that."""
+"""Of the latest attempt in the mean. A dozen empty ones make a node brief, and one of 16 ms ends that."""
 LONGEST_SECONDS = 1.0
 """A longer attempt counts as this, so that it is forgotten after about 120 empty ones."""
 OVERDUE_SECONDS = 1.0

@@ -1,5 +1,7 @@
 """A preference outweighs load, between real cells."""
 
+import sys
+
 from tests.support.runs import until
 
 
@@ -17,29 +19,44 @@ async def test_gpu_steps_wait_for_the_busy_gpu_cell_while_a_cpu_cell_is_idle(cel
 
 TIMED_SKILL = """
 import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import cellmesh
 
+POOLS = {"thread": ThreadPoolExecutor(1), "process": ProcessPoolExecutor(1)}
+
+def compute():
+    until = time.thread_time() + 0.005
+    while time.thread_time() < until:
+        pass
+
 @cellmesh.skill
-def where(seconds):
-    if seconds:
-        time.sleep(seconds)
+def where(how):
+    if how == "sleep":
+        time.sleep(0.01)
+    elif how == "thread":
+        POOLS[how].submit(compute).result()
+    elif how == "process":
+        POOLS[how].submit(time.sleep, 0.003).result()
     return cellmesh.context().cell
 """
 
 
-async def test_brief_steps_keep_together_and_long_ones_spread(cells):
+async def test_steps_that_are_empty_or_wait_keep_together_and_those_that_work_spread(cells):
     (skills := cells.folder / "timed.py").write_text(TIMED_SKILL)
     for cell in [cells.spawn(name, skills=skills) for name in "ab"]:
         await cell.ready()
 
-    async def cells_by_fan_out(seconds, passes):
-        step = f"{{type: skill, skill: where, input: {{seconds: {seconds}}}}}"
-        items = f"{{type: parallel, over: '[1, 2, 3, 4, 5, 6, 7, 8]', body: {{nodes: {{step: {step}}}}}}}"
+    async def cells_by_fan_out(how, passes, placement="{}"):
+        step = f"{{type: skill, skill: where, input: {{how: {how}}}, placement: {placement}}}"
+        items = f"{{type: parallel, over: '{[0] * 16}', body: {{nodes: {{{how}: {step}}}}}}}"
         body = f"{{nodes: {{all: {items}}}}}"
         each = f"{{type: parallel, over: '{[0] * passes}', max_concurrency: 1, body: {body}}}"
         output = (await cells.finish(await cells.start(f"nodes: {{each: {each}}}"))).output
-        return [{item["step"] for item in one["all"]} for one in output["each"]]
+        return [len({item[how] for item in one["all"]}) for one in output["each"]]
 
-    first, *later = await cells_by_fan_out(0, passes=8)
-    assert first == {"a", "b"} and min(map(len, later)) == 1
-    assert (await cells_by_fan_out(0.02, passes=2))[-1] == {"a", "b"}
+    for how in ("nothing", "sleep") if sys.platform == "linux" else ("nothing",):
+        first, *later = await cells_by_fan_out(how, passes=8)
+        assert (first, min(later)) == (2, 1), how
+    assert await cells_by_fan_out("sleep", passes=5, placement="{gpu: true}") == 5 * [2]
+    for how in ("thread", "process"):
+        assert await cells_by_fan_out(how, passes=5) == 5 * [2], how

@@ -236,7 +236,7 @@ def test_steps_spread_unless_their_own_node_is_known_to_be_brief(monkeypatch):
     assert begin(taught(Timed(0, "home"), Kind.FAILED), 3) == spread
 
     begin(dispatcher := taught(Timed(0, "home")), 1)
-    end(dispatcher, 0.008)
+    end(dispatcher, 0.016)
     assert begin(dispatcher, 3) == spread
 
     begin(dispatcher := taught(Timed(0, "home")), 1)
