@@ -1,12 +1,14 @@
 """Holding a lease and a member record. A thread renews them, so that a busy event loop cannot lose them."""
 
 import asyncio
+import itertools
 import logging
 import math
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 import msgspec
@@ -17,6 +19,8 @@ from cellmesh.cell.worker.members import Member
 from cellmesh.journal.store.contract import Created, Lease, LeaseEnded, Put, Store, StoreError, Unavailable
 
 RENEWALS_PER_LEASE = 4
+RENEWALS_PER_RECORD = 8
+"""Every cell wakes for each member record that is written, so one that has not changed is written seldom."""
 RETRY_SECONDS = 0.1
 
 log = logging.getLogger("cellmesh")
@@ -46,7 +50,9 @@ class Membership:
         self._poked = threading.Event()
         self._over = False
         self._loop = asyncio.get_running_loop()
-        self._thread = threading.Thread(target=self._keep, name="cellmesh-lease", daemon=True)
+        self._thread = threading.Thread(
+            target=partial(self._keep, member), name="cellmesh-lease", daemon=True
+        )
         self._thread.start()
 
     @classmethod
@@ -104,21 +110,30 @@ class Membership:
     async def revoke(self) -> None:
         await self._lease.revoke()
 
-    def _keep(self) -> None:
-        revision: int | None = self.joined
-        while revision is not None:
+    def _keep(self, published: Member) -> None:
+        lease = self._lease.id
+        record, name = members.key(lease), members.name_key(published.name)
+        revisions = dict.fromkeys((record, name), self.joined)
+        for number in itertools.count(1):
             self._poked.wait(self._ttl / RENEWALS_PER_LEASE)
             self._poked.clear()
-            revision = self._renew(revision)
+            member = msgspec.structs.replace(self.member, busy=self.busy())
+            if member == published and member.url is not None and number % RENEWALS_PER_RECORD:
+                key, value = name, str(lease).encode()
+            else:
+                key, value = record, msgspec.json.encode(member)
+            if (revision := self._renew(key, value, revisions[key])) is None:
+                break
+            revisions[key], published = revision, member
+            if member.draining:
+                self._tell(self.announced)
         self._over = True
         self._tell(self.lost)
 
-    def _renew(self, revision: int) -> int | None:
-        member = msgspec.structs.replace(self.member, busy=self.busy())
-        value = msgspec.json.encode(member)
+    def _renew(self, key: str, value: bytes, revision: int) -> int | None:
         while not self._over and (sent := time.monotonic()) < self._deadline:
             try:
-                renewed = self._lease.renew(members.key(self._lease.id), value, revision)
+                renewed = self._lease.renew(key, value, revision)
             except Unavailable:
                 self.counts.retried += 1
                 time.sleep(RETRY_SECONDS)
@@ -129,8 +144,6 @@ class Membership:
                 self._deadline = sent + self._ttl
                 self._publish(self._deadline)
                 self.counts.renewed += 1
-                if member.draining:
-                    self._tell(self.announced)
             return renewed
         return None
 
@@ -148,7 +161,8 @@ async def _outwait_namesake(store: Store, name: str) -> None:
             other = msgspec.json.decode(item.value, type=Member)
             if not seen:
                 log.info("waiting to see whether the cell %s at %s is still alive", name, other.url)
-            if seen.setdefault(lease, item.modified) != item.modified and not other.draining:
+            renewed = max(held.modified, item.modified)
+            if seen.setdefault(lease, renewed) != renewed and not other.draining:
                 raise NameTaken(
                     f"a live cell at {other.url} is already named {name!r}: "
                     "stop that one, or give this one another --name"

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Conflict
-from cellmesh.cell.worker.members import MEMBERS, Member
+from cellmesh.cell.worker.members import MEMBERS, NAMES, Member, name_key
 from cellmesh.coordinator.core.ids import time_of
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.ledger import admin_log
@@ -164,15 +164,17 @@ async def _held(store: Store, run: str) -> tuple[Summary, int] | None:
 
 
 async def outwait_cells(store: Store, waiting: Callable[[list[str]], None]) -> None:
-    """Until the leases in the store have ended. Raises `Conflict` if a cell still renews its record."""
+    """Until the leases in the store have ended. Raises `Conflict` if a cell still renews its own."""
     first = None
     while members := {item.key: item async for item in scan(store, MEMBERS)}:
         names = {key: msgspec.json.decode(item.value, type=Member).name for key, item in members.items()}
+        held = {item.key: item async for item in scan(store, NAMES)}
         if first is None:
-            first = members
+            first = members | held
             waiting(sorted(names.values()))
         for key, item in members.items():
-            if item != first.get(key):
+            name = name_key(names[key])
+            if item != first.get(key) or (name in held and held[name] != first.get(name)):
                 raise Conflict(
                     f"the cell {names[key]!r} is running on this store, and nothing was changed. "
                     "Stop every cell, and repeat this"

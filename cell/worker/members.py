@@ -15,6 +15,7 @@ from cellmesh.placement.access import Access
 from cellmesh.placement.ladder import Candidate
 
 MEMBERS = owners.MEMBERS
+NAMES = "name/"
 
 
 class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -70,8 +71,8 @@ def key(lease: int) -> str:
 
 
 def name_key(name: str) -> str:
-    """Holds the lease of the serving cell that has this name."""
-    return f"name/{keys.tag(name)}"
+    """Holds the lease of the serving cell that has this name. Most of its renewals rewrite it."""
+    return f"{NAMES}{keys.tag(name)}"
 
 
 def believed(items: Iterable[Item], trust: Trust) -> dict[int, tuple[Member, Candidate]]:

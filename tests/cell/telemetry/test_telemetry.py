@@ -132,7 +132,7 @@ async def test_a_cell_serves_its_metrics_and_every_one_that_the_alerts_and_the_m
 
         await cells.client.resolve(held, "fail")
         member = next(iter((await cells.members()).values()))
-        await cells.storage.store.commit([Delete(members.key(member.lease))])
+        await cells.storage.store.commit([*map(Delete, (members.key(member.lease), members.name_key("a")))])
         await scrape_when(
             a,
             lambda m: (m("lease_losses_total"), m("lease_held"), m("runs_held")) == (1, 1, 0),

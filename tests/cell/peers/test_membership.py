@@ -1,0 +1,35 @@
+"""What a cell's renewals write, and who can still tell that it is alive."""
+
+import pytest
+
+from cellmesh.cell.client.errors import Conflict
+from cellmesh.cell.runtime.membership import Membership, NameTaken
+from cellmesh.cell.runtime.recovery import outwait_cells
+from cellmesh.cell.worker import members
+from cellmesh.cell.worker.members import Member
+from cellmesh.journal.store.addresses import open_store
+from tests.support.runs import until
+
+MEMBER = Member(name="a", certificate=b"", url="http://127.0.0.1:1")
+
+
+async def test_a_cell_wakes_its_peers_only_with_news_and_is_seen_to_be_alive(tmp_path, monkeypatch):
+    monkeypatch.setattr("cellmesh.cell.runtime.membership.RENEWALS_PER_LEASE", 3000)
+    monkeypatch.setattr("cellmesh.cell.runtime.membership.RENEWALS_PER_RECORD", 10**9)
+    store = await open_store(str(tmp_path / "store.db"))
+    membership = await Membership.join(store, MEMBER, 60)
+
+    async def rewritten():
+        return (await store.get(members.key(membership.member.lease))).modified != membership.joined
+
+    try:
+        with pytest.raises(NameTaken):
+            await Membership.join(store, MEMBER, 60)
+        with pytest.raises(Conflict, match="'a' is running"):
+            await outwait_cells(store, lambda names: None)
+        assert not await rewritten()
+        membership.busy = lambda: 1
+        await until(rewritten)
+    finally:
+        await membership.leave()
+        await store.close()
