@@ -1,7 +1,7 @@
 """What cellmesh asks of a key-value store and of a blob store."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Collection, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, final
 
 from msgspec import Struct
 
@@ -56,6 +56,7 @@ class Modified(Struct, frozen=True, gc=False):
     revision: int
 
 
+@final
 class Untouched(Struct, frozen=True, gc=False):
     """Holds if no key that is now under the prefix was written after this revision."""
 
@@ -74,6 +75,7 @@ class Delete(Struct, frozen=True, gc=False):
     key: str
 
 
+@final
 class DeletePrefix(Struct, frozen=True, gc=False):
     prefix: str
 

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from cellmesh.journal.store.contract import (
     MAX_COMMIT_OPERATIONS,
     Condition,
     Delete,
+    DeletePrefix,
     Full,
     Put,
     StoreError,
@@ -25,6 +27,8 @@ MAX_KEY_BYTES = 4096
 MAX_WAITING_COMMITS = 100_000
 MAX_PASSED_OVER = 128
 """Ends the search for a group, so that a long queue for one key is not read through for each commit."""
+
+_key, _value = attrgetter("key"), attrgetter("value")
 
 Outcome: TypeAlias = int | StoreError | None
 Fits: TypeAlias = Callable[[int, int, int], bool]
@@ -55,6 +59,8 @@ class Span(Struct, gc=False):
 class Member(Struct):
     writes: tuple[Write, ...]
     conditions: tuple[Condition, ...]
+    puts: list[Put]
+    """Those among its writes."""
     written: Span
     touched: Span
     """Written, or named by a condition."""
@@ -87,6 +93,10 @@ class Waiting:
     def __bool__(self) -> bool:
         return bool(self._members)
 
+    def has_only_one(self, size: int) -> bool:
+        """Of at most this size. Ask only while no thread takes from it."""
+        return len(self._members) == 1 and self._members[0].size <= size
+
     def add(self, writes: Sequence[Write], conditions: Sequence[Condition]) -> "asyncio.Future[int | None]":
         if len(self._members) >= MAX_WAITING_COMMITS:
             raise Unavailable(f"{self._store} is not keeping up: {MAX_WAITING_COMMITS} commits are waiting")
@@ -98,10 +108,12 @@ class Waiting:
     def take(self) -> list[Member]:
         """The next group. A member never overtakes one whose outcome it could change, or depend on."""
         group: list[Member] = []
-        passed: list[Member] = []
-        written, awaited = Span(), Span()
-        widest = size = 0
         with self._lock:
+            if len(self._members) == 1:
+                return [self._members.pop()]
+            passed: list[Member] = []
+            written, awaited = Span(), Span()
+            widest = size = 0
             while self._members and len(passed) < MAX_PASSED_OVER:
                 member = self._members[0]
                 if member.touched.overlaps(written) or (passed and member.written.overlaps(awaited)):
@@ -130,24 +142,20 @@ class Waiting:
     def _checked(self, writes: tuple[Write, ...], conditions: tuple[Condition, ...]) -> Member:
         if (operations := len(writes) + len(conditions)) > MAX_COMMIT_OPERATIONS:
             raise self._refusal(f"{operations} operations; the limit is {MAX_COMMIT_OPERATIONS}")
-        names: list[str] = []
+        puts = [write for write in writes if type(write) is Put]
+        names: list[str] = list(map(_key, puts))
         prefixes: tuple[str, ...] = ()
-        size = 0
-        for write in writes:
-            if isinstance(write, Put):
-                names.append(write.key)
-                size += len(write.value)
-            elif isinstance(write, Delete):
-                names.append(write.key)
-            else:
-                prefixes += (write.prefix,)
+        size = sum(map(len, map(_value, puts)))
+        if len(puts) < len(writes):
+            names += [write.key for write in writes if type(write) is Delete]
+            prefixes = tuple([write.prefix for write in writes if type(write) is DeletePrefix])
         written = Span(set(names), prefixes)
         if (repeats := len(written.keys) < len(names)) or prefixes:
             for key in names:
                 if (repeats and names.count(key) > 1) or key.startswith(prefixes):
                     raise self._refusal(f"two writes to the key {key!r}")
         for condition in conditions:
-            if isinstance(condition, Untouched):
+            if type(condition) is Untouched:
                 prefixes += (condition.prefix,)
             else:
                 names.append(condition.key)
@@ -158,7 +166,8 @@ class Waiting:
             raise self._refusal(f"a key of {longest} bytes; the limit is {MAX_KEY_BYTES}")
         if (size := size + named) > MAX_COMMIT_BYTES:
             raise self._refusal(f"{size} bytes; the limit is {MAX_COMMIT_BYTES}")
-        return Member(writes, conditions, written, touched, size, asyncio.get_running_loop().create_future())
+        outcome = asyncio.get_running_loop().create_future()
+        return Member(writes, conditions, puts, written, touched, size, outcome)
 
     def _refusal(self, excess: str) -> StoreError:
         return StoreError(f"{self._store} refuses a commit with {excess}")

@@ -6,7 +6,7 @@ store, so a reader looks there first, and then at the root. Nothing of a live ru
 A commit that names a movable key must leave `SPARE_OPERATIONS`: for a condition on the root, and a note.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -148,10 +148,11 @@ class TieredStore:
         return pages
 
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
-        if not (names := _movable((*writes, *conditions))):
+        names = _movable((*writes, *conditions))
+        if (first := next(names, None)) is None:
             return self.hot.commit(writes, conditions)
         known = self.cold.known
-        if known.root.horizon and (reached := set(filter(known.root.reaches, names))):
+        if known.root.horizon and (reached := set(filter(known.root.reaches, (first, *names)))):
             if self._moved.issuperset(map(kinds.run_of, reached)):
                 return self._commit_unread(writes, conditions, known, reached)
             return self._commit(writes, conditions, known, None)
@@ -340,15 +341,13 @@ class TieredStore:
         commit.write(writes, cold, under)
 
 
-def _movable(operations: Iterable[Write | Condition]) -> list[str]:
-    names = []
+def _movable(operations: Iterable[Write | Condition]) -> Iterator[str]:
     for each in operations:
         if isinstance(each, (DeletePrefix, Untouched)):
             if kinds.is_movable(each.prefix):
-                names.append(each.prefix)
+                yield each.prefix
         elif each.key.startswith(PREFIXES):
-            names.append(each.key)
-    return names
+            yield each.key
 
 
 def _holds(condition: Created | Modified, item: Item | None) -> bool:

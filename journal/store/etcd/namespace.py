@@ -60,7 +60,7 @@ class Namespace:
                     self.add_condition(nested, condition)
             for write in member.writes:
                 self.add_write(nested, write)
-        if any(isinstance(write, Put) for member in group for write in member.writes):
+        if any(member.puts for member in group):
             # etcd's quota and its NOSPACE alarm count only the puts at the top of a transaction.
             request.success.add().request_put.key = self._marker
         return request

@@ -23,20 +23,31 @@ WAIT_SECONDS = 0.5
 
 
 class Checkpoints:
-    """For the store's writer thread."""
+    """For whoever has the use of the writer's connection."""
 
     def __init__(self, path: Path, writer: sqlite3.Connection) -> None:
         self._path, self._wal, self._writer = path, Path(f"{path}-wal"), writer
         self.written = LOOK_EVERY_BYTES
         """Bytes since the last look. The first is due at once, since a command may write only once."""
 
-    def make_if_due(self) -> None:
-        """Call it after each transaction. A checkpoint that fails is tried again."""
-        self.written += TRANSACTION_BYTES
+    def note(self, size: int = 0) -> None:
+        """A transaction, with values of this size."""
+        self.written += TRANSACTION_BYTES + size
+
+    def is_due(self) -> bool:
         if self.written < LOOK_EVERY_BYTES:
+            return False
+        with suppress(OSError):
+            if self._wal.stat().st_size > WAL_BYTES:
+                return True
+            self.written = 0
+        return False
+
+    def make_if_due(self) -> None:
+        """On the writer thread. A checkpoint that fails is tried again."""
+        if not self.is_due():
             return
         with suppress(sqlite3.Error, OSError):
-            if self._wal.stat().st_size > WAL_BYTES:
-                with closing(connect_reader(self._path)) as second, writing(self._writer, WAIT_SECONDS):
-                    second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            with closing(connect_reader(self._path)) as second, writing(self._writer, WAIT_SECONDS):
+                second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
             self.written = 0

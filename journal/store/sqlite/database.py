@@ -2,8 +2,6 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from cellmesh.journal.store.contract import Full, StoreError, Unavailable
@@ -75,12 +73,20 @@ def explained(path: Path, error: Exception) -> StoreError:
     return StoreError(f"the store {path} cannot be used: {error}")
 
 
-@contextmanager
-def writing(connection: sqlite3.Connection, seconds: float | None = None) -> Iterator[None]:
-    """Waits `seconds` for the write lock, or else the usual time."""
-    execute_when_free(connection, "BEGIN IMMEDIATE", seconds)
-    with connection:
-        yield
+def writing(connection: sqlite3.Connection, seconds: float | None = None) -> sqlite3.Connection:
+    """For `with`. If it lacks the write lock, it waits `seconds` for that, or else the usual time."""
+    if not connection.in_transaction:
+        execute_when_free(connection, "BEGIN IMMEDIATE", seconds)
+    return connection
+
+
+def lock_at_once(connection: sqlite3.Connection) -> bool:
+    """Take the write lock for the next `writing`, if that needs no wait."""
+    try:
+        connection.execute("BEGIN IMMEDIATE")
+    except sqlite3.Error:
+        return False
+    return True
 
 
 def execute_when_free(

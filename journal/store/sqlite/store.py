@@ -1,4 +1,8 @@
-"""The SQLite store: reads on the event loop, writes on one thread, and a poll for other processes."""
+"""The SQLite store: reads on the event loop, writes on one thread, and a poll for other processes.
+
+A small commit that has the store to itself is made on the loop, while the disk is quick. The way to the
+thread and back would take about as long as the sync.
+"""
 
 import asyncio
 import secrets
@@ -26,7 +30,7 @@ from cellmesh.journal.store.contract import (
 from cellmesh.journal.store.groups import Member, Outcome, Waiting
 from cellmesh.journal.store.sqlite import writes
 from cellmesh.journal.store.sqlite.checkpoints import Checkpoints
-from cellmesh.journal.store.sqlite.database import connect_writer, explained
+from cellmesh.journal.store.sqlite.database import connect_writer, explained, lock_at_once
 from cellmesh.journal.store.sqlite.locks import LeaseLocks
 from cellmesh.journal.store.sqlite.reads import Reader
 from cellmesh.journal.store.sqlite.watches import Watches
@@ -34,8 +38,12 @@ from cellmesh.journal.store.sqlite.watches import Watches
 POLL_SECONDS = 0.04
 RANGES_AT_ONCE = 128
 """Other tasks run after so many."""
-MAX_GROUP_OPERATIONS = 2000
+MAX_GROUP_OPERATIONS = 4000
 MAX_GROUP_BYTES = 8 * 1024 * 1024
+LONE_BYTES = 16 * 1024
+QUICK_SECONDS = 0.002
+SLOW_FACTOR = 20
+"""After a slower write, all go to the thread for so many times as long, and until one is quick."""
 
 T = TypeVar("T")
 
@@ -71,6 +79,10 @@ class SqliteStore:
         self._connection = connection
         self._checkpoints = Checkpoints(path, connection)
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._in_use = threading.Lock()
+        """Held by whoever uses the connection."""
+        self._was_lone, self._slow_until = False, 0.0
+        """The last group was one commit, and quick."""
         self._gathering = False
         self._group_is_due = False
         self._closed = False
@@ -105,6 +117,8 @@ class SqliteStore:
             # Ready tasks go first. Until they wait, the writer would only fight them for the GIL.
             self._gathering = True
             self._loop.call_soon(self._gathered)
+            if self._was_lone and time.monotonic() >= self._slow_until:
+                self._write_here()
         return outcome
 
     def watch(self, prefix: str) -> AsyncGenerator[Changes, None]:
@@ -159,6 +173,7 @@ class SqliteStore:
 
         def run() -> None:
             if future.set_running_or_notify_cancel():
+                self._checkpoints.note()
                 try:
                     future.set_result(job(self._connection))
                 except Exception as error:
@@ -171,9 +186,21 @@ class SqliteStore:
         if self._closed:
             raise StoreError(f"{self.name} is closed")
 
+    def _write_here(self) -> None:
+        if self._in_use.acquire(blocking=False):
+            try:
+                is_lone = self._jobs.empty() and self._waiting.has_only_one(LONE_BYTES)
+                if is_lone and lock_at_once(self._connection):
+                    self._settle(*self._write(self._waiting.take()))
+                    if self._checkpoints.is_due():
+                        self._jobs.put(lambda: None)
+            finally:
+                self._in_use.release()
+
     def _gathered(self) -> None:
         self._gathering = False
-        self._ask_for_group()
+        if self._waiting:
+            self._ask_for_group()
 
     def _ask_for_group(self) -> None:
         if not self._group_is_due:
@@ -182,30 +209,39 @@ class SqliteStore:
 
     def _work(self) -> None:
         while job := self._jobs.get():
-            job()
-            self._checkpoints.make_if_due()
-        while self._waiting:
-            self._write_group()
-        self._connection.close()
+            with self._in_use:
+                job()
+                self._checkpoints.make_if_due()
+        with self._in_use:
+            while self._waiting:
+                self._write_group()
+            self._connection.close()
 
     def _write_group(self) -> None:
         # Cleared before the queue is read: a commit is either in this group or asks for the next.
         self._group_is_due = False
-        group = self._waiting.take()
-        if not group:
-            return
-        self._checkpoints.written += sum(member.size for member in group)
+        if group := self._waiting.take():
+            written = self._write(group)
+            if self._waiting:
+                self._ask_for_group()
+            # The loop may have ended without closing the store.
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._settle, *written)
+
+    def _write(self, group: list[Member]) -> tuple[list[Member], list[Outcome], writes.Logged]:
+        began = time.monotonic()
+        self._checkpoints.note(sum([member.size for member in group]))
         try:
             outcomes, logged = writes.commit(self._connection, group, self.name)
         except Exception as error:
             failure = explained(self._path, error)
             group += self._waiting.take_doomed(failure)
             outcomes, logged = [failure] * len(group), writes.Logged(0, [])
-        if self._waiting:
-            self._ask_for_group()
-        # The loop may have ended without closing the store.
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._settle, group, outcomes, logged)
+        took = time.monotonic() - began
+        self._was_lone = len(group) == 1 and took <= QUICK_SECONDS
+        if took > QUICK_SECONDS:
+            self._slow_until = max(self._slow_until, began + SLOW_FACTOR * took)
+        return group, outcomes, logged
 
     def _settle(self, group: list[Member], outcomes: list[Outcome], logged: writes.Logged) -> None:
         for member, outcome in zip(group, outcomes, strict=True):

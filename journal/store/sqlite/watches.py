@@ -14,6 +14,7 @@ from cellmesh.journal.store.sqlite.writes import Logged
 MAX_UNREAD_KEYS = 10_000
 """A watcher that falls further behind gets the whole prefix again."""
 RETRY_SECONDS = 0.1
+BEGINNING = 3
 
 
 class Watcher:
@@ -33,6 +34,8 @@ class Watches:
         self._reader = reader
         self._watchers: dict[str, set[Watcher]] = {}
         self._prefix_lengths: Counter[int] = Counter()
+        self._beginnings: tuple[str, ...] = ()
+        """Of every prefix that was ever watched. They are few, and most keys have none of them."""
         self._seen = 0
 
     async def follow(self, prefix: str) -> AsyncGenerator[Changes, None]:
@@ -41,6 +44,8 @@ class Watches:
         watcher = Watcher()
         self._watchers.setdefault(prefix, set()).add(watcher)
         self._prefix_lengths[len(prefix)] += 1
+        if not prefix.startswith(self._beginnings):
+            self._beginnings += (prefix[:BEGINNING],)
         try:
             while True:
                 try:
@@ -79,6 +84,8 @@ class Watches:
                 watcher.start_over()
 
     def _mark(self, keys: list[str]) -> None:
+        if not (keys := [key for key in keys if key.startswith(self._beginnings)]):
+            return
         for length in self._prefix_lengths:
             if self._watchers.keys().isdisjoint(map(itemgetter(slice(length)), keys)):
                 continue

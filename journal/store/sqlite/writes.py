@@ -1,12 +1,13 @@
-"""Every change to the file. Each function is one transaction, and runs on the store's writer thread.
+"""Every change to the file. Each function is one transaction, made while nothing else uses the connection.
 
 Each SQLite call gives up the GIL and must win it back, so a group takes the same few calls at any size.
 """
 
 import sqlite3
 import time
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 
 from msgspec import Struct, json
 
@@ -14,6 +15,7 @@ from cellmesh.journal.store.contract import (
     Condition,
     Created,
     Delete,
+    DeletePrefix,
     LeaseEnded,
     Modified,
     Put,
@@ -36,16 +38,18 @@ LOG_TRIM_EVERY = 100
 
 JUDGE = f"""
 WITH checks (place, kind, name, number) AS (VALUES {{rows}})
-SELECT ({REVISION}), json_group_array(json_array(place, kind)) FROM checks WHERE CASE kind
+SELECT ({REVISION}), json_group_array(place) FROM checks WHERE CASE kind
     WHEN 'created' THEN number != coalesce((SELECT created FROM items WHERE key = name), 0)
     WHEN 'modified' THEN number != coalesce((SELECT modified FROM items WHERE key = name), 0)
     WHEN 'untouched' THEN EXISTS (SELECT 1 FROM items WHERE {under("name")} AND modified > number)
     WHEN 'lease' THEN NOT EXISTS (SELECT 1 FROM leases WHERE id = number)
 END"""
 PUT = """
-INSERT INTO items VALUES {rows} ON CONFLICT (key)
+INSERT INTO items SELECT column1, ?1, ?1, column2, column3 FROM (VALUES {rows}) WHERE true ON CONFLICT (key)
 DO UPDATE SET modified = excluded.modified, lease = excluded.lease, value = excluded.value"""
 CLEARED = f"SELECT items.rowid FROM (VALUES {{rows}}) CROSS JOIN items ON {under('column1')}"
+
+_key, _lease, _row = attrgetter("key"), attrgetter("lease"), attrgetter("key", "lease", "value")
 
 
 class Logged(Struct, frozen=True):
@@ -56,10 +60,14 @@ class Logged(Struct, frozen=True):
 def commit(connection: sqlite3.Connection, group: list[Member], store: str) -> tuple[list[Outcome], Logged]:
     with writing(connection):
         revision, refused = _judge(connection, group, store)
-        writes = [
-            write for index, member in enumerate(group) if index not in refused for write in member.writes
-        ]
-        logged = _apply(connection, revision + 1, writes) if writes else Logged(revision, [])
+        puts: list[Put] = []
+        deletes: list[Write] = []
+        for index, member in enumerate(group):
+            if index not in refused:
+                puts += member.puts
+                if len(member.puts) < len(member.writes):
+                    deletes += [write for write in member.writes if type(write) is not Put]
+        logged = _apply(connection, revision + 1, puts, deletes) if puts or deletes else Logged(revision, [])
     return [refused.get(index, logged.revision) for index in range(len(group))], logged
 
 
@@ -119,54 +127,46 @@ def forget_history(connection: sqlite3.Connection) -> None:
 
 def _judge(connection: sqlite3.Connection, group: list[Member], store: str) -> tuple[int, dict[int, Outcome]]:
     """The store's revision, and the outcome of each member that must not be applied."""
-    # The commits of one cell share some conditions, and each is judged once.
-    askers: defaultdict[Condition | int, list[int]] = defaultdict(list)
-    for index, member in enumerate(group):
-        for condition in member.conditions:
-            askers[condition].append(index)
-        for write in member.writes:
-            if isinstance(write, Put) and write.lease:
-                askers[write.lease].append(index)
+    # The commits of one cell share some conditions, and each is judged once. A number stands for a lease.
+    asked: dict[Condition | int, None] = {}
+    for member in group:
+        asked |= dict.fromkeys(chain(member.conditions, filter(None, map(_lease, member.puts))))
     checks: list[int | str] = []
-    for place, asked in enumerate(askers):
-        if isinstance(asked, Modified):
-            checks += (place, "modified", asked.key, asked.revision)
-        elif isinstance(asked, Created):
-            checks += (place, "created", asked.key, asked.revision)
-        elif isinstance(asked, Untouched):
-            checks += (place, "untouched", asked.prefix, asked.since)
-        else:
-            checks += (place, "lease", "", asked)
-    statement = JUDGE.format(rows=_rows("(?,?,?,?)", len(askers))) if checks else f"SELECT ({REVISION}), '[]'"
+    for place, each in enumerate(asked):
+        if type(each) is Modified:
+            checks += (place, "modified", each.key, each.revision)
+        elif type(each) is Created:
+            checks += (place, "created", each.key, each.revision)
+        elif isinstance(each, Untouched):
+            checks += (place, "untouched", each.prefix, each.since)
+        elif isinstance(each, int):
+            checks += (place, "lease", "", each)
+    statement = JUDGE.format(rows=_rows("(?,?,?,?)", len(asked))) if checks else f"SELECT ({REVISION}), '[]'"
     [(revision, failures)] = connection.execute(statement, checks)
     refused: dict[int, Outcome] = {}
-    members = list(askers.values())
-    for place, kind in json.decode(failures):
-        for index in members[place]:
-            if kind == "lease":
-                refused.setdefault(index, LeaseEnded(f"{store} refuses a write on a lease that has ended"))
-            else:
+    if failures != "[]":
+        failed = set(map(list(asked).__getitem__, json.decode(failures)))
+        for index, member in enumerate(group):
+            if not failed.isdisjoint(member.conditions):
                 refused[index] = None
+            elif not failed.isdisjoint(map(_lease, member.puts)):
+                refused[index] = LeaseEnded(f"{store} refuses a write on a lease that has ended")
     return revision, refused
 
 
-def _apply(connection: sqlite3.Connection, revision: int, writes: Sequence[Write]) -> Logged:
-    puts: list[int | str | bytes] = []
-    keys, deleted, cleared = [], [], []
-    for write in writes:
-        if isinstance(write, Put):
-            keys.append(write.key)
-            puts += (write.key, revision, revision, write.lease, write.value)
-        elif isinstance(write, Delete):
-            deleted.append(write.key)
-        else:
-            cleared.append(write.prefix)
+def _apply(
+    connection: sqlite3.Connection, revision: int, puts: Sequence[Put], deletes: Sequence[Write] = ()
+) -> Logged:
+    keys: list[str] = list(map(_key, puts))
     if puts:
-        connection.execute(PUT.format(rows=_rows("(?,?,?,?,?)", len(keys))), puts)
-    if deleted:
+        values = [revision, *chain.from_iterable(map(_row, puts))]
+        connection.execute(PUT.format(rows=_rows("(?,?,?)", len(puts))), values)
+    if not deletes:
+        return _log(connection, revision, keys)
+    if deleted := [write.key for write in deletes if type(write) is Delete]:
         connection.execute(f"DELETE FROM items WHERE key IN ({_rows('?', len(deleted))})", deleted)
         keys += deleted
-    if cleared:
+    if cleared := [write.prefix for write in deletes if type(write) is DeletePrefix]:
         keys += _delete(connection, f"rowid IN ({CLEARED.format(rows=_rows('(?)', len(cleared)))})", cleared)
     return _log(connection, revision, keys)
 

@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import pytest
@@ -18,6 +19,7 @@ from cellmesh.journal.store.contract import (
     Untouched,
 )
 from cellmesh.journal.store.sqlite import database, writes
+from cellmesh.journal.store.sqlite import store as sqlite_store
 from tests.support.needs import ROOT
 from tests.support.stores import Mirror, keys_under
 
@@ -34,6 +36,57 @@ async def on_writer(store, statement):
 async def test_every_commit_is_synced_to_a_write_ahead_log(connect, path):
     store = await connect(f"sqlite:{path}")
     assert await on_writer(store, "SELECT * FROM pragma_journal_mode, pragma_synchronous") == [("wal", 2)]
+
+
+@pytest.fixture
+def on_the_loop(monkeypatch):
+    """For each transaction that holds commits. However slow the machine, each counts as quick."""
+    made, commit = [], writes.commit
+
+    def noted(*arguments):
+        made.append(threading.current_thread() is threading.main_thread())
+        return commit(*arguments)
+
+    monkeypatch.setattr(writes, "commit", noted)
+    monkeypatch.setattr(sqlite_store, "QUICK_SECONDS", 60)
+    return made
+
+
+async def until_on_the_loop(store, on_the_loop):
+    while not (on_the_loop and on_the_loop[-1]):
+        await store.commit([Put("lone", b"")])
+        await asyncio.sleep(0.001)
+    on_the_loop.clear()
+
+
+async def test_only_small_lone_commits_are_made_on_the_loop(connect, path, on_the_loop):
+    store = await connect(path)
+    await until_on_the_loop(store, on_the_loop)
+    await store.commit([Put("large", bytes(sqlite_store.LONE_BYTES))])
+    assert on_the_loop == [False]
+    await until_on_the_loop(store, on_the_loop)
+    for _ in range(2):
+        await asyncio.gather(*(store.commit([Put(key, b"")]) for key in "abc"))
+    assert on_the_loop == [True, False, False]
+
+
+async def test_the_loop_does_not_wait_for_the_write_lock(connect, path, on_the_loop):
+    store = await connect(path)
+    await until_on_the_loop(store, on_the_loop)
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        sent = store.commit([Put("a", b"")])
+    assert await sent and on_the_loop == [False]
+
+
+async def test_after_a_slow_sync_commits_go_to_the_thread(connect, path, on_the_loop, monkeypatch):
+    store = await connect(path)
+    await until_on_the_loop(store, on_the_loop)
+    monkeypatch.setattr(sqlite_store, "QUICK_SECONDS", 0)
+    for _ in range(3):
+        await store.commit([Put("a", b"")])
+        await asyncio.sleep(0.001)
+    assert on_the_loop == [True, False, False]
 
 
 async def test_a_place_that_cannot_have_a_write_ahead_log_is_refused(connect, tmp_path, monkeypatch):
