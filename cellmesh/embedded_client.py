@@ -1,11 +1,10 @@
 """The client of an embedded cell, which does not wait for ever on a cell that will never come."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 
-from cellmesh.cell.client.client import WAIT_SECONDS
+from msgspec import Struct
+
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.views import Run, StepState
 from cellmesh.cell.runtime.cell import Cell
@@ -13,57 +12,66 @@ from cellmesh.cell.runtime.host import has_had_others
 from cellmesh.cell.runtime.interruptible import Interruptible
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.runs import summaries
-from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.journal.store.contract import StoreError
 from cellmesh.placement.ladder import choose
 
-FIRST_LOOK_SECONDS = 0.25
+ROUND_SECONDS = 0.2
+MOST_ROUNDS = 100
+"""Between two checks of one run."""
 
 
-class _Lookout:
-    """Makes a check at growing intervals, and interrupts a block with its error. Most waits never need it."""
+class _Wait(Struct, eq=False):
+    """Its run is checked at growing intervals. Most waits end before the first."""
 
-    def __init__(
-        self, is_needed: Callable[[], bool], check: Callable[[], Awaitable[None]], block: Interruptible
-    ) -> None:
-        self._is_needed, self._check, self._block = is_needed, check, block
-        self._pauses = backoff(FIRST_LOOK_SECONDS, WAIT_SECONDS)
-        self.next: asyncio.Handle | asyncio.Task[None]
-        self._pause()
-
-    def _pause(self) -> None:
-        self.next = asyncio.get_running_loop().call_later(next(self._pauses), self._wake)
-
-    def _wake(self) -> None:
-        if self._is_needed():
-            self.next = asyncio.create_task(self._look())
-        else:
-            self._pause()
-
-    async def _look(self) -> None:
-        try:
-            await self._check()
-        except Exception as error:
-            self._block.interrupt(error)
-        else:
-            self._pause()
+    run: str
+    block: Interruptible
+    rounds: int = 0
+    due: int = 2
+    check: asyncio.Task[None] | None = None
 
 
 class EmbeddedClient(LocalClient):
     def __init__(self, cell: Cell, tenant: str) -> None:
         super().__init__(cell.storage, cell, tenant)
         self._cell = cell
+        self._waits: set[_Wait] = set()
+        self._next_round: list[asyncio.TimerHandle] = []
+        """It has one while there are waits, and is shared with the copies of this client."""
 
     async def wait(self, run: str, timeout: float | None = None) -> Run:
         """With no `timeout`, raises `Invalid` if the run needs what the mesh's only cell lacks."""
         if timeout is not None:
             return await super().wait(run, timeout)
         with self._cell.unless_failed() as block:
-            lookout = _Lookout(partial(self._may_lack, run), partial(self._refuse_lack, run), block)
+            if not self._waits:
+                self._await_round()
+            self._waits.add(wait := _Wait(run, block))
             try:
                 return await super().wait(run)
             finally:
-                lookout.next.cancel()
+                self._waits.remove(wait)
+                if wait.check is not None:
+                    wait.check.cancel()
+                if not self._waits:
+                    self._next_round.pop().cancel()
+
+    def _await_round(self) -> None:
+        self._next_round[:] = [asyncio.get_running_loop().call_later(ROUND_SECONDS, self._make_round)]
+
+    def _make_round(self) -> None:
+        self._await_round()
+        for wait in self._waits:
+            wait.rounds += 1
+            if wait.rounds >= wait.due and (wait.check is None or wait.check.done()):
+                wait.due = wait.rounds + min(wait.rounds, MOST_ROUNDS)
+                if self._may_lack(wait.run):
+                    wait.check = asyncio.create_task(self._check(wait))
+
+    async def _check(self, wait: _Wait) -> None:
+        try:
+            await self._refuse_lack(wait.run)
+        except Exception as error:
+            wait.block.interrupt(error)
 
     def _may_lack(self, run: str) -> bool:
         """Reading the steps replays the journal, which a busy run should be spared."""

@@ -38,6 +38,7 @@ class Plan:
         nodes = (node for member in workflow.family().values() for node in member.by_address.values())
         effects = {effect for node in nodes for effect in cast(Executor, node.settings).needs()}
         self.offers = tuple(sorted({effect.offer for effect in effects}))
+        self._own: dict[tuple[Node, Effect], Requirements] = {}
         self._below: dict[tuple[str, ...], Needs] = {}
 
     def pin(self) -> Pin:
@@ -60,8 +61,10 @@ class Plan:
         return any(each.by_address.get(node.address) is node for each in self.workflow.family().values())
 
     def need(self, node: Node, effect: Effect, path: Path) -> Requirements:
+        if (need := self._own.get((node, effect))) is not None:
+            return need
         if self.workflow.by_address.get(node.address) is node:
-            return self.needs.step(node, effect.offer)
+            return self._own.setdefault((node, effect), self.needs.step(node, effect.offer))
         # A compensation left by a child. Its path ends with the step that it undoes, and itself.
         own = path if path[-1][0] == node.id else path[:-1]  # An agent's turn or call lies one deeper.
         around = tuple(name for name, _ in own[:-2])

@@ -231,7 +231,8 @@ class Builder:
         flow = Flow(graph, layout, places, place, self.findings)
         flow.check({name: scopes[name].uses[0].sets for name in written})
         self.warnings += islice(flow.skippable_handlers(), MAX_FAULTS - len(self.warnings))
-        graph = replace(graph, reads=tuple(sorted(scopes[None].uses[0].nodes)), racers=flow.racers())
+        reads = tuple(sorted(scopes[None].uses[0].nodes))
+        graph = replace(graph, reads=reads, racers=flow.racers(), unconditional=flow.unconditional())
         self.graphs[graph.address] = graph
         return graph
 

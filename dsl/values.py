@@ -34,6 +34,10 @@ def plain(value: object, simpler: Callable[[Any], object] | None = None) -> Json
     `simpler` gives a replacement for a value of another type, or that same value if it has none. With it,
     keys that are not text are written as text.
     """
+    if value is None or (type(value) is int and value.bit_length() <= MAX_INT_BITS):
+        return value
+    if type(value) is str and value.isascii() and len(value) < MAX_BYTES - 2:
+        return value
     return _Copier(simpler).copy(value, 0)
 
 

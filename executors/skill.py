@@ -16,6 +16,8 @@ RequiredCode: TypeAlias = Annotated[
     Meta(min_length=1, description="Digests, versions or releases. A skill must be one of them."),
 ]
 
+_SKILL = EffectKind.SKILL
+
 
 class Skill(Executor, frozen=True, kw_only=True):
     """Call a Python function with `input` as its keyword arguments."""
@@ -38,4 +40,4 @@ class Skill(Executor, frozen=True, kw_only=True):
         return given
 
     def effect(self) -> Effect:
-        return Effect(EffectKind.SKILL, self.skill)
+        return Effect(_SKILL, self.skill)

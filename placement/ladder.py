@@ -37,7 +37,7 @@ Preference: TypeAlias = tuple[tuple[float, ...], bool, str]
 """One number for each of `PREFERENCES`, and what breaks a tie."""
 
 
-class Requirements(Struct, frozen=True):
+class Requirements(Struct, frozen=True, cache_hash=True):
     offer: str | None = None
     """`skill:NAME`, `tool:SERVER.NAME`, `model:NAME` or `service:NAME`. None for coordinating."""
     topology: tuple[tuple[str, tuple[str, ...]], ...] = ()

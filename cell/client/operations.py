@@ -139,7 +139,7 @@ def parse(kind: type[Q], given: Mapping[str, object], *, from_text: bool = False
     free = _json_fields(kind)
     fields = dict(given)
     for name, value in given.items():
-        if name not in free and not isinstance(value, (str, tuple, list)):
+        if value is None or (name not in free and not isinstance(value, (str, tuple, list))):
             continue
         try:
             fields[name] = plain(value)

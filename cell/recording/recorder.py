@@ -80,7 +80,7 @@ class Recorder:
         return self._prefix + job.intent[:8].hex()
 
     def must_prepare(self, job: Job) -> bool:
-        return job.effect.kind is EffectKind.SKILL and (job.attempt > 1 or MARK in job.arguments)
+        return (job.attempt > 1 or MARK in job.arguments) and job.effect.kind is EffectKind.SKILL
 
     async def keep_sweeping(self) -> None:
         """Remove the folders that killed cells have left."""

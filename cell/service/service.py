@@ -58,8 +58,10 @@ class Service:
     ) -> A:
         storage, scope = self._storage, request.operation.scope
         authorize(caller, request.operation)
-        person = await proofs.prove(storage, tenant, caller, proof)
-        level = grants.lowest(storage, *(each.clearance for each in (caller, person) if each is not None))
+        person = level = None
+        if caller is not None or proof is not None:
+            person = await proofs.prove(storage, tenant, caller, proof)
+            level = grants.lowest(storage, *(each.clearance for each in (caller, person) if each is not None))
         above = () if level is None else storage.trust.levels[storage.keyring.rank(level) + 1 :]
         call = Call(
             storage.up_to(level),

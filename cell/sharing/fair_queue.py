@@ -29,12 +29,11 @@ class Holdings:
         """What other coordinators hold, as a peer last reported it."""
 
     def add(self, party: Party, number: int = 1) -> None:
-        counts = self.counts
-        for key in party, (party[0], ALL_RUNS):
-            if total := counts.get(key, 0) + number:
-                counts[key] = total
-            else:
-                counts.pop(key, None)
+        counts, tenant = self.counts, (party[0], ALL_RUNS)
+        if total := counts.pop(party, 0) + number:
+            counts[party] = total
+        if total := counts.pop(tenant, 0) + number:
+            counts[tenant] = total
 
     def of(self, tenant: str, run: str = ALL_RUNS) -> int:
         return self.counts.get((tenant, run), 0) + self.elsewhere.get((tenant, run), 0)

@@ -142,8 +142,10 @@ class Claim:
 
     def assign(self, slot: "_Slot") -> None:
         self.assignment, self.stranded, self._reserved = slot.assignment, False, True
-        self._dispatcher.reserved[slot.assignment.lease] += 1
-        self._dispatcher.touch(slot.assignment.lease)
+        dispatcher, lease = self._dispatcher, slot.assignment.lease
+        dispatcher.reserved[lease] += 1
+        if slot.cell is not dispatcher.own:  # Its own load is read anew for every ranking.
+            dispatcher.touch(lease)
         self._count(slot.cell)
         if self.times is not None:
             self.times.placed(self)
@@ -153,8 +155,9 @@ class Claim:
             return
         self._unreserve()
         dispatcher, lease = self._dispatcher, assignment.lease
-        dispatcher.touch(lease)
-        if (worker_handle := dispatcher.worker_handles.get(lease)) is None:
+        if (worker_handle := dispatcher.worker_handles.get(lease)) is not dispatcher.own:
+            dispatcher.touch(lease)
+        if worker_handle is None:
             dispatcher.sought.setdefault(lease, {})[self] = job, report
             dispatcher.seeking.set()
             return
@@ -171,8 +174,10 @@ class Claim:
             self._handle.stop()
 
     def release(self) -> None:
-        self.release_permit()
-        self._uncount()
+        if self.permit is not None:
+            self.release_permit()
+        if self._held is not None:
+            self._uncount()
         if self._handle is None:
             self._withdraw()
         else:
@@ -295,7 +300,8 @@ class Dispatcher:
         claim = Claim(self, need, step, changed)
         if len(self.worker_handles) > 1 and not (need.gpu or need.model):  # Their work may look like waiting.
             claim.times = self._times(need, step.path[-1][0])
-        if self._lacks_permit(claim) and (found := self._ranked(need).ranking).ranked and found.need == need:
+        lacks_permit = self.limits.declared and self._lacks_permit(claim)
+        if lacks_permit and (found := self._ranked(need).ranking).ranked and found.need == need:
             self._await_permit(claim)
         else:
             self._enqueue(claim)

@@ -146,11 +146,10 @@ def track() -> None:
 
 def track_tasks(loop: AbstractEventLoop) -> None:
     """The loop's own task factory, if it has one, still makes them."""
-    import asyncio
-
     earlier: Any = loop.get_task_factory()
     if getattr(earlier, "__module__", None) == __name__:
         return
+    import asyncio
 
     def create(loop: AbstractEventLoop, work: Any, /, **names: Any) -> Any:
         task = asyncio.Task(work, loop=loop, **names) if earlier is None else earlier(loop, work, **names)

@@ -10,9 +10,11 @@ from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.dsl.model import ERROR, OK, TIMEOUT
 from cellmesh.executors.machine import CANCELLED, REFUSED, Declined, Effect, EffectKind, Result
 from cellmesh.executors.usage import ModelUsage, added
+from cellmesh.journal.entries import ENDS_ATTEMPT
 from cellmesh.journal.records import Kind, Record
 
 _UNPLACED = Supervision()
+_EXECUTING, _MODEL = Kind.EXECUTING, EffectKind.MODEL
 
 
 class EffectAttempt(RequestFrame):
@@ -22,44 +24,46 @@ class EffectAttempt(RequestFrame):
     stopping: bool = False
 
     def view(self, state: State) -> EffectRequest | None:
-        if not state.is_open(self):
+        if state.requests.get(self.path) != self.id:
             return None
         step = state.frame(self.parent, StepBase)
+        node = step.node(state)
         return EffectRequest(
             self.id,
             self.path,
             self.attempt,
-            step.node(state),
+            node,
             self.effect,
             self.arguments,
             self.placed,
             self.stopping,
-            _UNPLACED if self.placed is None else step.supervision(state),
+            _UNPLACED if self.placed is None else step.supervision(state, node),
         )
 
     def take(self, state: State, record: Record) -> None:
         if self.placed is None:
-            if record.kind is not Kind.EXECUTING or record.cell is None:
+            if record.kind is not _EXECUTING or record.cell is None:
                 raise Declined("the step has not been placed on a cell")
-            if (deadline := state.deadline(self.path)) is not None and record.time >= deadline:
+            if state.timers and (due := state.deadline(self.path)) is not None and record.time >= due:
                 raise Declined("the step's deadline has passed")
             self.placed = Placed(record.cell, details.read(record, ExecutingDetail).lease, record.time)
             state.accept(record)
             state.changed.append(self)
             state.frame(self.parent, StepBase).began(state, on_a_cell=True)
             return
-        if record.kind not in (Kind.COMPLETED, Kind.FAILED) or record.cell != self.placed.cell:
+        if record.kind not in ENDS_ATTEMPT or record.cell != self.placed.cell:
             raise Declined(f"the step waits for the report of cell {self.placed.cell}")
         result = reported(record)
         if result.outcome == TIMEOUT and result.fault:
-            given = state.frame(self.parent, StepBase).supervision(state)
+            step = state.frame(self.parent, StepBase)
+            given = step.supervision(state, step.node(state))
             if given.timeout is None and given.heartbeat is None:
                 raise Declined("the step has no timeout")
         elif result.outcome not in ((ERROR, REFUSED, CANCELLED) if result.fault else (OK,)):
             raise Declined(f"an effect cannot end as {result.outcome!r}")
         if result.outcome == CANCELLED and not self.stopping:
             raise Declined("nobody cancelled the step")
-        if self.effect.kind is EffectKind.MODEL and (spent := details.read(record, AttemptDetail).usage):
+        if self.effect.kind is _MODEL and (spent := details.read(record, AttemptDetail).usage):
             state.usage = added(state.usage, {self.effect.name: ModelUsage.of(spent)})
             budgets.charge(state, self, ModelUsage.of(spent))
             if spent.prices is not None:

@@ -24,6 +24,8 @@ from cellmesh.executors.machine import (
 )
 from cellmesh.journal.records import Kind, Path, path_text
 
+_RAN = How.RAN
+
 
 class Flow(GraphProgress):
     outer: Captured
@@ -91,7 +93,8 @@ class Flow(GraphProgress):
         return self._names(state, node.reads, node.handles)
 
     def resume(self, state: State, child: Frame, result: Result) -> None:
-        node, memory = self._graph(state).nodes[child.path[-1][0]], state.memories.get(self.memory)
+        graph, memory = state.workflow.graphs[self.address], state.memories.get(self.memory)
+        node = graph.nodes[child.path[-1][0]]
         del self.running[node.id]
         self.tokens += result.tokens
         if self.failure is not None:
@@ -106,22 +109,38 @@ class Flow(GraphProgress):
                 self._leave(state, node.id, [], dropped, How.STOPPED)
         elif memory is not None and child.path in memory.routes:
             self._retrace(state, node, memory.routes[child.path])
+        elif result.fault is None and memory is None and node.id in graph.unconditional:
+            self._go_on(state, graph, node, result)
         else:
             self._route(state, node, result)
+
+    def _go_on(self, state: State, graph: Graph, node: Node, result: Result) -> None:
+        """What `_route` comes to for a node that ends well, and has nothing to decide or to write."""
+        self._keep(node.id, result)
+        self.left -= 1
+        self.exits[node.id] = Exit(_RAN, result.outcome)
+        for edge in graph.outgoing[node.id]:
+            self._arrive(state, graph, edge, None)
+        if not self.left:
+            self._finish_if_over(state)
 
     def _graph(self, state: State) -> Graph:
         return state.workflow.graphs[self.address]
 
     def _names(self, state: State, reads: tuple[str, ...], handles: tuple[str, ...] = ()) -> dict[str, Any]:
         """Only what is read is gathered, so a step costs the same in a graph of any size."""
-        own, outer = self._graph(state).nodes, self.outer.names
+        own, outer = state.workflow.graphs[self.address].nodes, self.outer.names
         names = state.current(outer)
-        for key, local in (("nodes", self.outputs), ("errors", self.errors)):
-            picked = names[key] = {}
-            for name in reads:
-                source = local if name in own else outer[key]
-                if name in source:
-                    picked[name] = source[name]
+        nodes = names["nodes"] = {}
+        errors = names["errors"] = {}
+        for name in reads:
+            outputs, failures = (
+                (self.outputs, self.errors) if name in own else (outer["nodes"], outer["errors"])
+            )
+            if name in outputs:
+                nodes[name] = outputs[name]
+            if name in failures:
+                errors[name] = failures[name]
         if handles:
             names["handles"] = {
                 name: state.handle(self._path_of(name)) if name in own else outer["handles"][name]
@@ -134,9 +153,8 @@ class Flow(GraphProgress):
 
     def _start(self, state: State, node: Node, arrivals: Arrivals | None) -> None:
         if self.failure is None:
-            step = Step(
-                state.next_id(), self.id, self._path_of(node.id), node.address, self.memory, arrivals=arrivals
-            )
+            path = (*self.path, (node.id, None))
+            step = Step(state.next_id(), self.id, path, node.address, self.memory, arrivals=arrivals)
             self.running[node.id] = step.start(state).id
 
     def _skip(self, state: State, name: str, closed: Closed, how: How = How.SKIPPED) -> None:
@@ -324,7 +342,11 @@ class Flow(GraphProgress):
         if name in self.called:
             return
         node, edges = graph.nodes[name], graph.incoming[name]
-        tally, merge = self.tallies.pop(name, None) or Tally(len(edges)), node.settings.merge()
+        if (merge := node.settings.merge()) is None and closed is None and len(edges) == 1:
+            self.called[name] = False
+            state.later(self._start, node, None)
+            return
+        tally = self.tallies.pop(name, None) or Tally(len(edges))
         call = tally.count(edge.source, closed, merge)
         if call is Call.WAIT:
             self.tallies[name] = tally

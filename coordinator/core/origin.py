@@ -32,7 +32,10 @@ class Status(StrEnum):
     @property
     def final(self) -> bool:
         """Whether the run has ended."""
-        return self not in (Status.RUNNING, Status.WAITING, Status.HELD, Status.PAUSED)
+        return self not in _LIVE
+
+
+_LIVE = frozenset({Status.RUNNING, Status.WAITING, Status.HELD, Status.PAUSED})
 
 
 class Parent(Struct, frozen=True, omit_defaults=True):

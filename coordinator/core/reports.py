@@ -14,6 +14,8 @@ from cellmesh.executors.machine import Declined, Result
 from cellmesh.executors.usage import Spent
 from cellmesh.journal.records import Kind, Path, Record
 
+_COMPLETED = Kind.COMPLETED
+
 
 class _FailurePayload(Struct, frozen=True, omit_defaults=True):
     error: str
@@ -38,7 +40,7 @@ def closing(
     if result.fault is None:
         detail = details.written(AttemptDetail(code=code, usage=usage)) if usage else _of_code(code)
         return Record(
-            Kind.COMPLETED, time, path, attempt, result.outcome, cell, detail, encode(result.output, limit)
+            _COMPLETED, time, path, attempt, result.outcome, cell, detail, encode(result.output, limit)
         )
     retry_after = min(result.retry_after, MAX_RETRY_AFTER)
     detail = details.written(
@@ -72,7 +74,7 @@ def reported(record: Record) -> Result:
     """The inverse of `closing`. Raises `Declined`."""
     try:
         payload = decode(record.payload or b"")
-        if record.kind is Kind.COMPLETED:
+        if record.kind is _COMPLETED:
             return Result(payload, record.outcome or "")
         told = msgspec.convert(payload, _FailurePayload)
     except ValueError as error:

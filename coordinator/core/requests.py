@@ -123,7 +123,7 @@ class Timer(Struct, frozen=True, order=True, gc=False):
         return Record(Kind.TIMER, time, self.path, detail=details.written(TimerDetail(kind=self.kind)))
 
 
-class Batch(Struct, frozen=True):
+class Batch(Struct, frozen=True, gc=False):
     """What the core has decided since the last batch. Make the records durable before acting on the rest."""
 
     records: list[Record]

@@ -29,6 +29,8 @@ from cellmesh.executors.usage import ModelUsage
 from cellmesh.journal.records import Kind, Path, Record
 from cellmesh.placement.ladder import Requirements
 
+_TIMER = Kind.TIMER
+
 
 class Run:
     """After `apply`, call `advance` until it says that the run is at rest; `take` gives what it decided.
@@ -64,6 +66,12 @@ class Run:
 
     def apply(self, record: Record) -> None:
         """Raises `Declined`, and changes nothing, if the run cannot take this record now."""
+        state = self._state
+        frame = state.frames.get(state.requests.get(record.path, 0))
+        # Most records place or report an attempt, which evaluates nothing and so needs no time zones.
+        if type(frame) is EffectAttempt and frame.attempt == record.attempt and record.kind is not _TIMER:
+            frame.take(state, record)
+            return
         outer = RULES.set(self.zones.rules)
         try:
             self._apply(record)
@@ -103,10 +111,13 @@ class Run:
 
     def take(self) -> Batch:
         state = self._state
-        records = self.zones.announce(state.records, state.now)
-        requests = [(frame.id, frame.view(state)) for frame in state.changed] if state.changed else []
+        batch = Batch(
+            self.zones.announce(state.records, state.now) if self.zones.fresh else state.records, []
+        )
+        for frame in state.changed:
+            batch.requests.append((frame.id, frame.view(state)))
         state.records, state.changed = [], []
-        return Batch(records, requests)
+        return batch
 
     def take_records(self) -> list[Record]:
         """For a reader of a journal, which acts on no request."""
@@ -249,7 +260,7 @@ class Run:
 
     def deadline(self, path: Path) -> int | None:
         """When the step, or with no path the run, times out."""
-        return self._state.deadline(path)
+        return self._state.deadline(path) if self._state.timers else None
 
     def handle(self, path: Path) -> str:
         return self._state.handle(path)

@@ -8,6 +8,7 @@ import heapq
 import hmac
 from collections import deque
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 from msgspec import Struct, field
@@ -34,6 +35,7 @@ NO_FRAME = 0
 ROOT = 1
 
 _F = TypeVar("_F", bound="Frame")
+_timestamp = lru_cache(64)(Timestamp.from_millis)
 
 
 class MovedOn(Declined):
@@ -268,7 +270,9 @@ class State(Stored, kw_only=True):
         self.records.append(Record(kind, self.now, path, attempt, outcome, **fields))
 
     def accept(self, record: Record) -> None:
-        self.now, self.burst = max(self.now, record.time), 0
+        if record.time > self.now:
+            self.now = record.time
+        self.burst = 0
         self.records.append(record)
 
     def open(self, request: RequestFrame) -> None:
@@ -277,7 +281,7 @@ class State(Stored, kw_only=True):
 
     def close(self, request: RequestFrame) -> bool:
         """False if it was closed before."""
-        if not self.is_open(request):
+        if self.requests.get(request.path) != request.id:
             return False
         del self.requests[request.path]
         self.changed.append(request)
@@ -314,7 +318,7 @@ class State(Stored, kw_only=True):
 
     def current(self, names: Names) -> dict[str, Any]:
         """The names, with those that change as the run goes on brought up to date."""
-        return {**names, "vars": self.vars, "now": Timestamp.from_millis(self.now)}
+        return {**names, "vars": self.vars, "now": _timestamp(self.now)}
 
     def digest(self, *parts: Json) -> bytes:
         return hmac.digest(self.secret, encode(parts, self.limit), "sha256")

@@ -19,7 +19,7 @@ from cellmesh.coordinator.core.step_base import SKIPPED, StepBase
 from cellmesh.coordinator.core.substitutes import Mocks, Moment, Reuse, marked
 from cellmesh.coordinator.core.tally import PASSED_OVER
 from cellmesh.coordinator.core.waits import Deferred, Held, Sleeping
-from cellmesh.dsl.deadlines import Deadline, deadline
+from cellmesh.dsl.deadlines import deadline
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import ERROR, TIMEOUT, Node, OnCrash, OnFailure, Workflow
 from cellmesh.dsl.values import Json, NotJson, encode
@@ -56,6 +56,7 @@ OUTAGE = 10_000
 
 _BEFORE_AN_ATTEMPT = (Sleeping, Deferred, Unfunded)
 _UNKNOWN = (Fault.UNCERTAIN, Fault.LOST, Fault.CRASHED, Fault.STUCK)
+_HOLD_ON_CRASH, _HOLD_ON_FAILURE, _INTENT = OnCrash.HOLD, OnFailure.HOLD, Kind.INTENT
 
 
 class Step(StepBase):
@@ -83,7 +84,8 @@ class Step(StepBase):
     """These two are of a model's turn under a budget. Each attempt has a reservation of its own."""
 
     def start(self, state: State) -> "Step":
-        node = state.add(self).node(state)
+        state.frames[self.id] = self
+        node = self.node(state)
         if not self.memory and self.may_repeat(node):
             self.memory = self.id
             state.memories[self.id] = Memory()
@@ -103,11 +105,11 @@ class Step(StepBase):
         elif node.delay and self.effect is None:
             self._delay(state, node)
         else:
-            self._try(state)
+            self._try(state, node)
         return self
 
     def may_repeat(self, node: Node) -> bool:
-        return node.retry.attempts > 1 or self._holds(node) or node.on_crash is OnCrash.HOLD
+        return node.retry.attempts > 1 or self._holds(node) or node.on_crash is _HOLD_ON_CRASH
 
     def begin_again(self, state: State) -> None:
         """In place of an attempt that no cell has had. It uses up no retry."""
@@ -121,14 +123,13 @@ class Step(StepBase):
         step.effect, step.arguments = command.effect, command.arguments
         return step.start(state)
 
-    def supervision(self, state: State) -> Supervision:
-        node, own = self.node(state), self.effect is None
+    def supervision(self, state: State, node: Node) -> Supervision:
         timeout = self.timeout.left if self.timeout and state.origin.format > 1 else None
         # A neighbour's crash would make an incident of a step that asks for `hold`.
-        alone = self.crashes > 0 or node.on_crash is OnCrash.HOLD
+        alone = self.crashes > 0 or node.on_crash is _HOLD_ON_CRASH
         retried = self.failures + 1 < node.retry.attempts or self._holds(node)
         budget = budgets.granted(self.call, self.reservation) if self.call and self.reservation else None
-        heartbeat = node.heartbeat if own else None
+        heartbeat = node.heartbeat if self.effect is None else None
         return Supervision(timeout, heartbeat, alone, retried, self._followed(state), budget)
 
     def stop(self, state: State) -> None:
@@ -139,7 +140,9 @@ class Step(StepBase):
                 state.stop(self.child)
 
     def resume(self, state: State, child: Frame, result: Result) -> None:
-        if child.id == self.reminder:
+        if type(child) is EffectAttempt:
+            self._attempt_ended(state, result)
+        elif child.id == self.reminder:
             self._reminded(state)
         elif isinstance(child, _BEFORE_AN_ATTEMPT):
             self._try(state)
@@ -175,7 +178,7 @@ class Step(StepBase):
 
     def _holds(self, node: Node) -> bool:
         """Whether its failure is an incident. That of a compensation always is."""
-        return self.effect is None and (node.on_failure is OnFailure.HOLD or bool(self.document))
+        return self.effect is None and (node.on_failure is _HOLD_ON_FAILURE or bool(self.document))
 
     def _followed(self, state: State) -> bool:
         retried_around = self.memory not in (NO_FRAME, self.id)
@@ -204,12 +207,7 @@ class Step(StepBase):
                 return
         self._try(state)
 
-    def _timeout(self, state: State, node: Node) -> Deadline | None:
-        if node.timeout is None or self.effect is not None:
-            return None
-        return deadline("timeout", node.timeout, state.now, partial(self.own_names, state))
-
-    def _try(self, state: State) -> None:
+    def _try(self, state: State, node: Node | None = None) -> None:
         self.child = NO_FRAME
         if self.stopping:
             state.emit(Kind.SKIPPED, self.path, self.attempt, CANCELLED)
@@ -218,13 +216,14 @@ class Step(StepBase):
         if state.paused:
             self.child = Deferred.start(state, self).id
             return
-        if self._asks_model and not self._funded(state):
+        if self.effect is not None and self._asks_model and not self._funded(state):
             return
-        node = self.node(state)
+        node = node or self.node(state)
         effect = self._own_effect(node)
         if state.substitutes is not None:
             reruns.carry_variables(state, self, Moment.BEFORE)
-        self._check(state, effect is None and may_check(node))
+        if effect is None or self.checking:
+            self._check(state, effect is None and may_check(node))
         self.attempt += 1
         state.attempts += 1
         state.burst += ATTEMPT_BYTES
@@ -237,8 +236,10 @@ class Step(StepBase):
             state.records.append(closing(result := bad_expression(error), state.now, self.path, self.attempt))
             state.later(self._attempt_ended, result)
             return
-        state.records.append(Record(Kind.INTENT, state.now, self.path, self.attempt, payload=payload))
-        if (doubt := reruns.review(state, self, effect)) is not None:
+        state.records.append(Record(_INTENT, state.now, self.path, self.attempt, payload=payload))
+        if (state.substitutes or state.on_intent) and (
+            doubt := reruns.review(state, self, effect)
+        ) is not None:
             state.records.append(closing(doubt.cause, state.now, self.path, self.attempt))
             self._release(state)  # Nothing was asked, and another attempt reserves anew.
             self.child = Held.start(state, self, self.attempt, doubt.cause, doubt.actions).id
@@ -296,7 +297,10 @@ class Step(StepBase):
         """Work out an attempt's timeout, and give its arguments as they are stored."""
         if self.bad_delay:
             raise ExpressionError(self.bad_delay)
-        self.timeout = self._timeout(state, node)
+        if node.timeout is not None and self.effect is None:
+            self.timeout = deadline("timeout", node.timeout, state.now, partial(self.own_names, state))
+        else:
+            self.timeout = None
         if not self.evaluated:
             self.arguments = self._evaluate(state, node)
         payload, self.evaluated = encode(self.arguments, state.limit), True
@@ -309,7 +313,7 @@ class Step(StepBase):
             return memory.arguments[self.path]
         if self.effect is not None:
             return self.arguments
-        names = self.own_names(state)
+        names = self.own_names(state, node)
         given = None if node.input is None else node.input.render(names)
         return cast(Executor, node.settings).arguments(given, names)
 

@@ -36,9 +36,10 @@ class StepBase(Frame):
         workflow = state.document(self.document) if self.document else state.workflow
         return workflow.by_address[self.address]
 
-    def own_names(self, state: State) -> Names:
+    def own_names(self, state: State, node: Node | None = None) -> Names:
+        """`node` is its own, if that is at hand."""
         if self.scope is None:
-            return state.frames[self.parent].names(state, self.node(state))
+            return state.frames[self.parent].names(state, node or self.node(state))
         # A compensation reads the variables as its step did, and the time at which it began.
         return self.scope.names if self.document else state.current(self.scope.names)
 
@@ -46,7 +47,7 @@ class StepBase(Frame):
         """For counts, which a step that is never tried again keeps by itself."""
         return state.memories.setdefault(self.memory or self.id, Memory())
 
-    def supervision(self, state: State) -> Supervision:
+    def supervision(self, state: State, node: Node) -> Supervision:
         """For an attempt at its effect."""
         raise NotImplementedError
 

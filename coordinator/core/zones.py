@@ -51,23 +51,23 @@ class RunZones:
     def __init__(self, recorded: dict[str, Zone], unrecorded: bool) -> None:
         """With `unrecorded`, its journal may be from before zones were recorded."""
         self.recorded, self._unrecorded = recorded, unrecorded
-        self._fresh: dict[str, Zone] = {}
+        self.fresh: dict[str, Zone] = {}
         self.replaying = False
         """A zone that the journal lacks was then unknown to its coordinator."""
 
     def rules(self, name: str) -> bytes | None:
-        zone = self.recorded.get(name) or self._fresh.get(name)
+        zone = self.recorded.get(name) or self.fresh.get(name)
         if zone is None and self.replaying:
             return zones.installed(name) if self._unrecorded else None
         if zone is None and (zone := Zone.installed(name)):
-            self._fresh[name] = zone
+            self.fresh[name] = zone
         return None if zone is None else zone.rules
 
     def announce(self, records: list[Record], time: int) -> list[Record]:
         """Put the zones that these records were the first to need ahead of them."""
-        if self._fresh:
+        if self.fresh:
             at = sum(record.kind in (Kind.START, Kind.SUBSTITUTES) for record in records[:2])
-            records[at:at] = [zone.record(time) for zone in self._fresh.values()]
-            self.recorded.update(self._fresh)
-            self._fresh.clear()
+            records[at:at] = [zone.record(time) for zone in self.fresh.values()]
+            self.recorded.update(self.fresh)
+            self.fresh.clear()
         return records

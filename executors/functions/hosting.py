@@ -47,7 +47,7 @@ class Skill:
         self.signature = Signature(function, mark.local_types)
         innermost = self.signature.innermost
         self.module = str(getattr(innermost, "__module__", None))
-        self._package = self.module.partition(".")[0]
+        self.package = self.module.partition(".")[0]
         code = getattr(innermost, "__code__", None)
         identity, self.files = identify(self.signature.layers, found_in)
         self.description = Description(
@@ -99,12 +99,12 @@ class Skill:
         except NotJson as fault:
             return Failure(FailureKind.UNUSABLE, str(fault))
         except BaseException as error:
-            return Failure(FailureKind.UNUSABLE, summary(error, self._package), 0, formatted(error))
+            return Failure(FailureKind.UNUSABLE, summary(error, self.package), 0, formatted(error))
 
     def _failed(self, error: BaseException) -> Failure:
         if self.signature.is_bad_call(error):
             return self._rejected(f"cannot take its arguments: {error}", error)
-        return classify(error, self._package)
+        return classify(error, self.package)
 
     def _rejected(self, problem: str, cause: BaseException | None = None) -> Failure:
         message = f"the skill {self.description.name!r} {problem}".encode(errors="replace").decode()

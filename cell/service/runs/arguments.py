@@ -40,9 +40,11 @@ async def check(call: Call, workflow: Workflow, given: Json, reused: Collection[
 
     `reused` are the ids of nodes that may not be called again.
     """
-    uses = [use for use in _uses(workflow) if use.node not in reused]
+    uses = [use for use in _uses(workflow) if use.node not in reused] if reused else _uses(workflow)
     own = [] if call.cell is None else [call.cell.member]
-    if all(None in _objections(use, given, own, call.tenant) for use in uses):
+    if all(
+        None in _objections(use, given, own, call.tenant) for use in (uses if reused else _unlike(workflow))
+    ):
         return
     storage = call.storage
     read, cells = _listed.get(storage, (-FRESH_SECONDS, []))
@@ -93,6 +95,12 @@ def _uses(workflow: Workflow) -> list[_Use]:
             elif node.id in certain and workflow.graph.nodes[node.id] is node:
                 uses += [use] if _RUN_INPUT.fullmatch(str(source)) else []
     return uses
+
+
+@lru_cache(KEPT_PLANS)
+def _unlike(workflow: Workflow) -> list[_Use]:
+    """One of each set of calls that a cell must judge alike."""
+    return list({(use.skill, use.names, use.workflow): use for use in _uses(workflow)}.values())
 
 
 def _certain(graph: Graph) -> set[str]:

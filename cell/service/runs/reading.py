@@ -50,18 +50,14 @@ async def in_full(call: Call, summary: Summary) -> Run:
 
 @handles
 async def wait(call: Call, request: q.Wait) -> Run:
-    run = request.run
+    run, deadline = request.run, asyncio.get_running_loop().time() + request.timeout
+    owned_run = None if call.cell is None else call.cell.owned_run(run)
+    if owned_run is not None and (driver := owned_run.driver) is not None and call.sees(driver.summary):
+        await asyncio.wait([owned_run.task], timeout=request.timeout)
+        if driver.sealed:
+            return await views.run_view(call, driver.summary, driver.run.ending)
     with suppress(TimeoutError):
-        async with asyncio.timeout(request.timeout):
-            owned_run = None if call.cell is None else call.cell.owned_run(run)
-            if (
-                owned_run is not None
-                and (driver := owned_run.driver) is not None
-                and call.sees(driver.summary)
-            ):
-                await asyncio.wait([owned_run.task])
-                if driver.sealed:
-                    return await views.run_view(call, driver.summary, driver.run.ending)
+        async with asyncio.timeout_at(deadline):
             if not (await retrying(lambda: call.summary(run))).status.final:
                 await _until_ended(call, run)
     return await retrying(lambda: get(call, q.GetRun(run=run)))
