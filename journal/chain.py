@@ -1,24 +1,25 @@
 """Writing a run's journal: each record becomes an entry that names the one before."""
 
 import os
-from collections.abc import Iterator, Sequence
+import struct
 from functools import lru_cache
-from typing import Any
+from hashlib import sha256
+from itertools import chain, repeat
+from typing import Any, TypeAlias
 
-import cbor2
+from cbor2 import dumps
 from msgspec import Struct
-from msgspec.structs import replace
 
 from cellmesh.journal import private_details
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.encoding import (
     HASH_SIZE,
+    MAX_BODY_SIZE,
     SALT_SIZE,
-    SIGNATURE_SIZE,
     Malformed,
+    check_size,
     digest,
     encode_field,
-    join_fields,
     plain,
 )
 from cellmesh.journal.entries import (
@@ -31,39 +32,64 @@ from cellmesh.journal.entries import (
     Intent,
 )
 from cellmesh.journal.frames import LENGTH_SIZE
-from cellmesh.journal.keys import Label
-from cellmesh.journal.records import Kind, Path, Record, Signed
+from cellmesh.journal.records import Kind, Path, Record
 from cellmesh.journal.segments import SPILL_HEADER_SIZE
 
 SPILL_SIZE = 32 * 1024
 """Larger objects belong in the blob store."""
+KEPT_DETAILS = 1024
+KEPT_DETAIL_SIZE = 256
 
-_SALTS_PER_DRAW = 32
-
-_ENTRY_FRAME = LENGTH_SIZE + SIGNATURE_SIZE
+_SALTS = struct.Struct(f"{SALT_SIZE}s" * 32)
 _OBJECT_FRAME = HASH_SIZE + LENGTH_SIZE
-
-_SEQ, _TIME = cbor2.dumps("seq"), cbor2.dumps("time")
+_MAPS = [(0xA0 + fields).to_bytes() for fields in range(20, 0, -1)]
+"""The first byte of a body, by how many of its 20 fields are absent."""
+_ABSENT = b"", b"", b"", b""
+_SEQ, _TIME = dumps("seq"), dumps("time")
 _PREV, _INPUT, _OUTPUT = (encode_field(name, NO_ENTRY)[:-HASH_SIZE] for name in ("prev", "input", "output"))
 """What comes before the value."""
 
-
-class Link(Struct, frozen=True, gc=False):
-    seq: int
-    hash: bytes
-    signed: Signed
-    """With an empty signature until its commit is signed."""
-    objects: dict[bytes, bytes]
-    """By hash, the objects that must be stored no later than the entry."""
-    size: int
-    """What it adds to a segment from which large objects are spilled, but for their differences."""
+_Form: TypeAlias = tuple[bytes, bytes, bytes, bytes, bool, bool, bool]
+_details: dict[int, tuple[bytes, dict[str, Any]]] = {}
+"""By its id, the encoding of a detail and the detail. One step after another brings the very same object."""
 
 
-def _salts() -> Iterator[bytes]:
-    while True:
-        drawn = os.urandom(SALT_SIZE * _SALTS_PER_DRAW)
-        for start in range(0, len(drawn), SALT_SIZE):
-            yield drawn[start : start + SALT_SIZE]
+class Draft(Struct, gc=False):
+    """The entries of one commit, before they are signed."""
+
+    bodies: list[bytes] = []
+    objects: dict[bytes, bytes] = {}
+    """By hash, those that must be stored no later than the entries."""
+    size: int = 0
+    """Of its segment, but for the signature and for the differences of spilled objects."""
+    spilled: int = 0
+    """The bytes of its large objects."""
+
+    def keep(self, address: bytes, data: bytes) -> None:
+        self.objects[address] = data
+        if len(data) <= SPILL_SIZE:
+            self.size += _OBJECT_FRAME + len(data)
+        else:
+            self.size += _OBJECT_FRAME + SPILL_HEADER_SIZE
+            self.spilled += len(data)
+
+
+@lru_cache(1024, typed=True)
+def _form(kind: Kind, cell: str | None, attempt: int, outcome: str | None) -> _Form:
+    """What an entry shares with many others: these four fields, empty if absent, and the rules of its kind.
+
+    A common kind has no private details, names no coordinator and is not the seal.
+    """
+    is_common = not (kind in private_details.FIELDS or kind in NAMES_COORDINATOR or kind is Kind.SEAL)
+    return (
+        b"" if cell is None else encode_field("cell", cell),
+        encode_field("kind", kind.value),
+        encode_field("attempt", attempt) if attempt else b"",
+        b"" if outcome is None else encode_field("outcome", outcome),
+        kind in TAKES_INPUT,
+        kind in ENDS_ATTEMPT,
+        is_common,
+    )
 
 
 @lru_cache(4096)
@@ -71,57 +97,53 @@ def _path(path: Path) -> bytes:
     return encode_field("path", path) if path else b""
 
 
-@lru_cache(1024, typed=True)
-def _repeated(kind: Kind, cell: str | None, attempt: int, outcome: str | None) -> tuple[bytes, ...]:
-    """Fields that most entries share with many others. One that is absent is empty."""
-    values = {"kind": kind.value, "cell": cell, "attempt": attempt or None, "outcome": outcome}
-    return tuple(b"" if value is None else encode_field(name, value) for name, value in values.items())
+@lru_cache(64)
+def _signer(key: bytes, mesh: str) -> tuple[bytes, bytes, bytes]:
+    return encode_field("v", VERSION), encode_field("key", key), encode_field("mesh", mesh)
+
+
+def _detail(detail: dict[str, Any]) -> bytes:
+    field = encode_field("detail", plain(detail))
+    if len(field) <= KEPT_DETAIL_SIZE:
+        if len(_details) >= KEPT_DETAILS:
+            _details.clear()
+        _details[id(detail)] = field, detail
+    return field
 
 
 class Chain:
     """One coordinator's part of a journal. Given a head, its first record must be a takeover.
 
-    It signs what it is given. Whether the entries are in a lawful order is for a reader to judge.
+    It links what it is given. Whether the entries are in a lawful order is for a reader to judge.
     """
 
     def __init__(self, identity: Identity, run: str, epoch: int, head: Head | None = None) -> None:
         head = head or Head()
-        self._identity = identity
-        own = {
-            "v": VERSION,
-            "key": identity.id,
-            "run": run,
-            "mesh": identity.certificate.mesh,
-            "epoch": epoch,
-        }
-        self._fields = tuple(map(encode_field, own, own.values()))
-        self._details: dict[bytes, tuple[dict[str, Any], bytes]] = {}
-        """The last of each kind, with its encoding. One step after another brings the very same object."""
-        self._epoch = epoch
-        self._began = head
-        self._seq = head.seq
-        self._hash = head.hash
-        self._sealed = head.sealed
+        self._identity, self._epoch, self._began = identity, epoch, head
+        self._fields = (
+            *_signer(identity.id, identity.certificate.mesh),
+            encode_field("run", run),
+            encode_field("epoch", epoch),
+        )
+        self._valid_from, self._valid_until = (
+            max(identity.certificate.not_before, 0),
+            identity.certificate.not_after,
+        )
+        self.seq, self.hash = head.seq, head.hash
+        """Of the last entry."""
+        self.latest = 0
+        """The latest time in this coordinator's entries."""
         self._intents = dict(head.intents)
+        self._sealed_at: int | None = None
         self._stored: set[bytes] = set()
-        self._salts = _salts()
-        self._latest = 0
+        self._salts = chain.from_iterable(map(_SALTS.unpack, map(os.urandom, repeat(_SALTS.size))))
 
     @property
     def head(self) -> Head:
         """It costs a copy of the open intents."""
-        if self._seq == self._began.seq:
+        if self.seq == self._began.seq:
             return self._began
-        return Head(self._seq, self._hash, self._epoch, self._sealed, dict(self._intents))
-
-    @property
-    def seq(self) -> int:
-        return self._seq
-
-    @property
-    def latest(self) -> int:
-        """The latest time in this coordinator's entries."""
-        return self._latest
+        return Head(self.seq, self.hash, self._epoch, self._sealed_at == self.seq, dict(self._intents))
 
     def repeat_objects(self) -> None:
         """Store certificates again with the next entries that name them, for a reader that begins here."""
@@ -131,110 +153,108 @@ class Chain:
         """The hash of the path's latest intent entry. KeyError once that attempt has ended."""
         return self._intents[path].hash
 
-    def append(self, record: Record) -> Link:
-        """An entry that is a commit by itself."""
-        link = self.link(record)
-        return replace(link, signed=self.sign([link])[0])
+    def link(self, record: Record, draft: Draft, after: bytes | None = None) -> None:  # noqa: C901
+        """Raises `Malformed`, and changes nothing, for a record that cannot be a valid entry.
 
-    def sign(self, commit: Sequence[Link]) -> list[Signed]:
-        """One signature, of the last entry, covers those before it through their hashes."""
-        signature = self._identity.key.sign(Label.ENTRY, commit[-1].signed[0])
-        return [(link.signed[0], signature) for link in commit]
-
-    def link(self, record: Record, after: bytes | None = None) -> Link:
-        """Raises `Malformed`, and changes nothing, for a record that cannot be a valid entry."""
-        kind = record.kind
-        latest = self._latest if 0 < record.time <= self._latest else self._checked_time(record.time)
-        objects: dict[bytes, bytes] = {}
-        payload_hash = None
-        if record.payload is not None:
-            salt = next(self._salts) if record.salt is None else record.salt
-            if len(salt) != SALT_SIZE:
-                raise Malformed(f"a salt has {SALT_SIZE} bytes, not {len(salt)}")
-            salted = salt + record.payload
-            if kind in private_details.FIELDS and (private := private_details.suffix(kind, record.detail)):
-                salted += private
-                record = replace(record, detail=private_details.public(kind, record.detail))
-            payload_hash = digest(salted)
-            objects[payload_hash] = salted
-        pinned = [digest(data) for data in record.objects] if record.objects else []
-
-        intent = self._intents.get(record.path)
-        if intent is not None and intent.attempt != record.attempt:
-            intent = None
-        if kind in TAKES_INPUT:
-            body = self._encode(record, payload_hash, None, pinned, after)
+        Every step comes here three times, so what most entries need is done in line.
+        """
+        path, time, detail, seq = record.path, record.time, record.detail, self.seq + 1
+        cell, kind, attempt, outcome, takes_input, ends_attempt, is_common = _form(
+            record.kind, record.cell, record.attempt, record.outcome
+        )
+        if not self._valid_from <= time <= self._valid_until:
+            self._check_time(time)
+        given = output = b""
+        if (intent := self._intents.get(path)) is not None:
+            if takes_input or intent.attempt != record.attempt:
+                intent = None
+            elif intent.input_hash is not None:
+                given = _INPUT + intent.input_hash
+        address = None
+        if (payload := record.payload) is not None:
+            payload = (next(self._salts) if record.salt is None else _checked(record.salt)) + payload
+            if not is_common and (private := private_details.suffix(record.kind, detail)):
+                payload, detail = payload + private, private_details.public(record.kind, detail)
+            address = sha256(payload).digest()
+            if takes_input:
+                given = _INPUT + address
+            else:
+                output = _OUTPUT + address
+        if is_usual := is_common and self._stored and not (record.objects or record.proof or after):
+            anchor, proof, pinned, coordinator = _ABSENT
         else:
-            body = self._encode(record, intent.input_hash if intent else None, payload_hash, pinned, after)
-
-        if pinned or not self._stored:
-            objects.update(self._not_yet_stored(pinned, record.objects))
-        self._seq += 1
-        self._latest = latest
-        self._hash = digest(body)
-        self._sealed = kind is Kind.SEAL
-        if kind is Kind.INTENT:
-            self._intents[record.path] = Intent(self._hash, record.attempt, payload_hash)
-        elif intent is not None and kind in ENDS_ATTEMPT:
-            del self._intents[record.path]
-        size = _ENTRY_FRAME + len(body)
-        for data in objects.values():
-            size += _OBJECT_FRAME + (len(data) if len(data) <= SPILL_SIZE else SPILL_HEADER_SIZE)
-        return Link(self._seq, self._hash, (body, b""), objects, size)
-
-    def _checked_time(self, time: int) -> int:
-        """The latest time, once an entry has this one."""
-        if time < 0:
-            raise Malformed(f"the time {time} is before 1970: check the clock")
-        if not self._identity.certificate.valid_at(latest := max(self._latest, time)):
-            raise Malformed(
-                f"the certificate of {self._identity.name!r} is not valid at time {latest}: "
-                "check the clock, or enrol the cell again"
-            )
-        return latest
-
-    def _not_yet_stored(self, hashes: list[bytes], objects: tuple[bytes, ...]) -> dict[bytes, bytes]:
-        named = [(self._identity.id, self._identity.certificate_bytes), *zip(hashes, objects, strict=True)]
-        new = {address: data for address, data in named if address not in self._stored}
-        self._stored.update(new)
-        return new
-
-    def _encode(
-        self,
-        record: Record,
-        input_hash: bytes | None,
-        output_hash: bytes | None,
-        pinned: list[bytes],
-        after: bytes | None,
-    ) -> bytes:
-        version, key, run, mesh, epoch = self._fields
-        kind, cell, attempt, outcome = _repeated(record.kind, record.cell, record.attempt, record.outcome)
-        detail = b""
-        if record.detail is not None:
-            if (last := self._details.get(kind)) is None or last[0] is not record.detail:
-                last = self._details[kind] = record.detail, encode_field("detail", plain(record.detail))
-            detail = last[1]
+            anchor, proof, pinned, coordinator = self._rare_fields(record, after)
+        version, key, mesh, run, epoch = self._fields
         # Keys are in deterministic order: shorter first, then by bytes.
         fields = (
             version,
             key,
             run,
-            _SEQ + cbor2.dumps(self._seq + 1),
+            _SEQ + dumps(seq),
             cell,
             kind,
             mesh,
-            _path(record.path),
-            _PREV + self._hash,
-            _TIME + cbor2.dumps(record.time),
-            b"" if after is None else encode_field("after", after),
+            _path(path),
+            _PREV + self.hash,
+            _TIME + dumps(time),
+            anchor,
             epoch,
-            b"" if input_hash is None else _INPUT + input_hash,
-            b"" if record.proof is None else encode_field("proof", record.proof),
-            detail,
-            b"" if output_hash is None else _OUTPUT + output_hash,
+            given,
+            proof,
+            b"" if detail is None else known[0] if (known := _details.get(id(detail))) else _detail(detail),
+            output,
             attempt,
-            encode_field("objects", pinned) if pinned else b"",
+            pinned,
             outcome,
+            coordinator,
+        )
+        body = _MAPS[fields.count(b"")] + b"".join(fields)
+        if len(body) > MAX_BODY_SIZE:
+            check_size(body, MAX_BODY_SIZE)
+
+        self.seq, self.hash = seq, sha256(body).digest()
+        if time > self.latest:
+            self.latest = time
+        if takes_input and is_common:
+            self._intents[path] = Intent(self.hash, record.attempt, address)
+        elif ends_attempt and intent is not None:
+            del self._intents[path]
+        draft.bodies.append(body)
+        draft.size += LENGTH_SIZE + len(body)
+        if address and payload:
+            draft.keep(address, payload)
+        if not is_usual:
+            self._note_rare(record, draft)
+
+    def _check_time(self, time: int) -> None:
+        """The certificate must be valid at the latest time, once an entry has this one."""
+        if time < 0:
+            raise Malformed(f"the time {time} is before 1970: check the clock")
+        if not self._identity.certificate.valid_at(latest := max(self.latest, time)):
+            raise Malformed(
+                f"the certificate of {self._identity.name!r} is not valid at time {latest}: "
+                "check the clock, or enrol the cell again"
+            )
+
+    def _rare_fields(self, record: Record, after: bytes | None) -> tuple[bytes, bytes, bytes, bytes]:
+        return (
+            b"" if after is None else encode_field("after", after),
+            b"" if record.proof is None else encode_field("proof", record.proof),
+            encode_field("objects", list(map(digest, record.objects))) if record.objects else b"",
             encode_field("coordinator", self._identity.name) if record.kind in NAMES_COORDINATOR else b"",
         )
-        return join_fields(fields)
+
+    def _note_rare(self, record: Record, draft: Draft) -> None:
+        if record.kind is Kind.SEAL:
+            self._sealed_at = self.seq
+        own = self._identity.id, self._identity.certificate_bytes
+        for address, data in (own, *zip(map(digest, record.objects), record.objects, strict=True)):
+            if address not in self._stored:
+                self._stored.add(address)
+                draft.keep(address, data)
+
+
+def _checked(salt: bytes) -> bytes:
+    if len(salt) != SALT_SIZE:
+        raise Malformed(f"a salt has {SALT_SIZE} bytes, not {len(salt)}")
+    return salt

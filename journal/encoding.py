@@ -15,7 +15,6 @@ MAX_DEPTH = 16
 """Levels of lists and maps in an entry's detail."""
 MAX_INTEGER = 2**63 - 1
 MAX_BODY_SIZE = 1024 * 1024
-_SHORT_MAP = 0xA0
 
 Hash: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=HASH_SIZE, max_length=HASH_SIZE)]
 Signature: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=SIGNATURE_SIZE, max_length=SIGNATURE_SIZE)]
@@ -77,20 +76,13 @@ def encode(fields: Mapping[str, Any]) -> bytes:
     """A map without the fields that are None."""
     present = {key: value for key, value in fields.items() if value is not None}
     data = encode_ordered(plain(present, MAX_DEPTH + 1))
-    _check_size(data, MAX_BODY_SIZE)
+    check_size(data, MAX_BODY_SIZE)
     return data
 
 
 def encode_field(name: str, value: Any) -> bytes:
-    """A key and its value, for `join_fields`. Any map in the value must be in deterministic order."""
+    """A key and its value. Any map in the value must be in deterministic order."""
     return encode_ordered({name: value})[1:]
-
-
-def join_fields(fields: tuple[bytes, ...]) -> bytes:
-    """The map of fewer than 24 fields, which are in deterministic order. Those that are absent are empty."""
-    data = (_SHORT_MAP + len(fields) - fields.count(b"")).to_bytes() + b"".join(fields)
-    _check_size(data, MAX_BODY_SIZE)
-    return data
 
 
 def encode_ordered(fields: dict[str, Any]) -> bytes:
@@ -101,7 +93,7 @@ def encode_ordered(fields: dict[str, Any]) -> bytes:
         raise Malformed("text holds a lone surrogate, which is not Unicode") from None
 
 
-def _check_size(data: bytes, limit: int) -> None:
+def check_size(data: bytes, limit: int) -> None:
     if len(data) > limit:
         raise Malformed(f"a body of {len(data):,} bytes is over the limit of {limit:,}")
 
@@ -114,7 +106,7 @@ def _in_order(names: tuple[str, ...]) -> bool:
 
 def decode(data: bytes, shape: type[T], *, version: int, limit: int = MAX_BODY_SIZE) -> T:
     """Read a map with a version `v`, whose field names are ASCII and which holds no map inside a list."""
-    _check_size(data, limit)
+    check_size(data, limit)
     try:
         fields = cbor2.loads(
             data, semantic_decoders=_NO_TAGS, max_depth=MAX_DEPTH + 2, strict_hashable_types=True

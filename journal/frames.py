@@ -8,8 +8,14 @@ from itertools import pairwise
 
 from cellmesh.journal.encoding import HASH_SIZE, SIGNATURE_SIZE, Malformed
 from cellmesh.journal.records import Signed
+from cellmesh.journal.signatures import MAX_PATH
 
 LENGTH_SIZE = 4
+
+_SIZE_BITS = 24
+"""Of the number before a body. Its first byte counts the hashes of the path that follows the signature."""
+_REPEATED = 0xFF
+"""As that byte: the signature and path are those of the item before, and are left out."""
 
 
 class FrameWriter:
@@ -22,15 +28,22 @@ class FrameWriter:
     def sized(self, data: bytes) -> None:
         self.parts += (len(data).to_bytes(LENGTH_SIZE), data)
 
-    def signed(self, items: Collection[Signed]) -> None:
-        self.number(len(items))
+    def signed(self, items: Collection[Signed], *, compact: bool = False) -> None:
+        """`compact` leaves repeated signatures out, which is for data that is not compressed."""
+        parts, last = self.parts, None
+        parts.append(len(items).to_bytes(LENGTH_SIZE))
         for body, signature in items:
-            self.parts += (len(body).to_bytes(LENGTH_SIZE), body, signature)
+            if compact and signature == last:
+                parts += ((_REPEATED << _SIZE_BITS | len(body)).to_bytes(LENGTH_SIZE), body)
+            else:
+                hashes, last = (len(signature) - SIGNATURE_SIZE) // HASH_SIZE, signature
+                parts += ((hashes << _SIZE_BITS | len(body)).to_bytes(LENGTH_SIZE), body, signature)
 
     def objects(self, objects: Mapping[bytes, bytes]) -> None:
-        self.number(len(objects))
+        parts = self.parts
+        parts.append(len(objects).to_bytes(LENGTH_SIZE))
         for address, data in sorted(objects.items()):
-            self.parts += (address, len(data).to_bytes(LENGTH_SIZE), data)
+            parts += (address, len(data).to_bytes(LENGTH_SIZE), data)
 
     def hashes(self, hashes: Collection[bytes]) -> None:
         self.number(len(hashes))
@@ -74,8 +87,17 @@ class FrameReader:
     def sized(self) -> bytes:
         return self._take(self.number())
 
-    def signed(self) -> list[Signed]:
-        return [(self.sized(), self._take(SIGNATURE_SIZE)) for _ in self._each()]
+    def signed(self, *, compact: bool = False) -> list[Signed]:
+        items: list[Signed] = []
+        for _ in self._each():
+            hashes, size = divmod(self.number(), 1 << _SIZE_BITS)
+            if hashes == _REPEATED and compact and items:
+                items.append((self._take(size), items[-1][1]))
+            elif hashes <= MAX_PATH:
+                items.append((self._take(size), self._take(SIGNATURE_SIZE + hashes * HASH_SIZE)))
+            else:
+                raise Malformed(f"a signature's path of {hashes} hashes is over the limit of {MAX_PATH}")
+        return items
 
     def objects(self) -> dict[bytes, bytes]:
         pairs = [(self._take(HASH_SIZE), self.sized()) for _ in self._each()]

@@ -28,6 +28,7 @@ class Label(bytes, Enum):
 
     CERTIFICATE = b"cellmesh certificate 1\0"
     ENTRY = b"cellmesh entry 1\0"
+    GROUP = b"cellmesh group 1\0"
     RECEIPT = b"cellmesh receipt 1\0"
     VOTE = b"cellmesh vote 1\0"
     REVOCATION = b"cellmesh revocation 1\0"

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from cellmesh.journal import private_details
+from cellmesh.journal import private_details, signatures
 from cellmesh.journal.certificates import Certificate, Purpose, Trust, Untrusted
 from cellmesh.journal.encoding import SALT_SIZE, Malformed, digest
 from cellmesh.journal.entries import (
@@ -21,7 +21,6 @@ from cellmesh.journal.entries import (
     Intent,
     decode,
 )
-from cellmesh.journal.keys import Label, signed_by
 from cellmesh.journal.proofs import BadProof, check_hashed_proof, needs_proof
 from cellmesh.journal.records import Kind, Path, Record, Signed
 
@@ -136,7 +135,7 @@ class Reader:
             # 3. The root certified its key.
             signer = self._trust.check(self._pin(commit[0][0].key))
             # 4. That key signed the stored bytes.
-            if not signed_by(signer.public, Label.ENTRY, commit[-1][1], signature):
+            if not signatures.covers(signer.public, commit[-1][1], signature):
                 raise Invalid(commit[-1][0].seq, Rule.SIGNATURE, f"it is not what {signer.name!r} signed")
             for body, _, entry_hash in commit:
                 yield self._read(body, entry_hash, signer)

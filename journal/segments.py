@@ -1,5 +1,6 @@
 """What one commit stores under one key: some entries and their objects."""
 
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -11,6 +12,8 @@ MAGIC = b"cellmesh segment 2\n"
 FORMAT_1_MAGIC = b"cellmesh segment 1\n"
 BLOB_ID_SIZE = 16
 SPILL_HEADER_SIZE = LENGTH_SIZE + BLOB_ID_SIZE
+
+_NO_OBJECTS = bytes(LENGTH_SIZE)
 
 
 class Spill(NamedTuple):
@@ -34,19 +37,23 @@ class Segment(Struct, frozen=True):
         return held + sum(spill.size for spill in self.spilled.values())
 
 
-def pack(segment: Segment) -> bytes:
+def pack(
+    entries: Collection[Signed], objects: Mapping[bytes, bytes], spilled: Mapping[bytes, Spill] | None = None
+) -> bytes:
     frames = FrameWriter(MAGIC)
-    frames.signed(segment.entries)
-    frames.objects(segment.objects)
-    spilled = segment.spilled.items()
-    frames.objects({key: size.to_bytes(LENGTH_SIZE) + blob + rest for key, (size, blob, rest) in spilled})
+    frames.signed(entries, compact=True)
+    frames.objects(objects)
+    if not spilled:
+        return b"".join(frames.parts) + _NO_OBJECTS
+    spills = spilled.items()
+    frames.objects({key: size.to_bytes(LENGTH_SIZE) + blob + rest for key, (size, blob, rest) in spills})
     return frames.finish()
 
 
 def unpack(data: bytes) -> Segment:
     """Raises `Malformed`. Checking the entries and objects is a reader's job."""
     frames = FrameReader(data, MAGIC)
-    segment = Segment(frames.signed(), frames.objects())
+    segment = Segment(frames.signed(compact=True), frames.objects())
     for address, spill in frames.objects().items():
         size, blob = int.from_bytes(spill[:LENGTH_SIZE]), spill[LENGTH_SIZE:SPILL_HEADER_SIZE]
         segment.spilled[address] = Spill(size, blob, spill[SPILL_HEADER_SIZE:])

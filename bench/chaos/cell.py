@@ -14,20 +14,26 @@ from bench.chaos.evidence import SIGNED
 from cellmesh.cell.runtime.server import Server
 from cellmesh.coordinator.lifecycle import cold_records
 from cellmesh.coordinator.runs.cold import trees
-from cellmesh.journal.chain import Chain, Link
+from cellmesh.journal import signatures
+from cellmesh.journal.encoding import digest
+from cellmesh.journal.keys import Key
 from cellmesh.journal.records import Signed
 
-_serve, _sign = Server.serve, Chain.sign
+Commits = Sequence[Sequence[bytes]]
+
+_serve, _sign = Server.serve, signatures.sign
 
 
-def noting_signatures(file: Path) -> Callable[[Chain, Sequence[Link]], list[Signed]]:
-    """A `Chain.sign`. Its one write comes before the commit is sent, so no durable entry lacks its time."""
+def noting_signatures(file: Path) -> Callable[[Key, Commits], list[list[Signed]]]:
+    """Its one write comes before the commits are sent, so no durable entry lacks its time."""
     notes = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
-    def sign(chain: Chain, commit: Sequence[Link]) -> list[Signed]:
+    def sign(key: Key, commits: Commits) -> list[list[Signed]]:
         now = true_ns() // 1_000_000
-        os.write(notes, "".join(f"\n{link.hash.hex()} {now} ." for link in commit).encode())
-        return _sign(chain, commit)
+        os.write(
+            notes, "".join(f"\n{digest(body).hex()} {now} ." for each in commits for body in each).encode()
+        )
+        return _sign(key, commits)
 
     return sign
 
@@ -48,7 +54,7 @@ if __name__ == "__main__":
     from cellmesh.__main__ import main
 
     Clock(Path(sys.argv.pop(1))).adopt()
-    Chain.sign = noting_signatures(Path(sys.argv.pop(1)) / SIGNED)
+    signatures.sign = noting_signatures(Path(sys.argv.pop(1)) / SIGNED)
     Server.serve = _counted
     # Scaled down to the few hundred runs that the mesh keeps, or no record would move to the blob store.
     cold_records.KEPT_RUNS, cold_records.RUNS_PER_STEP, trees.CACHED_BLOCKS = 100, 50, 4

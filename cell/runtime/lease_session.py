@@ -22,6 +22,7 @@ from cellmesh.cell.worker.dispatcher import Dispatcher, LocalHandle
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.driver.coordinator import Coordinator
+from cellmesh.coordinator.driver.lockstep import Lockstep
 from cellmesh.coordinator.driver.scanner import RunScanner
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs import attestations, keys
@@ -72,8 +73,17 @@ class LeaseSession:
         # A serving cell's own log holds no payloads, unless a person is watching it at a terminal.
         echo = not self._serving or os.isatty(2)
         recorder = Recorder(storage, identity.name, self.lease, self.joined, home, secrets, echo)
+        lockstep = Lockstep()
         self.worker = Worker(
-            identity.name, member.slots, providers, secrets, self.holds, recorder, member.access, skills
+            identity.name,
+            member.slots,
+            providers,
+            secrets,
+            self.holds,
+            recorder,
+            member.access,
+            skills,
+            lockstep,
         )
         if skills.pool is not None:
             membership.publish_deadline(skills.pool.lease_until)
@@ -81,7 +91,7 @@ class LeaseSession:
         self.dispatcher = Dispatcher(own, storage.trust.levels, Limits(storage, self.lease))
         self.worker.freed = self.dispatcher.freed
         membership.busy = lambda: self.worker.busy
-        self.coordinator = Coordinator(storage, self, self.dispatcher)
+        self.coordinator = Coordinator(storage, self, self.dispatcher, lockstep)
         self.scanner = RunScanner(self.coordinator)
         self.peer_server = PeerServer(storage, self, self.candidate, self.worker, self.dispatcher)
         self._direct = Direct(config)

@@ -13,6 +13,7 @@ from cellmesh.cell.worker import leftovers
 from cellmesh.cell.worker.calls import Call
 from cellmesh.cell.worker.executions import Caller, Execution
 from cellmesh.cell.worker.threads import Threads
+from cellmesh.coordinator.driver.lockstep import Lockstep
 from cellmesh.dsl.values import Json, NotJson, decode, plain
 from cellmesh.executors.functions.failures import Failure, FailureKind, classify
 from cellmesh.executors.functions.hosting import Skill
@@ -20,8 +21,8 @@ from cellmesh.executors.ports import Context, Note
 
 
 class InProcess:
-    def __init__(self, secrets: Mapping[str, str]) -> None:
-        self.secrets = secrets
+    def __init__(self, secrets: Mapping[str, str], lockstep: Lockstep) -> None:
+        self.secrets, self._lockstep = secrets, lockstep
         self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self.variables = contextvars.copy_context()
         self._threads = Threads()
@@ -29,15 +30,16 @@ class InProcess:
         self._delivering = False
 
     def call(self, caller: Caller, skill: Skill) -> Execution:
-        leftovers.track()
-        leftovers.track_tasks(self.loop)
-        call = _Call(self, caller, skill.module.partition(".")[0])
+        call = _Call(self, caller, skill.package)
+        if not self._threads.tasks:  # Else it was done in this turn of the loop, or a moment ago.
+            leftovers.track()
+            leftovers.track_tasks(self.loop)
         if skill.description.is_async:
             call.spawn(partial(skill.call_async, decode(caller.job.arguments), call.context))
         else:
             self._threads.tasks.append(partial(call.run, skill, caller.job.arguments))
             if len(self._threads.tasks) == 1:
-                self.loop.call_soon(self._threads.wake)
+                self._lockstep.add(self._threads.wake)
         caller.began()
         return call
 
@@ -66,7 +68,9 @@ class InProcess:
         elif not self._delivering:
             self._delivering = True
             with suppress(RuntimeError):  # The loop has closed.
-                self.loop.call_soon_threadsafe(self._deliver, context=self.variables.copy())
+                self.loop.call_soon_threadsafe(
+                    self._lockstep.run, self._deliver, context=self.variables.copy()
+                )
 
     def close(self) -> None:
         self._threads.close()

@@ -19,6 +19,7 @@ from cellmesh.cell.worker.skills import Skills
 from cellmesh.cell.worker.transfer import Transfer
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.state import STOPPED
+from cellmesh.coordinator.driver.lockstep import Lockstep
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.dsl.code import Code, satisfies
@@ -27,7 +28,7 @@ from cellmesh.dsl.model import ERROR, TIMEOUT
 from cellmesh.dsl.values import Json, NotJson
 from cellmesh.executors.effects.secrets import find, mask
 from cellmesh.executors.functions.failures import Failure, FailureKind
-from cellmesh.executors.machine import CANCELLED, REFUSED, EffectKind, Fault, Result
+from cellmesh.executors.machine import CANCELLED, REFUSED, Effect, EffectKind, Fault, Result
 from cellmesh.executors.ports import Context, Denied, Heartbeat, Note, Output, Provider
 from cellmesh.journal.records import Record, path_text
 from cellmesh.placement.access import Access, permits
@@ -41,6 +42,7 @@ LAST_LOOK_SECONDS = 0.05
 MAX_ERROR = 4_000
 
 INTERRUPTED = Result(None, CANCELLED, Fault.UNCERTAIN, "cancelled while it ran, so it may have taken effect")
+_SKILL, _UNBEGUN = EffectKind.SKILL, Unbegun.UNBEGUN
 
 
 class Attempt:
@@ -86,8 +88,8 @@ class Attempt:
         job, worker = self.job, self._worker
         if not worker.holds():  # It queued while the cell was frozen, and may be running elsewhere by now.
             return
-        name, skills, is_skill = job.effect.name, worker.skills, job.effect.kind is EffectKind.SKILL
-        if is_skill and not worker.permits(job.effect.offer, job.tenant, job.workflow):
+        name, skills, is_skill = job.effect.name, worker.skills, job.effect.kind is _SKILL
+        if is_skill and not worker.permits(job.effect, job.tenant, job.workflow):
             self._execution = worker.in_process.perform(self, partial(_deny, name))
         elif not prepared and worker.recorder.must_prepare(job):
             self._execution = Transfer(worker.recorder.spawn(self._recorded().prepare()), self._prepared)
@@ -142,7 +144,7 @@ class Attempt:
 
     def runs(self, code: Code) -> str | None:
         code, required = self._worker.skills.released(code), self.job.need.code
-        if not satisfies(code, required):
+        if required and not satisfies(code, required):
             return (
                 f"{_named(self.job)} needs the code {' or '.join(required)}, and the cell "
                 f"{self._worker.cell} has now loaded {code}: put its files back, or restart it"
@@ -178,8 +180,9 @@ class Attempt:
             self._arm(GRACE_SECONDS, self._kill)
 
     def returned(self, outcome: object) -> None:
-        self._trace(outcome)
-        if outcome is Unbegun.UNBEGUN and not self._stopping:
+        if type(outcome) is Failure:
+            self._trace(outcome)
+        if outcome is _UNBEGUN and not self._stopping:
             self.crashed(None)
         else:
             self._end(self._overdue or self._result(outcome))
@@ -265,9 +268,9 @@ class Attempt:
         self._report(replace(result, fault=Fault.STUCK, error=error))
 
     def _result(self, outcome: object) -> Result:
-        if outcome is Unbegun.UNBEGUN:
+        if outcome is _UNBEGUN:
             return STOPPED
-        if not isinstance(outcome, Failure):
+        if type(outcome) is not Failure:
             return _kept(self.job, outcome, self._worker.secrets)
         if outcome.kind is FailureKind.CANCELLED and self._stopping:
             return INTERRUPTED
@@ -275,10 +278,11 @@ class Attempt:
 
     def _end(self, result: Result) -> None:
         """Nothing of it runs any more."""
-        self._disarm()
         if self._recording is None:
             self._free(result)
-        elif result.fault is None and self.report is None and self._recording.has_folder:
+            return
+        self._disarm()
+        if result.fault is None and self.report is None and self._recording.has_folder:
             self.seconds = math.inf  # Its files may be most of its work.
             storing = self._worker.recorder.spawn(self._recording.store_files(result))
             self._execution = Transfer(storing, self._stored)
@@ -286,7 +290,8 @@ class Attempt:
             self._stored(result)
 
     def _free(self, result: Result) -> None:
-        self._disarm()
+        if self._timers:
+            self._disarm()
         self._execution = None
         self._worker.ended(self)
         self._report(result)
@@ -317,12 +322,15 @@ class Worker:
         recorder: Recorder,
         access: Access | None = None,
         skills: Skills | None = None,
+        lockstep: Lockstep | None = None,
     ) -> None:
         """`access` guards the skills. Every other provider applies its own rules."""
         self.holds, self.recorder = holds, recorder
-        self.permits = lru_cache(4096)(partial(permits, access or {}))
+        self.permits: Callable[[Effect, str, str], bool] = lru_cache(4096)(
+            lambda effect, tenant, workflow: permits(access or {}, effect.offer, tenant, workflow)
+        )
         self.cell, self.slots, self.providers, self.secrets = cell, slots, providers, secrets
-        self.skills, self.in_process = skills or Skills(), InProcess(secrets)
+        self.skills, self.in_process = skills or Skills(), InProcess(secrets, lockstep or Lockstep())
         self.attempts: dict[bytes, Attempt] = {}
         """By intent, until their reports are journalled."""
         self.abandoned = False
@@ -365,8 +373,9 @@ class Worker:
 
     def ended(self, attempt: Attempt) -> None:
         self._running.discard(attempt)
-        self._queued.pop(attempt, None)
-        self._fill()
+        if self._queued:
+            self._queued.pop(attempt, None)
+            self._fill()
         self.freed()
 
     def forget(self, intent: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Signing a run's records and committing them under its fence."""
+"""Making commits of a run's records, and storing them under its fence."""
 
 import asyncio
 import time
@@ -6,19 +6,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from msgspec import Struct
-
+from cellmesh.coordinator.driver.group_commit import Commit, GroupCommit
 from cellmesh.coordinator.driver.lockstep import Place
 from cellmesh.coordinator.runs import keys, owners
 from cellmesh.coordinator.runs.backoff import FIRST_PAUSE, backoff
 from cellmesh.coordinator.runs.observer import RunObserver
 from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.spills import SMALL_BYTES, Packer
 from cellmesh.coordinator.runs.storage import Storage, retrying
-from cellmesh.journal.chain import Chain, Link
+from cellmesh.journal.chain import Chain
 from cellmesh.journal.encryption import DataKey
 from cellmesh.journal.entries import Head
 from cellmesh.journal.ledger import LeafKind, leaf
 from cellmesh.journal.records import Kind, Record
+from cellmesh.journal.segments import pack
 from cellmesh.journal.store.contract import (
     Condition,
     Created,
@@ -27,123 +28,147 @@ from cellmesh.journal.store.contract import (
     Full,
     Modified,
     Put,
+    StoreError,
     Unavailable,
     Write,
 )
 
 SEGMENT_BYTES = 256 * 1024
-SEGMENT_OBJECT_BYTES = 4 * 1024 * 1024
-"""With those in the blob store, but for the start's. A reader has all of one commit in memory."""
+SEGMENT_SPILLED_BYTES = 4 * 1024 * 1024
+"""Of its objects in the blob store, but for the start's. A reader has all of one commit in memory."""
 SEGMENT_WRITES = 32
 """Writes that ride along with a segment, besides those of its last entry."""
 
-_LEAVES = Kind.START, Kind.SEAL
+_LEAVES = {Kind.START: LeafKind.START, Kind.SEAL: LeafKind.SEAL}
 
 
 class Fenced(Exception):
     """This coordinator does not own the run."""
 
 
-class _Commit(Struct, gc=False):
-    """The entries of one segment, and the writes that land with them."""
-
-    links: list[Link] = []
-    objects: dict[bytes, bytes] = {}
-    writes: dict[str, Write] = {}
-    observed: list[Record] = []
-    size: int = 0
-    object_bytes: int = 0
-
-    def include(self, writes: Iterable[Write]) -> None:
-        for write in writes:
-            self.writes[write.prefix if isinstance(write, DeletePrefix) else write.key] = write
-            self.size += len(write.value) if isinstance(write, Put) else 0
-
-
 class Appender:
-    """Records wait here with the writes that must land with them, until `link` makes commits of them."""
+    """Entries wait here, with the writes that must land with them, until `flush`."""
 
     def __init__(
-        self, storage: Storage, session: CellSession, run: str, key: DataKey, fence: int, head: Head | None
+        self,
+        storage: Storage,
+        session: CellSession,
+        group: GroupCommit,
+        run: str,
+        key: DataKey,
+        fence: int,
+        head: Head | None,
     ) -> None:
         """With a fence of 0 the run is new, and the first commit both makes and claims it.
 
         Its owner key does not exist when its first entries are signed, so their epoch is the revision at
         which the cell joined. That is below the epoch of any later owner, and saves a commit.
         """
-        self._storage, self._session, self._run = storage, session, run
+        self._storage, self._session, self._group, self._run = storage, session, group, run
         self.key, self.fence = key, fence
-        self._owner, self._lease_holds = keys.owner(run), owners.lease_holds(session)
-        self._rewritten = 0
-        """The revision at which the owner key was last written, once that has been looked up."""
+        self._owner = Modified(keys.owner(run), fence)
+        """With the revision at which the owner key was last written, as far as that is known."""
         self.chain = Chain(session.identity, run, fence or session.joined, head)
-        """It has the records up to the last `link`."""
-        self._packer = storage.packer(run, key, resumed=head is not None)
         self.unless: Sequence[Condition] = ()
         """Further conditions of the commit that makes a new run."""
         self.made: Callable[[], None] | None = None
         """Called when that commit has landed."""
         self.observer: RunObserver | None = None
-        self.appended = 0
-        """Bytes of entries and their objects, by this coordinator."""
         self._announced = head is None
-        self._unlinked: deque[tuple[Record | None, Sequence[Write]]] = deque()
-        self._commits: deque[_Commit] = deque()
+        self._resumed, self._place = head is not None, Place(group.lockstep)
+        self._packer: Packer | None = None
+        self._commits: deque[Commit] = deque()
+        self._open: Commit | None = None
+        """The last of them, while it has room."""
+        self._flushed, self._sent = 0, 0.0
 
     @property
     def backlog(self) -> int:
-        return len(self._unlinked) + sum(len(commit.links) for commit in self._commits)
+        return sum(len(commit.bodies) for commit in self._commits)
+
+    @property
+    def appended(self) -> int:
+        """Bytes of entries and their objects, by this coordinator."""
+        return self._flushed + sum(commit.size + commit.spilled for commit in self._commits)
+
+    def extend(self, records: Iterable[Record]) -> None:
+        """One or more, with no start or seal among them."""
+        if not self._announced:
+            self._announce()
+        link = self.chain.link
+        for record in records:
+            link(record, commit := self._open or self._begin())
+            if self.observer is not None:
+                commit.observed.append(record)
+            if commit.size >= SEGMENT_BYTES or commit.spilled >= SEGMENT_SPILLED_BYTES:
+                self._open = None
 
     def add(self, record: Record, writes: Sequence[Write] = ()) -> None:
+        """The start and the seal leave work for the ledger, and the seal for the archive too."""
         if not self._announced:
-            # Only now, so that a run which is woken for nothing leaves no trace in its journal.
-            self._announced = True
-            self.add(Record(Kind.TAKEOVER, self._storage.clock.now()))
-        self._unlinked.append((record, writes))
+            self._announce()
+        run, kind, commit = self._run, record.kind, self._open or self._begin()
+        self.chain.link(record, commit, self._storage.attestation if kind is Kind.SEAL else None)
+        if self.observer is not None:
+            commit.observed.append(record)
+        if (leaf_kind := _LEAVES.get(kind)) is not None:
+            writes = [*writes, Put(keys.leaf(run, leaf_kind), leaf(run, kind, self.chain.hash))]
+            if kind is Kind.SEAL:
+                writes.append(Put(keys.sealed(run), b""))
+            else:  # A large document is no reason to make the run's first step wait for a second commit.
+                self._flushed, commit.spilled = self._flushed + commit.spilled, 0
+        self.attach(writes)
 
     def also(self, writes: Sequence[Write]) -> None:
         """Writes that land with the entries added so far, or after them."""
-        self._unlinked.append((None, writes))
+        if self._open is None:
+            self._begin()
+        self.attach(writes)
 
     def attach(self, writes: Sequence[Write]) -> None:
-        """Writes that land with the entry that was linked last, which must not have been flushed."""
-        self._commits[-1].include(writes)
+        """Writes that land with the entry that was added last, which must not have been flushed."""
+        commit = self._commits[-1]
+        by_key, size = commit.writes, commit.size
+        for write in writes:
+            if type(write) is Put:
+                size += len(write.value)
+            by_key[write.prefix if type(write) is DeletePrefix else write.key] = write
+        self._flushed -= size - commit.size  # They take room in the commit, but are not `appended`.
+        commit.size = size
+        if size >= SEGMENT_BYTES or commit.spilled >= SEGMENT_SPILLED_BYTES or len(by_key) >= SEGMENT_WRITES:
+            self._open = None
 
-    def link(self) -> None:
-        unlinked, commits = self._unlinked, self._commits
-        while unlinked:
-            if not commits or (
-                (commit := commits[-1]).size >= SEGMENT_BYTES
-                or commit.object_bytes >= SEGMENT_OBJECT_BYTES
-                or len(commit.writes) >= SEGMENT_WRITES
-            ):
-                commits.append(commit := _Commit())
-            record, writes = unlinked.popleft()
-            if writes:
-                commit.include(writes)
-            if record is None:
-                continue
-            link = self._link_leaf(record, commit) if record.kind in _LEAVES else self.chain.link(record)
-            commit.links.append(link)
-            commit.size += link.size
-            if link.objects:
-                commit.objects |= link.objects
-                commit.object_bytes += sum(map(len, link.objects.values())) if link.seq else 0
-            self.appended += len(link.signed[0]) + len(record.payload or b"")
-            if self.observer is not None:
-                commit.observed.append(record)
+    def send_plain(self) -> Place | None:
+        """If all that waits is one plain commit, send it. Once this place is woken, call `has_landed`."""
+        if len(self._commits) == 1 and (commit := self._commits[0]).bodies and commit.is_plain():
+            self._send(commit)
+            return self._place
+        return None
 
-    async def flush(self, place: Place) -> None:
-        self.link()
+    def has_landed(self) -> bool:
+        """If not, `flush` goes on with it."""
+        if type((commit := self._commits[0]).outcome) is not int:
+            return False
+        self._flushed += self._commits.popleft().size + commit.spilled
+        if self.observer is not None:
+            self.observer.committed(commit.observed, time.perf_counter() - self._sent)
+        return True
+
+    async def flush(self) -> None:
         while self._commits:
-            commit = self._commits.popleft()
-            if commit.links:
-                began = time.perf_counter()
-                await self._append(commit, place)
-                if self.observer is not None:
-                    self.observer.committed(commit.observed, time.perf_counter() - began)
-            elif not await self.commit(list(commit.writes.values())):
-                raise Fenced
+            if not (commit := self._commits[0]).bodies:
+                if self._commits.popleft() is self._open:
+                    self._open = None
+                self._flushed += commit.size
+                if not await self.commit(list(commit.writes.values())):
+                    raise Fenced
+                continue
+            if commit.segment is None:
+                self._send(commit)
+                await self._place.sleep()
+            if not self.has_landed():
+                commit.outcome = await self._append(commit)
+                self.has_landed()
 
     async def commit(self, writes: Sequence[Write], *conditions: Condition) -> bool:
         """Writes that are safe to repeat, as the owner. None of its tries can land after it has returned."""
@@ -159,19 +184,29 @@ class Appender:
         owner = await retrying(lambda: owners.current(self._storage.store, self._run))
         if owner is None or owner.created != self.fence:
             raise Fenced
-        self._rewritten = owner.modified
+        self._owner = Modified(owner.key, owner.modified)
 
-    def _link_leaf(self, record: Record, commit: _Commit) -> Link:
-        """The start and the seal leave work for the ledger, and the seal for the archive too."""
-        run, kind = self._run, record.kind
-        link = self.chain.link(record, self._storage.attestation if kind is Kind.SEAL else None)
-        commit.include([Put(keys.leaf(run, LeafKind(kind)), leaf(run, kind, link.hash))])
-        if kind is Kind.SEAL:
-            commit.include([Put(keys.sealed(run), b"")])
-        return link
+    def _announce(self) -> None:
+        """Only before an entry, so that a run which is woken for nothing leaves no trace in its journal."""
+        self._announced = True
+        self.add(Record(Kind.TAKEOVER, self._storage.clock.now()))
+
+    def _begin(self) -> Commit:
+        name = keys.segment(self._run, self.chain.seq + 1)
+        self._open = commit = Commit(run=self._run, name=name, key=self.key, place=self._place)
+        self._commits.append(commit)
+        return commit
+
+    def _send(self, commit: Commit) -> None:
+        if commit is self._open:
+            self._open = None
+        if commit.is_plain():
+            commit.owner = self._owner
+        self._sent = time.perf_counter()
+        self._group.add(commit)
 
     def _ours(self) -> tuple[Condition, ...]:
-        return Modified(self._owner, self._rewritten or self.fence), self._lease_holds
+        return self._owner, self._group.lease_holds
 
     async def _void_late_tries(self, ours: Sequence[Condition]) -> None:
         """A commit that failed may yet land on top of later ones, unless the owner key is written again."""
@@ -180,24 +215,25 @@ class Appender:
         )
         await self.check()
 
-    async def _append(self, commit: _Commit, place: Place) -> None:
-        storage, run, links, by_key = self._storage, self._run, commit.links, commit.writes
-        pack = partial(self._packer.pack, self.chain.sign(links), commit.objects)
-        await place.next_stage()
-        # A run that is accepted waits for the blob store. A new one is refused instead.
-        data = await (retrying(pack) if self.fence else pack())
-        segment = Put(name := keys.segment(run, links[0].seq), self.key.encrypt(name, data))
+    async def _append(self, commit: Commit) -> int:
+        """Store a commit by itself. Its group has signed it, and may have sent it too."""
+        storage, run, name, by_key = self._storage, self._run, commit.name, commit.writes
+        segment = commit.segment or Put(name, self.key.encrypt(name, await self._packed(commit)))
         writes = [*by_key.values(), segment]
-        keeps_run = not isinstance(by_key.get(self._owner), Delete)
+        keeps_run = type(by_key.get(self._owner.key)) is not Delete
         if keeps_run and not self.fence:
             writes.append(owners.ownership(run, self._session))
+        ours = self._ours() if commit.owner is None else (commit.owner, self._group.lease_holds)
+        failure = commit.outcome if isinstance(commit.outcome, StoreError) else None
         while True:
-            ours = self._ours()
-            conditions = [*ours, Created(segment.key, 0), *(() if self.fence else self.unless)]
-            try:
-                revision = await storage.marks.commit(writes, conditions)
-            except Unavailable as error:
-                revision = await self._settle(segment, writes, conditions, error)
+            conditions = [*ours, Created(name, 0), *(() if self.fence else self.unless)]
+            if failure is None:
+                try:
+                    revision = await storage.marks.commit(writes, conditions)
+                except Unavailable as error:
+                    failure = error
+            if failure is not None:
+                revision, failure = await self._settle(segment, writes, conditions, failure), None
                 if revision is not None and self.fence and keeps_run:
                     # The segment itself keeps a late try out only until it is trimmed.
                     await self._void_late_tries(ours)
@@ -207,14 +243,24 @@ class Appender:
                 await self.check()
             if self._ours() == ours:  # Else another task of this run had written the owner key again.
                 raise Fenced
-        storage.marks.reached(run, segment.key, revision)
+            ours = self._ours()
+        storage.marks.reached(run, name, revision)
         if not self.fence:
-            self.fence = revision
+            self.fence, self._owner = revision, Modified(self._owner.key, revision)
             if self.made is not None:
                 self.made()
+        return revision
+
+    async def _packed(self, commit: Commit) -> bytes:
+        if max(map(len, commit.objects.values()), default=0) <= SMALL_BYTES:
+            return pack(commit.entries, commit.objects)
+        self._packer = self._packer or self._storage.packer(self._run, self.key, resumed=self._resumed)
+        packed = partial(self._packer.pack, commit.entries, commit.objects)
+        # A run that is accepted waits for the blob store. A new one is refused instead.
+        return await (retrying(packed) if self.fence else packed())
 
     async def _settle(
-        self, segment: Put, writes: list[Write], conditions: list[Condition], error: Unavailable
+        self, segment: Put, writes: list[Write], conditions: list[Condition], error: StoreError
     ) -> int | None:
         """A commit that failed may have landed, or may yet. Send the same bytes until that is known."""
         store = self._storage.store

@@ -1,7 +1,7 @@
 """Getting a run's effects placed, started and reported."""
 
 import logging
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 
 from msgspec import Struct
@@ -11,7 +11,7 @@ from cellmesh.coordinator.core.reports import closing, wrong_code
 from cellmesh.coordinator.core.requests import EffectRequest
 from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.driver.ports import Claimant, Dispatch, Job, Reservation
-from cellmesh.coordinator.driver.throttle import Throttle
+from cellmesh.coordinator.driver.throttle import SMALL_RESULT, Throttle
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
 from cellmesh.journal.certificates import Untrusted
@@ -22,6 +22,8 @@ from cellmesh.placement.ladder import Requirements
 log = logging.getLogger("cellmesh")
 
 
+_EXECUTING = Kind.EXECUTING
+_asked_by = lru_cache(4096)(Requirements.asked_by)
 _is_stranded = attrgetter("reservation.stranded")
 
 
@@ -36,6 +38,7 @@ class Attempts:
     def __init__(self, context: RunContext, dispatch: Dispatch, cell: str, throttle: Throttle) -> None:
         self._throttle = throttle
         self._context, self._dispatch, self._cell = context, dispatch, cell
+        self._party = context.summary.tenant, context.summary.root or context.summary.id
         self.open: dict[int, _Attempt] = {}
         """By the id of their request."""
         self.stranded: set[int] = set()
@@ -53,11 +56,9 @@ class Attempts:
             if request.stopping:
                 context.agenda.durably(attempt.reservation.stop)
             return
-        run, origin = context.summary, context.run.origin
-        need = context.run.need(request).asked_by(origin.tenant, origin.workflow)
-        step = Claimant(
-            (run.tenant, run.root or run.id), run.id, request.path, request.attempt, request.effect
-        )
+        origin = context.run.origin
+        need = _asked_by(context.run.need(request), origin.tenant, origin.workflow)
+        step = Claimant(self._party, context.run.id, request.path, request.attempt, request.effect)
         if request.placed is None:
             reservation = self._dispatch.reserve(need, step, partial(context.agenda.soon, self._place, id))
             if reservation.assignment is not None or reservation.stranded:
@@ -99,11 +100,14 @@ class Attempts:
         if (attempt := self.open.get(id)) is None:
             return
         context, request, reservation = self._context, attempt.request, attempt.reservation
-        (self.stranded.add if reservation.stranded else self.stranded.discard)(id)
+        if reservation.stranded:
+            self.stranded.add(id)
+        else:
+            self.stranded.discard(id)
         if self.paused or (assignment := reservation.assignment) is None or request.placed:
             return
         executing = Record(
-            Kind.EXECUTING,
+            _EXECUTING,
             context.now(),
             request.path,
             request.attempt,
@@ -132,8 +136,8 @@ class Attempts:
             context.run.origin.workflow,
             context.run.deadline(request.path),
             request.supervision,
-            root=context.summary.root,
-            constant=request.node.input is not None and request.node.input.constant,
+            context.summary.root,
+            request.node.input is not None and request.node.input.constant,
         )
         if request.stopping:
             attempt.reservation.stop()
@@ -143,7 +147,11 @@ class Attempts:
         context = self._context
         if (attempt := self.open.get(id)) is None:
             return
-        if (admitted := self._throttle.admits(report, partial(self._reported, id, job, report))) is False:
+        size = len(report.payload or b"")
+        admitted = size <= SMALL_RESULT or self._throttle.admits(
+            size, partial(self._reported, id, job, report)
+        )
+        if admitted is False:
             return
         report = replace(report, time=context.now())
         if admitted and self._proven(job, report) and context.apply(report):
@@ -154,12 +162,12 @@ class Attempts:
         context.apply(closing(lost, context.now(), job.path, job.attempt, cell, unreported=True))
 
     def _proven(self, job: Job, report: Record) -> bool:
-        if (report.path, report.attempt) != (job.path, job.attempt):
+        if report.path != job.path or report.attempt != job.attempt:
             return False
-        if objection := wrong_code(report, job.need.code):
+        if job.need.code and (objection := wrong_code(report, job.need.code)):
             log.warning("run %s: a report from %s was refused: %s", job.run, report.cell, objection)
             return False
-        if report.proof is not None or needs_proof(report, self._cell):
+        if report.proof is not None or (report.cell != self._cell and needs_proof(report, self._cell)):
             try:
                 check_proof(self._context.storage.trust, job.run, job.intent, report)
             except (BadProof, Untrusted) as error:

@@ -36,7 +36,7 @@ class Agenda:
     def soon(self, call: Callable[[*_Ts], object], *arguments: *_Ts) -> None:
         """Make a call while the core is at rest, which is when a record may be applied."""
         self.calls.append((self.written, call, arguments))
-        if self.place.asleep:
+        if self.place.resume is not None:
             self.place.wake()
 
     def durably(self, call: Callable[[*_Ts], object], *arguments: *_Ts) -> None:
@@ -64,7 +64,7 @@ class Agenda:
         return not self._timed_out
 
     def _time_out(self) -> None:
-        self._timed_out = self.place.asleep
+        self._timed_out = self.place.resume is not None
         self.place.wake()
 
     def _reap(self, task: asyncio.Task[None]) -> None:

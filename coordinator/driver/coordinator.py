@@ -5,12 +5,14 @@ import logging
 import traceback
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin, Status
 from cellmesh.coordinator.driver.appender import Appender, Fenced
 from cellmesh.coordinator.driver.driver import Driver
+from cellmesh.coordinator.driver.group_commit import GroupCommit
 from cellmesh.coordinator.driver.lockstep import Lockstep
 from cellmesh.coordinator.driver.ports import Dispatch
 from cellmesh.coordinator.runs import (
@@ -62,13 +64,16 @@ class OwnedRun:
 
 
 class Coordinator:
-    def __init__(self, storage: Storage, session: CellSession, dispatch: Dispatch) -> None:
+    def __init__(
+        self, storage: Storage, session: CellSession, dispatch: Dispatch, lockstep: Lockstep
+    ) -> None:
         self.storage, self.session, self._dispatch = storage, session, dispatch
         self.owned_runs: dict[str, OwnedRun] = {}
         self.overflowed = False
         """A run was passed over for lack of room."""
         self._loads = asyncio.Semaphore(LOADS_AT_ONCE)
-        self._lockstep = Lockstep()
+        self._lockstep = lockstep
+        self._appender = partial(Appender, storage, session, GroupCommit(storage, session, self._lockstep))
         self._leaving = False
 
     async def begin(self, new: NewRun) -> bool:
@@ -77,7 +82,7 @@ class Coordinator:
         by_mail = new.substitutes or new.summary.place
         if by_mail or run in self.owned_runs or not self._has_room() or not self.session.fits(new.summary):
             return await starts.submit(self.storage, new)
-        appender = Appender(self.storage, self.session, run, new.key, 0, None)
+        appender = self._appender(run, new.key, 0, None)
         made: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         appender.unless, appender.made = new.unless, lambda: _settle(made, True)
         owned_run = self.owned_runs[run] = OwnedRun(
@@ -142,7 +147,7 @@ class Coordinator:
     async def _make(self, new: NewRun, owned_run: OwnedRun) -> None:
         try:
             if (driver := owned_run.driver) is not None:
-                driver.collect(new.writes)
+                driver.begin(new.writes)
                 await driver.drive()
         except Exception as error:
             if owned_run.driver is not None and owned_run.driver.appender.fence:
@@ -224,7 +229,7 @@ class Coordinator:
     async def _restore(self, summary: Summary, fence: int) -> Driver:
         storage, run = self.storage, summary.id
         if (loaded := await load(storage, run, await snapshots.read(storage, run))) is not None:
-            appender = Appender(storage, self.session, run, await storage.run_key(run), fence, loaded.head)
+            appender = self._appender(run, await storage.run_key(run), fence, loaded.head)
             driver = self._driver(summary, loaded, appender)
             if appender.observer is not None:
                 await appender.observer.resumed(fence, loaded.snapshot.observed if loaded.snapshot else b"")
@@ -243,10 +248,8 @@ class Coordinator:
         key, stored_key = data_keys.make(
             storage.keyring, replace(summary, need=plan.needs.coordinator), labels
         )
-        driver = self._driver(
-            summary, Loaded.new(run, plan, start), Appender(storage, self.session, run, key, fence, None)
-        )
-        driver.collect([Delete(mail_item.key), stored_key])
+        driver = self._driver(summary, Loaded.new(run, plan, start), self._appender(run, key, fence, None))
+        driver.begin([Delete(mail_item.key), stored_key])
         return driver
 
     async def _lose(self, run: str, fence: int, error: Exception) -> None:

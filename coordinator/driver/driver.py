@@ -19,7 +19,7 @@ from cellmesh.coordinator.driver.appender import Appender, Fenced
 from cellmesh.coordinator.driver.attempts import Attempts
 from cellmesh.coordinator.driver.children import Children
 from cellmesh.coordinator.driver.context import Agenda, RunContext
-from cellmesh.coordinator.driver.lockstep import Lockstep
+from cellmesh.coordinator.driver.lockstep import Lockstep, Stager, Stages
 from cellmesh.coordinator.driver.ports import Dispatch
 from cellmesh.coordinator.driver.remote_children import RemoteChildren
 from cellmesh.coordinator.driver.snapshotter import Snapshotter
@@ -47,6 +47,9 @@ NEAR_SECONDS = 5.0
 """unless its next deadline is this near."""
 CALLS_PER_COMMIT = 256
 
+# Python 3.11 is slow to look a member up in its enum.
+_SEAL, _MIGRATE, _RUNNING = Kind.SEAL, Kind.MIGRATE, Status.RUNNING
+
 
 class Driver:
     def __init__(
@@ -63,7 +66,7 @@ class Driver:
     ) -> None:
         self.storage, self.summary, self.run, self.appender = storage, summary, loaded.run, appender
         self._session, self._agenda = session, Agenda(lockstep)
-        self._place = self._agenda.place
+        self._stager = Stager(lockstep)
         self._context = context = RunContext(storage, self.run, summary, appender, self._agenda, self._apply)
         self._throttle = Throttle(context)
         self._attempts = Attempts(context, dispatch, session.identity.name, self._throttle)
@@ -74,33 +77,26 @@ class Driver:
         self._snapshots = Snapshotter(context, session.identity, loaded)
         self._attributes = attributes.Updates(storage, self.run)
         self._approvers = Approvers()
+        parent = self.run.origin.parent
+        self._is_followed = (
+            summary.notify_status or summary.notify_variables or (parent and parent.live_variables)
+        )
+        """Its caller or parent is told of changes, in the commits that make them."""
         self._incidents: set[int] = set()
         self._running_remotely: set[int] = set()
         self._seal: Record | None = None
         self._has_mail = False
         self._mail_revision = 0
-        self._leaving = False
+        self._leaving, self._moved_clock = False, storage.has_moved_clock
         self._riding: Sequence[Write] = ()
         """Writes for the entry of the record that was applied last."""
         self.sealed = False
         """The seal is durable."""
 
-    def collect(self, writes: Sequence[Write] = ()) -> None:
-        """Journal what the core has decided, with writes for the first entry, and see to its requests."""
-        batch = self.run.take()
-        for record in batch.records:
-            if record.kind is Kind.SEAL:
-                self._seal = record
-            elif writes and record.kind is not Kind.ZONE:  # That comes ahead of the entry that they are for.
-                self.appender.add(record, writes)
-                writes = ()
-            else:
-                self.appender.add(record)
-        for id, request in batch.requests:
-            if request is None:
-                self._forget(id)
-            else:
-                self._see_to(request)
+    def begin(self, writes: Sequence[Write]) -> None:
+        """Journal the start of a new run, with the writes that make it."""
+        self._riding = writes
+        self._collect()
 
     def notify_mail(self) -> None:
         """The mailbox has changed."""
@@ -118,15 +114,17 @@ class Driver:
             # A run that was taken over may send out its open steps before it appends anything.
             if self.appender.fence and not await retrying(self.storage.marks.intact):
                 raise Fenced
-            await self._place.join()
             await self._settle()
             for record in self.run.zone_changes():
                 self._apply(record)
                 await self._settle()
             while True:
-                await self._decide()
-                self.appender.link()
-                await self._place.next_stage()
+                if self._has_mail:
+                    await self._read_mail()
+                await self._heed_room()
+                await self._stager.run(self._routine())
+                await self._settle()
+                await self._continue()
                 await self._commit()
                 if self._seal is not None:
                     self.sealed = True
@@ -143,7 +141,62 @@ class Driver:
             self._snapshots.detach()
             for task in self._agenda.tasks:
                 task.cancel()
+            self._agenda.place.resume = None
             del self._context.apply  # It closes a cycle, which would keep the run until a full collection.
+
+    def _routine(self) -> Stages:
+        """Decide. Then commit, dispatch, wait and decide again, as long as nothing else has to be done.
+
+        It may end at any point, since `drive` takes the run on from wherever it stands.
+        """
+        run, agenda, appender, calls = self.run, self._agenda, self.appender, self._agenda.calls
+        while True:
+            self._attempts.paused = self._leaving
+            for _ in range(CALLS_PER_COMMIT):
+                if (timer := run.first_timer()) is not None and self._fires(timer):
+                    self._apply(timer.record(self._context.now()))
+                elif calls:
+                    _, call, arguments = calls.popleft()
+                    call(*arguments)
+                else:
+                    break
+                more = True
+                while more:
+                    yield None
+                    more = run.advance()
+                    yield None
+                    self._collect()
+                    if more and appender.backlog > CALLS_PER_COMMIT:
+                        return
+            if not self._has_only_entries() or (sent := appender.send_plain()) is None:
+                return
+            agenda.written = run.now
+            yield sent
+            if not appender.has_landed():
+                return
+            self._dispatch()
+            if not (calls or self._has_mail or self._leaving):
+                if not self._attempts.open or run.first_timer() or self._moved_clock:
+                    return
+                yield agenda.place
+            # A run that is leaving first takes the results that are in hand.
+            if not self._leaving and (self._has_mail or not self._throttle.need_not_look()):
+                return
+
+    def _has_only_entries(self) -> bool:
+        """Whether `_commit` would add nothing to them, and nothing but `_dispatch` would follow."""
+        run, summary, snapshots = self.run, self.summary, self._snapshots
+        if self._leaving or self._is_followed or run.workflow.attributes or summary.attributes is not None:
+            return False
+        if (
+            self._seal
+            or self._throttle.closed
+            or run.yielded()
+            or snapshots.is_untrimmed
+            or snapshots.is_due()
+        ):
+            return False
+        return self._standing() is summary
 
     def _apply(self, record: Record, writes: Sequence[Write] = ()) -> bool:
         """`_settle` must follow."""
@@ -151,13 +204,36 @@ class Driver:
             self.run.apply(record)
         except Declined:
             return False
-        if record.kind is Kind.MIGRATE:
+        if record.kind is _MIGRATE:
             writes = [*writes, *self._revise(summaries.migrated(self.summary, self.run.plan))]
             self._leaving |= not self._session.fits(self.summary)
         if record.proof is not None:
             self._snapshots.signers.update(record.objects)
         self._riding = writes
         return True
+
+    def _collect(self) -> None:
+        """Journal what the core has decided, and see to its requests."""
+        batch = self.run.take()
+        records = batch.records
+        if records and records[-1].kind is _SEAL:
+            self._seal = records.pop()
+        while self._riding and records:
+            if (record := records.pop(0)).kind is Kind.ZONE:  # That comes ahead of the entry they are for.
+                self.appender.add(record)
+            else:
+                self.appender.add(record, self._riding)
+                self._riding = ()
+        if records:
+            self.appender.extend(records)
+        for id, request in batch.requests:
+            if request is None:
+                if not self._attempts.forget(id) or self._throttle.closed:
+                    self._forget(id)
+            elif type(request) is EffectRequest and not self._throttle.closed:
+                self._attempts.see_to(request)
+            else:
+                self._see_to(request)
 
     def _see_to(self, request: Request) -> None:
         if self._throttle.puts_off(request):
@@ -180,43 +256,30 @@ class Driver:
 
     def _forget(self, request: int) -> None:
         self._throttle.forget(request)
-        if not self._attempts.forget(request):
-            self._subscriptions.forget(request)
-            self._approvers.forget(request)
-            self._incidents.discard(request)
-            self._running_remotely.discard(request)
+        self._subscriptions.forget(request)
+        self._approvers.forget(request)
+        self._incidents.discard(request)
+        self._running_remotely.discard(request)
 
-    async def _decide(self) -> None:
-        calls, now = self._agenda.calls, self._context.now
-        if self._has_mail:
-            await self._read_mail()
-        await self._heed_room()
-        self._attempts.paused = self._leaving
-        for _ in range(CALLS_PER_COMMIT):
-            # A result in hand goes before a late timer. What comes after a commit past the deadline does not.
-            if (
-                (timer := self.run.first_timer()) is not None
-                and not self._subscriptions.holds_back(timer)
-                and timer.deadline <= (calls[0][0] if calls else now())
-                and not self._throttle.holds_back(timer)
-            ):
-                self._apply(timer.record(now()))
-            elif calls:
-                _, call, arguments = calls.popleft()
-                call(*arguments)
-            else:
-                break
-            await self._settle()
-        if not self._may_continue():
-            return
-        await self._heed_room()  # The stretch that has just ended may have taken it.
-        if self._may_continue() and not self._leaving:
-            self._throttle.reserve()
-            self._apply(self.run.continuation(now()))
-            await self._settle()
+    def _fires(self, timer: Timer) -> bool:
+        """A result in hand goes before a late timer. What comes after a commit past the deadline does not."""
+        calls = self._agenda.calls
+        return (
+            not self._subscriptions.holds_back(timer)
+            and timer.deadline <= (calls[0][0] if calls else self._context.now())
+            and not self._throttle.holds_back(timer)
+        )
+
+    async def _continue(self) -> None:
+        """Let the loops and fan-outs that have yielded go on."""
+        if self._may_continue():
+            await self._heed_room()  # The stretch that has just ended may have taken it.
+            if self._may_continue() and not self._leaving:
+                self._throttle.reserve()
+                self._apply(self.run.continuation(self._context.now()))
+                await self._settle()
 
     async def _heed_room(self) -> None:
-        self.appender.link()  # So that the throttle knows how much the run has added.
         for request in await self._throttle.look():
             self._see_to(request)
         if self._throttle.closed:  # Their slots are for the runs that can make room.
@@ -235,13 +298,11 @@ class Driver:
         """Bring the core to rest. A long stretch is committed as it goes, which lets other runs in."""
         more = True
         while more:
-            more = self.run.advance()
-            await self._place.next_stage()
-            writes, self._riding = self._riding, ()
-            self.collect(writes)
-            if more and self.appender.backlog > CALLS_PER_COMMIT:
+            if self.appender.backlog > CALLS_PER_COMMIT:
                 self._agenda.written = self.run.now
-                await self.appender.flush(self._place)
+                await self.appender.flush()
+            more = self.run.advance()
+            self._collect()
 
     async def _read_mail(self) -> None:
         self._has_mail = False
@@ -263,7 +324,6 @@ class Driver:
         if record is None or record.kind not in mail.KINDS:
             return False
         if record.proof is not None or needs_proof(record, ""):
-            self.appender.link()
             try:
                 check_proof(self.storage.trust, self.run.id, self.appender.chain.intent(record.path), record)
             except (BadProof, Untrusted, KeyError):
@@ -271,37 +331,62 @@ class Driver:
         return self._apply(record, [Delete(mail_item.key)])
 
     async def _commit(self) -> None:
-        appender, agenda = self.appender, self._agenda
-        agenda.written = self.run.now
-        if (update := await self._attributes.on(self.summary)) is not None:
+        appender, agenda, run = self.appender, self._agenda, self.run
+        agenda.written = run.now
+        has_attributes = run.workflow.attributes or self.summary.attributes is not None
+        if has_attributes and (update := await self._attributes.on(self.summary)) is not None:
             appender.also([*self._revise(update[0]), update[1]])
         if self._seal is not None:
             await self._close(self._seal)
         else:
-            if self.run.origin.parent is not None and (news := await self._children.news()):
+            if self.summary.parent is not None and (news := await self._children.news()):
                 appender.also(news)
-            revised = self.summary
-            status = self._status(throttled := self._throttle.holding)
-            if status is not revised.status or throttled is not revised.throttled:
-                revised = replace(revised, status=status, throttled=throttled)
-            unplaced, ending = bool(self._attempts.stranded), self.run.verdict
-            if unplaced is not revised.unplaced or ending is not revised.ending:
-                revised = replace(revised, unplaced=unplaced, ending=ending)
-            revised, notice = await self._notices.on(revised)
+            revised = self._standing()
+            notice: Sequence[Write] = ()
+            if revised.caller is not None:
+                revised, notice = await self._notices.on(revised)
             if revised is not self.summary:
                 appender.also([*self._revise(revised), *notice])
-            if (asks := self._approvers.asks(self.storage.keyring)) != self.summary.asks:
-                appender.also(self._revise(replace(self.summary, asks=asks)))
             if self._snapshots.is_due() and (snapshot := await self._snapshots.take()):
                 appender.also(snapshot)
-        await appender.flush(self._place)
-        self._snapshots.trim()
-        if agenda.when_durable:
+        await appender.flush()
+        if self._snapshots.is_untrimmed:
+            self._snapshots.trim()
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        """All that is decided is durable."""
+        if calls := self._agenda.when_durable:
             if not self._session.holds():
                 raise Fenced
-            calls, agenda.when_durable = agenda.when_durable, []
+            self._agenda.when_durable = []
             for call, arguments in calls:
                 call(*arguments)
+
+    def _standing(self) -> Summary:
+        """The summary as it should now be. The very same object if nothing has changed."""
+        summary, run, attempts = self.summary, self.run, self._attempts
+        throttled, unplaced, ending = self._throttle.holding, bool(attempts.stranded), run.verdict
+        if self._incidents or throttled:
+            status = Status.HELD
+        elif run.paused:
+            status = Status.PAUSED
+        elif attempts.are_under_way() or self._has_work():
+            status = _RUNNING
+        else:
+            status = Status.WAITING
+        asks = self._approvers.asks(self.storage.keyring) if self._approvers.open else ()
+        if (
+            status is summary.status
+            and throttled is summary.throttled
+            and unplaced is summary.unplaced
+            and ending is summary.ending
+            and asks == summary.asks
+        ):
+            return summary
+        return replace(
+            summary, status=status, throttled=throttled, unplaced=unplaced, ending=ending, asks=asks
+        )
 
     async def _close(self, seal: Record) -> None:
         run = self.run.id
@@ -311,8 +396,8 @@ class Driver:
         writes = [*self._revise(ended), *notice, Delete(keys.owner(run)), Delete(keys.live(run))]
         writes += await self._snapshots.close()
         self.appender.add(seal, writes)
-        self.appender.link()  # The mail names the seal by its hash.
-        self.appender.attach(await self._children.ending_mail(seal, self.appender.chain.head.hash))
+        if ended.parent is not None:
+            self.appender.attach(await self._children.ending_mail(seal, self.appender.chain.hash))
 
     def _revise(self, summary: Summary) -> list[Write]:
         old, self.summary = self.summary, summary
@@ -321,13 +406,6 @@ class Driver:
     def _next_timer(self) -> Timer | None:
         timer = self.run.first_timer()
         return None if timer is not None and self._subscriptions.holds_back(timer) else timer
-
-    def _status(self, throttled: bool) -> Status:
-        if self._incidents or throttled:
-            return Status.HELD
-        if self.run.paused:
-            return Status.PAUSED
-        return Status.RUNNING if self._attempts.are_under_way() or self._has_work() else Status.WAITING
 
     async def _sleep(self) -> bool:
         """Until there is something to do. False if it is time to park instead."""

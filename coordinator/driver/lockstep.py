@@ -1,16 +1,17 @@
 """Running the drivers that are ready together, one stage at a time.
 
-The code between one commit and the next does not fit the processor's caches and branch predictor, and that of
-one stage does. So the same work takes less time if every run finishes a stage before any begins the next.
-Yielding to the event loop would give that order too, but costs more than a switch here.
+Every run reaches its commit before any commit is sent, so they can share one. And the code of a stage stays
+in the processor's caches. The event loop would give that order too, but a pass of it costs more than a switch
+here, which a lone run would pay several times in each step.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Generator
 from contextvars import Context, copy_context
-from types import coroutine
-from typing import Any
+from functools import partial
+from types import NoneType, coroutine
+from typing import Any, TypeAlias
 
 
 class Lockstep:
@@ -18,71 +19,99 @@ class Lockstep:
 
     def __init__(self) -> None:
         self.loop, self._context = asyncio.get_running_loop(), copy_context()
-        self.ready: deque[Place] = deque()
+        self.ready: deque[Callable[[], object]] = deque()
         self._due = False
 
-    def add(self, place: "Place") -> None:
-        self.ready.append(place)
+    def add(self, call: Callable[[], object]) -> None:
+        """Call it after those that are ready now."""
+        self.ready.append(call)
         if not self._due:
             self._due = True
             self.loop.call_soon(self._run, context=self._context)
 
+    def run(self, first: Callable[[], object]) -> None:
+        """From a callback of the loop: call it, and resume those that it wakes without a further pass."""
+        self.ready.append(first)
+        if not self._due:
+            self._due = True
+            self._run()
+
     def _run(self) -> None:
+        ready = self.ready
         try:
-            while self.ready:
-                place = self.ready.popleft()
-                context, resume = place.waiters.pop()
-                context.run(resume, place)
+            while ready:
+                ready.popleft()()
         finally:
-            self._due = bool(self.ready)
-            if self._due:  # A KeyboardInterrupt has come through a task.
+            self._due = bool(ready)
+            if ready:  # A KeyboardInterrupt has come through a task.
                 self.loop.call_soon(self._run, context=self._context)
 
 
 class Place:
     """Where the task of one driver waits. To the task it is a future, which the `Lockstep` completes."""
 
+    result = NoneType
+
     def __init__(self, lockstep: Lockstep) -> None:
-        self._lockstep, self._ready = lockstep, lockstep.ready
-        self.waiters: list[tuple[Context, Callable[[Place], object]]] = []
-        self.asleep = False
+        self._lockstep, self._loop = lockstep, lockstep.loop
+        self.resume: Callable[[], object] | None = None
+        """Set while the task waits."""
         self._asyncio_future_blocking = False
 
     @coroutine
-    def next_stage(self) -> Generator[Any, None, None]:
-        """Let the other drivers that are ready catch up, if there are any."""
-        if self._ready:
-            self._ready.append(self)
-            self._asyncio_future_blocking = True
-            yield self
-
-    @coroutine
     def sleep(self) -> Generator[Any, None, None]:
-        self.asleep = self._asyncio_future_blocking = True
-        yield self
-
-    @coroutine
-    def join(self) -> Generator[Any, None, None]:
-        """Go on together with the drivers that become ready in this pass of the loop."""
-        self._lockstep.add(self)
         self._asyncio_future_blocking = True
         yield self
 
     def wake(self) -> None:
-        if self.asleep:
-            self.asleep = False
-            self._lockstep.add(self)
-
-    def get_loop(self) -> asyncio.AbstractEventLoop:
-        return self._lockstep.loop
+        if (resume := self.resume) is not None:
+            self.resume = None
+            self._lockstep.add(resume)
 
     def add_done_callback(self, resume: Callable[["Place"], object], *, context: Context) -> None:
-        self.waiters.append((context, resume))
-
-    def result(self) -> None:
-        pass
+        self.resume = partial(context.run, resume, self)
 
     def cancel(self, msg: object = None) -> bool:
         """False makes the task raise `CancelledError` itself when it is resumed."""
         self.wake()
         return False
+
+
+Stages: TypeAlias = Generator[Place | None, None, None]
+"""It yields None to let the others that are ready catch up, or a place to wait there until that is woken."""
+
+
+class Stager:
+    """Runs stages for a task, which sleeps meanwhile. To resume a task costs as much as a short stage."""
+
+    def __init__(self, lockstep: Lockstep) -> None:
+        self._lockstep, self._place = lockstep, Place(lockstep)
+        self._stages: Stages | None = None
+        self._error: Exception | None = None
+
+    async def run(self, stages: Stages) -> None:
+        """Raises what they raise. If the task is cancelled, they go no further."""
+        self._stages = stages
+        self._lockstep.add(self._go_on)
+        try:
+            await self._place.sleep()
+        finally:
+            self._stages = None
+        if self._error is not None:
+            raise self._error
+
+    def _go_on(self) -> None:
+        if (stages := self._stages) is None or self._place.resume is None:
+            return
+        ready = self._lockstep.ready
+        try:
+            for place in stages:
+                if place is not None:
+                    place.resume = self._go_on
+                    return
+                if ready:
+                    ready.append(self._go_on)
+                    return
+        except Exception as error:
+            self._error = error
+        self._place.wake()

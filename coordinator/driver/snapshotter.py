@@ -41,12 +41,15 @@ class Snapshotter:
         self._trimmed_for, self._trimming = 0, asyncio.Lock()
         self._grace_ends = 0 if self._may_exist else time.monotonic() + GRACE_SECONDS
         self._reminder: asyncio.TimerHandle | None = None
+        self.is_untrimmed = last is not None
 
     def is_due(self, parking: bool = False) -> bool:
-        appender, fewest = self._appender, WHEN_PARKING if parking else EVERY + 2 * self._run.size
-        tail = (appender.appended - self._appended) * (PARKING_GAIN if parking else 1)
-        due = appender.chain.seq - self._seq >= fewest and appender.appended > 0 and tail > self._size
-        return due and (parking or not self._put_off())
+        entries = self._appender.chain.seq - self._seq
+        if entries < WHEN_PARKING if parking else entries < EVERY or entries < EVERY + 2 * self._run.size:
+            return False
+        appended = self._appender.appended
+        tail = (appended - self._appended) * (PARKING_GAIN if parking else 1)
+        return appended > 0 and tail > self._size and (parking or not self._put_off())
 
     async def take(self) -> list[Write]:
         """The write that stores one, which must land with the entries so far or after them."""
@@ -64,6 +67,7 @@ class Snapshotter:
         )
         data = appender.key.encrypt(keys.snapshot(run.id), snapshot.signed(identity))
         self._seq, self._size, self._appended = chain.seq, _size(snapshot), appender.appended
+        self.is_untrimmed = True
         chain.repeat_objects()
         if len(data) > SPILL_SIZE:
             try:
@@ -80,8 +84,14 @@ class Snapshotter:
 
         Never those of format 1, which a cell of the previous release may archive without its packs.
         """
-        due = self._seq >= segments.TRIM_ENTRIES and self._seq > self._trimmed_for
-        if due and self._run.origin.format > 1 and not self._trimming.locked():
+        if self._trimming.locked():
+            return
+        self.is_untrimmed = False
+        if (
+            self._seq >= segments.TRIM_ENTRIES
+            and self._seq > self._trimmed_for
+            and self._run.origin.format > 1
+        ):
             self._trimmed_for = self._seq
             self._context.agenda.spawn(self._trim())
 

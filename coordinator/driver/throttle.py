@@ -4,6 +4,7 @@ A held run begins no step and no child, and only its timeouts fire. It still jou
 cancelled, and each result that there is room for. A run that is ending is never held.
 """
 
+import time
 from collections.abc import Callable
 
 from cellmesh.coordinator.core.details import TimerKind
@@ -18,12 +19,12 @@ from cellmesh.coordinator.core.requests import (
 from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.runs import room
 from cellmesh.journal.chain import SPILL_SIZE
-from cellmesh.journal.records import Record
 from cellmesh.journal.store.contract import Space
 
 ALLOWANCE = 64 * 1024
 """Bytes of journal that a run may add while the store is tight, so that short runs end and make room."""
 LOOK_SECONDS = 0.5
+ROOMY_SECONDS = 0.2
 SMALL_RESULT = 4 * 1024
 RESULT_COST = 4
 """Room for each byte of a larger result: for its copies, and for other cells that do the same."""
@@ -49,17 +50,27 @@ class Throttle:
         timer = run.first_timer()
         return bool(self._put_off or run.yielded() or (timer and timer.deadline <= self._context.now()))
 
+    def need_not_look(self) -> bool:
+        """Nothing holds the run, and some run of this process has just seen that the store has room."""
+        storage = self._context.storage
+        self._space = storage.space
+        return time.monotonic() < storage.roomy_until and not (self.closed or self._reports or self._allowed)
+
     async def look(self) -> list[Request]:
         """Open or close. Gives the requests that may now be seen to."""
-        run, appended = self._context.run, self._context.appender.appended
-        space = self._space = await self._context.storage.store.space()
+        run, storage = self._context.run, self._context.storage
+        space = self._space = storage.space = await storage.store.hot.space()
+        is_roomy = space is None or space.share < room.TIGHT_SHARE
+        storage.roomy_until = time.monotonic() + ROOMY_SECONDS if is_roomy else 0
         if self._reports and (self._fits(self._reports[0][0]) or run.verdict is not None):
             reports, self._reports = self._reports, []
             for _, again in reports:
                 self._context.agenda.soon(again)
-        if space is None and not self.closed:
-            return []
         share = 0 if space is None or run.verdict is not None else space.share
+        if share < room.TIGHT_SHARE and not (self.closed or run.yielded()):
+            self._allowed = None
+            return []
+        appended = self._context.appender.appended
         if share < room.TIGHT_SHARE:
             self._allowed = None
         elif share >= room.HOLDING_SHARE and self._allowed is None:
@@ -85,10 +96,13 @@ class Throttle:
             self._put_off[request.id] = None
         return begins
 
-    def admits(self, report: Record, again: Callable[[], None]) -> bool | None:
-        """False if it must wait, and `again` is called later. None if the run must end without it."""
-        context, size = self._context, len(report.payload or b"")
-        if self._space is None or size <= SMALL_RESULT or (size > SPILL_SIZE and context.storage.blobs.named):
+    def admits(self, size: int, again: Callable[[], None]) -> bool | None:
+        """For a result over `SMALL_RESULT`. False if it must wait, and `again` is called later.
+
+        None if the run must end without it.
+        """
+        context = self._context
+        if self._space is None or (size > SPILL_SIZE and context.storage.blobs.named):
             return True
         if self._fits(size):
             self.reserve(size)
@@ -102,12 +116,14 @@ class Throttle:
         """Keep other runs from counting on this room. By default it is that for a yielded loop to go on."""
         self._unwritten += size
         self._context.storage.unwritten += size
+        self._context.storage.roomy_until = 0
         self._context.agenda.durably(self.release)
 
     def release(self) -> None:
         """What it kept room for is committed, or never will be."""
-        self._context.storage.unwritten -= self._unwritten
-        self._unwritten = 0
+        if self._unwritten:
+            self._context.storage.unwritten -= self._unwritten
+            self._context.storage.roomy_until = self._unwritten = 0
 
     def _fits(self, size: int) -> bool:
         if (space := self._space) is None:

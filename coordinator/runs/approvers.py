@@ -1,7 +1,5 @@
 """Whose votes a run waits for, as its summary records it so that people can find their approvals."""
 
-from collections import Counter
-
 from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.runs import keys
 from cellmesh.executors.details import ApprovalWait
@@ -24,16 +22,17 @@ def keyed(keyring: Keyring, hashed: str) -> str:
 
 class Approvers:
     def __init__(self) -> None:
-        self._open: dict[int, list[str]] = {}
-        self._approvers: Counter[str] = Counter()
+        self.open: dict[int, list[str]] = {}
+        self._approvers: dict[str, int] = {}
 
     def add(self, wait: WaitRequest) -> None:
-        if isinstance(wait.detail, ApprovalWait) and wait.id not in self._open:
-            self._open[wait.id] = wait.detail.approvers
-            self._approvers.update(wait.detail.approvers)
+        if isinstance(wait.detail, ApprovalWait) and wait.id not in self.open:
+            self.open[wait.id] = wait.detail.approvers
+            for approver in wait.detail.approvers:
+                self._approvers[approver] = self._approvers.get(approver, 0) + 1
 
     def forget(self, id: int) -> None:
-        for approver in self._open.pop(id, ()):
+        for approver in self.open.pop(id, ()):
             self._approvers[approver] -= 1
             if not self._approvers[approver]:
                 del self._approvers[approver]

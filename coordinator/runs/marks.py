@@ -78,7 +78,7 @@ class Marks:
         self._latest: Mark | None = None
         self._inspected: list[Mark] = []
         self._revision = 0
-        self._guard: tuple[Modified, ...] = ()
+        self.guard: tuple[Modified, ...] = ()
         """Holds while the store has the key that last proved the latest mark, as it was then."""
         self._advanced = asyncio.Event()
 
@@ -86,14 +86,14 @@ class Marks:
         """An append is durable. The appends of one group share a revision, and so one mark."""
         if revision > self._revision:
             self._latest = Mark(self._generation, run, segment, clock.now())
-            self._revision, self._guard = revision, (Modified(segment, revision),)
+            self._revision, self.guard = revision, (Modified(segment, revision),)
             self._copies.write(self._latest)
             self._advanced.set()
 
     async def commit(self, writes: Sequence[Write], conditions: Sequence[Condition]) -> int | None:
         """As the store's, but refused by a store that has lost this process's latest append."""
         while True:
-            guard = self._guard
+            guard = self.guard
             revision = await self._store.commit(writes, (*conditions, *guard))
             if revision is not None or not guard or await self._store.commit((), guard) is not None:
                 return revision
@@ -105,7 +105,7 @@ class Marks:
         if (mark := self._latest) is None:
             return (await read_restore(self._store))[0].generation <= self._generation
         if (proof := await self._prove(mark)) is not None and mark is self._latest:
-            self._guard = (Modified(proof.key, proof.modified),)
+            self.guard = (Modified(proof.key, proof.modified),)
         return proof is not None
 
     async def inspect(self) -> None:
@@ -127,7 +127,7 @@ class Marks:
         """Begin to mark the appends of a cell that is about to join."""
         self._copies.open(cell)
         if generation != self._generation:
-            self._generation, self._latest, self._revision, self._guard = generation, None, 0, ()
+            self._generation, self._latest, self._revision, self.guard = generation, None, 0, ()
         if self._latest is None:
             current = [mark for mark in self._inspected if mark.generation == generation]
             self._latest = max(current, key=lambda mark: mark.time, default=None)

@@ -171,7 +171,7 @@ class Packer:
                 room -= len(spill.difference)
             else:
                 segment.objects[address] = data
-        return pack(segment)
+        return pack(entries, segment.objects, segment.spilled)
 
     async def _spill(self, address: bytes, data: bytes, room: int) -> Spill | None:
         if len(data) > SPILL_SIZE:

@@ -34,7 +34,7 @@ from cellmesh.journal.encryption import DataKey, Keyring
 from cellmesh.journal.pieces import PIECE_BYTES, Journal, joined
 from cellmesh.journal.segments import Segment
 from cellmesh.journal.signers import Signer, Statement
-from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
+from cellmesh.journal.store.contract import Blobs, Space, Store, StoreError, Unavailable
 
 log = logging.getLogger("cellmesh")
 T = TypeVar("T")
@@ -94,6 +94,9 @@ class Storage:
         """Gives one for each run that is driven from here."""
         self.unwritten = 0
         """Bytes of results that this process has found room for, and not yet committed."""
+        self.space: Space | None = None
+        self.roomy_until = 0.0
+        """The store's size when a run last looked, and how long small commits may rely on its room."""
         self.newest_policy = 0
         """When the latest retention policy that this process has seen was signed."""
         self.last_changes: dict[str, int] = {}

@@ -36,7 +36,7 @@ from bench.rig import BenchError
 from cellmesh.cell.home.connect import ledger_identity
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.audit.period import Outcome
-from cellmesh.journal.chain import Chain
+from cellmesh.journal import signatures
 from tests.support.upkeep import upkept
 
 MINUTES = 30
@@ -49,7 +49,7 @@ async def kept(tmp_path, monkeypatch):
     (kept := tmp_path / "kept").mkdir()
     observed, effects = Observed(MINUTES * 60, {"local": "east"}), []
     monkeypatch.setattr(time, "time_ns", time.time_ns)  # So that it is put back.
-    monkeypatch.setattr(Chain, "sign", noting_signatures(kept / SIGNED))
+    monkeypatch.setattr(signatures, "sign", noting_signatures(kept / SIGNED))
     Clock(tmp_path / "clock").adopt()
     Clock(tmp_path / "clock").offset = 600
 

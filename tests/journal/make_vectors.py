@@ -1,4 +1,4 @@
-"""Writes the test vectors of format 2: `python -m tests.journal.make_vectors`. Never once it is released."""
+"""Writes the test vectors of format 2 that are missing: `python -m tests.journal.make_vectors`."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,7 @@ from unittest.mock import patch
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.ids import run_id
-from cellmesh.journal import admin, revocations
+from cellmesh.journal import admin, revocations, signatures
 from cellmesh.journal.admin import Act
 from cellmesh.journal.bundles import BundleWriter, Heading
 from cellmesh.journal.certificates import Purpose
@@ -42,13 +42,15 @@ class Commits(Writer):
     def append(self, record):
         if record.payload is not None and record.salt is None:
             record = replace(record, salt=digest(b"%d" % len(self.links))[:16])
-        self.links.append(self.chain.link(record))
-        return self
+        return super().append(record)
 
-    def commit(self):
+    def commit(self, beside=()):
+        """`beside` are the last bodies of other runs' commits in its group."""
         links = self.links[self.signed :]
-        signed = zip(links, self.chain.sign(links), strict=True)
-        self.links[self.signed :] = [replace(link, signed=each) for link, each in signed]
+        signed, *_ = signatures.sign(self.key, [[link.signed[0] for link in links], *zip(beside)])
+        self.links[self.signed :] = [
+            link._replace(signed=each) for link, each in zip(links, signed, strict=True)
+        ]
         self.signed = len(self.links)
         return self
 
@@ -92,6 +94,11 @@ def vectors():
     unreceipted = begun().add(Kind.COMPLETED, STEP, 1, outcome="ok", cell="pool-1").commit()
     stale = begun().hand_to(KEYS.identity("west"), 1).add(Kind.TAKEOVER).commit()
 
+    others = [short_run(KEYS, f"run-{number}").links[0].signed[0] for number in range(2, 7)]
+    grouped = begun().add(Kind.CANCEL).add(Kind.SEAL, outcome="cancelled").commit(beside=others).journal
+    astray = [(body, signature[:-32] + bytes(32)) for body, signature in grouped.entries[3:]]
+    pathless = [(body, signature[:64]) for body, signature in grouped.entries[3:]]
+
     def with_entries(entries):
         return write_bundle([replace(run, entries=entries, anchor=None)])
 
@@ -103,6 +110,15 @@ def vectors():
         "other-root": (in_pieces(whole(Keys("other")).journal), "untrusted_key", 0, "certificate"),
         "after-seal": (in_pieces(whole().add(Kind.CANCEL).commit().journal), "invalid", 10, "seal"),
         "bad-signature": (with_entries(signed[:3] + unsigned + signed[6:]), "invalid", 5, "signature"),
+        "grouped": (in_pieces(grouped), "complete", None, None),
+        "wrong-path": (
+            in_pieces(replace(grouped, entries=grouped.entries[:3] + astray)),
+            *("invalid", 4, "signature"),
+        ),
+        "missing-path": (
+            in_pieces(replace(grouped, entries=grouped.entries[:3] + pathless)),
+            *("invalid", 4, "signature"),
+        ),
         "cut-commit": (with_entries(signed[:5]), "invalid", 4, "signature"),
         "dropped-entry": (with_entries(signed[:4] + signed[5:]), "invalid", 4, "sequence"),
         "forked-chain": (in_pieces(forked), "invalid", 3, "previous"),
@@ -172,7 +188,8 @@ if __name__ == "__main__":
     folder.mkdir(exist_ok=True)
     (folder / "root.pub").write_text(KEYS.public_file)
     for name, (bundle, *found) in sorted(vectors().items()):
-        (folder / f"{name}.bundle").write_bytes(bundle)
+        if not (file := folder / f"{name}.bundle").exists():
+            file.write_bytes(bundle)
         verdicts[f"{name}.bundle"] = dict(zip(("verdict", "seq", "rule"), found, strict=True))
     for name, (export, findings) in sorted(exports().items()):
         (folder / f"{name}.export").write_bytes(export)

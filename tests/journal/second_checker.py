@@ -61,7 +61,11 @@ def check_run(roots, run, entries, objects, redacted):
         if shared:  # The last entry of the commit is signed, and covers this one if it has the same key.
             need(cbor2.loads(entries[seq + 1][0])["key"] == e["key"], seq + 1, "signature")
         else:
-            need(signs(signer, b"entry", body, signature), seq, "signature")
+            node = sha256(body).digest()
+            for at in range(64, len(signature), 32):
+                node = sha256(b"\1" + b"".join(sorted([node, signature[at : at + 32]]))).digest()
+            label, message = (b"group", node) if signature[64:] else (b"entry", body)
+            need(signs(signer, label, message, signature[:64]), seq, "signature")
         need((kind == "start") == (seq == 0), seq, "start")
         need(last.get("kind") != "seal", seq, "seal")
         if kind in ("start", "takeover"):
@@ -97,7 +101,8 @@ class Frames(io.BytesIO):
         return self.read(self.number())
 
     def piece(self):
-        entries = [(self.sized(), self.read(64)) for _ in range(self.number())]
+        sizes = (divmod(self.number(), 2**24) for _ in range(self.number()))
+        entries = [(self.read(size), self.read(64 + 32 * hashes)) for hashes, size in sizes]
         objects = {self.read(32): self.sized() for _ in range(self.number())}
         return entries, objects, [self.read(32) for _ in range(self.number())]
 
@@ -126,11 +131,8 @@ def format_2(file):
 def check(bundle, root_file):
     roots = [cbor2.loads(base64.b64decode(text)[:-64]) for text in root_file.split("cellmesh-root-1")[1:]]
     file, verdicts = Frames(bundle), []
-    need(
-        read := {b"cellmesh bundle 1\n": format_1, b"cellmesh bundle 2\n": format_2}.get(file.read(18)),
-        None,
-        "bundle",
-    )
+    read = {b"cellmesh bundle 1\n": format_1, b"cellmesh bundle 2\n": format_2}.get(file.read(18))
+    need(read, None, "bundle")
     for run, heading, pieces in read(file):
         entries, redacted = ([each for piece in pieces for each in piece[part]] for part in (0, 2))
         objects = {key: data for piece in pieces for key, data in piece[1].items()}

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from cellmesh.journal import private_details
+from cellmesh.journal import private_details, signatures
 from cellmesh.journal.certificates import Purpose, Untrusted
-from cellmesh.journal.chain import SPILL_SIZE, Chain
-from cellmesh.journal.encoding import MAX_BODY_SIZE, MAX_DEPTH, Malformed, digest
+from cellmesh.journal.chain import SPILL_SIZE, Chain, Draft
+from cellmesh.journal.encoding import MAX_BODY_SIZE, MAX_DEPTH, SIGNATURE_SIZE, Malformed, digest
 from cellmesh.journal.keys import Label
 from cellmesh.journal.proofs import decode_record, encode_record
 from cellmesh.journal.reader import Invalid, Reader, Rule, decode
@@ -76,7 +76,7 @@ def test_an_attempt_keeps_its_input_across_a_takeover_and_is_then_forgotten():
     intent = [reader.read(link.signed) for link in writer.links][-1]
     assert reader.head == writer.chain.head
 
-    writer.chain = Chain(WEST, writer.run, 2, reader.head)
+    writer.key, writer.chain = WEST.key, Chain(WEST, writer.run, 2, reader.head)
     assert writer.chain.intent(STEP) == intent.hash
     writer.add(Kind.TAKEOVER).add(Kind.COMPLETED, STEP, 1, payload=b"2")
     assert writer.read(KEYS.trust)[-1].input_hash == intent.input_hash is not None
@@ -214,18 +214,20 @@ def test_an_absent_payload_is_read_only_where_allowed():
     assert entry.input_hash == decode(journal.entries[0][0]).input_hash
 
 
-def test_a_link_knows_what_it_adds_to_a_segment():
+def test_a_draft_knows_the_size_of_its_segment():
     large = b"x" * (SPILL_SIZE + 1)
-    writer = Writer(EAST).add(Kind.START, payload=b"{}", objects=(large, large[1:])).add(Kind.SEAL)
-    objects = dict(writer.journal.objects)
-    spilled = {digest(large): Spill(len(objects.pop(digest(large))), bytes(16))}
-    segment = Segment(writer.journal.entries, objects, spilled)
-    assert unpack(pack(segment)) == segment and segment.size == writer.journal.size
-    assert len(pack(segment)) == len(pack(Segment([], {}))) + sum(link.size for link in writer.links)
+    chain, draft = Chain(EAST, "run", 1), Draft()
+    chain.link(Record(Kind.START, NOW, payload=b"{}", objects=(large, large[1:])), draft)
+    chain.link(Record(Kind.SEAL, NOW), draft)
+    [entries] = signatures.sign(EAST.key, [draft.bodies])
+    spilled = {digest(large): Spill(len(draft.objects.pop(digest(large))), bytes(16))}
+    data = pack(entries, draft.objects, spilled)
+    assert unpack(data) == Segment(entries, draft.objects, spilled)
+    assert (len(data), draft.spilled) == (len(pack([], {})) + SIGNATURE_SIZE + draft.size, len(large))
 
 
 def test_a_cut_padded_or_newer_segment_is_refused():
-    data = pack(Segment((journal := started().journal).entries, journal.objects))
+    data = pack((journal := started().journal).entries, journal.objects)
     for damaged in [*(data[:end] for end in range(len(data))), data + b"\0"]:
         with pytest.raises(Malformed):
             unpack(damaged)
@@ -235,10 +237,11 @@ def test_a_cut_padded_or_newer_segment_is_refused():
 
 def one_commit():
     """The journal of a run whose entries share a signature, and a reader for it."""
-    chain = Chain(EAST, "run", 1)
+    chain, draft = Chain(EAST, "run", 1), Draft()
     records = [Record(Kind.START, NOW), *(Record(Kind.SKIPPED, NOW, ((name, None),)) for name in "abc")]
-    links = [chain.link(record) for record in records]
-    return chain.sign(links), Reader(KEYS.trust, "run", links[0].objects)
+    for record in records:
+        chain.link(record, draft)
+    return signatures.sign(EAST.key, [draft.bodies])[0], Reader(KEYS.trust, "run", draft.objects)
 
 
 def test_one_signature_covers_a_commit():

@@ -9,6 +9,7 @@ FEATURES = {
     "large": 0.05,  # More nodes, nested more deeply.
     "slow": 0.04,  # Long steps and waits, and the product's own intervals between polls.
     "company": 0.07,  # A second run.
+    "groups": 0.08,  # A commit waits a while for those of other runs, as if they were ready together.
     "effects": 0.4,  # Only nodes that act, and most of them skills.
     "placement": 0.4,  # Regions and clearance, which also send steps to peers.
     "holds": 0.25,  # Failures and crashes wait for an operator.
@@ -34,6 +35,7 @@ FEATURES = {
 }
 """Each with its share of the seeds."""
 NEEDS = {
+    "groups": ("company",),
     "cold records": ("archive", "ledger"),
     "retention": ("archive", "ledger"),
     "administration": ("ledger",),
@@ -71,6 +73,7 @@ SIGNS = {
     **{fault: (fault, "effects", "placement") for fault in FAULTS},
     DAMAGE: ("snapshots", DAMAGE),
     "takeover": ("crash",),
+    "shared transaction": ("groups", "effects"),
     "zone": ("expressions", "timeouts"),
     "finally": ("finally",),
     "cancel": ("meddling",),

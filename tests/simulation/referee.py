@@ -61,6 +61,8 @@ class Referee:
 
     def commit(self, writer, writes):
         self._writing = {write.key: write for write in writes if isinstance(write, Put)}
+        if sum(key.startswith("journal/") for key in self._writing) > 1:
+            self._world.counts["shared transaction"] += 1
         for write in writes:
             if isinstance(write, Put):
                 self._world.fingerprint.update(f"{self._world.loop.now} {write.key}".encode())

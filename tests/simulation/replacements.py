@@ -60,6 +60,8 @@ def _settings(world):
             "cellmesh.coordinator.runs.segments.TRIM_ENTRIES": choice((1, 8, 512)),
             "cellmesh.coordinator.runs.segments.PACK_SEGMENTS": choice((2, 90)),
         }
+    if "groups" in world.features:
+        chosen["cellmesh.coordinator.driver.group_commit.GroupCommit.add"] = _patient(choice((0.1, 0.5)))
     if "slow" not in world.features:  # Less polling, and less waiting while cells poll.
         chosen |= {
             "cellmesh.cell.runtime.membership.RETRY_SECONDS": 0.4,
@@ -69,6 +71,15 @@ def _settings(world):
             "cellmesh.coordinator.runs.marks.SAVE_SECONDS": 4.0,
         }
     return chosen
+
+
+def _patient(seconds):
+    def add(group, commit):
+        if not group._waiting:
+            group.lockstep.loop.call_later(seconds, group.lockstep.run, group._take)
+        group._waiting.append(commit)
+
+    return add
 
 
 def _ciphers():

@@ -1,9 +1,12 @@
 """A mesh's keys in memory, and journals written with them."""
 
+from typing import NamedTuple
+
+from cellmesh.journal import signatures
 from cellmesh.journal.anchors import Anchor
 from cellmesh.journal.bundles import MAGIC, BundleWriter, Heading
 from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
-from cellmesh.journal.chain import Chain
+from cellmesh.journal.chain import Chain, Draft
 from cellmesh.journal.checkpoints import sign_checkpoint
 from cellmesh.journal.compression import zstd
 from cellmesh.journal.encoding import digest
@@ -35,23 +38,33 @@ class Keys:
         return Identity.of(key, certificate, member)
 
 
+class Link(NamedTuple):
+    seq: int
+    hash: bytes
+    signed: tuple
+    objects: dict
+
+
 class Writer:
     """Signs whatever it is told to, honest or not."""
 
     def __init__(self, identity, run="run-1", epoch=1):
-        self.run = run
+        self.run, self.key = run, identity.key
         self.chain = Chain(identity, run, epoch)
         self.links = []
 
     def append(self, record):
-        self.links.append(self.chain.append(record))
+        """As a commit by itself."""
+        self.chain.link(record, draft := Draft())
+        [[signed]] = signatures.sign(self.key, [draft.bodies])
+        self.links.append(Link(self.chain.seq, self.chain.hash, signed, draft.objects))
         return self
 
     def add(self, kind, path=(), attempt=0, *, time=NOW, **fields):
         return self.append(Record(kind, time, path, attempt, **fields))
 
     def hand_to(self, identity, epoch):
-        self.chain = Chain(identity, self.run, epoch, self.chain.head)
+        self.key, self.chain = identity.key, Chain(identity, self.run, epoch, self.chain.head)
         return self
 
     @property

@@ -30,7 +30,7 @@ async def test_a_long_queue_of_calls_does_not_starve_a_timer(tmp_path, later):
 
 async def test_a_timer_behind_an_inboxs_last_look_fires_as_soon_as_that_ends(tmp_path, later, monkeypatch):
     claiming, working, offered = asyncio.Event(), asyncio.Event(), asyncio.Event()
-    claim, offer, decide = Subscriptions._claim, Subscriptions._offer, Driver._decide
+    claim, offer, commit = Subscriptions._claim, Subscriptions._offer, Driver._commit
 
     async def claim_once_working(self, item):
         claiming.set()
@@ -41,11 +41,11 @@ async def test_a_timer_behind_an_inboxs_last_look_fires_as_soon_as_that_ends(tmp
         offered.set()
         return await offer(self, *arguments)
 
-    async def decide_with_message_and_report_queued(self):
-        if working.is_set():
-            monkeypatch.setattr(Driver, "_decide", decide)
+    async def commit_until_message_and_report_are_queued(self):
+        await commit(self)
+        if (request := self.run.request_at((("work", None),))) and request.placed:
+            monkeypatch.setattr(Driver, "_commit", commit)
             await until(lambda: len(self._agenda.calls) >= 2)
-        await decide(self)
 
     @cellmesh.skill
     async def dawdle():
@@ -59,7 +59,7 @@ async def test_a_timer_behind_an_inboxs_last_look_fires_as_soon_as_that_ends(tmp
 
     monkeypatch.setattr(Subscriptions, "_claim", claim_once_working)
     monkeypatch.setattr(Subscriptions, "_offer", offer_and_tell)
-    monkeypatch.setattr(Driver, "_decide", decide_with_message_and_report_queued)
+    monkeypatch.setattr(Driver, "_commit", commit_until_message_and_report_are_queued)
     async with opened(tmp_path, [dawdle, work, echo]) as bench:
         await bench.client.send("desk", "in time")
         run = await bench.run("""

@@ -13,14 +13,13 @@ from cellmesh.coordinator.lifecycle import archive
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.background import turn
 from cellmesh.journal import ledger
-from cellmesh.journal.chain import Chain
 from cellmesh.journal.encoding import digest
 from cellmesh.journal.ledger import LeafKind
-from cellmesh.journal.pieces import Journal
 from cellmesh.journal.reader import Reader
 from cellmesh.journal.records import Kind
 from cellmesh.journal.store.contract import Delete, DeletePrefix, Put, StoreError, Unavailable
 from tests.support.cli import Cli
+from tests.support.journals import Writer
 from tests.support.runs import until
 from tests.support.upkeep import WAITS, upkept
 
@@ -169,10 +168,10 @@ async def test_a_run_whose_seal_was_cut_off_is_changed(mesh):
 async def test_a_run_signed_anew_is_caught_whatever_is_done_to_the_ledger(mesh):
     def signed_anew(journal):
         reader = Reader(mesh.storage.trust, run, journal.objects)
-        chain = Chain(mesh.home.cell_identity("local"), run, 999)
-        links = [chain.append(entry.record) for entry in reader.entries(journal.entries)]
-        objects = {address: data for link in links for address, data in link.objects.items()}
-        return Journal(run, [link.signed for link in links], objects)
+        writer = Writer(mesh.home.cell_identity("local"), run, 999)
+        for entry in reader.entries(journal.entries):
+            writer.append(entry.record)
+        return writer.journal
 
     async def requeue():
         for kind, (body, _) in (Kind.START, forged.entries[0]), (Kind.SEAL, forged.entries[-1]):

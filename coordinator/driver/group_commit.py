@@ -1,0 +1,106 @@
+"""Signing the commits of the runs that are ready together, and storing the plain ones as one."""
+
+import asyncio
+from functools import partial
+
+from cellmesh.coordinator.driver.lockstep import Lockstep, Place
+from cellmesh.coordinator.runs import owners
+from cellmesh.coordinator.runs.session import CellSession
+from cellmesh.coordinator.runs.spills import SMALL_BYTES
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal import signatures
+from cellmesh.journal.chain import Draft
+from cellmesh.journal.encryption import DataKey
+from cellmesh.journal.records import Record, Signed
+from cellmesh.journal.segments import pack
+from cellmesh.journal.signatures import MAX_GROUP
+from cellmesh.journal.store.contract import Condition, Created, Modified, Put, StoreError, Write
+
+
+class Commit(Draft, kw_only=True):
+    """The entries of one segment, the writes that land with them, and how far their group has taken them."""
+
+    run: str
+    name: str
+    """Of the segment."""
+    key: DataKey
+    place: Place
+    """Is woken once the group has done what it can."""
+    writes: dict[str, Write] = {}
+    observed: list[Record] = []
+    owner: Modified | None = None
+    """The condition on its owner key, if its group is to store it."""
+    entries: list[Signed] = []
+    segment: Put | None = None
+    """As it was sent."""
+    outcome: int | StoreError | None = None
+
+    def is_plain(self) -> bool:
+        """Small, and with no writes. Such a commit never makes a run, so it has no further conditions."""
+        return self.size <= SMALL_BYTES and not (self.writes or self.spilled)
+
+
+class GroupCommit:
+    """It only saves work. A commit that it has not stored, for whatever reason, is sent again by itself."""
+
+    def __init__(self, storage: Storage, session: CellSession, lockstep: Lockstep) -> None:
+        self.lockstep, self._storage, self._key = lockstep, storage, session.identity.key
+        self.lease_holds = owners.lease_holds(session)
+        self._waiting: list[Commit] = []
+
+    def add(self, commit: Commit) -> None:
+        if not self._waiting:
+            self.lockstep.add(self._take)
+        self._waiting.append(commit)
+
+    def _take(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for first in range(0, len(waiting), MAX_GROUP):
+            group, plain = waiting[first : first + MAX_GROUP], []
+            signed = signatures.sign(self._key, [commit.bodies for commit in group])
+            for commit, entries in zip(group, signed, strict=True):
+                if commit.owner is None:
+                    commit.entries = entries
+                    commit.place.wake()
+                else:
+                    commit.segment = Put(
+                        commit.name, commit.key.encrypt(commit.name, pack(entries, commit.objects))
+                    )
+                    plain.append(commit)
+            if plain:
+                self._send(plain)
+
+    def _send(self, group: list[Commit]) -> None:
+        """No key of a live run is a cold record, so they go straight to the hot store."""
+        writes: list[Write] = []
+        conditions: list[Condition] = [self.lease_holds, *self._storage.marks.guard]
+        for commit in group:
+            if commit.segment is not None and commit.owner is not None:
+                writes.append(commit.segment)
+                conditions += commit.owner, Created(commit.name, 0)
+        try:
+            sent = asyncio.ensure_future(self._storage.store.hot.commit(writes, conditions))
+        except StoreError as error:
+            self._settle(group, error)
+            return
+        if sent.done():
+            self._answered(group, sent)
+        else:
+            sent.add_done_callback(lambda _: self.lockstep.run(partial(self._answered, group, sent)))
+
+    def _answered(self, group: list[Commit], sent: "asyncio.Future[int | None]") -> None:
+        try:
+            revision = sent.result()
+        except StoreError as error:
+            self._settle(group, error)
+        except (Exception, asyncio.CancelledError):
+            self._settle(group, StoreError("the commit was cut short"))
+        else:
+            self._settle(group, revision)
+
+    def _settle(self, group: list[Commit], outcome: int | StoreError | None) -> None:
+        if isinstance(outcome, int):
+            self._storage.marks.reached(group[0].run, group[0].name, outcome)
+        for commit in group:
+            commit.outcome = outcome
+            commit.place.wake()
