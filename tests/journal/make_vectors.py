@@ -49,7 +49,7 @@ class Commits(Writer):
         links = self.links[self.signed :]
         signed, *_ = signatures.sign(self.key, [[link.signed[0] for link in links], *zip(beside)])
         self.links[self.signed :] = [
-            link._replace(signed=each) for link, each in zip(links, signed, strict=True)
+            replace(link, signed=each) for link, each in zip(links, signed, strict=True)
         ]
         self.signed = len(self.links)
         return self

@@ -1,6 +1,6 @@
 """A mesh's keys in memory, and journals written with them."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from cellmesh.journal import signatures
 from cellmesh.journal.anchors import Anchor
@@ -38,7 +38,7 @@ class Keys:
         return Identity.of(key, certificate, member)
 
 
-class Link(NamedTuple):
+class Link(Struct):
     seq: int
     hash: bytes
     signed: tuple
