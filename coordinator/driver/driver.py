@@ -188,13 +188,9 @@ class Driver:
         run, summary, snapshots = self.run, self.summary, self._snapshots
         if self._leaving or self._is_followed or run.workflow.attributes or summary.attributes is not None:
             return False
-        if (
-            self._seal
-            or self._throttle.closed
-            or run.yielded()
-            or snapshots.is_untrimmed
-            or snapshots.is_due()
-        ):
+        if self._throttle.closed or summary.throttled:  # Nothing wakes a held run, so `_sleep` must poll.
+            return False
+        if self._seal or run.yielded() or snapshots.is_untrimmed or snapshots.is_due():
             return False
         return self._standing() is summary
 
