@@ -216,7 +216,7 @@ class Appender:
         await self.check()
 
     async def _append(self, commit: Commit) -> int:
-        """Store a commit by itself. Its group has signed it, and may have sent it too."""
+        """Store a commit by itself. Its group may have signed it, and sent it too."""
         storage, run, name, by_key = self._storage, self._run, commit.name, commit.writes
         segment = commit.segment or Put(name, self.key.encrypt(name, await self._packed(commit)))
         writes = [*by_key.values(), segment]
@@ -252,6 +252,8 @@ class Appender:
         return revision
 
     async def _packed(self, commit: Commit) -> bytes:
+        if not commit.entries:
+            self._group.sign([commit])
         if max(map(len, commit.objects.values()), default=0) <= SMALL_BYTES:
             return pack(commit.entries, commit.objects)
         self._packer = self._packer or self._storage.packer(self._run, self.key, resumed=self._resumed)

@@ -16,6 +16,8 @@ from cellmesh.journal.segments import pack
 from cellmesh.journal.signatures import MAX_GROUP
 from cellmesh.journal.store.contract import Condition, Created, Modified, Put, StoreError, Write
 
+_CUT_SHORT = "the commit was cut short"
+
 
 class Commit(Draft, kw_only=True):
     """The entries of one segment, the writes that land with them, and how far their group has taken them."""
@@ -31,6 +33,7 @@ class Commit(Draft, kw_only=True):
     owner: Modified | None = None
     """The condition on its owner key, if its group is to store it."""
     entries: list[Signed] = []
+    """Empty until it is signed."""
     segment: Put | None = None
     """As it was sent."""
     outcome: int | StoreError | None = None
@@ -46,29 +49,38 @@ class GroupCommit:
     def __init__(self, storage: Storage, session: CellSession, lockstep: Lockstep) -> None:
         self.lockstep, self._storage, self._key = lockstep, storage, session.identity.key
         self.lease_holds = owners.lease_holds(session)
-        self._waiting: list[Commit] = []
+        self._forming: list[Commit] = []
 
     def add(self, commit: Commit) -> None:
-        if not self._waiting:
-            self.lockstep.add(self._take)
-        self._waiting.append(commit)
+        if not 0 < len(self._forming) < MAX_GROUP:
+            self._forming = []
+            self.lockstep.add(partial(self._take, self._forming))
+        self._forming.append(commit)
 
-    def _take(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        for first in range(0, len(waiting), MAX_GROUP):
-            group, plain = waiting[first : first + MAX_GROUP], []
-            signed = signatures.sign(self._key, [commit.bodies for commit in group])
-            for commit, entries in zip(group, signed, strict=True):
+    def sign(self, group: list[Commit]) -> None:
+        signed = signatures.sign(self._key, [commit.bodies for commit in group])
+        for commit, entries in zip(group, signed, strict=True):
+            commit.entries = entries
+
+    def _take(self, group: list[Commit]) -> None:
+        if group is self._forming:
+            self._forming = []
+        try:
+            self.sign(group)
+            plain = []
+            for commit in group:
                 if commit.owner is None:
-                    commit.entries = entries
                     commit.place.wake()
                 else:
-                    commit.segment = Put(
-                        commit.name, commit.key.encrypt(commit.name, pack(entries, commit.objects))
-                    )
+                    data = pack(commit.entries, commit.objects)
+                    commit.segment = Put(commit.name, commit.key.encrypt(commit.name, data))
                     plain.append(commit)
             if plain:
                 self._send(plain)
+        except BaseException as error:
+            self._settle(group, StoreError(_CUT_SHORT))
+            if not isinstance(error, Exception):  # Any other is raised again in the run that has caused it.
+                raise
 
     def _send(self, group: list[Commit]) -> None:
         """No key of a live run is a cold record, so they go straight to the hot store."""
@@ -94,13 +106,15 @@ class GroupCommit:
         except StoreError as error:
             self._settle(group, error)
         except (Exception, asyncio.CancelledError):
-            self._settle(group, StoreError("the commit was cut short"))
+            self._settle(group, StoreError(_CUT_SHORT))
         else:
             self._settle(group, revision)
 
     def _settle(self, group: list[Commit], outcome: int | StoreError | None) -> None:
         if isinstance(outcome, int):
             self._storage.marks.reached(group[0].run, group[0].name, outcome)
+        elif outcome is not None:  # Its frames hold the commits, and the collector would not see that cycle.
+            outcome.__traceback__ = None
         for commit in group:
             commit.outcome = outcome
             commit.place.wake()

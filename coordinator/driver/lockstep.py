@@ -87,7 +87,7 @@ class Stager:
     def __init__(self, lockstep: Lockstep) -> None:
         self._lockstep, self._place = lockstep, Place(lockstep)
         self._stages: Stages | None = None
-        self._error: Exception | None = None
+        self._errors: list[BaseException] = []
 
     async def run(self, stages: Stages) -> None:
         """Raises what they raise. If the task is cancelled, they go no further."""
@@ -97,8 +97,8 @@ class Stager:
             await self._place.sleep()
         finally:
             self._stages = None
-        if self._error is not None:
-            raise self._error
+        if self._errors:
+            raise self._errors.pop()
 
     def _go_on(self) -> None:
         if (stages := self._stages) is None or self._place.resume is None:
@@ -112,6 +112,6 @@ class Stager:
                 if ready:
                     ready.append(self._go_on)
                     return
-        except Exception as error:
-            self._error = error
+        except BaseException as error:
+            self._errors.append(error)
         self._place.wake()

@@ -1,6 +1,8 @@
 """Runs that are ready together, on real etcd."""
 
 import asyncio
+import gc
+import weakref
 from collections import Counter
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import cellmesh
 from cellmesh.cell.home import connect
 from cellmesh.coordinator.runs import keys
+from cellmesh.journal import signatures
 from cellmesh.journal.encoding import SIGNATURE_SIZE
 from cellmesh.journal.store.contract import Delete, Unavailable
 from tests.journal import second_checker
@@ -71,7 +74,11 @@ async def unanswered(store, runs, writes, conditions):
     raise Unavailable("no answer in time")
 
 
-@pytest.mark.parametrize("meddle", [plain, lost, unanswered])
+def cut_short(store, runs, writes, conditions):
+    raise MemoryError
+
+
+@pytest.mark.parametrize("meddle", [plain, lost, unanswered, cut_short])
 async def test_runs_share_a_signature_and_a_transaction_and_each_verifies_alone(
     tmp_path, etcd_address, monkeypatch, meddle
 ):
@@ -104,3 +111,37 @@ async def test_a_run_that_has_lost_its_owner_is_refused_alone(tmp_path, etcd_add
         assert (await mesh.finish(refused)).status == "completed"
         assert [entry.seq for entry in await mesh.entries(refused, "takeover")] == [3]
         assert set(meeting.calls.values()) == {1}
+
+
+async def test_each_run_signs_for_itself_if_its_group_could_not(tmp_path, monkeypatch):
+    sign, groups = signatures.sign, []
+
+    def only_alone(key, commits):
+        if len(commits) > 1:
+            groups.append(commits)
+            raise MemoryError
+        return sign(key, commits)
+
+    monkeypatch.setattr(signatures, "sign", only_alone)
+    async with upkept(tmp_path, skills=[Meeting(monkeypatch, plain).skill]) as mesh:
+        runs = [await mesh.start(DOCUMENT) for _ in range(RUNS)]
+        assert {(await mesh.finish(run)).status for run in runs} == {"completed"}
+        assert groups
+
+
+async def test_a_commit_that_failed_is_not_kept_in_memory(tmp_path, monkeypatch):
+    errors = []
+
+    async def disowned_and_lost(store, runs, writes, conditions):
+        await store.commit([Delete(keys.owner(runs[0]))])
+        errors.append(weakref.ref(error := Unavailable("no answer in time")))
+        raise error
+
+    meeting = Meeting(monkeypatch, disowned_and_lost)
+    async with upkept(tmp_path, skills=[meeting.skill]) as mesh:
+        runs = [await mesh.start(DOCUMENT) for _ in range(RUNS)]
+        refused = (await until(lambda: meeting.shared))[0]
+        for run in set(runs) - {refused}:
+            await mesh.finish(run)
+    gc.collect()
+    assert [error() for error in errors] == [None]

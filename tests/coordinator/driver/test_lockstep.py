@@ -52,3 +52,13 @@ async def test_stages_fail_their_own_task_and_end_when_it_is_cancelled():
     tasks[0].cancel()
     cancelled, failed, _ = await asyncio.gather(*tasks, return_exceptions=True)
     assert (type(cancelled), type(failed), done) == (asyncio.CancelledError, ZeroDivisionError, [1])
+
+
+async def test_an_error_that_is_no_exception_also_reaches_the_task():
+    def stages():
+        yield None
+        raise asyncio.CancelledError
+
+    task = asyncio.create_task(Stager(Lockstep()).run(stages()))
+    await asyncio.wait([task], timeout=10)
+    assert task.cancelled()
