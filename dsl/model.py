@@ -195,6 +195,8 @@ class Retry(Struct, frozen=True):
                 )
             if name in ("lost", "crashed"):
                 raise ValueError(f"`on_crash`, and not `retry`, decides whether a {name} step runs again")
+            if name == "unstarted":
+                raise ValueError("an unstarted step is always placed again: take 'unstarted' out of `retry`")
             if name in self.only and name in _NEVER_RETRIED:
                 raise ValueError(f"a failure of type {quoted(name)} is never retried: take it out of `only`")
             if name in self.only and name in self.but:

@@ -58,6 +58,7 @@ def test_the_loader_and_the_editors_schema_accept(data):
         (one(retry={"attempts": 2, "only": "requests.Timeout"}), "without its module"),
         (one(retry={"attempts": 2, "only": "Rejected"}), "never retried"),
         (one(retry={"attempts": 2, "except": "lost"}), "on_crash"),
+        (one(retry={"attempts": 2, "except": "unstarted"}), "placed again"),
         (one(retry={"attempts": 2, "jitter": 20}), "at most 1"),
         (one(retry={"only": "OSError"}), "no second attempt"),
         (document({"a": reading("run.status")}), "read it in metadata.finally"),
