@@ -11,6 +11,7 @@ from cellmesh.journal.store.sqlite.database import REVISION, connect_reader, exp
 
 PAGE_BYTES = 2 * 1024 * 1024
 ITEMS = "SELECT key, value, created, modified FROM items"
+_UNDER = f"{ITEMS} WHERE {under('?')} ORDER BY key"
 
 
 class Reader:
@@ -42,25 +43,24 @@ class Reader:
         return Item(*rows[0]) if rows else None
 
     def everything(self, prefix: str) -> list[Item]:
-        return [Item(*row) for row in self.rows(f"{ITEMS} WHERE {under('?1')} ORDER BY key", prefix)]
+        return [Item(*row) for row in self.rows(_UNDER, prefix, prefix)]
 
     def page(self, prefix: str, after: str | None, limit: int, reverse: bool) -> Page:
         # One bound on each side, so that the index is entered at `after` and not at the prefix.
         if after is None or (after < prefix and not reverse):
-            where, values = under("?1"), [prefix]
+            where, values = under("?"), [prefix, prefix]
         elif reverse:
-            where, values = "key >= ?1 AND key < min(?2, ?1 || x'ff')", [prefix, after]
+            where, values = "key >= ? AND key < min(?, ? || x'ff')", [prefix, after, prefix]
         else:
-            where, values = "key > ?2 AND key < ?1 || x'ff'", [prefix, after]
+            where, values = "key > ? AND key < ? || x'ff'", [after, prefix]
         query = f"{ITEMS} WHERE {where} ORDER BY key {'DESC' if reverse else 'ASC'}"
         with self.snapshot():
             return self._page(query, values, limit, self.revision())
 
     def pages(self, prefixes: Sequence[str], limit: int) -> list[Page]:
-        query = f"{ITEMS} WHERE {under('?1')} ORDER BY key"
         with self.snapshot():
             revision = self.revision()
-            return [self._page(query, [prefix], limit, revision) for prefix in prefixes]
+            return [self._page(_UNDER, [prefix, prefix], limit, revision) for prefix in prefixes]
 
     def _page(self, query: str, values: list[str], limit: int, revision: int) -> Page:
         items: list[Item] = []

@@ -45,7 +45,7 @@ SELECT ({REVISION}), json_group_array(place) FROM checks WHERE CASE kind
     WHEN 'lease' THEN NOT EXISTS (SELECT 1 FROM leases WHERE id = number)
 END"""
 PUT = """
-INSERT INTO items SELECT column1, ?1, ?1, column2, column3 FROM (VALUES {rows}) WHERE true ON CONFLICT (key)
+INSERT INTO items SELECT column1, ?, ?, column2, column3 FROM (VALUES {rows}) WHERE true ON CONFLICT (key)
 DO UPDATE SET modified = excluded.modified, lease = excluded.lease, value = excluded.value"""
 CLEARED = f"SELECT items.rowid FROM (VALUES {{rows}}) CROSS JOIN items ON {under('column1')}"
 
@@ -159,7 +159,7 @@ def _apply(
 ) -> Logged:
     keys: list[str] = list(map(_key, puts))
     if puts:
-        values = [revision, *chain.from_iterable(map(_row, puts))]
+        values = [revision, revision, *chain.from_iterable(map(_row, puts))]
         connection.execute(PUT.format(rows=_rows("(?,?,?)", len(puts))), values)
     if not deletes:
         return _log(connection, revision, keys)

@@ -1,11 +1,13 @@
 """What is particular to the SQLite store."""
 
 import asyncio
+import re
 import sqlite3
 import subprocess
 import sys
 import threading
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -87,6 +89,24 @@ async def test_after_a_slow_sync_commits_go_to_the_thread(connect, path, on_the_
         await store.commit([Put("a", b"")])
         await asyncio.sleep(0.001)
     assert on_the_loop == [True, False, False]
+
+
+async def test_no_statement_numbers_its_parameters(connect, path, monkeypatch):
+    """Python 3.12.0 to 3.12.3 take those for names, and warn. Ubuntu 24.04 has 3.12.3."""
+    statements = []
+
+    class Noting(sqlite3.Connection):
+        def execute(self, statement, *values):
+            statements.append(statement)
+            return super().execute(statement, *values)
+
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Noting))
+    store = await connect(path)
+    await store.commit([Put("a/1", b"")], [Untouched("a/", 1)])
+    for after, reverse in (None, False), ("a/0", False), ("a/2", True):
+        assert len((await store.range("a/", after=after, reverse=reverse)).items) == 1
+    assert len((await store.ranges(["a/"]))[0].items) == len((await anext(store.watch("a/"))).items) == 1
+    assert statements and not [each for each in statements if re.search(r"\?\d", each)]
 
 
 async def test_a_place_that_cannot_have_a_write_ahead_log_is_refused(connect, tmp_path, monkeypatch):
