@@ -353,7 +353,7 @@ class Pool:
 
 def _nameless_file() -> BinaryIO:
     """In memory where the system can, since a container may have no folder to write to."""
-    if sys.platform == "linux":
+    if hasattr(os, "memfd_create"):  # A Python that was built for an old glibc, as conda's is, lacks it.
         return open(os.memfd_create("cellmesh-lease"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 

@@ -67,3 +67,10 @@ async def test_a_worker_gets_no_credential_and_its_forks_cannot_send_heartbeats(
         assert (await bench.run("nodes: {a: {type: skill, skill: leaked}}")).output == {"a": []}
         ended = await bench.run("nodes: {a: {type: skill, skill: forked}}")
         assert "call it in the skill itself" in ended.error
+
+
+async def test_workers_start_on_a_python_without_memfd_create(here, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    (here / "steps.py").write_text(CURIOUS)
+    async with opened(here, ["steps.py"]) as bench:
+        assert (await bench.run("nodes: {a: {type: skill, skill: leaked}}")).status == "completed"
