@@ -1,5 +1,6 @@
 """What is said to a step that is named by its run: votes, signals, and what to do about incidents."""
 
+import asyncio
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -13,6 +14,7 @@ from cellmesh.cell.service.identity.proofs import Proven
 from cellmesh.cell.service.runs import driving
 from cellmesh.cell.service.steps import past_approvals
 from cellmesh.cell.service.steps.past_approvals import Asked
+from cellmesh.cell.worker.members import MEMBERS
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.requests import Incident, Request, WaitRequest
 from cellmesh.coordinator.core.run import MovedOn
@@ -28,6 +30,7 @@ from cellmesh.journal.records import Kind, Record, path_text
 T = TypeVar("T", bound=Request)
 
 NEEDS_PERSON = "an approval needs the vote of a proven person"
+CATCH_UP_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.0, 1.0)
 
 
 @handles
@@ -98,8 +101,7 @@ async def _vote(call: Call, request: q.Vote) -> None:
 @handles
 async def signal(call: Call, request: q.Signal) -> None:
     projected = await _projected(call, request.run)
-    waits = [each for each in projected.run.requests() if isinstance(each, WaitRequest)]
-    named = [each for each in waits if _is_named(each, request.node)]
+    named = [each for each in _waits(projected) if _is_named(each, request.node)]
     if any(map(is_approval, named)) and not any(map(is_link, named)):
         raise Conflict(f"{NEEDS_PERSON}: a signal cannot complete it")
     step = _step(projected, request.node, "a signal", WaitRequest, is_link)
@@ -137,11 +139,32 @@ def is_link(step: WaitRequest) -> bool:
     return isinstance(step.detail, LinkWait)
 
 
+async def load_for_voting(call: Call, run: str) -> ProjectedRun:
+    """A vote names its approval's entry. If only mail has led there, live cells get time to write it."""
+    for pause in CATCH_UP_PAUSES:
+        projected = await posting.load_state(call.storage, run)
+        approvals = filter(is_approval, _waits(projected))
+        is_ready = all(_intent(projected, each) for each in approvals)
+        if is_ready or not (await call.storage.store.range(MEMBERS, limit=1)).items:
+            return projected
+        await asyncio.sleep(pause)
+    return await posting.load_state(call.storage, run)
+
+
+def _waits(projected: ProjectedRun) -> list[WaitRequest]:
+    return [each for each in projected.run.requests() if isinstance(each, WaitRequest)]
+
+
+def _intent(projected: ProjectedRun, step: WaitRequest) -> bytes | None:
+    intent = projected.head.intents.get(step.path)
+    return intent.hash if intent is not None and intent.attempt == step.attempt else None
+
+
 def ballot_of(projected: ProjectedRun, step: WaitRequest) -> Ballot:
-    run, intent = projected.run.id, projected.head.intents.get(step.path)
-    if intent is None or intent.attempt != step.attempt:
+    run = projected.run.id
+    if (intent := _intent(projected, step)) is None:
         raise Conflict(f"no cell has taken the run {run} as far as {path_text(step.path)!r} yet: resume it")
-    return Ballot(run, step.path, step.attempt, intent.hash.hex(), asked(step).shown.hex())
+    return Ballot(run, step.path, step.attempt, intent.hex(), asked(step).shown.hex())
 
 
 def voter(person: Proven, step: WaitRequest) -> VoteDetail:
@@ -202,13 +225,13 @@ async def _projected(call: Call, run: str) -> ProjectedRun:
 async def _voting(call: Call, run: str) -> ProjectedRun:
     """Without the scope, a signed-in person reaches only a run that they began or may vote in."""
     if not call.personal or (person := call.person) is None:
-        return await _projected(call, run)
+        await call.summary(run)
+        return await load_for_voting(call, run)
     found = await summaries.read(call.storage.store, run)
     if found is not None and call.may_vote_in(found[0]):
-        projected = await posting.load_state(call.storage, run)
-        waits = (each for each in projected.run.requests() if isinstance(each, WaitRequest))
+        projected = await load_for_voting(call, run)
         if person.name in found[0].initiators or any(
-            past_approvals.asks(asked(each), person) for each in waits if is_approval(each)
+            past_approvals.asks(asked(each), person) for each in _waits(projected) if is_approval(each)
         ):
             return projected
     raise q.no_such_run(run)

@@ -114,7 +114,7 @@ async def _waiting(call: Call, handle: str) -> tuple[ProjectedRun, WaitRequest]:
     """Raises `Declined` for a step that does not wait now, and `NotFound` for any other handle."""
     try:
         summary = await call.summary(handle.partition(".")[0])
-        projected = await posting.load_state(call.storage, summary.id)
+        projected = await answers.load_for_voting(call, summary.id)
     except NotFound:
         raise NotFound(_UNKNOWN, "handle") from None
     except Damaged:
