@@ -16,6 +16,7 @@ from cellmesh.dsl.load import restore
 from cellmesh.journal import encoding
 from cellmesh.journal.encoding import SIGNATURE_SIZE
 from cellmesh.journal.keys import KEY_SIZE
+from cellmesh.journal.signatures import MAX_GROUP
 from tests.simulation.effects import scripted_providers
 from tests.simulation.loop import PROCESS, Event, Thread, sleep
 from tests.simulation.referee import INTENT, OWNERS
@@ -75,9 +76,10 @@ def _settings(world):
 
 def _patient(seconds):
     def add(group, commit):
-        if not group._waiting:
-            group.lockstep.loop.call_later(seconds, group.lockstep.run, group._take)
-        group._waiting.append(commit)
+        if not 0 < len(group._forming) < MAX_GROUP:
+            forming = group._forming = []
+            group.lockstep.loop.call_later(seconds, group.lockstep.run, lambda: group._take(forming))
+        group._forming.append(commit)
 
     return add
 
