@@ -42,8 +42,8 @@ MAX_GROUP_OPERATIONS = 4000
 MAX_GROUP_BYTES = 8 * 1024 * 1024
 LONE_BYTES = 16 * 1024
 QUICK_SECONDS = 0.002
-SLOW_FACTOR = 20
-"""After a slower write, all go to the thread for so many times as long, and until one is quick."""
+SLOW_FACTOR = 10
+"""After a slower write, all go to the thread for so many times its excess, and until one is quick."""
 
 T = TypeVar("T")
 
@@ -240,7 +240,7 @@ class SqliteStore:
         took = time.monotonic() - began
         self._was_lone = len(group) == 1 and took <= QUICK_SECONDS
         if took > QUICK_SECONDS:
-            self._slow_until = max(self._slow_until, began + SLOW_FACTOR * took)
+            self._slow_until = max(self._slow_until, began + took + SLOW_FACTOR * (took - QUICK_SECONDS))
         return group, outcomes, logged
 
     def _settle(self, group: list[Member], outcomes: list[Outcome], logged: writes.Logged) -> None:
