@@ -94,7 +94,9 @@ class Referee:
 
     def _snapshot(self, run, data):
         if len(data) == 33:
-            data = self._mesh.files.get(keys.snapshot_blob(run, data[0]), b"")
+            data, named = self._mesh.files.get(keys.snapshot_blob(run, data[0]), b""), data[1:]
+            if digest(data) != named:  # A past coordinator's late write has replaced it, so no cell uses it.
+                return
         with suppress(ValueError, Untrusted):  # The weather may have damaged its blob already.
             if snapshot := snapshots.opened(self._mesh.trust, run, self._decrypted(keys.snapshot(run), data)):
                 self.snapshots[run].append((snapshot.head.seq, snapshot.state))
