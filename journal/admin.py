@@ -101,6 +101,11 @@ class AdminRecord(Actor, frozen=True, kw_only=True):
     """Its place in the ledger, where that is known."""
 
     @property
+    def order(self) -> int:
+        """About its time. But the changes of one item keep their order, whatever the signers' clocks said."""
+        return self.time if self.change is None else self.change.serial
+
+    @property
     def who(self) -> str:
         named = {"person": self.by, "caller": self.caller, "user": self.user}
         return ", ".join(f"{kind} {name}" for kind, name in named.items() if name) or self.signer

@@ -32,7 +32,7 @@ class Administration(Scenario):
         if found.problem or found.admin_faults:
             fail(f"the admin records do not pass: {found.problem or found.admin_faults}")
         recorded = {}
-        for record in found.admin:
+        for record in sorted(found.admin, key=lambda record: record.order):
             if record.tenant == TENANT:
                 self.world.counts["admin record"] += 1
                 recorded[record.subject] = None if record.act is Act.REMOVE_PERSON else record.detail["roles"]

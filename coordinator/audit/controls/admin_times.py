@@ -11,7 +11,7 @@ from cellmesh.dsl.expr.kinds import Unknown
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.admin import Act, AdminRecord
 
-_TIME = itemgetter("time")
+_TIME, _ORDER = itemgetter(0), itemgetter(1)
 _OF_PEOPLE = (Act.ADD_PERSON, Act.CHANGE_PERSON, Act.REMOVE_PERSON, Act.ADOPT, Act.ENROLL)
 
 
@@ -22,15 +22,15 @@ class AdminTimes:
         self._named = {each.subject for each in records if each.act in _OF_PEOPLE} if withholds else None
         self._kept_from = min((each.time for each in records if each.act is Act.UPGRADE), default=None)
         self._lost = [(_since(each), each.time) for each in records if each.act is Act.RECOVER]
-        self._by_tenant: dict[str | None, list[Fields]] = defaultdict(list)
+        self._by_tenant: dict[str | None, list[tuple[int, int, Fields]]] = defaultdict(list)
+        """In order of time, each after its time and its `order`."""
         for record in sorted(records, key=attrgetter("time")):
             fields = {name: getattr(record, name) for name in Admin.__annotations__}
-            self._by_tenant[record.tenant].append(
-                fields | {"act": record.act.value, "time": timestamp(record.time)}
-            )
+            fields |= {"act": record.act.value, "time": timestamp(record.time)}
+            self._by_tenant[record.tenant].append((record.time, record.order, fields))
 
     def around(self, run: Facts, within: int) -> list[Fields] | Unknown:
-        """Those of its tenant and of the whole mesh, by time. A live run gets all the later ones."""
+        """Those of its tenant and of the whole mesh, in order. A live run gets all the later ones."""
         if not self._is_whole:
             return Unknown("the export's admin records are not those of its ledger")
         for vote in run.lists["votes"] if self._named is not None else ():
@@ -45,11 +45,11 @@ class AdminTimes:
         found = []
         for tenant in (None, run.origin.tenant):
             records = self._by_tenant.get(tenant, [])
-            first, last = bisect_left(records, timestamp(max(begin, 0)), key=_TIME), len(records)
+            first, last = bisect_left(records, begin, key=_TIME), len(records)
             if end is not None:
-                last = bisect_right(records, timestamp(end), key=_TIME)
+                last = bisect_right(records, end, key=_TIME)
             found += records[first:last]
-        return sorted(found, key=lambda record: record["time"].nanos)
+        return [fields for _, _, fields in sorted(found, key=_ORDER)]
 
 
 def _since(recovery: AdminRecord) -> int:

@@ -1,9 +1,13 @@
 """What an audit makes of admin records, and of runs that retention removed."""
 
+import asyncio
 import io
 import json
+import re
 import sqlite3
+import time
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
 from msgspec.structs import replace
@@ -40,6 +44,19 @@ def faults(found):
 
 def later(days):
     return clock.now() + days * DAY
+
+
+async def test_a_removal_on_a_cell_with_a_slow_clock_is_still_reported_after_the_addition(mesh, tmp_path):
+    now = time.time_ns
+    with patch("time.time_ns", lambda: now() + 20 * 10**9):
+        await mesh.client.save_person("ann", roles=["finance"])
+    await mesh.client.remove_person("ann")
+    (export := tmp_path / "mesh.export").write_bytes(await mesh.exported())
+    ran = await asyncio.to_thread(Cli(tmp_path), "audit", export, "--root", mesh.home.path / "root.pub")
+    assert re.findall(r"^admin .* (\w+_person) ann", ran.stdout, re.MULTILINE) == [
+        "add_person",
+        "remove_person",
+    ]
 
 
 async def test_a_record_that_is_dropped_changed_or_invented_in_the_export_is_caught(mesh):
