@@ -51,9 +51,13 @@ class RemoteChildren:
         self._wants[id] = want, step
 
     async def _follow(self, id: int) -> None:
-        want = None
-        while want is not self._wants[id][0]:
+        """The link gets the remote's run even if the want stays: the step declines news that lacks it."""
+        done = None
+        while True:
             want, step = self._wants[id]
+            if done == (want, step.remote_run):
+                break
+            done = want, step.remote_run
             link = await retrying(partial(self._linked, step, want))
             if link is not None and want is Want.START:
                 await self._start(step, link)

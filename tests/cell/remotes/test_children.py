@@ -1,5 +1,6 @@
 """A parent on one mesh and its child on another."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,6 +8,7 @@ from aiohttp import web
 
 import cellmesh
 from cellmesh.cell.client import remotes as wire
+from cellmesh.coordinator.runs import remote_links
 from cellmesh.coordinator.runs.remote_links import MAX_HOPS
 from cellmesh.journal.store.contract import Put
 from tests.support.api import document
@@ -127,6 +129,35 @@ async def test_a_child_out_of_reach_is_recorded_and_cancelled_later(tmp_path):
         far.fault = None
         assert (await far.finish(child)).status == "cancelled"
         await until(lambda: no_links(near))
+
+
+async def test_a_parent_ends_if_the_start_reply_follows_its_cancel_and_then_the_remote_is_away(
+    tmp_path, monkeypatch
+):
+    released, read = asyncio.Event(), remote_links.read
+
+    async def read_once_the_reply_is_journaled(*arguments):
+        await until(lambda: near.entries(run, "waiting"))
+        await asyncio.sleep(0.05)
+        return await read(*arguments)
+
+    async def reply_late(request, handler):
+        response = await handler(request)
+        await released.wait()
+        return response
+
+    async with pair(tmp_path, silences=3) as (near, far):
+        far.fault = reply_late
+        run = await near.begin(parent())
+        (child,) = await until(far.all_runs)
+        await near.client.cancel(run)
+        await until(lambda: near.entries(run, "cancel"))
+        monkeypatch.setattr(remote_links, "read", read_once_the_reply_is_journaled)
+        far.fault = away
+        released.set()
+        assert (await near.finish(run)).status == "cancelled"
+        (ended,) = await near.entries(run, "child_ended")
+        assert (ended.outcome, ended.detail["remote_run"]) == ("unreachable", child.id)
 
 
 async def test_while_an_incident_is_open_nothing_polls_and_fail_cancels_the_child(tmp_path):
