@@ -3,6 +3,7 @@
 import { queryText } from "./routes.js";
 
 let me = null;
+let leavingFor = null;
 
 export class ApiError extends Error {
   /** The status is 0 if the cell did not answer. `field` and `misfits` are those of its problem. */
@@ -27,9 +28,15 @@ async function whoIsSignedIn() {
   try {
     return parse(await exchange("/v1/me", {}));
   } catch (error) {
-    if (error.status === 401) location.replace(`/signin${queryText({ next: `/${location.hash}` })}`);
+    if (error.status === 401) leaveFor(`/signin${queryText({ next: `/${location.hash}` })}`);
     throw error;
   }
+}
+
+/** Several calls may be refused at once, and each navigation would abort the one before. */
+function leaveFor(address) {
+  if (leavingFor !== address) location.replace(address);
+  leavingFor = address;
 }
 
 export function person() {

@@ -216,7 +216,8 @@ async def test_runs_are_filtered_paged_paused_cancelled_and_rerun(serve, visit):
     await expect(reader.get_by_role("alert")).to_contain_text("`admin`")
     await reader.context.clear_cookies()
     await reader.get_by_role("link", name="Incidents").click()
-    await reader.wait_for_url("**/signin?next=%2F%23%2Fincidents")
+    await expect(reader).to_have_url(f"{cell.url}/signin?next=%2F%23%2Fincidents")
+    await reader.wait_for_load_state()
 
 
 async def test_a_restored_run_is_opened_by_its_id_and_released_after_a_warning(cells, serve, visit):
