@@ -1,7 +1,7 @@
 """Choosing the payloads of a run and its children that are to be left out."""
 
 from bisect import bisect_left
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.entries import Body
 from cellmesh.journal.pieces import Journal
 from cellmesh.journal.private_details import SEPARATOR
-from cellmesh.journal.records import Path, path_text
+from cellmesh.journal.records import Kind, Path, path_text
 
 MIN_COPY_LENGTH = 4
 """A shorter text or number would be found by chance in almost any payload."""
@@ -35,7 +35,7 @@ class Choice(Struct, frozen=True, kw_only=True):
 
 class Selection(Struct, frozen=True):
     runs: list[str]
-    """All that were looked at."""
+    """All whose payloads were looked at, and not only a table."""
     entries: dict[str, list[int]]
     """By run, the entries whose payloads go, in order."""
     fixed: list[str]
@@ -52,49 +52,121 @@ class Selection(Struct, frozen=True):
         return piece.redacting(set(chosen[bisect_left(chosen, seqs.start) : bisect_left(chosen, seqs.stop)]))
 
 
-async def select(read: Callable[[], AsyncIterable[Journal]], choice: Choice) -> Selection:
+class _Reused(Struct, array_like=True):
+    path: Path
+
+
+class _Table(Struct):
+    """The parts of a rerun's table that are copies of payloads. Its paths go through children."""
+
+    results: list[_Reused] = []
+    timeouts: list[_Reused] = []
+    variables: list[_Reused] = []
+
+    def copies(self, places: Container[Path | Kind]) -> bool:
+        paths = (each.path for each in (*self.results, *self.timeouts, *self.variables))
+        return (bool(self.variables) and Kind.VARIABLE in places) or any(
+            path[depth:] in places for path in paths for depth in range(len(path))
+        )
+
+
+async def select(
+    read: Callable[[], AsyncIterable[Journal]],
+    choice: Choice,
+    alike: Container[str] = (),
+    above: Container[str] = (),
+) -> Selection:
     """`read` gives the pieces of some runs, and is called a second time to trace copies.
+
+    The runs in `alike` take the place of the first in reruns, so there an entry of the choice stands for
+    its step. Of those in `above`, only the table of reused results is looked at.
 
     Raises `Malformed` if a part of the choice names nothing, which is most likely a slip.
     """
     if "" in choice.texts:
         raise Malformed("the text to redact is empty: give the text, or choose everything")
-    needles, values = {_spelt(text) for text in choice.texts}, set[bytes]()
-    seqs, nodes = set(choice.entries), set(choice.nodes)
-    unseen_seqs, unseen_nodes = set(seqs), set(nodes)
-    chosen: dict[str, set[int]] = {}
-    fixed: dict[str, None] = {}
+    search = _Search(choice, alike, above)
     async for piece in read():
-        picked = chosen.setdefault(piece.run, set())
-        for body, json in _payloads(piece):
-            by_seq = seqs & {body.seq} if len(chosen) == 1 else set()
-            by_node = nodes.intersection(step_names(body.path)) if nodes else set()
-            unseen_seqs -= by_seq
-            unseen_nodes -= by_node
-            if json and (choice.everything or by_seq or by_node or _holds(json, needles)):
-                picked.add(body.seq)
-                if choice.copies and not choice.everything:
-                    _add_values(values, json)
-        if _fixed(piece, choice.texts):
-            fixed[piece.run] = None
-    if unseen_seqs:
-        raise Malformed(
-            f"entry {min(unseen_seqs)} has no payload to redact: `cellmesh journal` lists the entries"
-        )
-    if unseen_nodes:
-        raise Malformed(f"no step {min(unseen_nodes)!r} has a payload: `cellmesh journal` lists the steps")
+        search.look_at(piece)
+    search.finish()
+    chosen, values = search.chosen, search.values
     if values:
         async for piece in read():
-            copies = (body.seq for body, json in _payloads(piece) if _holds(json, values))
+            payloads = _payloads(piece, piece.run in above)
+            copies = (body.seq for body, json in payloads if _holds(json, values))
             chosen.setdefault(piece.run, set()).update(copies)
     in_order = {run: sorted(picked) for run, picked in chosen.items() if picked}
-    return Selection(list(chosen), in_order, list(fixed), frozenset(needles | values))
+    runs = [run for run in chosen if run not in above]
+    return Selection(runs, in_order, list(search.fixed), frozenset(search.needles | values))
 
 
-def _payloads(piece: Journal) -> Iterator[tuple[Body, bytes]]:
+class _Search:
+    """The first reading, which finds what the choice names and the values to trace."""
+
+    def __init__(self, choice: Choice, alike: Container[str], above: Container[str]) -> None:
+        self._choice, self._alike, self._above = choice, alike, above
+        self.needles, self.values = {_spelt(text) for text in choice.texts}, set[bytes]()
+        self.chosen: dict[str, set[int]] = {}
+        self.fixed: dict[str, None] = {}
+        self._nodes = set(choice.nodes)
+        self._unseen_seqs, self._unseen_nodes = set(choice.entries), set(choice.nodes)
+        self._places, self._places_by_seq = set[Path | Kind](), set[Path | Kind]()
+        """Of the entries that are named. A place is an entry's step, or its kind if it has none."""
+        self._tables: dict[tuple[str, int], _Table] = {}
+
+    def look_at(self, piece: Journal) -> None:
+        choice, picked = self._choice, self.chosen.setdefault(piece.run, set())
+        for body, json in _payloads(piece, piece.run in self._above):
+            named, is_table = self._names(piece.run, body), body.kind is Kind.SUBSTITUTES
+            if json and (named or _holds(json, self.needles)):
+                picked.add(body.seq)
+                # A table has the results of every step, and the rest of those were not chosen.
+                if choice.copies and not choice.everything and (named or not is_table):
+                    _add_values(self.values, json)
+            elif json and is_table:
+                self._tables[piece.run, body.seq] = _table(json)
+        if piece.run not in self._above and _fixed(piece, choice.texts):
+            self.fixed[piece.run] = None
+
+    def finish(self) -> None:
+        if seqs := self._unseen_seqs:
+            hint = "`cellmesh journal` lists the entries"
+            raise Malformed(f"entry {min(seqs)} has no payload to redact: {hint}")
+        if nodes := self._unseen_nodes:
+            raise Malformed(f"no step {min(nodes)!r} has a payload: `cellmesh journal` lists the steps")
+        for (run, seq), table in self._tables.items():
+            if table.copies(self._places):
+                self.chosen[run].add(seq)
+
+    def _names(self, run: str, body: Body) -> bool:
+        place = body.path or body.kind
+        by_node = self._nodes.intersection(step_names(body.path)) if self._nodes else set()
+        self._unseen_nodes -= by_node
+        if len(self.chosen) == 1 and body.seq in self._unseen_seqs:
+            self._unseen_seqs.remove(body.seq)
+            self._places_by_seq.add(place)
+        elif not (
+            by_node
+            or (self._choice.everything and run not in self._above)
+            or (run in self._alike and place in self._places_by_seq)
+        ):
+            return False
+        if self._above or not self._choice.everything:  # Else no table is left to need it.
+            self._places.add(place)
+        return True
+
+
+def _table(json: bytes) -> _Table:
+    try:
+        return msgspec.json.decode(json.partition(SEPARATOR)[0], type=_Table)
+    except ValueError as error:
+        raise Malformed(f"a rerun's table of reused results cannot be read: {error}") from None
+
+
+def _payloads(piece: Journal, only_table: bool) -> Iterator[tuple[Body, bytes]]:
     """One that is already redacted is empty."""
     for body, salted in piece.bodies():
-        if body.payload_hash is not None:
+        if body.payload_hash is not None and (body.kind is Kind.SUBSTITUTES or not only_table):
             yield body, (salted or b"")[SALT_SIZE:]
 
 

@@ -13,6 +13,7 @@ from cellmesh.journal.ledger import LeafKind
 from cellmesh.journal.store.contract import Item
 
 RUNS = "run/"
+RERUNS = "rerun/"
 LIVE = "live/"
 """Runs that are neither parked nor sealed. One that has no owner is an orphan."""
 OWNERS = "owner/"
@@ -127,7 +128,7 @@ def start_key(keyring: Keyring, tenant: str, caller: str | None, workflow: str, 
 
 def reruns(run: str) -> str:
     """Has a key, with no value, for each rerun of the run."""
-    return f"rerun/{run}/"
+    return f"{RERUNS}{run}/"
 
 
 def takers(run: str) -> str:

@@ -18,8 +18,6 @@ from cellmesh.cli.commands.ledger import own_storage
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.files import private_file
 from cellmesh.cli.options import AsJson, Place, RunId
-from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.journal.admin import Act
 from cellmesh.journal.bundles import CHUNK_BYTES, BundleWriter, Heading, by_run, open_bundle
 from cellmesh.journal.pieces import Journal
 from cellmesh.journal.records import Signed
@@ -33,6 +31,7 @@ _ENTRY = "The payload of this entry; 0 is the run's input. Repeatable."
 _TEXT = "Every payload that holds this text. Repeatable."
 SPOOLED_BYTES = 16 * 1024 * 1024
 _COPIES = "Also every payload that repeats a value from the chosen ones."
+_NO_RERUNS = "Leave the copies in its reruns, and in the runs that it reran."
 
 
 @command(app, Panel.AUDIT)
@@ -158,14 +157,14 @@ async def redact(
     entry: Annotated[list[int] | None, typer.Option(metavar="SEQ", help=_ENTRY)] = None,
     text: Annotated[list[str] | None, typer.Option("--text", metavar="TEXT", help=_TEXT)] = None,
     copies: Annotated[bool, typer.Option("--copies", help=_COPIES)] = False,
+    no_reruns: Annotated[bool, typer.Option("--no-reruns", help=_NO_RERUNS)] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Erase payloads of an ended run and its children, with their logs and files: those chosen, or all."""
+    """Erase the chosen payloads, or all, of an ended run, its children and reruns, with logs and files."""
     from cellmesh.coordinator.core.ids import RUN_ID
-    from cellmesh.coordinator.ledger.export import family
-    from cellmesh.coordinator.lifecycle import archive, attachments, erasure
+    from cellmesh.coordinator.lifecycle import redaction
     from cellmesh.coordinator.runs import summaries
 
     choice = _choice(not (node or entry or text), node, entry, text, copies)
@@ -173,35 +172,20 @@ async def redact(
         found = await summaries.read(storage.store, run) if RUN_ID.fullmatch(run) else None
         if found is None:
             raise Invalid(f"there is no run {run[:64]!r}: `cellmesh runs` lists them")
-        if not found[0].status.final:
-            raise Conflict(f"the run {run} has not ended and still needs its payloads: wait, or cancel it")
         if (parent := found[0].parent) is not None:
             output.note(f"Its parent {parent} has copies of its input and result: redact that run too.")
-        selection = await select(lambda: (piece async for _, piece in family(storage, run)), choice)
-        await _refuse_held(storage, selection.runs)
-        attached = await attachments.chosen(storage, selection)
-        messages = (
-            [item async for item in erasure.sent_by(storage, selection.runs)] if choice.everything else []
-        )
-        beside = {
-            "log": sum(map(len, attached.logs.values())),
-            "file": len(attached.files),
-            "message": len(messages),
-        }
-        what = ", ".join([_count(selection), *(output.count(n, noun) for noun, n in beside.items() if n)])
-        if not (dry_run or yes) and (selection.entries or any(beside.values())) and sys.stdin.isatty():
-            output.confirm(f"Erase {what} for good?")
-        if not dry_run:
-            if selection.entries or any(beside.values()):  # First, since the erasing takes many commits.
-                await _record(storage, run, found[0].tenant, selection)
-            for message in messages:
-                await erasure.drop_message(storage, message)
-            await attachments.erase(storage, attached)
-            for member, seqs in selection.entries.items():
-                if seqs[0] == 0:
-                    await erasure.drop_labels(storage, member)
-                await archive.rewrite(storage, member, selection.applied)
-            await storage.store.mover.purge()
+        try:
+            planned = await redaction.plan(storage, found[0], choice, reruns=not no_reruns)
+            selection, beside = planned.selection, planned.beside
+            what = ", ".join([_count(selection), *(output.count(n, noun) for noun, n in beside.items() if n)])
+            if len(selection.entries) > 1:
+                what += f" in {len(selection.entries):,} runs"
+            if not (dry_run or yes) and planned and sys.stdin.isatty():
+                output.confirm(f"Erase {what} for good?")
+            if not dry_run:
+                await redaction.perform(storage, planned)
+        except redaction.Refused as refusal:
+            raise Conflict(str(refusal)) from None
     _advise(selection, choice)
     if as_json:
         counts = {f"{noun}s": number for noun, number in beside.items()}
@@ -210,25 +194,6 @@ async def redact(
         output.say(f"{'Would erase' if dry_run else 'Erased'} {what}")
         for member, seqs in selection.entries.items():
             output.say(f"run {member}: entries {', '.join(map(str, seqs))}")
-
-
-async def _record(storage: Storage, run: str, tenant: str, selection: Selection) -> None:
-    from cellmesh.coordinator.ledger import admin_log
-
-    counts = {"payloads": sum(map(len, selection.entries.values()))}
-    for detail in admin_log.in_parts(selection.entries, counts):
-        await storage.store.commit(admin_log.record(storage, Act.REDACT, run, detail, tenant=tenant))
-
-
-async def _refuse_held(storage: Storage, runs: list[str]) -> None:
-    from cellmesh.coordinator.lifecycle import retention_policy
-    from cellmesh.coordinator.runs import summaries
-
-    policy, _ = await retention_policy.stored(storage)
-    for run in runs if policy.holds else ():
-        found = await summaries.read(storage.store, run)
-        if found and (name := await policy.hold_on(storage.store, found[0])):
-            raise Conflict(retention_policy.held(run, name))
 
 
 def _choice(

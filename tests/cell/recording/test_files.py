@@ -165,10 +165,17 @@ async def test_a_childs_file_serves_its_parent_after_the_child_is_archived_and_r
 async def test_a_rerun_keeps_the_file_that_it_reused_until_it_is_redacted_too(mesh):
     old = await mesh.run(PAIR)
     untouched = await mesh.finish((await mesh.client.rerun(old.id)).id)
-    assert (await redact(mesh, old.id, "--node", "make"))["files"] == 1
+    assert (await redact(mesh, old.id, "--node", "make", "--no-reruns"))["files"] == 1
     again = await mesh.finish((await mesh.client.rerun(untouched.id, "read")).id)
     assert (again.output, len(stored(mesh))) == ({"read": TEXT}, 1)
     await sweep(mesh.storage, Retention(finished_run_days=1), clock.now() + 2 * DAY)
+    assert stored(mesh) == set()
+
+
+async def test_a_redaction_takes_a_file_from_the_reruns_too(mesh):
+    old = await mesh.run(PAIR)
+    await mesh.finish((await mesh.client.rerun(old.id)).id)
+    await redact(mesh, old.id, "--node", "make")
     assert stored(mesh) == set()
 
 
