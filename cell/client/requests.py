@@ -232,9 +232,9 @@ class Cancel(OfRun[Run], frozen=True):
 
 @operation("resume", Scope.ADMIN, "POST /v1/runs/{run}/resume")
 class Release(OfRun[Run], frozen=True, kw_only=True):
-    """Resume a `run`, and get it: end its pause unless `keep_paused`, and have cells try again to load it.
+    """Resume a `run`, and get it: end its pause unless `keep_paused`, and release it from a hold.
 
-    Raises `NotFound`.
+    A release also frees the children that a restore holds. Raises `NotFound`.
     """
 
     keep_paused: bool = False

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.worker.members import MEMBERS, NAMES, Member, name_key
-from cellmesh.coordinator.core.ids import time_of
+from cellmesh.coordinator.core.ids import RUN_ID, time_of
 from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import revocations
-from cellmesh.coordinator.runs import clock, envelopes, keys, mail, marks, summaries
+from cellmesh.coordinator.runs import clock, envelopes, holds, keys, marks, summaries
 from cellmesh.coordinator.runs.blobs import APART, FOREIGN
 from cellmesh.coordinator.runs.cold import history
 from cellmesh.coordinator.runs.cold.kinds import TOMBSTONE
@@ -135,32 +135,13 @@ async def _recover(
 
 
 async def release(storage: Storage, runs: Collection[str] | None) -> list[str]:
-    """Free these runs and those below them, or with None all, of the hold that `recover` put on them."""
-    store, parents = storage.store, {}
-    async for item in scan(store, summaries.HELD):
-        if found := await _held(store, item.key.removeprefix(summaries.HELD)):
-            parents[found[0].id] = found[0].parent
+    """`holds.release` by this process's user. Raises `Conflict`, and frees none, if one is not held."""
     for run in runs or ():
-        if run not in parents:
-            raise Conflict(f"no run {run} is held after a restore: see `cellmesh runs --status held`")
-
-    def is_chosen(run: str | None) -> bool:
-        return runs is None or (run in parents and (run in runs or is_chosen(parents[run])))
-
-    chosen = list(filter(is_chosen, parents))
-    for run in chosen:
-        while found := await _held(store, run):  # A cell may move it along its line meanwhile.
-            summary, revision = found
-            writes = summaries.writes(summary, replace(summary, status=summary.status_when_free, hold=None))
-            writes += admin_log.record(storage, Act.RELEASE_RUN, run, tenant=summary.tenant)
-            if await store.commit([*writes, mail.call(run)], [Modified(keys.summary(run), revision)]):
-                break
-    return chosen
-
-
-async def _held(store: Store, run: str) -> tuple[Summary, int] | None:
-    found = await summaries.read(store, run)
-    return found if found is not None and found[0].hold == RESTORED else None
+        if not (RUN_ID.fullmatch(run) and await holds.held(storage.store, run)):
+            raise Conflict(f"no run {run} is held as a whole: see `cellmesh runs --status held`")
+    return await holds.release(
+        storage.store, runs, lambda run: admin_log.record(storage, Act.RELEASE_RUN, run.id, tenant=run.tenant)
+    )
 
 
 async def outwait_cells(store: Store, waiting: Callable[[list[str]], None]) -> None:

@@ -180,7 +180,8 @@ async def test_a_damaged_bundle_is_named_and_its_run_stays_held(tmp_path):
     assert ["has been changed or damaged" in cause for cause in report["refused"].values()] == [True]
 
 
-async def test_a_release_frees_a_run_with_its_children_and_no_other(tmp_path):
+@pytest.mark.parametrize("by_client", [False, True])
+async def test_a_release_frees_a_run_with_its_children_and_no_other(tmp_path, by_client):
     write(tmp_path, chain(step("never")), "child")
     async with mesh(tmp_path) as cells:
         cell = await cells.add("a")
@@ -189,7 +190,11 @@ async def test_a_release_frees_a_run_with_its_children_and_no_other(tmp_path):
         other = await cells.start(chain(step("never")))
         cell.kill()
         assert set((await recovery.recover(cells.storage, print)).held) == {parent, child, other}
-        assert set(await recovery.release(cells.storage, {parent})) == {parent, child}
+        if by_client:
+            await cells.client.resume(parent)
+        else:
+            assert set(await recovery.release(cells.storage, {parent})) == {parent, child}
+        assert (await cells.client.get(child)).status != "held"
         with pytest.raises(recovery.Conflict, match=f"no run {parent} is held"):
             await recovery.release(cells.storage, {parent, other})
         assert (await cells.client.get(other)).status == "held"

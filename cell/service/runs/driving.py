@@ -22,14 +22,13 @@ from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.runs import (
     admission_queues,
     files,
+    holds,
     inboxes,
-    keys,
     mail,
     posting,
     queue_limit,
     room,
     starts,
-    summaries,
 )
 from cellmesh.coordinator.runs.loading import Damaged
 from cellmesh.coordinator.runs.marks import RESTORED, read_restore
@@ -41,7 +40,7 @@ from cellmesh.executors.details import Scheme
 from cellmesh.journal.admin import Act
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.store.contract import Full, Modified, Unavailable
+from cellmesh.journal.store.contract import Full, Unavailable
 
 START_SECONDS = 15.0
 
@@ -225,11 +224,8 @@ async def release(call: Call, request: q.Release) -> Run:
     if not request.keep_paused:
         with suppress(Damaged, Malformed):
             await _switch(call, summary, Kind.RESUME)
-    if (found := await summaries.read(store, run)) and found[0].hold:
-        freed = msgspec.structs.replace(found[0], status=found[0].status_when_free, hold=None)
-        writes = [*summaries.writes(found[0], freed), mail.call(run)]
-        writes += call.record(Act.RELEASE_RUN, run)
-        await store.commit(writes, [Modified(keys.summary(run), found[1])])
+    if await holds.held(store, run):
+        await holds.release(store, [run], lambda each: call.record(Act.RELEASE_RUN, each.id))
     if call.cell is not None:
         call.cell.want(run)
     return await reading.whole(call, await call.summary(run))

@@ -59,7 +59,7 @@ async def release(
     everything: Annotated[bool, typer.Option("--all", help="Every run that `recover` held.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Let cells go on with runs that `recover` held. Steps that the backup lacks run again."""
+    """Let cells go on with held runs, as after `recover`. Steps that the backup lacks run again."""
     from cellmesh.cell.runtime import recovery
 
     if bool(runs) == everything:

@@ -94,7 +94,7 @@ async def resume(
     as_json: AsJson = False,
 ) -> None:
     """Go on with runs that were interrupted, or are named and paused. No completed step runs again."""
-    from cellmesh.cell.runtime.recovery import RESTORED, release
+    from cellmesh.cell.runtime.recovery import RESTORED
     from cellmesh.cli.embedded import session
 
     settings = equipment.settings(place)
@@ -123,8 +123,6 @@ async def resume(
             elif problem := stored and fitness.misfit(stored[0].need, cells, storage.trust.levels):
                 here.give_up(each, problem)
             else:
-                if stored and stored[0].hold == RESTORED:
-                    await release(storage, {each.id})  # With its children, which it would wait for.
                 await here.add(each, new=False)
                 await here.mesh.resume(each.id, keep_paused=not runs)
 

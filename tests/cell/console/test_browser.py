@@ -237,6 +237,28 @@ async def test_a_restored_run_is_opened_by_its_id_and_released_after_a_warning(c
     await expect(details(page).locator("pre").last).to_have_text(re.compile("^[^{]*not yet"))
 
 
+async def test_release_frees_the_children_too_and_leaves_a_pause(cells, serve, visit, tmp_path):
+    write(tmp_path, "nodes: {hear: {type: inbox, agent: desk}}", "child")
+    first = await cells.add("a")
+    parent = await cells.start("nodes: {ask: {type: subgraph, workflow: child.yaml}}")
+
+    async def children(status):
+        return [run.id for run in (await cells.client.runs(status=status)).runs if run.parent]
+
+    (child,) = await until(lambda: children("waiting"))
+    await cells.client.pause(parent)
+    first.kill()
+    assert set((await recovery.recover(cells.storage, print)).held) == {parent, child}
+    page = await visit(await serve(), at=f"runs/{parent}")
+    await button(page, "Release").click()
+    await button(page, "Release the run").click()
+    await expect(status(page)).to_have_text("paused")
+    assert await children("held") == []
+    await button(page, "Resume").click()
+    await cells.client.send("desk", "go")
+    await expect(status(page)).to_have_text("completed")
+
+
 async def test_a_keyboard_is_enough(cell, visit):
     form = {"type": "object", "properties": {"note": {"type": "string"}}}
     ask = {"type": "human_approval", "approvers": ["operator"], "form": form}

@@ -68,10 +68,10 @@ export class Header {
   #release() {
     ask({
       title: "Release this run?",
-      text: "Steps that its journal lacks run again, even if they have happened. Held children stay held.",
+      text: "Steps that its journal lacks run again, even if they have happened. Its children are released too.",
       verb: "Release the run",
       danger: true,
-      act: () => this.#post("resume"),
+      act: () => this.#post("resume", { keep_paused: true }),
     });
   }
 
@@ -85,8 +85,8 @@ export class Header {
     });
   }
 
-  async #post(action) {
-    await api.post(api.ofRun(this.#feed.id, action));
+  async #post(action, body) {
+    await api.post(api.ofRun(this.#feed.id, action), body);
     this.#feed.refresh();
   }
 }
