@@ -9,7 +9,7 @@ from cellmesh.executors.ports import Note
 
 
 class Caller(Protocol):
-    """An attempt. Its execution ends with one call of `returned` or `crashed`, once nothing of it runs."""
+    """An attempt. Its execution ends with one `returned`, `crashed` or `unstarted`, once none of it runs."""
 
     job: Job
     seconds: float
@@ -37,6 +37,9 @@ class Caller(Protocol):
 
     def crashed(self, error: str | None) -> None:
         """Its worker process has ended. None: because the cell's lease ran out."""
+
+    def unstarted(self, error: str) -> None:
+        """The skill was not called, since its code could not be loaded or is not what its node requires."""
 
 
 class Execution(Protocol):

@@ -50,6 +50,7 @@ SILENCE_SECONDS = 30.0
 RESTART_SECONDS = 1.0
 
 _KILLED = Failure(FailureKind.CANCELLED, "it was killed")
+_MISSING = "the skill {!r} is no longer in its file: put it back, or restart the cell"
 
 log = logging.getLogger("cellmesh")
 
@@ -98,14 +99,16 @@ class _Worker:
         if not caller.may_begin():
             caller.returned(Unbegun.UNBEGUN)
             return
-        skill = (self.skills or {}).get(caller.job.effect.name)
-        if skill is not None and (error := caller.runs(skill.code)):
+        name = caller.job.effect.name
+        skill = (self.skills or {}).get(name)
+        if error := _MISSING.format(name) if skill is None else caller.runs(skill.code):
             self.retire()  # The next one reads the files again.
-            caller.crashed(error)
+            self._group.pause()
+            caller.unstarted(error)
             return
         self.has_served = True
         execution.worker, self.calls[execution.id] = self, execution
-        self.process.send(Begin(execution.id, caller.job.effect.name, caller.job.arguments, caller.facts()))
+        self.process.send(Begin(execution.id, name, caller.job.arguments, caller.facts()))
         caller.began()
 
     def doom(self, id: int) -> None:
@@ -269,7 +272,7 @@ class _Group:
         if error is not None:
             self._failed(mask(error, self.load.secrets))
         elif not worker.has_served and not worker.process.exiting:  # The next may well end as soon.
-            self._wait()
+            self.pause()
         self.withdraw(worker)
 
     def _taker(self) -> _Worker | None:
@@ -278,15 +281,19 @@ class _Group:
         return min(self.usable, key=lambda each: len(each.calls), default=None)
 
     def _failed(self, error: str) -> None:
+        if self.waiting and self.error is None:  # The cause is the user's text, which is for no log.
+            log.warning("a new worker process cannot load the skills: see the errors of unstarted steps")
         self.error = error
         self.changed.set()
-        self._wait()
+        self.pause()
         if not self.usable:
             waiting, self.waiting = self.waiting, deque()
             for each in waiting:
-                each.caller.crashed(error)
+                each.caller.unstarted(error)
 
-    def _wait(self) -> None:
+    def pause(self) -> None:
+        """Start no worker for a while."""
+
         def go_on() -> None:
             self._pause = None
             if self.waiting or self.error is None:  # Skills that do not load are tried when they are needed.

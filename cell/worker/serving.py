@@ -15,7 +15,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 
@@ -48,6 +48,8 @@ from cellmesh.executors.ports import Context, Note
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
+
+    from cellmesh.executors.functions.hosting import Skill
 
 MAX_LEAKED_THREADS = 2048
 """A worker with more threads than this, beside those that run its calls, is replaced."""
@@ -278,10 +280,8 @@ class _Server:
     def _begin(self, begin: Begin) -> None:
         call = self.calls[begin.id] = _Call(self, begin)
         self.begun += 1
-        if (skill := self._skills.get(begin.skill)) is None:
-            error = f"the skill {begin.skill!r} is no longer in its file: put it back, or restart the cell"
-            call.ended(Failure(FailureKind.TRANSIENT, error))
-        elif skill.description.is_async:
+        skill = cast("Skill", self._skills.get(begin.skill))  # The cell asks only for those in `Ready`.
+        if skill.description.is_async:
             work = partial(skill.call_async, decode(begin.arguments), call.context)
             self.loop().call_soon_threadsafe(call.spawn, work)
         else:

@@ -95,7 +95,7 @@ class Attempt:
             self._execution = Transfer(worker.recorder.spawn(self._recorded().prepare()), self._prepared)
         elif is_skill and (own := skills.own.get(name)) is not None:
             if error := self.runs(own.description.code):
-                self.crashed(error)
+                self.unstarted(error)
             else:
                 self._execution = worker.in_process.call(self, own)
         elif is_skill and skills.pool is not None:
@@ -194,6 +194,9 @@ class Attempt:
             self._end(Result(None, ERROR, Fault.LOST, f"the cell {self._worker.cell} lost its lease"))
         else:
             self._end(Result(None, ERROR, Fault.CRASHED, error[:MAX_ERROR]))
+
+    def unstarted(self, error: str) -> None:
+        self._end(Result(None, ERROR, Fault.UNSTARTED, error[:MAX_ERROR]))
 
     def _trace(self, outcome: object) -> None:
         is_skill = self.job.effect.kind is EffectKind.SKILL

@@ -16,8 +16,6 @@ from pathlib import Path
 import cellmesh
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-if Path("broken").exists():
-    raise ImportError("it was edited")
 time.sleep(1 if Path("slow-import").exists() else 0)
 atexit.register(Path("exited").touch)
 EXECUTOR = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))

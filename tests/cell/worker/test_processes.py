@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -10,6 +11,7 @@ import cellmesh
 from cellmesh.cell.config import configure
 from cellmesh.cell.runtime.skill_hosts import _environment
 from cellmesh.cell.worker import pool
+from cellmesh.journal.bundles import read_bundle
 from tests.support.runs import opened, run, until
 from tests.support.workers import UNRULY, faults, survivors
 
@@ -93,14 +95,45 @@ async def test_a_worker_that_cannot_be_relied_on_is_killed_and_replaced(unruly, 
     assert how != "supervisor" or survivors(here) == []
 
 
-async def test_skills_that_no_longer_load_hold_their_step_and_say_why(unruly, here, monkeypatch):
+PAYS = """
+import cellmesh
+@cellmesh.skill(process=True)
+def pay():
+    return "paid"
+@cellmesh.skill
+def refund():
+    return "refunded"
+"""
+PAY = "nodes: {a: {type: skill, skill: pay, on_crash: hold, compensate: {type: skill, skill: refund}}}"
+
+
+@pytest.mark.parametrize(
+    ("edited", "cause"),
+    [
+        ("def pay(:", "SyntaxError"),
+        ("import nowhere_at_all", "nowhere_at_all"),
+        ("import os; os._exit(7)", "exited with status 7"),
+        (PAYS.replace("def pay", "def other"), "no longer in its file"),
+    ],
+    ids=["syntax", "import", "exit", "renamed"],
+)
+async def test_a_step_is_unstarted_until_its_skill_loads_again(here, monkeypatch, edited, cause):
     monkeypatch.setattr(pool, "RESTART_SECONDS", 0.01)
-    (here / "broken").touch()
-    started = await unruly.start("nodes: {a: {type: skill, skill: own_pid}}")
-    assert "it was edited" in (await unruly.step(started, "held")).why
-    (here / "broken").unlink()
-    await unruly.client.resolve(started, "retry")
-    assert (await unruly.finish(started)).status == "completed"
+    (here / "steps.py").write_text(PAYS)
+    async with opened(here, ["steps.py"]) as bench:
+        (here / "steps.py").write_text(edited)
+        kept, cancelled = await bench.start(PAY), await bench.start(PAY)
+        for each in (kept, cancelled):
+            await until(partial(bench.entries, each, "timer"))  # Attempts are spaced out from the second.
+        await bench.client.cancel(cancelled)
+        assert (await bench.finish(cancelled)).status == "cancelled"
+        assert {entry.node for entry in await bench.entries(cancelled, "intent")} == {"a"}
+        (journal,) = read_bundle(await bench.client.export(kept))
+        assert any(cause.encode() in payload for payload in journal.objects.values())
+        (here / "steps.py").write_text(PAYS)
+        assert (await bench.finish(kept)).output == {"a": "paid"}
+        assert set(await faults(bench, kept)) == {("a", "unstarted")}
+        assert (await bench.client.verify(kept)).verdict == "complete"
 
 
 @pytest.mark.parametrize(
