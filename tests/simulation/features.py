@@ -64,7 +64,8 @@ OF_PROCESSES = {
 }
 DAMAGE = "damaged snapshot"
 WORKER_DEATH = "worker death"
-FAULTS = {**OF_MESSAGES, **OF_PROCESSES, DAMAGE: 0.5, WORKER_DEATH: 0.4}
+UNLOADABLE = "unloadable worker"
+FAULTS = {**OF_MESSAGES, **OF_PROCESSES, DAMAGE: 0.5, WORKER_DEATH: 0.4, UNLOADABLE: 0.4}
 
 SIGNS = {
     **dict.fromkeys((*NODE_TYPES.types, "approved call", "timer"), ("large",)),
@@ -72,6 +73,8 @@ SIGNS = {
     "held": ("holds", "effects"),
     **{fault: (fault, "effects", "placement") for fault in FAULTS},
     DAMAGE: ("snapshots", DAMAGE),
+    UNLOADABLE: (UNLOADABLE, "effects", "holds"),
+    "unstarted step": (UNLOADABLE, "effects", "holds"),
     "takeover": ("crash",),
     "shared transaction": ("groups", "effects"),
     "zone": ("expressions", "timeouts"),

@@ -139,6 +139,12 @@ def ignored_hold():
     return patch.object(Step, "_decide", careless)
 
 
+@bug("unstarted: .* reported as crashed", "effects", "holds", "unloadable worker")
+def false_crash():
+    """A step whose worker did not load is reported as if it may have run."""
+    return patch.object(Attempt, "unstarted", Attempt.crashed)
+
+
 @bug("stop means stop: ", "effects", "timeouts", "compensation", "large")
 def hasty_report():
     """An attempt that is to be killed is reported before it has ended."""

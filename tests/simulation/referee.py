@@ -5,6 +5,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from cellmesh.coordinator.core.step import MAX_LOSSES
 from cellmesh.coordinator.runs import data_keys, keys, snapshots, summaries
 from cellmesh.journal import entries
 from cellmesh.journal.certificates import Untrusted
@@ -29,6 +30,10 @@ class Step:
     placed: dict = field(default_factory=dict)
     """By intent, the `executing` entry."""
     begun: set = field(default_factory=set)
+    unstarted: set = field(default_factory=set)
+    """The intents of the attempts that were reported so."""
+    may_have_acted: bool = False
+    """An attempt has ended in another way than before it began, or an operator has had a say."""
     arguments: object = None
     completed: bool = False
     silent: bool = False
@@ -53,6 +58,8 @@ class Referee:
         """By effect key."""
         self.acknowledged = Counter()
         self.sent = []
+        self.sent_to_workers = set()
+        """The intents of the attempts that a worker process was asked to run."""
         self.snapshots = defaultdict(list)
         """By run, (seq, state) of each that was stored."""
         self._heads = {}
@@ -113,6 +120,8 @@ class Referee:
             return
         if step.completed:
             fail(f"promise 1: {step} began again after it was completed")
+        if attempt in step.unstarted:
+            fail(f"unstarted: {step} began after its attempt was reported as unstarted")
         if attempt in step.begun:
             fail(f"promise 1: attempt {context.attempt} of {step} began twice")
         if context.attempt > 1 and step.begun and arguments != step.arguments:
@@ -177,6 +186,7 @@ class Referee:
 
     def _follow(self, step, body):
         fail = self._world.fail
+        self._follow_unstarted(step, body)
         match body.kind:
             case Kind.INTENT if step.completed:
                 fail(f"promise 1: {step} has an intent after it was completed")
@@ -201,6 +211,25 @@ class Referee:
             case Kind.WAITING | Kind.HELD:
                 step.awaits, step.silent = body, step.silent or body.outcome == "silent"
                 self._mesh.people.see(step, body)
+
+    def _follow_unstarted(self, step, body):
+        """Such an attempt had no effect. Its step is placed again, and has nothing to hold or to undo."""
+        fail, fault = self._world.fail, body.kind is Kind.FAILED and body.detail["fault"]
+        if fault == "crashed" and step.intent not in self.sent_to_workers:
+            fail(f"unstarted: {step} is reported as crashed, and no worker had it")
+        elif fault == "unstarted" and body.cell is not None:  # A step around it may pass the fault on.
+            self._world.counts["unstarted step"] += 1
+            step.unstarted.add(step.intent)
+            if step.intent in step.begun:
+                fail(f"unstarted: {step} is reported as unstarted, and it began")
+        elif body.kind is Kind.HELD and step.intent in step.unstarted and len(step.placed) < MAX_LOSSES:
+            fail(f"unstarted: {step} is held instead of being placed again")
+        elif body.kind is Kind.INTENT and step.path[-1][0] == "compensate":
+            undone = self.steps.get(f"{step.run}-{keys.tag(step.path[:-1])}")
+            if undone and undone.unstarted and not undone.may_have_acted:
+                fail(f"unstarted: {undone} is compensated, and it never began")
+        if body.kind in (Kind.COMPLETED, Kind.OPERATOR) or fault not in (False, "unstarted", "stopped"):
+            step.may_have_acted = True
 
     def _holds_on_crash(self, step):
         return step.path[-1][0] != "compensate" and self.facts_of(step.path).holds_on_crash

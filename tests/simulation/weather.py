@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tests.simulation.features import DAMAGE, FAULTS, OF_MESSAGES, OF_PROCESSES, WORKER_DEATH
+from tests.simulation.features import DAMAGE, FAULTS, OF_MESSAGES, OF_PROCESSES, UNLOADABLE, WORKER_DEATH
 from tests.simulation.network import STORE
 
 BAD_MOMENT = "bad moment"
@@ -53,7 +53,7 @@ class Weather:
         for kind in filter(on.__contains__, OF_MESSAGES):
             least, most = (0.05, 0.5) if "message" in kind or "late" in kind else (0.01, 0.1)
             self._rates[kind] = most if kind in self._severe else self.spread(least, most)
-        for kind in filter(on.__contains__, (DAMAGE, WORKER_DEATH)):
+        for kind in filter(on.__contains__, (DAMAGE, WORKER_DEATH, UNLOADABLE)):
             self._rates[kind] = 0.6 if kind in self._severe else random.choice((0.15, 0.6))
         self._rates[BAD_MOMENT] = 0.02 if "stall" in self._severe else self.spread(0.04, 0.3)
         self._kinds = [kind for kind in OF_PROCESSES if kind in on]

@@ -1,4 +1,4 @@
-"""Worker processes under the real pool: they start slowly, die, and have threads that will not stop."""
+"""Worker processes under the real pool: they start slowly, fail to load, die, and will not stop."""
 
 import asyncio
 import os
@@ -6,7 +6,18 @@ import time
 from threading import Event
 
 from cellmesh.cell.worker.pool import Pool
-from cellmesh.cell.worker.protocol import Alive, Begin, Close, Ended, Kill, Noted, Ready, Stop, Unaware
+from cellmesh.cell.worker.protocol import (
+    Alive,
+    Begin,
+    Close,
+    Ended,
+    Kill,
+    Noted,
+    Ready,
+    Stop,
+    Unaware,
+    Unloadable,
+)
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.cell.worker.supervisor import DEADLINE
 from cellmesh.dsl.code import Code
@@ -17,7 +28,7 @@ from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
 from cellmesh.executors.tool import DESCRIBE
 from tests.simulation.effects import KILLED, scripted_skills
-from tests.simulation.features import WORKER_DEATH
+from tests.simulation.features import UNLOADABLE, WORKER_DEATH
 from tests.simulation.loop import PROCESS
 from tests.simulation.referee import INTENT
 
@@ -46,11 +57,16 @@ class SimulatedProcess:
             Description(name=os.fsdecode(each), origin="", parameters=anything, code=Code("0" * 64))
             for each in load.sources
         ]
-        world.loop.call_later(world.weather.spread(0.05, world.weather.pace), self._say, Ready(skills))
+        host, first = world.hosts[self._cell.name], Ready(skills)
+        # A cell whose first workers do not load does not start.
+        if host.process is self._cell and host.cell is not None and world.weather.strikes(UNLOADABLE):
+            first = Unloadable("SyntaxError: it was edited")
+        world.loop.call_later(world.weather.spread(0.05, world.weather.pace), self._say, first)
 
     def send(self, message):
         match message:
             case Begin(id):
+                self._cell.mesh.referee.sent_to_workers.add(INTENT.get())
                 self._calls[id] = self._cell.spawn(self._run(message, INTENT.get()))
             case Stop(id) if self._world.random.random() < 0.5:
                 self._world.loop.call_soon(self._say, Unaware(id))
