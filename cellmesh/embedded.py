@@ -11,6 +11,7 @@ from cellmesh.cell.home.connect import connected, store_address
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.cell.runtime.skill_hosts import started
+from cellmesh.cell.runtime.upkeep import kept_up
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.schedules.scheduler import keep_scheduling
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
@@ -36,8 +37,8 @@ def open(
     which run in this process, and names of files or modules, which run in worker processes. They serve
     `tenant` alone unless the config has rules for them. `config` is a cell's config file, and `workers`,
     `release`, `slots`, `store` and `topology` override its keys. The cell resumes every run whose skills it
-    has, and starts those of schedules. Entering raises `DocumentError` or `ConfigError` for a wrong config,
-    `SkillError`, `HomeError` or `StoreError`.
+    has, starts those of schedules, and between runs archives and applies retention. Entering raises
+    `DocumentError` or `ConfigError` for a wrong config, `SkillError`, `HomeError` or `StoreError`.
     """
 
     @asynccontextmanager
@@ -60,6 +61,7 @@ def open(
             Cell(
                 place, settings, storage, identity, hosted, background_tasks=[keep_scheduling], tenant=tenant
             ).running() as cell,
+            kept_up(cell, place),
         ):
             yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
 

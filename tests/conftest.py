@@ -1,6 +1,7 @@
 import asyncio
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -31,6 +32,15 @@ def journals_replay(request):
     if folder is not None and any(folder.rglob("store.db")):
         with ThreadPoolExecutor(1) as thread:  # This thread's event loop is pytest-asyncio's.
             thread.submit(asyncio.run, replay_homes(folder)).result()
+
+
+@pytest.fixture(autouse=True)
+def no_upkeep(monkeypatch):
+    """An embedded cell in a test's process leaves runs in the store, however slow the test is.
+
+    A module that wants the upkeep overrides this fixture.
+    """
+    monkeypatch.setattr("cellmesh.embedded.kept_up", lambda *_: nullcontext())
 
 
 @pytest.fixture

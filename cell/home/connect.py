@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -15,6 +16,7 @@ from cellmesh.cell.home.key_files import explained, read_file
 from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.home.marker import Marker
 from cellmesh.coordinator.lifecycle import revocations
+from cellmesh.coordinator.lifecycle.outsiders import BlobPlace
 from cellmesh.coordinator.runs import attestations, clock, keys
 from cellmesh.coordinator.runs.blobs import APART
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
@@ -43,6 +45,16 @@ def blobs_address(home: Home, config: Config) -> tuple[str, bool]:
     """And whether to write there: a folder in the home is no place for a mesh of several hosts."""
     named = _named_blobs(config)
     return named or home.blobs_address, bool(named) or "://" not in store_address(home, config)
+
+
+def blobs_place(home: Home, config: Config) -> BlobPlace:
+    """By which cells tell that they name the same blob store. The cells of a SQLite file have one host."""
+    address, named = blobs_address(home, config)
+    if "://" in address:
+        return BlobPlace(keys.tag(address.rstrip("/")), None)
+    folder = os.fsencode(os.path.abspath(os.path.expanduser(address))).hex()
+    host = keys.tag(socket.gethostname()) if "://" in store_address(home, config) else None
+    return BlobPlace(keys.tag(folder) if named else None, host)
 
 
 def ledger_identity(home: Home) -> Identity | None:

@@ -4,7 +4,7 @@ import asyncio
 import shlex
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 import typer
@@ -14,6 +14,7 @@ from cellmesh.cell.client.views import Run
 from cellmesh.cell.config import Config
 from cellmesh.cell.home.connect import connected, store_address
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.runtime.upkeep import kept_up
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.skills import Skills
@@ -164,7 +165,10 @@ async def session(
         if skip_time:
             await _require_alone(storage, store_address(home, settings))
             storage.clock, storage.unmocked = clock.MovedClock(clock.now()), (EffectKind.SKILL,)
-        async with Cell(home, settings, storage, identity, skills, adopt=False).running() as cell:
+        async with (
+            Cell(home, settings, storage, identity, skills, adopt=False).running() as cell,
+            nullcontext() if skip_time else kept_up(cell, home, lambda: not opened.interrupts.status),
+        ):
             opened = Session(cell, place, equipment, as_json)
             yield opened
             await opened.finish()

@@ -67,7 +67,7 @@ _NONE_PLACING = Created(keys.LEDGER_PLACING, 0)
 
 async def keep_sequencing(storage: Storage, session: CellSession, identity: Identity) -> None:
     """The job of every serving cell that has a ledger key."""
-    waiting = partial(_first_waiting, storage)
+    waiting = partial(first_waiting, storage)
 
     async def round_() -> None:
         while await waiting() is not None and await sequence(storage, identity, session.lease):
@@ -98,8 +98,13 @@ async def checkpoint(storage: Storage, identity: Identity | None) -> Latest:
             await asyncio.sleep(POLL_SECONDS)
 
 
-async def sequence(storage: Storage, identity: Identity, lease: int) -> bool:
-    """Take one turn, if it is free. True if that ended before the queue did. Raises `Untrusted`."""
+async def sequence(
+    storage: Storage, identity: Identity, lease: int, most: int | None = None, *, move_tiles: bool = True
+) -> bool:
+    """Take one turn, if it is free. True if that ended before the queue did. Raises `Untrusted`.
+
+    With `most` it adds one page, of no more leaves than that.
+    """
     storage.trust.check(identity.certificate_bytes)
     store, more = storage.store, True
     async with turn(store, "ledger", lease) as ours:
@@ -107,7 +112,9 @@ async def sequence(storage: Storage, identity: Identity, lease: int) -> bool:
             return False
         until = time.monotonic() + TURN_SECONDS
         while more and time.monotonic() < until:
-            more = await _add(storage, ours)
+            more = await _add(storage, ours, min(most or LEAVES_PER_PAGE, LEAVES_PER_PAGE))
+            if most is not None:
+                break
         head, revision = await read_head(store)
         if not head.covering(head.frontier.size, storage.trust):
             size, certificate = head.frontier.size, identity.certificate_bytes
@@ -117,12 +124,12 @@ async def sequence(storage: Storage, identity: Identity, lease: int) -> bool:
                 writes.append(Put(keys.LEDGER_SIGNERS + identity.id.hex(), certificate))
             await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision), _NONE_PLACING])
         with suppress(Unavailable):  # They serve as well from the store, until a later turn.
-            if head.frontier.size >= TILE_WIDTH and await storage.blobs.shared():
+            if move_tiles and head.frontier.size >= TILE_WIDTH and await storage.blobs.shared():
                 await _move_full_tiles(storage)
     return more
 
 
-async def _first_waiting(storage: Storage) -> Item | Head | None:
+async def first_waiting(storage: Storage) -> Item | Head | None:
     """A queued leaf, or else a head that lacks its checkpoint."""
     store = storage.store
     queue, (head, _) = await asyncio.gather(store.range(keys.LEAVES, limit=1), read_head(store))
@@ -149,13 +156,13 @@ async def _sequence_alone(storage: Storage, identity: Identity) -> bool:
             await lease.revoke()
 
 
-async def _add(storage: Storage, ours: Condition) -> bool:
+async def _add(storage: Storage, ours: Condition, most: int) -> bool:
     """True if leaves were added and more are waiting."""
     store = storage.store
     head, revision = await read_head(store)
     if (unfinished := await store.get(keys.LEDGER_PLACING)) is not None:
         await _place(store, unfinished.value, unfinished.modified)
-    page = await store.range(keys.LEAVES, limit=LEAVES_PER_PAGE)
+    page = await store.range(keys.LEAVES, limit=most)
     queue = sorted(page.items, key=lambda item: item.created)
     fitting = bisect(list(accumulate(len(item.value) for item in queue)), PAGE_BYTES)
     if not (added := queue[: max(fitting, 1)]):

@@ -67,8 +67,7 @@ class Archiver:
 
     async def round(self) -> None:
         """Go once through the runs that wait."""
-        if time.monotonic() > self._since + PASS_OVER_SECONDS:
-            self._passed_over, self._since = set(), time.monotonic()
+        self._forgive()
         store = self._storage.store
         if not (await store.range(keys.SEALED, limit=1)).items or not await self._storage.blobs.shared():
             return
@@ -79,6 +78,27 @@ class Archiver:
         await each(self._take_turn, [share for share, count in waiting.items() if count <= RUNS_PER_BATCH])
         for share in (share for share, count in waiting.items() if count > RUNS_PER_BATCH):
             await self._take_turn(share)
+
+    async def portion(self, runs: int) -> bool:
+        """In place of a round, archive at most about so many. True if it got on, and more are waiting."""
+        self._forgive()
+        most = -(-runs // len(keys.SHARES))
+
+        async def take(share: str) -> bool:
+            if not await self._next(share, None):
+                return False
+            async with turn(self._storage.store, share, self._session.lease) as ours:
+                waiting = [] if ours is None else await self._next(share, None)
+                # By chance, since the next process would not know which of the first it must pass over.
+                chosen = sorted(random.sample(waiting, min(most, len(waiting))), key=lambda item: item.key)
+                await self._process(chosen)
+            return len(waiting) > most and any(item.key not in self._passed_over for item in chosen)
+
+        return any(await each(take, keys.SHARES))
+
+    def _forgive(self) -> None:
+        if time.monotonic() > self._since + PASS_OVER_SECONDS:
+            self._passed_over, self._since = set(), time.monotonic()
 
     async def _take_turn(self, share: str) -> None:
         async with turn(self._storage.store, share, self._session.lease) as ours:

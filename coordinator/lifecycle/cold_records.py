@@ -1,6 +1,7 @@
 """Keeping the store small, however many runs have finished: the records of all but the newest go cold."""
 
 import asyncio
+from functools import partial
 
 from cellmesh.coordinator.runs.background import led, repeatedly, turn
 from cellmesh.coordinator.runs.cold import history
@@ -20,30 +21,42 @@ TIDY_SECONDS = 3600.0
 
 async def keep_moving(storage: Storage, session: CellSession) -> None:
     """The job of every serving cell. One leads it, since even a round with no work scans the kept runs."""
-    store = storage.store
 
     async def round_() -> None:
-        if await is_due() and await storage.blobs.shared():
-            async with turn(store, "cold", session.lease) as ours:
-                if ours is not None:
-                    await history.caught_up(store.cold)
-                    await store.mover.flush()
-                    while await store.mover.move(KEPT_RUNS, RUNS_PER_STEP, AGE_SECONDS):
-                        await store.mover.flush()
-
-    async def is_due() -> bool:
-        return bool((await store.cold.current()).root.folder or await store.mover.has_more_than(KEPT_RUNS))
+        if await is_due(storage) and await storage.blobs.shared():
+            await move(storage, session)
 
     async def first_change() -> Item | None:
-        return next(iter((await store.hot.range(NOTES, limit=1)).items), None)
+        return next(iter((await storage.store.hot.range(NOTES, limit=1)).items), None)
 
-    async def tidy() -> None:
-        if (await store.cold.current()).root.folder and await storage.blobs.shared():
-            async with turn(store, "cold blocks", session.lease) as ours:
-                if ours is not None:
-                    await history.tidy(store.cold)
-
-    moving = led(session, "cold", first_change, round_)
+    moving, tidying = led(session, "cold", first_change, round_), partial(tidy, storage, session)
     async with asyncio.TaskGroup() as group:
         group.create_task(repeatedly("moving old runs to the blob store", ROUND_SECONDS, moving))
-        group.create_task(repeatedly("deleting replaced records of old runs", TIDY_SECONDS, tidy))
+        group.create_task(repeatedly("deleting replaced records of old runs", TIDY_SECONDS, tidying))
+
+
+async def is_due(storage: Storage) -> bool:
+    store = storage.store
+    return bool((await store.cold.current()).root.folder or await store.mover.has_more_than(KEPT_RUNS))
+
+
+async def move(storage: Storage, session: CellSession, most: int | None = None) -> bool:
+    """All that is due, or one step of `most` runs. True if more may be waiting."""
+    store = storage.store
+    async with turn(store, "cold", session.lease) as ours:
+        if ours is not None:
+            await history.caught_up(store.cold)
+            await store.mover.flush()
+            if most is not None:
+                return bool(await store.mover.move(KEPT_RUNS, most, AGE_SECONDS, once=True))
+            while await store.mover.move(KEPT_RUNS, RUNS_PER_STEP, AGE_SECONDS):
+                await store.mover.flush()
+    return False
+
+
+async def tidy(storage: Storage, session: CellSession) -> None:
+    store = storage.store
+    if (await store.cold.current()).root.folder and await storage.blobs.shared():
+        async with turn(store, "cold blocks", session.lease) as ours:
+            if ours is not None:
+                await history.tidy(store.cold)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from cellmesh.coordinator.lifecycle.outsiders import OUTSIDERS
 from cellmesh.coordinator.runs import keys, probes
 from cellmesh.coordinator.runs.archives import blob_names
 from cellmesh.coordinator.runs.blobs import PROBE, STRANGERS, MeshBlobs
@@ -60,7 +61,7 @@ async def move(
         await target.delete(name)
         raise
     await probes.adopt(target)
-    writes = Put(PROBE, name.encode()), DeletePrefix(STRANGERS), *record
+    writes = Put(PROBE, name.encode()), DeletePrefix(STRANGERS), DeletePrefix(OUTSIDERS), *record
     if await store.commit(writes, [Modified(PROBE, probe.modified if probe else 0)]) is None:
         raise StoreError("the mesh's blob store was changed during the copy: repeat this")
     await history.caught_up(moved.cold, accept_loss=accept_loss)

@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from functools import partial
 
 import msgspec
@@ -42,39 +43,52 @@ Choice = Callable[[Sequence[Item]], Awaitable[Iterable[Item]]]
 log = logging.getLogger("cellmesh")
 
 
-class _PolicyChanged(Exception):
-    """An admin who corrects a policy also stops the sweep that follows it."""
+class Left(Enum):
+    """Why a sweep has left runs that are due."""
+
+    FOR_LATER = auto()
+    """The policy or a run changed under it. An admin who corrects a policy so stops the sweep."""
+    PAST_ITS_PORTION = auto()
 
 
 async def keep_sweeping(storage: Storage, session: CellSession) -> None:
-    """The job of every serving cell. Whichever first finds a part of the sweep due does it."""
-    store = storage.store
+    """The job of every serving cell."""
+    await repeatedly("retention", ROUND_SECONDS, lambda: sweep_due(storage, session))
 
-    async def due(windows: Retention, parts: Sequence[str]) -> list[str]:
+
+async def sweep_due(storage: Storage, session: CellSession, most: int | None = None) -> bool:
+    """Whichever cell first finds a part of the sweep due does it. True if more than `most` runs were due."""
+    store, more = storage.store, False
+
+    async def due(parts: Sequence[str]) -> list[str]:
         return [
             part
             for part, last in zip(parts, await get_each(store, parts), strict=True)
-            if last is None or abs(clock.now() - int(last.value)) >= windows.sweep_every
+            if last is None or abs(clock.now() - int(last.value)) >= policy.windows.sweep_every
         ]
 
-    async def round_() -> None:
-        await forget_strangers(store, clock.now())
-        policy, unchanged = await retention_policy.read(storage)
-        if policy.time < storage.newest_policy:
-            raise Untrusted(f"the retention policy has been put back to an earlier one: {SET_AGAIN}")
-        storage.newest_policy = policy.time
-        parts = await due(policy.windows, [SWEPT, *random.sample(list(SHARES), len(SHARES))])
-        # A cell with another blob store would forget blobs that it has not deleted.
-        if not parts or await storage.blobs.is_foreign():
-            return
-        with suppress(_PolicyChanged):
-            for part in parts:
-                async with turn(store, part, session.lease) as ours:
-                    if ours is not None and await due(policy.windows, [part]):
-                        await sweep(storage, policy.windows, clock.now(), unchanged, parts=[part])
-                        await store.commit([Put(part, str(clock.now()).encode())])
-
-    await repeatedly("retention", ROUND_SECONDS, round_)
+    await forget_strangers(store, clock.now())
+    policy, unchanged = await retention_policy.read(storage)
+    if policy.time < storage.newest_policy:
+        raise Untrusted(f"the retention policy has been put back to an earlier one: {SET_AGAIN}")
+    storage.newest_policy = policy.time
+    shares = random.sample(list(SHARES), len(SHARES))
+    # `SWEPT` cannot be done in portions, so it must not use up the time of a cell that is in a hurry.
+    parts = await due([SWEPT, *shares] if most is None else [*shares, SWEPT])
+    # A cell with another blob store would forget blobs that it has not deleted.
+    if not parts or await storage.blobs.is_foreign():
+        return False
+    each = most and -(-most // len(SHARES))
+    for part in parts:
+        async with turn(store, part, session.lease) as ours:
+            if ours is not None and await due([part]):
+                left = await sweep(storage, policy.windows, clock.now(), unchanged, parts=[part], most=each)
+                if left is None:
+                    await store.commit([Put(part, str(clock.now()).encode())])
+                elif await store.commit([], [unchanged]) is None:
+                    return False
+                more |= left is Left.PAST_ITS_PORTION
+    return more
 
 
 async def forget_strangers(store: Store, now: int) -> None:
@@ -90,8 +104,9 @@ async def sweep(
     now: int,
     *policy: Modified,
     parts: Collection[str] = (SWEPT, *SHARES),
-) -> None:
-    """Runs are deleted only while the `policy` condition holds."""
+    most: int | None = None,
+) -> Left | None:
+    """Runs are deleted only while the `policy` condition holds, and no more than about `most`."""
     store = storage.store
     if SWEPT in parts:
         await _sweep_waiters(store, now)
@@ -104,7 +119,8 @@ async def sweep(
     if shares := tuple(SHARES[part] for part in parts if part in SHARES):
         await _purge_left(storage, shares)
         if windows.finished_run_days is not None:
-            await _sweep_runs(storage, windows.finished_run_days, now, policy, shares)
+            return await _sweep_runs(storage, windows.finished_run_days, now, policy, shares, most)
+    return None
 
 
 async def count_outlived(storage: Storage, windows: Retention, now: int) -> int:
@@ -198,17 +214,24 @@ async def _purge(storage: Storage, dropped: list[str]) -> None:
 
 
 async def _sweep_runs(
-    storage: Storage, days: float, now: int, policy: Sequence[Modified], shares: tuple[str, ...]
-) -> None:
+    storage: Storage,
+    days: float,
+    now: int,
+    policy: Sequence[Modified],
+    shares: tuple[str, ...],
+    most: int | None,
+) -> Left | None:
     """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
     store, cutoff = storage.store, now - round(days * DAY)
     in_force, unchanged = await retention_policy.stored(storage)
     policy, dropped = policy or [unchanged], list[str]()
-    is_first = True
+    is_first, tried, deleted, outcome = True, 0, 0, None
 
     async def remove(runs: Sequence[tuple[Summary, Item]]) -> None:
-        untidy = []
-        for each in await removal.remove(storage, runs, now, in_force.record, *policy):
+        nonlocal tried, deleted
+        removed, untidy = await removal.remove(storage, runs, now, in_force.record, *policy), []
+        tried, deleted = tried + len(runs), deleted + len(removed)
+        for each in removed:
             log.info("retention deleted run %s, which ended over %g days ago", each.run, days)
             dropped.extend(each.dropped)
             if each.untidy is not None:
@@ -233,10 +256,16 @@ async def _sweep_runs(
         async for summary, item in _outlived(store, cutoff)
         if keys.sealed(summary.root or summary.id).startswith(shares)
     )
-    async for batch in batches(ours, KEYS_AT_ONCE):
+    async for batch in batches(ours, min(most or KEYS_AT_ONCE, KEYS_AT_ONCE)):
+        if not batch:
+            break
+        if most is not None and deleted >= most:
+            outcome = Left.PAST_ITS_PORTION
+            break
         if await store.commit([], policy) is None:
-            raise _PolicyChanged
-        if batch and is_first:
+            outcome = Left.FOR_LATER
+            break
+        if is_first:
             is_first = False
             await _note_deletions(store, first_id_at(cutoff))
         left = {summary.id: (summary, item) for summary, item in batch}
@@ -246,6 +275,7 @@ async def _sweep_runs(
             await _purge(storage, dropped)
             dropped.clear()
     await _purge(storage, dropped)
+    return outcome or (Left.FOR_LATER if deleted < tried else None)
 
 
 async def _note_deletions(store: Store, before: str) -> None:

@@ -68,6 +68,10 @@ class MeshBlobs:
     async def is_foreign(self) -> bool:
         return (probe := await self._store.get(PROBE)) is not None and not await self._sees(probe)
 
+    async def is_seen(self) -> bool:
+        """Whether the mesh has a blob store, and this is it."""
+        return (probe := await self._store.get(PROBE)) is not None and await self._sees(probe)
+
     async def writable(self) -> bool:
         """Whether this is the mesh's blob store. The first to ask makes its own the mesh's."""
         if not self.named:
@@ -83,8 +87,7 @@ class MeshBlobs:
 
     async def announce(self, cell: str) -> str | None:
         """Tell the mesh whether this cell shares its blob store. Gives what is wrong, if anything is."""
-        if not self._renewed:
-            await self._renew_probe()
+        await self.renew_probe()
         if await self.shared():
             return None
         key = STRANGERS + keys.tag(cell)
@@ -93,6 +96,20 @@ class MeshBlobs:
             return FOREIGN
         await self._store.commit([Delete(key)])
         return None if await self.shared() else DIVIDED if self.named else UNNAMED
+
+    async def renew_probe(self, *, if_from_elsewhere: bool = False) -> None:
+        """Once for a cell, so that no earlier copy passes, even at the same path of another host."""
+        if self._renewed or not self.named:
+            return
+        if (probe := await self._store.get(PROBE)) is None or not await self._sees(probe):
+            return
+        if if_from_elsewhere and await probes.is_from_here(self.direct, probe.value.decode()):
+            self._renewed = True
+            return
+        name = await probes.write(self.direct)
+        if await self._sees(probe):  # Else the mount has dropped meanwhile.
+            await self._store.commit([Put(PROBE, name.encode())], [Modified(PROBE, probe.modified)])
+            self._renewed = True
 
     def lacks(self, name: str) -> StoreError:
         return StoreError(f"{name} is not in the blob store: restore it, or {_ADVICE}")
@@ -179,15 +196,6 @@ class MeshBlobs:
             return []
         pages = await self._store.ranges([f"{KEPT}{folder}/" for folder in folders])
         return [folder for folder, page in zip(folders, pages, strict=True) if page.items]
-
-    async def _renew_probe(self) -> None:
-        """As a cell starts, so that no earlier copy passes, even at the same path of another host."""
-        if not self.named or (probe := await self._store.get(PROBE)) is None or not await self._sees(probe):
-            return
-        name = await probes.write(self.direct)
-        if await self._sees(probe):  # Else the mount has dropped meanwhile.
-            await self._store.commit([Put(PROBE, name.encode())], [Modified(PROBE, probe.modified)])
-            self._renewed = True
 
     async def _sees(self, probe: Item) -> bool:
         """Tasks that ask in one turn of the loop share a look, which begins after they have all asked."""

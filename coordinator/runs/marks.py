@@ -82,6 +82,11 @@ class Marks:
         """Holds while the store has the key that last proved the latest mark, as it was then."""
         self._advanced = asyncio.Event()
 
+    @property
+    def appended(self) -> int:
+        """The revision of this process's latest append."""
+        return self._revision
+
     def reached(self, run: str, segment: str, revision: int) -> None:
         """An append is durable. The appends of one group share a revision, and so one mark."""
         if revision > self._revision:

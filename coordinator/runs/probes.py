@@ -4,10 +4,12 @@ A probe says where it was written. It counts at that address, and in that very f
 """
 
 import os
+import socket
 
 import msgspec
 from msgspec import Struct
 
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.contract import Blobs
 
 FOLDER = "probe"
@@ -16,6 +18,8 @@ FOLDER = "probe"
 class _Place(Struct, frozen=True):
     address: str
     inode: int | None
+    host: str | None = None
+    """A hash of its name, for a folder."""
 
 
 async def write(blobs: Blobs) -> str:
@@ -45,5 +49,12 @@ async def is_original(blobs: Blobs, name: str) -> bool:
     return place.inode is not None and place.inode == await blobs.inode(FOLDER)
 
 
+async def is_from_here(blobs: Blobs, name: str) -> bool:
+    """Whether this host wrote it into this very folder, so that it cannot be a copy."""
+    return await blobs.get(name) == await _here(blobs)
+
+
 async def _here(blobs: Blobs) -> bytes:
-    return msgspec.json.encode(_Place(blobs.address, await blobs.inode(FOLDER)))
+    inode = await blobs.inode(FOLDER)
+    host = None if inode is None else keys.tag(socket.gethostname())
+    return msgspec.json.encode(_Place(blobs.address, inode, host))

@@ -56,7 +56,7 @@ class Mover:
                 return True
         return False
 
-    async def move(self, keep: int, at_once: int, age_seconds: float = 0) -> int:
+    async def move(self, keep: int, at_once: int, age_seconds: float = 0, *, once: bool = False) -> int:
         """Move archived runs, oldest first and so many in a step, while `keep` stay. Gives their number."""
         waiting, moved = list[str](), 0
         young = keys.archived(first_id_at(clock.now() + 1 - round(age_seconds * 1000)))
@@ -66,6 +66,8 @@ class Mover:
                 if keys.archived(waiting[at_once - 1]) >= young:
                     break
                 moved += await self._step(waiting[:at_once], [])
+                if once:
+                    break
                 del waiting[:at_once]
         return moved
 

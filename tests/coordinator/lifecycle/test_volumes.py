@@ -335,11 +335,11 @@ async def test_cells_sweep_side_by_side_and_each_part_once(tmp_path, monkeypatch
     monkeypatch.setattr(retention, "repeatedly", lambda what, seconds, round_: round_())
     done, all_at_work, real = [], asyncio.Barrier(3), retention.sweep
 
-    async def watched(*given, parts):
+    async def watched(*given, parts, most):
         done.extend(parts)
         if len(done) <= 3:
             await all_at_work.wait()
-        await real(*given, parts=parts)
+        return await real(*given, parts=parts, most=most)
 
     monkeypatch.setattr(retention, "sweep", watched)
     async with upkept(tmp_path, skills=[talk]) as mesh:
