@@ -14,6 +14,7 @@ from cellmesh.cell.runtime.skill_hosts import started
 from cellmesh.cell.runtime.upkeep import kept_up
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.schedules.scheduler import keep_scheduling
+from cellmesh.cell.telemetry.tracing import traced
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.embedded_client import EmbeddedClient
 from cellmesh.executors.functions.loading import Source, listed
@@ -58,6 +59,7 @@ def open(
         async with (
             started(settings, listed(skills)) as hosted,
             connected(place, settings) as storage,
+            traced(storage, identity.name),
             Cell(
                 place, settings, storage, identity, hosted, background_tasks=[keep_scheduling], tenant=tenant
             ).running() as cell,

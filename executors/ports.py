@@ -96,6 +96,8 @@ class Context:
     """The path of `folder`, which may not exist yet."""
     constant: bool = field(default=False, repr=False)
     """The node's `input` holds no expression, so it carries none of the run's data."""
+    traceparent: str | None = field(default=None, repr=False)
+    """The W3C trace context of the attempt's span, if tracing is on. Send it as the header of that name."""
     budget: TurnBudget | None = field(default=None, repr=False)
     """What a model's turn may use."""
     send: Callable[[Note], None] = field(default=lambda note: None, repr=False)

@@ -1,1 +1,1 @@
-"""What a serving cell tells its operators: metrics, traces and logs. None of them holds a payload."""
+"""What a cell tells its operators: metrics, traces and logs. None of them holds a payload."""

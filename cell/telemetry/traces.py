@@ -147,6 +147,10 @@ class RunTrace:
                 self._trace, Span("takeover", os.urandom(8).hex(), self._id, now, now, {**about})
             )
 
+    def open_span(self, path: Path) -> str | None:
+        """The id of the span of the attempt that is under way there."""
+        return self._seen.open[path][0] if path in self._seen.open else None
+
     def committed(self, records: Sequence[Record]) -> None:
         for record in records:
             if (span := self._follow(record)) is not None:

@@ -12,7 +12,7 @@ from enum import Enum
 from types import CoroutineType
 from typing import TYPE_CHECKING
 
-from cellmesh.cell.worker import leftovers
+from cellmesh.cell.worker import leftovers, trace_context
 from cellmesh.dsl.values import decode
 from cellmesh.executors.functions.failures import Failure
 from cellmesh.executors.ports import Heartbeat, Rejected
@@ -51,7 +51,12 @@ class Call:
     seconds = math.inf
     """How long it took, once it has ended."""
 
-    def __init__(self, variables: contextvars.Context, package: str | None = None) -> None:
+    def __init__(
+        self,
+        variables: contextvars.Context,
+        traceparent: str | None,
+        package: str | None = None,
+    ) -> None:
         self.stopped = False
         self._pid = os.getpid()
         self.variables = variables.copy()
@@ -59,6 +64,8 @@ class Call:
         self._awaiting = False
         self.leftovers = leftovers.Leftovers(package)
         self.variables.run(leftovers.current.set, self.leftovers)
+        if traceparent is not None:
+            self.variables.run(trace_context.attach, traceparent)
 
     @property
     def cancelled(self) -> _Cancelled:

@@ -84,7 +84,7 @@ class InProcess:
 
 class _Call(Call):
     def __init__(self, host: InProcess, caller: Caller, package: str | None = None) -> None:
-        super().__init__(host.variables, package)
+        super().__init__(host.variables, caller.job.traceparent, package)
         self._host, self.caller = host, caller
 
     def context(self) -> Context:

@@ -34,6 +34,7 @@ class Facts(Struct, frozen=True, array_like=True, gc=False):
     last_heartbeat: bytes = b"null"
     scratch: str = ""
     constant: bool = False
+    traceparent: str | None = None
 
     def context(self, secrets: Mapping[str, str], cancelled: Event, send: Callable[[Note], None]) -> Context:
         fields = msgspec.structs.asdict(self) | {"last_heartbeat": decode(self.last_heartbeat)}

@@ -73,7 +73,7 @@ def serve(channel: int) -> None:
 
 class _Call(Call):
     def __init__(self, server: _Server, begin: Begin) -> None:
-        super().__init__(server.variables)
+        super().__init__(server.variables, begin.facts.traceparent)
         self._server, self._id, self._facts = server, begin.id, begin.facts
         self._before = server.reading
         self.offspring = offspring.Offspring(begin.id)

@@ -137,7 +137,7 @@ class Attempt:
         key = f"{job.run}-{keys.tag(job.path)}"
         node, cell = job.path[-1][0], self._worker.cell
         own = job.need.clearance, self._last_heartbeat, self._worker.recorder.scratch(job), job.constant
-        return Facts(job.run, node, job.attempt, cell, key, job.tenant, job.workflow, *own)
+        return Facts(job.run, node, job.attempt, cell, key, job.tenant, job.workflow, *own, job.traceparent)
 
     def may_begin(self) -> bool:
         return self._worker.holds()

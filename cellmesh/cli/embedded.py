@@ -16,6 +16,7 @@ from cellmesh.cell.home.connect import connected, store_address
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.cell.runtime.upkeep import kept_up
 from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.telemetry.tracing import traced
 from cellmesh.cell.worker import members
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.cli import output, reports
@@ -161,7 +162,7 @@ async def session(
     """On the way out it sees through the runs that were added, and exits with the worst status."""
     home = place.home
     identity = embedded_identity(home, settings)
-    async with connected(home, settings) as storage:
+    async with connected(home, settings) as storage, traced(storage, identity.name):
         if skip_time:
             await _require_alone(storage, store_address(home, settings))
             storage.clock, storage.unmocked = clock.MovedClock(clock.now()), (EffectKind.SKILL,)

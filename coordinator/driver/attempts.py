@@ -123,6 +123,7 @@ class Attempts:
         if (attempt := self.open.get(id)) is None:
             return
         context, request = self._context, attempt.request
+        observer = context.appender.observer
         job = Job(
             context.run.id,
             context.appender.fence,
@@ -138,6 +139,7 @@ class Attempts:
             request.supervision,
             context.summary.root,
             request.node.input is not None and request.node.input.constant,
+            observer.traceparent(request.path, request.attempt) if observer and observer.traced else None,
         )
         if request.stopping:
             attempt.reservation.stop()

@@ -33,6 +33,7 @@ class Job(Struct, frozen=True, gc=False):
     """The topmost run above a child."""
     constant: bool = False
     """The node's `input` holds no expression."""
+    traceparent: str | None = None
 
 
 class Claimant(Struct, frozen=True, gc=False):

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from cellmesh.journal.records import Record
+from cellmesh.journal.records import Path, Record
 
 
 class RunObserver(Protocol):
     """Of one run, for as long as one cell drives it."""
+
+    traced: bool
+    """Tracing is on, so its attempts are given a `traceparent`."""
 
     async def resumed(self, fence: int, saved: bytes) -> None:
         """The run has a journal already, and this cell is about to go on with it."""
@@ -17,3 +20,6 @@ class RunObserver(Protocol):
 
     def committed(self, records: Sequence[Record], seconds: float) -> None:
         """These are durable now, by a commit that took so long."""
+
+    def traceparent(self, path: Path, attempt: int) -> str:
+        """The W3C trace context of an attempt whose intent is durable."""

@@ -29,9 +29,10 @@ async def test_a_cell_with_etcd_mcp_s3_and_otlp_changes_nothing_and_logs_no_secr
             printed, _ = await program.communicate()
     assert program.returncode == 0 and spans
     report = json.loads(printed)
-    assert set(report["after"]) <= {"filters opentelemetry.sdk._shared_internal"}  # The SDK adds its own.
+    otel = "filters opentelemetry.sdk._shared_internal"  # The SDK adds its own.
+    assert set(report["after"]) <= {otel}
     # While an MCP session is open, a filter drops the records of the cell's own calls, and no others.
-    sdk = ("filters mcp", "filters client", "filters httpx2", "filters httpcore2")
+    sdk = ("filters mcp", "filters client", "filters httpx2", "filters httpcore2", otel)
     assert [name for name in report["during"] if not name.startswith(sdk)] == []
     assert "the program's own request" in report["log"]
     assert "sesame" not in report["log"] and "payload-4711" not in report["log"]

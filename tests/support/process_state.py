@@ -65,11 +65,6 @@ def main(store, config):
             cellmesh.verify(mesh.export(run.id), cellmesh.read_trust("home/root.pub")).verdict == "complete"
         )
         logging.getLogger("httpx2").info("the program's own request")
-    from cellmesh.cell.telemetry.traces import Span, Traces  # Only a serving cell would make these.
-
-    traces = Traces("cell", "mesh", os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"])
-    traces.send(1, Span("step", "1", None, 1, 2, {}))
-    traces.close()
     print(json.dumps({"during": run.output, "after": changed(), "log": log.getvalue()}))
 
 
