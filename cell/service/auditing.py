@@ -16,6 +16,7 @@ from cellmesh.cell.service.runs.exports import large_export
 from cellmesh.cell.service.runs.views import moment
 from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.ledger.export import MeshExport, Withheld
+from cellmesh.coordinator.ledger.export_pins import pinned
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.journal import admin
 from cellmesh.journal.admin import Act, AdminRecord
@@ -103,28 +104,31 @@ async def export_tenant(call: Call, request: ExportTenant) -> AsyncGenerator[byt
 async def _export(call: Call) -> AsyncGenerator[bytes, None]:
     """It first yields nothing, so that a refusal comes before any answer."""
     with large_export(call):
-        try:
-            export = await MeshExport.open(call.storage, call.storage.ledger_key())
-        except Unavailable:
-            raise
-        except StoreError as error:
-            raise Conflict(f"the ledger cannot be signed: {error}") from None
-        runs = await _others_runs(call, export)
-        try:
-            withheld = Withheld(runs, await _others_records(call))
-        except Locked:
-            raise Misplaced(
-                "the tenant has published a workflow above the clearance of this call, and an export needs "
-                "its admin records: use an auditor and a cell cleared for all of the tenant's workflows"
-            ) from None
-        yield b""
-        async for chunk in export.head(withheld):
-            yield chunk
-        async for item in scan(call.storage.store, keys.RUNS):
-            run = _summary(item)
-            if run is not None and run.tenant == call.tenant and not call.withheld(run):
-                async for chunk in _bundle(call, export, item):
-                    yield chunk
+        async with pinned(call.storage.store) as require_pinned:
+            try:
+                export = await MeshExport.open(call.storage, call.storage.ledger_key())
+            except Unavailable:
+                raise
+            except StoreError as error:
+                raise Conflict(f"the ledger cannot be signed: {error}") from None
+            runs = await _others_runs(call, export)
+            try:
+                withheld = Withheld(runs, await _others_records(call))
+            except Locked:
+                raise Misplaced(
+                    "the tenant has published a workflow above the clearance of this call, and an export "
+                    "needs its admin records: use an auditor and a cell cleared for all of the tenant's "
+                    "workflows"
+                ) from None
+            yield b""
+            async for chunk in export.head(withheld):
+                yield chunk
+            async for item in scan(call.storage.store, keys.RUNS):
+                run = _summary(item)
+                if run is not None and run.tenant == call.tenant and not call.withheld(run):
+                    async for chunk in _bundle(call, export, item):
+                        yield chunk
+            await require_pinned()
         yield framed(Part.END)
 
 

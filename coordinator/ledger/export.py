@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.ledger import attesting
+from cellmesh.coordinator.ledger.export_pins import pinned
 from cellmesh.coordinator.ledger.settings import LedgerSettings
 from cellmesh.coordinator.ledger.tiles import Tree
 from cellmesh.coordinator.runs import attestations, keys, summaries
@@ -71,7 +72,7 @@ class Withheld(Struct, frozen=True):
 
 
 class MeshExport:
-    """The framed parts of an export, as of one checkpoint."""
+    """The framed parts of an export, as of one checkpoint. Open and read it while runs are `pinned`."""
 
     def __init__(self, storage: Storage, checkpoint: attesting.Round, began: int) -> None:
         self._storage, self.tree, self._began = storage, Tree(storage, checkpoint.latest), began
@@ -153,25 +154,32 @@ async def export_all(
     storage: Storage, file: BinaryIO, identity: Identity | None, settings: LedgerSettings | None = None
 ) -> Exported:
     """Without the ledger's key, a cell must do the signing."""
-    export, runs = await MeshExport.open(storage, identity, settings), 0
-    async for chunk in export.head(Withheld()):
-        file.write(chunk)
-    async for item in scan(storage.store, keys.RUNS):
-        begun, exported = None, set[str]()
-        try:
-            async for chunk in export.bundle(item, exported):
-                begun = begun or (file.tell() if file.seekable() else -1)
-                file.write(chunk)
-        except (StoreError, Malformed) as error:
-            if isinstance(error, Unavailable) or begun == -1:  # What went into a pipe cannot be taken back.
-                raise
-            if begun is not None:
-                file.truncate(file.seek(begun))
-            export.unreadable[item.key.removeprefix(keys.RUNS)] = str(error)
-            continue
-        runs += len(exported)
+    async with pinned(storage.store) as require_pinned:
+        export, runs = await MeshExport.open(storage, identity, settings), 0
+        async for chunk in export.head(Withheld()):
+            file.write(chunk)
+        async for item in scan(storage.store, keys.RUNS):
+            runs += await _write_bundle(export, item, file)
+        await require_pinned()
     file.write(framed(Part.END))
     return Exported(runs, export.tree.latest.note, export.unreadable, export.unattested)
+
+
+async def _write_bundle(export: MeshExport, item: Item, file: BinaryIO) -> int:
+    """Gives the number of its runs."""
+    begun, exported = None, set[str]()
+    try:
+        async for chunk in export.bundle(item, exported):
+            begun = begun or (file.tell() if file.seekable() else -1)
+            file.write(chunk)
+    except (StoreError, Malformed) as error:
+        if isinstance(error, Unavailable) or begun == -1:  # What went into a pipe cannot be taken back.
+            raise
+        if begun is not None:
+            file.truncate(file.seek(begun))
+        export.unreadable[item.key.removeprefix(keys.RUNS)] = str(error)
+        return 0
+    return len(exported)
 
 
 async def _noted(

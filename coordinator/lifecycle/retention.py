@@ -11,8 +11,9 @@ import msgspec
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.ids import first_id_at
+from cellmesh.coordinator.ledger import export_pins
 from cellmesh.coordinator.lifecycle import removal, retention_policy, tidying
-from cellmesh.coordinator.lifecycle.retention_policy import DAY, SET_AGAIN, Retention
+from cellmesh.coordinator.lifecycle.retention_policy import DAY, SET_AGAIN, Policy, Retention
 from cellmesh.coordinator.runs import clock, keys, volumes
 from cellmesh.coordinator.runs.background import repeatedly, turn
 from cellmesh.coordinator.runs.batches import Change, batches, commit_each, get_each, isolating, limited
@@ -47,7 +48,7 @@ class Left(Enum):
     """Why a sweep has left runs that are due."""
 
     FOR_LATER = auto()
-    """The policy or a run changed under it. An admin who corrects a policy so stops the sweep."""
+    """The mesh is being exported, a run has changed, or an admin has corrected the policy meanwhile."""
     PAST_ITS_PORTION = auto()
 
 
@@ -225,11 +226,16 @@ async def _sweep_runs(
     store, cutoff = storage.store, now - round(days * DAY)
     in_force, unchanged = await retention_policy.stored(storage)
     policy, dropped = policy or [unchanged], list[str]()
-    is_first, tried, deleted, outcome = True, 0, 0, None
+    is_first, tried, deleted = True, 0, 0
+    outcome: Left | None = None
 
     async def remove(runs: Sequence[tuple[Summary, Item]]) -> None:
-        nonlocal tried, deleted
-        removed, untidy = await removal.remove(storage, runs, now, in_force.record, *policy), []
+        nonlocal tried, deleted, outcome
+        if await export_pins.must_wait(store):
+            outcome = Left.FOR_LATER
+            return
+        removed = await removal.remove(storage, runs, now, in_force.record, *policy, export_pins.UNPINNED)
+        untidy = []
         tried, deleted = tried + len(runs), deleted + len(removed)
         for each in removed:
             log.info("retention deleted run %s, which ended over %g days ago", each.run, days)
@@ -239,25 +245,13 @@ async def _sweep_runs(
         tidy = partial(tidying.tidy_all, storage, drafts=True)
         await isolating(tidy, untidy, lambda run, error: _pass_over(keys.sealed(run[0]), error))
 
-    async def remove_free(runs: list[tuple[Summary, Item]]) -> None:
-        parents = sorted({summary.parent for summary, _ in runs if summary.parent is not None})
-        stored = zip(parents, await get_each(store, list(map(keys.summary, parents))), strict=True)
-        present = {parent for parent, item in stored if item is not None}
-        free = [
-            (summary, item)
-            for summary, item in runs
-            if summary.parent not in present
-            and await in_force.hold_on(store, replace(summary, parent=None)) is None
-        ]
-        await isolating(remove, free, lambda run, error: _pass_over(run[1].key, error))
-
     ours = (  # A family is in the share of its root, so that it goes in one sweep.
         (summary, item)
         async for summary, item in _outlived(store, cutoff)
         if keys.sealed(summary.root or summary.id).startswith(shares)
     )
     async for batch in batches(ours, min(most or KEYS_AT_ONCE, KEYS_AT_ONCE)):
-        if not batch:
+        if outcome or not batch:
             break
         if most is not None and deleted >= most:
             outcome = Left.PAST_ITS_PORTION
@@ -270,12 +264,26 @@ async def _sweep_runs(
             await _note_deletions(store, first_id_at(cutoff))
         left = {summary.id: (summary, item) for summary, item in batch}
         while eldest := [run for run, (summary, _) in left.items() if summary.parent not in left]:
-            await remove_free([left.pop(run) for run in eldest])
+            free = await _free(store, in_force, [left.pop(run) for run in eldest])
+            await isolating(remove, free, lambda run, error: _pass_over(run[1].key, error))
         if len(dropped) >= DROPS_AT_ONCE:
             await _purge(storage, dropped)
             dropped.clear()
     await _purge(storage, dropped)
     return outcome or (Left.FOR_LATER if deleted < tried else None)
+
+
+async def _free(store: Store, policy: Policy, runs: list[tuple[Summary, Item]]) -> list[tuple[Summary, Item]]:
+    """Those that have no parent any more, and are under no hold."""
+    parents = sorted({summary.parent for summary, _ in runs if summary.parent is not None})
+    stored = zip(parents, await get_each(store, list(map(keys.summary, parents))), strict=True)
+    present = {parent for parent, item in stored if item is not None}
+    return [
+        (summary, item)
+        for summary, item in runs
+        if summary.parent not in present
+        and await policy.hold_on(store, replace(summary, parent=None)) is None
+    ]
 
 
 async def _note_deletions(store: Store, before: str) -> None:

@@ -5,11 +5,18 @@ import pytest
 from cellmesh.cell.service import auditing
 from cellmesh.coordinator.audit import administration
 from cellmesh.coordinator.core.ids import first_id_at
+from cellmesh.coordinator.ledger import export_pins
 from cellmesh.coordinator.lifecycle import retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import LegalHold
 from cellmesh.journal.encoding import Malformed
-from tests.limits.stated import async_edge, stated
+from tests.limits.stated import async_edge, elsewhere, stated
 from tests.support.upkeep import upkept
+
+elsewhere(
+    "Hours for which exports keep retention waiting",
+    export_pins.MAX_HOURS,
+    "coordinator/ledger/test_export_pins.py::exports_keep_retention_waiting_for_a_day_at_most",
+)
 
 
 @pytest.fixture

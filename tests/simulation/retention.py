@@ -34,7 +34,11 @@ class Retention(Scenario):
         self._wanted = asyncio.Event()
 
     def replacements(self):
-        return {"cellmesh.coordinator.lifecycle.retention.ROUND_SECONDS": 0.7}
+        return {
+            "cellmesh.coordinator.lifecycle.retention.ROUND_SECONDS": 0.7,
+            "cellmesh.coordinator.ledger.export_pins.RENEW_SECONDS": 2,
+            "cellmesh.coordinator.ledger.export_pins.LAPSE_MINUTES": 0.1,
+        }
 
     def background_tasks(self):
         return [self._sweep]
@@ -49,6 +53,7 @@ class Retention(Scenario):
         alive = await self._start_a_long_run()
         self._wanted.set()
         world.act(self._administer(self.random.choice(old) if self.random.random() < 0.5 else None))
+        world.act(self._export())
         await world.weather_out(lambda: self._outstays(old), lambda: self._outstays(old))
         with suppress(Conflict):  # It can be deleted before the call has read that the cancel counted.
             await mesh.people.client.cancel(alive)
@@ -61,6 +66,18 @@ class Retention(Scenario):
         found = audit(io.BytesIO(export.getvalue()), mesh.trust, None)
         if found.verdict != "complete" or {each.run for each in found.removed} != self._deleted:
             world.fail(f"retention: it deleted {self._deleted}, and the audit gives {found!r:.2000}")
+
+    async def _export(self):
+        """While the sweep is at work."""
+        await self.mesh.people.dawdle(8)
+        try:
+            await export_all(self.mesh.storage, export := io.BytesIO(), None)
+        except StoreError as error:
+            self.world.note(f"the export failed: {error}")
+            return
+        found = audit(io.BytesIO(export.getvalue()), self.mesh.trust, None)
+        if found.missing or found.invalid:
+            self.world.fail(f"retention: an export during the sweep gives {found!r:.2000}")
 
     async def _start_a_long_run(self):
         """Its child ends at once, and must outlast its window."""
