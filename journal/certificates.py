@@ -195,6 +195,18 @@ class Trust:
                 raise Untrusted(f"the root key that certified {certificate.name!r} has been revoked")
         return certificate
 
+    def roots_needed(self, certificate_bytes: bytes) -> int:
+        """Count the roots from the first to the one that signed `certificate_bytes`. Raises `Untrusted`."""
+        return len(self.roots) - self.roots.index(self._cached(certificate_bytes)[1])
+
+    def learn_roots(self, newer: "Trust") -> None:
+        """Also believe the root keys that a `newer` file has added. Raises `Untrusted` if it lacks any."""
+        if newer.roots[-len(self.roots) :] != self.roots:
+            raise Untrusted(
+                f"it lacks a root key of mesh {self.mesh}: copy all of the latest root.pub of that mesh"
+            )
+        self.roots, self.root = newer.roots, newer.root
+
     def is_revoked(self, public: bytes) -> bool:
         """Whether this `public` key has been revoked."""
         known = self._revoked.get(public)

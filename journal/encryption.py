@@ -125,7 +125,7 @@ class Keyring:
         self.look_again: Callable[[], None] = lambda: None
         """Is called before a key is found missing, since a rotation may just have brought it."""
         self.listeners: set[Callable[[], None]] = set()
-        """Each is called after a change."""
+        """Each is called after a change, also of the mesh's root."""
         self.update(levels, keys)
 
     def update(self, levels: Levels, keys: Iterable[LevelKey]) -> None:
@@ -138,6 +138,9 @@ class Keyring:
         self._keys = {id: key for id, key in self._keys.items() if id in self._ids}
         self._keys |= {key_id(public := key.public): (key.rank, public, key.private) for key in given}
         self.unwrap.cache_clear()
+        self.notify()
+
+    def notify(self) -> None:
         for listener in self.listeners:
             listener()
 

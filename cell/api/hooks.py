@@ -25,9 +25,11 @@ def unsigned() -> Unauthenticated:
 class Receiver:
     def __init__(self, name: str, hook: Hook, secrets: Mapping[str, str]) -> None:
         self.name, self.hook, self._template = name, hook, hook.template()
+        self._secrets = secrets
         try:
-            self._secret = inject(hook.secret, secrets)
-            self._standard = None if hook.header else standard.Webhook(self._secret)
+            secret = inject(hook.secret, secrets)
+            if not hook.header:
+                standard.Webhook(secret)
         except KeyError as error:
             raise SecretError(f"the hook {name!r} uses the secret {error}: declare it in `secrets`") from None
         except (ValueError, standard.EmptyWebhookSecretError):
@@ -35,15 +37,16 @@ class Receiver:
 
     def message_id(self, headers: Mapping[str, str], body: bytes) -> str:
         """Made of signed bytes alone, so a replayed post is a repeat. Raises `Unauthenticated`."""
-        if self._standard is None:
-            given = headers.get(self.hook.header or "", "").removeprefix("sha256=").lower()
-            right = hmac.digest(self._secret.encode(), body, "sha256").hex()
+        secret = inject(self.hook.secret, self._secrets)
+        if self.hook.header:
+            given = headers.get(self.hook.header, "").removeprefix("sha256=").lower()
+            right = hmac.digest(secret.encode(), body, "sha256").hex()
             if not (given.isascii() and hmac.compare_digest(given, right)):
                 raise unsigned()
             identity = body
         else:
             try:
-                self._standard.verify(body, dict(headers), json_parse=False)
+                standard.Webhook(secret).verify(body, dict(headers), json_parse=False)
             except (standard.WebhookVerificationError, ValueError, OverflowError):
                 raise unsigned() from None
             identity = headers["webhook-id"].encode()

@@ -73,9 +73,9 @@ class Attempt(Struct, frozen=True):
 
 class RelyingParty:
     def __init__(self, provider: Provider, secrets: Mapping[str, str]) -> None:
-        self.provider = provider
+        self.provider, self._secrets = provider, secrets
         try:
-            self._secret = provider.client_secret and inject(provider.client_secret, secrets)
+            inject(provider.client_secret or "", secrets)
             self._tls = ssl.create_default_context(cafile=provider.ca) if provider.ca else None
         except KeyError as error:
             raise SecretError(f"{provider.issuer} uses the secret {error}: declare it in `secrets`") from None
@@ -132,13 +132,13 @@ class RelyingParty:
             "redirect_uri": attempt.redirect_uri,
             "code_verifier": attempt.verifier,
         }
-        if not self._secret:
+        if not (secret := inject(self.provider.client_secret or "", self._secrets)):
             form["client_id"] = client
         elif "client_secret_basic" in found.token_endpoint_auth_methods_supported:
-            pair = f"{quote_plus(client)}:{quote_plus(self._secret)}"
+            pair = f"{quote_plus(client)}:{quote_plus(secret)}"
             headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
         else:
-            form |= {"client_id": client, "client_secret": self._secret}
+            form |= {"client_id": client, "client_secret": secret}
         return await _read(self._tls, found.token_endpoint, _Tokens, headers=headers, form=form)
 
     async def _discovery(self) -> _Discovery:

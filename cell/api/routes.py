@@ -40,7 +40,6 @@ from cellmesh.cell.service.service import Service
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.misfits import Misfit
 from cellmesh.dsl.values import Json, NotJson, decode
-from cellmesh.executors.effects.config import load_secrets
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import StoreError, Unavailable
 from cellmesh.placement.ladder import Candidate
@@ -62,7 +61,7 @@ class Api:
         certified = cell.identity.certificate
         serving = Candidate(cell.identity.name, topology=certified.topology, clearance=certified.clearance)
         self._service = Service(storage, cell, serving)
-        secrets = self._secrets = load_secrets(cell.config)
+        secrets = cell.secrets
         self._storage, self._sessions = storage, Sessions(storage, settings.sign_in)
         self._hooks = {name: hooks.Receiver(name, hook, secrets) for name, hook in settings.hooks.items()}
         self._calls = Limiter(settings.rate, "calls")
@@ -83,7 +82,7 @@ class Api:
         route("GET", mcp.ISSUER_PATH, partial(self._metadata, mcp.issuer_metadata))
         route("GET", "/openapi.json", self._openapi)
         route("GET", "/reference", self._reference)
-        people.mount(app, self._storage, self._sessions, self._settings.sign_in, self._secrets)
+        people.mount(app, self._storage, self._sessions, self._settings.sign_in, self._cell.secrets)
         app.on_response_prepare.append(_say_time_left)
         app.middlewares.append(_unrouted)
         app.on_shutdown.append(self._hang_up)

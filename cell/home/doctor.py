@@ -259,7 +259,7 @@ def _certificates(home: Home, config: Config, cells: list[Member]) -> Iterator[F
         yield Finding(Part.CERTIFICATES, Health.BAD, text)
 
 
-def _expiry(what: str, until: int, how: str = "`cellmesh enroll`, and restart the cell") -> Finding:
+def _expiry(what: str, until: int, how: str = "`cellmesh enroll`") -> Finding:
     days = (until - clock.now()) // DAY
     if days < RENEW_DAYS:
         text = f"{what} expires in {days} days: renew it with {how}"

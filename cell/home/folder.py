@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -40,13 +40,14 @@ from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.keys import Form, Key, from_text, public_to_text, split_text, to_text
 from cellmesh.journal.levels import Grant, Levels
 from cellmesh.journal.signers import Signer
+from cellmesh.journal.store.renewable import versions
 
 __all__ = ["Home", "HomeError"]
 
 DAY = 24 * 60 * 60 * 1000
 ENROLLED_DAYS = 365
 SELF_ENROLLED_DAYS = 3650
-"""Long, since a running cell cannot write past it, and the root's key lies beside this one anyway."""
+"""Long, since a running cell does not enrol itself, and the root's key lies beside this one anyway."""
 RENEW_DAYS = 30
 BACKDATED_DAYS = 1
 """So that a machine whose clock is behind can use a new certificate."""
@@ -194,16 +195,12 @@ class Home:
             Levels.checked(self.trust().for_run_sealed_at(-1), keys.levels)
         return keys
 
-    def grants_stamp(self) -> list[tuple[int, int]]:
+    def grants_stamp(self) -> list[tuple[int, int, int]]:
         """Changes when `grants` may have."""
         files = [self.level_keys_file]
         if not self.level_keys_file.exists():
             files = [each for file in self._certificate_files() for each in (file, file.with_suffix(".key"))]
-        stamp = []
-        for file in files:
-            with suppress(OSError):
-                stamp.append(((found := file.stat()).st_ino, found.st_mtime_ns))
-        return stamp
+        return versions(files)
 
     def has_granted(self) -> bool:
         """Whether a certificate here carries level keys. If not, the home may be of format 1."""
@@ -329,12 +326,22 @@ class Home:
         self.write_certificate(self.file(purpose, name, ".cert"), data, stays_here=stays_here)
         return data
 
+    def cell_files(self, name: str) -> list[Path]:
+        """Those that `cell_identity` may read."""
+        holders = [name, *_pools(name)]
+        return [self.file(Purpose.CELL, each, suffix) for each in holders for suffix in (".cert", ".key")]
+
     def cell_identity(
-        self, name: str, topology: Mapping[str, str] | None = None, clearance: str | None = None
+        self,
+        name: str,
+        topology: Mapping[str, str] | None = None,
+        clearance: str | None = None,
+        *,
+        may_enroll: bool = True,
     ) -> Identity:
         """The cell's own key or its pool's. A topology or clearance that is not given stays as certified."""
         identity = self._identity(Purpose.CELL, name, name) or self._pool_identity(name)
-        can_enroll = os.path.exists(self.root_key_file)
+        can_enroll = may_enroll and os.path.exists(self.root_key_file)
         if identity is None:
             problem: str | None = "has no certificate"
         else:
@@ -400,12 +407,17 @@ class Home:
 
     def _pool_identity(self, name: str) -> Identity | None:
         """From the pool with the longest name that covers this one."""
-        pool = name
-        while pool := pool.rpartition("-")[0]:
-            found = self._certificate(Purpose.CELL, pool) if pool == pool.strip() else None
+        for pool in _pools(name):
+            found = self._certificate(Purpose.CELL, pool)
             if found is not None and found[0].covers(name):
                 return self._identity(Purpose.CELL, pool, name)
         return None
+
+
+def _pools(name: str) -> Iterator[str]:
+    while name := name.rpartition("-")[0]:
+        if name == name.strip():
+            yield name
 
 
 def _sealed_keys(file: Path) -> bytes | None:

@@ -1,11 +1,15 @@
-"""The level keys that a process works with: the public ones from the store, the private from its home."""
+"""The root and level keys that a process works with, from its home and, the public ones, from the store."""
 
+import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 
+from cellmesh.cell.home import replaced_files
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import HomeError
 from cellmesh.cell.worker import members
+from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.background import until_next_poll
 from cellmesh.journal.certificates import Trust, Untrusted
@@ -20,13 +24,17 @@ log = logging.getLogger("cellmesh")
 
 
 class KeyFollower:
-    """Makes a keyring, and keeps it up to date through rotations."""
+    """Makes a keyring, and keeps it and the trust up to date through rotations."""
 
     def __init__(self, home: Home, trust: Trust, store: Store, clearance: str | None = None) -> None:
         """With a `clearance`, the keys of higher levels are left unused even if the home has them."""
         self._home, self._trust, self._store = home, trust, store
         self._rank = trust.levels.index(clearance or trust.levels[-1])
-        self._stamp, self._grants = home.grants_stamp(), home.grants()
+        self._stamp: object = home.grants_stamp()
+        self._grants = home.grants()
+        self._roots = trust.roots
+        self._unusable: str | None = None
+        """Why the home's level keys are not the ones in use."""
 
     async def keyring(self) -> Keyring:
         home, trust = self._home, self._trust
@@ -36,33 +44,54 @@ class KeyFollower:
             home.renew_grants(trust)
         keyring = Keyring(trust.levels, await self._levels(), self._keys())
 
-        def look_again() -> None:
-            with suppress(HomeError):
-                keyring.update(keyring.levels, self._keys())
-
-        keyring.look_again = look_again
+        keyring.look_again = lambda: keyring.update(keyring.levels, self._keys())
         return keyring
 
     async def follow(self, keyring: Keyring) -> None:
         """Until cancelled."""
+        home, take = self._home, partial(self._take_roots, keyring)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(replaced_files.follow("root.pub", [home.root_public_file], home.trust, take))
+            group.create_task(self._follow_levels(keyring))
+
+    async def _take_roots(self, keyring: Keyring, found: Trust) -> None:
+        if found.roots != self._roots:
+            self._trust.learn_roots(found)
+            await revocations.load(self._store, self._trust)  # Those by the new root were passed over.
+            self._roots = found.roots
+            keyring.notify()
+            log.info("the new root.pub is in use")
+
+    async def _follow_levels(self, keyring: Keyring) -> None:
         told = None
         while True:
             await until_next_poll(FOLLOW_SECONDS)
             try:
                 keyring.update(await self._levels(), self._keys())
+                cause = self._unusable
             except Unavailable:
                 continue
             except (StoreError, HomeError, Malformed, Untrusted) as error:
-                if str(error) != told:
-                    log.warning("the level keys stay as they were: %s", told := str(error))
+                cause = str(error)
+            if cause not in (None, told):
+                log.warning("the level keys stay as they were: %s", cause)
+            told = cause
 
     def _keys(self) -> list[LevelKey]:
         self._read_home()
         return keys_of(grant.up_to(self._rank) for grant in self._grants)
 
     def _read_home(self) -> None:
+        """Files that are half replaced must not cost the process its retired keys, or its next ones."""
         if (stamp := self._home.grants_stamp()) != self._stamp:
-            self._stamp, self._grants = stamp, self._home.grants()
+            self._stamp = stamp
+            try:
+                grants = self._home.grants()
+                if self._grants and not grants:
+                    raise HomeError(f"{self._home.path} has none any more: put its .cert file back")
+                self._grants, self._unusable = grants, None
+            except HomeError as error:
+                self._stamp, self._unusable = None, str(error)
 
     async def _levels(self) -> Levels:
         """The store gets the home's if it has none, or if a restore has brought back earlier ones."""

@@ -32,7 +32,7 @@ from cellmesh.cell.worker.dispatcher import lost
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.coordinator.runs import clock
-from cellmesh.journal.certificates import Identity, Trust
+from cellmesh.journal.certificates import Identity, Trust, parse
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.proofs import decode_record
 from cellmesh.journal.records import Record
@@ -49,7 +49,7 @@ ASK_SECONDS = 0.1
 log = logging.getLogger("cellmesh")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Caller:
     """This cell's end of every link."""
 
@@ -82,6 +82,11 @@ class _Call:
 
     def detach(self) -> None:
         self.link.forget(self)
+
+
+def _same_key(certificate: bytes, other: bytes) -> bool:
+    """A peer may answer under a renewed certificate before its member record shows that here."""
+    return certificate == other or parse(certificate).public == parse(other).public
 
 
 class Link:
@@ -231,16 +236,16 @@ class Link:
         self._due.set()
 
     async def _ask(self, request: Request, direct: bool) -> Reply:
-        caller, member = self._caller, self.member
-        sent = seal(caller.identity, member.certificate, request, clock.now())
+        caller, member, identity = self._caller, self.member, self._caller.identity
+        sent = seal(identity, member.certificate, request, clock.now())
         answer = await (
             caller.direct.carry(member.url or "", sent) if direct else caller.relay.carry(member.lease, sent)
         )
         try:
-            envelope, reply = unseal(caller.trust, caller.identity, answer, Reply)
+            envelope, reply = unseal(caller.trust, identity, answer, Reply)
         except Refused as refusal:
             raise Undelivered(f"its reply was refused: {refusal}") from None
-        if envelope.certificate != member.certificate or reply.request != digest(sent):
+        if not _same_key(envelope.certificate, member.certificate) or reply.request != digest(sent):
             raise Undelivered("the reply came from another cell, or was for another request")
         return reply
 

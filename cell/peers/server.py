@@ -33,6 +33,7 @@ from cellmesh.coordinator.driver.ports import Job
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal.certificates import Identity
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.proofs import encode_record, sign_receipt
 from cellmesh.journal.records import Record
@@ -49,7 +50,8 @@ class _Visitor:
     """A coordinator that has jobs here, or waits for slots."""
 
     def __init__(self, member: Member, dispatcher: Dispatcher) -> None:
-        self.member = member
+        self.name, self.certificates = member.name, {member.certificate}
+        """Those that its member record has had."""
         self.demand = PeerDemand(dispatcher, self._slot_set_aside)
         self._has_news = False
         """A slot was set aside since the last reply."""
@@ -113,15 +115,25 @@ class PeerServer:
     ) -> None:
         self._dispatcher = dispatcher
         self._storage, self._session, self._candidate, self._worker = storage, session, candidate, worker
+        self._identity, self._earlier = session.identity, session.identity
         self._visitors: dict[int, _Visitor] = {}
         self._released: OrderedDict[bytes, float] = OrderedDict()
         """Intents that must not start again, kept for as long as a copy of their request could be fresh."""
         self._lingering: set[bytes] = set()
 
+    def answer_as(self, identity: Identity) -> None:
+        """Peers go on writing to the earlier key until they have seen the new member record."""
+        self._identity, self._earlier = identity, self._identity
+
     async def answer(self, message: bytes) -> bytes:
         """Raises `Refused`, or `StoreError` if the sender cannot be looked up."""
         arrived = time.monotonic()
-        envelope, request = unseal(self._storage.trust, self._session.identity, message, Request)
+        try:
+            envelope, request = unseal(self._storage.trust, identity := self._identity, message, Request)
+        except Refused:
+            if self._earlier is self._identity:
+                raise
+            envelope, request = unseal(self._storage.trust, identity := self._earlier, message, Request)
         visitor = await self._visitor(envelope, request)
         # While the store's answer is on its way, this cell may take the run over and see the job to its end.
         with self._worker.watching_releases() as overtaken:
@@ -162,7 +174,7 @@ class PeerServer:
             deferred=tuple(deferred),
             unfit=tuple(unfit),
         )
-        return seal(self._session.identity, envelope.certificate, reply, clock.now())
+        return seal(identity, envelope.certificate, reply, clock.now())
 
     async def keep_sweeping(self) -> None:
         while True:
@@ -196,13 +208,14 @@ class PeerServer:
     async def _visitor(self, envelope: Envelope, request: Request) -> _Visitor:
         if request.receiver != self._session.lease:
             raise Refused("the request is for another cell, or for this one under a lease that has ended")
-        if request.sender not in self._visitors:
+        visitor = self._visitors.get(request.sender)
+        if visitor is None or envelope.certificate not in visitor.certificates:
             if (item := await self._storage.store.get(members.key(request.sender))) is None:
                 raise Refused("the sender's lease has ended")
             member = msgspec.json.decode(item.value, type=Member)
-            self._visitors.setdefault(request.sender, _Visitor(member, self._dispatcher))
-        visitor = self._visitors[request.sender]
-        if (visitor.member.name, visitor.member.certificate) != (envelope.name, envelope.certificate):
+            visitor = self._visitors.setdefault(request.sender, _Visitor(member, self._dispatcher))
+            visitor.certificates.add(member.certificate)
+        if visitor.name != envelope.name or envelope.certificate not in visitor.certificates:
             raise Refused("the sender names the lease of another cell")
         return visitor
 

@@ -20,6 +20,9 @@ class Masker:
     """A secret of several lines, such as a private key, is hidden line by line, since it may arrive so."""
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
+        self.learn(secrets)
+
+    def learn(self, secrets: Mapping[str, str]) -> None:
         self._pieces = {
             f"{name}/{number}": line.strip()
             for name, secret in secrets.items()

@@ -76,6 +76,11 @@ class Recorder:
         self._mesh = f"cellmesh-{keys.tag(storage.trust.mesh, str(home.absolute()))[:8]}-"
         self._lease, self._prefix = lease, f"{self._base}/{self._mesh}{lease}-"
 
+    def learn_secrets(self) -> None:
+        """The map that it was given has changed."""
+        self.masker.learn(self.secrets)
+        self.replies.learn_secrets(self.masker.margin)
+
     def scratch(self, job: Job) -> str:
         return self._prefix + job.intent[:8].hex()
 

@@ -48,8 +48,11 @@ class ReplyWriters:
 
     def __init__(self, storage: Storage, fence: Condition, secrets: Mapping[str, str], margin: int) -> None:
         self.storage, self.fence, self.secrets = storage, fence, secrets
-        self.holdback, self.margin = Holdback(secrets, margin), margin
         self.count = 0
+        self.learn_secrets(margin)
+
+    def learn_secrets(self, margin: int) -> None:
+        self.holdback, self.margin = Holdback(self.secrets, margin), margin
 
 
 class ReplyWriter:

@@ -128,7 +128,7 @@ class Gateway:
                 f"the cell has no secret {remote.secret!r} for the tenant {tenant!r}: in the file given to "
                 "--config, declare it under `secrets` and list the tenant under `remotes.secrets`"
             )
-        reach = (remote.url, remote.client_id, remote.secret, remote.timeout)
+        reach = (remote.url, remote.client_id, self._secrets[remote.secret], remote.timeout)
         known, old = self._clients.get((tenant, remote.name), (None, None))
         if old is not None and known == reach:
             return old

@@ -15,7 +15,7 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.remotes.gateway import Gateway
 from cellmesh.cell.remotes.sweep import Sweep
 from cellmesh.cell.runtime import access, recovery
-from cellmesh.cell.runtime.host import CellHost
+from cellmesh.cell.runtime.host import CellHost, introduction
 from cellmesh.cell.runtime.interruptible import Interruptible
 from cellmesh.cell.runtime.lease_session import BackgroundTask, LeaseSession
 from cellmesh.cell.runtime.membership import LeaseCounts, Membership
@@ -29,9 +29,10 @@ from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.effects.config import load_secrets
 from cellmesh.executors.effects.providers import providers
+from cellmesh.executors.effects.secrets import with_earlier
 from cellmesh.executors.functions.descriptions import Description
 from cellmesh.executors.machine import EffectKind
-from cellmesh.journal.certificates import Identity
+from cellmesh.journal.certificates import Identity, Untrusted
 from cellmesh.journal.signers import Signer
 
 EMBEDDED = "local"
@@ -67,7 +68,7 @@ class Cell:
         Skills and models that have no `allow` rules serve `tenant` alone.
         """
         storage.keyring.require_up_to(identity.certificate.clearance)
-        storage.signer = lambda: Signer.of_cell(identity)
+        storage.signer = lambda: Signer.of_cell(self.identity)
         config = config.brought_by(tenant)
         self.config, self.storage, self.identity = config, storage, identity
         self._adopt, self._tenant = adopt, tenant
@@ -75,12 +76,16 @@ class Cell:
         self._wanted: set[str] = set()
         address = store_address(home, config)
         store_file = None if "://" in address else Path(address.removeprefix("sqlite:")).expanduser()
-        self._host = CellHost(storage, identity, home.path, store_file, load_secrets(config))
+        self.secrets = dict(load_secrets(config))
+        """One map for all that use or hide them, which `take_secrets` changes."""
+        self._host = CellHost(storage, identity, home.path, store_file, self.secrets)
         self.providers = providers(config, self._host)
-        self.gateway = Gateway(storage, config.remotes, self._host.secrets)
+        self.gateway = Gateway(storage, config.remotes, self.secrets)
         self.sweep = Sweep(storage, self.gateway)
-        self._background_tasks = [
-            *background_tasks,
+        self._given_tasks = background_tasks
+        self._tasks_changed, self._keys_changed = asyncio.Event(), asyncio.Event()
+        self._background_tasks: list[BackgroundTask] = [
+            self._perform_given_tasks,
             self.sweep.keep_following,
             self._follow_marks,
             self._follow_keys,
@@ -111,7 +116,7 @@ class Cell:
     async def running(self) -> AsyncIterator[Self]:
         """On the way out, runs that have not ended are left for any cell to resume."""
         self._offer(await self.skills.loaded())
-        await self.storage.store.commit([self._host.introduction(), access.record(self.member, self._tenant)])
+        await self._introduce()
         staying = asyncio.create_task(self._stay(await self._join()))
         staying.add_done_callback(self._stop)
         await asyncio.sleep(0)
@@ -158,6 +163,27 @@ class Cell:
     def owned_run(self, run: str) -> OwnedRun | None:
         return None if self.session is None else self.session.coordinator.owned_runs.get(run)
 
+    def take_identity(self, identity: Identity) -> None:
+        """Sign with it from now on. It must be for the same name, topology and clearance."""
+        self.identity = identity
+        self.member = replace(self.member, certificate=identity.certificate_bytes)
+        self._keys_changed.set()
+
+    def take_secrets(self, secrets: Mapping[str, str]) -> list[str]:
+        """Use these values from now on, and go on hiding the earlier ones. Gives the names that changed."""
+        changed = [name for name, value in secrets.items() if value != self.secrets[name]]
+        self.secrets.update(with_earlier(secrets, self.secrets))
+        if self.session is not None:
+            self.session.worker.recorder.learn_secrets()
+        if self.skills.pool is not None:
+            self.skills.pool.take_secrets(secrets, self.secrets)
+        return changed
+
+    def replace_tasks(self, background_tasks: Sequence[BackgroundTask]) -> None:
+        """Cancel those that it was given, and run these."""
+        self._given_tasks = background_tasks
+        self._tasks_changed.set()
+
     def _offer(self, skills: Mapping[str, Description]) -> None:
         offers = [f"{kind}:{name}" for kind, each in self.providers.items() for name in each.offers()]
         self.member = replace(
@@ -183,6 +209,20 @@ class Cell:
             return True
         return None if self._adopt else False
 
+    async def _introduce(self) -> None:
+        identity = self.identity
+        await self.storage.store.commit([introduction(identity), access.record(self.member, self._tenant)])
+        self._host.identity = identity
+
+    async def _perform_given_tasks(self, *_: object) -> None:
+        while (session := self.session) is not None:
+            self._tasks_changed.clear()
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(session.perform(each)) for each in self._given_tasks]
+                await self._tasks_changed.wait()
+                for task in tasks:
+                    task.cancel()
+
     async def _follow_marks(self, storage: Storage, _: object) -> None:
         """What the cell knows of its runs is wrong after a restore, so it drops them and joins again."""
         await storage.marks.follow()
@@ -191,45 +231,59 @@ class Cell:
 
     async def _follow_keys(self, storage: Storage, _: object) -> None:
         """A rotation waits for what the cell says of its keys. Raises `Locked` if it has missed one."""
-        changed = asyncio.Event()
+        changed = self._keys_changed
         storage.keyring.listeners.add(changed.set)
         try:
-            while self.session is not None:
+            while (session := self.session) is not None:
                 storage.keyring.require_up_to(self.identity.certificate.clearance)
                 changed.clear()
-                self.session.membership.publish(self._with_keys(self.session.membership.member))
+                session.membership.publish(self._with_keys(session.membership.member))
+                identity = self.identity
+                try:
+                    storage.trust.check(identity.certificate_bytes)
+                except Untrusted:  # A new root has revoked it. The cell stops when it cannot join again.
+                    session.membership.lost.set()
+                if session.identity is not identity:
+                    await session.take_identity(identity)
+                if self._host.identity is not identity:
+                    await retrying(self._introduce)
+                    log.info("cell %s signs with its new certificate", identity.name)
                 await changed.wait()
         finally:
             storage.keyring.listeners.discard(changed.set)
 
     def _with_keys(self, member: Member) -> Member:
-        keyring = self.storage.keyring
-        return replace(member, level_keys=keyring.key_ids, level_generation=keyring.levels.generation)
+        keyring, roots = self.storage.keyring, len(self.storage.trust.roots)
+        return replace(
+            member, level_keys=keyring.key_ids, level_generation=keyring.levels.generation, roots=roots
+        )
 
     async def _join(self) -> LeaseSession:
         await recovery.before_joining(self.storage, self.identity.name)
+        identity = self.identity  # That of the member record, though another may come meanwhile.
         membership = await Membership.join(
             self.storage.store, self._with_keys(self.member), self.config.lease_ttl
         )
         membership.counts = self.leases
-        session = LeaseSession(
-            self.storage,
-            self.identity,
-            self.config,
-            membership,
-            self.providers,
-            self.skills,
-            self._host.secrets,
-            self._wants,
-            self.gateway,
-            self._host.folder,
-        )
         try:
+            session = LeaseSession(
+                self.storage,
+                identity,
+                self.config,
+                membership,
+                self.providers,
+                self.skills,
+                self.secrets,
+                self._wants,
+                self.gateway,
+                self._host.folder,
+            )
             await access.load(self.storage, session.dispatcher)
             await session.roster.load()
         except BaseException:
             await membership.leave()
             raise
+        session.worker.recorder.learn_secrets()  # They may have changed meanwhile.
         self.session = session
         return session
 

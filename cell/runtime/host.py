@@ -18,6 +18,11 @@ from cellmesh.placement.access import permits
 SIGNERS = "signer/"
 
 
+def introduction(identity: Identity) -> Put:
+    """Keeps a cell's certificate, so that what it signs can be checked after it has gone."""
+    return Put(SIGNERS + identity.id.hex(), identity.certificate_bytes)
+
+
 async def has_had_others(storage: Storage, name: str) -> bool:
     """Whether a cell of any other name has ever joined the mesh."""
     async for item in scan(storage.store, SIGNERS):
@@ -36,13 +41,9 @@ class CellHost:
         store_file: Path | None,
         secrets: Mapping[str, str],
     ) -> None:
-        self._storage, self._identity = storage, identity
+        self._storage, self.identity = storage, identity
         self.folder, self.store_file, self.secrets = folder, store_file, secrets
         self.levels = storage.trust.levels
-
-    def introduction(self) -> Put:
-        """Keeps the cell's certificate, so that what it signs can be checked after it has gone."""
-        return Put(SIGNERS + self._identity.id.hex(), self._identity.certificate_bytes)
 
     async def send(self, tenant: str, agent: str, message: Json, message_id: str, context: Context) -> None:
         cause = {"run": context.run, "step": context.effect_key}
@@ -76,7 +77,7 @@ class CellHost:
         return [{"name": name, "cells": holders[name]} for name in sorted(holders)]
 
     def sign(self, data: bytes) -> tuple[str, bytes]:
-        return self._identity.id.hex(), self._identity.key.sign(Label.DATA, data)
+        return self.identity.id.hex(), self.identity.key.sign(Label.DATA, data)
 
     async def verify(self, key: str, data: bytes, signature: bytes) -> bool:
         item = await self._storage.store.get(SIGNERS + key) if len(key) == 64 else None

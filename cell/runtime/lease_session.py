@@ -96,7 +96,7 @@ class LeaseSession:
         self.peer_server = PeerServer(storage, self, self.candidate, self.worker, self.dispatcher)
         self._direct = Direct(config)
         self._relay = StoreRelay(storage, self.lease, self.peer_server.answer if self._serving else None)
-        caller = Caller(
+        self._caller = Caller(
             identity,
             storage.trust,
             self.lease,
@@ -106,7 +106,7 @@ class LeaseSession:
             self.dispatcher.changed,
             self.dispatcher.demand,
         )
-        self.roster = Roster(storage, caller, self.dispatcher, self.scanner.sweep_soon)
+        self.roster = Roster(storage, self._caller, self.dispatcher, self.scanner.sweep_soon)
 
     def fits(self, run: Summary) -> bool:
         return first_failed(run.need, self.candidate, self._storage.trust.levels) is None
@@ -147,7 +147,7 @@ class LeaseSession:
         try:
             async with asyncio.TaskGroup() as group:
                 work = [self.roster.follow(), self.scanner.watch(), self._relay.watch()]
-                work += [self.peer_server.keep_sweeping(), *map(self._perform, background_tasks)]
+                work += [self.peer_server.keep_sweeping(), *map(self.perform, background_tasks)]
                 work += [
                     self.worker.recorder.keep_sweeping(),
                     revocations.follow(self._storage, self),
@@ -168,6 +168,13 @@ class LeaseSession:
             await self.worker.close()
             await self._direct.close()
             await self.membership.leave()
+
+    async def take_identity(self, identity: Identity) -> None:
+        """The lease stays, and with it every attempt. Peers go by the member record, so that comes first."""
+        self.peer_server.answer_as(identity)
+        await self.membership.publish_certificate(identity.certificate_bytes)
+        self.identity = self._caller.identity = identity
+        self.coordinator.sign_anew()
 
     async def drain(self) -> None:
         """Give up every run. A serving cell then stays until the receipts of its steps are journalled."""
@@ -201,7 +208,8 @@ class LeaseSession:
                     await self.peer_server.sweep()
                     await asyncio.sleep(LINGER_SECONDS)
 
-    async def _perform(self, task: BackgroundTask) -> None:
+    async def perform(self, task: BackgroundTask) -> None:
+        """Begin it again whenever it raises."""
         while True:
             try:
                 return await task(self._storage, self)

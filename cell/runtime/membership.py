@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Self
 
 import msgspec
@@ -40,6 +39,7 @@ class Membership:
     def __init__(self, lease: Lease, member: Member, joined: int, ttl: float, since: float) -> None:
         self._lease, self._ttl = lease, ttl
         self.member, self.joined = member, joined
+        self._published = member
         self.busy: Callable[[], int] = int
         self.counts = LeaseCounts()
         self.lost = asyncio.Event()
@@ -50,9 +50,7 @@ class Membership:
         self._poked = threading.Event()
         self._over = False
         self._loop = asyncio.get_running_loop()
-        self._thread = threading.Thread(
-            target=partial(self._keep, member), name="cellmesh-lease", daemon=True
-        )
+        self._thread = threading.Thread(target=self._keep, name="cellmesh-lease", daemon=True)
         self._thread.start()
 
     @classmethod
@@ -99,6 +97,12 @@ class Membership:
             self.member = member
             self._poked.set()
 
+    async def publish_certificate(self, certificate: bytes) -> None:
+        """Returns once the member record has it."""
+        self.publish(msgspec.structs.replace(self.member, certificate=certificate))
+        while self._published.certificate != certificate:
+            await asyncio.sleep(RETRY_SECONDS)
+
     async def leave(self) -> None:
         self._over = True
         self._poked.set()
@@ -110,21 +114,21 @@ class Membership:
     async def revoke(self) -> None:
         await self._lease.revoke()
 
-    def _keep(self, published: Member) -> None:
+    def _keep(self) -> None:
         lease = self._lease.id
-        record, name = members.key(lease), members.name_key(published.name)
+        record, name = members.key(lease), members.name_key(self.member.name)
         revisions = dict.fromkeys((record, name), self.joined)
         for number in itertools.count(1):
             self._poked.wait(self._ttl / RENEWALS_PER_LEASE)
             self._poked.clear()
             member = msgspec.structs.replace(self.member, busy=self.busy())
-            if member == published and member.url is not None and number % RENEWALS_PER_RECORD:
+            if member == self._published and member.url is not None and number % RENEWALS_PER_RECORD:
                 key, value = name, str(lease).encode()
             else:
                 key, value = record, msgspec.json.encode(member)
             if (revision := self._renew(key, value, revisions[key])) is None:
                 break
-            revisions[key], published = revision, member
+            revisions[key], self._published = revision, member
             if member.draining:
                 self._tell(self.announced)
         self._over = True

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TypeVar
 
 from aiohttp import web
@@ -20,17 +20,15 @@ from cellmesh.cell.peers.messages import MAX_MESSAGE, PATH, Refused
 from cellmesh.cell.runtime.background import background_tasks
 from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.runtime.listening import Listener, listen
+from cellmesh.cell.runtime.renewal import Renewal
 from cellmesh.cell.runtime.skill_hosts import started
 from cellmesh.cell.telemetry.observer import Observer
-from cellmesh.coordinator.runs import clock
-from cellmesh.journal.certificates import Identity, Purpose
+from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.store.contract import StoreError, Unavailable
 
 STORE_RETRY_SECONDS = 1.0
 SHUTDOWN_SECONDS = 0.5
 BACKLOG = 1024
-EXPIRY_MARGIN_SECONDS = 10
-"""With the drain limit, how long before its certificate expires a cell stops."""
 EXPIRY_CHECK_SECONDS = 60
 
 log = logging.getLogger("cellmesh")
@@ -72,7 +70,7 @@ class Server:
                 url=listener.url,
                 background_tasks=background_tasks(home, config),
             )
-            observer = Observer(cell)
+            renewal, observer = Renewal(home, cell), Observer(cell)
             stack.push_async_callback(observer.close)
             app = self._application()
             app.router.add_get("/metrics", observer.metrics)
@@ -82,17 +80,19 @@ class Server:
             await _when_available(lambda: stack.enter_async_context(cell.running()), skills.loaded)
             log.info("cell %s of mesh %s is ready at %s", identity.name, storage.trust.mesh, listener.url)
             stack.callback(log.info, "cell %s is draining", identity.name)
-            await self._until_stopped(cell, identity)
+            await self._until_stopped(cell, renewal)
 
-    async def _until_stopped(self, cell: Cell, identity: Identity) -> None:
-        margin = self._config.drain_seconds + EXPIRY_MARGIN_SECONDS
-        while (seconds := (identity.certificate.not_after - clock.now()) / 1000 - margin) > 0:
-            try:
-                async with asyncio.timeout(min(seconds, EXPIRY_CHECK_SECONDS)):
-                    await cell.stopped.wait()
-            except TimeoutError:
-                continue
+    async def _until_stopped(self, cell: Cell, renewal: Renewal) -> None:
+        async with asyncio.TaskGroup() as group:
+            following = group.create_task(renewal.follow())
+            while not cell.stopped.is_set() and (seconds := renewal.seconds_left(cell.identity)) > 0:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(seconds, EXPIRY_CHECK_SECONDS)):
+                        await cell.stopped.wait()
+            following.cancel()
+        if cell.stopped.is_set():
             return
+        identity = cell.identity
         file = self._home.file(Purpose.CELL, identity.certificate.name, ".cert")
         raise HomeError(
             f"cell {identity.name!r} stopped because its certificate is about to expire: renew it with "

@@ -19,7 +19,7 @@ from cellmesh.cell.telemetry.failure_line import FailureLine
 from cellmesh.cell.telemetry.tracing import TraceObserver, configured
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
-from cellmesh.executors.effects.config import SecretError, load_secrets
+from cellmesh.executors.effects.config import SecretError
 from cellmesh.executors.effects.secrets import inject
 from cellmesh.executors.effects.services.provider import ServiceProvider
 from cellmesh.executors.machine import EffectKind
@@ -36,8 +36,7 @@ log = logging.getLogger("cellmesh")
 class Observer:
     def __init__(self, cell: Cell) -> None:
         """From here on, every run that the cell drives has an observer."""
-        self._cell, self._authorization = cell, _authorization(cell)
-        self._counts = Counts(named=self._authorization is not None)
+        self._cell, self._counts = cell, Counts(named=_authorization(cell) is not None)
         self._backlogs = gauges.Backlogs(cell.storage.store)
         self._traces = configured(cell.storage, cell.identity.name)
         cell.storage.observer = partial(_RunObserver, cell.storage, self._counts, self._traces)
@@ -45,17 +44,18 @@ class Observer:
     async def metrics(self, request: web.Request) -> web.Response:
         """A cell with no token answers anyone, so it shows nothing that a user has named or recorded."""
         given = request.headers.get("Authorization", "").encode(errors="replace")
-        if self._authorization is not None and not hmac.compare_digest(given, self._authorization):
+        authorization = _authorization(self._cell)
+        if authorization is not None and not hmac.compare_digest(given, authorization):
             return web.Response(
                 status=401,
                 text="give the cell's metrics_token as a bearer token\n",
                 headers={"WWW-Authenticate": 'Bearer realm="cellmesh metrics"'},
             )
         families = [*await self._backlogs.read(), *gauges.of_cell(self._cell), *self._counts.collect()]
-        if self._authorization is not None:
+        if authorization is not None:
             families += cast(ServiceProvider, self._cell.providers[EffectKind.SERVICE]).metrics.collect()
         body = await asyncio.to_thread(generate_latest, _Snapshot(families))
-        if self._authorization is None:
+        if authorization is None:
             body = WITHHELD + body
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
@@ -94,6 +94,6 @@ def _authorization(cell: Cell) -> bytes | None:
     if (token := cell.config.metrics_token) is None:
         return None
     try:
-        return f"Bearer {inject(token, load_secrets(cell.config))}".encode()
+        return f"Bearer {inject(token, cell.secrets)}".encode()
     except KeyError as error:
         raise SecretError(f"`metrics_token` uses the secret {error}: declare it in `secrets`") from None

@@ -44,6 +44,8 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The ids of those that it has."""
     level_generation: int = 0
     """Of those that it encrypts to."""
+    roots: int = 1
+    """How many of the mesh's root keys it knows."""
 
     def candidate(self, trust: Trust) -> Candidate:
         """Topology and clearance come from the certificate alone. Raises `Untrusted`."""

@@ -12,6 +12,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
+from msgspec.structs import replace
+
+from cellmesh.cell.recording.log_buffer import Masker
 from cellmesh.cell.worker.calls import Unbegun, loading
 from cellmesh.cell.worker.executions import Caller, Execution
 from cellmesh.cell.worker.process import Launch, WorkerProcess
@@ -25,6 +28,7 @@ from cellmesh.cell.worker.protocol import (
     Noted,
     Opening,
     Ready,
+    Secrets,
     Stop,
     ToCell,
     Unaware,
@@ -33,7 +37,6 @@ from cellmesh.cell.worker.protocol import (
 from cellmesh.cell.worker.stray_output import StrayOutput
 from cellmesh.cell.worker.supervisor import DEADLINE
 from cellmesh.dsl.values import decode
-from cellmesh.executors.effects.secrets import mask
 from cellmesh.executors.functions.descriptions import Description, SkillError
 from cellmesh.executors.functions.failures import Failure, FailureKind
 from cellmesh.executors.ports import Output
@@ -82,7 +85,8 @@ class _Execution:
 class _Worker:
     def __init__(self, group: "_Group") -> None:
         self._group = group
-        self._stray = StrayOutput(group.load.secrets)
+        self._stray = StrayOutput(group.masker)
+        self._secrets = group.load.secrets
         self.process = WorkerProcess(group.launch, group.load, self)
         self.calls: dict[int, _Execution] = {}
         self.skills: dict[str, Description] | None = None
@@ -110,6 +114,11 @@ class _Worker:
         execution.worker, self.calls[execution.id] = self, execution
         self.process.send(Begin(execution.id, name, caller.job.arguments, caller.facts()))
         caller.began()
+
+    def update_secrets(self) -> None:
+        if self.skills is not None and self._secrets != (secrets := self._group.load.secrets):
+            self._secrets = secrets
+            self.process.send(Secrets(secrets))
 
     def doom(self, id: int) -> None:
         """If the worker is blocked, its other steps would never end, so they are not waited for."""
@@ -144,6 +153,7 @@ class _Worker:
             case Ready(skills) if not self.retired:
                 self.process.drain_output()  # What it wrote while loading belongs to no step.
                 self.skills = {each.name: each for each in skills}
+                self.update_secrets()
                 self._rest()
                 self._group.ready(self)
             case Unloadable(error):
@@ -224,6 +234,7 @@ class _Group:
 
     def __init__(self, launch: Launch, load: Load, size: int) -> None:
         self.launch, self.load, self._size = launch, load, size
+        self.masker = Masker(load.secrets)
         self.workers: list[_Worker] = []
         self.waiting: deque[_Execution] = deque()
         self.error: str | None = None
@@ -270,7 +281,7 @@ class _Group:
     def remove(self, worker: _Worker, error: str | None) -> None:
         self.workers.remove(worker)
         if error is not None:
-            self._failed(mask(error, self.load.secrets))
+            self._failed(self.masker.text(error))
         elif not worker.has_served and not worker.process.exiting:  # The next may well end as soon.
             self.pause()
         self.withdraw(worker)
@@ -339,6 +350,14 @@ class Pool:
         group.waiting.append(execution := _Execution(next(self._ids), caller, group))
         group.serve()
         return execution
+
+    def take_secrets(self, secrets: Mapping[str, str], hidden: Mapping[str, str]) -> None:
+        """No worker is replaced for them. `hidden` also has the values that a worker may have kept."""
+        for group in (self._shared, self._dedicated):
+            group.load = replace(group.load, secrets=dict(secrets))
+            group.masker.learn(hidden)
+            for worker in group.workers:
+                worker.update_secrets()
 
     def lease_until(self, deadline: float) -> None:
         """From any thread. At this monotonic time every worker is killed, whatever the cell does."""

@@ -54,6 +54,12 @@ class Load(Message, frozen=True):
     """It will be given one call at a time."""
 
 
+class Secrets(Message, frozen=True):
+    """New values, for a worker that is ready."""
+
+    values: dict[str, str]
+
+
 class Begin(Message, frozen=True):
     id: int
     skill: str
@@ -114,7 +120,7 @@ class Ended(Message, frozen=True):
     """How long the call took, less most of its waiting if that can be told."""
 
 
-ToWorker: TypeAlias = Load | Begin | Stop | Kill | Close
+ToWorker: TypeAlias = Load | Secrets | Begin | Stop | Kill | Close
 ToCell: TypeAlias = Opening | Ready | Unloadable | Noted | Unaware | Alive | Ended
 
 

@@ -34,6 +34,7 @@ from cellmesh.cell.worker.protocol import (
     Noted,
     Opening,
     Ready,
+    Secrets,
     Stop,
     ToWorker,
     Unaware,
@@ -261,6 +262,8 @@ class _Server:
                 self._begin(message)
             case Stop(id) if (call := self.calls.get(id)) is not None and not call.stop():
                 self.send(Unaware(id))
+            case Secrets(values):
+                self.secrets.update(values)
             case Kill(id):
                 self._kill(id)
             case Close() if self._skills.lifespans:

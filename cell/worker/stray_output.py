@@ -16,8 +16,8 @@ DROPPED = (
 class StrayOutput:
     """Of one worker. While steps run it may hold payloads, so it is shown only where their prints are."""
 
-    def __init__(self, secrets: Mapping[str, str]) -> None:
-        self._echo = Echo(Masker(secrets))
+    def __init__(self, masker: Masker) -> None:
+        self._echo = Echo(masker)
         self._told: set[int] = set()
 
     def write(self, output: Output, running: Mapping[int, Caller]) -> None:

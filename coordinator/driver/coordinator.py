@@ -73,8 +73,16 @@ class Coordinator:
         """A run was passed over for lack of room."""
         self._loads = asyncio.Semaphore(LOADS_AT_ONCE)
         self._lockstep = lockstep
-        self._appender = partial(Appender, storage, session, GroupCommit(storage, session, self._lockstep))
         self._leaving = False
+        self.sign_anew()
+
+    def sign_anew(self) -> None:
+        """With the session's identity. A run's signer changes only at a takeover, so each is handed over."""
+        group = GroupCommit(self.storage, self.session, self._lockstep)
+        self._appender = partial(Appender, self.storage, self.session, group)
+        for owned_run in self.owned_runs.values():
+            if owned_run.driver is not None:
+                owned_run.driver.leave()
 
     async def begin(self, new: NewRun) -> bool:
         """Make a run, and drive it if this cell may. False if it exists already."""
@@ -232,8 +240,9 @@ class Coordinator:
             appender = self._appender(run, await storage.run_key(run), fence, loaded.head)
             driver = self._driver(summary, loaded, appender)
             if appender.observer is not None:
+                identity = self.session.identity
                 await appender.observer.resumed(fence, loaded.snapshot.observed if loaded.snapshot else b"")
-                if self._leaving:
+                if self._leaving or self.session.identity is not identity:
                     driver.leave()
             return driver
         mail_items, _ = await mail.read(storage, run)

@@ -17,7 +17,7 @@ from cellmesh.executors.effects.http import MAX_EXCERPT, excerpt
 from cellmesh.executors.effects.mcp_logs import ours, unlogged
 from cellmesh.executors.effects.mcp_transport import Classified, Stderr, over_http, over_stdio
 from cellmesh.executors.effects.proxies import BadProxy
-from cellmesh.executors.effects.secrets import mask
+from cellmesh.executors.effects.secrets import mask, used_by
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
 from cellmesh.executors.tool import EFFECT_KEY
 
@@ -40,7 +40,8 @@ class _Session:
         self.listed = 0.0
         self.users = 0
         self.forgotten = False
-        """By the server. It stays open for its users, so that each learns what came of its own request."""
+        """By the server, or for its secrets. It stays open, so each user learns what came of its request."""
+        self.secrets = used_by(server, secrets)
         transport = (
             over_stdio(server, secrets, self.stderr, self.ended.set)
             if server.command
@@ -87,18 +88,22 @@ class McpServer:
 
     @asynccontextmanager
     async def _open(self) -> AsyncIterator[tuple[_Session, Client]]:
-        if (old := self._session) is not None and old.ended.is_set():
+        if (old := self._session) is not None and old.secrets != used_by(self._server, self._secrets):
+            old.forgotten = True
+            if not old.users:
+                old.ended.set()
+        if old is not None and old.ended.is_set():
             await asyncio.wait([old.task])
         if self._session is old and (old is None or old.forgotten or old.task.done()):
             self._session = new = _Session(self._what, self._server, self._secrets)
             self._unclosed.add(new)
             new.task.add_done_callback(lambda _: self._unclosed.discard(new))
         session = cast(_Session, self._session)
-        await session.settled.wait()
-        if session.client is None:
-            raise self._verdict(session, session.failure, called=False)
         session.users += 1
         try:
+            await session.settled.wait()
+            if session.client is None:
+                raise self._verdict(session, session.failure, called=False)
             with ours():
                 yield session, session.client
         finally:

@@ -23,6 +23,8 @@ AT_A_CUT = 3
 """A piece of a secret is hidden from this length where a text was cut short, and elsewhere from `SHORT`."""
 MAX_SEARCHED = 200_000
 """Characters of an error that are searched for such pieces. Far fewer of them are kept."""
+MAX_EARLIER = 8
+"""Of each secret, how many earlier values are still hidden."""
 
 _Span = tuple[int, int]
 _BASE64 = f"{ascii_letters}{digits}+/"
@@ -56,6 +58,22 @@ def inject_url(url: str, secrets: Mapping[str, str]) -> str:
         return re.sub(r"[\s'\\]", r"\\\g<0>", secret) if is_password else secret
 
     return REFERENCE.sub(escaped, url)
+
+
+def used_by(section: object, secrets: Mapping[str, str]) -> list[str]:
+    """The values that a part of the config names. What was made of that part is stale once they differ."""
+    return [secrets[name] for name in REFERENCE.findall(repr(section))]
+
+
+def with_earlier(new: Mapping[str, str], old: Mapping[str, str]) -> dict[str, str]:
+    """A step may still hold a replaced value, so that stays to be hidden, under a name that no config has."""
+    merged = dict(old)
+    for name, value in new.items():
+        if value != old[name]:
+            names = [name, *(f"{name} (earlier {number + 1})" for number in range(MAX_EARLIER))]
+            values = dict.fromkeys([value, *(old[each] for each in names if each in old)])
+            merged.update(zip(names, values, strict=False))
+    return merged
 
 
 def mask(text: str, secrets: Mapping[str, str]) -> str:

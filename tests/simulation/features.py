@@ -86,6 +86,7 @@ SIGNS = {
     "trim": ("snapshots",),
     "tampered bundle": ("tampering",),
     "rotation": ("rotation",),
+    "renewal": ("rotation",),
     "admin record": ("administration",),
     "limited call": ("limits",),
     "limited run": ("concurrency",),

@@ -112,6 +112,22 @@ class Host:
         session = self.cell and self.cell.session
         return bool(session and (session.coordinator.owned_runs or session.worker.attempts))
 
+    def renew(self):
+        """A new key, or a new certificate for the old one."""
+        old, random = self.identity, self._world.random
+        key = random.choice((old.key, Key(random.randbytes(32))))
+        was = old.certificate
+        claims = {name: getattr(was, name) for name in ("purpose", "name", "topology", "clearance")}
+        data = certify(self._mesh.root, public=key.public, not_before=was.not_before + 1, **claims)
+        self.identity = Identity.of(key, data)
+
+        async def take(cell):
+            cell.take_identity(self.identity)
+            self._world.counts["renewal"] += 1
+
+        if self.cell is not None:
+            self.process.spawn(take(self.cell))
+
     def restart(self, seconds):
         self.process.kill()
         self.cell = None

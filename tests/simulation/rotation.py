@@ -1,4 +1,6 @@
-"""The level keys rotate during the storm, and the old ones are gone before the audit."""
+"""Cells' keys and the level keys rotate during the storm. The old level keys are gone before the audit."""
+
+import asyncio
 
 from cellmesh.coordinator.lifecycle.rewrapping import rewrap
 from cellmesh.coordinator.runs.storage import retrying
@@ -8,6 +10,14 @@ from tests.simulation.scenario import Scenario
 
 class Rotation(Scenario):
     async def act(self):
+        await asyncio.gather(self._rotate_levels(), *map(self._renew, self.mesh.hosts.values()))
+
+    async def _renew(self, host):
+        for most in (0.2, 1, 12):
+            await self.mesh.people.dawdle(most)
+            host.renew()
+
+    async def _rotate_levels(self):
         mesh = self.mesh
         await mesh.people.dawdle(12)
         mesh.hand_out(mesh.grant.rotated(mesh.trust, mesh.root, range(len(mesh.trust.levels)), 0))

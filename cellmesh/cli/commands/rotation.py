@@ -71,7 +71,7 @@ async def rotate(
         home.trust()
         async with home.locked():
             files = [home.root_public_file, *rotation.rotate_root(home)]
-        advice = "Give the new root.pub to every cell and auditor, then restart the cells."
+        advice = "Give the new root.pub to every cell and auditor, and then the new certificates."
     else:
         key = None if public is None else read_file(public, public_from_text)
         if public is not None and key is None:

@@ -16,6 +16,7 @@ from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.effects.config import Bucket
 from cellmesh.executors.effects.extras import require
 from cellmesh.executors.effects.policy import Policy, rank
+from cellmesh.executors.effects.secrets import used_by
 from cellmesh.executors.effects.services.calls import DEFAULT, Arguments, Call, Content, tenant_folder
 from cellmesh.executors.effects.services.folder import Folder
 from cellmesh.executors.ports import Context, Host, Rejected
@@ -64,7 +65,8 @@ class Storage:
     def __init__(self, buckets: Mapping[str, Bucket], host: Host) -> None:
         self._host = host
         self._policy = Policy("services.buckets", buckets, host)
-        self._remote: dict[str, Objects] = {}
+        self._remote: dict[str, tuple[list[str], Objects]] = {}
+        """Each with the secrets that it was made with."""
 
     async def perform(self, call: Call) -> Json:
         objects, roots = await self._open(call.target, call.context), self._roots(call.context)
@@ -98,12 +100,13 @@ class Storage:
         bucket = self._policy.check(name, context)
         if bucket.folder is not None:
             return Folder(what, Path(bucket.folder).expanduser())
-        if name not in self._remote:
+        secrets = used_by(bucket, self._host.secrets)
+        if name not in self._remote or self._remote[name][0] != secrets:
             await require("obstore", "s3", what)
             from cellmesh.executors.effects.services.s3 import S3
 
-            self._remote[name] = S3(what, bucket, self._host.secrets)
-        return self._remote[name]
+            self._remote[name] = secrets, S3(what, bucket, self._host.secrets)
+        return self._remote[name][1]
 
 
 def _scoped(root: str, key: str) -> str:

@@ -99,6 +99,13 @@ async def test_a_child_whose_id_was_never_heard_is_cancelled_by_its_key(tmp_path
         assert [each.status for each in await far.all_runs()] == ["cancelled"]
 
 
+async def test_a_remote_is_called_with_its_changed_secret(tmp_path):
+    async with pair(tmp_path) as (near, far):
+        near.cell.take_secrets({"partner": (await far.client.rotate_secret("near")).client_secret})
+        run = await near.finish(await near.begin(parent("quick", input={"box": 7})))
+        assert run.status == "completed"
+
+
 async def test_a_start_that_comes_after_its_cancel_finds_it(tmp_path):
     async def no_starts(request, handler):
         return await (away(request, handler) if request.path == "/v1/runs" else handler(request))

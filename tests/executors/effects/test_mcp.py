@@ -84,6 +84,19 @@ async def test_one_process_serves_all_pages_of_tools_and_sees_only_its_own_secre
     assert not alive(pid)
 
 
+async def test_a_changed_secret_starts_another_server_and_the_first_ends_after_its_calls(cell_with):
+    async with cell_with(command=FAULTS, env={"TOKEN": "${{ secrets.shop }}"}) as cell:
+        first = await cell.tool("mcp.report", {})
+        hanging = asyncio.create_task(cell.tool("mcp.hang", {}))
+        assert (await cell.tool("mcp.report", {}))["pid"] == first["pid"]
+        cell.secrets["shop"] = "barley"
+        assert (await cell.tool("mcp.report", {}))["token"] == "barley"
+        assert alive(first["pid"]) and not hanging.done()
+        hanging.cancel()
+        while alive(first["pid"]):
+            await asyncio.sleep(0.02)
+
+
 async def test_a_server_that_dies_in_a_call_or_between_calls_is_restarted(cell_with):
     async with cell_with(command=FAULTS, env={"TOKEN": "${{ secrets.shop }}"}) as cell:
         with pytest.raises(Uncertain, match=r"went away.*giving up with \*\*\*"):

@@ -79,6 +79,19 @@ async def test_a_declared_bucket_gets_its_own_keys_at_its_own_endpoint(hosts, tm
         assert "x-amz-security-token" not in request.headers and "x-amz-request-payer" not in request.headers
 
 
+async def test_a_bucket_gets_a_changed_secret(hosts, tmp_path):
+    (file := tmp_path / "key").write_text("first-key")
+    async with server() as (url, seen):
+        bucket = {"s3": "s3://reports", "allow": EVERYONE, "endpoint": url, **KEYS}
+        services = {"buckets": {"default": bucket | {"access_key_id": "${{ secrets.key }}"}}}
+        async with bench(tmp_path, services=services, secrets={"key": {"file": str(file)}}) as cell:
+            await cell.service("storage", "put", {"key": "a", "text": "x"})
+            cell.secrets["key"] = "second-key"
+            await cell.service("storage", "put", {"key": "a", "text": "x"})
+    assert "=first-key/" in seen[0].headers["Authorization"]
+    assert "=second-key/" in seen[1].headers["Authorization"]
+
+
 async def test_a_bucket_with_keys_and_no_endpoint_is_at_amazon_whatever_the_host_names(hosts):
     """Nothing is sent: making a client opens no connection."""
     client = S3("bucket 'b'", Bucket(s3="s3://reports", region="eu-west-1", **KEYS), {})
