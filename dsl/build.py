@@ -232,7 +232,7 @@ class Builder:
         flow.check({name: scopes[name].uses[0].sets for name in written})
         self.warnings += islice(flow.skippable_handlers(), MAX_FAULTS - len(self.warnings))
         reads = tuple(sorted(scopes[None].uses[0].nodes))
-        graph = replace(graph, reads=reads, racers=flow.racers(), unconditional=flow.unconditional())
+        graph = replace(graph, reads=reads, racers=flow.racers())
         self.graphs[graph.address] = graph
         return graph
 

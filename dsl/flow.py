@@ -64,14 +64,6 @@ class Flow:
                 found.add(name)
         return frozenset(found)
 
-    def unconditional(self) -> frozenset[str]:
-        return frozenset(
-            name
-            for name, node in self.graph.nodes.items()
-            if not (node.set or node.end or name in self.merges)
-            and all(edge.case is None and edge.when is None for edge in self.graph.outgoing[name])
-        )
-
     def skippable_handlers(self) -> Iterator[Finding]:
         """Nodes that a bad outcome leads to, and that also need an edge which may not be taken then."""
         for name, edges in self.graph.incoming.items():

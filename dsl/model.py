@@ -299,8 +299,6 @@ class Graph:
     """As `Node.reads`, for `output`."""
     racers: frozenset[str] = frozenset()
     """Nodes with outgoing edges, all of which lead to a merge with a count or to another racer."""
-    unconditional: frozenset[str] = frozenset()
-    """Nodes that are no merge, have no `set` or `end`, and have no edge with a `case` or `when`."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

@@ -24,7 +24,7 @@ class EffectAttempt(RequestFrame):
     stopping: bool = False
 
     def view(self, state: State) -> EffectRequest | None:
-        if state.requests.get(self.path) != self.id:
+        if not state.is_open(self):
             return None
         step = state.frame(self.parent, StepBase)
         node = step.node(state)

@@ -24,8 +24,6 @@ from cellmesh.executors.machine import (
 )
 from cellmesh.journal.records import Kind, Path, path_text
 
-_RAN = How.RAN
-
 
 class Flow(GraphProgress):
     outer: Captured
@@ -93,7 +91,7 @@ class Flow(GraphProgress):
         return self._names(state, node.reads, node.handles)
 
     def resume(self, state: State, child: Frame, result: Result) -> None:
-        graph, memory = state.workflow.graphs[self.address], state.memories.get(self.memory)
+        graph, memory = self._graph(state), state.memories.get(self.memory)
         node = graph.nodes[child.path[-1][0]]
         del self.running[node.id]
         self.tokens += result.tokens
@@ -104,32 +102,20 @@ class Flow(GraphProgress):
         elif result.fault and result.outcome == CANCELLED:
             # Dropping the branch of a gate must not become a way around it.
             closed = DEAD if cast(Executor, node.settings).overridable else BLOCKED
-            tried = cast(Step, child).attempt and node.id not in self._graph(state).racers
+            tried = cast(Step, child).attempt and node.id not in graph.racers
             if dropped := closed if tried else self._drop_handler(state, node.id, closed):
                 self._leave(state, node.id, [], dropped, How.STOPPED)
         elif memory is not None and child.path in memory.routes:
             self._retrace(state, node, memory.routes[child.path])
-        elif result.fault is None and memory is None and node.id in graph.unconditional:
-            self._go_on(state, graph, node, result)
         else:
             self._route(state, node, result)
-
-    def _go_on(self, state: State, graph: Graph, node: Node, result: Result) -> None:
-        """What `_route` comes to for a node that ends well, and has nothing to decide or to write."""
-        self._keep(node.id, result)
-        self.left -= 1
-        self.exits[node.id] = Exit(_RAN, result.outcome)
-        for edge in graph.outgoing[node.id]:
-            self._arrive(state, graph, edge, None)
-        if not self.left:
-            self._finish_if_over(state)
 
     def _graph(self, state: State) -> Graph:
         return state.workflow.graphs[self.address]
 
     def _names(self, state: State, reads: tuple[str, ...], handles: tuple[str, ...] = ()) -> dict[str, Any]:
         """Only what is read is gathered, so a step costs the same in a graph of any size."""
-        own, outer = state.workflow.graphs[self.address].nodes, self.outer.names
+        own, outer = self._graph(state).nodes, self.outer.names
         names = state.current(outer)
         nodes = names["nodes"] = {}
         errors = names["errors"] = {}
@@ -153,7 +139,7 @@ class Flow(GraphProgress):
 
     def _start(self, state: State, node: Node, arrivals: Arrivals | None) -> None:
         if self.failure is None:
-            path = (*self.path, (node.id, None))
+            path = self._path_of(node.id)
             step = Step(state.next_id(), self.id, path, node.address, self.memory, arrivals=arrivals)
             self.running[node.id] = step.start(state).id
 

@@ -281,7 +281,7 @@ class State(Stored, kw_only=True):
 
     def close(self, request: RequestFrame) -> bool:
         """False if it was closed before."""
-        if self.requests.get(request.path) != request.id:
+        if not self.is_open(request):
             return False
         del self.requests[request.path]
         self.changed.append(request)

@@ -33,12 +33,6 @@ from cellmesh.journal.store.contract import (
     Write,
 )
 
-SEGMENT_BYTES = 256 * 1024
-SEGMENT_SPILLED_BYTES = 4 * 1024 * 1024
-"""Of its objects in the blob store, but for the start's. A reader has all of one commit in memory."""
-SEGMENT_WRITES = 32
-"""Writes that ride along with a segment, besides those of its last entry."""
-
 _LEAVES = {Kind.START: LeafKind.START, Kind.SEAL: LeafKind.SEAL}
 
 
@@ -100,7 +94,7 @@ class Appender:
             link(record, commit := self._open or self._begin())
             if self.observer is not None:
                 commit.observed.append(record)
-            if commit.size >= SEGMENT_BYTES or commit.spilled >= SEGMENT_SPILLED_BYTES:
+            if commit.is_full():
                 self._open = None
 
     def add(self, record: Record, writes: Sequence[Write] = ()) -> None:
@@ -116,7 +110,7 @@ class Appender:
             if kind is Kind.SEAL:
                 writes.append(Put(keys.sealed(run), b""))
             else:  # A large document is no reason to make the run's first step wait for a second commit.
-                self._flushed, commit.spilled = self._flushed + commit.spilled, 0
+                commit.spill_limit += commit.spilled
         self.attach(writes)
 
     def also(self, writes: Sequence[Write]) -> None:
@@ -128,14 +122,11 @@ class Appender:
     def attach(self, writes: Sequence[Write]) -> None:
         """Writes that land with the entry that was added last, which must not have been flushed."""
         commit = self._commits[-1]
-        by_key, size = commit.writes, commit.size
         for write in writes:
             if type(write) is Put:
-                size += len(write.value)
-            by_key[write.prefix if type(write) is DeletePrefix else write.key] = write
-        self._flushed -= size - commit.size  # They take room in the commit, but are not `appended`.
-        commit.size = size
-        if size >= SEGMENT_BYTES or commit.spilled >= SEGMENT_SPILLED_BYTES or len(by_key) >= SEGMENT_WRITES:
+                commit.written += len(write.value)
+            commit.writes[write.prefix if type(write) is DeletePrefix else write.key] = write
+        if commit.is_full():
             self._open = None
 
     def send_plain(self) -> Place | None:
@@ -159,7 +150,6 @@ class Appender:
             if not (commit := self._commits[0]).bodies:
                 if self._commits.popleft() is self._open:
                     self._open = None
-                self._flushed += commit.size
                 if not await self.commit(list(commit.writes.values())):
                     raise Fenced
                 continue

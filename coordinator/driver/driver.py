@@ -186,13 +186,17 @@ class Driver:
     def _has_only_entries(self) -> bool:
         """Whether `_commit` would add nothing to them, and nothing but `_dispatch` would follow."""
         run, summary, snapshots = self.run, self.summary, self._snapshots
-        if self._leaving or self._is_followed or run.workflow.attributes or summary.attributes is not None:
+        if self._leaving or self._is_mirrored():
             return False
         if self._throttle.closed or summary.throttled:  # Nothing wakes a held run, so `_sleep` must poll.
             return False
         if self._seal or run.yielded() or snapshots.is_untrimmed or snapshots.is_due():
             return False
         return self._standing() is summary
+
+    def _is_mirrored(self) -> bool:
+        """Whether its commits bring more up to date than its summary: attributes, a caller or a parent."""
+        return bool(self._is_followed or self.run.workflow.attributes or self.summary.attributes is not None)
 
     def _apply(self, record: Record, writes: Sequence[Write] = ()) -> bool:
         """`_settle` must follow."""
@@ -329,17 +333,17 @@ class Driver:
     async def _commit(self) -> None:
         appender, agenda, run = self.appender, self._agenda, self.run
         agenda.written = run.now
-        has_attributes = run.workflow.attributes or self.summary.attributes is not None
-        if has_attributes and (update := await self._attributes.on(self.summary)) is not None:
+        is_mirrored = self._is_mirrored()
+        if is_mirrored and (update := await self._attributes.on(self.summary)) is not None:
             appender.also([*self._revise(update[0]), update[1]])
         if self._seal is not None:
             await self._close(self._seal)
         else:
-            if self.summary.parent is not None and (news := await self._children.news()):
+            if is_mirrored and (news := await self._children.news()):
                 appender.also(news)
             revised = self._standing()
             notice: Sequence[Write] = ()
-            if revised.caller is not None:
+            if is_mirrored:
                 revised, notice = await self._notices.on(revised)
             if revised is not self.summary:
                 appender.also([*self._revise(revised), *notice])

@@ -16,6 +16,12 @@ from cellmesh.journal.segments import pack
 from cellmesh.journal.signatures import MAX_GROUP
 from cellmesh.journal.store.contract import Condition, Created, Modified, Put, StoreError, Write
 
+SEGMENT_BYTES = 256 * 1024
+SEGMENT_SPILLED_BYTES = 4 * 1024 * 1024
+"""Of its objects in the blob store, but for the start's. A reader has all of one commit in memory."""
+SEGMENT_WRITES = 32
+"""Writes that ride along with a segment, besides those of its last entry."""
+
 _CUT_SHORT = "the commit was cut short"
 
 
@@ -29,6 +35,9 @@ class Commit(Draft, kw_only=True):
     place: Place
     """Is woken once the group has done what it can."""
     writes: dict[str, Write] = {}
+    written: int = 0
+    """The bytes of those writes."""
+    spill_limit: int = SEGMENT_SPILLED_BYTES
     observed: list[Record] = []
     owner: Modified | None = None
     """The condition on its owner key, if its group is to store it."""
@@ -37,6 +46,13 @@ class Commit(Draft, kw_only=True):
     segment: Put | None = None
     """As it was sent."""
     outcome: int | StoreError | None = None
+
+    def is_full(self) -> bool:
+        return (
+            self.size + self.written >= SEGMENT_BYTES
+            or self.spilled >= self.spill_limit
+            or len(self.writes) >= SEGMENT_WRITES
+        )
 
     def is_plain(self) -> bool:
         """Small, and with no writes. Such a commit never makes a run, so it has no further conditions."""

@@ -67,13 +67,12 @@ class Throttle:
             for _, again in reports:
                 self._context.agenda.soon(again)
         share = 0 if space is None or run.verdict is not None else space.share
-        if share < room.TIGHT_SHARE and not (self.closed or run.yielded()):
-            self._allowed = None
-            return []
-        appended = self._context.appender.appended
         if share < room.TIGHT_SHARE:
             self._allowed = None
-        elif share >= room.HOLDING_SHARE and self._allowed is None:
+            if not (self.closed or run.yielded()):
+                return []
+        appended = self._context.appender.appended
+        if share >= room.HOLDING_SHARE and self._allowed is None:
             self._allowed = appended + ALLOWANCE
         self.closed = (
             share >= room.CRITICAL_SHARE

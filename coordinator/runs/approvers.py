@@ -1,5 +1,7 @@
 """Whose votes a run waits for, as its summary records it so that people can find their approvals."""
 
+from collections import Counter
+
 from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.runs import keys
 from cellmesh.executors.details import ApprovalWait
@@ -23,13 +25,12 @@ def keyed(keyring: Keyring, hashed: str) -> str:
 class Approvers:
     def __init__(self) -> None:
         self.open: dict[int, list[str]] = {}
-        self._approvers: dict[str, int] = {}
+        self._approvers: Counter[str] = Counter()
 
     def add(self, wait: WaitRequest) -> None:
         if isinstance(wait.detail, ApprovalWait) and wait.id not in self.open:
             self.open[wait.id] = wait.detail.approvers
-            for approver in wait.detail.approvers:
-                self._approvers[approver] = self._approvers.get(approver, 0) + 1
+            self._approvers.update(wait.detail.approvers)
 
     def forget(self, id: int) -> None:
         for approver in self.open.pop(id, ()):
@@ -40,4 +41,4 @@ class Approvers:
     def asks(self, keyring: Keyring) -> tuple[str, ...]:
         if len(self._approvers) > MAX_ASKED:
             return (MANY,)
-        return tuple(sorted(tag(keyring, each) for each in self._approvers)) if self._approvers else ()
+        return tuple(sorted(tag(keyring, each) for each in self._approvers))
