@@ -18,6 +18,7 @@ from cellmesh.cell.service.remotes import management as remotes
 from cellmesh.cell.service.runs import inspection, listing, transcripts
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.service.schedules import scheduler
+from cellmesh.cell.service.steps import answers
 from cellmesh.cell.telemetry import counts, gauges
 from cellmesh.coordinator.runs import notices, queue_limit, remote_links, summaries
 from cellmesh.journal.store.contract import Put
@@ -246,6 +247,12 @@ elsewhere(
     "Runs in a queue, or messages in an inbox",
     queue_limit.MAX_WAITING,
     "cell/service/test_contract.py::a_full_queue_refuses_new_starts_until_it_moves",
+    lowered=True,
+)
+elsewhere(
+    "A vote's wait for its approval to be journalled",
+    answers.CATCH_UP_SECONDS,
+    "cell/service/test_early_votes.py::it_is_refused_at_the_limit_after_one_load",
     lowered=True,
 )
 elsewhere(

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import aclosing, suppress
 from typing import TypeVar, cast
 
 from cellmesh.cell.client import requests as q
@@ -17,8 +18,8 @@ from cellmesh.cell.service.steps.past_approvals import Asked
 from cellmesh.cell.worker.members import MEMBERS
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.requests import Incident, Request, WaitRequest
-from cellmesh.coordinator.core.run import MovedOn
-from cellmesh.coordinator.runs import posting, summaries
+from cellmesh.coordinator.core.run import MovedOn, Run
+from cellmesh.coordinator.runs import keys, posting, summaries
 from cellmesh.coordinator.runs.posting import ProjectedRun
 from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.values import Json, encode
@@ -26,16 +27,18 @@ from cellmesh.executors.details import ApprovalWait, LinkWait, VoteDetail
 from cellmesh.executors.human_approval import ROLE
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.records import Kind, Record, path_text
+from cellmesh.journal.store.contract import Store
 
 T = TypeVar("T", bound=Request)
 
 NEEDS_PERSON = "an approval needs the vote of a proven person"
-CATCH_UP_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.0, 1.0)
+CATCH_UP_SECONDS = 5
+"""How long a vote waits for a cell to journal its approval."""
 
 
 @handles
 async def ballot(call: Call, request: q.GetBallot) -> Ballot:
-    projected = await _voting(call, request.run)
+    projected = await _voting(call, request.run, lambda each: _is_named(each, request.node))
     return ballot_of(projected, _step(projected, request.node, "an approval", WaitRequest, is_approval))
 
 
@@ -69,7 +72,7 @@ async def _closed(call: Call, request: q.Vote) -> Asked | None:
 async def _vote(call: Call, request: q.Vote) -> None:
     if request.signed is not None:
         record = proofs.opened(call.caller, request.signed, request.vote, call.now())
-        projected = await _voting(call, request.run)
+        projected = await _voting(call, request.run, lambda each: each.path == record.path)
         step = _step(
             projected,
             None,
@@ -81,7 +84,7 @@ async def _vote(call: Call, request: q.Vote) -> None:
     elif call.person is None:
         raise Unproven(f"{NEEDS_PERSON}: name the person, or sign the vote", "person")
     else:
-        projected = await _voting(call, request.run)
+        projected = await _voting(call, request.run, lambda each: _is_named(each, request.node))
         step = _step(projected, request.node, "an approval", WaitRequest, is_approval)
         record = vote_of(
             call.person,
@@ -139,16 +142,31 @@ def is_link(step: WaitRequest) -> bool:
     return isinstance(step.detail, LinkWait)
 
 
-async def load_for_voting(call: Call, run: str) -> ProjectedRun:
-    """A vote names its approval's entry. If only mail has led there, live cells get time to write it."""
-    for pause in CATCH_UP_PAUSES:
-        projected = await posting.load_state(call.storage, run)
-        approvals = filter(is_approval, _waits(projected))
-        is_ready = all(_intent(projected, each) for each in approvals)
-        if is_ready or not (await call.storage.store.range(MEMBERS, limit=1)).items:
-            return projected
-        await asyncio.sleep(pause)
-    return await posting.load_state(call.storage, run)
+async def load_for_voting(call: Call, run: str, meant: Callable[[Run, WaitRequest], bool]) -> ProjectedRun:
+    """A vote names its approval's entry. If only mail has led there, live cells get time to write it.
+
+    The run is loaded again only when its journal has grown.
+    """
+    store, projected = call.storage.store, await posting.load_state(call.storage, run)
+
+    def is_behind() -> bool:
+        unwritten = (each for each in _waits(projected) if is_approval(each) and not _intent(projected, each))
+        return any(meant(projected.run, each) for each in unwritten)
+
+    if is_behind() and (await store.range(MEMBERS, limit=1)).items:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CATCH_UP_SECONDS):
+                while is_behind():
+                    await _written(store, keys.segment(run, projected.head.seq + 1))
+                    projected = await posting.load_state(call.storage, run)
+    return projected
+
+
+async def _written(store: Store, key: str) -> None:
+    async with aclosing(store.watch(key)) as watch:
+        async for changes in watch:
+            if key in changes.items:
+                return
 
 
 def _waits(projected: ProjectedRun) -> list[WaitRequest]:
@@ -222,14 +240,14 @@ async def _projected(call: Call, run: str) -> ProjectedRun:
     return await posting.load_state(call.storage, run)
 
 
-async def _voting(call: Call, run: str) -> ProjectedRun:
+async def _voting(call: Call, run: str, meant: Callable[[WaitRequest], bool]) -> ProjectedRun:
     """Without the scope, a signed-in person reaches only a run that they began or may vote in."""
     if not call.personal or (person := call.person) is None:
         await call.summary(run)
-        return await load_for_voting(call, run)
+        return await load_for_voting(call, run, lambda _, each: meant(each))
     found = await summaries.read(call.storage.store, run)
     if found is not None and call.may_vote_in(found[0]):
-        projected = await load_for_voting(call, run)
+        projected = await load_for_voting(call, run, lambda _, each: meant(each))
         if person.name in found[0].initiators or any(
             past_approvals.asks(asked(each), person) for each in _waits(projected) if is_approval(each)
         ):

@@ -114,7 +114,9 @@ async def _waiting(call: Call, handle: str) -> tuple[ProjectedRun, WaitRequest]:
     """Raises `Declined` for a step that does not wait now, and `NotFound` for any other handle."""
     try:
         summary = await call.summary(handle.partition(".")[0])
-        projected = await answers.load_for_voting(call, summary.id)
+        projected = await answers.load_for_voting(
+            call, summary.id, lambda run, step: _has(run, step.path, handle)
+        )
     except NotFound:
         raise NotFound(_UNKNOWN, "handle") from None
     except Damaged:
