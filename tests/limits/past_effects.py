@@ -9,13 +9,19 @@ from mcp.server import Server
 
 from cellmesh.cell.config import ConfigError, configure
 from cellmesh.dsl.values import MAX_BYTES
-from cellmesh.executors.effects import http, mcp_server
+from cellmesh.executors.effects import http, mcp_server, secrets
 from cellmesh.executors.effects.config import MAX_CONCURRENCY, Database
 from cellmesh.executors.effects.services import metrics, sqlite, sqlite_process, storage
 from cellmesh.executors.ports import Rejected, Uncertain
-from tests.limits.stated import async_edge, edge, stated
+from tests.limits.stated import async_edge, edge, elsewhere, stated
 from tests.support.effects import EVERYONE, bench
 from tests.support.scripted import scripted
+
+elsewhere(
+    "Earlier values of a changed secret that are still hidden",
+    secrets.MAX_EARLIER,
+    "executors/effects/test_cut_secrets.py::the_latest_earlier_values_of_a_secret_stay_hidden",
+)
 
 
 @pytest.fixture
