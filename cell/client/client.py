@@ -14,7 +14,7 @@ from cellmesh.cell.client import remotes as r
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client import schedules as s
 from cellmesh.cell.client.admin_log import ExportTenant, GetAdminLog
-from cellmesh.cell.client.documents import Document, published_name
+from cellmesh.cell.client.documents import Document, published_name, sources_of
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.methods import method, performs, streams
 from cellmesh.cell.client.migration import Migrate, Migration
@@ -22,6 +22,7 @@ from cellmesh.cell.client.mocks import Mock, mock_file
 from cellmesh.cell.client.operations import A, Request, checked, parse
 from cellmesh.cell.client.people import Proof, signed_vote
 from cellmesh.cell.client.views import Answer, Definition, Run
+from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
 from cellmesh.executors.details import Scheme
 from cellmesh.journal.certificates import Identity
@@ -39,8 +40,8 @@ Voter = Identity | str | None
 class Transport(Protocol):
     async def call(self, request: Request[A], proof: Proof | None) -> A: ...
 
-    async def pin(self, document: Document) -> tuple[str, ...]:
-        """The sources of a document and of all that it includes."""
+    async def read(self, document: Document) -> Workflow:
+        """With all that it includes, from files and from the mesh."""
         ...
 
 
@@ -120,6 +121,9 @@ class Methods:
         """Check any `request` of cellmesh.cell.client, perform it and get its answer."""
         return await self._transport.call(checked(request), self._proof)
 
+    async def _pin(self, document: Document) -> tuple[str, ...]:
+        return sources_of(await self._transport.read(document))
+
     @method
     async def start(
         self,
@@ -144,7 +148,7 @@ class Methods:
         name = published_name(workflow)
         request = q.Start(
             workflow=name,
-            sources=await self._transport.pin(workflow) if name is None else None,
+            sources=await self._pin(workflow) if name is None else None,
             input=input,
             key=key,
             label=label,
@@ -212,7 +216,7 @@ class Methods:
         `NotFound`, or `Conflict` if the run is live, was mocked, or was rerun before and `again` is not set.
         """
         name = None if workflow is None else published_name(workflow)
-        sources = await self._transport.pin(workflow) if workflow is not None and name is None else None
+        sources = await self._pin(workflow) if workflow is not None and name is None else None
         request = q.Rerun(
             run, node=node, workflow=name, sources=sources, key=key, again=again, anonymous=anonymous
         )
@@ -227,7 +231,7 @@ class Methods:
         if "to" in arguments:
             arguments["workflow"] = arguments.pop("to")
         if (document := arguments.get("workflow")) is not None and published_name(document) is None:
-            arguments |= {"workflow": None, "sources": await self._transport.pin(document)}
+            arguments |= {"workflow": None, "sources": await self._pin(document)}
         filters = parse(q.Filtered, where).filters()
         if absent := [name for name, value in where.items() if value is None]:
             raise Invalid(f"{absent[0]} is None, which every run would pass: leave it out", absent[0])
@@ -269,7 +273,7 @@ class Methods:
         `dry_run` only says what would change, or why not. Raises `NotFound`, or `Conflict` if it is refused.
         """
         name = published_name(to)
-        sources = await self._transport.pin(to) if name is None else None
+        sources = await self._pin(to) if name is None else None
         return await self.acting_for(operator).call(
             Migrate(run, workflow=name, sources=sources, dry_run=dry_run)
         )
@@ -277,12 +281,12 @@ class Methods:
     @method
     async def publish(self, workflow: Document) -> Definition:
         """Publish a `workflow` (a path or data) under its name, and get its entry. Raises `DocumentError`."""
-        return await self.call(q.Publish(sources=await self._transport.pin(workflow)))
+        return await self.call(q.Publish(sources=await self._pin(workflow)))
 
     @method
     async def explain_document(self, workflow: Document, node: str) -> list[i.Ruling]:
         """Say which live cell would now get a `node` of a `workflow`, and why. Raises `DocumentError`."""
-        return await self.call(i.ExplainDocument(sources=await self._transport.pin(workflow), node=node))
+        return await self.call(i.ExplainDocument(sources=await self._pin(workflow), node=node))
 
     @method
     async def send(
@@ -384,3 +388,8 @@ class Client(Methods):
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
+
+
+async def read_document(client: Client, document: Document) -> Workflow:
+    """As the client's methods do, which take the result as it is. Raises `DocumentError`."""
+    return await client._transport.read(document)

@@ -16,7 +16,7 @@ from yarl import URL
 from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.addresses import is_loopback
-from cellmesh.cell.client.documents import Document, Documents, from_sources, sources_of
+from cellmesh.cell.client.documents import Document, Documents, from_sources
 from cellmesh.cell.client.errors import PROBLEM_TYPE, ClientError, Invalid, NotFound, Problem, Unauthenticated
 from cellmesh.cell.client.operations import A, Media, Request, Stream
 from cellmesh.cell.client.people import Proof
@@ -129,8 +129,8 @@ class HttpTransport:
                     raise
                 await asyncio.sleep(pause)
 
-    async def pin(self, document: Document) -> tuple[str, ...]:
-        return sources_of(await self._documents.read(document))
+    async def read(self, document: Document) -> Workflow:
+        return await self._documents.read(document)
 
     async def workflow(self, name: str) -> Workflow | None:
         with suppress(NotFound, Invalid):

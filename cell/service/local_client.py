@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, aclosing, nullcontext
 from typing import Any, cast
 
 from cellmesh.cell.client.client import Client
-from cellmesh.cell.client.documents import Document, sources_of
+from cellmesh.cell.client.documents import Document
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.operations import A, Request, Stream
 from cellmesh.cell.client.people import Proof
@@ -14,6 +14,7 @@ from cellmesh.cell.service.remotes.records import RemoteGateway
 from cellmesh.cell.service.service import Service
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.dsl.model import Workflow
 
 
 class LocalClient(Client):
@@ -51,9 +52,9 @@ class _InProcess:
                     return
                 yield value
 
-    async def pin(self, document: Document) -> tuple[str, ...]:
+    async def read(self, document: Document) -> Workflow:
         definitions = self._service.definitions(self._tenant)
-        return sources_of(definitions.keep(await definitions.documents.read(document)))
+        return definitions.keep(await definitions.documents.read(document))
 
     def _guard(self, lingers: bool) -> AbstractContextManager[object]:
         return self._cell.unless_failed() if lingers and self._cell is not None else nullcontext()

@@ -8,6 +8,7 @@ import msgspec
 import typer
 
 from cellmesh.cell.client.bulk import Verb
+from cellmesh.cell.client.client import read_document
 from cellmesh.cell.client.requests import MAX_PAGE
 from cellmesh.cell.client.views import Entry, Run, StepState
 from cellmesh.cell.service.runs.requirements import checked_input, refuse_two_person
@@ -21,11 +22,10 @@ from cellmesh.cli.options import AsJson, Input, Key, RunId, Source, json_value
 from cellmesh.coordinator.audit.timeline import ENDINGS, Timeline
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import AttemptDetail
-from cellmesh.coordinator.core.origin import DEFAULT_TENANT, Status
+from cellmesh.coordinator.core.origin import Status
 from cellmesh.dsl.data import read_data
 from cellmesh.dsl.faults import DocumentError
 from cellmesh.executors.usage import decimal
-from cellmesh.journal.store.contract import StoreError
 
 SHOWN_STEPS = 30
 """The latest steps that `show` lists."""
@@ -52,13 +52,14 @@ async def publish(
         else:
             output.say(f"published the contract {contract}")
         return
-    if not target.exists:
-        workflows.needs(target, file, await workflows.read(target, file), published=True)
+    workflow = None
+    if not target.exists:  # A document that is refused must not make a home.
+        workflows.needs(target, file, workflow := await workflows.read(target, file), published=True)
     async with target.client(create=True) as mesh:
-        definition = await mesh.publish(file)
-    tenant = target.tenant or DEFAULT_TENANT
-    with suppress(DocumentError, StoreError):  # Through a cell, what it includes may be published only there.
-        for warning in await roles.warnings(target, file, await workflows.read(target, file, tenant)):
+        workflow = workflow or await read_document(mesh, file)
+        definition = await mesh.publish(workflow)
+    with suppress(DocumentError):  # The file, which gives a warning its line, may have changed since.
+        for warning in await roles.warnings(target, file, workflow):
             output.note(f"warning: {warning}")
     if as_json:
         output.emit(definition)

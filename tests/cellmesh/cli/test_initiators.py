@@ -1,8 +1,10 @@
 """`--as`, `--again`, and roles that are taken away, on the command line."""
 
 import shutil
+import subprocess
+import sys
 
-from tests.support.cli import Cli
+from tests.support.cli import PROGRAM, Cli, environment
 from tests.support.runs import write
 
 TWO = "nodes: {ask: {type: human_approval, approvers: [role:finance], two_person: true, timeout: 1ms}}"
@@ -64,3 +66,24 @@ def test_a_role_that_nobody_has_is_pointed_out(tmp_path):
         assert warning.endswith(f"flow.yaml:4:42: {remark}")
     [step] = cli.json("show", cli.json("start", flow, "--input", '"sales"')["run"])["steps"]
     assert step["why"].endswith(f"to approve; {remark}; nobody is known to have the role 'sales'")
+
+
+COUNTING_LOADS = """
+import runpy, sys
+from cellmesh.dsl.load import _Loader
+
+def counted(*arguments, load=_Loader.file, **options):
+    print("loaded", file=sys.stderr)
+    return load(*arguments, **options)
+
+_Loader.file = counted
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_publish_loads_its_document_once_without_a_home_and_with_one(tmp_path):
+    command = [sys.executable, "-c", COUNTING_LOADS, PROGRAM, "publish", write(tmp_path, TWO)]
+    for _ in range(2):
+        done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "loaded\n")
