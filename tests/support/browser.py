@@ -7,13 +7,15 @@ async with chromium() as browser:
 On leaving, the test fails if a page threw an error or broke its Content-Security-Policy.
 """
 
-from contextlib import asynccontextmanager
+import asyncio
+from contextlib import asynccontextmanager, suppress
 
 from playwright.async_api import async_playwright, expect
 
 from tests.support.needs import program
 
 PATIENCE_MS = 60_000
+CLOSE_SECONDS = 5
 FLAGS = (
     "--disable-gpu",
     "--disable-quic",
@@ -32,9 +34,20 @@ class Browser:
         context = await self._launched.new_context(**options)
         context.set_default_timeout(PATIENCE_MS)
         page = await context.new_page()
-        page.on("pageerror", lambda error: self.faults.append(str(error)))
+        page.on("pageerror", self._threw)
         page.on("console", self._heard)
         return page
+
+    async def discard(self, page):
+        """Closing may never return for a page that is amid a navigation. That one goes with the browser."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CLOSE_SECONDS):
+                await page.context.close()
+        page.remove_listener("pageerror", self._threw)
+        page.remove_listener("console", self._heard)
+
+    def _threw(self, error):
+        self.faults.append(str(error))
 
     def _heard(self, message):
         if "Content Security Policy" in message.text:

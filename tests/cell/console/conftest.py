@@ -27,7 +27,7 @@ async def new_page(browser):
 
     yield new_page
     for page in pages:
-        await page.context.close()
+        await browser.discard(page)
     faults, browser.faults = browser.faults, []
     assert faults == []
 
