@@ -125,7 +125,7 @@ class PeriodPage:
         for title, listed in notable:
             yield from self._runs(title, listed)
         yield tag("h2", "Who changed what")
-        if records := sorted(found.admin, key=lambda record: record.order)[:MAX_ROWS]:
+        if records := found.admin[:MAX_ROWS]:
             yield table(("When (UTC)", "Act", "On", "By"), map(_admin, records))
             yield from left_out(MAX_ROWS, len(found.admin))
         else:

@@ -99,7 +99,7 @@ class Conclusion(Struct, frozen=True):
     runs: int
     """Of the period."""
     admin: list[AdminRecord]
-    """Likewise."""
+    """Likewise, by their `order`."""
     controls: list[ControlReport]
 
 
@@ -166,6 +166,7 @@ class Review:
         else:
             verdict = Verdict.COMPLETE if results <= {Result.HELD} else Verdict.UNJUDGED
         admin = [record for record in audit.admin if self._period.meets(record.time, record.time)]
+        admin.sort(key=lambda record: record.order)
         return Conclusion(verdict, audit, self._period, self._runs, admin, controls)
 
     def _judge(self, run: Facts) -> None:

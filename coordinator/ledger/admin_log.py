@@ -39,7 +39,10 @@ def signed(
     """`detail` is kept for ever, so it must hold no secret and nothing of a run's data."""
     now, nanoseconds = divmod(time.time_ns(), 1_000_000)
     at = now if at is None else at
-    id = run_id(at, nanoseconds.to_bytes(3) + os.urandom(7))  # In order within a millisecond too.
+    # Ids sort by `AdminRecord.order`. But an adoption has the serial of a record that may be years old.
+    order = at if change is None or act is Act.ADOPT else change.serial
+    within = nanoseconds if order >= now else 1_000_000  # In order within a millisecond too.
+    id = run_id(order, within.to_bytes(3) + os.urandom(7))
     return admin.sign(signer, id, at, act, tenant, subject, detail, actor or this_user(), change)
 
 

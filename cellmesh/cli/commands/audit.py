@@ -260,7 +260,7 @@ def _lines(found: "Conclusion") -> Iterator[str]:
         yield f"dated       {run} ended {times}"
     if len(checked.ended) > TIMES_LISTED:
         yield f"dated       and {len(checked.ended) - TIMES_LISTED:,} more, which --json and --table list"
-    for record in sorted(found.admin, key=lambda record: record.order):
+    for record in found.admin:
         detail = summary.record_detail(record)
         where = "" if record.tenant is None else f" in {record.tenant}"
         act = f"{record.act} {record.subject}{where}, by {record.who}" + (f" ({detail})" if detail else "")

@@ -57,6 +57,11 @@ async def test_a_removal_on_a_cell_with_a_slow_clock_is_still_reported_after_the
         "add_person",
         "remove_person",
     ]
+    newest = await mesh.client.admin_log(limit=1)
+    older = await mesh.client.admin_log(limit=1, cursor=newest.cursor)
+    assert [each.act for each in newest.records + older.records] == ["remove_person", "add_person"]
+    found = await asyncio.to_thread(Cli(tmp_path).json, "audit", export, "--root", mesh.home.path / "root.pub")
+    assert [each["act"] for each in found["admin"]] == ["add_person", "remove_person"]
 
 
 async def test_a_record_that_is_dropped_changed_or_invented_in_the_export_is_caught(mesh):
@@ -189,7 +194,7 @@ def test_the_roots_commands_are_recorded_and_grants_outlast_a_revocation_made_af
     cli("export", "--all", "-o", "all")
     found = cli.json("audit", "all", "--root", cli.home / "root.pub", status=1)
     assert " ".join(each["act"] for each in found["admin"]) == (
-        "enroll add_caller set_retention rotate_key adopt revoke revoke set_retention "
+        "enroll add_caller adopt set_retention rotate_key revoke revoke set_retention "
         "place_hold lift_hold redact"
     )
     assert {key for each in found["admin"] for key in each["detail"]} <= set(DETAIL_KEYS)
@@ -222,6 +227,6 @@ async def test_a_restore_from_before_a_revocation_loses_no_run_and_locks_nobody_
     cli("export", "--all", "-o", "all")
     found = cli.json("audit", "all", "--root", cli.home / "root.pub")
     acts = {each["act"]: each["detail"] for each in found["admin"]}
-    assert (found["runs"], " ".join(acts)) == (2, "add_person recover rotate_key revoke adopt")
+    assert (found["runs"], " ".join(acts)) == (2, "add_person adopt rotate_key revoke recover")
     assert time_of(before) <= acts["recover"]["since"] <= time_of(sealed)
     assert set(acts["recover"]) <= set(DETAIL_KEYS)
