@@ -45,6 +45,7 @@ class Act(StrEnum):
     PLACE_HOLD = "place_hold"
     LIFT_HOLD = "lift_hold"
     ENROLL = "enroll"
+    WITHDRAW_ROLES = "withdraw_roles"
     ROTATE_KEY = "rotate_key"
     DESTROY_KEYS = "destroy_keys"
     REVOKE = "revoke"
@@ -58,7 +59,7 @@ class Act(StrEnum):
 
 _ROOT_ACTS = frozenset(
     {Act.SET_RETENTION, Act.PLACE_HOLD, Act.LIFT_HOLD, Act.UPGRADE, Act.ADOPT}
-    | {Act.ENROLL, Act.ROTATE_KEY, Act.DESTROY_KEYS, Act.REVOKE}
+    | {Act.ENROLL, Act.WITHDRAW_ROLES, Act.ROTATE_KEY, Act.DESTROY_KEYS, Act.REVOKE}
 )
 
 

@@ -15,7 +15,7 @@ from cellmesh.cell.home.folder import SELF_ENROLLED_DAYS, Home
 from cellmesh.cell.home.key_files import explained, read_file
 from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.home.marker import Marker
-from cellmesh.coordinator.lifecycle import revocations
+from cellmesh.coordinator.lifecycle import admin_copies, revocations
 from cellmesh.coordinator.lifecycle.outsiders import BlobPlace
 from cellmesh.coordinator.runs import attestations, clock, keys
 from cellmesh.coordinator.runs.blobs import APART
@@ -93,7 +93,7 @@ async def connected(
         await revocations.load(store, trust)
         follower = KeyFollower(home, trust, store, clearance)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
-        storage.marks = Marks(storage.store, _mark_copies(home, config, storage, found))
+        _add_marks(home, config, storage, found)
         storage.enrolled = home.people
         storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)
         await attestations.load(storage)
@@ -108,6 +108,8 @@ async def connected(
         finally:
             following.cancel()
             await asyncio.wait([following])
+            if storage.uncopied:
+                await admin_copies.copy_own(storage)
             await storage.marks.close()
     finally:
         await store.close()
@@ -141,7 +143,7 @@ async def _upgrade(home: Home, store: Store, blobs: Blobs, named: bool) -> None:
         )
 
 
-def _mark_copies(home: Home, config: Config, storage: Storage, found: Marker) -> MarkCopies:
+def _add_marks(home: Home, config: Config, storage: Storage, found: Marker) -> None:
     address, folders = store_address(home, config), [home.path / "marks"]
     if "://" in address:
         place = address.partition("://")[2].partition("/")[2]
@@ -152,7 +154,9 @@ def _mark_copies(home: Home, config: Config, storage: Storage, found: Marker) ->
             folders.append(file.with_name(f"{file.name}-marks"))
     blobs = storage.blobs if _named_blobs(config) else None
     # An earlier release gave a store no id. To write one now would leave it out of the earlier backups.
-    return MarkCopies(blobs, found.id or keys.tag(place), folders)
+    storage.id = found.id or keys.tag(place)
+    storage.marks = Marks(storage.store, MarkCopies(blobs, storage.id, folders))
+    storage.last_changes = storage.marks.copies.noted_changes()
 
 
 def _named_blobs(config: Config) -> str | None:

@@ -1,4 +1,4 @@
-"""The seals that the ledger had at the latest revocation.
+"""The seals and admin records that the ledger had at the latest revocation.
 
 A run that a revoked key signed counts only by its place in the ledger, and a restore from an earlier backup
 loses that place. The root's home keeps it, so that `recover` can tell such a run from a later forgery.
@@ -11,7 +11,7 @@ from pathlib import Path
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import explained
 from cellmesh.coordinator.ledger.tiles import Tree
-from cellmesh.coordinator.lifecycle.archive_recovery import Seal
+from cellmesh.coordinator.lifecycle.archive_recovery import ADMIN_LEAF, Seal
 from cellmesh.journal.ledger import LeafKind, read_leaf
 
 
@@ -22,8 +22,8 @@ async def keep(home: Home, tree: Tree) -> None:
         with draft.open("w", encoding="utf-8") as file:
             async for leaves in tree.leaves():
                 for leaf in map(read_leaf, leaves):
-                    if leaf.kind is LeafKind.SEAL and leaf.entry is not None:
-                        file.write(f"{leaf.run} {place} {leaf.entry.hex()}\n")
+                    if leaf.kind in (LeafKind.SEAL, LeafKind.ADMIN) and leaf.entry is not None:
+                        file.write(f"{leaf.run or ADMIN_LEAF} {place} {leaf.entry.hex()}\n")
                     place += 1
         draft.replace(_file(home))
 

@@ -10,7 +10,7 @@ from cellmesh.cell.runtime.lease_session import BackgroundTask
 from cellmesh.cell.service.identity import credentials
 from cellmesh.cell.service.schedules.scheduler import keep_scheduling
 from cellmesh.coordinator.ledger import attesting, changes, sequencer
-from cellmesh.coordinator.lifecycle import archive, cold_records, outsiders, retention
+from cellmesh.coordinator.lifecycle import admin_copies, archive, cold_records, outsiders, retention
 
 
 def background_tasks(home: Home, config: Config) -> list[BackgroundTask]:
@@ -19,7 +19,7 @@ def background_tasks(home: Home, config: Config) -> list[BackgroundTask]:
     chosen += [cold_records.keep_moving, keep_scheduling]
     chosen.append(partial(outsiders.keep_reporting, place=blobs_place(home, config)))
     chosen.append(partial(keep_delivering, settings=config.remotes))
-    chosen += [credentials.keep_sweeping, changes.keep_following]
+    chosen += [credentials.keep_sweeping, changes.keep_following, admin_copies.keep_copying]
     if (key := ledger_identity(home)) is not None:
         chosen.append(partial(sequencer.keep_sequencing, identity=key))
     if config.ledger:

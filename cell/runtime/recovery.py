@@ -50,6 +50,8 @@ class Recovery(Struct, frozen=True):
     held: list[str]
     recovered: list[str]
     """Runs that ended after the backup, and came back from the archive."""
+    admin_records: list[str]
+    """The ids of those that were made after the backup, and came back with what they did."""
     detached: dict[str, str]
     """Recovered children, each with a held parent that will start it anew."""
     refused: dict[str, str]
@@ -85,18 +87,35 @@ async def before_joining(storage: Storage, cell: str) -> None:
     while True:
         restore, unchanged = await marks.read_restore(storage.store)
         if restore.recovered:
+            if restore.generation:
+                await _recover_admin_records(storage, restore.generation)
             storage.marks.open(cell, restore.generation)
             return
-        storage.marks.noticed = True
+        storage.marks.noticed, storage.marks.is_sound = True, False
         done = await _recover(storage, restore, unchanged)
         for line in done.remarks():
             log.warning("%s", line)
         log.warning(
-            "the store was restored from a backup. Runs taken back from the archive: %d. Runs held: %d. "
-            "Check what each in `cellmesh runs --status held` did since, then use `cellmesh release`",
+            "the store was restored from a backup. Admin records taken back: %d. Runs taken back from the "
+            "archive: %d. Runs held: %d. Check what each in `cellmesh runs --status held` did since, then "
+            "use `cellmesh release`",
+            len(done.admin_records),
             len(done.recovered),
             len(done.held),
         )
+
+
+async def _recover_admin_records(storage: Storage, generation: int) -> None:
+    """Those that the process which recovered the store was not cleared for, or could not reach."""
+    dealt_with = await marks.admin_generation(storage.store, storage.keyring.held[-1])
+    if dealt_with >= generation or await storage.blobs.is_foreign():
+        return
+    from cellmesh.cell.runtime.admin_recovery import AdminRecovery
+
+    await (admin := AdminRecovery(storage)).load()
+    await admin.finish(generation)
+    for name, cause in admin.refused.items():
+        log.warning("cannot use %s: %s", name, cause)
 
 
 async def _recover(
@@ -104,6 +123,7 @@ async def _recover(
 ) -> Recovery:
     """Runs are changed only while the restore is `unchanged`, so a slow cell undoes no operator's release."""
     # Every cell looks for a restore as it starts, and few find one.
+    from cellmesh.cell.runtime.admin_recovery import AdminRecovery
     from cellmesh.cell.service.schedules import management as schedules
     from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery, RecoveredArchives
 
@@ -115,23 +135,26 @@ async def _recover(
     await schedules.skip_to(store, clock.now() // 1000)
     for signed in storage.trust.revocations:
         await revocations.publish(storage, signed)
-    archives, dropped = RecoveredArchives(), []
+    archives, dropped, admin, seals = RecoveredArchives(), [], AdminRecovery(storage), list(seals)
     try:
         if await storage.blobs.is_foreign():
             raise StoreError(APART)
+        await admin.load(seals)
         await history.caught_up(store.cold)
-        archives = await ArchiveRecovery(storage, unchanged).run(seals)
+        archives = await ArchiveRecovery(storage, unchanged).run(seals, admin.take_vouched)
         dropped = await _drop_empty_messages(storage)
     except Unavailable:
         raise
     except StoreError as error:
         refused["the archive"] = f"{error}. Then stop the cells and run `cellmesh recover`"
+    await admin.finish(restore.generation)
     held.difference_update(archives.recovered)
     since = int(kept.value) if (kept := await store.get(BACKUP_TIME)) else newest
     detail = {"held": len(held), "recovered": len(archives.recovered), "since": since}
     record = [*admin_log.record(storage, Act.RECOVER, "store", detail), Delete(BACKUP_TIME)]
     await marks.write_restore(store, replace(restore, recovered=True), unchanged, record=record)
-    return Recovery(sorted(held), archives.recovered, archives.detached, refused | archives.refused, dropped)
+    refused |= archives.refused | admin.refused
+    return Recovery(sorted(held), archives.recovered, admin.taken, archives.detached, refused, dropped)
 
 
 async def release(storage: Storage, runs: Collection[str] | None) -> list[str]:

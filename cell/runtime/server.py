@@ -10,6 +10,7 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.log import server_logger
+from aiohttp.typedefs import Handler
 
 from cellmesh.cell import api
 from cellmesh.cell.config import Config
@@ -30,6 +31,7 @@ STORE_RETRY_SECONDS = 1.0
 SHUTDOWN_SECONDS = 0.5
 BACKLOG = 1024
 EXPIRY_CHECK_SECONDS = 60
+OWN_PATHS = ("/healthz", "/readyz", "/metrics", PATH)
 
 log = logging.getLogger("cellmesh")
 T = TypeVar("T")
@@ -74,6 +76,7 @@ class Server:
             stack.push_async_callback(observer.close)
             app = self._application()
             app.router.add_get("/metrics", observer.metrics)
+            app.middlewares.append(self._after_recovery)
             api.mount(app, storage, cell, config.api)
             console.mount(app)
             await stack.enter_async_context(_answering(app, listener))
@@ -105,6 +108,13 @@ class Server:
         app.router.add_get("/readyz", self._readiness)
         app.router.add_post(PATH, self._peer)
         return app
+
+    @web.middleware
+    async def _after_recovery(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """A restored store has callers and people who were removed, until it is recovered."""
+        if request.path in OWN_PATHS or (self._cell is not None and self._cell.storage.marks.is_sound):
+            return await handler(request)
+        return await self._starting(request)
 
     async def _starting(self, request: web.Request) -> web.Response:
         detail = "the cell is waiting for its store: try again, or call another cell"

@@ -6,8 +6,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.service.definitions import CONTRACTS, WORKFLOWS
-from cellmesh.cell.service.identity import directory
-from cellmesh.cell.service.remotes import records as remotes
 from cellmesh.cell.service.schedules.management import SCHEDULES
 from cellmesh.coordinator.ledger import admin_log, changes
 from cellmesh.coordinator.ledger.tiles import Tree
@@ -21,7 +19,7 @@ from cellmesh.journal.encryption import MAGIC, Envelope, Locked
 from cellmesh.journal.ledger import LeafKind, admin_leaf
 from cellmesh.journal.store.contract import Item, Modified, Put, Write, scan
 
-PREFIXES = (directory.CALLERS, directory.PEOPLE, remotes.REMOTES, WORKFLOWS, CONTRACTS, SCHEDULES)
+PREFIXES = (*keys.GRANTS, WORKFLOWS, CONTRACTS, SCHEDULES)
 """Each is the name of a kind, and is followed in a key by the tag of a tenant."""
 
 

@@ -19,6 +19,7 @@ from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import RUN_ID
 from cellmesh.coordinator.driver.coordinator import OwnedRun
 from cellmesh.coordinator.ledger import admin_log, changes
+from cellmesh.coordinator.ledger.admin_log import NO_EFFECTS, Effects
 from cellmesh.coordinator.runs import data_keys, summaries
 from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.starts import NewRun
@@ -103,12 +104,13 @@ class Call(Struct, frozen=True):
         *,
         level: str | None = None,
         change: Change | None = None,
+        effects: Effects = NO_EFFECTS,
     ) -> list[Write]:
         """The writes that record an act of administration, for its own commit. `level` is its subject's."""
         signed = admin_log.signed(
             self.storage.signer(), act, subject, detail, tenant=self.tenant, actor=self.actor, change=change
         )
-        return admin_log.writes(self.storage, signed, level)
+        return admin_log.writes(self.storage, signed, level, effects=effects)
 
     async def grant(
         self, act: Act, subject: str, detail: object, unchanged: Modified, value: object, *also: Write

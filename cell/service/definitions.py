@@ -15,6 +15,7 @@ from cellmesh.cell.client.requests import OfDocument
 from cellmesh.cell.client.views import Definition
 from cellmesh.cell.service import grants
 from cellmesh.coordinator.ledger import changes
+from cellmesh.coordinator.ledger.admin_log import Effects
 from cellmesh.coordinator.ledger.changes import Unrecorded
 from cellmesh.coordinator.plans import requirements
 from cellmesh.coordinator.runs import clock, envelopes, keys
@@ -51,6 +52,7 @@ class Recorder(Protocol):
         *,
         level: str | None = None,
         change: Change | None = None,
+        effects: Effects = ...,
     ) -> list[Write]:
         """Gives the writes of an admin record."""
 
@@ -157,11 +159,12 @@ class Definitions:
             definition = replace(fresh, version=version)
             stored = _Stored(definition, sources_of(workflow))
             dropped = earlier[MAX_VERSIONS - 2 :] if writes else []
+            effects = Effects(keys=[each.key for each in writes])
             writes.append(await self._sealed(level, key, stored))
             unchanged = Modified(key, item.modified if item else 0)
             detail = {"digest": fresh.digest, "version": version}
             change, is_next = await changes.change(storage, key, msgspec.json.encode(stored))
-            recorded = record(Act.PUBLISH, workflow.name, detail, level=level, change=change)
+            recorded = record(Act.PUBLISH, workflow.name, detail, level=level, change=change, effects=effects)
             if await storage.store.commit(
                 [*writes, *recorded, *(Delete(each.key) for each in dropped)], [unchanged, is_next]
             ):

@@ -16,6 +16,7 @@ from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.remotes.records import RemoteGateway
 from cellmesh.coordinator.ledger.changes import Unrecorded
+from cellmesh.coordinator.lifecycle import admin_copies
 from cellmesh.coordinator.runs.loading import Damaged, Redacted
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import NotJson
@@ -75,7 +76,12 @@ class Service:
             self._gateway,
             level if above and storage.keyring.holds(above[0]) else None,
         )
-        return await handled(call, request)
+        earlier = storage.uncopied.copy()
+        try:
+            return await handled(call, request)
+        finally:
+            if not storage.uncopied <= earlier:
+                await admin_copies.copy_own(storage)
 
 
 async def handled(call: Call, request: Request[A]) -> A:

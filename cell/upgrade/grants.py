@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from cellmesh.cell.service import adoption
-from cellmesh.cell.service.identity import credentials, directory
+from cellmesh.cell.service.identity import credentials
 from cellmesh.cell.service.identity.credentials import Credential
 from cellmesh.cell.service.identity.directory import Account, Listed
 from cellmesh.cell.service.remotes import records as remotes
@@ -20,8 +20,8 @@ from cellmesh.journal.store.contract import Item, Put, StoreError, Write, scan
 Conversion = Callable[[Item], Awaitable[list[Write]]]
 
 _TENANTS: dict[str, Callable[[bytes], str]] = {
-    directory.CALLERS: lambda value: msgspec.json.decode(value, type=Account).caller.tenant,
-    remotes.REMOTES: lambda value: msgspec.json.decode(value, type=remotes.Kept).tenant,
+    keys.CALLERS: lambda value: msgspec.json.decode(value, type=Account).caller.tenant,
+    keys.REMOTES: lambda value: msgspec.json.decode(value, type=remotes.Kept).tenant,
     credentials.CREDENTIALS: lambda value: msgspec.json.decode(value, type=Credential).tenant,
     keys.RUNS: lambda value: summaries.decode(value).tenant,
 }
@@ -37,9 +37,9 @@ class Format1Grants:
 
     def conversions(self) -> dict[str, Conversion]:
         return {
-            directory.PEOPLE: self._person,
-            directory.CALLERS: self._caller,
-            remotes.REMOTES: self._remote,
+            keys.PEOPLE: self._person,
+            keys.CALLERS: self._caller,
+            keys.REMOTES: self._remote,
             credentials.CREDENTIALS: self._credential,
         }
 

@@ -3,18 +3,39 @@
 import getpass
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import zip_longest
+
+import msgspec
+from msgspec import Struct
 
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.batches import chunks
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import admin
 from cellmesh.journal.admin import Act, Actor, Change
+from cellmesh.journal.encryption import stable_hash
 from cellmesh.journal.ledger import admin_leaf
 from cellmesh.journal.signers import Signer
-from cellmesh.journal.store.contract import Put, Write
+from cellmesh.journal.store.contract import Item, Put, Write
 
 RUNS_PER_RECORD = 1000
+MESSAGES_PER_RECORD = 10_000
+
+
+class Effects(Struct, frozen=True, omit_defaults=True):
+    """What it takes to do an act again after a restore, beyond its record and the item that this names."""
+
+    keys: list[str] = []
+    """Further keys that its commit wrote."""
+    messages: list[bytes] = []
+    """Of each message that it erased, the hash of the ciphertext, which tells nothing once that is gone."""
+    unlists: bool = False
+    """It took the erased runs out of the indexes of labels."""
+
+
+NO_EFFECTS = Effects()
 
 
 def this_user() -> Actor:
@@ -43,13 +64,21 @@ def signed(
     order = at if change is None or act is Act.ADOPT else change.serial
     within = nanoseconds if order >= now else 1_000_000  # In order within a millisecond too.
     id = run_id(order, within.to_bytes(3) + os.urandom(7))
-    return admin.sign(signer, id, at, act, tenant, subject, detail, actor or this_user(), change)
+    return admin.sign(signer, id, min(at, order), act, tenant, subject, detail, actor or this_user(), change)
 
 
 def writes(
-    storage: Storage, record: bytes, level: str | None = None, folder: str | None = None
+    storage: Storage,
+    record: bytes,
+    level: str | None = None,
+    folder: str | None = None,
+    *,
+    effects: Effects | None = NO_EFFECTS,
 ) -> list[Write]:
-    """For the commit of the act. `level` is that of its subject."""
+    """For the commit of the act. `level` is that of its subject.
+
+    The record is queued to be copied to the blob store with its `effects`. With None it comes from there.
+    """
     read = admin.parse(record)
     key = (folder or keys.admin_records(read.tenant)) + read.id
     found: list[Write] = [
@@ -57,19 +86,30 @@ def writes(
         Put(keys.admin_leaf(read.id), admin_leaf(admin.hash_of(record))),
     ]
     if change := read.change:
-        found += [Put(keys.change(change.key, change.serial), key.encode()), Put(keys.stamp(change.key), b"")]
+        found.append(Put(keys.change(change.key, change.serial), key.encode()))
+    if effects is not None:
+        found.append(Put(keys.UNCOPIED + key, msgspec.msgpack.encode(effects)))
+        storage.uncopied.add(key)
     return found
 
 
 def record(
-    storage: Storage, act: Act, subject: str, detail: object = None, *, tenant: str | None = None
+    storage: Storage,
+    act: Act,
+    subject: str,
+    detail: object = None,
+    *,
+    tenant: str | None = None,
+    effects: Effects = NO_EFFECTS,
 ) -> list[Write]:
     """Of an act of this process's own user."""
-    return writes(storage, signed(storage.signer(), act, subject, detail, tenant=tenant))
+    return writes(storage, signed(storage.signer(), act, subject, detail, tenant=tenant), effects=effects)
 
 
-def in_parts(runs: Iterable[str], more: Mapping[str, object] | None = None) -> list[dict[str, object]]:
-    """The details of as many records as it takes to name these runs. There is at least one."""
-    ids = sorted(runs)
-    starts = range(0, len(ids) or 1, RUNS_PER_RECORD)
-    return [{"runs": ids[first : first + RUNS_PER_RECORD], **(more or {})} for first in starts]
+def in_parts(
+    runs: Iterable[str], more: Mapping[str, object], messages: Iterable[Item] = (), *, unlists: bool = False
+) -> Iterator[tuple[dict[str, object], Effects]]:
+    """The details and effects of as many records as an erasure takes. There is at least one."""
+    hashes = chunks([stable_hash(message.value) for message in messages], MESSAGES_PER_RECORD)
+    for ids, some in zip_longest(chunks(sorted(runs), RUNS_PER_RECORD) or [[]], hashes, fillvalue=()):
+        yield {"runs": list(ids), **more}, Effects(messages=list(some), unlists=unlists)

@@ -5,8 +5,8 @@ each item's records in order, and an item counts only if the last of them has it
 older value, a writer must take a record off that list. Serving cells remember it all the same, and an export
 leaves it out, so that an audit finds it dropped.
 
-A process forgets an item's records only if the revision of the item's stamp has gone down. No write can do
-that to a key, so the store has been restored from a backup.
+A process forgets no record, not even after a restore, and its home remembers those of callers, people and
+remotes. So whoever hides a record's copy in the blob store cannot bring an earlier grant back either.
 """
 
 import logging
@@ -26,11 +26,13 @@ from cellmesh.journal.admin import Change
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import Malformed, digest
 from cellmesh.journal.encryption import Locked
-from cellmesh.journal.store.contract import Item, Modified, Page, StoreError, Untouched
+from cellmesh.journal.store.contract import Item, Page, StoreError, Untouched
 
 CACHED = 4096
 """Every call reads its caller, and should not pay for a record and its signature each time."""
 AT_ONCE = 64
+MAX_AHEAD = 24 * 60 * 60 * 1000
+"""A home notes no serial from further in the future, or one false entry would lock a caller out for good."""
 
 T = TypeVar("T")
 Opener = Callable[[Item], Awaitable[tuple[T, bytes]]]
@@ -54,6 +56,7 @@ async def change(storage: Storage, key: str, content: bytes | None) -> tuple[Cha
 
     It goes by the clock where it can, so that it also follows the changes that a restore has lost.
     """
+    await storage.marks.require_recovered()
     is_next = Untouched(keys.changes(key), (await _last(storage, key)).revision)
     serial = max(storage.last_changes.get(key, 0) + 1, clock.now())
     return Change(key, serial, content and digest(content)), is_next
@@ -61,6 +64,21 @@ async def change(storage: Storage, key: str, content: bytes | None) -> tuple[Cha
 
 async def has_any(storage: Storage, key: str) -> bool:
     return key in storage.last_changes or bool((await _last(storage, key)).items)
+
+
+async def last_serial(storage: Storage, key: str) -> int:
+    """As the store has it. 0 if it has none."""
+    return max((_serial(entry.key) for entry in (await _last(storage, key)).items), default=0)
+
+
+async def named(storage: Storage, key: str) -> str:
+    """For a message: its kind and name, or else its key."""
+    for entry in (await _last(storage, key)).items:
+        with suppress(Locked, Malformed):
+            if item := await storage.store.get(entry.value.decode(errors="replace")):
+                record = admin.parse(storage.keyring.decrypt(item.key, item.value))
+                return f"the {key.partition('/')[0]} {record.subject!r} of the tenant {record.tenant!r}"
+    return key
 
 
 async def checked(storage: Storage, item: Item | None, opener: Opener[T]) -> Recorded[T] | None:
@@ -107,7 +125,7 @@ async def last_record(storage: Storage, key: str) -> bytes:
     record = admin.parse(signed := storage.keyring.decrypt(item.key, item.value))
     if (made := record.change) is None or keys.change(made.key, made.serial) != entry.key:
         raise Untrusted("the admin record that is listed last for it is another's")
-    if made.serial < storage.last_changes[key]:
+    if made.serial < storage.last_changes.get(key, 0):
         raise Untrusted(f"this process has seen a later admin record of {record.subject!r}")
     return signed
 
@@ -116,12 +134,16 @@ async def keep_following(storage: Storage, session: CellSession) -> None:
     async with aclosing(storage.store.watch(keys.CHANGES)) as watch:
         async for changes in watch:
             for name in changes.items:
-                if not name.endswith(keys.STAMP):
-                    _remember(storage, name)  # Also one that is deleted: it was there.
-            for name, item in changes.items.items():
-                key = name.removeprefix(keys.CHANGES).removesuffix(keys.STAMP)
-                if name.endswith(keys.STAMP) and _has_gone_back(storage, key, item):
-                    await _last(storage, key)
+                remember(storage, name)  # Also one that is deleted: it was there.
+
+
+def remember(storage: Storage, entry: str) -> None:
+    """Given the key of an entry in an item's list."""
+    key, serial = entry.removeprefix(keys.CHANGES).rpartition("/")[0], _serial(entry)
+    if serial > storage.last_changes.get(key, 0):
+        storage.last_changes[key] = serial
+        if key.startswith(keys.GRANTS) and serial < clock.now() + MAX_AHEAD:
+            storage.marks.copies.note_change(key, serial)
 
 
 async def _confirm(storage: Storage, item: Item, content: bytes) -> Confirmed:
@@ -145,34 +167,16 @@ async def _confirm(storage: Storage, item: Item, content: bytes) -> Confirmed:
 
 
 async def _last(storage: Storage, key: str) -> Page:
-    store = storage.store
-    while True:
-        page = await store.range(keys.changes(key), limit=1, reverse=True)
-        for entry in page.items:
-            _remember(storage, entry.key)
-        if not _has_gone_back(storage, key, stamp := await store.get(keys.stamp(key))) or stamp is None:
-            return page
-        # A member of etcd may answer a read with old data, but it judges a commit on the newest.
-        seen = storage.stamps[key], storage.last_changes.get(key)
-        if await store.commit((), [Modified(stamp.key, stamp.modified)]) is None:
-            return page
-        if seen == (storage.stamps[key], storage.last_changes.get(key)):
-            log.warning("%s is as it was in the backup from which the store was restored", key)
-            storage.stamps[key], storage.last_changes[key] = stamp.modified, 0
+    page = await storage.store.range(keys.changes(key), limit=1, reverse=True)
+    for entry in page.items:
+        remember(storage, entry.key)
+    return page
 
 
-def _has_gone_back(storage: Storage, key: str, stamp: Item | None) -> bool:
-    """If not, its revision is remembered."""
-    if stamp is None:
-        return False
-    highest = storage.stamps[key] = max(storage.stamps.get(key, 0), stamp.modified)
-    return stamp.modified < highest
-
-
-def _remember(storage: Storage, entry: str) -> None:
-    key, _, serial = entry.removeprefix(keys.CHANGES).rpartition("/")
+def _serial(entry: str) -> int:
     with suppress(ValueError):
-        storage.last_changes[key] = max(storage.last_changes.get(key, 0), int(serial))
+        return int(entry.rpartition("/")[2])
+    return 0
 
 
 @lru_cache(CACHED)

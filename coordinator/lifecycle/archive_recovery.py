@@ -6,7 +6,7 @@ A run comes back in one commit, and what goes before that commit is safe to repe
 import os
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -60,9 +60,12 @@ from cellmesh.journal.store.contract import (
     scan,
 )
 
+ADMIN_LEAF = "admin"
+"""In a `Seal`, in place of a run."""
+
 
 class Seal(NamedTuple):
-    """One that the ledger had before a revocation, by the word of the root's home."""
+    """A seal or admin record that the ledger had before a revocation, by the word of the root's home."""
 
     run: str
     place: int
@@ -92,7 +95,10 @@ class ArchiveRecovery:
         self._seals: dict[str, Seal] = {}
         self._result = RecoveredArchives()
 
-    async def run(self, seals: Iterable[Seal] = ()) -> RecoveredArchives:
+    async def run(
+        self, seals: Iterable[Seal] = (), make_way: Callable[[int | None], Awaitable[None]] | None = None
+    ) -> RecoveredArchives:
+        """`make_way` queues the other leaves that belong before a revocation's place, or with None any."""
         async for name in self._storage.blobs.direct.names("archive"):
             if volume := volumes.id_in(name):
                 await self._look_through(volume)
@@ -107,25 +113,23 @@ class ArchiveRecovery:
         places = sorted(revocations.parse(body).place for body, _ in self._storage.trust.revocations)
         turns = {run: bisect(places, seal.place) for run, seal in self._seals.items()}
         # A seal from before a revocation goes first, so that its new leaf is before that place too.
-        for run in sorted(self._unknown, key=lambda run: (turns.get(run, len(places)), run)):
-            for name in self._unknown[run]:
-                try:
-                    await self._take(run, name)
-                except Unavailable:
-                    raise
-                except (
-                    StoreError,
-                    Malformed,
-                    Invalid,
-                    Untrusted,
-                    Declined,
-                    DocumentError,
-                    ValidationError,
-                ) as error:
-                    self._result.refused[f"{run} in {name}" if volumes.id_in(name) else name] = str(error)
+        for turn, place in enumerate([*places, None]):
+            if make_way is not None:
+                await make_way(place)
+            for run in sorted(run for run in self._unknown if turns.get(run, len(places)) == turn):
+                for name in self._unknown[run]:
+                    await self._try(run, name)
         for run, pack in repacked.items():
             await self._follow_erased_logs(run, pack)
         return self._result
+
+    async def _try(self, run: str, name: str) -> None:
+        try:
+            await self._take(run, name)
+        except Unavailable:
+            raise
+        except (StoreError, Malformed, Invalid, Untrusted, Declined, DocumentError, ValidationError) as error:
+            self._result.refused[f"{run} in {name}" if volumes.id_in(name) else name] = str(error)
 
     async def _follow_erased_logs(self, run: str, pack: str) -> None:
         """A redaction may have taken only logs of a run, and so left no archive to find."""

@@ -1,4 +1,4 @@
-"""Erasing what the store keeps of an ended run beside its journal. Each function is safe to repeat."""
+"""Erasing an ended run, and what the store keeps beside its journal. Each function is safe to repeat."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Collection
 import msgspec
 from msgspec.structs import astuple, replace
 
+from cellmesh.coordinator.lifecycle import archive, attachments, tidying
 from cellmesh.coordinator.runs import admission_queues, data_keys, envelopes, keys, notices, owners, summaries
 from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.data_keys import Labels
@@ -13,6 +14,7 @@ from cellmesh.coordinator.runs.inboxes import Sent
 from cellmesh.coordinator.runs.starts import Keyed
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.journal.redaction import Selection
 from cellmesh.journal.store.contract import Condition, Delete, DeletePrefix, Item, Modified, Put, Write, scan
 
 
@@ -67,6 +69,16 @@ async def forget_messages(storage: Storage, runs: Collection[str]) -> None:
 async def _sent(storage: Storage) -> AsyncIterator[tuple[Item, Sent]]:
     async for item in scan(storage.store, keys.SENT):
         yield item, msgspec.json.decode(item.value, type=Sent)
+
+
+async def redact(storage: Storage, selection: Selection) -> None:
+    """The first run goes last, since a repeat traces copies from it."""
+    await attachments.erase(storage, await attachments.chosen(storage, selection))
+    for run in reversed(selection.runs):
+        if run in selection.entries:
+            await archive.rewrite(storage, run, selection.applied)
+        else:  # An earlier try may have died between the two halves of a rewrite.
+            await tidying.tidy(storage, run)
 
 
 async def drop_labels(storage: Storage, run: str, chosen: Callable[[str], bool] = bool) -> None:

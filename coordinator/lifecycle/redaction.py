@@ -76,8 +76,8 @@ async def perform(storage: Storage, redaction: Redaction) -> None:
     run, selection = redaction.run, redaction.selection
     if redaction:  # First, since the erasing takes many commits.
         counts = {"payloads": sum(map(len, selection.entries.values()))}
-        for detail in admin_log.in_parts(selection.entries, counts):
-            record = admin_log.record(storage, Act.REDACT, run.id, detail, tenant=run.tenant)
+        for detail, effects in admin_log.in_parts(selection.entries, counts, redaction.messages):
+            record = admin_log.record(storage, Act.REDACT, run.id, detail, tenant=run.tenant, effects=effects)
             await storage.store.commit(record)
     for message in redaction.messages:
         await erasure.drop_message(storage, message)
@@ -97,6 +97,7 @@ async def perform(storage: Storage, redaction: Redaction) -> None:
 
 
 async def _check(storage: Storage, runs: list[str]) -> None:
+    await storage.marks.require_recovered()
     policy, _ = await retention_policy.stored(storage)
     for run in runs:
         if (found := await summaries.read(storage.store, run)) is None:

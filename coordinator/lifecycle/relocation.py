@@ -16,7 +16,19 @@ from cellmesh.coordinator.runs.segments import Trimmed
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import Blobs, DeletePrefix, Modified, Put, Store, StoreError, Write, scan
 
-FOLDERS = ("archive", "runs", "messages", "workflows", "files", "logs", "ledger", "cold", "marks", "probe")
+FOLDERS = (
+    "admin",
+    "archive",
+    "runs",
+    "messages",
+    "workflows",
+    "files",
+    "logs",
+    "ledger",
+    "cold",
+    "marks",
+    "probe",
+)
 """With the earlier probes, by which a store that is restored from before the move knows its blobs."""
 COPIES_AT_ONCE = 16
 
@@ -82,7 +94,7 @@ async def _copy(name: str, source: Blobs, target: Blobs) -> bool:
     data, there = await source.get(name), await target.get(name)
     if data is None or data == there or (there is not None and name.startswith("probe/")):
         return False
-    if there is not None and not name.startswith("marks/"):
+    if there is not None and not name.startswith(("marks/", "admin/")):
         raise StoreError(
             f"the new blob store already has another {name}, so the mesh keeps its blob store: "
             "name an empty folder or prefix"

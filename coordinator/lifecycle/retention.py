@@ -224,6 +224,7 @@ async def _sweep_runs(
 ) -> Left | None:
     """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
     store, cutoff = storage.store, now - round(days * DAY)
+    await storage.marks.require_recovered()
     in_force, unchanged = await retention_policy.stored(storage)
     policy, dropped = policy or [unchanged], list[str]()
     is_first, tried, deleted = True, 0, 0

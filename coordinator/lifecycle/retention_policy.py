@@ -150,6 +150,7 @@ async def _replace(
     detail: object,
     tenant: str | None = None,
 ) -> Policy:
+    await storage.marks.require_recovered()
     policy = replace(policy, mesh=storage.trust.mesh, time=max(clock.now(), policy.time + 1))
     root = Signer.of_root(storage.trust, root_key)
     record = admin_log.signed(root, act, subject, detail, tenant=tenant, at=policy.time)

@@ -8,22 +8,25 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
 from cellmesh.journal.records import Signed
-from cellmesh.journal.store.contract import Item, Put, Store, Write, scan
+from cellmesh.journal.store.contract import Put, Store, Write, scan
 
 REVOKED = "revoked/"
 
 log = logging.getLogger("cellmesh")
 
 
+def key_of(signed: Signed) -> str:
+    return REVOKED + digest(b"".join(signed)).hex()
+
+
 async def publish(storage: Storage, signed: Signed, *record: Write) -> None:
     storage.trust.revoke(signed)
-    data = b"".join(signed)
-    await storage.store.commit([Put(REVOKED + digest(data).hex(), data), *record])
+    await storage.store.commit([Put(key_of(signed), b"".join(signed)), *record])
 
 
 async def load(store: Store, trust: Trust) -> None:
     async for item in scan(store, REVOKED):
-        _learn(trust, item)
+        learn(trust, item.key, item.value)
 
 
 async def follow(storage: Storage, session: CellSession) -> None:
@@ -32,12 +35,12 @@ async def follow(storage: Storage, session: CellSession) -> None:
         async for changes in watch:
             for item in changes.items.values():
                 if item is not None:
-                    _learn(storage.trust, item)
+                    learn(storage.trust, item.key, item.value)
             storage.trust.check(session.identity.certificate_bytes)
 
 
-def _learn(trust: Trust, item: Item) -> None:
+def learn(trust: Trust, key: str, value: bytes) -> None:
     try:
-        trust.revoke((item.value[:-SIGNATURE_SIZE], item.value[-SIGNATURE_SIZE:]))
+        trust.revoke((value[:-SIGNATURE_SIZE], value[-SIGNATURE_SIZE:]))
     except (Malformed, Untrusted) as error:
-        log.warning("%s in the store is ignored: %s", item.key, error)
+        log.warning("%s in the store is ignored: %s", key, error)

@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec import Struct
 
+from cellmesh.coordinator.lifecycle import admin_copies
 from cellmesh.coordinator.runs import archives, attempt_logs, keys, volumes
 from cellmesh.coordinator.runs.batches import batches, each
 from cellmesh.coordinator.runs.blobs import APART
@@ -38,6 +39,8 @@ async def rewrap(storage: Storage) -> Rewrapped:
         await each(rewrapping.item, items)
     async for ids in batches(storage.archives.volumes.ids(), volumes.VOLUMES_AT_ONCE):
         await each(rewrapping.volume, ids)
+    async for names in batches(storage.blobs.direct.names(admin_copies.FOLDER), KEYS_AT_ONCE):
+        await each(rewrapping.admin_copy, names)
     await storage.store.mover.purge()
     await _require_blobs(storage)
     return rewrapping.done
@@ -75,6 +78,12 @@ class _Rewrapping:
         if count := sum(map(bool, new.values())):
             await retrying(lambda: shared.change(volume, edit=new))
             self.done.count += count
+
+    async def admin_copy(self, name: str) -> None:
+        blobs = self._storage.blobs
+        while (old := await blobs.direct.get(name)) and (new := self._rewrapped(name, old)):
+            if await retrying(partial(blobs.swap, name, old, new)):
+                self.done.count += 1
 
     async def settle(self, note: str, name: str) -> None:
         record = await self._store.get(note.removeprefix(NOTES))

@@ -40,7 +40,9 @@ ADMIN = "admin/"
 """Admin records, by tenant and then in order of time."""
 CHANGES = "change/"
 """The keys of the admin records that have changed each item, in order."""
-STAMP = ".stamp"
+UNCOPIED = "uncopied/"
+"""Followed by the key of an admin record that may have no copy in the blob store."""
+GRANTS = CALLERS, PEOPLE, REMOTES = "caller/", "person/", "remote/"
 LEVELS = "levels"
 """The public keys of the clearance levels."""
 LEDGER_HEAD = "ledger/head"
@@ -197,11 +199,6 @@ def changes(key: str) -> str:
 
 def change(key: str, serial: int) -> str:
     return f"{changes(key)}{serial:016d}"
-
-
-def stamp(key: str) -> str:
-    """Written with each change of an item, so that only a restore of the store can lower its revision."""
-    return CHANGES + key + STAMP
 
 
 def placed(run: str) -> str:

@@ -23,6 +23,8 @@ SIZE = 252
 """Of a mark without its checksum. One size, so that one write replaces it."""
 SUPERSEDED_AFTER = 7 * 24 * 60 * 60 * 1000
 """A cell deletes the marks that are this much older than its own. Their cells may be gone."""
+CHANGES = "changes"
+"""Beside the marks on a machine: the changes of callers, people and remotes that were seen there."""
 
 log = logging.getLogger("cellmesh")
 
@@ -50,9 +52,7 @@ class MarkCopies:
         self._name = keys.tag(cell)
         for folder in self._folders:
             with suppress(OSError):  # A home may be read-only.
-                folder.parent.mkdir(0o700, exist_ok=True)
-                folder.mkdir(0o700, exist_ok=True)
-                self._files.append(os.open(folder / self._name, os.O_WRONLY | os.O_CREAT, 0o600))
+                self._files.append(_open(folder / self._name))
         if not self._files and self._blobs is None:
             log.warning("a restored store would go unnoticed: name a blob store, or make the home writable")
 
@@ -85,9 +85,33 @@ class MarkCopies:
         if self._unsaved is mark:
             self._unsaved = None
 
+    async def save_apart(self, name: str, mark: Mark) -> None:
+        """A mark that is no cell's own."""
+        for folder in self._folders:
+            with suppress(OSError), open(_open(folder / name), "wb") as file:
+                file.write(_pack(mark))
+        if self._blobs is not None and await self._blobs.is_seen():
+            await self._blobs.direct.put(f"{self._prefix}/{name}", _pack(mark))
+
+    def note_change(self, key: str, serial: int) -> None:
+        for folder in self._folders:
+            with suppress(OSError), open(_open(folder / CHANGES, os.O_APPEND), "wb") as file:
+                file.write(f"\n{key} {serial}".encode())
+
+    def noted_changes(self) -> dict[str, int]:
+        """By key, the highest serial."""
+        noted: dict[str, int] = {}
+        for folder in self._folders:
+            with suppress(OSError):
+                for line in (folder / CHANGES).read_text(errors="replace").splitlines():
+                    with suppress(ValueError):
+                        key, serial = line.split()
+                        noted[key] = max(noted.get(key, 0), int(serial))
+        return noted
+
     def local(self) -> list[Mark]:
         found = []
-        for file in [file for folder in self._folders for file in folder.glob("*")]:
+        for file in [file for folder in self._folders for file in folder.glob("*") if file.name != CHANGES]:
             with suppress(OSError):  # It may be another user's.
                 found.append(_unpack(file.read_bytes()))
         return [mark for mark in found if mark is not None]
@@ -101,6 +125,12 @@ class MarkCopies:
         blobs = self._blobs.direct
         names = [name async for name in blobs.names(self._prefix)]
         return {name: mark for name in names if (mark := _unpack(await blobs.get(name) or b""))}
+
+
+def _open(file: Path, flags: int = 0) -> int:
+    for folder in (file.parent.parent, file.parent):
+        folder.mkdir(0o700, exist_ok=True)
+    return os.open(file, os.O_WRONLY | os.O_CREAT | flags, 0o600)
 
 
 def _pack(mark: Mark) -> bytes:

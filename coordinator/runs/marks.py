@@ -39,6 +39,14 @@ RESTORED = (
     "check them, then use `cellmesh release`"
 )
 """Why a run is held."""
+ADMIN_GENERATION = "restore-admin/"
+"""By level, the latest restore after which the admin records of that level were sought in the blob store."""
+UNRECOVERED = (
+    "the store was restored from a backup, and lacks what admins did since: repeat this once a cell has "
+    "started, or `cellmesh recover` has ended"
+)
+NO_RUN = "~"
+"""In the mark of an admin record. It sorts after every run, so no deletion of runs excuses a lost record."""
 SAVE_SECONDS = 1.0
 CHECK_SECONDS = 2.0
 INSPECT_SECONDS = 60.0
@@ -69,11 +77,23 @@ async def write_restore(
     return await store.commit([Put(RESTORE, msgspec.json.encode(restore)), *record], conditions) is not None
 
 
+async def admin_generation(store: Store, level: str) -> int:
+    item = await store.get(ADMIN_GENERATION + level)
+    return 0 if item is None else int(item.value)
+
+
+async def note_admin_generation(store: Store, levels: Sequence[str], generation: int) -> None:
+    for level in levels:
+        await store.commit([Put(ADMIN_GENERATION + level, b"%d" % generation)])
+
+
 class Marks:
     def __init__(self, store: TieredStore, copies: MarkCopies) -> None:
-        self._store, self._copies = store, copies
+        self._store, self.copies = store, copies
         self.noticed = False
         """A restore was noticed or recovered from while this process ran."""
+        self.is_sound = False
+        """The cell has found that the store was not restored, or has been recovered since."""
         self._generation = 0
         self._latest: Mark | None = None
         self._inspected: list[Mark] = []
@@ -92,8 +112,21 @@ class Marks:
         if revision > self._revision:
             self._latest = Mark(self._generation, run, segment, clock.now())
             self._revision, self.guard = revision, (Modified(segment, revision),)
-            self._copies.write(self._latest)
+            self.copies.write(self._latest)
             self._advanced.set()
+
+    async def administered(self, record: str) -> None:
+        """The admin record under this key is durable. A store that loses it may have lost no append."""
+        mark = Mark((await read_restore(self._store))[0].generation, NO_RUN, record, clock.now())
+        await self.copies.save_apart("admin", mark)
+
+    async def require_recovered(self) -> None:
+        """Before a deletion or a change that goes by what admins have set. Raises `Unavailable`."""
+        with suppress(StoreError, TimeoutError):  # A caller must be removable while the blob store is away.
+            async with asyncio.timeout(CHECK_SECONDS):
+                await self.inspect()
+        if not (await read_restore(self._store))[0].recovered:
+            raise Unavailable(UNRECOVERED)
 
     async def commit(self, writes: Sequence[Write], conditions: Sequence[Condition]) -> int | None:
         """As the store's, but refused by a store that has lost this process's latest append."""
@@ -130,7 +163,8 @@ class Marks:
 
     def open(self, cell: str, generation: int) -> None:
         """Begin to mark the appends of a cell that is about to join."""
-        self._copies.open(cell)
+        self.copies.open(cell)
+        self.is_sound = True
         if generation != self._generation:
             self._generation, self._latest, self._revision, self.guard = generation, None, 0, ()
         if self._latest is None:
@@ -149,6 +183,7 @@ class Marks:
                         async with asyncio.timeout(CHECK_SECONDS):
                             await changed.wait()
                     changed.clear()
+                self.is_sound = False
                 for task in tasks:
                     task.cancel()
         except* StoreError as errors:
@@ -157,8 +192,8 @@ class Marks:
     async def close(self) -> None:
         with suppress(StoreError, TimeoutError):
             async with asyncio.timeout(LAST_SAVE_SECONDS):
-                await self._copies.save()
-        self._copies.close()
+                await self.copies.save()
+        self.copies.close()
 
     async def _seems_intact(self) -> bool:
         with suppress(Unavailable):
@@ -179,7 +214,7 @@ class Marks:
         await self._advanced.wait()
         self._advanced.clear()
         try:
-            await self._copies.save()
+            await self.copies.save()
         except StoreError:
             self._advanced.set()
             raise
@@ -190,9 +225,9 @@ class Marks:
         await repeatedly("checking for a restore", INSPECT_SECONDS, self.inspect)
 
     async def _all(self) -> list[Mark]:
-        marks = [*filter(None, [self._latest]), *self._copies.local()]
+        marks = [*filter(None, [self._latest]), *self.copies.local()]
         try:
-            return marks + await self._copies.shared()
+            return marks + await self.copies.shared()
         except StoreError as error:
             if not marks and (await self._store.range(keys.RUNS, limit=1)).items:
                 raise type(error)(f"cannot tell whether the store was restored: {error}") from None

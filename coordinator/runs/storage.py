@@ -76,6 +76,8 @@ class Storage:
     ) -> None:
         self.blobs, self.trust = MeshBlobs(store, blobs, named=named), trust
         self.store = store = TieredStore(store, self.blobs)
+        self.id = "0"
+        """Tells the stores of one mesh apart, for what each keeps elsewhere."""
         self.marks = Marks(self.store, MarkCopies(self.blobs))
         self.keyring, self.segments = keyring, Segments(store, self.blobs, keyring)
         self.archives, self._bases = Archives(store, self.blobs, keyring), Cache()
@@ -101,8 +103,8 @@ class Storage:
         """When the latest retention policy that this process has seen was signed."""
         self.last_changes: dict[str, int] = {}
         """By key, the highest serial that this process has seen of what admins set."""
-        self.stamps: dict[str, int] = {}
-        """By key, the highest revision at which it has seen the stamp of such an item."""
+        self.uncopied: set[str] = set()
+        """The keys of the admin records that this process has made, and is yet to copy to the blob store."""
         self.confirmed: dict[str, Confirmed] = {}
         """By key, the least recently used first."""
         self.clock = Clock()

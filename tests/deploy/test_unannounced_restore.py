@@ -15,6 +15,7 @@ from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
 from cellmesh.coordinator.runs import clock, marks
+from cellmesh.coordinator.runs.mark_copies import CHANGES
 from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.journal.store.blobs import FolderBlobs
 from cellmesh.journal.store.contract import Put, StoreError
@@ -159,7 +160,7 @@ async def test_a_snapshot_of_etcd_is_noticed(tmp_path, cells_are):
 
             await until(lambda: retrying(recovered))
             assert await is_held(cells, goes_on)
-            assert [each.roles for each in await cells.client.people()] == [("finance",)]
+            assert [each.roles for each in await cells.client.people()] == [("sales",)]
             assert (await cells.client.get(ends)).status == "completed"
             fresh = (await cells.run(chain(step()))).id
             assert [each for each in cells.effects() if each["run"] != fresh] == effects
@@ -170,7 +171,9 @@ async def test_a_snapshot_of_etcd_is_noticed(tmp_path, cells_are):
 
 def is_saved(folder):
     """Whether the blob store has the marks that the home has."""
-    local, shared = ({file.read_bytes() for file in folder.glob(f"{at}/*/[!~]*")} for at in MARKS)
+    local, shared = (
+        {file.read_bytes() for file in folder.glob(f"{at}/*/[!~]*") if file.name != CHANGES} for at in MARKS
+    )
     return local - {b""} <= shared
 
 

@@ -10,7 +10,7 @@ from cellmesh.cell.remotes.settings import RemoteSettings
 from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.runtime.membership import NameTaken
 from cellmesh.coordinator.ledger import changes, sequencer
-from cellmesh.coordinator.lifecycle import archive
+from cellmesh.coordinator.lifecycle import admin_copies, archive
 from cellmesh.coordinator.plans import plans_for
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Trust, certify, root_text
@@ -53,7 +53,7 @@ class Mesh:
     def add_host(self, name, clearance, settings, background_tasks):
         features, tasks = self.world.features, [*background_tasks]
         if not features.isdisjoint(("administration", "schedules", "remotes")):
-            tasks.append(changes.keep_following)
+            tasks += [changes.keep_following, admin_copies.keep_copying]
         if "archive" in features:
             tasks.append(archive.keep_archiving)
         if "ledger" in features:

@@ -97,13 +97,13 @@ class Upkeep(Bench):
         return audit(io.BytesIO(await self.exported()), self.home.trust(), since, **options)
 
     def blobs(self):
-        """The blobs in the home's folder, by name, but for the probe, the marks and empty volumes."""
+        """The home's blobs, by name, but for the probe, the marks, admin records and empty volumes."""
         root = self.home.path / "blobs"
         files = {str(file.relative_to(root)): file for file in root.rglob("*") if file.is_file()}
         return {
             name: file
             for name, file in files.items()
-            if not name.startswith(("probe/", "marks/"))
+            if not name.startswith(("probe/", "marks/", "admin/"))
             and not (volumes.id_in(name) and file.read_bytes() == b"\x80")
         }
 

@@ -11,16 +11,18 @@ from msgspec.structs import replace
 from cellmesh.cell.client.views import Caller, Person
 from cellmesh.cell.service import grants
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
-from cellmesh.coordinator.ledger import changes
+from cellmesh.coordinator.ledger import admin_log, changes
+from cellmesh.coordinator.ledger.admin_log import Effects
 from cellmesh.coordinator.ledger.changes import Recorded
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.keys import CALLERS, PEOPLE
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import Scheme
+from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Certificate
 from cellmesh.journal.store.contract import Modified, Put, Store
 
-CALLERS = "caller/"
-PEOPLE = "person/"
+RECERTIFIED = "recertified/"
 
 
 class Account(Struct, frozen=True):
@@ -105,12 +107,16 @@ def person_key(tenant: str, name: str) -> str:
 
 def recertified_key(name: str) -> str:
     """A certificate is the whole mesh's, not a tenant's."""
-    return f"recertified/{keys.tag(name)}"
+    return RECERTIFIED + keys.tag(name)
 
 
-async def recertify(store: Store, certificate: Certificate) -> None:
-    record = Recertified(1, certificate.not_before, certificate.roles)
-    await store.commit([Put(recertified_key(certificate.name), msgspec.json.encode(record))])
+async def recertify(storage: Storage, certificate: Certificate) -> None:
+    key, kept = recertified_key(certificate.name), Recertified(1, certificate.not_before, certificate.roles)
+    detail = {"purpose": certificate.purpose, "roles": certificate.roles}
+    record = admin_log.record(
+        storage, Act.WITHDRAW_ROLES, certificate.name, detail, effects=Effects(keys=[key])
+    )
+    await storage.store.commit([Put(key, msgspec.json.encode(kept)), *record])
 
 
 async def certified_roles(store: Store, certificate: Certificate) -> tuple[str, ...]:

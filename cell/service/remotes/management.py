@@ -17,7 +17,7 @@ from cellmesh.coordinator.runs import remote_links
 from cellmesh.coordinator.runs.remote_links import Refusal, Silent, Want
 from cellmesh.executors.subgraph import DEFAULT_REMOTE, Subgraph
 from cellmesh.journal.admin import Act
-from cellmesh.journal.store.contract import Delete, Modified, Put, Unavailable, Write, scan
+from cellmesh.journal.store.contract import Modified, Unavailable, scan
 
 MAX_REMOTES = 1000
 """Of one tenant."""
@@ -41,7 +41,7 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
             call.storage, await _changed(call, old, request), call.storage.signer().clearance
         )
         detail = msgspec.structs.asdict(kept.remote) | {"default": request.default}
-        marking = await _marking(call, request.name, request.default)
+        marking = await records.marking(store, call.tenant, request.name, request.default)
         revision = await call.grant(Act.SAVE_REMOTE, request.name, detail, unchanged, kept, *marking)
     warning = None
     try:
@@ -62,7 +62,7 @@ async def remove(call: Call, request: wire.RemoveRemote) -> None:
         unchanged = await _require(call, name)
         if user := await _user(call, name):
             raise Conflict(f"the remote {name!r} cannot be removed, since {user}: disable it instead", "name")
-        marking = await _marking(call, name, False)
+        marking = await records.marking(call.storage.store, call.tenant, name, False)
         if await call.grant(Act.REMOVE_REMOTE, name, None, unchanged, None, *marking):
             return
 
@@ -117,14 +117,6 @@ async def _changed(call: Call, old: Kept | None, request: wire.SaveRemote) -> Ke
     if all(getattr(remote, field) == getattr(old.remote, field) for field in _REACH):
         return replace(old, remote=remote)
     return Kept(1, call.tenant, replace(remote, partner=None))
-
-
-async def _marking(call: Call, name: str, default: bool | None) -> list[Write]:
-    key = records.mark_key(call.tenant)
-    if default:
-        return [Put(key, name.encode())]
-    unmark = default is False and await records.marked(call.storage.store, call.tenant) == name
-    return [Delete(key)] if unmark else []
 
 
 async def _handshake(call: Call, kept: Kept, revision: int) -> Kept:

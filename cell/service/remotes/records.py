@@ -10,12 +10,11 @@ from cellmesh.cell.client.remotes import Remote, Terms
 from cellmesh.cell.client.views import Definition
 from cellmesh.cell.service import grants
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.keys import REMOTES
 from cellmesh.coordinator.runs.remote_links import Refusal
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.subgraph import DEFAULT_REMOTE
-from cellmesh.journal.store.contract import Modified, Store
-
-REMOTES = "remote/"
+from cellmesh.journal.store.contract import Delete, Modified, Put, Store, Write
 
 
 class Kept(Struct, frozen=True):
@@ -70,6 +69,12 @@ def capped(storage: Storage, kept: Kept, level: str) -> Kept:
 async def marked(store: Store, tenant: str) -> str | None:
     item = await store.get(mark_key(tenant))
     return None if item is None else item.value.decode()
+
+
+async def marking(store: Store, tenant: str, name: str, default: bool | None) -> list[Write]:
+    if default:
+        return [Put(mark_key(tenant), name.encode())]
+    return [Delete(mark_key(tenant))] if default is False and await marked(store, tenant) == name else []
 
 
 async def listed(storage: Storage, tenant: str) -> list[Remote]:

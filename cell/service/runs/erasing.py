@@ -10,7 +10,7 @@ from cellmesh.cell.client.erasure import Erase, Erased
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
-from cellmesh.coordinator.lifecycle import archive, attachments, erasure, retention_policy, tidying
+from cellmesh.coordinator.lifecycle import erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
 from cellmesh.coordinator.runs import inboxes, keys, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary
@@ -28,6 +28,7 @@ RUNS_AT_ONCE = 8
 
 @handles
 async def erase(call: Call, request: Erase) -> Erased:
+    await call.storage.marks.require_recovered()
     policy, _ = await retention_policy.stored(call.storage)
     if request.correlation is not None and request.label is None:
         return await _Erasure(call, By.CORRELATION, request.correlation, request, policy).perform()
@@ -63,7 +64,8 @@ class _Erasure:
         await self._find(listed := await self._indexed())
         messages, doomed = 0, await self._messages()
         if self.theirs or doomed:
-            await self._record(self.theirs, {"messages": len(doomed)})
+            unlists = not self.failed and listed.issuperset(self.live.values())
+            await self._record(self.theirs, {"messages": len(doomed)}, doomed, unlists=unlists)
         # Before the payloads, which name the inboxes, and before the takers of messages are sought.
         for message in doomed:
             messages += dry_run or await erasure.drop_message(storage, message)
@@ -92,11 +94,19 @@ class _Erasure:
             notes=sorted(self.notes),
         )
 
-    async def _record(self, runs: Iterable[str], more: dict[str, object]) -> None:
+    async def _record(
+        self,
+        runs: Iterable[str],
+        more: dict[str, object],
+        messages: Iterable[Item] = (),
+        *,
+        unlists: bool = False,
+    ) -> None:
         """Before anything goes, since that takes many commits. It names the runs, and never the customer."""
-        for detail in () if self.request.dry_run else admin_log.in_parts(runs, more):
+        parts = admin_log.in_parts(runs, more, messages, unlists=unlists)
+        for detail, effects in () if self.request.dry_run else parts:
             await self.call.storage.store.commit(
-                self.call.record(Act.ERASE, f"by {self.by.name.lower()}", detail)
+                self.call.record(Act.ERASE, f"by {self.by.name.lower()}", detail, effects=effects)
             )
 
     async def _indexed(self) -> set[str]:
@@ -244,26 +254,16 @@ class _Erasure:
             is_copy = selection.matches if selection.needles else bool
             for run in selection.entries:
                 await erasure.drop_labels(self.call.storage, run, is_copy)
-            await self._redact(selection)
+            await erasure.redact(self.call.storage, selection)
 
     async def _erase_run(self, run: str) -> None:
         selection = await self._select([run], Choice(everything=True))
         await erasure.drop_labels(self.call.storage, run)
-        await self._redact(selection)
+        await erasure.redact(self.call.storage, selection)
         await erasure.drop_records(self.call.storage, self.theirs[run])
 
     async def _select(self, runs: list[str], choice: Choice) -> Selection:
         return await select(partial(self.call.storage.pieces_of, runs), choice)
-
-    async def _redact(self, selection: Selection) -> None:
-        """The first run goes last, since a repeat traces copies from it."""
-        storage = self.call.storage
-        await attachments.erase(storage, await attachments.chosen(storage, selection))
-        for run in reversed(selection.runs):
-            if run in selection.entries:
-                await archive.rewrite(storage, run, selection.applied)
-            else:  # An earlier try may have died between the two halves of a rewrite.
-                await tidying.tidy(storage, run)
 
     async def _each(self, runs: Iterable[str], work: Callable[[str], Awaitable[None]]) -> None:
         """A damaged run does not keep the others from being erased. A store that is away does."""

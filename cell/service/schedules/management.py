@@ -84,6 +84,12 @@ def writes(keyring: Keyring, key: str, old: Stored | None, new: Stored | None) -
     return made
 
 
+def replacing(keyring: Keyring, key: str, old: bytes | None, new: bytes | None) -> list[Write]:
+    """As `writes`, from the values as they are stored."""
+    before, after = (None if value is None else _decoded(keyring, key, value) for value in (old, new))
+    return writes(keyring, key, before, after)
+
+
 def input_at(template: Json, due: int, workflow: Workflow) -> Json:
     """Raises `Invalid`."""
     try:
@@ -222,8 +228,11 @@ def _prefix(tenant: str) -> str:
 
 
 async def _opened(keyring: Keyring, item: Item) -> tuple[Stored, bytes]:
+    return (stored := _decoded(keyring, item.key, item.value)), digest(stored.content)
+
+
+def _decoded(keyring: Keyring, key: str, value: bytes) -> Stored:
     try:
-        stored = msgspec.json.decode(keyring.decrypt(item.key, item.value), type=Stored)
+        return msgspec.json.decode(keyring.decrypt(key, value), type=Stored)
     except ValueError as error:
         raise StoreError(f"a schedule is damaged, or from a newer cellmesh: {error}") from None
-    return stored, digest(stored.content)

@@ -99,7 +99,7 @@ async def _withdraw(place: Place, certificate: Certificate, lost: set[str]) -> N
     otherwise = f"run `cellmesh admin people add {name}` there, with a --role for each role that they keep"
     try:
         async with place.storage() as storage:
-            await directory.recertify(storage.store, certificate)
+            await directory.recertify(storage, certificate)
     except StoreError as error:
         raise StoreError(
             f"{name} is enrolled, but the mesh was not told that they lost {roles} ({error}): {otherwise}"

@@ -19,7 +19,7 @@ def note_leases(cells: list[str]) -> None:
 
 @command(app, Panel.MESH)
 async def recover(place: Place, as_json: AsJson = False) -> None:
-    """After a restore, before any cell starts: hold unfinished runs, and take back those archived since."""
+    """After a restore, before any cell starts: hold unfinished runs, and take back what was done since."""
     from cellmesh.cell.home import records, seals
     from cellmesh.cell.home.connect import connected, ledger_identity
     from cellmesh.cell.runtime import recovery
@@ -42,6 +42,7 @@ async def recover(place: Place, as_json: AsJson = False) -> None:
         output.say(
             *(f"held {run}" for run in done.held),
             *done.remarks(),
+            f"Took back {output.count(len(done.admin_records), 'admin record')}, with what each did.",
             f"Recovered {output.count(len(done.recovered), 'run')} from the archive.",
             f"Held {output.count(len(done.held), 'unfinished run')}.",
             "Start the cells. Check what each held run did after the backup, then `cellmesh release RUN`.",

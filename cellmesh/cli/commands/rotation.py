@@ -176,7 +176,8 @@ async def revoke(
         for each, (signed, file) in zip(withdrawn, revoked, strict=True):
             detail = records.facts(each) | {"place": size}
             record = admin_log.signed(storage.signer(), Act.REVOKE, name, detail)
-            await revocations.publish(storage, signed, *admin_log.writes(storage, record))
+            effects = admin_log.Effects(keys=[revocations.key_of(signed)])
+            await revocations.publish(storage, signed, *admin_log.writes(storage, record, effects=effects))
             records.save(home.records_folder, record)  # It comes back with the revocation after a restore.
             files.append(str(file))
         try:

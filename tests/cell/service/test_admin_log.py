@@ -322,5 +322,5 @@ async def test_a_failed_commit_leaves_neither_the_act_nor_its_record(site, monke
     with monkeypatch.context() as patch, pytest.raises(cellmesh.Unavailable):
         patch.setattr(site.storage.store, "commit", away)
         await site.local().save_person("ann")
-    assert seen == [{"person", "change", "admin", "leaf"}]
+    assert seen == [{"person", "change", "admin", "leaf", "uncopied"}]
     assert not (await site.storage.store.range(keys.ADMIN)).items

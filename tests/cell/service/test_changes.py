@@ -13,6 +13,7 @@ from cellmesh.cell.config import configure
 from cellmesh.cell.home import rotation
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
+from cellmesh.cell.runtime import recovery
 from cellmesh.cell.service import adoption
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.schedules import management as schedules
@@ -127,7 +128,7 @@ async def test_an_earlier_value_counts_only_at_the_price_of_a_finding(tmp_path, 
         assert len(await listed(cell)) == 1
 
 
-async def test_a_process_forgets_later_changes_when_the_store_is_restored_under_it(tmp_path):
+async def test_a_process_refuses_what_a_restore_put_back_until_the_store_is_recovered(tmp_path):
     async with process(tmp_path) as admin, process(tmp_path) as cell:
         store, backup = tmp_path / "home/store.db", tmp_path / "backup.db"
 
@@ -141,14 +142,17 @@ async def test_a_process_forgets_later_changes_when_the_store_is_restored_under_
         for _, then, _ in KINDS.values():
             await then(admin)
         await cell.add_caller("x")
-        assert all(old != new for old, new in zip(before, await everything(), strict=True))
+        after = await everything()
+        assert all(old != new for old, new in zip(before, after, strict=True))
         copy_store(backup, store)
-        due = await last(admin.store, "schedule/")
-        await admin.store.commit([Put(due.key, due.value)])  # As a cell does at each due time.
-        assert await everything() == before
+        assert not any(await everything())
+        with pytest.raises(cellmesh.Unavailable, match="was restored"):
+            await admin.save_person("x", scopes=["read"])
+        assert not (await recovery.recover(admin.storage, print)).refused
+        assert await everything() == after
 
 
-async def test_no_write_passes_for_a_restore(tmp_path, monkeypatch):
+async def test_no_write_passes_for_a_restore(tmp_path):
     async with process(tmp_path) as admin, process(tmp_path) as cell:
         store = admin.store
         await admin.save_person("ann", roles=["finance"])
@@ -158,15 +162,6 @@ async def test_no_write_passes_for_a_restore(tmp_path, monkeypatch):
         await store.commit([DeletePrefix(keys.CHANGES)])
         await store.commit([Put(item.key, item.value) for item in copied])
         await admin.storage.marks.declare()
-        assert await cell.people() == []
-
-        # A member of etcd that was paused can answer a read with old data.
-        stamp, get = next(item for item in copied if item.key.endswith(keys.STAMP)), cell.store.get
-
-        async def stale(key):
-            return stamp if key == stamp.key else await get(key)
-
-        monkeypatch.setattr(cell.store, "get", stale)
         assert await cell.people() == []
 
 

@@ -60,7 +60,9 @@ async def test_a_removal_on_a_cell_with_a_slow_clock_is_still_reported_after_the
     newest = await mesh.client.admin_log(limit=1)
     older = await mesh.client.admin_log(limit=1, cursor=newest.cursor)
     assert [each.act for each in newest.records + older.records] == ["remove_person", "add_person"]
-    found = await asyncio.to_thread(Cli(tmp_path).json, "audit", export, "--root", mesh.home.path / "root.pub")
+    found = await asyncio.to_thread(
+        Cli(tmp_path).json, "audit", export, "--root", mesh.home.path / "root.pub"
+    )
     assert [each["act"] for each in found["admin"]] == ["add_person", "remove_person"]
 
 
@@ -90,7 +92,7 @@ async def test_so_is_one_in_the_store_even_with_a_leaf(mesh):
     await mesh.client.save_person("ann")
     kept = await mesh.checkpoint()
     await mesh.store.commit([Delete(*await mesh.keys(keys.ADMIN))])
-    unlisted, _ = admin_log.writes(storage, admin_log.signed(cell, Act.ADD_PERSON, "bob"))
+    unlisted, *_ = admin_log.writes(storage, admin_log.signed(cell, Act.ADD_PERSON, "bob"))
     await mesh.store.commit([unlisted])
     for signer, act in ((replace(cell, key=Key.generate()), Act.ADD_PERSON), (cell, Act.LIFT_HOLD)):
         await mesh.store.commit(admin_log.writes(storage, admin_log.signed(signer, act, "eve")))
