@@ -14,7 +14,7 @@ from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.runs import clock
 from cellmesh.executors.effects.config import load_secrets
-from cellmesh.journal.certificates import Identity, Purpose
+from cellmesh.journal.certificates import Identity, Purpose, Untrusted
 
 EXPIRY_MARGIN_SECONDS = 10
 """With the drain limit, how long before its certificate expires a cell stops."""
@@ -89,8 +89,11 @@ class Renewal:
     async def _check_believed(self, identity: Identity) -> None:
         """A cell that lacks a certificate's root would hold every run that it took over from this one."""
         store, trust = self._cell.storage.store, self._cell.storage.trust
-        trust.check(identity.certificate_bytes)
-        needed = trust.roots_needed(identity.certificate_bytes)
+        try:
+            needed = trust.roots_needed(identity.certificate_bytes)
+        except Untrusted:  # It was read with the home's root.pub.
+            raise HomeError("it waits until the new root.pub is in use") from None
+        trust.check(identity.certificate_bytes)  # The store may have more revocations than the home.
         if needed > trust.roots_needed(self._cell.identity.certificate_bytes):
             behind = {member.name for member, _ in await members.live(store, trust) if member.roots < needed}
             if behind:
