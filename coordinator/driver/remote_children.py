@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core.remote_children import Parting
 from cellmesh.coordinator.core.requests import RemoteChildRequest
 from cellmesh.coordinator.driver.context import RunContext
-from cellmesh.coordinator.runs import remote_links, trace_ids
+from cellmesh.coordinator.runs import keys, remote_links, trace_ids
 from cellmesh.coordinator.runs.remote_links import (
     MAX_HOPS,
     Launch,
@@ -71,6 +71,9 @@ class RemoteChildren:
             old, revision = found or (self._new(step), 0)
             link = replace(old, remote_run=step.remote_run or old.remote_run)
             if found is None and step.remote is None:
+                # A sweep drops a link in the commit that mails the child's ending, which is then on its way.
+                if (await context.storage.store.range(keys.mailbox(link.parent) + link.id, limit=1)).items:
+                    return None
                 try:
                     link = replace(link, remote=await self._choose(link, want))
                 except Refusal as refusal:

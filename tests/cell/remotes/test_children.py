@@ -8,7 +8,7 @@ from aiohttp import web
 
 import cellmesh
 from cellmesh.cell.client import remotes as wire
-from cellmesh.coordinator.runs import remote_links
+from cellmesh.coordinator.runs import mail, remote_links
 from cellmesh.coordinator.runs.remote_links import MAX_HOPS
 from cellmesh.journal.store.contract import Put
 from tests.support.api import document
@@ -165,6 +165,46 @@ async def test_a_parent_ends_if_the_start_reply_follows_its_cancel_and_then_the_
         assert (await near.finish(run)).status == "cancelled"
         (ended,) = await near.entries(run, "child_ended")
         assert (ended.outcome, ended.detail["remote_run"]) == ("unreachable", child.id)
+
+
+async def test_a_child_whose_ending_is_still_in_the_mail_is_not_taken_for_unstarted(tmp_path, monkeypatch):
+    released, read_link, read_mail = asyncio.Event(), remote_links.read, mail.read
+
+    async def lose_the_reply(request, handler):
+        response = await handler(request)
+        far.fault = None
+        await released.wait()
+        return web.Response(status=502) if request.path == "/v1/runs" else response
+
+    async def not_yet(storage, id):
+        items, revision = await read_mail(storage, id)
+        return [] if id == run else items, revision
+
+    async def read_once_the_sweep_has_ended_it(store, id):
+        monkeypatch.setattr(remote_links, "read", read_link)
+        monkeypatch.setattr(mail, "read", not_yet)
+        link, _ = await read_link(store, id)  # As an earlier coordinator would have left it.
+        await store.commit(remote_links.keep(remote_links.wanting(link, remote_links.Want.CANCEL, 0)))
+        await until(lambda: no_links(near))
+        looked.set()
+        return await read_link(store, id)
+
+    looked = asyncio.Event()
+    async with pair(tmp_path) as (near, far):
+        far.fault = lose_the_reply
+        run = await near.begin(parent())
+        (child,) = await until(far.all_runs)
+        await near.client.cancel(run)
+        await until(lambda: near.entries(run, "cancel"))
+        monkeypatch.setattr(remote_links, "read", read_once_the_sweep_has_ended_it)
+        released.set()
+        await looked.wait()
+        await near.client.get(run)
+        monkeypatch.setattr(mail, "read", read_mail)
+        await near.storage.store.commit([mail.call(run)])
+        await near.finish(run)
+        (ended,) = await near.entries(run, "child_ended")
+        assert (ended.outcome, ended.detail.get("remote_run")) == ("cancelled", child.id)
 
 
 async def test_while_an_incident_is_open_nothing_polls_and_fail_cancels_the_child(tmp_path):
