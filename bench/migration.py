@@ -115,7 +115,7 @@ async def judge(cells: Cells, run: str, charges: list[list[Any]]) -> int:
     if (status := (await cells.client.get(run)).status) != "completed":
         raise BenchError(f"{run} is {status}")
     if (
-        verdict := verify(await cells.client.export(run), cells.home.trust()).verdict
+        verdict := verify(await cells.client.export(run, wait=False), cells.home.trust()).verdict
     ) is not Verdict.COMPLETE:
         raise BenchError(f"{run} verifies as {verdict}")
     entries = await cells.entries(run)

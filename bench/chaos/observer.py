@@ -79,7 +79,10 @@ class MeshObserver:
             found = await summaries.read(self._storage.store, order.run)
             if found is None or not found[0].status.final:
                 return
-            ended, bundle = await self._client.get(order.run), await self._client.export(order.run)
+            ended, bundle = (
+                await self._client.get(order.run),
+                await self._client.export(order.run, wait=False),
+            )
         except Unavailable:
             raise
         except (ClientError, StoreError, Malformed) as error:

@@ -161,12 +161,13 @@ class Methods:
         return await self.acting_for(initiator).call(request)
 
     @method
-    async def export(self, run: str) -> bytes:
+    async def export(self, run: str, *, wait: bool = True) -> bytes:
         """Get a bundle of a `run` and its children, for `cellmesh verify`. `export_chunks` streams it.
 
-        Raises `NotFound`, or `Conflict` if no cell has taken the run yet.
+        With `wait`, up to 5 s go to a new checkpoint of the ledger if that anchors the run. Raises
+        `NotFound`, or `Conflict` if no cell has taken the run yet.
         """
-        return b"".join([chunk async for chunk in await self.call(q.Export(run))])
+        return b"".join([chunk async for chunk in await self.call(q.Export(run, wait=wait))])
 
     @method
     async def download(self, run: str, file: Json, to: str | os.PathLike[str] = ".") -> Path:

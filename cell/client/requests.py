@@ -218,11 +218,14 @@ class GetJournal(OfRun[Stream[views.Entry]], frozen=True):
 
 
 @operation("export", Scope.READ, "GET /v1/runs/{run}/bundle", Media.BYTES, personal=True)
-class Export(OfRun[Stream[bytes]], frozen=True):
+class Export(OfRun[Stream[bytes]], frozen=True, kw_only=True):
     """Stream the bytes of a bundle of a `run` and its children, for `cellmesh verify`.
 
-    Raises `NotFound`, or `Conflict` if no cell has taken the run yet.
+    With `wait`, up to 5 s go to a new checkpoint of the ledger if that anchors the run. Raises `NotFound`, or
+    `Conflict` if no cell has taken the run yet.
     """
+
+    wait: bool = True
 
 
 @operation("cancel", Scope.DRIVE, "POST /v1/runs/{run}/cancel")

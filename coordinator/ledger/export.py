@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Set
 from contextlib import suppress
-from typing import BinaryIO, Self
+from typing import BinaryIO, Protocol, Self
 
 from msgspec import Struct
 
@@ -18,6 +18,7 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import ChildDetail
 from cellmesh.executors.machine import Declined
 from cellmesh.journal import admin, entries, periods
+from cellmesh.journal.anchors import Anchor
 from cellmesh.journal.bundles import BundleWriter, Heading
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.encoding import Malformed
@@ -38,8 +39,12 @@ class Exported(Struct, frozen=True):
     """Why a witness or timestamp authority has made no statement on its checkpoint."""
 
 
+class Anchors(Protocol):
+    async def anchor(self, run: str, first: bytes, last: bytes) -> Anchor | None: ...
+
+
 async def family(
-    storage: Storage, top: str, tree: Tree | None = None
+    storage: Storage, top: str, tree: Anchors | None = None
 ) -> AsyncIterator[tuple[Heading, Journal]]:
     """The pieces of a run, then of its local children, each anchored in the tree if it can be."""
     pending, known = [top], {top}
@@ -191,7 +196,7 @@ async def _noted(
 
 
 async def _headed(
-    storage: Storage, run: str, tree: Tree | None, pieces: AsyncIterator[Journal]
+    storage: Storage, run: str, tree: Anchors | None, pieces: AsyncIterator[Journal]
 ) -> AsyncIterator[tuple[Heading, Journal]]:
     """Up to the entry that was the last when it began, since a live run may grow faster than it is read."""
     ahead = deque(filter(None, (await anext(pieces, None), await anext(pieces, None))))

@@ -32,7 +32,7 @@ from cellmesh.coordinator.runs.background import led, repeatedly, turn
 from cellmesh.coordinator.runs.batches import Change, batches, commit_each, each, paced
 from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.session import CellSession
-from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.checkpoints import sign_checkpoint
 from cellmesh.journal.ledger import Frontier, LeafKind
@@ -51,6 +51,8 @@ from cellmesh.journal.store.contract import (
     scan,
 )
 
+SEQUENCERS = "sequencer/"
+"""On their leases, the serving cells that have a ledger key."""
 ROUND_SECONDS = 1.0
 TURN_SECONDS = 5.0
 """However long the queue is, a checkpoint is signed this often."""
@@ -68,6 +70,9 @@ _NONE_PLACING = Created(keys.LEDGER_PLACING, 0)
 async def keep_sequencing(storage: Storage, session: CellSession, identity: Identity) -> None:
     """The job of every serving cell that has a ledger key."""
     waiting = partial(first_waiting, storage)
+    with suppress(LeaseEnded):  # The cell is about to learn of it, and join again.
+        listing = Put(f"{SEQUENCERS}{session.lease}", b"", session.lease)
+        await retrying(lambda: storage.store.commit([listing]))
 
     async def round_() -> None:
         while await waiting() is not None and await sequence(storage, identity, session.lease):
@@ -76,7 +81,12 @@ async def keep_sequencing(storage: Storage, session: CellSession, identity: Iden
     await repeatedly("the ledger", ROUND_SECONDS, led(session, "ledger", waiting, round_))
 
 
-async def checkpoint(storage: Storage, identity: Identity | None) -> Latest:
+async def is_served(storage: Storage) -> bool:
+    """Whether a live cell keeps adding to the ledger."""
+    return bool((await storage.store.range(SEQUENCERS, limit=1)).items)
+
+
+async def checkpoint(storage: Storage, identity: Identity | None, *, move_tiles: bool = True) -> Latest:
     """A checkpoint over all that was queued before the call. Without a key, a cell must sign it."""
     store = storage.store
     began = (await store.range(keys.LEAVES, limit=1)).revision
@@ -84,7 +94,7 @@ async def checkpoint(storage: Storage, identity: Identity | None) -> Latest:
     while True:
         if wanted is None and not await _has_leaves_from(storage, began):
             wanted = (await read_head(store))[0].frontier.size
-        head, _ = await read_head(store)
+        head, revision = await read_head(store)
         if wanted is not None and (latest := head.covering(wanted, storage.trust)):
             return latest
         if head.frontier.size > size:
@@ -94,7 +104,9 @@ async def checkpoint(storage: Storage, identity: Identity | None) -> Latest:
                 f"no cell has added to the ledger in {WAIT_SECONDS:.0f} s: "
                 "run this in a home that has the ledger's key or root.key, or start a cell that has one"
             )
-        if identity is None or not await _sequence_alone(storage, identity):
+        if identity is not None:
+            await _sequence_alone(storage, identity, move_tiles)
+        if (await read_head(store))[1] == revision:
             await asyncio.sleep(POLL_SECONDS)
 
 
@@ -145,12 +157,11 @@ async def _has_leaves_from(storage: Storage, revision: int) -> bool:
     return False
 
 
-async def _sequence_alone(storage: Storage, identity: Identity) -> bool:
+async def _sequence_alone(storage: Storage, identity: Identity, move_tiles: bool) -> None:
     lease = await storage.store.grant(LEASE_SECONDS)
     try:
-        return await sequence(storage, identity, lease.id)
-    except LeaseEnded:
-        return False
+        with suppress(LeaseEnded):
+            await sequence(storage, identity, lease.id, move_tiles=move_tiles)
     finally:
         with suppress(StoreError):  # It expires by itself.
             await lease.revoke()

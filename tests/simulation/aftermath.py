@@ -61,7 +61,7 @@ async def check(mesh):
     if "ledger" in mesh.world.features:
         await sequencer.checkpoint(mesh.storage, None)
     for run in mesh.referee.tops():
-        mesh.bundles[run] = await mesh.people.client.export(run)
+        mesh.bundles[run] = await mesh.people.client.export(run, wait="ledger" in mesh.world.features)
         audit(mesh, mesh.bundles[run])
         await check_attributes(mesh, run)
 

@@ -47,7 +47,7 @@ class Bench:
     async def finish(self, run):
         ended = await self.client.wait(run, PATIENCE)
         assert ended.status.final, ended
-        report = verify(await self.client.export(run), self.home.trust())
+        report = verify(await self.client.export(run, wait=False), self.home.trust())
         assert report.verdict is Verdict.COMPLETE, report
         return ended
 

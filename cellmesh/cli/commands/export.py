@@ -19,6 +19,7 @@ from cellmesh.cli.errors import Exit
 from cellmesh.cli.files import private_file
 from cellmesh.cli.options import AsJson, Place, RunId
 from cellmesh.journal.bundles import CHUNK_BYTES, BundleWriter, Heading, by_run, open_bundle
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.pieces import Journal
 from cellmesh.journal.records import Signed
 from cellmesh.journal.redaction import Choice, Selection, select
@@ -30,6 +31,10 @@ _NODE = "The payloads of this step and of its body. Repeatable."
 _ENTRY = "The payload of this entry; 0 is the run's input. Repeatable."
 _TEXT = "Every payload that holds this text. Repeatable."
 SPOOLED_BYTES = 16 * 1024 * 1024
+_UNANCHORED = (
+    "The bundle is not anchored in the ledger, since no checkpoint covers its runs yet: run `cellmesh "
+    "checkpoint` in a home that has root.key or the ledger's key, and export again."
+)
 _COPIES = "Also every payload that repeats a value from the chosen ones."
 _NO_RERUNS = "Leave the copies in its reruns, and in the runs that it reran."
 
@@ -69,16 +74,31 @@ async def export(
     selection, size = Selection([], {}, []), 0
     async with target.client() as mesh:
         with private_file(out) as file, _spool(out) as whole:
+            is_spooled = bool(choice) or not file.readable()
             async for chunk in mesh.export_chunks(run):
-                size += (whole if choice else file).write(chunk)
+                if is_spooled:
+                    whole.write(chunk)
+                if not choice:
+                    size += file.write(chunk)
+            anchored = _is_anchored(whole if is_spooled else file)
             if choice:
                 selection = await select(partial(_pieces, whole), choice)
                 size = sum(map(file.write, _without(whole, selection)))
                 _advise(selection, choice)
     if as_json:
-        output.emit({"run": run, "bundle": str(out), "bytes": size, "redacted": selection.entries})
+        output.emit(
+            {
+                "run": run,
+                "bundle": str(out),
+                "bytes": size,
+                "redacted": selection.entries,
+                "anchored": anchored,
+            }
+        )
     else:
         output.say(f"Wrote {out}: {size:,} bytes" + (f", without {_count(selection)}" if choice else ""))
+    if not anchored:
+        output.note(_UNANCHORED)
 
 
 def _spool(out: Path) -> "SpooledTemporaryFile[bytes]":
@@ -90,6 +110,13 @@ def _spool(out: Path) -> "SpooledTemporaryFile[bytes]":
 def _reread(whole: IO[bytes]) -> tuple[list[Signed], Iterator[tuple[Heading, Journal]]]:
     whole.seek(0)
     return open_bundle(iter(partial(whole.read, CHUNK_BYTES), b""))
+
+
+def _is_anchored(bundle: IO[bytes]) -> bool:
+    try:
+        return all(heading.anchor for heading, _ in _reread(bundle)[1])
+    except Malformed:  # A damaged run is exported too, for the auditor to find.
+        return False
 
 
 async def _pieces(whole: IO[bytes]) -> AsyncIterator[Journal]:

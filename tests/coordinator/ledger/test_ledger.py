@@ -39,7 +39,7 @@ async def stored_leaves(mesh):
 
 async def test_runs_and_children_are_anchored_once_there_is_a_checkpoint(mesh):
     async def anchored(run):
-        report = verify(await mesh.client.export(run), mesh.home.trust())
+        report = verify(await mesh.client.export(run, wait=False), mesh.home.trust())
         assert report.problem is None
         return [each.checkpoint is not None for each in report.runs]
 

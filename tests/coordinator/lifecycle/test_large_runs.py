@@ -127,7 +127,7 @@ async def test_an_ending_is_read_from_the_head_and_no_part_can_be_swapped_or_dro
     run = await stepped(mesh)
     whole, ended = await mesh.storage.journal(run), await mesh.client.get(run)
     await mesh.archive()
-    assert read_bundle(await mesh.client.export(run)) == [whole]
+    assert read_bundle(await mesh.client.export(run, wait=False)) == [whole]
     _, *parts = (file for _, file in sorted(mesh.blobs().items()))
     kept = {part: part.read_bytes() for part in parts}
     parts[1].write_bytes(kept[parts[0]])
@@ -166,7 +166,7 @@ async def test_an_export_is_whole_wherever_its_pieces_are_cut(mesh, monkeypatch)
     for size in range(1, whole.size, whole.size // 20):
         monkeypatch.setattr("cellmesh.journal.pieces.PIECE_BYTES", size)
         await archive.rewrite(mesh.storage, run, lambda piece: piece)
-        assert read_bundle(await mesh.client.export(run)) == [whole]
+        assert read_bundle(await mesh.client.export(run, wait=False)) == [whole]
 
 
 async def test_an_export_that_a_redaction_overtakes_says_so(mesh, small_pieces, monkeypatch):
