@@ -11,10 +11,12 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import nullcontext
 from itertools import count, islice
 from pathlib import Path
 from statistics import mean, quantiles
 from typing import Any, cast
+from unittest.mock import patch
 
 import uvloop
 
@@ -214,7 +216,11 @@ async def under_load(mesh: Upkeep, seconds: float, logs: bool) -> None:
 
 
 async def main(runs: int, seconds: float, blob_latency: float, logs: bool, cold: bool) -> None:
-    with tempfile.TemporaryDirectory() as scratch, Etcd(Path(scratch, "etcd")) as etcd:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Etcd(Path(scratch, "etcd")) as etcd,
+        patch("cellmesh.embedded.kept_up", lambda *_: nullcontext()),  # Each job is begun and timed here.
+    ):
         async with upkept(Path(scratch), etcd.address, [say]) as mesh:
             mesh.storage = mesh.client._transport._cell.storage  # Jobs queue their commits with the runs'.
             if blob_latency:

@@ -117,7 +117,7 @@ async def sizes(folder: Path, workload: Workload, count: int) -> tuple[int, int,
     live = on_disk(*home.glob("store.db*"), *home.glob("blobs"))
     async with connected(Home(home), Config()) as storage:
         await archive.rewrite(storage, run, lambda piece: piece)
-        bundle = await LocalClient(storage).export(run)
+        bundle = await LocalClient(storage).export(run, wait=False)
         if (found := cellmesh.verify(bundle, storage.trust)).verdict != "complete":
             raise BenchError(f"the bundle is {found.verdict}: {found.problem}")
     return live, on_disk(home / "blobs/archive"), len(bundle)
