@@ -41,6 +41,7 @@ class Act(StrEnum):
     RECOVER = "recover"
     RELEASE_RUN = "release_run"
     MOVE_BLOBS = "move_blobs"
+    MOVE_STORE = "move_store"
     SET_RETENTION = "set_retention"
     PLACE_HOLD = "place_hold"
     LIFT_HOLD = "lift_hold"

@@ -26,6 +26,7 @@ from cellmesh.journal.certificates import Identity, Purpose, Untrusted
 from cellmesh.journal.keys import Form, Key, from_text
 from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
 from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
+from cellmesh.journal.store.shifted import ShiftedStore
 
 LEDGER = "ledger"
 """The name under which the key that signs checkpoints is enrolled."""
@@ -76,18 +77,21 @@ def ledger_identity(home: Home) -> Identity | None:
 
 @asynccontextmanager
 async def connected(
-    home: Home, config: Config, clearance: str | None = None, *, deliver: bool = True
+    home: Home, config: Config, clearance: str | None = None, *, deliver: bool = True, moving: bool = False
 ) -> AsyncIterator[Storage]:
     """With a `clearance`, the keys of higher levels are left unused even if the home has them.
 
-    Without `deliver`, the admin records that wait in the home go on waiting.
+    Without `deliver`, the admin records that wait in the home go on waiting. With `moving`, a store that
+    the mesh has left is opened too.
     """
     trust = home.trust()
     address, named = blobs_address(home, config)
     blobs = open_blobs(address, home.path)
     store = await open_store(store_address(home, config), StoreOptions.from_environment())
     try:
-        found, _ = await marker.read(store, home, trust.mesh)
+        found, _ = await marker.read(store, home, trust.mesh, moving=moving)
+        if found.base:
+            store = ShiftedStore(store, found.base)
         if not found.is_current:
             await _upgrade(home, store, blobs, named)
         await revocations.load(store, trust)

@@ -12,6 +12,19 @@ MARKER = "mesh"
 LAYOUT = 2
 
 
+class Departure(Struct, frozen=True):
+    address: str
+    copy: str
+    """As in the marker of the store there."""
+
+    @property
+    def message(self) -> str:
+        return (
+            f"the mesh has moved from this store to {self.address}: give that address in CELLMESH_STORE or "
+            "`store`"
+        )
+
+
 class Marker(Struct, frozen=True, omit_defaults=True):
     layout: int
     mesh: str
@@ -19,6 +32,13 @@ class Marker(Struct, frozen=True, omit_defaults=True):
     """Tells the stores of one mesh apart, for their high-water marks."""
     upgrading: bool = False
     """Whatever was last written before the marker is still in the earlier layout."""
+    base: int = 0
+    """Is added to the store's revisions, to put them above those of the store that the mesh came from."""
+    copy: str | None = None
+    """Tells the moves of one store apart."""
+    arriving: bool = False
+    """That move is not finished."""
+    moved: Departure | None = None
 
     @property
     def is_current(self) -> bool:
@@ -28,11 +48,21 @@ class Marker(Struct, frozen=True, omit_defaults=True):
         return Put(MARKER, msgspec.json.encode(self))
 
 
-async def read(store: Store, home: Home, mesh: str) -> tuple[Marker, int]:
-    """With the revision of its last change. An unused store becomes the mesh's."""
-    while (item := await store.get(MARKER)) is None:
+async def find(store: Store) -> tuple[Marker | None, int]:
+    """Unchecked, with the revision of its last change."""
+    item = await store.get(MARKER)
+    return (None, 0) if item is None else (msgspec.json.decode(item.value, type=Marker), item.modified)
+
+
+async def read(store: Store, home: Home, mesh: str, *, moving: bool = False) -> tuple[Marker, int]:
+    """With the revision of its last change. An unused store becomes the mesh's.
+
+    Only a process that is `moving` the mesh may read a store that this has left.
+    """
+    marker, revision = await find(store)
+    while marker is None:
         await store.commit([Marker(LAYOUT, mesh, os.urandom(16).hex()).write()], [Created(MARKER, 0)])
-    marker = msgspec.json.decode(item.value, type=Marker)
+        marker, revision = await find(store)
     if marker.layout > LAYOUT:
         raise StoreError(
             f"the store was written by a newer cellmesh (layout {marker.layout}): upgrade this one"
@@ -42,4 +72,15 @@ async def read(store: Store, home: Home, mesh: str) -> tuple[Marker, int]:
             f"the store belongs to mesh {marker.mesh}, but {home.root_public_file} is the root of mesh "
             f"{mesh}: use a home that has that mesh's root.pub, or another store"
         )
-    return marker, item.modified
+    if marker.arriving:
+        raise StoreError("a move to this store is not finished: repeat `cellmesh store move` on the old one")
+    if marker.moved is not None and not moving:
+        raise StoreError(marker.moved.message)
+    return marker, revision
+
+
+async def require_unmoved(store: Store) -> None:
+    """For a cell that joins, and may have opened the store before the mesh left it."""
+    marker, _ = await find(store)
+    if marker is not None and marker.moved is not None:
+        raise StoreError(marker.moved.message)

@@ -10,6 +10,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from cellmesh.cell.config import Config
+from cellmesh.cell.home import marker
 from cellmesh.cell.home.connect import store_address
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.remotes.gateway import Gateway
@@ -259,6 +260,7 @@ class Cell:
         )
 
     async def _join(self) -> LeaseSession:
+        await marker.require_unmoved(self.storage.store)  # Or it would be taken for a restored one.
         await recovery.before_joining(self.storage, self.identity.name)
         identity = self.identity  # That of the member record, though another may come meanwhile.
         membership = await Membership.join(
@@ -278,6 +280,7 @@ class Cell:
                 self.gateway,
                 self._host.folder,
             )
+            await marker.require_unmoved(self.storage.store)  # From now on a move sees this cell.
             await access.load(self.storage, session.dispatcher)
             await session.roster.load()
         except BaseException:

@@ -80,7 +80,7 @@ async def _is_told(call: Call, record: AdminRecord) -> bool:
         return True
     if record.detail.get("purpose") == Purpose.PERSON:
         return await directory.has_known(call.storage, call.tenant, record.subject)
-    return record.act is not Act.MOVE_BLOBS
+    return record.act not in (Act.MOVE_BLOBS, Act.MOVE_STORE)
 
 
 async def _entry(call: Call, record: AdminRecord, signed: bytes) -> AdminEntry:

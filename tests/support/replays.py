@@ -1,6 +1,7 @@
 """Every journal that a test leaves behind is replayed, whatever the test itself looked at."""
 
 from cellmesh.cell.config import Config
+from cellmesh.cell.home import marker
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.audit.replay import Verdict, verify
@@ -46,5 +47,6 @@ async def replay_store(storage):
 async def replay_homes(folder):
     for store in folder.rglob("store.db"):
         if (home := Home(store.parent)).exists:
-            async with connected(home, Config(store=str(store))) as storage:
-                await replay_store(storage)
+            async with connected(home, Config(store=str(store)), moving=True) as storage:
+                if not (await marker.find(storage.store))[0].moved:
+                    await replay_store(storage)

@@ -5,11 +5,12 @@ from asyncio.subprocess import PIPE
 import pytest
 
 from cellmesh.journal.store.addresses import StoreOptions, open_store
+from cellmesh.journal.store.shifted import ShiftedStore
 from tests.simulation.store import Connection, Database, SoundWire
 from tests.support.etcd import Etcd
 from tests.support.needs import ROOT
 
-SIMULATED = "simulated"
+SIMULATED, SHIFTED = "simulated", "shifted:"
 
 
 @pytest.fixture
@@ -20,6 +21,8 @@ async def connect():
     async def opened(address, **options):
         if address == SIMULATED:
             stores.append(Connection(simulated, SoundWire()))
+        elif str(address).startswith(SHIFTED):
+            stores.append(ShiftedStore(await open_store(address.removeprefix(SHIFTED)), 10**9))
         else:
             stores.append(await open_store(str(address), StoreOptions(**options)))
         return stores[-1]
@@ -35,12 +38,12 @@ def etcd(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(params=["sqlite", "etcd", SIMULATED])
+@pytest.fixture(params=["sqlite", "etcd", SIMULATED, SHIFTED])
 def address(request, tmp_path):
-    if request.param == SIMULATED:
+    if request.param in (SIMULATED, SHIFTED):
         if "spawn" in request.fixturenames:
-            pytest.skip("no other process can reach the simulated store")
-        return SIMULATED
+            pytest.skip("no other process can reach this store by its address")
+        return SIMULATED if request.param == SIMULATED else f"{SHIFTED}{tmp_path}/store.db"
     if request.param == "sqlite":
         return str(tmp_path / "store.db")
     return f"{request.getfixturevalue('etcd').address}/{tmp_path.name}"
