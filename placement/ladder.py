@@ -96,9 +96,9 @@ class Candidate(Struct, frozen=True):
     def full(self) -> bool:
         return self.busy >= self.slots
 
-    def loaded_cost(self, brief: bool = False) -> float:
-        """Brief steps cost least where they are together: at their coordinator, or in one request."""
-        load = self.busy - self.ours if brief else self.busy
+    def loaded_cost(self, batch: int = 1) -> float:
+        """The placing cell's own steps count in whole batches, so it fills one before it begins the next."""
+        load = self.busy - self.ours % batch
         return self.cost * (1 + (load / self.slots if self.slots else 1))
 
     def has(self, offer: str) -> bool:
@@ -175,9 +175,9 @@ def choose(
     return Choice(need, ranked, excluded, decisive(*(preference(need, cell, home) for cell in ranked[:2])))
 
 
-def preference(need: Requirements, cell: Candidate, home: str | None, brief: bool = False) -> Preference:
+def preference(need: Requirements, cell: Candidate, home: str | None, batch: int = 1) -> Preference:
     """Lower is better. Tuple order is what makes the ladder strict."""
-    return (*_lacks(need, cell), cell.full, cell.loaded_cost(brief)), cell.name != home, cell.name
+    return (*_lacks(need, cell), cell.full, cell.loaded_cost(batch)), cell.name != home, cell.name
 
 
 def decisive(best: Preference, other: Preference) -> Rung | None:

@@ -11,9 +11,9 @@ RANKED_IN_JOURNAL = 3
 
 
 class Ranking:
-    def __init__(self, choice: Choice, home: str, brief: bool) -> None:
+    def __init__(self, choice: Choice, home: str, batch: int) -> None:
         self.need = choice.need
-        self._preference = partial(preference, choice.need, home=home, brief=brief)
+        self._preference = partial(preference, choice.need, home=home, batch=batch)
         self.ranked = sorted(choice.ranked, key=self._preference)
         self._order = list(map(self._preference, self.ranked))
         self._by_name = {cell.name: key for cell, key in zip(self.ranked, self._order, strict=True)}

@@ -283,8 +283,8 @@ class Dispatcher:
         self._lines: OrderedDict[Requirements, _Line] = OrderedDict()
         self._fitting: set[Requirements] = set()
         """Needs that this cell is known to meet."""
-        self._cells: dict[tuple[Requirements, bool], _Cells] = {}
-        """By need, and whether the step is brief."""
+        self._cells: dict[tuple[Requirements, int], _Cells] = {}
+        """By need and size of batch."""
         self._times = lru_cache(KEPT_NEEDS)(lambda need, node: StepTimes())
         self._changes = 0
         self._touched: OrderedDict[int, int] = OrderedDict()
@@ -411,8 +411,8 @@ class Dispatcher:
 
     def _enqueue(self, claim: Claim) -> None:
         others_first = self._serving_soon or claim.need in self._lines
-        brief = claim.times is not None and claim.times.brief
-        if not others_first and (slot := self._free_slot(claim.need, brief)) is not None:
+        batch = 1 if claim.times is None else claim.times.batch
+        if not others_first and (slot := self._free_slot(claim.need, batch)) is not None:
             claim.assign(slot)
             return
         line = self._line(claim.need)
@@ -453,14 +453,14 @@ class Dispatcher:
     def _is_full(self) -> bool:
         return self.own.candidate(self.reserved[self.own.member.lease]).full
 
-    def _ranked(self, need: Requirements, brief: bool = False) -> _Cells:
+    def _ranked(self, need: Requirements, batch: int = 1) -> _Cells:
         """Only the cells that have changed since the last time are looked at again."""
-        key = need, brief
+        key = need, batch
         if (cells := self._cells.get(key)) is not None and self._catch_up(cells, need):
             return cells
         self._cells.pop(key, None)
         choice, handles = self._choose(need)
-        cells = _Cells(choice, Ranking(choice, self.own.member.name, brief), handles, self._changes)
+        cells = _Cells(choice, Ranking(choice, self.own.member.name, batch), handles, self._changes)
         # What happens to a step that no live cell allows depends on the absent ones too.
         if choice.need is need and (choice.ranked or Rung.ALLOW not in choice.excluded.values()):
             if len(self._cells) >= KEPT_RANKINGS:
@@ -506,14 +506,14 @@ class Dispatcher:
             choice = choose(need, near, self._levels, home)
         return choice, worker_handles
 
-    def _free_slot(self, need: Requirements, brief: bool = False) -> _Slot | None:
+    def _free_slot(self, need: Requirements, batch: int = 1) -> _Slot | None:
         """Also notes in the need's line what it waits for."""
         if self.closed:
             return None
         alone = len(self.worker_handles) == 1
         if alone and need in self._fitting:  # There is nothing to rank.
             return None if self._is_full() else self._own_slot
-        cells = self._ranked(need, brief)
+        cells = self._ranked(need, batch)
         ranked, allowed = cells.ranking.ranked, cells.ranking.need == need
         if alone and ranked and allowed and len(self._fitting) < KEPT_NEEDS:
             self._fitting.add(need)

@@ -5,9 +5,9 @@ import sys
 import time
 from typing import TypeAlias
 
-from cellmesh.cell.worker.step_times import BRIEF_SECONDS
-
-WAITING_WEIGHT = 1 / 250
+NEGLIGIBLE_SECONDS = 0.00025
+"""A shorter call is not worth a look at the processor time."""
+WAITING_WEIGHT = 1 / 64
 """Waiting counts a little, since a call may wait for a server or a disk of the same machine."""
 
 Reading: TypeAlias = tuple[float, int]
@@ -23,7 +23,7 @@ def effort(seconds: float, before: Reading, begun: int, running: int) -> float:
 
     Its thread's time would miss what pools and native libraries do for it. Another process's cannot be seen.
     """
-    if seconds < BRIEF_SECONDS / 4 or _may_have_children():
+    if seconds < NEGLIGIBLE_SECONDS or _may_have_children():
         return seconds
     used, events = reading(begun, running)
     share = (used - before[0]) / max((events - before[1]) / 2, 1)

@@ -3,40 +3,47 @@
 import math
 import time
 
-BRIEF_SECONDS = 0.001
-"""About what a hand-off costs the coordinator alone."""
+BRIEF_SECONDS = 0.004
+"""About what it costs the two cells to hand off one step by itself."""
+BATCH_SECONDS = 0.1
+"""How much brief work a cell is given before the next gets any."""
 WEIGHT = 1 / 16
-"""Of the latest attempt in the mean. A dozen empty ones make a node brief, and one of 16 ms ends that."""
+"""Of the latest attempt in the mean, or its equal share while there have been fewer than 16."""
+SHORTEST_SECONDS = 0.00001
 LONGEST_SECONDS = 1.0
-"""A longer attempt counts as this, so that it is forgotten after about 120 empty ones."""
+"""A longer attempt counts as this, so that it is forgotten after about 90 empty ones."""
 OVERDUE_SECONDS = 1.0
 RECENT_SECONDS = 3.0
 """The time constant with which completed attempts are forgotten."""
+GROWTH = 2
+"""A burst is more attempts under way than this many for each that has just completed."""
 
 
 class StepTimes:
     """Of one node's attempts, as its coordinator has seen them."""
 
-    __slots__ = ("_completed", "_completed_at", "_mean", "_placed")
+    __slots__ = ("_completed", "_completed_at", "_mean", "_placed", "_timed")
 
     def __init__(self) -> None:
-        self._mean = 2 * BRIEF_SECONDS
+        self._mean, self._timed = LONGEST_SECONDS, 0
         self._completed = self._completed_at = 0.0
         self._placed: dict[object, float] = {}
         """The attempts that have a slot, the oldest first."""
 
     @property
-    def brief(self) -> bool:
-        """Whether the next is. Hours of work must not gather on one cell on the strength of old times.
+    def batch(self) -> int:
+        """How many belong together on a cell: a power of two, so that few rankings are kept. 1 unless brief.
 
-        So an overdue attempt counts at once, and no more are brief at a time than have just completed.
+        Hours of work must not gather on one cell on the strength of old times. So an overdue attempt
+        counts at once, and in a burst a batch has no more than have just completed.
         """
         now = time.monotonic()
-        return (
-            self._mean < BRIEF_SECONDS
-            and len(self._placed) < self._recently_completed(now)
-            and now - next(iter(self._placed.values()), now) < OVERDUE_SECONDS
-        )
+        if self._mean >= BRIEF_SECONDS or now - next(iter(self._placed.values()), now) >= OVERDUE_SECONDS:
+            return 1
+        fitting = BATCH_SECONDS / self._mean
+        if len(self._placed) > GROWTH * (completed := self._recently_completed(now)):
+            fitting = min(fitting, completed)
+        return 1 << int(math.log2(max(fitting, 1)))
 
     def placed(self, attempt: object) -> None:
         self._placed[attempt] = time.monotonic()
@@ -44,7 +51,9 @@ class StepTimes:
     def completed(self, seconds: float) -> None:
         now = time.monotonic()
         self._completed, self._completed_at = self._recently_completed(now) + 1, now
-        self._mean += WEIGHT * (min(LONGEST_SECONDS, seconds) - self._mean)
+        self._timed += 1
+        seconds = max(SHORTEST_SECONDS, min(LONGEST_SECONDS, seconds))
+        self._mean += max(WEIGHT, 1 / self._timed) * (seconds - self._mean)
 
     def forget(self, attempt: object) -> None:
         self._placed.pop(attempt, None)

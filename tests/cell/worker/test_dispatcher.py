@@ -1,6 +1,7 @@
 """Choosing a cell, with peers that only record what they are given."""
 
 import random
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -181,14 +182,14 @@ def test_an_attempt_on_an_unknown_cell_is_lost_only_once_the_store_has_been_aske
 class Timed(Peer):
     """Its steps end when the test says, and took as long as it says."""
 
-    seconds = 0.0
+    seconds, slots = 0.0, 4
 
     def __init__(self, *places, **names):
         super().__init__(*places, **names)
         self.reports = []
 
     def candidate(self, reserved):
-        return replace(super().candidate(reserved), ours=self.given + reserved)
+        return replace(super().candidate(reserved), ours=self.given + reserved, slots=self.slots)
 
     def start(self, job, report, stopping):
         self.given += 1
@@ -230,18 +231,39 @@ def test_brief_steps_avoid_the_load_of_other_coordinators_and_still_go_to_a_chea
     assert begin(dispatcher, 3) == ["b", "b", "b"]
 
 
+@pytest.mark.parametrize(
+    ("seconds", "shares"), [(0.0002, [80]), (0.002, [32, 32, 16]), (0.005, [16, 16, 16, 16, 16])]
+)
+def test_a_cell_gets_a_whole_batch_of_brief_work_before_the_next_gets_any(seconds, shares, monkeypatch):
+    monkeypatch.setattr("cellmesh.cell.worker.step_times.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(Timed, "slots", 100)
+    dispatcher = dispatcher_of(*(Timed(n, f"cell-{n}") for n in range(1, 5)), home=Timed(0, "home"))
+    begin(dispatcher, 100)
+    end(dispatcher, seconds)
+    assert list(Counter(begin(dispatcher, 80)).values()) == shares
+
+
 def test_steps_spread_unless_their_own_node_is_known_to_be_brief(monkeypatch):
     spread = ["home", "a", "b"]
     assert begin(taught(Timed(0, "home")), 3, replace(STEP, path=(("other", None),))) == spread
     assert begin(taught(Timed(0, "home"), Kind.FAILED), 3) == spread
 
     begin(dispatcher := taught(Timed(0, "home")), 1)
-    end(dispatcher, 0.016)
+    end(dispatcher, 0.064)
     assert begin(dispatcher, 3) == spread
 
     begin(dispatcher := taught(Timed(0, "home")), 1)
     monkeypatch.setattr("cellmesh.cell.worker.step_times.OVERDUE_SECONDS", 0)
     assert begin(dispatcher, 2) == ["a", "b"]
+
+
+def test_one_step_stays_on_its_busy_coordinator_to_show_whether_old_times_still_hold(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("cellmesh.cell.worker.step_times.time", clock)
+    dispatcher = taught(Timed(0, "home"))
+    clock.monotonic = lambda: 60
+    assert begin(dispatcher, 1, replace(STEP, path=(("other", None),))) == ["home"]
+    assert begin(dispatcher, 3) == ["home", "a", "b"]
 
 
 def test_a_burst_spreads_unless_its_node_has_lately_completed_as_many(monkeypatch):
