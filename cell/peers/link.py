@@ -41,7 +41,7 @@ from cellmesh.placement.ladder import Candidate, Requirements
 EXCHANGES_AT_ONCE = 4
 RETRY_SECONDS = 0.5
 PROBE_SECONDS = 1.0
-RELEASE_SECONDS = 0.1
+RELEASE_SECONDS = 1.0
 """A release waits this long for a request to ride on."""
 ASK_SECONDS = 0.1
 """And so does a change to the runs that wait for the peer, once it knows that some do."""
