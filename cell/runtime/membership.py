@@ -20,6 +20,8 @@ from cellmesh.journal.store.contract import Created, Lease, LeaseEnded, Put, Sto
 RENEWALS_PER_LEASE = 4
 RENEWALS_PER_RECORD = 8
 """Every cell wakes for each member record that is written, so one that has not changed is written seldom."""
+NOTABLE_LOAD = 1 / 4
+"""Of the slots. A smaller change is news only once it has lasted from one renewal to the next."""
 RETRY_SECONDS = 0.1
 
 log = logging.getLogger("cellmesh")
@@ -118,12 +120,15 @@ class Membership:
         lease = self._lease.id
         record, name = members.key(lease), members.name_key(self.member.name)
         revisions = dict.fromkeys((record, name), self.joined)
+        busy = self._published.busy
         for number in itertools.count(1):
             self._poked.wait(self._ttl / RENEWALS_PER_LEASE)
             self._poked.clear()
-            member = msgspec.structs.replace(self.member, busy=self.busy())
-            if member == self._published and member.url is not None and number % RENEWALS_PER_RECORD:
-                key, value = name, str(lease).encode()
+            before, busy = busy, self.busy()
+            member = msgspec.structs.replace(self.member, busy=busy)
+            news = _is_news(member, self._published, settled=busy == before)
+            if not news and member.url is not None and number % RENEWALS_PER_RECORD:
+                key, value, member = name, str(lease).encode(), self._published
             else:
                 key, value = record, msgspec.json.encode(member)
             if (revision := self._renew(key, value, revisions[key])) is None:
@@ -154,6 +159,13 @@ class Membership:
     def _tell(self, event: asyncio.Event) -> None:
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(event.set)
+
+
+def _is_news(member: Member, published: Member, settled: bool) -> bool:
+    """The load of short steps differs at every look, and is out of date before a peer has heard of it."""
+    if not settled and abs(member.busy - published.busy) < NOTABLE_LOAD * member.slots:
+        member = msgspec.structs.replace(member, busy=published.busy)
+    return member != published
 
 
 async def _outwait_namesake(store: Store, name: str) -> None:
