@@ -3,6 +3,9 @@
 Meshes of each size stand side by side, each on its own etcd, and take turns at the same runs of ten steps.
 A figure counts every cell and its workers, from the first start until the last run is archived.
 Idle cells use some time too, so each ratio is given twice: in all, and net of what the idle mesh uses.
+
+Processes that share cores also evict each other from the caches. So where every cell takes starts, a control
+gives the same load to as many meshes of one cell, which share an etcd and know nothing of each other.
 """
 
 import argparse
@@ -12,7 +15,8 @@ import re
 import statistics
 import subprocess
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +36,9 @@ STEPS, IN_FLIGHT, IN_FLIGHT_ON_EACH = 10, 50, 10
 WARM_UP_RUNS = 15
 """For each coordinator, so that it has loaded all that a run needs, and knows how long the steps take."""
 IDLE_SECONDS = 10
+SKILLS = ("add_one", "pause", "compute")
+CONTROLLED = "all"
+"""The load that has a control. In the others, it would only add idle cells."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +56,11 @@ class Used:
 class Mesh:
     idle_cores = 0.0
 
-    def __init__(self, rig: Rig, size: int) -> None:
-        self.home, self.store = rig.home, rig.etcd()
+    def __init__(self, rig: Rig, size: int, store: str = "", skills: Sequence[str] = SKILLS) -> None:
+        self.home, self.store = rig.home, store or rig.etcd()
         self.cells = rig.cells([f"cell{index}" for index in range(size)], self.store)
         self.urls = re.findall(r"is ready at (\S+)", rig.log.read_text())
-        for skill in ("add_one", "pause", "compute"):
+        for skill in skills:
             data = shapes.chain(STEPS)
             data["metadata"]["name"] = skill
             for node in data["nodes"].values():
@@ -61,10 +68,6 @@ class Mesh:
             self._command("publish", shapes.saved(data, rig.folder / f"{skill}.json"))
         added = self._command("admin", "callers", "add", "bench", "--scope", "read", "--scope", "drive")
         self.secret = added.partition("CELLMESH_CLIENT_SECRET=")[2].split()[0]
-
-    def used(self) -> Used:
-        cpu = sum(_cpu_seconds(cell.pid) for cell in self.cells)
-        return Used(cpu, cpu - self.idle_cores * time.monotonic())
 
     async def until_archived(self) -> None:
         store = await open_store(self.store)
@@ -77,6 +80,17 @@ class Mesh:
     def _command(self, *words: object) -> str:
         command = [CELLMESH, *words, "--home", self.home, "--store", self.store]
         return subprocess.check_output([str(each) for each in command], text=True, stderr=subprocess.STDOUT)
+
+
+def separate_meshes(rigs: ExitStack, count: int) -> list[Mesh]:
+    etcd, own = rigs.enter_context(Rig()).etcd(), [rigs.enter_context(Rig()) for _ in range(count)]
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return list(threads.map(lambda at: Mesh(own[at], 1, f"{etcd}/mesh{at}", SKILLS[:1]), range(count)))
+
+
+def used(meshes: Sequence[Mesh]) -> Used:
+    cpu = sum(_cpu_seconds(cell.pid) for mesh in meshes for cell in mesh.cells)
+    return Used(cpu, cpu - sum(mesh.idle_cores for mesh in meshes) * time.monotonic())
 
 
 def _cpu_seconds(pid: int) -> float:
@@ -99,30 +113,36 @@ async def _drive(
     )
 
 
-async def over_http(mesh: Mesh, runs: int, entries: int | None, skill: str = "add_one") -> Used:
-    """With so many of the cells, or all, taking the starts."""
+async def over_http(*meshes: Mesh, runs: int, entries: int | None, skill: str = "add_one") -> Used:
+    """With so many cells of each mesh, or all, taking the starts."""
     async with AsyncExitStack() as stack:
-        connect = partial(cellmesh.connect, client_id="bench", client_secret=mesh.secret)
-        clients = [await stack.enter_async_context(connect(url)) for url in mesh.urls[:entries]]
-        before = mesh.used()
+        clients = [
+            await stack.enter_async_context(
+                cellmesh.connect(url, client_id="bench", client_secret=mesh.secret)
+            )
+            for mesh in meshes
+            for url in mesh.urls[:entries]
+        ]
+        before = used(meshes)
         await _drive(clients, runs, IN_FLIGHT if entries else IN_FLIGHT_ON_EACH, skill)
-        await mesh.until_archived()
-        return mesh.used().since(before)
+        for mesh in meshes:
+            await mesh.until_archived()
+        return used(meshes).since(before)
 
 
-async def embedded(mesh: Mesh, runs: int, skill: str = "add_one") -> Used:
+async def embedded(mesh: Mesh, *, runs: int, skill: str = "add_one") -> Used:
     """This process is a cell too, and its time counts."""
     async with cellmesh.open(mesh.home, store=mesh.store) as client:
         await _drive([client], WARM_UP_RUNS, skill=skill)
         await mesh.until_archived()
-        before, began = mesh.used(), time.process_time()
+        before, began = used([mesh]), time.process_time()
         await _drive([client], runs, skill=skill)
         own = time.process_time() - began
     await mesh.until_archived()
-    return mesh.used().since(before, own)
+    return used([mesh]).since(before, own)
 
 
-LOADS: dict[str, tuple[str, Callable[[Mesh, int], Awaitable[Used]]]] = {
+LOADS: dict[str, tuple[str, Callable[..., Coroutine[None, None, Used]]]] = {
     "one": (f"one cell takes the starts, {IN_FLIGHT} in flight", partial(over_http, entries=1)),
     "all": (
         f"every cell takes starts, {IN_FLIGHT_ON_EACH} in flight on each",
@@ -138,23 +158,39 @@ LOADS: dict[str, tuple[str, Callable[[Mesh, int], Awaitable[Used]]]] = {
 }
 
 
-def row(name: str, meshes: Sequence[Mesh], runs: int, rounds: int) -> list[str]:
+def rows(
+    name: str, meshes: Sequence[Mesh], separate: Sequence[Mesh], runs: int, rounds: int
+) -> Iterator[list[str]]:
     title, load = LOADS[name]
-    samples = [[uvloop.run(load(mesh, runs)) for mesh in meshes] for _ in range(rounds)]
-    shown = [title]
-    for size in range(len(meshes)):
-        micros = statistics.median(each[size].cpu for each in samples) / (runs * STEPS) * 1e6
-        ratio = statistics.median(each[size].cpu / each[0].cpu for each in samples)
-        net = statistics.median(each[size].net / each[0].net for each in samples)
-        shown.append(f"{micros:,.0f} µs ({ratio:.2f}; {net:.2f})")
-    return shown
+    sides = [[mesh] for mesh in meshes]
+    if name == CONTROLLED:
+        sides += [list(separate[: len(mesh.cells)]) for mesh in meshes[1:]]
+    by_round = [[uvloop.run(load(*side, runs=runs)) for side in sides] for _ in range(rounds)]
+    samples = list(zip(*by_round, strict=True))
+
+    def figure(side: Sequence[Used]) -> str:
+        micros = statistics.median(each.cpu for each in side) / (runs * STEPS) * 1e6
+        return f"{micros:,.0f} µs ({ratios(side, samples[0])})"
+
+    joined, controls = samples[: len(meshes)], samples[len(meshes) :]
+    yield [title, *map(figure, joined)]
+    if controls:
+        yield ["the same, on as many meshes of one cell", "", *map(figure, controls)]
+        yield ["one mesh against those", "", *map(ratios, joined[1:], controls)]
+
+
+def ratios(side: Sequence[Used], base: Sequence[Used]) -> str:
+    pairs = list(zip(side, base, strict=True))
+    ratio = statistics.median(each.cpu / other.cpu for each, other in pairs)
+    net = statistics.median(each.net / other.net for each, other in pairs)
+    return f"{ratio:.2f}; {net:.2f}"
 
 
 def measure_idling(meshes: Sequence[Mesh]) -> None:
-    began, before = time.monotonic(), [mesh.used().cpu for mesh in meshes]
+    began, before = time.monotonic(), [used([mesh]).cpu for mesh in meshes]
     time.sleep(IDLE_SECONDS)
     for mesh, then in zip(meshes, before, strict=True):
-        mesh.idle_cores = (mesh.used().cpu - then) / (time.monotonic() - began)
+        mesh.idle_cores = (used([mesh]).cpu - then) / (time.monotonic() - began)
 
 
 def main() -> None:
@@ -167,17 +203,18 @@ def main() -> None:
     print(f"{machine()}\n")
     with ExitStack() as rigs:
         meshes = [Mesh(rigs.enter_context(Rig()), size) for size in options.cells]
-        for mesh in meshes:
-            uvloop.run(over_http(mesh, WARM_UP_RUNS * len(mesh.cells), None))
-        measure_idling(meshes)
+        separate = separate_meshes(rigs, max(options.cells)) if CONTROLLED in options.loads else []
+        for mesh in meshes + separate:
+            uvloop.run(over_http(mesh, runs=WARM_UP_RUNS * len(mesh.cells), entries=None))
+        measure_idling(meshes + separate)
         idle = ["no runs: each cell's share of a core"]
         idle += [f"{mesh.idle_cores / len(mesh.cells):.1%}" for mesh in meshes]
-        rows = (row(name, meshes, options.runs, options.rounds) for name in options.loads)
+        loads = (rows(name, meshes, separate, options.runs, options.rounds) for name in options.loads)
         header = [
             "CPU time a step (ratio; net of idling), by cells",
             *map(str, options.cells),
         ]
-        print_table(header, chain([idle], rows))
+        print_table(header, chain([idle], chain.from_iterable(loads)))
 
 
 if __name__ == "__main__":
