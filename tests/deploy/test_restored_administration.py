@@ -35,6 +35,7 @@ from tests.support.api import document
 from tests.support.cells import mesh
 from tests.support.cli import Cli
 from tests.support.runs import until
+from tests.support.upkeep import upkept
 
 __all__ = ["site"]
 
@@ -323,3 +324,19 @@ async def test_retention_deletes_nothing_from_a_store_that_has_lost_a_hold(tmp_p
             await retention.sweep(admin.storage, policy.windows, clock.now())
         with pytest.raises(cellmesh.Unavailable, match="was restored"):
             await admin.erase(correlation="customer-4711")
+
+
+async def test_a_redaction_and_an_erasure_of_runs_that_were_not_archived_are_done_again(tmp_path, backup):
+    sends = (
+        "nodes: {tell: {type: service_call, service: messaging, op: send, input: {agent: a, message: hi}}}"
+    )
+    async with upkept(tmp_path) as embedded:
+        runs = [(await embedded.run(sends, label=label)).id for label in ("redacted", "erased", "kept")]
+        backup()
+        await embedded.client.erase(label="erased")
+    Cli(tmp_path, CELLMESH_HOME=tmp_path / "home")("redact", runs[0])
+    backup()
+    async with upkept(tmp_path) as embedded:
+        assert [(await embedded.client.get(run)).label for run in runs] == [None, None, "kept"]
+        assert [bool((await embedded.storage.journal(run)).redacted) for run in runs] == [True, True, False]
+        assert len(await embedded.keys(keys.INBOXES)) == 1 and (await embedded.audit()).verdict == "complete"
