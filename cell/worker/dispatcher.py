@@ -31,6 +31,8 @@ from cellmesh.placement.ranking import Ranking
 
 KEPT_NEEDS = 10_000
 KEPT_RANKINGS = 1_000
+AVOID_SECONDS = 300.0
+"""Several of a step's longest pauses, so that the other cells get their turns."""
 
 log = logging.getLogger("cellmesh")
 
@@ -204,6 +206,8 @@ class Claim:
         self._uncount()
         if self.times is not None and self._handle is not None and record.kind is Kind.COMPLETED:
             self.times.completed(self._handle.seconds)
+        elif self.assignment is not None and (record.detail or {}).get("fault") == Fault.UNSTARTED:
+            self._dispatcher.avoid(self.assignment.lease, self.need)
         report(record)
 
     def _count(self, cell: WorkerHandle) -> None:
@@ -283,6 +287,8 @@ class Dispatcher:
         self._lines: OrderedDict[Requirements, _Line] = OrderedDict()
         self._fitting: set[Requirements] = set()
         """Needs that this cell is known to meet."""
+        self._avoided: dict[Requirements, set[int]] = {}
+        """The leases of the cells that could not start a step with the need."""
         self._cells: dict[tuple[Requirements, int], _Cells] = {}
         """By need and size of batch."""
         self._times = lru_cache(KEPT_NEEDS)(lambda need, node: StepTimes())
@@ -347,6 +353,19 @@ class Dispatcher:
                 claim.start(job, report)
             elif claim.assignment is not None:
                 report(lost(job, claim.assignment.cell))
+
+    def avoid(self, lease: int, need: Requirements) -> None:
+        """For a while, such steps go to the other cells that fit. When all have failed, it begins anew."""
+
+        def forget() -> None:
+            del self._avoided[need]
+            self._cells.clear()
+            self.serve()
+
+        if need not in self._avoided:
+            asyncio.get_running_loop().call_later(AVOID_SECONDS, forget)
+        self._avoided.setdefault(need, set()).add(lease)
+        self._cells.clear()
 
     def freed(self) -> None:
         """An attempt here has ended. Its slot is given out once its run no longer counts as the holder."""
@@ -493,6 +512,12 @@ class Dispatcher:
             worker_handle.candidate(self.reserved[worker_handle.member.lease])
             for worker_handle in worker_handles.values()
         ]
+        if avoided := self._avoided.get(need):
+            others = [cell for cell in cells if worker_handles[cell.name].member.lease not in avoided]
+            if choose(need, others, self._levels).ranked:
+                cells = others
+            else:
+                avoided.clear()
         choice = choose(need, cells, self._levels, home)
         forbidden = not choice.ranked and Rung.ALLOW in choice.excluded.values()
         if forbidden and not choose(need, self.known, self._levels).ranked:

@@ -292,8 +292,6 @@ class _Group:
         return min(self.usable, key=lambda each: len(each.calls), default=None)
 
     def _failed(self, error: str) -> None:
-        if self.waiting and self.error is None:  # The cause is the user's text, which is for no log.
-            log.warning("a new worker process cannot load the skills: see the errors of unstarted steps")
         self.error = error
         self.changed.set()
         self.pause()

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -40,9 +41,12 @@ STUCK_SECONDS = 30.0
 LAST_LOOK_SECONDS = 0.05
 """If the cell itself was held up, a heartbeat may be waiting to be read when its time is over."""
 MAX_ERROR = 4_000
+WARN_SECONDS = 600.0
 
 INTERRUPTED = Result(None, CANCELLED, Fault.UNCERTAIN, "cancelled while it ran, so it may have taken effect")
 _SKILL, _UNBEGUN = EffectKind.SKILL, Unbegun.UNBEGUN
+
+log = logging.getLogger("cellmesh")
 
 
 class Attempt:
@@ -196,6 +200,7 @@ class Attempt:
             self._end(Result(None, ERROR, Fault.CRASHED, error[:MAX_ERROR]))
 
     def unstarted(self, error: str) -> None:
+        self._worker.warn_unstarted(self.job.effect.name, error[:MAX_ERROR])
         self._end(Result(None, ERROR, Fault.UNSTARTED, error[:MAX_ERROR]))
 
     def _trace(self, outcome: object) -> None:
@@ -343,10 +348,20 @@ class Worker:
         self._queued: dict[Attempt, float] = {}
         """Several coordinators can pick the same free slot. With each attempt, when it expires."""
         self._watches: dict[int, set[bytes]] = {}
+        self._warned: dict[str, tuple[str, float]] = {}
+        """By skill, the last cause that was logged, and when."""
 
     @property
     def busy(self) -> int:
         return len(self._running) + len(self._queued)
+
+    def warn_unstarted(self, skill: str, cause: str) -> None:
+        """The cause is the user's text, so it is shown only where what skills print is."""
+        last, at = self._warned.get(skill, (None, 0))
+        if cause != last or time.monotonic() - at >= WARN_SECONDS:
+            self._warned[skill] = cause, time.monotonic()
+            shown = cause if self.recorder.echoes else "see the errors of its unstarted steps"
+            log.warning("the skill %r cannot start here until its code is mended: %s", skill, shown)
 
     def start(
         self,

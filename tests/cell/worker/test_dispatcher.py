@@ -1,5 +1,6 @@
 """Choosing a cell, with peers that only record what they are given."""
 
+import asyncio
 import random
 from collections import Counter
 from types import SimpleNamespace
@@ -274,3 +275,18 @@ def test_a_burst_spreads_unless_its_node_has_lately_completed_as_many(monkeypatc
     for together in (["home", "a", "b"], ["home", "home", "home"]):
         assert begin(dispatcher, 3) == together
         end(dispatcher, 0.00002)
+
+
+async def test_cells_that_cannot_start_a_step_get_it_in_turn_and_are_forgiven(monkeypatch):
+    monkeypatch.setattr("cellmesh.cell.worker.dispatcher.AVOID_SECONDS", 0)
+    dispatcher, chosen = dispatcher_of(Peer(1, "dear", cost=9), home=Peer(0, "home")), []
+    for _ in range(3):
+        claim = dispatcher.reserve(NEED, STEP, lambda: None)
+        chosen.append(claim.assignment.cell)
+        dispatcher.avoid(claim.assignment.lease, NEED)
+        claim.release()
+    assert chosen == ["home", "dear", "home"]
+    assert place(dispatcher, replace(NEED, gpu=True)) == "home"
+    assert place(dispatcher) == "dear"
+    await asyncio.sleep(0.001)  # Timers fire in order.
+    assert place(dispatcher) == "home"

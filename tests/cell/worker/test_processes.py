@@ -117,7 +117,7 @@ PAY = "nodes: {a: {type: skill, skill: pay, on_crash: hold, compensate: {type: s
     ],
     ids=["syntax", "import", "exit", "renamed"],
 )
-async def test_a_step_is_unstarted_until_its_skill_loads_again(here, monkeypatch, edited, cause):
+async def test_a_step_is_unstarted_until_its_skill_loads_again(here, monkeypatch, caplog, edited, cause):
     monkeypatch.setattr(pool, "RESTART_SECONDS", 0.01)
     (here / "steps.py").write_text(PAYS)
     async with opened(here, ["steps.py"]) as bench:
@@ -130,6 +130,7 @@ async def test_a_step_is_unstarted_until_its_skill_loads_again(here, monkeypatch
         assert {entry.node for entry in await bench.entries(cancelled, "intent")} == {"a"}
         (journal,) = read_bundle(await bench.client.export(kept))
         assert any(cause.encode() in payload for payload in journal.objects.values())
+        assert caplog.text.count("the skill 'pay' cannot start") == 1 and cause in caplog.text
         (here / "steps.py").write_text(PAYS)
         assert (await bench.finish(kept)).output == {"a": "paid"}
         assert set(await faults(bench, kept)) == {("a", "unstarted")}
