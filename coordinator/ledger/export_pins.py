@@ -16,17 +16,18 @@ from cellmesh.coordinator.runs import clock
 from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store, StoreError, Unavailable
 
 PINS = "exporting"
+PUT_OFF = "put-off/"
+"""By part of the sweep, when an export first stopped it. The key goes when that part is done."""
 UNPINNED = Modified(PINS, 0)
 RENEW_SECONDS = 60.0
 LAPSE_MINUTES = 10
 """After an export that was killed."""
 MAX_HOURS = 24
-"""For which exports keep retention waiting without a break."""
+"""For which exports put a sweep off, whether or not there are breaks between them."""
 _MINUTE = 60_000
 
 
 class _Pins(Struct, frozen=True):
-    since: int
     renewed: dict[str, int]
     """By export."""
 
@@ -41,7 +42,7 @@ async def pinned(store: Store) -> AsyncIterator[Callable[[], Awaitable[None]]]:
         if (item := await store.get(PINS)) is None or item.created != created:
             raise Unavailable(
                 f"retention no longer waited for this export, which stalled for {LAPSE_MINUTES} minutes or "
-                f"came after {MAX_HOURS} hours of exports: export again"
+                f"met a sweep that exports had put off for {MAX_HOURS} hours: export again"
             )
 
     async def keep_renewing() -> None:
@@ -60,13 +61,15 @@ async def pinned(store: Store) -> AsyncIterator[Callable[[], Awaitable[None]]]:
             await _note(store, export, is_under_way=False)
 
 
-async def must_wait(store: Store) -> bool:
+async def must_wait(store: Store, part: str) -> bool:
     """For a sweep that is about to delete runs. The exports that it need not wait for will fail."""
     if (item := await store.get(PINS)) is None:
         return False
-    pins = _current(item)
-    if pins.renewed and clock.now() - pins.since <= MAX_HOURS * 60 * _MINUTE:
-        return True
+    if _current(item).renewed:
+        if (since := await store.get(PUT_OFF + part)) is None:
+            await store.commit([Put(PUT_OFF + part, str(clock.now()).encode())])
+        if since is None or clock.now() - int(since.value) <= MAX_HOURS * 60 * _MINUTE:
+            return True
     return await store.commit([Delete(PINS)], [Modified(PINS, item.modified)]) is None
 
 
@@ -87,6 +90,5 @@ def _current(item: Item | None) -> _Pins:
     now = clock.now()
     with suppress(ValueError):
         pins = msgspec.json.decode(item.value if item else b"", type=_Pins)
-        if live := {name: at for name, at in pins.renewed.items() if now - at < LAPSE_MINUTES * _MINUTE}:
-            return _Pins(pins.since, live)
-    return _Pins(now, {})
+        return _Pins({name: at for name, at in pins.renewed.items() if now - at < LAPSE_MINUTES * _MINUTE})
+    return _Pins({})

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
@@ -85,7 +85,8 @@ async def sweep_due(storage: Storage, session: CellSession, most: int | None = N
             if ours is not None and await due([part]):
                 left = await sweep(storage, policy.windows, clock.now(), unchanged, parts=[part], most=each)
                 if left is None:
-                    await store.commit([Put(part, str(clock.now()).encode())])
+                    done = Put(part, str(clock.now()).encode())
+                    await store.commit([done, Delete(export_pins.PUT_OFF + part)])
                 elif await store.commit([], [unchanged]) is None:
                     return False
                 more |= left is Left.PAST_ITS_PORTION
@@ -117,8 +118,8 @@ async def sweep(
             log.info("retention deleted message ids past %g days: %d", windows.message_id_days, count)
         await _sweep_job_notes(store, now - round(windows.message_id_days * DAY))
         await _finish_interrupted(storage)
-    if shares := tuple(SHARES[part] for part in parts if part in SHARES):
-        await _purge_left(storage, shares)
+    if shares := {part: SHARES[part] for part in parts if part in SHARES}:
+        await _purge_left(storage, tuple(shares.values()))
         if windows.finished_run_days is not None:
             return await _sweep_runs(storage, windows.finished_run_days, now, policy, shares, most)
     return None
@@ -219,7 +220,7 @@ async def _sweep_runs(
     days: float,
     now: int,
     policy: Sequence[Modified],
-    shares: tuple[str, ...],
+    shares: Mapping[str, str],
     most: int | None,
 ) -> Left | None:
     """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
@@ -232,7 +233,7 @@ async def _sweep_runs(
 
     async def remove(runs: Sequence[tuple[Summary, Item]]) -> None:
         nonlocal tried, deleted, outcome
-        if await export_pins.must_wait(store):
+        if await export_pins.must_wait(store, min(shares)):
             outcome = Left.FOR_LATER
             return
         removed = await removal.remove(storage, runs, now, in_force.record, *policy, export_pins.UNPINNED)
@@ -249,7 +250,7 @@ async def _sweep_runs(
     ours = (  # A family is in the share of its root, so that it goes in one sweep.
         (summary, item)
         async for summary, item in _outlived(store, cutoff)
-        if keys.sealed(summary.root or summary.id).startswith(shares)
+        if keys.sealed(summary.root or summary.id).startswith(tuple(shares.values()))
     )
     async for batch in batches(ours, min(most or KEYS_AT_ONCE, KEYS_AT_ONCE)):
         if outcome or not batch:

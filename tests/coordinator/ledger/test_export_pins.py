@@ -84,26 +84,29 @@ async def test_an_export_that_stalls_is_not_waited_for_and_says_so(mesh, later, 
         await mesh.exported()
 
 
-async def test_exports_keep_retention_waiting_for_a_day_at_most(mesh, later, monkeypatch):
-    async def after(**span):
-        async def is_renewed():
-            return (await mesh.store.get(export_pins.PINS)).modified > before
-
-        later(**span)
-        for _ in range(2):  # One renewal may have been under way.
-            before = (await mesh.store.get(export_pins.PINS)).modified
-            await until(is_renewed)
-
-    async def is_swept():
-        return await sweep() == 0
+async def test_a_long_export_renews_its_pin(mesh, later, monkeypatch):
+    async def is_renewed():
+        return (await mesh.store.get(export_pins.PINS)).modified > before
 
     sweep = await outlived(mesh, later)
     monkeypatch.setattr(export_pins, "RENEW_SECONDS", 0.01)
-    monkeypatch.setattr(export_pins, "LAPSE_MINUTES", 24 * 60)
     async with export_pins.pinned(mesh.store) as check:
-        await after(hours=export_pins.MAX_HOURS - 1)
+        for _ in range(4):
+            later(minutes=export_pins.LAPSE_MINUTES / 3)
+            before = (await mesh.store.get(export_pins.PINS)).modified
+            await until(is_renewed)
         assert await sweep() == 3
-        await after(hours=2)
-        await until(is_swept)
-        with pytest.raises(Unavailable, match="24 hours of exports"):
+        await check()
+
+
+async def test_exports_keep_retention_waiting_for_a_day_at_most(mesh, later):
+    sweep = await outlived(mesh, later)
+    for hours in (export_pins.MAX_HOURS - 1, 2):
+        async with export_pins.pinned(mesh.store):
+            assert await sweep() == 3
+        later(hours=hours)
+    async with export_pins.pinned(mesh.store) as check:
+        assert await sweep() == 0
+        with pytest.raises(Unavailable, match="put off for 24 hours"):
             await check()
+    assert not await mesh.keys(export_pins.PUT_OFF)
