@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -16,6 +17,9 @@ from cellmesh.journal.records import Path, Record
 
 if TYPE_CHECKING:
     from cellmesh.cell.telemetry.traces import RunTrace, Traces
+
+CLOSE_SECONDS = 2.0
+"""The exporter would go on trying for ten, and hold up every short program while a collector is away."""
 
 log = logging.getLogger("cellmesh")
 
@@ -59,7 +63,11 @@ async def traced(storage: Storage, cell: str) -> AsyncIterator[None]:
         yield
     finally:
         if traces is not None:
-            await asyncio.to_thread(traces.close)
+            closing = threading.Thread(target=traces.close, name="cellmesh-traces", daemon=True)
+            closing.start()
+            await asyncio.to_thread(closing.join, CLOSE_SECONDS)
+            if closing.is_alive():
+                log.warning("the collector has not taken the last spans within %g s", CLOSE_SECONDS)
 
 
 def configured(storage: Storage, cell: str) -> "Traces | None":

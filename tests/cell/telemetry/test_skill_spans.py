@@ -2,9 +2,12 @@
 
 import asyncio
 import runpy
+import socket
 
 import pytest
 
+import cellmesh
+from cellmesh.cell.telemetry import tracing
 from tests.cell.telemetry.test_telemetry import receiver
 from tests.support.cells import mesh
 from tests.support.runs import opened
@@ -112,3 +115,12 @@ async def test_with_tracing_off_a_skill_gets_no_context_and_no_import(tmp_path, 
     )
     async with opened(tmp_path, [steps]) as bench:
         assert (await bench.run("nodes: {a: {type: skill, skill: look}}")).output == {"a": [None, False]}
+
+
+async def test_a_collector_that_hangs_does_not_keep_an_embedded_cell_open(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tracing, "CLOSE_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        async with opened(tmp_path, [cellmesh.skill(name="one")(lambda: 1)]) as bench:
+            await bench.run("nodes: {a: {type: skill, skill: one}}")
+    assert "has not taken the last spans" in caplog.text
