@@ -21,14 +21,13 @@ from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from pathlib import Path
 
 import uvloop
 
 import cellmesh
 from bench import shapes
 from bench.compare.jobs import repeat
-from bench.rig import CELLMESH, BenchError, Rig, launch, machine, print_table
+from bench.rig import CELLMESH, BenchError, Rig, cpu_seconds, launch, machine, print_table
 from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.addresses import open_store
 
@@ -89,15 +88,8 @@ def separate_meshes(rigs: ExitStack, count: int) -> list[Mesh]:
 
 
 def used(meshes: Sequence[Mesh]) -> Used:
-    cpu = sum(_cpu_seconds(cell.pid) for mesh in meshes for cell in mesh.cells)
+    cpu = sum(cpu_seconds(cell.pid) for mesh in meshes for cell in mesh.cells)
     return Used(cpu, cpu - sum(mesh.idle_cores for mesh in meshes) * time.monotonic())
-
-
-def _cpu_seconds(pid: int) -> float:
-    """Of a process and those below it."""
-    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(_cpu_seconds(int(each)) for each in children)
 
 
 async def _drive(

@@ -130,6 +130,13 @@ def process_status(pid: int, field: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of a process and those below it."""
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") + sum(cpu_seconds(int(each)) for each in children)
+
+
 def megabytes(pid: int, *, peak: bool = False) -> float:
     return process_status(pid, "VmHWM" if peak else "VmRSS") * 1024 / 1e6
 

@@ -65,6 +65,8 @@ def sample(
             if takes(score.engine, workload) and not (score.failed or spent):
                 with attempt(score, f"{workload.name}, sample {turn + 1}"):
                     samples.append(contestant.seconds(workload.job))
+                    if workload.job.runs > 1:
+                        contestant.settle()
 
 
 def main() -> None:
@@ -86,6 +88,7 @@ def main() -> None:
             if "latency" in options.workloads and score.engine.http and not score.failed:
                 with attempt(score, "latency"):
                     score.latencies = contestant.latencies(SHORT_RUNS)
+                    contestant.settle()
         for contestant, score in field:
             if "syncs" in options.workloads and not score.failed:
                 print(f"{score.engine.name}: counting syncs", file=sys.stderr)

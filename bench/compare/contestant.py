@@ -5,6 +5,7 @@ import os
 import select
 import shutil
 import subprocess
+import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,9 +14,11 @@ from typing import Any
 from bench.compare import installs
 from bench.compare.engines import Engine
 from bench.compare.jobs import Job
-from bench.rig import ROOT, BenchError, Rig, environment, process_status
+from bench.rig import ROOT, BenchError, Rig, cpu_seconds, environment, process_status
+from cellmesh.cell.runtime.upkeep import IDLE_SECONDS, LOOK_SECONDS
 
 REPLY_SECONDS = 180
+QUIET_SECONDS, QUIET_SHARE = 0.25, 0.1
 
 
 class Contestant:
@@ -38,6 +41,18 @@ class Contestant:
         """From the first start to the last result, by the side's own clock."""
         return float(self._timed(job))
 
+    def settle(self) -> None:
+        """Let cellmesh archive its runs now, and not during another engine's turn."""
+        if self.engine.peer:
+            return
+        time.sleep(IDLE_SECONDS + 2 * LOOK_SECONDS)
+        used = 0.0
+        while (now := sum(cpu_seconds(each.pid) for each in self._running())) - used > (
+            QUIET_SHARE * QUIET_SECONDS
+        ):
+            used = now
+            time.sleep(QUIET_SECONDS)
+
     def latencies(self, job: Job) -> tuple[float, list[float]]:
         """Half the runs a second that it manages with this job, and the seconds of each run at that rate."""
         rate = job.runs / self.seconds(job) / 2
@@ -57,9 +72,7 @@ class Contestant:
         """Calls of fsync and fdatasync by the engine and its servers. None without strace."""
         if shutil.which("strace") is None:
             return None
-        pids = [
-            pid for each in self._rig.processes if each.poll() is None for pid in _with_descendants(each.pid)
-        ]
+        pids = [pid for each in self._running() for pid in _with_descendants(each.pid)]
         trace = self._rig.folder / "syncs"
         flags = ["-f", "-e", "trace=fsync,fdatasync", "-e", "signal=none", "-o", trace]
         tracer = self._rig.spawn("strace", *flags, *(f"--attach={pid}" for pid in pids))
@@ -69,6 +82,9 @@ class Contestant:
         tracer.wait()
         # A call that another thread interrupts takes two lines, and only the first has the bracket.
         return trace.read_text().count("sync(")
+
+    def _running(self) -> list[subprocess.Popen[str]]:
+        return [each for each in self._rig.processes if each.poll() is None]
 
     def _reply(self) -> Any:
         if not select.select([self._replies], [], [], REPLY_SECONDS)[0]:
