@@ -237,7 +237,8 @@ class Coordinator:
     async def _restore(self, summary: Summary, fence: int) -> Driver:
         storage, run = self.storage, summary.id
         if (loaded := await load(storage, run, await snapshots.read(storage, run))) is not None:
-            appender = self._appender(run, await storage.run_key(run), fence, loaded.head)
+            key = await storage.run_key(run)  # First, since `sign_anew` may replace `_appender` meanwhile.
+            appender = self._appender(run, key, fence, loaded.head)
             driver = self._driver(summary, loaded, appender)
             if appender.observer is not None:
                 identity = self.session.identity

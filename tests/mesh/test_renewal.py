@@ -6,14 +6,21 @@ import hmac
 import json
 import os
 import shutil
+from functools import partial
 
 import aiohttp
+import pytest
 
+from cellmesh.cell.config import configure
 from cellmesh.cell.home import rotation
 from cellmesh.cell.home.connect import LEDGER
+from cellmesh.cell.home.folder import DAY, Home, HomeError
 from cellmesh.cell.home.key_files import certificates_in_text
+from cellmesh.cell.runtime import server
+from cellmesh.cell.runtime.cell import Cell
 from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.lifecycle import revocations
+from cellmesh.coordinator.runs import clock
 from cellmesh.journal.certificates import Purpose, parse
 from cellmesh.journal.keys import Form, all_from_text, to_text
 from tests.support.cells import SKILLS
@@ -97,6 +104,58 @@ async def test_new_keys_and_a_new_root_are_taken_up_under_steps_that_outlast_any
     signed, _ = rotation.revoke(cells.home, parse(before["a"].certificate), ledger.size)
     await revocations.publish(cells.storage, signed)
     assert (await cells.run(across(None, "a", "b"))).status == "completed"
+
+
+async def test_a_cell_outlives_its_first_certificate(cells, monkeypatch, caplog):
+    """The server is in this process, so that the mesh's clock can be moved past the certificate's end."""
+    home, skew, now = cells.home, 0, clock.now
+    monkeypatch.setattr(clock, "now", lambda: now() + skew)
+    monkeypatch.setattr(server, "EXPIRY_CHECK_SECONDS", 0.01)
+    caplog.set_level("INFO", "cellmesh")
+    first = home.enroll(Purpose.CELL, "a", days=1)
+    mount = Mount(home, "a").swap()
+    config = configure(name="a", store=home.store_address, blobs=cells.blobs, listen="127.0.0.1:0")
+    serving = asyncio.create_task(server.Server(Home(mount.path), config).serve())
+    try:
+        lease = (await until(cells.members))["a"].lease
+        run = await cells.start("nodes: {told: {type: inbox, agent: desk}}")
+        await until(partial(cells.entries, run, "waiting"))
+        home.enroll(Purpose.CELL, "a", days=3)
+        mount.swap()
+        await until(lambda: TAKEN in caplog.text)
+        skew = 2 * DAY
+        assert not parse(first).valid_at(clock.now())
+        await cells.client.send("desk", None)
+        assert (await cells.finish(run)).status == "completed"
+        assert (await cells.members())["a"].lease == lease and not serving.done()
+
+        skew = 3 * DAY - 20_000
+        with pytest.raises(HomeError, match="about to expire"):
+            await serving
+    finally:
+        serving.cancel()
+        await asyncio.wait([serving])
+
+
+async def test_a_run_that_is_being_loaded_as_the_key_changes_is_signed_with_the_new_key(cells, monkeypatch):
+    home, config, storage = cells.home, configure(), cells.storage
+    run, old = await cells.start("nodes: {told: {type: inbox, agent: desk}}"), home.cell_identity("a")
+    async with Cell(home, config, storage, old).running():
+        await until(partial(cells.entries, run, "waiting"))
+    rotation.rotate(home, Purpose.CELL, "a")
+    cell, new, run_key = Cell(home, config, storage, old), home.cell_identity("a"), storage.run_key
+
+    async def slowly(run):
+        if cell.owned_run(run) is not None:
+            cell.take_identity(new)
+            await until(lambda: cell.session.identity is new)
+        return await run_key(run)
+
+    monkeypatch.setattr(storage, "run_key", slowly)
+    await cells.client.send("desk", None)
+    async with cell.running():
+        assert (await cells.finish(run)).status == "completed"
+    assert cell.identity is new
 
 
 async def test_a_bad_set_is_logged_by_cause_and_the_old_one_stays_until_a_good_one_is_whole(cells):
