@@ -230,9 +230,8 @@ async def test_gauge(most, site, monkeypatch):
 def test_spare_attempts(most):
     def has_room(kept):
         worker = SimpleNamespace(slots=2, attempts=dict.fromkeys(range(2 + kept - 1)))
-        return peer_server.PeerServer(None, None, None, worker, None)._has_room(
-            SimpleNamespace(intent=b"new")
-        )
+        server = peer_server.PeerServer(None, SimpleNamespace(identity=None), None, worker, None)
+        return server._has_room(SimpleNamespace(intent=b"new"))
 
     assert has_room(most) and not has_room(most + 1)
 
