@@ -58,8 +58,8 @@ class AdminRecovery:
     def __init__(self, storage: Storage) -> None:
         self._storage, self._store = storage, storage.store
         self._lost: list[_Lost] = []
-        self._unset: dict[str, str] = {}
-        """By key, the items whose last record has come back without its value."""
+        self._unset: dict[str, tuple[int, str]] = {}
+        """By key, the serial and name of the last record that this process took, if it lacks its value."""
         self._is_listed = False
         self.taken: list[str] = []
         """The ids of the records that came back."""
@@ -117,8 +117,9 @@ class AdminRecovery:
                     await self._erase(lost, inboxes)
                     await self._take(lost)
             await self._store.forget_history()
-        for name in self._unset.values():
-            self.refused[name] = "the blob store lacks what it set: repeat it"
+        for key, (serial, name) in self._unset.items():
+            if await admin_copies.last_serial(self._storage, key) <= serial:  # Or another took a later one.
+                self.refused[name] = "the blob store lacks what it set: repeat it"
         await self._withdraw_stale_grants()
         if self._is_listed:
             await marks.note_admin_generation(self._store, self._storage.keyring.held, generation)
@@ -144,7 +145,7 @@ class AdminRecovery:
         if record.act in (Act.SAVE_REMOTE, Act.REMOVE_REMOTE) and record.tenant is not None:
             default = False if is_removal else record.detail.get("default")
             writes += await remotes.marking(self._store, record.tenant, record.subject, default)
-        self._unset[key] = f"`{record.act}` of {record.subject!r}"
+        self._unset[key] = serial, f"`{record.act}` of {record.subject!r}"
         if not is_removal:
             with suppress(Malformed):
                 value = await admin_copies.value(storage, key, serial)

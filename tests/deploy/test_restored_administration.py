@@ -15,6 +15,7 @@ from cellmesh.cell.home import level_rotation
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime import recovery
+from cellmesh.cell.runtime.admin_recovery import AdminRecovery
 from cellmesh.cell.runtime.server import Server
 from cellmesh.cell.service.identity import directory
 from cellmesh.cell.service.local_client import LocalClient
@@ -263,6 +264,30 @@ async def test_what_a_key_did_before_it_was_revoked_comes_back_with_the_revocati
     [cause] = cli.json("recover", status=1)["refused"].values()
     async with process(tmp_path) as admin:
         assert "revoked" in cause and names(await admin.callers()) == ["early"] and await faults(admin) == []
+
+
+async def test_processes_that_recover_at_once_ask_for_no_replaced_act_to_be_repeated(tmp_path, backup):
+    async with process(tmp_path) as admin:
+        await admin.add_caller("kept")
+        backup()
+        await admin.add_caller("gone")
+        await admin.remove_caller("gone")
+    backup()
+    async with connected(Home(tmp_path / "home"), configure()) as storage:
+        slow, quick = AdminRecovery(storage), AdminRecovery(storage)
+        await slow.load()
+        commit = storage.store.commit
+
+        async def overtaken(*given):
+            storage.store.commit = commit
+            revision = await commit(*given)
+            await quick.load()
+            await quick.finish(1)
+            return revision
+
+        storage.store.commit = overtaken
+        await slow.finish(1)
+    assert (len(slow.taken), len(quick.taken), slow.refused, quick.refused) == (1, 1, {}, {})
 
 
 async def test_roles_that_an_enrolment_took_stay_taken(tmp_path, backup):
