@@ -17,6 +17,7 @@ from cellmesh.cli.options import AsJson, Place
 from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Purpose, Untrusted
 from cellmesh.journal.keys import public_from_text
+from cellmesh.journal.revocations import parse as parse_revocation
 
 app = typer.Typer()
 
@@ -173,13 +174,18 @@ async def revoke(
         revoked = [rotation.revoke(home, each, size) for each in withdrawn]
         # First, so that no caller finds its grant gone in between.
         adopted = await adoption.outlast(storage, tree, storage.trust.knowing(each for each, _ in revoked))
-        for each, (signed, file) in zip(withdrawn, revoked, strict=True):
-            detail = records.facts(each) | {"place": size}
+        # A key that was revoked before keeps its place, unless this one is earlier.
+        places = [parse_revocation(body).place for (body, _), _ in revoked]
+        for each, at, (signed, file) in zip(withdrawn, places, revoked, strict=True):
+            files.append(str(file))
+            if await storage.store.get(revocations.key_of(signed)) is not None:
+                continue
+            detail = records.facts(each) | {"place": at}
             record = admin_log.signed(storage.signer(), Act.REVOKE, name, detail)
             effects = admin_log.Effects(keys=[revocations.key_of(signed)])
             await revocations.publish(storage, signed, *admin_log.writes(storage, record, effects=effects))
             records.save(home.records_folder, record)  # It comes back with the revocation after a restore.
-            files.append(str(file))
+        size = max(places)
         try:
             await retention_policy.read(storage)
         except Untrusted:

@@ -1,6 +1,7 @@
 """`export`, `verify`, `redact`, `rotate` and `revoke`, on real runs."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -72,6 +73,16 @@ async def test_a_command_that_no_cell_offers_says_that_it_passes_the_url_by(tmp_
     run = await finished(tmp_path)
     cli = Cli(tmp_path, CELLMESH_HOME=tmp_path / "home", CELLMESH_URL="unused")
     assert "not to CELLMESH_URL" in cli("redact", run, "--dry-run").stderr
+
+
+async def test_a_key_that_is_revoked_again_keeps_its_place_and_its_one_record(cli, tmp_path):
+    await finished(tmp_path)
+    places = []
+    for _ in range(2):
+        cli("rotate", "cell", "local")
+        places.append(cli.json("revoke", "cell", "local", "--retired")["place"])
+    assert cli.json("revoke", "cell", "local", "--retired")["place"] == places[1] > places[0]
+    assert re.findall(r"\bplace\W+(\d+)", cli("admin", "log", "--json").stdout) == [*map(str, places[::-1])]
 
 
 async def test_old_runs_verify_after_every_key_is_rotated_and_revoked(cli, tmp_path):
