@@ -7,7 +7,6 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 from cellmesh.cell.config import Config
 from cellmesh.cell.home import marker, records
@@ -24,7 +23,7 @@ from cellmesh.coordinator.runs.marks import Marks
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Untrusted
 from cellmesh.journal.keys import Form, Key, from_text
-from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store
+from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store, sqlite_file
 from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
 from cellmesh.journal.store.shifted import ShiftedStore
 
@@ -39,7 +38,12 @@ log = logging.getLogger("cellmesh")
 
 
 def store_address(home: Home, config: Config) -> str:
-    return config.store or os.environ.get("CELLMESH_STORE") or home.store_address
+    """A home whose store has moved makes no new one, which would start a second history of the mesh."""
+    if named := config.store or os.environ.get("CELLMESH_STORE"):
+        return named
+    if not os.path.exists(home.store_address) and (address := read_file(home.moved_file, bytes.decode)):
+        raise StoreError(marker.moved_to(address))
+    return home.store_address
 
 
 def blobs_address(home: Home, config: Config) -> tuple[str, bool]:
@@ -123,7 +127,7 @@ async def connected(
 async def existing_store(home: Home, config: Config) -> AsyncIterator[Store]:
     """The store alone, in whatever format. A file that is not there is not made."""
     address = store_address(home, config)
-    if "://" not in address and not Path(address.removeprefix("sqlite:")).expanduser().exists():
+    if "://" not in address and not sqlite_file(address).exists():
         raise StoreError(f"there is no store at {address}: check CELLMESH_STORE, or run `cellmesh init`")
     store = await open_store(address, StoreOptions.from_environment())
     try:
@@ -152,7 +156,7 @@ def _add_marks(home: Home, config: Config, storage: Storage, found: Marker) -> N
     if "://" in address:
         place = address.partition("://")[2].partition("/")[2]
     else:
-        file = Path(address.removeprefix("sqlite:")).expanduser().resolve()
+        file = sqlite_file(address).resolve()
         place = str(file)
         if file.parent != home.path.resolve():  # Its processes may have other homes, or read-only ones.
             folders.append(file.with_name(f"{file.name}-marks"))

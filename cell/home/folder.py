@@ -63,6 +63,7 @@ _PRIVATE = (
     "people/",
     "ledger/",
     "store.db*",
+    "moved",
     "blobs/",
     "marks/",
     "records/",
@@ -79,6 +80,8 @@ class Home:
         self.level_keys_file = self.path / "levels.key"
         self.revocations_folder = self.path / REVOKED
         self.records_folder = self.path / "records"
+        self.moved_file = self.path / "moved"
+        """Has the address to which the home's own store was moved."""
 
     @classmethod
     def default(cls) -> Self:

@@ -17,12 +17,9 @@ class Departure(Struct, frozen=True):
     copy: str
     """As in the marker of the store there."""
 
-    @property
-    def message(self) -> str:
-        return (
-            f"the mesh has moved from this store to {self.address}: give that address in CELLMESH_STORE or "
-            "`store`"
-        )
+
+def moved_to(address: str) -> str:
+    return f"the mesh has moved from this store to {address}: give that address in CELLMESH_STORE or `store`"
 
 
 class Marker(Struct, frozen=True, omit_defaults=True):
@@ -75,7 +72,7 @@ async def read(store: Store, home: Home, mesh: str, *, moving: bool = False) -> 
     if marker.arriving:
         raise StoreError("a move to this store is not finished: repeat `cellmesh store move` on the old one")
     if marker.moved is not None and not moving:
-        raise StoreError(marker.moved.message)
+        raise StoreError(moved_to(marker.moved.address))
     return marker, revision
 
 
@@ -83,4 +80,4 @@ async def require_unmoved(store: Store) -> None:
     """For a cell that joins, and may have opened the store before the mesh left it."""
     marker, _ = await find(store)
     if marker is not None and marker.moved is not None:
-        raise StoreError(marker.moved.message)
+        raise StoreError(moved_to(marker.moved.address))

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Self
 
 from msgspec.structs import replace
@@ -35,6 +34,7 @@ from cellmesh.executors.functions.descriptions import Description
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal.certificates import Identity, Untrusted
 from cellmesh.journal.signers import Signer
+from cellmesh.journal.store.addresses import sqlite_file
 
 EMBEDDED = "local"
 
@@ -76,7 +76,7 @@ class Cell:
         self.skills = skills or Skills()
         self._wanted: set[str] = set()
         address = store_address(home, config)
-        store_file = None if "://" in address else Path(address.removeprefix("sqlite:")).expanduser()
+        store_file = None if "://" in address else sqlite_file(address)
         self.secrets = dict(load_secrets(config))
         """One map for all that use or hide them, which `take_secrets` changes."""
         self._host = CellHost(storage, identity, home.path, store_file, self.secrets)

@@ -1,14 +1,17 @@
 """From an address to a store. A back end is imported only when an address names it."""
 
+import os
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
 from cellmesh.journal.store.contract import Blobs, Store, StoreError
 from cellmesh.journal.store.options import StoreOptions
 
-__all__ = ["StoreOptions", "open_blobs", "open_store"]
+__all__ = ["StoreOptions", "open_blobs", "open_store", "sqlite_file"]
 
 NO_OPTIONS = StoreOptions()
+_MEANT_FOR_ETCD = re.compile(r"etcds?:|[^/]*:\d+(?:[,/]|$)")
 
 
 async def open_store(address: str, options: StoreOptions = NO_OPTIONS) -> Store:
@@ -22,9 +25,20 @@ async def open_store(address: str, options: StoreOptions = NO_OPTIONS) -> Store:
         raise StoreError(
             f"{_kind(address)} is not a store: use a file path, sqlite:PATH, etcd://HOST:PORT or etcds://HOST:PORT"
         )
+    file = sqlite_file(address)
+    if path == address and _MEANT_FOR_ETCD.match(path) and not os.path.exists(file):
+        raise StoreError(
+            "the store's address would make a new SQLite file, but looks like that of a server: write "
+            "etcd://HOST:PORT, or sqlite:PATH if a file is meant"
+        )
     from cellmesh.journal.store.sqlite.store import open_sqlite
 
-    return await open_sqlite(Path(path).expanduser())
+    return await open_sqlite(file)
+
+
+def sqlite_file(address: str) -> Path:
+    """Give the file that the `address` of a SQLite store names."""
+    return Path(address.removeprefix("sqlite:")).expanduser()
 
 
 def open_blobs(address: str, home: Path | None = None) -> Blobs:

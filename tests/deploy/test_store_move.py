@@ -100,6 +100,24 @@ async def test_a_mesh_that_began_on_sqlite_goes_on_in_etcd(tmp_path):
         assert (await stale.get(parked)).status in ("held", "completed")  # By whether it was archived.
 
 
+def test_an_address_that_lacks_its_scheme_is_not_taken_for_a_file(tmp_path):
+    cli = Cli(tmp_path, CELLMESH_HOME=tmp_path / "home")
+    cli("admin", "callers", "add", "shop")
+    for address in ("127.0.0.1:2379", "one:2379,two:2379/mesh", "etcd:/one"):
+        assert "write etcd://HOST:PORT" in cli("store", "move", address, status=2).stderr
+    assert "shop" in cli("admin", "callers", "list").stdout
+
+
+def test_a_home_makes_no_new_store_in_place_of_one_that_has_moved(tmp_path):
+    cli = Cli(tmp_path, CELLMESH_HOME=tmp_path / "home")
+    cli("admin", "callers", "add", "shop")
+    cli("store", "move", "new.db")
+    (tmp_path / "home/store.db").unlink()
+    assert f"to {tmp_path / 'new.db'}:" in cli("admin", "callers", "add", "stray", status=2).stderr
+    cli("store", "move", "home/store.db", "--store", "new.db")
+    assert "shop" in cli("admin", "callers", "list").stdout
+
+
 async def test_a_move_that_dies_at_any_commit_leaves_at_most_one_store_open(tmp_path):
     class Killed(Exception):
         pass

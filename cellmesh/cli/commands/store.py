@@ -1,5 +1,6 @@
 """`cellmesh store`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,17 +22,22 @@ async def move(
     as_json: AsJson = False,
 ) -> None:
     """With the cells stopped: copy everything to an empty store, and close the old one for good."""
-    from cellmesh.cell.home.connect import blobs_address, connected, existing_store
+    from cellmesh.cell.home.connect import blobs_address, connected, existing_store, store_address
+    from cellmesh.cell.home.key_files import write_file
     from cellmesh.cell.runtime import store_move
-    from cellmesh.journal.store.addresses import StoreOptions, open_store
+    from cellmesh.journal.store.addresses import StoreOptions, open_store, sqlite_file
 
     home, config = place.home, place.settings()
     async with existing_store(home, config), connected(home, config, moving=True) as storage:
         target = await open_store(address, StoreOptions.from_environment())
+        if "://" not in address:  # It is given to processes in other folders.
+            address = str(sqlite_file(address).absolute())
         try:
             moved = await store_move.move(storage, target, address, note_leases)
         finally:
             await target.close()
+    if sqlite_file(store_address(home, config)).resolve() == Path(home.store_address).resolve():
+        write_file(home.moved_file, address, replace=True)
     blobs, named = blobs_address(home, config)
     output.answer(
         as_json,
