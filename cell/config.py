@@ -14,6 +14,7 @@ from cellmesh.coordinator.ledger.settings import LedgerSettings
 from cellmesh.dsl.code import CodeName
 from cellmesh.dsl.data import read_struct
 from cellmesh.executors.effects.config import EffectsConfig, Section
+from cellmesh.journal.store.addresses import lacks_scheme
 
 MAX_SLOTS = 100_000
 MAX_WORKERS = 256
@@ -119,7 +120,9 @@ def _anchor(settings: dict[str, Any], folder: Path) -> None:
             section[key] = anchored(section[key])
     for key in ("store", "blobs"):
         if settings[key] and "://" not in settings[key]:
-            settings[key] = anchored(settings[key].removeprefix("sqlite:"))
+            path = anchored(settings[key].removeprefix("sqlite:"))
+            if key == "blobs" or os.path.exists(path) or not lacks_scheme(settings[key]):  # Else refused.
+                settings[key] = path
     for server in settings["tools"].values():
         if server.get("command"):
             server["cwd"] = anchored(server.get("cwd") or ".")

@@ -8,7 +8,7 @@ from pathlib import Path
 from cellmesh.journal.store.contract import Blobs, Store, StoreError
 from cellmesh.journal.store.options import StoreOptions
 
-__all__ = ["StoreOptions", "open_blobs", "open_store", "sqlite_file"]
+__all__ = ["StoreOptions", "lacks_scheme", "open_blobs", "open_store", "sqlite_file"]
 
 NO_OPTIONS = StoreOptions()
 _MEANT_FOR_ETCD = re.compile(r"etcds?:|[^/]*:\d+(?:[,/]|$)")
@@ -26,7 +26,7 @@ async def open_store(address: str, options: StoreOptions = NO_OPTIONS) -> Store:
             f"{_kind(address)} is not a store: use a file path, sqlite:PATH, etcd://HOST:PORT or etcds://HOST:PORT"
         )
     file = sqlite_file(address)
-    if path == address and _MEANT_FOR_ETCD.match(path) and not os.path.exists(file):
+    if lacks_scheme(address) and not os.path.exists(file):
         raise StoreError(
             "the store's address would make a new SQLite file, but looks like that of a server: write "
             "etcd://HOST:PORT, or sqlite:PATH if a file is meant"
@@ -34,6 +34,11 @@ async def open_store(address: str, options: StoreOptions = NO_OPTIONS) -> Store:
     from cellmesh.journal.store.sqlite.store import open_sqlite
 
     return await open_sqlite(file)
+
+
+def lacks_scheme(address: str) -> bool:
+    """Whether an `address` without `://` looks more like that of etcd than like a path."""
+    return not address.startswith("sqlite:") and _MEANT_FOR_ETCD.match(address) is not None
 
 
 def sqlite_file(address: str) -> Path:

@@ -105,6 +105,8 @@ def test_an_address_that_lacks_its_scheme_is_not_taken_for_a_file(tmp_path):
     cli("admin", "callers", "add", "shop")
     for address in ("127.0.0.1:2379", "one:2379,two:2379/mesh", "etcd:/one"):
         assert "write etcd://HOST:PORT" in cli("store", "move", address, status=2).stderr
+    (tmp_path / "cell.yaml").write_text("store: one:2379")
+    assert "write etcd://HOST:PORT" in cli("runs", "--config", "cell.yaml", status=2).stderr
     assert "shop" in cli("admin", "callers", "list").stdout
 
 
