@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import marker, records
+from cellmesh.cell.home import marker, records, store_copies
 from cellmesh.cell.home.folder import SELF_ENROLLED_DAYS, Home
 from cellmesh.cell.home.key_files import explained, read_file
 from cellmesh.cell.home.level_keys import KeyFollower
@@ -81,12 +81,18 @@ def ledger_identity(home: Home) -> Identity | None:
 
 @asynccontextmanager
 async def connected(
-    home: Home, config: Config, clearance: str | None = None, *, deliver: bool = True, moving: bool = False
+    home: Home,
+    config: Config,
+    clearance: str | None = None,
+    *,
+    deliver: bool = True,
+    moving: bool = False,
+    copied: bool = False,
 ) -> AsyncIterator[Storage]:
     """With a `clearance`, the keys of higher levels are left unused even if the home has them.
 
     Without `deliver`, the admin records that wait in the home go on waiting. With `moving`, a store that
-    the mesh has left is opened too.
+    the mesh has left is opened too, and with `copied` a copy that shares its original's blob store.
     """
     trust = home.trust()
     address, named = blobs_address(home, config)
@@ -98,6 +104,8 @@ async def connected(
             store = ShiftedStore(store, found.base)
         if not found.is_current:
             await _upgrade(home, store, blobs, named)
+        if not copied:
+            await store_copies.require_original(store, found, store_address(home, config), address)
         await revocations.load(store, trust)
         follower = KeyFollower(home, trust, store, clearance)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)

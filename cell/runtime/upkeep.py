@@ -6,7 +6,6 @@ cancel, or to kill, at any point.
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -15,7 +14,6 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
-from cellmesh.cell.home import store_copies
 from cellmesh.cell.home.connect import blobs_place
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell
@@ -40,8 +38,6 @@ CLOSING_SECONDS = 0.25
 CLOSING_LIMITS = (1.0, 2.0, 4.0)
 """When it gives up. Each cell that had to gives the next one longer, so that a slow store gets its turn."""
 
-log = logging.getLogger("cellmesh")
-
 
 class _State(Struct, frozen=True):
     """What the embedded cells of a mesh tell each other."""
@@ -59,14 +55,6 @@ async def kept_up(
     cell: Cell, home: Home, may_linger: Callable[[], bool] = lambda: True
 ) -> AsyncIterator[None]:
     """For as long as a running cell is in use. A block that raises leaves the work to a later cell."""
-    if (original := await store_copies.original(cell.storage.store, home, cell.config)) is not None:
-        log.warning(
-            "nothing is archived or deleted, since this store is a copy of %s, which needs the same blobs: "
-            "delete that file if it is out of use, or give this one its own with `cellmesh blobs move`",
-            original,
-        )
-        yield
-        return
     upkeep = _Upkeep(cell, blobs_place(home, cell.config))
     tasks = [
         asyncio.create_task(repeatedly("checking the blob store", outsiders.REPORT_SECONDS, upkeep.report)),

@@ -30,12 +30,13 @@ async def move(
     as_json: AsJson = False,
 ) -> None:
     """With the cells stopped: copy every blob to another blob store, and make that the mesh's."""
+    from cellmesh.cell.home.connect import connected
     from cellmesh.cell.runtime.recovery import outwait_cells
     from cellmesh.coordinator.ledger import admin_log
     from cellmesh.coordinator.lifecycle import relocation
 
     target, sources = open_blobs(address, place.home.path), [open_blobs(each) for each in others or ()]
-    async with place.storage() as storage:
+    async with connected(place.home, place.settings(), deliver=False, copied=True) as storage:
         await outwait_cells(storage.store, note_leases)
         sources.insert(0, storage.blobs.direct)
         record = admin_log.record(storage, Act.MOVE_BLOBS, target.address, {"accept_loss": accept_loss})

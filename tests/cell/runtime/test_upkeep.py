@@ -260,22 +260,3 @@ def test_short_commands_alone_apply_the_policy(tmp_path):
     cli("retention", "set", "--finished-run-days", "1e-8", "--yes")
     cli("run", flow)
     assert first not in cli("runs", "--json").stdout
-
-
-async def test_a_copy_of_a_store_leaves_the_blobs_of_its_original_alone(tmp_path, later, caplog):
-    first, copy, blobs = tmp_path / "first", tmp_path / "copy", str(tmp_path / "blobs")
-    first.mkdir()
-    [run] = await call(first, blobs=blobs)
-    later(minutes=2)
-    await call(first, 0, blobs=blobs)
-    shutil.copytree(first, copy)
-    await keep_a_day(copy)
-    later(days=2)
-    await call(copy, 0, blobs=blobs)
-    assert f"a copy of {first / 'home' / 'store.db'}" in caplog.text
-    async with upkept(first, blobs=blobs) as mesh:
-        assert not await mesh.keys(keys.journal(run))
-        assert (await mesh.client.verify(run)).verdict == "complete"
-    shutil.rmtree(first)
-    await call(copy, 0, blobs=blobs)
-    assert not await stored(copy, keys.RUNS)
