@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -89,7 +90,7 @@ class LeaseSession:
             membership.publish_deadline(skills.pool.lease_until)
         own = LocalHandle(member, self.candidate, self.worker)
         self.dispatcher = Dispatcher(own, storage.trust.levels, Limits(storage, self.lease))
-        self.worker.freed = self.dispatcher.freed
+        self.worker.freed = partial(self.dispatcher.freed, lockstep)
         membership.busy = lambda: self.worker.busy
         self.coordinator = Coordinator(storage, self, self.dispatcher, lockstep)
         self.scanner = RunScanner(self.coordinator)

@@ -21,6 +21,7 @@ from cellmesh.cell.worker.step_times import StepTimes
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import Placed
+from cellmesh.coordinator.driver.lockstep import Lockstep
 from cellmesh.coordinator.driver.ports import Assignment, Claimant, Job
 from cellmesh.coordinator.runs import clock
 from cellmesh.dsl.model import ERROR
@@ -367,11 +368,14 @@ class Dispatcher:
         self._avoided.setdefault(need, set()).add(lease)
         self._cells.clear()
 
-    def freed(self) -> None:
-        """An attempt here has ended. Its slot is given out once its run no longer counts as the holder."""
+    def freed(self, lockstep: Lockstep) -> None:
+        """An attempt here has ended. Its slot is given out once its run no longer counts as the holder.
+
+        That is before the run commits, so the next attempt of a fan-out is placed in the same commit.
+        """
         if (self._lines or self.peer_demands) and not self._serving_soon:
             self._serving_soon = True
-            asyncio.get_running_loop().call_soon(self.serve)
+            lockstep.add(self.serve)
 
     def touch(self, lease: int) -> None:
         """A cell's load has changed, or whether it is willing or reachable."""

@@ -145,3 +145,21 @@ async def test_a_commit_that_failed_is_not_kept_in_memory(tmp_path, monkeypatch)
             await mesh.finish(run)
     gc.collect()
     assert [error() for error in errors] == [None]
+
+
+async def test_a_freed_slot_is_given_out_in_the_commit_of_the_result(tmp_path):
+    @cellmesh.skill
+    def double(x):
+        return 2 * x
+
+    document = """
+    nodes:
+      each:
+        type: parallel
+        over: input.items
+        body: {nodes: {one: {type: skill, skill: double, input: {x: "${{ item }}"}}}}
+    """
+    async with upkept(tmp_path, skills=[double], slots=1) as mesh:
+        run = await mesh.start(document, {"items": list(range(10))})
+        assert (await mesh.client.wait(run)).status == "completed"
+        assert len(await mesh.keys(keys.journal(run))) == 11
