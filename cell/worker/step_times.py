@@ -13,8 +13,8 @@ SHORTEST_SECONDS = 0.00001
 LONGEST_SECONDS = 1.0
 """A longer attempt counts as this, so that it is forgotten after about 90 empty ones."""
 OVERDUE_SECONDS = 1.0
-RECENT_SECONDS = 3.0
-"""The time constant with which completed attempts are forgotten."""
+RECENT_SECONDS = 2.0
+"""Completed attempts are counted in periods of this length, and forgotten when the next has ended."""
 GROWTH = 2
 """A burst is more attempts under way than this many for each that has just completed."""
 
@@ -22,11 +22,11 @@ GROWTH = 2
 class StepTimes:
     """Of one node's attempts, as its coordinator has seen them."""
 
-    __slots__ = ("_completed", "_completed_at", "_mean", "_placed", "_timed")
+    __slots__ = ("_completed", "_earlier", "_mean", "_period", "_placed", "_timed")
 
     def __init__(self) -> None:
         self._mean, self._timed = LONGEST_SECONDS, 0
-        self._completed = self._completed_at = 0.0
+        self._period = self._completed = self._earlier = 0
         self._placed: dict[object, float] = {}
         """The attempts that have a slot, the oldest first."""
 
@@ -41,7 +41,8 @@ class StepTimes:
         if self._mean >= BRIEF_SECONDS or now - next(iter(self._placed.values()), now) >= OVERDUE_SECONDS:
             return 1
         fitting = BATCH_SECONDS / self._mean
-        if len(self._placed) > GROWTH * (completed := self._recently_completed(now)):
+        self._turn(now)
+        if len(self._placed) > GROWTH * (completed := self._completed + self._earlier):
             fitting = min(fitting, completed)
         return 1 << int(math.log2(max(fitting, 1)))
 
@@ -49,8 +50,8 @@ class StepTimes:
         self._placed[attempt] = time.monotonic()
 
     def completed(self, seconds: float) -> None:
-        now = time.monotonic()
-        self._completed, self._completed_at = self._recently_completed(now) + 1, now
+        self._turn(time.monotonic())
+        self._completed += 1
         self._timed += 1
         seconds = max(SHORTEST_SECONDS, min(LONGEST_SECONDS, seconds))
         self._mean += max(WEIGHT, 1 / self._timed) * (seconds - self._mean)
@@ -58,5 +59,8 @@ class StepTimes:
     def forget(self, attempt: object) -> None:
         self._placed.pop(attempt, None)
 
-    def _recently_completed(self, now: float) -> float:
-        return self._completed * math.exp((self._completed_at - now) / RECENT_SECONDS)
+    def _turn(self, now: float) -> None:
+        """A count that only decayed would let thousands of attempts vouch for a burst long after them."""
+        if (period := int(now / RECENT_SECONDS)) != self._period:
+            self._earlier = self._completed if period == self._period + 1 else 0
+            self._period, self._completed = period, 0

@@ -277,6 +277,18 @@ def test_a_burst_spreads_unless_its_node_has_lately_completed_as_many(monkeypatc
         end(dispatcher, 0.00002)
 
 
+@pytest.mark.parametrize(("pause", "cells"), [(2, ["home"] * 3), (4, ["home", "a", "b"])])
+def test_a_burst_after_four_seconds_spreads_however_many_steps_came_before(pause, cells, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("cellmesh.cell.worker.step_times.time", clock)
+    dispatcher = taught(Timed(0, "home"))
+    for _ in range(100):
+        begin(dispatcher, 4)
+        end(dispatcher, 0.00002)
+    clock.monotonic = lambda: pause
+    assert begin(dispatcher, 3) == cells
+
+
 async def test_cells_that_cannot_start_a_step_get_it_in_turn_and_are_forgiven(monkeypatch):
     monkeypatch.setattr("cellmesh.cell.worker.dispatcher.AVOID_SECONDS", 0)
     dispatcher, chosen = dispatcher_of(Peer(1, "dear", cost=9), home=Peer(0, "home")), []
