@@ -12,17 +12,18 @@ from msgspec import field
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core.origin import Origin
-from cellmesh.coordinator.core.requests import WaitRequest
+from cellmesh.coordinator.core.requests import ChildRequest, WaitRequest
 from cellmesh.coordinator.core.run import MovedOn, Run
 from cellmesh.coordinator.core.waits import Expired
-from cellmesh.coordinator.runs import mail, owners, snapshots
+from cellmesh.coordinator.runs import mail, owners, snapshots, summaries
 from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.loading import Damaged, Loaded, load
 from cellmesh.coordinator.runs.snapshots import Snapshot
 from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.certificates import Untrusted
-from cellmesh.journal.encoding import SALT_SIZE
+from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.proofs import BadProof, check_proof, needs_proof
 from cellmesh.journal.records import Kind, Record
 
@@ -102,6 +103,22 @@ async def post(storage: Storage, projected: ProjectedRun, record: Record) -> Non
             raise Expired("the wait has timed out") from None
         raise
     raise MovedOn("the run's coordinator did not accept it")
+
+
+async def pass_down(storage: Storage, parent: Summary) -> None:
+    """Send the runs below one the cancel or pause that its next coordinator will. That is safe to repeat."""
+    if not storage.keyring.holds(parent.level):
+        return
+    try:
+        run = (await load_state(storage, parent.id)).run
+    except (Damaged, Malformed):  # It is held for that, and sends them once it loads.
+        return
+    for step in run.requests():
+        if isinstance(step, ChildRequest) and (order := run.order_for(step, storage.clock.now())):
+            found = await summaries.read(storage.store, step.detail.run)
+            if found is not None and not (child := found[0]).status.final:
+                await storage.store.commit([await mail.delivery(storage, child.id, order, summary=child)])
+                await pass_down(storage, child)
 
 
 async def offer(storage: Storage, loaded: Loaded, record: Record) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cellmesh.cell.runtime import recovery
-from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs import keys, posting
 from tests.support.cells import SKILLS, mesh
 from tests.support.cli import Cli, environment
 from tests.support.etcd import HOW, Etcd
@@ -198,6 +198,44 @@ async def test_a_release_frees_a_run_with_its_children_and_no_other(tmp_path, by
         with pytest.raises(recovery.Conflict, match=f"no run {parent} is held"):
             await recovery.release(cells.storage, {parent, other})
         assert (await cells.client.get(other)).status == "held"
+
+
+async def interrupted_family(cells):
+    """A run and its grandchild, whose step was under way when their cell died."""
+    write(cells.folder, chain(step("again")), "grandchild")
+    write(cells.folder, chain(CHILD.replace("child", "grandchild")), "child")
+    cell = await cells.add("a")
+    parent = await cells.start(chain(CHILD))
+    grandchild = (await cells.effect())["run"]
+    cell.kill()
+    cells.open_gate("again")
+    return parent, grandchild
+
+
+async def test_the_children_of_a_run_that_was_cancelled_while_held_repeat_no_step(tmp_path):
+    async with mesh(tmp_path) as cells:
+        parent, grandchild = await interrupted_family(cells)
+        await recovery.recover(cells.storage, print)
+        await cells.add("b")
+        await cells.client.cancel(parent)
+        await recovery.release(cells.storage, {grandchild})  # A cell may take it up before its parents.
+        assert (await cells.client.wait(grandchild, timeout=30)).status == "cancelled"
+        await recovery.release(cells.storage, {parent})
+        assert (await cells.finish(parent)).status == "cancelled"
+        assert len(cells.effects()) == 1
+
+
+async def test_children_hear_of_a_pause_and_a_cancel_while_no_cell_is_live(tmp_path):
+    async with mesh(tmp_path) as cells:
+        parent, grandchild = await interrupted_family(cells)
+        await recovery.outwait_cells(cells.storage.store, print)
+        await cells.client.pause(parent)
+        assert (await posting.load_state(cells.storage, grandchild)).run.paused
+        await cells.client.cancel(parent)
+        assert (await posting.load_state(cells.storage, grandchild)).run.verdict == "cancelled"
+        await cells.add("b")
+        assert (await cells.finish(parent)).status == "cancelled"
+        assert len(cells.effects()) == 1
 
 
 async def test_resume_leaves_a_restored_run_held_unless_it_is_named(tmp_path):

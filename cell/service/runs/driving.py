@@ -16,6 +16,7 @@ from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.runs import arguments, reading, two_person, views
 from cellmesh.cell.service.runs.requirements import checked_input, refuse_two_person
+from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import MovedOn
 from cellmesh.coordinator.core.substitutes import table_record
@@ -175,6 +176,7 @@ async def cancel(call: Call, request: q.Cancel) -> Run:
     except MovedOn:
         if summary.place is not None:  # It will end by itself, with no effect, once it is out of its queue.
             await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
+    await _tell_children(call, summary)
     summary = await call.summary(request.run)
     if call.caller is not None and Scope.READ not in call.caller.scopes:
         return await views.run_view(call, summary)
@@ -210,7 +212,8 @@ async def send(call: Call, request: q.Send) -> Sent:
 
 @handles
 async def pause(call: Call, request: q.Pause) -> Run:
-    await _switch(call, await call.summary(request.run), Kind.PAUSE)
+    await _switch(call, summary := await call.summary(request.run), Kind.PAUSE)
+    await _tell_children(call, summary)
     return await reading.whole(call, await call.summary(request.run))
 
 
@@ -237,6 +240,13 @@ async def _switch(call: Call, run: Summary, kind: Kind) -> None:
         with suppress(MovedOn):
             record = Record(kind, call.now(), detail=actor(call))
             await posting.post(call.storage, await posting.load_state(call.storage, run.id), record)
+
+
+async def _tell_children(call: Call, run: Summary) -> None:
+    """Unless a coordinator is about to. Later, a child could be taken up before its parent, and run steps."""
+    storage = call.storage
+    if not run.status.final and (run.hold or not await members.live(storage.store, storage.trust)):
+        await posting.pass_down(storage, run)
 
 
 async def _mocked(call: Call, file: q.MockFile, workflow: Workflow, now: int) -> Record:

@@ -283,7 +283,7 @@ async def _incidents(mesh: Client, run: str | None, filters: Filters) -> AsyncIt
             for step in held.steps:
                 yield held, step
             if held.status is Status.HELD and held.error:
-                output.note(f"The run {held.id} is held as a whole, until `cellmesh resume`: {held.error}")
+                output.note(f"The run {held.id} is held as a whole, until `cellmesh release`: {held.error}")
         if (cursor := page.cursor) is None:
             return
 
