@@ -42,6 +42,13 @@ MAPPINGS: dict[object, Callable[[dict[Any, Any]], object]] = {
     defaultdict: partial(defaultdict, None),
 }
 _JSON_NAMES = {NoneType: "null", dict: "a map", list: "a list", str: "text"}
+_FORMS = {
+    "date": "2026-01-31",
+    "datetime": "2026-01-31T09:30:00Z",
+    "time": "09:30:00",
+    "timedelta": "PT90S",
+    "Decimal": "1234.50",
+}
 
 _tried: ContextVar[dict[tuple[int, str], tuple[Json, Any]]] = ContextVar("cellmesh.tried")
 """What each union made of each value in this call. Without it, a recursive union takes exponential time."""
@@ -197,7 +204,8 @@ def _scalar(cls: Any, value: Json) -> Any:
             return cls.fromisoformat(value)
         if str(error).startswith("Expected"):
             raise _expected("null" if cls is NoneType else cls.__name__, value) from None
-        raise Mismatch(f"expected {cls.__name__}: {error}") from None
+        form = f", written like {_FORMS[cls.__name__]}" if cls.__name__ in _FORMS else ""
+        raise Mismatch(f"expected {cls.__name__}{form}: {error}") from None
     if cls.__name__ == "Decimal" and not made.is_finite():
         raise Mismatch("expected a finite Decimal")
     return made
