@@ -105,6 +105,12 @@ class Http:
         except TimeoutError:
             raise error_type(f"{what} did not answer within its `timeout_seconds` ({seconds:g})") from None
         except ValueError as error:
+            for name, value in headers.items():
+                if len(value.splitlines()) > 1:
+                    raise Rejected(
+                        f"{what} has a line break in its header {name!r}: "
+                        "if that uses a secret, its file must hold the value alone, on one line"
+                    ) from None
             raise Rejected(f"{what} has a bad address or header: {self._excerpt(str(error))}") from None
         except aiohttp.ClientError as error:
             raise error_type(f"{what} broke off: {self._excerpt(str(error))}") from None

@@ -66,6 +66,14 @@ async def test_an_argument_cannot_leave_its_place_in_the_path(shop, server, orde
     assert not server.requests
 
 
+async def test_a_secret_with_a_comment_above_it_is_named_by_its_header(shop, server, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "# rotated in May\nsesame/1234")
+    async with shop() as cell:
+        with pytest.raises(Rejected, match="a line break in its header 'Authorization'"):
+            await cell.tool("shop.find", {})
+    assert not server.requests
+
+
 async def test_arguments_that_break_the_schema_are_never_sent(shop, server):
     async with shop() as cell:
         with pytest.raises(Rejected, match=r"do not fit its schema.*amount"):
