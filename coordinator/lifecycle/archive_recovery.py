@@ -300,6 +300,7 @@ class ArchiveRecovery:
     async def _summary(self, run: str, origin: Origin, start: Entry) -> Summary:
         parent = origin.parent.run if origin.parent else None
         above = await summaries.read(self._store, parent) if parent else None
+        earlier = await summaries.read(self._store, origin.rerun.run) if origin.rerun and not parent else None
         need = self._storage.plans.of(origin, start.record).needs.coordinator
         return Summary(
             format=origin.format,
@@ -317,6 +318,7 @@ class ArchiveRecovery:
             start_key=origin.start_key,
             mock=origin.is_test,
             rerun_of=origin.rerun.run if origin.rerun else None,
+            first_run=earlier[0].earlier_first_run if earlier else None,
             parent=parent,
             root=(above and above[0].root) or parent,
             need=need,

@@ -1,6 +1,5 @@
 """Redacting an ended run, with its children and the copies that reruns hold."""
 
-from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from msgspec import Struct
@@ -9,7 +8,7 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import archive, attachments, erasure, retention_policy
-from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs import rerun_index, summaries
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.details import ChildDetail
@@ -17,7 +16,7 @@ from cellmesh.journal import entries
 from cellmesh.journal.admin import Act
 from cellmesh.journal.records import Kind, Path
 from cellmesh.journal.redaction import Choice, Selection, select
-from cellmesh.journal.store.contract import Item, Store, scan
+from cellmesh.journal.store.contract import Item
 
 
 class Refused(Exception):
@@ -49,7 +48,7 @@ async def plan(storage: Storage, run: Summary, choice: Choice, reruns: bool = Tr
     await _check(storage, [run.id])
     above, steps = await _descent(storage, run)
     alike = []
-    relatives = await _relatives(storage.store, run.root or run.id) if reruns else []
+    relatives = await rerun_index.relatives(storage.store, run.root or run.id) if reruns else []
     for top in relatives:
         if not top.status.final:
             raise Refused(
@@ -88,7 +87,7 @@ async def perform(storage: Storage, redaction: Redaction) -> None:
         await archive.rewrite(storage, member, selection.applied)
     await storage.store.mover.purge()
     if redaction.reruns is not None:  # From now on it cannot be rerun, but until now it could.
-        for rerun in await _relatives(storage.store, run.root or run.id):
+        for rerun in await rerun_index.relatives(storage.store, run.root or run.id):
             if rerun.id not in redaction.reruns:
                 raise Refused(
                     f"the rerun {rerun.id} began meanwhile and keeps its copies: "
@@ -129,30 +128,3 @@ async def _children(storage: Storage, run: str) -> AsyncIterator[tuple[Path, str
                 and (child := details.read(body, ChildDetail)).remote is None
             ):
                 yield body.path, child.run
-
-
-async def _relatives(store: Store, top: str) -> list[Summary]:
-    """The other runs of its family of reruns, earlier ones too, oldest first."""
-    family, found, links = [top], [], None
-    for run in family:
-        if stored := await summaries.read(store, run):
-            found.append(stored[0])
-            later = [item.key.rpartition("/")[2] async for item in scan(store, keys.reruns(run))]
-            related = [stored[0].rerun_of, *later]
-        else:  # Retention has deleted it, and its part of the index.
-            links = await _links(store) if links is None else links
-            related = [*links[run]]
-        family += [each for each in dict.fromkeys(related) if each and each not in family]
-    return sorted((each for each in found if each.id != top), key=lambda each: each.id)
-
-
-async def _links(store: Store) -> dict[str, list[str]]:
-    """By run, those that name it as their rerun or as what they reran. It reads every run's summary."""
-    links = defaultdict(list)
-    async for item in scan(store, keys.RERUNS):
-        _, earlier, later = item.key.split("/")
-        links[later].append(earlier)
-    async for item in scan(store, keys.RUNS):
-        if b'"rerun_of"' in item.value and (run := summaries.decode(item.value)).parent is None:
-            links[run.rerun_of or ""].append(run.id)
-    return links

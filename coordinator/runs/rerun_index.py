@@ -3,9 +3,11 @@
 A run, its reruns and theirs are a family. Every member but the latest has an entry that leads to a later one.
 """
 
-from cellmesh.coordinator.runs import keys
+from collections import defaultdict
+
+from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.summaries import Summary
-from cellmesh.journal.store.contract import Condition, Put, Store, Untouched
+from cellmesh.journal.store.contract import Condition, Put, Store, Untouched, scan
 
 MAX_LISTED = 100
 _RELATIVE = b"relative"
@@ -35,3 +37,31 @@ async def supersede(store: Store, last: str, new: Summary) -> list[Put]:
 
 def never_rerun(run: str) -> Condition:
     return Untouched(keys.reruns(run), 0)
+
+
+async def relatives(store: Store, top: str) -> list[Summary]:
+    """The other runs of its family that the mesh still has, earlier ones too, oldest first."""
+    family, found, links = [top], [], None
+    for run in family:
+        if stored := await summaries.read(store, run):
+            found.append(stored[0])
+            later = [item.key.rpartition("/")[2] async for item in scan(store, keys.reruns(run))]
+            related = [stored[0].rerun_of, stored[0].first_run, *later]
+        else:  # Retention has deleted it, and its part of the index.
+            links = await _links(store) if links is None else links
+            related = [each for member in family for each in links[member]]
+        family += [each for each in dict.fromkeys(related) if each and each not in family]
+    return sorted((each for each in found if each.id != top), key=lambda each: each.id)
+
+
+async def _links(store: Store) -> dict[str, list[str]]:
+    """By run, those that name it as their rerun or as an earlier run. It reads every run's summary."""
+    links = defaultdict(list)
+    async for item in scan(store, keys.RERUNS):
+        _, earlier, later = item.key.split("/")
+        links[later].append(earlier)
+    async for item in scan(store, keys.RUNS):
+        if b'"rerun_of"' in item.value and (run := summaries.decode(item.value)).parent is None:
+            for earlier in filter(None, (run.rerun_of, run.first_run)):
+                links[earlier].append(run.id)
+    return links

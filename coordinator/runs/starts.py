@@ -76,6 +76,7 @@ def prepare(
     *,
     key: str | None = None,
     root: str | None = None,
+    first_run: str | None = None,
     notify_status: bool = False,
     notify_variables: tuple[str, ...] = (),
     substitutes: Record | None = None,
@@ -120,6 +121,7 @@ def prepare(
         offers=() if origin.mock else plan.offers,
         mock=origin.is_test,
         rerun_of=None if origin.rerun is None else origin.rerun.run,
+        first_run=first_run,
     )
     data_key, stored_key = data_keys.make(keyring, summary, labels)
     writes: list[Write] = [stored_key]

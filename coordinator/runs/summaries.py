@@ -67,6 +67,8 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The topmost run above a child."""
     mock: bool = False
     rerun_of: str | None = None
+    first_run: str | None = None
+    """For a rerun of a rerun, the first of its family, which links it to the rest when some are deleted."""
     migrations: int = 0
     need: Requirements = ANYWHERE
     """Of its coordinator, and of any cell that serves its payloads."""
@@ -100,6 +102,11 @@ class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def keyed_indexes(self) -> tuple[str, ...]:
         by_key = () if self.start_key is None else (self.key_index or unknown_keys(self.tenant),)
         return self.indexes + (self.attributes or ()) + by_key
+
+    @property
+    def earlier_first_run(self) -> str | None:
+        """The `first_run` of its reruns."""
+        return self.first_run or self.rerun_of
 
     @property
     def initiators(self) -> tuple[str, ...]:

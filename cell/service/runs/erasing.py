@@ -12,7 +12,7 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
-from cellmesh.coordinator.runs import inboxes, keys, summaries
+from cellmesh.coordinator.runs import inboxes, keys, rerun_index, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.dsl.values import encode
 from cellmesh.journal import entries, private_details
@@ -140,7 +140,7 @@ class _Erasure:
         """To its children and reruns."""
         if (summary := await self._open(run)) is None:
             return
-        related = await self._under(keys.reruns(run))
+        related = await self._reruns(run)
         async for body, detail in self._entries(run, Kind.CHILD, Kind.WAITING):
             if body.kind is Kind.WAITING:
                 if "agent" in detail and summary.status.final:
@@ -175,6 +175,13 @@ class _Erasure:
                 self.live[run] = summary.root or run
             return summary
         return None
+
+    async def _reruns(self, run: str) -> list[str]:
+        """The later runs of its family, also beyond those that retention has deleted."""
+        if not (listed := await self._under(keys.reruns(run))):
+            return []
+        family = await rerun_index.relatives(self.call.storage.store, run)
+        return [each.id for each in family if each.id in listed or each.id > run]
 
     async def _under(self, prefix: str) -> list[str]:
         return [item.key.rpartition("/")[2] async for item in scan(self.call.storage.store, prefix)]
@@ -229,7 +236,7 @@ class _Erasure:
         family = [holder]
         for run in family:
             if summary := await self._open(run):
-                related = summary.parent, *await self._under(keys.reruns(run))
+                related = summary.parent, *await self._reruns(run)
                 family += [each for each in related if each and each not in family]
         if any(run in self.live or run in self.failed for run in family):
             return

@@ -75,6 +75,7 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
         given,
         now,
         key=request.key,
+        first_run=old.earlier_first_run,
         notify_status=old.notify_status,
         notify_variables=old.notify_variables,
         substitutes=table,

@@ -27,6 +27,10 @@ metadata: {name: child, output: "${{ 1 }}"}
 nodes:
   look: {type: skill, skill: echo, input: {value: "${{ 'inner' + '-finding' }}"}}
 """
+SENDS = """
+nodes:
+  tell: {type: service_call, service: messaging, op: send, input: {agent: desk, message: "${{ input }}"}}
+"""
 
 
 @pytest.fixture
@@ -104,14 +108,31 @@ async def test_an_export_of_a_rerun_leaves_a_step_out_of_its_table_too(mesh):
     assert not has(bundle, FOUND) and has(bundle, OTHER)
 
 
-@pytest.mark.parametrize("named", [0, 1])
-async def test_a_rerun_that_retention_has_deleted_hides_no_other(mesh, named):
-    first, second, third = await family(mesh)
+async def delete(mesh, *runs):
     await mesh.archive()
-    item = await mesh.store.get(keys.summary(second))
-    assert await removal.remove(mesh.storage, [(summaries.decode(item.value), item)], clock.now(), None)
-    mesh.cli("redact", (first, third)[named])
-    assert await holding(mesh, (first, third), GIVEN) == []
+    for run in runs:
+        item = await mesh.store.get(keys.summary(run))
+        assert await removal.remove(mesh.storage, [(summaries.decode(item.value), item)], clock.now(), None)
+
+
+@pytest.mark.parametrize("named", [0, 1])
+async def test_reruns_that_retention_has_deleted_hide_no_other(mesh, named):
+    first, second, third = await family(mesh)
+    kept = first, await rerun(mesh, third)
+    await delete(mesh, second, third)
+    mesh.cli("redact", kept[named])
+    assert await holding(mesh, kept, GIVEN) == []
+
+
+async def test_an_erasure_follows_a_message_past_a_deleted_rerun(mesh):
+    await mesh.run(SENDS, {"name": GIVEN}, correlation="customer-1")
+    first = (await mesh.run("nodes: {hear: {type: inbox, agent: desk}}")).id
+    second = await rerun(mesh, first)
+    kept = [first, await rerun(mesh, second)]
+    await delete(mesh, second)
+    assert await holding(mesh, kept, GIVEN) == kept
+    assert (await mesh.client.erase(correlation="customer-1")).complete
+    assert await holding(mesh, kept, GIVEN) == []
 
 
 async def test_a_live_rerun_is_named_and_nothing_goes_unless_reruns_are_left_alone(mesh):
