@@ -1,7 +1,7 @@
 """Choosing the payloads of a run and its children that are to be left out."""
 
 from bisect import bisect_left
-from collections.abc import AsyncIterable, Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -92,12 +92,15 @@ async def select(
     chosen, values = search.chosen, search.values
     if values:
         async for piece in read():
-            payloads = _payloads(piece, piece.run in above)
-            copies = (body.seq for body, json in payloads if _holds(json, values))
-            chosen.setdefault(piece.run, set()).update(copies)
+            chosen.setdefault(piece.run, set()).update(holding(piece, values, piece.run in above))
     in_order = {run: sorted(picked) for run, picked in chosen.items() if picked}
     runs = [run for run in chosen if run not in above]
     return Selection(runs, in_order, list(search.fixed), frozenset(search.needles | values))
+
+
+def holding(piece: Journal, needles: Collection[bytes], only_table: bool = False) -> list[int]:
+    """The entries whose payloads hold any of a selection's needles."""
+    return [body.seq for body, json in _payloads(piece, only_table) if _holds(json, needles)]
 
 
 class _Search:

@@ -17,6 +17,8 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.journal.redaction import Selection
 from cellmesh.journal.store.contract import Condition, Delete, DeletePrefix, Item, Modified, Put, Write, scan
 
+HISTORY_STAYS = "etcd's history has the erased values until it is compacted, which is left to you."
+
 
 def _name(message: Item) -> str:
     return message.key.rpartition("-")[2]

@@ -1,8 +1,10 @@
-"""Redacting an ended run, with its children and the copies that reruns hold."""
+"""Redacting an ended run, with its children and the copies that its parents and reruns hold."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.origin import Origin
@@ -14,9 +16,13 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.details import ChildDetail
 from cellmesh.journal import entries
 from cellmesh.journal.admin import Act
+from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Path
-from cellmesh.journal.redaction import Choice, Selection, select
+from cellmesh.journal.redaction import Choice, Selection, holding, select
 from cellmesh.journal.store.contract import Item
+
+_INPUT = frozenset({Kind.INTENT, Kind.CHILD})
+"""Of the entries of a step that starts a child, those that have the child's input."""
 
 
 class Refused(Exception):
@@ -43,11 +49,13 @@ class Redaction(Struct, frozen=True):
         return {"log": logs, "file": len(self.attached.files), "message": len(self.messages)}
 
 
-async def plan(storage: Storage, run: Summary, choice: Choice, reruns: bool = True) -> Redaction:
+async def plan(
+    storage: Storage, run: Summary, choice: Choice, reruns: bool = True, parents: bool = True
+) -> Redaction:
     """Changes nothing. Raises `Refused`, or `Malformed` for a choice that names nothing."""
     await _check(storage, [run.id])
     above, steps = await _descent(storage, run)
-    alike = []
+    alike, starters = [], above[-1:]
     relatives = await rerun_index.relatives(storage.store, run.root or run.id) if reruns else []
     for top in relatives:
         if not top.status.final:
@@ -55,23 +63,34 @@ async def plan(storage: Storage, run: Summary, choice: Choice, reruns: bool = Tr
                 f"the rerun {top.id} has not ended and still needs its copies of the payloads: "
                 "wait, or cancel it"
             )
-        level = [top.id]
+        level, last = [top.id], []
         for step in steps:
-            above += level
+            above += (last := level)
             level = [child for each in level async for at, child in _children(storage, each) if at == step]
         alike += level
+        starters += last
     runs = [run.id, *alike]
     for each in runs:
         runs += [child async for _, child in _children(storage, each)]
     selection = await select(lambda: storage.pieces_of(runs + above), choice, set(alike), set(above))
+    attached = await attachments.chosen(storage, selection)
+    if parents and above:
+        upper = await _copies_above(storage, run, choice, selection, starters, above, steps[-1])
+        await _check(storage, list(upper.entries), "; or leave the runs above with --no-parents")
+        more = await attachments.chosen(storage, upper)
+        attached = attachments.Erasure(attached.logs | more.logs, attached.files | more.files)
+        selection = _joined(selection, upper)
     await _check(storage, [*runs[1:], *(each for each in above if each in selection.entries)])
     messages = [item async for item in erasure.sent_by(storage, set(runs))] if choice.everything else []
     followed = {top.id for top in relatives} if reruns else None
-    return Redaction(run, selection, await attachments.chosen(storage, selection), messages, followed)
+    return Redaction(run, selection, attached, messages, followed)
 
 
-async def perform(storage: Storage, redaction: Redaction) -> None:
-    """Safe to repeat with a new plan. The named run goes last, since a repeat traces copies from it."""
+async def perform(storage: Storage, redaction: Redaction) -> bool:
+    """Safe to repeat with a new plan. The named run goes last, since a repeat traces copies from it.
+
+    False if the store's history is left to its operator.
+    """
     run, selection = redaction.run, redaction.selection
     if redaction:  # First, since the erasing takes many commits.
         counts = {"payloads": sum(map(len, selection.entries.values()))}
@@ -85,7 +104,7 @@ async def perform(storage: Storage, redaction: Redaction) -> None:
         if seqs[0] == 0:
             await erasure.drop_labels(storage, member)
         await archive.rewrite(storage, member, selection.applied)
-    await storage.store.mover.purge()
+    is_forgotten = await storage.store.forget_history()
     if redaction.reruns is not None:  # From now on it cannot be rerun, but until now it could.
         for rerun in await rerun_index.relatives(storage.store, run.root or run.id):
             if rerun.id not in redaction.reruns:
@@ -93,18 +112,70 @@ async def perform(storage: Storage, redaction: Redaction) -> None:
                     f"the rerun {rerun.id} began meanwhile and keeps its copies: "
                     "repeat this once it has ended"
                 )
+    return is_forgotten
 
 
-async def _check(storage: Storage, runs: list[str]) -> None:
+async def _copies_above(
+    storage: Storage,
+    run: Summary,
+    choice: Choice,
+    chosen: Selection,
+    starters: list[str],
+    above: list[str],
+    step: Path,
+) -> Selection:
+    """What the runs above a child repeat of it. Each of `starters` began it, or its like, at `step`."""
+    found = Selection(above, {}, [], chosen.needles)
+    last = max([piece.seqs.stop - 1 async for piece in storage.pieces(run.id)], default=0)
+    takes_input, takes_result = (choice.everything or seq in choice.entries for seq in (0, last))
+    for starter in starters:
+        seqs = [
+            body.seq
+            async for piece in storage.pieces(starter)
+            for body, _ in piece.bodies()
+            if body.path == step
+            and body.payload_hash
+            and (takes_input if body.kind in _INPUT else takes_result)
+        ]
+        if seqs:
+            runs = [starter, *(each for each in above if each != starter)]
+            try:
+                copies = await select(partial(storage.pieces_of, runs), Choice(entries=seqs, copies=True))
+            except Malformed as error:
+                raise Refused(
+                    f"its copies in the parent {starter} cannot be traced ({error}): "
+                    "redact that run instead, or leave the runs above with --no-parents"
+                ) from None
+            found = _joined(found, copies)
+    if chosen.needles:
+        async for piece in storage.pieces_of(above):
+            if seqs := holding(piece, chosen.needles):
+                found = _joined(found, Selection([], {piece.run: seqs}, []))
+    # A repeat traces copies from the starters, so they go after the others.
+    in_order = sorted(found.entries.items(), key=lambda each: each[0] not in starters)
+    return replace(found, entries=dict(in_order))
+
+
+def _joined(first: Selection, second: Selection) -> Selection:
+    both = {
+        run: sorted({*first.entries.get(run, ()), *second.entries.get(run, ())})
+        for run in first.entries | second.entries
+    }
+    return replace(first, entries=both, needles=first.needles | second.needles)
+
+
+async def _check(storage: Storage, runs: list[str], advice: str = "") -> None:
     await storage.marks.require_recovered()
     policy, _ = await retention_policy.stored(storage)
     for run in runs:
         if (found := await summaries.read(storage.store, run)) is None:
             continue
         if not found[0].status.final:
-            raise Refused(f"the run {run} has not ended and still needs its payloads: wait, or cancel it")
+            raise Refused(
+                f"the run {run} has not ended and still needs its payloads: wait, or cancel it{advice}"
+            )
         if name := await policy.hold_on(storage.store, found[0]):
-            raise Refused(retention_policy.held(run, name))
+            raise Refused(retention_policy.held(run, name) + advice)
 
 
 async def _descent(storage: Storage, run: Summary) -> tuple[list[str], list[Path]]:

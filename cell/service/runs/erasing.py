@@ -79,9 +79,7 @@ class _Erasure:
                 if not self.failed and listed.issuperset(self.live.values()):
                     await self._each(some, partial(erasure.unlist, storage))
             if not await storage.store.forget_history():
-                self.notes.add(
-                    "etcd's history has the erased values until it is compacted, which is left to you."
-                )
+                self.notes.add(erasure.HISTORY_STAYS)
         left = sorted({*self.failed.values(), *self.gaps})
         return Erased(
             complete=not (self.live or left),

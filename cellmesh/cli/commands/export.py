@@ -37,6 +37,7 @@ _UNANCHORED = (
 )
 _COPIES = "Also every payload that repeats a value from the chosen ones."
 _NO_RERUNS = "Leave the copies in its reruns, and in the runs that it reran."
+_NO_PARENTS = "Of a child, leave the copies in the runs above it."
 
 
 @command(app, Panel.AUDIT)
@@ -185,13 +186,14 @@ async def redact(
     text: Annotated[list[str] | None, typer.Option("--text", metavar="TEXT", help=_TEXT)] = None,
     copies: Annotated[bool, typer.Option("--copies", help=_COPIES)] = False,
     no_reruns: Annotated[bool, typer.Option("--no-reruns", help=_NO_RERUNS)] = False,
+    no_parents: Annotated[bool, typer.Option("--no-parents", help=_NO_PARENTS)] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Erase the chosen payloads, or all, of an ended run, its children and reruns, with logs and files."""
     from cellmesh.coordinator.core.ids import RUN_ID
-    from cellmesh.coordinator.lifecycle import redaction
+    from cellmesh.coordinator.lifecycle import erasure, redaction
     from cellmesh.coordinator.runs import summaries
 
     choice = _choice(not (node or entry or text), node, entry, text, copies)
@@ -199,18 +201,18 @@ async def redact(
         found = await summaries.read(storage.store, run) if RUN_ID.fullmatch(run) else None
         if found is None:
             raise Invalid(f"there is no run {run[:64]!r}: `cellmesh runs` lists them")
-        if (parent := found[0].parent) is not None:
-            output.note(f"Its parent {parent} has copies of its input and result: redact that run too.")
         try:
-            planned = await redaction.plan(storage, found[0], choice, reruns=not no_reruns)
+            planned = await redaction.plan(
+                storage, found[0], choice, reruns=not no_reruns, parents=not no_parents
+            )
             selection, beside = planned.selection, planned.beside
             what = ", ".join([_count(selection), *(output.count(n, noun) for noun, n in beside.items() if n)])
             if len(selection.entries) > 1:
                 what += f" in {len(selection.entries):,} runs"
             if not (dry_run or yes) and planned and sys.stdin.isatty():
                 output.confirm(f"Erase {what} for good?")
-            if not dry_run:
-                await redaction.perform(storage, planned)
+            if not dry_run and not await redaction.perform(storage, planned):
+                output.note(erasure.HISTORY_STAYS)
         except redaction.Refused as refusal:
             raise Conflict(str(refusal)) from None
     _advise(selection, choice)

@@ -151,6 +151,14 @@ async def test_nothing_of_an_erased_customer_can_be_decrypted(store, request, tm
         assert again.complete and not again.runs
 
 
+async def test_a_redaction_leaves_nothing_in_the_free_pages(tmp_path, secrets):
+    async with upkept(tmp_path) as mesh:
+        run = (await mesh.run(ECHO, {"value": MARK})).id
+        assert await traces(mesh, secrets)
+        Cli(tmp_path, CELLMESH_HOME=mesh.home.path)("redact", run)
+        assert await traces(mesh, secrets) == set()
+
+
 async def test_an_erasure_that_dies_at_any_write_is_finished_by_the_next(tmp_path, secrets, monkeypatch):
     async with upkept(tmp_path, skills=[*COMMON, paper]) as mesh:
         run, commit, seen = await order(mesh, MARK, KEY, size=4_000), mesh.store.commit, set()
