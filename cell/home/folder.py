@@ -67,6 +67,7 @@ _PRIVATE = (
     "blobs/",
     "marks/",
     "records/",
+    "scratch/",
     "services/",
 )
 
@@ -105,13 +106,7 @@ class Home:
             wanted = DEFAULT_LEVELS if levels is None else levels
             with explained("cannot use these clearance levels"):
                 root_text(Key.generate(), wanted)
-            # A folder with other things in it may be a project, whose files git must go on seeing.
-            with explained(f"cannot use {self.path} as a home"):
-                shared = self.path.is_dir() and any(
-                    not file.name.startswith(DRAFT) for file in self.path.iterdir()
-                )
-            ignored = "".join(f"/{name}\n" for name in _PRIVATE) if shared else "*\n"
-            write_file(self.path / ".gitignore", ignored, replace=False)
+            self._hide_from_git()
             # The keys come first, so `root.pub` alone always means that they are kept elsewhere.
             root_key = key_at(self.root_key_file)
             self.make_level_keys(Trust(public := root_text(root_key, wanted)), root_key)
@@ -122,6 +117,18 @@ class Home:
                 "and they cannot change: use another home for a new mesh"
             )
         return self
+
+    def _hide_from_git(self) -> None:
+        """A folder with other things in it may be a project, whose files git must go on seeing."""
+        file = self.path / ".gitignore"
+        with explained(f"cannot use {self.path} as a home"):
+            if not self.path.is_dir() or all(each.name.startswith(DRAFT) for each in self.path.iterdir()):
+                write_file(file, "*\n", replace=False)
+                return
+            lines = file.read_text(errors="replace").splitlines() if file.exists() else []
+            if "*" not in lines and (missing := [name for name in _PRIVATE if f"/{name}" not in lines]):
+                with file.open("a") as end:
+                    end.write("\n" * bool(lines) + "".join(f"/{name}\n" for name in missing))
 
     def trust(self) -> Trust:
         with explained(f"cannot use {self.root_public_file}"):

@@ -54,6 +54,13 @@ def test_a_home_in_a_project_folder_hides_only_its_own_files(tmp_path):
     assert "/root.key" in ignored and "*" not in ignored
 
 
+def test_a_project_that_has_a_gitignore_gets_the_private_files_added(tmp_path):
+    (tmp_path / ".gitignore").write_text("/blobs/\n*.pyc")
+    ignored = (Home(tmp_path).create().path / ".gitignore").read_text().split()
+    assert ignored[:2] == ["/blobs/", "*.pyc"] and ignored.count("/blobs/") == 1
+    assert {"/root.key", "/levels.key*", "/scratch/"} <= set(ignored)
+
+
 def test_racing_processes_agree_on_the_root_and_the_cells_key(tmp_path):
     script = (
         "import sys; from cellmesh.cell.home.folder import Home; print(flush=True); input();"
