@@ -19,6 +19,10 @@ MIN_COPY_LENGTH = 4
 MAX_COPIED_VALUES = 2_000
 
 
+class TooManyValues(Malformed):
+    """To trace as copies."""
+
+
 class Choice(Struct, frozen=True, kw_only=True):
     everything: bool = False
     entries: Sequence[int] = ()
@@ -201,7 +205,7 @@ def _add_values(found: set[bytes], payload: bytes) -> None:
         elif type(value) in (str, int, float) and len(spelt := _spelt(value)) >= MIN_COPY_LENGTH:
             found.add(spelt)
     if len(found) > MAX_COPIED_VALUES:
-        raise Malformed(
+        raise TooManyValues(
             f"the chosen payloads hold {len(found):,} values or more, and copies are traced for at most "
             f"{MAX_COPIED_VALUES:,}: name the texts that matter, or redact everything"
         )

@@ -16,9 +16,8 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.details import ChildDetail
 from cellmesh.journal import entries
 from cellmesh.journal.admin import Act
-from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Path
-from cellmesh.journal.redaction import Choice, Selection, holding, select
+from cellmesh.journal.redaction import MAX_COPIED_VALUES, Choice, Selection, TooManyValues, holding, select
 from cellmesh.journal.store.contract import Item
 
 _INPUT = frozenset({Kind.INTENT, Kind.CHILD})
@@ -34,7 +33,8 @@ class Redaction(Struct, frozen=True):
 
     run: Summary
     selection: Selection
-    attached: attachments.Erasure
+    attached: list[attachments.Erasure]
+    """Those of the runs above are apart, since they keep a file whose payload stays there."""
     messages: list[Item]
     reruns: set[str] | None
     """Those that were followed. None if none was to be."""
@@ -45,8 +45,9 @@ class Redaction(Struct, frozen=True):
     @property
     def beside(self) -> dict[str, int]:
         """How many there are of each thing that goes with the payloads."""
-        logs = sum(map(len, self.attached.logs.values()))
-        return {"log": logs, "file": len(self.attached.files), "message": len(self.messages)}
+        logs = sum(len(ids) for each in self.attached for ids in each.logs.values())
+        files = {file for each in self.attached for file in each.files}
+        return {"log": logs, "file": len(files), "message": len(self.messages)}
 
 
 async def plan(
@@ -73,12 +74,11 @@ async def plan(
     for each in runs:
         runs += [child async for _, child in _children(storage, each)]
     selection = await select(lambda: storage.pieces_of(runs + above), choice, set(alike), set(above))
-    attached = await attachments.chosen(storage, selection)
+    attached = [await attachments.chosen(storage, selection)]
     if parents and above:
         upper = await _copies_above(storage, run, choice, selection, starters, above, steps[-1])
         await _check(storage, list(upper.entries), "; or leave the runs above with --no-parents")
-        more = await attachments.chosen(storage, upper)
-        attached = attachments.Erasure(attached.logs | more.logs, attached.files | more.files)
+        attached.append(await attachments.chosen(storage, upper))
         selection = _joined(selection, upper)
     await _check(storage, [*runs[1:], *(each for each in above if each in selection.entries)])
     messages = [item async for item in erasure.sent_by(storage, set(runs))] if choice.everything else []
@@ -99,7 +99,8 @@ async def perform(storage: Storage, redaction: Redaction) -> bool:
             await storage.store.commit(record)
     for message in redaction.messages:
         await erasure.drop_message(storage, message)
-    await attachments.erase(storage, redaction.attached)
+    for attached in redaction.attached:
+        await attachments.erase(storage, attached)
     for member, seqs in reversed(selection.entries.items()):
         if seqs[0] == 0:
             await erasure.drop_labels(storage, member)
@@ -125,7 +126,7 @@ async def _copies_above(
     step: Path,
 ) -> Selection:
     """What the runs above a child repeat of it. Each of `starters` began it, or its like, at `step`."""
-    found = Selection(above, {}, [], chosen.needles)
+    found = Selection([], {}, [], chosen.needles)
     last = max([piece.seqs.stop - 1 async for piece in storage.pieces(run.id)], default=0)
     takes_input, takes_result = (choice.everything or seq in choice.entries for seq in (0, last))
     for starter in starters:
@@ -141,10 +142,11 @@ async def _copies_above(
             runs = [starter, *(each for each in above if each != starter)]
             try:
                 copies = await select(partial(storage.pieces_of, runs), Choice(entries=seqs, copies=True))
-            except Malformed as error:
+            except TooManyValues:
                 raise Refused(
-                    f"its copies in the parent {starter} cannot be traced ({error}): "
-                    "redact that run instead, or leave the runs above with --no-parents"
+                    f"its input and result have over {MAX_COPIED_VALUES:,} values, too many to trace in its "
+                    f"parent {starter}: redact the topmost run instead, "
+                    "or leave the runs above with --no-parents"
                 ) from None
             found = _joined(found, copies)
     if chosen.needles:
@@ -152,8 +154,8 @@ async def _copies_above(
             if seqs := holding(piece, chosen.needles):
                 found = _joined(found, Selection([], {piece.run: seqs}, []))
     # A repeat traces copies from the starters, so they go after the others.
-    in_order = sorted(found.entries.items(), key=lambda each: each[0] not in starters)
-    return replace(found, entries=dict(in_order))
+    runs = sorted(found.entries, key=lambda each: each not in starters)
+    return replace(found, runs=runs, entries={each: found.entries[each] for each in runs})
 
 
 def _joined(first: Selection, second: Selection) -> Selection:

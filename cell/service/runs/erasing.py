@@ -20,7 +20,7 @@ from cellmesh.journal.admin import Act
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Envelope
 from cellmesh.journal.records import Kind
-from cellmesh.journal.redaction import MIN_COPY_LENGTH, Choice, Selection, select
+from cellmesh.journal.redaction import MIN_COPY_LENGTH, Choice, Selection, TooManyValues, select
 from cellmesh.journal.store.contract import Item, StoreError, Unavailable, scan
 
 RUNS_AT_ONCE = 8
@@ -250,7 +250,7 @@ class _Erasure:
         ]
         try:
             selection = await self._select(family, Choice(entries=seqs, copies=True))
-        except Malformed:  # There are too many values to trace.
+        except TooManyValues:
             selection = await self._select(family, Choice(everything=True))
         self.copies.update(selection.entries)
         if selection.entries:

@@ -144,7 +144,8 @@ async def test_a_file_is_a_copy_and_only_a_changed_one_is_stored_again(mesh):
     assert (await mesh.client.download(run.id, b["changed"], mesh.folder)).read_text() == "one!"
 
 
-async def test_a_childs_file_serves_its_parent_after_the_child_is_archived_and_redacted(mesh):
+@pytest.mark.parametrize("choice", [["--no-parents"], ["--node", "make"]])
+async def test_a_childs_file_serves_its_parent_after_the_child_is_archived_and_redacted(mesh, choice):
     write(
         mesh.folder, f"metadata: {{name: child, output: '${{{{ nodes.make }}}}'}}\nnodes: {{{MAKE}}}", "child"
     )
@@ -157,7 +158,7 @@ async def test_a_childs_file_serves_its_parent_after_the_child_is_archived_and_r
     """)
     await mesh.step(run, "message")
     await mesh.archive()
-    await redact(mesh, (await mesh.entries(run, "child"))[0].detail["run"])
+    await redact(mesh, (await mesh.entries(run, "child"))[0].detail["run"], *choice)
     await mesh.client.send("desk", "go")
     assert (await mesh.client.wait(run)).output == {"read": TEXT}
 

@@ -3,6 +3,7 @@
 import pytest
 
 from cellmesh.journal.bundles import read_bundle
+from cellmesh.journal.redaction import MAX_COPIED_VALUES
 from tests.coordinator.lifecycle.test_redacting_reruns import delete, holding, rerun
 from tests.support.cli import Cli
 from tests.support.runs import until, write
@@ -78,6 +79,15 @@ async def test_a_live_parent_is_named_and_nothing_goes(mesh):
     assert await holding(mesh, [child], GIVEN) == [child]
     mesh.cli("redact", child, "--no-parents")
     assert await holding(mesh, [child], GIVEN) == []
+
+
+async def test_a_child_with_too_many_values_to_trace_is_refused(mesh):
+    many = [f"value-{number}" for number in range(MAX_COPIED_VALUES)]
+    flow = 'nodes: {one: {type: subgraph, workflow: child.yaml, input: "${{ input }}"}}'
+    top = (await mesh.run(flow, {"name": GIVEN, "many": many})).id
+    child = read_bundle(await mesh.client.export(top))[1].run
+    assert "too many to trace" in mesh.cli("redact", child, status=2).stderr
+    assert await holding(mesh, [top, child], GIVEN) == [top, child]
 
 
 async def test_deleted_parents_are_not_mentioned(mesh):
