@@ -191,7 +191,7 @@ async def redact(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask at a terminal.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Erase the chosen payloads, or all, of an ended run, its children and reruns, with logs and files."""
+    """Erase chosen payloads, or all, of an ended run and its children, with their copies, logs and files."""
     from cellmesh.coordinator.core.ids import RUN_ID
     from cellmesh.coordinator.lifecycle import erasure, redaction
     from cellmesh.coordinator.runs import summaries
