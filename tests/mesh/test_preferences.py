@@ -25,7 +25,7 @@ import cellmesh
 POOLS = {"thread": ThreadPoolExecutor(1), "process": ProcessPoolExecutor(1)}
 
 def compute():
-    until = time.thread_time() + 0.005
+    until = time.thread_time() + 0.016
     while time.thread_time() < until:
         pass
 
@@ -36,7 +36,7 @@ def where(how):
     elif how == "thread":
         POOLS[how].submit(compute).result()
     elif how == "process":
-        POOLS[how].submit(time.sleep, 0.003).result()
+        POOLS[how].submit(time.sleep, 0.016).result()
     return cellmesh.context().cell
 """
 
