@@ -88,17 +88,23 @@ async def connected(
     deliver: bool = True,
     moving: bool = False,
     copied: bool = False,
+    taking: bool = False,
 ) -> AsyncIterator[Storage]:
     """With a `clearance`, the keys of higher levels are left unused even if the home has them.
 
     Without `deliver`, the admin records that wait in the home go on waiting. With `moving`, a store that
-    the mesh has left is opened too, and with `copied` a copy that shares its original's blob store.
+    the mesh has left is opened too, with `copied` a copy that shares its original's blob store, and with
+    `taking` a store whose blob store is another's.
     """
     trust = home.trust()
     address, named = blobs_address(home, config)
     blobs = open_blobs(address, home.path)
+    if not taking:
+        await store_copies.require_no_new_file(store_address(home, config), blobs)
     store = await open_store(store_address(home, config), StoreOptions.from_environment())
     try:
+        if named and not taking:
+            await store_copies.require_own_blobs(store, blobs)
         found, _ = await marker.read(store, home, trust.mesh, moving=moving)
         if found.base:
             store = ShiftedStore(store, found.base)
@@ -109,6 +115,7 @@ async def connected(
         await revocations.load(store, trust)
         follower = KeyFollower(home, trust, store, clearance)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
+        storage.blobs.owner = found.id
         _add_marks(home, config, storage, found)
         storage.enrolled = home.people
         storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)

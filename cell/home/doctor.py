@@ -16,7 +16,7 @@ import aiohttp
 from msgspec import Struct
 
 from cellmesh.cell.config import Config, ConfigError
-from cellmesh.cell.home import marker
+from cellmesh.cell.home import marker, store_copies
 from cellmesh.cell.home.connect import (
     LEDGER,
     OUTDATED,
@@ -175,6 +175,7 @@ async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:
             raise StoreError(FOREIGN)
         if not named:
             return Finding(Part.BLOBS, Health.WARNING, UNNAMED)
+        await store_copies.require_own_blobs(store, blobs)
         name, data = f"doctor-{os.urandom(8).hex()}", os.urandom(32)
         await blobs.put(name, data)
         read = await blobs.get(name)

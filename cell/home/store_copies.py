@@ -1,6 +1,7 @@
-"""Refusing a copy of a SQLite store that still names its original's blob store.
+"""Refusing a second store on one blob store, where it would overwrite and delete the first one's blobs.
 
-It would delete blobs that the original needs, and its marks would make the original seem restored.
+A new store is told from the first by the id in the probes. A copy of a SQLite file has the same id, so it is
+told by its path.
 """
 
 import os
@@ -8,12 +9,35 @@ from contextlib import suppress
 
 from cellmesh.cell.home import marker
 from cellmesh.cell.home.marker import Marker
-from cellmesh.coordinator.runs import keys
-from cellmesh.journal.store.addresses import open_store
-from cellmesh.journal.store.contract import Put, Store, StoreError, Unavailable
+from cellmesh.coordinator.runs import keys, probes
+from cellmesh.coordinator.runs.blobs import PROBE
+from cellmesh.journal.store.addresses import open_store, sqlite_file
+from cellmesh.journal.store.contract import Blobs, Put, Store, StoreError, Unavailable
 
 STORE_FILES = "store-file/"
 """By blob store, the path of the file that uses it."""
+
+
+async def require_no_new_file(address: str, blobs: Blobs) -> None:
+    """Before a store is opened, which would make its file."""
+    if "://" in address or os.path.exists(file := sqlite_file(address)):
+        return
+    if await _probes(blobs) and not os.path.exists(file):  # A cell that starts beside us may have made both.
+        raise probes.taken(blobs)
+
+
+async def require_own_blobs(store: Store, blobs: Blobs) -> None:
+    """Before an unused store gets its marker. A store that names a probe is judged by that instead."""
+    if await store.get(PROBE) is None and (names := await _probes(blobs)):
+        found, _ = await marker.find(store)
+        if found is None or any(probes.is_anothers(name, found.id) for name in names):
+            raise probes.taken(blobs)
+
+
+async def _probes(blobs: Blobs) -> list[str]:
+    with suppress(StoreError):  # They are sought again before the blob store is adopted.
+        return [name async for name in blobs.names(probes.FOLDER)]
+    return []
 
 
 async def require_original(store: Store, found: Marker, address: str, blobs: str) -> None:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Conflict
-from cellmesh.cell.home import marker
+from cellmesh.cell.home import marker, store_copies
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.home.marker import LAYOUT, MARKER
@@ -71,6 +71,8 @@ async def upgrade(
     """`waiting` is told of the leases that stopped cells have left behind."""
     trust = home.trust()
     root = Signer.of_root(trust, home.root_key("run `cellmesh upgrade`"))
+    if named:
+        await store_copies.require_own_blobs(store, blobs)
     async with home.locked():
         while (found := await marker.read(store, home, trust.mesh))[0].layout < LAYOUT:
             await _require_blobs(store, blobs)
@@ -92,7 +94,7 @@ async def upgrade(
         keyring.require_up_to(trust.levels[-1])
         # Format 1 used the home's folder even for a mesh of several hosts.
         storage = Storage(store, blobs, trust, keyring, named=named or await store.get(PROBE) is not None)
-        storage.signer = lambda: root
+        storage.signer, storage.blobs.owner = lambda: root, found[0].id
         done = await _Upgrade(storage, Modified(MARKER, found[1]), accept_loss).run()
         home.renew_grants(trust)
         record = admin_log.record(storage, Act.UPGRADE, "store", {"from": 1})

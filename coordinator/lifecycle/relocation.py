@@ -40,10 +40,18 @@ class Moved(Struct, frozen=True):
 
 
 async def move(
-    store: TieredStore, sources: Sequence[Blobs], target: Blobs, *record: Write, accept_loss: bool
+    store: TieredStore,
+    sources: Sequence[Blobs],
+    target: Blobs,
+    *record: Write,
+    accept_loss: bool,
+    take_over: bool = False,
 ) -> Moved:
-    """Copy what the sources hold, and make the target the mesh's. No cell may run. Safe to repeat."""
-    probe = await store.get(PROBE)
+    """Copy what the sources hold, and make the target the mesh's. No cell may run. Safe to repeat.
+
+    With `take_over` the target may be another store's, which loses it.
+    """
+    probe, owner = await store.get(PROBE), store.cold.blobs.owner
     if probe is not None and not accept_loss:
         found = [await each.get(probe.value.decode()) for each in (*sources, target)]
         if all(each is None for each in found):
@@ -51,9 +59,9 @@ async def move(
                 "the mesh's present blob store is not here, and nothing was changed: run this where it is, "
                 "or name it with --from. If it is gone for good, give --accept-loss"
             )
-    name = await probes.write(target)
+    name = await (probes.write if take_over else probes.claim)(target, owner)
     try:
-        copied = await _copy_all(sources, target)
+        copied = await _copy_all(sources, target, owner)
         moved = TieredStore(store.hot, MeshBlobs(store.hot, target))
         if not accept_loss and not await history.is_whole(moved.cold):
             raise StoreError(
@@ -72,6 +80,8 @@ async def move(
     except StoreError:
         await target.delete(name)
         raise
+    if take_over:
+        await probes.evict(target, owner)
     await probes.adopt(target)
     writes = Put(PROBE, name.encode()), DeletePrefix(STRANGERS), DeletePrefix(OUTSIDERS), *record
     if await store.commit(writes, [Modified(PROBE, probe.modified if probe else 0)]) is None:
@@ -80,10 +90,11 @@ async def move(
     return Moved(copied, lost)
 
 
-async def _copy_all(sources: Sequence[Blobs], target: Blobs) -> int:
+async def _copy_all(sources: Sequence[Blobs], target: Blobs, owner: str | None) -> int:
     copied = 0
     for source in sources:
         names = [name for folder in FOLDERS async for name in source.names(folder)]
+        names = [name for name in names if not probes.is_anothers(name, owner)]
         for start in range(0, len(names), COPIES_AT_ONCE):
             batch = names[start : start + COPIES_AT_ONCE]
             copied += sum(await asyncio.gather(*(_copy(name, source, target) for name in batch)))

@@ -62,6 +62,8 @@ class MeshBlobs:
     def __init__(self, store: Store, blobs: Blobs, *, named: bool = True) -> None:
         """Nothing is added to a blob store that is not `named`, but what it holds is read and deleted."""
         self._store, self.direct, self.named = store, blobs, named
+        self.owner: str | None = None
+        """The store's id, if it has one."""
         self._seen = self._renewed = False
         self._looks: dict[bytes, asyncio.Task[bool | StoreError]] = {}
 
@@ -73,11 +75,14 @@ class MeshBlobs:
         return (probe := await self._store.get(PROBE)) is not None and await self._sees(probe)
 
     async def writable(self) -> bool:
-        """Whether this is the mesh's blob store. The first to ask makes its own the mesh's."""
+        """Whether this is the mesh's blob store. The first to ask makes its own the mesh's.
+
+        Raises `Taken` if that is another store's.
+        """
         if not self.named:
             return False
         while (probe := await self._store.get(PROBE)) is None:
-            name = await probes.write(self.direct)
+            name = await probes.claim(self.direct, self.owner)
             await self._store.commit([Put(PROBE, name.encode())], [Created(PROBE, 0)])
         return await self._sees(probe)
 
@@ -103,10 +108,11 @@ class MeshBlobs:
             return
         if (probe := await self._store.get(PROBE)) is None or not await self._sees(probe):
             return
-        if if_from_elsewhere and await probes.is_from_here(self.direct, probe.value.decode()):
+        is_ours = probes.owner_of(name := probe.value.decode()) == self.owner
+        if if_from_elsewhere and is_ours and await probes.is_from_here(self.direct, name):
             self._renewed = True
             return
-        name = await probes.write(self.direct)
+        name = await probes.write(self.direct, self.owner)
         if await self._sees(probe):  # Else the mount has dropped meanwhile.
             await self._store.commit([Put(PROBE, name.encode())], [Modified(PROBE, probe.modified)])
             self._renewed = True

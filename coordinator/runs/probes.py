@@ -1,6 +1,7 @@
 """Probe blobs, by which a process tells the mesh's blob store from another and from a copy of it.
 
 A probe says where it was written. It counts at that address, and in that very folder under any other name.
+Its name says which store wrote it, so that no second store adopts the blob store.
 """
 
 import os
@@ -10,9 +11,21 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys
-from cellmesh.journal.store.contract import Blobs
+from cellmesh.journal.store.contract import Blobs, StoreError
 
 FOLDER = "probe"
+
+
+class Taken(StoreError):
+    """A store may not adopt a blob store, since it would overwrite and delete another store's blobs."""
+
+
+def taken(blobs: Blobs) -> Taken:
+    return Taken(
+        f"the blob store {blobs.address!r} belongs to another store than this: check the store's address "
+        "in CELLMESH_STORE or `store`, or give a new store an empty blob store in CELLMESH_BLOBS. If the "
+        "other store is lost, restore its snapshot. With none, use `cellmesh blobs move --take-over`"
+    )
 
 
 class _Place(Struct, frozen=True):
@@ -22,9 +35,41 @@ class _Place(Struct, frozen=True):
     """A hash of its name, for a folder."""
 
 
-async def write(blobs: Blobs) -> str:
+def owner_of(name: str) -> str | None:
+    """The id of the store that wrote a probe. An earlier release named none."""
+    return name.partition(".")[2] or None
+
+
+def is_anothers(name: str, owner: str | None) -> bool:
+    return name.startswith(f"{FOLDER}/") and owner_of(name) not in (None, owner)
+
+
+async def require_untaken(blobs: Blobs, owner: str | None) -> None:
+    if any([is_anothers(name, owner) async for name in blobs.names(FOLDER)]):
+        raise taken(blobs)
+
+
+async def claim(blobs: Blobs, owner: str | None) -> str:
+    """As `write`, but raises `Taken`. Of two stores that claim at once, at least one finds the other."""
+    await require_untaken(blobs, owner)
+    name = await write(blobs, owner)
+    try:
+        await require_untaken(blobs, owner)
+    except Taken:
+        await blobs.delete(name)
+        raise
+    return name
+
+
+async def evict(blobs: Blobs, owner: str | None) -> None:
+    """Any other store then finds that this is not its blob store."""
+    for name in [name async for name in blobs.names(FOLDER) if owner_of(name) != owner]:
+        await blobs.delete(name)
+
+
+async def write(blobs: Blobs, owner: str | None) -> str:
     """Gives the name of a new probe."""
-    name = f"{FOLDER}/{os.urandom(16).hex()}"
+    name = f"{FOLDER}/{os.urandom(16).hex()}" + (f".{owner}" if owner else "")
     await blobs.put(name, b"")  # This makes the folder.
     await blobs.put(name, await _here(blobs))
     return name

@@ -208,8 +208,9 @@ async def test_another_store_or_a_new_one_at_the_same_place_is_no_restore(tmp_pa
     for store in None, str(tmp_path / "other.db"), None, "removed", None:
         if store == "removed":
             (tmp_path / "home/store.db").unlink()
+            shutil.rmtree(tmp_path / "home/blobs/probe")
             continue
-        async with upkept(tmp_path, store) as bench:
+        async with upkept(tmp_path, store, blobs="other" if store else "home/blobs") as bench:
             await bench.echo()
             assert await bench.store.get(marks.RESTORE) is None
 

@@ -27,6 +27,9 @@ async def move(
     accept_loss: Annotated[
         bool, typer.Option("--accept-loss", help="Move although blobs cannot be found.")
     ] = False,
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Take it from another store, which is lost for good.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """With the cells stopped: copy every blob to another blob store, and make that the mesh's."""
@@ -36,11 +39,15 @@ async def move(
     from cellmesh.coordinator.lifecycle import relocation
 
     target, sources = open_blobs(address, place.home.path), [open_blobs(each) for each in others or ()]
-    async with connected(place.home, place.settings(), deliver=False, copied=True) as storage:
+    async with connected(
+        place.home, place.settings(), deliver=False, copied=True, taking=take_over
+    ) as storage:
         await outwait_cells(storage.store, note_leases)
         sources.insert(0, storage.blobs.direct)
         record = admin_log.record(storage, Act.MOVE_BLOBS, target.address, {"accept_loss": accept_loss})
-        moved = await relocation.move(storage.store, sources, target, *record, accept_loss=accept_loss)
+        moved = await relocation.move(
+            storage.store, sources, target, *record, accept_loss=accept_loss, take_over=take_over
+        )
     if as_json:
         output.emit(moved)
     else:

@@ -1,10 +1,17 @@
-"""A copy of a SQLite store must not use its original's blob store."""
+"""Neither a new store nor a copy of a SQLite store may use another store's blob store."""
 
+import asyncio
 import shutil
 
 import pytest
 
+from cellmesh.cell.config import configure
+from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.folder import Home
+from cellmesh.coordinator.runs.probes import Taken
 from tests.support.cli import Cli
+from tests.support.etcd import Etcd
+from tests.support.upkeep import upkept
 
 pytestmark = pytest.mark.tampers  # The blob store is not in the home, where a replay would look.
 
@@ -50,3 +57,68 @@ def test_it_takes_the_place_of_an_original_that_is_gone(pair, fate):
     if fate == "replaced":
         first("run", "flow.yaml", "--input", "@input.json", env={"CELLMESH_BLOBS": ""})
     assert copy.json("show", run)["output"] == "x" * 100_000
+
+
+TAKEN = "belongs to another store"
+RUN = ("run", "flow.yaml", "--input", "@input.json")
+
+
+@pytest.fixture
+def etcd(tmp_path):
+    with Etcd(tmp_path / "etcd") as server:
+        yield server
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("kind", ["file", "namespace", "probes without an id"])
+def test_a_mistyped_store_is_refused_before_anything_is_written(pair, tmp_path, kind, request):
+    first, _, run = pair
+    typo = tmp_path / "typo.db"
+    if kind == "namespace":
+        typo = f"{request.getfixturevalue('etcd').address}/typo"
+    if kind == "probes without an id":
+        for probe in list(tmp_path.glob("blobs/probe/*")):
+            probe.rename(probe.with_suffix(""))
+    before = contents(tmp_path / "blobs")
+    first("upgrade", "--store", typo, status=2)
+    for command in (RUN, ("recover",), ("blobs", "move", tmp_path / "blobs")):
+        assert TAKEN in first(*command, "--store", typo, status=2).stderr
+    assert contents(tmp_path / "blobs") == before and not (tmp_path / "typo.db").exists()
+    assert first.json("show", run)["output"] == "x" * 100_000
+
+
+def test_a_store_that_began_elsewhere_cannot_come_to_anothers_blob_store(pair, tmp_path):
+    first, _, _ = pair
+    second, own = ("--store", tmp_path / "second.db"), {"CELLMESH_BLOBS": tmp_path / "own"}
+    first("runs", *second, env=own)
+    assert TAKEN in first(*RUN, *second, status=2).stderr
+    assert TAKEN in first("doctor", *second, status=1).stdout
+    assert TAKEN in first("blobs", "move", tmp_path / "blobs", *second, env=own, status=2).stderr
+
+
+async def test_a_new_store_takes_over_from_a_lost_one_when_told_to(tmp_path):
+    cli = Cli(tmp_path, CELLMESH_HOME=tmp_path / "home", CELLMESH_STORE=tmp_path / "new.db")
+    async with upkept(tmp_path) as lost:
+        run = await lost.echo()
+        await lost.archive()
+        cli("blobs", "move", "--take-over", lost.home.blobs_address)
+        assert await lost.storage.blobs.is_foreign()
+    assert cli.json("recover")["recovered"] == [run]
+    cli("export", "--all", "-o", "all")
+    assert cli.json("audit", "all", "--root", cli.home / "root.pub")["runs"] == 1
+
+
+async def test_cells_of_one_new_store_share_a_blob_store_and_those_of_two_do_not(tmp_path):
+    home, blobs = Home(tmp_path / "home").create(), str(tmp_path / "blobs")
+
+    async def adopt():
+        async with connected(home, configure(blobs=blobs)) as storage:
+            return await storage.blobs.writable()
+
+    async with connected(home, configure(store=str(tmp_path / "other.db"), blobs=blobs)) as other:
+        assert all(await asyncio.gather(*(adopt() for _ in range(4))))
+        with pytest.raises(Taken):
+            await other.blobs.writable()
