@@ -38,6 +38,7 @@ class Label(bytes, Enum):
     SNAPSHOT = b"cellmesh snapshot 1\0"
     ADMIN = b"cellmesh admin 1\0"
     GRANT = b"cellmesh grant 1\0"
+    SEALS = b"cellmesh seals 1\0"
     DATA = b"cellmesh data 1\0"
     """What a workflow has the `security` service sign."""
     COSIGNATURE = b"cosignature/v1\n"

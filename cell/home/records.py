@@ -12,7 +12,7 @@ from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Certificate
 from cellmesh.journal.keys import Form, from_text, to_text
 from cellmesh.journal.signers import Signer
-from cellmesh.journal.store.contract import Created, Put
+from cellmesh.journal.store.contract import Created, Put, Unavailable
 
 DELIVERED = "admin-delivered/"
 """Has a key for each set of files that the store has had, so that a home with no new one costs one read."""
@@ -45,6 +45,10 @@ async def deliver(folder: Path, storage: Storage) -> None:
     store, found = storage.store, files(folder)
     mark = DELIVERED + keys.tag([file.name for file in found])
     if not found or await store.get(mark) is not None:
+        return
+    try:
+        await storage.marks.require_recovered()
+    except Unavailable:  # Their leaves would push recovered runs past the place of a revocation.
         return
     is_whole = True
     for file in found:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from cellmesh.cell.home import seals
 from cellmesh.cell.service.definitions import EARLIER
 from cellmesh.cell.service.identity.directory import RECERTIFIED
 from cellmesh.cell.service.remotes import records as remotes
@@ -61,12 +62,17 @@ class AdminRecovery:
         self._unset: dict[str, tuple[int, str]] = {}
         """By key, the serial and name of the last record that this process took, if it lacks its value."""
         self._is_listed = False
+        self.seals: list[Seal] = []
+        """What the lost ledger had at its latest revocation. Of two for one run, the later counts."""
         self.taken: list[str] = []
         """The ids of the records that came back."""
         self.refused: dict[str, str] = {}
 
-    async def load(self, seals: Iterable[Seal] = ()) -> None:
-        """Find the records that the store lacks, and learn the revocations among them."""
+    async def load(self, kept: Iterable[Seal] = ()) -> None:
+        """Find the records that the store lacks, and learn the revocations among them.
+
+        `kept` are the seals that this process's home vouches for.
+        """
         storage, found = self._storage, []
         dealt_with = {
             level: await marks.admin_generation(self._store, level) for level in storage.keyring.held
@@ -80,7 +86,9 @@ class AdminRecovery:
                     for name, value in copy.values.items():
                         if name.startswith(revocations.REVOKED):
                             revocations.learn(storage.trust, name, value)
-        places = {seal.entry: seal.place for seal in seals if seal.run == ADMIN_LEAF} if found else {}
+        if storage.trust.revocations:  # Only now is it known which roots may have signed the list.
+            self.seals = [*await seals.shared(storage, self.refused), *kept]
+        places = {seal.entry: seal.place for seal in self.seals if seal.run == ADMIN_LEAF} if found else {}
         for lost in sorted(found, key=lambda lost: (lost.record.order, lost.record.id)):
             with self._refusing(lost.key):
                 try:

@@ -135,13 +135,13 @@ async def _recover(
     await schedules.skip_to(store, clock.now() // 1000)
     for signed in storage.trust.revocations:
         await revocations.publish(storage, signed)
-    archives, dropped, admin, seals = RecoveredArchives(), [], AdminRecovery(storage), list(seals)
+    archives, dropped, admin = RecoveredArchives(), [], AdminRecovery(storage)
     try:
         if await storage.blobs.is_foreign():
             raise StoreError(APART)
         await admin.load(seals)
         await history.caught_up(store.cold)
-        archives = await ArchiveRecovery(storage, unchanged).run(seals, admin.take_vouched)
+        archives = await ArchiveRecovery(storage, unchanged).run(admin.seals, admin.take_vouched)
         dropped = await _drop_empty_messages(storage)
     except Unavailable:
         raise

@@ -65,7 +65,7 @@ ADMIN_LEAF = "admin"
 
 
 class Seal(NamedTuple):
-    """A seal or admin record that the ledger had before a revocation, by the word of the root's home."""
+    """A seal or admin record that the ledger had before a revocation, by the root's word."""
 
     run: str
     place: int

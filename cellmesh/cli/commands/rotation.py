@@ -18,6 +18,7 @@ from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Purpose, Untrusted
 from cellmesh.journal.keys import public_from_text
 from cellmesh.journal.revocations import parse as parse_revocation
+from cellmesh.journal.store.contract import StoreError
 
 app = typer.Typer()
 
@@ -165,6 +166,7 @@ async def revoke(
             raise Invalid(f"{certificate} is not a certificate of the {purpose} {name!r}")
     files = []
     async with place.storage() as storage:
+        await storage.marks.require_recovered()  # Else it would replace the seals that recovery needs.
         tree = Tree(storage, await sequencer.checkpoint(storage, ledger_identity(home)))
         size = tree.latest.size
         if since is not None and since > size:
@@ -186,6 +188,11 @@ async def revoke(
             await revocations.publish(storage, signed, *admin_log.writes(storage, record, effects=effects))
             records.save(home.records_folder, record)  # It comes back with the revocation after a restore.
         size = max(places)
+        try:
+            if storage.blobs.named:
+                await seals.share(home, storage)
+        except StoreError as error:
+            output.note(f"The list of seals is not in the blob store, so repeat this later: {error}.")
         try:
             await retention_policy.read(storage)
         except Untrusted:

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import re
+import shutil
 import sqlite3
 import time
 from contextlib import closing
@@ -203,7 +204,9 @@ def test_the_roots_commands_are_recorded_and_grants_outlast_a_revocation_made_af
     assert [(each["fault"], each["leaf"]) for each in found["admin_faults"]] == [("untrusted", size)]
 
 
-async def test_a_restore_from_before_a_revocation_loses_no_run_and_locks_nobody_out(tmp_path):
+@pytest.fixture
+async def restored(tmp_path):
+    """To before a revocation. With a run of the backup, one sealed since, and one sealed too late."""
     cli, store = Cli(tmp_path, CELLMESH_HOME=tmp_path / "home"), tmp_path / "home/store.db"
 
     def copy(source, target):
@@ -222,7 +225,42 @@ async def test_a_restore_from_before_a_revocation_loses_no_run_and_locks_nobody_
     cli("rotate", "cell", "local")
     cli("revoke", "cell", "local", "--retired", "--since", 5)
     copy(tmp_path / "backup.db", store)
+    return cli, before, sealed, too_late
 
+
+def without_the_root(cli):
+    """The options for a home that has only a cell's key and the ledger's."""
+    lacking = shutil.ignore_patterns("root.key", "records", "revoked", "store.db*", "blobs")
+    home = shutil.copytree(cli.home, cli.folder / "cell", ignore=lacking)
+    return {
+        "CELLMESH_HOME": home,
+        "CELLMESH_STORE": cli.home / "store.db",
+        "CELLMESH_BLOBS": cli.home / "blobs",
+    }
+
+
+@pytest.mark.parametrize("home", ["root", "cell"])
+def test_a_cell_that_recovers_by_itself_takes_back_what_a_revoked_key_had_sealed(restored, home):
+    cli, *_ = restored
+    assert "restored from a backup" in cli("revoke", "cell", "local", "--retired", status=None).stderr
+    cli("resume", env=without_the_root(cli) if home == "cell" else {}, status=None)
+    assert [each["name"] for each in cli.json("admin", "people", "list")] == ["ann"]
+    cli("export", "--all", "-o", "all")
+    found = cli.json("audit", "all", "--root", cli.home / "root.pub")
+    assert (found["verdict"], found["runs"]) == ("complete", 2)
+
+
+def test_a_changed_list_of_seals_vouches_for_nothing(restored):
+    cli, *_ = restored
+    [part] = cli.home.glob("blobs/admin/*/seals/*")
+    part.write_bytes(b"\n" + part.read_bytes())
+    done = cli.json("recover", env=without_the_root(cli), status=1)
+    assert done["recovered"] == []
+    assert "has not signed" in done["refused"][str(part.relative_to(cli.home / "blobs"))]
+
+
+def test_a_restore_from_before_a_revocation_loses_no_run_and_locks_nobody_out(restored):
+    cli, before, sealed, too_late = restored
     done = cli.json("recover", status=1)
     assert done["recovered"] == [sealed] and [too_late in name for name in done["refused"]] == [True]
     assert [each["name"] for each in cli.json("admin", "people", "list")] == ["ann"]
