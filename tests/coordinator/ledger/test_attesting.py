@@ -207,6 +207,7 @@ async def test_a_witness_follows_a_growing_ledger_and_refuses_one_that_was_rolle
             [fault] = (await attest(mesh, witnesses=[outsider | {"key": STRANGER}])).faults
             assert "another key" in fault
 
+        (tmp_path / "home/store.db").unlink()
         async with upkept(tmp_path, backup) as mesh:
             [fault] = (await attest(mesh, witnesses=[outsider])).faults
             assert "it was rolled back" in fault

@@ -205,6 +205,7 @@ async def test_a_store_rolled_back_to_a_backup_is_caught_also_once_it_has_grown_
             live.backup(copy)
         await mesh.echo()
         kept = await mesh.checkpoint()
+    (tmp_path / "home/store.db").unlink()
     async with upkept(tmp_path, backup) as mesh:
         assert "has 3 leaves, but had 4" in (await mesh.audit(kept)).problem
     async with upkept(tmp_path, backup) as mesh:  # The one that noticed the restore starts nothing.
