@@ -17,7 +17,8 @@ class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """Paths of PEM files: the authority that signed the servers' certificates, and the client's own pair."""
     user: str | None = None
     password: str | None = None
-    compact: bool = True
+    compact: bool | None = None
+    """By default it does, unless other programs have keys there and etcd has room."""
     history_seconds: float = 60
     """Compaction keeps this much history. It acts on the whole etcd, not only on the namespace."""
     quota: int | None = None
@@ -36,7 +37,7 @@ class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             key=read("KEY"),
             user=read("USER"),
             password=read("PASSWORD"),
-            compact=read("COMPACT") not in ("0", "false", "off"),
+            compact=None if (compact := read("COMPACT")) is None else compact not in ("0", "false", "off"),
             quota=int(quota) or None,
         )
 

@@ -20,6 +20,8 @@ class Namespace:
     def __init__(self, name: str) -> None:
         self._root = f"{name}/".encode()
         self._marker = self._root + PAST_EVERY_KEY
+        self.whole = self._root, self._marker + b"\0"
+        """The range of its keys and its marker."""
 
     def key(self, key: str) -> bytes:
         return self._root + key.encode()

@@ -1,7 +1,6 @@
 """The etcd store."""
 
 import asyncio
-import logging
 import math
 import re
 import time
@@ -24,8 +23,9 @@ from cellmesh.journal.store.contract import (
     Write,
 )
 from cellmesh.journal.store.etcd.cluster import Cluster
+from cellmesh.journal.store.etcd.compaction import Compaction
 from cellmesh.journal.store.etcd.endpoint import Endpoint, tls_credentials
-from cellmesh.journal.store.etcd.errors import NOT_ROOT, Compacted, Denied, TokenExpired, TooLarge
+from cellmesh.journal.store.etcd.errors import Compacted, TokenExpired, TooLarge
 from cellmesh.journal.store.etcd.gauge import Gauge
 from cellmesh.journal.store.etcd.namespace import MAX_OPERATIONS, Namespace
 from cellmesh.journal.store.etcd.reads import Reads
@@ -39,12 +39,6 @@ NAMESPACE = re.compile(r"[\w.-]{1,64}", re.ASCII)
 LISTING_PAGE = 1000
 MAX_HORIZONS = 1024
 REWATCH_SECONDS = 0.1
-RECOMPACT_SECONDS = 0.5
-CROWDED_SHARE = 0.6
-CROWDED_SECONDS = 2.0
-"""From that share of the quota on, history is kept only for so long."""
-
-log = logging.getLogger("cellmesh.store")
 
 
 async def open_etcd(address: str, options: StoreOptions) -> "EtcdStore":
@@ -89,12 +83,11 @@ class EtcdStore:
         self._reads = Reads(cluster)
         self._waiting = Waiting(cluster.name, namespace.fits)
         self._sender: asyncio.Task[None] | None = None
-        self._closing, self._compacts = False, options.compact
+        self._closing = False
+        self._compaction = Compaction(cluster, namespace, options, gauge)
         self._horizons: dict[tuple[str, str | None, int], str] = {}
         """The key just past each of the latest pages that had more behind them."""
-        self._tasks = [asyncio.create_task(cluster.monitor())]
-        if options.compact:
-            self._tasks.append(asyncio.create_task(self._keep_compacting(options.history_seconds)))
+        self._tasks = [*map(asyncio.create_task, (cluster.monitor(), self._compaction.keep_compacting()))]
 
     async def get(self, key: str) -> Item | None:
         answer = await self._reads.read(rpc.RangeRequest(key=self._namespace.key(key)))
@@ -161,14 +154,7 @@ class EtcdStore:
         return await self._gauge.read()
 
     async def forget_history(self) -> bool:
-        """etcd's files keep the old bytes until it is defragmented."""
-        if not self._compacts:
-            return False
-        try:
-            await self._compact((await self._reads.read(self._namespace.probe())).header.revision)
-        except Denied:
-            return False
-        return True
+        return await self._compaction.forget_history()
 
     async def grant(self, seconds: float) -> "EtcdLease":
         # If this is sent twice, the spare lease has no keys and runs out.
@@ -283,29 +269,6 @@ class EtcdStore:
         revision, responses = answer.header.revision, answer.responses
         for at, member in enumerate(group):
             member.settle(revision if answer.succeeded and responses[at].response_txn.succeeded else None)
-
-    async def _compact(self, revision: int) -> None:
-        with suppress(Compacted):
-            await self._cluster.call(lambda stubs: stubs.kv.Compact, rpc.CompactionRequest(revision=revision))
-
-    async def _keep_compacting(self, window: float) -> None:
-        """Each round drops the history from before the previous round. A peer may get there first."""
-        revision = 0
-        while True:
-            try:
-                if revision:
-                    await self._compact(revision)
-                revision = (await self._reads.read(self._namespace.probe())).header.revision
-            except Unavailable:  # A short outage must not leave whole rounds of history behind.
-                await asyncio.sleep(RECOMPACT_SECONDS)
-                continue
-            except StoreError as error:
-                log.warning("history was not compacted: %s", NOT_ROOT if isinstance(error, Denied) else error)
-                revision = 0
-            for _ in range(math.ceil(window / CROWDED_SECONDS)):
-                await asyncio.sleep(min(window, CROWDED_SECONDS))
-                if revision and (space := self._gauge.latest) is not None and space.share > CROWDED_SHARE:
-                    break
 
 
 class EtcdLease:

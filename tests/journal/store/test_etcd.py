@@ -201,6 +201,24 @@ async def test_old_history_is_compacted_unless_that_is_turned_off(connect, tmp_p
         assert (await store.get("a")).value == b"2"
 
 
+@pytest.mark.parametrize("foreign", ["/registry/pods/a", "a/", "cellmesh", "zoo/keeper"])
+async def test_the_history_of_other_programs_is_kept_while_there_is_room(connect, tmp_path, foreign):
+    with Etcd(tmp_path) as server:
+        store = await connect(server.address)
+        for mesh in (store, await connect(f"{server.address}/before"), await connect(f"{server.address}/z")):
+            await mesh.commit([Put("key", b"")])
+        assert await store.forget_history()
+        server.control("put", foreign, "old")
+        written = server.status()["header"]["revision"]
+        server.control("put", foreign, "new")
+        assert not await store.forget_history()
+        assert "old" in server.control("get", foreign, f"--rev={written}")
+        for options in ({"quota": 1000}, {"compact": True}):
+            assert await (await connect(server.address, **options)).forget_history()
+        with pytest.raises(CalledProcessError):
+            server.control("get", foreign, f"--rev={written}")
+
+
 async def test_a_full_quota_is_named_and_nothing_is_lost(connect, tmp_path):
     with Etcd(tmp_path, flags=["--quota-backend-bytes=2000000"]) as server:
         store = await connect(server.address)
