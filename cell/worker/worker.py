@@ -138,7 +138,7 @@ class Attempt:
 
     def facts(self) -> Facts:
         job = self.job
-        key = f"{job.run}-{keys.tag(job.path)}"
+        key = job.inherited_key or keys.effect_key(job.run, job.path)
         node, cell = job.path[-1][0], self._worker.cell
         own = job.need.clearance, self._last_heartbeat, self._worker.recorder.scratch(job), job.constant
         return Facts(job.run, node, job.attempt, cell, key, job.tenant, job.workflow, *own, job.traceparent)

@@ -38,6 +38,7 @@ class EffectAttempt(RequestFrame):
             self.placed,
             self.stopping,
             _UNPLACED if self.placed is None else step.supervision(state, node),
+            step.inherited_key,
         )
 
     def take(self, state: State, record: Record) -> None:

@@ -57,6 +57,7 @@ class EffectRequest(_Request, frozen=True):
     stopping: bool
     supervision: Supervision
     """Known once it is placed."""
+    inherited_key: str | None = None
 
 
 class WaitRequest(_Request, frozen=True):

@@ -3,6 +3,9 @@
 A step that the old run completed may get other arguments. If its node is unchanged and has read the same
 data, only the run's id, the time or the rules for numbers differ, and the old result stands. If it has read
 other data, either choice may be wrong, so an operator makes it.
+
+A step that the old run left unfinished goes on under its old effect key. One key means one request, so if
+it may have taken effect and now asks for something else, that is for an operator too.
 """
 
 from contextlib import suppress
@@ -15,11 +18,12 @@ from cellmesh.coordinator.core.migration.documents import indexed
 from cellmesh.coordinator.core.requests import Action
 from cellmesh.coordinator.core.state import Frame, State
 from cellmesh.coordinator.core.step_base import StepBase
-from cellmesh.coordinator.core.substitutes import ANY_DATA, GUARDED, Kept, Moment, Reuse
+from cellmesh.coordinator.core.substitutes import ANY_DATA, GUARDED, Kept, Moment, Reuse, enclosing
 from cellmesh.coordinator.core.variables import set_variables
+from cellmesh.dsl.model import OnCrash
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.details import ChildDetail
-from cellmesh.executors.machine import Declined, Effect, Executor, Result, failure
+from cellmesh.executors.machine import Declined, Effect, EffectKind, Executor, Result, failure
 from cellmesh.journal.records import Kind, Record, path_text
 
 
@@ -78,20 +82,23 @@ def review(state: State, step: StepBase, effect: Effect | None) -> Mismatch | No
     if not isinstance(reuse, Reuse) or reuse.table.format < GUARDED:
         return None
     carry_variables(state, step, Moment.AFTER)
+    executor = cast(Executor, step.node(state).settings)
+    asked = effect or executor.remote_child()
+    if asked is not None:
+        _inherit(reuse, step, asked)
     if reuse.rulings.get(step.path) is not None:
         return None
-    executor = cast(Executor, step.node(state).settings)
     if executor.takes_items and reuse.has_other_items(step.path, step.arguments):
         error = (
             f"the run {reuse.old} went over other items here. Results are matched by position, so an item "
             "that has moved may be done twice: `retry` goes on all the same"
         )
         return _mismatch(reuse, step, error, (Action.RETRY, Action.FAIL))
-    asked = effect or executor.remote_child()
-    if asked is None or (kept := reuse.result(step.path)) is None:
+    kept = reuse.result(step.path)
+    if asked is None or (kept is not None and reuse.matches(kept, asked, step.arguments)):
         return None
-    if reuse.matches(kept, asked, step.arguments) or _was_changed(state, step, reuse, kept):
-        return None
+    if kept is None or _was_changed(state, step, reuse, kept):
+        return _unknown_outcome(state, step, reuse) or _new_turn(state, step, reuse)
     if stands(state, step, asked, step.arguments):
         reuse.rulings[step.path] = True
         return None
@@ -107,11 +114,54 @@ def settle(state: State, step: StepBase, action: Action) -> bool:
     reuse = state.substitutes
     if not isinstance(reuse, Reuse) or reuse.rulings.get(step.path, False) is not None:
         return False
-    if action is Action.FAIL:
+    takes_result = action is Action.SKIP and reuse.result(step.path) is not None
+    if not (takes_result or action is Action.RETRY):
         del reuse.rulings[step.path]
         return False
-    reuse.rulings[step.path] = action is Action.SKIP
+    reuse.rulings[step.path] = takes_result
     return True
+
+
+def _inherit(reuse: Reuse, step: StepBase, asked: Effect | ChildDetail) -> None:
+    """Make this another attempt of the old run's step, if it asks for the same."""
+    if (old := reuse.unfinished(step.path)) is not None:
+        same = reuse.matches(old, asked, step.arguments)
+        step.inherited_key = old.key if same else None
+        # A model that is told of a plain failure would make its call again, under a new key.
+        step.may_have_acted |= old.unknown and (same or step.effect is not None)
+
+
+def _unknown_outcome(state: State, step: StepBase, reuse: Reuse) -> Mismatch | None:
+    if (old := reuse.unfinished(step.path)) is None or not old.unknown:
+        return None
+    node = step.node(state)
+    if step.inherited_key is None:
+        why = "with other arguments" if old.request else "under a key that cannot be used again"
+        how = f"{why}: look whether it did, since `retry` does it under a new effect key"
+    elif node.on_crash is OnCrash.HOLD:
+        how = "and has `on_crash: hold`: look whether it did. `retry` does it under the same effect key"
+    else:
+        return None
+    overridable = step.effect is None and cast(Executor, node.settings).overridable
+    actions = tuple(Action) if overridable else (Action.RETRY, Action.FAIL)
+    return _mismatch(reuse, step, f"this step may have taken effect before the rerun, {how}", actions)
+
+
+def _new_turn(state: State, step: StepBase, reuse: Reuse) -> Mismatch | None:
+    """Calls are matched by position, and a model that is asked anew may put the same call elsewhere."""
+    if step.effect is None or step.effect.kind is not EffectKind.MODEL:
+        return None
+    agent = _owner(state, step).path
+    call = reuse.unknown_inside(agent)
+    if call is None or (call.path[len(agent) - 1][1] or 0) < (step.path[-2][1] or 0):
+        return None
+    if any(ruling is False and agent in enclosing(path) for path, ruling in reuse.rulings.items()):
+        return None
+    error = (
+        f"the call {path_text(call.path)} may have taken effect before the rerun: look whether it did, "
+        "since `retry` asks the model anew, which may make that call again under a new effect key"
+    )
+    return _mismatch(reuse, step, error, (Action.RETRY, Action.FAIL))
 
 
 def _mismatch(reuse: Reuse, step: StepBase, error: str, actions: tuple[Action, ...]) -> Mismatch:

@@ -14,8 +14,9 @@ from cellmesh.coordinator.core.requests import Batch, ChildRequest, EffectReques
 from cellmesh.coordinator.core.root import Root, launch
 from cellmesh.coordinator.core.state import ROOT, RequestFrame, State
 from cellmesh.coordinator.core.state import MovedOn as MovedOn
+from cellmesh.coordinator.core.step import compensates
 from cellmesh.coordinator.core.step_base import StepBase
-from cellmesh.coordinator.core.substitutes import Reuse, Table
+from cellmesh.coordinator.core.substitutes import Reuse, ReuseTable, Table
 from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.coordinator.core.variables import set_variables
 from cellmesh.coordinator.core.zones import RunZones, Zone
@@ -287,8 +288,14 @@ class Run:
 
     def substitutes(self, child: Path = ()) -> Table | None:
         """Its table of mocks or reused results, or that of the child which this step starts."""
-        given = self._state.substitutes
-        return None if given is None else given.for_child(child) if child else given.table
+        state = self._state
+        if (given := state.substitutes) is None or not child:
+            return None if given is None else given.table
+        table, frame = given.for_child(child), state.frames.get(state.requests.get(child, 0))
+        relaunched = isinstance(frame, LocalChild) and frame.launch > 1
+        if relaunched and isinstance(table, ReuseTable) and compensates(state.workflow):
+            return table.without_keys()
+        return table
 
     def watch_intents(self, observer: Callable[[State, StepBase], None]) -> None:
         """For a reader that needs what a step's arguments were made from. It must change nothing."""

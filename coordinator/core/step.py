@@ -184,7 +184,7 @@ class Step(StepBase):
         retried_around = self.memory not in (NO_FRAME, self.id)
         if (final := state.workflow.final) is not None:
             return retried_around or self.path[0][0] != final.id
-        return retried_around or state.origin.parent is not None or _compensates(state.workflow)
+        return retried_around or state.origin.parent is not None or compensates(state.workflow)
 
     @property
     def _asks_model(self) -> bool:
@@ -507,6 +507,6 @@ class Step(StepBase):
 
 
 @lru_cache(maxsize=64)
-def _compensates(workflow: Workflow) -> bool:
+def compensates(workflow: Workflow) -> bool:
     family = workflow.family().values()
     return any(node.compensate is not None for each in family for node in each.by_address.values())

@@ -29,6 +29,8 @@ class StepBase(Frame):
     """Of its latest attempt."""
     may_have_acted: bool = False
     """It may have taken effect, even if it does not succeed."""
+    inherited_key: str | None = None
+    """In a rerun, the effect key of the old run's step that it goes on with."""
     oversized: bool = False
     """Its attempt failed because results that are in the journal could not be put together."""
 

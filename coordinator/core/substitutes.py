@@ -119,6 +119,17 @@ class Carried(Struct, frozen=True, array_like=True):
     """They came from the step's child on another mesh."""
 
 
+class Unfinished(Struct, frozen=True, array_like=True):
+    """A step that was tried, and neither completed nor was compensated."""
+
+    path: Path
+    request: str
+    """The `fingerprint` of what `key` stands for. Empty if the key cannot be used again."""
+    key: str
+    unknown: bool
+    """It may have taken effect. Otherwise it failed in a way that is retried."""
+
+
 GUARDED: Final = 3
 """The format of a reuse table from which other arguments alone do not make a completed step run again."""
 
@@ -138,6 +149,14 @@ class ReuseTable(Struct, frozen=True, omit_defaults=True):
     variables: tuple[Carried, ...] = ()
     passed_over: tuple[Kept, ...] = ()
     """Steps that a migration brought after the run had been where they are."""
+    unfinished: tuple[Unfinished, ...] = ()
+
+    def without_keys(self) -> "ReuseTable":
+        """For when another run has had them, and may have undone what they stand for."""
+        return replace(self, unfinished=tuple(Unfinished(each.path, "", "", True) for each in self.unknown()))
+
+    def unknown(self) -> Iterator[Unfinished]:
+        return (each for each in self.unfinished if each.unknown)
 
 
 Table: TypeAlias = MockTable | ReuseTable
@@ -265,6 +284,8 @@ class _Index:
         self.timeouts = {kept.path: kept for kept in table.timeouts}
         self.holding = {place for kept in table.results for place in around(kept.path)}
         self.items = {kept.path: kept for kept in table.items}
+        self.unfinished = {each.path: each for each in table.unfinished}
+        self.unknown_inside = {place: each for each in table.unknown() for place in enclosing(each.path)}
         self.variables: dict[tuple[Path, Moment], list[int]] = defaultdict(list)
         for place, carried in enumerate(table.variables):
             self.variables[carried.path, carried.moment].append(place)
@@ -315,10 +336,16 @@ class Reuse(Struct, tag=True, dict=True):
     def result(self, path: Path) -> Kept | None:
         return self._index.results.get(path)
 
+    def unfinished(self, path: Path) -> Unfinished | None:
+        return self._index.unfinished.get(path)
+
+    def unknown_inside(self, path: Path) -> Unfinished | None:
+        return self._index.unknown_inside.get(path)
+
     def passes_over(self, path: Path) -> bool:
         return path in self._index.passed_over
 
-    def matches(self, kept: Kept, asked: Effect | Wait | ChildDetail, arguments: Json) -> bool:
+    def matches(self, kept: Kept | Unfinished, asked: Effect | Wait | ChildDetail, arguments: Json) -> bool:
         """A result that an older table handed on has its numbers as they were spelt."""
         return kept.request == fingerprint(asked, arguments) or (
             self.table.format >= GUARDED and kept.request == fingerprint(asked, canonical(arguments))
@@ -375,7 +402,7 @@ class Reuse(Struct, tag=True, dict=True):
         return None
 
 
-def _by_child(table: Iterable[Kept | Carried]) -> dict[Path, list[Any]]:
+def _by_child(table: Iterable[Kept | Carried | Unfinished]) -> dict[Path, list[Any]]:
     """A path goes on past a step, and not past one of its passes, only where the step starts a child."""
     inside = defaultdict(list)
     for kept in table:

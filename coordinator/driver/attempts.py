@@ -140,6 +140,7 @@ class Attempts:
             context.summary.root,
             request.node.input is not None and request.node.input.constant,
             observer.traceparent(request.path, request.attempt) if observer and observer.traced else None,
+            request.inherited_key,
         )
         if request.stopping:
             attempt.reservation.stop()

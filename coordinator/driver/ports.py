@@ -34,6 +34,8 @@ class Job(Struct, frozen=True, gc=False):
     constant: bool = False
     """The node's `input` holds no expression."""
     traceparent: str | None = None
+    inherited_key: str | None = None
+    """Its effect key, if that is the one of a step in the run that is rerun."""
 
 
 class Claimant(Struct, frozen=True, gc=False):

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from typing import TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.details import Actor, TimerDetail, TimerKind
 from cellmesh.coordinator.core.fingerprints import Fingerprints, canonical
 from cellmesh.coordinator.core.origin import Ending, Origin, Status
+from cellmesh.coordinator.core.remote_children import Parting
 from cellmesh.coordinator.core.replay import Divergence, Replay
 from cellmesh.coordinator.core.reports import reported
 from cellmesh.coordinator.core.requests import (
@@ -26,12 +28,23 @@ from cellmesh.coordinator.core.requests import (
 from cellmesh.coordinator.core.reruns import made_from
 from cellmesh.coordinator.core.state import State
 from cellmesh.coordinator.core.step_base import StepBase
-from cellmesh.coordinator.core.substitutes import GUARDED, Kept, ReuseTable, around, enclosing, fingerprint
+from cellmesh.coordinator.core.substitutes import (
+    GUARDED,
+    Kept,
+    Reuse,
+    ReuseTable,
+    Unfinished,
+    around,
+    enclosing,
+    fingerprint,
+)
 from cellmesh.coordinator.plans import Plan
 from cellmesh.coordinator.reruns.levels import step_at
 from cellmesh.coordinator.reruns.migrations import Migrations
 from cellmesh.coordinator.reruns.outside_writes import OutsideWrites
 from cellmesh.coordinator.reruns.reuse import History
+from cellmesh.coordinator.reruns.unfinished import UnfinishedSteps
+from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.loading import ENTRIES_AT_ONCE, Damaged
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.faults import DocumentError
@@ -39,7 +52,7 @@ from cellmesh.dsl.formats import Format
 from cellmesh.dsl.model import FINALLY, TIMEOUT
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import ApprovalWait
-from cellmesh.executors.machine import Wait
+from cellmesh.executors.machine import EffectKind, Executor, Wait
 from cellmesh.executors.parallel import Parallel
 from cellmesh.journal import entries
 from cellmesh.journal.certificates import Untrusted
@@ -49,6 +62,7 @@ from cellmesh.journal.reader import Invalid, Reader
 from cellmesh.journal.records import Kind, Path, Record
 
 _COMPENSATE = "compensate"
+_Entry = TypeVar("_Entry", Kept, Unfinished)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +122,7 @@ class _Survey:
         """By step, its latest arguments and what they were made from."""
         self._writes = OutsideWrites()
         self._migrations = Migrations()
+        self._unfinished = UnfinishedSteps()
         self.began_under: dict[str, Format] = {}
 
     async def read(self, run: str, prefix: Path) -> Replay:
@@ -126,10 +141,14 @@ class _Survey:
                 self._writes.note_step((*prefix, *record.path))
             request = replay.run.request_at(record.path)
             replay.feed(record)
+            if record.kind is Kind.SUBSTITUTES and not prefix:
+                given = replay.run.substitutes()
+                self._unfinished.inherit(given.unfinished if isinstance(given, ReuseTable) else ())
             self._migrations.note(prefix, record, replay.run.workflow)
             final = replay.run.workflow.final is not None and record.path[:1] == ((FINALLY, None),)
             if record.path and not final and not self._aside(prefix, record):
                 await self._note((*prefix, *record.path), record, request, replay.run.plan)
+                self._note_attempt(run, (*prefix, *record.path), record, request)
                 self._note_timers((*prefix, *record.path), record, request)
         return replay
 
@@ -157,6 +176,7 @@ class _Survey:
             tuple(({kept.path: kept for kept in given.items} | self._items).values()),
             self._writes.after(given.variables),
             tuple(migrations.passed_over(workflow, given.passed_over, self._undone)),
+            tuple(self._lasting(self._unfinished.by_path())),
         )
         asked = {place for path in (*self._asked, *results) for place in around(path)}
         begun = {place for path in (*self._arguments, *delays, *timeouts) for place in around(path)}
@@ -195,6 +215,10 @@ class _Survey:
             self._listed[path] = Kept(path, fingerprint(None, canonical(step.arguments)), len(step.arguments))
         elif path not in self._made_from or self._made_from[path][0] != step.arguments:
             self._made_from[path] = step.arguments, made_from(state, step, self._prints)
+        unfinished = isinstance(reuse := state.substitutes, Reuse) and reuse.unfinished(step.path)
+        if unfinished and (effect := cast(Executor, step.node(state).settings).effect()):
+            # An operator may supply its output before it has had an attempt in this run.
+            self._requests[path] = fingerprint(effect, canonical(step.arguments))
 
     async def _note(self, path: Path, record: Record, request: Request | None, plan: Plan) -> None:
         kind, payload = record.kind, record.payload or b"null"
@@ -203,6 +227,7 @@ class _Survey:
             level = need.clearance if (need := step_at(plan.needs, record.path)) else None
             kept = Kept(path, asked_for, output, *self._made_from[path][1], level)
             self._results[path] = next(self._clock), kept
+            self._unfinished.completed(path)
 
         if kind is Kind.INTENT:
             self._arguments[path] = payload
@@ -227,6 +252,16 @@ class _Survey:
             else:
                 self._asked.add(path)
 
+    def _note_attempt(self, run: str, path: Path, record: Record, request: Request | None) -> None:
+        if record.kind is Kind.EXECUTING and isinstance(request, EffectRequest):
+            if request.effect.kind is not EffectKind.MODEL:
+                key = request.inherited_key or keys.effect_key(run, record.path)
+                self._unfinished.began(next(self._clock), path, self._requests[path], key)
+        elif record.kind is Kind.FAILED and record.cell is not None:
+            self._unfinished.failed(path, reported(record).fault, self._last_undone(path))
+        elif record.kind is Kind.CHILD_ENDED and record.outcome == Parting.UNREACHABLE:
+            self._unfinished.began(next(self._clock), path, "", "")  # Its key has been withdrawn.
+
     def _note_timers(self, path: Path, record: Record, request: Request | None) -> None:
         kind = record.kind
         if kind is Kind.TIMER and details.read(record, TimerDetail).kind is TimerKind.DELAY:
@@ -247,7 +282,10 @@ class _Survey:
             plain = step if step in self._launches else (*plain, (name, index))
         return plain
 
-    def _lasting(self, table: dict[Path, tuple[int, Kept]]) -> Iterator[Kept]:
+    def _last_undone(self, path: Path) -> int:
+        return max(self._undone.get(step, 0) for step in enclosing(path))
+
+    def _lasting(self, table: dict[Path, tuple[int, _Entry]]) -> Iterator[_Entry]:
         for path, (when, kept) in table.items():
-            if all(self._undone.get(step, 0) <= when for step in enclosing(path)):
+            if self._last_undone(path) <= when:
                 yield kept

@@ -45,7 +45,8 @@ def reusable(history: History, node: str | None, workflow: Workflow) -> ReuseTab
     following = _Following(history, results)
     delays = tuple(kept for kept in table.delays if following.reused(kept.path))
     timeouts = tuple(kept for kept in table.timeouts if following.reused(kept.path, case=TIMEOUT))
-    items = tuple(kept for kept in table.items if kept.path in following.holding)
+    in_doubt = {place for each in table.unknown() for place in around(each.path)}
+    items = tuple(kept for kept in table.items if kept.path in following.holding or kept.path in in_doubt)
     # A step that a changed document lacks would never come, so its variables are set at the start.
     variables = tuple(
         write
@@ -54,7 +55,10 @@ def reusable(history: History, node: str | None, workflow: Workflow) -> ReuseTab
         for write in table.variables
         if not write.remote or write.path in following.holding
     )
-    return ReuseTable(table.format, results, standing, delays, timeouts, items, variables, passed_over)
+    # To name a step that failed asks for another attempt at it, so no cut takes its key away.
+    return ReuseTable(
+        table.format, results, standing, delays, timeouts, items, variables, passed_over, table.unfinished
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,6 +57,10 @@ def tag(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 
+def effect_key(run: str, path: object) -> str:
+    return f"{run}-{tag(path)}"
+
+
 def summary(run: str) -> str:
     return RUNS + run
 

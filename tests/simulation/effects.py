@@ -40,7 +40,7 @@ class _Scripted:
         mesh = PROCESS.get().mesh
         mesh.referee.effect_began(PROCESS.get(), context, arguments)
         with ExitStack() as watching:
-            if (step := mesh.referee.steps.get(context.effect_key)) is not None:
+            if (step := mesh.referee.current_step()) is not None:
                 for scenario in mesh.scenarios:
                     watching.enter_context(scenario.effect(step, effect, arguments, context))
             return await self._perform(effect, arguments, context)

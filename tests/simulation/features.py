@@ -92,6 +92,7 @@ SIGNS = {
     "limited run": ("concurrency",),
     "scheduled run": ("schedules",),
     "reused step": ("reruns",),
+    "inherited key": ("reruns", "effects"),
     "remote child": ("remotes",),
     "notice": ("remotes",),
     "cold run": ("cold records",),

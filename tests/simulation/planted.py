@@ -211,6 +211,13 @@ def forgotten_result():
     return patch.object(reuse, "reusable", shorter)
 
 
+@bug("reruns: .* has a new effect key", "reruns", "effects")
+def forgotten_key():
+    """A rerun is not told of the steps that may have taken effect."""
+    reusable = reuse.reusable
+    return patch.object(reuse, "reusable", lambda *arguments: replace(reusable(*arguments), unfinished=()))
+
+
 @bug("reruns: the admins were told", "reruns")
 def unconditional_rerun():
     """A rerun is made without checking that the run has had none."""

@@ -55,7 +55,8 @@ class Referee:
         self.labels = {}
         """By run, its label and correlation key."""
         self.steps = {}
-        """By effect key."""
+        """By the effect key that is the step's own."""
+        self.by_intent = {}
         self.acknowledged = Counter()
         self.sent = []
         self.sent_to_workers = set()
@@ -114,10 +115,13 @@ class Referee:
         self._world.note(
             f"effect: {context.node} attempt {context.attempt} of {context.run} on {process.name}"
         )
-        step = self.steps.get(context.effect_key)
+        step = self.by_intent.get(attempt)
         if step is None or attempt not in step.placed:
             fail(f"promise 2: {context.node} of {context.run} began before its intent was durable")
             return
+        is_rerun = "rerun" in self.journals[step.run][0].detail
+        if not is_rerun and self.steps.get(context.effect_key) is not step:
+            fail(f"promise 2: {step} has an effect key that is not its own")
         if step.completed:
             fail(f"promise 1: {step} began again after it was completed")
         if attempt in step.unstarted:
@@ -141,6 +145,9 @@ class Referee:
             if approval is None or not approval.completed:
                 fail(f"approvals: {step} began without its votes")
             self._world.counts["approved call"] += 1
+
+    def current_step(self):
+        return self.by_intent.get(INTENT.get())
 
     def job_taken(self, job):
         if OWNERS.get().get(job.run) != job.fence:
@@ -194,6 +201,7 @@ class Referee:
                 fail(f"promise 2: {step} was tried again without the operator that it asked for")
             case Kind.INTENT:
                 step.intent = self._heads[body.run]
+                self.by_intent[step.intent] = step
             case Kind.EXECUTING if body.cell is not None:
                 step.placed[step.intent] = body
             case Kind.COMPLETED:

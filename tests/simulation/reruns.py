@@ -4,11 +4,14 @@ import asyncio
 from contextlib import nullcontext
 
 from cellmesh.cell.client.errors import Conflict
+from cellmesh.coordinator.runs import keys
 from cellmesh.dsl.values import decode
+from cellmesh.executors.machine import EffectKind
 from cellmesh.journal.records import Kind
 from tests.simulation.scenario import Scenario
 
 ALWAYS_AGAIN = {"finally", "compensate", "remind"}
+UNKNOWN = {"uncertain", "unusable", "lost", "crashed", "stuck"}
 
 
 class Reruns(Scenario):
@@ -20,6 +23,10 @@ class Reruns(Scenario):
         self._results = {}
         """The arguments of each effect that the rerun is to reuse, by its path through children."""
         self._ruled = set()
+        self._unknown = set()
+        """The run and path of each step that had an attempt with an unknown outcome."""
+        self._keys = {}
+        """By path through children, the arguments and effect key that the rerun is to go on with."""
 
     async def act(self):
         world, referee = self.world, self.mesh.referee
@@ -56,6 +63,12 @@ class Reruns(Scenario):
             path = self._place(step)[1]
             if step.completed and step.begun and (undone | self._cut | ALWAYS_AGAIN).isdisjoint(dict(path)):
                 self._results[path] = step.arguments
+        places = [self._place(step)[1] for step in steps]
+        for step, path in zip(steps, places, strict=True):
+            unknown = step.begun and not step.completed and (step.run, step.path) in self._unknown
+            # A child that was relaunched had several keys at one place.
+            if unknown and places.count(path) == 1 and (undone | ALWAYS_AGAIN).isdisjoint(dict(path)):
+                self._keys[path] = step.arguments, keys.effect_key(step.run, step.path)
 
     def _place(self, step):
         """Its topmost run, and its path from there."""
@@ -68,6 +81,10 @@ class Reruns(Scenario):
         return "rerun" in self.mesh.referee.journals[step.run][0].detail
 
     def entry(self, body):
+        if body.kind is Kind.FAILED and body.cell and body.detail["fault"] in UNKNOWN:
+            self._unknown.add((body.run, body.path))
+        if body.kind is Kind.OPERATOR and body.outcome == "supply":
+            self._unknown.discard((body.run, body.path))
         if body.kind is Kind.OPERATOR and self._in_rerun(body):
             self._ruled.add(self._place(body)[1])
         if body.kind is Kind.COMPLETED and "reused" in (body.detail or ()):
@@ -79,7 +96,18 @@ class Reruns(Scenario):
         path = self._place(step)[1]
         if self._in_rerun(step) and self._results.get(path) == arguments and path not in self._ruled:
             self.world.fail(f"reruns: {step} ran again, although its old result stands")
+        if self._in_rerun(step) and effect.kind is not EffectKind.MODEL:
+            self._check_key(step, path, arguments, context.effect_key)
         return nullcontext()
+
+    def _check_key(self, step, path, arguments, key):
+        if (owner := self.mesh.referee.steps[key]) is not step:
+            self.world.counts["inherited key"] += 1
+            differs = owner.begun and owner.arguments != arguments
+            if owner.completed or differs or self._place(owner) != (self._old, path):
+                self.world.fail(f"reruns: {step} has the effect key of {owner}, which is another request")
+        if path in self._keys and self._keys[path] != (arguments, key) and path not in self._ruled:
+            self.world.fail(f"reruns: {step} has a new effect key, although it may have taken effect")
 
     async def check(self):
         made = [run for run, start in self.mesh.referee.tops().items() if "rerun" in start]

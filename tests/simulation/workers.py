@@ -114,8 +114,8 @@ class SimulatedProcess:
             begin.facts.context({}, Event(), lambda note: self._say(Noted(begin.id, note))),
         )
         INTENT.set(intent)
-        self._check_alone(context.effect_key)
-        self._steps[begin.id] = context.effect_key
+        self._check_alone(intent)
+        self._steps[begin.id] = intent
         if world.weather.strikes(WORKER_DEATH):
             world.loop.call_later(world.weather.spread(0.001, 1), self._die, "was killed by signal 11")
         try:
@@ -127,10 +127,10 @@ class SimulatedProcess:
         del self._steps[begin.id]
         self._say(Ended(begin.id, outcome))
 
-    def _check_alone(self, key):
+    def _check_alone(self, intent):
         """Neither an earlier attempt of the step may be running, nor one of the step that it undoes."""
-        steps = self._cell.mesh.referee.steps
-        step = steps.get(key)
+        steps = self._cell.mesh.referee.by_intent
+        step = steps.get(intent)
         for other in (each for each in self._everyone if each._cell.mesh is self._cell.mesh):
             for running in (steps[each] for each in other._steps.values()):
                 undoes = step is not None and step.path == (*running.path, ("compensate", None))

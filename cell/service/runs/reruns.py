@@ -58,6 +58,8 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
     given, now = checked_input(workflow, past.input), call.now()
     try:
         kept = reuse.reusable(past.history, request.node, workflow)
+        if request.again and await rerun_index.latest(call.storage.store, old) != old.id:
+            kept = kept.without_keys()
         table = replace(table_record(kept, now), detail=driving.by(call))
     except reuse.NoSuchNode as error:
         raise Invalid(str(error), "node") from None

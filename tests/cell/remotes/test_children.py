@@ -136,6 +136,8 @@ async def test_a_child_out_of_reach_is_recorded_and_cancelled_later(tmp_path):
         far.fault = None
         assert (await far.finish(child)).status == "cancelled"
         await until(lambda: no_links(near))
+        await near.step((await near.client.rerun(run)).id, "held")
+        assert len(await far.all_runs()) == 1
 
 
 async def test_a_parent_ends_if_the_start_reply_follows_its_cancel_and_then_the_remote_is_away(

@@ -1,0 +1,134 @@
+"""A rerun goes on with a step that may have taken effect under its old effect key, or asks an operator."""
+
+import asyncio
+
+import pytest
+
+from cellmesh import Rejected, Uncertain
+from tests.coordinator.reruns.test_rerun_repeats import valued
+from tests.coordinator.reruns.test_reruns import CALL, again, chain, undone
+from tests.support.effects import EVERYONE
+from tests.support.runs import write
+from tests.support.scripted import asks_for, says, scripted
+from tests.support.waits import do, site_fixture  # noqa: F401
+
+
+def each(items):
+    return f"{{type: parallel, over: {items}, body: {{nodes: {{pay: {valued('pay', 'item')}}}}}}}"
+
+
+async def held(site, run, node=None, **options):
+    site.calls.clear()
+    new = (await site.client.rerun(run.id, node, **options)).id
+    await site.reached(new, "held")
+    assert site.calls == []
+    return new
+
+
+async def configured(site, text):
+    (config := site.folder / "cell.yaml").write_text(text)
+    await site.down()
+    await site.up(config=config)
+
+
+async def test_a_payment_that_timed_out_is_charged_once(site):
+    charges = {}
+
+    async def charge(request):
+        if (key := request.headers["Idempotency-Key"]) not in charges:
+            charges[key] = {"charge": len(charges) + 1}
+            await asyncio.Event().wait()
+        return charges[key]
+
+    async with scripted(charge, charge) as bank:
+        tool = {"url": bank.url, "endpoints": {"charge": {"path": "/charges"}}, "timeout_seconds": 1}
+        await configured(site, str({"tools": {"bank": tool | {"allow": EVERYONE}}}))
+        old = await site.run(chain(pay="{type: tool, tool: bank.charge, input: {amount: 40}}"))
+        new = await again(site, old)
+    assert (old.status, new.output, len(charges)) == ("failed", {"pay": {"charge": 1}}, 1)
+
+
+@pytest.mark.parametrize(
+    ("node", "start"), [(None, None), (None, "pay"), (CALL, "pay/pay"), (each([1]), None)]
+)
+async def test_the_key_lasts_through_reruns_until_the_step_completes(site, node, start):
+    write(site.folder, chain(pay=None), "child")
+    site.faults["pay"] = [Uncertain(), Rejected()]
+    run = await site.run(chain(pay=node))
+    run = await again(site, await again(site, run, start), start)
+    assert (run.status, site.keys) == ("completed", [site.keys[0]] * 3)
+    await again(site, run, "pay")
+    assert site.keys[3] != site.keys[0]
+
+
+@pytest.mark.parametrize(
+    ("node", "fault", "keys"), [(None, TimeoutError, 1), (None, Rejected, 2), (undone("pay"), Uncertain, 3)]
+)
+async def test_only_a_rejected_or_compensated_step_gets_a_new_key(site, node, fault, keys):
+    site.faults["pay"] = [fault()]
+    await again(site, await site.run(chain(pay=node)))
+    assert (site.calls, len(set(site.keys))) == (["pay"], keys)
+
+
+@pytest.mark.parametrize(
+    ("action", "calls"), [("retry", ["pay"]), ("supply", []), ("skip", []), ("fail", [])]
+)
+async def test_other_arguments_wait_for_an_operator(site, action, calls):
+    site.faults["pay"] = [Uncertain()]
+    new = await held(site, await site.run(chain(pay=valued("pay", "run.id"))))
+    await site.restart()
+    await site.client.resolve(new, action, output="paid" if action == "supply" else None)
+    ended = await site.finish(new)
+    assert (site.calls, len(set(site.keys))) == (calls, 1 + len(calls))
+    if action in ("skip", "fail"):
+        await held(site, ended)
+    else:
+        assert ((await again(site, ended)).output, site.calls) == (ended.output, [])
+
+
+async def test_a_step_that_holds_on_a_crash_waits_and_is_retried_under_its_key(site):
+    site.faults["pay"] = [Uncertain()]
+    old = await site.start(chain(pay=do("pay", "on_crash: hold")))
+    await site.step(old, "held")
+    await site.client.resolve(old, "fail")
+    new = await held(site, await site.finish(old))
+    await site.restart()
+    await site.client.resolve(new, "retry")
+    assert ((await site.finish(new)).status, site.keys) == ("completed", [site.keys[0]] * 2)
+
+
+async def test_an_item_that_has_moved_waits_for_an_operator(site):
+    site.faults["pay"] = [Uncertain()]
+    old = await site.run(chain(each=each([1])))
+    new = await held(site, old, workflow=write(site.folder, chain(each=each([0, 1])), "moved"))
+    assert await site.nodes(new, "held") == ["each"]
+
+
+async def test_a_key_that_a_later_rerun_has_had_is_not_used_again(site):
+    site.faults["pay"] = [Uncertain()]
+    old = await site.run(chain(pay=None))
+    await again(site, old)
+    await held(site, old, again=True)
+
+
+async def test_a_relaunched_child_does_not_use_a_key_that_was_undone(site):
+    write(site.folder, chain(pay=None, last=None), "child")
+    site.faults = {"pay": [Uncertain()], "last": [Rejected()]}
+    old = await site.run(chain(call=CALL))
+    write(site.folder, chain(pay=undone("pay"), last=None), "child")
+    retried = chain(call=CALL.replace("}", ", retry: {attempts: 2, backoff: 1ms}}"))
+    new = (await site.client.rerun(old.id, workflow=write(site.folder, retried, "retried"))).id
+    await site.reached(await site.child(new, 2), "held")
+    assert (site.calls, site.keys[1]) == (["pay", "pay", "last", "undo-pay"], site.keys[0])
+
+
+async def test_an_agents_call_keeps_its_key_and_a_new_turn_before_it_waits(site):
+    call = asks_for("do", {"name": "pay"})
+    async with scripted(call, call, says("Paid")) as model:
+        await configured(site, str({"models": {"small": {"url": model.url, "allow": EVERYONE}}}))
+        site.faults["pay"] = [Uncertain(), Uncertain()]
+        old = await site.run(chain(ask="{type: agent, model: small, prompt: Pay, skills: [do]}"))
+        new = await held(site, await again(site, old), "ask")
+        assert len(model.requests) == 1
+        await site.client.resolve(new, "retry")
+        assert ((await site.finish(new)).status, site.keys) == ("completed", [site.keys[0]] * 3)
