@@ -50,7 +50,7 @@ class Fault(StrEnum):
     LOST = "lost"
     """Its cell died. Uncertain too, but no fault of the step, so it uses up no retry."""
     UNSTARTED = "unstarted"
-    """Its cell could not prepare it or load its code. It uses up no retry either, and had no effect."""
+    """Its cell could not prepare it, or lacks its code or files. It uses up no retry, and had no effect."""
     CRASHED = "crashed"
     """Its worker process died. As `LOST`, but the step may be the cause."""
     STUCK = "stuck"

@@ -39,6 +39,10 @@ class Denied(Exception):
     """Policy forbids the effect, which was not started. The outcome is `refused`."""
 
 
+class Misplaced(Exception):
+    """A provider's word that the effect was not started, and needs another cell. It is placed again."""
+
+
 class Output(Struct, frozen=True, tag=True, array_like=True):
     """Text for the attempt's log. It need not be a whole line, and is not masked yet."""
 
@@ -147,9 +151,8 @@ class CatalogKind(StrEnum):
 class Host(Protocol):
     """What tools, models and services need of their cell."""
 
-    @property
-    def folder(self) -> Path:
-        """The cell's data folder. Services keep their files under `services/` in it."""
+    async def service_folder(self) -> Path:
+        """Where the mesh's built-in database and bucket are. Raises `Misplaced` if not on this cell."""
 
     @property
     def store_file(self) -> Path | None:

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Self
 
 from msgspec.structs import replace
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import marker
+from cellmesh.cell.home import marker, service_folder
 from cellmesh.cell.home.connect import store_address
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.remotes.gateway import Gateway
@@ -30,11 +30,13 @@ from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.effects.config import load_secrets
 from cellmesh.executors.effects.providers import providers
 from cellmesh.executors.effects.secrets import with_earlier
+from cellmesh.executors.effects.services.provider import built_in_offers
 from cellmesh.executors.functions.descriptions import Description
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal.certificates import Identity, Untrusted
 from cellmesh.journal.signers import Signer
 from cellmesh.journal.store.addresses import sqlite_file
+from cellmesh.journal.store.contract import Full
 
 EMBEDDED = "local"
 
@@ -90,6 +92,7 @@ class Cell:
             self.sweep.keep_following,
             self._follow_marks,
             self._follow_keys,
+            self._follow_folder,
         ]
         self.member = Member(
             name=identity.name,
@@ -187,8 +190,11 @@ class Cell:
 
     def _offer(self, skills: Mapping[str, Description]) -> None:
         offers = [f"{kind}:{name}" for kind, each in self.providers.items() for name in each.offers()]
+        built_in = sorted(built_in_offers(self.config).intersection(offers))
+        folder = self._host.services.identify(create=self.member.url is not None) if built_in else None
         self.member = replace(
             self.member,
+            folders=dict.fromkeys(built_in, folder),
             offers=frozenset([*offers, *(f"{EffectKind.SKILL}:{name}" for name in skills)]),
             parameters={name: each.parameters for name, each in skills.items()},
             code=self.skills.code(),
@@ -230,6 +236,15 @@ class Cell:
         if self.session is not None:
             self.session.membership.lost.set()
 
+    async def _follow_folder(self, storage: Storage, _: object) -> None:
+        """An embedded cell that is alone has no choice of cell, and is spared the watch."""
+        session = self.session
+        if session is not None and self.member.folders and (self.member.url or session.roster.peers()):
+            async with aclosing(storage.store.watch(service_folder.CLAIM)) as watch:
+                async for changes in watch:
+                    claim = service_folder.decode(changes.items.get(service_folder.CLAIM))
+                    session.dispatcher.prefer_folder(None if claim is None else claim.folder)
+
     async def _follow_keys(self, storage: Storage, _: object) -> None:
         """A rotation waits for what the cell says of its keys. Raises `Locked` if it has missed one."""
         changed = self._keys_changed
@@ -262,6 +277,9 @@ class Cell:
     async def _join(self) -> LeaseSession:
         await marker.require_unmoved(self.storage.store)  # Or it would be taken for a restored one.
         await recovery.before_joining(self.storage, self.identity.name)
+        if self.member.folders:
+            with suppress(Full):  # Its first step that needs the files does the same.
+                await self._host.services.announce()
         identity = self.identity  # That of the member record, though another may come meanwhile.
         membership = await Membership.join(
             self.storage.store, self._with_keys(self.member), self.config.lease_ttl

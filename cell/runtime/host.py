@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from cellmesh.cell.home.service_folder import ServiceFolder
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.runs import inboxes
-from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.dsl.values import Json
 from cellmesh.executors.ports import CatalogKind, Context, Rejected
 from cellmesh.journal.certificates import Identity, Untrusted
@@ -43,7 +44,11 @@ class CellHost:
     ) -> None:
         self._storage, self.identity = storage, identity
         self.folder, self.store_file, self.secrets = folder, store_file, secrets
+        self.services = ServiceFolder(storage.store, folder, store_file)
         self.levels = storage.trust.levels
+
+    async def service_folder(self) -> Path:
+        return await retrying(self.services.open)
 
     async def send(self, tenant: str, agent: str, message: Json, message_id: str, context: Context) -> None:
         cause = {"run": context.run, "step": context.effect_key}

@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from cellmesh.cell.home.service_folder import FolderId
 from cellmesh.cell.sharing.fair_queue import FairQueue, Holdings, Party, Rank
 from cellmesh.cell.sharing.limiter import Limits, Permit
 from cellmesh.cell.sharing.peer_demand import MAX_LISTED_RUNS, Demand, PeerDemand
@@ -290,6 +291,8 @@ class Dispatcher:
         """Needs that this cell is known to meet."""
         self._avoided: dict[Requirements, set[int]] = {}
         """The leases of the cells that could not start a step with the need."""
+        self._folder: FolderId | None = None
+        """The one that has the built-in database and bucket, as far as is known here."""
         self._cells: dict[tuple[Requirements, int], _Cells] = {}
         """By need and size of batch."""
         self._times = lru_cache(KEPT_NEEDS)(lambda need, node: StepTimes())
@@ -367,6 +370,19 @@ class Dispatcher:
             asyncio.get_running_loop().call_later(AVOID_SECONDS, forget)
         self._avoided.setdefault(need, set()).add(lease)
         self._cells.clear()
+
+    def prefer_folder(self, folder: FolderId | None) -> None:
+        self._folder = folder
+        self._cells.clear()
+        self.serve()
+
+    def _has_folder(self, member: Member, offer: str | None) -> bool:
+        """Until one is claimed, any that peers can reach will do. The cell checks before it opens a file."""
+        if offer is None or offer not in member.folders:
+            return True
+        if self._folder is None:
+            return member.url is not None and member.folders[offer] is not None
+        return member.folders[offer] == self._folder
 
     def freed(self, lockstep: Lockstep) -> None:
         """An attempt here has ended. Its slot is given out once its run no longer counts as the holder.
@@ -516,6 +532,10 @@ class Dispatcher:
             worker_handle.candidate(self.reserved[worker_handle.member.lease])
             for worker_handle in worker_handles.values()
         ]
+        holders = [cell for cell in cells if self._has_folder(worker_handles[cell.name].member, need.offer)]
+        # If none fits, another cell gets the step, and says in the journal why it cannot start.
+        if len(holders) < len(cells) and choose(need, holders, self._levels).ranked:
+            cells = holders
         if avoided := self._avoided.get(need):
             others = [cell for cell in cells if worker_handles[cell.name].member.lease not in avoided]
             if choose(need, others, self._levels).ranked:

@@ -17,7 +17,7 @@ from cellmesh.coordinator.driver.lockstep import Lockstep
 from cellmesh.dsl.values import Json, NotJson, decode, plain
 from cellmesh.executors.functions.failures import Failure, FailureKind, classify
 from cellmesh.executors.functions.hosting import Skill
-from cellmesh.executors.ports import Context, Note
+from cellmesh.executors.ports import Context, Misplaced, Note
 
 
 class InProcess:
@@ -47,6 +47,8 @@ class InProcess:
         async def performed() -> object:
             try:
                 value = await work(decode(caller.job.arguments), call.context())
+            except Misplaced as error:
+                return Failure(FailureKind.MISPLACED, str(error))
             except BaseException as error:
                 return classify(error)
             try:

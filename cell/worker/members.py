@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
+from cellmesh.cell.home.service_folder import FolderId
 from cellmesh.coordinator.runs import clock, keys, owners
 from cellmesh.dsl.code import Code
 from cellmesh.executors.effects.config import Limit
@@ -36,6 +37,8 @@ class Member(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpu: bool = False
     models: frozenset[str] = frozenset()
     data: frozenset[str] = frozenset()
+    folders: dict[str, FolderId | None] = {}
+    """By offer, the folder from which it would serve the built-in database or bucket, if it has one."""
     cost: float = 1.0
     slots: int = 1
     busy: int = 0

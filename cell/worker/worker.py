@@ -470,6 +470,8 @@ def _failed(job: Job, failed: Failure, secrets: Mapping[str, str]) -> Result:
             return Result(None, ERROR, Fault.REJECTED, text, types=types)
         case FailureKind.UNCERTAIN:
             return Result(None, ERROR, Fault.UNCERTAIN, text, types=types)
+        case FailureKind.MISPLACED:
+            return Result(None, ERROR, Fault.UNSTARTED, text)
         case FailureKind.UNUSABLE:
             return _unusable(f"{_named(job)} returned what cannot be kept: {text}")
         case FailureKind.TRANSIENT | FailureKind.CANCELLED:

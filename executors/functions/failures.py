@@ -36,6 +36,8 @@ class FailureKind(StrEnum):
     UNUSABLE = "unusable"
     """The skill returned, but its result cannot be kept."""
     CANCELLED = "cancelled"
+    MISPLACED = "misplaced"
+    """Only of a provider."""
 
 
 class Failure(Struct, frozen=True):

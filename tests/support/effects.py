@@ -30,6 +30,9 @@ class Bench:
         self.key = SigningKey.generate()
         self.providers = providers(config, self)
 
+    async def service_folder(self):
+        return self.folder / "services"
+
     async def send(self, tenant, agent, message, message_id, context):
         self.sent.append((tenant, agent, message, message_id))
 

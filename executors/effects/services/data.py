@@ -13,7 +13,7 @@ from cellmesh.executors.effects.secrets import inject_url
 from cellmesh.executors.effects.services.calls import DEFAULT, Call, tenant_folder
 from cellmesh.executors.effects.services.rows import Statement
 from cellmesh.executors.effects.services.sqlite import Sqlite
-from cellmesh.executors.ports import Host, Rejected
+from cellmesh.executors.ports import Context, Host, Rejected
 
 MAX_STATEMENTS_AT_ONCE = 4
 """For each database of a cell: it bounds the processes and connections that one can take."""
@@ -30,7 +30,7 @@ class Data:
         name, statement, writes = call.target or DEFAULT, call.read(Statement), call.op == "execute"
         what = f"database {name!r}"
         built_in = not call.target and DEFAULT not in self._policy.entries
-        database = self._own(call.context.tenant) if built_in else self._policy.check(name, call.context)
+        database = await self._own(call.context) if built_in else self._policy.check(name, call.context)
         if writes and database.read_only:
             raise Rejected(f"{what} is `read_only` in the cell's config: use the op query")
         self._check_level(name, database, call, changes=writes)
@@ -64,10 +64,10 @@ class Data:
                 f"declare one with `clearance: {levels[step]}` in the config's `services.databases`"
             )
 
-    def _own(self, tenant: str) -> Database:
-        folder = self._host.folder / "services" / "data"
+    async def _own(self, context: Context) -> Database:
+        folder = await self._host.service_folder() / "data"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return Database(sqlite=str(folder / f"{tenant_folder(tenant)}.sqlite"))
+        return Database(sqlite=str(folder / f"{tenant_folder(context.tenant)}.sqlite"))
 
     def _file(self, what: str, database: Database) -> Path:
         path, store = Path(database.sqlite or "").expanduser().resolve(), self._host.store_file

@@ -4,16 +4,22 @@ from collections.abc import Collection
 
 from cellmesh.dsl.values import Json
 from cellmesh.executors.effects.config import EffectsConfig
-from cellmesh.executors.effects.services.calls import Call
+from cellmesh.executors.effects.services.calls import DEFAULT, Call
 from cellmesh.executors.effects.services.catalog import look_up
 from cellmesh.executors.effects.services.data import Data
 from cellmesh.executors.effects.services.messaging import Messaging
 from cellmesh.executors.effects.services.metrics import Metrics
 from cellmesh.executors.effects.services.security import secure
 from cellmesh.executors.effects.services.storage import Storage
-from cellmesh.executors.machine import Effect
+from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.executors.ports import Context, Host
 from cellmesh.executors.service_call import Service
+
+
+def built_in_offers(effects: EffectsConfig) -> set[str]:
+    """Those that a cell with this config serves from files in its home."""
+    declared = {Service.DATA: set(effects.services.databases), Service.STORAGE: set(effects.services.buckets)}
+    return {f"{EffectKind.SERVICE}:{service}" for service, names in declared.items() if DEFAULT not in names}
 
 
 class ServiceProvider:

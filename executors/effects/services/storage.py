@@ -96,7 +96,7 @@ class Storage:
         name = target or DEFAULT
         what = f"bucket {name!r}"
         if not target and DEFAULT not in self._policy.entries:
-            return Folder(what, self._host.folder / "services" / "storage")
+            return Folder(what, await self._host.service_folder() / "storage")
         bucket = self._policy.check(name, context)
         if bucket.folder is not None:
             return Folder(what, Path(bucket.folder).expanduser())

@@ -1,0 +1,31 @@
+"""`cellmesh services`."""
+
+import typer
+
+from cellmesh.cli import output
+from cellmesh.cli.commands import Panel, command
+from cellmesh.cli.options import AsJson, Place
+
+app = typer.Typer()
+_group = typer.Typer(help="Choose the home that has the built-in database and bucket.")
+app.add_typer(_group, name="services", rich_help_panel=Panel.MESH)
+
+
+@command(_group)
+async def claim(place: Place, as_json: AsJson = False) -> None:
+    """From now on, use the files in this home's `services` folder. Nothing is copied or deleted."""
+    from cellmesh.cell.home.connect import connected, existing_store, store_address
+    from cellmesh.cell.home.service_folder import ServiceFolder
+    from cellmesh.journal.store.addresses import sqlite_file
+
+    home, config = place.home, place.settings()
+    address = store_address(home, config)
+    async with existing_store(home, config), connected(home, config) as storage:
+        folder = ServiceFolder(storage.store, home.path, None if "://" in address else sqlite_file(address))
+        unused = await folder.take()
+    output.answer(
+        as_json,
+        {"folder": str(folder.path), "unused": unused},
+        f"The built-in database and bucket are now those in {folder.path}.",
+        *(f"Steps no longer see the files in {where}." for where in unused),
+    )
