@@ -40,6 +40,21 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     retired: frozenset[str] = frozenset()
     """The tokens of folders whose files an operator has given up."""
 
+    @property
+    def obstacle(self) -> str:
+        """Why a step cannot start, and the way out."""
+        if self.rivals:
+            return (
+                f"the built-in database and bucket have files in several folders: {self.where}, "
+                f"{', '.join(self.rivals.values())}. Gather what you need in one, and run "
+                "`cellmesh services claim` in its home"
+            )
+        return (
+            f"the built-in database and bucket are in {self.where}, and their steps wait for a "
+            "`cellmesh cell` that has that folder, not a copy, and fits their placement. If the folder was "
+            "moved or lost, run `cellmesh services claim` in the home that replaces it"
+        )
+
 
 def decode(item: Item | None) -> Claim | None:
     return None if item is None else msgspec.json.decode(item.value, type=Claim)
@@ -72,21 +87,9 @@ class ServiceFolder:
                 f"the built-in database and bucket need to write to {self.path}, and this cell cannot: "
                 "declare a database or bucket called `default` under `services` in every cell's config"
             )
-        if claim.rivals:
-            cause = (
-                f"the built-in database and bucket have files in several folders: {claim.where}, "
-                f"{', '.join(claim.rivals.values())}. Gather what you need in one, and run "
-                "`cellmesh services claim` in its home"
-            )
-        elif claim.folder != own:
-            cause = (
-                f"the built-in database and bucket are in {claim.where}, and this cell has another folder "
-                "or a copy. The step waits for a `cellmesh cell` that has that home and fits its placement. "
-                "If the folder was moved or lost, run `cellmesh services claim` in the home that replaces it"
-            )
-        else:
+        if claim.folder == own and not claim.rivals:
             return self.path
-        if cause != self._warned:
+        if (cause := claim.obstacle) != self._warned:
             self._warned = cause
             log.warning("a step cannot start here: %s", cause)
         raise Misplaced(cause)

@@ -37,8 +37,7 @@ async def waits(cells, cause):
     run = await cells.start(COUNT)
 
     async def says():
-        faults = [entry.detail["fault"] for entry in await cells.entries(run, Kind.FAILED)]
-        return "unstarted" in faults and any(cause in cell.log for cell in cells.processes)
+        return any(cause in step.why for step in (await cells.client.get(run)).steps)
 
     await until(says)
     return run

@@ -13,6 +13,7 @@ from cellmesh.cell.client.views import Entry, Run
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.cell.service.identity.roles import with_unheld_roles
 from cellmesh.cell.service.runs import queued, views
+from cellmesh.cell.service.runs.absent_files import with_absent_files
 from cellmesh.cell.service.runs.heartbeats import with_heartbeats
 from cellmesh.cell.service.runs.higher_messages import with_higher_messages
 from cellmesh.cell.sharing import reasons
@@ -102,6 +103,7 @@ async def whole(call: Call, summary: Summary) -> Run:
         status = Status.PAUSED if projected.run.paused else Status.RUNNING
     status, children = await _with_children(call, status, projected, set())
     steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary), limited)
+    steps = await with_absent_files(storage.store, summary, [member for member, _ in live], steps)
     steps = await with_heartbeats(storage, summary.id, await with_higher_messages(storage, projected, steps))
     now = replace(
         summary,
