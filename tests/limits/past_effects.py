@@ -105,6 +105,16 @@ async def test_database(most, service, monkeypatch):
     await service("data", "execute", sql=f"create table t as select zeroblob({most - 4 * 4096})")
 
 
+@stated("Results that a tenant's built-in database keeps for repeats", sqlite.MAX_KEPT_BYTES, lowered=2**16)
+async def test_kept_results(most, service, monkeypatch):
+    monkeypatch.setattr(sqlite, "MAX_KEPT_BYTES", most)
+    first = await service("data", "execute", sql="select randomblob(16)")
+    await service("data", "execute", sql=f"select zeroblob({most - 1000})")
+    assert await service("data", "execute", sql="select randomblob(16)") == first
+    await service("data", "execute", sql="select zeroblob(1000)")
+    assert await service("data", "execute", sql="select randomblob(16)") != first
+
+
 @stated("A stored object", storage.MAX_OBJECT_BYTES)
 async def test_object(most, service):
     await async_edge(lambda n: service("storage", "put", key="k", text="x" * n), most, Rejected, "the limit")

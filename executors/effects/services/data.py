@@ -44,7 +44,9 @@ class Data:
             path = self._file(what, database)
             if writes or built_in:
                 _create(path)
-            return await self._sqlite.run(what, path, database, statement, writes, built_in)
+            return await self._sqlite.run(
+                what, path, database, statement, writes, built_in, call.context.effect_key
+            )
 
     async def close(self) -> None:
         await self._sqlite.close()

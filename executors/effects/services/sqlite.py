@@ -1,6 +1,7 @@
 """Statements on SQLite, each in a helper process that is kept for the next."""
 
 import asyncio
+import hashlib
 import marshal
 import signal
 import sqlite3
@@ -13,11 +14,13 @@ from typing import Any
 from cellmesh.dsl.values import MAX_BYTES, Json, encode
 from cellmesh.executors.effects.config import Database
 from cellmesh.executors.effects.services import sqlite_process
+from cellmesh.executors.effects.services.calls import canonical
 from cellmesh.executors.effects.services.rows import Rows, Statement, overdue
 from cellmesh.executors.effects.services.sqlite_process import GRACE_SECONDS, LENGTH_BYTES, MAX_MEMORY, framed
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
 
 MAX_BUILT_IN_PAGES = 1024**3 // 4096
+MAX_KEPT_BYTES = 64 * 1024**2
 MAX_IDLE = 4
 
 
@@ -26,8 +29,18 @@ class Sqlite:
         self._idle: list[Process] = []
 
     async def run(
-        self, what: str, path: Path, database: Database, statement: Statement, writes: bool, built_in: bool
+        self,
+        what: str,
+        path: Path,
+        database: Database,
+        statement: Statement,
+        writes: bool,
+        built_in: bool,
+        effect_key: str,
     ) -> Json:
+        """On the built-in database, the same statement takes effect once for an `effect_key`."""
+        once = writes and built_in
+        asked = canonical([effect_key, statement.sql, statement.params]) if once else b""
         mode = "ro" if database.read_only else "rwc" if writes or built_in else "rw"
         request = {
             "address": f"{path.as_uri()}?mode={mode}",
@@ -35,7 +48,9 @@ class Sqlite:
             "params": _bound(statement.params),
             "writes": writes,
             "seconds": database.timeout_seconds,
-            "max_pages": MAX_BUILT_IN_PAGES if built_in else 0,
+            "max_pages": MAX_BUILT_IN_PAGES,
+            "key": hashlib.sha256(asked).digest()[:16] if once else None,
+            "max_kept": MAX_KEPT_BYTES,
             "max_rows": database.max_rows,
             "max_bytes": MAX_BYTES,
         }
@@ -124,7 +139,8 @@ def _verdict(what: str, database: Database, code: int, error: str) -> Exception:
             return Transient(f"{what} is locked by another writer")
         case sqlite3.SQLITE_AUTH:
             return Rejected(
-                f"{what} forbids this: a statement cannot attach a file, set a pragma or end its transaction"
+                f"{what} forbids this: a statement cannot attach a file, set a pragma, end its transaction "
+                f"or use {sqlite_process.RESULTS}"
             )
         case sqlite3.SQLITE_READONLY:
             return Rejected(

@@ -22,6 +22,13 @@ GRACE_SECONDS = 2
 """Past its deadline. SQLite cannot interrupt a function, such as a search in a long text."""
 LENGTH_BYTES = 4
 WAL_BYTES = 4 * 1024**2
+PAGE_BYTES = 4096
+RECORD_BYTES = 128
+"""What a kept result counts for beyond its own size."""
+KEPT_SECONDS = 30 * 24 * 60 * 60
+
+RESULTS = "sqlite_cellmesh_results"
+"""By this prefix, listings leave it out as one of SQLite's own, and no table of a user's has the name."""
 
 SETTINGS = (
     f"hard_heap_limit = {MAX_MEMORY}",
@@ -40,6 +47,7 @@ _FORBIDDEN = {
     sqlite3.SQLITE_TRANSACTION,
     sqlite3.SQLITE_SAVEPOINT,
 }
+_ROW_ACTIONS = {sqlite3.SQLITE_READ, sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE}
 _PRAGMAS = {
     "table_info",
     "table_xinfo",
@@ -79,14 +87,25 @@ def _transact(
     max_pages: int,
     max_rows: int,
     max_bytes: int,
+    key: bytes | None,
+    max_kept: int,
 ) -> None:
+    """With a `key` the result is committed with the statement, and given again in place of a repeat."""
     deadline = time.monotonic() + seconds
     with closing(sqlite3.connect(address, timeout=seconds, isolation_level=None, uri=True)) as connection:
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
-        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, max_bytes)
-        for setting in (*SETTINGS, f"max_page_count = {max_pages}"):
+        for setting in SETTINGS:
             connection.execute(f"PRAGMA {setting}").fetchall()
         connection.execute("BEGIN IMMEDIATE" if writes else "PRAGMA query_only=ON")
+        if key is not None:
+            _allow(connection, max_pages + 2 * max_kept // PAGE_BYTES)
+            if (first := _recall(connection, key)) is not None:
+                _send(first)
+                if _receive():
+                    _send({})
+                return
+            _allow(connection, max_pages + _kept_bytes(connection) // PAGE_BYTES)
+        connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, max_bytes)
         connection.set_progress_handler(lambda: time.monotonic() > deadline, STEPS_BETWEEN_CHECKS)
         connection.set_authorizer(_authorize)
         signal.setitimer(signal.ITIMER_REAL, seconds + GRACE_SECONDS)
@@ -99,12 +118,49 @@ def _transact(
         connection.set_authorizer(None)
         connection.set_progress_handler(None, 0)
         changed = connection.execute("SELECT changes()").fetchone()[0] if writes else None
-        _send({"columns": columns, "rows": rows, "changed": changed})
+        _send(result := {"columns": columns, "rows": rows, "changed": changed})
         if _receive():
+            if key is not None:  # It has room of its own, so that a full database can still be emptied.
+                _allow(connection, max_pages + 2 * max_kept // PAGE_BYTES)
+                _keep(connection, key, marshal.dumps(result, 4), max_kept)
             connection.commit()
             _send({})
             if writes:
                 _checkpoint(connection, address)
+
+
+def _allow(connection: sqlite3.Connection, pages: int) -> None:
+    connection.execute(f"PRAGMA max_page_count = {pages}").fetchall()
+
+
+def _recall(connection: sqlite3.Connection, key: bytes) -> Any:
+    """`upto` is the size of all results ever kept, up to and with this one."""
+    if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [RESULTS]).fetchall():
+        if sys.version_info >= (3, 12):
+            connection.setconfig(sqlite3.SQLITE_DBCONFIG_DEFENSIVE, False)
+        connection.execute("PRAGMA writable_schema = ON")
+        connection.execute(f"CREATE TABLE {RESULTS} (upto INTEGER PRIMARY KEY, key UNIQUE, time, result)")
+        connection.execute("PRAGMA writable_schema = OFF")
+    found = connection.execute(f"SELECT result FROM {RESULTS} WHERE key = ?", [key]).fetchall()
+    return marshal.loads(found[0][0]) if found else None
+
+
+def _kept_bytes(connection: sqlite3.Connection) -> int:
+    last = f"(SELECT max(upto) FROM {RESULTS})"
+    found = connection.execute(f"SELECT {last} - upto + length(result) FROM {RESULTS} ORDER BY upto LIMIT 1")
+    return sum(size for (size,) in found)
+
+
+def _keep(connection: sqlite3.Connection, key: bytes, result: bytes, max_kept: int) -> None:
+    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_MEMORY)
+    [(upto,)] = connection.execute(f"SELECT coalesce(max(upto), 0) FROM {RESULTS}")
+    upto, now = upto + len(result) + RECORD_BYTES, int(time.time())
+    young = f"SELECT upto FROM {RESULTS} WHERE upto > ? AND time > ? ORDER BY upto LIMIT 1"
+    connection.execute(
+        f"DELETE FROM {RESULTS} WHERE upto < coalesce(({young}), ?)",
+        [upto - max_kept, now - KEPT_SECONDS, upto],
+    )
+    connection.execute(f"INSERT INTO {RESULTS} VALUES (?, ?, ?, ?)", [upto, key, now, result])
 
 
 def _checkpoint(connection: sqlite3.Connection, address: str) -> None:
@@ -138,6 +194,7 @@ def _until_too_many(cursor: sqlite3.Cursor, max_rows: int, max_bytes: int) -> It
 def _authorize(action: int, first: str | None, second: str | None, *_: str | None) -> int:
     denied = (
         action in _FORBIDDEN
+        or (action in _ROW_ACTIONS and first == RESULTS)
         or (action == sqlite3.SQLITE_PRAGMA and str(first).lower() not in _PRAGMAS)
         or (action == sqlite3.SQLITE_CREATE_VTABLE and str(second).lower() not in _MODULES)
         or (action == sqlite3.SQLITE_FUNCTION and str(second).lower() in _FORBIDDEN_FUNCTIONS)
