@@ -245,6 +245,7 @@ async def test_an_answer_resets_the_count_of_silences(tmp_path):
         child = await near.attached(run)
         far.fault, far.seen = now_and_then, []
         await until(lambda: len(far.seen) > 9)
+        far.fault = None  # The notice of the ending starts a second poll, which would upset the pattern.
         await far.answer(child)
         assert (await near.finish(run)).status == "completed"
         assert not await near.entries(run, "held")

@@ -150,10 +150,10 @@ async def test_a_child_that_completes_just_as_its_parent_is_cancelled_is_undone(
     run = await start(site, chain(call=call | {"compensate": undo("call")}))
     child = await site.child(run)
     await site.down()
-    await site.client.cancel(run)
     with monkeypatch.context() as patch:
         patch.setattr("cellmesh.cell.runtime.cell.Cell._wants", lambda _, summary: summary.id == child)
         await site.up()
+        await site.client.cancel(run)
         await site.client.send("desk", None)
         assert (await site.finish(child)).status == "completed"
         await site.down()
