@@ -45,7 +45,8 @@ def names(text):
 
 def play(seed, named=(), trace=False):
     began = time.process_time()
-    gc.collect(0)
+    # A world that outlives one collection holds its cells' lease files until a full one.
+    gc.collect(2 if seed % 200 == 0 else 0)
     try:
         outcome = simulate(seed, named, trace)
     except Broken as failure:
