@@ -31,7 +31,7 @@ def replacements(world):
 
 
 def _machine(world):
-    loop = world.loop
+    loop, turns = world.loop, {}
     return {
         "time.monotonic": loop.time,
         "time.time_ns": loop.wall_ns,
@@ -44,6 +44,10 @@ def _machine(world):
         "cellmesh.dsl.expr.zones.installed": lambda name: _LAWS[int(loop.time()) % len(_LAWS)],
         "cellmesh.cell.runtime.lease_session.Direct": lambda config: world.network,
         "cellmesh.cell.worker.pool.WorkerProcess": partial(SimulatedProcess, world, []),
+        # The cells share a loop, and one that is killed would keep its lock from the others.
+        "cellmesh.coordinator.runs.batches._turns": SimpleNamespace(
+            setdefault=lambda _, lock: turns.setdefault(PROCESS.get(), lock)
+        ),
         "cellmesh.cell.runtime.cell.providers": partial(scripted_providers, world),
         "cellmesh.cell.recording.recorder.Recorder._folders": lambda recorder: [],  # No step has files.
     }

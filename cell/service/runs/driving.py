@@ -167,15 +167,10 @@ async def _require_room(call: Call, run: Summary) -> None:
 @handles
 async def cancel(call: Call, request: q.Cancel) -> Run:
     summary, record = await call.summary(request.run), Record(Kind.CANCEL, call.now(), detail=actor(call))
-    try:
-        if not summary.status.final and not call.storage.keyring.holds(summary.level):
-            await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
-        elif not summary.status.final:
-            projected = await posting.load_state(call.storage, request.run)
-            await posting.post(call.storage, projected, record)
-    except MovedOn:
-        if summary.place is not None:  # It will end by itself, with no effect, once it is out of its queue.
-            await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
+    if not summary.status.final and not call.storage.keyring.holds(summary.level):
+        await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
+    else:
+        await _order(call, summary, record)
     await _tell_children(call, summary)
     summary = await call.summary(request.run)
     if call.caller is not None and Scope.READ not in call.caller.scopes:
@@ -235,11 +230,20 @@ async def release(call: Call, request: q.Release) -> Run:
 
 
 async def _switch(call: Call, run: Summary, kind: Kind) -> None:
+    await _order(call, run, Record(kind, call.now(), detail=actor(call)))
+
+
+async def _order(call: Call, run: Summary, record: Record) -> None:
     """A run that has ended, or is as it is asked to be, is left so."""
-    if not run.status.final:
-        with suppress(MovedOn):
-            record = Record(kind, call.now(), detail=actor(call))
-            await posting.post(call.storage, await posting.load_state(call.storage, run.id), record)
+    if run.status.final:
+        return
+    projected = await posting.load_state(call.storage, run.id)
+    try:
+        await posting.post(call.storage, projected, record)
+    except MovedOn:
+        # It may only be bound to end: once it is out of its queue, or by a timer that a message may yet beat.
+        if projected.run.verdict is not None:
+            await call.storage.store.commit([await mail.delivery(call.storage, run.id, record)])
 
 
 async def _tell_children(call: Call, run: Summary) -> None:

@@ -1,5 +1,6 @@
 import asyncio
 import getpass
+import time
 
 import pytest
 
@@ -180,3 +181,21 @@ async def test_pauses_in_quick_succession_lose_and_repeat_no_step(site):
         await site.client.pause(run)
         await site.client.resume(run)
     assert ((await site.finish(run)).status, sorted(site.calls)) == ("completed", [*range(24)])
+
+
+async def test_a_resume_is_not_lost_while_a_message_and_its_timeout_both_wait_for_a_cell(site):
+    run = await site.start("""
+        nodes:
+          wait: {type: inbox, agent: desk, timeout: 1s}
+          after: {type: skill, skill: do, input: {name: after}}
+        edges: [{from: wait, to: after}]
+    """)
+    await site.reached(run, "waiting")
+    overdue = time.time() + 1
+    await site.client.pause(run)
+    await site.down()
+    await site.client.send("desk", None)
+    await until(lambda: time.time() > overdue)
+    await site.client.resume(run)
+    await site.up()
+    assert (await site.finish(run)).status in ("completed", "failed")
