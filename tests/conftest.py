@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from cellmesh.__main__ import THRESHOLDS
 from cellmesh.coordinator.runs import clock
+from tests.support.etcd import Etcd
 from tests.support.replays import replay_homes
 from tests.support.runs import opened
 from tests.support.skills import COMMON
@@ -41,6 +43,18 @@ def no_upkeep(monkeypatch):
     A module that wants the upkeep overrides this fixture.
     """
     monkeypatch.setattr("cellmesh.embedded.kept_up", lambda *_: nullcontext())
+
+
+@pytest.fixture(scope="session")
+def etcd(tmp_path_factory):
+    """Tests share it, so one that stops or changes a server starts its own."""
+    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
+        yield etcd
+
+
+@pytest.fixture
+def etcd_address(etcd):
+    return f"{etcd.address}/{secrets.token_hex(4)}"
 
 
 @pytest.fixture

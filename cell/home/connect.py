@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 
 from cellmesh.cell.config import Config
@@ -42,7 +42,7 @@ def store_address(home: Home, config: Config) -> str:
     if named := config.store or os.environ.get("CELLMESH_STORE"):
         return named
     if not os.path.exists(home.store_address) and (address := read_file(home.moved_file, bytes.decode)):
-        raise StoreError(marker.moved_to(address))
+        raise marker.moved_to(address)
     return home.store_address
 
 
@@ -80,48 +80,54 @@ def ledger_identity(home: Home) -> Identity | None:
 
 
 @asynccontextmanager
-async def connected(
-    home: Home,
-    config: Config,
-    clearance: str | None = None,
-    *,
-    deliver: bool = True,
-    moving: bool = False,
-    copied: bool = False,
-    taking: bool = False,
-) -> AsyncIterator[Storage]:
-    """With a `clearance`, the keys of higher levels are left unused even if the home has them.
+async def connected(home: Home, config: Config, clearance: str | None = None) -> AsyncIterator[Storage]:
+    """With a `clearance`, the keys of higher levels are left unused even if the home has them."""
+    async with _opened(home, config, clearance, ()) as storage:
+        await records.deliver(home.records_folder, storage)
+        yield storage
 
-    Without `deliver`, the admin records that wait in the home go on waiting. With `moving`, a store that
-    the mesh has left is opened too, with `copied` a copy that shares its original's blob store, and with
-    `taking` a store whose blob store is another's.
-    """
-    trust = home.trust()
-    address, named = blobs_address(home, config)
-    blobs = open_blobs(address, home.path)
-    if not taking:
-        await store_copies.require_no_new_file(store_address(home, config), blobs)
-    store = await open_store(store_address(home, config), StoreOptions.from_environment())
+
+def for_repair(
+    home: Home, config: Config, *despite: type[StoreError]
+) -> AbstractAsyncContextManager[Storage]:
+    """The admin records that wait in the home go on waiting. `despite` names refusals that do not apply."""
+    return _opened(home, config, None, despite)
+
+
+@asynccontextmanager
+async def _opened(
+    home: Home, config: Config, clearance: str | None, despite: tuple[type[StoreError], ...]
+) -> AsyncIterator[Storage]:
+    trust, address = home.trust(), store_address(home, config)
+    blobs_at, named = blobs_address(home, config)
+    blobs = open_blobs(blobs_at, home.path)
+    with suppress(*despite):
+        await store_copies.require_no_new_file(address, blobs)
+    store = await open_store(address, StoreOptions.from_environment())
     try:
-        if named and not taking:
-            await store_copies.require_own_blobs(store, blobs)
-        found, _ = await marker.read(store, home, trust.mesh, moving=moving)
+        with suppress(*despite):
+            if named:
+                await store_copies.require_own_blobs(store, blobs)
+        if not named and await store_copies.has_anothers_blobs(store, blobs):
+            # The folder is that of the home's SQLite store. Nothing is written to one that is not named.
+            blobs = open_blobs(f"{blobs_at}/none", home.path)
+        found, _ = await marker.read(store, home, trust.mesh)
+        with suppress(*despite):
+            found.require_unmoved()
         if found.base:
             store = ShiftedStore(store, found.base)
         if not found.is_current:
             await _upgrade(home, store, blobs, named)
-        if not copied:
-            await store_copies.require_original(store, found, store_address(home, config), address)
+        with suppress(*despite):
+            if found.moved is None:
+                await store_copies.require_original(store, address, blobs, blobs_at)
         await revocations.load(store, trust)
         follower = KeyFollower(home, trust, store, clearance)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
-        storage.blobs.owner = found.id
         _add_marks(home, config, storage, found)
         storage.enrolled = home.people
         storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)
         await attestations.load(storage)
-        if deliver:
-            await records.deliver(home.records_folder, storage)
         with suppress(Unavailable):  # Much can be done without the blob store.
             if await storage.blobs.is_foreign():
                 log.warning("%s", APART)

@@ -111,9 +111,11 @@ async def _future_start(store: Store) -> int:
 
 
 async def _store(store: Store, home: Home, config: Config) -> Finding:
-    used = await store.get(marker.MARKER) is not None
-    if used and not (await marker.read(store, home, home.trust().mesh))[0].is_current:
-        raise StoreError(OUTDATED)
+    if used := await store.get(marker.MARKER) is not None:
+        found, _ = await marker.read(store, home, home.trust().mesh)
+        found.require_unmoved()
+        if not found.is_current:
+            raise StoreError(OUTDATED)
     key, began = f"doctor/{os.urandom(8).hex()}", time.monotonic()
     await store.commit([Put(key, b"")])
     seconds = time.monotonic() - began
@@ -176,6 +178,8 @@ async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:
         if not named:
             return Finding(Part.BLOBS, Health.WARNING, UNNAMED)
         await store_copies.require_own_blobs(store, blobs)
+        if (found := (await marker.find(store))[0]) and not (found.moved or found.arriving):
+            await store_copies.require_original(store, store_address(home, config), blobs, address)
         name, data = f"doctor-{os.urandom(8).hex()}", os.urandom(32)
         await blobs.put(name, data)
         read = await blobs.get(name)

@@ -6,9 +6,10 @@ import msgspec
 from msgspec import Struct
 
 from cellmesh.cell.home.folder import Home
+from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.contract import Created, Put, Store, StoreError
 
-MARKER = "mesh"
+MARKER = keys.MARKER
 LAYOUT = 2
 
 
@@ -18,8 +19,14 @@ class Departure(Struct, frozen=True):
     """As in the marker of the store there."""
 
 
-def moved_to(address: str) -> str:
-    return f"the mesh has moved from this store to {address}: give that address in CELLMESH_STORE or `store`"
+class Left(StoreError):
+    """The mesh has moved to another store."""
+
+
+def moved_to(address: str) -> Left:
+    return Left(
+        f"the mesh has moved from this store to {address}: give that address in CELLMESH_STORE or `store`"
+    )
 
 
 class Marker(Struct, frozen=True, omit_defaults=True):
@@ -37,6 +44,10 @@ class Marker(Struct, frozen=True, omit_defaults=True):
     """That move is not finished."""
     moved: Departure | None = None
 
+    def require_unmoved(self) -> None:
+        if self.moved is not None:
+            raise moved_to(self.moved.address)
+
     @property
     def is_current(self) -> bool:
         return self.layout == LAYOUT and not self.upgrading
@@ -51,11 +62,8 @@ async def find(store: Store) -> tuple[Marker | None, int]:
     return (None, 0) if item is None else (msgspec.json.decode(item.value, type=Marker), item.modified)
 
 
-async def read(store: Store, home: Home, mesh: str, *, moving: bool = False) -> tuple[Marker, int]:
-    """With the revision of its last change. An unused store becomes the mesh's.
-
-    Only a process that is `moving` the mesh may read a store that this has left.
-    """
+async def read(store: Store, home: Home, mesh: str) -> tuple[Marker, int]:
+    """With the revision of its last change. An unused store becomes the mesh's."""
     marker, revision = await find(store)
     while marker is None:
         await store.commit([Marker(LAYOUT, mesh, os.urandom(16).hex()).write()], [Created(MARKER, 0)])
@@ -71,13 +79,11 @@ async def read(store: Store, home: Home, mesh: str, *, moving: bool = False) -> 
         )
     if marker.arriving:
         raise StoreError("a move to this store is not finished: repeat `cellmesh store move` on the old one")
-    if marker.moved is not None and not moving:
-        raise StoreError(moved_to(marker.moved.address))
     return marker, revision
 
 
 async def require_unmoved(store: Store) -> None:
     """For a cell that joins, and may have opened the store before the mesh left it."""
     marker, _ = await find(store)
-    if marker is not None and marker.moved is not None:
-        raise StoreError(moved_to(marker.moved.address))
+    if marker is not None:
+        marker.require_unmoved()

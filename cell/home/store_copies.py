@@ -6,16 +6,21 @@ told by its path.
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from cellmesh.cell.home import marker
-from cellmesh.cell.home.marker import Marker
 from cellmesh.coordinator.runs import keys, probes
 from cellmesh.coordinator.runs.blobs import PROBE
 from cellmesh.journal.store.addresses import open_store, sqlite_file
 from cellmesh.journal.store.contract import Blobs, Put, Store, StoreError, Unavailable
 
 STORE_FILES = "store-file/"
-"""By blob store, the path of the file that uses it."""
+"""By blob store, the path of the file that uses it. Once that has changed, the blob store has the same note,
+since earlier copies still have the old path."""
+
+
+class Copied(StoreError):
+    """A SQLite store shares a blob store with the file that it is a copy of."""
 
 
 async def require_no_new_file(address: str, blobs: Blobs) -> None:
@@ -23,15 +28,21 @@ async def require_no_new_file(address: str, blobs: Blobs) -> None:
     if "://" in address or os.path.exists(file := sqlite_file(address)):
         return
     if await _probes(blobs) and not os.path.exists(file):  # A cell that starts beside us may have made both.
-        raise probes.taken(blobs)
+        raise probes.Taken(f"there is no store at {file}, and {probes.taken(blobs)}")
 
 
 async def require_own_blobs(store: Store, blobs: Blobs) -> None:
-    """Before an unused store gets its marker. A store that names a probe is judged by that instead."""
-    if await store.get(PROBE) is None and (names := await _probes(blobs)):
-        found, _ = await marker.find(store)
-        if found is None or any(probes.is_anothers(name, found.id) for name in names):
-            raise probes.taken(blobs)
+    """Before an unused store gets its marker."""
+    if await has_anothers_blobs(store, blobs):
+        raise probes.taken(blobs)
+
+
+async def has_anothers_blobs(store: Store, blobs: Blobs) -> bool:
+    """A store that names a probe is judged by that instead."""
+    if await store.get(PROBE) is not None or not (names := await _probes(blobs)):
+        return False
+    found, _ = await marker.find(store)
+    return found is None or any(probes.is_anothers(name, found.id) for name in names)
 
 
 async def _probes(blobs: Blobs) -> list[str]:
@@ -40,34 +51,41 @@ async def _probes(blobs: Blobs) -> list[str]:
     return []
 
 
-async def require_original(store: Store, found: Marker, address: str, blobs: str) -> None:
+async def require_original(store: Store, address: str, blobs: Blobs, blobs_address: str) -> None:
     """A copy takes the place of an original that is gone, damaged or replaced."""
     if "://" in address:
         return
-    file = _resolved(address.removeprefix("sqlite:"))
-    key = STORE_FILES + keys.tag((blobs.rstrip("/").encode() if "://" in blobs else _resolved(blobs)).hex())
-    if (item := await store.get(key)) is not None:
-        if item.value == file:
-            return
-        if await _is_twin(item.value, file, found):
-            raise StoreError(
-                f"this store is a copy of {os.fsdecode(item.value)}, which needs the same blob store: delete "
+    file = _resolved(sqlite_file(address))
+    place = blobs_address.rstrip("/").encode() if "://" in blobs_address else _resolved(Path(blobs_address))
+    item, noted = await store.get(key := STORE_FILES + keys.tag(place.hex())), None
+    recorded = None if item is None else item.value
+    with suppress(StoreError):
+        noted = await blobs.get(key)
+    for other in (noted, recorded):
+        if other and other != file and await _is_twin(store, file, other):
+            raise Copied(
+                f"this store is a copy of {os.fsdecode(other)}, which needs the same blob store: delete "
                 "that file if it is out of use, or give this one its own with `cellmesh blobs move FOLDER`"
             )
-    with suppress(Unavailable):  # A store on a full disk can still be read.
-        await store.commit([Put(key, file)])
+    with suppress(StoreError):  # A store on a full disk can still be read.
+        if (noted or recorded or file) != file:
+            await blobs.put(key, file)
+    with suppress(Unavailable):
+        if recorded != file:
+            await store.commit([Put(key, file)])
 
 
-async def _is_twin(other: bytes, file: bytes, found: Marker) -> bool:
+async def _is_twin(store: Store, file: bytes, other: bytes) -> bool:
+    found, _ = await marker.find(store)
     with suppress(OSError, StoreError):
         if not os.path.samefile(other, file):
-            store = await open_store(os.fsdecode(other))
+            twin = await open_store(os.fsdecode(other))
             try:
-                return (await marker.find(store))[0] == found
+                return (await marker.find(twin))[0] == found
             finally:
-                await store.close()
+                await twin.close()
     return False
 
 
-def _resolved(path: str) -> bytes:
-    return os.fsencode(os.path.realpath(os.path.expanduser(path)))
+def _resolved(path: Path) -> bytes:
+    return os.fsencode(os.path.realpath(path.expanduser()))

@@ -56,7 +56,7 @@ async def move(storage: Storage, target: Store, address: str, waiting: Callable[
         raise _in_use()
     if old.moved is not None:
         if new is None or new.copy != old.moved.copy:
-            raise StoreError(marker.moved_to(old.moved.address))
+            raise marker.moved_to(old.moved.address)
         if not new.arriving:
             return Moved(0)
     else:

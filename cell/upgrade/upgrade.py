@@ -74,6 +74,7 @@ async def upgrade(
     if named:
         await store_copies.require_own_blobs(store, blobs)
     async with home.locked():
+        await marker.require_unmoved(store)
         while (found := await marker.read(store, home, trust.mesh))[0].layout < LAYOUT:
             await _require_blobs(store, blobs)
             try:
@@ -94,7 +95,7 @@ async def upgrade(
         keyring.require_up_to(trust.levels[-1])
         # Format 1 used the home's folder even for a mesh of several hosts.
         storage = Storage(store, blobs, trust, keyring, named=named or await store.get(PROBE) is not None)
-        storage.signer, storage.blobs.owner = lambda: root, found[0].id
+        storage.signer = lambda: root
         done = await _Upgrade(storage, Modified(MARKER, found[1]), accept_loss).run()
         home.renew_grants(trust)
         record = admin_log.record(storage, Act.UPGRADE, "store", {"from": 1})

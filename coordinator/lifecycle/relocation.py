@@ -51,7 +51,7 @@ async def move(
 
     With `take_over` the target may be another store's, which loses it.
     """
-    probe, owner = await store.get(PROBE), store.cold.blobs.owner
+    probe, owner = await store.get(PROBE), await probes.store_id(store)
     if probe is not None and not accept_loss:
         found = [await each.get(probe.value.decode()) for each in (*sources, target)]
         if all(each is None for each in found):

@@ -62,8 +62,6 @@ class MeshBlobs:
     def __init__(self, store: Store, blobs: Blobs, *, named: bool = True) -> None:
         """Nothing is added to a blob store that is not `named`, but what it holds is read and deleted."""
         self._store, self.direct, self.named = store, blobs, named
-        self.owner: str | None = None
-        """The store's id, if it has one."""
         self._seen = self._renewed = False
         self._looks: dict[bytes, asyncio.Task[bool | StoreError]] = {}
 
@@ -82,7 +80,7 @@ class MeshBlobs:
         if not self.named:
             return False
         while (probe := await self._store.get(PROBE)) is None:
-            name = await probes.claim(self.direct, self.owner)
+            name = await probes.claim(self.direct, await probes.store_id(self._store))
             await self._store.commit([Put(PROBE, name.encode())], [Created(PROBE, 0)])
         return await self._sees(probe)
 
@@ -108,11 +106,15 @@ class MeshBlobs:
             return
         if (probe := await self._store.get(PROBE)) is None or not await self._sees(probe):
             return
-        is_ours = probes.owner_of(name := probe.value.decode()) == self.owner
-        if if_from_elsewhere and is_ours and await probes.is_from_here(self.direct, name):
+        name, owner = probe.value.decode(), await probes.store_id(self._store)
+        if (
+            if_from_elsewhere
+            and probes.owner_of(name) == owner
+            and await probes.is_from_here(self.direct, name)
+        ):
             self._renewed = True
             return
-        name = await probes.write(self.direct, self.owner)
+        name = await probes.write(self.direct, owner)
         if await self._sees(probe):  # Else the mount has dropped meanwhile.
             await self._store.commit([Put(PROBE, name.encode())], [Modified(PROBE, probe.modified)])
             self._renewed = True

@@ -6,12 +6,13 @@ Its name says which store wrote it, so that no second store adopts the blob stor
 
 import os
 import socket
+from typing import cast
 
 import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys
-from cellmesh.journal.store.contract import Blobs, StoreError
+from cellmesh.journal.store.contract import Blobs, Store, StoreError
 
 FOLDER = "probe"
 
@@ -22,9 +23,9 @@ class Taken(StoreError):
 
 def taken(blobs: Blobs) -> Taken:
     return Taken(
-        f"the blob store {blobs.address!r} belongs to another store than this: check the store's address "
-        "in CELLMESH_STORE or `store`, or give a new store an empty blob store in CELLMESH_BLOBS. If the "
-        "other store is lost, restore its snapshot. With none, use `cellmesh blobs move --take-over`"
+        f"the blob store {blobs.address!r} belongs to another store: check the address in CELLMESH_STORE or "
+        "`store`. To start afresh, delete the blob store, or name an empty one in CELLMESH_BLOBS. If its "
+        "store is lost, restore a snapshot. With none, use `cellmesh blobs move --take-over ADDRESS`"
     )
 
 
@@ -33,6 +34,12 @@ class _Place(Struct, frozen=True):
     inode: int | None
     host: str | None = None
     """A hash of its name, for a folder."""
+
+
+async def store_id(store: Store) -> str | None:
+    """The id in the store's marker. An earlier release gave it none."""
+    item = await store.get(keys.MARKER)
+    return None if item is None else cast(str | None, msgspec.json.decode(item.value).get("id"))
 
 
 def owner_of(name: str) -> str | None:

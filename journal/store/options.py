@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from cellmesh.journal.store.contract import StoreError
 
+_SWITCH = {"": None, "on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
+
 
 class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """For etcd. SQLite needs none of them."""
@@ -31,13 +33,15 @@ class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
         if not (quota := read("QUOTA") or "0").isdecimal():
             raise StoreError("CELLMESH_STORE_QUOTA is a number of bytes: copy etcd's --quota-backend-bytes")
+        if (compact := (read("COMPACT") or "").lower()) not in _SWITCH:
+            raise StoreError("CELLMESH_STORE_COMPACT is neither on nor off: give one of those, or unset it")
         return cls(
             ca=read("CA"),
             cert=read("CERT"),
             key=read("KEY"),
             user=read("USER"),
             password=read("PASSWORD"),
-            compact=None if (compact := read("COMPACT")) is None else compact not in ("0", "false", "off"),
+            compact=_SWITCH[compact],
             quota=int(quota) or None,
         )
 

@@ -1,20 +1,6 @@
-import secrets
-
 import pytest
 
-from tests.support.etcd import Etcd
 from tests.support.upkeep import upkept
-
-
-@pytest.fixture(scope="session")
-def etcd(tmp_path_factory):
-    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
-        yield etcd
-
-
-@pytest.fixture
-def etcd_address(etcd):
-    return f"{etcd.address}/{secrets.token_hex(4)}"
 
 
 @pytest.fixture

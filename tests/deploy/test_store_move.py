@@ -8,8 +8,9 @@ import pytest
 
 import cellmesh
 from cellmesh.cell.config import configure
-from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.connect import connected, for_repair
 from cellmesh.cell.home.folder import Home
+from cellmesh.cell.home.marker import Left
 from cellmesh.cell.runtime import store_move
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.coordinator.runs import keys
@@ -34,7 +35,7 @@ edges: [{from: go, to: one}, {from: one, to: two}]
 
 
 async def moved(folder, target):
-    async with connected(Home(folder / "home"), configure(), moving=True) as storage:
+    async with for_repair(Home(folder / "home"), configure(), Left) as storage:
         return await store_move.move(storage, target, str(folder / "new.db"), print)
 
 

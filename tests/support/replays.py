@@ -2,7 +2,7 @@
 
 from cellmesh.cell.config import Config
 from cellmesh.cell.home import marker
-from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.connect import connected, for_repair
 from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.coordinator.ledger.export import bundled, family
@@ -47,6 +47,6 @@ async def replay_store(storage):
 async def replay_homes(folder):
     for store in folder.rglob("store.db"):
         if (home := Home(store.parent)).exists:
-            async with connected(home, Config(store=str(store)), moving=True) as storage:
+            async with for_repair(home, Config(store=str(store)), marker.Left) as storage:
                 if not (await marker.find(storage.store))[0].moved:
                     await replay_store(storage)

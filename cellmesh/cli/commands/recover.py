@@ -21,7 +21,7 @@ def note_leases(cells: list[str]) -> None:
 async def recover(place: Place, as_json: AsJson = False) -> None:
     """After a restore, before any cell starts: hold unfinished runs, and take back what was done since."""
     from cellmesh.cell.home import records, seals
-    from cellmesh.cell.home.connect import connected, ledger_identity
+    from cellmesh.cell.home.connect import for_repair, ledger_identity
     from cellmesh.cell.runtime import recovery
     from cellmesh.cell.service import adoption
     from cellmesh.coordinator.ledger import sequencer
@@ -29,7 +29,7 @@ async def recover(place: Place, as_json: AsJson = False) -> None:
 
     home = place.home
     # The runs get their leaves first, since one that a revoked key signed must come before its revocation.
-    async with connected(home, place.settings(), deliver=False) as storage:
+    async with for_repair(home, place.settings()) as storage:
         done = await recovery.recover(storage, note_leases, seals.kept(home))
         await records.deliver(home.records_folder, storage)
         if storage.trust.revocations and home.root_key_file.exists():

@@ -22,13 +22,14 @@ async def move(
     as_json: AsJson = False,
 ) -> None:
     """With the cells stopped: copy everything to an empty store, and close the old one for good."""
-    from cellmesh.cell.home.connect import blobs_address, connected, existing_store, store_address
+    from cellmesh.cell.home.connect import blobs_address, existing_store, for_repair, store_address
     from cellmesh.cell.home.key_files import write_file
+    from cellmesh.cell.home.marker import Left
     from cellmesh.cell.runtime import store_move
     from cellmesh.journal.store.addresses import StoreOptions, open_store, sqlite_file
 
     home, config = place.home, place.settings()
-    async with existing_store(home, config), connected(home, config, moving=True) as storage:
+    async with existing_store(home, config), for_repair(home, config, Left) as storage:
         target = await open_store(address, StoreOptions.from_environment())
         if "://" not in address:  # It is given to processes in other folders.
             address = str(sqlite_file(address).absolute())

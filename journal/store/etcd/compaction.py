@@ -12,6 +12,7 @@ from cellmesh.journal.store.etcd.cluster import Cluster
 from cellmesh.journal.store.etcd.errors import NOT_ROOT, Compacted, Denied
 from cellmesh.journal.store.etcd.gauge import Gauge
 from cellmesh.journal.store.etcd.namespace import Namespace
+from cellmesh.journal.store.etcd.reads import Reads
 from cellmesh.journal.store.options import StoreOptions
 
 RETRY_SECONDS = 0.5
@@ -26,8 +27,11 @@ log = logging.getLogger("cellmesh.store")
 
 
 class Compaction:
-    def __init__(self, cluster: Cluster, namespace: Namespace, options: StoreOptions, gauge: Gauge) -> None:
-        self._cluster, self._namespace, self._options, self._gauge = cluster, namespace, options, gauge
+    def __init__(
+        self, cluster: Cluster, reads: Reads, namespace: Namespace, options: StoreOptions, gauge: Gauge
+    ) -> None:
+        self._cluster, self._reads, self._namespace = cluster, reads, namespace
+        self._options, self._gauge = options, gauge
 
     async def forget_history(self) -> bool:
         """etcd's files keep the old bytes until it is defragmented."""
@@ -76,15 +80,15 @@ class Compaction:
     async def _has_foreign(self, start: bytes, end: bytes) -> bool:
         for _ in range(MAX_NAMESPACES):
             first = rpc.RangeRequest(key=start, range_end=end, limit=1, keys_only=True)
+            # Alone, since it may be denied or slow, and so would the reads that shared its call.
             if not (found := (await self._cluster.call(lambda stubs: stubs.kv.Range, first)).kvs):
                 return False
             other = Namespace(found[0].key.partition(b"/")[0].decode(errors="replace"))
             begins, start = other.whole
-            marked = await self._cluster.call(lambda stubs: stubs.kv.Range, other.probe())
+            marked = await self._reads.read(other.probe())
             if not (marked.count and begins <= found[0].key < start):
                 break
         return True
 
     async def _revision(self) -> int:
-        answer = await self._cluster.call(lambda stubs: stubs.kv.Range, self._namespace.probe())
-        return int(answer.header.revision)
+        return int((await self._reads.read(self._namespace.probe())).header.revision)

@@ -84,7 +84,7 @@ class EtcdStore:
         self._waiting = Waiting(cluster.name, namespace.fits)
         self._sender: asyncio.Task[None] | None = None
         self._closing = False
-        self._compaction = Compaction(cluster, namespace, options, gauge)
+        self._compaction = Compaction(cluster, self._reads, namespace, options, gauge)
         self._horizons: dict[tuple[str, str | None, int], str] = {}
         """The key just past each of the latest pages that had more behind them."""
         self._tasks = [*map(asyncio.create_task, (cluster.monitor(), self._compaction.keep_compacting()))]

@@ -10,7 +10,6 @@ from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.runs.probes import Taken
 from tests.support.cli import Cli
-from tests.support.etcd import Etcd
 from tests.support.upkeep import upkept
 
 pytestmark = pytest.mark.tampers  # The blob store is not in the home, where a replay would look.
@@ -41,10 +40,24 @@ def test_it_is_refused_until_it_has_a_blob_store_of_its_own(pair, tmp_path):
     for command in (("redact", run), ("run", "flow.yaml", "--input", "@input.json")):
         refused = copy(*command, status=None)
         assert refused.returncode and f"a copy of {first.home / 'store.db'}" in refused.stderr
+    assert "a copy of" in copy("doctor", status=1).stdout
+    assert "a copy of" in copy("blobs", "move", tmp_path / "blobs", status=2).stderr
     copy("blobs", "move", tmp_path / "own")
     copy("redact", run, env={"CELLMESH_BLOBS": tmp_path / "own"})
     assert first.json("show", run)["output"] == "x" * 100_000
     first("run", "flow.yaml", "--input", "@input.json")
+
+
+def test_it_is_refused_after_the_original_has_moved(pair, tmp_path):
+    first, copy, run = pair
+    moved = Cli(tmp_path, CELLMESH_HOME=tmp_path / "moved", CELLMESH_BLOBS=tmp_path / "blobs")
+    first.home.rename(moved.home)
+    moved("show", run)
+    shutil.copytree(copy.home, first.home)
+    for backup in (copy, first):
+        assert f"a copy of {moved.home / 'store.db'}" in backup("redact", run, status=2).stderr
+    shutil.rmtree(moved.home)
+    assert first.json("show", run)["output"] == "x" * 100_000
 
 
 @pytest.mark.parametrize("fate", ["deleted", "damaged", "replaced"])
@@ -63,12 +76,6 @@ TAKEN = "belongs to another store"
 RUN = ("run", "flow.yaml", "--input", "@input.json")
 
 
-@pytest.fixture
-def etcd(tmp_path):
-    with Etcd(tmp_path / "etcd") as server:
-        yield server
-
-
 def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
@@ -78,7 +85,7 @@ def test_a_mistyped_store_is_refused_before_anything_is_written(pair, tmp_path, 
     first, _, run = pair
     typo = tmp_path / "typo.db"
     if kind == "namespace":
-        typo = f"{request.getfixturevalue('etcd').address}/typo"
+        typo = request.getfixturevalue("etcd_address")
     if kind == "probes without an id":
         for probe in list(tmp_path.glob("blobs/probe/*")):
             probe.rename(probe.with_suffix(""))
@@ -97,6 +104,15 @@ def test_a_store_that_began_elsewhere_cannot_come_to_anothers_blob_store(pair, t
     assert TAKEN in first(*RUN, *second, status=2).stderr
     assert TAKEN in first("doctor", *second, status=1).stdout
     assert TAKEN in first("blobs", "move", tmp_path / "blobs", *second, env=own, status=2).stderr
+
+
+async def test_a_store_on_etcd_leaves_the_blobs_of_the_homes_own_store_alone(tmp_path, etcd_address):
+    async with upkept(tmp_path) as mesh:
+        await mesh.echo()
+        await mesh.archive()
+    cli = Cli(tmp_path, CELLMESH_HOME=tmp_path / "home", CELLMESH_STORE=etcd_address)
+    assert cli.json("recover")["recovered"] == []
+    assert cli.json("blobs", "move", tmp_path / "own")["copied"] == 0
 
 
 async def test_a_new_store_takes_over_from_a_lost_one_when_told_to(tmp_path):

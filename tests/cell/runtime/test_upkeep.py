@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import secrets
 import shutil
 from contextlib import asynccontextmanager
 
@@ -19,7 +18,6 @@ from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.blobs import PROBE
 from cellmesh.journal.store.blobs import FolderBlobs
 from tests.support.cli import Cli
-from tests.support.etcd import Etcd
 from tests.support.runs import Bench, until, write
 from tests.support.stores import keys_under
 from tests.support.upkeep import ECHO, Upkeep, upkept
@@ -31,17 +29,6 @@ def no_upkeep(monkeypatch):
     for name, value in {"LOOK_SECONDS": 0.01, "IDLE_SECONDS": 3600, "CLOSING_SECONDS": 0}.items():
         monkeypatch.setattr(upkeep, name, value)
     monkeypatch.setattr(upkeep, "CLOSING_LIMITS", (60, 60, 60))
-
-
-@pytest.fixture(scope="module")
-def etcd(tmp_path_factory):
-    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
-        yield etcd
-
-
-@pytest.fixture
-def address(etcd):
-    return f"{etcd.address}/{secrets.token_hex(4)}"
 
 
 @asynccontextmanager
@@ -193,37 +180,37 @@ async def test_a_blob_store_that_hangs_does_not_keep_a_cell_from_closing(tmp_pat
     assert not await stored(tmp_path, keys.journal(run))
 
 
-async def test_on_etcd_with_no_blob_store_runs_are_deleted_and_never_archived(tmp_path, address, later):
-    await call(tmp_path, store=address, blobs=None)
+async def test_on_etcd_with_no_blob_store_runs_are_deleted_and_never_archived(tmp_path, etcd_address, later):
+    await call(tmp_path, store=etcd_address, blobs=None)
     await keep_a_day(tmp_path)
     later(days=2)
-    [new] = await call(tmp_path, store=address, blobs=None)
+    [new] = await call(tmp_path, store=etcd_address, blobs=None)
     async with looking(tmp_path) as mesh:
         assert await mesh.keys(keys.RUNS) == [keys.summary(new)] and await mesh.keys(keys.journal(new))
         assert not (mesh.blobs() or await mesh.keys(keys.LEAVES) or await mesh.keys(PROBE))
 
 
 @pytest.mark.parametrize("theirs", [None, "elsewhere"])
-async def test_nothing_is_archived_out_of_another_cells_reach(tmp_path, address, later, caplog, theirs):
+async def test_nothing_is_archived_out_of_another_cells_reach(tmp_path, etcd_address, later, caplog, theirs):
     (other := tmp_path / "other").mkdir()
-    await call(tmp_path, store=address)
+    await call(tmp_path, store=etcd_address)
     shutil.copytree(tmp_path / "home", other / "home", ignore=shutil.ignore_patterns("cell*", "blobs"))
-    await call(other, store=address, blobs=theirs)
+    await call(other, store=etcd_address, blobs=theirs)
     later(minutes=2)
-    await call(tmp_path, store=address)
+    await call(tmp_path, store=etcd_address)
     assert len(await stored(tmp_path, keys.SEALED)) == 3
     assert "the cell 'local' has not seen this blob store" in caplog.text
-    await call(other, 0, store=address, blobs=str(tmp_path / "home/blobs"))
+    await call(other, 0, store=etcd_address, blobs=str(tmp_path / "home/blobs"))
     later(minutes=2)
-    await call(tmp_path, 0, store=address)
+    await call(tmp_path, 0, store=etcd_address)
     assert not await stored(tmp_path, keys.SEALED)
 
 
-async def test_a_folder_counts_once_the_other_hosts_have_seen_it(tmp_path, address, later, monkeypatch):
+async def test_a_folder_counts_once_the_other_hosts_have_seen_it(tmp_path, etcd_address, later, monkeypatch):
     async def on(host, runs):
         later(minutes=2)
         monkeypatch.setattr("socket.gethostname", lambda: host)
-        await call(tmp_path, runs, store=address)
+        await call(tmp_path, runs, store=etcd_address)
         return len(await stored(tmp_path, keys.SEALED))
 
     assert [await on("a", 1), await on("b", 1), await on("b", 1), await on("a", 0)] == [1, 2, 3, 0]

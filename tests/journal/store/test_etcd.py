@@ -219,6 +219,14 @@ async def test_the_history_of_other_programs_is_kept_while_there_is_room(connect
             server.control("get", foreign, f"--rev={written}")
 
 
+def test_a_mistyped_switch_does_not_turn_compaction_on(monkeypatch):
+    monkeypatch.setenv("CELLMESH_STORE_COMPACT", "OFF")
+    assert StoreOptions.from_environment().compact is False
+    monkeypatch.setenv("CELLMESH_STORE_COMPACT", "of")
+    with pytest.raises(StoreError, match="neither on nor off"):
+        StoreOptions.from_environment()
+
+
 async def test_a_full_quota_is_named_and_nothing_is_lost(connect, tmp_path):
     with Etcd(tmp_path, flags=["--quota-backend-bytes=2000000"]) as server:
         store = await connect(server.address)
