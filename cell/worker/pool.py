@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -39,6 +39,7 @@ from cellmesh.cell.worker.supervisor import DEADLINE
 from cellmesh.dsl.values import decode
 from cellmesh.executors.functions.descriptions import Description, SkillError
 from cellmesh.executors.functions.failures import Failure, FailureKind
+from cellmesh.executors.functions.pinning import Program
 from cellmesh.executors.ports import Output
 
 MAX_DEDICATED = 64
@@ -53,7 +54,7 @@ SILENCE_SECONDS = 30.0
 RESTART_SECONDS = 1.0
 
 _KILLED = Failure(FailureKind.CANCELLED, "it was killed")
-_MISSING = "the skill {!r} is no longer in its file: put it back, or restart the cell"
+_MISSING = "the skill {!r} is no longer defined when its module is imported"
 
 log = logging.getLogger("cellmesh")
 
@@ -106,7 +107,7 @@ class _Worker:
         name = caller.job.effect.name
         skill = (self.skills or {}).get(name)
         if error := _MISSING.format(name) if skill is None else caller.runs(skill.code):
-            self.retire()  # The next one reads the files again.
+            self.retire()  # The next one imports them again.
             self._group.pause()
             caller.unstarted(error)
             return
@@ -150,9 +151,12 @@ class _Worker:
                 self._timer.cancel()
             case Opening(lifespan):
                 self._lifespan = lifespan
-            case Ready(skills) if not self.retired:
+            case Ready(skills, program) if not self.retired:
                 self.process.drain_output()  # What it wrote while loading belongs to no step.
                 self.skills = {each.name: each for each in skills}
+                if program is not None and not self._group.accepts(program):
+                    self.retire()  # It started beside the first, and a file changed between their reads.
+                    return
                 self.update_secrets()
                 self._rest()
                 self._group.ready(self)
@@ -232,8 +236,8 @@ class _Worker:
 class _Group:
     """Either the shared workers, of which it keeps `size`, or the dedicated ones, of which it allows that."""
 
-    def __init__(self, launch: Launch, load: Load, size: int) -> None:
-        self.launch, self.load, self._size = launch, load, size
+    def __init__(self, launch: Launch, load: Load, size: int, accepts: Callable[[Program], bool]) -> None:
+        self.launch, self.load, self._size, self.accepts = launch, load, size, accepts
         self.masker = Masker(load.secrets)
         self.workers: list[_Worker] = []
         self.waiting: deque[_Execution] = deque()
@@ -325,10 +329,17 @@ class Pool:
         self.lease_until(math.inf)
         launch = Launch(environment, os.getcwd(), tuple(map(str, sys.path)), self._lease.fileno())
         names = [os.fsencode(each) for each in sources]
-        self._shared = _Group(launch, Load(names, dict(secrets), alone=False), shared)
-        self._dedicated = _Group(launch, Load(names, dict(secrets), alone=True), MAX_DEDICATED)
+        self._shared = _Group(launch, Load(names, dict(secrets), alone=False), shared, self._accepts)
+        self._dedicated = _Group(launch, Load(names, dict(secrets), alone=True), MAX_DEDICATED, self._accepts)
         self._ids = itertools.count(1)
         self._shared.serve()
+
+    def _accepts(self, program: Program) -> bool:
+        """What the first worker read is given to every later one."""
+        if self._shared.load.program is None:
+            for group in (self._shared, self._dedicated):
+                group.load = replace(group.load, program=program)
+        return program == self._shared.load.program
 
     async def described(self) -> list[Description]:
         """Wait for the first workers. Raises `SkillError`."""

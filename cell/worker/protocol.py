@@ -11,6 +11,7 @@ from msgspec import Struct
 from cellmesh.dsl.values import MAX_BYTES, MAX_COMPUTED_BYTES, decode
 from cellmesh.executors.functions.descriptions import Description
 from cellmesh.executors.functions.failures import Failure
+from cellmesh.executors.functions.pinning import Program
 from cellmesh.executors.ports import Context, Note
 
 MAX_FRAME = MAX_COMPUTED_BYTES + MAX_BYTES
@@ -52,6 +53,8 @@ class Load(Message, frozen=True):
     secrets: dict[str, str]
     alone: bool
     """It will be given one call at a time."""
+    program: Program | None = None
+    """What an earlier worker read, to be loaded in place of the files."""
 
 
 class Secrets(Message, frozen=True):
@@ -87,6 +90,8 @@ class Opening(Message, frozen=True):
 
 class Ready(Message, frozen=True):
     skills: list[Description]
+    program: Program | None = None
+    """What it read, unless it was given that."""
 
 
 class Unloadable(Message, frozen=True):

@@ -42,9 +42,9 @@ from cellmesh.cell.worker.protocol import (
     framed,
 )
 from cellmesh.dsl.values import NotJson, decode, encode
+from cellmesh.executors.functions.descriptions import SkillError
 from cellmesh.executors.functions.failures import Failure, FailureKind
-from cellmesh.executors.functions.loading import SkillError, load
-from cellmesh.executors.functions.sources import track_imports
+from cellmesh.executors.functions.pinning import Loader
 from cellmesh.executors.ports import Context, Note
 
 if TYPE_CHECKING:
@@ -144,7 +144,8 @@ def _foreign_threads() -> set[threading.Thread]:
 
 class _Server:
     def __init__(self, channel: int, frames: Frames[ToWorker], given: Load) -> None:
-        self._channel, self._frames, self._sources = channel, frames, given.sources
+        self._channel, self._frames = channel, frames
+        self._loader = Loader([os.fsdecode(each) for each in given.sources], given.program)
         self.secrets, self.alone = given.secrets, given.alone
         self.calls: dict[int, _Call] = {}
         self.begun = 0
@@ -166,16 +167,15 @@ class _Server:
 
     def run(self) -> None:
         loading.set()
-        track_imports()
         try:
-            self._skills = load([os.fsdecode(each) for each in self._sources])
+            self._skills = self._loader.load()
+            if self._skills.lifespans:
+                self._living = self.loop().create_task(self._live())
+            else:
+                self._ready()
         except SkillError as error:
             self._refuse(error)
             return
-        if self._skills.lifespans:
-            self._living = self.loop().create_task(self._live())
-        else:
-            self._ready()
         if (loop := self._for_main.get()) is not None:
             import asyncio
 
@@ -218,7 +218,7 @@ class _Server:
     def _ready(self) -> None:
         loading.clear()
         self.variables = contextvars.copy_context()  # With what the user's modules set, as for `decimal`.
-        self.send(Ready(self._skills.descriptions()))
+        self.send(Ready(self._skills.descriptions(), self._loader.read()))
         self._threads.tasks.append(self._read)
         self._threads.wake()
 

@@ -25,18 +25,23 @@ class _Target(NamedTuple):
     """None if it was given by its module's name."""
 
 
-def imported(names: Sequence[str]) -> list[ModuleType]:
-    """The module of each file or module name. Raises `SkillError`."""
+def located(names: Sequence[str]) -> list[_Target]:
+    """Makes each file importable, and gives its module's name. Raises `SkillError`."""
     targets = [_target(name) for name in names]
     folders = [each.root for each in targets] + [each.file.parent for each in targets if each.file]
     for folder in [*folders, Path.cwd()] if targets else ():
         _make_importable(folder)
     importlib.invalidate_caches()
-    targets = [each if each.file is None else _freely_named(each, each.file) for each in targets]
+    return [each if each.file is None else _freely_named(each, each.file) for each in targets]
+
+
+def imported(names: Sequence[str]) -> list[ModuleType]:
+    """The module of each file or module name. Raises `SkillError`."""
+    targets = located(names)
     for target in targets:
         if target.file is not None:
             _refuse_hidden_neighbours(target, target.file)
-    modules = [_import(target) for target in targets]
+    modules = [import_as(target.given, target.module, target.file) for target in targets]
     for target, module in zip(targets, modules, strict=True):
         file = getattr(module, "__file__", None)
         if target.file is None and file and not is_library(file):
@@ -76,15 +81,15 @@ def _make_importable(folder: Path) -> None:
         sys.path.insert(sys.path.index(checkout) if checkout in sys.path else len(sys.path), str(folder))
 
 
-def _import(target: _Target) -> ModuleType:
+def import_as(given: str, module: str, file: Path | None = None) -> ModuleType:
     try:
         main = sys.modules.get("__main__")
-        if main and target.file and _is_same(getattr(main, "__file__", None), target.file):
+        if main and file and _is_same(getattr(main, "__file__", None), file):
             return main  # To import the program again would run it again.
-        return importlib.import_module(target.module)
+        return importlib.import_module(module)
     except (Exception, SystemExit) as error:
-        cause = summary(error, target.module.partition(".")[0])
-        raise SkillError(f"cannot load the skills in {target.given}: {cause}") from error
+        cause = summary(error, module.partition(".")[0])
+        raise SkillError(f"cannot load the skills in {given}: {cause}") from error
 
 
 def _freely_named(target: _Target, file: Path) -> _Target:

@@ -13,9 +13,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from threading import Event
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -26,10 +26,13 @@ from cellmesh.executors.functions.modules import imports, module_file
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
 
-_compiled: dict[str, bytes] = {}
-"""By file, the source of each module that was imported since `track_imports`."""
-_pinned: dict[str, bytes] = {}
-"""By file, the source that is part of a digest."""
+compiled: dict[str, bytes] = {}
+"""In a worker, by file, the source of each module that it has compiled."""
+pinned: dict[str, bytes] = {}
+"""By file, the source that a worker compiles in place of what the file has now."""
+places: dict[str, str] = {}
+"""By module, the file in which an earlier worker found it."""
+in_worker = Event()
 
 
 class _Part(NamedTuple):
@@ -44,18 +47,12 @@ class _Part(NamedTuple):
 _parts: dict[tuple[str, Path], _Part] = {}
 
 
-def track_imports() -> None:
-    """For a process of our own. A module that a skill imports late is then the one that its digest covers."""
-    usual = SourceFileLoader.get_code
-
-    def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-        file = loader.path
-        if file not in _pinned and is_library(file):
-            return usual(loader, fullname)
-        source = _compiled[file] = _pinned[file] if file in _pinned else loader.get_data(file)
-        return compile(source, file, "exec", dont_inherit=True)
-
-    SourceFileLoader.get_code = get_code  # type: ignore[assignment]
+def module_files() -> dict[str, str]:
+    """By module, the files that are pinned."""
+    files: dict[str, object] = {name: str(file) for name, file in _parts}
+    for name, module in list(sys.modules.items()):  # Not aliases, which the user's code will set again.
+        files[name] = _names(module).get("__file__") if _names(module).get("__name__") == name else None
+    return {name: file for name, file in files.items() if isinstance(file, str) and file in pinned}
 
 
 def look_again() -> None:
@@ -115,6 +112,8 @@ def _file(name: str) -> Path | None:
     if name in sys.modules:
         file = _names(sys.modules[name]).get("__file__")
         return Path(file) if isinstance(file, str) and not file.startswith("<") else None
+    if name in places:
+        return Path(places[name])
     top, _, rest = name.partition(".")
     with suppress(ImportError, ValueError):
         if spec := find_spec(top):
@@ -132,13 +131,13 @@ def _part(name: str, file: Path) -> _Part:
         return known
     path, source = str(file), b""
     with suppress(OSError):
-        source = _compiled[path] if path in _compiled else _pinned.get(path) or file.read_bytes()
-    if module is None or path in _compiled or file.suffix != ".py" or _is_loaded(source, path, module):
+        source = compiled[path] if path in compiled else pinned[path] if path in pinned else file.read_bytes()
+        if in_worker.is_set() and file.suffix == ".py":
+            pinned[path] = source
+    if module is None or path in compiled or file.suffix != ".py" or _is_loaded(source, path, module):
         digest = _hashed(source)
     else:
         digest = _in_memory(module)
-    if _compiled and source:
-        _pinned[path] = source
     package = name.split(".")[: None if file.stem == "__init__" else -1]
     imported = (
         ".".join([*package[: len(package) + 1 - level], each]) if level else each
@@ -153,13 +152,13 @@ def _is_loaded(source: bytes, file: str, module: ModuleType) -> bool:
     try:
         changed = os.stat(file).st_ctime
         with warnings.catch_warnings(action="ignore"):
-            compiled = compile(source, file, "exec", dont_inherit=True)
+            code = compile(source, file, "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError):
         return False
     if (executed := _names(module).get(marks.EXECUTED)) is not None:
-        return bool(compiled == executed)
+        return bool(code == executed)
     # Only its functions can be compared, so the file must also be older than any skill of this process.
-    codes = set(_nested(compiled))
+    codes = set(_nested(code))
     own = (each.__code__ for each in _functions(module) if each.__code__.co_filename == file)
     return changed < marks.SINCE and all(each in codes for each in own)
 

@@ -2,6 +2,7 @@
 
 from cellmesh.cell.worker import pool, serving, worker
 from cellmesh.coordinator.core import step
+from cellmesh.executors.functions import pinning
 from tests.limits.stated import elsewhere
 
 PROCESSES, STOPPING = "cell/worker/test_processes.py::", "cell/worker/test_stopping.py::"
@@ -22,6 +23,11 @@ elsewhere(
     pool.START_SECONDS,
     PROCESSES + "skills_that_end_or_hang_as_they_load_are_refused",
     lowered=True,
+)
+elsewhere(
+    "Source of the skills and your own modules",
+    pinning.MAX_SOURCE_BYTES,
+    "cell/worker/test_code.py::more_source_than_a_worker_can_be_given_is_refused",
 )
 elsewhere(
     "Threads that skills leave in a worker",

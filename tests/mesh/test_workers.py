@@ -56,10 +56,13 @@ async def test_a_worker_that_holds_the_lock_ends_with_the_lease_and_with_the_cel
 async def test_a_step_goes_to_a_peer_when_its_cell_can_no_longer_load_the_skills(cells):
     files = {name: cells.folder / f"steps_{name}.py" for name in "ab"}
     for name, file in files.items():
-        file.write_text(f"import cellmesh\n@cellmesh.skill(process=True)\ndef work():\n    return {name!r}\n")
+        file.write_text(
+            "import os, cellmesh\nassert not os.path.exists(__file__ + '.broken'), 'private'\n"
+            f"@cellmesh.skill(process=True)\ndef work():\n    return {name!r}\n"
+        )
     cheap = await cells.add("a", skills=files["a"], config={"cost": 0.1})
     await cells.add("b", skills=files["b"])
-    files["a"].write_text("raise ValueError('private')")
+    files["a"].with_suffix(".py.broken").touch()
     first = await cells.run(one("work"))
     assert (first.output, await faults(cells, first.id)) == ({"a": "b"}, [("a", "unstarted")])
     await cheap.says("the skill 'work' cannot start")

@@ -24,6 +24,7 @@ from cellmesh.dsl.code import Code
 from cellmesh.dsl.values import decode, encode
 from cellmesh.executors.functions.descriptions import Description, Parameters
 from cellmesh.executors.functions.failures import classify
+from cellmesh.executors.functions.pinning import Program
 from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
 from cellmesh.executors.tool import DESCRIBE
@@ -57,15 +58,20 @@ class SimulatedProcess:
             Description(name=os.fsdecode(each), origin="", parameters=anything, code=Code("0" * 64))
             for each in load.sources
         ]
-        host, first = world.hosts[self._cell.name], Ready(skills)
+        # Of the workers that start together, each may find other files.
+        edition = b"%d" % world.random.randrange(2)
+        read = None if load.program else Program([], [], {}, {b"work.py": edition})
+        self._program = load.program or read
+        host, first = world.hosts[self._cell.name], Ready(skills, read)
         # A cell whose first workers do not load does not start.
         if host.process is self._cell and host.cell is not None and world.weather.strikes(UNLOADABLE):
-            first = Unloadable("SyntaxError: it was edited")
+            first = Unloadable("ConnectionError: its lifespan cannot open")
         world.loop.call_later(world.weather.spread(0.05, world.weather.pace), self._say, first)
 
     def send(self, message):
         match message:
             case Begin(id):
+                assert self._program == self._listener._group.load.program, "a cell runs a mix of code"
                 self._cell.mesh.referee.sent_to_workers.add(INTENT.get())
                 self._calls[id] = self._cell.spawn(self._run(message, INTENT.get()))
             case Stop(id) if self._world.random.random() < 0.5:

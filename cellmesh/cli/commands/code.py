@@ -20,7 +20,7 @@ def code(
     """Import skills, and print the digest that a cell would record for each, with its files."""
     from cellmesh.cell.worker.calls import loading
     from cellmesh.executors.functions.loading import load
-    from cellmesh.executors.functions.sources import track_imports
+    from cellmesh.executors.functions.pinning import track_imports
 
     output.reserve_stdout()
     track_imports()

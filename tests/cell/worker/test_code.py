@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 
@@ -11,8 +12,9 @@ import pytest
 import cellmesh
 from cellmesh.dsl.code import Code
 from cellmesh.executors.functions.loading import load
+from cellmesh.executors.functions.pinning import MAX_SOURCE_BYTES
 from tests.support.cli import Cli
-from tests.support.runs import opened, until, write
+from tests.support.runs import opened, write
 
 STEPS = """
 import cellmesh
@@ -63,16 +65,88 @@ async def test_a_step_records_what_its_own_worker_loaded(here, digest):
         run = await bench.run("nodes: {a: {type: skill, skill: refuse}}")
         assert [entry.code.digest for entry in await bench.entries(run.id, "failed")] == [first]
 
-        run = await bench.run("nodes: {a: {type: skill, skill: pay, timeout: 1m}}")
-        assert run.output == {"a": 2}
-        assert [entry.code.digest for entry in await bench.entries(run.id, "completed")] == [digest()]
 
-        run = await bench.start(f"nodes: {{a: {{type: skill, skill: pay, timeout: 1m, code: {first}}}}}")
-        [refused, *_] = await until(lambda: bench.entries(run, "failed"))
-        assert refused.code is None
-        (here / "rates.py").write_text("RATE = 1")
-        (here / "fees.py").write_text("FEE = 1")
-        assert (await bench.finish(run)).output == {"a": 1}
+SHOP = {
+    "shop/__init__.py": "",
+    "shop/fees.py": "FEE = 'old fee'",
+    "shop/plugin.py": "NAME = 'old plugin'",
+    "shop/steps.py": """
+import importlib, inspect, os, cellmesh
+plugin = importlib.import_module("shop." + "plugin")
+@cellmesh.skill
+def look(crash: bool):
+    if crash and cellmesh.context().attempt == 1:
+        os._exit(1)
+    from . import fees
+    return ["old steps", fees.FEE, plugin.NAME, inspect.getsource(fees).strip()]
+""",
+}
+
+
+def release(folder, age):
+    (folder / "shop").mkdir(parents=True, exist_ok=True)
+    for name, text in SHOP.items():
+        (folder / name).write_text(text.replace("old", age))
+
+
+@pytest.mark.parametrize("change", ["edited", "broken", "deleted", "linked anew"])
+async def test_every_later_worker_runs_the_code_that_the_cell_started_with(here, change):
+    release(here / "one", "old")
+    (here / "current").symlink_to("one")
+    first = listed(here / "one", "shop/__init__.py", "shop/fees.py", "shop/steps.py")
+    async with opened(here, ["current/shop/steps.py"]) as bench:
+        if change == "edited":
+            release(here / "one", "new")
+        elif change == "broken":
+            for name in SHOP:
+                (here / "one" / name).write_text("def look(:")
+        elif change == "deleted":
+            shutil.rmtree(here / "one")
+        else:
+            release(here / "two", "new")
+            (here / "current").unlink()
+            (here / "current").symlink_to("two")
+        for crash in ("true", "false"):  # In a dedicated worker, and then in the shared one's successor.
+            run = await bench.run(f"nodes: {{a: {{type: skill, skill: look, input: {{crash: {crash}}}}}}}")
+            assert run.output == {"a": ["old steps", "old fee", "old plugin", "FEE = 'old fee'"]}
+            assert [entry.code.digest for entry in await bench.entries(run.id, "completed")] == [first]
+
+
+RACE = """
+import os, time, cellmesh
+try:
+    os.mkdir("first")
+except FileExistsError:
+    while not os.path.exists("edited"):
+        time.sleep(0.01)
+import rates
+if not os.path.exists("edited"):
+    with open("rates.py", "w") as file:
+        file.write("RATE = 2")
+    os.mkdir("edited")
+@cellmesh.skill
+def pay():
+    open(f"{os.getpid()}.pid", "w").close()
+    while sum(name.endswith(".pid") for name in os.listdir()) < 2:
+        time.sleep(0.01)
+    return rates.RATE
+"""
+
+
+async def test_workers_that_start_together_agree_although_a_file_changes(here):
+    (here / "steps.py").write_text(RACE)
+    (here / "rates.py").write_text("RATE = 1")
+    async with opened(here, ["steps.py"], workers=2) as bench:
+        run = await bench.run("nodes: {a: {type: skill, skill: pay}, b: {type: skill, skill: pay}}")
+        assert run.output["a"] == run.output["b"]
+
+
+async def test_more_source_than_a_worker_can_be_given_is_refused(here):
+    (here / "table.py").write_text(f"#{'.' * (MAX_SOURCE_BYTES - 1)}")
+    (here / "steps.py").write_text("import cellmesh\n__import__('table')\n@cellmesh.skill\ndef pay(): pass")
+    with pytest.raises(cellmesh.SkillError, match="over 64 MiB of source"):
+        async with opened(here, ["steps.py"]):
+            pass
 
 
 def test_the_command_line_prints_records_and_requires_it(here, digest):

@@ -103,25 +103,26 @@ def pay():
 @cellmesh.skill
 def refund():
     return "refunded"
+exec(open("setup.txt").read())
 """
 PAY = "nodes: {a: {type: skill, skill: pay, on_crash: hold, compensate: {type: skill, skill: refund}}}"
 
 
 @pytest.mark.parametrize(
-    ("edited", "cause"),
+    ("setup", "cause"),
     [
-        ("def pay(:", "SyntaxError"),
         ("import nowhere_at_all", "nowhere_at_all"),
         ("import os; os._exit(7)", "exited with status 7"),
-        (PAYS.replace("def pay", "def other"), "no longer in its file"),
+        ("del pay", "no longer defined"),
     ],
-    ids=["syntax", "import", "exit", "renamed"],
+    ids=["import", "exit", "undefined"],
 )
-async def test_a_step_is_unstarted_until_its_skill_loads_again(here, monkeypatch, caplog, edited, cause):
+async def test_a_step_is_unstarted_until_its_skill_loads_again(here, monkeypatch, caplog, setup, cause):
     monkeypatch.setattr(pool, "RESTART_SECONDS", 0.01)
     (here / "steps.py").write_text(PAYS)
+    (here / "setup.txt").touch()
     async with opened(here, ["steps.py"]) as bench:
-        (here / "steps.py").write_text(edited)
+        (here / "setup.txt").write_text(setup)
         kept, cancelled = await bench.start(PAY), await bench.start(PAY)
         for each in (kept, cancelled):
             await until(partial(bench.entries, each, "timer"))  # Attempts are spaced out from the second.
@@ -131,7 +132,7 @@ async def test_a_step_is_unstarted_until_its_skill_loads_again(here, monkeypatch
         (journal,) = read_bundle(await bench.client.export(kept))
         assert any(cause.encode() in payload for payload in journal.objects.values())
         assert caplog.text.count("the skill 'pay' cannot start") == 1 and cause in caplog.text
-        (here / "steps.py").write_text(PAYS)
+        (here / "setup.txt").write_text("")
         assert (await bench.finish(kept)).output == {"a": "paid"}
         assert set(await faults(bench, kept)) == {("a", "unstarted")}
         assert (await bench.client.verify(kept)).verdict == "complete"
