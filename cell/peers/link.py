@@ -28,7 +28,7 @@ from cellmesh.cell.peers.messages import (
 from cellmesh.cell.peers.relay import StoreRelay
 from cellmesh.cell.sharing.fair_queue import Holdings
 from cellmesh.cell.sharing.peer_demand import Demand
-from cellmesh.cell.worker.dispatcher import lost
+from cellmesh.cell.worker.handles import lost
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.driver.ports import Job
 from cellmesh.coordinator.runs import clock

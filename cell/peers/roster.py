@@ -79,11 +79,11 @@ class Roster:
         if not believed and item.key in self._links:  # Its certificate has expired, or was revoked.
             link = self._links[item.key][0]
             link.update(replace(link.member, draining=True))
-            self._dispatcher.touch(link.member.lease)
+            self._dispatcher.rankings.touch(link.member.lease)
         for lease, (member, candidate) in believed.items():
             if item.key in self._links:
                 self._links[item.key][0].update(member)
-                self._dispatcher.touch(lease)
+                self._dispatcher.rankings.touch(lease)
             elif member.url is not None and lease != self._caller.lease:
                 link = self._dispatcher.worker_handles[lease] = Link(self._caller, member, candidate)
                 self._links[item.key] = link, candidate

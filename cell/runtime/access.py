@@ -51,5 +51,6 @@ async def follow(storage: Storage, dispatcher: Dispatcher) -> None:
 
 
 def _tell(dispatcher: Dispatcher, items: Iterable[Item], storage: Storage) -> None:
-    dispatcher.known = [cell for item in items for _, cell in believed([item], storage.trust).values()]
+    known = [cell for item in items for _, cell in believed([item], storage.trust).values()]
+    dispatcher.rankings.known = known
     dispatcher.serve()

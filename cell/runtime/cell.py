@@ -243,7 +243,7 @@ class Cell:
             async with aclosing(storage.store.watch(service_folder.CLAIM)) as watch:
                 async for changes in watch:
                     claim = service_folder.decode(changes.items.get(service_folder.CLAIM))
-                    session.dispatcher.prefer_folder(None if claim is None else claim.folder)
+                    session.dispatcher.rankings.prefer_folder(None if claim is None else claim.folder)
 
     async def _follow_keys(self, storage: Storage, _: object) -> None:
         """A rotation waits for what the cell says of its keys. Raises `Locked` if it has missed one."""

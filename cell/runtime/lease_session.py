@@ -19,7 +19,8 @@ from cellmesh.cell.recording.recorder import Recorder
 from cellmesh.cell.runtime import access
 from cellmesh.cell.runtime.membership import Membership
 from cellmesh.cell.sharing.limiter import Limits
-from cellmesh.cell.worker.dispatcher import Dispatcher, LocalHandle
+from cellmesh.cell.worker.dispatcher import Dispatcher
+from cellmesh.cell.worker.handles import LocalHandle
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.driver.coordinator import Coordinator
@@ -140,7 +141,7 @@ class LeaseSession:
         holders = [cell for cell in cells if cell.has(offer)]
         if not holders or any(permits(cell.access, offer, tenant, None) for cell in holders):
             return bool(holders)
-        known = self.dispatcher.known
+        known = self.dispatcher.rankings.known
         return not any(cell.has(offer) and permits(cell.access, offer, tenant, None) for cell in known)
 
     async def serve(self, background_tasks: Sequence[BackgroundTask]) -> None:

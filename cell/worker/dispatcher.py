@@ -9,106 +9,24 @@ import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from cellmesh.cell.home.service_folder import FolderId
 from cellmesh.cell.sharing.fair_queue import FairQueue, Holdings, Party, Rank
 from cellmesh.cell.sharing.limiter import Limits, Permit
 from cellmesh.cell.sharing.peer_demand import MAX_LISTED_RUNS, Demand, PeerDemand
-from cellmesh.cell.worker.members import Member
+from cellmesh.cell.worker.handles import Handle, WorkerHandle, lost
+from cellmesh.cell.worker.rankings import Cells, Rankings
 from cellmesh.cell.worker.step_times import StepTimes
-from cellmesh.cell.worker.worker import Worker
-from cellmesh.coordinator.core.reports import closing
 from cellmesh.coordinator.core.requests import Placed
 from cellmesh.coordinator.driver.lockstep import Lockstep
 from cellmesh.coordinator.driver.ports import Assignment, Claimant, Job
-from cellmesh.coordinator.runs import clock
-from cellmesh.dsl.model import ERROR
-from cellmesh.executors.machine import Fault, Result
+from cellmesh.executors.machine import Fault
 from cellmesh.journal.records import Kind, Record
-from cellmesh.placement.ladder import Candidate, Choice, Requirements, Rung, choose
-from cellmesh.placement.ranking import Ranking
+from cellmesh.placement.ladder import Requirements
 
 KEPT_NEEDS = 10_000
-KEPT_RANKINGS = 1_000
-AVOID_SECONDS = 300.0
-"""Several of a step's longest pauses, so that the other cells get their turns."""
 
 log = logging.getLogger("cellmesh")
-
-
-class Handle(Protocol):
-    """A started job. The methods are those of its reservation."""
-
-    @property
-    def seconds(self) -> float:
-        """How long its call took. Infinite if that is not known."""
-
-    def stop(self) -> None: ...
-
-    def release(self) -> None: ...
-
-    def detach(self) -> None: ...
-
-
-class WorkerHandle(Protocol):
-    """A cell that this one can give jobs to."""
-
-    @property
-    def member(self) -> Member: ...
-
-    @property
-    def reachable(self) -> bool:
-        """False while jobs can get there only through the store."""
-
-    @property
-    def given(self) -> int:
-        """How many of this cell's jobs a peer has."""
-
-    @property
-    def held(self) -> Holdings:
-        """Who has its slots."""
-
-    def ask(self) -> None:
-        """More runs wait for its slots than it was last told of."""
-
-    def refuses(self, need: Requirements) -> bool:
-        """It has turned such a job down, whatever its member record says."""
-
-    def candidate(self, reserved: int) -> Candidate:
-        """With its load as it is known here, counting jobs that have a slot there but are not started."""
-
-    def start(self, job: Job, report: Callable[[Record], None], stopping: bool) -> Handle: ...
-
-
-class LocalHandle:
-    reachable = True
-    given = 0
-
-    def __init__(self, member: Member, candidate: Candidate, worker: Worker) -> None:
-        self.member, self._candidate, self._worker = member, candidate, worker
-        self.held = Holdings()
-
-    def ask(self) -> None:
-        pass
-
-    def refuses(self, need: Requirements) -> bool:
-        return False
-
-    def candidate(self, reserved: int) -> Candidate:
-        busy = self._worker.busy + reserved
-        return replace(self._candidate, busy=busy, ours=busy)
-
-    def start(self, job: Job, report: Callable[[Record], None], stopping: bool) -> Handle:
-        return self._worker.start(job, report, stopping)
-
-
-def lost(job: Job, cell: str, how: str = "was lost while it had the step") -> Record:
-    """The coordinator's word that no receipt will come for an attempt."""
-    result = Result(None, ERROR, Fault.LOST, f"the cell {cell} {how}")
-    return closing(result, clock.now(), job.path, job.attempt, cell, unreported=True)
 
 
 class Claim:
@@ -149,7 +67,7 @@ class Claim:
         dispatcher, lease = self._dispatcher, slot.assignment.lease
         dispatcher.reserved[lease] += 1
         if slot.cell is not dispatcher.own:  # Its own load is read anew for every ranking.
-            dispatcher.touch(lease)
+            dispatcher.rankings.touch(lease)
         self._count(slot.cell)
         if self.times is not None:
             self.times.placed(self)
@@ -160,7 +78,7 @@ class Claim:
         self._unreserve()
         dispatcher, lease = self._dispatcher, assignment.lease
         if (worker_handle := dispatcher.worker_handles.get(lease)) is not dispatcher.own:
-            dispatcher.touch(lease)
+            dispatcher.rankings.touch(lease)
         if worker_handle is None:
             dispatcher.sought.setdefault(lease, {})[self] = job, report
             dispatcher.seeking.set()
@@ -193,7 +111,7 @@ class Claim:
         self.release_permit()
         self._uncount()
         if self.assignment is not None:
-            self._dispatcher.touch(self.assignment.lease)
+            self._dispatcher.rankings.touch(self.assignment.lease)
         if self._handle is None:
             self._withdraw()
         else:
@@ -209,7 +127,7 @@ class Claim:
         if self.times is not None and self._handle is not None and record.kind is Kind.COMPLETED:
             self.times.completed(self._handle.seconds)
         elif self.assignment is not None and (record.detail or {}).get("fault") == Fault.UNSTARTED:
-            self._dispatcher.avoid(self.assignment.lease, self.need)
+            self._dispatcher.rankings.avoid(self.assignment.lease, self.need)
         report(record)
 
     def _count(self, cell: WorkerHandle) -> None:
@@ -253,33 +171,16 @@ class _Line:
         """The full cells that it waits for."""
 
 
-class _Cells:
-    """The cells for one need, as of the dispatcher's change with the number `seen`."""
-
-    def __init__(self, choice: Choice, ranking: Ranking, handles: dict[str, WorkerHandle], seen: int) -> None:
-        self.ranking, self.summary = ranking, choice.summary
-        self.handles, self.seen = handles, seen
-        self.equipped = [handles[cell.name] for cell in choice.best_equipped()]
-        self.standings: dict[int, tuple[bool, bool]] = {}
-        """By lease. If one changes, they are all ranked again."""
-
-
-def _standing(cell: WorkerHandle, need: Requirements) -> tuple[bool, bool]:
-    """Whether it is willing, and whether it is reachable."""
-    return not (cell.member.draining or cell.refuses(need)), cell.reachable
-
-
 class Dispatcher:
     def __init__(self, own: WorkerHandle, levels: Sequence[str], limits: Limits) -> None:
-        self.own, self._levels, self.limits = own, levels, limits
+        self.own, self.limits = own, limits
         self.worker_handles: dict[int, WorkerHandle] = {own.member.lease: own}
-        """By lease. `serve` must be called after one comes or goes, and `touch` after one changes."""
+        """By lease. `serve` must be called after one comes or goes, and `changed` after one changes."""
         self.reserved: Counter[int] = Counter()
+        self.rankings = Rankings(own, self.worker_handles, self.reserved, levels, self.serve)
         self.sought: dict[int, dict[Claim, tuple[Job, Callable[[Record], None]]]] = {}
         """By lease, the jobs of cells that have no worker handle. `seeking` is set while there are any."""
         self.seeking = asyncio.Event()
-        self.known: list[Candidate] = []
-        """Every cell as it last joined, live or not."""
         self.closed = False
         """No more slots are given out."""
         self.served: dict[str, int] = {}
@@ -289,16 +190,7 @@ class Dispatcher:
         self._lines: OrderedDict[Requirements, _Line] = OrderedDict()
         self._fitting: set[Requirements] = set()
         """Needs that this cell is known to meet."""
-        self._avoided: dict[Requirements, set[int]] = {}
-        """The leases of the cells that could not start a step with the need."""
-        self._folder: FolderId | None = None
-        """The one that has the built-in database and bucket, as far as is known here."""
-        self._cells: dict[tuple[Requirements, int], _Cells] = {}
-        """By need and size of batch."""
         self._times = lru_cache(KEPT_NEEDS)(lambda need, node: StepTimes())
-        self._changes = 0
-        self._touched: OrderedDict[int, int] = OrderedDict()
-        """By lease and in order, the number of each cell's last change."""
         self._own_slot = _Slot(
             own, Assignment(own.member.name, own.member.lease, {"lease": own.member.lease})
         )
@@ -311,7 +203,7 @@ class Dispatcher:
         if len(self.worker_handles) > 1 and not (need.gpu or need.model):  # Their work may look like waiting.
             claim.times = self._times(need, step.path[-1][0])
         lacks_permit = self.limits.declared and self._lacks_permit(claim)
-        if lacks_permit and (found := self._ranked(need).ranking).ranked and found.need == need:
+        if lacks_permit and (found := self.rankings.of(need).ranking).ranked and found.need == need:
             self._await_permit(claim)
         else:
             self._enqueue(claim)
@@ -358,32 +250,6 @@ class Dispatcher:
             elif claim.assignment is not None:
                 report(lost(job, claim.assignment.cell))
 
-    def avoid(self, lease: int, need: Requirements) -> None:
-        """For a while, such steps go to the other cells that fit. When all have failed, it begins anew."""
-
-        def forget() -> None:
-            del self._avoided[need]
-            self._cells.clear()
-            self.serve()
-
-        if need not in self._avoided:
-            asyncio.get_running_loop().call_later(AVOID_SECONDS, forget)
-        self._avoided.setdefault(need, set()).add(lease)
-        self._cells.clear()
-
-    def prefer_folder(self, folder: FolderId | None) -> None:
-        self._folder = folder
-        self._cells.clear()
-        self.serve()
-
-    def _has_folder(self, member: Member, offer: str | None) -> bool:
-        """Until one is claimed, any that peers can reach will do. The cell checks before it opens a file."""
-        if offer is None or offer not in member.folders:
-            return True
-        if self._folder is None:
-            return member.url is not None and member.folders[offer] is not None
-        return member.folders[offer] == self._folder
-
     def freed(self, lockstep: Lockstep) -> None:
         """An attempt here has ended. Its slot is given out once its run no longer counts as the holder.
 
@@ -393,15 +259,9 @@ class Dispatcher:
             self._serving_soon = True
             lockstep.add(self.serve)
 
-    def touch(self, lease: int) -> None:
-        """A cell's load has changed, or whether it is willing or reachable."""
-        self._changes += 1
-        self._touched[lease] = self._changes
-        self._touched.move_to_end(lease)
-
     def changed(self, lease: int) -> None:
-        """As `touch`, when it may have a free slot now."""
-        self.touch(lease)
+        """A cell may have a free slot now."""
+        self.rankings.touch(lease)
         self.serve()
 
     def serve(self) -> None:
@@ -473,8 +333,7 @@ class Dispatcher:
 
     def _meet_cells(self) -> None:
         self._leases = set(self.worker_handles)
-        self._cells.clear()
-        self._touched.clear()
+        self.rankings.clear()
         self.limits.declare(worker_handle.member.limits for worker_handle in self.worker_handles.values())
 
     def _lacks_permit(self, claim: Claim) -> bool:
@@ -492,69 +351,6 @@ class Dispatcher:
     def _is_full(self) -> bool:
         return self.own.candidate(self.reserved[self.own.member.lease]).full
 
-    def _ranked(self, need: Requirements, batch: int = 1) -> _Cells:
-        """Only the cells that have changed since the last time are looked at again."""
-        key = need, batch
-        if (cells := self._cells.get(key)) is not None and self._catch_up(cells, need):
-            return cells
-        self._cells.pop(key, None)
-        choice, handles = self._choose(need)
-        cells = _Cells(choice, Ranking(choice, self.own.member.name, batch), handles, self._changes)
-        # What happens to a step that no live cell allows depends on the absent ones too.
-        if choice.need is need and (choice.ranked or Rung.ALLOW not in choice.excluded.values()):
-            if len(self._cells) >= KEPT_RANKINGS:
-                del self._cells[next(iter(self._cells))]
-            cells.standings = {lease: _standing(cell, need) for lease, cell in self.worker_handles.items()}
-            self._cells[key] = cells
-        return cells
-
-    def _catch_up(self, cells: _Cells, need: Requirements) -> bool:
-        """False if more than loads has changed."""
-        self.touch(self.own.member.lease)  # Peers change its load too.
-        for lease, change in reversed(self._touched.items()):
-            if change <= cells.seen:
-                break
-            if (cell := self.worker_handles.get(lease)) is None:
-                continue
-            if _standing(cell, need) != cells.standings.get(lease):
-                return False
-            if cells.handles.get(cell.member.name) is cell:
-                cells.ranking.move(cell.candidate(self.reserved[lease]))
-        cells.seen = self._changes
-        return True
-
-    def _choose(self, need: Requirements) -> tuple[Choice, dict[str, WorkerHandle]]:
-        """A cell that only the store can reach gets a job only if no other is as well equipped for it."""
-        home = self.own.member.name
-        willing = (cell for cell in self.worker_handles.values() if _standing(cell, need)[0])
-        worker_handles = {cell.member.name: cell for cell in willing} | {home: self.own}
-        cells = [
-            worker_handle.candidate(self.reserved[worker_handle.member.lease])
-            for worker_handle in worker_handles.values()
-        ]
-        holders = [cell for cell in cells if self._has_folder(worker_handles[cell.name].member, need.offer)]
-        # If none fits, another cell gets the step, and says in the journal why it cannot start.
-        if len(holders) < len(cells) and choose(need, holders, self._levels).ranked:
-            cells = holders
-        if avoided := self._avoided.get(need):
-            others = [cell for cell in cells if worker_handles[cell.name].member.lease not in avoided]
-            if choose(need, others, self._levels).ranked:
-                cells = others
-            else:
-                avoided.clear()
-        choice = choose(need, cells, self._levels, home)
-        forbidden = not choice.ranked and Rung.ALLOW in choice.excluded.values()
-        if forbidden and not choose(need, self.known, self._levels).ranked:
-            # No cell that allows it is merely away, so one that forbids it gets the job, and refuses it.
-            need = need.asked_by(None)
-            choice = choose(need, cells, self._levels, home)
-        near = [cell for cell in cells if worker_handles[cell.name].reachable]
-        if len(near) < len(cells) and any(
-            worker_handles[cell.name].reachable for cell in choice.best_equipped()
-        ):
-            choice = choose(need, near, self._levels, home)
-        return choice, worker_handles
-
     def _free_slot(self, need: Requirements, batch: int = 1) -> _Slot | None:
         """Also notes in the need's line what it waits for."""
         if self.closed:
@@ -562,7 +358,7 @@ class Dispatcher:
         alone = len(self.worker_handles) == 1
         if alone and need in self._fitting:  # There is nothing to rank.
             return None if self._is_full() else self._own_slot
-        cells = self._ranked(need, batch)
+        cells = self.rankings.of(need, batch)
         ranked, allowed = cells.ranking.ranked, cells.ranking.need == need
         if alone and ranked and allowed and len(self._fitting) < KEPT_NEEDS:
             self._fitting.add(need)
@@ -577,7 +373,7 @@ class Dispatcher:
         detail = {"lease": cell.member.lease, **cells.ranking.reasons()}
         return _Slot(cell, Assignment(cell.member.name, cell.member.lease, detail, objects), allowed)
 
-    def _note(self, line: _Line, cells: _Cells, free: bool) -> None:
+    def _note(self, line: _Line, cells: Cells, free: bool) -> None:
         if line.stranded != (not cells.ranking.ranked):
             line.stranded = not line.stranded
             if line.stranded:

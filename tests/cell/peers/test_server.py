@@ -12,7 +12,8 @@ from cellmesh.cell.peers.server import PeerServer
 from cellmesh.cell.recording.recorder import Recorder
 from cellmesh.cell.sharing.limiter import Limits
 from cellmesh.cell.worker import members
-from cellmesh.cell.worker.dispatcher import Dispatcher, LocalHandle
+from cellmesh.cell.worker.dispatcher import Dispatcher
+from cellmesh.cell.worker.handles import LocalHandle
 from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.worker import Worker
 from cellmesh.coordinator.driver.ports import Job

@@ -103,7 +103,7 @@ def test_a_kept_ranking_gives_what_a_new_one_would(seed):
         peer.refused = {need} if draw.random() < 0.1 else set()
         kept.changed(peer.member.lease)
         new = dispatcher_of(*peers, home=home)
-        new.reserved = kept.reserved.copy()
+        new.reserved.update(kept.reserved)
         claims.append(claim := kept.reserve(need, STEP, lambda: None))
         assert claim.assignment == new.reserve(need, STEP, lambda: None).assignment
         if claim.assignment is None:
@@ -290,12 +290,12 @@ def test_a_burst_after_four_seconds_spreads_however_many_steps_came_before(pause
 
 
 async def test_cells_that_cannot_start_a_step_get_it_in_turn_and_are_forgiven(monkeypatch):
-    monkeypatch.setattr("cellmesh.cell.worker.dispatcher.AVOID_SECONDS", 0)
+    monkeypatch.setattr("cellmesh.cell.worker.rankings.AVOID_SECONDS", 0)
     dispatcher, chosen = dispatcher_of(Peer(1, "dear", cost=9), home=Peer(0, "home")), []
     for _ in range(3):
         claim = dispatcher.reserve(NEED, STEP, lambda: None)
         chosen.append(claim.assignment.cell)
-        dispatcher.avoid(claim.assignment.lease, NEED)
+        dispatcher.rankings.avoid(claim.assignment.lease, NEED)
         claim.release()
     assert chosen == ["home", "dear", "home"]
     assert place(dispatcher, replace(NEED, gpu=True)) == "home"
