@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from statistics import mean, quantiles
@@ -23,13 +24,13 @@ import uvloop
 import cellmesh
 from bench.rig import print_table
 from cellmesh.cell.home.connect import ledger_identity
-from cellmesh.coordinator.ledger.sequencer import keep_sequencing
+from cellmesh.coordinator.ledger.sequencer import keep_sequencing, move_full_tiles
 from cellmesh.coordinator.lifecycle.archive import keep_archiving
 from cellmesh.coordinator.lifecycle.cold_records import RUNS_PER_STEP
 from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
 from cellmesh.coordinator.runs import clock, keys, volumes
-from cellmesh.coordinator.runs.background import repeatedly
+from cellmesh.coordinator.runs.background import exhaust, repeatedly
 from cellmesh.journal.certificates import Identity
 from cellmesh.journal.store.contract import Blobs, Store, scan
 from tests.support.etcd import Etcd
@@ -132,13 +133,15 @@ async def alone(mesh: Upkeep, etcd: Etcd, runs: int, logs: bool, cold: bool) -> 
     jobs = {"making runs": await measured(make_runs(mesh, islice(count(), runs), logs, ids))}
     await report_size("finished", mesh, etcd, runs)
     jobs["the ledger"] = await measured(mesh.checkpoint())
+    await move_full_tiles(mesh.storage)
     jobs["archiving"] = await measured(mesh.archive())
     await require_gone(mesh, keys.SEALED)
     await report_size("archived", mesh, etcd, runs)
     later, store = clock.now() + 8 * DAY, mesh.storage.store
     if cold:
         await report_reads(mesh, ids)
-        jobs["moving records out"] = await measured(store.mover.move(0, min(runs, RUNS_PER_STEP)))
+        step = partial(store.mover.move, 0, min(runs, RUNS_PER_STEP))
+        jobs["moving records out"] = await measured(exhaust(step))
         await report_size("cold", mesh, etcd, runs)
         await report_reads(mesh, ids)
         await store.mover.purge()

@@ -28,7 +28,7 @@ from cellmesh.coordinator.ledger.tiles import (
     unpack_tile,
 )
 from cellmesh.coordinator.runs import keys
-from cellmesh.coordinator.runs.background import led, repeatedly, turn
+from cellmesh.coordinator.runs.background import exhaust, led, repeatedly, turn
 from cellmesh.coordinator.runs.batches import Change, batches, commit_each, each, paced
 from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.session import CellSession
@@ -54,8 +54,6 @@ from cellmesh.journal.store.contract import (
 SEQUENCERS = "sequencer/"
 """On their leases, the serving cells that have a ledger key."""
 ROUND_SECONDS = 1.0
-TURN_SECONDS = 5.0
-"""However long the queue is, a checkpoint is signed this often."""
 LEASE_SECONDS = 20.0
 """Of a process that is no cell. It takes a new lease for each turn."""
 WAIT_SECONDS = 30.0
@@ -74,11 +72,14 @@ async def keep_sequencing(storage: Storage, session: CellSession, identity: Iden
         listing = Put(f"{SEQUENCERS}{session.lease}", b"", session.lease)
         await retrying(lambda: storage.store.commit([listing]))
 
-    async def round_() -> None:
-        while await waiting() is not None and await sequence(storage, identity, session.lease):
-            pass
+    async def portion() -> bool:
+        if await waiting() is None:
+            return False
+        more = await sequence(storage, identity, session.lease)
+        await move_full_tiles(storage)
+        return more
 
-    await repeatedly("the ledger", ROUND_SECONDS, led(session, "ledger", waiting, round_))
+    await repeatedly("the ledger", ROUND_SECONDS, led(session, "ledger", waiting, partial(exhaust, portion)))
 
 
 async def is_served(storage: Storage) -> bool:
@@ -86,7 +87,7 @@ async def is_served(storage: Storage) -> bool:
     return bool((await storage.store.range(SEQUENCERS, limit=1)).items)
 
 
-async def checkpoint(storage: Storage, identity: Identity | None, *, move_tiles: bool = True) -> Latest:
+async def checkpoint(storage: Storage, identity: Identity | None) -> Latest:
     """A checkpoint over all that was queued before the call. Without a key, a cell must sign it."""
     store = storage.store
     began = (await store.range(keys.LEAVES, limit=1)).revision
@@ -105,28 +106,19 @@ async def checkpoint(storage: Storage, identity: Identity | None, *, move_tiles:
                 "run this in a home that has the ledger's key or root.key, or start a cell that has one"
             )
         if identity is not None:
-            await _sequence_alone(storage, identity, move_tiles)
+            await _sequence_alone(storage, identity)
         if (await read_head(store))[1] == revision:
             await asyncio.sleep(POLL_SECONDS)
 
 
-async def sequence(
-    storage: Storage, identity: Identity, lease: int, most: int | None = None, *, move_tiles: bool = True
-) -> bool:
-    """Take one turn, if it is free. True if that ended before the queue did. Raises `Untrusted`.
-
-    With `most` it adds one page, of no more leaves than that.
-    """
+async def sequence(storage: Storage, identity: Identity, lease: int, leaves: int = LEAVES_PER_PAGE) -> bool:
+    """Add at most so many and sign, if the turn is free. True if more are waiting. Raises `Untrusted`."""
     storage.trust.check(identity.certificate_bytes)
-    store, more = storage.store, True
+    store = storage.store
     async with turn(store, "ledger", lease) as ours:
         if ours is None:
             return False
-        until = time.monotonic() + TURN_SECONDS
-        while more and time.monotonic() < until:
-            more = await _add(storage, ours, min(most or LEAVES_PER_PAGE, LEAVES_PER_PAGE))
-            if most is not None:
-                break
+        more = await _add(storage, ours, min(leaves, LEAVES_PER_PAGE))
         head, revision = await read_head(store)
         if not head.covering(head.frontier.size, storage.trust):
             size, certificate = head.frontier.size, identity.certificate_bytes
@@ -135,9 +127,6 @@ async def sequence(
             if head.latest is None or head.latest.certificate != certificate:
                 writes.append(Put(keys.LEDGER_SIGNERS + identity.id.hex(), certificate))
             await store.commit(writes, [ours, Modified(keys.LEDGER_HEAD, revision), _NONE_PLACING])
-        with suppress(Unavailable):  # They serve as well from the store, until a later turn.
-            if move_tiles and head.frontier.size >= TILE_WIDTH and await storage.blobs.shared():
-                await _move_full_tiles(storage)
     return more
 
 
@@ -157,11 +146,11 @@ async def _has_leaves_from(storage: Storage, revision: int) -> bool:
     return False
 
 
-async def _sequence_alone(storage: Storage, identity: Identity, move_tiles: bool) -> None:
+async def _sequence_alone(storage: Storage, identity: Identity) -> None:
     lease = await storage.store.grant(LEASE_SECONDS)
     try:
         with suppress(LeaseEnded):
-            await sequence(storage, identity, lease.id, move_tiles=move_tiles)
+            await sequence(storage, identity, lease.id)
     finally:
         with suppress(StoreError):  # It expires by itself.
             await lease.revoke()
@@ -219,7 +208,7 @@ async def _grow(storage: Storage, frontier: Frontier, queued: list[Item]) -> tup
     return frontier, [Put(keys.tile(*tile), pack_tile(items)) for tile, items in tiles.items()]
 
 
-async def _move_full_tiles(storage: Storage) -> None:
+async def move_full_tiles(storage: Storage) -> None:
     """They are committed and final, so whoever writes one writes the same bytes."""
 
     async def move(item: Item) -> None:
@@ -227,5 +216,7 @@ async def _move_full_tiles(storage: Storage) -> None:
         await storage.store.commit([Delete(item.key)])
 
     full = (it async for it in scan(storage.store, keys.TILES) if len(unpack_tile(it.value)) == TILE_WIDTH)
-    async for some in batches(full, BLOBS_AT_ONCE):
-        await each(move, some)
+    with suppress(Unavailable):  # They serve as well from the store, until a later turn.
+        async for some in batches(full, BLOBS_AT_ONCE):
+            if some and await storage.blobs.shared():
+                await each(move, some)

@@ -11,7 +11,7 @@ from functools import partial
 from cellmesh.coordinator.lifecycle.short_runs import ShortRuns
 from cellmesh.coordinator.lifecycle.tidying import leaving_the_store, tidy, tidy_all, unchanged
 from cellmesh.coordinator.runs import attributes, data_keys, keys, summaries
-from cellmesh.coordinator.runs.background import led, repeatedly, turn
+from cellmesh.coordinator.runs.background import exhaust, led, repeatedly, turn
 from cellmesh.coordinator.runs.batches import chunks, each, isolating, limited
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
@@ -66,46 +66,33 @@ class Archiver:
         self._long_runs = asyncio.Semaphore(LONG_RUNS_AT_ONCE)
 
     async def round(self) -> None:
-        """Go once through the runs that wait."""
-        self._forgive()
-        store = self._storage.store
-        if not (await store.range(keys.SEALED, limit=1)).items or not await self._storage.blobs.shared():
-            return
-        shares = random.sample(keys.SHARES, len(keys.SHARES))
-        pages = zip(shares, await each(lambda share: self._next(share, None), shares), strict=True)
-        waiting = {share: len(page) for share, page in pages if page}
-        # A backlog is taken a share at a time, which leaves the others to other cells.
-        await each(self._take_turn, [share for share, count in waiting.items() if count <= RUNS_PER_BATCH])
-        for share in (share for share, count in waiting.items() if count > RUNS_PER_BATCH):
-            await self._take_turn(share)
+        await exhaust(self.portion)
 
-    async def portion(self, runs: int) -> bool:
-        """In place of a round, archive at most about so many. True if it got on, and more are waiting."""
-        self._forgive()
-        most = -(-runs // len(keys.SHARES))
-
-        async def take(share: str) -> bool:
-            if not await self._next(share, None):
-                return False
-            async with turn(self._storage.store, share, self._session.lease) as ours:
-                waiting = [] if ours is None else await self._next(share, None)
-                # By chance, since the next process would not know which of the first it must pass over.
-                chosen = sorted(random.sample(waiting, min(most, len(waiting))), key=lambda item: item.key)
-                await self._process(chosen)
-            return len(waiting) > most and any(item.key not in self._passed_over for item in chosen)
-
-        return any(await each(take, keys.SHARES))
-
-    def _forgive(self) -> None:
+    async def portion(self, runs: int = RUNS_PER_PAGE * len(keys.SHARES)) -> bool:
+        """Archive at most about so many. True if it got on, and more are waiting."""
         if time.monotonic() > self._since + PASS_OVER_SECONDS:
             self._passed_over, self._since = set(), time.monotonic()
+        store, most = self._storage.store, -(-runs // len(keys.SHARES))
+        if not (await store.range(keys.SEALED, limit=1)).items or not await self._storage.blobs.shared():
+            return False
+        shares, take = random.sample(keys.SHARES, len(keys.SHARES)), partial(self._take_turn, most=most)
+        pages = zip(shares, await each(self._next, shares), strict=True)
+        waiting = {share: min(len(page), most) for share, page in pages if page}
+        # A backlog is taken a share at a time, which leaves the others to other cells.
+        more = await each(take, [share for share, count in waiting.items() if count <= RUNS_PER_BATCH])
+        more += [await take(share) for share, count in waiting.items() if count > RUNS_PER_BATCH]
+        return any(more)
 
-    async def _take_turn(self, share: str) -> None:
+    async def _take_turn(self, share: str, most: int) -> bool:
         async with turn(self._storage.store, share, self._session.lease) as ours:
-            if ours is not None:
-                await self._work_through(share)
+            waiting = [] if ours is None else await self._next(share)
+            # By chance, since the next process would not know which of the first it must pass over.
+            chosen = sorted(random.sample(waiting, min(most, len(waiting))), key=lambda item: item.key)
+            got_on = any(await each(self._process, chunks(chosen, RUNS_PER_BATCH)))
+        return got_on and (len(waiting) > most or len(waiting) == RUNS_PER_PAGE)
 
-    async def _next(self, share: str, after: str | None) -> list[Item]:
+    async def _next(self, share: str) -> list[Item]:
+        after = None
         while True:
             page = await self._storage.store.range(share, after=after, limit=RUNS_PER_PAGE)
             waiting = [item for item in page.items if item.key not in self._passed_over]
@@ -113,16 +100,8 @@ class Archiver:
                 return waiting
             after = page.items[-1].key
 
-    async def _work_through(self, share: str) -> None:
-        """It stops at the first page that is not full, so that a busy share does not starve the others."""
-        after = None
-        while waiting := await self._next(share, after):
-            await each(self._process, chunks(waiting, RUNS_PER_BATCH))
-            if len(waiting) < RUNS_PER_PAGE or not await self._storage.blobs.shared():
-                return
-            after = waiting[-1].key
-
-    async def _process(self, batch: Sequence[Item]) -> None:
+    async def _process(self, batch: Sequence[Item]) -> bool:
+        """Whether any run has left the store."""
         storage = self._storage
         interrupted = [
             (keys.sealed_run(queued.key), queued.modified) for queued in batch if keys.needs_tidying(queued)
@@ -133,6 +112,7 @@ class Archiver:
         moved = list((await storage.archives.volumes.add(members)).items())
         moved += filter(None, await limited(self._move_alone, short.others, LONG_RUNS_AT_ONCE))
         await isolating(partial(tidy_all, storage), moved, self._put_off_tidying)
+        return bool(moved)
 
     async def _move_alone(self, queued: Item) -> tuple[str, int] | None:
         """Gives the run and the revision at which it left the store."""

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from cellmesh.coordinator.runs.background import led, repeatedly, turn
+from cellmesh.coordinator.runs.background import exhaust, led, repeatedly, turn
 from cellmesh.coordinator.runs.cold import history
 from cellmesh.coordinator.runs.cold.mover import NOTES
 from cellmesh.coordinator.runs.session import CellSession
@@ -24,7 +24,7 @@ async def keep_moving(storage: Storage, session: CellSession) -> None:
 
     async def round_() -> None:
         if await is_due(storage) and await storage.blobs.shared():
-            await move(storage, session)
+            await exhaust(partial(move, storage, session, RUNS_PER_STEP))
 
     async def first_change() -> Item | None:
         return next(iter((await storage.store.hot.range(NOTES, limit=1)).items), None)
@@ -40,17 +40,14 @@ async def is_due(storage: Storage) -> bool:
     return bool((await store.cold.current()).root.folder or await store.mover.has_more_than(KEPT_RUNS))
 
 
-async def move(storage: Storage, session: CellSession, most: int | None = None) -> bool:
-    """All that is due, or one step of `most` runs. True if more may be waiting."""
+async def move(storage: Storage, session: CellSession, runs: int) -> bool:
+    """One step of so many runs. True if more may be waiting."""
     store = storage.store
     async with turn(store, "cold", session.lease) as ours:
         if ours is not None:
             await history.caught_up(store.cold)
             await store.mover.flush()
-            if most is not None:
-                return bool(await store.mover.move(KEPT_RUNS, most, AGE_SECONDS, once=True))
-            while await store.mover.move(KEPT_RUNS, RUNS_PER_STEP, AGE_SECONDS):
-                await store.mover.flush()
+            return bool(await store.mover.move(KEPT_RUNS, runs, AGE_SECONDS))
     return False
 
 

@@ -1,4 +1,4 @@
-"""The background jobs of serving cells, done a portion at a time by a cell that has other priorities."""
+"""The background jobs of serving cells, done in smaller portions by a cell that has other priorities."""
 
 import logging
 import time
@@ -58,8 +58,10 @@ class Portions:
         storage = self._storage
         if await sequencer.first_waiting(storage) is None or (key := storage.ledger_key()) is None:
             return False
-        lease, leaves = self.session.lease, runs * LEAVES_PER_RUN
-        return await sequencer.sequence(storage, key, lease, leaves, move_tiles=await self._may_move())
+        more = await sequencer.sequence(storage, key, self.session.lease, runs * LEAVES_PER_RUN)
+        if await self._may_move():
+            await sequencer.move_full_tiles(storage)
+        return more
 
     async def _archive(self, runs: int) -> bool:
         waiting = await self._storage.store.range(keys.SEALED, limit=1)

@@ -15,7 +15,7 @@ from cellmesh.coordinator.ledger import export_pins
 from cellmesh.coordinator.lifecycle import removal, retention_policy, tidying
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, SET_AGAIN, Policy, Retention
 from cellmesh.coordinator.runs import clock, keys, volumes
-from cellmesh.coordinator.runs.background import repeatedly, turn
+from cellmesh.coordinator.runs.background import exhaust, repeatedly, turn
 from cellmesh.coordinator.runs.batches import Change, batches, commit_each, get_each, isolating, limited
 from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE, STRANGERS
 from cellmesh.coordinator.runs.inboxes import Sent
@@ -32,8 +32,8 @@ STRANGER_WINDOW = DAY // 24
 ROUND_SECONDS = 60.0
 KEYS_AT_ONCE = 500
 DROPS_AT_ONCE = 100_000
-"""Runs are deleted in the order of their starts, but share volumes by their ends. This many gather before any
-volume is written again, so that it is not written for each of its runs."""
+"""Runs are deleted in the order of their starts, but share volumes by their ends. This many of a share gather
+before any volume is written again, so that it is not written for each of its runs."""
 SWEPT = "swept"
 SHARES = {f"{SWEPT}-runs/{number}": share for number, share in enumerate(keys.SHARES)}
 """Cells do the parts of a sweep side by side: one for each share of the runs, and `SWEPT` for all else. A
@@ -54,11 +54,11 @@ class Left(Enum):
 
 async def keep_sweeping(storage: Storage, session: CellSession) -> None:
     """The job of every serving cell."""
-    await repeatedly("retention", ROUND_SECONDS, lambda: sweep_due(storage, session))
+    await repeatedly("retention", ROUND_SECONDS, lambda: exhaust(partial(sweep_due, storage, session)))
 
 
-async def sweep_due(storage: Storage, session: CellSession, most: int | None = None) -> bool:
-    """Whichever cell first finds a part of the sweep due does it. True if more than `most` runs were due."""
+async def sweep_due(storage: Storage, session: CellSession, runs: int = DROPS_AT_ONCE * len(SHARES)) -> bool:
+    """Whichever cell first finds a part of the sweep due does it. True if more than so many runs were due."""
     store, more = storage.store, False
 
     async def due(parts: Sequence[str]) -> list[str]:
@@ -75,15 +75,15 @@ async def sweep_due(storage: Storage, session: CellSession, most: int | None = N
     storage.newest_policy = policy.time
     shares = random.sample(list(SHARES), len(SHARES))
     # `SWEPT` cannot be done in portions, so it must not use up the time of a cell that is in a hurry.
-    parts = await due([SWEPT, *shares] if most is None else [*shares, SWEPT])
+    parts = await due([*shares, SWEPT])
     # A cell with another blob store would forget blobs that it has not deleted.
     if not parts or await storage.blobs.is_foreign():
         return False
-    each = most and -(-most // len(SHARES))
+    most = -(-runs // len(SHARES))
     for part in parts:
         async with turn(store, part, session.lease) as ours:
             if ours is not None and await due([part]):
-                left = await sweep(storage, policy.windows, clock.now(), unchanged, parts=[part], most=each)
+                left = await sweep(storage, policy.windows, clock.now(), unchanged, parts=[part], most=most)
                 if left is None:
                     done = Put(part, str(clock.now()).encode())
                     await store.commit([done, Delete(export_pins.PUT_OFF + part)])
@@ -106,7 +106,7 @@ async def sweep(
     now: int,
     *policy: Modified,
     parts: Collection[str] = (SWEPT, *SHARES),
-    most: int | None = None,
+    most: int = DROPS_AT_ONCE,
 ) -> Left | None:
     """Runs are deleted only while the `policy` condition holds, and no more than about `most`."""
     store = storage.store
@@ -221,7 +221,7 @@ async def _sweep_runs(
     now: int,
     policy: Sequence[Modified],
     shares: Mapping[str, str],
-    most: int | None,
+    most: int,
 ) -> Left | None:
     """Oldest first. A child goes only after its parent, whose bundle could not be verified without it."""
     store, cutoff = storage.store, now - round(days * DAY)
@@ -252,10 +252,10 @@ async def _sweep_runs(
         async for summary, item in _outlived(store, cutoff)
         if keys.sealed(summary.root or summary.id).startswith(tuple(shares.values()))
     )
-    async for batch in batches(ours, min(most or KEYS_AT_ONCE, KEYS_AT_ONCE)):
+    async for batch in batches(ours, min(most, KEYS_AT_ONCE)):
         if outcome or not batch:
             break
-        if most is not None and deleted >= most:
+        if deleted >= most:
             outcome = Left.PAST_ITS_PORTION
             break
         if await store.commit([], policy) is None:
@@ -268,9 +268,6 @@ async def _sweep_runs(
         while eldest := [run for run, (summary, _) in left.items() if summary.parent not in left]:
             free = await _free(store, in_force, [left.pop(run) for run in eldest])
             await isolating(remove, free, lambda run, error: _pass_over(run[1].key, error))
-        if len(dropped) >= DROPS_AT_ONCE:
-            await _purge(storage, dropped)
-            dropped.clear()
     await _purge(storage, dropped)
     return outcome or (Left.FOR_LATER if deleted < tried else None)
 

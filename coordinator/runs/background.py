@@ -31,6 +31,12 @@ async def repeatedly(what: str, seconds: float, round_: Callable[[], Awaitable[o
         await until_next_poll(seconds)
 
 
+async def exhaust(portion: Callable[[], Awaitable[object]]) -> None:
+    """Jobs work in portions, and say whether more is waiting. A serving cell does one after another."""
+    while await portion():
+        pass
+
+
 async def until_next_poll(seconds: float) -> None:
     """Sleep to the nearest tick. A process then wakes once for all of its polls, whose reads share a call."""
     if seconds >= TICK_SECONDS:

@@ -20,7 +20,7 @@ class ColdRecords(Scenario):
         }
 
     def background_tasks(self):
-        return [cold_records.keep_moving]
+        return [] if "upkeep" in self.world.features else [cold_records.keep_moving]
 
     async def act(self):
         """It lasts until they have moved, and so does the storm."""

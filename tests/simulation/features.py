@@ -20,8 +20,8 @@ FEATURES = {
     "meddling": 0.2,  # Cancels, pauses and variables.
     "migrations": 0.05,
     "snapshots": 0.35,  # Many are written, and old entries leave the store early.
-    "archive": 0.15,
-    "ledger": 0.08,
+    "archive": 0.13,
+    "ledger": 0.06,
     "tampering": 0.06,
     "rotation": 0.03,
     "administration": 0.03,
@@ -32,6 +32,7 @@ FEATURES = {
     "remotes": 0.035,
     "cold records": 0.03,
     "retention": 0.02,
+    "upkeep": 0.02,  # Cells archive, sweep and sequence as embedded ones do, in small portions.
 }
 """Each with its share of the seeds."""
 NEEDS = {
@@ -39,6 +40,7 @@ NEEDS = {
     "cold records": ("archive", "ledger"),
     "retention": ("archive", "ledger"),
     "administration": ("ledger",),
+    "upkeep": ("archive", "ledger"),
 }
 
 OF_MESSAGES = {

@@ -1,6 +1,7 @@
 """A root, a store and the machines that serve them."""
 
 import asyncio
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.remotes.settings import RemoteSettings
 from cellmesh.cell.runtime.cell import Cell
 from cellmesh.cell.runtime.membership import NameTaken
+from cellmesh.cell.runtime.upkeep import kept_up
 from cellmesh.coordinator.ledger import changes, sequencer
 from cellmesh.coordinator.lifecycle import admin_copies, archive
 from cellmesh.coordinator.plans import plans_for
@@ -54,9 +56,9 @@ class Mesh:
         features, tasks = self.world.features, [*background_tasks]
         if not features.isdisjoint(("administration", "schedules", "remotes")):
             tasks += [changes.keep_following, admin_copies.keep_copying]
-        if "archive" in features:
+        if "archive" in features and "upkeep" not in features:
             tasks.append(archive.keep_archiving)
-        if "ledger" in features:
+        if "ledger" in features and "upkeep" not in features:
             tasks.append(partial(sequencer.keep_sequencing, identity=self.ledger))
         self.hosts[name] = self.world.hosts[name] = Host(self, name, clearance, settings, tasks)
 
@@ -147,8 +149,10 @@ class Host:
         cell = Cell(
             home, self._config, storage, self.identity, skills, url=name, background_tasks=self._tasks
         )
+        if keeps_up := "upkeep" in world.features:
+            storage.ledger_key = lambda: self._mesh.ledger
         try:
-            async with cell.running():
+            async with cell.running(), kept_up(cell, home) if keeps_up else nullcontext():
                 self.cell = cell
                 ends = [asyncio.create_task(event.wait()) for event in (self.stopping, cell.stopped)]
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)

@@ -65,6 +65,14 @@ def _settings(world):
             "cellmesh.coordinator.runs.segments.TRIM_ENTRIES": choice((1, 8, 512)),
             "cellmesh.coordinator.runs.segments.PACK_SEGMENTS": choice((2, 90)),
         }
+    if "upkeep" in world.features:
+        chosen |= {
+            "cellmesh.cell.runtime.upkeep.IDLE_SECONDS": choice((0.0, 0.5)),
+            "cellmesh.cell.runtime.upkeep.OVERDUE_SECONDS": 0.5,
+            "cellmesh.cell.runtime.upkeep.OPEN_RUNS": 1,
+            "cellmesh.cell.runtime.upkeep.CLOSING_RUNS": 1,
+            "cellmesh.coordinator.lifecycle.portions.COLD_PER_RUN": 1,
+        }
     if "groups" in world.features:
         chosen["cellmesh.coordinator.driver.group_commit.GroupCommit.add"] = _patient(choice((0.1, 0.5)))
     if "slow" not in world.features:  # Less polling, and less waiting while cells poll.

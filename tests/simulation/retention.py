@@ -41,7 +41,7 @@ class Retention(Scenario):
         }
 
     def background_tasks(self):
-        return [self._sweep]
+        return [] if "upkeep" in self.world.features else [self._sweep]
 
     async def _sweep(self, storage, session):
         await self._wanted.wait()

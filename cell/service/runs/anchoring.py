@@ -47,7 +47,7 @@ class Anchoring:
                 if key is None and not await sequencer.is_served(storage):
                     return "neither this home nor a serving cell has the ledger's key"
                 # Tiles stay, since this process may have a blob store that the cells do not.
-                self._tree = DatingTree(storage, await sequencer.checkpoint(storage, key, move_tiles=False))
+                self._tree = DatingTree(storage, await sequencer.checkpoint(storage, key))
         except TimeoutError:
             return f"no checkpoint has covered it within {WAIT_SECONDS:g} s"
         except (StoreError, Malformed, Untrusted, HomeError) as error:

@@ -56,20 +56,15 @@ class Mover:
                 return True
         return False
 
-    async def move(self, keep: int, at_once: int, age_seconds: float = 0, *, once: bool = False) -> int:
-        """Move archived runs, oldest first and so many in a step, while `keep` stay. Gives their number."""
-        waiting, moved = list[str](), 0
+    async def move(self, keep: int, runs: int, age_seconds: float = 0) -> int:
+        """One step: so many of the oldest archived runs, if `keep` would stay. Gives how many have left."""
+        waiting = list[str]()
         young = keys.archived(first_id_at(clock.now() + 1 - round(age_seconds * 1000)))
         async for item in scan(self._hot, kinds.ARCHIVED):
             waiting.append(item.key.removeprefix(kinds.ARCHIVED))
-            if len(waiting) == keep + at_once:
-                if keys.archived(waiting[at_once - 1]) >= young:
-                    break
-                moved += await self._step(waiting[:at_once], [])
-                if once:
-                    break
-                del waiting[:at_once]
-        return moved
+            if len(waiting) == keep + runs:
+                return await self._step(waiting[:runs], []) if keys.archived(waiting[runs - 1]) < young else 0
+        return 0
 
     async def flush(self) -> None:
         """Move the changes to cold records that were made before the call."""

@@ -65,6 +65,7 @@ async def test_every_leaf_is_proven_across_tiles_of_every_height(mesh, monkeypat
     for first, last in (0, 1), (1, 16), (16, 17), (17, 64), (64, 150):
         leaves |= await queue(mesh, range(first, last))
         await mesh.checkpoint()
+        await sequencer.move_full_tiles(mesh.storage)
         current = await tiles.Tree.open(mesh.storage)
         for run, leaf in leaves.items():
             anchor = await current._prove(run, leaf)

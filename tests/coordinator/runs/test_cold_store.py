@@ -236,7 +236,7 @@ async def test_a_lookup_and_a_page_read_few_of_the_blocks(world, monkeypatch):
     monkeypatch.setattr(tier, "FIRST_LAYER_KEYS", 200)
     monkeypatch.setattr(tier, "GROWTH", 4)
     await world.finish(600)
-    assert await world.store.mover.move(0, 100) == 600
+    assert [await world.store.mover.move(0, 100) for _ in range(7)] == [100] * 6 + [0]
     await world.store.mover.purge()
     assert len(world.blobs.data) > 200 and len(world.store.cold.known.root.layers) == 3
     summary = summaries.decode(world.model[keys.summary(world.runs[300])])
