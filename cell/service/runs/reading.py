@@ -103,7 +103,9 @@ async def whole(call: Call, summary: Summary) -> Run:
         status = Status.PAUSED if projected.run.paused else Status.RUNNING
     status, children = await _with_children(call, status, projected, set())
     steps = views.steps_of(projected, cells, storage.trust.levels, children, call.drives(summary), limited)
-    steps = await with_absent_files(storage.store, summary, [member for member, _ in live], steps)
+    steps = await with_absent_files(
+        storage.store, projected.run, summary.offers, [member for member, _ in live], steps
+    )
     steps = await with_heartbeats(storage, summary.id, await with_higher_messages(storage, projected, steps))
     now = replace(
         summary,
