@@ -5,6 +5,8 @@ from typing import assert_never
 
 from msgspec import Struct
 
+from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.runs import admission_queues, envelopes, keys, summaries
 from cellmesh.coordinator.runs.storage import Storage
@@ -95,7 +97,12 @@ def due_before(run: Run, record: Record) -> Record | None:
     """A timer that fell due before the record was sent, and so goes first however late both are seen.
 
     It also goes before a queued result and an inbox's last look, since the answer to the record's
-    sender assumed that it had fired.
+    sender assumed that it had fired. Only an order or a variable for the whole run leaves the inbox its look.
     """
-    timer = run.first_timer()
-    return timer.record(record.time) if timer is not None and timer.deadline <= record.time else None
+    if (timer := run.first_timer()) is None or timer.deadline > record.time:
+        return None
+    if timer.kind is TimerKind.TIMEOUT and not record.path and record.kind is not Kind.MIGRATE:
+        waiting = run.request_at(timer.path)
+        if isinstance(waiting, WaitRequest) and waiting.subscription is not None:
+            return None
+    return timer.record(record.time)

@@ -7,6 +7,7 @@ answer out with the same core. Either way nothing is acknowledged that may still
 
 import asyncio
 import os
+from contextlib import nullcontext, suppress
 
 from msgspec import field
 from msgspec.structs import replace
@@ -20,7 +21,6 @@ from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.loading import Damaged, Loaded, load
 from cellmesh.coordinator.runs.snapshots import Snapshot
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.machine import Declined
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
@@ -79,13 +79,17 @@ async def _load_state(
     )
 
 
-async def post(storage: Storage, projected: ProjectedRun, record: Record) -> None:
-    """Returns once the record is sure to be journalled. Raises `Declined`. It changes `projected`."""
+async def post(storage: Storage, projected: ProjectedRun, record: Record) -> ProjectedRun:
+    """The run, once the record is sure to be journalled. Raises `Declined`. It changes `projected`."""
     run, store = projected.run.id, storage.store
     record = replace(record, payload=record.payload or b"null", salt=record.salt or os.urandom(SALT_SIZE))
     step = projected.run.request_at(record.path)
     deadline = step.deadline if isinstance(step, WaitRequest) else None
-    await offer(storage, projected, record)
+    # A refusal may rest on a timer that has not fired or a start that is still queued. Only mail settles it.
+    head = projected.head
+    is_forecast = not head.sealed and (head.seq < 0 or mail.due_before(projected.run, record))
+    with suppress(Declined) if is_forecast else nullcontext():
+        await offer(storage, projected, record)
     mail_item = await mail.delivery(storage, run, record)
     await store.commit([mail_item])
     pauses = backoff(FIRST_PAUSE, LONGEST_PAUSE)
@@ -93,7 +97,7 @@ async def post(storage: Storage, projected: ProjectedRun, record: Record) -> Non
         await asyncio.sleep(next(pauses))
     projected = await _load_state(storage, run, projected.snapshot)
     if record.salt in projected.delivered:
-        return
+        return projected
     if record.salt in projected.declined:
         raise projected.declined[record.salt]
     try:
@@ -105,20 +109,16 @@ async def post(storage: Storage, projected: ProjectedRun, record: Record) -> Non
     raise MovedOn("the run's coordinator did not accept it")
 
 
-async def pass_down(storage: Storage, parent: Summary) -> None:
-    """Send the runs below one the cancel or pause that its next coordinator will. That is safe to repeat."""
-    if not storage.keyring.holds(parent.level):
-        return
-    try:
-        run = (await load_state(storage, parent.id)).run
-    except (Damaged, Malformed):  # It is held for that, and sends them once it loads.
-        return
+async def pass_down(storage: Storage, run: Run) -> None:
+    """Send the runs below one the orders that its next coordinator will. That is safe to repeat."""
     for step in run.requests():
         if isinstance(step, ChildRequest) and (order := run.order_for(step, storage.clock.now())):
             found = await summaries.read(storage.store, step.detail.run)
             if found is not None and not (child := found[0]).status.final:
                 await storage.store.commit([await mail.delivery(storage, child.id, order, summary=child)])
-                await pass_down(storage, child)
+                if storage.keyring.holds(child.level):
+                    with suppress(Damaged, Malformed):  # It is held for that, and sends them once it loads.
+                        await pass_down(storage, (await load_state(storage, child.id)).run)
 
 
 async def offer(storage: Storage, loaded: Loaded, record: Record) -> None:

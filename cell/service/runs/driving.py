@@ -166,12 +166,12 @@ async def _require_room(call: Call, run: Summary) -> None:
 
 @handles
 async def cancel(call: Call, request: q.Cancel) -> Run:
-    summary, record = await call.summary(request.run), Record(Kind.CANCEL, call.now(), detail=actor(call))
+    summary = await call.summary(request.run)
     if not summary.status.final and not call.storage.keyring.holds(summary.level):
+        record = Record(Kind.CANCEL, call.now(), detail=actor(call))
         await call.storage.store.commit([await mail.delivery(call.storage, request.run, record)])
     else:
-        await _order(call, summary, record)
-    await _tell_children(call, summary)
+        await _order(call, summary, Kind.CANCEL)
     summary = await call.summary(request.run)
     if call.caller is not None and Scope.READ not in call.caller.scopes:
         return await views.run_view(call, summary)
@@ -207,8 +207,7 @@ async def send(call: Call, request: q.Send) -> Sent:
 
 @handles
 async def pause(call: Call, request: q.Pause) -> Run:
-    await _switch(call, summary := await call.summary(request.run), Kind.PAUSE)
-    await _tell_children(call, summary)
+    await _order(call, await call.summary(request.run), Kind.PAUSE)
     return await reading.whole(call, await call.summary(request.run))
 
 
@@ -221,7 +220,7 @@ async def release(call: Call, request: q.Release) -> Run:
         raise Conflict(f"run {run} stays held: {RESTORED}", "run")
     if not request.keep_paused:
         with suppress(Damaged, Malformed):
-            await _switch(call, summary, Kind.RESUME)
+            await _order(call, summary, Kind.RESUME)
     if await holds.held(store, run):
         await holds.release(store, [run], lambda each: call.record(Act.RELEASE_RUN, each.id))
     if call.cell is not None:
@@ -229,28 +228,17 @@ async def release(call: Call, request: q.Release) -> Run:
     return await reading.whole(call, await call.summary(run))
 
 
-async def _switch(call: Call, run: Summary, kind: Kind) -> None:
-    await _order(call, run, Record(kind, call.now(), detail=actor(call)))
-
-
-async def _order(call: Call, run: Summary, record: Record) -> None:
+async def _order(call: Call, run: Summary, kind: Kind) -> None:
     """A run that has ended, or is as it is asked to be, is left so."""
     if run.status.final:
         return
-    projected = await posting.load_state(call.storage, run.id)
-    try:
-        await posting.post(call.storage, projected, record)
-    except MovedOn:
-        # It may only be bound to end: once it is out of its queue, or by a timer that a message may yet beat.
-        if projected.run.verdict is not None:
-            await call.storage.store.commit([await mail.delivery(call.storage, run.id, record)])
-
-
-async def _tell_children(call: Call, run: Summary) -> None:
-    """Unless a coordinator is about to. Later, a child could be taken up before its parent, and run steps."""
     storage = call.storage
-    if not run.status.final and (run.hold or not await members.live(storage.store, storage.trust)):
-        await posting.pass_down(storage, run)
+    projected = await posting.load_state(storage, run.id)
+    with suppress(MovedOn):
+        projected = await posting.post(storage, projected, Record(kind, call.now(), detail=actor(call)))
+    # With no coordinator about to tell them, a child could be taken up before its parent, and run steps.
+    if run.hold or not await members.live(storage.store, storage.trust):
+        await posting.pass_down(storage, projected.run)
 
 
 async def _mocked(call: Call, file: q.MockFile, workflow: Workflow, now: int) -> Record:

@@ -1,9 +1,9 @@
 import asyncio
 import getpass
-import time
 
 import pytest
 
+import cellmesh
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.plans import Plan
@@ -183,19 +183,36 @@ async def test_pauses_in_quick_succession_lose_and_repeat_no_step(site):
     assert ((await site.finish(run)).status, sorted(site.calls)) == ("completed", [*range(24)])
 
 
-async def test_a_resume_is_not_lost_while_a_message_and_its_timeout_both_wait_for_a_cell(site):
+async def test_a_variable_and_a_resume_count_while_a_message_and_its_timeout_wait_for_a_cell(site, later):
     run = await site.start("""
+        metadata: {name: flow, output: "${{ vars.note }}"}
         nodes:
-          wait: {type: inbox, agent: desk, timeout: 1s}
+          wait: {type: inbox, agent: desk, timeout: 1h}
           after: {type: skill, skill: do, input: {name: after}}
         edges: [{from: wait, to: after}]
     """)
     await site.reached(run, "waiting")
-    overdue = time.time() + 1
     await site.client.pause(run)
     await site.down()
     await site.client.send("desk", None)
-    await until(lambda: time.time() > overdue)
+    later(hours=2)
+    await site.client.set_variable(run, "note", "set")
     await site.client.resume(run)
     await site.up()
-    assert (await site.finish(run)).status in ("completed", "failed")
+    assert ((await site.finish(run)).output, site.calls) == ("set", ["after"])
+
+
+async def test_a_refusal_that_rests_on_an_overdue_timeout_stays_true(site, later):
+    run = await site.start("""
+        nodes:
+          wait: {type: inbox, agent: desk, timeout: 1h}
+          link: {type: inbox, link: true}
+    """)
+    await site.reached(run, "waiting")
+    await site.down()
+    await site.client.send("desk", None)
+    later(hours=2)
+    with pytest.raises(cellmesh.Conflict):
+        await site.client.signal(run, None)
+    await site.up()
+    assert (await site.finish(run)).status == "failed"
