@@ -51,6 +51,7 @@ async def prepare(folder: Path, sizes: Sequence[int]) -> None:
     async with upkept(folder, skills=skills, release="2026.1") as mesh:
         client: cellmesh.Client = mesh.client
         await client.publish(EXAMPLE / "refund.yaml")
+        await client.save_person("clerk")
         for name in VOTERS:
             mesh.home.enroll(Purpose.PERSON, name, roles=["finance"])
             await client.save_person(name, roles=["finance"])
@@ -59,7 +60,8 @@ async def prepare(folder: Path, sizes: Sequence[int]) -> None:
         async def keep_running(numbers: range) -> None:
             for number in numbers:
                 given = {"order": f"A-{number}", "amount": 90 if number % 20 else 900}
-                run = await client.start("refund", given, initiator="clerk" if number % 50 else None)
+                by = "clerk" if number % 50 else None
+                run = await client.start("refund", given, initiator=by, anonymous=by is None)
                 if not number % 20:
                     await mesh.step(run.id, "approval")
                     for voter in voters:

@@ -41,7 +41,7 @@ def example(tmp_path, monkeypatch):
 
 
 async def start(bench, document, **input):
-    return (await bench.client.start(Path(document), input)).id
+    return (await bench.client.start(Path(document), input, anonymous=True)).id
 
 
 async def approve(bench, run, name, role):

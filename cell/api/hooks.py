@@ -67,6 +67,7 @@ class Receiver:
             input=given,
             key=f"hook:{hashlib.sha256(message_id.encode()).hexdigest()}",
             label=f"hook:{self.name}",
+            anonymous=True,
             correlation=case_text(correlation) if isinstance(correlation, int | float) else correlation,
         )
         return checked(start)

@@ -113,7 +113,7 @@ class WorkflowTools:
     async def _started(self, name: str, arguments: dict[str, Json], meta: Mapping[str, Json]) -> Run:
         if not await self._is_tool(name):
             raise UnknownTool(name)
-        given = {"workflow": name, "input": arguments, "key": meta.get(EFFECT_KEY), "anonymous": False}
+        given = {"workflow": name, "input": arguments, "key": meta.get(EFFECT_KEY)}
         if isinstance(trace := meta.get("traceparent"), str) and q.TRACEPARENT.match(trace):
             given["traceparent"] = trace
         return await self.perform(parse(q.Start, given))

@@ -134,7 +134,7 @@ class Methods:
         label: str | None = None,
         correlation: str | None = None,
         initiator: str | None = None,
-        anonymous: bool = True,
+        anonymous: bool = False,
         notify_status: bool = False,
         notify_variables: Sequence[str] = (),
         mock: Mock | None = None,
@@ -209,7 +209,7 @@ class Methods:
         key: str | None = None,
         again: bool = False,
         initiator: str | None = None,
-        anonymous: bool = True,
+        anonymous: bool = False,
     ) -> Run:
         """Get a new run that reuses the results of an ended `run`, but for `node` and what follows it.
 

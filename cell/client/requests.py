@@ -50,7 +50,7 @@ SignedVote = Annotated[bytes, Meta(max_length=MAX_SIGNED_VOTE, description="Sign
 TRACEPARENT = re.compile(r"^00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}$")
 Traceparent = Annotated[str, Meta(pattern=TRACEPARENT.pattern, description="W3C. The header is read too.")]
 Anonymous = Annotated[
-    bool, Meta(description="If false, a document with a `two_person` approval is refused without a person.")
+    bool, Meta(description="No person is behind it. A `two_person` approval needs a person or this.")
 ]
 CallerName = Annotated[str, Meta(pattern="^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$")]
 Scopes = Annotated[Many[OrText[Scope]], Meta(min_length=1, max_length=MAX_NAMES)]
@@ -114,7 +114,7 @@ class Start(OfDocument[Run], frozen=True, kw_only=True):
     traceparent: Traceparent | None = None
     hops: Annotated[int, Meta(ge=0, le=1000, description="Meshes that its parents have crossed.")] = 0
     mock: Annotated[MockFile | None, Meta(description="Only for an admin.")] = None
-    anonymous: Anonymous = True
+    anonymous: Anonymous = False
     rerun_by: Annotated[
         tuple[Tag, ...],
         Meta(max_length=MAX_RERUN_BY, description="Asserted names of who reran its parent on another mesh."),
@@ -131,7 +131,7 @@ class Rerun(OfRun[Run], frozen=True, kw_only=True):
     sources: Sources | None = None
     key: Annotated[str, Meta(min_length=1, max_length=MAX_KEY)] | None = None
     again: Annotated[bool, Meta(description="Even if the run has been rerun before.")] = False
-    anonymous: Anonymous = True
+    anonymous: Anonymous = False
 
 
 @operation("pause", Scope.ADMIN, "POST /v1/runs/{run}/pause")

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import remotes as wire
 from cellmesh.cell.client import requests as q
@@ -65,7 +67,17 @@ class Gateway:
             rerun_by=tuple(filter(None, others)) if proof else (),
         )
         client = await self._client(link.tenant, remote)
-        run = await client.call(request, proof)
+        try:
+            run = await client.call(request, proof)
+        except Refusal as refusal:
+            if refusal.field != "anonymous":  # Sent only when asked for: an older mesh refuses the field.
+                raise
+            if first is not None:
+                raise Refusal(
+                    f"{link.workflow} has a `two_person` approval, and the remote cannot be told who started "
+                    "this run: have it grant the proof `asserted`, or give the node `initiator: none`"
+                ) from None
+            run = await client.call(replace(request, anonymous=True), proof)
         if not RUN_ID.fullmatch(run.id):
             raise Silent(f"{remote.url} does not answer as a cell does")
         try:  # A start tells of the run as it was made, and it may have ended in that same commit.

@@ -56,4 +56,4 @@ class RemoteClient(HttpTransport):
         except (StoreError, Overloaded, Misplaced) as error:
             raise Silent(str(error)[:MAX_CAUSE]) from None
         except ClientError as error:
-            raise Refusal(str(error)[:MAX_CAUSE]) from None
+            raise Refusal(str(error)[:MAX_CAUSE], error.field) from None

@@ -38,6 +38,10 @@ class Absent(Silent):
 class Refusal(Exception):
     """The child cannot be started, and trying again would not change that."""
 
+    def __init__(self, cause: str, field: str | None = None) -> None:
+        super().__init__(cause)
+        self.field = field
+
 
 class Standing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How far a run is, for a parent on another mesh."""

@@ -22,7 +22,8 @@ def hire(mesh: cellmesh.BlockingClient, *names: str) -> None:
 
 
 def start(mesh: cellmesh.BlockingClient, order: str, amount: int, by: str | None = "clerk") -> str:
-    return mesh.start("refund", {"order": order, "amount": amount}, initiator=by, label=order).id
+    given = {"order": order, "amount": amount}
+    return mesh.start("refund", given, initiator=by, anonymous=by is None, label=order).id
 
 
 def until(mesh: cellmesh.BlockingClient, run: str, state: str) -> None:
@@ -71,6 +72,7 @@ def bad_refunds(mesh: cellmesh.BlockingClient) -> None:
 def main() -> None:
     with cellmesh.open(".cellmesh", skills=skills, release=RELEASE) as mesh:
         mesh.publish(Path("refund.yaml"))
+        mesh.save_person("clerk")
         hire(mesh, "controller", "treasurer")
         good_refunds(mesh)
         bad_refunds(mesh)

@@ -125,9 +125,10 @@ async def test_a_rejection_can_take_an_edge_that_reads_the_votes(site):
 
 
 async def test_two_person_excludes_the_initiator_and_a_callers_bare_word(site):
+    starter = site.person("starter", "finance")
     run = await asked(site, "approvers: [role:finance], two_person: true", initiator="starter")
     with pytest.raises(Conflict, match="started this run"):
-        await site.client.approve(run, site.person("starter", "finance"))
+        await site.client.approve(run, starter)
     with pytest.raises(Declined, match="needs the proof `presence`"):
         await posting.post(site.storage, *await ballot(site, run, "first", "asserted", roles=["finance"]))
     await posting.post(site.storage, *await ballot(site, run, "first", roles=["finance"]))

@@ -15,7 +15,7 @@ from cellmesh.cell.client.views import Run, Scope, Sent
 from cellmesh.cell.service.calls import Call, handles, require
 from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.runs import arguments, reading, two_person, views
-from cellmesh.cell.service.runs.requirements import checked_input, refuse_two_person
+from cellmesh.cell.service.runs.requirements import checked_input
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.core.run import MovedOn
@@ -50,7 +50,7 @@ START_SECONDS = 15.0
 async def start(call: Call, request: q.Start) -> Run:
     workflow = await workflow_of(call, request)
     if request.mock is None:
-        await check_initiator(call, workflow, anonymous=request.anonymous)
+        await two_person.check_initiator(call, workflow, anonymous=request.anonymous)
     origin = Origin(
         workflow=workflow.name,
         digest=workflow.digest,
@@ -91,12 +91,6 @@ async def start(call: Call, request: q.Start) -> Run:
 async def _asserted(call: Call, name: str) -> str:
     person = await proofs.prove(call.storage, call.tenant, call.caller, Proof(Scheme.ASSERTED, name))
     return name if person is None else person.name
-
-
-async def check_initiator(call: Call, workflow: Workflow, *, anonymous: bool) -> None:
-    if call.person is None and not anonymous:
-        refuse_two_person(workflow)
-    await two_person.check_name(call, workflow, anonymous=anonymous)
 
 
 async def begin(call: Call, new: starts.NewRun, given: Json, reused: Collection[str] = ()) -> Run:

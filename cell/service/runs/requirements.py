@@ -31,7 +31,8 @@ def refuse_two_person(workflow: Workflow) -> None:
     """For a start that names no person, and does not say that there is none."""
     if two_person_approvals(workflow):
         raise Invalid(
-            f"{workflow.name} has a `two_person` approval: name the person who starts it, or set `anonymous`",
+            f"{workflow.name} has a `two_person` approval, on which whoever starts it cannot vote: name the "
+            "person (`initiator` in Python), or set `anonymous` if no person is behind it",
             "anonymous",
         )
 

@@ -12,7 +12,7 @@ from cellmesh.cell.client.errors import Conflict, Invalid, NotFound, TooLarge
 from cellmesh.cell.client.inspection import GetRerunPoint, RerunPoint
 from cellmesh.cell.client.views import Run, Scope
 from cellmesh.cell.service.calls import Call, handles, require
-from cellmesh.cell.service.runs import driving
+from cellmesh.cell.service.runs import driving, two_person
 from cellmesh.cell.service.runs.requirements import checked_input
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.origin import Origin, Parent, Rerun
@@ -51,7 +51,7 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
         workflow = await driving.workflow_of(call, request)
         published = request.workflow is not None
         origin = replace(origin, workflow=workflow.name, digest=workflow.digest, published=published)
-    await driving.check_initiator(call, workflow, anonymous=request.anonymous)
+    await two_person.check_initiator(call, workflow, anonymous=request.anonymous)
     plan = call.storage.plans.of(origin, workflow)
     if plan.faults:
         raise Invalid("; ".join(plan.faults), "workflow")

@@ -69,7 +69,7 @@ async def test_two_people_sign_in_consent_and_approve_and_one_withdraws(world):
         await log_in(page, name)
         await expect(page.get_by_role("heading")).to_have_text("Let shop act for you?")
         acting.append(await allow(page, shop))
-    run = (await shop.start(approval(two_person=True))).id
+    run = (await shop.start(approval(two_person=True), anonymous=True)).id
     for person in acting:
         await asked(person)
         await person.approve(run)

@@ -397,7 +397,10 @@ async def test_two_people_vote_at_once_on_etcd_behind_nginx_with_tls_and_openid(
         )
         await stack.enter_async_context(nginx(tmp_path, port, pair))
         kinds = {"Both": {"two_person": True}, "Either": {}, "Disputed": {"quorum": 2, "form": AMOUNT}}
-        runs = {title: (await admin.start(approval(title=title, **more))).id for title, more in kinds.items()}
+        runs = {
+            title: (await admin.start(approval(title=title, **more), anonymous=True)).id
+            for title, more in kinds.items()
+        }
         pages = first, second = await asyncio.gather(log_in("treasurer", ["read"]), log_in("controller", []))
         assert (await admin.sign_in_link("treasurer")).url.startswith(f"{url}/signin/link?")
 

@@ -68,7 +68,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(serve, visit):
     cell = await serve(cell={"name": "east"})
     write(cell.folder, "nodes: {send: {type: skill, skill: work}}", "invoice")
-    run = await cell.start(ORDER, {"order": "A-7"}, label="A-7")
+    run = await cell.start(ORDER, {"order": "A-7"}, label="A-7", anonymous=True)
     page = await visit(cell)
     await page.get_by_role("link", name="order").click()
     await expect(node(page, "reserve", "running")).to_be_visible()

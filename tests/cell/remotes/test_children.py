@@ -325,6 +325,18 @@ async def test_the_initiator_crosses_only_by_a_granted_proof(tmp_path):
         assert await initiator_there() is None
 
 
+async def test_a_two_person_child_is_anonymous_only_if_its_parent_names_nobody(tmp_path):
+    ask = {"type": "human_approval", "approvers": ["ann", "bob"], "two_person": True}
+    async with pair(tmp_path) as (near, far):
+        await far.client.publish(document("two", ask=ask))
+        await far.client.change_caller("near", proofs=[])
+        await join(near, far.url)
+        refused = await near.finish(await near.begin(parent("two"), initiator="ann"))
+        assert "cannot be told who started" in refused.error
+        child = await near.attached(await near.begin(parent("two", initiator="none"), initiator="ann"))
+        assert [run.id for run in await far.all_runs()] == [child]
+
+
 async def test_whoever_reran_the_parent_crosses_with_its_initiator(tmp_path):
     async with pair(tmp_path) as (near, far):
         await far.client.save_person("clerk")

@@ -38,11 +38,12 @@ async def test_everyone_who_reran_a_run_is_its_initiator(site):
 async def test_a_child_inherits_who_reran_its_parent_as_it_does_the_initiator(site, nobody):
     write(site.folder, chain(ask=TWO), "child")
     call = f"{{type: subgraph, workflow: child.yaml{', initiator: none' * nobody}}}"
-    run = await rerun_by(site, await site.start(chain(call=call)), "b")
+    person = site.person("b", "finance")
+    run = await rerun_by(site, await site.start(chain(call=call), anonymous=True), "b")
     child = await site.child(run)
     await site.reached(child, "waiting")
     handle = (await site.client.get(child)).steps[0].handle
-    answer = await site.client.resume_step(handle, outcome="rejected", person=site.person("b", "finance"))
+    answer = await site.client.resume_step(handle, outcome="rejected", person=person)
     assert answer.reply == ("resumed" if nobody else "refused")
     await site.client.cancel(run)
     await site.finish(run)
