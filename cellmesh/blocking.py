@@ -1,16 +1,19 @@
 """The client for code that has no event loop."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
+from copy import copy
 from functools import wraps
 from inspect import isasyncgenfunction, iscoroutinefunction
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from cellmesh.cell.client.client import Client, Methods
+from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.methods import Blocking
 from cellmesh.cell.client.people import Proof
 
@@ -22,13 +25,18 @@ class BlockingClient(Methods, Blocking):
     """What `with` gives: the methods of `Client`, each of which blocks. Threads may share it."""
 
     def __init__(self, client: Client, loop: asyncio.AbstractEventLoop) -> None:
-        self._client, self._loop = client, loop
+        self._client, self._loop, self._pid = client, loop, os.getpid()
 
     def acting_for(self, person: str | Proof | None) -> Self:
         """Get a client whose calls carry a proof of `person`, as `Client.acting_for` does."""
-        return type(self)(self._client.acting_for(person), self._loop)
+        other = copy(self)
+        other._client = self._client.acting_for(person)
+        return other
 
     def _finish(self, work: Coroutine[Any, Any, Any]) -> Any:
+        if os.getpid() != self._pid:  # The loop's thread is not in this process, so it would wait for ever.
+            work.close()
+            raise Invalid("this client was made before the process forked: open or connect after the fork")
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()
@@ -103,8 +111,10 @@ def _on_a_thread(opening: AbstractAsyncContextManager[Client], blocking: type[B]
             left.set_result(None)
 
     threading.Thread(target=serve, name="cellmesh", daemon=True).start()
+    pid = os.getpid()
     try:
         yield opened.result()
     finally:
-        leave.set_result(None)
-        left.result()
+        if os.getpid() == pid:  # A forked child leaves the mesh to its parent.
+            leave.set_result(None)
+            left.result()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 import sys
 
 from tests.cell.telemetry.test_telemetry import receiver
@@ -36,3 +37,22 @@ async def test_a_cell_with_etcd_mcp_s3_and_otlp_changes_nothing_and_logs_no_secr
     assert [name for name in report["during"] if not name.startswith(sdk)] == []
     assert "the program's own request" in report["log"]
     assert "sesame" not in report["log"] and "payload-4711" not in report["log"]
+
+
+FORKS = """
+import os, sys, cellmesh
+with cellmesh.open(".cellmesh") as mesh:
+    if not (child := os.fork()):
+        try:
+            mesh.acting_for("clerk").runs()
+        except cellmesh.Invalid as error:
+            print(error)
+        sys.exit()
+    print(os.waitpid(child, 0)[1], len(mesh.cells()))
+"""
+
+
+def test_a_forked_child_neither_uses_nor_closes_its_parents_mesh(tmp_path):
+    command = [sys.executable, "-c", FORKS]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment(), timeout=60)
+    assert printed.endswith(b"open or connect after the fork\n0 1\n")
