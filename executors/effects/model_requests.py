@@ -29,6 +29,8 @@ class ModelRequest(Struct, frozen=True):
     """Estimated."""
     limit: dict[str, int]
     """The field to add to the body, if what is left is less than the model would write anyway."""
+    unwatched_limit: dict[str, int]
+    """The same, for an endpoint that refuses to stream."""
     affordable: int | None
     """The tokens that the turn's `budget` lets the model write."""
 
@@ -40,9 +42,9 @@ class ModelRequest(Struct, frozen=True):
         read = len(msgspec.json.encode(given)) // BYTES_PER_TOKEN + 1
         affordable = None if budget is None else _affordable(what, model, budget, most_tokens(given))
         left = min((each for each in (affordable, turn.get("max_tokens")) if each is not None), default=None)
-        return cls(
-            body, read, _limit(model, left, unwatched=affordable is not None and not model.stream), affordable
-        )
+        unwatched = _limit(model, left, unwatched=affordable is not None)
+        limit = _limit(model, left, unwatched=False) if model.stream else unwatched
+        return cls(body, read, limit, unwatched, affordable)
 
 
 def is_over_limit(error: str) -> bool:

@@ -52,14 +52,14 @@ class Models:
 
         completion = Completion(what, self._host.secrets, heard)
         try:
-            await self._ask(what, name, model, request, completion)
+            limit = await self._ask(what, name, model, request, completion)
         finally:
             spent = _spent(name, model, completion, request)
             context.send(Used(spent))
         try:
             text, calls, send_back = completion.result()
         except CutOff:
-            if request.affordable in request.limit.values():
+            if request.affordable in limit.values():
                 raise OverBudget(f"{what} was cut off at the end of the budget") from None
             raise
         cost = None if spent.cost is None else float(spent.cost)
@@ -72,17 +72,18 @@ class Models:
 
     async def _ask(
         self, what: str, name: str, model: Model, request: ModelRequest, completion: Completion
-    ) -> None:
-        """Asks again without a field that we added and the endpoint refuses."""
-        limit, refused = request.limit, self._refused[name]
+    ) -> dict[str, int]:
+        """Asks again without a field that we added and the endpoint refuses. Gives the limit that it sent."""
+        refused, too_high = self._refused[name], False
         while True:
             streams = model.stream and "stream" not in refused
             asked = {key: value for key, value in _STREAMING.items() if streams and key not in refused}
+            limit = {} if too_high else request.limit if streams else request.unwatched_limit
             try:
                 await self._post(what, model, request.body | limit | {"stream": False} | asked, completion)
             except BadRequest as error:
                 if limit and is_over_limit(str(error)):
-                    limit = {}  # The model's own limit is lower, and keeps the budget.
+                    too_high = True  # The model's own limit is lower, and keeps the budget.
                 elif fields := [
                     key for key in _REFUSALS if key in asked and re.search(_REFUSALS[key], str(error), re.I)
                 ]:
@@ -91,7 +92,7 @@ class Models:
                     raise
             else:
                 self._refused[name] = refused
-                return
+                return limit
 
     async def _post(self, what: str, model: Model, body: Json, completion: Completion) -> None:
         from yarl import URL

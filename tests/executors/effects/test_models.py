@@ -307,6 +307,9 @@ async def test_arguments_that_come_as_an_object_are_taken(ask):
 async def test_a_reply_that_does_not_stream_is_always_limited_to_the_budget(ask):
     _, request = await ask(says("Hi"), budget=None, turn={"budget": {"tokens": 50_031}}, stream=False)
     assert request.json["max_tokens"] == 50_000
+    refusal = web.Response(status=400, text="You must be verified to stream this model")
+    _, request = await ask(refusal, says("Hi"), budget=None, turn={"budget": {"tokens": 50_031}})
+    assert request.json["max_tokens"] == 50_000
 
 
 async def test_a_budget_counts_digits_in_full_and_an_image_not_by_its_bytes(ask):
