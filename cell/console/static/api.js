@@ -91,7 +91,8 @@ export async function post(path, body = {}) {
 export function parse(text) {
   return JSON.parse(text, (key, value, context) => {
     const rounded = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
-    return rounded && context ? JSON.rawJSON(context.source) : value;
+    if (rounded && !JSON.rawJSON) throw new Error("This browser would round a very large number. Use a newer one.");
+    return rounded ? JSON.rawJSON(context.source) : value;
   });
 }
 

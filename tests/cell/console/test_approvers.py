@@ -102,6 +102,16 @@ async def votes(client, run):
     return json.loads((await client.payloads((await client.wait(run)).id, "ask"))[-1].text)["votes"]
 
 
+async def test_a_browser_that_would_round_a_number_shows_no_approval(admin, arrive):
+    await admin.start(approval(title="Pay", show=SHOW))
+    page = await arrive("clerk")
+    await expect(card(page, "Pay")).to_be_visible()
+    await page.add_init_script("delete JSON.rawJSON")
+    await page.reload()
+    await expect(page.get_by_text("This browser would round")).to_be_visible()
+    await expect(card(page, "Pay")).to_have_count(0)
+
+
 async def test_a_form_takes_what_people_type_and_keeps_it(admin, arrive):
     run = (
         await admin.start(approval(title="Pay", description="It is above the limit.", form=FORM, show=SHOW))
