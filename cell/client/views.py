@@ -259,6 +259,8 @@ class Me(Struct, frozen=True, kw_only=True):
     proof: Scheme | None
     csrf: str | None
     """What a page must send in the header `Cellmesh-CSRF` with each call but a GET."""
+    takes_names: bool | None = None
+    """Whether the caller is granted the proof `asserted`, and has an identity scheme."""
 
 
 class SignInLink(Struct, frozen=True):

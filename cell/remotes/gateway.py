@@ -14,7 +14,7 @@ from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.remotes import Remote, Terms
 from cellmesh.cell.client.views import Definition
 from cellmesh.cell.remotes.settings import RemoteSettings
-from cellmesh.cell.service.identity.proofs import NO_SCHEME
+from cellmesh.cell.service.identity.proofs import takes_names
 from cellmesh.cell.service.remotes import records as records
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.core.ids import RUN_ID
@@ -53,7 +53,8 @@ class Gateway:
         remote = await records.usable(self._storage, link.tenant, link.remote)
         self._check_cleared(remote, launch.need)
         first, *others = initiators(launch.initiator, launch.rerun_by) or (None,)
-        proof = _proof(remote, first)
+        client = await self._client(link.tenant, remote)
+        proof = await _proof(client, remote, first)
         request = q.Start(
             workflow=link.workflow,
             input=launch.input,
@@ -66,7 +67,6 @@ class Gateway:
             traceparent=launch.traceparent,
             rerun_by=tuple(filter(None, others)) if proof else (),
         )
-        client = await self._client(link.tenant, remote)
         try:
             run = await client.call(request, proof)
         except Refusal as refusal:
@@ -180,8 +180,10 @@ def authority(settings: RemoteSettings) -> "SSLContext | None":
         raise Refusal(f"`remotes.ca` cannot be used as certificates: {error.strerror}") from None
 
 
-def _proof(remote: Remote, initiator: str | None) -> Proof | None:
-    """A remote that takes no names from us gets an anonymous start. Before a handshake, it decides."""
-    partner = remote.partner
-    granted = partner is None or (Scheme.ASSERTED in partner.proofs and partner.identity_scheme != NO_SCHEME)
-    return Proof(Scheme.ASSERTED, initiator) if initiator is not None and granted else None
+async def _proof(client: "RemoteClient", remote: Remote, initiator: str | None) -> Proof | None:
+    """A remote that takes no names from us gets an anonymous start. Its grants may change at any time."""
+    if initiator is None:
+        return None
+    if (granted := (await client.call(q.GetMe(), None)).takes_names) is None:  # It is of an earlier version.
+        granted = remote.partner is None or takes_names(remote.partner)
+    return Proof(Scheme.ASSERTED, initiator) if granted else None

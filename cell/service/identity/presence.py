@@ -27,6 +27,7 @@ async def me(call: Call, request: q.GetMe) -> Me:
         roles=() if person is None else person.roles,
         proof=None if person is None else person.scheme,
         csrf=None if visitor is None else visitor.csrf,
+        takes_names=caller is None or proofs.takes_names(caller),
     )
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Invalid, ProofExpired, Unproven
 from cellmesh.cell.client.people import Proof
+from cellmesh.cell.client.remotes import Partner
 from cellmesh.cell.client.requests import ACCOUNT
 from cellmesh.cell.client.views import Caller, Person
 from cellmesh.cell.service.identity import credentials, directory
@@ -62,6 +63,10 @@ async def _asserted(tenant: str, caller: Caller | None, name: str) -> str | None
         return name
     found = _SCHEMES.get(caller.identity_scheme, _SCHEMES[NO_SCHEME])(tenant, name)
     return await found if inspect.isawaitable(found) else found
+
+
+def takes_names(grant: Caller | Partner) -> bool:
+    return Scheme.ASSERTED in grant.proofs and grant.identity_scheme != NO_SCHEME
 
 
 def granted(caller: Caller | None, scheme: Scheme) -> None:

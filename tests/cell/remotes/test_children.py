@@ -321,8 +321,10 @@ async def test_the_initiator_crosses_only_by_a_granted_proof(tmp_path):
         assert await initiator_there() == "clerk"
         assert await initiator_there(initiator="none") is None
         await far.client.change_caller("near", proofs=[])
-        await join(near, far.url)
         assert await initiator_there() is None
+        await join(near, far.url)
+        await far.client.change_caller("near", proofs=["asserted"])
+        assert await initiator_there() == "clerk"
 
 
 async def test_a_two_person_child_is_anonymous_only_if_its_parent_names_nobody(tmp_path):
