@@ -1,18 +1,12 @@
 """The rules for addresses to which a secret is sent."""
 
 from contextlib import suppress
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from cellmesh.cell.client.errors import Invalid
+from cellmesh.journal.store.options import is_loopback
 
 MAX_ADDRESS = 2048
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ip_address(host).is_loopback
-    return host == "localhost"
 
 
 def browser_address(text: str, field: str) -> str:

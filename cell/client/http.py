@@ -15,7 +15,6 @@ from yarl import URL
 
 from cellmesh.cell.client import operations as ops
 from cellmesh.cell.client import requests as q
-from cellmesh.cell.client.addresses import is_loopback
 from cellmesh.cell.client.documents import Document, Documents, from_sources
 from cellmesh.cell.client.errors import PROBLEM_TYPE, ClientError, Invalid, NotFound, Problem, Unauthenticated
 from cellmesh.cell.client.operations import A, Media, Request, Stream
@@ -26,6 +25,7 @@ from cellmesh.dsl.model import Workflow, case_text
 from cellmesh.dsl.values import MAX_BYTES, MAX_COMPUTED_BYTES, Json
 from cellmesh.executors.effects.proxies import BadProxy, proxy_for
 from cellmesh.journal.store.contract import StoreError, Unavailable
+from cellmesh.journal.store.options import is_loopback
 
 PAUSES = (0.1, 0.4, 1.5)
 """Between the tries of a request that is safe to repeat."""

@@ -6,13 +6,14 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from cellmesh.cell.client.addresses import browser_address, is_loopback
+from cellmesh.cell.client.addresses import browser_address
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.client.operations import Request, operation
 from cellmesh.cell.client.requests import MAX_KEY, MAX_NAMES, OfRun, Tag
 from cellmesh.cell.client.views import Definition, Scope
 from cellmesh.coordinator.runs.remote_links import RunId, Sequence, Standing
 from cellmesh.executors.subgraph import RemoteName
+from cellmesh.journal.store.options import is_loopback
 
 WIRE = 1
 OLDEST_WIRE = 1

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from cellmesh.cell.client.addresses import is_loopback
 from cellmesh.cell.config import Config
 from cellmesh.cell.peers.messages import HOLD_SECONDS, MAX_MESSAGE, PATH
+from cellmesh.journal.store.options import is_loopback
 
 if TYPE_CHECKING:
     import aiohttp

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from urllib.parse import urlsplit
 
-from cellmesh.cell.client.addresses import is_loopback
 from cellmesh.cell.config import Config, ConfigError
+from cellmesh.journal.store.options import is_loopback
 from cellmesh.journal.store.renewable import Renewable
 
 _ENCRYPT = (

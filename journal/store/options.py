@@ -1,6 +1,8 @@
 """How to reach a store, apart from its address."""
 
 import os
+from contextlib import suppress
+from ipaddress import ip_address
 from typing import Self
 
 from msgspec import Struct
@@ -8,6 +10,12 @@ from msgspec import Struct
 from cellmesh.journal.store.contract import StoreError
 
 _SWITCH = {"": None, "on": True, "true": True, "1": True, "off": False, "false": False, "0": False}
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
 
 
 class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -19,6 +27,8 @@ class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """Paths of PEM files: the authority that signed the servers' certificates, and the client's own pair."""
     user: str | None = None
     password: str | None = None
+    allow_http: bool = False
+    """The password may go beyond loopback without TLS."""
     compact: bool | None = None
     """By default it does, unless other programs have keys there and etcd has room."""
     history_seconds: float = 60
@@ -41,6 +51,7 @@ class StoreOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             key=read("KEY"),
             user=read("USER"),
             password=read("PASSWORD"),
+            allow_http=os.environ.get("CELLMESH_ALLOW_HTTP") == "1",
             compact=_SWITCH[compact],
             quota=int(quota) or None,
         )

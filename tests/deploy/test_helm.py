@@ -24,7 +24,7 @@ EVERYTHING = (
 )
 PLAIN = (
     "--set=tls.secret=,tls.encryptedElsewhere=true,store.tlsSecret=,identity.ledgerSecret=,region=",
-    "--set=topology.tier=fast,metrics.tokenSecret=",
+    "--set=topology.tier=fast,metrics.tokenSecret=,store.loginSecret=login",
 )
 
 
@@ -53,6 +53,8 @@ def test_it_renders_to_valid_manifests_and_a_valid_config(flags, tmp_path):
         manifests["StatefulSet", "eu"]["spec"]["template"]["spec"],
     )
     assert bool(config.tls.cert) != config.encrypted_elsewhere
+    variables = {each["name"] for each in pod["containers"][0]["env"]}
+    assert ("CELLMESH_ALLOW_HTTP" in variables) == config.encrypted_elsewhere
     assert pod["terminationGracePeriodSeconds"] > config.drain_seconds + 5
     assert pod["containers"][0]["resources"]["limits"].get("nvidia.com/gpu") == ("2" if config.gpu else None)
     assert pod["nodeSelector"].get("topology.kubernetes.io/region") == (config.topology or {}).get("region")

@@ -30,7 +30,7 @@ from cellmesh.journal.store.etcd.gauge import Gauge
 from cellmesh.journal.store.etcd.namespace import MAX_OPERATIONS, Namespace
 from cellmesh.journal.store.etcd.reads import Reads
 from cellmesh.journal.store.groups import Member, Waiting
-from cellmesh.journal.store.options import StoreOptions
+from cellmesh.journal.store.options import StoreOptions, is_loopback
 
 DEFAULT_NAMESPACE = "cellmesh"
 DEFAULT_PORT = 2379
@@ -48,6 +48,12 @@ async def open_etcd(address: str, options: StoreOptions) -> "EtcdStore":
         raise StoreError(f"{name} does not use TLS, but certificate files are set; write etcds://")
     if bool(options.user) != bool(options.password):
         raise StoreError(f"{name}: set both CELLMESH_STORE_USER and CELLMESH_STORE_PASSWORD, or neither")
+    hosts = (each.rpartition(":")[0].strip("[]") for each in targets)
+    if options.password and not (tls or options.allow_http or all(map(is_loopback, hosts))):
+        raise StoreError(
+            f"{name} would get the password in clear: write etcds://, or set CELLMESH_ALLOW_HTTP=1 if a "
+            "tunnel encrypts it"
+        )
     credentials = tls_credentials(name, options) if tls else None
     cluster = Cluster(name, [Endpoint(target, credentials, options) for target in targets], namespace.probe())
     try:

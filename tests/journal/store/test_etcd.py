@@ -17,6 +17,7 @@ from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.journal.store.addresses import StoreOptions
 from cellmesh.journal.store.contract import Created, Full, Put, StoreError, Unavailable
 from cellmesh.journal.store.etcd.errors import Unreachable
+from cellmesh.journal.store.etcd.store import open_etcd
 from tests.support.etcd import Etcd
 from tests.support.needs import free_port
 from tests.support.runs import until
@@ -471,3 +472,23 @@ async def test_a_compaction_that_meets_an_outage_is_made_up_for(connect, etcd, m
     monkeypatch.setattr(store._cluster, "call", stumble)
     await until(lambda: len(revisions) >= 2)
     assert revisions[0] == revisions[1]
+
+
+@pytest.mark.parametrize(
+    ("address", "allowed", "outcome"),
+    [
+        ("etcd://127.0.0.1,etcd.invalid", "", "password in clear"),
+        ("etcd://etcd.invalid", "1", "dialled"),
+        ("etcds://etcd.invalid", "", "dialled"),
+        ("etcd://localhost,[::1]:2379", "", "dialled"),
+    ],
+)
+async def test_a_password_goes_in_clear_only_to_loopback(monkeypatch, address, allowed, outcome):
+    def endpoint(*_):
+        raise StoreError("dialled")
+
+    monkeypatch.setattr("cellmesh.journal.store.etcd.store.Endpoint", endpoint)
+    for name, value in {"STORE_USER": "cell", "STORE_PASSWORD": "sesame", "ALLOW_HTTP": allowed}.items():
+        monkeypatch.setenv(f"CELLMESH_{name}", value)
+    with pytest.raises(StoreError, match=outcome):
+        await open_etcd(address, StoreOptions.from_environment())

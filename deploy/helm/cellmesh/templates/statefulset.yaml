@@ -80,6 +80,9 @@ spec:
               valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: username}}
             - name: CELLMESH_STORE_PASSWORD
               valueFrom: {secretKeyRef: {name: {{ . | quote }}, key: password}}
+            {{- if $v.tls.encryptedElsewhere }}
+            - {name: CELLMESH_ALLOW_HTTP, value: "1"}
+            {{- end }}
             {{- end }}
             {{- with $v.env }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- with $v.blobs.secret }}
