@@ -168,7 +168,7 @@ def memory_rows(rig: Rig, size: int, each: int) -> Iterator[tuple[str, float, fl
     yield "`verify`", *command("verify", "bundle", *home)
     yield "`export --all`", *command("export", "--all", "-o", "bundle", *home)
     yield "`audit`", *command("audit", "bundle", "--root", rig.home / "root.pub")
-    yield "`redact --entry 0`", *command("redact", run, "--entry", "0", "--yes", *home)
+    yield "`redact --entry 0`", *command("redact", run, "--entry", "0", "--no-copies", "--yes", *home)
 
 
 def main() -> None:

@@ -82,6 +82,18 @@ class BundleWriter:
         return data
 
 
+class AnchorCheck:
+    """Whether every run has an anchor, from the chunks of a bundle as they pass. Raises `Malformed`."""
+
+    def __init__(self) -> None:
+        self._parts, self._to_skip, self.anchored = PartReader(), len(MAGIC), True
+
+    def feed(self, chunk: bytes) -> None:
+        for kind, content in self._parts.feed(chunk[self._to_skip :]):
+            self.anchored &= kind != _Part.RUN or _heading(content).anchor is not None
+        self._to_skip = max(0, self._to_skip - len(chunk))
+
+
 def open_bundle(source: Source) -> tuple[list[Signed], Iterator[tuple[Heading, Journal]]]:
     """Its revocations and a stream of its pieces. Only `verify` checks them. Raises `Malformed`."""
     magic, rest = _split(chunks_of(source), len(MAGIC))

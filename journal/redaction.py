@@ -15,7 +15,7 @@ from cellmesh.journal.private_details import SEPARATOR
 from cellmesh.journal.records import Kind, Path, path_text
 
 MIN_COPY_LENGTH = 4
-"""A shorter text or number would be found by chance in almost any payload."""
+"""A shorter text or number would be found by chance in almost any payload. Such a text is sought whole."""
 MAX_COPIED_VALUES = 2_000
 
 
@@ -30,8 +30,8 @@ class Choice(Struct, frozen=True, kw_only=True):
     nodes: Sequence[str] = ()
     """Ids or paths, in any of the runs. A node includes its body."""
     texts: Sequence[str] = ()
-    copies: bool = False
-    """Also every payload that repeats a text or number from the others, as later inputs often do."""
+    copies: bool | None = None
+    """Also every payload that repeats a value from the others. None: from those of `entries` and `nodes`."""
 
     def __bool__(self) -> bool:
         return bool(self.everything or self.entries or self.nodes or self.texts)
@@ -41,7 +41,7 @@ class Selection(Struct, frozen=True):
     runs: list[str]
     """All whose payloads were looked at, and not only a table."""
     entries: dict[str, list[int]]
-    """By run, the entries whose payloads go, in order."""
+    """By run, the entries whose payloads go, in order. The runs that copies were traced from come first."""
     fixed: list[str]
     """The runs in which one of the texts is also in an entry's body or a document, and so stays."""
     needles: frozenset[bytes] = frozenset()
@@ -97,7 +97,7 @@ async def select(
     if values:
         async for piece in read():
             chosen.setdefault(piece.run, set()).update(holding(piece, values, piece.run in above))
-    in_order = {run: sorted(picked) for run, picked in chosen.items() if picked}
+    in_order = {run: sorted(chosen[run]) for run in search.sources | chosen if chosen[run]}
     runs = [run for run in chosen if run not in above]
     return Selection(runs, in_order, list(search.fixed), frozenset(search.needles | values))
 
@@ -115,6 +115,7 @@ class _Search:
         self.needles, self.values = {_spelt(text) for text in choice.texts}, set[bytes]()
         self.chosen: dict[str, set[int]] = {}
         self.fixed: dict[str, None] = {}
+        self.sources: dict[str, None] = {}
         self._nodes = set(choice.nodes)
         self._unseen_seqs, self._unseen_nodes = set(choice.entries), set(choice.nodes)
         self._places, self._places_by_seq = set[Path | Kind](), set[Path | Kind]()
@@ -128,7 +129,9 @@ class _Search:
             if json and (named or _holds(json, self.needles)):
                 picked.add(body.seq)
                 # A table has the results of every step, and the rest of those were not chosen.
-                if choice.copies and not choice.everything and (named or not is_table):
+                is_source = choice.copies is not False if named else choice.copies and not is_table
+                if is_source and not choice.everything:
+                    self.sources[piece.run] = None
                     _add_values(self.values, json)
             elif json and is_table:
                 self._tables[piece.run, body.seq] = _table(json)
@@ -197,17 +200,25 @@ def _holds(data: bytes, needles: Iterable[bytes]) -> bool:
 
 
 def _add_values(found: set[bytes], payload: bytes) -> None:
-    pending: list[Any] = [msgspec.json.decode(part) for part in payload.split(SEPARATOR)]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
-        elif type(value) in (str, int, float) and len(spelt := _spelt(value)) >= MIN_COPY_LENGTH:
-            found.add(spelt)
+    for part in payload.split(SEPARATOR):
+        pending: list[Any] = [msgspec.json.decode(part)]
+        values = set()
+        while pending:
+            value = pending.pop()
+            if isinstance(value, dict | list):
+                pending += value.values() if isinstance(value, dict) else value
+            elif type(value) in (str, int, float) and len(spelt := _spelt(value)) >= MIN_COPY_LENGTH:
+                values.add(spelt)
+            elif isinstance(value, str) and value:
+                values.add(b'"%s"' % _spelt(value))
+        # An object or a list of nothing but small numbers can still be passed on whole.
+        if not values and part.startswith((b"{", b"[")) and len(part) > MIN_COPY_LENGTH:
+            values.add(part)
+        found |= values
     if len(found) > MAX_COPIED_VALUES:
         raise TooManyValues(
             f"the chosen payloads hold {len(found):,} values or more, and copies are traced for at most "
-            f"{MAX_COPIED_VALUES:,}: name the texts that matter, or redact everything"
+            f"{MAX_COPIED_VALUES:,}: name the texts that matter, redact everything, or give --no-copies"
         )
 
 

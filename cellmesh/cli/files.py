@@ -25,7 +25,7 @@ def private_file(path: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise Invalid(f"cannot write {path}: {error.strerror}") from None
     try:
-        with open(descriptor, "w+b") as file:
+        with open(descriptor, "wb") as file:
             yield file
             file.flush()
             os.fsync(descriptor)

@@ -73,14 +73,15 @@ async def _sent(storage: Storage) -> AsyncIterator[tuple[Item, Sent]]:
         yield item, msgspec.json.decode(item.value, type=Sent)
 
 
-async def redact(storage: Storage, selection: Selection) -> None:
-    """The first run goes last, since a repeat traces copies from it."""
-    await attachments.erase(storage, await attachments.chosen(storage, selection))
-    for run in reversed(selection.runs):
-        if run in selection.entries:
-            await archive.rewrite(storage, run, selection.applied)
-        else:  # An earlier try may have died between the two halves of a rewrite.
+async def redact(storage: Storage, selection: Selection, *attached: attachments.Erasure) -> None:
+    """`attached` is what goes with it, if that has been worked out already."""
+    for each in attached or [await attachments.chosen(storage, selection)]:
+        await attachments.erase(storage, each)
+    for run in selection.runs:
+        if run not in selection.entries:  # An earlier try may have died between the two halves of a rewrite.
             await tidying.tidy(storage, run)
+    for run in reversed(selection.entries):  # The first go last, since a repeat traces copies from them.
+        await archive.rewrite(storage, run, selection.applied)
 
 
 async def drop_labels(storage: Storage, run: str, chosen: Callable[[str], bool] = bool) -> None:

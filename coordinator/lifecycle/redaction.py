@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.ledger import admin_log
-from cellmesh.coordinator.lifecycle import archive, attachments, erasure, retention_policy
-from cellmesh.coordinator.runs import rerun_index, summaries
+from cellmesh.coordinator.lifecycle import attachments, erasure, retention_policy
+from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.executors.details import ChildDetail
@@ -18,7 +19,7 @@ from cellmesh.journal import entries
 from cellmesh.journal.admin import Act
 from cellmesh.journal.records import Kind, Path
 from cellmesh.journal.redaction import MAX_COPIED_VALUES, Choice, Selection, TooManyValues, holding, select
-from cellmesh.journal.store.contract import Item
+from cellmesh.journal.store.contract import Delete, Item, Put
 
 _INPUT = frozenset({Kind.INTENT, Kind.CHILD})
 """Of the entries of a step that starts a child, those that have the child's input."""
@@ -57,7 +58,7 @@ async def plan(
     await _check(storage, [run.id])
     above, steps = await _descent(storage, run)
     alike, starters = [], above[-1:]
-    relatives = await rerun_index.relatives(storage.store, run.root or run.id) if reruns else []
+    relatives = await Families(storage.store).relatives(run.root or run.id) if reruns else []
     for top in relatives:
         if not top.status.final:
             raise Refused(
@@ -87,27 +88,25 @@ async def plan(
 
 
 async def perform(storage: Storage, redaction: Redaction) -> bool:
-    """Safe to repeat with a new plan. The named run goes last, since a repeat traces copies from it.
-
-    False if the store's history is left to its operator.
-    """
-    run, selection = redaction.run, redaction.selection
+    """Safe to repeat with a new plan. False if the store's history is left to its operator."""
+    run, selection, unfinished = redaction.run, redaction.selection, keys.REDACTING + redaction.run.id
     if redaction:  # First, since the erasing takes many commits.
         counts = {"payloads": sum(map(len, selection.entries.values()))}
         for detail, effects in admin_log.in_parts(selection.entries, counts, redaction.messages):
             record = admin_log.record(storage, Act.REDACT, run.id, detail, tenant=run.tenant, effects=effects)
-            await storage.store.commit(record)
+            await storage.store.commit([*record, Put(unfinished, b"")])
     for message in redaction.messages:
         await erasure.drop_message(storage, message)
-    for attached in redaction.attached:
-        await attachments.erase(storage, attached)
-    for member, seqs in reversed(selection.entries.items()):
+    for member, seqs in selection.entries.items():
         if seqs[0] == 0:
             await erasure.drop_labels(storage, member)
-        await archive.rewrite(storage, member, selection.applied)
-    is_forgotten = await storage.store.forget_history()
+    is_forgotten = True
+    if redaction or await storage.store.get(unfinished):
+        await erasure.redact(storage, selection, *redaction.attached)
+        is_forgotten = await storage.store.forget_history()
+        await storage.store.commit([Delete(unfinished)])
     if redaction.reruns is not None:  # From now on it cannot be rerun, but until now it could.
-        for rerun in await rerun_index.relatives(storage.store, run.root or run.id):
+        for rerun in await Families(storage.store).relatives(run.root or run.id):
             if rerun.id not in redaction.reruns:
                 raise Refused(
                     f"the rerun {rerun.id} began meanwhile and keeps its copies: "
@@ -141,7 +140,7 @@ async def _copies_above(
         if seqs:
             runs = [starter, *(each for each in above if each != starter)]
             try:
-                copies = await select(partial(storage.pieces_of, runs), Choice(entries=seqs, copies=True))
+                copies = await select(partial(storage.pieces_of, runs), Choice(entries=seqs))
             except TooManyValues:
                 raise Refused(
                     f"its input and result have over {MAX_COPIED_VALUES:,} values, too many to trace in its "

@@ -34,6 +34,8 @@ SEALED = "sealed/"
 """Sealed runs that are still to be archived, or whose old blobs are still to be deleted."""
 SHARES = tuple(f"{SEALED}{share}/" for share in range(4))
 """Each is worked through by one cell at a time."""
+REDACTING = "redacting/"
+"""Runs whose redaction has begun, and has yet to clear the store's history."""
 LEAVES = "leaf/"
 """Leaves that wait for the sequencer."""
 TILES = "ledger/tile/"

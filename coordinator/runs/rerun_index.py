@@ -3,6 +3,7 @@
 A run, its reruns and theirs are a family. Every member but the latest has an entry that leads to a later one.
 """
 
+import asyncio
 from collections import defaultdict
 
 from cellmesh.coordinator.runs import keys, summaries
@@ -39,19 +40,33 @@ def never_rerun(run: str) -> Condition:
     return Untouched(keys.reruns(run), 0)
 
 
-async def relatives(store: Store, top: str) -> list[Summary]:
-    """The other runs of its family that the mesh still has, earlier ones too, oldest first."""
-    family, found, links = [top], [], None
-    for run in family:
-        if stored := await summaries.read(store, run):
-            found.append(stored[0])
-            later = [item.key.rpartition("/")[2] async for item in scan(store, keys.reruns(run))]
-            related = [stored[0].rerun_of, stored[0].first_run, *later]
-        else:  # Retention has deleted it, and its part of the index.
-            links = await _links(store) if links is None else links
-            related = [each for member in family for each in links[member]]
-        family += [each for each in dict.fromkeys(related) if each and each not in family]
-    return sorted((each for each in found if each.id != top), key=lambda each: each.id)
+class Families:
+    """It walks each family once, and so misses a rerun that begins later."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._walking = store, asyncio.Lock()
+        self._by_member: dict[str, list[Summary]] = {}
+        self._links: dict[str, list[str]] | None = None
+
+    async def relatives(self, top: str) -> list[Summary]:
+        """The other runs of its family that the mesh still has, earlier ones too, oldest first."""
+        async with self._walking:
+            if top not in self._by_member:
+                await self._walk(top)
+        return [each for each in self._by_member[top] if each.id != top]
+
+    async def _walk(self, top: str) -> None:
+        family, found = [top], []
+        for run in family:
+            if stored := await summaries.read(self._store, run):
+                found.append(stored[0])
+                later = [item.key.rpartition("/")[2] async for item in scan(self._store, keys.reruns(run))]
+                related = [stored[0].rerun_of, stored[0].first_run, *later]
+            else:  # Retention has deleted it, and its part of the index.
+                self._links = await _links(self._store) if self._links is None else self._links
+                related = [each for member in family for each in self._links[member]]
+            family += [each for each in dict.fromkeys(related) if each and each not in family]
+        self._by_member |= dict.fromkeys(family, sorted(found, key=lambda each: each.id))
 
 
 async def _links(store: Store) -> dict[str, list[str]]:

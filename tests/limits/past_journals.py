@@ -212,7 +212,7 @@ def test_rereading(most):
     assert problem(most) is None and "again and again" in str(problem(most + 1))
 
 
-@stated("Values that `--copies` traces", redaction.MAX_COPIED_VALUES)
+@stated("Values whose copies a redaction traces", redaction.MAX_COPIED_VALUES)
 def test_copies(most):
     def select(count):
         journal = written(

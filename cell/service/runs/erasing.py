@@ -12,7 +12,8 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
-from cellmesh.coordinator.runs import inboxes, keys, rerun_index, summaries
+from cellmesh.coordinator.runs import inboxes, keys, summaries
+from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.dsl.values import encode
 from cellmesh.journal import entries, private_details
@@ -30,10 +31,11 @@ RUNS_AT_ONCE = 8
 async def erase(call: Call, request: Erase) -> Erased:
     await call.storage.marks.require_recovered()
     policy, _ = await retention_policy.stored(call.storage)
+    erasing = partial(_Erasure, call, request, policy, Families(call.storage.store))
     if request.correlation is not None and request.label is None:
-        return await _Erasure(call, By.CORRELATION, request.correlation, request, policy).perform()
+        return await erasing(By.CORRELATION, request.correlation).perform()
     if request.label is not None and request.correlation is None:
-        return await _Erasure(call, By.LABEL, request.label, request, policy).perform()
+        return await erasing(By.LABEL, request.label).perform()
     raise Invalid("give either `correlation` or `label`", "correlation")
 
 
@@ -42,10 +44,11 @@ class _Erasure:
     """A run's index entry is how a repeat finds it. So they stay while they lead to anything that is left."""
 
     call: Call
-    by: By
-    customer: str
     request: Erase
     policy: Policy
+    families: Families
+    by: By
+    customer: str
     reached: set[str] = field(default_factory=set)
     theirs: dict[str, Summary] = field(default_factory=dict)
     """The customer's runs that can be erased now."""
@@ -178,8 +181,7 @@ class _Erasure:
         """The later runs of its family, also beyond those that retention has deleted."""
         if not (listed := await self._under(keys.reruns(run))):
             return []
-        family = await rerun_index.relatives(self.call.storage.store, run)
-        return [each.id for each in family if each.id in listed or each.id > run]
+        return listed + [each.id for each in await self.families.relatives(run) if each.id > run]
 
     async def _under(self, prefix: str) -> list[str]:
         return [item.key.rpartition("/")[2] async for item in scan(self.call.storage.store, prefix)]
@@ -235,7 +237,7 @@ class _Erasure:
         for run in family:
             if summary := await self._open(run):
                 related = summary.parent, *await self._reruns(run)
-                family += [each for each in related if each and each not in family]
+                family += [each for each in dict.fromkeys(related) if each and each not in family]
         if any(run in self.live or run in self.failed for run in family):
             return
         steps = {
@@ -249,7 +251,7 @@ class _Erasure:
             if body.payload_hash and (body.path, body.attempt) in steps
         ]
         try:
-            selection = await self._select(family, Choice(entries=seqs, copies=True))
+            selection = await self._select(family, Choice(entries=seqs))
         except TooManyValues:
             selection = await self._select(family, Choice(everything=True))
         self.copies.update(selection.entries)

@@ -18,8 +18,7 @@ from cellmesh.cli.commands.ledger import own_storage
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.files import private_file
 from cellmesh.cli.options import AsJson, Place, RunId
-from cellmesh.journal.bundles import CHUNK_BYTES, BundleWriter, Heading, by_run, open_bundle
-from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.bundles import CHUNK_BYTES, AnchorCheck, BundleWriter, Heading, by_run, open_bundle
 from cellmesh.journal.pieces import Journal
 from cellmesh.journal.records import Signed
 from cellmesh.journal.redaction import Choice, Selection, select
@@ -35,7 +34,8 @@ _UNANCHORED = (
     "The bundle is not anchored in the ledger, since no checkpoint covers its runs yet: run `cellmesh "
     "checkpoint` in a home that has root.key or the ledger's key, and export again."
 )
-_COPIES = "Also every payload that repeats a value from the chosen ones."
+_COPIES = "Also the payloads that repeat a value from the chosen ones. Default: for a node or an entry."
+_COPIES_FLAG = "--copies/--no-copies"
 _NO_RERUNS = "Leave the copies in its reruns, and in the runs that it reran."
 _NO_PARENTS = "Of a child, leave the copies in the runs above it."
 
@@ -60,7 +60,7 @@ async def export(
     redact_text: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help=_TEXT, rich_help_panel=REDACTING)
     ] = None,
-    copies: Annotated[bool, typer.Option("--copies", help=_COPIES, rich_help_panel=REDACTING)] = False,
+    copies: Annotated[bool | None, typer.Option(_COPIES_FLAG, help=_COPIES, rich_help_panel=REDACTING)] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a run and its children as one bundle, which `cellmesh verify` checks offline."""
@@ -72,20 +72,16 @@ async def export(
             raise Invalid("--all leaves nothing out: export runs one by one, or use `cellmesh redact` first")
         await _export_all(target, out, as_json)
         return
-    selection, size = Selection([], {}, []), 0
+    selection, size, check = Selection([], {}, []), 0, AnchorCheck()
     async with target.client() as mesh:
         with private_file(out) as file, _spool(out) as whole:
-            is_spooled = bool(choice) or not file.readable()
             async for chunk in mesh.export_chunks(run):
-                if is_spooled:
-                    whole.write(chunk)
-                if not choice:
-                    size += file.write(chunk)
-            anchored = _is_anchored(whole if is_spooled else file)
+                size += (whole if choice else file).write(chunk)
+                check.feed(chunk)
             if choice:
                 selection = await select(partial(_pieces, whole), choice)
                 size = sum(map(file.write, _without(whole, selection)))
-                _advise(selection, choice)
+                _advise(selection)
     if as_json:
         output.emit(
             {
@@ -93,12 +89,12 @@ async def export(
                 "bundle": str(out),
                 "bytes": size,
                 "redacted": selection.entries,
-                "anchored": anchored,
+                "anchored": check.anchored,
             }
         )
     else:
         output.say(f"Wrote {out}: {size:,} bytes" + (f", without {_count(selection)}" if choice else ""))
-    if not anchored:
+    if not check.anchored:
         output.note(_UNANCHORED)
 
 
@@ -111,13 +107,6 @@ def _spool(out: Path) -> "SpooledTemporaryFile[bytes]":
 def _reread(whole: IO[bytes]) -> tuple[list[Signed], Iterator[tuple[Heading, Journal]]]:
     whole.seek(0)
     return open_bundle(iter(partial(whole.read, CHUNK_BYTES), b""))
-
-
-def _is_anchored(bundle: IO[bytes]) -> bool:
-    try:
-        return all(heading.anchor for heading, _ in _reread(bundle)[1])
-    except Malformed:  # A damaged run is exported too, for the auditor to find.
-        return False
 
 
 async def _pieces(whole: IO[bytes]) -> AsyncIterator[Journal]:
@@ -184,7 +173,7 @@ async def redact(
     node: Annotated[list[str] | None, typer.Option("--node", metavar="NODE", help=_NODE)] = None,
     entry: Annotated[list[int] | None, typer.Option(metavar="SEQ", help=_ENTRY)] = None,
     text: Annotated[list[str] | None, typer.Option("--text", metavar="TEXT", help=_TEXT)] = None,
-    copies: Annotated[bool, typer.Option("--copies", help=_COPIES)] = False,
+    copies: Annotated[bool | None, typer.Option(_COPIES_FLAG, help=_COPIES)] = None,
     no_reruns: Annotated[bool, typer.Option("--no-reruns", help=_NO_RERUNS)] = False,
     no_parents: Annotated[bool, typer.Option("--no-parents", help=_NO_PARENTS)] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
@@ -215,7 +204,7 @@ async def redact(
                 output.note(erasure.HISTORY_STAYS)
         except redaction.Refused as refusal:
             raise Conflict(str(refusal)) from None
-    _advise(selection, choice)
+    _advise(selection)
     if as_json:
         counts = {f"{noun}s": number for noun, number in beside.items()}
         output.emit({"run": run, "redacted": selection.entries, **counts, "dry_run": dry_run})
@@ -230,7 +219,7 @@ def _choice(
     nodes: list[str] | None,
     entries: list[int] | None,
     texts: list[str] | None,
-    copies: bool,
+    copies: bool | None,
 ) -> Choice:
     if copies and not (nodes or entries or texts):
         raise Invalid("--copies adds to a choice: name a node, an entry or a text too")
@@ -239,9 +228,7 @@ def _choice(
     )
 
 
-def _advise(selection: Selection, choice: Choice) -> None:
-    if (choice.nodes or choice.entries) and not (choice.copies or choice.everything):
-        output.note("Other payloads may repeat these values: --copies takes those too.")
+def _advise(selection: Selection) -> None:
     for run in selection.fixed:
         output.note(
             f"In run {run} the text is also in an entry's body or a document, which cannot be redacted."

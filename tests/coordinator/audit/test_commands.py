@@ -51,7 +51,7 @@ async def test_an_export_verifies_with_the_root_alone_and_a_damaged_one_exits_1(
 
 async def test_redaction_in_an_export_leaves_the_store_alone_and_redact_does_not(cli, tmp_path):
     run = await finished(tmp_path)
-    cli("export", run, "-o", "run.bundle", "--redact-node", "look", "--copies")
+    cli("export", run, "-o", "run.bundle", "--redact-node", "look")
     assert SECRET.encode() not in unpacked((tmp_path / "run.bundle").read_bytes())
     assert "could not be derived again" in cli("verify", "run.bundle", status=1).stdout
     cli("redact", run, "--dry-run")

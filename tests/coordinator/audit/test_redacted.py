@@ -23,12 +23,12 @@ def report(**choice):
 
 
 def test_a_payload_that_follows_from_the_rest_leaves_no_decision_unchecked():
-    found = report(nodes=["fair"])
+    found = report(nodes=["fair"], copies=False)
     assert (found.verdict, found.runs[0].redacted, found.unchecked) == (Verdict.REDACTED, (4, 6), ())
 
 
 def test_the_decisions_after_a_redacted_result_are_listed():
-    found = report(entries=[3])
+    found = report(entries=[3], copies=False)
     assert found.verdict is Verdict.REDACTED
     decided = [(each.node, each.outcome) for each in found.unchecked if each.kind == "completed"]
     assert decided == [("fair", "ok"), ("large", "true"), ("sign_off", "approved"), ("cleared", "ok")]
@@ -36,13 +36,13 @@ def test_the_decisions_after_a_redacted_result_are_listed():
 
 def test_any_one_payload_can_go():
     for seq in selected([PLAY.journal], Choice(everything=True)).entries["run-1"]:
-        assert report(entries=[seq]).verdict is Verdict.REDACTED
+        assert report(entries=[seq], copies=False).verdict is Verdict.REDACTED
 
 
 def test_an_output_is_gone_only_with_its_copies():
-    assert CUSTOMER.encode() in unpacked(without([PLAY.journal], entries=[3]))
-    assert CUSTOMER.encode() not in unpacked(without([PLAY.journal], entries=[3], copies=True))
-    assert b"Matches the invoice" in unpacked(without([PLAY.journal], entries=[3], copies=True))
+    assert CUSTOMER.encode() in unpacked(without([PLAY.journal], entries=[3], copies=False))
+    assert CUSTOMER.encode() not in unpacked(without([PLAY.journal], entries=[3]))
+    assert b"Matches the invoice" in unpacked(without([PLAY.journal], entries=[3]))
 
 
 def test_a_text_goes_from_every_payload_and_a_text_that_must_stay_is_reported():

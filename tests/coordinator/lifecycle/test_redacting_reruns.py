@@ -1,12 +1,16 @@
 """A redaction leaves no copy in the run's family of reruns."""
 
+from contextlib import suppress
+
+import msgspec
 import pytest
 
 from cellmesh.coordinator.lifecycle import redaction, removal
-from cellmesh.coordinator.runs import clock, keys, summaries
+from cellmesh.coordinator.runs import clock, keys, rerun_index, summaries
 from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.redaction import Choice
 from tests.support.cli import Cli
+from tests.support.journals import unpacked
 from tests.support.runs import write
 from tests.support.upkeep import upkept
 
@@ -26,6 +30,15 @@ CHILD = """
 metadata: {name: child, output: "${{ 1 }}"}
 nodes:
   look: {type: skill, skill: echo, input: {value: "${{ 'inner' + '-finding' }}"}}
+"""
+PASSES = """
+nodes:
+  find: {type: skill, skill: echo, input: {value: "${{ input.value }}"}}
+  tell: {type: skill, skill: echo, input: {value: "${{ nodes.find }}"}}
+  again: {type: skill, skill: echo, input: {value: "${{ [nodes.tell] }}"}}
+  other: {type: skill, skill: echo, input: {value: "${{ 'other' + '-finding' }}"}}
+edges: [{from: find, to: tell}, {from: tell, to: again}, {from: again, to: other}]
+metadata: {name: passes, output: "${{ 1 }}"}
 """
 SENDS = """
 nodes:
@@ -87,6 +100,36 @@ async def test_what_is_chosen_goes_from_every_rerun_and_the_rest_stays(mesh, cho
         assert (await mesh.client.verify(run)).verdict == "redacted"
 
 
+@pytest.mark.parametrize("value", [GIVEN, FOUND, {"age": 42}], ids=["text", "short text", "small numbers"])
+async def test_a_steps_result_goes_from_the_steps_that_were_given_it(mesh, value):
+    run = (await mesh.run(PASSES, {"value": value})).id
+    copy = msgspec.json.encode(value)
+    assert mesh.cli.json("redact", run, "--node", "find", "--no-copies")["redacted"]
+    assert copy in unpacked(await mesh.client.export(run))
+    mesh.cli("redact", run, "--node", "tell")
+    bundle = await mesh.client.export(run)
+    assert copy not in unpacked(bundle) and has(bundle, OTHER)
+
+
+async def test_the_store_is_rewritten_only_after_something_was_erased(mesh, monkeypatch):
+    run, tries = (await mesh.run(FLOW, {"name": GIVEN})).id, []
+
+    async def forget_history():
+        tries.append(run)
+        if len(tries) == 1:
+            raise InterruptedError
+        return True
+
+    async def redact(text):
+        summary, _ = await summaries.read(mesh.store, run)
+        with suppress(InterruptedError):
+            await redaction.perform(mesh.storage, await redaction.plan(mesh.storage, summary, Choice(texts=[text])))
+        return len(tries)
+
+    monkeypatch.setattr(mesh.storage.store, "forget_history", forget_history)
+    assert [await redact(text) for text in ("absent", GIVEN, GIVEN, GIVEN)] == [0, 1, 2, 2]
+
+
 async def test_an_entry_stands_for_its_step_in_a_rerun(mesh):
     first, *later = await family(mesh)
     mesh.cli("redact", first, "--entry", str(await last_seq(mesh, first, "find")))
@@ -133,6 +176,16 @@ async def test_an_erasure_follows_a_message_past_a_deleted_rerun(mesh):
     assert await holding(mesh, kept, GIVEN) == kept
     assert (await mesh.client.erase(correlation="customer-1")).complete
     assert await holding(mesh, kept, GIVEN) == []
+
+
+async def test_an_erasure_reads_every_summary_once_however_many_reruns_were_deleted(mesh, monkeypatch):
+    runs, scans, links = [(await mesh.run(FLOW, {"name": GIVEN}, label=GIVEN)).id], [], rerun_index._links
+    for _ in range(4):
+        runs.append(await rerun(mesh, runs[-1]))
+    await delete(mesh, runs.pop(1))
+    monkeypatch.setattr(rerun_index, "_links", lambda store: scans.append(store) or links(store))
+    assert (await mesh.client.erase(label=GIVEN)).complete
+    assert (len(scans), await holding(mesh, runs, GIVEN)) == (1, [])
 
 
 async def test_a_live_rerun_is_named_and_nothing_goes_unless_reruns_are_left_alone(mesh):
