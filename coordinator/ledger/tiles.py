@@ -103,8 +103,8 @@ class Tree:
 
     @classmethod
     async def open(cls, storage: Storage) -> Self | None:
-        """None before the first checkpoint."""
-        latest = (await read_head(storage.store))[0].latest
+        """None before the first checkpoint, or if the latest one's key is revoked."""
+        latest = (await read_head(storage.store))[0].covering(0, storage.trust)
         return None if latest is None else cls(storage, latest)
 
     async def leaves(self) -> AsyncIterator[list[bytes]]:

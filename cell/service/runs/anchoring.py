@@ -6,7 +6,6 @@ import logging
 from cellmesh.cell.home.key_files import HomeError
 from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.ledger.dating import DatingTree
-from cellmesh.coordinator.ledger.tiles import read_head
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.anchors import Anchor
 from cellmesh.journal.certificates import Untrusted
@@ -26,9 +25,7 @@ class Anchoring:
 
     async def anchor(self, run: str, first: bytes, last: bytes) -> Anchor | None:
         """As a `Tree`'s. After one wait in vain it waits no more."""
-        storage = self._storage
-        if self._tree is None and (latest := (await read_head(storage.store))[0].covering(0, storage.trust)):
-            self._tree = DatingTree(storage, latest)
+        self._tree = self._tree or await DatingTree.open(self._storage)
         anchor = None if self._tree is None else await self._tree.anchor(run, first, last)
         if anchor is None and self._may_wait:
             if (obstacle := await self._catch_up()) is not None:
