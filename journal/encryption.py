@@ -125,7 +125,7 @@ class Keyring:
         self.look_again: Callable[[], None] = lambda: None
         """Is called before a key is found missing, since a rotation may just have brought it."""
         self.listeners: set[Callable[[], None]] = set()
-        """Each is called after a change, also of the mesh's root."""
+        """Each is called after a change, also of the mesh's root or its revocations."""
         self.update(levels, keys)
 
     def update(self, levels: Levels, keys: Iterable[LevelKey]) -> None:

@@ -6,6 +6,7 @@ index key never changes, so it travels wrapped to the level's current key.
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Literal, Self, TypeVar
 
 import msgspec
@@ -147,6 +148,19 @@ class Grant(Struct, frozen=True):
         """For the holder of a certified key."""
         return SealedBox(for_boxes(public)).encrypt(self.encode())
 
+    def handover(self, public: bytes) -> bytes:
+        """For the store to carry to the holder of a certified key: each key, in a box to the one before it.
+
+        So it opens only for one who has an earlier key, and a backup of it is void once that is destroyed.
+        """
+        latest: dict[int, LevelKey] = {}
+        boxes = []
+        for key in self.keys:
+            if earlier := latest.get(key.rank):
+                boxes.append((earlier.id, SealedBox(PublicKey(earlier.public)).encrypt(key.private)))
+            latest[key.rank] = key
+        return SealedBox(for_boxes(public)).encrypt(msgspec.msgpack.encode(boxes))
+
     @classmethod
     def unsealed(cls, sealed: bytes, key: Key) -> Self:
         try:
@@ -157,6 +171,18 @@ class Grant(Struct, frozen=True):
 
 def keys_of(grants: Iterable[Grant]) -> list[LevelKey]:
     return list(dict.fromkeys(key for grant in grants for key in grant.keys))
+
+
+def handed_over(handover: bytes, holder: Key, held: Iterable[LevelKey]) -> list[LevelKey]:
+    """The successors of the keys that are `held`. It is not signed, so what does not open is passed over."""
+    known, found = {key.id: key for key in held}, []
+    with suppress(CryptoError, Malformed):
+        for id, box in _decoded(SealedBox(holder.for_boxes()).decrypt(handover), list[tuple[bytes, bytes]]):
+            if earlier := known.get(id):
+                key = LevelKey(earlier.rank, SealedBox(PrivateKey(earlier.private)).decrypt(box))
+                known[key.id] = key
+                found.append(key)
+    return found
 
 
 def _decoded(data: bytes, kind: type[T]) -> T:

@@ -26,6 +26,7 @@ from cellmesh.cell.home.connect import (
     store_address,
 )
 from cellmesh.cell.home.folder import DAY, RENEW_DAYS, Home, HomeError
+from cellmesh.cell.home.level_keys import KeyFollower
 from cellmesh.cell.home.level_rotation import exposed_to
 from cellmesh.cell.peers.messages import FRESH_SECONDS
 from cellmesh.cell.runtime.listening import server_tls
@@ -206,7 +207,7 @@ async def _level_keys(store: Store, home: Home, config: Config) -> list[Finding]
         if (item := await store.get(keys.LEVELS)) is None and not grants:
             raise HomeError(f"{home.path} has none: put its latest .cert file from the root's home into it")
         levels = Levels.checked(trust.for_run_sealed_at(-1), grants[0].levels if item is None else item.value)
-        keyring = Keyring(trust.levels, levels, keys_of(grants))
+        keyring = Keyring(trust.levels, levels, await KeyFollower(home, trust, store).private_keys())
         if is_root:
             keyring.require_up_to(trust.levels[-1])
         else:
@@ -224,7 +225,7 @@ async def _level_keys(store: Store, home: Home, config: Config) -> list[Finding]
         text += f", and has keys that the store does not encrypt to: {', '.join(others)}"
     found = [Finding(Part.LEVEL_KEYS, Health.OK, text)]
     if rotating:
-        text = "a rotation is not finished: hand out the .cert files, and repeat `cellmesh rotate level`"
+        text = "a rotation is not finished: repeat `cellmesh rotate level`"
         found.append(Finding(Part.LEVEL_KEYS, Health.WARNING, text))
     elif revoked := exposed_to(trust, levels):
         text = f"{', '.join(revoked)} had level keys when revoked: run `cellmesh rotate level`"

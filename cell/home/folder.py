@@ -216,19 +216,29 @@ class Home:
         """Whether a certificate here carries level keys. If not, the home may be of format 1."""
         return any(map(_sealed_keys, self._certificate_files()))
 
+    def holder_keys(self) -> list[Key]:
+        """Those of its cells and people, unless the home has all level keys anyway."""
+        files = [] if self.level_keys_file.exists() else self._certificate_files()
+        return [key for file in files if (key := read_file(file.with_suffix(".key"), Key.from_text))]
+
+    def standing(self, trust: Trust) -> dict[Path, bytes]:
+        """By file, the certificates of cells and people here that are neither revoked nor expired."""
+        found = {}
+        for file in self._certificate_files():
+            with suppress(Untrusted):  # A file in the home is no proof by itself.
+                if trust.check(data := _first_certificate(file)).not_after >= _now():
+                    found[file] = data
+        return found
+
     def renew_grants(self, trust: Trust) -> list[Path]:
         """Give the certificates here the level keys as they are now. Revoked and expired ones lose theirs."""
-        renewed = []
+        standing = self.standing(trust)
         for file in self._certificate_files():
-            data, stands = (read_file(file, certificates_in_text) or [b""])[0], False
-            with suppress(Untrusted):  # A file in the home is no proof by itself.
-                stands = trust.check(data).not_after >= _now()
-            if stands:
-                self.write_certificate(file, data)
-                renewed.append(file)
+            if file in standing:
+                self.write_certificate(file, standing[file])
             elif _sealed_keys(file):
-                write_file(file, to_text(Form.CERTIFICATE, data), replace=True)
-        return renewed
+                write_file(file, to_text(Form.CERTIFICATE, _first_certificate(file)), replace=True)
+        return list(standing)
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
@@ -428,6 +438,10 @@ def _pools(name: str) -> Iterator[str]:
     while name := name.rpartition("-")[0]:
         if name == name.strip():
             yield name
+
+
+def _first_certificate(file: Path) -> bytes:
+    return (read_file(file, certificates_in_text) or [b""])[0]
 
 
 def _sealed_keys(file: Path) -> bytes | None:

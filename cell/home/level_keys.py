@@ -1,4 +1,4 @@
-"""The root and level keys that a process works with, from its home and, the public ones, from the store."""
+"""The root and level keys that a process works with, from its home and from the store."""
 
 import asyncio
 import logging
@@ -12,10 +12,10 @@ from cellmesh.cell.worker import members
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.background import until_next_poll
-from cellmesh.journal.certificates import Trust, Untrusted
+from cellmesh.journal.certificates import Identity, Trust, Untrusted, parse
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Keyring
-from cellmesh.journal.levels import LevelKey, Levels, keys_of
+from cellmesh.journal.levels import LevelKey, Levels, handed_over, keys_of
 from cellmesh.journal.store.contract import Modified, Put, Store, StoreError, Unavailable
 
 FOLLOW_SECONDS = 1.0
@@ -31,7 +31,9 @@ class KeyFollower:
         self._home, self._trust, self._store = home, trust, store
         self._rank = trust.levels.index(clearance or trust.levels[-1])
         self._stamp: object = home.grants_stamp()
-        self._grants = home.grants()
+        self._grants, self._holders = home.grants(), home.holder_keys()
+        self._received: list[LevelKey] = []
+        self._received_from: object = None
         self._roots = trust.roots
         self._unusable: str | None = None
         """Why the home's level keys are not the ones in use."""
@@ -42,7 +44,7 @@ class KeyFollower:
         if is_first and await self._store.get(keys.LEVELS) is None:  # A home of format 1.
             home.make_level_keys(trust, home.root_key("make the level keys"))
             home.renew_grants(trust)
-        keyring = Keyring(trust.levels, await self._levels(), self._keys())
+        keyring = Keyring(trust.levels, await self._levels(), await self.private_keys())
 
         keyring.look_again = lambda: keyring.update(keyring.levels, self._keys())
         return keyring
@@ -67,7 +69,7 @@ class KeyFollower:
         while True:
             await until_next_poll(FOLLOW_SECONDS)
             try:
-                keyring.update(await self._levels(), self._keys())
+                keyring.update(await self._levels(), await self.private_keys())
                 cause = self._unusable
             except Unavailable:
                 continue
@@ -77,9 +79,24 @@ class KeyFollower:
                 log.warning("the level keys stay as they were: %s", cause)
             told = cause
 
+    async def private_keys(self) -> list[LevelKey]:
+        """The home's, and those that rotations have handed over through the store."""
+        self._read_home()
+        holders, grants = self._holders, self._grants
+        items = [await self._store.get(keys.HANDOVERS + each.public.hex()) for each in holders]
+        if (items, grants) != self._received_from:
+            self._received_from = items, grants
+            self._received = [
+                key
+                for item, holder in zip(items, holders, strict=True)
+                if item is not None
+                for key in handed_over(item.value, holder, keys_of(grants))
+            ]
+        return self._keys()
+
     def _keys(self) -> list[LevelKey]:
         self._read_home()
-        return keys_of(grant.up_to(self._rank) for grant in self._grants)
+        return [key for key in (*keys_of(self._grants), *self._received) if key.rank <= self._rank]
 
     def _read_home(self) -> None:
         """Files that are half replaced must not cost the process its retired keys, or its next ones."""
@@ -89,7 +106,7 @@ class KeyFollower:
                 grants = self._home.grants()
                 if self._grants and not grants:
                     raise HomeError(f"{self._home.path} has none any more: put its .cert file back")
-                self._grants, self._unusable = grants, None
+                self._grants, self._holders, self._unusable = grants, self._home.holder_keys(), None
             except HomeError as error:
                 self._stamp, self._unusable = None, str(error)
 
@@ -111,6 +128,8 @@ class KeyFollower:
                     f"neither {self._home.path} nor the store has this mesh's level keys: start a cell "
                     "first, or use a home that is enrolled"
                 )
+            if own.generation:
+                await hand_over(self._home, store, trust)
             await store.commit(
                 [Put(keys.LEVELS, signed)], [Modified(keys.LEVELS, item.modified if item else 0)]
             )
@@ -122,6 +141,23 @@ class KeyFollower:
             with suppress(Untrusted):
                 found.append((Levels.checked(self._trust, signed), signed))
         return max(found, key=lambda each: each[0].generation) if found else (None, b"")
+
+
+async def hand_over(home: Home, store: Store, trust: Trust) -> None:
+    """In the root's home, give its cells and people their new level keys, wherever they are."""
+    if (grant := home.level_keys()) is not None:
+        for holder in map(parse, home.standing(trust).values()):
+            handover = grant.up_to(trust.levels.index(holder.clearance)).handover(holder.public)
+            await store.commit([Put(keys.HANDOVERS + holder.public.hex(), handover)])
+
+
+async def root_obstacle(store: Store, trust: Trust, identity: Identity) -> str | None:
+    """Why it cannot sign yet: a cell that lacks its root would hold every run that it took over."""
+    if (needed := trust.roots_needed(identity.certificate_bytes)) == 1:
+        return None
+    behind = sorted({member.name for member, _ in await members.live(store, trust) if member.roots < needed})
+    text = f"it is from a root that these cells do not know yet: {', '.join(behind)}"
+    return f"{text}. Give them the new root.pub" if behind else None
 
 
 async def unready(store: Store, trust: Trust, levels: Levels, *, in_use: bool = False) -> list[str]:

@@ -1,6 +1,6 @@
 """Replacing the keys of clearance levels while cells run, and destroying the retired ones.
 
-1. The new keys go into `levels.key` and the home's certificates, beside the old ones.
+1. The new keys go into `levels.key` and the home's certificates, and to their holders through the store.
 2. When every live cell has them, the store names them, and every process encrypts to them.
 3. Every stored data key is wrapped anew.
 4. `levels.key` says that the rotation is over. Until then, rotating again takes it up where it was.
@@ -73,6 +73,7 @@ async def rotate(home: Home, storage: Storage, level: str | None) -> Rotation:
             home.write_level_keys(grant := grant.rotated(trust, root_key, ranks, clock.now()))
             following = Levels.checked(trust, grant.newest)
         files = home.renew_grants(trust)
+        await level_keys.hand_over(home, storage.store, trust)
         if waiting := await _outwait(storage, following, in_use=False):
             return Rotation(files, waiting)
         writes: list[Write] = [Put(keys.LEVELS, grant.newest)]

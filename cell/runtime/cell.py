@@ -9,7 +9,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import marker, service_folder
+from cellmesh.cell.home import level_keys, marker, service_folder
 from cellmesh.cell.home.connect import store_address
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.remotes.gateway import Gateway
@@ -39,6 +39,7 @@ from cellmesh.journal.store.addresses import sqlite_file
 from cellmesh.journal.store.contract import Full
 
 EMBEDDED = "local"
+ROOT_POLL_SECONDS = 0.25
 
 log = logging.getLogger("cellmesh")
 
@@ -120,6 +121,7 @@ class Cell:
     async def running(self) -> AsyncIterator[Self]:
         """On the way out, runs that have not ended are left for any cell to resume."""
         self._offer(await self.skills.loaded())
+        await self._await_root()
         await self._introduce()
         staying = asyncio.create_task(self._stay(await self._join()))
         staying.add_done_callback(self._stop)
@@ -216,6 +218,16 @@ class Cell:
             return True
         return None if self._adopt else False
 
+    async def _await_root(self) -> None:
+        """Until every live cell knows the roots of the certificates that this one will sign with."""
+        store, trust, told = self.storage.store, self.storage.trust, None
+        ledger = self.storage.ledger_key() if self.member.url and len(trust.roots) > 1 else None
+        for identity in filter(None, (self.identity, ledger)):
+            while obstacle := await level_keys.root_obstacle(store, trust, identity):
+                if obstacle != told:
+                    log.warning("the certificate of %r has to wait: %s", identity.name, told := obstacle)
+                await asyncio.sleep(ROOT_POLL_SECONDS)
+
     async def _introduce(self) -> None:
         identity = self.identity
         await self.storage.store.commit([introduction(identity), access.record(self.member, self._tenant)])
@@ -251,14 +263,15 @@ class Cell:
         storage.keyring.listeners.add(changed.set)
         try:
             while (session := self.session) is not None:
-                storage.keyring.require_up_to(self.identity.certificate.clearance)
                 changed.clear()
-                session.membership.publish(self._with_keys(session.membership.member))
                 identity = self.identity
                 try:
                     storage.trust.check(identity.certificate_bytes)
-                except Untrusted:  # A new root has revoked it. The cell stops when it cannot join again.
-                    session.membership.lost.set()
+                except Untrusted as error:  # It is revoked, so nothing that it signed would count.
+                    self._cause = error
+                    return session.membership.lost.set()
+                storage.keyring.require_up_to(identity.certificate.clearance)
+                session.membership.publish(self._with_keys(session.membership.member))
                 if session.identity is not identity:
                     await session.take_identity(identity)
                 if self._host.identity is not identity:
@@ -314,6 +327,8 @@ class Cell:
                 await session.serve(self._background_tasks)
             finally:
                 self.session = None
+            if self._cause is not None:
+                raise self._cause
             if self.draining:
                 return
             self.leases.lost += 1

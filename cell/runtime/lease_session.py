@@ -152,7 +152,7 @@ class LeaseSession:
                 work += [self.peer_server.keep_sweeping(), *map(self.perform, background_tasks)]
                 work += [
                     self.worker.recorder.keep_sweeping(),
-                    revocations.follow(self._storage, self),
+                    revocations.follow(self._storage),
                     attestations.follow(self._storage),
                     access.follow(self._storage, self.dispatcher),
                     self.dispatcher.limits.serve(),

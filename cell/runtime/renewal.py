@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cellmesh.cell.api import hooks
-from cellmesh.cell.home import replaced_files
+from cellmesh.cell.home import level_keys, replaced_files
 from cellmesh.cell.home.connect import LEDGER, ledger_identity
 from cellmesh.cell.home.folder import Home, HomeError
 from cellmesh.cell.runtime.background import background_tasks
 from cellmesh.cell.runtime.cell import Cell
-from cellmesh.cell.worker import members
 from cellmesh.coordinator.runs import clock
 from cellmesh.executors.effects.config import load_secrets
 from cellmesh.journal.certificates import Identity, Purpose, Untrusted
@@ -87,17 +86,12 @@ class Renewal:
             log.info("the new value of the secret %r is in use", name)
 
     async def _check_believed(self, identity: Identity) -> None:
-        """A cell that lacks a certificate's root would hold every run that it took over from this one."""
         store, trust = self._cell.storage.store, self._cell.storage.trust
         try:
             needed = trust.roots_needed(identity.certificate_bytes)
         except Untrusted:  # It was read with the home's root.pub.
             raise HomeError("it waits until the new root.pub is in use") from None
         trust.check(identity.certificate_bytes)  # The store may have more revocations than the home.
-        if needed > trust.roots_needed(self._cell.identity.certificate_bytes):
-            behind = {member.name for member, _ in await members.live(store, trust) if member.roots < needed}
-            if behind:
-                raise HomeError(
-                    f"it is from a root that these cells do not know yet: {', '.join(sorted(behind))}. "
-                    "Give them the new root.pub"
-                )
+        is_newer = needed > trust.roots_needed(self._cell.identity.certificate_bytes)
+        if is_newer and (obstacle := await level_keys.root_obstacle(store, trust, identity)):
+            raise HomeError(obstacle)

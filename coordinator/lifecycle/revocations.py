@@ -3,7 +3,6 @@
 import logging
 from contextlib import aclosing
 
-from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed, digest
@@ -29,14 +28,13 @@ async def load(store: Store, trust: Trust) -> None:
         learn(trust, item.key, item.value)
 
 
-async def follow(storage: Storage, session: CellSession) -> None:
-    """Raises `Untrusted` once the cell's own key is revoked: nothing that it signed would count."""
+async def follow(storage: Storage) -> None:
     async with aclosing(storage.store.watch(REVOKED)) as watch:
         async for changes in watch:
             for item in changes.items.values():
                 if item is not None:
                     learn(storage.trust, item.key, item.value)
-            storage.trust.check(session.identity.certificate_bytes)
+            storage.keyring.notify()
 
 
 def learn(trust: Trust, key: str, value: bytes) -> None:

@@ -106,6 +106,18 @@ async def test_new_keys_and_a_new_root_are_taken_up_under_steps_that_outlast_any
     assert (await cells.run(across(None, "a", "b"))).status == "completed"
 
 
+async def test_a_cell_that_starts_under_a_new_root_waits_until_its_peers_know_it(cells):
+    (at_a,), _ = await mounted(cells, "a")
+    rotation.rotate_root(cells.home)
+    cells.home.enroll(Purpose.CELL, "b", topology={"zone": "b"})
+    b = cells.spawn("b", "--home", Mount(cells.home, "b").swap().path, "--store", cells.home.store_address)
+    await b.says("has to wait: it is from a root that these cells do not know yet: a.")
+    assert "is ready" not in b.log
+    at_a.swap("root.pub")
+    await b.ready()
+    assert (await cells.run(across(None, "a", "b"))).status == "completed"
+
+
 async def test_a_cell_outlives_its_first_certificate(cells, monkeypatch, caplog):
     """The server is in this process, so that the mesh's clock can be moved past the certificate's end."""
     home, skew, now = cells.home, 0, clock.now

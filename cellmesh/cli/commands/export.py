@@ -35,7 +35,7 @@ _UNANCHORED = (
     "checkpoint` in a home that has root.key or the ledger's key, and export again."
 )
 _COPIES = "Also the payloads that repeat a value from the chosen ones. Default: for a node or an entry."
-_COPIES_FLAG = "--copies/--no-copies"
+_FLAG = "--copies/--no-copies"
 _NO_RERUNS = "Leave the copies in its reruns, and in the runs that it reran."
 _NO_PARENTS = "Of a child, leave the copies in the runs above it."
 
@@ -60,7 +60,7 @@ async def export(
     redact_text: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help=_TEXT, rich_help_panel=REDACTING)
     ] = None,
-    copies: Annotated[bool | None, typer.Option(_COPIES_FLAG, help=_COPIES, rich_help_panel=REDACTING)] = None,
+    copies: Annotated[bool | None, typer.Option(_FLAG, help=_COPIES, rich_help_panel=REDACTING)] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a run and its children as one bundle, which `cellmesh verify` checks offline."""
@@ -173,7 +173,7 @@ async def redact(
     node: Annotated[list[str] | None, typer.Option("--node", metavar="NODE", help=_NODE)] = None,
     entry: Annotated[list[int] | None, typer.Option(metavar="SEQ", help=_ENTRY)] = None,
     text: Annotated[list[str] | None, typer.Option("--text", metavar="TEXT", help=_TEXT)] = None,
-    copies: Annotated[bool | None, typer.Option(_COPIES_FLAG, help=_COPIES)] = None,
+    copies: Annotated[bool | None, typer.Option(_FLAG, help=_COPIES)] = None,
     no_reruns: Annotated[bool, typer.Option("--no-reruns", help=_NO_RERUNS)] = False,
     no_parents: Annotated[bool, typer.Option("--no-parents", help=_NO_PARENTS)] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from msgspec.structs import asdict
@@ -19,6 +19,9 @@ from cellmesh.journal.certificates import Purpose, Untrusted
 from cellmesh.journal.keys import public_from_text
 from cellmesh.journal.revocations import parse as parse_revocation
 from cellmesh.journal.store.contract import StoreError
+
+if TYPE_CHECKING:
+    from cellmesh.cell.home.level_rotation import Rotation
 
 app = typer.Typer()
 
@@ -102,17 +105,8 @@ async def _rotate_level(place: Place, level: str | None, destroy: bool, as_json:
             done = await level_rotation.destroy_retired(home, storage)
         else:
             done = await level_rotation.rotate(home, storage, level)
-    if done.waiting:
-        advice = [
-            f"Not finished: these cells lack the new keys: {', '.join(done.waiting)}.",
-            "Put each .cert file into its holder's home, where a running cell finds it, and repeat this.",
-        ]
-    elif not destroy:
-        advice = [
-            f"Wrapped {output.count(done.rewrapped, 'data key')} anew. Back up {home.level_keys_file}.",
-            "Every other home needs its .cert file, if it has not had it since the rotation began.",
-            "Earlier backups stay readable until `cellmesh rotate level --destroy-retired`.",
-        ]
+    if done.waiting or not destroy:
+        advice = _level_advice(place, done)
     elif done.destroyed:
         advice = [
             f"Destroyed {output.count(len(done.destroyed), 'retired key')}: {', '.join(done.destroyed)}.",
@@ -132,6 +126,39 @@ async def _rotate_level(place: Place, level: str | None, destroy: bool, as_json:
         raise typer.Exit(Exit.BAD)
 
 
+def _level_advice(place: Place, done: "Rotation") -> list[str]:
+    if done.waiting:
+        return [
+            f"Not finished: these cells lack the new level keys: {', '.join(done.waiting)}.",
+            "Put each one's .cert file into its home, or stop it, and repeat this.",
+        ]
+    return [
+        f"The level keys are new. Wrapped {output.count(done.rewrapped, 'data key')} anew. "
+        f"Back up {place.home.level_keys_file}.",
+        "To restore an earlier backup, use this home, or give the others their new .cert files.",
+        "Earlier backups stay readable until `cellmesh rotate level --destroy-retired`.",
+    ]
+
+
+async def _shut_out(place: Place, as_json: bool) -> list[str]:
+    """Replace the level keys, which the holder of a revoked key has. Gives the cells that hold that up."""
+    from cellmesh.cell.home import level_rotation
+
+    async with place.storage() as storage:  # Anew, since a revoked root may have signed the level keys.
+        before = storage.keyring.levels
+        try:
+            done = await level_rotation.rotate(place.home, storage, None)
+        except StoreError as error:
+            if storage.keyring.levels == before:
+                raise
+            output.note(f"The level keys are new, but `cellmesh rotate level` has to finish: {error}.")
+            output.note(f"Back up {place.home.level_keys_file}.")
+            return []
+    if not as_json:
+        output.say(*(f"cannot read {what}" for what in done.unreadable), *_level_advice(place, done))
+    return done.waiting
+
+
 @command(app, Panel.MESH)
 async def revoke(
     place: Place,
@@ -149,7 +176,7 @@ async def revoke(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Withdraw a name's keys, or the earlier root keys. Runs that are already sealed stay good."""
+    """Withdraw a name's keys or the earlier root keys, and rotate the level keys. Sealed runs stay good."""
     from cellmesh.cell.home import records, rotation, seals
     from cellmesh.cell.service import adoption
     from cellmesh.coordinator.ledger import admin_log, sequencer
@@ -197,9 +224,7 @@ async def revoke(
             await retention_policy.read(storage)
         except Untrusted:
             output.note(f"A revoked root signed the retention policy: {retention_policy.SET_AGAIN}.")
-    if as_json:
-        output.emit({"revoked": name, "purpose": purpose, "place": size, "files": files, "grants": adopted})
-    else:
+    if not as_json:
         output.say(
             *(f"Wrote {file}" for file in files),
             f"Runs that were not sealed in the ledger's first {size:,} leaves cannot rely on it.",
@@ -207,9 +232,13 @@ async def revoke(
             * bool(adopted.kept),
             *(f"The {each} counts no more: add it again if it is yours." for each in adopted.lapsed),
             "Give the file to your auditors, for `cellmesh verify --revocations`.",
-            *["Its holder still has the level keys: run `cellmesh rotate level`."]
-            * (purpose is not Purpose.LEDGER),
         )
+    waiting = [] if purpose is Purpose.LEDGER else await _shut_out(place, as_json)
+    if as_json:
+        facts = {"place": size, "files": files, "grants": adopted, "waiting": waiting}
+        output.emit({"revoked": name, "purpose": purpose, **facts})
+    if waiting:
+        raise typer.Exit(Exit.BAD)
 
 
 def _named(purpose: Purpose, name: str | None) -> str:

@@ -23,7 +23,7 @@ from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.encryption import MAGIC, Envelope, Keyring, Locked
-from cellmesh.journal.levels import MAX_KEYS, Grant, LevelKey, keys_of
+from cellmesh.journal.levels import MAX_KEYS, Grant, LevelKey, handed_over, keys_of
 from cellmesh.journal.store.contract import Put, scan
 from tests.support.cli import Cli
 from tests.support.runs import Bench, until
@@ -93,6 +93,14 @@ class Site:
         async with self.storage() as storage:
             return await rotate(self.root, storage, level)
 
+    async def revoke(self, name):
+        return await asyncio.to_thread(Cli(self.folder), "revoke", "cell", name, "--home", self.root.path)
+
+    async def keys_in_reach(self, home):
+        async with self.storage() as storage:
+            follower = level_keys.KeyFollower(home, home.trust(), storage.store)
+            return [Grant(b"", await follower.private_keys())]
+
     async def destroy(self):
         async with self.storage() as storage:
             return await destroy_retired(self.root, storage)
@@ -125,6 +133,12 @@ def site(tmp_path, monkeypatch):
     return made
 
 
+def out_of_reach(patch):
+    """No running cell gets its new keys through the store."""
+    patch.setattr(level_rotation, "PATIENCE_SECONDS", 0)
+    patch.setattr(level_keys, "hand_over", lambda *_: asyncio.sleep(0))
+
+
 async def test_only_a_cleared_cell_takes_a_run_over_also_one_that_is_enrolled_later(site):
     async with site.cell("edge") as edge:
         async with site.cell("vault") as vault:
@@ -148,7 +162,7 @@ async def test_a_rotation_waits_for_running_cells_and_leaves_nothing_under_the_o
         await site.archive()
         live = await site.begin(vault)
         with monkeypatch.context() as patch:
-            patch.setattr(level_rotation, "PATIENCE_SECONDS", 0)
+            out_of_reach(patch)
             assert (await site.rotate()).waiting == ["edge", "vault"]
         assert "not finished" in (await site.findings(site.root))[Health.WARNING]
         with pytest.raises(HomeError, match="under way"):
@@ -171,19 +185,56 @@ async def test_a_rotation_waits_for_running_cells_and_leaves_nothing_under_the_o
 
 
 async def test_a_revoked_cell_gets_no_new_key_not_even_of_a_rotation_that_was_under_way(site, monkeypatch):
-    monkeypatch.setattr(level_rotation, "PATIENCE_SECONDS", 0)
+    out_of_reach(monkeypatch)
     async with site.cell("vault") as vault:
         run = await site.end(vault, await site.begin(vault))
         site.enrol("stolen", "secret")
         assert (await site.rotate()).waiting == ["vault"]
     stolen = site.hand_out("stolen").grants()
-    assert "rotate level" in Cli(site.folder)("revoke", "cell", "stolen", "--home", site.root.path).stdout
-    assert "stolen" in (await site.findings(site.edge, "edge"))[Health.WARNING]
-    assert "cells/stolen.cert" not in str((await site.rotate()).files)
+    await site.revoke("stolen")
     assert await site.opened_by(stolen + site.hand_out("stolen").grants()) == set()
     assert list(await site.findings(site.root)) == [Health.OK]
     async with site.storage(site.hand_out("vault")) as storage:
         assert (await LocalClient(storage).get(run)).output == ["said", "heard"]
+
+
+async def test_revoke_shuts_a_cell_out_and_the_others_go_on_with_the_files_that_they_have(site):
+    stolen = site.enrol("stolen", "secret")
+    async with site.cell("vault") as vault:
+        before = await site.begin(vault)
+        assert await site.opened_by(await site.keys_in_reach(stolen)) == {"secret"}
+        await site.revoke("stolen")
+        await site.end(vault, before)
+        after = await site.begin(vault)
+        assert await site.opened_by(await site.keys_in_reach(stolen)) == set()
+    await site.rotate()
+    assert {key.rank for key in keys_of(await site.keys_in_reach(site.edge))} == {0}
+    assert list(await site.findings(site.vault, "vault")) == [Health.OK]
+    async with site.cell("vault") as vault:
+        await site.end(vault, after)
+
+
+async def test_a_handover_in_a_backup_is_void_once_the_earlier_keys_are_destroyed(site):
+    await site.rotate()
+    [holder], key = site.vault.holder_keys(), keys.HANDOVERS
+    async with site.storage() as storage:
+        backup = (await storage.store.get(key + holder.public.hex())).value
+    held = keys_of(site.vault.grants())
+    assert len(handed_over(backup, holder, held)) == len(held)
+    assert handed_over(backup[:-1], holder, held) == []
+    await site.rotate()
+    await site.destroy()
+    assert handed_over(backup, holder, keys_of(site.hand_out("vault").grants())) == []
+
+
+async def test_a_store_from_before_a_rotation_gets_the_handovers_again(site):
+    await site.archive()
+    site.copy_store(site.root.store_address, backup := site.folder / "backup.db")
+    await site.rotate()
+    site.copy_store(backup, site.root.store_address)
+    async with site.storage() as storage, site.storage(site.edge) as edge:
+        await recover(storage, print)
+        assert (edge.keyring.levels.generation, edge.keyring.held) == (1, ["public"])
 
 
 async def test_one_level_rotates_alone_and_a_rotation_that_dies_is_taken_up(site, monkeypatch):
@@ -328,7 +379,8 @@ async def test_a_lost_or_wrong_key_is_named_and_destroys_nothing(site, fault):
         assert (await LocalClient(storage).get(run)).output == ["said", "heard"]
 
 
-async def test_a_cell_whose_certificate_missed_a_rotation_names_the_key_and_does_not_start(site):
+async def test_a_cell_that_missed_a_rotation_names_the_key_and_does_not_start(site, monkeypatch):
+    out_of_reach(monkeypatch)
     await site.rotate("internal")
     with pytest.raises(Locked, match=r"the key \w{16} of the level 'internal'"):
         await site.cell("vault").__aenter__()

@@ -122,8 +122,9 @@ async def test_the_store_is_rewritten_only_after_something_was_erased(mesh, monk
 
     async def redact(text):
         summary, _ = await summaries.read(mesh.store, run)
+        planned = await redaction.plan(mesh.storage, summary, Choice(texts=[text]))
         with suppress(InterruptedError):
-            await redaction.perform(mesh.storage, await redaction.plan(mesh.storage, summary, Choice(texts=[text])))
+            await redaction.perform(mesh.storage, planned)
         return len(tries)
 
     monkeypatch.setattr(mesh.storage.store, "forget_history", forget_history)
