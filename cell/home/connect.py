@@ -24,7 +24,7 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Untrusted
 from cellmesh.journal.keys import Form, Key, from_text
 from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store, sqlite_file
-from cellmesh.journal.store.contract import Blobs, Store, StoreError, Unavailable
+from cellmesh.journal.store.contract import Blobs, ReadOnly, Store, StoreError, Unavailable
 from cellmesh.journal.store.shifted import ShiftedStore
 
 LEDGER = "ledger"
@@ -83,7 +83,8 @@ def ledger_identity(home: Home) -> Identity | None:
 async def connected(home: Home, config: Config, clearance: str | None = None) -> AsyncIterator[Storage]:
     """With a `clearance`, the keys of higher levels are left unused even if the home has them."""
     async with _opened(home, config, clearance, ()) as storage:
-        await records.deliver(home.records_folder, storage)
+        with suppress(ReadOnly):
+            await records.deliver(home.records_folder, storage)
         yield storage
 
 

@@ -16,7 +16,7 @@ from cellmesh.journal.certificates import Identity, Trust, Untrusted, parse
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.levels import LevelKey, Levels, handed_over, keys_of
-from cellmesh.journal.store.contract import Modified, Put, Store, StoreError, Unavailable
+from cellmesh.journal.store.contract import Modified, Put, ReadOnly, Store, StoreError, Unavailable
 
 FOLLOW_SECONDS = 1.0
 
@@ -128,11 +128,14 @@ class KeyFollower:
                     f"neither {self._home.path} nor the store has this mesh's level keys: start a cell "
                     "first, or use a home that is enrolled"
                 )
-            if own.generation:
-                await hand_over(self._home, store, trust)
-            await store.commit(
-                [Put(keys.LEVELS, signed)], [Modified(keys.LEVELS, item.modified if item else 0)]
-            )
+            try:
+                if own.generation:
+                    await hand_over(self._home, store, trust)
+                await store.commit(
+                    [Put(keys.LEVELS, signed)], [Modified(keys.LEVELS, item.modified if item else 0)]
+                )
+            except ReadOnly:
+                return own if item is None else stored
 
     def _newest(self) -> tuple[Levels | None, bytes]:
         self._read_home()

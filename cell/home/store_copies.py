@@ -12,7 +12,7 @@ from cellmesh.cell.home import marker
 from cellmesh.coordinator.runs import keys, probes
 from cellmesh.coordinator.runs.blobs import PROBE
 from cellmesh.journal.store.addresses import open_store, sqlite_file
-from cellmesh.journal.store.contract import Blobs, Put, Store, StoreError, Unavailable
+from cellmesh.journal.store.contract import Blobs, Put, ReadOnly, Store, StoreError, Unavailable
 
 STORE_FILES = "store-file/"
 """By blob store, the path of the file that uses it. Once that has changed, the blob store has the same note,
@@ -70,7 +70,7 @@ async def require_original(store: Store, address: str, blobs: Blobs, blobs_addre
     with suppress(StoreError):  # A store on a full disk can still be read.
         if (noted or recorded or file) != file:
             await blobs.put(key, file)
-    with suppress(Unavailable):
+    with suppress(Unavailable, ReadOnly):
         if recorded != file:
             await store.commit([Put(key, file)])
 

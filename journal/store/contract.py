@@ -22,6 +22,10 @@ class Full(Unavailable):
     """The disk or the quota is used up."""
 
 
+class ReadOnly(StoreError):
+    """The store can be read, but not written."""
+
+
 class LeaseEnded(StoreError):
     """A write named a lease that has expired or was revoked. Nothing was written."""
 

@@ -208,6 +208,7 @@ async def test_a_cell_takes_up_the_ledgers_first_key_and_its_next(cells):
     first = home.enroll(Purpose.LEDGER, LEDGER)
     mount.files += ["ledger/ledger.cert", "ledger/ledger.key"]
     mount.swap()
+    await a.says("the ledger's new certificate is in use")
     assert await signer() == first
     second = rotation.rotate(home, Purpose.LEDGER, LEDGER)
     mount.swap()

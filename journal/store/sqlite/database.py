@@ -1,10 +1,11 @@
 """The file: its schema, its connections and what their errors mean."""
 
+import os
 import sqlite3
 import time
 from pathlib import Path
 
-from cellmesh.journal.store.contract import Full, StoreError, Unavailable
+from cellmesh.journal.store.contract import Full, ReadOnly, StoreError, Unavailable
 from cellmesh.journal.store.sqlite import modes
 
 APPLICATION_ID = int.from_bytes(b"cmsh")
@@ -110,6 +111,30 @@ def connect_reader(path: Path) -> sqlite3.Connection:
     try:
         for setting in SETTINGS:
             connection.execute(f"PRAGMA {setting}").fetchall()
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def is_read_only(path: Path) -> bool:
+    """A writer needs the file, and room beside it for the log unless that is there."""
+    beside = path if os.path.exists(f"{path}-wal") else path.parent
+    return path.is_file() and not (os.access(path, os.W_OK) and os.access(beside, os.W_OK))
+
+
+def connect_read_only(path: Path) -> sqlite3.Connection:
+    """It makes no file. A store with no log, or no index of that, has no writer either, and needs no lock."""
+    has_log, has_index = (os.path.exists(f"{path}-{ending}") for ending in ("wal", "shm"))
+    how = "&immutable=1" if not has_log else "" if has_index else "&vfs=unix-none"
+    connection = sqlite3.connect(
+        f"{path.as_uri()}?mode=ro{how}", uri=True, isolation_level=None, check_same_thread=False
+    )
+    try:
+        if not has_index:  # SQLite then keeps the index in memory.
+            connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+        if _is_new(connection, path):
+            raise ReadOnly(f"the store {path} is read-only and empty: check its address")
     except BaseException:
         connection.close()
         raise

@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from cellmesh.journal.store.contract import Item, Page
-from cellmesh.journal.store.sqlite.database import REVISION, connect_reader, explained, under
+from cellmesh.journal.store.sqlite.database import (
+    REVISION,
+    connect_read_only,
+    connect_reader,
+    explained,
+    under,
+)
 
 PAGE_BYTES = 2 * 1024 * 1024
 ITEMS = "SELECT key, value, created, modified FROM items"
@@ -15,9 +21,9 @@ _UNDER = f"{ITEMS} WHERE {under('?')} ORDER BY key"
 
 
 class Reader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, read_only: bool = False) -> None:
         self._path = path
-        self._connection = connect_reader(path)
+        self._connection = (connect_read_only if read_only else connect_reader)(path)
 
     def rows(self, query: str, *values: int | str) -> list[Any]:
         try:

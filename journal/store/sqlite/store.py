@@ -23,6 +23,7 @@ from cellmesh.journal.store.contract import (
     Item,
     Page,
     Put,
+    ReadOnly,
     StoreError,
     Unavailable,
     Write,
@@ -30,7 +31,13 @@ from cellmesh.journal.store.contract import (
 from cellmesh.journal.store.groups import Member, Outcome, Waiting
 from cellmesh.journal.store.sqlite import writes
 from cellmesh.journal.store.sqlite.checkpoints import Checkpoints
-from cellmesh.journal.store.sqlite.database import connect_writer, explained, lock_at_once
+from cellmesh.journal.store.sqlite.database import (
+    connect_read_only,
+    connect_writer,
+    explained,
+    is_read_only,
+    lock_at_once,
+)
 from cellmesh.journal.store.sqlite.locks import LeaseLocks
 from cellmesh.journal.store.sqlite.reads import Reader
 from cellmesh.journal.store.sqlite.watches import Watches
@@ -52,7 +59,9 @@ async def open_sqlite(path: Path) -> "SqliteStore":
     # Resolved, so that every process finds the same lock files.
     path = path.resolve()
     try:
-        store = SqliteStore(path, await asyncio.to_thread(connect_writer, path))
+        read_only = is_read_only(path)
+        connection = await asyncio.to_thread(connect_read_only if read_only else connect_writer, path)
+        store = SqliteStore(path, connection, read_only)
     except (sqlite3.Error, OSError) as error:
         raise explained(path, error) from error
     try:
@@ -68,11 +77,11 @@ def _fits(members: int, widest: int, size: int) -> bool:
 
 
 class SqliteStore:
-    def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
+    def __init__(self, path: Path, connection: sqlite3.Connection, read_only: bool = False) -> None:
         self.name = f"the store {path}"
-        self._path = path
+        self._path, self._read_only = path, read_only
         self._loop = asyncio.get_running_loop()
-        self._reader = Reader(path)
+        self._reader = Reader(path, read_only)
         self._watches = Watches(self._reader)
         self._locks = LeaseLocks(path)
         self._waiting = Waiting(self.name, _fits)
@@ -111,7 +120,7 @@ class SqliteStore:
         return pages
 
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
-        self._require_open()
+        self._require_writable()
         outcome = self._waiting.add(writes, conditions)
         if not self._gathering:
             # Ready tasks go first. Until they wait, the writer would only fight them for the GIL.
@@ -125,7 +134,7 @@ class SqliteStore:
         return self._watches.follow(prefix)
 
     async def grant(self, seconds: float) -> "SqliteLease":
-        self._require_open()
+        self._require_writable()
         lease = secrets.randbits(62) + 1
         try:
             # Locked before any peer can see the lease, or it would be taken for a dead process's.
@@ -168,7 +177,7 @@ class SqliteStore:
 
     def submit(self, job: Callable[[sqlite3.Connection], T]) -> "Future[T]":
         """Run a transaction on the writer thread, after one more group at most. Safe from any thread."""
-        self._require_open()
+        self._require_writable()
         future: Future[T] = Future()
 
         def run() -> None:
@@ -182,9 +191,11 @@ class SqliteStore:
         self._jobs.put(run)
         return future
 
-    def _require_open(self) -> None:
+    def _require_writable(self) -> None:
         if self._closed:
             raise StoreError(f"{self.name} is closed")
+        if self._read_only:
+            raise ReadOnly(f"{self.name} is read-only: to change it, make it and its folder writable")
 
     def _write_here(self) -> None:
         if self._in_use.acquire(blocking=False):
@@ -267,7 +278,7 @@ class SqliteStore:
 
     def _lapsed_leases(self) -> Iterator[tuple[int, bool]]:
         """Each lease of a dead or frozen peer, and whether it is dead. Our own are for a peer to judge."""
-        for lease, expires in self._reader.rows("SELECT id, expires FROM leases"):
+        for lease, expires in () if self._read_only else self._reader.rows("SELECT id, expires FROM leases"):
             if not self._locks.is_ours(lease):
                 dead = self._locks.is_abandoned(lease)
                 if dead or expires < time.monotonic():

@@ -197,7 +197,8 @@ def test_the_roots_commands_are_recorded_and_grants_outlast_a_revocation_made_af
     cli("export", "--all", "-o", "all")
     found = cli.json("audit", "all", "--root", cli.home / "root.pub", status=1)
     assert " ".join(each["act"] for each in found["admin"]) == (
-        "enroll add_caller adopt set_retention rotate_key revoke revoke set_retention "
+        "enroll add_caller adopt set_retention rotate_key revoke rotate_key revoke rotate_key "
+        "set_retention "
         "place_hold lift_hold redact"
     )
     assert {key for each in found["admin"] for key in each["detail"]} <= set(DETAIL_KEYS)
