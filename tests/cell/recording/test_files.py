@@ -144,7 +144,7 @@ async def test_a_file_is_a_copy_and_only_a_changed_one_is_stored_again(mesh):
     assert (await mesh.client.download(run.id, b["changed"], mesh.folder)).read_text() == "one!"
 
 
-@pytest.mark.parametrize("choice", [["--no-parents"], ["--node", "make"]])
+@pytest.mark.parametrize("choice", [["--no-parents"], ["--node", "make", "--no-parents"]])
 async def test_a_childs_file_serves_its_parent_after_the_child_is_archived_and_redacted(mesh, choice):
     write(
         mesh.folder, f"metadata: {{name: child, output: '${{{{ nodes.make }}}}'}}\nnodes: {{{MAKE}}}", "child"
