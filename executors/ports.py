@@ -148,11 +148,21 @@ class CatalogKind(StrEnum):
     DATA = "data"
 
 
+class Cipher(Protocol):
+    def encrypt(self, name: str, data: bytes) -> bytes: ...
+
+    def decrypt(self, name: str, data: bytes) -> bytes:
+        """Raises `Malformed` under another key or name."""
+
+
 class Host(Protocol):
     """What tools, models and services need of their cell."""
 
     async def service_folder(self) -> Path:
         """Where the mesh's built-in database and bucket are. Raises `Misplaced` if not on this cell."""
+
+    async def cipher(self, run: str) -> Cipher:
+        """For what a service keeps of a run outside the store. Erasing or deleting the run destroys it."""
 
     @property
     def store_file(self) -> Path | None:

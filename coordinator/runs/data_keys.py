@@ -6,6 +6,7 @@ forward, and this one would still open the erased payloads in a backup.
 """
 
 import asyncio
+import os
 from contextlib import suppress
 
 import msgspec
@@ -14,7 +15,7 @@ from msgspec import Struct
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.encryption import DataKey, Envelope, Keyring
+from cellmesh.journal.encryption import Cipher, DataKey, Envelope, Keyring, stable_hash
 from cellmesh.journal.store.contract import Item, Modified, Put, Store
 
 
@@ -52,6 +53,15 @@ async def read(store: Store, keyring: Keyring, run: str) -> DataKey:
     if found is None or item is None:
         raise Malformed(f"the data key of the run {run} is not in the store")
     return opened(keyring, found[0], item)[0]
+
+
+async def outside_key(store: Store, keyring: Keyring, run: str) -> Cipher:
+    """One that every cell can derive for as long as the data key stays, and nobody once it has gone.
+
+    A cell may run a step without being cleared for the run, so it comes from the envelope's random nonce.
+    """
+    item = await store.get(keys.data_key(run))
+    return Cipher(bytes.fromhex(keyring.tag((stable_hash(item.value) if item else os.urandom(32)).hex())))
 
 
 async def labels(store: Store, keyring: Keyring, run: Summary) -> Labels:

@@ -109,7 +109,7 @@ async def test_database(most, service, monkeypatch):
 async def test_kept_results(most, service, monkeypatch):
     monkeypatch.setattr(sqlite, "MAX_KEPT_BYTES", most)
     first = await service("data", "execute", sql="select randomblob(16)")
-    await service("data", "execute", sql=f"select zeroblob({most - 1000})")
+    await service("data", "execute", sql=f"select hex(zeroblob({most // 2 - 500}))")
     assert await service("data", "execute", sql="select randomblob(16)") == first
     await service("data", "execute", sql="select zeroblob(1000)")
     assert await service("data", "execute", sql="select randomblob(16)") != first

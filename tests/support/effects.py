@@ -1,5 +1,6 @@
 """Providers built from a config, as a cell builds them, and a way to call them without a run."""
 
+import hashlib
 from contextlib import asynccontextmanager
 from threading import Event
 
@@ -12,6 +13,7 @@ from cellmesh.executors.effects.config import EffectsConfig, load_secrets
 from cellmesh.executors.effects.providers import providers
 from cellmesh.executors.machine import Effect, EffectKind
 from cellmesh.executors.ports import Context
+from cellmesh.journal.encryption import Cipher
 
 EVERYONE = [{"tenants": ["*"]}]
 
@@ -32,6 +34,9 @@ class Bench:
 
     async def service_folder(self):
         return self.folder / "services"
+
+    async def cipher(self, run):
+        return Cipher(hashlib.sha256(run.encode()).digest())
 
     async def send(self, tenant, agent, message, message_id, context):
         self.sent.append((tenant, agent, message, message_id))

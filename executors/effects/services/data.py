@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from cellmesh.dsl.values import Json
@@ -11,6 +12,7 @@ from cellmesh.executors.effects.extras import require
 from cellmesh.executors.effects.policy import Policy, rank
 from cellmesh.executors.effects.secrets import inject_url
 from cellmesh.executors.effects.services.calls import DEFAULT, Call, tenant_folder
+from cellmesh.executors.effects.services.repeats import once
 from cellmesh.executors.effects.services.rows import Statement
 from cellmesh.executors.effects.services.sqlite import Sqlite
 from cellmesh.executors.ports import Context, Host, Rejected
@@ -44,9 +46,8 @@ class Data:
             path = self._file(what, database)
             if writes or built_in:
                 _create(path)
-            return await self._sqlite.run(
-                what, path, database, statement, writes, built_in, call.context.effect_key
-            )
+            run = partial(self._sqlite.run, what, path, database, statement, writes, built_in)
+            return await (once(run, statement, call.context, self._host) if writes and built_in else run())
 
     async def close(self) -> None:
         await self._sqlite.close()

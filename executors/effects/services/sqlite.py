@@ -1,7 +1,6 @@
 """Statements on SQLite, each in a helper process that is kept for the next."""
 
 import asyncio
-import hashlib
 import marshal
 import signal
 import sqlite3
@@ -14,7 +13,7 @@ from typing import Any
 from cellmesh.dsl.values import MAX_BYTES, Json, encode
 from cellmesh.executors.effects.config import Database
 from cellmesh.executors.effects.services import sqlite_process
-from cellmesh.executors.effects.services.calls import canonical
+from cellmesh.executors.effects.services.repeats import Record
 from cellmesh.executors.effects.services.rows import Rows, Statement, overdue
 from cellmesh.executors.effects.services.sqlite_process import GRACE_SECONDS, LENGTH_BYTES, MAX_MEMORY, framed
 from cellmesh.executors.ports import Rejected, Transient, Uncertain
@@ -36,11 +35,9 @@ class Sqlite:
         statement: Statement,
         writes: bool,
         built_in: bool,
-        effect_key: str,
-    ) -> Json:
-        """On the built-in database, the same statement takes effect once for an `effect_key`."""
-        once = writes and built_in
-        asked = canonical([effect_key, statement.sql, statement.params]) if once else b""
+        record: Record | None = None,
+    ) -> Json | bytes:
+        """The `record` is committed with the statement. If it is there already, that gives its bytes."""
         mode = "ro" if database.read_only else "rwc" if writes or built_in else "rw"
         request = {
             "address": f"{path.as_uri()}?mode={mode}",
@@ -49,20 +46,21 @@ class Sqlite:
             "writes": writes,
             "seconds": database.timeout_seconds,
             "max_pages": MAX_BUILT_IN_PAGES,
-            "key": hashlib.sha256(asked).digest()[:16] if once else None,
+            "key": record and record.key,
             "max_kept": MAX_KEPT_BYTES,
             "max_rows": database.max_rows,
             "max_bytes": MAX_BYTES,
         }
         helper, may_have_written = await self._helper(), False
         try:
-            found = answer = await _exchange(helper, request)
-            rows = Rows(what, database)
-            if "error" not in found:
-                for values in found["rows"]:
-                    rows.add(found["columns"], values)
-                may_have_written = writes
-                answer = await _exchange(helper, True)
+            answer = await _exchange(helper, request)
+            result = answer.get("kept")
+            if "rows" in answer:
+                rows = Rows(what, database)
+                for values in answer["rows"]:
+                    rows.add(answer["columns"], values)
+                result, may_have_written = rows.result(answer["changed"]), writes
+                answer = await _exchange(helper, record.holding(result) if record else True)
         except (asyncio.IncompleteReadError, ConnectionError):
             if await helper.wait() == -signal.SIGALRM:
                 raise overdue(what, database) from None
@@ -77,7 +75,7 @@ class Sqlite:
             await _dismiss(helper)
         if "error" in answer:
             raise _verdict(what, database, answer["code"], answer["error"])
-        return rows.result(found["changed"])
+        return result
 
     async def _helper(self) -> Process:
         while self._idle:

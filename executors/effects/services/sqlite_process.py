@@ -34,6 +34,7 @@ SETTINGS = (
     f"hard_heap_limit = {MAX_MEMORY}",
     "foreign_keys = ON",
     "trusted_schema = OFF",
+    "secure_delete = ON",
     # Outside WAL mode a commit is the removal of its journal, which FULL does not sync.
     "synchronous = EXTRA",
     "fullfsync = ON",
@@ -90,7 +91,7 @@ def _transact(
     key: bytes | None,
     max_kept: int,
 ) -> None:
-    """With a `key` the result is committed with the statement, and given again in place of a repeat."""
+    """With a `key`, the word to commit is the bytes to keep under it, which a repeat is given instead."""
     deadline = time.monotonic() + seconds
     with closing(sqlite3.connect(address, timeout=seconds, isolation_level=None, uri=True)) as connection:
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
@@ -99,10 +100,8 @@ def _transact(
         connection.execute("BEGIN IMMEDIATE" if writes else "PRAGMA query_only=ON")
         if key is not None:
             _allow(connection, max_pages + 2 * max_kept // PAGE_BYTES)
-            if (first := _recall(connection, key)) is not None:
-                _send(first)
-                if _receive():
-                    _send({})
+            if (kept := _recall(connection, key)) is not None:
+                _send({"kept": kept})
                 return
             _allow(connection, max_pages + _kept_bytes(connection) // PAGE_BYTES)
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, max_bytes)
@@ -118,11 +117,11 @@ def _transact(
         connection.set_authorizer(None)
         connection.set_progress_handler(None, 0)
         changed = connection.execute("SELECT changes()").fetchone()[0] if writes else None
-        _send(result := {"columns": columns, "rows": rows, "changed": changed})
-        if _receive():
+        _send({"columns": columns, "rows": rows, "changed": changed})
+        if word := _receive():
             if key is not None:  # It has room of its own, so that a full database can still be emptied.
                 _allow(connection, max_pages + 2 * max_kept // PAGE_BYTES)
-                _keep(connection, key, marshal.dumps(result, 4), max_kept)
+                _keep(connection, key, word, max_kept)
             connection.commit()
             _send({})
             if writes:
@@ -142,7 +141,7 @@ def _recall(connection: sqlite3.Connection, key: bytes) -> Any:
         connection.execute(f"CREATE TABLE {RESULTS} (upto INTEGER PRIMARY KEY, key UNIQUE, time, result)")
         connection.execute("PRAGMA writable_schema = OFF")
     found = connection.execute(f"SELECT result FROM {RESULTS} WHERE key = ?", [key]).fetchall()
-    return marshal.loads(found[0][0]) if found else None
+    return found[0][0] if found else None
 
 
 def _kept_bytes(connection: sqlite3.Connection) -> int:

@@ -34,9 +34,7 @@ async def test_commits_during_a_data_services_checkpoint_are_kept(tmp_path, monk
         service, database = Sqlite(), Database(sqlite=str(path))
         for size in (5 * LARGE, 2):
             insert = Statement(sql="INSERT INTO rows VALUES (zeroblob(?))", params=[size])
-            await service.run(
-                "the database", path, database, insert, writes=True, built_in=False, effect_key=""
-            )
+            await service.run("the database", path, database, insert, writes=True, built_in=False)
             acknowledged.append(size)
         await service.close()
     assert pauses

@@ -3,13 +3,19 @@
 import asyncio
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 
+from cellmesh.cell.config import Config
+from cellmesh.cell.home.connect import connected
+from cellmesh.coordinator.runs import data_keys, keys
 from cellmesh.executors.effects.services import sqlite
 from cellmesh.executors.effects.services.sqlite_process import KEPT_SECONDS, RESULTS
-from cellmesh.executors.ports import Rejected
+from cellmesh.executors.ports import Rejected, Uncertain
+from cellmesh.journal.records import Kind
 from tests.support.effects import bench
+from tests.support.runs import opened
 
 ADD = "insert into t values (randomblob(8)) returning n"
 
@@ -38,6 +44,43 @@ async def test_a_repeat_gives_the_first_result_also_at_once_and_on_another_cell(
     assert outside(tmp_path, "select count(*) from t") == [(2,)]
 
 
+async def test_a_rerun_gets_the_first_result_unless_it_has_other_parameters(sql, tmp_path):
+    async with bench(tmp_path) as cell:
+
+        def add(n, run):
+            asked = {"sql": "insert into t values (?) returning rowid", "params": [n]}
+            return cell.service("data", "execute", asked, run=run)
+
+        first, other = await add(1, "old"), await add(2, "old")
+        assert [await add(1, "new"), await add(2, "new")] == [first, other]
+    assert outside(tmp_path, "select n from t") == [(1,), (2,)]
+
+
+CUSTOMER = """
+nodes:
+  table: {type: service_call, service: data, op: execute, sql: create table t (name)}
+  add: {type: service_call, service: data, op: execute, sql: insert into t values (:n), input: "${{ input }}"}
+  drop: {type: service_call, service: data, op: execute, sql: delete from t returning name}
+edges: [{from: table, to: add}, {from: add, to: drop}]
+"""
+
+
+async def test_a_result_is_encrypted_and_erasure_destroys_its_key(tmp_path):
+    async with opened(tmp_path, []) as mesh:
+        run = await mesh.run(CUSTOMER, {"n": "Zebulon Quist"}, correlation="customer-7")
+        [file] = tmp_path.glob("**/services/data/*.sqlite")
+        assert b"Zebulon" not in file.read_bytes()
+        [path] = [entry.path for entry in await mesh.entries(run.id, Kind.COMPLETED) if entry.node == "drop"]
+        step = {"run": "rerun", "tenant": file.stem, "effect_key": keys.effect_key(run.id, path)}
+        async with connected(mesh.home, Config()) as storage, bench(mesh.home.path) as cell:
+            cell.cipher = partial(data_keys.outside_key, storage.store, storage.keyring.up_to("public"))
+            repeat = partial(cell.service, "data", "execute", {"sql": "delete from t returning name"}, **step)
+            assert (await repeat())["rows"] == [{"name": "Zebulon Quist"}]
+            assert (await mesh.client.erase(correlation="customer-7")).complete
+            with pytest.raises(Uncertain, match=r"took effect .* erased"):
+                await repeat()
+
+
 async def test_a_statement_that_failed_runs_again(sql):
     with pytest.raises(Rejected, match="no such table"):
         await sql("insert into later values (1)")
@@ -64,7 +107,7 @@ async def test_old_results_are_dropped_and_a_full_database_can_be_emptied(sql, t
     monkeypatch.setattr(sqlite, "MAX_KEPT_BYTES", 50_000)
     monkeypatch.setattr(sqlite, "MAX_BUILT_IN_PAGES", 20)
     for step in range(12):
-        await sql("select zeroblob(10000)", str(step))
+        await sql("select hex(zeroblob(5000))", str(step))
     assert outside(tmp_path, f"select count(*) from {RESULTS}") == [(5,)]
     with pytest.raises(Rejected, match="full"):
         for step in range(40):
