@@ -9,9 +9,9 @@ from yarl import URL
 
 from cellmesh.dsl.values import Json, NotJson, decode, encode
 from cellmesh.executors.effects.config import Endpoint, Server
-from cellmesh.executors.effects.http import Http
+from cellmesh.executors.effects.http import Http, trace_context
 from cellmesh.executors.effects.secrets import inject_all, inject_url
-from cellmesh.executors.ports import Rejected, Uncertain
+from cellmesh.executors.ports import Context, Rejected, Uncertain
 
 _PLACEHOLDER = re.compile(r"\{([\w-]+)\}")
 
@@ -29,15 +29,15 @@ class Endpoints:
             for name, endpoint in self._server.endpoints.items()
         }
 
-    async def call(self, tool: str, arguments: dict[str, Json], effect_key: str) -> Json:
+    async def call(self, tool: str, arguments: dict[str, Json], context: Context) -> Json:
         what = f"tool {f'{self._name}.{tool}'!r}"
         endpoint = self._server.endpoints[tool]
         url = _address(what, URL(inject_url(self._server.url or "", self._secrets)), endpoint, arguments)
         in_path = _PLACEHOLDER.findall(endpoint.path)
         rest = {key: value for key, value in arguments.items() if key not in in_path}
         has_body = endpoint.method not in ("GET", "DELETE")
-        headers = inject_all(self._server.headers, self._secrets)
-        headers["Idempotency-Key"] = quote(effect_key, safe=punctuation.replace("%", ""))
+        headers = inject_all(self._server.headers, self._secrets) | trace_context(context)
+        headers["Idempotency-Key"] = quote(context.effect_key, safe=punctuation.replace("%", ""))
         answer = await self._http.request(
             what,
             endpoint.method,

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from cellmesh.executors.effects.proxies import BadProxy, proxy_for
 from cellmesh.executors.effects.secrets import mask
-from cellmesh.executors.ports import Rejected, Transient, Uncertain
+from cellmesh.executors.ports import Context, Rejected, Transient, Uncertain
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
@@ -121,6 +121,11 @@ class Http:
     async def close(self) -> None:
         if self._session is not None:
             await self._session.close()
+
+
+def trace_context(context: Context) -> dict[str, str]:
+    """As HTTP headers, and as entries of MCP's `_meta`."""
+    return {} if context.traceparent is None else {"traceparent": context.traceparent}
 
 
 async def read(response: ClientResponse) -> bytes:

@@ -13,12 +13,12 @@ from mcp.types import INTERNAL_ERROR, CallToolResult, TextContent
 
 from cellmesh.dsl.values import Json, NotJson, decode
 from cellmesh.executors.effects.config import Server
-from cellmesh.executors.effects.http import MAX_EXCERPT, excerpt
+from cellmesh.executors.effects.http import MAX_EXCERPT, excerpt, trace_context
 from cellmesh.executors.effects.mcp_logs import ours, unlogged
 from cellmesh.executors.effects.mcp_transport import Classified, Stderr, over_http, over_stdio
 from cellmesh.executors.effects.proxies import BadProxy
 from cellmesh.executors.effects.secrets import mask, used_by
-from cellmesh.executors.ports import Rejected, Transient, Uncertain
+from cellmesh.executors.ports import Context, Rejected, Transient, Uncertain
 from cellmesh.executors.tool import EFFECT_KEY
 
 MAX_PAGES = 1_000
@@ -126,18 +126,18 @@ class McpServer:
                     raise self._verdict(session, error, called=False) from None
         return session.tools
 
-    async def call(self, tool: str, arguments: dict[str, Json], effect_key: str) -> Json:
+    async def call(self, tool: str, arguments: dict[str, Json], context: Context) -> Json:
         try:
-            result = await self._call(tool, arguments, effect_key)
+            result = await self._call(tool, arguments, context)
         except _Forgotten:
-            result = await self._call(tool, arguments, effect_key)
+            result = await self._call(tool, arguments, context)
         if result.is_error:
             text = "\n".join(block.text for block in result.content if isinstance(block, TextContent))
             raise Rejected(f"tool {f'{self._name}.{tool}'!r} failed: {excerpt(text, self._secrets)}")
         return _value(result)
 
-    async def _call(self, tool: str, arguments: dict[str, Json], effect_key: str) -> CallToolResult:
-        meta: Any = {EFFECT_KEY: effect_key}
+    async def _call(self, tool: str, arguments: dict[str, Json], context: Context) -> CallToolResult:
+        meta: Any = {EFFECT_KEY: context.effect_key} | trace_context(context)
         async with self._open() as (session, client):
             try:
                 return await client.call_tool(tool, arguments, self._server.timeout_seconds, meta=meta)

@@ -21,7 +21,7 @@ class Source(Protocol):
     async def listing(self, wanted: str) -> Mapping[str, Json]:
         """Each tool's `description` and `parameters`. Not from a cache, if that lacks `wanted`."""
 
-    async def call(self, tool: str, arguments: dict[str, Json], effect_key: str) -> Json: ...
+    async def call(self, tool: str, arguments: dict[str, Json], context: Context) -> Json: ...
 
     async def close(self) -> None: ...
 
@@ -59,7 +59,7 @@ class Tools:
             raise Rejected(
                 f"the arguments of tool {effect.name!r} do not fit its schema: {'; '.join(faults)}"
             )
-        return await source.call(tool, arguments, context.effect_key)
+        return await source.call(tool, arguments, context)
 
     async def _source(self, name: str, server: Server) -> Source:
         if name in self._sources:

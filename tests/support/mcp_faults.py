@@ -28,6 +28,7 @@ async def call_tool(context, params):
     if params.name == "hang":
         await anyio.sleep_forever()
     report = {"pid": os.getpid(), "token": token, "key": params.meta["cellmesh/effect-key"]}
+    report["traceparent"] = params.meta.get("traceparent")
     report["variables"] = sorted(os.environ)
     if context.request is not None:
         report["authorization"] = context.request.headers.get("authorization")

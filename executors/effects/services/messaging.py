@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.effects.config import Webhook
-from cellmesh.executors.effects.http import Http
+from cellmesh.executors.effects.http import Http, trace_context
 from cellmesh.executors.effects.policy import Policy
 from cellmesh.executors.effects.secrets import inject, inject_url
 from cellmesh.executors.effects.services.calls import Arguments, Call
@@ -56,7 +56,7 @@ class Messaging:
             "webhook-id": message_id,
             "webhook-timestamp": str(int(now.timestamp())),
             "webhook-signature": standard.Webhook(secret).sign(message_id, now, body.decode()),
-        }
+        } | trace_context(call.context)
         url = URL(inject_url(webhook.url, secrets))
         answer = await self._http.request(
             what, "POST", url, headers=headers, body=body, seconds=webhook.timeout_seconds

@@ -1,8 +1,10 @@
 """What a skill traces with the OpenTelemetry SDK belongs to its step's span."""
 
 import asyncio
+import json
 import runpy
 import socket
+import sys
 
 import pytest
 
@@ -10,7 +12,10 @@ import cellmesh
 from cellmesh.cell.telemetry import tracing
 from tests.cell.telemetry.test_telemetry import receiver
 from tests.support.cells import mesh
+from tests.support.effects import EVERYONE
+from tests.support.needs import ROOT
 from tests.support.runs import opened
+from tests.support.scripted import scripted
 
 SKILLS = """
 import asyncio
@@ -85,6 +90,36 @@ async def test_a_skills_spans_are_children_of_its_attempt(tmp_path, monkeypatch,
         if module:
             await asyncio.to_thread(module["provider"].shutdown)
         assert_under_their_steps(spans, ["first", "repeated", "repeated", "second"])
+
+
+CALLS = """
+nodes:
+  http: {type: tool, tool: shop.ping, input: {}}
+  mcp: {type: tool, tool: mcp.report, input: {}}
+  hook: {type: service_call, service: messaging, op: webhook, webhook: ops}
+edges: [{from: http, to: hook}]
+"""
+
+
+async def test_tools_and_webhooks_are_sent_the_context_of_their_attempt(tmp_path, monkeypatch):
+    async with receiver() as (address, spans), scripted({}, {}) as server:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", address)
+        tools = {
+            "shop": {"url": server.url, "endpoints": {"ping": {}}, "allow": EVERYONE},
+            "mcp": {
+                "command": [sys.executable, str(ROOT / "tests/support/mcp_faults.py")],
+                "allow": EVERYONE,
+            },
+        }
+        hooks = {"ops": {"url": server.url, "secret": "whsec_" + "A" * 32, "allow": EVERYONE}}
+        (config := tmp_path / "cell.json").write_text(
+            json.dumps({"tools": tools, "services": {"webhooks": hooks}})
+        )
+        async with opened(tmp_path, config=config) as bench:
+            run = await bench.run(CALLS + "metadata: {name: calls, output: '${{ nodes.mcp.traceparent }}'}")
+    own = {span["name"]: f"00-{span['trace']}-{span['id']}-01" for span in spans}
+    sent = [run.output, *(request.headers.get("traceparent") for request in server.requests)]
+    assert sent == [own["mcp"], own["http"], own["hook"]]
 
 
 async def test_the_context_goes_with_a_step_to_another_cell(tmp_path, monkeypatch, steps):
