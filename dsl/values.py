@@ -20,6 +20,8 @@ Journalling one takes about nine times its size, which must fit the 1 GiB that t
 """
 MAX_DEPTH = 128
 MAX_INT_BITS = 4096
+DOUBLE_DIGITS = 15
+LOSES_DIGITS = "this number has more digits than a double holds: round it, or put it in quotes for a Decimal"
 
 _ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]*")
 
@@ -53,11 +55,32 @@ def encode(value: Json, limit: int = MAX_BYTES) -> bytes:
     return data
 
 
-def decode(data: bytes | str) -> Json:
+def decode(data: bytes | str, *, exact: bool = False) -> Json:
+    """`exact` refuses a number that would lose digits, for a sender who can be told so."""
     try:
-        return msgspec.json.decode(data)
+        return _EXACT.decode(data) if exact else msgspec.json.decode(data)
     except (ValueError, RecursionError) as error:
         raise NotJson(f"not valid JSON: {error}") from None
+
+
+def double(text: str) -> float:
+    """A JSON or YAML number with a fraction or an exponent. Raises `NotJson` if that would change it."""
+    number = float(text)
+    if not math.isfinite(number):
+        raise NotJson("a number is too large")
+    if (number and len(text) <= DOUBLE_DIGITS) or repr(number) == text:
+        return number
+    # C and others print a double with 17 digits, so that 0.10000000000000001 is their 0.1.
+    if _digits(text) not in (_digits(repr(number)), _digits(f"{number:.17g}")):
+        raise NotJson(LOSES_DIGITS)
+    return number
+
+
+def _digits(number: str) -> str:
+    return number.lower().partition("e")[0].replace(".", "").strip("+-0")
+
+
+_EXACT = msgspec.json.Decoder(float_hook=double)
 
 
 def is_one_line(text: str) -> bool:

@@ -10,7 +10,7 @@ import yaml
 from yaml import events
 
 from cellmesh.dsl.faults import MAX_FAULTS, DocumentError, Fault, Place, Spots, quoted
-from cellmesh.dsl.values import MAX_DEPTH, MAX_INT_BITS, Json
+from cellmesh.dsl.values import MAX_DEPTH, MAX_INT_BITS, Json, NotJson, double
 
 MAX_ALIASED = 1_000_000
 """Values that aliases may add to a file."""
@@ -159,7 +159,11 @@ class _Reader:
             if (number := int(text, 0)).bit_length() <= MAX_INT_BITS:
                 return number
         elif match.lastgroup == "float" and math.isfinite(float(text)):
-            return float(text)
+            try:
+                return double(text)
+            except NotJson as error:
+                self.fault(event, str(error), "")
+                return float(text)
         self.fault(event, f"{quoted(text)} is not a number that JSON can carry", _QUOTE)
         return text
 

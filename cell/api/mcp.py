@@ -123,7 +123,7 @@ def _server() -> Json:
 
 def _read(body: bytes) -> _Message:
     try:
-        message = msgspec.convert(decode(body), _Message)
+        message = msgspec.convert(decode(body, exact=True), _Message)
     except NotJson as error:
         raise _Refusal(_Code.PARSE, f"the body is {error}") from None
     except msgspec.ValidationError as error:

@@ -356,6 +356,6 @@ def _cut(request: web.Request) -> None:
 
 def _json(body: bytes) -> Json:
     try:
-        return decode(body.removeprefix(b"\xef\xbb\xbf"))
+        return decode(body.removeprefix(b"\xef\xbb\xbf"), exact=True)
     except NotJson as error:
         raise Invalid(f"the body is {error}", "body") from None

@@ -42,6 +42,8 @@ MAPPINGS: dict[object, Callable[[dict[Any, Any]], object]] = {
     defaultdict: partial(defaultdict, None),
 }
 _JSON_NAMES = {NoneType: "null", dict: "a map", list: "a list", str: "text"}
+MAX_EXACT_CENTS = 2.0**46
+"""From here on doubles are over a hundredth apart."""
 _FORMS = {
     "date": "2026-01-31",
     "datetime": "2026-01-31T09:30:00Z",
@@ -126,7 +128,7 @@ def _built(hint: Any, scope: Scope) -> Converter:
     if is_pydantic(origin):
         return _pydantic(hint, scope)
     if hasattr(origin, "__get_validators__") and hasattr(origin, "parse_obj"):  # pydantic 1
-        return partial(_made, origin.parse_obj)
+        return lambda value: _exact(_made(origin.parse_obj, value), value)
     return _container(origin, [Hint(part, scope) for part in parts]) or _instance(origin, parts, scope)
 
 
@@ -206,8 +208,19 @@ def _scalar(cls: Any, value: Json) -> Any:
             raise _expected("null" if cls is NoneType else cls.__name__, value) from None
         form = f", written like {_FORMS[cls.__name__]}" if cls.__name__ in _FORMS else ""
         raise Mismatch(f"expected {cls.__name__}{form}: {error}") from None
-    if cls.__name__ == "Decimal" and not made.is_finite():
+    if cls.__name__ != "Decimal":
+        return made
+    if not made.is_finite():
         raise Mismatch("expected a finite Decimal")
+    return _exact(made, value) if type(value) is float and abs(value) >= MAX_EXACT_CENTS else made
+
+
+def _exact(made: Any, value: Json) -> Any:
+    """Refuses a Decimal that was made of a large double, as from a tool, a model or Python code."""
+    large = {each for _, each in models.parts(value) if type(each) is float and abs(each) >= MAX_EXACT_CENTS}
+    for place, each in models.parts(made) if large else ():
+        if type(each).__name__ == "Decimal" and float(each) in large:
+            raise Mismatch("a double this large may have lost digits: give a Decimal as text", place)
     return made
 
 
@@ -416,7 +429,8 @@ def _annotated(base: Hint, notes: tuple[Any, ...]) -> Converter:
             return _pydantic(whole, base.scope, strict=base.type in (bool, int, float) or None)
         if "msgspec" in makers:
             msgspec.json.Decoder(whole)
-            return lambda value: _made(msgspec.convert, value, whole)
+            convert = partial(_made, msgspec.convert, type=whole)
+            return (lambda value: _exact(convert(value), value)) if "Decimal" in repr(whole) else convert
     return own
 
 
@@ -438,4 +452,5 @@ def _pydantic(hint: Any, scope: Scope, strict: bool | None = None) -> Converter:
             more = f" (and {len(rest)} more)" if rest else ""
             raise Mismatch(first["msg"] + more, first["loc"]) from None
 
-    return convert
+    has_decimal = "'type': 'decimal'" in repr(adapter.core_schema)
+    return (lambda value: _exact(convert(value), value)) if has_decimal else convert

@@ -87,10 +87,14 @@ export async function post(path, body = {}) {
   return text ? parse(text) : null;
 }
 
-/** An integer past 2^53 keeps its digits: nobody should approve a rounded account number. */
+const digits = (number) => number.replace(/e.*|\./gi, "").replace(/^[-0]+|0+$/g, "");
+
+/** A number keeps digits that a double lacks: nobody should approve a rounded account number or amount. */
 export function parse(text) {
   return JSON.parse(text, (key, value, context) => {
-    const rounded = typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER;
+    if (typeof value !== "number") return value;
+    const long = context && digits(context.source) !== digits(`${value}`);
+    const rounded = long || Math.abs(value) > Number.MAX_SAFE_INTEGER;
     if (rounded && !JSON.rawJSON) throw new Error("This browser would round a very large number. Use a newer one.");
     return rounded ? JSON.rawJSON(context.source) : value;
   });

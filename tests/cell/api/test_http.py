@@ -95,6 +95,7 @@ async def test_a_bad_request_names_its_field(tmp_path):
     async with served(tmp_path, max_body_bytes=2000) as site:
         headers = await site.bearer("shop")
         bodies = {b"{": "body", b"[]": "body", b'{"workflow": 1}': "workflow", b'{"flow": "a"}': "flow"}
+        bodies[b'{"workflow": "a", "input": 12345678901234567.89}'] = "body"
         for body, field in (bodies | {b'{"document": {}}': "document", b" " * 2001: None}).items():
             problem = await (await site.http.post("/v1/runs", data=body, headers=headers)).json()
             assert (problem["status"], problem.get("field")) == (400 if field else 413, field)

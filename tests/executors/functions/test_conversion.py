@@ -127,6 +127,11 @@ class Event(msgspec.Struct, tag=True, rename="camel"):
     seen_on: date
 
 
+class Bill(pydantic.BaseModel):
+    rate: float
+    total: Decimal
+
+
 class Readable(Protocol):
     def read(self): ...
 
@@ -164,6 +169,9 @@ LINE = Line("pen", Decimal("1.50"))
     [
         ("Decimal", "19.99", Decimal("19.99")),
         ("Decimal", 19.99, Decimal("19.99")),
+        ("Decimal", 0.1 + 0.2, Decimal("0.30000000000000004")),
+        ("Decimal", 10**20 + 1, Decimal(10**20 + 1)),
+        ("Bill", {"rate": 1e30, "total": 1.5}, Bill(rate=1e30, total=Decimal("1.5"))),
         ("float", 2, 2.0),
         ("int", 2.0, 2),
         ("int", 2**80, 2**80),
@@ -227,6 +235,9 @@ def test_an_argument_takes_its_hinted_type_and_comes_back_as_it_was_returned(hin
         ("Cents", "5", "x: expected int, got text"),
         ("str", None, "x: expected str, got null"),
         ("Decimal", "NaN", "x: expected a finite Decimal"),
+        ("Decimal", 99999999999999.99, "x: a double this large may have lost digits"),
+        ("Bill", {"rate": 1e30, "total": -12345678901234567.89}, "x.total: a double this large"),
+        ("Annotated[list[Decimal], msgspec.Meta(min_length=1)]", [1e17], "x[0]: a double this large"),
         ("date", "31.01.2026", "x: expected date, written like 2026-01-31: Invalid"),
         ("Decimal", "1,234.50", "x: expected Decimal, written like 1234.50: Invalid"),
         ("Size", "xl", "x: expected one of 's', 'l'"),
