@@ -110,7 +110,7 @@ def _anchor(settings: dict[str, Any], folder: Path) -> None:
 
     services = settings["services"]
     places = [(settings["tls"], key) for key in ("cert", "key", "ca")]
-    places.append((settings["remotes"], "ca"))
+    places += [(settings["remotes"], "ca"), (services, "folder")]
     places += [(provider, "ca") for provider in settings["api"]["sign_in"]["providers"].values()]
     places += [(secret, "file") for secret in settings["secrets"].values()]
     places += [(database, "sqlite") for database in services["databases"].values()]

@@ -1,4 +1,4 @@
-"""Which home's `services/` folder has the mesh's built-in database and bucket.
+"""Which cells' folder has the mesh's built-in database and bucket.
 
 The first to use them claims them in the store, and no step opens any other folder.
 """
@@ -34,7 +34,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     where: str
     """For messages only."""
     beside_store: bool = False
-    """The store is a file in the same home, so the two are moved and copied together."""
+    """The store is a file next to it, as in a home, so the two are moved and copied together."""
     rivals: dict[str, str] = {}
     """By token, where other folders have files too. While there are any, no folder has all the data."""
     retired: frozenset[str] = frozenset()
@@ -47,12 +47,12 @@ class Claim(Struct, frozen=True, omit_defaults=True):
             return (
                 f"the built-in database and bucket have files in several folders: {self.where}, "
                 f"{', '.join(self.rivals.values())}. Gather what you need in one, and run "
-                "`cellmesh services claim` in its home"
+                "`cellmesh services claim` with its cell's home and config"
             )
         return (
             f"the built-in database and bucket are in {self.where}, and their steps wait for a "
             "`cellmesh cell` that has that folder, not a copy, and fits their placement. If the folder was "
-            "moved or lost, run `cellmesh services claim` in the home that replaces it"
+            "moved or lost, run `cellmesh services claim` with the home and config of its replacement"
         )
 
 
@@ -61,9 +61,9 @@ def decode(item: Item | None) -> Claim | None:
 
 
 class ServiceFolder:
-    def __init__(self, store: Store, home: Path, store_file: Path | None) -> None:
-        self._store, self._home, self._store_file = store, home, store_file
-        self.path = home / "services"
+    def __init__(self, store: Store, home: Path, folder: str | None, store_file: Path | None) -> None:
+        self._store, self._store_file = store, store_file
+        self.path = Path(folder or home / "services").expanduser().absolute()
         self._warned = ""
 
     def identify(self, *, create: bool) -> FolderId | None:
@@ -85,7 +85,8 @@ class ServiceFolder:
         if claim is None:
             raise Rejected(
                 f"the built-in database and bucket need to write to {self.path}, and this cell cannot: "
-                "declare a database or bucket called `default` under `services` in every cell's config"
+                "set `services.folder` in its config to a folder that outlasts it, or in the Helm chart "
+                "`services.size`"
             )
         if claim.folder == own and not claim.rivals:
             return self.path
@@ -140,7 +141,9 @@ class ServiceFolder:
             return FolderId(file.read_text(), file.stat().st_ino)
 
     def _is_beside_store(self) -> bool:
-        return self._store_file is not None and self._store_file.resolve().parent == self._home.resolve()
+        return (
+            self._store_file is not None and self._store_file.resolve().parent == self.path.parent.resolve()
+        )
 
     def _has_files(self) -> bool:
         """A database that was only ever queried is an empty file."""

@@ -82,7 +82,7 @@ class Cell:
         store_file = None if "://" in address else sqlite_file(address)
         self.secrets = dict(load_secrets(config))
         """One map for all that use or hide them, which `take_secrets` changes."""
-        self._host = CellHost(storage, identity, home.path, store_file, self.secrets)
+        self._host = CellHost(storage, identity, home.path, config, store_file, self.secrets)
         self.providers = providers(config, self._host)
         self.gateway = Gateway(storage, config.remotes, self.secrets)
         self.sweep = Sweep(storage, self.gateway)

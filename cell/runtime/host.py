@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from cellmesh.cell.config import Config
 from cellmesh.cell.home.service_folder import ServiceFolder
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.worker import members
@@ -40,12 +41,13 @@ class CellHost:
         storage: Storage,
         identity: Identity,
         folder: Path,
+        config: Config,
         store_file: Path | None,
         secrets: Mapping[str, str],
     ) -> None:
         self._storage, self.identity = storage, identity
         self.folder, self.store_file, self.secrets = folder, store_file, secrets
-        self.services = ServiceFolder(storage.store, folder, store_file)
+        self.services = ServiceFolder(storage.store, folder, config.services.folder, store_file)
         self.levels = storage.trust.levels
 
     async def service_folder(self) -> Path:

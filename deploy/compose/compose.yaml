@@ -36,6 +36,7 @@ x-cell: &cell
   volumes:
     - home:/var/lib/cellmesh/home:ro
     - blobs:/var/lib/cellmesh/blobs
+    - services:/var/lib/cellmesh/services
     # For the files of running steps, since /tmp is in memory.
     - scratch:/var/tmp
     - ./config:/etc/cellmesh:ro
@@ -122,4 +123,5 @@ volumes:
   root:
   home:
   blobs:
+  services:
   scratch:

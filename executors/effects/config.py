@@ -190,6 +190,8 @@ class Webhook(Governed, frozen=True, kw_only=True):
 
 
 class Services(Section, frozen=True, kw_only=True):
+    folder: Annotated[str, Meta(min_length=1)] | None = None
+    """Of the built-in database and bucket. Default: `services` in the home."""
     databases: dict[str, Database] = {}
     buckets: dict[str, Bucket] = {}
     webhooks: dict[str, Webhook] = {}

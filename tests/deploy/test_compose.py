@@ -111,6 +111,7 @@ async def test_its_mesh_runs_a_workflow_and_loses_no_run_in_a_rolling_restart(st
     assert folder / "home/root.key" not in keys
     started = first.run(["cellmesh", "start", "/etc/cellmesh/hello.yaml", "--json"]).stdout
     assert "Hello, mesh, from cell-" in first.run(["cellmesh", "wait", json.loads(started)["run"]]).stdout
+    assert first.uses_services()
     doctor = ["cellmesh", "doctor", "--config", "/etc/cellmesh/cell.yaml", "--name", "cell-1"]
     assert "reached cell-1, cell-2, cell-3" in first.run(doctor).stdout
 

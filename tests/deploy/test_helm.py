@@ -19,6 +19,7 @@ CHART, EXAMPLE = DEPLOY / "helm/cellmesh", DEPLOY / "helm/example-values.yaml"
 EVERYTHING = (
     "--set=gpu.count=2,store.loginSecret=login,serviceAccountName=cells",
     "--set=secrets.token.secret=tokens,secrets.token.key=crm,config.cost=3,podAnnotations.team=platform",
+    "--set=services.size=5Gi,services.storageClass=fast,config.services.buckets.b.folder=exports",
     "--set=env[0].name=TZ,env[0].value=UTC",
     f"--set-file=skillFiles.greeting={DEPLOY / 'compose/config/skills.py'}",
 )
@@ -106,8 +107,10 @@ def files_of(volume, config, secrets):
 
 
 def start_pod(stage, name, manifests, secrets):
-    pod = manifests["StatefulSet", "eu"]["spec"]["template"]["spec"]
+    spec = manifests["StatefulSet", "eu"]["spec"]
+    pod = spec["template"]["spec"]
     (container,), volumes, mounts = pod["containers"], {each["name"]: each for each in pod["volumes"]}, {}
+    volumes |= {each["metadata"]["name"]: {} for each in spec["volumeClaimTemplates"]}
     for mount in container["volumeMounts"]:
         volume = volumes[mount["name"]]
         folder = stage.folder / ("claims" if "persistentVolumeClaim" in volume else name) / mount["name"]
@@ -179,6 +182,7 @@ def test_its_pods_run_a_workflow_over_tls_without_the_root_key(stage):
         run = json.loads(inside("start", "hello.yaml", "--json"))["run"]
         assert "Hello, mesh, from eu-" in inside("wait", run)
         assert "2 leaves" in inside("checkpoint", "-o", "checkpoint")
+        assert boxes[0].uses_services("--config=/etc/cellmesh/config/cell.yaml", peers=boxes[1:])
         said = inside("admin", "callers", "add", "shop", "--scope=read")  # Signed with the pool's key.
         login = dict(re.findall(r"(CELLMESH_CLIENT_\w+)=(\S+)", said)) | {"CELLMESH_CA_FILE": ca}
         other = f"--url=https://{boxes[1].address}:7400"

@@ -57,4 +57,5 @@ def test_the_units_command_serves_a_run_and_stops_in_time(stage):
         "run"
     ]
     assert "Hello, mesh, from host" in box.run(["cellmesh", "wait", run, config]).stdout
+    assert box.uses_services(config)
     box.stop(int(setting("TimeoutStopSec")))

@@ -99,3 +99,14 @@ def test_a_lone_home_keeps_them_when_it_is_copied_and_when_its_store_moves(tmp_p
     copy("store", "move", store)
     moved = Cli(tmp_path, CELLMESH_HOME=home, CELLMESH_STORE=store, CELLMESH_BLOBS=home / "blobs")
     assert moved.json("run", "count.yaml")["output"] == [3, 3]
+
+
+def test_a_cell_that_cannot_write_names_the_setting_and_works_with_it(tmp_path):
+    write(tmp_path, COUNT, "count")
+    cli = Cli(tmp_path)
+    cli("init")
+    (cli.home / "services").touch()  # Unlike a mode, this also stops root.
+    assert "set `services.folder`" in cli("run", "count.yaml", status=1).stderr
+    (tmp_path / "cell.yaml").write_text("services: {folder: state}")
+    assert cli.json("run", "count.yaml", "--config", "cell.yaml")["output"] == [1, 1]
+    assert cli.json("services", "claim", "--config", "cell.yaml")["folder"] == str(tmp_path / "state")

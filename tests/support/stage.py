@@ -11,11 +11,19 @@ import signal
 import ssl
 import subprocess
 import urllib.request
+from pathlib import Path
 
 from tests.support.cli import PATIENCE, environment, eventually
 from tests.support.needs import ROOT, missing
 
 DEPLOY = ROOT / "deploy"
+SERVICES = """
+cellmesh: 1
+metadata: {name: services}
+nodes:
+  table: {type: service_call, service: data, op: execute, sql: create table t (n)}
+  put: {type: service_call, service: storage, op: put, input: {key: k, text: x}}
+"""
 
 
 def tool(name):
@@ -96,6 +104,14 @@ class Box:
 
     def run(self, words, status=0):
         return call(*map(self.local, words), status=status, **self._options())
+
+    def uses_services(self, *options, peers=()):
+        """Whether the built-in ones work, with their files where the deployment lets a cell write."""
+        (self.stage.folder / "services.yaml").write_text(SERVICES)
+        run = json.loads(self.run(["cellmesh", "start", "services.yaml", "--json", *options]).stdout)["run"]
+        self.run(["cellmesh", "wait", run, *options])
+        folders = [box.local("/var/lib/cellmesh/services") for box in (self, *peers)]
+        return any(Path(folder, "data/default.sqlite").exists() for folder in folders)
 
     def start(self, words=None):
         """Without words, as it was started before."""

@@ -7,21 +7,22 @@ from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.options import AsJson, Place
 
 app = typer.Typer()
-_group = typer.Typer(help="Choose the home that has the built-in database and bucket.")
+_group = typer.Typer(help="Choose the folder that has the built-in database and bucket.")
 app.add_typer(_group, name="services", rich_help_panel=Panel.MESH)
 
 
 @command(_group)
 async def claim(place: Place, as_json: AsJson = False) -> None:
-    """From now on, use the files in this home's `services` folder. Nothing is copied or deleted."""
+    """From now on, use the config's `services.folder`, or else the home's. Nothing is copied or deleted."""
     from cellmesh.cell.home.connect import connected, existing_store, store_address
     from cellmesh.cell.home.service_folder import ServiceFolder
     from cellmesh.journal.store.addresses import sqlite_file
 
     home, config = place.home, place.settings()
     address = store_address(home, config)
+    store_file = None if "://" in address else sqlite_file(address)
     async with existing_store(home, config), connected(home, config) as storage:
-        folder = ServiceFolder(storage.store, home.path, None if "://" in address else sqlite_file(address))
+        folder = ServiceFolder(storage.store, home.path, config.services.folder, store_file)
         unused = await folder.take()
     output.answer(
         as_json,

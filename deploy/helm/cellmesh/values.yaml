@@ -24,6 +24,12 @@ blobs:  # One of address and claim is required.
   secret: ""  # Its keys become variables: AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION...
   claim: ""  # A ReadWriteMany claim that every pool of the mesh mounts.
 
+# For the built-in database and bucket of service_call: a volume for each pod, of which the mesh uses one.
+# Before you set it on a running release: kubectl delete statefulset RELEASE --cascade=orphan
+services:
+  size: ""  # Such as 5Gi. Without it their steps fail, unless another pool has them.
+  storageClass: ""  # Default: the cluster's.
+
 tls:  # One of secret and encryptedElsewhere is required.
   secret: ""  # Keys: tls.crt, tls.key, ca.crt. For *.PEER_DOMAIN and the names that clients use.
   encryptedElsewhere: false  # A service mesh or the network encrypts traffic between pods.

@@ -49,5 +49,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if hasKey $config $key }}{{ fail (printf "config.%s is set by the chart: use the chart's own value for it" $key) }}{{ end }}
 {{- $_ := set $config $key $value }}
 {{- end }}
+{{- if $v.services.size }}
+{{- $_ := set $config "services" (merge (dict "folder" "/var/lib/cellmesh/services") ($config.services | default dict)) }}
+{{- end }}
 {{- toYaml $config }}
 {{- end }}

@@ -2,7 +2,7 @@
 {{- $secrets := include "cellmesh.secrets" . | fromJson }}
 {{- $scheme := ternary "https" "http" (not (empty $v.tls.secret)) }}
 {{- $domain := $v.peerDomain | default (printf "%s-peers.%s.svc" .Release.Name .Release.Namespace) }}
-# Cells keep no state. They are a StatefulSet for the DNS name that each pod gets, which TLS needs.
+# Cells are a StatefulSet for the DNS name that each pod gets, which TLS needs.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -15,6 +15,16 @@ spec:
   minReadySeconds: 5
   selector:
     matchLabels: {{- include "cellmesh.selector" . | nindent 6 }}
+  {{- if $v.services.size }}
+  volumeClaimTemplates:
+    - metadata: {name: services}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ $v.services.size | quote }}}}
+        {{- with $v.services.storageClass }}
+        storageClassName: {{ . | quote }}
+        {{- end }}
+  {{- end }}
   template:
     metadata:
       labels: {{- include "cellmesh.labels" . | nindent 8 }}
@@ -129,6 +139,9 @@ spec:
             {{- end }}
             {{- if $v.blobs.claim }}
             - {name: blobs, mountPath: /var/lib/cellmesh/blobs}
+            {{- end }}
+            {{- if $v.services.size }}
+            - {name: services, mountPath: /var/lib/cellmesh/services}
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
