@@ -62,7 +62,7 @@ class Recovery(Struct, frozen=True):
     def remarks(self) -> list[str]:
         return [
             *(
-                f"{run} has ended, but {top} will start it anew if released"
+                f"{run} has ended, but {top} will start it anew if released, under the same effect keys"
                 for run, top in self.detached.items()
             ),
             *(f"dropped the message {name}, which a run has taken" for name in self.dropped_messages),

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core import budgets, details
 from cellmesh.coordinator.core.details import ChildNews
+from cellmesh.coordinator.core.fingerprints import hashed
 from cellmesh.coordinator.core.ids import run_id
 from cellmesh.coordinator.core.iterations import under
 from cellmesh.coordinator.core.origin import Compensation, Ending, Status
@@ -26,6 +27,8 @@ from cellmesh.journal.records import Kind, Record
 
 CHILD_BYTES = 8 * 1024
 """Roughly what a child run takes of the store besides its input, even if it is only cancelled."""
+KEY_SCOPE_SIZE = 26
+"""As a run's id, so that all effect keys have one length."""
 
 
 class LocalChild(RequestFrame):
@@ -70,6 +73,7 @@ class LocalChild(RequestFrame):
             child.detail,
             self.stopping,
             self.since,
+            hashed([state.origin.key_scope or state.run, self.path, self.launch])[:KEY_SCOPE_SIZE],
         )
 
     def take(self, state: State, record: Record) -> None:

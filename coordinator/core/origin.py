@@ -71,6 +71,11 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
     """The people who reran it, or a run that it is a rerun of. They count as initiators too."""
     published: bool = False
     parent: Parent | None = None
+    key_scope: str | None = None
+    """What a child's effect keys are made from in place of its id, which holds the time of its launch.
+
+    A parent that is restored from a backup and launches it again so gives it the same keys.
+    """
     inherited: Placement | None = None
     """The placement that a child takes over from its parent."""
     budget: Allowance | None = None

@@ -77,6 +77,7 @@ class ChildRequest(_Request, frozen=True):
     stopping: bool
     since: int
     """The parent's pauses and resumes up to this number are no concern of the child."""
+    key_scope: str
 
 
 class RemoteChildRequest(_Request, frozen=True):

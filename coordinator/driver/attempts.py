@@ -12,6 +12,7 @@ from cellmesh.coordinator.core.requests import EffectRequest
 from cellmesh.coordinator.driver.context import RunContext
 from cellmesh.coordinator.driver.ports import Claimant, Dispatch, Job, Reservation
 from cellmesh.coordinator.driver.throttle import SMALL_RESULT, Throttle
+from cellmesh.coordinator.runs import keys
 from cellmesh.dsl.model import ERROR
 from cellmesh.executors.machine import Fault, Result
 from cellmesh.journal.certificates import Untrusted
@@ -123,7 +124,7 @@ class Attempts:
         if (attempt := self.open.get(id)) is None:
             return
         context, request = self._context, attempt.request
-        observer = context.appender.observer
+        observer, scope = context.appender.observer, context.run.origin.key_scope
         job = Job(
             context.run.id,
             context.appender.fence,
@@ -140,7 +141,7 @@ class Attempts:
             context.summary.root,
             request.node.input is not None and request.node.input.constant,
             observer.traceparent(request.path, request.attempt) if observer and observer.traced else None,
-            request.inherited_key,
+            request.inherited_key or (scope and keys.effect_key(scope, request.path)),
         )
         if request.stopping:
             attempt.reservation.stop()

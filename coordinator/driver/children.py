@@ -68,6 +68,7 @@ class Children:
             rerun_by=tuple(detail.rerun_by),
             published=ours.published,
             parent=Parent(context.summary.id, child.path, child.attempt, tuple(detail.live_variables)),
+            key_scope=child.key_scope,
             inherited=child.plan.needs.for_child(child.node),
             budget=detail.budget,
             label=detail.label,

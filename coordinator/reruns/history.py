@@ -131,6 +131,7 @@ class _Survey:
             raise Damaged(f"the journal of {run} has been removed")
         replay = Replay(run, self._storage.plans.of(Origin.of(start), start), start)
         self.began_under[run] = replay.run.origin.format
+        scope = replay.run.origin.key_scope or run
         replay.run.watch_intents(partial(self._note_intent, prefix))
         async for record in records:
             # A request may follow from the last record with no entry of its own, as after a pause.
@@ -148,7 +149,7 @@ class _Survey:
             final = replay.run.workflow.final is not None and record.path[:1] == ((FINALLY, None),)
             if record.path and not final and not self._aside(prefix, record):
                 await self._note((*prefix, *record.path), record, request, replay.run.plan)
-                self._note_attempt(run, (*prefix, *record.path), record, request)
+                self._note_attempt(scope, (*prefix, *record.path), record, request)
                 self._note_timers((*prefix, *record.path), record, request)
         return replay
 
@@ -252,10 +253,10 @@ class _Survey:
             else:
                 self._asked.add(path)
 
-    def _note_attempt(self, run: str, path: Path, record: Record, request: Request | None) -> None:
+    def _note_attempt(self, scope: str, path: Path, record: Record, request: Request | None) -> None:
         if record.kind is Kind.EXECUTING and isinstance(request, EffectRequest):
             if request.effect.kind is not EffectKind.MODEL:
-                key = request.inherited_key or keys.effect_key(run, record.path)
+                key = request.inherited_key or keys.effect_key(scope, record.path)
                 self._unfinished.began(next(self._clock), path, self._requests[path], key)
         elif record.kind is Kind.FAILED and record.cell is not None:
             self._unfinished.failed(path, reported(record).fault, self._last_undone(path))

@@ -62,8 +62,8 @@ def tag(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 
-def effect_key(run: str, path: object) -> str:
-    return f"{run}-{tag(path)}"
+def effect_key(scope: str, path: object) -> str:
+    return f"{scope}-{tag(path)}"
 
 
 def summary(run: str) -> str:

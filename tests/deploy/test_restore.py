@@ -150,12 +150,40 @@ async def test_a_restore_loses_no_run_and_holds_the_unfinished(site):
         cli("release", "--all")
         for run in unfinished:
             assert (await cells.finish(run)).status == ("cancelled" if run == unwanted else "completed")
-        assert not {each["run"] for each in cells.effects()[len(effects) :]} & {unwanted, *ended}
+        repeated = cells.effects()[len(effects) :]
+        assert not {each["run"] for each in repeated} & {unwanted, *ended}
+        assert {each["run"] for each in repeated} - unfinished  # The late parent's second child.
+        assert {each["effect_key"] for each in repeated} <= {each["effect_key"] for each in effects}
 
         cli("export", "--all", "-o", "all.export")
         audit = ["audit", "all.export", "--root", "home/root.pub", "--since"]
         assert "complete: 13 runs" in cli(*audit, "before.checkpoint").stdout
         cli(*audit, "after.checkpoint", status=1)
+
+
+async def test_a_grandchild_that_the_snapshot_lacks_is_started_again_with_its_effect_keys(tmp_path):
+    site = Site(tmp_path, None)
+    write(tmp_path, chain(step()), "grandchild")
+    write(tmp_path, chain(CHILD.replace("child", "grandchild")), "child")
+    async with mesh(tmp_path) as cells:
+        await cells.add("a")
+        parent = await cells.start(chain("{type: inbox, agent: desk}", CHILD, CHILD, step("released")))
+        await cells.step(parent, "message")
+        site.follow("Back up {}")
+        await cells.client.send("desk", None)
+        await cells.effect(run=parent)
+        await archived(cells, first := cells.effects()[0]["run"])
+    site.restore()
+    site.cli("recover")
+    async with mesh(tmp_path) as cells:
+        await cells.add("a")
+        cells.open_gate("released")
+        await cells.client.send("desk", None)
+        await cells.client.resume(parent)
+        await cells.finish(parent)
+        effect_keys = [each["effect_key"] for each in cells.effects()]
+        assert (effect_keys[3:], len(set(effect_keys))) == (effect_keys[:3], 3)
+        assert cells.effects()[3]["run"] != first
 
 
 async def test_a_damaged_bundle_is_named_and_its_run_stays_held(tmp_path):

@@ -89,6 +89,9 @@ class Referee:
     def parent(self, run):
         return self.journals[run][0].detail.get("parent", {}).get("run")
 
+    def key_of(self, run, path):
+        return keys.effect_key(self.journals[run][0].detail.get("key_scope", run), path)
+
     def tops(self):
         """The detail of the start of each run that has no parent."""
         return {run: journal[0].detail for run, journal in self.journals.items() if not self.parent(run)}
@@ -141,7 +144,7 @@ class Referee:
         if arguments.get("bait", BAIT) != BAIT:
             fail(f"promise 5: the data of {step} was evaluated")
         if arguments.get("asked") == GUARDED:
-            approval = self.steps.get(f"{step.run}-{keys.tag((*step.path[:-1], ('approve', None)))}")
+            approval = self.steps.get(self.key_of(step.run, (*step.path[:-1], ("approve", None))))
             if approval is None or not approval.completed:
                 fail(f"approvals: {step} began without its votes")
             self._world.counts["approved call"] += 1
@@ -184,8 +187,11 @@ class Referee:
                 what = f"{body.kind} {path_text(body.path)} {body.attempt} {body.outcome} {body.cell}"
                 self._world.note(f"{writer.name}: {run} {body.seq} {what} {body.detail or ''}"[:220])
             if body.path:
-                key = f"{run}-{keys.tag(body.path)}"
-                self._follow(self.steps.get(key) or self.steps.setdefault(key, Step(run, body.path)), body)
+                key = self.key_of(run, body.path)
+                step = self.steps.get(key) or self.steps.setdefault(key, Step(run, body.path))
+                if step.run != run:
+                    fail(f"promise 2: {run} has the effect keys of {step.run}")
+                self._follow(step, body)
             for scenario in self._mesh.scenarios:
                 scenario.entry(body)
         if not self._fits(writer, self._facts[journal[0].detail["workflow"]]):
@@ -233,7 +239,7 @@ class Referee:
         elif body.kind is Kind.HELD and step.intent in step.unstarted and len(step.placed) < MAX_LOSSES:
             fail(f"unstarted: {step} is held instead of being placed again")
         elif body.kind is Kind.INTENT and step.path[-1][0] == "compensate":
-            undone = self.steps.get(f"{step.run}-{keys.tag(step.path[:-1])}")
+            undone = self.steps.get(self.key_of(step.run, step.path[:-1]))
             if undone and undone.unstarted and not undone.may_have_acted:
                 fail(f"unstarted: {undone} is compensated, and it never began")
         if body.kind in (Kind.COMPLETED, Kind.OPERATOR) or fault not in (False, "unstarted", "stopped"):

@@ -4,7 +4,6 @@ import asyncio
 from contextlib import nullcontext
 
 from cellmesh.cell.client.errors import Conflict
-from cellmesh.coordinator.runs import keys
 from cellmesh.dsl.values import decode
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal.records import Kind
@@ -68,7 +67,7 @@ class Reruns(Scenario):
             unknown = step.begun and not step.completed and (step.run, step.path) in self._unknown
             # A child that was relaunched had several keys at one place.
             if unknown and places.count(path) == 1 and (undone | ALWAYS_AGAIN).isdisjoint(dict(path)):
-                self._keys[path] = step.arguments, keys.effect_key(step.run, step.path)
+                self._keys[path] = step.arguments, self.mesh.referee.key_of(step.run, step.path)
 
     def _place(self, step):
         """Its topmost run, and its path from there."""

@@ -40,6 +40,8 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
     if not request.again and request.key is None:  # A key may be that of the earlier rerun.
         await _refuse_second(call, old)
     past = await reruns.recall(call.storage, old.id)
+    if (parent := past.origin.parent) is not None:  # A restore has parted it from its parent.
+        raise Conflict(f"{old.id} is a child run: release {parent.run}, which does its work again")
     if past.origin.mock or (past.origin.moved_clock and not call.storage.has_moved_clock):
         raise Conflict(f"the run {old.id} was mocked, so it has no result to reuse: start a new run")
     # The initiator stays: the input is theirs, so they must not become one of its two approvers.
