@@ -38,6 +38,10 @@ class Nesting:
                     pending.append(((*chain, node), further, inner))
         return found
 
+    def inside(self, node: Node) -> list[Node]:
+        """Those that it holds itself, or that are at the top of its child."""
+        return self._inside[node]
+
     def outgoing(self, node: Node) -> tuple[Edge, ...]:
         graph = self._graphs.get(node)
         return () if graph is None else graph.outgoing[node.id]

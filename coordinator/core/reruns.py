@@ -85,7 +85,7 @@ def review(state: State, step: StepBase, effect: Effect | None) -> Mismatch | No
     executor = cast(Executor, step.node(state).settings)
     asked = effect or executor.remote_child()
     if asked is not None:
-        _inherit(reuse, step, asked)
+        _inherit(state, step, reuse, asked)
     if reuse.rulings.get(step.path) is not None:
         return None
     if executor.takes_items and reuse.has_other_items(step.path, step.arguments):
@@ -122,10 +122,12 @@ def settle(state: State, step: StepBase, action: Action) -> bool:
     return True
 
 
-def _inherit(reuse: Reuse, step: StepBase, asked: Effect | ChildDetail) -> None:
+def _inherit(state: State, step: StepBase, reuse: Reuse, asked: Effect | ChildDetail) -> None:
     """Make this another attempt of the old run's step, if it asks for the same."""
     if (old := reuse.unfinished(step.path)) is not None:
         same = reuse.matches(old, asked, step.arguments)
+        if not (same or old.unknown) and step.effect is None:  # Nobody is asked, so err towards one effect.
+            same = old.data == made_from(state, step, reuse.fingerprints)[1]
         step.inherited_key = old.key if same else None
         # A model that is told of a plain failure would make its call again, under a new key.
         step.may_have_acted |= old.unknown and (same or step.effect is not None)
@@ -135,7 +137,9 @@ def _unknown_outcome(state: State, step: StepBase, reuse: Reuse) -> Mismatch | N
     if (old := reuse.unfinished(step.path)) is None or not old.unknown:
         return None
     node = step.node(state)
-    if step.inherited_key is None:
+    if cast(Executor, node.settings).remote_child():
+        how = "in a child on another mesh: look what that did, since `retry` starts one with new effect keys"
+    elif step.inherited_key is None:
         why = "with other arguments" if old.request else "under a key that cannot be used again"
         how = f"{why}: look whether it did, since `retry` does it under a new effect key"
     elif node.on_crash is OnCrash.HOLD:

@@ -128,6 +128,8 @@ class Unfinished(Struct, frozen=True, array_like=True):
     key: str
     unknown: bool
     """It may have taken effect. Otherwise it failed in a way that is retried."""
+    data: str = ""
+    """As in `Kept`."""
 
 
 GUARDED: Final = 3

@@ -252,16 +252,17 @@ class _Survey:
                 keep(fingerprint(request.detail, canonical(request.input)), output)
             else:
                 self._asked.add(path)
+                if record.outcome != Parting.UNSTARTED:  # Only its mesh knows what its steps did.
+                    self._unfinished.began(next(self._clock), path)
 
     def _note_attempt(self, scope: str, path: Path, record: Record, request: Request | None) -> None:
         if record.kind is Kind.EXECUTING and isinstance(request, EffectRequest):
             if request.effect.kind is not EffectKind.MODEL:
                 key = request.inherited_key or keys.effect_key(scope, record.path)
-                self._unfinished.began(next(self._clock), path, self._requests[path], key)
+                _, (_, data) = self._made_from[path]
+                self._unfinished.began(next(self._clock), path, self._requests[path], key, data)
         elif record.kind is Kind.FAILED and record.cell is not None:
             self._unfinished.failed(path, reported(record).fault, self._last_undone(path))
-        elif record.kind is Kind.CHILD_ENDED and record.outcome == Parting.UNREACHABLE:
-            self._unfinished.began(next(self._clock), path, "", "")  # Its key has been withdrawn.
 
     def _note_timers(self, path: Path, record: Record, request: Request | None) -> None:
         kind = record.kind

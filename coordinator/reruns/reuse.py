@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from cellmesh.coordinator.core.substitutes import Kept, Moment, ReuseTable, around
 from cellmesh.coordinator.nesting import Nesting
+from cellmesh.coordinator.reruns.renames import refuse_renames
 from cellmesh.dsl.faults import quoted, suggestion
 from cellmesh.dsl.model import TIMEOUT, Node, Workflow
 from cellmesh.executors.climb import Climb
@@ -56,9 +57,11 @@ def reusable(history: History, node: str | None, workflow: Workflow) -> ReuseTab
         if not write.remote or write.path in following.holding
     )
     # To name a step that failed asks for another attempt at it, so no cut takes its key away.
-    return ReuseTable(
+    reused = ReuseTable(
         table.format, results, standing, delays, timeouts, items, variables, passed_over, table.unfinished
     )
+    refuse_renames(history.workflow, workflow, reused, lambda path: any(cut.covers(path) for cut in cuts))
+    return reused
 
 
 @dataclass(frozen=True, slots=True)

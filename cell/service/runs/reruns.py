@@ -19,6 +19,7 @@ from cellmesh.coordinator.core.origin import Origin, Parent, Rerun
 from cellmesh.coordinator.core.substitutes import table_record
 from cellmesh.coordinator.reruns import history as reruns
 from cellmesh.coordinator.reruns import levels, reuse
+from cellmesh.coordinator.reruns.renames import Renamed
 from cellmesh.coordinator.runs import posting, rerun_index, starts
 from cellmesh.coordinator.runs.summaries import Summary
 from cellmesh.dsl.formats import FORMAT
@@ -65,6 +66,8 @@ async def rerun(call: Call, request: q.Rerun) -> Run:
         table = replace(table_record(kept, now), detail=driving.by(call))
     except reuse.NoSuchNode as error:
         raise Invalid(str(error), "node") from None
+    except Renamed as error:
+        raise Invalid(str(error), "workflow") from None
     except NotJson as error:
         raise TooLarge(f"the results to reuse are too large: {error}. Rerun from an earlier node") from None
     if how := next(levels.lowered(past.plan, plan, kept), None):

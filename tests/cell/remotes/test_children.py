@@ -421,6 +421,20 @@ async def test_an_embedded_cell_runs_a_remote_child_and_passes_its_trace_on(tmp_
     assert [trace[:3] for trace in traces if trace] == ["00-"]
 
 
+async def test_a_rerun_asks_before_it_starts_a_child_that_did_not_complete_afresh(tmp_path):
+    async with pair(tmp_path) as (near, far):
+        run = await near.begin(parent())
+        await far.client.cancel(await near.attached(run))
+        await near.finish(run)
+        step = await near.step(rerun := (await near.client.rerun(run)).id, "held")
+        assert ("child on another mesh" in step.why, len(await far.all_runs())) == (True, 1)
+        await near.client.resolve(rerun, "retry")
+        await far.answer(await near.attached(rerun), "parcel")
+        await near.finish(rerun)
+        again = await near.finish((await near.client.rerun(rerun)).id)
+        assert (again.output, len(await far.all_runs())) == ("parcel", 2)
+
+
 async def test_a_rerun_reuses_a_completed_remote_child(tmp_path):
     flow = parent("quick", input={"box": 1})
     flow["nodes"]["after"], flow["edges"] = {"type": "parallel"}, [{"from": "child", "to": "after"}]

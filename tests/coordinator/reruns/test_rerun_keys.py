@@ -1,10 +1,11 @@
 """A rerun goes on with a step that may have taken effect under its old effect key, or asks an operator."""
 
 import asyncio
+from contextlib import nullcontext
 
 import pytest
 
-from cellmesh import Rejected, Uncertain
+from cellmesh import Invalid, Rejected, Uncertain
 from tests.coordinator.reruns.test_rerun_repeats import valued
 from tests.coordinator.reruns.test_reruns import CALL, again, chain, undone
 from tests.support.effects import EVERYONE
@@ -95,6 +96,36 @@ async def test_a_step_that_holds_on_a_crash_waits_and_is_retried_under_its_key(s
     await site.restart()
     await site.client.resolve(new, "retry")
     assert ((await site.finish(new)).status, site.keys) == ("completed", [site.keys[0]] * 2)
+
+
+@pytest.mark.parametrize(("value", "keys"), [("run.id", 1), ("nodes.first", 2)])
+async def test_a_transient_failure_keeps_its_key_unless_the_step_reads_other_data(site, value, keys):
+    site.faults["pay"] = [TimeoutError()]
+    old = await site.run(chain(first="{type: parallel}", pay=valued("pay", "run.id")))
+    fixed = write(site.folder, chain(first="{type: parallel}", pay=valued("pay", value)), "fixed")
+    assert ((await again(site, old, workflow=fixed)).status, len(set(site.keys))) == ("completed", keys)
+
+
+@pytest.mark.parametrize("faults", [[], [TimeoutError()], [Uncertain()]])
+async def test_a_document_that_renames_or_moves_a_step_that_has_run_is_refused(site, faults):
+    site.faults["pay"] = list(faults)
+    old = await site.run(chain(pay=None))
+    write(site.folder, chain(pay=None), "child")
+    for nodes in {"charge": do("pay")}, {"each": each([1])}, {"pay": CALL}:
+        with pytest.raises(Invalid, match=r"the step 'pay' .* give that node the old id"):
+            await site.client.rerun(old.id, workflow=write(site.folder, chain(**nodes), "renamed"))
+    renamed = write(site.folder, chain(charge=do("pay")), "renamed")
+    with pytest.raises(Invalid) if faults else nullcontext():
+        await again(site, old, "charge", workflow=renamed)
+    assert site.calls == ([] if faults else ["pay"])
+
+
+async def test_a_step_with_an_unknown_outcome_may_be_dropped_but_not_replaced_later(site):
+    site.faults["pay"] = [Uncertain()]
+    old = await site.run(chain(first=None, pay=None))
+    new = await again(site, old, workflow=write(site.folder, chain(first=None), "dropped"))
+    with pytest.raises(Invalid, match="'pay' may have taken effect"):
+        await again(site, new, workflow=write(site.folder, chain(first=None, charge=None), "replaced"))
 
 
 async def test_an_item_that_has_moved_waits_for_an_operator(site):
