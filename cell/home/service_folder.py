@@ -6,6 +6,7 @@ The first to use them claims them in the store, and no step opens any other fold
 import logging
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,14 +65,18 @@ class ServiceFolder:
     def __init__(self, store: Store, home: Path, folder: str | None, store_file: Path | None) -> None:
         self._store, self._store_file = store, store_file
         self.path = Path(folder or home / "services").expanduser().absolute()
+        self.identified: Callable[[FolderId | None], None] = lambda folder: None
+        """Is told each id that is read, since the folder can be lost or replaced under a running cell."""
         self._warned = ""
 
     def identify(self, *, create: bool) -> FolderId | None:
         """None if the folder has no id and gets none, as in a read-only home."""
+        own = None
         with suppress(HomeError):
             if create or self.path.exists():
-                return self._id()
-        return None
+                own = self._id()
+        self.identified(own)
+        return own
 
     async def announce(self) -> None:
         """When a cell joins: files that the store does not know of are claimed, or dispute the claim."""
@@ -114,7 +119,7 @@ class ServiceFolder:
             item = await self._store.get(CLAIM)
             if (old := decode(item)) is None:
                 new = self._claim(own)
-            elif old.folder == own or (old.beside_store and self._is_beside_store()):
+            elif old.folder == own or self._came_with_store(old, own):
                 # Cells on several hosts may share the folder, and must not take turns to rewrite `where`.
                 same = old.folder == own and old.beside_store == self._is_beside_store()
                 new = old if same else replace(self._claim(own), rivals=old.rivals, retired=old.retired)
@@ -124,6 +129,9 @@ class ServiceFolder:
                 new = replace(old, rivals=old.rivals | {own.token: self._claim(own).where})
             if new is old or await self._swap(item, new):
                 return new
+
+    def _came_with_store(self, claim: Claim, own: FolderId) -> bool:
+        return claim.beside_store and claim.folder.token == own.token and self._is_beside_store()
 
     async def _swap(self, item: Item | None, claim: Claim) -> bool:
         unchanged = Modified(CLAIM, 0 if item is None else item.modified)

@@ -83,6 +83,7 @@ class Cell:
         self.secrets = dict(load_secrets(config))
         """One map for all that use or hide them, which `take_secrets` changes."""
         self._host = CellHost(storage, identity, home.path, config, store_file, self.secrets)
+        self._host.services.identified = self._advertise_folder
         self.providers = providers(config, self._host)
         self.gateway = Gateway(storage, config.remotes, self.secrets)
         self.sweep = Sweep(storage, self.gateway)
@@ -248,6 +249,12 @@ class Cell:
         if self.session is not None:
             self.session.membership.lost.set()
 
+    def _advertise_folder(self, folder: service_folder.FolderId | None) -> None:
+        if (folders := dict.fromkeys(self.member.folders, folder)) != self.member.folders:
+            self.member = replace(self.member, folders=folders)
+            if self.session is not None:
+                self.session.membership.publish(replace(self.session.membership.member, folders=folders))
+
     async def _follow_folder(self, storage: Storage, _: object) -> None:
         """An embedded cell that is alone has no choice of cell, and is spared the watch."""
         session = self.session
@@ -255,6 +262,8 @@ class Cell:
             async with aclosing(storage.store.watch(service_folder.CLAIM)) as watch:
                 async for changes in watch:
                     claim = service_folder.decode(changes.items.get(service_folder.CLAIM))
+                    # A backup may have been put into its folder, and claimed, while the cell was up.
+                    self._host.services.identify(create=False)
                     session.dispatcher.rankings.prefer_folder(None if claim is None else claim.folder)
 
     async def _follow_keys(self, storage: Storage, _: object) -> None:

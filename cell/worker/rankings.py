@@ -22,13 +22,13 @@ class Cells:
         self.ranking, self.summary = ranking, choice.summary
         self.handles, self.seen = handles, seen
         self.equipped = [handles[cell.name] for cell in choice.best_equipped()]
-        self.standings: dict[int, tuple[bool, bool]] = {}
+        self.standings: dict[int, tuple[bool, bool, object]] = {}
         """By lease. If one changes, they are all ranked again."""
 
 
-def _standing(cell: WorkerHandle, need: Requirements) -> tuple[bool, bool]:
-    """Whether it is willing, and whether it is reachable."""
-    return not (cell.member.draining or cell.refuses(need)), cell.reachable
+def _standing(cell: WorkerHandle, need: Requirements) -> tuple[bool, bool, object]:
+    """Whether it is willing, whether it is reachable, and its folders."""
+    return not (cell.member.draining or cell.refuses(need)), cell.reachable, cell.member.folders
 
 
 class Rankings:

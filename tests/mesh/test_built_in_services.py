@@ -6,6 +6,7 @@ import sqlite3
 from contextlib import closing
 
 from cellmesh.journal.records import Kind
+from tests.support.cells import mesh
 from tests.support.cli import Cli
 from tests.support.runs import until, write
 
@@ -68,6 +69,16 @@ async def test_cells_with_homes_of_their_own_share_one_and_a_copy_serves_once_cl
     assert (await cells.finish(run)).output == [2, 2]
     assert [each.name for each in (homes["b"] / "services").iterdir()] == ["id"]
 
+    shutil.copytree(copy / "services", homes["b"] / "services", dirs_exist_ok=True)
+    await claim(cells, homes["b"])
+
+    async def advertised():
+        folders = (await cells.members())["b"].folders.values()
+        return {each.token for each in folders} == {(copy / "services/id").read_text()}
+
+    await until(advertised)
+    assert await count(cells) == [3, 3]
+
 
 async def test_files_in_several_homes_stop_the_steps_until_one_is_claimed(etcd_cells):
     cells = etcd_cells
@@ -110,3 +121,16 @@ def test_a_cell_that_cannot_write_names_the_setting_and_works_with_it(tmp_path):
     (tmp_path / "cell.yaml").write_text("services: {folder: state}")
     assert cli.json("run", "count.yaml", "--config", "cell.yaml")["output"] == [1, 1]
     assert cli.json("services", "claim", "--config", "cell.yaml")["folder"] == str(tmp_path / "state")
+
+
+async def test_a_folder_that_is_lost_beside_its_store_is_not_taken_for_empty(tmp_path):
+    async with mesh(tmp_path) as cells:
+        await cells.add("a")
+        assert await count(cells) == [1, 1]
+        folder = cells.home.path / "services"
+        backup = shutil.copytree(folder, tmp_path / "backup")
+        shutil.rmtree(folder)
+        run = await waits(cells, "moved or lost")
+        shutil.rmtree(folder)
+        backup.rename(folder)
+        assert (await cells.finish(run)).output == [2, 2]

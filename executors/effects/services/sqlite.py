@@ -21,6 +21,8 @@ from cellmesh.executors.ports import Rejected, Transient, Uncertain
 MAX_BUILT_IN_PAGES = 1024**3 // 4096
 MAX_KEPT_BYTES = 64 * 1024**2
 MAX_IDLE = 4
+PATIENCE_SECONDS = 5.0
+"""How long a helper holds the write lock for a cell that does not answer. It doubles with each try."""
 
 
 class Sqlite:
@@ -36,6 +38,7 @@ class Sqlite:
         writes: bool,
         built_in: bool,
         record: Record | None = None,
+        tries: int = 0,
     ) -> Json | bytes:
         """The `record` is committed with the statement. If it is there already, that gives its bytes."""
         mode = "ro" if database.read_only else "rwc" if writes or built_in else "rw"
@@ -45,6 +48,7 @@ class Sqlite:
             "params": _bound(statement.params),
             "writes": writes,
             "seconds": database.timeout_seconds,
+            "patience": PATIENCE_SECONDS * 2**tries,
             "max_pages": MAX_BUILT_IN_PAGES,
             "key": record and record.key,
             "max_kept": MAX_KEPT_BYTES,
@@ -64,6 +68,8 @@ class Sqlite:
         except (asyncio.IncompleteReadError, ConnectionError):
             if await helper.wait() == -signal.SIGALRM:
                 raise overdue(what, database) from None
+            if helper.returncode == sqlite_process.STALLED:
+                return await self.run(what, path, database, statement, writes, built_in, record, tries + 1)
             kind = Uncertain if may_have_written else Transient
             raise kind(f"the process that ran the statement on {what} ended") from None
         except BaseException:

@@ -20,6 +20,8 @@ MAX_MEMORY = 256 * 1024**2
 STEPS_BETWEEN_CHECKS = 1_000
 GRACE_SECONDS = 2
 """Past its deadline. SQLite cannot interrupt a function, such as a search in a long text."""
+STALLED = 3
+"""The exit status after a rollback because the cell did not answer in time."""
 LENGTH_BYTES = 4
 WAL_BYTES = 4 * 1024**2
 PAGE_BYTES = 4096
@@ -85,6 +87,7 @@ def _transact(
     params: Any,
     writes: bool,
     seconds: float,
+    patience: float,
     max_pages: int,
     max_rows: int,
     max_bytes: int,
@@ -92,7 +95,6 @@ def _transact(
     max_kept: int,
 ) -> None:
     """With a `key`, the word to commit is the bytes to keep under it, which a repeat is given instead."""
-    deadline = time.monotonic() + seconds
     with closing(sqlite3.connect(address, timeout=seconds, isolation_level=None, uri=True)) as connection:
         connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
         for setting in SETTINGS:
@@ -101,10 +103,12 @@ def _transact(
         if key is not None:
             _allow(connection, max_pages + 2 * max_kept // PAGE_BYTES)
             if (kept := _recall(connection, key)) is not None:
+                connection.rollback()  # Sending may block.
                 _send({"kept": kept})
                 return
             _allow(connection, max_pages + _kept_bytes(connection) // PAGE_BYTES)
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, max_bytes)
+        deadline = time.monotonic() + seconds  # The wait for another writer has a limit of its own.
         connection.set_progress_handler(lambda: time.monotonic() > deadline, STEPS_BETWEEN_CHECKS)
         connection.set_authorizer(_authorize)
         signal.setitimer(signal.ITIMER_REAL, seconds + GRACE_SECONDS)
@@ -117,8 +121,7 @@ def _transact(
         connection.set_authorizer(None)
         connection.set_progress_handler(None, 0)
         changed = connection.execute("SELECT changes()").fetchone()[0] if writes else None
-        _send({"columns": columns, "rows": rows, "changed": changed})
-        if word := _receive():
+        if word := _ask({"columns": columns, "rows": rows, "changed": changed}, patience if writes else 0):
             if key is not None:  # It has room of its own, so that a full database can still be emptied.
                 _allow(connection, max_pages + 2 * max_kept // PAGE_BYTES)
                 _keep(connection, key, word, max_kept)
@@ -126,6 +129,18 @@ def _transact(
             _send({})
             if writes:
                 _checkpoint(connection, address)
+
+
+def _ask(message: Any, seconds: float) -> Any:
+    """A frozen cell must not keep the write lock from the cell that takes over, and commit afterwards."""
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(STALLED))
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        _send(message)
+        return _receive()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
 def _allow(connection: sqlite3.Connection, pages: int) -> None:

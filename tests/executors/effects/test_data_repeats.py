@@ -11,6 +11,7 @@ from cellmesh.cell.config import Config
 from cellmesh.cell.home.connect import connected
 from cellmesh.coordinator.runs import data_keys, keys
 from cellmesh.executors.effects.services import sqlite
+from cellmesh.executors.effects.services.rows import Rows
 from cellmesh.executors.effects.services.sqlite_process import KEPT_SECONDS, RESULTS
 from cellmesh.executors.ports import Rejected, Uncertain
 from cellmesh.journal.records import Kind
@@ -79,6 +80,22 @@ async def test_a_result_is_encrypted_and_erasure_destroys_its_key(tmp_path):
             assert (await mesh.client.erase(correlation="customer-7")).complete
             with pytest.raises(Uncertain, match=r"took effect .* erased"):
                 await repeat()
+
+
+async def test_a_cell_that_stalls_before_its_commit_frees_the_file_and_tries_again(
+    sql, tmp_path, monkeypatch
+):
+    add = Rows.add
+
+    def stall(*given):
+        monkeypatch.setattr(Rows, "add", add)
+        outside(tmp_path, "insert into t values ('meanwhile')")  # It blocks until the helper lets go.
+        add(*given)
+
+    monkeypatch.setattr(sqlite, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(Rows, "add", stall)
+    await sql("insert into t values ('stalled') returning n")
+    assert outside(tmp_path, "select n from t") == [("meanwhile",), ("stalled",)]
 
 
 async def test_a_statement_that_failed_runs_again(sql):
