@@ -79,8 +79,8 @@ def _bad_value(text: str, origin: str) -> Fault | None:
         try:
             plain(json.loads(token[0], parse_float=double))
         except ValueError as error:
-            if str(error) == LOSES_DIGITS:
-                return Fault(origin, *_spot(text, token.start()), LOSES_DIGITS)
+            if str(error).endswith(LOSES_DIGITS):
+                return Fault(origin, *_spot(text, token.start()), str(error))
             message = f"{quoted(token[0])} is not a value that JSON can carry"
             return Fault(origin, *_spot(text, token.start()), message, "use a finite number or valid text")
     return None

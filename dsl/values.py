@@ -21,7 +21,7 @@ Journalling one takes about nine times its size, which must fit the 1 GiB that t
 MAX_DEPTH = 128
 MAX_INT_BITS = 4096
 DOUBLE_DIGITS = 15
-LOSES_DIGITS = "this number has more digits than a double holds: round it, or put it in quotes for a Decimal"
+LOSES_DIGITS = "has more digits than a double holds: round it, or put it in quotes for a Decimal"
 
 _ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]*")
 
@@ -60,6 +60,8 @@ def decode(data: bytes | str, *, exact: bool = False) -> Json:
     try:
         return _EXACT.decode(data) if exact else msgspec.json.decode(data)
     except (ValueError, RecursionError) as error:
+        if isinstance(error.__cause__, NotJson):
+            raise NotJson(f"refused: {error.__cause__}") from None
         raise NotJson(f"not valid JSON: {error}") from None
 
 
@@ -68,11 +70,11 @@ def double(text: str) -> float:
     number = float(text)
     if not math.isfinite(number):
         raise NotJson("a number is too large")
-    if (number and len(text) <= DOUBLE_DIGITS) or repr(number) == text:
+    if (number and len(text) <= DOUBLE_DIGITS) or msgspec.json.encode(number) == text.encode():
         return number
     # C and others print a double with 17 digits, so that 0.10000000000000001 is their 0.1.
     if _digits(text) not in (_digits(repr(number)), _digits(f"{number:.17g}")):
-        raise NotJson(LOSES_DIGITS)
+        raise NotJson(f"the number {text[:40]} {LOSES_DIGITS}")
     return number
 
 

@@ -13,11 +13,11 @@ from cellmesh.dsl.values import NotJson, decode, double, encode
     "text", ["12345678901234567.89", "99999999999999.99", "1.000000000000000001", "1e-400"]
 )
 def test_one_that_would_lose_digits_is_refused_at_its_place(text):
-    with pytest.raises(DocumentError, match="1:7: this number has more digits"):
+    with pytest.raises(DocumentError, match=f"1:7: the number {text} has more digits"):
         parse_text(f'{{"a": {text}}}', "input.json")
     [fault] = parse_text(f"a: {text}", "input.yaml").faults
-    assert "1:4: this number has more digits" in str(fault)
-    with pytest.raises(NotJson, match=r"more digits .* at `\$"):
+    assert f"1:4: the number {text} has more digits" in str(fault)
+    with pytest.raises(NotJson, match=f"refused: the number {text} has more digits"):
         decode(f'{{"a": {text}}}', exact=True)
 
 
