@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from cellmesh.__main__ import THRESHOLDS
 from cellmesh.coordinator.runs import clock
 from tests.support.etcd import Etcd
+from tests.support.needs import ROOT
 from tests.support.replays import replay_homes
 from tests.support.runs import opened
 from tests.support.skills import COMMON
@@ -20,6 +21,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 gc.set_threshold(*THRESHOLDS)
+
+LOOK_INTO_THE_STORE = (
+    "bench",
+    "cell",
+    "compatibility",
+    "coordinator",
+    "deploy",
+    "fixtures",
+    "limits",
+    "mesh",
+)
 
 
 def pytest_collection_finish():
@@ -36,13 +48,17 @@ def journals_replay(request):
             thread.submit(asyncio.run, replay_homes(folder)).result()
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def no_upkeep(monkeypatch):
-    """An embedded cell in a test's process leaves runs in the store, however slow the test is.
-
-    A module that wants the upkeep overrides this fixture.
-    """
+    """An embedded cell in the test's process leaves runs in the store, however slow the test is."""
     monkeypatch.setattr("cellmesh.embedded.kept_up", lambda *_: nullcontext())
+
+
+@pytest.fixture(autouse=True)
+def upkeep_by_folder(request):
+    """A module in those folders that wants the upkeep overrides `no_upkeep`."""
+    if request.path.relative_to(ROOT / "tests").parts[0] in LOOK_INTO_THE_STORE:
+        request.getfixturevalue("no_upkeep")
 
 
 @pytest.fixture(scope="session")

@@ -184,12 +184,10 @@ class Blobs(Protocol):
         """Of every blob under a folder, at any depth and in no order."""
 
 
-async def scan(
-    store: Store, prefix: str, *, after: str | None = None, reverse: bool = False
-) -> AsyncIterator[Item]:
+async def scan(store: Store, prefix: str, *, after: str | None = None) -> AsyncIterator[Item]:
     """Every item under a prefix, a page at a time. The pages are not one snapshot."""
     while True:
-        page = await store.range(prefix, after=after, reverse=reverse)
+        page = await store.range(prefix, after=after)
         for item in page.items:
             yield item
         if not page.more:

@@ -56,7 +56,7 @@ async def test_a_result_that_is_not_json_fails_its_step_by_name(tmp_path, value,
     assert ended.error.startswith("a: the skill 'give'") and cause in ended.error
 
 
-async def test_a_five_megabyte_result_goes_to_the_blob_store(tmp_path):
+async def test_a_five_megabyte_result_goes_to_the_blob_store(tmp_path, no_upkeep):
     text = """
         nodes:
           a: {type: skill, skill: give}

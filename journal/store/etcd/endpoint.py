@@ -36,7 +36,7 @@ REQUIRE_LEADER = (("hasleader", "true"),)
 
 class Stubs:
     def __init__(self, channel: Any, credentials: Any) -> None:
-        self.channel, self.credentials = channel, credentials
+        self.credentials = credentials
         self.kv = rpc.KVStub(channel)
         self.lease = rpc.LeaseStub(channel)
         self.auth = rpc.AuthStub(channel)

@@ -17,6 +17,7 @@ from cellmesh.journal.store.contract import (
     Item,
     LeaseEnded,
     Modified,
+    Page,
     Put,
     StoreError,
     Untouched,
@@ -133,7 +134,11 @@ async def test_a_history_far_past_4_mib_is_read_in_pages(store):
     page = await store.range("big/")
     assert page.items and page.more
     assert {item.key: item.value async for item in scan(store, "big/")} == values
-    assert [item.key async for item in scan(store, "big/", reverse=True)] == sorted(values, reverse=True)
+    page = await store.range("big/", reverse=True)
+    while page.more:
+        before = await store.range("big/", after=page.items[-1].key, reverse=True)
+        page = Page([*page.items, *before.items], before.revision, before.more)
+    assert [item.key for item in page.items] == sorted(values, reverse=True)
     async with Mirror(store, "big/") as mirror:
         assert mirror.values == values
 
