@@ -50,9 +50,10 @@ async def test_an_admin_sets_the_policy_and_each_deletion_is_logged(mesh, tmp_pa
     shown = cli.json("retention", "show", *as_a_cell)
     assert (shown["start_key_days"], shown["message_id_days"], shown["finished_run_days"]) == (0.5, 7, 1)
 
-    later(days=2)
     with caplog.at_level(logging.INFO):
-        await one_round()
+        for _ in range(2):
+            later(hours=13)
+            await one_round()
     assert not await mesh.keys(keys.RUNS)
     assert f"retention deleted run {run}" in caplog.text and "start keys past 0.5 days: 1" in caplog.text
 
