@@ -168,6 +168,9 @@ async def test_a_hook_starts_one_run_for_each_delivery(tmp_path):
         assert first == repeat != second and await post("m3", "{}") == 400
         assert {run.id for run in (await site.local().runs(correlation="7")).runs} == {first, second}
         assert (await site.local().wait(first)).output == {"order": 7}
+        ask = {"type": "human_approval", "approvers": ["ann", "bob"], "two_person": True}
+        await site.local().publish(document("quick", ask=ask))
+        assert (await site.local().get(await post("m4"))).initiator is None
 
 
 @pytest.mark.parametrize(
