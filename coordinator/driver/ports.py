@@ -36,7 +36,6 @@ class Job(Struct, frozen=True, gc=False):
     traceparent: str | None = None
     inherited_key: str | None = None
     """Its effect key, where that comes from a parent or a run that is rerun, and not from `run`."""
-    """Its effect key, if that is the one of a step in the run that is rerun."""
 
 
 class Claimant(Struct, frozen=True, gc=False):
