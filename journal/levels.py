@@ -5,6 +5,7 @@ index key never changes, so it travels wrapped to the level's current key.
 """
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal, Self, TypeVar
@@ -173,16 +174,24 @@ def keys_of(grants: Iterable[Grant]) -> list[LevelKey]:
     return list(dict.fromkeys(key for grant in grants for key in grant.keys))
 
 
-def handed_over(handover: bytes, holder: Key, held: Iterable[LevelKey]) -> list[LevelKey]:
-    """The successors of the keys that are `held`. It is not signed, so what does not open is passed over."""
-    known, found = {key.id: key for key in held}, []
-    with suppress(CryptoError, Malformed):
-        for id, box in _decoded(SealedBox(holder.for_boxes()).decrypt(handover), list[tuple[bytes, bytes]]):
-            if earlier := known.get(id):
+def handed_over(handovers: Iterable[bytes], holder: Key, held: Iterable[LevelKey]) -> list[LevelKey]:
+    """The successors of the keys that are `held`. Nothing is signed, so what does not open is passed over."""
+    boxes = defaultdict(list)
+    for handover in handovers:
+        with suppress(CryptoError, Malformed):
+            opened = SealedBox(holder.for_boxes()).decrypt(handover)
+            for id, box in _decoded(opened, list[tuple[bytes, bytes]]):
+                boxes[id].append(box)
+    known = list(held)
+    count, seen = len(known), set(known)
+    for earlier in known:
+        for box in boxes.pop(earlier.id, ()):
+            with suppress(CryptoError):
                 key = LevelKey(earlier.rank, SealedBox(PrivateKey(earlier.private)).decrypt(box))
-                known[key.id] = key
-                found.append(key)
-    return found
+                if len(key.private) == KEY_SIZE and key not in seen:
+                    seen.add(key)
+                    known.append(key)
+    return known[count:]
 
 
 def _decoded(data: bytes, kind: type[T]) -> T:

@@ -123,8 +123,9 @@ async def _opened(
             if found.moved is None:
                 await store_copies.require_original(store, address, blobs, blobs_at)
         await revocations.load(store, trust)
-        follower = KeyFollower(home, trust, store, clearance)
+        follower = KeyFollower(home, trust, store, clearance, blobs)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
+        await follower.complete_file(storage.keyring)
         _add_marks(home, config, storage, found)
         storage.enrolled = home.people
         storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)

@@ -53,6 +53,8 @@ BACKDATED_DAYS = 1
 """So that a machine whose clock is behind can use a new certificate."""
 MAX_STEM_LENGTH = 240
 LOCK_POLL_SECONDS = 0.05
+RETIRED = ".retired"
+"""Beside a certificate, those that it replaced, so that their keys can be revoked later."""
 
 _FOLDERS = {Purpose.CELL: "cells", Purpose.PERSON: "people", Purpose.LEDGER: "ledger"}
 _PRIVATE = (
@@ -217,18 +219,26 @@ class Home:
         return any(map(_sealed_keys, self._certificate_files()))
 
     def holder_keys(self) -> list[Key]:
-        """Those of its cells and people, unless the home has all level keys anyway."""
-        files = [] if self.level_keys_file.exists() else self._certificate_files()
-        return [key for file in files if (key := read_file(file.with_suffix(".key"), Key.from_text))]
+        """Those to which new level keys are sent: the root's, or else those of its cells and people."""
+        files = [self.root_key_file]
+        if not self.level_keys_file.exists():
+            files = [file.with_suffix(".key") for file in self._certificate_files()]
+        return [key for file in files if (key := read_file(file, Key.from_text))]
+
+    def holders(self, trust: Trust) -> dict[bytes, int]:
+        """By public key, the rank of each who gets new level keys. A replaced key may still be in use."""
+        found = {trust.root.public: len(trust.levels) - 1}
+        for file, current in self.standing(trust).items():
+            rank = trust.levels.index(parse(current).clearance)
+            for data in (*(read_file(file.with_suffix(RETIRED), certificates_in_text) or ()), current):
+                if holder := _standing(trust, data):
+                    found[holder.public] = min(rank, trust.levels.index(holder.clearance))
+        return found
 
     def standing(self, trust: Trust) -> dict[Path, bytes]:
         """By file, the certificates of cells and people here that are neither revoked nor expired."""
-        found = {}
-        for file in self._certificate_files():
-            with suppress(Untrusted):  # A file in the home is no proof by itself.
-                if trust.check(data := _first_certificate(file)).not_after >= _now():
-                    found[file] = data
-        return found
+        found = {file: _first_certificate(file) for file in self._certificate_files()}
+        return {file: data for file, data in found.items() if _standing(trust, data)}
 
     def renew_grants(self, trust: Trust) -> list[Path]:
         """Give the certificates here the level keys as they are now. Revoked and expired ones lose theirs."""
@@ -438,6 +448,13 @@ def _pools(name: str) -> Iterator[str]:
     while name := name.rpartition("-")[0]:
         if name == name.strip():
             yield name
+
+
+def _standing(trust: Trust, data: bytes) -> Certificate | None:
+    with suppress(Untrusted):  # A file in the home is no proof by itself.
+        if (certificate := trust.check(data)).not_after >= _now():
+            return certificate
+    return None
 
 
 def _first_certificate(file: Path) -> bytes:

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cellmesh.cell.home import level_keys
+from cellmesh.cell.home import handovers, level_keys
 from cellmesh.cell.home.connect import LEDGER
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import HomeError
@@ -73,7 +73,7 @@ async def rotate(home: Home, storage: Storage, level: str | None) -> Rotation:
             home.write_level_keys(grant := grant.rotated(trust, root_key, ranks, clock.now()))
             following = Levels.checked(trust, grant.newest)
         files = home.renew_grants(trust)
-        await level_keys.hand_over(home, storage.store, trust)
+        await handovers.give(home, storage.store, trust)
         if waiting := await _outwait(storage, following, in_use=False):
             return Rotation(files, waiting)
         writes: list[Write] = [Put(keys.LEVELS, grant.newest)]
@@ -82,6 +82,8 @@ async def rotate(home: Home, storage: Storage, level: str | None) -> Rotation:
             writes += admin_log.record(storage, Act.ROTATE_KEY, level or "every level", detail)
         await storage.store.commit(writes)
         storage.keyring.update(following, grant.keys)
+        if storage.blobs.named:
+            await handovers.copy(storage, grant.newest)
         if waiting := await _outwait(storage, following, in_use=True):
             return Rotation(files, waiting)
         done = await rewrap(storage)

@@ -1,12 +1,17 @@
 """Replacing and withdrawing the keys of a home's mesh."""
 
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from cellmesh.cell.home.folder import DAY, Home
+from cellmesh.cell.home.folder import DAY, RETIRED, Home
 from cellmesh.cell.home.key_files import HomeError, certificates_in_text, key_at, read_file, write_file
-from cellmesh.journal import revocations
+from cellmesh.cell.worker import members
+from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.runs.storage import Storage
+from cellmesh.journal import entries, revocations
 from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import (
     MAX_ROOTS,
@@ -17,7 +22,7 @@ from cellmesh.journal.certificates import (
     parse,
     root_text,
 )
-from cellmesh.journal.encoding import SIGNATURE_SIZE
+from cellmesh.journal.encoding import SIGNATURE_SIZE, Malformed
 from cellmesh.journal.keys import (
     Form,
     Key,
@@ -28,9 +33,9 @@ from cellmesh.journal.keys import (
 )
 from cellmesh.journal.records import Signed
 from cellmesh.journal.revocations import Revocation
+from cellmesh.journal.store.contract import scan
 
-RETIRED = ".retired"
-"""Beside a certificate, those that it replaced, so that their keys can be revoked later."""
+MAX_NAMED = 20
 
 
 def rotate(home: Home, purpose: Purpose, name: str, public: bytes | None = None) -> Certificate:
@@ -124,6 +129,45 @@ def revocable(home: Home, purpose: Purpose, name: str, *, retired_only: bool) ->
             f"{home.path} has no certificate of the {purpose} {name!r}: give it with --certificate"
         )
     return list({certificate.public: certificate for certificate in found}.values())
+
+
+async def require_unused(storage: Storage, withdrawn: Iterable[Certificate]) -> None:
+    """Refuse to revoke keys with which a live cell signs, or which an unfinished run relies on."""
+    trust, publics = storage.trust, {each.public for each in withdrawn}
+
+    def is_lost(certificate: bytes) -> bool:
+        issuer = trust.roots[-trust.roots_needed(certificate)]
+        return not publics.isdisjoint((parse(certificate).public, issuer.public))
+
+    async def relies(run: str) -> bool:
+        found = set[bytes]()
+        with suppress(Malformed, Untrusted):  # It cannot verify as it is.
+            async for piece in storage.pieces(run):
+                for body in (entries.decode(data) for data, _ in piece.entries):
+                    for address in (body.key, *(body.objects if body.proof else ())):
+                        with suppress(
+                            KeyError, Malformed
+                        ):  # An earlier piece had it, or it is no certificate.
+                            parse(data := piece.objects[address])
+                            found.add(data)
+            return all(map(trust.check, found)) and any(map(is_lost, found))
+        return False
+
+    live = await members.live(storage.store, trust)
+    if cells := sorted({member.name for member, _ in live if is_lost(member.certificate)}):
+        cause = f"these cells still sign with it: {', '.join(cells)}. Give them their new files"
+    else:
+        stored = (summaries.decode(item.value) async for item in scan(storage.store.hot, keys.RUNS))
+        if not (runs := [run.id async for run in stored if not run.status.final and await relies(run.id)]):
+            return
+        more = f" and {len(runs) - MAX_NAMED:,} more" * (len(runs) > MAX_NAMED)
+        cause = (
+            f"these unfinished runs rely on it, and could never verify: {', '.join(runs[:MAX_NAMED])}{more}. "
+            "Let them end or cancel them"
+        )
+    raise HomeError(
+        f"the key is not revoked, since {cause}, and repeat this. If it may be in other hands, give --stolen"
+    )
 
 
 def certificates_in(file: Path) -> list[Certificate]:

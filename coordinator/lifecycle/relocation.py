@@ -27,6 +27,7 @@ FOLDERS = (
     "ledger",
     "cold",
     "marks",
+    "handover",
     "probe",
 )
 """With the earlier probes, by which a store that is restored from before the move knows its blobs."""
@@ -105,7 +106,7 @@ async def _copy(name: str, source: Blobs, target: Blobs) -> bool:
     data, there = await source.get(name), await target.get(name)
     if data is None or data == there or (there is not None and name.startswith("probe/")):
         return False
-    if there is not None and not name.startswith(("marks/", "admin/")):
+    if there is not None and not name.startswith(("marks/", "admin/", keys.HANDOVERS)):
         raise StoreError(
             f"the new blob store already has another {name}, so the mesh keeps its blob store: "
             "name an empty folder or prefix"

@@ -9,13 +9,14 @@ from msgspec.structs import asdict
 
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.home.connect import LEDGER, existing_store, ledger_identity
+from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import read_file
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Place
 from cellmesh.journal.admin import Act
-from cellmesh.journal.certificates import Purpose, Untrusted
+from cellmesh.journal.certificates import Certificate, Purpose, Untrusted
 from cellmesh.journal.keys import public_from_text
 from cellmesh.journal.revocations import parse as parse_revocation
 from cellmesh.journal.store.contract import StoreError
@@ -135,7 +136,6 @@ def _level_advice(place: Place, done: "Rotation") -> list[str]:
     return [
         f"The level keys are new. Wrapped {output.count(done.rewrapped, 'data key')} anew. "
         f"Back up {place.home.level_keys_file}.",
-        "To restore an earlier backup, use this home, or give the others their new .cert files.",
         "Earlier backups stay readable until `cellmesh rotate level --destroy-retired`.",
     ]
 
@@ -165,6 +165,9 @@ async def revoke(
     purpose: Whose,
     name: Name = None,
     retired: Annotated[bool, typer.Option("--retired", help="Only keys that `rotate` has replaced.")] = False,
+    stolen: Annotated[
+        bool, typer.Option("--stolen", help="Revoke a retired key or root although runs or cells rely on it.")
+    ] = False,
     certificate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The key of this certificate instead.")
     ] = None,
@@ -185,15 +188,13 @@ async def revoke(
 
     home, name = place.home, _named(purpose, name)
     home.root_key(f"revoke the key of {name!r}")
-    if certificate is None:
-        withdrawn = rotation.revocable(home, purpose, name, retired_only=retired)
-    else:
-        withdrawn = rotation.certificates_in(certificate)
-        if any((each.purpose, each.name) != (purpose, name) for each in withdrawn):
-            raise Invalid(f"{certificate} is not a certificate of the {purpose} {name!r}")
+    withdrawn = _withdrawn(home, purpose, name, retired, certificate)
     files = []
-    async with place.storage() as storage:
+    async with existing_store(home, place.settings()), place.storage() as storage:
         await storage.marks.require_recovered()  # Else it would replace the seals that recovery needs.
+        is_routine = (retired or purpose is Purpose.ROOT) and not stolen and since is None
+        if is_routine and purpose is not Purpose.LEDGER:
+            await rotation.require_unused(storage, withdrawn)
         tree = Tree(storage, await sequencer.checkpoint(storage, ledger_identity(home)))
         size = tree.latest.size
         if since is not None and since > size:
@@ -239,6 +240,19 @@ async def revoke(
         output.emit({"revoked": name, "purpose": purpose, **facts})
     if waiting:
         raise typer.Exit(Exit.BAD)
+
+
+def _withdrawn(
+    home: Home, purpose: Purpose, name: str, retired: bool, file: Path | None
+) -> list[Certificate]:
+    from cellmesh.cell.home import rotation
+
+    if file is None:
+        return rotation.revocable(home, purpose, name, retired_only=retired)
+    found = rotation.certificates_in(file)
+    if any((each.purpose, each.name) != (purpose, name) for each in found):
+        raise Invalid(f"{file} is not a certificate of the {purpose} {name!r}")
+    return found
 
 
 def _named(purpose: Purpose, name: str | None) -> str:

@@ -9,7 +9,7 @@ import pytest
 
 import cellmesh
 from cellmesh.cell.config import configure
-from cellmesh.cell.home import level_keys, level_rotation, rotation
+from cellmesh.cell.home import handovers, level_keys, level_rotation, rotation
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.home.doctor import Health, Part, examine
 from cellmesh.cell.home.folder import Home, HomeError
@@ -136,7 +136,7 @@ def site(tmp_path, monkeypatch):
 def out_of_reach(patch):
     """No running cell gets its new keys through the store."""
     patch.setattr(level_rotation, "PATIENCE_SECONDS", 0)
-    patch.setattr(level_keys, "hand_over", lambda *_: asyncio.sleep(0))
+    patch.setattr(handovers, "give", lambda *_: asyncio.sleep(0))
 
 
 async def test_only_a_cleared_cell_takes_a_run_over_also_one_that_is_enrolled_later(site):
@@ -216,12 +216,12 @@ async def test_revoke_shuts_a_cell_out_and_the_others_go_on_with_the_files_that_
 
 async def test_a_handover_in_a_backup_is_void_once_the_earlier_keys_are_destroyed(site):
     await site.rotate()
-    [holder], key = site.vault.holder_keys(), keys.HANDOVERS
+    [holder] = site.vault.holder_keys()
     async with site.storage() as storage:
-        backup = (await storage.store.get(key + holder.public.hex())).value
+        backup = await handovers.sent_to(storage.store, holder)
     held = keys_of(site.vault.grants())
     assert len(handed_over(backup, holder, held)) == len(held)
-    assert handed_over(backup[:-1], holder, held) == []
+    assert handed_over([backup[0][:-1]], holder, held) == []
     await site.rotate()
     await site.destroy()
     assert handed_over(backup, holder, keys_of(site.hand_out("vault").grants())) == []
@@ -235,6 +235,75 @@ async def test_a_store_from_before_a_rotation_gets_the_handovers_again(site):
     async with site.storage() as storage, site.storage(site.edge) as edge:
         await recover(storage, print)
         assert (edge.keyring.levels.generation, edge.keyring.held) == (1, ["public"])
+
+
+@pytest.mark.parametrize("first", ["vault", "root"])
+async def test_a_restore_from_before_a_revoke_keeps_the_archive_readable_and_the_cell_out(site, first):
+    stolen = site.enrol("stolen", "secret")
+    async with site.cell("vault") as vault:
+        run = await site.end(vault, await site.begin(vault))
+    await site.archive()
+    site.copy_store(site.root.store_address, backup := site.folder / "backup.db")
+    await site.revoke("stolen")
+    site.copy_store(backup, site.root.store_address)
+    shutil.rmtree(site.root.revocations_folder)
+    async with site.storage(getattr(site, first)) as storage:
+        await recover(storage, print)
+    async with site.cell("vault") as vault:
+        assert (await vault.client.get(run)).output == ["said", "heard"]
+    async with site.storage(stolen) as storage:
+        assert storage.keyring.held == []
+
+
+async def test_a_levels_key_from_before_two_revokes_is_completed_from_the_store(site):
+    async with site.cell("vault") as vault:
+        run = await site.end(vault, await site.begin(vault))
+    backup = site.root.level_keys()
+    await site.revoke("edge"), await site.revoke("vault")
+    latest = site.root.level_keys()
+    site.root.write_level_keys(backup)
+    async with site.storage() as storage:
+        assert (await LocalClient(storage).get(run)).output == ["said", "heard"]
+    assert site.root.level_keys() == latest
+
+
+async def test_a_cell_keeps_up_with_a_replaced_key_and_with_a_certificate_of_destroyed_keys(site):
+    rotation.rotate(site.root, Purpose.CELL, "vault")
+    await site.rotate()
+    await site.destroy()
+    await site.revoke("edge")
+    async with site.cell("vault") as vault:
+        await site.end(vault, await site.begin(vault))
+
+
+@pytest.mark.parametrize("whose", [("cell", "vault", "--retired"), ("root",)])
+async def test_a_routine_revoke_waits_for_the_cells_and_runs_that_need_the_key(site, whose):
+    def revoke(*more, status):
+        cli = Cli(site.folder, CELLMESH_HOME=site.root.path)
+        return asyncio.to_thread(cli, "revoke", *whose, *more, status=status)
+
+    async with site.cell("vault") as vault:
+        run = await site.begin(vault)
+        rotation.rotate(site.root, Purpose.CELL, "vault"), rotation.rotate_root(site.root)
+        assert "cells still sign with it: vault" in (await revoke(status=2)).stderr
+    assert run in (await revoke(status=2)).stderr
+    assert not site.root.trust().revocations
+    site.hand_out("vault")
+    async with site.cell("vault") as vault:
+        await site.end(vault, run)
+        later = await site.begin(vault)
+    await revoke(status=0)
+    rotation.rotate(site.root, Purpose.CELL, "vault"), rotation.rotate_root(site.root)
+    assert later in (await revoke(status=2)).stderr
+    await revoke("--stolen", status=0)
+    await revoke(status=0)
+    shutil.rmtree(site.root.path)  # That run can never verify.
+
+
+def test_revoke_makes_no_store_of_its_own(tmp_path):
+    cli = Cli(tmp_path)
+    cli("enroll", "--cell", "edge")
+    assert "check CELLMESH_STORE" in cli("revoke", "cell", "edge", status=None).stderr
 
 
 async def test_one_level_rotates_alone_and_a_rotation_that_dies_is_taken_up(site, monkeypatch):
@@ -346,9 +415,9 @@ async def test_a_running_cell_never_goes_back_to_earlier_keys(site):
         assert storage.keyring.levels.generation == 1
 
 
-@pytest.mark.parametrize("fault", ["lost", "damaged", "of another mesh", "made anew", "earlier"])
+@pytest.mark.parametrize("fault", ["lost", "damaged", "of another mesh", "made anew"])
 async def test_a_lost_or_wrong_key_is_named_and_destroys_nothing(site, fault):
-    file, earlier = site.root.level_keys_file, site.root.level_keys()
+    file = site.root.level_keys_file
     async with site.cell("vault") as vault:
         run = await site.end(vault, await site.begin(vault))
     await site.rotate()
@@ -362,8 +431,6 @@ async def test_a_lost_or_wrong_key_is_named_and_destroys_nothing(site, fault):
             shutil.copy(Home(site.folder / "other").create().level_keys_file, file)
         case "made anew":
             site.root.write_level_keys(Grant.generate(site.root.trust(), site.root.root_key("test")))
-        case "earlier":
-            site.root.write_level_keys(earlier)
 
     def files():
         return {each: each.read_bytes() for each in site.root.path.glob("[clr]*/*")}
