@@ -20,11 +20,12 @@ from cellmesh.coordinator.lifecycle import archive, revocations
 from cellmesh.coordinator.lifecycle.archive import Archiver
 from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
+from cellmesh.coordinator.lifecycle.rewrapping import rewrap
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.encryption import MAGIC, Envelope, Keyring, Locked
 from cellmesh.journal.levels import MAX_KEYS, Grant, LevelKey, handed_over, keys_of
-from cellmesh.journal.store.contract import Put, scan
+from cellmesh.journal.store.contract import Put, StoreError, scan
 from tests.support.cli import Cli
 from tests.support.runs import Bench, until
 from tests.support.upkeep import FakeSession
@@ -248,6 +249,8 @@ async def test_a_restore_from_before_a_revoke_keeps_the_archive_readable_and_the
     site.copy_store(backup, site.root.store_address)
     shutil.rmtree(site.root.revocations_folder)
     async with site.storage(getattr(site, first)) as storage:
+        with pytest.raises(StoreError, match="restored"):
+            await site.rotate()
         await recover(storage, print)
     async with site.cell("vault") as vault:
         assert (await vault.client.get(run)).output == ["said", "heard"]
@@ -384,7 +387,7 @@ async def test_a_backup_is_readable_until_the_retired_keys_are_destroyed(site):
     async with site.storage() as storage:
         with pytest.raises(Locked, match=r"the key \w{16} of the level 'secret'"):
             await storage.journal(run)
-    assert any(run in what for what in (await site.rotate()).unreadable)
+        assert any(run in what for what in (await rewrap(storage)).unreadable)
     site.copy_store(site.folder / "present.db", store)
 
 
