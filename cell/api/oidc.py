@@ -20,6 +20,7 @@ from cellmesh.cell.client.errors import Invalid
 from cellmesh.executors.effects.config import SecretError
 from cellmesh.executors.effects.proxies import BadProxy, proxy_for
 from cellmesh.executors.effects.secrets import inject, mask
+from cellmesh.journal.store.renewable import authority
 
 ALGORITHMS = (
     *(f"{kind}{bits}" for kind in ("RS", "PS", "ES") for bits in (256, 384, 512)),
@@ -76,7 +77,7 @@ class RelyingParty:
         self.provider, self._secrets = provider, secrets
         try:
             inject(provider.client_secret or "", secrets)
-            self._tls = ssl.create_default_context(cafile=provider.ca) if provider.ca else None
+            self._tls = authority(provider.ca)
         except KeyError as error:
             raise SecretError(f"{provider.issuer} uses the secret {error}: declare it in `secrets`") from None
         except OSError as error:
@@ -106,13 +107,13 @@ class RelyingParty:
             raise ProviderError("the answer comes from another provider than the one that was asked")
         tokens = await self._tokens(found, attempt, code)
         # Read for each sign-in, so that a key which the provider adds or drops counts at once.
-        published = await _read(self._tls, found.jwks_uri, dict[str, Any])
+        published = await _read(self._tls.latest(), found.jwks_uri, dict[str, Any])
         claims = checked_claims(tokens.id_token, published, self.provider, attempt.nonce)
         # An ID token may hold an address and leave it to userinfo to say whether that is verified.
         if (claim not in claims or _verified(claim, claims) is None) and found.userinfo_endpoint is not None:
             bearer = {"Authorization": f"Bearer {tokens.access_token}"}
             subject = claims["sub"]
-            claims = await _read(self._tls, found.userinfo_endpoint, dict[str, Any], headers=bearer)
+            claims = await _read(self._tls.latest(), found.userinfo_endpoint, dict[str, Any], headers=bearer)
             if claims.get("sub") != subject:
                 raise ProviderError("the provider describes another person than its ID token names")
         if not isinstance(name := claims.get(claim), str) or not name.isprintable():
@@ -139,13 +140,13 @@ class RelyingParty:
             headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
         else:
             form |= {"client_id": client, "client_secret": secret}
-        return await _read(self._tls, found.token_endpoint, _Tokens, headers=headers, form=form)
+        return await _read(self._tls.latest(), found.token_endpoint, _Tokens, headers=headers, form=form)
 
     async def _discovery(self) -> _Discovery:
         if self._known is None or self._known[1] <= time.monotonic():
             issuer = self.provider.issuer
             found = await _read(
-                self._tls, f"{issuer.rstrip('/')}/.well-known/openid-configuration", _Discovery
+                self._tls.latest(), f"{issuer.rstrip('/')}/.well-known/openid-configuration", _Discovery
             )
             if found.issuer != issuer:
                 raise ProviderError(

@@ -1,13 +1,17 @@
 """Carrying a message to a peer over HTTP."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from cellmesh.cell.config import Config
 from cellmesh.cell.peers.messages import HOLD_SECONDS, MAX_MESSAGE, PATH
 from cellmesh.journal.store.options import is_loopback
+from cellmesh.journal.store.renewable import Renewable, authority
 
 if TYPE_CHECKING:
+    from ssl import SSLContext
+
     import aiohttp
 
 CONNECT_SECONDS = 2.0
@@ -36,7 +40,10 @@ class Direct:
                 or is_loopback(place.hostname or "")
             ):
                 raise Undelivered("its address has no TLS, and this cell's config has no encrypted_elsewhere")
-            async with self._open().post(url + PATH, data=message, allow_redirects=False) as response:
+            tls = self._authority.latest() or True
+            async with self._open().post(
+                url + PATH, data=message, allow_redirects=False, ssl=tls
+            ) as response:
                 if response.content_length is None or response.content_length > MAX_MESSAGE:
                     raise Undelivered(
                         f"it answered HTTP {response.status} with no length, or too great a one"
@@ -53,18 +60,16 @@ class Direct:
         if self._session is not None:
             await self._session.close()
 
-    def _open(self) -> "aiohttp.ClientSession":
-        import ssl
+    @cached_property
+    def _authority(self) -> Renewable["SSLContext | None"]:
+        return authority(self._config.tls.ca)
 
+    def _open(self) -> "aiohttp.ClientSession":
         import aiohttp
 
         if self._session is None:
-            authority = self._config.tls.ca
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(
-                    limit=0,  # Each link bounds its own.
-                    ssl=True if authority is None else ssl.create_default_context(cafile=authority),
-                ),
+                connector=aiohttp.TCPConnector(limit=0),  # Each link bounds its own.
                 timeout=aiohttp.ClientTimeout(
                     total=TRANSFER_SECONDS, connect=CONNECT_SECONDS, sock_read=SILENT_SECONDS
                 ),

@@ -24,6 +24,8 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.values import MAX_COMPUTED_BYTES, NotJson, decode, encode
 from cellmesh.executors.details import Scheme
 from cellmesh.executors.human_approval import initiators
+from cellmesh.journal.store import renewable
+from cellmesh.journal.store.renewable import Renewable
 from cellmesh.placement.ladder import Candidate, Requirements, first_failed
 
 if TYPE_CHECKING:
@@ -140,18 +142,19 @@ class Gateway:
                 f"the cell has no secret {remote.secret!r} for the tenant {tenant!r}: in the file given to "
                 "--config, declare it under `secrets` and list the tenant under `remotes.secrets`"
             )
-        reach = (remote.url, remote.client_id, self._secrets[remote.secret], remote.timeout)
+        tls = self._authority.latest()
+        reach = (remote.url, remote.client_id, self._secrets[remote.secret], remote.timeout, tls)
         known, old = self._clients.get((tenant, remote.name), (None, None))
         if old is not None and known == reach:
             return old
-        client = RemoteClient(remote, self._secrets[remote.secret], self._tls)
+        client = RemoteClient(remote, self._secrets[remote.secret], tls)
         self._clients[tenant, remote.name] = reach, client
         if old is not None:
             await old.aclose()
         return client
 
     @cached_property
-    def _tls(self) -> "SSLContext | None":
+    def _authority(self) -> Renewable["SSLContext | None"]:
         return authority(self._settings)
 
     def _check_cleared(self, remote: Remote, need: Requirements) -> None:
@@ -170,12 +173,10 @@ class Gateway:
         return next((member.url for member, _ in live if member.url), None)
 
 
-def authority(settings: RemoteSettings) -> "SSLContext | None":
-    """None stands for the system's. Raises `Refusal`."""
-    from ssl import create_default_context
-
+def authority(settings: RemoteSettings) -> Renewable["SSLContext | None"]:
+    """Raises `Refusal`."""
     try:
-        return None if settings.ca is None else create_default_context(cafile=settings.ca)
+        return renewable.authority(settings.ca)
     except OSError as error:
         raise Refusal(f"`remotes.ca` cannot be used as certificates: {error.strerror}") from None
 

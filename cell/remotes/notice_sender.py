@@ -30,7 +30,7 @@ LOOK_SECONDS = 5.0
 
 
 async def keep_delivering(storage: Storage, session: CellSession, *, settings: RemoteSettings) -> None:
-    connector = aiohttp.TCPConnector(ssl=authority(settings) or True, limit=MAX_QUEUES)
+    connector = aiohttp.TCPConnector(limit=MAX_QUEUES)
     timeout = aiohttp.ClientTimeout(total=POST_SECONDS)
     async with aiohttp.ClientSession(
         connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=timeout
@@ -45,6 +45,7 @@ class _NoticeSender:
         self._storage = storage
         self._store, self._session, self._settings, self._http = storage.store, session, settings, http
         self._keyring, self._rung = storage.keyring, asyncio.Event()
+        self._authority = authority(settings)
         self._queues: dict[str, asyncio.Event] = {}
 
     async def work(self) -> None:
@@ -134,9 +135,9 @@ class _NoticeSender:
         }
         try:
             address = checked_address(url, "the notice address", self._settings.plain_hosts)
-            proxy = proxy_for(address, https_only=True)
+            proxy, tls = proxy_for(address, https_only=True), self._authority.latest() or True
             async with self._http.post(
-                address, data=body, headers=headers, allow_redirects=False, proxy=proxy
+                address, data=body, headers=headers, allow_redirects=False, proxy=proxy, ssl=tls
             ) as answer:
                 return None if 200 <= answer.status < 300 else f"the caller answers {answer.status}"
         except (Invalid, BadProxy) as error:

@@ -4,7 +4,10 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 T = TypeVar("T")
 
@@ -38,3 +41,10 @@ class Renewable(Generic[T]):
             except self._fault as error:
                 log.warning("the earlier TLS files stay in use: %s", error)
         return self._value
+
+
+def authority(file: str | None) -> Renewable["SSLContext | None"]:
+    """What a client believes. None stands for the system's authorities. Raises `OSError`."""
+    from ssl import create_default_context
+
+    return Renewable([file], lambda: create_default_context(cafile=file) if file else None, OSError)

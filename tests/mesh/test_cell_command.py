@@ -48,7 +48,9 @@ async def test_a_cell_waits_for_a_store_that_is_away_and_says_so(tmp_path):
             assert await a.status("/readyz") == 200
 
 
-async def test_cells_call_each_other_under_tls_with_a_private_authority(cells, tmp_path):
+async def test_cells_call_each_other_under_tls_with_a_private_authority_and_with_its_successor(
+    cells, tmp_path
+):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "cell.pem")
@@ -56,11 +58,19 @@ async def test_cells_call_each_other_under_tls_with_a_private_authority(cells, t
     a = await cells.add("a", skills=None, config=config)
     run = await cells.start(ONE)
     await cells.coordinator(run)
-    await cells.add("b", config=config)
-
+    b = await cells.add("b", config=config)
     assert (await cells.finish(run)).output == {"one": "b"}
-    assert (await cells.members())["b"].url.startswith("https://")
-    assert "cannot be reached" not in a.log
+
+    b.terminate()
+    await b.exit_status()
+    (other := trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem", append=True)
+    other.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "cell.pem")
+    run = await cells.start(ONE)
+    await cells.coordinator(run)
+    await cells.add("c", config=config)
+    assert (await cells.finish(run)).output == {"one": "c"}
+    assert (await cells.members())["c"].url.startswith("https://")
+    assert "certificate verify failed" not in a.log and "c cannot be reached" not in a.log
 
 
 @pytest.mark.parametrize(

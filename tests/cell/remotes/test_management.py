@@ -144,12 +144,14 @@ async def test_no_config_lets_a_browser_return_over_plain_http(tmp_path):
 async def test_calls_and_notices_go_under_tls_that_the_config_trusts(tmp_path):
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
     async with side(tmp_path / "far", {"remotes": {"ca": "../ca.pem"}}, tls) as far:
         secret = await admit(far, tmp_path)
         async with side(tmp_path / "wary", lending(secret)) as wary:
             assert "is not trusted" in (await join(wary, far.url)).warning
         async with side(tmp_path / "near", lending(secret, ca="../ca.pem", poll_seconds=NEVER), tls) as near:
+            assert "is not trusted" in (await join(near, far.url)).warning
+            authority.cert_pem.write_to_path(tmp_path / "ca.pem")
             await join(near, far.url)
             run = await near.begin(parent())
             await far.answer(await near.attached(run), "parcel")
