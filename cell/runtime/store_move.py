@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from cellmesh.cell.home import marker
 from cellmesh.cell.home.marker import LAYOUT, MARKER, Departure, Marker
 from cellmesh.cell.runtime.recovery import outwait_cells
+from cellmesh.cell.service.identity import credentials
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.runs import keys, room
 from cellmesh.coordinator.runs.background import turn_key
@@ -72,6 +73,7 @@ async def move(storage: Storage, target: Store, address: str, waiting: Callable[
     arrival = _Arrival(target, Modified(MARKER, claimed))
     await arrival.mark(new)
     count = await arrival.fill(source)
+    await arrival.keep_credentials(storage, base)
     if old.moved is None:
         left = replace(old, moved=Departure(address, copy)).write()
         if members.items or not await source.commit([left], [Untouched("", began)]):
@@ -115,6 +117,16 @@ class _Arrival:
         if await _fingerprint(source) != await _fingerprint(self._target):
             raise _in_use()
         return count
+
+    async def keep_credentials(self, storage: Storage, base: int) -> None:
+        """A session, link or presence key names the revisions that created its person and caller."""
+
+        async def created(key: str) -> int:
+            return base + item.created if (item := await self._target.get(key)) else 0
+
+        async for write in credentials.moved(storage, created):
+            await self._add(write)
+        await self._flush()
 
     async def _add(self, write: Put | Delete) -> None:
         size = len(write.key.encode()) + (len(write.value) if isinstance(write, Put) else 0)

@@ -13,6 +13,8 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.marker import Left
 from cellmesh.cell.runtime import store_move
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
+from cellmesh.cell.service.identity import credentials
+from cellmesh.cell.service.identity.credentials import Kind
 from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.addresses import open_store
 from cellmesh.journal.store.contract import Put, Space, StoreError, scan
@@ -178,6 +180,26 @@ async def test_what_revisions_tell_is_kept(tmp_path, target):
         later, earlier = [item.created async for item in scan(new.store, keys.MAIL)]
         assert last < earlier < later and await new.store.get("turn/ledger") is None
         assert [keys.needs_tidying(item) async for item in scan(new.store, keys.SEALED)] == [False, True]
+
+
+async def test_people_stay_signed_in_and_those_who_were_removed_do_not(tmp_path, target):
+    async with process(tmp_path) as old:
+        await old.add_caller("shop", scopes=["read"])
+        secrets = []
+        for name, kind, caller in [
+            ("ann", Kind.SESSION, None),
+            ("ann", Kind.KEY, "shop"),
+            ("bob", Kind.SESSION, None),
+        ]:
+            await old.save_person(name)
+            secrets.append(
+                (await credentials.issue(old.storage, kind, "default", name, 600, caller=caller), kind)
+            )
+        await old.remove_person("bob")
+        await old.save_person("bob")
+    await moved(tmp_path, target)
+    async with connected(Home(tmp_path / "home"), configure(store=str(tmp_path / "new.db"))) as new:
+        assert [bool(await credentials.find(new, *each)) for each in secrets] == [True, True, False]
 
 
 @pytest.mark.parametrize("cause", ["is not empty", "was written to", "quota"])

@@ -7,7 +7,8 @@ It counts only as a grant that is signed.
 
 import re
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from typing import Literal
 
@@ -189,6 +190,22 @@ async def sweep(store: Store) -> None:
 
 async def keep_sweeping(storage: Storage, session: CellSession) -> None:
     await repeatedly("the sweep of expired sessions and keys", SWEEP_SECONDS, lambda: sweep(storage.store))
+
+
+async def moved(storage: Storage, created: Callable[[str], Awaitable[int]]) -> AsyncIterator[Put]:
+    """The valid ones, for a copy of the store in which their people and callers were `created` anew."""
+    async for item in scan(storage.store, CREDENTIALS):
+        with suppress(Unproven):
+            if (held := await _held(storage, item)) is not None:
+                tenant, caller = held.record.tenant, held.record.caller
+                standing = (
+                    await created(directory.person_key(tenant, held.record.person)),
+                    held.record.standing[1],
+                    0 if caller is None else await created(directory.caller_key(tenant, caller)),
+                )
+                record = replace(held.record, standing=standing)
+                grant = signed(storage.up_to(held.person.clearance), item.key, record).grant
+                yield Put(item.key, msgspec.json.encode(replace(_decode(item), grant=grant)))
 
 
 def signed(storage: Storage, key: str, record: Credential) -> Credential:
