@@ -35,6 +35,7 @@ class Act(StrEnum):
     REMOVE_SCHEDULE = "remove_schedule"
     SAVE_REMOTE = "save_remote"
     HANDSHAKE = "handshake"
+    MARK_REMOTE = "mark_remote"
     REMOVE_REMOTE = "remove_remote"
     ERASE = "erase"
     REDACT = "redact"

@@ -13,7 +13,6 @@ import msgspec
 from cellmesh.cell.home import seals
 from cellmesh.cell.service.definitions import EARLIER
 from cellmesh.cell.service.identity.directory import RECERTIFIED
-from cellmesh.cell.service.remotes import records as remotes
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.coordinator.ledger import admin_log, changes, sequencer
 from cellmesh.coordinator.lifecycle import admin_copies, erasure, retention_policy, revocations
@@ -148,21 +147,18 @@ class AdminRecovery:
 
     async def _setting(self, record: AdminRecord, key: str, serial: int, old: Item | None) -> list[Write]:
         """Whoever reads the item checks it against its record, as ever."""
-        storage, writes, value = self._storage, list[Write](), None
+        storage, value = self._storage, None
         is_removal = record.change is not None and record.change.content is None
-        if record.act in (Act.SAVE_REMOTE, Act.REMOVE_REMOTE) and record.tenant is not None:
-            default = False if is_removal else record.detail.get("default")
-            writes += await remotes.marking(self._store, record.tenant, record.subject, default)
         self._unset[key] = serial, f"`{record.act}` of {record.subject!r}"
         if not is_removal:
             with suppress(Malformed):
                 value = await admin_copies.value(storage, key, serial)
             if value is None:  # As a rule, a later record has replaced it.
-                return writes
+                return []
         del self._unset[key]
         if key.startswith(schedules.SCHEDULES):
             return schedules.replacing(storage.keyring, key, old.value if old else None, value)
-        return [*writes, Delete(key) if value is None else Put(key, value)]
+        return [Delete(key) if value is None else Put(key, value)]
 
     async def _erase(self, lost: _Lost, inboxes: dict[bytes, Item]) -> None:
         """The journals have come back redacted from the archive. This is for what was beside them."""

@@ -19,7 +19,7 @@ from cellmesh.journal.encryption import MAGIC, Envelope, Locked
 from cellmesh.journal.ledger import LeafKind, admin_leaf
 from cellmesh.journal.store.contract import Item, Modified, Put, Write, scan
 
-PREFIXES = (*keys.GRANTS, WORKFLOWS, CONTRACTS, SCHEDULES)
+PREFIXES = (*keys.GRANTS, keys.REMOTE_MARKS, WORKFLOWS, CONTRACTS, SCHEDULES)
 """Each is the name of a kind, and is followed in a key by the tag of a tenant."""
 
 

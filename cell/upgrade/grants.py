@@ -40,6 +40,7 @@ class Format1Grants:
             keys.PEOPLE: self._person,
             keys.CALLERS: self._caller,
             keys.REMOTES: self._remote,
+            keys.REMOTE_MARKS: self._mark,
             credentials.CREDENTIALS: self._credential,
         }
 
@@ -68,6 +69,10 @@ class Format1Grants:
     async def _remote(self, item: Item) -> list[Write]:
         remote = msgspec.json.decode(item.value, type=remotes.Kept).remote
         return await self._kept(item, remote.name, remote)
+
+    async def _mark(self, item: Item) -> list[Write]:
+        value = msgspec.json.encode(name := item.value.decode())
+        return [Put(item.key, value), *await self.adopted(item.key, value, name, {"default": True})]
 
     async def _credential(self, item: Item) -> list[Write]:
         old = msgspec.json.decode(item.value, type=Credential)

@@ -91,7 +91,7 @@ async def test_a_restore_forgets_nothing_that_admins_did(site):
 
     site.restore()
     if site.etcd:
-        assert "Took back 11 admin records" in site.follow("Recover").stdout
+        assert "Took back 12 admin records" in site.follow("Recover").stdout
     async with mesh(folder, site.address) as cells:
         await cells.add("a")
         admin, storage = cells.client, cells.storage

@@ -32,7 +32,7 @@ async def remotes(call: Call, request: wire.ListRemotes) -> list[Remote]:
 
 @handles
 async def save(call: Call, request: wire.SaveRemote) -> Saved:
-    store, key = call.storage.store, records.key(call.tenant, request.name)
+    key = records.key(call.tenant, request.name)
     _check(call, request)
     revision = None
     while revision is None:
@@ -41,8 +41,9 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
             call.storage, await _changed(call, old, request), call.storage.signer().clearance
         )
         detail = msgspec.structs.asdict(kept.remote) | {"default": request.default}
-        marking = await records.marking(store, call.tenant, request.name, request.default)
-        revision = await call.grant(Act.SAVE_REMOTE, request.name, detail, unchanged, kept, *marking)
+        revision = await call.grant(Act.SAVE_REMOTE, request.name, detail, unchanged, kept)
+    if request.default is not None:
+        await _mark(call, request.name, request.default)
     warning = None
     try:
         if not kept.remote.disabled:
@@ -51,7 +52,7 @@ async def save(call: Call, request: wire.SaveRemote) -> Saved:
         warning = (
             f"the remote {request.name!r} is saved, but the handshake failed: {cause}. Save it again to retry"
         )
-    default = await records.marked(store, call.tenant) == request.name
+    default = (await records.marked(call.storage, call.tenant))[0] == request.name
     return Saved(replace(kept.remote, default=default), warning)
 
 
@@ -62,8 +63,8 @@ async def remove(call: Call, request: wire.RemoveRemote) -> None:
         unchanged = await _require(call, name)
         if user := await _user(call, name):
             raise Conflict(f"the remote {name!r} cannot be removed, since {user}: disable it instead", "name")
-        marking = await records.marking(call.storage.store, call.tenant, name, False)
-        if await call.grant(Act.REMOVE_REMOTE, name, None, unchanged, None, *marking):
+        await _mark(call, name, False)
+        if await call.grant(Act.REMOVE_REMOTE, name, None, unchanged, None):
             return
 
 
@@ -78,6 +79,15 @@ async def workflows(call: Call, request: wire.ListRemoteWorkflows) -> list[Defin
         raise Conflict(f"the remote {request.name!r} cannot be asked: {cause}", "name") from None
     except Silent as cause:
         raise Unavailable(f"the remote {request.name!r} cannot be asked: {cause}") from None
+
+
+async def _mark(call: Call, name: str, default: bool) -> None:
+    while True:
+        mark, unchanged = await records.marked(call.storage, call.tenant)
+        if (mark == name) == default:
+            return
+        if await call.grant(Act.MARK_REMOTE, name, {"default": default}, unchanged, name if default else ""):
+            return
 
 
 async def _require(call: Call, name: str) -> Modified:

@@ -1,6 +1,7 @@
 """A tenant's remotes, as the store keeps them."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -9,12 +10,19 @@ from msgspec.structs import replace
 from cellmesh.cell.client.remotes import Remote, Terms
 from cellmesh.cell.client.views import Definition
 from cellmesh.cell.service import grants
+from cellmesh.coordinator.ledger import changes
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.keys import REMOTES
 from cellmesh.coordinator.runs.remote_links import Refusal
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.subgraph import DEFAULT_REMOTE
-from cellmesh.journal.store.contract import Delete, Modified, Put, Store, Write
+from cellmesh.journal import admin
+from cellmesh.journal.admin import Act
+from cellmesh.journal.certificates import Untrusted
+from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.store.contract import Modified, scan
+
+_MARK = "mark one with `cellmesh admin remotes save NAME --default`"
 
 
 class Kept(Struct, frozen=True):
@@ -48,8 +56,7 @@ def key(tenant: str, name: str) -> str:
 
 
 def mark_key(tenant: str) -> str:
-    """Holds the name of the default, so that two cannot be marked."""
-    return f"remote-mark/{keys.tag(tenant)}"
+    return keys.REMOTE_MARKS + keys.tag(tenant)
 
 
 async def at(storage: Storage, inlet: str) -> Kept | None:
@@ -66,19 +73,31 @@ def capped(storage: Storage, kept: Kept, level: str) -> Kept:
     return replace(kept, remote=replace(kept.remote, clearance=own and grants.lowest(storage, own, level)))
 
 
-async def marked(store: Store, tenant: str) -> str | None:
-    item = await store.get(mark_key(tenant))
-    return None if item is None else item.value.decode()
+async def marked(storage: Storage, tenant: str) -> tuple[str | None, Modified]:
+    """The default's name, or an empty one if the mark was taken away. None if no mark counts."""
+    item = await storage.store.get(key := mark_key(tenant))
+    unchanged = Modified(key, item.modified if item else 0)
+    if item is not None and not await changes.has_any(storage, key):
+        name = await _saved_as_default(storage, tenant)
+        return name if name.encode() == item.value else None, unchanged
+    found = await grants.counted(storage, item, str)
+    return None if found is None else found.value, unchanged
 
 
-async def marking(store: Store, tenant: str, name: str, default: bool | None) -> list[Write]:
-    if default:
-        return [Put(mark_key(tenant), name.encode())]
-    return [Delete(mark_key(tenant))] if default is False and await marked(store, tenant) == name else []
+async def _saved_as_default(storage: Storage, tenant: str) -> str:
+    """For a mark from before marks had records of their own: what those of the remotes say."""
+    saves = []
+    async for entry in scan(storage.store, keys.CHANGES + REMOTES + keys.tag(tenant)):
+        with suppress(Malformed, Untrusted):
+            if item := await storage.store.get(entry.value.decode(errors="replace")):
+                record = admin.checked(storage.trust, storage.keyring.decrypt(item.key, item.value))
+                if record.tenant == tenant and record.act is Act.SAVE_REMOTE and record.detail.get("default"):
+                    saves.append((record.order, record.subject))
+    return max(saves, default=(0, ""))[1]
 
 
 async def listed(storage: Storage, tenant: str) -> list[Remote]:
-    mark = await marked(storage.store, tenant)
+    mark, _ = await marked(storage, tenant)
     granted = await grants.under(storage, REMOTES + keys.tag(tenant), Kept)
     found = [capped(storage, each.value, each.clearance).remote for each in granted]
     return [replace(each, default=each.name == mark) for each in sorted(found, key=lambda each: each.name)]
@@ -88,16 +107,15 @@ async def resolve(storage: Storage, tenant: str, asked: str) -> str:
     """Being disabled makes no difference: data must not go elsewhere because its remote is switched off."""
     if asked != DEFAULT_REMOTE:
         return asked
-    if (mark := await marked(storage.store, tenant)) is not None:
+    if mark := (await marked(storage, tenant))[0]:
         return mark
+    if mark is None and await changes.has_any(storage, mark_key(tenant)):
+        raise Refusal(f"the mark of the default remote is not as an admin left it: {_MARK}")
     names = [remote.name for remote in await listed(storage, tenant)]
     if not names:
         raise Refusal("the tenant has no remote: add one with `cellmesh admin remotes save`")
     if len(names) > 1:
-        raise Refusal(
-            f"none of the remotes {', '.join(names)} is the default: "
-            "mark one with `cellmesh admin remotes save NAME --default`"
-        )
+        raise Refusal(f"none of the remotes {', '.join(names)} is the default: {_MARK}")
     return names[0]
 
 

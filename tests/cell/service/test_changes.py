@@ -16,6 +16,8 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime import recovery
 from cellmesh.cell.service import adoption
 from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.service.remotes import management
+from cellmesh.cell.service.remotes import records as remotes
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.service.schedules.scheduler import Scheduler
 from cellmesh.coordinator.audit.period import audit
@@ -150,6 +152,30 @@ async def test_a_process_refuses_what_a_restore_put_back_until_the_store_is_reco
             await admin.save_person("x", scopes=["read"])
         assert not (await recovery.recover(admin.storage, print)).refused
         assert await everything() == after
+
+
+@pytest.mark.parametrize("value", [b"y", b'"y"', None])
+async def test_only_an_admin_marks_the_default_remote(tmp_path, value):
+    async with process(tmp_path) as mesh:
+        await mesh.save_remote("x", **FAR, default=True)
+        await mesh.save_remote("y", **FAR)
+        key, other = remotes.mark_key("default"), Delete(remotes.key("default", "x"))
+        await mesh.store.commit([Delete(key), other] if value is None else [Put(key, value)])
+        with pytest.raises(cellmesh.Conflict, match="not as an admin left it"):
+            await mesh.remote_workflows("default")
+        assert (await mesh.save_remote("y", default=True)).remote.default
+
+
+async def test_a_mark_with_no_record_counts_as_far_as_the_records_of_the_remotes_bear_it_out(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(management, "_mark", lambda *_: asyncio.sleep(0))
+    async with process(tmp_path) as mesh:
+        for name in "xy":
+            await mesh.save_remote(name, **FAR, default=True)
+        for mark, defaults in [(b"x", []), (b"y", ["y"])]:
+            await mesh.store.commit([Put(remotes.mark_key("default"), mark)])
+            assert [each.name for each in await mesh.remotes() if each.default] == defaults
 
 
 async def test_no_write_passes_for_a_restore(tmp_path):
