@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from cellmesh.cell.api import hooks
-from cellmesh.cell.home import level_keys, replaced_files
+from cellmesh.cell.home import level_keys, records, replaced_files
 from cellmesh.cell.home.connect import LEDGER, ledger_identity
 from cellmesh.cell.home.folder import Home, HomeError
 from cellmesh.cell.runtime.background import background_tasks
@@ -37,10 +38,15 @@ class Renewal:
         own = home.cell_files(cell.identity.name)
         ledger = [home.file(Purpose.LEDGER, LEDGER, suffix) for suffix in (".cert", ".key")]
         secrets = [Path(each.file).expanduser() for each in cell.config.secrets.values() if each.file]
+        joined, deliver = (
+            [home.records_folder / records.JOINED],
+            partial(records.deliver, home.records_folder),
+        )
         async with asyncio.TaskGroup() as group:
             group.create_task(follow("the cell's certificate", own, self._read_own, self._take_own))
             group.create_task(follow("the ledger's key", ledger, self._read_ledger, self._take_ledger))
             group.create_task(follow("the secrets", secrets, self._read_secrets, self._take_secrets))
+            group.create_task(follow("the admin records", joined, lambda: cell.storage, deliver))
 
     def _read_own(self) -> Identity:
         """Its steps were placed by its topology and clearance, so those stay."""

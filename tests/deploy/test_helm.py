@@ -181,7 +181,7 @@ def test_its_pods_run_a_workflow_over_tls_without_the_root_key(stage):
         (folder / "hello.yaml").write_text(hello + placement)
         run = json.loads(inside("start", "hello.yaml", "--json"))["run"]
         assert "Hello, mesh, from eu-" in inside("wait", run)
-        assert "2 leaves" in inside("checkpoint", "-o", "checkpoint")
+        assert "4 leaves" in inside("checkpoint", "-o", "checkpoint")  # Two are of the enrolments.
         assert boxes[0].uses_services("--config=/etc/cellmesh/config/cell.yaml", peers=boxes[1:])
         said = inside("admin", "callers", "add", "shop", "--scope=read")  # Signed with the pool's key.
         login = dict(re.findall(r"(CELLMESH_CLIENT_\w+)=(\S+)", said)) | {"CELLMESH_CA_FILE": ca}

@@ -12,7 +12,7 @@ import aiohttp
 import pytest
 
 from cellmesh.cell.config import configure
-from cellmesh.cell.home import rotation
+from cellmesh.cell.home import records, rotation
 from cellmesh.cell.home.connect import LEDGER
 from cellmesh.cell.home.folder import DAY, Home, HomeError
 from cellmesh.cell.home.key_files import certificates_in_text
@@ -20,7 +20,8 @@ from cellmesh.cell.runtime import server
 from cellmesh.cell.runtime.cell import Cell
 from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.lifecycle import revocations
-from cellmesh.coordinator.runs import clock
+from cellmesh.coordinator.runs import clock, keys
+from cellmesh.journal.admin import Act
 from cellmesh.journal.certificates import Purpose, parse
 from cellmesh.journal.keys import Form, all_from_text, to_text
 from tests.support.cells import SKILLS
@@ -214,6 +215,17 @@ async def test_a_cell_takes_up_the_ledgers_first_key_and_its_next(cells):
     mount.swap()
     await until(lambda: a.log.count("the ledger's new certificate is in use") == 2)
     assert parse(await signer()) == second
+
+
+async def test_a_cell_delivers_the_records_that_its_secret_brings(cells):
+    home, ((mount,), _) = cells.home, await mounted(cells, "a")
+    for name in ("b", "c"):
+        home.enroll(Purpose.CELL, name, act=Act.ENROLL)
+        records.pack(home.records_folder, out := home.path.with_name("out"))
+        (mount.path / "records").mkdir(exist_ok=True)
+        shutil.copy(out / records.JOINED, mount.path / "records")
+        for file in records.files(home.records_folder):
+            await until(partial(cells.storage.store.get, keys.admin_records(None) + file.stem))
 
 
 async def test_a_cell_stops_once_a_whole_new_root_shows_that_its_certificate_is_revoked(cells):

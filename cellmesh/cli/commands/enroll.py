@@ -132,9 +132,7 @@ def _pack(home: Home, other: Home, purpose: Purpose, name: str, with_key: bool) 
     for signed in other.trust().knowing(home.trust().revocations).revocations:
         keep_revocation(other, signed)
     if purpose is not Purpose.PERSON:  # So that a root which never sees the store has its acts recorded.
-        for file in records.files(home.records_folder):
-            if not (copy := other.records_folder / file.name).exists():
-                write_file(copy, file.read_text(encoding="utf-8"), replace=True)
+        records.pack(home.records_folder, other.records_folder)
     for suffix, mode in {".cert": 0o644, **({".key": 0o600} if with_key else {})}.items():
         text = home.file(purpose, name, suffix).read_text(encoding="utf-8")
         write_file(other.file(purpose, name, suffix), text, replace=True, mode=mode)

@@ -10,7 +10,7 @@ replicas: 3
 maxUnavailable: 1
 
 identity:
-  secret: ""  # Required. Keys: root.pub, pool.key, pool.cert.
+  secret: ""  # Required. Keys: root.pub, pool.key, pool.cert, and optionally records.
   ledgerSecret: ""  # Keys: ledger.key, ledger.cert. At least one pool of the mesh needs it.
 
 store:

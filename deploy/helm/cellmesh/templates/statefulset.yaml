@@ -157,6 +157,10 @@ spec:
                     - {key: root.pub, path: root.pub}
                     - {key: pool.key, path: cells/{{ .Release.Name }}.key}
                     - {key: pool.cert, path: cells/{{ .Release.Name }}.cert}
+              - secret:
+                  name: {{ $v.identity.secret | quote }}
+                  optional: true
+                  items: [{key: records, path: records/all.record}]
               {{- with $v.identity.ledgerSecret }}
               - secret:
                   name: {{ . | quote }}
