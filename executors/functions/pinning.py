@@ -3,10 +3,12 @@
 import linecache
 import os
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from types import CodeType
+from typing import Any
 
 from msgspec import Struct
 
@@ -45,10 +47,8 @@ class Loader:
             self._roots = [os.fsencode(each.module) for each in located(self._names)]
             self._path = [os.fsencode(each) for each in sys.path]
             return load(self._names)
-        pinned.update({os.fsdecode(file): source for file, source in earlier.sources.items()})
-        places.update({os.fsdecode(name): os.fsdecode(file) for name, file in earlier.files.items()})
         sys.path[:] = map(os.fsdecode, earlier.path)
-        sys.meta_path.insert(0, _Finder())
+        _pin(earlier)
         return load(list(map(import_as, self._names, map(os.fsdecode, earlier.roots))))
 
     def read(self) -> Program | None:
@@ -63,19 +63,59 @@ class Loader:
             )
         files = {os.fsencode(name): os.fsencode(file) for name, file in module_files().items()}
         sources = {os.fsencode(file): source for file, source in pinned.items()}
-        return Program(self._path, self._roots, files, sources)
+        _pin(program := Program(self._path, self._roots, files, sources))
+        return program
 
 
-class _Finder:
+def _pin(program: Program) -> None:
+    """Imports take this source from now on, also in the children that `multiprocessing` spawns."""
+    from multiprocessing import spawn
+
+    pinned.update({os.fsdecode(file): source for file, source in program.sources.items()})
+    places.update({os.fsdecode(name): os.fsdecode(file) for name, file in program.files.items()})
+    usual = spawn.get_preparation_data
+
+    def get_preparation_data(name: str) -> dict[str, Any]:
+        # A child unpickles this first. It may need our path to import this module.
+        calls = [_Call(spawn.prepare, {"sys_path": sys.path}), _Call(track_imports), _Call(_pin, program)]
+        return usual(name) | {"cellmesh": calls}
+
+    spawn.get_preparation_data = get_preparation_data
+
+
+class _Call:
+    """The process that unpickles it makes the call."""
+
+    def __init__(self, function: Callable[..., None], *arguments: object) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+class _Modules:
     """Finds a module where it was, although its file may be gone or hidden by another."""
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return spec_from_file_location(name, places[name]) if name in places else None
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if name not in places:
+            return None
+        file, usual = places[name], PathFinder.find_spec(name, path)
+        # The usual one has the loader of a path hook, such as beartype's.
+        return usual if usual and usual.origin == file else spec_from_file_location(name, file)
+
+
+class _Namespaces:
+    """Stands in for a package with no `__init__.py` whose folder is gone."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        is_known = any(each.startswith(f"{name}.") for each in places)
+        return ModuleSpec(name, None, is_package=True) if is_known else None
 
 
 def track_imports() -> None:
     """A module that a skill imports late is then the one that its digest covers."""
     in_worker.set()
+    sys.meta_path[:] = [_Modules(), *sys.meta_path, _Namespaces()]
     usual = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
@@ -83,10 +123,10 @@ def track_imports() -> None:
         if file not in pinned and is_library(file):
             return usual(loader, fullname)
         source = compiled[file] = pinned[file] if file in pinned else loader.get_data(file)
-        code = compile(source, file, "exec", dont_inherit=True)
         # For tracebacks and `inspect`. With no time of change, the entry is never read again.
-        lines = [f"{line}\n" for line in decode_source(source).removesuffix("\n").split("\n")]
-        linecache.cache[file] = len(source), None, lines, file
-        return code
+        with suppress(SyntaxError, UnicodeError):  # The compiler allows any bytes in a comment.
+            lines = [f"{line}\n" for line in decode_source(source).removesuffix("\n").split("\n")]
+            linecache.cache[file] = len(source), None, lines, file
+        return loader.source_to_code(source, file)  # Which an import hook may have replaced.
 
     SourceFileLoader.get_code = get_code  # type: ignore[assignment]

@@ -31,7 +31,7 @@ compiled: dict[str, bytes] = {}
 pinned: dict[str, bytes] = {}
 """By file, the source that a worker compiles in place of what the file has now."""
 places: dict[str, str] = {}
-"""By module, the file in which an earlier worker found it."""
+"""By module, the file in which the first worker found it."""
 in_worker = Event()
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import json
 import os
 import shutil
 import subprocess
@@ -70,21 +71,26 @@ SHOP = {
     "shop/__init__.py": "",
     "shop/fees.py": "FEE = 'old fee'",
     "shop/plugin.py": "NAME = 'old plugin'",
+    "shop/taxes/vat.py": "def rate(): return 'old rate'",
     "shop/steps.py": """
-import importlib, inspect, os, cellmesh
+import importlib, inspect, multiprocessing, os, cellmesh
+from concurrent.futures import ProcessPoolExecutor
 plugin = importlib.import_module("shop." + "plugin")
 @cellmesh.skill
-def look(crash: bool):
+def look(crash: bool, method: str):
     if crash and cellmesh.context().attempt == 1:
         os._exit(1)
     from . import fees
-    return ["old steps", fees.FEE, plugin.NAME, inspect.getsource(fees).strip()]
+    from .taxes import vat
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+        rate = pool.submit(vat.rate).result()
+    return ["old steps", fees.FEE, plugin.NAME, inspect.getsource(fees).strip(), rate]
 """,
 }
 
 
 def release(folder, age):
-    (folder / "shop").mkdir(parents=True, exist_ok=True)
+    (folder / "shop/taxes").mkdir(parents=True, exist_ok=True)
     for name, text in SHOP.items():
         (folder / name).write_text(text.replace("old", age))
 
@@ -93,7 +99,7 @@ def release(folder, age):
 async def test_every_later_worker_runs_the_code_that_the_cell_started_with(here, change):
     release(here / "one", "old")
     (here / "current").symlink_to("one")
-    first = listed(here / "one", "shop/__init__.py", "shop/fees.py", "shop/steps.py")
+    first = listed(here / "one", "shop/__init__.py", "shop/fees.py", "shop/steps.py", "shop/taxes/vat.py")
     async with opened(here, ["current/shop/steps.py"]) as bench:
         if change == "edited":
             release(here / "one", "new")
@@ -106,10 +112,38 @@ async def test_every_later_worker_runs_the_code_that_the_cell_started_with(here,
             release(here / "two", "new")
             (here / "current").unlink()
             (here / "current").symlink_to("two")
-        for crash in ("true", "false"):  # In a dedicated worker, and then in the shared one's successor.
-            run = await bench.run(f"nodes: {{a: {{type: skill, skill: look, input: {{crash: {crash}}}}}}}")
-            assert run.output == {"a": ["old steps", "old fee", "old plugin", "FEE = 'old fee'"]}
+        # In the first worker, in a dedicated one, and then in the first one's successor.
+        for crash, method in ((False, "spawn"), (True, "forkserver"), (False, "fork")):
+            given = {"crash": crash, "method": method}
+            run = await bench.run(f"nodes: {{a: {{type: skill, skill: look, input: {json.dumps(given)}}}}}")
+            assert run.output == {"a": ["old steps", "old fee", "old plugin", "FEE = 'old fee'", "old rate"]}
             assert [entry.code.digest for entry in await bench.entries(run.id, "completed")] == [first]
+
+
+HOOKED = """
+import sys, cellmesh
+from importlib.machinery import FileFinder, SourceFileLoader
+class Checking(SourceFileLoader):
+    def source_to_code(self, data, path):
+        return super().source_to_code(data.replace(b"unchecked", b"checked"), path)
+sys.path_hooks.insert(0, FileFinder.path_hook((Checking, [".py"])))
+sys.path_importer_cache.clear()
+import rates
+del sys.path_hooks[0]
+sys.path_importer_cache.clear()
+@cellmesh.skill
+def pay():
+    return rates.RATE
+"""
+
+
+async def test_every_worker_imports_as_python_does_under_a_hook_and_with_a_latin_1_comment(here):
+    (here / "steps.py").write_text(HOOKED)
+    (here / "rates.py").write_bytes(b"RATE = 'unchecked'  # caf\xe9")
+    async with opened(here, ["steps.py"]) as bench:
+        for worker in ("", ", timeout: 1m"):
+            run = await bench.run(f"nodes: {{a: {{type: skill, skill: pay{worker}}}}}")
+            assert run.output == {"a": "checked"}
 
 
 RACE = """
