@@ -6,7 +6,7 @@ from collections.abc import Iterator, Set
 from itertools import islice
 
 from cellmesh.dsl.faults import MAX_FAULTS, DocumentError, Fault, Place, Spots, quoted
-from cellmesh.dsl.values import LOSES_DIGITS, MAX_DEPTH, Json, double, plain
+from cellmesh.dsl.values import LOSES_DIGITS, MAX_DEPTH, Json, checked_double, plain
 
 _TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[{}\[\]]|[^\s,:{}\[\]"]+')
 
@@ -26,7 +26,7 @@ def parse(text: str, origin: str) -> tuple[Json, list[Fault]]:
         return result
 
     try:
-        data = plain(json.loads(text, object_pairs_hook=as_map, parse_float=double))
+        data = plain(json.loads(text, object_pairs_hook=as_map, parse_float=checked_double))
     except json.JSONDecodeError as error:
         hint = "JSON has double quotes, no comments and no comma before } or ]"
         message = f"not valid JSON: {error.msg.removesuffix(' at')}"
@@ -77,7 +77,7 @@ def _bad_value(text: str, origin: str) -> Fault | None:
                 return Fault(origin, *_spot(text, token.start()), f"nested more than {MAX_DEPTH} deep")
             continue
         try:
-            plain(json.loads(token[0], parse_float=double))
+            plain(json.loads(token[0], parse_float=checked_double))
         except ValueError as error:
             if str(error).endswith(LOSES_DIGITS):
                 return Fault(origin, *_spot(text, token.start()), str(error))

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 import msgspec
@@ -21,6 +22,9 @@ Journalling one takes about nine times its size, which must fit the 1 GiB that t
 MAX_DEPTH = 128
 MAX_INT_BITS = 4096
 DOUBLE_DIGITS = 15
+"""A decimal of up to this many digits comes back from a double as it was written."""
+MAX_EXACT_CENTS = 2.0**46
+"""From here on doubles are over a hundredth apart."""
 LOSES_DIGITS = "has more digits than a double holds: round it, or put it in quotes for a Decimal"
 
 _ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]*")
@@ -55,34 +59,47 @@ def encode(value: Json, limit: int = MAX_BYTES) -> bytes:
     return data
 
 
-def decode(data: bytes | str, *, exact: bool = False) -> Json:
-    """`exact` refuses a number that would lose digits, for a sender who can be told so."""
+def decode(data: bytes | str, number: Callable[[str], float] | None = None) -> Json:
+    """`number` is `double` or `checked_double`, for JSON that another program wrote."""
     try:
-        return _EXACT.decode(data) if exact else msgspec.json.decode(data)
+        return msgspec.json.Decoder(float_hook=number).decode(data) if number else msgspec.json.decode(data)
     except (ValueError, RecursionError) as error:
         if isinstance(error.__cause__, NotJson):
             raise NotJson(f"refused: {error.__cause__}") from None
         raise NotJson(f"not valid JSON: {error}") from None
 
 
+def is_exact(number: float) -> bool:
+    """Whether it stands for an amount that a double holds whole, so that a `Decimal` may be made of it."""
+    return abs(number) < MAX_EXACT_CENTS and float(f"{number:.{DOUBLE_DIGITS}g}") == number
+
+
 def double(text: str) -> float:
-    """A JSON or YAML number with a fraction or an exponent. Raises `NotJson` if that would change it."""
+    """A JSON or YAML number with a fraction or an exponent. One that is rounded does not pass for exact."""
     number = float(text)
     if not math.isfinite(number):
         raise NotJson("a number is too large")
-    if (number and len(text) <= DOUBLE_DIGITS) or msgspec.json.encode(number) == text.encode():
+    if len(text) <= DOUBLE_DIGITS or not number or not is_exact(number) or _is_printed(text, number):
         return number
-    # C and others print a double with 17 digits, so that 0.10000000000000001 is their 0.1.
-    if _digits(text) not in (_digits(repr(number)), _digits(f"{number:.17g}")):
+    return math.nextafter(number, math.inf if Decimal(text) > Decimal(repr(number)) else -math.inf)
+
+
+def checked_double(text: str) -> float:
+    """As `double`, for a sender who can be told that an amount would lose its cents. Raises `NotJson`."""
+    number = double(text)
+    if abs(number) >= MAX_EXACT_CENTS and "e" not in text.lower() and not _is_printed(text, number):
         raise NotJson(f"the number {text[:40]} {LOSES_DIGITS}")
     return number
 
 
+def _is_printed(text: str, number: float) -> bool:
+    """C and others print a double to any length, so that 0.10000000000000001 is their 0.1."""
+    digits = _digits(text)
+    return digits in (_digits(repr(number)), _digits(f"{number:.{max(len(digits), DOUBLE_DIGITS)}g}"))
+
+
 def _digits(number: str) -> str:
     return number.lower().partition("e")[0].replace(".", "").strip("+-0")
-
-
-_EXACT = msgspec.json.Decoder(float_hook=double)
 
 
 def is_one_line(text: str) -> bool:

@@ -10,7 +10,7 @@ import yaml
 from yaml import events
 
 from cellmesh.dsl.faults import MAX_FAULTS, DocumentError, Fault, Place, Spots, quoted
-from cellmesh.dsl.values import MAX_DEPTH, MAX_INT_BITS, Json, NotJson, double
+from cellmesh.dsl.values import MAX_DEPTH, MAX_INT_BITS, Json, NotJson, checked_double
 
 MAX_ALIASED = 1_000_000
 """Values that aliases may add to a file."""
@@ -160,7 +160,7 @@ class _Reader:
                 return number
         elif match.lastgroup == "float" and math.isfinite(float(text)):
             try:
-                return double(text)
+                return checked_double(text)
             except NotJson as error:
                 self.fault(event, str(error), "")
                 return float(text)

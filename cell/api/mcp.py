@@ -14,7 +14,7 @@ from msgspec import UNSET, Struct, UnsetType
 from cellmesh.cell.api.mcp_tools import UnknownTool, WorkflowTools
 from cellmesh.cell.client.operations import TOKEN_PATH
 from cellmesh.cell.client.views import Scope
-from cellmesh.dsl.values import Json, NotJson, decode
+from cellmesh.dsl.values import Json, NotJson, checked_double, decode
 
 PATH = "/mcp"
 RESOURCE_PATH = f"/.well-known/oauth-protected-resource{PATH}"
@@ -123,7 +123,7 @@ def _server() -> Json:
 
 def _read(body: bytes) -> _Message:
     try:
-        message = msgspec.convert(decode(body, exact=True), _Message)
+        message = msgspec.convert(decode(body, checked_double), _Message)
     except NotJson as error:
         raise _Refusal(_Code.PARSE, f"the body is {error}") from None
     except msgspec.ValidationError as error:

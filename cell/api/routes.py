@@ -39,7 +39,7 @@ from cellmesh.cell.service.identity import proofs
 from cellmesh.cell.service.service import Service
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.misfits import Misfit
-from cellmesh.dsl.values import Json, NotJson, decode
+from cellmesh.dsl.values import Json, NotJson, checked_double, decode, double
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.store.contract import StoreError, Unavailable
 from cellmesh.placement.ladder import Candidate
@@ -156,7 +156,7 @@ class Api:
                 raise Invalid(
                     "this operation takes its fields in the body, not in the query", ascii(stray)[1:-1]
                 )
-            given = _json(await read_body(request, self._settings.max_body_bytes) or b"{}")
+            given = _json(await read_body(request, self._settings.max_body_bytes) or b"{}", checked_double)
             if not isinstance(given, dict):
                 raise Invalid("the body must be a JSON object", "body")
             if operation.request is q.Start and q.TRACEPARENT.match(
@@ -263,7 +263,7 @@ class Api:
         body = await read_body(request, self._settings.max_body_bytes)
         name = receiver.message_id(request.headers, body)
         self._calls.take(f"/hooks/{receiver.name}")
-        asked: ops.Request[Any] = receiver.request(name, _json(body))
+        asked: ops.Request[Any] = receiver.request(name, _json(body, double))
         self._require_room(asked.operation)
         answer: object = await self._service.perform(asked, receiver.hook.tenant, None, None)
         return web.json_response({"run": answer.id}) if isinstance(answer, Run) else web.Response(status=204)
@@ -354,8 +354,8 @@ def _cut(request: web.Request) -> None:
         request.transport.close()
 
 
-def _json(body: bytes) -> Json:
+def _json(body: bytes, number: Callable[[str], float]) -> Json:
     try:
-        return decode(body.removeprefix(b"\xef\xbb\xbf"), exact=True)
+        return decode(body.removeprefix(b"\xef\xbb\xbf"), number)
     except NotJson as error:
         raise Invalid(f"the body is {error}", "body") from None

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from yarl import URL
 
-from cellmesh.dsl.values import Json, NotJson, decode, encode
+from cellmesh.dsl.values import Json, NotJson, decode, double, encode
 from cellmesh.executors.effects.config import Endpoint, Server
 from cellmesh.executors.effects.http import Http, trace_context
 from cellmesh.executors.effects.secrets import inject_all, inject_url
@@ -50,7 +50,7 @@ class Endpoints:
         if not answer.body:
             return None
         try:
-            return decode(answer.body) if answer.is_json else answer.body.decode()
+            return decode(answer.body, double) if answer.is_json else answer.body.decode()
         except (NotJson, UnicodeDecodeError) as error:
             raise Uncertain(
                 f"{what} answered {answer.status} with a body that cannot be read: {error}"

@@ -11,7 +11,7 @@ from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 from mcp.types import INTERNAL_ERROR, CallToolResult, TextContent
 
-from cellmesh.dsl.values import Json, NotJson, decode
+from cellmesh.dsl.values import Json, NotJson, decode, double
 from cellmesh.executors.effects.config import Server
 from cellmesh.executors.effects.http import MAX_EXCERPT, excerpt, trace_context
 from cellmesh.executors.effects.mcp_logs import ours, unlogged
@@ -208,5 +208,5 @@ def _value(result: CallToolResult) -> Json:
     # Servers that predate structured content send their JSON as text.
     if text.lstrip().startswith(("{", "[")):
         with suppress(NotJson):
-            return decode(text)
+            return decode(text, double)
     return text

@@ -20,7 +20,7 @@ from typing import Annotated, Any, Literal, TypeAlias, Union, get_args, get_orig
 import msgspec
 
 from cellmesh.dsl.faults import Place, choices, place_text
-from cellmesh.dsl.values import Json
+from cellmesh.dsl.values import DOUBLE_DIGITS, Json, is_exact
 from cellmesh.executors.file_references import KEY
 from cellmesh.executors.functions import hints, models
 from cellmesh.executors.functions.hints import Hint, Scope
@@ -42,8 +42,6 @@ MAPPINGS: dict[object, Callable[[dict[Any, Any]], object]] = {
     defaultdict: partial(defaultdict, None),
 }
 _JSON_NAMES = {NoneType: "null", dict: "a map", list: "a list", str: "text"}
-MAX_EXACT_CENTS = 2.0**46
-"""From here on doubles are over a hundredth apart."""
 _FORMS = {
     "date": "2026-01-31",
     "datetime": "2026-01-31T09:30:00Z",
@@ -212,15 +210,19 @@ def _scalar(cls: Any, value: Json) -> Any:
         return made
     if not made.is_finite():
         raise Mismatch("expected a finite Decimal")
-    return _exact(made, value) if type(value) is float and abs(value) >= MAX_EXACT_CENTS else made
+    return _exact(made, value) if type(value) is float and not is_exact(value) else made
 
 
 def _exact(made: Any, value: Json) -> Any:
-    """Refuses a Decimal that was made of a large double, as from a tool, a model or Python code."""
-    large = {each for _, each in models.parts(value) if type(each) is float and abs(each) >= MAX_EXACT_CENTS}
-    for place, each in models.parts(made) if large else ():
-        if type(each).__name__ == "Decimal" and float(each) in large:
-            raise Mismatch("a double this large may have lost digits: give a Decimal as text", place)
+    """Refuses a Decimal that was made of a double which may differ from the amount that was meant."""
+    rounded = {each for _, each in models.parts(value) if type(each) is float and not is_exact(each)}
+    for place, each in models.parts(made) if rounded else ():
+        if type(each).__name__ == "Decimal" and float(each) in rounded:
+            raise Mismatch(
+                f"a number this large or with over {DOUBLE_DIGITS} digits is not exact: "
+                "give a Decimal as text, in quotes or from '%.2f'.format([x])",
+                place,
+            )
     return made
 
 

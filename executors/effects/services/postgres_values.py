@@ -1,5 +1,6 @@
 """JSON values as PostgreSQL's parameters, and its columns as JSON values. Both travel as text."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -10,9 +11,10 @@ import psycopg
 from psycopg.abc import Buffer
 from psycopg.adapt import AdaptersMap, Loader, Transformer
 from psycopg.pq import Format
+from psycopg.types.json import set_json_loads
 from psycopg.types.string import TextLoader
 
-from cellmesh.dsl.values import Json, encode
+from cellmesh.dsl.values import Json, double, encode
 
 INFERRED = 0
 """In place of a parameter's type, this asks the server to work it out from the statement."""
@@ -175,6 +177,7 @@ def _adapters() -> AdaptersMap:
             adapters.register_loader(known.oid, _Time)
         elif known.name not in _PARSED:
             adapters.register_loader(known.oid, _Float if known.name in ("float4", "float8") else TextLoader)
+    set_json_loads(lambda text: json.loads(text, parse_float=double), adapters)
     return adapters
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, field
 
-from cellmesh.dsl.values import Json, NotJson, decode
+from cellmesh.dsl.values import Json, NotJson, decode, double
 from cellmesh.executors.effects.config import Bucket
 from cellmesh.executors.effects.extras import require
 from cellmesh.executors.effects.policy import Policy, rank
@@ -149,7 +149,8 @@ async def _get(objects: Objects, roots: Sequence[str], get: _Get) -> Json:
         raise _too_large(get.key)
     try:
         text = b64encode(data).decode() if get.form == "base64" else data.decode("utf-8-sig")
-        return {"key": get.key, "size": len(data), get.form: decode(text) if get.form == "value" else text}
+        content = decode(text, double) if get.form == "value" else text
+        return {"key": get.key, "size": len(data), get.form: content}
     except (UnicodeDecodeError, NotJson) as error:
         raise Rejected(
             f"the object {get.key!r} cannot be read as {get.form} ({error}): try `as: base64`"

@@ -128,7 +128,7 @@ async def test_a_busy_caller_and_a_full_cell_are_told_to_wait(tmp_path):
 
 
 async def test_a_hook_delivers_signed_posts_once(tmp_path):
-    secret, body = "whsec_" + "c2VjcmV0" * 4, '{"paid": true}'
+    secret, body = "whsec_" + "c2VjcmV0" * 4, '{"paid": 12345678901234567.89}'
     hooks = {"std": Hook(agent="desk", secret=secret), "hex": Hook(agent="desk", secret="s", header="X-Sig")}
 
     def signed(when):
@@ -145,7 +145,7 @@ async def test_a_hook_delivers_signed_posts_once(tmp_path):
         await client.send("desk", "last")
         take = document(take={"type": "inbox", "agent": "desk"})
         taken = [(await client.wait((await client.start(take)).id)).output["take"] for _ in range(3)]
-        assert taken == [{"paid": True}, {"paid": True}, "last"]
+        assert taken == [*2 * [{"paid": 12345678901234567.89}], "last"]  # Its sender cannot round it.
 
 
 async def test_a_hook_starts_one_run_for_each_delivery(tmp_path):

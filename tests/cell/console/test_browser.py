@@ -101,7 +101,7 @@ async def test_a_run_is_watched_approved_by_two_people_repaired_and_verified(ser
     await button(dialog, "Supply output").click()
     await expect(dialog.get_by_role("alert")).to_contain_text("not JSON")
     await look(page, "incidents")
-    await dialog.get_by_label("Output").fill('{"parcel": 1.000000000000000001}')
+    await dialog.get_by_label("Output").fill('{"parcel": 12345678901234567.89}')
     await button(dialog, "Supply output").click()
     await expect(dialog.get_by_role("alert")).to_contain_text("more digits than a double holds")
     await dialog.get_by_label("Output").fill('{"parcel": 9007199254740993}')

@@ -77,6 +77,7 @@ EXPRESSIONS = [
     ("(select max(n) from unnest(%s) n)", [["a", "b"]], "b"),
     ("(select sum(n) from jsonb_to_recordset(%s) as t(n int))", [[{"n": 1}, {"n": 2}]], 3),
     ("'[5, 6]'::jsonb -> %s", [1], 6),
+    ("to_jsonb(1.000000000000000001)", [], 1.0000000000000002),
     ("""'["a", "b"]'::jsonb @> %s""", [["a"]], True),
     ("%s::text::jsonb", ['{"a": 1}'], {"a": 1}),
     ("decode(%s, 'base64')", ["AP8="], "AP8="),
