@@ -2,11 +2,11 @@
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cellmesh.journal.store.contract import Item, Page
+from cellmesh.journal.store.contract import Item, Page, StoreError
 from cellmesh.journal.store.sqlite.database import (
     REVISION,
     connect_read_only,
@@ -20,9 +20,17 @@ ITEMS = "SELECT key, value, created, modified FROM items"
 _UNDER = f"{ITEMS} WHERE {under('?')} ORDER BY key"
 
 
+def _written_at(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return 0
+
+
 class Reader:
     def __init__(self, path: Path, read_only: bool = False) -> None:
         self._path = path
+        self._unlocked = _written_at(path) if read_only and not Path(f"{path}-shm").exists() else None
+        """When the file was written, if no lock of ours can keep a later writer from changing it."""
         self._connection = (connect_read_only if read_only else connect_reader)(path)
 
     def rows(self, query: str, *values: int | str) -> list[Any]:
@@ -30,6 +38,8 @@ class Reader:
             return self._connection.execute(query, values).fetchall()
         except sqlite3.Error as error:
             raise explained(self._path, error) from error
+        finally:
+            self._require_unchanged()
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -40,6 +50,12 @@ class Reader:
                 yield
         except sqlite3.Error as error:
             raise explained(self._path, error) from error
+        finally:
+            self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        if self._unlocked is not None and _written_at(self._path) != self._unlocked:
+            raise StoreError(f"the read-only store {self._path} has changed since it was opened: repeat this")
 
     def revision(self) -> int:
         return int(self.rows(REVISION)[0][0])

@@ -1,6 +1,7 @@
 """What is particular to the SQLite store."""
 
 import asyncio
+import os
 import re
 import sqlite3
 import subprocess
@@ -267,3 +268,25 @@ def test_no_other_back_end_is_imported(path):
         "print({'grpc', 'obstore', 'sqlite3'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, path], cwd=ROOT) == b"{'sqlite3'}\n"
+
+
+async def test_a_read_only_store_notices_a_writer_that_came_later(tmp_path, monkeypatch):
+    async def write(value):
+        writer = await sqlite_store.open_sqlite(path)
+        await writer.commit([Put("key", value)])
+        await writer.close()
+
+    path = tmp_path / "store.db"
+    await write(b"old")
+    os.utime(path, (0, 1))
+    with monkeypatch.context() as patched:  # Root may write whatever the mode.
+        patched.setattr(sqlite_store, "is_read_only", lambda path: True)
+        reader = await sqlite_store.open_sqlite(path)
+    try:
+        assert (await reader.get("key")).value == b"old"
+        await write(b"new")
+        for read in (reader.get, reader.range):
+            with pytest.raises(StoreError, match="has changed since it was opened"):
+                await read("key")
+    finally:
+        await reader.close()
