@@ -33,6 +33,8 @@ class RemoteChildren:
         self._context, self._remotes = context, remotes
         self._wants: dict[int, tuple[Want, RemoteChildRequest]] = {}
         """For each request that has a task, what the durable journal asks for."""
+        self._uncalled: set[str] = set()
+        """The links that this coordinator made, until it first calls for them."""
 
     def see_to(self, step: RemoteChildRequest) -> None:
         self._context.agenda.durably(self._want, step.id)
@@ -86,6 +88,8 @@ class RemoteChildren:
             if await context.appender.commit(
                 remote_links.keep(link), Modified(remote_links.key(link.id), revision)
             ):
+                if found is None:
+                    self._uncalled.add(link.id)
                 return link
             await context.appender.check()
 
@@ -130,10 +134,10 @@ class RemoteChildren:
         )
         while self._wants[step.id][0] is Want.START:
             try:
-                self._started(link, await retrying(partial(self._remotes.start, link, launch)))
+                self._started(link, await retrying(partial(self._call, link, launch)))
                 return
             except Refusal as refusal:
-                # An earlier call, whose answer was lost, may have made the child all the same.
+                # Before a restore, this step may have made the child all the same.
                 orphan = remote_links.keep(remote_links.wanting(link, Want.ORPHAN, context.now()))
                 self._tell(link.parted(context.now(), Parting.UNSTARTED, str(refusal)), orphan)
                 return
@@ -143,6 +147,17 @@ class RemoteChildren:
                     self._tell(link.silent(context.now(), str(silence)))
                     return
             await asyncio.sleep(self._remotes.poll_seconds)
+
+    async def _call(self, link: Link, launch: Launch) -> Standing:
+        """Only the first call's refusal shows that there is no child, since an answer may be lost."""
+        is_first = link.id in self._uncalled
+        self._uncalled.discard(link.id)
+        try:
+            return await self._remotes.start(link, launch)
+        except Refusal as refusal:
+            if is_first:
+                raise
+            raise Silent(f"an earlier call may have started it, but now: {refusal}") from None
 
     def _started(self, link: Link, standing: Standing) -> None:
         now = self._context.now()

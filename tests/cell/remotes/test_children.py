@@ -64,6 +64,27 @@ async def test_a_lost_reply_makes_no_second_child_even_if_the_default_moves(tmp_
         assert len(await far.all_runs()) == 1
 
 
+@pytest.mark.parametrize("action", ["retry", "fail"])
+async def test_a_refusal_after_a_lost_reply_is_an_incident_and_makes_no_second_child(tmp_path, action):
+    async def lose_the_reply_and_refuse(request, handler):
+        if request.path == "/v1/runs":
+            near.cell.take_secrets({"partner": "wrong"})
+        return await lose_the_start_reply(request, handler)
+
+    async with pair(tmp_path, silences=3) as (near, far):
+        far.fault = lose_the_reply_and_refuse
+        run = await near.begin(parent("quick", input={"box": 7}))
+        assert "an earlier call may have started it" in (await near.step(run, "held")).why
+        far.fault = None
+        if action == "retry":
+            near.cell.take_secrets({"partner": (tmp_path / "secret").read_text()})
+        await near.client.resolve(run, action)
+        assert (await near.finish(run)).status == ("completed" if action == "retry" else "failed")
+        if action == "fail":
+            await near.step((await near.client.rerun(run)).id, "held")
+        assert len(await far.all_runs()) == 1
+
+
 async def test_a_failed_child_is_relaunched_within_the_budget_and_a_cancelled_one_never(tmp_path):
     again = {"attempts": 3, "backoff": "1ms"}
     async with pair(tmp_path) as (near, far):
