@@ -134,12 +134,11 @@ def _inherit(state: State, step: StepBase, reuse: Reuse, asked: Effect | ChildDe
 
 
 def _unknown_outcome(state: State, step: StepBase, reuse: Reuse) -> Mismatch | None:
+    """Its words are journalled, and a replay must arrive at the same."""
     if (old := reuse.unfinished(step.path)) is None or not old.unknown:
         return None
     node = step.node(state)
-    if cast(Executor, node.settings).remote_child():
-        how = "in a child on another mesh: look what that did, since `retry` starts one with new effect keys"
-    elif step.inherited_key is None:
+    if step.inherited_key is None:
         why = "with other arguments" if old.request else "under a key that cannot be used again"
         how = f"{why}: look whether it did, since `retry` does it under a new effect key"
     elif node.on_crash is OnCrash.HOLD:

@@ -448,7 +448,11 @@ async def test_a_rerun_asks_before_it_starts_a_child_that_did_not_complete_afres
         await far.client.cancel(await near.attached(run))
         await near.finish(run)
         step = await near.step(rerun := (await near.client.rerun(run)).id, "held")
-        assert ("child on another mesh" in step.why, len(await far.all_runs())) == (True, 1)
+        as_in_earlier_journals = (
+            "this step may have taken effect before the rerun, under a key that cannot be used again: "
+            "look whether it did, since `retry` does it under a new effect key"
+        )
+        assert (as_in_earlier_journals in step.why, len(await far.all_runs())) == (True, 1)
         await near.client.resolve(rerun, "retry")
         await far.answer(await near.attached(rerun), "parcel")
         await near.finish(rerun)
