@@ -15,6 +15,7 @@ from cellmesh.cell.home.key_files import key_at
 from cellmesh.cell.runtime.listening import listen
 from cellmesh.coordinator.runs import clock
 from cellmesh.journal.certificates import Purpose, certify
+from tests.support.api import document
 from tests.support.cells import mesh
 from tests.support.cli import Cli, eventually
 from tests.support.etcd import Etcd
@@ -198,6 +199,14 @@ def test_the_takeover_example_finishes_on_a_peer(tmp_path):
     charged, packed = (re.search(rf"{verb} by (cell-\d)", done.stdout)[1] for verb in ("charged", "packed"))
     assert f"{charged} was killed by signal 9" in done.stderr
     assert f"verifies as complete, signed by {charged} and {packed}" in done.stdout
+
+
+def test_dev_runs_a_two_person_document_with_no_initiator(tmp_path):
+    ask = {"type": "human_approval", "approvers": ["ann", "bob"], "quorum": 2, "two_person": True}
+    ask["timeout"] = "1ms"
+    (tmp_path / "ask.json").write_text(json.dumps(document(ask=ask)))
+    done = Cli(tmp_path)("dev", "--cells", "1", "--port", "0", "--run", "ask.json", status=1)
+    assert "verifies as complete" in done.stdout
 
 
 async def test_a_malformed_request_is_refused_and_not_logged(cells):

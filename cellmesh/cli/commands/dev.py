@@ -158,7 +158,7 @@ async def _show_run(storage: Storage, file: Path, given: Json) -> None:
     from cellmesh.coordinator.audit.replay import verify
 
     mesh = LocalClient(storage)
-    ended = await mesh.wait((await mesh.start(file, given)).id)
+    ended = await mesh.wait((await mesh.start(file, given, anonymous=True)).id)
     entries = [entry async for entry in mesh.journal(ended.id) if entry.kind in SHOWN]
     output.say("")
     output.table(
