@@ -30,20 +30,19 @@ def refuse_renames(old: Workflow, new: Workflow, table: ReuseTable, is_cut: Call
     unknown = dict.fromkeys((_unindexed(each.path) for each in table.unknown()), "may have taken effect")
     completed = steps.keys() - {_unindexed(each.path) for each in table.unfinished}
     for step, fate in (steps | unknown).items():
-        if (now := _node_at(after, step)) is not None and _calls(now):
-            continue
-        called = _calls(node) if (node := _node_at(before, step)) else set()
-        for path, calls in added:
-            if (step in unknown or calls & called) and not (step in completed and is_cut(path)):
+        called, now = (_calls(_node_at(nesting, step)) for nesting in (before, after))
+        for path, calls, is_new in added:
+            replaces = (is_new and step in unknown and not now) or calls & (called - now)
+            if replaces and not (step in completed and is_cut(path)):
                 raise Renamed(
-                    f"the step {quoted(path_text(step))} {fate}, and {new.name} lacks it. Its new node "
+                    f"the step {quoted(path_text(step))} {fate}, and {new.name} lacks it. Its node "
                     f"{quoted(path_text(path))} could do the same under another effect key: give that node "
                     "the old id and place" + (", or rerun from it to do it anew" if step in completed else "")
                 )
 
 
-def _added(before: Nesting, after: Nesting) -> Iterator[tuple[Path, set[str]]]:
-    """The places that newly have an effect. A document that is included many times is compared once."""
+def _added(before: Nesting, after: Nesting) -> Iterator[tuple[Path, set[str], bool]]:
+    """Each place's new calls, and whether it had none. A document included many times is compared once."""
     pending: list[tuple[Path, _Nodes, _Nodes]] = [((), before.top, after.top)]
     seen = set()
     while pending:
@@ -54,8 +53,8 @@ def _added(before: Nesting, after: Nesting) -> Iterator[tuple[Path, set[str]]]:
                 seen.add((node, was))
                 path = (*outer, (node.id, None))
                 pending.append((path, before.inside(was) if was else (), after.inside(node)))
-                if (calls := _calls(node)) and not (was and _calls(was)):
-                    yield path, calls
+                if calls := _calls(node) - _calls(was):
+                    yield path, calls, not _calls(was)
 
 
 def _node_at(nesting: Nesting, path: Path) -> Node | None:
@@ -70,7 +69,9 @@ def _node_at(nesting: Nesting, path: Path) -> Node | None:
     return node
 
 
-def _calls(node: Node) -> set[str]:
+def _calls(node: Node | None) -> set[str]:
+    if node is None:
+        return set()
     executor = cast(Executor, node.settings)
     if (child := executor.remote_child()) is not None:
         return {f"workflow {child.workflow}"}

@@ -120,6 +120,16 @@ async def test_a_document_that_renames_or_moves_a_step_that_has_run_is_refused(s
     assert site.calls == ([] if faults else ["pay"])
 
 
+async def test_a_document_that_gives_the_id_of_a_step_to_another_call_and_moves_the_step_is_refused(site):
+    pay, look = do("pay"), "{type: service_call, service: data, op: query, sql: select 1}"
+    old = await site.run(chain(a=pay, b=look))
+    for nodes in {"a": look, "b": pay}, {"a": look, "b": look, "c": pay}:
+        with pytest.raises(Invalid, match=r"the step 'a' was done"):
+            await site.client.rerun(old.id, workflow=write(site.folder, chain(**nodes), "shifted"))
+    new = await again(site, old, workflow=write(site.folder, chain(a=look, b=look), "changed"))
+    assert (new.status, site.calls) == ("completed", [])
+
+
 async def test_a_step_with_an_unknown_outcome_may_be_dropped_but_not_replaced_later(site):
     site.faults["pay"] = [Uncertain()]
     old = await site.run(chain(first=None, pay=None))
