@@ -36,7 +36,7 @@ class BlockingClient(Methods, Blocking):
     def _finish(self, work: Coroutine[Any, Any, Any]) -> Any:
         if os.getpid() != self._pid:  # The loop's thread is not in this process, so it would wait for ever.
             work.close()
-            raise Invalid("this client was made before the process forked: open or connect after the fork")
+            raise Invalid("this client was made before the process forked: fork before you open or connect")
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()

@@ -47,12 +47,20 @@ with cellmesh.open(".cellmesh") as mesh:
             mesh.acting_for("clerk").runs()
         except cellmesh.Invalid as error:
             print(error)
+        try:
+            cellmesh.open(".cellmesh").__enter__()
+        except cellmesh.StoreError as error:
+            print(error)
         sys.exit()
-    print(os.waitpid(child, 0)[1], len(mesh.cells()))
+    print(os.waitpid(child, 0)[1], len(mesh.cells()), flush=True)
+if not os.fork():
+    with cellmesh.open(".cellmesh") as mesh:
+        print(len(mesh.cells()))
 """
 
 
 def test_a_forked_child_neither_uses_nor_closes_its_parents_mesh(tmp_path):
     command = [sys.executable, "-c", FORKS]
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment(), timeout=60)
-    assert printed.endswith(b"open or connect after the fork\n0 1\n")
+    assert b"fork before you open or connect\n" in printed
+    assert printed.endswith(b"use multiprocessing's start method 'spawn'\n0 1\n1\n")

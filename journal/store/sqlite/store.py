@@ -5,6 +5,7 @@ thread and back would take about as long as the sync.
 """
 
 import asyncio
+import os
 import secrets
 import sqlite3
 import threading
@@ -54,10 +55,22 @@ SLOW_FACTOR = 10
 
 T = TypeVar("T")
 
+_open: dict[sqlite3.Connection, tuple[Path, int]] = {}
+"""The file and the process of each open store.
+
+A forked child's SQLite believes that it has the parent's locks and takes none, so the parent would delete the
+log that the child commits to.
+"""
+
 
 async def open_sqlite(path: Path) -> "SqliteStore":
     # Resolved, so that every process finds the same lock files.
     path = path.resolve()
+    if any(file == path and pid != os.getpid() for file, pid in list(_open.values())):
+        raise StoreError(
+            f"the store {path} was open when this process was forked, and SQLite would lose commits: "
+            "fork before you open it, or use multiprocessing's start method 'spawn'"
+        )
     try:
         read_only = is_read_only(path)
         connection = await asyncio.to_thread(connect_read_only if read_only else connect_writer, path)
@@ -86,6 +99,7 @@ class SqliteStore:
         self._locks = LeaseLocks(path)
         self._waiting = Waiting(self.name, _fits)
         self._connection = connection
+        _open[connection] = path, os.getpid()
         self._checkpoints = Checkpoints(path, connection)
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._in_use = threading.Lock()
@@ -163,6 +177,7 @@ class SqliteStore:
         await asyncio.to_thread(self._writer.join)
         self._locks.close()
         self._reader.close()
+        del _open[self._connection]
         self._watches.start_over()
 
     async def reap(self) -> None:
