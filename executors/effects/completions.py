@@ -97,6 +97,10 @@ class _GrowingCall(Struct):
     extra_content: dict[str, Json] | None = None
 
 
+def is_stream(response: "ClientResponse") -> bool:
+    return response.content_type == "text/event-stream"
+
+
 class Completion:
     """The answer to one request, as far as it has come."""
 
@@ -119,7 +123,7 @@ class Completion:
 
     async def read(self, response: "ClientResponse", stall_seconds: float) -> None:
         """An endpoint may answer whole although it was asked for a stream."""
-        if response.content_type != "text/event-stream":
+        if not is_stream(response):
             self._take_whole(await read(response))
             return
         try:

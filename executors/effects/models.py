@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cellmesh.dsl.values import Json
-from cellmesh.executors.effects.completions import Completion, CutOff
+from cellmesh.executors.effects.completions import Completion, CutOff, is_stream
 from cellmesh.executors.effects.config import Model
 from cellmesh.executors.effects.http import BadRequest, Http
 from cellmesh.executors.effects.model_requests import ModelRequest, OverBudget, is_over_limit
@@ -31,6 +31,8 @@ class Models:
         self._http = Http(host.secrets)
         self._refused: dict[str, frozenset[str]] = defaultdict(frozenset)
         """By model, the fields for streaming without which its endpoint has answered."""
+        self._whole: set[str] = set()
+        """The models whose last reply did not stream, although that may have been asked for."""
 
     def offers(self) -> Collection[str]:
         return self._policy.entries.keys()
@@ -78,9 +80,11 @@ class Models:
         while True:
             streams = model.stream and "stream" not in refused
             asked = {key: value for key, value in _STREAMING.items() if streams and key not in refused}
-            limit = {} if too_high else request.limit if streams else request.unwatched_limit
+            watched = streams and name not in self._whole
+            limit = {} if too_high else request.limit if watched else request.unwatched_limit
+            body = request.body | limit | {"stream": False} | asked
             try:
-                await self._post(what, model, request.body | limit | {"stream": False} | asked, completion)
+                await self._post(what, name, model, body, completion)
             except BadRequest as error:
                 if limit and is_over_limit(str(error)):
                     too_high = True  # The model's own limit is lower, and keeps the budget.
@@ -94,7 +98,7 @@ class Models:
                 self._refused[name] = refused
                 return limit
 
-    async def _post(self, what: str, model: Model, body: Json, completion: Completion) -> None:
+    async def _post(self, what: str, name: str, model: Model, body: Json, completion: Completion) -> None:
         from yarl import URL
 
         secrets = self._host.secrets
@@ -107,6 +111,7 @@ class Models:
         async with self._http.opened(
             what, "POST", url, headers=headers, body=data, seconds=model.timeout_seconds, harmless=True
         ) as response:
+            (self._whole.discard if is_stream(response) else self._whole.add)(name)
             await completion.read(response, model.stall_seconds)
 
 

@@ -312,6 +312,17 @@ async def test_a_reply_that_does_not_stream_is_always_limited_to_the_budget(ask)
     assert request.json["max_tokens"] == 50_000
 
 
+async def test_an_endpoint_that_answers_whole_when_asked_to_stream_is_limited_from_then_on(tmp_path):
+    whole = {"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}
+    async with (
+        scripted(web.json_response(whole), web.json_response(whole)) as server,
+        bench(tmp_path, models={"small": {"url": server.url}}) as cell,
+    ):
+        for _ in range(2):
+            await cell.perform(Effect(EffectKind.MODEL, "small"), REQUEST, budget=TurnBudget(tokens=50_031))
+    assert [request.json.get("max_tokens") for request in server.requests] == [None, 50_000]
+
+
 async def test_a_budget_counts_digits_in_full_and_an_image_not_by_its_bytes(ask):
     def turn(content):
         return {"messages": [{"role": "user", "content": content}], "budget": {"tokens": 4_000}}
