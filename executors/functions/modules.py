@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +13,9 @@ from typing import NamedTuple
 
 from cellmesh.executors.functions.descriptions import SkillError
 from cellmesh.executors.functions.failures import is_library, summary
+
+parsed: dict[bytes, list[tuple[int, str]]] = {}
+"""By source, what `imports` gives. To parse a file takes longer than to compile it."""
 
 
 class _Target(NamedTuple):
@@ -164,9 +166,10 @@ def _imports(file: Path) -> Sequence[tuple[int, str]]:
         return ()
 
 
-@lru_cache(1024)
 def imports(source: bytes) -> Sequence[tuple[int, str]]:
     """The modules that a file may import, each with its number of leading dots."""
+    if source in parsed:
+        return parsed[source]
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
@@ -179,4 +182,4 @@ def imports(source: bytes) -> Sequence[tuple[int, str]]:
             prefix = f"{node.module}." if node.module else ""
             found += ((node.level, prefix + alias.name) for alias in node.names)
             found.append((node.level, node.module or "__init__"))
-    return found
+    return parsed.setdefault(source, found)

@@ -16,7 +16,7 @@ from cellmesh.executors.functions.descriptions import SkillError
 from cellmesh.executors.functions.failures import is_library
 from cellmesh.executors.functions.hosting import SkillSet
 from cellmesh.executors.functions.loading import load
-from cellmesh.executors.functions.modules import import_as, located
+from cellmesh.executors.functions.modules import import_as, located, parsed
 from cellmesh.executors.functions.sources import compiled, in_worker, module_files, pinned, places
 
 MAX_SOURCE_BYTES = 64 * 2**20
@@ -32,6 +32,8 @@ class Program(Struct, frozen=True):
     """By module."""
     sources: dict[bytes, bytes]
     """By file."""
+    imports: dict[bytes, list[tuple[int, str]]] = {}
+    """By file, so that no later worker parses it."""
 
 
 class Loader:
@@ -63,7 +65,8 @@ class Loader:
             )
         files = {os.fsencode(name): os.fsencode(file) for name, file in module_files().items()}
         sources = {os.fsencode(file): source for file, source in pinned.items()}
-        _pin(program := Program(self._path, self._roots, files, sources))
+        imports = {file: parsed[source] for file, source in sources.items() if source in parsed}
+        _pin(program := Program(self._path, self._roots, files, sources, imports))
         return program
 
 
@@ -73,6 +76,7 @@ def _pin(program: Program) -> None:
 
     pinned.update({os.fsdecode(file): source for file, source in program.sources.items()})
     places.update({os.fsdecode(name): os.fsdecode(file) for name, file in program.files.items()})
+    parsed.update({program.sources[file]: each for file, each in program.imports.items()})
     usual = spawn.get_preparation_data
 
     def get_preparation_data(name: str) -> dict[str, Any]:
