@@ -116,16 +116,19 @@ async def _candidates(call: Call, request: q.ListRuns) -> AsyncIterator[list[str
     """The partitions of one index, merged, newest first. A run's id begins with the time of its start."""
     only_live = request.live or request.status in _LIVE
     store, size = call.storage.store.hot if only_live else call.storage.store, request.limit + 1
-    partitions = [
-        part for index in _indexes(call, request) for part in await _partitions(call, store, request, index)
-    ]
+    indexes = _indexes(call, request)
+    # A run that changes its status between the reads of two indexes is in neither. A second reading has it.
+    readings = 2 if request.live and len(indexes) > 1 else 1
     before = min(request.cursor or _LAST, _first_id(request.until) if request.until else _LAST)
     oldest = _first_id(request.since) if request.since else ""
     position = "" if before == _LAST else backwards(before)
-    while partitions:
-        pages = await asyncio.gather(
-            *(store.range(part, after=part + position, limit=size) for part in partitions)
-        )
+    while True:
+        pages = []
+        for _ in range(readings):
+            partitions = [part for each in indexes for part in await _partitions(call, store, request, each)]
+            pages += await asyncio.gather(
+                *(store.range(part, after=part + position, limit=size) for part in partitions)
+            )
         known = min((page.items[-1].key.rpartition("/")[2] for page in pages if page.more), default=_LAST)
         seen = sorted({item.key.rpartition("/")[2] for page in pages for item in page.items})
         names = [name for name in seen if name <= known][:size]

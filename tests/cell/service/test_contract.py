@@ -6,7 +6,8 @@ import pytest
 
 import cellmesh
 from cellmesh import Conflict, Invalid, NotFound, Overloaded, Unproven
-from cellmesh.coordinator.runs import queue_limit
+from cellmesh.cell.service.runs import listing
+from cellmesh.coordinator.runs import queue_limit, summaries
 from cellmesh.journal.certificates import Purpose
 from tests.support.api import LINK, QUICK, document, served
 from tests.support.runs import Bench, until, write
@@ -90,6 +91,29 @@ async def test_runs_are_listed_newest_first_by_each_filter(bench, mesh):
     assert await listed(correlation="c", live=True) == await listed(live=True) == [live.id]
     assert live.id in await listed(since=live.started) and live.id not in await listed(until=live.started)
     assert await listed(since=datetime.now(UTC) + timedelta(days=1)) == []
+
+
+async def test_a_run_that_changes_its_status_during_a_listing_is_still_among_the_live(mesh, monkeypatch):
+    run = (await mesh.start(LINK)).id
+
+    async def has(status):
+        return (await mesh.get(run)).status == status
+
+    await until(lambda: has("waiting"))
+    await mesh.pause(run)
+    await until(lambda: has("paused"))
+    partitions, unread = listing._partitions, [summaries.index("default", summaries.By.STATUS, "paused")]
+
+    async def resuming(call, store, request, index):
+        if index in unread:
+            unread.clear()
+            await mesh.resume(run)
+            await until(lambda: has("waiting"))
+        return await partitions(call, store, request, index)
+
+    monkeypatch.setattr(listing, "_partitions", resuming)
+    assert [each.id for each in (await mesh.runs(live=True)).runs] == [run]
+    assert not unread
 
 
 async def test_follow_gives_each_entry_once_and_then_the_run(bench, mesh):
