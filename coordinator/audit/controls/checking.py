@@ -10,7 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from cellmesh.coordinator.audit.controls import names
-from cellmesh.coordinator.audit.controls.names import EffectName, Names, NodeId, RoleName
+from cellmesh.coordinator.audit.controls.names import EffectName, Names, NodeId, OutcomeName, RoleName
 from cellmesh.dsl.expr import Expression, Timestamp
 from cellmesh.dsl.expr import tree as t
 from cellmesh.dsl.expr.errors import dash_hint
@@ -24,6 +24,7 @@ _GIVE_THE_SAME = (".distinct", ".reverse", ".slice", ".value", ".orValue", ".or"
 class About(StrEnum):
     NODE = "node"
     EFFECT = "effect"
+    OUTCOME = "outcome"
     ROLE = "role"
     INPUT = "input"
     OUTPUT = "output"
@@ -43,13 +44,13 @@ _DATA = {
     (names.Vote, "answers"): About.ANSWERS,
     (names.Action, "value"): About.VALUE,
 }
-_NAMED = {NodeId: About.NODE, EffectName: About.EFFECT, RoleName: About.ROLE}
+_NAMED = {NodeId: About.NODE, EffectName: About.EFFECT, OutcomeName: About.OUTCOME, RoleName: About.ROLE}
 _NO_TEXT = {bool: "true or false", int: "a number", Timestamp: "a timestamp"}
 
 
 @dataclass(frozen=True, order=True)
 class Mention:
-    """A name in a rule that only the runs can show to be right: a node, effect or role, or keys into data."""
+    """A name in a rule that only the runs can show to be right, such as a node's, or keys into data."""
 
     about: About
     keys: tuple[str, ...] = ()

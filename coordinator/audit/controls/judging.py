@@ -17,14 +17,16 @@ from cellmesh.dsl.code import Code
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.expr.kinds import Partial, Unknown
 from cellmesh.dsl.faults import quoted, suggestion
-from cellmesh.dsl.model import OK, Workflow
+from cellmesh.dsl.model import DEFAULT, ERROR, OK, TIMEOUT, Workflow
 from cellmesh.dsl.values import Json, decode
-from cellmesh.executors.machine import Executor
+from cellmesh.executors.machine import CANCELLED, REFUSED, Executor
 from cellmesh.journal.admin import AdminRecord
 
 MAX_REASONS = 100
 """Of one control. Runs with yet other reasons are listed under one more."""
 FALSE = "the rule is false"
+_OUTCOMES = (OK, ERROR, TIMEOUT, REFUSED, CANCELLED)
+"""Those that need no particular type of node."""
 _DECLARING = ("properties", "input", "output", "set", "variables", "topology")
 
 
@@ -192,12 +194,17 @@ class Judge:
 def _absence(mention: Mention) -> str:
     if mention.about in (About.NODE, About.EFFECT):
         return f"no document of its runs has the {mention.about} {quoted(mention.keys[0])}"
+    if mention.about is About.OUTCOME:
+        usual = ", ".join(_OUTCOMES)
+        return f"no step of its runs can have the outcome {quoted(mention.keys[0])} (the usual are {usual})"
     return f"none of its runs has {quoted('.'.join((mention.about, *mention.keys)))}"
 
 
 def _has(run: Facts, mention: Mention) -> bool | None:
     """None if the run has no keys at that place, so that a slip could miss nothing in it."""
-    if mention.about in (About.NODE, About.EFFECT):
+    if mention.about is About.OUTCOME and any(step["outcome"] in mention.keys for step in run.lists["steps"]):
+        return True
+    if mention.about in (About.NODE, About.EFFECT, About.OUTCOME):
         return any(mention in _named(workflow) for workflow in run.workflows)
     if any(_keys(workflow).issuperset(mention.keys) for workflow in run.workflows):
         return True
@@ -246,4 +253,15 @@ def _named(workflow: Workflow) -> frozenset[Mention]:
     effects = [effect for node in nodes for effect in cast(Executor, node.settings).needs()]
     ids = [node.id for node in nodes] + [effect.kind.value for effect in effects]
     offers = [Mention(About.EFFECT, (effect.offer,)) for effect in effects]
-    return frozenset([*offers, *(Mention(About.NODE, (name,)) for name in ids)])
+    outcomes = [Mention(About.OUTCOME, (name,)) for name in _outcomes(workflow)]
+    return frozenset([*offers, *outcomes, *(Mention(About.NODE, (name,)) for name in ids)])
+
+
+def _outcomes(workflow: Workflow) -> Iterator[str]:
+    yield from _OUTCOMES
+    for member in workflow.family().values():
+        for node in member.by_address.values():
+            own = node.settings.outcomes()
+            yield from (*(own.good or (DEFAULT,)), *own.bad)
+        for graph in member.graphs.values():
+            yield from (edge.case for edges in graph.outgoing.values() for edge in edges if edge.case)

@@ -13,6 +13,7 @@ from cellmesh.journal.admin import Act
 NodeId = NewType("NodeId", str)
 EffectName = NewType("EffectName", str)
 """An effect's kind and name, such as `skill:pay`."""
+OutcomeName = NewType("OutcomeName", str)
 RoleName = NewType("RoleName", str)
 StepType = NewType("StepType", str)
 DESCRIBE = "describe"
@@ -80,7 +81,7 @@ class Step(TypedDict):
     attempt: int
     type: StepType
     effect: EffectName | None
-    outcome: str | None
+    outcome: OutcomeName | None
     cell: str | None
     topology: Json
     clearance: str | None

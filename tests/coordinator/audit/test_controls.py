@@ -349,6 +349,11 @@ def test_a_backdated_run_is_of_the_period_in_which_it_provably_ended():
             "none of its runs has 'steps.output.votes.*.votr'",
         ),
         ({"require": "steps.all(s, s.node != 'pya')"}, "no document of its runs has the node 'pya'"),
+        (
+            {"require": "steps.all(s, s.outcome != 'failed')"},
+            "no step of its runs can have the outcome 'failed' "
+            "(the usual are ok, error, timeout, refused, cancelled)",
+        ),
         ({"require": "!('pay' in steps.map(s, s.effect))"}, "no document of its runs has the effect 'pay'"),
         (
             {"require": "votes.all(v, !('finanse' in v.roles))"},
@@ -402,6 +407,7 @@ def test_what_a_document_declares_is_no_slip():
     bundle = Play(declared, ORDER).bundle()
     assert judged(bundle, "!has(input.waive) && !steps.exists(s, s.node == 'pay')") == "held"
     assert judged(bundle, "steps.all(s, s.node != 'assess' || !has(s.input.to))") == "held"
+    assert judged(bundle, "!steps.exists(s, s.outcome in ['error', 'rejected', 'true'])") == "held"
     assert judged(bundle, "input.amout > 5").startswith("unjudged: no such key 'amout'")
     assert judged(bundle, "input.amount") == "unjudged: a condition needs true or false, not int"
 
