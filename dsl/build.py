@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from msgspec import UNSET, structs
@@ -230,7 +230,8 @@ class Builder:
         )
         flow = Flow(graph, layout, places, place, self.findings)
         flow.check({name: scopes[name].uses[0].sets for name in written})
-        self.warnings += islice(flow.skippable_handlers(), MAX_FAULTS - len(self.warnings))
+        doubts = chain(flow.skippable_handlers(), flow.blocked_merges())
+        self.warnings += islice(doubts, MAX_FAULTS - len(self.warnings))
         reads = tuple(sorted(scopes[None].uses[0].nodes))
         graph = replace(graph, reads=reads, racers=flow.racers())
         self.graphs[graph.address] = graph
@@ -281,6 +282,8 @@ class Builder:
         if case is not None and len(case) > MAX_CASE and self.context.format > 1:
             message = f"the case has {len(case):,} characters, past the limit of {MAX_CASE}"
             self.context.refuse((*place, "case"), message, "compare so long a value with 'if' or 'when'")
+        if case is not None and "${{" in case and self.findings.strict:
+            self.context.refuse((*place, "case"), "a case is fixed, and takes no expression", "use 'when'")
         if when is UNSET:
             return Edge(keys.source, keys.target, case)
         condition = convert(
@@ -366,7 +369,7 @@ class Builder:
         settings = convert_struct(kind, data, place, scope, others)
         if settings is BAD:
             return BAD
-        faults = list(settings.faults())
+        faults = [*settings.faults(), *(settings.slips() if self.findings.strict else ())]
         for key, message in faults:
             scope.refuse((*place, key) if key in data else place, message, at_key=True)
         return BAD if faults else settings

@@ -275,7 +275,12 @@ def _calling(function: Callable[[Json], Any]) -> _Converter:
 
 
 def _schema(shape: Shape, value: Json, place: Place, context: Context) -> Any:
-    return _calling(partial(Schema, format=context.format))(shape, value, place, context)
+    schema = _calling(partial(Schema, format=context.format))(shape, value, place, context)
+    if schema is not BAD and context.findings.strict:
+        for inner, hint in schema.slips():
+            message = f"{quoted(str(inner[-1]))} is not a keyword of JSON Schema, so it would check nothing"
+            context.refuse(place + inner, message, hint, at_key=True)
+    return schema
 
 
 _CONVERTERS: dict[Kind, _Converter] = {

@@ -66,6 +66,9 @@ class TooManyFaults(Exception):
 
 
 class Findings(list[Finding]):
+    strict = False
+    """Set for a workflow that is being written. One that is pinned has runs, and must always load."""
+
     def add(self, place: Place, message: str, hint: str = "", *, at_key: bool = False) -> None:
         if len(self) >= MAX_FAULTS:
             raise TooManyFaults

@@ -40,6 +40,7 @@ class Flow:
         self.branches: dict[Edge, _Way] = {}
         self.deciders: list[str] = []
         """The source of each branch, by bit."""
+        self.bad_branches = 0
         self.ways: dict[str, _Way] = {}
 
     def check(self, sets: Mapping[str, Mapping[str, Place]]) -> None:
@@ -84,6 +85,21 @@ class Flow:
                     yield Finding((*self.place, "nodes", name), message, hint, at_key=True)
                     break
 
+    def blocked_merges(self) -> Iterator[Finding]:
+        """Joins of all edges, of which one comes from a handler and another is blocked whenever it runs."""
+        for name, merge in self.merges.items():
+            if self.findings or merge.count is not None:
+                continue
+            taken, ruled_out = 0, dict.fromkeys(self.layout.parents[name], -1)
+            for edge, way in zip(self.graph.incoming[name], self._arrivals(name), strict=True):
+                taken |= way.taken
+                ruled_out[edge.source] &= way.ruled_out
+            if clash := self.bad_branches & taken & reduce(or_, ruled_out.values()):
+                decider = quoted(self.deciders[clash.bit_length() - 1])
+                message = f"{quoted(name)} is skipped after a bad outcome of {decider}, even if it is handled"
+                hint = "merge a node and its handler in a join with 'strategy: any'"
+                yield Finding((*self.place, "nodes", name), message, hint, at_key=True)
+
     def _is_bad(self, edge: Edge) -> bool:
         return edge.case in (ERROR, TIMEOUT, *self.graph.nodes[edge.source].settings.outcomes().bad)
 
@@ -121,6 +137,8 @@ class Flow:
         self.deciders += [name] * len(bits)
         every = reduce(or_, bits.values())
         bad = reduce(or_, (bits.get(case, 0) for case in (*outcomes.bad, ERROR, TIMEOUT)))
+        if outcomes.good is not None:  # The value of a `switch` may be the text 'error'.
+            self.bad_branches |= bad
         for edge in edges:
             bit = bits[edge.case]
             # An edge with no case goes with every good outcome.

@@ -104,6 +104,7 @@ class _Assembly:
         self.fetched: dict[tuple[bool, str], Any] = {}
 
     def workflow(self, types: NodeTypes, source: bytes | None = None, format: Format = FORMAT) -> Workflow:
+        self.findings.strict = source is None
         builder = Builder(types, self.findings, self._fetch, format)
         with suppress(TooManyFaults):
             metadata, graph = builder.document(self.parsed.data)

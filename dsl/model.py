@@ -118,6 +118,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         """(key, message) for each rule that spans several settings and is broken."""
         return iter(())
 
+    def slips(self) -> Iterator[tuple[str, str]]:
+        """As `faults`, for what can run but is never meant. A pinned document may have these."""
+        return iter(())
+
     def outcomes(self) -> Outcomes:
         return Outcomes()
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from difflib import get_close_matches
 from fractions import Fraction
 from functools import cache, lru_cache
 from itertools import islice
@@ -14,7 +15,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from cellmesh.dsl.faults import Place, place_text, quoted, suggestion
+from cellmesh.dsl.faults import MAX_QUOTED, Place, place_text, quoted, suggestion
 from cellmesh.dsl.formats import Format
 from cellmesh.dsl.misfits import Misfit, misfits
 from cellmesh.dsl.string_formats import FORMATS, is_possible
@@ -37,6 +38,14 @@ _MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", "defini
 _IN_PLACE = {"not", "if", "then", "else", "allOf", "anyOf", "oneOf", "dependentSchemas"}
 _OF_SHAPE = {"type", "required", "dependentRequired", "additionalProperties", "minItems", "maxItems"}
 """They judge a map or a list without looking at its values."""
+_ACTING = {*Draft202012Validator.VALIDATORS, "then", "else", "minContains", "maxContains", "default"}
+_KNOWN = _ACTING | _ONE | _MAPS | {"$anchor", "$comment", "$dynamicAnchor", "$vocabulary"}
+_KNOWN |= {"title", "description", "examples", "example", "deprecated", "readOnly", "writeOnly"}
+_KNOWN |= {"contentEncoding", "contentMediaType", "discriminator", "nullable", "xml", "externalDocs"}
+"""With those that OpenAPI adds."""
+_SHORT = {"min": "minimum", "max": "maximum", "regex": "pattern"}
+_TYPES = ("string", "number", "integer", "boolean", "object", "array")
+_LIKENESS = 0.8
 _UNSUPPORTED = {
     "$dynamicRef": "use $ref",
     "$recursiveRef": "use $ref",
@@ -90,6 +99,12 @@ class Checker:
         found = dict.fromkeys(each for error in self._errors(value, ()) or () for each in misfits(error))
         return tuple(found)[:MAX_FAULTS]
 
+    def slips(self) -> Iterator[tuple[Place, str]]:
+        for place, part in _walk(self.root, (), 0):
+            for key in part if isinstance(part, dict) else ():
+                if key not in _KNOWN and not key.startswith("x-") and (hint := _meant(key, part)):
+                    yield (*place, key), hint
+
     def _errors(self, value: Json, unknown: Collection[Place]) -> list[ValidationError] | None:
         """None if the value costs too much to check."""
         token = _budget.set(_Budget(BASE_STEPS + STEPS_PER_VALUE * self.size_of(value)))
@@ -115,6 +130,19 @@ class Checker:
             if sizes[id(part)] > MAX_EXPANSION:
                 raise ValueError(f"more than {MAX_EXPANSION:,} subschemas apply to one value")
         return sizes[id(part)]
+
+
+def _meant(key: str, schema: dict[str, Json]) -> str:
+    """Empty for a keyword that may be an annotation, which the draft allows."""
+    acting = {name.lower(): name for name in sorted(_ACTING)}
+    close = get_close_matches(key[:MAX_QUOTED].lower(), acting, n=1, cutoff=_LIKENESS)
+    if name := acting[close[0]] if close else _SHORT.get(key):
+        return f"did you mean {name!r}? An annotation of your own may begin with x-"
+    value = schema[key]
+    describes = value in _TYPES or (isinstance(value, dict) and not _ACTING.isdisjoint(value))
+    if describes and schema.get("type", "object") == "object":
+        return "a field goes under 'properties'. An annotation of your own may begin with x-"
+    return ""
 
 
 def _is_certain(error: ValidationError, unknown: Collection[Place]) -> bool:

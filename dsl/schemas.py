@@ -42,6 +42,10 @@ class Schema:
         """Its faults as a form shows them."""
         return self._checker.misfits(value)
 
+    def slips(self) -> Iterator[tuple[Place, str]]:
+        """Each unknown keyword that was surely meant to check something, and a hint."""
+        return self._checker.slips()
+
     def with_defaults(self, value: Json) -> Json:
         """A copy of `value` with the `default` of every missing property. ValueError if that is too large."""
         filled = plain(value)

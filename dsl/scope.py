@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from cellmesh.dsl.convert import BAD, Context
@@ -29,6 +29,11 @@ ENDING_KEYS = ("status", "error", "cause")
 MAX_WHOLE_READS = 2_000_000
 """Over a document: the nodes upstream of each expression that reads `nodes` whole or by a computed key."""
 
+_READ = r"(?P<read>(?P<name>input|nodes|vars|errors|item|state)(?:\.\w++|\[\d++\])++)"
+_BARE_READ = re.compile(_READ)
+_FOREIGN_READ = re.compile(rf"(?:\$\{{|(?<!\$)\{{\{{) ?{_READ} ?\}}\}}?")
+"""As a shell or Argo would have it."""
+_FILE_NAME = re.compile(r"\w+\.(?:csv|tsv|jsonl?|txt|xml|ya?ml|parquet|pdf|zip)(?:\.gz)?")
 _HYPHENATED = re.compile(r"\b(nodes|errors|handles)\.(\??)(\w++(?:-\w++)++)")
 
 
@@ -83,8 +88,19 @@ class Scope(Context):
 
     def _warn(self, built: Expression | Template, place: Place) -> None:
         """No fault, since runs may follow the document already, and never reach the call."""
-        found = (Finding(place, f"this will fail: {why}") for tree in built.trees for why in doomed(tree))
+        found: Iterator[Finding] = (
+            Finding(place, f"this will fail: {why}") for tree in built.trees for why in doomed(tree)
+        )
+        if isinstance(built, Template) and self.findings.strict:
+            found = chain(found, self._unevaluated(built.source, place))
         self.builder.warnings += islice(found, MAX_FAULTS - len(self.builder.warnings))
+
+    def _unevaluated(self, source: Json, place: Place) -> Iterator[Finding]:
+        for inner, text in _texts(source, place, "."):
+            match = _BARE_READ.fullmatch(text) or _FOREIGN_READ.search(text)
+            if match and match["name"] in self.names and not _FILE_NAME.fullmatch(text):
+                message = f"{quoted(match[0])} is plain text, and reads no data"
+                yield Finding(inner, message, f"write ${{{{ {match['read']} }}}}")
 
     def formula(self, kind: type[Expression | Template], source: Json, place: Place) -> Any:
         try:
@@ -103,7 +119,7 @@ class Scope(Context):
             problems = list(self._hyphens(source)) or problems
         elif isinstance(source, dict | list):
             # Only now is each text built alone, to point at the one that is at fault.
-            for inner, text in _texts(source, place):
+            for inner, text in _texts(source, place, "${{"):
                 self.formula(Template, text, inner)
         if len(self.findings) == before:
             for message, hint in dict.fromkeys(problems):
@@ -211,9 +227,9 @@ class Scope(Context):
                 yield f"{root}.{optional}{name} reads as a subtraction", fix
 
 
-def _texts(value: Json, place: Place) -> Iterator[tuple[Place, str]]:
-    if isinstance(value, str) and "${{" in value:
+def _texts(value: Json, place: Place, holding: str) -> Iterator[tuple[Place, str]]:
+    if isinstance(value, str) and holding in value:
         yield place, value
     elif isinstance(value, dict | list):
         for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts(item, (*place, step))
+            yield from _texts(item, (*place, step), holding)

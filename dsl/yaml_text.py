@@ -25,6 +25,8 @@ _NUMBER = re.compile(
     r"|(?P<float>[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?)"
     r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)"
 )
+_COLON = re.compile(r"\s*+:")
+_CUT_TEMPLATE = re.compile(r"[ \t]++#[^\s#$]*+\$\{\{")
 _STARTS = (events.MappingStartEvent, events.SequenceStartEvent)
 _ENDS = (events.MappingEndEvent, events.SequenceEndEvent)
 _QUOTE = "put it in quotes if it is text"
@@ -33,7 +35,7 @@ _QUOTE = "put it in quotes if it is text"
 def parse(text: str, origin: str) -> tuple[Json, list[Fault]]:
     """The data, and the faults that did not stop it from being read."""
     try:
-        return _Reader(yaml.parse(text, yaml.CBaseLoader), origin).read()
+        return _Reader(yaml.parse(text, yaml.CBaseLoader), text, origin).read()
     except (yaml.YAMLError, UnicodeEncodeError) as error:
         raise DocumentError([_syntax_fault(error, text, origin)]) from None
 
@@ -77,8 +79,9 @@ class _Anchored:
 
 
 class _Reader:
-    def __init__(self, stream: Iterator[Any], origin: str) -> None:
+    def __init__(self, stream: Iterator[Any], text: str, origin: str) -> None:
         self.stream = stream
+        self.text = text
         self.origin = origin
         self.faults: list[Fault] = []
         self.anchors: dict[str, _Anchored] = {}
@@ -110,14 +113,14 @@ class _Reader:
         elif depth >= MAX_DEPTH:
             raise self.stop(event, f"nested more than {MAX_DEPTH} deep")
         elif kind is events.MappingStartEvent:
-            value = self.mapping(depth + 1)
+            value = self.mapping(depth + 1, event.flow_style)
         else:
             value = [self.value(child, depth + 1) for child in _until_end(self.stream)]
         if event.anchor:
             self.anchors[event.anchor] = _Anchored(value, self.size - before)
         return value
 
-    def mapping(self, depth: int) -> dict[str, Json]:
+    def mapping(self, depth: int, in_braces: bool) -> dict[str, Json]:
         result: dict[str, Json] = {}
         lines: dict[str, int] = {}
         for event in _until_end(self.stream):
@@ -126,6 +129,9 @@ class _Reader:
                 self.fault(event, f"the key {quoted(key)} is repeated", f"it is also on line {lines[key]}")
             lines[key] = event.start_mark.line + 1
             value = self.value(next(self.stream), depth)
+            if in_braces and value is None and not _COLON.match(self.text, event.end_mark.index):
+                hint = "a comma ends a value inside { }, so put text that has one in quotes"
+                self.fault(event, f"{quoted(key)} is read as a key with no value", hint)
             if key != "<<" or event.style:
                 result[key] = value
                 continue
@@ -147,6 +153,9 @@ class _Reader:
 
     def scalar(self, event: Any) -> Json:
         text = event.value
+        if _CUT_TEMPLATE.match(self.text, event.end_mark.index):
+            hint = "put the whole value in quotes, or a space after the # of a comment"
+            self.fault(event, "YAML takes the #${{ after this value as the start of a comment", hint)
         if text in _WORDS:
             return _WORDS[text]
         match = _NUMBER.fullmatch(text)

@@ -46,6 +46,10 @@ class Contract(Executor, frozen=True, kw_only=True):
             if count > 1:
                 yield "clauses", f"{count} clauses are named {name!r}"
 
+    def slips(self) -> Iterator[tuple[str, str]]:
+        if self.value is not None and self.value.constant:
+            yield "value", "`value` reads no data, so every run gets the same verdict: put ${{ }} around it"
+
     def outcomes(self) -> Outcomes:
         return Outcomes(bad=(BREACHED,))
 

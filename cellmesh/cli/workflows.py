@@ -43,6 +43,10 @@ async def read(place: Place, where: Path | str, tenant: str = DEFAULT_TENANT) ->
         )
 
 
+def warnings(workflow: Workflow) -> list[Fault]:
+    return [warning for member in workflow.family().values() for warning in member.warnings]
+
+
 def needs(place: Place, where: Path | str, workflow: Workflow, *, published: bool = False) -> Needs:
     """Raises `DocumentError` for a placement that no cell could ever fit."""
     found = Needs(workflow, levels(place), published=published or isinstance(where, str))

@@ -49,7 +49,7 @@ async def validate(
             faults += error.faults
             output.note(*map(str, error.faults))
         else:
-            found += [warning for member in workflow.family().values() for warning in member.warnings]
+            found += workflows.warnings(workflow)
             warnings += found
             for warning in found:
                 output.note(f"warning: {warning}")

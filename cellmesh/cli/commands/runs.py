@@ -59,7 +59,7 @@ async def publish(
         workflow = workflow or await read_document(mesh, file)
         definition = await mesh.publish(workflow)
     with suppress(DocumentError):  # The file, which gives a warning its line, may have changed since.
-        for warning in await roles.warnings(target, file, workflow):
+        for warning in (*workflows.warnings(workflow), *await roles.warnings(target, file, workflow)):
             output.note(f"warning: {warning}")
     if as_json:
         output.emit(definition)

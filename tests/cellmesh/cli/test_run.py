@@ -174,3 +174,9 @@ def test_validate_finds_what_is_published(cli):
     assert not cli.json("validate", "outer.yaml", status=2)["valid"]
     cli("publish", "flow.yaml")
     assert cli.json("validate", "outer.yaml")["valid"]
+
+
+@pytest.mark.parametrize("command", ["run", "publish"])
+def test_a_documents_warnings_are_not_for_validate_alone(tmp_path, command):
+    flow = write(tmp_path, "nodes: {a: {type: parallel, set: {order: input.order}}}")
+    assert "'input.order' is plain text" in Cli(tmp_path)(command, flow).stderr
