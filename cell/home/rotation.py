@@ -145,9 +145,8 @@ async def require_unused(storage: Storage, withdrawn: Iterable[Certificate]) -> 
             async for piece in storage.pieces(run):
                 for body in (entries.decode(data) for data, _ in piece.entries):
                     for address in (body.key, *(body.objects if body.proof else ())):
-                        with suppress(
-                            KeyError, Malformed
-                        ):  # An earlier piece had it, or it is no certificate.
+                        # An earlier piece may have had it, or it may be no certificate.
+                        with suppress(KeyError, Malformed):
                             parse(data := piece.objects[address])
                             found.add(data)
             return all(map(trust.check, found)) and any(map(is_lost, found))

@@ -38,10 +38,8 @@ class Renewal:
         own = home.cell_files(cell.identity.name)
         ledger = [home.file(Purpose.LEDGER, LEDGER, suffix) for suffix in (".cert", ".key")]
         secrets = [Path(each.file).expanduser() for each in cell.config.secrets.values() if each.file]
-        joined, deliver = (
-            [home.records_folder / records.JOINED],
-            partial(records.deliver, home.records_folder),
-        )
+        joined = [home.records_folder / records.JOINED]
+        deliver = partial(records.deliver, home.records_folder)
         async with asyncio.TaskGroup() as group:
             group.create_task(follow("the cell's certificate", own, self._read_own, self._take_own))
             group.create_task(follow("the ledger's key", ledger, self._read_ledger, self._take_ledger))

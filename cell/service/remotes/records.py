@@ -1,7 +1,6 @@
 """A tenant's remotes, as the store keeps them."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -16,11 +15,7 @@ from cellmesh.coordinator.runs.keys import REMOTES
 from cellmesh.coordinator.runs.remote_links import Refusal
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.subgraph import DEFAULT_REMOTE
-from cellmesh.journal import admin
-from cellmesh.journal.admin import Act
-from cellmesh.journal.certificates import Untrusted
-from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.store.contract import Modified, scan
+from cellmesh.journal.store.contract import Modified
 
 _MARK = "mark one with `cellmesh admin remotes save NAME --default`"
 
@@ -75,25 +70,8 @@ def capped(storage: Storage, kept: Kept, level: str) -> Kept:
 
 async def marked(storage: Storage, tenant: str) -> tuple[str | None, Modified]:
     """The default's name, or an empty one if the mark was taken away. None if no mark counts."""
-    item = await storage.store.get(key := mark_key(tenant))
-    unchanged = Modified(key, item.modified if item else 0)
-    if item is not None and not await changes.has_any(storage, key):
-        name = await _saved_as_default(storage, tenant)
-        return name if name.encode() == item.value else None, unchanged
-    found = await grants.counted(storage, item, str)
+    found, unchanged = await grants.read(storage, mark_key(tenant), str)
     return None if found is None else found.value, unchanged
-
-
-async def _saved_as_default(storage: Storage, tenant: str) -> str:
-    """For a mark from before marks had records of their own: what those of the remotes say."""
-    saves = []
-    async for entry in scan(storage.store, keys.CHANGES + REMOTES + keys.tag(tenant)):
-        with suppress(Malformed, Untrusted):
-            if item := await storage.store.get(entry.value.decode(errors="replace")):
-                record = admin.checked(storage.trust, storage.keyring.decrypt(item.key, item.value))
-                if record.tenant == tenant and record.act is Act.SAVE_REMOTE and record.detail.get("default"):
-                    saves.append((record.order, record.subject))
-    return max(saves, default=(0, ""))[1]
 
 
 async def listed(storage: Storage, tenant: str) -> list[Remote]:

@@ -27,8 +27,6 @@ class Record(NamedTuple):
     cipher: Cipher
     params: bytes
     """Their hash."""
-    plain_key: bytes
-    """Where a cell that did not yet encrypt results has kept it, if the step began there."""
 
     def holding(self, result: Json) -> bytes:
         return msgpack.encode((self.run, self.cipher.encrypt(self.key.hex(), self.params + encode(result))))
@@ -39,9 +37,8 @@ async def once(
 ) -> Json:
     """`execute` gives the result, or does nothing and gives the bytes that are under the key already."""
     key, params = _hash([context.effect_key, statement.sql]), _hash(statement.params)
-    plain_key = _hash([context.effect_key, statement.sql, statement.params])
     cipher = await host.cipher(context.run)
-    while isinstance(found := await execute(Record(key, context.run, cipher, params, plain_key)), bytes):
+    while isinstance(found := await execute(Record(key, context.run, cipher, params)), bytes):
         run, encrypted = msgpack.decode(found, type=tuple[str, bytes])  # A rerun may inherit an effect key.
         try:
             kept = (await host.cipher(run)).decrypt(key.hex(), encrypted)

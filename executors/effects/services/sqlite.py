@@ -51,7 +51,6 @@ class Sqlite:
             "patience": PATIENCE_SECONDS * 2**tries,
             "max_pages": MAX_BUILT_IN_PAGES,
             "key": record and record.key,
-            "plain_key": record and record.plain_key,
             "max_kept": MAX_KEPT_BYTES,
             "max_rows": database.max_rows,
             "max_bytes": MAX_BYTES,

@@ -92,7 +92,6 @@ def _transact(
     max_rows: int,
     max_bytes: int,
     key: bytes | None,
-    plain_key: bytes,
     max_kept: int,
 ) -> None:
     """With a `key`, the word to commit is the bytes to keep under it, which a repeat is given instead."""
@@ -106,11 +105,6 @@ def _transact(
             if (kept := _recall(connection, key)) is not None:
                 connection.rollback()  # Sending may block.
                 _send({"kept": kept})
-                return
-            if (plain := _recall(connection, plain_key)) is not None:
-                connection.rollback()
-                if _ask(marshal.loads(plain), 0):
-                    _send({})
                 return
             _allow(connection, max_pages + _kept_bytes(connection) // PAGE_BYTES)
         connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, max_bytes)

@@ -16,7 +16,6 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime import recovery
 from cellmesh.cell.service import adoption
 from cellmesh.cell.service.local_client import LocalClient
-from cellmesh.cell.service.remotes import management
 from cellmesh.cell.service.remotes import records as remotes
 from cellmesh.cell.service.schedules import management as schedules
 from cellmesh.cell.service.schedules.scheduler import Scheduler
@@ -164,18 +163,6 @@ async def test_only_an_admin_marks_the_default_remote(tmp_path, value):
         with pytest.raises(cellmesh.Conflict, match="not as an admin left it"):
             await mesh.remote_workflows("default")
         assert (await mesh.save_remote("y", default=True)).remote.default
-
-
-async def test_a_mark_with_no_record_counts_as_far_as_the_records_of_the_remotes_bear_it_out(
-    tmp_path, monkeypatch
-):
-    monkeypatch.setattr(management, "_mark", lambda *_: asyncio.sleep(0))
-    async with process(tmp_path) as mesh:
-        for name in "xy":
-            await mesh.save_remote(name, **FAR, default=True)
-        for mark, defaults in [(b"x", []), (b"y", ["y"])]:
-            await mesh.store.commit([Put(remotes.mark_key("default"), mark)])
-            assert [each.name for each in await mesh.remotes() if each.default] == defaults
 
 
 async def test_no_write_passes_for_a_restore(tmp_path):

@@ -1,8 +1,6 @@
 """A statement on the built-in database takes effect once, however often its step runs."""
 
 import asyncio
-import hashlib
-import marshal
 import sqlite3
 from contextlib import closing
 from functools import partial
@@ -57,14 +55,6 @@ async def test_a_rerun_gets_the_first_result_unless_it_has_other_parameters(sql,
         first, other = await add(1, "old"), await add(2, "old")
         assert [await add(1, "new"), await add(2, "new")] == [first, other]
     assert outside(tmp_path, "select n from t") == [(1,), (2,)]
-
-
-async def test_a_repeat_gives_a_result_that_was_kept_unencrypted(sql, tmp_path):
-    key = hashlib.sha256(f'["step","{ADD}",null]'.encode()).digest()[:16]
-    result = marshal.dumps({"columns": ["n"], "rows": [(7,)], "changed": 1}, 4)
-    outside(tmp_path, f"insert into {RESULTS} values (9999, x'{key.hex()}', 0, x'{result.hex()}')")
-    assert await sql(ADD) == {"rows": [{"n": 7}], "changed": 1}
-    assert outside(tmp_path, "select count(*) from t") == [(0,)]
 
 
 CUSTOMER = """
