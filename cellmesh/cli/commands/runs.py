@@ -90,7 +90,10 @@ async def start(
             if person is None:
                 refuse_two_person(workflow)
         async with target.client(create=True) as mesh:
-            run = await mesh.start(where, given, key=key, label=label, correlation=correlation, **initiator)
+            what = await read_document(mesh, where) if isinstance(where, Path) else where
+            for warning in () if isinstance(what, str) else workflows.warnings(what):
+                output.note(f"warning: {warning}")
+            run = await mesh.start(what, given, key=key, label=label, correlation=correlation, **initiator)
     if as_json:
         output.emit(reports.summary(run))
     else:

@@ -176,7 +176,7 @@ def test_validate_finds_what_is_published(cli):
     assert cli.json("validate", "outer.yaml")["valid"]
 
 
-@pytest.mark.parametrize("command", ["run", "publish"])
+@pytest.mark.parametrize("command", ["run", "start", "publish"])
 def test_a_documents_warnings_are_not_for_validate_alone(tmp_path, command):
     flow = write(tmp_path, "nodes: {a: {type: parallel, set: {order: input.order}}}")
     assert "'input.order' is plain text" in Cli(tmp_path)(command, flow).stderr
