@@ -5,6 +5,7 @@ So any cell can answer any request. The SDK's server is for ASGI, and a cell nee
 
 import base64
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import IntEnum
 from importlib.metadata import version
 
@@ -48,6 +49,10 @@ class _Message(Struct):
     params: dict[str, Json] | None = None
 
 
+class _Addressed(Struct):
+    id: int | str
+
+
 class _Params(Struct):
     name: str = ""
     arguments: dict[str, Json] | None = None
@@ -71,6 +76,9 @@ async def answer(body: bytes, headers: Mapping[str, str], tools: WorkflowTools) 
             raise _Refusal(_Code.VERSION, "this version of the protocol is not served", data=known)
         result = await _result(message.method, params, tools, stated == STATELESS_VERSION)
     except _Refusal as refusal:
+        if refusal.code is _Code.PARSE:  # If only a number was refused, its client waits for this id.
+            with suppress(ValueError, RecursionError):
+                id = msgspec.json.decode(body, type=_Addressed).id
         in_band = stated in HANDSHAKE_VERSIONS and id is not None
         status = 200 if in_band else 404 if refusal.code is _Code.METHOD else 400
         return status, {"jsonrpc": "2.0", "id": id, "error": refusal.error}

@@ -9,7 +9,7 @@ import msgspec
 
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import ClientError, Invalid, MissingScope, Unauthenticated
-from cellmesh.cell.client.operations import A, Request, parse
+from cellmesh.cell.client.operations import PERSON_HEADER, A, Request, parse
 from cellmesh.cell.client.views import Caller, Run, Scope
 from cellmesh.cell.service.calls import require
 from cellmesh.cell.service.definitions import Definitions
@@ -114,9 +114,17 @@ class WorkflowTools:
         if not await self._is_tool(name):
             raise UnknownTool(name)
         given = {"workflow": name, "input": arguments, "key": meta.get(EFFECT_KEY)}
-        if isinstance(trace := meta.get("traceparent"), str) and q.TRACEPARENT.match(trace):
+        if isinstance(trace := meta.get("traceparent"), str) and q.TRACEPARENT.fullmatch(trace):
             given["traceparent"] = trace
-        return await self.perform(parse(q.Start, given))
+        try:
+            return await self.perform(parse(q.Start, given))
+        except Invalid as error:
+            if error.field != "anonymous":
+                raise
+            raise Invalid(
+                f"{name} has a `two_person` approval, on which whoever starts it cannot vote: the client "
+                f"must name that person in the header {PERSON_HEADER}. No argument can do so"
+            ) from None
 
     async def _named(self, arguments: dict[str, Json]) -> Run:
         """The caller's other runs are not for a model to read or cancel."""

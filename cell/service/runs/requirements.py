@@ -1,6 +1,7 @@
 """What a document itself asks of a start, which can be checked with no mesh at hand."""
 
 from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.client.operations import PERSON_HEADER
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import Workflow
 from cellmesh.dsl.values import Json
@@ -32,7 +33,8 @@ def refuse_two_person(workflow: Workflow) -> None:
     if two_person_approvals(workflow):
         raise Invalid(
             f"{workflow.name} has a `two_person` approval, on which whoever starts it cannot vote: name the "
-            "person (`initiator` in Python), or set `anonymous` if no person is behind it",
+            f"person (`initiator` in Python, the header {PERSON_HEADER} over HTTP), or set `anonymous` if no "
+            "person is behind it",
             "anonymous",
         )
 

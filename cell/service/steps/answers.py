@@ -181,7 +181,10 @@ def _intent(projected: ProjectedRun, step: WaitRequest) -> bytes | None:
 def ballot_of(projected: ProjectedRun, step: WaitRequest) -> Ballot:
     run = projected.run.id
     if (intent := _intent(projected, step)) is None:
-        raise Conflict(f"no cell has taken the run {run} as far as {path_text(step.path)!r} yet: resume it")
+        raise Conflict(
+            f"no cell has taken the run {run} as far as {path_text(step.path)!r} yet: send this again later. "
+            "If no cell is running, resume the run first"
+        )
     return Ballot(run, step.path, step.attempt, intent.hex(), asked(step).shown.hex())
 
 

@@ -124,6 +124,30 @@ async def test_a_request_needs_a_token_its_scopes_and_a_sound_body(site):
     assert ((await site.local().runs()).runs, (await site.http.get("/mcp")).status) == ([], 405)
 
 
+async def test_a_refused_number_is_answered_under_the_id_of_its_call(site):
+    params = '{"name": "slow", "arguments": {"amount": 12345678901234567.89}}'
+    body = f'{{"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": {params}}}'
+    response = await site.http.post("/mcp", data=body, headers=await site.bearer("desk"))
+    answer = await response.json()
+    assert (response.status, answer["id"]) == (200, 7)
+    assert "more digits" in answer["error"]["message"]
+
+
+async def test_a_malformed_traceparent_is_ignored(site):
+    async with connected(site, "desk") as client:
+        meta = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01\n"}
+        assert not (await ended(client, "divide", {"n": 5}, meta=meta)).is_error
+
+
+async def test_a_two_person_tool_asks_for_the_header_and_not_for_an_argument(site):
+    ask = {"type": "human_approval", "approvers": ["ann", "bob"], "two_person": True}
+    await site.local().publish(document("pay", metadata={"mcp": True}, ask=ask))
+    async with connected(site, "desk") as client:
+        result = await client.call_tool("pay", {})
+    text = result.content[0].text
+    assert result.is_error and "Cellmesh-Person" in text and "anonymous" not in text
+
+
 @pytest.mark.parametrize(
     "metadata", [{"name": "two words"}, {"name": "cellmesh_wait"}, {"inputs": {"type": "array"}}]
 )

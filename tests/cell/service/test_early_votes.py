@@ -55,7 +55,7 @@ async def test_it_waits_for_the_journal_and_loads_the_run_once_more(site, behind
 async def test_it_is_refused_at_the_limit_after_one_load(site, behind, monkeypatch):
     run, ada, loads = behind
     monkeypatch.setattr(answers, "CATCH_UP_SECONDS", 0.2)
-    with pytest.raises(Conflict, match="as far as 'second' yet"):
+    with pytest.raises(Conflict, match="as far as 'second' yet: send this again later"):
         await site.client.approve(run, ada, node="second")
     assert len(loads) == 1
 

@@ -17,7 +17,7 @@ async def test_a_name_that_the_mesh_does_not_know_is_refused(tmp_path):
 
 async def test_a_start_or_rerun_must_say_who_is_behind_it(tmp_path):
     async with opened(tmp_path, []) as bench:
-        with pytest.raises(cellmesh.Invalid, match="name the person"):
+        with pytest.raises(cellmesh.Invalid, match=r"name the person.*Cellmesh-Person"):
             await bench.start(TWO)
         await bench.client.cancel(run := await bench.start(TWO, anonymous=True))
         await bench.finish(run)
