@@ -310,6 +310,14 @@ class Home:
         write_file(public_file, public_to_text(key_at(self.file(purpose, name, ".key")).public), replace=True)
         return public_file
 
+    def is_key_elsewhere(self, purpose: Purpose, name: str) -> bool:
+        """Whether the name's certificate is for a key made elsewhere. A key that it replaced may be here."""
+        file = self.file(purpose, name, ".cert")
+        if (key := read_file(file.with_suffix(".key"), Key.from_text)) is None:
+            return file.exists()
+        retired = read_file(file.with_suffix(RETIRED), certificates_in_text) or ()
+        return any(parse(data).public == key.public for data in retired)
+
     def enroll(
         self,
         purpose: Purpose,
@@ -353,7 +361,8 @@ class Home:
             )
         if act is not None:
             self.record(act, name, records.facts(parse(data)), root_key)
-        self.write_certificate(self.file(purpose, name, ".cert"), data, stays_here=stays_here)
+        _retire(file := self.file(purpose, name, ".cert"), public)
+        self.write_certificate(file, data, stays_here=stays_here)
         return data
 
     def cell_files(self, name: str) -> list[Path]:
@@ -455,6 +464,21 @@ def _standing(trust: Trust, data: bytes) -> Certificate | None:
         if (certificate := trust.check(data)).not_after >= _now():
             return certificate
     return None
+
+
+def _retire(file: Path, public: bytes) -> None:
+    """Before a certificate of the key `public` replaces the file, keep those of the name's other keys."""
+    earlier = read_file(retired := file.with_suffix(RETIRED), certificates_in_text) or []
+    found = list(earlier)
+    with suppress(HomeError, Malformed):  # Enrolling again mends a damaged file.
+        parse(current := _first_certificate(file))
+        found.append(current)
+    if (others := [data for data in dict.fromkeys(found) if parse(data).public != public]) == earlier:
+        return
+    if others:
+        write_file(retired, "".join(to_text(Form.CERTIFICATE, data) for data in others), replace=True)
+    else:
+        retired.unlink(missing_ok=True)
 
 
 def _first_certificate(file: Path) -> bytes:

@@ -143,7 +143,8 @@ class KeyFollower:
                     Levels.checked(trust, item.value)
                     if own.generation == stored.generation:
                         return stored
-                    if await unready(store, trust, own):
+                    # Copied ones were in use before a restore, and the old keys may be a thief's.
+                    if signed not in (self._copied or ()) and await unready(store, trust, own):
                         if self._handed_over != (signed, item.modified):
                             with suppress(ReadOnly, Unavailable):
                                 await self._hand_over(own, signed)

@@ -9,6 +9,7 @@ from pathlib import Path
 from cellmesh.cell.home.folder import DAY, RETIRED, Home
 from cellmesh.cell.home.key_files import HomeError, certificates_in_text, key_at, read_file, write_file
 from cellmesh.cell.worker import members
+from cellmesh.coordinator.ledger.sequencer import SEQUENCERS
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import entries, revocations
@@ -51,9 +52,6 @@ def rotate(home: Home, purpose: Purpose, name: str, public: bytes | None = None)
         )
     if public == old.public:
         raise HomeError(f"that is the key which {name!r} already has: make a new one")
-    retired = home.file(purpose, name, RETIRED)
-    texts = (to_text(Form.CERTIFICATE, data) for data in dict.fromkeys(_held(retired) + held))
-    write_file(retired, "".join(texts), replace=True)
     if public is None:
         key = Key.generate()
         write_file(key_file, key.to_text(), replace=True, mode=0o600)
@@ -152,9 +150,20 @@ async def require_unused(storage: Storage, withdrawn: Iterable[Certificate]) -> 
             return all(map(trust.check, found)) and any(map(is_lost, found))
         return False
 
-    live = await members.live(storage.store, trust)
-    if cells := sorted({member.name for member, _ in live if is_lost(member.certificate)}):
+    async def signs_checkpoints(lease: int) -> bool:
+        listing = await storage.store.get(f"{SEQUENCERS}{lease}")
+        with suppress(Malformed, Untrusted):  # Its root is revoked already, or not known here.
+            return listing is not None and is_lost(listing.value)
+        return False
+
+    live = [member for member, _ in await members.live(storage.store, trust)]
+    if cells := sorted({member.name for member in live if is_lost(member.certificate)}):
         cause = f"these cells still sign with it: {', '.join(cells)}. Give them their new files"
+    elif cells := sorted({member.name for member in live if await signs_checkpoints(member.lease)}):
+        cause = (
+            f"these cells still sign checkpoints with it: {', '.join(cells)}. "
+            "Give them the files of `cellmesh enroll --ledger`"
+        )
     else:
         stored = (summaries.decode(item.value) async for item in scan(storage.store.hot, keys.RUNS))
         if not (runs := [run.id async for run in stored if not run.status.final and await relies(run.id)]):

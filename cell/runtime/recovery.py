@@ -113,9 +113,18 @@ async def _recover_admin_records(storage: Storage, generation: int) -> None:
     from cellmesh.cell.runtime.admin_recovery import AdminRecovery
 
     await (admin := AdminRecovery(storage)).load()
+    await _rewrap(storage)
     await admin.finish(generation)
     for name, cause in admin.refused.items():
         log.warning("cannot use %s: %s", name, cause)
+
+
+async def _rewrap(storage: Storage) -> None:
+    """The backup may be from before a rotation, and a revoked key's holder has the keys that it replaced."""
+    if storage.keyring.levels.generation:
+        from cellmesh.coordinator.lifecycle.rewrapping import rewrap
+
+        await rewrap(storage)
 
 
 async def _recover(
@@ -143,6 +152,7 @@ async def _recover(
         await history.caught_up(store.cold)
         archives = await ArchiveRecovery(storage, unchanged).run(admin.seals, admin.take_vouched)
         dropped = await _drop_empty_messages(storage)
+        await _rewrap(storage)
     except Unavailable:
         raise
     except StoreError as error:

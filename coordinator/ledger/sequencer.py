@@ -69,7 +69,7 @@ async def keep_sequencing(storage: Storage, session: CellSession, identity: Iden
     """The job of every serving cell that has a ledger key."""
     waiting = partial(first_waiting, storage)
     with suppress(LeaseEnded):  # The cell is about to learn of it, and join again.
-        listing = Put(f"{SEQUENCERS}{session.lease}", b"", session.lease)
+        listing = Put(f"{SEQUENCERS}{session.lease}", identity.certificate_bytes, session.lease)
         await retrying(lambda: storage.store.commit([listing]))
 
     async def portion() -> bool:

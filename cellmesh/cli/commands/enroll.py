@@ -117,7 +117,7 @@ def _request(home: Home, purpose: Purpose, name: str, as_json: bool) -> None:
 
 def _public_key(home: Home, purpose: Purpose, name: str, file: Path | None) -> bytes | None:
     if file is None:
-        if home.file(purpose, name, ".cert").exists() and not home.file(purpose, name, ".key").exists():
+        if home.is_key_elsewhere(purpose, name):
             raise HomeError(f"the key of {name!r} is kept elsewhere: give its .pub file with --public")
         return None
     if (public := read_file(file, public_from_text)) is None:

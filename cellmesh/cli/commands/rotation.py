@@ -84,7 +84,7 @@ async def rotate(
             raise Invalid(f"there is no file {public}: give the .pub file of the new key")
         rotation.rotate(home, purpose, name, key)
         files = [home.file(purpose, name, ".cert")]
-        advice = "The old key still counts until its certificate expires, or you revoke it."
+        advice = "Unless it is revoked, the old key counts until its certificate expires."
     output.answer(
         as_json,
         {"rotated": name, "purpose": purpose, "files": list(map(str, files))},
@@ -164,7 +164,7 @@ async def revoke(
     place: Place,
     purpose: Whose,
     name: Name = None,
-    retired: Annotated[bool, typer.Option("--retired", help="Only keys that `rotate` has replaced.")] = False,
+    retired: Annotated[bool, typer.Option("--retired", help="Only keys that have been replaced.")] = False,
     stolen: Annotated[
         bool, typer.Option("--stolen", help="Revoke a retired key or root although runs or cells rely on it.")
     ] = False,
@@ -192,8 +192,7 @@ async def revoke(
     files = []
     async with existing_store(home, place.settings()), place.storage() as storage:
         await storage.marks.require_recovered()  # Else it would replace the seals that recovery needs.
-        is_routine = (retired or purpose is Purpose.ROOT) and not stolen and since is None
-        if is_routine and purpose is not Purpose.LEDGER:
+        if (retired or purpose is Purpose.ROOT) and not stolen and since is None:
             await rotation.require_unused(storage, withdrawn)
         tree = Tree(storage, await sequencer.checkpoint(storage, ledger_identity(home)))
         size = tree.latest.size

@@ -10,12 +10,14 @@ import pytest
 import cellmesh
 from cellmesh.cell.config import configure
 from cellmesh.cell.home import handovers, level_keys, level_rotation, rotation
-from cellmesh.cell.home.connect import connected
+from cellmesh.cell.home.connect import connected, ledger_identity
 from cellmesh.cell.home.doctor import Health, Part, examine
 from cellmesh.cell.home.folder import Home, HomeError
 from cellmesh.cell.home.level_rotation import destroy_retired, rotate
 from cellmesh.cell.runtime.recovery import recover, release
 from cellmesh.cell.service.local_client import LocalClient
+from cellmesh.cell.worker import members
+from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.lifecycle import archive, revocations
 from cellmesh.coordinator.lifecycle.archive import Archiver
 from cellmesh.coordinator.lifecycle.retention import sweep
@@ -24,7 +26,9 @@ from cellmesh.coordinator.lifecycle.rewrapping import rewrap
 from cellmesh.coordinator.runs import clock, keys
 from cellmesh.journal.certificates import Purpose
 from cellmesh.journal.encryption import MAGIC, Envelope, Keyring, Locked
+from cellmesh.journal.keys import public_from_text
 from cellmesh.journal.levels import MAX_KEYS, Grant, LevelKey, handed_over, keys_of
+from cellmesh.journal.store.addresses import StoreOptions, open_store
 from cellmesh.journal.store.contract import Put, StoreError, scan
 from tests.support.cli import Cli
 from tests.support.runs import Bench, until
@@ -256,6 +260,69 @@ async def test_a_restore_from_before_a_revoke_keeps_the_archive_readable_and_the
         assert (await vault.client.get(run)).output == ["said", "heard"]
     async with site.storage(stolen) as storage:
         assert storage.keyring.held == []
+
+
+@pytest.mark.parametrize("first", ["edge", "root"])
+async def test_recovery_wraps_a_snapshot_from_before_a_revoke_anew(site, first):
+    stolen = site.enrol("stolen", "secret")
+    async with site.cell("vault") as vault:
+        run = await site.begin(vault)
+        site.copy_store(site.root.store_address, backup := site.folder / "backup.db")
+    await site.revoke("stolen")
+    site.copy_store(backup, site.root.store_address)
+    async with site.storage(getattr(site, first)) as storage:
+        await recover(storage, print)
+    async with site.cell("vault") as vault, site.storage() as storage:
+        assert await site.opened_by(stolen.grants()) == set()
+        await release(storage, [run])
+        await site.end(vault, run)
+
+
+async def test_the_cells_in_a_snapshot_do_not_keep_its_old_keys_in_use(site):
+    async with site.cell("edge"), site.storage() as storage:
+        [member] = [item async for item in scan(storage.store, members.MEMBERS)]
+    await site.archive()
+    site.copy_store(site.root.store_address, backup := site.folder / "backup.db")
+    await site.revoke("vault")
+    site.copy_store(backup, site.root.store_address)
+    store = await open_store(site.root.store_address, StoreOptions())
+    await store.commit([Put(member.key, member.value)])  # As on etcd, whose snapshots have the leases.
+    await store.close()
+    async with site.storage(site.edge) as storage:
+        assert storage.keyring.levels.generation == 1
+
+
+def test_a_key_that_was_replaced_is_revoked_with_its_name_and_not_enrolled_again(site):
+    cli = Cli(site.folder, CELLMESH_HOME=site.root.path)
+    file = Home(site.folder / "machine").make_key(Purpose.CELL, "edge")
+    old = site.edge.cell_identity("edge").certificate.public
+    for _ in range(2):
+        cli("enroll", "--cell", "edge", "--public", file)
+    assert "kept elsewhere" in cli("enroll", "--cell", "edge", status=2).stderr
+    retired, every = (
+        [each.public for each in rotation.revocable(site.root, Purpose.CELL, "edge", retired_only=only)]
+        for only in (True, False)
+    )
+    assert (retired, every) == ([old], [old, public_from_text(file.read_bytes())])
+
+
+@pytest.mark.parametrize("whose", [("ledger", "--retired"), ("root",)])
+async def test_a_routine_revoke_waits_for_the_cells_that_sign_checkpoints(site, whose):
+    cli = Cli(site.folder, CELLMESH_HOME=site.root.path)
+    site.root.enroll(Purpose.LEDGER, "ledger")
+    old = ledger_identity(site.root)
+    rotation.rotate(site.root, Purpose.LEDGER, "ledger"), rotation.rotate_root(site.root)
+    site.hand_out("edge")
+    async with site.cell("edge"), site.storage() as storage:
+        [(member, _)] = await members.live(storage.store, storage.trust)
+        session = FakeSession(site.edge.cell_identity("edge"), member.lease)
+        serving = asyncio.create_task(sequencer.keep_sequencing(storage, session, old))
+        await until(lambda: sequencer.is_served(storage))
+        refused = await asyncio.to_thread(cli, "revoke", *whose, status=2)
+        serving.cancel()
+        await asyncio.wait([serving])
+    assert "still sign checkpoints with it: edge" in refused.stderr
+    await asyncio.to_thread(cli, "revoke", *whose)
 
 
 async def test_a_levels_key_from_before_two_revokes_is_completed_from_the_store(site):
