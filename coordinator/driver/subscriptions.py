@@ -103,8 +103,9 @@ class Subscriptions:
             self._context.appender.also([Delete(self._key(*found))])
 
     def look(self) -> None:
+        """A new run first looks once it is durable. Until then it has no fence, and no claim would hold."""
         self._again = True
-        if self._open and not self._looking:
+        if self._open and not self._looking and self._context.appender.fence:
             self._looking = True
             self._context.agenda.spawn(self._look())
 

@@ -1,6 +1,7 @@
 """A wait that ends between claiming a message and taking it."""
 
 import asyncio
+from datetime import UTC, datetime
 
 import pytest
 
@@ -126,3 +127,18 @@ async def test_a_release_that_is_repeated_leaves_the_claim_of_the_next_run(site,
     ended.set()
     await until(parked)
     assert await keys_under(store, "claim/") == [theirs[0].key]
+
+
+async def test_new_runs_whose_time_is_already_up_do_not_share_a_message(site, monkeypatch):
+    mesh, commit = site.local(), site.storage.store.commit
+
+    async def slow_to_append(writes, conditions=()):
+        if has(writes, Put, "journal/"):
+            await asyncio.sleep(0.1)
+        return await commit(writes, conditions)
+
+    monkeypatch.setattr(site.storage.store, "commit", slow_to_append)
+    await asyncio.sleep(0.002)  # The message is then earlier than the deadline, by whole milliseconds.
+    overdue = document(take={"type": "inbox", "agent": "desk", "timeout": datetime.now(UTC).isoformat()})
+    started = await asyncio.gather(*(mesh.start(overdue) for _ in range(3)))
+    assert [(await mesh.wait(run.id)).output for run in started].count({"take": "paid"}) == 1
