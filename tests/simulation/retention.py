@@ -145,10 +145,10 @@ class Retention(Scenario):
         return None
 
     async def _check_nothing_is_left(self):
-        """But a kept run lists its reruns, a cold one leaves a note, and bulk jobs have their own window."""
+        """But a kept run lists its reruns and takers, a cold one leaves a note, and bulk jobs stay longer."""
         stored = [item.key async for item in scan(self.mesh.storage.store, "")]
         names = [
-            name
+            name.rpartition("/")[0] if name.startswith("taker/") else name
             for name in (*stored, *self.mesh.files)
             if not name.startswith(("rerun/", history.REMOVED, keys.JOBS))
         ]
