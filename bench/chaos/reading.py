@@ -68,7 +68,8 @@ def read(folder: Path) -> Evidence:
 def _read_journal(journal: Journal, signed: dict[bytes, int], evidence: Evidence) -> None:
     """An entry's own time is by a clock that is off, so the judge gets the true time of its signing."""
     hashes = evidence.journals[journal.run] = [digest(data) for data, _ in journal.entries]
-    traces = evidence.traces
+    traces, start = evidence.traces, entries.decode(journal.entries[0][0])
+    scope = (start.detail or {}).get("key_scope", journal.run)
     for (data, _), entry in zip(journal.entries, hashes, strict=True):
         body = entries.decode(data)
         if (time := signed.get(entry)) is None:
@@ -78,7 +79,7 @@ def _read_journal(journal: Journal, signed: dict[bytes, int], evidence: Evidence
         traces[Trace.AHEAD] += body.time > time + 1000
         if body.cell is None:
             continue
-        attempts = evidence.attempts.setdefault(f"{journal.run}-{keys.tag(body.path)}", {})
+        attempts = evidence.attempts.setdefault(keys.effect_key(scope, body.path), {})
         if body.kind is Kind.EXECUTING:
             attempts[body.attempt] = Attempt(body.path[-1][0], body.cell, time)
         elif body.kind is Kind.COMPLETED and body.attempt in attempts:
