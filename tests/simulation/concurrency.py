@@ -7,19 +7,17 @@ from tests.simulation.scenario import Scenario
 
 
 class UnderWay:
-    """The runs of each queue, from their first step to their seal."""
+    """The runs of each queue, from their first step on a cell to their seal."""
 
     def __init__(self, mesh):
         self._journals, self._runs = mesh.referee.journals, defaultdict(set)
 
     def after(self, body, queue):
         """A run that is cancelled while it waits takes no slot, not even for its `finally`."""
-        runs = self._runs[queue]
+        runs, is_placed = self._runs[queue], body.kind is Kind.EXECUTING and body.cell
         if body.kind is Kind.SEAL:
             runs.discard(body.run)
-        elif body.kind is Kind.EXECUTING and all(
-            each.kind != Kind.CANCEL for each in self._journals[body.run]
-        ):
+        elif is_placed and all(each.kind != Kind.CANCEL for each in self._journals[body.run]):
             runs.add(body.run)
         return sorted(runs)
 
