@@ -230,7 +230,7 @@ class Home:
         found = {trust.root.public: len(trust.levels) - 1}
         for file, current in self.standing(trust).items():
             rank = trust.levels.index(parse(current).clearance)
-            for data in (*(read_file(file.with_suffix(RETIRED), certificates_in_text) or ()), current):
+            for data in (*_retired(file), current):
                 if holder := _standing(trust, data):
                     found[holder.public] = min(rank, trust.levels.index(holder.clearance))
         return found
@@ -315,8 +315,7 @@ class Home:
         file = self.file(purpose, name, ".cert")
         if (key := read_file(file.with_suffix(".key"), Key.from_text)) is None:
             return file.exists()
-        retired = read_file(file.with_suffix(RETIRED), certificates_in_text) or ()
-        return any(parse(data).public == key.public for data in retired)
+        return any(parse(data).public == key.public for data in _retired(file))
 
     def enroll(
         self,
@@ -466,9 +465,13 @@ def _standing(trust: Trust, data: bytes) -> Certificate | None:
     return None
 
 
+def _retired(file: Path) -> list[bytes]:
+    return read_file(file.with_suffix(RETIRED), certificates_in_text) or []
+
+
 def _retire(file: Path, public: bytes) -> None:
     """Before a certificate of the key `public` replaces the file, keep those of the name's other keys."""
-    earlier = read_file(retired := file.with_suffix(RETIRED), certificates_in_text) or []
+    earlier, retired = _retired(file), file.with_suffix(RETIRED)
     found = list(earlier)
     with suppress(HomeError, Malformed):  # Enrolling again mends a damaged file.
         parse(current := _first_certificate(file))

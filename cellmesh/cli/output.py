@@ -45,6 +45,11 @@ def say(*lines: str) -> None:
     print(*map(printable, lines), sep="\n", file=_reserved[0] if _reserved else sys.stdout, flush=True)
 
 
+def warn(*warnings: object) -> None:
+    for warning in warnings:
+        note(f"warning: {warning}")
+
+
 def note(*lines: str) -> None:
     """Progress, advice and errors, on standard error."""
     print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)

@@ -73,7 +73,7 @@ class LocalChild(RequestFrame):
             child.detail,
             self.stopping,
             self.since,
-            hashed([state.origin.key_scope or state.run, self.path, self.launch])[:KEY_SCOPE_SIZE],
+            hashed([state.key_scope, self.path, self.launch])[:KEY_SCOPE_SIZE],
         )
 
     def take(self, state: State, record: Record) -> None:

@@ -96,7 +96,7 @@ class RemoteChild(LocalChild):
         return remote_child_text(self.child.detail, self.remote, self.remote_run)
 
     def _identified(self, state: State, detail: ChildDetail) -> ChildDetail:
-        key = hashlib.sha256(encode([state.origin.key_scope or state.run, self.path])).hexdigest()
+        key = hashlib.sha256(encode([state.key_scope, self.path])).hexdigest()
         for _ in range(1, self.launch):  # Each relaunch's follows from the one that it replaces.
             key = hashlib.sha256(encode(["after", key])).hexdigest()
         return replace(detail, key=key)

@@ -153,6 +153,10 @@ class Run:
         return self._state.origin
 
     @property
+    def key_scope(self) -> str:
+        return self._state.key_scope
+
+    @property
     def input(self) -> Json:
         return self._state.input
 

@@ -198,6 +198,11 @@ class State(Stored, kw_only=True):
         return computed_limit(self.origin.format)
 
     @property
+    def key_scope(self) -> str:
+        """What its effect keys, and those of its children, are made from."""
+        return self.origin.key_scope or self.run
+
+    @property
     def plan(self) -> Plan:
         return self.plans[self.migrations]
 

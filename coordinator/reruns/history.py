@@ -131,7 +131,6 @@ class _Survey:
             raise Damaged(f"the journal of {run} has been removed")
         replay = Replay(run, self._storage.plans.of(Origin.of(start), start), start)
         self.began_under[run] = replay.run.origin.format
-        scope = replay.run.origin.key_scope or run
         replay.run.watch_intents(partial(self._note_intent, prefix))
         async for record in records:
             # A request may follow from the last record with no entry of its own, as after a pause.
@@ -149,7 +148,7 @@ class _Survey:
             final = replay.run.workflow.final is not None and record.path[:1] == ((FINALLY, None),)
             if record.path and not final and not self._aside(prefix, record):
                 await self._note((*prefix, *record.path), record, request, replay.run.plan)
-                self._note_attempt(scope, (*prefix, *record.path), record, request)
+                self._note_attempt(replay.run.key_scope, (*prefix, *record.path), record, request)
                 self._note_timers((*prefix, *record.path), record, request)
         return replay
 

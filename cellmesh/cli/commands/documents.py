@@ -51,8 +51,7 @@ async def validate(
         else:
             found += workflows.warnings(workflow)
             warnings += found
-            for warning in found:
-                output.note(f"warning: {warning}")
+            output.warn(*found)
             if not as_json:
                 output.say(
                     f"{file}: valid ({workflow.name}, {output.count(len(workflow.by_address), 'node')})"

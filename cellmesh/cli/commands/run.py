@@ -50,8 +50,8 @@ async def run(
     settings, where = equipment.settings(place), workflows.source(file)
     workflow = await workflows.read(place, where)
     needs = workflows.needs(place, where, workflow)
-    for warning in workflows.warnings(workflow) if isinstance(where, Path) else ():
-        output.note(f"warning: {warning}")
+    if isinstance(where, Path):
+        output.warn(*workflows.warnings(workflow))
     given = checked_input(workflow, json_value(input, "--input"))
     with stated(person) as initiator:
         if person is None and mock is None:

@@ -59,8 +59,7 @@ async def publish(
         workflow = workflow or await read_document(mesh, file)
         definition = await mesh.publish(workflow)
     with suppress(DocumentError):  # The file, which gives a warning its line, may have changed since.
-        for warning in (*workflows.warnings(workflow), *await roles.warnings(target, file, workflow)):
-            output.note(f"warning: {warning}")
+        output.warn(*workflows.warnings(workflow), *await roles.warnings(target, file, workflow))
     if as_json:
         output.emit(definition)
     else:
@@ -82,6 +81,7 @@ async def start(
 ) -> None:
     """Start a run for the mesh's cells to take, and print its id."""
     where, given = workflows.source(file), json_value(input, "--input")
+    workflow = None
     with stated(person) as initiator:
         if not target.exists:
             workflow = await workflows.read(target, where)
@@ -90,10 +90,12 @@ async def start(
             if person is None:
                 refuse_two_person(workflow)
         async with target.client(create=True) as mesh:
-            what = await read_document(mesh, where) if isinstance(where, Path) else where
-            for warning in () if isinstance(what, str) else workflows.warnings(what):
-                output.note(f"warning: {warning}")
-            run = await mesh.start(what, given, key=key, label=label, correlation=correlation, **initiator)
+            if isinstance(where, Path):
+                workflow = workflow or await read_document(mesh, where)
+                output.warn(*workflows.warnings(workflow))
+            run = await mesh.start(
+                workflow or where, given, key=key, label=label, correlation=correlation, **initiator
+            )
     if as_json:
         output.emit(reports.summary(run))
     else:

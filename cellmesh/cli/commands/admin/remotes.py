@@ -66,7 +66,7 @@ async def save(
             form_url=form_url,
         )
     if saved.warning is not None:
-        output.note(f"warning: {saved.warning}")
+        output.warn(saved.warning)
     if as_json:
         output.emit(saved)
     else:
