@@ -136,6 +136,9 @@ class Store(Protocol):
     async def ranges(self, prefixes: Sequence[str], *, limit: int = 1) -> list[Page]:
         """The first page under each prefix, in few round trips. No page is older than the one before it."""
 
+    async def snapshot(self, prefixes: Sequence[str], *, after: str, limit: int) -> list[Page]:
+        """A page under each of a few prefixes, going on from that prefix and `after`, all of one revision."""
+
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
         """Apply all of the writes or none. Gives the revision, or None if a condition does not hold.
 

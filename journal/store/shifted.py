@@ -38,6 +38,9 @@ class ShiftedStore:
     async def ranges(self, prefixes: Sequence[str], *, limit: int = 1) -> list[Page]:
         return list(map(self._page, await self._store.ranges(prefixes, limit=limit)))
 
+    async def snapshot(self, prefixes: Sequence[str], *, after: str, limit: int) -> list[Page]:
+        return list(map(self._page, await self._store.snapshot(prefixes, after=after, limit=limit)))
+
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
         sent = asyncio.ensure_future(self._store.commit(writes, list(map(self._condition, conditions))))
         outcome: asyncio.Future[int | None] = sent.get_loop().create_future()

@@ -191,6 +191,10 @@ class Connection:
     async def ranges(self, prefixes, *, limit=1):
         return await self._ask(lambda: [self._database.page(each, None, limit, False) for each in prefixes])
 
+    async def snapshot(self, prefixes, *, after, limit):
+        page = self._database.page
+        return await self._ask(lambda: [page(each, each + after, limit, False) for each in prefixes])
+
     def commit(self, writes, conditions=()):
         self._require_open()
         outcome = self._waiting.add(writes, conditions)

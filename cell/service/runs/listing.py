@@ -21,6 +21,7 @@ from cellmesh.coordinator.runs.summaries import By, Summary, backwards
 from cellmesh.dsl.model import case_text
 from cellmesh.executors.human_approval import initiators
 from cellmesh.journal.encoding import Malformed
+from cellmesh.journal.store import contract
 from cellmesh.journal.store.contract import Store, StoreError
 
 MAX_EXAMINED = 2_000
@@ -114,21 +115,12 @@ async def ancestors(call: Call, run: Summary) -> AsyncIterator[Summary]:
 
 async def _candidates(call: Call, request: q.ListRuns) -> AsyncIterator[list[str]]:
     """The partitions of one index, merged, newest first. A run's id begins with the time of its start."""
-    only_live = request.live or request.status in _LIVE
-    store, size = call.storage.store.hot if only_live else call.storage.store, request.limit + 1
-    indexes = _indexes(call, request)
-    # A run that changes its status between the reads of two indexes is in neither. A second reading has it.
-    readings = 2 if request.live and len(indexes) > 1 else 1
+    size = request.limit + 1
     before = min(request.cursor or _LAST, _first_id(request.until) if request.until else _LAST)
     oldest = _first_id(request.since) if request.since else ""
     position = "" if before == _LAST else backwards(before)
     while True:
-        pages = []
-        for _ in range(readings):
-            partitions = [part for each in indexes for part in await _partitions(call, store, request, each)]
-            pages += await asyncio.gather(
-                *(store.range(part, after=part + position, limit=size) for part in partitions)
-            )
+        pages = await _pages(call, request, position, size)
         known = min((page.items[-1].key.rpartition("/")[2] for page in pages if page.more), default=_LAST)
         seen = sorted({item.key.rpartition("/")[2] for page in pages for item in page.items})
         names = [name for name in seen if name <= known][:size]
@@ -138,8 +130,21 @@ async def _candidates(call: Call, request: q.ListRuns) -> AsyncIterator[list[str
         position, size = names[-1], min(4 * size, q.MAX_PAGE)
 
 
-def _indexes(call: Call, request: q.ListRuns) -> list[str]:
-    """Of the filter that is likely to leave the fewest runs."""
+async def _pages(call: Call, request: q.ListRuns, after: str, limit: int) -> list[contract.Page]:
+    only_live = request.live or request.status in _LIVE
+    store = call.storage.store.hot if only_live else call.storage.store
+    if (indexes := _indexes(call, request)) is not None:
+        parts = [each + part for each in indexes for part in await _partitions(call, store, request, each)]
+        return await asyncio.gather(*(store.range(part, after=part + after, limit=limit) for part in parts))
+    # A run moves between these, so they are read at one revision. Its partition and tenant never change.
+    indexes = [summaries.index(call.tenant, By.STATUS, status) for status in _LIVE]
+    parts = await _partitions(call, store, request, summaries.index(call.tenant, By.TENANT, call.tenant))
+    reads = (store.snapshot([each + part for each in indexes], after=after, limit=limit) for part in parts)
+    return [page for pages in await asyncio.gather(*reads) for page in pages]
+
+
+def _indexes(call: Call, request: q.ListRuns) -> list[str] | None:
+    """Of the filter that is likely to leave the fewest runs. None if that is `live`."""
     tenant = call.tenant
     if call.personal and call.person is not None:
         return [summaries.index(tenant, By.INITIATOR, call.person.name)]
@@ -155,7 +160,7 @@ def _indexes(call: Call, request: q.ListRuns) -> list[str]:
     if request.status is not None and not (request.status == Status.COMPLETED and request.workflow):
         return [summaries.index(tenant, By.STATUS, request.status)]
     if request.live:
-        return [summaries.index(tenant, By.STATUS, status) for status in _LIVE]
+        return None
     if request.workflow is not None:
         return [summaries.index(tenant, By.WORKFLOW, request.workflow)]
     return [summaries.index(tenant, By.TENANT, tenant)]
@@ -184,13 +189,15 @@ async def _partitions(call: Call, store: Store, request: q.ListRuns, index: str)
         or (call.person is not None and call.person.name == request.initiator)
     ):
         return await _all_partitions(store, index)
-    return [index + summaries.partition(None), index + summaries.partition(call.caller.name)]
+    return [summaries.partition(None), summaries.partition(call.caller.name)]
 
 
 async def _all_partitions(store: Store, index: str) -> list[str]:
     found: list[str] = []
-    while items := (await store.range(index, after=found[-1] + _LAST if found else None, limit=1)).items:
-        found.append(items[0].key.rpartition("/")[0] + "/")
+    after = None
+    while items := (await store.range(index, after=after, limit=1)).items:
+        found.append(items[0].key.split("/")[-2] + "/")
+        after = index + found[-1] + _LAST
     return found
 
 

@@ -147,6 +147,10 @@ class TieredStore:
         await limited(complete, partial, READS_AT_ONCE)
         return pages
 
+    async def snapshot(self, prefixes: Sequence[str], *, after: str, limit: int) -> list[Page]:
+        """Of the hot store alone, and so for the keys of live runs."""
+        return await self.hot.snapshot(prefixes, after=after, limit=limit)
+
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
         names = _movable((*writes, *conditions))
         if (first := next(names, None)) is None:

@@ -102,24 +102,16 @@ class EtcdStore:
     async def range(
         self, prefix: str, *, after: str | None = None, limit: int = 1000, reverse: bool = False
     ) -> Page:
-        """etcd counts every key of a range, whatever the limit.
-
-        So a page that was read before is first sought up to the key that followed it then.
-        """
         if reverse:
             return await self._page(prefix, after, limit, reverse, revision=0)
-        limit = max(limit, 1)
-        place = prefix, after, limit
-        horizon = self._horizons.pop(place, None)
-        page = await self._page(prefix, after, limit + 1, False, revision=0, last=horizon)
-        if horizon is not None and len(page.items) <= limit and not page.more:
-            page = await self._page(prefix, after, limit + 1, False, revision=0)
-        if len(page.items) <= limit:
-            return page
-        self._horizons[place] = page.items[limit].key
-        if len(self._horizons) > MAX_HORIZONS:
-            del self._horizons[next(iter(self._horizons))]
-        return Page(page.items[:limit], page.revision, more=True)
+        return await self._forwards(prefix, after, limit, revision=0)
+
+    async def snapshot(self, prefixes: Sequence[str], *, after: str, limit: int) -> list[Page]:
+        while True:
+            with suppress(Compacted):
+                revision = (await self._reads.read(self._namespace.probe())).header.revision
+                pages = (self._forwards(each, each + after, limit, revision) for each in prefixes)
+                return [Page(page.items, revision, page.more) for page in await asyncio.gather(*pages)]
 
     async def ranges(self, prefixes: Sequence[str], *, limit: int = 1) -> list[Page]:
         pages: list[Page] = []
@@ -186,6 +178,24 @@ class EtcdStore:
             await asyncio.wait(self._tasks)
             await self._cluster.close()
             await asyncio.gather(*self._reads.calls, return_exceptions=True)
+
+    async def _forwards(self, prefix: str, after: str | None, limit: int, revision: int) -> Page:
+        """etcd counts every key of a range, whatever the limit.
+
+        So a page that was read before is first sought up to the key that followed it then.
+        """
+        limit = max(limit, 1)
+        place = prefix, after, limit
+        horizon = self._horizons.pop(place, None)
+        page = await self._page(prefix, after, limit + 1, False, revision, last=horizon)
+        if horizon is not None and len(page.items) <= limit and not page.more:
+            page = await self._page(prefix, after, limit + 1, False, revision)
+        if len(page.items) <= limit:
+            return page
+        self._horizons[place] = page.items[limit].key
+        if len(self._horizons) > MAX_HORIZONS:
+            del self._horizons[next(iter(self._horizons))]
+        return Page(page.items[:limit], page.revision, more=True)
 
     async def _page(
         self,

@@ -18,6 +18,7 @@ from cellmesh.journal.store.sqlite.database import (
 PAGE_BYTES = 2 * 1024 * 1024
 ITEMS = "SELECT key, value, created, modified FROM items"
 _UNDER = f"{ITEMS} WHERE {under('?')} ORDER BY key"
+_PAST = "key > ? AND key < ? || x'ff'"
 
 
 def _written_at(path: Path) -> int:
@@ -74,15 +75,16 @@ class Reader:
         elif reverse:
             where, values = "key >= ? AND key < min(?, ? || x'ff')", [prefix, after, prefix]
         else:
-            where, values = "key > ? AND key < ? || x'ff'", [after, prefix]
+            where, values = _PAST, [after, prefix]
         query = f"{ITEMS} WHERE {where} ORDER BY key {'DESC' if reverse else 'ASC'}"
         with self.snapshot():
             return self._page(query, values, limit, self.revision())
 
-    def pages(self, prefixes: Sequence[str], limit: int) -> list[Page]:
+    def pages(self, prefixes: Sequence[str], limit: int, after: str | None = None) -> list[Page]:
+        query = _UNDER if after is None else f"{ITEMS} WHERE {_PAST} ORDER BY key"
         with self.snapshot():
             revision = self.revision()
-            return [self._page(_UNDER, [prefix, prefix], limit, revision) for prefix in prefixes]
+            return [self._page(query, [each + (after or ""), each], limit, revision) for each in prefixes]
 
     def _page(self, query: str, values: list[str], limit: int, revision: int) -> Page:
         items: list[Item] = []

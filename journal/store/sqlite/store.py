@@ -133,6 +133,10 @@ class SqliteStore:
             pages += self._reader.pages(prefixes[first : first + RANGES_AT_ONCE], limit)
         return pages
 
+    async def snapshot(self, prefixes: Sequence[str], *, after: str, limit: int) -> list[Page]:
+        await asyncio.sleep(0)  # As between the pages of a scan.
+        return self._reader.pages(prefixes, limit, after)
+
     def commit(self, writes: Sequence[Write], conditions: Sequence[Condition] = ()) -> Awaitable[int | None]:
         self._require_writable()
         outcome = self._waiting.add(writes, conditions)

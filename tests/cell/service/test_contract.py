@@ -6,9 +6,9 @@ import pytest
 
 import cellmesh
 from cellmesh import Conflict, Invalid, NotFound, Overloaded, Unproven
-from cellmesh.cell.service.runs import listing
 from cellmesh.coordinator.runs import queue_limit, summaries
 from cellmesh.journal.certificates import Purpose
+from cellmesh.journal.store.sqlite.store import SqliteStore
 from tests.support.api import LINK, QUICK, document, served
 from tests.support.runs import Bench, until, write
 
@@ -94,26 +94,30 @@ async def test_runs_are_listed_newest_first_by_each_filter(bench, mesh):
 
 
 async def test_a_run_that_changes_its_status_during_a_listing_is_still_among_the_live(mesh, monkeypatch):
-    run = (await mesh.start(LINK)).id
+    run, moves = (await mesh.start(LINK)).id, []
+    paused, waiting = (summaries.index("default", summaries.By.STATUS, s) for s in ("paused", "waiting"))
 
     async def has(status):
         return (await mesh.get(run)).status == status
 
+    def dodging(read):
+        async def dodged(store, prefixes, **more):
+            """Before each read, the run leaves the index that is to be read."""
+            if waiting in str(prefixes) and await has("waiting"):
+                moves.append(await mesh.pause(run))
+                await until(lambda: has("paused"))
+            elif paused in str(prefixes) and await has("paused"):
+                moves.append(await mesh.resume(run))
+                await until(lambda: has("waiting"))
+            return await read(store, prefixes, **more)
+
+        return dodged
+
     await until(lambda: has("waiting"))
-    await mesh.pause(run)
-    await until(lambda: has("paused"))
-    partitions, unread = listing._partitions, [summaries.index("default", summaries.By.STATUS, "paused")]
-
-    async def resuming(call, store, request, index):
-        if index in unread:
-            unread.clear()
-            await mesh.resume(run)
-            await until(lambda: has("waiting"))
-        return await partitions(call, store, request, index)
-
-    monkeypatch.setattr(listing, "_partitions", resuming)
+    for name in ("range", "snapshot"):
+        monkeypatch.setattr(SqliteStore, name, dodging(getattr(SqliteStore, name)))
     assert [each.id for each in (await mesh.runs(live=True)).runs] == [run]
-    assert not unread
+    assert moves
 
 
 async def test_follow_gives_each_entry_once_and_then_the_run(bench, mesh):

@@ -118,6 +118,32 @@ async def test_many_prefixes_are_read_together_as_if_one_by_one(store):
     assert await store.ranges([]) == []
 
 
+async def test_a_snapshot_goes_on_from_the_same_place_under_each_prefix(store):
+    await store.commit([Put(f"{prefix}/{n}", b"") for prefix, last in ("a4", "b3") for n in range(int(last))])
+    prefixes = ["b/", "c/", "a/"]
+    for after in ("", "0", "2"):
+        alone = [await store.range(each, after=each + after, limit=2) for each in prefixes]
+        assert await store.snapshot(prefixes, after=after, limit=2) == alone
+
+
+async def test_a_snapshot_has_a_key_that_keeps_moving_exactly_once(store):
+    prefixes = [f"p/{n}/" for n in range(200)]  # More than etcd takes in one call.
+    places = [prefixes[0] + "key", prefixes[-1] + "key"]
+    await store.commit([Put(places[0], b"")])
+
+    async def move():
+        for _ in range(40):
+            places.reverse()
+            await store.commit([Put(places[0], b""), Delete(places[1])])
+
+    moving, found = asyncio.create_task(move()), set()
+    while not moving.done():
+        pages = await store.snapshot(prefixes, after="", limit=5)
+        found.add((sum(len(page.items) for page in pages), len({page.revision for page in pages})))
+    await moving
+    assert found == {(1, 1)}
+
+
 async def test_changes_that_share_a_commit_are_judged_alone(store):
     await store.commit([Put("c/77", b"taken")])
     changes = [Change([Put(f"c/{n}", b"new")], [Created(f"c/{n}", 0)]) for n in range(120)]
