@@ -124,6 +124,10 @@ class Key:
     def from_text(cls, text: str | bytes) -> Self:
         return cls(from_text(Form.PRIVATE_KEY, text))
 
+    @classmethod
+    def all_from_text(cls, text: str | bytes) -> list[Self]:
+        return list(map(cls, all_from_text(Form.PRIVATE_KEY, text)))
+
     def to_text(self) -> str:
         return to_text(Form.PRIVATE_KEY, self._secret[:KEY_SIZE])
 

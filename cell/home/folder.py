@@ -141,14 +141,21 @@ class Home:
         return read_trust(self.root_public_file)
 
     def root_key(self, wanted_for: str) -> Key:
-        root_key = read_file(self.root_key_file, Key.from_text)
-        if root_key is None:
+        if not (found := self.root_keys()):
             raise HomeError(f"{self.path} has no root.key: {wanted_for} in the home that has it")
-        if root_key.public != self.trust().root.public:
+        if found[0].public != self.trust().root.public:
             raise HomeError(
                 f"root.key and root.pub in {self.path} are of different meshes: restore the right one"
             )
-        return root_key
+        return found[0]
+
+    def root_keys(self) -> list[Key]:
+        """The newest first. The retired ones sign nothing, but open the level keys that were sent to them."""
+        return read_file(self.root_key_file, Key.all_from_text) or []
+
+    def write_root_keys(self, keys: Sequence[Key]) -> None:
+        text = "".join(dict.fromkeys(key.to_text() for key in keys))
+        write_file(self.root_key_file, text, replace=True, mode=0o600)
 
     def signer(self) -> Signer:
         """For acts of administration: the root's key, or else that of the most highly cleared cell here."""
@@ -209,7 +216,7 @@ class Home:
 
     def grants_stamp(self) -> list[tuple[int, int, int]]:
         """Changes when `grants` may have."""
-        files = [self.level_keys_file]
+        files = [self.level_keys_file, self.root_key_file]
         if not self.level_keys_file.exists():
             files = [each for file in self._certificate_files() for each in (file, file.with_suffix(".key"))]
         return versions(files)
@@ -220,9 +227,9 @@ class Home:
 
     def holder_keys(self) -> list[Key]:
         """Those to which new level keys are sent: the root's, or else those of its cells and people."""
-        files = [self.root_key_file]
-        if not self.level_keys_file.exists():
-            files = [file.with_suffix(".key") for file in self._certificate_files()]
+        if self.level_keys_file.exists():
+            return self.root_keys()
+        files = (file.with_suffix(".key") for file in self._certificate_files())
         return [key for file in files if (key := read_file(file, Key.from_text))]
 
     def holders(self, trust: Trust) -> dict[bytes, int]:

@@ -94,8 +94,8 @@ async def rotate(home: Home, storage: Storage, level: str | None) -> Rotation:
 
 async def destroy_retired(home: Home, storage: Storage) -> Rotation:
     """Take the retired keys out of the home, once nothing in the mesh needs them."""
-    home.root_key("destroy the retired level keys")
     async with home.locked():
+        root_key = home.root_key("destroy the retired level keys")
         grant, trust, levels = await _checked_grant(home, storage), storage.trust, storage.keyring.levels
         if grant.following:
             raise HomeError(
@@ -123,6 +123,8 @@ async def destroy_retired(home: Home, storage: Storage) -> Rotation:
                 admin_log.record(storage, Act.DESTROY_KEYS, "levels", {"keys": retired})
             )
             home.write_level_keys(Grant(grant.levels, tuple(key for key in grant.keys if key.id in current)))
+        if len(home.root_keys()) > 1:  # What was sent to the others needs a retired level key too.
+            home.write_root_keys([root_key])
         return Rotation(home.renew_grants(trust), [], done.count, done.unreadable, retired)
 
 

@@ -73,7 +73,7 @@ def rotate(home: Home, purpose: Purpose, name: str, public: bytes | None = None)
 
 
 def rotate_root(home: Home) -> list[Path]:
-    """Replace the root key, keep the old public keys in `root.pub`, and sign the home's certificates anew.
+    """Replace the root key, keep the old ones in `root.pub` and `root.key`, and sign the home's certificates anew.
 
     Returns those certificates. If it is cut short, calling it again finishes the work.
     """
@@ -91,7 +91,7 @@ def rotate_root(home: Home) -> list[Path]:
             to_text(Form.ROOT, data) for data in earlier
         )
         write_file(home.root_public_file, text, replace=True)
-    write_file(home.root_key_file, key.to_text(), replace=True, mode=0o600)
+    home.write_root_keys([key, *home.root_keys()])
     home.write_level_keys(level_keys.signed_anew(home.trust(), key))
     renewed = [file for file in sorted(home.path.glob("*/*.cert")) if _sign_anew(home, file, trust, key)]
     pending.unlink()

@@ -337,6 +337,27 @@ async def test_a_levels_key_from_before_two_revokes_is_completed_from_the_store(
     assert site.root.level_keys() == latest
 
 
+@pytest.mark.parametrize("is_restored", [False, True])
+async def test_an_old_levels_key_is_completed_under_a_new_root(site, is_restored):
+    async with site.cell("vault") as vault:
+        run = await site.end(vault, await site.begin(vault))
+    await site.archive()
+    site.copy_store(site.root.store_address, snapshot := site.folder / "backup.db")
+    backup = site.root.level_keys()
+    await site.rotate()
+    latest = site.root.level_keys().keys
+    rotation.rotate_root(site.root)
+    site.root.write_level_keys(backup)
+    rotation.rotate_root(site.root)  # This home has not seen the store since.
+    if is_restored:
+        site.copy_store(snapshot, site.root.store_address)
+    async with site.cell("home") as cell:
+        assert (await cell.client.get(run)).output == ["said", "heard"]
+    assert (site.root.level_keys().keys, len(site.root.root_keys())) == (latest, 3)
+    await site.destroy()
+    assert [key.public for key in site.root.root_keys()] == [site.root.trust().root.public]
+
+
 async def test_a_cell_keeps_up_with_a_replaced_key_and_with_a_certificate_of_destroyed_keys(site):
     rotation.rotate(site.root, Purpose.CELL, "vault")
     await site.rotate()
