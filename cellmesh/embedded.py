@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from cellmesh.blocking import BlockingClient, Session
 from cellmesh.cell.client.client import Client
 from cellmesh.cell.config import configure
-from cellmesh.cell.home.connect import connected, store_address
+from cellmesh.cell.home.connect import connected, store_file
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.cell.runtime.skill_hosts import started
@@ -55,7 +55,7 @@ def open(
         place = (Home.default() if home is None else Home(home)).create()
         identity = embedded_identity(place, settings)
         # On etcd the cell that has what a step needs may simply not have been deployed yet.
-        alone = "://" not in store_address(place, settings)
+        alone = store_file(place, settings) is not None
         async with (
             started(settings, listed(skills)) as hosted,
             connected(place, settings) as storage,

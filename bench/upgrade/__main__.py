@@ -16,7 +16,7 @@ from bench.rig import BenchError, Rig, launch
 from bench.upgrade import traffic
 from bench.upgrade.deployment import CELLS, Deployment
 from bench.upgrade.traffic import FINISHED, LARGE, LIVE, MARKER, PATIENCE
-from cellmesh.cell.home.marker import MARKER as STORE_MARKER
+from cellmesh.coordinator.runs.marker import MARKER as STORE_MARKER
 from cellmesh.journal.store.addresses import open_store
 
 VOTERS = ("ann", "bob")

@@ -7,23 +7,25 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import marker, records, store_copies
+from cellmesh.cell.home import records, store_copies
 from cellmesh.cell.home.folder import SELF_ENROLLED_DAYS, Home
 from cellmesh.cell.home.key_files import explained, read_file
 from cellmesh.cell.home.level_keys import KeyFollower
-from cellmesh.cell.home.marker import Marker
 from cellmesh.coordinator.lifecycle import admin_copies, revocations
 from cellmesh.coordinator.lifecycle.outsiders import BlobPlace
-from cellmesh.coordinator.runs import attestations, clock, keys
+from cellmesh.coordinator.runs import attestations, clock, keys, marker
 from cellmesh.coordinator.runs.blobs import APART
 from cellmesh.coordinator.runs.mark_copies import MarkCopies
+from cellmesh.coordinator.runs.marker import Marker
 from cellmesh.coordinator.runs.marks import Marks
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Identity, Purpose, Untrusted
 from cellmesh.journal.keys import Form, Key, from_text
 from cellmesh.journal.store.addresses import StoreOptions, open_blobs, open_store, sqlite_file
+from cellmesh.journal.store.blobs import NoBlobs
 from cellmesh.journal.store.contract import Blobs, ReadOnly, Store, StoreError, Unavailable
 from cellmesh.journal.store.shifted import ShiftedStore
 
@@ -46,10 +48,15 @@ def store_address(home: Home, config: Config) -> str:
     return home.store_address
 
 
+def store_file(home: Home, config: Config) -> Path | None:
+    """None for a store on etcd."""
+    return sqlite_file(store_address(home, config))
+
+
 def blobs_address(home: Home, config: Config) -> tuple[str, bool]:
     """And whether to write there: a folder in the home is no place for a mesh of several hosts."""
     named = _named_blobs(config)
-    return named or home.blobs_address, bool(named) or "://" not in store_address(home, config)
+    return named or home.blobs_address, bool(named or store_file(home, config))
 
 
 def blobs_place(home: Home, config: Config) -> BlobPlace:
@@ -58,7 +65,7 @@ def blobs_place(home: Home, config: Config) -> BlobPlace:
     if "://" in address:
         return BlobPlace(keys.tag(address.rstrip("/")), None)
     folder = os.fsencode(os.path.abspath(os.path.expanduser(address))).hex()
-    host = keys.tag(socket.gethostname()) if "://" in store_address(home, config) else None
+    host = None if store_file(home, config) else keys.tag(socket.gethostname())
     return BlobPlace(keys.tag(folder) if named else None, host)
 
 
@@ -82,46 +89,49 @@ def ledger_identity(home: Home) -> Identity | None:
 @asynccontextmanager
 async def connected(home: Home, config: Config, clearance: str | None = None) -> AsyncIterator[Storage]:
     """With a `clearance`, the keys of higher levels are left unused even if the home has them."""
-    async with _opened(home, config, clearance, ()) as storage:
+    async with _opened(home, config, clearance) as storage:
         with suppress(ReadOnly):
             await records.deliver(home.records_folder, storage)
         yield storage
 
 
 def for_repair(
-    home: Home, config: Config, *despite: type[StoreError]
+    home: Home, config: Config, *despite: type[marker.Left | store_copies.Copied], take_over: bool = False
 ) -> AbstractAsyncContextManager[Storage]:
-    """The admin records that wait in the home go on waiting. `despite` names refusals that do not apply."""
-    return _opened(home, config, None, despite)
+    """The admin records that wait in the home go on waiting. `despite` names refusals that do not apply.
+
+    With `take_over` the blob store may be another store's.
+    """
+    return _opened(home, config, None, despite, take_over)
 
 
 @asynccontextmanager
 async def _opened(
-    home: Home, config: Config, clearance: str | None, despite: tuple[type[StoreError], ...]
+    home: Home,
+    config: Config,
+    clearance: str | None,
+    despite: tuple[type[StoreError], ...] = (),
+    take_over: bool = False,
 ) -> AsyncIterator[Storage]:
-    trust, address = home.trust(), store_address(home, config)
+    trust, file = home.trust(), store_file(home, config)
     blobs_at, named = blobs_address(home, config)
     blobs = open_blobs(blobs_at, home.path)
-    with suppress(*despite):
-        await store_copies.require_no_new_file(address, blobs)
-    store = await open_store(address, StoreOptions.from_environment())
+    if not take_over:
+        await store_copies.require_no_new_file(file, blobs)
+    store = await open_store(store_address(home, config), StoreOptions.from_environment())
     try:
-        with suppress(*despite):
-            if named:
-                await store_copies.require_own_blobs(store, blobs)
-        if not named and await store_copies.has_anothers_blobs(store, blobs):
-            # The folder is that of the home's SQLite store. Nothing is written to one that is not named.
-            blobs = open_blobs(f"{blobs_at}/none", home.path)
-        found, _ = await marker.read(store, home, trust.mesh)
-        with suppress(*despite):
-            found.require_unmoved()
+        if named and not take_over:
+            await store_copies.require_own_blobs(store, blobs)
+        elif not named and await store_copies.has_anothers_blobs(store, blobs):
+            blobs = NoBlobs()  # The home's folder is that of its SQLite store.
+        found, _ = await marker.read(store, home.root_public_file, trust.mesh)
         if found.base:
             store = ShiftedStore(store, found.base)
         if not found.is_current:
             await _upgrade(home, store, blobs, named)
         with suppress(*despite):
-            if found.moved is None:
-                await store_copies.require_original(store, address, blobs, blobs_at)
+            found.require_unmoved()
+            await store_copies.require_original(store, file, blobs, blobs_at)
         await revocations.load(store, trust)
         follower = KeyFollower(home, trust, store, clearance, blobs)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
@@ -150,7 +160,7 @@ async def _opened(
 async def existing_store(home: Home, config: Config) -> AsyncIterator[Store]:
     """The store alone, in whatever format. A file that is not there is not made."""
     address = store_address(home, config)
-    if "://" not in address and not sqlite_file(address).exists():
+    if (file := sqlite_file(address)) and not file.exists():
         raise StoreError(f"there is no store at {address}: check CELLMESH_STORE, or run `cellmesh init`")
     store = await open_store(address, StoreOptions.from_environment())
     try:
@@ -175,12 +185,11 @@ async def _upgrade(home: Home, store: Store, blobs: Blobs, named: bool) -> None:
 
 
 def _add_marks(home: Home, config: Config, storage: Storage, found: Marker) -> None:
-    address, folders = store_address(home, config), [home.path / "marks"]
-    if "://" in address:
-        place = address.partition("://")[2].partition("/")[2]
+    folders = [home.path / "marks"]
+    if (file := store_file(home, config)) is None:
+        place = store_address(home, config).partition("://")[2].partition("/")[2]
     else:
-        file = sqlite_file(address).resolve()
-        place = str(file)
+        place = str(file := file.resolve())
         if file.parent != home.path.resolve():  # Its processes may have other homes, or read-only ones.
             folders.append(file.with_name(f"{file.name}-marks"))
     blobs = storage.blobs if _named_blobs(config) else None

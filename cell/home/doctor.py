@@ -16,7 +16,7 @@ import aiohttp
 from msgspec import Struct
 
 from cellmesh.cell.config import Config, ConfigError
-from cellmesh.cell.home import marker, store_copies
+from cellmesh.cell.home import store_copies
 from cellmesh.cell.home.connect import (
     LEDGER,
     OUTDATED,
@@ -24,6 +24,7 @@ from cellmesh.cell.home.connect import (
     existing_store,
     ledger_identity,
     store_address,
+    store_file,
 )
 from cellmesh.cell.home.folder import DAY, RENEW_DAYS, Home, HomeError
 from cellmesh.cell.home.level_keys import KeyFollower
@@ -34,7 +35,7 @@ from cellmesh.cell.worker import members
 from cellmesh.cell.worker.members import Member
 from cellmesh.coordinator.core.ids import first_id_at
 from cellmesh.coordinator.lifecycle import revocations
-from cellmesh.coordinator.runs import clock, keys, room, summaries
+from cellmesh.coordinator.runs import clock, keys, marker, room, summaries
 from cellmesh.coordinator.runs.blobs import DIVIDED, FOREIGN, STRANGERS, UNNAMED, MeshBlobs
 from cellmesh.coordinator.runs.cold import history
 from cellmesh.coordinator.runs.cold.tier import ColdTier
@@ -113,7 +114,7 @@ async def _future_start(store: Store) -> int:
 
 async def _store(store: Store, home: Home, config: Config) -> Finding:
     if used := await store.get(marker.MARKER) is not None:
-        found, _ = await marker.read(store, home, home.trust().mesh)
+        found, _ = await marker.read(store, home.root_public_file, home.trust().mesh)
         found.require_unmoved()
         if not found.is_current:
             raise StoreError(OUTDATED)
@@ -180,7 +181,7 @@ async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:
             return Finding(Part.BLOBS, Health.WARNING, UNNAMED)
         await store_copies.require_own_blobs(store, blobs)
         if (found := (await marker.find(store))[0]) and not (found.moved or found.arriving):
-            await store_copies.require_original(store, store_address(home, config), blobs, address)
+            await store_copies.require_original(store, store_file(home, config), blobs, address)
         name, data = f"doctor-{os.urandom(8).hex()}", os.urandom(32)
         await blobs.put(name, data)
         read = await blobs.get(name)

@@ -73,7 +73,7 @@ def rotate(home: Home, purpose: Purpose, name: str, public: bytes | None = None)
 
 
 def rotate_root(home: Home) -> list[Path]:
-    """Replace the root key, keep the old ones in `root.pub` and `root.key`, and sign the home's certificates anew.
+    """Replace the root key, keep the old ones after it, and sign the home's certificates anew.
 
     Returns those certificates. If it is cut short, calling it again finishes the work.
     """

@@ -8,10 +8,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from cellmesh.cell.home import marker
-from cellmesh.coordinator.runs import keys, probes
+from cellmesh.coordinator.runs import keys, marker, probes
 from cellmesh.coordinator.runs.blobs import PROBE
-from cellmesh.journal.store.addresses import open_store, sqlite_file
+from cellmesh.journal.store.addresses import open_store
 from cellmesh.journal.store.contract import Blobs, Put, ReadOnly, Store, StoreError, Unavailable
 
 STORE_FILES = "store-file/"
@@ -23,9 +22,9 @@ class Copied(StoreError):
     """A SQLite store shares a blob store with the file that it is a copy of."""
 
 
-async def require_no_new_file(address: str, blobs: Blobs) -> None:
+async def require_no_new_file(file: Path | None, blobs: Blobs) -> None:
     """Before a store is opened, which would make its file."""
-    if "://" in address or os.path.exists(file := sqlite_file(address)):
+    if file is None or os.path.exists(file):
         return
     if await _probes(blobs) and not os.path.exists(file):  # A cell that starts beside us may have made both.
         raise probes.Taken(f"there is no store at {file}, and {probes.taken(blobs)}")
@@ -51,11 +50,11 @@ async def _probes(blobs: Blobs) -> list[str]:
     return []
 
 
-async def require_original(store: Store, address: str, blobs: Blobs, blobs_address: str) -> None:
+async def require_original(store: Store, store_file: Path | None, blobs: Blobs, blobs_address: str) -> None:
     """A copy takes the place of an original that is gone, damaged or replaced."""
-    if "://" in address:
+    if store_file is None:
         return
-    file = _resolved(sqlite_file(address))
+    file = _resolved(store_file)
     place = blobs_address.rstrip("/").encode() if "://" in blobs_address else _resolved(Path(blobs_address))
     item, noted = await store.get(key := STORE_FILES + keys.tag(place.hex())), None
     recorded = None if item is None else item.value

@@ -9,8 +9,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import level_keys, marker, service_folder
-from cellmesh.cell.home.connect import store_address
+from cellmesh.cell.home import level_keys, service_folder
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.remotes.gateway import Gateway
 from cellmesh.cell.remotes.sweep import Sweep
@@ -23,7 +22,7 @@ from cellmesh.cell.worker.members import Member
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.coordinator.driver.coordinator import OwnedRun
-from cellmesh.coordinator.runs import starts
+from cellmesh.coordinator.runs import marker, starts
 from cellmesh.coordinator.runs.starts import NewRun
 from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.coordinator.runs.summaries import Summary
@@ -35,7 +34,6 @@ from cellmesh.executors.functions.descriptions import Description
 from cellmesh.executors.machine import EffectKind
 from cellmesh.journal.certificates import Identity, Untrusted
 from cellmesh.journal.signers import Signer
-from cellmesh.journal.store.addresses import sqlite_file
 from cellmesh.journal.store.contract import Full
 
 EMBEDDED = "local"
@@ -78,11 +76,9 @@ class Cell:
         self._adopt, self._tenant = adopt, tenant
         self.skills = skills or Skills()
         self._wanted: set[str] = set()
-        address = store_address(home, config)
-        store_file = None if "://" in address else sqlite_file(address)
         self.secrets = dict(load_secrets(config))
         """One map for all that use or hide them, which `take_secrets` changes."""
-        self._host = CellHost(storage, identity, home.path, config, store_file, self.secrets)
+        self._host = CellHost(storage, identity, home, config, self.secrets)
         self._host.services.identified = self._advertise_folder
         self.providers = providers(config, self._host)
         self.gateway = Gateway(storage, config.remotes, self.secrets)

@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from cellmesh.cell.config import Config
+from cellmesh.cell.home.connect import store_file
+from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.service_folder import ServiceFolder
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.worker import members
@@ -37,17 +39,11 @@ async def has_had_others(storage: Storage, name: str) -> bool:
 
 class CellHost:
     def __init__(
-        self,
-        storage: Storage,
-        identity: Identity,
-        folder: Path,
-        config: Config,
-        store_file: Path | None,
-        secrets: Mapping[str, str],
+        self, storage: Storage, identity: Identity, home: Home, config: Config, secrets: Mapping[str, str]
     ) -> None:
         self._storage, self.identity = storage, identity
-        self.folder, self.store_file, self.secrets = folder, store_file, secrets
-        self.services = ServiceFolder(storage.store, folder, config.services.folder, store_file)
+        self.folder, self.store_file, self.secrets = home.path, store_file(home, config), secrets
+        self.services = ServiceFolder(storage.store, home.path, config.services.folder, self.store_file)
         self.levels = storage.trust.levels
 
     async def service_folder(self) -> Path:

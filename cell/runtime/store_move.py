@@ -17,13 +17,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cellmesh.cell.home import marker
-from cellmesh.cell.home.marker import LAYOUT, MARKER, Departure, Marker
 from cellmesh.cell.runtime.recovery import outwait_cells
 from cellmesh.cell.service.identity import credentials
 from cellmesh.coordinator.ledger import admin_log
-from cellmesh.coordinator.runs import keys, room
+from cellmesh.coordinator.runs import keys, marker, room
 from cellmesh.coordinator.runs.background import turn_key
+from cellmesh.coordinator.runs.marker import LAYOUT, MARKER, Departure, Marker
 from cellmesh.coordinator.runs.owners import MEMBERS
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.admin import Act

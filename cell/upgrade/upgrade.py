@@ -13,18 +13,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.cell.client.errors import Conflict
-from cellmesh.cell.home import marker, store_copies
+from cellmesh.cell.home import store_copies
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.level_keys import KeyFollower
-from cellmesh.cell.home.marker import LAYOUT, MARKER
 from cellmesh.cell.runtime.recovery import outwait_cells
 from cellmesh.cell.service.identity.credentials import CREDENTIALS
 from cellmesh.cell.upgrade.format1 import Format1
 from cellmesh.cell.upgrade.grants import Conversion
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import revocations
+from cellmesh.coordinator.runs import marker
 from cellmesh.coordinator.runs.batches import batches, each
 from cellmesh.coordinator.runs.blobs import PROBE, MeshBlobs
+from cellmesh.coordinator.runs.marker import LAYOUT, MARKER
 from cellmesh.coordinator.runs.owners import MEMBERS
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.admin import Act
@@ -75,7 +76,7 @@ async def upgrade(
         await store_copies.require_own_blobs(store, blobs)
     async with home.locked():
         await marker.require_unmoved(store)
-        while (found := await marker.read(store, home, trust.mesh))[0].layout < LAYOUT:
+        while (found := await marker.read(store, home.root_public_file, trust.mesh))[0].layout < LAYOUT:
             await _require_blobs(store, blobs)
             try:
                 await outwait_cells(store, waiting)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from cellmesh.coordinator.lifecycle.outsiders import OUTSIDERS
-from cellmesh.coordinator.runs import keys, probes
+from cellmesh.coordinator.runs import keys, marker, probes
 from cellmesh.coordinator.runs.archives import blob_names
 from cellmesh.coordinator.runs.blobs import PROBE, STRANGERS, MeshBlobs
 from cellmesh.coordinator.runs.cold import history
@@ -52,7 +52,7 @@ async def move(
 
     With `take_over` the target may be another store's, which loses it.
     """
-    probe, owner = await store.get(PROBE), await probes.store_id(store)
+    probe, owner = await store.get(PROBE), await marker.store_id(store)
     if probe is not None and not accept_loss:
         found = [await each.get(probe.value.decode()) for each in (*sources, target)]
         if all(each is None for each in found):

@@ -7,7 +7,7 @@ has lost its mount. That can change at any moment, so the probe is read before a
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 
-from cellmesh.coordinator.runs import clock, keys, probes
+from cellmesh.coordinator.runs import clock, keys, marker, probes
 from cellmesh.coordinator.runs.batches import Change, commit_each, limited
 from cellmesh.journal.encryption import stable_hash
 from cellmesh.journal.store.contract import (
@@ -80,7 +80,7 @@ class MeshBlobs:
         if not self.named:
             return False
         while (probe := await self._store.get(PROBE)) is None:
-            name = await probes.claim(self.direct, await probes.store_id(self._store))
+            name = await probes.claim(self.direct, await marker.store_id(self._store))
             await self._store.commit([Put(PROBE, name.encode())], [Created(PROBE, 0)])
         return await self._sees(probe)
 
@@ -106,7 +106,7 @@ class MeshBlobs:
             return
         if (probe := await self._store.get(PROBE)) is None or not await self._sees(probe):
             return
-        name, owner = probe.value.decode(), await probes.store_id(self._store)
+        name, owner = probe.value.decode(), await marker.store_id(self._store)
         if (
             if_from_elsewhere
             and probes.owner_of(name) == owner

@@ -29,7 +29,6 @@ SENT = "sent/"
 """The ids of messages, by which a repeated one is known."""
 JOBS = "job/"
 """What each unfinished bulk operation has set out to do to each run."""
-MARKER = "mesh"
 SEALED = "sealed/"
 """Sealed runs that are still to be archived, or whose old blobs are still to be deleted."""
 SHARES = tuple(f"{SEALED}{share}/" for share in range(4))

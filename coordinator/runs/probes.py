@@ -6,13 +6,12 @@ Its name says which store wrote it, so that no second store adopts the blob stor
 
 import os
 import socket
-from typing import cast
 
 import msgspec
 from msgspec import Struct
 
 from cellmesh.coordinator.runs import keys
-from cellmesh.journal.store.contract import Blobs, Store, StoreError
+from cellmesh.journal.store.contract import Blobs, StoreError
 
 FOLDER = "probe"
 
@@ -34,12 +33,6 @@ class _Place(Struct, frozen=True):
     inode: int | None
     host: str | None = None
     """A hash of its name, for a folder."""
-
-
-async def store_id(store: Store) -> str | None:
-    """The id in the store's marker. An earlier release gave it none."""
-    item = await store.get(keys.MARKER)
-    return None if item is None else cast(str | None, msgspec.json.decode(item.value).get("id"))
 
 
 def owner_of(name: str) -> str | None:

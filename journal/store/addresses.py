@@ -20,12 +20,10 @@ async def open_store(address: str, options: StoreOptions = NO_OPTIONS) -> Store:
         from cellmesh.journal.store.etcd.store import open_etcd
 
         return await open_etcd(address, options)
-    path = address.removeprefix("sqlite:")
-    if not path or "://" in address:
+    if (file := sqlite_file(address)) is None or not address.removeprefix("sqlite:"):
         raise StoreError(
             f"{_kind(address)} is not a store: use a file path, sqlite:PATH, etcd://HOST:PORT or etcds://HOST:PORT"
         )
-    file = sqlite_file(address)
     if lacks_scheme(address) and not os.path.exists(file):
         raise StoreError(
             "the store's address would make a new SQLite file, but looks like that of a server: write "
@@ -41,9 +39,9 @@ def lacks_scheme(address: str) -> bool:
     return not address.startswith("sqlite:") and _MEANT_FOR_ETCD.match(address) is not None
 
 
-def sqlite_file(address: str) -> Path:
-    """Give the file that the `address` of a SQLite store names."""
-    return Path(address.removeprefix("sqlite:")).expanduser()
+def sqlite_file(address: str) -> Path | None:
+    """Give the file that a store's `address` names, or None if it names a server."""
+    return None if "://" in address else Path(address.removeprefix("sqlite:")).expanduser()
 
 
 def open_blobs(address: str, home: Path | None = None) -> Blobs:

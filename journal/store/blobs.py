@@ -14,7 +14,7 @@ import zlib
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NoReturn, TypeVar
 
 from cellmesh.journal.store.contract import Full, StoreError, Unavailable
 
@@ -44,6 +44,28 @@ def checked_name(name: str) -> str:
             "'.', '_' and '-', with '/' between parts, and no part that is only dots"
         )
     return name
+
+
+class NoBlobs:
+    """Of a process that has no blob store. It is empty, and stays so."""
+
+    address = "none"
+
+    async def put(self, *_: object) -> NoReturn:
+        raise StoreError("no blob store is named: give a folder or an s3:// address in CELLMESH_BLOBS")
+
+    async def get(self, _: str) -> None:
+        return None
+
+    swap = put
+    inode = delete = delete_folder = get
+
+    async def occupied(self, folders: Collection[str]) -> set[str]:
+        return set()
+
+    async def names(self, folder: str) -> AsyncIterator[str]:
+        for name in await self.occupied([folder]):
+            yield name
 
 
 class FolderBlobs:

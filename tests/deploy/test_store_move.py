@@ -10,12 +10,12 @@ import cellmesh
 from cellmesh.cell.config import configure
 from cellmesh.cell.home.connect import connected, for_repair
 from cellmesh.cell.home.folder import Home
-from cellmesh.cell.home.marker import Left
 from cellmesh.cell.runtime import store_move
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
 from cellmesh.cell.service.identity import credentials
 from cellmesh.cell.service.identity.credentials import Kind
 from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs.marker import Left
 from cellmesh.journal.store.addresses import open_store
 from cellmesh.journal.store.contract import Put, Space, StoreError, scan
 from tests.cell.service.test_changes import flow, process

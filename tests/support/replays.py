@@ -1,13 +1,12 @@
 """Every journal that a test leaves behind is replayed, whatever the test itself looked at."""
 
 from cellmesh.cell.config import Config
-from cellmesh.cell.home import marker
 from cellmesh.cell.home.connect import connected, for_repair
 from cellmesh.cell.home.folder import Home
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.coordinator.ledger.export import bundled, family
 from cellmesh.coordinator.ledger.tiles import Tree
-from cellmesh.coordinator.runs import keys
+from cellmesh.coordinator.runs import keys, marker
 from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.store.contract import scan
 from tests.support.saved_states import check_saved_states

@@ -14,15 +14,12 @@ app.add_typer(_group, name="services", rich_help_panel=Panel.MESH)
 @command(_group)
 async def claim(place: Place, as_json: AsJson = False) -> None:
     """From now on, use the config's `services.folder`, or else the home's. Nothing is copied or deleted."""
-    from cellmesh.cell.home.connect import connected, existing_store, store_address
+    from cellmesh.cell.home.connect import connected, existing_store, store_file
     from cellmesh.cell.home.service_folder import ServiceFolder
-    from cellmesh.journal.store.addresses import sqlite_file
 
     home, config = place.home, place.settings()
-    address = store_address(home, config)
-    store_file = None if "://" in address else sqlite_file(address)
     async with existing_store(home, config), connected(home, config) as storage:
-        folder = ServiceFolder(storage.store, home.path, config.services.folder, store_file)
+        folder = ServiceFolder(storage.store, home.path, config.services.folder, store_file(home, config))
         unused = await folder.take()
     output.answer(
         as_json,

@@ -22,22 +22,22 @@ async def move(
     as_json: AsJson = False,
 ) -> None:
     """With the cells stopped: copy everything to an empty store, and close the old one for good."""
-    from cellmesh.cell.home.connect import blobs_address, existing_store, for_repair, store_address
+    from cellmesh.cell.home.connect import blobs_address, existing_store, for_repair, store_file
     from cellmesh.cell.home.key_files import write_file
-    from cellmesh.cell.home.marker import Left
     from cellmesh.cell.runtime import store_move
+    from cellmesh.coordinator.runs.marker import Left
     from cellmesh.journal.store.addresses import StoreOptions, open_store, sqlite_file
 
     home, config = place.home, place.settings()
     async with existing_store(home, config), for_repair(home, config, Left) as storage:
         target = await open_store(address, StoreOptions.from_environment())
-        if "://" not in address:  # It is given to processes in other folders.
-            address = str(sqlite_file(address).absolute())
+        if file := sqlite_file(address):  # It is given to processes in other folders.
+            address = str(file.absolute())
         try:
             moved = await store_move.move(storage, target, address, note_leases)
         finally:
             await target.close()
-    if sqlite_file(store_address(home, config)).resolve() == Path(home.store_address).resolve():
+    if (old := store_file(home, config)) and old.resolve() == Path(home.store_address).resolve():
         write_file(home.moved_file, address, replace=True)
     blobs, named = blobs_address(home, config)
     output.answer(

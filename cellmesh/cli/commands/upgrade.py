@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cellmesh.cell.home.connect import blobs_address, existing_store, store_address
+from cellmesh.cell.home.connect import blobs_address, existing_store, store_file
 from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.commands.recover import note_leases
@@ -46,7 +46,7 @@ async def upgrade(
                 f"etcd's files still hold old values in clear. To be rid of them, {etcd}defragment it and "
                 "restore a snapshot, as docs/guides/rolling-upgrade.md says."
             ]
-            if "://" in store_address(home, config)
+            if store_file(home, config) is None
             else []
         ),
     )

@@ -1,15 +1,14 @@
 """The record that says whose a store is, and how its keys and values are laid out."""
 
 import os
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from cellmesh.cell.home.folder import Home
-from cellmesh.coordinator.runs import keys
 from cellmesh.journal.store.contract import Created, Put, Store, StoreError
 
-MARKER = keys.MARKER
+MARKER = "mesh"
 LAYOUT = 2
 
 
@@ -62,7 +61,13 @@ async def find(store: Store) -> tuple[Marker | None, int]:
     return (None, 0) if item is None else (msgspec.json.decode(item.value, type=Marker), item.modified)
 
 
-async def read(store: Store, home: Home, mesh: str) -> tuple[Marker, int]:
+async def store_id(store: Store) -> str | None:
+    """An earlier release gave it none."""
+    marker, _ = await find(store)
+    return None if marker is None else marker.id
+
+
+async def read(store: Store, root_file: Path, mesh: str) -> tuple[Marker, int]:
     """With the revision of its last change. An unused store becomes the mesh's."""
     marker, revision = await find(store)
     while marker is None:
@@ -74,7 +79,7 @@ async def read(store: Store, home: Home, mesh: str) -> tuple[Marker, int]:
         )
     if marker.mesh != mesh:
         raise StoreError(
-            f"the store belongs to mesh {marker.mesh}, but {home.root_public_file} is the root of mesh "
+            f"the store belongs to mesh {marker.mesh}, but {root_file} is the root of mesh "
             f"{mesh}: use a home that has that mesh's root.pub, or another store"
         )
     if marker.arriving:
