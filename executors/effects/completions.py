@@ -120,6 +120,8 @@ class Completion:
         self._written = self._kept = 0
         """Bytes that the model wrote, and others that are kept with them."""
         self.begun = False
+        self.pieces = 0
+        """The events that have added to the reply."""
 
     async def read(self, response: "ClientResponse", stall_seconds: float) -> None:
         """An endpoint may answer whole although it was asked for a stream."""
@@ -191,6 +193,7 @@ class Completion:
                 break
             before = self._written
             finished = self._take_chunk(data)
+            self.pieces += self._written > before
             unfinished = not finished and (unfinished or self._written > before)
             if self._written:  # Until then the model may be reading, or reasoning in silence.
                 stall.reschedule(loop.time() + seconds)

@@ -30,7 +30,7 @@ class ModelRequest(Struct, frozen=True):
     limit: dict[str, int]
     """The field to add to the body, if what is left is less than the model would write anyway."""
     unwatched_limit: dict[str, int]
-    """The same, for an endpoint that turns out not to stream."""
+    """The same if there is one, or else the limit for an endpoint that may not stream."""
     affordable: int | None
     """The tokens that the turn's `budget` lets the model write."""
 

@@ -15,8 +15,8 @@ from cellmesh.executors.effects.model_requests import ModelRequest, OverBudget, 
 from cellmesh.executors.effects.policy import Policy
 from cellmesh.executors.effects.secrets import inject, inject_all, inject_url
 from cellmesh.executors.machine import Effect
-from cellmesh.executors.ports import Context, Host, ReplyText, Used
-from cellmesh.executors.replies import Reply
+from cellmesh.executors.ports import Context, Host, ReplyText, Transient, Used
+from cellmesh.executors.replies import MAX_REQUEST_TOKENS, Reply
 from cellmesh.executors.usage import Spent, decimal
 
 _STREAMING: dict[str, Json] = {"stream": True, "stream_options": {"include_usage": True}}
@@ -31,8 +31,8 @@ class Models:
         self._http = Http(host.secrets)
         self._refused: dict[str, frozenset[str]] = defaultdict(frozenset)
         """By model, the fields for streaming without which its endpoint has answered."""
-        self._whole: set[str] = set()
-        """The models whose last reply did not stream, although that may have been asked for."""
+        self._streaming: set[str] = set()
+        """The models whose replies have come piece by piece, and so can be stopped midway."""
 
     def offers(self) -> Collection[str]:
         return self._policy.entries.keys()
@@ -63,6 +63,10 @@ class Models:
         except CutOff:
             if request.affordable in limit.values():
                 raise OverBudget(f"{what} was cut off at the end of the budget") from None
+            if list(limit.values()) == [MAX_REQUEST_TOKENS] and not request.limit:
+                raise Transient(
+                    f"{what} was cut off at {MAX_REQUEST_TOKENS:,} tokens, since its quota refused more"
+                ) from None
             raise
         cost = None if spent.cost is None else float(spent.cost)
         return msgspec.to_builtins(
@@ -76,18 +80,25 @@ class Models:
         self, what: str, name: str, model: Model, request: ModelRequest, completion: Completion
     ) -> dict[str, int]:
         """Asks again without a field that we added and the endpoint refuses. Gives the limit that it sent."""
-        refused, too_high = self._refused[name], False
+        refused, unwatched = self._refused[name], request.unwatched_limit
         while True:
             streams = model.stream and "stream" not in refused
             asked = {key: value for key, value in _STREAMING.items() if streams and key not in refused}
-            watched = streams and name not in self._whole
-            limit = {} if too_high else request.limit if watched else request.unwatched_limit
+            limit = unwatched if request.limit or not (streams and name in self._streaming) else {}
+            is_precaution = bool(limit) and not request.limit
             body = request.body | limit | {"stream": False} | asked
             try:
                 await self._post(what, name, model, body, completion)
+            except Transient as error:
+                is_high = is_precaution and max(limit.values()) > MAX_REQUEST_TOKENS
+                if completion.begun or not (is_high and is_over_limit(str(error))):
+                    raise
+                unwatched = dict.fromkeys(limit, MAX_REQUEST_TOKENS)  # Its quota is charged by the limit.
             except BadRequest as error:
                 if limit and is_over_limit(str(error)):
-                    too_high = True  # The model's own limit is lower, and keeps the budget.
+                    unwatched = {}  # The model's own limit is lower, and keeps the budget.
+                elif is_precaution and "max_tokens" in limit and "max_completion_tokens" in str(error):
+                    unwatched = {"max_completion_tokens": limit["max_tokens"]}
                 elif fields := [
                     key for key in _REFUSALS if key in asked and re.search(_REFUSALS[key], str(error), re.I)
                 ]:
@@ -111,8 +122,11 @@ class Models:
         async with self._http.opened(
             what, "POST", url, headers=headers, body=data, seconds=model.timeout_seconds, harmless=True
         ) as response:
-            (self._whole.discard if is_stream(response) else self._whole.add)(name)
             await completion.read(response, model.stall_seconds)
+            if completion.pieces > 1:
+                self._streaming.add(name)
+            elif not is_stream(response):
+                self._streaming.discard(name)
 
 
 def _spent(name: str, model: Model, completion: Completion, request: ModelRequest) -> Spent:

@@ -312,15 +312,28 @@ async def test_a_reply_that_does_not_stream_is_always_limited_to_the_budget(ask)
     assert request.json["max_tokens"] == 50_000
 
 
-async def test_an_endpoint_that_answers_whole_when_asked_to_stream_is_limited_from_then_on(tmp_path):
-    whole = {"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}
-    async with (
-        scripted(web.json_response(whole), web.json_response(whole)) as server,
-        bench(tmp_path, models={"small": {"url": server.url}}) as cell,
-    ):
-        for _ in range(2):
+async def test_a_request_is_limited_to_the_budget_until_the_endpoint_has_streamed(tmp_path):
+    replies = says("Hi"), streams("All at once", *END), streams("H", "i", *END), says("Hi"), says("Hi")
+    async with scripted(*replies) as server, bench(tmp_path, models={"small": {"url": server.url}}) as cell:
+        for _ in replies:
             await cell.perform(Effect(EffectKind.MODEL, "small"), REQUEST, budget=TurnBudget(tokens=50_031))
-    assert [request.json.get("max_tokens") for request in server.requests] == [None, 50_000]
+    assert [request.json.get("max_tokens") for request in server.requests] == [*[50_000] * 3, None, 50_000]
+
+
+async def test_an_endpoint_that_will_not_take_the_whole_budget_as_a_limit_still_gets_one(ask):
+    def quota():
+        return web.Response(status=429, text="Request too large on tokens per min: Limit 30000")
+
+    ample = {"budget": None, "turn": {"budget": {"tokens": 50_031}}}
+    assert (await ask(quota(), says("Hi"), **ample))[1].json["max_tokens"] == 8192
+    with pytest.raises(Transient, match="cut off at 8,192"):
+        await ask(quota(), says("Half", "length"), **ample)
+    for busy in ([quota(), quota()], [web.Response(status=429, text="Slow down")]):
+        with pytest.raises(Transient, match="429"):
+            await ask(*busy, says("Hi"), **ample)
+    renamed = web.Response(status=400, text="'max_tokens' is not supported. Use 'max_completion_tokens'")
+    _, request = await ask(renamed, says("Hi"), **ample)
+    assert (request.json.get("max_tokens"), request.json["max_completion_tokens"]) == (None, 50_000)
 
 
 async def test_a_budget_counts_digits_in_full_and_an_image_not_by_its_bytes(ask):
