@@ -15,7 +15,9 @@ class Nesting:
         self.everywhere: list[Node] = []
         self._inside: dict[Node, list[Node]] = defaultdict(list)
         self._graphs: dict[Node, Graph] = {}
+        self.documents: dict[Node, Workflow] = {}
         for member in workflow.family().values():
+            self.documents.update(dict.fromkeys(member.by_address.values(), member))
             self.everywhere += member.by_address.values()
             self._index(member)
 
@@ -41,6 +43,10 @@ class Nesting:
     def inside(self, node: Node) -> list[Node]:
         """Those that it holds itself, or that are at the top of its child."""
         return self._inside[node]
+
+    def incoming(self, node: Node) -> tuple[Edge, ...]:
+        graph = self._graphs.get(node)
+        return () if graph is None else graph.incoming[node.id]
 
     def outgoing(self, node: Node) -> tuple[Edge, ...]:
         graph = self._graphs.get(node)

@@ -130,6 +130,37 @@ async def test_a_document_that_gives_the_id_of_a_step_to_another_call_and_moves_
     assert (new.status, site.calls) == ("completed", [])
 
 
+@pytest.mark.parametrize("faults", [[], [TimeoutError()], [Uncertain()]])
+async def test_a_document_that_swaps_two_steps_of_one_skill_is_refused(site, faults):
+    site.faults["pay"] = list(faults)
+    one, two, three = (valued("pay", str(amount)) for amount in (1, 2, 3))
+    old = await site.run(chain(a=one, b=two))
+    for nodes in {"a": two, "b": one}, {"b": one, "a": two}, {"b": one, "a": three}, {"a": three, "c": one}:
+        with pytest.raises(Invalid, match=r"the step 'a' .* Its node '[bc]'"):
+            await site.client.rerun(old.id, workflow=write(site.folder, chain(**nodes), "swapped"))
+    new = await again(site, old, workflow=write(site.folder, chain(b=three, a=one), "reordered"))
+    assert (new.status, site.calls) == ("completed", ["pay"] * (1 + len(faults)))
+
+
+async def test_a_document_that_swaps_two_children_of_one_workflow_is_refused(site):
+    write(site.folder, chain(pay=valued("pay", "input.n")), "child")
+    one, two = (f"{{type: subgraph, workflow: child.yaml, input: {{n: {n}}}}}" for n in (1, 2))
+    old = await site.run(chain(a=one, b=two))
+    with pytest.raises(Invalid, match=r"the step 'a/pay' was done.* Its node 'b'"):
+        await site.client.rerun(old.id, workflow=write(site.folder, chain(b=one, a=two), "swapped"))
+
+
+async def test_steps_that_are_written_alike_are_told_apart_by_their_edges(site):
+    write(site.folder, chain(a=do("pay"), b=do("pay")), "child")
+    old = await site.run(chain(call=CALL))
+    write(site.folder, chain(b=do("pay"), a=do("pay")), "child")
+    with pytest.raises(Invalid, match=r"the step 'call/a' was done.* Its node 'call/b'"):
+        await site.client.rerun(old.id, workflow=write(site.folder, chain(call=CALL), "swapped"))
+    write(site.folder, chain(b=do("pay")), "child")
+    new = await again(site, old, workflow=write(site.folder, chain(call=CALL), "shorter"))
+    assert (new.status, site.calls) == ("completed", [])
+
+
 async def test_a_step_with_an_unknown_outcome_may_be_dropped_but_not_replaced_later(site):
     site.faults["pay"] = [Uncertain()]
     old = await site.run(chain(first=None, pay=None))
