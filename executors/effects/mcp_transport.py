@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
-from typing import Any, cast
+from typing import Any
 
 import anyio
 import httpx2
@@ -19,6 +19,7 @@ from cellmesh.executors.effects.http import (
     status_error,
     too_large,
 )
+from cellmesh.executors.effects.mcp_numbers import ENCODING, Lines
 from cellmesh.executors.effects.proxies import inherited, proxy_for
 from cellmesh.executors.effects.secrets import inject, inject_all, inject_url
 from cellmesh.executors.ports import Uncertain
@@ -50,7 +51,7 @@ async def over_stdio(
     own = inject_all(server.env, secrets)
     overridden = {name.lower() for name in own}
     env = {name: value for name, value in inherited().items() if name.lower() not in overridden} | own
-    parameters = StdioServerParameters(command=command, args=args, env=env, cwd=server.cwd)
+    parameters = StdioServerParameters(command=command, args=args, env=env, cwd=server.cwd, encoding=ENCODING)
     ours, theirs = os.pipe()
     with open(ours, "rb", buffering=0) as reader, open(theirs, "w") as writer:
         pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: stderr, reader)
@@ -77,21 +78,25 @@ class Classified(httpx2.RequestError):
         self.verdict = verdict
 
 
-class _Bounded(httpx2.AsyncByteStream):
-    def __init__(self, what: str, stream: httpx2.AsyncByteStream) -> None:
-        self._what = what
-        self._stream = stream
+class _Body(httpx2.AsyncByteStream):
+    """Decompressed, bounded and with its numbers respelt. A GET lasts, so only its lines are bounded."""
+
+    def __init__(self, what: str, response: httpx2.Response) -> None:
+        self._what, self._lasts = what, response.request.method != "POST"
+        coding = {"Content-Encoding": response.headers.pop("Content-Encoding", "identity")}
+        self._source = httpx2.Response(200, headers=coding, stream=response.stream, request=response.request)
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        size = 0
-        async for chunk in self._stream:
-            size += len(chunk)
+        size, lines = 0, Lines()
+        async for chunk in self._source.aiter_bytes():
+            size = len(chunk) + (len(lines.pending) if self._lasts else size)
             if size > MAX_ANSWER_BYTES:
                 raise Classified(too_large(self._what, Uncertain))
-            yield chunk
+            yield lines.feed(chunk)
+        yield lines.feed(b"", final=True)
 
     async def aclose(self) -> None:
-        await self._stream.aclose()
+        await self._source.aclose()
 
 
 async def _session_is_gone(client: httpx2.AsyncClient, refusal: httpx2.Response) -> bool:
@@ -124,8 +129,7 @@ async def over_http(what: str, server: Server, secrets: Mapping[str, str]) -> As
         status = response.status_code
         if status >= 300 and status not in _PROTOCOL_STATUSES:
             raise Classified(status_error(what, status, response.headers, "", Uncertain))
-        if response.request.method == "POST":
-            response.stream = _Bounded(what, cast(httpx2.AsyncByteStream, response.stream))
+        response.stream = _Body(what, response)
 
     url = inject_url(server.url or "", secrets)
     async with (

@@ -11,9 +11,11 @@ from aiohttp import web
 from mcp import Client, types
 from mcp.server import Server
 
+from cellmesh.executors.effects.mcp_numbers import Lines
 from cellmesh.executors.effects.mcp_schemas import checkable
 from cellmesh.executors.effects.mcp_server import listed
 from cellmesh.executors.ports import Denied, Rejected, Transient, Uncertain
+from tests.support import mcp_numbers
 from tests.support.effects import EVERYONE, bench
 from tests.support.needs import ROOT, free_port, missing, program
 from tests.support.scripted import scripted
@@ -269,3 +271,31 @@ async def test_of_zods_schemas_the_cell_checks_what_it_can_and_the_server_the_re
 )
 def test_no_argument_is_refused_that_a_server_of_another_dialect_takes(schema, value):
     assert checkable(schema).faults(value) == []
+
+
+@pytest.mark.parametrize("way", ["stdio", "json", "events", "gzip"])
+async def test_a_long_number_does_not_pass_for_exact(cell_with, way):
+    async def answer(request):
+        if request.method != "POST" or not (text := mcp_numbers.answer(await request.text())):
+            return web.Response(status=202 if request.method == "POST" else 405)
+        if way == "events":
+            return web.Response(text=f"data: {text}\r\n\r\n", content_type="text/event-stream")
+        response = web.json_response(text=text)
+        if way == "gzip":
+            response.enable_compression(web.ContentCoding.gzip)
+        return response
+
+    async with scripted(*[answer] * 9) as server:
+        where = {"command": [sys.executable, mcp_numbers.__file__]} if way == "stdio" else {"url": server.url}
+        async with cell_with(**where) as cell:
+            quoted = await cell.tool("mcp.quote", {})
+    numbers = [-1.0000000000000002, 19.99, 12345678901234567890123, 100.00000000000001]
+    assert quoted == {"text": 'é" 1.000000000000000001', "numbers": numbers}
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_a_number_is_respelt_wherever_its_chunks_end_and_the_id_of_an_event_is_not(size):
+    text = b"id: 1.000000000000000001\ndata: [1e9999999999999999, %b]\r\r%b"
+    lines, sent = Lines(), text % ((b"1.000000000000000001",) * 2)
+    read = b"".join(lines.feed(sent[at : at + size]) for at in range(0, len(sent), size))
+    assert read + lines.feed(b"", final=True) == text % ((b"1.0000000000000002",) * 2)
