@@ -12,7 +12,7 @@ from cellmesh.dsl.expr import ExpressionError, Template
 from cellmesh.dsl.faults import quoted, suggestion
 from cellmesh.dsl.model import ERROR, TIMEOUT, Budget, Node, OfType, Outcomes, Sees
 from cellmesh.dsl.schemas import Schema
-from cellmesh.dsl.values import Json, NotJson, decode, plain
+from cellmesh.dsl.values import Json, NotJson
 from cellmesh.executors.agent_calls import (
     CALL,
     CallApproval,
@@ -23,7 +23,16 @@ from cellmesh.executors.agent_calls import (
     objection,
     told,
 )
-from cellmesh.executors.conversation import Conversation, Invocation, Offer, Source, Stage, as_text, readable
+from cellmesh.executors.conversation import (
+    Conversation,
+    Invocation,
+    Offer,
+    Source,
+    Stage,
+    as_text,
+    read_json,
+    readable,
+)
 from cellmesh.executors.machine import (
     EXHAUSTED,
     OVER_BUDGET,
@@ -172,7 +181,7 @@ class Agent(Executor, frozen=True, kw_only=True):
             offer = state.undescribed[0]
             return _performing(state, _effect(offer, DESCRIBE), {} if offer.source is Source.TOOL else None)
         while state.calls:
-            state = state if state.group else state.grouping(self.max_concurrency)
+            state = state if state.group else state.grouping(self.max_concurrency, turn.workflow.format)
             if steps := [self._step(turn, state.stage, each) for each in self._due(state)]:
                 alone = steps[0] if len(steps) == 1 else None
                 return Next(state, alone if isinstance(alone, Perform) else Together(tuple(steps)))
@@ -265,7 +274,7 @@ class Agent(Executor, frozen=True, kw_only=True):
             reply = replace(reply, calls=state.told_apart(reply.calls))
         said = replace(reply, calls=list(map(readable, reply.calls))) if mend else reply
         state = replace(state.saying(said.echoed()), usage=(usage := state.usage.adding(reply)))
-        value, unfinished = (None, "it still asked for tools") if reply.calls else self._read(reply.text)
+        value, unfinished = self._read(turn, reply)
         if not unfinished:
             output = {"text": reply.text, "value": value, "usage": usage.output()}
             if turn.workflow.format > 1:
@@ -291,13 +300,15 @@ class Agent(Executor, frozen=True, kw_only=True):
     def _tokens_left(self, state: Conversation) -> int | None:
         return None if self.max_tokens is None else max(0, self.max_tokens - state.usage.output_tokens)
 
-    def _read(self, text: str) -> tuple[Json, str]:
+    def _read(self, turn: Turn, reply: Reply) -> tuple[Json, str]:
         """The answer's value, and what is wrong with it."""
+        if reply.calls:
+            return None, "it still asked for tools"
         if self.output_schema is None:
             return None, ""
-        fenced = _FENCED.fullmatch(text.strip())
+        fenced = _FENCED.fullmatch(reply.text.strip())
         try:
-            value = plain(decode(fenced[1] if fenced else text))
+            value = read_json(fenced[1] if fenced else reply.text, turn.workflow.format)
         except NotJson as error:
             return None, f"the answer is {error}"
         faults = "; ".join(self.output_schema.faults(value))

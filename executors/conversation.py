@@ -9,8 +9,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from cellmesh.dsl.formats import Format
 from cellmesh.dsl.schemas import Schema
-from cellmesh.dsl.values import Json, NotJson, decode, encode, plain
+from cellmesh.dsl.values import Json, NotJson, checked_double, decode, encode, plain
 from cellmesh.executors.machine import MachineState
 from cellmesh.executors.replies import COST_DIGITS, Call, Reply
 
@@ -118,7 +119,7 @@ class Conversation(MachineState, frozen=True):
             distinct.append(replace(call, id=id))
         return distinct
 
-    def grouping(self, size: int) -> "Conversation":
+    def grouping(self, size: int, format: Format) -> "Conversation":
         """Begin the next calls. The model hears at once of the mistakes that it can mend."""
         indexes = count(self.steps)
         group: list[Invocation | str] = []
@@ -127,7 +128,7 @@ class Conversation(MachineState, frozen=True):
                 group.append(f"Error: there is no tool {call.name!r} that you may use.")
                 continue
             try:
-                arguments = _arguments(call, offer)
+                arguments = _arguments(call, offer, format)
             except NotJson as error:
                 group.append(f"Error in the arguments: {error}")
             else:
@@ -150,6 +151,11 @@ def as_text(value: Json) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
+def read_json(text: str, format: Format) -> Json:
+    """What a model wrote. Raises `NotJson`, which the model is told of."""
+    return plain(decode(text, checked_double if format > 1 else None))
+
+
 def readable(call: Call) -> Call:
     """Servers parse the arguments of earlier calls, and fail a request in which any are not JSON."""
     try:
@@ -159,9 +165,9 @@ def readable(call: Call) -> Call:
     return call
 
 
-def _arguments(call: Call, offer: Offer) -> Json:
+def _arguments(call: Call, offer: Offer, format: Format) -> Json:
     """A tool's cell checks them against its schema. Raises `NotJson`."""
-    arguments = plain(decode(call.arguments or "{}"))
+    arguments = read_json(call.arguments or "{}", format)
     if offer.source is not Source.TOOL and not isinstance(arguments, dict):
         raise NotJson("they must be an object")
     if offer.takes is not None and (unknown := [name for name in arguments if name not in offer.takes]):

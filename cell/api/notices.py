@@ -15,7 +15,7 @@ from cellmesh.cell.remotes.sweep import Sweep
 from cellmesh.cell.service.remotes import records as records
 from cellmesh.coordinator.runs import clock, keys, notices
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.dsl.values import decode
+from cellmesh.dsl.values import decode, double
 from cellmesh.executors.effects.config import Rate
 from cellmesh.journal.store.contract import Created, Delete, Put
 
@@ -57,7 +57,7 @@ class Inlets:
             raise _refused()
         # Neither forgeries nor replays use up the remote's own allowance.
         self._limiter(kept.remote.notice_rate or self._settings.notice_rate).take(inlet)
-        notice = msgspec.convert(decode(body), Notice)
+        notice = msgspec.convert(decode(body, double), Notice)
         oldest = await self._store.range(_TAKEN, limit=_FORGOTTEN_AT_ONCE)
         cutoff = f"{_TAKEN}{clock.now() // 1000 - _REMEMBERED_SECONDS:012d}"
         stale = [Delete(item.key) for item in oldest.items if item.key < cutoff]

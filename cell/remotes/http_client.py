@@ -14,7 +14,7 @@ from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.remotes import Remote
 from cellmesh.cell.client.requests import Start
 from cellmesh.coordinator.runs.remote_links import Refusal, Silent
-from cellmesh.dsl.values import MAX_BYTES, MAX_COMPUTED_BYTES
+from cellmesh.dsl.values import MAX_BYTES, MAX_COMPUTED_BYTES, double
 from cellmesh.journal.store.contract import StoreError
 
 MAX_ANSWER_BYTES = MAX_COMPUTED_BYTES + MAX_BYTES + 65_536
@@ -44,7 +44,7 @@ class RemoteClient(HttpTransport):
                     data += chunk
                     if len(data) > MAX_ANSWER_BYTES:
                         raise Silent(f"{self._url} answers with more than {MAX_ANSWER_BYTES:,} bytes")
-                return cast(A, msgspec.json.decode(data, type=request.operation.answer))
+                return cast(A, msgspec.json.Decoder(request.operation.answer, float_hook=double).decode(data))
         except TimeoutError:
             raise Silent(f"{self._url} does not answer within {self._timeout:g} s") from None
         except (ValueError, RecursionError):

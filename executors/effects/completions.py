@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from cellmesh.dsl.values import Json
+from cellmesh.dsl.values import Json, double
 from cellmesh.executors.effects.http import MAX_ANSWER_BYTES, excerpt, read, too_large
 from cellmesh.executors.ports import Rejected, Transient
 from cellmesh.executors.replies import BYTES_PER_TOKEN, Call
@@ -97,6 +97,10 @@ class _GrowingCall(Struct):
     extra_content: dict[str, Json] | None = None
 
 
+_read_whole = msgspec.json.Decoder(_Whole, float_hook=double).decode
+_read_chunk = msgspec.json.Decoder(_Chunk, float_hook=double).decode
+
+
 def is_stream(response: "ClientResponse") -> bool:
     return response.content_type == "text/event-stream"
 
@@ -179,7 +183,7 @@ class Completion:
         if len(body) > MAX_ANSWER_BYTES:
             raise too_large(self._what, Rejected)
         try:
-            whole = msgspec.json.decode(body, type=_Whole)
+            whole = _read_whole(body)
         except (ValueError, RecursionError) as error:
             raise self._malformed(f"did not answer with a chat completion ({error})", body) from None
         self.begun, self._usage, self._finish = True, whole.usage, whole.choices[0].finish_reason
@@ -231,7 +235,7 @@ class Completion:
     def _take_chunk(self, data: bytes) -> bool:
         """Whether it says why the reply has ended."""
         try:
-            chunk = msgspec.json.decode(data, type=_Chunk)
+            chunk = _read_chunk(data)
         except (ValueError, RecursionError) as error:
             raise self._malformed(f"sent a malformed event ({error})", data) from None
         if chunk.error or chunk.object == "error":

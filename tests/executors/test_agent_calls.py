@@ -1,6 +1,7 @@
 """An agent's skills, workflows and earlier messages."""
 
 import asyncio
+import json
 import random
 import string
 from decimal import Decimal
@@ -8,9 +9,11 @@ from functools import partial
 
 import pydantic
 import pytest
+from aiohttp import web
 
 import cellmesh
 from cellmesh.dsl.values import encode
+from cellmesh.executors.conversation import read_json
 from cellmesh.journal.records import Kind, Record
 from tests.support.agents import ASK, Dialogue
 from tests.support.documents import document, skill
@@ -261,3 +264,29 @@ async def test_an_agents_skills_run_only_as_the_code_that_it_requires(tmp_path):
             [step] = (await bench.client.get(unmet)).steps
     assert "without the code winter" in step.why
     assert told(model.requests[1]) == ["found"]
+
+
+async def test_a_models_long_number_does_not_reach_a_decimal_as_another_amount(tmp_path):
+    paid, long = [], '{"amount": 1.000000000000000001}'
+
+    def pay(amount: Decimal) -> None:
+        paid.append(amount)
+
+    as_object = json.dumps(asks_for("pay", "HERE")).replace('"HERE"', long)
+    texts = long, '{"amount": 12345678901234567.89}', '{"amount": 19.99}'
+    turns = web.json_response(text=as_object), at_once(*(("pay", text) for text in texts)), says(long)
+    ask = ASK | {"skills": ["pay"], "output_schema": {"type": "object"}}
+    flow = document({"ask": ask, "then": skill(skill="pay", input="${{ nodes.ask.value }}")})
+    async with scripted(*turns) as model:
+        flow["edges"] = [{"from": "ask", "to": "then"}]
+        file, config = written(tmp_path, flow, {"models": {"small": {"url": model.url}}})
+        async with opened(tmp_path, [pay], config=config) as bench:
+            run = await bench.finish((await bench.client.start(file)).id)
+    assert paid == [Decimal("19.99")]
+    assert run.status == "failed" and "digits" in run.error
+    assert ["digits" in each for each in told(model.requests[2])] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(("format", "number"), [(1, 1.0), (2, 1.0000000000000002)])
+def test_a_run_of_format_1_reads_a_models_numbers_as_it_did(format, number):
+    assert read_json("[1.000000000000000001]", format) == [number]

@@ -65,6 +65,24 @@ async def test_notices_alone_bring_variables_and_the_ending(tmp_path):
         ) == 2  # At its start and its end.
 
 
+async def test_a_long_number_from_a_remote_does_not_pass_for_exact(tmp_path):
+    async def lengthened(request, handler):
+        response = await handler(request)
+        response.body = response.body.replace(b"[1.25]", f"[{long}]".encode())
+        return response
+
+    long, sent = "1.000000000000000001", datetime.now(UTC)
+    async with pair(tmp_path, poll_seconds=NEVER) as (near, far):
+        run = await near.begin(parent(live_variables=["price"]))
+        child, (path, secret) = await near.attached(run), await address(near, far)
+        body = notice(secret, child, 1, {"price": "HERE"})["data"].replace('"HERE"', long)
+        await post(near, path, signed(secret, body, sent))
+        assert await until(lambda: near.client.variables(run)) == {"price": 1.0000000000000002}
+        run, far.fault = await near.begin(parent()), lengthened
+        await far.answer(await near.attached(run), [1.25])
+        assert (await near.finish(run)).output == [1.0000000000000002]
+
+
 async def test_variables_too_large_for_a_notice_are_asked_for(tmp_path):
     async def variables():
         return await near.client.variables(run)
