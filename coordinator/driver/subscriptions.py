@@ -185,6 +185,8 @@ class Subscriptions:
         try:
             if not keep and not await retrying(partial(self._claim, item)):
                 return True
+            if sender := message.cause.get("run"):
+                await retrying(partial(self._note_taker, sender))
             if await self._offer(item, message, waiting, record, keep):
                 return True
             await retrying(partial(self._release, item))
@@ -194,6 +196,13 @@ class Subscriptions:
                 await retrying(partial(self._release, item))
             raise
 
+    async def _note_taker(self, sender: str) -> None:
+        """Before the journal has its copy. The key goes with its sender, so a deleted one gets none."""
+        store, taker = self._context.storage.store, keys.takers(sender) + self._context.run.id
+        while (summary := await store.get(keys.summary(sender))) is not None:
+            if await store.commit([Put(taker, b"")], [Created(summary.key, summary.created)]) is not None:
+                return
+
     async def _offer(
         self, item: Item, message: Message, waiting: WaitRequest, record: Record, keep: bool
     ) -> bool:
@@ -202,8 +211,6 @@ class Subscriptions:
 
         def apply() -> None:
             writes: list[Write] = [] if keep else [Delete(item.key), Delete(_claim_key(item))]
-            if sender := message.cause.get("run"):
-                writes.append(Put(keys.takers(sender) + context.run.id, b""))
             now = context.now()
             time = message.time if _is_late(waiting, now) else now
             accepted = context.apply(msgspec.structs.replace(record, time=time), writes)

@@ -144,7 +144,7 @@ def reruns(run: str) -> str:
 
 
 def takers(run: str) -> str:
-    """Has a key, with no value, for each run that took a message from this one, and so has a copy."""
+    """Has a key, with no value, for each run that claimed a message from this one, and so may have a copy."""
     return f"taker/{run}/"
 
 

@@ -43,6 +43,16 @@ async def test_a_message_id_and_its_blob_go_only_once_it_is_taken_and_old(mesh):
     assert await mesh.client.send("desk", "another", id="m")
 
 
+async def test_a_message_that_outlives_its_sender_leaves_no_note_of_its_taker(mesh):
+    tell = "{type: service_call, service: messaging, op: send, input: {agent: desk, message: paid}}"
+    await mesh.run(f"nodes: {{tell: {tell}}}")
+    await retention_policy.publish(mesh.storage, mesh.home.root_key("test"), Retention(finished_run_days=30))
+    await sweep(mesh.storage, Retention(finished_run_days=30), after(31))
+    assert not (await mesh.client.runs()).runs
+    assert "paid" in str((await mesh.run(WAITS)).output)
+    assert not await mesh.keys("taker/")
+
+
 async def test_the_job_clears_waiters_of_runs_that_have_ended_and_no_others(mesh):
     ended, waiting = await mesh.echo(), await mesh.start(WAITS)
     real = await until(lambda: mesh.keys("waiter/"))
