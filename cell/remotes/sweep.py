@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from cellmesh.cell.remotes.gateway import Gateway
 from cellmesh.coordinator.core.remote_children import Parting
 from cellmesh.coordinator.runs import clock, mail, remote_links, summaries
-from cellmesh.coordinator.runs.background import repeatedly
+from cellmesh.coordinator.runs.background import repeatedly, watched
 from cellmesh.coordinator.runs.remote_links import Absent, Link, Silent, Standing, Want
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
@@ -41,7 +41,8 @@ class Sweep:
     async def keep_following(self, storage: Storage, session: CellSession) -> None:
         async with asyncio.TaskGroup() as group:
             pause = self._gateway.poll_seconds / 2
-            group.create_task(repeatedly("polling remotes", pause, lambda: self.sweep(session)))
+            sweep = watched(storage.store, remote_links.LINKS, lambda: self.sweep(session))
+            group.create_task(repeatedly("polling remotes", pause, sweep))
             group.create_task(repeatedly("polling remotes", 0, lambda: self._sweep_hurried(session)))
 
     async def sweep(self, session: CellSession) -> None:

@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 
 from cellmesh.coordinator.driver.coordinator import WAKE_EARLY, Coordinator
 from cellmesh.coordinator.runs import admission, keys, owners
-from cellmesh.coordinator.runs.background import until_next_poll
+from cellmesh.coordinator.runs.background import until_next_poll, watched
 from cellmesh.coordinator.runs.storage import retrying
 from cellmesh.journal.store.contract import scan
 
@@ -28,6 +28,7 @@ class RunScanner:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._follow_mail())
             group.create_task(self._follow_deadlines())
+            group.create_task(self._follow_overflow())
             group.create_task(admission.keep_admitting(self._store))
             group.create_task(self._sweep_now_and_then())
 
@@ -40,8 +41,13 @@ class RunScanner:
                     self._coordinator.consider(run)
 
     async def _follow_deadlines(self) -> None:
+        wake_due = watched(self._store, keys.DUE, self._wake_due)
         while True:
-            await retrying(self._wake_due)
+            await retrying(wake_due)
+            await until_next_poll(DUE_SECONDS)
+
+    async def _follow_overflow(self) -> None:
+        while True:
             if self._coordinator.overflowed:
                 self.sweep_soon()
             await until_next_poll(DUE_SECONDS)

@@ -28,7 +28,7 @@ from cellmesh.coordinator.ledger.tiles import (
     unpack_tile,
 )
 from cellmesh.coordinator.runs import keys
-from cellmesh.coordinator.runs.background import exhaust, led, repeatedly, turn
+from cellmesh.coordinator.runs.background import exhaust, led, repeatedly, turn, watched
 from cellmesh.coordinator.runs.batches import Change, batches, commit_each, each, paced
 from cellmesh.coordinator.runs.blobs import BLOBS_AT_ONCE
 from cellmesh.coordinator.runs.session import CellSession
@@ -79,7 +79,8 @@ async def keep_sequencing(storage: Storage, session: CellSession, identity: Iden
         await move_full_tiles(storage)
         return more
 
-    await repeatedly("the ledger", ROUND_SECONDS, led(session, "ledger", waiting, partial(exhaust, portion)))
+    round_ = led(session, "ledger", waiting, partial(exhaust, portion))
+    await repeatedly("the ledger", ROUND_SECONDS, watched(storage.store, keys.LEAVES, round_, waiting))
 
 
 async def is_served(storage: Storage) -> bool:

@@ -11,7 +11,7 @@ from functools import partial
 from cellmesh.coordinator.lifecycle.short_runs import ShortRuns
 from cellmesh.coordinator.lifecycle.tidying import leaving_the_store, tidy, tidy_all, unchanged
 from cellmesh.coordinator.runs import attributes, data_keys, keys, summaries
-from cellmesh.coordinator.runs.background import exhaust, led, repeatedly, turn
+from cellmesh.coordinator.runs.background import exhaust, led, repeatedly, turn, watched
 from cellmesh.coordinator.runs.batches import chunks, each, isolating, limited
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
@@ -55,7 +55,7 @@ async def keep_archiving(storage: Storage, session: CellSession) -> None:
     round_ = led(session, "archive", first_waiting, Archiver(storage, session).round)
     async with asyncio.TaskGroup() as group:
         group.create_task(repeatedly("checking the blob store", ANNOUNCE_SECONDS, announce))
-        group.create_task(repeatedly("archiving", ROUND_SECONDS, round_))
+        group.create_task(repeatedly("archiving", ROUND_SECONDS, watched(storage.store, keys.SEALED, round_)))
 
 
 class Archiver:

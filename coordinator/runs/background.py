@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.journal.certificates import Untrusted
@@ -13,6 +13,9 @@ from cellmesh.journal.store.contract import Condition, Created, Delete, LeaseEnd
 TICK_SECONDS = 0.5
 PATIENT_ROUNDS = 2
 MAX_SKIPPED_ROUNDS = 60
+POLLED_ROUNDS = 3
+SCAN_SECONDS = 30.0
+"""Between the reads that back a watch up."""
 
 log = logging.getLogger("cellmesh")
 
@@ -43,6 +46,44 @@ async def until_next_poll(seconds: float) -> None:
         now = asyncio.get_running_loop().time()
         seconds = round((now + seconds) / TICK_SECONDS) * TICK_SECONDS - now
     await asyncio.sleep(seconds)
+
+
+def watched(
+    store: Store,
+    queue: str,
+    round_: Callable[[], Awaitable[object]],
+    first_waiting: Callable[[], Awaitable[object | None]] | None = None,
+) -> Callable[[], Awaitable[None]]:
+    """A round that waits on a watch while there is no key under `queue`, and no other work is waiting.
+
+    After each change it is polled for some rounds, since a watch would wake every cell for every item.
+    """
+    rounds = 0
+
+    async def is_idle() -> bool:
+        return not (await first_waiting() if first_waiting else (await store.range(queue, limit=1)).items)
+
+    async def watched_round() -> None:
+        nonlocal rounds
+        if (rounds := rounds + 1) > POLLED_ROUNDS:
+            rounds = 0
+            if await is_idle() and not await _is_changed(store, queue):
+                rounds = POLLED_ROUNDS
+        await round_()
+
+    return watched_round
+
+
+async def _is_changed(store: Store, empty: str) -> bool:
+    """Whether a key comes under the prefix before the next scan."""
+    try:
+        async with asyncio.timeout(SCAN_SECONDS), aclosing(store.watch(empty)) as watch:
+            while not (await anext(watch)).items:
+                pass
+    except TimeoutError:
+        return False
+    await until_next_poll(TICK_SECONDS)  # Whoever wrote it has more urgent work.
+    return True
 
 
 def led(

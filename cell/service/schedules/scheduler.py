@@ -19,7 +19,7 @@ from cellmesh.cell.service.schedules.cron import Cron
 from cellmesh.cell.service.schedules.management import AGENDA, MAX_REASON, SKIPPED_TO, Stored, moment, seconds
 from cellmesh.cell.service.service import KEPT_TENANTS
 from cellmesh.coordinator.runs import admission, room, starts
-from cellmesh.coordinator.runs.background import repeatedly
+from cellmesh.coordinator.runs.background import repeatedly, watched
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.starts import NewRun
 from cellmesh.coordinator.runs.storage import Storage
@@ -40,9 +40,8 @@ log = logging.getLogger("cellmesh")
 
 async def keep_scheduling(storage: Storage, session: CellSession) -> None:
     scheduler = Scheduler(storage)
-    await repeatedly(
-        "starting scheduled runs", ROUND_SECONDS, lambda: scheduler.fire(storage.clock.now() // 1000)
-    )
+    round_ = watched(storage.store, AGENDA, lambda: scheduler.fire(storage.clock.now() // 1000))
+    await repeatedly("starting scheduled runs", ROUND_SECONDS, round_)
 
 
 class Scheduler:
