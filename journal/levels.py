@@ -53,6 +53,9 @@ class Levels(Struct, frozen=True):
     """Counts the rotations."""
     levels: tuple[Level, ...]
 
+    def is_later_than(self, other: "Levels") -> bool:
+        return self.series == other.series and self.generation > other.generation
+
     def signed(self, root_key: Key) -> bytes:
         body = msgspec.msgpack.encode(self)
         return body + root_key.sign(Label.LEVELS, body)

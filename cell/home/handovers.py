@@ -5,12 +5,16 @@ of the store from before them.
 """
 
 from cellmesh.cell.home.folder import Home
+from cellmesh.cell.worker import members
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Trust
 from cellmesh.journal.keys import Key
 from cellmesh.journal.levels import Levels
 from cellmesh.journal.store.contract import Blobs, Put, Store, scan
+
+_NEWS = Put(f"{keys.LEVELS}-handed-over", b"")
+"""One watch on the levels then tells every holder of its handovers too."""
 
 
 async def give(home: Home, store: Store, trust: Trust) -> None:
@@ -22,6 +26,7 @@ async def give(home: Home, store: Store, trust: Trust) -> None:
         for public, rank in home.holders(trust).items():
             handover = grant.up_to(rank).handover(public)
             await store.commit([Put(f"{keys.HANDOVERS}{public.hex()}/{since}", handover)])
+        await store.commit([_NEWS])
 
 
 async def sent_to(store: Store, holder: Key) -> list[bytes]:
@@ -45,6 +50,20 @@ async def bring_back(blobs: Blobs, store: Store, levels: Levels) -> None:
         key = name.rpartition("/")[2].replace("_", "/")
         if key.startswith(keys.HANDOVERS) and (handover := await blobs.get(name)) is not None:
             await store.commit([Put(key, handover)])
+    await store.commit([_NEWS])
+
+
+async def unready(store: Store, trust: Trust, levels: Levels, *, in_use: bool = False) -> list[str]:
+    """The live cells that lack one of these keys, or with `in_use` do not encrypt to them yet."""
+    ids = [level.id.hex() for level in levels.levels]
+    return sorted(
+        {
+            member.name
+            for member, cell in await members.live(store, trust)
+            if not member.level_keys.issuperset(ids[: trust.levels.index(cell.clearance) + 1])
+            or (in_use and member.level_generation < levels.generation)
+        }
+    )
 
 
 def _folder(levels: Levels) -> str:

@@ -2,21 +2,23 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
 from functools import partial
 
-from cellmesh.cell.home import handovers, replaced_files
+from cellmesh.cell.home import handovers, level_recovery, replaced_files
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import HomeError
+from cellmesh.cell.home.level_recovery import LevelRecovery
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.lifecycle import revocations
 from cellmesh.coordinator.runs import keys
-from cellmesh.coordinator.runs.background import until_next_poll
+from cellmesh.coordinator.runs.background import SCAN_SECONDS, repeatedly, until_next_poll
 from cellmesh.journal.certificates import Identity, Trust, Untrusted
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Keyring
 from cellmesh.journal.levels import Grant, LevelKey, Levels, handed_over, keys_of
-from cellmesh.journal.store.contract import Blobs, Modified, Put, ReadOnly, Store, StoreError, Unavailable
+from cellmesh.journal.store.contract import Blobs, ReadOnly, Store, StoreError, Unavailable
 
 FOLLOW_SECONDS = 1.0
 
@@ -31,15 +33,13 @@ class KeyFollower:
     ) -> None:
         """With a `clearance`, the keys of higher levels are left unused even if the home has them."""
         self._home, self._trust, self._store = home, trust, store
-        self._blobs = blobs
-        self._copied: list[bytes] | None = None
-        """The signed levels that the blob store has, if any. None until it has answered."""
+        self._recovery = LevelRecovery(home, trust, store, blobs)
         self._rank = trust.levels.index(clearance or trust.levels[-1])
         self._stamp: object = home.grants_stamp()
         self._grants, self._holders = home.grants(), home.holder_keys()
         self._received: list[LevelKey] = []
         self._received_from: object = None
-        self._handed_over: object = None
+        self._changes = 0
         self._roots = trust.roots
         self._unusable: str | None = None
         """Why the home's level keys are not the ones in use."""
@@ -50,6 +50,8 @@ class KeyFollower:
         if is_first and await self._store.get(keys.LEVELS) is None:  # A home of format 1.
             home.make_level_keys(trust, home.root_key("make the level keys"))
             home.renew_grants(trust)
+        self._read_home()
+        await self._recover()
         keyring = Keyring(trust.levels, await self._levels(), await self.private_keys())
         keyring.look_again = lambda: keyring.update(keyring.levels, self._keys())
         return keyring
@@ -59,7 +61,7 @@ class KeyFollower:
 
         def is_behind(grant: Grant) -> bool:
             own = Levels.checked(self._trust.for_run_sealed_at(-1), grant.newest)
-            return own.series == keyring.levels.series and own.generation < keyring.levels.generation
+            return keyring.levels.is_later_than(own)
 
         home, has_all = self._home, len(keyring.held) == len(keyring.names)
         if self._received and has_all and home.level_keys_file.exists() and is_behind(self._grants[0]):
@@ -75,7 +77,9 @@ class KeyFollower:
         home, take = self._home, partial(self._take_roots, keyring)
         async with asyncio.TaskGroup() as group:
             group.create_task(replaced_files.follow("root.pub", [home.root_public_file], home.trust, take))
-            group.create_task(self._follow_levels(keyring))
+            group.create_task(repeatedly("watching the level keys", FOLLOW_SECONDS, self._watch))
+            group.create_task(self._keep_up(partial(self._take_levels, keyring)))
+            group.create_task(self._keep_up(self._recover))  # Apart, since the blob store may hang.
 
     async def _take_roots(self, keyring: Keyring, found: Trust) -> None:
         if found.roots != self._roots:
@@ -85,20 +89,39 @@ class KeyFollower:
             keyring.notify()
             log.info("the new root.pub is in use")
 
-    async def _follow_levels(self, keyring: Keyring) -> None:
-        told = None
+    async def _watch(self) -> None:
+        await until_next_poll(FOLLOW_SECONDS)  # Most commands end sooner.
+        async with aclosing(self._store.watch(keys.LEVELS)) as watch:
+            async for _ in watch:
+                self._changes += 1
+
+    async def _keep_up(self, step: Callable[[], Awaitable[bool]]) -> None:
+        """Repeat it until it succeeds, after each change in the home or the store, and now and then."""
+        done = told = None
         while True:
             await until_next_poll(FOLLOW_SECONDS)
+            self._read_home()
+            period = asyncio.get_running_loop().time() // SCAN_SECONDS
+            state = self._changes, self._roots, self._grants, self._holders, self._unusable, period
             try:
-                keyring.update(await self._levels(), await self.private_keys())
-                cause = self._unusable
+                if state != done and await step():
+                    done, told = state, None
             except Unavailable:
                 continue
             except (StoreError, HomeError, Malformed, Untrusted) as error:
-                cause = str(error)
-            if cause not in (None, told):
-                log.warning("the level keys stay as they were: %s", cause)
-            told = cause
+                if str(error) != told:
+                    log.warning("the level keys stay as they were: %s", told := str(error))
+
+    async def _take_levels(self, keyring: Keyring) -> bool:
+        keyring.update(await self._levels(), await self.private_keys())
+        if self._unusable:
+            raise HomeError(self._unusable)
+        return True
+
+    async def _recover(self) -> bool:
+        with suppress(ReadOnly, Untrusted, Malformed):  # `_levels` tells of what is wrong with the store's.
+            return await self._recovery.run(self._grants)
+        return True
 
     async def private_keys(self) -> list[LevelKey]:
         """The home's, and those that rotations have handed over through the store."""
@@ -131,61 +154,14 @@ class KeyFollower:
                 self._stamp, self._unusable = None, str(error)
 
     async def _levels(self) -> Levels:
-        """The store gets the newest if it has none, or if a restore has brought back earlier ones."""
-        store, trust = self._store, self._trust
-        while True:
-            item, (own, signed) = await store.get(keys.LEVELS), await self._newest()
-            if item is not None:
-                stored = Levels.checked(trust.for_run_sealed_at(-1), item.value)
-                if own is None or own.series != stored.series or own.generation < stored.generation:
-                    return Levels.checked(trust, item.value)
-                with suppress(Untrusted):  # The root that signed it has been revoked.
-                    Levels.checked(trust, item.value)
-                    if own.generation == stored.generation:
-                        return stored
-                    # Copied ones were in use before a restore, and the old keys may be a thief's.
-                    if signed not in (self._copied or ()) and await unready(store, trust, own):
-                        if self._handed_over != (signed, item.modified):
-                            with suppress(ReadOnly, Unavailable):
-                                await self._hand_over(own, signed)
-                                self._handed_over = signed, item.modified
-                        return stored
-            if own is None:
-                raise HomeError(
-                    f"neither {self._home.path} nor the store has this mesh's level keys: start a cell "
-                    "first, or use a home that is enrolled"
-                )
-            try:
-                await self._hand_over(own, signed)
-                await store.commit(
-                    [Put(keys.LEVELS, signed)], [Modified(keys.LEVELS, item.modified if item else 0)]
-                )
-            except ReadOnly:
-                return own if item is None else stored
-
-    async def _hand_over(self, levels: Levels, signed: bytes) -> None:
-        """The copies come first: they leave out a revoked key even if the restore has lost its revocation."""
-        if levels.generation:
-            if self._blobs is not None and signed in (self._copied or ()):
-                await handovers.bring_back(self._blobs, self._store, levels)
-            elif self._copied is None:
-                raise Unavailable("the store's level keys are old, and the blob store does not answer")
-            else:
-                await handovers.give(self._home, self._store, self._trust)
-
-    async def _newest(self) -> tuple[Levels | None, bytes]:
-        """Of the home's and the blob store's."""
-        self._read_home()
-        if self._copied is None and self._grants:
-            with suppress(StoreError, Untrusted):  # Much can be done without the blob store.
-                own = Levels.checked(self._trust.for_run_sealed_at(-1), self._grants[0].levels)
-                copied = None if self._blobs is None else await handovers.copied_levels(self._blobs, own)
-                self._copied = [copied] if copied else []
-        found = []
-        for signed in dict.fromkeys([*(self._copied or ()), *(grant.levels for grant in self._grants)]):
-            with suppress(Untrusted):
-                found.append((Levels.checked(self._trust, signed), signed))
-        return max(found, key=lambda each: each[0].generation) if found else (None, b"")
+        """The store's, or the home's if it has none that count, as a read-only one may not."""
+        own, _ = level_recovery.newest(self._trust, (grant.levels for grant in self._grants))
+        if levels := level_recovery.stored(self._trust, await self._store.get(keys.LEVELS), own) or own:
+            return levels
+        raise HomeError(
+            f"neither {self._home.path} nor the store has this mesh's level keys: start a cell "
+            "first, or use a home that is enrolled"
+        )
 
 
 async def root_obstacle(store: Store, trust: Trust, identity: Identity) -> str | None:
@@ -195,16 +171,3 @@ async def root_obstacle(store: Store, trust: Trust, identity: Identity) -> str |
     behind = sorted({member.name for member, _ in await members.live(store, trust) if member.roots < needed})
     text = f"it is from a root that these cells do not know yet: {', '.join(behind)}"
     return f"{text}. Give them the new root.pub" if behind else None
-
-
-async def unready(store: Store, trust: Trust, levels: Levels, *, in_use: bool = False) -> list[str]:
-    """The live cells that lack one of these keys, or with `in_use` do not encrypt to them yet."""
-    ids = [level.id.hex() for level in levels.levels]
-    return sorted(
-        {
-            member.name
-            for member, cell in await members.live(store, trust)
-            if not member.level_keys.issuperset(ids[: trust.levels.index(cell.clearance) + 1])
-            or (in_use and member.level_generation < levels.generation)
-        }
-    )

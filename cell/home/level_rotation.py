@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cellmesh.cell.home import handovers, level_keys
+from cellmesh.cell.home import handovers
 from cellmesh.cell.home.connect import LEDGER
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import HomeError
@@ -134,7 +134,7 @@ async def _checked_grant(home: Home, storage: Storage) -> Grant:
     if (item := await storage.store.get(keys.LEVELS)) is not None:
         keyring.update(Levels.checked(storage.trust, item.value), grant.keys)
     own = Levels.checked(storage.trust, grant.newest)
-    if own.series != keyring.levels.series or own.generation <= keyring.levels.generation:
+    if not own.is_later_than(keyring.levels):
         keyring.require_up_to(storage.trust.levels[-1])
     return grant
 
@@ -142,7 +142,7 @@ async def _checked_grant(home: Home, storage: Storage) -> Grant:
 async def _outwait(storage: Storage, levels: Levels, *, in_use: bool) -> list[str]:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
-        waiting = await level_keys.unready(storage.store, storage.trust, levels, in_use=in_use)
+        waiting = await handovers.unready(storage.store, storage.trust, levels, in_use=in_use)
         if not waiting or time.monotonic() > deadline:
             return waiting
         await asyncio.sleep(POLL_SECONDS)
