@@ -69,6 +69,7 @@ class Cell:
         With a `url` it serves its peers, and must be given their requests through `session.peer_server`.
         Skills and models that have no `allow` rules serve `tenant` alone.
         """
+        storage.trust.check(identity.certificate_bytes)  # First, since a revoked cell lacks level keys too.
         storage.keyring.require_up_to(identity.certificate.clearance)
         storage.signer = lambda: Signer.of_cell(self.identity)
         config = config.brought_by(tenant)

@@ -24,7 +24,7 @@ from cellmesh.coordinator.lifecycle.retention import sweep
 from cellmesh.coordinator.lifecycle.retention_policy import DAY, Retention
 from cellmesh.coordinator.lifecycle.rewrapping import rewrap
 from cellmesh.coordinator.runs import clock, keys
-from cellmesh.journal.certificates import Purpose
+from cellmesh.journal.certificates import Purpose, Untrusted
 from cellmesh.journal.encryption import MAGIC, Envelope, Keyring, Locked
 from cellmesh.journal.keys import public_from_text
 from cellmesh.journal.levels import MAX_KEYS, Grant, LevelKey, handed_over, keys_of
@@ -278,6 +278,14 @@ async def test_recovery_wraps_a_snapshot_from_before_a_revoke_anew(site, first):
         await site.end(vault, run)
 
 
+async def test_a_revoked_cell_that_is_started_again_says_why_it_cannot_join(site):
+    await site.archive()
+    await site.revoke("edge")
+    with pytest.raises(Untrusted, match="the key of 'edge' has been revoked"):
+        async with site.cell("edge"):
+            pass
+
+
 async def test_the_cells_in_a_snapshot_do_not_keep_its_old_keys_in_use(site):
     async with site.cell("edge"), site.storage() as storage:
         [member] = [item async for item in scan(storage.store, members.MEMBERS)]
@@ -491,6 +499,18 @@ async def test_the_level_keys_outlast_the_root_that_signed_them(site):
         assert storage.keyring.held == ["public"]
     assert not (await site.rotate()).unreadable
     shutil.rmtree(site.root.path)  # Its run was signed under the revoked root.
+
+
+async def test_handovers_are_read_only_when_there_are_new_ones(site, monkeypatch):
+    reads, looks, sent_to, stamp = [], [], handovers.sent_to, site.edge.grants_stamp
+    monkeypatch.setattr(level_keys, "SCAN_SECONDS", 1e12)
+    monkeypatch.setattr(handovers, "sent_to", lambda *given: reads.append(None) or sent_to(*given))
+    monkeypatch.setattr(site.edge, "grants_stamp", lambda: looks.append(None) or stamp())
+    async with site.storage(site.edge) as edge:
+        await until(lambda: len(looks) > 40)
+        assert len(reads) <= 3  # At its opening, at its first look, and when its watch begins.
+        await site.rotate()
+        await until(lambda: edge.keyring.levels.generation == 1 and edge.keyring.held == ["public"])
 
 
 async def test_a_running_cell_never_goes_back_to_earlier_keys(site):
