@@ -45,6 +45,7 @@ from cellmesh.journal.store.renewable import versions
 __all__ = ["Home", "HomeError"]
 
 DAY = 24 * 60 * 60 * 1000
+NAMES_SHOWN = 3
 ENROLLED_DAYS = 365
 SELF_ENROLLED_DAYS = 3650
 """Long, since a running cell does not enrol itself, and the root's key lies beside this one anyway."""
@@ -397,7 +398,10 @@ class Home:
             topology = old.topology if topology is None else topology
             clearance = old.clearance if clearance is None else clearance
         if not can_enroll:
-            raise HomeError(f"cell {name!r} {problem}: {self._how_to_enroll(Purpose.CELL, name)}")
+            advice = self._how_to_enroll(Purpose.CELL, name)
+            if identity is None and (names := " or ".join(self._cell_names()[:NAMES_SHOWN])):
+                advice = f"name it {names}, which this home is enrolled for, or {advice}"
+            raise HomeError(f"cell {name!r} {problem}: {advice}")
         data = self.enroll(
             Purpose.CELL,
             name,
@@ -415,6 +419,15 @@ class Home:
         if identity is None or problem:
             raise HomeError(f"person {name!r} {problem}: {self._how_to_enroll(Purpose.PERSON, name)}")
         return identity
+
+    def _cell_names(self) -> list[str]:
+        """Those that the keys here can sign as."""
+        names = []
+        for key_file in sorted((self.path / _FOLDERS[Purpose.CELL]).glob("*.key")):
+            with suppress(HomeError, Malformed):
+                if found := _standing(self.trust(), _first_certificate(key_file.with_suffix(".cert"))):
+                    names.append(f"{found.name}-anything" if found.pool else found.name)
+        return names
 
     def _how_to_enroll(self, purpose: Purpose, name: str) -> str:
         return (

@@ -82,7 +82,8 @@ async def enroll(
         _pack(home, Home(out), purpose, name, with_key=public is None)
     if as_json:
         return output.emit({"purpose": purpose, "name": name, "certificate": str(file), "until": until})
-    output.say(f"Enrolled the {'pool' if pool else purpose} {name} until {output.when(until)}: {file}")
+    whom = "ledger" if ledger else f"{'pool' if pool else purpose} {name}"
+    output.say(f"Enrolled the {whom} until {output.when(until)}: {file}")
     if out is not None:
         output.say(f"Copy what is in {out} into the holder's home." + " It has a private key." * (not public))
     return None

@@ -132,8 +132,9 @@ def test_a_pool_serves_the_names_it_covers(home, remote):
     enroll_offline(home, remote, "gpu", pool=True)
     identity = remote.cell_identity("gpu-7f-x")
     assert (identity.name, identity.certificate.name) == ("gpu-7f-x", "gpu")
+    remote.make_key(Purpose.CELL, "not-enrolled")
     for name in ("gpu", "gpus-1"):
-        with pytest.raises(HomeError):
+        with pytest.raises(HomeError, match="gpu-anything"):
             remote.cell_identity(name)
 
 
