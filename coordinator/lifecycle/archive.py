@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -59,8 +59,11 @@ async def keep_archiving(storage: Storage, session: CellSession) -> None:
 
 
 class Archiver:
-    def __init__(self, storage: Storage, session: CellSession) -> None:
-        self._storage, self._session = storage, session
+    def __init__(
+        self, storage: Storage, session: CellSession, may_move: Callable[[], Awaitable[bool]] | None = None
+    ) -> None:
+        """`may_move` tells whether every cell can read this blob store. It is asked only if a run waits."""
+        self._storage, self._session, self._may_move = storage, session, may_move or storage.blobs.shared
         self._passed_over: set[str] = set()
         self._since = time.monotonic()
         self._long_runs = asyncio.Semaphore(LONG_RUNS_AT_ONCE)
@@ -73,7 +76,7 @@ class Archiver:
         if time.monotonic() > self._since + PASS_OVER_SECONDS:
             self._passed_over, self._since = set(), time.monotonic()
         store, most = self._storage.store, -(-runs // len(keys.SHARES))
-        if not (await store.range(keys.SEALED, limit=1)).items or not await self._storage.blobs.shared():
+        if not (await store.range(keys.SEALED, limit=1)).items or not await self._may_move():
             return False
         shares, take = random.sample(keys.SHARES, len(keys.SHARES)), partial(self._take_turn, most=most)
         pages = zip(shares, await each(self._next, shares), strict=True)

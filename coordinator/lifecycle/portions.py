@@ -5,7 +5,6 @@ import time
 
 from cellmesh.coordinator.ledger import sequencer
 from cellmesh.coordinator.lifecycle import archive, cold_records, outsiders, retention
-from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.certificates import Untrusted
@@ -21,12 +20,11 @@ log = logging.getLogger("cellmesh")
 class Portions:
     def __init__(self, storage: Storage, session: CellSession, place: outsiders.BlobPlace) -> None:
         self.session, self._storage, self._place = session, storage, place
-        self._archiver = archive.Archiver(storage, session)
         # Deleting comes first, since the caller may run out of time.
         self._jobs = (
             ("retention", retention.ROUND_SECONDS, self._sweep),
             ("the ledger", sequencer.ROUND_SECONDS, self._sequence),
-            ("archiving", archive.ROUND_SECONDS, self._archive),
+            ("archiving", archive.ROUND_SECONDS, archive.Archiver(storage, session, self._may_move).portion),
             ("moving old runs to the blob store", cold_records.ROUND_SECONDS, self._move),
             ("deleting replaced records of old runs", cold_records.TIDY_SECONDS, self._tidy),
         )
@@ -62,10 +60,6 @@ class Portions:
         if await self._may_move():
             await sequencer.move_full_tiles(storage)
         return more
-
-    async def _archive(self, runs: int) -> bool:
-        waiting = await self._storage.store.range(keys.SEALED, limit=1)
-        return bool(waiting.items) and await self._may_move() and await self._archiver.portion(runs)
 
     async def _move(self, runs: int) -> bool:
         if not (await cold_records.is_due(self._storage) and await self._may_move()):
