@@ -118,7 +118,7 @@ async def _opened(
     blobs = open_blobs(blobs_at, home.path)
     if not take_over:
         await store_copies.require_no_new_file(file, blobs)
-    store = await open_store(store_address(home, config), StoreOptions.from_environment())
+    store = plain = await open_store(store_address(home, config), StoreOptions.from_environment())
     try:
         if named and not take_over:
             await store_copies.require_own_blobs(store, blobs)
@@ -131,7 +131,8 @@ async def _opened(
             await _upgrade(home, store, blobs, named)
         with suppress(*despite):
             found.require_unmoved()
-            await store_copies.require_original(store, file, blobs, blobs_at)
+            if named:
+                await store_copies.require_original(plain, file, blobs, blobs_at)
         await revocations.load(store, trust)
         follower = KeyFollower(home, trust, store, clearance, blobs)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
@@ -167,6 +168,13 @@ async def existing_store(home: Home, config: Config) -> AsyncIterator[Store]:
         yield store
     finally:
         await store.close()
+
+
+async def require_original(home: Home, config: Config, blobs_at: str, *, take_over: bool) -> None:
+    """For a command that changes which store has which blob store."""
+    file, blobs = store_file(home, config), open_blobs(blobs_at, home.path)
+    async with existing_store(home, config) as store:
+        await store_copies.require_original(store, file, blobs, blobs_at, take_over=take_over)
 
 
 async def _upgrade(home: Home, store: Store, blobs: Blobs, named: bool) -> None:

@@ -1,6 +1,7 @@
 """What a restored store remembers of starts, and that a copy of the blob store is not the mesh's."""
 
 import shutil
+from functools import partial
 
 import pytest
 
@@ -8,7 +9,10 @@ import cellmesh
 from cellmesh.coordinator.lifecycle import relocation
 from cellmesh.coordinator.runs.blobs import FOREIGN, MeshBlobs
 from cellmesh.journal.store.blobs import FolderBlobs
+from tests.deploy.test_restore import Site
 from tests.deploy.test_unannounced_restore import copy_store, put_back
+from tests.support.etcd import Etcd
+from tests.support.runs import write
 from tests.support.upkeep import upkept
 
 FLOW = "nodes: {go: {type: parallel}}"
@@ -53,3 +57,29 @@ async def test_a_copy_at_the_same_path_of_another_host_is_told_once_a_cell_has_s
         elsewhere.address = bench.storage.blobs.direct.address
         assert await MeshBlobs(bench.store, bench.storage.blobs.direct).announce("one") is None
         assert await MeshBlobs(bench.store, elsewhere).announce("other") == FOREIGN
+
+
+def test_a_copy_of_an_etcd_store_is_refused_until_it_has_its_own_blobs_or_takes_over(tmp_path):
+    with Etcd(tmp_path / "etcd") as etcd, Etcd(tmp_path / "other/etcd") as other:
+        site, elsewhere = Site(tmp_path, etcd), Site(tmp_path / "other", other)
+        original, copy = site.cli, partial(site.cli, env={"CELLMESH_STORE": other.address})
+        run = original.json("run", write(tmp_path, FLOW))["run"]
+        site.follow("Back up {}")
+        shutil.copy(tmp_path / "backup.db", tmp_path / "other")
+        elsewhere.restore()
+        (tmp_path / "mount").symlink_to(blobs := tmp_path / "home/blobs")
+        for command in ["runs"], ["recover"], ["blobs", "move", blobs], ["blobs", "move", tmp_path / "mount"]:
+            assert "recover --take-over" in copy(*command, status=2).stderr
+        assert "is a copy" in copy("doctor", status=1).stdout
+
+        copy("blobs", "move", own := tmp_path / "own")
+        original("show", run, env={"CELLMESH_STORE": other.address, "CELLMESH_BLOBS": own})
+        original("show", run)
+
+        shutil.rmtree(tmp_path / "other/etcd/member0.old")
+        elsewhere.restore()
+        copy("recover", "--take-over")
+        copy("show", run)
+        assert "recover --take-over" in original("runs", status=2).stderr
+        copy("store", "move", moved := f"{other.address}/moved")
+        original("show", run, env={"CELLMESH_STORE": moved})

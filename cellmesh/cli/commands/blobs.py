@@ -33,8 +33,8 @@ async def move(
     as_json: AsJson = False,
 ) -> None:
     """With the cells stopped: copy every blob to another blob store, and make that the mesh's."""
-    from cellmesh.cell.home.connect import for_repair, store_file
-    from cellmesh.cell.home.store_copies import Copied, require_original
+    from cellmesh.cell.home.connect import for_repair, require_original
+    from cellmesh.cell.home.store_copies import Copied
     from cellmesh.cell.runtime.recovery import outwait_cells
     from cellmesh.coordinator.ledger import admin_log
     from cellmesh.coordinator.lifecycle import relocation
@@ -42,7 +42,7 @@ async def move(
     target, sources = open_blobs(address, place.home.path), [open_blobs(each) for each in others or ()]
     home, config = place.home, place.settings()
     async with for_repair(home, config, Copied, take_over=take_over) as storage:
-        await require_original(storage.store, store_file(home, config), target, address)
+        await require_original(home, config, address, take_over=take_over)
         await outwait_cells(storage.store, note_leases)
         sources.insert(0, storage.blobs.direct)
         record = admin_log.record(storage, Act.MOVE_BLOBS, target.address, {"accept_loss": accept_loss})

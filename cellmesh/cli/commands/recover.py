@@ -18,19 +18,29 @@ def note_leases(cells: list[str]) -> None:
 
 
 @command(app, Panel.MESH)
-async def recover(place: Place, as_json: AsJson = False) -> None:
+async def recover(
+    place: Place,
+    take_over: Annotated[
+        bool,
+        typer.Option("--take-over", help="Take the blob store from an etcd cluster that is gone."),
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """After a restore, before any cell starts: hold unfinished runs, and take back what was done since."""
     from cellmesh.cell.home import records, seals
-    from cellmesh.cell.home.connect import for_repair, ledger_identity
+    from cellmesh.cell.home.connect import blobs_address, for_repair, ledger_identity, require_original
+    from cellmesh.cell.home.store_copies import OtherCluster
     from cellmesh.cell.runtime import recovery
     from cellmesh.cell.service import adoption
     from cellmesh.coordinator.ledger import sequencer
     from cellmesh.coordinator.ledger.tiles import Tree
 
-    home = place.home
+    home, config = place.home, place.settings()
     # The runs get their leaves first, since one that a revoked key signed must come before its revocation.
-    async with for_repair(home, place.settings()) as storage:
+    async with for_repair(home, config, *[OtherCluster] * take_over) as storage:
         done = await recovery.recover(storage, note_leases, seals.kept(home))
+        if take_over:
+            await require_original(home, config, blobs_address(home, config)[0], take_over=True)
         await records.deliver(home.records_folder, storage)
         if storage.trust.revocations and home.root_key_file.exists():
             tree = Tree(storage, await sequencer.checkpoint(storage, ledger_identity(home)))

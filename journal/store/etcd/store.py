@@ -160,6 +160,11 @@ class EtcdStore:
         answer = await self._cluster.call(lambda stubs: stubs.lease.LeaseGrant, request)
         return EtcdLease(self._cluster, self._namespace, answer.ID, seconds)
 
+    async def place(self) -> str:
+        """The cluster and namespace, by whatever address they are reached."""
+        answer = await self._cluster.call(lambda stubs: stubs.kv.Range, self._namespace.probe())
+        return f"{answer.header.cluster_id:x}/{self._namespace.key('').decode().rstrip('/')}"
+
     async def versions(self) -> dict[str, str | None]:
         """Of each member in the address. None if it is down, or of a release that tells only `root`."""
         return await self._cluster.versions()
