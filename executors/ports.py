@@ -149,6 +149,8 @@ class CatalogKind(StrEnum):
 
 
 class Cipher(Protocol):
+    secret: bytes
+
     def encrypt(self, name: str, data: bytes) -> bytes: ...
 
     def decrypt(self, name: str, data: bytes) -> bytes:
@@ -161,8 +163,11 @@ class Host(Protocol):
     async def service_folder(self) -> Path:
         """Where the mesh's built-in database and bucket are. Raises `Misplaced` if not on this cell."""
 
-    async def cipher(self, run: str) -> Cipher:
-        """For what a service keeps of a run outside the store. Erasing or deleting the run destroys it."""
+    async def ciphers(self, run: str) -> tuple[Cipher, Cipher]:
+        """For what a service keeps of a run outside the store. Erasing or deleting the run destroys both.
+
+        The first is the run's own. The second is its family's, which a restore of the store does not lose.
+        """
 
     @property
     def store_file(self) -> Path | None:

@@ -49,8 +49,8 @@ class CellHost:
     async def service_folder(self) -> Path:
         return await retrying(self.services.open)
 
-    async def cipher(self, run: str) -> Cipher:
-        return await retrying(lambda: data_keys.outside_key(self._storage.store, self._storage.keyring, run))
+    async def ciphers(self, run: str) -> tuple[Cipher, Cipher]:
+        return await retrying(lambda: data_keys.outside_keys(self._storage.store, self._storage.keyring, run))
 
     async def send(self, tenant: str, agent: str, message: Json, message_id: str, context: Context) -> None:
         cause = {"run": context.run, "step": context.effect_key}

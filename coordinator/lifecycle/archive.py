@@ -171,7 +171,7 @@ async def _swap(
     writes, conditions = [archive.record, *leaving_the_store(run, record)], unchanged(run, record, queued)
     if archive.redacted:  # Attributes are copies of payloads.
         new_key, as_read = await data_keys.replacement(storage.store, storage.keyring, found[0])
-        writes += [*attributes.removal(found[0]), new_key]
+        writes += [*attributes.removal(found[0]), new_key, *data_keys.family_key_removal(found[0])]
         conditions += [Modified(keys.summary(run), found[1]), as_read]
     if revision := await storage.store.commit(writes, conditions):
         return revision

@@ -16,7 +16,7 @@ from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Cipher, DataKey, Envelope, Keyring, stable_hash
-from cellmesh.journal.store.contract import Item, Modified, Put, Store
+from cellmesh.journal.store.contract import Created, Delete, Item, Modified, Put, Store
 
 
 class Labels(Struct, frozen=True, omit_defaults=True):
@@ -55,13 +55,36 @@ async def read(store: Store, keyring: Keyring, run: str) -> DataKey:
     return opened(keyring, found[0], item)[0]
 
 
-async def outside_key(store: Store, keyring: Keyring, run: str) -> Cipher:
-    """One that every cell can derive for as long as the data key stays, and nobody once it has gone.
+def new_family_key(root: str) -> Put:
+    """For the start of a run, so that each backup which has the run has this too.
 
-    A cell may run a step without being cleared for the run, so it comes from the envelope's random nonce.
+    It goes when the run is archived, and when any run of the family is redacted.
     """
-    item = await store.get(keys.data_key(run))
-    return Cipher(bytes.fromhex(keyring.tag((stable_hash(item.value) if item else os.urandom(32)).hex())))
+    return Put(keys.family_key(root), os.urandom(32))
+
+
+def family_key_removal(run: Summary) -> list[Delete]:
+    """For the redaction of a child. The key of a run that has no parent went when it was archived."""
+    return [] if run.root is None else [Delete(keys.family_key(run.root))]
+
+
+async def outside_keys(store: Store, keyring: Keyring, run: str) -> tuple[Cipher, Cipher]:
+    """The run's and its family's. Every cell can derive each while its source stays, and nobody afterwards.
+
+    A cell may run a step without being cleared for the run, so the first comes from the envelope's nonce.
+    """
+    own, found = await asyncio.gather(store.get(keys.data_key(run)), summaries.read(store, run))
+    root = (found and found[0].root) or run
+    if (shared := await store.get(name := keys.family_key(root))) is None:
+        if (top := await summaries.read(store, root)) and not top[0].status.final:
+            as_read = Created(name, 0), Modified(keys.summary(root), top[1])
+            await store.commit([new_family_key(root)], as_read)
+        shared = await store.get(name)
+
+    def derived(item: Item | None) -> Cipher:
+        return Cipher(bytes.fromhex(keyring.tag((stable_hash(item.value) if item else os.urandom(32)).hex())))
+
+    return derived(own), derived(shared)
 
 
 async def labels(store: Store, keyring: Keyring, run: Summary) -> Labels:

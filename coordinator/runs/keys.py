@@ -75,6 +75,10 @@ def data_key(run: str) -> str:
     return f"data-key/{run}"
 
 
+def family_key(root: str) -> str:
+    return f"family-key/{root}"
+
+
 def attributes(run: str) -> str:
     return f"attributes/{run}"
 

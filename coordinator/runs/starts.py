@@ -23,6 +23,8 @@ from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import ANYWHERE, Summary
 from cellmesh.dsl.values import Json
+from cellmesh.executors.machine import EffectKind
+from cellmesh.executors.service_call import Service
 from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.encryption import DataKey, Keyring
 from cellmesh.journal.records import Record
@@ -30,6 +32,7 @@ from cellmesh.journal.store.contract import Condition, Created, Put, StoreError,
 
 WITHDRAWN = "withdrawn"
 """The `input` of a key that was cancelled before any start came with it."""
+_DATABASE = f"{EffectKind.SERVICE}:{Service.DATA}"
 
 
 class Keyed(msgspec.Struct, frozen=True):
@@ -125,6 +128,8 @@ def prepare(
     )
     data_key, stored_key = data_keys.make(keyring, summary, labels)
     writes: list[Write] = [stored_key]
+    if root is None and _DATABASE in plan.offers:
+        writes.append(data_keys.new_family_key(run))
     if plan.workflow.attributes:
         first = attributes.computed(plan.workflow, {"input": given})
         summary, stored_attributes = attributes.stored(keyring, summary, first)

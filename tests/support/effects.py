@@ -35,8 +35,8 @@ class Bench:
     async def service_folder(self):
         return self.folder / "services"
 
-    async def cipher(self, run):
-        return Cipher(hashlib.sha256(run.encode()).digest())
+    async def ciphers(self, run):
+        return Cipher(hashlib.sha256(run.encode()).digest()), Cipher(bytes(32))
 
     async def send(self, tenant, agent, message, message_id, context):
         self.sent.append((tenant, agent, message, message_id))

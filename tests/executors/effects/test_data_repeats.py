@@ -9,14 +9,18 @@ import pytest
 
 from cellmesh.cell.config import Config
 from cellmesh.cell.home.connect import connected
+from cellmesh.cell.runtime import recovery
+from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.coordinator.runs import data_keys, keys
 from cellmesh.executors.effects.services import sqlite
 from cellmesh.executors.effects.services.rows import Rows
 from cellmesh.executors.effects.services.sqlite_process import KEPT_SECONDS, RESULTS
 from cellmesh.executors.ports import Rejected, Uncertain
 from cellmesh.journal.records import Kind
+from tests.deploy.test_unannounced_restore import copy_store, put_back
 from tests.support.effects import bench
-from tests.support.runs import opened
+from tests.support.runs import opened, until, write
+from tests.support.upkeep import upkept
 
 ADD = "insert into t values (randomblob(8)) returning n"
 
@@ -74,12 +78,85 @@ async def test_a_result_is_encrypted_and_erasure_destroys_its_key(tmp_path):
         [path] = [entry.path for entry in await mesh.entries(run.id, Kind.COMPLETED) if entry.node == "drop"]
         step = {"run": "rerun", "tenant": file.stem, "effect_key": keys.effect_key(run.id, path)}
         async with connected(mesh.home, Config()) as storage, bench(mesh.home.path) as cell:
-            cell.cipher = partial(data_keys.outside_key, storage.store, storage.keyring.up_to("public"))
+            cell.ciphers = partial(data_keys.outside_keys, storage.store, storage.keyring.up_to("public"))
             repeat = partial(cell.service, "data", "execute", {"sql": "delete from t returning name"}, **step)
             assert (await repeat())["rows"] == [{"name": "Zebulon Quist"}]
             assert (await mesh.client.erase(correlation="customer-7")).complete
             with pytest.raises(Uncertain, match=r"took effect .* erased"):
                 await repeat()
+
+
+TAKES = """
+metadata: {name: child, output: "${{ nodes.add.rows }}"}
+nodes:
+  table: {type: service_call, service: data, op: execute, sql: create table t (n)}
+  add: {type: service_call, service: data, op: execute, sql: insert into t values (random()) returning n}
+edges: [{from: table, to: add}]
+"""
+PARENT = """
+metadata: {name: flow, output: "${{ nodes.child }}"}
+nodes:
+  before: {type: inbox, agent: desk}
+  child: {type: subgraph, workflow: child.yaml, correlation: customer-7}
+  after: {type: inbox, agent: desk}
+edges: [{from: before, to: child}, {from: child, to: after}]
+"""
+
+
+@pytest.mark.parametrize("first_child", ["lost", "archived", "not begun"])
+async def test_a_child_that_a_restore_starts_again_gets_the_first_results(tmp_path, first_child):
+    store, backup = tmp_path / "home/store.db", tmp_path / "backup.db"
+    write(tmp_path, TAKES, "child")
+    async with upkept(tmp_path) as mesh:
+        client = LocalClient(mesh.storage)  # It is no cell, so the start waits as mail.
+        run = (await client.start(write(tmp_path, PARENT))).id
+        if first_child != "not begun":
+            await mesh.client.resume(run)
+            await mesh.step(run, "message")
+        copy_store(store, backup)
+        await mesh.client.resume(run)
+        await mesh.client.send("desk", 1)
+        await until(lambda: mesh.entries(run, Kind.CHILD_ENDED))
+        if first_child == "archived":
+            await mesh.archive()
+    put_back(backup, store)
+    async with upkept(tmp_path) as mesh:
+        await recovery.release(mesh.storage, None)
+        for message in 1, 2:
+            await mesh.client.send("desk", message)
+        await mesh.client.resume(run)
+        ended = await mesh.finish(run)
+        await mesh.archive()
+        assert not await mesh.keys(keys.family_key(""))
+    [file] = tmp_path.glob("**/services/data/*.sqlite")
+    with closing(sqlite3.connect(file)) as database:
+        assert ended.output == [{"n": n} for (n,) in database.execute("select n from t")]
+
+
+async def test_erasing_a_child_destroys_the_key_of_its_results_while_its_parent_goes_on(tmp_path):
+    store, backup = tmp_path / "home/store.db", tmp_path / "backup.db"
+    write(tmp_path, TAKES, "child")
+    async with upkept(tmp_path) as mesh:
+        run = await mesh.start(PARENT)
+        await mesh.client.send("desk", 1)
+        [ended] = await until(lambda: mesh.entries(run, Kind.CHILD_ENDED))
+        [start] = await mesh.entries(child := ended.detail["run"], Kind.START)
+        [file] = tmp_path.glob("**/services/data/*.sqlite")
+        key = keys.effect_key(start.detail["key_scope"], [["table", None]])
+        async with bench(mesh.home.path) as cell:
+            cell.ciphers = partial(data_keys.outside_keys, mesh.store, mesh.storage.keyring)
+            step = {"run": run, "tenant": file.stem, "effect_key": key}
+            repeat = partial(cell.service, "data", "execute", {"sql": "create table t (n)"}, **step)
+            assert await repeat() == {"rows": [], "changed": 0}
+            copy_store(store, backup)
+            assert (await mesh.client.erase(correlation="customer-7")).runs == [child]
+            with pytest.raises(Uncertain, match=r"took effect .* erased"):
+                await repeat()
+    put_back(backup, store)
+    async with upkept(tmp_path) as mesh, bench(mesh.home.path) as cell:
+        cell.ciphers = partial(data_keys.outside_keys, mesh.store, mesh.storage.keyring)
+        with pytest.raises(Uncertain, match=r"took effect .* erased"):
+            await cell.service("data", "execute", {"sql": "create table t (n)"}, **step)
 
 
 async def test_a_cell_that_stalls_before_its_commit_frees_the_file_and_tries_again(
