@@ -59,7 +59,7 @@ async def rotate(home: Home, storage: Storage, level: str | None) -> Rotation:
     if level is not None and level not in trust.levels:
         raise HomeError(f"the mesh has no level {level!r}: its levels are {', '.join(trust.levels)}")
     ranks = range(len(trust.levels)) if level is None else [trust.levels.index(level)]
-    await storage.marks.require_recovered()  # Else a key whose revocation was lost would get the new ones.
+    await storage.require_all_runs()  # Else a key whose revocation was lost would get the new ones.
     async with home.locked():
         grant = await _checked_grant(home, storage)
         settled, following = (Levels.checked(trust, each) for each in (grant.levels, grant.newest))

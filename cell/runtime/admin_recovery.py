@@ -18,7 +18,7 @@ from cellmesh.coordinator.ledger import admin_log, changes, sequencer
 from cellmesh.coordinator.lifecycle import admin_copies, erasure, retention_policy, revocations
 from cellmesh.coordinator.lifecycle.admin_copies import Copy
 from cellmesh.coordinator.lifecycle.archive_recovery import ADMIN_LEAF, Seal
-from cellmesh.coordinator.runs import keys, marks, summaries
+from cellmesh.coordinator.runs import keys, marks, summaries, unrecovered
 from cellmesh.coordinator.runs.archives import Gone
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import admin
@@ -175,6 +175,8 @@ class AdminRecovery:
         left = []
         for run in runs:
             try:
+                if await unrecovered.has(self._store, storage.keyring, run):
+                    raise StoreError("the first cell that is cleared for it will do that")
                 if found := await summaries.read(self._store, run):
                     await self._erase_run(found[0], is_whole, effects.unlists)
             except Unavailable:

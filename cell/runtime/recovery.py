@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from cellmesh.cell.client.errors import Conflict
 from cellmesh.cell.worker.members import MEMBERS, NAMES, Member, name_key
 from cellmesh.coordinator.core.ids import RUN_ID, time_of
-from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import revocations
-from cellmesh.coordinator.runs import clock, envelopes, holds, keys, marks, summaries
+from cellmesh.coordinator.runs import clock, envelopes, holds, keys, marks, summaries, unrecovered
 from cellmesh.coordinator.runs.blobs import APART, FOREIGN
 from cellmesh.coordinator.runs.cold import history
 from cellmesh.coordinator.runs.cold.kinds import TOMBSTONE
@@ -58,6 +57,8 @@ class Recovery(Struct, frozen=True):
     """Bundles and records that could not be used, each with the cause."""
     dropped_messages: list[str]
     """The blobs of large messages that some run took after the backup, which deleted them."""
+    left: list[str]
+    """Archived runs that come back with the first cell that is cleared for them."""
 
     def remarks(self) -> list[str]:
         return [
@@ -66,6 +67,7 @@ class Recovery(Struct, frozen=True):
                 for run, top in self.detached.items()
             ),
             *(f"dropped the message {name}, which a run has taken" for name in self.dropped_messages),
+            *[f"archived runs that wait for a cell of a higher level: {len(self.left)}"] * bool(self.left),
             *(f"cannot use {name}: {cause}" for name, cause in self.refused.items()),
         ]
 
@@ -88,7 +90,7 @@ async def before_joining(storage: Storage, cell: str) -> None:
         restore, unchanged = await marks.read_restore(storage.store)
         if restore.recovered:
             if restore.generation:
-                await _recover_admin_records(storage, restore.generation)
+                await _recover_the_rest(storage, restore.generation)
             storage.marks.open(cell, restore.generation)
             return
         storage.marks.noticed, storage.marks.is_sound = True, False
@@ -105,18 +107,24 @@ async def before_joining(storage: Storage, cell: str) -> None:
         )
 
 
-async def _recover_admin_records(storage: Storage, generation: int) -> None:
-    """Those that the process which recovered the store was not cleared for, or could not reach."""
+async def _recover_the_rest(storage: Storage, generation: int) -> None:
+    """What the process which recovered the store was not cleared for, or could not reach."""
     dealt_with = await marks.admin_generation(storage.store, storage.keyring.held[-1])
-    if dealt_with >= generation or await storage.blobs.is_foreign():
+    has_runs = await unrecovered.lowest_level(storage.store, storage.keyring) is not None
+    if (dealt_with >= generation and not has_runs) or await storage.blobs.is_foreign():
         return
     from cellmesh.cell.runtime.admin_recovery import AdminRecovery
+    from cellmesh.coordinator.lifecycle.archive_recovery import ArchiveRecovery
 
     await (admin := AdminRecovery(storage)).load()
+    runs = await ArchiveRecovery(storage).run(admin.seals, admin.take_vouched, search=False)
     await _rewrap(storage)
     await admin.finish(generation)
-    for name, cause in admin.refused.items():
-        log.warning("cannot use %s: %s", name, cause)
+    refused = runs.refused | admin.refused
+    for line in Recovery([], [], [], runs.detached, refused, [], sorted(runs.left)).remarks():
+        log.warning("%s", line)
+    if runs.recovered:
+        log.warning("runs taken back from the archive after the restore: %d", len(runs.recovered))
 
 
 async def _rewrap(storage: Storage) -> None:
@@ -157,14 +165,16 @@ async def _recover(
         raise
     except StoreError as error:
         refused["the archive"] = f"{error}. Then stop the cells and run `cellmesh recover`"
-    await admin.finish(restore.generation)
+    if await store.commit((), [unchanged]):  # Else a lower cell was quicker, and runs are still to come back.
+        await admin.finish(restore.generation)
     held.difference_update(archives.recovered)
     since = int(kept.value) if (kept := await store.get(BACKUP_TIME)) else newest
     detail = {"held": len(held), "recovered": len(archives.recovered), "since": since}
     record = [*admin_log.record(storage, Act.RECOVER, "store", detail), Delete(BACKUP_TIME)]
     await marks.write_restore(store, replace(restore, recovered=True), unchanged, record=record)
     refused |= archives.refused | admin.refused
-    return Recovery(sorted(held), archives.recovered, admin.taken, archives.detached, refused, dropped)
+    left = sorted(archives.left)
+    return Recovery(sorted(held), archives.recovered, admin.taken, archives.detached, refused, dropped, left)
 
 
 async def release(storage: Storage, runs: Collection[str] | None) -> list[str]:
@@ -200,18 +210,9 @@ async def _hold(store: Store, unchanged: Modified) -> tuple[set[str], dict[str, 
     """With the latest time at which a run in the store started or ended."""
     held, unreadable, newest = set(), {}, 0
 
-    async def hold(found: tuple[Summary, int] | None) -> None:
-        while found is not None and not (summary := found[0]).status.final:
-            run = summary.id
-            writes = summaries.writes(summary, replace(summary, status=Status.HELD, hold=RESTORED))
-            writes += [Delete(keys.owner(run)), Delete(keys.live(run))]
-            done = summary.hold == RESTORED
-            if done or await store.commit(writes, [unchanged, Modified(keys.summary(run), found[1])]):
-                held.add(run)
-                return
-            if (await marks.read_restore(store))[1] != unchanged:
-                return
-            found = await summaries.read(store, run)
+    async def hold(found: tuple[Summary, int]) -> None:
+        if await holds.hold(store, found, unchanged):
+            held.add(found[0].id)
 
     batch = []
     async for item in scan(store, keys.RUNS):

@@ -27,10 +27,12 @@ from cellmesh.coordinator.runs import (
     attributes,
     clock,
     data_keys,
+    holds,
     keys,
     mail,
     rerun_index,
     summaries,
+    unrecovered,
     volumes,
 )
 from cellmesh.coordinator.runs.archives import NAME, Archive, Gone, head_name, volume_of
@@ -46,6 +48,7 @@ from cellmesh.executors.machine import Declined
 from cellmesh.journal import entries, revocations
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.encoding import SALT_SIZE, Malformed, digest
+from cellmesh.journal.encryption import Locked
 from cellmesh.journal.ledger import LeafKind, leaf
 from cellmesh.journal.reader import Entry, Invalid, Reader
 from cellmesh.journal.records import Kind, Record
@@ -56,6 +59,7 @@ from cellmesh.journal.store.contract import (
     Put,
     StoreError,
     Unavailable,
+    Untouched,
     Write,
     scan,
 )
@@ -80,13 +84,17 @@ class RecoveredArchives:
     """Of those, each child that its restored parent has no entry for, with that parent."""
     refused: dict[str, str] = field(default_factory=dict)
     """By name, why an archive was left alone."""
+    left: set[str] = field(default_factory=set)
+    """Runs that wait for a process of a higher level."""
 
 
 class ArchiveRecovery:
-    """Cells wait until it is done. `unchanged` fails once another process has done it."""
+    """A cell joins only once it is done. `unchanged` fails once another process has done it."""
 
     def __init__(self, storage: Storage, *unchanged: Modified) -> None:
         self._storage, self._store, self._unchanged = storage, storage.store, unchanged
+        self._notes: dict[str, list[Modified]] = defaultdict(list)
+        """By run, what a process of a lower level has left. They go once any process has seen to the run."""
         self._unknown: dict[str, list[str]] = defaultdict(list)
         self._logs: dict[str, str] = {}
         """By run, the pack of its logs, or a volume with it, that the store does not name."""
@@ -95,17 +103,32 @@ class ArchiveRecovery:
         self._seals: dict[str, Seal] = {}
         self._result = RecoveredArchives()
 
-    async def run(
-        self, seals: Iterable[Seal] = (), make_way: Callable[[int | None], Awaitable[None]] | None = None
-    ) -> RecoveredArchives:
-        """`make_way` queues the other leaves that belong before a revocation's place, or with None any."""
+    async def _search(self) -> None:
         async for name in self._storage.blobs.direct.names("archive"):
             if volume := volumes.id_in(name):
                 await self._look_through(volume)
             elif (match := NAME.fullmatch(name)) and not match["part"]:
                 await self._consider(match["run"], name)
-        repacked = await attempt_logs.own_packs(self._storage)
-        self._logs |= repacked
+        self._logs |= await attempt_logs.own_packs(self._storage)
+
+    async def run(
+        self,
+        seals: Iterable[Seal] = (),
+        make_way: Callable[[int | None], Awaitable[None]] | None = None,
+        *,
+        search: bool = True,
+    ) -> RecoveredArchives:
+        """`make_way` queues the other leaves that belong before a revocation's place, or with None any.
+
+        A `search` is safe only while no cell works. Without one, it takes only what lower levels have left.
+        """
+        if search:
+            await self._search()
+        async for note, item in unrecovered.notes(self._store, self._storage.keyring):
+            self._notes[note.run].append(Modified(item.key, item.modified))
+            self._unknown.setdefault(note.run, note.archives)
+            if note.logs is not None:
+                self._logs.setdefault(note.run, note.logs)
         self._messages = {
             item.key.rpartition("-")[2]: item.key async for item in scan(self._store, keys.INBOXES)
         }
@@ -117,25 +140,46 @@ class ArchiveRecovery:
             if make_way is not None:
                 await make_way(place)
             for run in sorted(run for run in self._unknown if turns.get(run, len(places)) == turn):
-                for name in self._unknown[run]:
-                    await self._try(run, name)
-        for run, pack in repacked.items():
-            await self._follow_erased_logs(run, pack)
+                await self._see_to(run)
+        for run in self._logs.keys() - self._unknown:
+            await self._follow_erased_logs(run)
         return self._result
+
+    def _ours(self, run: str) -> list[Modified]:
+        """They hold until another process has seen to the run."""
+        return [*self._unchanged, *self._notes.get(run, ())]
+
+    async def _see_to(self, run: str) -> None:
+        for name in self._unknown[run]:
+            await self._try(run, name)
+        writes: list[Write] = [Delete(note.key) for note in self._notes.get(run, ())]
+        if run in self._result.left:
+            note = unrecovered.Note(run, self._unknown[run], self._logs.get(run))
+            writes.append(note.write(self._storage.keyring))
+        else:
+            await self._follow_erased_logs(run)
+        if writes:
+            await self._store.commit(writes, self._ours(run))
 
     async def _try(self, run: str, name: str) -> None:
         try:
-            await self._take(run, name)
+            while not await self._take(run, name) and await self._store.commit((), self._ours(run)):
+                pass
         except Unavailable:
             raise
         except (StoreError, Malformed, Invalid, Untrusted, Declined, DocumentError, ValidationError) as error:
-            self._result.refused[f"{run} in {name}" if volumes.id_in(name) else name] = str(error)
+            if isinstance(error, Locked) and not self._storage.keyring.holds(self._storage.trust.levels[-1]):
+                self._result.left.add(run)
+            else:
+                self._result.refused[f"{run} in {name}" if volumes.id_in(name) else name] = str(error)
 
-    async def _follow_erased_logs(self, run: str, pack: str) -> None:
+    async def _follow_erased_logs(self, run: str) -> None:
         """A redaction may have taken only logs of a run, and so left no archive to find."""
+        if (pack := self._logs.get(run)) is None or volumes.is_id(pack):
+            return
         try:
             if (found := await summaries.read(self._store, run)) and found[0].status.final:
-                await attempt_logs.restore(self._storage, run, pack, *self._unchanged)
+                await attempt_logs.restore(self._storage, run, pack, *self._ours(run))
                 await self._storage.archives.volumes.discard([run])
         except Unavailable:
             raise
@@ -172,17 +216,19 @@ class ArchiveRecovery:
             with suppress(Malformed):
                 if name == head_name(record):
                     return
-        elif (queued := await self._store.get(keys.sealed(run))) and keys.needs_tidying(queued):
-            return  # Retention has given it up.
         self._unknown[run].append(name)
 
-    async def _take(self, run: str, name: str) -> None:
+    async def _take(self, run: str, name: str) -> bool:
+        """False if the run has changed meanwhile, since cells of lower levels may be at work."""
+        began = (await self._store.range(keys.sealed(run), limit=1)).revision
+        found, queued = await summaries.read(self._store, run), await self._store.get(keys.sealed(run))
+        if found is None and queued is not None:
+            return True  # Retention has given it up.
         if (stored := await self._storage.archives.find(run, name)) is None:
-            return
+            return True
         with suppress(Gone, Malformed):
             if (earlier := await self._storage.archives.open(run)) and stored.redacted <= earlier.redacted:
-                return
-        found = await summaries.read(self._store, run)
+                return True
         old = found and found[0]
         was_sealed = old is not None and old.status.final
         # A seal that the store already has keeps its place in the ledger, whatever was revoked since.
@@ -193,25 +239,39 @@ class ArchiveRecovery:
             await self._read(stored, self._storage.trust)  # It has ended anew, so every revocation counts.
         tenant = Origin.of(read[0].record).tenant
         if logs := self._logs.get(run):
-            await attempt_logs.restore(self._storage, run, logs, *self._unchanged)
+            await attempt_logs.restore(self._storage, run, logs, *self._ours(run))
         await attachments.recover_files(self._storage, run, tenant, files)
-        writes = [stored.record, *tidying.leaving_the_store(run), Delete(keys.snapshot(run))]
-        if volume := volumes.id_in(name):
-            writes.append(Delete(volumes.copies(run) + volume))
-        with suppress(Malformed):
-            if (replaced := volume_of(await self._store.get(keys.archived(run)))) != volume:
-                writes += volumes.dropping(run, replaced)
-        if old is not None and was_sealed and stored.redacted:
-            writes += attributes.removal(old)
+        known = old or await self._summary(run, Origin.of(read[0].record), read[0])
+        writes = await self._archiving(stored, known, is_new=old is None)
         if not was_sealed:
-            writes += await self._ending(run, old, read)
+            writes += await self._ending(known, old, read)
             if not begun:
                 writes.append(Put(keys.leaf(run, LeafKind.START), leaf(run, Kind.START, read[0].hash)))
-        if await self._store.commit(writes, self._unchanged) and not was_sealed:
+        as_read = Modified(keys.summary(run), found[1] if found else 0), Untouched(keys.journal(run), began)
+        if not await self._store.commit(writes, [*self._ours(run), *as_read]):
+            return False
+        if not was_sealed:
             self._result.recovered.append(run)
             declared = self._plans(read)[-1].workflow.attributes
             if not stored.redacted and (declared or any(entry.kind is Kind.MIGRATE for entry in read)):
                 await attributes.rebuild(self._storage, run)
+        return True
+
+    async def _archiving(self, stored: Archive, run: Summary, is_new: bool) -> list[Write]:
+        """What the commit that archived or redacted it wrote."""
+        writes = [stored.record, *tidying.leaving_the_store(run.id), Delete(keys.snapshot(run.id))]
+        if volume := volumes.id_in(stored.name):
+            writes.append(Delete(volumes.copies(run.id) + volume))
+        with suppress(Malformed):
+            if (replaced := volume_of(await self._store.get(keys.archived(run.id)))) != volume:
+                writes += volumes.dropping(run.id, replaced)
+        if stored.redacted:
+            writes += data_keys.family_key_removal(run)
+            if not is_new:
+                writes.append((await data_keys.replacement(self._store, self._storage.keyring, run))[0])
+            if run.status.final:
+                writes += attributes.removal(run)
+        return writes
 
     async def _read(self, stored: Archive, trust: Trust) -> tuple[list[Entry], set[str], bool]:
         """Check all of it. Gives the entries that matter here, its files, and whether the store had any."""
@@ -236,10 +296,11 @@ class ArchiveRecovery:
             raise Malformed("it does not continue the entries that the store has")
         return read, files, ours is not None
 
-    async def _ending(self, run: str, old: Summary | None, read: list[Entry]) -> list[Write]:
+    async def _ending(self, known: Summary, old: Summary | None, read: list[Entry]) -> list[Write]:
         """What the commit of its seal wrote."""
-        origin, seal = Origin.of(read[0].record), read[-1]
-        known = old or await self._summary(run, origin, read[0])
+        run, origin, seal = known.id, Origin.of(read[0].record), read[-1]
+        if origin.parent is not None and origin.parent.run in self._result.left:
+            raise Locked("it comes back after its parent")
         for plan in self._plans(read)[1 + known.migrations :]:
             known = summaries.migrated(known, plan)
         ended = replace(
@@ -256,6 +317,7 @@ class ArchiveRecovery:
         writes: list[Write] = [
             Put(keys.leaf(run, LeafKind.SEAL), leaf(run, Kind.SEAL, seal.hash)),
             Delete(keys.live(run)),
+            Delete(keys.owner(run)),
             Delete(keys.attributes(run)),
             DeletePrefix(keys.mailbox(run)),
             DeletePrefix(admission_queues.queued_start(run)),
@@ -288,7 +350,10 @@ class ArchiveRecovery:
             writes += await rerun_index.supersede(store, await rerun_index.latest(store, earlier[0]), run)
         if run.start_key is not None:
             held = await store.get(run.start_key)
-            if held is None or msgspec.json.decode(held.value, type=Keyed).run < run.id:
+            other = "" if held is None else msgspec.json.decode(held.value, type=Keyed).run
+            # A client may have repeated the start while this run waited for a cleared cell.
+            repeat = await summaries.read(store, other) if other > run.id else None
+            if other < run.id or await holds.hold(store, repeat, *self._ours(run.id)):
                 keyed = (
                     Keyed(run.id, "")
                     if start.payload is None

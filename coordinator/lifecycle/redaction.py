@@ -166,7 +166,7 @@ def _joined(first: Selection, second: Selection) -> Selection:
 
 
 async def _check(storage: Storage, runs: list[str], advice: str = "") -> None:
-    await storage.marks.require_recovered()
+    await storage.require_all_runs()
     policy, _ = await retention_policy.stored(storage)
     for run in runs:
         if (found := await summaries.read(storage.store, run)) is None:

@@ -1,19 +1,35 @@
-"""Releasing runs that are held as a whole: after a restore, or because no cell could load them."""
+"""Runs that are held as a whole: after a restore, or because no cell could load them."""
 
 from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core.origin import Status
 from cellmesh.coordinator.runs import keys, mail, summaries
 from cellmesh.coordinator.runs.marks import RESTORED
 from cellmesh.coordinator.runs.summaries import Summary
-from cellmesh.journal.store.contract import Modified, Store, Write, scan
+from cellmesh.journal.store.contract import Delete, Modified, Store, Write, scan
 
 
 async def held(store: Store, run: str) -> tuple[Summary, int] | None:
     """As `summaries.read`, but None unless the run is held as a whole."""
     found = await summaries.read(store, run)
     return found if found is not None and found[0].hold else None
+
+
+async def hold(store: Store, found: tuple[Summary, int] | None, *unchanged: Modified) -> bool:
+    """After a restore. False if the run has ended, or a condition has failed."""
+    while found is not None and not (summary := found[0]).status.final:
+        run = summary.id
+        writes = summaries.writes(summary, replace(summary, status=Status.HELD, hold=RESTORED))
+        writes += [Delete(keys.owner(run)), Delete(keys.live(run))]
+        as_read = Modified(keys.summary(run), found[1])
+        if summary.hold == RESTORED or await store.commit(writes, [*unchanged, as_read]):
+            return True
+        if not await store.commit((), unchanged):
+            break
+        found = await summaries.read(store, run)
+    return False
 
 
 async def release(

@@ -12,7 +12,7 @@ import msgspec
 
 from cellmesh.coordinator.core.origin import Ending
 from cellmesh.coordinator.plans import Plans
-from cellmesh.coordinator.runs import data_keys, keys
+from cellmesh.coordinator.runs import data_keys, keys, unrecovered
 from cellmesh.coordinator.runs.archives import Archives, Gone
 from cellmesh.coordinator.runs.backoff import backoff
 from cellmesh.coordinator.runs.blobs import MeshBlobs
@@ -114,6 +114,15 @@ class Storage:
     @property
     def has_moved_clock(self) -> bool:
         return isinstance(self.clock, MovedClock)
+
+    async def require_all_runs(self) -> None:
+        """Before work that must reach every run that this process is cleared for. Raises `Unavailable`."""
+        await self.marks.require_recovered()
+        if level := await unrecovered.lowest_level(self.store, self.keyring):
+            raise Unavailable(
+                f"the store was restored from a backup, and lacks archived runs: repeat this once a cell of "
+                f"the level {level!r} or higher has started, or `cellmesh recover` has ended"
+            )
 
     def up_to(self, level: str | None) -> "Storage":
         """The mesh as a process of this level has it, which reads and signs for nothing higher."""

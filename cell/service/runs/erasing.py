@@ -12,7 +12,7 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
-from cellmesh.coordinator.runs import inboxes, keys, summaries
+from cellmesh.coordinator.runs import inboxes, keys, summaries, unrecovered
 from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.dsl.values import encode
@@ -29,7 +29,7 @@ RUNS_AT_ONCE = 8
 
 @handles
 async def erase(call: Call, request: Erase) -> Erased:
-    await call.storage.marks.require_recovered()
+    await call.storage.require_all_runs()
     policy, _ = await retention_policy.stored(call.storage)
     erasing = partial(_Erasure, call, request, policy, Families(call.storage.store))
     if request.correlation is not None and request.label is None:
@@ -124,6 +124,8 @@ class _Erasure:
             seen |= new
             await self._each(new, self._follow)
         if len(keyring.held) < len(keyring.names):
+            if (await call.storage.store.range(unrecovered.NOTES, limit=1)).items:
+                self.gaps.add("higher runs are yet to come back after a restore: start a cleared cell")
             async for run in self._listed(summaries.index(call.tenant, By.TENANT, call.tenant)):
                 found = await summaries.read(call.storage.store, run)
                 if found and found[0].indexes and run not in seen and not keyring.holds(found[0].level):

@@ -191,7 +191,7 @@ async def revoke(
     withdrawn = _withdrawn(home, purpose, name, retired, certificate)
     files = []
     async with existing_store(home, place.settings()), place.storage() as storage:
-        await storage.marks.require_recovered()  # Else it would replace the seals that recovery needs.
+        await storage.require_all_runs()  # Else it would replace the seals that recovery needs.
         if (retired or purpose is Purpose.ROOT) and not stolen and since is None:
             await rotation.require_unused(storage, withdrawn)
         tree = Tree(storage, await sequencer.checkpoint(storage, ledger_identity(home)))
