@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 from cellmesh.cell.api import hooks
@@ -14,10 +13,12 @@ from cellmesh.cell.runtime.background import background_tasks
 from cellmesh.cell.runtime.cell import Cell
 from cellmesh.coordinator.runs import clock
 from cellmesh.executors.effects.config import load_secrets
-from cellmesh.journal.certificates import Identity, Purpose, Untrusted
+from cellmesh.journal.certificates import Identity, Purpose, Trust, Untrusted
 
 EXPIRY_MARGIN_SECONDS = 10
 """With the drain limit, how long before its certificate expires a cell stops."""
+
+_ROOT_AWAITED = "it waits until the new root.pub is in use"
 
 log = logging.getLogger("cellmesh")
 
@@ -38,13 +39,12 @@ class Renewal:
         own = home.cell_files(cell.identity.name)
         ledger = [home.file(Purpose.LEDGER, LEDGER, suffix) for suffix in (".cert", ".key")]
         secrets = [Path(each.file).expanduser() for each in cell.config.secrets.values() if each.file]
-        joined = [home.records_folder / records.JOINED]
-        deliver = partial(records.deliver, home.records_folder)
+        joined = [home.records_folder / records.JOINED, home.root_public_file]  # A new root may sign them.
         async with asyncio.TaskGroup() as group:
             group.create_task(follow("the cell's certificate", own, self._read_own, self._take_own))
             group.create_task(follow("the ledger's key", ledger, self._read_ledger, self._take_ledger))
             group.create_task(follow("the secrets", secrets, self._read_secrets, self._take_secrets))
-            group.create_task(follow("the admin records", joined, lambda: cell.storage, deliver))
+            group.create_task(follow("the admin records", joined, home.trust, self._deliver_records))
 
     def _read_own(self) -> Identity:
         """Its steps were placed by its topology and clearance, so those stay."""
@@ -89,12 +89,17 @@ class Renewal:
         for name in self._cell.take_secrets(secrets):
             log.info("the new value of the secret %r is in use", name)
 
+    async def _deliver_records(self, found: Trust) -> None:
+        if len(found.roots) > len(self._cell.storage.trust.roots):
+            raise HomeError(_ROOT_AWAITED)
+        await records.deliver(self._home.records_folder, self._cell.storage)
+
     async def _check_believed(self, identity: Identity) -> None:
         store, trust = self._cell.storage.store, self._cell.storage.trust
         try:
             needed = trust.roots_needed(identity.certificate_bytes)
         except Untrusted:  # It was read with the home's root.pub.
-            raise HomeError("it waits until the new root.pub is in use") from None
+            raise HomeError(_ROOT_AWAITED) from None
         trust.check(identity.certificate_bytes)  # The store may have more revocations than the home.
         is_newer = needed > trust.roots_needed(self._cell.identity.certificate_bytes)
         if is_newer and (obstacle := await level_keys.root_obstacle(store, trust, identity)):

@@ -228,6 +228,17 @@ async def test_a_cell_delivers_the_records_that_its_secret_brings(cells):
             await until(partial(cells.storage.store.get, keys.admin_records(None) + file.stem))
 
 
+async def test_records_of_a_new_root_are_delivered_once_that_root_is_known(cells):
+    home, ((mount,), (a,)) = cells.home, await mounted(cells, "a")
+    rotation.rotate_root(home)
+    home.enroll(Purpose.CELL, "b", act=Act.ENROLL)
+    records.pack(home.records_folder, mount.path / "records")
+    await a.says("an admin record stays out of the ledger")
+    mount.swap("root.pub")
+    for file in records.files(home.records_folder):
+        await until(partial(cells.storage.store.get, keys.admin_records(None) + file.stem))
+
+
 async def test_a_cell_stops_once_a_whole_new_root_shows_that_its_certificate_is_revoked(cells):
     (mount,), (a,) = await mounted(cells, "a")
     rotation.rotate_root(cells.home)
