@@ -50,7 +50,7 @@ def refuse_renames(old: Workflow, new: Workflow, table: ReuseTable, is_cut: Call
             if replaces and not (step in completed and is_cut(path)):
                 raise Renamed(
                     f"the step {quoted(path_text(step))} {fate}, and {new.name} "
-                    f"{'changes' if now else 'lacks'} it. Its node "
+                    f"{'changes it or the edges to' if now else 'lacks'} it. Its node "
                     f"{quoted(path_text(path))} could do the same under another effect key: give that node "
                     "the old id and place" + (", or rerun from it to do it anew" if step in completed else "")
                 )

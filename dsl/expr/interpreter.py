@@ -1,6 +1,7 @@
 """A tree to nested closures, each of which takes the scope and returns a value."""
 
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 from cellmesh.dsl.expr import tree as t
@@ -10,7 +11,8 @@ from cellmesh.dsl.expr.functions import resolve
 from cellmesh.dsl.expr.integers import as_integer, binding, is_integer, reads_data
 from cellmesh.dsl.expr.kinds import NOTHING, TYPE_NAMES, UInt, as_bool, as_maybe
 from cellmesh.dsl.expr.limits import CALL_STEPS, CHARS_PER_STEP, Scope
-from cellmesh.dsl.expr.macros import RUN, Code, Loop, decide
+from cellmesh.dsl.expr.macros import RUN, Code, Loop, decide, sort_by
+from cellmesh.dsl.expr.numerals import check_order, guarded, means_text
 from cellmesh.dsl.expr.operators import BINARY, ON_DATA, UNARY, WHOLE_DIVISION, Binary
 from cellmesh.dsl.formats import FORMAT, Format
 
@@ -141,18 +143,23 @@ class _Builder:
         return run
 
     def operators(self, tree: t.Operation) -> Iterator[Binary]:
-        """In format 1, `/` and `%` go by how the data spelt its numbers."""
-        if self.format == 1 or not any(item.operator in ON_DATA for item in tree.rest):
+        """In format 1, `/` and `%` go by how the data spelt its numbers, and text is only ever text."""
+        if self.format == 1:
             yield from (BINARY[item.operator] for item in tree.rest)
             return
-        integers, data = is_integer(tree.first, self.integers), reads_data(tree.first)
+        divides = any(item.operator in ON_DATA for item in tree.rest)
+        integers = divides and is_integer(tree.first, self.integers)
+        data, text = reads_data(tree.first), means_text(tree.first)
         for item in tree.rest:
             integers = integers and is_integer(item.value, self.integers)
             data = data or reads_data(item.value)
+            text = text or means_text(item.value)
             if integers and item.operator == "/":
                 yield WHOLE_DIVISION
             elif item.operator in ON_DATA and data:
                 yield ON_DATA[item.operator]
+            elif data and not text:
+                yield guarded(item.operator, BINARY[item.operator])
             else:
                 yield BINARY[item.operator]
 
@@ -206,7 +213,8 @@ class _Builder:
         if lenient and tree.function == "type" and isinstance(tree.arguments[0], t.Name | t.Path):
             read = arguments[0]
             arguments[0] = lambda scope: as_integer(read(scope))
-        return _placed(resolve(tree.function, arguments, lenient), tree.offset)
+        run = resolve(tree.function, arguments, lenient)
+        return _placed(_in_order(run) if lenient and tree.function == ".sort" else run, tree.offset)
 
     def macro(self, tree: t.Macro) -> Code:
         target, slot, outer = self.build(tree.target), len(self.variables), self.steps
@@ -220,7 +228,17 @@ class _Builder:
         self.integers = around
         self.steps = outer + 2 * CALL_STEPS
         run = RUN[tree.name]
+        if tree.name == "sortBy" and self.format > 1 and not means_text(tree.bodies[-1]):
+            run = partial(sort_by, check=check_order)
         return _placed(lambda scope: run(loop, scope, target(scope)), tree.offset)
+
+
+def _in_order(sort: Code) -> Code:
+    def run(scope: Scope) -> Any:
+        check_order(ordered := sort(scope))
+        return ordered
+
+    return run
 
 
 def _placed(code: Code, offset: int) -> Code:

@@ -90,9 +90,15 @@ def _transform_map(loop: Loop, scope: Scope, target: Any) -> dict[Any, Any]:
     return entries
 
 
-def _sort_by(loop: Loop, scope: Scope, target: Any) -> list[Any]:
+def sort_by(
+    loop: Loop, scope: Scope, target: Any, check: Callable[[Iterable[Any]], None] | None = None
+) -> list[Any]:
+    """`check` is given the keys, in their order."""
     pairs = [(item, loop.body(scope)) for item in loop.passes(scope, target)]
-    return sorted_by(scope, [item for item, _ in pairs], [key for _, key in pairs])
+    pairs = sorted_by(scope, pairs, [key for _, key in pairs])
+    if check:
+        check(key for _, key in pairs)
+    return [item for item, _ in pairs]
 
 
 def _opt_map(loop: Loop, scope: Scope, target: Any) -> Maybe:
@@ -110,7 +116,7 @@ RUN: dict[str, Callable[[Loop, Scope, Any], Any]] = {
     "existsOne": _exists_one,
     "map": _map,
     "filter": _filter,
-    "sortBy": _sort_by,
+    "sortBy": sort_by,
     "transformList": _map,
     "transformMap": _transform_map,
     "optMap": _opt_map,
