@@ -129,15 +129,22 @@ async def _opened(
             store = ShiftedStore(store, found.base)
         if not found.is_current:
             await _upgrade(home, store, blobs, named)
-        with suppress(*despite):
-            found.require_unmoved()
+
+        async def require_blobs() -> None:
             if named:
                 await store_copies.require_original(plain, file, blobs, blobs_at)
+
+        with suppress(*despite):
+            found.require_unmoved()
+            await require_blobs()
+        branch = await store_copies.branch(plain, found, file, Path(home.store_address))
         await revocations.load(store, trust)
         follower = KeyFollower(home, trust, store, clearance, blobs)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
         await follower.complete_file(storage.keyring)
-        _add_marks(home, config, storage, found)
+        _add_marks(home, config, storage, found, branch)
+        if file is None:
+            storage.require_original = require_blobs
         storage.enrolled = home.people
         storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)
         await attestations.load(storage)
@@ -192,7 +199,7 @@ async def _upgrade(home: Home, store: Store, blobs: Blobs, named: bool) -> None:
         )
 
 
-def _add_marks(home: Home, config: Config, storage: Storage, found: Marker) -> None:
+def _add_marks(home: Home, config: Config, storage: Storage, found: Marker, branch: str) -> None:
     folders = [home.path / "marks"]
     if (file := store_file(home, config)) is None:
         place = store_address(home, config).partition("://")[2].partition("/")[2]
@@ -203,7 +210,7 @@ def _add_marks(home: Home, config: Config, storage: Storage, found: Marker) -> N
     blobs = storage.blobs if _named_blobs(config) else None
     # An earlier release gave a store no id. To write one now would leave it out of the earlier backups.
     storage.id = found.id or keys.tag(place)
-    storage.marks = Marks(storage.store, MarkCopies(blobs, storage.id, folders))
+    storage.marks = Marks(storage.store, MarkCopies(blobs, storage.id, folders, branch))
     storage.last_changes = storage.marks.copies.noted_changes()
 
 

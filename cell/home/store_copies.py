@@ -9,12 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from cellmesh.coordinator.runs import keys, marker, probes
+from msgspec import Struct, msgpack
+
+from cellmesh.coordinator.runs import keys, marker, marks, probes
 from cellmesh.coordinator.runs.blobs import PROBE, MeshBlobs
 from cellmesh.journal.store.addresses import open_store
 from cellmesh.journal.store.contract import (
     Blobs,
-    DeletePrefix,
+    Modified,
     Put,
     ReadOnly,
     Store,
@@ -27,9 +29,18 @@ if TYPE_CHECKING:
     from cellmesh.journal.store.etcd.store import EtcdStore
 
 STORE_FILES = "store-file/"
-"""By blob store, where the store is that uses it. Once that has changed, the blob store has the same note,
-since earlier copies still have the old place."""
+"""By blob store, where the store is that uses it. The blob store has the same note, since earlier copies
+still have the old place: of etcd always, and of a file once that has moved."""
 ETCD = b"etcd cluster "
+BRANCH = "branch"
+
+
+class _Branch(Struct, frozen=True):
+    name: str
+    """Empty in the original."""
+    place: bytes
+    move: str | None
+    """The marker's `copy`. A store that `store move` has put elsewhere is still the original."""
 
 
 class Copied(StoreError):
@@ -38,6 +49,15 @@ class Copied(StoreError):
 
 class OtherCluster(Copied):
     """Only its operator knows whether the original is gone or just out of reach."""
+
+    def __init__(self, here: str, other: str, blobs: Blobs) -> None:
+        self.other = other
+        super().__init__(
+            f"this store, in the {here}, is a copy or a predecessor of that in the {other}, which has the "
+            f"blob store {blobs.address!r}. Check the address in CELLMESH_STORE or `store`. To use both, "
+            "give this one its own with `cellmesh blobs move ADDRESS`. Only if that store is gone for good, "
+            "run `cellmesh recover --take-over`, which shuts it out"
+        )
 
 
 async def require_no_new_file(file: Path | None, blobs: Blobs) -> None:
@@ -73,7 +93,7 @@ async def require_original(
 ) -> None:
     """Of a store as it was opened. A copy takes the place of a SQLite file that is gone, damaged or replaced,
     and with `take_over` that of a store in etcd."""
-    here = _resolved(file) if file else ETCD + (await cast("EtcdStore", store).place()).encode()
+    here = await _place(store, file)
     place = blobs_address.rstrip("/").encode() if "://" in blobs_address else _resolved(Path(blobs_address))
     found, _ = await marker.find(store)
     prefix = STORE_FILES + (f"{found.copy}/" if found and found.copy else "")  # `store move` makes no copy.
@@ -84,16 +104,43 @@ async def require_original(
     if file:
         await _require_no_twin(found, here, noted, recorded)
     elif take_over:
-        await store.commit([DeletePrefix(prefix)])
-        item = None
+        for each in {key, *[name async for name in blobs.names(prefix.rstrip("/"))]}:  # For every path to it.
+            await blobs.put(each, here)
+            await store.commit([Put(each, here)])
+        return
     else:
         await _require_cluster(store, blobs, prefix, here, noted or recorded)
     with suppress(StoreError):  # A store on a full disk can still be read.
         if (noted or recorded or here) != here:
             await blobs.put(key, here)
+        elif not (file or noted) and await MeshBlobs(store, blobs).is_seen():
+            await blobs.swap(key, None, here)  # So that a take-over finds this path.
     with suppress(Unavailable, ReadOnly):
-        if item is None or recorded != here:
+        if recorded != here:
             await store.commit([Put(key, here)])
+
+
+async def branch(store: Store, found: marker.Marker, file: Path | None, home_file: Path) -> str:
+    """Tells a copy's high-water marks from its original's, in a home that opens both.
+
+    A copy takes a branch of its own when it is first opened. It then counts as restored, since its original
+    may have gone on with its runs. The home's own file has its marks to itself.
+    """
+    here, item = await _place(store, file), await store.get(BRANCH)
+    last = None if item is None else msgpack.decode(item.value, type=_Branch)
+    name, writes = last.name if last else "", []
+    was = last.place if last and last.move == found.copy else here
+    if was != here and (file is None or (here != _resolved(home_file) and await _is_twin(found, here, was))):
+        name, writes = keys.tag(here.hex()), [await marks.declaration(store)]
+    if (now := _Branch(name, here, found.copy)) != last:
+        with suppress(ReadOnly, *[Unavailable] * (not writes)):
+            writes.append(Put(BRANCH, msgpack.encode(now)))
+            await store.commit(writes, [Modified(BRANCH, item.modified if item else 0)])
+    return name
+
+
+async def _place(store: Store, file: Path | None) -> bytes:
+    return _resolved(file) if file else ETCD + (await cast("EtcdStore", store).place()).encode()
 
 
 async def _require_cluster(store: Store, blobs: Blobs, prefix: str, here: bytes, known: bytes | None) -> None:
@@ -102,11 +149,7 @@ async def _require_cluster(store: Store, blobs: Blobs, prefix: str, here: bytes,
         if not known and await MeshBlobs(store, blobs).is_seen():  # The same folder, under another path.
             users = [item.value async for item in scan(store, prefix)]
     if here not in users and (other := next((each for each in users if each.startswith(ETCD)), None)):
-        raise OtherCluster(
-            f"this store, in the {here.decode()}, is a copy of that in the {other.decode()}, which needs the "
-            "same blob store. If that store is gone for good, run `cellmesh recover --take-over`. Otherwise "
-            "give this one its own with `cellmesh blobs move ADDRESS`"
-        )
+        raise OtherCluster(here.decode(), other.decode(), blobs)
 
 
 async def _require_no_twin(found: marker.Marker | None, file: bytes, *others: bytes | None) -> None:

@@ -295,6 +295,8 @@ class Cell:
 
     async def _join(self) -> LeaseSession:
         await marker.require_unmoved(self.storage.store)  # Or it would be taken for a restored one.
+        if self.storage.require_original is not None:
+            await self.storage.require_original()
         await recovery.before_joining(self.storage, self.identity.name)
         if self.member.folders:
             with suppress(Full):  # Its first step that needs the files does the same.

@@ -38,9 +38,12 @@ class Mark(Struct, frozen=True, array_like=True):
 
 
 class MarkCopies:
-    def __init__(self, blobs: MeshBlobs | None, store_id: str = "0", folders: Sequence[Path] = ()) -> None:
+    def __init__(
+        self, blobs: MeshBlobs | None, store_id: str = "0", folders: Sequence[Path] = (), branch: str = ""
+    ) -> None:
+        """Copies of one store have one id. Each has a `branch` of its own, as it has a blob store."""
         self._blobs, self._prefix = blobs, f"marks/{store_id}"
-        self._folders = [folder / store_id for folder in folders]
+        self._folders = [folder / (store_id + branch) for folder in folders]
         self._name: str | None = None
         self._files: list[int] = []
         self._unsaved: Mark | None = None

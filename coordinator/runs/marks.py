@@ -77,6 +77,11 @@ async def write_restore(
     return await store.commit([Put(RESTORE, msgspec.json.encode(restore)), *record], conditions) is not None
 
 
+async def declaration(store: Store) -> Put:
+    """Records a restore that no mark has shown."""
+    return Put(RESTORE, msgspec.json.encode(_after((await read_restore(store))[0].generation)))
+
+
 async def admin_generation(store: Store, level: str) -> int:
     item = await store.get(ADMIN_GENERATION + level)
     return 0 if item is None else int(item.value)

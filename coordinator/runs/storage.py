@@ -88,6 +88,8 @@ class Storage:
         self.signer: Callable[[], Signer] = _no_signer
         """Gives the key that signs this process's grants and admin records."""
         self.ledger_key: Callable[[], Identity | None] = lambda: None
+        self.require_original: Callable[[], Awaitable[None]] | None = None
+        """Raises if another store has the blob store, which can come about while a cell runs on etcd."""
         self._lower: dict[str, Storage] = {}
         self.attestation: bytes | None = None
         """The hash of the ledger's latest, as far as this process knows."""

@@ -1,14 +1,17 @@
 """What a restored store remembers of starts, and that a copy of the blob store is not the mesh's."""
 
 import shutil
+from contextlib import ExitStack
 from functools import partial
 
 import pytest
 
 import cellmesh
 from cellmesh.coordinator.lifecycle import relocation
+from cellmesh.coordinator.runs import marks
 from cellmesh.coordinator.runs.blobs import FOREIGN, MeshBlobs
 from cellmesh.journal.store.blobs import FolderBlobs
+from cellmesh.journal.store.contract import StoreError
 from tests.deploy.test_restore import Site
 from tests.deploy.test_unannounced_restore import copy_store, put_back
 from tests.support.etcd import Etcd
@@ -16,6 +19,7 @@ from tests.support.runs import write
 from tests.support.upkeep import upkept
 
 FLOW = "nodes: {go: {type: parallel}}"
+WAITS = "nodes: {go: {type: inbox, agent: desk}}"
 
 
 async def test_a_recovered_run_keeps_its_key_and_whoever_notices_starts_nothing(tmp_path):
@@ -68,8 +72,10 @@ def test_a_copy_of_an_etcd_store_is_refused_until_it_has_its_own_blobs_or_takes_
         shutil.copy(tmp_path / "backup.db", tmp_path / "other")
         elsewhere.restore()
         (tmp_path / "mount").symlink_to(blobs := tmp_path / "home/blobs")
-        for command in ["runs"], ["recover"], ["blobs", "move", blobs], ["blobs", "move", tmp_path / "mount"]:
-            assert "recover --take-over" in copy(*command, status=2).stderr
+        for command in "runs", "recover":
+            assert "recover --take-over" in copy(command, status=2).stderr
+        for target in blobs, tmp_path / "mount":
+            assert "name an empty folder" in copy("blobs", "move", target, status=2).stderr
         assert "is a copy" in copy("doctor", status=1).stdout
 
         copy("blobs", "move", own := tmp_path / "own")
@@ -83,3 +89,47 @@ def test_a_copy_of_an_etcd_store_is_refused_until_it_has_its_own_blobs_or_takes_
         assert "recover --take-over" in original("runs", status=2).stderr
         copy("store", "move", moved := f"{other.address}/moved")
         original("show", run, env={"CELLMESH_STORE": moved})
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "etcd"])
+def test_a_staging_copy_holds_its_own_runs_and_none_of_its_original(tmp_path, kind):
+    with ExitStack() as stack:
+        etcd = stack.enter_context(Etcd(tmp_path / "etcd")) if kind == "etcd" else None
+        original = (site := Site(tmp_path, etcd)).cli
+        original("run", write(tmp_path, FLOW))
+        run = original("start", write(tmp_path, WAITS, "waits")).stdout.strip()
+        site.follow("Back up {}")
+        address = tmp_path / "backup.db"
+        if etcd:
+            other = stack.enter_context(Etcd(tmp_path / "other/etcd"))
+            shutil.copy(address, tmp_path / "other")
+            Site(tmp_path / "other", other).restore()
+            address = other.address
+        original("blobs", "move", own := tmp_path / "own", env={"CELLMESH_STORE": address})
+        copy = partial(original, env={"CELLMESH_STORE": address, "CELLMESH_BLOBS": own})
+
+        assert "was restored" in copy("run", write(tmp_path, FLOW), status=2).stderr
+        assert run in copy("runs", "--status", "held").stdout
+        copy("run", write(tmp_path, FLOW))
+
+        original("run", write(tmp_path, FLOW))
+        assert run not in original("runs", "--status", "held").stdout
+
+
+def test_a_cell_that_outlived_a_take_over_stops_and_leaves_the_blob_store_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(marks, "INSPECT_SECONDS", 0.1)
+    with Etcd(tmp_path / "etcd") as etcd, Etcd(tmp_path / "other/etcd") as other:
+        site, blobs = Site(tmp_path, etcd), tmp_path / "home/blobs"
+        site.cli("run", write(tmp_path, FLOW))
+        site.follow("Back up {}")
+        shutil.copy(tmp_path / "backup.db", tmp_path / "other")
+        Site(tmp_path / "other", other).restore()
+        copy = partial(site.cli, env={"CELLMESH_STORE": other.address})
+        (mount := tmp_path / "mount").symlink_to(blobs)
+        monkeypatch.setenv("CELLMESH_BLOBS", str(mount))
+        refused = pytest.raises(StoreError, match="a copy or a predecessor")
+        with refused, cellmesh.open(tmp_path / "home", store=etcd.address) as mesh:
+            run = mesh.start(write(tmp_path, WAITS, "waits")).id
+            copy("recover", "--take-over")
+            mesh.wait(run, timeout=30)
+        copy("run", write(tmp_path, FLOW))

@@ -10,6 +10,7 @@ from cellmesh.cli.commands.recover import note_leases
 from cellmesh.cli.options import AsJson, Place
 from cellmesh.journal.admin import Act
 from cellmesh.journal.store.addresses import open_blobs
+from cellmesh.journal.store.contract import StoreError
 
 app = typer.Typer()
 _group = typer.Typer(help="Change where the mesh keeps archived runs and large values.")
@@ -34,7 +35,7 @@ async def move(
 ) -> None:
     """With the cells stopped: copy every blob to another blob store, and make that the mesh's."""
     from cellmesh.cell.home.connect import for_repair, require_original
-    from cellmesh.cell.home.store_copies import Copied
+    from cellmesh.cell.home.store_copies import Copied, OtherCluster
     from cellmesh.cell.runtime.recovery import outwait_cells
     from cellmesh.coordinator.ledger import admin_log
     from cellmesh.coordinator.lifecycle import relocation
@@ -42,7 +43,13 @@ async def move(
     target, sources = open_blobs(address, place.home.path), [open_blobs(each) for each in others or ()]
     home, config = place.home, place.settings()
     async with for_repair(home, config, Copied, take_over=take_over) as storage:
-        await require_original(home, config, address, take_over=take_over)
+        try:
+            await require_original(home, config, address, take_over=take_over)
+        except OtherCluster as error:  # Its advice would take over the present blob store, not this one.
+            raise StoreError(
+                f"{address} is the blob store of the {error.other}, and nothing was changed: name an empty "
+                "folder or prefix. Only if that store is gone for good, give --take-over"
+            ) from None
         await outwait_cells(storage.store, note_leases)
         sources.insert(0, storage.blobs.direct)
         record = admin_log.record(storage, Act.MOVE_BLOBS, target.address, {"accept_loss": accept_loss})
