@@ -1,8 +1,8 @@
 """What a rerun does as a step begins: set the old run's outside variables, and guard against a repeat.
 
 A step that the old run completed may get other arguments. If its node is unchanged and has read the same
-data, only the run's id, the time or the rules for numbers differ, and the old result stands. If it has read
-other data, either choice may be wrong, so an operator makes it.
+data, only the run's id, the time or the rules for numbers differ, and the old result stands. If it was edited
+or has read other data, either choice may be wrong, so an operator makes it.
 
 A step that the old run left unfinished goes on under its old effect key. One key means one request, so if
 it may have taken effect and now asks for something else, that is for an operator too.
@@ -97,7 +97,7 @@ def review(state: State, step: StepBase, effect: Effect | None) -> Mismatch | No
     kept = reuse.result(step.path)
     if asked is None or (kept is not None and reuse.matches(kept, asked, step.arguments)):
         return None
-    if kept is None or _was_changed(state, step, reuse, kept):
+    if kept is None or _is_edited_turn(state, step, reuse, kept):
         return _unknown_outcome(state, step, reuse) or _new_turn(state, step, reuse)
     if stands(state, step, asked, step.arguments):
         reuse.rulings[step.path] = True
@@ -172,7 +172,10 @@ def _mismatch(reuse: Reuse, step: StepBase, error: str, actions: tuple[Action, .
     return Mismatch(replace(failure(error), node=path_text(step.path)), actions)
 
 
-def _was_changed(state: State, step: StepBase, reuse: Reuse, kept: Kept) -> bool:
+def _is_edited_turn(state: State, step: StepBase, reuse: Reuse, kept: Kept) -> bool:
+    """To ask a model again repeats nothing by itself. The calls that it then asks for are reviewed."""
+    if step.effect is None or step.effect.kind is not EffectKind.MODEL:
+        return False
     return kept.definition not in ("", reuse.fingerprints.definition(state.workflow, step.node(state)))
 
 

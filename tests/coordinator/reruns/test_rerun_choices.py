@@ -131,7 +131,7 @@ async def test_only_steps_that_run_again_keep_their_pace(site):
     old = await site.run(paced(named("run.id")))
     assert await timers(site, new := await again(site, old)) == []
     mended = write(site.folder, paced(do("mended")), "mended")
-    assert await timers(site, await again(site, new, workflow=mended)) == ["wait", "loop", "loop"]
+    assert await timers(site, await again(site, new, "wait", workflow=mended)) == ["wait", "loop", "loop"]
 
 
 @pytest.mark.parametrize(

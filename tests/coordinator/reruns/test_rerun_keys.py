@@ -126,7 +126,7 @@ async def test_a_document_that_gives_the_id_of_a_step_to_another_call_and_moves_
     for nodes in {"a": look, "b": pay}, {"a": look, "b": look, "c": pay}:
         with pytest.raises(Invalid, match=r"the step 'a' was done"):
             await site.client.rerun(old.id, workflow=write(site.folder, chain(**nodes), "shifted"))
-    new = await again(site, old, workflow=write(site.folder, chain(a=look, b=look), "changed"))
+    new = await again(site, old, "a", workflow=write(site.folder, chain(a=look, b=look), "changed"))
     assert (new.status, site.calls) == ("completed", [])
 
 
@@ -138,8 +138,14 @@ async def test_a_document_that_swaps_two_steps_of_one_skill_is_refused(site, fau
     for nodes in {"a": two, "b": one}, {"b": one, "a": two}, {"b": one, "a": three}, {"a": three, "c": one}:
         with pytest.raises(Invalid, match=r"the step 'a' .* Its node '[bc]'"):
             await site.client.rerun(old.id, workflow=write(site.folder, chain(**nodes), "swapped"))
-    new = await again(site, old, workflow=write(site.folder, chain(b=three, a=one), "reordered"))
-    assert (new.status, site.calls) == ("completed", ["pay"] * (1 + len(faults)))
+    new = await again(site, old, workflow=write(site.folder, chain(b=two, a=one), "reordered"))
+    assert (new.status, site.calls) == ("completed", ["pay"] * 2 * len(faults))
+
+
+async def test_two_steps_that_are_swapped_and_respelt_are_not_done_twice(site):
+    old = await site.run(chain(a=valued("pay", "1"), b=valued("pay", "2")))
+    swapped = chain(b=valued("pay", "1.0"), a=valued("pay", "2.0"))
+    await held(site, old, workflow=write(site.folder, swapped, "swapped"))
 
 
 async def test_a_document_that_swaps_two_children_of_one_workflow_is_refused(site):
@@ -204,3 +210,13 @@ async def test_an_agents_call_keeps_its_key_and_a_new_turn_before_it_waits(site)
         assert len(model.requests) == 1
         await site.client.resolve(new, "retry")
         assert ((await site.finish(new)).status, site.keys) == ("completed", [site.keys[0]] * 3)
+
+
+async def test_an_edited_agent_is_asked_anew_and_a_call_that_then_differs_waits(site):
+    first, second = (asks_for("do", {"name": "pay", "value": value}) for value in (19, 20))
+    async with scripted(first, says("Paid"), second) as model:
+        await configured(site, str({"models": {"small": {"url": model.url, "allow": EVERYONE}}}))
+        text = chain(ask="{type: agent, model: small, prompt: Pay, skills: [do]}")
+        edited = write(site.folder, text.replace("Pay", "Please pay"), "edited")
+        await held(site, await site.run(text), workflow=edited)
+        assert len(model.requests) == 3

@@ -125,10 +125,15 @@ async def test_a_message_and_a_supplied_output_are_reused(site):
     assert (new.output, site.calls) == ({"last": ["hello", 7]}, ["last"])
 
 
-async def test_a_mended_document_repeats_the_steps_whose_arguments_changed(site):
+@pytest.mark.parametrize(("action", "calls"), [("skip", []), ("retry", ["mended"])])
+async def test_a_completed_step_that_was_edited_waits_for_an_operator(site, action, calls):
     old = await site.run(chain(a=None, b=None, c=None))
-    await again(site, old, workflow=write(site.folder, chain(a=None, b=do("mended"), c=None), "mended"))
-    assert site.calls == ["mended"]
+    site.calls.clear()
+    mended = write(site.folder, chain(a=None, b=do("mended"), c=None), "mended")
+    new = (await site.client.rerun(old.id, workflow=mended)).id
+    assert ([entry.node for entry in await site.reached(new, "held")], site.calls) == (["b"], [])
+    await site.client.resolve(new, action)
+    assert ((await site.finish(new)).status, site.calls) == ("completed", calls)
 
 
 async def test_a_mended_document_cannot_lower_the_clearance_of_the_results(site):
@@ -222,5 +227,6 @@ async def test_a_subgraphs_own_compensation_runs_only_if_its_child_did_something
     site.faults["last"] = [Rejected()]
     leaf(value)
     mended = write(site.folder, chain(call=call, last=None), "mended")
-    assert (await again(site, old, "last", workflow=mended)).status == "failed"
+    start = "call/inner/act" if calls else "last"
+    assert (await again(site, old, start, workflow=mended)).status == "failed"
     assert [name for name in site.calls if name != "last"] == calls
