@@ -149,12 +149,10 @@ class CatalogKind(StrEnum):
 
 
 class Cipher(Protocol):
-    secret: bytes
-
     def encrypt(self, name: str, data: bytes) -> bytes: ...
 
-    def decrypt(self, name: str, data: bytes) -> bytes:
-        """Raises `Malformed` under another key or name."""
+    async def decrypt(self, name: str, data: bytes) -> bytes:
+        """What any run's cipher has encrypted under this name. Raises `Malformed` if its key has gone."""
 
 
 class Host(Protocol):
@@ -163,11 +161,8 @@ class Host(Protocol):
     async def service_folder(self) -> Path:
         """Where the mesh's built-in database and bucket are. Raises `Misplaced` if not on this cell."""
 
-    async def ciphers(self, run: str) -> tuple[Cipher, Cipher]:
-        """For what a service keeps of a run outside the store. Erasing or deleting the run destroys both.
-
-        The first is the run's own. The second is its family's, which a restore of the store does not lose.
-        """
+    async def cipher(self, run: str) -> Cipher:
+        """For what a service keeps of a run outside the store. Erasing or deleting the run destroys it."""
 
     @property
     def store_file(self) -> Path | None:

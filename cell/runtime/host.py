@@ -10,12 +10,11 @@ from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.service_folder import ServiceFolder
 from cellmesh.cell.service.definitions import Definitions
 from cellmesh.cell.worker import members
-from cellmesh.coordinator.runs import data_keys, inboxes
+from cellmesh.coordinator.runs import inboxes, outside_records
 from cellmesh.coordinator.runs.storage import Storage, retrying
 from cellmesh.dsl.values import Json
-from cellmesh.executors.ports import CatalogKind, Context, Rejected
+from cellmesh.executors.ports import CatalogKind, Cipher, Context, Rejected
 from cellmesh.journal.certificates import Identity, Untrusted
-from cellmesh.journal.encryption import Cipher
 from cellmesh.journal.keys import Label, signed_by
 from cellmesh.journal.store.contract import Put, scan
 from cellmesh.placement.access import permits
@@ -49,8 +48,8 @@ class CellHost:
     async def service_folder(self) -> Path:
         return await retrying(self.services.open)
 
-    async def ciphers(self, run: str) -> tuple[Cipher, Cipher]:
-        return await retrying(lambda: data_keys.outside_keys(self._storage.store, self._storage.keyring, run))
+    async def cipher(self, run: str) -> Cipher:
+        return await retrying(lambda: outside_records.cipher(self._storage.store, self._storage.keyring, run))
 
     async def send(self, tenant: str, agent: str, message: Json, message_id: str, context: Context) -> None:
         cause = {"run": context.run, "step": context.effect_key}

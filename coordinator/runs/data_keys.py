@@ -15,8 +15,8 @@ from msgspec import Struct
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.journal.encoding import Malformed
-from cellmesh.journal.encryption import Cipher, DataKey, Envelope, Keyring, stable_hash
-from cellmesh.journal.store.contract import Created, Delete, Item, Modified, Put, Store
+from cellmesh.journal.encryption import DataKey, Envelope, Keyring
+from cellmesh.journal.store.contract import Delete, Item, Modified, Put, Store
 
 
 class Labels(Struct, frozen=True, omit_defaults=True):
@@ -66,25 +66,6 @@ def new_family_key(root: str) -> Put:
 def family_key_removal(run: Summary) -> list[Delete]:
     """For the redaction of a child. The key of a run that has no parent went when it was archived."""
     return [] if run.root is None else [Delete(keys.family_key(run.root))]
-
-
-async def outside_keys(store: Store, keyring: Keyring, run: str) -> tuple[Cipher, Cipher]:
-    """The run's and its family's. Every cell can derive each while its source stays, and nobody afterwards.
-
-    A cell may run a step without being cleared for the run, so the first comes from the envelope's nonce.
-    """
-    own, found = await asyncio.gather(store.get(keys.data_key(run)), summaries.read(store, run))
-    root = (found and found[0].root) or run
-    if (shared := await store.get(name := keys.family_key(root))) is None:
-        if (top := await summaries.read(store, root)) and not top[0].status.final:
-            as_read = Created(name, 0), Modified(keys.summary(root), top[1])
-            await store.commit([new_family_key(root)], as_read)
-        shared = await store.get(name)
-
-    def derived(item: Item | None) -> Cipher:
-        return Cipher(bytes.fromhex(keyring.tag((stable_hash(item.value) if item else os.urandom(32)).hex())))
-
-    return derived(own), derived(shared)
 
 
 async def labels(store: Store, keyring: Keyring, run: Summary) -> Labels:

@@ -1,6 +1,5 @@
 """Providers built from a config, as a cell builds them, and a way to call them without a run."""
 
-import hashlib
 from contextlib import asynccontextmanager
 from threading import Event
 
@@ -16,6 +15,11 @@ from cellmesh.executors.ports import Context
 from cellmesh.journal.encryption import Cipher
 
 EVERYONE = [{"tenants": ["*"]}]
+
+
+class _OneKey(Cipher):
+    async def decrypt(self, name, data):
+        return super().decrypt(name, data)
 
 
 class Bench:
@@ -35,8 +39,8 @@ class Bench:
     async def service_folder(self):
         return self.folder / "services"
 
-    async def ciphers(self, run):
-        return Cipher(hashlib.sha256(run.encode()).digest()), Cipher(bytes(32))
+    async def cipher(self, run):
+        return _OneKey(bytes(32))
 
     async def send(self, tenant, agent, message, message_id, context):
         self.sent.append((tenant, agent, message, message_id))

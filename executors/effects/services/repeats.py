@@ -1,13 +1,11 @@
 """An `execute` on the built-in database takes effect once: its result is committed with it, for a repeat.
 
 Erasure cannot reach that file. So all that comes from a run's data, even the hash of the parameters, is kept
-under a key that the run's erasure destroys. A restore of the store can lose that key, so the record has a
-spare one, under the key of the run's family.
+under a key that the run's erasure destroys.
 """
 
 import hashlib
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import msgpack
@@ -16,7 +14,6 @@ from cellmesh.dsl.values import Json, decode, encode
 from cellmesh.executors.effects.services.calls import canonical
 from cellmesh.executors.effects.services.rows import Statement
 from cellmesh.executors.ports import Cipher, Context, Host, Uncertain
-from cellmesh.journal import encryption
 from cellmesh.journal.encoding import Malformed
 
 HASH_BYTES = 16
@@ -28,14 +25,11 @@ class Record(NamedTuple):
     key: bytes
     run: str
     cipher: Cipher
-    family: Cipher
     params: bytes
     """Their hash."""
 
     def holding(self, result: Json) -> bytes:
-        name = self.key.hex()
-        spare = self.family.encrypt(name, self.cipher.secret)
-        return msgpack.encode((self.run, spare, self.cipher.encrypt(name, self.params + encode(result))))
+        return msgpack.encode((self.run, self.cipher.encrypt(self.key.hex(), self.params + encode(result))))
 
 
 async def once(
@@ -43,18 +37,16 @@ async def once(
 ) -> Json:
     """`execute` gives the result, or does nothing and gives the bytes that are under the key already."""
     key, params = _hash([context.effect_key, statement.sql]), _hash(statement.params)
-    own, family = await host.ciphers(context.run)
-    while isinstance(found := await execute(Record(key, context.run, own, family, params)), bytes):
-        run, spare, encrypted = msgpack.decode(found, type=tuple[str, bytes, bytes])
-        theirs, _ = await host.ciphers(run)  # A rerun may inherit an effect key.
-        with suppress(Malformed):
-            theirs = encryption.Cipher(family.decrypt(key.hex(), spare))
+    cipher = await host.cipher(context.run)
+    while isinstance(found := await execute(Record(key, context.run, cipher, params)), bytes):
+        run, encrypted = msgpack.decode(found, type=tuple[str, bytes])
         try:
-            kept = theirs.decrypt(key.hex(), encrypted)
+            kept = await cipher.decrypt(key.hex(), encrypted)
         except Malformed:
             raise Uncertain(
                 f"the statement took effect in the run {run} and is not run again, but its result went when "
-                "that run was erased or deleted, or with a restore of the store: check the database"
+                "that run was erased or deleted, with a restore of the store, or with a retired level key: "
+                "check the database"
             ) from None
         if kept.startswith(params):
             return decode(kept[HASH_BYTES:])

@@ -8,15 +8,17 @@ from functools import partial
 import pytest
 
 from cellmesh.cell.config import Config
+from cellmesh.cell.home import level_rotation
 from cellmesh.cell.home.connect import connected
 from cellmesh.cell.runtime import recovery
 from cellmesh.cell.service.local_client import LocalClient
-from cellmesh.coordinator.runs import data_keys, keys
+from cellmesh.coordinator.runs import keys, outside_records
 from cellmesh.executors.effects.services import sqlite
 from cellmesh.executors.effects.services.rows import Rows
 from cellmesh.executors.effects.services.sqlite_process import KEPT_SECONDS, RESULTS
 from cellmesh.executors.ports import Rejected, Uncertain
 from cellmesh.journal.records import Kind
+from cellmesh.journal.store.addresses import open_store
 from tests.deploy.test_unannounced_restore import copy_store, put_back
 from tests.support.effects import bench
 from tests.support.runs import opened, until, write
@@ -78,12 +80,38 @@ async def test_a_result_is_encrypted_and_erasure_destroys_its_key(tmp_path):
         [path] = [entry.path for entry in await mesh.entries(run.id, Kind.COMPLETED) if entry.node == "drop"]
         step = {"run": "rerun", "tenant": file.stem, "effect_key": keys.effect_key(run.id, path)}
         async with connected(mesh.home, Config()) as storage, bench(mesh.home.path) as cell:
-            cell.ciphers = partial(data_keys.outside_keys, storage.store, storage.keyring.up_to("public"))
+            cell.cipher = partial(outside_records.cipher, storage.store, storage.keyring.up_to("public"))
             repeat = partial(cell.service, "data", "execute", {"sql": "delete from t returning name"}, **step)
             assert (await repeat())["rows"] == [{"name": "Zebulon Quist"}]
             assert (await mesh.client.erase(correlation="customer-7")).complete
             with pytest.raises(Uncertain, match=r"took effect .* erased"):
                 await repeat()
+
+
+async def test_no_backup_opens_a_result_once_the_retired_level_keys_are_destroyed(tmp_path):
+    async with opened(tmp_path, []) as mesh:
+        run = await mesh.run(CUSTOMER, {"n": "Zebulon Quist"})
+        [path] = [entry.path for entry in await mesh.entries(run.id, Kind.COMPLETED) if entry.node == "drop"]
+    [file] = tmp_path.glob("**/services/data/*.sqlite")
+    step = {"run": "rerun", "tenant": file.stem, "effect_key": keys.effect_key(run.id, path)}
+    copy_store(tmp_path / "home/store.db", backup := tmp_path / "backup.db")
+
+    async def read_with_the_backup():
+        async with connected(mesh.home, Config()) as storage, bench(mesh.home.path) as cell:
+            old = await open_store(str(backup))
+            try:
+                cell.cipher = partial(outside_records.cipher, old, storage.keyring)
+                return await cell.service("data", "execute", {"sql": "delete from t returning name"}, **step)
+            finally:
+                await old.close()
+
+    async with connected(mesh.home, Config()) as storage:
+        await level_rotation.rotate(mesh.home, storage, None)
+    assert (await read_with_the_backup())["rows"] == [{"name": "Zebulon Quist"}]
+    async with connected(mesh.home, Config()) as storage:
+        await level_rotation.destroy_retired(mesh.home, storage)
+    with pytest.raises(Uncertain, match=r"took effect .* retired level key"):
+        await read_with_the_backup()
 
 
 TAKES = """
@@ -144,7 +172,7 @@ async def test_erasing_a_child_destroys_the_key_of_its_results_while_its_parent_
         [file] = tmp_path.glob("**/services/data/*.sqlite")
         key = keys.effect_key(start.detail["key_scope"], [["table", None]])
         async with bench(mesh.home.path) as cell:
-            cell.ciphers = partial(data_keys.outside_keys, mesh.store, mesh.storage.keyring)
+            cell.cipher = partial(outside_records.cipher, mesh.store, mesh.storage.keyring)
             step = {"run": run, "tenant": file.stem, "effect_key": key}
             repeat = partial(cell.service, "data", "execute", {"sql": "create table t (n)"}, **step)
             assert await repeat() == {"rows": [], "changed": 0}
@@ -154,7 +182,7 @@ async def test_erasing_a_child_destroys_the_key_of_its_results_while_its_parent_
                 await repeat()
     put_back(backup, store)
     async with upkept(tmp_path) as mesh, bench(mesh.home.path) as cell:
-        cell.ciphers = partial(data_keys.outside_keys, mesh.store, mesh.storage.keyring)
+        cell.cipher = partial(outside_records.cipher, mesh.store, mesh.storage.keyring)
         with pytest.raises(Uncertain, match=r"took effect .* erased"):
             await cell.service("data", "execute", {"sql": "create table t (n)"}, **step)
 
