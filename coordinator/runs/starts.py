@@ -67,6 +67,8 @@ class NewRun(Struct, frozen=True):
     """They fail if the run, or another with its key, exists."""
     substitutes: Record | None = None
     """Of a mocked run or a rerun. It is mailed with the start, so neither can be stored without the other."""
+    direct_key: str | None = None
+    """Of a caller's run: what its start key would be for a start made directly on the store."""
 
 
 def prepare(
@@ -143,7 +145,10 @@ def prepare(
         unless.append(Created(summary.start_key, 0))
     origin = msgspec.structs.replace(origin, start_key=summary.start_key)
     start = origin.start(plan.workflow, given, time, os.urandom(SALT_SIZE))
-    return NewRun(summary, plan, start, data_key, writes, unless, substitutes)
+    direct_key = None
+    if key is not None and origin.caller is not None:
+        direct_key = keys.start_key(keyring, origin.tenant, None, origin.workflow, key)
+    return NewRun(summary, plan, start, data_key, writes, unless, substitutes, direct_key)
 
 
 async def submit(storage: Storage, new: NewRun, *more: Record) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from cellmesh.cell.client import requests as q
 from cellmesh.cell.client.errors import Conflict, Invalid, Overloaded
@@ -41,7 +42,7 @@ from cellmesh.executors.details import Scheme
 from cellmesh.journal.admin import Act
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.records import Kind, Record
-from cellmesh.journal.store.contract import Full, Unavailable
+from cellmesh.journal.store.contract import Created, Full, Unavailable
 
 START_SECONDS = 15.0
 
@@ -95,11 +96,16 @@ async def _asserted(call: Call, name: str) -> str:
 
 async def begin(call: Call, new: starts.NewRun, given: Json, reused: Collection[str] = ()) -> Run:
     """`reused` are the ids of the nodes whose results a rerun keeps."""
+    # Runs that were started directly on the store belong to every caller of the tenant, and so do their keys.
+    if new.direct_key is not None and call.owns(replace(new.summary, caller=None)):
+        new = replace(new, unless=[*new.unless, Created(new.direct_key, 0)])
+    else:
+        new = replace(new, direct_key=None)
     try:
         async with asyncio.timeout(START_SECONDS):
-            await _refuse_after_restore(call, new.summary)
+            await _refuse_after_restore(call, new)
             await _require_arguments(call, new, given, reused)
-            await _require_room(call, new.summary)
+            await _require_room(call, new)
             made = await (starts.submit(call.storage, new) if call.cell is None else call.cell.begin(new))
             if made:
                 await files.hold_named(call.storage, new)
@@ -109,20 +115,27 @@ async def begin(call: Call, new: starts.NewRun, given: Json, reused: Collection[
         ) from None
     if made and new.summary.place is not None:
         return await reading.brief(call, await call.summary(new.summary.id))
-    return await reading.brief(call, new.summary if made else await _first(call, new.summary, given))
+    return await reading.brief(call, new.summary if made else await _first(call, new, given))
 
 
-async def _refuse_after_restore(call: Call, run: Summary) -> None:
+async def _earlier(call: Call, new: starts.NewRun) -> starts.Keyed | None:
+    """What the key of this start already stands for. The caller's own use of it comes first."""
+    for key in filter(None, (new.summary.start_key, new.direct_key)):
+        if item := await call.storage.store.get(key):
+            return msgspec.json.decode(item.value, type=starts.Keyed)
+    return None
+
+
+async def _refuse_after_restore(call: Call, new: starts.NewRun) -> None:
     """A restored store may have forgotten that this very start was made. One that it knows is no risk."""
-    store = call.storage.store
     if call.serving is None and call.storage.marks.noticed:
-        if not (run.start_key and await store.get(run.start_key)):
+        if not await _earlier(call, new):
             raise Conflict(
                 "nothing was started: the store was restored from a backup, and may have forgotten an "
                 "earlier run of this work. Check whether it was done. If not, repeat the command or open "
                 "the mesh again"
             )
-    elif run.start_key and not (await read_restore(store))[0].recovered:
+    elif new.summary.start_key and not (await read_restore(call.storage.store))[0].recovered:
         raise Unavailable(
             "the store was restored from a backup, and its start keys are not back yet: "
             "repeat this once a cell has started, or `cellmesh recover` has ended"
@@ -136,22 +149,21 @@ async def _require_arguments(call: Call, new: starts.NewRun, given: Json, reused
         if not (run.mock and Origin.of(new.start).mock):
             await arguments.check(call, new.plan.workflow, given, reused)
     except Invalid:
-        if not (run.start_key and await call.storage.store.get(run.start_key)):
+        if not await _earlier(call, new):
             raise
 
 
-async def _require_room(call: Call, run: Summary) -> None:
+async def _require_room(call: Call, new: starts.NewRun) -> None:
     """A repeat of an earlier start needs none."""
-    store = call.storage.store
+    store, run = call.storage.store, new.summary
     try:
         await room.require(store, "runs")
     except Full:
-        if not (run.start_key and await store.get(run.start_key)):
+        if not await _earlier(call, new):
             raise
     for queue in run.queues:
-        if await queue_limit.is_full(store, admission_queues.waiting(queue.name), run.id) and not (
-            run.start_key and await store.get(run.start_key)
-        ):
+        is_full = await queue_limit.is_full(store, admission_queues.waiting(queue.name), run.id)
+        if is_full and not await _earlier(call, new):
             raise Overloaded(
                 f"{queue_limit.MAX_WAITING:,} runs of {run.workflow} wait in this queue, which is the limit: "
                 "start it again once the queue has moved"
@@ -266,12 +278,11 @@ async def workflow_of(call: Call, request: q.Start | q.Rerun | Migrate) -> Workf
     return await call.definitions.given(q.OfDocument(document=request.document, sources=request.sources))
 
 
-async def _first(call: Call, repeat: Summary, given: Json) -> Summary:
+async def _first(call: Call, new: starts.NewRun, given: Json) -> Summary:
     """The run that an earlier start with this key made, or that this start made after all."""
-    item = repeat.start_key and await call.storage.store.get(repeat.start_key)
-    if not item:
+    repeat, keyed = new.summary, await _earlier(call, new)
+    if keyed is None:
         return await call.summary(repeat.id)
-    keyed = msgspec.json.decode(item.value, type=starts.Keyed)
     if keyed.input == starts.WITHDRAWN:
         raise Conflict("this key was withdrawn before it started a run: use a new key", "key")
     if not keyed.is_for(call.storage.keyring, given):
