@@ -213,3 +213,13 @@ async def test_a_lifespan_that_fails_is_named_and_the_others_are_closed(caplog):
             pytest.fail("it opened")
     assert threads[0] is threads[1]
     assert "cannot close the lifespan 'second': OSError" in caplog.text
+
+
+def test_a_skill_that_wants_a_process_is_refused_where_it_cannot_have_one(tmp_path):
+    @cellmesh.skill(process=True)
+    def parse():
+        return "parsed"
+
+    refusal = pytest.raises(SkillError, match=r"'parse' .* has process=True.* name its file")
+    with refusal, cellmesh.open(tmp_path, skills=[parse]):
+        pass
