@@ -38,6 +38,7 @@ from cellmesh.executors.machine import (
     OVER_BUDGET,
     REFUSED,
     Answer,
+    Declined,
     Effect,
     EffectKind,
     Executor,
@@ -119,6 +120,20 @@ class Agent(Executor, frozen=True, kw_only=True):
 
     def checks(self) -> CallChecks | None:
         return CallChecks(nodes=controls) if (controls := self._controls()) else None
+
+    def supplied(self, output: Json) -> Json:
+        """An operator gives the whole output, or the answer alone."""
+        if self.output_schema is None:
+            return output
+        faults = self.output_schema.faults(output)
+        if isinstance(output, dict) and "value" in output:
+            if not (of_value := self.output_schema.faults(output["value"])):
+                return {"text": as_text(output["value"]), **output}
+            if faults or output.keys() >= {"text", "value"}:
+                faults = of_value
+        if faults:
+            raise Declined(f"the answer does not fit the agent's `output_schema`: {'; '.join(faults)}")
+        return {"text": as_text(output), "value": output}
 
     def required_code(self) -> tuple[str, ...]:
         return self.code

@@ -82,6 +82,9 @@ class Inbox(Executor, frozen=True, kw_only=True):
             raise ExpressionError(f"`agent` must be text of 1 to {MAX_AGENT} printable characters")
         return {"agent": agent}
 
+    def supplied(self, output: Json) -> Json:
+        return output if self.form is None else filled_in(self.form, output)
+
     def start(self, turn: Turn) -> Next:
         state = InboxState(Captured({} if self.match is None else turn.names))
         return Next(state, Wait(LinkWait() if self.link else InboxWait(turn.arguments["agent"])))

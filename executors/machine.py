@@ -304,6 +304,10 @@ class Executor(Settings, frozen=True, kw_only=True):
         """The remote and the workflow, if it starts a run on another mesh."""
         return None
 
+    def supplied(self, output: Json) -> Json:
+        """The node's output, from what an operator supplies. Raises `Declined` if it breaks a schema."""
+        return output
+
     def outcome_of(self, output: Json) -> str:
         """The good outcome that goes with an output, also one that an operator supplies."""
         return OK

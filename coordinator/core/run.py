@@ -10,7 +10,15 @@ from cellmesh.coordinator.core.details import MigrationDetail, PauseDetail, Time
 from cellmesh.coordinator.core.effects import EffectAttempt
 from cellmesh.coordinator.core.migration.move import Move
 from cellmesh.coordinator.core.origin import Ending, Origin, Status, Tolerated
-from cellmesh.coordinator.core.requests import Batch, ChildRequest, EffectRequest, Request, Timer, WaitRequest
+from cellmesh.coordinator.core.requests import (
+    Batch,
+    ChildRequest,
+    EffectRequest,
+    Incident,
+    Request,
+    Timer,
+    WaitRequest,
+)
 from cellmesh.coordinator.core.root import Root, launch
 from cellmesh.coordinator.core.state import ROOT, RequestFrame, State
 from cellmesh.coordinator.core.state import MovedOn as MovedOn
@@ -274,9 +282,12 @@ class Run:
         """Keyed by the run's secret, so it tells nothing to a reader without the payloads."""
         return self._state.digest(*parts)
 
-    def node_of(self, wait: WaitRequest) -> Node:
+    def node_of(self, request: WaitRequest | Incident) -> Node:
         state = self._state
-        return state.frame(state.frames[wait.id].parent, MachineBase).step(state).node(state)
+        parent = state.frames[request.id].parent
+        if isinstance(request, Incident):
+            return state.frame(parent, StepBase).node(state)
+        return state.frame(parent, MachineBase).step(state).node(state)
 
     def admit(self, wait: WaitRequest, voter: VoteDetail) -> None:
         """Raises `Declined` for a person whose vote would not count. It changes nothing."""

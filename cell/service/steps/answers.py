@@ -17,7 +17,7 @@ from cellmesh.cell.service.steps import past_approvals
 from cellmesh.cell.service.steps.past_approvals import Asked
 from cellmesh.cell.worker.members import MEMBERS
 from cellmesh.coordinator.core import details
-from cellmesh.coordinator.core.requests import Incident, Request, WaitRequest
+from cellmesh.coordinator.core.requests import Action, Incident, Request, WaitRequest
 from cellmesh.coordinator.core.run import MovedOn, Run
 from cellmesh.coordinator.runs import keys, posting, summaries
 from cellmesh.coordinator.runs.posting import ProjectedRun
@@ -25,7 +25,7 @@ from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.details import ApprovalWait, LinkWait, VoteDetail
 from cellmesh.executors.human_approval import ROLE
-from cellmesh.executors.machine import Declined
+from cellmesh.executors.machine import Declined, Executor
 from cellmesh.journal.records import Kind, Record, path_text
 from cellmesh.journal.store.contract import Store
 
@@ -123,7 +123,16 @@ async def resolve(call: Call, request: q.Resolve) -> None:
                 "which is not the incident that was meant. Look at it again",
                 field,
             )
-    action, output = str(request.action), encode(request.output)
+    action, given = str(request.action), request.output
+    # Not in the core, which must replay whatever an operator has supplied before.
+    if action == Action.SUPPLY and action in step.actions:
+        try:
+            given = cast(Executor, projected.run.node_of(step).settings).supplied(given)
+        except Declined as refusal:
+            raise Invalid(
+                f"{path_text(step.path)} is still held: {refusal}. Correct the output", "output"
+            ) from None
+    output = encode(given)
     record = Record(
         Kind.OPERATOR, call.now(), step.path, step.attempt, action, None, driving.actor(call), output
     )

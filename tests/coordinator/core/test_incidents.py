@@ -197,3 +197,22 @@ async def test_cancel_closes_an_incident(site):
     run = await held(site, paying("on_failure: hold"))
     await site.client.cancel(run)
     assert ((await site.finish(run)).status, "mail" in site.calls) == ("cancelled", False)
+
+
+async def test_a_supplied_message_must_fit_the_form_and_gets_its_defaults(site):
+    run = await held(
+        site,
+        """
+        nodes:
+          ask:
+            type: inbox
+            link: true
+            timeout: 1ms
+            on_failure: hold
+            form: {type: object, required: [count], properties: {count: {type: integer}, unit: {default: kg}}}
+        """,
+    )
+    with pytest.raises(Invalid, match=r"ask is still held: .*count"):
+        await site.client.resolve(run, "supply", output={"count": "many"})
+    await site.client.resolve(run, "supply", output={"count": 2})
+    assert (await site.finish(run)).output == {"ask": {"count": 2, "unit": "kg"}}
