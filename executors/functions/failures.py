@@ -11,8 +11,9 @@ from functools import cache
 from itertools import islice
 from typing import Any, TypeGuard
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from cellmesh.executors.functions.unanswered import connecting_in, is_cut_off, is_unsent
 from cellmesh.executors.ports import Denied, Rejected, Transient, Uncertain
 
 MAX_TEXT = 256_000
@@ -84,6 +85,38 @@ def classify(error: BaseException, package: str = "") -> Failure:
         return Failure(next(kinds, FailureKind.TRANSIENT), name, types=(_bounded(name)[:MAX_TYPE],))
 
 
+def classify_skill(error: BaseException, package: str) -> Failure:
+    """Unlike our own providers, a skill need not say that a request of its got no answer."""
+    failure = classify(error, package)
+    with suppress(BaseException):
+        if failure.kind is not FailureKind.CANCELLED and _is_unanswered(error):
+            return structs.replace(failure, kind=FailureKind.UNCERTAIN, retry_after=0)
+    return failure
+
+
+def _is_unanswered(error: BaseException) -> bool:
+    """Whether `error` holds a timeout or a lost connection that no exception of ours has judged.
+
+    A failure to connect excuses its own causes, and not an earlier request that it followed.
+    """
+    pending = [(error, False)]
+    seen: set[tuple[int, bool]] = set()
+    while pending and len(seen) < MAX_LINKED:
+        each, unsent = pending.pop()
+        if each is None or (id(each), unsent) in seen or issubclass(type(each), tuple(_KINDS)):
+            continue
+        seen.add((id(each), unsent))
+        file = connecting_in(_slot(each, "__traceback__"))
+        unsent = unsent or is_unsent(type(each)) or (file is not None and is_library(file))
+        if not unsent and is_cut_off(type(each), _text(each)):
+            return True
+        inner, context = _wrapped(each), _slot(each, "__context__")
+        pending += [(member, unsent) for member in inner]
+        if not any(member is context for member in inner):
+            pending.append((context, False))
+    return False
+
+
 def _types(error: BaseException) -> tuple[str, ...]:
     classes = (cls for cls in type(error).__mro__ if cls not in (BaseException, object))
     names = dict.fromkeys(_bounded(cls.__name__)[:MAX_TYPE] for cls in classes)
@@ -135,10 +168,14 @@ def _stated(error: BaseException) -> Iterator[BaseException]:
             if is_wrapped or issubclass(type(each), Uncertain):
                 yield each
             continue
-        members = each.exceptions if _is_group(each) else _slot(each, "args")
-        inner = [_slot(each, "__cause__"), *(m for m in members if issubclass(type(m), BaseException))]
         pending.append((_slot(each, "__context__"), False))
-        pending += [(member, is_wrapped) for member in reversed(inner)]
+        pending += [(member, is_wrapped) for member in reversed(_wrapped(each))]
+
+
+def _wrapped(error: BaseException) -> list[BaseException]:
+    """Its cause, and the exceptions among its members or arguments."""
+    members = error.exceptions if _is_group(error) else _slot(error, "args")
+    return [each for each in (_slot(error, "__cause__"), *members) if issubclass(type(each), BaseException)]
 
 
 def _slot(error: BaseException, name: str) -> Any:

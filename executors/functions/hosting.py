@@ -14,7 +14,7 @@ from cellmesh.dsl.values import Json, NotJson
 from cellmesh.executors.functions import marks
 from cellmesh.executors.functions.arguments import Mismatch
 from cellmesh.executors.functions.descriptions import Description, SkillError, merged
-from cellmesh.executors.functions.failures import Failure, FailureKind, classify, formatted, summary
+from cellmesh.executors.functions.failures import Failure, FailureKind, classify_skill, formatted, summary
 from cellmesh.executors.functions.marks import Lifespan, Mark
 from cellmesh.executors.functions.results import to_json
 from cellmesh.executors.functions.signatures import Signature
@@ -104,7 +104,7 @@ class Skill:
     def _failed(self, error: BaseException) -> Failure:
         if self.signature.is_bad_call(error):
             return self._rejected(f"cannot take its arguments: {error}", error)
-        return classify(error, self.package)
+        return classify_skill(error, self.package)
 
     def _rejected(self, problem: str, cause: BaseException | None = None) -> Failure:
         message = f"the skill {self.description.name!r} {problem}".encode(errors="replace").decode()

@@ -100,13 +100,13 @@ async def test_a_step_that_holds_on_a_crash_waits_and_is_retried_under_its_key(s
 
 @pytest.mark.parametrize(("value", "keys"), [("run.id", 1), ("nodes.first", 2)])
 async def test_a_transient_failure_keeps_its_key_unless_the_step_reads_other_data(site, value, keys):
-    site.faults["pay"] = [TimeoutError()]
+    site.faults["pay"] = [ConnectionRefusedError()]
     old = await site.run(chain(first="{type: parallel}", pay=valued("pay", "run.id")))
     fixed = write(site.folder, chain(first="{type: parallel}", pay=valued("pay", value)), "fixed")
     assert ((await again(site, old, workflow=fixed)).status, len(set(site.keys))) == ("completed", keys)
 
 
-@pytest.mark.parametrize("faults", [[], [TimeoutError()], [Uncertain()]])
+@pytest.mark.parametrize("faults", [[], [ConnectionRefusedError()], [Uncertain()]])
 async def test_a_document_that_renames_or_moves_a_step_that_has_run_is_refused(site, faults):
     site.faults["pay"] = list(faults)
     old = await site.run(chain(pay=None))
@@ -130,7 +130,7 @@ async def test_a_document_that_gives_the_id_of_a_step_to_another_call_and_moves_
     assert (new.status, site.calls) == ("completed", [])
 
 
-@pytest.mark.parametrize("faults", [[], [TimeoutError()], [Uncertain()]])
+@pytest.mark.parametrize("faults", [[], [ConnectionRefusedError()], [Uncertain()]])
 async def test_a_document_that_swaps_two_steps_of_one_skill_is_refused(site, faults):
     site.faults["pay"] = list(faults)
     one, two, three = (valued("pay", str(amount)) for amount in (1, 2, 3))
