@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
 
 import httpx2
@@ -11,11 +11,10 @@ from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 from mcp.types import INTERNAL_ERROR, CallToolResult, TextContent
 
-from cellmesh.dsl.values import Json
+from cellmesh.dsl.values import Json, NotJson, decode, double
 from cellmesh.executors.effects.config import Server
 from cellmesh.executors.effects.http import MAX_EXCERPT, excerpt, trace_context
 from cellmesh.executors.effects.mcp_logs import ours, unlogged
-from cellmesh.executors.effects.mcp_results import output_of
 from cellmesh.executors.effects.mcp_transport import Classified, Stderr, over_http, over_stdio
 from cellmesh.executors.effects.proxies import BadProxy
 from cellmesh.executors.effects.secrets import mask, used_by
@@ -135,7 +134,7 @@ class McpServer:
         if result.is_error:
             text = "\n".join(block.text for block in result.content if isinstance(block, TextContent))
             raise Rejected(f"tool {f'{self._name}.{tool}'!r} failed: {excerpt(text, self._secrets)}")
-        return output_of(result)
+        return _value(result)
 
     async def _call(self, tool: str, arguments: dict[str, Json], context: Context) -> CallToolResult:
         meta: Any = {EFFECT_KEY: context.effect_key} | trace_context(context)
@@ -197,3 +196,17 @@ async def listed(what: str, client: Client) -> dict[str, Json]:
             return tools
         cursor = page.next_cursor
     raise Rejected(f"{what} lists more than {MAX_TOOLS:,} tools or {MAX_PAGES:,} pages of them")
+
+
+def _value(result: CallToolResult) -> Json:
+    if result.structured_content is not None:
+        return result.structured_content
+    texts = [block.text for block in result.content if isinstance(block, TextContent)]
+    if len(texts) < len(result.content):
+        return [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in result.content]
+    text = "\n".join(texts)
+    # Servers that predate structured content send their JSON as text.
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(NotJson):
+            return decode(text, double)
+    return text

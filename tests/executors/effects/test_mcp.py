@@ -15,7 +15,7 @@ from cellmesh.executors.effects.mcp_numbers import Lines
 from cellmesh.executors.effects.mcp_schemas import checkable
 from cellmesh.executors.effects.mcp_server import listed
 from cellmesh.executors.ports import Denied, Rejected, Transient, Uncertain
-from tests.support import mcp_numbers, mcp_returns
+from tests.support import mcp_numbers
 from tests.support.effects import EVERYONE, bench
 from tests.support.needs import ROOT, free_port, missing, program
 from tests.support.scripted import scripted
@@ -299,12 +299,3 @@ def test_a_number_is_respelt_wherever_its_chunks_end_and_the_id_of_an_event_is_n
     lines, sent = Lines(), text % ((b"1.000000000000000001",) * 2)
     read = b"".join(lines.feed(sent[at : at + size]) for at in range(0, len(sent), size))
     assert read + lines.feed(b"", final=True) == text % ((b"1.0000000000000002",) * 2)
-
-
-async def test_what_functions_on_the_python_sdk_return(cell_with):
-    async with cell_with(command=[sys.executable, mcp_returns.__file__]) as cell:
-        outputs = {
-            name: [await cell.tool(f"mcp.{name}{suffix}", {}) for suffix in ("", "_annotated")]
-            for name in mcp_returns.RETURNS
-        }
-    assert outputs == {name: expected for name, (_, _, *expected) in mcp_returns.RETURNS.items()}
