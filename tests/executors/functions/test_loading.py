@@ -11,6 +11,7 @@ from contextvars import copy_context
 import pytest
 
 import cellmesh
+from cellmesh import testing
 from cellmesh.executors.functions.loading import SkillError, load
 
 WHERE = "import cellmesh\n@cellmesh.skill(name={name!r})\ndef where():\n    {before}\n    return {value}\n"
@@ -223,3 +224,6 @@ def test_a_skill_that_wants_a_process_is_refused_where_it_cannot_have_one(tmp_pa
     refusal = pytest.raises(SkillError, match=r"'parse' .* has process=True.* name its file")
     with refusal, cellmesh.open(tmp_path, skills=[parse]):
         pass
+    flow = {"cellmesh": 1, "metadata": {"name": "flow"}, "nodes": {"a": {"type": "skill", "skill": "parse"}}}
+    with testing.mesh(skills=[parse]) as mesh:
+        assert mesh.wait(mesh.start(flow).id).status == "completed"
