@@ -36,6 +36,7 @@ from cellmesh.dsl.model import (
     Include,
     Node,
     NodeKeys,
+    OnCrash,
     Placement,
     Retry,
     Settings,
@@ -337,6 +338,9 @@ class Builder:
             self._check_placement(keys.placement, common["placement"], (*place, "placement"))
         if kind.inline and self.defaults != _NO_DEFAULTS:
             keys = self._with_defaults(keys, common)
+        unsafe = settings is not BAD and settings.unsafe_to_repeat()
+        if unsafe and "on_crash" not in common and self.context.format > 1:
+            keys = structs.replace(keys, on_crash=OnCrash.HOLD)
         if keys.retry.attempts == 1 and not _TUNING.isdisjoint(common.get("retry", ())):
             scope.refuse(
                 (*place, "retry"), "this 'retry' allows no second attempt", "add 'attempts'", at_key=True

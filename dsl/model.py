@@ -129,6 +129,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         """Whether it always waits for a person, a message or a time."""
         return False
 
+    def unsafe_to_repeat(self) -> bool:
+        """Whether its effect cannot use an effect key, so that `on_crash` is `hold` unless it is written."""
+        return False
+
     def merge(self) -> Merge | None:
         return None
 

@@ -66,6 +66,10 @@ class ServiceCall(Executor, frozen=True, kw_only=True):
             elif name is not None and not DECLARED_NAME.fullmatch(name):
                 yield key, f"{name!r} is not a name: declare the {key} in the cell's config and name it here"
 
+    def unsafe_to_repeat(self) -> bool:
+        """Only the built-in database remembers which statements it has run."""
+        return self.op == "execute" and self.database is not None
+
     def arguments(self, given: Json, names: Names) -> Json:
         if self.service == Service.DATA:
             return {"sql": self.sql, "params": given}
