@@ -12,7 +12,7 @@ from cellmesh.coordinator.lifecycle.short_runs import ShortRuns
 from cellmesh.coordinator.lifecycle.tidying import leaving_the_store, tidy, tidy_all, unchanged
 from cellmesh.coordinator.runs import attributes, data_keys, keys, summaries
 from cellmesh.coordinator.runs.background import exhaust, led, repeatedly, turn, watched
-from cellmesh.coordinator.runs.batches import chunks, each, isolating, limited
+from cellmesh.coordinator.runs.batches import chunks, each, gently, isolating, limited
 from cellmesh.coordinator.runs.session import CellSession
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import entries
@@ -69,9 +69,11 @@ class Archiver:
         self._long_runs = asyncio.Semaphore(LONG_RUNS_AT_ONCE)
 
     async def round(self) -> None:
-        await exhaust(self.portion)
+        await exhaust(partial(self.portion, may_linger=True))
 
-    async def portion(self, runs: int = RUNS_PER_PAGE * len(keys.SHARES)) -> bool:
+    async def portion(
+        self, runs: int = RUNS_PER_PAGE * len(keys.SHARES), *, may_linger: bool = False
+    ) -> bool:
         """Archive at most about so many. True if it got on, and more are waiting."""
         if time.monotonic() > self._since + PASS_OVER_SECONDS:
             self._passed_over, self._since = set(), time.monotonic()
@@ -81,6 +83,9 @@ class Archiver:
         shares, take = random.sample(keys.SHARES, len(keys.SHARES)), partial(self._take_turn, most=most)
         pages = zip(shares, await each(self._next, shares), strict=True)
         waiting = {share: min(len(page), most) for share, page in pages if page}
+        if may_linger and all(count <= RUNS_PER_BATCH for count in waiting.values()):
+            with gently():  # All at once, they would make a spike in the latency of runs.
+                return any([await take(share) for share in waiting])
         # A backlog is taken a share at a time, which leaves the others to other cells.
         more = await each(take, [share for share, count in waiting.items() if count <= RUNS_PER_BATCH])
         more += [await take(share) for share, count in waiting.items() if count > RUNS_PER_BATCH]

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -30,6 +32,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _turns: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
+_pace = ContextVar("pace", default=(0.0, 1.0))
+"""The least seconds between turns, and the length of a turn against the time between them."""
 
 
 class Change(NamedTuple):
@@ -64,11 +68,22 @@ async def paced(things: Iterable[T]) -> AsyncIterator[T]:
     for thing in things:
         yield thing
         if time.monotonic() > until:
+            rest, ratio = _pace.get()
             async with queue:  # Else each would take the turns of the others for a busy loop.
                 paused = time.monotonic()
-                await asyncio.sleep(0)
+                await asyncio.sleep(rest)
             now = time.monotonic()
-            until = now + min(max(now - paused, TURN_SECONDS), LONGEST_TURN_SECONDS)
+            until = now + min(max(ratio * (now - paused), TURN_SECONDS), LONGEST_TURN_SECONDS)
+
+
+@contextmanager
+def gently() -> Iterator[None]:
+    """For work with no backlog. What is `paced` in it takes a quarter of the loop, even an idle one."""
+    token = _pace.set((0.003, 1 / 3))
+    try:
+        yield
+    finally:
+        _pace.reset(token)
 
 
 async def each(work: Callable[[T], Awaitable[R]], batch: Sequence[T]) -> list[R]:
