@@ -18,7 +18,7 @@ PACKAGES = {
         "langgraph-checkpoint-sqlite==3.1.2",
         "psycopg[binary,pool]==3.3.11",
     ],
-    "restate": ["restate-sdk==1.2.0", "granian", "uvloop", "aiohttp"],
+    "restate": ["restate-sdk==1.2.0", "granian==3.0.0", "uvloop==0.24.0", "aiohttp==3.14.5"],
     "temporal": ["temporalio==1.38.0"],
 }
 RESTATE = "1.7.12"

@@ -71,7 +71,7 @@ def target_rows(scores: Mapping[str, Score]) -> Iterator[list[str]]:
             continue
         fastest = min(rivals, key=medians.__getitem__)
         speed = medians[fastest] / medians[target.engine]
-        outcome = verdict(speed >= target.speed)
-        if len(rivals) < len(target.rivals):
-            outcome += f", with {len(rivals)} of {len(target.rivals)} peers measured"
+        outcome = verdict(is_met := speed >= target.speed)
+        if is_met and len(rivals) < len(target.rivals):  # One that is left out may be the fastest.
+            outcome = f"not known, with {len(rivals)} of {len(target.rivals)} peers measured"
         yield [workload.title, target.engine, fastest, f"{speed:.2f}", f"{target.speed:.2g}", outcome]

@@ -46,8 +46,8 @@ def test_a_target_is_judged_by_medians_against_the_fastest_peer():
     for name, seconds in samples.items():
         scores[name].seconds[RUNS] = seconds
     assert [row[1:] for row in target_rows(scores)] == [
-        ["cellmesh-sqlite", "langgraph-sqlite", "4.50", "1.5", "met, with 2 of 7 peers measured"],
-        ["cellmesh-etcd", "langgraph-sqlite", "0.90", "1", "**missed**, with 2 of 7 peers measured"],
+        ["cellmesh-sqlite", "langgraph-sqlite", "4.50", "1.5", "not known, with 2 of 7 peers measured"],
+        ["cellmesh-etcd", "langgraph-sqlite", "0.90", "1", "**missed**"],
     ]
 
 

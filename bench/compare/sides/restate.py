@@ -7,7 +7,7 @@ import aiohttp
 import restate
 import uvloop
 from granian.constants import HTTPModes, Interfaces
-from granian.server.embed import Server
+from granian.server.embed.asyncio import Server
 
 from bench.compare.jobs import Job, Shape, serve_async
 
