@@ -65,7 +65,7 @@ def sample(
             if takes(score.engine, workload) and not (score.failed or spent):
                 with attempt(score, f"{workload.name}, sample {turn + 1}"):
                     samples.append(contestant.seconds(workload.job))
-                    if workload.job.runs > 1:
+                    if workload.job.runs > 1 and not score.engine.peer:
                         contestant.settle()
 
 

@@ -42,9 +42,7 @@ class Contestant:
         return float(self._timed(job))
 
     def settle(self) -> None:
-        """Let cellmesh archive its runs now, and not during another engine's turn."""
-        if self.engine.peer:
-            return
+        """Let it do what a job has left, such as archiving, now and not during the next one."""
         time.sleep(IDLE_SECONDS + 2 * LOOK_SECONDS)
         used = 0.0
         while (now := sum(cpu_seconds(each.pid) for each in self._running())) - used > (
@@ -56,6 +54,7 @@ class Contestant:
     def latencies(self, job: Job) -> tuple[float, list[float]]:
         """Half the runs a second that it manages with this job, and the seconds of each run at that rate."""
         rate = job.runs / self.seconds(job) / 2
+        self.settle()
         return rate, self._timed(replace(job, rate=rate))
 
     def _timed(self, job: Job) -> Any:
