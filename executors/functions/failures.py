@@ -108,7 +108,7 @@ def _is_unanswered(error: BaseException) -> bool:
         seen.add((id(each), unsent))
         file = connecting_in(_slot(each, "__traceback__"))
         unsent = unsent or is_unsent(type(each)) or (file is not None and is_library(file))
-        if not unsent and is_cut_off(type(each), _text(each)):
+        if not unsent and is_cut_off(type(each), _bounded(_text(each))):
             return True
         inner, context = _wrapped(each), _slot(each, "__context__")
         pending += [(member, unsent) for member in inner]

@@ -13,13 +13,18 @@ _CUT_OFF = frozenset(
     {
         "BrokenPipeError",
         "ConnectionAbortedError",
+        "ConnectionClosed",
         "ConnectionResetError",
         "IncompleteRead",
         "IncompleteReadError",
         "ProtocolError",
+        "ReadTimeout",
+        "SMTPServerDisconnected",
         "SSLEOFError",
+        "Timeout",
         "TimeoutError",
         "TimeoutExpired",
+        "WriteTimeout",
     }
 )
 _CUT_OFF_WORDS = re.compile(
@@ -28,7 +33,10 @@ _CUT_OFF_WORDS = re.compile(
     r"|server disconnected|eof detected|payload is not completed|deadline exceeded",
     re.IGNORECASE,
 )
-_UNSENT = re.compile(r"(Connect(ion|or)?|Pool)Timeout(Error)?|(Client)?Connect(or)?Error|LocalProtocolError")
+_UNSENT = re.compile(
+    r"(Connect(or)?|Pool)Timeout(Error)?|ConnectionTimeoutError|(Client)?Connect(or)?Error|LocalProtocolError"
+)
+"""Not `ConnectionTimeout`, which Elasticsearch's client also raises for a read."""
 _CONNECTING = frozenset({"connect", "create_connection", "do_handshake"})
 
 

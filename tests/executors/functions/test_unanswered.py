@@ -1,6 +1,7 @@
 """A skill whose request got no answer may have taken effect, whichever client sent it."""
 
 import asyncio
+import smtplib
 import socket
 import struct
 import urllib.request
@@ -132,9 +133,42 @@ def test_a_lost_database_session_is_uncertain_and_a_refusal_is_not():
         assert call(execute, address=f"postgresql://127.0.0.1:{port}", sql="").kind == "transient"
 
 
+def test_a_mail_that_the_server_took_and_did_not_confirm_is_uncertain():
+    def take(listener):
+        with listener.accept()[0] as peer, peer.makefile("rb") as lines:
+            for answer in (220, 250, 250, 250):
+                peer.sendall(b"%d\r\n" % answer)
+                lines.readline()
+            peer.sendall(b"354\r\n")
+            while lines.readline() not in (b".\r\n", b""):
+                pass
+
+    def mail(port):
+        smtplib.SMTP("127.0.0.1", port, "shop").sendmail("shop@example.com", "ann@example.com", "Paid")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        Thread(target=take, args=[listener]).start()
+        assert call(mail, port=listener.getsockname()[1]).kind == "uncertain"
+
+
+class ConnectionTimeout(Exception):
+    """As in Elasticsearch's client, where only the cause tells a read from a connect."""
+
+
+class ConnectionClosed(Exception):
+    """As in websockets, which gives it no cause."""
+
+
 @pytest.mark.parametrize(
     ("error", "kind"),
     [
+        (linked(ConnectionTimeout(), TimeoutError()), "uncertain"),
+        (linked(ConnectionTimeout(), linked(requests.ConnectTimeout(), TimeoutError())), "transient"),
+        (ConnectionClosed("no close frame received or sent"), "uncertain"),
+        (requests.Timeout(), "uncertain"),
+        (httpx2.ReadTimeout("from a mock"), "uncertain"),
+        (httpx2.WriteTimeout("from a mock"), "uncertain"),
+        (httpx2.PoolTimeout("from a mock"), "transient"),
         (linked(Transient("only a read"), TimeoutError()), "transient"),
         (linked(Rejected("not paid"), context=TimeoutError()), "rejected"),
         (linked(RuntimeError(), linked(Rejected("not paid"), TimeoutError())), "rejected"),
