@@ -158,8 +158,8 @@ class _Builder:
                 yield WHOLE_DIVISION
             elif item.operator in ON_DATA and data:
                 yield ON_DATA[item.operator]
-            elif data and not text:
-                yield guarded(item.operator, BINARY[item.operator])
+            elif data:
+                yield guarded(item.operator, BINARY[item.operator], text)
             else:
                 yield BINARY[item.operator]
 

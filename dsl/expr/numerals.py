@@ -23,6 +23,7 @@ _COMPARISONS: dict[str, Callable[[Decimal, Decimal], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
+_CONVERT = "put double() around each side to mean amounts, or string() to mean text, such as ids"
 
 
 def means_text(tree: t.Tree) -> bool:
@@ -32,8 +33,11 @@ def means_text(tree: t.Tree) -> bool:
     return isinstance(tree, t.Call) and tree.function == "string"
 
 
-def guarded(sign: str, apply: Binary) -> Binary:
-    """The operator, which fails where it would give another result for the numbers that its texts spell."""
+def guarded(sign: str, apply: Binary, text: bool) -> Binary:
+    """The operator, which fails where it would give another result for the numbers that its texts spell.
+
+    If `text` is meant, that leaves a text against a number, which it can never equal.
+    """
 
     def add(scope: Scope, left: Any, right: Any) -> Any:
         if type(left) is str and type(right) is str and _NUMERAL(left) and _NUMERAL(right):
@@ -44,6 +48,7 @@ def guarded(sign: str, apply: Binary) -> Binary:
         result = apply(scope, left, right)
         if (
             (type(left) is str or type(right) is str)
+            and not (text and type(left) is type(right))
             and (one := _number(left)) is not None
             and (other := _number(right)) is not None
             and _COMPARISONS[sign](one, other) != result
@@ -51,7 +56,7 @@ def guarded(sign: str, apply: Binary) -> Binary:
             raise _ambiguous(f"'{sign}' has another answer for the numbers")
         return result
 
-    return add if sign == "+" else compare if sign in _COMPARISONS else apply
+    return add if sign == "+" and not text else compare if sign in _COMPARISONS else apply
 
 
 def check_order(ordered: Iterable[Any]) -> None:
@@ -61,7 +66,10 @@ def check_order(ordered: Iterable[Any]) -> None:
             return
         numbers.append(number)
     if any(one > other for one, other in pairwise(numbers)):
-        raise _ambiguous("the numbers have another order")
+        raise _ambiguous(
+            "the numbers have another order",
+            "write sortBy(x, double(x)) to mean numbers, or sortBy(x, string(x)) to mean text",
+        )
 
 
 def _number(value: Any) -> Decimal | None:
@@ -71,8 +79,5 @@ def _number(value: Any) -> Decimal | None:
     return Decimal(repr(value)) if is_small else None
 
 
-def _ambiguous(cause: str) -> ExpressionError:
-    return ExpressionError(
-        f"numbers are written as text here, as a Decimal is, and {cause}; "
-        "put double() around each to mean numbers, or string() to mean text"
-    )
+def _ambiguous(cause: str, remedy: str = _CONVERT) -> ExpressionError:
+    return ExpressionError(f"numbers are written as text here, as a Decimal is, and {cause}; {remedy}")

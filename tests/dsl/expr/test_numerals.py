@@ -23,14 +23,21 @@ NAMES = {"big": "100", "small": "9", "zero": "0.00", "tiny": "0E-8", "code": "00
         "0.0 != zero",
         "zero == '0'",
         "tiny == zero",
+        "string(big) == 100",
+        "100 != string(big)",
         "[big, small].sort()",
         "[big, small].sortBy(x, x)",
     ],
 )
 def test_a_result_that_is_wrong_for_the_numbers_is_an_error(source):
-    with pytest.raises(ExpressionError, match=r"written as text.*double\(\).*string\(\)"):
+    with pytest.raises(ExpressionError, match=r"written as text.*double\(.*string\("):
         evaluate(source, NAMES)
     Expression(source, 1).evaluate(NAMES)
+
+
+def test_the_error_of_a_sort_gives_a_spelling_that_works():
+    with pytest.raises(ExpressionError, match=r"sortBy\(x, string\(x\)\)"):
+        evaluate("[big, small].map(x, string(x)).sort()", NAMES)
 
 
 def test_what_is_meant_or_the_same_either_way_is_given():
@@ -44,6 +51,8 @@ def test_what_is_meant_or_the_same_either_way_is_given():
         "big > zero": True,
         "big == small": False,
         "big == 9": False,
+        "string(big) == string(100)": True,
+        "string(zero) == '0'": False,
         "big == null": False,
         "big == double('NaN')": False,
         "code == small": False,
