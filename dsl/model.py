@@ -265,7 +265,12 @@ class NodeKeys(Struct, frozen=True, kw_only=True):
     placement: Annotated[Placement, Meta(description="Adds to the document's placement.")] = Placement()
     declassify: Annotated[str | None, Meta(description="The clearance that the output needs.")] = None
     set: Annotated[dict[str, Template], AfterNode(), Meta(description="Run variables to write.")] = {}
-    on_crash: OnCrash = OnCrash.RERUN
+    on_crash: Annotated[
+        OnCrash,
+        Meta(
+            description="If it may have taken effect. An `execute` on a named database has `hold` by default."
+        ),
+    ] = OnCrash.RERUN
     on_failure: OnFailure = OnFailure.FAIL
     compensate: Annotated[Node | None, AfterNode(), Meta(description="Undoes this node.")] = None
 

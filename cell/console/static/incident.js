@@ -7,17 +7,27 @@ import { Draft } from "./forms/drafts.js";
 import { isCompensation } from "./run/history.js";
 import { button, field, toast } from "./widgets.js";
 
+const AGAIN = "The step runs again, with all of its attempts and the same effect key.";
 export const ACTIONS = {
-  retry: { verb: "Retry", text: "The step runs again, with all of its attempts and the same effect key." },
-  supply: { verb: "Supply output", text: "The step completes with this output, which nothing checks." },
-  skip: { verb: "Skip", text: "The run goes on past the step, which gives no output." },
+  retry: {
+    verb: "Retry",
+    text: `${AGAIN} If a rerun holds it because its call has changed, it gets a new key and may take effect twice.`,
+  },
+  supply: {
+    verb: "Supply output",
+    text: "The step completes with this output. Only an inbox's form or an agent's output schema checks it.",
+  },
+  skip: {
+    verb: "Skip",
+    text: "The run goes on past the step, which gives no output. If a rerun holds it because the old run completed it, it takes the old result.",
+  },
   cancel_branch: { verb: "Cancel branch", text: "All that depends on the step is skipped.", danger: true },
   fail: { verb: "Fail", text: "The failure takes its course, which may end the run.", danger: true },
 };
 const NOT_UNDONE = "The step is not undone: what it did stays. The run goes on to its next compensation.";
 /** For a compensation, every action but a retry goes on to the next one. */
 const UNDOING = {
-  retry: ACTIONS.retry.text,
+  retry: AGAIN,
   supply: "The step counts as undone, which nothing checks. The run goes on to its next compensation.",
 };
 
