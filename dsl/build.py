@@ -38,6 +38,7 @@ from cellmesh.dsl.model import (
     NodeKeys,
     OnCrash,
     Placement,
+    Repeats,
     Retry,
     Settings,
     case_text,
@@ -338,15 +339,16 @@ class Builder:
             self._check_placement(keys.placement, common["placement"], (*place, "placement"))
         if kind.inline and self.defaults != _NO_DEFAULTS:
             keys = self._with_defaults(keys, common)
-        unsafe = settings is not BAD and settings.unsafe_to_repeat()
-        if unsafe and "on_crash" not in common and self.context.format > 1:
+        repeats = Repeats.SAFE if "on_crash" in common or self.context.format == 1 else settings.repeats()
+        if repeats is Repeats.UNSAFE:
             keys = structs.replace(keys, on_crash=OnCrash.HOLD)
         if keys.retry.attempts == 1 and not _TUNING.isdisjoint(common.get("retry", ())):
             scope.refuse(
                 (*place, "retry"), "this 'retry' allows no second attempt", "add 'attempts'", at_key=True
             )
         address = tuple(map(str, place))
-        return dict(asdict(keys), id=address[-1], type=data["type"], settings=settings, address=address)
+        fields = dict(asdict(keys), id=address[-1], type=data["type"], settings=settings, address=address)
+        return dict(fields, holds_unless_built_in=repeats is Repeats.BUILT_IN)
 
     def _with_defaults(self, keys: Any, written: dict[str, Json]) -> Any:
         """What the node writes comes first, and in `retry` key by key."""

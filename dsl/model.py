@@ -97,6 +97,15 @@ class Include(Struct, frozen=True):
     """A contract, found later in `Workflow.contracts`. Otherwise a workflow, in `Workflow.subgraphs`."""
 
 
+class Repeats(StrEnum):
+    """Where an effect can use its effect key. Elsewhere `on_crash` is `hold`, unless it is written."""
+
+    SAFE = "safe"
+    BUILT_IN = "built_in"
+    """Only if both attempts are on cells that serve it from the mesh's own files."""
+    UNSAFE = "unsafe"
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     """The keys of one node type.
 
@@ -129,9 +138,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         """Whether it always waits for a person, a message or a time."""
         return False
 
-    def unsafe_to_repeat(self) -> bool:
-        """Whether its effect cannot use an effect key, so that `on_crash` is `hold` unless it is written."""
-        return False
+    def repeats(self) -> Repeats:
+        return Repeats.SAFE
 
     def merge(self) -> Merge | None:
         return None
@@ -267,9 +275,7 @@ class NodeKeys(Struct, frozen=True, kw_only=True):
     set: Annotated[dict[str, Template], AfterNode(), Meta(description="Run variables to write.")] = {}
     on_crash: Annotated[
         OnCrash,
-        Meta(
-            description="If it may have taken effect. An `execute` on a named database has `hold` by default."
-        ),
+        Meta(description="If it may have taken effect. On a declared database `execute` defaults to `hold`."),
     ] = OnCrash.RERUN
     on_failure: OnFailure = OnFailure.FAIL
     compensate: Annotated[Node | None, AfterNode(), Meta(description="Undoes this node.")] = None
@@ -283,6 +289,8 @@ class Node(NodeKeys, frozen=True, eq=False, kw_only=True):
     type: str
     settings: Settings
     address: Address
+    holds_unless_built_in: bool = False
+    """See `Repeats.BUILT_IN`."""
     reads: tuple[str, ...] = ()
     """Sorted ids that it may read from `nodes` or `errors`: in its settings, its bodies and inline nodes
     (those that resolve outside them), its `set`, and the `when` of its outgoing edges. A computed key, or

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import ClassVar
 
+from cellmesh.dsl.model import Repeats
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import Effect, EffectKind, Executor, Names
 from cellmesh.executors.tool import DECLARED_NAME
@@ -66,9 +67,11 @@ class ServiceCall(Executor, frozen=True, kw_only=True):
             elif name is not None and not DECLARED_NAME.fullmatch(name):
                 yield key, f"{name!r} is not a name: declare the {key} in the cell's config and name it here"
 
-    def unsafe_to_repeat(self) -> bool:
-        """Only the built-in database remembers which statements it has run."""
-        return self.op == "execute" and self.database is not None
+    def repeats(self) -> Repeats:
+        """Only the built-in database remembers the statements it has run, and a config may replace it."""
+        if self.op != "execute":
+            return Repeats.SAFE
+        return Repeats.BUILT_IN if self.database is None else Repeats.UNSAFE
 
     def arguments(self, given: Json, names: Names) -> Json:
         if self.service == Service.DATA:

@@ -7,7 +7,7 @@ import asyncio
 import heapq
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -188,12 +188,9 @@ class Dispatcher:
         self.peer_demands: dict[PeerDemand, None] = {}
         """Of the coordinators that wait for this cell's slots."""
         self._lines: OrderedDict[Requirements, _Line] = OrderedDict()
-        self._fitting: set[Requirements] = set()
+        self._fitting: dict[Requirements, _Slot] = {}
         """Needs that this cell is known to meet."""
         self._times = lru_cache(KEPT_NEEDS)(lambda need, node: StepTimes())
-        self._own_slot = _Slot(
-            own, Assignment(own.member.name, own.member.lease, {"lease": own.member.lease})
-        )
         self._serving_soon = False
         self._leases: set[int] = set()
         self._meet_cells()
@@ -357,20 +354,26 @@ class Dispatcher:
             return None
         alone = len(self.worker_handles) == 1
         if alone and need in self._fitting:  # There is nothing to rank.
-            return None if self._is_full() else self._own_slot
+            return None if self._is_full() else self._fitting[need]
         cells = self.rankings.of(need, batch)
         ranked, allowed = cells.ranking.ranked, cells.ranking.need == need
         if alone and ranked and allowed and len(self._fitting) < KEPT_NEEDS:
-            self._fitting.add(need)
+            self._fitting[need] = self._slot(self.own, need, {})
         free = bool(ranked) and not ranked[0].full
         if not free or need in self._lines:
             self._note(self._line(need), cells, free)
         if not free:
             return None
-        cell = cells.handles[ranked[0].name]
+        return self._slot(cells.handles[ranked[0].name], need, cells.ranking.reasons(), allowed)
+
+    def _slot(
+        self, cell: WorkerHandle, need: Requirements, reasons: Mapping[str, object], allowed: bool = True
+    ) -> _Slot:
         # The coordinator's own certificate is in the journal already.
         objects = () if cell is self.own else (cell.member.certificate,)
-        detail = {"lease": cell.member.lease, **cells.ranking.reasons()}
+        detail = {"lease": cell.member.lease, **reasons}
+        if need.offer in cell.member.folders:
+            detail["built_in"] = True
         return _Slot(cell, Assignment(cell.member.name, cell.member.lease, detail, objects), allowed)
 
     def _note(self, line: _Line, cells: Cells, free: bool) -> None:

@@ -53,6 +53,8 @@ class Examiner:
         self._outline = Outline(self.plan.workflow, self._origin) if redacted else None
         self._replay = None if start.redacted else self._begin(start.record)
         """None from the first redacted payload that came from outside the run."""
+        self._placing: Request | None = None
+        """As it was before the latest `executing` entry, since that may end its attempt at once."""
         self._begun: dict[Path, int] = {}
         self._awaited: dict[Path, Launch] = {}
         self._seal: End | None = None
@@ -130,6 +132,8 @@ class Examiner:
             record = replace(record, payload=expected.payload)
             if record.detail == private_details.public(entry.kind, expected.detail):
                 record = replace(record, detail=expected.detail)
+        if entry.kind is Kind.EXECUTING:
+            self._placing = run.request_at(entry.path)
         try:
             replay.feed(record)
         except Divergence as error:
@@ -140,8 +144,8 @@ class Examiner:
         return None if self._replay is None else self._replay.run.request_at(entry.path)
 
     def _placed(self, entry: Entry, cell: str) -> None:
-        if self._replay is not None and isinstance(work := self._request(entry), EffectRequest):
-            needs = [self._replay.run.need(work)]
+        if self._replay is not None and isinstance(self._placing, EffectRequest):
+            needs = [self._replay.run.need(self._placing)]
         else:
             nodes = self._outline.nodes(entry.path) if self._outline else []
             needs = [

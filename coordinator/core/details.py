@@ -51,6 +51,8 @@ class ExecutingDetail(AttemptDetail, frozen=True):
     """For an effect the ladder's reasons come with it, which are for people and are not checked."""
 
     lease: int = 0
+    built_in: bool = False
+    """The cell serves the effect from the mesh's built-in database or bucket."""
 
 
 class FailedDetail(AttemptDetail, frozen=True, kw_only=True):

@@ -8,12 +8,19 @@ from cellmesh.coordinator.core.requests import EffectRequest, Placed, Supervisio
 from cellmesh.coordinator.core.state import STOPPED, RequestFrame, State
 from cellmesh.coordinator.core.step_base import StepBase
 from cellmesh.dsl.model import ERROR, OK, TIMEOUT
-from cellmesh.executors.machine import CANCELLED, REFUSED, Declined, Effect, EffectKind, Result
+from cellmesh.executors.machine import CANCELLED, REFUSED, Declined, Effect, EffectKind, Fault, Result
 from cellmesh.executors.usage import ModelUsage, added
 from cellmesh.journal.entries import ENDS_ATTEMPT
 from cellmesh.journal.records import Kind, Record
 
 _UNPLACED = Supervision()
+_NOT_REPEATED = Result(
+    None,
+    ERROR,
+    Fault.UNCERTAIN,
+    "an earlier attempt may have taken effect, and the cell that got this one declares the database "
+    "`default`, which cannot recognise a repeat: look whether it did, since `retry` runs the statement again",
+)
 _EXECUTING, _MODEL = Kind.EXECUTING, EffectKind.MODEL
 
 
@@ -47,10 +54,13 @@ class EffectAttempt(RequestFrame):
                 raise Declined("the step has not been placed on a cell")
             if state.timers and (due := state.deadline(self.path)) is not None and record.time >= due:
                 raise Declined("the step's deadline has passed")
-            self.placed = Placed(record.cell, details.read(record, ExecutingDetail).lease, record.time)
+            detail, step = details.read(record, ExecutingDetail), state.frame(self.parent, StepBase)
+            self.placed, step.external = Placed(record.cell, detail.lease, record.time), not detail.built_in
             state.accept(record)
             state.changed.append(self)
-            state.frame(self.parent, StepBase).began(state, on_a_cell=True)
+            step.began(state, on_a_cell=True)
+            if (step.may_have_acted or step.memory) and step.could_act_twice(state):
+                self.cut(state, _NOT_REPEATED)
             return
         if record.kind not in ENDS_ATTEMPT or record.cell != self.placed.cell:
             raise Declined(f"the step waits for the report of cell {self.placed.cell}")

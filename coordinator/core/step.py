@@ -382,7 +382,8 @@ class Step(StepBase):
         node, memory = self.node(state), state.memories.get(self.memory)
         result = replace(state.typed(result), node=result.node or path_text(self.path))
         unknown = result.fault in _UNKNOWN
-        needs_operator = unknown and node.on_crash is OnCrash.HOLD
+        holds = node.on_crash is OnCrash.HOLD or (node.holds_unless_built_in and self.external)
+        needs_operator, self.cleared = unknown and holds, self.cleared and not unknown
         self.may_have_acted |= unknown or result.fault is Fault.UNUSABLE
         self.evaluated, self.revised = self.evaluated and (self.may_have_acted or not self.revised), False
         if memory is not None and self.may_have_acted:
@@ -463,7 +464,7 @@ class Step(StepBase):
         if memory is not None and not self.stopping and action is not Action.FAIL:
             memory.unknown.pop(self.path, None)  # Giving a step up is no leave to repeat it.
         if reruns.settle(state, self, action) or self.stopping or action is Action.RETRY:
-            self.failures = self.losses = 0
+            self.failures, self.losses, self.cleared = 0, 0, True
             if self._own_effect(node) is None:
                 self.evaluated = False  # A decision is made afresh, on the variables as they are now.
             if self.bad_delay and not self.stopping:

@@ -29,6 +29,10 @@ class StepBase(Frame):
     """Of its latest attempt."""
     may_have_acted: bool = False
     """It may have taken effect, even if it does not succeed."""
+    external: bool = False
+    """Its latest attempt went to a cell that does not serve its effect from the mesh's own files."""
+    cleared: bool = False
+    """An operator has asked for another attempt, since the last one whose outcome is unknown."""
     inherited_key: str | None = None
     """In a rerun, the effect key of the old run's step that it goes on with."""
     oversized: bool = False
@@ -63,6 +67,13 @@ class StepBase(Frame):
                 self.timeout = Deadline(timeout.at, max(timeout.at - state.now, 1), True)
         if self.effect is None and (remind := self.node(state).remind) is not None:
             state.arm(self, TimerKind.REMIND, state.now + remind.after)
+
+    def could_act_twice(self, state: State) -> bool:
+        """Whether the attempt that has just been placed is a repeat that its cell cannot recognise."""
+        if not self.external or self.cleared or not self.node(state).holds_unless_built_in:
+            return False
+        memory = state.memories.get(self.memory)
+        return self.may_have_acted or (memory is not None and self.path in memory.acted)
 
     def path_of(self, command: Perform) -> Path:
         return (*self.path[:-1], (self.path[-1][0], command.index), (command.effect.kind.value, None))

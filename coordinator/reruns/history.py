@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cellmesh.coordinator.core import details
-from cellmesh.coordinator.core.details import Actor, TimerDetail, TimerKind
+from cellmesh.coordinator.core.details import Actor, ExecutingDetail, TimerDetail, TimerKind
 from cellmesh.coordinator.core.fingerprints import Fingerprints, canonical
 from cellmesh.coordinator.core.origin import Ending, Origin, Status
 from cellmesh.coordinator.core.remote_children import Parting
@@ -259,7 +259,10 @@ class _Survey:
             if request.effect.kind is not EffectKind.MODEL:
                 key = request.inherited_key or keys.effect_key(scope, record.path)
                 _, (_, data) = self._made_from[path]
-                self._unfinished.began(next(self._clock), path, self._requests[path], key, data)
+                # The rerun may be placed on the built-in database, to which this key would be new.
+                external = not details.read(record, ExecutingDetail).built_in
+                asked = "" if external and request.node.holds_unless_built_in else self._requests[path]
+                self._unfinished.began(next(self._clock), path, asked, key, data)
         elif record.kind is Kind.FAILED and record.cell is not None:
             self._unfinished.failed(path, reported(record).fault, self._last_undone(path))
 

@@ -8,8 +8,6 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from msgspec import msgpack
-
 from cellmesh.dsl.values import Json, decode, encode
 from cellmesh.executors.effects.services.calls import canonical
 from cellmesh.executors.effects.services.rows import Statement
@@ -23,13 +21,12 @@ class Record(NamedTuple):
     """Where and how a statement's result is to be kept."""
 
     key: bytes
-    run: str
     cipher: Cipher
     params: bytes
     """Their hash."""
 
     def holding(self, result: Json) -> bytes:
-        return msgpack.encode((self.run, self.cipher.encrypt(self.key.hex(), self.params + encode(result))))
+        return self.cipher.encrypt(self.key.hex(), self.params + encode(result))
 
 
 async def once(
@@ -38,15 +35,14 @@ async def once(
     """`execute` gives the result, or does nothing and gives the bytes that are under the key already."""
     key, params = _hash([context.effect_key, statement.sql]), _hash(statement.params)
     cipher = await host.cipher(context.run)
-    while isinstance(found := await execute(Record(key, context.run, cipher, params)), bytes):
-        run, encrypted = msgpack.decode(found, type=tuple[str, bytes])
+    while isinstance(found := await execute(Record(key, cipher, params)), bytes):
         try:
-            kept = await cipher.decrypt(key.hex(), encrypted)
+            kept = await cipher.decrypt(key.hex(), found)
         except Malformed:
             raise Uncertain(
-                f"the statement took effect in the run {run} and is not run again, but its result went when "
-                "that run was erased or deleted, with a restore of the store, or with a retired level key: "
-                "check the database"
+                "the statement took effect before and is not run again, but its result went when the run "
+                "that ran it was erased or deleted, with a restore of the store, or with a retired level "
+                "key: check the database"
             ) from None
         if kept.startswith(params):
             return decode(kept[HASH_BYTES:])
