@@ -129,22 +129,24 @@ async def _opened(
             store = ShiftedStore(store, found.base)
         if not found.is_current:
             await _upgrade(home, store, blobs, named)
+            found, _ = await marker.read(store, home.root_public_file, trust.mesh)
+        this = store_copies.Located(plain, found, await plain.place())
 
-        async def require_blobs() -> None:
-            if named:
-                await store_copies.require_original(plain, file, blobs, blobs_at)
+        async def require_still_original() -> None:  # The address may lead to another cluster by then.
+            await store_copies.require_original(await store_copies.locate(plain), blobs, blobs_at)
 
         with suppress(*despite):
             found.require_unmoved()
-            await require_blobs()
-        branch = await store_copies.branch(plain, found, file, Path(home.store_address))
+            if named:
+                await store_copies.require_original(this, blobs, blobs_at)
+        branch = await store_copies.branch(this, Path(home.store_address))
         await revocations.load(store, trust)
         follower = KeyFollower(home, trust, store, clearance, blobs)
         storage = Storage(store, blobs, trust, await follower.keyring(), named=named)
         await follower.complete_file(storage.keyring)
         _add_marks(home, config, storage, found, branch)
-        if file is None:
-            storage.require_original = require_blobs
+        if named and file is None:
+            storage.require_original = require_still_original
         storage.enrolled = home.people
         storage.signer, storage.ledger_key = home.signer, partial(ledger_identity, home)
         await attestations.load(storage)
@@ -175,13 +177,6 @@ async def existing_store(home: Home, config: Config) -> AsyncIterator[Store]:
         yield store
     finally:
         await store.close()
-
-
-async def require_original(home: Home, config: Config, blobs_at: str, *, take_over: bool) -> None:
-    """For a command that changes which store has which blob store."""
-    file, blobs = store_file(home, config), open_blobs(blobs_at, home.path)
-    async with existing_store(home, config) as store:
-        await store_copies.require_original(store, file, blobs, blobs_at, take_over=take_over)
 
 
 async def _upgrade(home: Home, store: Store, blobs: Blobs, named: bool) -> None:

@@ -24,7 +24,6 @@ from cellmesh.cell.home.connect import (
     existing_store,
     ledger_identity,
     store_address,
-    store_file,
 )
 from cellmesh.cell.home.folder import DAY, RENEW_DAYS, Home, HomeError
 from cellmesh.cell.home.level_keys import KeyFollower
@@ -180,8 +179,9 @@ async def _blobs(store: Store | None, home: Home, config: Config) -> Finding:
         if not named:
             return Finding(Part.BLOBS, Health.WARNING, UNNAMED)
         await store_copies.require_own_blobs(store, blobs)
-        if (found := (await marker.find(store))[0]) and not (found.moved or found.arriving):
-            await store_copies.require_original(store, store_file(home, config), blobs, address)
+        this = await store_copies.locate(store)
+        if this.marker and not (this.marker.moved or this.marker.arriving):
+            await store_copies.require_original(this, blobs, address)
         name, data = f"doctor-{os.urandom(8).hex()}", os.urandom(32)
         await blobs.put(name, data)
         read = await blobs.get(name)

@@ -6,8 +6,9 @@ is: the path of a SQLite file, or the cluster and namespace in etcd.
 
 import os
 from contextlib import suppress
+from os.path import isabs as _is_file
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import NamedTuple
 
 from msgspec import Struct, msgpack
 
@@ -25,20 +26,23 @@ from cellmesh.journal.store.contract import (
     scan,
 )
 
-if TYPE_CHECKING:
-    from cellmesh.journal.store.etcd.store import EtcdStore
-
 STORE_FILES = "store-file/"
 """By blob store, where the store is that uses it. The blob store has the same note, since earlier copies
 still have the old place: of etcd always, and of a file once that has moved."""
-ETCD = b"etcd cluster "
 BRANCH = "branch"
+
+
+class Located(NamedTuple):
+    store: Store
+    marker: marker.Marker | None
+    place: bytes
 
 
 class _Branch(Struct, frozen=True):
     name: str
     """Empty in the original."""
     place: bytes
+    """Where it was last opened. A refused copy changes this, and keeps its original's in `STORE_FILES`."""
     move: str | None
     """The marker's `copy`. A store that `store move` has put elsewhere is still the original."""
 
@@ -88,85 +92,95 @@ async def _probes(blobs: Blobs) -> list[str]:
     return []
 
 
-async def require_original(
-    store: Store, file: Path | None, blobs: Blobs, blobs_address: str, *, take_over: bool = False
-) -> None:
-    """Of a store as it was opened. A copy takes the place of a SQLite file that is gone, damaged or replaced,
-    and with `take_over` that of a store in etcd."""
-    here = await _place(store, file)
-    place = blobs_address.rstrip("/").encode() if "://" in blobs_address else _resolved(Path(blobs_address))
-    found, _ = await marker.find(store)
-    prefix = STORE_FILES + (f"{found.copy}/" if found and found.copy else "")  # `store move` makes no copy.
-    item, noted = await store.get(key := prefix + keys.tag(place.hex())), None
+async def locate(store: Store) -> Located:
+    return Located(store, (await marker.find(store))[0], await store.place())
+
+
+async def require_original(this: Located, blobs: Blobs, address: str) -> None:
+    """A copy takes the place of a SQLite file that is gone, damaged or replaced."""
+    store, here, key = this.store, this.place, _key(this, address)
+    item, noted = await store.get(key), None
     recorded = None if item is None else item.value
     with suppress(StoreError):
         noted = await blobs.get(key)
-    if file:
-        await _require_no_twin(found, here, noted, recorded)
-    elif take_over:
-        for each in {key, *[name async for name in blobs.names(prefix.rstrip("/"))]}:  # For every path to it.
-            await blobs.put(each, here)
-            await store.commit([Put(each, here)])
-        return
+    if _is_file(here):
+        await _require_no_twin(this, noted, recorded)
     else:
-        await _require_cluster(store, blobs, prefix, here, noted or recorded)
+        await _require_cluster(this, blobs, noted or recorded)
     with suppress(StoreError):  # A store on a full disk can still be read.
         if (noted or recorded or here) != here:
             await blobs.put(key, here)
-        elif not (file or noted) and await MeshBlobs(store, blobs).is_seen():
+        elif not (_is_file(here) or noted) and await MeshBlobs(store, blobs).is_seen():
             await blobs.swap(key, None, here)  # So that a take-over finds this path.
     with suppress(Unavailable, ReadOnly):
         if recorded != here:
             await store.commit([Put(key, here)])
 
 
-async def branch(store: Store, found: marker.Marker, file: Path | None, home_file: Path) -> str:
+async def take_over(this: Located, blobs: Blobs, address: str) -> None:
+    """Take the place of a store in etcd, for every path to the blob store. A file must really be gone."""
+    if _is_file(this.place):
+        await require_original(this, blobs, address)
+        return
+    for key in {_key(this, address), *[name async for name in blobs.names(_prefix(this).rstrip("/"))]}:
+        await blobs.put(key, this.place)
+        await this.store.commit([Put(key, this.place)])
+
+
+async def branch(this: Located, home_file: Path) -> str:
     """Tells a copy's high-water marks from its original's, in a home that opens both.
 
     A copy takes a branch of its own when it is first opened. It then counts as restored, since its original
     may have gone on with its runs. The home's own file has its marks to itself.
     """
-    here, item = await _place(store, file), await store.get(BRANCH)
+    store, found, here = this
+    item, move = await store.get(BRANCH), found.copy if found else None
     last = None if item is None else msgpack.decode(item.value, type=_Branch)
     name, writes = last.name if last else "", []
-    was = last.place if last and last.move == found.copy else here
-    if was != here and (file is None or (here != _resolved(home_file) and await _is_twin(found, here, was))):
+    was = last.place if last and last.move == move else here
+    if was != here and (not _is_file(here) or (here != _resolved(home_file) and await _is_twin(this, was))):
         name, writes = keys.tag(here.hex()), [await marks.declaration(store)]
-    if (now := _Branch(name, here, found.copy)) != last:
+    if (now := _Branch(name, here, move)) != last:
         with suppress(ReadOnly, *[Unavailable] * (not writes)):
             writes.append(Put(BRANCH, msgpack.encode(now)))
             await store.commit(writes, [Modified(BRANCH, item.modified if item else 0)])
     return name
 
 
-async def _place(store: Store, file: Path | None) -> bytes:
-    return _resolved(file) if file else ETCD + (await cast("EtcdStore", store).place()).encode()
+def _prefix(this: Located) -> str:
+    """`store move` makes no copy."""
+    return STORE_FILES + (f"{this.marker.copy}/" if this.marker and this.marker.copy else "")
 
 
-async def _require_cluster(store: Store, blobs: Blobs, prefix: str, here: bytes, known: bytes | None) -> None:
+def _key(this: Located, address: str) -> str:
+    blobs = address.rstrip("/").encode() if "://" in address else _resolved(Path(address))
+    return _prefix(this) + keys.tag(blobs.hex())
+
+
+async def _require_cluster(this: Located, blobs: Blobs, known: bytes | None) -> None:
     users = [known] if known else []
     with suppress(StoreError):
-        if not known and await MeshBlobs(store, blobs).is_seen():  # The same folder, under another path.
-            users = [item.value async for item in scan(store, prefix)]
-    if here not in users and (other := next((each for each in users if each.startswith(ETCD)), None)):
-        raise OtherCluster(here.decode(), other.decode(), blobs)
+        if not known and await MeshBlobs(this.store, blobs).is_seen():  # The same folder, under another path.
+            users = [item.value async for item in scan(this.store, _prefix(this))]
+    if this.place not in users and (other := next((each for each in users if not _is_file(each)), None)):
+        raise OtherCluster(this.place.decode(), other.decode(), blobs)
 
 
-async def _require_no_twin(found: marker.Marker | None, file: bytes, *others: bytes | None) -> None:
+async def _require_no_twin(this: Located, *others: bytes | None) -> None:
     for other in others:
-        if other and other != file and await _is_twin(found, file, other):
+        if other and other != this.place and await _is_twin(this, other):
             raise Copied(
                 f"this store is a copy of {os.fsdecode(other)}, which needs the same blob store: delete "
                 "that file if it is out of use, or give this one its own with `cellmesh blobs move FOLDER`"
             )
 
 
-async def _is_twin(found: marker.Marker | None, file: bytes, other: bytes) -> bool:
+async def _is_twin(this: Located, other: bytes) -> bool:
     with suppress(OSError, StoreError):
-        if not os.path.samefile(other, file):
+        if not os.path.samefile(other, this.place):
             twin = await open_store(os.fsdecode(other))
             try:
-                return (await marker.find(twin))[0] == found
+                return (await marker.find(twin))[0] == this.marker
             finally:
                 await twin.close()
     return False

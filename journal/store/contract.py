@@ -150,6 +150,9 @@ class Store(Protocol):
 
     async def grant(self, seconds: float) -> Lease: ...
 
+    async def place(self) -> bytes:
+        """Where it is, by whatever address it is reached. It is an absolute path only for a file."""
+
     async def space(self) -> Space | None:
         """None if it has no quota, or does not tell. It is cheap enough to ask before every commit."""
 

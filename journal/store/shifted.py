@@ -57,6 +57,9 @@ class ShiftedStore:
     async def grant(self, seconds: float) -> Lease:
         return _ShiftedLease(await self._store.grant(seconds), self._base)
 
+    async def place(self) -> bytes:
+        return await self._store.place()
+
     async def space(self) -> Space | None:
         return await self._store.space()
 

@@ -217,6 +217,9 @@ class Connection:
         finally:
             del self._database.feeds[feed]
 
+    async def place(self):
+        return b"simulation %x" % id(self._database)
+
     async def space(self):
         return Space(self._database.share * 2**20, 100 * 2**20)
 

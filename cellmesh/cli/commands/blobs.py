@@ -34,18 +34,18 @@ async def move(
     as_json: AsJson = False,
 ) -> None:
     """With the cells stopped: copy every blob to another blob store, and make that the mesh's."""
-    from cellmesh.cell.home.connect import for_repair, require_original
-    from cellmesh.cell.home.store_copies import Copied, OtherCluster
+    from cellmesh.cell.home import store_copies
+    from cellmesh.cell.home.connect import for_repair
     from cellmesh.cell.runtime.recovery import outwait_cells
     from cellmesh.coordinator.ledger import admin_log
     from cellmesh.coordinator.lifecycle import relocation
 
     target, sources = open_blobs(address, place.home.path), [open_blobs(each) for each in others or ()]
-    home, config = place.home, place.settings()
-    async with for_repair(home, config, Copied, take_over=take_over) as storage:
+    claim = store_copies.take_over if take_over else store_copies.require_original
+    async with for_repair(place.home, place.settings(), store_copies.Copied, take_over=take_over) as storage:
         try:
-            await require_original(home, config, address, take_over=take_over)
-        except OtherCluster as error:  # Its advice would take over the present blob store, not this one.
+            await claim(await store_copies.locate(storage.store), target, address)
+        except store_copies.OtherCluster as error:  # Its advice would take over the present blob store.
             raise StoreError(
                 f"{address} is the blob store of the {error.other}, and nothing was changed: name an empty "
                 "folder or prefix. Only if that store is gone for good, give --take-over"

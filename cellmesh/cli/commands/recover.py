@@ -9,6 +9,7 @@ from cellmesh.cli import output
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
 from cellmesh.cli.options import AsJson, Place
+from cellmesh.journal.store.addresses import open_blobs
 
 app = typer.Typer()
 
@@ -27,9 +28,8 @@ async def recover(
     as_json: AsJson = False,
 ) -> None:
     """After a restore, before any cell starts: hold unfinished runs, and take back what was done since."""
-    from cellmesh.cell.home import records, seals
-    from cellmesh.cell.home.connect import blobs_address, for_repair, ledger_identity, require_original
-    from cellmesh.cell.home.store_copies import OtherCluster
+    from cellmesh.cell.home import records, seals, store_copies
+    from cellmesh.cell.home.connect import blobs_address, for_repair, ledger_identity
     from cellmesh.cell.runtime import recovery
     from cellmesh.cell.service import adoption
     from cellmesh.coordinator.ledger import sequencer
@@ -37,10 +37,11 @@ async def recover(
 
     home, config = place.home, place.settings()
     # The runs get their leaves first, since one that a revoked key signed must come before its revocation.
-    async with for_repair(home, config, *[OtherCluster] * take_over) as storage:
+    async with for_repair(home, config, *[store_copies.OtherCluster] * take_over) as storage:
         done = await recovery.recover(storage, note_leases, seals.kept(home))
         if take_over:
-            await require_original(home, config, blobs_address(home, config)[0], take_over=True)
+            this, address = await store_copies.locate(storage.store), blobs_address(home, config)[0]
+            await store_copies.take_over(this, open_blobs(address, home.path), address)
         await records.deliver(home.records_folder, storage)
         if storage.trust.revocations and home.root_key_file.exists():
             tree = Tree(storage, await sequencer.checkpoint(storage, ledger_identity(home)))

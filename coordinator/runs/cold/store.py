@@ -169,6 +169,9 @@ class TieredStore:
     async def grant(self, seconds: float) -> Lease:
         return await self.hot.grant(seconds)
 
+    async def place(self) -> bytes:
+        return await self.hot.place()
+
     async def space(self) -> Space | None:
         return await self.hot.space()
 

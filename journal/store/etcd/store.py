@@ -160,10 +160,9 @@ class EtcdStore:
         answer = await self._cluster.call(lambda stubs: stubs.lease.LeaseGrant, request)
         return EtcdLease(self._cluster, self._namespace, answer.ID, seconds)
 
-    async def place(self) -> str:
-        """The cluster and namespace, by whatever address they are reached."""
+    async def place(self) -> bytes:
         answer = await self._cluster.call(lambda stubs: stubs.kv.Range, self._namespace.probe())
-        return f"{answer.header.cluster_id:x}/{self._namespace.key('').decode().rstrip('/')}"
+        return b"etcd cluster %x/%s" % (answer.header.cluster_id, self._namespace.key("").rstrip(b"/"))
 
     async def versions(self) -> dict[str, str | None]:
         """Of each member in the address. None if it is down, or of a release that tells only `root`."""

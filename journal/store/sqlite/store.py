@@ -163,6 +163,9 @@ class SqliteStore:
             raise explained(self._path, error) from None
         return SqliteLease(self, lease, seconds)
 
+    async def place(self) -> bytes:
+        return os.fsencode(self._path)
+
     async def space(self) -> None:
         return None
 

@@ -359,3 +359,8 @@ async def test_a_page_that_is_read_again_follows_the_keys_that_came_and_went(con
             page = await store.range("k/", after=after, limit=limit)
             rest = sorted(key for key in present if key > (after or ""))
             assert ([item.key for item in page.items], page.more) == (rest[:limit], len(rest) > limit)
+
+
+async def test_each_store_has_one_place_of_its_own(connect, address, tmp_path):
+    one, same, other = await connect(address), await connect(address), await connect(tmp_path / "other.db")
+    assert await one.place() == await same.place() != await other.place()
