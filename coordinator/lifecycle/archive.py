@@ -174,9 +174,10 @@ async def _swap(
         changed = (change(piece) async for piece in _up_to_the_seal(run, recut(pieces)))
         archive = await storage.archives.write(run, found[0].level, changed, record)
     writes, conditions = [archive.record, *leaving_the_store(run, record)], unchanged(run, record, queued)
+    writes += data_keys.family_key_removal(found[0], redacted=bool(archive.redacted))
     if archive.redacted:  # Attributes are copies of payloads.
         new_key, as_read = await data_keys.replacement(storage.store, storage.keyring, found[0])
-        writes += [*attributes.removal(found[0]), new_key, *data_keys.family_key_removal(found[0])]
+        writes += [*attributes.removal(found[0]), new_key]
         conditions += [Modified(keys.summary(run), found[1]), as_read]
     if revision := await storage.store.commit(writes, conditions):
         return revision

@@ -265,8 +265,8 @@ class ArchiveRecovery:
         with suppress(Malformed):
             if (replaced := volume_of(await self._store.get(keys.archived(run.id)))) != volume:
                 writes += volumes.dropping(run.id, replaced)
+        writes += data_keys.family_key_removal(run, redacted=bool(stored.redacted))
         if stored.redacted:
-            writes += data_keys.family_key_removal(run)
             if not is_new:
                 writes.append((await data_keys.replacement(self._store, self._storage.keyring, run))[0])
             if run.status.final:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from cellmesh.coordinator.lifecycle import tidying
-from cellmesh.coordinator.runs import archives, attempt_logs, keys, summaries, volumes
+from cellmesh.coordinator.runs import archives, attempt_logs, data_keys, keys, summaries, volumes
 from cellmesh.coordinator.runs.batches import Change, commit_each, get_each, paced
 from cellmesh.coordinator.runs.starts import Keyed
 from cellmesh.coordinator.runs.storage import Storage
@@ -54,7 +54,7 @@ async def remove(
         volume, logs = archives.volume_of(record), attempt_logs.volume_in(run, its.logs)
         has_more = queued or its.files.items or its.copies.items or (its.logs.items and not logs)
         if volume is None or has_more or any(folder(run) in occupied for folder in _FOLDERS):
-            writes += tidying.leaving_the_store(run, record)
+            writes += [*tidying.leaving_the_store(run, record), *data_keys.family_key_removal(summary)]
             drops.append([])
         else:
             writes += volumes.dropping(run, volume)

@@ -41,6 +41,8 @@ class ShortRuns:
         """The `sealed/` keys of the runs that are long, or that something is wrong with."""
 
     async def members(self, waiting: Sequence[Item]) -> AsyncIterator[Member]:
+        # Most meshes have none, and a run that is sealed gets none later.
+        has_family_keys = bool((await self._storage.store.range(keys.family_key(""), limit=1)).items)
         kinds = keys.summary, keys.data_key, keys.journal
         for some in chunks(waiting, RUNS_PER_READ):
             prefixes = [kind(keys.sealed_run(queued.key)) for queued in some for kind in kinds]
@@ -52,9 +54,9 @@ class ShortRuns:
                 elif run.spilled:
                     incomplete.append(run)
                 else:
-                    yield self._member(run)
+                    yield self._member(run, has_family_keys)
             async for run in paced(filter(None, await limited(self._completed, incomplete, BLOBS_AT_ONCE))):
-                yield self._member(run)
+                yield self._member(run, has_family_keys)
 
     def _opened(self, queued: Item, stored: Page, data_key: Page, segments: Page) -> _Run | None:
         if not (stored.items and data_key.items and segments.items) or segments.more:
@@ -90,8 +92,10 @@ class ShortRuns:
             return None
         return run
 
-    def _member(self, run: _Run) -> Member:
+    def _member(self, run: _Run, has_family_keys: bool) -> Member:
         id = run.summary.id
         data, record = self._storage.archives.for_volume(run.journal, run.summary.level)
         as_read = Modified(run.queued.key, run.queued.modified)  # Whoever makes the record writes this too.
-        return Member(keys.archived(id), data, lambda to: [record(to), *leaving_the_store(id)], [as_read])
+        family = data_keys.family_key_removal(run.summary) if has_family_keys else []
+        leaving = [*leaving_the_store(id), *family]
+        return Member(keys.archived(id), data, lambda to: [record(to), *leaving], [as_read])

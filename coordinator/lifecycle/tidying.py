@@ -43,7 +43,6 @@ async def belongings(storage: Storage, runs: Sequence[str]) -> list[Belongings]:
 def leaving_the_store(run: str, record: Item | None = None) -> list[Write]:
     """For the commit that makes a run's `archived/` record, or replaces or deletes this one."""
     writes: list[Write] = [DeletePrefix(keys.journal(run)), Delete(keys.trimmed(run))]
-    writes.append(Delete(keys.family_key(run)))
     return [*writes, Put(keys.sealed(run), b"tidy"), *volumes.dropping(run, archives.volume_of(record))]
 
 

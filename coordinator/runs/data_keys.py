@@ -63,9 +63,9 @@ def new_family_key(root: str) -> Put:
     return Put(keys.family_key(root), os.urandom(32))
 
 
-def family_key_removal(run: Summary) -> list[Delete]:
-    """For the redaction of a child. The key of a run that has no parent went when it was archived."""
-    return [] if run.root is None else [Delete(keys.family_key(run.root))]
+def family_key_removal(run: Summary, *, redacted: bool = False) -> list[Delete]:
+    """For a run that leaves the store. Any root may have one, since a child's first use makes it too."""
+    return [Delete(keys.family_key(run.root or run.id))] if redacted or run.root is None else []
 
 
 async def labels(store: Store, keyring: Keyring, run: Summary) -> Labels:
