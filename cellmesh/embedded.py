@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from cellmesh.blocking import BlockingClient, Session
 from cellmesh.cell.client.client import Client
-from cellmesh.cell.config import configure
+from cellmesh.cell.config import Config, configure
 from cellmesh.cell.home.connect import connected, store_file
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.runtime.cell import Cell, embedded_identity
@@ -15,9 +15,10 @@ from cellmesh.cell.runtime.upkeep import kept_up
 from cellmesh.cell.service.local_client import LocalClient
 from cellmesh.cell.service.schedules.scheduler import keep_scheduling
 from cellmesh.cell.telemetry.tracing import traced
+from cellmesh.cell.worker.skills import Skills
 from cellmesh.coordinator.core.origin import DEFAULT_TENANT
 from cellmesh.embedded_client import EmbeddedClient
-from cellmesh.executors.functions.loading import Source, listed
+from cellmesh.executors.functions.loading import SkillError, Source, listed
 
 
 def open(
@@ -57,7 +58,7 @@ def open(
         # On etcd the cell that has what a step needs may simply not have been deployed yet.
         alone = store_file(place, settings) is not None
         async with (
-            started(settings, listed(skills)) as hosted,
+            _hosted(settings, listed(skills)) as hosted,
             connected(place, settings) as storage,
             traced(storage, identity.name),
             Cell(
@@ -68,3 +69,16 @@ def open(
             yield EmbeddedClient(cell, tenant) if alone else LocalClient(storage, cell, tenant)
 
     return Session(opening(), BlockingClient)
+
+
+@asynccontextmanager
+async def _hosted(settings: Config, sources: list[Source]) -> AsyncIterator[Skills]:
+    async with started(settings, sources) as hosted:
+        for each in hosted.own.descriptions():
+            if each.process:
+                raise SkillError(
+                    f"the skill {each.name!r} in {each.origin} has process=True, but was handed over as an "
+                    "object, which no other process can load: name its file or module instead, as in "
+                    'skills=["steps.py"], or remove process=True'
+                )
+        yield hosted

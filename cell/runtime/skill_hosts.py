@@ -8,7 +8,7 @@ from cellmesh.cell.config import Config
 from cellmesh.cell.worker.pool import Pool
 from cellmesh.cell.worker.skills import Skills
 from cellmesh.executors.effects.config import load_secrets
-from cellmesh.executors.functions.loading import SkillError, Source, is_name, load
+from cellmesh.executors.functions.loading import Source, is_name, load
 
 CELL_PID = "CELLMESH_CELL_PID"
 _TRACE_HEADERS = ("OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS")
@@ -18,9 +18,7 @@ _S3_CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TO
 
 
 @asynccontextmanager
-async def started(
-    config: Config, sources: Iterable[Source] = (), *, in_test: bool = False
-) -> AsyncIterator[Skills]:
+async def started(config: Config, sources: Iterable[Source] = ()) -> AsyncIterator[Skills]:
     """The config's skills and these. Workers load while the caller goes on. Raises `SkillError`."""
     given, secrets = [*config.skills, *sources], load_secrets(config)
     async with AsyncExitStack() as stack:
@@ -29,13 +27,6 @@ async def started(
             pool = Pool(names, secrets, _environment(config.blobs), config.workers)
             stack.push_async_callback(pool.close)
         own = load([each for each in given if not is_name(each)])
-        for each in own.descriptions():
-            if each.process and not in_test:
-                raise SkillError(
-                    f"the skill {each.name!r} in {each.origin} has process=True, but was handed over as an "
-                    "object, which no other process can load: name its file or module instead, as in "
-                    'skills=["steps.py"], or remove process=True'
-                )
         await stack.enter_async_context(own.opened(secrets))
         yield Skills(own, pool, config.release)
 

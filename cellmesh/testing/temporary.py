@@ -47,10 +47,7 @@ def mesh(
         with TemporaryDirectory(prefix="cellmesh-") as folder:
             home = Home(folder).create(levels)
             settings = replace(settings, store=home.store_address, blobs=home.blobs_address)
-            async with (
-                started(settings, listed(skills), in_test=True) as hosted,
-                connected(home, settings) as storage,
-            ):
+            async with started(settings, listed(skills)) as hosted, connected(home, settings) as storage:
                 storage.clock, storage.unmocked = clock, tuple(EffectKind)
                 cell = Cell(home, settings, storage, _timeless(home, settings), hosted, tenant=tenant)
                 async with cell.running():
