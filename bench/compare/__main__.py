@@ -88,7 +88,8 @@ def main() -> None:
             if "latency" in options.workloads and score.engine.http and not score.failed:
                 with attempt(score, "latency"):
                     score.latencies = contestant.latencies(SHORT_RUNS)
-                    contestant.settle()
+                    if not score.engine.peer:
+                        contestant.settle()
         for contestant, score in field:
             if "syncs" in options.workloads and not score.failed:
                 print(f"{score.engine.name}: counting syncs", file=sys.stderr)
