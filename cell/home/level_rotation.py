@@ -53,6 +53,12 @@ def exposed_to(trust: Trust, levels: Levels) -> list[str]:
     return sorted({each.name for each in revoked if each.time > made and each.name != LEDGER})
 
 
+def has_replaced(home: Home, storage: Storage, before: int) -> bool:
+    """Whether a rotation has finished that replaced every key which was made up to this time."""
+    is_new = all(level.made > before for level in storage.keyring.levels.levels)
+    return is_new and not home.all_level_keys().following
+
+
 async def rotate(home: Home, storage: Storage, level: str | None) -> Rotation:
     """Of one level, or with None of all."""
     trust, root_key = storage.trust, home.root_key("rotate the level keys")

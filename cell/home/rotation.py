@@ -10,6 +10,7 @@ from cellmesh.cell.home.folder import DAY, RETIRED, Home
 from cellmesh.cell.home.key_files import HomeError, certificates_in_text, key_at, read_file, write_file
 from cellmesh.cell.worker import members
 from cellmesh.coordinator.ledger.sequencer import SEQUENCERS
+from cellmesh.coordinator.lifecycle.revocations import key_of
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal import entries, revocations
@@ -207,8 +208,25 @@ def revoke(home: Home, certificate: Certificate, place: int) -> tuple[Signed, Pa
     return signed, keep_revocation(home, signed)
 
 
+async def revoked_already(
+    home: Home, storage: Storage, withdrawn: Iterable[Certificate], since: int | None
+) -> list[Revocation]:
+    """Empty unless the home and the store have a revocation of each, from no later than `since`."""
+    known = {revocations.parse(each[0]).public: each for each in home.trust().revocations}
+    found = []
+    for certificate in withdrawn:
+        if (signed := known.get(certificate.public)) is None or not await storage.store.get(key_of(signed)):
+            return []
+        found.append(revocations.parse(signed[0]))
+    return found if since is None or all(each.place <= since for each in found) else []
+
+
+def revocation_file(home: Home, public: bytes) -> Path:
+    return home.revocations_folder / f"{public.hex()[:32]}.revocation"
+
+
 def keep_revocation(home: Home, signed: Signed) -> Path:
-    file = home.revocations_folder / f"{revocations.parse(signed[0]).public.hex()[:32]}.revocation"
+    file = revocation_file(home, revocations.parse(signed[0]).public)
     write_file(file, to_text(Form.REVOCATION, b"".join(signed)), replace=True)
     return file
 

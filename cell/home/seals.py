@@ -19,6 +19,7 @@ from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.journal.encoding import SIGNATURE_SIZE
 from cellmesh.journal.keys import Label, signed_by
 from cellmesh.journal.ledger import LeafKind, read_leaf
+from cellmesh.journal.store.contract import StoreError
 
 LINES_PER_PART = 50_000
 
@@ -66,6 +67,14 @@ async def shared(storage: Storage, refused: dict[str, str]) -> list[Seal]:
                 "left out, run `cellmesh recover` in the root's home. Then repeat the `revoke`"
             )
     return found
+
+
+async def is_shared(home: Home, storage: Storage) -> bool:
+    """Whether the home has a list, and the blob store has the same one with a standing root's signature."""
+    refused: dict[str, str] = {}
+    with suppress(StoreError):
+        return _file(home).exists() and {*await shared(storage, refused)} == {*kept(home)} and not refused
+    return False
 
 
 def kept(home: Home) -> Iterator[Seal]:

@@ -180,7 +180,7 @@ async def revoke(
     as_json: AsJson = False,
 ) -> None:
     """Withdraw a name's keys or the earlier root keys, and rotate the level keys. Sealed runs stay good."""
-    from cellmesh.cell.home import records, rotation, seals
+    from cellmesh.cell.home import level_rotation, records, rotation, seals
     from cellmesh.cell.service import adoption
     from cellmesh.coordinator.ledger import admin_log, sequencer
     from cellmesh.coordinator.ledger.tiles import Tree
@@ -189,9 +189,18 @@ async def revoke(
     home, name = place.home, _named(purpose, name)
     home.root_key(f"revoke the key of {name!r}")
     withdrawn = _withdrawn(home, purpose, name, retired, certificate)
-    files = []
+    files = [str(rotation.revocation_file(home, each.public)) for each in withdrawn]
+    facts: dict[str, object] = {"revoked": name, "purpose": purpose, "files": files, "waiting": []}
     async with existing_store(home, place.settings()), place.storage() as storage:
         await storage.require_all_runs()  # Else it would replace the seals that recovery needs.
+        earlier = await rotation.revoked_already(home, storage, withdrawn, since)
+        rotates = purpose is not Purpose.LEDGER and not (
+            earlier and level_rotation.has_replaced(home, storage, max(each.time for each in earlier))
+        )
+        if earlier and not rotates and (not storage.blobs.named or await seals.is_shared(home, storage)):
+            facts |= {"place": max(each.place for each in earlier), "grants": adoption.Adopted(0, [])}
+            output.answer(as_json, facts | {"changed": False}, "Already revoked. Nothing was changed.")
+            return
         if (retired or purpose is Purpose.ROOT) and not stolen and since is None:
             await rotation.require_unused(storage, withdrawn)
         tree = Tree(storage, await sequencer.checkpoint(storage, ledger_identity(home)))
@@ -200,13 +209,12 @@ async def revoke(
             raise Invalid(f"--since {since} lies ahead: the ledger has {size} leaves")
         size = size if since is None else since
         await seals.keep(home, tree)
-        revoked = [rotation.revoke(home, each, size) for each in withdrawn]
+        revoked = [rotation.revoke(home, each, size)[0] for each in withdrawn]
         # First, so that no caller finds its grant gone in between.
-        adopted = await adoption.outlast(storage, tree, storage.trust.knowing(each for each, _ in revoked))
+        adopted = await adoption.outlast(storage, tree, storage.trust.knowing(revoked))
         # A key that was revoked before keeps its place, unless this one is earlier.
-        places = [parse_revocation(body).place for (body, _), _ in revoked]
-        for each, at, (signed, file) in zip(withdrawn, places, revoked, strict=True):
-            files.append(str(file))
+        places = [parse_revocation(body).place for body, _ in revoked]
+        for each, at, signed in zip(withdrawn, places, revoked, strict=True):
             if await storage.store.get(revocations.key_of(signed)) is not None:
                 continue
             detail = records.facts(each) | {"place": at}
@@ -233,10 +241,9 @@ async def revoke(
             *(f"The {each} counts no more: add it again if it is yours." for each in adopted.lapsed),
             "Give the file to your auditors, for `cellmesh verify --revocations`.",
         )
-    waiting = [] if purpose is Purpose.LEDGER else await _shut_out(place, as_json)
+    waiting = await _shut_out(place, as_json) if rotates else []
     if as_json:
-        facts = {"place": size, "files": files, "grants": adopted, "waiting": waiting}
-        output.emit({"revoked": name, "purpose": purpose, **facts})
+        output.emit(facts | {"place": size, "grants": adopted, "waiting": waiting, "changed": True})
     if waiting:
         raise typer.Exit(Exit.BAD)
 

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import sqlite3
+import sys
 from contextlib import asynccontextmanager, closing
 
 import pytest
@@ -217,6 +218,44 @@ async def test_revoke_shuts_a_cell_out_and_the_others_go_on_with_the_files_that_
     assert list(await site.findings(site.vault, "vault")) == [Health.OK]
     async with site.cell("vault") as vault:
         await site.end(vault, after)
+
+
+async def test_a_repeated_revoke_does_only_what_is_left(site):
+    async def state():
+        async with site.storage() as storage:
+            items = [item async for item in scan(storage.store, "")]
+        files = (file for file in site.root.path.rglob("*") if file.is_file() and "store.db" not in str(file))
+        return items, {file: file.read_bytes() for file in files}
+
+    stolen = site.enrol("stolen", "secret")
+    async with site.cell("vault") as vault:
+        await site.end(vault, await site.begin(vault))
+    await site.revoke("stolen")
+    before = await state()
+    assert "Nothing was changed" in (await site.revoke("stolen")).stdout
+    assert await state() == before
+
+    level_keys = site.root.level_keys()
+    [seals] = site.root.path.glob("blobs/**/seals/0")
+    seals.unlink()
+    await site.revoke("stolen")
+    assert seals.exists() and site.root.level_keys() == level_keys
+    assert await site.opened_by(stolen.grants()) == set()
+
+
+@pytest.mark.parametrize("killed_at", ["publish", "rotate", "rewrap"])
+async def test_a_revoke_that_was_killed_is_finished_by_a_repeat(site, killed_at):
+    stolen = site.enrol("stolen", "secret")
+    async with site.cell("vault") as vault:
+        await site.end(vault, await site.begin(vault))
+    module = (revocations if killed_at == "publish" else level_rotation).__name__
+    dies = f"import os, runpy, {module} as it; it.{killed_at} = lambda *_: os._exit(9); "
+    command = "-c", dies + "runpy.run_module('cellmesh', run_name='__main__')", "revoke", "cell", "stolen"
+    process = await asyncio.create_subprocess_exec(sys.executable, *command, "--home", site.root.path)
+    assert await process.wait() == 9 and await site.opened_by(stolen.grants())
+    assert "The level keys are new" in (await site.revoke("stolen")).stdout
+    assert await site.opened_by(stolen.grants()) == set()
+    assert "Nothing was changed" in (await site.revoke("stolen")).stdout
 
 
 async def test_a_handover_in_a_backup_is_void_once_the_earlier_keys_are_destroyed(site):
