@@ -239,6 +239,8 @@ async def pack_all(storage: Storage, runs: Sequence[Summary]) -> None:
 
     packed = await storage.archives.volumes.add(members()) if runs and storage.blobs.named else {}
     await limited(partial(pack, storage), [run.id for run in runs if run.id not in packed], BLOBS_AT_ONCE)
+    # A rival that lost may have died. It noted its copy before the pack was named, so this finds it.
+    await storage.archives.volumes.discard([run.id for run in runs])
 
 
 def _as_read(run: str, first: Page) -> list[Condition]:

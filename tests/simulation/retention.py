@@ -60,21 +60,12 @@ class Retention(Scenario):
         await world.until_no(lambda: self._outstays([alive]) or aftermath.unfinished(mesh))
         for process in world.processes:  # The note of a volume's writer that crashed goes an hour later.
             process.skew = 2 * volumes.NOTE_MILLISECONDS / 1000
-        await world.until_no(lambda: mesh.database.under(volumes.NOTES) + self._stray_copies())
+        await world.until_no(lambda: mesh.database.under(volumes.NOTES) + mesh.database.under(volumes.COPIES))
         await self._check_nothing_is_left()
         await export_all(mesh.storage, export := io.BytesIO(), None)
         found = audit(io.BytesIO(export.getvalue()), mesh.trust, None)
         if found.verdict != "complete" or {each.run for each in found.removed} != self._deleted:
             world.fail(f"retention: it deleted {self._deleted}, and the audit gives {found!r:.2000}")
-
-    def _stray_copies(self):
-        """A writer that lost a race and then the store leaves its key, which goes with the run."""
-        items = self.mesh.database.items
-        return [
-            key
-            for key in self.mesh.database.under(volumes.COPIES)
-            if items[key].value == volumes.DROPPED or keys.archived(volumes.run_of(key)) not in items
-        ]
 
     async def _export(self):
         """While the sweep is at work."""

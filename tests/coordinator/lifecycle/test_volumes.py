@@ -236,6 +236,26 @@ async def test_a_trial_write_that_is_never_deleted_names_no_run(mesh, monkeypatc
     assert left and not set(left) & set(holders(mesh, run))
 
 
+async def test_a_writer_of_logs_that_loses_and_dies_leaves_no_copy(mesh, monkeypatch):
+    [run] = await ended(mesh, 1)
+    before, pack_all, blobs = await whole(mesh, [run]), attempt_logs.pack_all, mesh.storage.blobs
+    create = blobs.create
+
+    async def dies(*given):
+        await create(*given)
+        raise InterruptedError
+
+    async def after_a_rival(*given):
+        with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+            patch.setattr(blobs, "create", dies)
+            await pack_all(*given)
+        await pack_all(*given)
+
+    monkeypatch.setattr(attempt_logs, "pack_all", after_a_rival)
+    await mesh.archive()
+    assert not await pending(mesh) and len(holders(mesh, run)) == 2 and await whole(mesh, [run]) == before
+
+
 async def test_a_full_blob_store_does_not_fill_the_store(mesh, monkeypatch):
     runs, direct = await ended(mesh, 2), mesh.storage.blobs.direct
     assert await mesh.storage.blobs.shared()
