@@ -1,10 +1,11 @@
 """`conditional`: choose among outgoing edges."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import field
 
 from cellmesh.dsl.expr import Expression
+from cellmesh.dsl.expr.numerals import check_cases, means_text
 from cellmesh.dsl.model import DEFAULT, MAX_CASE, Outcomes, case_text
 from cellmesh.dsl.values import Json
 from cellmesh.executors.machine import Executor, Names, Result, Turn, failure
@@ -31,6 +32,10 @@ class Conditional(Executor, frozen=True, kw_only=True):
     def outcome_of(self, output: Json) -> str:
         text = case_text(output)
         return text if len(text) <= MAX_CASE else DEFAULT
+
+    def check_default(self, output: Json, cases: Sequence[str]) -> None:
+        if self.switch is not None and not any(map(means_text, self.switch.trees)):
+            check_cases(output, cases)
 
     def start(self, turn: Turn) -> Result:
         value = turn.arguments

@@ -4,7 +4,7 @@ A machine gives its next state together with a command. The core carries the com
 machine with the answer. States and commands are plain data, so that a run can be stored and loaded.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any, ClassVar, Protocol, TypeAlias, cast
 
@@ -311,6 +311,9 @@ class Executor(Settings, frozen=True, kw_only=True):
     def outcome_of(self, output: Json) -> str:
         """The good outcome that goes with an output, also one that an operator supplies."""
         return OK
+
+    def check_default(self, output: Json, cases: Sequence[str]) -> None:
+        """For an outcome that no edge names. Raises `ExpressionError` if one of them may be meant."""
 
     def start(self, turn: Turn) -> Result | Next:
         """Begin an attempt of a node that is not one effect."""

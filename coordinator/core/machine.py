@@ -185,8 +185,14 @@ class MachineAttempt(MachineBase):
         if node.settings.outcomes().good is not None:
             return result
         graph = state.workflow.graphs.get(node.address[:-2])
-        named = graph and any(edge.case == result.outcome for edge in graph.outgoing.get(node.id, ()))
-        return result if named else replace(result, outcome=DEFAULT)
+        edges = graph.outgoing.get(node.id, ()) if graph else ()
+        if result.outcome in (cases := [edge.case for edge in edges if edge.case is not None]):
+            return result
+        try:
+            self.turn(state).executor.check_default(result.output, cases)
+        except ExpressionError as error:
+            return bad_expression(error)
+        return replace(result, outcome=DEFAULT)
 
     def _finish(self, state: State, result: Result) -> None:
         self.over = True

@@ -12,7 +12,7 @@ from cellmesh.dsl.expr.integers import as_integer, binding, is_integer, reads_da
 from cellmesh.dsl.expr.kinds import NOTHING, TYPE_NAMES, UInt, as_bool, as_maybe
 from cellmesh.dsl.expr.limits import CALL_STEPS, CHARS_PER_STEP, Scope
 from cellmesh.dsl.expr.macros import RUN, Code, Loop, decide, sort_by
-from cellmesh.dsl.expr.numerals import check_order, guarded, means_text
+from cellmesh.dsl.expr.numerals import check_distinct, check_order, guarded, means_text
 from cellmesh.dsl.expr.operators import BINARY, ON_DATA, UNARY, WHOLE_DIVISION, Binary
 from cellmesh.dsl.formats import FORMAT, Format
 
@@ -214,7 +214,11 @@ class _Builder:
             read = arguments[0]
             arguments[0] = lambda scope: as_integer(read(scope))
         run = resolve(tree.function, arguments, lenient)
-        return _placed(_in_order(run) if lenient and tree.function == ".sort" else run, tree.offset)
+        if lenient and tree.function == ".sort":
+            run = _checked(run, check_order)
+        elif lenient and tree.function == ".distinct" and not means_text(tree.arguments[0]):
+            run = _checked(run, check_distinct)
+        return _placed(run, tree.offset)
 
     def macro(self, tree: t.Macro) -> Code:
         target, slot, outer = self.build(tree.target), len(self.variables), self.steps
@@ -233,10 +237,10 @@ class _Builder:
         return _placed(lambda scope: run(loop, scope, target(scope)), tree.offset)
 
 
-def _in_order(sort: Code) -> Code:
+def _checked(code: Code, check: Callable[[Any], None]) -> Code:
     def run(scope: Scope) -> Any:
-        check_order(ordered := sort(scope))
-        return ordered
+        check(result := code(scope))
+        return result
 
     return run
 

@@ -34,28 +34,27 @@ def too_deep() -> LimitError:
     return LimitError(f"a value is nested more than {MAX_DEPTH} deep")
 
 
-def equal(scope: Scope, left: Any, right: Any, depth: int = 0) -> bool:
+def equal(scope: Scope, left: Any, right: Any, depth: int = 0, alike: _Plain | None = None) -> bool:
+    """`alike` may accept two values, at any depth, that would otherwise differ."""
     kind = type(left)
     if kind is not type(right):
-        return (
-            kind in NUMBERS
-            and type(right) in NUMBERS
-            and _comparable(left, right) == _comparable(right, left)
-        )
+        if kind in NUMBERS and type(right) in NUMBERS:
+            return bool(_comparable(left, right) == _comparable(right, left))
+        return alike is not None and alike(left, right)
     if kind is str or kind is bytes:
         if len(left) == len(right):
             scope.spend_text(len(left))
     elif kind is list or kind is dict or kind is Maybe:
         if depth >= MAX_DEPTH:
             raise too_deep()
-        return _equal_parts(scope, left, right, depth + 1)
-    return bool(left == right)
+        return _equal_parts(scope, left, right, depth + 1, alike)
+    return bool(left == right) or (alike is not None and alike(left, right))
 
 
-def _equal_parts(scope: Scope, left: Any, right: Any, depth: int) -> bool:
+def _equal_parts(scope: Scope, left: Any, right: Any, depth: int, alike: _Plain | None) -> bool:
     if type(left) is Maybe:
         scope.spend(2)
-        return (left is NOTHING) == (right is NOTHING) and equal(scope, left.value, right.value, depth)
+        return (left is NOTHING) == (right is NOTHING) and equal(scope, left.value, right.value, depth, alike)
     if len(left) != len(right):
         return False
     scope.spend(2 + 2 * len(left))
@@ -64,7 +63,7 @@ def _equal_parts(scope: Scope, left: Any, right: Any, depth: int) -> bool:
             return False
         left, right = left.values(), map(right.get, left)
     for one, other in zip(left, right, strict=True):  # noqa: SIM110 - all() would add a frame to each level
-        if not equal(scope, one, other, depth):
+        if not equal(scope, one, other, depth, alike):
             return False
     return True
 
