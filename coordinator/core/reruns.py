@@ -18,7 +18,16 @@ from cellmesh.coordinator.core.migration.documents import indexed
 from cellmesh.coordinator.core.requests import Action
 from cellmesh.coordinator.core.state import Frame, State
 from cellmesh.coordinator.core.step_base import StepBase
-from cellmesh.coordinator.core.substitutes import ANY_DATA, GUARDED, Kept, Moment, Reuse, enclosing
+from cellmesh.coordinator.core.substitutes import (
+    ANY_DATA,
+    GUARDED,
+    Kept,
+    Moment,
+    Reuse,
+    Unfinished,
+    callee,
+    enclosing,
+)
 from cellmesh.coordinator.core.variables import set_variables
 from cellmesh.dsl.model import OnCrash
 from cellmesh.dsl.values import Json, encode
@@ -98,13 +107,14 @@ def review(state: State, step: StepBase, effect: Effect | None) -> Mismatch | No
     if asked is None or (kept is not None and reuse.matches(kept, asked, step.arguments)):
         return None
     if kept is None or _is_edited_turn(state, step, reuse, kept):
-        return _unknown_outcome(state, step, reuse) or _new_turn(state, step, reuse)
+        return _unknown_outcome(state, step, reuse, asked) or _new_turn(state, step, reuse)
     if stands(state, step, asked, step.arguments):
         reuse.rulings[step.path] = True
         return None
+    other = _other_callee(kept, asked)
     error = (
-        f"the run {reuse.old} completed this step with other arguments: "
-        "`skip` takes its result, and `retry` does the step again with the new arguments"
+        f"the run {reuse.old} completed this step {other or 'with other arguments'}: `skip` takes its "
+        f"result, and `retry` does the step again {'as it is now' if other else 'with the new arguments'}"
     )
     return _mismatch(reuse, step, error, (Action.RETRY, Action.SKIP, Action.FAIL))
 
@@ -133,13 +143,22 @@ def _inherit(state: State, step: StepBase, reuse: Reuse, asked: Effect | ChildDe
         step.may_have_acted |= old.unknown and (same or step.effect is not None)
 
 
-def _unknown_outcome(state: State, step: StepBase, reuse: Reuse) -> Mismatch | None:
+def _other_callee(old: Kept | Unfinished, asked: Effect | ChildDetail) -> str | None:
+    if old.callee in ("", now := callee(asked)):
+        return None
+    return f"by calling {old.callee}, and it now calls {now}"
+
+
+def _unknown_outcome(
+    state: State, step: StepBase, reuse: Reuse, asked: Effect | ChildDetail
+) -> Mismatch | None:
     """Its words are journalled, and a replay must arrive at the same."""
     if (old := reuse.unfinished(step.path)) is None or not old.unknown:
         return None
     node = step.node(state)
     if step.inherited_key is None:
         why = "with other arguments" if old.request else "under a key that cannot be used again"
+        why = _other_callee(old, asked) or why
         how = f"{why}: look whether it did, since `retry` does it under a new effect key"
     elif node.on_crash is OnCrash.HOLD:
         how = "and has `on_crash: hold`: look whether it did. `retry` does it under the same effect key"

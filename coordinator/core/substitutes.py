@@ -93,6 +93,8 @@ class Kept(Struct, frozen=True, array_like=True):
     """The `Fingerprints` of what its arguments were made from, if they are known."""
     level: str | None = None
     """The clearance of the step that had this result. None is the lowest."""
+    callee: str = ""
+    """What it called, in words, if that is known."""
 
 
 ANY_DATA: Final = "*"
@@ -129,7 +131,8 @@ class Unfinished(Struct, frozen=True, array_like=True):
     unknown: bool
     """It may have taken effect. Otherwise it failed in a way that is retried."""
     data: str = ""
-    """As in `Kept`."""
+    callee: str = ""
+    """Both as in `Kept`."""
 
 
 GUARDED: Final = 3
@@ -173,6 +176,13 @@ def table_record(table: Table, time: int) -> Record:
 
 def effect_name(effect: Effect) -> str:
     return f"{effect.offer} {effect.op}" if effect.op else effect.offer
+
+
+def callee(asked: Effect | ChildDetail) -> str:
+    """In words, the part of a `fingerprint` that is not the arguments."""
+    if isinstance(asked, ChildDetail):
+        return f"the workflow {asked.workflow!r} on the remote {asked.remote!r}"
+    return f"the {asked.kind} {asked.name!r}" + (f" with the op {asked.op}" if asked.op else "")
 
 
 def fingerprint(asked: Effect | Wait | ChildDetail | None, arguments: Json) -> str:

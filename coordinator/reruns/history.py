@@ -1,6 +1,7 @@
 """What a rerun may reuse of an ended run and its children, found by replaying their journals."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +36,7 @@ from cellmesh.coordinator.core.substitutes import (
     ReuseTable,
     Unfinished,
     around,
+    callee,
     enclosing,
     fingerprint,
 )
@@ -108,6 +110,7 @@ class _Survey:
         self._undone: dict[Path, int] = {}
         self._arguments: dict[Path, bytes] = {}
         self._requests: dict[Path, str] = {}
+        self._callees: dict[Path, str] = {}
         self._launches: set[Path] = set()
         self._asked: set[Path] = set()
         self._waits: dict[Path, str] = {}
@@ -216,7 +219,10 @@ class _Survey:
         elif path not in self._made_from or self._made_from[path][0] != step.arguments:
             self._made_from[path] = step.arguments, made_from(state, step, self._prints)
         unfinished = isinstance(reuse := state.substitutes, Reuse) and reuse.unfinished(step.path)
-        if unfinished and (effect := cast(Executor, step.node(state).settings).effect()):
+        executor = cast(Executor, step.node(state).settings)
+        if asked := step.effect or executor.effect() or executor.remote_child():
+            self._callees[path] = sys.intern(callee(asked))
+        if unfinished and (effect := executor.effect()):
             # An operator may supply its output before it has had an attempt in this run.
             self._requests[path] = fingerprint(effect, canonical(step.arguments))
 
@@ -225,7 +231,9 @@ class _Survey:
 
         def keep(asked_for: str, output: Json) -> None:
             level = need.clearance if (need := step_at(plan.needs, record.path)) else None
-            kept = Kept(path, asked_for, output, *self._made_from[path][1], level)
+            kept = Kept(
+                path, asked_for, output, *self._made_from[path][1], level, self._callees.get(path, "")
+            )
             self._results[path] = next(self._clock), kept
             self._unfinished.completed(path)
 
@@ -252,7 +260,7 @@ class _Survey:
             else:
                 self._asked.add(path)
                 if record.outcome != Parting.UNSTARTED:  # Only its mesh knows what its steps did.
-                    self._unfinished.began(next(self._clock), path)
+                    self._unfinished.began(next(self._clock), Unfinished(path, "", "", True))
 
     def _note_attempt(self, scope: str, path: Path, record: Record, request: Request | None) -> None:
         if record.kind is Kind.EXECUTING and isinstance(request, EffectRequest):
@@ -262,7 +270,8 @@ class _Survey:
                 # The rerun may be placed on the built-in database, to which this key would be new.
                 external = not details.read(record, ExecutingDetail).built_in
                 asked = "" if external and request.node.holds_unless_built_in else self._requests[path]
-                self._unfinished.began(next(self._clock), path, asked, key, data)
+                step = Unfinished(path, asked, key, True, data, self._callees[path])
+                self._unfinished.began(next(self._clock), step)
         elif record.kind is Kind.FAILED and record.cell is not None:
             self._unfinished.failed(path, reported(record).fault, self._last_undone(path))
 

@@ -21,8 +21,8 @@ class UnfinishedSteps:
     def inherit(self, given: Iterable[Unfinished]) -> None:
         self._steps |= {each.path: (0, each) for each in given}
 
-    def began(self, when: int, path: Path, request: str = "", key: str = "", data: str = "") -> None:
-        self._under_way[path] = when, Unfinished(path, request, key, True, data)
+    def began(self, when: int, step: Unfinished) -> None:
+        self._under_way[step.path] = when, step
 
     def failed(self, path: Path, fault: Fault | None, undone: int) -> None:
         """`undone` is when the step was last compensated. No failure clears up an earlier unknown outcome."""

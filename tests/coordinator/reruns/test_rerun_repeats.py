@@ -68,6 +68,21 @@ async def test_a_completed_step_that_reads_other_data_waits_for_an_operator(site
     assert await verifies(site, ended)
 
 
+@pytest.mark.parametrize("faults", [[], [cellmesh.Uncertain()]])
+@pytest.mark.parametrize(
+    ("edited", "words"),
+    [
+        (do("pay, value: 2"), "with other arguments"),
+        ("{type: skill, skill: other}", "by calling the skill 'do', and it now calls the skill 'other'"),
+    ],
+)
+async def test_the_incident_of_an_edited_step_says_what_changed(site, faults, edited, words):
+    site.faults["pay"] = list(faults)
+    old = await site.run(chain(pay=do("pay, value: 1")))
+    new = await site.client.rerun(old.id, workflow=write(site.folder, chain(pay=edited), "edited"))
+    assert words in (await site.step(new.id, "held")).why
+
+
 async def test_items_that_have_moved_wait_for_an_operator_and_added_ones_do_not(site):
     def each(items):
         body = f"{{nodes: {{pay: {valued('pay', 'item')}}}}}"
