@@ -1,7 +1,7 @@
 """A run: records from outside go in, and every record and request that follows from them comes out."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import assert_never
+from typing import assert_never, cast
 
 from cellmesh.coordinator.core import details, serialization, substitutes
 from cellmesh.coordinator.core.budgets import Unfunded
@@ -33,7 +33,7 @@ from cellmesh.dsl.expr.zones import RULES
 from cellmesh.dsl.model import Node, Workflow
 from cellmesh.dsl.values import Json, decode
 from cellmesh.executors.details import VoteDetail
-from cellmesh.executors.machine import Declined
+from cellmesh.executors.machine import Declined, Executor
 from cellmesh.executors.usage import ModelUsage
 from cellmesh.journal.records import Kind, Path, Record
 from cellmesh.placement.ladder import Requirements
@@ -288,6 +288,14 @@ class Run:
         if isinstance(request, Incident):
             return state.frame(parent, StepBase).node(state)
         return state.frame(parent, MachineBase).step(state).node(state)
+
+    def may_have_acted(self, incident: Incident) -> bool:
+        """Whether the held step is one effect, and that may have happened."""
+        state = self._state
+        step = state.frames[state.frames[incident.id].parent]
+        if not (isinstance(step, StepBase) and step.may_have_acted):  # A remote child holds by itself.
+            return False
+        return (step.effect or cast(Executor, step.node(state).settings).effect()) is not None
 
     def admit(self, wait: WaitRequest, voter: VoteDetail) -> None:
         """Raises `Declined` for a person whose vote would not count. It changes nothing."""

@@ -5,13 +5,12 @@ import * as api from "./api.js";
 import { h } from "./dom.js";
 import { Draft } from "./forms/drafts.js";
 import { isCompensation } from "./run/history.js";
-import { button, field, toast } from "./widgets.js";
+import { button, code, field, toast } from "./widgets.js";
 
-const AGAIN = "The step runs again, with all of its attempts and the same effect key.";
 export const ACTIONS = {
   retry: {
     verb: "Retry",
-    text: `${AGAIN} If a rerun holds it because its call has changed, it gets a new key and may take effect twice.`,
+    text: "The step runs again, with all of its attempts. If it has already taken effect, it may do so twice.",
   },
   supply: {
     verb: "Supply output",
@@ -27,7 +26,7 @@ export const ACTIONS = {
 const NOT_UNDONE = "The step is not undone: what it did stays. The run goes on to its next compensation.";
 /** For a compensation, every action but a retry goes on to the next one. */
 const UNDOING = {
-  retry: AGAIN,
+  retry: ACTIONS.retry.text,
   supply: "The step counts as undone, which nothing checks. The run goes on to its next compensation.",
 };
 
@@ -48,7 +47,11 @@ function resolve(run, step, action, done) {
     ...ACTIONS[action],
     ...(isCompensation(step.path) && { text: UNDOING[action] ?? NOT_UNDONE }),
     title: `${ACTIONS[action].verb}: ${step.node}, after attempt ${step.attempt}`,
-    controls: [h("small", {}, `In the run ${run}`), typed && field("Output, as JSON", typed)],
+    controls: [
+      code(step.why),
+      h("small", {}, `In the run ${run}`),
+      typed && field("Output, as JSON", typed),
+    ],
     async act() {
       const output = typed ? typedJson(typed.value, "the output") : null;
       const { node, attempt, incident } = step;

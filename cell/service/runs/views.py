@@ -192,9 +192,12 @@ def _standing(
                 "child": request.detail.run,
             }
         case Incident():
+            why = request.cause.error
+            if loaded.run.may_have_acted(request) and "may have taken effect" not in why:
+                why += " (the step may have taken effect: look whether it did before you retry it)"
             return {
                 "state": StepState.HELD,
-                "why": request.cause.error,
+                "why": why,
                 "actions": tuple(map(str, request.actions)),
                 "incident": request.id,
             }

@@ -248,6 +248,35 @@ async def test_a_stale_dialog_leaves_a_later_attempt_alone_and_stranded_steps_ar
     await expect(listed).to_have_count(0)
 
 
+async def test_an_incident_says_whether_its_step_may_have_taken_effect(serve, visit):
+    def pay():
+        raise cellmesh.Uncertain("no answer")
+
+    cell = await serve(skills=[pay])
+    unknown = {"type": "skill", "skill": "pay", "on_crash": "hold"}
+    old = await cell.finish((await cell.client.start(document("edited", step=WORK))).id)
+    runs = [
+        await cell.client.start(document("unknown", step=unknown)),
+        await cell.client.start(document("known", step=HELD)),
+        edited := await cell.client.rerun(old.id, workflow=document("edited", step=HELD)),
+    ]
+    for run in runs:
+        await cell.step(run.id, "held")
+    page = await visit(cell, at="incidents")
+    await expect(page.get_by_role("article")).to_have_count(3)
+    await button(page.get_by_role("article").filter(has_text="may have taken effect"), "Retry").click()
+    await expect(dialog(page)).to_contain_text("no answer (the step may have taken effect")
+    await look(page, "unknown-outcome")
+    await button(page, "Go back").click()
+
+    await page.goto(f"{cell.url}/#/runs/{edited.id}")
+    await node(page, "step").click()
+    await expect(details(page)).to_contain_text("Not run: error")
+    await button(page, "Retry").click()
+    await expect(dialog(page)).to_contain_text("it now calls the skill 'flaky'")
+    await expect(dialog(page)).not_to_contain_text("same effect key")
+
+
 async def test_runs_are_found_migrated_and_acted_on_together_and_the_admin_log_says_who(cell, visit):
     def version(**nodes):
         metadata = {"attributes": {"customer": "${{ input.customer }}"}}

@@ -46,14 +46,14 @@ const PAYLOAD_NAMES = {
 };
 
 export function stepHistory(entries, payloads) {
-  const item = (entry) =>
+  const item = (entry, at, told) =>
     h(
       "li",
       { "data-tone": TONES[entry.kind] ?? "idle" },
       h(
         "div",
         { class: "line" },
-        h("strong", {}, saying(entry)),
+        h("strong", {}, saying(entry, told[at - 1])),
         h("time", { title: entry.time }, clock(entry.at)),
       ),
       entry.kind === "executing" && entry.detail?.lease !== undefined && h("small", {}, decision(entry)),
@@ -69,7 +69,8 @@ export function stepHistory(entries, payloads) {
   ];
 }
 
-function saying(entry) {
+function saying(entry, previous) {
+  if (entry.kind === "failed" && previous?.kind === "intent") return `Not run: ${entry.outcome}`;
   return (
     SAYINGS[entry.kind]?.(entry) ?? capital(words(entry.kind)) + (entry.outcome ? `: ${entry.outcome}` : "")
   );
