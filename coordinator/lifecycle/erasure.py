@@ -18,6 +18,7 @@ from cellmesh.journal.redaction import Selection
 from cellmesh.journal.store.contract import Condition, Delete, DeletePrefix, Item, Modified, Put, Write, scan
 
 HISTORY_STAYS = "etcd's history has the erased values until it is compacted, which is left to you."
+_UNTRACED = b"untraced"
 
 
 def _name(message: Item) -> str:
@@ -125,6 +126,20 @@ async def drop_waiters(storage: Storage, runs: Collection[str]) -> None:
     async for item in scan(storage.store, keys.WAITERS):
         if item.key.split("/")[2] in runs:
             await storage.store.commit([Delete(item.key)])
+
+
+async def note_untraced(storage: Storage, run: str, holder: str, is_untraced: bool) -> None:
+    """Whether `holder` still has copies from the run, which is erased before they can be traced."""
+    store, key, value = storage.store, keys.takers(run) + holder, _UNTRACED if is_untraced else b""
+    while await is_noted_untraced(storage, run, holder) != is_untraced:
+        if (summary := await store.get(keys.summary(run))) is None:  # The key goes with the run.
+            return
+        await store.commit([Put(key, value)], [Modified(summary.key, summary.modified)])
+
+
+async def is_noted_untraced(storage: Storage, run: str, holder: str) -> bool:
+    item = await storage.store.get(keys.takers(run) + holder)
+    return item is not None and item.value == _UNTRACED
 
 
 async def unlist(storage: Storage, run: str) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.ledger import admin_log
-from cellmesh.coordinator.lifecycle import attachments, erasure, retention_policy
+from cellmesh.coordinator.lifecycle import attachments, copies, erasure, retention_policy
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.storage import Storage
@@ -18,7 +18,7 @@ from cellmesh.executors.details import ChildDetail
 from cellmesh.journal import entries
 from cellmesh.journal.admin import Act
 from cellmesh.journal.records import Kind, Path
-from cellmesh.journal.redaction import MAX_COPIED_VALUES, Choice, Selection, TooManyValues, holding, select
+from cellmesh.journal.redaction import MAX_COPIED_VALUES, Choice, Selection, TooManyValues, select
 from cellmesh.journal.store.contract import Delete, Item, Put
 
 _INPUT = frozenset({Kind.INTENT, Kind.CHILD})
@@ -80,7 +80,7 @@ async def plan(
         upper = await _copies_above(storage, run, choice, selection, starters, above, steps[-1])
         await _check(storage, list(upper.entries), "; or leave the runs above with --no-parents")
         attached.append(await attachments.chosen(storage, upper))
-        selection = _joined(selection, upper)
+        selection = copies.joined(selection, upper)
     await _check(storage, [*runs[1:], *(each for each in above if each in selection.entries)])
     messages = [item async for item in erasure.sent_by(storage, set(runs))] if choice.everything else []
     followed = {top.id for top in relatives} if reruns else None
@@ -128,41 +128,34 @@ async def _copies_above(
     found = Selection([], {}, [], chosen.needles)
     last = max([piece.seqs.stop - 1 async for piece in storage.pieces(run.id)], default=0)
     takes_input, takes_result = (choice.everything or seq in choice.entries for seq in (0, last))
+    needles = chosen.needles
     for starter in starters:
-        seqs = [
-            body.seq
+        gone_by_seq = {
+            body.seq: payload is None
             async for piece in storage.pieces(starter)
-            for body, _ in piece.bodies()
+            for body, payload in piece.bodies()
             if body.path == step
             and body.payload_hash
             and (takes_input if body.kind in _INPUT else takes_result)
-        ]
-        if seqs:
+        }
+        if gone_by_seq:
             runs = [starter, *(each for each in above if each != starter)]
             try:
-                copies = await select(partial(storage.pieces_of, runs), Choice(entries=seqs))
+                traced = await select(partial(storage.pieces_of, runs), Choice(entries=list(gone_by_seq)))
+                if choice.everything and any(gone_by_seq.values()):
+                    for child in [child async for at, child in _children(storage, starter) if at == step]:
+                        needles |= await copies.values(storage, child, copies.OF_A_CHILD)
             except TooManyValues:
                 raise Refused(
                     f"its input and result have over {MAX_COPIED_VALUES:,} values, too many to trace in its "
                     f"parent {starter}: redact the topmost run instead, "
                     "or leave the runs above with --no-parents"
                 ) from None
-            found = _joined(found, copies)
-    if chosen.needles:
-        async for piece in storage.pieces_of(above):
-            if seqs := holding(piece, chosen.needles):
-                found = _joined(found, Selection([], {piece.run: seqs}, []))
+            found = copies.joined(found, traced)
+    found = await copies.widened(storage, found, above, needles)
     # A repeat traces copies from the starters, so they go after the others.
     runs = sorted(found.entries, key=lambda each: each not in starters)
     return replace(found, runs=runs, entries={each: found.entries[each] for each in runs})
-
-
-def _joined(first: Selection, second: Selection) -> Selection:
-    both = {
-        run: sorted({*first.entries.get(run, ()), *second.entries.get(run, ())})
-        for run in first.entries | second.entries
-    }
-    return replace(first, entries=both, needles=first.needles | second.needles)
 
 
 async def _check(storage: Storage, runs: list[str], advice: str = "") -> None:

@@ -148,7 +148,10 @@ def reruns(run: str) -> str:
 
 
 def takers(run: str) -> str:
-    """Has a key, with no value, for each run that claimed a message from this one, and so may have a copy."""
+    """Has a key for each run that claimed a message from this one, and so may have a copy.
+
+    It has no value, unless an erasure of this run had to leave the copies there, or in its parent, for later.
+    """
     return f"taker/{run}/"
 
 

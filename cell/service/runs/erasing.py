@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +11,7 @@ from cellmesh.cell.client.erasure import Erase, Erased
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
-from cellmesh.coordinator.lifecycle import erasure, retention_policy
+from cellmesh.coordinator.lifecycle import copies, erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
 from cellmesh.coordinator.runs import inboxes, keys, summaries, unrecovered
 from cellmesh.coordinator.runs.rerun_index import Families
@@ -226,36 +227,78 @@ class _Erasure:
 
     async def _trace_copies(self) -> None:
         """In the other runs that started one of theirs, or took a message from one."""
-        holders = {summary.parent for summary in self.theirs.values() if summary.parent}
-        for run in self.theirs:
-            holders.update(await self._under(keys.takers(run)))
-        # Oldest first, or a holder could lose the payloads to trace as the parent of another.
-        for holder in sorted(holders - self.reached):
-            await self._each([holder], self._erase_copies)
+        storage, sources = self.call.storage, defaultdict[str, set[str]](set)
+        for run, summary in self.theirs.items():
+            for holder in filter(None, (summary.parent, *await self._under(keys.takers(run)))):
+                if holder not in self.reached:
+                    sources[holder].add(run)
+        selections: dict[str, Selection] = {}
 
-    async def _erase_copies(self, holder: str) -> None:
-        """There, in the runs above it, and in their reruns."""
+        async def choose(holder: str) -> None:
+            family = await self._family(holder)
+            if not any(run in self.live or run in self.failed for run in family):
+                selections[holder] = await self._copies_in(family, sources[holder])
+
+        async def erase_copies(holder: str) -> None:
+            await self._erase_copies(selections[holder])
+
+        # All are chosen before any goes, since one holder's copies can be what another's are traced from.
+        await self._each(sources, choose)
+        for holder in sorted(sources):
+            await self._each({holder} & selections.keys(), erase_copies)
+            for run in () if self.request.dry_run else sources[holder]:
+                is_left = holder not in selections or holder in self.failed
+                await erasure.note_untraced(storage, run, holder, is_left)
+
+    async def _family(self, holder: str) -> list[str]:
+        """It, the runs above it, and the earlier and later runs of each."""
         family = [holder]
         for run in family:
             if summary := await self._open(run):
-                related = summary.parent, *await self._reruns(run)
+                related = [summary.parent, *await self._reruns(run)]
+                if summary.rerun_of:
+                    related += [each.id for each in await self.families.relatives(run)]
                 family += [each for each in dict.fromkeys(related) if each and each not in family]
-        if any(run in self.live or run in self.failed for run in family):
-            return
+        return family
+
+    async def _copies_in(self, family: list[str], sources: set[str]) -> Selection:
+        """The payloads of the first run's steps that have to do with `sources`, and all that repeats them."""
+        storage, holder = self.call.storage, family[0]
         steps = {
-            (body.path, body.attempt)
+            (body.path, body.attempt): detail["run"]
             async for body, detail in self._entries(holder, Kind.CHILD, Kind.MESSAGE)
-            if detail.get("run") in self.theirs
+            if detail.get("run") in sources
         }
-        seqs = [
-            body.seq
-            async for body, _ in self._entries(holder, *Kind)
-            if body.payload_hash and (body.path, body.attempt) in steps
-        ]
+        seqs, bare = [], set[str]()
+        async for piece in storage.pieces(holder):
+            for body, payload in piece.bodies():
+                if body.payload_hash and (source := steps.get((body.path, body.attempt))):
+                    seqs.append(body.seq)
+                    if payload is None:
+                        bare.add(source)
+        everything = partial(self._select, family, Choice(everything=True))
         try:
+            needles = frozenset[bytes]()
+            for source in bare:
+                if await erasure.is_noted_untraced(storage, source, holder):
+                    return await everything()  # Neither run has the values any more.
+                kinds = copies.OF_A_CHILD if self.theirs[source].parent == holder else copies.OF_A_SENDER
+                needles |= await copies.values(storage, source, kinds)
             selection = await self._select(family, Choice(entries=seqs))
         except TooManyValues:
-            selection = await self._select(family, Choice(everything=True))
+            return await everything()
+        tables = {
+            piece.run: [body.seq]
+            async for piece in storage.pieces_of(family)
+            for body, payload in piece.bodies()
+            if payload and body.kind is Kind.SUBSTITUTES
+        }
+        # A rerun's table has the results of the steps in its children too, which no value leads to.
+        return await copies.widened(
+            storage, copies.joined(selection, Selection([], tables, [])), family, needles
+        )
+
+    async def _erase_copies(self, selection: Selection) -> None:
         self.copies.update(selection.entries)
         if selection.entries:
             await self._record(selection.entries, {"copies": True})

@@ -1,0 +1,128 @@
+"""An erasure finds a customer's copies in a batch, whatever was erased or rerun there before."""
+
+import pytest
+
+from cellmesh.coordinator.lifecycle import redaction
+from cellmesh.coordinator.runs import summaries
+from cellmesh.journal.redaction import Choice
+from tests.coordinator.lifecycle.test_erase import KEY, MARK, SENDS, secrets, traces
+from tests.support.runs import until, write
+from tests.support.skills import COMMON
+from tests.support.upkeep import upkept
+
+__all__ = ["secrets"]
+
+PEOPLE = [{"id": "customer-1", "name": "Yann"}, {"id": "customer-2", "name": MARK}]
+BATCH = """
+nodes:
+  each:
+    type: parallel
+    over: input.people
+    tolerate: ${{ input.?tolerate.orValue(0) }}
+    body:
+      nodes:
+        bill:
+          type: subgraph
+          workflow: child.yaml
+          input: {value: "${{ item }}", month: January}
+          correlation: ${{ item.id }}
+        greet: {type: skill, skill: echo, input: {value: "${{ item.name }}"}}
+"""
+"""Every child's input has the month, so the erasure of one customer takes those of all from the batch."""
+BILLS = "metadata: {name: child, output: billed}\nnodes: {bill: {type: parallel}}"
+LOOKS_UP = """
+nodes:
+  look: {type: skill, skill: look_up}
+metadata: {name: child, output: OUTPUT}
+"""
+
+
+@pytest.fixture
+async def mesh(tmp_path):
+    answers = iter(["Yann", MARK])
+
+    def look_up():
+        return next(answers)
+
+    async with upkept(tmp_path, skills=[*COMMON, look_up]) as mesh:
+        write(tmp_path, BILLS, "child")
+        yield mesh
+
+
+async def erase(mesh, *customers):
+    return [(await mesh.client.erase(correlation=each)).complete for each in customers]
+
+
+async def test_after_another_customer_of_the_batch(mesh, secrets):
+    batch = await mesh.run(
+        BATCH + "  other: {type: skill, skill: echo, input: {value: stays}}", {"people": PEOPLE}
+    )
+    assert await erase(mesh, "customer-1", "customer-2") == [True, True]
+    assert await traces(mesh, secrets) == set()
+    assert "stays" in (await mesh.client.payloads(batch.id, "other"))[0].text
+
+
+async def test_when_two_customers_had_to_wait_for_the_batch_to_end(mesh, secrets):
+    batch = await mesh.start(BATCH + "  hear: {type: inbox, agent: other}", {"people": PEOPLE})
+
+    async def billed():
+        return len((await mesh.client.runs(workflow="child", status="completed")).runs) == 2
+
+    await until(billed)
+    assert await erase(mesh, "customer-1", "customer-2") == [False, False]
+    await mesh.client.send("other", "go")
+    await mesh.client.wait(batch)
+    assert await erase(mesh, "customer-1", "customer-2") == [True, True]
+    assert await traces(mesh, secrets) == set()
+
+
+async def test_after_another_sender_to_the_same_run(mesh, secrets):
+    await mesh.run(SENDS, {"name": "Yann", "kind": "order"}, correlation="customer-1")
+    await mesh.run(SENDS, {"name": MARK, "kind": "order"}, correlation=KEY)
+    await mesh.run("""
+nodes:
+  first: {type: inbox, agent: desk}
+  second: {type: inbox, agent: desk}
+  greet: {type: skill, skill: echo, input: {value: "${{ nodes.second.name }}"}}
+edges: [{from: first, to: second}, {from: second, to: greet}]
+""")
+    assert await erase(mesh, "customer-1", KEY) == [True, True]
+    assert await traces(mesh, secrets) == set()
+
+
+async def test_a_redaction_after_that_of_another_child(mesh, secrets):
+    await mesh.run(BATCH, {"people": PEOPLE})
+    children = [(await mesh.client.runs(correlation=each["id"])).runs[0].id for each in PEOPLE]
+    for child in children:
+        summary, _ = await summaries.read(mesh.store, child)
+        planned = await redaction.plan(mesh.storage, summary, Choice(everything=True))
+        await redaction.perform(mesh.storage, planned)
+    assert await traces(mesh, secrets) == set()
+
+
+async def test_in_a_batch_that_failed_before_their_turn_and_was_rerun(mesh, secrets):
+    failed = await mesh.run(BATCH, {"people": PEOPLE, "tolerate": 0.5})
+    mended = write(mesh.folder, BATCH.replace("input.?tolerate.orValue(0)", "0"), "mended")
+    rerun = await mesh.finish((await mesh.client.rerun(failed.id, workflow=mended)).id)
+    assert (failed.status, rerun.status) == ("failed", "completed")
+    assert await erase(mesh, "customer-2") == [True]
+    assert await traces(mesh, secrets) == set()
+
+
+async def test_in_the_results_that_a_rerun_of_the_batch_reused(mesh, secrets):
+    write(mesh.folder, LOOKS_UP.replace("OUTPUT", "0"), "child")
+    quiet = "\n".join(line for line in BATCH.splitlines() if "greet" not in line and "input:" not in line)
+    await mesh.run(quiet, {"people": [{"id": "customer-1"}]})
+    batch = await mesh.run(quiet, {"people": [{"id": "customer-2"}]})
+    await mesh.finish((await mesh.client.rerun(batch.id)).id)
+    assert await erase(mesh, "customer-2") == [True]
+    assert await traces(mesh, secrets) == set()
+
+
+async def test_of_a_result_that_only_the_rerun_got(mesh, secrets):
+    write(mesh.folder, LOOKS_UP.replace("OUTPUT", '["${{ input.value.id }}", "${{ nodes.look }}"]'), "child")
+    greets = BATCH.replace("item.name", "nodes.bill[1]") + "      edges: [{from: bill, to: greet}]"
+    batch = await mesh.run(greets, {"people": [{"id": "customer-2"}]})
+    await mesh.finish((await mesh.client.rerun(batch.id, node="each")).id)
+    assert await erase(mesh, "customer-2") == [True]
+    assert await traces(mesh, secrets) == set()
