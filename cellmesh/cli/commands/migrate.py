@@ -14,8 +14,6 @@ from cellmesh.cli.errors import Exit
 from cellmesh.cli.filters import Filters
 from cellmesh.cli.options import AsJson, By
 
-SHOWN_CHANGES = 20
-
 app = typer.Typer()
 
 _HEADLINES = {
@@ -48,7 +46,7 @@ async def migrate(
             changes = Counter(
                 line for each in outcomes for moved in each.answers for line in moved["changes"]
             )
-            for line, runs in changes.most_common(SHOWN_CHANGES):
+            for line, runs in changes.most_common():
                 output.note(f"  in {output.count(runs, 'run')}: {line}")
             bulk.exit_by(outcomes)
             return

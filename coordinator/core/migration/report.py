@@ -6,7 +6,8 @@ MAX_LISTED = 100
 
 
 class Report:
-    """The items of a `parallel` give the same sentences, and each is kept once."""
+    """Each sentence is kept once. No change has a time or a count, so that the items of a `parallel` and the
+    runs of a bulk migration give the same ones, among which a rare one stands out."""
 
     def __init__(self) -> None:
         self._changes: dict[str, None] = {}

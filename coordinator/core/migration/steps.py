@@ -19,7 +19,7 @@ from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.core.waits import Held, Sleeping, Waiting
 from cellmesh.dsl.convert import computed
 from cellmesh.dsl.deadlines import deadline
-from cellmesh.dsl.expr import ExpressionError, Timestamp
+from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.model import OnFailure
 from cellmesh.executors.climb import Climb, ClimbState
 from cellmesh.executors.inbox import Inbox, InboxState
@@ -141,7 +141,7 @@ class OpenStep:
             self._report.refuse(f"{self._title} is past its new `max_iterations`: raise that")
         # A score of the old kind cannot be compared with one of the new.
         machine.keep(replace(data, score=None, without_gain=0) if "score" in self._changed else data)
-        self._report.note(f"{self._title} goes on with its state, in pass {data.iterations + 1:,}")
+        self._report.note(f"{self._title} goes on with its state")
 
     def _timers(self) -> None:
         """A deadline stands for as long as its node has a timeout. One that is new counts from now."""
@@ -168,10 +168,11 @@ class OpenStep:
         if isinstance(doing, MachineAttempt):
             doing = state.frames.get(doing.child)
         if isinstance(doing, Sleeping):
-            what = f"sleeps on{_until(state.timers[doing.path, doing.kind].deadline)}"
+            what = "sleeps on until the same moment"
         elif isinstance(doing, Waiting):
             kept = "votes" if self._node.type == "human_approval" else "queued messages"
-            what = f"waits on{_until(state.deadline(doing.path))}, and keeps its {kept}"
+            until = "" if state.deadline(doing.path) is None else " until its deadline"
+            what = f"waits on{until}, and keeps its {kept}"
         elif isinstance(doing, LocalChild):
             what = "waits on for its child run, which keeps its own document"
         elif isinstance(doing, Held):
@@ -181,7 +182,3 @@ class OpenStep:
         else:
             return
         self._report.note(f"{self._title} {what}")
-
-
-def _until(moment: int | None) -> str:
-    return "" if moment is None else f" until {Timestamp.from_millis(moment)}"

@@ -136,7 +136,7 @@ def test_a_loop_goes_on_with_its_state_and_new_nodes_run_where_the_run_has_yet_t
     edges = "".join(f"        - {{from: {source}, to: {target}}}\n" for source, target in links)
     play.to(edited(MONTHLY, "cents: 10", "cents: 1000", "      nodes:\n", added) + edges)
     assert set(play.core.migration_changes) == {
-        "'life' goes on with its state, in pass 2",
+        "'life' goes on with its state",
         "'life/wait' waits on, and keeps its queued messages",
         "'life/price' is passed over in this pass, since the run is past it",
         "'life/receipt' starts now",
