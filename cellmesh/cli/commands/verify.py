@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.home.folder import Home
 from cellmesh.cell.home.key_files import read_revocations, read_trust
 from cellmesh.cli import output
@@ -61,7 +62,9 @@ def verify(
     from cellmesh.coordinator.audit import replay
     from cellmesh.coordinator.audit.timeline import Timelines
 
-    trust = read_trust(root) if root else (Home(home) if home else Home.default()).trust()
+    if root is None and not (root := (Home(home) if home else Home.default()).root_public_file).exists():
+        raise Invalid(f"there is no {root}: give --root the root.pub of the mesh that made the bundle")
+    trust = read_trust(root)
     roots = [read_trust(file) for file in remote_root or ()]
     for file in revocations or ():
         _learn(file, [*roots, trust])

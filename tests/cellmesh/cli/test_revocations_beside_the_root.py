@@ -55,3 +55,7 @@ def test_revocations_that_cannot_be_read_are_not_passed_over(cli, tmp_path):
     (tmp_path / "revoked").symlink_to("revoked")  # Unlike a mode, a loop also stops the superuser.
     with pytest.raises(HomeError, match="cannot look for revocations"):
         read_trust(root)
+
+
+def test_an_auditor_with_no_home_is_told_to_give_the_root(cli, tmp_path):
+    assert "give --root" in Cli(tmp_path)("verify", cli.folder / "run.bundle", status=2).stderr
