@@ -1,5 +1,6 @@
 """`cellmesh admin schedules`."""
 
+from datetime import datetime
 from typing import Annotated
 
 import typer
@@ -81,13 +82,14 @@ async def backfill(
 ) -> None:
     """Start a run for each time in a range that was due and has had no run. Safe to repeat."""
     async with target.client() as mesh:
-        zone = time_zone(next((each.timezone for each in await mesh.schedules() if each.name == name), "UTC"))
+        named = next((each.timezone for each in await mesh.schedules() if each.name == name), "UTC")
+        zone = time_zone(named)
         end = None if until is None else moment(until, "--until", zone)
         firings = await mesh.backfill_schedule(name, moment(since, "--since", zone), end, dry_run=dry_run)
     if as_json:
         output.emit(firings)
     elif firings:
-        rows = ((each.due.astimezone(zone).isoformat(), each.run, each.skipped) for each in firings)
+        rows = ((_local(each.due, named), each.run, each.skipped) for each in firings)
         output.table(("due", "run", "skipped"), rows)
     started = output.count(sum(each.skipped is None for each in firings), "run")
     output.note(
@@ -112,13 +114,18 @@ def _show(schedules: list[Schedule], as_json: bool) -> None:
     rows = (
         (
             *(each.name, each.workflow, each.cron, each.timezone, each.overlap, each.catch_up),
-            "paused" if each.paused else "never" if each.next is None else output.when(each.next),
-            _last(each.last),
+            "paused" if each.paused else "never" if each.next is None else _local(each.next, each.timezone),
+            _last(each.last, each.timezone),
         )
         for each in schedules
     )
     output.table(("name", "workflow", "cron", "zone", "overlap", "catch up", "next", "last"), rows)
 
 
-def _last(last: Firing | None) -> str:
-    return "-" if last is None else last.run or f"skipped {output.when(last.due)}: {last.skipped}"
+def _local(due: datetime, zone: str) -> str:
+    """On the schedule's clocks, as its cron expression is."""
+    return due.astimezone(time_zone(zone)).isoformat()
+
+
+def _last(last: Firing | None, zone: str) -> str:
+    return "-" if last is None else last.run or f"skipped {_local(last.due, zone)}: {last.skipped}"
