@@ -62,8 +62,10 @@ def verify(
     from cellmesh.coordinator.audit import replay
     from cellmesh.coordinator.audit.timeline import Timelines
 
-    if root is None and not (root := (Home(home) if home else Home.default()).root_public_file).exists():
-        raise Invalid(f"there is no {root}: give --root the root.pub of the mesh that made the bundle")
+    if root is None:
+        root = (Home(home) if home else Home.default()).root_public_file
+        if not root.exists():
+            raise Invalid(f"there is no {root}: give --root the root.pub of the mesh that made the bundle")
     trust = read_trust(root)
     roots = [read_trust(file) for file in remote_root or ()]
     for file in revocations or ():
