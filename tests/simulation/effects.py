@@ -22,10 +22,11 @@ def scripted_skills(world):
 
 def scripted_providers(world, config, host):
     services = providers(config, host)[EffectKind.SERVICE]
+    data = ["data"] if "databases" in world.features and PROCESS.get().mesh is world.home else []
     return {
         EffectKind.TOOL: _Scripted(world, ["desk.*"], _act),
         EffectKind.MODEL: _Scripted(world, ["scripted"], _converse),
-        EffectKind.SERVICE: _Scripted(world, ["messaging"], lambda *call: _send(services, *call)),
+        EffectKind.SERVICE: _Scripted(world, ["messaging", *data], lambda *call: _serve(services, *call)),
     }
 
 
@@ -91,8 +92,10 @@ async def _converse(effect, arguments, context):
     return {"text": str(len(arguments["messages"])), "calls": calls, "input_tokens": 2, "output_tokens": 1}
 
 
-async def _send(services, effect, arguments, context):
-    """The real service. It is asked again through an outage, so that a document stays steady."""
+async def _serve(services, effect, arguments, context):
+    """Messaging is the real service. It is asked again through an outage, so that a document stays steady."""
+    if effect.name == "data":
+        return {"changed": 1}
     while True:
         try:
             await services.perform(effect, arguments, context)

@@ -125,6 +125,12 @@ def unchecked_sender():
     return patch.object(PeerServer, "_owned", trusting)
 
 
+@bug("databases: .* wrote again", "databases", "crash")
+def repeated_statement():
+    """A statement that was lost on the built-in database runs again on a declared one."""
+    return patch.object(Step, "could_act_twice", lambda step, state: False)
+
+
 @bug("promise 2: .* without the operator", "effects", "holds", "crash")
 def ignored_hold():
     """A step that was lost runs again, although its author asked for an operator."""

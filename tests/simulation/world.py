@@ -16,6 +16,7 @@ from tests.simulation import aftermath, features
 from tests.simulation.administration import Administration
 from tests.simulation.cold_records import ColdRecords
 from tests.simulation.concurrency import Concurrency
+from tests.simulation.databases import Databases
 from tests.simulation.documents import Author
 from tests.simulation.limits import Limits
 from tests.simulation.loop import PROCESS, Loop
@@ -33,6 +34,7 @@ CELLS = {"eu-1": "secret", "us-1": "secret", "eu-2": "internal", "us-2": "confid
 SCENARIOS = {
     "limits": Limits,
     "concurrency": Concurrency,
+    "databases": Databases,
     "schedules": Schedules,
     "reruns": Reruns,
     "remotes": Remotes,
