@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
@@ -29,10 +29,12 @@ ENDING_KEYS = ("status", "error", "cause")
 MAX_WHOLE_READS = 2_000_000
 """Over a document: the nodes upstream of each expression that reads `nodes` whole or by a computed key."""
 
-_READ = r"(?P<read>(?P<name>input|nodes|vars|errors|item|state)(?:\.\w++|\[\d++\])++)"
-_BARE_READ = re.compile(_READ)
-_FOREIGN_READ = re.compile(rf"(?:\$\{{|(?<!\$)\{{\{{) ?{_READ} ?\}}\}}?")
+_BARE_READ = re.compile(r"(?P<read>(?P<name>input|nodes|vars|errors|item|state)(?:\.\w++|\[\d++\])++)")
+_FOREIGN_READ = re.compile(
+    r"(?:\$\{|(?<!\$)\{\{) ?(?P<read>(?:\w++\()?(?P<name>\w++)(?:[.\[ )][^{}|]{0,200}?)??) ?\}\}?"
+)
 """As a shell or Argo would have it."""
+_MEANT_AS_TEXT = re.compile(r"\$\{\{ ?'[^']*+' ?\}\}")
 _FILE_NAME = re.compile(r"\w+\.(?:csv|tsv|jsonl?|txt|xml|ya?ml|parquet|pdf|zip)(?:\.gz)?")
 _HYPHENATED = re.compile(r"\b(nodes|errors|handles)\.(\??)(\w++(?:-\w++)++)")
 
@@ -92,15 +94,8 @@ class Scope(Context):
             Finding(place, f"this will fail: {why}") for tree in built.trees for why in doomed(tree)
         )
         if isinstance(built, Template) and self.findings.strict:
-            found = chain(found, self._unevaluated(built.source, place))
+            found = chain(found, unevaluated(built.source, place, self.names))
         self.builder.warnings += islice(found, MAX_FAULTS - len(self.builder.warnings))
-
-    def _unevaluated(self, source: Json, place: Place) -> Iterator[Finding]:
-        for inner, text in _texts(source, place, "."):
-            match = _BARE_READ.fullmatch(text) or _FOREIGN_READ.search(text)
-            if match and match["name"] in self.names and not _FILE_NAME.fullmatch(text):
-                message = f"{quoted(match[0])} is plain text, and reads no data"
-                yield Finding(inner, message, f"write ${{{{ {match['read']} }}}}")
 
     def formula(self, kind: type[Expression | Template], source: Json, place: Place) -> Any:
         try:
@@ -225,6 +220,16 @@ class Scope(Context):
             if "-" in name:
                 fix = f"write {root}[{optional}{json.dumps(name, ensure_ascii=False)}]"
                 yield f"{root}.{optional}{name} reads as a subtraction", fix
+
+
+def unevaluated(source: Json, place: Place, names: Collection[str]) -> Iterator[Finding]:
+    """Text in a template that looks like a read of one of its names, but is outside `${{ }}`."""
+    for inner, text in _texts(source, place, ""):
+        bare = None if _FILE_NAME.fullmatch(text) else _BARE_READ.fullmatch(text)
+        matches = [bare] if bare else _FOREIGN_READ.finditer(_MEANT_AS_TEXT.sub("", text))
+        if match := next((each for each in matches if each["name"] in names), None):
+            message = f"{quoted(match[0])} is plain text, and reads no data"
+            yield Finding(inner, message, f"write ${{{{ {match['read']} }}}}")
 
 
 def _texts(value: Json, place: Place, holding: str) -> Iterator[tuple[Place, str]]:

@@ -175,7 +175,13 @@ def _join_lists(scope: Scope, left: list[Any], right: list[Any]) -> list[Any]:
 
 
 def _timed(result: type[Timestamp] | type[Duration], sign: int) -> Binary:
-    return lambda _, left, right: result(left.nanos + sign * right.nanos)
+    def apply(_: Scope, left: Any, right: Any) -> Timestamp | Duration:
+        nanos = left.nanos + sign * right.nanos
+        if result is Duration:
+            return Duration(nanos)
+        return Timestamp(nanos, (left if type(left) is Timestamp else right).zone)
+
+    return apply
 
 
 def _negate(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Timestamps and durations, in whole nanoseconds."""
 
 import re
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
@@ -21,9 +22,12 @@ _PART = r"(?=\.?\d)(\d{0,20})(?:\.(\d{0,20}))?(ns|us|µs|ms|s|m|h)"
 _DURATION = re.compile(rf"[+-]?(?:0|(?:{_PART}){{1,8}})", re.ASCII)
 
 
-class Timestamp(Struct, frozen=True, order=True):
+@dataclass(frozen=True, order=True, slots=True)
+class Timestamp:
     nanos: int
     """Since 1970, in UTC."""
+    zone: str | None = field(default=None, compare=False, repr=False)
+    """Whose offset its text has. Only a schedule's `due` has one, and what is counted from that."""
 
     def __post_init__(self) -> None:
         if not _FIRST <= self.nanos < _END:
@@ -60,7 +64,8 @@ class Timestamp(Struct, frozen=True, order=True):
             raise ExpressionError("in that time zone the timestamp is outside the years 1 to 9999") from None
 
     def __str__(self) -> str:
-        return f"{self.local().isoformat()[:19]}{_fraction(self.nanos)}Z"
+        text = self.local(self.zone).isoformat()
+        return f"{text[:19]}{_fraction(self.nanos)}{text[19:].replace('+00:00', 'Z')}"
 
 
 class Duration(Struct, frozen=True, order=True):

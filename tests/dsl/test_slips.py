@@ -68,7 +68,9 @@ def test_yaml_does_not_cut_a_text_short_in_silence(before, text, words):
     assert [words in fault.message for fault in faults] == ([True] if words else [])
 
 
-@pytest.mark.parametrize("text", ["input.id", "No. {{ input.id }}", "{{input.id}}", "${input.id}"])
+@pytest.mark.parametrize(
+    "text", ["input.id", "No. {{ input.id }}", "{{input.id}}", "${input.id}", "{{ a.b }}{{ input.id }}"]
+)
 def test_a_read_that_is_plain_text_is_warned_of(text):
     [warning] = warnings(document({"a": skill(input={"x": [text]})}))
     assert warning.endswith("is plain text, and reads no data (write ${{ input.id }})")

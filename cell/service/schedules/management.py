@@ -20,7 +20,9 @@ from cellmesh.coordinator.ledger import changes
 from cellmesh.coordinator.runs import keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.dsl.expr import ExpressionError, Template, Timestamp
+from cellmesh.dsl.expr.time import SECOND
 from cellmesh.dsl.model import Workflow
+from cellmesh.dsl.scope import unevaluated
 from cellmesh.dsl.values import Json, encode
 from cellmesh.journal.admin import Act
 from cellmesh.journal.encoding import SALT_SIZE, digest
@@ -90,10 +92,10 @@ def replacing(keyring: Keyring, key: str, old: bytes | None, new: bytes | None) 
     return writes(keyring, key, before, after)
 
 
-def input_at(template: Json, due: int, workflow: Workflow) -> Json:
+def input_at(template: Json, due: int, zone: str, workflow: Workflow) -> Json:
     """Raises `Invalid`."""
     try:
-        given = Template(template).render({"due": Timestamp.from_millis(due * 1000)})
+        given = Template(template).render({"due": Timestamp(due * SECOND, zone)})
     except ExpressionError as error:
         raise Invalid(f"input: {error}", "input") from None
     return checked_input(workflow, given)
@@ -122,8 +124,10 @@ async def save(call: Call, request: wire.SaveSchedule) -> Schedule:
         raise Invalid(f"cron {request.cron!r} is never due: check its day and month", "cron")
     if (size := len(encode(request.input))) > MAX_INPUT_BYTES:
         raise TooLarge(f"the input is {size:,} bytes, past the limit of {MAX_INPUT_BYTES:,}", "input")
+    for slip in unevaluated(request.input, (), ["due"]):
+        raise Invalid(f"input: {slip.message}: {slip.hint}", "input")
     workflow = await call.definitions.named(request.workflow)
-    await arguments.check(call, workflow, input_at(request.input, due, workflow))
+    await arguments.check(call, workflow, input_at(request.input, due, request.timezone, workflow))
     store, keyring, key = call.storage.store, call.storage.keyring, _prefix(call.tenant) + request.name
     while True:
         old, unchanged = await _to_replace(call.storage, key)

@@ -91,7 +91,7 @@ async def prepare(
         run,
         storage.plans.of(origin, workflow),
         origin,
-        input_at(schedule.input, due, workflow),
+        input_at(schedule.input, due, schedule.timezone, workflow),
         now,
         key=key,
         after=() if schedule.overlap is Overlap.ALLOW else queues,

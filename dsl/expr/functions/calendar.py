@@ -74,12 +74,15 @@ def _moved(
     zone: str | None = None,
 ) -> Timestamp:
     scope.spend(SLOW_STEPS)
+    zone = moment.zone if zone is None else zone
     local = moment.local(zone)
     try:
         moved = move(local, count)
     except (OverflowError, ValueError):
         raise ExpressionError("the timestamp is out of range: years run from 1 to 9999") from None
-    return Timestamp.on_the_clock(moved, zone, moment.nanos % SECOND) if count else moment
+    if not count:
+        return moment
+    return Timestamp(Timestamp.on_the_clock(moved, zone, moment.nanos % SECOND).nanos, moment.zone)
 
 
 for _name, _move in ((".addDays", _days_later), (".addMonths", _months_later)):

@@ -173,6 +173,32 @@ async def test_caught_up_runs_go_one_by_one_and_then_under_their_workflows_limit
     assert ended.output == {"day": "2026-06-01T02:00:00Z", "at": "2026-06-01T02:00:00Z"}
 
 
+async def test_the_text_of_due_is_on_the_schedules_clocks(tmp_path, past):
+    await past.client.publish(QUICK | {"metadata": {"name": "echo", "output": "${{ input }}"}})
+    expected = {
+        "${{ due }}": "2026-10-01T00:00:00+02:00",
+        "month ${{ string(due).substring(0, 7) }}": "month 2026-10",
+        "${{ duration('1h') + due - duration('30m') }}": "2026-10-01T00:30:00+02:00",
+        "${{ due.addMonths(1) }}": "2026-11-01T00:00:00+01:00",
+        "${{ due.addMonths(-1, 'Europe/Berlin') }}": "2026-09-01T00:00:00+02:00",
+        "${{ timestamp(int(due)) }}": "2026-09-30T22:00:00Z",
+        "${{ cel.bind(t, timestamp(int(due)), [due == t, due <= t, due > t]) }}": [True, True, False],
+        "${{ [due, timestamp(int(due))].distinct().size() }}": 1,
+        "${{ [due.getHours(), due.getHours('Europe/Berlin')] }}": [22, 0],
+        "due": "due",
+        "{{ name }}": "{{ name }}",
+        "${{ '{{ due }}' }}": "{{ due }}",
+    }
+    await past.save(
+        "2026-09-15T00:00", "@monthly", workflow="echo", timezone="Europe/Berlin", input=[*expected]
+    )
+    await past.fire(at("2026-09-30T22:00"))
+    async with cellmesh.open(tmp_path / "home") as client:
+        [run] = (await client.runs()).runs
+        assert run.correlation == "2026-09-30T22:00:00Z"
+        assert (await client.wait(run.id, 60)).output == [*expected.values()]
+
+
 async def test_saving_again_keeps_a_missed_time_unless_the_times_change(past):
     await past.save("2026-06-01T00:30", "@hourly")
     assert (await past.save("2026-06-01T02:30", "@hourly", input={"a": 1})).next.hour == 1
@@ -314,6 +340,9 @@ async def test_a_schedule_that_cannot_start_says_why_and_holds_up_no_other(past)
         ({"workflow": "absent"}, "workflow"),
         ({"input": {"a": "${{ now }}"}}, "input"),
         ({"input": {"a": "${{ due + }}"}}, "input"),
+        ({"input": {"a": "{{ due }}"}}, "input"),
+        ({"input": ["until ${due}"]}, "input"),
+        ({"input": {"a": "{{ string(due).substring(0, 7) }}"}}, "input"),
         ({"input": "x" * 40_000}, "input"),
         ({"overlap": "never"}, "overlap"),
         ({"name": "a/b"}, "name"),
