@@ -1,12 +1,20 @@
-"""Refusing, before it starts, a run that the live cells could not finish."""
+"""Refusing, or warning of, a run that the live cells could not finish."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import cast
 
-from cellmesh.cell.client.errors import Invalid
+from cellmesh.cell.client.client import Client, read_document
+from cellmesh.cell.client.documents import from_sources
+from cellmesh.cell.client.errors import ClientError, Invalid
+from cellmesh.cell.client.requests import GetSources
+from cellmesh.cli import output
 from cellmesh.coordinator.plans import requirements
 from cellmesh.dsl.faults import suggestion
 from cellmesh.dsl.model import Workflow
-from cellmesh.executors.machine import EffectKind
+from cellmesh.executors.machine import EffectKind, Executor
 from cellmesh.placement.ladder import Candidate, Requirements, Rung, describe_offer, first_failed
 from cellmesh.placement.needs import Needs
 
@@ -28,6 +36,21 @@ def check(
     problems = _problems(places, cells, levels)
     if lines := [line for _, line in zip(range(MAX_PROBLEMS), problems, strict=False)]:
         raise Invalid("\n".join(lines))
+
+
+async def warn(mesh: Client, document: Workflow | Path | str) -> None:
+    """Of skills, tools and the like that no live cell has. It is no fault: one that has them may join."""
+    with suppress(ClientError):  # Only an admin may list the cells.
+        if not (cells := [Candidate(cell.name, frozenset(cell.offers)) for cell in await mesh.cells()]):
+            return
+        if isinstance(document, str):
+            document = await from_sources(await mesh.call(GetSources(name=document)))
+        places: dict[Requirements, str] = {}
+        for member in (await read_document(mesh, document)).family().values():
+            for node in member.by_address.values():
+                for effect in cast(Executor, node.settings).needs():
+                    places.setdefault(Requirements(effect.offer), ".".join(node.address))
+        output.warn(*islice(_problems(places, cells, ()), MAX_PROBLEMS))
 
 
 def misfit(need: Requirements, cells: Sequence[Candidate], levels: Sequence[str]) -> str | None:

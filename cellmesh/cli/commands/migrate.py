@@ -7,7 +7,7 @@ import typer
 
 from cellmesh.cell.client.bulk import Verb
 from cellmesh.cell.client.migration import Migration, MigrationOutcome
-from cellmesh.cli import bulk, output, workflows
+from cellmesh.cli import bulk, fitness, output, workflows
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
@@ -40,6 +40,7 @@ async def migrate(
     """Move a live run to a new document. What is done stays done, and waits go on."""
     bulk.require_one(run, filters)
     async with target.client() as mesh:
+        await fitness.warn(mesh, workflows.source(to))
         if run is None:
             acting, given = mesh.acting_for(operator), {"to": workflows.source(to), "dry_run": dry_run}
             outcomes, _ = await bulk.act(acting, Verb.MIGRATE, filters, yes or dry_run, as_json, **given)

@@ -12,7 +12,7 @@ from cellmesh.cell.client.client import read_document
 from cellmesh.cell.client.requests import MAX_PAGE
 from cellmesh.cell.client.views import Entry, Run, StepState
 from cellmesh.cell.service.runs.requirements import checked_input, refuse_two_person
-from cellmesh.cli import bulk, output, reports, roles, workflows
+from cellmesh.cli import bulk, fitness, output, reports, roles, workflows
 from cellmesh.cli.client import Target
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
@@ -93,6 +93,7 @@ async def start(
             if isinstance(where, Path):
                 workflow = workflow or await read_document(mesh, where)
                 output.warn(*workflows.warnings(workflow))
+            await fitness.warn(mesh, workflow or where)
             run = await mesh.start(
                 workflow or where, given, key=key, label=label, correlation=correlation, **initiator
             )
