@@ -1,4 +1,4 @@
-"""Writing a file that holds users' data."""
+"""The files that commands read and write, which hold users' data."""
 
 import os
 import tempfile
@@ -32,3 +32,11 @@ def private_file(path: Path) -> Iterator[BinaryIO]:
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def begins_with(path: Path, *magics: bytes) -> bool:
+    """A pipe is not looked into, since it can be read only once."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(max(map(len, magics))).startswith(magics)

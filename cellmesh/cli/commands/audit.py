@@ -18,14 +18,14 @@ from cellmesh.cli import output
 from cellmesh.cli.attesters import PANEL, Trusted
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
-from cellmesh.cli.files import private_file
+from cellmesh.cli.files import begins_with, private_file
 from cellmesh.cli.filters import moment
 from cellmesh.cli.options import AsJson
 from cellmesh.coordinator.runs import clock
 from cellmesh.dsl.data import parse_file
 from cellmesh.dsl.expr import Expression, ExpressionError
 from cellmesh.dsl.faults import quoted
-from cellmesh.journal.bundles import CHUNK_BYTES
+from cellmesh.journal.bundles import CHUNK_BYTES, FORMAT_1_MAGIC, MAGIC
 from cellmesh.journal.checkpoints import MAX_NOTE_SIZE, is_checkpoint
 
 if TYPE_CHECKING:
@@ -86,6 +86,10 @@ def audit(
     from cellmesh.coordinator.audit import period
     from cellmesh.coordinator.audit.review import Verdict
 
+    if begins_with(export, MAGIC, FORMAT_1_MAGIC):
+        raise Invalid(
+            f"{export} is a run's bundle, not an export of many runs: check it with `cellmesh verify`"
+        )
     trust = read_trust(root).knowing(each for path in revocations or () for each in read_revocations(path))
     kept = None if since is None else _checkpoint(since)
     _keep_apart([asked.table, asked.report], [export, root, since, asked.controls, *(revocations or ())])

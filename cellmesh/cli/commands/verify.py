@@ -15,8 +15,9 @@ from cellmesh.cli import output
 from cellmesh.cli.attesters import Trusted
 from cellmesh.cli.commands import Panel, command
 from cellmesh.cli.errors import Exit
-from cellmesh.cli.files import private_file
+from cellmesh.cli.files import begins_with, private_file
 from cellmesh.cli.options import AsJson
+from cellmesh.journal import periods
 from cellmesh.journal.bundles import chunks_of
 from cellmesh.journal.certificates import Trust, Untrusted
 from cellmesh.journal.revocations import parse
@@ -62,6 +63,11 @@ def verify(
     from cellmesh.coordinator.audit import replay
     from cellmesh.coordinator.audit.timeline import Timelines
 
+    if begins_with(bundle, periods.MAGIC, periods.FORMAT_1_MAGIC):
+        raise Invalid(
+            f"{bundle} is an export of many runs, not a run's bundle: check it with `cellmesh audit`, "
+            "and add --one-tenant if it is a tenant's"
+        )
     if root is None:
         root = (Home(home) if home else Home.default()).root_public_file
         if not root.exists():

@@ -59,3 +59,9 @@ def test_revocations_that_cannot_be_read_are_not_passed_over(cli, tmp_path):
 
 def test_an_auditor_with_no_home_is_told_to_give_the_root(cli, tmp_path):
     assert "give --root" in Cli(tmp_path)("verify", cli.folder / "run.bundle", status=2).stderr
+
+
+def test_verify_and_audit_each_name_the_other_for_its_file(cli):
+    root = ("--root", cli.home / "root.pub")
+    assert "`cellmesh audit`" in cli("verify", "all.export", *root, status=2).stderr
+    assert "`cellmesh verify`" in cli("audit", "run.bundle", *root, status=2).stderr
