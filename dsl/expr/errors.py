@@ -9,9 +9,11 @@ _DASHED = re.compile(r"\b([A-Za-z_]\w*)\.\??([A-Za-z_]\w*(?:-\w+)+)", re.ASCII)
 class ExpressionError(Exception):
     """An expression that does not parse or cannot be evaluated. `offset` counts characters of its source."""
 
-    def __init__(self, message: str, offset: int | None = None) -> None:
+    def __init__(self, message: str, offset: int | None = None, *, in_format_1: str | None = None) -> None:
+        """Replay compares messages, so one that has been reworded keeps what it said `in_format_1`."""
         super().__init__(message)
         self.offset = offset
+        self.in_format_1 = in_format_1
 
     def at(self, offset: int) -> "ExpressionError":
         """Give the error back, placed at `offset` unless it has a position already."""

@@ -40,6 +40,8 @@ class Embedded:
                 self._code = prepare(self.tree, format=self.format)
             return self._code(scope)
         except (ExpressionError, RecursionError, MemoryError) as error:
+            if self.format == 1 and isinstance(error, ExpressionError) and error.in_format_1:
+                error.args = (error.in_format_1,)
             raise explained(error, self.source) from None
 
     def result(self, scope: Scope) -> Json:

@@ -50,9 +50,14 @@ def _clause(scope: Scope, verb: str, precision: int, value: Any) -> str:
     if verb in ("x", "X") and kind in (str, bytes):
         digits: str = (value.encode() if kind is str else value).hex()
         return digits.upper() if verb == "X" else digits
-    raise ExpressionError(
-        f"format() cannot write {kind_of(value)} as {quoted('%' + verb)}; %s takes any value"
-    )
+    message = f"format() cannot write {kind_of(value)} as {quoted('%' + verb)}; %s takes any value"
+    if verb.isdigit() or verb == "-":
+        raise ExpressionError(
+            "CEL's format() has no widths or flags, such as the 02 of %02d; "
+            "to pad a number, write (n < 10 ? '0' : '') + string(n)",
+            in_format_1=message,
+        )
+    raise ExpressionError(message)
 
 
 def _shown(scope: Scope, value: Any, depth: int) -> str:

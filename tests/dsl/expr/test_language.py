@@ -174,3 +174,16 @@ def test_unknown_functions_are_listed():
 @pytest.mark.parametrize("source", [source for source, _ in VALUES if source != "a.b.c"])
 def test_a_compiled_expression_gives_the_same_value(source):
     assert Expression(source).evaluate(CONTEXT) == evaluate(source, CONTEXT)
+
+
+@pytest.mark.parametrize("layout", ["%02d", "%5.2f", "%-8s"])
+def test_a_width_in_a_format_is_named_as_the_cause(layout):
+    with pytest.raises(ExpressionError, match="has no widths") as refusal:
+        evaluate(f"'{layout}'.format([3])")
+    padding = str(refusal.value).partition("write ")[2]
+    assert [evaluate(padding, {"n": n}) for n in (3, 12)] == ["03", "12"]
+
+
+def test_format_1_keeps_the_words_that_its_journals_hold():
+    with pytest.raises(ExpressionError, match=r"^format\(\) cannot write int as '%0'; %s takes any value$"):
+        Expression("'%02d'.format([3])", 1).evaluate({})
