@@ -1,6 +1,7 @@
 """Bodies that run side by side, or one after another, under one step."""
 
 import msgspec
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core.pace import MAX_IDLE_PASSES, Pace
 from cellmesh.coordinator.core.state import STOPPED, Frame, Memory, State
@@ -11,6 +12,8 @@ from cellmesh.journal.records import Path
 
 MAX_BURST = 1024 * 1024
 """Past this no item or pass begins until the coordinator has had its turn to cancel or hold the run."""
+MAX_NAMED = 5
+"""Of the earlier failures, in the error of a fan-out."""
 
 
 def under(path: Path, index: int) -> Path:
@@ -63,13 +66,26 @@ class Iterations(Frame):
         if isinstance(child, GraphProgress) and not result.fault and (memory := self._memory(state)):
             memory.bodies[child.path] = result
         if result.fault and (len(self.tolerated) >= self.command.tolerate or result.outcome in REFUSALS):
-            self._abort(state, result)
+            self._abort(state, self._with_counts(state, result))
         elif result.fault and self.failure is None:
             self.tolerated.append(result.node)
             state.tolerated.add(result)
         elif self.command.count > 1 and self.failure is None and state.origin.format > 1:
             self._gather(state, result)
         self._go_on(state)
+
+    def _with_counts(self, state: State, result: Result) -> Result:
+        """The failure that passes a fan-out's `tolerate` says so."""
+        if not self.tolerated or result.outcome in REFUSALS or state.origin.format == 1:
+            return result
+        if not state.frame(self.parent, MachineBase).turn(state).executor.takes_items:
+            return result
+        count, limit = self.command.count, self.command.tolerate
+        unfinished = count - len(self.results) + len(self.running)
+        stopped = f", which stopped {unfinished:,} more" if unfinished else ""
+        earlier = ", ".join(self.tolerated[:MAX_NAMED]) + (", ..." if limit > MAX_NAMED else "")
+        counts = f"{limit + 1:,} of {count:,} items failed, one more than `tolerate: {limit}` allows{stopped}"
+        return replace(result, error=f"{result.error} ({counts}; earlier failures: {earlier})")
 
     def _gather(self, state: State, result: Result) -> None:
         """Stop as soon as the results cannot be kept, and not when the last item has had its effect."""

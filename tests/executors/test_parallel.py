@@ -4,6 +4,7 @@ from itertools import accumulate
 import pytest
 
 from cellmesh import DocumentError
+from tests.support.plays import Play
 from tests.support.runs import run
 
 
@@ -70,6 +71,17 @@ async def test_one_failure_too_many_fails_the_node_and_names_the_item(bench):
     ended = await bench.run(each(ODD_FAILS, "tolerate: 1, max_concurrency: 1,"), [1, 2, 3, 4])
     assert ended.status == "failed" and ended.error.startswith("each[2]/a: ValueError")
     assert "each[3]/a" not in await bench.nodes(ended.id, "intent")
+
+
+def test_the_error_says_that_the_limit_was_passed_except_in_format_1():
+    text = "        cellmesh: 1" + each(
+        "{type: conditional, if: item.ok}", "tolerate: 1, max_concurrency: 1,"
+    )
+    old, new = (Play(text, [{}, {"ok": True}, {}, {}, {}], format=n).core.ending.error for n in (1, 2))
+    assert new == old + (
+        " (2 of 5 items failed, one more than `tolerate: 1` allows, which stopped 2 more; "
+        "earlier failures: each[0]/a)"
+    )
 
 
 async def test_a_refusal_is_never_tolerated(bench):
