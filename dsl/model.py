@@ -360,6 +360,12 @@ class Workflow:
         nodes, none = graph.nodes | {FINALLY: self.final}, {FINALLY: ()}
         return replace(graph, nodes=nodes, outgoing=graph.outgoing | none, incoming=graph.incoming | none)
 
+    def cases(self, node: Node) -> list[str]:
+        """Those that the node's outgoing edges name."""
+        graph = self.graphs.get(node.address[:-2])
+        edges = graph.outgoing.get(node.id, ()) if graph else ()
+        return [edge.case for edge in edges if edge.case is not None]
+
     def family(self) -> dict[bytes, Workflow]:
         """This workflow and all that it includes at any depth, by digest."""
         found = {self.digest: self}

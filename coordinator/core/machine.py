@@ -184,9 +184,7 @@ class MachineAttempt(MachineBase):
         node = self.step(state).node(state)
         if node.settings.outcomes().good is not None:
             return result
-        graph = state.workflow.graphs.get(node.address[:-2])
-        edges = graph.outgoing.get(node.id, ()) if graph else ()
-        if result.outcome in (cases := [edge.case for edge in edges if edge.case is not None]):
+        if result.outcome in (cases := state.workflow.cases(node)):
             return result
         try:
             self.turn(state).executor.check_default(result.output, cases)

@@ -21,6 +21,7 @@ from cellmesh.coordinator.core.requests import Action, Incident, Request, WaitRe
 from cellmesh.coordinator.core.run import MovedOn, Run
 from cellmesh.coordinator.runs import keys, posting, summaries
 from cellmesh.coordinator.runs.posting import ProjectedRun
+from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.values import Json, encode
 from cellmesh.executors.details import ApprovalWait, LinkWait, VoteDetail
@@ -127,7 +128,7 @@ async def resolve(call: Call, request: q.Resolve) -> None:
     # Not in the core, which must replay whatever an operator has supplied before.
     if action == Action.SUPPLY and action in step.actions:
         try:
-            given = cast(Executor, projected.run.node_of(step).settings).supplied(given)
+            given = _supplied(projected.run, step, given)
         except Declined as refusal:
             raise Invalid(
                 f"{path_text(step.path)} is still held: {refusal}. Correct the output", "output"
@@ -137,6 +138,19 @@ async def resolve(call: Call, request: q.Resolve) -> None:
         Kind.OPERATOR, call.now(), step.path, step.attempt, action, None, driving.actor(call), output
     )
     await posting.post(call.storage, projected, record)
+
+
+def _supplied(run: Run, step: Incident, given: Json) -> Json:
+    """Raises `Declined`."""
+    node = run.node_of(step)
+    executor, cases = cast(Executor, node.settings), run.workflow.cases(node)
+    output = executor.supplied(given)
+    if run.origin.format > 1 and executor.outcome_of(output) not in cases:
+        try:
+            executor.check_default(output, cases)
+        except ExpressionError as error:
+            raise Declined(str(error).partition("; ")[0]) from None  # The rest is advice for the author.
+    return output
 
 
 def is_approval(step: WaitRequest) -> bool:

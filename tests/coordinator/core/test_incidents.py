@@ -216,3 +216,21 @@ async def test_a_supplied_message_must_fit_the_form_and_gets_its_defaults(site):
         await site.client.resolve(run, "supply", output={"count": "many"})
     await site.client.resolve(run, "supply", output={"count": 2})
     assert (await site.finish(run)).output == {"ask": {"count": 2, "unit": "kg"}}
+
+
+async def test_a_value_supplied_to_a_switch_does_not_pass_its_case_by(site):
+    text = """
+    nodes:
+      pick: {type: conditional, switch: input.amount, on_failure: hold}
+      free: {type: parallel}
+      bill: {type: parallel}
+    edges: [{from: pick, to: free, case: 0}, {from: pick, to: bill, case: default}]
+    """
+    run = await held(site, text, {})
+    with pytest.raises(Invalid, match=r"pick is still held: .*the same number as the case 0"):
+        await site.client.resolve(run, "supply", output="0.00")
+    await site.client.resolve(run, "supply", output=0)
+    assert list((await site.finish(run)).output) == ["free"]
+    run = await held(site, text, {})
+    await site.client.resolve(run, "supply", output="3.00")
+    assert list((await site.finish(run)).output) == ["bill"]
