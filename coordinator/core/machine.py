@@ -22,12 +22,13 @@ from cellmesh.coordinator.core.turn import MachineBase
 from cellmesh.coordinator.core.waits import Deferred, Sleeping, Waiting
 from cellmesh.dsl.expr import ExpressionError
 from cellmesh.dsl.expr.results import TooBig, bounded
-from cellmesh.dsl.model import DEFAULT
+from cellmesh.dsl.model import DEFAULT, TIMEOUT
 from cellmesh.dsl.values import NotJson
 from cellmesh.executors.machine import (
     Answer,
     Child,
     Command,
+    Fault,
     Iterate,
     Next,
     Perform,
@@ -74,10 +75,28 @@ class MachineAttempt(MachineBase):
         elif isinstance(child, Group):
             self.performed, answer = child.results, [each for _, each in child.results]
         elif isinstance(child, LocalChild):
-            self.step(state).may_have_acted |= child.may_have_acted
+            if child.may_have_acted:
+                self._keep_child(state, child, result)
         elif isinstance(child, Iterations) and not result.fault:
             answer = child.results
         self._answer(state, answer)
+
+    def _keep_child(self, state: State, child: LocalChild, result: Result) -> None:
+        """A new child has new effect keys, so none may blindly follow one whose effects may stand."""
+        step = self.step(state)
+        step.may_have_acted = True
+        if (memory := state.memories.get(step.memory)) is None or state.origin.format == 1:
+            return
+        if result.fault is None:
+            if self.cut_by is not None:
+                memory.children[self.path] = replace(result, tokens=0)
+            return
+        doubt = f"{child} may have taken effect"
+        memory.unknown[self.path] = step.attempt, failure(f"{doubt}: check it before another is started")
+        if self.cut_by is not None and self.cut_by.outcome == TIMEOUT:
+            self.cut_by = replace(
+                self.cut_by, fault=Fault.REJECTED, error=f"{self.cut_by.error}, and {doubt}"
+            )
 
     def _answer(self, state: State, answer: Answer) -> None:
         self.child = NO_FRAME
@@ -113,6 +132,8 @@ class MachineAttempt(MachineBase):
         self.performed = []
         if self._has_slept(state, step, command):
             state.later(self._answer, Result())
+        elif step.memory and self.path in (children := state.memories[step.memory].children):
+            state.later(self._answer, children.pop(self.path))
         elif state.paused and isinstance(command, Child):
             self.child = Deferred.start(state, self, command).id
         elif (substitute := self._substitute(state, command)) is not None:

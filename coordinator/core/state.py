@@ -112,7 +112,9 @@ class Memory(Struct, omit_defaults=True):
     bodies: dict[Path, Result] = {}
     """The passes and items that have succeeded. A migration makes them `results`."""
     unknown: dict[Path, tuple[int, Result]] = {}
-    """The attempts of `on_crash: hold` steps that may have taken effect, until an operator has spoken."""
+    """The attempts that may have taken effect and are unsafe to repeat, until an operator has spoken."""
+    children: dict[Path, Result] = {}
+    """Of children that completed although their step was stopped. Its next attempt takes that as its own."""
     launches: dict[Path, int] = {}
     reminders: dict[Path, int] = {}
     """How many children and reminders a step has had, so that the next is a new one."""

@@ -19,7 +19,7 @@ def carry(memory: Memory, old: Document, new: Document, report: Report) -> None:
     """Another attempt takes each finished pass as a whole, or it would run the new nodes for every one."""
     memory.results |= memory.bodies
     memory.bodies = {}
-    for kept in memory.results, memory.routes, memory.arguments, memory.acted:
+    for kept in memory.results, memory.routes, memory.arguments, memory.acted, memory.children:
         for path in [path for path in kept if _is_finished(memory, path)]:
             del kept[path]
     for path in (path for path in (*memory.results, *memory.acted) if path[-1][1] is None):

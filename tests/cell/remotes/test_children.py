@@ -467,3 +467,68 @@ async def test_a_rerun_reuses_a_completed_remote_child(tmp_path):
         first = await near.finish(await near.begin(flow))
         again = await near.client.wait((await near.client.rerun(first.id, node="after")).id)
         assert (again.output, len(await far.all_runs())) == ({"box": 1}, 1)
+
+
+AT_ONCE = {"attempts": 2, "backoff": "1ms"}
+
+
+async def no_withdrawals(request, handler):
+    return await (away(request, handler) if request.path == "/v1/withdrawals" else handler(request))
+
+
+async def test_a_retry_takes_the_output_of_a_child_that_completed_before_its_timeout_reached_it(tmp_path):
+    async def complete_it_first(request, handler):
+        if request.path == "/v1/withdrawals":
+            child = (await until(far.all_runs))[0].id
+            if not (await far.client.get(child)).status.final:
+                await far.answer(child, "parcel")
+                await far.finish(child)
+        return await handler(request)
+
+    async with pair(tmp_path) as (near, far):
+        far.fault = complete_it_first
+        run = await near.finish(
+            await near.begin(parent(timeout="1s", retry=AT_ONCE, output="a ${{ output }}"))
+        )
+        assert (run.output, len(await far.all_runs())) == ("a parcel", 1)
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+async def test_a_retry_around_a_child_that_could_not_be_stopped_starts_no_second_one(tmp_path, reachable):
+    body = {
+        "nodes": {
+            "child": {"type": "subgraph", "remote": "far", "workflow": "ask"},
+            "check": {"type": "subgraph", "remote": "far", "workflow": "ship"},
+        }
+    }
+    both = {"type": "parallel", "over": "[1]", "body": body, "on_failure": "hold"}
+    flow = document("order", metadata={"output": "${{ nodes.both[0].child }}"}, both=both)
+    async with pair(tmp_path, silences=10_000 if reachable else 3) as (near, far):
+        run = await near.begin(flow)
+        await near.attached(run, other_than=await near.attached(run))
+        child, check = [(await far.client.runs(workflow=name)).runs[0].id for name in ("ask", "ship")]
+        far.fault = no_withdrawals
+        await far.client.cancel(check)
+        await until(lambda: ("/v1/withdrawals", 503) in far.seen)
+        await far.answer(child, "parcel")
+        await far.finish(child)
+        far.fault = None if reachable else no_withdrawals
+        await near.step(run, "held")
+        far.fault = None
+        await near.client.resolve(run, "retry")
+        if not reachable:
+            assert f"the run {child} on the remote 'far' may have" in (await near.step(run, "held")).why
+            await near.client.resolve(run, "supply", output="parcel")
+        second = await near.attached(run, other_than=child)
+        for _ in range(2):
+            await far.answer(second)
+        assert (await near.finish(run)).output == "parcel"
+        assert [each.workflow for each in await far.all_runs()].count("ask") == 1
+
+
+async def test_a_timeout_is_not_retried_while_its_child_may_still_run(tmp_path):
+    async with pair(tmp_path, silences=3) as (near, far):
+        far.fault = no_withdrawals
+        run = await near.finish(await near.begin(parent(timeout="1s", retry=AT_ONCE)))
+        (child,) = await far.all_runs()
+        assert "timeout" in run.error and f"the run {child.id} on the remote 'far' may have" in run.error
