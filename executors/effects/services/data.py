@@ -36,6 +36,7 @@ class Data:
         if writes and database.read_only:
             raise Rejected(f"{what} is `read_only` in the cell's config: use the op query")
         self._check_level(name, database, call, changes=writes)
+        statement.check_lists(what, postgres=database.postgres is not None)
         async with self._turns[name]:
             if database.postgres is not None:
                 await require("psycopg", "postgres", what)

@@ -1,5 +1,6 @@
 """A statement, and its rows as JSON."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,37 @@ from cellmesh.executors.effects.config import Database
 from cellmesh.executors.effects.services.calls import Arguments
 from cellmesh.executors.ports import Rejected
 
+_INERT = r"'[^']*'|\"[^\"]*\"|--[^\n]*|/\*.*?(?:\*/|\Z)"
+_MARK = r"(?P<opens>\bin\s*\(\s*)?(?P<mark>{})(?P<closes>\s*\))?"
+_SQLITE = re.compile(_INERT + "|" + _MARK.format(r"\?(?P<number>\d*)|[:@$](?P<name>\w+)"), re.I | re.S)
+_POSTGRES = re.compile("%%|" + _MARK.format(r"%(?P<number>)[sbt]|%\((?P<name>[^)%]+)\)[sbt]"), re.I)
+"""psycopg finds its parameters in quotes and comments too."""
+
 
 class Statement(Arguments, frozen=True, kw_only=True):
     sql: str
     params: dict[str, Any] | list[Any] | None = None
+
+    def check_lists(self, what: str, postgres: bool) -> None:
+        """A list is bound as one value, so `in (?)` would match no row, and `not in (?)` every one."""
+        params = self.params or []
+        values: dict[Any, Any] = params if isinstance(params, dict) else dict(enumerate(params, 1))
+        if not any(isinstance(value, list) for value in values.values()):
+            return
+        numbers: dict[str, int] = {}
+        last = 0
+        for found in (_POSTGRES if postgres else _SQLITE).finditer(self.sql):
+            if (mark := found["mark"]) is None:
+                continue
+            number = (
+                int(found["number"][:9] or 0) if found["name"] is None else numbers.setdefault(mark, last + 1)
+            )
+            number = number or last + 1
+            last = max(last, number)
+            value = values.get(found["name"] if isinstance(params, dict) else number)
+            if found["opens"] and found["closes"] and isinstance(value, list):
+                form = f"= any({mark})" if postgres else f"in (select value from json_each({mark}))"
+                raise Rejected(f"{what} would take the list in `in ({mark})` as one value: write `{form}`")
 
 
 class Rows:

@@ -60,6 +60,19 @@ async def test_parameters_are_bound_and_stay_data(sql):
     assert changed == {"rows": [{"amount": 10}], "changed": 1}
 
 
+async def test_a_list_is_not_taken_for_one_value_of_an_in(sql, engine):
+    await sql("execute", "insert into orders values ('a', 1), ('b', 1)")
+    for text, params in [
+        ("delete from orders where id not in (:id)", {"id": ["a"]}),
+        ("delete from orders where amount = ? and id NOT IN ( ? )", [1, []]),
+    ]:
+        with pytest.raises(Rejected, match="as one value: write"):
+            await sql("execute", text, params)
+    listed = "= any(?)" if engine == "postgres" else "in (select value from json_each(?))"
+    found = await sql("query", f"select id from orders where amount in (?) and id {listed}", [1, ["b", "c"]])
+    assert found == {"rows": [{"id": "b"}]}
+
+
 @pytest.mark.parametrize(
     ("op", "text", "options"),
     [
