@@ -142,6 +142,8 @@ class _NoticeSender:
                 return None if 200 <= answer.status < 300 else f"the caller answers {answer.status}"
         except (Invalid, BadProxy) as error:
             return str(error)
+        except aiohttp.ClientConnectorCertificateError:
+            return "the caller's certificate is not trusted: check its name and dates, and `remotes.ca`"
         except (aiohttp.ClientError, TimeoutError):
             return "the caller does not answer"
 

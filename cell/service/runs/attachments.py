@@ -29,7 +29,10 @@ async def read_file(call: Call, request: ReadFile) -> bytes:
     held = await files.is_held(call.storage, request.run, files.name_of(request.file))
     if not held or (data := await files.read_part(call.storage, request.file, request.part)) is None:
         what = f"part {request.part} of the file" if held else "file"
-        raise NotFound(f"the run {request.run} has no {what} {request.file}: it may have been redacted")
+        remote = "" if held else ", or be a remote child's, which only that mesh serves"
+        raise NotFound(
+            f"the run {request.run} has no {what} {request.file}: it may have been redacted{remote}"
+        )
     return data
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import ssl
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pytest
+import trustme
 from aiohttp import web
 from standardwebhooks.webhooks import Webhook
 
@@ -13,7 +15,7 @@ import cellmesh
 from cellmesh.cell.client import remotes as wire
 from cellmesh.cell.service.remotes import partners
 from cellmesh.coordinator.runs import notices
-from tests.support.remotes import NEVER, away, join, pair, parent
+from tests.support.remotes import NEVER, admit, away, join, lending, pair, parent, side
 from tests.support.runs import until
 
 
@@ -194,3 +196,17 @@ async def test_rates_are_limited_for_a_remote_and_in_total(tmp_path, monkeypatch
         path, secret = await address(near, far)
         first, second = [await post(near, path, notice(secret, "0" * 26, sequence)) for sequence in (1, 2)]
         assert first[0] == 204 and second == await post(near, path, {"data": "{}"})
+
+
+async def test_a_notice_that_is_given_up_names_an_untrusted_certificate(tmp_path):
+    async def given_up():
+        return (await far.client.get(child)).undelivered
+
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
+    async with side(tmp_path / "far", {"remotes": {"notice_tries": 1}}) as far:
+        async with side(tmp_path / "near", lending(await admit(far, tmp_path)), tls) as near:
+            await join(near, far.url)
+            child = await near.attached(await near.begin(parent()))
+            await far.answer(child)
+            assert "certificate is not trusted" in await until(given_up)
