@@ -157,6 +157,11 @@ class Run:
         return self._state.workflow
 
     @property
+    def first_workflow(self) -> Workflow:
+        """The one that it was started with."""
+        return self._state.plans[0].workflow
+
+    @property
     def origin(self) -> Origin:
         return self._state.origin
 

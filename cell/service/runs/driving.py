@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cellmesh.cell.client import requests as q
-from cellmesh.cell.client.errors import Conflict, Invalid, Overloaded
+from cellmesh.cell.client.errors import ClientError, Conflict, Invalid, Overloaded
 from cellmesh.cell.client.migration import Migrate
 from cellmesh.cell.client.people import Proof
 from cellmesh.cell.client.views import Run, Scope, Sent
@@ -26,6 +26,7 @@ from cellmesh.coordinator.runs import (
     files,
     holds,
     inboxes,
+    keys,
     mail,
     posting,
     queue_limit,
@@ -50,6 +51,38 @@ START_SECONDS = 15.0
 @handles
 async def start(call: Call, request: q.Start) -> Run:
     workflow = await workflow_of(call, request)
+    try:
+        return await _start(call, request, workflow)
+    except (Invalid, Conflict) as refusal:
+        if refusal.field in ("input", "key") and (first := await _repeated(call, request, workflow)):
+            return await reading.brief(call, first)
+        raise
+
+
+async def _repeated(call: Call, request: q.Start, workflow: Workflow) -> Summary | None:
+    """The run of this very start, if only a later version's `inputs` make it look new or wrong."""
+    if request.key is None:
+        return None
+    storage = call.storage
+    for caller in dict.fromkeys([None if call.caller is None else call.caller.name, None]):
+        key = keys.start_key(storage.keyring, call.tenant, caller, workflow.name, request.key)
+        if item := await storage.store.get(key):
+            break
+    else:
+        return None
+    keyed = msgspec.json.decode(item.value, type=starts.Keyed)
+    with suppress(ClientError, Damaged, Malformed):
+        call.may_serve(first := await call.summary(keyed.run))
+        was = (await posting.load_state(storage, first.id)).run.first_workflow
+        is_alike = first.rerun_of is None and first.mock == (request.mock is not None)
+        if is_alike and keyed.is_for(storage.keyring, checked_input(was, request.input)):
+            if call.cell is not None:
+                call.cell.want(first.id)
+            return first
+    return None
+
+
+async def _start(call: Call, request: q.Start, workflow: Workflow) -> Run:
     if request.mock is None:
         await two_person.check_initiator(call, workflow, anonymous=request.anonymous)
     origin = Origin(

@@ -205,7 +205,8 @@ async def test_a_notice_that_is_given_up_names_an_untrusted_certificate(tmp_path
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
     async with side(tmp_path / "far", {"remotes": {"notice_tries": 1}}) as far:
-        async with side(tmp_path / "near", lending(await admit(far, tmp_path)), tls) as near:
+        secret = await admit(far, tmp_path)
+        async with side(tmp_path / "near", lending(secret), tls) as near:
             await join(near, far.url)
             child = await near.attached(await near.begin(parent()))
             await far.answer(child)
