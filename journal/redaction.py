@@ -132,7 +132,7 @@ class _Search:
                 is_source = choice.copies is not False if named else choice.copies and not is_table
                 if is_source and not choice.everything:
                     self.sources[piece.run] = None
-                    _add_values(self.values, json)
+                    add_values(self.values, json)
             elif json and is_table:
                 self._tables[piece.run, body.seq] = _table(json)
         if piece.run not in self._above and _fixed(piece, choice.texts):
@@ -199,7 +199,8 @@ def _holds(data: bytes, needles: Iterable[bytes]) -> bool:
     return any(needle in data for needle in needles)
 
 
-def _add_values(found: set[bytes], payload: bytes) -> None:
+def add_values(found: set[bytes], payload: bytes) -> None:
+    """As needles. The payload has no salt. Raises `TooManyValues`."""
     for part in payload.split(SEPARATOR):
         pending: list[Any] = [msgspec.json.decode(part)]
         values = set()

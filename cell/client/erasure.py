@@ -13,19 +13,22 @@ class Erased(Struct, frozen=True, kw_only=True):
     """What an erasure did, or with `dry_run` would do, and what it had to leave."""
 
     complete: bool
-    """False if `live` or `left` has anything. Repeat the erasure once that is mended."""
+    """All that the key or label leads to is erased. No other run is searched.
+
+    False if `live` or `left` has anything. Repeat the erasure once that is mended.
+    """
     dry_run: bool
     runs: list[str]
     """The customer's ended runs."""
     copies: list[str]
-    """Other runs, such as a batch that started one of those. They lose only what repeats its values."""
+    """Other runs, such as a batch that started one of those. They lose its item, and copies of that."""
     messages: int
     live: list[str]
     """Runs that have the customer's data and have not ended."""
     left: list[str]
     """What could not be seen or erased, each with its cause."""
     notes: list[str]
-    """Where else to look: other meshes, inboxes, and the store's own files."""
+    """Where else to look: other meshes, inboxes, the store's own files, and the runs not searched."""
 
 
 @operation("erase", Scope.ADMIN, "POST /v1/erasures", lingers=True)

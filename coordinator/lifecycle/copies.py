@@ -1,12 +1,17 @@
 """Finding what other runs repeat of the values that a run passed them, or was passed by them."""
 
-from collections.abc import Container, Iterable
+from collections.abc import AsyncIterator, Container, Iterable
 from functools import partial
 
 from msgspec.structs import replace
 
+from cellmesh.coordinator.core import details
+from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.journal.records import Kind
+from cellmesh.executors.details import ChildDetail
+from cellmesh.journal import entries
+from cellmesh.journal.records import Kind, Path
 from cellmesh.journal.redaction import Choice, Selection, holding, select
 
 OF_A_CHILD = frozenset({Kind.START, Kind.SEAL})
@@ -47,3 +52,41 @@ def joined(first: Selection, second: Selection) -> Selection:
         for run in first.entries | second.entries
     }
     return replace(first, entries=both, needles=first.needles | second.needles)
+
+
+async def descent(storage: Storage, run: str) -> tuple[list[str], list[Path]]:
+    """The runs above it from the topmost down, and the step by which each started the next."""
+    line, steps = [run], list[Path]()
+    while (piece := await storage.first_piece(line[0])) and (
+        parent := details.read(entries.decode(piece.entries[0][0]), Origin).parent
+    ):
+        line.insert(0, parent.run)
+        steps.insert(0, parent.path)
+    return line[:-1], steps
+
+
+async def children(storage: Storage, run: str) -> AsyncIterator[tuple[Path, str]]:
+    """Those on this mesh, each with the step that started it."""
+    async for piece in storage.pieces(run):
+        for data, _ in piece.entries:
+            if (
+                Kind.CHILD.encode() in data
+                and (body := entries.decode(data)).kind is Kind.CHILD
+                and (child := details.read(body, ChildDetail)).remote is None
+            ):
+                yield body.path, child.run
+
+
+async def lineage(storage: Storage, run: str, families: Families) -> list[list[str]]:
+    """Level by level from the top down to `run`: the run on the way, then its counterparts.
+
+    Those are the runs in the same place: for the topmost, its reruns and what it reran, and below that
+    whatever the same step started in the level above.
+    """
+    above, steps = await descent(storage, run)
+    top, *below = [*above, run]
+    levels = [[top, *(each.id for each in await families.relatives(top))]]
+    for step, member in zip(steps, below, strict=True):
+        found = [child for each in levels[-1] async for at, child in children(storage, each) if at == step]
+        levels.append(list(dict.fromkeys([member, *found])))
+    return levels

@@ -18,7 +18,7 @@ from cellmesh.journal.redaction import Selection
 from cellmesh.journal.store.contract import Condition, Delete, DeletePrefix, Item, Modified, Put, Write, scan
 
 HISTORY_STAYS = "etcd's history has the erased values until it is compacted, which is left to you."
-_UNTRACED = b"untraced"
+_TRACED = b"traced"
 
 
 def _name(message: Item) -> str:
@@ -128,18 +128,21 @@ async def drop_waiters(storage: Storage, runs: Collection[str]) -> None:
             await storage.store.commit([Delete(item.key)])
 
 
-async def note_untraced(storage: Storage, run: str, holder: str, is_untraced: bool) -> None:
-    """Whether `holder` still has copies from the run, which is erased before they can be traced."""
-    store, key, value = storage.store, keys.takers(run) + holder, _UNTRACED if is_untraced else b""
-    while await is_noted_untraced(storage, run, holder) != is_untraced:
-        if (summary := await store.get(keys.summary(run))) is None:  # The key goes with the run.
+async def note_traced(storage: Storage, run: str, holder: str) -> None:
+    """That `holder` has lost its copies from the run. A repeat would find nothing left to trace from."""
+    store = storage.store
+    while (summary := await store.get(keys.summary(run))) is not None:  # The key goes with the run.
+        note = Put(keys.takers(run) + holder, _TRACED)
+        if await store.commit([note], [Modified(summary.key, summary.modified)]):
             return
-        await store.commit([Put(key, value)], [Modified(summary.key, summary.modified)])
 
 
-async def is_noted_untraced(storage: Storage, run: str, holder: str) -> bool:
-    item = await storage.store.get(keys.takers(run) + holder)
-    return item is not None and item.value == _UNTRACED
+async def untraced_holders(storage: Storage, run: Summary) -> set[str]:
+    """Its parent and the takers of its messages, but for those that have lost their copies."""
+    noted = {
+        item.key.rpartition("/")[2]: item.value async for item in scan(storage.store, keys.takers(run.id))
+    }
+    return {holder for holder in (run.parent, *noted) if holder and noted.get(holder) != _TRACED}
 
 
 async def unlist(storage: Storage, run: str) -> None:

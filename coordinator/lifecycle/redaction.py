@@ -1,21 +1,16 @@
 """Redacting an ended run, with its children and the copies that its parents and reruns hold."""
 
-from collections.abc import AsyncIterator
 from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cellmesh.coordinator.core import details
-from cellmesh.coordinator.core.origin import Origin
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import attachments, copies, erasure, retention_policy
 from cellmesh.coordinator.runs import keys, summaries
 from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import Summary
-from cellmesh.executors.details import ChildDetail
-from cellmesh.journal import entries
 from cellmesh.journal.admin import Act
 from cellmesh.journal.records import Kind, Path
 from cellmesh.journal.redaction import MAX_COPIED_VALUES, Choice, Selection, TooManyValues, select
@@ -56,7 +51,7 @@ async def plan(
 ) -> Redaction:
     """Changes nothing. Raises `Refused`, or `Malformed` for a choice that names nothing."""
     await _check(storage, [run.id])
-    above, steps = await _descent(storage, run)
+    above, steps = await copies.descent(storage, run.id)
     alike, starters = [], above[-1:]
     relatives = await Families(storage.store).relatives(run.root or run.id) if reruns else []
     for top in relatives:
@@ -68,12 +63,14 @@ async def plan(
         level, last = [top.id], []
         for step in steps:
             above += (last := level)
-            level = [child for each in level async for at, child in _children(storage, each) if at == step]
+            level = [
+                child for each in level async for at, child in copies.children(storage, each) if at == step
+            ]
         alike += level
         starters += last
     runs = [run.id, *alike]
     for each in runs:
-        runs += [child async for _, child in _children(storage, each)]
+        runs += [child async for _, child in copies.children(storage, each)]
     selection = await select(lambda: storage.pieces_of(runs + above), choice, set(alike), set(above))
     attached = [await attachments.chosen(storage, selection)]
     if parents and above:
@@ -143,7 +140,9 @@ async def _copies_above(
             try:
                 traced = await select(partial(storage.pieces_of, runs), Choice(entries=list(gone_by_seq)))
                 if choice.everything and any(gone_by_seq.values()):
-                    for child in [child async for at, child in _children(storage, starter) if at == step]:
+                    for child in [
+                        child async for at, child in copies.children(storage, starter) if at == step
+                    ]:
                         needles |= await copies.values(storage, child, copies.OF_A_CHILD)
             except TooManyValues:
                 raise Refused(
@@ -170,26 +169,3 @@ async def _check(storage: Storage, runs: list[str], advice: str = "") -> None:
             )
         if name := await policy.hold_on(storage.store, found[0]):
             raise Refused(retention_policy.held(run, name) + advice)
-
-
-async def _descent(storage: Storage, run: Summary) -> tuple[list[str], list[Path]]:
-    """The runs above it from the topmost down, and the step by which each started the next."""
-    line, steps = [run.id], list[Path]()
-    while (piece := await storage.first_piece(line[0])) and (
-        parent := details.read(entries.decode(piece.entries[0][0]), Origin).parent
-    ):
-        line.insert(0, parent.run)
-        steps.insert(0, parent.path)
-    return line[:-1], steps
-
-
-async def _children(storage: Storage, run: str) -> AsyncIterator[tuple[Path, str]]:
-    """Those on this mesh, each with the step that started it."""
-    async for piece in storage.pieces(run):
-        for data, _ in piece.entries:
-            if (
-                Kind.CHILD.encode() in data
-                and (body := entries.decode(data)).kind is Kind.CHILD
-                and (child := details.read(body, ChildDetail)).remote is None
-            ):
-                yield body.path, child.run

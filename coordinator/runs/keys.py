@@ -150,7 +150,7 @@ def reruns(run: str) -> str:
 def takers(run: str) -> str:
     """Has a key for each run that claimed a message from this one, and so may have a copy.
 
-    It has no value, unless an erasure of this run had to leave the copies there, or in its parent, for later.
+    It has no value until an erasure of this run has taken the copies there. Then its parent gets one too.
     """
     return f"taker/{run}/"
 

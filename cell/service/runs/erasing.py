@@ -13,6 +13,7 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import copies, erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
+from cellmesh.coordinator.lifecycle.tracing import Trace
 from cellmesh.coordinator.runs import inboxes, keys, summaries, unrecovered
 from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.summaries import By, Summary
@@ -22,10 +23,14 @@ from cellmesh.journal.admin import Act
 from cellmesh.journal.encoding import Malformed
 from cellmesh.journal.encryption import Envelope
 from cellmesh.journal.records import Kind
-from cellmesh.journal.redaction import MIN_COPY_LENGTH, Choice, Selection, TooManyValues, select
+from cellmesh.journal.redaction import MIN_COPY_LENGTH, Choice, Selection, select
 from cellmesh.journal.store.contract import Item, StoreError, Unavailable, scan
 
 RUNS_AT_ONCE = 8
+NOT_SEARCHED = (
+    "This covers only what the {by} leads to. Other runs were not searched, so a batch that read the "
+    "customer's data and started no run for them still has it. Use `cellmesh redact RUN --text TEXT` there."
+)
 
 
 @handles
@@ -93,7 +98,7 @@ class _Erasure:
             messages=messages,
             live=sorted(self.live),
             left=left,
-            notes=sorted(self.notes),
+            notes=[*sorted(self.notes), NOT_SEARCHED.format(by="label" if self.by is By.LABEL else "key")],
         )
 
     async def _record(
@@ -227,76 +232,39 @@ class _Erasure:
 
     async def _trace_copies(self) -> None:
         """In the other runs that started one of theirs, or took a message from one."""
-        storage, sources = self.call.storage, defaultdict[str, set[str]](set)
+        storage, sources = self.call.storage, defaultdict[str, dict[str, Summary]](dict)
         for run, summary in self.theirs.items():
-            for holder in filter(None, (summary.parent, *await self._under(keys.takers(run)))):
-                if holder not in self.reached:
-                    sources[holder].add(run)
+            for holder in await erasure.untraced_holders(storage, summary) - self.reached:
+                sources[holder][run] = summary
         selections: dict[str, Selection] = {}
 
         async def choose(holder: str) -> None:
-            family = await self._family(holder)
-            if not any(run in self.live or run in self.failed for run in family):
-                selections[holder] = await self._copies_in(family, sources[holder])
+            trace = Trace(storage, self.families, self.by, self._is_erasable, self.reached)
+            if (selection := await trace.copies_in(holder, sources[holder])) is not None:
+                selections[holder] = selection
 
         async def erase_copies(holder: str) -> None:
-            await self._erase_copies(selections[holder])
+            await self._erase_copies(selection := selections[holder])
+            if self.request.dry_run:
+                return
+            # From now on it cannot be rerun, but until now it could.
+            top = [*(await copies.descent(storage, holder))[0], holder][0]
+            for rerun in await Families(storage.store).relatives(top):
+                if rerun.id not in selection.runs and rerun.id not in self.reached:
+                    self.failed[rerun.id] = f"the rerun {rerun.id} began meanwhile"
+                    return
+            for run in sources[holder]:
+                await erasure.note_traced(storage, run, holder)
 
         # All are chosen before any goes, since one holder's copies can be what another's are traced from.
         await self._each(sources, choose)
-        for holder in sorted(sources):
-            await self._each({holder} & selections.keys(), erase_copies)
-            for run in () if self.request.dry_run else sources[holder]:
-                is_left = holder not in selections or holder in self.failed
-                await erasure.note_untraced(storage, run, holder, is_left)
+        for holder in sorted(selections):
+            await self._each([holder], erase_copies)
 
-    async def _family(self, holder: str) -> list[str]:
-        """It, the runs above it, and the earlier and later runs of each."""
-        family = [holder]
-        for run in family:
-            if summary := await self._open(run):
-                related = [summary.parent, *await self._reruns(run)]
-                if summary.rerun_of:
-                    related += [each.id for each in await self.families.relatives(run)]
-                family += [each for each in dict.fromkeys(related) if each and each not in family]
-        return family
-
-    async def _copies_in(self, family: list[str], sources: set[str]) -> Selection:
-        """The payloads of the first run's steps that have to do with `sources`, and all that repeats them."""
-        storage, holder = self.call.storage, family[0]
-        steps = {
-            (body.path, body.attempt): detail["run"]
-            async for body, detail in self._entries(holder, Kind.CHILD, Kind.MESSAGE)
-            if detail.get("run") in sources
-        }
-        seqs, bare = [], set[str]()
-        async for piece in storage.pieces(holder):
-            for body, payload in piece.bodies():
-                if body.payload_hash and (source := steps.get((body.path, body.attempt))):
-                    seqs.append(body.seq)
-                    if payload is None:
-                        bare.add(source)
-        everything = partial(self._select, family, Choice(everything=True))
-        try:
-            needles = frozenset[bytes]()
-            for source in bare:
-                if await erasure.is_noted_untraced(storage, source, holder):
-                    return await everything()  # Neither run has the values any more.
-                kinds = copies.OF_A_CHILD if self.theirs[source].parent == holder else copies.OF_A_SENDER
-                needles |= await copies.values(storage, source, kinds)
-            selection = await self._select(family, Choice(entries=seqs))
-        except TooManyValues:
-            return await everything()
-        tables = {
-            piece.run: [body.seq]
-            async for piece in storage.pieces_of(family)
-            for body, payload in piece.bodies()
-            if payload and body.kind is Kind.SUBSTITUTES
-        }
-        # A rerun's table has the results of the steps in its children too, which no value leads to.
-        return await copies.widened(
-            storage, copies.joined(selection, Selection([], tables, [])), family, needles
-        )
+    async def _is_erasable(self, run: str) -> bool:
+        """If not, the answer says why. One that is gone is in nobody's way."""
+        await self._open(run)
+        return run not in self.live and run not in self.failed
 
     async def _erase_copies(self, selection: Selection) -> None:
         self.copies.update(selection.entries)
@@ -304,7 +272,7 @@ class _Erasure:
             await self._record(selection.entries, {"copies": True})
         if not self.request.dry_run:
             is_copy = selection.matches if selection.needles else bool
-            for run in selection.entries:
+            for run in selection.runs:  # A label can outlast the payload that had it.
                 await erasure.drop_labels(self.call.storage, run, is_copy)
             await erasure.redact(self.call.storage, selection)
 

@@ -2,13 +2,14 @@
 
 import pytest
 
-from cellmesh.coordinator.lifecycle import redaction
+from cellmesh.coordinator.lifecycle import erasure, redaction
 from cellmesh.coordinator.runs import summaries
 from cellmesh.journal.redaction import Choice
 from tests.coordinator.lifecycle.test_erase import KEY, MARK, SENDS, secrets, traces
+from tests.support.cli import Cli
 from tests.support.runs import until, write
 from tests.support.skills import COMMON
-from tests.support.upkeep import upkept
+from tests.support.upkeep import WAITS, upkept
 
 __all__ = ["secrets"]
 
@@ -126,3 +127,58 @@ async def test_of_a_result_that_only_the_rerun_got(mesh, secrets):
     await mesh.finish((await mesh.client.rerun(batch.id, node="each")).id)
     assert await erase(mesh, "customer-2") == [True]
     assert await traces(mesh, secrets) == set()
+
+
+async def test_a_repeat_takes_no_more_from_the_batch(mesh, secrets):
+    batch = await mesh.run(
+        BATCH + "  other: {type: skill, skill: echo, input: {value: stays}}", {"people": PEOPLE}
+    )
+    await mesh.start(WAITS, correlation="customer-2")
+    assert await erase(mesh, "customer-2", "customer-2") == [False, False]
+    assert await traces(mesh, secrets) == set()
+    assert "stays" in (await mesh.client.payloads(batch.id, "other"))[0].text
+
+
+async def test_of_what_their_item_used_and_never_gave_to_their_run(mesh, secrets):
+    batch = await mesh.run(BATCH.replace("${{ item }}", "${{ item.id }}"), {"people": PEOPLE})
+    assert await erase(mesh, "customer-2") == [True]
+    assert await traces(mesh, secrets) == set()
+    assert "Yann" in (await mesh.client.payloads(batch.id, "each[0]/greet"))[0].text
+
+
+async def test_in_a_rerun_that_begins_during_the_erasure(mesh, secrets, monkeypatch):
+    opens = "  open: {type: skill, skill: fail, input: {when: WHEN}}\nedges: [{from: open, to: each}]"
+    batch = await mesh.run(BATCH + opens.replace("WHEN", "false"), {"people": PEOPLE})
+    broken, redact = write(mesh.folder, BATCH + opens.replace("WHEN", "true"), "broken"), erasure.redact
+
+    async def rerun_first(*arguments):
+        monkeypatch.setattr(erasure, "redact", redact)
+        await mesh.finish((await mesh.client.rerun(batch.id, node="open", workflow=broken)).id)
+        await redact(*arguments)
+
+    monkeypatch.setattr(erasure, "redact", rerun_first)
+    assert await erase(mesh, "customer-2", "customer-2") == [False, True]
+    assert await traces(mesh, secrets) == set()
+
+
+async def test_the_command_says_that_it_did_not_search_a_batch_that_started_no_run_for_them(mesh, secrets):
+    batch = await mesh.run("nodes: {open: {type: skill, skill: fail}}", {"people": PEOPLE})
+    cli = Cli(mesh.folder, CELLMESH_HOME=mesh.home.path)
+    said = cli("erase", "--correlation", "customer-2", "--yes")
+    assert "Erased 0 runs" in said.stdout and "Other runs were not searched" in said.stderr
+    assert "not searched" in (await mesh.client.erase(correlation="customer-2")).notes[-1]
+    cli("redact", batch.id, "--text", MARK)
+    assert await traces(mesh, secrets) == set()
+
+
+async def test_but_not_in_the_item_that_another_customer_has_in_a_rerun(mesh, secrets):
+    posts = '        post: {type: subgraph, workflow: child.yaml, input: {value: "${{ item.name }}"}}'
+    batch = await mesh.run(BATCH + posts, {"people": PEOPLE})
+    turned = (BATCH + posts).replace("input.people", """'[input.people[1], input.people[0]]'""")
+    rerun = await mesh.client.rerun(batch.id, node="each", workflow=write(mesh.folder, turned, "turned"))
+    await mesh.finish(rerun.id)
+    assert await erase(mesh, "customer-2") == [True]
+    assert await traces(mesh, secrets) == set()
+    children = (await mesh.client.runs(workflow="child")).runs
+    kept = [(await mesh.client.payloads(each.id))[0].text or "" for each in children]
+    assert sum("Yann" in text for text in kept) == 4
