@@ -16,9 +16,11 @@ from cellmesh.executors.usage import Count
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
-_CUT_OFF = ("length", "model_length")
-_STOPPED = ("error", "abort")
-_FILTERED = "content_filter"
+_CALLING = ("tool_calls", "tool_call", "tool_use", "function_call")
+_FINISHED = ("", "stop", "stop_sequence", "eos", "eos_token", "end", "end_turn", "complete", *_CALLING)
+"""Endpoints have their own words for why a reply ended. Any but these may mean that it is not whole."""
+_CUT_OFF = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
+_FILTERED = ("content_filter", "refusal", "safety", "sensitive", "recitation", "guardrail_intervened")
 _GROWING = ("text", "summary")
 """The fields of one of `reasoning_details` that come in pieces."""
 
@@ -43,6 +45,7 @@ class _ToolCall(Struct):
 class _Part(Struct):
     type: str
     text: str = ""
+    refusal: str | None = None
 
 
 class _Message(Struct):
@@ -119,7 +122,7 @@ class Completion:
         self._other: dict[str, Json] = {}
         self._calls: list[_GrowingCall] = []
         self._call_at: dict[int | None, _GrowingCall] = {}
-        self._finish: str | None = None
+        self._finish = ""
         self._usage: _Usage | None = None
         self._written = self._kept = 0
         """Bytes that the model wrote, and others that are kept with them."""
@@ -160,9 +163,9 @@ class Completion:
         what, finish, text, refusal = self._what, self._finish, "".join(self._text), "".join(self._refusal)
         if finish in _CUT_OFF:
             raise CutOff(f"{what} was cut off at its token limit: raise `max_tokens`, or ask for less")
-        if refusal or finish == _FILTERED:
+        if refusal or finish in _FILTERED:
             raise Rejected(f"{what} declined to answer: {refusal or 'its content filter stopped it'}")
-        if finish in _STOPPED:
+        if finish not in _FINISHED:
             raise Transient(f"{what} stopped midway with the reason {finish!r}")
         if not all(call.name for call in self._calls):
             raise Transient(f"{what} gave a tool call with no name")
@@ -170,7 +173,7 @@ class Completion:
             Call(call.id or f"call_{index}", call.name, "".join(call.arguments), call.extra_content)
             for index, call in enumerate(self._calls)
         ]
-        if not calls and (not text.strip() or finish == "tool_calls"):
+        if not calls and (not text.strip() or finish in _CALLING):
             raise Transient(f"{what} gave neither an answer nor a tool call")
         back = dict(self._other)
         if self._thoughts is not None:
@@ -186,7 +189,8 @@ class Completion:
             whole = _read_whole(body)
         except (ValueError, RecursionError) as error:
             raise self._malformed(f"did not answer with a chat completion ({error})", body) from None
-        self.begun, self._usage, self._finish = True, whole.usage, whole.choices[0].finish_reason
+        self.begun, self._usage = True, whole.usage
+        self._end(whole.choices[0].finish_reason)
         self._add(whole.choices[0].message, whole=True)
 
     async def _take_stream(self, response: "ClientResponse", stall: asyncio.Timeout, seconds: float) -> None:
@@ -201,7 +205,7 @@ class Completion:
             unfinished = not finished and (unfinished or self._written > before)
             if self._written:  # Until then the model may be reading, or reasoning in silence.
                 stall.reschedule(loop.time() + seconds)
-        if unfinished or self._finish is None:
+        if unfinished or not self._finish:
             raise Transient(f"{self._what} broke off: its stream ended before the reply did")
 
     async def _events(self, response: "ClientResponse") -> AsyncIterator[bytes]:
@@ -244,18 +248,25 @@ class Completion:
         for change in chunk.choices or ():
             if not change.index:
                 text += self._add(change.delta or _Message())
-                finished = finished or bool(change.finish_reason)
-                if change.finish_reason and self._finish not in (*_CUT_OFF, *_STOPPED, _FILTERED):
-                    self._finish = change.finish_reason
+                finished = self._end(change.finish_reason) or finished
         if self._written + self._kept > MAX_ANSWER_BYTES:
             raise too_large(self._what, Rejected)
         self._heard(text)
         return finished
 
+    def _end(self, reason: str | None) -> bool:
+        """Whether one is given. A later reason never hides a bad one."""
+        if not reason or reason == "null":
+            return False
+        if self._finish in _FINISHED:
+            self._finish = reason.lower()
+        return True
+
     def _add(self, message: _Message, whole: bool = False) -> str:
         """Gives the text that it adds."""
         text = message.content or ""
         if isinstance(text, list):
+            self._grow(self._refusal, "".join(part.refusal or "" for part in text))
             text = "".join(part.text for part in text if part.type == "text")
         self._grow(self._text, text)
         self._grow(self._refusal, message.refusal)

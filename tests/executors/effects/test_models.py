@@ -54,7 +54,14 @@ async def test_a_turn_uses_the_configs_name_key_and_options(ask):
         (says(" \n"), Transient),
         (says(7), Transient),
         (says("Calling", "tool_calls"), Transient),
+        (says("Calling", "function_call"), Transient),
         (says("Half", "error"), Transient),
+        (says("Half", "insufficient_system_resource"), Transient),
+        (streams("Half", delta("never_heard_of"), *END), Transient),
+        (streams(delta("null", content="Half")), Transient),
+        (says("Half", "MAX_TOKENS"), Rejected),
+        (says("Half", "SAFETY"), Rejected),
+        (says([{"type": "text", "text": "Well"}, {"type": "refusal", "refusal": "No"}]), Rejected),
         (says("Half an ans", "length"), Rejected),
         (
             says(None, "length", tool_calls=asks_for("a", "{")["choices"][0]["message"]["tool_calls"]),
@@ -220,6 +227,12 @@ def part(arguments=None, name=None, **fields):
 async def test_streamed_calls_are_told_apart_by_index_or_by_id(ask, parts):
     reply, _ = await ask(streams(*parts, *END))
     assert [tuple(call.values()) for call in reply["calls"]] == [("a", "f", "[1]"), ("b", "g", "[2]")]
+
+
+@pytest.mark.parametrize("reason", ["STOP", "eos", "eos_token", "end_turn", "stop_sequence"])
+async def test_other_words_for_a_whole_reply_are_understood(ask, reason):
+    reply, _ = await ask(streams(delta("null", content="H"), "i", delta(reason)))
+    assert reply["text"] == "Hi"
 
 
 async def test_streamed_reasoning_goes_back_as_it_would_have_come_whole(ask):
