@@ -98,6 +98,17 @@ class _GrowingCall(Struct):
     name: str = ""
     arguments: list[str] = []
     extra_content: dict[str, Json] | None = None
+    echo: bool = False
+    """It began with the name of the call before it, at the same place, and is no call without arguments."""
+
+    def is_whole(self) -> bool:
+        if not self.arguments or not self.arguments[-1].rstrip().endswith(("}", "]")):
+            return False
+        try:
+            msgspec.json.decode("".join(self.arguments), type=msgspec.Raw)
+        except (ValueError, RecursionError):
+            return False
+        return True
 
 
 _read_whole = msgspec.json.Decoder(_Whole, float_hook=double).decode
@@ -172,6 +183,7 @@ class Completion:
         calls = [
             Call(call.id or f"call_{index}", call.name, "".join(call.arguments), call.extra_content)
             for index, call in enumerate(self._calls)
+            if call.arguments or not call.echo
         ]
         if not calls and (not text.strip() or finish in _CALLING):
             raise Transient(f"{what} gave neither an answer nor a tool call")
@@ -286,13 +298,19 @@ class Completion:
         return text
 
     def _add_call(self, part: _ToolCall, whole: bool) -> None:
-        """Some endpoints give no `index`, or the same one for all. A name under a new id begins a call."""
+        """Some endpoints give no `index`, or the same one for all. A name under a new id begins a call.
+
+        Others repeat the name in every piece of one call, each time under a new id or with none.
+        So the same name begins a call only after whole arguments.
+        """
         function, call = part.function or _Function(), self._call_at.get(part.index)
-        another = (
-            call and call.name and function.name and (part.id != call.id if part.id else part.index is None)
-        )
+        another = echo = False
+        if call and call.name and function.name and not whole:
+            new_id = part.id != call.id if part.id else part.index is None
+            echo = function.name == call.name
+            another = new_id and call.is_whole() if echo else new_id or bool(call.arguments)
         if call is None or whole or another:
-            call = self._call_at[part.index] = _GrowingCall()
+            call = self._call_at[part.index] = _GrowingCall(echo=echo)
             self._calls.append(call)
         if function.name and function.name != call.name:
             call.name += function.name

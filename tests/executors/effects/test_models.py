@@ -222,11 +222,29 @@ def part(arguments=None, name=None, **fields):
             part("2]", "g", index=0, id="b"),
         ],
         [part("[1", "f", id="a"), part("]"), part("[2]", "g", id="b")],
+        [
+            part("", "f", index=0, id="a"),
+            part("[1]", "f", index=0, id="x"),
+            part("[2]", "g", index=1, id="b"),
+        ],
+        [
+            part("[1]", "f", index=0, id="a"),
+            part("", "f", index=0, id="x"),
+            part("[2]", "g", index=1, id="b"),
+        ],
+        [part("", "f", id="a"), part("[1", "f"), part("]", "f"), part("[2]", "g", id="b")],
+        [part("[1]", "f", index=0, id="a"), part("[2]", "g", index=0), part(index=0, id="b")],
     ],
 )
 async def test_streamed_calls_are_told_apart_by_index_or_by_id(ask, parts):
     reply, _ = await ask(streams(*parts, *END))
     assert [tuple(call.values()) for call in reply["calls"]] == [("a", "f", "[1]"), ("b", "g", "[2]")]
+
+
+async def test_one_tool_can_be_called_twice_at_one_index(ask):
+    parts = [("[[1]", "f", "a"), ("]", "f", "x"), ("", "f", "b"), ("[2]", None, None)]
+    reply, _ = await ask(streams(*(part(text, name, index=0, id=id) for text, name, id in parts), *END))
+    assert [tuple(call.values()) for call in reply["calls"]] == [("a", "f", "[[1]]"), ("b", "f", "[2]")]
 
 
 @pytest.mark.parametrize("reason", ["STOP", "eos", "eos_token", "end_turn", "stop_sequence"])
