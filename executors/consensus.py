@@ -12,9 +12,12 @@ from msgspec.structs import replace
 
 from cellmesh.dsl.convert import computed
 from cellmesh.dsl.expr import Expression, ExpressionError, Template
+from cellmesh.dsl.faults import quoted
 from cellmesh.dsl.model import Budget, Computable, Concurrent, Node, OfType, Outcomes, Sees
 from cellmesh.dsl.values import Json, decode
+from cellmesh.executors.agent import Agent
 from cellmesh.executors.agent_calls import CallChecks
+from cellmesh.executors.conversation import as_text
 from cellmesh.executors.machine import (
     EXHAUSTED,
     OVER_BUDGET,
@@ -126,13 +129,27 @@ class Consensus(Executor, frozen=True, kw_only=True):
         if isinstance(answer, Result):
             return replace(answer, outcome=EXHAUSTED) if OVER_BUDGET in answer.types else passed_up(answer)
         if state.tie is None:
-            moved = self._settle(state, dict(zip(self.agents, map(_said, answer), strict=True)), turn.names)
-            unheard = next((each for each in answer if OVER_BUDGET in each.types), None)
-            if unheard is not None and isinstance(moved, Result) and moved.outcome == NO_CONSENSUS:
-                return replace(unheard, output=moved.output, tokens=0)
+            return self._count(turn, state, dict(zip(self.agents, answer, strict=True)))
+        names, ruling = state.tie.names.names, _said(turn, cast(Node, self.judge), answer[0])
+        moved = self._settle(state, dict(state.tie.answers), names, self._key("the judge", ruling, names))
+        why = f"the judge's answer, {quoted(as_text(ruling))}, is none of the tied `answers`"
+        if isinstance(ruling, str) and not all(isinstance(each, str) for each in state.tie.tied):
+            why += ": it is text, so give the judge an `output_schema`"
+        return _explained(turn, moved, why)
+
+    def _count(self, turn: Turn, state: ConsensusState, results: dict[str, Result]) -> Result | Next:
+        answers: dict[Voter, Json] = {
+            name: _said(turn, self.agents[name], result) for name, result in results.items()
+        }
+        moved = self._settle(state, answers, turn.names)
+        failed = {name: result for name, result in results.items() if result.fault}
+        if not failed or not isinstance(moved, Result) or moved.outcome != NO_CONSENSUS:
             return moved
-        names = state.tie.names.names
-        return self._settle(state, dict(state.tie.answers), names, self._key(_said(answer[0]), names))
+        if unheard := next((each for each in failed.values() if OVER_BUDGET in each.types), None):
+            return replace(unheard, output=moved.output, tokens=0)
+        name, first = next(iter(failed.items()))
+        why = f"{len(failed)} of {len(results)} agents failed, such as {quoted(name)}: {first.error}"
+        return _explained(turn, moved, why)
 
     def _settle(
         self, state: ConsensusState, answers: dict[Voter, Json], names: Names, ruling: str | None = None
@@ -140,7 +157,11 @@ class Consensus(Executor, frozen=True, kw_only=True):
         """`ruling` is the key of the judge's answer, once it has given one."""
         if strangers := [name for name in state.weights if name not in map(str, answers)]:
             return failure(f"`weights` names {strangers[0]!r}, who is not among the voters")
-        keys = {voter: self._key(answer, names) for voter, answer in answers.items() if answer is not None}
+        keys = {
+            voter: self._key(repr(voter), answer, names)
+            for voter, answer in answers.items()
+            if answer is not None
+        }
         if not keys:
             return failure("nobody answered", NO_CONSENSUS, _output(None, 0.0, list(answers)))
         if self.method is Method.MEDIAN:
@@ -165,9 +186,13 @@ class Consensus(Executor, frozen=True, kw_only=True):
         dissent = [voter for voter in answers if keys.get(voter) != winner]
         return Result(_output(answers[camps[winner][0]], support, dissent))
 
-    def _key(self, answer: Json, names: Names) -> str:
+    def _key(self, whose: str, answer: Json, names: Names) -> str:
         """Equal values give equal text, whatever the order of their keys and whether 1 is written 1.0."""
-        value = answer if self.key is None else self.key.evaluate({**names, "answer": answer})
+        try:
+            value = answer if self.key is None else self.key.evaluate({**names, "answer": answer})
+        except ExpressionError as error:
+            why = f"`key` cannot read the answer of {whose}: {error}"
+            raise ExpressionError(why, in_format_1=error.in_format_1 or str(error)) from None
         return json.dumps(json.loads(json.dumps(value), parse_float=_number), sort_keys=True)
 
     def _enough(self, support: float, threshold: float | None) -> bool:
@@ -180,11 +205,19 @@ def _weight(state: ConsensusState, voters: Iterable[Voter]) -> float:
     return math.fsum(state.weights.get(str(voter), 1) for voter in voters)
 
 
-def _said(result: Result) -> Json:
+def _explained(turn: Turn, moved: Result | Next, why: str) -> Result | Next:
+    """Replay compares messages, so a run of format 1 keeps the short one."""
+    if isinstance(moved, Result) and moved.outcome == NO_CONSENSUS and turn.workflow.format > 1:
+        return replace(moved, error=f"{moved.error}; {why}")
+    return moved
+
+
+def _said(turn: Turn, agent: Node, result: Result) -> Json:
     """An agent that failed abstains. An operator may supply its answer alone, or its whole output."""
     match None if result.fault else result.output:
         case {"text": str(text), "value": value}:
-            return text.strip() if value is None else value
+            typed = cast(Agent, agent.settings).output_schema is not None and turn.workflow.format > 1
+            return text.strip() if value is None and not typed else value
         case answer:
             return answer
 

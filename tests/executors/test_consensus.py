@@ -91,6 +91,33 @@ async def test_agents_are_asked_and_a_judge_breaks_only_a_tie(tmp_path, prompts,
     assert len(server.requests) == len(prompts.split()) + (judge != "unused")
 
 
+async def asked(tmp_path, prompts, settings="", each=""):
+    agents = ", ".join(
+        f"a{n}: {{model: small, prompt: '{w}', {each}}}" for n, w in enumerate(prompts.split())
+    )
+    text = f"nodes: {{vote: {{type: consensus, agents: {{{agents}}}, {settings}}}}}"
+    async with scripted(*[parrot] * 9) as server:
+        (tmp_path / "cell.yaml").write_text(f"models: {{small: {{url: '{server.url}'}}}}")
+        return await run(tmp_path, text, config=tmp_path / "cell.yaml")
+
+
+async def test_an_agent_whose_value_is_null_abstains(tmp_path):
+    ended = await asked(tmp_path, "null null 7", "threshold: 0.3", "output_schema: {type: [number, 'null']}")
+    assert ended.output["vote"]["answer"] == 7
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "cause"),
+    [
+        ("red down down", "", "2 of 3 agents failed, such as 'a1': model 'small' answered 400"),
+        ("red blue", "judge: {model: small, prompt: green}", "the judge's answer, 'green', is none of"),
+        ("1 1 dunno", "key: int(answer)", "`key` cannot read the answer of 'a2': 'dunno'"),
+    ],
+)
+async def test_the_error_says_why_there_is_no_answer(tmp_path, prompts, settings, cause):
+    assert cause in (await asked(tmp_path, prompts, settings)).error
+
+
 async def test_a_climb_stops_at_its_token_budget(tmp_path):
     text = """
         nodes:
