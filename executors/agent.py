@@ -157,6 +157,8 @@ class Agent(Executor, frozen=True, kw_only=True):
     def start(self, turn: Turn) -> Result | Next:
         state = Conversation(tuple(turn.arguments.get("messages", ())), self._described())
         if "prompt" in turn.arguments:
+            if turn.arguments["prompt"] is None and turn.workflow.format > 1:
+                return failure("`prompt` is null, so there is nothing to ask: check the value that it reads")
             state = state.saying({"role": "user", "content": as_text(turn.arguments["prompt"])})
         for node in self.workflows:
             workflow = turn.workflow.subgraphs[node.id]

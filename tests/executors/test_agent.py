@@ -45,6 +45,13 @@ def told(command):
     return command.arguments["messages"][-1]["content"]
 
 
+def test_a_null_prompt_is_not_sent():
+    agent = Agent(model="small", prompt=Template("${{ input }}"))
+    arguments = agent.arguments(None, {"input": None})
+    ended = agent.start(SimpleNamespace(arguments=arguments, workflow=SimpleNamespace(format=FORMAT)))
+    assert "`prompt` is null" in ended.error
+
+
 def test_each_turn_and_call_is_a_step_and_tokens_add_up():
     answers = [DESCRIBED, reply("", ("shop_find", '{"id": 7}')), Result({"paid": True}), reply("Paid")]
     result, commands = play(answers, tools=("shop.find",), system=Template("Be brief"))
