@@ -118,7 +118,9 @@ class Consensus(Executor, frozen=True, kw_only=True):
         )
         if asked:
             return Next(state, Iterate(0, asked, at_once=asked, tolerate=asked - 1))
-        return self._settle(state, dict(enumerate(given)) if isinstance(given, list) else given, turn.names)
+        return self._settle(
+            turn, state, dict(enumerate(given)) if isinstance(given, list) else given, turn.names
+        )
 
     def iteration(self, turn: Turn, state: ConsensusState, index: int) -> Iteration:
         if state.tie is None:
@@ -131,7 +133,9 @@ class Consensus(Executor, frozen=True, kw_only=True):
         if state.tie is None:
             return self._count(turn, state, dict(zip(self.agents, answer, strict=True)))
         names, ruling = state.tie.names.names, _said(turn, cast(Node, self.judge), answer[0])
-        moved = self._settle(state, dict(state.tie.answers), names, self._key("the judge", ruling, names))
+        moved = self._settle(
+            turn, state, dict(state.tie.answers), names, self._key(turn, "judge", ruling, names)
+        )
         why = f"the judge's answer, {quoted(as_text(ruling))}, is none of the tied `answers`"
         if isinstance(ruling, str) and not all(isinstance(each, str) for each in state.tie.tied):
             why += ": it is text, so give the judge an `output_schema`"
@@ -141,7 +145,7 @@ class Consensus(Executor, frozen=True, kw_only=True):
         answers: dict[Voter, Json] = {
             name: _said(turn, self.agents[name], result) for name, result in results.items()
         }
-        moved = self._settle(state, answers, turn.names)
+        moved = self._settle(turn, state, answers, turn.names)
         failed = {name: result for name, result in results.items() if result.fault}
         if not failed or not isinstance(moved, Result) or moved.outcome != NO_CONSENSUS:
             return moved
@@ -152,13 +156,18 @@ class Consensus(Executor, frozen=True, kw_only=True):
         return _explained(turn, moved, why)
 
     def _settle(
-        self, state: ConsensusState, answers: dict[Voter, Json], names: Names, ruling: str | None = None
+        self,
+        turn: Turn,
+        state: ConsensusState,
+        answers: dict[Voter, Json],
+        names: Names,
+        ruling: str | None = None,
     ) -> Result | Next:
         """`ruling` is the key of the judge's answer, once it has given one."""
         if strangers := [name for name in state.weights if name not in map(str, answers)]:
             return failure(f"`weights` names {strangers[0]!r}, who is not among the voters")
         keys = {
-            voter: self._key(repr(voter), answer, names)
+            voter: self._key(turn, voter, answer, names)
             for voter, answer in answers.items()
             if answer is not None
         }
@@ -186,13 +195,14 @@ class Consensus(Executor, frozen=True, kw_only=True):
         dissent = [voter for voter in answers if keys.get(voter) != winner]
         return Result(_output(answers[camps[winner][0]], support, dissent))
 
-    def _key(self, whose: str, answer: Json, names: Names) -> str:
+    def _key(self, turn: Turn, voter: Voter, answer: Json, names: Names) -> str:
         """Equal values give equal text, whatever the order of their keys and whether 1 is written 1.0."""
         try:
             value = answer if self.key is None else self.key.evaluate({**names, "answer": answer})
         except ExpressionError as error:
-            why = f"`key` cannot read the answer of {whose}: {error}"
-            raise ExpressionError(why, in_format_1=error.in_format_1 or str(error)) from None
+            if turn.workflow.format > 1:
+                error.args = (f"`key` cannot read the answer of {quoted(str(voter))}: {error}",)
+            raise
         return json.dumps(json.loads(json.dumps(value), parse_float=_number), sort_keys=True)
 
     def _enough(self, support: float, threshold: float | None) -> bool:

@@ -3,6 +3,7 @@ from itertools import permutations
 import pytest
 from aiohttp import web
 
+from tests.support.plays import Play
 from tests.support.runs import run
 from tests.support.scripted import says, scripted
 
@@ -116,6 +117,12 @@ async def test_an_agent_whose_value_is_null_abstains(tmp_path):
 )
 async def test_the_error_says_why_there_is_no_answer(tmp_path, prompts, settings, cause):
     assert cause in (await asked(tmp_path, prompts, settings)).error
+
+
+def test_format_1_keeps_the_error_that_its_replay_compares():
+    text = "{cellmesh: 1, metadata: {name: a}, nodes: {v: {type: consensus, answers: [x], key: int(answer)}}}"
+    old, new = (Play(text, {}, format=n).core.ending.error for n in (1, 2))
+    assert "`key`" not in old and new.endswith(f"the answer of '0': {old.removeprefix('v: ')}")
 
 
 async def test_a_climb_stops_at_its_token_budget(tmp_path):
