@@ -38,6 +38,15 @@ class Status(StrEnum):
 _LIVE = frozenset({Status.RUNNING, Status.WAITING, Status.HELD, Status.PAUSED})
 
 
+class Queued(StrEnum):
+    """What a run was sent while it waited in an admission queue. It takes that before any step begins."""
+
+    ORDERS = "orders"
+    """Variables or pauses. Its steps begin with its first `yield` timer."""
+    CANCEL = "cancel"
+    """None of its graph ever begins."""
+
+
 class Parent(Struct, frozen=True, omit_defaults=True):
     """The step that started a child run, and what it wants to hear from it."""
 
@@ -89,6 +98,7 @@ class Origin(Struct, frozen=True, omit_defaults=True, kw_only=True, forbid_unkno
     """A child has the same two as its parent. With either, the second entry holds the substitutes."""
     moved_clock: bool = False
     """A test set the times of its entries."""
+    queued: Queued | None = None
 
     @property
     def is_test(self) -> bool:

@@ -6,7 +6,7 @@ from cellmesh.coordinator.core import budgets
 from cellmesh.coordinator.core.accounts import Spend
 from cellmesh.coordinator.core.details import TimerKind
 from cellmesh.coordinator.core.flow import Flow
-from cellmesh.coordinator.core.origin import Ending, Status
+from cellmesh.coordinator.core.origin import Ending, Queued, Status
 from cellmesh.coordinator.core.state import NO_FRAME, Frame, State
 from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.core.substitutes import Reuse
@@ -49,6 +49,11 @@ class Root(Frame):
         root, workflow = state.add(Root(state.next_id(), NO_FRAME, ())), state.workflow
         names = {"input": state.input, "run": {"id": state.run}, "nodes": {}, "errors": {}}
         root.flow = Flow.start(state, workflow.graph, root.id, (), names, NO_FRAME).id
+        if state.origin.queued is not None:
+            state.queue.clear()  # The starts of the first nodes.
+            if state.origin.queued is Queued.CANCEL:
+                return
+            state.yielded[root.id] = ()
         if workflow.timeout is not None:
             # Before any step, but not at once: a replay has yet to read the zones that it needs.
             state.queue.appendleft((root._time, (workflow.timeout, names, time)))
@@ -67,7 +72,11 @@ class Root(Frame):
         nodes, errors = (flow.outputs, flow.errors) if isinstance(flow, Flow) else self.results or ({}, {})
         return {"input": state.input, "vars": state.vars, "nodes": nodes, "errors": errors}
 
+    def unpause(self, state: State) -> None:
+        state.frame(self.flow, Flow).lay(state, {})
+
     def stop(self, state: State) -> None:
+        state.yielded.pop(self.id, None)
         state.stop(self.flow)
 
     def fire(self, state: State, kind: TimerKind) -> None:

@@ -9,7 +9,7 @@ from cellmesh.coordinator.core.children import LocalChild
 from cellmesh.coordinator.core.details import MigrationDetail, PauseDetail, TimerDetail, TimerKind
 from cellmesh.coordinator.core.effects import EffectAttempt
 from cellmesh.coordinator.core.migration.move import Move
-from cellmesh.coordinator.core.origin import Ending, Origin, Status, Tolerated
+from cellmesh.coordinator.core.origin import Ending, Origin, Queued, Status, Tolerated
 from cellmesh.coordinator.core.requests import (
     Batch,
     ChildRequest,
@@ -260,6 +260,11 @@ class Run:
         """The passes and items that begin with the next `continuation`."""
         return self._state.yielded.values()
 
+    @property
+    def is_unbegun(self) -> bool:
+        """Whether its first steps wait for a `continuation`, behind what it was sent in a queue."""
+        return ROOT in self._state.yielded
+
     def continuation(self, time: int) -> Record:
         return Record(Kind.TIMER, time, detail=details.written(TimerDetail(kind=TimerKind.YIELD)))
 
@@ -349,6 +354,8 @@ class Run:
                     reuse.note_write(decode(record.payload or b"{}"))
             case Kind.CANCEL:
                 self._cancel(record)
+            case Kind.MIGRATE if self.is_unbegun or self.origin.queued is Queued.CANCEL:
+                raise MovedOn("the run has not begun")
             case Kind.MIGRATE:
                 move = Move(self._state, record, self._started)
                 self._state, self.migration_changes = move.state, move.report.changes

@@ -247,12 +247,9 @@ class Coordinator:
                     driver.leave()
             return driver
         mail_items, _ = await mail.read(storage, run)
-        mail_item = next(
-            (each for each in mail_items if each.record and each.record.kind is Kind.START), None
-        )
-        if mail_item is None or mail_item.record is None:
+        if (start := mail.first_entry(mail_items, summary, storage.clock.now())) is None:
             raise Damaged("it has no journal, and no start waits in its mailbox")
-        start = replace(mail_item.record, time=storage.clock.now())
+        mail_item = next(each for each in mail_items if each.record and each.record.kind is Kind.START)
         plan = storage.plans.of(Origin.of(start), start)
         labels = await data_keys.labels(storage.store, storage.keyring, summary)
         key, stored_key = data_keys.make(

@@ -93,7 +93,7 @@ async def admit_next(store: Store, name: str) -> bool:
 
 
 async def release_if_cancelled(storage: Storage, run: str) -> None:
-    """A cancelled run needs no slot: its coordinator reads the cancel before it places any step."""
+    """A cancelled run needs no slot: its coordinator reads the cancel before any step begins."""
     mail_items, _ = await mail.read(storage, run)
     if any(mail_item.record is not None and mail_item.record.kind is Kind.CANCEL for mail_item in mail_items):
         store = storage.store

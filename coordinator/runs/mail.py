@@ -4,8 +4,10 @@ import os
 from typing import assert_never
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.origin import Queued
 from cellmesh.coordinator.core.requests import WaitRequest
 from cellmesh.coordinator.core.run import Run
 from cellmesh.coordinator.runs import admission_queues, envelopes, keys, summaries
@@ -83,6 +85,17 @@ async def queued_start(storage: Storage, run: str) -> list[MailItem]:
     return [MailItem(item.key, await _opened(storage, run, item.value)) for item in page.items]
 
 
+def first_entry(mail_items: list[MailItem], summary: Summary | None, now: int) -> Record | None:
+    """The start among them as it is journalled, which says if others go before the run's first step."""
+    records = {each.record.kind: each.record for each in mail_items if each.record is not None}
+    if (start := records.get(Kind.START)) is None:
+        return None
+    if summary and summary.queues and records.keys() & {Kind.CANCEL, Kind.VARIABLE, Kind.PAUSE}:
+        queued = Queued.CANCEL if Kind.CANCEL in records else Queued.ORDERS
+        start = replace(start, detail={**(start.detail or {}), "queued": queued.value})
+    return replace(start, time=now)
+
+
 async def _opened(storage: Storage, run: str, value: bytes) -> Record | None:
     if not value:
         return None
@@ -99,6 +112,8 @@ def due_before(run: Run, record: Record) -> Record | None:
     It also goes before a queued result and an inbox's last look, since the answer to the record's
     sender assumed that it had fired. Only an order or a variable for the whole run leaves the inbox its look.
     """
+    if run.is_unbegun and (record.path or record.kind is Kind.MIGRATE):
+        return run.continuation(record.time)
     if (timer := run.first_timer()) is None or timer.deadline > record.time:
         return None
     if timer.kind is TimerKind.TIMEOUT and not record.path and record.kind is not Kind.MIGRATE:

@@ -25,7 +25,7 @@ from cellmesh.executors.machine import Declined
 from cellmesh.journal.certificates import Untrusted
 from cellmesh.journal.encoding import SALT_SIZE, Malformed
 from cellmesh.journal.proofs import BadProof, check_proof, needs_proof
-from cellmesh.journal.records import Kind, Record
+from cellmesh.journal.records import Record
 
 FIRST_PAUSE = 0.005
 LONGEST_PAUSE = 0.1
@@ -50,12 +50,12 @@ async def _load_state(
     records = [mail_item.record for mail_item in mail_items if mail_item.record is not None]
     loaded = await load(storage, run, snapshot)
     if loaded is None:
-        start = next((record for record in records if record.kind is Kind.START), None)
+        found = await summaries.read(storage.store, run)
+        start = mail.first_entry(mail_items, found[0] if found else None, storage.clock.now())
         if start is None and queued is None:
             return await _load_state(storage, run, None, await mail.queued_start(storage, run))
         if start is None:
             raise Damaged("it has no journal, and no start waits in its mailbox")
-        start = replace(start, time=storage.clock.now())  # As its coordinator will.
         plan = storage.plans.of(Origin.of(start), start)
         loaded = Loaded.new(run, plan, start)
     declined = {}
@@ -69,6 +69,9 @@ async def _load_state(
                 loaded.delivered.add(record.salt)
             except Declined as refusal:
                 declined[record.salt] = refusal
+    if loaded.run.is_unbegun:
+        loaded.run.apply(loaded.run.continuation(storage.clock.now()))
+        await _rest(loaded.run)
     return ProjectedRun(
         loaded.run,
         loaded.head,

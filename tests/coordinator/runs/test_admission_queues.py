@@ -240,3 +240,39 @@ async def test_a_cancel_also_takes_a_run_with_nothing_to_do_out_of_its_queue(ben
     assert (await bench.client.get(idle)).status == "waiting"
     await bench.client.cancel(idle)
     await bench.finish(idle)
+
+
+BRANCHING = """
+metadata: {name: pay, concurrency: {limit: 1}, output: "${{ [vars.?x.orValue(0), nodes.?ask.orValue(0)] }}"}
+nodes:
+  pick: {type: conditional, switch: input.way}
+  one: {type: skill, skill: work, input: {gate: first}}
+  ask: {type: inbox, link: true}
+  none: {type: parallel}
+edges:
+  - {from: pick, to: one, case: work}
+  - {from: pick, to: ask, case: ask}
+  - {from: pick, to: none, case: none}
+"""
+
+
+@pytest.mark.parametrize("cancelled", [True, False])
+@pytest.mark.parametrize("way", ["none", "ask"])
+async def test_a_waiting_run_that_needs_no_effect_takes_its_orders_first(bench, work, way, cancelled):
+    await bench.start(BRANCHING, {"way": "work"})
+    await until(lambda: work.began)
+    run = await bench.start(BRANCHING, {"way": way})
+    await bench.client.set_variable(run, "x", 1)
+    await bench.client.set_variable(run, "x", 2)
+    if way == "ask":
+        await bench.client.signal(run, message=7)
+    if cancelled:
+        await bench.client.cancel(run)
+        assert ((await bench.finish(run)).status, await bench.nodes(run, "intent")) == ("cancelled", [])
+    work.gates["first"].set()
+    ended = await bench.finish(run)
+    if not cancelled:
+        assert (ended.output[0], bool(ended.output[1])) == (2, way == "ask")
+    if not cancelled and way == "none":
+        assert (await bench.finish((await bench.client.rerun(run, "none")).id)).output[0] == 2
+    await all_is_given_back(bench.store)
