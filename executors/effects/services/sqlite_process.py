@@ -8,6 +8,7 @@ Each statement is two exchanges: a request and its rows, then the word to commit
 
 import marshal
 import os
+import re
 import signal
 import sqlite3
 import sys
@@ -62,6 +63,11 @@ _PRAGMAS = {
 }
 _MODULES = {"fts5", "rtree"}
 _FORBIDDEN_FUNCTIONS = {"load_extension", "fts3_tokenizer"}
+_TOKEN = re.compile(
+    r"""--[^\n]*|/\*.*?(?:\*/|\Z)|'[^']*'?|`[^`]*`?|\[[^]]*]?|"(?P<name>(?:[^"]++|"")*+)"|(?P<word>\w+)""",
+    re.S,
+)
+_RESOLVED_LATER = re.compile(r"create (temp |temporary )?(view|trigger) ", re.I)
 
 
 def framed(message: Any) -> bytes:
@@ -77,7 +83,9 @@ def _serve() -> None:
             _transact(**request)
         except MemoryError:
             _send({"error": "", "code": sqlite3.SQLITE_NOMEM})
-        except (sqlite3.Error, OverflowError, ValueError) as error:
+        except OverflowError as error:
+            _send({"error": _too_wide(request["params"]) or str(error), "code": 0})
+        except (sqlite3.Error, ValueError) as error:
             _send({"error": str(error), "code": getattr(error, "sqlite_errorcode", 0) & 0xFF})
 
 
@@ -113,7 +121,7 @@ def _transact(
         connection.set_authorizer(_authorize)
         signal.setitimer(signal.ITIMER_REAL, seconds + GRACE_SECONDS)
         try:
-            with closing(connection.execute(sql, params)) as cursor:
+            with closing(connection.execute(_strict(connection, sql, params), params)) as cursor:
                 columns = [column[0] for column in cursor.description or ()]
                 rows = list(_until_too_many(cursor, max_rows, max_bytes))
         finally:
@@ -129,6 +137,45 @@ def _transact(
             _send({})
             if writes:
                 _checkpoint(connection, address)
+
+
+def _strict(connection: sqlite3.Connection, sql: str, params: Any) -> str:
+    """The statement to run. SQLite takes an unknown "name" for a string, but never an unknown `name`.
+
+    The respelling is only prepared, since it would show in the names of columns and in the schema. A view
+    or trigger is stored respelt, since its names are not looked up until it is used.
+    """
+    if '"' not in sql:
+        return sql
+    names = set()
+
+    def respell(token: re.Match[str]) -> str:
+        if token["name"] is None:
+            return token[0]
+        names.add(name := token["name"].replace('""', '"'))
+        return " `" + name.replace("`", "``") + "` "
+
+    words = [token for token in _TOKEN.finditer(sql) if token["word"]][:3]
+    opening = "".join(f"{word[0]} " for word in words).lower()
+    respelt = _TOKEN.sub(respell, sql[words[0].start() :]) if words else ""
+    if not names or opening.startswith("explain "):
+        return sql
+    if _RESOLVED_LATER.match(opening):
+        return respelt
+    try:
+        connection.execute(f"EXPLAIN {respelt}", params).close()
+    except sqlite3.OperationalError as error:
+        if str(error).removeprefix("no such column: ") in names:
+            error.args = (f"{error}. Correct the name, or write a string in 'single quotes'",)
+        raise
+    return sql
+
+
+def _too_wide(params: Any) -> str | None:
+    for name, value in params.items() if isinstance(params, dict) else enumerate(params, 1):
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            return f"the parameter {name!r} does not fit SQLite's 64-bit integers: pass it as text"
+    return None
 
 
 def _ask(message: Any, seconds: float) -> Any:

@@ -204,3 +204,31 @@ def test_a_sqlite_commit_is_synced_up_to_the_removal_of_its_journal(tmp_path):
     with closing(sqlite3.connect(tmp_path / "orders.sqlite")) as connection:
         connection.executescript("".join(f"PRAGMA {text};" for text in SETTINGS if "heap" not in text))
         assert connection.execute("SELECT * FROM pragma_synchronous, pragma_fullfsync").fetchall() == [(3, 1)]
+
+
+@pytest.mark.parametrize("engine", ["sqlite"])
+async def test_a_misspelt_name_in_double_quotes_is_not_read_as_a_string(sql):
+    await sql("execute", """insert into "orders"("id", amount) values ('"a"', 1) -- it's "one" """)
+    for text in [
+        """delete from orders where "stauts" != 'x'""",
+        """; /* ' */ update orders set id = 'it''s' || "stauts" -- '""",
+        """create index late on orders (id) where "stauts" = 'x'""",
+        """create table checked (status check ("stauts" != 'x'))""",
+    ]:
+        with pytest.raises(Rejected, match=r"no such column: stauts\. Correct .* 'single quotes'"):
+            await sql("execute", text)
+    await sql("execute", 'create view late as select "stauts" from orders')
+    with pytest.raises(Rejected, match="no such column: stauts"):
+        await sql("query", "select * from late")
+    text = 'select "id", "amount"+1, 3 as "a""`b", 4 as [c"d] from orders where "amount" = ? order by "a""`b"'
+    assert await sql("query", text, [1]) == {"rows": [{"id": '"a"', '"amount"+1': 2, 'a"`b': 3, 'c"d': 4}]}
+    assert (await sql("query", 'explain query plan select "id" from orders'))["rows"]
+    assert len((await sql("query", 'pragma table_info("orders")'))["rows"]) == 2
+
+
+@pytest.mark.parametrize("engine", ["sqlite"])
+async def test_an_integer_that_sqlite_cannot_hold_is_named(sql):
+    with pytest.raises(Rejected, match="the parameter 'id' does not fit"):
+        await sql("query", "select :low, :id", {"low": -(2**63), "id": 2**63})
+    with pytest.raises(Rejected, match="the parameter 2 does not fit"):
+        await sql("query", "select ?, ?", [1, 2**63])
