@@ -8,7 +8,7 @@ from cellmesh.dsl.expr import Expression
 from cellmesh.dsl.expr.numerals import check_cases, means_text
 from cellmesh.dsl.model import DEFAULT, MAX_CASE, Outcomes, case_text
 from cellmesh.dsl.values import Json
-from cellmesh.executors.machine import Executor, Names, Result, Turn, failure
+from cellmesh.executors.machine import Declined, Executor, Names, Result, Turn, failure
 
 
 class Conditional(Executor, frozen=True, kw_only=True):
@@ -28,6 +28,13 @@ class Conditional(Executor, frozen=True, kw_only=True):
         if self.condition is not None:
             return self.condition.test(names)
         return self.switch and self.switch.evaluate(names)
+
+    def supplied(self, output: Json) -> Json:
+        if self.switch is None and not isinstance(output, bool):
+            raise Declined("an `if` gives true or false")
+        if isinstance(output, list | dict):
+            raise Declined("a `switch` gives text, a number, a bool or null, not a list or a map")
+        return output
 
     def outcome_of(self, output: Json) -> str:
         text = case_text(output)

@@ -234,3 +234,19 @@ async def test_a_value_supplied_to_a_switch_does_not_pass_its_case_by(site):
     run = await held(site, text, {})
     await site.client.resolve(run, "supply", output="3.00")
     assert list((await site.finish(run)).output) == ["bill"]
+
+
+@pytest.mark.parametrize(("key", "wrong"), [("switch", [[True], {}]), ("if", ["true", 1, None, []])])
+async def test_a_conditional_is_supplied_only_what_it_could_give(site, key, wrong):
+    text = f"""
+    nodes:
+      pick: {{type: conditional, {key}: input.missing, on_failure: hold}}
+      then: {{type: parallel}}
+    edges: [{{from: pick, to: then, case: true}}]
+    """
+    run = await held(site, text, {})
+    for output in wrong:
+        with pytest.raises(Invalid, match=f"pick is still held: an? `{key}` gives"):
+            await site.client.resolve(run, "supply", output=output)
+    await site.client.resolve(run, "supply", output=True)
+    assert list((await site.finish(run)).output) == ["then"]
