@@ -354,8 +354,16 @@ def _cut(request: web.Request) -> None:
         request.transport.close()
 
 
+_ESCAPE = re.compile(rb"(?i)\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2})|.)")
+"""Its group is a surrogate that lacks its other half."""
+
+
 def _json(body: bytes, number: Callable[[str], float]) -> Json:
     try:
         return decode(body.removeprefix(b"\xef\xbb\xbf"), number)
     except NotJson as error:
+        if lone := next((each[1] for each in _ESCAPE.finditer(body) if each[1]), None):
+            raise Invalid(
+                f"the body has \\{lone.decode()}, half of a surrogate pair: send the whole character", "body"
+            ) from None
         raise Invalid(f"the body is {error}", "body") from None

@@ -101,9 +101,11 @@ class Definitions:
         except DocumentError as error:
             raise Invalid(str(error), "document" if request.sources is None else "sources") from None
 
-    async def named(self, name: str) -> Workflow:
+    async def named(self, name: str, *, or_file: bool = False) -> Workflow:
+        """`or_file` if whoever asks could have given a file instead."""
         if (workflow := await self.workflow(name)) is None:
-            raise _unpublished(name, ": publish it, or give the path of its file")
+            other = "give the path of its file" if or_file else "correct the name"
+            raise _unpublished(name, f": publish it, or {other}")
         return workflow
 
     async def workflow(self, name: str) -> Workflow | None:

@@ -39,7 +39,9 @@ async def read(place: Place, where: Path | str, tenant: str = DEFAULT_TENANT) ->
     async with place.storage() as storage:
         definitions = Definitions(storage, tenant)
         return await (
-            definitions.documents.read(where) if isinstance(where, Path) else definitions.named(where)
+            definitions.documents.read(where)
+            if isinstance(where, Path)
+            else definitions.named(where, or_file=True)
         )
 
 

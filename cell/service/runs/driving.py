@@ -306,7 +306,7 @@ async def workflow_of(call: Call, request: q.Start | q.Rerun | Migrate) -> Workf
     if (request.workflow is None) == (request.document is None and request.sources is None):
         raise Invalid("give either `workflow`, a published name, or a `document`", "workflow")
     if request.workflow is not None:
-        return await call.definitions.named(request.workflow)
+        return await call.definitions.named(request.workflow, or_file=call.caller is None)
     require(call.caller, Scope.ADMIN, "starting a document that is not published")
     return await call.definitions.given(q.OfDocument(document=request.document, sources=request.sources))
 

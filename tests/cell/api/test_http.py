@@ -99,6 +99,10 @@ async def test_a_bad_request_names_its_field(tmp_path):
         for body, field in (bodies | {b'{"document": {}}': "document", b" " * 2001: None}).items():
             problem = await (await site.http.post("/v1/runs", data=body, headers=headers)).json()
             assert (problem["status"], problem.get("field")) == (400 if field else 413, field)
+        for half in (r"\ud83d", r"\uDE00"):
+            body = rf'{{"input": ["\ud83d\ude00 \\ud800", "{half}"]}}'.encode()
+            problem = await (await site.http.post("/v1/runs", data=body, headers=headers)).json()
+            assert f"has {half}, half of a surrogate pair" in problem["detail"]
         assert (await (await site.http.get("/v1/runs?limit=0", headers=headers)).json())["field"] == "limit"
         overlong = await site.http.get("/v1/runs", params={"label": "a" * 8190}, headers=headers)
         assert (overlong.status, overlong.content_type) == (400, "text/plain")

@@ -407,7 +407,8 @@ async def test_a_live_variable_carries_the_clearance_of_what_was_sent(tmp_path):
 
 async def test_a_refusal_fails_the_step_with_its_cause(tmp_path):
     async with pair(tmp_path) as (near, _):
-        assert "no workflow named 'none'" in (await near.finish(await near.begin(parent("none")))).error
+        missing = await near.finish(await near.begin(parent("none")))
+        assert "no workflow named 'none' is published: publish it, or correct the name" in missing.error
         assert "no remote 'none'" in (await near.finish(await near.begin(parent(remote="none")))).error
         with pytest.raises(cellmesh.DocumentError, match="published"):
             await near.begin(parent("ask.yaml"))
