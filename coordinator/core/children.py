@@ -41,6 +41,7 @@ class LocalChild(RequestFrame):
     stopping: bool = False
     may_have_acted: bool = False
     """The child's effects may stand. One that ended without completing has undone its own."""
+    completed: Result | None = None
 
     @classmethod
     def start(cls, state: State, machine: MachineBase, child: Child) -> Self:
@@ -123,6 +124,7 @@ class LocalChild(RequestFrame):
             state.compensations[path] = replace(compensation, path=path)
         if status is Status.COMPLETED:
             state.tolerated.add_child(self.path, ending)
+            self.completed = Result(ending.output)
         if ending.acted and isinstance(state.substitutes, Reuse):
             state.substitutes.note_action(self.path)
         self.may_have_acted = status is Status.COMPLETED

@@ -76,27 +76,29 @@ class MachineAttempt(MachineBase):
             self.performed, answer = child.results, [each for _, each in child.results]
         elif isinstance(child, LocalChild):
             if child.may_have_acted:
-                self._keep_child(state, child, result)
+                self._keep_child(state, child)
         elif isinstance(child, Iterations) and not result.fault:
             answer = child.results
         self._answer(state, answer)
 
-    def _keep_child(self, state: State, child: LocalChild, result: Result) -> None:
+    def _keep_child(self, state: State, child: LocalChild) -> None:
         """A new child has new effect keys, so none may blindly follow one whose effects may stand."""
         step = self.step(state)
         step.may_have_acted = True
-        if (memory := state.memories.get(step.memory)) is None or state.origin.format == 1:
+        if state.origin.format == 1:
             return
-        if result.fault is None:
-            if self.cut_by is not None:
-                memory.children[self.path] = replace(result, tokens=0)
-            return
-        doubt = f"{child} may have taken effect"
-        memory.unknown[self.path] = step.attempt, failure(f"{doubt}: check it before another is started")
-        if self.cut_by is not None and self.cut_by.outcome == TIMEOUT:
-            self.cut_by = replace(
-                self.cut_by, fault=Fault.REJECTED, error=f"{self.cut_by.error}, and {doubt}"
-            )
+        memory = state.memories.get(step.memory)
+        timeout = self.cut_by if self.cut_by is not None and self.cut_by.outcome == TIMEOUT else None
+        if child.completed is not None:
+            if memory is not None:
+                memory.children[self.path] = child.completed
+            if timeout is not None:  # What follows a timeout takes the work for undone.
+                self.cut_by = STOPPED if step.stopping else None
+        elif memory is not None:
+            doubt = f"{child} may have taken effect"
+            memory.unknown[self.path] = step.attempt, failure(f"{doubt}: check it before another is started")
+            if timeout is not None:
+                self.cut_by = replace(timeout, fault=Fault.REJECTED, error=f"{timeout.error}, and {doubt}")
 
     def _answer(self, state: State, answer: Answer) -> None:
         self.child = NO_FRAME
@@ -133,7 +135,7 @@ class MachineAttempt(MachineBase):
         if self._has_slept(state, step, command):
             state.later(self._answer, Result())
         elif step.memory and self.path in (children := state.memories[step.memory].children):
-            state.later(self._answer, children.pop(self.path))
+            state.later(self._answer, children[self.path])
         elif state.paused and isinstance(command, Child):
             self.child = Deferred.start(state, self, command).id
         elif (substitute := self._substitute(state, command)) is not None:

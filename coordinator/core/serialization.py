@@ -24,7 +24,7 @@ from cellmesh.dsl.expr import Timestamp
 from cellmesh.executors.machine import Captured
 from cellmesh.journal.encoding import Malformed
 
-VERSION = 13
+VERSION = 14
 """Raise it with any change to a frame, `Stored` or a machine's state. Older bytes then mean a replay."""
 
 _AnyFrame: TypeAlias = (

@@ -114,7 +114,7 @@ class Memory(Struct, omit_defaults=True):
     unknown: dict[Path, tuple[int, Result]] = {}
     """The attempts that may have taken effect and are unsafe to repeat, until an operator has spoken."""
     children: dict[Path, Result] = {}
-    """Of children that completed although their step was stopped. Its next attempt takes that as its own."""
+    """Of children that completed although their step has not. Each later attempt takes that as its own."""
     launches: dict[Path, int] = {}
     reminders: dict[Path, int] = {}
     """How many children and reminders a step has had, so that the next is a new one."""

@@ -75,7 +75,6 @@ class Step(StepBase):
     losses: int = 0
     crashes: int = 0
     """Never reset, so that an operator's retry does not put it back beside other steps."""
-    stopping: bool = False
     checking: bool = False
     extended: bool = False
     """Its time has begun again, which only that of `finally` does."""
@@ -489,6 +488,7 @@ class Step(StepBase):
             self._check(state, False)
         elif self.memory:
             state.memories[self.memory].results[self.path] = result
+            state.memories[self.memory].children.pop(self.path, None)
         if self.effect is not None and self.may_have_acted and result.fault is Fault.REJECTED:
             # Its machine would take a rejection to mean that nothing has happened.
             outcome = ERROR if result.outcome in REFUSALS else result.outcome

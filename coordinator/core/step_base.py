@@ -27,6 +27,7 @@ class StepBase(Frame):
     arguments: Json = None
     timeout: Deadline | None = None
     """Of its latest attempt."""
+    stopping: bool = False
     may_have_acted: bool = False
     """It may have taken effect, even if it does not succeed."""
     external: bool = False

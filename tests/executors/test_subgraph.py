@@ -1,7 +1,13 @@
 import pytest
 
 from cellmesh import DocumentError, Rejected
-from cellmesh.dsl.load import MAX_INCLUDE_DEPTH
+from cellmesh.coordinator.core.details import TimerKind
+from cellmesh.coordinator.core.reports import closing
+from cellmesh.dsl.load import MAX_INCLUDE_DEPTH, load_file
+from cellmesh.executors.machine import failure
+from cellmesh.executors.registry import NODE_TYPES
+from cellmesh.journal.records import Kind, Record
+from tests.support.plays import Play, at
 from tests.support.runs import write
 from tests.support.waits import do, site_fixture  # noqa: F401
 
@@ -187,3 +193,58 @@ async def test_a_run_keeps_the_subgraph_it_started_with_when_that_is_published_a
         await site.client.send("desk", None)
     assert (await site.finish(run)).output == {"call": {"work": "old"}}
     assert (await site.run(parent)).output == {"call": {"work": "new"}}
+
+
+async def test_a_retry_starts_no_second_child_where_only_the_output_expression_failed(site):
+    run = await site.start(calling(site, WORK, 'output: "${{ [output.work, vars.x] }}", on_failure: hold'))
+    for count in (1, 2):
+        await site.reached(run, "held", count)
+        await site.client.resolve(run, "retry")
+    await site.reached(run, "held", 3)
+    await site.client.set_variable(run, "x", 1)
+    await site.client.resolve(run, "retry")
+    assert ((await site.finish(run)).output, site.calls) == (["work", 1], ["work"])
+
+
+def played(folder, text):
+    """In memory, where a child's end can be made to arrive after its step was stopped."""
+    write(folder, WORK, "child")
+    return Play(load_file(write(folder, text, "parent"), NODE_TYPES))
+
+
+@pytest.mark.parametrize("attempts", [1, 2])
+def test_a_child_that_completed_before_its_timeout_reached_it_is_no_timeout(tmp_path, attempts):
+    text = f"""
+    metadata: {{name: parent, output: "${{{{ nodes.call.work }}}}"}}
+    nodes:
+      call: {{type: subgraph, workflow: child.yaml, timeout: 1s, retry: {{attempts: {attempts}}}}}
+      instead: {do("instead")}
+    edges: [{{from: call, to: instead, case: timeout}}]
+    """
+    parent = played(tmp_path, text)
+    child = parent.child("call").work("work", "done")
+    timer = parent.core.timer(at("call"), TimerKind.TIMEOUT)
+    parent.apply(timer.record(timer.deadline)).hear("call", child)
+    assert parent.core.ending.output == "done"
+    assert parent.verdict(child).verdict == "complete"
+
+
+def test_a_retry_around_a_stopped_step_takes_the_output_of_its_completed_child(tmp_path):
+    text = f"""
+    nodes:
+      both:
+        type: parallel
+        over: "[1]"
+        on_failure: hold
+        body: {{nodes: {{call: {{type: subgraph, workflow: child.yaml}}, check: {do("check")}}}}}
+    """
+    parent = played(tmp_path, text)
+    call, check = (each.path for each in parent.core.requests())
+    launched, cell = parent.core.request_at(call), parent.coordinator.name
+    parent.apply(Record(Kind.EXECUTING, parent.now, check, 1, cell=cell))
+    parent.apply(closing(failure("it broke"), parent.now, check, 1, cell))
+    assert parent.core.request_at(call).stopping
+    detail = {"run": launched.detail.run, "seal": bytes(32)}
+    parent.apply(Record(Kind.CHILD_ENDED, parent.now, call, 1, "completed", None, detail, b'{"output":1}'))
+    parent.apply(Record(Kind.OPERATOR, parent.now, at("both"), 1, "retry"))
+    assert [each.path for each in parent.core.requests()] == [check]

@@ -205,6 +205,8 @@ class Author:
             if kind == "skill" and setter and self._chance(0.5):
                 node["set"], setter = {"latest": "${{ 1 }}"}, False
             self._policies(name, node, whole)
+            if kind == "subgraph" and "on_failure" in node and self._chance(0.5):
+                node["output"] = "${{ output.missing }}"  # Held once its child has completed.
             self._compute(node)
             edges += into
         told = [name for name, node in nodes.items() if node["type"] not in ("human_approval", "join")]

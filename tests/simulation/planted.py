@@ -11,6 +11,7 @@ from cellmesh.cell.service.schedules.management import AGENDA
 from cellmesh.cell.sharing import usage
 from cellmesh.cell.worker.worker import INTERRUPTED, Attempt, Worker
 from cellmesh.coordinator.core import serialization
+from cellmesh.coordinator.core.machine import MachineAttempt
 from cellmesh.coordinator.core.step import Step
 from cellmesh.coordinator.driver.driver import Driver
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
@@ -261,3 +262,9 @@ def unconditional_remote_start():
         return replace(new, unless=new.unless[:1]) if new.summary.caller else new
 
     return patch.object(starts, "prepare", keyless)
+
+
+@bug("promise 1: .* has a second child", "remotes", "holds")
+def forgotten_child():
+    """A retry does not know that its step's child has completed."""
+    return patch.object(MachineAttempt, "_keep_child", lambda *_: None)

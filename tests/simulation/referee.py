@@ -36,6 +36,7 @@ class Step:
     """An attempt has ended in another way than before it began, or an operator has had a say."""
     arguments: object = None
     completed: bool = False
+    child_completed: bool = False
     silent: bool = False
     """Its child on another mesh has gone unheard, and has not ended since."""
     fault: str | None = None
@@ -200,6 +201,7 @@ class Referee:
     def _follow(self, step, body):
         fail = self._world.fail
         self._follow_unstarted(step, body)
+        self._follow_child(step, body)
         match body.kind:
             case Kind.INTENT if step.completed:
                 fail(f"promise 1: {step} has an intent after it was completed")
@@ -225,6 +227,14 @@ class Referee:
             case Kind.WAITING | Kind.HELD:
                 step.awaits, step.silent = body, step.silent or body.outcome == "silent"
                 self._mesh.people.see(step, body)
+
+    def _follow_child(self, step, body):
+        if body.kind is Kind.CHILD_ENDED:
+            step.child_completed = body.outcome == "completed"
+        elif step.child_completed and body.kind is Kind.CHILD:
+            self._world.fail(f"promise 1: {step} has a second child after its first completed")
+        elif step.child_completed and (body.kind, body.outcome) == (Kind.FAILED, "timeout"):
+            self._world.fail(f"promise 1: {step} timed out although its child completed")
 
     def _follow_unstarted(self, step, body):
         """Such an attempt had no effect. Its step is placed again, and has nothing to hold or to undo."""

@@ -477,7 +477,7 @@ async def no_withdrawals(request, handler):
     return await (away(request, handler) if request.path == "/v1/withdrawals" else handler(request))
 
 
-async def test_a_retry_takes_the_output_of_a_child_that_completed_before_its_timeout_reached_it(tmp_path):
+async def test_a_step_takes_the_output_of_a_child_that_completed_before_its_timeout_reached_it(tmp_path):
     async def complete_it_first(request, handler):
         if request.path == "/v1/withdrawals":
             child = (await until(far.all_runs))[0].id

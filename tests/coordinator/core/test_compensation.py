@@ -187,14 +187,14 @@ def test_a_saga_with_a_child_and_a_message_is_undone_whichever_commit_its_cell_d
         assert (timeline.status, effects) == ("failed", ["b", "c", "undo parcel", "undo b"])
 
 
-async def test_two_children_of_one_step_that_both_completed_are_both_undone(site):
+async def test_the_completed_child_of_a_step_that_was_retried_and_failed_is_undone_once(site):
     call = await published(site, "child", chain(b=step("b")))
     run = await start(site, chain(call=call | {"output": "${{ output.missing }}", "on_failure": "hold"}))
     for count, action in enumerate(["retry", "fail"], 1):
         await site.reached(run, "held", count)
         await site.client.resolve(run, action)
     await site.finish(run)
-    assert (site.calls, len(set(site.keys))) == (["b", "b", "undo b", "undo b"], 4)
+    assert (site.calls, len(set(site.keys))) == (["b", "undo b"], 2)
 
 
 async def test_a_compensation_has_its_own_retries(site):
