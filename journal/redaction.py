@@ -48,8 +48,7 @@ class Selection(Struct, frozen=True):
     """The texts and copies that were looked for, as JSON spells them."""
 
     def matches(self, text: str) -> bool:
-        """For what is kept beside the payloads, such as a log. It may quote JSON, or have the plain text."""
-        return _holds(_spelt(text), self.needles) or _holds(text.encode(errors="replace"), self.needles)
+        return any(_holds(each, self.needles) for each in spellings(text))
 
     def applied(self, piece: Journal) -> Journal:
         chosen, seqs = self.entries.get(piece.run, []), piece.seqs
@@ -195,12 +194,18 @@ def _spelt(value: str | float) -> bytes:
     return msgspec.json.encode(value)
 
 
+def spellings(text: str) -> set[bytes]:
+    """Of what is kept beside the payloads, such as a log. It may quote JSON, or have the plain text."""
+    return {_spelt(text), text.encode(errors="replace")}
+
+
 def _holds(data: bytes, needles: Iterable[bytes]) -> bool:
     return any(needle in data for needle in needles)
 
 
-def add_values(found: set[bytes], payload: bytes) -> None:
-    """As needles. The payload has no salt. Raises `TooManyValues`."""
+def values_in(payload: bytes) -> set[bytes]:
+    """As needles. The payload has no salt."""
+    found = set[bytes]()
     for part in payload.split(SEPARATOR):
         pending: list[Any] = [msgspec.json.decode(part)]
         values = set()
@@ -216,6 +221,12 @@ def add_values(found: set[bytes], payload: bytes) -> None:
         if not values and part.startswith((b"{", b"[")) and len(part) > MIN_COPY_LENGTH:
             values.add(part)
         found |= values
+    return found
+
+
+def add_values(found: set[bytes], payload: bytes) -> None:
+    """Raises `TooManyValues`."""
+    found |= values_in(payload)
     if len(found) > MAX_COPIED_VALUES:
         raise TooManyValues(
             f"the chosen payloads hold {len(found):,} values or more, and copies are traced for at most "
@@ -226,7 +237,7 @@ def add_values(found: set[bytes], payload: bytes) -> None:
 def _fixed(journal: Journal, texts: Sequence[str]) -> bool:
     if not texts:
         return False
-    needles = {form for text in texts for form in (_spelt(text), text.encode(errors="replace"))}
+    needles = {form for text in texts for form in spellings(text)}
     pinned = {address for data, _ in journal.entries for address in entries.decode(data).objects}
     kept = [data for data, _ in journal.entries] + [journal.objects.get(address, b"") for address in pinned]
     return any(_holds(data, needles) for data in kept)

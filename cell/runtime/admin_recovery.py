@@ -190,6 +190,7 @@ class AdminRecovery:
         storage = self._storage
         if not run.status.final:
             raise StoreError("its end is not in the archive. Cancel and release it, then erase it")
+        await erasure.drop_notice_variables(storage, run)
         with suppress(Gone):  # Retention has deleted it since, and will again.
             if not is_whole:
                 first = await storage.first_piece(run.id)
@@ -198,7 +199,7 @@ class AdminRecovery:
             elif not await (await retention_policy.stored(storage))[0].hold_on(self._store, run):
                 everything = await select(partial(storage.pieces, run.id), Choice(everything=True))
                 await erasure.redact(storage, everything)
-        await erasure.drop_labels(storage, run.id)
+        await erasure.drop_labels(storage, run.id, unlists=bool if unlists and not is_whole else None)
         if is_whole:
             await erasure.drop_records(storage, run)
             if unlists:

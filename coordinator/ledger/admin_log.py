@@ -32,7 +32,7 @@ class Effects(Struct, frozen=True, omit_defaults=True):
     messages: list[bytes] = []
     """Of each message that it erased, the hash of the ciphertext, which tells nothing once that is gone."""
     unlists: bool = False
-    """It took the erased runs out of the indexes of labels."""
+    """It took the erased runs out of the indexes of labels, or shared runs out of that of a lost label."""
 
 
 NO_EFFECTS = Effects()

@@ -1,6 +1,7 @@
 """The logs and files of a run follow its payloads: into the archive, and out by redaction or retention."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
@@ -8,6 +9,7 @@ from cellmesh.coordinator.runs import attempt_logs, files, keys
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.file_references import ids_in
 from cellmesh.journal.pieces import Journal
+from cellmesh.journal.records import Path
 from cellmesh.journal.redaction import Selection
 from cellmesh.journal.store.contract import StoreError
 
@@ -38,9 +40,14 @@ async def recover_files(storage: Storage, run: str, tenant: str, named: set[str]
         await files.hold(storage, tenant, [run], file)
 
 
-async def chosen(storage: Storage, selection: Selection) -> Erasure:
+async def chosen(
+    storage: Storage,
+    selection: Selection,
+    takes_log: Callable[[str, Path, str], Awaitable[bool]] | None = None,
+) -> Erasure:
     """A log goes with any payload of its attempt, or if it holds a chosen text. A file goes with the payload
-    that is the first in its run to name it."""
+    that is the first in its run to name it. `takes_log` judges a log by its run, step and text, in place of
+    the selection."""
     erasure = Erasure({}, set())
     for run in selection.runs:
         seqs = set(selection.entries.get(run, ()))
@@ -54,12 +61,11 @@ async def chosen(storage: Storage, selection: Selection) -> Erasure:
                     erasure.files.update(new & held)
         erasure.logs[run] = set()
         for log in await attempt_logs.read_logs(storage, run):
-            if (log.path, log.attempt) in attempts or (
-                selection.needles
-                and selection.matches(
-                    "\n".join(line.text for line in await attempt_logs.read_lines(storage, run, log))
-                )
-            ):
+            goes = (log.path, log.attempt) in attempts
+            if not goes and (takes_log or selection.needles):
+                text = "\n".join(line.text for line in await attempt_logs.read_lines(storage, run, log))
+                goes = await takes_log(run, log.path, text) if takes_log else selection.matches(text)
+            if goes:
                 erasure.logs[run].add(log.id)
     return erasure
 

@@ -82,11 +82,21 @@ async def redact(storage: Storage, selection: Selection, *attached: attachments.
         if run not in selection.entries:  # An earlier try may have died between the two halves of a rewrite.
             await tidying.tidy(storage, run)
     for run in reversed(selection.entries):  # The first go last, since a repeat traces copies from them.
+        if found := await summaries.read(storage.store, run):
+            await drop_notice_variables(storage, found[0])
         await archive.rewrite(storage, run, selection.applied)
 
 
-async def drop_labels(storage: Storage, run: str, chosen: Callable[[str], bool] = bool) -> None:
-    """The copy of its label and correlation key that is stored with its data key. Then rewrite the run."""
+async def drop_labels(
+    storage: Storage,
+    run: str,
+    chosen: Callable[[str], bool] = bool,
+    unlists: Callable[[str], bool] | None = None,
+) -> None:
+    """The copy of its label and correlation key that is stored with its data key. Then rewrite the run.
+
+    The run stays in their indexes, by which an erasure finds it, unless its label goes and `unlists` has it.
+    """
     store = storage.store
     while (found := await summaries.read(store, run)) and (item := await store.get(keys.data_key(run))):
         key, labels = data_keys.opened(storage.keyring, found[0], item)
@@ -97,26 +107,39 @@ async def drop_labels(storage: Storage, run: str, chosen: Callable[[str], bool] 
             bare = data_keys.make(storage.keyring, found[0], kept)[1]
         else:
             bare = Put(item.key, key.envelope(msgspec.json.encode(kept)))
-        await store.commit([bare], [Modified(item.key, item.modified)])
+        writes: list[Write] = [bare]
+        if unlists and labels.label and not kept.label and unlists(labels.label):
+            label, keyring = Labels(labels.label), storage.keyring
+            gone = {each for level in keyring.held for each in label.indexes(keyring, found[0].tenant, level)}
+            indexes = tuple(each for each in found[0].indexes if each not in gone)
+            writes += summaries.writes(found[0], replace(found[0], indexes=indexes))
+        await store.commit(writes, [Modified(item.key, item.modified), Modified(keys.summary(run), found[1])])
+
+
+async def drop_notice_variables(storage: Storage, run: Summary) -> None:
+    """Those of an unsent notice are copies of payloads. Its receiver asks for what it leaves out."""
+    store, keyring = storage.store, storage.keyring
+    while run.told and (notice := await store.get(notices.queued_key(run))):
+        queued = notices.Queued.read(keyring, notice)
+        bare = replace(queued, standing=replace(queued.standing, variables=None))
+        write = bare.write(keyring, run.level, notice.key)
+        if await store.commit([write], [Modified(notice.key, notice.modified)]):
+            return
 
 
 async def drop_records(storage: Storage, run: Summary) -> None:
     """Its start key, mail that it never read, and the variables in an unsent notice."""
-    store, keyring = storage.store, storage.keyring
+    store = storage.store
+    await drop_notice_variables(storage, run)
     while True:
         writes: list[Write] = [
             DeletePrefix(keys.mailbox(run.id)),
             DeletePrefix(admission_queues.queued_start(run.id)),
         ]
         keyed = await store.get(run.start_key) if run.start_key else None
-        notice = await store.get(notices.queued_key(run)) if run.told else None
         if keyed is not None and msgspec.json.decode(keyed.value, type=Keyed).run == run.id:
             writes.append(Delete(keyed.key))
-        if notice is not None:
-            queued = notices.Queued.read(keyring, notice)
-            bare = replace(queued, standing=replace(queued.standing, variables=None))
-            writes.append(bare.write(keyring, run.level, notice.key))
-        as_read: list[Condition] = [Modified(each.key, each.modified) for each in (keyed, notice) if each]
+        as_read: list[Condition] = [Modified(keyed.key, keyed.modified)] if keyed else []
         if await store.commit(writes, as_read):
             return
 
@@ -143,6 +166,29 @@ async def untraced_holders(storage: Storage, run: Summary) -> set[str]:
         item.key.rpartition("/")[2]: item.value async for item in scan(storage.store, keys.takers(run.id))
     }
     return {holder for holder in (run.parent, *noted) if holder and noted.get(holder) != _TRACED}
+
+
+async def has_traced_holder(storage: Storage, run: str) -> bool:
+    """If so, it was erased as a customer's."""
+    return _TRACED in [item.value async for item in scan(storage.store, keys.takers(run))]
+
+
+async def note_traced_entries(storage: Storage, run: str, seqs: Collection[int]) -> None:
+    """That their copies have gone with them, so the next customer's erasure need not trace from them."""
+    store, key = storage.store, keys.traced(run)
+    while seqs and (summary := await store.get(keys.summary(run))) is not None:
+        known = await store.get(key)
+        bitmap = bytearray(known.value if known else b"").ljust(max(seqs) // 8 + 1, b"\0")
+        for seq in seqs:
+            bitmap[seq // 8] |= 1 << seq % 8
+        as_read = [Modified(summary.key, summary.modified), Modified(key, known.modified if known else 0)]
+        if await store.commit([Put(key, bytes(bitmap))], as_read):
+            return
+
+
+async def traced_entries(storage: Storage, run: str) -> set[int]:
+    bitmap = known.value if (known := await storage.store.get(keys.traced(run))) else b""
+    return {seq for seq in range(len(bitmap) * 8) if bitmap[seq // 8] >> seq % 8 & 1}
 
 
 async def unlist(storage: Storage, run: str) -> None:

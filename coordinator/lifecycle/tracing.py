@@ -3,34 +3,92 @@
 The step that did so is the customer's. So is the rest of its item, if it is in a `parallel` or a climb, with
 the children that were started there and have no key of their own. All that goes, in the holder and its
 counterparts, and so does whatever repeats a value from it, there and in the runs above.
+
+Another customer's item keeps the values that their own run has. If it loses a payload all the same, the
+values of that are traced now, since their own erasure no longer can.
 """
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Container, Mapping
+from collections.abc import Awaitable, Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from cellmesh.coordinator.lifecycle import copies
-from cellmesh.coordinator.runs import data_keys, keys, summaries
+from cellmesh.coordinator.lifecycle import attachments, copies, erasure
+from cellmesh.coordinator.lifecycle.customer_items import (
+    Customer,
+    OtherItems,
+    Owners,
+    customer_of,
+    item_of,
+    links,
+    prefixes,
+)
+from cellmesh.coordinator.runs import summaries
+from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.journal.encoding import SALT_SIZE
 from cellmesh.journal.records import Kind, Path
-from cellmesh.journal.redaction import Choice, Selection, TooManyValues, add_values, select
+from cellmesh.journal.redaction import (
+    Choice,
+    Selection,
+    TooManyValues,
+    add_values,
+    select,
+    spellings,
+    values_in,
+)
+
+_FEW_NEEDLES = 200
+"""Up to so many, a search for each is faster than one pass over the text."""
+_SHORTEST_NEEDLE = 3
+"""One character in quotes."""
 
 
 class _Lost(Exception):
     """A payload to trace from has gone already, so nothing tells which others repeat it."""
 
 
-def _item(step: Path) -> Path:
-    """The innermost item or pass around it, or else the step."""
-    return step[: max((depth for depth, (_, index) in enumerate(step, 1) if index is not None), default=None)]
-
-
 def _within(path: Path, items: Container[Path]) -> bool:
-    return any(path[:depth] in items for depth in range(1, len(path) + 1))
+    return any(each in items for each in prefixes(path))
+
+
+class _Needles:
+    """There can be some for each item of a large batch."""
+
+    def __init__(self, needles: Collection[bytes]) -> None:
+        self._needles, self._lengths = frozenset(needles), defaultdict[bytes, set[int]](set)
+        for needle in needles:
+            self._lengths[needle[:_SHORTEST_NEEDLE]].add(len(needle))
+
+    def found_in(self, data: bytes) -> set[bytes]:
+        if len(self._needles) <= _FEW_NEEDLES:
+            return {needle for needle in self._needles if needle in data}
+        return {
+            part
+            for at in range(len(data))
+            for length in self._lengths.get(data[at : at + _SHORTEST_NEEDLE], ())
+            if (part := data[at : at + length]) in self._needles
+        }
+
+
+def _stands_outside(needle: bytes, data: bytes, kept: Collection[bytes]) -> bool:
+    """Whether it is there other than as a kept value or a part of one, as `Anna` is of `Annabel`."""
+    for value in sorted((value for value in kept if needle in value), key=len, reverse=True):
+        data = data.replace(value, b"\0")
+    return needle in data
+
+
+@dataclass(frozen=True, slots=True)
+class Copies:
+    """All that is to go for one holder."""
+
+    selection: Selection
+    attached: attachments.Erasure
+    takes_label: Callable[[str], bool]
+    traced: Mapping[str, Collection[int]]
+    """By run, the entries whose copies all go too, but for those that a later erasure is sure to find."""
 
 
 @dataclass(slots=True)
@@ -38,116 +96,181 @@ class Trace:
     """For one holder. It changes nothing."""
 
     storage: Storage
-    families: Families
     by: By
-    is_erasable: Callable[[str], Awaitable[bool]]
     theirs: Container[str]
     """The runs that are erased whole."""
-    _chosen: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    _needles: set[bytes] = field(default_factory=set)
+    holder: str
+    sources: Mapping[str, Summary]
+    """The customer's runs that it started or took a message from."""
+    runs: list[str] = field(default_factory=list)
+    """Those that may lose payloads."""
+    _levels: list[list[str]] = field(default_factory=list)
+    _steps: dict[tuple[Path, int], Summary] = field(default_factory=dict)
+    _items: dict[str, set[Path]] = field(default_factory=dict)
+    _helpers: dict[str, bool] = field(default_factory=dict)
+    """Each with whether it was erased as another customer's."""
+    _chosen: defaultdict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    _traced: defaultdict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    _values: set[bytes] = field(default_factory=set)
+    """The customer's."""
+    _of_others: dict[bytes, frozenset[Customer]] = field(default_factory=dict)
+    """The values of what other customers' items lose, each with those customers."""
 
-    async def copies_in(self, holder: str, sources: Mapping[str, Summary]) -> Selection | None:
-        """From the customer's runs in `sources`. None if a run that it concerns cannot be changed now."""
-        storage, line = self.storage, [holder]
+    async def locate(self, families: Families, is_erasable: Callable[[str], Awaitable[bool]]) -> bool:
+        """Finds `runs`. False if one cannot be changed now. Each is asked, so that all those are named."""
+        storage, line = self.storage, [self.holder]
         for run in line:  # First by the summaries, which say whether the journals may be read.
             if (found := await summaries.read(storage.store, run)) and found[0].parent:
                 line.append(found[0].parent)
-        if not await self._are_erasable(line):
-            return None
-        levels = await copies.lineage(storage, holder, self.families)
-        levels = [[run for run in level if run not in self.theirs] for level in reversed(levels)]
-        steps = {
-            (path, attempt): sources[other]
-            async for path, attempt, other in self._links(holder)
-            if other in sources
-        }
-        items = await self._items(holder, levels[0], {path for path, _ in steps})
-        helpers = await self._helpers(items)
-        runs = [*(run for level in levels for run in level), *helpers]
-        if not await self._are_erasable(runs):
-            return None
-        try:
-            await self._take_items(holder, steps, items)
-            async for piece in storage.pieces_of(helpers):
-                for body, payload in piece.bodies():
-                    if body.payload_hash:
-                        self._take(piece.run, body.seq, payload)
-        except (_Lost, TooManyValues):
-            return await select(partial(storage.pieces_of, runs), Choice(everything=True))
-        # A rerun's table has the results of the steps in its children too, which no value leads to.
-        async for piece in storage.pieces_of(runs):
-            for body, payload in piece.bodies():
-                if payload and body.kind is Kind.SUBSTITUTES:
-                    self._chosen[piece.run].append(body.seq)
-        chosen = Selection(runs, dict(self._chosen), [])
-        return await copies.widened(storage, chosen, runs, frozenset(self._needles))
-
-    async def _items(self, holder: str, runs: list[str], steps: set[Path]) -> dict[str, set[Path]]:
-        """By run, the customer's. In a rerun the list may differ, and the item be someone else's."""
-        items = {run: set(map(_item, steps)) for run in runs}
-        for run in items.keys() - {holder}:
-            async for path, _, other in self._links(run):
-                if path in steps and other not in self.theirs and await self._has_key(other):
-                    items[run].discard(_item(path))
-        return items
-
-    async def _links(self, run: str) -> AsyncIterator[tuple[Path, int, str]]:
-        """Each step and attempt that started another run or took its message, with that run."""
-        async for piece in self.storage.pieces(run):
-            for body, _ in piece.bodies():
-                if body.kind in (Kind.CHILD, Kind.MESSAGE) and (other := (body.detail or {}).get("run")):
-                    yield body.path, body.attempt, other
-
-    async def _are_erasable(self, runs: list[str]) -> bool:
-        """Each is asked, so that all which are in the way are named."""
-        answers = [await self.is_erasable(run) for run in runs]
-        return all(answers)
-
-    async def _take_items(
-        self, holder: str, steps: Mapping[tuple[Path, int], Summary], items: Mapping[str, set[Path]]
-    ) -> None:
-        """The steps themselves only in the holder: a counterpart whose step was theirs is a holder too."""
-        paths, bare = {path for path, _ in steps}, dict[str, Summary]()
-        async for piece in self.storage.pieces_of(items):
-            for body, payload in piece.bodies():
-                if not body.payload_hash or not _within(body.path, items[piece.run]):
-                    continue
-                source = steps.get((body.path, body.attempt)) if piece.run == holder else None
-                if source and payload is None:
-                    bare[source.id] = source
-                elif source or body.path not in paths:
-                    self._take(piece.run, body.seq, payload)
-        for source in bare.values():  # It has the values that its step had.
-            kinds = copies.OF_A_CHILD if source.parent == holder else copies.OF_A_SENDER
-            async for piece in self.storage.pieces(source.id):
-                for body, payload in piece.bodies():
-                    if body.payload_hash and body.kind in kinds:
-                        self._trace(payload)
-
-    def _take(self, run: str, seq: int, payload: bytes | None) -> None:
-        self._trace(payload)
-        self._chosen[run].append(seq)
-
-    def _trace(self, payload: bytes | None) -> None:
-        if payload is None:
-            raise _Lost
-        add_values(self._needles, payload[SALT_SIZE:])
-
-    async def _helpers(self, items: Mapping[str, set[Path]]) -> list[str]:
-        """The children that were started in these items and are nobody else's, with their own."""
-        children = partial(copies.children, self.storage)
-        started = [child for run in items async for at, child in children(run) if _within(at, items[run])]
-        helpers = []
-        for run in started:
-            if run not in self.theirs and not await self._has_key(run):
-                helpers.append(run)
-                started += [child async for _, child in children(run)]
-        return helpers
-
-    async def _has_key(self, run: str) -> bool:
-        """A label counts as one only if that is what customers are known by."""
-        found = await summaries.read(self.storage.store, run)
-        if found is None or (item := await self.storage.store.get(keys.data_key(run))) is None:
+        if False in [await is_erasable(run) for run in line]:
             return False
-        labels = data_keys.opened(self.storage.keyring, found[0], item)[1]
-        return bool(labels.correlation or (self.by is By.LABEL and labels.label))
+        levels = await copies.lineage(storage, self.holder, families)
+        self._levels = [[run for run in level if run not in self.theirs] for level in reversed(levels)]
+        self.runs = [run for level in self._levels for run in level]
+        self._steps = {
+            (path, attempt): self.sources[other]
+            async for path, attempt, (other, _) in links(storage, self.holder)
+            if other in self.sources
+        }
+        await self._find_items()
+        await self._find_helpers()
+        return False not in [await is_erasable(run) for run in self.runs]
+
+    async def copies(self, changing: Container[str]) -> Copies:
+        """After `locate`. `changing` has every run that the erasure may take payloads from."""
+        storage = self.storage
+        try:
+            await self._take_items()
+            await self._take_helpers()
+        except (_Lost, TooManyValues):
+            everything = await select(partial(storage.pieces_of, self.runs), Choice(everything=True))
+            return Copies(everything, await attachments.chosen(storage, everything), bool, {})
+        others = OtherItems(storage, self.by, changing)
+        for level in self._levels:
+            await others.add(level)
+        new = await self._take_copies(others, self._values)
+        while new:
+            new = await self._take_copies(others, new)
+        needles = _Needles(self._values | self._of_others.keys())
+
+        async def takes_log(run: str, step: Path, text: str) -> bool:
+            return any([await self._copy(others, needles, run, step, each) for each in spellings(text)])
+
+        selection = Selection(
+            self.runs, {run: sorted(seqs) for run, seqs in self._chosen.items() if seqs}, []
+        )
+        return Copies(
+            selection,
+            await attachments.chosen(storage, selection, takes_log),
+            lambda label: any(map(needles.found_in, spellings(label))),
+            self._traced,
+        )
+
+    async def _find_items(self) -> None:
+        """By run, the customer's. In a rerun the list may differ, and the item be someone else's."""
+        steps = {path for path, _ in self._steps}
+        self._items = {run: set(map(item_of, steps)) for run in self._levels[0]}
+        for run in self._items.keys() - {self.holder}:
+            async for path, _, (other, _) in links(self.storage, run):
+                if path not in steps or other in self.theirs:
+                    continue
+                if isinstance(await customer_of(self.storage, self.by, other, self.runs), Labels):
+                    self._items[run].discard(item_of(path))
+
+    async def _find_helpers(self) -> None:
+        """The children that were started in their items and are nobody else's, with their own."""
+        children, items = partial(copies.children, self.storage), self._items
+        started = [child for run in items async for at, child in children(run) if _within(at, items[run])]
+        above = set(self.runs)
+        for run in started:
+            if run in self.theirs:
+                continue
+            if not isinstance(customer := await customer_of(self.storage, self.by, run, above), Labels):
+                self._helpers[run] = customer is not None
+                started += [child async for _, child in children(run)]
+        self.runs += self._helpers
+
+    async def _take_items(self) -> None:
+        """A step's own payload is missed only in the holder: where the step was theirs, that is one too."""
+        paths, bare = {path for path, _ in self._steps}, dict[str, Summary]()
+        for run, items in self._items.items():
+            traced = await erasure.traced_entries(self.storage, run)
+            async for piece in self.storage.pieces(run):
+                for body, payload in piece.bodies():
+                    if not body.payload_hash or not _within(body.path, items):
+                        continue
+                    if payload is not None:
+                        self._take(run, body.seq, payload)
+                    elif body.seq in traced:
+                        continue
+                    elif run == self.holder and (source := self._steps.get((body.path, body.attempt))):
+                        bare[source.id] = source
+                    elif body.path not in paths:
+                        raise _Lost
+        for source in bare.values():
+            await self._trace_source(source)
+
+    async def _trace_source(self, source: Summary) -> None:
+        """It has the values that its step had."""
+        kinds = copies.OF_A_CHILD if source.parent == self.holder else copies.OF_A_SENDER
+        async for piece in self.storage.pieces(source.id):
+            for body, payload in piece.bodies():
+                if body.payload_hash and body.kind in kinds:
+                    if payload is None:
+                        raise _Lost
+                    add_values(self._values, payload[SALT_SIZE:])
+
+    async def _take_helpers(self) -> None:
+        for run, is_erased in self._helpers.items():
+            traced = await erasure.traced_entries(self.storage, run)
+            async for piece in self.storage.pieces(run):
+                for body, payload in piece.bodies():
+                    if payload is not None:
+                        self._take(run, body.seq, payload)
+                    elif body.payload_hash and not is_erased and body.seq not in traced:
+                        raise _Lost
+
+    def _take(self, run: str, seq: int, payload: bytes) -> None:
+        add_values(self._values, payload[SALT_SIZE:])
+        self._chosen[run].add(seq)
+        self._traced[run].add(seq)
+
+    async def _take_copies(self, others: OtherItems, values: Collection[bytes]) -> set[bytes]:
+        """Gives the values that are to be traced next, or more widely than before."""
+        needles, new = _Needles(values), set[bytes]()
+        async for piece in self.storage.pieces_of(self.runs):
+            chosen = self._chosen[piece.run]
+            for body, payload in piece.bodies():
+                if payload is None or body.seq in chosen:
+                    continue
+                # A rerun's table has the results of the steps in its children too, which no value leads to.
+                if body.kind is Kind.SUBSTITUTES:
+                    chosen.add(body.seq)
+                elif owners := await self._copy(others, needles, piece.run, body.path, payload[SALT_SIZE:]):
+                    chosen.add(body.seq)
+                    if owners.customers:
+                        self._traced[piece.run].add(body.seq)
+                        new.update(self._add_others(payload[SALT_SIZE:], owners.customers))
+        return new
+
+    def _add_others(self, json: bytes, customers: frozenset[Customer]) -> Iterator[bytes]:
+        for value in values_in(json) - self._values:
+            known = self._of_others.get(value)
+            if known is None or (known and not customers <= known):
+                # One that several items had is sought in all, as the customer's are.
+                self._of_others[value] = customers if known is None else frozenset()
+                yield value
+
+    async def _copy(
+        self, others: OtherItems, needles: _Needles, run: str, step: Path, data: bytes
+    ) -> Owners | None:
+        """The owners of the step, if this payload or log of it has to go."""
+        if not (found := needles.found_in(data)):
+            return None
+        owners = await others.owners(run, step)
+        for needle in found:
+            whose = self._of_others.get(needle)
+            goes_with_them = whose and whose <= owners.customers
+            if not goes_with_them and _stands_outside(needle, data, owners.kept):
+                return owners
+        return None

@@ -155,6 +155,11 @@ def takers(run: str) -> str:
     return f"taker/{run}/"
 
 
+def traced(run: str) -> str:
+    """A bitmap of the entries whose payloads an erasure took together with their copies."""
+    return f"traced/{run}"
+
+
 def undelivered(run: str) -> str:
     """Why a notice of the run was given up. A sealed journal could not say so."""
     return f"undelivered/{run}"

@@ -232,6 +232,7 @@ def erase(summary: Summary) -> list[Write]:
         keys.summary(summary.id),
         keys.data_key(summary.id),
         keys.attributes(summary.id),
+        keys.traced(summary.id),
         *index_keys(summary),
         *remark,
         *_approvers(summary),

@@ -13,7 +13,7 @@ from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import copies, erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
-from cellmesh.coordinator.lifecycle.tracing import Trace
+from cellmesh.coordinator.lifecycle.tracing import Copies, Trace
 from cellmesh.coordinator.runs import inboxes, keys, summaries, unrecovered
 from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.summaries import By, Summary
@@ -206,9 +206,8 @@ class _Erasure:
         call, storage = self.call, self.call.storage
         found = {item.key: item async for item in erasure.sent_by(storage, self.theirs)}
         named, telling = {self.customer, *self.request.inboxes}, len(self.customer) >= MIN_COPY_LENGTH
-        as_a_word = re.compile(rf"(?<![^\W_]){re.escape(self.customer)}(?![^\W_])")
         for agent in named | self.agents:
-            own, kept = agent in named or (telling and as_a_word.search(agent)), 0
+            own, kept = agent in named or (telling and self._is_word_of(agent)), 0
             async for item in scan(storage.store, keys.inbox(keys.box(storage.keyring, call.tenant, agent))):
                 level = storage.keyring.names[Envelope.decode(item.value, item.key).rank]
                 if not storage.keyring.holds(level):
@@ -226,6 +225,13 @@ class _Erasure:
                 )
         return list(found.values())
 
+    def _is_word_of(self, text: str) -> bool:
+        return re.search(rf"(?<![^\W_]){re.escape(self.customer)}(?![^\W_])", text) is not None
+
+    def _unlists(self, label: str) -> bool:
+        """Where customers are known by label, another one's erasure needs the index to find their run."""
+        return self.by is not By.LABEL or self._is_word_of(label)
+
     async def _names_them(self, item: Item) -> bool:
         message = await inboxes.read(self.call.storage, item)
         return message is not None and encode(self.customer) in bytes(message.body)
@@ -236,45 +242,55 @@ class _Erasure:
         for run, summary in self.theirs.items():
             for holder in await erasure.untraced_holders(storage, summary) - self.reached:
                 sources[holder][run] = summary
-        selections: dict[str, Selection] = {}
+        traces, found, changing = dict[str, Trace](), dict[str, Copies](), set(self.reached)
+
+        async def locate(holder: str) -> None:
+            trace = Trace(storage, self.by, self.reached, holder, sources[holder])
+            if await trace.locate(self.families, self._is_erasable):
+                traces[holder] = trace
+            changing.update([holder], trace.runs)
 
         async def choose(holder: str) -> None:
-            trace = Trace(storage, self.families, self.by, self._is_erasable, self.reached)
-            if (selection := await trace.copies_in(holder, sources[holder])) is not None:
-                selections[holder] = selection
+            found[holder] = await traces[holder].copies(changing)
 
         async def erase_copies(holder: str) -> None:
-            await self._erase_copies(selection := selections[holder])
-            if self.request.dry_run:
-                return
-            # From now on it cannot be rerun, but until now it could.
-            top = [*(await copies.descent(storage, holder))[0], holder][0]
-            for rerun in await Families(storage.store).relatives(top):
-                if rerun.id not in selection.runs and rerun.id not in self.reached:
-                    self.failed[rerun.id] = f"the rerun {rerun.id} began meanwhile"
-                    return
-            for run in sources[holder]:
-                await erasure.note_traced(storage, run, holder)
+            await self._erase_copies(found[holder])
+            if not self.request.dry_run:
+                await self._note_traced(traces[holder], found[holder])
 
         # All are chosen before any goes, since one holder's copies can be what another's are traced from.
-        await self._each(sources, choose)
-        for holder in sorted(selections):
+        await self._each(sources, locate)
+        await self._each(traces, choose)
+        for holder in sorted(found):
             await self._each([holder], erase_copies)
+
+    async def _note_traced(self, trace: Trace, found: Copies) -> None:
+        storage, holder = self.call.storage, trace.holder
+        # From now on it cannot be rerun, but until now it could.
+        top = [*(await copies.descent(storage, holder))[0], holder][0]
+        for rerun in await Families(storage.store).relatives(top):
+            if rerun.id not in trace.runs and rerun.id not in self.reached:
+                self.failed[rerun.id] = f"the rerun {rerun.id} began meanwhile"
+                return
+        for run, seqs in found.traced.items():
+            await erasure.note_traced_entries(storage, run, seqs)
+        for run in trace.sources:
+            await erasure.note_traced(storage, run, holder)
 
     async def _is_erasable(self, run: str) -> bool:
         """If not, the answer says why. One that is gone is in nobody's way."""
         await self._open(run)
         return run not in self.live and run not in self.failed
 
-    async def _erase_copies(self, selection: Selection) -> None:
+    async def _erase_copies(self, found: Copies) -> None:
+        selection = found.selection
         self.copies.update(selection.entries)
         if selection.entries:
-            await self._record(selection.entries, {"copies": True})
+            await self._record(selection.entries, {"copies": True}, unlists=self.by is not By.LABEL)
         if not self.request.dry_run:
-            is_copy = selection.matches if selection.needles else bool
             for run in selection.runs:  # A label can outlast the payload that had it.
-                await erasure.drop_labels(self.call.storage, run, is_copy)
-            await erasure.redact(self.call.storage, selection)
+                await erasure.drop_labels(self.call.storage, run, found.takes_label, self._unlists)
+            await erasure.redact(self.call.storage, selection, found.attached)
 
     async def _erase_run(self, run: str) -> None:
         selection = await self._select([run], Choice(everything=True))

@@ -11,7 +11,17 @@ from cellmesh.journal.store.contract import Item, Store, StoreError
 
 ARCHIVED = keys.archived("")
 RUN_FILES = "run-file/"
-BY_RUN = ("data-key/", "attributes/", "placed/", "undelivered/", "log/", "rerun/", "taker/", RUN_FILES)
+BY_RUN = (
+    "data-key/",
+    "attributes/",
+    "placed/",
+    "undelivered/",
+    "log/",
+    "rerun/",
+    "taker/",
+    "traced/",
+    RUN_FILES,
+)
 BY_RUN_IN_ORDER = (*BY_RUN, keys.RUNS, ARCHIVED)
 """Each is followed by a run's id. They leave the store in this order, since the last two lead to the rest."""
 _FILES, _FILE_HOLDERS = "file/", "file-holder/"

@@ -2,10 +2,12 @@
 
 import pytest
 
-from cellmesh.coordinator.lifecycle import erasure, redaction
-from cellmesh.coordinator.runs import summaries
+from cellmesh.coordinator.lifecycle import erasure, redaction, tracing
+from cellmesh.coordinator.runs import notices, summaries
 from cellmesh.journal.redaction import Choice
+from cellmesh.journal.store.contract import Put, scan
 from tests.coordinator.lifecycle.test_erase import KEY, MARK, SENDS, secrets, traces
+from tests.support.api import served
 from tests.support.cli import Cli
 from tests.support.runs import until, write
 from tests.support.skills import COMMON
@@ -29,7 +31,7 @@ nodes:
           correlation: ${{ item.id }}
         greet: {type: skill, skill: echo, input: {value: "${{ item.name }}"}}
 """
-"""Every child's input has the month, so the erasure of one customer takes those of all from the batch."""
+"""Every child's input has the month."""
 BILLS = "metadata: {name: child, output: billed}\nnodes: {bill: {type: parallel}}"
 LOOKS_UP = """
 nodes:
@@ -182,3 +184,90 @@ async def test_but_not_in_the_item_that_another_customer_has_in_a_rerun(mesh, se
     children = (await mesh.client.runs(workflow="child")).runs
     kept = [(await mesh.client.payloads(each.id))[0].text or "" for each in children]
     assert sum("Yann" in text for text in kept) == 4
+
+
+async def texts(mesh, run, step):
+    return [each.text for each in await mesh.client.payloads(run, step)]
+
+
+async def test_another_item_keeps_a_value_that_only_begins_like_theirs(mesh, secrets):
+    people = [{"id": "customer-1", "name": "Anna"}, {"id": "customer-10", "name": "Annabel"}]
+    batch = await mesh.run(BATCH, {"people": people})
+    before = [await texts(mesh, batch.id, f"each[1]/{node}") for node in ("bill", "greet")]
+    assert await erase(mesh, "customer-1") == [True]
+    assert [await texts(mesh, batch.id, f"each[1]/{node}") for node in ("bill", "greet")] == before
+
+
+@pytest.mark.parametrize("few", [0, 200])
+async def test_of_a_payload_that_their_item_lost_to_an_earlier_erasure(mesh, secrets, monkeypatch, few):
+    monkeypatch.setattr(tracing, "_FEW_NEEDLES", few)
+    rated = BATCH.replace("${{ item }}", "${{ item.id }}").replace(
+        '"${{ item.name }}"', '[flat, "${{ item.name }}"]'
+    )
+    outside = """
+  last: {type: skill, skill: echo, input: {value: "to ${{ input.people[1].name }}"}}
+  other: {type: skill, skill: echo, input: {value: stays}}
+"""
+    batch = await mesh.run(rated + outside, {"people": PEOPLE})
+    assert await erase(mesh, "customer-1", "customer-2") == [True, True]
+    assert await traces(mesh, secrets) == set()
+    assert "stays" in (await texts(mesh, batch.id, "other"))[0]
+
+
+async def test_a_key_of_the_batch_itself_spares_nothing_above_it(mesh, secrets):
+    write(mesh.folder, BATCH, "batch")
+    await mesh.run(
+        """
+nodes:
+  group: {type: subgraph, workflow: batch.yaml, input: "${{ input }}", correlation: batch-7}
+""",
+        {"people": PEOPLE},
+    )
+    assert await erase(mesh, "customer-2") == [True]
+    assert await traces(mesh, secrets) == set()
+
+
+@pytest.mark.parametrize("by", ["correlation", "label"])
+@pytest.mark.parametrize("archived", [False, True])
+async def test_a_batch_is_not_found_by_the_label_that_it_lost(mesh, by, archived):
+    label, document = f"{MARK}, customer-2", BATCH.replace("correlation:", f"{by}:")
+    batch = await mesh.run(document, {"people": PEOPLE}, label=label, correlation="batch-7")
+    index = (await summaries.read(mesh.store, batch.id))[0].indexes[0]
+    if archived:
+        await mesh.archive()
+    assert await mesh.keys(index)
+    assert (await mesh.client.erase(**{by: "customer-2"})).complete
+    assert (await mesh.client.runs(label=label)).runs == []
+    assert not await mesh.keys(index)
+    assert [each.id for each in (await mesh.client.runs(correlation="batch-7")).runs] == [batch.id]
+
+
+@pytest.mark.parametrize("by", ["correlation", "label"])
+async def test_a_batch_is_still_erased_by_its_own_key_that_it_lost_as_a_copy(mesh, by):
+    document = BATCH.replace("correlation:", f"{by}:")
+    batch = await mesh.run(document, {"people": PEOPLE}, **{by: "customer-20"})
+    assert (await mesh.client.erase(**{by: "customer-2"})).complete
+    assert batch.id in (await mesh.client.erase(**{by: "customer-20"})).runs
+
+
+@pytest.mark.parametrize("act", ["erase", "redact"])
+async def test_in_an_unsent_notice_of_the_batch(tmp_path, act):
+    write(tmp_path, BILLS, "child")
+    sets = '  keep: {type: parallel, set: {last: "${{ input.people[1].name }}"}}'
+    async with served(tmp_path, skills=COMMON) as site:
+        shop, storage = await site.client("shop"), site.storage
+
+        async def unsent():
+            queued = [item async for item in scan(storage.store, notices.QUEUES)]
+            return [notices.Queued.read(storage.keyring, item).standing.variables for item in queued]
+
+        await storage.store.commit([Put(notices.announcement_key("default", "shop"), b"")])
+        batch = await shop.start(write(tmp_path, BATCH + sets), {"people": PEOPLE}, notify_variables=["last"])
+        await shop.wait(batch.id)
+        assert await unsent() == [{"last": MARK}]
+        if act == "erase":
+            assert (await site.local().erase(correlation="customer-2")).complete
+        else:
+            summary, _ = await summaries.read(storage.store, batch.id)
+            await redaction.perform(storage, await redaction.plan(storage, summary, Choice(texts=[MARK])))
+        assert await unsent() == [None]

@@ -10,6 +10,7 @@ import pytest
 import cellmesh
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.journal.bundles import read_bundle
+from cellmesh.journal.encoding import SALT_SIZE
 from tests.support.runs import until
 from tests.support.skills import COMMON
 from tests.support.upkeep import upkept
@@ -43,7 +44,9 @@ class Family:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.customers = [f"customer-{number}" for number in range(self.random.randint(2, 3))]
-        self.people = [{"id": key, "name": canary(key) + "name"} for key in self.customers]
+        self.people = [
+            {"id": key, "name": canary(key) + "name", "size": canary(key) + "size"} for key in self.customers
+        ]
         self.fails_at = set()
         self.sends, self.nested, self.live = self.maybe(0.4), self.maybe(), self.maybe(0.3)
 
@@ -67,6 +70,7 @@ class Family:
 
     def documents(self):
         shared = self.some(month="January")
+        self.has_month = bool(shared)
         given = {"id": "${{ item.id }}", **self.some(name="${{ item.name }}"), **shared}
         send = {"agent": "desk", "message": {"address": "${{ nodes.look }}", **shared}}
         own = {
@@ -79,6 +83,9 @@ class Family:
         item = {
             **self.some(before=step("check", ["before ${{ item.id }}", "${{ item.name }}"])),
             **self.some(greet=step("echo", ["${{ item.name }}", *self.some(January=0)])),
+            **self.some(dated=step("echo", ["January", "${{ item.id }}"])),
+            **self.some(rated=step("echo", ["a rate that no run is given", "${{ item.name }}"])),
+            **self.some(sized=step("echo", "${{ item.size }}")),
             "bill": child("customer", given, correlation="${{ item.id }}"),
             **self.some(
                 after=step("echo", "${{ nodes.bill }}"),
@@ -87,11 +94,17 @@ class Family:
         }
         each = {"type": "parallel", "over": "input.people", "body": in_turn(item), **self.some(tolerate=1)}
         # A value that the customer's item never used cannot be told from anyone else's.
-        is_named = "name" in given or "before" in item or "greet" in item
+        is_named = "name" in given or bool(item.keys() & {"before", "greet", "rated"})
+        self.name_in_all = None
+        if is_named and self.maybe(0.3):
+            self.name_in_all = None if "name" in given else self.people[0]["name"]
+            item["led"] = step("echo", ["${{ input.people[0].name }}", "${{ item.id }}"])
+            each["body"] = in_turn(item)
         self.label = self.some(label=f"from {self.people[-1]['name']}") if is_named else {}
         batch = {
             "open": step("check", "opening"),
             "each": each,
+            "total": step("echo", "12345.67 in all"),
             **(self.some(last=step("echo", "${{ input.people[1].name }}")) if is_named else {}),
         }
         top = {"group": child("batch", "${{ input }}")} if self.nested else batch
@@ -158,6 +171,28 @@ async def shown(mesh):
     return views
 
 
+async def payloads(mesh):
+    """By run and entry, each with the node of its step."""
+    return {
+        (run.id, body.seq): (body.path[-1][0] if body.path else None, repr(payload[SALT_SIZE:]))
+        for run in (await mesh.client.runs(limit=500)).runs
+        async for piece in mesh.storage.pieces(run.id)
+        for body, payload in piece.bodies()
+        if payload
+    }
+
+
+def must_stay(family, node, text, staying):
+    """The total, and what another customer's item has of their own and of what their run has too."""
+    named = {key for key in family.customers if key in text or canary(key) in text}
+    if node in ("total", "open"):
+        return not named and "Rejected" not in text  # An error in their item has the same type.
+    if family.name_in_all and family.name_in_all in text:  # The erased item had it, and no run does.
+        return False
+    dated = ("dated", "greet") if family.has_month else ()
+    return node in ("bill", "sized", "hear", "note", *dated) and bool(named) and named <= staying
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_a_complete_erasure_leaves_no_canary_and_spares_the_other_customers(seed, tmp_path):
     family = Family(seed)
@@ -165,7 +200,7 @@ async def test_a_complete_erasure_leaves_no_canary_and_spares_the_other_customer
         client, live = mesh.client, await play(mesh, family)
         if family.maybe():
             await mesh.archive()
-        before = await shown(mesh)
+        before, had = await shown(mesh), await payloads(mesh)
         owners = {run.id: run.correlation for run, _ in before.values() if run.correlation}
         owners |= {run.id: owners[run.parent] for run, _ in before.values() if run.parent in owners}
         helpers = {run.id: text for run, text in before.values() if run.workflow == "helper"}
@@ -188,6 +223,8 @@ async def test_a_complete_erasure_leaves_no_canary_and_spares_the_other_customer
             after = await shown(mesh)
             assert [run.workflow for run, text in after.values() if canary(key) in text] == [], key
             assert all(after[run] == before[run] for run, owner in owners.items() if owner not in erased)
+            lost = [had[entry] for entry in had.keys() - (await payloads(mesh)).keys()]
+            assert [each for each in lost if must_stay(family, *each, set(order) - erased)] == [], key
             for run in (run for run, _ in after.values() if run.parent is None):
                 bundle = await client.export(run.id, wait=False)
                 assert canary(key) not in repr([each.objects for each in read_bundle(bundle)])
