@@ -173,19 +173,23 @@ class Consensus(Executor, frozen=True, kw_only=True):
         }
         if not keys:
             return failure("nobody answered", NO_CONSENSUS, _output(None, 0.0, list(answers)))
+        total = _weight(state, answers) or 1
+        turnout = round(_weight(state, keys) / total, DIGITS)
+        has_quorum = turnout > 0.5 or state.threshold is not None or turn.workflow.format == 1
         if self.method is Method.MEDIAN:
-            return _median(answers, keys)
+            if has_quorum:
+                return _median(answers, keys)
+            return failure(f"only {turnout:.0%} answered", NO_CONSENSUS, _output(None, 0.0, list(answers)))
         camps: dict[str, list[Voter]] = defaultdict(list)
         for voter in sorted(keys):
             camps[keys[voter]].append(voter)
-        total = _weight(state, answers) or 1
         shares = {key: round(_weight(state, voters) / total, DIGITS) for key, voters in camps.items()}
         support = max(shares.values())
         leaders = sorted(key for key, share in shares.items() if share == support)
         winner = leaders[0] if len(leaders) == 1 and self._enough(support, state.threshold) else None
         if ruling is not None:
             winner = ruling if ruling in leaders else None
-        elif len(leaders) > 1 and self.judge is not None and support >= (state.threshold or 0):
+        elif len(leaders) > 1 and self.judge and has_quorum and support >= (state.threshold or 0):
             tie = Tie(list(answers.items()), [answers[camps[key][0]] for key in leaders], Captured(names))
             return Next(replace(state, tie=tie), Iterate(len(self.agents)))
         if winner is None:

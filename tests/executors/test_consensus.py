@@ -35,6 +35,9 @@ def vote(settings=""):
         ("method: unanimous, key: answer.lowerAscii()", ["Yes", "YES"], "Yes", 1, []),
         ("method: weighted, weights: {c: 6}", {"a": 1, "b": 1, "c": 2}, 2, 0.75, ["a", "b"]),
         ("method: median, key: double(answer)", ["9", "1", "4", "4"], 4, 0.5, [0, 1]),
+        ("method: median", [9, None, 1, 4, None], 4, 0.2, [0, 1, 2, 4]),
+        ("method: median", [9, None], None, 0, [0, 1]),
+        ("judge: {model: absent, prompt: which}", ["a", "b", None, None], None, 0.25, [0, 1, 2, 3]),
     ],
 )
 async def test_what_each_method_settles_on(bench, settings, answers, answer, support, dissent):
@@ -117,6 +120,12 @@ async def test_an_agent_whose_value_is_null_abstains(tmp_path):
 )
 async def test_the_error_says_why_there_is_no_answer(tmp_path, prompts, settings, cause):
     assert cause in (await asked(tmp_path, prompts, settings)).error
+
+
+def test_format_1_takes_the_median_of_however_few():
+    vote = "{type: consensus, method: median, answers: [9, null]}"
+    text = f"{{cellmesh: 1, metadata: {{name: a}}, nodes: {{v: {vote}}}}}"
+    assert [Play(text, {}, format=n).core.ending.error is None for n in (1, 2)] == [True, False]
 
 
 def test_format_1_keeps_the_error_that_its_replay_compares():
