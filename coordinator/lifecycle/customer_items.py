@@ -38,16 +38,16 @@ async def links(storage: Storage, run: str) -> AsyncIterator[tuple[Path, int, Li
                 yield body.path, body.attempt, (other, body.kind)
 
 
-async def customer_of(storage: Storage, by: By, run: str, shared: Container[str]) -> Customer | None:
+async def customer_of(storage: Storage, by: By | None, run: str, shared: Container[str]) -> Customer | None:
     """By the key of the run, or of the nearest above it that has one and is below all of `shared`.
 
-    A label counts as a key only if that is what customers are known by.
+    A label counts as a key unless customers are known by their correlation key.
     """
     while run not in shared and (found := await summaries.read(storage.store, run)):
         if found[0].indexes and not storage.keyring.holds(found[0].level):
             return run
         labels = await data_keys.labels(storage.store, storage.keyring, found[0])
-        if labels.correlation or (by is By.LABEL and labels.label):
+        if labels.correlation or (by is not By.CORRELATION and labels.label):
             return labels
         if labels == Labels() and (found[0].indexes or await erasure.has_traced_holder(storage, run)):
             return run
@@ -72,7 +72,8 @@ class OtherItems:
     """Those of the customers who are not being erased. Their runs are read only when an item is asked for."""
 
     storage: Storage
-    by: By
+    by: By | None
+    """None if they have no key. Then each child that an item started stands for a customer."""
     changing: Container[str]
     """The runs that this erasure may take payloads from, so that they vouch for no value."""
     _links: dict[str, dict[Path, set[Link]]] = field(default_factory=dict)
@@ -99,6 +100,9 @@ class OtherItems:
                     if customer := await customer_of(self.storage, self.by, other, self.changing):
                         customers.add(customer)
                         kept |= await self._values(other, kind) if isinstance(customer, Labels) else set()
+                    elif self.by is None and other not in self.changing and item_of(step)[-1][1] is not None:
+                        customers.add(other)
+                        kept |= await self._values(other, kind)
                 except Unavailable:
                     raise
                 except (StoreError, Malformed):  # Another customer's damaged run must not stop this erasure.

@@ -1,23 +1,23 @@
 """Redacting an ended run, with its children and the copies that its parents and reruns hold."""
 
-from functools import partial
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.lifecycle import attachments, copies, erasure, retention_policy
-from cellmesh.coordinator.runs import keys, summaries
+from cellmesh.coordinator.lifecycle.tracing import Copies, Trace
+from cellmesh.coordinator.runs import data_keys, keys, summaries
 from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.storage import Storage
-from cellmesh.coordinator.runs.summaries import Summary
+from cellmesh.coordinator.runs.summaries import By, Summary
 from cellmesh.journal.admin import Act
-from cellmesh.journal.records import Kind, Path
-from cellmesh.journal.redaction import MAX_COPIED_VALUES, Choice, Selection, TooManyValues, select
+from cellmesh.journal.records import Kind
+from cellmesh.journal.redaction import MAX_COPIED_VALUES, Choice, Selection, holding, select
 from cellmesh.journal.store.contract import Delete, Item, Put
 
 _INPUT = frozenset({Kind.INTENT, Kind.CHILD})
 """Of the entries of a step that starts a child, those that have the child's input."""
+_NO_PARENTS = "; or leave the runs above with --no-parents"
 
 
 class Refused(Exception):
@@ -34,6 +34,7 @@ class Redaction(Struct, frozen=True):
     messages: list[Item]
     reruns: set[str] | None
     """Those that were followed. None if none was to be."""
+    traces: list[tuple[Trace, Copies]]
 
     def __bool__(self) -> bool:
         return bool(self.selection.entries or any(self.beside.values()))
@@ -51,37 +52,35 @@ async def plan(
 ) -> Redaction:
     """Changes nothing. Raises `Refused`, or `Malformed` for a choice that names nothing."""
     await _check(storage, [run.id])
-    above, steps = await copies.descent(storage, run.id)
-    alike, starters = [], above[-1:]
-    relatives = await Families(storage.store).relatives(run.root or run.id) if reruns else []
+    families = Families(storage.store)
+    relatives = await families.relatives(run.root or run.id) if reruns else []
     for top in relatives:
         if not top.status.final:
             raise Refused(
                 f"the rerun {top.id} has not ended and still needs its copies of the payloads: "
                 "wait, or cancel it"
             )
-        level, last = [top.id], []
-        for step in steps:
-            above += (last := level)
-            level = [
-                child for each in level async for at, child in copies.children(storage, each) if at == step
-            ]
-        alike += level
-        starters += last
-    runs = [run.id, *alike]
+    *levels, alike = await copies.lineage(storage, run.id, families if reruns else None)
+    runs, above = list(alike), [each for level in levels for each in level]
     for each in runs:
         runs += [child async for _, child in copies.children(storage, each)]
-    selection = await select(lambda: storage.pieces_of(runs + above), choice, set(alike), set(above))
+    selection = await select(lambda: storage.pieces_of(runs + above), choice, set(alike[1:]), set(above))
     attached = [await attachments.chosen(storage, selection)]
-    if parents and above:
-        upper = await _copies_above(storage, run, choice, selection, starters, above, steps[-1])
-        await _check(storage, list(upper.entries), "; or leave the runs above with --no-parents")
+    traces = []
+    if parents and above and choice.everything:
+        traces = await _trace(storage, alike, set(runs), families if reruns else None)
+        for _, found in traces:  # A repeat traces copies from the parent, so it goes last.
+            attached.append(found.attached)
+            selection = replace(selection, entries=_joined(found.selection, selection))
+    elif parents and above:
+        upper = await _copies_above(storage, run.id, choice, selection, levels)
+        await _check(storage, upper.runs, _NO_PARENTS)
         attached.append(await attachments.chosen(storage, upper))
-        selection = copies.joined(selection, upper)
+        selection = replace(selection, entries=_joined(selection, upper))
     await _check(storage, [*runs[1:], *(each for each in above if each in selection.entries)])
     messages = [item async for item in erasure.sent_by(storage, set(runs))] if choice.everything else []
     followed = {top.id for top in relatives} if reruns else None
-    return Redaction(run, selection, attached, messages, followed)
+    return Redaction(run, selection, attached, messages, followed, traces)
 
 
 async def perform(storage: Storage, redaction: Redaction) -> bool:
@@ -94,12 +93,17 @@ async def perform(storage: Storage, redaction: Redaction) -> bool:
             await storage.store.commit([*record, Put(unfinished, b"")])
     for message in redaction.messages:
         await erasure.drop_message(storage, message)
+    for trace, found in redaction.traces:
+        await trace.drop_labels(found)
     for member, seqs in selection.entries.items():
         if seqs[0] == 0:
             await erasure.drop_labels(storage, member)
     is_forgotten = True
     if redaction or await storage.store.get(unfinished):
         await erasure.redact(storage, selection, *redaction.attached)
+        for trace, found in redaction.traces:
+            whole = {each: seqs for each, seqs in selection.entries.items() if each in trace.theirs}
+            await trace.note({**found.traced, **whole})
         is_forgotten = await storage.store.forget_history()
         await storage.store.commit([Delete(unfinished)])
     if redaction.reruns is not None:  # From now on it cannot be rerun, but until now it could.
@@ -112,52 +116,47 @@ async def perform(storage: Storage, redaction: Redaction) -> bool:
     return is_forgotten
 
 
+async def _trace(
+    storage: Storage, children: list[str], whole: set[str], families: Families | None
+) -> list[tuple[Trace, Copies]]:
+    """What the runs above lose with these children, as if they were a customer's."""
+    sources = [found[0] for child in children if (found := await summaries.read(storage.store, child))]
+    labels = await data_keys.labels(storage.store, storage.keyring, sources[0])
+    by = By.CORRELATION if labels.correlation else By.LABEL if labels.label else None
+    traces = [Trace(storage, by, whole, each.parent, {each.id: each}) for each in sources if each.parent]
+    for trace in traces:
+        await trace.locate(families, lambda run: _check(storage, [run], _NO_PARENTS))
+    changing = whole.union(*(trace.runs for trace in traces))
+    chosen = [(trace, await trace.copies(changing)) for trace in traces]
+    if any(each.is_everything for _, each in chosen):
+        raise Refused(
+            f"its part of the run {sources[0].parent} has over {MAX_COPIED_VALUES:,} values, too many to "
+            f"trace, or has lost a payload to trace from: redact the topmost run instead{_NO_PARENTS}"
+        )
+    return chosen
+
+
 async def _copies_above(
-    storage: Storage,
-    run: Summary,
-    choice: Choice,
-    chosen: Selection,
-    starters: list[str],
-    above: list[str],
-    step: Path,
+    storage: Storage, run: str, choice: Choice, chosen: Selection, levels: list[list[str]]
 ) -> Selection:
-    """What the runs above a child repeat of it. Each of `starters` began it, or its like, at `step`."""
-    found = Selection([], {}, [], chosen.needles)
-    last = max([piece.seqs.stop - 1 async for piece in storage.pieces(run.id)], default=0)
-    takes_input, takes_result = (choice.everything or seq in choice.entries for seq in (0, last))
-    needles = chosen.needles
-    for starter in starters:
-        gone_by_seq = {
-            body.seq: payload is None
-            async for piece in storage.pieces(starter)
-            for body, payload in piece.bodies()
-            if body.path == step
-            and body.payload_hash
-            and (takes_input if body.kind in _INPUT else takes_result)
-        }
-        if gone_by_seq:
-            runs = [starter, *(each for each in above if each != starter)]
-            try:
-                traced = await select(partial(storage.pieces_of, runs), Choice(entries=list(gone_by_seq)))
-                if choice.everything and any(gone_by_seq.values()):
-                    for child in [
-                        child async for at, child in copies.children(storage, starter) if at == step
-                    ]:
-                        needles |= await copies.values(storage, child, copies.OF_A_CHILD)
-            except TooManyValues:
-                raise Refused(
-                    f"its input and result have over {MAX_COPIED_VALUES:,} values, too many to trace in its "
-                    f"parent {starter}: redact the topmost run instead, "
-                    "or leave the runs above with --no-parents"
-                ) from None
-            found = copies.joined(found, traced)
-    found = await copies.widened(storage, found, above, needles)
-    # A repeat traces copies from the starters, so they go after the others.
-    runs = sorted(found.entries, key=lambda each: each not in starters)
-    return replace(found, runs=runs, entries={each: found.entries[each] for each in runs})
+    """Of a part of a child. Its first and last entries are in the step that started it too."""
+    last = max([piece.seqs.stop - 1 async for piece in storage.pieces(run)], default=0)
+    step, found = (await copies.descent(storage, run))[1][-1], dict[str, list[int]]()
+    async for piece in storage.pieces_of(each for level in reversed(levels) for each in level):
+        own = [body for body, payload in piece.bodies() if payload and body.path == step]
+        ends = [body.seq for body in own if (0 if body.kind in _INPUT else last) in choice.entries]
+        if seqs := holding(piece, chosen.needles) + (ends if piece.run in levels[-1] else []):
+            found.setdefault(piece.run, []).extend(seqs)
+    return Selection(list(found), found, [], chosen.needles)
 
 
-async def _check(storage: Storage, runs: list[str], advice: str = "") -> None:
+def _joined(first: Selection, second: Selection) -> dict[str, list[int]]:
+    one, other = first.entries, second.entries
+    return {run: sorted({*one.get(run, ()), *other.get(run, ())}) for run in one | other}
+
+
+async def _check(storage: Storage, runs: list[str], advice: str = "") -> bool:
+    """True, or it raises `Refused`."""
     await storage.require_all_runs()
     policy, _ = await retention_policy.stored(storage)
     for run in runs:
@@ -169,3 +168,4 @@ async def _check(storage: Storage, runs: list[str], advice: str = "") -> None:
             )
         if name := await policy.hold_on(storage.store, found[0]):
             raise Refused(retention_policy.held(run, name) + advice)
+    return True

@@ -89,6 +89,8 @@ class Copies:
     takes_label: Callable[[str], bool]
     traced: Mapping[str, Collection[int]]
     """By run, the entries whose copies all go too, but for those that a later erasure is sure to find."""
+    is_everything: bool = False
+    """The values could not be traced."""
 
 
 @dataclass(slots=True)
@@ -96,7 +98,7 @@ class Trace:
     """For one holder. It changes nothing."""
 
     storage: Storage
-    by: By
+    by: By | None
     theirs: Container[str]
     """The runs that are erased whole."""
     holder: str
@@ -116,7 +118,7 @@ class Trace:
     _of_others: dict[bytes, frozenset[Customer]] = field(default_factory=dict)
     """The values of what other customers' items lose, each with those customers."""
 
-    async def locate(self, families: Families, is_erasable: Callable[[str], Awaitable[bool]]) -> bool:
+    async def locate(self, families: Families | None, is_erasable: Callable[[str], Awaitable[bool]]) -> bool:
         """Finds `runs`. False if one cannot be changed now. Each is asked, so that all those are named."""
         storage, line = self.storage, [self.holder]
         for run in line:  # First by the summaries, which say whether the journals may be read.
@@ -144,7 +146,7 @@ class Trace:
             await self._take_helpers()
         except (_Lost, TooManyValues):
             everything = await select(partial(storage.pieces_of, self.runs), Choice(everything=True))
-            return Copies(everything, await attachments.chosen(storage, everything), bool, {})
+            return Copies(everything, await attachments.chosen(storage, everything), bool, {}, True)
         others = OtherItems(storage, self.by, changing)
         for level in self._levels:
             await others.add(level)
@@ -165,6 +167,22 @@ class Trace:
             lambda label: any(map(needles.found_in, spellings(label))),
             self._traced,
         )
+
+    async def drop_labels(self, found: Copies, is_theirs: Callable[[str], bool] | None = None) -> None:
+        """A label can outlast the payload that had it. Where it may be another's key, its index stays."""
+        unlists = bool if self.by is By.CORRELATION else is_theirs
+        for run in found.selection.runs:
+            await erasure.drop_labels(self.storage, run, found.takes_label, unlists)
+
+    async def note(self, traced: Mapping[str, Collection[int]]) -> str | None:
+        """Once the copies have gone. If a rerun was left out or began meanwhile, gives that instead."""
+        top = [*(await copies.descent(self.storage, self.holder))[0], self.holder][0]
+        for rerun in await Families(self.storage.store).relatives(top):
+            if rerun.id not in self.runs and rerun.id not in self.theirs:
+                return rerun.id
+        for run, seqs in traced.items():
+            await erasure.note_traced_entries(self.storage, run, seqs)
+        return None
 
     async def _find_items(self) -> None:
         """By run, the customer's. In a rerun the list may differ, and the item be someone else's."""
@@ -205,6 +223,7 @@ class Trace:
                         continue
                     elif run == self.holder and (source := self._steps.get((body.path, body.attempt))):
                         bare[source.id] = source
+                        self._traced[run].add(body.seq)
                     elif body.path not in paths:
                         raise _Lost
         for source in bare.values():

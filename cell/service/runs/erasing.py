@@ -11,7 +11,7 @@ from cellmesh.cell.client.erasure import Erase, Erased
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
-from cellmesh.coordinator.lifecycle import copies, erasure, retention_policy
+from cellmesh.coordinator.lifecycle import erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
 from cellmesh.coordinator.lifecycle.tracing import Copies, Trace
 from cellmesh.coordinator.runs import inboxes, keys, summaries, unrecovered
@@ -228,10 +228,6 @@ class _Erasure:
     def _is_word_of(self, text: str) -> bool:
         return re.search(rf"(?<![^\W_]){re.escape(self.customer)}(?![^\W_])", text) is not None
 
-    def _unlists(self, label: str) -> bool:
-        """Where customers are known by label, another one's erasure needs the index to find their run."""
-        return self.by is not By.LABEL or self._is_word_of(label)
-
     async def _names_them(self, item: Item) -> bool:
         message = await inboxes.read(self.call.storage, item)
         return message is not None and encode(self.customer) in bytes(message.body)
@@ -254,9 +250,7 @@ class _Erasure:
             found[holder] = await traces[holder].copies(changing)
 
         async def erase_copies(holder: str) -> None:
-            await self._erase_copies(found[holder])
-            if not self.request.dry_run:
-                await self._note_traced(traces[holder], found[holder])
+            await self._erase_copies(traces[holder], found[holder])
 
         # All are chosen before any goes, since one holder's copies can be what another's are traced from.
         await self._each(sources, locate)
@@ -264,33 +258,25 @@ class _Erasure:
         for holder in sorted(found):
             await self._each([holder], erase_copies)
 
-    async def _note_traced(self, trace: Trace, found: Copies) -> None:
-        storage, holder = self.call.storage, trace.holder
-        # From now on it cannot be rerun, but until now it could.
-        top = [*(await copies.descent(storage, holder))[0], holder][0]
-        for rerun in await Families(storage.store).relatives(top):
-            if rerun.id not in trace.runs and rerun.id not in self.reached:
-                self.failed[rerun.id] = f"the rerun {rerun.id} began meanwhile"
-                return
-        for run, seqs in found.traced.items():
-            await erasure.note_traced_entries(storage, run, seqs)
-        for run in trace.sources:
-            await erasure.note_traced(storage, run, holder)
-
     async def _is_erasable(self, run: str) -> bool:
         """If not, the answer says why. One that is gone is in nobody's way."""
         await self._open(run)
         return run not in self.live and run not in self.failed
 
-    async def _erase_copies(self, found: Copies) -> None:
-        selection = found.selection
+    async def _erase_copies(self, trace: Trace, found: Copies) -> None:
+        storage, selection = self.call.storage, found.selection
         self.copies.update(selection.entries)
         if selection.entries:
             await self._record(selection.entries, {"copies": True}, unlists=self.by is not By.LABEL)
-        if not self.request.dry_run:
-            for run in selection.runs:  # A label can outlast the payload that had it.
-                await erasure.drop_labels(self.call.storage, run, found.takes_label, self._unlists)
-            await erasure.redact(self.call.storage, selection, found.attached)
+        if self.request.dry_run:
+            return
+        await trace.drop_labels(found, self._is_word_of)
+        await erasure.redact(storage, selection, found.attached)
+        if rerun := await trace.note(found.traced):
+            self.failed[rerun] = f"the rerun {rerun} began meanwhile"
+            return
+        for run in trace.sources:
+            await erasure.note_traced(storage, run, trace.holder)
 
     async def _erase_run(self, run: str) -> None:
         selection = await self._select([run], Choice(everything=True))

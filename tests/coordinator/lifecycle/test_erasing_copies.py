@@ -2,7 +2,7 @@
 
 import pytest
 
-from cellmesh.coordinator.lifecycle import erasure, redaction, tracing
+from cellmesh.coordinator.lifecycle import copies, erasure, redaction, tracing
 from cellmesh.coordinator.runs import notices, summaries
 from cellmesh.journal.redaction import Choice
 from cellmesh.journal.store.contract import Put, scan
@@ -32,6 +32,7 @@ nodes:
         greet: {type: skill, skill: echo, input: {value: "${{ item.name }}"}}
 """
 """Every child's input has the month."""
+STAYS = "  other: {type: skill, skill: echo, input: {value: stays}}"
 BILLS = "metadata: {name: child, output: billed}\nnodes: {bill: {type: parallel}}"
 LOOKS_UP = """
 nodes:
@@ -56,6 +57,19 @@ async def erase(mesh, *customers):
     return [(await mesh.client.erase(correlation=each)).complete for each in customers]
 
 
+async def billed(mesh):
+    """The children, in the order of their items."""
+    top = min(each.id for each in (await mesh.client.runs()).runs if each.parent is None)
+    return [child for _, child in sorted([each async for each in copies.children(mesh.storage, top)])]
+
+
+async def redact(mesh, *runs, **options):
+    for run in runs:
+        summary, _ = await summaries.read(mesh.store, run)
+        planned = await redaction.plan(mesh.storage, summary, Choice(everything=True), **options)
+        await redaction.perform(mesh.storage, planned)
+
+
 async def test_after_another_customer_of_the_batch(mesh, secrets):
     batch = await mesh.run(
         BATCH + "  other: {type: skill, skill: echo, input: {value: stays}}", {"people": PEOPLE}
@@ -68,10 +82,10 @@ async def test_after_another_customer_of_the_batch(mesh, secrets):
 async def test_when_two_customers_had_to_wait_for_the_batch_to_end(mesh, secrets):
     batch = await mesh.start(BATCH + "  hear: {type: inbox, agent: other}", {"people": PEOPLE})
 
-    async def billed():
+    async def are_billed():
         return len((await mesh.client.runs(workflow="child", status="completed")).runs) == 2
 
-    await until(billed)
+    await until(are_billed)
     assert await erase(mesh, "customer-1", "customer-2") == [False, False]
     await mesh.client.send("other", "go")
     await mesh.client.wait(batch)
@@ -95,11 +109,53 @@ edges: [{from: first, to: second}, {from: second, to: greet}]
 
 async def test_a_redaction_after_that_of_another_child(mesh, secrets):
     await mesh.run(BATCH, {"people": PEOPLE})
-    children = [(await mesh.client.runs(correlation=each["id"])).runs[0].id for each in PEOPLE]
-    for child in children:
-        summary, _ = await summaries.read(mesh.store, child)
-        planned = await redaction.plan(mesh.storage, summary, Choice(everything=True))
-        await redaction.perform(mesh.storage, planned)
+    await redact(mesh, *await billed(mesh))
+    assert await traces(mesh, secrets) == set()
+
+
+async def test_a_redaction_takes_the_rest_of_the_childs_item(mesh, secrets):
+    await mesh.run(BATCH.replace("${{ item }}", "${{ item.id }}"), {"people": PEOPLE})
+    await redact(mesh, (await billed(mesh))[1])
+    assert await traces(mesh, secrets) == set()
+
+
+@pytest.mark.parametrize("key", ["correlation", "label", None])
+async def test_a_redaction_spares_the_other_items_and_can_be_repeated(mesh, secrets, key):
+    dated = BATCH.replace('"${{ item.name }}"', '[January, "${{ item.name }}"]')
+    dated = dated.replace("correlation:", f"{key}:" if key else "#")
+    batch = await mesh.run(dated + STAYS, {"people": PEOPLE})
+    first, second = await billed(mesh)
+    before = [await texts(mesh, batch.id, f"each[1]/{node}") for node in ("bill", "greet")]
+    await redact(mesh, first, first)
+    assert [await texts(mesh, batch.id, f"each[1]/{node}") for node in ("bill", "greet")] == before
+    if key:
+        for each in PEOPLE:
+            assert (await mesh.client.erase(**{key: each["id"]})).complete
+    else:
+        await redact(mesh, second)
+    assert await traces(mesh, secrets) == set()
+    assert "stays" in (await texts(mesh, batch.id, "other"))[0]
+
+
+async def test_after_a_redaction_of_a_child_in_their_item_that_has_no_key(mesh, secrets):
+    posts = '        post: {type: subgraph, workflow: child.yaml, input: {value: "${{ item.name }}"}}\n'
+    batch = await mesh.run(BATCH + posts + STAYS, {"people": PEOPLE})
+    *_, bill, post = await billed(mesh)
+    await redact(mesh, post)
+    assert MARK in (await mesh.client.payloads(bill))[0].text
+    assert await erase(mesh, "customer-2", "customer-1") == [True, True]
+    assert await traces(mesh, secrets) == set()
+    assert "stays" in (await texts(mesh, batch.id, "other"))[0]
+
+
+async def test_after_a_redaction_that_left_the_reruns_alone(mesh, secrets):
+    opens = "  open: {type: skill, skill: fail, input: {when: WHEN}}\nedges: [{from: open, to: each}]"
+    batch = await mesh.run(BATCH + opens.replace("WHEN", "false"), {"people": PEOPLE})
+    broken = write(mesh.folder, BATCH + opens.replace("WHEN", "true"), "broken")
+    rerun = await mesh.finish((await mesh.client.rerun(batch.id, node="open", workflow=broken)).id)
+    await redact(mesh, (await billed(mesh))[1], reruns=False)
+    assert MARK in (await mesh.client.payloads(rerun.id))[0].text
+    assert await erase(mesh, "customer-2") == [True]
     assert await traces(mesh, secrets) == set()
 
 

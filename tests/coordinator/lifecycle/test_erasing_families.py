@@ -1,4 +1,4 @@
-"""Random families of runs, whose customers are erased one after the other."""
+"""Random families of runs, whose customers are erased one after the other, some after a redaction."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import cellmesh
 from cellmesh.coordinator.audit.replay import Verdict, verify
 from cellmesh.journal.bundles import read_bundle
 from cellmesh.journal.encoding import SALT_SIZE
+from tests.coordinator.lifecycle.test_erasing_copies import redact
 from tests.support.runs import until
 from tests.support.skills import COMMON
 from tests.support.upkeep import upkept
@@ -217,15 +218,24 @@ async def test_a_complete_erasure_leaves_no_canary_and_spares_the_other_customer
             await client.cancel(live)
             await client.wait(live)
             family.random.shuffle(order)
-        for key in order:
-            assert (await client.erase(correlation=key)).complete
+        moves = [("erase", key) for key in order]
+        for key in (key for key in order if family.maybe()):
+            moves.insert(family.random.randint(0, moves.index(("erase", key))), ("redact", key))
+        for move, key in moves:
+            if move == "erase":
+                assert (await client.erase(correlation=key)).complete
+            else:
+                theirs = sorted(run.id for run, _ in before.values() if run.correlation == key)
+                await redact(mesh, family.random.choice(theirs))
             erased.add(key)
             after = await shown(mesh)
-            assert [run.workflow for run, text in after.values() if canary(key) in text] == [], key
+            # A redaction does not follow a message that was taken.
+            heard = {"desk", "office"} if move == "redact" else set()
+            assert {run.workflow for run, text in after.values() if canary(key) in text} <= heard, (move, key)
             assert all(after[run] == before[run] for run, owner in owners.items() if owner not in erased)
             lost = [had[entry] for entry in had.keys() - (await payloads(mesh)).keys()]
-            assert [each for each in lost if must_stay(family, *each, set(order) - erased)] == [], key
-            for run in (run for run, _ in after.values() if run.parent is None):
+            assert [each for each in lost if must_stay(family, *each, set(order) - erased)] == [], (move, key)
+            for run in (run for run, _ in after.values() if run.parent is None and run.workflow not in heard):
                 bundle = await client.export(run.id, wait=False)
                 assert canary(key) not in repr([each.objects for each in read_bundle(bundle)])
                 assert verify(bundle, mesh.home.trust()).verdict in (Verdict.COMPLETE, Verdict.REDACTED)
