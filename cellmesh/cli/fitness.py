@@ -4,12 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from cellmesh.cell.client.client import Client, read_document
-from cellmesh.cell.client.documents import from_sources
 from cellmesh.cell.client.errors import ClientError, Invalid
-from cellmesh.cell.client.requests import GetSources
 from cellmesh.cli import output
 from cellmesh.coordinator.plans import requirements
 from cellmesh.dsl.faults import suggestion
@@ -17,6 +14,9 @@ from cellmesh.dsl.model import Workflow
 from cellmesh.executors.machine import EffectKind, Executor
 from cellmesh.placement.ladder import Candidate, Requirements, Rung, describe_offer, first_failed
 from cellmesh.placement.needs import Needs
+
+if TYPE_CHECKING:
+    from cellmesh.cell.client.client import Client
 
 MAX_PROBLEMS = 10
 
@@ -38,8 +38,13 @@ def check(
         raise Invalid("\n".join(lines))
 
 
-async def warn(mesh: Client, document: Workflow | Path | str) -> None:
+async def warn(mesh: "Client", document: Workflow | Path | str) -> None:
     """Of skills, tools and the like that no live cell has. It is no fault: one that has them may join."""
+    # `run` imports this module before it has started its workers.
+    from cellmesh.cell.client.client import read_document
+    from cellmesh.cell.client.documents import from_sources
+    from cellmesh.cell.client.requests import GetSources
+
     with suppress(ClientError):  # Only an admin may list the cells.
         if not (cells := [Candidate(cell.name, frozenset(cell.offers)) for cell in await mesh.cells()]):
             return

@@ -172,7 +172,8 @@ async def test_a_grandchild_that_the_snapshot_lacks_is_started_again_with_its_ef
         site.follow("Back up {}")
         await cells.client.send("desk", None)
         await cells.effect(run=parent)
-        await archived(cells, first := cells.effects()[0]["run"])
+        first, second = (each["run"] for each in cells.effects()[:2])
+        await archived(cells, first, second)  # Else a child might come back without its own.
     site.restore()
     site.cli("recover")
     async with mesh(tmp_path) as cells:
