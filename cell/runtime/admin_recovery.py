@@ -60,6 +60,8 @@ class AdminRecovery:
         self._lost: list[_Lost] = []
         self._unset: dict[str, tuple[int, str]] = {}
         """By key, the serial and name of the last record that this process took, if it lacks its value."""
+        self._unlisted: set[str] = set()
+        """By any of the records, since the first that names a run takes the label that leads to its index."""
         self._is_listed = False
         self.seals: list[Seal] = []
         """What the lost ledger had at its latest revocation. Of two for one run, the later counts."""
@@ -96,6 +98,7 @@ class AdminRecovery:
                     lost = lost._replace(place=places.get(admin.hash_of(signed)))
                     admin.checked(storage.trust.for_run_sealed_at(lost.place), signed)
                 self._lost.append(lost)
+                self._unlisted.update(lost.copy.effects.unlisted)
         self._is_listed = True
 
     async def take_vouched(self, before: int | None) -> None:
@@ -178,7 +181,7 @@ class AdminRecovery:
                 if await unrecovered.has(self._store, storage.keyring, run):
                     raise StoreError("the first cell that is cleared for it will do that")
                 if found := await summaries.read(self._store, run):
-                    await self._erase_run(found[0], is_whole, effects.unlists)
+                    await self._erase_run(found[0], is_whole, effects)
             except Unavailable:
                 raise
             except (StoreError, Malformed) as error:
@@ -186,11 +189,14 @@ class AdminRecovery:
         if left:
             raise StoreError(left[0] + f" (and {len(left) - 1:,} more)" * (len(left) > 1))
 
-    async def _erase_run(self, run: summaries.Summary, is_whole: bool, unlists: bool) -> None:
+    async def _erase_run(self, run: summaries.Summary, is_whole: bool, effects: admin_log.Effects) -> None:
         storage = self._storage
         if not run.status.final:
             raise StoreError("its end is not in the archive. Cancel and release it, then erase it")
         await erasure.drop_notice_variables(storage, run)
+        await erasure.note_traced_entries(
+            storage, run.id, erasure.entries_in(effects.traced.get(run.id, b""))
+        )
         with suppress(Gone):  # Retention has deleted it since, and will again.
             if not is_whole:
                 first = await storage.first_piece(run.id)
@@ -199,10 +205,10 @@ class AdminRecovery:
             elif not await (await retention_policy.stored(storage))[0].hold_on(self._store, run):
                 everything = await select(partial(storage.pieces, run.id), Choice(everything=True))
                 await erasure.redact(storage, everything)
-        await erasure.drop_labels(storage, run.id, unlists=bool if unlists and not is_whole else None)
+        await erasure.drop_labels(storage, run.id, unlists=run.id in self._unlisted)
         if is_whole:
             await erasure.drop_records(storage, run)
-            if unlists:
+            if effects.unlists:
                 await erasure.unlist(storage, run.id)
 
     async def _withdraw_stale_grants(self) -> None:

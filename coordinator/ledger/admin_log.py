@@ -32,7 +32,11 @@ class Effects(Struct, frozen=True, omit_defaults=True):
     messages: list[bytes] = []
     """Of each message that it erased, the hash of the ciphertext, which tells nothing once that is gone."""
     unlists: bool = False
-    """It took the erased runs out of the indexes of labels, or shared runs out of that of a lost label."""
+    """It took the erased runs out of the indexes of labels."""
+    unlisted: list[str] = []
+    """The shared runs that it took out of the index of a label that they lost."""
+    traced: dict[str, bytes] = {}
+    """By run, what it left under `keys.traced`."""
 
 
 NO_EFFECTS = Effects()
@@ -107,9 +111,15 @@ def record(
 
 
 def in_parts(
-    runs: Iterable[str], more: Mapping[str, object], messages: Iterable[Item] = (), *, unlists: bool = False
+    runs: Iterable[str],
+    more: Mapping[str, object],
+    messages: Iterable[Item] = (),
+    effects: Effects = NO_EFFECTS,
 ) -> Iterator[tuple[dict[str, object], Effects]]:
     """The details and effects of as many records as an erasure takes. There is at least one."""
     hashes = chunks([stable_hash(message.value) for message in messages], MESSAGES_PER_RECORD)
-    for ids, some in zip_longest(chunks(sorted(runs), RUNS_PER_RECORD) or [[]], hashes, fillvalue=()):
-        yield {"runs": list(ids), **more}, Effects(messages=list(some), unlists=unlists)
+    named = sorted({*runs, *effects.unlisted, *effects.traced})
+    for ids, some in zip_longest(chunks(named, RUNS_PER_RECORD) or [[]], hashes, fillvalue=()):
+        unlisted = [run for run in effects.unlisted if run in ids]
+        traced = {run: effects.traced[run] for run in ids if run in effects.traced}
+        yield {"runs": list(ids), **more}, Effects([], list(some), effects.unlists, unlisted, traced)

@@ -88,14 +88,11 @@ async def redact(storage: Storage, selection: Selection, *attached: attachments.
 
 
 async def drop_labels(
-    storage: Storage,
-    run: str,
-    chosen: Callable[[str], bool] = bool,
-    unlists: Callable[[str], bool] | None = None,
+    storage: Storage, run: str, chosen: Callable[[str], bool] = bool, *, unlists: bool = False
 ) -> None:
     """The copy of its label and correlation key that is stored with its data key. Then rewrite the run.
 
-    The run stays in their indexes, by which an erasure finds it, unless its label goes and `unlists` has it.
+    The run stays in their indexes, by which an erasure finds it, unless its label goes and `unlists` is set.
     """
     store = storage.store
     while (found := await summaries.read(store, run)) and (item := await store.get(keys.data_key(run))):
@@ -108,7 +105,7 @@ async def drop_labels(
         else:
             bare = Put(item.key, key.envelope(msgspec.json.encode(kept)))
         writes: list[Write] = [bare]
-        if unlists and labels.label and not kept.label and unlists(labels.label):
+        if unlists and labels.label and not kept.label:
             label, keyring = Labels(labels.label), storage.keyring
             gone = {each for level in keyring.held for each in label.indexes(keyring, found[0].tenant, level)}
             indexes = tuple(each for each in found[0].indexes if each not in gone)
@@ -173,8 +170,8 @@ async def has_traced_holder(storage: Storage, run: str) -> bool:
     return _TRACED in [item.value async for item in scan(storage.store, keys.takers(run))]
 
 
-async def note_traced_entries(storage: Storage, run: str, seqs: Collection[int]) -> None:
-    """That their copies have gone with them, so the next customer's erasure need not trace from them."""
+async def note_traced_entries(storage: Storage, run: str, seqs: Collection[int]) -> bytes:
+    """That their copies have gone with them, so no later erasure need trace from them. Gives the bitmap."""
     store, key = storage.store, keys.traced(run)
     while seqs and (summary := await store.get(keys.summary(run))) is not None:
         known = await store.get(key)
@@ -183,11 +180,15 @@ async def note_traced_entries(storage: Storage, run: str, seqs: Collection[int])
             bitmap[seq // 8] |= 1 << seq % 8
         as_read = [Modified(summary.key, summary.modified), Modified(key, known.modified if known else 0)]
         if await store.commit([Put(key, bytes(bitmap))], as_read):
-            return
+            return bytes(bitmap)
+    return b""
 
 
 async def traced_entries(storage: Storage, run: str) -> set[int]:
-    bitmap = known.value if (known := await storage.store.get(keys.traced(run))) else b""
+    return entries_in(known.value) if (known := await storage.store.get(keys.traced(run))) else set()
+
+
+def entries_in(bitmap: bytes) -> set[int]:
     return {seq for seq in range(len(bitmap) * 8) if bitmap[seq // 8] >> seq % 8 & 1}
 
 

@@ -4,6 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cellmesh.coordinator.ledger import admin_log
+from cellmesh.coordinator.ledger.admin_log import Effects
 from cellmesh.coordinator.lifecycle import attachments, copies, erasure, retention_policy
 from cellmesh.coordinator.lifecycle.tracing import Copies, Trace
 from cellmesh.coordinator.runs import data_keys, keys, summaries
@@ -86,24 +87,25 @@ async def plan(
 async def perform(storage: Storage, redaction: Redaction) -> bool:
     """Safe to repeat with a new plan. False if the store's history is left to its operator."""
     run, selection, unfinished = redaction.run, redaction.selection, keys.REDACTING + redaction.run.id
-    if redaction:  # First, since the erasing takes many commits.
+    unlisted = list({each for trace, found in redaction.traces for each in await trace.unlisted(found)})
+    if redaction or unlisted:  # First, since the erasing takes many commits.
         counts = {"payloads": sum(map(len, selection.entries.values()))}
-        for detail, effects in admin_log.in_parts(selection.entries, counts, redaction.messages):
+        for detail, effects in admin_log.in_parts(
+            selection.entries, counts, redaction.messages, Effects(unlisted=unlisted)
+        ):
             record = admin_log.record(storage, Act.REDACT, run.id, detail, tenant=run.tenant, effects=effects)
             await storage.store.commit([*record, Put(unfinished, b"")])
     for message in redaction.messages:
         await erasure.drop_message(storage, message)
-    for trace, found in redaction.traces:
-        await trace.drop_labels(found)
+    for _, found in redaction.traces:
+        await found.drop_labels(storage, unlisted)
     for member, seqs in selection.entries.items():
         if seqs[0] == 0:
             await erasure.drop_labels(storage, member)
     is_forgotten = True
     if redaction or await storage.store.get(unfinished):
         await erasure.redact(storage, selection, *redaction.attached)
-        for trace, found in redaction.traces:
-            whole = {each: seqs for each, seqs in selection.entries.items() if each in trace.theirs}
-            await trace.note({**found.traced, **whole})
+        await _note_traced(storage, redaction)
         is_forgotten = await storage.store.forget_history()
         await storage.store.commit([Delete(unfinished)])
     if redaction.reruns is not None:  # From now on it cannot be rerun, but until now it could.
@@ -114,6 +116,22 @@ async def perform(storage: Storage, redaction: Redaction) -> bool:
                     "repeat this once it has ended"
                 )
     return is_forgotten
+
+
+async def _note_traced(storage: Storage, redaction: Redaction) -> None:
+    """So that an erasure from the same batch, also after a restore, need not trace from what has gone."""
+    run, noted = redaction.run, {}
+    for trace, found in redaction.traces:
+        if not await trace.missed_rerun():
+            whole = {each: seqs for each, seqs in redaction.selection.entries.items() if each in trace.theirs}
+            for member, seqs in {**found.traced, **whole}.items():
+                noted[member] = await erasure.note_traced_entries(storage, member, seqs)
+    for detail, effects in (
+        admin_log.in_parts((), {"traced": True}, (), Effects(traced=noted)) if noted else ()
+    ):
+        await storage.store.commit(
+            admin_log.record(storage, Act.REDACT, run.id, detail, tenant=run.tenant, effects=effects)
+        )
 
 
 async def _trace(

@@ -23,7 +23,7 @@ from cellmesh.coordinator.lifecycle.customer_items import (
     links,
     prefixes,
 )
-from cellmesh.coordinator.runs import summaries
+from cellmesh.coordinator.runs import data_keys, summaries
 from cellmesh.coordinator.runs.data_keys import Labels
 from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.storage import Storage
@@ -91,6 +91,11 @@ class Copies:
     """By run, the entries whose copies all go too, but for those that a later erasure is sure to find."""
     is_everything: bool = False
     """The values could not be traced."""
+
+    async def drop_labels(self, storage: Storage, unlisted: Container[str]) -> None:
+        """A label can outlast the payload that had it."""
+        for run in self.selection.runs:
+            await erasure.drop_labels(storage, run, self.takes_label, unlists=run in unlisted)
 
 
 @dataclass(slots=True)
@@ -168,21 +173,21 @@ class Trace:
             self._traced,
         )
 
-    async def drop_labels(self, found: Copies, is_theirs: Callable[[str], bool] | None = None) -> None:
-        """A label can outlast the payload that had it. Where it may be another's key, its index stays."""
+    async def unlisted(self, found: Copies, is_theirs: Callable[[str], bool] | None = None) -> list[str]:
+        """The runs that leave the index of a label that they lose. It stays if it may be another's key."""
+        storage, runs = self.storage, []
         unlists = bool if self.by is By.CORRELATION else is_theirs
         for run in found.selection.runs:
-            await erasure.drop_labels(self.storage, run, found.takes_label, unlists)
+            if unlists and (stored := await summaries.read(storage.store, run)):
+                label = (await data_keys.labels(storage.store, storage.keyring, stored[0])).label
+                runs += [run] if label and found.takes_label(label) and unlists(label) else []
+        return runs
 
-    async def note(self, traced: Mapping[str, Collection[int]]) -> str | None:
-        """Once the copies have gone. If a rerun was left out or began meanwhile, gives that instead."""
+    async def missed_rerun(self) -> str | None:
+        """One that was left out or began meanwhile. Once the copies have gone, no other can begin."""
         top = [*(await copies.descent(self.storage, self.holder))[0], self.holder][0]
-        for rerun in await Families(self.storage.store).relatives(top):
-            if rerun.id not in self.runs and rerun.id not in self.theirs:
-                return rerun.id
-        for run, seqs in traced.items():
-            await erasure.note_traced_entries(self.storage, run, seqs)
-        return None
+        reruns = (each.id for each in await Families(self.storage.store).relatives(top))
+        return next((run for run in reruns if run not in self.runs and run not in self.theirs), None)
 
     async def _find_items(self) -> None:
         """By run, the customer's. In a rerun the list may differ, and the item be someone else's."""

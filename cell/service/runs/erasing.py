@@ -11,6 +11,7 @@ from cellmesh.cell.client.erasure import Erase, Erased
 from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
+from cellmesh.coordinator.ledger.admin_log import NO_EFFECTS, Effects
 from cellmesh.coordinator.lifecycle import erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
 from cellmesh.coordinator.lifecycle.tracing import Copies, Trace
@@ -74,7 +75,7 @@ class _Erasure:
         messages, doomed = 0, await self._messages()
         if self.theirs or doomed:
             unlists = not self.failed and listed.issuperset(self.live.values())
-            await self._record(self.theirs, {"messages": len(doomed)}, doomed, unlists=unlists)
+            await self._record(self.theirs, {"messages": len(doomed)}, doomed, Effects(unlists=unlists))
         # Before the payloads, which name the inboxes, and before the takers of messages are sought.
         for message in doomed:
             messages += dry_run or await erasure.drop_message(storage, message)
@@ -106,11 +107,10 @@ class _Erasure:
         runs: Iterable[str],
         more: dict[str, object],
         messages: Iterable[Item] = (),
-        *,
-        unlists: bool = False,
+        whole: Effects = NO_EFFECTS,
     ) -> None:
         """Before anything goes, since that takes many commits. It names the runs, and never the customer."""
-        parts = admin_log.in_parts(runs, more, messages, unlists=unlists)
+        parts = admin_log.in_parts(runs, more, messages, whole)
         for detail, effects in () if self.request.dry_run else parts:
             await self.call.storage.store.commit(
                 self.call.record(Act.ERASE, f"by {self.by.name.lower()}", detail, effects=effects)
@@ -266,15 +266,21 @@ class _Erasure:
     async def _erase_copies(self, trace: Trace, found: Copies) -> None:
         storage, selection = self.call.storage, found.selection
         self.copies.update(selection.entries)
-        if selection.entries:
-            await self._record(selection.entries, {"copies": True}, unlists=self.by is not By.LABEL)
         if self.request.dry_run:
             return
-        await trace.drop_labels(found, self._is_word_of)
+        unlisted = await trace.unlisted(found, self._is_word_of)
+        if selection.entries or unlisted:
+            await self._record(selection.entries, {"copies": True}, whole=Effects(unlisted=unlisted))
+        await found.drop_labels(storage, unlisted)
         await erasure.redact(storage, selection, found.attached)
-        if rerun := await trace.note(found.traced):
+        if rerun := await trace.missed_rerun():
             self.failed[rerun] = f"the rerun {rerun} began meanwhile"
             return
+        noted = {
+            run: await erasure.note_traced_entries(storage, run, seqs) for run, seqs in found.traced.items()
+        }
+        if noted:  # Only now is it true, so the first record cannot say so.
+            await self._record((), {"copies": True, "traced": True}, whole=Effects(traced=noted))
         for run in trace.sources:
             await erasure.note_traced(storage, run, trace.holder)
 
