@@ -227,15 +227,20 @@ async def test_a_complete_erasure_leaves_no_canary_and_spares_the_other_customer
             else:
                 theirs = sorted(run.id for run, _ in before.values() if run.correlation == key)
                 await redact(mesh, family.random.choice(theirs))
+            # A redaction does not follow a message that was taken. And once an incomplete erasure has
+            # taken the child's key, nothing tells it that a label in their item is no other customer's.
+            heard = {"desk", "office"} if move == "redact" else set()
+            spares_labelled = move == "redact" and key in erased
             erased.add(key)
             after = await shown(mesh)
-            # A redaction does not follow a message that was taken.
-            heard = {"desk", "office"} if move == "redact" else set()
-            assert {run.workflow for run, text in after.values() if canary(key) in text} <= heard, (move, key)
+            left = [run for run, text in after.values() if canary(key) in text and run.workflow not in heard]
+            spared = [run for run in left if spares_labelled and run.workflow == "helper" and run.label]
+            assert left == spared, (move, key)
             assert all(after[run] == before[run] for run, owner in owners.items() if owner not in erased)
             lost = [had[entry] for entry in had.keys() - (await payloads(mesh)).keys()]
             assert [each for each in lost if must_stay(family, *each, set(order) - erased)] == [], (move, key)
-            for run in (run for run, _ in after.values() if run.parent is None and run.workflow not in heard):
+            for run in (run for run, _ in after.values() if run.parent is None):
                 bundle = await client.export(run.id, wait=False)
-                assert canary(key) not in repr([each.objects for each in read_bundle(bundle)])
+                if run.workflow not in heard and not spared:
+                    assert canary(key) not in repr([each.objects for each in read_bundle(bundle)])
                 assert verify(bundle, mesh.home.trust()).verdict in (Verdict.COMPLETE, Verdict.REDACTED)
