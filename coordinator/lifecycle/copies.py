@@ -1,10 +1,9 @@
-"""The runs that can repeat the values of a run: those above it, its children and their counterparts."""
+"""The runs that can repeat the values of a run: those above it, and its children."""
 
 from collections.abc import AsyncIterator
 
 from cellmesh.coordinator.core import details
 from cellmesh.coordinator.core.origin import Origin
-from cellmesh.coordinator.runs.rerun_index import Families
 from cellmesh.coordinator.runs.storage import Storage
 from cellmesh.executors.details import ChildDetail
 from cellmesh.journal import entries
@@ -37,18 +36,3 @@ async def children(storage: Storage, run: str) -> AsyncIterator[tuple[Path, str]
                 and (child := details.read(body, ChildDetail)).remote is None
             ):
                 yield body.path, child.run
-
-
-async def lineage(storage: Storage, run: str, families: Families | None) -> list[list[str]]:
-    """Level by level from the top down to `run`: the run on the way, then its counterparts.
-
-    Those are the runs in the same place: for the topmost, its reruns and what it reran, and below that
-    whatever the same step started in the level above. Without `families` there are none.
-    """
-    above, steps = await descent(storage, run)
-    top, *below = [*above, run]
-    levels = [[top, *(each.id for each in (await families.relatives(top) if families else ()))]]
-    for step, member in zip(steps, below, strict=True):
-        found = [child for each in levels[-1] async for at, child in children(storage, each) if at == step]
-        levels.append(list(dict.fromkeys([member, *found])))
-    return levels

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.ledger.admin_log import Effects
 from cellmesh.coordinator.lifecycle import attachments, copies, erasure, retention_policy
+from cellmesh.coordinator.lifecycle.counterparts import Counterparts
 from cellmesh.coordinator.lifecycle.tracing import Copies, Trace
 from cellmesh.coordinator.runs import data_keys, keys, summaries
 from cellmesh.coordinator.runs.rerun_index import Families
@@ -36,6 +37,8 @@ class Redaction(Struct, frozen=True):
     reruns: set[str] | None
     """Those that were followed. None if none was to be."""
     traces: list[tuple[Trace, Copies]]
+    unsure: list[str]
+    """The children in reruns that stay, since nothing tells whether they are about the same thing."""
 
     def __bool__(self) -> bool:
         return bool(self.selection.entries or any(self.beside.values()))
@@ -61,7 +64,9 @@ async def plan(
                 f"the rerun {top.id} has not ended and still needs its copies of the payloads: "
                 "wait, or cancel it"
             )
-    *levels, alike = await copies.lineage(storage, run.id, families if reruns else None)
+    counterparts = Counterparts(storage, families if reruns else None)
+    alike, unsure = await counterparts.of(run.id)
+    *levels, _ = await counterparts.lineage(alike)
     runs, above = list(alike), [each for level in levels for each in level]
     for each in runs:
         runs += [child async for _, child in copies.children(storage, each)]
@@ -74,14 +79,16 @@ async def plan(
             attached.append(found.attached)
             selection = replace(selection, entries=_joined(found.selection, selection))
     elif parents and above:
-        upper = await _copies_above(storage, run.id, choice, selection, levels)
+        upper = await _copies_above(storage, alike, choice, selection, levels)
         await _check(storage, upper.runs, _NO_PARENTS)
         attached.append(await attachments.chosen(storage, upper))
         selection = replace(selection, entries=_joined(selection, upper))
     await _check(storage, [*runs[1:], *(each for each in above if each in selection.entries)])
     messages = [item async for item in erasure.sent_by(storage, set(runs))] if choice.everything else []
     followed = {top.id for top in relatives} if reruns else None
-    return Redaction(run, selection, attached, messages, followed, traces)
+    left = {*unsure, *(each for trace, _ in traces for each in trace.unsure)}
+    unsure = await counterparts.with_payloads(left.difference(*(trace.runs for trace, _ in traces)))
+    return Redaction(run, selection, attached, messages, followed, traces, unsure)
 
 
 async def perform(storage: Storage, redaction: Redaction) -> bool:
@@ -155,15 +162,16 @@ async def _trace(
 
 
 async def _copies_above(
-    storage: Storage, run: str, choice: Choice, chosen: Selection, levels: list[list[str]]
+    storage: Storage, alike: list[str], choice: Choice, chosen: Selection, levels: list[list[str]]
 ) -> Selection:
     """Of a part of a child. Its first and last entries are in the step that started it too."""
-    last = max([piece.seqs.stop - 1 async for piece in storage.pieces(run)], default=0)
-    step, found = (await copies.descent(storage, run))[1][-1], dict[str, list[int]]()
+    last = max([piece.seqs.stop - 1 async for piece in storage.pieces(alike[0])], default=0)
+    lines = [await copies.descent(storage, run) for run in alike]
+    steps, found = {(above[-1], path[-1]) for above, path in lines if above}, dict[str, list[int]]()
     async for piece in storage.pieces_of(each for level in reversed(levels) for each in level):
-        own = [body for body, payload in piece.bodies() if payload and body.path == step]
+        own = [body for body, payload in piece.bodies() if payload and (piece.run, body.path) in steps]
         ends = [body.seq for body in own if (0 if body.kind in _INPUT else last) in choice.entries]
-        if seqs := holding(piece, chosen.needles) + (ends if piece.run in levels[-1] else []):
+        if seqs := holding(piece, chosen.needles) + ends:
             found.setdefault(piece.run, []).extend(seqs)
     return Selection(list(found), found, [], chosen.needles)
 

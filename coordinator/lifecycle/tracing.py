@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from cellmesh.coordinator.lifecycle import attachments, copies, erasure
+from cellmesh.coordinator.lifecycle.counterparts import Counterparts, node_of
 from cellmesh.coordinator.lifecycle.customer_items import (
     Customer,
     OtherItems,
@@ -111,6 +112,8 @@ class Trace:
     """The customer's runs that it started or took a message from."""
     runs: list[str] = field(default_factory=list)
     """Those that may lose payloads."""
+    unsure: set[str] = field(default_factory=set)
+    """The children in reruns that stay, and may be counterparts of those in the customer's items."""
     _levels: list[list[str]] = field(default_factory=list)
     _steps: dict[tuple[Path, int], Summary] = field(default_factory=dict)
     _items: dict[str, set[Path]] = field(default_factory=dict)
@@ -131,7 +134,8 @@ class Trace:
                 line.append(found[0].parent)
         if False in [await is_erasable(run) for run in line]:
             return False
-        levels = await copies.lineage(storage, self.holder, families)
+        counterparts = Counterparts(storage, families)
+        levels = await counterparts.lineage([self.holder])
         self._levels = [[run for run in level if run not in self.theirs] for level in reversed(levels)]
         self.runs = [run for level in self._levels for run in level]
         self._steps = {
@@ -139,8 +143,9 @@ class Trace:
             async for path, attempt, (other, _) in links(storage, self.holder)
             if other in self.sources
         }
-        await self._find_items()
+        await self._find_items(counterparts)
         await self._find_helpers()
+        self.unsure = set(await counterparts.with_payloads(self.unsure))
         return False not in [await is_erasable(run) for run in self.runs]
 
     async def copies(self, changing: Container[str]) -> Copies:
@@ -189,16 +194,39 @@ class Trace:
         reruns = (each.id for each in await Families(self.storage.store).relatives(top))
         return next((run for run in reruns if run not in self.runs and run not in self.theirs), None)
 
-    async def _find_items(self) -> None:
+    async def _find_items(self, counterparts: Counterparts) -> None:
         """By run, the customer's. In a rerun the list may differ, and the item be someone else's."""
         steps = {path for path, _ in self._steps}
-        self._items = {run: set(map(item_of, steps)) for run in self._levels[0]}
-        for run in self._items.keys() - {self.holder}:
-            async for path, _, (other, _) in links(self.storage, run):
-                if path not in steps or other in self.theirs:
-                    continue
-                if isinstance(await customer_of(self.storage, self.by, other, self.runs), Labels):
-                    self._items[run].discard(item_of(path))
+        items = set(map(item_of, steps))
+        self._items = dict.fromkeys(self._levels[0], items)
+        if not (reruns := self._items.keys() - {self.holder}):
+            return
+        same, unsure = set[str](), set[str]()
+        async for at, child in copies.children(self.storage, self.holder):
+            if item_of(at) in items and (child in self.theirs or not await self._is_anothers(child)):
+                match = await counterparts.of(child)
+                same.update(match.same)
+                unsure.update(match.unsure)
+        nodes = {node_of(path) for path in steps}
+        for run in reruns:
+            found, doubted, of_others = set[Path](), set[Path](), set[Path]()
+            async for path, _, (other, kind) in links(self.storage, run):
+                if other in same or (other in self.theirs and node_of(path) in nodes):
+                    found.add(item_of(path))
+                elif node_of(path) in nodes and await self._is_anothers(other):
+                    of_others.add(item_of(path))
+                elif kind is Kind.CHILD and other not in self.theirs:
+                    doubted.add(item_of(path))
+            # An item that started nothing has only its position to go by, unless theirs is elsewhere.
+            self._items[run] = (found if len(found) >= len(items) else found | (items - doubted)) - of_others
+            self.unsure |= {
+                other
+                async for at, other in copies.children(self.storage, run)
+                if other in unsure and other not in self.theirs and item_of(at) not in found | of_others
+            }
+
+    async def _is_anothers(self, run: str) -> bool:
+        return isinstance(await customer_of(self.storage, self.by, run, self.runs), Labels)
 
     async def _find_helpers(self) -> None:
         """The children that were started in their items and are nobody else's, with their own."""

@@ -12,7 +12,7 @@ from cellmesh.cell.client.errors import Invalid
 from cellmesh.cell.service.calls import Call, handles
 from cellmesh.coordinator.ledger import admin_log
 from cellmesh.coordinator.ledger.admin_log import NO_EFFECTS, Effects
-from cellmesh.coordinator.lifecycle import erasure, retention_policy
+from cellmesh.coordinator.lifecycle import counterparts, erasure, retention_policy
 from cellmesh.coordinator.lifecycle.retention_policy import Policy
 from cellmesh.coordinator.lifecycle.tracing import Copies, Trace
 from cellmesh.coordinator.runs import inboxes, keys, summaries, unrecovered
@@ -254,6 +254,8 @@ class _Erasure:
 
         # All are chosen before any goes, since one holder's copies can be what another's are traced from.
         await self._each(sources, locate)
+        unsure = {run for trace in traces.values() for run in trace.unsure} - changing
+        self.gaps.update(map(counterparts.UNSURE.format, unsure))
         await self._each(traces, choose)
         for holder in sorted(found):
             await self._each([holder], erase_copies)

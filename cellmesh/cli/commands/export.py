@@ -182,7 +182,7 @@ async def redact(
 ) -> None:
     """Erase chosen payloads, or all, of an ended run and its children, with their copies, logs and files."""
     from cellmesh.coordinator.core.ids import RUN_ID
-    from cellmesh.coordinator.lifecycle import erasure, redaction
+    from cellmesh.coordinator.lifecycle import counterparts, erasure, redaction
     from cellmesh.coordinator.runs import summaries
 
     choice = _choice(not (node or entry or text), node, entry, text, copies)
@@ -207,11 +207,23 @@ async def redact(
     _advise(selection)
     if as_json:
         counts = {f"{noun}s": number for noun, number in beside.items()}
-        output.emit({"run": run, "redacted": selection.entries, **counts, "dry_run": dry_run})
+        output.emit(
+            {
+                "run": run,
+                "redacted": selection.entries,
+                **counts,
+                "unsure": planned.unsure,
+                "dry_run": dry_run,
+            }
+        )
     else:
         output.say(f"{'Would erase' if dry_run else 'Erased'} {what}")
         for member, seqs in selection.entries.items():
             output.say(f"run {member}: entries {', '.join(map(str, seqs))}")
+        for member in planned.unsure:
+            output.say(f"Not erased: {counterparts.UNSURE.format(member)}")
+    if planned.unsure:
+        raise typer.Exit(Exit.BAD)
 
 
 def _choice(
