@@ -35,6 +35,7 @@ def _comes_by_mail(kind: Kind) -> bool:
 
 KINDS = frozenset(filter(_comes_by_mail, Kind))
 """What may come by mail, after the start."""
+_ORDERS = Kind.CANCEL, Kind.VARIABLE, Kind.PAUSE
 
 
 class MailItem(Struct, frozen=True):
@@ -87,13 +88,19 @@ async def queued_start(storage: Storage, run: str) -> list[MailItem]:
 
 def first_entry(mail_items: list[MailItem], summary: Summary | None, now: int) -> Record | None:
     """The start among them as it is journalled, which says if others go before the run's first step."""
-    records = {each.record.kind: each.record for each in mail_items if each.record is not None}
-    if (start := records.get(Kind.START)) is None:
+    records = [each.record for each in mail_items if each.record is not None]
+    if (start := next((record for record in records if record.kind is Kind.START), None)) is None:
         return None
-    if summary and summary.queues and records.keys() & {Kind.CANCEL, Kind.VARIABLE, Kind.PAUSE}:
-        queued = Queued.CANCEL if Kind.CANCEL in records else Queued.ORDERS
+    if summary and summary.queues and any(record.kind in _ORDERS for record in records):
+        # What was acknowledged ahead of a cancel must be journalled, also if the graph has to begin for it.
+        first = next((each for each in records if each.kind is Kind.CANCEL or _needs_graph(each)), start)
+        queued = Queued.CANCEL if first.kind is Kind.CANCEL else Queued.ORDERS
         start = replace(start, detail={**(start.detail or {}), "queued": queued.value})
     return replace(start, time=now)
+
+
+def _needs_graph(record: Record) -> bool:
+    return bool(record.path) or record.kind is Kind.MIGRATE
 
 
 async def _opened(storage: Storage, run: str, value: bytes) -> Record | None:
@@ -112,11 +119,11 @@ def due_before(run: Run, record: Record) -> Record | None:
     It also goes before a queued result and an inbox's last look, since the answer to the record's
     sender assumed that it had fired. Only an order or a variable for the whole run leaves the inbox its look.
     """
-    if run.is_unbegun and (record.path or record.kind is Kind.MIGRATE):
+    if run.is_unbegun and _needs_graph(record):
         return run.continuation(record.time)
     if (timer := run.first_timer()) is None or timer.deadline > record.time:
         return None
-    if timer.kind is TimerKind.TIMEOUT and not record.path and record.kind is not Kind.MIGRATE:
+    if timer.kind is TimerKind.TIMEOUT and not _needs_graph(record):
         waiting = run.request_at(timer.path)
         if isinstance(waiting, WaitRequest) and waiting.subscription is not None:
             return None

@@ -3,7 +3,7 @@
 import copy
 from contextlib import suppress
 
-from cellmesh.coordinator.core.origin import Origin
+from cellmesh.coordinator.core.origin import Origin, Queued
 from cellmesh.coordinator.core.replay import Replay
 from cellmesh.coordinator.core.root import Root
 from cellmesh.coordinator.core.state import ROOT
@@ -77,6 +77,7 @@ def check_identity(storage, journal, author, random):
             and record.kind not in (Kind.ZONE, Kind.SUBSTITUTES)
             and replay.expected() is None
             and not run._state.frame(ROOT, Root).final
+            and not (run.is_unbegun or run.origin.queued is Queued.CANCEL)  # The core takes none then.
             and not _repeats_finished_passes(run, records[number:])
         ):
             same = revisions[revisions[0].digest == run.workflow.digest]

@@ -256,6 +256,21 @@ edges:
 """
 
 
+@pytest.mark.parametrize(
+    ("then", "status"), [("skill, skill: work, input: {gate: x}", "cancelled"), ("parallel", "completed")]
+)
+async def test_a_signal_that_was_acknowledged_goes_before_a_waiting_runs_cancel(bench, work, then, status):
+    document = BRANCHING.replace("edges:", f"  then: {{type: {then}}}\nedges:\n  - {{from: ask, to: then}}")
+    await bench.start(BRANCHING, {"way": "work"})
+    await until(lambda: work.began)
+    run = await bench.start(document, {"way": "ask"})
+    await bench.client.signal(run, message=7)
+    await bench.client.cancel(run)
+    assert ((await bench.finish(run)).status, await bench.nodes(run, "message")) == (status, ["ask"])
+    assert len(work.began) == 1
+    work.gates["first"].set()
+
+
 @pytest.mark.parametrize("cancelled", [True, False])
 @pytest.mark.parametrize("way", ["none", "ask"])
 async def test_a_waiting_run_that_needs_no_effect_takes_its_orders_first(bench, work, way, cancelled):
@@ -264,7 +279,7 @@ async def test_a_waiting_run_that_needs_no_effect_takes_its_orders_first(bench, 
     run = await bench.start(BRANCHING, {"way": way})
     await bench.client.set_variable(run, "x", 1)
     await bench.client.set_variable(run, "x", 2)
-    if way == "ask":
+    if way == "ask" and not cancelled:
         await bench.client.signal(run, message=7)
     if cancelled:
         await bench.client.cancel(run)
